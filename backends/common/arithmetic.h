@@ -1,0 +1,34 @@
+// Arithmetic whose rounding is the same on every backend.
+#pragma once
+
+#include "common/tensor.h"
+
+namespace cvops {
+
+// A product that is rounded before anything is added to it. One ulp can move a coordinate into the
+// next cell, where the slope is another. (The host compiler is told never to fuse.)
+template <typename A>
+CVOPS_INLINE A rounded_product(A a, A b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<A, float>) {
+    return __fmul_rn(a, b);
+  } else {
+    return __dmul_rn(a, b);
+  }
+#else
+  return a * b;
+#endif
+}
+
+// For a value within int's range. Unlike std::floor, this vectorises on every instruction set.
+template <typename A>
+CVOPS_INLINE int floor_to_int(A value) {
+#ifdef __CUDA_ARCH__
+  return static_cast<int>(floor(value));
+#else
+  const int truncated = static_cast<int>(value);
+  return truncated - (value < static_cast<A>(truncated));
+#endif
+}
+
+}  // namespace cvops

@@ -1,0 +1,210 @@
+// What both passes of deformable attention work on: a head's feature rows, and a tile of points.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "common/attention.h"
+#include "cpu/memory.h"
+#include "cpu/simd.h"
+
+namespace cvops::cpu {
+
+using attention::Cell;
+using attention::kCorners;
+using attention::Level;
+using attention::LevelTable;
+using attention::Sizes;
+
+// The pixel number of a corner that is off the map. Its row is all zeros.
+constexpr int kOffMap = -1;
+
+// How many rows ahead to prefetch when walking with a stride, which the hardware does not follow.
+constexpr int kRowsAhead = 12;
+
+// One head's rows, read where they lie in value: a row of every head apart.
+template <typename T>
+struct StridedRows {
+  static constexpr bool kScattered = true;
+  const T* first;
+  int64_t stride;
+  const T* zeros;
+
+  CVOPS_INLINE const T* operator[](int pixel) const {
+    const T* row = first + pixel * stride;
+    return pixel == kOffMap ? zeros : row;
+  }
+};
+
+// One head's rows side by side in the working dtype, each padded to whole vectors. Strided rows
+// share a few cache sets and span many pages; these use the whole cache.
+template <typename A>
+struct PackedRows {
+  static constexpr bool kScattered = false;
+  A* first;
+  int64_t stride;
+
+  CVOPS_INLINE A* operator[](int pixel) const { return first + pixel * stride; }
+};
+
+// A thread's memory for PackedRows.
+template <typename A>
+class PackedHead {
+ public:
+  PackedHead(int64_t pixels, int64_t channels)
+      : channels_(channels),
+        stride_(ceil_div(channels, kLanes<A>) * kLanes<A>),
+        buffer_((pixels + 1) * stride_) {
+    std::fill_n(rows()[kOffMap], stride_, A(0));
+  }
+
+  PackedRows<A> rows() const { return {buffer_.data() + stride_, stride_}; }
+
+  void clear(Level level) const {
+    std::fill_n(rows()[level.start], level.height * level.width * stride_, A(0));
+  }
+
+  template <typename T>
+  void pack(Level level, const T* source, int64_t source_stride) const {
+    for (int pixel = level.start; pixel < level.start + level.height * level.width; ++pixel) {
+      A* row = rows()[pixel];
+      prefetch(source + (pixel + kRowsAhead) * source_stride, channels_);
+      if (stride_ > channels_) store(row + stride_ - kLanes<A>, Vector<A>{});
+      convert(source + pixel * source_stride, row, channels_);
+    }
+  }
+
+  template <typename T>
+  void unpack(Level level, T* target, int64_t target_stride) const {
+    for (int pixel = level.start; pixel < level.start + level.height * level.width; ++pixel) {
+      prefetch(target + (pixel + kRowsAhead) * target_stride, channels_);
+      convert(rows()[pixel], target + pixel * target_stride, channels_);
+    }
+  }
+
+ private:
+  int64_t channels_, stride_;
+  Buffer<A> buffer_;
+};
+
+// The points that some consecutive queries of one head place on some consecutive levels. Their
+// geometry is worked out together, a vector at a time, whatever the numbers of levels and points.
+template <typename A>
+class Tile {
+ public:
+  // Long enough to prefetch within, and short enough for its arrays to leave most of L1 free.
+  static constexpr int64_t kPoints = 128;
+
+  const int64_t points_per_query, max_queries, capacity;
+  int64_t queries = 0;
+
+  Tile(const Sizes& sizes, const LevelTable& table, int first_level, int last_level)
+      : points_per_query((last_level - first_level) * sizes.points),
+        max_queries(std::max<int64_t>(1, std::min(sizes.queries, kPoints / std::max<int64_t>(points_per_query, 1)))),
+        capacity(max_queries * points_per_query),
+        query_stride_(sizes.heads * sizes.levels * sizes.points),
+        integers_(kIntegerArrays * capacity),
+        reals_(kRealArrays * capacity) {
+    for (int64_t i = 0; i < points_per_query; ++i) {
+      const Level level = table[first_level + i / sizes.points];
+      for (int64_t point = i; point < capacity; point += points_per_query) {
+        heights()[point] = level.height;
+        widths()[point] = level.width;
+        starts()[point] = level.start;
+      }
+    }
+  }
+
+  int64_t size() const { return queries * points_per_query; }
+
+  // For each point: a corner's pixel or kOffMap, and that corner's bilinear share.
+  int* pixels(int corner) const { return &integers_[(3 + corner) * capacity]; }
+  A* shares(int corner) const { return &reals_[(3 + corner) * capacity]; }
+  // Zero for a point outside its map.
+  A* weights() const { return &reals_[2 * capacity]; }
+  // kCorners for each point, which the backward pass fills.
+  A* dots() const { return &reals_[(3 + kCorners) * capacity]; }
+
+  // Takes the points of `count` queries, or as many as fit, from the one at `first_point`.
+  template <typename G>
+  void read(const G* all_locations, const G* all_weights, int64_t first_point, int64_t count) {
+    queries = std::min(count, max_queries);
+    for (int64_t query = 0; query < queries; ++query) {
+      const int64_t from = first_point + query * query_stride_, to = query * points_per_query;
+      const int64_t next = from + max_queries * query_stride_;
+      prefetch(all_locations + 2 * next, 2 * points_per_query);
+      prefetch(all_weights + next, points_per_query);
+      convert(all_locations + 2 * from, locations() + 2 * to, 2 * points_per_query);
+      convert(all_weights + from, weights() + to, points_per_query);
+    }
+    locate();
+  }
+
+  // Turns dots() into the points' gradients. Either target may be null.
+  template <typename G>
+  void write_gradients(G* grad_locations, G* grad_weights, int64_t first_point) {
+    differentiate();
+    for (int64_t query = 0; query < queries; ++query) {
+      const int64_t to = first_point + query * query_stride_, from = query * points_per_query;
+      const int64_t next = to + max_queries * query_stride_;
+      if (grad_locations) {
+        prefetch(grad_locations + 2 * next, 2 * points_per_query);
+        convert(locations() + 2 * from, grad_locations + 2 * to, 2 * points_per_query);
+      }
+      if (grad_weights) {
+        prefetch(grad_weights + next, points_per_query);
+        convert(weights() + from, grad_weights + to, points_per_query);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kIntegerArrays = 3 + kCorners, kRealArrays = 3 + 2 * kCorners;
+
+  int* heights() const { return &integers_[0]; }
+  int* widths() const { return &integers_[capacity]; }
+  int* starts() const { return &integers_[2 * capacity]; }
+  A* locations() const { return &reals_[0]; }
+
+  void locate() {
+    const int *height = heights(), *width = widths(), *start = starts();
+    const A* xy = locations();
+    A *weight = weights(), *share = shares(0);
+    int* pixel = pixels(0);
+    const int64_t count = size(), stride = capacity;
+    CVOPS_INDEPENDENT_ITERATIONS
+    for (int64_t i = 0; i < count; ++i) {
+      const Cell<A> cell(xy[2 * i], xy[2 * i + 1], height[i], width[i]);
+      const int top_left = start[i] + cell.row * width[i] + cell.column;
+      weight[i] = cell.inside ? weight[i] : 0;
+      for (int corner = 0; corner < kCorners; ++corner) {
+        const int number = top_left + corner / 2 * width[i] + corner % 2;
+        pixel[corner * stride + i] = cell.has(corner, height[i], width[i]) ? number : kOffMap;
+        share[corner * stride + i] = attention::share(corner, cell.down, cell.across);
+      }
+    }
+  }
+
+  // Replaces each location and weight by its gradient.
+  void differentiate() {
+    const int *height = heights(), *width = widths();
+    const A* dot = dots();
+    A *xy = locations(), *weight = weights();
+    const int64_t count = size();
+    CVOPS_INDEPENDENT_ITERATIONS
+    for (int64_t i = 0; i < count; ++i) {
+      const Cell<A> cell(xy[2 * i], xy[2 * i + 1], height[i], width[i]);
+      const attention::PointGradient<A> gradient(cell, height[i], width[i], weight[i],
+                                                 dot + kCorners * i);
+      xy[2 * i] = gradient.x;
+      xy[2 * i + 1] = gradient.y;
+      weight[i] = gradient.weight;
+    }
+  }
+
+  int64_t query_stride_;
+  Buffer<int> integers_;
+  Buffer<A> reals_;
+};
+
+}  // namespace cvops::cpu

@@ -1,0 +1,264 @@
+// Deformable attention, a head at a time, so that the rows in use stay in cache. Vectors run along
+// points for the geometry and along channels for the sums. Each result has one owner that sums in a
+// fixed order, so it does not depend on the number of threads.
+#include <optional>
+
+#include "cpu/attention_tile.h"
+#include "cpu/parallel.h"
+
+namespace cvops::cpu {
+namespace {
+
+// Packing a head costs about as much as this many strided reads of each of its rows.
+constexpr int64_t kReadsWorthPacking = 8;
+// Far enough ahead to hide a read from memory.
+constexpr int64_t kPointsAhead = 8;
+
+// The op's inputs, and where a head lies in them. Heads are numbered through the whole batch.
+struct Inputs : Sizes {
+  const Tensor &value, &locations, &weights;
+  LevelTable table;
+
+  Inputs(const Tensor& value, const Tensor& shapes, const Tensor& starts, const Tensor& locations,
+         const Tensor& weights)
+      : Sizes(value, locations), value(value), locations(locations), weights(weights), table(shapes, starts) {}
+
+  int64_t row_stride() const { return heads * channels; }
+  int64_t value_offset(int64_t head) const {
+    return (head / heads * pixels * heads + head % heads) * channels;
+  }
+  int64_t query_row(int64_t head, int64_t query) const {
+    return (head / heads * queries + query) * heads + head % heads;
+  }
+  int64_t first_point(int64_t head, int64_t query, int64_t level) const {
+    return (query_row(head, query) * levels + level) * points;
+  }
+  int64_t work() const { return (weights.numel() * kCorners + batch * pixels * heads) * channels; }
+};
+
+// Gives a thread one head's rows, packed if they will be read often enough.
+template <typename T>
+class HeadReader {
+ public:
+  explicit HeadReader(const Inputs& in) : in_(in), zeros_(in.channels) {}
+
+  // Calls body(rows), of which these levels will be sampled by this many queries.
+  template <typename Body>
+  void with_rows(int64_t head, int first_level, int last_level, int64_t queries, const Body& body) {
+    const T* first = in_.value.data<T>() + in_.value_offset(head);
+    if (queries * in_.levels * in_.points * kCorners < kReadsWorthPacking * in_.pixels) {
+      return body(StridedRows<T>{first, in_.row_stride(), zeros_.data()});
+    }
+    if (!packed_) packed_.emplace(in_.pixels, in_.channels);
+    for (int level = first_level; level < last_level; ++level) {
+      packed_->pack(in_.table[level], first, in_.row_stride());
+    }
+    body(packed_->rows());
+  }
+
+ private:
+  const Inputs& in_;
+  std::vector<T> zeros_;
+  std::optional<PackedHead<Working<T>>> packed_;
+};
+
+template <typename T>
+void read_tile(Tile<Working<T>>& tile, const Inputs& in, int64_t first_point, int64_t queries) {
+  with_geometry_type<T>(in.locations.dtype, [&](auto type) {
+    using G = decltype(type);
+    tile.read(in.locations.data<G>(), in.weights.data<G>(), first_point, queries);
+  });
+}
+
+template <typename Rows, typename A, typename Block>
+CVOPS_INLINE void prefetch_corners(Rows rows, const Tile<A>& tile, int64_t point, Block block) {
+  if (!Rows::kScattered || point >= tile.size()) return;
+  for (int corner = 0; corner < kCorners; ++corner) {
+    prefetch(rows[tile.pixels(corner)[point]] + block.first, block.count);
+  }
+}
+
+// output[query] = sum over points of weight * (sum over corners of share * row).
+template <typename T, typename Rows, typename Block>
+void attend(const Tile<Working<T>>& tile, Rows rows, Block block, T* output, int64_t stride) {
+  for (int64_t query = 0, point = 0; query < tile.queries; ++query) {
+    prefetch(output + (query + kRowsAhead) * stride + block.first, block.count);
+    Vector<T> sums[Block::kVectors] = {};
+    for (const int64_t end = point + tile.points_per_query; point < end; ++point) {
+      prefetch_corners(rows, tile, point + kPointsAhead, block);
+      Vector<T> samples[Block::kVectors] = {};
+      for (int corner = 0; corner < kCorners; ++corner) {
+        const auto* row = rows[tile.pixels(corner)[point]];
+        const Vector<T> share = broadcast(tile.shares(corner)[point]);
+        for (int v = 0; v < Block::kVectors; ++v) {
+          samples[v] = multiply_add(share, block.read(row, v), samples[v]);
+        }
+      }
+      const Vector<T> weight = broadcast(tile.weights()[point]);
+      for (int v = 0; v < Block::kVectors; ++v) sums[v] = multiply_add(weight, samples[v], sums[v]);
+    }
+    for (int v = 0; v < Block::kVectors; ++v) block.write(output + query * stride, v, sums[v]);
+  }
+}
+
+// dots[point][corner] += <grad[query], row>.
+template <typename T, typename Rows, typename Block>
+void correlate(const Tile<Working<T>>& tile, Rows rows, Block block, const T* grad, int64_t stride) {
+  for (int64_t query = 0, point = 0; query < tile.queries; ++query) {
+    Vector<T> grads[Block::kVectors];
+    for (int v = 0; v < Block::kVectors; ++v) grads[v] = block.read(grad + query * stride, v);
+    for (const int64_t end = point + tile.points_per_query; point < end; ++point) {
+      prefetch_corners(rows, tile, point + kPointsAhead, block);
+      Vector<T> products[kCorners] = {};
+      for (int corner = 0; corner < kCorners; ++corner) {
+        const auto* row = rows[tile.pixels(corner)[point]];
+        for (int v = 0; v < Block::kVectors; ++v) {
+          products[corner] = multiply_add(grads[v], block.read(row, v), products[corner]);
+        }
+      }
+      add_lane_sums(products, tile.dots() + kCorners * point);
+    }
+  }
+}
+
+// row += weight * share * grad[query]. Corners off the map land in a row that nobody reads.
+template <typename T, typename Block>
+void scatter(const Tile<Working<T>>& tile, PackedRows<Working<T>> sums, Block block, const T* grad,
+             int64_t stride) {
+  for (int64_t query = 0, point = 0; query < tile.queries; ++query) {
+    Vector<T> grads[Block::kVectors];
+    for (int v = 0; v < Block::kVectors; ++v) grads[v] = block.read(grad + query * stride, v);
+    for (const int64_t end = point + tile.points_per_query; point < end; ++point) {
+      for (int corner = 0; corner < kCorners; ++corner) {
+        Working<T>* row = sums[tile.pixels(corner)[point]] + block.first;
+        const Vector<T> factor = broadcast(tile.weights()[point] * tile.shares(corner)[point]);
+        for (int v = 0; v < Block::kVectors; ++v, row += kLanes<T>) {
+          store(row, multiply_add(factor, grads[v], load(row)));
+        }
+      }
+    }
+  }
+}
+
+// Threads share out the queries of all heads.
+template <typename T>
+void forward(const Context& context, const Inputs& in, const Tensor& output) {
+  prefer_huge_pages(output.data<T>(), output.numel());
+  const int64_t count = in.batch * in.heads * in.queries;
+  parallel_ranges(context, count, in.work(), [&](int64_t begin, int64_t end) {
+    HeadReader<T> reader(in);
+    Tile<Working<T>> tile(in, in.table, 0, in.levels);
+    for_each_run(begin, end, in.queries, [&](int64_t head, int64_t first, int64_t last) {
+      reader.with_rows(head, 0, in.levels, last - first, [&](auto rows) {
+        for (int64_t query = first; query < last; query += tile.queries) {
+          read_tile<T>(tile, in, in.first_point(head, query, 0), last - query);
+          T* target = output.data<T>() + in.query_row(head, query) * in.channels;
+          for_each_block<T>(in.channels, [&](auto block) {
+            attend(tile, rows, block, target, in.row_stride());
+          });
+        }
+      });
+    });
+  });
+}
+
+struct Gradients {
+  const Tensor &output, &value, &locations, &weights;  // the last three may be absent
+};
+
+// One thread's part of the backward pass.
+template <typename T>
+class BackwardWorker {
+ public:
+  BackwardWorker(const Inputs& in, const Gradients& grad)
+      : in_(in), grad_(grad), reader_(in), sums_(grad.value ? in.pixels : 0, in.channels) {}
+
+  void run(int64_t head, int first_level, int last_level) {
+    if (grad_.value) {
+      for (int level = first_level; level < last_level; ++level) sums_.clear(in_.table[level]);
+    }
+    Tile<A> tile(in_, in_.table, first_level, last_level);
+    const int64_t reads = grad_.locations || grad_.weights ? in_.queries : 0;
+    reader_.with_rows(head, first_level, last_level, reads, [&](auto rows) {
+      for (int64_t query = 0; query < in_.queries; query += tile.queries) {
+        const int64_t first_point = in_.first_point(head, query, first_level);
+        const T* grad = grad_.output.data<T>() + in_.query_row(head, query) * in_.channels;
+        read_tile<T>(tile, in_, first_point, in_.queries - query);
+        for (int64_t next = tile.queries; next < 2 * tile.queries; ++next) {
+          prefetch(grad + next * in_.row_stride(), in_.channels);
+        }
+        if (grad_.value) add_to_value_gradient(tile, grad);
+        if (reads) write_point_gradients(tile, rows, grad, first_point);
+      }
+    });
+    if (grad_.value) {
+      T* target = grad_.value.data<T>() + in_.value_offset(head);
+      for (int level = first_level; level < last_level; ++level) {
+        sums_.unpack(in_.table[level], target, in_.row_stride());
+      }
+    }
+  }
+
+ private:
+  using A = Working<T>;
+
+  void add_to_value_gradient(const Tile<A>& tile, const T* grad) const {
+    for_each_block<T>(in_.channels, [&](auto block) {
+      scatter(tile, sums_.rows(), block, grad, in_.row_stride());
+    });
+  }
+
+  template <typename Rows>
+  void write_point_gradients(Tile<A>& tile, Rows rows, const T* grad, int64_t first_point) const {
+    std::fill_n(tile.dots(), kCorners * tile.size(), A(0));
+    for_each_block<T>(in_.channels,
+                      [&](auto block) { correlate(tile, rows, block, grad, in_.row_stride()); });
+    with_geometry_type<T>(in_.locations.dtype, [&](auto type) {
+      using G = decltype(type);
+      tile.write_gradients(grad_.locations.data<G>(), grad_.weights.data<G>(), first_point);
+    });
+  }
+
+  const Inputs& in_;
+  const Gradients& grad_;
+  HeadReader<T> reader_;
+  PackedHead<A> sums_;
+};
+
+// Threads share out the levels of all heads. Levels have equally many points and no pixel in
+// common, so the work is even and needs no atomics.
+template <typename T>
+void backward(const Context& context, const Inputs& in, const Gradients& grad) {
+  prefer_huge_pages(grad.value.data<T>(), grad.value.numel());
+  with_geometry_type<T>(in.locations.dtype, [&](auto type) {
+    prefer_huge_pages(grad.locations.data<decltype(type)>(), grad.locations.numel());
+    prefer_huge_pages(grad.weights.data<decltype(type)>(), grad.weights.numel());
+  });
+  const int64_t count = in.batch * in.heads * in.levels;
+  parallel_ranges(context, count, 2 * in.work(), [&](int64_t begin, int64_t end) {
+    BackwardWorker<T> worker(in, grad);
+    for_each_run(begin, end, in.levels,
+                 [&](int64_t head, int first, int last) { worker.run(head, first, last); });
+  });
+}
+
+void ms_deform_attn_forward(const Context& context, const Tensor& value, const Tensor& shapes,
+                            const Tensor& starts, const Tensor& locations, const Tensor& weights,
+                            const Tensor& output) {
+  const Inputs in(value, shapes, starts, locations, weights);
+  with_float_type(value.dtype, [&](auto type) { forward<decltype(type)>(context, in, output); });
+}
+CVOPS_KERNEL(ms_deform_attn_forward);
+
+void ms_deform_attn_backward(const Context& context, const Tensor& value, const Tensor& shapes,
+                             const Tensor& starts, const Tensor& locations, const Tensor& weights,
+                             const Tensor& grad_output, const Tensor& grad_value,
+                             const Tensor& grad_locations, const Tensor& grad_weights) {
+  const Inputs in(value, shapes, starts, locations, weights);
+  const Gradients grad{grad_output, grad_value, grad_locations, grad_weights};
+  with_float_type(value.dtype, [&](auto type) { backward<decltype(type)>(context, in, grad); });
+}
+CVOPS_KERNEL(ms_deform_attn_backward);
+
+}  // namespace
+}  // namespace cvops::cpu

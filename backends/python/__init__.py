@@ -1,0 +1,9 @@
+"""Plain PyTorch: the definition of each op, and its kernel on every device that has no other.
+
+These kernels run inline, so torch differentiates, transforms and compiles them. They therefore
+have no backward function, and never read a tensor's values on the host.
+"""
+
+from cvops.registry import Backend
+
+backend = Backend("python", device_types=None, priority=0)

@@ -1,0 +1,1 @@
+"""One module an op: its declaration, checks, function and nn.Module. No kernels."""

@@ -1,0 +1,304 @@
+"""Multi-scale deformable attention (Zhu et al., "Deformable DETR", 2021)."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cvops.registry import Operator
+from cvops.registry.checks import FLOAT_DTYPES, check_tensor
+
+__all__ = [
+    "MultiScaleDeformableAttention",
+    "MultiScaleDeformableAttnFunction",
+    "ms_deform_attn",
+    "multi_scale_deformable_attn_pytorch",
+]
+
+_INDEX = (torch.int64,)
+
+
+def _check(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor) -> None:
+    n, _, m, _ = check_tensor("value", value, FLOAT_DTYPES, "N, S, M, D", None, None, None, None)
+    levels, _ = check_tensor("value_spatial_shapes", shapes, _INDEX, "L, 2", None, 2)
+    check_tensor("value_level_start_index", starts, _INDEX, "L", levels)
+    _, q, _, _, p, _ = check_tensor(
+        "sampling_locations", locations, FLOAT_DTYPES, "N, Q, M, L, P, 2", n, None, m, levels, None, 2
+    )
+    check_tensor("attention_weights", weights, FLOAT_DTYPES, "N, Q, M, L, P", n, q, m, levels, p)
+
+
+def _check_levels(value: Tensor, shapes: Tensor, starts: Tensor, *_: Tensor) -> None:
+    """The levels must cover value's S positions exactly, in any order."""
+    sides, offsets, pixels = shapes.tolist(), starts.tolist(), value.shape[1]
+    areas = [height * width for height, width in sides]
+    if sum(areas) != pixels or (sides and min(map(min, sides)) < 0):
+        raise ValueError(
+            f"value_spatial_shapes is {sides}; expected non-negative (H, W) pairs "
+            f"whose areas add up to value's S={pixels}"
+        )
+    end = 0
+    for start, area in sorted(zip(offsets, areas)):
+        if area and start != end:
+            raise ValueError(
+                f"value_level_start_index is {offsets}; expected levels that neither overlap nor "
+                f"leave gaps, as with {[sum(areas[:i]) for i in range(len(areas))]}"
+            )
+        end += area
+
+
+def _output(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, _: Tensor) -> Tensor:
+    batch, _pixels, heads, channels = value.shape
+    return value.new_empty(batch, locations.shape[1], heads * channels)
+
+
+_operator = Operator(
+    "ms_deform_attn",
+    "Tensor value, Tensor value_spatial_shapes, Tensor value_level_start_index, "
+    "Tensor sampling_locations, Tensor attention_weights",
+    differentiable=("value", "sampling_locations", "attention_weights"),
+    check=_check,
+    check_values=_check_levels,
+    output=_output,
+)
+
+
+def ms_deform_attn(
+    value: Tensor,
+    value_spatial_shapes: Tensor,
+    value_level_start_index: Tensor,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    im2col_step: int = 64,
+) -> Tensor:
+    """For each query and head, a weighted sum of bilinear samples from a pyramid of feature maps.
+
+    Args:
+        value: (N, S, M, D): M heads of D channels at the S pixels of all levels, each row-major.
+        value_spatial_shapes: (L, 2) int64, each level's (H, W).
+        value_level_start_index: (L,) int64, each level's first position in S.
+        sampling_locations: (N, Q, M, L, P, 2) as (x, y); 0 and 1 are a map's outer edges, and
+            it is zero beyond them. A location that is not finite adds nothing.
+        attention_weights: (N, Q, M, L, P), used as given.
+        im2col_step: ignored; mmcv's callers pass it.
+
+    Returns:
+        (N, Q, M * D) in value's dtype. Coordinates and sums are at least float32.
+
+    Example:
+        >>> value = torch.tensor([1.0, 3.0]).view(1, 2, 1, 1)  # one level, of 1 x 2 pixels
+        >>> shapes, starts = torch.tensor([[1, 2]]), torch.tensor([0])
+        >>> centre = torch.full((1, 1, 1, 1, 1, 2), 0.5)
+        >>> ms_deform_attn(value, shapes, starts, centre, torch.ones(1, 1, 1, 1, 1))
+        tensor([[[2.]]])
+    """
+    return _operator(
+        value, value_spatial_shapes, value_level_start_index, sampling_locations, attention_weights
+    )
+
+
+class MultiScaleDeformableAttnFunction:
+    """`ms_deform_attn` as mmcv spells it: `MultiScaleDeformableAttnFunction.apply(...)`."""
+
+    apply = staticmethod(ms_deform_attn)
+
+
+def multi_scale_deformable_attn_pytorch(
+    value: Tensor,
+    value_spatial_shapes: Tensor | Sequence[Sequence[int]],
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+) -> Tensor:
+    """`ms_deform_attn` by `grid_sample`, for levels stored in order: an independent reference.
+
+    It is slow, and reads the shapes on the host.
+    """
+    shapes = torch.as_tensor(value_spatial_shapes, device="cpu")
+    starts = shapes.prod(-1).cumsum(0) - shapes.prod(-1)
+    _check(value, shapes, starts, sampling_locations, attention_weights)
+    _check_levels(value, shapes, starts)
+    batch, queries, heads, _, points, _ = sampling_locations.shape
+    channels = value.shape[3]
+    dtype = torch.promote_types(value.dtype, torch.float32)
+    total = value.new_zeros(batch * heads, channels, queries, dtype=dtype)
+    for level, (start, (height, width)) in enumerate(zip(starts.tolist(), shapes.tolist())):
+        if height * width == 0:
+            continue
+        image = value[:, start : start + height * width].to(dtype).permute(0, 2, 3, 1)
+        image = image.reshape(batch * heads, channels, height, width)
+        location = sampling_locations[:, :, :, level].to(dtype).transpose(1, 2).flatten(0, 1)
+        weight = attention_weights[:, :, :, level].to(dtype).transpose(1, 2).flatten(0, 1)
+        size = location.new_tensor([width, height])
+        position = location * size - 0.5
+        inside = ((position > -1) & (position < size)).all(-1)
+        # grid_sample would give a slope at -1 and NaN for NaN, so send those points far away.
+        grid = torch.where(inside[..., None], 2 * location - 1, -5)
+        samples = F.grid_sample(image, grid, align_corners=False)
+        terms = samples * torch.where(inside, weight, 0)[:, None]
+        for point in range(points):
+            total = total + terms[..., point]
+    total = total.view(batch, heads * channels, queries)
+    return total.transpose(1, 2).contiguous().to(value.dtype)
+
+
+class MultiScaleDeformableAttention(nn.Module):
+    """Deformable DETR's attention layer, with mmcv's arguments and state-dict keys.
+
+    Each query predicts `num_points` offsets from its reference point, and their weights, for each
+    head and level. `im2col_step`, `norm_cfg` and `init_cfg` are stored and not used.
+
+    Example:
+        >>> layer = MultiScaleDeformableAttention(32, num_heads=4, num_levels=2, batch_first=True)
+        >>> layer(
+        ...     torch.randn(1, 7, 32),
+        ...     value=torch.randn(1, 30, 32),
+        ...     reference_points=torch.rand(1, 7, 2, 2),
+        ...     spatial_shapes=torch.tensor([[6, 4], [3, 2]]),
+        ...     level_start_index=torch.tensor([0, 24]),
+        ... ).shape
+        torch.Size([1, 7, 32])
+    """
+
+    def __init__(
+        self,
+        embed_dims: int = 256,
+        num_heads: int = 8,
+        num_levels: int = 4,
+        num_points: int = 4,
+        im2col_step: int = 64,
+        dropout: float = 0.1,
+        batch_first: bool = False,
+        norm_cfg: dict[str, Any] | None = None,
+        init_cfg: dict[str, Any] | None = None,
+        value_proj_ratio: float = 1.0,
+    ) -> None:
+        super().__init__()
+        value_dims = int(embed_dims * value_proj_ratio)
+        for name, dims in ("embed_dims", embed_dims), ("embed_dims * value_proj_ratio", value_dims):
+            if num_heads < 1 or dims < 1 or dims % num_heads:
+                raise ValueError(
+                    f"MultiScaleDeformableAttention: {name} is {dims}; "
+                    f"expected a positive multiple of num_heads={num_heads}"
+                )
+        if (embed_dims // num_heads).bit_count() != 1:
+            warnings.warn(
+                f"MultiScaleDeformableAttention: heads of {embed_dims // num_heads} channels "
+                "leave vector lanes idle; a power of 2 is faster for each channel",
+                stacklevel=2,
+            )
+        self.embed_dims, self.num_heads = embed_dims, num_heads
+        self.num_levels, self.num_points = num_levels, num_points
+        self.im2col_step, self.batch_first = im2col_step, batch_first
+        self.norm_cfg, self.init_cfg = norm_cfg, init_cfg
+        self.dropout = nn.Dropout(dropout)
+        self.sampling_offsets = nn.Linear(embed_dims, num_heads * num_levels * num_points * 2)
+        self.attention_weights = nn.Linear(embed_dims, num_heads * num_levels * num_points)
+        self.value_proj = nn.Linear(embed_dims, value_dims)
+        self.output_proj = nn.Linear(value_dims, embed_dims)
+        self.init_weights()
+
+    @torch.no_grad()
+    def init_weights(self) -> None:
+        """Each head starts by looking 1, 2, ... pixels along its own direction, evenly weighted."""
+        angles = torch.arange(self.num_heads, dtype=torch.float32) * (2 * math.pi / self.num_heads)
+        directions = torch.stack([angles.cos(), angles.sin()], -1)
+        directions /= directions.abs().amax(-1, keepdim=True)
+        distances = torch.arange(1, self.num_points + 1, dtype=torch.float32)
+        offsets = directions[:, None, None, :] * distances[:, None]
+        self.sampling_offsets.weight.zero_()
+        self.sampling_offsets.bias.copy_(offsets.expand(-1, self.num_levels, -1, -1).flatten())
+        self.attention_weights.weight.zero_()
+        self.attention_weights.bias.zero_()
+        for projection in self.value_proj, self.output_proj:
+            nn.init.xavier_uniform_(projection.weight)
+            projection.bias.zero_()
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor | None = None,
+        value: Tensor | None = None,
+        identity: Tensor | None = None,
+        query_pos: Tensor | None = None,
+        key_padding_mask: Tensor | None = None,
+        reference_points: Tensor | None = None,
+        spatial_shapes: Tensor | None = None,
+        level_start_index: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        """Returns `identity` plus the attended values, in query's shape.
+
+        Args:
+            query: (Q, N, E), or (N, Q, E) with `batch_first`; so are `identity` and `query_pos`.
+            key: ignored, as are unknown keywords.
+            value: (S, N, E), or (N, S, E) with `batch_first`. Defaults to query.
+            identity: the residual. Defaults to query. `residual` is its deprecated name.
+            query_pos: added to query.
+            key_padding_mask: (N, S) bool, True where value is padding.
+            reference_points: (N, Q, L or 1, 2) as (x, y), or (N, Q, L or 1, 4) as (cx, cy, w, h).
+            spatial_shapes: (L, 2) int64, each level's (H, W).
+            level_start_index: (L,) int64. Defaults to the levels in order.
+        """
+        if "residual" in kwargs:
+            if identity is not None:
+                raise ValueError("MultiScaleDeformableAttention: got both identity and residual")
+            warnings.warn("residual is deprecated; pass identity", DeprecationWarning, stacklevel=2)
+            identity = kwargs["residual"]
+        if reference_points is None or spatial_shapes is None:
+            raise ValueError(
+                "MultiScaleDeformableAttention: reference_points and spatial_shapes are required"
+            )
+        value = query if value is None else value
+        identity = query if identity is None else identity
+        if query_pos is not None:
+            query = query + query_pos
+        if not self.batch_first:
+            query, value = query.transpose(0, 1), value.transpose(0, 1)
+        if level_start_index is None:
+            areas = spatial_shapes.prod(-1)
+            level_start_index = areas.cumsum(0) - areas
+
+        projected = self.value_proj(value)
+        if key_padding_mask is not None:
+            projected = projected.masked_fill(key_padding_mask[..., None], 0)
+        # In 16 bits, a location on a map 200 pixels wide would be off by up to half a pixel.
+        dtype = torch.promote_types(projected.dtype, torch.float32)
+        heads, levels, points = self.num_heads, self.num_levels, self.num_points
+        offsets = self.sampling_offsets(query).unflatten(-1, (heads, levels, points, 2)).to(dtype)
+        logits = self.attention_weights(query).unflatten(-1, (heads, levels * points))
+        attended = ms_deform_attn(
+            projected.unflatten(-1, (heads, -1)),
+            spatial_shapes,
+            level_start_index,
+            self._locations(reference_points, offsets, spatial_shapes),
+            logits.softmax(-1, dtype=dtype).unflatten(-1, (levels, points)),
+        )
+        output = self.output_proj(attended)
+        return self.dropout(output if self.batch_first else output.transpose(0, 1)) + identity
+
+    def _locations(self, references: Tensor, offsets: Tensor, shapes: Tensor) -> Tensor:
+        """Offsets are in pixels from a point, or in units of half a box's side / P from a box."""
+        batch, queries, _, levels, points, _ = offsets.shape
+        if shapes.shape != (levels, 2):
+            raise ValueError(
+                f"MultiScaleDeformableAttention: spatial_shapes has shape {tuple(shapes.shape)}; "
+                f"expected (num_levels={levels}, 2)"
+            )
+        allowed = (batch, 1), (queries, 1), (levels, 1), (2, 4)
+        if references.dim() != 4 or any(
+            size != this and size != that for size, (this, that) in zip(references.shape, allowed)
+        ):
+            raise ValueError(
+                f"MultiScaleDeformableAttention: reference_points has shape "
+                f"{tuple(references.shape)}; expected (N={batch}, Q={queries}, L={levels}, 2 or 4)"
+            )
+        references = references[:, :, None, :, None, :]
+        if references.shape[-1] == 2:
+            return references + offsets / shapes.flip(-1)[:, None, :]
+        return references[..., :2] + offsets / points * references[..., 2:] * 0.5

@@ -1,0 +1,168 @@
+"""Derivatives of an op's opaque operators: the first from its kernel, the rest from Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _AutoDispatchBelowAutograd
+from torch.autograd import forward_ad
+
+Tensors = tuple[Tensor, ...]
+
+
+def in_forward_mode() -> bool:
+    """True inside `torch.func.jvp` and `forward_ad.dual_level`."""
+    return forward_ad._current_level >= 0
+
+
+class Derivatives:
+    """Calls the opaque operators of one op so that autograd and torch.func can follow."""
+
+    def __init__(
+        self,
+        forward: Callable[..., Tensor],
+        backward: Callable[..., Tensor | Tensors],
+        differentiable: Sequence[int],
+        python: Callable[..., Tensor],
+    ) -> None:
+        self.opaque_forward, self.opaque_backward = forward, backward
+        self.differentiable, self.python = differentiable, python
+
+    def is_recorded(self, args: Sequence[Any]) -> bool:
+        """Whether autograd would record a call with these arguments."""
+        return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+
+    def forward(self, *args: Any) -> Tensor:
+        """Takes the op's arguments and the backend's name."""
+        if in_forward_mode():
+            return self.python(*args[:-1])
+        if _are_functorch_transforms_active():
+            return _Forward.apply(self, *args)
+        if self.is_recorded(args):
+            return _apply_forward_plainly(self, *args)
+        return _Forward.forward(self, *args)
+
+    def backward(self, grad: Tensor, *args: Any) -> Tensors:
+        """Takes the result's gradient, the op's arguments, `needs` and the backend's name."""
+        if in_forward_mode():
+            return self.python_backward(grad, *args)
+        if _are_functorch_transforms_active() or self.is_recorded((grad, *args)):
+            return _Backward.apply(self, grad, *args)
+        return _Backward.forward(self, grad, *args)
+
+    def backward_operator(self, *args: Any) -> Tensor | Tensors:
+        """`backward`, with a lone result unwrapped as the dispatcher wants it."""
+        gradients = self.backward(*args)
+        return gradients if len(gradients) > 1 else gradients[0]
+
+    def python_backward(self, grad: Tensor, *args: Any) -> Tensors:
+        """What the opaque backward operator returns, in differentiable PyTorch."""
+        args, needs = args[:-2], args[-2]
+        wanted = [i for i, need in zip(self.differentiable, needs) if need]
+        gradients = _pull_back(lambda *inputs: (self.python(*inputs),), args, wanted, (grad,))
+        return tuple(gradients.get(i, args[0].new_empty(0)) for i in self.differentiable)
+
+
+class _OpaqueCall(torch.autograd.Function):
+    """Takes a `Derivatives` and then an opaque operator's arguments, all of which it saves."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in inputs])
+        ctx.constants = [None if isinstance(x, Tensor) else x for x in inputs]
+
+
+class _Forward(_OpaqueCall):
+    @staticmethod
+    def forward(derivatives: Derivatives, *args: Any) -> Tensor:
+        with _AutoDispatchBelowAutograd():
+            return derivatives.opaque_forward(*args)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        derivatives, *args, backend = _saved_inputs(ctx)
+        needs = [ctx.needs_input_grad[1 + i] for i in derivatives.differentiable]
+        gradients = derivatives.backward(grad, *args, needs, backend)
+        by_position = {i: g for i, g, need in zip(derivatives.differentiable, gradients, needs) if need}
+        return None, *map(by_position.get, range(len(args))), None
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, derivatives: Derivatives, *args: Any) -> tuple[Tensor, int]:
+        return _map_over(lambda *item: (derivatives.forward(*item),), info, in_dims[1:], args)[0], 0
+
+
+class _Backward(_OpaqueCall):
+    @staticmethod
+    def forward(derivatives: Derivatives, *args: Any) -> Tensors:
+        with _AutoDispatchBelowAutograd():
+            gradients = derivatives.opaque_backward(*args)
+        return gradients if isinstance(gradients, tuple) else (gradients,)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        derivatives, *args = _saved_inputs(ctx)
+        candidates = [0, *(1 + i for i in derivatives.differentiable)]
+        wanted = [i for i in candidates if ctx.needs_input_grad[1 + i]]
+        gradients = _pull_back(derivatives.python_backward, args, wanted, grads)
+        return None, *map(gradients.get, range(len(args)))
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, derivatives: Derivatives, *args: Any) -> tuple[Tensors, int]:
+        return _map_over(derivatives.backward, info, in_dims[1:], args), 0
+
+
+# Function.apply inspects a signature at each call, which costs more than a small kernel.
+_apply_forward_plainly = super(torch.autograd.Function, _Forward).apply  # type: ignore[misc]
+
+
+def _saved_inputs(ctx: Any) -> list[Any]:
+    return [c if t is None else t for t, c in zip(ctx.saved_tensors, ctx.constants)]
+
+
+def _pull_back(
+    function: Callable[..., Tensors], args: Sequence[Any], wanted: list[int], grads: Tensors
+) -> dict[int, Tensor]:
+    """The vector-Jacobian product for the arguments at the wanted positions, differentiably."""
+
+    def of_wanted(*inputs: Tensor) -> Tensors:
+        replaced = dict(zip(wanted, inputs))
+        return function(*(replaced.get(i, arg) for i, arg in enumerate(args)))
+
+    inputs = [args[i] for i in wanted]
+    if _are_functorch_transforms_active():
+        return dict(zip(wanted, torch.func.vjp(of_wanted, *inputs)[1](grads)))
+    # Not torch.func.vjp here: it refuses to run under saved-tensor hooks, as of save_on_cpu.
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # A view each, so that the derivative is partial even if one input was made from another.
+        inputs = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
+        live = [(y, g) for y, g in zip(of_wanted(*inputs), grads) if y.requires_grad]
+    gradients = torch.autograd.grad(
+        [y for y, _ in live],
+        inputs,
+        [g for _, g in live],
+        create_graph=create_graph,
+        allow_unused=True,
+    )
+    return {i: torch.zeros_like(x) if g is None else g for i, x, g in zip(wanted, inputs, gradients)}
+
+
+def _map_over(
+    function: Callable[..., Tensors], info: Any, in_dims: Sequence[Any], args: Sequence[Any]
+) -> Tensors:
+    """The vmap rule that fits every op: one call for each item."""
+
+    def item(arg: Any, dim: Any, index: int) -> Any:
+        if not isinstance(dim, int):
+            return arg
+        # With no items, a made-up one of zeros gives the results' shapes.
+        return arg.select(dim, index) if info.batch_size else arg.sum(dim)
+
+    results = [
+        function(*(item(arg, dim, index) for arg, dim in zip(args, in_dims)))
+        for index in range(max(info.batch_size, 1))
+    ]
+    return tuple(torch.stack(column)[: info.batch_size] for column in zip(*results))

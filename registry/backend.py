@@ -1,0 +1,146 @@
+"""A backend is a named set of kernels for some device types. This module keeps the list of them."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+PYTHON = "python"
+ENTRY_POINT_GROUP = "cvops.backends"
+
+
+class BackendError(RuntimeError):
+    """The backend that was asked for does not exist or cannot run the call."""
+
+
+class BackendWarning(RuntimeWarning):
+    """A backend that should serve a device is missing, so a slower one runs."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    forward: Callable[..., Tensor]
+    backward: Callable[..., Sequence[Tensor | None]] | None
+    refuse: Callable[..., str | None] | None
+
+
+@dataclass(eq=False)
+class Backend:
+    """Kernels for some device types.
+
+    Args:
+        name: what `use_backend` and `CVOPS_BACKEND` call it.
+        device_types: such as `("npu",)`; None for all.
+        priority: the highest one that accepts a call runs it. Python has 0, cpu and cuda have 10.
+        load: prepares the backend on its first use with a device. It raises, with the cause and
+            the cure, if the backend cannot work there.
+        describe: facts for `cvops info`.
+    """
+
+    name: str
+    device_types: tuple[str, ...] | None
+    priority: int = 20
+    load: Callable[[torch.device], object] = lambda device: None
+    describe: Callable[[], dict[str, str]] = dict
+    kernels: dict[str, Kernel] = field(default_factory=dict, init=False, repr=False)
+    _load_errors: dict[torch.device, str | None] = field(
+        default_factory=dict, init=False, repr=False
+    )
+
+    def register(
+        self,
+        op: str,
+        forward: Callable[..., Tensor],
+        backward: Callable[..., Sequence[Tensor | None]] | None = None,
+        refuse: Callable[..., str | None] | None = None,
+    ) -> None:
+        """Adds the kernels of one op. They get arguments that passed its checks, of any strides.
+
+        Args:
+            op: the op's name in `torch.ops.cvops`.
+            forward: `forward(*args)` returns a new tensor.
+            backward: `backward(grad, *args, needs)` returns a new tensor for each differentiable
+                argument, or None where its flag in `needs` is false. Without it, the backend
+                declines calls that record a gradient.
+            refuse: `refuse(*args)` returns a sentence for a call that the kernels cannot serve.
+                It must read no tensor's values.
+        """
+        if op in self.kernels:
+            raise ValueError(f"backend {self.name!r} already has a kernel for {op}")
+        self.kernels[op] = Kernel(forward, backward, refuse)
+
+    def serves(self, device_type: str) -> bool:
+        return self.device_types is None or device_type in self.device_types
+
+    def load_error(self, device: torch.device) -> str | None:
+        """Why the backend does not work on a device of a type that it serves, or None."""
+        if device not in self._load_errors:
+            try:
+                self.load(device)
+                self._load_errors[device] = None
+            except Exception as error:
+                self._load_errors[device] = str(error) or repr(error)
+        return self._load_errors[device]
+
+
+_backends: dict[str, Backend] = {}
+_plugin_lock = threading.RLock()
+_plugins_started = _plugins_finished = False
+plugin_errors: dict[str, str] = {}
+
+
+def add_backend(backend: Backend) -> None:
+    """Makes a backend available. Packages that use the entry point need not call this."""
+    global _backends
+    if not isinstance(backend, Backend):
+        raise TypeError(f"expected a cvops.registry.Backend, got {backend!r}")
+    if _backends.get(backend.name, backend) is not backend:
+        raise ValueError(f"another backend is already named {backend.name!r}")
+    # A new dictionary, because other threads may be walking the old one.
+    ranked = sorted([*_backends.values(), backend], key=lambda each: -each.priority)
+    _backends = {each.name: each for each in ranked}
+
+
+def backends() -> dict[str, Backend]:
+    """Every backend by name, best first."""
+    if not _plugins_finished:
+        _load_plugins()
+    return _backends
+
+
+def backend_named(name: str) -> Backend:
+    known = backends()
+    if name in known:
+        return known[name]
+    if name in plugin_errors:
+        raise BackendError(f"backend {name!r} failed to import: {plugin_errors[name]}")
+    raise BackendError(f"there is no backend {name!r}; the backends are {', '.join(known)}")
+
+
+def _load_plugins() -> None:
+    """Runs on first use, as reading every package's metadata would slow `import cvops`."""
+    from importlib.metadata import entry_points
+
+    global _plugins_started, _plugins_finished
+    with _plugin_lock:
+        if _plugins_started:  # by another thread, or by this one and a plug-in has called back
+            return
+        _plugins_started = True
+        for entry in entry_points(group=ENTRY_POINT_GROUP):
+            try:
+                add_backend(entry.load())
+            except Exception as error:
+                plugin_errors[entry.name] = f"{type(error).__name__}: {error}"
+        _plugins_finished = True
+    for name, cause in plugin_errors.items():
+        warnings.warn(
+            f"cvops: the plug-in backend {name!r} failed to import and is left out ({cause}). "
+            "Reinstall or remove its package.",
+            BackendWarning,
+            stacklevel=2,
+        )

@@ -1,0 +1,34 @@
+"""Argument checks that ops share. They read no values, so they also run on fake tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+def check_tensor(
+    name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], axes: str, *sizes: Any
+) -> torch.Size:
+    """Returns the tensor's shape, after checking its dtype and each size that is not None.
+
+    `axes` names the axes for the message, as in "N, C, H, W".
+    """
+    if tensor.dtype not in dtypes:
+        expected = " or ".join(map(str, dtypes))
+        raise ValueError(f"{name} has dtype {tensor.dtype}; expected {expected}")
+    shape = tensor.shape
+    if len(shape) == len(sizes):
+        for size, wanted in zip(shape, sizes):
+            if wanted is not None and size != wanted:
+                break
+        else:
+            return shape
+    described = [
+        axis if size is None or axis.isdigit() else f"{axis}={size}"
+        for axis, size in zip(axes.split(", "), sizes)
+    ]
+    raise ValueError(f"{name} has shape {tuple(shape)}; expected ({', '.join(described)})")

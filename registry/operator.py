@@ -1,0 +1,220 @@
+"""Turning one declaration into torch operators.
+
+An op becomes three of them:
+
+    cvops::NAME            public and composite: checks, chooses a backend, and either runs the
+                           Python backend inline, where torch can see through it, or calls
+    cvops::_NAME_forward   opaque; its gradient is
+    cvops::_NAME_backward  opaque; its gradient comes from the Python backend.
+
+The opaque ones take the backend's name, which carries the choice into the backward pass and into
+compiled graphs. One opaque operator alone would give wrong forward-mode and second derivatives.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.registry.autograd import Derivatives, in_forward_mode
+from cvops.registry.backend import PYTHON, BackendError, Kernel, backend_named
+from cvops.registry.selection import Call, choose, state
+
+CHECK_VALUES_EVERYWHERE = os.environ.get("CVOPS_CHECK", "0") not in ("", "0")
+
+_AUTOCAST_KEYS = [key for key in dir(torch._C.DispatchKey) if key.startswith("Autocast")]
+_library = torch.library.Library("cvops", "FRAGMENT")
+_operators: dict[str, Operator] = {}
+
+
+def operators() -> Mapping[str, Operator]:
+    """Every declared op by name."""
+    return MappingProxyType(_operators)
+
+
+class Operator:
+    """Declares an op. Call the result with all of the op's arguments, by position.
+
+    Args:
+        name: its name in `torch.ops.cvops`.
+        arguments: in torch's schema language, without defaults. The first is a tensor.
+        differentiable: the arguments that have gradients.
+        check: `check(*args)` raises `ValueError` for bad shapes, dtypes and options.
+        output: `output(*args)` returns an uninitialised tensor like the result.
+        check_values: `check_values(*args)` raises `ValueError` for bad values, such as an index.
+            It runs for CPU tensors, and with `CVOPS_CHECK=1` for all.
+        autocast: the arguments that autocast lowers to its dtype. The others keep theirs, and
+            autocast is off inside every kernel.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        arguments: str,
+        *,
+        differentiable: Sequence[str],
+        check: Callable[..., object],
+        output: Callable[..., Tensor],
+        check_values: Callable[..., object] | None = None,
+        autocast: Sequence[str] = (),
+    ) -> None:
+        self.name = name
+        self._check, self._output, self._check_values = check, output, check_values
+        self._public = _define(f"{name}({arguments}, str? backend=None) -> Tensor")
+        schema = self._public._schema.arguments[:-1]
+        self.argument_names = names = [argument.name for argument in schema]
+        self.differentiable = [names.index(each) for each in differentiable]
+        self._lowered = [names.index(each) for each in autocast]
+        self._tensors = [i for i, argument in enumerate(schema) if "Tensor" in str(argument.type)]
+
+        forward = _define(f"_{name}_forward({arguments}, str backend) -> Tensor")
+        gradients = ", ".join(["Tensor"] * len(differentiable))
+        backward = _define(
+            f"_{name}_backward(Tensor grad, {arguments}, bool[] needs, str backend) "
+            f"-> ({gradients})"
+        )
+        self._derivatives = Derivatives(forward, backward, self.differentiable, self._run_python)
+
+        _library.impl(self._public, self._dispatch, "CompositeImplicitAutograd")
+        # torch.func transforms come first in the dispatcher, ahead of autocast too.
+        front = partial(self._autocast, self._dispatch)
+        _library.impl(self._public, front, "FuncTorchDynamicLayerFrontMode")
+        for key in _AUTOCAST_KEYS:
+            _library.impl(self._public, partial(self._autocast, self._public), key)
+        _library.impl(forward, self._derivatives.forward, "Autograd")
+        _library.impl(forward, self._forward, "CompositeExplicitAutograd")
+        torch.library.register_fake(forward, self._fake_forward, lib=_library)
+        _library.impl(backward, self._derivatives.backward_operator, "Autograd")
+        _library.impl(backward, self._backward, "CompositeExplicitAutograd")
+        torch.library.register_fake(backward, self._fake_backward, lib=_library)
+        _operators[name] = self
+
+    def __call__(self, *args: Any) -> Tensor:
+        # Read here, in Python, so that torch.compile guards on it.
+        return self._public(*args, state.backend)
+
+    def _autocast(self, proceed: Callable[..., Tensor], *args: Any) -> Tensor:
+        device_type = args[0].device.type
+        if not (
+            torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+        ):
+            return self._dispatch(*args)
+        lowered, dtype = list(args), torch.get_autocast_dtype(device_type)
+        for i in self._lowered:
+            if args[i] is not None and args[i].dtype != torch.float64:
+                lowered[i] = args[i].to(dtype)
+        with torch.autocast(device_type, enabled=False):
+            return proceed(*lowered)
+
+    def _dispatch(self, *args: Any) -> Tensor:
+        # The dispatcher leaves out a last argument that has its default.
+        if len(args) > len(self.argument_names):
+            args, wanted = args[:-1], args[-1]
+        else:
+            wanted = state.backend
+        device = self._validate(args)
+        records_gradient = self._derivatives.is_recorded(args)
+        backend = choose(Call(self.name, args, device, records_gradient, in_forward_mode()), wanted)
+        if backend.name != PYTHON:
+            return self._derivatives.forward(*args, backend.name)
+        if _has_values(args[0]):
+            self._validate_values(args, device)
+        return self._run_python(*args)
+
+    def _run_python(self, *args: Any) -> Tensor:
+        return backend_named(PYTHON).kernels[self.name].forward(*args)
+
+    def _forward(self, *args: Any) -> Tensor:
+        args, backend = args[:-1], args[-1]
+        return self._kernel(args, backend).forward(*args)
+
+    def _fake_forward(self, *args: Any) -> Tensor:
+        self._validate(args[:-1])
+        return self._output(*args[:-1])
+
+    def _backward(self, grad: Tensor, *args: Any) -> Tensor | tuple[Tensor, ...]:
+        args, (needs, backend) = args[:-2], args[-2:]
+        kernel = self._kernel(args, backend)
+        self._validate_gradient(grad, args, needs)
+        if kernel.backward is None:
+            raise BackendError(f"{self.name}: the {backend} backend has no backward kernel")
+        return self._as_results(kernel.backward(grad, *args, needs), args, needs)
+
+    def _fake_backward(self, grad: Tensor, *args: Any) -> Tensor | tuple[Tensor, ...]:
+        args, needs = args[:-2], args[-2]
+        self._validate(args)
+        self._validate_gradient(grad, args, needs)
+        gradients = [
+            args[i].new_empty(args[i].shape) if need else None
+            for i, need in zip(self.differentiable, needs)
+        ]
+        return self._as_results(gradients, args, needs)
+
+    def _as_results(
+        self, gradients: Sequence[Any], args: tuple[Any, ...], needs: Sequence[bool]
+    ) -> Tensor | tuple[Tensor, ...]:
+        """Contiguous gradients in their inputs' dtypes. An operator cannot return None."""
+        results = tuple(
+            gradient.to(args[i].dtype).contiguous() if need else args[0].new_empty(0)
+            for i, gradient, need in zip(self.differentiable, gradients, needs)
+        )
+        return results if len(results) > 1 else results[0]
+
+    def _kernel(self, args: tuple[Any, ...], backend: str) -> Kernel:
+        """Checks again, because compiled graphs and users call the opaque operators directly."""
+        device = self._validate(args)
+        self._validate_values(args, device)
+        return choose(Call(self.name, args, device, False, False), backend).kernels[self.name]
+
+    def _validate(self, args: tuple[Any, ...]) -> torch.device:
+        device = args[0].device
+        try:
+            for i in self._tensors:
+                if args[i] is not None and args[i].device != device:
+                    raise ValueError(
+                        f"{self.argument_names[i]} is on {args[i].device}; "
+                        f"expected {device}, the device of {self.argument_names[0]}"
+                    )
+            self._check(*args)
+        except ValueError as error:
+            error.args = (f"{self.name}: {error}",)
+            raise
+        return device
+
+    def _validate_values(self, args: tuple[Any, ...], device: torch.device) -> None:
+        if self._check_values and (CHECK_VALUES_EVERYWHERE or device.type == "cpu"):
+            try:
+                self._check_values(*args)
+            except ValueError as error:
+                error.args = (f"{self.name}: {error}",)
+                raise
+
+    def _validate_gradient(self, grad: Tensor, args: tuple[Any, ...], needs: list[bool]) -> None:
+        output = self._output(*args)
+        got, expected = ((tuple(t.shape), t.dtype, t.device) for t in (grad, output))
+        if got != expected:
+            raise ValueError(f"{self.name}: grad is {got}; expected {expected}, as the result")
+        if len(needs) != len(self.differentiable):
+            raise ValueError(
+                f"{self.name}: needs has {len(needs)} flags; expected {len(self.differentiable)}"
+            )
+
+
+def _define(schema: str) -> Any:
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    return getattr(torch.ops.cvops, name).default
+
+
+def _has_values(tensor: Tensor) -> bool:
+    """False while a graph is traced or a transform runs, when values cannot be read."""
+    return not (
+        tensor.is_meta
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    )

@@ -1,0 +1,158 @@
+"""Choosing the backend of a call, and saying why."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from cvops.registry.backend import (
+    PYTHON,
+    Backend,
+    BackendError,
+    BackendWarning,
+    backend_named,
+    backends,
+)
+
+AUTO = "auto"
+
+
+class _ThreadState(threading.local):
+    """Not a ContextVar, which torch.compile can neither set nor guard on."""
+
+    def __init__(self) -> None:
+        self.backend = os.environ.get("CVOPS_BACKEND") or AUTO
+        self.explaining = False
+
+
+state = _ThreadState()
+_warned: set[str] = set()
+
+
+class Call(NamedTuple):
+    """What the choice of a backend depends on."""
+
+    op: str
+    args: tuple[Any, ...]
+    device: torch.device
+    records_gradient: bool
+    forward_mode: bool
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Which backend would run a call (None if it would raise), and why each other would not."""
+
+    op: str
+    device: torch.device
+    backend: str | None
+    reasons: dict[str, str]
+
+    def __str__(self) -> str:
+        verdict = f"runs on the {self.backend} backend" if self.backend else "cannot run"
+        reasons = [f"  {name}: {reason}" for name, reason in self.reasons.items()]
+        return "\n".join([f"{self.op} on {self.device} {verdict}", *reasons])
+
+
+class _Explained(BaseException):
+    """Carries an explanation out through the caller's code, past any `except Exception`."""
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Runs this thread's ops on one backend, which serves each call or raises `BackendError`.
+
+    The choice also holds for the backward pass of those calls, wherever it runs later.
+    "auto" restores the automatic choice.
+    """
+    if name != AUTO and not torch.compiler.is_compiling():
+        backend_named(name)
+    previous, state.backend = state.backend, name
+    try:
+        yield
+    finally:
+        state.backend = previous
+
+
+def explain(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Says which backend would run the first op in `function(*args, **kwargs)`.
+
+    The function, which may be a module, is stopped before that op's kernel runs.
+    """
+    state.explaining = True
+    try:
+        function(*args, **kwargs)
+    except _Explained as explained:
+        return explained.args[0]
+    finally:
+        state.explaining = False
+    raise ValueError(f"explain: {function!r} called no cvops operator")
+
+
+def choose(call: Call, wanted: str) -> Backend:
+    """The wanted backend, or for "auto" the best one that accepts the call."""
+    if state.explaining:
+        raise _Explained(_explanation(call, wanted))
+    if wanted != AUTO:
+        backend = backend_named(wanted)
+        if reason := _objection(backend, call):
+            raise BackendError(f"{call.op}: the {wanted} backend was asked for, but {reason}")
+        return backend
+    device_type = call.device.type
+    for backend in backends().values():
+        if backend.serves(device_type) and call.op in backend.kernels:
+            if not _objection(backend, call):
+                return backend
+            _warn_if_broken(backend, call.device)
+    raise BackendError(str(_explanation(call, wanted)))
+
+
+def _objection(backend: Backend, call: Call) -> str | None:
+    """The one statement of what a backend cannot do: it filters, refuses and explains."""
+    if not backend.serves(call.device.type):
+        return f"it serves {' and '.join(backend.device_types or ())} tensors, not {call.device}"
+    kernel = backend.kernels.get(call.op)
+    if kernel is None:
+        return f"it has no kernel for {call.op}"
+    if error := backend.load_error(call.device):
+        return f"it failed to load: {error}"
+    if backend.name != PYTHON:
+        if call.forward_mode:
+            return "only the python backend has forward-mode derivatives"
+        if call.records_gradient and kernel.backward is None:
+            return "it has no backward kernel, and the call records a gradient"
+    return kernel.refuse(*call.args) if kernel.refuse else None
+
+
+def _explanation(call: Call, wanted: str) -> Explanation:
+    if wanted != AUTO:
+        backend_named(wanted)
+    chosen, reasons = None, {}
+    for name, backend in backends().items():
+        if reason := _objection(backend, call):
+            reasons[name] = reason
+        elif wanted not in (AUTO, name):
+            reasons[name] = f"the {wanted} backend was asked for"
+        elif chosen:
+            reasons[name] = f"the {chosen} backend ranks higher"
+        else:
+            chosen = name
+    return Explanation(call.op, call.device, chosen, reasons)
+
+
+def _warn_if_broken(backend: Backend, device: torch.device) -> None:
+    error = backend.load_error(device)
+    if error and backend.name not in _warned:
+        _warned.add(backend.name)
+        warnings.warn(
+            f"cvops: the {backend.name} backend failed to load, so a slower one runs: {error}",
+            BackendWarning,
+            stacklevel=2,
+        )
