@@ -1,6 +1,8 @@
 // Arithmetic whose rounding is the same on every backend.
 #pragma once
 
+#include <cstring>
+
 #include "common/tensor.h"
 
 namespace cvops {
@@ -17,6 +19,20 @@ CVOPS_INLINE A rounded_product(A a, A b) {
   }
 #else
   return a * b;
+#endif
+}
+
+// keep ? value : 0. As a mask on the CPU, where GCC turns a run of selections into a branch.
+template <typename A>
+CVOPS_INLINE A zero_unless(bool keep, A value) {
+#ifdef __CUDA_ARCH__
+  return keep ? value : 0;
+#else
+  std::conditional_t<sizeof(A) == 4, int32_t, int64_t> bits;
+  std::memcpy(&bits, &value, sizeof(A));
+  bits &= -decltype(bits)(keep);
+  std::memcpy(&value, &bits, sizeof(A));
+  return value;
 #endif
 }
 

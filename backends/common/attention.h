@@ -65,8 +65,8 @@ struct Cell {
     x = rounded_product(x, A(width)) - A(0.5);
     y = rounded_product(y, A(height)) - A(0.5);
     inside = (x > -1) & (x < A(width)) & (y > -1) & (y < A(height));  // false for NaN
-    x = inside ? x : 0;
-    y = inside ? y : 0;
+    x = zero_unless(inside, x);
+    y = zero_unless(inside, y);
     row = floor_to_int(y);
     column = floor_to_int(x);
     down = y - A(row);
@@ -98,9 +98,9 @@ struct PointGradient {
     const A top = (1 - across) * dots[0] + across * dots[1];
     const A bottom = (1 - across) * dots[2] + across * dots[3];
     const A slope_across = (1 - down) * (dots[1] - dots[0]) + down * (dots[3] - dots[2]);
-    x = cell.inside ? point_weight * A(width) * slope_across : 0;
-    y = cell.inside ? point_weight * A(height) * (bottom - top) : 0;
-    weight = cell.inside ? (1 - down) * top + down * bottom : 0;
+    x = zero_unless(cell.inside, point_weight * A(width) * slope_across);
+    y = zero_unless(cell.inside, point_weight * A(height) * (bottom - top));
+    weight = zero_unless(cell.inside, (1 - down) * top + down * bottom);
   }
 };
 

@@ -21,11 +21,12 @@ constexpr int kOffMap = -1;
 
 // How many rows ahead to prefetch when walking with a stride, which the hardware does not follow.
 constexpr int kRowsAhead = 12;
+// How many points ahead to prefetch the corners' rows.
+constexpr int kPointsAhead = 6;
 
 // One head's rows, read where they lie in value: a row of every head apart.
 template <typename T>
 struct StridedRows {
-  static constexpr bool kScattered = true;
   const T* first;
   int64_t stride;
   const T* zeros;
@@ -34,17 +35,18 @@ struct StridedRows {
     const T* row = first + pixel * stride;
     return pixel == kOffMap ? zeros : row;
   }
+  StridedRows from_channel(int64_t channel) const { return {first + channel, stride, zeros}; }
 };
 
 // One head's rows side by side in the working dtype, each padded to whole vectors. Strided rows
 // share a few cache sets and span many pages; these use the whole cache.
 template <typename A>
 struct PackedRows {
-  static constexpr bool kScattered = false;
   A* first;
   int64_t stride;
 
   CVOPS_INLINE A* operator[](int pixel) const { return first + pixel * stride; }
+  PackedRows from_channel(int64_t channel) const { return {first + channel, stride}; }
 };
 
 // A thread's memory for PackedRows.
@@ -93,7 +95,7 @@ template <typename A>
 class Tile {
  public:
   // Long enough to prefetch within, and short enough for its arrays to leave most of L1 free.
-  static constexpr int64_t kPoints = 128;
+  static constexpr int64_t kPoints = 256;
 
   const int64_t points_per_query, max_queries, capacity;
   int64_t queries = 0;
@@ -103,8 +105,9 @@ class Tile {
         max_queries(std::max<int64_t>(1, std::min(sizes.queries, kPoints / std::max<int64_t>(points_per_query, 1)))),
         capacity(max_queries * points_per_query),
         query_stride_(sizes.heads * sizes.levels * sizes.points),
-        integers_(kIntegerArrays * capacity),
+        integers_(kIntegerArrays * capacity + kCorners * kPointsAhead),
         reals_(kRealArrays * capacity) {
+    std::fill_n(pixels(), kCorners * (capacity + kPointsAhead), kOffMap);  // for prefetching past the end
     for (int64_t i = 0; i < points_per_query; ++i) {
       const Level level = table[first_level + i / sizes.points];
       for (int64_t point = i; point < capacity; point += points_per_query) {
@@ -117,17 +120,16 @@ class Tile {
 
   int64_t size() const { return queries * points_per_query; }
 
-  // For each point: a corner's pixel or kOffMap, and that corner's bilinear share.
-  int* pixels(int corner) const { return &integers_[(3 + corner) * capacity]; }
-  A* shares(int corner) const { return &reals_[(3 + corner) * capacity]; }
-  // Zero for a point outside its map.
+  // One for each point; zero for a point outside its map.
   A* weights() const { return &reals_[2 * capacity]; }
-  // kCorners for each point, which the backward pass fills.
+  // kCorners for each point: the pixel or kOffMap, its bilinear share, and room for <grad, row>.
+  int* pixels() const { return &integers_[3 * capacity]; }
+  A* shares() const { return &reals_[3 * capacity]; }
   A* dots() const { return &reals_[(3 + kCorners) * capacity]; }
 
   // Takes the points of `count` queries, or as many as fit, from the one at `first_point`.
   template <typename G>
-  void read(const G* all_locations, const G* all_weights, int64_t first_point, int64_t count) {
+  CVOPS_NOINLINE void read(const G* all_locations, const G* all_weights, int64_t first_point, int64_t count) {
     queries = std::min(count, max_queries);
     for (int64_t query = 0; query < queries; ++query) {
       const int64_t from = first_point + query * query_stride_, to = query * points_per_query;
@@ -142,7 +144,7 @@ class Tile {
 
   // Turns dots() into the points' gradients. Either target may be null.
   template <typename G>
-  void write_gradients(G* grad_locations, G* grad_weights, int64_t first_point) {
+  CVOPS_NOINLINE void write_gradients(G* grad_locations, G* grad_weights, int64_t first_point) {
     differentiate();
     for (int64_t query = 0; query < queries; ++query) {
       const int64_t to = first_point + query * query_stride_, from = query * points_per_query;
@@ -166,27 +168,27 @@ class Tile {
   int* starts() const { return &integers_[2 * capacity]; }
   A* locations() const { return &reals_[0]; }
 
-  void locate() {
+  CVOPS_NOINLINE void locate() {
     const int *height = heights(), *width = widths(), *start = starts();
     const A* xy = locations();
-    A *weight = weights(), *share = shares(0);
-    int* pixel = pixels(0);
-    const int64_t count = size(), stride = capacity;
+    A *weight = weights(), *share = shares();
+    int* pixel = pixels();
+    const int64_t count = size();
     CVOPS_INDEPENDENT_ITERATIONS
     for (int64_t i = 0; i < count; ++i) {
       const Cell<A> cell(xy[2 * i], xy[2 * i + 1], height[i], width[i]);
       const int top_left = start[i] + cell.row * width[i] + cell.column;
-      weight[i] = cell.inside ? weight[i] : 0;
+      weight[i] = zero_unless(cell.inside, weight[i]);
       for (int corner = 0; corner < kCorners; ++corner) {
         const int number = top_left + corner / 2 * width[i] + corner % 2;
-        pixel[corner * stride + i] = cell.has(corner, height[i], width[i]) ? number : kOffMap;
-        share[corner * stride + i] = attention::share(corner, cell.down, cell.across);
+        pixel[kCorners * i + corner] = cell.has(corner, height[i], width[i]) ? number : kOffMap;
+        share[kCorners * i + corner] = attention::share(corner, cell.down, cell.across);
       }
     }
   }
 
   // Replaces each location and weight by its gradient.
-  void differentiate() {
+  CVOPS_NOINLINE void differentiate() {
     const int *height = heights(), *width = widths();
     const A* dot = dots();
     A *xy = locations(), *weight = weights();

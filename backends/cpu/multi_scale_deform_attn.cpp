@@ -11,8 +11,6 @@ namespace {
 
 // Packing a head costs about as much as this many strided reads of each of its rows.
 constexpr int64_t kReadsWorthPacking = 8;
-// Far enough ahead to hide a read from memory.
-constexpr int64_t kPointsAhead = 8;
 
 // The op's inputs, and where a head lies in them. Heads are numbered through the whole batch.
 struct Inputs : Sizes {
@@ -70,68 +68,77 @@ void read_tile(Tile<Working<T>>& tile, const Inputs& in, int64_t first_point, in
   });
 }
 
-template <typename Rows, typename A, typename Block>
-CVOPS_INLINE void prefetch_corners(Rows rows, const Tile<A>& tile, int64_t point, Block block) {
-  if (!Rows::kScattered || point >= tile.size()) return;
+template <typename Block, typename Rows>
+CVOPS_INLINE void prefetch_corners(Rows rows, const int* pixels) {
+  using Stored = std::decay_t<decltype(*rows.first)>;
   for (int corner = 0; corner < kCorners; ++corner) {
-    prefetch(rows[tile.pixels(corner)[point]] + block.first, block.count);
+    prefetch(rows[pixels[kCorners * kPointsAhead + corner]], Block::kVectors * kLanes<Stored>);
   }
 }
 
 // output[query] = sum over points of weight * (sum over corners of share * row).
 template <typename T, typename Rows, typename Block>
-void attend(const Tile<Working<T>>& tile, Rows rows, Block block, T* output, int64_t stride) {
-  for (int64_t query = 0, point = 0; query < tile.queries; ++query) {
-    prefetch(output + (query + kRowsAhead) * stride + block.first, block.count);
+CVOPS_NOINLINE void attend(const Tile<Working<T>>& tile, Rows rows, Block block, T* output, int64_t stride) {
+  const int* pixels = tile.pixels();
+  const Working<T>*shares = tile.shares(), *weights = tile.weights();
+  for (int64_t query = 0; query < tile.queries; ++query, output += stride) {
+    prefetch(output + kRowsAhead * stride, Block::kVectors * kLanes<T>);
     Vector<T> sums[Block::kVectors] = {};
-    for (const int64_t end = point + tile.points_per_query; point < end; ++point) {
-      prefetch_corners(rows, tile, point + kPointsAhead, block);
+    for (int64_t i = tile.points_per_query; i > 0; --i, pixels += kCorners, shares += kCorners) {
+      prefetch_corners<Block>(rows, pixels);
       Vector<T> samples[Block::kVectors] = {};
       for (int corner = 0; corner < kCorners; ++corner) {
-        const auto* row = rows[tile.pixels(corner)[point]];
-        const Vector<T> share = broadcast(tile.shares(corner)[point]);
+        const auto* row = rows[pixels[corner]];
         for (int v = 0; v < Block::kVectors; ++v) {
-          samples[v] = multiply_add(share, block.read(row, v), samples[v]);
+          samples[v] = multiply_add(broadcast(shares[corner]), block.read(row, v), samples[v]);
         }
       }
-      const Vector<T> weight = broadcast(tile.weights()[point]);
+      const Vector<T> weight = broadcast(*weights++);
       for (int v = 0; v < Block::kVectors; ++v) sums[v] = multiply_add(weight, samples[v], sums[v]);
     }
-    for (int v = 0; v < Block::kVectors; ++v) block.write(output + query * stride, v, sums[v]);
+    for (int v = 0; v < Block::kVectors; ++v) block.write(output, v, sums[v]);
   }
 }
 
 // dots[point][corner] += <grad[query], row>.
 template <typename T, typename Rows, typename Block>
-void correlate(const Tile<Working<T>>& tile, Rows rows, Block block, const T* grad, int64_t stride) {
-  for (int64_t query = 0, point = 0; query < tile.queries; ++query) {
+CVOPS_NOINLINE void correlate(const Tile<Working<T>>& tile, Rows rows, Block block, const T* grad, int64_t stride) {
+  const int* pixels = tile.pixels();
+  Working<T>* dots = tile.dots();
+  for (int64_t query = 0; query < tile.queries; ++query, grad += stride) {
+    prefetch(grad + kRowsAhead * stride, Block::kVectors * kLanes<T>);
     Vector<T> grads[Block::kVectors];
-    for (int v = 0; v < Block::kVectors; ++v) grads[v] = block.read(grad + query * stride, v);
-    for (const int64_t end = point + tile.points_per_query; point < end; ++point) {
-      prefetch_corners(rows, tile, point + kPointsAhead, block);
+    for (int v = 0; v < Block::kVectors; ++v) grads[v] = block.read(grad, v);
+    for (int64_t i = tile.points_per_query; i > 0; --i, pixels += kCorners, dots += kCorners) {
+      prefetch_corners<Block>(rows, pixels);
       Vector<T> products[kCorners] = {};
       for (int corner = 0; corner < kCorners; ++corner) {
-        const auto* row = rows[tile.pixels(corner)[point]];
+        const auto* row = rows[pixels[corner]];
         for (int v = 0; v < Block::kVectors; ++v) {
           products[corner] = multiply_add(grads[v], block.read(row, v), products[corner]);
         }
       }
-      add_lane_sums(products, tile.dots() + kCorners * point);
+      add_lane_sums(products, dots);
     }
   }
 }
 
 // row += weight * share * grad[query]. Corners off the map land in a row that nobody reads.
 template <typename T, typename Block>
-void scatter(const Tile<Working<T>>& tile, PackedRows<Working<T>> sums, Block block, const T* grad,
+CVOPS_NOINLINE void scatter(const Tile<Working<T>>& tile, PackedRows<Working<T>> sums, Block block, const T* grad,
              int64_t stride) {
-  for (int64_t query = 0, point = 0; query < tile.queries; ++query) {
+  const int* pixels = tile.pixels();
+  const Working<T>*shares = tile.shares(), *weights = tile.weights();
+  for (int64_t query = 0; query < tile.queries; ++query, grad += stride) {
+    prefetch(grad + kRowsAhead * stride, Block::kVectors * kLanes<T>);
     Vector<T> grads[Block::kVectors];
-    for (int v = 0; v < Block::kVectors; ++v) grads[v] = block.read(grad + query * stride, v);
-    for (const int64_t end = point + tile.points_per_query; point < end; ++point) {
+    for (int v = 0; v < Block::kVectors; ++v) grads[v] = block.read(grad, v);
+    for (int64_t i = tile.points_per_query; i > 0; --i, pixels += kCorners, shares += kCorners) {
+      prefetch_corners<Block>(sums, pixels);
+      const Working<T> weight = *weights++;
       for (int corner = 0; corner < kCorners; ++corner) {
-        Working<T>* row = sums[tile.pixels(corner)[point]] + block.first;
-        const Vector<T> factor = broadcast(tile.weights()[point] * tile.shares(corner)[point]);
+        Working<T>* row = sums[pixels[corner]];
+        const Vector<T> factor = broadcast(weight) * broadcast(shares[corner]);
         for (int v = 0; v < Block::kVectors; ++v, row += kLanes<T>) {
           store(row, multiply_add(factor, grads[v], load(row)));
         }
@@ -153,8 +160,8 @@ void forward(const Context& context, const Inputs& in, const Tensor& output) {
         for (int64_t query = first; query < last; query += tile.queries) {
           read_tile<T>(tile, in, in.first_point(head, query, 0), last - query);
           T* target = output.data<T>() + in.query_row(head, query) * in.channels;
-          for_each_block<T>(in.channels, [&](auto block) {
-            attend(tile, rows, block, target, in.row_stride());
+          for_each_block<T>(in.channels, [&](auto block, int64_t channel) {
+            attend(tile, rows.from_channel(channel), block, target + channel, in.row_stride());
           });
         }
       });
@@ -184,9 +191,6 @@ class BackwardWorker {
         const int64_t first_point = in_.first_point(head, query, first_level);
         const T* grad = grad_.output.data<T>() + in_.query_row(head, query) * in_.channels;
         read_tile<T>(tile, in_, first_point, in_.queries - query);
-        for (int64_t next = tile.queries; next < 2 * tile.queries; ++next) {
-          prefetch(grad + next * in_.row_stride(), in_.channels);
-        }
         if (grad_.value) add_to_value_gradient(tile, grad);
         if (reads) write_point_gradients(tile, rows, grad, first_point);
       }
@@ -203,8 +207,8 @@ class BackwardWorker {
   using A = Working<T>;
 
   void add_to_value_gradient(const Tile<A>& tile, const T* grad) const {
-    for_each_block<T>(in_.channels, [&](auto block) {
-      scatter(tile, sums_.rows(), block, grad, in_.row_stride());
+    for_each_block<T>(in_.channels, [&](auto block, int64_t channel) {
+      scatter(tile, sums_.rows().from_channel(channel), block, grad + channel, in_.row_stride());
     });
   }
 
@@ -212,7 +216,7 @@ class BackwardWorker {
   void write_point_gradients(Tile<A>& tile, Rows rows, const T* grad, int64_t first_point) const {
     std::fill_n(tile.dots(), kCorners * tile.size(), A(0));
     for_each_block<T>(in_.channels,
-                      [&](auto block) { correlate(tile, rows, block, grad, in_.row_stride()); });
+                      [&](auto block, int64_t channel) { correlate(tile, rows.from_channel(channel), block, grad + channel, in_.row_stride()); });
     with_geometry_type<T>(in_.locations.dtype, [&](auto type) {
       using G = decltype(type);
       tile.write_gradients(grad_.locations.data<G>(), grad_.weights.data<G>(), first_point);

@@ -17,6 +17,9 @@
 #define CVOPS_INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
 #endif
 
+// For a function around a hot loop, which then has every register to itself.
+#define CVOPS_NOINLINE __attribute__((noinline))
+
 namespace cvops::cpu {
 
 #if defined(__AVX512F__)
@@ -204,31 +207,30 @@ CVOPS_INLINE void add_lane_sums(const Vector<A> (&vectors)[4], A* totals) {
 template <int Vectors, bool Partial = false>
 struct ChannelBlock {
   static constexpr int kVectors = Vectors;
-  int64_t first;
-  int count;
+  int partial_lanes = 0;
 
   template <typename T>
-  CVOPS_INLINE Vector<T> read(const T* row, int vector) const {
-    return Partial ? load(row + first, count) : load(row + first + vector * kLanes<T>);
+  CVOPS_INLINE Vector<T> read(const T* first, int vector) const {
+    return Partial ? load(first, partial_lanes) : load(first + vector * kLanes<T>);
   }
 
   template <typename T>
-  CVOPS_INLINE void write(T* row, int vector, Vector<T> values) const {
-    Partial ? store(row + first, values, count) : store(row + first + vector * kLanes<T>, values);
+  CVOPS_INLINE void write(T* first, int vector, Vector<T> values) const {
+    Partial ? store(first, values, partial_lanes) : store(first + vector * kLanes<T>, values);
   }
 };
 
-// Calls body with blocks that cover the channels. Four vectors leave registers for the operands.
+// Calls body(block, first channel) to cover a row. Four vectors leave registers for the operands.
 template <typename T, typename Body>
 CVOPS_INLINE void for_each_block(int64_t channels, const Body& body) {
   constexpr int lanes = kLanes<T>;
   int64_t first = 0;
-  for (; first + 4 * lanes <= channels; first += 4 * lanes) body(ChannelBlock<4>{first, 4 * lanes});
+  for (; first + 4 * lanes <= channels; first += 4 * lanes) body(ChannelBlock<4>{}, first);
   const int vectors = (channels - first) / lanes, rest = channels % lanes;
-  if (vectors == 3) body(ChannelBlock<3>{first, 3 * lanes});
-  if (vectors == 2) body(ChannelBlock<2>{first, 2 * lanes});
-  if (vectors == 1) body(ChannelBlock<1>{first, lanes});
-  if (rest) body(ChannelBlock<1, true>{channels - rest, rest});
+  if (vectors == 3) body(ChannelBlock<3>{}, first);
+  if (vectors == 2) body(ChannelBlock<2>{}, first);
+  if (vectors == 1) body(ChannelBlock<1>{}, first);
+  if (rest) body(ChannelBlock<1, true>{rest}, channels - rest);
 }
 
 }  // namespace cvops::cpu
