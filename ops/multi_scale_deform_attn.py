@@ -37,6 +37,14 @@ def _check(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, wei
 def _check_levels(value: Tensor, shapes: Tensor, starts: Tensor, *_: Tensor) -> None:
     """The levels must cover value's S positions exactly, in any order."""
     sides, offsets, pixels = shapes.tolist(), starts.tolist(), value.shape[1]
+    end = 0
+    for (height, width), start in zip(sides, offsets):
+        if start != end or height < 0 or width < 0:
+            break
+        end += height * width
+    else:
+        if end == pixels:  # in order, as they nearly always are
+            return
     areas = [height * width for height, width in sides]
     if sum(areas) != pixels or (sides and min(map(min, sides)) < 0):
         raise ValueError(

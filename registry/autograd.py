@@ -78,8 +78,7 @@ class _OpaqueCall(torch.autograd.Function):
 class _Forward(_OpaqueCall):
     @staticmethod
     def forward(derivatives: Derivatives, *args: Any) -> Tensor:
-        with _AutoDispatchBelowAutograd():
-            return derivatives.opaque_forward(*args)
+        return derivatives.opaque_forward(*args)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]

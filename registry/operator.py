@@ -21,10 +21,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _dispatch_isTensorSubclassLike as _is_wrapped
 
 from cvops.registry.autograd import Derivatives, in_forward_mode
 from cvops.registry.backend import PYTHON, BackendError, Kernel, backend_named
-from cvops.registry.selection import Call, choose, state
+from cvops.registry.selection import AUTO, Call, choose, state
 
 CHECK_VALUES_EVERYWHERE = os.environ.get("CVOPS_CHECK", "0") not in ("", "0")
 
@@ -79,7 +80,10 @@ class Operator:
             f"_{name}_backward(Tensor grad, {arguments}, bool[] needs, str backend) "
             f"-> ({gradients})"
         )
-        self._derivatives = Derivatives(forward, backward, self.differentiable, self._run_python)
+        self._opaque_forward = forward
+        self._derivatives = Derivatives(
+            self._run_checked, backward, self.differentiable, self._run_python
+        )
 
         _library.impl(self._public, self._dispatch, "CompositeImplicitAutograd")
         # torch.func transforms come first in the dispatcher, ahead of autocast too.
@@ -87,7 +91,7 @@ class Operator:
         _library.impl(self._public, front, "FuncTorchDynamicLayerFrontMode")
         for key in _AUTOCAST_KEYS:
             _library.impl(self._public, partial(self._autocast, self._public), key)
-        _library.impl(forward, self._derivatives.forward, "Autograd")
+        _library.impl(forward, self._differentiable_forward, "Autograd")
         _library.impl(forward, self._forward, "CompositeExplicitAutograd")
         torch.library.register_fake(forward, self._fake_forward, lib=_library)
         _library.impl(backward, self._derivatives.backward_operator, "Autograd")
@@ -124,15 +128,38 @@ class Operator:
         if backend.name != PYTHON:
             return self._derivatives.forward(*args, backend.name)
         if _has_values(args[0]):
-            self._validate_values(args, device)
+            self._validate_values(args)
         return self._run_python(*args)
 
     def _run_python(self, *args: Any) -> Tensor:
         return backend_named(PYTHON).kernels[self.name].forward(*args)
 
+    def _run_checked(self, *args: Any) -> Tensor:
+        """For plain tensors the opaque operator would only check again, and double the cost."""
+        if self._are_plain(args):
+            args, backend = args[:-1], args[-1]
+            self._validate_values(args)
+            return backend_named(backend).kernels[self.name].forward(*args)
+        with torch._C._AutoDispatchBelowAutograd():
+            return self._opaque_forward(*args)
+
+    def _are_plain(self, args: tuple[Any, ...]) -> bool:
+        """Whether the tensors' memory holds their values, and nothing is tracing or wrapping them."""
+        for i in self._tensors:
+            x = args[i]
+            if x is not None and (_is_wrapped(x) or x.is_neg() or x._is_zerotensor()):
+                return False
+        return True
+
+    def _differentiable_forward(self, *args: Any) -> Tensor:
+        self._kernel(args[:-1], args[-1])
+        return self._derivatives.forward(*args)
+
     def _forward(self, *args: Any) -> Tensor:
         args, backend = args[:-1], args[-1]
-        return self._kernel(args, backend).forward(*args)
+        kernel = self._kernel(args, backend)
+        self._validate_values(args)
+        return kernel.forward(*args)
 
     def _fake_forward(self, *args: Any) -> Tensor:
         self._validate(args[:-1])
@@ -141,6 +168,7 @@ class Operator:
     def _backward(self, grad: Tensor, *args: Any) -> Tensor | tuple[Tensor, ...]:
         args, (needs, backend) = args[:-2], args[-2:]
         kernel = self._kernel(args, backend)
+        self._validate_values(args)
         self._validate_gradient(grad, args, needs)
         if kernel.backward is None:
             raise BackendError(f"{self.name}: the {backend} backend has no backward kernel")
@@ -168,9 +196,10 @@ class Operator:
 
     def _kernel(self, args: tuple[Any, ...], backend: str) -> Kernel:
         """Checks again, because compiled graphs and users call the opaque operators directly."""
-        device = self._validate(args)
-        self._validate_values(args, device)
-        return choose(Call(self.name, args, device, False, False), backend).kernels[self.name]
+        if backend == AUTO:
+            raise ValueError(f"{self.name}: an opaque operator needs a backend's name, not 'auto'")
+        call = Call(self.name, args, self._validate(args), False, False)
+        return choose(call, backend).kernels[self.name]
 
     def _validate(self, args: tuple[Any, ...]) -> torch.device:
         device = args[0].device
@@ -187,8 +216,8 @@ class Operator:
             raise
         return device
 
-    def _validate_values(self, args: tuple[Any, ...], device: torch.device) -> None:
-        if self._check_values and (CHECK_VALUES_EVERYWHERE or device.type == "cpu"):
+    def _validate_values(self, args: tuple[Any, ...]) -> None:
+        if self._check_values and (CHECK_VALUES_EVERYWHERE or args[0].is_cpu):
             try:
                 self._check_values(*args)
             except ValueError as error:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -36,7 +36,8 @@ state = _ThreadState()
 _warned: set[str] = set()
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     """What the choice of a backend depends on."""
 
     op: str
@@ -107,7 +108,7 @@ def choose(call: Call, wanted: str) -> Backend:
         return backend
     device_type = call.device.type
     for backend in backends().values():
-        if backend.serves(device_type) and call.op in backend.kernels:
+        if call.op in backend.kernels and backend.serves(device_type):
             if not _objection(backend, call):
                 return backend
             _warn_if_broken(backend, call.device)

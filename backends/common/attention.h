@@ -11,20 +11,9 @@ constexpr int kCorners = 4;
 
 struct Level {
   int height, width, start;
-};
 
-struct Sizes {
-  int64_t batch, pixels, heads, channels, queries, levels, points;
-
-  // value is (N, S, M, D), and locations (N, Q, M, L, P, 2).
-  Sizes(const Tensor& value, const Tensor& locations)
-      : batch(value.sizes[0]),
-        pixels(value.sizes[1]),
-        heads(value.sizes[2]),
-        channels(value.sizes[3]),
-        queries(locations.sizes[1]),
-        levels(locations.sizes[3]),
-        points(locations.sizes[4]) {}
+  CVOPS_INLINE int area() const { return height * width; }
+  CVOPS_INLINE int end() const { return start + area(); }
 };
 
 // The caller's (L, 2) shapes and (L,) starts, with any strides.
@@ -64,7 +53,7 @@ struct Cell {
   CVOPS_INLINE Cell(A x, A y, int height, int width) {
     x = rounded_product(x, A(width)) - A(0.5);
     y = rounded_product(y, A(height)) - A(0.5);
-    inside = (x > -1) & (x < A(width)) & (y > -1) & (y < A(height));  // false for NaN
+    inside = (width > 0) & (x > -1) & (x < A(width)) & (y > -1) & (y < A(height));  // not NaN
     x = zero_unless(inside, x);
     y = zero_unless(inside, y);
     row = floor_to_int(y);

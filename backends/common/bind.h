@@ -9,23 +9,26 @@ namespace cvops {
 
 namespace py = pybind11;
 
+// Unchecked item access: pybind11's own would double the cost of a small call.
+inline py::handle item(py::handle tuple, int i) { return PyTuple_GET_ITEM(tuple.ptr(), i); }
+
 // From native.py's (address, dtype code, sizes, strides).
-inline Tensor to_tensor(const py::tuple& view) {
-  const py::tuple sizes = view[2], strides = view[3];
-  if (sizes.size() > Tensor::kMaxDims) throw std::invalid_argument("too many dimensions");
+inline Tensor to_tensor(py::handle view) {
+  const py::handle sizes = item(view, 2), strides = item(view, 3);
   Tensor tensor;
-  tensor.address = reinterpret_cast<void*>(view[0].cast<uintptr_t>());
-  tensor.dtype = static_cast<Dtype>(view[1].cast<int>());
-  tensor.dims = static_cast<int>(sizes.size());
+  tensor.dims = static_cast<int>(PyTuple_GET_SIZE(sizes.ptr()));
+  if (tensor.dims > Tensor::kMaxDims) throw std::invalid_argument("too many dimensions");
+  tensor.address = PyLong_AsVoidPtr(item(view, 0).ptr());
+  tensor.dtype = static_cast<Dtype>(PyLong_AsLong(item(view, 1).ptr()));
   for (int i = 0; i < tensor.dims; ++i) {
-    tensor.sizes[i] = sizes[i].cast<int64_t>();
-    tensor.strides[i] = strides[i].cast<int64_t>();
+    tensor.sizes[i] = PyLong_AsLongLong(item(sizes, i).ptr());
+    tensor.strides[i] = PyLong_AsLongLong(item(strides, i).ptr());
   }
   return tensor;
 }
 
 inline Argument to_argument(py::handle object) {
-  if (py::isinstance<py::tuple>(object)) return to_tensor(object.cast<py::tuple>());
+  if (py::isinstance<py::tuple>(object)) return to_tensor(object);
   if (object.is_none()) return Tensor{};
   if (py::isinstance<py::bool_>(object)) return object.cast<bool>();
   if (py::isinstance<py::int_>(object)) return object.cast<int64_t>();

@@ -14,7 +14,20 @@ using attention::Cell;
 using attention::kCorners;
 using attention::Level;
 using attention::LevelTable;
-using attention::Sizes;
+
+struct Sizes {
+  int64_t batch, pixels, heads, channels, queries, levels, points;
+
+  // value is (N, S, M, D), and locations (N, Q, M, L, P, 2).
+  Sizes(const Tensor& value, const Tensor& locations)
+      : batch(value.sizes[0]),
+        pixels(value.sizes[1]),
+        heads(value.sizes[2]),
+        channels(value.sizes[3]),
+        queries(locations.sizes[1]),
+        levels(locations.sizes[3]),
+        points(locations.sizes[4]) {}
+};
 
 // The pixel number of a corner that is off the map. Its row is all zeros.
 constexpr int kOffMap = -1;
@@ -63,12 +76,12 @@ class PackedHead {
   PackedRows<A> rows() const { return {buffer_.data() + stride_, stride_}; }
 
   void clear(Level level) const {
-    std::fill_n(rows()[level.start], level.height * level.width * stride_, A(0));
+    std::fill_n(rows()[level.start], level.area() * stride_, A(0));
   }
 
   template <typename T>
   void pack(Level level, const T* source, int64_t source_stride) const {
-    for (int pixel = level.start; pixel < level.start + level.height * level.width; ++pixel) {
+    for (int pixel = level.start; pixel < level.end(); ++pixel) {
       A* row = rows()[pixel];
       prefetch(source + (pixel + kRowsAhead) * source_stride, channels_);
       if (stride_ > channels_) store(row + stride_ - kLanes<A>, Vector<A>{});
@@ -78,7 +91,7 @@ class PackedHead {
 
   template <typename T>
   void unpack(Level level, T* target, int64_t target_stride) const {
-    for (int pixel = level.start; pixel < level.start + level.height * level.width; ++pixel) {
+    for (int pixel = level.start; pixel < level.end(); ++pixel) {
       prefetch(target + (pixel + kRowsAhead) * target_stride, channels_);
       convert(rows()[pixel], target + pixel * target_stride, channels_);
     }

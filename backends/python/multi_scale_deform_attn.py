@@ -17,7 +17,7 @@ def forward(
 
     x = locations[..., 0].to(dtype) * width - 0.5
     y = locations[..., 1].to(dtype) * height - 0.5
-    inside = valid & (x > -1) & (x < width) & (y > -1) & (y < height)
+    inside = valid & (height * width > 0) & (x > -1) & (x < width) & (y > -1) & (y < height)
     # Selected, not multiplied by a mask, so that NaN reaches neither results nor gradients.
     x, y, weights = (torch.where(inside, each, 0) for each in (x, y, weights.to(dtype)))
     left, top = x.detach().floor(), y.detach().floor()

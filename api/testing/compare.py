@@ -1,0 +1,68 @@
+"""Comparing a backend with the Python one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.registry import operators, use_backend
+from cvops.testing.record import OpRecord
+from cvops.testing.spy import KernelCall, record_kernels
+
+# Sums in another order differ by some ulps of their terms. Those of 16-bit data are float32, so
+# such results are one rounding apart at most.
+_TOLERANCES = {
+    torch.float64: (1e-13, 1e-13),
+    torch.float32: (2e-6, 5e-6),
+    torch.float16: (2**-10, 5e-6),
+    torch.bfloat16: (2**-7, 5e-6),
+}
+
+
+def tolerance(dtype: torch.dtype) -> tuple[float, float]:
+    """The error allowed in an element: relative to itself, plus relative to the largest element."""
+    return _TOLERANCES[dtype]
+
+
+def assert_matches(actual: Tensor, expected: Tensor, name: str = "result") -> None:
+    """Checks shape, dtype and values, within `tolerance`. NaN matches nothing."""
+    actual, expected = actual.detach().cpu(), expected.detach().cpu()
+    of_itself, of_largest = tolerance(expected.dtype)
+    largest = expected.nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
+    torch.testing.assert_close(
+        actual,
+        expected,
+        rtol=of_itself,
+        atol=of_largest * largest,
+        msg=lambda details: f"{name}: {details}",
+    )
+
+
+def results_of(record: OpRecord, args: Sequence[Any], gradients: bool = True) -> dict[str, Tensor]:
+    """The op's result, and by argument name its gradients under a fixed random upstream one."""
+    if not gradients:
+        return {"result": record.function(*args)}
+    args = [x.detach().requires_grad_() if i in record.differentiable else x for i, x in enumerate(args)]
+    result = record.function(*args)
+    upstream = torch.randn(result.shape, generator=torch.Generator().manual_seed(1))
+    inputs = [args[i] for i in record.differentiable]
+    grads = torch.autograd.grad(result, inputs, upstream.to(result.dtype).to(result.device))
+    names = [operators()[record.op].argument_names[i] for i in record.differentiable]
+    return {"result": result, **dict(zip(names, grads))}
+
+
+def check_parity(record: OpRecord, args: Sequence[Any], backend: str, gradients: bool = True) -> None:
+    """Raises `AssertionError` unless a backend runs, and agrees with the Python one on the CPU."""
+    with use_backend("python"):
+        on_cpu = [arg.cpu() if isinstance(arg, Tensor) else arg for arg in args]
+        expected = results_of(record, on_cpu, gradients)
+    with use_backend(backend), record_kernels() as calls:
+        actual = results_of(record, args, gradients)
+    phases = ["forward", "backward"] if gradients and backend != "python" else ["forward"]
+    if calls != [KernelCall(record.op, backend, phase) for phase in phases]:
+        raise AssertionError(f"expected the {backend} backend's kernels to run, not {calls}")
+    for name, tensor in actual.items():
+        assert_matches(tensor, expected[name], name if name == "result" else f"gradient of {name}")

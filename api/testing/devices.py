@@ -1,0 +1,83 @@
+"""Which devices this machine has, and pytest parameters that skip the rest with the reason."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from cvops.registry import backends
+
+# torch's lazy device needs no hardware, and takes the path of any device without native kernels.
+# It has no real strides and no autocast, so it suits tests of forward and backward parity alone.
+DEVICE_TYPES = ("cpu", "cuda", "npu", "musa", "xpu", "mps", "lazy")
+_VENDOR_PACKAGES = {"npu": "torch_npu", "musa": "torch_musa"}
+
+
+@cache
+def why_unavailable(device_type: str) -> str | None:
+    """Why tensors cannot be put on this type of device here, or None once it is ready for them."""
+    if device_type == "lazy":
+        return _start_lazy_device()
+    if package := _VENDOR_PACKAGES.get(device_type):
+        if importlib.util.find_spec(package) is None:
+            return f"{package} is not installed"
+        importlib.import_module(package)
+    module = getattr(torch, device_type, None)
+    if module is None:
+        return f"this torch has no {device_type} support"
+    return None if module.is_available() else f"torch sees no {device_type} device"
+
+
+def _start_lazy_device() -> str | None:
+    import torch._lazy.ts_backend
+
+    try:
+        torch.zeros(1, device="lazy")
+    except RuntimeError:  # not started yet; starting it twice is an error too
+        torch._lazy.ts_backend.init()
+    return None
+
+
+def float_dtypes(device_type: str) -> list[torch.dtype]:
+    """The dtypes that ops take and that the device has."""
+    narrow = [torch.float32, torch.float16, torch.bfloat16]
+    return narrow if device_type in ("mps", "npu", "musa") else [torch.float64, *narrow]
+
+
+def backends_for(device_type: str) -> list[str]:
+    """The names of the backends that should serve a type of device, best first."""
+    return [name for name, backend in backends().items() if backend.serves(device_type)]
+
+
+def requires_device(device_type: str) -> Any:
+    """A pytest marker that skips a test, with the reason, on a machine without the device."""
+    import pytest
+
+    reason = why_unavailable(device_type)
+    return pytest.mark.skipif(reason is not None, reason=reason or "")
+
+
+def device_params(device_types: Sequence[str] = DEVICE_TYPES) -> list[Any]:
+    """For `pytest.mark.parametrize("device", ...)`."""
+    import pytest
+
+    return [pytest.param(each, marks=requires_device(each)) for each in device_types]
+
+
+def backend_params(device_types: Sequence[str] = DEVICE_TYPES) -> list[Any]:
+    """For `pytest.mark.parametrize("device, backend", ...)`: each backend of each device.
+
+    A backend that fails to load on a device that is present is not skipped: its tests fail.
+    """
+    import pytest
+
+    return [
+        pytest.param(each, backend, marks=requires_device(each))
+        for each in device_types
+        for backend in backends_for(each)
+    ]

@@ -1,0 +1,87 @@
+"""One record an op describes its inputs; the generic tests and `cvops check` do the rest."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.registry import operators
+
+
+@dataclass(frozen=True)
+class Sample:
+    """An op's arguments, in the order of its schema, on the CPU and in float64."""
+
+    name: str
+    args: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Invalid(Sample):
+    """Arguments that must raise a `ValueError` whose message matches a pattern."""
+
+    message: str
+
+
+@dataclass(frozen=True)
+class OpRecord:
+    """What the generic tests need to know of an op.
+
+    Args:
+        op: its name in `torch.ops.cvops`.
+        function: the public function, which takes a sample's arguments.
+        samples: cover every path of every kernel. Each is compared with the Python backend.
+        smooth: two or more tiny samples, away from kinks, for finite differences and compilation.
+            They differ in sizes alone.
+        empty: samples with an axis of length 0.
+        invalid: bad shapes, dtypes and options.
+        bad_values: bad contents, such as an index out of range.
+        features: the arguments that take the dtype under test. Other floats are geometry.
+    """
+
+    op: str
+    function: Callable[..., Tensor]
+    samples: Callable[[], Sequence[Sample]]
+    smooth: Callable[[], Sequence[Sample]]
+    empty: Callable[[], Sequence[Sample]]
+    invalid: Callable[[], Sequence[Invalid]]
+    features: Sequence[str]
+    bad_values: Callable[[], Sequence[Invalid]] = tuple
+
+    @property
+    def differentiable(self) -> list[int]:
+        """The positions of the arguments that have gradients."""
+        return operators()[self.op].differentiable
+
+    def arguments(
+        self,
+        sample: Sample,
+        device: str | torch.device = "cpu",
+        dtype: torch.dtype = torch.float32,
+        geometry_dtype: torch.dtype | None = None,
+    ) -> list[Any]:
+        """Fresh copies of a sample's arguments. Geometry has `dtype` unless it is given its own."""
+
+        def convert(name: str, arg: Any) -> Any:
+            if not isinstance(arg, Tensor):
+                return arg
+            if arg.dtype == torch.float64:
+                arg = arg.to(dtype if name in self.features else geometry_dtype or dtype)
+            return arg.to(device, copy=True)
+
+        return list(map(convert, operators()[self.op].argument_names, sample.args))
+
+
+def op_records() -> dict[str, OpRecord]:
+    """The record of every built-in op, by the op's name."""
+    from cvops.testing import records
+
+    modules = pkgutil.iter_modules(records.__path__, f"{records.__name__}.")
+    found = (vars(importlib.import_module(module.name)).values() for module in modules)
+    return {item.op: item for items in found for item in items if isinstance(item, OpRecord)}

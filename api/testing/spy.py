@@ -1,0 +1,50 @@
+"""Proof of which kernels ran."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from cvops.registry import backends
+
+
+class KernelCall(NamedTuple):
+    op: str
+    backend: str
+    phase: str  # "forward" or "backward"; the python backend has no backward kernel
+
+
+@contextmanager
+def record_kernels() -> Iterator[list[KernelCall]]:
+    """Yields a list that gets each kernel call made in the block, by any thread.
+
+    Example:
+        >>> with record_kernels() as calls:
+        ...     pass
+        >>> calls
+        []
+    """
+    calls: list[KernelCall] = []
+
+    def spy(function: Callable[..., Any] | None, call: KernelCall) -> Any:
+        def recorded(*args: Any) -> Any:
+            calls.append(call)
+            return function and function(*args)
+
+        return function and recorded
+
+    originals = [(backend, dict(backend.kernels)) for backend in backends().values()]
+    for backend, kernels in originals:
+        for op, kernel in kernels.items():
+            backend.kernels[op] = replace(
+                kernel,
+                forward=spy(kernel.forward, KernelCall(op, backend.name, "forward")),
+                backward=spy(kernel.backward, KernelCall(op, backend.name, "backward")),
+            )
+    try:
+        yield calls
+    finally:
+        for backend, kernels in originals:
+            backend.kernels.update(kernels)

@@ -1,0 +1,64 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+
+from cvops.testing import op_records
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `record` runs for every op."""
+    if "record" in metafunc.fixturenames:
+        records = op_records()
+        metafunc.parametrize("record", records.values(), ids=records.keys())
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def compile_cache(tmp_path_factory):
+    """torch's cache on disk does not know when an op's Python code has changed."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
+        yield
+
+
+@pytest.fixture
+def fresh_compiler(compile_cache):
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def run_python(tmp_path):
+    """Runs Python in a new process: a program's text, or a list of arguments."""
+
+    def run(program, status=0, path=None, **environment):
+        arguments = ["-c", textwrap.dedent(program)] if isinstance(program, str) else program
+        if path:
+            paths = [str(path), *filter(None, [os.environ.get("PYTHONPATH")])]
+            environment["PYTHONPATH"] = os.pathsep.join(paths)
+        result = subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            env=os.environ | environment,
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert result.returncode == status, result.stdout + result.stderr
+        return result
+
+    return run

@@ -1,0 +1,62 @@
+"""Parameters and helpers that the test modules share."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from cvops import use_backend
+from cvops.testing import (
+    DEVICE_TYPES,
+    assert_matches,
+    backend_params,
+    device_params,
+    record_kernels,
+)
+from cvops.testing.devices import float_dtypes
+
+REAL_DEVICES = [each for each in DEVICE_TYPES if each != "lazy"]
+
+every_backend = pytest.mark.parametrize(("device", "backend"), backend_params())
+every_real_backend = pytest.mark.parametrize(("device", "backend"), backend_params(REAL_DEVICES))
+every_real_device = pytest.mark.parametrize("device", device_params(REAL_DEVICES))
+every_dtype = pytest.mark.parametrize("dtype", float_dtypes("cpu"), ids=str)
+
+
+def skip_without(dtype, device):
+    if dtype not in float_dtypes(device):
+        pytest.skip(f"{device} has no {dtype}")
+
+
+@contextmanager
+def running_on(backend):
+    """Forces a backend, and proves that its kernels ran and no others."""
+    with use_backend(backend), record_kernels() as calls:
+        yield calls
+    assert {call.backend for call in calls} == {backend}
+
+
+def map_tensors(function, args):
+    return [function(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
+
+
+def split_inputs(record, args):
+    """The op as a function of its differentiable arguments alone, and those as leaves."""
+
+    def function(*inputs):
+        replaced = dict(zip(record.differentiable, inputs))
+        return record.function(*(replaced.get(i, arg) for i, arg in enumerate(args)))
+
+    return function, tuple(args[i].detach().requires_grad_() for i in record.differentiable)
+
+
+def smooth_problem(record, device, dtype=torch.float64):
+    skip_without(dtype, device)
+    return split_inputs(record, record.arguments(record.smooth()[0], device, dtype))
+
+
+def assert_all_match(actual, expected):
+    if isinstance(actual, dict):
+        actual, expected = actual.values(), expected.values()
+    for got, wanted in zip(actual, expected, strict=True):
+        assert_matches(got, wanted)

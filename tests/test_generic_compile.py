@@ -1,0 +1,103 @@
+"""Every op, on every backend: registration, torch.compile and torch.export."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support import assert_all_match, every_real_backend, every_real_device, map_tensors, running_on
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from cvops import use_backend
+from cvops.testing import assert_matches, record_kernels, requires_device, results_of
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+
+@every_real_backend
+def test_opcheck(record, device, backend):
+    args = record.arguments(record.smooth()[0], device)
+    needs = [i > 0 for i in range(len(record.differentiable))]
+    upstream = torch.randn_like(record.function(*args))
+    calls = {f"_{record.op}_backward": (upstream, *map_tensors(torch.clone, args), needs, backend)}
+    for i in record.differentiable:
+        args[i].requires_grad_()
+    calls[f"_{record.op}_forward"] = (*args, backend)
+    if backend == "python":  # it runs inline, never behind the opaque operators
+        calls.clear()
+    calls[record.op] = (*args, backend)
+    for name, arguments in calls.items():
+        report = torch.library.opcheck(getattr(torch.ops.cvops, name).default, arguments)
+        assert set(report.values()) == {"SUCCESS"}
+
+
+@every_real_backend
+def test_one_whole_graph_serves_every_size(record, device, backend):
+    counter = CompileCounterWithBackend("aot_eager" if backend == "python" else "inductor")
+    compiled = torch.compile(record.function, backend=counter, fullgraph=True, dynamic=True)
+    # Or sizes that are equal by chance in the first sample would be taken as one.
+    with torch.fx.experimental._config.patch(use_duck_shape=False):
+        for sample in record.smooth():
+            args = record.arguments(sample, device)
+            with use_backend(backend), record_kernels() as calls:
+                actual = results_of(replace(record, function=compiled), args)
+            assert_all_match(actual, results_of(record, args))
+            if backend != "python":
+                assert calls == [(record.op, backend, "forward"), (record.op, backend, "backward")]
+    assert counter.frame_count == 1
+
+
+def test_a_compiled_function_follows_use_backend(record):
+    args = record.arguments(record.smooth()[0])
+    compiled = torch.compile(record.function, backend="aot_eager", fullgraph=True)
+    for backend in "cpu", "python", "cpu":
+        with running_on(backend):
+            compiled(*args)
+
+
+def test_use_backend_inside_a_compiled_function(record):
+    args = record.arguments(record.smooth()[0])
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def forced(*args):
+        with use_backend("python"):
+            return record.function(*args)
+
+    with record_kernels() as calls:
+        result = forced(*args)
+    assert {call.backend for call in calls} == {"python"}
+    assert_matches(result, record.function(*args))
+
+
+@every_real_device
+def test_export_keeps_the_public_operator(record, device, tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, *args):
+            return record.function(*args)
+
+    args = tuple(record.arguments(record.smooth()[0], device))
+    torch.export.save(torch.export.export(Model(), args), tmp_path / "model.pt2")
+    program = torch.export.load(tmp_path / "model.pt2")
+    assert getattr(torch.ops.cvops, record.op).default in [n.target for n in program.graph.nodes]
+    assert torch.equal(program.module()(*args), record.function(*args))
+
+
+@requires_device("cuda")
+def test_cuda_graph_replay(record):
+    """Capture fails on any synchronisation, and misses work that goes to another stream."""
+    for sample in record.samples():
+        args = record.arguments(sample, "cuda")
+        inputs = [args[i].requires_grad_() for i in record.differentiable]
+
+        def step(args=args, inputs=inputs):
+            result = record.function(*args)
+            return [result.detach(), *torch.autograd.grad(result, inputs, result.detach())]
+
+        graph = torch.cuda.CUDAGraph()
+        with running_on("cuda"):
+            expected = step()
+            with torch.cuda.graph(graph):
+                replayed = step()
+        for tensor in replayed:
+            tensor.fill_(torch.nan)
+        graph.replay()
+        assert_all_match(replayed, expected)

@@ -1,0 +1,84 @@
+"""Every op, on every backend: bad input gets a clear error."""
+
+import pytest
+import torch
+from support import REAL_DEVICES, every_backend, map_tensors
+from torch._subclasses import FakeTensorMode
+
+from cvops import use_backend
+from cvops.testing import backend_params, check_parity, requires_device, results_of
+
+
+def raises(record, message):
+    return pytest.raises(ValueError, match=f"^{record.op}: .*{message}")
+
+
+@every_backend
+def test_bad_arguments(record, device, backend):
+    for case in record.invalid():
+        with use_backend(backend), raises(record, case.message):
+            record.function(*record.arguments(case, device))
+
+
+def test_bad_arguments_under_fake_tensors(record):
+    for case in record.invalid():
+        mode = FakeTensorMode()
+        args = map_tensors(mode.from_tensor, record.arguments(case))
+        with mode, raises(record, case.message):
+            record.function(*args)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_the_opaque_operators_check_too(record, mode):
+    forward, backward = (getattr(torch.ops.cvops, f"_{record.op}_{x}") for x in ("forward", "backward"))
+    needs = [True] * len(record.differentiable)
+    with mode():
+        good = record.arguments(record.smooth()[0])
+        upstream = record.function(*good)
+        for case in [*record.invalid(), *record.bad_values()]:
+            with raises(record, case.message):
+                forward(*record.arguments(case), "cpu")
+            with raises(record, case.message):
+                backward(upstream, *record.arguments(case), needs, "cpu")
+        for bad in upstream[1:], upstream.double():
+            with raises(record, "grad is .*; expected"):
+                backward(bad, *good, needs, "cpu")
+        with raises(record, "needs has"):
+            backward(upstream, *good, [*needs, True], "cpu")
+
+
+def test_mixed_devices(record):
+    args = record.arguments(record.smooth()[0])
+    for i, arg in enumerate(args):
+        if i and isinstance(arg, torch.Tensor):
+            with raises(record, "is on meta; expected cpu"):
+                record.function(*args[:i], arg.to("meta"), *args[i + 1 :])
+
+
+@pytest.mark.parametrize("backend", ["cpu", "python"])
+def test_bad_values_raise_on_the_cpu(record, backend):
+    for case in record.bad_values():
+        with use_backend(backend), raises(record, case.message):
+            record.function(*record.arguments(case))
+
+
+@pytest.mark.parametrize(("device", "backend"), backend_params([*REAL_DEVICES[1:], "lazy"]))
+def test_bad_values_give_nan_on_an_accelerator(record, device, backend):
+    for case in record.bad_values():
+        with use_backend(backend):
+            assert results_of(record, record.arguments(case, device))["result"].isnan().any()
+    check_parity(record, record.arguments(record.smooth()[0], device), backend)
+
+
+@pytest.mark.parametrize("device", ["lazy", pytest.param("cuda", marks=requires_device("cuda"))])
+def test_cvops_check_raises_on_an_accelerator(record, device, run_python):
+    program = f"""
+        import pytest
+        from cvops.testing import op_records, why_unavailable
+        assert why_unavailable("{device}") is None
+        record = op_records()["{record.op}"]
+        for case in record.bad_values():
+            with pytest.raises(ValueError, match=case.message):
+                record.function(*record.arguments(case, "{device}"))
+    """
+    run_python(program, CVOPS_CHECK="1")

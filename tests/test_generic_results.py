@@ -1,0 +1,203 @@
+"""Every op, on every backend: values, dtypes, layouts and sizes."""
+
+import pytest
+import torch
+from support import (
+    assert_all_match,
+    every_backend,
+    every_dtype,
+    every_real_backend,
+    every_real_device,
+    map_tensors,
+    running_on,
+    skip_without,
+    split_inputs,
+)
+
+from cvops import use_backend
+from cvops.registry import backends, operators
+from cvops.testing import (
+    assert_matches,
+    check_parity,
+    op_records,
+    record_kernels,
+    requires_device,
+    results_of,
+)
+
+SIXTEEN_BITS = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+
+
+def test_every_op_has_a_record_and_a_python_kernel():
+    built_in = {name for name in operators() if not name.startswith("test_")}
+    assert set(op_records()) == built_in
+    assert built_in <= set(backends()["python"].kernels)
+
+
+def check_samples(record, samples, backend, *conversion):
+    assert samples
+    for sample in samples:
+        try:
+            check_parity(record, record.arguments(sample, *conversion), backend)
+        except AssertionError as error:
+            raise AssertionError(f"sample {sample.name!r}: {error}") from error
+
+
+@every_backend
+@every_dtype
+def test_parity_with_the_python_backend(record, device, backend, dtype):
+    skip_without(dtype, device)
+    check_samples(record, record.samples(), backend, device, dtype)
+
+
+@every_real_backend
+@SIXTEEN_BITS
+def test_parity_with_float32_geometry(record, device, backend, dtype):
+    check_samples(record, record.samples(), backend, device, dtype, torch.float32)
+
+
+@every_real_backend
+@SIXTEEN_BITS
+def test_16_bit_results_are_float32_results_rounded_once(record, device, backend, dtype):
+    for sample in record.samples():
+        args = record.arguments(sample, device, dtype, torch.float32)
+        widened = map_tensors(lambda x: x.float() if x.is_floating_point() else x, args)
+        with running_on(backend):
+            assert_matches(record.function(*args), record.function(*widened).to(dtype), sample.name)
+
+
+@every_real_backend
+@pytest.mark.parametrize(
+    ("dtype", "geometry"),
+    [(torch.float32, torch.float64), (torch.float32, torch.float16), (torch.half, torch.bfloat16)],
+    ids=str,
+)
+def test_each_gradient_has_its_inputs_dtype(record, device, backend, dtype, geometry):
+    skip_without(geometry, device)
+    args = record.arguments(record.smooth()[0], device, dtype, geometry)
+    with running_on(backend):
+        result, *gradients = results_of(record, args).values()
+    assert result.dtype == dtype
+    assert [g.dtype for g in gradients] == [args[i].dtype for i in record.differentiable]
+    with use_backend("python"):
+        assert_matches(result, record.function(*args))
+
+
+@pytest.mark.parametrize("device", [pytest.param("lazy", marks=requires_device("lazy")), "meta"])
+def test_a_device_without_kernels_gets_the_python_backend(record, device):
+    with record_kernels() as calls:
+        results = results_of(record, record.arguments(record.smooth()[0], device))
+    assert [call.backend for call in calls] == ["python"]
+    assert {tensor.device.type for tensor in results.values()} == {device}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=requires_device("cuda"))])
+def test_the_native_backend_is_the_default(record, device):
+    with record_kernels() as calls:
+        results_of(record, record.arguments(record.smooth()[0], device))
+    assert calls == [(record.op, device, "forward"), (record.op, device, "backward")]
+
+
+def reversed_axes(x):
+    axes = list(reversed(range(x.dim())))
+    return x.permute(axes).contiguous().permute(axes)
+
+
+def every_other_element(x):
+    return torch.stack([x, x + 1], -1)[..., 0]
+
+
+def misaligned(x):
+    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
+
+
+def lazily_negated(x):
+    return torch._neg_view(-x)
+
+
+@every_real_backend
+@pytest.mark.parametrize("layout", [reversed_axes, every_other_element, misaligned, lazily_negated])
+def test_any_strides(record, device, backend, layout):
+    for sample in record.samples():
+        args = record.arguments(sample, device)
+        function, inputs = split_inputs(record, args)
+        strided_function, strided_inputs = split_inputs(record, map_tensors(layout, args))
+        with running_on(backend):
+            expected, actual = function(*inputs), strided_function(*strided_inputs)
+            upstream = torch.randn_like(expected)
+            assert_all_match(
+                [actual, *torch.autograd.grad(actual, strided_inputs, layout(upstream))],
+                [expected, *torch.autograd.grad(expected, inputs, upstream)],
+            )
+        assert actual.stride() == expected.stride()
+
+
+@every_real_backend
+def test_an_expanded_gradient(record, device, backend):
+    function, inputs = split_inputs(record, record.arguments(record.smooth()[0], device))
+    with running_on(backend):
+        result = function(*inputs)
+        assert_all_match(
+            torch.autograd.grad(function(*inputs).sum(), inputs),
+            torch.autograd.grad(result, inputs, torch.ones_like(result)),
+        )
+
+
+@every_real_backend
+def test_empty_inputs(record, device, backend):
+    check_samples(record, record.empty(), backend, device)
+    for sample in record.empty():
+        with running_on(backend):
+            results = results_of(record, record.arguments(sample, device))
+        assert not any(tensor.any() for tensor in results.values())
+
+
+@every_real_backend
+def test_inputs_are_not_modified(record, device, backend):
+    for sample in record.samples():
+        args = record.arguments(sample, device)
+        with running_on(backend):
+            results_of(record, args)
+        fresh = record.arguments(sample, device)
+        torch.testing.assert_close(args, fresh, rtol=0, atol=0, equal_nan=True)
+
+
+@every_real_backend
+def test_deterministic_mode_repeats_and_writes_every_element(record, device, backend, deterministic):
+    """In this mode torch also fills new tensors with NaN."""
+    for sample in record.samples():
+        args = record.arguments(sample, device)
+        check_parity(record, args, backend)
+        with running_on(backend):
+            first, second = results_of(record, args), results_of(record, args)
+        torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@every_real_backend
+def test_stale_memory_does_not_show(record, device, backend):
+    for sample in record.samples():
+        args = record.arguments(sample, device)
+        with running_on(backend):
+            expected = results_of(record, args)
+            stale = [torch.full_like(x, torch.nan) for x in expected.values() for _ in range(3)]
+            del stale
+            assert_all_match(results_of(record, args), expected)
+
+
+@every_real_backend
+@SIXTEEN_BITS
+@pytest.mark.parametrize("narrow_features", [False, True])
+def test_autocast_rounds_nothing(record, device, backend, dtype, narrow_features):
+    features = dtype if narrow_features else torch.float32
+    args = record.arguments(record.smooth()[0], device, features, torch.float32)
+    with running_on(backend):
+        expected = results_of(record, args)
+        with torch.autocast(device, dtype):
+            assert_all_match(results_of(record, args), expected)
+
+
+@every_real_device
+def test_inference_mode(record, device):
+    expected = record.function(*record.arguments(record.smooth()[0], device))
+    with torch.inference_mode():
+        assert torch.equal(record.function(*record.arguments(record.smooth()[0], device)), expected)

@@ -1,0 +1,39 @@
+"""Results recorded from mmcv 2.2.0's CUDA kernels on an H100, in data/mmcv_*.npz.
+
+An archive's "index" lists cases in JSON: a dotted `call` and its `args`, where "@name" is the array
+"<case>/name". "out0" is the result, and "grad<i>" the gradient of argument i under "upstream".
+"""
+
+import json
+from operator import attrgetter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import every_backend, running_on, skip_without
+
+import cvops
+
+
+def load_cases():
+    for path in sorted(Path(__file__).parent.glob("data/mmcv_*.npz")):
+        with np.load(path) as archive:
+            for number, case in enumerate(json.loads(archive["index"].item())):
+                names = [key for key in archive if key.startswith(f"{number}/")]
+                arrays = {name.split("/")[1]: archive[name] for name in names}
+                yield pytest.param(case, arrays, id=f"{path.stem}-{number}")
+
+
+@every_backend
+@pytest.mark.parametrize(("case", "arrays"), list(load_cases()))
+def test_matches_mmcv(case, arrays, device, backend):
+    recorded = {name: torch.tensor(array) for name, array in arrays.items()}
+    skip_without(recorded["out0"].dtype, device)
+    args = [recorded[a[1:]].to(device) if str(a).startswith("@") else a for a in case["args"]]
+    graded = {f"grad{i}": a.requires_grad_() for i, a in enumerate(args) if f"grad{i}" in recorded}
+    with running_on(backend):
+        result = attrgetter(case["call"])(cvops)(*args)
+        grads = torch.autograd.grad(result, list(graded.values()), recorded["upstream"].to(device))
+    for name, tensor in zip(["out0", *graded], [result, *grads]):
+        torch.testing.assert_close(tensor.cpu(), recorded[name], rtol=2e-5, atol=2e-5)
