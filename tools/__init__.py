@@ -1,0 +1,1 @@
+"""The `cvops` command. Its flags are public; these modules are not."""

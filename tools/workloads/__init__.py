@@ -1,0 +1,35 @@
+"""The inputs on which speed is judged. Each module has `WORKLOADS` for one family of ops."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+Function = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """An op on inputs of a real model's size.
+
+    Args:
+        function: cvops' function.
+        make_arguments: on the CPU. Those that require a gradient take the dtype under test.
+        peers: by name, what returns a function of the same arguments, or raises `ImportError`.
+        quick: whether `--quick` runs it; true for one workload an op.
+    """
+
+    function: Function
+    make_arguments: Callable[[], tuple[Any, ...]]
+    peers: Mapping[str, Callable[[], Function]]
+    quick: bool = False
+
+
+def all_workloads() -> dict[str, Workload]:
+    modules = (importlib.import_module(m.name) for m in pkgutil.iter_modules(__path__, f"{__name__}."))
+    return {name: workload for module in modules for name, workload in module.WORKLOADS.items()}

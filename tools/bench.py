@@ -1,0 +1,141 @@
+"""Time each op, forward and with its backward pass, beside the Python backend and any peers."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops import use_backend
+from cvops.testing import record_kernels
+from cvops.tools.info import device_name, versions
+from cvops.tools.terminal import (
+    DTYPES,
+    UsageError,
+    first_line,
+    parse_device,
+    present_device_types,
+    print_table,
+    select,
+    show_progress,
+)
+from cvops.tools.timing import busy_ms, peak_mib, wall_ms
+from cvops.tools.workloads import Function, Workload, all_workloads
+
+Row = dict[str, Any]
+
+_HEADINGS = {
+    "forward_ms": "forward ms",
+    "step_ms": "step ms",
+    "forward_busy_ms": "forward busy",
+    "step_busy_ms": "step busy",
+    "peak_mib": "peak MiB",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--quick", action="store_true", help="one workload an op, and no peers")
+    parser.add_argument("--only", nargs="+", default=[], metavar="NAME", help="prefixes of workload names")
+    parser.add_argument("--device", help="default: an accelerator if there is one, else cpu")
+    parser.add_argument("--dtype", nargs="+", choices=DTYPES, default=["float32"])
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+
+def run(options: argparse.Namespace) -> int:
+    device = parse_device(options.device or present_device_types()[-1])
+    if device.type == "lazy":
+        raise UsageError("the lazy device defers its work, so it cannot be timed")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    workloads = all_workloads()
+    names = select(workloads, options.only)
+    if options.quick and not options.only:
+        names = [name for name in names if workloads[name].quick]
+    cases = list(product(names, options.dtype))
+    rows: list[Row] = []
+    for number, (name, dtype) in enumerate(cases, 1):
+        args = _arguments(workloads[name], device, DTYPES[dtype])
+        for implementation, function in _implementations(workloads[name], not options.quick):
+            show_progress(f"[{number}/{len(cases)}] {name} {dtype} {implementation}")
+            row = {"workload": name, "dtype": dtype, "implementation": implementation}
+            rows.append(row | _measure_or_report(implementation, function, args))
+    show_progress("")
+    machine = {"device": device_name(device), "threads": torch.get_num_threads(), **versions()}
+    if options.json:
+        print(json.dumps({"machine": machine, "results": rows}, indent=2))
+    else:
+        print("cvops {cvops}, torch {torch}, {device}, {threads} threads\n".format(**machine))
+        _print_rows(rows)
+    return 0
+
+
+def _arguments(workload: Workload, device: torch.device, dtype: torch.dtype) -> list[Any]:
+    def convert(arg: Tensor) -> Tensor:
+        if arg.requires_grad:
+            return arg.detach().to(device, dtype).requires_grad_()
+        return arg.to(device)
+
+    torch.manual_seed(0)
+    return [convert(arg) if isinstance(arg, Tensor) else arg for arg in workload.make_arguments()]
+
+
+def _implementations(workload: Workload, peers: bool) -> Iterator[tuple[str, Function]]:
+    yield "cvops", workload.function
+    yield "python", use_backend("python")(workload.function)
+    for name, load in workload.peers.items() if peers else ():
+        with suppress(ImportError):
+            yield name, load()
+
+
+def _measure_or_report(implementation: str, function: Function, args: list[Any]) -> Row:
+    """A rival may refuse the input or run out of memory. A failure of cvops is an error."""
+    if implementation == "cvops":
+        with record_kernels() as calls:
+            function(*args)
+        return {"backend": calls[0].backend, **_measure(function, args)}
+    try:
+        return _measure(function, args)
+    except RuntimeError as error:
+        return {"error": first_line(error)}
+
+
+def _measure(function: Function, args: list[Any]) -> Row:
+    device = args[0].device
+    inputs = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
+    forward = torch.no_grad()(lambda: function(*args))
+    upstream = torch.randn_like(forward())
+    phases: dict[str, Callable[[], object]] = {
+        "forward": forward,
+        "step": lambda: torch.autograd.grad(function(*args), inputs, upstream),
+    }
+    row = {f"{phase}_ms": wall_ms(call, device) for phase, call in phases.items()}
+    if device.type == "cuda":
+        row |= {f"{phase}_busy_ms": busy_ms(call) for phase, call in phases.items()}
+        row["peak_mib"] = peak_mib(phases["step"], device)
+    return row
+
+
+def _print_rows(rows: list[Row]) -> None:
+    columns = [key for key in _HEADINGS if key in rows[0]]
+    headings = ["workload", "dtype", "implementation", *(_HEADINGS[key] for key in columns)]
+    table = [[*headings, "cvops' speed-up"]]
+    for row in rows:
+        name, speedup = row["implementation"], ""
+        if name == "cvops":
+            ours, name = row, f"cvops ({row['backend']} backend)"
+        elif "error" not in row:
+            speedup = ", ".join(f"{row[key] / ours[key]:.1f}x" for key in columns[:2])
+        name = "cvops (python backend)" if name == "python" else name
+        figures = [f"{row[key]:.4g}" if key in row else "-" for key in columns]
+        table.append([row["workload"], row["dtype"], name, *figures, speedup])
+    print_table(table, right_aligned_from=3)
+    print("\nA step is the forward and backward pass. Speed-ups are of the forward pass and the step.")
+    for row in rows:
+        if "error" in row:
+            print("{implementation} failed on {workload} in {dtype}: {error}".format(**row))

@@ -1,0 +1,56 @@
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from cvops import ms_deform_attn, multi_scale_deformable_attn_pytorch
+from cvops.tools.workloads import Function, Workload
+
+
+def _arguments(batch: int, levels: list[tuple[int, int]], queries: int | None) -> tuple[Tensor, ...]:
+    """`queries=None` is an encoder, in which each pixel samples a few pixels around itself."""
+    heads, channels, points = 8, 32, 4
+    shapes = torch.tensor(levels)
+    areas = shapes.prod(1)
+    if queries is None:
+        axes = [[(torch.arange(side) + 0.5) / side for side in level] for level in levels]
+        centres = torch.cat([torch.cartesian_prod(y, x).flip(1) for y, x in axes])[None]
+        spread = 3.0 / shapes.flip(1)[:, None, :]
+    else:
+        centres, spread = torch.rand(batch, queries, 2), torch.tensor(0.05)
+    size = batch, centres.shape[1], heads, len(levels), points
+    locations = centres[:, :, None, None, None, :] + torch.randn(*size, 2) * spread
+    weights = torch.randn(size).flatten(3).softmax(-1).view(size)
+    value = torch.randn(batch, int(areas.sum()), heads, channels)
+    for tensor in value, locations, weights:
+        tensor.requires_grad_()
+    return value, shapes, areas.cumsum(0) - areas, locations, weights
+
+
+def _grid_sample() -> Function:
+    return lambda value, shapes, _, *points: multi_scale_deformable_attn_pytorch(value, shapes, *points)
+
+
+def _torch_ms_deform_attn() -> Function:
+    from torch_ms_deform_attn import ms_deform_attn
+
+    return lambda *args: ms_deform_attn(*args, 64)
+
+
+def _mmcv() -> Function:
+    from mmcv.ops.multi_scale_deform_attn import MultiScaleDeformableAttnFunction
+
+    return lambda *args: MultiScaleDeformableAttnFunction.apply(*args, 64)
+
+
+_PEERS = {"grid_sample": _grid_sample, "torch_ms_deform_attn": _torch_ms_deform_attn, "mmcv": _mmcv}
+_DETR = [(100, 167), (50, 84), (25, 42), (13, 21)]  # of an 800 x 1333 image
+_RT_DETR = [(80, 80), (40, 40), (20, 20)]
+
+WORKLOADS = {
+    "attn_encoder": Workload(ms_deform_attn, partial(_arguments, 2, _DETR, None), _PEERS),
+    "attn_decoder": Workload(ms_deform_attn, partial(_arguments, 2, _DETR, 900), _PEERS, quick=True),
+    "attn_rtdetr": Workload(ms_deform_attn, partial(_arguments, 16, _RT_DETR, 300), _PEERS),
+}
