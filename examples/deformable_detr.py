@@ -1,0 +1,114 @@
+"""Run Deformable DETR on a photograph with and without cvops, compare, and draw the boxes."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import sys
+import time
+from typing import Any
+
+import skimage.data
+import torch
+import transformers
+from PIL import Image, ImageDraw, ImageOps
+
+import cvops.compat.transformers
+from cvops.testing import record_kernels
+
+BOXES_WHEN_RANDOM = 10
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "checkpoint",
+        nargs="?",
+        help="a folder, or a name such as SenseTime/deformable-detr (default: random weights)",
+    )
+    parser.add_argument("--image", help="a photograph (default: scikit-image's cup of coffee)")
+    parser.add_argument("--size", type=int, default=800, help="of the shorter side, in pixels")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--threshold", type=float, default=0.5, help="the lowest score to draw")
+    parser.add_argument("--repeats", type=int, default=3, help="timed passes each way")
+    parser.add_argument("--output", default="detections.png")
+    options = parser.parse_args()
+    if options.size < 1 or options.repeats < 1:
+        parser.error("--size and --repeats must be positive")
+    return options
+
+
+def load_photograph(path: str | None) -> Image.Image:
+    if path is None:
+        return Image.fromarray(skimage.data.coffee())
+    return ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+
+
+def load_model(checkpoint: str | None) -> Any:
+    if checkpoint is not None:
+        return transformers.DeformableDetrForObjectDetection.from_pretrained(checkpoint)
+    print("No checkpoint given: the weights are random, so the boxes mean nothing.")
+    torch.manual_seed(0)
+    model = transformers.DeformableDetrForObjectDetection(transformers.DeformableDetrConfig())
+    # These start at zero, and then every query would sample alike.
+    for name, parameter in model.named_parameters():
+        if name.endswith(("sampling_offsets.weight", "attention_weights.weight")):
+            torch.nn.init.normal_(parameter, std=0.02)
+    return model
+
+
+@torch.inference_mode()
+def time_model(model: Any, inputs: Any, repeats: int) -> tuple[Any, float]:
+    """The outputs, and the median seconds of a forward pass after one to warm up."""
+    times = []
+    for _ in range(1 + repeats):
+        start = time.perf_counter()
+        outputs = model(**inputs)
+        outputs.logits.cpu()  # waits for the device
+        times.append(time.perf_counter() - start)
+    return outputs, statistics.median(times[1:])
+
+
+def draw(photograph: Image.Image, found: dict[str, torch.Tensor], names: dict[int, str]) -> None:
+    canvas = ImageDraw.Draw(photograph)
+    for score, label, box in zip(*(found[key].tolist() for key in ("scores", "labels", "boxes"))):
+        canvas.rectangle(box, outline="lime", width=2)
+        caption = f"{names[label]} {score:.2f}"
+        canvas.text((box[0] + 4, box[1] + 3), caption, stroke_width=2, stroke_fill="black")
+
+
+def main() -> None:
+    options = parse_options()
+    try:
+        photograph = load_photograph(options.image)
+        model = load_model(options.checkpoint).to(options.device).eval()
+    except OSError as error:
+        sys.exit(str(error))
+    size = {"shortest_edge": options.size, "longest_edge": options.size * 1333 // 800}
+    processor = transformers.DeformableDetrImageProcessor(size=size)
+    inputs = processor(images=photograph, return_tensors="pt").to(options.device)
+    print("input: {} x {} pixels".format(*inputs["pixel_values"].shape[2:]), "on", options.device)
+
+    expected, plain_time = time_model(model, inputs, options.repeats)
+    print(f"transformers: {plain_time * 1e3:.1f} ms")
+    cvops.compat.transformers.install()
+    with record_kernels() as calls:
+        outputs, cvops_time = time_model(model, inputs, options.repeats)
+    print(
+        f"with cvops:   {cvops_time * 1e3:.1f} ms, {plain_time / cvops_time:.2f}x as fast "
+        f"({calls[0].backend} backend)"
+    )
+    for key in "logits", "pred_boxes", "last_hidden_state":
+        print(f"largest difference in {key}: {(outputs[key] - expected[key]).abs().max():.1e}")
+
+    # Random weights give no meaningful scores, so just show the first few boxes.
+    limits = {"threshold": options.threshold} if options.checkpoint else {"threshold": 0, "top_k": BOXES_WHEN_RANDOM}
+    sizes = [(photograph.height, photograph.width)]
+    found = processor.post_process_object_detection(outputs, target_sizes=sizes, **limits)[0]
+    draw(photograph, found, model.config.id2label)
+    photograph.save(options.output)
+    print(f"drew {len(found['boxes'])} boxes in {options.output}")
+
+
+if __name__ == "__main__":
+    main()
