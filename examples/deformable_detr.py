@@ -102,7 +102,11 @@ def main() -> None:
         print(f"largest difference in {key}: {(outputs[key] - expected[key]).abs().max():.1e}")
 
     # Random weights give no meaningful scores, so just show the first few boxes.
-    limits = {"threshold": options.threshold} if options.checkpoint else {"threshold": 0, "top_k": BOXES_WHEN_RANDOM}
+    limits = (
+        {"threshold": options.threshold}
+        if options.checkpoint
+        else {"threshold": 0, "top_k": BOXES_WHEN_RANDOM}
+    )
     sizes = [(photograph.height, photograph.width)]
     found = processor.post_process_object_detection(outputs, target_sizes=sizes, **limits)[0]
     draw(photograph, found, model.config.id2label)

@@ -24,12 +24,23 @@ __all__ = [
 _INDEX = (torch.int64,)
 
 
-def _check(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor) -> None:
+def _check(
+    value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor
+) -> None:
     n, _, m, _ = check_tensor("value", value, FLOAT_DTYPES, "N, S, M, D", None, None, None, None)
     levels, _ = check_tensor("value_spatial_shapes", shapes, _INDEX, "L, 2", None, 2)
     check_tensor("value_level_start_index", starts, _INDEX, "L", levels)
     _, q, _, _, p, _ = check_tensor(
-        "sampling_locations", locations, FLOAT_DTYPES, "N, Q, M, L, P, 2", n, None, m, levels, None, 2
+        "sampling_locations",
+        locations,
+        FLOAT_DTYPES,
+        "N, Q, M, L, P, 2",
+        n,
+        None,
+        m,
+        levels,
+        None,
+        2,
     )
     check_tensor("attention_weights", weights, FLOAT_DTYPES, "N, Q, M, L, P", n, q, m, levels, p)
 

@@ -81,11 +81,13 @@ class _Forward(_OpaqueCall):
         return derivatives.opaque_forward(*args)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         derivatives, *args, backend = _saved_inputs(ctx)
         needs = [ctx.needs_input_grad[1 + i] for i in derivatives.differentiable]
         gradients = derivatives.backward(grad, *args, needs, backend)
-        by_position = {i: g for i, g, need in zip(derivatives.differentiable, gradients, needs) if need}
+        by_position = {
+            i: g for i, g, need in zip(derivatives.differentiable, gradients, needs) if need
+        }
         return None, *map(by_position.get, range(len(args))), None
 
     @staticmethod
@@ -114,7 +116,7 @@ class _Backward(_OpaqueCall):
 
 
 # Function.apply inspects a signature at each call, which costs more than a small kernel.
-_apply_forward_plainly = super(torch.autograd.Function, _Forward).apply  # type: ignore[misc]
+_apply_forward_plainly = super(torch.autograd.Function, _Forward).apply
 
 
 def _saved_inputs(ctx: Any) -> list[Any]:
@@ -144,9 +146,9 @@ def _pull_back(
         inputs,
         [g for _, g in live],
         create_graph=create_graph,
-        allow_unused=True,
+        materialize_grads=True,
     )
-    return {i: torch.zeros_like(x) if g is None else g for i, x, g in zip(wanted, inputs, gradients)}
+    return dict(zip(wanted, gradients))
 
 
 def _map_over(

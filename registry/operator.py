@@ -101,7 +101,8 @@ class Operator:
 
     def __call__(self, *args: Any) -> Tensor:
         # Read here, in Python, so that torch.compile guards on it.
-        return self._public(*args, state.backend)
+        backend = state.backend
+        return self._public(*args) if backend == AUTO else self._public(*args, backend)
 
     def _autocast(self, proceed: Callable[..., Tensor], *args: Any) -> Tensor:
         device_type = args[0].device.type
@@ -144,7 +145,7 @@ class Operator:
             return self._opaque_forward(*args)
 
     def _are_plain(self, args: tuple[Any, ...]) -> bool:
-        """Whether the tensors' memory holds their values, and nothing is tracing or wrapping them."""
+        """Whether the tensors' memory holds their values, and nothing traces or wraps them."""
         for i in self._tensors:
             x = args[i]
             if x is not None and (_is_wrapped(x) or x.is_neg() or x._is_zerotensor()):

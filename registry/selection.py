@@ -22,13 +22,14 @@ from cvops.registry.backend import (
 )
 
 AUTO = "auto"
+_DEFAULT = os.environ.get("CVOPS_BACKEND") or AUTO
 
 
 class _ThreadState(threading.local):
     """Not a ContextVar, which torch.compile can neither set nor guard on."""
 
     def __init__(self) -> None:
-        self.backend = os.environ.get("CVOPS_BACKEND") or AUTO
+        self.backend = _DEFAULT
         self.explaining = False
 
 

@@ -62,3 +62,20 @@ def run_python(tmp_path):
         return result
 
     return run
+
+
+@pytest.fixture
+def install_plugin(tmp_path):
+    """Lays out a package with a backend entry point as pip would, and returns the folder."""
+
+    def install(source, entry_points="[cvops.backends]\nacme = acme_cvops:backend\n"):
+        metadata = tmp_path / "site" / "acme_cvops-1.0.dist-info"
+        metadata.mkdir(parents=True)
+        (metadata / "METADATA").write_text(
+            "Metadata-Version: 2.1\nName: acme-cvops\nVersion: 1.0\n"
+        )
+        (metadata / "entry_points.txt").write_text(entry_points)
+        (metadata.parent / "acme_cvops.py").write_text(textwrap.dedent(source))
+        return metadata.parent
+
+    return install

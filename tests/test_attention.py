@@ -135,7 +135,9 @@ def test_nan_spreads_only_as_far_as_the_formula_takes_it(device, backend, querie
             result = function(*inputs)
             upstream = torch.ones_like(result)
             upstream[0, 7, 3] = torch.nan
-            return [x.isnan().cpu() for x in (result, *torch.autograd.grad(result, inputs, upstream))]
+            return [
+                x.isnan().cpu() for x in (result, *torch.autograd.grad(result, inputs, upstream))
+            ]
 
     torch.testing.assert_close(nan_masks(device, backend), nan_masks("cpu", "python"))
 
@@ -157,7 +159,12 @@ def test_every_number_survives_the_kernels_conversions(device, backend, dtype):
     numbers = torch.arange(-(2**15), 2**15).short().view(narrow).to(dtype)
     factors = torch.tensor([1, 1.5, 0.375, 2**-9])
     levels = torch.tensor([[1, 1]]), torch.tensor([0])
-    args = numbers.view(1, 1, 1, -1), *levels, torch.full((1, 4, 1, 1, 1, 2), 0.5), factors.view(1, 4, 1, 1, 1)
+    args = (
+        numbers.view(1, 1, 1, -1),
+        *levels,
+        torch.full((1, 4, 1, 1, 1, 2), 0.5),
+        factors.view(1, 4, 1, 1, 1),
+    )
     with running_on(backend):
         actual = ms_deform_attn(*(x.to(device) for x in args))[0].cpu()
     expected = (factors[:, None] * numbers).to(dtype)
@@ -215,7 +222,9 @@ def test_cuda_leaves_what_it_refuses_to_the_python_backend():
     assert explanation.backend == "python"
     with use_backend("cuda"), pytest.raises(BackendError, match="up to 512 levels"):
         ms_deform_attn(*args)
-    check_parity(record, record.arguments(Sample("", make_arguments(2, [(1, 2)] * 512)), "cuda"), "cuda")
+    check_parity(
+        record, record.arguments(Sample("", make_arguments(2, [(1, 2)] * 512)), "cuda"), "cuda"
+    )
 
 
 @requires_device("cuda")

@@ -40,7 +40,10 @@ def by_the_formula(layer, query, value, query_pos, key_padding_mask, reference_p
     else:
         scale = references[..., 2:] / 6
     attended = multi_scale_deformable_attn_pytorch(
-        value.view(2, 30, 2, -1), SHAPES, references[..., :2] + offsets * scale, weights.view(2, 5, 2, 2, 3)
+        value.view(2, 30, 2, -1),
+        SHAPES,
+        references[..., :2] + offsets * scale,
+        weights.view(2, 5, 2, 2, 3),
     )
     return layer.output_proj(attended) + query
 
@@ -63,7 +66,9 @@ def test_output_and_gradients(device, backend, reference_shape, ratio):
 def test_sequence_first_is_the_default():
     layer, inputs = make_layer(), make_inputs()
     swapped = {name: inputs[name].transpose(0, 1) for name in ("query", "value", "query_pos")}
-    torch.testing.assert_close(layer(**inputs | swapped).transpose(0, 1), by_the_formula(layer, **inputs))
+    torch.testing.assert_close(
+        layer(**inputs | swapped).transpose(0, 1), by_the_formula(layer, **inputs)
+    )
 
 
 def test_defaults_are_taken_before_the_position_is_added():
@@ -115,7 +120,12 @@ def test_init_weights_keeps_the_parameters_and_their_dtype(dtype):
 def test_one_channel_a_head():
     layer = MultiScaleDeformableAttention(embed_dims=3, num_levels=2, num_heads=3)
     levels = {"spatial_shapes": SHAPES, "level_start_index": STARTS}
-    result = layer(torch.rand(5, 2, 3), value=torch.rand(30, 2, 3), reference_points=torch.rand(2, 5, 2, 2), **levels)
+    result = layer(
+        torch.rand(5, 2, 3),
+        value=torch.rand(30, 2, 3),
+        reference_points=torch.rand(2, 5, 2, 2),
+        **levels,
+    )
     assert result.shape == (5, 2, 3)
 
 

@@ -66,7 +66,9 @@ def test_func_grad(record, device, backend):
 def test_forward_mode_matches_finite_differences(record, device):
     function, inputs = smooth_problem(record, device)
     tangents = tuple(map(torch.randn_like, inputs))
-    ahead, behind = (function(*(x + h * t for x, t in zip(inputs, tangents))) for h in (1e-6, -1e-6))
+    ahead, behind = (
+        function(*(x + h * t for x, t in zip(inputs, tangents))) for h in (1e-6, -1e-6)
+    )
     with record_kernels() as calls:
         _, from_func = torch.func.jvp(function, inputs, tangents)
         with forward_ad.dual_level():
@@ -140,7 +142,9 @@ def test_batched_upstream_gradients(record, device):
 
 
 @every_real_device
-@pytest.mark.parametrize("context", [torch.autograd.graph.save_on_cpu, lambda: FlopCounterMode(display=False)])
+@pytest.mark.parametrize(
+    "context", [torch.autograd.graph.save_on_cpu, lambda: FlopCounterMode(display=False)]
+)
 def test_backward_under_hooks_and_modes(record, device, context):
     function, inputs = smooth_problem(record, device, torch.float32)
     with context():

@@ -30,7 +30,9 @@ def test_bad_arguments_under_fake_tensors(record):
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_the_opaque_operators_check_too(record, mode):
-    forward, backward = (getattr(torch.ops.cvops, f"_{record.op}_{x}") for x in ("forward", "backward"))
+    forward, backward = (
+        getattr(torch.ops.cvops, f"_{record.op}_{x}") for x in ("forward", "backward")
+    )
     needs = [True] * len(record.differentiable)
     with mode():
         good = record.arguments(record.smooth()[0])

@@ -163,7 +163,9 @@ def test_inputs_are_not_modified(record, device, backend):
 
 
 @every_real_backend
-def test_deterministic_mode_repeats_and_writes_every_element(record, device, backend, deterministic):
+def test_deterministic_mode_repeats_and_writes_every_element(
+    record, device, backend, deterministic
+):
     """In this mode torch also fills new tensors with NaN."""
     for sample in record.samples():
         args = record.arguments(sample, device)

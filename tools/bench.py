@@ -41,7 +41,9 @@ _HEADINGS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quick", action="store_true", help="one workload an op, and no peers")
-    parser.add_argument("--only", nargs="+", default=[], metavar="NAME", help="prefixes of workload names")
+    parser.add_argument(
+        "--only", nargs="+", default=[], metavar="NAME", help="prefixes of workload names"
+    )
     parser.add_argument("--device", help="default: an accelerator if there is one, else cpu")
     parser.add_argument("--dtype", nargs="+", choices=DTYPES, default=["float32"])
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
@@ -135,7 +137,9 @@ def _print_rows(rows: list[Row]) -> None:
         figures = [f"{row[key]:.4g}" if key in row else "-" for key in columns]
         table.append([row["workload"], row["dtype"], name, *figures, speedup])
     print_table(table, right_aligned_from=3)
-    print("\nA step is the forward and backward pass. Speed-ups are of the forward pass and the step.")
+    print(
+        "\nA step is the forward and backward pass. Speed-ups are of the forward pass and the step."
+    )
     for row in rows:
         if "error" in row:
             print("{implementation} failed on {workload} in {dtype}: {error}".format(**row))

@@ -82,7 +82,13 @@ def _crash_on_loading(backend: Backend) -> str | None:
     """A truncated binary kills the process that maps it, so another process tries it first."""
     package = sys.modules.get(f"cvops.backends.{backend.name}")
     for binary in Path(package.__path__[0]).glob("_*.so") if package else ():
-        probe = [sys.executable, "-S", "-c", "import ctypes, sys; ctypes.CDLL(sys.argv[1])", str(binary)]
+        probe = [
+            sys.executable,
+            "-S",
+            "-c",
+            "import ctypes, sys; ctypes.CDLL(sys.argv[1])",
+            str(binary),
+        ]
         status = subprocess.run(probe, capture_output=True).returncode
         # An illegal instruction only means a variant for another processor.
         if status < 0 and status != -signal.SIGILL:

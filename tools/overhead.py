@@ -12,7 +12,8 @@ import torch
 from torchvision.ops import roi_align
 
 from cvops import ms_deform_attn
-from cvops.testing.records.multi_scale_deform_attn import make_arguments
+from cvops.testing import Sample
+from cvops.testing.records.multi_scale_deform_attn import make_arguments, record
 from cvops.tools.terminal import present_device_types
 
 _IMPORTS = """from time import perf_counter as now
@@ -29,7 +30,7 @@ def _microseconds(*calls: Callable[[], object]) -> list[float]:
 
 def _report_tiny_call(device: str, gradient: bool) -> None:
     tiny = make_arguments(batch=1, queries=2, points=2)
-    args = [x.to(device, torch.float32) if x.is_floating_point() else x.to(device) for x in tiny]
+    args = record.arguments(Sample("tiny", tiny), device)
     args[0].requires_grad_(gradient)
     image = torch.randn(1, 4, 8, 8, device=device, requires_grad=gradient)
     boxes = torch.tensor([[0.0, 1, 1, 5, 5]], device=device)

@@ -61,5 +61,7 @@ def print_table(rows: Sequence[Sequence[str]], right_aligned_from: int | None = 
     widths = [max(map(len, column)) for column in zip(*rows)]
     split = len(widths) if right_aligned_from is None else right_aligned_from
     for row in rows:
-        cells = [c.ljust(w) if i < split else c.rjust(w) for i, (c, w) in enumerate(zip(row, widths))]
+        cells = [
+            c.ljust(w) if i < split else c.rjust(w) for i, (c, w) in enumerate(zip(row, widths))
+        ]
         print("  ".join(cells).rstrip())

@@ -13,7 +13,9 @@ from typing import Any
 class ImportHook(MetaPathFinder):
     """Calls `patch(module)` for every module whose name `matches`."""
 
-    def __init__(self, matches: Callable[[str], object], patch: Callable[[ModuleType], None]) -> None:
+    def __init__(
+        self, matches: Callable[[str], object], patch: Callable[[ModuleType], None]
+    ) -> None:
         self.matches, self.patch = matches, patch
 
     def install(self) -> None:

@@ -60,7 +60,9 @@ def _patch(module: ModuleType) -> None:
     cls = vars(module).get(_CLASS)
     if cls is None or cls in _originals:
         return
-    if list(inspect.signature(cls.forward).parameters) != list(inspect.signature(_forward).parameters):
+    if list(inspect.signature(cls.forward).parameters) != list(
+        inspect.signature(_forward).parameters
+    ):
         warnings.warn(
             f"cvops does not know the arguments of {module.__name__}.{_CLASS}, and leaves it alone",
             stacklevel=2,

@@ -45,7 +45,9 @@ def results_of(record: OpRecord, args: Sequence[Any], gradients: bool = True) ->
     """The op's result, and by argument name its gradients under a fixed random upstream one."""
     if not gradients:
         return {"result": record.function(*args)}
-    args = [x.detach().requires_grad_() if i in record.differentiable else x for i, x in enumerate(args)]
+    args = [
+        x.detach().requires_grad_() if i in record.differentiable else x for i, x in enumerate(args)
+    ]
     result = record.function(*args)
     upstream = torch.randn(result.shape, generator=torch.Generator().manual_seed(1))
     inputs = [args[i] for i in record.differentiable]
@@ -54,7 +56,9 @@ def results_of(record: OpRecord, args: Sequence[Any], gradients: bool = True) ->
     return {"result": result, **dict(zip(names, grads))}
 
 
-def check_parity(record: OpRecord, args: Sequence[Any], backend: str, gradients: bool = True) -> None:
+def check_parity(
+    record: OpRecord, args: Sequence[Any], backend: str, gradients: bool = True
+) -> None:
     """Raises `AssertionError` unless a backend runs, and agrees with the Python one on the CPU."""
     with use_backend("python"):
         on_cpu = [arg.cpu() if isinstance(arg, Tensor) else arg for arg in args]

@@ -27,8 +27,8 @@ def why_unavailable(device_type: str) -> str | None:
         if importlib.util.find_spec(package) is None:
             return f"{package} is not installed"
         importlib.import_module(package)
-    module = getattr(torch, device_type, None)
-    if module is None:
+    module: Any = getattr(torch, device_type, None)
+    if not hasattr(module, "is_available"):
         return f"this torch has no {device_type} support"
     return None if module.is_available() else f"torch sees no {device_type} device"
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -18,20 +18,13 @@ class KernelCall(NamedTuple):
 
 @contextmanager
 def record_kernels() -> Iterator[list[KernelCall]]:
-    """Yields a list that gets each kernel call made in the block, by any thread.
-
-    Example:
-        >>> with record_kernels() as calls:
-        ...     pass
-        >>> calls
-        []
-    """
+    """Yields a list that gets each kernel call made in the block, by any thread."""
     calls: list[KernelCall] = []
 
-    def spy(function: Callable[..., Any] | None, call: KernelCall) -> Any:
+    def spy(function: Any, call: KernelCall) -> Any:
         def recorded(*args: Any) -> Any:
             calls.append(call)
-            return function and function(*args)
+            return function(*args)
 
         return function and recorded
 

@@ -46,9 +46,9 @@ class LevelTable {
 // The square of four pixel centres in which a point lies.
 template <typename A>
 struct Cell {
-  bool inside;     // if not, the point adds nothing and has no gradient
+  bool inside;      // if not, the point adds nothing and has no gradient
   int row, column;  // of the top left corner; from -1
-  A down, across;  // the point's offset from that corner, in [0, 1]
+  A down, across;   // the point's offset from that corner, in [0, 1]
 
   CVOPS_INLINE Cell(A x, A y, int height, int width) {
     x = rounded_product(x, A(width)) - A(0.5);

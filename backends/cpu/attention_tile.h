@@ -75,9 +75,7 @@ class PackedHead {
 
   PackedRows<A> rows() const { return {buffer_.data() + stride_, stride_}; }
 
-  void clear(Level level) const {
-    std::fill_n(rows()[level.start], level.area() * stride_, A(0));
-  }
+  void clear(Level level) const { std::fill_n(rows()[level.start], level.area() * stride_, A(0)); }
 
   template <typename T>
   void pack(Level level, const T* source, int64_t source_stride) const {
@@ -115,12 +113,14 @@ class Tile {
 
   Tile(const Sizes& sizes, const LevelTable& table, int first_level, int last_level)
       : points_per_query((last_level - first_level) * sizes.points),
-        max_queries(std::max<int64_t>(1, std::min(sizes.queries, kPoints / std::max<int64_t>(points_per_query, 1)))),
+        max_queries(std::max<int64_t>(
+            1, std::min(sizes.queries, kPoints / std::max<int64_t>(points_per_query, 1)))),
         capacity(max_queries * points_per_query),
         query_stride_(sizes.heads * sizes.levels * sizes.points),
         integers_(kIntegerArrays * capacity + kCorners * kPointsAhead),
         reals_(kRealArrays * capacity) {
-    std::fill_n(pixels(), kCorners * (capacity + kPointsAhead), kOffMap);  // for prefetching past the end
+    std::fill_n(pixels(), kCorners * (capacity + kPointsAhead),
+                kOffMap);  // for prefetching past the end
     for (int64_t i = 0; i < points_per_query; ++i) {
       const Level level = table[first_level + i / sizes.points];
       for (int64_t point = i; point < capacity; point += points_per_query) {
@@ -142,7 +142,8 @@ class Tile {
 
   // Takes the points of `count` queries, or as many as fit, from the one at `first_point`.
   template <typename G>
-  CVOPS_NOINLINE void read(const G* all_locations, const G* all_weights, int64_t first_point, int64_t count) {
+  CVOPS_NOINLINE void read(const G* all_locations, const G* all_weights, int64_t first_point,
+                           int64_t count) {
     queries = std::min(count, max_queries);
     for (int64_t query = 0; query < queries; ++query) {
       const int64_t from = first_point + query * query_stride_, to = query * points_per_query;

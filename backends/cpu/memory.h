@@ -8,7 +8,7 @@
 #include <sys/mman.h>
 #endif
 
-#include "common/tensor.h"
+#include "cpu/parallel.h"
 
 namespace cvops::cpu {
 
@@ -25,10 +25,24 @@ void prefer_huge_pages([[maybe_unused]] T* data, [[maybe_unused]] int64_t count)
 #endif
 }
 
+// Readies an uninitialised output that all threads will write all over. Left to meet at a new huge
+// page, each of them would clear one and all but one would throw theirs away.
+template <typename T>
+void prepare_output(const Context& context, const Tensor& output) {
+  constexpr int64_t per_page = kHugePage / sizeof(T);
+  T* data = output.data<T>();
+  prefer_huge_pages(data, output.numel());
+  parallel_ranges(context, output.numel() / per_page, output.numel(),
+                  [&](int64_t begin, int64_t end) {
+                    for (int64_t page = begin; page < end; ++page) data[page * per_page] = T{};
+                  });
+}
+
 template <typename T>
 CVOPS_INLINE void prefetch(const T* data, int64_t count) {
   const char* bytes = reinterpret_cast<const char*>(data);
-  for (int64_t i = 0; i < count * int64_t(sizeof(T)); i += kCacheLine) __builtin_prefetch(bytes + i);
+  for (int64_t i = 0; i < count * int64_t(sizeof(T)); i += kCacheLine)
+    __builtin_prefetch(bytes + i);
 }
 
 // An uninitialised array that starts on a cache line.

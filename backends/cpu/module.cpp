@@ -34,8 +34,9 @@ pybind11::list instruction_sets() {
 }  // namespace
 
 PYBIND11_MODULE(CVOPS_MODULE, module) {
-  cvops::bind_kernels(module, [](const cvops::Kernel& kernel, const cvops::Context& context,
-                                 const cvops::Arguments& arguments) { kernel.call(context, arguments); });
+  cvops::bind_kernels(module,
+                      [](const cvops::Kernel& kernel, const cvops::Context& context,
+                         const cvops::Arguments& arguments) { kernel.call(context, arguments); });
   module.def("instruction_sets", instruction_sets);
   module.attr("isa") = kIsa;
   module.attr("openmp") = kOpenMp;

@@ -19,7 +19,11 @@ struct Inputs : Sizes {
 
   Inputs(const Tensor& value, const Tensor& shapes, const Tensor& starts, const Tensor& locations,
          const Tensor& weights)
-      : Sizes(value, locations), value(value), locations(locations), weights(weights), table(shapes, starts) {}
+      : Sizes(value, locations),
+        value(value),
+        locations(locations),
+        weights(weights),
+        table(shapes, starts) {}
 
   int64_t row_stride() const { return heads * channels; }
   int64_t value_offset(int64_t head) const {
@@ -78,7 +82,8 @@ CVOPS_INLINE void prefetch_corners(Rows rows, const int* pixels) {
 
 // output[query] = sum over points of weight * (sum over corners of share * row).
 template <typename T, typename Rows, typename Block>
-CVOPS_NOINLINE void attend(const Tile<Working<T>>& tile, Rows rows, Block block, T* output, int64_t stride) {
+CVOPS_NOINLINE void attend(const Tile<Working<T>>& tile, Rows rows, Block block, T* output,
+                           int64_t stride) {
   const int* pixels = tile.pixels();
   const Working<T>*shares = tile.shares(), *weights = tile.weights();
   for (int64_t query = 0; query < tile.queries; ++query, output += stride) {
@@ -102,7 +107,8 @@ CVOPS_NOINLINE void attend(const Tile<Working<T>>& tile, Rows rows, Block block,
 
 // dots[point][corner] += <grad[query], row>.
 template <typename T, typename Rows, typename Block>
-CVOPS_NOINLINE void correlate(const Tile<Working<T>>& tile, Rows rows, Block block, const T* grad, int64_t stride) {
+CVOPS_NOINLINE void correlate(const Tile<Working<T>>& tile, Rows rows, Block block, const T* grad,
+                              int64_t stride) {
   const int* pixels = tile.pixels();
   Working<T>* dots = tile.dots();
   for (int64_t query = 0; query < tile.queries; ++query, grad += stride) {
@@ -125,8 +131,8 @@ CVOPS_NOINLINE void correlate(const Tile<Working<T>>& tile, Rows rows, Block blo
 
 // row += weight * share * grad[query]. Corners off the map land in a row that nobody reads.
 template <typename T, typename Block>
-CVOPS_NOINLINE void scatter(const Tile<Working<T>>& tile, PackedRows<Working<T>> sums, Block block, const T* grad,
-             int64_t stride) {
+CVOPS_NOINLINE void scatter(const Tile<Working<T>>& tile, PackedRows<Working<T>> sums, Block block,
+                            const T* grad, int64_t stride) {
   const int* pixels = tile.pixels();
   const Working<T>*shares = tile.shares(), *weights = tile.weights();
   for (int64_t query = 0; query < tile.queries; ++query, grad += stride) {
@@ -150,7 +156,7 @@ CVOPS_NOINLINE void scatter(const Tile<Working<T>>& tile, PackedRows<Working<T>>
 // Threads share out the queries of all heads.
 template <typename T>
 void forward(const Context& context, const Inputs& in, const Tensor& output) {
-  prefer_huge_pages(output.data<T>(), output.numel());
+  prepare_output<T>(context, output);
   const int64_t count = in.batch * in.heads * in.queries;
   parallel_ranges(context, count, in.work(), [&](int64_t begin, int64_t end) {
     HeadReader<T> reader(in);
@@ -215,8 +221,9 @@ class BackwardWorker {
   template <typename Rows>
   void write_point_gradients(Tile<A>& tile, Rows rows, const T* grad, int64_t first_point) const {
     std::fill_n(tile.dots(), kCorners * tile.size(), A(0));
-    for_each_block<T>(in_.channels,
-                      [&](auto block, int64_t channel) { correlate(tile, rows.from_channel(channel), block, grad + channel, in_.row_stride()); });
+    for_each_block<T>(in_.channels, [&](auto block, int64_t channel) {
+      correlate(tile, rows.from_channel(channel), block, grad + channel, in_.row_stride());
+    });
     with_geometry_type<T>(in_.locations.dtype, [&](auto type) {
       using G = decltype(type);
       tile.write_gradients(grad_.locations.data<G>(), grad_.weights.data<G>(), first_point);
@@ -233,10 +240,10 @@ class BackwardWorker {
 // common, so the work is even and needs no atomics.
 template <typename T>
 void backward(const Context& context, const Inputs& in, const Gradients& grad) {
-  prefer_huge_pages(grad.value.data<T>(), grad.value.numel());
+  prepare_output<T>(context, grad.value);
   with_geometry_type<T>(in.locations.dtype, [&](auto type) {
-    prefer_huge_pages(grad.locations.data<decltype(type)>(), grad.locations.numel());
-    prefer_huge_pages(grad.weights.data<decltype(type)>(), grad.weights.numel());
+    prepare_output<decltype(type)>(context, grad.locations);
+    prepare_output<decltype(type)>(context, grad.weights);
   });
   const int64_t count = in.batch * in.heads * in.levels;
   parallel_ranges(context, count, 2 * in.work(), [&](int64_t begin, int64_t end) {

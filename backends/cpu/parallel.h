@@ -23,10 +23,12 @@ void parallel_ranges(const Context& context, int64_t count, int64_t work, const 
 #ifdef _OPENMP
   if (context.threads > 1 && count > 1 && work >= 2 * kWorkPerThread) {
     std::exception_ptr failure;
-    // Always the whole team, as torch does: libgomp ends the threads that a smaller team leaves out.
+    // Always the whole team, as torch does: libgomp ends the threads that a smaller team leaves
+    // out.
 #pragma omp parallel num_threads(context.threads)
     {
-      const int64_t parts = std::min<int64_t>({omp_get_num_threads(), count, work / kWorkPerThread});
+      const int64_t parts =
+          std::min<int64_t>({omp_get_num_threads(), count, work / kWorkPerThread});
       const int64_t part = omp_get_thread_num();
       try {
         if (part < parts) body(count * part / parts, count * (part + 1) / parts);

@@ -145,7 +145,8 @@ template <typename T>
 CVOPS_INLINE Vector<T> load(const T* source, int count) {
 #if defined(__AVX512F__)
   const __mmask16 mask = (1u << count) - 1;
-  if constexpr (sizeof(T) == 2) return decode(T{}, HalfWords(_mm256_maskz_loadu_epi16(mask, source)));
+  if constexpr (sizeof(T) == 2)
+    return decode(T{}, HalfWords(_mm256_maskz_loadu_epi16(mask, source)));
   if constexpr (sizeof(T) == 4) return _mm512_maskz_loadu_ps(mask, source);
 #elif defined(__AVX2__)
   if constexpr (sizeof(T) == 4) {

@@ -31,5 +31,7 @@ class Workload:
 
 
 def all_workloads() -> dict[str, Workload]:
-    modules = (importlib.import_module(m.name) for m in pkgutil.iter_modules(__path__, f"{__name__}."))
+    modules = (
+        importlib.import_module(m.name) for m in pkgutil.iter_modules(__path__, f"{__name__}.")
+    )
     return {name: workload for module in modules for name, workload in module.WORKLOADS.items()}

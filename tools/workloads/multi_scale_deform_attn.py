@@ -9,7 +9,9 @@ from cvops import ms_deform_attn, multi_scale_deformable_attn_pytorch
 from cvops.tools.workloads import Function, Workload
 
 
-def _arguments(batch: int, levels: list[tuple[int, int]], queries: int | None) -> tuple[Tensor, ...]:
+def _arguments(
+    batch: int, levels: list[tuple[int, int]], queries: int | None
+) -> tuple[Tensor, ...]:
     """`queries=None` is an encoder, in which each pixel samples a few pixels around itself."""
     heads, channels, points = 8, 32, 4
     shapes = torch.tensor(levels)
@@ -30,7 +32,9 @@ def _arguments(batch: int, levels: list[tuple[int, int]], queries: int | None) -
 
 
 def _grid_sample() -> Function:
-    return lambda value, shapes, _, *points: multi_scale_deformable_attn_pytorch(value, shapes, *points)
+    return lambda value, shapes, _, *points: multi_scale_deformable_attn_pytorch(
+        value, shapes, *points
+    )
 
 
 def _torch_ms_deform_attn() -> Function:
@@ -51,6 +55,8 @@ _RT_DETR = [(80, 80), (40, 40), (20, 20)]
 
 WORKLOADS = {
     "attn_encoder": Workload(ms_deform_attn, partial(_arguments, 2, _DETR, None), _PEERS),
-    "attn_decoder": Workload(ms_deform_attn, partial(_arguments, 2, _DETR, 900), _PEERS, quick=True),
+    "attn_decoder": Workload(
+        ms_deform_attn, partial(_arguments, 2, _DETR, 900), _PEERS, quick=True
+    ),
     "attn_rtdetr": Workload(ms_deform_attn, partial(_arguments, 16, _RT_DETR, 300), _PEERS),
 }

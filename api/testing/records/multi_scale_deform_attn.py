@@ -51,7 +51,9 @@ def _wild_locations(queries: int) -> tuple[Tensor, ...]:
     """Non-finite, huge, and exactly on pixel centres and on the limits. Sides are powers of 2."""
     value, shapes, starts, locations, weights = make_arguments(levels=[(4, 8)], queries=queries)
     special = [torch.nan, torch.inf, -torch.inf, 1e30, -1e30, *(i / 16 for i in range(-3, 20))]
-    choices = torch.randint(len(special), locations.shape, generator=torch.Generator().manual_seed(0))
+    choices = torch.randint(
+        len(special), locations.shape, generator=torch.Generator().manual_seed(0)
+    )
     return value, shapes, starts, locations.new_tensor(special)[choices], weights
 
 
@@ -65,7 +67,13 @@ def _samples() -> list[Sample]:
     many_levels = [(1 + i % 3, 1 + i % 4) for i in range(37)]
     sized: dict[str, dict[str, Any]] = {
         **{f"{d} channels": {"channels": d} for d in (1, 3, 8, 16, 24, 30, 32, 48, 64, 71, 200)},
-        "one of everything": {"batch": 1, "levels": [(1, 1)], "queries": 1, "heads": 1, "points": 1},
+        "one of everything": {
+            "batch": 1,
+            "levels": [(1, 1)],
+            "queries": 1,
+            "heads": 1,
+            "points": 1,
+        },
         "batch of 65": {"batch": 65},
         "many levels": {"levels": many_levels, "points": 9},
         "thin and empty levels": {"levels": [(1, 9), (0, 3), (7, 1), (2, 0), (1, 1)]},
@@ -74,7 +82,13 @@ def _samples() -> list[Sample]:
         "odd decoder": {"levels": PYRAMID, "queries": 101, "heads": 5, "channels": 7},
         "encoder": {"levels": PYRAMID, "queries": None, "heads": 4, "channels": 32, "points": 4},
         "odd encoder": {"levels": PYRAMID[:3], "queries": None, "heads": 3, "channels": 13},
-        "wide encoder": {"batch": 1, "levels": [(3, 150), (70, 2)], "queries": None, "channels": 72, "points": 5},
+        "wide encoder": {
+            "batch": 1,
+            "levels": [(3, 150), (70, 2)],
+            "queries": None,
+            "channels": 72,
+            "points": 5,
+        },
     }
     return [
         *(Sample(name, make_arguments(**sizes)) for name, sizes in sized.items()),
@@ -106,11 +120,15 @@ def _invalid() -> list[Invalid]:
     cases: dict[str, dict[str, Tensor]] = {
         r"value has shape \(2, 30, 16\); expected \(N, S, M, D\)": {"value": value.flatten(2)},
         "value has dtype torch.int32; expected torch.float32 or": {"value": value.int()},
-        "value_spatial_shapes has dtype torch.int32; expected torch.int64": {"shapes": shapes.int()},
+        "value_spatial_shapes has dtype torch.int32; expected torch.int64": {
+            "shapes": shapes.int()
+        },
         r"value_spatial_shapes has shape \(4,\); expected \(L, 2\)": {"shapes": shapes.flatten()},
         r"value_level_start_index has shape \(1,\); expected \(L=2\)": {"starts": starts[:1]},
         r"sampling_locations has shape \(1, .*expected \(N=2,": {"locations": locations[:1]},
-        r"sampling_locations has shape .*, 1\); expected .*, 2\)": {"locations": locations[..., :1]},
+        r"sampling_locations has shape .*, 1\); expected .*, 2\)": {
+            "locations": locations[..., :1]
+        },
         r"sampling_locations has shape .*expected .*M=1,": {"value": value[:, :, :1]},
         r"attention_weights has shape .*expected .*P=3\)": {"weights": weights[..., :2]},
         "attention_weights has dtype torch.int64": {"weights": weights.long()},

@@ -1,0 +1,101 @@
+import json
+from dataclasses import replace
+from functools import partial
+
+import pytest
+from support import every_real_device
+
+import cvops
+from cvops.registry import backends
+from cvops.testing import op_records
+from cvops.testing.devices import backends_for
+from cvops.tools import bench, timing
+from cvops.tools.cli import main
+from cvops.tools.workloads import all_workloads
+from cvops.tools.workloads.multi_scale_deform_attn import _arguments
+
+
+def test_info(capsys):
+    assert main(["info"]) == 0
+    report = capsys.readouterr().out
+    for fact in cvops.__version__, "torch", "instruction set", "backend cuda", "ms_deform_attn":
+        assert fact in report
+
+
+def test_check_passes(capsys):
+    assert main(["check", "--device", "cpu"]) == 0
+    assert "every backend matches" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_check_fails_on_a_mismatch(capsys, monkeypatch, phase):
+    kernels = backends()["cpu"].kernels
+    right = kernels["ms_deform_attn"]
+    wrong = {
+        "forward": lambda *args: right.forward(*args) * 1.001,
+        "backward": lambda *args: [gradient * 1.001 for gradient in right.backward(*args)],
+    }
+    monkeypatch.setitem(kernels, "ms_deform_attn", replace(right, **{phase: wrong[phase]}))
+    assert main(["check", "--device", "cpu", "--only", "ms_"]) == 1
+    assert ("result:" if phase == "forward" else "gradient of value:") in capsys.readouterr().out
+
+
+def test_every_op_has_one_quick_workload():
+    quick = [workload.function for workload in all_workloads().values() if workload.quick]
+    assert sorted(map(id, quick)) == sorted(id(r.function) for r in op_records().values())
+
+
+@pytest.fixture
+def tiny_workloads(monkeypatch):
+    def missing():
+        raise ImportError
+
+    def refusing(*args):
+        raise RuntimeError("not on this device")
+
+    workload = all_workloads()["attn_decoder"]
+    peers = {
+        "grid_sample": workload.peers["grid_sample"],
+        "missing": missing,
+        "refusing": lambda: refusing,
+    }
+    tiny = replace(workload, make_arguments=partial(_arguments, 1, [(4, 5)], 3), peers=peers)
+    monkeypatch.setattr(
+        bench, "all_workloads", lambda: {"tiny": tiny, "other": replace(tiny, quick=False)}
+    )
+    monkeypatch.setattr(timing, "_MAX_CALLS", 3)
+
+
+@every_real_device
+def test_bench_as_json(capsys, tiny_workloads, device):
+    assert main(["bench", "--json", "--device", device, "--only", "ti"]) == 0
+    output = capsys.readouterr()
+    ours, python, peer, refusing = json.loads(output.out)["results"]
+    assert ours["backend"] == backends_for(device)[0]
+    assert (python["implementation"], peer["implementation"]) == ("python", "grid_sample")
+    assert min(ours["forward_ms"], ours["step_ms"], peer["step_ms"]) > 0
+    assert ("step_busy_ms" in ours) == (device == "cuda")
+    assert refusing["error"] == "not on this device"
+    assert "[1/1] tiny float32 cvops" in output.err
+
+
+def test_bench_as_a_table(capsys, tiny_workloads):
+    assert main(["bench", "--quick", "--device", "cpu", "--dtype", "float32", "bfloat16"]) == 0
+    table = capsys.readouterr().out
+    assert table.count("cvops (cpu backend)") == table.count("cvops (python backend)") == 2
+    assert "other" not in table
+    assert "grid_sample" not in table
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench", "--only", "nope"], "nothing starts with 'nope'; choose from attn_encoder"),
+        (["check", "--device", "gpu"], "cannot use the device 'gpu'"),
+        (["check", "--device", "nn"], "cannot use the device 'nn'"),
+        (["bench", "--device", "cpu:x"], "cannot use the device 'cpu:x'"),
+    ],
+)
+def test_bad_options(capsys, arguments, message):
+    assert main(arguments) == 2
+    assert message in capsys.readouterr().err

@@ -1,0 +1,143 @@
+import importlib
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+import torch
+from support import every_real_device
+
+from cvops.compat import transformers as hook
+from cvops.testing import record_kernels
+from cvops.testing.devices import backends_for
+
+transformers = pytest.importorskip("transformers")
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "deformable_detr.py"
+SMALL = {
+    "d_model": 32,
+    "encoder_layers": 1,
+    "decoder_layers": 2,
+    "encoder_ffn_dim": 32,
+    "decoder_ffn_dim": 32,
+    "num_queries": 6,
+}
+
+
+@pytest.fixture(autouse=True)
+def uninstalled_afterwards():
+    yield
+    hook.uninstall()
+
+
+def backbone(config):
+    stages = ["stage2", "stage3", "stage4"]
+    return config(
+        embedding_size=8, hidden_sizes=[8, 16, 16, 32], depths=[1] * 4, out_features=stages
+    )
+
+
+def deformable_detr():
+    config = transformers.DeformableDetrConfig(
+        backbone_config=backbone(transformers.ResNetConfig), **SMALL
+    )
+    return transformers.DeformableDetrForObjectDetection(config), {}
+
+
+def rt_detr():
+    config = transformers.RTDetrConfig(
+        backbone_config=backbone(transformers.RTDetrResNetConfig),
+        encoder_in_channels=[16, 16, 32],
+        encoder_hidden_dim=32,
+        decoder_in_channels=[32] * 3,
+        **SMALL,
+    )
+    return transformers.RTDetrForObjectDetection(config), {}
+
+
+def grounding_dino():
+    swin = transformers.SwinConfig(
+        embed_dim=8, depths=[1] * 4, num_heads=[1] * 4, window_size=2, out_indices=[2, 3, 4]
+    )
+    text = {
+        "hidden_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "intermediate_size": 16,
+    }
+    config = transformers.GroundingDinoConfig(backbone_config=swin, text_config=text, **SMALL)
+    return transformers.GroundingDinoForObjectDetection(config), {
+        "input_ids": torch.tensor([[101, 4937, 1012, 102]] * 2)
+    }
+
+
+@every_real_device
+@pytest.mark.parametrize("make", [deformable_detr, rt_detr, grounding_dino])
+def test_a_built_model_gives_the_same_outputs_and_gradients(make, device):
+    model, inputs = make()
+    # Off the pixel centres, where rounding decides which cell's slope a point gets.
+    offsets = [p for name, p in model.named_parameters() if "sampling_offsets" in name]
+    for parameter in offsets:
+        torch.nn.init.normal_(parameter, std=0.3)
+    model.to(device).eval()
+    inputs = {
+        k: v.to(device) for k, v in (inputs | {"pixel_values": torch.randn(2, 3, 64, 96)}).items()
+    }
+
+    def run():
+        with record_kernels() as calls:
+            hidden = model(**inputs).last_hidden_state
+            gradients = torch.autograd.grad(hidden.sin().mean(), offsets)
+        return calls, [hidden, *gradients]
+
+    _, expected = run()
+    assert any(type(model).__module__ in name for name in hook.install())
+    calls, actual = run()
+    assert len(calls) == len(offsets)  # a weight and a bias, a forward and a backward pass
+    assert {call.backend for call in calls} == {backends_for(device)[0]}
+    torch.testing.assert_close(actual, expected)
+    hook.uninstall()
+    assert run()[0] == []
+
+
+def test_install_before_transformers_is_imported(run_python):
+    run_python("""
+        import sys
+        from cvops.compat.transformers import install
+        assert install() == [] and "transformers" not in sys.modules
+        from transformers.models.rt_detr import modeling_rt_detr as module
+        assert module.MultiScaleDeformableAttention.forward.__module__ == install.__module__
+        assert install() == [f"{module.__name__}.MultiScaleDeformableAttention"]
+    """)
+
+
+def test_every_copy_of_the_class_is_patched():
+    hook.install()
+    files = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
+    copies = [f for f in files if b"\nclass MultiScaleDeformableAttention(" in f.read_bytes()]
+    assert len(copies) >= 3
+    for file in copies:
+        module = importlib.import_module(f"transformers.models.{file.parent.name}.{file.stem}")
+        assert module.MultiScaleDeformableAttention.forward.__module__ == hook.__name__
+
+
+def test_a_class_with_other_arguments_is_left_alone(monkeypatch):
+    module = ModuleType("transformers.models.future.modeling_future")
+    module.MultiScaleDeformableAttention = torch.nn.Identity
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    with pytest.warns(UserWarning, match="modeling_future.* leaves it alone"):
+        assert not any("Identity" in name for name in hook.install())
+
+
+@pytest.mark.parametrize("from_checkpoint", [False, True])
+def test_the_example(run_python, tmp_path, from_checkpoint):
+    arguments = [EXAMPLE, "--size", 96, "--repeats", 1, "--device", "cpu"]
+    if from_checkpoint:
+        deformable_detr()[0].save_pretrained(tmp_path / "checkpoint")
+        arguments += [tmp_path / "checkpoint", "--threshold", 0]
+    lines = run_python(arguments).stdout.splitlines()
+    assert ("weights are random" in lines[0]) != from_checkpoint
+    assert any("(cpu backend)" in line for line in lines)
+    differences = [float(line.split()[-1]) for line in lines if "largest difference" in line]
+    assert max(differences) < 1e-4
+    assert (tmp_path / "detections.png").stat().st_size > 0
