@@ -13,9 +13,25 @@ from torch.autograd import forward_ad
 Tensors = tuple[Tensor, ...]
 
 
-def in_forward_mode() -> bool:
-    """True inside `torch.func.jvp` and `forward_ad.dual_level`."""
-    return forward_ad._current_level >= 0
+def inline_only_feature() -> str | None:
+    """Names a feature in use that cannot see through an opaque operator, if there is one."""
+    if forward_ad._current_level >= 0 or (torch.compiler.is_compiling() and _in_dual_level()):
+        return "forward-mode derivatives"
+    if _are_functorch_transforms_active():
+        transforms = [each.key() for each in torch._C._functorch.get_interpreter_stack()]
+        if torch._C._functorch.TransformType.Functionalize in transforms:
+            return "torch.func.functionalize"
+    return None
+
+
+def _in_dual_level() -> bool:
+    """A traced graph enters the level without telling forward_ad. Levels cannot nest."""
+    try:
+        level = torch._C._enter_dual_level()
+    except RuntimeError:
+        return True
+    torch._C._exit_dual_level(level=level)
+    return False
 
 
 class Derivatives:
@@ -37,8 +53,6 @@ class Derivatives:
 
     def forward(self, *args: Any) -> Tensor:
         """Takes the op's arguments and the backend's name."""
-        if in_forward_mode():
-            return self.python(*args[:-1])
         if _are_functorch_transforms_active():
             return _Forward.apply(self, *args)
         if self.is_recorded(args):
@@ -47,7 +61,7 @@ class Derivatives:
 
     def backward(self, grad: Tensor, *args: Any) -> Tensors:
         """Takes the result's gradient, the op's arguments, `needs` and the backend's name."""
-        if in_forward_mode():
+        if inline_only_feature():
             return self.python_backward(grad, *args)
         if _are_functorch_transforms_active() or self.is_recorded((grad, *args)):
             return _Backward.apply(self, grad, *args)

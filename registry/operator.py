@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 from torch._C import _dispatch_isTensorSubclassLike as _is_wrapped
 
-from cvops.registry.autograd import Derivatives, in_forward_mode
+from cvops.registry.autograd import Derivatives, inline_only_feature
 from cvops.registry.backend import PYTHON, BackendError, Kernel, backend_named
 from cvops.registry.selection import AUTO, Call, choose, state
 
@@ -73,6 +73,7 @@ class Operator:
         self.differentiable = [names.index(each) for each in differentiable]
         self._lowered = [names.index(each) for each in autocast]
         self._tensors = [i for i, argument in enumerate(schema) if "Tensor" in str(argument.type)]
+        self._required = [i for i in self._tensors if str(schema[i].type) == "Tensor"]
 
         forward = _define(f"_{name}_forward({arguments}, str backend) -> Tensor")
         gradients = ", ".join(["Tensor"] * len(differentiable))
@@ -125,7 +126,9 @@ class Operator:
             wanted = state.backend
         device = self._validate(args)
         records_gradient = self._derivatives.is_recorded(args)
-        backend = choose(Call(self.name, args, device, records_gradient, in_forward_mode()), wanted)
+        backend = choose(
+            Call(self.name, args, device, records_gradient, inline_only_feature()), wanted
+        )
         if backend.name != PYTHON:
             return self._derivatives.forward(*args, backend.name)
         if _has_values(args[0]):
@@ -153,7 +156,7 @@ class Operator:
         return True
 
     def _differentiable_forward(self, *args: Any) -> Tensor:
-        self._kernel(args[:-1], args[-1])
+        self._kernel(args[:-1], args[-1], inline_only_feature())
         return self._derivatives.forward(*args)
 
     def _forward(self, *args: Any) -> Tensor:
@@ -195,16 +198,19 @@ class Operator:
         )
         return results if len(results) > 1 else results[0]
 
-    def _kernel(self, args: tuple[Any, ...], backend: str) -> Kernel:
+    def _kernel(self, args: tuple[Any, ...], backend: str, feature: str | None = None) -> Kernel:
         """Checks again, because compiled graphs and users call the opaque operators directly."""
         if backend == AUTO:
             raise ValueError(f"{self.name}: an opaque operator needs a backend's name, not 'auto'")
-        call = Call(self.name, args, self._validate(args), False, False)
+        call = Call(self.name, args, self._validate(args), False, feature)
         return choose(call, backend).kernels[self.name]
 
     def _validate(self, args: tuple[Any, ...]) -> torch.device:
-        device = args[0].device
         try:
+            for i in self._required:
+                if args[i] is None:
+                    raise ValueError(f"{self.argument_names[i]} is None; expected a tensor")
+            device = args[0].device
             for i in self._tensors:
                 if args[i] is not None and args[i].device != device:
                     raise ValueError(

@@ -45,7 +45,7 @@ class Call:
     args: tuple[Any, ...]
     device: torch.device
     records_gradient: bool
-    forward_mode: bool
+    inline_only_feature: str | None
 
 
 @dataclass(frozen=True)
@@ -126,8 +126,8 @@ def _objection(backend: Backend, call: Call) -> str | None:
     if error := backend.load_error(call.device):
         return f"it failed to load: {error}"
     if backend.name != PYTHON:
-        if call.forward_mode:
-            return "only the python backend has forward-mode derivatives"
+        if call.inline_only_feature:
+            return f"only the python backend supports {call.inline_only_feature}"
         if call.records_gradient and kernel.backward is None:
             return "it has no backward kernel, and the call records a gradient"
     return kernel.refuse(*call.args) if kernel.refuse else None

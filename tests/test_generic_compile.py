@@ -4,8 +4,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import assert_all_match, every_real_backend, every_real_device, map_tensors, running_on
+from support import (
+    assert_all_match,
+    every_real_backend,
+    every_real_device,
+    map_tensors,
+    running_on,
+    smooth_problem,
+)
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 
 from cvops import use_backend
 from cvops.testing import assert_matches, record_kernels, requires_device, results_of
@@ -66,6 +74,28 @@ def test_use_backend_inside_a_compiled_function(record):
         result = forced(*args)
     assert {call.backend for call in calls} == {"python"}
     assert_matches(result, record.function(*args))
+
+
+def by_jvp(function, inputs):
+    return torch.func.jvp(function, inputs, inputs)[1]
+
+
+def by_dual_level(function, inputs):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(*map(forward_ad.make_dual, inputs, inputs))).tangent
+
+
+@pytest.mark.parametrize("derivative", [by_jvp, by_dual_level])
+def test_forward_mode_inside_a_compiled_function(record, derivative):
+    function, inputs = smooth_problem(record, "cpu")
+    inputs = tuple(x.detach() for x in inputs)
+    compiled = torch.compile(derivative, backend="aot_eager", fullgraph=True)
+    assert_matches(compiled(function, inputs), derivative(function, inputs))
+
+
+def test_functionalize(record):
+    args = record.arguments(record.smooth()[0])
+    assert_matches(torch.func.functionalize(record.function)(*args), record.function(*args))
 
 
 @every_real_device

@@ -49,12 +49,14 @@ def test_the_opaque_operators_check_too(record, mode):
             backward(upstream, *good, [*needs, True], "cpu")
 
 
-def test_mixed_devices(record):
+def test_mixed_devices_and_missing_tensors(record):
     args = record.arguments(record.smooth()[0])
     for i, arg in enumerate(args):
         if i and isinstance(arg, torch.Tensor):
             with raises(record, "is on meta; expected cpu"):
                 record.function(*args[:i], arg.to("meta"), *args[i + 1 :])
+    with raises(record, "is None; expected a tensor"):
+        record.function(None, *args[1:])
 
 
 @pytest.mark.parametrize("backend", ["cpu", "python"])

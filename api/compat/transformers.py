@@ -48,7 +48,7 @@ def _forward(
     attention_weights: Tensor,
     im2col_step: int,
 ) -> Tensor:
-    # transformers' own code reads the list alone, so some models are careless with the tensors.
+    # transformers' own code reads only the list, so it promises nothing about these tensors.
     shapes = value_spatial_shapes.to(value.device).long()
     if level_start_index is None:
         level_start_index = shapes.prod(1).cumsum(0) - shapes.prod(1)

@@ -54,8 +54,8 @@ void call_unpacked(void (*function)(const Context&, Parameters...), const Contex
 template <auto Function>
 bool register_kernel(const char* name) {
   kernels().push_back({name, [](const Context& context, const Arguments& arguments) {
-                         call_unpacked(Function, context, arguments);
-                       }});
+    call_unpacked(Function, context, arguments);
+  }});
   return true;
 }
 

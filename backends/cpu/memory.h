@@ -34,8 +34,8 @@ void prepare_output(const Context& context, const Tensor& output) {
   prefer_huge_pages(data, output.numel());
   parallel_ranges(context, output.numel() / per_page, output.numel(),
                   [&](int64_t begin, int64_t end) {
-                    for (int64_t page = begin; page < end; ++page) data[page * per_page] = T{};
-                  });
+    for (int64_t page = begin; page < end; ++page) data[page * per_page] = T{};
+  });
 }
 
 template <typename T>

@@ -12,10 +12,10 @@ constexpr int kWalkThreads = 1024;
 // Bounds a block's list of queries. In an encoder this makes a band some ten rows high.
 constexpr int kQueriesPerBlock = 3072;
 
-// A block takes one band of the queries of one image, for a few heads.
+// A block takes one band of the queries of one image, for a few heads. In a pass, each of its
+// groups of lanes serves one query and head.
 struct Schedule {
   int heads_per_block, bands, queries_per_pass;
-  int prefetch = 0;
   Divisor by_heads_per_block, by_head_groups, by_bands;
 
   Schedule(const Problem& p, int heads_per_block, int bands, int queries_per_pass)
@@ -51,9 +51,7 @@ Schedule make_schedule(const Context& context, const Problem& p) {
   // Even passes: a last one with few warps would leave memory idle.
   const int band = ceil_div(p.queries, best), warp = kWarp / Layout::kLanes;
   const int even_pass = ceil_div(ceil_div(band, ceil_div(band, pass)), warp) * warp;
-  Schedule s(p, heads, best, getenv("UNEVEN") ? pass : even_pass);
-  s.prefetch = getenv("PF") != nullptr;
-  return s;
+  return Schedule(p, heads, best, even_pass);
 }
 
 // A block's queries, in shared memory. The order affects only speed.
@@ -67,8 +65,8 @@ struct QueryList {
     if (valid && p.queries == p.pixels) {
       fill_by_position(p, band, bands);
     } else {
-      const int first = edge(p.queries, band, bands),
-                count = edge(p.queries, band + 1, bands) - first;
+      const int first = edge(p.queries, band, bands);
+      const int count = edge(p.queries, band + 1, bands) - first;
       for (int i = threadIdx.x; i < count; i += kWalkThreads) queries[i] = first + i;
       if (threadIdx.x == 0) size = count;
     }
@@ -122,6 +120,8 @@ struct Round {
 template <typename Layout>
 class Walk {
  public:
+  bool valid;  // false for a bad level table
+
   // The whole block calls this.
   __device__ Walk(const Problem& p, const Schedule& s) : p_(p), s_(s) {
     const unsigned rest = blockIdx.x / s.by_head_groups;
@@ -154,7 +154,7 @@ class Walk {
 
     int slot = group() / s_.by_heads_per_block, first = 0;
     if (size == 0) return;
-    if (slot >= s_.queries_per_pass) slot = size;
+    if (slot >= s_.queries_per_pass) slot = size;  // this group is spare
     unsigned row = row_at(slot);
     StoredPoint<G> next = fetch(row, Layout::lane());
 #pragma unroll 1
@@ -162,8 +162,8 @@ class Walk {
       const int i = first + Layout::lane();
       const Level level = i < count && valid ? shared_levels[i / p_.by_points] : Level{};
       const Cell<A> cell(next.x, next.y, level.height, level.width);
-      const Round<A> round{row,   slot < size, first,
-                           level, cell,        zero_unless(cell.inside, A(next.weight))};
+      const A weight = zero_unless(cell.inside, A(next.weight));
+      const Round<A> round{row, slot < size, first, level, cell, weight};
       first += Layout::kLanes;
       if (first >= count) {
         first = 0;
@@ -173,8 +173,6 @@ class Walk {
       body(round);
     }
   }
-
-  bool valid;  // whether the level table is
 
  private:
   __device__ static unsigned group() { return threadIdx.x / Layout::kLanes; }

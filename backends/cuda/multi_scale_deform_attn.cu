@@ -26,8 +26,8 @@ struct Corners {
                                                  bool in_row,
                                                  Pack<T, Layout::kWidth> (&rows)[kCorners]) const {
     using Row = Pack<T, Layout::kWidth>;
-    const unsigned top = Layout::from_lane(top_left, lane),
-                   word = Layout::from_lane(width_and_mask, lane);
+    const unsigned top = Layout::from_lane(top_left, lane);
+    const unsigned word = Layout::from_lane(width_and_mask, lane);
     const unsigned step = p.row_stride / Layout::kWidth, bottom = top + (word >> kCorners) * step;
     const unsigned mask = in_row ? word : 0;
     for (int c = 0; c < kCorners; ++c) {
@@ -62,9 +62,8 @@ __device__ __forceinline__ void add_from_lane(int lane, const Round<A>& round,
 
 // blockIdx.y picks the channels, for rows longer than a group covers.
 template <typename T, typename G, typename Layout>
-__global__ __launch_bounds__(kWalkThreads, 1) void attend(Problem p, Schedule schedule,
-                                                          const T* value, Points<G> points,
-                                                          T* output) {
+__global__ void __launch_bounds__(kWalkThreads, 1)
+    attend(Problem p, Schedule schedule, const T* value, Points<G> points, T* output) {
   using A = Working<T>;
   using Row = Pack<T, Layout::kWidth>;
   const Walk<Layout> walk(p, schedule);
@@ -78,12 +77,13 @@ __global__ __launch_bounds__(kWalkThreads, 1) void attend(Problem p, Schedule sc
     const int remaining = p.points_per_query - round.first;
 #pragma unroll
     for (int lane = 0; lane < Layout::kLanes; ++lane) {
-      if (lane % 2 == 0 && lane >= remaining) break;
+      // In a long round, this also keeps more loads from moving ahead than there are registers.
+      if (Layout::kLanes > 4 && lane % 2 == 0 && lane >= remaining) break;
       Row rows[kCorners];
       corners.load_from_lane<Layout>(lane, p, value, in_row, rows);
       add_from_lane<Layout>(lane, round, rows, sums);
     }
-    if (remaining > Layout::kLanes) return;
+    if (remaining > Layout::kLanes) return;  // the query has more rounds
     for (A& sum : sums) sum = walk.valid ? sum : NAN;
     if (round.active && in_row) Row::store(output + (round.row * p.channels + channel), sums);
     for (A& sum : sums) sum = 0;
@@ -117,11 +117,9 @@ __device__ __forceinline__ auto sum_to_owners(int first, PartOf part_of) {
 
 // Either gradient may be null.
 template <typename T, typename G, typename Layout>
-__global__ __launch_bounds__(kWalkThreads,
-                             1) void differentiate_points(Problem p, Schedule schedule,
-                                                          const T* value, Points<G> points,
-                                                          const T* grad_output, G* grad_locations,
-                                                          G* grad_weights) {
+__global__ void __launch_bounds__(kWalkThreads, 1)
+    differentiate_points(Problem p, Schedule schedule, const T* value, Points<G> points,
+                         const T* grad_output, G* grad_locations, G* grad_weights) {
   using A = Working<T>;
   using Row = Pack<T, Layout::kWidth>;
   const Walk<Layout> walk(p, schedule);
@@ -182,12 +180,12 @@ void ms_deform_attn_forward(const Context& context, const Tensor& value, const T
   const Problem p(value, shapes, starts, locations);
   with_variant(context, p, value, locations, output,
                [&](auto feature, auto geometry, auto layout, Schedule schedule, Grid grid) {
-                 using T = decltype(feature);
-                 using G = decltype(geometry);
-                 grid.slices = ceil_div(p.channels, decltype(layout)::kChannels);
-                 launch(context, attend<T, G, decltype(layout)>, grid, p, schedule, value.data<T>(),
-                        Points<G>::of(locations, weights), output.data<T>());
-               });
+    using T = decltype(feature);
+    using G = decltype(geometry);
+    grid.slices = ceil_div(p.channels, decltype(layout)::kChannels);
+    launch(context, attend<T, G, decltype(layout)>, grid, p, schedule, value.data<T>(),
+           Points<G>::of(locations, weights), output.data<T>());
+  });
 }
 CVOPS_KERNEL(ms_deform_attn_forward);
 
@@ -199,12 +197,12 @@ void ms_deform_attn_point_gradients(const Context& context, const Tensor& value,
   const Problem p(value, shapes, starts, locations);
   with_variant(context, p, value, locations, grad_output,
                [&](auto feature, auto geometry, auto layout, Schedule schedule, Grid grid) {
-                 using T = decltype(feature);
-                 using G = decltype(geometry);
-                 launch(context, differentiate_points<T, G, decltype(layout)>, grid, p, schedule,
-                        value.data<T>(), Points<G>::of(locations, weights), grad_output.data<T>(),
-                        grad_locations.data<G>(), grad_weights.data<G>());
-               });
+    using T = decltype(feature);
+    using G = decltype(geometry);
+    launch(context, differentiate_points<T, G, decltype(layout)>, grid, p, schedule,
+           value.data<T>(), Points<G>::of(locations, weights), grad_output.data<T>(),
+           grad_locations.data<G>(), grad_weights.data<G>());
+  });
 }
 CVOPS_KERNEL(ms_deform_attn_point_gradients);
 

@@ -15,6 +15,8 @@ _BINNED_AT_ONCE = 2**22
 _ALWAYS_SORTED = 2**13
 # From this many points a pixel, scattering beats binning them all.
 _DENSE = 2
+# Equal to kMaxLevels in attention.cuh.
+_MAX_LEVELS = 512
 
 
 def forward(
@@ -93,8 +95,8 @@ def refuse(
         return "it takes fewer than 2^28 pixels an image, and 2^32 elements of its value or result"
     if pixels * heads >= 2**30 or queries * heads * levels * points >= 2**30:
         return "it takes fewer than 2^30 points an image, and as many pixels times heads"
-    if levels > 512 or channels >= 2**18:
-        return "it takes up to 512 levels, and fewer than 2^18 channels a head"
+    if levels > _MAX_LEVELS or channels >= 2**18:
+        return f"it takes up to {_MAX_LEVELS} levels, and fewer than 2^18 channels a head"
     return None
 
 

@@ -1,6 +1,6 @@
 // The gradient of deformable attention's value where points are sparse, as in a decoder, or the
-// order of summation must be fixed. grad_value[pixel] is the sum, over the points
-// within one pixel of it, of weight * share * grad_output[query].
+// order of summation must be fixed. grad_value[pixel] is the sum, over the points within one pixel
+// of it, of weight * share * grad_output[query].
 //
 // Scattering those terms would take an atomic for each corner and channel, into a zeroed float32
 // copy of value. Instead a counting sort bins the points by cell, at two atomics a point, and each
@@ -44,7 +44,7 @@ struct BinnedPoint {
   }
 };
 
-// Calls body(i) for this thread's points. Several each, to spread the cost of load_levels.
+// Several, to spread the cost of load_levels.
 constexpr int kPointsPerThread = 4;
 
 template <typename Body>
@@ -117,17 +117,17 @@ __device__ __forceinline__ void add_neighbours(A (&sums)[kCorners][Width], Quad 
                                                const Neighbours& neighbours, int first, int step,
                                                const Record<A>* __restrict__ records,
                                                const T* grads, unsigned row_stride) {
+  using Row = Pack<T, Width>;
   // Each row's address comes from a record, so several of each are loaded before any is used.
   constexpr int kInFlight = 3;
   for (int i = first; i < neighbours.size(); i += kInFlight * step) {
     Record<A> points[kInFlight];
-    Pack<T, Width> rows[kInFlight];
+    Row rows[kInFlight];
     for (int k = 0; k < kInFlight; ++k) {
       points[k] = records[neighbours[min(i + k * step, neighbours.size() - 1)]];
     }
     for (int k = 0; k < kInFlight; ++k) {
-      rows[k] =
-          Pack<T, Width>::load(Pack<T, Width>::at(grads, points[k].query * (row_stride / Width)));
+      rows[k] = Row::load(Row::at(grads, points[k].query * (row_stride / Width)));
     }
     for (int k = 0; k < kInFlight; ++k) {
       const bool exists = i + k * step < neighbours.size();
@@ -137,8 +137,9 @@ __device__ __forceinline__ void add_neighbours(A (&sums)[kCorners][Width], Quad 
         // Skipped rather than multiplied by zero, which would spread a gradient's NaN.
         const bool touches = exists & (vertical > 0) & (horizontal > 0);
         const A factor = points[k].weight * vertical * horizontal;
-        for (int c = 0; c < Width; ++c)
+        for (int c = 0; c < Width; ++c) {
           sums[pixel][c] = touches ? sums[pixel][c] + factor * rows[k][c] : sums[pixel][c];
+        }
       }
     }
   }
@@ -162,9 +163,10 @@ __device__ __forceinline__ void gather_quads(const Binning& p, Level level, int 
                                              const int* bins, const Record<Working<T>>* records,
                                              const T* grad_output, T* grad_value) {
   using A = Working<T>;
+  // A team is the groups that share a quad. Its size is a power of 2.
   const int team = groups * Layout::kLanes, member = threadIdx.x % kWarp & (team - 1);
-  const unsigned number = (warp * int64_t(kWarp) + threadIdx.x % kWarp) >> (__ffs(team) - 1),
-                 quads_across = ceil_div(level.width, 2);
+  const unsigned number = (warp * int64_t(kWarp) + threadIdx.x % kWarp) >> (__ffs(team) - 1);
+  const unsigned quads_across = ceil_div(level.width, 2);
   const int top = number / quads_across * 2;
   const Quad quad{top, int(number % quads_across * 2), top < level.height};
   const Neighbours neighbours(bins + level.start, level, quad);
@@ -180,14 +182,12 @@ __device__ __forceinline__ void gather_quads(const Binning& p, Level level, int 
         for (A& sum : pixel_sums) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
       }
     }
+    const bool writes = member < Layout::kLanes && channel < p.channels;
     for (int pixel = 0; pixel < kCorners; ++pixel) {
       const int row = quad.top + pixel / 2, column = quad.left + pixel % 2;
-      if (member < Layout::kLanes && channel < p.channels && row < level.height &&
-          column < level.width) {
-        Pack<T, Layout::kWidth>::store(
-            grad_value + channel + (level.start + row * level.width + column) * p.row_stride,
-            sums[pixel]);
-      }
+      if (!writes || row >= level.height || column >= level.width) continue;
+      const unsigned offset = (level.start + row * level.width + column) * p.row_stride + channel;
+      Pack<T, Layout::kWidth>::store(grad_value + offset, sums[pixel]);
     }
   }
 }
@@ -195,13 +195,13 @@ __device__ __forceinline__ void gather_quads(const Binning& p, Level level, int 
 // The host does not know the levels, so it guesses the blocks that a head needs, and their warps
 // take turns until all is done. The last levels go first: theirs are the longest sums.
 template <typename T, typename Layout>
-__global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void gather_points(
-    Binning p, int blocks_per_head, const int* bins, const Record<Working<T>>* records,
-    const T* grad_output, T* grad_value) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    gather_points(Binning p, int blocks_per_head, const int* bins,
+                  const Record<Working<T>>* records, const T* grad_output, T* grad_value) {
   const unsigned head = blockIdx.x % p.by_all_heads;
   const int64_t image = head / p.by_heads;
-  const int thread = blockIdx.x / p.by_all_heads * kThreads + threadIdx.x,
-            threads = blocks_per_head * kThreads;
+  const int thread = blockIdx.x / p.by_all_heads * kThreads + threadIdx.x;
+  const int threads = blocks_per_head * kThreads;
   if (!load_levels(p)) return fill_with_nan(p, grad_value);
   grad_output += (image * p.queries * p.heads + head % p.by_heads) * p.channels;
   grad_value += (image * p.pixels * p.heads + head % p.by_heads) * p.channels;

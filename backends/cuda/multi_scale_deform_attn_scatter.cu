@@ -173,8 +173,8 @@ __device__ __forceinline__ void add_chunk(const Chunk& chunk, const Problem& p, 
 }
 
 template <typename T, typename G, typename Layout>
-__global__ __launch_bounds__(kThreads, 2) void scatter_points(Chunking p, Points<G> points,
-                                                              const T* grad_output, float* sums) {
+__global__ void __launch_bounds__(kThreads, 2)
+    scatter_points(Chunking p, Points<G> points, const T* grad_output, float* sums) {
   __shared__ Chunk chunk;
   if (!load_levels(p)) return fill_with_nan(p, sums);
   const unsigned level_number = blockIdx.x % p.by_levels,
