@@ -15,7 +15,8 @@ Tensors = tuple[Tensor, ...]
 
 def inline_only_feature() -> str | None:
     """Names a feature in use that cannot see through an opaque operator, if there is one."""
-    if forward_ad._current_level >= 0 or (torch.compiler.is_compiling() and _in_dual_level()):
+    maybe_tracing = torch._C._len_torch_dispatch_stack() > 0
+    if forward_ad._current_level >= 0 or (maybe_tracing and _in_dual_level()):
         return "forward-mode derivatives"
     if _are_functorch_transforms_active():
         transforms = [each.key() for each in torch._C._functorch.get_interpreter_stack()]

@@ -207,6 +207,15 @@ def test_cuda_with_bands_of_many_queries_and_images_binned_in_turns():
 
 
 @requires_device("cuda")
+def test_cuda_orders_queries_by_wild_locations():
+    sample = Sample("", make_arguments(batch=20, queries=700, heads=8, channels=32))
+    args = record.arguments(sample, "cuda")
+    for first, wild in enumerate([torch.nan, torch.inf, -1e30]):
+        args[3][:, first::5] = wild
+    check_parity(record, args, "cuda")
+
+
+@requires_device("cuda")
 @pytest.mark.parametrize("queries", [5, None])
 def test_cuda_with_a_bad_level_table_gives_nan_everywhere(queries):
     args = record.arguments(Sample("", make_arguments(2, PYRAMID, queries)), "cuda")

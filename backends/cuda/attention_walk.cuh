@@ -54,21 +54,39 @@ Schedule make_schedule(const Context& context, const Problem& p) {
   return Schedule(p, heads, best, even_pass);
 }
 
-// A block's queries, in shared memory. The order affects only speed.
+// A block's queries, in shared memory, in an order that sweeps across the image: a row is then read
+// again soon or never, and so comes from memory once. The order affects only speed.
 struct QueryList {
   int size;
   int queries[kQueriesPerBlock + kMaxLevels];  // a band's share of each level may be rounded up
-  int column_ends[kWarp];
+  int bucket_ends[kWarp];
 
-  // The whole block calls this, after load_levels.
-  __device__ void fill(const Problem& p, bool valid, int band, int bands) {
+  // The whole block calls this, after load_levels. `points` starts at one of its heads in query 0.
+  template <typename G>
+  __device__ void fill(const Problem& p, const Schedule& s, bool valid, int band,
+                       Points<G> points) {
+    const int first = edge(p.queries, band, s.bands), end = edge(p.queries, band + 1, s.bands);
     if (valid && p.queries == p.pixels) {
-      fill_by_position(p, band, bands);
+      // An encoder's query looks around its own pixel on every level. So take the same band of all
+      // levels, and go from left to right.
+      sort([&](auto visit) {
+#pragma unroll 1
+        for (int number = 0; number < p.levels; ++number) {
+          const Level level = shared_levels[number];
+          for_each(edge(level.area(), band, s.bands), edge(level.area(), band + 1, s.bands),
+                   [&](int i) {
+            visit(level.start + i, __fdividef(i % level.width + 0.5f, level.width));
+          });
+        }
+      });
+    } else if (end - first > s.queries_per_pass && p.points_per_query > 0) {
+      // Any other query's points are usually near its first. Go from top to bottom.
+      sort([&](auto visit) {
+        for_each(first, end, [&](int i) { visit(i, points[i * p.heads * p.points_per_query].y); });
+      });
     } else {
-      const int first = edge(p.queries, band, bands);
-      const int count = edge(p.queries, band + 1, bands) - first;
-      for (int i = threadIdx.x; i < count; i += kWalkThreads) queries[i] = first + i;
-      if (threadIdx.x == 0) size = count;
+      for_each(first, end, [&](int i) { queries[i - first] = i; });
+      if (threadIdx.x == 0) size = end - first;
     }
     __syncthreads();
   }
@@ -78,31 +96,29 @@ struct QueryList {
     return total / bands * band + min(total % bands, band);
   }
 
-  // With a query for each pixel, as in an encoder, each usually looks around its own pixel on every
-  // level. So take the same band of all levels, and sort it into columns to sweep across.
-  __device__ void fill_by_position(const Problem& p, int band, int bands) {
-    const auto for_each_query = [&](auto body) {
+  template <typename Body>
+  __device__ static void for_each(int first, int end, Body body) {
 #pragma unroll 1
-      for (int number = 0; number < p.levels; ++number) {
-        const Level level = shared_levels[number];
-        const int end = edge(level.area(), band + 1, bands);
-#pragma unroll 1
-        for (int i = edge(level.area(), band, bands) + threadIdx.x; i < end; i += kWalkThreads) {
-          const int column = __fdividef(i % level.width + 0.5f, level.width) * kWarp;
-          body(level.start + i, &column_ends[min(column, kWarp - 1)]);
-        }
-      }
+    for (int i = first + threadIdx.x; i < end; i += kWalkThreads) body(i);
+  }
+
+  // A counting sort. visit_all(visit) calls visit(query, position from 0 to 1) for each query.
+  template <typename VisitAll>
+  __device__ void sort(VisitAll visit_all) {
+    const auto bucket = [&](float position) {
+      return &bucket_ends[min(int(__saturatef(position) * kWarp), kWarp - 1)];  // NaN gives 0
     };
-    if (threadIdx.x < kWarp) column_ends[threadIdx.x] = 0;
+    if (threadIdx.x < kWarp) bucket_ends[threadIdx.x] = 0;
     __syncthreads();
-    for_each_query([&](int, int* column) { atomicAdd(column, 1); });
+    visit_all([&](int, float position) { atomicAdd(bucket(position), 1); });
     __syncthreads();
     if (threadIdx.x < kWarp) {
-      column_ends[threadIdx.x] = running_sum(column_ends[threadIdx.x]);
-      if (threadIdx.x == kWarp - 1) size = column_ends[threadIdx.x];
+      bucket_ends[threadIdx.x] = running_sum(bucket_ends[threadIdx.x]);
+      if (threadIdx.x == kWarp - 1) size = bucket_ends[threadIdx.x];
     }
     __syncthreads();
-    for_each_query([&](int query, int* column) { queries[atomicSub(column, 1) - 1] = query; });
+    visit_all(
+        [&](int query, float position) { queries[atomicSub(bucket(position), 1) - 1] = query; });
   }
 };
 
@@ -117,18 +133,20 @@ struct Round {
   A weight;
 };
 
-template <typename Layout>
+template <typename Layout, typename G>
 class Walk {
  public:
   bool valid;  // false for a bad level table
 
   // The whole block calls this.
-  __device__ Walk(const Problem& p, const Schedule& s) : p_(p), s_(s) {
+  __device__ Walk(const Problem& p, const Schedule& s, Points<G> points) : p_(p), s_(s) {
     const unsigned rest = blockIdx.x / s.by_head_groups;
     valid = load_levels(p);
     image_ = rest / s.by_bands;
-    head_ = blockIdx.x % s.by_head_groups * s.heads_per_block + group() % s.by_heads_per_block;
-    list().fill(p, valid, rest % s.by_bands, s.bands);
+    const int first_head = blockIdx.x % s.by_head_groups * s.heads_per_block;
+    head_ = first_head + group() % s.by_heads_per_block;
+    points_ = points.from(image_offset(p.points_per_query));
+    list().fill(p, s, valid, rest % s.by_bands, points_.from(first_head * p.points_per_query));
   }
 
   // To this image, in a tensor with `length` elements a row. Offsets from there take 32 bits.
@@ -141,15 +159,14 @@ class Walk {
   }
 
   // Calls body(round). The next round's points are on their way from memory meanwhile.
-  template <typename A, typename G, typename Body>
-  __device__ __forceinline__ void for_each_round(Points<G> all_points, Body body) const {
-    const Points<G> points = all_points.from(image_offset(p_.points_per_query));
+  template <typename A, typename Body>
+  __device__ __forceinline__ void for_each_round(Body body) const {
     const int size = list().size, count = p_.points_per_query;
     const auto row_at = [&](int slot) {
       return list().queries[min(slot, size - 1)] * p_.heads + head_;
     };
     const auto fetch = [&](unsigned row, int i) {
-      return i < count ? points[row * count + i] : StoredPoint<G>{};
+      return i < count ? points_[row * count + i] : StoredPoint<G>{};
     };
 
     int slot = group() / s_.by_heads_per_block, first = 0;
@@ -184,6 +201,7 @@ class Walk {
   const Problem& p_;
   const Schedule& s_;
   int image_, head_;
+  Points<G> points_;
 };
 
 }  // namespace cvops::cuda

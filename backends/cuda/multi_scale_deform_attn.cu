@@ -66,13 +66,13 @@ __global__ void __launch_bounds__(kWalkThreads, 1)
     attend(Problem p, Schedule schedule, const T* value, Points<G> points, T* output) {
   using A = Working<T>;
   using Row = Pack<T, Layout::kWidth>;
-  const Walk<Layout> walk(p, schedule);
+  const Walk<Layout, G> walk(p, schedule, points);
   const int channel = blockIdx.y * Layout::kChannels + Layout::lane() * Layout::kWidth;
   const bool in_row = channel < p.channels;
   value += walk.value_offset() + channel;
   output += walk.image_offset(p.channels);
   A sums[Layout::kWidth] = {};
-  walk.template for_each_round<A>(points, [&](const Round<A>& round) {
+  walk.template for_each_round<A>([&](const Round<A>& round) {
     const Corners corners = Corners::of<Layout>(p, round);
     const int remaining = p.points_per_query - round.first;
 #pragma unroll
@@ -122,10 +122,10 @@ __global__ void __launch_bounds__(kWalkThreads, 1)
                          const T* grad_output, G* grad_locations, G* grad_weights) {
   using A = Working<T>;
   using Row = Pack<T, Layout::kWidth>;
-  const Walk<Layout> walk(p, schedule);
+  const Walk<Layout, G> walk(p, schedule, points);
   value += walk.value_offset();
   grad_output += walk.image_offset(p.channels);
-  walk.template for_each_round<A>(points, [&](const Round<A>& round) {
+  walk.template for_each_round<A>([&](const Round<A>& round) {
     const Corners corners = Corners::of<Layout>(p, round);
     Dots<A> dots;
 #pragma unroll 1

@@ -79,6 +79,7 @@ def _samples() -> list[Sample]:
         "thin and empty levels": {"levels": [(1, 9), (0, 3), (7, 1), (2, 0), (1, 1)]},
         "few queries": {"levels": PYRAMID, "queries": 7, "heads": 8, "channels": 32, "points": 4},
         "decoder": {"levels": PYRAMID, "queries": 90, "heads": 8, "channels": 32, "points": 4},
+        "decoder of many heads": {"batch": 9, "queries": 300, "heads": 16, "points": 1},
         "odd decoder": {"levels": PYRAMID, "queries": 101, "heads": 5, "channels": 7},
         "encoder": {"levels": PYRAMID, "queries": None, "heads": 4, "channels": 32, "points": 4},
         "odd encoder": {"levels": PYRAMID[:3], "queries": None, "heads": 3, "channels": 13},
