@@ -1,6 +1,7 @@
 // Arithmetic whose rounding is the same on every backend.
 #pragma once
 
+#include <cmath>
 #include <cstring>
 
 #include "common/tensor.h"
@@ -36,11 +37,11 @@ CVOPS_INLINE A zero_unless(bool keep, A value) {
 #endif
 }
 
-// For a value within int's range. Unlike std::floor, this vectorises on every instruction set.
+// For a value within int's range. SSE2 has no floor, and a library call would not vectorise.
 template <typename A>
 CVOPS_INLINE int floor_to_int(A value) {
-#ifdef __CUDA_ARCH__
-  return static_cast<int>(floor(value));
+#if defined(__CUDA_ARCH__) || defined(__AVX2__) || defined(__aarch64__)
+  return static_cast<int>(std::floor(value));
 #else
   const int truncated = static_cast<int>(value);
   return truncated - (value < static_cast<A>(truncated));

@@ -100,6 +100,17 @@ class PackedHead {
   Buffer<A> buffer_;
 };
 
+// A cursor over four arrays, one for each corner, that have an element for each point.
+template <typename Element>
+struct ByCorner {
+  Element* point;
+  int64_t stride;
+
+  CVOPS_INLINE Element& operator[](int corner) const { return point[corner * stride]; }
+  CVOPS_INLINE ByCorner operator+(int64_t points) const { return {point + points, stride}; }
+  CVOPS_INLINE void operator++() { ++point; }
+};
+
 // The points that some consecutive queries of one head place on some consecutive levels. Their
 // geometry is worked out together, a vector at a time, whatever the numbers of levels and points.
 template <typename A>
@@ -117,10 +128,10 @@ class Tile {
             1, std::min(sizes.queries, kPoints / std::max<int64_t>(points_per_query, 1)))),
         capacity(max_queries * points_per_query),
         query_stride_(sizes.heads * sizes.levels * sizes.points),
-        integers_(kIntegerArrays * capacity + kCorners * kPointsAhead),
+        integers_(kIntegerArrays * capacity + kPointsAhead),
         reals_(kRealArrays * capacity) {
-    std::fill_n(pixels(), kCorners * (capacity + kPointsAhead),
-                kOffMap);  // for prefetching past the end
+    // Prefetching looks past the last point.
+    std::fill_n(pixels().point, kCorners * capacity + kPointsAhead, kOffMap);
     for (int64_t i = 0; i < points_per_query; ++i) {
       const Level level = table[first_level + i / sizes.points];
       for (int64_t point = i; point < capacity; point += points_per_query) {
@@ -135,9 +146,10 @@ class Tile {
 
   // One for each point; zero for a point outside its map.
   A* weights() const { return &reals_[2 * capacity]; }
-  // kCorners for each point: the pixel or kOffMap, its bilinear share, and room for <grad, row>.
-  int* pixels() const { return &integers_[3 * capacity]; }
-  A* shares() const { return &reals_[3 * capacity]; }
+  // Each corner's pixel or kOffMap, and its bilinear share.
+  ByCorner<int> pixels() const { return {&integers_[3 * capacity], capacity}; }
+  ByCorner<A> shares() const { return {&reals_[3 * capacity], capacity}; }
+  // Room for <grad, row> of each corner, a point after another.
   A* dots() const { return &reals_[(3 + kCorners) * capacity]; }
 
   // Takes the points of `count` queries, or as many as fit, from the one at `first_point`.
@@ -185,8 +197,9 @@ class Tile {
   CVOPS_NOINLINE void locate() {
     const int *height = heights(), *width = widths(), *start = starts();
     const A* xy = locations();
-    A *weight = weights(), *share = shares();
-    int* pixel = pixels();
+    A* weight = weights();
+    const ByCorner<A> share = shares();
+    const ByCorner<int> pixel = pixels();
     const int64_t count = size();
     CVOPS_INDEPENDENT_ITERATIONS
     for (int64_t i = 0; i < count; ++i) {
@@ -195,8 +208,8 @@ class Tile {
       weight[i] = zero_unless(cell.inside, weight[i]);
       for (int corner = 0; corner < kCorners; ++corner) {
         const int number = top_left + corner / 2 * width[i] + corner % 2;
-        pixel[kCorners * i + corner] = cell.has(corner, height[i], width[i]) ? number : kOffMap;
-        share[kCorners * i + corner] = attention::share(corner, cell.down, cell.across);
+        (pixel + i)[corner] = cell.has(corner, height[i], width[i]) ? number : kOffMap;
+        (share + i)[corner] = attention::share(corner, cell.down, cell.across);
       }
     }
   }

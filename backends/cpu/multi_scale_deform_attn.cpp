@@ -72,11 +72,18 @@ void read_tile(Tile<Working<T>>& tile, const Inputs& in, int64_t first_point, in
   });
 }
 
-template <typename Block, typename Rows>
-CVOPS_INLINE void prefetch_corners(Rows rows, const int* pixels) {
-  using Stored = std::decay_t<decltype(*rows.first)>;
+template <typename Block, typename T>
+CVOPS_INLINE void prefetch_corners(StridedRows<T> rows, ByCorner<int> pixels) {
   for (int corner = 0; corner < kCorners; ++corner) {
-    prefetch(rows[pixels[kCorners * kPointsAhead + corner]], Block::kVectors * kLanes<Stored>);
+    prefetch(rows[(pixels + kPointsAhead)[corner]], Block::kVectors * kLanes<T>);
+  }
+}
+
+// Packed rows are mostly in cache, and a right corner follows the left one, so less is faster.
+template <typename Block, typename A>
+CVOPS_INLINE void prefetch_corners(PackedRows<A> rows, ByCorner<int> pixels) {
+  for (const int left : {0, 2}) {
+    prefetch(rows[(pixels + kPointsAhead)[left]], Block::kVectors * kLanes<A>);
   }
 }
 
@@ -84,12 +91,13 @@ CVOPS_INLINE void prefetch_corners(Rows rows, const int* pixels) {
 template <typename T, typename Rows, typename Block>
 CVOPS_NOINLINE void attend(const Tile<Working<T>>& tile, Rows rows, Block block, T* output,
                            int64_t stride) {
-  const int* pixels = tile.pixels();
-  const Working<T>*shares = tile.shares(), *weights = tile.weights();
+  ByCorner<int> pixels = tile.pixels();
+  ByCorner<Working<T>> shares = tile.shares();
+  const Working<T>* weights = tile.weights();
   for (int64_t query = 0; query < tile.queries; ++query, output += stride) {
     prefetch(output + kRowsAhead * stride, Block::kVectors * kLanes<T>);
     Vector<T> sums[Block::kVectors] = {};
-    for (int64_t i = tile.points_per_query; i > 0; --i, pixels += kCorners, shares += kCorners) {
+    for (int64_t i = tile.points_per_query; i > 0; --i, ++pixels, ++shares) {
       prefetch_corners<Block>(rows, pixels);
       Vector<T> samples[Block::kVectors] = {};
       for (int corner = 0; corner < kCorners; ++corner) {
@@ -109,13 +117,13 @@ CVOPS_NOINLINE void attend(const Tile<Working<T>>& tile, Rows rows, Block block,
 template <typename T, typename Rows, typename Block>
 CVOPS_NOINLINE void correlate(const Tile<Working<T>>& tile, Rows rows, Block block, const T* grad,
                               int64_t stride) {
-  const int* pixels = tile.pixels();
+  ByCorner<int> pixels = tile.pixels();
   Working<T>* dots = tile.dots();
   for (int64_t query = 0; query < tile.queries; ++query, grad += stride) {
     prefetch(grad + kRowsAhead * stride, Block::kVectors * kLanes<T>);
     Vector<T> grads[Block::kVectors];
     for (int v = 0; v < Block::kVectors; ++v) grads[v] = block.read(grad, v);
-    for (int64_t i = tile.points_per_query; i > 0; --i, pixels += kCorners, dots += kCorners) {
+    for (int64_t i = tile.points_per_query; i > 0; --i, ++pixels, dots += kCorners) {
       prefetch_corners<Block>(rows, pixels);
       Vector<T> products[kCorners] = {};
       for (int corner = 0; corner < kCorners; ++corner) {
@@ -133,13 +141,14 @@ CVOPS_NOINLINE void correlate(const Tile<Working<T>>& tile, Rows rows, Block blo
 template <typename T, typename Block>
 CVOPS_NOINLINE void scatter(const Tile<Working<T>>& tile, PackedRows<Working<T>> sums, Block block,
                             const T* grad, int64_t stride) {
-  const int* pixels = tile.pixels();
-  const Working<T>*shares = tile.shares(), *weights = tile.weights();
+  ByCorner<int> pixels = tile.pixels();
+  ByCorner<Working<T>> shares = tile.shares();
+  const Working<T>* weights = tile.weights();
   for (int64_t query = 0; query < tile.queries; ++query, grad += stride) {
     prefetch(grad + kRowsAhead * stride, Block::kVectors * kLanes<T>);
     Vector<T> grads[Block::kVectors];
     for (int v = 0; v < Block::kVectors; ++v) grads[v] = block.read(grad, v);
-    for (int64_t i = tile.points_per_query; i > 0; --i, pixels += kCorners, shares += kCorners) {
+    for (int64_t i = tile.points_per_query; i > 0; --i, ++pixels, ++shares) {
       prefetch_corners<Block>(sums, pixels);
       const Working<T> weight = *weights++;
       for (int corner = 0; corner < kCorners; ++corner) {
@@ -157,11 +166,10 @@ CVOPS_NOINLINE void scatter(const Tile<Working<T>>& tile, PackedRows<Working<T>>
 template <typename T>
 void forward(const Context& context, const Inputs& in, const Tensor& output) {
   prepare_output<T>(context, output);
-  const int64_t count = in.batch * in.heads * in.queries;
-  parallel_ranges(context, count, in.work(), [&](int64_t begin, int64_t end) {
+  in_parallel(context, in.batch * in.heads, in.queries, in.work(), [&](WorkQueue& queue) {
     HeadReader<T> reader(in);
     Tile<Working<T>> tile(in, in.table, 0, in.levels);
-    for_each_run(begin, end, in.queries, [&](int64_t head, int64_t first, int64_t last) {
+    queue.take([&](int64_t head, int64_t first, int64_t last) {
       reader.with_rows(head, 0, in.levels, last - first, [&](auto rows) {
         for (int64_t query = first; query < last; query += tile.queries) {
           read_tile<T>(tile, in, in.first_point(head, query, 0), last - query);
@@ -245,11 +253,9 @@ void backward(const Context& context, const Inputs& in, const Gradients& grad) {
     prepare_output<decltype(type)>(context, grad.locations);
     prepare_output<decltype(type)>(context, grad.weights);
   });
-  const int64_t count = in.batch * in.heads * in.levels;
-  parallel_ranges(context, count, 2 * in.work(), [&](int64_t begin, int64_t end) {
+  in_parallel(context, in.batch * in.heads, in.levels, 2 * in.work(), [&](WorkQueue& queue) {
     BackwardWorker<T> worker(in, grad);
-    for_each_run(begin, end, in.levels,
-                 [&](int64_t head, int first, int last) { worker.run(head, first, last); });
+    queue.take([&](int64_t head, int first, int last) { worker.run(head, first, last); });
   });
 }
 

@@ -2,57 +2,67 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <exception>
-
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 
 #include "common/kernel.h"
 
 namespace cvops::cpu {
 
-// About ten microseconds of multiply-adds: less does not pay for waking a thread.
-constexpr int64_t kWorkPerThread = 1 << 16;
+// Rows of `length` items, which threads take as they become free, so that one held up by page
+// faults or by another process delays nobody. With few rows, each thread takes one equal stretch.
+class WorkQueue {
+ public:
+  WorkQueue(int64_t rows, int64_t length, int threads)
+      : count_(rows * length),
+        length_(length),
+        stretch_(rows >= kRowsToBalance * threads ? length : ceil_div(count_, threads)) {}
 
-// Splits [0, count) evenly and calls body(begin, end) once on each thread, which can so set up its
-// scratch once. `work` is the multiply-adds of the whole range, roughly.
-template <typename Body>
-void parallel_ranges(const Context& context, int64_t count, int64_t work, const Body& body) {
-  if (count == 0) return;
-#ifdef _OPENMP
-  if (context.threads > 1 && count > 1 && work >= 2 * kWorkPerThread) {
-    std::exception_ptr failure;
-    // Always the whole team, as torch does: libgomp ends the threads that a smaller team leaves
-    // out.
-#pragma omp parallel num_threads(context.threads)
-    {
-      const int64_t parts =
-          std::min<int64_t>({omp_get_num_threads(), count, work / kWorkPerThread});
-      const int64_t part = omp_get_thread_num();
-      try {
-        if (part < parts) body(count * part / parts, count * (part + 1) / parts);
-      } catch (...) {
-#pragma omp critical
-        failure = std::current_exception();
+  // Calls body(row, first, last) for the part of each row that falls to this thread.
+  template <typename Body>
+  void take(const Body& body) {
+    for (int64_t begin; (begin = next_.fetch_add(stretch_)) < count_;) {
+      for (const int64_t end = std::min(begin + stretch_, count_); begin < end;) {
+        const int64_t first = begin % length_, last = std::min(length_, first + end - begin);
+        body(begin / length_, first, last);
+        begin += last - first;
       }
+    }
+  }
+
+ private:
+  static constexpr int kRowsToBalance = 4;
+  const int64_t count_, length_, stretch_;
+  std::atomic<int64_t> next_{0};
+};
+
+// About ten microseconds of multiply-adds: less does not pay for waking threads.
+constexpr int64_t kWorkWorthSharing = 1 << 17;
+
+// Calls body(queue) once on each thread, which can so set up its scratch once. `work` is roughly
+// the multiply-adds of all items.
+template <typename Body>
+void in_parallel(const Context& context, int64_t rows, int64_t length, int64_t work,
+                 const Body& body) {
+  if (rows * length == 0) return;
+#ifdef _OPENMP
+  if (context.threads > 1 && rows * length > 1 && work >= kWorkWorthSharing) {
+    WorkQueue queue(rows, length, context.threads);
+    std::exception_ptr failure;
+    // The whole team, as torch does: libgomp ends the threads that a smaller team leaves out.
+#pragma omp parallel num_threads(context.threads)
+    try {
+      body(queue);
+    } catch (...) {
+#pragma omp critical
+      failure = std::current_exception();
     }
     if (failure) std::rethrow_exception(failure);
     return;
   }
 #endif
-  body(0, count);
-}
-
-// Reads [begin, end) as positions in rows of `length`, and calls body(row, first, last) for the
-// part of each row that it covers.
-template <typename Body>
-void for_each_run(int64_t begin, int64_t end, int64_t length, const Body& body) {
-  while (begin < end) {
-    const int64_t first = begin % length, last = std::min(length, first + end - begin);
-    body(begin / length, first, last);
-    begin += last - first;
-  }
+  WorkQueue queue(rows, length, 1);
+  body(queue);
 }
 
 }  // namespace cvops::cpu
