@@ -30,18 +30,8 @@ def _check(
     n, _, m, _ = check_tensor("value", value, FLOAT_DTYPES, "N, S, M, D", None, None, None, None)
     levels, _ = check_tensor("value_spatial_shapes", shapes, _INDEX, "L, 2", None, 2)
     check_tensor("value_level_start_index", starts, _INDEX, "L", levels)
-    _, q, _, _, p, _ = check_tensor(
-        "sampling_locations",
-        locations,
-        FLOAT_DTYPES,
-        "N, Q, M, L, P, 2",
-        n,
-        None,
-        m,
-        levels,
-        None,
-        2,
-    )
+    axes, sizes = "N, Q, M, L, P, 2", (n, None, m, levels, None, 2)
+    _, q, _, _, p, _ = check_tensor("sampling_locations", locations, FLOAT_DTYPES, axes, *sizes)
     check_tensor("attention_weights", weights, FLOAT_DTYPES, "N, Q, M, L, P", n, q, m, levels, p)
 
 
@@ -70,6 +60,12 @@ def _check_levels(value: Tensor, shapes: Tensor, starts: Tensor, *_: Tensor) -> 
                 f"leave gaps, as with {[sum(areas[:i]) for i in range(len(areas))]}"
             )
         end += area
+
+
+def starts_in_order(shapes: Tensor) -> Tensor:
+    """Each level's first position, for levels stored one after another."""
+    areas = shapes.prod(-1)
+    return areas.cumsum(0) - areas
 
 
 def _output(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, _: Tensor) -> Tensor:
@@ -139,7 +135,7 @@ def multi_scale_deformable_attn_pytorch(
     It is slow, and reads the shapes on the host.
     """
     shapes = torch.as_tensor(value_spatial_shapes, device="cpu")
-    starts = shapes.prod(-1).cumsum(0) - shapes.prod(-1)
+    starts = starts_in_order(shapes)
     _check(value, shapes, starts, sampling_locations, attention_weights)
     _check_levels(value, shapes, starts)
     batch, queries, heads, _, points, _ = sampling_locations.shape
@@ -280,8 +276,7 @@ class MultiScaleDeformableAttention(nn.Module):
         if not self.batch_first:
             query, value = query.transpose(0, 1), value.transpose(0, 1)
         if level_start_index is None:
-            areas = spatial_shapes.prod(-1)
-            level_start_index = areas.cumsum(0) - areas
+            level_start_index = starts_in_order(spatial_shapes)
 
         projected = self.value_proj(value)
         if key_padding_mask is not None:

@@ -9,6 +9,7 @@ An op becomes three of them:
 
 The opaque ones take the backend's name, which carries the choice into the backward pass and into
 compiled graphs. One opaque operator alone would give wrong forward-mode and second derivatives.
+An eager call on plain tensors has the same gradient, but reaches its forward kernel directly.
 """
 
 from __future__ import annotations

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from cvops import ms_deform_attn
 from cvops.compat._import_hook import ImportHook
+from cvops.ops.multi_scale_deform_attn import starts_in_order
 
 __all__ = ["install", "uninstall"]
 
@@ -51,7 +52,7 @@ def _forward(
     # transformers' own code reads only the list, so it promises nothing about these tensors.
     shapes = value_spatial_shapes.to(value.device).long()
     if level_start_index is None:
-        level_start_index = shapes.prod(1).cumsum(0) - shapes.prod(1)
+        level_start_index = starts_in_order(shapes)
     starts = level_start_index.to(value.device).long()
     return ms_deform_attn(value, shapes, starts, sampling_locations, attention_weights)
 
