@@ -51,11 +51,12 @@ class NativeModule(Extension):
     def compile(self, source: str) -> str:
         """Returns the object file, which is named by all that went into it and so can be reused."""
         command = [*self.compilers[Path(source).suffix], "-c", source]
-        python_flags = []
+        python_flags, python_versions = [], []
         if Path(source).name == "module.cpp":
             command += [f"-DCVOPS_MODULE={self.name.rpartition('.')[2]}", "-O1"]
             python_flags = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
-        digest = hashlib.sha256(repr((command, sys.version, pybind11.__version__)).encode())
+            python_versions = [sys.version, pybind11.__version__]
+        digest = hashlib.sha256(repr((command, python_versions)).encode())
         for path in sorted(with_headers(Path(source))):
             digest.update(path.read_bytes())
         target = OBJECTS / f"{Path(source).stem}-{digest.hexdigest()[:16]}.o"

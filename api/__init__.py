@@ -1,6 +1,14 @@
 """Fast, exact computer-vision operators for PyTorch, on any device."""
 
-import cvops.backends  # noqa: F401 (registers the built-in kernels)
+import cvops.backends
+import cvops.ops.deform_psroi_pool  # noqa: F401 (declares the op, for exported programs)
+from cvops.deform_roi_pool import (
+    DeformRoIPool,
+    DeformRoIPoolFunction,
+    DeformRoIPoolPack,
+    ModulatedDeformRoIPoolPack,
+    deform_roi_pool,
+)
 from cvops.multi_scale_deform_attn import (
     MultiScaleDeformableAttention,
     MultiScaleDeformableAttnFunction,
@@ -8,16 +16,33 @@ from cvops.multi_scale_deform_attn import (
     multi_scale_deformable_attn_pytorch,
 )
 from cvops.registry import BackendError, BackendWarning, explain, use_backend
+from cvops.roi_align import RoIAlign, RoIAlignFunction, roi_align
+from cvops.roi_align_rotated import RoIAlignRotated, RoIAlignRotatedFunction, roi_align_rotated
+from cvops.roi_pool import RoIPool, RoIPoolFunction, roi_pool
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BackendError",
     "BackendWarning",
+    "DeformRoIPool",
+    "DeformRoIPoolFunction",
+    "DeformRoIPoolPack",
+    "ModulatedDeformRoIPoolPack",
     "MultiScaleDeformableAttention",
     "MultiScaleDeformableAttnFunction",
+    "RoIAlign",
+    "RoIAlignFunction",
+    "RoIAlignRotated",
+    "RoIAlignRotatedFunction",
+    "RoIPool",
+    "RoIPoolFunction",
+    "deform_roi_pool",
     "explain",
     "ms_deform_attn",
     "multi_scale_deformable_attn_pytorch",
+    "roi_align",
+    "roi_align_rotated",
+    "roi_pool",
     "use_backend",
 ]

@@ -27,6 +27,7 @@ from torch._C import _dispatch_isTensorSubclassLike as _is_wrapped
 from cvops.registry.autograd import Derivatives, inline_only_feature
 from cvops.registry.backend import PYTHON, BackendError, Kernel, backend_named
 from cvops.registry.selection import AUTO, Call, choose, state
+from cvops.registry.tensors import memory_format_of
 
 CHECK_VALUES_EVERYWHERE = os.environ.get("CVOPS_CHECK", "0") not in ("", "0")
 
@@ -47,6 +48,8 @@ class Operator:
         name: its name in `torch.ops.cvops`.
         arguments: in torch's schema language, without defaults. The first is a tensor.
         differentiable: the arguments that have gradients.
+        feature_maps: those of them whose gradient is channels-last when they are. All other
+            gradients are contiguous.
         check: `check(*args)` raises `ValueError` for bad shapes, dtypes and options.
         output: `output(*args)` returns an uninitialised tensor like the result.
         check_values: `check_values(*args)` raises `ValueError` for bad values, such as an index.
@@ -65,6 +68,7 @@ class Operator:
         output: Callable[..., Tensor],
         check_values: Callable[..., object] | None = None,
         autocast: Sequence[str] = (),
+        feature_maps: Sequence[str] = (),
     ) -> None:
         self.name = name
         self._check, self._output, self._check_values = check, output, check_values
@@ -72,6 +76,7 @@ class Operator:
         schema = self._public._schema.arguments[:-1]
         self.argument_names = names = [argument.name for argument in schema]
         self.differentiable = [names.index(each) for each in differentiable]
+        self._feature_maps = [names.index(each) for each in feature_maps]
         self._lowered = [names.index(each) for each in autocast]
         self._tensors = [i for i, argument in enumerate(schema) if "Tensor" in str(argument.type)]
         self._required = [i for i in self._tensors if str(schema[i].type) == "Tensor"]
@@ -192,9 +197,16 @@ class Operator:
     def _as_results(
         self, gradients: Sequence[Any], args: tuple[Any, ...], needs: Sequence[bool]
     ) -> Tensor | tuple[Tensor, ...]:
-        """Contiguous gradients in their inputs' dtypes. An operator cannot return None."""
+        """Dense gradients in their inputs' dtypes. An operator cannot return None."""
+
+        def dense(gradient: Tensor, i: int) -> Tensor:
+            layout = (
+                memory_format_of(args[i]) if i in self._feature_maps else torch.contiguous_format
+            )
+            return gradient.to(args[i].dtype).contiguous(memory_format=layout)
+
         results = tuple(
-            gradient.to(args[i].dtype).contiguous() if need else args[0].new_empty(0)
+            dense(gradient, i) if need else args[0].new_empty(0)
             for i, gradient, need in zip(self.differentiable, gradients, needs)
         )
         return results if len(results) > 1 else results[0]
@@ -241,6 +253,12 @@ class Operator:
             raise ValueError(
                 f"{self.name}: needs has {len(needs)} flags; expected {len(self.differentiable)}"
             )
+        for i, need in zip(self.differentiable, needs):
+            if need and args[i] is None:
+                raise ValueError(
+                    f"{self.name}: {self.argument_names[i]} is None; expected a tensor, "
+                    "as needs asks for its gradient"
+                )
 
 
 def _define(schema: str) -> Any:

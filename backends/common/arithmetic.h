@@ -23,6 +23,34 @@ CVOPS_INLINE A rounded_product(A a, A b) {
 #endif
 }
 
+// One instruction on either device. Neither argument may be NaN.
+template <typename A>
+CVOPS_INLINE A lesser(A a, A b) {
+#ifdef __CUDA_ARCH__
+  return min(a, b);
+#else
+  return a < b ? a : b;
+#endif
+}
+
+template <typename A>
+CVOPS_INLINE A greater(A a, A b) {
+#ifdef __CUDA_ARCH__
+  return max(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
+// The bilinear weight of a pixel at this distance from a sample.
+template <typename A>
+CVOPS_INLINE A tent(A distance) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<A, float>) return __saturatef(1 - fabsf(distance));
+#endif
+  return greater(A(0), 1 - std::fabs(distance));
+}
+
 // keep ? value : 0. As a mask on the CPU, where GCC turns a run of selections into a branch.
 template <typename A>
 CVOPS_INLINE A zero_unless(bool keep, A value) {

@@ -27,8 +27,18 @@ inline Tensor to_tensor(py::handle view) {
   return tensor;
 }
 
+inline Numbers to_numbers(py::handle list) {
+  Numbers numbers(PyList_GET_SIZE(list.ptr()));
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    numbers[i] = PyFloat_AsDouble(PyList_GET_ITEM(list.ptr(), i));
+  }
+  if (PyErr_Occurred()) throw py::error_already_set();
+  return numbers;
+}
+
 inline Argument to_argument(py::handle object) {
   if (py::isinstance<py::tuple>(object)) return to_tensor(object);
+  if (py::isinstance<py::list>(object)) return to_numbers(object);
   if (object.is_none()) return Tensor{};
   if (py::isinstance<py::bool_>(object)) return object.cast<bool>();
   if (py::isinstance<py::int_>(object)) return object.cast<int64_t>();

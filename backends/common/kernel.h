@@ -14,7 +14,7 @@
 namespace cvops {
 
 // Raised with any change to what crosses the boundary, here and in native.py.
-constexpr int kInterfaceVersion = 1;
+constexpr int kInterfaceVersion = 2;
 
 struct Context {
   int threads;       // on the CPU
@@ -22,7 +22,8 @@ struct Context {
   uintptr_t stream;  // on CUDA
 };
 
-using Argument = std::variant<Tensor, bool, int64_t, double>;
+using Numbers = std::vector<double>;
+using Argument = std::variant<Tensor, bool, int64_t, double, Numbers>;
 using Arguments = std::vector<Argument>;
 
 struct Kernel {

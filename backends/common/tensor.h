@@ -13,6 +13,13 @@
 #define CVOPS_INLINE inline __attribute__((always_inline))
 #endif
 
+// For a loop of a few turns, which nvcc would otherwise unroll at a cost in registers and branches.
+#ifdef __CUDA_ARCH__
+#define CVOPS_ROLLED _Pragma("unroll 1")
+#else
+#define CVOPS_ROLLED
+#endif
+
 namespace cvops {
 
 #ifdef __CUDACC__

@@ -1,0 +1,280 @@
+// How each RoI op lays its bins over a box. Kernels are written once, for any of these.
+#pragma once
+
+#include "common/kernel.h"
+#include "common/roi_bins.h"
+
+namespace cvops::roi {
+
+// Both as in backends/roi.py.
+enum class Kind { average, maximum, rotated, pool, position_sensitive };
+struct Options {
+  explicit Options(const Numbers& n)
+      : kind(Kind(int(n.at(0)))),
+        rows(n.at(1)),
+        columns(n.at(2)),
+        scale(n.at(3)),
+        sampling_ratio(n.at(4)),
+        aligned(n.at(5)),
+        clockwise(n.at(6)),
+        offset_gain(n.at(7)),
+        group_size(n.at(8)) {}
+
+  Kind kind;
+  int rows, columns;
+  double scale;
+  int sampling_ratio;
+  bool aligned, clockwise;
+  double offset_gain;
+  int group_size;
+};
+
+// A bin reads `channels` channels of one plane, which is an image. In position-sensitive pooling
+// each class and region of an image is a plane of its own, and each box counts once a class.
+struct Shape {
+  Shape(const Tensor& map, const Tensor& rois, const Tensor& offset, const Options& options)
+      : images(map.sizes[0]),
+        height(map.sizes[2]),
+        width(map.sizes[3]),
+        classes(offset ? offset.sizes[1] / 2 : 1),
+        regions(options.group_size * options.group_size),
+        channels(map.sizes[1] / classes / regions),
+        boxes(rois.sizes[0] * classes),
+        rows(options.rows),
+        columns(options.columns) {}
+
+  int images, height, width, classes, regions, channels;
+  int boxes, rows, columns;
+
+  CVOPS_INLINE int planes() const { return images * classes * regions; }
+  CVOPS_INLINE int bins_a_box() const { return rows * columns; }
+  CVOPS_INLINE int bins() const { return boxes * rows * columns; }
+};
+
+// A tensor (N, C, H, W) of any strides, as planes.
+template <typename T>
+struct Planes {
+  Planes(const Tensor& map, const Shape& shape)
+      : channel_stride(map.strides[1] * shape.regions),
+        row_stride(map.strides[2]),
+        column_stride(map.strides[3]),
+        data_(map.data<T>()),
+        image_stride_(map.strides[0]),
+        class_stride_(channel_stride * shape.channels),
+        region_stride_(map.strides[1]),
+        classes_(shape.classes),
+        regions_(shape.regions) {}
+
+  int64_t channel_stride, row_stride, column_stride;
+
+  CVOPS_INLINE T* operator[](int plane) const {
+    if (classes_ * regions_ == 1) return data_ + plane * image_stride_;
+    return data_ + plane / regions_ / classes_ * image_stride_ +
+           plane / regions_ % classes_ * class_stride_ + plane % regions_ * region_stride_;
+  }
+
+ private:
+  T* data_;
+  int64_t image_stride_, class_stride_, region_stride_;
+  int classes_, regions_;
+};
+
+// What all ops' boxes share. `rois` and `offset` are contiguous, and of the working type A.
+template <typename A>
+class Boxes {
+ public:
+  Boxes(const Tensor& map, const Tensor& rois, const Tensor& offset, const Options& options)
+      : shape(map, rois, offset, options),
+        rois_(rois.data<A>()),
+        offset_(offset.data<A>()),
+        scale_(options.scale),
+        offset_gain_(options.offset_gain),
+        sampling_ratio_(options.sampling_ratio),
+        aligned_(options.aligned) {}
+
+  static constexpr bool kMovable = false;
+  Shape shape;
+
+ protected:
+  // A box that reaches further, or is not finite, is ignored.
+  CVOPS_INLINE static bool usable(A a, A b, A c, A d) {
+    constexpr A limit = 1 << 22;
+    return std::fabs(a) <= limit && std::fabs(b) <= limit && std::fabs(c) <= limit &&
+           std::fabs(d) <= limit;
+  }
+
+  CVOPS_INLINE int image_of(A index) const {
+    return index > -1 && index < A(shape.images) ? static_cast<int>(index) : -1;
+  }
+  CVOPS_INLINE bool has_pixels(int image) const {
+    return image >= 0 && shape.height > 0 && shape.width > 0;
+  }
+
+  CVOPS_INLINE A to_map(A coordinate) const {
+    return rounded_product(coordinate, scale_) - (aligned_ ? A(0.5) : A(0));
+  }
+  CVOPS_INLINE A widened(A extent) const { return aligned_ ? extent : greater(extent, A(1)); }
+
+  // Samples at the middles of equal parts of bin `number`.
+  CVOPS_INLINE Samples<A> lay(A start, A extent, int bins, int number) const {
+    const A size = extent / A(bins);
+    const int count = sampling_ratio_ > 0 ? sampling_ratio_ : greater(-floor_to_int(-size), 0);
+    return {start + rounded_product(A(number), size), size / A(greater(count, 1)), A(0.5), 0,
+            count};
+  }
+
+  const A *rois_, *offset_;
+  A scale_, offset_gain_;
+  int sampling_ratio_;
+  bool aligned_;
+};
+
+// roi_align and deform_roi_pool.
+template <typename A, bool Averages>
+struct UprightBoxes : Boxes<A> {
+  using Boxes<A>::Boxes;
+  using Bin = std::conditional_t<Averages, UprightBin<A>, LargestSampleBin<A>>;
+  static constexpr bool kMovable = Averages;
+
+  CVOPS_INLINE Bin bin(int box, int row, int column) const {
+    const Shape& shape = this->shape;
+    const A* roi = this->rois_ + int64_t(box) * 5;
+    const int image = this->image_of(roi[0]);
+    const A left = this->to_map(roi[1]), top = this->to_map(roi[2]);
+    const A right = this->to_map(roi[3]), bottom = this->to_map(roi[4]);
+    if (!this->has_pixels(image) || !this->usable(left, top, right, bottom)) return {image};
+    const A height = this->widened(bottom - top), width = this->widened(right - left);
+    Samples<A> y = this->lay(top, height, shape.rows, row);
+    Samples<A> x = this->lay(left, width, shape.columns, column);
+    if constexpr (Averages) {
+      const A y_gain = this->offset_gain_ * height, x_gain = this->offset_gain_ * width;
+      if (this->offset_) {
+        const A* offset = this->offset_ + (int64_t(box) * 2 * shape.rows + row) * shape.columns;
+        x.origin += rounded_product(x_gain, offset[column]);
+        y.origin += rounded_product(y_gain, offset[shape.bins_a_box() + column]);
+      }
+      const A scale = 1 / greater(A(y.count()) * A(x.count()), A(1));
+      return {image, {y, shape.height, 1}, {x, shape.width, 1}, scale, y_gain, x_gain};
+    } else {
+      return {image, {y, shape.height, 1}, {x, shape.width, 1}, y.count(), x.count()};
+    }
+  }
+};
+
+template <typename A>
+struct RotatedBoxes : Boxes<A> {
+  RotatedBoxes(const Tensor& map, const Tensor& rois, const Tensor& offset, const Options& options)
+      : Boxes<A>(map, rois, offset, options), turn_(options.clockwise ? -1 : 1) {}
+  using Bin = RotatedBin<A>;
+
+  CVOPS_INLINE Bin bin(int box, int row, int column) const {
+    const Shape& shape = this->shape;
+    const A* roi = this->rois_ + int64_t(box) * 6;
+    const int image = this->image_of(roi[0]);
+    const A x = this->to_map(roi[1]), y = this->to_map(roi[2]), angle = roi[5];
+    A width = roi[3] * this->scale_, height = roi[4] * this->scale_;
+    if (!this->has_pixels(image) || !this->usable(x, y, width, height) ||
+        !(std::fabs(angle) < INFINITY)) {
+      return {image};
+    }
+    width = this->widened(width), height = this->widened(height);
+    const Samples<A> v = this->lay(-height / 2, height, shape.rows, row);
+    const Samples<A> u = this->lay(-width / 2, width, shape.columns, column);
+    const A scale = 1 / greater(A(v.count()) * A(u.count()), A(1));
+    return {image, shape.height, shape.width, v, u, y, x, std::cos(angle), turn_ * std::sin(angle),
+            scale};
+  }
+
+ private:
+  A turn_;
+};
+
+// roi_pool.
+template <typename A>
+struct PixelBoxes : Boxes<A> {
+  using Boxes<A>::Boxes;
+  using Bin = LargestPixelBin<A>;
+
+  CVOPS_INLINE Bin bin(int box, int row, int column) const {
+    const Shape& shape = this->shape;
+    const A* roi = this->rois_ + int64_t(box) * 5;
+    const int image = this->image_of(roi[0]);
+    const A left = this->to_map(roi[1]), top = this->to_map(roi[2]);
+    const A right = this->to_map(roi[3] + 1), bottom = this->to_map(roi[4] + 1);
+    if (image < 0 || !this->usable(left, top, right, bottom) || right <= left || bottom <= top) {
+      return {image};
+    }
+    const A height = (bottom - top) / A(shape.rows), width = (right - left) / A(shape.columns);
+    return {image,
+            shape.width,
+            {greater(floor_to_int(top + rounded_product(A(row), height)), 0),
+             lesser(-floor_to_int(-(top + rounded_product(A(row + 1), height))), shape.height),
+             greater(floor_to_int(left + rounded_product(A(column), width)), 0),
+             lesser(-floor_to_int(-(left + rounded_product(A(column + 1), width))), shape.width)}};
+  }
+};
+
+template <typename A>
+struct PositionSensitiveBoxes : Boxes<A> {
+  PositionSensitiveBoxes(const Tensor& map, const Tensor& rois, const Tensor& offset,
+                         const Options& options)
+      : Boxes<A>(map, rois, offset, options),
+        groups_(options.group_size),
+        parts_(offset.sizes[2]) {}
+  using Bin = UprightBin<A>;
+  static constexpr bool kMovable = true;
+
+  CVOPS_INLINE Bin bin(int box, int row, int column) const {
+    const Shape& shape = this->shape;
+    const int side = shape.rows;
+    const A* roi = this->rois_ + int64_t(box / shape.classes) * 5;
+    const int image = this->image_of(roi[0]);
+    if (image < 0) return {image};
+    const int region = row * groups_ / side * groups_ + column * groups_ / side;
+    const int plane = (image * shape.classes + box % shape.classes) * shape.regions + region;
+    const A left = this->to_map(std::round(roi[1])), top = this->to_map(std::round(roi[2]));
+    const A right = this->to_map(std::round(roi[3]) + 1);
+    const A bottom = this->to_map(std::round(roi[4]) + 1);
+    if (!this->usable(left, top, right, bottom)) return {plane};
+    const A height = greater(bottom - top, A(0.1)), width = greater(right - left, A(0.1));
+    Samples<A> y = this->lay(top, height, side, row), x = this->lay(left, width, side, column);
+    y.phase = x.phase = 0;
+    const A y_gain = this->offset_gain_ * height, x_gain = this->offset_gain_ * width;
+    if (this->offset_) {
+      const int part = row * parts_ / side * parts_ + column * parts_ / side;
+      const A* offset = this->offset_ + int64_t(box) * 2 * parts_ * parts_;
+      x.origin += rounded_product(x_gain, offset[part]);
+      y.origin += rounded_product(y_gain, offset[parts_ * parts_ + part]);
+    }
+    const Axis<A> rows(y, shape.height, 0.5), columns(x, shape.width, 0.5);
+    return {plane,  rows,  columns, 1 / A(greater(rows.count() * columns.count(), 1)),
+            y_gain, x_gain};
+  }
+
+ private:
+  int groups_, parts_;
+};
+
+// Calls body(a value of the map's type, its boxes).
+template <typename Body>
+void with_boxes(const Tensor& map, const Tensor& rois, const Tensor& offset, const Numbers& numbers,
+                const Body& body) {
+  const Options options(numbers);
+  with_float_type(map.dtype, [&](auto value) {
+    using A = Working<decltype(value)>;
+    switch (options.kind) {
+      case Kind::average:
+        return body(value, UprightBoxes<A, true>(map, rois, offset, options));
+      case Kind::maximum:
+        return body(value, UprightBoxes<A, false>(map, rois, offset, options));
+      case Kind::rotated:
+        return body(value, RotatedBoxes<A>(map, rois, offset, options));
+      case Kind::pool:
+        return body(value, PixelBoxes<A>(map, rois, offset, options));
+      case Kind::position_sensitive:
+        return body(value, PositionSensitiveBoxes<A>(map, rois, offset, options));
+    }
+  });
+}
+
+}  // namespace cvops::roi

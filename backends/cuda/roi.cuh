@@ -1,0 +1,116 @@
+// What the RoI kernels share: the numbering of bins, and a thread's channels of a pixel.
+#pragma once
+
+#include "common/roi_boxes.h"
+#include "cuda/divisor.cuh"
+#include "cuda/rows.cuh"
+
+namespace cvops::cuda {
+
+// Bins are numbered box by box, row by row.
+template <typename Boxes>
+struct NumberedBins {
+  explicit NumberedBins(const Boxes& boxes)
+      : boxes(boxes), bins_a_box(boxes.shape.bins_a_box()), columns(boxes.shape.columns) {}
+
+  Boxes boxes;
+  Divisor bins_a_box, columns;
+
+  __device__ __forceinline__ typename Boxes::Bin operator[](unsigned number) const {
+    const unsigned in_box = number % bins_a_box;
+    return boxes.bin(number / bins_a_box, in_box / columns, in_box % columns);
+  }
+};
+
+template <typename A, int N>
+struct Values {
+  A of[N];
+
+  __device__ __forceinline__ void add(const Values& other, A weight) {
+    for (int i = 0; i < N; ++i) of[i] += weight * other.of[i];
+  }
+  __device__ __forceinline__ friend Values operator+(Values a, const Values& b) {
+    for (int i = 0; i < N; ++i) a.of[i] += b.of[i];
+    return a;
+  }
+  __device__ __forceinline__ friend Values rounded_product(Values a, A factor) {
+    for (int i = 0; i < N; ++i) a.of[i] = cvops::rounded_product(a.of[i], factor);
+    return a;
+  }
+};
+
+// Lanes neighbouring lanes share a bin, and each reads Packs packs of Width channels. Together they
+// cover a slice of the channels, and blockIdx.y counts slices: the GPU then works through one
+// slice of the map at a time, which stays in L2.
+template <typename T, int Lanes, int Width, int Packs>
+class ChannelReader {
+ public:
+  static constexpr int kLanes = Lanes, kWidth = Width, kChannels = Width * Packs,
+                       kSlice = Lanes * kChannels;
+  using Read = Values<Working<T>, kChannels>;
+
+  __device__ __forceinline__ ChannelReader(const roi::Planes<const T>& planes, int plane,
+                                           int channels, int slice)
+      : first_channel_(slice * kSlice + threadIdx.x % Lanes * Width),
+        row_stride_(planes.row_stride),
+        column_stride_(planes.column_stride) {
+    const int64_t stride = Lanes == 1 ? planes.channel_stride : 1;
+    const T* first = planes[max(plane, 0)];
+    // Channels beyond the last are read as the last, and never written.
+    for (int pack = 0; pack < Packs; ++pack) {
+      first_[pack] = first + min(channel(pack * Width), (channels - 1) / Width * Width) * stride;
+    }
+  }
+
+  __device__ __forceinline__ int channel(int i) const {
+    return first_channel_ + i / Width * Lanes * Width + i % Width;
+  }
+
+  __device__ __forceinline__ Read operator()(unsigned y, unsigned x) const {
+    const unsigned pixel = y * row_stride_ + x * column_stride_;
+    Read values;
+    for (int pack = 0; pack < Packs; ++pack) {
+      const auto loaded = Pack<T, Width>::load(Pack<T, 1>::at(first_[pack], pixel));
+      for (int i = 0; i < Width; ++i) values.of[pack * Width + i] = loaded[i];
+    }
+    return values;
+  }
+
+ private:
+  const T* first_[Packs];
+  int first_channel_;
+  unsigned row_stride_, column_stride_;
+};
+
+#ifndef ROI_LANES
+#define ROI_LANES 8
+#endif
+#ifndef ROI_CH
+#define ROI_CH 16
+#endif
+#ifndef ROI_PLANAR
+#define ROI_PLANAR 8
+#endif
+
+template <typename Reader>
+struct ReaderType {
+  using type = Reader;
+};
+
+// Calls body with the reader that suits the map's layout. float64 is for checking, and gets one.
+template <typename T, typename Body>
+void with_channel_reader(const Tensor& map, const roi::Shape& shape, const Body& body) {
+  if constexpr (!std::is_same_v<T, double>) {
+    constexpr int width = kWidestLoad / sizeof(T);
+    if (map.strides[1] == 1 && shape.regions == 1 && shape.channels >= 2 * width) {
+      const int64_t strides = map.strides[0] | map.strides[2] | map.strides[3];
+      const bool wide = reinterpret_cast<uintptr_t>(map.address) % kWidestLoad == 0 &&
+                        strides % width == 0 && (shape.classes == 1 || shape.channels % width == 0);
+      if (wide) return body(ReaderType<ChannelReader<T, ROI_LANES, width, ROI_CH / width>>{});
+      return body(ReaderType<ChannelReader<T, 16, 1, 8>>{});
+    }
+  }
+  body(ReaderType<ChannelReader<T, 1, 1, ROI_PLANAR>>{});
+}
+
+}  // namespace cvops::cuda

@@ -1,0 +1,221 @@
+// The RoI kernels that start from the bins: the result, the winners of a maximum, and the
+// derivative by a bin's offset. A thread takes one bin and some channels.
+#include "cuda/roi.cuh"
+
+namespace cvops::cuda {
+namespace {
+
+#ifndef ROI_THREADS
+#define ROI_THREADS 128
+#endif
+constexpr int kThreads = ROI_THREADS;
+
+template <typename Reader>
+__device__ __forceinline__ unsigned bin_of_thread() {
+  return blockIdx.x * (kThreads / Reader::kLanes) + threadIdx.x / Reader::kLanes;
+}
+
+template <typename Reader>
+Grid grid_for(const roi::Shape& shape) {
+  return {ceil_div(shape.bins(), kThreads / Reader::kLanes), kThreads, 0,
+          ceil_div(shape.channels, Reader::kSlice)};
+}
+
+template <typename Bin, typename Reader>
+__device__ __forceinline__ auto pooled(const Bin& bin, const Reader& read) {
+  typename Reader::Read result{};
+  if constexpr (Bin::kAverages) {
+    bin.for_each_patch([&](const auto& y, const auto& x) {
+      const auto a = read(y.low, x.low), b = read(y.low, x.high);
+      const auto c = read(y.high, x.low), d = read(y.high, x.high);
+      result.add(a, y.low_weight * x.low_weight);
+      result.add(b, y.low_weight * x.high_weight);
+      result.add(c, y.high_weight * x.low_weight);
+      result.add(d, y.high_weight * x.high_weight);
+    });
+    return rounded_product(result, bin.scale);
+  } else {
+    // fmax passes over NaN, so NaN remains only where there was no candidate.
+    for (auto& value : result.of) value = NAN;
+    bin.offer_backwards(read, [&](const auto& values, int) {
+      for (int i = 0; i < Reader::kChannels; ++i) result.of[i] = fmax(result.of[i], values.of[i]);
+    });
+    for (auto& value : result.of) value = isnan(value) ? 0 : value;
+    return result;
+  }
+}
+
+template <typename T, typename Reader, typename Boxes>
+__global__ __launch_bounds__(kThreads) void pool_bins(roi::Planes<const T> planes,
+                                                      NumberedBins<Boxes> bins, T* output) {
+  const roi::Shape& shape = bins.boxes.shape;
+  unsigned number = bin_of_thread<Reader>();
+#ifdef ROI_STAGE
+  if constexpr (Reader::kLanes > 1) {
+    constexpr int kBins = kThreads / Reader::kLanes;
+    __shared__ T staged[Reader::kSlice][kBins + 4 / sizeof(T)];
+    const auto bin = bins[min(number, shape.bins() - 1)];
+    const Reader read(planes, bin.plane, shape.channels, blockIdx.y);
+    auto result = pooled(bin, read);
+    for (int i = 0; i < Reader::kChannels; ++i)
+      staged[read.channel(i) % Reader::kSlice][threadIdx.x / Reader::kLanes] =
+          T(bin.plane < 0 ? NAN : result.of[i]);
+    __syncthreads();
+    number = blockIdx.x * kBins + threadIdx.x % kBins;
+    if (number >= shape.bins()) return;
+    const int first = blockIdx.y * Reader::kSlice + threadIdx.x / kBins;
+    output += (int64_t(number / bins.bins_a_box) * shape.channels + first) * shape.bins_a_box() +
+              number % bins.bins_a_box;
+    for (int i = 0; i < Reader::kChannels; ++i, output += Reader::kLanes * shape.bins_a_box())
+      if (first + i * Reader::kLanes < shape.channels)
+        __stcs(output, staged[threadIdx.x / kBins + i * Reader::kLanes][threadIdx.x % kBins]);
+    return;
+  }
+#endif
+  if (number >= shape.bins()) return;
+  const auto bin = bins[number];
+  const Reader read(planes, bin.plane, shape.channels, blockIdx.y);
+  const auto result = pooled(bin, read);
+  output += int64_t(number / bins.bins_a_box) * shape.channels * shape.bins_a_box() +
+            number % bins.bins_a_box;
+  for (int i = 0; i < Reader::kChannels; ++i) {
+    const int channel = read.channel(i);
+    if (channel < shape.channels) {
+      __stcs(output + int64_t(channel) * shape.bins_a_box(), T(bin.plane < 0 ? NAN : result.of[i]));
+    }
+  }
+}
+
+// `winners` is (bins, pitch), and its rows hold the channels rounded up to a multiple of 8.
+template <typename T, typename Reader, typename Boxes>
+__global__ __launch_bounds__(kThreads) void find_winners(roi::Planes<const T> planes,
+                                                         NumberedBins<Boxes> bins, int* winners,
+                                                         int pitch) {
+  const roi::Shape& shape = bins.boxes.shape;
+  const unsigned number = bin_of_thread<Reader>();
+  if (number >= shape.bins()) return;
+  const auto bin = bins[number];
+  Working<T> best[Reader::kChannels];
+  int winner[Reader::kChannels];
+  for (int i = 0; i < Reader::kChannels; ++i) best[i] = -INFINITY, winner[i] = roi::kNoWinner;
+  const Reader read(planes, bin.plane, shape.channels, blockIdx.y);
+  bin.offer_backwards(read, [&](const auto& values, int candidate) {
+    for (int i = 0; i < Reader::kChannels; ++i) {
+      if (values.of[i] >= best[i]) best[i] = values.of[i], winner[i] = candidate;
+    }
+  });
+  winners += int64_t(number) * pitch;
+  constexpr bool in_fours = Reader::kLanes == 1 || Reader::kWidth % 4 == 0;
+  for (int i = 0; i < Reader::kChannels; i += in_fours ? 4 : 1) {
+    if (read.channel(i) >= shape.channels) continue;
+    if constexpr (in_fours) {
+      *reinterpret_cast<int4*>(winners + read.channel(i)) = {winner[i], winner[i + 1],
+                                                             winner[i + 2], winner[i + 3]};
+    } else {
+      winners[read.channel(i)] = winner[i];
+    }
+  }
+}
+
+// `grad` is (bins, channels). `terms` is (gridDim.y, bins, 2), and gets each block's share as (x,
+// y).
+template <typename T, typename Reader, typename Boxes>
+__global__ __launch_bounds__(kThreads) void sum_slopes(roi::Planes<const T> planes,
+                                                       NumberedBins<Boxes> bins, const T* grad,
+                                                       Working<T>* terms) {
+  using A = Working<T>;
+  const roi::Shape& shape = bins.boxes.shape;
+  const unsigned number = min(bin_of_thread<Reader>(), shape.bins() - 1);
+  const auto bin = bins[number];
+  A by_y = 0, by_x = 0;
+  for (int slice = blockIdx.y; slice * Reader::kSlice < shape.channels; slice += gridDim.y) {
+    const Reader read(planes, bin.plane, shape.channels, slice);
+    typename Reader::Read upstream;
+    for (int i = 0; i < Reader::kChannels; ++i) {
+      upstream.of[i] = read.channel(i) < shape.channels
+                           ? A(grad[int64_t(number) * shape.channels + read.channel(i)])
+                           : 0;
+    }
+    const auto dot = [&](int y, int x) {
+      const auto values = read(y, x);
+      A sum = 0;
+      for (int i = 0; i < Reader::kChannels; ++i) {
+        if (read.channel(i) < shape.channels) sum += values.of[i] * upstream.of[i];
+      }
+      return sum;
+    };
+    bin.for_each_sample([&](const auto& y, const auto& x, const auto& dy, const auto& dx) {
+      const A a = dot(y.low, x.low), b = dot(y.low, x.high);
+      const A c = dot(y.high, x.low), d = dot(y.high, x.high);
+      by_y += dy.high_weight * (x.low_weight * (c - a) + x.high_weight * (d - b));
+      by_x += dx.high_weight * (y.low_weight * (b - a) + y.high_weight * (d - c));
+    });
+  }
+  for (int distance = Reader::kLanes / 2; distance > 0; distance /= 2) {
+    by_y += __shfl_xor_sync(kWholeWarp, by_y, distance);
+    by_x += __shfl_xor_sync(kWholeWarp, by_x, distance);
+  }
+  if (threadIdx.x % Reader::kLanes == 0 && bin_of_thread<Reader>() == number) {
+    terms += (int64_t(blockIdx.y) * shape.bins() + number) * 2;
+    terms[0] = by_x * bin.scale * bin.x_gain;
+    terms[1] = by_y * bin.scale * bin.y_gain;
+  }
+}
+
+// Calls body(a value of the map's type, the reader's type, the map's planes, the bins).
+template <typename Body>
+void with_bins(const Tensor& input, const Tensor& rois, const Tensor& offset,
+               const Numbers& options, const Body& body) {
+  roi::with_boxes(input, rois, offset, options, [&](auto value, const auto& boxes) {
+    using T = decltype(value);
+    with_channel_reader<T>(input, boxes.shape, [&](auto reader) {
+      body(value, reader, roi::Planes<const T>(input, boxes.shape), NumberedBins(boxes));
+    });
+  });
+}
+
+void roi_forward(const Context& context, const Tensor& input, const Tensor& rois,
+                 const Tensor& offset, const Numbers& options, const Tensor& output) {
+  with_bins(input, rois, offset, options, [&](auto value, auto reader, auto planes, auto bins) {
+    using T = decltype(value);
+    using Reader = typename decltype(reader)::type;
+    launch(context, pool_bins<T, Reader, decltype(bins.boxes)>, grid_for<Reader>(bins.boxes.shape),
+           planes, bins, output.data<T>());
+  });
+}
+CVOPS_KERNEL(roi_forward);
+
+void roi_winners(const Context& context, const Tensor& input, const Tensor& rois,
+                 const Tensor& offset, const Numbers& options, const Tensor& winners) {
+  with_bins(input, rois, offset, options, [&](auto value, auto reader, auto planes, auto bins) {
+    using Reader = typename decltype(reader)::type;
+    using Boxes = decltype(bins.boxes);
+    if constexpr (!Boxes::Bin::kAverages) {
+      launch(context, find_winners<decltype(value), Reader, Boxes>,
+             grid_for<Reader>(bins.boxes.shape), planes, bins, winners.data<int>(),
+             int(winners.sizes[3]));
+    }
+  });
+}
+CVOPS_KERNEL(roi_winners);
+
+// `terms` is (any number, boxes, rows, columns, 2).
+void roi_slopes(const Context& context, const Tensor& input, const Tensor& rois,
+                const Tensor& offset, const Numbers& options, const Tensor& grad,
+                const Tensor& terms) {
+  with_bins(input, rois, offset, options, [&](auto value, auto reader, auto planes, auto bins) {
+    using T = decltype(value);
+    using Reader = typename decltype(reader)::type;
+    using Boxes = decltype(bins.boxes);
+    if constexpr (Boxes::kMovable) {
+      Grid grid = grid_for<Reader>(bins.boxes.shape);
+      grid.slices = terms.sizes[0];
+      launch(context, sum_slopes<T, Reader, Boxes>, grid, planes, bins, grad.data<const T>(),
+             terms.data<Working<T>>());
+    }
+  });
+}
+CVOPS_KERNEL(roi_slopes);
+
+}  // namespace
+}  // namespace cvops::cuda

@@ -1,0 +1,156 @@
+"""The sampling that the RoI ops share. common/roi_*.h round each coordinate just as this does.
+
+Tensors over samples have the axes (box, bin row, bin column, sample row, sample column), each of
+length 1 where nothing depends on it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cvops.registry.tensors import can_read
+
+# A box that reaches further than this, in pixels of the map, is ignored.
+_MAX_COORDINATE = 2**22
+# Samples added at each end of the part of a bin that lies on the map, to cover rounding.
+_MARGIN = 6
+# Elements gathered at once, which bounds the memory of a forward pass.
+_CHUNK = 2**25
+
+
+class Planes:
+    """Feature maps (planes, C, H, W) as a table of pixels, whose last row is zeros."""
+
+    def __init__(self, maps: Tensor) -> None:
+        self.count, self.channels, self.height, self.width = maps.shape
+        self.dtype = torch.promote_types(maps.dtype, torch.float32)
+        self._zero_row = self.count * self.height * self.width
+        rows = maps.permute(0, 2, 3, 1).reshape(self._zero_row, self.channels).to(self.dtype)
+        self._table = torch.cat([rows, rows.new_zeros(1, self.channels)])
+
+    def read(self, plane: Tensor, row: Tensor, column: Tensor, keep: Tensor) -> Tensor:
+        """Pixels, with channels last. Selected, not multiplied by `keep`, so no NaN spreads."""
+        index = torch.where(keep, (plane * self.height + row) * self.width + column, self._zero_row)
+        # Unlike other ways to index, its gradient has a fixed order of summation on any device.
+        return F.embedding(index.clamp(0, self._zero_row), self._table)
+
+    def covers(self, y: Tensor, x: Tensor, border: float = 1) -> Tensor:
+        """Whether points are within `border` of the outermost pixels."""
+        bottom, right = self.height - 1 + border, self.width - 1 + border
+        return (y >= -border) & (y <= bottom) & (x >= -border) & (x <= right)
+
+    def interpolate(self, plane: Tensor, y: Tensor, x: Tensor, keep: Tensor) -> Tensor:
+        """Bilinear samples at points that are clamped into the map."""
+        rows, columns = _neighbours(y, keep, self.height), _neighbours(x, keep, self.width)
+        corners = [(row, column, a * b) for row, a in rows for column, b in columns]
+        row, column, weight = map(torch.stack, zip(*corners))
+        a, b, c, d = self.read(plane, row, column, keep) * weight[..., None]
+        return a + b + c + d
+
+
+def _neighbours(position: Tensor, keep: Tensor, size: int) -> list[tuple[Tensor, Tensor]]:
+    """The two pixels and their shares. At an integer the slope is that of the higher cell."""
+    position = torch.where(keep & (position >= 0), position, 0)
+    position = torch.where(position < size - 1, position, size - 1)
+    low = position.detach().floor()
+    share = position - low
+    return [(low.long(), 1 - share), ((low.long() + 1).clamp(max=size - 1), share)]
+
+
+def columns_of(rois: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:
+    return rois.detach().to(dtype)[:, :, None, None, None, None].unbind(1)
+
+
+def image_of(index: Tensor, images: int) -> Tensor:
+    """The truncated index, or -1 for one that names no image."""
+    return torch.where((index > -1) & (index < images), index, -1).long()
+
+
+def usable(image: Tensor, *coordinates: Tensor) -> Tensor:
+    return (image >= 0) & (torch.stack(coordinates).abs() <= _MAX_COORDINATE).all(0)
+
+
+def divide(dividend: Tensor, divisor: int) -> Tensor:
+    """Rounded correctly. Given a number, CUDA would multiply by its reciprocal."""
+    return dividend / torch.full_like(dividend, divisor)
+
+
+def count_along(axis: int, count: int, like: Tensor) -> Tensor:
+    numbers = torch.arange(count, dtype=like.dtype, device=like.device)
+    return numbers.view([count if i == axis else 1 for i in range(5)])
+
+
+def longest(lengths: Tensor, bound: int) -> int:
+    """How many places hold each of these lengths, or `bound` of any that is longer."""
+    if not can_read(lengths):
+        return bound
+    return max(1, min(bound, int(lengths.max()))) if lengths.numel() else 1
+
+
+class Axis(NamedTuple):
+    """The samples of every bin along y or x."""
+
+    positions: Tensor
+    exists: Tensor  # false for the padding of a box with fewer samples than others
+    samples: Tensor  # of a whole bin, including any that `positions` leaves out
+
+
+def lay_samples(
+    axis: int,
+    start: Tensor,
+    extent: Tensor,
+    bins: int,
+    sampling_ratio: int,
+    live: Tensor,
+    map_start: Tensor | float,
+    map_length: int,
+    shift: Tensor | None = None,
+) -> Axis:
+    """Along y (axis 1) or x (axis 2). A long bin keeps only the samples near the map."""
+    bin_size = divide(torch.where(live, extent, 0), bins)
+    origin = torch.where(live, start, 0) + count_along(axis, bins, start) * bin_size
+    if shift is not None:
+        origin = origin + shift
+    if sampling_ratio > 0:
+        samples = torch.full_like(bin_size, sampling_ratio)
+        step, index = bin_size / samples, count_along(axis + 2, sampling_ratio, start)
+    else:
+        samples = bin_size.ceil().clamp(min=0)
+        step = bin_size / samples.clamp(min=1)
+        count = longest(samples, map_length + 2 * _MARGIN)
+        first = ((map_start - origin.detach()) / step).nan_to_num(0).floor() - _MARGIN
+        first = torch.minimum(first, samples - count).clamp(min=0)
+        index = first + count_along(axis + 2, count, start)
+    return Axis(origin + (index + 0.5) * step, live & (index < samples), samples)
+
+
+def largest(candidates: Tensor, exists: Tensor) -> Tensor:
+    """The first largest in each bin. NaN never wins, and a bin with no winner gives 0."""
+    exists = exists.expand(candidates.shape[:-1]).flatten(3, 4)[..., None]
+    candidates = candidates.flatten(3, 4)
+    values, count = candidates.detach(), candidates.shape[3]
+    best = torch.where(exists & ~values.isnan(), values, -math.inf).amax(3, keepdim=True)
+    places = count_along(3, count, exists.long())
+    winner = torch.where(exists & (values == best), places, count).amin(3, keepdim=True)
+    return torch.where(places == winner, candidates, 0).sum(3)
+
+
+def in_chunks(pool: Callable[..., Tensor], planes: Planes, *tensors: Tensor) -> Tensor:
+    """`pool(*tensors)`, a few boxes at a time."""
+    if not can_read(tensors[0]):
+        return pool(*tensors)
+    samples = math.prod(torch.broadcast_shapes(*(each.shape[1:] for each in tensors)))
+    boxes = max(1, _CHUNK // max(1, 4 * samples * planes.channels))
+    return torch.cat([pool(*chunk) for chunk in zip(*(each.split(boxes) for each in tensors))])
+
+
+def as_result(pooled: Tensor, image: Tensor, dtype: torch.dtype) -> Tensor:
+    """From (K, ph, pw, C), with NaN for a box that names no image."""
+    pooled = torch.where(image[..., 0] >= 0, pooled, math.nan)
+    return pooled.permute(0, 3, 1, 2).to(dtype).clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,26 @@
+"""Questions about a tensor that the registry and the backends must answer alike."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+
+
+def memory_format_of(tensor: Tensor) -> torch.memory_format:
+    """The dense layout nearest to that of a feature map, which its gradient should have."""
+    if tensor.dim() == 4 and tensor.shape[1] > 1 and tensor.stride(1) == 1:
+        return torch.channels_last
+    return torch.contiguous_format
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether the host can read the values: not while a graph is traced, nor under vmap."""
+    while _functorch.is_gradtrackingtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return not (
+        tensor.is_meta
+        or _functorch.is_functorch_wrapped_tensor(tensor)
+        or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    )
