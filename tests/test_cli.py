@@ -3,6 +3,7 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+import torch
 from support import every_real_device
 
 import cvops
@@ -58,6 +59,7 @@ def tiny_workloads(monkeypatch):
         "grid_sample": workload.peers["grid_sample"],
         "missing": missing,
         "refusing": lambda: refusing,
+        "forward_only": lambda: torch.no_grad()(workload.function),
     }
     tiny = replace(workload, make_arguments=partial(_arguments, 1, [(4, 5)], 3), peers=peers)
     monkeypatch.setattr(
@@ -70,12 +72,14 @@ def tiny_workloads(monkeypatch):
 def test_bench_as_json(capsys, tiny_workloads, device):
     assert main(["bench", "--json", "--device", device, "--only", "ti"]) == 0
     output = capsys.readouterr()
-    ours, python, peer, refusing = json.loads(output.out)["results"]
+    ours, python, peer, refusing, forward_only = json.loads(output.out)["results"]
     assert ours["backend"] == backends_for(device)[0]
     assert (python["implementation"], peer["implementation"]) == ("python", "grid_sample")
     assert min(ours["forward_ms"], ours["step_ms"], peer["step_ms"]) > 0
     assert ("step_busy_ms" in ours) == (device == "cuda")
     assert refusing["error"] == "not on this device"
+    assert "forward_ms" in forward_only
+    assert "step_ms" not in forward_only
     assert "[1/1] tiny float32 cvops" in output.err
 
 

@@ -18,7 +18,7 @@ def code_blocks(page, language="python"):
 
 
 @pytest.mark.parametrize(
-    "name", [module.name for module in pkgutil.iter_modules(cvops.ops.__path__)]
+    "name", [m.name for m in pkgutil.iter_modules(cvops.ops.__path__) if m.name[0] != "_"]
 )
 def test_docstrings(name):
     failed, attempted = doctest.testmod(importlib.import_module(f"cvops.ops.{name}"))

@@ -12,7 +12,6 @@ from support import (
     running_on,
     smooth_problem,
 )
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 
 from cvops import use_backend
@@ -40,10 +39,11 @@ def test_opcheck(record, device, backend):
 
 @every_real_backend
 def test_one_whole_graph_serves_every_size(record, device, backend):
-    counter = CompileCounterWithBackend("aot_eager" if backend == "python" else "inductor")
-    compiled = torch.compile(record.function, backend=counter, fullgraph=True, dynamic=True)
+    compiler = "aot_eager" if backend == "python" else "inductor"
+    compiled = torch.compile(record.function, backend=compiler, fullgraph=True, dynamic=True)
     # Or sizes that are equal by chance in the first sample would be taken as one.
-    with torch.fx.experimental._config.patch(use_duck_shape=False):
+    separate_sizes = torch.fx.experimental._config.patch(use_duck_shape=False)
+    with separate_sizes, torch._dynamo.config.patch(error_on_recompile=True):
         for sample in record.smooth():
             args = record.arguments(sample, device)
             with use_backend(backend), record_kernels() as calls:
@@ -51,7 +51,6 @@ def test_one_whole_graph_serves_every_size(record, device, backend):
             assert_all_match(actual, results_of(record, args))
             if backend != "python":
                 assert calls == [(record.op, backend, "forward"), (record.op, backend, "backward")]
-    assert counter.frame_count == 1
 
 
 def test_a_compiled_function_follows_use_backend(record):

@@ -159,7 +159,9 @@ def test_inputs_are_not_modified(record, device, backend):
         with running_on(backend):
             results_of(record, args)
         fresh = record.arguments(sample, device)
-        torch.testing.assert_close(args, fresh, rtol=0, atol=0, equal_nan=True)
+        for arg, original in zip(args, fresh):
+            if isinstance(arg, torch.Tensor):
+                torch.testing.assert_close(arg, original, rtol=0, atol=0, equal_nan=True)
 
 
 @every_real_backend
@@ -203,3 +205,25 @@ def test_inference_mode(record, device):
     expected = record.function(*record.arguments(record.smooth()[0], device))
     with torch.inference_mode():
         assert torch.equal(record.function(*record.arguments(record.smooth()[0], device)), expected)
+
+
+@requires_device("cuda")
+def test_input_produced_late_on_a_side_stream(record):
+    args = record.arguments(record.smooth()[0], "cuda")
+    function, inputs = split_inputs(record, args)
+    late = [torch.zeros_like(x, requires_grad=True) for x in inputs]
+
+    def step(inputs):
+        result = function(*inputs)
+        return [result.detach(), *torch.autograd.grad(result, inputs, result.detach())]
+
+    with running_on("cuda"):
+        expected = step(inputs)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(50_000_000)
+            for target, source in zip(late, inputs):
+                target.detach().copy_(source.detach())
+            actual = step(late)
+    torch.cuda.synchronize()
+    assert_all_match(actual, expected)

@@ -111,20 +111,20 @@ def _measure(function: Function, args: list[Any]) -> Row:
     device = args[0].device
     inputs = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
     forward = torch.no_grad()(lambda: function(*args))
-    upstream = torch.randn_like(forward())
-    phases: dict[str, Callable[[], object]] = {
-        "forward": forward,
-        "step": lambda: torch.autograd.grad(function(*args), inputs, upstream),
-    }
+    phases: dict[str, Callable[[], object]] = {"forward": forward}
+    if (result := function(*args)).requires_grad:
+        upstream = torch.randn_like(result)
+        phases["step"] = lambda: torch.autograd.grad(function(*args), inputs, upstream)
+    del result
     row = {f"{phase}_ms": wall_ms(call, device) for phase, call in phases.items()}
     if device.type == "cuda":
         row |= {f"{phase}_busy_ms": busy_ms(call) for phase, call in phases.items()}
-        row["peak_mib"] = peak_mib(phases["step"], device)
+        row["peak_mib"] = peak_mib(phases.get("step", forward), device)
     return row
 
 
 def _print_rows(rows: list[Row]) -> None:
-    columns = [key for key in _HEADINGS if key in rows[0]]
+    columns = [key for key in _HEADINGS if any(key in row for row in rows)]
     headings = ["workload", "dtype", "implementation", *(_HEADINGS[key] for key in columns)]
     table = [[*headings, "cvops' speed-up"]]
     for row in rows:
@@ -132,7 +132,8 @@ def _print_rows(rows: list[Row]) -> None:
         if name == "cvops":
             ours, name = row, f"cvops ({row['backend']} backend)"
         elif "error" not in row:
-            speedup = ", ".join(f"{row[key] / ours[key]:.1f}x" for key in columns[:2])
+            compared = [key for key in ("forward_ms", "step_ms") if key in row]
+            speedup = ", ".join(f"{row[key] / ours[key]:.1f}x" for key in compared)
         name = "cvops (python backend)" if name == "python" else name
         figures = [f"{row[key]:.4g}" if key in row else "-" for key in columns]
         table.append([row["workload"], row["dtype"], name, *figures, speedup])

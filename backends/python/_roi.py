@@ -1,7 +1,8 @@
 """The sampling that the RoI ops share. common/roi_*.h round each coordinate just as this does.
 
 Tensors over samples have the axes (box, bin row, bin column, sample row, sample column), each of
-length 1 where nothing depends on it.
+length 1 where nothing depends on it. Nothing here uses `split` or `unbind`, whose results torch's
+lazy device cannot differentiate.
 """
 
 from __future__ import annotations
@@ -50,8 +51,8 @@ class Planes:
         rows, columns = _neighbours(y, keep, self.height), _neighbours(x, keep, self.width)
         corners = [(row, column, a * b) for row, a in rows for column, b in columns]
         row, column, weight = map(torch.stack, zip(*corners))
-        a, b, c, d = self.read(plane, row, column, keep) * weight[..., None]
-        return a + b + c + d
+        terms = self.read(plane, row, column, keep) * weight[..., None]
+        return terms[0] + terms[1] + terms[2] + terms[3]
 
 
 def _neighbours(position: Tensor, keep: Tensor, size: int) -> list[tuple[Tensor, Tensor]]:
@@ -64,7 +65,8 @@ def _neighbours(position: Tensor, keep: Tensor, size: int) -> list[tuple[Tensor,
 
 
 def columns_of(rois: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:
-    return rois.detach().to(dtype)[:, :, None, None, None, None].unbind(1)
+    rois = rois.detach().to(dtype)
+    return [rois[:, i, None, None, None, None] for i in range(rois.shape[1])]
 
 
 def image_of(index: Tensor, images: int) -> Tensor:
@@ -147,7 +149,8 @@ def in_chunks(pool: Callable[..., Tensor], planes: Planes, *tensors: Tensor) -> 
         return pool(*tensors)
     samples = math.prod(torch.broadcast_shapes(*(each.shape[1:] for each in tensors)))
     boxes = max(1, _CHUNK // max(1, 4 * samples * planes.channels))
-    return torch.cat([pool(*chunk) for chunk in zip(*(each.split(boxes) for each in tensors))])
+    firsts = range(0, max(1, len(tensors[0])), boxes)
+    return torch.cat([pool(*(each[i : i + boxes] for each in tensors)) for i in firsts])
 
 
 def as_result(pooled: Tensor, image: Tensor, dtype: torch.dtype) -> Tensor:

@@ -31,7 +31,6 @@ class Workload:
 
 
 def all_workloads() -> dict[str, Workload]:
-    modules = (
-        importlib.import_module(m.name) for m in pkgutil.iter_modules(__path__, f"{__name__}.")
-    )
+    names = [each.name for each in pkgutil.iter_modules(__path__) if not each.name.startswith("_")]
+    modules = (importlib.import_module(f"{__name__}.{name}") for name in names)
     return {name: workload for module in modules for name, workload in module.WORKLOADS.items()}

@@ -57,7 +57,7 @@ def _centred_boxes(case: Case) -> Tensor:
 
 
 def _made_wild(case: Case, values: Tensor, seed: int) -> Tensor:
-    """Some become non-finite or huge, and the rest whole, which puts samples on pixels and limits."""
+    """Some become non-finite or huge; the rest whole, which puts samples on pixels and limits."""
     if not case.wild:
         return values
     special = values.new_tensor([torch.nan, torch.inf, -torch.inf, 1e30, -1e30, 6e4, -6e4])
