@@ -40,6 +40,16 @@ def as_views(args: tuple[Any, ...]) -> list[Any]:
     ]
 
 
+def working_dtype(features: Tensor) -> torch.dtype:
+    """That of coordinates and sums; `Working` in common/tensor.h."""
+    return torch.float64 if features.dtype == torch.float64 else torch.float32
+
+
+def as_dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    # A needless `to` costs a microsecond.
+    return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
+
+
 def as_geometry(features: Tensor, *tensors: Tensor) -> list[Tensor]:
     """Contiguous tensors in one dtype that kernels take: the features', or their working dtype."""
     dtype = features.dtype

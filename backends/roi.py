@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cvops.backends.native import as_dense, working_dtype
 from cvops.registry import Backend
 
 
@@ -53,12 +54,8 @@ class Boxes(NamedTuple):
 
     def for_kernels(self, input: Tensor) -> tuple[Tensor, Tensor | None, list[Any]]:
         dtype = working_dtype(input)
-        offset = None if self.offset is None else self.offset.to(dtype).contiguous()
-        return self.rois.to(dtype).contiguous(), offset, list(self.options)
-
-
-def working_dtype(input: Tensor) -> torch.dtype:
-    return torch.float64 if input.dtype == torch.float64 else torch.float32
+        offset = None if self.offset is None else as_dense(self.offset, dtype)
+        return as_dense(self.rois, dtype), offset, list(self.options)
 
 
 def _align(

@@ -6,6 +6,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, TypeVar, cast
 
 import torch
@@ -26,7 +27,7 @@ _FEW_BOXES = 32
 
 
 def as_pair(size: Size) -> tuple[int, ...]:
-    return tuple(size) if isinstance(size, Sequence) else (size, size)
+    return tuple(size) if isinstance(size, (tuple, list, Sequence)) else (size, size)
 
 
 def check_range(name: str, value: int, lowest: int, highest: int) -> None:
@@ -102,7 +103,7 @@ def describe(module: torch.nn.Module, *attributes: str) -> str:
 
 def perceptron(*widths: int) -> torch.nn.Sequential:
     """Linear layers with ReLUs between. The last starts at zero, and so moves nothing at first."""
-    linears = [torch.nn.Linear(a, b) for a, b in zip(widths, widths[1:])]
+    linears = [torch.nn.Linear(a, b) for a, b in pairwise(widths)]
     for parameter in linears[-1].parameters():
         torch.nn.init.zeros_(parameter)
     layers = [layer for linear in linears for layer in (linear, torch.nn.ReLU(inplace=True))]

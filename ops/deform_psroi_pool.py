@@ -131,9 +131,9 @@ class DeformRoIPooling(nn.Module):
         self.sample_per_part, self.trans_std = sample_per_part, trans_std
 
     def forward(self, input: Tensor, rois: Tensor, offset: Tensor | None) -> Tensor:
-        sizes = self.spatial_scale, self.pooled_size, self.output_dim
+        sizes = self.spatial_scale, self.pooled_size, self.output_dim, self.no_trans
         sampling = self.group_size, self.part_size, self.sample_per_part, self.trans_std
-        return _DeformRoIPooling(input, rois, offset, *sizes, self.no_trans, *sampling)
+        return _DeformRoIPooling(input, rois, offset, *sizes, *sampling)
 
     def extra_repr(self) -> str:
         sampling = "group_size", "part_size", "sample_per_part", "trans_std"

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _AutoDispatchBelowAutograd
+from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
 
 Tensors = tuple[Tensor, ...]
@@ -86,8 +86,11 @@ class _OpaqueCall(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in inputs])
-        ctx.constants = [None if isinstance(x, Tensor) else x for x in inputs]
+        ctx.tensors_at = [i for i, x in enumerate(inputs) if isinstance(x, Tensor)]
+        ctx.save_for_backward(*[inputs[i] for i in ctx.tensors_at])
+        ctx.constants = constants = list(inputs)
+        for i in ctx.tensors_at:
+            constants[i] = None
 
 
 class _Forward(_OpaqueCall):
@@ -113,8 +116,7 @@ class _Forward(_OpaqueCall):
 class _Backward(_OpaqueCall):
     @staticmethod
     def forward(derivatives: Derivatives, *args: Any) -> Tensors:
-        with _AutoDispatchBelowAutograd():
-            gradients = derivatives.opaque_backward(*args)
+        gradients = derivatives.opaque_backward(*args)
         return gradients if isinstance(gradients, tuple) else (gradients,)
 
     @staticmethod
@@ -130,12 +132,26 @@ class _Backward(_OpaqueCall):
         return _map_over(derivatives.backward, info, in_dims[1:], args), 0
 
 
-# Function.apply inspects a signature at each call, which costs more than a small kernel.
-_apply_forward_plainly = super(torch.autograd.Function, _Forward).apply
+class _PlainForward(torch.autograd.Function):
+    """`_Forward` outside torch.func. With `setup_context`, torch inspects a signature each call."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _Forward.setup_context(ctx, inputs, None)
+        return _Forward.forward(*inputs)
+
+    backward = staticmethod(_Forward.backward)
+
+
+# Function.apply adds only what torch.func needs.
+_apply_forward_plainly = super(torch.autograd.Function, _PlainForward).apply
 
 
 def _saved_inputs(ctx: Any) -> list[Any]:
-    return [c if t is None else t for t, c in zip(ctx.saved_tensors, ctx.constants)]
+    inputs = ctx.constants.copy()
+    for i, tensor in zip(ctx.tensors_at, ctx.saved_tensors):
+        inputs[i] = tensor
+    return inputs
 
 
 def _pull_back(

@@ -23,10 +23,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _dispatch_isTensorSubclassLike as _is_wrapped
+from torch.compiler import is_compiling
 
 from cvops.registry.autograd import Derivatives, inline_only_feature
 from cvops.registry.backend import PYTHON, BackendError, Kernel, backend_named
 from cvops.registry.selection import AUTO, Call, choose, state
+from cvops.registry.shortcut import Shortcut, is_observed
 from cvops.registry.tensors import memory_format_of
 
 CHECK_VALUES_EVERYWHERE = os.environ.get("CVOPS_CHECK", "0") not in ("", "0")
@@ -74,6 +76,7 @@ class Operator:
         self._check, self._output, self._check_values = check, output, check_values
         self._public = _define(f"{name}({arguments}, str? backend=None) -> Tensor")
         schema = self._public._schema.arguments[:-1]
+        self._shortcut = Shortcut(schema)
         self.argument_names = names = [argument.name for argument in schema]
         self.differentiable = [names.index(each) for each in differentiable]
         self._feature_maps = [names.index(each) for each in feature_maps]
@@ -87,9 +90,9 @@ class Operator:
             f"_{name}_backward(Tensor grad, {arguments}, bool[] needs, str backend) "
             f"-> ({gradients})"
         )
-        self._opaque_forward = forward
+        self._opaque_forward, self._opaque_backward = forward, backward
         self._derivatives = Derivatives(
-            self._run_checked, backward, self.differentiable, self._run_python
+            self._run_checked, self._run_backward, self.differentiable, self._run_python
         )
 
         _library.impl(self._public, self._dispatch, "CompositeImplicitAutograd")
@@ -109,6 +112,8 @@ class Operator:
     def __call__(self, *args: Any) -> Tensor:
         # Read here, in Python, so that torch.compile guards on it.
         backend = state.backend
+        if not is_compiling() and self._shortcut.applies(args):
+            return self._dispatch(*args, backend)
         return self._public(*args) if backend == AUTO else self._public(*args, backend)
 
     def _autocast(self, proceed: Callable[..., Tensor], *args: Any) -> Tensor:
@@ -136,7 +141,9 @@ class Operator:
             Call(self.name, args, device, records_gradient, inline_only_feature()), wanted
         )
         if backend.name != PYTHON:
-            return self._derivatives.forward(*args, backend.name)
+            if records_gradient or torch._C._are_functorch_transforms_active():
+                return self._derivatives.forward(*args, backend.name)
+            return self._run_checked(*args, backend.name)
         if _has_values(args[0]):
             self._validate_values(args)
         return self._run_python(*args)
@@ -153,11 +160,15 @@ class Operator:
         with torch._C._AutoDispatchBelowAutograd():
             return self._opaque_forward(*args)
 
+    def _run_backward(self, grad: Tensor, *args: Any) -> Tensor | tuple[Tensor, ...]:
+        if _is_plain(grad) and self._are_plain(args) and not is_observed():
+            return self._backward(grad, *args)
+        with torch._C._AutoDispatchBelowAutograd():
+            return self._opaque_backward(grad, *args)
+
     def _are_plain(self, args: tuple[Any, ...]) -> bool:
-        """Whether the tensors' memory holds their values, and nothing traces or wraps them."""
-        for i in self._tensors:
-            x = args[i]
-            if x is not None and (_is_wrapped(x) or x.is_neg() or x._is_zerotensor()):
+        for i in self._tensors:  # noqa: SIM110 (a generator would double its cost)
+            if args[i] is not None and not _is_plain(args[i]):
                 return False
         return True
 
@@ -203,7 +214,9 @@ class Operator:
             layout = (
                 memory_format_of(args[i]) if i in self._feature_maps else torch.contiguous_format
             )
-            return gradient.to(args[i].dtype).contiguous(memory_format=layout)
+            if gradient.dtype != args[i].dtype:
+                gradient = gradient.to(args[i].dtype)
+            return gradient.contiguous(memory_format=layout)
 
         results = tuple(
             dense(gradient, i) if need else args[0].new_empty(0)
@@ -264,6 +277,11 @@ class Operator:
 def _define(schema: str) -> Any:
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     return getattr(torch.ops.cvops, name).default
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether its memory holds its values, and nothing traces or wraps it."""
+    return not (_is_wrapped(tensor) or tensor.is_neg() or tensor._is_zerotensor())
 
 
 def _has_values(tensor: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""The RoI ops against values worked out by hand, loops written from the definition, and torchvision."""
+"""The RoI ops against worked examples, loops written from the definition, and torchvision."""
 
 import math
 from itertools import product
@@ -259,10 +259,13 @@ def test_nan_in_the_map_reaches_only_the_bins_that_sample_it(tensor, op):
 
 @every_real_backend
 @every_op
-def test_an_infinite_gradient_reaches_only_its_own_box(tensor, op):
-    input = tensor(torch.rand(1, 2, 4, 16)).requires_grad_()
+@pytest.mark.parametrize("channels", [2, 40])
+def test_an_infinite_gradient_reaches_only_its_own_box(tensor, op, channels):
+    input = tensor(torch.rand(1, channels, 4, 16)).requires_grad_()
     result = op(input, tensor([[0, 1, 1, 3, 3], [0, 9, 1, 11, 3]]), 1, 1.0, 2)
-    (gradient,) = torch.autograd.grad(result, input, tensor([INF, 1, 1, 1]).view(2, 2, 1, 1))
+    upstream = torch.ones_like(result)
+    upstream[0, 0] = INF
+    (gradient,) = torch.autograd.grad(result, input, upstream)
     assert not gradient[0, 0, :, :6].isfinite().all()
     assert_matches(gradient[0, 0, :, 6:].sum(), torch.tensor(1.0))
     assert_matches(gradient[0, 1].sum(), torch.tensor(2.0))

@@ -62,11 +62,13 @@ def test_gradcheck_in_float32(device, backend, make):
 
 @every_real_backend
 @pytest.mark.filterwarnings("ignore:Input #. requires gradient and is not a double")
-@pytest.mark.parametrize("trans_std", [0.0, 0.1])
-def test_gradcheck_of_position_sensitive_pooling(device, backend, trans_std):
-    input = (torch.randn(2, 3, 5, 5) * 0.01).to(device).requires_grad_()
+@pytest.mark.parametrize(("trans_std", "dtype"), [(0.0, torch.float32), (0.1, torch.float64)])
+def test_gradcheck_of_position_sensitive_pooling(device, backend, trans_std, dtype):
+    """A step of 1e-4 moves a sample by only 100 ulps of float32, too few to show its slope."""
+    skip_without(dtype, device)
+    input = (torch.randn(2, 3, 5, 5) * 0.01).to(device, dtype).requires_grad_()
     rois = torch.tensor([[0.0, -4, 3, 11, 26], [1, 9, 8, 24, 15]], device=device)
-    offset = torch.full((2, 2, 3, 3), 0.11, device=device, requires_grad=True)
+    offset = torch.full((2, 2, 3, 3), 0.11, dtype=dtype, device=device, requires_grad=True)
     options = 1 / 4, 3, 3, False, 1, 3, 4, trans_std
     with running_on(backend):
         assert gradcheck(_DeformRoIPooling, (input, rois, offset, *options), eps=1e-4)

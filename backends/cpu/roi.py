@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cvops.backends import roi
 from cvops.backends.cpu import backend, launch
+from cvops.backends.native import working_dtype
 from cvops.registry.tensors import memory_format_of
 
 # Equal to kCacheLine in memory.h: the bytes of a pixel's channels that a thread takes at once.
@@ -24,7 +25,7 @@ def _gradients(
     if of_input:
         grad_input = torch.empty_like(input, memory_format=memory_format_of(input))
     if of_offset:
-        dtype = roi.working_dtype(input)
+        dtype = working_dtype(input)
         slices = math.ceil(grad.shape[1] * dtype.itemsize / _LINE_BYTES)
         terms = grad.new_empty(slices, *boxes.result_shape, 2, dtype=dtype)
     launch("roi_backward", input, *boxes.for_kernels(input), grad.contiguous(), grad_input, terms)

@@ -32,6 +32,7 @@ class Slab {
 
   Slab(const roi::Shape& shape, const Footprint& footprint)
       : footprint_(footprint),
+        height_(shape.height),
         width_(shape.width),
         data_(int64_t(shape.height) * shape.width * kChannels) {}
 
@@ -67,20 +68,13 @@ class Slab {
     });
   }
 
-  // Writes the whole slice, with zeros outside the footprint.
+  // Writes the whole slice of a dense tensor, with zeros outside the footprint.
   template <typename T>
   void write(const roi::Planes<T>& planes, Slice slice) const {
     T* origin = planes[slice.plane] + slice.first_channel * planes.channel_stride;
+    if (planes.column_stride == 1) return write_planar(origin, planes.channel_stride, slice);
     footprint_.for_each_stretch(slice.plane, [&](int y, int x, int count, bool used) {
       T* target = origin + y * planes.row_stride + x * planes.column_stride;
-      if (planes.column_stride == 1) {
-        if (used)
-          return copy_transposed(at(y, x), kChannels, target, planes.channel_stride, count,
-                                 slice.channels);
-        for (int c = 0; c < slice.channels; ++c)
-          std::memset(target + c * planes.channel_stride, 0, count * sizeof(T));
-        return;
-      }
       for (int i = 0; i < count; ++i, target += planes.column_stride) {
         const Line<A> line = used ? Line<A>::from(at(y, x + i)) : Line<A>{};
         if (planes.channel_stride == 1 && slice.channels == kChannels) {
@@ -95,10 +89,29 @@ class Slab {
   }
 
  private:
+  // Gaps are zeroed whole, however many rows they span: long fills are much the fastest.
+  template <typename T>
+  void write_planar(T* target, int64_t channel_stride, Slice slice) const {
+    int64_t written = 0;
+    const auto zero_up_to = [&](int64_t pixel) {
+      for (int c = 0; c < slice.channels && written < pixel; ++c) {
+        std::memset(target + c * channel_stride + written, 0, (pixel - written) * sizeof(T));
+      }
+    };
+    footprint_.for_each_stretch(slice.plane, [&](int y, int x, int count, bool used) {
+      if (!used) return;
+      const int64_t first = int64_t(y) * width_ + x;
+      zero_up_to(first);
+      copy_transposed(at(y, x), kChannels, target + first, channel_stride, count, slice.channels);
+      written = first + count;
+    });
+    zero_up_to(int64_t(height_) * width_);
+  }
+
   A* at(int y, int x) const { return data() + (int64_t(y) * width_ + x) * kChannels; }
 
   const Footprint& footprint_;
-  const int width_;
+  const int height_, width_;
   Buffer<A> data_;
 };
 

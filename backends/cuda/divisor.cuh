@@ -11,6 +11,7 @@ namespace cvops::cuda {
 // m has 33 bits, so its top bit is applied by adding n.
 class Divisor {
  public:
+  Divisor() : Divisor(1) {}
   explicit Divisor(int64_t value) : value_(std::max<int64_t>(value, 1)) {
     while ((uint64_t(1) << shift_) < value_) ++shift_;
     multiplier_ = unsigned((uint64_t(1) << (32 + shift_)) / value_ + 1);

@@ -82,15 +82,8 @@ class ChannelReader {
   unsigned row_stride_, column_stride_;
 };
 
-#ifndef ROI_LANES
-#define ROI_LANES 8
-#endif
-#ifndef ROI_CH
-#define ROI_CH 16
-#endif
-#ifndef ROI_PLANAR
-#define ROI_PLANAR 8
-#endif
+// About as many threads as a large GPU holds.
+constexpr int64_t kThreadsInFlight = 1 << 18;
 
 template <typename Reader>
 struct ReaderType {
@@ -98,6 +91,7 @@ struct ReaderType {
 };
 
 // Calls body with the reader that suits the map's layout. float64 is for checking, and gets one.
+// More channels a thread would share the geometry's cost, but crowd each other out of L1.
 template <typename T, typename Body>
 void with_channel_reader(const Tensor& map, const roi::Shape& shape, const Body& body) {
   if constexpr (!std::is_same_v<T, double>) {
@@ -106,11 +100,15 @@ void with_channel_reader(const Tensor& map, const roi::Shape& shape, const Body&
       const int64_t strides = map.strides[0] | map.strides[2] | map.strides[3];
       const bool wide = reinterpret_cast<uintptr_t>(map.address) % kWidestLoad == 0 &&
                         strides % width == 0 && (shape.classes == 1 || shape.channels % width == 0);
-      if (wide) return body(ReaderType<ChannelReader<T, ROI_LANES, width, ROI_CH / width>>{});
-      return body(ReaderType<ChannelReader<T, 16, 1, 8>>{});
+      if (wide) return body(ReaderType<ChannelReader<T, 8, width, 2>>{});
+      return body(ReaderType<ChannelReader<T, 16, 1, 4>>{});
+    }
+    // The bins of a box with regions read many planes, of which L2 holds only one channel.
+    if (shape.regions == 1 && int64_t(shape.bins()) * shape.channels > kThreadsInFlight) {
+      return body(ReaderType<ChannelReader<T, 1, 1, 4>>{});
     }
   }
-  body(ReaderType<ChannelReader<T, 1, 1, ROI_PLANAR>>{});
+  body(ReaderType<ChannelReader<T, 1, 1, 1>>{});
 }
 
 }  // namespace cvops::cuda

@@ -7,14 +7,15 @@ from torch import Tensor
 
 from cvops.backends import roi
 from cvops.backends.cuda import backend, launch
+from cvops.backends.native import working_dtype
 from cvops.registry.tensors import memory_format_of
 
 # Channels in 16 bytes of the narrowest dtype: rows padded to this can be read by wide loads.
 _PACK = 8
 # With fewer channels than this, moving them innermost gains nothing.
 _FEW_CHANNELS = 32
-# The pixels that can be transposed in the time that this saves on one row of a box's bins.
-_PIXELS_A_ROW_OF_BINS = 32
+# The bytes a channel that can be transposed in the time that this saves on a row of a box's bins.
+_BYTES_A_ROW_OF_BINS = 128
 # Up to this many boxes, every tile of the gradient looks at all of them.
 _FEW_BOXES = 256
 
@@ -49,8 +50,8 @@ def _gradients(
 
 def _slopes(input: Tensor, geometry: tuple[object, ...], by_bin: Tensor) -> Tensor:
     *bins, channels = by_bin.shape
-    shares = math.ceil(channels / (128 if input.stride(1) == 1 else _PACK))
-    terms = by_bin.new_empty(shares, *bins, 2, dtype=roi.working_dtype(input))
+    shares = math.ceil(channels / (64 if input.stride(1) == 1 else 4))  # a thread block's
+    terms = by_bin.new_empty(shares, *bins, 2, dtype=working_dtype(input))
     launch("roi_slopes", input, *geometry, by_bin, terms)
     return terms
 
@@ -62,8 +63,9 @@ def _for_sampling(input: Tensor, boxes: roi.Boxes) -> Tensor:
     if height * row_stride + width * column_stride >= 2**32:  # kernels find a pixel in 32 bits
         return input.contiguous()
     count, rows, columns = boxes.result_shape
+    gain = count * math.sqrt(rows * columns) * _BYTES_A_ROW_OF_BINS
     if (
-        count * math.sqrt(rows * columns) * _PIXELS_A_ROW_OF_BINS < images * height * width
+        gain < images * height * width * input.element_size()
         or channel_stride == 1
         or (row_stride, column_stride) != (width, 1)
         or boxes.options.group_size > 1

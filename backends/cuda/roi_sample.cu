@@ -5,10 +5,7 @@
 namespace cvops::cuda {
 namespace {
 
-#ifndef ROI_THREADS
-#define ROI_THREADS 128
-#endif
-constexpr int kThreads = ROI_THREADS;
+constexpr int kThreads = 128;
 
 template <typename Reader>
 __device__ __forceinline__ unsigned bin_of_thread() {
@@ -49,40 +46,31 @@ template <typename T, typename Reader, typename Boxes>
 __global__ __launch_bounds__(kThreads) void pool_bins(roi::Planes<const T> planes,
                                                       NumberedBins<Boxes> bins, T* output) {
   const roi::Shape& shape = bins.boxes.shape;
-  unsigned number = bin_of_thread<Reader>();
-#ifdef ROI_STAGE
-  if constexpr (Reader::kLanes > 1) {
-    constexpr int kBins = kThreads / Reader::kLanes;
-    __shared__ T staged[Reader::kSlice][kBins + 4 / sizeof(T)];
-    const auto bin = bins[min(number, shape.bins() - 1)];
-    const Reader read(planes, bin.plane, shape.channels, blockIdx.y);
-    auto result = pooled(bin, read);
-    for (int i = 0; i < Reader::kChannels; ++i)
-      staged[read.channel(i) % Reader::kSlice][threadIdx.x / Reader::kLanes] =
-          T(bin.plane < 0 ? NAN : result.of[i]);
-    __syncthreads();
-    number = blockIdx.x * kBins + threadIdx.x % kBins;
-    if (number >= shape.bins()) return;
-    const int first = blockIdx.y * Reader::kSlice + threadIdx.x / kBins;
-    output += (int64_t(number / bins.bins_a_box) * shape.channels + first) * shape.bins_a_box() +
-              number % bins.bins_a_box;
-    for (int i = 0; i < Reader::kChannels; ++i, output += Reader::kLanes * shape.bins_a_box())
-      if (first + i * Reader::kLanes < shape.channels)
-        __stcs(output, staged[threadIdx.x / kBins + i * Reader::kLanes][threadIdx.x % kBins]);
-    return;
-  }
-#endif
-  if (number >= shape.bins()) return;
-  const auto bin = bins[number];
+  constexpr int kLanes = Reader::kLanes, kBins = kThreads / kLanes;
+  const auto bin = bins[min(bin_of_thread<Reader>(), shape.bins() - 1)];
   const Reader read(planes, bin.plane, shape.channels, blockIdx.y);
   const auto result = pooled(bin, read);
-  output += int64_t(number / bins.bins_a_box) * shape.channels * shape.bins_a_box() +
-            number % bins.bins_a_box;
-  for (int i = 0; i < Reader::kChannels; ++i) {
-    const int channel = read.channel(i);
-    if (channel < shape.channels) {
-      __stcs(output + int64_t(channel) * shape.bins_a_box(), T(bin.plane < 0 ? NAN : result.of[i]));
+  T values[Reader::kChannels];
+  for (int i = 0; i < Reader::kChannels; ++i) values[i] = T(bin.plane < 0 ? NAN : result.of[i]);
+
+  // Lanes have run along channels, and must run along bins to store whole sectors.
+  const int own_bin = threadIdx.x % kBins, own_channel = threadIdx.x / kBins;
+  if constexpr (kLanes > 1) {
+    __shared__ T staged[Reader::kSlice][kBins + 4 / sizeof(T)];
+    for (int i = 0; i < Reader::kChannels; ++i) {
+      staged[read.channel(i) % Reader::kSlice][threadIdx.x / kLanes] = values[i];
     }
+    __syncthreads();
+    for (int i = 0; i < Reader::kChannels; ++i)
+      values[i] = staged[own_channel + i * kLanes][own_bin];
+  }
+  const unsigned number = blockIdx.x * kBins + own_bin;
+  if (number >= shape.bins()) return;
+  const int first = blockIdx.y * Reader::kSlice + own_channel;
+  output += (int64_t(number / bins.bins_a_box) * shape.channels + first) * shape.bins_a_box() +
+            number % bins.bins_a_box;
+  for (int i = 0; i < Reader::kChannels; ++i, output += int64_t(kLanes) * shape.bins_a_box()) {
+    if (first + i * kLanes < shape.channels) __stcs(output, values[i]);
   }
 }
 
@@ -105,7 +93,7 @@ __global__ __launch_bounds__(kThreads) void find_winners(roi::Planes<const T> pl
     }
   });
   winners += int64_t(number) * pitch;
-  constexpr bool in_fours = Reader::kLanes == 1 || Reader::kWidth % 4 == 0;
+  constexpr bool in_fours = (Reader::kLanes == 1 ? Reader::kChannels : Reader::kWidth) % 4 == 0;
   for (int i = 0; i < Reader::kChannels; i += in_fours ? 4 : 1) {
     if (read.channel(i) >= shape.channels) continue;
     if constexpr (in_fours) {

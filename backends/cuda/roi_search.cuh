@@ -5,7 +5,8 @@
 
 namespace cvops::cuda {
 
-// Where bins lie. Rows are counted through all planes, so a rectangle also names its plane.
+// Where bins and boxes lie. Rows are counted through all planes for a bin, and all images for a
+// box, so a rectangle also names its plane or image.
 struct BinIndex {
   roi::Rect* of_bins;
   roi::Rect* of_boxes;
@@ -13,6 +14,10 @@ struct BinIndex {
   // maxima that start at zero. Null when there are so few boxes that all may be looked at.
   int2* boxes_of_images;
 };
+
+__device__ __forceinline__ roi::Rect lowered(roi::Rect rect, int rows) {
+  return {rect.top + rows, rect.bottom + rows, rect.left, rect.right};
+}
 
 // A warp for each box.
 template <typename Boxes>
@@ -30,11 +35,9 @@ __global__ void index_bins(NumberedBins<Boxes> bins, BinIndex index) {
     const int number = box * shape.bins_a_box() + i;
     const auto bin = bins[number];
     const roi::Rect own = bin.bounds();
-    const int above = bin.plane * shape.height;
-    const roi::Rect rect =
-        own.empty() ? nowhere : roi::Rect{above + own.top, above + own.bottom, own.left, own.right};
-    index.of_bins[number] = rect;
-    include(rect);
+    const int image = bin.plane / (shape.classes * shape.regions);
+    index.of_bins[number] = own.empty() ? nowhere : lowered(own, bin.plane * shape.height);
+    if (!own.empty()) include(lowered(own, image * shape.height));
   }
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
     const auto swap = [&](int value) { return __shfl_xor_sync(kWholeWarp, value, distance); };
@@ -43,7 +46,7 @@ __global__ void index_bins(NumberedBins<Boxes> bins, BinIndex index) {
   if (threadIdx.x % kWarp > 0) return;
   index.of_boxes[box] = all;
   if (index.boxes_of_images && !all.empty()) {
-    int2& range = index.boxes_of_images[all.top / shape.height / (shape.classes * shape.regions)];
+    int2& range = index.boxes_of_images[all.top / shape.height];
     atomicMax(&range.x, shape.boxes - box);
     atomicMax(&range.y, box + 1);
   }
@@ -58,13 +61,15 @@ class BinSearch {
   };
 
   __device__ BinSearch(Shared& shared, const BinIndex& index, const roi::Shape& shape,
-                       Divisor bins_a_box, int image, roi::Rect tile)
+                       Divisor bins_a_box, int plane, roi::Rect tile)
       : shared_(shared),
         index_(index),
-        tile_(tile),
+        tile_(lowered(tile, plane * shape.height)),
         divisor_(bins_a_box),
         bins_a_box_(shape.bins_a_box()),
         box_end_(shape.boxes) {
+    const int image = plane / (shape.classes * shape.regions);
+    rows_to_image_ = (image - plane) * shape.height;
     if (index.boxes_of_images) {
       const int2 range = index.boxes_of_images[image];
       next_box_ = shape.boxes - range.x, box_end_ = range.y;
@@ -94,7 +99,8 @@ class BinSearch {
     int count = 0;
     for (; count <= Threads && next_box_ < box_end_; next_box_ += Threads) {
       const int box = next_box_ + threadIdx.x;
-      count = append(shared_.boxes, count, box, box < box_end_ && touches(index_.of_boxes[box]));
+      count = append(shared_.boxes, count, box,
+                     box < box_end_ && touches(lowered(index_.of_boxes[box], -rows_to_image_)));
     }
     return count;
   }
@@ -123,7 +129,23 @@ class BinSearch {
   const roi::Rect tile_;
   const Divisor divisor_;
   const int bins_a_box_;
-  int next_box_ = 0, box_end_, next_bin_ = 0, bin_end_ = 0;
+  int rows_to_image_, next_box_ = 0, box_end_, next_bin_ = 0, bin_end_ = 0;
+};
+
+// What a kernel needs to gather the gradient of the input, a tile to a block.
+template <typename T, typename Boxes>
+struct Gathering {
+  NumberedBins<Boxes> bins;
+  BinIndex index;
+  const T* grad;       // (bins, channels)
+  const int* winners;  // (bins, winners_pitch), for a maximum
+  int winners_pitch;
+  roi::Planes<T> target;
+  Divisor tiles_across, tiles_down;
+
+  __device__ int plane() const { return blockIdx.x / tiles_across / tiles_down; }
+  __device__ int tile_row() const { return blockIdx.x / tiles_across % tiles_down; }
+  __device__ int tile_column() const { return blockIdx.x % tiles_across; }
 };
 
 }  // namespace cvops::cuda

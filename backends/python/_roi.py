@@ -38,8 +38,10 @@ class Planes:
     def read(self, plane: Tensor, row: Tensor, column: Tensor, keep: Tensor) -> Tensor:
         """Pixels, with channels last. Selected, not multiplied by `keep`, so no NaN spreads."""
         index = torch.where(keep, (plane * self.height + row) * self.width + column, self._zero_row)
-        # Unlike other ways to index, its gradient has a fixed order of summation on any device.
-        return F.embedding(index.clamp(0, self._zero_row), self._table)
+        index = index.clamp(0, self._zero_row)
+        # Unlike plain indexing, its gradient has a fixed order of summation on any device. On
+        # CUDA that gradient writes out of bounds if there are no channels.
+        return F.embedding(index, self._table) if self.channels else self._table[index]
 
     def covers(self, y: Tensor, x: Tensor, border: float = 1) -> Tensor:
         """Whether points are within `border` of the outermost pixels."""

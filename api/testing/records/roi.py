@@ -121,7 +121,9 @@ _COMMON = {
     "odd channels last": Case((2, 35, 6, 7), ratio=2, channels_last=True),
     "many channels": Case((1, 300, 5, 18), 5, ratio=2),
     "many channels last": Case((1, 264, 5, 6), 3, ratio=1, channels_last=True),
+    "few channels, many bins": Case((2, 11, 35, 68), 31, (28, 28), ratio=1, extents=(1, 30)),
     "many boxes": Case((3, 3, 6, 20), 700, (2, 2), extents=(0.5, 5)),
+    "many boxes and channels": Case((2, 19, 5, 18), 400, (2, 2), ratio=1, extents=(0.5, 9)),
     "equal boxes": Case(boxes=300, ratio=2, equal_boxes=True),
     "wild": Case((2, 3, 4, 8), 150, (2, 2), wild=True),
     "wild with fixed samples": Case((2, 17, 4, 8), 150, (2, 2), ratio=2, wild=True),
@@ -129,6 +131,8 @@ _COMMON = {
 _MAXIMUM = {f"{name}, max": replace(case, mode="max") for name, case in _COMMON.items()}
 _GROUPED = {
     "regions": Case((2, 27, 9, 13), size=(3, 3), groups=3),
+    "regions on a large map": Case((2, 72, 35, 70), 40, groups=2, extents=(1, 30)),
+    "regions of many channels": Case((1, 280, 5, 6), groups=2),
     "classes": Case((2, 72, 9, 13), classes=2, ratio=4),
     "regions, classes and parts": Case((2, 24, 9, 13), 7, (5, 5), groups=2, classes=3, parts=3),
     "more parts than bins": Case((1, 80, 6, 7), groups=2, parts=4, channels_last=True),
