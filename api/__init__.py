@@ -2,12 +2,27 @@
 
 import cvops.backends
 import cvops.ops.deform_psroi_pool  # noqa: F401 (declares the op, for exported programs)
+from cvops.deform_conv import (
+    DeformConv2d,
+    DeformConv2dFunction,
+    DeformConv2dPack,
+    DeformConv3d,
+    convert_old_dcn_keys,
+    deform_conv2d,
+    deform_conv3d,
+)
 from cvops.deform_roi_pool import (
     DeformRoIPool,
     DeformRoIPoolFunction,
     DeformRoIPoolPack,
     ModulatedDeformRoIPoolPack,
     deform_roi_pool,
+)
+from cvops.modulated_deform_conv import (
+    ModulatedDeformConv2d,
+    ModulatedDeformConv2dFunction,
+    ModulatedDeformConv2dPack,
+    modulated_deform_conv2d,
 )
 from cvops.multi_scale_deform_attn import (
     MultiScaleDeformableAttention,
@@ -25,9 +40,16 @@ __version__ = "0.1.0"
 __all__ = [
     "BackendError",
     "BackendWarning",
+    "DeformConv2d",
+    "DeformConv2dFunction",
+    "DeformConv2dPack",
+    "DeformConv3d",
     "DeformRoIPool",
     "DeformRoIPoolFunction",
     "DeformRoIPoolPack",
+    "ModulatedDeformConv2d",
+    "ModulatedDeformConv2dFunction",
+    "ModulatedDeformConv2dPack",
     "ModulatedDeformRoIPoolPack",
     "MultiScaleDeformableAttention",
     "MultiScaleDeformableAttnFunction",
@@ -37,8 +59,12 @@ __all__ = [
     "RoIAlignRotatedFunction",
     "RoIPool",
     "RoIPoolFunction",
+    "convert_old_dcn_keys",
+    "deform_conv2d",
+    "deform_conv3d",
     "deform_roi_pool",
     "explain",
+    "modulated_deform_conv2d",
     "ms_deform_attn",
     "multi_scale_deformable_attn_pytorch",
     "roi_align",

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-import math
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from cvops.registry.checks import FLOAT_DTYPES, check_tensor
-
-Size = int | Sequence[int]
-Init = TypeVar("Init", bound=Callable[..., None])
+from cvops.ops._arguments import old_keywords
+from cvops.registry.checks import FLOAT_DTYPES, check_finite, check_tensor
 
 # Beyond this float32 cannot place a sample within a pixel.
 MAX_MAP_SIDE = 2**22
@@ -25,19 +20,7 @@ MAX_SAMPLING_RATIO = 2**10
 # Up to this many boxes, Python reads their image indices sooner than torch reduces them.
 _FEW_BOXES = 32
 
-
-def as_pair(size: Size) -> tuple[int, ...]:
-    return tuple(size) if isinstance(size, (tuple, list, Sequence)) else (size, size)
-
-
-def check_range(name: str, value: int, lowest: int, highest: int) -> None:
-    if not lowest <= value <= highest:
-        raise ValueError(f"{name} is {value}; expected {lowest} to {highest}")
-
-
-def check_finite(name: str, value: float) -> None:
-    if not math.isfinite(value):
-        raise ValueError(f"{name} is {value}; expected a finite number")
+accepts_old_keywords = old_keywords(out_size="output_size", sample_num="sampling_ratio")
 
 
 def check_boxes(
@@ -78,27 +61,6 @@ def check_images(input: Tensor, rois: Tensor, *_: Any) -> None:
 
 def pooled_output(input: Tensor, rois: Tensor, output_size: Sequence[int], *_: Any) -> Tensor:
     return input.new_empty(rois.shape[0], input.shape[1], *output_size)
-
-
-def accepts_old_keywords(init: Init) -> Init:
-    """Lets a module's constructor take `out_size` and `sample_num`, as old configurations do."""
-
-    @functools.wraps(init)
-    def renaming(self: Any, *args: Any, **kwargs: Any) -> None:
-        owner = type(self).__name__
-        for old, new in ("out_size", "output_size"), ("sample_num", "sampling_ratio"):
-            if old in kwargs:
-                if new in kwargs:
-                    raise ValueError(f"{owner}: got both {old} and {new}; expected {new} alone")
-                warnings.warn(f"{owner}: {old} is now {new}", DeprecationWarning, stacklevel=2)
-                kwargs[new] = kwargs.pop(old)
-        init(self, *args, **kwargs)
-
-    return cast(Init, renaming)
-
-
-def describe(module: torch.nn.Module, *attributes: str) -> str:
-    return ", ".join(f"{name}={getattr(module, name)!r}" for name in attributes)
 
 
 def perceptron(*widths: int) -> torch.nn.Sequential:

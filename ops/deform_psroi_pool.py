@@ -10,8 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from cvops.ops import _roi
+from cvops.ops._arguments import describe
 from cvops.registry import Operator
-from cvops.registry.checks import FLOAT_DTYPES, check_tensor
+from cvops.registry.checks import FLOAT_DTYPES, check_finite, check_range, check_tensor
 
 
 def _check(
@@ -26,11 +27,11 @@ def _check(
     sample_per_part: int,
     trans_std: float,
 ) -> None:
-    _roi.check_range("pooled_size", pooled_size, 1, _roi.MAX_OUTPUT_SIDE)
-    _roi.check_range("group_size", group_size, 1, _roi.MAX_OUTPUT_SIDE)
-    _roi.check_range("part_size", part_size, 1, _roi.MAX_OUTPUT_SIDE)
-    _roi.check_range("sample_per_part", sample_per_part, 1, _roi.MAX_SAMPLING_RATIO)
-    _roi.check_finite("trans_std", trans_std)
+    check_range("pooled_size", pooled_size, 1, _roi.MAX_OUTPUT_SIDE)
+    check_range("group_size", group_size, 1, _roi.MAX_OUTPUT_SIDE)
+    check_range("part_size", part_size, 1, _roi.MAX_OUTPUT_SIDE)
+    check_range("sample_per_part", sample_per_part, 1, _roi.MAX_SAMPLING_RATIO)
+    check_finite("trans_std", trans_std)
     _roi.check_boxes(input, rois, (pooled_size, pooled_size), spatial_scale)
     if input.shape[1] != output_dim * group_size**2:
         raise ValueError(
@@ -137,9 +138,7 @@ class DeformRoIPooling(nn.Module):
 
     def extra_repr(self) -> str:
         sampling = "group_size", "part_size", "sample_per_part", "trans_std"
-        return _roi.describe(
-            self, "spatial_scale", "pooled_size", "output_dim", "no_trans", *sampling
-        )
+        return describe(self, "spatial_scale", "pooled_size", "output_dim", "no_trans", *sampling)
 
 
 class DeformRoIPoolingPack(DeformRoIPooling):

@@ -9,8 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from cvops.ops import _roi
+from cvops.ops._arguments import Size, describe, per_axis
 from cvops.registry import Operator
-from cvops.registry.checks import FLOAT_DTYPES, check_tensor
+from cvops.registry.checks import FLOAT_DTYPES, check_finite, check_tensor
 
 __all__ = [
     "DeformRoIPool",
@@ -32,7 +33,7 @@ def _check(
 ) -> None:
     _roi.check_boxes(input, rois, output_size, spatial_scale)
     _roi.check_sampling_ratio(sampling_ratio)
-    _roi.check_finite("gamma", gamma)
+    check_finite("gamma", gamma)
     if offset is not None:
         check_tensor("offset", offset, FLOAT_DTYPES, "K, 2, ph, pw", rois.shape[0], 2, *output_size)
 
@@ -57,7 +58,7 @@ def deform_roi_pool(
     input: Tensor,
     rois: Tensor,
     offset: Tensor | None,
-    output_size: _roi.Size,
+    output_size: Size,
     spatial_scale: float = 1.0,
     sampling_ratio: int = 0,
     gamma: float = 0.1,
@@ -81,7 +82,7 @@ def deform_roi_pool(
         >>> deform_roi_pool(input, box, rightwards, 1, gamma=0.5)
         tensor([[[[1.5000]]]])
     """
-    size = _roi.as_pair(output_size)
+    size = per_axis(output_size)
     # The offsets of no boxes stay in the graph, so that the layers that made them get gradients.
     if offset is not None and offset.numel() == 0 and offset.shape != (rois.shape[0], 2, *size):
         offset = None
@@ -99,13 +100,13 @@ class DeformRoIPool(nn.Module):
 
     def __init__(
         self,
-        output_size: _roi.Size,
+        output_size: Size,
         spatial_scale: float = 1.0,
         sampling_ratio: int = 0,
         gamma: float = 0.1,
     ) -> None:
         super().__init__()
-        self.output_size = _roi.as_pair(output_size)
+        self.output_size = per_axis(output_size)
         self.spatial_scale, self.sampling_ratio = float(spatial_scale), int(sampling_ratio)
         self.gamma = float(gamma)
 
@@ -114,7 +115,7 @@ class DeformRoIPool(nn.Module):
         return deform_roi_pool(input, rois, offset, *grid, self.gamma)
 
     def extra_repr(self) -> str:
-        return _roi.describe(self, "output_size", "spatial_scale", "sampling_ratio", "gamma")
+        return describe(self, "output_size", "spatial_scale", "sampling_ratio", "gamma")
 
 
 class DeformRoIPoolPack(DeformRoIPool):
@@ -129,7 +130,7 @@ class DeformRoIPoolPack(DeformRoIPool):
 
     def __init__(
         self,
-        output_size: _roi.Size,
+        output_size: Size,
         output_channels: int,
         deform_fc_channels: int = 1024,
         spatial_scale: float = 1.0,
@@ -162,7 +163,7 @@ class ModulatedDeformRoIPoolPack(DeformRoIPoolPack):
 
     def __init__(
         self,
-        output_size: _roi.Size,
+        output_size: Size,
         output_channels: int,
         deform_fc_channels: int = 1024,
         spatial_scale: float = 1.0,

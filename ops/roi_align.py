@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from cvops.ops import _roi
+from cvops.ops._arguments import Size, describe, per_axis
 from cvops.registry import Operator
 
 __all__ = ["RoIAlign", "RoIAlignFunction", "roi_align"]
@@ -42,7 +43,7 @@ _operator = Operator(
 def roi_align(
     input: Tensor,
     rois: Tensor,
-    output_size: _roi.Size,
+    output_size: Size,
     spatial_scale: float = 1.0,
     sampling_ratio: int = 0,
     pool_mode: str = "avg",
@@ -69,7 +70,7 @@ def roi_align(
         >>> roi_align(input, torch.tensor([[0.0, 0, 0, 4, 2]]), (1, 2))
         tensor([[[[2.5000, 4.5000]]]])
     """
-    size = _roi.as_pair(output_size)
+    size = per_axis(output_size)
     return _operator(input, rois, size, spatial_scale, sampling_ratio, pool_mode, aligned)
 
 
@@ -85,7 +86,7 @@ class RoIAlign(nn.Module):
     @_roi.accepts_old_keywords
     def __init__(
         self,
-        output_size: _roi.Size,
+        output_size: Size,
         spatial_scale: float = 1.0,
         sampling_ratio: int = 0,
         pool_mode: str = "avg",
@@ -93,7 +94,7 @@ class RoIAlign(nn.Module):
         use_torchvision: bool = False,
     ) -> None:
         super().__init__()
-        self.output_size = _roi.as_pair(output_size)
+        self.output_size = per_axis(output_size)
         self.spatial_scale, self.sampling_ratio = float(spatial_scale), int(sampling_ratio)
         self.pool_mode, self.aligned, self.use_torchvision = pool_mode, aligned, use_torchvision
 
@@ -102,6 +103,6 @@ class RoIAlign(nn.Module):
         return roi_align(input, rois, *grid, self.pool_mode, self.aligned)
 
     def extra_repr(self) -> str:
-        return _roi.describe(
+        return describe(
             self, "output_size", "spatial_scale", "sampling_ratio", "pool_mode", "aligned"
         )

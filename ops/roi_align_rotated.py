@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from cvops.ops import _roi
+from cvops.ops._arguments import Size, describe, per_axis
 from cvops.registry import Operator
 
 __all__ = ["RoIAlignRotated", "RoIAlignRotatedFunction", "roi_align_rotated"]
@@ -39,7 +40,7 @@ _operator = Operator(
 def roi_align_rotated(
     input: Tensor,
     rois: Tensor,
-    output_size: _roi.Size,
+    output_size: Size,
     spatial_scale: float,
     sampling_ratio: int = 0,
     aligned: bool = True,
@@ -64,7 +65,7 @@ def roi_align_rotated(
         tensor([[[[2., 4.],
                   [1., 3.]]]])
     """
-    size = _roi.as_pair(output_size)
+    size = per_axis(output_size)
     return _operator(input, rois, size, spatial_scale, sampling_ratio, aligned, clockwise)
 
 
@@ -80,14 +81,14 @@ class RoIAlignRotated(nn.Module):
     @_roi.accepts_old_keywords
     def __init__(
         self,
-        output_size: _roi.Size,
+        output_size: Size,
         spatial_scale: float,
         sampling_ratio: int = 0,
         aligned: bool = True,
         clockwise: bool = False,
     ) -> None:
         super().__init__()
-        self.output_size = _roi.as_pair(output_size)
+        self.output_size = per_axis(output_size)
         self.spatial_scale, self.sampling_ratio = float(spatial_scale), int(sampling_ratio)
         self.aligned, self.clockwise = aligned, clockwise
 
@@ -96,6 +97,6 @@ class RoIAlignRotated(nn.Module):
         return roi_align_rotated(input, rois, *grid, self.aligned, self.clockwise)
 
     def extra_repr(self) -> str:
-        return _roi.describe(
+        return describe(
             self, "output_size", "spatial_scale", "sampling_ratio", "aligned", "clockwise"
         )

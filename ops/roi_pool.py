@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from cvops.ops import _roi
+from cvops.ops._arguments import Size, describe, per_axis
 from cvops.registry import Operator
 
 __all__ = ["RoIPool", "RoIPoolFunction", "roi_pool"]
@@ -20,9 +21,7 @@ _operator = Operator(
 )
 
 
-def roi_pool(
-    input: Tensor, rois: Tensor, output_size: _roi.Size, spatial_scale: float = 1.0
-) -> Tensor:
+def roi_pool(input: Tensor, rois: Tensor, output_size: Size, spatial_scale: float = 1.0) -> Tensor:
     """Divides each box into bins, and takes the largest pixel that each touches.
 
     Args:
@@ -41,7 +40,7 @@ def roi_pool(
         >>> roi_pool(input, torch.tensor([[0.0, 0, 0, 3, 1]]), (1, 2))
         tensor([[[[5., 7.]]]])
     """
-    return _operator(input, rois, _roi.as_pair(output_size), spatial_scale)
+    return _operator(input, rois, per_axis(output_size), spatial_scale)
 
 
 class RoIPoolFunction:
@@ -53,12 +52,12 @@ class RoIPoolFunction:
 class RoIPool(nn.Module):
     """`roi_pool` as a layer."""
 
-    def __init__(self, output_size: _roi.Size, spatial_scale: float = 1.0) -> None:
+    def __init__(self, output_size: Size, spatial_scale: float = 1.0) -> None:
         super().__init__()
-        self.output_size, self.spatial_scale = _roi.as_pair(output_size), float(spatial_scale)
+        self.output_size, self.spatial_scale = per_axis(output_size), float(spatial_scale)
 
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:
         return roi_pool(input, rois, self.output_size, self.spatial_scale)
 
     def extra_repr(self) -> str:
-        return _roi.describe(self, "output_size", "spatial_scale")
+        return describe(self, "output_size", "spatial_scale")

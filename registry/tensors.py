@@ -9,8 +9,8 @@ from torch._C import _functorch
 
 def memory_format_of(tensor: Tensor) -> torch.memory_format:
     """The dense layout nearest to that of a feature map, which its gradient should have."""
-    if tensor.dim() == 4 and tensor.shape[1] > 1 and tensor.stride(1) == 1:
-        return torch.channels_last
+    if tensor.dim() in (4, 5) and tensor.shape[1] > 1 and tensor.stride(1) == 1:
+        return torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
     return torch.contiguous_format
 
 

@@ -42,12 +42,13 @@ def map_tensors(function, args):
 
 def split_inputs(record, args):
     """The op as a function of its differentiable arguments alone, and those as leaves."""
+    graded = record.differentiable_in(args)
 
     def function(*inputs):
-        replaced = dict(zip(record.differentiable, inputs))
+        replaced = dict(zip(graded, inputs))
         return record.function(*(replaced.get(i, arg) for i, arg in enumerate(args)))
 
-    return function, tuple(args[i].detach().requires_grad_() for i in record.differentiable)
+    return function, tuple(args[i].detach().requires_grad_() for i in graded)
 
 
 def smooth_problem(record, device, dtype=torch.float64):
@@ -55,8 +56,8 @@ def smooth_problem(record, device, dtype=torch.float64):
     return split_inputs(record, record.arguments(record.smooth()[0], device, dtype))
 
 
-def assert_all_match(actual, expected):
+def assert_all_match(actual, expected, slack=0):
     if isinstance(actual, dict):
         actual, expected = actual.values(), expected.values()
     for got, wanted in zip(actual, expected, strict=True):
-        assert_matches(got, wanted)
+        assert_matches(got, wanted, slack=slack)

@@ -26,7 +26,9 @@ def test_docstrings(name):
     assert not failed
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/backends.md", "docs/adding-an-op.md", "docs/roi.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/backends.md", "docs/adding-an-op.md", "docs/roi.md"]
+)
 def test_page(run_python, page):
     assert code_blocks(page)
     run_python("\n".join(code_blocks(page)))

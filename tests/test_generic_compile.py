@@ -115,7 +115,7 @@ def test_cuda_graph_replay(record):
     """Capture fails on any synchronisation, and misses work that goes to another stream."""
     for sample in record.samples():
         args = record.arguments(sample, "cuda")
-        inputs = [args[i].requires_grad_() for i in record.differentiable]
+        inputs = [args[i].requires_grad_() for i in record.differentiable_in(args)]
 
         def step(args=args, inputs=inputs):
             result = record.function(*args)

@@ -1,5 +1,7 @@
 """Every op, on every backend: values, dtypes, layouts and sizes."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from support import (
@@ -63,7 +65,8 @@ def test_16_bit_results_are_float32_results_rounded_once(record, device, backend
         args = record.arguments(sample, device, dtype, torch.float32)
         widened = map_tensors(lambda x: x.float() if x.is_floating_point() else x, args)
         with running_on(backend):
-            assert_matches(record.function(*args), record.function(*widened).to(dtype), sample.name)
+            actual, expected = record.function(*args), record.function(*widened).to(dtype)
+        assert_matches(actual, expected, sample.name, record.slack(args))
 
 
 @every_real_backend
@@ -80,7 +83,7 @@ def test_each_gradient_has_its_inputs_dtype(record, device, backend, dtype, geom
     assert result.dtype == dtype
     assert [g.dtype for g in gradients] == [args[i].dtype for i in record.differentiable]
     with use_backend("python"):
-        assert_matches(result, record.function(*args))
+        assert_matches(result, record.function(*args), slack=record.slack(args))
 
 
 @pytest.mark.parametrize("device", [pytest.param("lazy", marks=requires_device("lazy")), "meta"])
@@ -196,8 +199,12 @@ def test_autocast_rounds_nothing(record, device, backend, dtype, narrow_features
     args = record.arguments(record.smooth()[0], device, features, torch.float32)
     with running_on(backend):
         expected = results_of(record, args)
-        with torch.autocast(device, dtype):
-            assert_all_match(results_of(record, args), expected)
+        autocast = torch.autocast(device, dtype)
+        assert_all_match(
+            results_of(replace(record, function=autocast(record.function)), args), expected
+        )
+        if backend != "python":  # torch lowers its own backward pass, if that runs under autocast
+            assert_all_match(autocast(results_of)(record, args), expected)
 
 
 @every_real_device

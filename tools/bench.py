@@ -114,7 +114,9 @@ def _measure(function: Function, args: list[Any]) -> Row:
     phases: dict[str, Callable[[], object]] = {"forward": forward}
     if (result := function(*args)).requires_grad:
         upstream = torch.randn_like(result)
-        phases["step"] = lambda: torch.autograd.grad(function(*args), inputs, upstream)
+        phases["step"] = lambda: torch.autograd.grad(
+            function(*args), inputs, upstream, allow_unused=True
+        )
     del result
     row = {f"{phase}_ms": wall_ms(call, device) for phase, call in phases.items()}
     if device.type == "cuda":

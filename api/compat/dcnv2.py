@@ -1,5 +1,29 @@
 """The names and argument orders of the DCNv2 extension that many repositories carry a copy of."""
 
+from cvops.ops.dcnv2_conv import (
+    DeformConv2d,
+    DeformConv2dPack,
+    DeformConv3d,
+    DeformConv3dPack,
+    ModulatedDeformConv2d,
+    ModulatedDeformConv2dPack,
+    _DeformConv2d,
+    _DeformConv3d,
+    _ModulatedDeformConv2d,
+)
 from cvops.ops.deform_psroi_pool import DeformRoIPooling, DeformRoIPoolingPack, _DeformRoIPooling
 
-__all__ = ["DeformRoIPooling", "DeformRoIPoolingPack", "_DeformRoIPooling"]
+__all__ = [
+    "DeformConv2d",
+    "DeformConv2dPack",
+    "DeformConv3d",
+    "DeformConv3dPack",
+    "DeformRoIPooling",
+    "DeformRoIPoolingPack",
+    "ModulatedDeformConv2d",
+    "ModulatedDeformConv2dPack",
+    "_DeformConv2d",
+    "_DeformConv3d",
+    "_DeformRoIPooling",
+    "_ModulatedDeformConv2d",
+]

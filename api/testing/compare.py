@@ -27,8 +27,10 @@ def tolerance(dtype: torch.dtype) -> tuple[float, float]:
     return _TOLERANCES[dtype]
 
 
-def assert_matches(actual: Tensor, expected: Tensor, name: str = "result") -> None:
-    """Checks shape, dtype and values, within `tolerance`. NaN matches nothing."""
+def assert_matches(
+    actual: Tensor, expected: Tensor, name: str = "result", slack: float = 0
+) -> None:
+    """Checks shape, dtype and values, within `tolerance` plus the slack. NaN matches nothing."""
     actual, expected = actual.detach().cpu(), expected.detach().cpu()
     of_itself, of_largest = tolerance(expected.dtype)
     largest = expected.nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
@@ -36,7 +38,7 @@ def assert_matches(actual: Tensor, expected: Tensor, name: str = "result") -> No
         actual,
         expected,
         rtol=of_itself,
-        atol=of_largest * largest,
+        atol=(of_largest + slack) * largest,
         msg=lambda details: f"{name}: {details}",
     )
 
@@ -45,14 +47,13 @@ def results_of(record: OpRecord, args: Sequence[Any], gradients: bool = True) ->
     """The op's result, and by argument name its gradients under a fixed random upstream one."""
     if not gradients:
         return {"result": record.function(*args)}
-    args = [
-        x.detach().requires_grad_() if i in record.differentiable else x for i, x in enumerate(args)
-    ]
+    graded = record.differentiable_in(args)
+    args = [x.detach().requires_grad_() if i in graded else x for i, x in enumerate(args)]
     result = record.function(*args)
     upstream = torch.randn(result.shape, generator=torch.Generator().manual_seed(1))
-    inputs = [args[i] for i in record.differentiable]
+    inputs = [args[i] for i in graded]
     grads = torch.autograd.grad(result, inputs, upstream.to(result.dtype).to(result.device))
-    names = [operators()[record.op].argument_names[i] for i in record.differentiable]
+    names = [operators()[record.op].argument_names[i] for i in graded]
     return {"result": result, **dict(zip(names, grads))}
 
 
@@ -69,4 +70,5 @@ def check_parity(
     if calls != [KernelCall(record.op, backend, phase) for phase in phases]:
         raise AssertionError(f"expected the {backend} backend's kernels to run, not {calls}")
     for name, tensor in actual.items():
-        assert_matches(tensor, expected[name], name if name == "result" else f"gradient of {name}")
+        subject = name if name == "result" else f"gradient of {name}"
+        assert_matches(tensor, expected[name], subject, record.slack(args))

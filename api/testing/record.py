@@ -43,6 +43,7 @@ class OpRecord:
         invalid: bad shapes, dtypes and options.
         bad_values: bad contents, such as an index out of range.
         features: the arguments that take the dtype under test. Other floats are geometry.
+        uses_tensor_cores: whether on CUDA it rounds 16-bit operands before multiplying matrices.
     """
 
     op: str
@@ -53,11 +54,22 @@ class OpRecord:
     invalid: Callable[[], Sequence[Invalid]]
     features: Sequence[str]
     bad_values: Callable[[], Sequence[Invalid]] = tuple
+    uses_tensor_cores: bool = False
 
     @property
     def differentiable(self) -> list[int]:
         """The positions of the arguments that have gradients."""
         return operators()[self.op].differentiable
+
+    def differentiable_in(self, args: Sequence[Any]) -> list[int]:
+        """Those of them that are given."""
+        return [i for i in self.differentiable if args[i] is not None]
+
+    def slack(self, args: Sequence[Any]) -> float:
+        """Error beyond `tolerance`, relative to the largest element: one rounding of operands."""
+        if self.uses_tensor_cores and args[0].is_cuda and args[0].element_size() == 2:
+            return torch.finfo(args[0].dtype).eps / 2
+        return 0
 
     def arguments(
         self,

@@ -32,9 +32,8 @@ void prepare_output(const Context& context, const Tensor& output) {
   constexpr int64_t per_page = kHugePage / sizeof(T);
   T* data = output.data<T>();
   prefer_huge_pages(data, output.numel());
-  in_parallel(context, output.numel() / per_page, 1, output.numel(), [&](WorkQueue& pages) {
-    pages.take([&](int64_t page, int64_t, int64_t) { data[page * per_page] = T{}; });
-  });
+  for_each_in_parallel(context, output.numel() / per_page, output.numel(),
+                       [&](int64_t page) { data[page * per_page] = T{}; });
 }
 
 template <typename T>

@@ -65,4 +65,11 @@ void in_parallel(const Context& context, int64_t rows, int64_t length, int64_t w
   body(queue);
 }
 
+// Calls body(i) for each i below count.
+template <typename Body>
+void for_each_in_parallel(const Context& context, int64_t count, int64_t work, const Body& body) {
+  in_parallel(context, count, 1, work,
+              [&](WorkQueue& queue) { queue.take([&](int64_t i, int64_t, int64_t) { body(i); }); });
+}
+
 }  // namespace cvops::cpu

@@ -19,6 +19,8 @@
 
 // For a function around a hot loop, which then has every register to itself.
 #define CVOPS_NOINLINE __attribute__((noinline))
+// For the body of one.
+#define CVOPS_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace cvops::cpu {
 
@@ -160,6 +162,17 @@ CVOPS_INLINE Vector<T> load(const T* source, int count) {
 
 template <typename T>
 CVOPS_INLINE void store(T* target, Vector<T> values, int count) {
+#if defined(__AVX512F__)
+  const __mmask16 mask = (1u << count) - 1;
+  if constexpr (sizeof(T) == 2)
+    return _mm256_mask_storeu_epi16(target, mask, __m256i(encode(T{}, values)));
+  if constexpr (sizeof(T) == 4) return _mm512_mask_storeu_ps(target, mask, values);
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) == 4) {
+    const Words mask = Words(Words{0, 1, 2, 3, 4, 5, 6, 7} < uint32_t(count));
+    return _mm256_maskstore_ps(target, __m256i(mask), values);
+  }
+#endif
   T padded[kLanes<T>];
   store(padded, values);
   std::memcpy(target, padded, count * sizeof(T));

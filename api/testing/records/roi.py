@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from cvops import deform_roi_pool, roi_align, roi_align_rotated, roi_pool
 from cvops.ops.deform_psroi_pool import deform_psroi_pool
 from cvops.testing.record import Invalid, OpRecord, Sample
+from cvops.testing.records._inputs import Change, changed, uniform
 
 
 @dataclass(frozen=True)
@@ -34,24 +35,19 @@ class Case:
 _SCALE = 0.5
 
 
-def _uniform(seed: int, low: float, high: float, *shape: int) -> Tensor:
-    generator = torch.Generator().manual_seed(seed)
-    return low + (high - low) * torch.rand(shape, generator=generator, dtype=torch.float64)
-
-
 def _input(case: Case) -> Tensor:
     layout = torch.channels_last if case.channels_last else torch.contiguous_format
-    return _uniform(0, -1, 1, *case.map).contiguous(memory_format=layout)
+    return uniform(0, -1, 1, *case.map).contiguous(memory_format=layout)
 
 
 def _centred_boxes(case: Case) -> Tensor:
     """(image, x, y, width, height, angle), some partly or wholly off the map."""
     images, _, height, width = case.map
-    image = _uniform(1, 0, images, case.boxes, 1).floor()
-    centre = _uniform(2, -0.1, 1.1, case.boxes, 2) * torch.tensor([width, height])
-    extent = _uniform(3, *case.extents, case.boxes, 2)
+    image = uniform(1, 0, images, case.boxes, 1).floor()
+    centre = uniform(2, -0.1, 1.1, case.boxes, 2) * torch.tensor([width, height])
+    extent = uniform(3, *case.extents, case.boxes, 2)
     boxes = torch.cat(
-        [image, centre / _SCALE, extent / _SCALE, _uniform(4, -4, 4, case.boxes, 1)], 1
+        [image, centre / _SCALE, extent / _SCALE, uniform(4, -4, 4, case.boxes, 1)], 1
     )
     return boxes[:1].repeat(case.boxes, 1) if case.equal_boxes else boxes
 
@@ -61,7 +57,7 @@ def _made_wild(case: Case, values: Tensor, seed: int) -> Tensor:
     if not case.wild:
         return values
     special = values.new_tensor([torch.nan, torch.inf, -torch.inf, 1e30, -1e30, 6e4, -6e4])
-    choice = _uniform(seed, 0, 8 * len(special), *values.shape).long()
+    choice = uniform(seed, 0, 8 * len(special), *values.shape).long()
     return torch.where(choice < len(special), special[choice % len(special)], values.round())
 
 
@@ -72,7 +68,7 @@ def _upright_boxes(case: Case) -> Tensor:
 
 
 def _offset(case: Case, *shape: int) -> Tensor:
-    return _made_wild(case, _uniform(6, -2, 2, case.boxes, *shape), 7)
+    return _made_wild(case, uniform(6, -2, 2, case.boxes, *shape), 7)
 
 
 def _align(case: Case) -> tuple[Any, ...]:
@@ -150,12 +146,6 @@ _EMPTY = {
     "no columns": Case((2, 40, 9, 0), ratio=2),
 }
 
-Change = dict[int, Any]  # new arguments by position
-
-
-def _changed(args: Sequence[Any], change: Change) -> tuple[Any, ...]:
-    return tuple(change.get(i, arg) for i, arg in enumerate(args))
-
 
 def _record(
     op: str,
@@ -177,7 +167,7 @@ def _record(
             "rois has dtype torch.int64; expected": {1: rois.long()},
             **own_mistakes(*args),
         }
-        return [Invalid(text, _changed(args, change), text) for text, change in mistakes.items()]
+        return [Invalid(text, changed(args, change), text) for text, change in mistakes.items()]
 
     def bad_values() -> list[Invalid]:
         found = []

@@ -1,0 +1,36 @@
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from cvops.backends import deform_conv
+from cvops.backends.cpu import backend, launch
+from cvops.backends.deform_conv import Needs, Problem
+from cvops.backends.native import as_dense, working_dtype
+from cvops.registry.tensors import memory_format_of
+
+
+def _in_either_layout(maps: Tensor) -> Tensor:
+    return maps.contiguous(memory_format=memory_format_of(maps))
+
+
+def _widened(input: Tensor, *tensors: Tensor | None) -> list[Tensor | None]:
+    dtype = working_dtype(input)
+    return [None if each is None else as_dense(each, dtype) for each in tensors]
+
+
+def _convolve(problem: Problem, output: Tensor) -> None:
+    operands = _in_either_layout(problem.input), *_widened(*problem[:5])
+    launch("deform_conv_forward", *operands, problem.shape, output)
+
+
+def _gradients(problem: Problem, grad: Tensor, needs: Needs) -> list[Tensor | None]:
+    operands = _in_either_layout(problem.input), *_widened(*problem[:4])
+    results = [
+        torch.empty_like(x) if need and x is not None else None for x, need in zip(operands, needs)
+    ]
+    launch("deform_conv_backward", *operands, problem.shape, _in_either_layout(grad), *results)
+    return results
+
+
+deform_conv.register(backend, _convolve, _gradients)

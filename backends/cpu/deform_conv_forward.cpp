@@ -1,0 +1,141 @@
+// Deformable convolution. A thread takes a tile of positions, samples a few channels for it, and
+// multiplies those by their weights while they are in cache. There is no column buffer.
+#include "cpu/deform_conv_tile.h"
+
+namespace cvops::cpu::conv {
+namespace {
+
+// Two cache lines of float32: a sample's geometry is then read once for four AVX2 vectors.
+constexpr int kWidestSlice = 32;
+// Narrow slices are multiplied together once they are this deep, to spare passes over the sums.
+constexpr int kDepthWorthMultiplying = 192;
+// Small images are taken together, so that all threads have tiles.
+constexpr int64_t kElementsAtOnce = 1 << 20;
+
+// For each group, panels of outputs whose rows follow the columns: by slice, tap and channel.
+template <typename A>
+class Panels {
+ public:
+  template <int Rank>
+  Panels(const Context& context, const Tensor& weight, const Shape<Rank>& shape,
+         const std::vector<Slice>& slices)
+      : taps_(shape.taps),
+        inputs_(shape.channels / shape.groups),
+        outputs_(shape.outputs / shape.groups),
+        count_(ceil_div(outputs_, kWidth)),
+        data_(shape.groups * count_ * stride()) {
+    in_parallel(context, slices.size(), count_, 4 * weight.numel(), [&](WorkQueue& queue) {
+      queue.take([&](int64_t slice, int64_t first, int64_t last) {
+        for (int64_t panel = first; panel < last; ++panel) pack(weight, slices[slice], panel);
+      });
+    });
+  }
+
+  int64_t stride() const { return inputs_ * taps_ * kWidth; }
+
+  A* of(const Slice& slice) const {
+    return &data_[slice.group * count_ * stride() + slice.first % inputs_ * taps_ * kWidth];
+  }
+
+ private:
+  static constexpr int kWidth = kPanelWidth<A>;
+
+  void pack(const Tensor& weight, const Slice& slice, int64_t panel) const {
+    const int64_t output = slice.group * outputs_ + panel * kWidth;
+    const int outputs = std::min<int64_t>(kWidth, outputs_ - panel * kWidth);
+    const A* source = weight.data<A>() + (output * inputs_ + slice.first % inputs_) * taps_;
+    A* target = of(slice) + panel * stride();
+    if (outputs < kWidth) std::fill_n(target, slice.width * taps_ * kWidth, A(0));
+    for (int c = 0; c < slice.width; ++c) {
+      copy_transposed(source + c * taps_, inputs_ * taps_, target + c * kWidth,
+                      slice.width * kWidth, outputs, taps_);
+    }
+  }
+
+  const int64_t taps_, inputs_, outputs_, count_;
+  const Buffer<A> data_;
+};
+
+template <typename A, int Rank>
+class Forward {
+ public:
+  Forward(const Shape<Rank>& shape, const Tensor& offset, const Tensor& mask)
+      : shape_(shape),
+        tile_(shape, offset, mask),
+        columns_pitch_(pitch_for<A>(kDepthWorthMultiplying + kWidestSlice * shape.taps)),
+        sums_pitch_(pitch_for<A>(shape.outputs + kLanes<A>)),
+        columns_(kTile * columns_pitch_),
+        sums_(kTile * sums_pitch_) {}
+
+  // A group's last vector spills into the next group, which comes later and replaces it.
+  void convolve(const Images<A>& images, const Panels<A>& panels, const std::vector<Slice>& slices,
+                int64_t image, int tile) {
+    const int inputs = shape_.channels / shape_.groups, outputs = shape_.outputs / shape_.groups;
+    tile_.move_to(image, tile);
+    const Slice* oldest = slices.data();
+    int depth = 0;
+    for (const Slice& slice : slices) {
+      tile_.locate(slice.deform_group);
+      tile_.sample(images.of(image, slice), slice.width, &columns_[depth], columns_pitch_);
+      depth += slice.width * shape_.taps;
+      if (depth < kDepthWorthMultiplying && slice.end() % inputs != 0) continue;
+      multiply<A>({tile_.size(), outputs, depth, columns_.data(), columns_pitch_, 1,
+                   panels.of(*oldest), kPanelWidth<A>, panels.stride(),
+                   &sums_[slice.group * outputs], sums_pitch_, oldest->first % inputs != 0});
+      oldest = &slice + 1, depth = 0;
+    }
+  }
+
+  void write(const Tensor& bias, const Tensor& output, int64_t image) const {
+    const int64_t outputs = shape_.outputs, positions = shape_.positions;
+    for (int i = 0; bias && i < tile_.size(); ++i) {
+      for (int64_t o = 0; o < outputs; ++o) sums_[i * sums_pitch_ + o] += bias.data<A>()[o];
+    }
+    with_stored_type<A>(output, [&](auto stored) {
+      auto* target = output.data<decltype(stored)>() + image * outputs * positions + tile_.first();
+      copy_transposed(sums_.data(), sums_pitch_, target, positions, tile_.size(), outputs);
+    });
+  }
+
+ private:
+  const Shape<Rank>& shape_;
+  Tile<A, Rank> tile_;
+  const int64_t columns_pitch_, sums_pitch_;
+  const Buffer<A> columns_, sums_;
+};
+
+// Offset, mask, weight and bias are contiguous and in the working dtype.
+void deform_conv_forward(const Context& context, const Tensor& input, const Tensor& offset,
+                         const Tensor& mask, const Tensor& weight, const Tensor& bias,
+                         const Numbers& numbers, const Tensor& output) {
+  with_problem(input, numbers, [&](auto working, const auto& shape) {
+    using A = decltype(working);
+    const int64_t batch = input.sizes[0], tiles = ceil_div(shape.positions, kTile);
+    const int64_t at_once = std::clamp<int64_t>(kElementsAtOnce * batch / input.numel(), 1, batch);
+    const std::vector<Slice> slices = slices_of(shape, kWidestSlice);
+    const Panels<A> panels(context, weight, shape, slices);
+    Images<A> images(input, shape, slices, at_once);
+    with_stored_type<A>(output,
+                        [&](auto stored) { prepare_output<decltype(stored)>(context, output); });
+    for (int64_t first = 0; first < batch; first += at_once) {
+      const int64_t count = std::min(at_once, batch - first);
+      images.load(context, first, count);
+      // Neighbouring tiles read the same pixels, so a thread takes several if there are plenty.
+      const int64_t run = std::clamp<int64_t>(count * tiles / (16 * context.threads), 1, 16);
+      const int64_t work = count * shape.positions * weight.numel();
+      in_parallel(context, ceil_div(count * tiles, run), run, work, [&](WorkQueue& queue) {
+        Forward<A, shape.kRank> forward(shape, offset, mask);
+        queue.take([&](int64_t row, int64_t begin, int64_t end) {
+          for (int64_t i = row * run + begin; i < std::min(row * run + end, count * tiles); ++i) {
+            forward.convolve(images, panels, slices, first + i / tiles, i % tiles);
+            forward.write(bias, output, first + i / tiles);
+          }
+        });
+      });
+    }
+  });
+}
+CVOPS_KERNEL(deform_conv_forward);
+
+}  // namespace
+}  // namespace cvops::cpu::conv

@@ -1,0 +1,176 @@
+"""Tensors over samples have the axes (image, position, tap, deformable group)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from cvops.backends.python import backend
+from cvops.registry.tensors import can_read
+
+# Elements of the columns that exist at once, in each of a few tensors.
+_CHUNK = 2**22
+# An offset beyond this is off any map. Equal to kFarthest in common/deform_conv.h.
+_FARTHEST = 2**29
+
+
+class _Geometry(NamedTuple):
+    sides: Sequence[int]
+    output_sides: Sequence[int]
+    kernel: Sequence[int]
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    groups: int
+    deform_groups: int
+
+
+class _Neighbour(NamedTuple):
+    """One of the two pixels around each sample along an axis."""
+
+    index: Tensor
+    share: Tensor
+    exists: Tensor
+
+
+def forward(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    *options: Any,
+) -> Tensor:
+    geometry = _Geometry(input.shape[2:], offset.shape[2:], weight.shape[2:], *options)
+    dtype = torch.promote_types(input.dtype, torch.float32)
+    filters = weight.flatten(2).to(dtype)
+    addend = None if bias is None else bias.to(dtype)
+    convolve = partial(_convolve, geometry, input.dtype)
+    images, positions = input.shape[0], math.prod(geometry.output_sides)
+    column = input.shape[1] * filters.shape[2]
+    offset, mask = offset.flatten(2), None if mask is None else mask.flatten(2)
+
+    # A loop would fix symbolic sizes.
+    if not isinstance(size := images * positions * column, int) or size <= _CHUNK:
+        result = convolve(_table(input, geometry, dtype), offset, mask, filters, addend, 0)
+        return result.unflatten(2, geometry.output_sides)
+
+    if can_read(input) and not torch._C._are_functorch_transforms_active():
+        # Or autograd would keep every chunk's samples.
+        convolve = partial(checkpoint, convolve, use_reentrant=False, preserve_rng_state=False)
+    band = max(1, _CHUNK // column)
+    blocks = []
+    for maps, *block in _pieces(max(1, band // positions), 0, input, offset, mask):
+        table = _table(maps, geometry, dtype)
+        bands = enumerate(_pieces(band, 2, *block))
+        blocks.append(
+            torch.cat([convolve(table, *x, filters, addend, i * band) for i, x in bands], 2)
+        )
+    return torch.cat(blocks).unflatten(2, geometry.output_sides)
+
+
+def _pieces(length: int, axis: int, first: Tensor, *rest: Tensor | None) -> Any:
+    pieces = first.split(length, axis)
+    return zip(
+        pieces, *([None] * len(pieces) if x is None else x.split(length, axis) for x in rest)
+    )
+
+
+def _table(maps: Tensor, geometry: _Geometry, dtype: torch.dtype) -> Tensor:
+    """A row for each (image, pixel, deformable group), and a last one of zeros."""
+    count = maps.shape[0] * math.prod(geometry.sides) * geometry.deform_groups
+    rows = maps.movedim(1, -1).reshape(count, maps.shape[1] // geometry.deform_groups).to(dtype)
+    return torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
+
+
+def _convolve(
+    geometry: _Geometry,
+    result_dtype: torch.dtype,
+    table: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    filters: Tensor,
+    bias: Tensor | None,
+    first_position: int,
+) -> Tensor:
+    """The result, as (images, O, positions), at consecutive positions."""
+    (images, _, positions), (outputs, inputs, taps) = offset.shape, filters.shape
+    groups = geometry.groups
+    samples = _sample(geometry, table, offset, mask, first_position)
+    columns = samples.reshape(images * positions, taps, groups, inputs).permute(2, 0, 1, 3)
+    matrices = filters.reshape(groups, outputs // groups, inputs, taps).permute(0, 3, 2, 1)
+    products = torch.bmm(columns.flatten(2), matrices.flatten(1, 2))
+    result = products.transpose(0, 1).reshape(images, positions, outputs)
+    if bias is not None:
+        result = result + bias
+    return result.transpose(1, 2).to(result_dtype).clone(memory_format=torch.contiguous_format)
+
+
+def _sample(
+    geometry: _Geometry, table: Tensor, offset: Tensor, mask: Tensor | None, first_position: int
+) -> Tensor:
+    """Each sample's channels, times its mask."""
+    images, _, positions = offset.shape
+    rank, groups, taps = len(geometry.sides), geometry.deform_groups, math.prod(geometry.kernel)
+    count = partial(torch.arange, device=offset.device)
+    position = first_position + count(positions)[:, None, None]
+    shifts = offset.to(table.dtype).reshape(images, groups, taps, rank, positions)
+    shifts = shifts.permute(3, 0, 4, 2, 1)
+    axes = [
+        _neighbours(geometry, axis, position, count(taps)[:, None], shifts[axis])
+        for axis in range(rank)
+    ]
+    live = torch.stack([low.exists | high.exists for low, high in axes]).all(0)
+    factor = live.to(table.dtype)
+    if mask is not None:
+        factor = mask.to(table.dtype).reshape(images, groups, taps, positions).permute(0, 3, 2, 1)
+        factor = torch.where(live, factor, 0)
+
+    zero_row, samples = table.shape[0] - 1, table.new_zeros(1)
+    for corner in product(*axes):
+        pixel, weight, exists = count(images)[:, None, None, None], factor, live
+        for side, neighbour in zip(geometry.sides, corner):
+            pixel = pixel * side + neighbour.index
+            weight, exists = weight * neighbour.share, exists & neighbour.exists
+        row = torch.where(exists, pixel * groups + count(groups), zero_row)
+        # As in _roi.Planes.read.
+        pixels = F.embedding(row, table) if table.shape[1] else table[row]
+        samples = torch.addcmul(samples, pixels, weight[..., None])
+    return samples
+
+
+def _neighbours(
+    geometry: _Geometry, axis: int, position: Tensor, tap: Tensor, shift: Tensor
+) -> tuple[_Neighbour, _Neighbour]:
+    """The shift is split before the tap's place is added, so no digit of it is rounded away."""
+
+    def along(number: Tensor, sides: Sequence[int]) -> Tensor:
+        return number // math.prod(sides[axis + 1 :]) % sides[axis]
+
+    near = shift.detach().abs() < _FARTHEST
+    shift = torch.where(near, shift, 0)
+    whole = shift.detach().floor()
+    share = shift - whole
+    low = (
+        along(position, geometry.output_sides) * geometry.stride[axis]
+        + along(tap, geometry.kernel) * geometry.dilation[axis]
+        - geometry.padding[axis]
+        + whole.long()
+    )
+    side = geometry.sides[axis]
+    inside = near & (low < side) & ((low >= 0) | ((low == -1) & (share > 0)))
+    return (
+        _Neighbour(low, 1 - share, inside & (low >= 0)),
+        _Neighbour(low + 1, share, inside & (low + 1 < side)),
+    )
+
+
+backend.register("deform_conv", forward)
