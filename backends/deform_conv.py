@@ -58,10 +58,6 @@ def register(backend: Backend, convolve: Convolve, gradients: Gradients) -> None
     )
 
 
-def channels_are_innermost(maps: Tensor) -> bool:
-    return maps.stride(1) == 1 and maps.movedim(1, -1).is_contiguous()
-
-
 def _forward(convolve: Convolve, *args: Any) -> Tensor:
     problem = Problem(*args)
     input, offset, _, weight, bias = args[:5]
@@ -90,9 +86,9 @@ def _refuse(
     input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor, *rest: Any
 ) -> str | None:
     """Elements are counted in 64 bits; an image's pixels, positions and channels in 32."""
-    taps, deform_groups = weight.shape[2:].numel(), rest[-1]
+    taps, deform_groups = math.prod(weight.shape[2:]), rest[-1]
     cells = deform_groups * math.prod([side + 1 for side in input.shape[2:]])
-    if cells >= 2**30 or offset.shape[2:].numel() >= 2**30:
+    if cells >= 2**30 or math.prod(offset.shape[2:]) >= 2**30:
         return "it takes fewer than 2^30 positions an image, and as many pixels times deform_groups"
     if taps > _MAX_TAPS or max(input.shape[1], weight.shape[0]) >= 2**18:
         return f"it takes up to {_MAX_TAPS} taps, and fewer than 2^18 channels"

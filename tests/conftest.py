@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 import torch
+from support import running_on, skip_without
 
 from cvops.testing import op_records
 
@@ -32,6 +33,18 @@ def compile_cache(tmp_path_factory):
 @pytest.fixture
 def fresh_compiler(compile_cache):
     torch.compiler.reset()
+
+
+@pytest.fixture
+def tensor(device, backend):
+    """Makes tensors on the device under test, whose backend is forced and must run."""
+
+    def make(values, dtype=torch.float32):
+        skip_without(dtype, device)
+        return torch.as_tensor(values, dtype=dtype).to(device, copy=True)
+
+    with running_on(backend):
+        yield make
 
 
 @pytest.fixture

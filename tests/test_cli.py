@@ -94,7 +94,7 @@ def test_bench_as_a_table(capsys, tiny_workloads):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["bench", "--only", "nope"], "nothing starts with 'nope'; choose from attn_encoder"),
+        (["bench", "--only", "nope"], "nothing starts with 'nope'; choose from "),
         (["check", "--device", "gpu"], "cannot use the device 'gpu'"),
         (["check", "--device", "nn"], "cannot use the device 'nn'"),
         (["bench", "--device", "cpu:x"], "cannot use the device 'cpu:x'"),

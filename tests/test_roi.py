@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 import torch
 import torchvision
-from support import every_real_backend, running_on, skip_without
+from support import every_real_backend, running_on
 
 import cvops
 from cvops import deform_roi_pool, roi_align, roi_align_rotated, roi_pool
@@ -14,18 +14,6 @@ from cvops.compat.dcnv2 import _DeformRoIPooling
 from cvops.testing import assert_matches, requires_device
 
 NAN, INF = math.nan, math.inf
-
-
-@pytest.fixture
-def tensor(device, backend):
-    """Makes tensors on the device under test, whose backend is forced and must run."""
-
-    def make(values, dtype=torch.float32):
-        skip_without(dtype, device)
-        return torch.as_tensor(values, dtype=dtype).to(device, copy=True)
-
-    with running_on(backend):
-        yield make
 
 
 def centred(rois):

@@ -85,7 +85,7 @@ def _channels_last(maps: Tensor, pitch: int) -> Tensor:
     """(N, C, H, W) with dense pixels, as (N, H, W, C) with `pitch` elements a pixel."""
     count, channels, height, width = maps.shape
     result = maps.new_empty(count, height, width, pitch)
-    launch("to_channels_last", maps, result)
+    launch("transpose", maps.flatten(2), None, result.flatten(1, 2))
     return result if pitch == channels else result[..., :channels]
 
 

@@ -1,4 +1,4 @@
-// Moving channels innermost, at the speed of a copy.
+// Swapping the last two axes of a batch of matrices, at the speed of a copy.
 #include "cuda/launch.cuh"
 
 namespace cvops::cuda {
@@ -8,32 +8,43 @@ namespace {
 constexpr int kSide = 64, kThreads = 256, kRowsAtOnce = kThreads / kSide;
 
 struct Matrices {
-  int rows, row_tiles, column_tiles;
-  int64_t columns;
+  int64_t rows, columns;
+  unsigned row_tiles, column_tiles;
   int64_t source_batch_stride, source_row_stride, target_batch_stride, target_column_stride;
 };
 
-template <typename Word>
-__global__ __launch_bounds__(kThreads) void transpose_tiles(const Word* __restrict__ source,
-                                                            Word* __restrict__ target, Matrices m) {
+template <typename From, typename To>
+__global__ __launch_bounds__(kThreads) void transpose_tiles(const From* __restrict__ source,
+                                                            const To* __restrict__ bias,
+                                                            To* __restrict__ target, Matrices m) {
   // An odd number of banks from row to row, so that a column is read without conflicts.
-  __shared__ Word tile[kSide][kSide + (sizeof(Word) == 2 ? 2 : 1)];
+  __shared__ To tile[kSide][kSide + (sizeof(To) == 2 ? 2 : 1)];
   const int across = threadIdx.x % kSide, down = threadIdx.x / kSide;
-  const int first_row = blockIdx.x % m.row_tiles * kSide;
-  const int64_t first_column = int64_t(blockIdx.x / m.row_tiles % m.column_tiles) * kSide;
-  const int64_t batch = blockIdx.x / m.row_tiles / m.column_tiles;
-  const int rows = min(m.rows - first_row, kSide);
+  // The short axis goes first, so that blocks which share its cache lines run together.
+  const unsigned tiles = m.row_tiles * m.column_tiles, number = blockIdx.x % tiles;
+  const bool wide = m.row_tiles < m.column_tiles;
+  const int64_t first_row = int64_t(wide ? number % m.row_tiles : number / m.column_tiles) * kSide;
+  const int64_t first_column =
+      int64_t(wide ? number / m.row_tiles : number % m.column_tiles) * kSide;
+  const int64_t batch = blockIdx.x / tiles;
+  const int rows = min(m.rows - first_row, int64_t(kSide));
   const int columns = min(m.columns - first_column, int64_t(kSide));
 
   source += batch * m.source_batch_stride + (first_row + down) * m.source_row_stride +
             first_column + across;
-  Word words[kSide / kRowsAtOnce];
+  From values[kSide / kRowsAtOnce];
 #pragma unroll
   for (int i = 0; i < kSide / kRowsAtOnce; ++i, source += kRowsAtOnce * m.source_row_stride) {
-    words[i] = across < columns && i * kRowsAtOnce + down < rows ? __ldcs(source) : 0;
+    values[i] = across < columns && i * kRowsAtOnce + down < rows ? __ldcs(source) : From{};
+  }
+  if (bias && across < columns) {
+    const Working<To> addend = bias[first_column + across];
+#pragma unroll
+    for (From& value : values) value = From(Working<To>(value) + addend);
   }
 #pragma unroll
-  for (int i = 0; i < kSide / kRowsAtOnce; ++i) tile[i * kRowsAtOnce + down][across] = words[i];
+  for (int i = 0; i < kSide / kRowsAtOnce; ++i)
+    tile[i * kRowsAtOnce + down][across] = To(values[i]);
   __syncthreads();
 
   target += batch * m.target_batch_stride + (first_column + down) * m.target_column_stride +
@@ -45,26 +56,30 @@ __global__ __launch_bounds__(kThreads) void transpose_tiles(const Word* __restri
   }
 }
 
-// Copies (N, C, H, W), whose pixels are dense, into a contiguous (N, H, W, C or more).
-void to_channels_last(const Context& context, const Tensor& source, const Tensor& target) {
-  const int64_t pixels = source.sizes[2] * source.sizes[3];
-  const Matrices m{int(source.sizes[1]),
-                   int(ceil_div(source.sizes[1], kSide)),
-                   int(ceil_div(pixels, kSide)),
-                   pixels,
+// target[n, j, i] = source[n, i, j] + bias[j]. The last axis of each is dense, and the target's may
+// be longer. The source has the target's dtype, or its working one.
+void transpose(const Context& context, const Tensor& source, const Tensor& bias,
+               const Tensor& target) {
+  const int64_t rows = source.sizes[1], columns = source.sizes[2];
+  const Matrices m{rows,
+                   columns,
+                   unsigned(ceil_div(rows, kSide)),
+                   unsigned(ceil_div(columns, kSide)),
                    source.strides[0],
                    source.strides[1],
-                   pixels * target.sizes[3],
-                   target.sizes[3]};
+                   target.strides[0],
+                   target.strides[1]};
   const Grid grid{source.sizes[0] * m.row_tiles * m.column_tiles, kThreads};
-  with_float_type(source.dtype, [&](auto value) {
-    using Word =
-        std::conditional_t<sizeof(value) == 2, unsigned short,
-                           std::conditional_t<sizeof(value) == 4, unsigned, unsigned long long>>;
-    launch(context, transpose_tiles<Word>, grid, source.data<const Word>(), target.data<Word>(), m);
+  with_float_type(target.dtype, [&](auto to) {
+    using To = decltype(to);
+    with_geometry_type<To>(source.dtype, [&](auto from) {
+      using From = decltype(from);
+      launch(context, transpose_tiles<From, To>, grid, source.data<const From>(),
+             bias.data<const To>(), target.data<To>(), m);
+    });
   });
 }
-CVOPS_KERNEL(to_channels_last);
+CVOPS_KERNEL(transpose);
 
 }  // namespace
 }  // namespace cvops::cuda

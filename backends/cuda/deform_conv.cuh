@@ -1,0 +1,248 @@
+// What the kernels of deformable convolution share. They work on a chunk: some images, channels
+// last, and either all their output positions or a band of one image's rows. The columns of a
+// position are ordered by group, tap and channel.
+#pragma once
+
+#include <numeric>
+
+#include "common/deform_conv.h"
+#include "cuda/divisor.cuh"
+#include "cuda/rows.cuh"
+
+namespace cvops::cuda::conv {
+
+using namespace cvops::conv;
+
+// Offsets, masks or their gradients: (images, planes, the chunk's positions). They are stored as
+// the features are, or in the working type; a branch costs less than twice the kernels.
+template <typename T>
+class Planes {
+ public:
+  explicit Planes(const Tensor& tensor)
+      : address_(tensor.address),
+        narrow_(tensor.dtype == Dtype::float16 || tensor.dtype == Dtype::bfloat16) {
+    if (tensor) {
+      image_stride = tensor.strides[tensor.dims - 3],
+      plane_stride = tensor.strides[tensor.dims - 2];
+    }
+  }
+
+  int64_t image_stride = 0, plane_stride = 0;
+
+  __device__ explicit operator bool() const { return address_ != nullptr; }
+
+  __device__ int64_t at(int image, int plane, int position) const {
+    return image * image_stride + plane * plane_stride + position;
+  }
+
+  __device__ Working<T> operator[](int64_t i) const {
+    if (sizeof(T) == 2 && narrow_) return __ldg(static_cast<const T*>(address_) + i);
+    return __ldg(static_cast<const Working<T>*>(address_) + i);
+  }
+
+  __device__ void set(int64_t i, Working<T> value) const {
+    if (sizeof(T) == 2 && narrow_) {
+      static_cast<T*>(address_)[i] = T(value);
+    } else {
+      static_cast<Working<T>*>(address_)[i] = value;
+    }
+  }
+
+ private:
+  void* address_;
+  bool narrow_;
+};
+
+// An output position of the chunk.
+template <int Rank>
+struct Position {
+  int image, number;  // within the chunk's part of that image
+  int origin[Rank];
+};
+
+template <typename T, int Rank>
+struct Chunk {
+  Shape<Rank> shape;
+  Planes<T> offset, mask;
+  // A row is a line of positions along the last axis; a volume's are counted through its depth.
+  int images, positions, first_row, rows_an_image, row_length;
+  int group_width, deform_group_width;
+  Divisor by_rows_an_image, by_height, by_group_width;
+
+  Chunk(const Shape<Rank>& shape, const Tensor& offset, const Tensor& mask, int64_t first_position)
+      : shape(shape),
+        offset(offset),
+        mask(mask),
+        images(offset.sizes[0]),
+        positions(offset.sizes[2]),
+        first_row(first_position / shape.output_sides[Rank - 1]),
+        rows_an_image(positions / shape.output_sides[Rank - 1]),
+        row_length(shape.output_sides[Rank - 1]),
+        group_width(shape.channels / shape.groups),
+        deform_group_width(shape.channels / shape.deform_groups),
+        by_rows_an_image(rows_an_image),
+        by_height(shape.output_sides[Rank - 2]),
+        by_group_width(group_width) {}
+
+  // Whether `width` consecutive channels always share both their groups, and are aligned.
+  bool has_packs_of(int width, const Tensor& input) const {
+    return std::gcd(group_width, deform_group_width) % width == 0 &&
+           reinterpret_cast<uintptr_t>(input.address) % (width * sizeof(T)) == 0;
+  }
+
+  __device__ Position<Rank> position(int row, int column) const {
+    Position<Rank> p;
+    p.image = row / by_rows_an_image;
+    row -= p.image * rows_an_image;
+    p.number = row * row_length + column;
+    row += first_row;
+    if constexpr (Rank == 3) {
+      p.origin[0] = shape.origin(0, row / by_height);
+      row = row % by_height;
+    }
+    p.origin[Rank - 2] = shape.origin(Rank - 2, row);
+    p.origin[Rank - 1] = shape.origin(Rank - 1, column);
+    return p;
+  }
+
+  // Where a channel's column is, at the first tap. The next tap's is group_width further.
+  __device__ int64_t column(int image, int position, int channel) const {
+    const int group = channel / by_group_width;
+    return (int64_t(image) * positions + position) * shape.channels * shape.taps +
+           (channel + group * group_width * (shape.taps - 1));
+  }
+
+  __device__ int64_t first_pixel(int image, int channel) const {
+    return int64_t(image) * shape.pixels * shape.channels + channel;
+  }
+};
+
+// Walks the taps of one position and deformable group, loading each one's offset a step ahead.
+template <typename T, int Rank>
+class Walk {
+ public:
+  using A = Working<T>;
+  Tap<Rank> tap;
+  Sample<A, Rank> sample;
+  A mask;
+
+  __device__ Walk(const Chunk<T, Rank>& chunk, const Position<Rank>& position, int deform_group)
+      : chunk_(chunk),
+        position_(position),
+        offset_at_(chunk.offset.at(position.image, deform_group * chunk.shape.taps * Rank,
+                                   position.number)),
+        mask_at_(chunk.mask.at(position.image, deform_group * chunk.shape.taps, position.number)) {
+    load();
+    locate();
+  }
+
+  __device__ bool next() {
+    tap.advance(chunk_.shape);
+    if (tap.number == chunk_.shape.taps) return false;
+    locate();
+    return true;
+  }
+
+ private:
+  __device__ void load() {
+    for (int axis = 0; axis < Rank; ++axis, offset_at_ += chunk_.offset.plane_stride) {
+      next_shift_[axis] = chunk_.offset[offset_at_];
+    }
+    if (chunk_.mask) next_mask_ = chunk_.mask[mask_at_];
+    mask_at_ += chunk_.mask.plane_stride;
+  }
+
+  __device__ void locate() {
+    for (int axis = 0; axis < Rank; ++axis) {
+      const int place = position_.origin[axis] + tap.reach[axis];
+      sample.along[axis] = {place, next_shift_[axis], chunk_.shape.sides[axis]};
+    }
+    mask = next_mask_;
+    if (tap.number + 1 < chunk_.shape.taps) load();
+  }
+
+  const Chunk<T, Rank>& chunk_;
+  const Position<Rank> position_;
+  int64_t offset_at_, mask_at_;
+  A next_shift_[Rank], next_mask_ = 1;
+};
+
+#ifndef TILE_ROWS
+#define TILE_ROWS 4
+#endif
+#ifndef LANES
+#define LANES 8
+#endif
+// A block takes a patch of positions, whose samples then share the first-level cache, and a few
+// packs of channels for each. Lanes come in teams, each of which has a share of a deformable group.
+struct Tiling {
+  static constexpr int kLanes = LANES, kColumns = 8, kRows = TILE_ROWS,
+                       kThreads = kLanes * kColumns * kRows;
+  int team_bits = 0, packs, shares, slices, tiles_across;
+  Divisor by_shares, by_slices, by_tiles_across;
+  Grid grid;
+
+  template <typename T, int Rank>
+  Tiling(const Chunk<T, Rank>& chunk, int width) : packs(chunk.deform_group_width / width) {
+    while (team() < std::min(packs, kLanes)) ++team_bits;
+    shares = ceil_div(packs, team());
+    slices = ceil_div(chunk.shape.deform_groups * shares * team(), kLanes);
+    tiles_across = ceil_div(chunk.row_length, kColumns);
+    by_shares = Divisor(shares), by_slices = Divisor(slices),
+    by_tiles_across = Divisor(tiles_across);
+    grid = {int64_t(ceil_div(chunk.images * chunk.rows_an_image, kRows)) * tiles_across * slices,
+            kThreads};
+  }
+
+  CVOPS_INLINE int team() const { return 1 << team_bits; }
+};
+
+// What falls to a thread. One that has nothing gets a valid place, so that it can join in shuffles.
+template <int Rank>
+struct Work {
+  Position<Rank> position;
+  int deform_group, share, channel;
+  bool exists;
+
+  template <typename T>
+  __device__ Work(const Chunk<T, Rank>& chunk, const Tiling& tiling, int width) {
+    const unsigned tile = blockIdx.x / tiling.by_slices, place = threadIdx.x / Tiling::kLanes;
+    const unsigned lane =
+        (blockIdx.x - tile * tiling.slices) * Tiling::kLanes + threadIdx.x % Tiling::kLanes;
+    const int row = tile / tiling.by_tiles_across * Tiling::kRows + place / Tiling::kColumns;
+    const int column = tile % tiling.by_tiles_across * Tiling::kColumns + place % Tiling::kColumns;
+    const unsigned team = lane >> tiling.team_bits;
+    deform_group = team / tiling.by_shares, share = team - deform_group * tiling.shares;
+    const int pack = (share << tiling.team_bits) + (lane & (tiling.team() - 1));
+    exists = row < chunk.images * chunk.rows_an_image && column < chunk.row_length &&
+             deform_group < chunk.shape.deform_groups && pack < tiling.packs;
+    position = exists ? chunk.position(row, column) : chunk.position(0, 0);
+    deform_group = exists ? deform_group : 0;
+    channel = exists ? deform_group * chunk.deform_group_width + pack * width : 0;
+  }
+};
+
+// Calls body with the widest pack, of Widest channels at most, that the chunk allows.
+template <int Widest, typename T, int Rank, typename Body>
+void with_pack(const Chunk<T, Rank>& chunk, const Tensor& input, const Body& body) {
+  if constexpr (sizeof(T) == 2 && Widest >= 8) {
+    if (chunk.has_packs_of(8, input)) return body(std::integral_constant<int, 8>{});
+  }
+  if constexpr (sizeof(T) <= 4) {
+    if (chunk.has_packs_of(4, input)) return body(std::integral_constant<int, 4>{});
+  }
+  body(std::integral_constant<int, 1>{});
+}
+
+template <typename Body>
+void with_chunk(Dtype dtype, const Tensor& offset, const Tensor& mask, const Numbers& numbers,
+                int64_t first_position, const Body& body) {
+  with_float_type(dtype, [&](auto value) {
+    with_shape(numbers, [&](const auto& shape) {
+      using ShapeType = std::decay_t<decltype(shape)>;
+      body(Chunk<decltype(value), ShapeType::kRank>(shape, offset, mask, first_position));
+    });
+  });
+}
+
+}  // namespace cvops::cuda::conv

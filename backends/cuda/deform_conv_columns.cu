@@ -1,0 +1,192 @@
+// The columns of a deformable convolution, and the way back from their gradient. The matrix
+// products between are torch's; see deform_conv.py.
+#include "cuda/deform_conv.cuh"
+
+namespace cvops::cuda::conv {
+namespace {
+
+template <int Width, typename T, int Rank>
+struct Corners {
+  using A = Working<T>;
+  static constexpr int kCount = 1 << Rank;
+  Pack<T, Width> of[kCount];
+
+  __device__ Corners(const T* pixels, const Shape<Rank>& shape, const Sample<A, Rank>& sample) {
+#pragma unroll
+    for (int c = 0; c < kCount; ++c) {
+      const unsigned packs = sample.pixel(c, shape.sides);
+      of[c] = Pack<T, Width>::load(pixels + uint64_t(packs) * unsigned(shape.channels));
+    }
+  }
+
+  __device__ void interpolate(const Sample<A, Rank>& sample, A mask, A (&sums)[Width]) const {
+#pragma unroll
+    for (int c = 0; c < kCount; ++c) {
+      const A weight = sample.weight(c, mask);
+#pragma unroll
+      for (int i = 0; i < Width; ++i) sums[i] += weight * of[c][i];
+    }
+  }
+};
+
+#ifdef PLAIN_STORE
+#define STORE keep
+#else
+#define STORE store
+#endif
+
+template <int Width, typename T, int Rank>
+__global__ __launch_bounds__(Tiling::kThreads) void sample_columns(const Chunk<T, Rank> chunk,
+                                                                   const Tiling tiling,
+                                                                   const T* input, T* columns) {
+  const Work<Rank> work(chunk, tiling, Width);
+  if (!work.exists) return;
+  input += chunk.first_pixel(work.position.image, work.channel);
+  columns += chunk.column(work.position.image, work.position.number, work.channel);
+  Walk<T, Rank> walk(chunk, work.position, work.deform_group);
+  do {
+    Working<T> sums[Width] = {};
+    if (walk.sample.inside()) {
+      Corners<Width, T, Rank>(input, chunk.shape, walk.sample)
+          .interpolate(walk.sample, walk.mask, sums);
+    }
+    Pack<T, Width>::STORE(columns, sums);
+    columns += chunk.group_width;
+  } while (walk.next());
+}
+
+template <typename T>
+struct Results {
+  Working<T>* of_input;
+  // With a leading axis for the shares of a deformable group, which the launcher adds up.
+  Planes<T> of_offset, of_mask;
+  int64_t offset_share_stride, mask_share_stride;
+  bool columns;
+};
+
+template <int Width, typename T, int Rank>
+__device__ __forceinline__ void scatter(const Shape<Rank>& shape, const Walk<T, Rank>& walk,
+                                        const Pack<T, Width>& upstream, float* sums) {
+#pragma unroll
+  for (int c = 0; c < 1 << Rank; ++c) {
+    const float weight = walk.sample.weight(c, walk.mask);
+    if (weight == 0) continue;  // three corners of four, while a Pack's offsets are whole
+    float terms[Width];
+#pragma unroll
+    for (int i = 0; i < Width; ++i) terms[i] = weight * upstream[i];
+    const unsigned pixel = walk.sample.pixel(c, shape.sides);
+    atomic_add(sums + uint64_t(pixel) * unsigned(shape.channels), terms);
+  }
+}
+
+// Reads the columns' gradient, passes it on to the input, offsets and mask, and leaves the columns
+// in its place for the weight's gradient.
+template <int Width, typename T, int Rank>
+__global__ __launch_bounds__(Tiling::kThreads) void pull_back(const Chunk<T, Rank> chunk,
+                                                              const Tiling tiling, const T* input,
+                                                              T* columns, const Results<T> wanted) {
+  using A = Working<T>;
+  using Word = typename Pack<T, Width>::Word;
+  const Work<Rank> work(chunk, tiling, Width);
+  const int image = work.position.image, position = work.position.number;
+  const int64_t first_pixel = chunk.first_pixel(image, work.channel);
+  const int first_plane = work.deform_group * chunk.shape.taps;
+  const bool of_geometry = bool(wanted.of_offset) || bool(wanted.of_mask);
+  const bool leads = work.exists && (threadIdx.x & (tiling.team() - 1)) == 0;
+  int64_t offset_at = work.share * wanted.offset_share_stride +
+                      wanted.of_offset.at(image, first_plane * Rank, position);
+  int64_t mask_at =
+      work.share * wanted.mask_share_stride + wanted.of_mask.at(image, first_plane, position);
+  columns += chunk.column(image, position, work.channel);
+
+  Walk<T, Rank> walk(chunk, work.position, work.deform_group);
+  do {
+    A sums[Width] = {}, slopes[Rank + 1] = {};
+    if (work.exists && walk.sample.inside()) {
+      const Pack<T, Width> upstream{__ldcs(reinterpret_cast<const Word*>(columns))};
+      if (of_geometry || wanted.columns) {
+        const Corners<Width, T, Rank> corners(input + first_pixel, chunk.shape, walk.sample);
+        corners.interpolate(walk.sample, walk.mask, sums);
+        A dots[1 << Rank] = {};
+#pragma unroll
+        for (int c = 0; c < 1 << Rank; ++c) {
+#pragma unroll
+          for (int i = 0; i < Width; ++i) dots[c] += upstream[i] * corners.of[c][i];
+        }
+#pragma unroll
+        for (int axis = 0; axis < Rank; ++axis) {
+          slopes[axis] = walk.mask * walk.sample.interpolate(dots, axis);
+        }
+        slopes[Rank] = walk.sample.interpolate(dots);
+      }
+      if constexpr (std::is_same_v<A, float>) {
+        if (wanted.of_input) scatter(chunk.shape, walk, upstream, wanted.of_input + first_pixel);
+      }
+    }
+    if (work.exists && wanted.columns) Pack<T, Width>::STORE(columns, sums);
+    columns += chunk.group_width;
+    if (!of_geometry) continue;
+    CVOPS_ROLLED
+    for (int distance = 1; distance < tiling.team(); distance *= 2) {
+#pragma unroll
+      for (A& slope : slopes) slope += __shfl_xor_sync(kWholeWarp, slope, distance);
+    }
+#pragma unroll
+    for (int axis = 0; axis < Rank; ++axis, offset_at += wanted.of_offset.plane_stride) {
+      if (leads && wanted.of_offset) wanted.of_offset.set(offset_at, slopes[axis]);
+    }
+    if (leads && wanted.of_mask) wanted.of_mask.set(mask_at, slopes[Rank]);
+    mask_at += wanted.of_mask.plane_stride;
+  } while (walk.next());
+}
+
+template <typename T, int Rank>
+void launch_sampling(const Context& context, const Chunk<T, Rank>& chunk, const Tensor& input,
+                     const Tensor& columns) {
+  with_pack<8>(chunk, input, [&](auto width) {
+    const Tiling tiling(chunk, width);
+    launch(context, sample_columns<width, T, Rank>, tiling.grid, chunk, tiling,
+           input.data<const T>(), columns.data<T>());
+  });
+}
+
+// Packs of four in any dtype, so that the atomics of neighbouring lanes are contiguous.
+template <typename T, int Rank>
+void launch_pull_back(const Context& context, const Chunk<T, Rank>& chunk, const Tensor& input,
+                      const Tensor& columns, const Results<T>& wanted, int64_t shares) {
+  with_pack<4>(chunk, input, [&](auto width) {
+    const Tiling tiling(chunk, width);
+    if (shares != tiling.shares) throw std::runtime_error("the launcher miscounted the shares");
+    launch(context, pull_back<width, T, Rank>, tiling.grid, chunk, tiling, input.data<const T>(),
+           columns.data<T>(), wanted);
+  });
+}
+
+void deform_conv_columns(const Context& context, const Tensor& input, const Tensor& offset,
+                         const Tensor& mask, const Numbers& shape, int64_t first_position,
+                         const Tensor& columns) {
+  with_chunk(input.dtype, offset, mask, shape, first_position,
+             [&](const auto& chunk) { launch_sampling(context, chunk, input, columns); });
+}
+CVOPS_KERNEL(deform_conv_columns);
+
+template <typename T, int Rank>
+Results<T> results_for(const Chunk<T, Rank>&, const Tensor& of_input, const Tensor& of_offset,
+                       const Tensor& of_mask, bool columns) {
+  return {of_input.data<Working<T>>(), Planes<T>(of_offset), Planes<T>(of_mask),
+          of_offset.strides[0],        of_mask.strides[0],   columns};
+}
+
+void deform_conv_pull_back(const Context& context, const Tensor& input, const Tensor& offset,
+                           const Tensor& mask, const Numbers& shape, int64_t first_position,
+                           const Tensor& columns, int64_t shares, const Tensor& of_input,
+                           const Tensor& of_offset, const Tensor& of_mask, bool leave_columns) {
+  with_chunk(input.dtype, offset, mask, shape, first_position, [&](const auto& chunk) {
+    const auto wanted = results_for(chunk, of_input, of_offset, of_mask, leave_columns);
+    launch_pull_back(context, chunk, input, columns, wanted, shares);
+  });
+}
+CVOPS_KERNEL(deform_conv_pull_back);
+
+}  // namespace
+}  // namespace cvops::cuda::conv
