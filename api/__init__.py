@@ -2,6 +2,7 @@
 
 import cvops.backends
 import cvops.ops.deform_psroi_pool  # noqa: F401 (declares the op, for exported programs)
+from cvops.bias_act import bias_act
 from cvops.deform_conv import (
     DeformConv2d,
     DeformConv2dFunction,
@@ -18,6 +19,19 @@ from cvops.deform_roi_pool import (
     ModulatedDeformRoIPoolPack,
     deform_roi_pool,
 )
+from cvops.focal_loss import (
+    SigmoidFocalLoss,
+    SigmoidFocalLossFunction,
+    SoftmaxFocalLoss,
+    SoftmaxFocalLossFunction,
+    sigmoid_focal_loss,
+    softmax_focal_loss,
+)
+from cvops.fused_bias_leakyrelu import (
+    FusedBiasLeakyReLU,
+    FusedBiasLeakyReLUFunction,
+    fused_bias_leakyrelu,
+)
 from cvops.modulated_deform_conv import (
     ModulatedDeformConv2d,
     ModulatedDeformConv2dFunction,
@@ -30,10 +44,13 @@ from cvops.multi_scale_deform_attn import (
     ms_deform_attn,
     multi_scale_deformable_attn_pytorch,
 )
+from cvops.psa_mask import PSAMask, PSAMaskFunction, psa_mask
 from cvops.registry import BackendError, BackendWarning, explain, use_backend
 from cvops.roi_align import RoIAlign, RoIAlignFunction, roi_align
 from cvops.roi_align_rotated import RoIAlignRotated, RoIAlignRotatedFunction, roi_align_rotated
 from cvops.roi_pool import RoIPool, RoIPoolFunction, roi_pool
+from cvops.tin_shift import TINShift, TINShiftFunction, tin_shift
+from cvops.upfirdn2d import downsample2d, filter2d, upfirdn2d, upsample2d
 
 __version__ = "0.1.0"
 
@@ -47,28 +64,48 @@ __all__ = [
     "DeformRoIPool",
     "DeformRoIPoolFunction",
     "DeformRoIPoolPack",
+    "FusedBiasLeakyReLU",
+    "FusedBiasLeakyReLUFunction",
     "ModulatedDeformConv2d",
     "ModulatedDeformConv2dFunction",
     "ModulatedDeformConv2dPack",
     "ModulatedDeformRoIPoolPack",
     "MultiScaleDeformableAttention",
     "MultiScaleDeformableAttnFunction",
+    "PSAMask",
+    "PSAMaskFunction",
     "RoIAlign",
     "RoIAlignFunction",
     "RoIAlignRotated",
     "RoIAlignRotatedFunction",
     "RoIPool",
     "RoIPoolFunction",
+    "SigmoidFocalLoss",
+    "SigmoidFocalLossFunction",
+    "SoftmaxFocalLoss",
+    "SoftmaxFocalLossFunction",
+    "TINShift",
+    "TINShiftFunction",
+    "bias_act",
     "convert_old_dcn_keys",
     "deform_conv2d",
     "deform_conv3d",
     "deform_roi_pool",
+    "downsample2d",
     "explain",
+    "filter2d",
+    "fused_bias_leakyrelu",
     "modulated_deform_conv2d",
     "ms_deform_attn",
     "multi_scale_deformable_attn_pytorch",
+    "psa_mask",
     "roi_align",
     "roi_align_rotated",
     "roi_pool",
+    "sigmoid_focal_loss",
+    "softmax_focal_loss",
+    "tin_shift",
+    "upfirdn2d",
+    "upsample2d",
     "use_backend",
 ]

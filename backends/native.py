@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +15,9 @@ _INTERFACE_VERSION = 2
 # In the order of Dtype in common/tensor.h.
 _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32)
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
+
+# A backend's `launch(kernel, *arguments)`.
+Launch = Callable[..., None]
 
 
 def load_module(name: str, toolchain: str) -> ModuleType:
@@ -50,6 +54,12 @@ def as_dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
 
 
+def as_aligned(tensor: Tensor, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
+    """Dense, and starting where a 16-byte load can."""
+    tensor = tensor.contiguous(memory_format=layout)
+    return tensor.clone(memory_format=layout) if tensor.data_ptr() % 16 else tensor
+
+
 def as_geometry(features: Tensor, *tensors: Tensor) -> list[Tensor]:
     """Contiguous tensors in one dtype that kernels take: the features', or their working dtype."""
     dtype = features.dtype
@@ -58,3 +68,8 @@ def as_geometry(features: Tensor, *tensors: Tensor) -> list[Tensor]:
             dtype = torch.promote_types(dtype, torch.float32)
             return [each.to(dtype).contiguous() for each in tensors]
     return [each.contiguous() for each in tensors]
+
+
+def double_backward_of_linear(forward: Callable[..., Tensor]) -> Callable[..., list[Tensor | None]]:
+    """For an op that is linear in its one differentiable argument, and so is its own."""
+    return lambda cotangents, grad, input, *rest: [forward(cotangents[0], *rest[:-1]), None]

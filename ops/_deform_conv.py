@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cvops.ops._arguments import Size, per_axis
 from cvops.registry import Operator
-from cvops.registry.checks import FLOAT_DTYPES, check_tensor
+from cvops.registry.checks import FLOAT_DTYPES, check_axes, check_tensor
 
 # Of a padded side and of each option, so that a position plus an offset fits in 32 bits.
 MAX_SIDE = 2**28
@@ -25,13 +25,6 @@ def _output_sides(
 ) -> list[int]:
     axes = zip(input.shape[2:], weight.shape[2:], stride, padding, dilation)
     return [(side + 2 * p - d * (k - 1) - 1) // s + 1 for side, k, s, p, d in axes]
-
-
-def _check_axes(name: str, values: Sequence[int], rank: int, lowest: int) -> None:
-    if len(values) != rank or min(values) < lowest or max(values) > MAX_SIDE:
-        raise ValueError(
-            f"{name} is {tuple(values)}; expected {rank} values from {lowest} to {MAX_SIDE}"
-        )
 
 
 def check_divides(name: str, groups: int, whose: str, channels: int) -> None:
@@ -57,9 +50,9 @@ def _check(
     axes = ("H, W", "kh, kw", "Ho, Wo") if rank == 2 else ("D, H, W", "kd, kh, kw", "Do, Ho, Wo")
     free = (None,) * rank
     shape = check_tensor("input", input, FLOAT_DTYPES, f"N, C, {axes[0]}", None, None, *free)
-    _check_axes("stride", stride, rank, 1)
-    _check_axes("padding", padding, rank, 0)
-    _check_axes("dilation", dilation, rank, 1)
+    check_axes("stride", stride, rank, 1, MAX_SIDE)
+    check_axes("padding", padding, rank, 0, MAX_SIDE)
+    check_axes("dilation", dilation, rank, 1, MAX_SIDE)
     check_divides("groups", groups, "input's C", shape[1])
     check_divides("deform_groups", deform_groups, "input's C", shape[1])
     outputs, _, *kernel = check_tensor(

@@ -1,4 +1,4 @@
-"""Derivatives of an op's opaque operators: the first from its kernel, the rest from Python."""
+"""Derivatives of an op's opaque operators: from its kernels if it has them, else from Python."""
 
 from __future__ import annotations
 
@@ -42,10 +42,12 @@ class Derivatives:
         self,
         forward: Callable[..., Tensor],
         backward: Callable[..., Tensor | Tensors],
+        double_backward: Callable[..., Sequence[Tensor | None] | None],
         differentiable: Sequence[int],
         python: Callable[..., Tensor],
     ) -> None:
         self.opaque_forward, self.opaque_backward = forward, backward
+        self.double_backward = double_backward
         self.differentiable, self.python = differentiable, python
 
     def is_recorded(self, args: Sequence[Any]) -> bool:
@@ -123,8 +125,12 @@ class _Backward(_OpaqueCall):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         derivatives, *args = _saved_inputs(ctx)
         candidates = [0, *(1 + i for i in derivatives.differentiable)]
-        wanted = [i for i in candidates if ctx.needs_input_grad[1 + i]]
-        gradients = _pull_back(derivatives.python_backward, args, wanted, grads)
+        needs = [ctx.needs_input_grad[1 + i] for i in candidates]
+        wanted = [i for i, need in zip(candidates, needs) if need]
+        if (native := derivatives.double_backward(grads, needs, *args)) is not None:
+            gradients = {i: gradient for i, gradient in zip(candidates, native) if i in wanted}
+        else:
+            gradients = {**_pull_back(derivatives.python_backward, args, wanted, grads)}
         return None, *map(gradients.get, range(len(args)))
 
     @staticmethod

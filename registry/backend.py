@@ -27,6 +27,7 @@ class Kernel:
     forward: Callable[..., Tensor]
     backward: Callable[..., Sequence[Tensor | None]] | None
     refuse: Callable[..., str | None] | None
+    double_backward: Callable[..., Sequence[Tensor | None] | None] | None = None
 
 
 @dataclass(eq=False)
@@ -58,6 +59,7 @@ class Backend:
         forward: Callable[..., Tensor],
         backward: Callable[..., Sequence[Tensor | None]] | None = None,
         refuse: Callable[..., str | None] | None = None,
+        double_backward: Callable[..., Sequence[Tensor | None] | None] | None = None,
     ) -> None:
         """Adds the kernels of one op. They get arguments that passed its checks, of any strides.
 
@@ -69,10 +71,15 @@ class Backend:
                 declines calls that record a gradient.
             refuse: `refuse(*args)` returns a sentence for a call that the kernels cannot serve.
                 It must read no tensor's values.
+            double_backward: `double_backward(cotangents, grad, *args, needs)` differentiates
+                `backward`, given a cotangent for each of its results (None for one not computed).
+                `needs` and the result have an item for `grad`, and then one for each
+                differentiable argument, where None is zero. Without it, or if it returns None,
+                the Python backend is differentiated instead.
         """
         if op in self.kernels:
             raise ValueError(f"backend {self.name!r} already has a kernel for {op}")
-        self.kernels[op] = Kernel(forward, backward, refuse)
+        self.kernels[op] = Kernel(forward, backward, refuse, double_backward)
 
     def serves(self, device_type: str) -> bool:
         return self.device_types is None or device_type in self.device_types

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,25 @@ FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 class AssertedValueError(ValueError, AssertionError):
     """For mistakes that mmcv catches with an `assert`, so that either `except` clause works."""
+
+
+def asserted(check: Callable[..., None]) -> Callable[..., None]:
+    """Makes a check raise `AssertedValueError`."""
+
+    def checking(*args: Any) -> None:
+        try:
+            check(*args)
+        except ValueError as error:
+            raise AssertedValueError(*error.args) from None
+
+    return checking
+
+
+def check_axes(name: str, values: Sequence[int], count: int, lowest: int, highest: int) -> None:
+    if len(values) != count or min(values) < lowest or max(values) > highest:
+        raise ValueError(
+            f"{name} is {tuple(values)}; expected {count} values from {lowest} to {highest}"
+        )
 
 
 def check_range(name: str, value: int, lowest: int, highest: int) -> None:

@@ -5,7 +5,7 @@ An op becomes three of them:
     cvops::NAME            public and composite: checks, chooses a backend, and either runs the
                            Python backend inline, where torch can see through it, or calls
     cvops::_NAME_forward   opaque; its gradient is
-    cvops::_NAME_backward  opaque; its gradient comes from the Python backend.
+    cvops::_NAME_backward  opaque; its gradient is a kernel too, or else the Python backend's.
 
 The opaque ones take the backend's name, which carries the choice into the backward pass and into
 compiled graphs. One opaque operator alone would give wrong forward-mode and second derivatives.
@@ -92,7 +92,11 @@ class Operator:
         )
         self._opaque_forward, self._opaque_backward = forward, backward
         self._derivatives = Derivatives(
-            self._run_checked, self._run_backward, self.differentiable, self._run_python
+            self._run_checked,
+            self._run_backward,
+            self._run_double_backward,
+            self.differentiable,
+            self._run_python,
         )
 
         _library.impl(self._public, self._dispatch, "CompositeImplicitAutograd")
@@ -165,6 +169,22 @@ class Operator:
             return self._backward(grad, *args)
         with torch._C._AutoDispatchBelowAutograd():
             return self._opaque_backward(grad, *args)
+
+    def _run_double_backward(
+        self, cotangents: Sequence[Tensor], needs: list[bool], grad: Tensor, *args: Any
+    ) -> Sequence[Tensor | None] | None:
+        """None unless a kernel can: it is no operator, so nothing may trace or differentiate it."""
+        args, (computed, backend) = args[:-2], args[-2:]
+        kernel = backend_named(backend).kernels[self.name].double_backward
+        if (
+            kernel is None
+            or self._derivatives.is_recorded((*cotangents, grad, *args))
+            or inline_only_feature()
+            or not (self._are_plain(args) and all(map(_is_plain, (grad, *cotangents))))
+        ):
+            return None
+        given = [each if need else None for each, need in zip(cotangents, computed)]
+        return kernel(given, grad, *args, needs)
 
     def _are_plain(self, args: tuple[Any, ...]) -> bool:
         for i in self._tensors:  # noqa: SIM110 (a generator would double its cost)

@@ -17,6 +17,7 @@ _EXACT_TYPES: dict[str, tuple[type, ...]] = {
     "List[int]": (tuple,),
     "int": (int,),
     "float": (float,),
+    "Optional[float]": (float, type(None)),
     "bool": (bool,),
     "str": (str,),
 }

@@ -14,6 +14,10 @@ def memory_format_of(tensor: Tensor) -> torch.memory_format:
     return torch.contiguous_format
 
 
+def in_nearest_format(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=memory_format_of(tensor))
+
+
 def can_read(tensor: Tensor) -> bool:
     """Whether the host can read the values: not while a graph is traced, nor under vmap."""
     while _functorch.is_gradtrackingtensor(tensor):

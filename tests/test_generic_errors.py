@@ -42,7 +42,7 @@ def test_the_opaque_operators_check_too(record, mode):
                 forward(*record.arguments(case), "cpu")
             with raises(record, case.message):
                 backward(upstream, *record.arguments(case), needs, "cpu")
-        for bad in upstream[1:], upstream.double():
+        for bad in upstream[None], upstream.double():
             with raises(record, "grad is .*; expected"):
                 backward(bad, *good, needs, "cpu")
         with raises(record, "needs has"):

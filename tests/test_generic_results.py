@@ -18,6 +18,7 @@ from support import (
 
 from cvops import use_backend
 from cvops.registry import backends, operators
+from cvops.registry.tensors import memory_format_of
 from cvops.testing import (
     assert_matches,
     check_parity,
@@ -124,7 +125,8 @@ def test_any_strides(record, device, backend, layout):
     for sample in record.samples():
         args = record.arguments(sample, device)
         function, inputs = split_inputs(record, args)
-        strided_function, strided_inputs = split_inputs(record, map_tensors(layout, args))
+        strided = map_tensors(layout, args)
+        strided_function, strided_inputs = split_inputs(record, strided)
         with running_on(backend):
             expected, actual = function(*inputs), strided_function(*strided_inputs)
             upstream = torch.randn_like(expected)
@@ -132,7 +134,9 @@ def test_any_strides(record, device, backend, layout):
                 [actual, *torch.autograd.grad(actual, strided_inputs, layout(upstream))],
                 [expected, *torch.autograd.grad(expected, inputs, upstream)],
             )
-        assert actual.stride() == expected.stride()
+        keeps_layout = record.op in ("bias_act", "upfirdn2d")
+        promised = memory_format_of(strided[0]) if keeps_layout else torch.contiguous_format
+        assert actual.is_contiguous(memory_format=promised)
 
 
 @every_real_backend

@@ -8,7 +8,7 @@ import torch
 
 from cvops.registry import operators
 
-MODULES = ["cvops", "cvops.compat.dcnv2"]
+MODULES = ["cvops", "cvops.compat.dcnv2", "cvops.compat.stylegan2"]
 
 
 def bare_signature(function):

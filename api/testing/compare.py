@@ -34,11 +34,13 @@ def assert_matches(
     actual, expected = actual.detach().cpu(), expected.detach().cpu()
     of_itself, of_largest = tolerance(expected.dtype)
     largest = expected.nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
+    limits = torch.finfo(expected.dtype)
+    one_subnormal_step = limits.smallest_normal * limits.eps
     torch.testing.assert_close(
         actual,
         expected,
         rtol=of_itself,
-        atol=(of_largest + slack) * largest,
+        atol=(of_largest + slack) * largest + one_subnormal_step,
         msg=lambda details: f"{name}: {details}",
     )
 

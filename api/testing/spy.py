@@ -13,7 +13,7 @@ from cvops.registry import backends
 class KernelCall(NamedTuple):
     op: str
     backend: str
-    phase: str  # "forward" or "backward"; the python backend has no backward kernel
+    phase: str  # "forward", "backward" or "double_backward"; the python backend has only the first
 
 
 @contextmanager
@@ -35,6 +35,9 @@ def record_kernels() -> Iterator[list[KernelCall]]:
                 kernel,
                 forward=spy(kernel.forward, KernelCall(op, backend.name, "forward")),
                 backward=spy(kernel.backward, KernelCall(op, backend.name, "backward")),
+                double_backward=spy(
+                    kernel.double_backward, KernelCall(op, backend.name, "double_backward")
+                ),
             )
     try:
         yield calls

@@ -7,11 +7,7 @@ from cvops.backends import deform_conv
 from cvops.backends.cpu import backend, launch
 from cvops.backends.deform_conv import Needs, Problem
 from cvops.backends.native import as_dense, working_dtype
-from cvops.registry.tensors import memory_format_of
-
-
-def _in_either_layout(maps: Tensor) -> Tensor:
-    return maps.contiguous(memory_format=memory_format_of(maps))
+from cvops.registry.tensors import in_nearest_format
 
 
 def _widened(input: Tensor, *tensors: Tensor | None) -> list[Tensor | None]:
@@ -20,16 +16,16 @@ def _widened(input: Tensor, *tensors: Tensor | None) -> list[Tensor | None]:
 
 
 def _convolve(problem: Problem, output: Tensor) -> None:
-    operands = _in_either_layout(problem.input), *_widened(*problem[:5])
+    operands = in_nearest_format(problem.input), *_widened(*problem[:5])
     launch("deform_conv_forward", *operands, problem.shape, output)
 
 
 def _gradients(problem: Problem, grad: Tensor, needs: Needs) -> list[Tensor | None]:
-    operands = _in_either_layout(problem.input), *_widened(*problem[:4])
+    operands = in_nearest_format(problem.input), *_widened(*problem[:4])
     results = [
         torch.empty_like(x) if need and x is not None else None for x, need in zip(operands, needs)
     ]
-    launch("deform_conv_backward", *operands, problem.shape, _in_either_layout(grad), *results)
+    launch("deform_conv_backward", *operands, problem.shape, in_nearest_format(grad), *results)
     return results
 
 

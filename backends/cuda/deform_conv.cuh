@@ -7,50 +7,26 @@
 
 #include "common/deform_conv.h"
 #include "cuda/divisor.cuh"
+#include "cuda/either_width.cuh"
 #include "cuda/rows.cuh"
 
 namespace cvops::cuda::conv {
 
 using namespace cvops::conv;
 
-// Offsets, masks or their gradients: (images, planes, the chunk's positions). They are stored as
-// the features are, or in the working type; a branch costs less than twice the kernels.
+// Offsets, masks or their gradients: (images, planes, the chunk's positions).
 template <typename T>
-class Planes {
- public:
+struct Planes : EitherWidth<T> {
+  int64_t image_stride, plane_stride;
+
   explicit Planes(const Tensor& tensor)
-      : address_(tensor.address),
-        narrow_(tensor.dtype == Dtype::float16 || tensor.dtype == Dtype::bfloat16) {
-    if (tensor) {
-      image_stride = tensor.strides[tensor.dims - 3],
-      plane_stride = tensor.strides[tensor.dims - 2];
-    }
-  }
-
-  int64_t image_stride = 0, plane_stride = 0;
-
-  __device__ explicit operator bool() const { return address_ != nullptr; }
+      : EitherWidth<T>(tensor),
+        image_stride(tensor ? tensor.strides[tensor.dims - 3] : 0),
+        plane_stride(tensor ? tensor.strides[tensor.dims - 2] : 0) {}
 
   __device__ int64_t at(int image, int plane, int position) const {
     return image * image_stride + plane * plane_stride + position;
   }
-
-  __device__ Working<T> operator[](int64_t i) const {
-    if (sizeof(T) == 2 && narrow_) return __ldg(static_cast<const T*>(address_) + i);
-    return __ldg(static_cast<const Working<T>*>(address_) + i);
-  }
-
-  __device__ void set(int64_t i, Working<T> value) const {
-    if (sizeof(T) == 2 && narrow_) {
-      static_cast<T*>(address_)[i] = T(value);
-    } else {
-      static_cast<Working<T>*>(address_)[i] = value;
-    }
-  }
-
- private:
-  void* address_;
-  bool narrow_;
 };
 
 // An output position of the chunk.
@@ -170,13 +146,16 @@ class Walk {
 #ifndef TILE_ROWS
 #define TILE_ROWS 4
 #endif
+#ifndef COLUMNS
+#define COLUMNS 8
+#endif
 #ifndef LANES
 #define LANES 8
 #endif
 // A block takes a patch of positions, whose samples then share the first-level cache, and a few
 // packs of channels for each. Lanes come in teams, each of which has a share of a deformable group.
 struct Tiling {
-  static constexpr int kLanes = LANES, kColumns = 8, kRows = TILE_ROWS,
+  static constexpr int kLanes = LANES, kColumns = COLUMNS, kRows = TILE_ROWS,
                        kThreads = kLanes * kColumns * kRows;
   int team_bits = 0, packs, shares, slices, tiles_across;
   Divisor by_shares, by_slices, by_tiles_across;

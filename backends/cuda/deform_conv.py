@@ -12,7 +12,7 @@ from torch import Tensor
 from cvops.backends import deform_conv
 from cvops.backends.cuda import backend, launch
 from cvops.backends.deform_conv import Needs, Problem
-from cvops.backends.native import as_geometry, working_dtype
+from cvops.backends.native import as_aligned, as_geometry, working_dtype
 from cvops.registry.tensors import memory_format_of
 
 # Elements of a chunk's columns. The backward pass has more else to hold.
@@ -91,8 +91,7 @@ def _evenly(count: int, most: int) -> int:
 def _channels_last(planes: Tensor) -> Tensor:
     """(N, C, P) as a contiguous (N, P, C) that starts on a pack."""
     if planes.stride(2) != 1:
-        rows = planes.mT.contiguous()
-        return rows if rows.data_ptr() % 16 == 0 else rows.clone()
+        return as_aligned(planes.mT)
     rows = planes.new_empty(planes.shape[0], planes.shape[2], planes.shape[1])
     launch("transpose", planes, None, rows)
     return rows

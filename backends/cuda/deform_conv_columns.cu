@@ -29,12 +29,6 @@ struct Corners {
   }
 };
 
-#ifdef PLAIN_STORE
-#define STORE keep
-#else
-#define STORE store
-#endif
-
 template <int Width, typename T, int Rank>
 __global__ __launch_bounds__(Tiling::kThreads) void sample_columns(const Chunk<T, Rank> chunk,
                                                                    const Tiling tiling,
@@ -50,7 +44,7 @@ __global__ __launch_bounds__(Tiling::kThreads) void sample_columns(const Chunk<T
       Corners<Width, T, Rank>(input, chunk.shape, walk.sample)
           .interpolate(walk.sample, walk.mask, sums);
     }
-    Pack<T, Width>::STORE(columns, sums);
+    Pack<T, Width>::store(columns, sums);
     columns += chunk.group_width;
   } while (walk.next());
 }
@@ -123,7 +117,7 @@ __global__ __launch_bounds__(Tiling::kThreads) void pull_back(const Chunk<T, Ran
         if (wanted.of_input) scatter(chunk.shape, walk, upstream, wanted.of_input + first_pixel);
       }
     }
-    if (work.exists && wanted.columns) Pack<T, Width>::STORE(columns, sums);
+    if (work.exists && wanted.columns) Pack<T, Width>::store(columns, sums);
     columns += chunk.group_width;
     if (!of_geometry) continue;
     CVOPS_ROLLED

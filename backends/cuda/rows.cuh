@@ -50,12 +50,6 @@ struct alignas(sizeof(T) * Width) Pack {
     __stcs(reinterpret_cast<Word*>(target), pack.word);
   }
 
-  __device__ __forceinline__ static void keep(T* target, const Working<T> (&values)[Width]) {
-    Pack pack;
-    for (int i = 0; i < Width; ++i) reinterpret_cast<T*>(&pack)[i] = T(values[i]);
-    *reinterpret_cast<Word*>(target) = pack.word;
-  }
-
   __device__ __forceinline__ Working<T> operator[](int i) const {
     if constexpr (std::is_same_v<T, BFloat16> && Width > 1) {
       // One instruction each; the library's conversion takes two for the upper half.

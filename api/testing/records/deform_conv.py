@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,8 +8,8 @@ import torch
 from torch import Tensor
 
 from cvops.ops._deform_conv import operator
-from cvops.testing.record import Invalid, OpRecord, Sample
-from cvops.testing.records._inputs import WILD, changed, uniform
+from cvops.testing.record import Invalid, OpRecord
+from cvops.testing.records._inputs import WILD, Change, channels_last, mistakes, samples, uniform
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ def arguments(case: Case) -> tuple[Any, ...]:
     taps = case.deform_groups * math.prod(case.kernel)
     input = uniform(0, -1, 1, *case.map)
     if case.channels_last:
-        input = input.movedim(1, -1).contiguous().movedim(-1, 1)
+        input = channels_last(input)
     offset: Tensor = uniform(1, -2, 2, images, len(sides) * taps, *sides).floor()
     if case.wild:
         offset.view(-1)[: 7 * len(WILD) : 7] = torch.tensor(WILD)
@@ -83,13 +82,9 @@ _EMPTY = {
 }
 
 
-def _samples(cases: dict[str, Case]) -> Callable[[], list[Sample]]:
-    return lambda: [Sample(name, arguments(case)) for name, case in cases.items()]
-
-
 def _invalid() -> list[Invalid]:
     input, offset, mask, weight, bias, *_ = args = arguments(Case())
-    mistakes: dict[str, dict[int, Any]] = {
+    changes: dict[str, Change] = {
         r"input has shape \(4, 6, 7\); expected \(N, C, H, W\)": {0: input[0]},
         "input has dtype torch.int64; expected": {0: input.long()},
         r"offset has shape \(2, 2, 6, 7\); expected \(N=2, 2\*G\*K=18, Ho=6, Wo=7\)": {
@@ -114,15 +109,15 @@ def _invalid() -> list[Invalid]:
         "deform_groups is 3; expected a positive divisor of input's C=4": {9: 3},
         "deform_groups is 0; expected a positive": {9: 0},
     }
-    return [Invalid(text, changed(args, change), text) for text, change in mistakes.items()]
+    return mistakes(args, changes)
 
 
 record = OpRecord(
     "deform_conv",
     operator,
-    _samples(_CASES),
-    _samples(_SMOOTH),
-    _samples(_EMPTY),
+    samples(_CASES, arguments),
+    samples(_SMOOTH, arguments),
+    samples(_EMPTY, arguments),
     _invalid,
     features=("input", "weight", "bias"),
     uses_tensor_cores=True,

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from cvops import deform_roi_pool, roi_align, roi_align_rotated, roi_pool
 from cvops.ops.deform_psroi_pool import deform_psroi_pool
-from cvops.testing.record import Invalid, OpRecord, Sample
-from cvops.testing.records._inputs import Change, changed, uniform
+from cvops.testing.record import Invalid, OpRecord
+from cvops.testing.records._inputs import Change, mistakes, samples, uniform
 
 
 @dataclass(frozen=True)
@@ -154,12 +154,9 @@ def _record(
     cases: dict[str, Case],
     own_mistakes: Callable[..., dict[str, Change]],
 ) -> OpRecord:
-    def samples(cases: dict[str, Case]) -> Callable[[], list[Sample]]:
-        return lambda: [Sample(name, arguments(case)) for name, case in cases.items()]
-
     def invalid() -> list[Invalid]:
         input, rois, *_ = args = arguments(Case())
-        mistakes: dict[str, Change] = {
+        changes: dict[str, Change] = {
             r"input has shape \(5, 9, 13\); expected \(N, C, H, W\)": {0: input[0]},
             "input has dtype torch.int64; expected": {0: input.long()},
             "expected H and W up to 4194304": {0: input.new_empty(2, 5, 0, 2**22 + 1)},
@@ -167,7 +164,7 @@ def _record(
             "rois has dtype torch.int64; expected": {1: rois.long()},
             **own_mistakes(*args),
         }
-        return [Invalid(text, changed(args, change), text) for text, change in mistakes.items()]
+        return mistakes(args, changes)
 
     def bad_values() -> list[Invalid]:
         found = []
@@ -177,13 +174,13 @@ def _record(
             found.append(Invalid(str(index), args, r"rois\[1\] has image index .*; expected .*N=2"))
         return found
 
-    groups = samples(cases), samples(_SMOOTH), samples(_EMPTY)
+    groups = samples(cases, arguments), samples(_SMOOTH, arguments), samples(_EMPTY, arguments)
     return OpRecord(op, function, *groups, invalid, ("input",), bad_values)
 
 
 def _grid_mistakes(first: int, has_ratio: bool = True) -> dict[str, Change]:
     """Of output_size, spatial_scale and sampling_ratio, which follow each other."""
-    mistakes: dict[str, Change] = {
+    changes: dict[str, Change] = {
         r"output_size is \(0, 2\); expected": {first: (0, 2)},
         r"output_size is \(1, 1000000000\); expected two sizes from 1 to 16384": {
             first: (1, 10**9)
@@ -192,8 +189,8 @@ def _grid_mistakes(first: int, has_ratio: bool = True) -> dict[str, Change]:
         "spatial_scale is nan; expected a finite": {first + 1: torch.nan},
     }
     if has_ratio:
-        mistakes["sampling_ratio is 1000000000; expected at most 1024"] = {first + 2: 10**9}
-    return mistakes
+        changes["sampling_ratio is 1000000000; expected at most 1024"] = {first + 2: 10**9}
+    return changes
 
 
 def _align_mistakes(*_: Any) -> dict[str, Change]:

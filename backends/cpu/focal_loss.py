@@ -1,0 +1,4 @@
+from cvops.backends import focal_loss
+from cvops.backends.cpu import backend, launch
+
+focal_loss.register(backend, launch)

@@ -1,0 +1,69 @@
+"""Both losses are one function of z, the log-odds of being wrong. See common/focal_loss.h."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cvops.backends.python import backend
+
+# Stands for minus infinity, from which zero times, or itself less, would be NaN.
+_FLOOR = -1e30
+
+
+def _focal(z: Tensor, gamma: float) -> Tensor:
+    z = z.clamp(min=_FLOOR)
+    return (-gamma * F.softplus(-z, threshold=40)).exp() * F.softplus(z, threshold=40)
+
+
+def _widened(input: Tensor) -> Tensor:
+    return input.to(torch.promote_types(input.dtype, torch.float32))
+
+
+def _is_label(input: Tensor, target: Tensor) -> Tensor:
+    return target[:, None] == torch.arange(input.shape[1], device=input.device)
+
+
+def _row_weights(logits: Tensor, target: Tensor, weight: Tensor | None, labels: int) -> Tensor:
+    """1 for a row that has no class, and NaN for a label that is too large."""
+    classes = logits.shape[1]
+    table = logits.new_ones(classes) if weight is None else weight.detach().to(logits.dtype)
+    index = torch.where((target >= 0) & (target < classes), target, classes)
+    return torch.where(target < labels, F.pad(table, (0, 1), value=1)[index], math.nan)
+
+
+def _reduce(losses: Tensor, reduction: str, dtype: torch.dtype) -> Tensor:
+    if reduction == "none":
+        return losses.to(dtype).contiguous()
+    rows = torch.sym_max(losses.shape[0], 1) if reduction == "mean" else 1
+    return (losses.sum() / rows).to(dtype)
+
+
+def sigmoid(
+    input: Tensor, target: Tensor, gamma: float, alpha: float, weight: Tensor | None, reduction: str
+) -> Tensor:
+    logits, is_label = _widened(input), _is_label(input, target)
+    weights = _row_weights(logits, target, weight, input.shape[1] + 1)[:, None]
+    factors = torch.where(is_label, alpha * weights, (1 - alpha) * weights)
+    losses = factors * _focal(torch.where(is_label, -logits, logits), gamma)
+    return _reduce(losses, reduction, input.dtype)
+
+
+def softmax(
+    input: Tensor, target: Tensor, gamma: float, alpha: float, weight: Tensor | None, reduction: str
+) -> Tensor:
+    counts, is_label = target >= 0, _is_label(input, target)
+    logits = torch.where(counts[:, None], _widened(input), 0)
+    others = F.pad(torch.where(is_label, _FLOOR, logits), (0, 1), value=_FLOOR)
+    # Differences come first, so that large logits lose no digits.
+    largest = others.detach().amax(1)
+    z = largest - torch.where(is_label, logits, 0).sum(1) + (others - largest[:, None]).logsumexp(1)
+    losses = alpha * _row_weights(logits, target, weight, input.shape[1]) * _focal(z, gamma)
+    return _reduce(torch.where(counts, losses, 0), reduction, input.dtype)
+
+
+backend.register("sigmoid_focal_loss", sigmoid)
+backend.register("softmax_focal_loss", softmax)

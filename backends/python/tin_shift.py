@@ -1,0 +1,21 @@
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from cvops.backends.python import backend
+
+
+def forward(input: Tensor, shift: Tensor) -> Tensor:
+    (clips, frames, channels, pixels), groups = input.shape, shift.shape[1]
+    blocks = input.reshape(clips, frames, groups, channels // groups * pixels)
+    distance = shift.long().clamp(-frames, frames)[:, None, :, None]
+    source = torch.arange(frames, device=input.device)[:, None, None] - distance
+    # Wrapping around reads each frame once, so the gradient adds nothing up.
+    moved = blocks.gather(1, (source % torch.sym_max(frames, 1)).expand_as(blocks))
+    return (
+        torch.where((source >= 0) & (source < frames), moved, 0).reshape(input.shape).contiguous()
+    )
+
+
+backend.register("tin_shift", forward)

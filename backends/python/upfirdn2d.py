@@ -1,0 +1,53 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cvops.backends.python import backend
+from cvops.backends.python._layout import like
+
+
+def spread(input: Tensor, up: Sequence[int], padding: Sequence[int]) -> Tensor:
+    """The input with zeros after each pixel, padded and cropped."""
+    images, channels, height, width = input.shape
+    cells = F.pad(input[:, :, :, None, :, None], (0, up[0] - 1, 0, 0, 0, up[1] - 1))
+    padded = F.pad(
+        cells.reshape(images, channels, height * up[1], width * up[0]),
+        [max(margin, 0) for margin in padding],
+    )
+    left, right, top, bottom = (max(-margin, 0) for margin in padding)
+    return padded[:, :, top : padded.shape[2] - bottom, left : padded.shape[3] - right]
+
+
+def forward(
+    input: Tensor,
+    filter: Tensor,
+    up: Sequence[int],
+    down: Sequence[int],
+    padding: Sequence[int],
+    flip_filter: bool,
+    gain: float,
+) -> Tensor:
+    dtype = torch.promote_types(input.dtype, torch.float32)
+    taps = filter.to(dtype) if flip_filter else filter.to(dtype).flip(list(range(filter.dim())))
+    # With a spare channel it is always a depthwise convolution, which CUDA never runs in TF32.
+    maps = F.pad(spread(input.to(dtype), up, padding), (0, 0, 0, 0, 0, 1))
+    if taps.dim() == 2:
+        maps = _correlate(maps, taps * gain, down[1], down[0])
+    else:
+        maps = _correlate(
+            _correlate(maps, taps[None], 1, down[0]), taps[:, None] * gain, down[1], 1
+        )
+    return like(input, maps[:, :-1].clone())
+
+
+def _correlate(maps: Tensor, taps: Tensor, *stride: int) -> Tensor:
+    channels = maps.shape[1]
+    weight = taps.repeat(channels, 1, 1, 1)
+    return F.conv2d(maps.contiguous(), weight, stride=stride, groups=channels)
+
+
+backend.register("upfirdn2d", forward)

@@ -1,0 +1,92 @@
+"""What the native backends' `upfirdn2d` shares. Its adjoint is itself, with the factors swapped."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.backends.native import Launch, as_dense, working_dtype
+from cvops.backends.python.upfirdn2d import spread
+from cvops.registry import Backend
+from cvops.registry.tensors import memory_format_of
+
+
+def register(backend: Backend, launch: Launch) -> None:
+    forward = partial(_forward, launch)
+    backend.register(
+        "upfirdn2d",
+        forward,
+        partial(_backward, launch),
+        _refuse,
+        partial(_double_backward, forward),
+    )
+
+
+def _resample(
+    launch: Launch, source: Tensor, filter: Tensor, options: list[float], like: Tensor, *sides: int
+) -> Tensor:
+    """The options are as common/upfirdn2d.h reads them."""
+    layout = memory_format_of(like)
+    shape = *source.shape[:2], *sides
+    result = torch.empty(shape, dtype=source.dtype, device=source.device, memory_format=layout)
+    taps, innermost = as_dense(filter, working_dtype(source)), layout == torch.channels_last
+    launch("upfirdn2d", source.contiguous(memory_format=layout), taps, options, innermost, result)
+    return result
+
+
+def _forward(launch: Launch, input: Tensor, filter: Tensor, *options: Any) -> Tensor:
+    up, down, (left, right, top, bottom), flip, gain = options
+    height = (input.shape[2] * up[1] + top + bottom - filter.shape[0]) // down[1] + 1
+    width = (input.shape[3] * up[0] + left + right - filter.shape[-1]) // down[0] + 1
+    return _resample(
+        launch, input, filter, [*up, *down, left, top, flip, gain], input, height, width
+    )
+
+
+def _backward(
+    launch: Launch, grad: Tensor, input: Tensor, filter: Tensor, *options: Any
+) -> list[Tensor | None]:
+    up, down, (left, _, top, _), flip, gain, needs = options
+    adjoint = [*down, *up, filter.shape[-1] - 1 - left, filter.shape[0] - 1 - top, not flip, gain]
+    return [
+        _resample(launch, grad, filter, adjoint, input, *input.shape[2:]) if needs[0] else None,
+        _filter_gradient(grad, input, filter, *options[:-1]) if needs[1] else None,
+    ]
+
+
+def _filter_gradient(grad: Tensor, input: Tensor, filter: Tensor, *options: Any) -> Tensor:
+    """A pass for each tap: filters are seldom trained."""
+    (up, down, padding, flip, gain), dtype = options, working_dtype(input)
+    maps, grad = spread(input.to(dtype), up, padding), grad.to(dtype)
+    rows, columns = filter.shape[0], filter.shape[-1]
+    windows = (
+        maps[:, :, a :: down[1], b :: down[0]][:, :, : grad.shape[2], : grad.shape[3]]
+        for a, b in product(range(rows), range(columns))
+    )
+    by_tap = torch.stack([(window * grad).sum() for window in windows]) * gain
+    by_tap = (by_tap if flip else by_tap.flip(0)).view(rows, columns)
+    return by_tap if filter.dim() == 2 else ((by_tap + by_tap.T) * filter.to(dtype)).sum(1)
+
+
+def _double_backward(
+    forward: Callable[..., Tensor], cotangents: Sequence[Tensor | None], grad: Tensor, *args: Any
+) -> list[Tensor | None] | None:
+    if cotangents[1] is not None or args[-1][2]:  # the filter is trained
+        return None
+    return [None if cotangents[0] is None else forward(cotangents[0], *args[1:-1]), None, None]
+
+
+def _refuse(input: Tensor, filter: Tensor, up: Sequence[int], *options: Any) -> str | None:
+    """Elements are counted in 64 bits; those of a row in 32."""
+    left, right = options[1][:2]
+    row = input.shape[3] * up[0] + abs(left) + abs(right)
+    if memory_format_of(input) == torch.channels_last:
+        row = row * input.shape[1]
+    if row >= 2**24 or filter.numel() > 2**16:
+        return "it takes fewer than 2^24 elements an upsampled row, and up to 2^16 taps"
+    return None

@@ -1,0 +1,99 @@
+"""A bias, an activation, a gain and a clamp in one pass, as StyleGAN2-ADA's layers end."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.registry import Operator
+from cvops.registry.checks import FLOAT_DTYPES, check_finite, check_tensor
+from cvops.registry.tensors import memory_format_of
+
+__all__ = ["bias_act"]
+
+_DEFAULT_GAINS = {
+    "linear": 1.0,
+    "relu": math.sqrt(2),
+    "lrelu": math.sqrt(2),
+    "tanh": 1.0,
+    "sigmoid": 1.0,
+    "elu": 1.0,
+    "selu": 1.0,
+    "softplus": 1.0,
+    "swish": math.sqrt(2),
+}
+
+
+def _check(
+    input: Tensor,
+    bias: Tensor | None,
+    dim: int,
+    act: str,
+    alpha: float,
+    gain: float,
+    clamp: float | None,
+) -> None:
+    rank = input.dim()
+    check_tensor("input", input, FLOAT_DTYPES, "", *(None,) * rank)
+    if bias is not None:
+        if not -rank <= dim < rank:
+            raise ValueError(f"dim is {dim}; expected an axis of input, which has {rank}")
+        check_tensor("bias", bias, FLOAT_DTYPES, "C", input.shape[dim])
+    if act not in _DEFAULT_GAINS:
+        raise ValueError(f"act is {act!r}; expected one of {', '.join(_DEFAULT_GAINS)}")
+    check_finite("alpha", alpha)
+    check_finite("gain", gain)
+    if clamp is not None and not clamp >= 0:
+        raise ValueError(f"clamp is {clamp}; expected None or at least 0")
+
+
+def _output(input: Tensor, *_: Any) -> Tensor:
+    return torch.empty_like(input, memory_format=memory_format_of(input))
+
+
+_operator = Operator(
+    "bias_act",
+    "Tensor input, Tensor? bias, int dim, str act, float alpha, float gain, float? clamp",
+    differentiable=("input", "bias"),
+    feature_maps=("input",),
+    check=_check,
+    output=_output,
+)
+
+
+def bias_act(
+    input: Tensor,
+    bias: Tensor | None = None,
+    dim: int = 1,
+    act: str = "linear",
+    alpha: float | None = None,
+    gain: float | None = None,
+    clamp: float | None = None,
+    use_custom_op: bool = True,
+) -> Tensor:
+    """Computes `clip(gain * act(input + bias), -clamp, clamp)`.
+
+    Args:
+        input: of any shape.
+        bias: 1-D, of any float dtype, running along `dim`.
+        dim: an axis of input; it may be negative.
+        act: linear, relu, lrelu, tanh, sigmoid, elu, selu, softplus or swish.
+        alpha: lrelu's slope below zero, by default 0.2.
+        gain: by default the square root of 2 for relu, lrelu and swish, and otherwise 1.
+        clamp: None for no limit. There is no gradient where the limit is reached.
+        use_custom_op: ignored; see `cvops.use_backend`.
+
+    Returns:
+        A tensor of input's shape and dtype, which is channels-last if input is.
+
+    Example:
+        >>> input, bias = torch.tensor([[-3.0, 1, 9]]), torch.tensor([1.0, 1, 1])
+        >>> bias_act(input, bias, act="lrelu", alpha=0.5, gain=2, clamp=10)
+        tensor([[-2.,  4., 10.]])
+    """
+    alpha = 0.2 if alpha is None else float(alpha)
+    gain = _DEFAULT_GAINS.get(act, 1.0) if gain is None else float(gain)
+    return _operator(input, bias, dim, act, alpha, gain, None if clamp is None else float(clamp))

@@ -1,0 +1,62 @@
+"""Temporal shift (Shao et al., "Temporal Interlacing Network", 2020)."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from cvops.registry import Operator
+from cvops.registry.checks import FLOAT_DTYPES, check_tensor
+
+__all__ = ["TINShift", "TINShiftFunction", "tin_shift"]
+
+_INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
+
+
+def _check(input: Tensor, shift: Tensor) -> None:
+    shape = check_tensor("input", input, FLOAT_DTYPES, "N, T, C, HW", None, None, None, None)
+    groups = check_tensor("shift", shift, _INTEGERS, "N, G", shape[0], None)[1]
+    if groups == 0 or shape[2] == 0 or shape[2] % groups:
+        raise ValueError(
+            f"input has {shape[2]} channels; expected a positive multiple of shift's G={groups}"
+        )
+
+
+_operator = Operator(
+    "tin_shift",
+    "Tensor input, Tensor shift",
+    differentiable=("input",),
+    check=_check,
+    output=lambda input, shift: input.new_empty(input.shape),
+)
+
+
+def tin_shift(input: Tensor, shift: Tensor) -> Tensor:
+    """Moves each group of channels through time, and fills with zeros.
+
+    Args:
+        input: (N, T, C, HW).
+        shift: (N, G) integers, one for each C / G consecutive channels. A positive one moves
+            frames later.
+
+    Returns:
+        (N, T, C, HW) in input's dtype.
+
+    Example:
+        >>> tin_shift(torch.tensor([1.0, 2, 3]).view(1, 3, 1, 1), torch.tensor([[1]])).flatten()
+        tensor([0., 1., 2.])
+    """
+    return _operator(input, shift)
+
+
+class TINShiftFunction:
+    """`tin_shift` as mmcv spells it: `TINShiftFunction.apply(...)`."""
+
+    apply = staticmethod(tin_shift)
+
+
+class TINShift(nn.Module):
+    """`tin_shift` as a layer."""
+
+    def forward(self, input: Tensor, shift: Tensor) -> Tensor:
+        return tin_shift(input, shift)
