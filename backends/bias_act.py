@@ -23,6 +23,8 @@ _LONG_RUN = 1024
 _SEGMENT = 4096
 # A period has at least this many elements, and whole packs of the narrowest dtype.
 _PERIOD, _PACK = 2048, 8
+# Up to this, a few periods are counted in 32 bits.
+_LONGEST_ROW = 2**24
 
 
 def register(backend: Backend, launch: Launch) -> None:
@@ -61,7 +63,7 @@ def _apply(
 def _schedule(elements: int, channels: int, inner: int) -> tuple[list[int], tuple[int, int, int]]:
     """`Schedule` in common/activation.h, and the shape of the tasks' sums."""
     rows = elements // (channels * inner)
-    if inner >= _LONG_RUN:
+    if inner >= _LONG_RUN or channels * inner >= _LONGEST_ROW:
         return [channels, inner, _SEGMENT, 0], (rows, channels, math.ceil(inner / _SEGMENT))
     rows_a_period = math.ceil(_PERIOD / (channels * inner))
     rows_a_period += -rows_a_period % (_PACK // math.gcd(channels * inner, _PACK))

@@ -31,7 +31,7 @@ class Shortcut:
 
     def applies(self, args: tuple[Any, ...]) -> bool:
         """Whether the dispatcher would have nothing to convert, and nobody to tell."""
-        if tuple(map(type, args)) not in self._signatures:
+        if tuple(map(type, args)) not in self._signatures or is_observed():
             return False
         if not (args[0].is_cuda or args[0].is_cpu):  # autocast on some others goes unreported
             return False
@@ -39,7 +39,7 @@ class Shortcut:
             for item in args[i]:
                 if type(item) is not int:
                     return False
-        return not is_observed()
+        return True
 
 
 def is_observed() -> bool:

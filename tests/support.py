@@ -24,7 +24,7 @@ every_dtype = pytest.mark.parametrize("dtype", float_dtypes("cpu"), ids=str)
 
 
 def skip_without(dtype, device):
-    if dtype not in float_dtypes(device):
+    if dtype.is_floating_point and dtype not in float_dtypes(device):
         pytest.skip(f"{device} has no {dtype}")
 
 

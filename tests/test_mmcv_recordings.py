@@ -34,6 +34,11 @@ def test_matches_mmcv(case, arrays, device, backend):
     graded = {f"grad{i}": a.requires_grad_() for i, a in enumerate(args) if f"grad{i}" in recorded}
     with running_on(backend):
         result = attrgetter(case["call"])(cvops)(*args)
-        grads = torch.autograd.grad(result, list(graded.values()), recorded["upstream"].to(device))
-    for name, tensor in zip(["out0", *graded], [result, *grads]):
+        results = {
+            f"out{i}": x for i, x in enumerate(result if isinstance(result, tuple) else [result])
+        }
+        if graded:
+            upstream = recorded["upstream"].to(device)
+            results |= zip(graded, torch.autograd.grad(result, list(graded.values()), upstream))
+    for name, tensor in results.items():
         torch.testing.assert_close(tensor.cpu(), recorded[name], rtol=2e-5, atol=2e-5)

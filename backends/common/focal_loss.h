@@ -21,9 +21,10 @@ template <typename Math, typename V>
 struct Term {
   V loss, slope;
 
-  template <typename A>
-  CVOPS_INLINE Term(V z, A gamma) {
-    const Logistic<Math, V> s(z < A(kFloor) ? V{} + A(kFloor) : z);
+  // `known` is any more that Logistic takes.
+  template <typename A, typename... Known>
+  CVOPS_INLINE Term(V z, A gamma, Known... known) {
+    const Logistic<Math, V> s(z < A(kFloor) ? V{} + A(kFloor) : z, known...);
     const V damping = Math::exp(-gamma * s.mirrored_softplus);
     loss = damping * s.softplus;
     slope = damping * (s.p + gamma * s.q * s.softplus);

@@ -24,8 +24,12 @@ struct Logistic {
   V p, q;                         // the sigmoid of x, and of -x
   V softplus, mirrored_softplus;  // -ln q and -ln p
 
-  CVOPS_INLINE explicit Logistic(V x) {
-    const V small = Math::exp(-Math::abs(x)), logarithm = Math::log1p(small);
+  CVOPS_INLINE static V decay(V x) { return Math::exp(-Math::abs(x)); }
+
+  CVOPS_INLINE explicit Logistic(V x) : Logistic(x, decay(x), Math::log1p(decay(x))) {}
+
+  // With the decay and its log1p, for a caller that has worked them out in loops of their own.
+  CVOPS_INLINE Logistic(V x, V small, V logarithm) {
     const V larger = Math::divide(V{} + 1, small + 1), smaller = small * larger;
     p = x < 0 ? smaller : larger, q = x < 0 ? larger : smaller;
     softplus = (x < 0 ? V{} : x) + logarithm, mirrored_softplus = logarithm - (x < 0 ? x : V{});

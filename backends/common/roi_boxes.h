@@ -181,8 +181,13 @@ struct RotatedBoxes : Boxes<A> {
     const Samples<A> v = this->lay(-height / 2, height, shape.rows, row);
     const Samples<A> u = this->lay(-width / 2, width, shape.columns, column);
     const A scale = 1 / greater(A(v.count()) * A(u.count()), A(1));
-    return {image, shape.height, shape.width, v, u, y, x, std::cos(angle), turn_ * std::sin(angle),
-            scale};
+#ifdef __CUDA_ARCH__
+    const A wide = angle;  // most GPUs are slow at float64
+#else
+    const double wide = angle;  // as in the Python backend
+#endif
+    const A cos = std::cos(wide), sin = std::sin(wide);
+    return {image, shape.height, shape.width, v, u, y, x, cos, turn_ * sin, scale};
   }
 
  private:

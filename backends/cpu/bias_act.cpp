@@ -19,7 +19,7 @@ struct Pass {
   template <typename Bias, typename Add>
   CVOPS_INLINE void run(int64_t first, int64_t count, const Bias& bias, const Add& add) const {
     const Pass pass = *this;  // in registers, where no store can change it
-    const auto step = [&](auto block, int64_t i) CVOPS_INLINE_LAMBDA {
+    for_each_vector<T>(count, [&](auto block, int64_t i) CVOPS_INLINE_LAMBDA {
       const Vector<T> u = block.read(pass.input + first + i, 0) + bias(i);
       Vector<T> result = pass.activation.template at<Order, Smooth, Math>(u);
       if constexpr (Order > 0) {
@@ -27,10 +27,7 @@ struct Pass {
         add(i, block.partial_lanes ? first_lanes(result, block.partial_lanes) : result);
       }
       if (Order == 0 || pass.output) block.write(pass.output + first + i, 0, result);
-    };
-    int64_t i = 0;
-    for (; i + kLanes<T> <= count; i += kLanes<T>) step(ChannelBlock<1>{}, i);
-    if (i < count) step(ChannelBlock<1, true>{int(count - i)}, i);
+    });
   }
 
   void segment(const Schedule& schedule, const A* biases, int64_t number, A* sums) const {

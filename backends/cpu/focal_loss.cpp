@@ -21,6 +21,23 @@ struct Ends {
   T* output;
 };
 
+constexpr int kChunk = 1024;
+
+// Replaces each z by its loss or slope. As one loop this would be one long chain, of which the
+// processor cannot overlap enough turns.
+template <bool Backward, typename A>
+CVOPS_NOINLINE void apply_term(A* z, int count, A gamma) {
+  using V = Vector<A>;
+  V decays[kChunk / kLanes<A>], logarithms[kChunk / kLanes<A>];
+  const int vectors = ceil_div(count, kLanes<A>);
+  for (int i = 0; i < vectors; ++i) decays[i] = Logistic<Math, V>::decay(load(z + i * kLanes<A>));
+  for (int i = 0; i < vectors; ++i) logarithms[i] = Math::log1p(decays[i]);
+  for (int i = 0; i < vectors; ++i) {
+    const Term<Math, V> term(load(z + i * kLanes<A>), gamma, decays[i], logarithms[i]);
+    store(z + i * kLanes<A>, Backward ? term.slope : term.loss);
+  }
+}
+
 // Works through the logits as one flat array, so that few classes still fill vectors.
 template <typename T, bool Backward>
 class Sigmoid {
@@ -40,8 +57,6 @@ class Sigmoid {
   }
 
  private:
-  static constexpr int kChunk = 1024;
-
   void read_labels(int64_t first, int count) {
     const int classes = problem_.classes;
     std::fill_n(signs_, kChunk, A(1));
@@ -58,31 +73,29 @@ class Sigmoid {
     }
   }
 
-  CVOPS_NOINLINE A evaluate(int64_t first, int count) const {
+  CVOPS_NOINLINE A evaluate(int64_t first, int count) {
     const Ends<T> ends = ends_;
-    const T* logits = problem_.logits + first;
-    const A gamma = problem_.gamma;
+    convert(problem_.logits + first, results_, count);
+    for (int i = 0; i < count; i += kLanes<A>)
+      store(results_ + i, load(results_ + i) * load(signs_ + i));
+    apply_term<Backward>(results_, count, problem_.gamma);
     Vector<A> sum{};
-    const auto step = [&](auto block, int i) CVOPS_INLINE_LAMBDA {
-      const Vector<A> sign = load(signs_ + i);
-      const Term<Math, Vector<A>> term(sign * block.read(logits + i, 0), gamma);
-      Vector<A> result = load(factors_ + i) * (Backward ? sign * term.slope : term.loss);
+    for_each_vector<A>(count, [&](auto block, int64_t i) CVOPS_INLINE_LAMBDA {
+      Vector<A> result = load(factors_ + i) * load(results_ + i);
       if (Backward) {
-        result *= ends.upstream ? block.read(ends.upstream + first + i, 0) : broadcast(ends.factor);
+        result *= load(signs_ + i) * (ends.upstream ? block.read(ends.upstream + first + i, 0)
+                                                    : broadcast(ends.factor));
       } else {
         sum += block.partial_lanes ? first_lanes(result, block.partial_lanes) : result;
       }
       if (ends.output) block.write(ends.output + first + i, 0, result);
-    };
-    int i = 0;
-    for (; i + kLanes<A> <= count; i += kLanes<A>) step(ChannelBlock<1>{}, i);
-    if (i < count) step(ChannelBlock<1, true>{count - i}, i);
+    });
     return sum_of_lanes(sum);
   }
 
   const Problem<T>& problem_;
   const Ends<T>& ends_;
-  A signs_[kChunk], factors_[kChunk + kLanes<A>] = {};
+  alignas(kCacheLine) A signs_[kChunk], results_[kChunk] = {}, factors_[kChunk + kLanes<A>] = {};
 };
 
 // Transposes a few rows, so that each has a lane and nothing is reduced across lanes.
@@ -91,88 +104,106 @@ class Softmax {
  public:
   using A = Working<T>;
   Softmax(const Problem<T>& problem, const Ends<T>& ends)
-      : problem_(problem), ends_(ends), by_class_(int64_t(problem.classes) * kRows) {
-    std::fill_n(by_class_.data(), int64_t(problem.classes) * kRows, A(0));
+      : problem_(problem), ends_(ends), size_(int64_t(problem.classes) * kRows), by_class_(size_) {
+    std::fill_n(by_class_.data(), size_, A(0));
   }
 
   double run(int64_t first_row, int64_t last_row) {
     double total = 0;
     for (int64_t first = first_row; first < last_row; first += kRows) {
-      total += run_block(first, std::min<int64_t>(kRows, last_row - first));
+      const int count = std::min<int64_t>(kRows, last_row - first);
+      read(first, count);
+      for (int i = 0; i < count; i += kLanes<A>) {
+        // Transposing does too little arithmetic to hide its own loads.
+        const int64_t ahead = std::min(first + kRows + i, last_row);
+        prefetch(problem_.logits + ahead * problem_.classes,
+                 std::min(problem_.classes, 256) * kLanes<A>);
+        find_odds(i);
+      }
+      apply_term<Backward>(odds_, count, problem_.gamma);
+      total += Backward ? write_gradients(first, count) : write_losses(first, count);
     }
     return total;
   }
 
  private:
-  // Several vectors, whose long chains of arithmetic then overlap.
-  static constexpr int kRows = 32;
+  // An odd number of cache lines, so that the classes spread over the cache's sets.
+  static constexpr int kRows = 80;
 
-  A run_block(int64_t first, int count) {
+  // Takes each label's logit out from among the others.
+  void read(int64_t first, int count) {
     const int64_t classes = problem_.classes;
     copy_transposed(problem_.logits + first * classes, classes, by_class_.data(), kRows, count,
                     classes);
-    A own[kRows] = {}, factors[kRows] = {}, counted[kRows] = {}, results[kRows];
-    int labels[kRows];
     for (int i = 0; i < count; ++i) {
       const auto row = problem_.row(first + i, false);
-      labels[i] = row.label, factors[i] = row.weight * problem_.alpha;
-      counted[i] = problem_.labels[first + i] >= 0;
-      if (row.label >= 0) own[i] = std::exchange(by_class_[row.label * kRows + i], -INFINITY);
+      labels_[i] = row.label, factors_[i] = row.weight * problem_.alpha;
+      counted_[i] = problem_.labels[first + i] >= 0;
+      odds_[i] =
+          row.label >= 0 ? std::exchange(by_class_[row.label * int64_t(kRows) + i], -INFINITY) : 0;
     }
-    Vector<A> total{};
-    for (int i = 0; i < count; i += kLanes<A>) {
-      const int lanes = std::min(count - i, kLanes<A>);
-      Vector<A> factor = load(factors + i);
-      if (Backward) {
-        factor *=
-            ends_.upstream ? load(ends_.upstream + first + i, lanes) : broadcast(ends_.factor);
-      }
-      const Vector<A> result = evaluate(&by_class_[i], load(own + i), factor, load(counted + i));
-      store(results + i, result);
-      total += result;
-    }
-    if constexpr (Backward) {
-      for (int i = 0; i < count; ++i) {
-        if (labels[i] >= 0) by_class_[labels[i] * kRows + i] = -results[i];
-      }
-      copy_transposed(by_class_.data(), kRows, ends_.output + first * classes, classes, classes,
-                      count);
-    } else if (ends_.output) {
-      convert(results, ends_.output + first, count);
-    }
-    return sum_of_lanes(total);
+    std::fill(counted_ + count, counted_ + kRows, A(0));
   }
 
-  // The loss; or backward its slope in z, with the others' gradients in place of their logits.
-  CVOPS_INLINE Vector<A> evaluate(A* others, Vector<A> own, Vector<A> factor,
-                                  Vector<A> counted) const {
-    A* const end = others + int64_t(problem_.classes) * kRows;
+  // Backward, it leaves the others' exponentials in place of their logits.
+  CVOPS_INLINE void find_odds(int i) {
+    A *const others = &by_class_[i], *const end = others + size_;
     Vector<A> largest = broadcast(A(kFloor)), sum{};
     for (A* at = others; at < end; at += kRows) largest = load(at) > largest ? load(at) : largest;
-    // In blocks, so that thousands of classes do not pile up rounding.
+    // In parts, so that thousands of classes do not pile up rounding.
     for (A* at = others; at < end;) {
       Vector<A> part{};
-      for (int i = 0; i < 64 && at < end; ++i, at += kRows) {
+      for (int c = 0; c < 64 && at < end; ++c, at += kRows) {
         const Vector<A> power = Math::exp(load(at) - largest);
         if (Backward) store(at, power);
         part += power;
       }
       sum += part;
     }
-    const Term<Math, Vector<A>> term(odds_against<Math>(own, largest, sum), problem_.gamma);
-    const Vector<A> result =
-        counted > 0 ? factor * (Backward ? term.slope : term.loss) : Vector<A>{};
-    if (Backward) {
-      const Vector<A> share = result / sum;
-      for (A* at = others; at < end; at += kRows)
-        store(at, counted > 0 ? load(at) * share : Vector<A>{});
+    store(odds_ + i, odds_against<Math>(load(odds_ + i), largest, sum));
+    store(sums_ + i, sum);
+  }
+
+  CVOPS_INLINE Vector<A> if_counted(int i, Vector<A> values) const {
+    return load(counted_ + i) > 0 ? values : Vector<A>{};
+  }
+
+  A write_losses(int64_t first, int count) {
+    Vector<A> total{};
+    for_each_vector<A>(count, [&](auto block, int64_t i) {
+      const Vector<A> losses = if_counted(i, load(factors_ + i) * load(odds_ + i));
+      if (ends_.output) block.write(ends_.output + first + i, 0, losses);
+      total += losses;
+    });
+    return sum_of_lanes(total);
+  }
+
+  A write_gradients(int64_t first, int count) {
+    for_each_vector<A>(count, [&](auto block, int64_t i) {
+      const Vector<A> upstream =
+          ends_.upstream ? block.read(ends_.upstream + first + i, 0) : broadcast(ends_.factor);
+      const Vector<A> slope = upstream * load(factors_ + i) * load(odds_ + i),
+                      share = slope / load(sums_ + i);
+      store(odds_ + i, slope);
+      for (A *at = &by_class_[i], *end = at + size_; at < end; at += kRows)
+        store(at, if_counted(i, load(at) * share));
+    });
+    for (int i = 0; i < count; ++i) {
+      if (labels_[i] >= 0) by_class_[labels_[i] * int64_t(kRows) + i] = -odds_[i];
     }
-    return result;
+    const int64_t classes = problem_.classes;
+    copy_transposed(by_class_.data(), kRows, ends_.output + first * classes, classes, classes,
+                    count);
+    return 0;
   }
 
   const Problem<T>& problem_;
   const Ends<T>& ends_;
+  const int64_t size_;
   const Buffer<A> by_class_;
+  alignas(kCacheLine) A odds_[kRows] = {}, sums_[kRows] = {}, factors_[kRows] = {},
+                        counted_[kRows] = {};
+  int labels_[kRows];
 };
 
 // Enough logits to make a task's start and its sum negligible.

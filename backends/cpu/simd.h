@@ -234,6 +234,14 @@ struct ChannelBlock {
   }
 };
 
+// Calls body(block, first element) with one vector at a time.
+template <typename T, typename Body>
+CVOPS_INLINE void for_each_vector(int64_t count, const Body& body) {
+  int64_t first = 0;
+  for (; first + kLanes<T> <= count; first += kLanes<T>) body(ChannelBlock<1>{}, first);
+  if (first < count) body(ChannelBlock<1, true>{int(count - first)}, first);
+}
+
 // Calls body(block, first channel) to cover a row. Four vectors leave registers for the operands.
 template <typename T, typename Body>
 CVOPS_INLINE void for_each_block(int64_t channels, const Body& body) {

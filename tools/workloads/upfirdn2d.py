@@ -13,7 +13,9 @@ from cvops import upfirdn2d
 from cvops.tools.workloads import Workload, _peers
 
 
-def _arguments(images: int, side: int, taps: int, up: int, down: int, *padding: int) -> tuple[Any, ...]:
+def _arguments(
+    images: int, side: int, taps: int, up: int, down: int, *padding: int
+) -> tuple[Any, ...]:
     filter = torch.tensor([1.0, 3, 3, 1]) / 8 if taps == 4 else torch.kaiser_window(taps, False, 6)
     input = torch.randn(images, 128, side, side, requires_grad=True)
     return input, filter.outer(filter) if taps == 4 else filter, up, down, (*padding, *padding)
@@ -25,7 +27,11 @@ def _eager(input: Tensor, filter: Tensor, up: int, down: int, padding: tuple[int
         cells = F.pad(input[:, :, :, None, :, None], (0, up - 1, 0, 0, 0, up - 1))
         input = cells.view(images, channels, height * up, width * up)
     maps, taps = F.pad(input, padding), filter.flip(list(range(filter.dim()))).to(input.dtype)
-    passes = [(taps, (down, down))] if taps.dim() == 2 else [(taps[None], (1, down)), (taps[:, None], (down, 1))]
+    passes = (
+        [(taps, (down, down))]
+        if taps.dim() == 2
+        else [(taps[None], (1, down)), (taps[:, None], (down, 1))]
+    )
     for kernel, stride in passes:
         maps = F.conv2d(maps, kernel.expand(channels, 1, -1, -1), stride=stride, groups=channels)
     return maps

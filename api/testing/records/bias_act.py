@@ -30,7 +30,7 @@ def arguments(case: Case) -> Args:
 
 _CASES = {
     **{act: Case(act=act) for act in ACTIVATIONS},
-    **{f"clamped {act}": Case((3, 2, 33, 35), act, clamp=0.9) for act in ACTIVATIONS},
+    **{f"clamped {act}": Case((2, 6, 33, 35), act, clamp=0.9) for act in ACTIVATIONS},
     "long runs": Case((2, 3, 72, 128)),
     "long odd runs": Case((2, 3, 67, 131), "swish"),
     "channels last": Case((3, 16, 30, 31), channels_last=True),

@@ -45,7 +45,7 @@ def _record(function: Callable[..., Tensor], background: bool) -> OpRecord:
     def arguments(case: Case) -> Args:
         """Some labels are negative, and some background if there is such a label."""
         input = uniform(0, -case.spread, case.spread, case.rows, case.classes)
-        target = uniform(1, -1, case.classes + background, case.rows).floor().long()
+        target = (torch.arange(case.rows) * 37 + 2) % (case.classes + background + 1) - 1
         target[2::7] = -100
         weight = uniform(2, 0.5, 2, case.classes) if case.weighted else None
         return input, target, case.gamma, 0.3, weight, case.reduction
