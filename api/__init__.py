@@ -2,7 +2,9 @@
 
 import cvops.backends
 import cvops.ops.deform_psroi_pool  # noqa: F401 (declares the op, for exported programs)
+from cvops.bbox import bbox_overlaps
 from cvops.bias_act import bias_act
+from cvops.box_iou_rotated import box_iou_rotated
 from cvops.deform_conv import (
     DeformConv2d,
     DeformConv2dFunction,
@@ -44,6 +46,7 @@ from cvops.multi_scale_deform_attn import (
     ms_deform_attn,
     multi_scale_deformable_attn_pytorch,
 )
+from cvops.nms import batched_nms, nms, nms_match, nms_rotated, soft_nms
 from cvops.psa_mask import PSAMask, PSAMaskFunction, psa_mask
 from cvops.registry import BackendError, BackendWarning, explain, use_backend
 from cvops.roi_align import RoIAlign, RoIAlignFunction, roi_align
@@ -86,7 +89,10 @@ __all__ = [
     "SoftmaxFocalLossFunction",
     "TINShift",
     "TINShiftFunction",
+    "batched_nms",
+    "bbox_overlaps",
     "bias_act",
+    "box_iou_rotated",
     "convert_old_dcn_keys",
     "deform_conv2d",
     "deform_conv3d",
@@ -98,11 +104,15 @@ __all__ = [
     "modulated_deform_conv2d",
     "ms_deform_attn",
     "multi_scale_deformable_attn_pytorch",
+    "nms",
+    "nms_match",
+    "nms_rotated",
     "psa_mask",
     "roi_align",
     "roi_align_rotated",
     "roi_pool",
     "sigmoid_focal_loss",
+    "soft_nms",
     "softmax_focal_loss",
     "tin_shift",
     "upfirdn2d",

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor, nn
 
 from cvops.registry import Operator
-from cvops.registry.checks import FLOAT_DTYPES, check_tensor
+from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, check_tensor
 
 __all__ = ["TINShift", "TINShiftFunction", "tin_shift"]
-
-_INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 
 
 def _check(input: Tensor, shift: Tensor) -> None:
     shape = check_tensor("input", input, FLOAT_DTYPES, "N, T, C, HW", None, None, None, None)
-    groups = check_tensor("shift", shift, _INTEGERS, "N, G", shape[0], None)[1]
+    groups = check_tensor("shift", shift, INTEGER_DTYPES, "N, G", shape[0], None)[1]
     if groups == 0 or shape[2] == 0 or shape[2] % groups:
         raise ValueError(
             f"input has {shape[2]} channels; expected a positive multiple of shift's G={groups}"
@@ -43,6 +40,7 @@ def tin_shift(input: Tensor, shift: Tensor) -> Tensor:
         (N, T, C, HW) in input's dtype.
 
     Example:
+        >>> import torch
         >>> tin_shift(torch.tensor([1.0, 2, 3]).view(1, 3, 1, 1), torch.tensor([[1]])).flatten()
         tensor([0., 1., 2.])
     """

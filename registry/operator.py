@@ -10,6 +10,7 @@ An op becomes three of them:
 The opaque ones take the backend's name, which carries the choice into the backward pass and into
 compiled graphs. One opaque operator alone would give wrong forward-mode and second derivatives.
 An eager call on plain tensors has the same gradient, but reaches its forward kernel directly.
+An op without gradients has no backward operator, and traces as the forward one on any backend.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from cvops.registry.autograd import Derivatives, inline_only_feature
 from cvops.registry.backend import PYTHON, BackendError, Kernel, backend_named
 from cvops.registry.selection import AUTO, Call, choose, state
 from cvops.registry.shortcut import Shortcut, is_observed
-from cvops.registry.tensors import memory_format_of
+from cvops.registry.tensors import can_read, memory_format_of
 
 CHECK_VALUES_EVERYWHERE = os.environ.get("CVOPS_CHECK", "0") not in ("", "0")
 
@@ -49,7 +50,8 @@ class Operator:
     Args:
         name: its name in `torch.ops.cvops`.
         arguments: in torch's schema language, without defaults. The first is a tensor.
-        differentiable: the arguments that have gradients.
+        differentiable: the arguments that have gradients. With none, the Python kernel is never
+            traced, so it may read values, and the result's size may depend on them.
         feature_maps: those of them whose gradient is channels-last when they are. All other
             gradients are contiguous.
         check: `check(*args)` raises `ValueError` for bad shapes, dtypes and options.
@@ -58,6 +60,7 @@ class Operator:
             It runs for CPU tensors, and with `CVOPS_CHECK=1` for all.
         autocast: the arguments that autocast lowers to its dtype. The others keep theirs, and
             autocast is off inside every kernel.
+        returns: in the schema language. An op without gradients may return several tensors.
     """
 
     def __init__(
@@ -67,14 +70,15 @@ class Operator:
         *,
         differentiable: Sequence[str],
         check: Callable[..., object],
-        output: Callable[..., Tensor],
+        output: Callable[..., Any],
         check_values: Callable[..., object] | None = None,
         autocast: Sequence[str] = (),
         feature_maps: Sequence[str] = (),
+        returns: str = "Tensor",
     ) -> None:
         self.name = name
         self._check, self._output, self._check_values = check, output, check_values
-        self._public = _define(f"{name}({arguments}, str? backend=None) -> Tensor")
+        self._public = _define(f"{name}({arguments}, str? backend=None) -> {returns}")
         schema = self._public._schema.arguments[:-1]
         self._shortcut = Shortcut(schema)
         self.argument_names = names = [argument.name for argument in schema]
@@ -84,36 +88,36 @@ class Operator:
         self._tensors = [i for i, argument in enumerate(schema) if "Tensor" in str(argument.type)]
         self._required = [i for i in self._tensors if str(schema[i].type) == "Tensor"]
 
-        forward = _define(f"_{name}_forward({arguments}, str backend) -> Tensor")
-        gradients = ", ".join(["Tensor"] * len(differentiable))
-        backward = _define(
-            f"_{name}_backward(Tensor grad, {arguments}, bool[] needs, str backend) "
-            f"-> ({gradients})"
-        )
-        self._opaque_forward, self._opaque_backward = forward, backward
-        self._derivatives = Derivatives(
-            self._run_checked,
-            self._run_backward,
-            self._run_double_backward,
-            self.differentiable,
-            self._run_python,
-        )
-
+        forward = _define(f"_{name}_forward({arguments}, str backend) -> {returns}")
+        self._opaque_forward = forward
         _library.impl(self._public, self._dispatch, "CompositeImplicitAutograd")
         # torch.func transforms come first in the dispatcher, ahead of autocast too.
         front = partial(self._autocast, self._dispatch)
         _library.impl(self._public, front, "FuncTorchDynamicLayerFrontMode")
         for key in _AUTOCAST_KEYS:
             _library.impl(self._public, partial(self._autocast, self._public), key)
-        _library.impl(forward, self._differentiable_forward, "Autograd")
         _library.impl(forward, self._forward, "CompositeExplicitAutograd")
         torch.library.register_fake(forward, self._fake_forward, lib=_library)
+        if differentiable:
+            self._define_backward(arguments)
+        else:
+            _library.impl(forward, self._run_detached, "Autograd")
+        _operators[name] = self
+
+    def _define_backward(self, arguments: str) -> None:
+        gradients = ", ".join(["Tensor"] * len(self.differentiable))
+        self._opaque_backward = backward = _define(
+            f"_{self.name}_backward(Tensor grad, {arguments}, bool[] needs, str backend) "
+            f"-> ({gradients})"
+        )
+        kernels = self._run_checked, self._run_backward, self._run_double_backward
+        self._derivatives = Derivatives(*kernels, self.differentiable, self._run_python)
+        _library.impl(self._opaque_forward, self._differentiable_forward, "Autograd")
         _library.impl(backward, self._derivatives.backward_operator, "Autograd")
         _library.impl(backward, self._backward, "CompositeExplicitAutograd")
         torch.library.register_fake(backward, self._fake_backward, lib=_library)
-        _operators[name] = self
 
-    def __call__(self, *args: Any) -> Tensor:
+    def __call__(self, *args: Any) -> Any:
         # Read here, in Python, so that torch.compile guards on it.
         backend = state.backend
         if not is_compiling() and self._shortcut.applies(args):
@@ -140,6 +144,8 @@ class Operator:
         else:
             wanted = state.backend
         device = self._validate(args)
+        if not self.differentiable:
+            return self._run_without_gradients(args, device, wanted)
         records_gradient = self._derivatives.is_recorded(args)
         backend = choose(
             Call(self.name, args, device, records_gradient, inline_only_feature()), wanted
@@ -151,6 +157,27 @@ class Operator:
         if _has_values(args[0]):
             self._validate_values(args)
         return self._run_python(*args)
+
+    def _run_without_gradients(
+        self, args: tuple[Any, ...], device: torch.device, wanted: str
+    ) -> Any:
+        backend = choose(Call(self.name, args, device, False, None), wanted).name
+        args = self._detached(args)
+        # Below an opaque operator, lazy and XLA tensors have no views.
+        if backend == PYTHON and all(args[i] is None or can_read(args[i]) for i in self._tensors):
+            self._validate_values(args)
+            return self._run_python(*args)
+        return self._run_checked(*args, backend)
+
+    def _detached(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not (torch._C._any_requires_grad(*args) or inline_only_feature()):
+            return args
+        return tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in args)
+
+    def _run_detached(self, *args: Any) -> Any:
+        args = self._detached(args)
+        with torch._C._AutoDispatchBelowAutograd():
+            return self._opaque_forward(*args)
 
     def _run_python(self, *args: Any) -> Tensor:
         return backend_named(PYTHON).kernels[self.name].forward(*args)

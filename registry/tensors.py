@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 from torch._C import _functorch
@@ -16,6 +18,12 @@ def memory_format_of(tensor: Tensor) -> torch.memory_format:
 
 def in_nearest_format(tensor: Tensor) -> Tensor:
     return tensor.contiguous(memory_format=memory_format_of(tensor))
+
+
+def falling_order(scores: Tensor) -> Tensor:
+    """Indices by falling score. Of equals the lower comes first; NaN counts as minus infinity."""
+    keys = scores.detach().nan_to_num(-math.inf, math.inf, -math.inf)
+    return keys.sort(stable=True, dim=0, descending=True)[1]
 
 
 def can_read(tensor: Tensor) -> bool:

@@ -5,16 +5,26 @@ import textwrap
 
 import pytest
 import torch
-from support import running_on, skip_without
+from support import ON_THE_HOST, running_on, skip_without
 
 from cvops.testing import op_records
 
 
 def pytest_generate_tests(metafunc):
-    """A test that takes `record` runs for every op."""
+    """A test that takes `record` runs for every op, or if so marked for each with gradients."""
     if "record" in metafunc.fixturenames:
-        records = op_records()
+        needs_gradients = metafunc.definition.get_closest_marker("needs_gradients")
+        records = {
+            op: r for op, r in op_records().items() if r.differentiable or not needs_gradients
+        }
         metafunc.parametrize("record", records.values(), ids=records.keys())
+
+
+def pytest_runtest_setup(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    record = parameters.get("record")
+    if record and record.op in ON_THE_HOST and parameters.get("backend") == "cuda":
+        pytest.skip(f"{record.op} is sequential, and has no CUDA kernel")
 
 
 @pytest.fixture(autouse=True)

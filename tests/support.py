@@ -16,7 +16,9 @@ from cvops.testing import (
 from cvops.testing.devices import float_dtypes
 
 REAL_DEVICES = [each for each in DEVICE_TYPES if each != "lazy"]
+ON_THE_HOST = "soft_nms", "nms_match"
 
+needs_gradients = pytest.mark.needs_gradients
 every_backend = pytest.mark.parametrize(("device", "backend"), backend_params())
 every_real_backend = pytest.mark.parametrize(("device", "backend"), backend_params(REAL_DEVICES))
 every_real_device = pytest.mark.parametrize("device", device_params(REAL_DEVICES))

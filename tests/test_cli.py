@@ -42,8 +42,9 @@ def test_check_fails_on_a_mismatch(capsys, monkeypatch, phase):
 
 
 def test_every_op_has_one_quick_workload():
-    quick = [workload.function for workload in all_workloads().values() if workload.quick]
-    assert sorted(map(id, quick)) == sorted(id(r.function) for r in op_records().values())
+    quick = [workload for workload in all_workloads().values() if workload.quick]
+    ops = [cvops.explain(each.function, *each.make_arguments()).op for each in quick]
+    assert sorted(ops) == sorted(op_records())
 
 
 @pytest.fixture

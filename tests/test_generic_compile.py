@@ -5,10 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 from support import (
+    ON_THE_HOST,
     assert_all_match,
     every_real_backend,
     every_real_device,
     map_tensors,
+    needs_gradients,
     running_on,
     smooth_problem,
 )
@@ -23,15 +25,15 @@ pytestmark = pytest.mark.usefixtures("fresh_compiler")
 @every_real_backend
 def test_opcheck(record, device, backend):
     args = record.arguments(record.smooth()[0], device)
-    needs = [i > 0 for i in range(len(record.differentiable))]
-    upstream = torch.randn_like(record.function(*args))
-    calls = {f"_{record.op}_backward": (upstream, *map_tensors(torch.clone, args), needs, backend)}
+    calls = {record.op: (*args, backend)}
+    if not (record.differentiable and backend == "python"):  # which runs inline
+        calls[f"_{record.op}_forward"] = (*args, backend)
+    if record.differentiable and backend != "python":
+        needs = [i > 0 for i in range(len(record.differentiable))]
+        upstream, copies = torch.randn_like(record.function(*args)), map_tensors(torch.clone, args)
+        calls[f"_{record.op}_backward"] = (upstream, *copies, needs, backend)
     for i in record.differentiable:
         args[i].requires_grad_()
-    calls[f"_{record.op}_forward"] = (*args, backend)
-    if backend == "python":  # it runs inline, never behind the opaque operators
-        calls.clear()
-    calls[record.op] = (*args, backend)
     for name, arguments in calls.items():
         report = torch.library.opcheck(getattr(torch.ops.cvops, name).default, arguments)
         assert set(report.values()) == {"SUCCESS"}
@@ -49,7 +51,9 @@ def test_one_whole_graph_serves_every_size(record, device, backend):
             with use_backend(backend), record_kernels() as calls:
                 actual = results_of(replace(record, function=compiled), args)
             assert_all_match(actual, results_of(record, args))
-            if backend != "python":
+            if not record.differentiable:
+                assert calls == [(record.op, backend, "forward")]
+            elif backend != "python":
                 assert calls == [(record.op, backend, "forward"), (record.op, backend, "backward")]
 
 
@@ -70,9 +74,9 @@ def test_use_backend_inside_a_compiled_function(record):
             return record.function(*args)
 
     with record_kernels() as calls:
-        result = forced(*args)
+        result = results_of(replace(record, function=forced), args, gradients=False)
     assert {call.backend for call in calls} == {"python"}
-    assert_matches(result, record.function(*args))
+    assert_all_match(result, results_of(record, args, gradients=False))
 
 
 def by_jvp(function, inputs):
@@ -85,6 +89,7 @@ def by_dual_level(function, inputs):
 
 
 @pytest.mark.parametrize("derivative", [by_jvp, by_dual_level])
+@needs_gradients
 def test_forward_mode_inside_a_compiled_function(record, derivative):
     function, inputs = smooth_problem(record, "cpu")
     inputs = tuple(x.detach() for x in inputs)
@@ -94,7 +99,8 @@ def test_forward_mode_inside_a_compiled_function(record, derivative):
 
 def test_functionalize(record):
     args = record.arguments(record.smooth()[0])
-    assert_matches(torch.func.functionalize(record.function)(*args), record.function(*args))
+    functional = replace(record, function=torch.func.functionalize(record.function))
+    assert_all_match(results_of(functional, args, False), results_of(record, args, False))
 
 
 @every_real_device
@@ -107,19 +113,22 @@ def test_export_keeps_the_public_operator(record, device, tmp_path):
     torch.export.save(torch.export.export(Model(), args), tmp_path / "model.pt2")
     program = torch.export.load(tmp_path / "model.pt2")
     assert getattr(torch.ops.cvops, record.op).default in [n.target for n in program.graph.nodes]
-    assert torch.equal(program.module()(*args), record.function(*args))
+    torch.testing.assert_close(program.module()(*args), record.function(*args), rtol=0, atol=0)
 
 
 @requires_device("cuda")
 def test_cuda_graph_replay(record):
     """Capture fails on any synchronisation, and misses work that goes to another stream."""
+    if record.sized_by_values or record.op in ON_THE_HOST:
+        pytest.skip("it must synchronise")
     for sample in record.samples():
         args = record.arguments(sample, "cuda")
         inputs = [args[i].requires_grad_() for i in record.differentiable_in(args)]
 
         def step(args=args, inputs=inputs):
             result = record.function(*args)
-            return [result.detach(), *torch.autograd.grad(result, inputs, result.detach())]
+            gradients = torch.autograd.grad(result, inputs, result.detach()) if inputs else ()
+            return [result.detach(), *gradients]
 
         graph = torch.cuda.CUDAGraph()
         with running_on("cuda"):

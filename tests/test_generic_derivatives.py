@@ -6,6 +6,7 @@ from support import (
     assert_all_match,
     every_real_backend,
     every_real_device,
+    needs_gradients,
     running_on,
     smooth_problem,
     split_inputs,
@@ -16,6 +17,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cvops import BackendError, use_backend
 from cvops.testing import assert_matches, record_kernels
+
+pytestmark = needs_gradients
 
 
 def loss_of(function):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import REAL_DEVICES, every_backend, map_tensors
+from support import REAL_DEVICES, every_backend, map_tensors, needs_gradients
 from torch._subclasses import FakeTensorMode
 
 from cvops import use_backend
@@ -29,7 +29,8 @@ def test_bad_arguments_under_fake_tensors(record):
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-def test_the_opaque_operators_check_too(record, mode):
+@needs_gradients
+def test_the_opaque_operators_check_in_any_mode(record, mode):
     forward, backward = (
         getattr(torch.ops.cvops, f"_{record.op}_{x}") for x in ("forward", "backward")
     )
@@ -47,6 +48,12 @@ def test_the_opaque_operators_check_too(record, mode):
                 backward(bad, *good, needs, "cpu")
         with raises(record, "needs has"):
             backward(upstream, *good, [*needs, True], "cpu")
+
+
+def test_the_opaque_forward_operator_checks_too(record):
+    for case in [*record.invalid(), *record.bad_values()]:
+        with raises(record, case.message):
+            getattr(torch.ops.cvops, f"_{record.op}_forward")(*record.arguments(case), "cpu")
 
 
 def test_mixed_devices_and_missing_tensors(record):
@@ -75,13 +82,14 @@ def test_bad_values_give_nan_on_an_accelerator(record, device, backend):
 
 
 @pytest.mark.parametrize("device", ["lazy", pytest.param("cuda", marks=requires_device("cuda"))])
-def test_cvops_check_raises_on_an_accelerator(record, device, run_python):
+def test_cvops_check_raises_on_an_accelerator(device, run_python):
     program = f"""
         import pytest
         from cvops.testing import op_records, why_unavailable
         assert why_unavailable("{device}") is None
-        record = op_records()["{record.op}"]
-        for case in record.bad_values():
+        cases = [(record, case) for record in op_records().values() for case in record.bad_values()]
+        assert cases
+        for record, case in cases:
             with pytest.raises(ValueError, match=case.message):
                 record.function(*record.arguments(case, "{device}"))
     """

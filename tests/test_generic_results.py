@@ -5,12 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 from support import (
+    ON_THE_HOST,
     assert_all_match,
     every_backend,
     every_dtype,
     every_real_backend,
     every_real_device,
     map_tensors,
+    needs_gradients,
     running_on,
     skip_without,
     split_inputs,
@@ -66,8 +68,9 @@ def test_16_bit_results_are_float32_results_rounded_once(record, device, backend
         args = record.arguments(sample, device, dtype, torch.float32)
         widened = map_tensors(lambda x: x.float() if x.is_floating_point() else x, args)
         with running_on(backend):
-            actual, expected = record.function(*args), record.function(*widened).to(dtype)
-        assert_matches(actual, expected, sample.name, record.slack(args))
+            actual, expected = (results_of(record, x, gradients=False) for x in (args, widened))
+        for name, result in actual.items():
+            assert_matches(result, expected[name].to(result.dtype), sample.name, record.slack(args))
 
 
 @every_real_backend
@@ -76,6 +79,7 @@ def test_16_bit_results_are_float32_results_rounded_once(record, device, backend
     [(torch.float32, torch.float64), (torch.float32, torch.float16), (torch.half, torch.bfloat16)],
     ids=str,
 )
+@needs_gradients
 def test_each_gradient_has_its_inputs_dtype(record, device, backend, dtype, geometry):
     skip_without(geometry, device)
     args = record.arguments(record.smooth()[0], device, dtype, geometry)
@@ -89,6 +93,8 @@ def test_each_gradient_has_its_inputs_dtype(record, device, backend, dtype, geom
 
 @pytest.mark.parametrize("device", [pytest.param("lazy", marks=requires_device("lazy")), "meta"])
 def test_a_device_without_kernels_gets_the_python_backend(record, device):
+    if device == "meta" and not record.differentiable:
+        pytest.skip("an opaque kernel does not run without values")
     with record_kernels() as calls:
         results = results_of(record, record.arguments(record.smooth()[0], device))
     assert [call.backend for call in calls] == ["python"]
@@ -99,7 +105,9 @@ def test_a_device_without_kernels_gets_the_python_backend(record, device):
 def test_the_native_backend_is_the_default(record, device):
     with record_kernels() as calls:
         results_of(record, record.arguments(record.smooth()[0], device))
-    assert calls == [(record.op, device, "forward"), (record.op, device, "backward")]
+    backend = "python" if device == "cuda" and record.op in ON_THE_HOST else device
+    phases = ["forward", "backward"] if record.differentiable else ["forward"]
+    assert calls == [(record.op, backend, phase) for phase in phases]
 
 
 def reversed_axes(x):
@@ -121,6 +129,7 @@ def lazily_negated(x):
 
 @every_real_backend
 @pytest.mark.parametrize("layout", [reversed_axes, every_other_element, misaligned, lazily_negated])
+@needs_gradients
 def test_any_strides(record, device, backend, layout):
     for sample in record.samples():
         args = record.arguments(sample, device)
@@ -140,6 +149,23 @@ def test_any_strides(record, device, backend, layout):
 
 
 @every_real_backend
+@pytest.mark.parametrize("layout", [reversed_axes, every_other_element, misaligned, lazily_negated])
+@pytest.mark.parametrize("op", [op for op, r in op_records().items() if not r.differentiable])
+def test_any_strides_of_an_op_without_gradients(op, device, backend, layout):
+    record = op_records()[op]
+    if op not in backends()[backend].kernels:
+        pytest.skip(f"{op} has no {backend} kernel")
+    for sample in record.samples():
+        args = record.arguments(sample, device)
+        strided = map_tensors(lambda x: layout(x).requires_grad_(x.is_floating_point()), args)
+        with running_on(backend):
+            results = results_of(record, strided)
+            assert_all_match(results, results_of(record, args))
+        assert all(x.is_contiguous() and not x.requires_grad for x in results.values())
+
+
+@every_real_backend
+@needs_gradients
 def test_an_expanded_gradient(record, device, backend):
     function, inputs = split_inputs(record, record.arguments(record.smooth()[0], device))
     with running_on(backend):
@@ -190,7 +216,11 @@ def test_stale_memory_does_not_show(record, device, backend):
         args = record.arguments(sample, device)
         with running_on(backend):
             expected = results_of(record, args)
-            stale = [torch.full_like(x, torch.nan) for x in expected.values() for _ in range(3)]
+            stale = [
+                torch.full_like(x, torch.nan if x.is_floating_point() else -1)
+                for x in expected.values()
+                for _ in range(3)
+            ]
             del stale
             assert_all_match(results_of(record, args), expected)
 
@@ -213,12 +243,14 @@ def test_autocast_rounds_nothing(record, device, backend, dtype, narrow_features
 
 @every_real_device
 def test_inference_mode(record, device):
-    expected = record.function(*record.arguments(record.smooth()[0], device))
-    with torch.inference_mode():
-        assert torch.equal(record.function(*record.arguments(record.smooth()[0], device)), expected)
+    def results():
+        return results_of(record, record.arguments(record.smooth()[0], device), gradients=False)
+
+    torch.testing.assert_close(torch.inference_mode()(results)(), results(), rtol=0, atol=0)
 
 
 @requires_device("cuda")
+@needs_gradients
 def test_input_produced_late_on_a_side_stream(record):
     args = record.arguments(record.smooth()[0], "cuda")
     function, inputs = split_inputs(record, args)

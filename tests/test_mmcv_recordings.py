@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import every_backend, running_on, skip_without
+from support import ON_THE_HOST, every_backend, running_on, skip_without
 
 import cvops
 
@@ -28,6 +28,8 @@ def load_cases():
 @every_backend
 @pytest.mark.parametrize(("case", "arrays"), list(load_cases()))
 def test_matches_mmcv(case, arrays, device, backend):
+    if backend == "cuda" and case["call"] in ON_THE_HOST:
+        backend = "cpu"
     recorded = {name: torch.tensor(array) for name, array in arrays.items()}
     skip_without(recorded["out0"].dtype, device)
     args = [recorded[a[1:]].to(device) if str(a).startswith("@") else a for a in case["args"]]

@@ -30,7 +30,8 @@ def public_surface():
                 yield path
     for op in operators():
         if not op.startswith("test_"):
-            for name in op, f"_{op}_forward", f"_{op}_backward":
+            passes = ["forward", "backward"] if operators()[op].differentiable else ["forward"]
+            for name in op, *(f"_{op}_{each}" for each in passes):
                 yield str(getattr(torch.ops.cvops, name).default._schema)
 
 

@@ -112,12 +112,12 @@ def _measure(function: Function, args: list[Any]) -> Row:
     inputs = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
     forward = torch.no_grad()(lambda: function(*args))
     phases: dict[str, Callable[[], object]] = {"forward": forward}
-    if (result := function(*args)).requires_grad:
+    if inputs and (result := function(*args)).requires_grad:
         upstream = torch.randn_like(result)
         phases["step"] = lambda: torch.autograd.grad(
             function(*args), inputs, upstream, allow_unused=True
         )
-    del result
+        del result
     row = {f"{phase}_ms": wall_ms(call, device) for phase, call in phases.items()}
     if device.type == "cuda":
         row |= {f"{phase}_busy_ms": busy_ms(call) for phase, call in phases.items()}

@@ -32,6 +32,10 @@ def assert_matches(
 ) -> None:
     """Checks shape, dtype and values, within `tolerance` plus the slack. NaN matches nothing."""
     actual, expected = actual.detach().cpu(), expected.detach().cpu()
+    if not expected.is_floating_point():
+        return torch.testing.assert_close(
+            actual, expected, msg=lambda details: f"{name}: {details}"
+        )
     of_itself, of_largest = tolerance(expected.dtype)
     largest = expected.nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
     limits = torch.finfo(expected.dtype)
@@ -47,8 +51,11 @@ def assert_matches(
 
 def results_of(record: OpRecord, args: Sequence[Any], gradients: bool = True) -> dict[str, Tensor]:
     """The op's result, and by argument name its gradients under a fixed random upstream one."""
-    if not gradients:
-        return {"result": record.function(*args)}
+    if not (gradients and record.differentiable):
+        result = record.function(*args)
+        if isinstance(result, Tensor):
+            return {"result": result}
+        return {f"result {i}": each for i, each in enumerate(result)}
     graded = record.differentiable_in(args)
     args = [x.detach().requires_grad_() if i in graded else x for i, x in enumerate(args)]
     result = record.function(*args)
@@ -68,9 +75,10 @@ def check_parity(
         expected = results_of(record, on_cpu, gradients)
     with use_backend(backend), record_kernels() as calls:
         actual = results_of(record, args, gradients)
-    phases = ["forward", "backward"] if gradients and backend != "python" else ["forward"]
+    has_backward = gradients and record.differentiable and backend != "python"
+    phases = ["forward", "backward"] if has_backward else ["forward"]
     if calls != [KernelCall(record.op, backend, phase) for phase in phases]:
         raise AssertionError(f"expected the {backend} backend's kernels to run, not {calls}")
     for name, tensor in actual.items():
-        subject = name if name == "result" else f"gradient of {name}"
+        subject = name if name.startswith("result") else f"gradient of {name}"
         assert_matches(tensor, expected[name], subject, record.slack(args))

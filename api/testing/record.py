@@ -44,10 +44,11 @@ class OpRecord:
         bad_values: bad contents, such as an index out of range.
         features: the arguments that take the dtype under test. Other floats are geometry.
         uses_tensor_cores: whether on CUDA it rounds 16-bit operands before multiplying matrices.
+        sized_by_values: whether the result's size depends on the data.
     """
 
     op: str
-    function: Callable[..., Tensor]
+    function: Callable[..., Any]
     samples: Callable[[], Sequence[Sample]]
     smooth: Callable[[], Sequence[Sample]]
     empty: Callable[[], Sequence[Sample]]
@@ -55,6 +56,7 @@ class OpRecord:
     features: Sequence[str]
     bad_values: Callable[[], Sequence[Invalid]] = tuple
     uses_tensor_cores: bool = False
+    sized_by_values: bool = False
 
     @property
     def differentiable(self) -> list[int]:

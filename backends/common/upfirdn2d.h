@@ -54,10 +54,13 @@ struct Problem {
   // Taps count from the one that meets the lowest pixel.
   CVOPS_INLINE A along_axis(int tap) const { return filter[flip ? tap : x.taps - 1 - tap]; }
 
-  CVOPS_INLINE A weight(int row, int column) const {
-    if (separable) return gain * along_axis(row) * along_axis(column);
+  CVOPS_INLINE A in_matrix(int row, int column) const {
     const int tap = row * x.taps + column;
     return gain * filter[flip ? tap : x.taps * y.taps - 1 - tap];
+  }
+
+  CVOPS_INLINE A weight(int row, int column) const {
+    return separable ? gain * along_axis(row) * along_axis(column) : in_matrix(row, column);
   }
 };
 

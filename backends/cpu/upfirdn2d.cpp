@@ -151,7 +151,7 @@ class Resampler {
       for (int row = begin, row_tap = first_tap; row < end; ++row, row_tap += up) {
         const A* dealt = slot(row);
         for (const Tap* tap = taps; tap < last; ++tap) {
-          *term++ = {dealt + tap->place, problem_.weight(row_tap, tap->number)};
+          *term++ = {dealt + tap->place, problem_.in_matrix(row_tap, tap->number)};
         }
       }
       return term;

@@ -10,20 +10,14 @@ namespace {
 
 using namespace activation;
 
-#ifndef THREADS
-#define THREADS 128
-#endif
-#ifndef PACKS
-#define PACKS 4
-#endif
-constexpr int kThreads = THREADS;
+constexpr int kThreads = 128;
 
 template <typename T, int Order, bool Smooth>
 struct Pass {
   using A = Working<T>;
   static constexpr int kWidth = kPackWidth<T>;
   // Loads in flight. Smooth activations have arithmetic to hide them behind, and long code.
-  static constexpr int kPacks = Smooth ? 2 : PACKS;
+  static constexpr int kPacks = Smooth ? 2 : 4;
   Activation<A> activation;
   const T *input, *factor;
   T* output;

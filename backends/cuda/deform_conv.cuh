@@ -143,20 +143,10 @@ class Walk {
   A next_shift_[Rank], next_mask_ = 1;
 };
 
-#ifndef TILE_ROWS
-#define TILE_ROWS 4
-#endif
-#ifndef COLUMNS
-#define COLUMNS 8
-#endif
-#ifndef LANES
-#define LANES 8
-#endif
 // A block takes a patch of positions, whose samples then share the first-level cache, and a few
 // packs of channels for each. Lanes come in teams, each of which has a share of a deformable group.
 struct Tiling {
-  static constexpr int kLanes = LANES, kColumns = COLUMNS, kRows = TILE_ROWS,
-                       kThreads = kLanes * kColumns * kRows;
+  static constexpr int kLanes = 8, kColumns = 8, kRows = 4, kThreads = kLanes * kColumns * kRows;
   int team_bits = 0, packs, shares, slices, tiles_across;
   Divisor by_shares, by_slices, by_tiles_across;
   Grid grid;

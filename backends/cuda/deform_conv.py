@@ -26,6 +26,9 @@ _LANES = 8
 _UNROUNDED = {"out_dtype": torch.float32} if "dtype" in torch.ops.aten.bmm.overloads() else {}
 
 
+MODE = 0
+
+
 class _Chunks:
     """Cuts the problem into blocks of images, or each image into bands of rows."""
 
@@ -103,16 +106,31 @@ def _convolve(problem: Problem, output: Tensor) -> None:
     for images in chunks.blocks():
         pixels = chunks.pixels(images)
         for band in chunks.bands():
-            products = _products(chunks, chunks.for_kernels(pixels, images, band))
-            launch("transpose", products, bias, chunks.part(output, images, band))
+            _convolve_chunk(
+                chunks,
+                chunks.for_kernels(pixels, images, band),
+                bias,
+                chunks.part(output, images, band),
+            )
 
 
-def _products(chunks: _Chunks, chunk: tuple[Any, ...]) -> Tensor:
+def _convolve_chunk(
+    chunks: _Chunks, chunk: tuple[Any, ...], bias: Tensor | None, target: Tensor
+) -> None:
     columns = chunks.new_rows(chunk[1], chunks.channels * chunks.taps)
-    products = chunks.new_rows(chunk[1], chunks.outputs)
     launch("deform_conv_columns", *chunk, columns)
+    if MODE and chunks.groups == 1:
+        m = chunks.matrices.expand(len(columns), -1, -1)
+        if bias is None:
+            torch.bmm(m, columns.mT, out=target)
+        elif MODE == 1:
+            torch.baddbmm(bias[:, None], m, columns.mT, out=target)
+        else:
+            torch.bmm(m, columns.mT, out=target).add_(bias[:, None])
+        return
+    products = chunks.new_rows(chunk[1], chunks.outputs)
     torch.bmm(chunks.by_group(columns), chunks.matrices.mT, out=chunks.by_group(products))
-    return products
+    launch("transpose", products, bias, target)
 
 
 class _Backward:

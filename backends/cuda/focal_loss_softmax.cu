@@ -180,9 +180,7 @@ struct Softmax {
     }
     const int rows = kThreads / team.size;
     const size_t bytes = sizeof(T) * rows * problem.classes;
-#ifdef RESIDENT
     most = std::min(most, resident_blocks(context, short_rows<Backward, T>, bytes));
-#endif
     const int64_t blocks = std::min(ceil_div(problem.rows, rows), most);
     launch(context, short_rows<Backward, T>, {blocks, kThreads, bytes}, problem, ends, team);
     return blocks;

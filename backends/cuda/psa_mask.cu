@@ -8,15 +8,9 @@ namespace {
 
 using psa::Layout;
 
-#ifndef THREADS
-#define THREADS 128
-#endif
-#ifndef BATCH
-#define BATCH 8
-#endif
-constexpr int kSide = 64, kThreads = THREADS, kLinesAtOnce = kThreads / kSide;
+constexpr int kSide = 64, kThreads = 128, kLinesAtOnce = kThreads / kSide;
 // Loads in flight.
-constexpr int kBatch = BATCH;
+constexpr int kBatch = 16;
 
 // Its lines are diagonals on one side and rows on the other. A thread has one place on each line.
 struct Square {

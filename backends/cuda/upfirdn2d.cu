@@ -2,6 +2,7 @@
 // each input row, and adds them to the few sums that are open. Along x the factors only decide
 // where its window is and which taps it holds, so only those along y are compiled in.
 #include "common/upfirdn2d.h"
+#include "cuda/divisor.cuh"
 #include "cuda/launch.cuh"
 
 namespace cvops::cuda {
@@ -13,17 +14,29 @@ using namespace resampling;
 #define THREADS 128
 #endif
 #ifndef ROWS
-#define ROWS 8
+#define ROWS 4
 #endif
 #ifndef LONGEST
-#define LONGEST 64
+#define LONGEST 128
 #endif
+#ifndef AHEAD
+#define AHEAD 2
+#endif
+#ifdef L1
+#define LEVEL "L1"
+#else
+#define LEVEL "L2"
+#endif
+#ifdef MINB
+#define BLOCKS , (F::kSeparable ? 1 : MINB)
+#else
+#define BLOCKS
+#endif
+// A thread has too few loads in flight to cover the memory's latency by itself.
+constexpr int kStepsAhead = AHEAD;
 constexpr int kThreads = THREADS;
 // Longer strips waste less on starting, but leave fewer threads.
 constexpr int kLongestStrip = LONGEST;
-
-// What a row above or below the image reads. As long as the widest window, in any dtype.
-__device__ const float kZeros[24] = {};
 
 // One output from the definition.
 template <typename T>
@@ -43,30 +56,55 @@ __device__ __noinline__ T output_at(const Problem<T>& p, const T* plane, int y, 
   return T(sum);
 }
 
-// A thread's place: one element of a row, in one of a plane's `parts`.
+// Threads are numbered by plane, part of its height, and element of a row.
+struct Places {
+  unsigned count;
+  Divisor by_row_length, by_parts, by_unit;
+  int64_t first_plane, input_plane, output_plane;
+};
+
 template <typename T>
 struct Column {
   const T* input;
   T* output;
-  int x, part, row_length;
+  int x, part;
   bool exists;
 
-  __device__ Column(const Problem<T>& p, int parts) : row_length(p.x.outputs * p.unit) {
-    const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x;
-    const int64_t line = thread / row_length, plane = line / parts;
-    const int element = thread - line * row_length;
-    x = element / p.unit, part = line - plane * parts, exists = plane < p.planes;
-    input = p.input + plane * p.y.pixels * p.x.pixels * p.unit + (element - x * p.unit);
-    output = p.output + plane * p.y.outputs * row_length + element;
+  __device__ Column(const Problem<T>& p, const Places& places) {
+    const unsigned thread = blockIdx.x * kThreads + threadIdx.x;
+    const unsigned line = thread / places.by_row_length, element = thread % places.by_row_length;
+    const int64_t plane = places.first_plane + line / places.by_parts;
+    x = element / places.by_unit, part = line % places.by_parts, exists = thread < places.count;
+    input = p.input + plane * places.input_plane + element % places.by_unit;
+    output = p.output + plane * places.output_plane + element;
   }
 };
 
+template <typename T, typename... Parameters, typename... Values>
+void launch_columns(const Context& context, void (*kernel)(Parameters...), const Problem<T>& p,
+                    int parts, Values... values) {
+  const int64_t row_length = p.x.outputs * p.unit, at_once = INT_MAX / (row_length * parts);
+  for (int64_t first = 0; first < p.planes; first += at_once) {
+    const int64_t count = std::min(at_once, p.planes - first) * row_length * parts;
+    const Places places{unsigned(count),
+                        Divisor(row_length),
+                        Divisor(parts),
+                        Divisor(p.unit),
+                        first,
+                        int64_t(p.y.pixels) * p.x.pixels * p.unit,
+                        p.y.outputs * row_length};
+    launch(context, kernel, {ceil_div(count, kThreads), kThreads}, p, places, values...);
+  }
+}
+
+// Each part is every `parts`th row.
 template <typename T>
-__global__ __launch_bounds__(kThreads) void one_by_one(const __grid_constant__ Problem<T> p) {
-  const Column<T> column(p, p.y.outputs);
-  if (!column.exists) return;
-  column.output[int64_t(column.part) * column.row_length] =
-      output_at(p, column.input, column.part, column.x);
+__global__ __launch_bounds__(kThreads) void one_by_one(const __grid_constant__ Problem<T> p,
+                                                       const Places places, int parts) {
+  const Column<T> column(p, places);
+  for (int y = column.part; y < p.y.outputs && column.exists; y += parts) {
+    column.output[int64_t(y) * p.x.outputs * p.unit] = output_at(p, column.input, y, column.x);
+  }
 }
 
 // A class of problems: the factors along y, of which one is 1, and the largest filter.
@@ -82,7 +120,7 @@ struct Form {
 
   template <typename T>
   static bool serves(const Problem<T>& p) {
-    return p.y.up == Up && p.y.down == Down && p.y.taps <= Taps && (p.separable || !Separable) &&
+    return p.y.up == Up && p.y.down == Down && p.y.taps <= Taps && p.separable == Separable &&
            p.x.longest_window() <= kWindow && p.x.pixels >= kWindow;
   }
 };
@@ -96,17 +134,17 @@ struct Taps {
   __device__ __forceinline__ Taps(const Problem<T>& p, int x) {
     const Window window = p.x.window(x);
     first_pixel = min(max(window.pixel, 0), p.x.pixels - F::kWindow);
-    const int moved = min(max(first_pixel - window.pixel, -F::kWindow), F::kWindow);
+    const int shift = min(max(first_pixel - window.pixel, -F::kWindow), F::kWindow);
 #pragma unroll
     for (int k = 0; k < F::kWindow; ++k) {
-      const int tap = window.tap + (moved + k) * p.x.up;
+      const int tap = window.tap + (shift + k) * p.x.up;
       const bool exists = tap >= 0 && tap < p.x.taps;
       if constexpr (F::kSeparable) {
         across[0][k] = exists ? p.along_axis(tap) : 0;
       } else {
 #pragma unroll
         for (int t = 0; t < F::kTaps; ++t)
-          across[t][k] = exists && t < p.y.taps ? p.weight(t, tap) : 0;
+          across[t][k] = exists && t < p.y.taps ? p.in_matrix(t, tap) : 0;
       }
     }
 #pragma unroll
@@ -136,75 +174,94 @@ struct Taps {
 };
 
 struct Strips {
-  int count, length;
+  int length;
   int lead;  // outputs before the first, so that each strip's first tap meets a pixel
+  int64_t input_row_bytes, output_row_bytes;
 };
 
+// Left in sight, the compiler works each address out anew, which triples its cost.
+template <typename T>
+__device__ __forceinline__ T* plus_bytes(T* pointer, int64_t bytes) {
+  asm("add.s64 %0, %0, %1;" : "+l"(pointer) : "l"(bytes));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
 template <typename F, bool Planar, typename T>
-__global__ __launch_bounds__(kThreads) void by_columns(const __grid_constant__ Problem<T> p,
-                                                       const Strips strips) {
-  const Column<T> column(p, strips.count);
+__global__ __launch_bounds__(kThreads BLOCKS) void by_columns(const __grid_constant__ Problem<T> p,
+                                                              const Places places,
+                                                              const Strips strips) {
+  const Column<T> column(p, places);
   if (!column.exists) return;
   const Taps<F, T> taps(p, column.x);
-  const int unit = Planar ? 1 : p.unit, input_row = p.x.pixels * unit;
-  const int top = column.part * strips.length - strips.lead;
-  const int begin = max(top, 0), count = min(top + strips.length, p.y.outputs) - begin;
-  const T* const source = column.input + taps.first_pixel * unit;
-  T* const target = column.output + int64_t(begin) * column.row_length;
-
-  int row = (top * F::kDown - p.y.padding) / F::kUp;
+  const int unit = Planar ? 1 : p.unit, top = column.part * strips.length - strips.lead;
+  const int begin = max(top, 0), end = min(top + strips.length, p.y.outputs);
+  // The next row to read and the next to write. Either may be outside, and is then not touched.
+  int row = (top * F::kDown - p.y.padding) / F::kUp, output = top - F::kOpen;
+  const T* source =
+      plus_bytes(column.input + taps.first_pixel * unit, row * strips.input_row_bytes);
+  T* target = plus_bytes(column.output, output * strips.output_row_bytes);
   float sums[F::kOpen + F::kClosed] = {}, check = 0;
-  CVOPS_ROLLED
-  for (int oldest = top - F::kOpen - begin; oldest < count; oldest += F::kClosed, row += F::kRows) {
+
+  const auto step = [&](bool at_an_edge) __attribute__((always_inline)) {
     T pixels[F::kRows][F::kWindow];
 #pragma unroll
-    for (int r = 0; r < F::kRows; ++r) {
-      const bool inside = unsigned(row + r) < unsigned(p.y.pixels);
-      const T* at =
-          inside ? source + int64_t(row + r) * input_row : reinterpret_cast<const T*>(kZeros);
+    for (int r = 0; r < F::kRows; ++r, source = plus_bytes(source, strips.input_row_bytes)) {
+      const bool inside = !at_an_edge || unsigned(row + r) < unsigned(p.y.pixels);
 #pragma unroll
-      for (int k = 0; k < F::kWindow; ++k)
-        pixels[r][k] = __ldg(at + k * (Planar || inside ? unit : 0));
+      for (int k = 0; k < F::kWindow; ++k) pixels[r][k] = inside ? __ldg(source + k * unit) : T{};
     }
-#ifdef PREFETCH
-    if (const int ahead = row + PREFETCH * F::kRows + threadIdx.x % F::kRows;
-        unsigned(ahead) < unsigned(p.y.pixels)) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(source + int64_t(ahead) * input_row));
-    }
-#endif
 #pragma unroll
     for (int r = 0; r < F::kRows; ++r) taps.add(r, pixels[r], sums);
 #pragma unroll
-    for (int s = 0; s < F::kClosed; ++s) {
-      if (unsigned(oldest + s) < unsigned(count))
-        target[int64_t(oldest + s) * column.row_length] = T(sums[s]);
+    for (int s = 0; s < F::kClosed; ++s, target = plus_bytes(target, strips.output_row_bytes)) {
+      if (!at_an_edge || (output + s >= begin && output + s < end)) *target = T(sums[s]);
       check += sums[s];
     }
 #pragma unroll
     for (int s = 0; s < F::kOpen + F::kClosed; ++s)
       sums[s] = s < F::kOpen ? sums[s + F::kClosed] : 0;
+  };
+
+  // Lanes take turns to prefetch the rows of a later step.
+  const int ahead = kStepsAhead * F::kRows + threadIdx.x % F::kRows;
+  const int64_t bytes_ahead = ahead * strips.input_row_bytes;
+  CVOPS_ROLLED
+  for (; output < end; output += F::kClosed, row += F::kRows) {
+    if (unsigned(row + ahead) < unsigned(p.y.pixels)) {
+      asm volatile("prefetch.global." LEVEL " [%0];" ::"l"(plus_bytes(source, bytes_ahead)));
+    }
+    if (row >= 0 && row + F::kRows <= p.y.pixels && output >= begin && output + F::kClosed <= end) {
+      step(false);
+    } else {
+      step(true);
+    }
   }
 
   // A zero that stands in for a missing tap turns an infinity beside the window into NaN.
-  for (int i = 0; i < count && isnan(check); ++i) {
-    target[int64_t(i) * column.row_length] = output_at(p, column.input, begin + i, column.x);
+  CVOPS_ROLLED
+  for (int y = begin; y < end && isnan(check); ++y) {
+    *plus_bytes(column.output, y * strips.output_row_bytes) =
+        output_at(p, column.input, y, column.x);
   }
 }
+
+// A plane's threads are counted in 31 bits, and a row has fewer than 2^24 elements.
+constexpr int kMostParts = 128;
 
 template <typename F, typename T>
 bool try_form(const Context& context, const Problem<T>& p) {
   if (!F::serves(p)) return false;
-  Strips strips;
-  strips.lead = (F::kUp - p.y.padding % F::kUp) % F::kUp;
-  const int64_t columns = p.planes * p.x.outputs * p.unit, height = p.y.outputs + strips.lead;
-  const int64_t to_fill_the_gpu = ceil_div<int64_t>(1024 * multiprocessors(context), columns);
-  const int64_t wanted =
-      std::max(ceil_div(height, kLongestStrip), std::min(to_fill_the_gpu, ceil_div(height, 8)));
-  strips.length =
-      ceil_div<int>(ceil_div(height, wanted) + F::kOpen, F::kClosed) * F::kClosed - F::kOpen;
-  strips.count = ceil_div<int>(height, strips.length);
+  const int lead = (F::kUp - p.y.padding % F::kUp) % F::kUp, pixel_bytes = p.unit * sizeof(T);
+  const int64_t columns = p.planes * p.x.outputs * p.unit, height = p.y.outputs + lead;
+  const int64_t to_fill_the_gpu = ceil_div<int64_t>(2048 * multiprocessors(context), columns);
+  const int64_t parts =
+      std::clamp(to_fill_the_gpu, ceil_div(height, kLongestStrip), ceil_div(height, 8));
+  const int shortest = ceil_div(height, std::min<int64_t>(parts, kMostParts));
+  const int length = ceil_div(shortest + F::kOpen, F::kClosed) * F::kClosed - F::kOpen;
+  const Strips strips{length, lead, p.x.pixels * pixel_bytes, p.x.outputs * pixel_bytes};
   const auto kernel = p.unit == 1 ? by_columns<F, true, T> : by_columns<F, false, T>;
-  launch(context, kernel, {ceil_div(columns * strips.count, kThreads), kThreads}, p, strips);
+  launch_columns(context, kernel, p, ceil_div(height, length), strips);
   return true;
 }
 
@@ -227,7 +284,8 @@ void upfirdn2d(const Context& context, const Tensor& input, const Tensor& filter
         return;
       }
     }
-    launch(context, one_by_one<T>, {ceil_div(output.numel(), kThreads), kThreads}, p);
+    const int parts = std::min(p.y.outputs, kMostParts);
+    launch_columns(context, one_by_one<T>, p, parts, parts);
   });
 }
 CVOPS_KERNEL(upfirdn2d);

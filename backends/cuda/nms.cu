@@ -1,0 +1,169 @@
+// Greedy suppression, a chunk of candidates at a time, in memory that is linear in their number.
+// `screen` tests the chunk against the boxes kept before it and against itself, all in parallel.
+// `settle` then finds which stay, and appends them. Both return at once when enough are kept.
+#include <algorithm>
+
+#include "common/boxes.h"
+#include "cuda/rows.cuh"
+
+namespace cvops::cuda {
+namespace {
+
+using namespace boxes;
+
+// The largest block, which has a thread for each candidate.
+constexpr int kChunk = 1024, kWords = kChunk / kWarp, kThreads = 128;
+// With this many groups of kept boxes at once, the screen fills a large GPU.
+constexpr int kMostGroups = 256;
+
+template <typename Box>
+struct alignas(16) Candidate {
+  Box box;
+  int64_t label;
+};
+
+struct alignas(16) Workspace {
+  unsigned removers[kWords][kChunk];  // for each candidate, a bit for each earlier one of the chunk
+  int removed[kChunk];                // by a box that was kept before
+};
+
+template <typename Box>
+struct State {
+  Workspace* work;
+  Candidate<Box>*candidates, *kept;
+  const int64_t* order;
+  int64_t *kept_indices, *count;
+  int64_t size, most;
+};
+
+template <typename Box>
+__global__ void line_up(const State<Box> s, const typename Box::A* boxes, const int64_t* classes,
+                        int option) {
+  const int64_t place = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  if (place == 0) *s.count = 0;
+  if (place < kChunk) s.work->removed[place] = 0;
+  if (place >= s.size) return;
+  const int64_t index = s.order[place];
+  s.candidates[place] = {Box(boxes + index * Box::kColumns, option), classes ? classes[index] : 0};
+}
+
+// A bit for each of up to 32 boxes that removes the candidate.
+template <typename Box>
+__device__ __forceinline__ unsigned removers_among(const Candidate<Box>* __restrict__ others,
+                                                   int count, const Candidate<Box>& own,
+                                                   const Criterion<Box>& criterion) {
+  unsigned suspects = 0, removers = 0;
+#pragma unroll 8
+  for (int i = 0; i < count; ++i) {
+    suspects |= unsigned(criterion.may_hold(others[i].box.bounds, own.box.bounds) &
+                         (others[i].label == own.label))
+                << i;
+  }
+  // Put off, the exact tests of different lanes run side by side.
+  for (; suspects; suspects &= suspects - 1) {
+    const int i = __ffs(suspects) - 1;
+    removers |= unsigned(criterion.holds(others[i].box, own.box)) << i;
+  }
+  return removers;
+}
+
+// The first kWords slices of the grid take the chunk's own groups of 32, and the rest the kept
+// ones.
+template <typename Box>
+__global__ __launch_bounds__(kThreads) void screen(const State<Box> s,
+                                                   const Criterion<Box> criterion, int64_t first) {
+  const int place = blockIdx.x * kThreads + threadIdx.x, group = blockIdx.y;
+  const int64_t count = *s.count;
+  if (count >= s.most || first + place >= s.size || (group < kWords && group > place / kWarp))
+    return;
+  const Candidate<Box> own = s.candidates[first + place];
+  if (group < kWords) {
+    const Candidate<Box>* others = s.candidates + first + group * kWarp;
+    s.work->removers[group][place] =
+        removers_among(others, min(place - group * kWarp, kWarp), own, criterion);
+    return;
+  }
+  for (int64_t i = (group - kWords) * kWarp; i < count; i += (gridDim.y - kWords) * kWarp) {
+    if (removers_among(s.kept + i, min(count - i, int64_t(kWarp)), own, criterion)) {
+      s.work->removed[place] = 1;
+      return;
+    }
+  }
+}
+
+// A candidate stays if no earlier one that stays removes it. From any guess, each round of that
+// rule settles at least one more; real chains are a few boxes long.
+template <typename Box>
+__global__ __launch_bounds__(kChunk) void settle(const State<Box> s, int64_t first) {
+  __shared__ unsigned staying[kWords];
+  const int place = threadIdx.x, warp = place / kWarp, lane = place % kWarp;
+  const int64_t count = *s.count;
+  if (count >= s.most) return;
+  const bool exists = first + place < s.size;
+  unsigned removers[kWords];
+#pragma unroll
+  for (int i = 0; i < kWords; ++i)
+    removers[i] = exists && i <= warp ? s.work->removers[i][place] : 0;
+  const bool eligible = exists && !s.work->removed[place];
+  s.work->removed[place] = 0;
+
+  bool stays = eligible, changed;
+  do {
+    const unsigned word = __ballot_sync(kWholeWarp, stays);
+    if (lane == 0) staying[warp] = word;
+    __syncthreads();
+    unsigned hits = 0;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) hits |= removers[i] & staying[i];
+    changed = stays != (eligible && !hits);
+    stays ^= changed;
+  } while (__syncthreads_or(changed));
+
+  const int through_warp = __shfl_sync(kWholeWarp, running_sum(__popc(staying[lane])), warp);
+  const int64_t rank = count + through_warp - __popc(staying[warp] >> lane);
+  if (stays && rank < s.most)
+    s.kept[rank] = s.candidates[first + place], s.kept_indices[rank] = s.order[first + place];
+  if (place == kChunk - 1) *s.count = min(count + through_warp, s.most);
+}
+
+template <typename Box>
+void suppress(const Context& context, const Tensor& boxes, const Tensor& order,
+              const Tensor& classes, const Criterion<Box>& criterion, const Tensor& scratch,
+              const Tensor& kept) {
+  const int64_t size = order.numel(), most = kept.numel() - 1;
+  if (sizeof(Workspace) + (size + most) * sizeof(Candidate<Box>) >
+      scratch.numel() * sizeof(int64_t)) {
+    throw std::runtime_error("the launcher's scratch is too small");
+  }
+  Workspace* work = scratch.data<Workspace>();
+  auto* candidates = reinterpret_cast<Candidate<Box>*>(work + 1);
+  const State<Box> state{work,
+                         candidates,
+                         candidates + size,
+                         order.data<int64_t>(),
+                         kept.data<int64_t>(),
+                         kept.data<int64_t>() + most,
+                         size,
+                         most};
+  launch(context, line_up<Box>, {ceil_div(std::max<int64_t>(size, kChunk), kThreads), kThreads},
+         state, boxes.data<const typename Box::A>(), classes.data<const int64_t>(),
+         criterion.option);
+  for (int64_t first = 0; first < size; first += kChunk) {
+    const int groups = std::min<int64_t>(ceil_div(std::min(first, most), kWarp), kMostGroups);
+    launch(context, screen<Box>, {kChunk / kThreads, kThreads, 0, kWords + groups}, state,
+           criterion, first);
+    launch(context, settle<Box>, {1, kChunk}, state, first);
+  }
+}
+
+// The last element of `kept` gets the number of those before it that are filled.
+void nms(const Context& context, const Tensor& boxes, const Tensor& order, const Tensor& classes,
+         const Numbers& options, const Tensor& scratch, const Tensor& kept) {
+  with_box_type(boxes, [&](auto box) {
+    suppress(context, boxes, order, classes, Criterion<decltype(box)>(options), scratch, kept);
+  });
+}
+CVOPS_KERNEL(nms);
+
+}  // namespace
+}  // namespace cvops::cuda
