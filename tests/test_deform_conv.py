@@ -206,14 +206,15 @@ def test_gradcheck_of_the_modulated_form_in_float32(tensor):
     "case", [Case((5, 40, 6, 7), channels_last=True), UNEVEN, replace(VOLUME, map=(5, 8, 5, 5, 4))]
 )
 @pytest.mark.parametrize("images_a_chunk", [0.01, 0.4, 2.5])
-@pytest.mark.parametrize("sorted_up_to", [0, 10**6])
-def test_chunks_do_not_show(tensor, monkeypatch, limits, case, images_a_chunk, sorted_up_to):
+@pytest.mark.parametrize("small_up_to", [0, 10**6])
+def test_chunks_do_not_show(tensor, monkeypatch, limits, case, images_a_chunk, small_up_to):
     args = on_device(tensor, case, torch.float32)
     expected = results_of(RECORD, args)
     an_image = case.map[1] * math.prod(case.kernel) * args[1].shape[2:].numel()
     for limit in limits:
         monkeypatch.setattr(f"cvops.backends.{limit}", int(an_image * images_a_chunk))
-    monkeypatch.setattr("cvops.backends.cuda.deform_conv._ALWAYS_SORTED", sorted_up_to)
+    for limit in "_ALWAYS_SORTED", "_WIDE_PRODUCT":
+        monkeypatch.setattr(f"cvops.backends.cuda.deform_conv.{limit}", small_up_to)
     assert_all_match(results_of(RECORD, args), expected)
 
 

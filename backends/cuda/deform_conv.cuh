@@ -82,9 +82,9 @@ struct Chunk {
   }
 
   // Where a channel's column is, at the first tap. The next tap's is group_width further.
-  __device__ int64_t column(int image, int position, int channel) const {
+  __device__ int64_t column(int image, int position, int channel, int spare = 0) const {
     const int group = channel / by_group_width;
-    return (int64_t(image) * positions + position) * shape.channels * shape.taps +
+    return (int64_t(image) * positions + position) * (shape.channels * shape.taps + spare) +
            (channel + group * group_width * (shape.taps - 1));
   }
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ from cvops.registry.tensors import memory_format_of
 # Elements of a chunk's columns. The backward pass has more else to hold.
 _FORWARD_CHUNK = 2**26
 _BACKWARD_CHUNK = 2**25
+# From this many positions, an image has a matrix product worth launching.
+_WIDE_PRODUCT = 1024
 # Up to this many samples, sums always have a fixed order, as gradcheck demands.
 _ALWAYS_SORTED = 2**15
 # Equal to Tiling::kLanes in deform_conv.cuh.
@@ -26,7 +29,14 @@ _LANES = 8
 _UNROUNDED = {"out_dtype": torch.float32} if "dtype" in torch.ops.aten.bmm.overloads() else {}
 
 
-MODE = 0
+class Chunk(NamedTuple):
+    """What each kernel takes first; see deform_conv.cuh."""
+
+    pixels: Tensor
+    offset: Tensor
+    mask: Tensor | None
+    shape: list[int]
+    first_position: int
 
 
 class _Chunks:
@@ -39,10 +49,8 @@ class _Chunks:
         self.outputs, self.taps = weight.shape[0], weight.shape[2:].numel()
         self.positions, self.groups = offset.shape[2:].numel(), problem.groups
         geometry = as_geometry(input, *([offset] if mask is None else [offset, mask]))
-        self.offset, self.mask = (
-            geometry[0].flatten(2),
-            None if mask is None else geometry[1].flatten(2),
-        )
+        self.offset = geometry[0].flatten(2)
+        self.mask = None if mask is None else geometry[1].flatten(2)
         # (groups, outputs of a group, taps * inputs of a group), in the order of the columns
         self.matrices = (
             weight.movedim(1, -1).contiguous().view(self.groups, self.outputs // self.groups, -1)
@@ -71,9 +79,9 @@ class _Chunks:
         maps = self.problem.input if self.images == self.batch else self.problem.input[images]
         return _channels_last(maps.flatten(2))
 
-    def for_kernels(self, pixels: Tensor, images: slice, band: slice) -> tuple[Any, ...]:
+    def for_kernels(self, pixels: Tensor, images: slice, band: slice) -> Chunk:
         mask = None if self.mask is None else self.part(self.mask, images, band)
-        return pixels, self.part(self.offset, images, band), mask, self.shape, band.start
+        return Chunk(pixels, self.part(self.offset, images, band), mask, self.shape, band.start)
 
     def by_group(self, rows: Tensor) -> Tensor:
         """(images, positions, n) as (groups, images * positions, n / groups)."""
@@ -103,32 +111,39 @@ def _channels_last(planes: Tensor) -> Tensor:
 def _convolve(problem: Problem, output: Tensor) -> None:
     chunks, output = _Chunks(problem, _FORWARD_CHUNK), output.flatten(2)
     bias = None if problem.bias is None else problem.bias.contiguous()
+    # Tensor cores want aligned rows, which the result's positions seldom are.
+    if chunks.groups == 1 and chunks.band >= _WIDE_PRODUCT and output.dtype == torch.float32:
+        multiply = partial(_multiply_in_place, _with_bias_as_a_column(chunks.matrices, bias))
+    else:
+        multiply = partial(_multiply_and_transpose, bias)
     for images in chunks.blocks():
         pixels = chunks.pixels(images)
         for band in chunks.bands():
-            _convolve_chunk(
-                chunks,
-                chunks.for_kernels(pixels, images, band),
-                bias,
-                chunks.part(output, images, band),
-            )
+            target = chunks.part(output, images, band)
+            multiply(chunks, chunks.for_kernels(pixels, images, band), target)
 
 
-def _convolve_chunk(
-    chunks: _Chunks, chunk: tuple[Any, ...], bias: Tensor | None, target: Tensor
-) -> None:
-    columns = chunks.new_rows(chunk[1], chunks.channels * chunks.taps)
+def _with_bias_as_a_column(matrices: Tensor, bias: Tensor | None) -> Tensor:
+    """The kernel puts a one and zeros into the spare columns. Eight keep whole sectors."""
+    if bias is None:
+        return matrices
+    return torch.cat([matrices, bias.view(1, -1, 1).expand(-1, -1, 8)], 2)
+
+
+def _multiply_in_place(matrices: Tensor, chunks: _Chunks, chunk: Chunk, target: Tensor) -> None:
+    """A product for each image, which is the result as it is laid out."""
+    columns = chunks.new_rows(chunk.offset, matrices.shape[2])
     launch("deform_conv_columns", *chunk, columns)
-    if MODE and chunks.groups == 1:
-        m = chunks.matrices.expand(len(columns), -1, -1)
-        if bias is None:
-            torch.bmm(m, columns.mT, out=target)
-        elif MODE == 1:
-            torch.baddbmm(bias[:, None], m, columns.mT, out=target)
-        else:
-            torch.bmm(m, columns.mT, out=target).add_(bias[:, None])
-        return
-    products = chunks.new_rows(chunk[1], chunks.outputs)
+    torch.bmm(matrices.expand(len(columns), -1, -1), columns.mT, out=target)
+
+
+def _multiply_and_transpose(
+    bias: Tensor | None, chunks: _Chunks, chunk: Chunk, target: Tensor
+) -> None:
+    """A product for each group, over all the chunk's images."""
+    columns = chunks.new_rows(chunk.offset, chunks.channels * chunks.taps)
+    products = chunks.new_rows(chunk.offset, chunks.outputs)
+    launch("deform_conv_columns", *chunk, columns)
     torch.bmm(chunks.by_group(columns), chunks.matrices.mT, out=chunks.by_group(products))
     launch("transpose", products, bias, target)
 
@@ -177,10 +192,10 @@ class _Backward:
         else:
             launch("transpose", sums, None, target)
 
-    def _add_chunk(self, chunk: tuple[Any, ...], sums: Tensor | None, *place: slice) -> None:
+    def _add_chunk(self, chunk: Chunk, sums: Tensor | None, *place: slice) -> None:
         chunks, needs = self.chunks, self.needs
         upstream = chunks.by_group(_channels_last(chunks.part(self.grad, *place)))
-        columns = chunks.new_rows(chunk[1], chunks.channels * chunks.taps)
+        columns = chunks.new_rows(chunk.offset, chunks.channels * chunks.taps)
         by_group = chunks.by_group(columns)
         if needs.input or needs.offset or needs.mask:
             torch.bmm(upstream, chunks.matrices, out=by_group)
@@ -200,9 +215,7 @@ class _Backward:
                 term.to(self.dtype) if self.of_matrices is None else self.of_matrices.add_(term)
             )
 
-    def _pull_back(
-        self, chunk: tuple[Any, ...], columns: Tensor, sums: Tensor | None, *place: slice
-    ) -> None:
+    def _pull_back(self, chunk: Chunk, columns: Tensor, sums: Tensor | None, *place: slice) -> None:
         targets = [None if x is None else self.chunks.part(x, *place) for x in self.of_geometry]
         terms = targets
         if self.shares > 1:
@@ -217,9 +230,9 @@ class _Backward:
             if target is not None and shares is not None and shares is not target:
                 target.copy_(shares.sum(0))
 
-    def _gather(self, chunk: tuple[Any, ...], columns: Tensor, sums: Tensor) -> None:
+    def _gather(self, chunk: Chunk, columns: Tensor, sums: Tensor) -> None:
         """See deform_conv_gather.cu."""
-        problem, offset = self.chunks.problem, chunk[1]
+        problem, offset = self.chunks.problem, chunk.offset
         cells = offset.new_empty(offset.numel() // len(problem.stride), dtype=torch.int32)
         launch("deform_conv_find_cells", *chunk, cells)
         cells, samples = cells.sort(stable=True)

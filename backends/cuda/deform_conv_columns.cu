@@ -32,11 +32,18 @@ struct Corners {
 template <int Width, typename T, int Rank>
 __global__ __launch_bounds__(Tiling::kThreads) void sample_columns(const Chunk<T, Rank> chunk,
                                                                    const Tiling tiling,
-                                                                   const T* input, T* columns) {
+                                                                   const T* input, T* columns,
+                                                                   int spare) {
   const Work<Rank> work(chunk, tiling, Width);
   if (!work.exists) return;
   input += chunk.first_pixel(work.position.image, work.channel);
-  columns += chunk.column(work.position.image, work.position.number, work.channel);
+  columns += chunk.column(work.position.image, work.position.number, work.channel, spare);
+  // Spare columns get a one and zeros, by which the product picks up a bias.
+  for (int i = work.channel; i < spare; i += chunk.shape.channels) {
+    T* const first = columns + (chunk.shape.channels * chunk.shape.taps - work.channel);
+    Working<T> unit[Width] = {Working<T>(i == 0)};
+    Pack<T, Width>::store(first + i, unit);
+  }
   Walk<T, Rank> walk(chunk, work.position, work.deform_group);
   do {
     Working<T> sums[Width] = {};
@@ -137,10 +144,11 @@ __global__ __launch_bounds__(Tiling::kThreads) void pull_back(const Chunk<T, Ran
 template <typename T, int Rank>
 void launch_sampling(const Context& context, const Chunk<T, Rank>& chunk, const Tensor& input,
                      const Tensor& columns) {
+  const int spare = columns.sizes[2] - chunk.shape.channels * chunk.shape.taps;
   with_pack<8>(chunk, input, [&](auto width) {
     const Tiling tiling(chunk, width);
     launch(context, sample_columns<width, T, Rank>, tiling.grid, chunk, tiling,
-           input.data<const T>(), columns.data<T>());
+           input.data<const T>(), columns.data<T>(), spare);
   });
 }
 

@@ -14,23 +14,18 @@ using namespace resampling;
 #define THREADS 128
 #endif
 #ifndef ROWS
-#define ROWS 4
+#define ROWS 8
 #endif
 #ifndef LONGEST
 #define LONGEST 128
 #endif
+#ifdef CS
+#define STORE __stcs
+#else
+#define STORE(a, b) *a = b
+#endif
 #ifndef AHEAD
 #define AHEAD 2
-#endif
-#ifdef L1
-#define LEVEL "L1"
-#else
-#define LEVEL "L2"
-#endif
-#ifdef MINB
-#define BLOCKS , (F::kSeparable ? 1 : MINB)
-#else
-#define BLOCKS
 #endif
 // A thread has too few loads in flight to cover the memory's latency by itself.
 constexpr int kStepsAhead = AHEAD;
@@ -114,7 +109,7 @@ struct Form {
   static constexpr bool kSeparable = Separable;
   static constexpr int kWindow = ceil_div(Taps, Up);
   // A step reads some rows, all in flight at once. It closes some sums, and leaves some open.
-  static constexpr int kRows = kWindow > 4 ? 4 : ROWS;
+  static constexpr int kRows = kWindow > 4 || Down > 1 ? 4 : ROWS;
   static constexpr int kClosed = kRows * Up / Down;
   static constexpr int kOpen = ceil_div(ceil_div(Taps, Down) - 1, Up) * Up;
 
@@ -188,9 +183,8 @@ __device__ __forceinline__ T* plus_bytes(T* pointer, int64_t bytes) {
 }
 
 template <typename F, bool Planar, typename T>
-__global__ __launch_bounds__(kThreads BLOCKS) void by_columns(const __grid_constant__ Problem<T> p,
-                                                              const Places places,
-                                                              const Strips strips) {
+__global__ __launch_bounds__(kThreads) void by_columns(const __grid_constant__ Problem<T> p,
+                                                       const Places places, const Strips strips) {
   const Column<T> column(p, places);
   if (!column.exists) return;
   const Taps<F, T> taps(p, column.x);
@@ -215,7 +209,7 @@ __global__ __launch_bounds__(kThreads BLOCKS) void by_columns(const __grid_const
     for (int r = 0; r < F::kRows; ++r) taps.add(r, pixels[r], sums);
 #pragma unroll
     for (int s = 0; s < F::kClosed; ++s, target = plus_bytes(target, strips.output_row_bytes)) {
-      if (!at_an_edge || (output + s >= begin && output + s < end)) *target = T(sums[s]);
+      if (!at_an_edge || (output + s >= begin && output + s < end)) STORE(target, T(sums[s]));
       check += sums[s];
     }
 #pragma unroll
@@ -225,11 +219,12 @@ __global__ __launch_bounds__(kThreads BLOCKS) void by_columns(const __grid_const
 
   // Lanes take turns to prefetch the rows of a later step.
   const int ahead = kStepsAhead * F::kRows + threadIdx.x % F::kRows;
+  const unsigned end_row = min(max(p.y.window(end - 1).pixel + F::kWindow, 0), p.y.pixels);
   const int64_t bytes_ahead = ahead * strips.input_row_bytes;
   CVOPS_ROLLED
   for (; output < end; output += F::kClosed, row += F::kRows) {
-    if (unsigned(row + ahead) < unsigned(p.y.pixels)) {
-      asm volatile("prefetch.global." LEVEL " [%0];" ::"l"(plus_bytes(source, bytes_ahead)));
+    if (unsigned(row + ahead) < end_row) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(plus_bytes(source, bytes_ahead)));
     }
     if (row >= 0 && row + F::kRows <= p.y.pixels && output >= begin && output + F::kClosed <= end) {
       step(false);

@@ -44,7 +44,8 @@ def intersect_upright(a: Tensor, b: Tensor, offset: int) -> tuple[Tensor, Tensor
 
 def rotated(boxes: Tensor, clockwise: bool) -> Tensor:
     """Ready for `intersect_rotated`: (x, y, half width, half height, cos, sin, area)."""
-    boxes = boxes.double() if boxes.is_cpu or boxes.is_cuda else boxes.float()
+    # Other accelerators may have no float64.
+    boxes = (boxes if boxes.is_cuda else boxes.cpu()).double()
     area = boxes[:, 2:3] * boxes[:, 3:4]
     usable = (boxes.abs() <= _FARTHEST).all(1, keepdim=True) & (area >= _SMALLEST_AREA)
     angle = boxes[:, 4:] if clockwise else -boxes[:, 4:]
@@ -65,9 +66,9 @@ def intersect_rotated(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         for i, j in ((1, 1), (1, -1), (-1, -1), (-1, 1))
     ]
     edges = [_under_edge(*corners[i - 1], *corners[i], reach_x, reach_y) for i in range(4)]
-    shared, noise = torch.stack(edges).sum(0), max(_NOISE, 8 * torch.finfo(area.dtype).eps)
-    shared = torch.where(shared > area * (1 - noise), area, shared)
-    return torch.where(shared > area * noise, shared, 0), a[..., 6], b[..., 6]
+    shared = torch.stack(edges).sum(0)
+    shared = torch.where(shared > area * (1 - _NOISE), area, shared)
+    return torch.where(shared > area * _NOISE, shared, 0), a[..., 6], b[..., 6]
 
 
 def _under_edge(

@@ -77,7 +77,9 @@ def rotated(
         # float32 hides the last bits of float64, in which sines differ between devices.
         return _boxes.ratio(*_boxes.intersect_rotated(ready[i, None], ready[j])).float() > threshold
 
-    return _greedy(removes, visiting_order(scores), classes, max_num)
+    order = visiting_order(scores).to(ready.device)
+    classes = None if classes is None else classes.to(ready.device)
+    return _greedy(removes, order, classes, max_num).to(boxes.device)
 
 
 def match(dets: Tensor, threshold: float) -> tuple[Tensor, Tensor]:

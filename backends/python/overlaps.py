@@ -33,7 +33,9 @@ def upright(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, offset: 
 
 def rotated(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, clockwise: bool) -> Tensor:
     a, b = _boxes.rotated(bboxes1, clockwise), _boxes.rotated(bboxes2, clockwise)
-    return _overlaps(_boxes.intersect_rotated, a, b, mode, aligned, 0, bboxes1.dtype)
+    return _overlaps(_boxes.intersect_rotated, a, b, mode, aligned, 0, bboxes1.dtype).to(
+        bboxes1.device
+    )
 
 
 backend.register("bbox_overlaps", upright)
