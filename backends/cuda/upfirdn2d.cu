@@ -10,28 +10,7 @@ namespace {
 
 using namespace resampling;
 
-#ifndef THREADS
-#define THREADS 128
-#endif
-#ifndef ROWS
-#define ROWS 8
-#endif
-#ifndef LONGEST
-#define LONGEST 128
-#endif
-#ifdef CS
-#define STORE __stcs
-#else
-#define STORE(a, b) *a = b
-#endif
-#ifndef AHEAD
-#define AHEAD 2
-#endif
-// A thread has too few loads in flight to cover the memory's latency by itself.
-constexpr int kStepsAhead = AHEAD;
-constexpr int kThreads = THREADS;
-// Longer strips waste less on starting, but leave fewer threads.
-constexpr int kLongestStrip = LONGEST;
+constexpr int kThreads = 128;
 
 // One output from the definition.
 template <typename T>
@@ -109,9 +88,11 @@ struct Form {
   static constexpr bool kSeparable = Separable;
   static constexpr int kWindow = ceil_div(Taps, Up);
   // A step reads some rows, all in flight at once. It closes some sums, and leaves some open.
-  static constexpr int kRows = kWindow > 4 || Down > 1 ? 4 : ROWS;
+  static constexpr int kRows = kWindow > 4 || Down > 1 ? 4 : 8;
   static constexpr int kClosed = kRows * Up / Down;
   static constexpr int kOpen = ceil_div(ceil_div(Taps, Down) - 1, Up) * Up;
+  // Longer strips read fewer rows twice, but spread the GPU over more pages of memory at once.
+  static constexpr int kLongestStrip = Separable ? 128 : 64;
 
   template <typename T>
   static bool serves(const Problem<T>& p) {
@@ -209,7 +190,7 @@ __global__ __launch_bounds__(kThreads) void by_columns(const __grid_constant__ P
     for (int r = 0; r < F::kRows; ++r) taps.add(r, pixels[r], sums);
 #pragma unroll
     for (int s = 0; s < F::kClosed; ++s, target = plus_bytes(target, strips.output_row_bytes)) {
-      if (!at_an_edge || (output + s >= begin && output + s < end)) STORE(target, T(sums[s]));
+      if (!at_an_edge || (output + s >= begin && output + s < end)) *target = T(sums[s]);
       check += sums[s];
     }
 #pragma unroll
@@ -217,8 +198,9 @@ __global__ __launch_bounds__(kThreads) void by_columns(const __grid_constant__ P
       sums[s] = s < F::kOpen ? sums[s + F::kClosed] : 0;
   };
 
-  // Lanes take turns to prefetch the rows of a later step.
-  const int ahead = kStepsAhead * F::kRows + threadIdx.x % F::kRows;
+  // A thread has too few loads in flight to cover the memory's latency, so lanes take turns to
+  // prefetch the next step's rows. Further ahead, they would be evicted before their use.
+  const int ahead = F::kRows + threadIdx.x % F::kRows;
   const unsigned end_row = min(max(p.y.window(end - 1).pixel + F::kWindow, 0), p.y.pixels);
   const int64_t bytes_ahead = ahead * strips.input_row_bytes;
   CVOPS_ROLLED
@@ -251,7 +233,7 @@ bool try_form(const Context& context, const Problem<T>& p) {
   const int64_t columns = p.planes * p.x.outputs * p.unit, height = p.y.outputs + lead;
   const int64_t to_fill_the_gpu = ceil_div<int64_t>(2048 * multiprocessors(context), columns);
   const int64_t parts =
-      std::clamp(to_fill_the_gpu, ceil_div(height, kLongestStrip), ceil_div(height, 8));
+      std::clamp(to_fill_the_gpu, ceil_div(height, F::kLongestStrip), ceil_div(height, 8));
   const int shortest = ceil_div(height, std::min<int64_t>(parts, kMostParts));
   const int length = ceil_div(shortest + F::kOpen, F::kClosed) * F::kClosed - F::kOpen;
   const Strips strips{length, lead, p.x.pixels * pixel_bytes, p.x.outputs * pixel_bytes};
