@@ -5,6 +5,7 @@ import cvops.ops.deform_psroi_pool  # noqa: F401 (declares the op, for exported 
 from cvops.bbox import bbox_overlaps
 from cvops.bias_act import bias_act
 from cvops.box_iou_rotated import box_iou_rotated
+from cvops.carafe import CARAFE, CARAFEFunction, CARAFEPack, carafe
 from cvops.deform_conv import (
     DeformConv2d,
     DeformConv2dFunction,
@@ -34,6 +35,7 @@ from cvops.fused_bias_leakyrelu import (
     FusedBiasLeakyReLUFunction,
     fused_bias_leakyrelu,
 )
+from cvops.masked_conv import MaskedConv2d, MaskedConv2dFunction, masked_conv2d
 from cvops.modulated_deform_conv import (
     ModulatedDeformConv2d,
     ModulatedDeformConv2dFunction,
@@ -58,8 +60,11 @@ from cvops.upfirdn2d import downsample2d, filter2d, upfirdn2d, upsample2d
 __version__ = "0.1.0"
 
 __all__ = [
+    "CARAFE",
     "BackendError",
     "BackendWarning",
+    "CARAFEFunction",
+    "CARAFEPack",
     "DeformConv2d",
     "DeformConv2dFunction",
     "DeformConv2dPack",
@@ -69,6 +74,8 @@ __all__ = [
     "DeformRoIPoolPack",
     "FusedBiasLeakyReLU",
     "FusedBiasLeakyReLUFunction",
+    "MaskedConv2d",
+    "MaskedConv2dFunction",
     "ModulatedDeformConv2d",
     "ModulatedDeformConv2dFunction",
     "ModulatedDeformConv2dPack",
@@ -93,6 +100,7 @@ __all__ = [
     "bbox_overlaps",
     "bias_act",
     "box_iou_rotated",
+    "carafe",
     "convert_old_dcn_keys",
     "deform_conv2d",
     "deform_conv3d",
@@ -101,6 +109,7 @@ __all__ = [
     "explain",
     "filter2d",
     "fused_bias_leakyrelu",
+    "masked_conv2d",
     "modulated_deform_conv2d",
     "ms_deform_attn",
     "multi_scale_deformable_attn_pytorch",

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cvops.ops._arguments import Size, per_axis
 from cvops.registry import Operator
-from cvops.registry.checks import FLOAT_DTYPES, check_axes, check_tensor
+from cvops.registry.checks import FLOAT_DTYPES, check_axes, check_divides, check_tensor
 
 # Of a padded side and of each option, so that a position plus an offset fits in 32 bits.
 MAX_SIDE = 2**28
@@ -25,11 +25,6 @@ def _output_sides(
 ) -> list[int]:
     axes = zip(input.shape[2:], weight.shape[2:], stride, padding, dilation)
     return [(side + 2 * p - d * (k - 1) - 1) // s + 1 for side, k, s, p, d in axes]
-
-
-def check_divides(name: str, groups: int, whose: str, channels: int) -> None:
-    if groups < 1 or channels % groups:
-        raise ValueError(f"{name} is {groups}; expected a positive divisor of {whose}={channels}")
 
 
 def _check(

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from cvops.ops._arguments import Size, describe, per_axis
-from cvops.ops._deform_conv import check_divides, convolve
+from cvops.ops._deform_conv import convolve
+from cvops.registry.checks import check_divides
 
 StateDict = TypeVar("StateDict", bound=MutableMapping[str, Any])
 

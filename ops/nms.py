@@ -246,7 +246,11 @@ def batched_nms(
         return _detections(boxes, scores, falling_order(scores))
     options = dict(nms_cfg)
     options.pop("split_thr", None)
-    classes = None if options.pop("class_agnostic", class_agnostic) else idxs.long()
+    classes = (
+        None
+        if options.pop("class_agnostic", class_agnostic)
+        else idxs.to(boxes.device, torch.int64)
+    )
     kind, max_num = options.pop("type", "nms"), options.pop("max_num", -1)
     if kind is nms or kind is soft_nms or kind is nms_rotated:
         kind = kind.__name__

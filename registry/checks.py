@@ -41,6 +41,11 @@ def check_range(name: str, value: int, lowest: int, highest: int) -> None:
         raise ValueError(f"{name} is {value}; expected {lowest} to {highest}")
 
 
+def check_divides(name: str, groups: int, whose: str, channels: int) -> None:
+    if groups < 1 or channels % groups:
+        raise ValueError(f"{name} is {groups}; expected a positive divisor of {whose}={channels}")
+
+
 def check_finite(name: str, value: float) -> None:
     if not math.isfinite(value):
         raise ValueError(f"{name} is {value}; expected a finite number")

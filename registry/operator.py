@@ -166,7 +166,9 @@ class Operator:
         # Below an opaque operator, lazy and XLA tensors have no views.
         if backend == PYTHON and all(args[i] is None or can_read(args[i]) for i in self._tensors):
             self._validate_values(args)
-            return self._run_python(*args)
+            return self._run_python(
+                *(x.resolve_neg() if isinstance(x, Tensor) else x for x in args)
+            )
         return self._run_checked(*args, backend)
 
     def _detached(self, args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 import torch
-from support import ON_THE_HOST, running_on, skip_without
+from support import ON_THE_HOST, PYTHON_ONLY, running_on, skip_without
 
 from cvops.testing import op_records
 
@@ -20,11 +20,20 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("record", records.values(), ids=records.keys())
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("needs --slow")
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     record = parameters.get("record")
     if record and record.op in ON_THE_HOST and parameters.get("backend") == "cuda":
         pytest.skip(f"{record.op} is sequential, and has no CUDA kernel")
+    native = item.get_closest_marker("needs_native") or parameters.get("backend") in ("cpu", "cuda")
+    if record and record.op in PYTHON_ONLY and native:
+        pytest.skip(f"{record.op} has no native kernel")
 
 
 @pytest.fixture(autouse=True)

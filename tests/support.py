@@ -17,8 +17,9 @@ from cvops.testing.devices import float_dtypes
 
 REAL_DEVICES = [each for each in DEVICE_TYPES if each != "lazy"]
 ON_THE_HOST = "soft_nms", "nms_match"
+PYTHON_ONLY = "carafe", "masked_conv2d"
 
-needs_gradients = pytest.mark.needs_gradients
+needs_gradients, needs_native = pytest.mark.needs_gradients, pytest.mark.needs_native
 every_backend = pytest.mark.parametrize(("device", "backend"), backend_params())
 every_real_backend = pytest.mark.parametrize(("device", "backend"), backend_params(REAL_DEVICES))
 every_real_device = pytest.mark.parametrize("device", device_params(REAL_DEVICES))

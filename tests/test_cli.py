@@ -84,6 +84,12 @@ def test_bench_as_json(capsys, tiny_workloads, device):
     assert "[1/1] tiny float32 cvops" in output.err
 
 
+def test_bench_without_some_rivals(capsys, tiny_workloads):
+    assert main(["bench", "--json", "--only", "ti", "--without", "python", "refusing"]) == 0
+    names = [row["implementation"] for row in json.loads(capsys.readouterr().out)["results"]]
+    assert names == ["cvops", "grid_sample", "forward_only"]
+
+
 def test_bench_as_a_table(capsys, tiny_workloads):
     assert main(["bench", "--quick", "--device", "cpu", "--dtype", "float32", "bfloat16"]) == 0
     table = capsys.readouterr().out

@@ -27,7 +27,17 @@ def test_docstrings(name):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/backends.md", "docs/adding-an-op.md", "docs/roi.md"]
+    "page",
+    [
+        "README.md",
+        "docs/backends.md",
+        "docs/adding-an-op.md",
+        "docs/roi.md",
+        "docs/convolution.md",
+        "docs/filters.md",
+        "docs/losses-and-shifts.md",
+        "docs/boxes.md",
+    ],
 )
 def test_page(run_python, page):
     assert code_blocks(page)

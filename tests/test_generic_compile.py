@@ -11,6 +11,7 @@ from support import (
     every_real_device,
     map_tensors,
     needs_gradients,
+    needs_native,
     running_on,
     smooth_problem,
 )
@@ -57,6 +58,7 @@ def test_one_whole_graph_serves_every_size(record, device, backend):
                 assert calls == [(record.op, backend, "forward"), (record.op, backend, "backward")]
 
 
+@needs_native
 def test_a_compiled_function_follows_use_backend(record):
     args = record.arguments(record.smooth()[0])
     compiled = torch.compile(record.function, backend="aot_eager", fullgraph=True)
@@ -117,6 +119,7 @@ def test_export_keeps_the_public_operator(record, device, tmp_path):
 
 
 @requires_device("cuda")
+@needs_native
 def test_cuda_graph_replay(record):
     """Capture fails on any synchronisation, and misses work that goes to another stream."""
     if record.sized_by_values or record.op in ON_THE_HOST:

@@ -7,6 +7,7 @@ from support import (
     every_real_backend,
     every_real_device,
     needs_gradients,
+    needs_native,
     running_on,
     smooth_problem,
     split_inputs,
@@ -81,6 +82,7 @@ def test_forward_mode_matches_finite_differences(record, device):
     torch.testing.assert_close(from_func, (ahead - behind) / 2e-6, rtol=1e-6, atol=1e-6)
 
 
+@needs_native
 def test_forward_mode_does_not_replace_a_forced_backend(record):
     function, inputs = smooth_problem(record, "cpu")
     with use_backend("cpu"), pytest.raises(BackendError, match="forward-mode"):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import REAL_DEVICES, every_backend, map_tensors, needs_gradients
+from support import REAL_DEVICES, every_backend, map_tensors, needs_gradients, needs_native
 from torch._subclasses import FakeTensorMode
 
 from cvops import use_backend
@@ -30,6 +30,7 @@ def test_bad_arguments_under_fake_tensors(record):
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @needs_gradients
+@needs_native
 def test_the_opaque_operators_check_in_any_mode(record, mode):
     forward, backward = (
         getattr(torch.ops.cvops, f"_{record.op}_{x}") for x in ("forward", "backward")

@@ -13,6 +13,7 @@ from support import (
     every_real_device,
     map_tensors,
     needs_gradients,
+    needs_native,
     running_on,
     skip_without,
     split_inputs,
@@ -102,6 +103,7 @@ def test_a_device_without_kernels_gets_the_python_backend(record, device):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=requires_device("cuda"))])
+@needs_native
 def test_the_native_backend_is_the_default(record, device):
     with record_kernels() as calls:
         results_of(record, record.arguments(record.smooth()[0], device))
@@ -251,6 +253,7 @@ def test_inference_mode(record, device):
 
 @requires_device("cuda")
 @needs_gradients
+@needs_native
 def test_input_produced_late_on_a_side_stream(record):
     args = record.arguments(record.smooth()[0], "cuda")
     function, inputs = split_inputs(record, args)

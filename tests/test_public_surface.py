@@ -8,7 +8,13 @@ import torch
 
 from cvops.registry import operators
 
-MODULES = ["cvops", "cvops.compat.dcnv2", "cvops.compat.stylegan2"]
+MODULES = [
+    "cvops",
+    "cvops.compat.dcnv2",
+    "cvops.compat.stylegan2",
+    "cvops.compat.mmcv",
+    "cvops.compat.transformers",
+]
 
 
 def bare_signature(function):

@@ -1,4 +1,5 @@
 import importlib
+import pickle
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -71,8 +72,58 @@ def grounding_dino():
     }
 
 
+def rt_detr_v2(**options):
+    sizes = {
+        "encoder_in_channels": [16, 16, 32],
+        "encoder_hidden_dim": 32,
+        "decoder_in_channels": [32] * 3,
+    }
+    config = transformers.RTDetrV2Config(
+        backbone_config=backbone(transformers.RTDetrResNetConfig), **sizes, **SMALL, **options
+    )
+    return transformers.RTDetrV2ForObjectDetection(config), {}
+
+
+def d_fine():
+    sizes = {
+        "encoder_in_channels": [16, 16, 32],
+        "encoder_hidden_dim": 32,
+        "decoder_in_channels": [32] * 3,
+    }
+    config = transformers.DFineConfig(
+        backbone_config=backbone(transformers.RTDetrResNetConfig),
+        decoder_n_points=[3, 6, 2],
+        **sizes,
+        **SMALL,
+    )
+    return transformers.DFineForObjectDetection(config), {}
+
+
+def mask2former():
+    stages = [f"stage{i}" for i in range(1, 5)]
+    swin = transformers.SwinConfig(
+        embed_dim=8, depths=[1] * 4, num_heads=[1] * 4, window_size=2, out_features=stages
+    )
+    widths = dict.fromkeys(
+        [
+            "feature_size",
+            "mask_feature_size",
+            "hidden_dim",
+            "encoder_feedforward_dim",
+            "dim_feedforward",
+        ],
+        32,
+    )
+    config = transformers.Mask2FormerConfig(
+        backbone_config=swin, encoder_layers=2, decoder_layers=2, num_queries=6, **widths
+    )
+    return transformers.Mask2FormerModel(config), {}
+
+
 @every_real_device
-@pytest.mark.parametrize("make", [deformable_detr, rt_detr, grounding_dino])
+@pytest.mark.parametrize(
+    "make", [deformable_detr, rt_detr, grounding_dino, rt_detr_v2, d_fine, mask2former]
+)
 def test_a_built_model_gives_the_same_outputs_and_gradients(make, device):
     model, inputs = make()
     # Off the pixel centres, where rounding decides which cell's slope a point gets.
@@ -86,7 +137,10 @@ def test_a_built_model_gives_the_same_outputs_and_gradients(make, device):
 
     def run():
         with record_kernels() as calls:
-            hidden = model(**inputs).last_hidden_state
+            outputs = model(**inputs)
+            hidden = outputs.get(
+                "last_hidden_state", outputs.get("pixel_decoder_last_hidden_state")
+            )
             gradients = torch.autograd.grad(hidden.sin().mean(), offsets)
         return calls, [hidden, *gradients]
 
@@ -98,6 +152,21 @@ def test_a_built_model_gives_the_same_outputs_and_gradients(make, device):
     torch.testing.assert_close(actual, expected)
     hook.uninstall()
     assert run()[0] == []
+
+
+def test_discrete_sampling_stays_with_transformers():
+    model, images = rt_detr_v2(decoder_method="discrete")[0].eval(), torch.randn(1, 3, 64, 96)
+    expected = model(images).logits
+    hook.install()
+    with record_kernels() as calls:
+        assert torch.equal(model(images).logits, expected)
+    assert not calls
+
+
+def test_a_model_that_holds_the_function_still_pickles():
+    hook.install()
+    model = pickle.loads(pickle.dumps(d_fine()[0].model.decoder.layers[0].encoder_attn))
+    assert "_cvops_attend" in model.ms_deformable_attn_core.__code__.co_names
 
 
 def test_install_before_transformers_is_imported(run_python):

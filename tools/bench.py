@@ -44,6 +44,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--only", nargs="+", default=[], metavar="NAME", help="prefixes of workload names"
     )
+    parser.add_argument(
+        "--without",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="rivals to leave out, such as python",
+    )
     parser.add_argument("--device", help="default: an accelerator if there is one, else cpu")
     parser.add_argument("--dtype", nargs="+", choices=DTYPES, default=["float32"])
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
@@ -64,6 +71,8 @@ def run(options: argparse.Namespace) -> int:
     for number, (name, dtype) in enumerate(cases, 1):
         args = _arguments(workloads[name], device, DTYPES[dtype])
         for implementation, function in _implementations(workloads[name], not options.quick):
+            if implementation != "cvops" and implementation in options.without:
+                continue
             show_progress(f"[{number}/{len(cases)}] {name} {dtype} {implementation}")
             row = {"workload": name, "dtype": dtype, "implementation": implementation}
             rows.append(row | _measure_or_report(implementation, function, args))

@@ -1,4 +1,4 @@
-"""Inspect, check and time cvops on this machine."""
+"""Inspect, check and time cvops on this machine, or run a program on it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import cvops
-from cvops.tools import bench, check, info
+from cvops.tools import bench, check, info, run
 from cvops.tools.terminal import UsageError
 
 
@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="cvops", description=__doc__)
     parser.add_argument("--version", action="version", version=f"cvops {cvops.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"info": info, "check": check, "bench": bench}.items():
+    for name, module in {"info": info, "check": check, "bench": bench, "run": run}.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import inspect
 import re
 import warnings
-from collections.abc import Callable
-from types import ModuleType
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from types import FunctionType, ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cvops import ms_deform_attn
@@ -18,25 +21,25 @@ from cvops.ops.multi_scale_deform_attn import starts_in_order
 __all__ = ["install", "uninstall"]
 
 _CLASS = "MultiScaleDeformableAttention"
-_originals: dict[type, Callable[..., Tensor]] = {}
+# By the full name of what was patched: how to undo that.
+_patched: dict[str, Callable[[], None]] = {}
 
 
 def install() -> list[str]:
-    """Routes each model's `MultiScaleDeformableAttention` class through cvops.
+    """Routes the deformable attention of every model through cvops.
 
     It covers models that are built already and those imported later, and imports nothing itself.
-    Calling it again is harmless. Returns the full names of the classes patched so far.
+    Calling it again is harmless. Returns the full names of the classes and functions patched so far.
     """
     _hook.install()
-    return sorted(f"{cls.__module__}.{cls.__name__}" for cls in _originals)
+    return sorted(_patched)
 
 
 def uninstall() -> None:
     """Gives every model transformers' own code back."""
     _hook.uninstall()
-    while _originals:
-        cls: Any
-        cls, cls.forward = _originals.popitem()
+    while _patched:
+        _patched.popitem()[1]()
 
 
 def _forward(
@@ -57,19 +60,90 @@ def _forward(
     return ms_deform_attn(value, shapes, starts, sampling_locations, attention_weights)
 
 
+def _attend(
+    original: Callable[..., Tensor], value: Tensor, sizes: Any, locations: Tensor, weights: Tensor
+) -> Tensor:
+    shapes = torch.as_tensor(sizes, dtype=torch.int64, device=value.device)
+    return ms_deform_attn(value, shapes, starts_in_order(shapes), locations, weights)
+
+
+def _attend_v2(
+    original: Callable[..., Tensor],
+    value: Tensor,
+    sizes: Any,
+    locations: Tensor,
+    weights: Tensor,
+    points: Sequence[int],
+    method: str,
+) -> Tensor:
+    """The points of all levels share an axis, and levels may have different numbers of them."""
+    if method != "default" or locations.dim() != 5:  # "discrete" takes the nearest pixel
+        return original(value, sizes, locations, weights, points, method)
+    most = max(points)
+    if min(points) < most:
+        # Padded with a point off the map, which costs no load.
+        firsts = accumulate([0, *points])
+        places = [
+            first + i if i < n else sum(points)
+            for first, n in zip(firsts, points)
+            for i in range(most)
+        ]
+        locations = torch.nn.functional.pad(locations, (0, 0, 0, 1), value=-2)[:, :, :, places]
+        weights = torch.nn.functional.pad(weights, (0, 1))[..., places]
+    by_level = (each.unflatten(3, (len(points), most)) for each in (locations, weights))
+    return _attend(original, value, sizes, *by_level)
+
+
+# A built model may hold the function itself, so each keeps its identity and gets the code of one of
+# these, which then finds `_cvops_attend` among the globals of transformers' module.
+_cvops_attend: Any = None
+
+
+def _code(
+    value: Any, value_spatial_shapes: Any, sampling_locations: Any, attention_weights: Any
+) -> Any:
+    return _cvops_attend(value, value_spatial_shapes, sampling_locations, attention_weights)
+
+
+def _code_v2(
+    value: Any,
+    value_spatial_shapes: Any,
+    sampling_locations: Any,
+    attention_weights: Any,
+    num_points_list: Any,
+    method: Any,
+) -> Any:
+    return _cvops_attend(
+        value, value_spatial_shapes, sampling_locations, attention_weights, num_points_list, method
+    )
+
+
+_FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Tensor]]] = {
+    "multi_scale_deformable_attention": (_code, _attend),
+    "multi_scale_deformable_attention_v2": (_code_v2, _attend_v2),
+}
+
+
+def _is_known(name: str, theirs: Callable[..., Any], ours: Callable[..., Any]) -> bool:
+    if list(inspect.signature(theirs).parameters) == list(inspect.signature(ours).parameters):
+        return True
+    warnings.warn(f"cvops does not know the arguments of {name}, and leaves it alone", stacklevel=3)
+    return False
+
+
 def _patch(module: ModuleType) -> None:
-    cls = vars(module).get(_CLASS)
-    if cls is None or cls in _originals:
-        return
-    if list(inspect.signature(cls.forward).parameters) != list(
-        inspect.signature(_forward).parameters
-    ):
-        warnings.warn(
-            f"cvops does not know the arguments of {module.__name__}.{_CLASS}, and leaves it alone",
-            stacklevel=2,
-        )
-        return
-    _originals[cls], cls.forward = cls.forward, _forward
+    cls, name = vars(module).get(_CLASS), f"{module.__name__}.{_CLASS}"
+    if cls and cls.forward is not _forward and _is_known(name, cls.forward, _forward):
+        _patched[name] = partial(setattr, cls, "forward", cls.forward)
+        cls.forward = _forward
+    for short_name, (code, attend) in _FUNCTIONS.items():
+        theirs, name = vars(module).get(short_name), f"{module.__name__}.{short_name}"
+        is_own = isinstance(theirs, FunctionType) and theirs.__globals__ is vars(module)
+        if theirs and is_own and name not in _patched and _is_known(name, theirs, code):
+            original = FunctionType(theirs.__code__, theirs.__globals__)
+            _patched[name] = partial(setattr, theirs, "__code__", theirs.__code__)
+            vars(module)["_cvops_attend"] = partial(attend, original)
+            theirs.__code__ = code.__code__
 
 
 _hook = ImportHook(re.compile(r"transformers\.models\.\w+\.modeling_\w+").fullmatch, _patch)

@@ -161,6 +161,13 @@ struct UprightBoxes : Boxes<A> {
   }
 };
 
+// Rounded from float64, since float32's last bit differs between libraries.
+template <typename A>
+struct Turn {
+  A cos, sin;
+  CVOPS_INLINE explicit Turn(double angle) : cos(std::cos(angle)), sin(std::sin(angle)) {}
+};
+
 template <typename A>
 struct RotatedBoxes : Boxes<A> {
   RotatedBoxes(const Tensor& map, const Tensor& rois, const Tensor& offset, const Options& options)
@@ -182,12 +189,12 @@ struct RotatedBoxes : Boxes<A> {
     const Samples<A> u = this->lay(-width / 2, width, shape.columns, column);
     const A scale = 1 / greater(A(v.count()) * A(u.count()), A(1));
 #ifdef __CUDA_ARCH__
-    const A wide = angle;  // most GPUs are slow at float64
+    // Most GPUs are slow at float64, so the launcher has these worked out once a box.
+    const Turn<A> turn = reinterpret_cast<const Turn<A>*>(this->offset_)[box];
 #else
-    const double wide = angle;  // as in the Python backend
+    const Turn<A> turn(angle);
 #endif
-    const A cos = std::cos(wide), sin = std::sin(wide);
-    return {image, shape.height, shape.width, v, u, y, x, cos, turn_ * sin, scale};
+    return {image, shape.height, shape.width, v, u, y, x, turn.cos, turn_ * turn.sin, scale};
   }
 
  private:

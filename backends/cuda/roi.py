@@ -21,13 +21,13 @@ _FEW_BOXES = 256
 
 
 def _pool(input: Tensor, boxes: roi.Boxes, output: Tensor) -> None:
-    launch("roi_forward", _for_sampling(input, boxes), *boxes.for_kernels(input), output)
+    launch("roi_forward", _for_sampling(input, boxes), *_geometry(input, boxes), output)
 
 
 def _gradients(
     grad: Tensor, input: Tensor, boxes: roi.Boxes, of_input: bool, of_offset: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    geometry, channels = boxes.for_kernels(input), grad.shape[1]
+    geometry, channels = _geometry(input, boxes), grad.shape[1]
     by_bin = grad.permute(0, 2, 3, 1)
     if not by_bin.is_contiguous():
         by_bin = _channels_last(grad.contiguous(), channels)
@@ -46,6 +46,14 @@ def _gradients(
     ranges = rects.new_zeros(input.shape[0], 2) if count > _FEW_BOXES else None
     launch("roi_gather", grad_input, *geometry, by_bin, winners, rects, ranges)
     return grad_input, terms
+
+
+def _geometry(input: Tensor, boxes: roi.Boxes) -> tuple[object, ...]:
+    rois, offset, options = boxes.for_kernels(input)
+    if boxes.options.kind == roi.Kind.ROTATED:
+        offset = rois.new_empty(len(rois), 2)
+        launch("roi_turns", rois, offset)
+    return rois, offset, options
 
 
 def _slopes(input: Tensor, geometry: tuple[object, ...], by_bin: Tensor) -> Tensor:

@@ -173,6 +173,22 @@ void roi_forward(const Context& context, const Tensor& input, const Tensor& rois
 }
 CVOPS_KERNEL(roi_forward);
 
+template <typename A>
+__global__ void find_turns(const A* rois, int64_t count, roi::Turn<A>* turns) {
+  const int64_t box = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  if (box < count) turns[box] = roi::Turn<A>(rois[box * 6 + 5]);
+}
+
+// Fills (boxes, 2), which the other kernels take for rotated boxes in place of offsets.
+void roi_turns(const Context& context, const Tensor& rois, const Tensor& turns) {
+  with_float_type(rois.dtype, [&](auto value) {
+    using A = Working<decltype(value)>;
+    launch(context, find_turns<A>, {ceil_div(rois.sizes[0], kThreads), kThreads},
+           rois.data<const A>(), rois.sizes[0], turns.data<roi::Turn<A>>());
+  });
+}
+CVOPS_KERNEL(roi_turns);
+
 void roi_winners(const Context& context, const Tensor& input, const Tensor& rois,
                  const Tensor& offset, const Numbers& options, const Tensor& winners) {
   with_bins(input, rois, offset, options, [&](auto value, auto reader, auto planes, auto bins) {

@@ -23,7 +23,7 @@ def forward(
     image = _roi.image_of(index, planes.count)
     live = _roi.usable(image, centre_x, centre_y, width, height) & angle.isfinite()
     # Rounded from float64 where there is one, since float32's last bit differs between libraries.
-    wide = angle.double() if angle.is_cpu or angle.is_cuda else angle
+    wide = angle.double() if angle.device.type in ("cpu", "cuda", "lazy") else angle
     cos, sin = wide.cos().to(angle.dtype), (-wide if clockwise else wide).sin().to(angle.dtype)
 
     # In the box's own frame (u, v), the map lies within half of this from its middle.

@@ -1,0 +1,165 @@
+"""Runs programs written for mmcv on cvops, given the pure-Python package mmcv-lite.
+
+mmcv's layers stay, since models find them by class and by registry. The functions that they call
+become cvops'.
+"""
+
+from __future__ import annotations
+
+import importlib
+import math
+import sys
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+import cvops
+from cvops.compat import _mmcv_ext
+from cvops.compat._import_hook import ImportHook
+from cvops.ops._arguments import Size, per_axis
+from cvops.ops.multi_scale_deform_attn import starts_in_order
+
+__all__ = ["install"]
+
+_rebound: set[str] = set()
+
+
+def install() -> list[str]:
+    """Supplies `mmcv._ext` if it is missing, and puts cvops under each op that it has.
+
+    It may be called before or after mmcv is imported, and imports nothing itself. A second call does
+    nothing. Returns the full names rebound so far.
+    """
+    if _hook not in sys.meta_path:
+        _hook.install()
+        _repair_transformer_bricks()
+    return sorted(_rebound)
+
+
+def _attention(
+    value: Tensor,
+    value_spatial_shapes: Tensor,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+) -> Tensor:
+    shapes = value_spatial_shapes.to(value.device).long()
+    starts = starts_in_order(shapes)
+    return cvops.ms_deform_attn(value, shapes, starts, sampling_locations, attention_weights)
+
+
+def _modulated_deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Size = 1,
+    padding: Size = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+    deform_groups: int = 1,
+) -> Tensor:
+    """DyHead and GLIP pass an offset and mask larger than the result, and were trained so."""
+    geometry = per_axis(stride), per_axis(padding), per_axis(dilation)
+    if input.dim() == offset.dim() == mask.dim() == 4 and min(geometry[0]) > 0:
+        axes = zip(input.shape[2:], weight.shape[2:], *geometry)
+        sides = [(side + 2 * p - d * (k - 1) - 1) // s + 1 for side, k, s, p, d in axes]
+        offset, mask = _start_of_each_image(offset, sides), _start_of_each_image(mask, sides)
+    return cvops.modulated_deform_conv2d(
+        input, offset, mask, weight, bias, *geometry, groups, deform_groups
+    )
+
+
+def _start_of_each_image(planes: Tensor, sides: list[int]) -> Tensor:
+    """What mmcv reads, which is no crop. Planes that are too small are left to be refused."""
+    images, channels, height, width = planes.shape
+    if [height, width] == sides or min(sides) < 1 or height * width < math.prod(sides):
+        return planes
+    return planes.flatten(1)[:, : channels * math.prod(sides)].reshape(images, channels, *sides)
+
+
+def _batched_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    idxs: Tensor,
+    nms_cfg: Mapping[str, Any] | None,
+    class_agnostic: bool = False,
+) -> tuple[Tensor, Tensor]:
+    if nms_cfg is not None and nms_cfg.get("type") == "nms_quadri":  # a compiled mmcv may have it
+        nms_cfg = {**nms_cfg, "type": sys.modules["mmcv.ops.nms"].nms_quadri}
+    return cvops.batched_nms(boxes, scores, idxs, nms_cfg, class_agnostic)
+
+
+def _function_form(function: Callable[..., Tensor]) -> type:
+    return type("Function", (), {"apply": staticmethod(function)})
+
+
+def _same(*names: str) -> dict[str, Any]:
+    return {name: getattr(cvops, name) for name in names}
+
+
+# For each module of mmcv.ops that cvops covers, what its names become.
+REBINDINGS: dict[str, dict[str, Any]] = {
+    "bbox": _same("bbox_overlaps"),
+    "bias_act": _same("bias_act"),
+    "box_iou_rotated": _same("box_iou_rotated"),
+    "carafe": {
+        **_same("carafe", "CARAFEFunction"),
+        "carafe_naive": cvops.carafe,
+        "CARAFENaiveFunction": cvops.CARAFEFunction,
+    },
+    "deform_conv": _same("deform_conv2d", "DeformConv2dFunction"),
+    "deform_roi_pool": _same("deform_roi_pool", "DeformRoIPoolFunction"),
+    "focal_loss": _same(
+        "sigmoid_focal_loss",
+        "SigmoidFocalLossFunction",
+        "softmax_focal_loss",
+        "SoftmaxFocalLossFunction",
+    ),
+    "fused_bias_leakyrelu": _same("fused_bias_leakyrelu", "FusedBiasLeakyReLUFunction"),
+    "masked_conv": _same("masked_conv2d", "MaskedConv2dFunction"),
+    "modulated_deform_conv": {
+        "modulated_deform_conv2d": _modulated_deform_conv2d,
+        "ModulatedDeformConv2dFunction": _function_form(_modulated_deform_conv2d),
+    },
+    "multi_scale_deform_attn": {
+        **_same("MultiScaleDeformableAttnFunction"),
+        "multi_scale_deformable_attn_pytorch": _attention,
+    },
+    "nms": {**_same("nms", "soft_nms", "nms_match", "nms_rotated"), "batched_nms": _batched_nms},
+    "psa_mask": _same("psa_mask", "PSAMaskFunction"),
+    "roi_align": _same("roi_align", "RoIAlignFunction"),
+    "roi_align_rotated": _same("roi_align_rotated", "RoIAlignRotatedFunction"),
+    "roi_pool": _same("roi_pool", "RoIPoolFunction"),
+    "tin_shift": _same("tin_shift", "TINShiftFunction"),
+    "upfirdn2d": _same("upfirdn2d", "filter2d", "upsample2d", "downsample2d"),
+}
+_MODULES = {f"mmcv.ops.{name}": names for name, names in REBINDINGS.items()}
+
+
+def _patch(module: ModuleType) -> None:
+    if module.__name__ == "mmcv":
+        return _mmcv_ext.provide(module)
+    replacements = {}
+    for name, ours in _MODULES[module.__name__].items():
+        if name in vars(module):
+            replacements[id(vars(module)[name])] = vars(module)[name], ours
+            _rebound.add(f"{module.__name__}.{name}")
+    # After a compiled mmcv has been imported, other modules hold its functions too.
+    is_fresh = getattr(module.__spec__, "_initializing", False)
+    for holder in [module] if is_fresh else list(sys.modules.values()):
+        names = vars(holder) if isinstance(holder, ModuleType) else {}
+        for name in [name for name, value in names.items() if id(value) in replacements]:
+            names[name] = replacements[id(names[name])][1]
+
+
+def _repair_transformer_bricks() -> None:
+    """That module tries once to import the attention layer, which also registers it."""
+    bricks, name = sys.modules.get("mmcv.cnn.bricks.transformer"), "MultiScaleDeformableAttention"
+    if bricks and name not in vars(bricks):
+        vars(bricks)[name] = getattr(importlib.import_module("mmcv.ops"), name)
+
+
+_hook = ImportHook({"mmcv", *_MODULES}.__contains__, _patch)

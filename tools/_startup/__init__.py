@@ -1,0 +1,1 @@
+"""`cvops run` puts this folder first on PYTHONPATH."""
