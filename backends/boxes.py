@@ -56,4 +56,4 @@ def _nms(
     if len(order) == 0:
         return order.clone()
     most = most_kept(len(order), max_num)
-    return suppress(*widened(boxes), order, as_classes(classes), [threshold, option, False], most)
+    return suppress(widened(boxes)[0], order, as_classes(classes), [threshold, option, False], most)

@@ -87,7 +87,7 @@ class ReadsOldKeys(nn.Module):
 
     _version = 2
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
     ) -> None:
         # mmengine's loader shows a layer every key. torch's shows only those under its prefix.

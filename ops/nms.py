@@ -152,8 +152,8 @@ def soft_nms(
         tensor([1.0000, 0.2000])
     """
     tensors = with_columns(_as_tensor(boxes), 4), _as_tensor(scores)
-    options = iou_threshold, sigma, min_score, method, offset
-    return _as_given(boxes, *_soft(*tensors, None, -1, *options))
+    results = _soft(*tensors, None, -1, iou_threshold, sigma, min_score, method, offset)
+    return _as_given(boxes, *results)
 
 
 def nms_rotated(

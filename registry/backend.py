@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ class BackendWarning(RuntimeWarning):
 
 @dataclass(frozen=True)
 class Kernel:
-    forward: Callable[..., Tensor]
+    forward: Callable[..., Any]
     backward: Callable[..., Sequence[Tensor | None]] | None
     refuse: Callable[..., str | None] | None
     double_backward: Callable[..., Sequence[Tensor | None] | None] | None = None
@@ -56,7 +57,7 @@ class Backend:
     def register(
         self,
         op: str,
-        forward: Callable[..., Tensor],
+        forward: Callable[..., Any],
         backward: Callable[..., Sequence[Tensor | None]] | None = None,
         refuse: Callable[..., str | None] | None = None,
         double_backward: Callable[..., Sequence[Tensor | None] | None] | None = None,

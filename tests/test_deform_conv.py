@@ -197,7 +197,7 @@ def test_gradcheck_of_the_modulated_form_in_float32(tensor):
         pytest.param(
             "cuda",
             "cuda",
-            ["cuda.deform_conv._FORWARD_CHUNK", "cuda.deform_conv._BACKWARD_CHUNK"],
+            ["cuda.deform_conv._CHUNK", "cuda._conv_backward._CHUNK"],
             marks=requires_device("cuda"),
         ),
     ],
@@ -213,8 +213,8 @@ def test_chunks_do_not_show(tensor, monkeypatch, limits, case, images_a_chunk, s
     an_image = case.map[1] * math.prod(case.kernel) * args[1].shape[2:].numel()
     for limit in limits:
         monkeypatch.setattr(f"cvops.backends.{limit}", int(an_image * images_a_chunk))
-    for limit in "_ALWAYS_SORTED", "_WIDE_PRODUCT":
-        monkeypatch.setattr(f"cvops.backends.cuda.deform_conv.{limit}", small_up_to)
+    for limit in "_conv_backward._ALWAYS_SORTED", "deform_conv._WIDE_PRODUCT":
+        monkeypatch.setattr(f"cvops.backends.cuda.{limit}", small_up_to)
     assert_all_match(results_of(RECORD, args), expected)
 
 

@@ -170,7 +170,13 @@ def with_an_extension(tmp_path, source):
 
 
 def test_a_compiled_mmcv_keeps_the_ops_that_cvops_lacks(run_python, tmp_path):
-    source = "calls = []\ndef __getattr__(name):\n    if name[0] == '_': raise AttributeError\n    return lambda *a, **k: calls.append(name)"
+    source = """
+calls = []
+def __getattr__(name):
+    if name[0] == "_":
+        raise AttributeError
+    return lambda *args, **kwargs: calls.append(name)
+"""
     program = """
 from mmcv.ops import box_iou_quadri, nms, roi_align
 cvops.compat.mmcv.install()

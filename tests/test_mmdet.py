@@ -64,7 +64,10 @@ def build(name, device):
 def batch(model, training):
     from mmdet.testing import demo_mm_inputs
 
-    data = demo_mm_inputs(2, [[3, 256, 256]] * 2, num_items=[2, 3], num_classes=3, with_mask=True)
+    counts = [2, 3] if training else [2]  # guided anchoring predicts one image at a time
+    with_mask = getattr(model, "with_mask", False) or hasattr(model, "panoptic_head")
+    shapes = [[3, 256, 256]] * len(counts)
+    data = demo_mm_inputs(len(counts), shapes, num_items=counts, num_classes=3, with_mask=with_mask)
     return model.data_preprocessor(data, training)
 
 

@@ -23,11 +23,12 @@ def write(tmp_path):
 
 @pytest.mark.parametrize("program", [["main.py"], ["-m", "main"]])
 def test_arguments_status_and_late_imports(run_python, write, program):
-    write(
-        "main.py",
-        REPORT,
-        "import sys\nprint(__name__, sys.argv[1:], 'torch' in sys.modules, report())\nsys.exit(7)",
-    )
+    text = """
+        import sys
+        print(__name__, sys.argv[1:], "torch" in sys.modules, report())
+        sys.exit(7)
+    """
+    write("main.py", REPORT, text)
     result = run_python([*RUN, *program, "-m", "x y", "--help", "--", "z"], status=7)
     assert result.stdout == "__main__ ['-m', 'x y', '--help', '--', 'z'] False cvops.ops.nms\n"
 
@@ -37,7 +38,8 @@ def test_workers_that_are_spawned_or_forked(run_python, write):
         if __name__ == "__main__":
             from torch.utils.data import DataLoader
             for way in "fork", "spawn":
-                print(*DataLoader([0], num_workers=1, collate_fn=report, multiprocessing_context=way))
+                options = {"collate_fn": report, "multiprocessing_context": way}
+                print(*DataLoader([0], num_workers=1, **options))
     """
     write("main.py", REPORT, program)
     assert run_python([*RUN, "main.py"]).stdout.split() == ["cvops.ops.nms"] * 2

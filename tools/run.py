@@ -1,4 +1,4 @@
-"""Run an unmodified program, and every Python that it starts, with mmcv and transformers on cvops."""
+"""Run an unmodified program and its child processes with mmcv and transformers on cvops."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> NoReturn:
-    """This process becomes the program, so signals, standard streams and exit status are its own."""
+    """This process becomes the program, so signals, streams and exit status are its own."""
     if not (options.module or options.script):
         raise UsageError("run needs a script, or -m and a module")
     # argparse ends a module's arguments at "--".

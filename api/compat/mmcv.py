@@ -29,8 +29,8 @@ _rebound: set[str] = set()
 def install() -> list[str]:
     """Supplies `mmcv._ext` if it is missing, and puts cvops under each op that it has.
 
-    It may be called before or after mmcv is imported, and imports nothing itself. A second call does
-    nothing. Returns the full names rebound so far.
+    It may be called before or after mmcv is imported. A second call does nothing. Returns the
+    full names rebound so far.
     """
     if _hook not in sys.meta_path:
         _hook.install()

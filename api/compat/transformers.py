@@ -29,7 +29,7 @@ def install() -> list[str]:
     """Routes the deformable attention of every model through cvops.
 
     It covers models that are built already and those imported later, and imports nothing itself.
-    Calling it again is harmless. Returns the full names of the classes and functions patched so far.
+    Calling it again is harmless. Returns the full names of what is patched so far.
     """
     _hook.install()
     return sorted(_patched)

@@ -10,7 +10,7 @@ from cvops.backends.python import backend
 
 
 def forward(features: Tensor, masks: Tensor, kernel_size: int, groups: int, scale: int) -> Tensor:
-    """Tap by tap, so that nothing k * k times the result's size exists, or is kept for gradients."""
+    """Tap by tap, so that nothing k * k times the result's size is made or kept."""
     images, channels, height, width = features.shape
     dtype, taps = torch.promote_types(features.dtype, torch.float32), range(kernel_size)
     padded = F.pad(features.to(dtype), [kernel_size // 2] * 4)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -36,7 +36,7 @@ class _Geometry(NamedTuple):
 class _Neighbour(NamedTuple):
     """One of the two pixels around each sample along an axis."""
 
-    index: Tensor
+    place: Tensor
     share: Tensor
     exists: Tensor
 
@@ -53,7 +53,7 @@ def forward(
     dtype = torch.promote_types(input.dtype, torch.float32)
     filters = weight.flatten(2).to(dtype)
     addend = None if bias is None else bias.to(dtype)
-    convolve = partial(_convolve, geometry, input.dtype)
+    convolve: Callable[..., Tensor] = partial(_convolve, geometry, input.dtype)
     images, positions = input.shape[0], math.prod(geometry.output_sides)
     column = input.shape[1] * filters.shape[2]
     offset, mask = offset.flatten(2), None if mask is None else mask.flatten(2)
@@ -138,7 +138,7 @@ def _sample(
     for corner in product(*axes):
         pixel, weight, exists = count(images)[:, None, None, None], factor, live
         for side, neighbour in zip(geometry.sides, corner):
-            pixel = pixel * side + neighbour.index
+            pixel = pixel * side + neighbour.place
             weight, exists = weight * neighbour.share, exists & neighbour.exists
         row = torch.where(exists, pixel * groups + count(groups), zero_row)
         # As in _roi.Planes.read.

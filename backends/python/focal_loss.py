@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -38,8 +39,8 @@ def _row_weights(logits: Tensor, target: Tensor, weight: Tensor | None, labels: 
 def _reduce(losses: Tensor, reduction: str, dtype: torch.dtype) -> Tensor:
     if reduction == "none":
         return losses.to(dtype).contiguous()
-    rows = torch.sym_max(losses.shape[0], 1) if reduction == "mean" else 1
-    return (losses.sum() / rows).to(dtype)
+    rows: Any = torch.sym_max(losses.shape[0], 1) if reduction == "mean" else 1
+    return losses.sum().div(rows).to(dtype)
 
 
 def sigmoid(

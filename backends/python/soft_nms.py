@@ -24,7 +24,8 @@ def forward(
     ready = _boxes.upright(boxes.cpu(), torch.promote_types(boxes.dtype, dtype))
     scores = scores.cpu().to(ready.dtype).nan_to_num(-math.inf, math.inf, -math.inf)
     classes = None if classes is None else classes.cpu()
-    waiting, emitted = torch.arange(len(ready)), []
+    waiting = torch.arange(len(ready))
+    emitted: list[int] = []
     while len(waiting) and not 0 < max_num <= len(emitted):
         place = int(scores[waiting].argmax())
         emitted.append(best := int(waiting[place]))

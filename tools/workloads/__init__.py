@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 Function = Callable[..., Any]
+Peers = Mapping[str, Callable[[], Function]]
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Workload:
 
     function: Function
     make_arguments: Callable[[], tuple[Any, ...]]
-    peers: Mapping[str, Callable[[], Function]]
+    peers: Peers
     quick: bool = False
 
 

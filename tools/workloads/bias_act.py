@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cvops import bias_act
-from cvops.tools.workloads import Workload, _peers
+from cvops.tools.workloads import Peers, Workload, _peers
 
 
 def _arguments(side: int, act: str, layout: torch.memory_format) -> tuple[Any, ...]:
@@ -26,7 +26,7 @@ def _formula(input: Tensor, bias: Tensor, dim: int, act: str) -> Tensor:
 def _workload(
     side: int, act: str, layout: torch.memory_format = torch.contiguous_format, quick: bool = False
 ) -> Workload:
-    peers = {**_peers.plain_pytorch(_formula), "mmcv": partial(_peers.mmcv, "bias_act")}
+    peers: Peers = {**_peers.plain_pytorch(_formula), "mmcv": partial(_peers.mmcv, "bias_act")}
     return Workload(bias_act, partial(_arguments, side, act, layout), peers, quick)
 
 

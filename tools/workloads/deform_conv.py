@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cvops.ops._deform_conv import operator
-from cvops.tools.workloads import Function, Workload, _onnxruntime
+from cvops.tools.workloads import Function, Peers, Workload, _onnxruntime
 
 
 def _arguments(size: tuple[int, ...], deform_groups: int, modulated: bool) -> tuple[Any, ...]:
@@ -64,8 +64,8 @@ def _ordinary(input: Tensor, offset: Tensor, mask: Any, weight: Tensor, *rest: A
 def _workload(
     size: tuple[int, ...], deform_groups: int = 1, modulated: bool = True, quick: bool = False
 ) -> Workload:
-    peers = {"ordinary convolution": lambda: _ordinary}
-    planar = {
+    peers: Peers = {"ordinary convolution": lambda: _ordinary}
+    planar: Peers = {
         "torchvision": _torchvision,
         "onnxruntime": partial(_onnx, deform_groups),
         "mmcv": _mmcv,

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cvops import sigmoid_focal_loss, softmax_focal_loss
-from cvops.tools.workloads import Function, Workload, _peers
+from cvops.tools.workloads import Function, Peers, Workload, _peers
 
 _GAMMA, _ALPHA = 2.0, 0.25
 
@@ -34,7 +34,10 @@ def _softmax(input: Tensor, target: Tensor) -> Tensor:
 def _large_and_small(
     name: str, function: Function, formula: Function, rows: int, classes: int
 ) -> dict[str, Workload]:
-    peers = {**_peers.plain_pytorch(formula), "mmcv": partial(_peers.mmcv, function.__name__)}
+    peers: Peers = {
+        **_peers.plain_pytorch(formula),
+        "mmcv": partial(_peers.mmcv, function.__name__),
+    }
     return {
         name: Workload(function, partial(_arguments, rows, classes), peers),
         f"{name}_small": Workload(function, partial(_arguments, rows // 16, classes), peers, True),

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from cvops import tin_shift
-from cvops.tools.workloads import Workload, _peers
+from cvops.tools.workloads import Peers, Workload, _peers
 
 
 def _arguments() -> tuple[Any, ...]:
@@ -16,6 +16,6 @@ def _arguments() -> tuple[Any, ...]:
     return torch.randn(8, 8, 256, 3136, requires_grad=True), shift
 
 
-_PEERS = {"clone": lambda: _peers.clone, "mmcv": partial(_peers.mmcv, "tin_shift")}
+_PEERS: Peers = {"clone": lambda: _peers.clone, "mmcv": partial(_peers.mmcv, "tin_shift")}
 
 WORKLOADS = {"tin_shift": Workload(tin_shift, _arguments, _PEERS, quick=True)}

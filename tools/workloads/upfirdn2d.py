@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cvops import upfirdn2d
-from cvops.tools.workloads import Workload, _peers
+from cvops.tools.workloads import Peers, Workload, _peers
 
 
 def _arguments(
@@ -38,7 +38,7 @@ def _eager(input: Tensor, filter: Tensor, up: int, down: int, padding: tuple[int
 
 
 def _workload(*sizes: int, quick: bool = False) -> Workload:
-    peers = {"eager": lambda: _eager, "mmcv": partial(_peers.mmcv, "upfirdn2d")}
+    peers: Peers = {"eager": lambda: _eager, "mmcv": partial(_peers.mmcv, "upfirdn2d")}
     return Workload(upfirdn2d, partial(_arguments, *sizes), peers, quick)
 
 

@@ -147,7 +147,9 @@ def _record(
     return OpRecord(
         op,
         function,
-        *(samples(each, arguments) for each in (cases, _SMOOTH, empty)),
+        samples(cases, arguments),
+        samples(_SMOOTH, arguments),
+        samples(empty, arguments),
         lambda: mistakes(arguments(_SMOOTH["small"]), changes),
         features=("bboxes1", "boxes", "dets"),
         sized_by_values=not overlaps,
