@@ -15,7 +15,6 @@ An op without gradients has no backward operator, and traces as the forward one 
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
@@ -31,8 +30,7 @@ from cvops.registry.backend import PYTHON, BackendError, Kernel, backend_named
 from cvops.registry.selection import AUTO, Call, choose, state
 from cvops.registry.shortcut import Shortcut, is_observed
 from cvops.registry.tensors import can_read, memory_format_of
-
-CHECK_VALUES_EVERYWHERE = os.environ.get("CVOPS_CHECK", "0") not in ("", "0")
+from cvops.registry.validation import Validator
 
 _AUTOCAST_KEYS = [key for key in dir(torch._C.DispatchKey) if key.startswith("Autocast")]
 _library = torch.library.Library("cvops", "FRAGMENT")
@@ -76,8 +74,7 @@ class Operator:
         feature_maps: Sequence[str] = (),
         returns: str = "Tensor",
     ) -> None:
-        self.name = name
-        self._check, self._output, self._check_values = check, output, check_values
+        self.name, self._output = name, output
         self._public = _define(f"{name}({arguments}, str? backend=None) -> {returns}")
         schema = self._public._schema.arguments[:-1]
         self._shortcut = Shortcut(schema)
@@ -86,7 +83,7 @@ class Operator:
         self._feature_maps = [names.index(each) for each in feature_maps]
         self._lowered = [names.index(each) for each in autocast]
         self._tensors = [i for i, argument in enumerate(schema) if "Tensor" in str(argument.type)]
-        self._required = [i for i in self._tensors if str(schema[i].type) == "Tensor"]
+        self._validate = Validator(name, schema, self.differentiable, check, check_values, output)
 
         forward = _define(f"_{name}_forward({arguments}, str backend) -> {returns}")
         self._opaque_forward = forward
@@ -143,7 +140,7 @@ class Operator:
             args, wanted = args[:-1], args[-1]
         else:
             wanted = state.backend
-        device = self._validate(args)
+        device = self._validate.arguments(args)
         if not self.differentiable:
             return self._run_without_gradients(args, device, wanted)
         records_gradient = self._derivatives.is_recorded(args)
@@ -155,7 +152,7 @@ class Operator:
                 return self._derivatives.forward(*args, backend.name)
             return self._run_checked(*args, backend.name)
         if _has_values(args[0]):
-            self._validate_values(args)
+            self._validate.values(args)
         return self._run_python(*args)
 
     def _run_without_gradients(
@@ -165,7 +162,7 @@ class Operator:
         args = self._detached(args)
         # Below an opaque operator, lazy and XLA tensors have no views.
         if backend == PYTHON and all(args[i] is None or can_read(args[i]) for i in self._tensors):
-            self._validate_values(args)
+            self._validate.values(args)
             return self._run_python(
                 *(x.resolve_neg() if isinstance(x, Tensor) else x for x in args)
             )
@@ -188,7 +185,7 @@ class Operator:
         """For plain tensors the opaque operator would only check again, and double the cost."""
         if self._are_plain(args):
             args, backend = args[:-1], args[-1]
-            self._validate_values(args)
+            self._validate.values(args)
             return backend_named(backend).kernels[self.name].forward(*args)
         with torch._C._AutoDispatchBelowAutograd():
             return self._opaque_forward(*args)
@@ -228,26 +225,26 @@ class Operator:
     def _forward(self, *args: Any) -> Tensor:
         args, backend = args[:-1], args[-1]
         kernel = self._kernel(args, backend)
-        self._validate_values(args)
+        self._validate.values(args)
         return kernel.forward(*args)
 
     def _fake_forward(self, *args: Any) -> Tensor:
-        self._validate(args[:-1])
+        self._validate.arguments(args[:-1])
         return self._output(*args[:-1])
 
     def _backward(self, grad: Tensor, *args: Any) -> Tensor | tuple[Tensor, ...]:
         args, (needs, backend) = args[:-2], args[-2:]
         kernel = self._kernel(args, backend)
-        self._validate_values(args)
-        self._validate_gradient(grad, args, needs)
+        self._validate.values(args)
+        self._validate.gradient(grad, args, needs)
         if kernel.backward is None:
             raise BackendError(f"{self.name}: the {backend} backend has no backward kernel")
         return self._as_results(kernel.backward(grad, *args, needs), args, needs)
 
     def _fake_backward(self, grad: Tensor, *args: Any) -> Tensor | tuple[Tensor, ...]:
         args, needs = args[:-2], args[-2]
-        self._validate(args)
-        self._validate_gradient(grad, args, needs)
+        self._validate.arguments(args)
+        self._validate.gradient(grad, args, needs)
         gradients = [
             args[i].new_empty(args[i].shape) if need else None
             for i, need in zip(self.differentiable, needs)
@@ -277,50 +274,8 @@ class Operator:
         """Checks again, because compiled graphs and users call the opaque operators directly."""
         if backend == AUTO:
             raise ValueError(f"{self.name}: an opaque operator needs a backend's name, not 'auto'")
-        call = Call(self.name, args, self._validate(args), False, feature)
+        call = Call(self.name, args, self._validate.arguments(args), False, feature)
         return choose(call, backend).kernels[self.name]
-
-    def _validate(self, args: tuple[Any, ...]) -> torch.device:
-        try:
-            for i in self._required:
-                if args[i] is None:
-                    raise ValueError(f"{self.argument_names[i]} is None; expected a tensor")
-            device = args[0].device
-            for i in self._tensors:
-                if args[i] is not None and args[i].device != device:
-                    raise ValueError(
-                        f"{self.argument_names[i]} is on {args[i].device}; "
-                        f"expected {device}, the device of {self.argument_names[0]}"
-                    )
-            self._check(*args)
-        except ValueError as error:
-            error.args = (f"{self.name}: {error}",)
-            raise
-        return device
-
-    def _validate_values(self, args: tuple[Any, ...]) -> None:
-        if self._check_values and (CHECK_VALUES_EVERYWHERE or args[0].is_cpu):
-            try:
-                self._check_values(*args)
-            except ValueError as error:
-                error.args = (f"{self.name}: {error}",)
-                raise
-
-    def _validate_gradient(self, grad: Tensor, args: tuple[Any, ...], needs: list[bool]) -> None:
-        output = self._output(*args)
-        got, expected = ((tuple(t.shape), t.dtype, t.device) for t in (grad, output))
-        if got != expected:
-            raise ValueError(f"{self.name}: grad is {got}; expected {expected}, as the result")
-        if len(needs) != len(self.differentiable):
-            raise ValueError(
-                f"{self.name}: needs has {len(needs)} flags; expected {len(self.differentiable)}"
-            )
-        for i, need in zip(self.differentiable, needs):
-            if need and args[i] is None:
-                raise ValueError(
-                    f"{self.name}: {self.argument_names[i]} is None; expected a tensor, "
-                    "as needs asks for its gradient"
-                )
 
 
 def _define(schema: str) -> Any:

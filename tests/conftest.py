@@ -41,6 +41,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def gpu_memory_returned():
+    """Parallel workers share the GPU, and a few tests take many GiB."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(scope="session")
 def compile_cache(tmp_path_factory):
     """torch's cache on disk does not know when an op's Python code has changed."""

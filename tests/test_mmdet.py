@@ -112,9 +112,10 @@ def test_a_model_trains_and_predicts(device, name, ops):
         ("dino/dino-4scale_r50_8xb2-12e_coco", "ms_deform_attn"),
     ],
 )
-def test_a_step_under_autocast(name, op):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_step_under_autocast(name, op, dtype):
     model = build(name, "cuda")
-    model.forward = torch.autocast("cuda", torch.float16)(model.forward)
+    model.forward = torch.autocast("cuda", dtype)(model.forward)
     with record_kernels() as calls:
         train_step(model)
     assert (op, "cuda", "backward") in calls

@@ -124,7 +124,9 @@ def mask2former():
 @pytest.mark.parametrize(
     "make", [deformable_detr, rt_detr, grounding_dino, rt_detr_v2, d_fine, mask2former]
 )
-def test_a_built_model_gives_the_same_outputs_and_gradients(make, device):
+def test_a_built_model_gives_the_same_outputs_and_gradients(make, device, monkeypatch):
+    # A later convolution in TF32 would turn a last bit's difference into a thousandth.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model, inputs = make()
     # Off the pixel centres, where rounding decides which cell's slope a point gets.
     offsets = [p for name, p in model.named_parameters() if "sampling_offsets" in name]
