@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from torch import nn
@@ -17,6 +17,17 @@ def per_axis(size: Size, axes: int = 2) -> tuple[int, ...]:
     return tuple(size) if isinstance(size, (tuple, list, Sequence)) else (size,) * axes
 
 
+def renamed(owner: str, keywords: dict[str, Any], new_names: Mapping[str, str]) -> dict[str, Any]:
+    """Changes the keywords in place, with a warning to the caller's caller."""
+    for old, new in new_names.items():
+        if old in keywords:
+            if new in keywords:
+                raise ValueError(f"{owner}: got both {old} and {new}; expected {new} alone")
+            warnings.warn(f"{owner}: {old} is now {new}", DeprecationWarning, stacklevel=3)
+            keywords[new] = keywords.pop(old)
+    return keywords
+
+
 def old_keywords(**new_names: str) -> Callable[[Function], Function]:
     """Lets a function take keywords by their former names, as old configurations do."""
 
@@ -25,13 +36,7 @@ def old_keywords(**new_names: str) -> Callable[[Function], Function]:
 
         @functools.wraps(function)
         def renaming(*args: Any, **kwargs: Any) -> Any:
-            for old, new in new_names.items():
-                if old in kwargs:
-                    if new in kwargs:
-                        raise ValueError(f"{owner}: got both {old} and {new}; expected {new} alone")
-                    warnings.warn(f"{owner}: {old} is now {new}", DeprecationWarning, stacklevel=2)
-                    kwargs[new] = kwargs.pop(old)
-            return function(*args, **kwargs)
+            return function(*args, **renamed(owner, kwargs, new_names))
 
         return cast(Function, renaming)
 

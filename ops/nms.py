@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cvops.ops import _nms
-from cvops.ops._arguments import old_keywords
+from cvops.ops._arguments import old_keywords, renamed
 from cvops.ops._boxes import with_columns
 from cvops.registry.tensors import falling_order
 
@@ -20,7 +20,8 @@ __all__ = ["batched_nms", "nms", "nms_match", "nms_rotated", "soft_nms"]
 Array = Tensor | np.ndarray
 Detections = tuple[Tensor, Tensor]
 
-_accepts_iou_thr = old_keywords(iou_thr="iou_threshold")
+_NEW_NAMES = {"iou_thr": "iou_threshold"}
+_accepts_iou_thr = old_keywords(**_NEW_NAMES)
 
 
 def _as_tensor(array: Array) -> Tensor:
@@ -36,7 +37,6 @@ def _detections(boxes: Tensor, scores: Tensor, kept: Tensor) -> Detections:
     return torch.cat([boxes, scores[:, None]], 1).index_select(0, kept), kept
 
 
-@_accepts_iou_thr
 def _upright(
     boxes: Tensor,
     scores: Tensor,
@@ -50,7 +50,6 @@ def _upright(
     return _detections(boxes, scores, _nms.upright(boxes, scores, classes, *options))
 
 
-@_accepts_iou_thr
 def _soft(
     boxes: Tensor,
     scores: Tensor,
@@ -262,6 +261,9 @@ def batched_nms(
             f"batched_nms: type is {kind!r}; expected {', '.join(_BY_NAME)} or a function"
         )
     boxes = with_columns(boxes, 5 if kind == "nms_rotated" else 4)
+    renamed("batched_nms", options, _NEW_NAMES)
+    if kind != "soft_nms" and "iou_threshold" not in options:
+        raise ValueError(f"batched_nms: nms_cfg is {nms_cfg}; expected an iou_threshold")
     return _BY_NAME[kind](boxes, scores, classes, max_num, **options)
 
 

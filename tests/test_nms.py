@@ -228,6 +228,14 @@ def test_batched_without_a_configuration_sorts_and_a_name_is_not_code():
         batched_nms(boxes, scores, classes, {"type": "print(1)"})
 
 
+def test_batched_takes_the_old_keyword_and_needs_a_threshold():
+    args = torch.tensor(HALF_OVERLAP).float(), torch.ones(2), torch.zeros(2)
+    with pytest.warns(DeprecationWarning, match="batched_nms: iou_thr is now"):
+        assert batched_nms(*args, {"iou_thr": 0.1})[1].tolist() == [0]
+    with pytest.raises(ValueError, match="expected an iou_threshold"):
+        batched_nms(*args, {"type": "nms"})
+
+
 class Head(torch.nn.Module):
     def __init__(self, kind):
         super().__init__()

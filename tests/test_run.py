@@ -75,5 +75,15 @@ def test_transformers_is_hooked_too(run_python, write):
     assert run_python([*RUN, "main.py"]).stdout == "cvops.compat.transformers\n"
 
 
+def test_looking_for_a_package_installs_nothing(run_python, write):
+    text = """
+        import importlib.util, sys
+        assert importlib.util.find_spec("mmcv") and "cvops" not in sys.modules
+        print(report())
+    """
+    write("main.py", REPORT, text)
+    assert run_python([*RUN, "main.py"]).stdout == "cvops.ops.nms\n"
+
+
 def test_nothing_to_run(run_python):
     assert "needs a script" in run_python(RUN, status=2).stderr

@@ -1,30 +1,41 @@
 """Python imports this as it starts, in a program run by `cvops run` and in all that it starts.
 
-It imports neither cvops nor torch until mmcv or transformers is wanted, so a program can still set
-the variables that torch reads at import, and helper processes start as fast as ever.
+It imports neither cvops nor torch before mmcv or transformers, so a program can still set the
+variables that torch reads at import, and helper processes start as fast as ever.
 """
 
 from __future__ import annotations
 
+import copy
 import importlib
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, module_from_spec
+from types import ModuleType
+from typing import Any
 
 
-class _InstallOnFirstImport:
-    def __init__(self) -> None:
-        self.waiting = {"mmcv", "transformers"}
+class _InstallAfterImport:
+    """Not when a package is merely looked for, which torch does while it is half imported."""
 
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name not in self.waiting:
+    def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
+        # Without cvops, this is a Python of another environment.
+        if name not in ("mmcv", "transformers") or find_spec("cvops") is None:
             return None
-        self.waiting.remove(name)
-        if find_spec("cvops") is None:  # a Python of another environment
-            return None
-        importlib.import_module(f"cvops.compat.{name}").install()
-        return find_spec(name)  # again, so that the new hook sees it
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if (spec := finder.find_spec(name, *where)) and spec.loader:
+                spec.loader = loader = copy.copy(spec.loader)
+                vars(loader)["exec_module"] = partial(_execute, loader.exec_module, name)
+                return spec
+        return None
+
+
+def _execute(exec_module: Callable[[ModuleType], None], name: str, module: ModuleType) -> None:
+    exec_module(module)
+    importlib.import_module(f"cvops.compat.{name}").install()
 
 
 def _run_the_one_that_this_hides() -> None:
@@ -37,5 +48,5 @@ def _run_the_one_that_this_hides() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _InstallOnFirstImport())
+    sys.meta_path.insert(0, _InstallAfterImport())
     _run_the_one_that_this_hides()
