@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cvops.ops._arguments import describe
@@ -125,8 +124,8 @@ class CARAFEPack(nn.Module):
                 nn.init.zeros_(bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        logits = F.pixel_shuffle(
-            self.content_encoder(self.channel_compressor(x)), self.scale_factor
-        )
-        masks = logits.unflatten(1, (self.up_group, self.up_kernel**2)).softmax(2).flatten(1, 2)
+        logits, scale = self.content_encoder(self.channel_compressor(x)), self.scale_factor
+        weights = logits.unflatten(1, (self.up_group, self.up_kernel**2, scale, scale)).softmax(2)
+        # A pixel shuffle, spelled out: torch's has no gradient for an empty batch.
+        masks = weights.permute(0, 1, 2, 5, 3, 6, 4).flatten(5).flatten(3, 4).flatten(1, 2)
         return carafe(x, masks, self.up_kernel, self.up_group, self.scale_factor)

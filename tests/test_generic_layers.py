@@ -1,0 +1,86 @@
+"""Every public layer: copying, storing and distributed training."""
+
+import copy
+import datetime
+import pickle
+
+import pytest
+import torch
+from layers import LAYERS, build, inputs_of, name_of
+from support import assert_all_match
+from torch import distributed, nn
+
+import cvops
+from cvops.compat import dcnv2, stylegan2
+from cvops.testing import record_kernels
+
+every_layer = pytest.mark.parametrize("kind", LAYERS, ids=name_of)
+
+
+def test_every_layer_is_listed():
+    public = [getattr(each, name) for each in (cvops, dcnv2, stylegan2) for name in each.__all__]
+    assert set(LAYERS) == {x for x in public if isinstance(x, type) and issubclass(x, nn.Module)}
+
+
+@every_layer
+def test_copies_compute_the_same(kind):
+    layer, inputs = build(kind), inputs_of(kind, 3)
+    restored = build(kind)
+    restored.load_state_dict(layer.state_dict())
+    expected = layer(*inputs)
+    assert expected.any()
+    for twin in pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer), restored:
+        assert torch.equal(twin(*inputs), expected)
+        assert repr(twin) == repr(layer)
+
+
+@every_layer
+@pytest.mark.parametrize("backend", ["auto", "python"])
+def test_an_empty_batch_gives_every_parameter_a_zero_gradient(kind, backend):
+    """DistributedDataParallel waits for ever for one that gets none."""
+    model = Scaled(build(kind))
+    with cvops.use_backend(backend):
+        gradients = torch.autograd.grad(model(*inputs_of(kind, 0)), list(model.parameters()))
+    assert not any(each.any() for each in gradients)
+
+
+class Scaled(nn.Module):
+    """A loss, with a parameter that only the op's backward pass can reach."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.scale = layer, nn.Parameter(torch.ones(()))
+
+    def forward(self, first, *others):
+        return self.layer(first * self.scale, *others).sin().sum()
+
+
+def train_on_one_rank(rank, rendezvous):
+    limit = datetime.timedelta(seconds=60)
+    distributed.init_process_group("gloo", f"file://{rendezvous}", limit, 2, rank)
+    for kind in LAYERS:
+        torch.manual_seed(0)
+        alone = Scaled(build(kind))
+        shared = nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
+        optimizers = [torch.optim.SGD(model.parameters(), 0.01) for model in (alone, shared)]
+        for counts in (3, 0), (0, 2), (1, 4):
+            batches = [inputs_of(kind, count) for count in counts]
+            with record_kernels() as calls:
+                shared(*batches[rank]).backward()
+            assert {call.backend for call in calls} == {native_backend(kind)}
+            (sum(alone(*batch) for batch in batches) / 2).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            assert_all_match(shared.parameters(), alone.parameters())
+        assert alone.scale != 1
+    distributed.destroy_process_group()
+
+
+def native_backend(kind):
+    return "python" if kind in (cvops.CARAFE, cvops.CARAFEPack, cvops.MaskedConv2d) else "cpu"
+
+
+@pytest.mark.skipif(not distributed.is_available(), reason="this torch has no torch.distributed")
+def test_two_ranks_train_as_one_process_though_one_has_no_boxes(tmp_path):
+    torch.multiprocessing.spawn(train_on_one_rank, (tmp_path / "rendezvous",), nprocs=2)
