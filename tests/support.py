@@ -43,6 +43,14 @@ def map_tensors(function, args):
     return [function(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
 
 
+def elements_in(args):
+    return max(arg.numel() for arg in args if isinstance(arg, torch.Tensor))
+
+
+def largest_sample(record):
+    return max(record.samples(), key=lambda sample: elements_in(sample.args))
+
+
 def split_inputs(record, args):
     """The op as a function of its differentiable arguments alone, and those as leaves."""
     graded = record.differentiable_in(args)
@@ -64,3 +72,23 @@ def assert_all_match(actual, expected, slack=0):
         actual, expected = actual.values(), expected.values()
     for got, wanted in zip(actual, expected, strict=True):
         assert_matches(got, wanted, slack=slack)
+
+
+def reversed_axes(x):
+    axes = list(reversed(range(x.dim())))
+    return x.permute(axes).contiguous().permute(axes)
+
+
+def every_other_element(x):
+    return torch.stack([x, x + 1], -1)[..., 0]
+
+
+def misaligned(x):
+    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
+
+
+def lazily_negated(x):
+    return torch._neg_view(-x)
+
+
+LAYOUTS = reversed_axes, every_other_element, misaligned, lazily_negated

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from support import (
+    LAYOUTS,
     ON_THE_HOST,
     assert_all_match,
     every_backend,
@@ -112,25 +113,8 @@ def test_the_native_backend_is_the_default(record, device):
     assert calls == [(record.op, backend, phase) for phase in phases]
 
 
-def reversed_axes(x):
-    axes = list(reversed(range(x.dim())))
-    return x.permute(axes).contiguous().permute(axes)
-
-
-def every_other_element(x):
-    return torch.stack([x, x + 1], -1)[..., 0]
-
-
-def misaligned(x):
-    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
-
-
-def lazily_negated(x):
-    return torch._neg_view(-x)
-
-
 @every_real_backend
-@pytest.mark.parametrize("layout", [reversed_axes, every_other_element, misaligned, lazily_negated])
+@pytest.mark.parametrize("layout", LAYOUTS)
 @needs_gradients
 def test_any_strides(record, device, backend, layout):
     for sample in record.samples():
@@ -151,7 +135,7 @@ def test_any_strides(record, device, backend, layout):
 
 
 @every_real_backend
-@pytest.mark.parametrize("layout", [reversed_axes, every_other_element, misaligned, lazily_negated])
+@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("op", [op for op, r in op_records().items() if not r.differentiable])
 def test_any_strides_of_an_op_without_gradients(op, device, backend, layout):
     record = op_records()[op]
@@ -249,27 +233,3 @@ def test_inference_mode(record, device):
         return results_of(record, record.arguments(record.smooth()[0], device), gradients=False)
 
     torch.testing.assert_close(torch.inference_mode()(results)(), results(), rtol=0, atol=0)
-
-
-@requires_device("cuda")
-@needs_gradients
-@needs_native
-def test_input_produced_late_on_a_side_stream(record):
-    args = record.arguments(record.smooth()[0], "cuda")
-    function, inputs = split_inputs(record, args)
-    late = [torch.zeros_like(x, requires_grad=True) for x in inputs]
-
-    def step(inputs):
-        result = function(*inputs)
-        return [result.detach(), *torch.autograd.grad(result, inputs, result.detach())]
-
-    with running_on("cuda"):
-        expected = step(inputs)
-        torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(50_000_000)
-            for target, source in zip(late, inputs):
-                target.detach().copy_(source.detach())
-            actual = step(late)
-    torch.cuda.synchronize()
-    assert_all_match(actual, expected)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
-from functools import cache
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +12,8 @@ import torch
 
 from cvops.backends.native import as_views, load_module
 from cvops.registry import Backend
+
+_OMP_PAUSE_SOFT = 1
 
 
 def _module_for(isa: str) -> ModuleType:
@@ -28,7 +31,15 @@ def _module() -> ModuleType:
     isa = os.environ.get("CVOPS_CPU_ISA", "").lower() or available[-1]
     if isa not in available:
         raise ValueError(f"CVOPS_CPU_ISA is {isa!r}; unset it, or choose from {available}.")
-    return _module_for(isa)
+    module = _module_for(isa)
+    _end_threads_before_each_fork(module)
+    return module
+
+
+def _end_threads_before_each_fork(module: ModuleType) -> None:
+    """A child would wait for ever for its parent's OpenMP threads. They restart when needed."""
+    if pause := getattr(ctypes.CDLL(module.__file__), "omp_pause_resource_all", None):
+        os.register_at_fork(before=partial(pause, _OMP_PAUSE_SOFT))
 
 
 def launch(kernel: str, *args: Any) -> None:
