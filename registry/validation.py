@@ -35,10 +35,17 @@ class Validator:
                     raise ValueError(f"{self._names[i]} is None; expected a tensor")
             device = args[0].device
             for i in self._tensors:
-                if args[i] is not None and args[i].device != device:
+                tensor = args[i]
+                if tensor is None:
+                    continue
+                if tensor.device != device:
                     raise ValueError(
-                        f"{self._names[i]} is on {args[i].device}; "
+                        f"{self._names[i]} is on {tensor.device}; "
                         f"expected {device}, the device of {self._names[0]}"
+                    )
+                if tensor.layout is not torch.strided:
+                    raise ValueError(
+                        f"{self._names[i]} is {tensor.layout}; expected a dense tensor"
                     )
             self._check(*args)
         except ValueError as error:
@@ -56,7 +63,7 @@ class Validator:
 
     def gradient(self, grad: Tensor, args: tuple[Any, ...], needs: list[bool]) -> None:
         output = self._output(*args)
-        got, expected = ((tuple(t.shape), t.dtype, t.device) for t in (grad, output))
+        got, expected = ((tuple(t.shape), t.dtype, t.device, t.layout) for t in (grad, output))
         if got != expected:
             raise ValueError(f"{self._op}: grad is {got}; expected {expected}, as the result")
         if len(needs) != len(self._differentiable):

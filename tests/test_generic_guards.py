@@ -1,0 +1,142 @@
+"""Every op, through torch.ops: a mistake that no record foresaw stops short of the kernels."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from support import every_real_backend, running_on
+
+from cvops.registry import backends, operators
+from cvops.testing import check_parity, op_records, record_kernels, results_of
+
+ABSURD = 10**9, -(10**9), 2**63 - 1, -(2**63)
+
+
+def malformed(tensor):
+    """Never valid."""
+    yield tensor.to(torch.complex64)
+    yield torch.empty_like(tensor, dtype=torch.float8_e4m3fn)
+    yield tensor.to("meta")
+    if tensor.device.type in ("cpu", "cuda"):
+        yield tensor.to_sparse()
+    if not tensor.is_cpu:
+        yield tensor.cpu()
+
+
+def reshaped(tensor):
+    """Valid at times: a map may have any height."""
+    yield tensor[None]
+    yield tensor[..., None]
+    yield tensor[0]
+    for axis in range(tensor.dim()):
+        yield tensor.narrow(axis, 0, 0)
+        yield tensor.narrow(axis, 0, tensor.shape[axis] - 1)
+        yield torch.cat([tensor, tensor.narrow(axis, 0, 1)], axis)
+    for dtype in torch.bool, torch.uint8, torch.int32, torch.int64, torch.float16:
+        yield tensor.to(dtype)
+
+
+def resized(values):
+    return [], values[1:], [*values, 1]
+
+
+def variations(args, change, kind=torch.Tensor):
+    for i, arg in enumerate(args):
+        for changed in change(arg) if isinstance(arg, kind) else ():
+            yield [*args[:i], changed, *args[i + 1 :]]
+
+
+def entrances(record, backend, upstream):
+    """The op's three operators, as functions of its arguments."""
+    ops, needs = torch.ops.cvops, [True] * len(record.differentiable)
+    yield lambda *args: getattr(ops, record.op)(*args, backend)
+    if backend != "python" or not needs:
+        yield lambda *args: getattr(ops, f"_{record.op}_forward")(*args, backend)
+    if backend != "python" and needs:
+        yield lambda *args: getattr(ops, f"_{record.op}_backward")(upstream, *args, needs, backend)
+
+
+def is_refused(record, function, args):
+    with record_kernels() as calls:
+        try:
+            function(*args)
+        except ValueError as error:
+            assert str(error).startswith(f"{record.op}: ")
+            assert not calls
+            return True
+    return False
+
+
+@every_real_backend
+def test_malformed_tensors_are_refused(record, device, backend):
+    good = record.arguments(record.smooth()[0], device)
+    upstream = record.function(*good)
+    several = sum(isinstance(arg, torch.Tensor) for arg in good) > 1
+    for function in entrances(record, backend, upstream):
+        assert not is_refused(record, function, good)
+        for args in variations(good, malformed):
+            if several or args[0].device == good[0].device:
+                assert is_refused(record, function, args)
+    if record.differentiable and backend != "python":
+        for bad in *malformed(upstream), *reshaped(upstream):
+            *_, backward = entrances(record, backend, bad)
+            assert is_refused(record, backward, good)
+
+
+@every_real_backend
+def test_a_changed_shape_is_refused_or_computed_rightly(record, device, backend):
+    good = record.arguments(record.smooth()[0], device)
+    public, *opaque = entrances(record, backend, record.function(*good))
+    refusals = 0
+    for args in *variations(good, reshaped), *variations(good, resized, tuple):
+        if is_refused(record, public, args):
+            refusals += 1
+            assert all(is_refused(record, function, args) for function in opaque)
+        elif not is_refused(record, public_on_the_cpu(record), args):  # for a bad value
+            check_parity(record, args, backend)
+    assert refusals
+
+
+def public_on_the_cpu(record):
+    return lambda *args: record.function(*(x.cpu() if torch.is_tensor(x) else x for x in args))
+
+
+def absurd(option):
+    if isinstance(option, float):
+        return 1e9, -1e9, 1e300, 1e-300, torch.inf, -torch.inf, torch.nan
+    if isinstance(option, tuple):
+        return [(*option[:i], x, *option[i + 1 :]) for i in range(len(option)) for x in ABSURD]
+    return () if isinstance(option, bool) else ABSURD
+
+
+def try_absurd_options():
+    """Some are harmless, such as a limit on the boxes kept. The rest must be refused by name."""
+    import resource
+
+    held = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (held + 2**30, held + 2**30))
+    resource.setrlimit(resource.RLIMIT_CPU, (120, 120))
+    for op, record in op_records().items():
+        good = record.arguments(record.smooth()[0])
+        direct = replace(record, function=getattr(torch.ops.cvops, op))
+        for args in variations(good, absurd, (int, float, tuple)):
+            (changed,) = (i for i, (a, b) in enumerate(zip(args, good)) if a is not b)
+            name = operators()[op].argument_names[changed]
+            print(op, name, args[changed], flush=True)
+            for backend in (each for each in ("cpu", "python") if op in backends()[each].kernels):
+                try:
+                    with running_on(backend):
+                        results_of(direct, args)
+                except ValueError as error:
+                    assert name in str(error)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits on memory")
+def test_absurd_options_under_a_cap_on_memory_and_time(run_python):
+    program = f"import {__name__}; {__name__}.try_absurd_options()"
+    report = run_python(
+        program, path=Path(__file__).parent, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1"
+    )
+    assert "roi_align sampling_ratio 1000000000" in report.stdout
