@@ -22,6 +22,7 @@ def pytest_generate_tests(metafunc):
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--examples", type=int, default=25, help="that each property test draws")
 
 
 def pytest_runtest_setup(item):

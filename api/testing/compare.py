@@ -28,9 +28,12 @@ def tolerance(dtype: torch.dtype) -> tuple[float, float]:
 
 
 def assert_matches(
-    actual: Tensor, expected: Tensor, name: str = "result", slack: float = 0
+    actual: Tensor, expected: Tensor, name: str = "result", slack: float = 0, scale: float = 0
 ) -> None:
-    """Checks shape, dtype and values, within `tolerance` plus the slack. NaN matches nothing."""
+    """Checks shape, dtype and values, within `tolerance` plus the slack. NaN matches nothing.
+
+    `scale`, the size of the terms that were summed, stands for the largest element if it is more.
+    """
     actual, expected = actual.detach().cpu(), expected.detach().cpu()
     if not expected.is_floating_point():
         return torch.testing.assert_close(
@@ -44,7 +47,7 @@ def assert_matches(
         actual,
         expected,
         rtol=of_itself,
-        atol=(of_largest + slack) * largest + one_subnormal_step,
+        atol=(of_largest + slack) * max(largest, scale) + one_subnormal_step,
         msg=lambda details: f"{name}: {details}",
     )
 

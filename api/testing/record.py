@@ -6,6 +6,7 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from random import Random
 from typing import Any
 
 import torch
@@ -43,6 +44,8 @@ class OpRecord:
         invalid: bad shapes, dtypes and options.
         bad_values: bad contents, such as an index out of range.
         features: the arguments that take the dtype under test. Other floats are geometry.
+        draw: makes a sample's arguments of any valid sizes and options, wild coordinates included.
+        batched: the arguments whose first axis counts independent items, as the result's does.
         uses_tensor_cores: whether on CUDA it rounds 16-bit operands before multiplying matrices.
         sized_by_values: whether the result's size depends on the data.
     """
@@ -55,6 +58,8 @@ class OpRecord:
     invalid: Callable[[], Sequence[Invalid]]
     features: Sequence[str]
     bad_values: Callable[[], Sequence[Invalid]] = tuple
+    draw: Callable[[Random], tuple[Any, ...]] | None = None
+    batched: Sequence[str] = ()
     uses_tensor_cores: bool = False
     sized_by_values: bool = False
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from random import Random
 from typing import Any
 
 import torch
@@ -16,10 +18,20 @@ Change = dict[int, Any]  # new arguments by position
 
 WILD = math.nan, math.inf, -math.inf, 1e30, -1e30, 3e9, -3e9
 
+# Added to every seed, so that each drawn sample has values of its own.
+_drawn_seed = ContextVar("drawn_seed", default=0)
+
 
 def uniform(seed: int, low: float, high: float, *shape: int) -> Tensor:
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(seed + _drawn_seed.get())
     return low + (high - low) * torch.rand(shape, generator=generator, dtype=torch.float64)
+
+
+def made_wild(values: Tensor, seed: int) -> Tensor:
+    """Some become non-finite or huge; the rest whole, which puts samples on pixels and limits."""
+    special = values.new_tensor([math.nan, math.inf, -math.inf, 1e30, -1e30, 6e4, -6e4])
+    choice = uniform(seed, 0, 8 * len(special), *values.shape).long()
+    return torch.where(choice < len(special), special[choice % len(special)], values.round())
 
 
 def channels_last(maps: Tensor) -> Tensor:
@@ -30,6 +42,32 @@ def samples(
     cases: Mapping[str, Any], arguments: Callable[[Any], Args]
 ) -> Callable[[], list[Sample]]:
     return lambda: [Sample(name, arguments(case)) for name, case in cases.items()]
+
+
+def drawn(
+    draw_case: Callable[[Random], Any], arguments: Callable[[Any], Args]
+) -> Callable[[Random], Args]:
+    def draw(random: Random) -> Args:
+        token = _drawn_seed.set(random.randrange(2**30))
+        try:
+            return arguments(draw_case(random))
+        finally:
+            _drawn_seed.reset(token)
+
+    return draw
+
+
+def length(random: Random, highest: int, lowest: int = 1) -> int:
+    """Often tiny, and often at or beside a multiple of a vector's width."""
+    kind = random.randrange(3)
+    if kind == 2 and highest >= 8:
+        wanted = 8 * random.randint(1, highest // 8) + random.choice([0, 0, -1, 1])
+        return max(lowest, min(highest, wanted))
+    return random.randint(lowest, highest if kind else min(highest, lowest + 3))
+
+
+def flag(random: Random) -> bool:
+    return random.choice([False, True])
 
 
 def mistakes(args: Args, changes: Mapping[str, Change]) -> list[Invalid]:

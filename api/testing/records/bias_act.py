@@ -1,12 +1,22 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from random import Random
 
 import torch
 
 from cvops import bias_act
 from cvops.testing.record import Invalid, OpRecord
-from cvops.testing.records._inputs import Args, Change, channels_last, mistakes, samples, uniform
+from cvops.testing.records._inputs import (
+    Args,
+    Change,
+    channels_last,
+    drawn,
+    length,
+    mistakes,
+    samples,
+    uniform,
+)
 
 ACTIVATIONS = "linear", "relu", "lrelu", "tanh", "sigmoid", "elu", "selu", "softplus", "swish"
 
@@ -51,6 +61,13 @@ _EMPTY = {
 }
 
 
+def _draw_case(random: Random) -> Case:
+    longest = random.choice([(9000,), (300, 300), (9, 40, 300), (4, 40, 33, 33), (3, 17, 5, 9, 9)])
+    shape = length(random, longest[0], 0), *(length(random, each) for each in longest[1:])
+    dim = random.choice([*range(-len(shape), len(shape)), None])
+    return Case(shape, random.choice(ACTIVATIONS), dim, random.choice([None, 0.0, 0.9, 2.0]))
+
+
 def _invalid() -> list[Invalid]:
     input, bias, *_ = args = arguments(Case())
     changes: dict[str, Change] = {
@@ -74,4 +91,6 @@ record = OpRecord(
     samples(_EMPTY, arguments),
     _invalid,
     features=("input",),
+    draw=drawn(_draw_case, arguments),
+    batched=("input",),
 )

@@ -3,6 +3,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from random import Random
 
 import torch
 from torch import Tensor
@@ -11,7 +12,17 @@ from cvops import bbox_overlaps, box_iou_rotated
 from cvops.ops import _nms
 from cvops.registry import Operator
 from cvops.testing.record import OpRecord
-from cvops.testing.records._inputs import WILD, Args, Change, mistakes, samples, uniform
+from cvops.testing.records._inputs import (
+    WILD,
+    Args,
+    Change,
+    drawn,
+    flag,
+    length,
+    mistakes,
+    samples,
+    uniform,
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +53,8 @@ def _boxes(case: Case, rotated: bool, count: int, seed: int = 0) -> Tensor:
         corner, sides, angle = corner.round(), sides.round(), angle.round() * torch.pi / 2
     boxes = torch.cat([corner, sides, angle] if rotated else [corner, corner + sides], 1)
     if case.wild:
-        boxes.view(-1)[: 9 * len(WILD) : 9] = torch.tensor(WILD)
+        some = boxes.view(-1)[: 9 * len(WILD) : 9]
+        some.copy_(torch.tensor(WILD[: len(some)]))
         boxes[-4:, 2] = boxes[-4:, 0].clamp(max=0) - 2
         boxes[-2:, 3] = boxes[-2:, 1].clamp(max=0) - 2
     return boxes
@@ -51,7 +63,8 @@ def _boxes(case: Case, rotated: bool, count: int, seed: int = 0) -> Tensor:
 def _scores(case: Case) -> Tensor:
     scores = uniform(3, -0.1, 1, case.boxes)
     if case.wild:
-        scores[20 : 20 + len(WILD)] = torch.tensor(WILD)
+        some = scores[20 : 20 + len(WILD)]
+        some.copy_(torch.tensor(WILD[: len(some)]))
     return scores.round(decimals=1) if case.whole else scores
 
 
@@ -135,6 +148,22 @@ _CANDIDATE_MISTAKES: dict[str, Change] = {
 _OFFSET_MISTAKE = "offset is 2; expected 0 or 1"
 
 
+def _draw_case(random: Random) -> Case:
+    return Case(
+        length(random, 200, 0),
+        random.choice([length(random, 140, 0), None]),
+        random.choice([0.3, -1.0, 0.0, 0.25, 0.5, 1.0]),
+        classes=length(random, 9, 0),
+        max_num=random.choice([-1, length(random, 70, 0)]),
+        option=random.randint(0, 1),
+        mode=random.choice(["iou", "iof"]),
+        method=random.choice(["linear", "naive", "gaussian"]),
+        least_score=random.choice([0.0, 0.2, 0.5]),
+        whole=flag(random),
+        wild=flag(random),
+    )
+
+
 def _record(
     op: str,
     function: Callable[..., Tensor] | Operator,
@@ -152,6 +181,8 @@ def _record(
         samples(empty, arguments),
         lambda: mistakes(arguments(_SMOOTH["small"]), changes),
         features=("bboxes1", "boxes", "dets"),
+        draw=drawn(_draw_case, arguments),
+        batched=("bboxes1",) if overlaps else (),
         sized_by_values=not overlaps,
     )
 

@@ -1,8 +1,10 @@
 from __future__ import annotations
 
+from random import Random
+
 from cvops import carafe
 from cvops.testing.record import Invalid, OpRecord
-from cvops.testing.records._inputs import Args, Change, mistakes, samples, uniform
+from cvops.testing.records._inputs import Args, Change, drawn, length, mistakes, samples, uniform
 
 
 def _arguments(sizes: tuple[int, ...]) -> Args:
@@ -25,6 +27,12 @@ _EMPTY = {
 }
 
 
+def _draw_sizes(random: Random) -> tuple[int, ...]:
+    images, channels, groups, scale = (length(random, 3) for _ in range(4))
+    sides = length(random, 9), length(random, 9)
+    return images, channels * groups, *sides, random.choice([1, 3, 5]), groups, scale
+
+
 def _invalid() -> list[Invalid]:
     changes: dict[str, Change] = {
         r"masks has shape \(2, 18, 4, 6\); expected \(N=2, G\*k\*k=18, H\*s=6, W\*s=9\)": {4: 3},
@@ -43,4 +51,6 @@ record = OpRecord(
     samples(_EMPTY, _arguments),
     _invalid,
     features=("features",),
+    draw=drawn(_draw_sizes, _arguments),
+    batched=("features", "masks"),
 )

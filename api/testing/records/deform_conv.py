@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from random import Random
 from typing import Any
 
 import torch
@@ -9,7 +10,17 @@ from torch import Tensor
 
 from cvops.ops._deform_conv import operator
 from cvops.testing.record import Invalid, OpRecord
-from cvops.testing.records._inputs import WILD, Change, channels_last, mistakes, samples, uniform
+from cvops.testing.records._inputs import (
+    WILD,
+    Change,
+    channels_last,
+    drawn,
+    flag,
+    length,
+    mistakes,
+    samples,
+    uniform,
+)
 
 
 @dataclass(frozen=True)
@@ -39,7 +50,8 @@ def arguments(case: Case) -> tuple[Any, ...]:
         input = channels_last(input)
     offset: Tensor = uniform(1, -2, 2, images, len(sides) * taps, *sides).floor()
     if case.wild:
-        offset.view(-1)[: 7 * len(WILD) : 7] = torch.tensor(WILD)
+        some = offset.view(-1)[: 7 * len(WILD) : 7]
+        some.copy_(torch.tensor(WILD[: len(some)]))
     else:
         offset += uniform(2, 0.05, 0.95, *offset.shape)
     mask = uniform(3, -0.5, 1.5, images, taps, *sides) if case.mask else None
@@ -83,6 +95,26 @@ _EMPTY = {
 }
 
 
+def _draw_case(random: Random) -> Case:
+    rank = random.choice([2, 2, 3])
+    longest_side, longest_kernel = (26, 5) if rank == 2 else (7, 3)
+
+    def draw_axis() -> tuple[int, ...]:
+        kernel, stride, dilation = (length(random, n) for n in (longest_kernel, 3, 3))
+        padding = length(random, 4, 0)
+        least = max(1, dilation * (kernel - 1) + 1 - 2 * padding)
+        return length(random, max(least, longest_side), least), kernel, stride, padding, dilation
+
+    sides, *geometry = zip(*(draw_axis() for _ in range(rank)))
+    groups, deform_groups = length(random, 4), length(random, 4)
+    unit = math.lcm(groups, deform_groups)
+    shape = length(random, 3, 0), unit * length(random, 72 // unit), *sides
+    kernel, stride, padding, dilation = geometry
+    case = Case(shape, groups * length(random, 40 // groups), kernel, stride, padding, dilation)
+    case = replace(case, groups=groups, deform_groups=deform_groups)
+    return replace(case, mask=flag(random), bias=flag(random), wild=flag(random))
+
+
 def _invalid() -> list[Invalid]:
     input, offset, mask, weight, bias, *_ = args = arguments(Case())
     changes: dict[str, Change] = {
@@ -121,5 +153,7 @@ record = OpRecord(
     samples(_EMPTY, arguments),
     _invalid,
     features=("input", "weight", "bias"),
+    draw=drawn(_draw_case, arguments),
+    batched=("input", "offset", "mask"),
     uses_tensor_cores=True,
 )

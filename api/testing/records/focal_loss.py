@@ -2,13 +2,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from random import Random
 
 import torch
 from torch import Tensor
 
 from cvops import sigmoid_focal_loss, softmax_focal_loss
 from cvops.testing.record import Invalid, OpRecord
-from cvops.testing.records._inputs import Args, Change, mistakes, samples, uniform
+from cvops.testing.records._inputs import (
+    Args,
+    Change,
+    drawn,
+    flag,
+    length,
+    mistakes,
+    samples,
+    uniform,
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,17 @@ _EMPTY = {
 }
 
 
+def _draw_case(random: Random) -> Case:
+    return Case(
+        length(random, 300, 0),
+        length(random, random.choice([40, 300])),
+        random.choice(["none", "mean", "sum"]),
+        random.choice([2.0, 0.0, 0.5, 1.0, 3.5]),
+        weighted=flag(random),
+        spread=random.choice([4, 0.01, 30, 200]),
+    )
+
+
 def _record(function: Callable[..., Tensor], background: bool) -> OpRecord:
     def arguments(case: Case) -> Args:
         """Some labels are negative, and some background if there is such a label."""
@@ -70,8 +91,18 @@ def _record(function: Callable[..., Tensor], background: bool) -> OpRecord:
             found.append(Invalid(str(label), args, rf"target\[3\] is {label}; expected .* C=5"))
         return found
 
-    groups = samples(_CASES, arguments), samples(_SMOOTH, arguments), samples(_EMPTY, arguments)
-    return OpRecord(function.__name__, function, *groups, invalid, ("input",), bad_values)
+    return OpRecord(
+        function.__name__,
+        function,
+        samples(_CASES, arguments),
+        samples(_SMOOTH, arguments),
+        samples(_EMPTY, arguments),
+        invalid,
+        features=("input",),
+        bad_values=bad_values,
+        draw=drawn(_draw_case, arguments),
+        batched=("input", "target"),
+    )
 
 
 sigmoid = _record(sigmoid_focal_loss, background=True)

@@ -1,8 +1,10 @@
 from __future__ import annotations
 
+from random import Random
+
 from cvops import masked_conv2d
 from cvops.testing.record import Invalid, OpRecord
-from cvops.testing.records._inputs import Args, Change, mistakes, samples, uniform
+from cvops.testing.records._inputs import Args, Change, drawn, length, mistakes, samples, uniform
 
 
 def _arguments(sizes: tuple[int, ...]) -> Args:
@@ -25,6 +27,11 @@ _SMOOTH = {"small": (2, 2, 3, 4, 3, 3, 3), "larger": (3, 4, 5, 6, 2, 3, 3)}
 _EMPTY = {"no images": (0, 2, 3, 4, 3, 3, 3), "no channels": (2, 0, 3, 4, 3, 3, 3)}
 
 
+def _draw_sizes(random: Random) -> tuple[int, ...]:
+    kernel = random.choice([1, 3, 5]), random.choice([1, 3, 5])
+    return *(length(random, highest) for highest in (3, 17, 12, 12, 17)), *kernel
+
+
 def _invalid() -> list[Invalid]:
     _, _, weight, bias, _ = args = _arguments(_SMOOTH["small"])
     changes: dict[str, Change] = {
@@ -44,4 +51,6 @@ record = OpRecord(
     samples(_EMPTY, _arguments),
     _invalid,
     features=("features",),
+    draw=drawn(_draw_sizes, _arguments),
+    batched=("features", "mask"),
 )

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from random import Random
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from cvops import ms_deform_attn
 from cvops.testing.record import Invalid, OpRecord, Sample
+from cvops.testing.records._inputs import drawn, flag, length, made_wild
 
 LEVELS = ((6, 4), (3, 2))
 PYRAMID = ((21, 27), (11, 14), (6, 7), (3, 4))
@@ -100,6 +102,19 @@ def _samples() -> list[Sample]:
     ]
 
 
+def _draw(random: Random) -> tuple[Tensor, ...]:
+    levels = [(length(random, 20, 0), length(random, 20)) for _ in range(length(random, 5))]
+    queries = random.choice([length(random, 40, 0), length(random, 400), None])
+    sizes = length(random, 4), length(random, 72), length(random, 5), random.randrange(2**30)
+    value, shapes, starts, locations, weights = make_arguments(
+        length(random, 2), levels, queries, *sizes
+    )
+    if flag(random):
+        half_pixels = 2 * shapes.flip(1).clamp(min=1)[:, None]
+        locations = made_wild(locations * half_pixels, 0) / half_pixels
+    return value, shapes, starts, locations, weights
+
+
 def _smooth() -> list[Sample]:
     return [
         Sample("small", make_arguments(2, [(3, 2), (2, 1)], 3, 2, 3, 2)),
@@ -159,4 +174,6 @@ record = OpRecord(
     invalid=_invalid,
     bad_values=_bad_values,
     features=("value",),
+    draw=drawn(_draw, tuple),
+    batched=("value", "sampling_locations", "attention_weights"),
 )

@@ -1,11 +1,13 @@
 from __future__ import annotations
 
+from random import Random
+
 from cvops import psa_mask
 from cvops.testing.record import Invalid, OpRecord
-from cvops.testing.records._inputs import Args, Change, mistakes, samples, uniform
+from cvops.testing.records._inputs import Args, Change, drawn, length, mistakes, samples, uniform
 
 
-def _arguments(case: tuple[int, int, int, int, int, int]) -> Args:
+def _arguments(case: tuple[int, ...]) -> Args:
     """From (type, N, H, W, mh, mw)."""
     psa_type, images, height, width, rows, columns = case
     return uniform(0, -1, 1, images, rows * columns, height, width), psa_type, (rows, columns)
@@ -32,6 +34,11 @@ _EMPTY = {
 }
 
 
+def _draw_case(random: Random) -> tuple[int, ...]:
+    sizes = (length(random, highest) for highest in (6, 72, 12, 80))
+    return random.randint(0, 1), length(random, 2, 0), *sizes
+
+
 def _invalid() -> list[Invalid]:
     args = _arguments(_SMOOTH["small"])
     changes: dict[str, Change] = {
@@ -51,4 +58,6 @@ record = OpRecord(
     samples(_EMPTY, _arguments),
     _invalid,
     features=("input",),
+    draw=drawn(_draw_case, _arguments),
+    batched=("input",),
 )

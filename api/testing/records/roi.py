@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from random import Random
 from typing import Any
 
 import torch
@@ -10,7 +11,16 @@ from torch import Tensor
 from cvops import deform_roi_pool, roi_align, roi_align_rotated, roi_pool
 from cvops.ops.deform_psroi_pool import deform_psroi_pool
 from cvops.testing.record import Invalid, OpRecord
-from cvops.testing.records._inputs import Change, mistakes, samples, uniform
+from cvops.testing.records._inputs import (
+    Change,
+    drawn,
+    flag,
+    length,
+    made_wild,
+    mistakes,
+    samples,
+    uniform,
+)
 
 
 @dataclass(frozen=True)
@@ -53,12 +63,7 @@ def _centred_boxes(case: Case) -> Tensor:
 
 
 def _made_wild(case: Case, values: Tensor, seed: int) -> Tensor:
-    """Some become non-finite or huge; the rest whole, which puts samples on pixels and limits."""
-    if not case.wild:
-        return values
-    special = values.new_tensor([torch.nan, torch.inf, -torch.inf, 1e30, -1e30, 6e4, -6e4])
-    choice = uniform(seed, 0, 8 * len(special), *values.shape).long()
-    return torch.where(choice < len(special), special[choice % len(special)], values.round())
+    return made_wild(values, seed) if case.wild else values
 
 
 def _upright_boxes(case: Case) -> Tensor:
@@ -147,12 +152,44 @@ _EMPTY = {
 }
 
 
+def _draw_case(random: Random) -> Case:
+    # The Python backend covers the map with the samples of every bin of a huge box.
+    wild = flag(random)
+    side, bins = (9, 3) if wild else (40, 7)
+    reach = random.choice([1, 4, 12])
+    return Case(
+        (length(random, 3), length(random, 72), length(random, side), length(random, side)),
+        length(random, 20, 0),
+        (length(random, bins), length(random, bins)),
+        random.randint(-1, 3),
+        (random.choice([0, -reach]), reach),
+        aligned=flag(random),
+        mode=random.choice(["avg", "max"]),
+        wild=wild,
+        equal_boxes=random.randrange(8) == 7,
+    )
+
+
+def _draw_grouped_case(random: Random) -> Case:
+    case, groups, classes = _draw_case(random), length(random, 3), length(random, 3)
+    images, _, height, width = case.map
+    return replace(
+        case,
+        map=(images, length(random, 18) * classes * groups**2, height, width),
+        ratio=length(random, 4),
+        groups=groups,
+        classes=classes,
+        parts=length(random, 8),
+    )
+
+
 def _record(
     op: str,
     function: Callable[..., Tensor],
     arguments: Callable[[Case], tuple[Any, ...]],
     cases: dict[str, Case],
     own_mistakes: Callable[..., dict[str, Change]],
+    draw_case: Callable[[Random], Case] = _draw_case,
 ) -> OpRecord:
     def invalid() -> list[Invalid]:
         input, rois, *_ = args = arguments(Case())
@@ -175,7 +212,10 @@ def _record(
         return found
 
     groups = samples(cases, arguments), samples(_SMOOTH, arguments), samples(_EMPTY, arguments)
-    return OpRecord(op, function, *groups, invalid, ("input",), bad_values)
+    draw = drawn(draw_case, arguments)
+    return OpRecord(
+        op, function, *groups, invalid, ("input",), bad_values, draw, ("rois", "offset")
+    )
 
 
 def _grid_mistakes(first: int, has_ratio: bool = True) -> dict[str, Change]:
@@ -234,4 +274,5 @@ position_sensitive = _record(
     _position_sensitive,
     _COMMON | _GROUPED,
     _position_sensitive_mistakes,
+    _draw_grouped_case,
 )

@@ -1,8 +1,10 @@
 from __future__ import annotations
 
+from random import Random
+
 from cvops import tin_shift
 from cvops.testing.record import Invalid, OpRecord
-from cvops.testing.records._inputs import Args, Change, mistakes, samples, uniform
+from cvops.testing.records._inputs import Args, Change, drawn, length, mistakes, samples, uniform
 
 
 def _arguments(sizes: tuple[int, int, int, int, int]) -> Args:
@@ -21,6 +23,12 @@ _CASES = {
 }
 _SMOOTH = {"small": (2, 3, 8, 5, 4), "larger": (3, 5, 12, 2, 4)}
 _EMPTY = {"no clips": (0, 3, 4, 5, 2), "no frames": (2, 0, 4, 5, 2), "no pixels": (2, 3, 4, 0, 2)}
+
+
+def _draw_sizes(random: Random) -> tuple[int, int, int, int, int]:
+    groups = length(random, 4)
+    channels = groups * length(random, 9)
+    return length(random, 3, 0), length(random, 9), channels, length(random, 300), groups
 
 
 def _invalid() -> list[Invalid]:
@@ -44,4 +52,6 @@ record = OpRecord(
     samples(_EMPTY, _arguments),
     _invalid,
     features=("input",),
+    draw=drawn(_draw_sizes, _arguments),
+    batched=("input", "shift"),
 )

@@ -1,12 +1,23 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from random import Random
 
 import torch
 
 from cvops import upfirdn2d
 from cvops.testing.record import Invalid, OpRecord
-from cvops.testing.records._inputs import Args, Change, channels_last, mistakes, samples, uniform
+from cvops.testing.records._inputs import (
+    Args,
+    Change,
+    channels_last,
+    drawn,
+    flag,
+    length,
+    mistakes,
+    samples,
+    uniform,
+)
 
 
 @dataclass(frozen=True)
@@ -72,6 +83,22 @@ _EMPTY = {
 }
 
 
+def _draw_case(random: Random) -> Case:
+    def factors() -> tuple[int, int]:
+        return random.choice([(1, 1), (2, 2), (length(random, 4), length(random, 4))])
+
+    height, width, up = length(random, 40), length(random, 140), factors()
+    filter = random.choice([(4, 4), (length(random, 7), length(random, 7)), (length(random, 24),)])
+
+    def margins(side: int, taps: int) -> tuple[int, int]:
+        before = random.randint(-4, 12)
+        return before, max(random.randint(-4, 12), taps - side - before)
+
+    padding = *margins(width * up[0], filter[-1]), *margins(height * up[1], filter[0])
+    shape = length(random, 2, 0), length(random, 9), height, width
+    return Case(shape, filter, up, factors(), padding, flag(random))
+
+
 def _invalid() -> list[Invalid]:
     input, filter, *_ = args = arguments(Case())
     changes: dict[str, Change] = {
@@ -98,4 +125,6 @@ record = OpRecord(
     samples(_EMPTY, arguments),
     _invalid,
     features=("input",),
+    draw=drawn(_draw_case, arguments),
+    batched=("input",),
 )
