@@ -90,6 +90,33 @@ def test_bench_without_some_rivals(capsys, tiny_workloads):
     assert names == ["cvops", "grid_sample", "forward_only"]
 
 
+@every_real_device
+def test_bench_compares_with_deterministic_mode_and_a_larger_input(
+    capsys, monkeypatch, tiny_workloads, device
+):
+    def noted(function, args):
+        mode = torch.are_deterministic_algorithms_enabled()
+        return {"deterministic": mode, "images": len(function(*args))}
+
+    monkeypatch.setattr(bench, "_measure", noted)
+    options = "--json", "--device", device, "--only", "ti", "--deterministic", "--scale", "10"
+    assert main(["bench", *options]) == 0
+    rows = json.loads(capsys.readouterr().out)["results"]
+    assert [(row["implementation"], row["deterministic"], row["images"]) for row in rows] == [
+        ("cvops", False, 1),
+        ("cvops, deterministic", True, 1),
+        ("cvops, 10x the input", False, 10),
+    ]
+
+
+@every_real_device
+def test_peak_memory_counts_what_is_freed_again(device):
+    peak = timing.peak_mib(lambda: torch.ones(2**24, device=device).shape, torch.device(device))
+    if peak is None:
+        pytest.skip("memory is measured on CUDA, and with glibc on Linux")
+    assert peak == pytest.approx(64, abs=3)
+
+
 def test_bench_as_a_table(capsys, tiny_workloads):
     assert main(["bench", "--quick", "--device", "cpu", "--dtype", "float32", "bfloat16"]) == 0
     table = capsys.readouterr().out
@@ -102,6 +129,7 @@ def test_bench_as_a_table(capsys, tiny_workloads):
     ("arguments", "message"),
     [
         (["bench", "--only", "nope"], "nothing starts with 'nope'; choose from "),
+        (["bench", "--scale", "0"], "--scale is 0; expected 1 or more"),
         (["check", "--device", "gpu"], "cannot use the device 'gpu'"),
         (["check", "--device", "nn"], "cannot use the device 'nn'"),
         (["bench", "--device", "cpu:x"], "cannot use the device 'cpu:x'"),

@@ -6,6 +6,7 @@ import argparse
 import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -37,6 +38,7 @@ _HEADINGS = {
     "step_busy_ms": "step busy",
     "peak_mib": "peak MiB",
 }
+_COMPARED = "forward_ms", "step_ms", "peak_mib"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +53,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="rivals to leave out, such as python",
     )
+    parser.add_argument(
+        "--deterministic", action="store_true", help="compare with deterministic mode, not rivals"
+    )
+    parser.add_argument(
+        "--scale", type=int, metavar="N", help="compare with N times the input, not rivals"
+    )
     parser.add_argument("--device", help="default: an accelerator if there is one, else cpu")
     parser.add_argument("--dtype", nargs="+", choices=DTYPES, default=["float32"])
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
@@ -60,6 +68,8 @@ def run(options: argparse.Namespace) -> int:
     device = parse_device(options.device or present_device_types()[-1])
     if device.type == "lazy":
         raise UsageError("the lazy device defers its work, so it cannot be timed")
+    if options.scale is not None and options.scale < 1:
+        raise UsageError(f"--scale is {options.scale}; expected 1 or more")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     workloads = all_workloads()
@@ -69,13 +79,10 @@ def run(options: argparse.Namespace) -> int:
     cases = list(product(names, options.dtype))
     rows: list[Row] = []
     for number, (name, dtype) in enumerate(cases, 1):
-        args = _arguments(workloads[name], device, DTYPES[dtype])
-        for implementation, function in _implementations(workloads[name], not options.quick):
-            if implementation != "cvops" and implementation in options.without:
-                continue
+        for implementation, measure in _measurements(workloads[name], device, dtype, options):
             show_progress(f"[{number}/{len(cases)}] {name} {dtype} {implementation}")
             row = {"workload": name, "dtype": dtype, "implementation": implementation}
-            rows.append(row | _measure_or_report(implementation, function, args))
+            rows.append(row | measure())
     show_progress("")
     machine = {"device": device_name(device), "threads": torch.get_num_threads(), **versions()}
     if options.json:
@@ -86,30 +93,61 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _arguments(workload: Workload, device: torch.device, dtype: torch.dtype) -> list[Any]:
+def _measurements(
+    workload: Workload, device: torch.device, dtype: str, options: argparse.Namespace
+) -> Iterator[tuple[str, Callable[[], Row]]]:
+    arguments = partial(_arguments, workload, device, DTYPES[dtype])
+    args = arguments(1)
+    yield "cvops", partial(_measure_cvops, workload.function, args)
+    if options.deterministic:
+        yield "cvops, deterministic", partial(_measure_deterministic, workload.function, args)
+    if options.scale:
+        larger = arguments(options.scale)
+        yield (
+            f"cvops, {options.scale}x the input",
+            partial(_measure_cvops, workload.function, larger),
+        )
+    if not (options.deterministic or options.scale):
+        for name, function in _rivals(workload, peers=not options.quick):
+            if name not in options.without:
+                yield name, partial(_measure_rival, function, args)
+
+
+def _arguments(
+    workload: Workload, device: torch.device, dtype: torch.dtype, scale: int
+) -> list[Any]:
     def convert(arg: Tensor) -> Tensor:
         if arg.requires_grad:
             return arg.detach().to(device, dtype).requires_grad_()
         return arg.to(device)
 
     torch.manual_seed(0)
-    return [convert(arg) if isinstance(arg, Tensor) else arg for arg in workload.make_arguments()]
+    return [convert(arg) if isinstance(arg, Tensor) else arg for arg in workload.enlarged(scale)]
 
 
-def _implementations(workload: Workload, peers: bool) -> Iterator[tuple[str, Function]]:
-    yield "cvops", workload.function
+def _rivals(workload: Workload, peers: bool) -> Iterator[tuple[str, Function]]:
     yield "python", use_backend("python")(workload.function)
     for name, load in workload.peers.items() if peers else ():
         with suppress(ImportError):
             yield name, load()
 
 
-def _measure_or_report(implementation: str, function: Function, args: list[Any]) -> Row:
+def _measure_cvops(function: Function, args: list[Any]) -> Row:
+    with record_kernels() as calls:
+        function(*args)
+    return {"backend": calls[0].backend, **_measure(function, args)}
+
+
+def _measure_deterministic(function: Function, args: list[Any]) -> Row:
+    torch.use_deterministic_algorithms(True)
+    try:
+        return _measure_cvops(function, args)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def _measure_rival(function: Function, args: list[Any]) -> Row:
     """A rival may refuse the input or run out of memory. A failure of cvops is an error."""
-    if implementation == "cvops":
-        with record_kernels() as calls:
-            function(*args)
-        return {"backend": calls[0].backend, **_measure(function, args)}
     try:
         return _measure(function, args)
     except RuntimeError as error:
@@ -130,28 +168,30 @@ def _measure(function: Function, args: list[Any]) -> Row:
     row = {f"{phase}_ms": wall_ms(call, device) for phase, call in phases.items()}
     if device.type == "cuda":
         row |= {f"{phase}_busy_ms": busy_ms(call) for phase, call in phases.items()}
-        row["peak_mib"] = peak_mib(phases.get("step", forward), device)
+    if (peak := peak_mib(phases.get("step", forward), device)) is not None:
+        row["peak_mib"] = peak
     return row
+
+
+def _ratio(row: Row, ours: Row, key: str) -> str:
+    return f"{row[key] / ours[key]:.1f}x" if key in row and ours.get(key) else "-"
 
 
 def _print_rows(rows: list[Row]) -> None:
     columns = [key for key in _HEADINGS if any(key in row for row in rows)]
     headings = ["workload", "dtype", "implementation", *(_HEADINGS[key] for key in columns)]
-    table = [[*headings, "cvops' speed-up"]]
+    table = [[*headings, "times cvops'"]]
     for row in rows:
-        name, speedup = row["implementation"], ""
+        name, ratios = row["implementation"], ""
         if name == "cvops":
             ours, name = row, f"cvops ({row['backend']} backend)"
         elif "error" not in row:
-            compared = [key for key in ("forward_ms", "step_ms") if key in row]
-            speedup = ", ".join(f"{row[key] / ours[key]:.1f}x" for key in compared)
+            ratios = ", ".join(_ratio(row, ours, key) for key in _COMPARED)
         name = "cvops (python backend)" if name == "python" else name
         figures = [f"{row[key]:.4g}" if key in row else "-" for key in columns]
-        table.append([row["workload"], row["dtype"], name, *figures, speedup])
+        table.append([row["workload"], row["dtype"], name, *figures, ratios])
     print_table(table, right_aligned_from=3)
-    print(
-        "\nA step is the forward and backward pass. Speed-ups are of the forward pass and the step."
-    )
+    print("\nA step is the forward and backward pass. Ratios are of forward, step and peak memory.")
     for row in rows:
         if "error" in row:
             print("{implementation} failed on {workload} in {dtype}: {error}".format(**row))

@@ -1,15 +1,20 @@
-"""Timing a call on any device."""
+"""The time and memory that a call takes."""
 
 from __future__ import annotations
 
+import ctypes
+import platform
+import re
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
 _MIN_CALLS, _MAX_CALLS, _ENOUGH_SECONDS = 3, 200, 1.0
 _PROFILED_CALLS = 10
+_PEAK_RESET = Path("/proc/self/clear_refs")
 
 
 def wall_ms(call: Callable[[], object], device: torch.device) -> float:
@@ -37,9 +42,21 @@ def busy_ms(call: Callable[[], object]) -> float:
     return sum(event.device_time for event in on_gpu) / _PROFILED_CALLS / 1e3
 
 
-def peak_mib(call: Callable[[], object], device: torch.device) -> float:
-    """The most CUDA memory that the call holds at once."""
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
+def peak_mib(call: Callable[[], object], device: torch.device) -> float | None:
+    """The most memory that the call holds at once, where that can be measured."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        return (torch.cuda.max_memory_allocated(device) - before) / 2**20
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc" or not _PEAK_RESET.exists():
+        return None
+    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse pages that count already
+    _PEAK_RESET.write_text("5")
+    before = _resident_peak_kib()
     call()
-    return (torch.cuda.max_memory_allocated(device) - before) / 2**20
+    return (_resident_peak_kib() - before) / 2**10
+
+
+def _resident_peak_kib() -> int:
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])

@@ -8,6 +8,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from cvops import explain
+from cvops.registry import operators
+from cvops.testing import op_records
+
 Function = Callable[..., Any]
 Peers = Mapping[str, Callable[[], Function]]
 
@@ -27,6 +34,19 @@ class Workload:
     make_arguments: Callable[[], tuple[Any, ...]]
     peers: Peers
     quick: bool = False
+
+    def enlarged(self, times: int) -> list[Any]:
+        """Arguments with so many times the images, rows or boxes, each share drawn afresh."""
+        shares = [self.make_arguments() for _ in range(times)]
+        if times == 1:
+            return list(shares[0])
+        op = explain(self.function, *shares[0]).op
+        names, batched = operators()[op].argument_names, op_records()[op].batched
+        grows = [name in batched or not batched for name in names]
+        return [
+            torch.cat(each) if grow and isinstance(each[0], Tensor) else each[0]
+            for grow, each in zip(grows, zip(*shares))
+        ]
 
 
 def all_workloads() -> dict[str, Workload]:
