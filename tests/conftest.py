@@ -5,8 +5,9 @@ import textwrap
 
 import pytest
 import torch
-from support import ON_THE_HOST, PYTHON_ONLY, running_on, skip_without
+from support import PYTHON_ONLY, running_on, skip_without
 
+from cvops.registry import backends
 from cvops.testing import op_records
 
 
@@ -29,11 +30,10 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("needs --slow")
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    record = parameters.get("record")
-    if record and record.op in ON_THE_HOST and parameters.get("backend") == "cuda":
-        pytest.skip(f"{record.op} is sequential, and has no CUDA kernel")
-    native = item.get_closest_marker("needs_native") or parameters.get("backend") in ("cpu", "cuda")
-    if record and record.op in PYTHON_ONLY and native:
+    record, backend = parameters.get("record"), parameters.get("backend")
+    if record and backend and record.op not in backends()[backend].kernels:
+        pytest.skip(f"the {backend} backend has no kernel for {record.op}")
+    if record and record.op in PYTHON_ONLY and item.get_closest_marker("needs_native"):
         pytest.skip(f"{record.op} has no native kernel")
 
 

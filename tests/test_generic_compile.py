@@ -25,6 +25,8 @@ pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 @every_real_backend
 def test_opcheck(record, device, backend):
+    if device not in ("cpu", "cuda", "xpu"):
+        pytest.skip(f"torch's opcheck does not support {device}")
     args = record.arguments(record.smooth()[0], device)
     calls = {record.op: (*args, backend)}
     if not (record.differentiable and backend == "python"):  # which runs inline
@@ -42,7 +44,7 @@ def test_opcheck(record, device, backend):
 
 @every_real_backend
 def test_one_whole_graph_serves_every_size(record, device, backend):
-    compiler = "aot_eager" if backend == "python" else "inductor"
+    compiler = "inductor" if backend in ("cpu", "cuda") else "aot_eager"
     compiled = torch.compile(record.function, backend=compiler, fullgraph=True, dynamic=True)
     # Or sizes that are equal by chance in the first sample would be taken as one.
     separate_sizes = torch.fx.experimental._config.patch(use_duck_shape=False)

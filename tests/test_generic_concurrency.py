@@ -9,6 +9,7 @@ from threading import Barrier
 import pytest
 import torch
 from support import (
+    ON_THE_HOST,
     assert_all_match,
     every_real_backend,
     largest_sample,
@@ -86,6 +87,8 @@ def test_data_loader_workers(method, run_python):
 @requires_device("cuda")
 @needs_native
 def test_input_produced_late_on_a_side_stream(record):
+    if record.op in ON_THE_HOST:
+        pytest.skip(f"{record.op} has no CUDA kernel")
     args = record.arguments(record.smooth()[0], "cuda")
     graded = record.differentiable
 

@@ -14,7 +14,9 @@ from cvops.registry import backends
 
 # torch's lazy device needs no hardware, and takes the path of any device without native kernels.
 # It has no real strides and no autocast, so it suits tests of forward and backward parity alone.
-DEVICE_TYPES = ("cpu", "cuda", "npu", "musa", "xpu", "mps", "lazy")
+_KNOWN_TYPES = ("cpu", "cuda", "npu", "musa", "xpu", "mps", "lazy")
+_SERVED_TYPES = [each for backend in backends().values() for each in backend.device_types or ()]
+DEVICE_TYPES = tuple(dict.fromkeys([*_KNOWN_TYPES, *_SERVED_TYPES]))
 _VENDOR_PACKAGES = {"npu": "torch_npu", "musa": "torch_musa"}
 
 

@@ -5,6 +5,16 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from cvops.backends.python import _roi, backend
+from cvops.registry.tensors import can_read
+
+
+def _cos_and_sin(angle: Tensor) -> list[Tensor]:
+    """Rounded from float64, since float32's last bit differs between libraries."""
+    if angle.device.type in ("cpu", "cuda", "lazy"):
+        wide = angle.double()
+    else:  # it may have no float64
+        wide = angle.cpu().double() if can_read(angle) else angle
+    return [each.to(angle.dtype).to(angle.device) for each in (wide.cos(), wide.sin())]
 
 
 def forward(
@@ -22,9 +32,7 @@ def forward(
     width, height = width * scale, height * scale
     image = _roi.image_of(index, planes.count)
     live = _roi.usable(image, centre_x, centre_y, width, height) & angle.isfinite()
-    # Rounded from float64 where there is one, since float32's last bit differs between libraries.
-    wide = angle.double() if angle.device.type in ("cpu", "cuda", "lazy") else angle
-    cos, sin = wide.cos().to(angle.dtype), (-wide if clockwise else wide).sin().to(angle.dtype)
+    cos, sin = _cos_and_sin(-angle if clockwise else angle)
 
     # In the box's own frame (u, v), the map lies within half of this from its middle.
     reach = planes.height + planes.width + 2
