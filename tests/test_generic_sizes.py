@@ -1,0 +1,93 @@
+"""Every op, beyond 2^31 elements. That takes `--slow`, and 20 GiB, or 70 GiB on a GPU."""
+
+import fcntl
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from support import ON_THE_HOST, PYTHON_ONLY, assert_all_match, running_on
+
+from cvops.registry import operators
+from cvops.testing import device_params, op_records
+
+LIMIT = 2**31
+GREEDY = "nms", "nms_rotated"
+
+
+@pytest.fixture
+def all_the_memory(device):
+    """Parallel workers take turns."""
+    if device == "cuda" and torch.cuda.mem_get_info()[1] < 70 * 2**30:
+        pytest.skip("needs 70 GiB of GPU memory")
+    with (Path(tempfile.gettempdir()) / "cvops-large-tests.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        torch.cuda.empty_cache()
+
+
+def test_every_op_is_covered():
+    """Those on the host compare each box with all others, which at this size would not end."""
+    assert {op for op, r in op_records().items() if not r.batched} == {*GREEDY, *ON_THE_HOST}
+
+
+def batched_in(record, args):
+    names = operators()[record.op].argument_names
+    return [i for i, name in enumerate(names) if name in record.batched and args[i] is not None]
+
+
+def elements_an_item(record, args):
+    """In the tensor that has most; zero unless there are several items."""
+    tensors = record.function(*args), *(args[i] for i in batched_in(record, args))
+    if not all(x.dim() and len(x) == len(tensors[0]) > 1 for x in tensors):
+        return 0
+    return max(x[0].numel() for x in tensors)
+
+
+def first_repeated_then_last(tensor, count):
+    items = tensor[:1].expand(count, *tensor.shape[1:]).clone()
+    items[-1] = tensor[-1]
+    return items
+
+
+def last_results(record, args, count):
+    """Of a batch of so many items: the last item's result, and its gradients."""
+    batched = batched_in(record, args)
+    args = [first_repeated_then_last(x, count) if i in batched else x for i, x in enumerate(args)]
+    # The Python backend's gradients are torch's own, and need several times the memory.
+    graded = [] if record.op in PYTHON_ONLY else record.differentiable
+    inputs = [args[i].requires_grad_() for i in batched if i in graded]
+    result = record.function(*args)
+    gradients = torch.autograd.grad(result, inputs, result.detach()) if inputs else ()
+    return [x.detach()[-1].clone() for x in (result, *gradients)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", device_params(["cpu", "cuda"]))
+@pytest.mark.parametrize("op", [op for op, record in op_records().items() if record.batched])
+def test_the_last_item_equals_that_item_alone(op, device, all_the_memory):
+    if op in PYTHON_ONLY and device == "cpu":
+        pytest.skip("its float32 intermediates take 40 GiB")
+    record = op_records()[op]
+    calls = [record.arguments(x, device, torch.half, torch.float32) for x in record.samples()]
+    args = max(calls, key=lambda args: elements_an_item(record, args))
+    count = LIMIT // elements_an_item(record, args) + 2
+    with running_on("python" if op in PYTHON_ONLY else device):
+        every, alone = last_results(record, args, count), last_results(record, args, 1)
+    assert alone[0].any()
+    assert_all_match(every, alone, record.slack(args))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", device_params(["cuda"]))
+@pytest.mark.parametrize("op", GREEDY)
+def test_the_best_boxes_are_found_at_the_end(op, device, all_the_memory):
+    record = op_records()[op]
+    boxes, scores, *options = record.arguments(record.samples()[0], device)
+    filler = LIMIT // boxes.shape[1] + 1
+    with running_on(device):
+        alone = record.function(boxes, scores, *options)
+        options[2] = len(alone)  # max_num
+        boxes = torch.cat([boxes[:1].expand(filler, -1), boxes])
+        scores = torch.cat([scores.new_full((filler,), -1), scores])
+        assert torch.equal(record.function(boxes, scores, *options), alone + filler)
