@@ -57,7 +57,7 @@ def test_agrees_with_the_python_backend(record, device, backend, request):
     best = next(name for name in backends_for(device) if record.op in backends()[name].kernels)
     if backend != best:
         pytest.skip(f"the {best} backend serves {record.op} on {device}")
-    examples = request.config.getoption("--examples")
+    examples, checked = request.config.getoption("--examples"), []
 
     @seed(0)
     @settings(
@@ -81,5 +81,7 @@ def test_agrees_with_the_python_backend(record, device, backend, request):
                 for i, pair in enumerate(zip(actual, expected, strict=True)):
                     # Inputs are of order 1, and a tiny result may be all cancellation.
                     assert_matches(*pair, f"{variant}, output {i}", record.slack(args), scale=1)
+        checked.append(dtype)
 
     check()
+    assert len(checked) >= examples
