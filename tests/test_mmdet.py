@@ -51,6 +51,8 @@ def build(name, device):
     for limits in config.test_cfg, config.test_cfg.get("rcnn", {}):
         if "score_thr" in limits:
             limits["score_thr"] = 1e-6
+    if config.type == "RTMDet":  # untrained, its boxes have no area and would not reach suppression
+        config.test_cfg.min_bbox_size = -1
     if "bbox_head" in config and "loc_filter_thr" in config.bbox_head:
         config.bbox_head.loc_filter_thr = 1e-6
     if "roi_head" in config:
