@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import every_real_backend, running_on
+from support import every_real_backend, map_tensors, running_on
 
 from cvops.registry import backends, operators
 from cvops.testing import check_parity, op_records, record_kernels, results_of
@@ -100,7 +100,7 @@ def test_a_changed_shape_is_refused_or_computed_rightly(record, device, backend)
 
 
 def public_on_the_cpu(record):
-    return lambda *args: record.function(*(x.cpu() if torch.is_tensor(x) else x for x in args))
+    return lambda *args: record.function(*map_tensors(torch.Tensor.cpu, args))
 
 
 def absurd(option):

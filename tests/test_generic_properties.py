@@ -13,21 +13,22 @@ from cvops.backends import cpu
 from cvops.registry import backends
 from cvops.testing import Sample, assert_matches
 from cvops.testing.devices import backends_for, float_dtypes
+from cvops.testing.records._inputs import channels_last
 
 
 def dense(x):
     return x
 
 
-def channels_last(x):
-    return x.movedim(1, -1).contiguous().movedim(-1, 1) if x.dim() > 2 else x
+def maps_channels_last(x):
+    return channels_last(x) if x.dim() > 2 else x
 
 
 def padded_rows(x):
     return torch.cat([x, x], -1)[..., : x.shape[-1]] if x.dim() else x
 
 
-layouts = st.sampled_from([dense, channels_last, padded_rows, *LAYOUTS])
+layouts = st.sampled_from([dense, maps_channels_last, padded_rows, *LAYOUTS])
 
 
 def results(record, args, wanted, upstream_layout):

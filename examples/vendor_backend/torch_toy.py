@@ -25,12 +25,6 @@ class _DeviceModule(backend_registration._DummyBackendModule):
     def synchronize(self, device: object = None) -> None:
         pass
 
-    def get_rng_state(self, device: object = None) -> Tensor:
-        return torch.get_rng_state()
-
-    def set_rng_state(self, state: Tensor, device: object = None) -> None:
-        torch.set_rng_state(state)
-
     def get_amp_supported_dtype(self) -> list[torch.dtype]:
         return [torch.float16, torch.bfloat16]
 

@@ -27,6 +27,11 @@ def uniform(seed: int, low: float, high: float, *shape: int) -> Tensor:
     return low + (high - low) * torch.rand(shape, generator=generator, dtype=torch.float64)
 
 
+def start_with_wild(view: Tensor) -> None:
+    """Overwrites the first elements with as many of `WILD` as fit."""
+    view[: len(WILD)] = torch.tensor(WILD[: len(view)])
+
+
 def made_wild(values: Tensor, seed: int) -> Tensor:
     """Some become non-finite or huge; the rest whole, which puts samples on pixels and limits."""
     special = values.new_tensor([math.nan, math.inf, -math.inf, 1e30, -1e30, 6e4, -6e4])

@@ -13,7 +13,6 @@ from cvops.ops import _nms
 from cvops.registry import Operator
 from cvops.testing.record import OpRecord
 from cvops.testing.records._inputs import (
-    WILD,
     Args,
     Change,
     drawn,
@@ -21,6 +20,7 @@ from cvops.testing.records._inputs import (
     length,
     mistakes,
     samples,
+    start_with_wild,
     uniform,
 )
 
@@ -53,8 +53,7 @@ def _boxes(case: Case, rotated: bool, count: int, seed: int = 0) -> Tensor:
         corner, sides, angle = corner.round(), sides.round(), angle.round() * torch.pi / 2
     boxes = torch.cat([corner, sides, angle] if rotated else [corner, corner + sides], 1)
     if case.wild:
-        some = boxes.view(-1)[: 9 * len(WILD) : 9]
-        some.copy_(torch.tensor(WILD[: len(some)]))
+        start_with_wild(boxes.view(-1)[::9])
         boxes[-4:, 2] = boxes[-4:, 0].clamp(max=0) - 2
         boxes[-2:, 3] = boxes[-2:, 1].clamp(max=0) - 2
     return boxes
@@ -63,8 +62,7 @@ def _boxes(case: Case, rotated: bool, count: int, seed: int = 0) -> Tensor:
 def _scores(case: Case) -> Tensor:
     scores = uniform(3, -0.1, 1, case.boxes)
     if case.wild:
-        some = scores[20 : 20 + len(WILD)]
-        some.copy_(torch.tensor(WILD[: len(some)]))
+        start_with_wild(scores[20:])
     return scores.round(decimals=1) if case.whole else scores
 
 

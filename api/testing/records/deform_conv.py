@@ -5,13 +5,11 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from cvops.ops._deform_conv import operator
 from cvops.testing.record import Invalid, OpRecord
 from cvops.testing.records._inputs import (
-    WILD,
     Change,
     channels_last,
     drawn,
@@ -19,6 +17,7 @@ from cvops.testing.records._inputs import (
     length,
     mistakes,
     samples,
+    start_with_wild,
     uniform,
 )
 
@@ -50,8 +49,7 @@ def arguments(case: Case) -> tuple[Any, ...]:
         input = channels_last(input)
     offset: Tensor = uniform(1, -2, 2, images, len(sides) * taps, *sides).floor()
     if case.wild:
-        some = offset.view(-1)[: 7 * len(WILD) : 7]
-        some.copy_(torch.tensor(WILD[: len(some)]))
+        start_with_wild(offset.view(-1)[::7])
     else:
         offset += uniform(2, 0.05, 0.95, *offset.shape)
     mask = uniform(3, -0.5, 1.5, images, taps, *sides) if case.mask else None
@@ -105,14 +103,23 @@ def _draw_case(random: Random) -> Case:
         least = max(1, dilation * (kernel - 1) + 1 - 2 * padding)
         return length(random, max(least, longest_side), least), kernel, stride, padding, dilation
 
-    sides, *geometry = zip(*(draw_axis() for _ in range(rank)))
+    sides, kernel, stride, padding, dilation = zip(*(draw_axis() for _ in range(rank)))
     groups, deform_groups = length(random, 4), length(random, 4)
     unit = math.lcm(groups, deform_groups)
     shape = length(random, 3, 0), unit * length(random, 72 // unit), *sides
-    kernel, stride, padding, dilation = geometry
-    case = Case(shape, groups * length(random, 40 // groups), kernel, stride, padding, dilation)
-    case = replace(case, groups=groups, deform_groups=deform_groups)
-    return replace(case, mask=flag(random), bias=flag(random), wild=flag(random))
+    return Case(
+        shape,
+        groups * length(random, 40 // groups),
+        kernel,
+        stride,
+        padding,
+        dilation,
+        groups=groups,
+        deform_groups=deform_groups,
+        mask=flag(random),
+        bias=flag(random),
+        wild=flag(random),
+    )
 
 
 def _invalid() -> list[Invalid]:
