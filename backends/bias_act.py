@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cvops.backends.memory import new_output
 from cvops.backends.native import Launch, as_aligned, as_geometry, working_dtype
 from cvops.registry import Backend
 from cvops.registry.tensors import memory_format_of
@@ -43,7 +44,7 @@ def _apply(
     """factor times a derivative of the activation, and its sum for each channel, as needed."""
     input, bias, dim, act, alpha, gain, clamp = args
     layout = memory_format_of(input)
-    output = torch.empty_like(input, memory_format=layout) if needs[0] else None
+    output = new_output(input, input.shape, layout) if needs[0] else None
     if input.numel() == 0:
         return [output, torch.zeros_like(bias) if needs[1] else None]
     input, inner = as_aligned(input, layout), input.numel()

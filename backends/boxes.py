@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cvops.backends.memory import new_output
 from cvops.backends.native import Launch, as_dense
 from cvops.backends.python.nms import visiting_order
 from cvops.registry import Backend
@@ -43,7 +44,7 @@ def _overlaps(
     launch: Launch, bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, option: int
 ) -> Tensor:
     """The option is an upright box's offset, or whether a rotated one turns clockwise."""
-    output = bboxes1.new_empty((len(bboxes1),) if aligned else (len(bboxes1), len(bboxes2)))
+    output = new_output(bboxes1, (len(bboxes1),) if aligned else (len(bboxes1), len(bboxes2)))
     launch("box_overlaps", *widened(bboxes1, bboxes2), int(option), mode == "iou", output)
     return output
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cvops.backends.memory import new_output
 from cvops.backends.native import working_dtype
 from cvops.registry import Backend
 
@@ -61,7 +62,7 @@ def register(backend: Backend, convolve: Convolve, gradients: Gradients) -> None
 def _forward(convolve: Convolve, *args: Any) -> Tensor:
     problem = Problem(*args)
     input, offset, _, weight, bias = args[:5]
-    output = input.new_empty(input.shape[0], weight.shape[0], *offset.shape[2:])
+    output = new_output(input, (input.shape[0], weight.shape[0], *offset.shape[2:]))
     if input.numel() and weight.numel():
         convolve(problem, output)
     elif bias is None:

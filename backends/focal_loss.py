@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cvops.backends.memory import new_output
 from cvops.backends.native import Launch, as_aligned, as_dense, working_dtype
 from cvops.registry import Backend
 
@@ -34,14 +35,14 @@ def _problem(
 
 def _forward(launch: Launch, op: str, axes: int, input: Tensor, *args: Any) -> Tensor:
     reduces = args[-1] != "none"
-    output = input.new_empty(() if reduces else input.shape[:axes])
+    output = new_output(input, () if reduces else input.shape[:axes])
     sums = input.new_empty(_PARTIAL_SUMS, dtype=torch.float64) if reduces else None
     launch(f"{op}_forward", *_problem(input, *args), sums, output)
     return output
 
 
 def _backward(launch: Launch, op: str, grad: Tensor, input: Tensor, *args: Any) -> Sequence[Tensor]:
-    grad_input = input.new_empty(input.shape)
+    grad_input = new_output(input, input.shape)
     launch(f"{op}_backward", *_problem(input, *args[:-1]), as_aligned(grad), grad_input)
     return [grad_input]
 

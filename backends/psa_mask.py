@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from cvops.backends.memory import new_output
 from cvops.backends.native import Launch, double_backward_of_linear
 from cvops.registry import Backend
 
@@ -20,7 +21,7 @@ def register(backend: Backend, launch: Launch) -> None:
 
 def _forward(launch: Launch, input: Tensor, psa_type: int, mask_size: Sequence[int]) -> Tensor:
     images, _, height, width = input.shape
-    output = input.new_empty(images, height * width, height, width)
+    output = new_output(input, (images, height * width, height, width))
     launch("psa_mask_forward", input.contiguous(), psa_type == 1, *mask_size, output)
     return output
 
@@ -28,6 +29,6 @@ def _forward(launch: Launch, input: Tensor, psa_type: int, mask_size: Sequence[i
 def _backward(
     launch: Launch, grad: Tensor, input: Tensor, psa_type: int, mask_size: Sequence[int], _: Any
 ) -> list[Tensor]:
-    grad_input = input.new_empty(input.shape)
+    grad_input = new_output(input, input.shape)
     launch("psa_mask_backward", grad_input, psa_type == 1, *mask_size, grad.contiguous())
     return [grad_input]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cvops.backends.memory import new_output
 from cvops.backends.native import as_dense, working_dtype
 from cvops.registry import Backend
 
@@ -121,7 +122,7 @@ def _forward(pool: Pool, boxes_of: Callable[..., Boxes], input: Tensor, *args: A
     boxes = boxes_of(*args)
     options = boxes.options
     channels = input.shape[1] // options.group_size**2
-    output = input.new_empty(boxes.rois.shape[0], channels, options.rows, options.columns)
+    output = new_output(input, (boxes.rois.shape[0], channels, options.rows, options.columns))
     pool(input, boxes, output)
     return output
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cvops.backends.memory import new_output
 from cvops.backends.native import Launch, as_dense, double_backward_of_linear
 from cvops.registry import Backend
 
@@ -19,7 +20,7 @@ def register(backend: Backend, launch: Launch) -> None:
 
 
 def _shift(launch: Launch, direction: int, input: Tensor, shift: Tensor) -> Tensor:
-    output = input.new_empty(input.shape)
+    output = new_output(input, input.shape)
     shift = as_dense(shift, torch.int32 if shift.dtype == torch.int32 else torch.int64)
     launch("tin_shift", input.contiguous(), shift, direction, output)
     return output

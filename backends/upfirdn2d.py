@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cvops.backends.memory import new_output
 from cvops.backends.native import Launch, as_dense, working_dtype
 from cvops.backends.python.upfirdn2d import spread
 from cvops.registry import Backend
@@ -32,8 +33,7 @@ def _resample(
 ) -> Tensor:
     """The options are as common/upfirdn2d.h reads them."""
     layout = memory_format_of(like)
-    shape = *source.shape[:2], *sides
-    result = torch.empty(shape, dtype=source.dtype, device=source.device, memory_format=layout)
+    result = new_output(source, (*source.shape[:2], *sides), layout)
     taps, innermost = as_dense(filter, working_dtype(source)), layout == torch.channels_last
     launch("upfirdn2d", source.contiguous(memory_format=layout), taps, options, innermost, result)
     return result

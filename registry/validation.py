@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 CHECK_VALUES_EVERYWHERE = os.environ.get("CVOPS_CHECK", "0") not in ("", "0")
+_META = torch.device("meta")
 
 
 class Validator:
@@ -62,8 +63,10 @@ class Validator:
                 raise
 
     def gradient(self, grad: Tensor, args: tuple[Any, ...], needs: list[bool]) -> None:
-        output = self._output(*args)
-        got, expected = ((tuple(t.shape), t.dtype, t.device, t.layout) for t in (grad, output))
+        # On the meta device, since deterministic mode would fill a real one.
+        output = self._output(args[0].new_empty(args[0].shape, device=_META), *args[1:])
+        got = tuple(grad.shape), grad.dtype, grad.device, grad.layout
+        expected = tuple(output.shape), output.dtype, args[0].device, output.layout
         if got != expected:
             raise ValueError(f"{self._op}: grad is {got}; expected {expected}, as the result")
         if len(needs) != len(self._differentiable):

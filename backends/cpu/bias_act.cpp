@@ -1,7 +1,7 @@
 // bias_act and its derivatives, in one pass that also adds up the bias's gradient.
 #include "common/activation.h"
 #include "cpu/math.h"
-#include "cpu/memory.h"
+#include "cpu/parallel.h"
 
 namespace cvops::cpu {
 namespace {
@@ -101,7 +101,6 @@ void bias_act(const Context& context, const Tensor& input, const Tensor& bias,
     using T = decltype(value);
     const Activation<Working<T>> activation(options);
     const auto biases = biases_for<T>(schedule, bias);
-    prefer_huge_pages(output.data<T>(), output.numel());
     with_form(order, activation.is_smooth(), [&](auto order, auto smooth) {
       const Pass<T, order, smooth> pass{activation, input.data<T>(), factor.data<T>(),
                                         output.data<T>()};

@@ -1,5 +1,5 @@
 #include "cpu/box_list.h"
-#include "cpu/memory.h"
+#include "cpu/parallel.h"
 
 namespace cvops::cpu {
 namespace {
@@ -85,9 +85,6 @@ void box_overlaps(const Context& context, const Tensor& first, const Tensor& sec
                 rows = aligned ? 1 : first.sizes[0];
   with_box_type(first, [&](auto box) {
     const Overlaps<decltype(box)> overlaps(first, second, option, of_union, aligned);
-    with_float_type(output.dtype, [&](auto value) {
-      prefer_huge_pages(output.data<decltype(value)>(), output.numel());
-    });
     in_parallel(context, 1, rows * pieces, output.numel() * 8, [&](WorkQueue& queue) {
       typename decltype(box)::A results[kPiece];
       queue.take([&](int64_t, int64_t task, int64_t last) {

@@ -6,8 +6,9 @@ from torch import Tensor
 from cvops.backends import deform_conv
 from cvops.backends.cpu import backend, launch
 from cvops.backends.deform_conv import Needs, Problem
+from cvops.backends.memory import new_output
 from cvops.backends.native import as_dense, working_dtype
-from cvops.registry.tensors import in_nearest_format
+from cvops.registry.tensors import in_nearest_format, memory_format_of
 
 
 def _widened(input: Tensor, *tensors: Tensor | None) -> list[Tensor | None]:
@@ -22,8 +23,10 @@ def _convolve(problem: Problem, output: Tensor) -> None:
 
 def _gradients(problem: Problem, grad: Tensor, needs: Needs) -> list[Tensor | None]:
     operands = in_nearest_format(problem.input), *_widened(*problem[:4])
+    layouts = memory_format_of(problem.input), *[torch.contiguous_format] * 3
     results = [
-        torch.empty_like(x) if need and x is not None else None for x, need in zip(operands, needs)
+        new_output(x, x.shape, layout) if need and x is not None else None
+        for x, need, layout in zip(operands, needs, layouts)
     ]
     launch("deform_conv_backward", *operands, problem.shape, in_nearest_format(grad), *results)
     return results

@@ -236,7 +236,6 @@ void forward(const Context& context, const Tensor& input, const Tensor& target,
     using T = decltype(value);
     const Problem<T> problem(input, target, weight, options);
     const Ends<T> ends{nullptr, 0, sums ? nullptr : output.data<T>()};
-    prefer_huge_pages(output.data<T>(), output.numel());
     double* parts = sums.data<double>();
     const int64_t tasks =
         run_tasks<Kernel<T, false>>(context, problem, ends, parts, sums ? sums.numel() : INT32_MAX);
@@ -256,7 +255,6 @@ void backward(const Context& context, const Tensor& input, const Tensor& target,
     Ends<T> ends{grad.data<T>(), 0, grad_input.data<T>()};
     if (grad.dims == 0)
       ends.factor = load(std::exchange(ends.upstream, nullptr), 1)[0] * problem.scale;
-    prefer_huge_pages(ends.output, grad_input.numel());
     run_tasks<Kernel<T, true>>(context, problem, ends, nullptr, INT32_MAX);
   });
 }

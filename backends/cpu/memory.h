@@ -15,7 +15,7 @@ namespace cvops::cpu {
 constexpr int64_t kCacheLine = 64;
 constexpr uintptr_t kHugePage = 2 << 20;
 
-// Faulting in a large new tensor by 4 KiB pages takes longer than most kernels take to fill it.
+// For scratch; backends/memory.py does the same for outputs, and says why.
 template <typename T>
 void prefer_huge_pages([[maybe_unused]] T* data, [[maybe_unused]] int64_t count) {
 #ifdef MADV_HUGEPAGE
@@ -31,7 +31,6 @@ template <typename T>
 void prepare_output(const Context& context, const Tensor& output) {
   constexpr int64_t per_page = kHugePage / sizeof(T);
   T* data = output.data<T>();
-  prefer_huge_pages(data, output.numel());
   for_each_in_parallel(context, output.numel() / per_page, output.numel(),
                        [&](int64_t page) { data[page * per_page] = T{}; });
 }

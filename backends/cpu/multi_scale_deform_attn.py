@@ -2,10 +2,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from cvops.backends.cpu import backend, launch
+from cvops.backends.memory import new_output
 from cvops.backends.native import as_geometry
 
 
@@ -13,7 +13,7 @@ def forward(
     value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor
 ) -> Tensor:
     batch, _, heads, channels = value.shape
-    output = value.new_empty(batch, locations.shape[1], heads * channels)
+    output = new_output(value, (batch, locations.shape[1], heads * channels))
     inputs = value.contiguous(), shapes, starts, *as_geometry(value, locations, weights)
     launch("ms_deform_attn_forward", *inputs, output)
     return output
@@ -31,7 +31,7 @@ def backward(
     value = value.contiguous()
     locations, weights = as_geometry(value, locations, weights)
     gradients = [
-        torch.empty_like(tensor) if need else None
+        new_output(tensor, tensor.shape) if need else None
         for tensor, need in zip((value, locations, weights), needs)
     ]
     inputs = value, shapes, starts, locations, weights

@@ -88,7 +88,6 @@ void psa_mask_forward(const Context& context, const Tensor& input, bool distribu
   with_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     const int64_t height = layout.height, width = layout.width;
-    prefer_huge_pages(output.data<T>(), output.numel());
     for_each_outer<T>(context, layout, height, [&](Strip<T>& strip, int64_t image, int64_t outer) {
       if (window_rows < 2 * height - 1) {
         const int64_t size = width * layout.positions();
@@ -113,7 +112,6 @@ void psa_mask_backward(const Context& context, const Tensor& grad_input, bool di
   with_float_type(grad.dtype, [&](auto value) {
     using T = decltype(value);
     T* windows = grad_input.data<T>();
-    prefer_huge_pages(windows, grad_input.numel());
     for_each_outer<T>(context, layout, window_rows,
                       [&](Strip<T>& strip, int64_t image, int64_t row) {
       std::fill_n(windows + layout.in_windows(image, row, 0), window_columns * layout.positions(),

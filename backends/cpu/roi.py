@@ -2,11 +2,11 @@ from __future__ import annotations
 
 import math
 
-import torch
 from torch import Tensor
 
 from cvops.backends import roi
 from cvops.backends.cpu import backend, launch
+from cvops.backends.memory import new_output
 from cvops.backends.native import working_dtype
 from cvops.registry.tensors import memory_format_of
 
@@ -23,7 +23,7 @@ def _gradients(
 ) -> tuple[Tensor | None, Tensor | None]:
     grad_input = terms = None
     if of_input:
-        grad_input = torch.empty_like(input, memory_format=memory_format_of(input))
+        grad_input = new_output(input, input.shape, memory_format_of(input))
     if of_offset:
         dtype = working_dtype(input)
         slices = math.ceil(grad.shape[1] * dtype.itemsize / _LINE_BYTES)

@@ -28,11 +28,7 @@ class Backward {
   void of_input(const Tensor& grad_input) const {
     const roi::Planes<T> target(grad_input, shape_);
     // A thread's channels are one stretch of memory unless channels are last.
-    if (target.column_stride == 1) {
-      prefer_huge_pages(grad_input.data<T>(), grad_input.numel());
-    } else {
-      prepare_output<T>(context_, grad_input);
-    }
+    if (target.column_stride != 1) prepare_output<T>(context_, grad_input);
     std::optional<TapTable<Tap<A>, Boxes>> table;
     if constexpr (kAverages) table.emplace(context_, boxes_, slices_);
     for_all_slices(work_ + grad_input.numel(), [&](WorkQueue& queue) {

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "cpu/memory.h"
+#include "cpu/parallel.h"
 
 namespace cvops::cpu {
 namespace {
@@ -11,7 +11,6 @@ void tin_shift(const Context& context, const Tensor& input, const Tensor& shift,
                const Tensor& output) {
   const shifting::Blocks blocks(input, shift, direction);
   const int64_t size = blocks.bytes, total = blocks.count * size;
-  prefer_huge_pages(output.data<char>(), total);
   // Each thread has one stretch of bytes, and so huge pages of its own.
   in_parallel(context, 1, total, total, [&](WorkQueue& queue) {
     queue.take([&](int64_t, int64_t first, int64_t last) {

@@ -191,7 +191,6 @@ void upfirdn2d(const Context& context, const Tensor& input, const Tensor& filter
     using T = decltype(value);
     const Problem<T> problem(input, filter, options, channels_last, output);
     const int64_t height = problem.y.outputs;
-    prefer_huge_pages(problem.output, output.numel());
     in_parallel(context, 1, problem.planes * height, output.numel() * filter.numel(),
                 [&](WorkQueue& queue) {
       Resampler<T> resampler(problem);
