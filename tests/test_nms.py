@@ -179,6 +179,20 @@ def test_match_groups_from_the_threshold_on(tensor, dtype):
     assert nms_match(dets[:0], 0.5) == []
 
 
+@pytest.mark.parametrize("threshold", [0, 0.05, 0.6])
+def test_among_thousands_of_any_size_the_first_remover_is_found(threshold):
+    """The CPU kernel then files the kept boxes in regions."""
+    boxes, scores = crowd(2500)
+    boxes[::3, 2:] += torch.rand(834, 2) * 100 - 20
+    boxes[::50, 1] = torch.tensor([math.nan, math.inf, -1e18, 1e30, 3e9]).repeat(10)
+    results = []
+    for backend in "cpu", "python":
+        with running_on(backend):
+            groups = nms_match(torch.cat([boxes, scores[:, None]], 1), threshold)
+            results.append([x.tolist() for x in (*groups, nms(boxes, scores, threshold)[1])])
+    assert results[0] == results[1]
+
+
 @every_real_device
 def test_the_sequential_ops_go_to_the_cpu_and_back(device):
     dets = torch.tensor([[0.0, 0, 4, 4, 1], [0, 0, 4, 2, 2]], device=device)

@@ -36,6 +36,8 @@ class BoundsList {
   int64_t size() const { return size_; }
   const Block& block_at(int64_t first) const { return blocks_[first / kWidth]; }
 
+  void clear() { blocks_.clear(), size_ = 0; }
+
   void push_back(const boxes::Bounds<A>& b) {
     if (size_ % kWidth == 0) blocks_.emplace_back();
     set(size_++, b);
