@@ -109,6 +109,23 @@ def test_bench_compares_with_deterministic_mode_and_a_larger_input(
     ]
 
 
+def test_bench_compares_a_neighbour_with_its_workload(capsys, monkeypatch):
+    def workload(queries, **marks):
+        arguments = partial(_arguments, 1, [(4, 5)], queries)
+        return replace(all_workloads()["attn_decoder"], make_arguments=arguments, peers={}, **marks)
+
+    def rows(*options):
+        assert main(["bench", "--json", "--device", "cpu", "--without", "python", *options]) == 0
+        return {row["workload"]: row for row in json.loads(capsys.readouterr().out)["results"]}
+
+    workloads = {"usual": workload(2), "longer": workload(8, near="usual")}
+    monkeypatch.setattr(bench, "all_workloads", lambda: workloads)
+    monkeypatch.setattr(bench, "_measure", lambda *_: {"forward_ms": 1, "step_ms": 3})
+    assert list(rows()) == ["usual"]
+    assert rows("--only", "longer") == rows("--all")
+    assert rows("--all")["longer"]["step_cost"] == 0.25
+
+
 @every_real_device
 def test_peak_memory_counts_what_is_freed_again(device):
     peak = timing.peak_mib(lambda: torch.ones(2**24, device=device).shape, torch.device(device))

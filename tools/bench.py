@@ -37,12 +37,18 @@ _HEADINGS = {
     "forward_busy_ms": "forward busy",
     "step_busy_ms": "step busy",
     "peak_mib": "peak MiB",
+    "forward_cost": "forward cost",
+    "step_cost": "step cost",
 }
 _COMPARED = "forward_ms", "step_ms", "peak_mib"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--quick", action="store_true", help="one workload an op, and no peers")
+    breadth = parser.add_mutually_exclusive_group()
+    breadth.add_argument("--quick", action="store_true", help="one workload an op, and no peers")
+    breadth.add_argument(
+        "--all", action="store_true", help="also neighbouring shapes, and their relative cost"
+    )
     parser.add_argument(
         "--only", nargs="+", default=[], metavar="NAME", help="prefixes of workload names"
     )
@@ -73,10 +79,7 @@ def run(options: argparse.Namespace) -> int:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     workloads = all_workloads()
-    names = select(workloads, options.only)
-    if options.quick and not options.only:
-        names = [name for name in names if workloads[name].quick]
-    cases = list(product(names, options.dtype))
+    cases = list(product(_chosen(workloads, options), options.dtype))
     rows: list[Row] = []
     for number, (name, dtype) in enumerate(cases, 1):
         for implementation, measure in _measurements(workloads[name], device, dtype, options):
@@ -84,6 +87,7 @@ def run(options: argparse.Namespace) -> int:
             row = {"workload": name, "dtype": dtype, "implementation": implementation}
             rows.append(row | measure())
     show_progress("")
+    _add_relative_costs(rows, workloads)
     machine = {"device": device_name(device), "threads": torch.get_num_threads(), **versions()}
     if options.json:
         print(json.dumps({"machine": machine, "results": rows}, indent=2))
@@ -93,12 +97,36 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
+def _chosen(workloads: dict[str, Workload], options: argparse.Namespace) -> list[str]:
+    """A neighbour runs with `--all` or by its whole name, with the workload that it varies."""
+    names = select(workloads, options.only)
+    if options.quick and not options.only:
+        return [name for name in names if workloads[name].quick]
+    names = [
+        name for name in names if options.all or not workloads[name].near or name in options.only
+    ]
+    wanted = {*names, *(workloads[name].near for name in names)}
+    return [name for name in workloads if name in wanted]
+
+
+def _add_relative_costs(rows: list[Row], workloads: dict[str, Workload]) -> None:
+    """A neighbour's time a byte or multiply-add, as a multiple of its workload's."""
+    ours = {(row["workload"], row["dtype"]): row for row in rows if "work" in row}
+    for (name, dtype), row in ours.items():
+        if near := workloads[name].near:
+            usual = ours[near, dtype]
+            for phase in "forward", "step":
+                key = f"{phase}_busy_ms" if "forward_busy_ms" in row else f"{phase}_ms"
+                row[f"{phase}_cost"] = row[key] / row["work"] / (usual[key] / usual["work"])
+
+
 def _measurements(
     workload: Workload, device: torch.device, dtype: str, options: argparse.Namespace
 ) -> Iterator[tuple[str, Callable[[], Row]]]:
     arguments = partial(_arguments, workload, device, DTYPES[dtype])
     args = arguments(1)
-    yield "cvops", partial(_measure_cvops, workload.function, args)
+    work = {"work": workload.work(*args)} if workload.work else {}
+    yield "cvops", lambda: _measure_cvops(workload.function, args) | work
     if options.deterministic:
         yield "cvops, deterministic", partial(_measure_deterministic, workload.function, args)
     if options.scale:
@@ -107,7 +135,7 @@ def _measurements(
             f"cvops, {options.scale}x the input",
             partial(_measure_cvops, workload.function, larger),
         )
-    if not (options.deterministic or options.scale):
+    if not (options.deterministic or options.scale or workload.near):
         for name, function in _rivals(workload, peers=not options.quick):
             if name not in options.without:
                 yield name, partial(_measure_rival, function, args)
@@ -192,6 +220,8 @@ def _print_rows(rows: list[Row]) -> None:
         table.append([row["workload"], row["dtype"], name, *figures, ratios])
     print_table(table, right_aligned_from=3)
     print("\nA step is the forward and backward pass. Ratios are of forward, step and peak memory.")
+    if "step_cost" in columns:
+        print("A neighbour's cost is its time a byte or multiply-add, over that of its workload.")
     for row in rows:
         if "error" in row:
             print("{implementation} failed on {workload} in {dtype}: {error}".format(**row))

@@ -28,12 +28,16 @@ class Workload:
         make_arguments: on the CPU. Those that require a gradient take the dtype under test.
         peers: by name, what returns a function of the same arguments, or raises `ImportError`.
         quick: whether `--quick` runs it; true for one workload an op.
+        near: for a neighbour, which `--all` runs: the workload that it varies.
+        work: `work(*args)` counts the bytes or multiply-adds, by which neighbours are compared.
     """
 
     function: Function
     make_arguments: Callable[[], tuple[Any, ...]]
     peers: Peers
     quick: bool = False
+    near: str | None = None
+    work: Callable[..., float] | None = None
 
     def enlarged(self, times: int) -> list[Any]:
         """Arguments with so many times the images, rows or boxes, each share drawn afresh."""

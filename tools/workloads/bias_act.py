@@ -24,15 +24,17 @@ def _formula(input: Tensor, bias: Tensor, dim: int, act: str) -> Tensor:
 
 
 def _workload(
-    side: int, act: str, layout: torch.memory_format = torch.contiguous_format, quick: bool = False
+    side: int, act: str, layout: torch.memory_format = torch.contiguous_format, **marks: Any
 ) -> Workload:
     peers: Peers = {**_peers.plain_pytorch(_formula), "mmcv": partial(_peers.mmcv, "bias_act")}
-    return Workload(bias_act, partial(_arguments, side, act, layout), peers, quick)
+    arguments = partial(_arguments, side, act, layout)
+    return Workload(bias_act, arguments, peers, work=lambda input, *_: input.numel(), **marks)
 
 
 WORKLOADS = {
     "leaky_relu": _workload(256, "lrelu"),
-    "leaky_relu_channels_last": _workload(256, "lrelu", torch.channels_last),
+    "leaky_relu_channels_last": _workload(256, "lrelu", torch.channels_last, near="leaky_relu"),
+    "leaky_relu_odd": _workload(255, "lrelu", near="leaky_relu"),
     "leaky_relu_small": _workload(64, "lrelu", quick=True),
     "swish": _workload(256, "swish"),
 }

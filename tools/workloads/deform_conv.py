@@ -13,21 +13,38 @@ from torch import Tensor
 from cvops.ops._deform_conv import operator
 from cvops.tools.workloads import Function, Peers, Workload, _onnxruntime
 
+_C4 = 8, 256, 50, 84
 
-def _arguments(size: tuple[int, ...], deform_groups: int, modulated: bool) -> tuple[Any, ...]:
+
+def _arguments(
+    size: tuple[int, ...],
+    deform_groups: int,
+    modulated: bool,
+    kernel: int = 3,
+    stride: int = 1,
+    dilation: int = 1,
+    groups: int = 1,
+) -> tuple[Any, ...]:
     """Offsets are about two pixels."""
     images, channels, *sides = size
-    rank = len(sides)
-    taps, ones = deform_groups * 3**rank, (1,) * rank
+    rank, inputs = len(sides), channels // groups
+    taps, sides = deform_groups * kernel**rank, [math.ceil(side / stride) for side in sides]
     tensors = (
         torch.randn(size),
         torch.randn(images, rank * taps, *sides) * 2,
         torch.rand(images, taps, *sides) if modulated else None,
-        torch.randn(channels, channels, *(3,) * rank) / math.sqrt(channels * 3**rank),
+        torch.randn(channels, inputs, *(kernel,) * rank) / math.sqrt(inputs * kernel**rank),
         torch.randn(channels) if modulated else None,
     )
     leaves = (None if each is None else each.requires_grad_() for each in tensors)
-    return *leaves, ones, ones, ones, 1, deform_groups
+    options = ((each,) * rank for each in (stride, kernel // 2 * dilation, dilation))
+    return *leaves, *options, groups, deform_groups
+
+
+def _multiply_adds(input: Tensor, offset: Tensor, mask: Any, weight: Tensor, *_: Any) -> float:
+    """Those of the product, and one for each corner of each sample."""
+    samples = input.shape[1] * weight[0, 0].numel()
+    return offset[:, 0].numel() * (weight.numel() + 2 ** (input.dim() - 2) * samples)
 
 
 def _torchvision() -> Function:
@@ -71,13 +88,24 @@ def _workload(
         "mmcv": _mmcv,
     }
     arguments = partial(_arguments, size, deform_groups, modulated)
-    return Workload(operator, arguments, {**planar, **peers} if len(size) == 4 else peers, quick)
+    peers = {**planar, **peers} if len(size) == 4 else peers
+    return Workload(operator, arguments, peers, quick, work=_multiply_adds)
+
+
+def _near_c4(**changes: int) -> Workload:
+    arguments = partial(_arguments, _C4, 1, True, **changes)
+    return Workload(operator, arguments, {}, near="dcn_v2_c4", work=_multiply_adds)
 
 
 WORKLOADS = {
     "dcn_v1_c3": _workload((2, 128, 100, 168), modulated=False),
-    "dcn_v2_c4": _workload((8, 256, 50, 84)),
+    "dcn_v2_c4": _workload(_C4),
     "dcn_v2_c5": _workload((1, 512, 25, 42), quick=True),
     "dcn_v2_video": _workload((4, 64, 180, 320), deform_groups=8),
     "dcn_3d": _workload((2, 64, 7, 64, 64), modulated=False),
+    "dcn_stride_2": _near_c4(stride=2),
+    "dcn_dilation_2": _near_c4(dilation=2),
+    "dcn_groups_32": _near_c4(groups=32),
+    "dcn_1x1": _near_c4(kernel=1),
+    "dcn_5x5": _near_c4(kernel=5),
 }

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,10 +11,15 @@ from cvops.tools.workloads import Function, Workload
 
 
 def _arguments(
-    batch: int, levels: list[tuple[int, int]], queries: int | None
+    batch: int,
+    levels: list[tuple[int, int]],
+    queries: int | None,
+    channels: int = 32,
+    points: int = 4,
+    uniform: bool = False,
 ) -> tuple[Tensor, ...]:
     """`queries=None` is an encoder, in which each pixel samples a few pixels around itself."""
-    heads, channels, points = 8, 32, 4
+    heads = 8
     shapes = torch.tensor(levels)
     areas = shapes.prod(1)
     if queries is None:
@@ -24,6 +30,8 @@ def _arguments(
         centres, spread = torch.rand(batch, queries, 2), torch.tensor(0.05)
     size = batch, centres.shape[1], heads, len(levels), points
     locations = centres[:, :, None, None, None, :] + torch.randn(*size, 2) * spread
+    if uniform:
+        locations.uniform_()
     weights = torch.randn(size).flatten(3).softmax(-1).view(size)
     value = torch.randn(batch, int(areas.sum()), heads, channels)
     for tensor in value, locations, weights:
@@ -53,10 +61,27 @@ _PEERS = {"grid_sample": _grid_sample, "torch_ms_deform_attn": _torch_ms_deform_
 _DETR = [(100, 167), (50, 84), (25, 42), (13, 21)]  # of an 800 x 1333 image
 _RT_DETR = [(80, 80), (40, 40), (20, 20)]
 
+
+def _multiply_adds(value: Tensor, *rest: Tensor) -> float:
+    return 4 * rest[-1].numel() * value.shape[3]
+
+
+def _workload(*sizes: Any, **marks: Any) -> Workload:
+    arguments = partial(_arguments, *sizes)
+    return Workload(ms_deform_attn, arguments, _PEERS, work=_multiply_adds, **marks)
+
+
+def _near_the_encoder(levels: list[tuple[int, int]] = _DETR, *sizes: Any) -> Workload:
+    return _workload(2, levels, None, *sizes, near="attn_encoder")
+
+
 WORKLOADS = {
-    "attn_encoder": Workload(ms_deform_attn, partial(_arguments, 2, _DETR, None), _PEERS),
-    "attn_decoder": Workload(
-        ms_deform_attn, partial(_arguments, 2, _DETR, 900), _PEERS, quick=True
-    ),
-    "attn_rtdetr": Workload(ms_deform_attn, partial(_arguments, 16, _RT_DETR, 300), _PEERS),
+    "attn_encoder": _workload(2, _DETR, None),
+    "attn_decoder": _workload(2, _DETR, 900, quick=True),
+    "attn_rtdetr": _workload(16, _RT_DETR, 300),
+    **{f"attn_head_{size}": _near_the_encoder(_DETR, size) for size in (16, 24, 64)},
+    "attn_1_level": _near_the_encoder(_DETR[:1]),
+    "attn_5_levels": _near_the_encoder([*_DETR, (7, 11)]),
+    "attn_8_points": _near_the_encoder(_DETR, 32, 8),
+    "attn_uniform": _near_the_encoder(_DETR, 32, 4, True),
 }

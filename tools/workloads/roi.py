@@ -21,29 +21,37 @@ def _map(channels: int = 256, layout: torch.memory_format = torch.contiguous_for
     return torch.randn(2, channels, 200, 336).contiguous(memory_format=layout).requires_grad_()
 
 
-def _centred_boxes(count: int) -> Tensor:
+def _centred_boxes(count: int, spanning: bool) -> Tensor:
     sides = torch.empty(count, 2).uniform_(math.log(24), math.log(160)).exp()
+    if spanning:
+        sides = torch.empty(count, 2).uniform_(0.8, 1) * torch.tensor([1344, 800])
     centres = sides / 2 + torch.rand(count, 2) * (torch.tensor([1344, 800]) - sides)
     return torch.cat([torch.arange(count)[:, None] * 2 // count, centres, sides], 1)
 
 
-def _boxes(count: int) -> Tensor:
-    image, centres, sides = _centred_boxes(count).split([1, 2, 2], 1)
+def _boxes(count: int, spanning: bool = False) -> Tensor:
+    image, centres, sides = _centred_boxes(count, spanning).split([1, 2, 2], 1)
     return torch.cat([image, centres - sides / 2, centres + sides / 2], 1)
 
 
-def _align(count: int, side: int = 7, **options: Any) -> tuple[Any, ...]:
-    return _map(**options), _boxes(count), (side, side), _SCALE
+def _align(count: int, side: int = 7, spanning: bool = False, **options: Any) -> tuple[Any, ...]:
+    return _map(**options), _boxes(count, spanning), (side, side), _SCALE
 
 
-def _rotated(count: int) -> tuple[Any, ...]:
+def _rotated(count: int, channels: int = 256, spanning: bool = False) -> tuple[Any, ...]:
     angles = (torch.rand(count, 1) - 0.5) * math.pi
-    return _map(), torch.cat([_centred_boxes(count), angles], 1), (7, 7), _SCALE, 2
+    return (
+        _map(channels),
+        torch.cat([_centred_boxes(count, spanning), angles], 1),
+        (7, 7),
+        _SCALE,
+        2,
+    )
 
 
-def _deformable(count: int) -> tuple[Any, ...]:
+def _deformable(count: int, channels: int = 256, spanning: bool = False) -> tuple[Any, ...]:
     offset = torch.randn(count, 2, 7, 7, requires_grad=True)
-    return _map(), _boxes(count), offset, (7, 7), _SCALE, 2, 0.1
+    return _map(channels), _boxes(count, spanning), offset, (7, 7), _SCALE, 2, 0.1
 
 
 def _position_sensitive(count: int) -> tuple[Any, ...]:
@@ -83,6 +91,28 @@ def _align_peers(side: int = 7) -> dict[str, Callable[[], Function]]:
     }
 
 
+def _elements(function: Function, input: Tensor, rois: Tensor, *_: Any) -> float:
+    """The map, the result, and what is read: each box's pixels, or 2 x 2 samples a bin."""
+    bins = len(rois) * 49
+    reads: float = bins * 16
+    if function in (roi_align, roi_pool):
+        reads = float(((rois[:, 3:] - rois[:, 1:3]) * _SCALE + 1).prod(1).sum())
+    return input.numel() + (bins + reads) * input.shape[1]
+
+
+def _neighbours(
+    name: str, function: Function, arguments: Callable[..., tuple[Any, ...]]
+) -> dict[str, Workload]:
+    changes: dict[str, Any] = {f"{n}_channels": {"channels": n} for n in (3, 64, 490)}
+    work = partial(_elements, function)
+    return {
+        f"{name}_{suffix}": Workload(
+            function, partial(arguments, 1024, **change), {}, near=name, work=work
+        )
+        for suffix, change in (changes | {"spanning": {"spanning": True}}).items()
+    }
+
+
 def _many_and_few(
     name: str,
     function: Function,
@@ -91,7 +121,9 @@ def _many_and_few(
 ) -> dict[str, Workload]:
     """A detector makes one call a pyramid level, and some levels get a handful of boxes."""
     return {
-        name: Workload(function, partial(arguments, 1024), peers),
+        name: Workload(
+            function, partial(arguments, 1024), peers, work=partial(_elements, function)
+        ),
         f"{name}_few": Workload(function, partial(arguments, 8), peers, quick=True),
     }
 
@@ -112,4 +144,8 @@ WORKLOADS = {
         "roi_deform", deform_roi_pool, _deformable, {"mmcv": partial(_mmcv, "deform_roi_pool")}
     ),
     **_many_and_few("roi_position_sensitive", deform_psroi_pool, _position_sensitive, {}),
+    **_neighbours("roi_align_box", roi_align, _align),
+    **_neighbours("roi_rotated", roi_align_rotated, _rotated),
+    **_neighbours("roi_pool", roi_pool, _align),
+    **_neighbours("roi_deform", deform_roi_pool, _deformable),
 }

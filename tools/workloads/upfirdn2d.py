@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -37,16 +38,38 @@ def _eager(input: Tensor, filter: Tensor, up: int, down: int, padding: tuple[int
     return maps
 
 
-def _workload(*sizes: int, quick: bool = False) -> Workload:
-    peers: Peers = {"eager": lambda: _eager, "mmcv": partial(_peers.mmcv, "upfirdn2d")}
-    return Workload(upfirdn2d, partial(_arguments, *sizes), peers, quick)
+def _channels_last(*sizes: int) -> tuple[Any, ...]:
+    input, *rest = _arguments(*sizes)
+    return input.detach().contiguous(memory_format=torch.channels_last).requires_grad_(), *rest
 
+
+def _elements(input: Tensor, filter: Tensor, up: int, down: int, _: object) -> float:
+    return input.numel() * (1 + (up / down) ** 2)
+
+
+def _workload(
+    *sizes: int, arguments: Callable[..., tuple[Any, ...]] = _arguments, **marks: Any
+) -> Workload:
+    peers: Peers = {"eager": lambda: _eager, "mmcv": partial(_peers.mmcv, "upfirdn2d")}
+    return Workload(upfirdn2d, partial(arguments, *sizes), peers, work=_elements, **marks)
+
+
+_STYLEGAN2 = {
+    "upfirdn_blur": (8, 257, 4, 1, 1, 1, 1),
+    "upfirdn_up": (8, 128, 4, 2, 1, 2, 1),
+    "upfirdn_down": (8, 256, 4, 1, 2, 1, 1),
+}
 
 WORKLOADS = {
-    "upfirdn_blur": _workload(8, 257, 4, 1, 1, 1, 1),
-    "upfirdn_up": _workload(8, 128, 4, 2, 1, 2, 1),
-    "upfirdn_down": _workload(8, 256, 4, 1, 2, 1, 1),
+    **{name: _workload(*sizes) for name, sizes in _STYLEGAN2.items()},
     "upfirdn_small": _workload(8, 33, 4, 1, 1, 1, 1, quick=True),
     "upfirdn_separable_up": _workload(8, 128, 12, 2, 1, 6, 5),
     "upfirdn_separable_down": _workload(8, 256, 12, 1, 2, 5, 5),
+    "upfirdn_blur_odd": _workload(8, 256, 4, 1, 1, 2, 2, near="upfirdn_blur"),
+    "upfirdn_up_odd": _workload(8, 127, 4, 2, 1, 2, 2, near="upfirdn_up"),
+    "upfirdn_down_odd": _workload(8, 255, 4, 1, 2, 1, 1, near="upfirdn_down"),
+    **{
+        f"{name}_channels_last": _workload(*sizes, arguments=_channels_last, near=name)
+        for name, sizes in _STYLEGAN2.items()
+    },
 }
