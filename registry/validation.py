@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 CHECK_VALUES_EVERYWHERE = os.environ.get("CVOPS_CHECK", "0") not in ("", "0")
-_META = torch.device("meta")
 
 
 class Validator:
@@ -63,8 +62,10 @@ class Validator:
                 raise
 
     def gradient(self, grad: Tensor, args: tuple[Any, ...], needs: list[bool]) -> None:
-        # On the meta device, since deterministic mode would fill a real one.
-        output = self._output(args[0].new_empty(args[0].shape, device=_META), *args[1:])
+        first = args[0]
+        if torch.are_deterministic_algorithms_enabled():  # which would fill a real result
+            first = first.new_empty(first.shape, device="meta")
+        output = self._output(first, *args[1:])
         got = tuple(grad.shape), grad.dtype, grad.device, grad.layout
         expected = tuple(output.shape), output.dtype, args[0].device, output.layout
         if got != expected:

@@ -222,6 +222,20 @@ def test_batched_is_one_call_that_equals_a_call_a_class(device, backend, kind, s
     assert (len(actual[1]), len(config)) == (150, 4)
 
 
+@every_real_device
+@pytest.mark.parametrize("max_num", [-1, 9, 1500])
+def test_batched_over_many_chunks_and_classes(device, max_num):
+    """Some classes are large, and some are equal modulo 128, which on CUDA share a shelf."""
+    boxes, scores = crowd(4000)
+    classes = torch.cat([torch.randint(-2, 2, (3000,)) * 128, torch.randint(-99, 200, (1000,))])
+    config = {"iou_threshold": 0.4, "max_num": max_num}
+    with running_on(device):
+        _, kept = batched_nms(boxes.to(device), scores.to(device), classes.to(device), config)
+    expected = torchvision.ops.boxes._batched_nms_vanilla(boxes, scores, classes, 0.4)
+    assert len(expected) > 1500
+    assert kept.tolist() == expected[: max_num if max_num > 0 else None].tolist()
+
+
 @pytest.mark.parametrize("kind", ["soft_nms", soft_nms])
 def test_batched_soft(kind):
     boxes, scores = (

@@ -1,6 +1,7 @@
 // Greedy suppression, a chunk of candidates at a time, in memory that is linear in their number.
 // `screen` tests the chunk against the boxes kept before it and against itself, all in parallel.
 // `settle` then finds which stay, and appends them. Both return at once when enough are kept.
+// With classes, the kept boxes lie on shelves by label, and a candidate meets only its own shelf.
 #include <algorithm>
 
 #include "common/boxes.h"
@@ -15,6 +16,8 @@ using namespace boxes;
 constexpr int kChunk = 1024, kWords = kChunk / kWarp, kThreads = 128;
 // With this many groups of kept boxes at once, the screen fills a large GPU.
 constexpr int kMostGroups = 256;
+// Labels share a shelf if they are equal modulo this.
+constexpr int kShelves = kThreads;
 
 template <typename Box>
 struct alignas(16) Candidate {
@@ -22,7 +25,16 @@ struct alignas(16) Candidate {
   int64_t label;
 };
 
+using Count = unsigned long long;
+
+struct Shelves {
+  Count room[kShelves], start[kShelves], filled[kShelves];
+};
+
+__device__ __forceinline__ int shelf_of(int64_t label) { return uint64_t(label) % kShelves; }
+
 struct alignas(16) Workspace {
+  Shelves shelves;
   unsigned removers[kWords][kChunk];  // for each candidate, a bit for each earlier one of the chunk
   int removed[kChunk];                // by a box that was kept before
 };
@@ -34,7 +46,20 @@ struct State {
   const int64_t* order;
   int64_t *kept_indices, *count;
   int64_t size, most;
+  bool shelved;
 };
+
+// A shelf has room for all the candidates of its labels.
+__global__ void measure_shelves(Shelves* shelves, const int64_t* order, const int64_t* classes,
+                                int64_t size) {
+  __shared__ unsigned counts[kShelves];
+  counts[threadIdx.x] = 0;
+  __syncthreads();
+  const int64_t place = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  if (place < size) atomicAdd(counts + shelf_of(classes[order[place]]), 1);
+  __syncthreads();
+  if (counts[threadIdx.x]) atomicAdd(shelves->room + threadIdx.x, Count(counts[threadIdx.x]));
+}
 
 template <typename Box>
 __global__ void line_up(const State<Box> s, const typename Box::A* boxes, const int64_t* classes,
@@ -42,6 +67,12 @@ __global__ void line_up(const State<Box> s, const typename Box::A* boxes, const 
   const int64_t place = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   if (place == 0) *s.count = 0;
   if (place < kChunk) s.work->removed[place] = 0;
+  if (s.shelved && place < kShelves) {
+    Shelves& shelves = s.work->shelves;
+    Count start = 0;
+    for (int i = 0; i < place; ++i) start += min(shelves.room[i], Count(s.most));
+    shelves.start[place] = start;
+  }
   if (place >= s.size) return;
   const int64_t index = s.order[place];
   s.candidates[place] = {Box(boxes + index * Box::kColumns, option), classes ? classes[index] : 0};
@@ -67,15 +98,34 @@ __device__ __forceinline__ unsigned removers_among(const Candidate<Box>* __restr
   return removers;
 }
 
+// The whole block tests one candidate against its shelf.
+template <typename Box>
+__device__ __forceinline__ void meet_shelf(const State<Box>& s, const Criterion<Box>& criterion,
+                                           int64_t first, int place) {
+  if (first + place >= s.size) return;
+  const Candidate<Box> own = s.candidates[first + place];
+  const int shelf = shelf_of(own.label);
+  const Candidate<Box>* others = s.kept + s.work->shelves.start[shelf];
+  for (Count i = threadIdx.x, end = s.work->shelves.filled[shelf]; i < end; i += kThreads) {
+    if (criterion.may_hold(others[i].box.bounds, own.box.bounds) && others[i].label == own.label &&
+        criterion.holds(others[i].box, own.box)) {
+      s.work->removed[place] = 1;
+      return;
+    }
+  }
+}
+
 // The first kWords slices of the grid take the chunk's own groups of 32, and the rest the kept
-// ones.
+// boxes.
 template <typename Box>
 __global__ __launch_bounds__(kThreads) void screen(const State<Box> s,
                                                    const Criterion<Box> criterion, int64_t first) {
   const int place = blockIdx.x * kThreads + threadIdx.x, group = blockIdx.y;
   const int64_t count = *s.count;
-  if (count >= s.most || first + place >= s.size || (group < kWords && group > place / kWarp))
-    return;
+  if (count >= s.most) return;
+  if (s.shelved && group >= kWords)
+    return meet_shelf(s, criterion, first, (group - kWords) * gridDim.x + blockIdx.x);
+  if (first + place >= s.size || (group < kWords && group > place / kWarp)) return;
   const Candidate<Box> own = s.candidates[first + place];
   if (group < kWords) {
     const Candidate<Box>* others = s.candidates + first + group * kWarp;
@@ -121,8 +171,13 @@ __global__ __launch_bounds__(kChunk) void settle(const State<Box> s, int64_t fir
 
   const int through_warp = __shfl_sync(kWholeWarp, running_sum(__popc(staying[lane])), warp);
   const int64_t rank = count + through_warp - __popc(staying[warp] >> lane);
-  if (stays && rank < s.most)
-    s.kept[rank] = s.candidates[first + place], s.kept_indices[rank] = s.order[first + place];
+  if (stays && rank < s.most) {
+    const Candidate<Box> own = s.candidates[first + place];
+    Shelves& shelves = s.work->shelves;
+    const int shelf = shelf_of(own.label);
+    s.kept[s.shelved ? shelves.start[shelf] + atomicAdd(shelves.filled + shelf, 1) : rank] = own;
+    s.kept_indices[rank] = s.order[first + place];
+  }
   if (place == kChunk - 1) *s.count = min(count + through_warp, s.most);
 }
 
@@ -131,7 +186,8 @@ void suppress(const Context& context, const Tensor& boxes, const Tensor& order,
               const Tensor& classes, const Criterion<Box>& criterion, const Tensor& scratch,
               const Tensor& kept) {
   const int64_t size = order.numel(), most = kept.numel() - 1;
-  if (sizeof(Workspace) + (size + most) * sizeof(Candidate<Box>) >
+  const int64_t room = classes ? std::min(size, most * kShelves) : most;
+  if (sizeof(Workspace) + (size + room) * sizeof(Candidate<Box>) >
       scratch.numel() * sizeof(int64_t)) {
     throw std::runtime_error("the launcher's scratch is too small");
   }
@@ -144,12 +200,19 @@ void suppress(const Context& context, const Tensor& boxes, const Tensor& order,
                          kept.data<int64_t>(),
                          kept.data<int64_t>() + most,
                          size,
-                         most};
+                         most,
+                         bool(classes)};
+  if (classes) {
+    check(cudaMemsetAsync(&work->shelves, 0, sizeof(Shelves), cudaStream_t(context.stream)));
+    launch(context, measure_shelves, {ceil_div(size, kThreads), kThreads}, &work->shelves,
+           state.order, classes.data<const int64_t>(), size);
+  }
   launch(context, line_up<Box>, {ceil_div(std::max<int64_t>(size, kChunk), kThreads), kThreads},
          state, boxes.data<const typename Box::A>(), classes.data<const int64_t>(),
          criterion.option);
   for (int64_t first = 0; first < size; first += kChunk) {
-    const int groups = std::min<int64_t>(ceil_div(std::min(first, most), kWarp), kMostGroups);
+    int groups = std::min<int64_t>(ceil_div(std::min(first, most), kWarp), kMostGroups);
+    if (classes && groups) groups = kThreads;  // a block for each candidate
     launch(context, screen<Box>, {kChunk / kThreads, kThreads, 0, kWords + groups}, state,
            criterion, first);
     launch(context, settle<Box>, {1, kChunk}, state, first);
