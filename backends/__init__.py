@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-from cvops.backends import cpu, cuda, python
+from cvops.backends import cpu, cuda, onnx, python  # noqa: F401 (onnx registers itself)
 from cvops.registry import add_backend
 
 for _package in (python, cpu, cuda):

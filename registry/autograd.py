@@ -10,6 +10,8 @@ from torch import Tensor
 from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
 
+from cvops.registry.tensors import any_requires_grad
+
 Tensors = tuple[Tensor, ...]
 
 
@@ -52,7 +54,7 @@ class Derivatives:
 
     def is_recorded(self, args: Sequence[Any]) -> bool:
         """Whether autograd would record a call with these arguments."""
-        return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+        return torch.is_grad_enabled() and any_requires_grad(*args)
 
     def forward(self, *args: Any) -> Tensor:
         """Takes the op's arguments and the backend's name."""

@@ -25,11 +25,12 @@ from torch import Tensor
 from torch._C import _dispatch_isTensorSubclassLike as _is_wrapped
 from torch.compiler import is_compiling
 
+from cvops.registry import onnx
 from cvops.registry.autograd import Derivatives, inline_only_feature
 from cvops.registry.backend import PYTHON, BackendError, Kernel, backend_named
 from cvops.registry.selection import AUTO, Call, choose, state
 from cvops.registry.shortcut import Shortcut, is_observed
-from cvops.registry.tensors import can_read, memory_format_of
+from cvops.registry.tensors import any_requires_grad, can_read, memory_format_of
 from cvops.registry.validation import Validator
 
 _AUTOCAST_KEYS = [key for key in dir(torch._C.DispatchKey) if key.startswith("Autocast")]
@@ -118,7 +119,9 @@ class Operator:
         # Read here, in Python, so that torch.compile guards on it.
         backend = state.backend
         if not is_compiling() and self._shortcut.applies(args):
-            return self._dispatch(*args, backend)
+            return self._run(args, backend)
+        if onnx.is_exporting():  # TorchScript's tracer would record the public operator whole
+            return self._export(args)
         return self._public(*args) if backend == AUTO else self._public(*args, backend)
 
     def _autocast(self, proceed: Callable[..., Tensor], *args: Any) -> Tensor:
@@ -140,6 +143,15 @@ class Operator:
             args, wanted = args[:-1], args[-1]
         else:
             wanted = state.backend
+        return self._export(args) if onnx.is_exporting() else self._run(args, wanted)
+
+    def _export(self, args: tuple[Any, ...]) -> Tensor:
+        with onnx.untraced():
+            self._validate.arguments(args)
+            result = self._run(args, AUTO) if not is_compiling() and can_read(args[0]) else None
+        return onnx.export(self.name, bool(self.differentiable), args, result)
+
+    def _run(self, args: tuple[Any, ...], wanted: str) -> Tensor:
         device = self._validate.arguments(args)
         if not self.differentiable:
             return self._run_without_gradients(args, device, wanted)
@@ -169,7 +181,7 @@ class Operator:
         return self._run_checked(*args, backend)
 
     def _detached(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        if not (torch._C._any_requires_grad(*args) or inline_only_feature()):
+        if not (any_requires_grad(*args) or inline_only_feature()):
             return args
         return tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in args)
 

@@ -26,12 +26,21 @@ def falling_order(scores: Tensor) -> Tensor:
     return keys.sort(stable=True, dim=0, descending=True)[1]
 
 
+def _any_requires_grad(*args: object) -> bool:
+    return any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+
+
+# Older torch lacks the quick one.
+any_requires_grad = getattr(torch._C, "_any_requires_grad", _any_requires_grad)
+
+
 def can_read(tensor: Tensor) -> bool:
     """Whether the host can read the values: not while a graph is traced, nor under vmap."""
     while _functorch.is_gradtrackingtensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return not (
         tensor.is_meta
+        or torch._C._is_tracing()
         or _functorch.is_functorch_wrapped_tensor(tensor)
         or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None

@@ -26,6 +26,12 @@ every_real_device = pytest.mark.parametrize("device", device_params(REAL_DEVICES
 every_dtype = pytest.mark.parametrize("dtype", float_dtypes("cpu"), ids=str)
 
 
+def needs_torch(version, reason):
+    return pytest.mark.skipif(
+        torch.__version__ < version, reason=f"before torch {version}, {reason}"
+    )
+
+
 def skip_without(dtype, device):
     if dtype.is_floating_point and dtype not in float_dtypes(device):
         pytest.skip(f"{device} has no {dtype}")

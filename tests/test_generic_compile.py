@@ -8,7 +8,6 @@ from support import (
     ON_THE_HOST,
     assert_all_match,
     every_real_backend,
-    every_real_device,
     map_tensors,
     needs_gradients,
     needs_native,
@@ -105,19 +104,6 @@ def test_functionalize(record):
     args = record.arguments(record.smooth()[0])
     functional = replace(record, function=torch.func.functionalize(record.function))
     assert_all_match(results_of(functional, args, False), results_of(record, args, False))
-
-
-@every_real_device
-def test_export_keeps_the_public_operator(record, device, tmp_path):
-    class Model(torch.nn.Module):
-        def forward(self, *args):
-            return record.function(*args)
-
-    args = tuple(record.arguments(record.smooth()[0], device))
-    torch.export.save(torch.export.export(Model(), args), tmp_path / "model.pt2")
-    program = torch.export.load(tmp_path / "model.pt2")
-    assert getattr(torch.ops.cvops, record.op).default in [n.target for n in program.graph.nodes]
-    torch.testing.assert_close(program.module()(*args), record.function(*args), rtol=0, atol=0)
 
 
 @requires_device("cuda")

@@ -18,7 +18,7 @@ from torch import Tensor
 from cvops.registry.tensors import can_read
 
 # A box that reaches further than this, in pixels of the map, is ignored.
-_MAX_COORDINATE = 2**22
+MAX_COORDINATE = 2**22
 # Samples added at each end of the part of a bin that lies on the map, to cover rounding.
 _MARGIN = 6
 # Elements gathered at once, which bounds the memory of a forward pass.
@@ -77,7 +77,7 @@ def image_of(index: Tensor, images: int) -> Tensor:
 
 
 def usable(image: Tensor, *coordinates: Tensor) -> Tensor:
-    return (image >= 0) & (torch.stack(coordinates).abs() <= _MAX_COORDINATE).all(0)
+    return (image >= 0) & (torch.stack(coordinates).abs() <= MAX_COORDINATE).all(0)
 
 
 def divide(dividend: Tensor, divisor: int) -> Tensor:

@@ -18,7 +18,7 @@ def _elu(u: Tensor, depth: float = 1) -> Tensor:
 
 
 # Selections fix the slope at zero, and let NaN through.
-_ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "linear": lambda u, _: u,
     "relu": lambda u, _: torch.where(u <= 0, 0, u),
     "lrelu": lambda u, alpha: torch.where(u <= 0, u * alpha, u),
@@ -31,6 +31,13 @@ _ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
 }
 
 
+def biased(input: Tensor, bias: Tensor | None, dim: int) -> Tensor:
+    u = input.to(torch.promote_types(input.dtype, torch.float32))
+    if bias is None:
+        return u
+    return u + bias.to(u.dtype).reshape(bias.shape + (1,) * (u.dim() - 1 - dim % u.dim()))
+
+
 def forward(
     input: Tensor,
     bias: Tensor | None,
@@ -40,10 +47,7 @@ def forward(
     gain: float,
     clamp: float | None,
 ) -> Tensor:
-    u = input.to(torch.promote_types(input.dtype, torch.float32))
-    if bias is not None:
-        u = u + bias.to(u.dtype).reshape(bias.shape + (1,) * (u.dim() - 1 - dim % u.dim()))
-    result = _ACTIVATIONS[act](u, alpha) * gain
+    result = ACTIVATIONS[act](biased(input, bias, dim), alpha) * gain
     if clamp is not None:
         result = torch.where(result.abs() >= clamp, result.detach().clamp(-clamp, clamp), result)
     return like(input, result)

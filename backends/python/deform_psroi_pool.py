@@ -58,8 +58,8 @@ def forward(
 
 
 def _round_away_from_zero(x: Tensor) -> Tensor:
-    whole = x.trunc()
-    return whole + (2 * (x - whole)).trunc()
+    whole = x.abs().floor()
+    return x.sign() * (whole + (2 * (x.abs() - whole)).floor())
 
 
 backend.register("deform_psroi_pool", forward)

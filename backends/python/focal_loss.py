@@ -39,7 +39,9 @@ def _row_weights(logits: Tensor, target: Tensor, weight: Tensor | None, labels: 
 def _reduce(losses: Tensor, reduction: str, dtype: torch.dtype) -> Tensor:
     if reduction == "none":
         return losses.to(dtype).contiguous()
-    rows: Any = torch.sym_max(losses.shape[0], 1) if reduction == "mean" else 1
+    rows: Any = losses.shape[0] if reduction == "mean" else 1
+    # Under TorchScript's tracer a size is a tensor.
+    rows = rows.clamp(min=1) if isinstance(rows, Tensor) else torch.sym_max(rows, 1)
     return losses.sum().div(rows).to(dtype)
 
 

@@ -23,7 +23,8 @@ def forward(input: Tensor, psa_type: int, mask_size: Sequence[int]) -> Tensor:
     channel = (row * mask_size[1] + column).reshape(1, positions, positions)
     matrix = input.reshape(images, window, positions).gather(1, channel.expand(images, -1, -1))
     matrix = torch.where((has_row & has_column).reshape(positions, positions), matrix, 0)
-    return (matrix.mT if psa_type else matrix).contiguous().view(images, positions, height, width)
+    matrix = matrix.transpose(1, 2) if psa_type else matrix
+    return matrix.contiguous().view(images, positions, height, width)
 
 
 backend.register("psa_mask", forward)

@@ -12,7 +12,7 @@ def forward(input: Tensor, shift: Tensor) -> Tensor:
     distance = shift.long().clamp(-frames, frames)[:, None, :, None]
     source = torch.arange(frames, device=input.device)[:, None, None] - distance
     # Wrapping around reads each frame once, so the gradient adds nothing up.
-    moved = blocks.gather(1, source.remainder(torch.sym_max(frames, 1)).expand_as(blocks))
+    moved = blocks.gather(1, source.remainder(frames).expand_as(blocks))
     return (
         torch.where((source >= 0) & (source < frames), moved, 0).reshape(input.shape).contiguous()
     )

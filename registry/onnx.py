@@ -1,0 +1,98 @@
+"""Exporting ops as standard ONNX operators, with either of torch's exporters.
+
+An op is traced through its lowering if it has one, and otherwise through the Python backend.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.registry.backend import PYTHON, BackendError, backend_named
+
+lowerings: dict[str, Callable[..., Tensor]] = {}
+
+
+class NoOnnxForm(Exception):
+    """Raised by a lowering, with the reason."""
+
+
+def is_exporting() -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    is_traced = torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+    return is_traced and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def export(op: str, is_traceable: bool, args: Sequence[Any], result: Tensor | None) -> Tensor:
+    """TorchScript's tracer runs the rest of the model on real values, and so needs `result`."""
+    try:
+        if op not in lowerings and not is_traceable:
+            raise NoOnnxForm("no standard operator computes it")
+        lowered = lowerings.get(op, backend_named(PYTHON).kernels[op].forward)(*args)
+    except NoOnnxForm as reason:
+        raise BackendError(f"{op} cannot be exported to ONNX: {reason}") from None
+    return lowered if result is None else _WithValues.apply(lowered, lambda: result)
+
+
+def node(
+    kind: str,
+    opset: int,
+    inputs: Sequence[Tensor],
+    shape: Sequence[int | None],
+    dtype: torch.dtype,
+    **attributes: int | str | Sequence[int],
+) -> Tensor:
+    """The first result of a standard operator. In its shape, None is a size that data decides.
+
+    TorchScript's tracer gets zeros in its place.
+    """
+    if torch._C._is_tracing():
+        with untraced():
+            zeros = inputs[0].new_zeros([1 if n is None else int(n) for n in shape], dtype=dtype)
+        return _Node.apply(lambda: (kind, opset, attributes, zeros), *inputs)
+    if not hasattr(torch.onnx, "ops"):
+        raise NoOnnxForm("before torch 2.8 it needs dynamo=False")
+    # nonzero makes a new unknown size. The exporter drops it, as no operator reads it.
+    sizes = [inputs[0].flatten().nonzero().shape[0] if n is None else n for n in shape]
+    return torch.onnx.ops.symbolic(kind, inputs, attributes, dtype=dtype, shape=sizes)  # type: ignore[arg-type]
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Pauses TorchScript's tracer, under which every size is a tensor."""
+    tracer = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(tracer)  # type: ignore[attr-defined]
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, description: Callable[[], Any], *inputs: Tensor) -> Tensor:
+        return description()[-1].clone()
+
+    @staticmethod
+    def symbolic(graph: Any, description: Callable[[], Any], *inputs: Any) -> Any:
+        kind, opset, attributes, _ = description()
+        if graph.opset < opset:
+            raise BackendError(f"cvops exports {kind}, which needs opset_version={opset} or later")
+        typed = {f"{k}_{'s' if isinstance(v, str) else 'i'}": v for k, v in attributes.items()}
+        return graph.op(kind, *inputs, **typed)
+
+
+class _WithValues(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, lowered: Tensor, values: Callable[[], Tensor]) -> Tensor:
+        return values().detach().clone()
+
+    @staticmethod
+    def symbolic(graph: Any, lowered: Any, values: Any) -> Any:
+        return lowered

@@ -1,0 +1,139 @@
+"""Every op leaves Python, with a dynamic batch and box count: by torch.export, and as ONNX."""
+
+import pytest
+import torch
+from support import every_real_device, needs_torch
+
+from cvops import BackendError, batched_nms
+from cvops.registry import operators
+from cvops.testing import assert_matches, op_records
+
+onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+
+WITHOUT_AN_ONNX_FORM = "box_iou_rotated", "nms_rotated", "soft_nms", "nms_match", "roi_pool"
+by_either_exporter = pytest.mark.parametrize(
+    "dynamo",
+    [False, pytest.param(True, marks=needs_torch("2.9", "the dynamo exporter is a preview"))],
+    ids=["torchscript", "dynamo"],
+)
+
+
+class Model(torch.nn.Module):
+    """A function of the tensors among its arguments, some of whose first axes may vary."""
+
+    def __init__(self, function, args, axes):
+        super().__init__()
+        self.call = lambda tensors: function(*(tensors.get(i, x) for i, x in enumerate(args)))
+        self.places = [i for i, x in enumerate(args) if isinstance(x, torch.Tensor)]
+        self.inputs, self.axes = tuple(args[i] for i in self.places), [axes[i] for i in self.places]
+
+    def forward(self, *tensors):
+        return self.call(dict(zip(self.places, tensors)))
+
+    def longer(self):
+        pairs = zip(self.inputs, self.axes)
+        return tuple(torch.cat([x, x, x[:1]]) if axis else x for x, axis in pairs)
+
+    def dynamic_shapes(self):
+        sizes = {axis: torch.export.Dim(axis, min=2, max=2**20) for axis in self.axes if axis}
+        return (tuple({0: sizes[axis]} if axis else None for axis in self.axes),)
+
+
+def model_of(record, sample, device="cpu"):
+    names = operators()[record.op].argument_names
+    axes = ["items" if name in record.batched or not record.batched else None for name in names]
+    if "rois" in names:
+        axes[0] = "images"
+    return Model(record.function, record.arguments(sample, device), axes)
+
+
+@every_real_device
+def test_a_saved_program_runs_in_a_new_process(device, tmp_path, run_python):
+    for op, record in op_records().items():
+        model = model_of(record, record.smooth()[0], device)
+        program = torch.export.export(model, model.inputs, dynamic_shapes=model.dynamic_shapes())
+        if torch.__version__ >= "2.7":  # which stopped decomposing the public operator
+            assert getattr(torch.ops.cvops, op).default in [n.target for n in program.graph.nodes]
+        torch.export.save(program, tmp_path / f"{op}.pt2")
+        calls = [(inputs, model(*inputs)) for inputs in (model.inputs, model.longer())]
+        torch.save(calls, tmp_path / f"{op}.pt")
+    result = run_python("""
+        import pathlib, torch, cvops
+        for path in sorted(pathlib.Path().glob("*.pt2")):
+            module = torch.export.load(path).module()
+            for inputs, expected in torch.load(path.with_suffix(".pt"), weights_only=True):
+                torch.testing.assert_close(module(*inputs), expected, rtol=0, atol=0)
+            print(path.stem)
+    """)
+    assert result.stdout.split() == sorted(op_records())
+
+
+def as_onnx(model, dynamo, path, dynamic=True, opset=19):
+    """Exports the model, and returns it as a function that onnxruntime runs."""
+    names = [f"input{i}" for i in model.places]
+    if dynamo:
+        shapes = model.dynamic_shapes() if dynamic else None
+        options = {"dynamo": True, "dynamic_shapes": shapes, "verbose": False}
+    else:
+        axes = {name: {0: axis} for name, axis in zip(names, model.axes) if axis and dynamic}
+        options = {"dynamic_axes": axes, "opset_version": opset}
+        options |= {"dynamo": False} if torch.__version__ >= "2.5" else {}
+    torch.onnx.export(model.eval(), model.inputs, str(path), input_names=names, **options)
+    onnx.checker.check_model(path)
+    assert {node.domain for node in onnx.load(path).graph.node} == {""}
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+
+    def run(*tensors):
+        feeds = {x.name: tensors[names.index(x.name)].numpy() for x in session.get_inputs()}
+        return torch.from_numpy(session.run(None, feeds)[0])
+
+    return run
+
+
+def assert_refused(message, *export_arguments, **options):
+    """The dynamo exporter wraps the error in its own."""
+    with pytest.raises((BackendError, torch.onnx.errors.OnnxExporterError), match=message):
+        as_onnx(*export_arguments, **options)
+
+
+@by_either_exporter
+def test_onnxruntime_agrees_or_the_op_is_refused_by_name(record, dynamo, tmp_path):
+    model, path = model_of(record, record.smooth()[0]), tmp_path / "model.onnx"
+    if record.op in WITHOUT_AN_ONNX_FORM:
+        return assert_refused(f"{record.op} cannot be exported to ONNX: ", model, dynamo, path)
+    run = as_onnx(model, dynamo, path)
+    for inputs in model.inputs, model.longer():
+        assert_matches(run(*inputs), model(*inputs))
+
+
+@pytest.mark.parametrize("op", ["roi_align", "deform_conv", "upfirdn2d", "bias_act", "nms"])
+def test_every_option_reaches_onnx(op, tmp_path):
+    record = op_records()[op]
+    for sample in record.samples():
+        model, path = model_of(record, sample), tmp_path / "model.onnx"
+        if op == "roi_align" and sample.args[5] == "max" and sample.args[4] <= 0:
+            assert_refused("roi_align .* needs a positive sampling_ratio", model, False, path)
+        elif op == "nms" and sample.args[3] < 0:
+            assert_refused("nms .* needs an iou_threshold of at least 0", model, False, path)
+        else:
+            result = as_onnx(model, False, path, dynamic=False)(*model.inputs)
+            assert_matches(result, model(*model.inputs), sample.name)
+
+
+def test_an_opset_that_is_too_old_is_named(tmp_path):
+    record = op_records()["deform_conv"]
+    model, message = model_of(record, record.smooth()[0]), "DeformConv.* opset_version=19"
+    assert_refused(message, model, False, tmp_path / "model.onnx", opset=17)
+
+
+@by_either_exporter
+def test_a_head_goes_on_with_the_boxes_that_stay(dynamo, tmp_path):
+    def head(boxes, scores, classes):
+        return batched_nms(boxes, scores, classes, {"iou_threshold": 0.3, "max_num": 25})[0] * 2
+
+    corners = torch.rand(40, 2) * 9
+    args = torch.cat([corners, corners + 5], 1), torch.rand(40), torch.randint(3, (40,)) * 2**40
+    model = Model(head, args, ["boxes"] * 3)
+    run = as_onnx(model, dynamo, tmp_path / "model.onnx")
+    for inputs in args, (*args[:2], torch.arange(40)), [x[:7] for x in args], [x[:0] for x in args]:
+        assert torch.equal(run(*inputs), head(*inputs))
