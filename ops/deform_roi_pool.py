@@ -84,7 +84,7 @@ def deform_roi_pool(
     """
     size = per_axis(output_size)
     # The offsets of no boxes stay in the graph, so that the layers that made them get gradients.
-    if offset is not None and offset.numel() == 0 and offset.shape != (rois.shape[0], 2, *size):
+    if offset is not None and offset.shape != (rois.shape[0], 2, *size) and offset.numel() == 0:
         offset = None
     return _operator(input, rois, offset, size, spatial_scale, sampling_ratio, gamma)
 

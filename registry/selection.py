@@ -6,7 +6,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -130,7 +130,28 @@ def _objection(backend: Backend, call: Call) -> str | None:
             return f"only the python backend supports {call.inline_only_feature}"
         if call.records_gradient and kernel.backward is None:
             return "it has no backward kernel, and the call records a gradient"
-    return kernel.refuse(*call.args) if kernel.refuse else None
+    if kernel.refuse is None:
+        return None
+    if type(call.args[0]) is torch.Tensor and not torch._C._len_torch_dispatch_stack():
+        return kernel.refuse(*call.args)
+    return _refusal_while_tracing(kernel.refuse, call.args)
+
+
+def _refusal_while_tracing(refuse: Callable[..., str | None], args: tuple[Any, ...]) -> str | None:
+    """A kernel's limits must not restrict the sizes of a graph. It is asked again when that runs."""
+    sizes = (size for arg in args if isinstance(arg, torch.Tensor) for size in arg.shape)
+    symbol = next((size for size in sizes if isinstance(size, torch.SymInt)), None)
+    if symbol is None:
+        return refuse(*args)
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    # torch.compile keeps the guards, since it can compile again.
+    is_compiled = torch._guards.CompileContext.try_get() is not None
+    with nullcontext() if is_compiled else symbol.node.shape_env.suppress_guards():
+        try:
+            return refuse(*args)
+        except GuardOnDataDependentSymNode:
+            return None
 
 
 def _explanation(call: Call, wanted: str) -> Explanation:

@@ -35,7 +35,7 @@ class Model(torch.nn.Module):
         return tuple(torch.cat([x, x, x[:1]]) if axis else x for x, axis in pairs)
 
     def dynamic_shapes(self):
-        sizes = {axis: torch.export.Dim(axis, min=2, max=2**20) for axis in self.axes if axis}
+        sizes = {axis: torch.export.Dim(axis) for axis in self.axes if axis}
         return (tuple({0: sizes[axis]} if axis else None for axis in self.axes),)
 
 
@@ -66,6 +66,24 @@ def test_a_saved_program_runs_in_a_new_process(device, tmp_path, run_python):
             print(path.stem)
     """)
     assert result.stdout.split() == sorted(op_records())
+
+
+@needs_torch("2.9", "most views need to know whether a size is 0 or 1")
+def test_the_number_of_items_may_depend_on_the_data(record):
+    """As when suppression hands its boxes to RoI align."""
+    inner = model_of(record, record.smooth()[0])
+
+    class Choosing(torch.nn.Module):
+        def forward(self, wanted, *tensors):
+            items, pairs = wanted.nonzero()[:, 0], zip(tensors, inner.axes)
+            return inner(*(x[items] if axis == "items" else x for x, axis in pairs))
+
+    inputs = inner.longer()
+    every = torch.ones(len(inputs[inner.axes.index("items")]), dtype=torch.bool)
+    exported = torch.export.export(Choosing(), (every, *inputs)).module()
+    for wanted in every, every.cumsum(0) > 2:
+        expected = Choosing()(wanted, *inputs)
+        torch.testing.assert_close(exported(wanted, *inputs), expected, rtol=0, atol=0)
 
 
 def as_onnx(model, dynamo, path, dynamic=True, opset=19):

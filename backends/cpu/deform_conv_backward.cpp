@@ -284,7 +284,8 @@ void deform_conv_backward(const Context& context, const Tensor& input, const Ten
   const Gradients wanted{grad_input, grad_offset, grad_mask, grad_weight};
   with_problem(input, numbers, [&](auto working, const auto& shape) {
     using A = decltype(working);
-    const Sums<A, shape.kRank> sums(context, shape, wanted);
+    constexpr int kRank = std::decay_t<decltype(shape)>::kRank;
+    const Sums<A, kRank> sums(context, shape, wanted);
     Images<A> images(input, shape, sums.slices, 1);
     const int64_t elements = int64_t(shape.channels) * shape.pixels,
                   work = shape.positions * weight.numel();
@@ -299,7 +300,7 @@ void deform_conv_backward(const Context& context, const Tensor& input, const Ten
     for (int64_t image = 0; image < input.sizes[0]; ++image) {
       if (wanted.of_geometry() || wanted.weight) images.load(context, image, 1);
       in_parallel(context, sums.count * sums.bands, 1, work, [&](WorkQueue& queue) {
-        Task<A, shape.kRank> task(sums, offset, mask, grad);
+        Task<A, kRank> task(sums, offset, mask, grad);
         queue.take([&](int64_t i, int64_t, int64_t) {
           task.run(images, image, i % sums.count, i / sums.count);
         });

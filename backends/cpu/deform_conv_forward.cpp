@@ -110,6 +110,7 @@ void deform_conv_forward(const Context& context, const Tensor& input, const Tens
                          const Numbers& numbers, const Tensor& output) {
   with_problem(input, numbers, [&](auto working, const auto& shape) {
     using A = decltype(working);
+    constexpr int kRank = std::decay_t<decltype(shape)>::kRank;
     const int64_t batch = input.sizes[0], tiles = ceil_div(shape.positions, kTile);
     const int64_t at_once = std::clamp<int64_t>(kElementsAtOnce * batch / input.numel(), 1, batch);
     const std::vector<Slice> slices = slices_of(shape, kWidestSlice);
@@ -124,7 +125,7 @@ void deform_conv_forward(const Context& context, const Tensor& input, const Tens
       const int64_t run = std::clamp<int64_t>(count * tiles / (16 * context.threads), 1, 16);
       const int64_t work = count * shape.positions * weight.numel();
       in_parallel(context, ceil_div(count * tiles, run), run, work, [&](WorkQueue& queue) {
-        Forward<A, shape.kRank> forward(shape, offset, mask);
+        Forward<A, kRank> forward(shape, offset, mask);
         queue.take([&](int64_t row, int64_t begin, int64_t end) {
           for (int64_t i = row * run + begin; i < std::min(row * run + end, count * tiles); ++i) {
             forward.convolve(images, panels, slices, first + i / tiles, i % tiles);
