@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import platform
 import re
 import shlex
 import shutil
@@ -15,6 +14,7 @@ import subprocess
 import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 from pathlib import Path
 
 import pybind11
@@ -24,6 +24,10 @@ from setuptools.command.build_ext import build_ext
 BACKENDS = Path("backends")
 OBJECTS = Path("build/objects")
 OLDEST_GPU = 75
+
+BUILD_CUDA = os.environ.get("CVOPS_BUILD_CUDA") or "auto"
+# PyPI has no nvcc older than 13.0, which asks least of the driver.
+TOOLKIT_FROM_PYPI = "cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]==13.0.*"
 
 CXX = shlex.split(os.environ.get("CXX", "c++"))
 SHARED_FLAGS = ["-std=c++17", "-O3", f"-I{BACKENDS}"]
@@ -68,6 +72,11 @@ class NativeModule(Extension):
 
 
 class BuildInParallel(build_ext):
+    def run(self) -> None:
+        if BUILD_CUDA in ("1", "pypi") and find_nvcc() is None:
+            sys.exit(f"CVOPS_BUILD_CUDA is {BUILD_CUDA}, but nvcc is missing; see docs/install.md")
+        super().run()
+
     def build_extensions(self) -> None:
         OBJECTS.mkdir(parents=True, exist_ok=True)
         with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS", os.cpu_count() or 1))) as pool:
@@ -93,6 +102,8 @@ def host_compiler() -> list[str]:
 
 
 def openmp_flags() -> list[str]:
+    if os.environ.get("CVOPS_BUILD_OPENMP") == "0":
+        return []
     probe = [*CXX, "-fopenmp", "-x", "c++", "-", "-o", os.devnull]
     program = b"#include <omp.h>\nint main() { return omp_get_thread_num(); }"
     found = subprocess.run(probe, input=program, capture_output=True).returncode == 0
@@ -101,7 +112,8 @@ def openmp_flags() -> list[str]:
 
 def cpu_modules() -> list[NativeModule]:
     """One module an instruction set: the linker can then never mix their inline functions."""
-    variants = {"baseline": [], **(X86_FLAGS if platform.machine() == "x86_64" else {})}
+    target = subprocess.check_output([*CXX, "-dumpmachine"], text=True)
+    variants = {"baseline": [], **(X86_FLAGS if target.startswith("x86_64") else {})}
     openmp = openmp_flags()
     linker = [*CXX, *openmp, *(["-undefined", "dynamic_lookup"] * (sys.platform == "darwin"))]
     return [
@@ -126,10 +138,16 @@ def gpu_architectures(nvcc: str) -> list[int]:
     return [OLDEST_GPU, *sorted(n for n in known if n > OLDEST_GPU and n % 10 == 0)]
 
 
-def cuda_modules() -> list[NativeModule]:
+def find_nvcc() -> str | None:
+    if BUILD_CUDA == "pypi":  # absent in the first pass, which only asks what the build requires
+        packages = metadata.distributions(name="nvidia-cuda-nvcc")
+        return next((str(each.locate_file("nvidia/cu13/bin/nvcc")) for each in packages), None)
     home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
-    nvcc = shutil.which("nvcc", path=f"{home}/bin") or shutil.which("nvcc")
-    if nvcc is None or os.environ.get("CVOPS_BUILD_CUDA") == "0":
+    return shutil.which("nvcc", path=f"{home}/bin") or shutil.which("nvcc")
+
+
+def cuda_modules() -> list[NativeModule]:
+    if BUILD_CUDA == "0" or (nvcc := find_nvcc()) is None:
         return []
     architectures = gpu_architectures(nvcc)
     targets = [f"-gencode=arch=compute_{n},code=sm_{n}" for n in architectures]
@@ -142,14 +160,23 @@ def cuda_modules() -> list[NativeModule]:
     }
     # A private, static cudart: this toolkit need not be the one that torch was built with.
     linker = [*driver, "-cudart=static", "-Xlinker=--exclude-libs=ALL"]
+    linker.append(f"-L{Path(nvcc).parents[1] / 'lib'}")  # where PyPI's toolkit keeps it
     return [NativeModule("cuda", "_kernels", compilers, linker)]
 
 
 def native_modules() -> list[NativeModule]:
+    if BUILD_CUDA not in ("auto", "0", "1", "pypi"):
+        sys.exit(f"CVOPS_BUILD_CUDA is {BUILD_CUDA!r}; expected 0, 1 or pypi")
     if sys.platform == "win32" or shutil.which(CXX[0]) is None:
+        if BUILD_CUDA in ("1", "pypi"):
+            sys.exit(f"CVOPS_BUILD_CUDA is {BUILD_CUDA}, but nvcc needs GCC or Clang, on Linux")
         print("cvops: found neither GCC nor Clang; installing the Python backend alone")
         return []
     return [*cuda_modules(), *cpu_modules()]
 
 
-setup(ext_modules=native_modules(), cmdclass={"build_ext": BuildInParallel})
+setup(
+    ext_modules=native_modules(),
+    cmdclass={"build_ext": BuildInParallel},
+    setup_requires=[TOOLKIT_FROM_PYPI] if BUILD_CUDA == "pypi" else [],
+)

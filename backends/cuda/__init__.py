@@ -15,7 +15,8 @@ from cvops.registry import Backend
 
 @cache
 def _module() -> ModuleType:
-    return load_module(f"{__name__}._kernels", "the CUDA toolkit (nvcc) and GCC")
+    toolchain = "GCC and the CUDA toolkit (or set CVOPS_BUILD_CUDA=pypi to have it fetched)"
+    return load_module(f"{__name__}._kernels", toolchain)
 
 
 def _load(device: torch.device) -> None:
