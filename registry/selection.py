@@ -28,6 +28,8 @@ _DEFAULT = os.environ.get("CVOPS_BACKEND") or AUTO
 class _ThreadState(threading.local):
     """Not a ContextVar, which torch.compile can neither set nor guard on."""
 
+    __slots__ = ()  # or torch 2.4's compiler misses the thread's own attributes
+
     def __init__(self) -> None:
         self.backend = _DEFAULT
         self.explaining = False
@@ -138,9 +140,9 @@ def _objection(backend: Backend, call: Call) -> str | None:
 
 
 def _refusal_while_tracing(refuse: Callable[..., str | None], args: tuple[Any, ...]) -> str | None:
-    """A kernel's limits must not restrict the sizes of a graph. It is asked again when that runs."""
+    """A kernel's limits must not restrict the sizes of a graph. It is asked again at run time."""
     sizes = (size for arg in args if isinstance(arg, torch.Tensor) for size in arg.shape)
-    symbol = next((size for size in sizes if isinstance(size, torch.SymInt)), None)
+    symbol: Any = next((size for size in sizes if isinstance(size, torch.SymInt)), None)
     if symbol is None:
         return refuse(*args)
     from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode

@@ -12,6 +12,14 @@ from cvops.compat.stylegan2 import FusedLeakyReLU, fused_leaky_relu
 from cvops.testing import assert_matches, requires_device
 
 NAN, INF, ROOT_2 = math.nan, math.inf, math.sqrt(2)
+SELU_SCALE = 1.0507009873554805
+
+
+def elu(u, depth=1):
+    """Older torch's subtracts 1 from an exponential, and so loses small values."""
+    return torch.where(u > 0, u, depth * u.clamp(max=0).expm1())
+
+
 # With the default gain, and the slope at zero.
 ACTIVATIONS = {
     "linear": (lambda u: u, 1, 1),
@@ -19,8 +27,8 @@ ACTIVATIONS = {
     "lrelu": (lambda u: F.leaky_relu(u, 0.2), ROOT_2, 0.2),
     "tanh": (torch.tanh, 1, 1),
     "sigmoid": (torch.sigmoid, 1, 0.25),
-    "elu": (F.elu, 1, 1),
-    "selu": (F.selu, 1, 1.0507009873554805),
+    "elu": (elu, 1, 1),
+    "selu": (lambda u: SELU_SCALE * elu(u, 1.6732632423543772), 1, SELU_SCALE),
     "softplus": (lambda u: -F.logsigmoid(-u), 1, 0.5),
     "swish": (F.silu, ROOT_2, 0.5),
 }

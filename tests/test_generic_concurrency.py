@@ -1,5 +1,6 @@
 """Every op: from several threads, in worker processes, and on a side stream."""
 
+import ctypes
 import multiprocessing
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ from support import (
 from torch.utils.data import DataLoader
 
 from cvops import use_backend
+from cvops.backends import cpu
 from cvops.testing import op_records, record_kernels, requires_device, results_of
 
 THREADS = 4
@@ -61,12 +63,12 @@ def use_two_threads(worker=None):
     torch.set_num_threads(2)
 
 
-def compare_workers_with_their_parent(method):
+def compare_workers_with_their_parent(method, settings):
     use_two_threads()
     data = EveryOp()
     expected = [data[i] for i in range(len(data))]
     assert "cpu" in [backend for _, backend in expected]
-    for prepare in None, use_two_threads:
+    for prepare in [None, use_two_threads][:settings]:
         options = {"multiprocessing_context": method, "worker_init_fn": prepare, "timeout": 90}
         loader = DataLoader(data, batch_size=None, num_workers=1, **options)
         for (results, backend), (wanted, wanted_backend) in zip(loader, expected, strict=True):
@@ -79,7 +81,10 @@ def test_data_loader_workers(method, run_python):
     """In a child with a time limit: OpenMP hangs in a fork whose parent still has its threads."""
     if method not in multiprocessing.get_all_start_methods():
         pytest.skip(f"{os.name} cannot {method}")
-    program = f"import {__name__}; {__name__}.compare_workers_with_their_parent({method!r})"
+    # With older OpenMP, as in torch 2.4's wheel, a forked worker must keep to its one thread.
+    can_pause = hasattr(ctypes.CDLL(cpu._module().__file__), "omp_pause_resource_all")
+    arguments = method, 2 if can_pause or method == "spawn" else 1
+    program = f"import {__name__}; {__name__}.compare_workers_with_their_parent{arguments}"
     # torch refuses a backward pass in the fork of a process that has threads for a GPU's.
     run_python(program, path=Path(__file__).parent, CUDA_VISIBLE_DEVICES="")
 
