@@ -1,6 +1,7 @@
 // Pages, cache lines, and a thread's scratch.
 #pragma once
 
+#include <cstdlib>
 #include <memory>
 #include <new>
 
@@ -15,14 +16,16 @@ namespace cvops::cpu {
 constexpr int64_t kCacheLine = 64;
 constexpr uintptr_t kHugePage = 2 << 20;
 
-// For scratch; backends/memory.py does the same for outputs, and says why.
-template <typename T>
-void prefer_huge_pages([[maybe_unused]] T* data, [[maybe_unused]] int64_t count) {
+// Large scratch gets whole huge pages, as threads that fault in small ones hold each other up.
+inline void* allocate(size_t bytes) {
+  const size_t unit = bytes >= kHugePage / 2 ? kHugePage : kCacheLine;
+  bytes = std::max<size_t>(ceil_div(bytes, unit), 1) * unit;
+  void* data = std::aligned_alloc(unit, bytes);
+  if (!data) throw std::bad_alloc();
 #ifdef MADV_HUGEPAGE
-  const uintptr_t begin = ceil_div(reinterpret_cast<uintptr_t>(data), kHugePage) * kHugePage;
-  const uintptr_t end = reinterpret_cast<uintptr_t>(data + count) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  if (unit == kHugePage) madvise(data, bytes, MADV_HUGEPAGE);
 #endif
+  return data;
 }
 
 // Readies an uninitialised output that all threads will write all over. Left to meet at a new huge
@@ -46,18 +49,14 @@ CVOPS_INLINE void prefetch(const T* data, int64_t count) {
 template <typename T>
 class Buffer {
  public:
-  explicit Buffer(int64_t count)
-      : data_(static_cast<T*>(::operator new(count * sizeof(T), kAlignment))) {
-    prefer_huge_pages(data(), count);
-  }
+  explicit Buffer(int64_t count) : data_(static_cast<T*>(allocate(count * sizeof(T)))) {}
 
   T* data() const { return data_.get(); }
   T& operator[](int64_t i) const { return data_.get()[i]; }
 
  private:
-  static constexpr std::align_val_t kAlignment{kCacheLine};
   struct Free {
-    void operator()(T* data) const { ::operator delete(data, kAlignment); }
+    void operator()(T* data) const { std::free(data); }
   };
   std::unique_ptr<T, Free> data_;
 };
