@@ -10,7 +10,7 @@ import cvops
 from cvops.registry import backends
 from cvops.testing import op_records
 from cvops.testing.devices import backends_for
-from cvops.tools import bench, timing
+from cvops.tools import bench, floor, timing
 from cvops.tools.cli import main
 from cvops.tools.workloads import all_workloads
 from cvops.tools.workloads.multi_scale_deform_attn import _arguments
@@ -85,9 +85,11 @@ def test_bench_as_json(capsys, tiny_workloads, device):
 
 
 def test_bench_without_some_rivals(capsys, tiny_workloads):
-    assert main(["bench", "--json", "--only", "ti", "--without", "python", "refusing"]) == 0
+    assert (
+        main(["bench", "--json", "--only", "ti", "--floor", "--without", "python", "refusing"]) == 0
+    )
     names = [row["implementation"] for row in json.loads(capsys.readouterr().out)["results"]]
-    assert names == ["cvops", "grid_sample", "forward_only"]
+    assert names == ["cvops", "floor", "grid_sample", "forward_only"]
 
 
 @every_real_device
@@ -124,6 +126,13 @@ def test_bench_compares_a_neighbour_with_its_workload(capsys, monkeypatch):
     assert list(rows()) == ["usual"]
     assert rows("--only", "longer") == rows("--all")
     assert rows("--all")["longer"]["step_cost"] == 0.25
+
+
+def test_the_floor_moves_only_what_the_result_depends_on(monkeypatch):
+    monkeypatch.setattr(floor, "_copy", lambda size, device: size)
+    first_row = replace(all_workloads()["tin_shift"], function=lambda x: x[0] * 2)
+    sizes = floor.floor_calls(first_row, [torch.ones(5, 10, requires_grad=True)])
+    assert sizes == {"forward": 40 + 40, "step": 80 + 40 + 200}
 
 
 @every_real_device

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from cvops import use_backend
 from cvops.testing import record_kernels
+from cvops.tools.floor import floor_calls, tensor_bytes
 from cvops.tools.info import device_name, versions
 from cvops.tools.terminal import (
     DTYPES,
@@ -65,6 +66,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--scale", type=int, metavar="N", help="compare with N times the input, not rivals"
     )
+    parser.add_argument(
+        "--floor", action="store_true", help="also time a copy of the bytes, or the matrix product"
+    )
     parser.add_argument("--device", help="default: an accelerator if there is one, else cpu")
     parser.add_argument("--dtype", nargs="+", choices=DTYPES, default=["float32"])
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
@@ -110,14 +114,15 @@ def _chosen(workloads: dict[str, Workload], options: argparse.Namespace) -> list
 
 
 def _add_relative_costs(rows: list[Row], workloads: dict[str, Workload]) -> None:
-    """A neighbour's time a byte or multiply-add, as a multiple of its workload's."""
-    ours = {(row["workload"], row["dtype"]): row for row in rows if "work" in row}
+    """A neighbour's time over its workload's: a byte or a multiply-add, whichever is less."""
+    ours = {(row["workload"], row["dtype"]): row for row in rows if "bytes" in row}
     for (name, dtype), row in ours.items():
         if near := workloads[name].near:
             usual = ours[near, dtype]
+            size = max(row[key] / usual[key] for key in ("bytes", "multiply_adds") if key in row)
             for phase in "forward", "step":
                 key = f"{phase}_busy_ms" if "forward_busy_ms" in row else f"{phase}_ms"
-                row[f"{phase}_cost"] = row[key] / row["work"] / (usual[key] / usual["work"])
+                row[f"{phase}_cost"] = row[key] / usual[key] / size
 
 
 def _measurements(
@@ -125,8 +130,12 @@ def _measurements(
 ) -> Iterator[tuple[str, Callable[[], Row]]]:
     arguments = partial(_arguments, workload, device, DTYPES[dtype])
     args = arguments(1)
-    work = {"work": workload.work(*args)} if workload.work else {}
-    yield "cvops", lambda: _measure_cvops(workload.function, args) | work
+    sizes: Row = {"bytes": tensor_bytes(workload, args)}
+    if workload.work:
+        sizes["multiply_adds"] = workload.work(*args)
+    yield "cvops", lambda: _measure_cvops(workload.function, args) | sizes
+    if options.floor:
+        yield "floor", lambda: _times(floor_calls(workload, args), device)
     if options.deterministic:
         yield "cvops, deterministic", partial(_measure_deterministic, workload.function, args)
     if options.scale:
@@ -193,11 +202,16 @@ def _measure(function: Function, args: list[Any]) -> Row:
             function(*args), inputs, upstream, allow_unused=True
         )
         del result
+    row = _times(phases, device)
+    if (peak := peak_mib(phases.get("step", forward), device)) is not None:
+        row["peak_mib"] = peak
+    return row
+
+
+def _times(phases: dict[str, Callable[[], object]], device: torch.device) -> Row:
     row = {f"{phase}_ms": wall_ms(call, device) for phase, call in phases.items()}
     if device.type == "cuda":
         row |= {f"{phase}_busy_ms": busy_ms(call) for phase, call in phases.items()}
-    if (peak := peak_mib(phases.get("step", forward), device)) is not None:
-        row["peak_mib"] = peak
     return row
 
 

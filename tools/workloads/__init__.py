@@ -29,7 +29,9 @@ class Workload:
         peers: by name, what returns a function of the same arguments, or raises `ImportError`.
         quick: whether `--quick` runs it; true for one workload an op.
         near: for a neighbour, which `--all` runs: the workload that it varies.
-        work: `work(*args)` counts the bytes or multiply-adds, by which neighbours are compared.
+        work: `work(*args)` counts the multiply-adds, by which neighbours are compared.
+        product: `product(*args)` gives the (groups, positions, depth, outputs) of a matrix product
+            that is a higher floor than the bytes.
     """
 
     function: Function
@@ -38,6 +40,7 @@ class Workload:
     quick: bool = False
     near: str | None = None
     work: Callable[..., float] | None = None
+    product: Callable[..., tuple[int, ...]] | None = None
 
     def enlarged(self, times: int) -> list[Any]:
         """Arguments with so many times the images, rows or boxes, each share drawn afresh."""

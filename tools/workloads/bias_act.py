@@ -28,7 +28,7 @@ def _workload(
 ) -> Workload:
     peers: Peers = {**_peers.plain_pytorch(_formula), "mmcv": partial(_peers.mmcv, "bias_act")}
     arguments = partial(_arguments, side, act, layout)
-    return Workload(bias_act, arguments, peers, work=lambda input, *_: input.numel(), **marks)
+    return Workload(bias_act, arguments, peers, **marks)
 
 
 WORKLOADS = {

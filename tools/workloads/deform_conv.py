@@ -47,6 +47,11 @@ def _multiply_adds(input: Tensor, offset: Tensor, mask: Any, weight: Tensor, *_:
     return offset[:, 0].numel() * (weight.numel() + 2 ** (input.dim() - 2) * samples)
 
 
+def _product(input: Tensor, offset: Tensor, mask: Any, weight: Tensor, *rest: Any) -> Any:
+    groups = rest[-2]
+    return groups, offset[:, 0].numel(), weight[0].numel(), len(weight) // groups
+
+
 def _torchvision() -> Function:
     from torchvision.ops import deform_conv2d
 
@@ -89,12 +94,14 @@ def _workload(
     }
     arguments = partial(_arguments, size, deform_groups, modulated)
     peers = {**planar, **peers} if len(size) == 4 else peers
-    return Workload(operator, arguments, peers, quick, work=_multiply_adds)
+    return Workload(operator, arguments, peers, quick, work=_multiply_adds, product=_product)
 
 
 def _near_c4(**changes: int) -> Workload:
     arguments = partial(_arguments, _C4, 1, True, **changes)
-    return Workload(operator, arguments, {}, near="dcn_v2_c4", work=_multiply_adds)
+    return Workload(
+        operator, arguments, {}, near="dcn_v2_c4", work=_multiply_adds, product=_product
+    )
 
 
 WORKLOADS = {

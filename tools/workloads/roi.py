@@ -91,20 +91,19 @@ def _align_peers(side: int = 7) -> dict[str, Callable[[], Function]]:
     }
 
 
-def _elements(function: Function, input: Tensor, rois: Tensor, *_: Any) -> float:
-    """The map, the result, and what is read: each box's pixels, or 2 x 2 samples a bin."""
-    bins = len(rois) * 49
-    reads: float = bins * 16
+def _multiply_adds(function: Function, input: Tensor, rois: Tensor, *_: Any) -> float:
+    """One for each pixel of each box, or for each corner of 2 x 2 samples in 7 x 7 bins."""
+    reads: float = len(rois) * 49 * 16
     if function in (roi_align, roi_pool):
         reads = float(((rois[:, 3:] - rois[:, 1:3]) * _SCALE + 1).prod(1).sum())
-    return input.numel() + (bins + reads) * input.shape[1]
+    return reads * input.shape[1]
 
 
 def _neighbours(
     name: str, function: Function, arguments: Callable[..., tuple[Any, ...]]
 ) -> dict[str, Workload]:
     changes: dict[str, Any] = {f"{n}_channels": {"channels": n} for n in (3, 64, 490)}
-    work = partial(_elements, function)
+    work = partial(_multiply_adds, function)
     return {
         f"{name}_{suffix}": Workload(
             function, partial(arguments, 1024, **change), {}, near=name, work=work
@@ -122,7 +121,7 @@ def _many_and_few(
     """A detector makes one call a pyramid level, and some levels get a handful of boxes."""
     return {
         name: Workload(
-            function, partial(arguments, 1024), peers, work=partial(_elements, function)
+            function, partial(arguments, 1024), peers, work=partial(_multiply_adds, function)
         ),
         f"{name}_few": Workload(function, partial(arguments, 8), peers, quick=True),
     }

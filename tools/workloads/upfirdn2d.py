@@ -43,15 +43,11 @@ def _channels_last(*sizes: int) -> tuple[Any, ...]:
     return input.detach().contiguous(memory_format=torch.channels_last).requires_grad_(), *rest
 
 
-def _elements(input: Tensor, filter: Tensor, up: int, down: int, _: object) -> float:
-    return input.numel() * (1 + (up / down) ** 2)
-
-
 def _workload(
     *sizes: int, arguments: Callable[..., tuple[Any, ...]] = _arguments, **marks: Any
 ) -> Workload:
     peers: Peers = {"eager": lambda: _eager, "mmcv": partial(_peers.mmcv, "upfirdn2d")}
-    return Workload(upfirdn2d, partial(arguments, *sizes), peers, work=_elements, **marks)
+    return Workload(upfirdn2d, partial(arguments, *sizes), peers, **marks)
 
 
 _STYLEGAN2 = {
