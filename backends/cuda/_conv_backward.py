@@ -85,8 +85,9 @@ class _Backward:
         if needs.weight:
             options = _UNROUNDED if columns.element_size() == 2 else {}
             dtype = options.get("out_dtype", columns.dtype)
-            term = torch.empty_like(chunks.matrices, dtype=dtype)  # autocast spares a call with out
-            term = torch.bmm(upstream.mT, by_group, **options, out=term)
+            # Transposed, for which cuBLAS has better kernels if there are few outputs.
+            term = columns.new_empty(chunks.matrices.mT.shape, dtype=dtype)
+            torch.bmm(by_group.mT, upstream, **options, out=term)  # autocast spares a call with out
             self.of_matrices = (
                 term.to(self.dtype) if self.of_matrices is None else self.of_matrices.add_(term)
             )
@@ -127,7 +128,8 @@ def gradients(problem: Problem, grad: Tensor, needs: Needs) -> list[Tensor | Non
     of_weight = backward.of_matrices
     if of_weight is not None:
         outputs, inputs, *kernel = problem.weight.shape
-        of_weight = of_weight.view(outputs, *kernel, inputs).movedim(-1, 1)
+        by_group = of_weight.view(problem.groups, -1, inputs, outputs // problem.groups)
+        of_weight = by_group.transpose(1, 3).reshape(outputs, inputs, *kernel)
     of_geometry = [
         None if x is None else x.unflatten(2, grad.shape[2:]) for x in backward.of_geometry
     ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from cvops.backends import deform_conv
@@ -12,14 +13,49 @@ from cvops.backends.cuda import backend, launch
 from cvops.backends.cuda._conv_backward import gradients
 from cvops.backends.cuda._conv_chunks import Chunk, Chunks
 from cvops.backends.deform_conv import Problem
+from cvops.backends.native import as_dense
 
 # Elements of a chunk's columns.
 _CHUNK = 2**26
 # From this many positions, an image has a matrix product worth launching.
 _WIDE_PRODUCT = 1024
+# Equal to kOutputs and kOctet in deform_conv_fused.cu.
+_FUSED_OUTPUTS, _OCTET = 64, 8
+# That kernel's blocks each walk the whole depth, so it needs many positions or little depth.
+_FILLS_THE_GPU, _SHALLOW = 2**15, 320
 
 
 def _convolve(problem: Problem, output: Tensor) -> None:
+    (_fused if _is_better_fused(problem) else _by_columns)(problem, output)
+
+
+def _is_better_fused(problem: Problem) -> bool:
+    input, weight = problem.input, problem.weight
+    positions, depth = input.shape[0] * problem.offset.shape[2:].numel(), weight.shape[1:].numel()
+    return (
+        weight.shape[0] <= _FUSED_OUTPUTS
+        and (input.dtype, input.dim(), problem.groups) == (torch.float32, 4, 1)
+        and input.shape[1] // problem.deform_groups % _OCTET == 0
+        and (positions >= _FILLS_THE_GPU or depth <= _SHALLOW)
+        and depth < 2**26
+        and not torch.backends.cuda.matmul.allow_tf32
+    )
+
+
+def _fused(problem: Problem, output: Tensor) -> None:
+    """See deform_conv_fused.cu."""
+    input, weight = problem.input, problem.weight
+    offset, mask, bias = (
+        x if x is None else as_dense(x, input.dtype)
+        for x in (problem.offset, problem.mask, problem.bias)
+    )
+    by_step = weight.flatten(2).unflatten(1, (-1, _OCTET)).permute(1, 3, 2, 0)
+    by_step = F.pad(by_step, (0, _FUSED_OUTPUTS - weight.shape[0])).contiguous()
+    operands = input.flatten(2), offset, mask, by_step, bias
+    launch("deform_conv_fused", *operands, problem.shape, input.new_empty(input.numel()), output)
+
+
+def _by_columns(problem: Problem, output: Tensor) -> None:
     chunks, output = Chunks(problem, _CHUNK), output.flatten(2)
     bias = None if problem.bias is None else problem.bias.contiguous()
     # Tensor cores want aligned rows, which the result's positions seldom are.

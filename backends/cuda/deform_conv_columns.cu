@@ -51,7 +51,7 @@ __global__ __launch_bounds__(Tiling::kThreads) void sample_columns(const Chunk<T
       Corners<Width, T, Rank>(input, chunk.shape, walk.sample)
           .interpolate(walk.sample, walk.mask, sums);
     }
-    Pack<T, Width>::store(columns, sums);
+    Pack<T, Width>::store(columns, sums, chunk.fills_sectors());
     columns += chunk.group_width;
   } while (walk.next());
 }
@@ -124,7 +124,7 @@ __global__ __launch_bounds__(Tiling::kThreads) void pull_back(const Chunk<T, Ran
         if (wanted.of_input) scatter(chunk.shape, walk, upstream, wanted.of_input + first_pixel);
       }
     }
-    if (work.exists && wanted.columns) Pack<T, Width>::store(columns, sums);
+    if (work.exists && wanted.columns) Pack<T, Width>::store(columns, sums, chunk.fills_sectors());
     columns += chunk.group_width;
     if (!of_geometry) continue;
     CVOPS_ROLLED

@@ -10,6 +10,7 @@
 namespace cvops::cuda {
 
 constexpr int kWarp = 32;
+constexpr int kSector = 32;  // the bytes that memory moves at once
 constexpr unsigned kWholeWarp = 0xffffffff;
 
 inline void check(cudaError_t status) {

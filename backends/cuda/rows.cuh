@@ -43,11 +43,13 @@ struct alignas(sizeof(T) * Width) Pack {
     }
   }
 
-  // Streamed, so that results do not push the inputs out of L2.
-  __device__ __forceinline__ static void store(T* target, const Working<T> (&values)[Width]) {
+  // Streamed results do not push the inputs out of L2.
+  __device__ __forceinline__ static void store(T* target, const Working<T> (&values)[Width],
+                                               bool streamed = true) {
     Pack pack;
     for (int i = 0; i < Width; ++i) reinterpret_cast<T*>(&pack)[i] = T(values[i]);
-    __stcs(reinterpret_cast<Word*>(target), pack.word);
+    Word* word = reinterpret_cast<Word*>(target);
+    streamed ? __stcs(word, pack.word) : __stwb(word, pack.word);
   }
 
   __device__ __forceinline__ Working<T> operator[](int i) const {

@@ -76,6 +76,7 @@ _CASES = {
     "many odd samples": Case((2, 6, 33, 35), 3, deform_groups=2, mask=False),
     "many samples and no bias": Case((1, 4, 33, 35), 3, bias=False),
     "channels last": Case((2, 48, 6, 9), 24, deform_groups=2, channels_last=True),
+    "few outputs": Case((2, 32, 11, 20), 64, deform_groups=2, channels_last=True, wild=True),
     "wild and whole offsets": Case(wild=True),
     "a volume": VOLUME,
     "a large volume": replace(VOLUME, map=(1, 40, 9, 23, 17), deform_groups=1, mask=False),
