@@ -41,8 +41,8 @@ def _gradients(
     if not of_input:
         return None, terms
     grad_input = torch.empty_like(input, memory_format=memory_format_of(input))
-    count = grad.shape[0]
-    rects = grad.new_empty(math.prod(boxes.result_shape) + count, 4, dtype=torch.int32)
+    count, rows, columns = boxes.result_shape
+    rects = grad.new_empty(count * (1 + rows + rows * columns), 4, dtype=torch.int32)
     ranges = rects.new_zeros(input.shape[0], 2) if count > _FEW_BOXES else None
     launch("roi_gather", grad_input, *geometry, by_bin, winners, rects, ranges)
     return grad_input, terms

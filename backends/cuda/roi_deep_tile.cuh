@@ -5,22 +5,27 @@
 
 namespace cvops::cuda {
 
-template <typename T, typename Boxes>
+// A narrow one has a quarter of the channels. Its time goes into the search, which waits on memory,
+// so its blocks are small and many run at once.
+template <typename T, typename Boxes, bool Narrow>
 class DeepTile {
  public:
   using A = Working<T>;
   // A row is 64 bytes of a float32 channel, which is enough to write at full speed.
-  static constexpr int kThreads = 128, kPixels = kWarp, kWidth = 16, kHeight = kPixels / kWidth;
-  // Channels a thread, whose sums fill 64 registers.
-  static constexpr int kOwned = 8 / sizeof(A), kSlice = kThreads * kOwned;
+  static constexpr int kPixels = kWarp, kWidth = 16, kHeight = kPixels / kWidth;
+  // These leave a thread 80 or 128 registers.
+  static constexpr int kThreads = Narrow ? 64 : 128, kBlocksAtOnce = Narrow ? 12 : 4;
+  // Channels a thread, whose sums fill half of those.
+  static constexpr int kOwned = Narrow ? 1 : 8 / sizeof(A), kSlice = kThreads * kOwned;
   // A thread weighs a strip of this many pixels for a bin.
   static constexpr int kStrip = 8, kStrips = kPixels / kStrip, kWeighedAtOnce = kThreads / kStrips;
   // Bins whose gradients are loaded before the first is used.
-  static constexpr int kAhead = 4;
+  static constexpr int kAhead = Boxes::Bin::kAverages ? 4 : 8;
 
   using Search = BinSearch<kThreads>;
   struct Shared {
     alignas(16) A weights[kWeighedAtOnce][kPixels];
+    alignas(kStrips) bool has_weight[kWeighedAtOnce][kStrips];
     A sums[kSlice][kPixels + 1];
     typename Search::Shared search;
   };
@@ -36,7 +41,7 @@ class DeepTile {
         channels_(min(shape_.channels - first_channel_, kSlice)) {}
 
   __device__ __forceinline__ void gather() {
-    Search search(shared_.search, problem_.index, shape_, problem_.bins.bins_a_box, plane_,
+    Search search(shared_.search, problem_.index, shape_, plane_,
                   {top_, min(top_ + kHeight, shape_.height), left_, left_ + kWidth});
     int count = search.next();
     if (count == 0) return write([](int, int) { return A(0); });
@@ -45,12 +50,13 @@ class DeepTile {
       A sums[kOwned][kPixels] = {};
       for (; count > 0; count = search.next()) {
         for (int first = 0; first < count; first += kWeighedAtOnce) {
-          add_weighted(shared_.search.bins + first, min(count - first, kWeighedAtOnce), sums);
+          add_weighted(shared_.search.found[kBins] + first, min(count - first, kWeighedAtOnce),
+                       sums);
         }
       }
       for_each_sum([&](int i, int pixel) { own_sums(i)[pixel] += sums[i][pixel]; });
     } else {
-      for (; count > 0; count = search.next()) add_to_winners(shared_.search.bins, count);
+      for (; count > 0; count = search.next()) add_to_winners(shared_.search.found[kBins], count);
     }
     __syncthreads();
     write([&](int channel, int pixel) { return shared_.sums[channel][pixel]; });
@@ -87,8 +93,12 @@ class DeepTile {
       const int first = threadIdx.x % kStrips * kStrip;
       A weights[kStrip];
       bin.weigh_row(top_ + first / kWidth, left_ + first % kWidth, weights);
-      for (int i = 0; i < kStrip; ++i)
+      bool any = false;
+      for (int i = 0; i < kStrip; ++i) {
         shared_.weights[threadIdx.x / kStrips][first + i] = weights[i] * bin.scale;
+        any |= weights[i] != 0;
+      }
+      shared_.has_weight[threadIdx.x / kStrips][threadIdx.x % kStrips] = any;
     }
     __syncthreads();
     for (int first = 0; first < count && threadIdx.x / kWarp * kWarp < channels_; first += kAhead) {
@@ -96,7 +106,9 @@ class DeepTile {
       load(problem_.grad, shape_.channels, bins + first + kAhead, count - first - kAhead, next);
 #pragma unroll
       for (int b = 0; b < kAhead; ++b) {
-        if (first + b < count) add_bin(shared_.weights[first + b], grad[b], sums);
+        // A large bin's samples may all miss the tile.
+        if (first + b < count && *reinterpret_cast<unsigned*>(shared_.has_weight[first + b]))
+          add_bin(shared_.weights[first + b], grad[b], sums);
         for (int i = 0; i < kOwned; ++i) grad[b][i] = next[b][i];
       }
     }

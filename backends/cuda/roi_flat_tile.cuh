@@ -14,6 +14,7 @@ class FlatTile {
   static constexpr int kThreads = 128, kStrip = 4, kWidth = 32,
                        kHeight = kThreads * kStrip / kWidth;
   static constexpr int kSlice = 64 / sizeof(A);
+  static constexpr int kBlocksAtOnce = 4;  // which leave each thread 128 registers
   using Search = BinSearch<kThreads>;
   using Shared = typename Search::Shared;
 
@@ -30,14 +31,15 @@ class FlatTile {
         channels_(min(shape_.channels - first_channel_, kSlice)) {}
 
   __device__ __forceinline__ void gather() {
-    Search search(shared_, problem_.index, shape_, problem_.bins.bins_a_box, plane_,
+    Search search(shared_, problem_.index, shape_, plane_,
                   {top_, min(top_ + kHeight, shape_.height), left_, left_ + kWidth});
     const int row = plane_ * shape_.height + y_;
     for (int count; (count = search.next()) > 0; __syncthreads()) {
       for (int i = 0; i < count; ++i) {
-        const roi::Rect rect = problem_.index.of_bins[shared_.bins[i]];
+        const int bin = shared_.found[kBins][i];
+        const roi::Rect rect = problem_.index.rects[kBins][bin];
         if (rect.top <= row && row < rect.bottom && rect.left < x_ + kStrip && x_ < rect.right)
-          add(shared_.bins[i]);
+          add(bin);
       }
     }
     write();

@@ -9,11 +9,9 @@ namespace {
 
 // With more channels than this a plane, a deep tile has enough threads at work.
 constexpr int kMostFlatChannels = 64;
-// Four blocks leave each thread 128 registers.
-constexpr int kBlocksAtOnce = 4;
 
 template <typename Tile, typename Problem>
-__global__ __launch_bounds__(Tile::kThreads, kBlocksAtOnce) void gather_tiles(
+__global__ __launch_bounds__(Tile::kThreads, Tile::kBlocksAtOnce) void gather_tiles(
     const __grid_constant__ Problem problem) {
   __shared__ typename Tile::Shared shared;
   Tile(problem, shared).gather();
@@ -30,8 +28,8 @@ void gather(const Context& context, Problem problem) {
   launch(context, gather_tiles<Tile, Problem>, grid, problem);
 }
 
-// `grad` and `winners` have channels last. `rects` is int32 scratch (bins + boxes, 4), and
-// `ranges`, if given, int32 zeros (images, 2).
+// `grad` and `winners` have channels last. `rects` is int32 scratch (boxes + their rows + bins, 4),
+// and `ranges`, if given, int32 zeros (images, 2).
 void roi_gather(const Context& context, const Tensor& grad_input, const Tensor& rois,
                 const Tensor& offset, const Numbers& options, const Tensor& grad,
                 const Tensor& winners, const Tensor& rects, const Tensor& ranges) {
@@ -40,8 +38,7 @@ void roi_gather(const Context& context, const Tensor& grad_input, const Tensor& 
     using Boxes = decltype(boxes);
     const roi::Shape& shape = boxes.shape;
     const NumberedBins bins(boxes);
-    const BinIndex index{rects.data<roi::Rect>(), rects.data<roi::Rect>() + shape.bins(),
-                         ranges.data<int2>()};
+    const BinIndex index(shape, rects.data<roi::Rect>(), ranges.data<int2>());
     constexpr int kBoxesABlock = 4;
     launch(context, index_bins<Boxes>, {ceil_div(shape.boxes, kBoxesABlock), kBoxesABlock * kWarp},
            bins, index);
@@ -52,7 +49,11 @@ void roi_gather(const Context& context, const Tensor& grad_input, const Tensor& 
       if (shape.regions > 1 && shape.channels <= kMostFlatChannels)
         return gather<FlatTile<T, Boxes>>(context, problem);
     }
-    gather<DeepTile<T, Boxes>>(context, problem);
+    if constexpr (sizeof(T) < 8 && !std::is_same_v<Boxes, roi::PositionSensitiveBoxes<float>>) {
+      using Narrow = DeepTile<T, Boxes, true>;
+      if (shape.channels <= Narrow::kSlice) return gather<Narrow>(context, problem);
+    }
+    gather<DeepTile<T, Boxes, false>>(context, problem);
   });
 }
 CVOPS_KERNEL(roi_gather);

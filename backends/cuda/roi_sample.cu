@@ -42,9 +42,15 @@ __device__ __forceinline__ auto pooled(const Bin& bin, const Reader& read) {
   }
 }
 
+// Left to aim at a full multiprocessor, the compiler saves registers by waiting for each load.
+template <typename T, typename Reader>
+constexpr int kBlocksAtOnce = sizeof(T) == 4 && Reader::kLanes > 1 ? 8 : 0;
+
 template <typename T, typename Reader, typename Boxes>
-__global__ __launch_bounds__(kThreads) void pool_bins(roi::Planes<const T> planes,
-                                                      NumberedBins<Boxes> bins, T* output) {
+__global__ __launch_bounds__(kThreads,
+                             kBlocksAtOnce<T, Reader>) void pool_bins(roi::Planes<const T> planes,
+                                                                      NumberedBins<Boxes> bins,
+                                                                      T* output) {
   const roi::Shape& shape = bins.boxes.shape;
   constexpr int kLanes = Reader::kLanes, kBins = kThreads / kLanes;
   const auto bin = bins[min(bin_of_thread<Reader>(), shape.bins() - 1)];

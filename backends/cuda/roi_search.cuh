@@ -5,18 +5,30 @@
 
 namespace cvops::cuda {
 
-// Where bins and boxes lie. Rows are counted through all planes for a bin, and all images for a
-// box, so a rectangle also names its plane or image.
+// A box has rows, and a row has bins.
+enum Tier { kBoxes, kRowsOfBins, kBins, kTiers };
+
+// Where each of them lies. Rows of pixels are counted through all planes for a bin, and otherwise
+// all images, so a rectangle also names its plane or image.
 struct BinIndex {
-  roi::Rect* of_bins;
-  roi::Rect* of_boxes;
+  roi::Rect* rects[kTiers];
+  Divisor by_siblings[kTiers];
   // For each image, its first box counted from the end, and its last box plus 1. Both are then
   // maxima that start at zero. Null when there are so few boxes that all may be looked at.
   int2* boxes_of_images;
+
+  BinIndex(const roi::Shape& shape, roi::Rect* room, int2* boxes_of_images)
+      : rects{room, room + shape.boxes, room + int64_t(shape.boxes) * (1 + shape.rows)},
+        by_siblings{{}, Divisor(shape.rows), Divisor(shape.columns)},
+        boxes_of_images(boxes_of_images) {}
 };
 
 __device__ __forceinline__ roi::Rect lowered(roi::Rect rect, int rows) {
   return {rect.top + rows, rect.bottom + rows, rect.left, rect.right};
+}
+
+__device__ __forceinline__ roi::Rect hull(roi::Rect a, roi::Rect b) {
+  return {min(a.top, b.top), max(a.bottom, b.bottom), min(a.left, b.left), max(a.right, b.right)};
 }
 
 // A warp for each box.
@@ -26,25 +38,34 @@ __global__ void index_bins(NumberedBins<Boxes> bins, BinIndex index) {
   const int box = blockIdx.x * (blockDim.x / kWarp) + threadIdx.x / kWarp;
   if (box >= shape.boxes) return;
   const roi::Rect nowhere{INT_MAX, 0, INT_MAX, 0};
-  roi::Rect all = nowhere;
-  const auto include = [&](roi::Rect other) {
-    all = {min(all.top, other.top), max(all.bottom, other.bottom), min(all.left, other.left),
-           max(all.right, other.right)};
-  };
   for (int i = threadIdx.x % kWarp; i < shape.bins_a_box(); i += kWarp) {
     const int number = box * shape.bins_a_box() + i;
     const auto bin = bins[number];
     const roi::Rect own = bin.bounds();
-    const int image = bin.plane / (shape.classes * shape.regions);
-    index.of_bins[number] = own.empty() ? nowhere : lowered(own, bin.plane * shape.height);
-    if (!own.empty()) include(lowered(own, image * shape.height));
+    index.rects[kBins][number] = own.empty() ? nowhere : lowered(own, bin.plane * shape.height);
+  }
+  __syncwarp();
+  const int planes_an_image = shape.classes * shape.regions;
+  roi::Rect all = nowhere;
+  for (int i = threadIdx.x % kWarp; i < shape.rows; i += kWarp) {
+    const int row = box * shape.rows + i;
+    roi::Rect of_row = nowhere;
+    for (int column = 0; column < shape.columns; ++column) {
+      roi::Rect rect = index.rects[kBins][row * shape.columns + column];
+      if (planes_an_image > 1 && !rect.empty()) {
+        const int plane = rect.top / shape.height;
+        rect = lowered(rect, (plane / planes_an_image - plane) * shape.height);
+      }
+      of_row = hull(of_row, rect);
+    }
+    index.rects[kRowsOfBins][row] = of_row, all = hull(all, of_row);
   }
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
     const auto swap = [&](int value) { return __shfl_xor_sync(kWholeWarp, value, distance); };
-    include({swap(all.top), swap(all.bottom), swap(all.left), swap(all.right)});
+    all = hull(all, {swap(all.top), swap(all.bottom), swap(all.left), swap(all.right)});
   }
   if (threadIdx.x % kWarp > 0) return;
-  index.of_boxes[box] = all;
+  index.rects[kBoxes][box] = all;
   if (index.boxes_of_images && !all.empty()) {
     int2& range = index.boxes_of_images[all.top / shape.height];
     atomicMax(&range.x, shape.boxes - box);
@@ -52,62 +73,52 @@ __global__ void index_bins(NumberedBins<Boxes> bins, BinIndex index) {
   }
 }
 
-// A block of Threads threads looks through the boxes, and through the bins of those that it meets.
+// A block of Threads threads looks through the boxes, the rows of those that it meets, and so on.
 template <int Threads>
 class BinSearch {
  public:
   struct Shared {
-    int boxes[2 * Threads], bins[2 * Threads], found_by_warp[Threads / kWarp];
+    int found[kTiers][2 * Threads], found_by_warp[Threads / kWarp];
   };
 
-  __device__ BinSearch(Shared& shared, const BinIndex& index, const roi::Shape& shape,
-                       Divisor bins_a_box, int plane, roi::Rect tile)
-      : shared_(shared),
-        index_(index),
-        tile_(lowered(tile, plane * shape.height)),
-        divisor_(bins_a_box),
-        bins_a_box_(shape.bins_a_box()),
-        box_end_(shape.boxes) {
+  __device__ BinSearch(Shared& shared, const BinIndex& index, const roi::Shape& shape, int plane,
+                       roi::Rect tile)
+      : shared_(shared), index_(index), shape_(shape), tile_(lowered(tile, plane * shape.height)) {
     const int image = plane / (shape.classes * shape.regions);
-    rows_to_image_ = (image - plane) * shape.height;
+    rows_to_plane_ = (plane - image) * shape.height, end_[kBoxes] = shape.boxes;
     if (index.boxes_of_images) {
       const int2 range = index.boxes_of_images[image];
-      next_box_ = shape.boxes - range.x, box_end_ = range.y;
+      next_[kBoxes] = shape.boxes - range.x, end_[kBoxes] = range.y;
     }
   }
 
-  // Lists more bins in shared.bins, and returns how many; 0 when there are no more.
-  __device__ int next() {
+  // Lists more in shared.found[T], and returns how many; 0 when there are no more.
+  template <int T = kBins>
+  __device__ __forceinline__ int next() {
+    const int siblings = T == kBins ? shape_.columns : shape_.rows;
     int count = 0;
-    while (count <= Threads) {
-      if (next_bin_ >= bin_end_) {
-        next_bin_ = 0, bin_end_ = next_boxes() * bins_a_box_;
-        if (bin_end_ == 0) break;
+    for (; count <= Threads; next_[T] += Threads) {
+      if constexpr (T > kBoxes) {
+        if (next_[T] >= end_[T]) next_[T] = 0, end_[T] = next<T - 1>() * siblings;
       }
-      const unsigned place = next_bin_ + threadIdx.x;
-      const int bin = place < bin_end_
-                          ? int(shared_.boxes[place / divisor_] * bins_a_box_ + place % divisor_)
-                          : -1;
-      count = append(shared_.bins, count, bin, bin >= 0 && touches(index_.of_bins[bin]));
-      next_bin_ += Threads;
+      if (next_[T] >= end_[T]) break;
+      const int place = next_[T] + threadIdx.x;
+      int item = min(place, end_[T] - 1);
+      if constexpr (T > kBoxes) {
+        const int parent = item / index_.by_siblings[T];
+        item += (shared_.found[T - 1][parent] - parent) * siblings;
+      }
+      const roi::Rect rect = index_.rects[T][item];
+      const bool wanted = place < end_[T] && touches(rect, T == kBins ? 0 : rows_to_plane_);
+      count = append(shared_.found[T], count, item, wanted);
     }
     return count;
   }
 
  private:
-  __device__ int next_boxes() {
-    int count = 0;
-    for (; count <= Threads && next_box_ < box_end_; next_box_ += Threads) {
-      const int box = next_box_ + threadIdx.x;
-      count = append(shared_.boxes, count, box,
-                     box < box_end_ && touches(lowered(index_.of_boxes[box], -rows_to_image_)));
-    }
-    return count;
-  }
-
-  __device__ bool touches(roi::Rect rect) const {
-    return rect.top<tile_.bottom & rect.bottom> tile_.top &
-           rect.left<tile_.right & rect.right> tile_.left;
+  __device__ bool touches(roi::Rect rect, int rows_lower) const {
+    return (rect.top < tile_.bottom - rows_lower) & (tile_.top - rows_lower < rect.bottom) &
+           (rect.left < tile_.right) & (tile_.left < rect.right);
   }
 
   // Adds the wanted items in the order of their threads, and returns the list's new length.
@@ -125,11 +136,10 @@ class BinSearch {
   }
 
   Shared& shared_;
-  const BinIndex index_;
+  const BinIndex& index_;
+  const roi::Shape& shape_;
   const roi::Rect tile_;
-  const Divisor divisor_;
-  const int bins_a_box_;
-  int rows_to_image_, next_box_ = 0, box_end_, next_bin_ = 0, bin_end_ = 0;
+  int rows_to_plane_, next_[kTiers] = {}, end_[kTiers] = {};
 };
 
 // What a kernel needs to gather the gradient of the input, a tile to a block.
