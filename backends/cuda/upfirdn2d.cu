@@ -11,6 +11,8 @@ namespace {
 using namespace resampling;
 
 constexpr int kThreads = 128;
+// A block that realigns its stores takes a stretch of one row, of up to this many elements.
+constexpr int kMostThreads = 384;
 
 // One output from the definition.
 template <typename T>
@@ -32,7 +34,7 @@ __device__ __noinline__ T output_at(const Problem<T>& p, const T* plane, int y, 
 
 // Threads are numbered by plane, part of its height, and element of a row.
 struct Places {
-  unsigned count;
+  unsigned count, row_length;  // by_row_length may round that up to whole blocks
   Divisor by_row_length, by_parts, by_unit;
   int64_t first_plane, input_plane, output_plane;
 };
@@ -41,14 +43,16 @@ template <typename T>
 struct Column {
   const T* input;
   T* output;
-  int x, part;
-  bool exists;
+  int x, part, first_element;
+  bool exists, in_row;
 
   __device__ Column(const Problem<T>& p, const Places& places) {
-    const unsigned thread = blockIdx.x * kThreads + threadIdx.x;
+    const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x;
     const unsigned line = thread / places.by_row_length, element = thread % places.by_row_length;
     const int64_t plane = places.first_plane + line / places.by_parts;
-    x = element / places.by_unit, part = line % places.by_parts, exists = thread < places.count;
+    x = min(element, places.row_length - 1) / places.by_unit, part = line % places.by_parts;
+    exists = thread < places.count, in_row = element < places.row_length;
+    first_element = element - threadIdx.x;
     input = p.input + plane * places.input_plane + element % places.by_unit;
     output = p.output + plane * places.output_plane + element;
   }
@@ -56,18 +60,23 @@ struct Column {
 
 template <typename T, typename... Parameters, typename... Values>
 void launch_columns(const Context& context, void (*kernel)(Parameters...), const Problem<T>& p,
-                    int parts, Values... values) {
-  const int64_t row_length = p.x.outputs * p.unit, at_once = INT_MAX / (row_length * parts);
+                    int parts, int staged_rows, Values... values) {
+  const int64_t row_length = p.x.outputs * p.unit, stretches = ceil_div(row_length, kMostThreads);
+  const int threads = staged_rows ? ceil_div(row_length, stretches * kWarp) * kWarp : kThreads;
+  const int64_t pitch = staged_rows ? stretches * threads : row_length;
+  const int64_t at_once = INT_MAX / (pitch * parts);
   for (int64_t first = 0; first < p.planes; first += at_once) {
-    const int64_t count = std::min(at_once, p.planes - first) * row_length * parts;
+    const int64_t count = std::min(at_once, p.planes - first) * pitch * parts;
     const Places places{unsigned(count),
-                        Divisor(row_length),
+                        unsigned(row_length),
+                        Divisor(pitch),
                         Divisor(parts),
                         Divisor(p.unit),
                         first,
                         int64_t(p.y.pixels) * p.x.pixels * p.unit,
                         p.y.outputs * row_length};
-    launch(context, kernel, {ceil_div(count, kThreads), kThreads}, p, places, values...);
+    launch(context, kernel, {ceil_div(count, threads), threads, staged_rows * threads * sizeof(T)},
+           p, places, values...);
   }
 }
 
@@ -163,13 +172,39 @@ __device__ __forceinline__ T* plus_bytes(T* pointer, int64_t bytes) {
   return pointer;
 }
 
-template <typename F, bool Planar, typename T>
-__global__ __launch_bounds__(kThreads) void by_columns(const __grid_constant__ Problem<T> p,
-                                                       const Places places, const Strips strips) {
+enum class Rows { planar, misaligned, channels_last };
+
+// A store that covers part of a sector makes L2 fetch the rest. So if rows start anywhere, their
+// results pass through shared memory to the threads whose warp stores whole sectors.
+template <int Count, typename T, typename Wanted>
+__device__ __forceinline__ void store_realigned(const float* sums, T* target, int64_t row_bytes,
+                                                int length, const Wanted& wanted) {
+  extern __shared__ float room[];
+  T* staged = reinterpret_cast<T*>(room);
+#pragma unroll
+  for (int s = 0; s < Count; ++s) staged[s * blockDim.x + threadIdx.x] = T(sums[s]);
+  __syncthreads();
+  target -= threadIdx.x;
+#pragma unroll
+  for (int s = 0; s < Count; ++s, target = plus_bytes(target, row_bytes)) {
+    int place = threadIdx.x - unsigned(reinterpret_cast<uintptr_t>(target)) / sizeof(T) % kWarp;
+    if (place < 0) place += blockDim.x;
+    if (place < length && wanted(s)) target[place] = staged[s * blockDim.x + place];
+  }
+  __syncthreads();
+}
+
+template <typename F, Rows Layout, typename T>
+__global__ __launch_bounds__(Layout == Rows::misaligned ? kMostThreads : kThreads,
+                             Layout == Rows::misaligned
+                                 ? 2
+                                 : 0) void by_columns(const __grid_constant__ Problem<T> p,
+                                                      const Places places, const Strips strips) {
   const Column<T> column(p, places);
   if (!column.exists) return;
   const Taps<F, T> taps(p, column.x);
-  const int unit = Planar ? 1 : p.unit, top = column.part * strips.length - strips.lead;
+  const int unit = Layout == Rows::channels_last ? p.unit : 1,
+            top = column.part * strips.length - strips.lead;
   const int begin = max(top, 0), end = min(top + strips.length, p.y.outputs);
   // The next row to read and the next to write. Either may be outside, and is then not touched.
   int row = (top * F::kDown - p.y.padding) / F::kUp, output = top - F::kOpen;
@@ -188,9 +223,16 @@ __global__ __launch_bounds__(kThreads) void by_columns(const __grid_constant__ P
     }
 #pragma unroll
     for (int r = 0; r < F::kRows; ++r) taps.add(r, pixels[r], sums);
+    const auto wanted = [&](int s) {
+      return !at_an_edge || (output + s >= begin && output + s < end);
+    };
+    if constexpr (Layout == Rows::misaligned) {
+      store_realigned<F::kClosed>(sums, target, strips.output_row_bytes,
+                                  places.row_length - column.first_element, wanted);
+    }
 #pragma unroll
     for (int s = 0; s < F::kClosed; ++s, target = plus_bytes(target, strips.output_row_bytes)) {
-      if (!at_an_edge || (output + s >= begin && output + s < end)) *target = T(sums[s]);
+      if (Layout != Rows::misaligned && wanted(s)) *target = T(sums[s]);
       check += sums[s];
     }
 #pragma unroll
@@ -217,7 +259,7 @@ __global__ __launch_bounds__(kThreads) void by_columns(const __grid_constant__ P
 
   // A zero that stands in for a missing tap turns an infinity beside the window into NaN.
   CVOPS_ROLLED
-  for (int y = begin; y < end && isnan(check); ++y) {
+  for (int y = begin; y < end && isnan(check) && column.in_row; ++y) {
     *plus_bytes(column.output, y * strips.output_row_bytes) =
         output_at(p, column.input, y, column.x);
   }
@@ -225,6 +267,8 @@ __global__ __launch_bounds__(kThreads) void by_columns(const __grid_constant__ P
 
 // A plane's threads are counted in 31 bits, and a row has fewer than 2^24 elements.
 constexpr int kMostParts = 128;
+// Shorter rows would leave too many threads of their last warp idle, and longer ones overflow.
+constexpr int kShortestRealigned = 100, kLongestRealigned = 1 << 23;
 
 template <typename F, typename T>
 bool try_form(const Context& context, const Problem<T>& p) {
@@ -237,8 +281,16 @@ bool try_form(const Context& context, const Problem<T>& p) {
   const int shortest = ceil_div(height, std::min<int64_t>(parts, kMostParts));
   const int length = ceil_div(shortest + F::kOpen, F::kClosed) * F::kClosed - F::kOpen;
   const Strips strips{length, lead, p.x.pixels * pixel_bytes, p.x.outputs * pixel_bytes};
-  const auto kernel = p.unit == 1 ? by_columns<F, true, T> : by_columns<F, false, T>;
-  launch_columns(context, kernel, p, ceil_div(height, length), strips);
+  auto kernel =
+      p.unit == 1 ? by_columns<F, Rows::planar, T> : by_columns<F, Rows::channels_last, T>;
+  int staged_rows = 0;
+  // With more arithmetic a byte than these have, the barriers cost more than they save.
+  if constexpr (!F::kSeparable && (sizeof(T) == 4 || F::kUp * F::kDown > 1)) {
+    if (p.unit == 1 && strips.output_row_bytes % kSector && p.x.outputs >= kShortestRealigned &&
+        p.x.outputs < kLongestRealigned)
+      kernel = by_columns<F, Rows::misaligned, T>, staged_rows = F::kClosed;
+  }
+  launch_columns(context, kernel, p, ceil_div(height, length), staged_rows, strips);
   return true;
 }
 
@@ -262,7 +314,7 @@ void upfirdn2d(const Context& context, const Tensor& input, const Tensor& filter
       }
     }
     const int parts = std::min(p.y.outputs, kMostParts);
-    launch_columns(context, one_by_one<T>, p, parts, parts);
+    launch_columns(context, one_by_one<T>, p, parts, 0, parts);
   });
 }
 CVOPS_KERNEL(upfirdn2d);
