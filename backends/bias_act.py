@@ -20,8 +20,8 @@ _KINDS = ("linear", "relu", "lrelu", "tanh", "sigmoid", "elu", "selu", "softplus
 _STRAIGHT = _KINDS[:3]
 # From this many elements in a row with one bias, a task has a single channel.
 _LONG_RUN = 1024
-# The elements of such a task.
-_SEGMENT = 4096
+# The bytes of such a task. A GPU streams fastest when a thread takes two loads and ends.
+_CPU_SEGMENT, _GPU_SEGMENT = 2**14, 2**12
 # A period has at least this many elements, and whole packs of the narrowest dtype.
 _PERIOD, _PACK = 2048, 8
 # Up to this, a few periods are counted in 32 bits.
@@ -55,17 +55,19 @@ def _apply(
         inner = input.stride(dim) if len(bias) > 1 else inner
     options = [_KINDS.index(act), alpha, gain, math.inf if clamp is None else clamp]
     channels = 1 if bias is None else len(bias)
-    schedule, shape = _schedule(input.numel(), channels, inner)
+    schedule, shape = _schedule(input, channels, inner)
     terms = input.new_empty(shape, dtype=working_dtype(input)) if needs[1] else None
     launch("bias_act", input, bias, options, schedule, order, factor, output, terms)
     return [output, None if terms is None else terms.sum((0, 2))]
 
 
-def _schedule(elements: int, channels: int, inner: int) -> tuple[list[int], tuple[int, int, int]]:
+def _schedule(input: Tensor, channels: int, inner: int) -> tuple[list[int], tuple[int, int, int]]:
     """`Schedule` in common/activation.h, and the shape of the tasks' sums."""
+    elements = input.numel()
     rows = elements // (channels * inner)
     if inner >= _LONG_RUN or channels * inner >= _LONGEST_ROW:
-        return [channels, inner, _SEGMENT, 0], (rows, channels, math.ceil(inner / _SEGMENT))
+        segment = (_CPU_SEGMENT if input.is_cpu else _GPU_SEGMENT) // input.itemsize
+        return [channels, inner, segment, 0], (rows, channels, math.ceil(inner / segment))
     rows_a_period = math.ceil(_PERIOD / (channels * inner))
     rows_a_period += -rows_a_period % (_PACK // math.gcd(channels * inner, _PACK))
     # More leave fewer sums to add up, and fewer tasks.

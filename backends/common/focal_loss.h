@@ -17,6 +17,9 @@ namespace cvops::focal {
 // Stands for minus infinity, from which zero times, or itself less, would be NaN.
 constexpr float kFloor = -1e30f;
 
+// The usual gamma, whose power needs no exponential.
+struct Two {};
+
 template <typename Math, typename V>
 struct Term {
   V loss, slope;
@@ -28,6 +31,12 @@ struct Term {
     const V damping = Math::exp(-gamma * s.mirrored_softplus);
     loss = damping * s.softplus;
     slope = damping * (s.p + gamma * s.q * s.softplus);
+  }
+
+  CVOPS_INLINE Term(V z, Two) {
+    const Logistic<Math, V> s(z);
+    loss = s.p * s.p * s.softplus;
+    slope = s.p * s.p * (s.p + 2 * s.q * s.softplus);
   }
 };
 

@@ -11,10 +11,10 @@ struct Stride {
 };
 
 // With Crossing, a pack may hold the end of one row and the start of others.
-template <bool Backward, bool Crossing, typename T>
+template <bool Backward, bool Crossing, typename T, typename Gamma>
 __global__ __launch_bounds__(kThreads) void sigmoid_losses(const Problem<T> problem,
-                                                           const Ends<T> ends,
-                                                           const Stride stride) {
+                                                           const Ends<T> ends, const Stride stride,
+                                                           const Gamma gamma) {
   using A = Working<T>;
   constexpr int width = kPackWidth<T>;
   const int64_t elements = problem.rows * problem.classes;
@@ -50,7 +50,7 @@ __global__ __launch_bounds__(kThreads) void sigmoid_losses(const Problem<T> prob
         row = problem.row(++row_number, true), row_start = i;
       }
       const bool positive = i == row_start + row.label;
-      const Term<Math<T>, A> term(positive ? -logits[i] : logits[i], problem.gamma);
+      const Term<Math<T>, A> term(positive ? -logits[i] : logits[i], gamma);
       const A weight = factor * row.weight, alpha = Backward ? -problem.alpha : problem.alpha;
       results[i] = (positive ? weight * alpha : weight * problem.rest_of_alpha) *
                    (Backward ? term.slope : term.loss);
@@ -71,15 +71,24 @@ struct Sigmoid {
   template <bool Backward, typename T>
   static int run(const Context& context, const Problem<T>& problem, const Ends<T>& ends,
                  int64_t most) {
+    if constexpr (sizeof(T) < 8) {
+      if (problem.gamma == 2) return run_with<Backward>(context, problem, ends, most, Two{});
+    }
+    return run_with<Backward>(context, problem, ends, most, problem.gamma);
+  }
+
+  template <bool Backward, typename T, typename Gamma>
+  static int run_with(const Context& context, const Problem<T>& problem, const Ends<T>& ends,
+                      int64_t most, Gamma gamma) {
     const int64_t a_block = kThreads * kPackWidth<T>, classes = problem.classes;
     if (problem.rows * classes == 0) return 0;
-    const auto kernel = classes % kPackWidth<T> ? sigmoid_losses<Backward, true, T>
-                                                : sigmoid_losses<Backward, false, T>;
+    const auto kernel = classes % kPackWidth<T> ? sigmoid_losses<Backward, true, T, Gamma>
+                                                : sigmoid_losses<Backward, false, T, Gamma>;
     const int64_t blocks = std::min(
         {ceil_div(problem.rows * classes, a_block), resident_blocks(context, kernel), most});
     const Stride stride{blocks * a_block, blocks * a_block / classes,
                         int(blocks * a_block % classes)};
-    launch(context, kernel, {blocks, kThreads}, problem, ends, stride);
+    launch(context, kernel, {blocks, kThreads}, problem, ends, stride, gamma);
     return blocks;
   }
 };
