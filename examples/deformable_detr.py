@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import skimage.data
@@ -31,6 +33,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--threshold", type=float, default=0.5, help="the lowest score to draw")
     parser.add_argument("--repeats", type=int, default=3, help="timed passes each way")
+    parser.add_argument("--train", action="store_true", help="also time a training step each way")
     parser.add_argument("--output", default="detections.png")
     options = parser.parse_args()
     if options.size < 1 or options.repeats < 1:
@@ -57,16 +60,37 @@ def load_model(checkpoint: str | None) -> Any:
     return model
 
 
-@torch.inference_mode()
-def time_model(model: Any, inputs: Any, repeats: int) -> tuple[Any, float]:
-    """The outputs, and the median seconds of a forward pass after one to warm up."""
+def timed(run: Callable[[], Any], repeats: int) -> tuple[Any, float]:
+    """The model's outputs, and the median seconds of a run after one to warm up."""
     times = []
     for _ in range(1 + repeats):
         start = time.perf_counter()
-        outputs = model(**inputs)
+        outputs = run()
         outputs.logits.cpu()  # waits for the device
         times.append(time.perf_counter() - start)
     return outputs, statistics.median(times[1:])
+
+
+@torch.inference_mode()
+def time_model(model: Any, inputs: Any, repeats: int) -> tuple[Any, float]:
+    return timed(lambda: model(**inputs), repeats)
+
+
+def time_training(model: Any, inputs: Any, repeats: int) -> float:
+    """A step of AdamW on a copy of the model, towards one made-up box."""
+    model = copy.deepcopy(model).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    box = torch.tensor([[0.5, 0.5, 0.4, 0.3]], device=model.device)
+    labels = [{"boxes": box, "class_labels": box.new_zeros(1, dtype=torch.int64)}]
+
+    def step() -> Any:
+        optimizer.zero_grad()
+        outputs = model(**inputs, labels=labels)
+        outputs.loss.backward()
+        optimizer.step()
+        return outputs
+
+    return timed(step, repeats)[1]
 
 
 def draw(photograph: Image.Image, found: dict[str, torch.Tensor], names: dict[int, str]) -> None:
@@ -91,6 +115,7 @@ def main() -> None:
 
     expected, plain_time = time_model(model, inputs, options.repeats)
     print(f"transformers: {plain_time * 1e3:.1f} ms")
+    plain_step = time_training(model, inputs, options.repeats) if options.train else 0
     cvops.compat.transformers.install()
     with record_kernels() as calls:
         outputs, cvops_time = time_model(model, inputs, options.repeats)
@@ -98,6 +123,9 @@ def main() -> None:
         f"with cvops:   {cvops_time * 1e3:.1f} ms, {plain_time / cvops_time:.2f}x as fast "
         f"({calls[0].backend} backend)"
     )
+    if options.train:
+        step = time_training(model, inputs, options.repeats)
+        print(f"training step: {plain_step * 1e3:.1f} ms, and with cvops {step * 1e3:.1f} ms")
     for key in "logits", "pred_boxes", "last_hidden_state":
         print(f"largest difference in {key}: {(outputs[key] - expected[key]).abs().max():.1e}")
 

@@ -205,8 +205,9 @@ def test_the_example(run_python, tmp_path, from_checkpoint):
     arguments = [EXAMPLE, "--size", 96, "--repeats", 1, "--device", "cpu"]
     if from_checkpoint:
         deformable_detr()[0].save_pretrained(tmp_path / "checkpoint")
-        arguments += [tmp_path / "checkpoint", "--threshold", 0]
+        arguments += [tmp_path / "checkpoint", "--threshold", 0, "--train"]
     lines = run_python(arguments).stdout.splitlines()
+    assert any(line.startswith("training step: ") for line in lines) == from_checkpoint
     assert ("weights are random" in lines[0]) != from_checkpoint
     assert any("(cpu backend)" in line for line in lines)
     differences = [float(line.split()[-1]) for line in lines if "largest difference" in line]
