@@ -148,7 +148,8 @@ def _refusal_while_tracing(refuse: Callable[..., str | None], args: tuple[Any, .
     from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
     # torch.compile keeps the guards, since it can compile again.
-    is_compiled = torch._guards.CompileContext.try_get() is not None
+    is_exported = getattr(torch.compiler, "is_exporting", bool)()
+    is_compiled = torch._guards.CompileContext.try_get() is not None and not is_exported
     with nullcontext() if is_compiled else symbol.node.shape_env.suppress_guards():
         try:
             return refuse(*args)

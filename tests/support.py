@@ -28,7 +28,7 @@ every_dtype = pytest.mark.parametrize("dtype", float_dtypes("cpu"), ids=str)
 
 def needs_torch(version, reason):
     return pytest.mark.skipif(
-        torch.__version__ < version, reason=f"before torch {version}, {reason}"
+        torch.__version__ < version, reason=f"needs torch {version}: in older releases {reason}"
     )
 
 

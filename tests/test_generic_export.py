@@ -51,7 +51,8 @@ def model_of(record, sample, device="cpu"):
 def test_a_saved_program_runs_in_a_new_process(device, tmp_path, run_python):
     for op, record in op_records().items():
         model = model_of(record, record.smooth()[0], device)
-        program = torch.export.export(model, model.inputs, dynamic_shapes=model.dynamic_shapes())
+        shapes = model.dynamic_shapes()
+        program = torch.export.export(model, model.inputs, dynamic_shapes=shapes, strict=False)
         if torch.__version__ >= "2.7":  # which stopped decomposing the public operator
             assert getattr(torch.ops.cvops, op).default in [n.target for n in program.graph.nodes]
         torch.export.save(program, tmp_path / f"{op}.pt2")

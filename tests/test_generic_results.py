@@ -41,6 +41,11 @@ def test_every_op_has_a_record_and_a_python_kernel():
     assert built_in <= set(backends()["python"].kernels)
 
 
+def skip_the_reference(device, backend):
+    if (device, backend) == ("cpu", "python"):
+        pytest.skip("it is the reference, which the other cases run")
+
+
 def check_samples(record, samples, backend, *conversion):
     assert samples
     for sample in samples:
@@ -54,12 +59,14 @@ def check_samples(record, samples, backend, *conversion):
 @every_dtype
 def test_parity_with_the_python_backend(record, device, backend, dtype):
     skip_without(dtype, device)
+    skip_the_reference(device, backend)
     check_samples(record, record.samples(), backend, device, dtype)
 
 
 @every_real_backend
 @SIXTEEN_BITS
 def test_parity_with_float32_geometry(record, device, backend, dtype):
+    skip_the_reference(device, backend)
     check_samples(record, record.samples(), backend, device, dtype, torch.float32)
 
 

@@ -42,6 +42,8 @@ def test_cvops_backend(run_python):
 def test_each_instruction_set(run_python, isa):
     if isa not in cpu.instruction_sets():
         pytest.skip(f"this processor has no {isa}")
+    if cpu.backend.describe()["instruction set"].startswith(f"{isa} "):
+        pytest.skip("the other tests run on this one")
     program = f"""
         import sys, pytest
         from cvops.registry import backends

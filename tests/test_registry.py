@@ -206,7 +206,7 @@ def test_a_plain_call_skips_the_dispatcher_but_no_observer(add):
     with Watcher():
         square(*args)
     assert seen == [torch.ops.cvops.test_square.default]
-    with torch.profiler.profile(acc_events=True) as profile:
+    with torch.profiler.profile() as profile:
         square(*args)
     assert "cvops::test_square" in {event.name for event in profile.events()}
 

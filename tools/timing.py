@@ -34,7 +34,9 @@ def wall_ms(call: Callable[[], object], device: torch.device) -> float:
 def busy_ms(call: Callable[[], object]) -> float:
     """The mean time that a CUDA device spends in the call's kernels and copies."""
     activities = [torch.profiler.ProfilerActivity.CUDA]
-    with torch.profiler.profile(activities=activities, acc_events=True) as profile:
+    profile = torch.profiler.profile(activities=activities)
+    profile.acc_events = True  # or it warns; older torch has no such argument
+    with profile:
         for _ in range(_PROFILED_CALLS):
             call()
         torch.cuda.synchronize()

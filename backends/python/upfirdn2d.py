@@ -13,7 +13,9 @@ from cvops.backends.python._layout import like
 def spread(input: Tensor, up: Sequence[int], padding: Sequence[int]) -> Tensor:
     """The input with zeros after each pixel, padded and cropped."""
     images, channels, height, width = input.shape
-    cells = F.pad(input[:, :, :, None, :, None], (0, up[0] - 1, 0, 0, 0, up[1] - 1))
+    cells = F.pad(input[:, :, :, None, :, None], (0, up[0] - 1))
+    if up[1] > 1:  # not by padding, which older torch refuses across an empty axis
+        cells = torch.cat([cells, *[torch.zeros_like(cells)] * (up[1] - 1)], 3)
     padded = F.pad(
         cells.reshape(images, channels, height * up[1], width * up[0]),
         [max(margin, 0) for margin in padding],
