@@ -111,6 +111,12 @@ def convert_old_dcn_keys(model: nn.Module, state_dict: StateDict) -> StateDict:
     For a Pack named `a.conv2`, `a.conv2_offset.weight` becomes `a.conv2.conv_offset.weight`, and
     likewise the bias. A key moves only if the new one is missing and the stored version is below 2.
     Tensors are shared with the original, which is not changed.
+
+    Example:
+        >>> from cvops import DeformConv2dPack
+        >>> model = nn.ModuleDict({"conv2": DeformConv2dPack(1, 1, 1)})
+        >>> list(convert_old_dcn_keys(model, {"conv2_offset.bias": torch.zeros(2)}))
+        ['conv2.conv_offset.bias']
     """
     converted, versions = copy.copy(state_dict), getattr(state_dict, "_metadata", {})
     for name, module in model.named_modules(remove_duplicate=False):

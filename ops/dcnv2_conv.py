@@ -53,7 +53,13 @@ def _ModulatedDeformConv2d(
     deformable_groups: int,
     im2col_step: int,
 ) -> Tensor:
-    """`cvops.modulated_deform_conv2d`. `im2col_step` is ignored."""
+    """`cvops.modulated_deform_conv2d`, which gives the shapes. `im2col_step` is ignored.
+
+    Example:
+        >>> one, offset = torch.ones(1, 1, 1, 1), torch.zeros(1, 2, 1, 1)
+        >>> _ModulatedDeformConv2d(one, offset, one / 2, one * 6, None, 1, 0, 1, 1, 1, 64)
+        tensor([[[[3.]]]])
+    """
     geometry = stride, padding, dilation, groups, deformable_groups
     return convolve(2, input, offset, mask, weight, bias, *geometry)
 
@@ -70,7 +76,13 @@ def _DeformConv3d(
     deformable_groups: int,
     im2col_step: int,
 ) -> Tensor:
-    """`cvops.deform_conv3d` without a mask. `im2col_step` is ignored."""
+    """`cvops.deform_conv3d` without a mask. `im2col_step` is ignored.
+
+    Example:
+        >>> input, offset = torch.ones(1, 1, 2, 2, 2), torch.zeros(1, 24, 1, 1, 1)
+        >>> _DeformConv3d(input, offset, input, None, 1, 0, 1, 1, 1, 64)
+        tensor([[[[[8.]]]]])
+    """
     geometry = stride, padding, dilation, groups, deformable_groups
     return convolve(3, input, offset, None, weight, bias, *geometry)
 

@@ -132,7 +132,14 @@ def multi_scale_deformable_attn_pytorch(
 ) -> Tensor:
     """`ms_deform_attn` by `grid_sample`, for levels stored in order: an independent reference.
 
-    It is slow, and reads the shapes on the host.
+    It takes (N, S, M, D), (L, 2), (N, Q, M, L, P, 2) and (N, Q, M, L, P), and returns
+    (N, Q, M * D). It is slow, and reads the shapes on the host.
+
+    Example:
+        >>> value, centre = torch.tensor([1.0, 3.0]).view(1, 2, 1, 1), torch.full((2,), 0.5)
+        >>> weight = torch.ones(1, 1, 1, 1, 1)
+        >>> multi_scale_deformable_attn_pytorch(value, [(1, 2)], weight[..., None] * centre, weight)
+        tensor([[[2.]]])
     """
     shapes = torch.as_tensor(value_spatial_shapes, device="cpu")
     starts = starts_in_order(shapes)

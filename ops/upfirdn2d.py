@@ -103,7 +103,12 @@ def upfirdn2d_v1(
 ) -> Tensor:
     """`cvops.upfirdn2d` as mmcv 1.x and StyleGAN2's ports call it.
 
-    `kernel` is (fh, fw). `pad` is (before, after) for both axes, or (x0, x1, y0, y1).
+    `input` is (N, C, H, W), and `kernel` (fh, fw). `pad` is (before, after) for both axes, or
+    (x0, x1, y0, y1).
+
+    Example:
+        >>> upfirdn2d_v1(torch.ones(1, 1, 1, 2), torch.ones(2, 2), pad=(1, 0))
+        tensor([[[[1., 2.]]]])
     """
     if not isinstance(pad, (tuple, list, Sequence)) or len(pad) not in (2, 4):
         raise ValueError(f"upfirdn2d: pad is {pad}; expected two or four values")

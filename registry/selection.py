@@ -75,6 +75,12 @@ def use_backend(name: str) -> Iterator[None]:
 
     The choice also holds for the backward pass of those calls, wherever it runs later.
     "auto" restores the automatic choice.
+
+    Example:
+        >>> import cvops
+        >>> with cvops.use_backend("python"):
+        ...     cvops.explain(cvops.bias_act, torch.ones(3)).backend
+        'python'
     """
     if name != AUTO and not torch.compiler.is_compiling():
         backend_named(name)
@@ -89,6 +95,11 @@ def explain(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Ex
     """Says which backend would run the first op in `function(*args, **kwargs)`.
 
     The function, which may be a module, is stopped before that op's kernel runs.
+
+    Example:
+        >>> import cvops
+        >>> cvops.explain(cvops.bias_act, torch.ones(3)).reasons["cuda"]
+        'it serves cuda tensors, not cpu'
     """
     state.explaining = True
     try:

@@ -2,13 +2,14 @@
 
 import doctest
 import importlib
-import pkgutil
 import re
 from pathlib import Path
 
 import pytest
 
-import cvops.ops
+import cvops
+from cvops.compat import dcnv2, stylegan2
+from cvops.tools import op_table
 
 ROOT = Path(__file__).parents[1]
 
@@ -17,13 +18,28 @@ def code_blocks(page, language="python"):
     return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "name", [m.name for m in pkgutil.iter_modules(cvops.ops.__path__) if m.name[0] != "_"]
-)
+FUNCTIONS = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in (cvops, dcnv2, stylegan2)
+    for name in module.__all__
+    if not isinstance(getattr(module, name), type)
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_each_public_function_has_an_example(name):
+    assert ">>> " in FUNCTIONS[name].__doc__
+
+
+@pytest.mark.parametrize("name", sorted({each.__module__ for each in FUNCTIONS.values()}))
 def test_docstrings(name):
-    failed, attempted = doctest.testmod(importlib.import_module(f"cvops.ops.{name}"))
+    failed, attempted = doctest.testmod(importlib.import_module(name))
     assert attempted
     assert not failed
+
+
+def test_the_table_of_ops_is_current():
+    assert op_table.table() in (ROOT / "docs/backends.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(
@@ -37,6 +53,7 @@ def test_docstrings(name):
         "docs/filters.md",
         "docs/losses-and-shifts.md",
         "docs/boxes.md",
+        "docs/exporting.md",
     ],
 )
 def test_page(run_python, page):

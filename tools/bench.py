@@ -6,7 +6,7 @@ import argparse
 import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from itertools import product
 from typing import Any
 
@@ -85,8 +85,15 @@ def run(options: argparse.Namespace) -> int:
     workloads = all_workloads()
     cases = list(product(_chosen(workloads, options), options.dtype))
     rows: list[Row] = []
+
+    @lru_cache(2)  # drawing takes longer than timing, and each dtype can have the same
+    def drawn(name: str, scale: int) -> list[Any]:
+        torch.manual_seed(0)
+        return workloads[name].enlarged(scale)
+
     for number, (name, dtype) in enumerate(cases, 1):
-        for implementation, measure in _measurements(workloads[name], device, dtype, options):
+        measurements = _measurements(workloads[name], partial(drawn, name), device, dtype, options)
+        for implementation, measure in measurements:
             show_progress(f"[{number}/{len(cases)}] {name} {dtype} {implementation}")
             row = {"workload": name, "dtype": dtype, "implementation": implementation}
             rows.append(row | measure())
@@ -126,10 +133,13 @@ def _add_relative_costs(rows: list[Row], workloads: dict[str, Workload]) -> None
 
 
 def _measurements(
-    workload: Workload, device: torch.device, dtype: str, options: argparse.Namespace
+    workload: Workload,
+    drawn: Callable[[int], list[Any]],
+    device: torch.device,
+    dtype: str,
+    options: argparse.Namespace,
 ) -> Iterator[tuple[str, Callable[[], Row]]]:
-    arguments = partial(_arguments, workload, device, DTYPES[dtype])
-    args = arguments(1)
+    args = _converted(drawn(1), device, DTYPES[dtype])
     sizes: Row = {"bytes": tensor_bytes(workload, args)}
     if workload.work:
         sizes["multiply_adds"] = workload.work(*args)
@@ -139,7 +149,7 @@ def _measurements(
     if options.deterministic:
         yield "cvops, deterministic", partial(_measure_deterministic, workload.function, args)
     if options.scale:
-        larger = arguments(options.scale)
+        larger = _converted(drawn(options.scale), device, DTYPES[dtype])
         yield (
             f"cvops, {options.scale}x the input",
             partial(_measure_cvops, workload.function, larger),
@@ -150,16 +160,13 @@ def _measurements(
                 yield name, partial(_measure_rival, function, args)
 
 
-def _arguments(
-    workload: Workload, device: torch.device, dtype: torch.dtype, scale: int
-) -> list[Any]:
+def _converted(args: list[Any], device: torch.device, dtype: torch.dtype) -> list[Any]:
     def convert(arg: Tensor) -> Tensor:
         if arg.requires_grad:
             return arg.detach().to(device, dtype).requires_grad_()
         return arg.to(device)
 
-    torch.manual_seed(0)
-    return [convert(arg) if isinstance(arg, Tensor) else arg for arg in workload.enlarged(scale)]
+    return [convert(arg) if isinstance(arg, Tensor) else arg for arg in args]
 
 
 def _rivals(workload: Workload, peers: bool) -> Iterator[tuple[str, Function]]:

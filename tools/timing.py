@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-_MIN_CALLS, _MAX_CALLS, _ENOUGH_SECONDS = 3, 200, 1.0
+_MIN_CALLS, _MAX_CALLS, _ENOUGH_SECONDS = 3, 40, 1.0
 _PROFILED_CALLS = 10
 _PEAK_RESET = Path("/proc/self/clear_refs")
 

@@ -14,7 +14,12 @@ __all__ = ["FusedLeakyReLU", "fused_leaky_relu", "upfirdn2d"]
 def fused_leaky_relu(
     input: Tensor, bias: Tensor | None = None, negative_slope: float = 0.2, scale: float = 2**0.5
 ) -> Tensor:
-    """`cvops.fused_bias_leakyrelu`, with an optional bias."""
+    """`cvops.fused_bias_leakyrelu` of (N, C, ...), with an optional bias (C,).
+
+    Example:
+        >>> fused_leaky_relu(torch.tensor([[-4.0, 1]]), negative_slope=0.5, scale=1)
+        tensor([[-2.,  1.]])
+    """
     return fused_bias_leakyrelu(input, bias, negative_slope, scale)
 
 
