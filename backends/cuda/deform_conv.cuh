@@ -66,9 +66,6 @@ struct Chunk {
            reinterpret_cast<uintptr_t>(input.address) % (width * sizeof(T)) == 0;
   }
 
-  // Whether a group's columns for one tap do. If not, L2 must keep them until the next tap's come.
-  __device__ bool fills_sectors() const { return group_width * sizeof(T) % kSector == 0; }
-
   __device__ Position<Rank> position(int row, int column) const {
     Position<Rank> p;
     p.image = row / by_rows_an_image;

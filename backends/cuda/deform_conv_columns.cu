@@ -30,6 +30,13 @@ struct Corners {
 };
 
 template <int Width, typename T, int Rank>
+__device__ __forceinline__ void sample(const Shape<Rank>& shape, const Walk<T, Rank>& walk,
+                                       const T* pixels, Working<T> (&sums)[Width]) {
+  if (!walk.sample.inside()) return;
+  Corners<Width, T, Rank>(pixels, shape, walk.sample).interpolate(walk.sample, walk.mask, sums);
+}
+
+template <int Width, typename T, int Rank>
 __global__ __launch_bounds__(Tiling::kThreads) void sample_columns(const Chunk<T, Rank> chunk,
                                                                    const Tiling tiling,
                                                                    const T* input, T* columns,
@@ -47,13 +54,36 @@ __global__ __launch_bounds__(Tiling::kThreads) void sample_columns(const Chunk<T
   Walk<T, Rank> walk(chunk, work.position, work.deform_group);
   do {
     Working<T> sums[Width] = {};
-    if (walk.sample.inside()) {
-      Corners<Width, T, Rank>(input, chunk.shape, walk.sample)
-          .interpolate(walk.sample, walk.mask, sums);
-    }
-    Pack<T, Width>::store(columns, sums, chunk.fills_sectors());
+    sample(chunk.shape, walk, input, sums);
+    Pack<T, Width>::store(columns, sums);
     columns += chunk.group_width;
   } while (walk.next());
+}
+
+// For groups of one pack, which is less than a sector: stored tap by tap, each would make L2 fetch
+// the rest. The lanes of a position instead hand all their taps round, and store them in order.
+template <int Width, typename T, int Rank>
+__global__ __launch_bounds__(Tiling::kThreads) void sample_narrow_columns(
+    const Chunk<T, Rank> chunk, const Tiling tiling, const T* input, T* columns) {
+  using Word = typename Pack<T, Width>::Word;
+  extern __shared__ uint4 room[];
+  const Work<Rank> work(chunk, tiling, Width);
+  if (!work.exists) return;
+  const int lane = threadIdx.x % Tiling::kLanes, taps = chunk.shape.taps;
+  Word* staged = reinterpret_cast<Word*>(room) + (threadIdx.x - lane) * taps;
+  input += chunk.first_pixel(work.position.image, work.channel);
+  Walk<T, Rank> walk(chunk, work.position, work.deform_group);
+  do {
+    Working<T> sums[Width] = {};
+    sample(chunk.shape, walk, input, sums);
+    Pack<T, Width> pack;
+    for (int i = 0; i < Width; ++i) reinterpret_cast<T*>(&pack)[i] = T(sums[i]);
+    staged[lane * taps + walk.tap.number] = pack.word;
+  } while (walk.next());
+  __syncwarp(((1u << Tiling::kLanes) - 1) << (threadIdx.x % kWarp - lane));
+  columns += chunk.column(work.position.image, work.position.number, work.channel - lane * Width);
+  for (int i = lane; i < Tiling::kLanes * taps; i += Tiling::kLanes)
+    __stcs(reinterpret_cast<Word*>(columns) + i, staged[i]);
 }
 
 template <typename T>
@@ -124,7 +154,7 @@ __global__ __launch_bounds__(Tiling::kThreads) void pull_back(const Chunk<T, Ran
         if (wanted.of_input) scatter(chunk.shape, walk, upstream, wanted.of_input + first_pixel);
       }
     }
-    if (work.exists && wanted.columns) Pack<T, Width>::store(columns, sums, chunk.fills_sectors());
+    if (work.exists && wanted.columns) Pack<T, Width>::store(columns, sums);
     columns += chunk.group_width;
     if (!of_geometry) continue;
     CVOPS_ROLLED
@@ -147,6 +177,16 @@ void launch_sampling(const Context& context, const Chunk<T, Rank>& chunk, const 
   const int spare = columns.sizes[2] - chunk.shape.channels * chunk.shape.taps;
   with_pack<8>(chunk, input, [&](auto width) {
     const Tiling tiling(chunk, width);
+    if constexpr (width > 1 && Rank == 2) {
+      constexpr size_t kMostShared = 48 << 10;
+      Grid grid = tiling.grid;
+      grid.shared_bytes = sizeof(T) * width * Tiling::kThreads * chunk.shape.taps;
+      if (chunk.group_width == width && tiling.packs % Tiling::kLanes == 0 &&
+          grid.shared_bytes <= kMostShared) {
+        return launch(context, sample_narrow_columns<width, T, Rank>, grid, chunk, tiling,
+                      input.data<const T>(), columns.data<T>());
+      }
+    }
     launch(context, sample_columns<width, T, Rank>, tiling.grid, chunk, tiling,
            input.data<const T>(), columns.data<T>(), spare);
   });

@@ -43,13 +43,11 @@ struct alignas(sizeof(T) * Width) Pack {
     }
   }
 
-  // Streamed results do not push the inputs out of L2.
-  __device__ __forceinline__ static void store(T* target, const Working<T> (&values)[Width],
-                                               bool streamed = true) {
+  // Streamed, so that results do not push the inputs out of L2.
+  __device__ __forceinline__ static void store(T* target, const Working<T> (&values)[Width]) {
     Pack pack;
     for (int i = 0; i < Width; ++i) reinterpret_cast<T*>(&pack)[i] = T(values[i]);
-    Word* word = reinterpret_cast<Word*>(target);
-    streamed ? __stcs(word, pack.word) : __stwb(word, pack.word);
+    __stcs(reinterpret_cast<Word*>(target), pack.word);
   }
 
   __device__ __forceinline__ Working<T> operator[](int i) const {

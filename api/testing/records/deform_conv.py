@@ -70,6 +70,8 @@ _CASES = {
     "depthwise": Case((1, 8, 9, 8), 8, groups=8),
     "narrow groups": Case((2, 80, 5, 11), 20, groups=2, deform_groups=10),
     "groups of four": Case((1, 24, 5, 6), 12, groups=6, deform_groups=2),
+    "many groups of four": Case((2, 64, 5, 11), 32, groups=16, deform_groups=2),
+    "many groups of eight": Case((1, 128, 3, 9), 16, (2, 3), groups=16, wild=True),
     "deep": Case((2, 136, 7, 9), 70),
     "an odd depth": Case((1, 71, 4, 5), 17, mask=False),
     "many samples": Case((3, 16, 37, 35), 8),
