@@ -12,6 +12,10 @@ from torch import Tensor
 CHECK_VALUES_EVERYWHERE = os.environ.get("CVOPS_CHECK", "0") not in ("", "0")
 
 
+def _is_large(tensor: Tensor) -> bool:
+    return isinstance(count := tensor.numel(), int) and count > 2**24
+
+
 class Validator:
     def __init__(
         self,
@@ -63,7 +67,8 @@ class Validator:
 
     def gradient(self, grad: Tensor, args: tuple[Any, ...], needs: list[bool]) -> None:
         first = args[0]
-        if torch.are_deterministic_algorithms_enabled():  # which would fill a real result
+        # A meta tensor takes longer to make, but no memory, and deterministic mode fills none.
+        if torch.are_deterministic_algorithms_enabled() or (grad.is_cuda and _is_large(grad)):
             first = first.new_empty(first.shape, device="meta")
         output = self._output(first, *args[1:])
         got = tuple(grad.shape), grad.dtype, grad.device, grad.layout

@@ -148,3 +148,14 @@ def test_more_than_2_to_the_31_elements():
     assert input.numel() > 2**31
     with running_on("cuda"):
         assert_matches(filter2d(input, filter)[-1:], filter2d(input[-1:], filter))
+
+
+@requires_device("cuda")
+def test_a_backward_pass_holds_nothing_of_the_results_size():
+    input = torch.randn(8, 16, 256, 256, device="cuda", requires_grad=True)
+    with running_on("cuda"):
+        result = upsample2d(input, torch.ones(4, 4, device="cuda"))
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        torch.autograd.grad(result, input, result)
+    assert torch.cuda.max_memory_allocated() - before < 2 * input.nbytes
