@@ -2,12 +2,14 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import cvops
 import cvops.tools
-from cvops.backends import cpu
+from cvops.backends import cpu, cuda
 
 CALL = """
 import cvops
@@ -96,6 +98,18 @@ def test_info_survives_a_binary_that_crashes_on_loading(run_python, copy_of_cvop
     report = run_python(["-m", "cvops", "info"], path=copy_of_cvops.parent).stdout
     assert f"{binary} is damaged" in report
     assert "backend python" in report
+
+
+def test_a_gpu_that_the_binary_does_not_cover_gets_the_cure(monkeypatch):
+    module = SimpleNamespace(
+        device_problem=lambda index: "no kernel image.", toolkit="13.0", architectures="sm_100+PTX"
+    )
+    monkeypatch.setattr(cuda, "_module", lambda: module)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (8, 6))
+    with pytest.raises(RuntimeError, match=r"image\. It .* sm_100.*TORCH_CUDA_ARCH_LIST=8\.6"):
+        cuda.backend.load(torch.device("cuda", 0))
 
 
 def test_a_plugin_that_fails_to_import_breaks_nothing(run_python, install_plugin):

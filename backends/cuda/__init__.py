@@ -27,9 +27,9 @@ def _load(device: torch.device) -> None:
     if problem := module.device_problem(index):
         major, minor = torch.cuda.get_device_capability(index)
         raise RuntimeError(
-            f"{problem}. It was built with CUDA {module.toolkit} for {module.architectures}. "
-            f"Update the driver, or reinstall cvops with TORCH_CUDA_ARCH_LIST={major}.{minor} "
-            "and a toolkit that the driver supports."
+            f"{problem.rstrip('.')}. It was built with CUDA {module.toolkit} for "
+            f"{module.architectures}. Update the driver, or reinstall cvops with "
+            f"TORCH_CUDA_ARCH_LIST={major}.{minor} and a toolkit that the driver supports."
         )
 
 
