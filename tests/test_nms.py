@@ -287,11 +287,9 @@ def test_a_head_compiles_whole_and_exports(device, kind, fresh_compiler):
     compiled = torch.compile(
         head, fullgraph=True, dynamic=True, backend="inductor" if kind == "nms" else "aot_eager"
     )
-    # In later releases, fullgraph implies it.
-    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=torch.__version__ < "2.9"):
-        for args in map(inputs, (50, 300)):
-            for traced in exported, compiled:
-                torch.testing.assert_close(traced(*args), head(*args), rtol=0, atol=0)
+    for args in map(inputs, (50, 300)):
+        for traced in exported, compiled:
+            torch.testing.assert_close(traced(*args), head(*args), rtol=0, atol=0)
 
 
 @requires_device("cuda")
