@@ -62,7 +62,7 @@ def compile_cache(tmp_path_factory):
 def fresh_compiler(compile_cache):
     torch.compiler.reset()
     # In later releases, fullgraph implies it.
-    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=torch.__version__ < "2.9"):
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=torch.__version__ < "2.11"):
         yield
 
 

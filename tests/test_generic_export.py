@@ -27,7 +27,7 @@ class Model(torch.nn.Module):
         self.places = [i for i, x in enumerate(args) if isinstance(x, torch.Tensor)]
         self.inputs, self.axes = tuple(args[i] for i in self.places), [axes[i] for i in self.places]
 
-    def forward(self, *tensors):
+    def forward(self, tensors):  # not *tensors, whose guards torch 2.9 cannot evaluate
         return self.call(dict(zip(self.places, tensors)))
 
     def longer(self):
@@ -52,18 +52,18 @@ def test_a_saved_program_runs_in_a_new_process(device, tmp_path, run_python):
     for op, record in op_records().items():
         model = model_of(record, record.smooth()[0], device)
         shapes = model.dynamic_shapes()
-        program = torch.export.export(model, model.inputs, dynamic_shapes=shapes, strict=False)
+        program = torch.export.export(model, (model.inputs,), dynamic_shapes=shapes, strict=False)
         if torch.__version__ >= "2.7":  # which stopped decomposing the public operator
             assert getattr(torch.ops.cvops, op).default in [n.target for n in program.graph.nodes]
         torch.export.save(program, tmp_path / f"{op}.pt2")
-        calls = [(inputs, model(*inputs)) for inputs in (model.inputs, model.longer())]
+        calls = [(inputs, model(inputs)) for inputs in (model.inputs, model.longer())]
         torch.save(calls, tmp_path / f"{op}.pt")
     result = run_python("""
         import pathlib, torch, cvops
         for path in sorted(pathlib.Path().glob("*.pt2")):
             module = torch.export.load(path).module()
             for inputs, expected in torch.load(path.with_suffix(".pt"), weights_only=True):
-                torch.testing.assert_close(module(*inputs), expected, rtol=0, atol=0)
+                torch.testing.assert_close(module(inputs), expected, rtol=0, atol=0)
             print(path.stem)
     """)
     assert result.stdout.split() == sorted(op_records())
@@ -77,7 +77,7 @@ def test_the_number_of_items_may_depend_on_the_data(record):
     class Choosing(torch.nn.Module):
         def forward(self, wanted, *tensors):
             items, pairs = wanted.nonzero()[:, 0], zip(tensors, inner.axes)
-            return inner(*(x[items] if axis == "items" else x for x, axis in pairs))
+            return inner([x[items] if axis == "items" else x for x, axis in pairs])
 
     inputs = inner.longer()
     every = torch.ones(len(inputs[inner.axes.index("items")]), dtype=torch.bool)
@@ -97,7 +97,7 @@ def as_onnx(model, dynamo, path, dynamic=True, opset=19):
         axes = {name: {0: axis} for name, axis in zip(names, model.axes) if axis and dynamic}
         options = {"dynamic_axes": axes, "opset_version": opset}
         options |= {"dynamo": False} if torch.__version__ >= "2.5" else {}
-    torch.onnx.export(model.eval(), model.inputs, str(path), input_names=names, **options)
+    torch.onnx.export(model.eval(), (model.inputs,), str(path), input_names=names, **options)
     onnx.checker.check_model(path)
     assert {node.domain for node in onnx.load(path).graph.node} == {""}
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
@@ -122,7 +122,7 @@ def test_onnxruntime_agrees_or_the_op_is_refused_by_name(record, dynamo, tmp_pat
         return assert_refused(f"{record.op} cannot be exported to ONNX: ", model, dynamo, path)
     run = as_onnx(model, dynamo, path)
     for inputs in model.inputs, model.longer():
-        assert_matches(run(*inputs), model(*inputs))
+        assert_matches(run(*inputs), model(inputs))
 
 
 @pytest.mark.parametrize("op", ["roi_align", "deform_conv", "upfirdn2d", "bias_act", "nms"])
@@ -136,7 +136,7 @@ def test_every_option_reaches_onnx(op, tmp_path):
             assert_refused("nms .* needs an iou_threshold of at least 0", model, False, path)
         else:
             result = as_onnx(model, False, path, dynamic=False)(*model.inputs)
-            assert_matches(result, model(*model.inputs), sample.name)
+            assert_matches(result, model(model.inputs), sample.name)
 
 
 def test_an_opset_that_is_too_old_is_named(tmp_path):
