@@ -30,7 +30,7 @@ def test_the_chart_shows_each_phases_fastest_rival(printed):
 
 
 def test_the_table(printed):
-    assert "| `nms` | 2.00 / 5.00 | 2.00 / 1.25 | 4.0× a&b / 3.0× c |  |" in printed("table")
+    assert "| `nms` | 2.00 / 5.00 | 2.00 / 1.25 | 4.0× a&b / 3.0× c |" in printed("table")
 
 
 def test_the_raw_rows(printed):

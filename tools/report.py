@@ -74,12 +74,12 @@ def _panel(run: Run) -> Iterator[str]:
 
 
 def table(run: Run) -> str:
-    """In Markdown, with the GPU's busy time where there is one."""
+    """In Markdown, with the GPU's busy time where there is one, and without empty columns."""
     kind = "_busy_ms" if "forward_busy_ms" in run["results"][0] else "_ms"
     keys = f"forward{kind}", f"step{kind}"
     dtypes = list(dict.fromkeys(row["dtype"] for row in run["results"]))
     headings = "Workload", *dtypes, "Times the floor", "Fastest rival", "Neighbour's cost"
-    lines = [f"| {' | '.join(headings)} |", "|---" * len(headings) + "|"]
+    rows_of_cells = []
     for workload in dict.fromkeys(row["workload"] for row in run["results"]):
         rows = _find(run, workload, dtypes[0])
         ours, floor = rows["cvops"], rows.get("floor", {})
@@ -92,8 +92,11 @@ def table(run: Run) -> str:
             [f"{times:.1f}× {name}" for times, name in rivals],
             [f"{max(row[key] for row in in_each_dtype):.2f}" for key in costs],
         ]
-        lines.append(f"| `{workload}` | {' | '.join(map(' / '.join, cells))} |")
-    return "\n".join(lines)
+        rows_of_cells.append([f"`{workload}`", *map(" / ".join, cells)])
+    columns = [
+        (name, "---", *cells) for name, *cells in zip(headings, *rows_of_cells) if any(cells)
+    ]
+    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns))
 
 
 def _three_digits(number: float) -> str:
