@@ -14,7 +14,7 @@ from torch import Tensor
 from cvops.backends import python
 from cvops.backends.native import working_dtype
 from cvops.backends.python import _boxes, _roi, bias_act
-from cvops.backends.python.upfirdn2d import spread
+from cvops.backends.python.upfirdn2d import filtered, spread
 from cvops.registry.onnx import NoOnnxForm, lowerings, node, untraced
 
 # A box here is more than a pixel off the map, and so pools to zeros.
@@ -74,10 +74,7 @@ def _deform_conv(input: Tensor, offset: Tensor, mask: Tensor | None, *rest: Any)
 def _upfirdn2d(input: Tensor, filter: Tensor, *options: Any) -> Tensor:
     up, down, padding, flip, gain = options
     maps, taps = spread(input, up, padding), filter.to(working_dtype(input))
-    taps = taps if flip else taps.flip(list(range(taps.dim())))
-    if taps.dim() == 2:
-        return _correlate(maps, taps * gain, down[1], down[0])
-    return _correlate(_correlate(maps, taps[None], 1, down[0]), taps[:, None] * gain, down[1], 1)
+    return filtered(_correlate, maps, taps, down, flip, gain)
 
 
 def _correlate(maps: Tensor, taps: Tensor, *strides: int) -> Tensor:

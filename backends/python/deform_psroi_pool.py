@@ -58,7 +58,7 @@ def forward(
 
 
 def _round_away_from_zero(x: Tensor) -> Tensor:
-    whole = x.abs().floor()
+    whole = x.abs().floor()  # TorchScript's ONNX exporter has no `trunc`
     return x.sign() * (whole + (2 * (x.abs() - whole)).floor())
 
 

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +24,21 @@ def spread(input: Tensor, up: Sequence[int], padding: Sequence[int]) -> Tensor:
     return padded[:, :, top : padded.shape[2] - bottom, left : padded.shape[3] - right]
 
 
+def filtered(
+    correlate: Callable[..., Tensor],
+    maps: Tensor,
+    filter: Tensor,
+    down: Sequence[int],
+    flip_filter: bool,
+    gain: float,
+) -> Tensor:
+    """By `correlate(maps, 2-D taps, row stride, column stride)`; twice for a 1-D filter."""
+    taps = filter if flip_filter else filter.flip(list(range(filter.dim())))
+    if taps.dim() == 2:
+        return correlate(maps, taps * gain, down[1], down[0])
+    return correlate(correlate(maps, taps[None], 1, down[0]), taps[:, None] * gain, down[1], 1)
+
+
 def forward(
     input: Tensor,
     filter: Tensor,
@@ -34,15 +49,9 @@ def forward(
     gain: float,
 ) -> Tensor:
     dtype = torch.promote_types(input.dtype, torch.float32)
-    taps = filter.to(dtype) if flip_filter else filter.to(dtype).flip(list(range(filter.dim())))
     # With a spare channel it is always a depthwise convolution, which CUDA never runs in TF32.
     maps = F.pad(spread(input.to(dtype), up, padding), (0, 0, 0, 0, 0, 1))
-    if taps.dim() == 2:
-        maps = _correlate(maps, taps * gain, down[1], down[0])
-    else:
-        maps = _correlate(
-            _correlate(maps, taps[None], 1, down[0]), taps[:, None] * gain, down[1], 1
-        )
+    maps = filtered(_correlate, maps, filter.to(dtype), down, flip_filter, gain)
     return like(input, maps[:, :-1].clone())
 
 
