@@ -181,7 +181,7 @@ def test_match_groups_from_the_threshold_on(tensor, dtype):
 
 @pytest.mark.parametrize("threshold", [0, 0.05, 0.6])
 def test_among_thousands_of_any_size_the_first_remover_is_found(threshold):
-    """The CPU kernel then files the kept boxes in regions."""
+    """The CPU kernel then files the boxes in a tree."""
     boxes, scores = crowd(2500)
     boxes[::3, 2:] += torch.rand(834, 2) * 100 - 20
     boxes[::50, 1] = torch.tensor([math.nan, math.inf, -1e18, 1e30, 3e9]).repeat(10)
@@ -191,6 +191,38 @@ def test_among_thousands_of_any_size_the_first_remover_is_found(threshold):
             groups = nms_match(torch.cat([boxes, scores[:, None]], 1), threshold)
             results.append([x.tolist() for x in (*groups, nms(boxes, scores, threshold)[1])])
     assert results[0] == results[1]
+
+
+@every_real_backend
+@pytest.mark.parametrize("threshold", [0, 0.1, 0.5, 0.9])
+@pytest.mark.parametrize(("far", "thinness"), [(0, 1), (0, 1e-5), (3e4, 0.1)])
+def test_no_quick_test_of_rotated_boxes_misses_a_pair(tensor, threshold, far, thinness):
+    boxes, scores = crowd(600)
+    boxes = as_rotated(boxes[torch.randint(60, (600,))], 0.3)
+    boxes[:, 2:4] *= (1 + 0.2 * torch.rand(600, 2)) * torch.tensor([1, thinness])
+    boxes[:, :2] += far + torch.randn(600, 2) * thinness
+    boxes[:, 4] += torch.randn(600) * thinness / 4 + torch.randint(2, (600,)) * math.pi
+    boxes, waiting, expected = tensor(boxes.tolist()), scores.argsort(descending=True), []
+    removes = (box_iou_rotated(boxes, boxes) > threshold).cpu()
+    while len(waiting):
+        expected.append(int(waiting[0]))
+        waiting = waiting[1:][~removes[waiting[0], waiting[1:]]]
+    assert nms_rotated(boxes, tensor(scores.tolist()), threshold)[1].tolist() == expected
+
+
+@pytest.mark.parametrize("method", ["naive", "linear", "gaussian"])
+@pytest.mark.parametrize(("offset", "min_score"), [(0, 0.05), (1, -0.1), (0, -math.inf)])
+def test_soft_among_many_with_ties_and_negative_scores(method, offset, min_score):
+    boxes, scores = crowd(700)
+    boxes[::3, 2:] += torch.rand(234, 2) * 60 - 15
+    scores, classes = (scores - 0.3).round(decimals=1), torch.randint(2, (700,))
+    scores[:6] = torch.tensor([math.nan, math.inf, -math.inf]).repeat(2)
+    options = {"type": "soft_nms", "method": method, "offset": offset, "min_score": min_score}
+    results = []
+    for backend in "cpu", "python":
+        with running_on(backend):
+            results.append(batched_nms(boxes, scores, classes, options))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 @every_real_device

@@ -1,4 +1,4 @@
-#include "cpu/box_list.h"
+#include "cpu/box_vector.h"
 #include "cpu/parallel.h"
 
 namespace cvops::cpu {
@@ -22,7 +22,8 @@ class Overlaps {
         of_union_(of_union) {
     for (int64_t i = 0; i < second.sizes[0] && !aligned; ++i) {
       others_.push_back(box(second, i));
-      bounds_.push_back(others_.back().bounds);
+      if (i % kLanes<A> == 0) bounds_.emplace_back();
+      set_lane(bounds_.back(), i % kLanes<A>, others_.back().bounds);
     }
   }
 
@@ -34,23 +35,20 @@ class Overlaps {
 
   void of_row(int64_t row, int64_t begin, int64_t end, A* results) const {
     const Box own = box(first_, row);
-    const auto repeated = bounds_.repeated(own.bounds);
+    const auto bounds = repeated(own.bounds);
     const A offset = offset_;
-    if constexpr (Box::kColumns == 4) {
-      for (int64_t i = begin; i < end; i += kLanes<A>, results += kLanes<A>) {
-        const auto& others = bounds_.block_at(i);
-        store(results, ratio(repeated.intersection(others, offset), repeated.area, others.area,
-                             of_union_, offset));
+    for (int64_t i = begin; i < end; i += kLanes<A>, results += kLanes<A>) {
+      const auto& others = bounds_[i / kLanes<A>];
+      const Vector<A> shared = bounds.intersection(others, offset);
+      if constexpr (Box::kColumns == 4) {
+        store(results, ratio(shared, bounds.area, others.area, of_union_, offset));
+      } else {
+        store(results, Vector<A>{});
+        for (unsigned touching = true_lanes(shared > 0); touching; touching &= touching - 1) {
+          const int lane = __builtin_ctz(touching);
+          results[lane] = own.overlap(others_[i + lane], offset, of_union_);
+        }
       }
-    } else {
-      std::fill_n(results, end - begin, A(0));
-      const auto touches = [&](const auto& others) {
-        return repeated.intersection(others, offset) > 0;
-      };
-      bounds_.find(begin, end, touches, [&](int64_t i) {
-        results[i - begin] = own.overlap(others_[i], offset, of_union_);
-        return false;
-      });
     }
   }
 
@@ -64,7 +62,7 @@ class Overlaps {
   const A offset_;
   const bool of_union_;
   std::vector<Box> others_;
-  BoundsList<A> bounds_;
+  std::vector<Bounds<Vector<A>>> bounds_;
 };
 
 template <typename A, typename T>

@@ -19,7 +19,7 @@ def _suppress(
     candidates: Tensor, order: Tensor, classes: Tensor | None, options: list[float], most: int
 ) -> Tensor:
     kept, count = order.new_empty(most), order.new_empty(())
-    launch("nms", candidates, order, classes, options, kept, count, None)
+    launch("nms", candidates, order, classes, options, kept, count, torch.empty_like(order))
     return kept[: int(count)].clone()
 
 

@@ -1,8 +1,8 @@
-// Soft suppression. Each round scans the waiting boxes in vectors, and touches only those that the
-// winner meets. Ties go to the earliest place in the list, which is reordered just as mmcv does it.
+// Soft suppression. A round touches only the boxes that its winner meets. Ties go to the earliest
+// place in a list, which is reordered just as mmcv does it.
 #include <algorithm>
 
-#include "cpu/box_list.h"
+#include "cpu/box_tree.h"
 
 namespace cvops::cpu {
 namespace {
@@ -11,35 +11,80 @@ using namespace boxes;
 
 enum class Method { naive, linear, gaussian };
 
+// The scores at the places of a list, and the earliest place with the highest.
+template <typename A>
+class Tournament {
+ public:
+  Tournament(const A* scores, int64_t count) {
+    while (leaves_ < count) leaves_ *= 2;
+    nodes_.resize(2 * leaves_, kNobody);
+    for (int64_t place = 0; place < count; ++place)
+      nodes_[leaves_ + place] = {scores[place], place};
+    for (int64_t node = leaves_ - 1; node > 0; --node) nodes_[node] = winner_below(node);
+  }
+
+  int64_t best() const { return nodes_[1].place; }
+  A operator[](int64_t place) const { return nodes_[leaves_ + place].score; }
+  void set(int64_t place, A score) { replay(place, {score, place}); }
+  void vacate(int64_t place) { replay(place, kNobody); }
+
+ private:
+  struct Entrant {
+    A score;
+    int64_t place;
+  };
+  // NaN beats nothing, not even minus infinity.
+  static constexpr Entrant kNobody{NAN, -1};
+
+  Entrant winner_below(int64_t node) const {
+    const A earlier = nodes_[2 * node].score, later = nodes_[2 * node + 1].score;
+    return nodes_[2 * node + (later > earlier || std::isnan(earlier))];
+  }
+
+  void replay(int64_t place, Entrant entrant) {
+    nodes_[leaves_ + place] = entrant;
+    for (int64_t node = (leaves_ + place) / 2; node > 0; node /= 2) {
+      const Entrant winner = winner_below(node);
+      if (winner.place == nodes_[node].place && winner.score == nodes_[node].score) break;
+      nodes_[node] = winner;
+    }
+  }
+
+  int64_t leaves_ = 1;
+  std::vector<Entrant> nodes_;
+};
+
 template <typename A>
 class SoftSuppression {
  public:
   SoftSuppression(const Tensor& boxes, const Tensor& scores, const Tensor& classes,
                   const Numbers& options)
       : threshold_(options.at(0)),
-        offset_(options.at(1)),
         sigma_(options.at(2)),
         min_score_(options.at(3)),
         method_(Method(int(options.at(4)))),
         // Gaussian decay starts at any overlap.
         criterion_(method_ == Method::gaussian ? kLeastOverlap : options[0], options[1], true),
+        labels_(classes.data<int64_t>()),
         end_(scores.numel()),
-        scores_(scores.data<A>(), scores.data<A>() + end_) {
-    scores_.resize(end_ + kLanes<A>, -INFINITY);
-    for (int64_t i = 0; i < end_; ++i) {
-      items_.push_back(
-          {{boxes.data<A>() + 4 * i, int(offset_)}, i, classes ? classes.data<int64_t>()[i] : 0});
-      bounds_.push_back(items_.back().box.bounds);
+        scores_(scores.data<A>(), end_),
+        waiting_(end_),
+        box_at_(end_),
+        place_of_(end_) {
+    waiting_.fill(
+        end_, [&](int64_t i) { return Upright<A>(boxes.data<A>() + 4 * i, criterion_.option); });
+    for (int64_t place = 0; place < end_; ++place) {
+      box_at_[place] = waiting_.slot_of(place), place_of_[box_at_[place]] = place;
+      if (is_weak(place)) weak_.push_back(box_at_[place]);
     }
   }
 
   int64_t run(int64_t most, int64_t* kept, A* decayed) {
     for (; begin_ < end_ && begin_ < most; ++begin_) {
-      const int64_t place = best_place();
-      const Item winner = items_[place];
-      kept[begin_] = winner.index, decayed[begin_] = scores_[place];
-      move(begin_, place);
-      decay(winner);
+      const int64_t place = scores_.best(), winner = box_at_[place];
+      kept[begin_] = waiting_.number_at(winner), decayed[begin_] = scores_[place];
+      replace(place, begin_);
+      decay_around(winner);
       drop_the_weak();
     }
     return begin_;
@@ -49,44 +94,23 @@ class SoftSuppression {
   // Below this, exp(-u * u / sigma) is 1 for any sigma in use.
   static constexpr double kLeastOverlap = 1e-20;
 
-  struct Item {
-    Upright<A> box;
-    int64_t index, label;
-  };
+  bool is_weak(int64_t place) const { return !(scores_[place] >= min_score_); }
 
-  void move(int64_t from, int64_t to) {
-    items_[to] = items_[from], scores_[to] = scores_[from];
-    bounds_.set(to, items_[to].box.bounds);
+  // The box at `place` leaves, and the one at an end of the list fills the gap.
+  void replace(int64_t place, int64_t from) {
+    waiting_.remove(box_at_[place]);
+    box_at_[place] = box_at_[from], place_of_[box_at_[from]] = place;
+    scores_.set(place, scores_[from]), scores_.vacate(from);
   }
 
-  // Scores beyond the end are minus infinity.
-  int64_t best_place() const {
-    Vector<A> largest = load(&scores_[begin_]);
-    for (int64_t i = begin_; i < end_; i += kLanes<A>)
-      largest = greater(load(&scores_[i]), largest);
-    A best = largest[0];
-    for (int lane = 1; lane < kLanes<A>; ++lane) best = greater(largest[lane], best);
-    return first_from(begin_, [&](Vector<A> scores) { return scores == best; });
-  }
-
-  template <typename Test>
-  int64_t first_from(int64_t place, const Test& test) const {
-    for (; place < end_; place += kLanes<A>) {
-      if (const unsigned hits = true_lanes(test(load(&scores_[place]))))
-        return place + __builtin_ctz(hits);
-    }
-    return end_;
-  }
-
-  void decay(const Item& winner) {
-    const auto repeated = bounds_.repeated(winner.box.bounds);
-    const auto may_decay = [&, criterion = criterion_](const auto& others) {
-      return criterion.may_hold(repeated, others);
-    };
-    bounds_.find(begin_ + 1, end_, may_decay, [&](int64_t i) {
-      if (items_[i].label == winner.label)
-        scores_[i] *= factor(winner.box.overlap(items_[i].box, offset_));
-      return false;
+  void decay_around(int64_t winner) {
+    waiting_.for_each_near(waiting_[winner], criterion_, [&](int64_t box) {
+      if (labels_ && labels_[waiting_.number_at(box)] != labels_[waiting_.number_at(winner)])
+        return;
+      const int64_t place = place_of_[box];
+      const A overlap = waiting_[winner].overlap(waiting_[box], criterion_.offset);
+      scores_.set(place, scores_[place] * factor(overlap));
+      if (is_weak(place)) weak_.push_back(box);
     });
   }
 
@@ -97,22 +121,26 @@ class SoftSuppression {
   }
 
   void drop_the_weak() {
-    const auto is_weak = [least = min_score_](Vector<A> scores) { return ~(scores >= least); };
-    for (int64_t i = begin_ + 1; (i = first_from(i, is_weak)) < end_;) {
-      move(--end_, i);
-      scores_[end_] = -INFINITY;
+    std::sort(weak_.begin(), weak_.end(),
+              [&](int64_t a, int64_t b) { return place_of_[a] < place_of_[b]; });
+    for (const int64_t box : weak_) {
+      if (!waiting_.has(box)) continue;
+      for (const int64_t place = place_of_[box]; place < end_ && is_weak(place);)
+        replace(place, --end_);
     }
+    weak_.clear();
   }
 
-  const A threshold_, offset_;
+  const A threshold_;
   const double sigma_;
   const A min_score_;
   const Method method_;
   const Criterion<Upright<A>> criterion_;
+  const int64_t* labels_;
   int64_t begin_ = 0, end_;
-  std::vector<A> scores_;
-  std::vector<Item> items_;
-  BoundsList<A> bounds_;
+  Tournament<A> scores_;
+  BoxTree<Upright<A>> waiting_;
+  std::vector<int64_t> box_at_, place_of_, weak_;  // a box goes by its slot in the tree
 };
 
 void soft_nms(const Context&, const Tensor& boxes, const Tensor& scores, const Tensor& classes,
