@@ -9,6 +9,7 @@ import torch
 from support import every_real_backend, running_on
 
 from cvops import downsample2d, filter2d, upfirdn2d, upsample2d
+from cvops.backends.python.upfirdn2d import forward as in_python
 from cvops.compat import stylegan2
 from cvops.testing import assert_matches, requires_device
 
@@ -48,6 +49,23 @@ def test_a_non_finite_pixel_reaches_only_its_windows(tensor, poison, shape, up, 
     expected = by_definition(input, torch.ones(shape[0], shape[-1]), *geometry)
     actual = upfirdn2d(tensor(input), tensor(filter), *geometry)
     torch.testing.assert_close(actual.cpu(), expected, equal_nan=True)
+
+
+@every_real_backend
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("up", "down"), [(1, 1), (2, 1), (1, 2)])
+def test_long_rows_that_start_anywhere(tensor, dtype, up, down):
+    """Small whole numbers, whose sums every dtype holds exactly."""
+    for outputs, left, taps in (101, 2, 4), (106, -3, 3), (128, 7, 4), (353, 1, 3), (1411, 0, 4):
+        input = torch.randint(-4, 5, (1, 3, 21, outputs * down // up)).double()
+        input[0, 1, 9, -5] = input[0, 2, 0, 64 // up] = math.inf
+        filter = torch.randint(1, 4, (taps, taps)).double()
+        right = (outputs - 1) * down + taps - input.shape[3] * up - left
+        geometry = (up, up), (down, down), (left, right, 1, 2)
+        expected = in_python(input, filter, *geometry, False, 1.0)
+        actual = upfirdn2d(tensor(input, dtype), tensor(filter), *geometry)
+        assert actual.shape[3] == outputs
+        assert torch.equal(actual.cpu().double(), expected)
 
 
 @every_real_backend

@@ -16,7 +16,7 @@ from cvops.registry.tensors import memory_format_of
 # Elements of a chunk's columns: half the forward pass's, as there is more else to hold.
 _CHUNK = 2**25
 # Up to this many samples, sums always have a fixed order, as gradcheck demands.
-_ALWAYS_SORTED = 2**15
+_ALWAYS_SORTED = 2**13
 # Equal to Tiling::kLanes in deform_conv.cuh.
 _LANES = 8
 # From torch 2.8, a product of 16-bit matrices can be returned without being rounded.
@@ -129,7 +129,10 @@ def gradients(problem: Problem, grad: Tensor, needs: Needs) -> list[Tensor | Non
     if of_weight is not None:
         outputs, inputs, *kernel = problem.weight.shape
         by_group = of_weight.view(problem.groups, -1, inputs, outputs // problem.groups)
-        of_weight = by_group.transpose(1, 3).reshape(outputs, inputs, *kernel)
+        of_weight = grad.new_empty(outputs, inputs, *kernel)
+        of_weight.view(problem.groups, outputs // problem.groups, inputs, -1).copy_(
+            by_group.transpose(1, 3)
+        )
     of_geometry = [
         None if x is None else x.unflatten(2, grad.shape[2:]) for x in backward.of_geometry
     ]

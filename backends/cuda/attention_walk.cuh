@@ -162,11 +162,14 @@ class Walk {
   template <typename A, typename Body>
   __device__ __forceinline__ void for_each_round(Body body) const {
     const int size = list().size, count = p_.points_per_query;
+    const bool streams = p_.queries == p_.pixels &&
+                         reinterpret_cast<uintptr_t>(points_.locations) % (2 * sizeof(G)) == 0;
     const auto row_at = [&](int slot) {
       return list().queries[min(slot, size - 1)] * p_.heads + head_;
     };
     const auto fetch = [&](unsigned row, int i) {
-      return i < count ? points_[row * count + i] : StoredPoint<G>{};
+      if (i >= count) return StoredPoint<G>{};
+      return streams ? points_.streamed(row * count + i) : points_[row * count + i];
     };
 
     int slot = group() / s_.by_heads_per_block, first = 0;

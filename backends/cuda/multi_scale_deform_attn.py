@@ -91,8 +91,8 @@ def refuse(
     """Counts within an image are 32-bit, and the level table is kept in shared memory."""
     _batch, pixels, heads, channels = value.shape
     _batch, queries, _heads, levels, points, _xy = locations.shape
-    if pixels >= 2**28 or max(pixels, queries, 2) * heads * channels >= 2**32:
-        return "it takes fewer than 2^28 pixels an image, and 2^32 elements of its value or result"
+    if pixels >= 2**27 or max(pixels, queries, 2) * heads * channels >= 2**32:
+        return "it takes fewer than 2^27 pixels an image, and 2^32 elements of its value or result"
     if pixels * heads >= 2**30 or queries * heads * levels * points >= 2**30:
         return "it takes fewer than 2^30 points an image, and as many pixels times heads"
     if levels > _MAX_LEVELS or channels >= 2**18:

@@ -18,11 +18,45 @@ Grid grid_for(const roi::Shape& shape) {
           ceil_div(shape.channels, Reader::kSlice)};
 }
 
+template <int Lanes, typename Bin, typename Visit>
+__device__ __forceinline__ void for_each_patch(const Bin& bin, const Visit& visit) {
+  bin.for_each_patch(visit);
+}
+
+// Weighing an upright bin's pairs takes longer than reading them. So the lanes that share the bin
+// weigh one each, half of them along x and half along y.
+template <int Lanes, typename Visit>
+__device__ __forceinline__ void for_each_patch(const roi::UprightBin<float>& bin,
+                                               const Visit& visit) {
+  if constexpr (Lanes > 1) {
+    struct alignas(16) Pair : roi::Pair<float> {};
+    __shared__ Pair of_lanes[kThreads];
+    constexpr int kHalf = Lanes / 2;
+    const int lane = threadIdx.x % Lanes, rows = bin.y.pairs(), columns = bin.x.pairs();
+    if (rows <= kHalf && columns <= kHalf) {
+      roi::Axis<float> axis = bin.y;
+      if (lane < kHalf) axis = bin.x;
+      if (lane % kHalf < axis.pairs()) of_lanes[threadIdx.x] = {axis.pair(lane % kHalf)};
+      __syncwarp(((1u << Lanes) - 1) << (threadIdx.x % kWarp - lane));
+      const Pair *of_x = of_lanes + threadIdx.x - lane, *of_y = of_x + kHalf;
+      // One loop, so that the bins of a warp stay in step whatever their shapes.
+      CVOPS_ROLLED
+      for (int left = rows * columns, column = 0; left > 0; --left) {
+        const Pair y = *of_y, x = of_x[column];
+        if (++column == columns) column = 0, ++of_y;
+        visit(y, x);
+      }
+      return;
+    }
+  }
+  bin.for_each_patch(visit);
+}
+
 template <typename Bin, typename Reader>
 __device__ __forceinline__ auto pooled(const Bin& bin, const Reader& read) {
   typename Reader::Read result{};
   if constexpr (Bin::kAverages) {
-    bin.for_each_patch([&](const auto& y, const auto& x) {
+    for_each_patch<Reader::kLanes>(bin, [&](const auto& y, const auto& x) {
       const auto a = read(y.low, x.low), b = read(y.low, x.high);
       const auto c = read(y.high, x.low), d = read(y.high, x.high);
       result.add(a, y.low_weight * x.low_weight);

@@ -1,297 +1,182 @@
-// upfirdn2d. A thread walks down one column of outputs: it reads the pixels under its window in
-// each input row, and adds them to the few sums that are open. Along x the factors only decide
-// where its window is and which taps it holds, so only those along y are compiled in.
-#include "common/upfirdn2d.h"
-#include "cuda/divisor.cuh"
-#include "cuda/launch.cuh"
+// upfirdn2d: how threads share out the strips of the result, and how they store them.
+#include "cuda/rows.cuh"
+#include "cuda/upfirdn2d_strip.cuh"
 
 namespace cvops::cuda {
 namespace {
 
-using namespace resampling;
-
 constexpr int kThreads = 128;
-// A block that realigns its stores takes a stretch of one row, of up to this many elements.
-constexpr int kMostThreads = 384;
+// The most for which by_stretches stays within 48 KiB of shared memory.
+constexpr int kMostThreads = 352;
 
-// One output from the definition.
-template <typename T>
-__device__ __noinline__ T output_at(const Problem<T>& p, const T* plane, int y, int x) {
-  const Window down = p.y.window(y), across = p.x.window(x);
-  const int first = max(across.pixel, 0),
-            first_tap = across.tap + min(first - across.pixel, p.x.taps) * p.x.up;
-  const int end = min(across.pixel + ceil_div(p.x.taps - across.tap, p.x.up), p.x.pixels);
-  Working<T> sum = 0;
-  for (int row = down.pixel, row_tap = down.tap; row_tap < p.y.taps; ++row, row_tap += p.y.up) {
-    if (row < 0 || row >= p.y.pixels) continue;
-    const T* pixels = plane + int64_t(row) * p.x.pixels * p.unit;
-    for (int column = first, tap = first_tap; column < end; ++column, tap += p.x.up) {
-      sum += Working<T>(__ldg(pixels + column * p.unit)) * p.weight(row_tap, tap);
-    }
-  }
-  return T(sum);
-}
-
-// Threads are numbered by plane, part of its height, and element of a row.
-struct Places {
-  unsigned count, row_length;  // by_row_length may round that up to whole blocks
-  Divisor by_row_length, by_parts, by_unit;
-  int64_t first_plane, input_plane, output_plane;
+// Threads are numbered by band, and then along a row.
+struct Threads {
+  unsigned count;
+  Divisor by_row;
 };
 
-template <typename T>
-struct Column {
-  const T* input;
-  T* output;
-  int x, part, first_element;
-  bool exists, in_row;
-
-  __device__ Column(const Problem<T>& p, const Places& places) {
-    const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x;
-    const unsigned line = thread / places.by_row_length, element = thread % places.by_row_length;
-    const int64_t plane = places.first_plane + line / places.by_parts;
-    x = min(element, places.row_length - 1) / places.by_unit, part = line % places.by_parts;
-    exists = thread < places.count, in_row = element < places.row_length;
-    first_element = element - threadIdx.x;
-    input = p.input + plane * places.input_plane + element % places.by_unit;
-    output = p.output + plane * places.output_plane + element;
-  }
-};
-
-template <typename T, typename... Parameters, typename... Values>
-void launch_columns(const Context& context, void (*kernel)(Parameters...), const Problem<T>& p,
-                    int parts, int staged_rows, Values... values) {
-  const int64_t row_length = p.x.outputs * p.unit, stretches = ceil_div(row_length, kMostThreads);
-  const int threads = staged_rows ? ceil_div(row_length, stretches * kWarp) * kWarp : kThreads;
-  const int64_t pitch = staged_rows ? stretches * threads : row_length;
-  const int64_t at_once = INT_MAX / (pitch * parts);
-  for (int64_t first = 0; first < p.planes; first += at_once) {
-    const int64_t count = std::min(at_once, p.planes - first) * pitch * parts;
-    const Places places{unsigned(count),
-                        unsigned(row_length),
-                        Divisor(pitch),
-                        Divisor(parts),
-                        Divisor(p.unit),
-                        first,
-                        int64_t(p.y.pixels) * p.x.pixels * p.unit,
-                        p.y.outputs * row_length};
-    launch(context, kernel, {ceil_div(count, threads), threads, staged_rows * threads * sizeof(T)},
-           p, places, values...);
-  }
-}
-
-// Each part is every `parts`th row.
 template <typename T>
 __global__ __launch_bounds__(kThreads) void one_by_one(const __grid_constant__ Problem<T> p,
-                                                       const Places places, int parts) {
-  const Column<T> column(p, places);
-  for (int y = column.part; y < p.y.outputs && column.exists; y += parts) {
-    column.output[int64_t(y) * p.x.outputs * p.unit] = output_at(p, column.input, y, column.x);
-  }
+                                                       const __grid_constant__ Bands bands,
+                                                       const Threads threads) {
+  const unsigned thread = blockIdx.x * kThreads + threadIdx.x;
+  if (thread >= threads.count) return;
+  fill_from_the_definition(p, bands, thread / threads.by_row, thread % threads.by_row, 1);
 }
 
-// A class of problems: the factors along y, of which one is 1, and the largest filter.
-template <int Up, int Down, int Taps, bool Separable>
-struct Form {
-  static constexpr int kUp = Up, kDown = Down, kTaps = Taps;
-  static constexpr bool kSeparable = Separable;
-  static constexpr int kWindow = ceil_div(Taps, Up);
-  // A step reads some rows, all in flight at once. It closes some sums, and leaves some open.
-  static constexpr int kRows = kWindow > 4 || Down > 1 ? 4 : 8;
-  static constexpr int kClosed = kRows * Up / Down;
-  static constexpr int kOpen = ceil_div(ceil_div(Taps, Down) - 1, Up) * Up;
-  // Longer strips read fewer rows twice, but spread the GPU over more pages of memory at once.
-  static constexpr int kLongestStrip = Separable ? 128 : 64;
-
-  template <typename T>
-  static bool serves(const Problem<T>& p) {
-    return p.y.up == Up && p.y.down == Down && p.y.taps <= Taps && p.separable == Separable &&
-           p.x.longest_window() <= kWindow && p.x.pixels >= kWindow;
-  }
-};
-
-// A window is moved to lie within the row, and its taps with it, so loads need no test.
-template <typename F, typename T>
-struct Taps {
-  float across[F::kSeparable ? 1 : F::kTaps][F::kWindow], down[F::kTaps];
-  int first_pixel;
-
-  __device__ __forceinline__ Taps(const Problem<T>& p, int x) {
-    const Window window = p.x.window(x);
-    first_pixel = min(max(window.pixel, 0), p.x.pixels - F::kWindow);
-    const int shift = min(max(first_pixel - window.pixel, -F::kWindow), F::kWindow);
-#pragma unroll
-    for (int k = 0; k < F::kWindow; ++k) {
-      const int tap = window.tap + (shift + k) * p.x.up;
-      const bool exists = tap >= 0 && tap < p.x.taps;
-      if constexpr (F::kSeparable) {
-        across[0][k] = exists ? p.along_axis(tap) : 0;
-      } else {
-#pragma unroll
-        for (int t = 0; t < F::kTaps; ++t)
-          across[t][k] = exists && t < p.y.taps ? p.in_matrix(t, tap) : 0;
-      }
-    }
-#pragma unroll
-    for (int t = 0; t < F::kTaps && F::kSeparable; ++t)
-      down[t] = t < p.y.taps ? p.gain * p.along_axis(t) : 0;
-  }
-
-  // Adds a step's `row`th row to each sum whose window holds it.
-  __device__ __forceinline__ void add(int row, const T (&pixels)[F::kWindow],
-                                      float (&sums)[F::kOpen + F::kClosed]) const {
-    float filtered = 0;
-#pragma unroll
-    for (int k = 0; k < F::kWindow && F::kSeparable; ++k)
-      filtered += across[0][k] * float(pixels[k]);
-#pragma unroll
-    for (int s = 0; s < F::kOpen + F::kClosed; ++s) {
-      const int tap = row * F::kUp - (s - F::kOpen) * F::kDown;
-      if (tap < 0 || tap >= F::kTaps) continue;
-      if constexpr (F::kSeparable) {
-        sums[s] += down[tap] * filtered;
-      } else {
-#pragma unroll
-        for (int k = 0; k < F::kWindow; ++k) sums[s] += across[tap][k] * float(pixels[k]);
-      }
-    }
-  }
-};
-
-struct Strips {
-  int length;
-  int lead;  // outputs before the first, so that each strip's first tap meets a pixel
-  int64_t input_row_bytes, output_row_bytes;
-};
-
-// Left in sight, the compiler works each address out anew, which triples its cost.
-template <typename T>
-__device__ __forceinline__ T* plus_bytes(T* pointer, int64_t bytes) {
-  asm("add.s64 %0, %0, %1;" : "+l"(pointer) : "l"(bytes));
-  __builtin_assume(__isGlobal(pointer));
-  return pointer;
-}
-
-enum class Rows { planar, misaligned, channels_last };
-
-// A store that covers part of a sector makes L2 fetch the rest. So if rows start anywhere, their
-// results pass through shared memory to the threads whose warp stores whole sectors.
-template <int Count, typename T, typename Wanted>
-__device__ __forceinline__ void store_realigned(const float* sums, T* target, int64_t row_bytes,
-                                                int length, const Wanted& wanted) {
-  extern __shared__ float room[];
-  T* staged = reinterpret_cast<T*>(room);
-#pragma unroll
-  for (int s = 0; s < Count; ++s) staged[s * blockDim.x + threadIdx.x] = T(sums[s]);
-  __syncthreads();
-  target -= threadIdx.x;
-#pragma unroll
-  for (int s = 0; s < Count; ++s, target = plus_bytes(target, row_bytes)) {
-    int place = threadIdx.x - unsigned(reinterpret_cast<uintptr_t>(target)) / sizeof(T) % kWarp;
-    if (place < 0) place += blockDim.x;
-    if (place < length && wanted(s)) target[place] = staged[s * blockDim.x + place];
-  }
-  __syncthreads();
-}
-
-template <typename F, Rows Layout, typename T>
-__global__ __launch_bounds__(Layout == Rows::misaligned ? kMostThreads : kThreads,
-                             Layout == Rows::misaligned
-                                 ? 2
-                                 : 0) void by_columns(const __grid_constant__ Problem<T> p,
-                                                      const Places places, const Strips strips) {
-  const Column<T> column(p, places);
-  if (!column.exists) return;
-  const Taps<F, T> taps(p, column.x);
-  const int unit = Layout == Rows::channels_last ? p.unit : 1,
-            top = column.part * strips.length - strips.lead;
-  const int begin = max(top, 0), end = min(top + strips.length, p.y.outputs);
-  // The next row to read and the next to write. Either may be outside, and is then not touched.
-  int row = (top * F::kDown - p.y.padding) / F::kUp, output = top - F::kOpen;
-  const T* source =
-      plus_bytes(column.input + taps.first_pixel * unit, row * strips.input_row_bytes);
-  T* target = plus_bytes(column.output, output * strips.output_row_bytes);
-  float sums[F::kOpen + F::kClosed] = {}, check = 0;
-
-  const auto step = [&](bool at_an_edge) __attribute__((always_inline)) {
-    T pixels[F::kRows][F::kWindow];
-#pragma unroll
-    for (int r = 0; r < F::kRows; ++r, source = plus_bytes(source, strips.input_row_bytes)) {
-      const bool inside = !at_an_edge || unsigned(row + r) < unsigned(p.y.pixels);
-#pragma unroll
-      for (int k = 0; k < F::kWindow; ++k) pixels[r][k] = inside ? __ldg(source + k * unit) : T{};
-    }
-#pragma unroll
-    for (int r = 0; r < F::kRows; ++r) taps.add(r, pixels[r], sums);
-    const auto wanted = [&](int s) {
-      return !at_an_edge || (output + s >= begin && output + s < end);
-    };
-    if constexpr (Layout == Rows::misaligned) {
-      store_realigned<F::kClosed>(sums, target, strips.output_row_bytes,
-                                  places.row_length - column.first_element, wanted);
-    }
-#pragma unroll
-    for (int s = 0; s < F::kClosed; ++s, target = plus_bytes(target, strips.output_row_bytes)) {
-      if (Layout != Rows::misaligned && wanted(s)) *target = T(sums[s]);
-      check += sums[s];
-    }
-#pragma unroll
-    for (int s = 0; s < F::kOpen + F::kClosed; ++s)
-      sums[s] = s < F::kOpen ? sums[s + F::kClosed] : 0;
+// Each thread stores its own results.
+template <typename F, bool ChannelsLast, typename T>
+__global__ __launch_bounds__(kThreads) void by_strips(const __grid_constant__ Problem<T> p,
+                                                      const __grid_constant__ Bands bands,
+                                                      const Threads threads) {
+  struct alignas(sizeof(T) * F::kColumns) Results {
+    T of[F::kColumns];
   };
-
-  // A thread has too few loads in flight to cover the memory's latency, so lanes take turns to
-  // prefetch the next step's rows. Further ahead, they would be evicted before their use.
-  const int ahead = F::kRows + threadIdx.x % F::kRows;
-  const unsigned end_row = min(max(p.y.window(end - 1).pixel + F::kWindow, 0), p.y.pixels);
-  const int64_t bytes_ahead = ahead * strips.input_row_bytes;
-  CVOPS_ROLLED
-  for (; output < end; output += F::kClosed, row += F::kRows) {
-    if (unsigned(row + ahead) < end_row) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(plus_bytes(source, bytes_ahead)));
+  const unsigned thread = blockIdx.x * kThreads + threadIdx.x;
+  if (thread >= threads.count) return;
+  const unsigned band = thread / threads.by_row, element = thread % threads.by_row * F::kColumns;
+  const auto store = [&](const auto& sums, T* target, int first, int last) {
+#pragma unroll
+    for (int s = 0; s < F::kClosed; ++s, target = plus_bytes(target, bands.output_row_bytes)) {
+      Results results;
+      for (int c = 0; c < F::kColumns; ++c) results.of[c] = T(sums[s][c]);
+      if (s >= first && s < last) *reinterpret_cast<Results*>(target) = results;
     }
-    if (row >= 0 && row + F::kRows <= p.y.pixels && output >= begin && output + F::kClosed <= end) {
-      step(false);
-    } else {
-      step(true);
-    }
-  }
+  };
+  if (!walk_down<F>(p, bands, Strip<T>(p, bands, band, element), ChannelsLast ? p.unit : 1, store))
+    fill_from_the_definition(p, bands, band, element, F::kColumns);
+}
 
-  // A zero that stands in for a missing tap turns an infinity beside the window into NaN.
+template <typename T>
+constexpr int kWide = kWidestLoad / sizeof(T);
+
+template <typename T>
+__device__ __forceinline__ int misalignment(const T* address) {
+  return unsigned(reinterpret_cast<uintptr_t>(address)) / sizeof(T) % kWide<T>;
+}
+
+// By wide stores, but for the ends. The source and the target are equally misaligned.
+template <typename T>
+__device__ __forceinline__ void copy_run(const T* source, T* target, int count, int thread,
+                                         int threads) {
+  const int head = min((kWide<T> - misalignment(target)) % kWide<T>, count);
+  const int tail = head + ((count - head) & -kWide<T>);
   CVOPS_ROLLED
-  for (int y = begin; y < end && isnan(check) && column.in_row; ++y) {
-    *plus_bytes(column.output, y * strips.output_row_bytes) =
-        output_at(p, column.input, y, column.x);
+  for (int i = head + thread * kWide<T>; i < tail; i += threads * kWide<T>)
+    *reinterpret_cast<uint4*>(target + i) = *reinterpret_cast<const uint4*>(source + i);
+  const int i = thread < head ? thread : tail + thread - head;
+  if (i < count) target[i] = source[i];
+}
+
+// The elements of shared memory that one step of by_stretches may fill.
+template <typename F, typename T>
+__host__ __device__ int staging_size(int threads) {
+  return F::kClosed * (threads * F::kColumns + kWide<T>);
+}
+
+// A store that covers part of a sector makes L2 fetch the rest. So if rows start anywhere, a block
+// takes a stretch of a row, and passes its results through shared memory to store them aligned.
+template <typename F, typename T>
+__global__ __launch_bounds__(kMostThreads,
+                             2) void by_stretches(const __grid_constant__ Problem<T> p,
+                                                  const __grid_constant__ Bands bands) {
+  extern __shared__ uint4 room[];
+  const int row = p.x.outputs, start = blockIdx.y * blockDim.x * F::kColumns;
+  const int length = min(row - start, blockDim.x * F::kColumns), own = threadIdx.x * F::kColumns;
+  const int pitch = length + (row - length) % kWide<T>, place = min(own, length - 1);
+  const Strip<T> strip(p, bands, blockIdx.x, start + place);
+  int half = 0;  // the two take turns, which spares a barrier
+  const auto store = [&](const auto& sums, T* target, int first, int last) {
+    target -= place, half ^= staging_size<F, T>(blockDim.x);
+    T* staged = reinterpret_cast<T*>(room) + half + misalignment(target);
+#pragma unroll
+    for (int s = 0; s < F::kClosed; ++s) {
+      for (int c = 0; c < F::kColumns; ++c) {
+        if (own + c < length) staged[s * pitch + own + c] = T(sums[s][c]);
+      }
+    }
+    __syncthreads();
+    if (length == row && first < last) {
+      return copy_run(staged + first * row, target + first * row, (last - first) * row, threadIdx.x,
+                      blockDim.x);
+    }
+    CVOPS_ROLLED
+    for (int s = first + threadIdx.x / kWarp; s < last; s += blockDim.x / kWarp)
+      copy_run(staged + s * pitch, target + s * row, length, threadIdx.x % kWarp, kWarp);
+  };
+  const bool is_right = walk_down<F>(p, bands, strip, 1, store);
+  __syncthreads();
+  if (!is_right && own < length)
+    fill_from_the_definition(p, bands, blockIdx.x, start + own, F::kColumns);
+}
+
+// A launch counts its threads in 31 bits, and a row has fewer than 2^24 elements.
+constexpr int kMostBands = 128;
+// Shorter rows would leave too many threads of their last warp idle, and longer ones overflow.
+constexpr int kShortestStretch = 100, kLongestStretchedRow = 1 << 23;
+
+// Calls body(bands, their number) for as many planes at a time as a launch can take.
+template <typename T, typename Body>
+void for_each_launch(const Problem<T>& p, int height, int lead, const Body& body) {
+  const int64_t count = ceil_div(p.y.outputs + lead, height), pixel_bytes = p.unit * sizeof(T);
+  const int64_t at_once = INT_MAX / (count * p.x.outputs * p.unit);
+  for (int64_t first = 0; first < p.planes; first += at_once) {
+    body(Bands{height, lead, Divisor(count), Divisor(p.unit), first, p.x.pixels * pixel_bytes,
+               p.x.outputs * pixel_bytes},
+         std::min(at_once, p.planes - first) * count);
   }
 }
 
-// A plane's threads are counted in 31 bits, and a row has fewer than 2^24 elements.
-constexpr int kMostParts = 128;
-// Shorter rows would leave too many threads of their last warp idle, and longer ones overflow.
-constexpr int kShortestRealigned = 100, kLongestRealigned = 1 << 23;
+template <typename T>
+void launch_strips(const Context& context, void (*kernel)(Problem<T>, Bands, Threads),
+                   const Problem<T>& p, int height, int lead, int64_t threads_a_row) {
+  for_each_launch(p, height, lead, [&](const Bands& bands, int64_t count) {
+    const Threads threads{unsigned(count * threads_a_row), Divisor(threads_a_row)};
+    launch(context, kernel, {ceil_div(count * threads_a_row, kThreads), kThreads}, p, bands,
+           threads);
+  });
+}
+
+template <typename F, typename T>
+void launch_stretches(const Context& context, const Problem<T>& p, int height, int lead) {
+  const int threads_a_row = ceil_div(p.x.outputs, F::kColumns);
+  const int stretches = ceil_div(threads_a_row, kMostThreads);
+  const int threads = ceil_div(threads_a_row, stretches * kWarp) * kWarp;
+  const size_t shared_bytes = 2 * staging_size<F, T>(threads) * sizeof(T);
+  for_each_launch(p, height, lead, [&](const Bands& bands, int64_t count) {
+    launch(context, by_stretches<F, T>, {count, threads, shared_bytes, stretches}, p, bands);
+  });
+}
+
+template <typename F, typename T>
+int band_height(const Context& context, const Problem<T>& p, int lead) {
+  const int64_t strips = ceil_div(p.planes * p.x.outputs * p.unit, F::kColumns),
+                rows = p.y.outputs + lead;
+  const int64_t to_fill_the_gpu = ceil_div<int64_t>(2048 * multiprocessors(context), strips);
+  const int64_t bands =
+      std::clamp(to_fill_the_gpu, ceil_div(rows, F::kLongestStrip), ceil_div(rows, 8));
+  const int shortest = ceil_div(rows, std::min<int64_t>(bands, kMostBands));
+  return ceil_div(shortest + F::kOpen, F::kClosed) * F::kClosed - F::kOpen;
+}
 
 template <typename F, typename T>
 bool try_form(const Context& context, const Problem<T>& p) {
   if (!F::serves(p)) return false;
-  const int lead = (F::kUp - p.y.padding % F::kUp) % F::kUp, pixel_bytes = p.unit * sizeof(T);
-  const int64_t columns = p.planes * p.x.outputs * p.unit, height = p.y.outputs + lead;
-  const int64_t to_fill_the_gpu = ceil_div<int64_t>(2048 * multiprocessors(context), columns);
-  const int64_t parts =
-      std::clamp(to_fill_the_gpu, ceil_div(height, F::kLongestStrip), ceil_div(height, 8));
-  const int shortest = ceil_div(height, std::min<int64_t>(parts, kMostParts));
-  const int length = ceil_div(shortest + F::kOpen, F::kClosed) * F::kClosed - F::kOpen;
-  const Strips strips{length, lead, p.x.pixels * pixel_bytes, p.x.outputs * pixel_bytes};
-  auto kernel =
-      p.unit == 1 ? by_columns<F, Rows::planar, T> : by_columns<F, Rows::channels_last, T>;
-  int staged_rows = 0;
+  const int lead = (F::kUp - p.y.padding % F::kUp) % F::kUp,
+            height = band_height<F>(context, p, lead);
   // With more arithmetic a byte than these have, the barriers cost more than they save.
-  if constexpr (!F::kSeparable && (sizeof(T) == 4 || F::kUp * F::kDown > 1)) {
-    if (p.unit == 1 && strips.output_row_bytes % kSector && p.x.outputs >= kShortestRealigned &&
-        p.x.outputs < kLongestRealigned)
-      kernel = by_columns<F, Rows::misaligned, T>, staged_rows = F::kClosed;
+  if constexpr (!F::kSeparable && (sizeof(T) * F::kColumns == 4 || F::kUp * F::kDown > 1)) {
+    if (p.unit == 1 && p.x.outputs * sizeof(T) % kSector && p.x.outputs >= kShortestStretch &&
+        p.x.outputs < kLongestStretchedRow) {
+      return launch_stretches<F>(context, p, height, lead), true;
+    }
   }
-  launch_columns(context, kernel, p, ceil_div(height, length), staged_rows, strips);
-  return true;
+  if (p.x.outputs % F::kColumns) return false;
+  auto kernel = by_strips<F, false, T>;
+  if constexpr (F::kColumns == 1) {
+    if (p.unit > 1) kernel = by_strips<F, true, T>;
+  }
+  return launch_strips(context, kernel, p, height, lead, p.x.outputs * p.unit / F::kColumns), true;
 }
 
 template <typename... Forms, typename T>
@@ -305,6 +190,9 @@ void upfirdn2d(const Context& context, const Tensor& input, const Tensor& filter
   with_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     const Problem<T> p(input, filter, options, channels_last, output);
+    if constexpr (sizeof(T) == 2) {
+      if (try_form<Form<1, 1, 4, false, 2>>(context, p)) return;
+    }
     if constexpr (sizeof(T) < 8) {
       // StyleGAN2's filters, and StyleGAN3's, which have six taps a unit of the factor.
       if (try_forms<Form<1, 1, 4, false>, Form<2, 1, 4, false>, Form<1, 2, 4, false>,
@@ -313,8 +201,8 @@ void upfirdn2d(const Context& context, const Tensor& input, const Tensor& filter
         return;
       }
     }
-    const int parts = std::min(p.y.outputs, kMostParts);
-    launch_columns(context, one_by_one<T>, p, parts, 0, parts);
+    launch_strips(context, one_by_one<T>, p, ceil_div(p.y.outputs, kMostBands), 0,
+                  p.x.outputs * p.unit);
   });
 }
 CVOPS_KERNEL(upfirdn2d);
