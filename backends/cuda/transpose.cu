@@ -26,7 +26,8 @@ __global__ __launch_bounds__(kThreads) void transpose_tiles(const From* __restri
   const int64_t first_row = int64_t(wide ? number % m.row_tiles : number / m.column_tiles) * kSide;
   const int64_t first_column =
       int64_t(wide ? number / m.row_tiles : number % m.column_tiles) * kSide;
-  const int64_t batch = blockIdx.x / tiles;
+  // Last first: the next kernel starts on what is still in L2.
+  const int64_t batch = (gridDim.x - 1 - blockIdx.x) / tiles;
   const int rows = min(m.rows - first_row, int64_t(kSide));
   const int columns = min(m.columns - first_column, int64_t(kSide));
 

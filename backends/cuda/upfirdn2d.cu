@@ -26,9 +26,10 @@ __global__ __launch_bounds__(kThreads) void one_by_one(const __grid_constant__ P
 
 // Each thread stores its own results.
 template <typename F, bool ChannelsLast, typename T>
-__global__ __launch_bounds__(kThreads) void by_strips(const __grid_constant__ Problem<T> p,
-                                                      const __grid_constant__ Bands bands,
-                                                      const Threads threads) {
+__global__ __launch_bounds__(kThreads,
+                             F::kBlocksAtOnce) void by_strips(const __grid_constant__ Problem<T> p,
+                                                              const __grid_constant__ Bands bands,
+                                                              const Threads threads) {
   struct alignas(sizeof(T) * F::kColumns) Results {
     T of[F::kColumns];
   };

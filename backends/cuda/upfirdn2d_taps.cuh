@@ -22,6 +22,10 @@ struct Form {
   // Longer strips read fewer rows twice, but spread the GPU over more pages of memory at once.
   static constexpr int kLongestStrip = Separable ? 128 : 64;
 
+  // Blocks of 128 that leave enough registers: left to choose, the compiler spills.
+  static constexpr int kBlocksAtOnce =
+      Taps > 12 ? 3 : (Separable ? 5 : 7) + (Up > 1 ? 2 : Down - 1);
+
   template <typename T>
   static bool serves(const Problem<T>& p) {
     return p.y.up == Up && p.y.down == Down && p.y.taps <= Taps && p.separable == Separable &&
