@@ -207,6 +207,25 @@ def test_cuda_with_bands_of_many_queries_and_images_binned_in_turns():
 
 
 @requires_device("cuda")
+@pytest.mark.parametrize("queries", [1500, 5000])
+def test_cuda_bins_levels_that_end_with_a_share_of_the_bins(queries):
+    """The first sorts in shared memory, and the second in global memory."""
+    levels = [(80, 96), (0, 3), (1, 7679), (240, 160), (2, 3)]
+    sample = Sample("", make_arguments(2, levels, queries, heads=3, channels=4, points=4))
+    check_parity(record, record.arguments(sample, "cuda"), "cuda")
+
+
+@requires_device("cuda")
+def test_cuda_takes_an_encoders_locations_that_do_not_start_on_a_pair():
+    args = list(record.arguments(Sample("", make_arguments(queries=None, channels=32)), "cuda"))
+    expected = ms_deform_attn(*args)
+    args[3] = args[3].new_empty(args[3].numel() + 1)[1:].view_as(args[3]).copy_(args[3])
+    assert args[3].data_ptr() % 8 == 4
+    with running_on("cuda"):
+        assert torch.equal(ms_deform_attn(*args), expected)
+
+
+@requires_device("cuda")
 def test_cuda_orders_queries_by_wild_locations():
     sample = Sample("", make_arguments(batch=20, queries=700, heads=8, channels=32))
     args = record.arguments(sample, "cuda")

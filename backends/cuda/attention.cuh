@@ -38,11 +38,12 @@ struct Problem {
 constexpr int kMaxLevels = 512;
 extern __shared__ Level shared_levels[];
 
-// The first warp's part of load_levels.
-__device__ inline bool load_and_check_levels(const Problem& p) {
+// The whole block calls this to fill shared_levels. The host never sees the table, so each block
+// checks that the levels cover every pixel once; if not, nothing may be indexed by them.
+__device__ inline bool load_levels(const Problem& p) {
   bool valid = p.levels > 0 || p.pixels == 0;
 #pragma unroll 1
-  for (int i = threadIdx.x; i < p.levels; i += kWarp) {
+  for (int i = threadIdx.x; i < p.levels; i += blockDim.x) {
     const int64_t height = p.table.height(i), width = p.table.width(i), start = p.table.start(i);
     const bool empty = height == 0 || width == 0;
     const Level level{int(height), int(width), int(start)};
@@ -51,26 +52,20 @@ __device__ inline bool load_and_check_levels(const Problem& p) {
     valid &= empty ? (height | width) >= 0 : fits;
     shared_levels[i] = fits && !empty ? level : Level{};
   }
-  __syncwarp();
+  __syncthreads();
 #pragma unroll 1
-  for (int i = threadIdx.x; i < p.levels; i += kWarp) {
+  for (int i = threadIdx.x; i < p.levels; i += blockDim.x) {
     const Level level = shared_levels[i];
     unsigned covered = 0;
-#pragma unroll 4
+#pragma unroll 1
     for (int j = 0; j < p.levels; ++j) {
       const Level other = shared_levels[j];
       covered += other.area();
-      valid &= (i == j) | (level.end() <= other.start) | (other.end() <= level.start);
+      valid &= i == j || level.end() <= other.start || other.end() <= level.start;
     }
     valid &= covered == p.pixels;
   }
-  return valid;
-}
-
-// The whole block calls this to fill shared_levels. The host never sees the table, so each block
-// checks that the levels cover every pixel once; if not, nothing may be indexed by them.
-__device__ inline bool load_levels(const Problem& p) {
-  return __syncthreads_and(threadIdx.x >= kWarp || load_and_check_levels(p));
+  return __syncthreads_and(valid);
 }
 
 // The gradient of value when the level table is bad. The whole grid calls this.
@@ -115,22 +110,13 @@ struct Points {
     return {__ldg(location), __ldg(location + 1), __ldg(weights + i)};
   }
 
-  // The same, but leaving L1 to the rows. `locations` must start on a pair.
-  __device__ StoredPoint<G> streamed(unsigned i) const {
-    StoredPoint<G> point;
-    const G* location = locations + 2 * uint64_t(i);
-    if constexpr (sizeof(G) == 4) {
-      asm("ld.global.nc.L1::no_allocate.v2.f32 {%0, %1}, [%3];"
-          "ld.global.nc.L1::no_allocate.f32 %2, [%4];"
-          : "=&f"(point.x), "=&f"(point.y), "=&f"(point.weight)
-          : "l"(location), "l"(weights + i));
-    } else if constexpr (sizeof(G) == 2) {
-      const unsigned pair = __ldg(reinterpret_cast<const unsigned*>(location));
-      memcpy(&point, &pair, sizeof(pair));
-      point.weight = __ldg(weights + i);
-    } else {
-      point = (*this)[i];
-    }
+  // The same for float32, but leaving L1 to the rows. `locations` must start on a pair.
+  __device__ StoredPoint<float> streamed(unsigned i) const {
+    StoredPoint<float> point;
+    asm("ld.global.nc.L1::no_allocate.v2.f32 {%0, %1}, [%3];"
+        "ld.global.nc.L1::no_allocate.f32 %2, [%4];"
+        : "=&f"(point.x), "=&f"(point.y), "=&f"(point.weight)
+        : "l"(locations + 2 * uint64_t(i)), "l"(weights + i));
     return point;
   }
 };

@@ -5,90 +5,108 @@
 namespace cvops::cuda {
 namespace {
 
-// A point's top left pixel, with a low bit for each corner that is on the map.
-template <typename A>
-__device__ __forceinline__ int corners_of(const Round<A>& round) {
-  const auto [height, width, start] = round.level;
-  int corners = (start + round.cell.row * width + round.cell.column) * (1 << kCorners);
-  for (int c = 0; c < kCorners; ++c) corners |= round.cell.has(c, height, width) << c;
-  return corners;
-}
+// Where a point's four rows are, in two words that are cheap to pass between lanes.
+struct Corners {
+  unsigned top_left;        // in packs, from the head's first row
+  unsigned width_and_mask;  // a low bit for each corner that is on the map
 
-// Loads the rows of each lane's point in turn. Corners off the map read as zeros, and so does
-// everything for a lane beyond the last channel.
-template <typename T, typename Layout>
-class RowReader {
- public:
-  using Row = Pack<T, Layout::kWidth>;
-
-  __device__ RowReader(const Problem& p, const T* first, bool in_row, Level own)
-      : first_(first),
-        step_(p.row_stride / Layout::kWidth),
-        own_row_step_(own.width * step_),
-        in_row_(in_row),
-        levels_come_in_fours_(p.points % 4 == 0) {}
-
-  __device__ __forceinline__ void load(int lane, int corners, Row (&rows)[kCorners]) {
-    if (lane % 4 == 0 || !levels_come_in_fours_) row_step_ = Layout::from_lane(own_row_step_, lane);
-    const unsigned top = (corners >> kCorners) * step_, bottom = top + row_step_;
-    const unsigned mask = in_row_ ? corners : 0;
-    for (int c = 0; c < kCorners; ++c) {
-      rows[c] =
-          Row::load_if(mask & 1 << c, Row::at(first_, (c / 2 ? bottom : top) + c % 2 * step_));
-    }
+  template <typename Layout, typename A>
+  __device__ static Corners of(const Problem& p, const Round<A>& round) {
+    const auto [height, width, start] = round.level;
+    unsigned word = unsigned(width) << kCorners;
+    for (int c = 0; c < kCorners; ++c) word |= round.cell.has(c, height, width) << c;
+    return {(start + round.cell.row * width + round.cell.column) * (p.row_stride / Layout::kWidth),
+            word};
   }
 
- private:
-  const T* first_;
-  unsigned step_, own_row_step_, row_step_;  // in packs
-  bool in_row_, levels_come_in_fours_;
+  template <typename Layout>
+  __device__ __forceinline__ Corners from_lane(int lane) const {
+    return {Layout::from_lane(top_left, lane), Layout::from_lane(width_and_mask, lane)};
+  }
+
+  // Corners off the map read as zeros, and so does everything for a lane beyond the last channel.
+  template <typename T, int Width>
+  __device__ __forceinline__ void load(const Problem& p, const T* first, bool in_row,
+                                       Pack<T, Width> (&rows)[kCorners]) const {
+    using Row = Pack<T, Width>;
+    const unsigned step = p.row_stride / Width;
+    const unsigned bottom_left = top_left + (width_and_mask >> kCorners) * step;
+    const unsigned mask = in_row ? width_and_mask : 0;
+    for (int c = 0; c < kCorners; ++c) {
+      const unsigned place = (c / 2 ? bottom_left : top_left) + c % 2 * step;
+      rows[c] = Row::load_if(mask & 1 << c, Row::at(first, place));
+    }
+  }
 };
 
-// sums += weight * sample, for the first `count` points of a round. Shuffles take turns with loads
-// in L1, which is the limit, so the points pass through shared memory in half as many turns.
-template <typename T, typename Layout>
-__device__ __forceinline__ void add_round(const Round<float>& round, int count,
-                                          RowReader<T, Layout> reader,
-                                          float (&sums)[Layout::kWidth]) {
-  struct alignas(16) Sample {
-    int corners;
-    float across, top, bottom;
-  };
-  __shared__ Sample samples[kWalkThreads];
-  const float down = round.cell.down;
-  __syncwarp();
-  samples[threadIdx.x] = {corners_of(round), round.cell.across, round.weight * (1 - down),
-                          round.weight * down};
-  __syncwarp();
+// sums += weight * sample. `top` and `bottom` are the weight's parts in the two rows of pixels.
+template <typename Row, int Width>
+__device__ __forceinline__ void add_sample(const Row (&rows)[kCorners], float across, float top,
+                                           float bottom, float (&sums)[Width]) {
+  for (int c = 0; c < kCorners; ++c) {
+    const float factor = (c / 2 ? bottom : top) * (c % 2 ? across : 1 - across);
+    for (int i = 0; i < Width; ++i) sums[i] += factor * rows[c][i];
+  }
+}
+
+// Calls body(lane) for the lanes that have one of the `remaining` points, and perhaps for more.
+template <typename Layout, typename Body>
+__device__ __forceinline__ void for_each_lane(int remaining, Body body) {
 #pragma unroll
   for (int lane = 0; lane < Layout::kLanes; ++lane) {
     // In a long round, this also keeps more loads from moving ahead than there are registers.
-    if (Layout::kLanes > 4 && lane % 2 == 0 && lane >= count) break;
-    const Sample sample = samples[threadIdx.x - Layout::lane() + lane];
-    Pack<T, Layout::kWidth> rows[kCorners];
-    reader.load(lane, sample.corners, rows);
-    for (int c = 0; c < kCorners; ++c) {
-      const float factor =
-          (c / 2 ? sample.bottom : sample.top) * (c % 2 ? sample.across : 1 - sample.across);
-      for (int i = 0; i < Layout::kWidth; ++i) sums[i] += factor * rows[c][i];
-    }
+    if (Layout::kLanes > 4 && lane % 2 == 0 && lane >= remaining) break;
+    body(lane);
   }
 }
 
-// float64 is for checking, so it rounds step by step as plain PyTorch does.
+template <typename Layout, typename T, typename A>
+__device__ __forceinline__ void add_by_shuffles(const Problem& p, const Round<A>& round,
+                                                const T* value, bool in_row,
+                                                A (&sums)[Layout::kWidth]) {
+  const Corners corners = Corners::of<Layout>(p, round);
+  for_each_lane<Layout>(p.points_per_query - round.first, [&](int lane) {
+    Pack<T, Layout::kWidth> rows[kCorners];
+    corners.from_lane<Layout>(lane).load(p, value, in_row, rows);
+    const A across = Layout::from_lane(round.cell.across, lane);
+    if constexpr (std::is_same_v<A, double>) {
+      // float64 is for checking, so it rounds step by step as plain PyTorch does.
+      const A down = Layout::from_lane(round.cell.down, lane);
+      A sample = 0;
+      for (int c = 0; c < kCorners; ++c) {
+        sample += rounded_product(attention::share(c, down, across), rows[c][0]);
+      }
+      sums[0] += rounded_product(Layout::from_lane(round.weight, lane), sample);
+    } else {
+      const A top = Layout::from_lane(round.weight * (1 - round.cell.down), lane);
+      const A bottom = Layout::from_lane(round.weight * round.cell.down, lane);
+      add_sample(rows, across, top, bottom, sums);
+    }
+  });
+}
+
+// Long float32 rows are bound by L1, in which shuffles take turns with loads. One wide read of
+// shared memory stands for four of them.
 template <typename Layout>
-__device__ __forceinline__ void add_round(const Round<double>& round, int count,
-                                          RowReader<double, Layout> reader, double (&sums)[1]) {
-  for (int lane = 0; lane < min(count, Layout::kLanes); ++lane) {
-    Pack<double, 1> rows[kCorners];
-    reader.load(lane, Layout::from_lane(corners_of(round), lane), rows);
-    const double across = Layout::from_lane(round.cell.across, lane);
-    const double down = Layout::from_lane(round.cell.down, lane);
-    double sample = 0;
-    for (int c = 0; c < kCorners; ++c)
-      sample += rounded_product(attention::share(c, down, across), rows[c][0]);
-    sums[0] += rounded_product(Layout::from_lane(round.weight, lane), sample);
-  }
+__device__ __forceinline__ void add_by_shared_memory(const Problem& p, const Round<float>& round,
+                                                     const float* value, bool in_row,
+                                                     float (&sums)[Layout::kWidth]) {
+  struct alignas(16) Point {
+    Corners corners;
+    float top, bottom;
+  };
+  __shared__ Point of_threads[kWalkThreads];
+  const Point own{Corners::of<Layout>(p, round), round.weight * (1 - round.cell.down),
+                  round.weight * round.cell.down};
+  __syncwarp();
+  of_threads[threadIdx.x] = own;
+  __syncwarp();
+  for_each_lane<Layout>(p.points_per_query - round.first, [&](int lane) {
+    const Point point = of_threads[threadIdx.x - Layout::lane() + lane];
+    Pack<float, Layout::kWidth> rows[kCorners];
+    point.corners.load(p, value, in_row, rows);
+    add_sample(rows, Layout::from_lane(round.cell.across, lane), point.top, point.bottom, sums);
+  });
 }
 
 // blockIdx.y picks the channels, for rows longer than a group covers.
@@ -103,10 +121,14 @@ __global__ void __launch_bounds__(kWalkThreads, 1)
   value += walk.value_offset() + channel;
   output += walk.image_offset(p.channels);
   A sums[Layout::kWidth] = {};
-  walk.template for_each_round<A>([&](const Round<A>& round) {
-    const int remaining = p.points_per_query - round.first;
-    add_round(round, remaining, RowReader<T, Layout>(p, value, in_row, round.level), sums);
-    if (remaining > Layout::kLanes) return;  // the query has more rounds
+  constexpr bool kBoundByL1 = std::is_same_v<T, float> && Layout::kLanes == 8;
+  walk.template for_each_round<A, kBoundByL1>([&](const Round<A>& round) {
+    if constexpr (kBoundByL1) {
+      add_by_shared_memory<Layout>(p, round, value, in_row, sums);
+    } else {
+      add_by_shuffles<Layout>(p, round, value, in_row, sums);
+    }
+    if (p.points_per_query - round.first > Layout::kLanes) return;  // the query has more rounds
     for (A& sum : sums) sum = walk.valid ? sum : NAN;
     if (round.active && in_row) Row::store(output + (round.row * p.channels + channel), sums);
     for (A& sum : sums) sum = 0;
@@ -149,17 +171,16 @@ __global__ void __launch_bounds__(kWalkThreads, 1)
   value += walk.value_offset();
   grad_output += walk.image_offset(p.channels);
   walk.template for_each_round<A>([&](const Round<A>& round) {
-    const int corners = corners_of(round);
+    const Corners corners = Corners::of<Layout>(p, round);
     Dots<A> dots;
 #pragma unroll 1
     for (int base = 0; base < p.channels; base += Layout::kChannels) {
       const int channel = base + Layout::lane() * Layout::kWidth;
       const bool in_row = channel < p.channels;
       const Row grad = Row::load_if(in_row, grad_output + (round.row * p.channels + channel));
-      RowReader<T, Layout> reader(p, value + channel, in_row, round.level);
       const Dots<A> more = sum_to_owners<Layout::kLanes>(0, [&](int lane) {
         Row rows[kCorners];
-        reader.load(lane, Layout::from_lane(corners, lane), rows);
+        corners.from_lane<Layout>(lane).load(p, value + channel, in_row, rows);
         Dots<A> part;
         for (int c = 0; c < kCorners; ++c) {
           for (int i = 0; i < Layout::kWidth; ++i) part.of[c] += grad[i] * rows[c][i];

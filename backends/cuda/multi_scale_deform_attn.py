@@ -1,13 +1,12 @@
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from cvops.backends.cuda import backend, launch
-from cvops.backends.native import as_geometry
+from cvops.backends.native import as_geometry, working_dtype
 
 # Images are binned together up to this many points and pixels, which bounds the scratch memory.
 _BINNED_AT_ONCE = 2**22
@@ -15,6 +14,8 @@ _BINNED_AT_ONCE = 2**22
 _ALWAYS_SORTED = 2**13
 # From this many points a pixel, scattering beats binning them all.
 _DENSE = 2
+# Up to this many points a level and head, a block can afford to look at all of them.
+_FEW_A_LEVEL = 2**14
 # Equal to kMaxLevels in attention.cuh.
 _MAX_LEVELS = 512
 
@@ -64,7 +65,9 @@ def _value_gradient(
         launch("ms_deform_attn_scatter", sums, shapes, starts, locations, weights, grad)
         return sums.to(value.dtype)
     grad_value = value.new_empty(value.shape)
-    images = max(1, _BINNED_AT_ONCE // max(weights.numel() // batch, pixels * heads))
+    images = max(
+        1, _BINNED_AT_ONCE // max(weights.numel() // batch, (pixels + len(starts)) * heads)
+    )
     tensors = grad_value, locations, weights, grad
     for part in [tensors] if images >= batch else zip(*(x.split(images) for x in tensors)):
         _bin_and_gather(shapes, starts, fixed_order, *part)
@@ -72,17 +75,20 @@ def _value_gradient(
 
 
 def _bin_and_gather(shapes: Tensor, starts: Tensor, fixed_order: bool, *tensors: Tensor) -> None:
-    """See multi_scale_deform_attn_gather.cu."""
+    """See multi_scale_deform_attn_bins.cu and multi_scale_deform_attn_gather.cu."""
     grad_value, locations, weights, grad = tensors
-    problem = grad_value, shapes, starts, locations, weights
-    bins = grad.new_zeros(math.prod(grad_value.shape[:3]) + 1, dtype=torch.int32)
-    keys = bins.new_empty(weights.numel()) if fixed_order else None
-    launch("ms_deform_attn_count_points", *problem, bins, keys)
-    bins.cumsum_(0)
-    order = None if keys is None else keys.argsort(stable=True)
-    working_dtype = torch.promote_types(grad.dtype, torch.float32)
-    records = grad.new_empty(weights.numel(), 4, dtype=working_dtype)
-    launch("ms_deform_attn_gather", *problem, grad, bins, order, records)
+    problem = grad_value, shapes, starts, locations
+    (batch, queries, heads, levels, points), pixels = weights.shape, grad_value.shape[1]
+    bins = grad.new_empty(batch * heads * (pixels + levels), dtype=torch.int32)
+    records = grad.new_empty(weights.numel(), 4, dtype=working_dtype(grad))
+    if fixed_order or queries * points > _FEW_A_LEVEL:
+        keys = bins.new_empty(weights.numel()) if fixed_order else None
+        launch("ms_deform_attn_count_points", *problem, weights, bins.zero_(), keys)
+        order = None if keys is None else keys.argsort(stable=True)
+        launch("ms_deform_attn_place_points", *problem, weights, order, bins.cumsum_(0), records)
+    else:
+        launch("ms_deform_attn_sort_few", *problem, weights, bins, records)
+    launch("ms_deform_attn_gather", *problem, grad, bins, records)
 
 
 def refuse(
@@ -91,9 +97,9 @@ def refuse(
     """Counts within an image are 32-bit, and the level table is kept in shared memory."""
     _batch, pixels, heads, channels = value.shape
     _batch, queries, _heads, levels, points, _xy = locations.shape
-    if pixels >= 2**27 or max(pixels, queries, 2) * heads * channels >= 2**32:
-        return "it takes fewer than 2^27 pixels an image, and 2^32 elements of its value or result"
-    if pixels * heads >= 2**30 or queries * heads * levels * points >= 2**30:
+    if pixels >= 2**28 or max(pixels, queries, 2) * heads * channels >= 2**32:
+        return "it takes fewer than 2^28 pixels an image, and 2^32 elements of its value or result"
+    if (pixels + levels) * heads >= 2**30 or queries * heads * levels * points >= 2**30:
         return "it takes fewer than 2^30 points an image, and as many pixels times heads"
     if levels > _MAX_LEVELS or channels >= 2**18:
         return f"it takes up to {_MAX_LEVELS} levels, and fewer than 2^18 channels a head"

@@ -3,82 +3,15 @@
 // of it, of weight * share * grad_output[query].
 //
 // Scattering those terms would take an atomic for each corner and channel, into a zeroed float32
-// copy of value. Instead a counting sort bins the points by cell, at two atomics a point, and each
-// pixel gathers from the bins around it and is written once:
-//
-//   count_points   bins[cell] += 1; the launcher then takes the running sum, giving each bin's end
-//   place_points   writes each point's record into its bin, counting bins[cell] down to its start
-//   gather_points  sums the records
-#include "cuda/attention.cuh"
+// copy of value. Instead the points are binned by cell, and each pixel gathers from the bins around
+// it and is written once.
+#include "cuda/attention_bins.cuh"
 
 namespace cvops::cuda {
 namespace {
 
 // Five small blocks a multiprocessor leave each thread the 96 registers that the gather needs.
 constexpr int kThreads = 128, kBlocksPerMultiprocessor = 5;
-
-// Bins are numbered by image, head and pixel. A point goes to its cell's top left pixel, or to the
-// nearest one if that is off the map. The one bin more stays empty, and marks the end.
-struct Binning : Problem {
-  using Problem::Problem;
-  int end_bin = batch * heads * pixels, point_count = batch * queries * heads * points_per_query;
-  Divisor by_points_per_query{points_per_query}, by_heads{heads}, by_queries{queries},
-      by_all_heads{batch * heads};
-};
-
-template <typename A>
-struct BinnedPoint {
-  int bin;  // end_bin if it adds nothing
-  Record<A> record;
-
-  template <typename G>
-  __device__ BinnedPoint(const Binning& p, Points<G> points, unsigned i) {
-    const StoredPoint<G> point = points[i];
-    const unsigned row = i / p.by_points_per_query, image_and_query = row / p.by_heads;
-    const Level level = shared_levels[i % p.by_points_per_query / p.by_points];
-    const Cell<A> cell(A(point.x), A(point.y), level.height, level.width);
-    const int head = image_and_query / p.by_queries * p.heads + row % p.by_heads;
-    const int pixel = level.start + max(cell.row, 0) * level.width + max(cell.column, 0);
-    bin = cell.inside ? head * p.pixels + pixel : p.end_bin;
-    record = Record<A>::of(cell, point.weight, image_and_query % p.by_queries);
-  }
-};
-
-// Several, to spread the cost of load_levels.
-constexpr int kPointsPerThread = 4;
-
-template <typename Body>
-__device__ __forceinline__ void for_each_point(const Binning& p, Body body) {
-  for (int step = 0; step < kPointsPerThread; ++step) {
-    const unsigned i = (blockIdx.x * kPointsPerThread + step) * kThreads + threadIdx.x;
-    if (i < p.point_count) body(i);
-  }
-}
-
-// `keys`, unless null, gets each point's bin.
-template <typename G>
-__global__ void count_points(Binning p, Points<G> points, int* bins, int* keys) {
-  const bool valid = load_levels(p);
-  for_each_point(p, [&](unsigned i) {
-    const int bin = valid ? BinnedPoint<Working<G>>(p, points, i).bin : p.end_bin;
-    if (bin != p.end_bin) atomicAdd(bins + bin, 1);
-    if (keys) keys[i] = bin;
-  });
-}
-
-// Within a bin, points lie as their atomics happened to land, unless `order` lists all points
-// sorted by bin. Then the sums, too, have a fixed order.
-template <typename G>
-__global__ void place_points(Binning p, Points<G> points, const int64_t* order, int* bins,
-                             Record<Working<G>>* records) {
-  if (!load_levels(p)) return;
-  for_each_point(p, [&](unsigned i) {
-    const BinnedPoint<Working<G>> point(p, points, order ? order[i] : i);
-    if (point.bin == p.end_bin) return;
-    const int slot = atomicSub(bins + point.bin, 1) - 1;
-    records[order ? i : slot] = point.record;
-  });
-}
 
 // A quad is 2 x 2 pixels. Gathering them together reads a point 2.25 times instead of 4.
 struct Quad {
@@ -157,7 +90,8 @@ __device__ int groups_per_quad(const Binning& p, Level level) {
   return groups;
 }
 
-// Gathers the quads of one level that fall to one warp. The pointers are at its image and head.
+// Gathers the quads of one level that fall to one warp. The pointers are at its image and head,
+// and `bins` at its level too.
 template <typename T, typename Layout>
 __device__ __forceinline__ void gather_quads(const Binning& p, Level level, int groups, int warp,
                                              const int* bins, const Record<Working<T>>* records,
@@ -169,7 +103,7 @@ __device__ __forceinline__ void gather_quads(const Binning& p, Level level, int 
   const unsigned quads_across = ceil_div(level.width, 2);
   const int top = number / quads_across * 2;
   const Quad quad{top, int(number % quads_across * 2), top < level.height};
-  const Neighbours neighbours(bins + level.start, level, quad);
+  const Neighbours neighbours(bins, level, quad);
   for (int base = 0; base < p.channels; base += Layout::kChannels) {
     const int channel = base + Layout::lane() * Layout::kWidth;
     A sums[kCorners][Layout::kWidth] = {};
@@ -205,46 +139,25 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   if (!load_levels(p)) return fill_with_nan(p, grad_value);
   grad_output += (image * p.queries * p.heads + head % p.by_heads) * p.channels;
   grad_value += (image * p.pixels * p.heads + head % p.by_heads) * p.channels;
-  int warp = thread / kWarp;
+  int warp = thread / kWarp, first_bin = (head + 1) * p.bins_a_head;
   for (int i = p.levels - 1; i >= 0; --i) {
     const Level level = shared_levels[i];
+    first_bin -= level.area() + 1;
     const int groups = groups_per_quad<Layout>(p, level);
     const unsigned quads = (level.height + 1u) / 2 * ((level.width + 1u) / 2);
     const int warps = ceil_div(quads * groups, kWarp / Layout::kLanes);
     for (; warp < warps; warp += threads / kWarp) {
-      gather_quads<T, Layout>(p, level, groups, warp, bins + head * p.pixels, records, grad_output,
+      gather_quads<T, Layout>(p, level, groups, warp, bins + first_bin, records, grad_output,
                               grad_value);
     }
     warp -= warps;
   }
 }
 
-Grid grid_over_points(const Binning& p) {
-  return {ceil_div(p.point_count, kThreads * kPointsPerThread), kThreads, p.shared_bytes()};
-}
-
-void ms_deform_attn_count_points(const Context& context, const Tensor& value, const Tensor& shapes,
-                                 const Tensor& starts, const Tensor& locations,
-                                 const Tensor& weights, const Tensor& bins, const Tensor& keys) {
-  const Binning p(value, shapes, starts, locations);
-  with_float_type(locations.dtype, [&](auto geometry) {
-    using G = decltype(geometry);
-    launch(context, count_points<G>, grid_over_points(p), p, Points<G>::of(locations, weights),
-           bins.data<int>(), keys.data<int>());
-  });
-}
-CVOPS_KERNEL(ms_deform_attn_count_points);
-
 void ms_deform_attn_gather(const Context& context, const Tensor& grad_value, const Tensor& shapes,
-                           const Tensor& starts, const Tensor& locations, const Tensor& weights,
-                           const Tensor& grad_output, const Tensor& bins, const Tensor& order,
-                           const Tensor& records) {
+                           const Tensor& starts, const Tensor& locations, const Tensor& grad_output,
+                           const Tensor& bins, const Tensor& records) {
   const Binning p(grad_value, shapes, starts, locations);
-  with_float_type(locations.dtype, [&](auto geometry) {
-    using G = decltype(geometry);
-    launch(context, place_points<G>, grid_over_points(p), p, Points<G>::of(locations, weights),
-           order.data<int64_t>(), bins.data<int>(), records.data<Record<Working<G>>>());
-  });
   with_float_type(grad_value.dtype, [&](auto feature) {
     using T = decltype(feature);
     with_row_layout<T>(p.channels, {grad_value.address, grad_output.address}, [&](auto layout) {
