@@ -6,15 +6,18 @@ namespace cvops::cuda {
 namespace {
 
 constexpr int kThreads = 128;
+// The bins of a maximum share their edge pixels and do little else, so more of them meet in L1.
+template <typename Boxes>
+constexpr int kPoolingThreads = Boxes::Bin::kAverages ? kThreads : 2 * kThreads;
 
-template <typename Reader>
+template <typename Reader, int Threads = kThreads>
 __device__ __forceinline__ unsigned bin_of_thread() {
-  return blockIdx.x * (kThreads / Reader::kLanes) + threadIdx.x / Reader::kLanes;
+  return blockIdx.x * (Threads / Reader::kLanes) + threadIdx.x / Reader::kLanes;
 }
 
 template <typename Reader>
-Grid grid_for(const roi::Shape& shape) {
-  return {ceil_div(shape.bins(), kThreads / Reader::kLanes), kThreads, 0,
+Grid grid_for(const roi::Shape& shape, int threads = kThreads) {
+  return {ceil_div(shape.bins(), threads / Reader::kLanes), threads, 0,
           ceil_div(shape.channels, Reader::kSlice)};
 }
 
@@ -78,16 +81,14 @@ __device__ __forceinline__ auto pooled(const Bin& bin, const Reader& read) {
 
 // Left to aim at a full multiprocessor, the compiler saves registers by waiting for each load.
 template <typename T, typename Reader>
-constexpr int kBlocksAtOnce = sizeof(T) == 4 && Reader::kLanes > 1 ? 8 : 0;
+constexpr int kThreadsAtOnce = sizeof(T) == 4 && Reader::kLanes > 1 ? 1024 : 0;
 
-template <typename T, typename Reader, typename Boxes>
-__global__ __launch_bounds__(kThreads,
-                             kBlocksAtOnce<T, Reader>) void pool_bins(roi::Planes<const T> planes,
-                                                                      NumberedBins<Boxes> bins,
-                                                                      T* output) {
+template <typename T, typename Reader, typename Boxes, int Threads = kPoolingThreads<Boxes>>
+__global__ void __launch_bounds__(Threads, kThreadsAtOnce<T, Reader> / Threads)
+    pool_bins(roi::Planes<const T> planes, NumberedBins<Boxes> bins, T* output) {
   const roi::Shape& shape = bins.boxes.shape;
-  constexpr int kLanes = Reader::kLanes, kBins = kThreads / kLanes;
-  const auto bin = bins[min(bin_of_thread<Reader>(), shape.bins() - 1)];
+  constexpr int kLanes = Reader::kLanes, kBins = Threads / kLanes;
+  const auto bin = bins[min(bin_of_thread<Reader, Threads>(), shape.bins() - 1)];
   const Reader read(planes, bin.plane, shape.channels, blockIdx.y);
   const auto result = pooled(bin, read);
   T values[Reader::kChannels];
@@ -207,8 +208,10 @@ void roi_forward(const Context& context, const Tensor& input, const Tensor& rois
   with_bins(input, rois, offset, options, [&](auto value, auto reader, auto planes, auto bins) {
     using T = decltype(value);
     using Reader = typename decltype(reader)::type;
-    launch(context, pool_bins<T, Reader, decltype(bins.boxes)>, grid_for<Reader>(bins.boxes.shape),
-           planes, bins, output.data<T>());
+    using Boxes = decltype(bins.boxes);
+    launch(context, pool_bins<T, Reader, Boxes>,
+           grid_for<Reader>(bins.boxes.shape, kPoolingThreads<Boxes>), planes, bins,
+           output.data<T>());
   });
 }
 CVOPS_KERNEL(roi_forward);
