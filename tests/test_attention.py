@@ -216,7 +216,7 @@ def test_cuda_bins_levels_that_end_with_a_share_of_the_bins(queries):
 
 
 @requires_device("cuda")
-def test_cuda_takes_an_encoders_locations_that_do_not_start_on_a_pair():
+def test_cuda_takes_locations_that_do_not_start_on_a_pair():
     args = list(record.arguments(Sample("", make_arguments(queries=None, channels=32)), "cuda"))
     expected = ms_deform_attn(*args)
     args[3] = args[3].new_empty(args[3].numel() + 1)[1:].view_as(args[3]).copy_(args[3])

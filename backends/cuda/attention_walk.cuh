@@ -145,7 +145,6 @@ class Walk {
     image_ = rest / s.by_bands;
     const int first_head = blockIdx.x % s.by_head_groups * s.heads_per_block;
     head_ = first_head + group() % s.by_heads_per_block;
-    streams_ = p.queries == p.pixels && reinterpret_cast<uintptr_t>(points.locations) % 8 == 0;
     points_ = points.from(image_offset(p.points_per_query));
     list().fill(p, s, valid, rest % s.by_bands, points_.from(first_head * p.points_per_query));
   }
@@ -160,16 +159,15 @@ class Walk {
   }
 
   // Calls body(round). The next round's points are on their way from memory meanwhile.
-  // With MayStream, an encoder's points bypass L1; any other's were read for the sort.
-  template <typename A, bool MayStream = false, typename Body>
+  template <typename A, bool Streamed = false, typename Body>
   __device__ __forceinline__ void for_each_round(Body body) const {
     const int size = list().size, count = p_.points_per_query;
     const auto row_at = [&](int slot) {
       return list().queries[min(slot, size - 1)] * p_.heads + head_;
     };
     const auto fetch = [&](unsigned row, int i) {
-      if constexpr (MayStream) {
-        if (streams_ && i < count) return points_.streamed(row * count + i);
+      if constexpr (Streamed) {
+        if (i < count) return points_.streamed(row * count + i);
       }
       return i < count ? points_[row * count + i] : StoredPoint<G>{};
     };
@@ -206,7 +204,6 @@ class Walk {
   const Problem& p_;
   const Schedule& s_;
   int image_, head_;
-  bool streams_;
   Points<G> points_;
 };
 

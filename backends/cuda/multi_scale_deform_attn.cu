@@ -104,8 +104,9 @@ __device__ __forceinline__ void add_by_shared_memory(const Problem& p, const Rou
   for_each_lane<Layout>(p.points_per_query - round.first, [&](int lane) {
     const Point point = of_threads[threadIdx.x - Layout::lane() + lane];
     Pack<float, Layout::kWidth> rows[kCorners];
+    const float across = Layout::from_lane(round.cell.across, lane);
     point.corners.load(p, value, in_row, rows);
-    add_sample(rows, Layout::from_lane(round.cell.across, lane), point.top, point.bottom, sums);
+    add_sample(rows, across, point.top, point.bottom, sums);
   });
 }
 

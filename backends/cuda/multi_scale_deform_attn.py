@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cvops.backends.cuda import backend, launch
-from cvops.backends.native import as_geometry, working_dtype
+from cvops.backends.native import as_aligned, as_geometry, working_dtype
 
 # Images are binned together up to this many points and pixels, which bounds the scratch memory.
 _BINNED_AT_ONCE = 2**22
@@ -25,7 +25,8 @@ def forward(
 ) -> Tensor:
     batch, _, heads, channels = value.shape
     output = value.new_empty(batch, locations.shape[1], heads * channels)
-    inputs = value.contiguous(), shapes, starts, *as_geometry(value, locations, weights)
+    locations, weights = as_geometry(value, locations, weights)
+    inputs = value.contiguous(), shapes, starts, as_aligned(locations), weights
     launch("ms_deform_attn_forward", *inputs, output)
     return output
 
