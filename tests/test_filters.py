@@ -69,6 +69,20 @@ def test_long_rows_that_start_anywhere(tensor, dtype, up, down):
 
 
 @every_real_backend
+@pytest.mark.parametrize("shape", [(4, 4), (6,)], ids=["matrix", "separable"])
+@pytest.mark.parametrize(("up", "down"), [(1, 1), (2, 1), (1, 2)])
+def test_many_narrow_planes_stay_apart(tensor, shape, up, down):
+    for width in 3, 33, 70:
+        input = torch.randint(-4, 5, (1, 43, 19, width)).double()
+        input[0, 9, :, -1] = input[0, 41, :, 0] = math.inf
+        filter = torch.randint(1, 4, shape).double()
+        geometry = (up, up), (down, down), (2, 3, 1, 2)
+        expected = in_python(input, filter, *geometry, False, 1.0)
+        actual = upfirdn2d(tensor(input), tensor(filter), *geometry)
+        assert torch.equal(actual.cpu().double(), expected)
+
+
+@every_real_backend
 def test_a_1d_filter_is_its_outer_product_with_a_negative_gain_applied_once(tensor):
     input, taps = tensor(torch.randn(1, 2, 9, 9)), tensor(torch.rand(5))
     assert_matches(upfirdn2d(input, taps, 2, gain=-3), upfirdn2d(input, taps.outer(taps), 2) * -3)

@@ -11,6 +11,24 @@ namespace {
 
 using namespace resampling;
 
+// Listing a row's terms costs as much as adding them up for 64 outputs. So narrow planes go
+// abreast and share the list, up to this many elements and no more planes than are prefetched.
+constexpr int kElementsAbreast = 256, kMostAbreast = 8;
+
+template <typename T>
+int planes_abreast(const Problem<T>& problem) {
+  const int64_t row = int64_t(std::max(problem.x.pixels, problem.x.outputs)) * problem.unit;
+  return std::clamp<int64_t>(kElementsAbreast / row, 1, kMostAbreast);
+}
+
+// The same row of each plane abreast.
+template <typename T>
+struct Rows {
+  T* first;
+  int64_t stride;
+  T* operator[](int plane) const { return first + plane * stride; }
+};
+
 template <typename A>
 struct Term {
   const A* values;
@@ -18,14 +36,15 @@ struct Term {
 };
 
 template <typename A, typename To>
-CVOPS_NOINLINE void add_up(const Term<A>* terms, const Term<A>* end, To* target, int64_t count) {
+CVOPS_NOINLINE void add_up(const Term<A>* terms, const Term<A>* end, int64_t shift, To* target,
+                           int64_t count) {
   const auto add_block = [&](auto block, int64_t first) CVOPS_INLINE_LAMBDA {
     Vector<A> sums[block.kVectors] = {};
     for (const Term<A>* term = terms; term < end; ++term) {
       const Vector<A> weight = broadcast(term->weight);
 #pragma GCC unroll 8
       for (int v = 0; v < block.kVectors; ++v) {
-        sums[v] = multiply_add(block.read(term->values + first, v), weight, sums[v]);
+        sums[v] = multiply_add(block.read(term->values + shift + first, v), weight, sums[v]);
       }
     }
 #pragma GCC unroll 8
@@ -70,6 +89,7 @@ class Resampler {
       : problem_(problem),
         x_(problem.x),
         unit_(problem.unit),
+        most_abreast_(planes_abreast(problem)),
         first_pixel_(x_.window(0).pixel),
         phase_length_(ceil_div(x_.outputs, x_.up)),
         pile_length_(phase_length_ + x_.longest_window() / x_.down + 2),
@@ -78,14 +98,14 @@ class Resampler {
         ring_length_(problem.y.longest_window()),
         ring_pitch_(ceil_div(problem.separable ? phases_size_ : dealt_size_, 16) * 16),
         padded_(dealt_size_),
-        dealt_(dealt_size_),
-        phases_(phases_size_),
+        dealt_(most_abreast_ * dealt_size_),
+        phases_(most_abreast_ * phases_size_),
         woven_(phases_size_),
-        ring_(ring_length_ * ring_pitch_),
+        ring_(ring_length_ * most_abreast_ * ring_pitch_),
         terms_(ring_length_ * x_.longest_window()) {
     std::fill_n(padded_.data(), dealt_size_, A(0));
-    std::fill_n(ring_.data(), ring_length_ * ring_pitch_, A(0));
-    std::fill_n(dealt_.data(), dealt_size_, A(0));
+    std::fill_n(ring_.data(), ring_length_ * most_abreast_ * ring_pitch_, A(0));
+    std::fill_n(dealt_.data(), most_abreast_ * dealt_size_, A(0));
     for (int phase = 0; phase < x_.up; ++phase) {
       starts_.push_back(taps_.size());
       auto [pixel, tap] = x_.window(phase);
@@ -96,18 +116,23 @@ class Resampler {
     starts_.push_back(taps_.size());
   }
 
-  void run(int64_t plane, int first, int last) {
+  // Makes these rows of one band of planes.
+  void run(int64_t band, int first, int last) {
     const Axis& y = problem_.y;
+    const int64_t plane = band * most_abreast_;
+    abreast_ = std::min<int64_t>(most_abreast_, problem_.planes - plane);
     const int64_t input_row = int64_t(x_.pixels) * unit_, output_row = int64_t(x_.outputs) * unit_;
     for (int output = first, next = 0; output < last; ++output) {
       const Window window = y.window(output);
       const int begin = std::max(window.pixel, 0);
       const int end = std::min(window.pixel + ceil_div(y.taps - window.tap, y.up), y.pixels);
       for (next = std::max(next, begin); next < end; ++next) {
-        admit(problem_.input + (plane * y.pixels + next) * input_row, slot(next));
+        const T* source = problem_.input + (plane * y.pixels + next) * input_row;
+        admit({source, y.pixels * input_row}, {slot(next), ring_pitch_});
       }
       T* target = problem_.output + (plane * y.outputs + output) * output_row;
-      emit(begin, end, window.tap + (begin - window.pixel) * y.up, target);
+      emit(begin, end, window.tap + (begin - window.pixel) * y.up,
+           {target, y.outputs * output_row});
     }
   }
 
@@ -117,7 +142,7 @@ class Resampler {
     int number;
   };
 
-  A* slot(int row) const { return &ring_[row % ring_length_ * ring_pitch_]; }
+  A* slot(int row) const { return &ring_[row % ring_length_ * most_abreast_ * ring_pitch_]; }
 
   // The padding of every buffer is written once, as zeros.
   void deal(const T* source, A* target) const {
@@ -129,25 +154,26 @@ class Resampler {
     if (x_.down > 1) shuffle<true>(padded, target, x_.down, pile_length_, unit_);
   }
 
-  void admit(const T* source, A* target) const {
-    if (!problem_.separable) return deal(source, target);
-    deal(source, dealt_.data());
-    weave(target, [&](const Tap* tap, const Tap* end, Term<A>* term) {
+  void admit(Rows<const T> source, Rows<A> target) const {
+    const Rows<A> dealt = problem_.separable ? Rows<A>{dealt_.data(), dealt_size_} : target;
+    for (int i = 0; i < abreast_; ++i) deal(source[i], dealt[i]);
+    if (!problem_.separable) return;
+    weave(dealt_size_, target, [&](const Tap* tap, const Tap* end, Term<A>* term) {
       for (; tap < end; ++tap) *term++ = {&dealt_[tap->place], problem_.along_axis(tap->number)};
       return term;
     });
   }
 
-  void emit(int begin, int end, int first_tap, T* target) const {
+  void emit(int begin, int end, int first_tap, Rows<T> target) const {
     const int up = problem_.y.up;
     if (problem_.separable) {
       Term<A>* term = terms_.data();
       for (int row = begin, tap = first_tap; row < end; ++row, tap += up) {
         *term++ = {slot(row), problem_.gain * problem_.along_axis(tap)};
       }
-      return add_up(terms_.data(), term, target, int64_t(x_.outputs) * unit_);
+      return add_up_abreast(term, ring_pitch_, target, int64_t(x_.outputs) * unit_);
     }
-    weave(target, [&](const Tap* taps, const Tap* last, Term<A>* term) {
+    weave(ring_pitch_, target, [&](const Tap* taps, const Tap* last, Term<A>* term) {
       for (int row = begin, row_tap = first_tap; row < end; ++row, row_tap += up) {
         const A* dealt = slot(row);
         for (const Tap* tap = taps; tap < last; ++tap) {
@@ -158,23 +184,32 @@ class Resampler {
     });
   }
 
+  // The terms are the first plane's; the next one's values lie `pitch` further on.
+  template <typename To>
+  CVOPS_INLINE void add_up_abreast(const Term<A>* end, int64_t pitch, Rows<To> target,
+                                   int64_t count) const {
+    for (int i = 0; i < abreast_; ++i) add_up(terms_.data(), end, i * pitch, target[i], count);
+  }
+
   // Makes a row of outputs. list(a phase's taps, their end, terms) returns the end of its terms.
   template <typename To, typename List>
-  CVOPS_INLINE void weave(To* target, const List& list) const {
+  CVOPS_INLINE void weave(int64_t pitch, Rows<To> target, const List& list) const {
     const int64_t length = phase_length_ * unit_;
     for (int phase = 0; phase < x_.up; ++phase) {
       const Tap* taps = taps_.data();
       const Term<A>* end = list(taps + starts_[phase], taps + starts_[phase + 1], terms_.data());
-      if (x_.up == 1) return add_up(terms_.data(), end, target, length);
-      add_up(terms_.data(), end, &phases_[phase * length], length);
+      if (x_.up == 1) return add_up_abreast(end, pitch, target, length);
+      add_up_abreast(end, pitch, Rows<A>{&phases_[phase * length], phases_size_}, length);
     }
-    shuffle<false>(woven_.data(), phases_.data(), x_.up, phase_length_, unit_);
-    convert(woven_.data(), target, int64_t(x_.outputs) * unit_);
+    for (int i = 0; i < abreast_; ++i) {
+      shuffle<false>(woven_.data(), &phases_[i * phases_size_], x_.up, phase_length_, unit_);
+      convert(woven_.data(), target[i], int64_t(x_.outputs) * unit_);
+    }
   }
 
   const Problem<T> problem_;
   const Axis x_;
-  const int unit_, first_pixel_;
+  const int unit_, most_abreast_, first_pixel_;
   const int64_t phase_length_, pile_length_, dealt_size_, phases_size_;
   const int ring_length_;
   const int64_t ring_pitch_;
@@ -182,6 +217,7 @@ class Resampler {
   const Buffer<Term<A>> terms_;
   std::vector<Tap> taps_;
   std::vector<size_t> starts_;  // of each phase's taps
+  int abreast_ = 0;
 };
 
 void upfirdn2d(const Context& context, const Tensor& input, const Tensor& filter,
@@ -191,13 +227,13 @@ void upfirdn2d(const Context& context, const Tensor& input, const Tensor& filter
     using T = decltype(value);
     const Problem<T> problem(input, filter, options, channels_last, output);
     const int64_t height = problem.y.outputs;
-    in_parallel(context, 1, problem.planes * height, output.numel() * filter.numel(),
-                [&](WorkQueue& queue) {
+    const int64_t bands = ceil_div(problem.planes, planes_abreast(problem));
+    in_parallel(context, 1, bands * height, output.numel() * filter.numel(), [&](WorkQueue& queue) {
       Resampler<T> resampler(problem);
       queue.take([&](int64_t, int64_t first, int64_t last) {
-        for (int64_t plane = first / height; plane * height < last; ++plane) {
-          resampler.run(plane, std::max<int64_t>(first - plane * height, 0),
-                        std::min(last - plane * height, height));
+        for (int64_t band = first / height; band * height < last; ++band) {
+          resampler.run(band, std::max<int64_t>(first - band * height, 0),
+                        std::min(last - band * height, height));
         }
       });
     });
