@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cvops.backends.memory import new_output
 from cvops.backends.native import Launch, as_dense, working_dtype
-from cvops.backends.python.upfirdn2d import spread
+from cvops.backends.python.upfirdn2d import spread, summing_dtype
 from cvops.registry import Backend
 from cvops.registry.tensors import memory_format_of
 
@@ -61,7 +61,7 @@ def _backward(
 
 def _filter_gradient(grad: Tensor, input: Tensor, filter: Tensor, *options: Any) -> Tensor:
     """A pass for each tap: filters are seldom trained."""
-    (up, down, padding, flip, gain), dtype = options, working_dtype(input)
+    (up, down, padding, flip, gain), dtype = options, summing_dtype(input, filter_is_trained=True)
     maps, grad = spread(input.to(dtype), up, padding), grad.to(dtype)
     rows, columns = filter.shape[0], filter.shape[-1]
     windows = (

@@ -68,6 +68,15 @@ def test_long_rows_that_start_anywhere(tensor, dtype, up, down):
         assert torch.equal(actual.cpu().double(), expected)
 
 
+@pytest.mark.parametrize("backend", ["python", "cpu"])
+def test_a_trained_filters_gradient_survives_cancellation_on_the_cpu(backend):
+    half = torch.randn(1, 3, 50, 90) * 100
+    input, filter = torch.cat([half, -half.flip(2, 3)], 2), torch.ones(1, 1, requires_grad=True)
+    with running_on(backend):
+        upfirdn2d(input, filter).sum().backward()
+    assert filter.grad.abs() < 1e-8
+
+
 @every_real_backend
 @pytest.mark.parametrize("shape", [(4, 4), (6,)], ids=["matrix", "separable"])
 @pytest.mark.parametrize(("up", "down"), [(1, 1), (2, 1), (1, 2)])

@@ -24,6 +24,13 @@ def spread(input: Tensor, up: Sequence[int], padding: Sequence[int]) -> Tensor:
     return padded[:, :, top : padded.shape[2] - bottom, left : padded.shape[3] - right]
 
 
+def summing_dtype(input: Tensor, filter_is_trained: bool) -> torch.dtype:
+    """A tap's gradient sums every pixel, so it takes float64 where that is cheap."""
+    if filter_is_trained and input.is_cpu:
+        return torch.float64
+    return torch.promote_types(input.dtype, torch.float32)
+
+
 def filtered(
     correlate: Callable[..., Tensor],
     maps: Tensor,
@@ -48,7 +55,7 @@ def forward(
     flip_filter: bool,
     gain: float,
 ) -> Tensor:
-    dtype = torch.promote_types(input.dtype, torch.float32)
+    dtype = summing_dtype(input, filter.requires_grad)
     # With a spare channel it is always a depthwise convolution, which CUDA never runs in TF32.
     maps = F.pad(spread(input.to(dtype), up, padding), (0, 0, 0, 0, 0, 1))
     maps = filtered(_correlate, maps, filter.to(dtype), down, flip_filter, gain)
