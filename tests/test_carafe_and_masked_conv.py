@@ -18,6 +18,20 @@ def test_carafe_matches_unfolded_windows(device):
     assert_matches(carafe(features, masks, 3, 2, 3), expected.flatten(1, 2))
 
 
+@pytest.mark.parametrize("chunk", [1, 800, 2500])
+def test_carafe_gives_the_same_in_chunks(monkeypatch, chunk):
+    inputs = [torch.randn(size, requires_grad=True) for size in [(5, 6, 4, 5), (5, 18, 12, 15)]]
+
+    def results():
+        result = carafe(*inputs, 3, 2, 3)
+        return result, *torch.autograd.grad(result, inputs, result.detach())
+
+    expected = results()
+    monkeypatch.setattr("cvops.backends.python.carafe._CHUNK", chunk)
+    for pair in zip(results(), expected):
+        assert_matches(*pair)
+
+
 def test_a_new_carafe_pack_averages_its_windows():
     features = torch.randn(1, 8, 6, 6)
     expected = F.interpolate(F.avg_pool2d(features, 5, 1, 2), scale_factor=2)

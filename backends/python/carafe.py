@@ -7,12 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cvops.backends.python import backend
+from cvops.registry.tensors import can_read
+
+# Elements of the result made at once on the CPU, where each tap's pass then stays in cache.
+_CHUNK = 2**20
 
 
 def forward(features: Tensor, masks: Tensor, kernel_size: int, groups: int, scale: int) -> Tensor:
-    """Tap by tap, so that nothing k * k times the result's size is made or kept."""
     images, channels, height, width = features.shape
-    dtype, taps = torch.promote_types(features.dtype, torch.float32), range(kernel_size)
+    dtype = torch.promote_types(features.dtype, torch.float32)
     padded = F.pad(features.to(dtype), [kernel_size // 2] * 4)
     pixels = padded.reshape(
         images, groups, channels // groups, padded.shape[2], 1, padded.shape[3], 1
@@ -20,11 +23,30 @@ def forward(features: Tensor, masks: Tensor, kernel_size: int, groups: int, scal
     weights = masks.to(dtype).reshape(
         images, groups, kernel_size**2, 1, height, scale, width, scale
     )
+    # In a trace, the loop would fix the sizes.
+    in_chunks = features.is_cpu and can_read(features) and features.numel() * scale**2 > _CHUNK
+    sums = (_in_chunks if in_chunks else _reassembled)(pixels, weights, kernel_size)
+    return sums.reshape(images, channels, *masks.shape[2:]).to(features.dtype).contiguous()
+
+
+def _in_chunks(pixels: Tensor, weights: Tensor, kernel_size: int) -> Tensor:
+    channels = max(1, _CHUNK // weights[0, :, 0].numel())
+    images = max(1, channels // pixels.shape[2])
+    blocks = [
+        torch.cat([_reassembled(x, of_maps, kernel_size) for x in maps.split(channels, 2)], 2)
+        for maps, of_maps in zip(pixels.split(images), weights.split(images))
+    ]
+    return torch.cat(blocks)
+
+
+def _reassembled(pixels: Tensor, weights: Tensor, kernel_size: int) -> Tensor:
+    """Tap by tap, so that nothing k * k times the result's size is made or kept."""
+    height, width = weights.shape[4], weights.shape[6]
     sums = pixels.new_zeros(1)
-    for row, column in product(taps, taps):
+    for row, column in product(range(kernel_size), repeat=2):
         shifted = pixels[:, :, :, row : row + height, :, column : column + width]
         sums = torch.addcmul(sums, shifted, weights[:, :, row * kernel_size + column])
-    return sums.reshape(images, channels, *masks.shape[2:]).to(features.dtype).contiguous()
+    return sums
 
 
 backend.register("carafe", forward)
