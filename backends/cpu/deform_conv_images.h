@@ -49,11 +49,7 @@ std::vector<Slice> slices_of(const Shape<Rank>& shape, int widest) {
 }
 
 template <typename A>
-struct Pixels {
-  A* first;
-  int64_t stride;
-  CVOPS_INLINE A* operator[](int pixel) const { return first + pixel * stride; }
-};
+using Pixels = Strided<A>;
 
 // Pixels moved by one task, which then writes whole pages.
 constexpr int kPixelsAtOnce = 512;

@@ -61,4 +61,12 @@ class Buffer {
   std::unique_ptr<T, Free> data_;
 };
 
+// Arrays that start at equal distances.
+template <typename T>
+struct Strided {
+  T* first;
+  int64_t stride;
+  CVOPS_INLINE T* operator[](int index) const { return first + index * stride; }
+};
+
 }  // namespace cvops::cpu

@@ -12,7 +12,7 @@ namespace {
 using namespace resampling;
 
 // Listing a row's terms costs as much as adding them up for 64 outputs. So narrow planes go
-// abreast and share the list, up to this many elements and no more planes than are prefetched.
+// abreast and share the list, up to this many elements and planes.
 constexpr int kElementsAbreast = 256, kMostAbreast = 8;
 
 template <typename T>
@@ -23,11 +23,7 @@ int planes_abreast(const Problem<T>& problem) {
 
 // The same row of each plane abreast.
 template <typename T>
-struct Rows {
-  T* first;
-  int64_t stride;
-  T* operator[](int plane) const { return first + plane * stride; }
-};
+using Rows = Strided<T>;
 
 template <typename A>
 struct Term {
