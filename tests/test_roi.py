@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 import torch
 import torchvision
-from support import every_real_backend, running_on
+from support import assert_all_match, every_real_backend, every_real_device, running_on
 
 import cvops
 from cvops import deform_roi_pool, roi_align, roi_align_rotated, roi_pool
@@ -247,7 +247,7 @@ def test_nan_in_the_map_reaches_only_the_bins_that_sample_it(tensor, op):
 
 @every_real_backend
 @every_op
-@pytest.mark.parametrize("channels", [2, 40])
+@pytest.mark.parametrize("channels", [2, 12, 72])
 def test_an_infinite_gradient_reaches_only_its_own_box(tensor, op, channels):
     input = tensor(torch.rand(1, channels, 4, 16)).requires_grad_()
     result = op(input, tensor([[0, 1, 1, 3, 3], [0, 9, 1, 11, 3]]), 1, 1.0, 2)
@@ -373,6 +373,31 @@ def test_500_equal_boxes_give_equal_bits_twice(tensor, op, deterministic):
     upstream = torch.randn_like(result)
     first, second = (torch.autograd.grad(result, input, upstream, True)[0] for _ in range(2))
     assert torch.equal(first, second)
+
+
+@every_real_device
+@every_op
+@pytest.mark.parametrize(
+    ("shape", "boxes", "side", "ratio"),
+    [
+        pytest.param((3, 3, 20, 24), 700, 3, 0, id="many boxes on a small map"),
+        pytest.param((1, 7, 6, 6), 1500, 7, 1, id="more bins than one look at the index covers"),
+        pytest.param((2, 2, 300, 520), 12, 3, 2, id="few samples far apart"),
+        pytest.param((2, 12, 290, 250), 12, 3, 2, id="and deeper"),
+        pytest.param((1, 72, 40, 72), 3, 2, 2, id="mostly untouched"),
+    ],
+)
+def test_crowded_and_sparse_maps(device, op, shape, boxes, side, ratio):
+    input, rois = torch.randn(shape), random_boxes(boxes, shape[0], max(shape[2:]))
+    upstream = torch.rand(boxes, shape[1], side, side)
+
+    def weighted(input, rois):
+        return op(input, rois, side, 1.0, ratio) * upstream.to(input.device)
+
+    with cvops.use_backend("python"):
+        expected = with_gradient(weighted, input, rois)
+    with running_on(device):
+        assert_all_match(with_gradient(weighted, input.to(device), rois.to(device)), expected)
 
 
 @requires_device("cuda")

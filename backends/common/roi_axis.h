@@ -110,8 +110,7 @@ class Axis {
   // The weights of N pixels in the sum of all samples.
   template <int N>
   CVOPS_INLINE void weigh(int first, A (&weights)[N]) const {
-    const Samples<A> near =
-        count() > kWorthBisecting ? samples_.within(A(first - 1), A(first + N)) : samples_;
+    const Samples<A> near = samples_near(first, N);
     for (int i = 0; i < N; ++i) weights[i] = 0;
     CVOPS_ROLLED
     for (int sample = near.begin; sample < near.end; ++sample) {
@@ -120,9 +119,20 @@ class Axis {
     }
   }
 
+  // visit(pair) for the samples that touch some pixels, and perhaps for others.
+  template <typename Visit>
+  CVOPS_INLINE void for_each_sample_near(int first, int pixels, const Visit& visit) const {
+    const Samples<A> near = samples_near(first, pixels);
+    CVOPS_ROLLED
+    for (int i = near.begin; i < near.end; ++i) visit(neighbours(near.position(i), size_));
+  }
+
  private:
   static constexpr int kWorthBisecting = 12;
 
+  CVOPS_INLINE Samples<A> samples_near(int first, int pixels) const {
+    return count() > kWorthBisecting ? samples_.within(A(first - 1), A(first + pixels)) : samples_;
+  }
   CVOPS_INLINE A position(int i) const { return samples_.position(samples_.begin + i); }
   // Samples more than two pixels apart leave gaps, which must not be read.
   CVOPS_INLINE bool merges() const {

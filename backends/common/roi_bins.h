@@ -1,12 +1,14 @@
 // The kinds of RoI bin. Each has a `plane`, which is -1 if its box names no image, and `bounds()`.
 //
 // A bin that averages is `scale` times a weighted sum of pixels, and lists the weights both ways:
-//   for_each_patch(visit)          visit(y pair, x pair), for kernels that start from the bin
-//   weigh_row(y, x, weights)       those of some pixels of a row, for kernels that start from the
-//   map
+//   for_each_patch(visit)         visit(y pair, x pair), for kernels that start from the bin
+//   weigh_window<Rows>(top, left, columns, add)
+//                                 add(row, column, term) for the pixels of a window and some near
+//                                 it, counted from its corner, for kernels that start from the map
 // A bin that takes a maximum numbers its candidates:
-//   offer_backwards(read, offer)   offer(values, number) for each, last first; read(y, x) is a
-//   pixel for_each_tap_of(number, visit) visit(y * W + x, weight) for the pixels of one
+//   offer_backwards(read, offer)  offer(read(y, x) or a mix of them, number) for each, last first
+//   for_each_tap_of(number, visit)
+//                                 visit(y * W + x, weight) for the pixels of one
 #pragma once
 
 #include "common/roi_axis.h"
@@ -32,6 +34,7 @@ struct UprightBin {
   A scale;
   A y_gain, x_gain;  // pixels that it moves for an offset of 1
 
+  CVOPS_INLINE int64_t samples() const { return int64_t(y.count()) * x.count(); }
   CVOPS_INLINE Rect bounds() const {
     return {y.first_pixel(), y.end_pixel(), x.first_pixel(), x.end_pixel()};
   }
@@ -58,6 +61,19 @@ struct UprightBin {
     }
   }
 
+  template <int Rows, typename Add>
+  CVOPS_INLINE void weigh_window(int top, int left, int columns, const Add& add) const {
+    A of_rows[Rows];
+    y.weigh(top, of_rows);
+    x.for_each_sample_near(left, columns, [&](const Pair<A>& pair) {
+      for (int row = 0; row < Rows; ++row) {
+        add(row, pair.low - left, of_rows[row] * pair.low_weight);
+        add(row, pair.high - left, of_rows[row] * pair.high_weight);
+      }
+    });
+  }
+
+  // The weights of N pixels of a row.
   template <int N>
   CVOPS_INLINE void weigh_row(int row, int first, A (&weights)[N]) const {
     A of_row[1];
@@ -76,6 +92,7 @@ struct RotatedBin {
   A centre_y, centre_x, cos, sin;
   A scale;
 
+  CVOPS_INLINE int64_t samples() const { return int64_t(v.count()) * u.count(); }
   CVOPS_INLINE Rect bounds() const {
     if (v.count() <= 0 || u.count() <= 0) return {};
     // Each rounding step is monotonic, so the grid's corners bound the rounded positions too.
@@ -97,13 +114,14 @@ struct RotatedBin {
     });
   }
 
-  template <int N>
-  CVOPS_INLINE void weigh_row(int row, int first, A (&weights)[N]) const {
-    for (int i = 0; i < N; ++i) weights[i] = 0;
-    for_each_point_near({row, row + 1, first, first + N}, [&](Point point) {
-      const A of_row = tent(clamp_to_map(point.y, height) - A(row));
-      const A from_first = clamp_to_map(point.x, width) - A(first);
-      for (int i = 0; i < N; ++i) weights[i] += of_row * tent(from_first - A(i));
+  template <int Rows, typename Add>
+  CVOPS_INLINE void weigh_window(int top, int left, int columns, const Add& add) const {
+    for_each_point_near({top, top + Rows, left, left + columns}, [&](Point point) {
+      const Pair<A> y = neighbours(point.y, height), x = neighbours(point.x, width);
+      add(y.low - top, x.low - left, y.low_weight * x.low_weight);
+      add(y.low - top, x.high - left, y.low_weight * x.high_weight);
+      add(y.high - top, x.low - left, y.high_weight * x.low_weight);
+      add(y.high - top, x.high - left, y.high_weight * x.high_weight);
     });
   }
 

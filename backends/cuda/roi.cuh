@@ -22,6 +22,32 @@ struct NumberedBins {
   }
 };
 
+// The result's gradient, (boxes, channels, rows, columns), with dense bins or channels last.
+template <typename T>
+class BinGradients {
+ public:
+  explicit BinGradients(const Tensor& grad)
+      : data_(grad.data<T>()),
+        bins_a_box_(grad.sizes[2] * grad.sizes[3]),
+        bin_stride_(grad.strides[1] == 1 ? grad.sizes[1] : 1),
+        channel_stride_(grad.strides[1] == 1 ? 1 : grad.sizes[2] * grad.sizes[3]),
+        box_gap_(grad.sizes[2] * grad.sizes[3] * (grad.sizes[1] - bin_stride_)) {}
+
+  // A bin's first channel.
+  __device__ __forceinline__ const T* operator[](unsigned number) const {
+    return data_ + uint64_t(number) * bin_stride_ + number / bins_a_box_ * box_gap_;
+  }
+  __device__ __forceinline__ Working<T> of(const T* bin, unsigned channel) const {
+    return Working<T>(__ldg(bin + uint64_t(channel) * channel_stride_));
+  }
+
+ private:
+  const T* data_;
+  Divisor bins_a_box_;
+  unsigned bin_stride_, channel_stride_;
+  int64_t box_gap_;
+};
+
 template <typename A, int N>
 struct Values {
   A of[N];
@@ -85,9 +111,10 @@ class ChannelReader {
 // About as many threads as a large GPU holds.
 constexpr int64_t kThreadsInFlight = 1 << 18;
 
-template <typename Reader>
-struct ReaderType {
-  using type = Reader;
+// Passes a type to a generic lambda.
+template <typename Named>
+struct Type {
+  using type = Named;
 };
 
 // Calls body with the reader that suits the map's layout. float64 is for checking, and gets one.
@@ -100,15 +127,15 @@ void with_channel_reader(const Tensor& map, const roi::Shape& shape, const Body&
       const int64_t strides = map.strides[0] | map.strides[2] | map.strides[3];
       const bool wide = reinterpret_cast<uintptr_t>(map.address) % kWidestLoad == 0 &&
                         strides % width == 0 && (shape.classes == 1 || shape.channels % width == 0);
-      if (wide) return body(ReaderType<ChannelReader<T, 8, width, 2>>{});
-      return body(ReaderType<ChannelReader<T, 16, 1, 4>>{});
+      if (wide) return body(Type<ChannelReader<T, 8, width, 2>>{});
+      return body(Type<ChannelReader<T, 16, 1, 4>>{});
     }
     // The bins of a box with regions read many planes, of which L2 holds only one channel.
     if (shape.regions == 1 && int64_t(shape.bins()) * shape.channels > kThreadsInFlight) {
-      return body(ReaderType<ChannelReader<T, 1, 1, 4>>{});
+      return body(Type<ChannelReader<T, 1, 1, 4>>{});
     }
   }
-  body(ReaderType<ChannelReader<T, 1, 1, 1>>{});
+  body(Type<ChannelReader<T, 1, 1, 1>>{});
 }
 
 }  // namespace cvops::cuda

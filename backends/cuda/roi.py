@@ -16,8 +16,12 @@ _PACK = 8
 _FEW_CHANNELS = 32
 # The bytes a channel that can be transposed in the time that this saves on a row of a box's bins.
 _BYTES_A_ROW_OF_BINS = 128
-# Up to this many boxes, every tile of the gradient looks at all of them.
-_FEW_BOXES = 256
+# Fewer gradients than this are read sooner with a stride than they are transposed.
+_FEW_GRADIENTS = 2**18
+# Equal to kBinsAWord in roi_index.cuh.
+_BINS_A_WORD = 512
+# The index's sets of bits: enough that few tiles share one, within 64 MiB.
+_MOST_SETS, _MOST_WORDS = 2**12, 2**23
 
 
 def _pool(input: Tensor, boxes: roi.Boxes, output: Tensor) -> None:
@@ -28,24 +32,29 @@ def _gradients(
     grad: Tensor, input: Tensor, boxes: roi.Boxes, of_input: bool, of_offset: bool
 ) -> tuple[Tensor | None, Tensor | None]:
     geometry, channels = _geometry(input, boxes), grad.shape[1]
-    by_bin = grad.permute(0, 2, 3, 1)
-    if not by_bin.is_contiguous():
-        by_bin = _channels_last(grad.contiguous(), channels)
+    grad = _for_gathering(grad)
     # Both come first, so that a transposed input is free again before the gradient is allocated.
     terms = winners = None
     if of_offset:
-        terms = _slopes(_for_sampling(input, boxes), geometry, by_bin)
+        terms = _slopes(_for_sampling(input, boxes), geometry, grad)
     if of_input and boxes.options.kind in (roi.Kind.MAXIMUM, roi.Kind.POOL):
         winners = grad.new_empty(*boxes.result_shape, _padded(channels), dtype=torch.int32)
         launch("roi_winners", _for_sampling(input, boxes), *geometry, winners)
     if not of_input:
         return None, terms
     grad_input = torch.empty_like(input, memory_format=memory_format_of(input))
-    count, rows, columns = boxes.result_shape
-    rects = grad.new_empty(count * (1 + rows + rows * columns), 4, dtype=torch.int32)
-    ranges = rects.new_zeros(input.shape[0], 2) if count > _FEW_BOXES else None
-    launch("roi_gather", grad_input, *geometry, by_bin, winners, rects, ranges)
+    room = _room_for_index(grad, input.shape[0])
+    launch("roi_gather", grad_input, *geometry, grad, winners, room)
     return grad_input, terms
+
+
+def _room_for_index(grad: Tensor, images: int) -> Tensor:
+    """See BinIndex in roi_index.cuh."""
+    count, _, rows, columns = grad.shape
+    bins = count * rows * columns
+    words = max(math.ceil(bins / _BINS_A_WORD), 1)
+    size = 4 * bins + 2 * images + 2 * min(_MOST_SETS * words, _MOST_WORDS)
+    return grad.new_empty(size, dtype=torch.int32)
 
 
 def _geometry(input: Tensor, boxes: roi.Boxes) -> tuple[object, ...]:
@@ -56,12 +65,22 @@ def _geometry(input: Tensor, boxes: roi.Boxes) -> tuple[object, ...]:
     return rois, offset, options
 
 
-def _slopes(input: Tensor, geometry: tuple[object, ...], by_bin: Tensor) -> Tensor:
-    *bins, channels = by_bin.shape
+def _slopes(input: Tensor, geometry: tuple[object, ...], grad: Tensor) -> Tensor:
+    count, channels, rows, columns = grad.shape
     shares = math.ceil(channels / (64 if input.stride(1) == 1 else 4))  # a thread block's
-    terms = by_bin.new_empty(shares, *bins, 2, dtype=working_dtype(input))
-    launch("roi_slopes", input, *geometry, by_bin, terms)
+    terms = grad.new_empty(shares, count, rows, columns, 2, dtype=working_dtype(input))
+    launch("roi_slopes", input, *geometry, grad, terms)
     return terms
+
+
+def _for_gathering(grad: Tensor) -> Tensor:
+    """Dense, and with channels last if there is enough of it to pay for the copy."""
+    if grad.is_contiguous(memory_format=torch.channels_last):
+        return grad
+    grad, channels = grad.contiguous(), grad.shape[1]
+    if channels < _FEW_CHANNELS // 2 or grad.numel() < _FEW_GRADIENTS:
+        return grad
+    return _channels_last(grad, channels)
 
 
 def _for_sampling(input: Tensor, boxes: roi.Boxes) -> Tensor:
@@ -82,7 +101,7 @@ def _for_sampling(input: Tensor, boxes: roi.Boxes) -> Tensor:
         or input.dtype == torch.float64
     ):
         return input
-    return _channels_last(input, _padded(channels)).permute(0, 3, 1, 2)
+    return _channels_last(input, _padded(channels))
 
 
 def _padded(channels: int) -> int:
@@ -90,11 +109,11 @@ def _padded(channels: int) -> int:
 
 
 def _channels_last(maps: Tensor, pitch: int) -> Tensor:
-    """(N, C, H, W) with dense pixels, as (N, H, W, C) with `pitch` elements a pixel."""
-    count, channels, height, width = maps.shape
-    result = maps.new_empty(count, height, width, pitch)
-    launch("transpose", maps.flatten(2), None, result.flatten(1, 2))
-    return result if pitch == channels else result[..., :channels]
+    """(N, C, H, W) with dense pixels, laid out with channels last and `pitch` elements a pixel."""
+    count, _, height, width = maps.shape
+    rows = maps.new_empty(count, height * width, pitch)
+    launch("transpose", maps.flatten(2), None, rows)
+    return rows.as_strided(maps.shape, (height * width * pitch, 1, width * pitch, pitch))
 
 
 roi.register(backend, _pool, _gradients)

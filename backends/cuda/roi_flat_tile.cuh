@@ -23,21 +23,20 @@ class FlatTile {
         shape_(problem.bins.boxes.shape),
         shared_(shared),
         plane_(problem.plane()),
-        top_(problem.tile_row() * kHeight),
-        left_(problem.tile_column() * kWidth),
+        top_(problem.top()),
+        left_(problem.left()),
         y_(top_ + threadIdx.x * kStrip / kWidth),
         x_(left_ + threadIdx.x * kStrip % kWidth),
         first_channel_(blockIdx.y * kSlice),
         channels_(min(shape_.channels - first_channel_, kSlice)) {}
 
   __device__ __forceinline__ void gather() {
-    Search search(shared_, problem_.index, shape_, plane_,
-                  {top_, min(top_ + kHeight, shape_.height), left_, left_ + kWidth});
+    Search search(shared_, problem_, kHeight, kWidth);
     const int row = plane_ * shape_.height + y_;
     for (int count; (count = search.next()) > 0; __syncthreads()) {
       for (int i = 0; i < count; ++i) {
-        const int bin = shared_.found[kBins][i];
-        const roi::Rect rect = problem_.index.rects[kBins][bin];
+        const int bin = shared_.found[i];
+        const roi::Rect rect = problem_.index.rects[bin];
         if (rect.top <= row && row < rect.bottom && rect.left < x_ + kStrip && x_ < rect.right)
           add(bin);
       }
@@ -48,14 +47,14 @@ class FlatTile {
  private:
   __device__ __forceinline__ void add(int number) {
     const auto bin = problem_.bins[number];
-    const T* grad = problem_.grad + int64_t(number) * shape_.channels + first_channel_;
+    const T* grad = problem_.grad[number];
     A weights[kStrip];
     bin.weigh_row(y_, x_, weights);
     for (A& weight : weights) weight *= bin.scale;
 #pragma unroll
     for (int channel = 0; channel < kSlice; ++channel) {
       if (channel >= channels_) break;
-      const A upstream = A(grad[channel]);
+      const A upstream = problem_.grad.of(grad, first_channel_ + channel);
       // An infinite gradient times a zero would spread to pixels that the bin does not touch.
       for (int i = 0; i < kStrip; ++i) {
         if (weights[i] != 0) sums_[channel][i] += weights[i] * upstream;

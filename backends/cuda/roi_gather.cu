@@ -3,12 +3,15 @@
 // repeat bit for bit, and each pixel is written once, in its own dtype and layout.
 #include "cuda/roi_deep_tile.cuh"
 #include "cuda/roi_flat_tile.cuh"
+#include "cuda/roi_shallow_tile.cuh"
 
 namespace cvops::cuda {
 namespace {
 
 // With more channels than this a plane, a deep tile has enough threads at work.
 constexpr int kMostFlatChannels = 64;
+// Each slice of a shallow tile repeats the geometry, which a deep one works out once.
+constexpr int kMostShallowChannels = 8;
 
 template <typename Tile, typename Problem>
 __global__ __launch_bounds__(Tile::kThreads, Tile::kBlocksAtOnce) void gather_tiles(
@@ -17,43 +20,45 @@ __global__ __launch_bounds__(Tile::kThreads, Tile::kBlocksAtOnce) void gather_ti
   Tile(problem, shared).gather();
 }
 
-template <typename Tile, typename Problem>
-void gather(const Context& context, Problem problem) {
-  const roi::Shape& shape = problem.bins.boxes.shape;
-  const int across = ceil_div(shape.width, Tile::kWidth),
-            down = ceil_div(shape.height, Tile::kHeight);
-  problem.tiles_across = Divisor(across), problem.tiles_down = Divisor(down);
-  const Grid grid{int64_t(shape.planes()) * down * across, Tile::kThreads, 0,
-                  ceil_div(shape.channels, Tile::kSlice)};
-  launch(context, gather_tiles<Tile, Problem>, grid, problem);
+// Calls body with the kind of tile that suits the channels.
+template <typename T, typename Boxes, typename Body>
+void with_tile(const roi::Shape& shape, const Body& body) {
+  if constexpr (std::is_same_v<Boxes, roi::PositionSensitiveBoxes<float>>) {
+    if (shape.regions > 1 && shape.channels <= kMostFlatChannels) {
+      return body(Type<FlatTile<T, Boxes>>{});
+    }
+  } else if constexpr (!std::is_same_v<T, double>) {
+    if (shape.channels <= kMostShallowChannels) return body(Type<ShallowTile<T, Boxes>>{});
+    using Narrow = DeepTile<T, Boxes, true>;
+    if (shape.channels <= Narrow::kSlice) return body(Type<Narrow>{});
+  }
+  body(Type<DeepTile<T, Boxes, false>>{});
 }
 
-// `grad` and `winners` have channels last. `rects` is int32 scratch (boxes + their rows + bins, 4),
-// and `ranges`, if given, int32 zeros (images, 2).
+// `winners` has channels last. `room` is for the BinIndex.
 void roi_gather(const Context& context, const Tensor& grad_input, const Tensor& rois,
                 const Tensor& offset, const Numbers& options, const Tensor& grad,
-                const Tensor& winners, const Tensor& rects, const Tensor& ranges) {
+                const Tensor& winners, const Tensor& room) {
+  if (grad_input.numel() == 0) return;
   roi::with_boxes(grad_input, rois, offset, options, [&](auto value, auto boxes) {
     using T = decltype(value);
     using Boxes = decltype(boxes);
     const roi::Shape& shape = boxes.shape;
     const NumberedBins bins(boxes);
-    const BinIndex index(shape, rects.data<roi::Rect>(), ranges.data<int2>());
-    constexpr int kBoxesABlock = 4;
-    launch(context, index_bins<Boxes>, {ceil_div(shape.boxes, kBoxesABlock), kBoxesABlock * kWarp},
-           bins, index);
-    const int pitch = winners.sizes[3];
-    const Gathering<T, Boxes> problem{
-        bins, index, grad.data<T>(), winners.data<int>(), pitch, {grad_input, shape}};
-    if constexpr (std::is_same_v<Boxes, roi::PositionSensitiveBoxes<float>>) {
-      if (shape.regions > 1 && shape.channels <= kMostFlatChannels)
-        return gather<FlatTile<T, Boxes>>(context, problem);
-    }
-    if constexpr (sizeof(T) < 8 && !std::is_same_v<Boxes, roi::PositionSensitiveBoxes<float>>) {
-      using Narrow = DeepTile<T, Boxes, true>;
-      if (shape.channels <= Narrow::kSlice) return gather<Narrow>(context, problem);
-    }
-    gather<DeepTile<T, Boxes, false>>(context, problem);
+    with_tile<T, Boxes>(shape, [&](auto tile) {
+      using Tile = typename decltype(tile)::type;
+      const BinIndex index(shape, Tile::kHeight, Tile::kWidth, room);
+      index.clear(context);
+      constexpr int kIndexingThreads = 128;
+      launch(context, index_bins<Boxes>,
+             {ceil_div(shape.bins(), kIndexingThreads), kIndexingThreads}, bins, index);
+      const int pitch = winners.sizes[3];
+      const Gathering<T, Boxes> problem{
+          bins, index, BinGradients<T>(grad), winners.data<int>(), pitch, {grad_input, shape}};
+      const Grid grid{index.tiles(shape), Tile::kThreads, 0,
+                      ceil_div(shape.channels, Tile::kSlice)};
+      launch(context, gather_tiles<Tile, Gathering<T, Boxes>>, grid, problem);
+    });
   });
 }
 CVOPS_KERNEL(roi_gather);

@@ -146,24 +146,22 @@ __global__ __launch_bounds__(kThreads) void find_winners(roi::Planes<const T> pl
   }
 }
 
-// `grad` is (bins, channels). `terms` is (gridDim.y, bins, 2), and gets each block's share as (x,
-// y).
+// `terms` is (gridDim.y, bins, 2), and gets each block's share as (x, y).
 template <typename T, typename Reader, typename Boxes>
 __global__ __launch_bounds__(kThreads) void sum_slopes(roi::Planes<const T> planes,
-                                                       NumberedBins<Boxes> bins, const T* grad,
-                                                       Working<T>* terms) {
+                                                       NumberedBins<Boxes> bins,
+                                                       BinGradients<T> grad, Working<T>* terms) {
   using A = Working<T>;
   const roi::Shape& shape = bins.boxes.shape;
   const unsigned number = min(bin_of_thread<Reader>(), shape.bins() - 1);
   const auto bin = bins[number];
+  const T* own = grad[number];
   A by_y = 0, by_x = 0;
   for (int slice = blockIdx.y; slice * Reader::kSlice < shape.channels; slice += gridDim.y) {
     const Reader read(planes, bin.plane, shape.channels, slice);
     typename Reader::Read upstream;
     for (int i = 0; i < Reader::kChannels; ++i) {
-      upstream.of[i] = read.channel(i) < shape.channels
-                           ? A(grad[int64_t(number) * shape.channels + read.channel(i)])
-                           : 0;
+      upstream.of[i] = read.channel(i) < shape.channels ? grad.of(own, read.channel(i)) : 0;
     }
     const auto dot = [&](int y, int x) {
       const auto values = read(y, x);
@@ -257,7 +255,7 @@ void roi_slopes(const Context& context, const Tensor& input, const Tensor& rois,
     if constexpr (Boxes::kMovable) {
       Grid grid = grid_for<Reader>(bins.boxes.shape);
       grid.slices = terms.sizes[0];
-      launch(context, sum_slopes<T, Reader, Boxes>, grid, planes, bins, grad.data<const T>(),
+      launch(context, sum_slopes<T, Reader, Boxes>, grid, planes, bins, BinGradients<T>(grad),
              terms.data<Working<T>>());
     }
   });
