@@ -132,6 +132,15 @@ def test_a_sample_that_is_outside_is_zero_whatever_it_meets(tensor, y):
 
 
 @every_real_backend
+@pytest.mark.parametrize("side", [4, 40])
+def test_an_infinite_bias_stays_infinite(tensor, side):
+    input, weight = tensor(torch.ones(1, 3, side, side)), tensor(torch.ones(3, 3, 1, 1))
+    offset, mask = tensor(torch.zeros(1, 2, side, side)), tensor(torch.ones(1, 1, side, side))
+    result = modulated_deform_conv2d(input, offset, mask, weight, tensor([math.inf, -math.inf, 1]))
+    assert (result.movedim(1, -1) == tensor([math.inf, -math.inf, 4])).all()
+
+
+@every_real_backend
 def test_nan_reaches_only_its_own_group_and_neighbours(tensor):
     input, weight = tensor(torch.ones(1, 6, 5, 5)), tensor(torch.ones(6, 2, 1, 1))
     input[0, 0, 0, 0] = math.nan

@@ -10,7 +10,7 @@ from torch import Tensor
 from cvops.backends.cuda import launch
 from cvops.backends.cuda._conv_chunks import Chunk, Chunks, channels_last
 from cvops.backends.deform_conv import Needs, Problem
-from cvops.backends.native import working_dtype
+from cvops.backends.native import as_dense, working_dtype
 from cvops.registry.tensors import memory_format_of
 
 # Elements of a chunk's columns: half the forward pass's, as there is more else to hold.
@@ -32,6 +32,7 @@ class _Backward:
             or grad.dtype == torch.float64
             or torch.are_deterministic_algorithms_enabled()
         )
+        self.matrices = chunks.matrices() if needs.input or needs.offset or needs.mask else None
         self.of_input: Tensor | None = None
         self.of_matrices: Tensor | None = None
         if needs.input:
@@ -73,8 +74,8 @@ class _Backward:
         upstream = chunks.by_group(channels_last(chunks.part(self.grad, *place)))
         columns = chunks.new_rows(chunk.offset, chunks.channels * chunks.taps)
         by_group = chunks.by_group(columns)
-        if needs.input or needs.offset or needs.mask:
-            torch.bmm(upstream, chunks.matrices, out=by_group)
+        if self.matrices is not None:
+            torch.bmm(upstream, self.matrices, out=by_group)
         if sums is not None and self.fixed_order:
             self._gather(chunk, columns, sums)
             sums = None
@@ -86,10 +87,14 @@ class _Backward:
             options = _UNROUNDED if columns.element_size() == 2 else {}
             dtype = options.get("out_dtype", columns.dtype)
             # Transposed, for which cuBLAS has better kernels if there are few outputs.
-            term = columns.new_empty(chunks.matrices.mT.shape, dtype=dtype)
+            term = columns.new_empty(
+                chunks.groups, by_group.shape[2], upstream.shape[2], dtype=dtype
+            )
             torch.bmm(by_group.mT, upstream, **options, out=term)  # autocast spares a call with out
             self.of_matrices = (
-                term.to(self.dtype) if self.of_matrices is None else self.of_matrices.add_(term)
+                as_dense(term, self.dtype)
+                if self.of_matrices is None
+                else self.of_matrices.add_(term)
             )
 
     def _pull_back(self, chunk: Chunk, columns: Tensor, sums: Tensor | None, *place: slice) -> None:

@@ -28,24 +28,33 @@ class Chunks:
 
     def __init__(self, problem: Problem, elements: int) -> None:
         input, offset, mask, weight = problem[:4]
-        self.problem, self.shape = problem, problem.shape
-        self.batch, self.channels = input.shape[:2]
-        self.outputs, self.taps = weight.shape[0], weight.shape[2:].numel()
-        self.positions, self.groups = offset.shape[2:].numel(), problem.groups
+        self.problem, self.shape, self.groups = problem, problem.shape, problem.groups
+        self.batch, self.channels, *sides = input.shape
+        self.outputs, _, *kernel = weight.shape
+        self.taps = math.prod(kernel)
         geometry = as_geometry(input, *([offset] if mask is None else [offset, mask]))
         self.offset = geometry[0].flatten(2)
         self.mask = None if mask is None else geometry[1].flatten(2)
-        # (groups, outputs of a group, taps * inputs of a group), in the order of the columns
-        self.matrices = (
-            weight.movedim(1, -1).contiguous().view(self.groups, self.outputs // self.groups, -1)
-        )
+        self.images, _, self.positions = self.offset.shape
+        self.band = self.positions
 
-        column, row_length = max(self.channels * self.taps, self.outputs), offset.shape[-1]
-        an_image = max(column * self.positions, input.numel() // self.batch)
-        self.images = _evenly(self.batch, elements // an_image)
-        self.band = row_length * _evenly(
-            self.positions // row_length, elements // (column * row_length)
-        )
+        column = max(self.channels * self.taps, self.outputs)
+        an_image = max(column * self.positions, self.channels * math.prod(sides))
+        if self.batch * an_image > elements:
+            row = offset.shape[-1]
+            self.images = _evenly(self.batch, elements // an_image)
+            self.band = row * _evenly(self.positions // row, elements // (column * row))
+
+    def matrices(self, bias: Tensor | None = None) -> Tensor:
+        """(groups, outputs of a group, taps * inputs of a group), in the order of the columns.
+
+        A bias takes the first of eight more columns, which keep whole sectors.
+        """
+        weight = self.problem.weight
+        depth = self.taps * self.channels // self.groups + (0 if bias is None else 8)
+        matrices = weight.new_empty(self.groups, self.outputs // self.groups, depth)
+        launch("deform_conv_weights", weight.contiguous(), bias, matrices)
+        return matrices
 
     def blocks(self) -> Iterator[slice]:
         return (slice(i, i + self.images) for i in range(0, self.batch, self.images))
@@ -69,13 +78,13 @@ class Chunks:
 
     def by_group(self, rows: Tensor) -> Tensor:
         """(images, positions, n) as (groups, images * positions, n / groups)."""
-        width = rows.shape[2] // self.groups
-        return rows.as_strided(
-            (self.groups, rows.shape[0] * rows.shape[1], width), (width, rows.shape[2], 1)
-        )
+        images, positions, n = rows.shape
+        width = n // self.groups
+        return rows.as_strided((self.groups, images * positions, width), (width, n, 1))
 
     def new_rows(self, offset: Tensor, width: int) -> Tensor:
-        return self.matrices.new_empty(offset.shape[0], offset.shape[2], width)
+        images, _, positions = offset.shape
+        return self.problem.input.new_empty(images, positions, width)
 
 
 def _evenly(count: int, most: int) -> int:
@@ -87,6 +96,7 @@ def channels_last(planes: Tensor) -> Tensor:
     """(N, C, P) as a contiguous (N, P, C) that starts on a pack."""
     if planes.stride(2) != 1:
         return as_aligned(planes.mT)
-    rows = planes.new_empty(planes.shape[0], planes.shape[2], planes.shape[1])
+    images, channels, pixels = planes.shape
+    rows = planes.new_empty(images, pixels, channels)
     launch("transpose", planes, None, rows)
     return rows

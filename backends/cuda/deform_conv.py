@@ -31,10 +31,11 @@ def _convolve(problem: Problem, output: Tensor) -> None:
 
 def _is_better_fused(problem: Problem) -> bool:
     input, weight = problem.input, problem.weight
+    if weight.shape[0] > _FUSED_OUTPUTS:
+        return False
     positions, depth = input.shape[0] * problem.offset.shape[2:].numel(), weight.shape[1:].numel()
     return (
-        weight.shape[0] <= _FUSED_OUTPUTS
-        and (input.dtype, input.dim(), problem.groups) == (torch.float32, 4, 1)
+        (input.dtype, input.dim(), problem.groups) == (torch.float32, 4, 1)
         and input.shape[1] // problem.deform_groups % _OCTET == 0
         and (positions >= _FILLS_THE_GPU or depth <= _SHALLOW)
         and depth < 2**26
@@ -60,9 +61,9 @@ def _by_columns(problem: Problem, output: Tensor) -> None:
     bias = None if problem.bias is None else problem.bias.contiguous()
     # Tensor cores want aligned rows, which the result's positions seldom are.
     if chunks.groups == 1 and chunks.band >= _WIDE_PRODUCT and output.dtype == torch.float32:
-        multiply = partial(_multiply_in_place, _with_bias_as_a_column(chunks.matrices, bias))
+        multiply = partial(_multiply_in_place, chunks.matrices(bias))
     else:
-        multiply = partial(_multiply_and_transpose, bias)
+        multiply = partial(_multiply_and_transpose, chunks.matrices(), bias)
     for images in chunks.blocks():
         pixels = chunks.pixels(images)
         for band in chunks.bands():
@@ -70,28 +71,21 @@ def _by_columns(problem: Problem, output: Tensor) -> None:
             multiply(chunks, chunks.for_kernels(pixels, images, band), target)
 
 
-def _with_bias_as_a_column(matrices: Tensor, bias: Tensor | None) -> Tensor:
-    """The kernel puts a one and zeros into the spare columns. Eight keep whole sectors."""
-    if bias is None:
-        return matrices
-    return torch.cat([matrices, bias.view(1, -1, 1).expand(-1, -1, 8)], 2)
-
-
 def _multiply_in_place(matrices: Tensor, chunks: Chunks, chunk: Chunk, target: Tensor) -> None:
-    """A product for each image, which is the result as it is laid out."""
+    """A product for each image, which is the result as laid out. Spare columns add the bias."""
     columns = chunks.new_rows(chunk.offset, matrices.shape[2])
     launch("deform_conv_columns", *chunk, columns)
-    torch.bmm(matrices.expand(len(columns), -1, -1), columns.mT, out=target)
+    torch.bmm(matrices.expand(columns.shape[0], -1, -1), columns.mT, out=target)
 
 
 def _multiply_and_transpose(
-    bias: Tensor | None, chunks: Chunks, chunk: Chunk, target: Tensor
+    matrices: Tensor, bias: Tensor | None, chunks: Chunks, chunk: Chunk, target: Tensor
 ) -> None:
     """A product for each group, over all the chunk's images."""
     columns = chunks.new_rows(chunk.offset, chunks.channels * chunks.taps)
     products = chunks.new_rows(chunk.offset, chunks.outputs)
     launch("deform_conv_columns", *chunk, columns)
-    torch.bmm(chunks.by_group(columns), chunks.matrices.mT, out=chunks.by_group(products))
+    torch.bmm(chunks.by_group(columns), matrices.mT, out=chunks.by_group(products))
     launch("transpose", products, bias, target)
 
 
