@@ -44,12 +44,13 @@ class Derivatives:
         self,
         forward: Callable[..., Tensor],
         backward: Callable[..., Tensor | Tensors],
+        direct_backward: Callable[..., Sequence[Tensor | None] | None],
         double_backward: Callable[..., Sequence[Tensor | None] | None],
         differentiable: Sequence[int],
         python: Callable[..., Tensor],
     ) -> None:
         self.opaque_forward, self.opaque_backward = forward, backward
-        self.double_backward = double_backward
+        self.direct_backward, self.double_backward = direct_backward, double_backward
         self.differentiable, self.python = differentiable, python
 
     def is_recorded(self, args: Sequence[Any]) -> bool:
@@ -104,13 +105,7 @@ class _Forward(_OpaqueCall):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        derivatives, *args, backend = _saved_inputs(ctx)
-        needs = [ctx.needs_input_grad[1 + i] for i in derivatives.differentiable]
-        gradients = derivatives.backward(grad, *args, needs, backend)
-        by_position = {
-            i: g for i, g, need in zip(derivatives.differentiable, gradients, needs) if need
-        }
-        return None, *map(by_position.get, range(len(args))), None
+        return _input_gradients(ctx, grad, ctx.saved_tensors, False)
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, derivatives: Derivatives, *args: Any) -> tuple[Tensor, int]:
@@ -125,7 +120,7 @@ class _Backward(_OpaqueCall):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        derivatives, *args = _saved_inputs(ctx)
+        derivatives, *args = _saved_inputs(ctx, ctx.saved_tensors)
         candidates = [0, *(1 + i for i in derivatives.differentiable)]
         needs = [ctx.needs_input_grad[1 + i] for i in candidates]
         wanted = [i for i, need in zip(candidates, needs) if need]
@@ -146,20 +141,51 @@ class _PlainForward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         _Forward.setup_context(ctx, inputs, None)
-        return _Forward.forward(*inputs)
+        output = _Forward.forward(*inputs)
+        # Symbolic sizes must not be compared.
+        ctx.forms = _forms(output, *ctx.to_save) if type(output) is Tensor else None
+        return output
 
-    backward = staticmethod(_Forward.backward)
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        return _input_gradients(
+            ctx, grad, saved, type(grad) is Tensor and _forms(grad, *saved) == ctx.forms
+        )
 
 
 # Function.apply adds only what torch.func needs.
 _apply_forward_plainly = super(torch.autograd.Function, _PlainForward).apply
 
 
-def _saved_inputs(ctx: Any) -> list[Any]:
+def _forms(*tensors: Tensor) -> list[tuple[object, ...]]:
+    """All that an op's checks look at. A hook or an assignment to `data` can change it unseen."""
+    return [(x.shape, x.dtype, x.device, x.layout) for x in tensors]
+
+
+def _saved_inputs(ctx: Any, saved: Tensors) -> list[Any]:
     inputs = ctx.constants.copy()
-    for i, tensor in zip(ctx.tensors_at, ctx.saved_tensors):
+    for i, tensor in zip(ctx.tensors_at, saved):
         inputs[i] = tensor
     return inputs
+
+
+def _input_gradients(
+    ctx: Any, grad: Tensor, saved: Tensors, is_checked: bool
+) -> tuple[Tensor | None, ...]:
+    derivatives, *args, backend = _saved_inputs(ctx, saved)
+    wanted = ctx.needs_input_grad
+    needs = [wanted[1 + i] for i in derivatives.differentiable]
+    gradients = None
+    if is_checked and not (torch.is_grad_enabled() or inline_only_feature()):
+        gradients = derivatives.direct_backward(grad, args, needs, backend)
+    if gradients is None:
+        gradients = derivatives.backward(grad, *args, needs, backend)
+    results = [None] * len(wanted)
+    for i, gradient, need in zip(derivatives.differentiable, gradients, needs):
+        if need:
+            results[1 + i] = gradient
+    return tuple(results)
 
 
 def _pull_back(

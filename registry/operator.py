@@ -9,7 +9,7 @@ An op becomes three of them:
 
 The opaque ones take the backend's name, which carries the choice into the backward pass and into
 compiled graphs. One opaque operator alone would give wrong forward-mode and second derivatives.
-An eager call on plain tensors has the same gradient, but reaches its forward kernel directly.
+An eager call on plain tensors has the same gradient, but reaches its kernels directly.
 An op without gradients has no backward operator, and traces as the forward one on any backend.
 """
 
@@ -108,8 +108,14 @@ class Operator:
             f"_{self.name}_backward(Tensor grad, {arguments}, bool[] needs, str backend) "
             f"-> ({gradients})"
         )
-        kernels = self._run_checked, self._run_backward, self._run_double_backward
-        self._derivatives = Derivatives(*kernels, self.differentiable, self._run_python)
+        self._derivatives = Derivatives(
+            self._run_checked,
+            self._run_backward,
+            self._run_checked_backward,
+            self._run_double_backward,
+            self.differentiable,
+            self._run_python,
+        )
         _library.impl(self._opaque_forward, self._differentiable_forward, "Autograd")
         _library.impl(backward, self._derivatives.backward_operator, "Autograd")
         _library.impl(backward, self._backward, "CompositeExplicitAutograd")
@@ -208,6 +214,16 @@ class Operator:
         with torch._C._AutoDispatchBelowAutograd():
             return self._opaque_backward(grad, *args)
 
+    def _run_checked_backward(
+        self, grad: Tensor, args: list[Any], needs: list[bool], backend: str
+    ) -> list[Tensor | None] | None:
+        """For tensors like those of the forward pass. None if the operator must be called."""
+        kernel = backend_named(backend).kernels[self.name].backward
+        if kernel is None or not (_is_plain(grad) and self._are_plain(args)) or is_observed():
+            return None
+        self._validate.values(args)
+        return self._as_gradients(kernel(grad, *args, needs), args, needs)
+
     def _run_double_backward(
         self, cotangents: Sequence[Tensor], needs: list[bool], grad: Tensor, *args: Any
     ) -> Sequence[Tensor | None] | None:
@@ -224,7 +240,7 @@ class Operator:
         given = [each if need else None for each, need in zip(cotangents, computed)]
         return kernel(given, grad, *args, needs)
 
-    def _are_plain(self, args: tuple[Any, ...]) -> bool:
+    def _are_plain(self, args: Sequence[Any]) -> bool:
         for i in self._tensors:  # noqa: SIM110 (a generator would double its cost)
             if args[i] is not None and not _is_plain(args[i]):
                 return False
@@ -266,21 +282,27 @@ class Operator:
     def _as_results(
         self, gradients: Sequence[Any], args: tuple[Any, ...], needs: Sequence[bool]
     ) -> Tensor | tuple[Tensor, ...]:
-        """Dense gradients in their inputs' dtypes. An operator cannot return None."""
+        """An operator cannot return None."""
+        dense = self._as_gradients(gradients, args, needs)
+        results = tuple(args[0].new_empty(0) if each is None else each for each in dense)
+        return results if len(results) > 1 else results[0]
+
+    def _as_gradients(
+        self, gradients: Sequence[Any], args: Sequence[Any], needs: Sequence[bool]
+    ) -> list[Tensor | None]:
+        """Dense, and in their inputs' dtypes."""
 
         def dense(gradient: Tensor, i: int) -> Tensor:
-            layout = (
-                memory_format_of(args[i]) if i in self._feature_maps else torch.contiguous_format
-            )
             if gradient.dtype != args[i].dtype:
                 gradient = gradient.to(args[i].dtype)
-            return gradient.contiguous(memory_format=layout)
+            if i in self._feature_maps:
+                return gradient.contiguous(memory_format=memory_format_of(args[i]))
+            return gradient.contiguous()
 
-        results = tuple(
-            dense(gradient, i) if need else args[0].new_empty(0)
+        return [
+            dense(gradient, i) if need else None
             for i, gradient, need in zip(self.differentiable, gradients, needs)
-        )
-        return results if len(results) > 1 else results[0]
+        ]
 
     def _kernel(self, args: tuple[Any, ...], backend: str, feature: str | None = None) -> Kernel:
         """Checks again, because compiled graphs and users call the opaque operators directly."""

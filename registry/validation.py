@@ -57,7 +57,7 @@ class Validator:
             raise
         return device
 
-    def values(self, args: tuple[Any, ...]) -> None:
+    def values(self, args: Sequence[Any]) -> None:
         if self._check_values and (CHECK_VALUES_EVERYWHERE or args[0].is_cpu):
             try:
                 self._check_values(*args)

@@ -157,6 +157,18 @@ def test_backward_under_hooks_and_modes(record, device, context):
     assert_all_match(gradients, python_gradients(function, inputs))
 
 
+@needs_native
+@every_real_device
+def test_tensors_that_change_between_the_passes_are_checked_again(record, device):
+    function, inputs = smooth_problem(record, device, torch.float32)
+    result = function(*inputs)
+    with pytest.raises(ValueError, match="grad is"):
+        result.grad_fn.apply(result.detach()[None])
+    inputs[0].data = inputs[0].data[None]
+    with pytest.raises(ValueError, match="expected"):
+        result.backward(torch.ones_like(result))
+
+
 @every_real_device
 def test_activation_checkpointing(record, device):
     function, inputs = smooth_problem(record, device, torch.float32)
