@@ -186,7 +186,8 @@ def test_keywords_and_im2col_step():
 
 
 def test_cpu_results_do_not_depend_on_the_number_of_threads():
-    args = record.arguments(Sample("", make_arguments(1, PYRAMID, None, heads=3, channels=32)))
+    levels = (24, 33), *PYRAMID  # enough queries for several batches
+    args = record.arguments(Sample("", make_arguments(1, levels, None, heads=3, channels=32)))
     before, results = torch.get_num_threads(), []
     try:
         for threads in 1, 2, 5, 16:

@@ -62,7 +62,7 @@ struct PackedRows {
   PackedRows from_channel(int64_t channel) const { return {first + channel, stride}; }
 };
 
-// A thread's memory for PackedRows.
+// The memory for PackedRows.
 template <typename A>
 class PackedHead {
  public:
@@ -78,8 +78,8 @@ class PackedHead {
   void clear(Level level) const { std::fill_n(rows()[level.start], level.area() * stride_, A(0)); }
 
   template <typename T>
-  void pack(Level level, const T* source, int64_t source_stride) const {
-    for (int pixel = level.start; pixel < level.end(); ++pixel) {
+  void pack(int first, int last, const T* source, int64_t source_stride) const {
+    for (int pixel = first; pixel < last; ++pixel) {
       A* row = rows()[pixel];
       prefetch(source + (pixel + kRowsAhead) * source_stride, channels_);
       if (stride_ > channels_) store(row + stride_ - kLanes<A>, Vector<A>{});

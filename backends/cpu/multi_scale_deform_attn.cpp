@@ -12,6 +12,9 @@ namespace {
 // Packing a head costs about as much as this many strided reads of each of its rows.
 constexpr int64_t kReadsWorthPacking = 8;
 
+// Enough queries to reuse the rows that they bring into L2.
+constexpr int64_t kBatchOfQueries = 512;
+
 // The op's inputs, and where a head lies in them. Heads are numbered through the whole batch.
 struct Inputs : Sizes {
   const Tensor &value, &locations, &weights;
@@ -35,6 +38,9 @@ struct Inputs : Sizes {
   int64_t first_point(int64_t head, int64_t query, int64_t level) const {
     return (query_row(head, query) * levels + level) * points;
   }
+  bool worth_packing(int64_t readers) const {
+    return readers * levels * points * kCorners >= kReadsWorthPacking * pixels;
+  }
   int64_t work() const { return (weights.numel() * kCorners + batch * pixels * heads) * channels; }
 };
 
@@ -48,12 +54,12 @@ class HeadReader {
   template <typename Body>
   void with_rows(int64_t head, int first_level, int last_level, int64_t queries, const Body& body) {
     const T* first = in_.value.data<T>() + in_.value_offset(head);
-    if (queries * in_.levels * in_.points * kCorners < kReadsWorthPacking * in_.pixels) {
+    if (!in_.worth_packing(queries)) {
       return body(StridedRows<T>{first, in_.row_stride(), zeros_.data()});
     }
     if (!packed_) packed_.emplace(in_.pixels, in_.channels);
     for (int level = first_level; level < last_level; ++level) {
-      packed_->pack(in_.table[level], first, in_.row_stride());
+      packed_->pack(in_.table[level].start, in_.table[level].end(), first, in_.row_stride());
     }
     body(packed_->rows());
   }
@@ -162,25 +168,64 @@ CVOPS_NOINLINE void scatter(const Tile<Working<T>>& tile, PackedRows<Working<T>>
   }
 }
 
-// Threads share out the queries of all heads.
+template <typename T, typename Rows>
+void attend_queries(const Inputs& in, Tile<Working<T>>& tile, Rows rows, int64_t head,
+                    int64_t first, int64_t last, T* output) {
+  for (int64_t query = first; query < last; query += tile.queries) {
+    read_tile<T>(tile, in, in.first_point(head, query, 0), last - query);
+    T* target = output + in.query_row(head, query) * in.channels;
+    for_each_block<T>(in.channels, [&](auto block, int64_t channel) {
+      attend(tile, rows.from_channel(channel), block, target + channel, in.row_stride());
+    });
+  }
+}
+
+// Threads share out the queries of all heads, and each packs what it reads.
 template <typename T>
-void forward(const Context& context, const Inputs& in, const Tensor& output) {
-  prepare_output<T>(context, output);
+void forward_by_head(const Context& context, const Inputs& in, T* output) {
   in_parallel(context, in.batch * in.heads, in.queries, in.work(), [&](WorkQueue& queue) {
     HeadReader<T> reader(in);
     Tile<Working<T>> tile(in, in.table, 0, in.levels);
     queue.take([&](int64_t head, int64_t first, int64_t last) {
       reader.with_rows(head, 0, in.levels, last - first, [&](auto rows) {
-        for (int64_t query = first; query < last; query += tile.queries) {
-          read_tile<T>(tile, in, in.first_point(head, query, 0), last - query);
-          T* target = output.data<T>() + in.query_row(head, query) * in.channels;
-          for_each_block<T>(in.channels, [&](auto block, int64_t channel) {
-            attend(tile, rows.from_channel(channel), block, target + channel, in.row_stride());
-          });
-        }
+        attend_queries(in, tile, rows, head, first, last, output);
       });
     });
   });
+}
+
+// With few heads a thread, each would pack a whole one for a small share of its queries, and the
+// slowest would hold up the rest. So all heads are packed first, and queries go out in batches.
+template <typename T>
+void forward_by_batch(const Context& context, const Inputs& in, T* output) {
+  const int64_t heads = in.batch * in.heads, batches = ceil_div(in.queries, kBatchOfQueries);
+  std::vector<std::optional<PackedHead<Working<T>>>> packed(heads);
+  for_each_in_parallel(context, heads, in.work(),
+                       [&](int64_t head) { packed[head].emplace(in.pixels, in.channels); });
+  in_parallel(context, heads, in.pixels, in.work(), [&](WorkQueue& queue) {
+    queue.take([&](int64_t head, int first, int last) {
+      packed[head]->pack(first, last, in.value.data<T>() + in.value_offset(head), in.row_stride());
+    });
+  });
+  in_parallel(context, heads * batches, 1, in.work(), [&](WorkQueue& queue) {
+    Tile<Working<T>> tile(in, in.table, 0, in.levels);
+    queue.take([&](int64_t number, int64_t, int64_t) {
+      const int64_t head = number / batches, first = number % batches * kBatchOfQueries;
+      const int64_t last = std::min(first + kBatchOfQueries, in.queries);
+      attend_queries(in, tile, packed[head]->rows(), head, first, last, output);
+    });
+  });
+}
+
+template <typename T>
+void forward(const Context& context, const Inputs& in, const Tensor& output) {
+  prepare_output<T>(context, output);
+  const bool few_heads =
+      context.threads > 1 && !WorkQueue::balances(in.batch * in.heads, context.threads);
+  if (few_heads && in.queries >= 2 * kBatchOfQueries && in.worth_packing(in.queries)) {
+    return forward_by_batch(context, in, output.data<T>());
+  }
+  forward_by_head(context, in, output.data<T>());
 }
 
 struct Gradients {

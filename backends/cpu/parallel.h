@@ -16,7 +16,9 @@ class WorkQueue {
   WorkQueue(int64_t rows, int64_t length, int threads)
       : count_(rows * length),
         length_(length),
-        stretch_(rows >= kRowsToBalance * threads ? length : ceil_div(count_, threads)) {}
+        stretch_(length == 1 || balances(rows, threads) ? length : ceil_div(count_, threads)) {}
+
+  static bool balances(int64_t rows, int threads) { return rows >= kRowsToBalance * threads; }
 
   // Calls body(row, first, last) for the part of each row that falls to this thread.
   template <typename Body>

@@ -43,7 +43,7 @@ CVOPS_INLINE void transpose(V (&rows)[N]) {
     return;
   }
 #endif
-  V columns[N];
+  V columns[N] = {};
   for (int i = 0; i < N; ++i) {
     for (int j = 0; j < N; ++j) columns[i][j] = rows[j][i];
   }
