@@ -53,10 +53,17 @@ class Boxes(NamedTuple):
         """As the kernels see it, less the channels: each box counts once a class."""
         return self.rois.shape[0] * self.classes, self.options.rows, self.options.columns
 
-    def for_kernels(self, input: Tensor) -> tuple[Tensor, Tensor | None, list[Any]]:
+    def for_kernels(
+        self, input: Tensor, launch: Callable[..., None]
+    ) -> tuple[Tensor, Tensor | None, list[Any]]:
+        """Rotated boxes get their cosines and sines in place of offsets."""
         dtype = working_dtype(input)
+        rois = as_dense(self.rois, dtype)
         offset = None if self.offset is None else as_dense(self.offset, dtype)
-        return as_dense(self.rois, dtype), offset, list(self.options)
+        if self.options.kind == Kind.ROTATED:
+            offset = rois.new_empty(rois.shape[0], 2)
+            launch("roi_turns", rois, offset)
+        return rois, offset, list(self.options)
 
 
 def _align(

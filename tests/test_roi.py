@@ -6,14 +6,33 @@ from itertools import product
 import pytest
 import torch
 import torchvision
-from support import assert_all_match, every_real_backend, every_real_device, running_on
+from support import REAL_DEVICES, assert_all_match, every_real_device, running_on
 
 import cvops
 from cvops import deform_roi_pool, roi_align, roi_align_rotated, roi_pool
 from cvops.compat.dcnv2 import _DeformRoIPooling
-from cvops.testing import assert_matches, requires_device
+from cvops.testing import assert_matches, backend_params, requires_device
 
 NAN, INF = math.nan, math.inf
+
+# Small maps would all go by quads on the CPU, so each example also goes by lines.
+every_real_backend = pytest.mark.parametrize(
+    ("device", "backend", "by_lines"),
+    [
+        *(
+            pytest.param(*p.values, False, marks=p.marks, id=p.id)
+            for p in backend_params(REAL_DEVICES)
+        ),
+        pytest.param("cpu", "cpu", True, marks=requires_device("cpu"), id="cpu-cpu-by-lines"),
+    ],
+    indirect=["by_lines"],
+)
+
+
+@pytest.fixture(autouse=True)
+def by_lines(request, monkeypatch):
+    if getattr(request, "param", False):
+        monkeypatch.setattr("cvops.backends.cpu.roi._FEW_CHANNELS", 0)
 
 
 def centred(rois):
@@ -352,8 +371,9 @@ def test_the_python_backend_without_sight_of_the_boxes(op, ratio):
 
 
 @every_op
-def test_threads_do_not_change_the_bits(op):
-    input, rois = torch.randn(2, 40, 30, 30), random_boxes(200, 2, 30)
+@pytest.mark.parametrize("channels", [6, 40])
+def test_threads_do_not_change_the_bits(op, channels):
+    input, rois = torch.randn(2, channels, 30, 30), random_boxes(200, 2, 30)
     before, results = torch.get_num_threads(), []
     try:
         for threads in 1, 2, 7:
@@ -363,6 +383,14 @@ def test_threads_do_not_change_the_bits(op):
     finally:
         torch.set_num_threads(before)
     torch.testing.assert_close(results[1:], results[:-1], rtol=0, atol=0)
+
+
+@every_real_backend
+@pytest.mark.parametrize("op", ["avg", "rotated", "deformable"])
+def test_the_mean_of_a_large_bin_does_not_drift(tensor, op):
+    input = tensor(torch.full((1, 1, 300, 300), 0.7))
+    result = OPS[op](input, tensor([[0, 0.3, 0.4, 298.1, 297.2]]), 1, 1.0, 0)
+    assert result.item() == pytest.approx(0.7, rel=2e-5)
 
 
 @every_real_backend
@@ -385,6 +413,8 @@ def test_500_equal_boxes_give_equal_bits_twice(tensor, op, deterministic):
         pytest.param((2, 2, 300, 520), 12, 3, 2, id="few samples far apart"),
         pytest.param((2, 12, 290, 250), 12, 3, 2, id="and deeper"),
         pytest.param((1, 72, 40, 72), 3, 2, 2, id="mostly untouched"),
+        pytest.param((2, 5, 9, 150), 9, 19, 0, id="more bins than a run"),
+        pytest.param((2, 21, 90, 80), 9, 2, 0, id="more samples than a batch"),
     ],
 )
 def test_crowded_and_sparse_maps(device, op, shape, boxes, side, ratio):

@@ -30,7 +30,7 @@ CVOPS_INLINE Pair<A> neighbours(A position, int size) {
 template <typename A>
 CVOPS_INLINE Pair<A> neighbour_slopes(A position, int size) {
   const Pair<A> pair = neighbours(position, size);
-  const A slope = position >= 0 && position < A(size - 1);
+  const A slope = zero_unless((position >= 0) & (position < A(size - 1)), A(1));
   return {pair.low, pair.high, -slope, slope};
 }
 
@@ -41,9 +41,8 @@ struct Samples {
   int begin = 0, end = 0;
 
   CVOPS_INLINE int count() const { return end - begin; }
-  CVOPS_INLINE A position(int sample) const {
-    return origin + rounded_product(A(sample) + phase, step);
-  }
+  CVOPS_INLINE A from_origin(int sample) const { return rounded_product(A(sample) + phase, step); }
+  CVOPS_INLINE A position(int sample) const { return origin + from_origin(sample); }
 
   // Those from low to high, by bisection, so that work depends on the map and not on the box.
   CVOPS_INLINE Samples within(A low, A high) const {

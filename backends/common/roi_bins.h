@@ -83,13 +83,29 @@ struct UprightBin {
   }
 };
 
+template <typename A>
+struct Point {
+  A y, x;
+};
+
+// Where a rotated box's centre is, and how it is turned.
+template <typename A>
+struct Pose {
+  A centre_y, centre_x, cos, sin;
+
+  CVOPS_INLINE Point<A> place(A down, A across) const {
+    return {centre_y + (rounded_product(down, cos) - rounded_product(across, sin)),
+            centre_x + (rounded_product(across, cos) + rounded_product(down, sin))};
+  }
+};
+
 // A grid in its box's own frame (u, v), turned about the box's centre.
 template <typename A>
 struct RotatedBin {
   static constexpr bool kAverages = true;
   int plane, height, width;
   Samples<A> v, u;
-  A centre_y, centre_x, cos, sin;
+  Pose<A> pose;
   A scale;
 
   CVOPS_INLINE int64_t samples() const { return int64_t(v.count()) * u.count(); }
@@ -98,7 +114,7 @@ struct RotatedBin {
     // Each rounding step is monotonic, so the grid's corners bound the rounded positions too.
     A top = INFINITY, bottom = -INFINITY, left = INFINITY, right = -INFINITY;
     for (int corner = 0; corner < 4; ++corner) {
-      const Point point = at(corner / 2 ? v.end - 1 : v.begin, corner % 2 ? u.end - 1 : u.begin);
+      const Point<A> point = at(corner / 2 ? v.end - 1 : v.begin, corner % 2 ? u.end - 1 : u.begin);
       top = lesser(top, point.y), bottom = greater(bottom, point.y);
       left = lesser(left, point.x), right = greater(right, point.x);
     }
@@ -109,14 +125,14 @@ struct RotatedBin {
 
   template <typename Visit>
   CVOPS_INLINE void for_each_patch(const Visit& visit) const {
-    for_each_point_near({0, height, 0, width}, [&](Point point) {
+    for_each_point_near({0, height, 0, width}, [&](Point<A> point) {
       visit(neighbours(point.y, height), neighbours(point.x, width));
     });
   }
 
   template <int Rows, typename Add>
   CVOPS_INLINE void weigh_window(int top, int left, int columns, const Add& add) const {
-    for_each_point_near({top, top + Rows, left, left + columns}, [&](Point point) {
+    for_each_point_near({top, top + Rows, left, left + columns}, [&](Point<A> point) {
       const Pair<A> y = neighbours(point.y, height), x = neighbours(point.x, width);
       add(y.low - top, x.low - left, y.low_weight * x.low_weight);
       add(y.low - top, x.high - left, y.low_weight * x.high_weight);
@@ -126,15 +142,10 @@ struct RotatedBin {
   }
 
  private:
-  struct Point {
-    A y, x;
-  };
   static constexpr int kWorthClipping = 12;
 
-  CVOPS_INLINE Point at(int row, int column) const {
-    const A down = v.position(row), across = u.position(column);
-    return {centre_y + (rounded_product(down, cos) - rounded_product(across, sin)),
-            centre_x + (rounded_product(across, cos) + rounded_product(down, sin))};
+  CVOPS_INLINE Point<A> at(int row, int column) const {
+    return pose.place(v.position(row), u.position(column));
   }
 
   // The samples on the map; of a long grid, only those that may touch the window.
@@ -142,6 +153,7 @@ struct RotatedBin {
   CVOPS_INLINE void for_each_point_near(Rect window, const Visit& visit) const {
     Samples<A> rows = v, columns = u;
     if (greater(v.count(), u.count()) > kWorthClipping) {
+      const auto [centre_y, centre_x, cos, sin] = pose;
       const A to_y = A(window.top + window.bottom - 1) / 2 - centre_y;
       const A to_x = A(window.left + window.right - 1) / 2 - centre_x;
       const A rounding = A(1e-6) * (std::fabs(centre_y) + std::fabs(centre_x) + height + width);
@@ -157,7 +169,7 @@ struct RotatedBin {
     for (int row = rows.begin; row < rows.end; ++row) {
       CVOPS_ROLLED
       for (int column = columns.begin; column < columns.end; ++column) {
-        const Point point = at(row, column);
+        const Point<A> point = at(row, column);
         if (point.y >= -1 && point.y <= A(height) && point.x >= -1 && point.x <= A(width)) {
           visit(point);
         }

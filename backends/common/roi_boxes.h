@@ -79,6 +79,16 @@ struct Planes {
   int classes_, regions_;
 };
 
+// All the samples of a bin, on the map or not.
+template <typename A>
+struct SampleGrid {
+  Samples<A> y, x;
+
+  CVOPS_INLINE A share_of_a_sample() const {
+    return 1 / greater(A(y.count()) * A(x.count()), A(1));
+  }
+};
+
 // What all ops' boxes share. `rois` and `offset` are contiguous, and of the working type A.
 template <typename A>
 class Boxes {
@@ -136,27 +146,47 @@ struct UprightBoxes : Boxes<A> {
   using Bin = std::conditional_t<Averages, UprightBin<A>, LargestSampleBin<A>>;
   static constexpr bool kMovable = Averages;
 
-  CVOPS_INLINE Bin bin(int box, int row, int column) const {
-    const Shape& shape = this->shape;
+  // What the bins of a box share.
+  struct Frame {
+    int box, image;
+    bool usable;
+    A top, left, height, width, y_gain, x_gain;
+
+    CVOPS_INLINE Point<A> place(A y, A x) const { return {y, x}; }
+  };
+
+  CVOPS_INLINE Frame frame(int box) const {
     const A* roi = this->rois_ + int64_t(box) * 5;
     const int image = this->image_of(roi[0]);
     const A left = this->to_map(roi[1]), top = this->to_map(roi[2]);
     const A right = this->to_map(roi[3]), bottom = this->to_map(roi[4]);
-    if (!this->has_pixels(image) || !this->usable(left, top, right, bottom)) return {image};
+    const bool usable = this->has_pixels(image) && this->usable(left, top, right, bottom);
     const A height = this->widened(bottom - top), width = this->widened(right - left);
-    Samples<A> y = this->lay(top, height, shape.rows, row);
-    Samples<A> x = this->lay(left, width, shape.columns, column);
+    const A gain = this->offset_gain_;
+    return {box, image, usable, top, left, height, width, gain * height, gain * width};
+  }
+
+  CVOPS_INLINE SampleGrid<A> grid(const Frame& frame, int row, int column) const {
+    const Shape& shape = this->shape;
+    Samples<A> y = this->lay(frame.top, frame.height, shape.rows, row);
+    Samples<A> x = this->lay(frame.left, frame.width, shape.columns, column);
+    if (kMovable && this->offset_) {
+      const A* offset = this->offset_ + (int64_t(frame.box) * 2 * shape.rows + row) * shape.columns;
+      x.origin += rounded_product(frame.x_gain, offset[column]);
+      y.origin += rounded_product(frame.y_gain, offset[shape.bins_a_box() + column]);
+    }
+    return {y, x};
+  }
+
+  CVOPS_INLINE Bin bin(int box, int row, int column) const {
+    const Frame whole = frame(box);
+    if (!whole.usable) return {whole.image};
+    const SampleGrid<A> samples = grid(whole, row, column);
+    const Axis<A> y(samples.y, this->shape.height, 1), x(samples.x, this->shape.width, 1);
     if constexpr (Averages) {
-      const A y_gain = this->offset_gain_ * height, x_gain = this->offset_gain_ * width;
-      if (this->offset_) {
-        const A* offset = this->offset_ + (int64_t(box) * 2 * shape.rows + row) * shape.columns;
-        x.origin += rounded_product(x_gain, offset[column]);
-        y.origin += rounded_product(y_gain, offset[shape.bins_a_box() + column]);
-      }
-      const A scale = 1 / greater(A(y.count()) * A(x.count()), A(1));
-      return {image, {y, shape.height, 1}, {x, shape.width, 1}, scale, y_gain, x_gain};
+      return {whole.image, y, x, samples.share_of_a_sample(), whole.y_gain, whole.x_gain};
     } else {
-      return {image, {y, shape.height, 1}, {x, shape.width, 1}, y.count(), x.count()};
+      return {whole.image, y, x, samples.y.count(), samples.x.count()};
     }
   }
 };
@@ -174,27 +204,37 @@ struct RotatedBoxes : Boxes<A> {
       : Boxes<A>(map, rois, offset, options), turn_(options.clockwise ? -1 : 1) {}
   using Bin = RotatedBin<A>;
 
-  CVOPS_INLINE Bin bin(int box, int row, int column) const {
-    const Shape& shape = this->shape;
+  struct Frame : Pose<A> {
+    int image;
+    bool usable;
+    A height, width;
+  };
+
+  CVOPS_INLINE Frame frame(int box) const {
     const A* roi = this->rois_ + int64_t(box) * 6;
     const int image = this->image_of(roi[0]);
-    const A x = this->to_map(roi[1]), y = this->to_map(roi[2]), angle = roi[5];
-    A width = roi[3] * this->scale_, height = roi[4] * this->scale_;
-    if (!this->has_pixels(image) || !this->usable(x, y, width, height) ||
-        !(std::fabs(angle) < INFINITY)) {
-      return {image};
-    }
-    width = this->widened(width), height = this->widened(height);
-    const Samples<A> v = this->lay(-height / 2, height, shape.rows, row);
-    const Samples<A> u = this->lay(-width / 2, width, shape.columns, column);
-    const A scale = 1 / greater(A(v.count()) * A(u.count()), A(1));
-#ifdef __CUDA_ARCH__
-    // Most GPUs are slow at float64, so the launcher has these worked out once a box.
+    const A x = this->to_map(roi[1]), y = this->to_map(roi[2]);
+    const A width = roi[3] * this->scale_, height = roi[4] * this->scale_;
+    const bool usable = this->has_pixels(image) && this->usable(x, y, width, height) &&
+                        std::fabs(roi[5]) < INFINITY;
+    // Too slow to work out for each bin, so the launcher passes them in place of offsets.
     const Turn<A> turn = reinterpret_cast<const Turn<A>*>(this->offset_)[box];
-#else
-    const Turn<A> turn(angle);
-#endif
-    return {image, shape.height, shape.width, v, u, y, x, turn.cos, turn_ * turn.sin, scale};
+    const Pose<A> pose{y, x, turn.cos, turn_ * turn.sin};
+    return {pose, image, usable, this->widened(height), this->widened(width)};
+  }
+
+  CVOPS_INLINE SampleGrid<A> grid(const Frame& frame, int row, int column) const {
+    return {this->lay(-frame.height / 2, frame.height, this->shape.rows, row),
+            this->lay(-frame.width / 2, frame.width, this->shape.columns, column)};
+  }
+
+  CVOPS_INLINE Bin bin(int box, int row, int column) const {
+    const Shape& shape = this->shape;
+    const Frame whole = frame(box);
+    if (!whole.usable) return {whole.image};
+    const SampleGrid<A> samples = grid(whole, row, column);
+    const A scale = samples.share_of_a_sample();
+    return {whole.image, shape.height, shape.width, samples.y, samples.x, whole, scale};
   }
 
  private:

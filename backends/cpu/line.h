@@ -1,18 +1,17 @@
 // A cache line of channels in the working type: what the RoI kernels hold of a pixel or a bin.
 #pragma once
 
-#include <array>
-#include <cmath>
-
 #include "cpu/memory.h"
 #include "cpu/simd.h"
 
 namespace cvops::cpu {
 
-template <typename A>
+template <typename A, int Bytes = kCacheLine>
 struct Line {
-  static constexpr int kChannels = kCacheLine / sizeof(A), kVectors = kCacheLine / kVectorBytes;
-  Vector<A> of[kVectors];
+  using Element = A;
+  using Part = std::conditional_t<Bytes == sizeof(FourFloats), FourFloats, Vector<A>>;
+  static constexpr int kChannels = Bytes / sizeof(A), kVectors = Bytes / sizeof(Part);
+  Part of[kVectors];
 
   template <typename T>
   CVOPS_INLINE static Line from(const T* source) {
@@ -23,7 +22,7 @@ struct Line {
 
   CVOPS_INLINE static Line filled(A value) {
     Line line;
-    for (auto& vector : line.of) vector = broadcast(value);
+    for (auto& vector : line.of) vector = value - Part{};
     return line;
   }
 
@@ -33,12 +32,12 @@ struct Line {
   }
 
   CVOPS_INLINE void add(const Line& other, A weight) {
-    for (int i = 0; i < kVectors; ++i) of[i] = multiply_add(other.of[i], broadcast(weight), of[i]);
+    for (int i = 0; i < kVectors; ++i) of[i] = multiply_add(other.of[i], weight - Part{}, of[i]);
   }
 
   // The lanes of the result add up to the dot product.
-  CVOPS_INLINE Vector<A> times(const Line& other) const {
-    Vector<A> sums = of[0] * other.of[0];
+  CVOPS_INLINE Part times(const Line& other) const {
+    Part sums = of[0] * other.of[0];
     for (int i = 1; i < kVectors; ++i) sums = multiply_add(of[i], other.of[i], sums);
     return sums;
   }
@@ -56,28 +55,7 @@ struct Line {
   }
 };
 
-// For each channel, the largest of the lines offered and its number. Of equals, the last offered.
-template <typename A>
-struct Largest {
-  using Numbers = decltype(Vector<A>{} < Vector<A>{});
-  Line<A> best = Line<A>::filled(-INFINITY);
-  Numbers numbers[Line<A>::kVectors];
-
-  CVOPS_INLINE explicit Largest(int none) {
-    for (auto& vector : numbers) vector = Numbers{} + none;
-  }
-
-  CVOPS_INLINE void offer(const Line<A>& line, int number) {
-    for (int i = 0; i < Line<A>::kVectors; ++i) {
-      numbers[i] = line.of[i] >= best.of[i] ? Numbers{} + number : numbers[i];
-      best.of[i] = line.of[i] > best.of[i] ? line.of[i] : best.of[i];
-    }
-  }
-
-  CVOPS_INLINE auto winners() const {
-    using Number = std::conditional_t<sizeof(A) == 4, int32_t, int64_t>;
-    return read_as<std::array<Number, Line<A>::kChannels>>(numbers);
-  }
-};
+// Four channels of float32, for maps with so few that a line would be mostly empty.
+using Quad = Line<float, sizeof(FourFloats)>;
 
 }  // namespace cvops::cpu

@@ -2,8 +2,9 @@
 // gradient in a slab, so there are no atomics, and results do not depend on the number of threads.
 #include <optional>
 
+#include "cpu/roi_largest.h"
+#include "cpu/roi_sheet.h"
 #include "cpu/roi_slab.h"
-#include "cpu/roi_taps.h"
 
 namespace cvops::cpu {
 namespace {
@@ -13,7 +14,7 @@ class Backward {
  public:
   using A = Working<T>;
   static constexpr int kLine = Line<A>::kChannels;
-  static constexpr bool kAverages = Boxes::Bin::kAverages;
+  static constexpr bool kAverages = Boxes::Bin::kAverages, kBySheets = kHasSheets<Boxes>;
 
   Backward(const Context& context, const Tensor& input, const Boxes& boxes, const Tensor& grad)
       : context_(context),
@@ -30,18 +31,21 @@ class Backward {
     // A thread's channels are one stretch of memory unless channels are last.
     if (target.column_stride != 1) prepare_output<T>(context_, grad_input);
     std::optional<TapTable<Tap<A>, Boxes>> table;
-    if constexpr (kAverages) table.emplace(context_, boxes_, slices_);
+    if constexpr (kAverages && !kBySheets) table.emplace(context_, boxes_, slices_);
     for_all_slices(work_ + grad_input.numel(), [&](WorkQueue& queue) {
       const Slab<A> sums(shape_, schedule_.footprint);
       std::optional<Slab<A>> values;
       if (!kAverages) values.emplace(shape_, schedule_.footprint);
       std::vector<Tap<A>> scratch;
+      Sheet<Boxes, Line<A>> sheet(boxes_);
       queue.take([&](int64_t number, int64_t, int64_t) {
         const Slice slice = Slice::numbered<A>(number, shape_);
         sums.clear(slice.plane);
         if (values) values->read(input_, slice);
-        for_each_run(slice, [&](const Run& run, const A* grad) {
-          if constexpr (kAverages) {
+        for_each_run(slice, [&](const Run& run, const Line<A>* grad) {
+          if constexpr (kBySheets) {
+            sheet.spread(run, grad, sums.lines());
+          } else if constexpr (kAverages) {
             spread(run, grad, *table, scratch, sums.data());
           } else {
             send_to_winners(run, grad, slice.channels, values->data(), sums.data());
@@ -54,17 +58,23 @@ class Backward {
 
   // `terms` is (slices, bins, 2), and gets each slice's share as (x, y).
   void of_offset(const Tensor& terms) const {
-    const TapTable<SlopeTap<A>, Boxes> table(context_, boxes_, slices_);
+    std::optional<TapTable<SlopeTap<A>, Boxes>> table;
+    if constexpr (!kBySheets) table.emplace(context_, boxes_, slices_);
     for_all_slices(work_, [&](WorkQueue& queue) {
       const Slab<A> values(shape_, schedule_.footprint);
       std::vector<SlopeTap<A>> scratch;
+      Sheet<Boxes, Line<A>> sheet(boxes_);
       queue.take([&](int64_t number, int64_t, int64_t) {
         const Slice slice = Slice::numbered<A>(number, shape_);
         A* shares = terms.data<A>() + number % slices_ * shape_.bins() * 2;
         values.read(input_, slice);
-        for_each_run(slice, [&](const Run& run, const A* grad) {
-          sum_slopes(run, grad, table, scratch, values.data(),
-                     shares + run.first_number(shape_) * 2);
+        for_each_run(slice, [&](const Run& run, const Line<A>* grad) {
+          A* of_run = shares + run.first_number(shape_) * 2;
+          if constexpr (kBySheets) {
+            sheet.sum_slopes(run, values.lines(), grad, of_run);
+          } else {
+            sum_slopes(run, grad, *table, scratch, values.data(), of_run);
+          }
         });
       });
     });
@@ -79,24 +89,27 @@ class Backward {
   // visit(run, a line of the result's gradient for each of its bins)
   template <typename Visit>
   void for_each_run(Slice slice, const Visit& visit) const {
-    alignas(kCacheLine) A lines[Run::kLongest * kLine];
-    if (slice.channels < kLine)
-      std::fill_n(lines, std::min(shape_.bins_a_box(), Run::kLongest) * kLine, 0);
+    Line<A> lines[Run::kLongest];
+    if (slice.channels < kLine) {
+      std::fill_n(lines, std::min(shape_.bins_a_box(), Run::kLongest), Line<A>{});
+    }
     for (const Run* run = schedule_.begin(slice.plane); run < schedule_.end(slice.plane); ++run) {
       const T* source =
           grad_ +
           (int64_t(run->box) * shape_.channels + slice.first_channel) * shape_.bins_a_box() +
           run->first;
-      copy_transposed(source, shape_.bins_a_box(), lines, kLine, slice.channels, run->count);
+      copy_transposed(source, shape_.bins_a_box(), reinterpret_cast<A*>(lines), kLine,
+                      slice.channels, run->count);
       visit(*run, lines);
     }
   }
 
-  CVOPS_NOINLINE void spread(const Run& run, const A* grad, const TapTable<Tap<A>, Boxes>& table,
-                             std::vector<Tap<A>>& scratch, A* sums) const {
+  CVOPS_NOINLINE void spread(const Run& run, const Line<A>* grad,
+                             const TapTable<Tap<A>, Boxes>& table, std::vector<Tap<A>>& scratch,
+                             A* sums) const {
     run.for_each_bin(shape_, [&](int i, int row, int column) {
       const auto taps = table.of(run, i, row, column, scratch);
-      const Line<A> line = Line<A>::from(grad + i * kLine);
+      const Line<A> line = grad[i];
       for (const Tap<A>* tap = taps.begin; tap < taps.end; ++tap) {
         A* pixel = sums + int64_t(tap->pixel) * kLine;
         Line<A> sum = Line<A>::from(pixel);
@@ -107,25 +120,16 @@ class Backward {
   }
 
   // The winners are found again, which costs about as much as to store and load them.
-  CVOPS_NOINLINE void send_to_winners(const Run& run, const A* grad, int channels, const A* values,
-                                      A* sums) const {
+  CVOPS_NOINLINE void send_to_winners(const Run& run, const Line<A>* grad, int channels,
+                                      const A* values, A* sums) const {
     const Pixels<A> pixels{values, kLine, shape_.width};
     run.for_each_bin(shape_, [&](int i, int row, int column) {
       const auto bin = boxes_.bin(run.box, row, column);
-      Largest<A> found(roi::kNoWinner);
-      bin.offer_backwards(pixels,
-                          [&](const Line<A>& line, int number) { found.offer(line, number); });
-      const auto winners = found.winners();
-      for (int c = 0; c < channels; ++c) {
-        if (winners[c] == roi::kNoWinner) continue;
-        bin.for_each_tap_of(winners[c], [&](int pixel, A weight) {
-          sums[int64_t(pixel) * kLine + c] += weight * grad[i * kLine + c];
-        });
-      }
+      Largest<Line<A>>::of(bin, pixels).send(bin, grad[i], channels, sums);
     });
   }
 
-  CVOPS_NOINLINE void sum_slopes(const Run& run, const A* grad,
+  CVOPS_NOINLINE void sum_slopes(const Run& run, const Line<A>* grad,
                                  const TapTable<SlopeTap<A>, Boxes>& table,
                                  std::vector<SlopeTap<A>>& scratch, const A* values,
                                  A* shares) const {
@@ -137,9 +141,8 @@ class Backward {
         const Line<A> line = pixels[tap->pixel];
         by_x.add(line, tap->by_x), by_y.add(line, tap->by_y);
       }
-      const Line<A> upstream = Line<A>::from(grad + i * kLine);
       A totals[4] = {};
-      const Vector<A> products[4] = {by_x.times(upstream), by_y.times(upstream)};
+      const Vector<A> products[4] = {by_x.times(grad[i]), by_y.times(grad[i])};
       add_lane_sums<A>(products, totals);
       shares[2 * i] = totals[0], shares[2 * i + 1] = totals[1];
     });

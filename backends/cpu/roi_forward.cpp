@@ -1,7 +1,8 @@
 // The result of every RoI op. A thread takes a line of channels of one plane, moves the pixels in
 // use into a slab with channels innermost, and pools all that plane's bins from it.
+#include "cpu/roi_largest.h"
+#include "cpu/roi_sheet.h"
 #include "cpu/roi_slab.h"
-#include "cpu/roi_taps.h"
 
 namespace cvops::cpu {
 namespace {
@@ -15,16 +16,6 @@ CVOPS_INLINE Line<A> weighted_sum(const Tap<A>* tap, const Tap<A>* end, const So
   }
   if (tap < end) even.add(pixels[tap->pixel], tap->weight);
   return even + odd;
-}
-
-template <typename A, typename Bin, typename Source>
-CVOPS_INLINE Line<A> largest(const Bin& bin, const Source& pixels) {
-  Largest<A> found(roi::kNoWinner);
-  bin.offer_backwards(pixels, [&](const Line<A>& line, int number) { found.offer(line, number); });
-  for (int i = 0; i < Line<A>::kVectors; ++i) {
-    found.best.of[i] = found.numbers[i] == roi::kNoWinner ? Vector<A>{} : found.best.of[i];
-  }
-  return found.best;
 }
 
 template <typename T, typename Boxes>
@@ -44,8 +35,7 @@ class Forward {
         slices_(Slice::per_plane<A>(shape_)),
         work_(shape_.bins() * (kWorkOfABin + 16 * shape_.channels)),
         schedule_(context, boxes),
-        taps_(table_for(context, boxes,
-                        in_place_ ? ceil_div(shape_.channels, kChannelsInPlace) : slices_)) {}
+        taps_(table_for(context, boxes, uses_of_taps())) {}
 
   void run() const { in_place_ ? pool_in_place() : pool_from_slabs(); }
 
@@ -59,6 +49,11 @@ class Forward {
     Buffer<A> results;
     std::vector<Tap<A>> taps;
   };
+
+  int uses_of_taps() const {
+    if (in_place_) return ceil_div(shape_.channels, kChannelsInPlace);
+    return kHasSheets<Boxes> ? 0 : slices_;
+  }
 
   static auto table_for(const Context& context, const Boxes& boxes, int uses) {
     if constexpr (Boxes::Bin::kAverages) {
@@ -74,6 +69,7 @@ class Forward {
     in_parallel(context_, int64_t(shape_.planes()) * slices_, shares, work_, [&](WorkQueue& queue) {
       const Slab<A> slab(shape_, schedule_.footprint);
       Scratch scratch(shape_, kLine);
+      Sheet<Boxes, Line<A>> sheet(boxes_);
       queue.take([&](int64_t number, int64_t first, int64_t last) {
         const Slice slice = Slice::numbered<A>(number, shape_);
         const Run* runs = schedule_.begin(slice.plane);
@@ -81,7 +77,13 @@ class Forward {
         first = first * count / shares, last = last * count / shares;
         if (first < last) slab.read(planes_, slice);
         for (int64_t i = first; i < last; ++i) {
-          pool<true>(runs[i], slab.data(), kLine, slice.first_channel, slice.channels, scratch);
+          if constexpr (kHasSheets<Boxes>) {
+            A* results = scratch.results.data();
+            sheet.pool(runs[i], slab.lines(), reinterpret_cast<Line<A>*>(results));
+            write(runs[i], results, kLine, slice.first_channel, slice.channels);
+          } else {
+            pool<true>(runs[i], slab.data(), kLine, slice.first_channel, slice.channels, scratch);
+          }
         }
       });
     });
@@ -121,9 +123,14 @@ class Forward {
             [&](const auto& pixels) { return weighted_sum(taps.begin, taps.end, pixels); });
       } else {
         const auto bin = boxes_.bin(run.box, row, column);
-        for_each_line([&](const auto& pixels) { return largest<A>(bin, pixels); });
+        for_each_line(
+            [&](const auto& pixels) { return Largest<Line<A>>::of(bin, pixels).or_zeros(); });
       }
     });
+    write(run, results, pitch, first_channel, channels);
+  }
+
+  void write(const Run& run, const A* results, int pitch, int first_channel, int channels) const {
     T* target = output_ +
                 (int64_t(run.box) * shape_.channels + first_channel) * shape_.bins_a_box() +
                 run.first;
@@ -151,6 +158,17 @@ void roi_forward(const Context& context, const Tensor& input, const Tensor& rois
   });
 }
 CVOPS_KERNEL(roi_forward);
+
+// Fills (boxes, 2), which the other kernels take for rotated boxes in place of offsets.
+void roi_turns(const Context&, const Tensor& rois, const Tensor& turns) {
+  with_float_type(rois.dtype, [&](auto value) {
+    using A = Working<decltype(value)>;
+    for (int64_t box = 0; box < rois.sizes[0]; ++box) {
+      turns.data<roi::Turn<A>>()[box] = roi::Turn<A>(rois.data<A>()[box * 6 + 5]);
+    }
+  });
+}
+CVOPS_KERNEL(roi_turns);
 
 }  // namespace
 }  // namespace cvops::cpu

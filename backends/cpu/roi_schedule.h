@@ -43,6 +43,7 @@ class Footprint {
         used_(int64_t(shape.planes()) * height_ * segments_) {}
 
   void mark(int plane, roi::Rect rect) {
+    if (rect.empty()) return;
     for (int y = rect.top; y < rect.bottom; ++y) {
       for (int i = rect.left / kSegment; i <= (rect.right - 1) / kSegment; ++i) {
         std::atomic<bool>& used = used_[first_of_row(plane, y) + i];
@@ -83,9 +84,16 @@ class Schedule {
   template <typename Boxes>
   Schedule(const Context& context, const Boxes& boxes) : footprint(boxes.shape) {
     const roi::Shape& shape = boxes.shape;
+    const int64_t map_size = int64_t(shape.planes()) * shape.height * shape.width * shape.channels;
+    const bool crowded = shape.regions == 1 && map_size <= kElementsWorthABin * shape.bins();
+    for (int plane = 0; crowded && plane < shape.planes(); ++plane) {
+      footprint.mark(plane, {0, shape.height, 0, shape.width});
+    }
     std::vector<std::vector<Run>> of_boxes(shape.boxes);
     in_parallel(context, shape.boxes, 1, shape.bins() * kWorkOfABin, [&](WorkQueue& queue) {
-      queue.take([&](int64_t box, int64_t, int64_t) { of_boxes[box] = survey(boxes, box); });
+      queue.take([&](int64_t box, int64_t, int64_t) {
+        of_boxes[box] = crowded ? cut_into_runs(boxes, box) : survey(boxes, box);
+      });
     });
     for (const auto& runs : of_boxes) runs_.insert(runs_.end(), runs.begin(), runs.end());
     // Neighbours in turn, so that pixels are found in L2. The order depends on the boxes alone.
@@ -110,13 +118,35 @@ class Schedule {
   // A larger bin may have few samples, far apart.
   static constexpr int kSurelyDense = 64;
 
+  // Copying this many elements of the map costs about as much as finding a bin's pixels.
+  static constexpr int64_t kElementsWorthABin = 256;
+
+  template <typename Boxes>
+  static auto checked_bin(const Boxes& boxes, int box, int row, int column) {
+    const auto bin = boxes.bin(box, row, column);
+    if (bin.plane < 0) throw std::invalid_argument("a box names no image");
+    return bin;
+  }
+
+  // For a box whose bins all read one plane.
+  template <typename Boxes>
+  static std::vector<Run> cut_into_runs(const Boxes& boxes, int box) {
+    const int bins = boxes.shape.bins_a_box(), columns = boxes.shape.columns;
+    std::vector<Run> runs;
+    for (int first = 0; first < bins; first += Run::kLongest) {
+      const auto bin = checked_bin(boxes, box, first / columns, first % columns);
+      runs.push_back({bin.plane, box, first, std::min(bins - first, Run::kLongest), bin.bounds()});
+    }
+    return runs;
+  }
+
+  // The same for any box, whose pixels it marks.
   template <typename Boxes>
   std::vector<Run> survey(const Boxes& boxes, int box) {
     std::vector<Run> runs;
     Run{0, box, 0, boxes.shape.bins_a_box()}.for_each_bin(boxes.shape,
                                                           [&](int i, int row, int column) {
-      const auto bin = boxes.bin(box, row, column);
-      if (bin.plane < 0) throw std::invalid_argument("a box names no image");
+      const auto bin = checked_bin(boxes, box, row, column);
       const roi::Rect rect = bin.bounds();
       if (runs.empty() || runs.back().plane != bin.plane || runs.back().count == Run::kLongest) {
         runs.push_back({bin.plane, box, i, 0, rect});

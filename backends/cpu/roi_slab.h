@@ -24,7 +24,8 @@ struct Slice {
   }
 };
 
-// Only the footprint's pixels are ever read or written.
+// Only the footprint's pixels are ever read or written, and one after the last, which a Sheet's
+// samples off the map use.
 template <typename A>
 class Slab {
  public:
@@ -34,9 +35,12 @@ class Slab {
       : footprint_(footprint),
         height_(shape.height),
         width_(shape.width),
-        data_(int64_t(shape.height) * shape.width * kChannels) {}
+        data_((int64_t(shape.height) * shape.width + 1) * kChannels) {
+    std::memset(at(height_, 0), 0, kCacheLine);
+  }
 
   A* data() const { return data_.data(); }
+  Line<A>* lines() const { return reinterpret_cast<Line<A>*>(data()); }
 
   void clear(int plane) const {
     footprint_.for_each_stretch(plane, [&](int y, int x, int count, bool used) {

@@ -1,4 +1,5 @@
 // Each averaging bin as a list of pixels and weights, worked out once for all slices of channels.
+// For what a Sheet does not cover: float64, position-sensitive pooling, and a map read in place.
 #pragma once
 
 #include "cpu/memory.h"

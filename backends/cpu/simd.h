@@ -33,6 +33,7 @@ constexpr int kVectorBytes = 16;
 #endif
 
 typedef float Floats __attribute__((vector_size(kVectorBytes)));
+typedef float FourFloats __attribute__((vector_size(16)));
 typedef double Doubles __attribute__((vector_size(kVectorBytes)));
 typedef uint32_t Words __attribute__((vector_size(kVectorBytes)));
 typedef uint16_t HalfWords __attribute__((vector_size(kVectorBytes / 2)));
@@ -65,6 +66,12 @@ CVOPS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return a * b + c;
 #endif
 }
+
+#ifdef __AVX2__
+CVOPS_INLINE FourFloats multiply_add(FourFloats a, FourFloats b, FourFloats c) {
+  return _mm_fmadd_ps(a, b, c);
+}
+#endif
 
 // Never fused: float64 is for checking, and should round as plain PyTorch does.
 CVOPS_INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return a * b + c; }
@@ -185,6 +192,19 @@ CVOPS_INLINE void convert(const From* source, To* target, int64_t count) {
   for (; i + kLanes<To> <= count; i += kLanes<To>) store(target + i, load(source + i));
   if (i < count) store(target + i, load(source + i, count - i), count - i);
 }
+
+CVOPS_INLINE float sum_of_lanes(FourFloats values) {
+  return (values[0] + values[2]) + (values[1] + values[3]);
+}
+
+#ifdef __AVX2__
+CVOPS_INLINE float sum_of_lanes(Floats values) {
+  FourFloats parts[kLanes<float> / 4];
+  std::memcpy(parts, &values, sizeof(values));
+  for (int i = 1; i < kLanes<float> / 4; ++i) parts[0] += parts[i];
+  return sum_of_lanes(parts[0]);
+}
+#endif
 
 // Adds the lanes of each of four vectors to its total.
 template <typename A>

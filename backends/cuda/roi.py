@@ -25,13 +25,13 @@ _MOST_SETS, _MOST_WORDS = 2**12, 2**23
 
 
 def _pool(input: Tensor, boxes: roi.Boxes, output: Tensor) -> None:
-    launch("roi_forward", _for_sampling(input, boxes), *_geometry(input, boxes), output)
+    launch("roi_forward", _for_sampling(input, boxes), *boxes.for_kernels(input, launch), output)
 
 
 def _gradients(
     grad: Tensor, input: Tensor, boxes: roi.Boxes, of_input: bool, of_offset: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    geometry, channels = _geometry(input, boxes), grad.shape[1]
+    geometry, channels = boxes.for_kernels(input, launch), grad.shape[1]
     grad = _for_gathering(grad)
     # Both come first, so that a transposed input is free again before the gradient is allocated.
     terms = winners = None
@@ -55,14 +55,6 @@ def _room_for_index(grad: Tensor, images: int) -> Tensor:
     words = max(math.ceil(bins / _BINS_A_WORD), 1)
     size = 4 * bins + 2 * images + 2 * min(_MOST_SETS * words, _MOST_WORDS)
     return grad.new_empty(size, dtype=torch.int32)
-
-
-def _geometry(input: Tensor, boxes: roi.Boxes) -> tuple[object, ...]:
-    rois, offset, options = boxes.for_kernels(input)
-    if boxes.options.kind == roi.Kind.ROTATED:
-        offset = rois.new_empty(len(rois), 2)
-        launch("roi_turns", rois, offset)
-    return rois, offset, options
 
 
 def _slopes(input: Tensor, geometry: tuple[object, ...], grad: Tensor) -> Tensor:
