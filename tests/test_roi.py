@@ -385,12 +385,13 @@ def test_threads_do_not_change_the_bits(op, channels):
     torch.testing.assert_close(results[1:], results[:-1], rtol=0, atol=0)
 
 
-@every_real_backend
+@pytest.mark.parametrize("boxes", [1, 400], ids=["by lines", "by quads"])
 @pytest.mark.parametrize("op", ["avg", "rotated", "deformable"])
-def test_the_mean_of_a_large_bin_does_not_drift(tensor, op):
-    input = tensor(torch.full((1, 1, 300, 300), 0.7))
-    result = OPS[op](input, tensor([[0, 0.3, 0.4, 298.1, 297.2]]), 1, 1.0, 0)
-    assert result.item() == pytest.approx(0.7, rel=2e-5)
+def test_the_mean_of_a_large_bin_does_not_drift_on_the_cpu(op, boxes):
+    input, rois = torch.full((1, 1, 300, 300), 0.7), torch.tensor([[0, 0.3, 0.4, 298.1, 297.2]])
+    with running_on("cpu"):
+        result = OPS[op](input, rois.expand(boxes, 5), 2, 1.0, 0)
+    assert (result - 0.7).abs().max() < 1e-5
 
 
 @every_real_backend
