@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 # Equal to kInterfaceVersion in common/kernel.h.
-_INTERFACE_VERSION = 2
+_INTERFACE_VERSION = 3
 # In the order of Dtype in common/tensor.h.
 _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32)
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}

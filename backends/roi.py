@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cvops.backends.memory import new_output
-from cvops.backends.native import as_dense, working_dtype
+from cvops.backends.native import Launch, as_dense, working_dtype
 from cvops.registry import Backend
 
 
@@ -53,9 +53,7 @@ class Boxes(NamedTuple):
         """As the kernels see it, less the channels: each box counts once a class."""
         return self.rois.shape[0] * self.classes, self.options.rows, self.options.columns
 
-    def for_kernels(
-        self, input: Tensor, launch: Callable[..., None]
-    ) -> tuple[Tensor, Tensor | None, list[Any]]:
+    def for_kernels(self, input: Tensor, launch: Launch) -> tuple[Tensor, Tensor | None, list[Any]]:
         """Rotated boxes get their cosines and sines in place of offsets."""
         dtype = working_dtype(input)
         rois = as_dense(self.rois, dtype)

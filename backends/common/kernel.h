@@ -14,7 +14,7 @@
 namespace cvops {
 
 // Raised with any change to what crosses the boundary, here and in native.py.
-constexpr int kInterfaceVersion = 2;
+constexpr int kInterfaceVersion = 3;
 
 struct Context {
   int threads;       // on the CPU
