@@ -10,7 +10,7 @@ import cvops
 from cvops.registry import backends
 from cvops.testing import op_records
 from cvops.testing.devices import backends_for
-from cvops.tools import bench, floor, timing
+from cvops.tools import bench, floor, scaling, timing
 from cvops.tools.cli import main
 from cvops.tools.workloads import all_workloads
 from cvops.tools.workloads.multi_scale_deform_attn import _arguments
@@ -164,3 +164,11 @@ def test_bench_as_a_table(capsys, tiny_workloads):
 def test_bad_options(capsys, arguments, message):
     assert main(arguments) == 2
     assert message in capsys.readouterr().err
+
+
+def test_scaling_keeps_the_first_image_and_its_boxes():
+    features = torch.randn(2, 3, 8, 8, requires_grad=True)
+    boxes = torch.tensor([[0.0, 0, 0, 4, 4], [1, 0, 0, 5, 5], [0, 1, 1, 6, 6]])
+    pooled = cvops.roi_align(*scaling.first_image([features, boxes, 2]))
+    assert pooled.requires_grad
+    torch.testing.assert_close(pooled, cvops.roi_align(features, boxes, 2)[::2])

@@ -27,7 +27,7 @@ from cvops.tools.terminal import (
     select,
     show_progress,
 )
-from cvops.tools.timing import busy_ms, peak_mib, wall_ms
+from cvops.tools.timing import busy_ms, forward_and_step, peak_mib, wall_ms
 from cvops.tools.workloads import Function, Workload, all_workloads
 
 Row = dict[str, Any]
@@ -200,17 +200,9 @@ def _measure_rival(function: Function, args: list[Any]) -> Row:
 
 def _measure(function: Function, args: list[Any]) -> Row:
     device = args[0].device
-    inputs = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
-    forward = torch.no_grad()(lambda: function(*args))
-    phases: dict[str, Callable[[], object]] = {"forward": forward}
-    if inputs and (result := function(*args)).requires_grad:
-        upstream = torch.randn_like(result)
-        phases["step"] = lambda: torch.autograd.grad(
-            function(*args), inputs, upstream, allow_unused=True
-        )
-        del result
+    phases = forward_and_step(function, args)
     row = _times(phases, device)
-    if (peak := peak_mib(phases.get("step", forward), device)) is not None:
+    if (peak := peak_mib(phases.get("step", phases["forward"]), device)) is not None:
         row["peak_mib"] = peak
     return row
 

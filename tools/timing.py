@@ -9,12 +9,28 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 _MIN_CALLS, _MAX_CALLS, _ENOUGH_SECONDS = 3, 40, 1.0
 _PROFILED_CALLS = 10
 _PEAK_RESET = Path("/proc/self/clear_refs")
+
+
+def forward_and_step(
+    function: Callable[..., Any], args: list[Any]
+) -> dict[str, Callable[[], object]]:
+    """The calls to time. A step adds the backward pass, if there is one."""
+    inputs = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
+    phases: dict[str, Callable[[], object]] = {"forward": torch.no_grad()(lambda: function(*args))}
+    if inputs and (result := function(*args)).requires_grad:
+        upstream = torch.randn_like(result)
+        phases["step"] = lambda: torch.autograd.grad(
+            function(*args), inputs, upstream, allow_unused=True
+        )
+    return phases
 
 
 def wall_ms(call: Callable[[], object], device: torch.device) -> float:
