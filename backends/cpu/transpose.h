@@ -43,11 +43,11 @@ CVOPS_INLINE void transpose(V (&rows)[N]) {
     return;
   }
 #endif
-  V columns[N] = {};
+  std::decay_t<decltype(rows[0][0])> columns[N][N];
   for (int i = 0; i < N; ++i) {
     for (int j = 0; j < N; ++j) columns[i][j] = rows[j][i];
   }
-  for (int i = 0; i < N; ++i) rows[i] = columns[i];
+  std::memcpy(rows, columns, sizeof(columns));
 }
 
 // target[column][row] = source[row][column]. Nothing else is read or written.
