@@ -237,7 +237,7 @@ CVOPS_INLINE void add_lane_sums(const Vector<A> (&vectors)[4], A* totals) {
 
 // ---- Walking a row of channels in pieces that fit in registers
 
-// Consecutive channels of a row: a few whole vectors, or the part of one that ends the row.
+// Consecutive channels of a row: a few vectors, of which the last may be partial and end the row.
 template <int Vectors, bool Partial = false>
 struct ChannelBlock {
   static constexpr int kVectors = Vectors;
@@ -245,12 +245,14 @@ struct ChannelBlock {
 
   template <typename T>
   CVOPS_INLINE Vector<T> read(const T* first, int vector) const {
-    return Partial ? load(first, partial_lanes) : load(first + vector * kLanes<T>);
+    const T* source = first + vector * kLanes<T>;
+    return Partial && vector == Vectors - 1 ? load(source, partial_lanes) : load(source);
   }
 
   template <typename T>
   CVOPS_INLINE void write(T* first, int vector, Vector<T> values) const {
-    Partial ? store(first, values, partial_lanes) : store(first + vector * kLanes<T>, values);
+    T* target = first + vector * kLanes<T>;
+    Partial&& vector == Vectors - 1 ? store(target, values, partial_lanes) : store(target, values);
   }
 };
 
@@ -269,6 +271,8 @@ CVOPS_INLINE void for_each_block(int64_t channels, const Body& body) {
   int64_t first = 0;
   for (; first + 4 * lanes <= channels; first += 4 * lanes) body(ChannelBlock<4>{}, first);
   const int vectors = (channels - first) / lanes, rest = channels % lanes;
+  // A block of one vector costs nearly as much as one of two.
+  if (vectors == 1 && rest) return body(ChannelBlock<2, true>{rest}, first);
   if (vectors == 3) body(ChannelBlock<3>{}, first);
   if (vectors == 2) body(ChannelBlock<2>{}, first);
   if (vectors == 1) body(ChannelBlock<1>{}, first);
