@@ -243,16 +243,18 @@ struct ChannelBlock {
   static constexpr int kVectors = Vectors;
   int partial_lanes = 0;
 
+  static constexpr bool is_partial(int vector) { return Partial && vector == Vectors - 1; }
+
   template <typename T>
   CVOPS_INLINE Vector<T> read(const T* first, int vector) const {
     const T* source = first + vector * kLanes<T>;
-    return Partial && vector == Vectors - 1 ? load(source, partial_lanes) : load(source);
+    return is_partial(vector) ? load(source, partial_lanes) : load(source);
   }
 
   template <typename T>
   CVOPS_INLINE void write(T* first, int vector, Vector<T> values) const {
     T* target = first + vector * kLanes<T>;
-    Partial&& vector == Vectors - 1 ? store(target, values, partial_lanes) : store(target, values);
+    is_partial(vector) ? store(target, values, partial_lanes) : store(target, values);
   }
 };
 
