@@ -60,7 +60,12 @@ class NativeModule(Extension):
             command += [f"-DCVOPS_MODULE={self.name.rpartition('.')[2]}", "-O1"]
             python_flags = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
             python_versions = [sys.version, pybind11.__version__]
-        digest = hashlib.sha256(repr((command, python_versions)).encode())
+        ingredients = [command, python_versions]
+        if source.endswith(".cu"):  # nvcc takes these from the environment
+            ingredients.append(
+                [os.environ.get(f"NVCC_{x}_FLAGS", "") for x in ("PREPEND", "APPEND")]
+            )
+        digest = hashlib.sha256(repr(ingredients).encode())
         for path in sorted(with_headers(Path(source))):
             digest.update(path.read_bytes())
         target = OBJECTS / f"{Path(source).stem}-{digest.hexdigest()[:16]}.o"
