@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -24,6 +25,12 @@ def pytest_generate_tests(metafunc):
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     parser.addoption("--examples", type=int, default=25, help="that each property test draws")
+
+
+def pytest_collection_finish():
+    """Or the collector walks all of torch and every test, again and again, while graphs compile."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

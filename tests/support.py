@@ -1,11 +1,13 @@
 """Parameters and helpers that the test modules share."""
 
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
 
 from cvops import use_backend
+from cvops.backends import cpu
 from cvops.testing import (
     DEVICE_TYPES,
     assert_matches,
@@ -43,6 +45,17 @@ def running_on(backend):
     with use_backend(backend), record_kernels() as calls:
         yield calls
     assert {call.backend for call in calls} == {backend}
+
+
+def variants_of(backend):
+    """Puts each instruction set of the CPU backend in use, in turn."""
+    if backend != "cpu":
+        yield backend
+        return
+    for isa in cpu.instruction_sets():
+        with mock.patch.object(cpu, "_module", lambda isa=isa: cpu._module_for(isa)):
+            assert cpu.backend.describe()["instruction set"].startswith(isa)
+            yield isa
 
 
 def map_tensors(function, args):

@@ -11,6 +11,7 @@ from support import (
     running_on,
     skip_without,
     split_inputs,
+    variants_of,
 )
 
 from cvops import BackendError, explain, ms_deform_attn, use_backend
@@ -58,11 +59,12 @@ def sample_at(image, x, y, device, dtype=torch.float64, weight=1.0):
 def test_within_rounding_of_the_reference(device, backend, dtype, absolute, relative):
     skip_without(dtype, device)
     sample = small_positive_arguments([(6, 4), (3, 2)], 2)
+    args = record.arguments(sample, device, dtype)
     with running_on(backend):
-        actual = MultiScaleDeformableAttnFunction.apply(*record.arguments(sample, device, dtype), 2)
+        results = [MultiScaleDeformableAttnFunction.apply(*args, 2) for _ in variants_of(backend)]
     for reference_device in "cpu", device:
         expected = reference(*record.arguments(sample, reference_device, dtype)).cpu()
-        error = (actual.cpu() - expected).abs()
+        error = (torch.stack(results).cpu() - expected).abs()
         assert error.max() < absolute
         assert (error / expected.abs()).max() < relative
 
@@ -166,9 +168,10 @@ def test_every_number_survives_the_kernels_conversions(device, backend, dtype):
         factors.view(1, 4, 1, 1, 1),
     )
     with running_on(backend):
-        actual = ms_deform_attn(*(x.to(device) for x in args))[0].cpu()
+        results = [ms_deform_attn(*(x.to(device) for x in args)) for _ in variants_of(backend)]
     expected = (factors[:, None] * numbers).to(dtype)
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    for actual in results:
+        torch.testing.assert_close(actual[0].cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_keywords_and_im2col_step():

@@ -70,5 +70,6 @@ def test_adding_a_backend(run_python, install_plugin):
     site = install_plugin(source, f"[{group}]\n{name} = {target}\n")
     run_python(usage, path=site)
     assert "backend acme" in run_python(["-m", "cvops", "info"], path=site).stdout
-    report = run_python(["-m", "cvops", "check", "--device", "cpu"], path=site).stdout
+    check = ["-m", "cvops", "check", "--device", "cpu", "--only", "ms_deform_attn", "tin_shift"]
+    report = run_python(check, path=site).stdout
     assert re.search(r"acme +float32 +\d+ ok", report)

@@ -1,15 +1,13 @@
 """Every op, on drawn shapes, strides, dtypes and options. `--examples` sets how many."""
 
 from contextlib import closing
-from unittest import mock
 
 import pytest
 import torch
 from hypothesis import HealthCheck, given, note, seed, settings
 from hypothesis import strategies as st
-from support import LAYOUTS, every_real_backend, map_tensors, running_on, split_inputs
+from support import LAYOUTS, every_real_backend, map_tensors, running_on, split_inputs, variants_of
 
-from cvops.backends import cpu
 from cvops.registry import backends
 from cvops.testing import Sample, assert_matches
 from cvops.testing.devices import backends_for, float_dtypes
@@ -40,17 +38,6 @@ def results(record, args, wanted, upstream_layout):
         return [result] if isinstance(result, torch.Tensor) else result
     upstream = torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).to(result)
     return [result, *torch.autograd.grad(result, leaves, upstream_layout(upstream))]
-
-
-def variants_of(backend):
-    """Puts each instruction set of the CPU backend in use, in turn."""
-    if backend != "cpu":
-        yield backend
-        return
-    for isa in cpu.instruction_sets():
-        with mock.patch.object(cpu, "_module", lambda isa=isa: cpu._module_for(isa)):
-            assert cpu.backend.describe()["instruction set"].startswith(isa)
-            yield isa
 
 
 @every_real_backend

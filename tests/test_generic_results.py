@@ -1,5 +1,6 @@
 """Every op, on every backend: values, dtypes, layouts and sizes."""
 
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -18,6 +19,7 @@ from support import (
     running_on,
     skip_without,
     split_inputs,
+    variants_of,
 )
 
 from cvops import use_backend
@@ -46,11 +48,25 @@ def skip_the_reference(device, backend):
         pytest.skip("it is the reference, which the other cases run")
 
 
+def check_each_instruction_set(record, args, backend):
+    """As `check_parity`, with one slow reference for them all."""
+    with running_on("python"):
+        expected = results_of(record, args)
+    with closing(variants_of(backend)) as variants:
+        for variant in variants:
+            with running_on(backend) as calls:
+                actual = results_of(record, args)
+            assert calls[-1].phase == ("backward" if record.differentiable else "forward")
+            for name, tensor in expected.items():
+                assert_matches(actual[name], tensor, f"{variant}, {name}", record.slack(args))
+
+
 def check_samples(record, samples, backend, *conversion):
     assert samples
+    check = check_each_instruction_set if backend == "cpu" else check_parity
     for sample in samples:
         try:
-            check_parity(record, record.arguments(sample, *conversion), backend)
+            check(record, record.arguments(sample, *conversion), backend)
         except AssertionError as error:
             raise AssertionError(f"sample {sample.name!r}: {error}") from error
 

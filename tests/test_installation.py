@@ -41,21 +41,11 @@ def test_cvops_backend(run_python):
 
 
 @pytest.mark.parametrize("isa", ["baseline", "avx2", "avx512"])
-def test_each_instruction_set(run_python, isa):
+def test_cvops_cpu_isa(run_python, isa):
     if isa not in cpu.instruction_sets():
         pytest.skip(f"this processor has no {isa}")
-    if cpu.backend.describe()["instruction set"].startswith(f"{isa} "):
-        pytest.skip("the other tests run on this one")
-    program = f"""
-        import sys, pytest
-        from cvops.registry import backends
-        assert backends()["cpu"].describe()["instruction set"].startswith("{isa} ")
-        folder = {str(Path(__file__).parent)!r}
-        words = "(parity or conversions or rounding) and cpu-cpu"
-        files = [f"{{folder}}/test_{{name}}.py" for name in ("generic_results", "attention")]
-        sys.exit(pytest.main([*files, "-q", "-p", "no:cacheprovider", "-k", words]))
-    """
-    assert " passed" in run_python(program, CVOPS_CPU_ISA=isa).stdout
+    program = f"{CALL}print(cvops.backends.cpu.backend.describe()['instruction set'])"
+    assert run_python(program, CVOPS_CPU_ISA=isa).stdout.startswith(f"cpu\n{isa} ")
 
 
 def test_an_unknown_instruction_set(run_python):
