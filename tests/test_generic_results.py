@@ -73,10 +73,12 @@ def check_samples(record, samples, backend, *conversion):
 
 @every_backend
 @every_dtype
-def test_parity_with_the_python_backend(record, device, backend, dtype):
+def test_parity_with_the_python_backend(record, device, backend, dtype, request):
     skip_without(dtype, device)
     skip_the_reference(device, backend)
-    check_samples(record, record.samples(), backend, device, dtype)
+    # The lazy device compiles a graph for every shape, and its dtypes take the CPU's code.
+    brief = device == "lazy" and dtype != torch.float32 and not request.config.getoption("--slow")
+    check_samples(record, record.smooth() if brief else record.samples(), backend, device, dtype)
 
 
 @every_real_backend
