@@ -33,6 +33,7 @@ from cvops.testing import (
     requires_device,
     results_of,
 )
+from cvops.testing.compare import _check_against, _reference
 
 SIXTEEN_BITS = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 
@@ -48,27 +49,17 @@ def skip_the_reference(device, backend):
         pytest.skip("it is the reference, which the other cases run")
 
 
-def check_each_instruction_set(record, args, backend):
-    """As `check_parity`, with one slow reference for them all."""
-    with running_on("python"):
-        expected = results_of(record, args)
-    with closing(variants_of(backend)) as variants:
-        for variant in variants:
-            with running_on(backend) as calls:
-                actual = results_of(record, args)
-            assert calls[-1].phase == ("backward" if record.differentiable else "forward")
-            for name, tensor in expected.items():
-                assert_matches(actual[name], tensor, f"{variant}, {name}", record.slack(args))
-
-
 def check_samples(record, samples, backend, *conversion):
     assert samples
-    check = check_each_instruction_set if backend == "cpu" else check_parity
     for sample in samples:
-        try:
-            check(record, record.arguments(sample, *conversion), backend)
-        except AssertionError as error:
-            raise AssertionError(f"sample {sample.name!r}: {error}") from error
+        args = record.arguments(sample, *conversion)
+        expected = _reference(record, args)  # slow, so the variants share it
+        with closing(variants_of(backend)) as variants:
+            for variant in variants:
+                try:
+                    _check_against(expected, record, args, backend)
+                except AssertionError as error:
+                    raise AssertionError(f"sample {sample.name!r}, {variant}: {error}") from error
 
 
 @every_backend

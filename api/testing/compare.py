@@ -73,9 +73,22 @@ def check_parity(
     record: OpRecord, args: Sequence[Any], backend: str, gradients: bool = True
 ) -> None:
     """Raises `AssertionError` unless a backend runs, and agrees with the Python one on the CPU."""
+    _check_against(_reference(record, args, gradients), record, args, backend, gradients)
+
+
+def _reference(record: OpRecord, args: Sequence[Any], gradients: bool = True) -> dict[str, Tensor]:
     with use_backend("python"):
         on_cpu = [arg.cpu() if isinstance(arg, Tensor) else arg for arg in args]
-        expected = results_of(record, on_cpu, gradients)
+        return results_of(record, on_cpu, gradients)
+
+
+def _check_against(
+    expected: dict[str, Tensor],
+    record: OpRecord,
+    args: Sequence[Any],
+    backend: str,
+    gradients: bool = True,
+) -> None:
     with use_backend(backend), record_kernels() as calls:
         actual = results_of(record, args, gradients)
     has_backward = gradients and record.differentiable and backend != "python"
