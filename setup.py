@@ -1,4 +1,4 @@
-"""Builds the native modules from every source in backends/cpu and backends/cuda.
+"""Builds the native modules from every source under backends/cpu and backends/cuda.
 
 They include no torch header, so building needs no torch. See docs/install.md for the options.
 """
@@ -16,64 +16,93 @@ import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
-import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 BACKENDS = Path("backends")
 OBJECTS = Path("build/objects")
-OLDEST_GPU = 75
+PACKAGE_FOLDERS = {
+    "cvops": "api",
+    **{f"cvops.{name}": name for name in ("backends", "ops", "registry", "tools")},
+}
 
 BUILD_CUDA = os.environ.get("CVOPS_BUILD_CUDA") or "auto"
 # PyPI has no nvcc older than 13.0, which asks least of the driver.
 TOOLKIT_FROM_PYPI = "cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]==13.0.*"
 
-CXX = shlex.split(os.environ.get("CXX", "c++"))
-SHARED_FLAGS = ["-std=c++17", "-O3", f"-I{BACKENDS}"]
+CXX = shlex.split(os.environ.get("CXX") or "c++")
+SHARED_FLAGS = ["-std=c++17", f"-I{BACKENDS}"]
 HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-Wall"]
 # Kernels fuse multiply-adds by hand, so that every backend rounds a coordinate alike.
 # Without traps to preserve, the compiler can vectorise loops that select by a comparison.
 CPU_FLAGS = ["-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"]
-AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]
-X86_FLAGS = {
+AVX2_FLAGS = ["-O3", "-DCVOPS_WITHOUT_FLOAT64", "-mavx2", "-mfma", "-mf16c"]
+X86_VARIANTS = {
+    # This one is left float64, and processors from before 2013.
+    "baseline": ["-O1"],
     "avx2": AVX2_FLAGS,
     "avx512": [*AVX2_FLAGS, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"],
 }
 
+OLDEST_GPU = 75
+# Jetson Orin runs no binary of its generation but its own.
+LONE_GPUS = [87]
+# As torch reads them. The newest of each also gets PTX.
+GPU_NAMES = {
+    **dict.fromkeys(["kepler", "kepler+tesla", "maxwell", "maxwell+tegra", "pascal"], "6.0"),
+    **dict.fromkeys(["volta", "volta+tegra"], "7.0"),
+    "turing": "7.5+ptx",
+    "ampere": "8.0 8.6+ptx",
+    "ampere+tegra": "8.7",
+    "ada": "8.9+ptx",
+    "hopper": "9.0+ptx",
+    "blackwell": "10.0 12.0+ptx",
+    "blackwell+tegra": "11.0",
+}
 
-class NativeModule(Extension):
-    """An extension with its own commands: a compiler for each file suffix, and a linker."""
+# ---- Compiling
 
-    def __init__(
-        self, backend: str, name: str, compilers: dict[str, list[str]], linker: list[str]
-    ) -> None:
-        sources = sorted(str(p) for p in (BACKENDS / backend).iterdir() if p.suffix in compilers)
-        super().__init__(f"cvops.backends.{backend}.{name}", sources)
-        self.compilers, self.linker = compilers, linker
 
-    def compile(self, source: str) -> str:
+class Unit(NamedTuple):
+    """A source file, and the command that compiles it."""
+
+    source: Path
+    command: tuple[str, ...]
+
+    def compile(self) -> str:
         """Returns the object file, which is named by all that went into it and so can be reused."""
-        command = [*self.compilers[Path(source).suffix], "-c", source]
-        python_flags, python_versions = [], []
-        if Path(source).name == "module.cpp":
-            command += [f"-DCVOPS_MODULE={self.name.rpartition('.')[2]}", "-O1"]
-            python_flags = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
-            python_versions = [sys.version, pybind11.__version__]
-        ingredients = [command, python_versions]
-        if source.endswith(".cu"):  # nvcc takes these from the environment
-            ingredients.append(
-                [os.environ.get(f"NVCC_{x}_FLAGS", "") for x in ("PREPEND", "APPEND")]
-            )
-        digest = hashlib.sha256(repr(ingredients).encode())
-        for path in sorted(with_headers(Path(source))):
+        nvcc_flags = [os.environ.get(f"NVCC_{x}_FLAGS", "") for x in ("PREPEND", "APPEND")]
+        digest = hashlib.sha256(repr([self, nvcc_flags * (self.source.suffix == ".cu")]).encode())
+        for path in sorted(with_headers(self.source)):
             digest.update(path.read_bytes())
-        target = OBJECTS / f"{Path(source).stem}-{digest.hexdigest()[:16]}.o"
+        target = OBJECTS / f"{self.source.stem}-{digest.hexdigest()[:16]}.o"
         if not target.exists():
             unfinished = target.with_suffix(".part")
-            run([*command, *python_flags, "-o", str(unfinished)])
+            run([*self.command, "-c", str(self.source), "-o", str(unfinished)])
             unfinished.replace(target)
         return str(target)
+
+    def rough_cost(self) -> tuple[bool, int]:
+        return self.source.suffix == ".cu", len(with_headers(self.source))
+
+
+class NativeModule(Extension):
+    """A backend's sources and the binding, which all modules share."""
+
+    def __init__(
+        self, backend: str, name: str, compiler: list[str], linker: list[str], *module_flags: str
+    ) -> None:
+        flags = {"module": [f"-DCVOPS_MODULE_INIT=PyInit_{name}", *module_flags]}
+        own = sorted(p for p in (BACKENDS / backend).rglob("*") if p.suffix in (".cpp", ".cu"))
+        binder = *host_compiler("-O2"), f"-I{sysconfig.get_path('include')}"
+        self.units = [
+            *(Unit(path, (*compiler, *flags.get(path.stem, ()))) for path in own),
+            *(Unit(path, binder) for path in sorted((BACKENDS / "common").rglob("*.cpp"))),
+        ]
+        self.linker = linker
+        super().__init__(f"cvops.backends.{backend}.{name}", [str(x.source) for x in self.units])
 
 
 class BuildInParallel(build_ext):
@@ -84,12 +113,14 @@ class BuildInParallel(build_ext):
 
     def build_extensions(self) -> None:
         OBJECTS.mkdir(parents=True, exist_ok=True)
+        units = list(dict.fromkeys(unit for module in self.extensions for unit in module.units))
+        units.sort(key=Unit.rough_cost, reverse=True)  # so that no long one runs last, alone
         with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS", os.cpu_count() or 1))) as pool:
-            objects = [pool.map(module.compile, module.sources) for module in self.extensions]
-            for module, files in zip(self.extensions, objects):
-                target = Path(self.get_ext_fullpath(module.name))
-                target.parent.mkdir(parents=True, exist_ok=True)
-                run([*module.linker, "-shared", *files, "-o", str(target)])
+            objects = dict(zip(units, pool.map(Unit.compile, units)))
+        for module in self.extensions:
+            target = Path(self.get_ext_fullpath(module.name))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            run([*module.linker, "-shared", *(objects[x] for x in module.units), "-o", str(target)])
 
 
 def run(command: list[str]) -> None:
@@ -102,8 +133,11 @@ def with_headers(source: Path) -> set[Path]:
     return {source}.union(*(with_headers(BACKENDS / name) for name in included))
 
 
-def host_compiler() -> list[str]:
-    return [*CXX, *SHARED_FLAGS, *HOST_FLAGS, *shlex.split(os.environ.get("CXXFLAGS", ""))]
+def host_compiler(*flags: str) -> list[str]:
+    return [*CXX, *SHARED_FLAGS, *HOST_FLAGS, *flags, *shlex.split(os.environ.get("CXXFLAGS", ""))]
+
+
+# ---- The CPU
 
 
 def openmp_flags() -> list[str]:
@@ -118,29 +152,51 @@ def openmp_flags() -> list[str]:
 def cpu_modules() -> list[NativeModule]:
     """One module an instruction set: the linker can then never mix their inline functions."""
     target = subprocess.check_output([*CXX, "-dumpmachine"], text=True)
-    variants = {"baseline": [], **(X86_FLAGS if target.startswith("x86_64") else {})}
+    variants = X86_VARIANTS if target.startswith("x86_64") else {"baseline": ["-O3"]}
     openmp = openmp_flags()
     linker = [*CXX, *openmp, *(["-undefined", "dynamic_lookup"] * (sys.platform == "darwin"))]
     return [
-        NativeModule(
-            "cpu", f"_{isa}", {".cpp": [*host_compiler(), *CPU_FLAGS, *openmp, *flags]}, linker
-        )
+        NativeModule("cpu", f"_{isa}", host_compiler(*CPU_FLAGS, *openmp, *flags), linker)
         for isa, flags in variants.items()
     ]
 
 
-def gpu_architectures(nvcc: str) -> list[int]:
-    """TORCH_CUDA_ARCH_LIST, or else the oldest GPU of each generation, whose code runs on all."""
-    if wanted := os.environ.get("TORCH_CUDA_ARCH_LIST"):
-        entries = re.split(r"[;,\s]+", wanted.strip("; "))
-        matches = [re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry) for entry in entries]
-        numbers = {int(match[1] + match[2]) for match in matches if match}
-        if not all(matches) or max(numbers) < OLDEST_GPU:
-            sys.exit(f"TORCH_CUDA_ARCH_LIST is {wanted!r}; expected 7.5 or later, as in '8.0;9.0'")
-        return sorted(number for number in numbers if number >= OLDEST_GPU)
-    listed = subprocess.check_output([nvcc, "--list-gpu-arch"], text=True)
-    known = {int(number) for number in re.findall(r"compute_(\d+)", listed)}
-    return [OLDEST_GPU, *sorted(n for n in known if n > OLDEST_GPU and n % 10 == 0)]
+# ---- CUDA
+
+
+def gpus_in_sight() -> list[str]:
+    if shutil.which("nvidia-smi") is None:
+        return []
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    listed = subprocess.run(query, capture_output=True, text=True).stdout
+    return re.findall(r"^\d+\.\d$", listed, re.MULTILINE)
+
+
+def gpu_targets(wanted: str, known: list[int]) -> list[str]:
+    """Binaries (sm_90) and PTX (compute_90) for TORCH_CUDA_ARCH_LIST, among those that nvcc knows."""
+    every = [n for n in known if n == OLDEST_GPU or n % 10 == 0 or n in LONE_GPUS]
+    entries = []
+    for word in re.findall(r"[^;,\s]+", wanted.lower()) or ["native"]:
+        if word in ("native", "auto"):
+            entries += gpus_in_sight()
+        elif word in ("all", "common"):
+            entries += [f"{n / 10:.1f}" for n in every]
+        else:
+            entries += GPU_NAMES.get(word, word).split()
+    binaries, portable = set(), set()
+    for entry in entries:
+        if not (match := re.fullmatch(r"(\d+)\.(\d)[af]?(\+ptx)?", entry)):
+            sys.exit(
+                f"TORCH_CUDA_ARCH_LIST has {entry!r}; expected '8.0;9.0', Ampere, native or all"
+            )
+        if (number := int(match[1] + match[2])) >= OLDEST_GPU:
+            binaries |= {number} & set(known)
+            if match[3] or number not in known:
+                portable.add(max(n for n in known if n <= number))
+    if not (binaries or portable) and wanted.strip().lower() not in ("", "native", "auto"):
+        sys.exit(f"TORCH_CUDA_ARCH_LIST is {wanted!r}; expected 7.5 or later, as in '8.0;9.0'")
+    portable.add(max(binaries | portable, default=OLDEST_GPU))
+    return [*(f"sm_{n}" for n in sorted(binaries)), *(f"compute_{n}" for n in sorted(portable))]
 
 
 def find_nvcc() -> str | None:
@@ -151,22 +207,30 @@ def find_nvcc() -> str | None:
     return shutil.which("nvcc", path=f"{home}/bin") or shutil.which("nvcc")
 
 
+def program_in(command: list[str]) -> str:
+    """The compiler itself, without a launcher such as ccache before it, or flags after."""
+    return [word for word in command if shutil.which(word)][-1]
+
+
 def cuda_modules() -> list[NativeModule]:
     if BUILD_CUDA == "0" or (nvcc := find_nvcc()) is None:
         return []
-    architectures = gpu_architectures(nvcc)
-    targets = [f"-gencode=arch=compute_{n},code=sm_{n}" for n in architectures]
-    targets.append("-gencode=arch=compute_{0},code=compute_{0}".format(architectures[-1]))
-    driver = [nvcc, "-ccbin", CXX[-1], *targets]
-    device_compiler = [*driver, *SHARED_FLAGS, "--threads=0", "-Xfatbin=-compress-all"]
-    compilers = {
-        ".cu": [*device_compiler, f"-Xcompiler={','.join(HOST_FLAGS)}"],
-        ".cpp": host_compiler(),
-    }
+    listed = subprocess.check_output([nvcc, "--list-gpu-arch"], text=True)
+    known = [n for n in map(int, re.findall(r"compute_(\d+)", listed)) if n >= OLDEST_GPU]
+    targets = gpu_targets(os.environ.get("TORCH_CUDA_ARCH_LIST", ""), known)
+    driver = [nvcc, "-ccbin", program_in(CXX)]
+    driver += [f"-gencode=arch=compute_{x.partition('_')[2]},code={x}" for x in targets]
+    # The level is the host code's, which only plans and launches.
+    compiler = [*driver, *SHARED_FLAGS, "-O1", "--threads=0", "-Xfatbin=-compress-all"]
+    compiler.append(f"-Xcompiler={','.join(HOST_FLAGS)}")
     # A private, static cudart: this toolkit need not be the one that torch was built with.
     linker = [*driver, "-cudart=static", "-Xlinker=--exclude-libs=ALL"]
     linker.append(f"-L{Path(nvcc).parents[1] / 'lib'}")  # where PyPI's toolkit keeps it
-    return [NativeModule("cuda", "_kernels", compilers, linker)]
+    described = f'-DCVOPS_ARCHITECTURES="{" ".join(targets)}"'
+    return [NativeModule("cuda", "_kernels", compiler, linker, described)]
+
+
+# ---- The distribution
 
 
 def native_modules() -> list[NativeModule]:
@@ -180,8 +244,22 @@ def native_modules() -> list[NativeModule]:
     return [*cuda_modules(), *cpu_modules()]
 
 
-setup(
-    ext_modules=native_modules(),
-    cmdclass={"build_ext": BuildInParallel},
-    setup_requires=[TOOLKIT_FROM_PYPI] if BUILD_CUDA == "pypi" else [],
-)
+def packages() -> list[str]:
+    """Every folder with Python in it."""
+    return sorted(
+        {
+            ".".join([name, *path.parent.relative_to(folder).parts])
+            for name, folder in PACKAGE_FOLDERS.items()
+            for path in Path(folder).rglob("*.py")
+        }
+    )
+
+
+if __name__ == "__main__":
+    setup(
+        packages=packages(),
+        package_dir=PACKAGE_FOLDERS,
+        ext_modules=native_modules(),
+        cmdclass={"build_ext": BuildInParallel},
+        setup_requires=[TOOLKIT_FROM_PYPI] if BUILD_CUDA == "pypi" else [],
+    )

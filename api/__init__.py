@@ -1,12 +1,17 @@
 """Fast, exact computer-vision operators for PyTorch, on any device."""
 
-import cvops.backends
-import cvops.ops.deform_psroi_pool  # noqa: F401 (declares the op, for exported programs)
-from cvops.bbox import bbox_overlaps
-from cvops.bias_act import bias_act
-from cvops.box_iou_rotated import box_iou_rotated
-from cvops.carafe import CARAFE, CARAFEFunction, CARAFEPack, carafe
-from cvops.deform_conv import (
+import cvops.backends  # noqa: F401 (adds the built-in backends)
+from cvops._paths import declare_ops as _declare_ops
+from cvops.ops.attention.multi_scale_deform_attn import (
+    MultiScaleDeformableAttention,
+    MultiScaleDeformableAttnFunction,
+    ms_deform_attn,
+    multi_scale_deformable_attn_pytorch,
+)
+from cvops.ops.boxes.bbox import bbox_overlaps
+from cvops.ops.boxes.box_iou_rotated import box_iou_rotated
+from cvops.ops.boxes.nms import batched_nms, nms, nms_match, nms_rotated, soft_nms
+from cvops.ops.convolution.deform_conv import (
     DeformConv2d,
     DeformConv2dFunction,
     DeformConv2dPack,
@@ -15,14 +20,22 @@ from cvops.deform_conv import (
     deform_conv2d,
     deform_conv3d,
 )
-from cvops.deform_roi_pool import (
-    DeformRoIPool,
-    DeformRoIPoolFunction,
-    DeformRoIPoolPack,
-    ModulatedDeformRoIPoolPack,
-    deform_roi_pool,
+from cvops.ops.convolution.masked_conv import MaskedConv2d, MaskedConv2dFunction, masked_conv2d
+from cvops.ops.convolution.modulated_deform_conv import (
+    ModulatedDeformConv2d,
+    ModulatedDeformConv2dFunction,
+    ModulatedDeformConv2dPack,
+    modulated_deform_conv2d,
 )
-from cvops.focal_loss import (
+from cvops.ops.filters.bias_act import bias_act
+from cvops.ops.filters.carafe import CARAFE, CARAFEFunction, CARAFEPack, carafe
+from cvops.ops.filters.fused_bias_leakyrelu import (
+    FusedBiasLeakyReLU,
+    FusedBiasLeakyReLUFunction,
+    fused_bias_leakyrelu,
+)
+from cvops.ops.filters.upfirdn2d import downsample2d, filter2d, upfirdn2d, upsample2d
+from cvops.ops.losses.focal_loss import (
     SigmoidFocalLoss,
     SigmoidFocalLossFunction,
     SoftmaxFocalLoss,
@@ -30,32 +43,25 @@ from cvops.focal_loss import (
     sigmoid_focal_loss,
     softmax_focal_loss,
 )
-from cvops.fused_bias_leakyrelu import (
-    FusedBiasLeakyReLU,
-    FusedBiasLeakyReLUFunction,
-    fused_bias_leakyrelu,
+from cvops.ops.rearrange.psa_mask import PSAMask, PSAMaskFunction, psa_mask
+from cvops.ops.rearrange.tin_shift import TINShift, TINShiftFunction, tin_shift
+from cvops.ops.roi.deform_roi_pool import (
+    DeformRoIPool,
+    DeformRoIPoolFunction,
+    DeformRoIPoolPack,
+    ModulatedDeformRoIPoolPack,
+    deform_roi_pool,
 )
-from cvops.masked_conv import MaskedConv2d, MaskedConv2dFunction, masked_conv2d
-from cvops.modulated_deform_conv import (
-    ModulatedDeformConv2d,
-    ModulatedDeformConv2dFunction,
-    ModulatedDeformConv2dPack,
-    modulated_deform_conv2d,
+from cvops.ops.roi.roi_align import RoIAlign, RoIAlignFunction, roi_align
+from cvops.ops.roi.roi_align_rotated import (
+    RoIAlignRotated,
+    RoIAlignRotatedFunction,
+    roi_align_rotated,
 )
-from cvops.multi_scale_deform_attn import (
-    MultiScaleDeformableAttention,
-    MultiScaleDeformableAttnFunction,
-    ms_deform_attn,
-    multi_scale_deformable_attn_pytorch,
-)
-from cvops.nms import batched_nms, nms, nms_match, nms_rotated, soft_nms
-from cvops.psa_mask import PSAMask, PSAMaskFunction, psa_mask
+from cvops.ops.roi.roi_pool import RoIPool, RoIPoolFunction, roi_pool
 from cvops.registry import BackendError, BackendWarning, explain, use_backend
-from cvops.roi_align import RoIAlign, RoIAlignFunction, roi_align
-from cvops.roi_align_rotated import RoIAlignRotated, RoIAlignRotatedFunction, roi_align_rotated
-from cvops.roi_pool import RoIPool, RoIPoolFunction, roi_pool
-from cvops.tin_shift import TINShift, TINShiftFunction, tin_shift
-from cvops.upfirdn2d import downsample2d, filter2d, upfirdn2d, upsample2d
+
+_declare_ops()
 
 __version__ = "0.1.0"
 

@@ -1,13 +1,16 @@
-"""The built-in backends. Each module in a backend's folder registers the kernels of one op."""
+"""The built-in backends. Each module in one of their family folders registers kernels."""
 
-import importlib
-import pkgutil
-
-from cvops.backends import cpu, cuda, onnx, python  # noqa: F401 (onnx registers itself)
+from cvops.backends import cpu, cuda, python
 from cvops.registry import add_backend
+from cvops.registry.backend import kernel_loaders
+from cvops.registry.families import import_families
 
-for _package in (python, cpu, cuda):
+
+def _load_kernels() -> None:
+    for folder in "python", "common", "cpu", "cuda", "onnx":
+        import_families(f"{__name__}.{folder}")
+
+
+for _package in python, cpu, cuda:
     add_backend(_package.backend)
-    for _module in pkgutil.iter_modules(_package.__path__):
-        if not _module.name.startswith("_"):  # the binaries, which load on first use
-            importlib.import_module(f"{_package.__name__}.{_module.name}")
+kernel_loaders.append(_load_kernels)

@@ -1,1 +1,1 @@
-"""One module an op: its declaration, checks, function and nn.Module. No kernels."""
+"""One module an op, by family: its declaration, checks, function and nn.Module. No kernels."""

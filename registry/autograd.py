@@ -1,4 +1,10 @@
-"""Derivatives of an op's opaque operators: from its kernels if it has them, else from Python."""
+"""The autograd nodes of an op that runs on a backend's kernels.
+
+    _Forward    its backward pass is the backend's kernel; while that is itself recorded, it is a
+    _Backward   whose backward pass is the backend's `double_backward`, or else the Python backend's
+
+One opaque operator with `register_autograd` would give wrong forward-mode and second derivatives.
+"""
 
 from __future__ import annotations
 
@@ -7,213 +13,207 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
-from torch.autograd import forward_ad
 
-from cvops.registry.tensors import any_requires_grad
+from cvops.registry.backend import backend_named
+from cvops.registry.declaration import Declaration, as_tuple
+from cvops.registry.gradients import BackwardCall, as_gradients, filled, pull_back, python_gradients
+from cvops.registry.opaque import Opaque
+from cvops.registry.selection import AUTO
+from cvops.registry.tensors import Outline
+from cvops.registry.torch_internals import (
+    any_requires_grad,
+    apply_plainly,
+    autocast_off,
+    hidden_from_compiler,
+    inline_only_feature,
+    is_observed,
+    is_plain,
+    is_transforming,
+)
 
 Tensors = tuple[Tensor, ...]
+Gradients = Sequence[Tensor | None]
 
 
-def inline_only_feature() -> str | None:
-    """Names a feature in use that cannot see through an opaque operator, if there is one."""
-    maybe_tracing = torch._C._len_torch_dispatch_stack() > 0
-    if forward_ad._current_level >= 0 or (maybe_tracing and _in_dual_level()):
-        return "forward-mode derivatives"
-    if _are_functorch_transforms_active():
-        transforms = [each.key() for each in torch._C._functorch.get_interpreter_stack()]
-        if torch._C._functorch.TransformType.Functionalize in transforms:
-            return "torch.func.functionalize"
-    return None
-
-
-def _in_dual_level() -> bool:
-    """A traced graph enters the level without telling forward_ad. Levels cannot nest."""
-    try:
-        level = torch._C._enter_dual_level()
-    except RuntimeError:
-        return True
-    torch._C._exit_dual_level(level=level)
-    return False
+def is_recorded(args: Sequence[Any]) -> bool:
+    """Whether autograd would record a call with these arguments."""
+    return torch.is_grad_enabled() and any_requires_grad(*args)
 
 
 class Derivatives:
-    """Calls the opaque operators of one op so that autograd and torch.func can follow."""
+    """Calls one op's kernels so that autograd and torch.func can follow."""
 
-    def __init__(
-        self,
-        forward: Callable[..., Tensor],
-        backward: Callable[..., Tensor | Tensors],
-        direct_backward: Callable[..., Sequence[Tensor | None] | None],
-        double_backward: Callable[..., Sequence[Tensor | None] | None],
-        differentiable: Sequence[int],
-        python: Callable[..., Tensor],
-    ) -> None:
-        self.opaque_forward, self.opaque_backward = forward, backward
-        self.direct_backward, self.double_backward = direct_backward, double_backward
-        self.differentiable, self.python = differentiable, python
+    def __init__(self, op: Declaration, opaque: Opaque) -> None:
+        self.op, self.opaque = op, opaque
 
-    def is_recorded(self, args: Sequence[Any]) -> bool:
-        """Whether autograd would record a call with these arguments."""
-        return torch.is_grad_enabled() and any_requires_grad(*args)
+        def named(node: type) -> Any:
+            """torch appends "Backward", and shows that as a result's `grad_fn`."""
+            return type(f"cvops_{op.name}_", (node,), {})
 
-    def forward(self, *args: Any) -> Tensor:
-        """Takes the op's arguments and the backend's name."""
-        if _are_functorch_transforms_active():
-            return _Forward.apply(self, *args)
-        if self.is_recorded(args):
-            return _apply_forward_plainly(self, *args)
-        return _Forward.forward(self, *args)
+        self._record = apply_plainly(named(_Forward))
+        self._record_for_transforms = named(_TransformedForward).apply
 
-    def backward(self, grad: Tensor, *args: Any) -> Tensors:
-        """Takes the result's gradient, the op's arguments, `needs` and the backend's name."""
+    def forward(self, args: Sequence[Any], backend: str, records: bool) -> Any:
+        if is_transforming():
+            return self._record_for_transforms(self, backend, *args)
+        return self._record(self, backend, *args) if records else self.opaque.forward(args, backend)
+
+    def backward(self, call: BackwardCall) -> Tensors:
+        """What the backward operator returns, differentiably."""
         if inline_only_feature():
-            return self.python_backward(grad, *args)
-        if _are_functorch_transforms_active() or self.is_recorded((grad, *args)):
-            return _Backward.apply(self, grad, *args)
-        return _Backward.forward(self, grad, *args)
+            with autocast_off():
+                return filled(python_gradients(self.op, call), call)
+        if is_transforming() or is_recorded(call.flat()):
+            return _Backward.apply(self, *call.flat())
+        return self.opaque.backward(call)
 
-    def backward_operator(self, *args: Any) -> Tensor | Tensors:
-        """`backward`, with a lone result unwrapped as the dispatcher wants it."""
-        gradients = self.backward(*args)
-        return gradients if len(gradients) > 1 else gradients[0]
+    def double_backward(self, call: BackwardCall, cotangents: Tensors, wanted: list[int]) -> Any:
+        """By position in the flat call. Saved results are functions of the arguments, not inputs."""
+        op, flat, count = self.op, call.flat(), len(call.grads)
+        places = [*range(count), *(count + i for i in op.differentiable)]
+        wanted = [i for i in wanted if i in places]
+        # The kernel is no operator, so nothing may trace or differentiate it.
+        tensors = [x for x in (*cotangents, *flat) if isinstance(x, Tensor)]
+        is_last = not (is_recorded(tensors) or inline_only_feature() or call.backend == AUTO)
+        kernel = is_last and backend_named(call.backend).kernels[op.name].double_backward
+        if kernel and all(map(is_plain, tensors)):
+            given = [x if need else None for x, need in zip(cotangents, call.needs)]
+            if (found := kernel(given, *flat[:-2], [i in wanted for i in places])) is not None:
+                return {i: gradient for i, gradient in zip(places, found) if i in wanted}
 
-    def python_backward(self, grad: Tensor, *args: Any) -> Tensors:
-        """What the opaque backward operator returns, in differentiable PyTorch."""
-        args, needs = args[:-2], args[-2]
-        wanted = [i for i, need in zip(self.differentiable, needs) if need]
-        gradients = _pull_back(lambda *inputs: (self.python(*inputs),), args, wanted, (grad,))
-        return tuple(gradients.get(i, args[0].new_empty(0)) for i in self.differentiable)
+        def first_derivatives(*flat: Any) -> Tensors:
+            changed = BackwardCall.parse(op, flat)
+            return filled(python_gradients(op, changed), changed)
+
+        return pull_back(first_derivatives, flat, wanted, cotangents)
 
 
-class _OpaqueCall(torch.autograd.Function):
-    """Takes a `Derivatives` and then an opaque operator's arguments, all of which it saves."""
+class _Saved:
+    """A call's arguments between the passes. Its tensors are in autograd's keeping."""
+
+    __slots__ = "places", "rest"
+
+    def __init__(self, ctx: Any, values: list[Any], candidates: Sequence[int]) -> None:
+        self.places = [i for i in candidates if isinstance(values[i], Tensor)]
+        ctx.save_for_backward(*[values[i] for i in self.places])
+        for i in self.places:
+            values[i] = None
+        self.rest = values
+
+    def restore(self, tensors: Tensors) -> list[Any]:
+        values = self.rest.copy()
+        for i, tensor in zip(self.places, tensors):
+            values[i] = tensor
+        return values
+
+
+class _Forward(torch.autograd.Function):
+    """Takes a `Derivatives`, the backend's name and the op's arguments."""
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.tensors_at = [i for i, x in enumerate(inputs) if isinstance(x, Tensor)]
-        ctx.save_for_backward(*[inputs[i] for i in ctx.tensors_at])
-        ctx.constants = constants = list(inputs)
-        for i in ctx.tensors_at:
-            constants[i] = None
-
-
-class _Forward(_OpaqueCall):
-    @staticmethod
-    def forward(derivatives: Derivatives, *args: Any) -> Tensor:
-        return derivatives.opaque_forward(*args)
+    def forward(ctx: Any, derivatives: Derivatives, backend: str, *args: Any) -> Any:
+        result = derivatives.opaque.forward(args, backend)
+        _remember(ctx, derivatives, backend, args, result)
+        if type(result) is Tensor:  # symbolic sizes must not be compared
+            ctx.forms = _forms(result, *ctx.to_save)
+        return result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _input_gradients(ctx, grad, ctx.saved_tensors, False)
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, derivatives: Derivatives, *args: Any) -> tuple[Tensor, int]:
-        return _map_over(lambda *item: (derivatives.forward(*item),), info, in_dims[1:], args)[0], 0
-
-
-class _Backward(_OpaqueCall):
-    @staticmethod
-    def forward(derivatives: Derivatives, *args: Any) -> Tensors:
-        gradients = derivatives.opaque_backward(*args)
-        return gradients if isinstance(gradients, tuple) else (gradients,)
-
-    @staticmethod
+    @hidden_from_compiler
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        derivatives, *args = _saved_inputs(ctx, ctx.saved_tensors)
-        candidates = [0, *(1 + i for i in derivatives.differentiable)]
-        needs = [ctx.needs_input_grad[1 + i] for i in candidates]
-        wanted = [i for i, need in zip(candidates, needs) if need]
-        if (native := derivatives.double_backward(grads, needs, *args)) is not None:
-            gradients = {i: gradient for i, gradient in zip(candidates, native) if i in wanted}
-        else:
-            gradients = {**_pull_back(derivatives.python_backward, args, wanted, grads)}
-        return None, *map(gradients.get, range(len(args)))
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, derivatives: Derivatives, *args: Any) -> tuple[Tensors, int]:
-        return _map_over(derivatives.backward, info, in_dims[1:], args), 0
-
-
-class _PlainForward(torch.autograd.Function):
-    """`_Forward` outside torch.func. With `setup_context`, torch inspects a signature each call."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        _Forward.setup_context(ctx, inputs, None)
-        output = _Forward.forward(*inputs)
-        # Symbolic sizes must not be compared.
-        ctx.forms = _forms(output, *ctx.to_save) if type(output) is Tensor else None
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        return _input_gradients(
-            ctx, grad, saved, type(grad) is Tensor and _forms(grad, *saved) == ctx.forms
+        derivatives, backend, needs, saved = ctx.call
+        op, tensors = derivatives.op, ctx.saved_tensors
+        values = saved.restore(tensors)
+        # As in the forward pass, the kernel is called directly unless somebody is watching.
+        is_direct = (
+            not (torch.is_grad_enabled() or is_observed() or inline_only_feature())
+            and all(map(is_plain, (*grads, *tensors)))
+            and _forms(*grads, *tensors) == ctx.forms
         )
+        for i in op.tensors:
+            if type(values[i]) is Outline:
+                values[i] = values[i].unset() if is_direct else values[i].zeros()
+        count = len(op.names)
+        if is_direct:
+            op.validate_values(values[:count])
+            kernel: Any = backend_named(backend).kernels[op.name].backward
+            with autocast_off():
+                gradients: Gradients = as_gradients(
+                    op, kernel(*grads, *values, needs), values, needs
+                )
+        else:
+            floats = [x if x.is_floating_point() else None for x in grads]
+            call = BackwardCall(floats, values[:count], values[count:], needs, backend)
+            gradients = derivatives.backward(call)
+        results: list[Tensor | None] = [None] * (2 + count)
+        for i, gradient, need in zip(op.differentiable, gradients, needs):
+            if need:
+                results[2 + i] = gradient
+        return tuple(results)
 
 
-# Function.apply adds only what torch.func needs.
-_apply_forward_plainly = super(torch.autograd.Function, _PlainForward).apply
+def _remember(
+    ctx: Any, derivatives: Derivatives, backend: str, args: tuple[Any, ...], result: Any
+) -> None:
+    op, wanted = derivatives.op, ctx.needs_input_grad
+    needs = [wanted[2 + i] for i in op.differentiable]
+    values = op.for_backward(needs, result, args)
+    saved = _Saved(ctx, values, [*op.tensors, *range(len(args), len(values))])
+    ctx.call, ctx.forms = (derivatives, backend, needs, saved), None
 
 
 def _forms(*tensors: Tensor) -> list[tuple[object, ...]]:
     """All that an op's checks look at. A hook or an assignment to `data` can change it unseen."""
-    return [(x.shape, x.dtype, x.device, x.layout) for x in tensors]
+    return [(x.shape, x.dtype, x.device) for x in tensors]
 
 
-def _saved_inputs(ctx: Any, saved: Tensors) -> list[Any]:
-    inputs = ctx.constants.copy()
-    for i, tensor in zip(ctx.tensors_at, saved):
-        inputs[i] = tensor
-    return inputs
+class _TransformedForward(_Forward):
+    """The form that torch.func needs, in which torch inspects a signature on each call."""
+
+    @staticmethod
+    def forward(derivatives: Derivatives, backend: str, *args: Any) -> Any:  # type: ignore[override]
+        return derivatives.opaque.forward(args, backend)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        _remember(ctx, inputs[0], inputs[1], inputs[2:], output)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, derivatives: Derivatives, backend: str, *args: Any) -> Any:
+        def of_one(*item: Any) -> Tensors:
+            return as_tuple(derivatives.forward(item, backend, is_recorded(item)))
+
+        results = _map_over(of_one, info, in_dims[2:], args)
+        return results if len(results) > 1 else results[0], 0
 
 
-def _input_gradients(
-    ctx: Any, grad: Tensor, saved: Tensors, is_checked: bool
-) -> tuple[Tensor | None, ...]:
-    derivatives, *args, backend = _saved_inputs(ctx, saved)
-    wanted = ctx.needs_input_grad
-    needs = [wanted[1 + i] for i in derivatives.differentiable]
-    gradients = None
-    if is_checked and not (torch.is_grad_enabled() or inline_only_feature()):
-        gradients = derivatives.direct_backward(grad, args, needs, backend)
-    if gradients is None:
-        gradients = derivatives.backward(grad, *args, needs, backend)
-    results = [None] * len(wanted)
-    for i, gradient, need in zip(derivatives.differentiable, gradients, needs):
-        if need:
-            results[1 + i] = gradient
-    return tuple(results)
+class _Backward(torch.autograd.Function):
+    """Takes a `Derivatives` and a flat `BackwardCall`."""
 
+    @staticmethod
+    def forward(derivatives: Derivatives, *flat: Any) -> Tensors:
+        return derivatives.opaque.backward(BackwardCall.parse(derivatives.op, flat))
 
-def _pull_back(
-    function: Callable[..., Tensors], args: Sequence[Any], wanted: list[int], grads: Tensors
-) -> dict[int, Tensor]:
-    """The vector-Jacobian product for the arguments at the wanted positions, differentiably."""
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.saved_call = _Saved(ctx, list(inputs), range(len(inputs)))
 
-    def of_wanted(*inputs: Tensor) -> Tensors:
-        replaced = dict(zip(wanted, inputs))
-        return function(*(replaced.get(i, arg) for i, arg in enumerate(args)))
+    @staticmethod
+    @hidden_from_compiler
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        derivatives, *flat = ctx.saved_call.restore(ctx.saved_tensors)
+        wanted = [i for i, need in enumerate(ctx.needs_input_grad[1:]) if need]
+        call = BackwardCall.parse(derivatives.op, flat)
+        with autocast_off():
+            gradients = derivatives.double_backward(call, cotangents, wanted)
+        return None, *map(gradients.get, range(len(flat)))
 
-    inputs = [args[i] for i in wanted]
-    if _are_functorch_transforms_active():
-        return dict(zip(wanted, torch.func.vjp(of_wanted, *inputs)[1](grads)))
-    # Not torch.func.vjp here: it refuses to run under saved-tensor hooks, as of save_on_cpu.
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # A view each, so that the derivative is partial even if one input was made from another.
-        inputs = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
-        live = [(y, g) for y, g in zip(of_wanted(*inputs), grads) if y.requires_grad]
-    gradients = torch.autograd.grad(
-        [y for y, _ in live],
-        inputs,
-        [g for _, g in live],
-        create_graph=create_graph,
-        materialize_grads=True,
-    )
-    return dict(zip(wanted, gradients))
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, derivatives: Derivatives, *flat: Any) -> tuple[Tensors, int]:
+        def of_one(*item: Any) -> Tensors:
+            return derivatives.backward(BackwardCall.parse(derivatives.op, item))
+
+        return _map_over(of_one, info, in_dims[1:], flat), 0
 
 
 def _map_over(
@@ -225,7 +225,7 @@ def _map_over(
         if not isinstance(dim, int):
             return arg
         # With no items, a made-up one of zeros gives the results' shapes.
-        return arg.select(dim, index) if info.batch_size else arg.sum(dim)
+        return arg.select(dim, index) if info.batch_size else arg.sum(dim, dtype=arg.dtype)
 
     results = [
         function(*(item(arg, dim, index) for arg, dim in zip(args, in_dims)))

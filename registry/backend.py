@@ -53,6 +53,7 @@ class Backend:
     _load_errors: dict[torch.device, str | None] = field(
         default_factory=dict, init=False, repr=False
     )
+    _served: dict[torch.device, bool] = field(default_factory=dict, init=False, repr=False)
 
     def register(
         self,
@@ -68,8 +69,10 @@ class Backend:
             op: the op's name in `torch.ops.cvops`.
             forward: `forward(*args)` returns a new tensor.
             backward: `backward(grad, *args, needs)` returns a new tensor for each differentiable
-                argument, or None where its flag in `needs` is false. Without it, the backend
-                declines calls that record a gradient.
+                argument, or None where its flag in `needs` is false. With several results there
+                is a `grad` for each, and results that the op saves follow `args`. Of an argument
+                that it does not save, only the shape, dtype and layout mean anything. Without
+                `backward`, the backend declines calls that record a gradient.
             refuse: `refuse(*args)` returns a sentence for a call that the kernels cannot serve.
                 It must read no tensor's values.
             double_backward: `double_backward(cotangents, grad, *args, needs)` differentiates
@@ -85,6 +88,12 @@ class Backend:
     def serves(self, device_type: str) -> bool:
         return self.device_types is None or device_type in self.device_types
 
+    def serves_device(self, device: torch.device) -> bool:
+        """Remembered, because a device takes long to name its type."""
+        if (served := self._served.get(device)) is None:
+            served = self._served[device] = self.serves(device.type)
+        return served
+
     def load_error(self, device: torch.device) -> str | None:
         """Why the backend does not work on a device of a type that it serves, or None."""
         if device not in self._load_errors:
@@ -99,6 +108,8 @@ class Backend:
 _backends: dict[str, Backend] = {}
 _plugin_lock = threading.RLock()
 _plugins_started = _plugins_finished = False
+# Each registers kernels. They run on first use, which keeps `import cvops` quick.
+kernel_loaders: list[Callable[[], object]] = []
 plugin_errors: dict[str, str] = {}
 
 
@@ -122,7 +133,7 @@ def backends() -> dict[str, Backend]:
 
 
 def backend_named(name: str) -> Backend:
-    known = backends()
+    known = _backends if _plugins_finished else backends()
     if name in known:
         return known[name]
     if name in plugin_errors:
@@ -139,6 +150,12 @@ def _load_plugins() -> None:
         if _plugins_started:  # by another thread, or by this one and a plug-in has called back
             return
         _plugins_started = True
+        try:
+            for load in kernel_loaders:
+                load()
+        except BaseException:
+            _plugins_started = False  # or an interrupted import would leave ops without kernels
+            raise
         for entry in entry_points(group=ENTRY_POINT_GROUP):
             try:
                 add_backend(entry.load())

@@ -30,10 +30,16 @@ def asserted(check: Callable[..., None]) -> Callable[..., None]:
 
 
 def check_axes(name: str, values: Sequence[int], count: int, lowest: int, highest: int) -> None:
-    if len(values) != count or min(values) < lowest or max(values) > highest:
-        raise ValueError(
-            f"{name} is {tuple(values)}; expected {count} values from {lowest} to {highest}"
-        )
+    # Not by min and max, which would tie a compiled graph to the order of the values.
+    for value in values:
+        if not lowest <= value <= highest:
+            break
+    else:
+        if len(values) == count:
+            return
+    raise ValueError(
+        f"{name} is {tuple(values)}; expected {count} values from {lowest} to {highest}"
+    )
 
 
 def check_range(name: str, value: int, lowest: int, highest: int) -> None:
@@ -63,13 +69,13 @@ def check_tensor(
         raise ValueError(f"{name} has dtype {tensor.dtype}; expected {expected}")
     shape = tensor.shape
     if len(shape) == len(sizes):
-        for size, wanted in zip(shape, sizes):
-            if wanted is not None and size != wanted:
+        for axis, wanted in enumerate(sizes):
+            if wanted is not None and shape[axis] != wanted:
                 break
         else:
             return shape
     described = [
-        axis if size is None or axis.isdigit() else f"{axis}={size}"
-        for axis, size in zip(axes.split(", "), sizes)
+        label if size is None or label.isdigit() else f"{label}={size}"
+        for label, size in zip(axes.split(", "), sizes)
     ]
     raise ValueError(f"{name} has shape {tuple(shape)}; expected ({', '.join(described)})")

@@ -6,14 +6,14 @@ An op is traced through its lowering if it has one, and otherwise through the Py
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cvops.registry.backend import PYTHON, BackendError, backend_named
+from cvops.registry.torch_internals import dispatch_modes, is_jit_tracing, untraced
 
 lowerings: dict[str, Callable[..., Tensor]] = {}
 
@@ -25,16 +25,17 @@ class NoOnnxForm(Exception):
 def is_exporting() -> bool:
     if torch.compiler.is_dynamo_compiling():
         return False
-    is_traced = torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+    is_traced = is_jit_tracing() or dispatch_modes() > 0
     return is_traced and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def export(op: str, is_traceable: bool, args: Sequence[Any], result: Tensor | None) -> Tensor:
     """TorchScript's tracer runs the rest of the model on real values, and so needs `result`."""
+    python = backend_named(PYTHON)  # which also loads the lowerings
     try:
         if op not in lowerings and not is_traceable:
             raise NoOnnxForm("no standard operator computes it")
-        lowered = lowerings.get(op, backend_named(PYTHON).kernels[op].forward)(*args)
+        lowered = lowerings.get(op, python.kernels[op].forward)(*args)
     except NoOnnxForm as reason:
         raise BackendError(f"{op} cannot be exported to ONNX: {reason}") from None
     return lowered if result is None else _WithValues.apply(lowered, lambda: result)
@@ -52,7 +53,7 @@ def node(
 
     TorchScript's tracer gets zeros in its place.
     """
-    if torch._C._is_tracing():
+    if is_jit_tracing():
         with untraced():
             zeros = inputs[0].new_zeros([1 if n is None else int(n) for n in shape], dtype=dtype)
         return _Node.apply(lambda: (kind, opset, attributes, zeros), *inputs)
@@ -61,17 +62,6 @@ def node(
     # nonzero makes a new unknown size. The exporter drops it, as no operator reads it.
     sizes = [inputs[0].flatten().nonzero().shape[0] if n is None else n for n in shape]
     return torch.onnx.ops.symbolic(kind, inputs, attributes, dtype=dtype, shape=sizes)  # type: ignore[arg-type]
-
-
-@contextmanager
-def untraced() -> Iterator[None]:
-    """Pauses TorchScript's tracer, under which every size is a tensor."""
-    tracer = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        torch._C._set_tracing_state(tracer)  # type: ignore[attr-defined]
 
 
 class _Node(torch.autograd.Function):

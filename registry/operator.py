@@ -1,16 +1,12 @@
-"""Turning one declaration into torch operators.
+"""Declaring an op, and the one path that every call of it takes.
 
-An op becomes three of them:
+An op becomes up to three torch operators:
 
-    cvops::NAME            public and composite: checks, chooses a backend, and either runs the
-                           Python backend inline, where torch can see through it, or calls
-    cvops::_NAME_forward   opaque; its gradient is
-    cvops::_NAME_backward  opaque; its gradient is a kernel too, or else the Python backend's.
+    cvops::NAME            public and composite. It is `Operator._run`, below
+    cvops::_NAME_forward   the backend's kernel, as tracers and modes see it (opaque.py)
+    cvops::_NAME_backward  its gradient, if it has any (autograd.py)
 
-The opaque ones take the backend's name, which carries the choice into the backward pass and into
-compiled graphs. One opaque operator alone would give wrong forward-mode and second derivatives.
-An eager call on plain tensors has the same gradient, but reaches its kernels directly.
-An op without gradients has no backward operator, and traces as the forward one on any backend.
+A call that torch's dispatcher would only hand on goes to `_run` without it.
 """
 
 from __future__ import annotations
@@ -22,19 +18,32 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _dispatch_isTensorSubclassLike as _is_wrapped
 from torch.compiler import is_compiling
 
 from cvops.registry import onnx
-from cvops.registry.autograd import Derivatives, inline_only_feature
-from cvops.registry.backend import PYTHON, BackendError, Kernel, backend_named
+from cvops.registry.autograd import Derivatives, is_recorded
+from cvops.registry.backend import PYTHON
+from cvops.registry.declaration import Declaration
+from cvops.registry.gradients import BackwardCall
+from cvops.registry.opaque import Opaque, define, library
 from cvops.registry.selection import AUTO, Call, choose, state
-from cvops.registry.shortcut import Shortcut, is_observed
-from cvops.registry.tensors import any_requires_grad, can_read, memory_format_of
-from cvops.registry.validation import Validator
+from cvops.registry.torch_internals import (
+    any_requires_grad,
+    autocast_keys,
+    autocast_off,
+    can_compile_again,
+    can_read,
+    dispatch_modes,
+    has_values,
+    hidden_from_compiler,
+    inline_only_feature,
+    is_autocast_on,
+    is_making_graph,
+    is_observed,
+    untraced,
+)
 
-_AUTOCAST_KEYS = [key for key in dir(torch._C.DispatchKey) if key.startswith("Autocast")]
-_library = torch.library.Library("cvops", "FRAGMENT")
+_AUTOCAST_KEYS = autocast_keys()
 _operators: dict[str, Operator] = {}
 
 
@@ -46,20 +55,28 @@ def operators() -> Mapping[str, Operator]:
 class Operator:
     """Declares an op. Call the result with all of the op's arguments, by position.
 
+    A declaration that the registry cannot honour raises `ValueError`, and declares nothing.
+
     Args:
         name: its name in `torch.ops.cvops`.
-        arguments: in torch's schema language, without defaults. The first is a tensor.
+        arguments: in torch's schema language, without defaults. The first is a tensor. A size that
+            callers may take from a shape should be a `SymInt`.
         differentiable: the arguments that have gradients. With none, the Python kernel is never
-            traced, so it may read values, and the result's size may depend on them.
-        feature_maps: those of them whose gradient is channels-last when they are. All other
-            gradients are contiguous.
+            traced, so it may read values.
         check: `check(*args)` raises `ValueError` for bad shapes, dtypes and options.
-        output: `output(*args)` returns an uninitialised tensor like the result.
+        output: `output(*args)` returns an uninitialised tensor like each result.
         check_values: `check_values(*args)` raises `ValueError` for bad values, such as an index.
             It runs for CPU tensors, and with `CVOPS_CHECK=1` for all.
         autocast: the arguments that autocast lowers to its dtype. The others keep theirs, and
             autocast is off inside every kernel.
-        returns: in the schema language. An op without gradients may return several tensors.
+        feature_maps: the differentiable arguments whose gradient is channels-last when they are.
+            All other gradients are contiguous.
+        returns: one or more tensors, in the schema language. Those of floats have the gradients.
+        saves: the tensors whose values the backward pass reads; by default all arguments. Either
+            names of arguments and results, or `saves(needs, result, *args)`, which returns
+            arguments that have the same gradients, with an `Outline` for each that is not read.
+        multiply_adds: `multiply_adds(*args)` counts those of the forward pass, from shapes alone.
+        sized_by_values: whether `output` uses `unknown_size()`. Such an op has no gradients.
     """
 
     def __init__(
@@ -74,258 +91,123 @@ class Operator:
         autocast: Sequence[str] = (),
         feature_maps: Sequence[str] = (),
         returns: str = "Tensor",
+        saves: Sequence[str] | Callable[..., Sequence[Any]] | None = None,
+        multiply_adds: Callable[..., int] | None = None,
+        sized_by_values: bool = False,
     ) -> None:
-        self.name, self._output = name, output
-        self._public = _define(f"{name}({arguments}, str? backend=None) -> {returns}")
-        schema = self._public._schema.arguments[:-1]
-        self._shortcut = Shortcut(schema)
-        self.argument_names = names = [argument.name for argument in schema]
-        self.differentiable = [names.index(each) for each in differentiable]
-        self._feature_maps = [names.index(each) for each in feature_maps]
-        self._lowered = [names.index(each) for each in autocast]
-        self._tensors = [i for i, argument in enumerate(schema) if "Tensor" in str(argument.type)]
-        self._validate = Validator(name, schema, self.differentiable, check, check_values, output)
+        if name in _operators:
+            raise ValueError(f"{name} cannot be declared: another op has that name")
+        self._op = op = Declaration(
+            *(name, arguments, returns, differentiable, feature_maps, autocast),
+            *(check, check_values, output, saves, multiply_adds, sized_by_values),
+        )
+        self.name, self.argument_names, self.differentiable = name, op.names, op.differentiable
+        self.multiply_adds, self.sized_by_values = multiply_adds, sized_by_values
 
-        forward = _define(f"_{name}_forward({arguments}, str backend) -> {returns}")
-        self._opaque_forward = forward
-        _library.impl(self._public, self._dispatch, "CompositeImplicitAutograd")
+        self._public = define(f"{name}({arguments}, str? backend=None) -> {returns}")
+        library.impl(self._public, self._from_dispatcher, "CompositeImplicitAutograd")
         # torch.func transforms come first in the dispatcher, ahead of autocast too.
-        front = partial(self._autocast, self._dispatch)
-        _library.impl(self._public, front, "FuncTorchDynamicLayerFrontMode")
+        front = partial(self._without_autocast, self._from_dispatcher)
+        library.impl(self._public, front, "FuncTorchDynamicLayerFrontMode")
         for key in _AUTOCAST_KEYS:
-            _library.impl(self._public, partial(self._autocast, self._public), key)
-        _library.impl(forward, self._forward, "CompositeExplicitAutograd")
-        torch.library.register_fake(forward, self._fake_forward, lib=_library)
+            library.impl(self._public, partial(self._without_autocast, self._public), key)
+
+        self._opaque = Opaque(op)
+        library.impl(self._opaque.forward_operator, self._from_forward_operator, "Autograd")
         if differentiable:
-            self._define_backward(arguments)
-        else:
-            _library.impl(forward, self._run_detached, "Autograd")
+            self._derivatives = Derivatives(op, self._opaque)
+            library.impl(self._opaque.backward_operator, self._from_backward_operator, "Autograd")
         _operators[name] = self
 
-    def _define_backward(self, arguments: str) -> None:
-        gradients = ", ".join(["Tensor"] * len(self.differentiable))
-        self._opaque_backward = backward = _define(
-            f"_{self.name}_backward(Tensor grad, {arguments}, bool[] needs, str backend) "
-            f"-> ({gradients})"
-        )
-        self._derivatives = Derivatives(
-            self._run_checked,
-            self._run_backward,
-            self._run_checked_backward,
-            self._run_double_backward,
-            self.differentiable,
-            self._run_python,
-        )
-        _library.impl(self._opaque_forward, self._differentiable_forward, "Autograd")
-        _library.impl(backward, self._derivatives.backward_operator, "Autograd")
-        _library.impl(backward, self._backward, "CompositeExplicitAutograd")
-        torch.library.register_fake(backward, self._fake_backward, lib=_library)
+    # ---- The call
 
     def __call__(self, *args: Any) -> Any:
-        # Read here, in Python, so that torch.compile guards on it.
-        backend = state.backend
-        if not is_compiling() and self._shortcut.applies(args):
-            return self._run(args, backend)
+        wanted = state.backend  # read here, in Python, so that torch.compile guards on it
+        if not is_compiling() and self._can_skip_dispatcher(args):
+            return self._run(wanted, *args)
         if onnx.is_exporting():  # TorchScript's tracer would record the public operator whole
             return self._export(args)
-        return self._public(*args) if backend == AUTO else self._public(*args, backend)
+        return self._public(*args) if wanted == AUTO else self._public(*args, wanted)
 
-    def _autocast(self, proceed: Callable[..., Tensor], *args: Any) -> Tensor:
-        device_type = args[0].device.type
-        if not (
-            torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
-        ):
-            return self._dispatch(*args)
-        lowered, dtype = list(args), torch.get_autocast_dtype(device_type)
-        for i in self._lowered:
-            if args[i] is not None and args[i].dtype != torch.float64:
-                lowered[i] = args[i].to(dtype)
-        with torch.autocast(device_type, enabled=False):
+    @hidden_from_compiler
+    def _can_skip_dispatcher(self, args: tuple[Any, ...]) -> bool:
+        """Whether it would have nothing to convert, and nobody to tell."""
+        if not self._op.has_exact_types(args) or is_observed():
+            return False
+        return args[0].is_cpu or args[0].is_cuda  # autocast on some others goes unreported
+
+    @hidden_from_compiler
+    def _run(self, wanted: str, *args: Any) -> Any:
+        op = self._op
+        if is_autocast_on():
+            lowered = self._lowered(args) if op.lowered else args
+            with autocast_off():
+                return self._run(wanted, *lowered)
+
+        device = op.validate(args)
+        feature = inline_only_feature()
+        if not op.differentiable and (feature or any_requires_grad(*args)):
+            args, feature = tuple(x.detach() if isinstance(x, Tensor) else x for x in args), None
+        records = is_recorded(args)
+        backend = choose(Call(op.name, args, device, records, feature), wanted)
+
+        if backend.name == PYTHON and (op.differentiable or self._can_read(args)):
+            return self._run_inline(backend.kernels[op.name].forward, args)
+        name = backend.name
+        if wanted == AUTO and dispatch_modes() and is_making_graph() and not can_compile_again():
+            name = AUTO  # the graph may be stored, and run on another machine
+        if op.differentiable:
+            return self._derivatives.forward(args, name, records)
+        return self._opaque.forward(args, name)
+
+    def _run_inline(self, kernel: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """torch sees through the Python backend, and derives its gradients."""
+        if not self.differentiable:
+            args = tuple(x.resolve_neg() if isinstance(x, Tensor) else x for x in args)
+        if not self.differentiable or has_values(args[0]):
+            self._op.validate_values(args)
+        return kernel(*args)
+
+    def _can_read(self, args: tuple[Any, ...]) -> bool:
+        return all(args[i] is None or can_read(args[i]) for i in self._op.tensors)
+
+    def _lowered(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        kind = args[0].device.type
+        if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
+            return args
+        lowered = list(args)
+        for i in self._op.lowered:
+            if args[i] is not None and args[i].is_floating_point() and args[i].itemsize < 8:
+                lowered[i] = args[i].to(torch.get_autocast_dtype(kind))
+        return tuple(lowered)
+
+    # ---- The ways in from torch's dispatcher
+
+    @hidden_from_compiler
+    def _without_autocast(self, proceed: Callable[..., Any], *args: Any) -> Any:
+        lowered = self._lowered(args) if self._op.lowered else args
+        with autocast_off():
             return proceed(*lowered)
 
-    def _dispatch(self, *args: Any) -> Tensor:
-        # The dispatcher leaves out a last argument that has its default.
-        if len(args) > len(self.argument_names):
-            args, wanted = args[:-1], args[-1]
-        else:
-            wanted = state.backend
-        return self._export(args) if onnx.is_exporting() else self._run(args, wanted)
+    @hidden_from_compiler
+    def _from_dispatcher(self, *args: Any) -> Any:
+        # It leaves out a last argument that has its default.
+        count = len(self.argument_names)
+        args, wanted = args[:count], args[count] if len(args) > count else state.backend
+        return self._export(args) if onnx.is_exporting() else self._run(wanted, *args)
 
-    def _export(self, args: tuple[Any, ...]) -> Tensor:
-        with onnx.untraced():
-            self._validate.arguments(args)
-            result = self._run(args, AUTO) if not is_compiling() and can_read(args[0]) else None
+    @hidden_from_compiler
+    def _from_forward_operator(self, *flat: Any) -> Any:
+        return self._run(state.backend if flat[-1] == AUTO else flat[-1], *flat[:-1])
+
+    @hidden_from_compiler
+    def _from_backward_operator(self, *flat: Any) -> Any:
+        gradients = self._derivatives.backward(BackwardCall.parse(self._op, flat))
+        return gradients if len(gradients) > 1 else gradients[0]
+
+    def _export(self, args: tuple[Any, ...]) -> Any:
+        with untraced(), torch.no_grad():
+            self._op.validate(args)
+            is_real = not is_compiling() and can_read(args[0])
+            result = self._run(AUTO, *args) if is_real else None
         return onnx.export(self.name, bool(self.differentiable), args, result)
-
-    def _run(self, args: tuple[Any, ...], wanted: str) -> Tensor:
-        device = self._validate.arguments(args)
-        if not self.differentiable:
-            return self._run_without_gradients(args, device, wanted)
-        records_gradient = self._derivatives.is_recorded(args)
-        backend = choose(
-            Call(self.name, args, device, records_gradient, inline_only_feature()), wanted
-        )
-        if backend.name != PYTHON:
-            if records_gradient or torch._C._are_functorch_transforms_active():
-                return self._derivatives.forward(*args, backend.name)
-            return self._run_checked(*args, backend.name)
-        if _has_values(args[0]):
-            self._validate.values(args)
-        return self._run_python(*args)
-
-    def _run_without_gradients(
-        self, args: tuple[Any, ...], device: torch.device, wanted: str
-    ) -> Any:
-        backend = choose(Call(self.name, args, device, False, None), wanted).name
-        args = self._detached(args)
-        # Below an opaque operator, lazy and XLA tensors have no views.
-        if backend == PYTHON and all(args[i] is None or can_read(args[i]) for i in self._tensors):
-            self._validate.values(args)
-            return self._run_python(
-                *(x.resolve_neg() if isinstance(x, Tensor) else x for x in args)
-            )
-        return self._run_checked(*args, backend)
-
-    def _detached(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        if not (any_requires_grad(*args) or inline_only_feature()):
-            return args
-        return tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in args)
-
-    def _run_detached(self, *args: Any) -> Any:
-        args = self._detached(args)
-        with torch._C._AutoDispatchBelowAutograd():
-            return self._opaque_forward(*args)
-
-    def _run_python(self, *args: Any) -> Tensor:
-        return backend_named(PYTHON).kernels[self.name].forward(*args)
-
-    def _run_checked(self, *args: Any) -> Tensor:
-        """For plain tensors the opaque operator would only check again, and double the cost."""
-        if self._are_plain(args):
-            args, backend = args[:-1], args[-1]
-            self._validate.values(args)
-            return backend_named(backend).kernels[self.name].forward(*args)
-        with torch._C._AutoDispatchBelowAutograd():
-            return self._opaque_forward(*args)
-
-    def _run_backward(self, grad: Tensor, *args: Any) -> Tensor | tuple[Tensor, ...]:
-        if _is_plain(grad) and self._are_plain(args) and not is_observed():
-            return self._backward(grad, *args)
-        with torch._C._AutoDispatchBelowAutograd():
-            return self._opaque_backward(grad, *args)
-
-    def _run_checked_backward(
-        self, grad: Tensor, args: list[Any], needs: list[bool], backend: str
-    ) -> list[Tensor | None] | None:
-        """For tensors like those of the forward pass. None if the operator must be called."""
-        kernel = backend_named(backend).kernels[self.name].backward
-        if kernel is None or not (_is_plain(grad) and self._are_plain(args)) or is_observed():
-            return None
-        self._validate.values(args)
-        return self._as_gradients(kernel(grad, *args, needs), args, needs)
-
-    def _run_double_backward(
-        self, cotangents: Sequence[Tensor], needs: list[bool], grad: Tensor, *args: Any
-    ) -> Sequence[Tensor | None] | None:
-        """None unless a kernel can: it is no operator, so nothing may trace or differentiate it."""
-        args, (computed, backend) = args[:-2], args[-2:]
-        kernel = backend_named(backend).kernels[self.name].double_backward
-        if (
-            kernel is None
-            or self._derivatives.is_recorded((*cotangents, grad, *args))
-            or inline_only_feature()
-            or not (self._are_plain(args) and all(map(_is_plain, (grad, *cotangents))))
-        ):
-            return None
-        given = [each if need else None for each, need in zip(cotangents, computed)]
-        return kernel(given, grad, *args, needs)
-
-    def _are_plain(self, args: Sequence[Any]) -> bool:
-        for i in self._tensors:  # noqa: SIM110 (a generator would double its cost)
-            if args[i] is not None and not _is_plain(args[i]):
-                return False
-        return True
-
-    def _differentiable_forward(self, *args: Any) -> Tensor:
-        self._kernel(args[:-1], args[-1], inline_only_feature())
-        return self._derivatives.forward(*args)
-
-    def _forward(self, *args: Any) -> Tensor:
-        args, backend = args[:-1], args[-1]
-        kernel = self._kernel(args, backend)
-        self._validate.values(args)
-        return kernel.forward(*args)
-
-    def _fake_forward(self, *args: Any) -> Tensor:
-        self._validate.arguments(args[:-1])
-        return self._output(*args[:-1])
-
-    def _backward(self, grad: Tensor, *args: Any) -> Tensor | tuple[Tensor, ...]:
-        args, (needs, backend) = args[:-2], args[-2:]
-        kernel = self._kernel(args, backend)
-        self._validate.values(args)
-        self._validate.gradient(grad, args, needs)
-        if kernel.backward is None:
-            raise BackendError(f"{self.name}: the {backend} backend has no backward kernel")
-        return self._as_results(kernel.backward(grad, *args, needs), args, needs)
-
-    def _fake_backward(self, grad: Tensor, *args: Any) -> Tensor | tuple[Tensor, ...]:
-        args, needs = args[:-2], args[-2]
-        self._validate.arguments(args)
-        self._validate.gradient(grad, args, needs)
-        gradients = [
-            args[i].new_empty(args[i].shape) if need else None
-            for i, need in zip(self.differentiable, needs)
-        ]
-        return self._as_results(gradients, args, needs)
-
-    def _as_results(
-        self, gradients: Sequence[Any], args: tuple[Any, ...], needs: Sequence[bool]
-    ) -> Tensor | tuple[Tensor, ...]:
-        """An operator cannot return None."""
-        dense = self._as_gradients(gradients, args, needs)
-        results = tuple(args[0].new_empty(0) if each is None else each for each in dense)
-        return results if len(results) > 1 else results[0]
-
-    def _as_gradients(
-        self, gradients: Sequence[Any], args: Sequence[Any], needs: Sequence[bool]
-    ) -> list[Tensor | None]:
-        """Dense, and in their inputs' dtypes."""
-
-        def dense(gradient: Tensor, i: int) -> Tensor:
-            if gradient.dtype != args[i].dtype:
-                gradient = gradient.to(args[i].dtype)
-            if i in self._feature_maps:
-                return gradient.contiguous(memory_format=memory_format_of(args[i]))
-            return gradient.contiguous()
-
-        return [
-            dense(gradient, i) if need else None
-            for i, gradient, need in zip(self.differentiable, gradients, needs)
-        ]
-
-    def _kernel(self, args: tuple[Any, ...], backend: str, feature: str | None = None) -> Kernel:
-        """Checks again, because compiled graphs and users call the opaque operators directly."""
-        if backend == AUTO:
-            raise ValueError(f"{self.name}: an opaque operator needs a backend's name, not 'auto'")
-        call = Call(self.name, args, self._validate.arguments(args), False, feature)
-        return choose(call, backend).kernels[self.name]
-
-
-def _define(schema: str) -> Any:
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    return getattr(torch.ops.cvops, name).default
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    """Whether its memory holds its values, and nothing traces or wraps it."""
-    return not (_is_wrapped(tensor) or tensor.is_neg() or tensor._is_zerotensor())
-
-
-def _has_values(tensor: Tensor) -> bool:
-    """False while a graph is traced or a transform runs, when values cannot be read."""
-    return not (
-        tensor.is_meta
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
-    )

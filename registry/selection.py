@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +20,7 @@ from cvops.registry.backend import (
     backend_named,
     backends,
 )
+from cvops.registry.torch_internals import can_compile_again, dispatch_modes
 
 AUTO = "auto"
 _DEFAULT = os.environ.get("CVOPS_BACKEND") or AUTO
@@ -44,7 +45,7 @@ class Call:
     """What the choice of a backend depends on."""
 
     op: str
-    args: tuple[Any, ...]
+    args: Sequence[Any]
     device: torch.device
     records_gradient: bool
     inline_only_feature: str | None
@@ -120,9 +121,8 @@ def choose(call: Call, wanted: str) -> Backend:
         if reason := _objection(backend, call):
             raise BackendError(f"{call.op}: the {wanted} backend was asked for, but {reason}")
         return backend
-    device_type = call.device.type
     for backend in backends().values():
-        if call.op in backend.kernels and backend.serves(device_type):
+        if call.op in backend.kernels and backend.serves_device(call.device):
             if not _objection(backend, call):
                 return backend
             _warn_if_broken(backend, call.device)
@@ -131,7 +131,7 @@ def choose(call: Call, wanted: str) -> Backend:
 
 def _objection(backend: Backend, call: Call) -> str | None:
     """The one statement of what a backend cannot do: it filters, refuses and explains."""
-    if not backend.serves(call.device.type):
+    if not backend.serves_device(call.device):
         return f"it serves {' and '.join(backend.device_types or ())} tensors, not {call.device}"
     kernel = backend.kernels.get(call.op)
     if kernel is None:
@@ -145,23 +145,24 @@ def _objection(backend: Backend, call: Call) -> str | None:
             return "it has no backward kernel, and the call records a gradient"
     if kernel.refuse is None:
         return None
-    if type(call.args[0]) is torch.Tensor and not torch._C._len_torch_dispatch_stack():
+    if type(call.args[0]) is torch.Tensor and not dispatch_modes():
         return kernel.refuse(*call.args)
     return _refusal_while_tracing(kernel.refuse, call.args)
 
 
-def _refusal_while_tracing(refuse: Callable[..., str | None], args: tuple[Any, ...]) -> str | None:
+def _refusal_while_tracing(refuse: Callable[..., str | None], args: Sequence[Any]) -> str | None:
     """A kernel's limits must not restrict the sizes of a graph. It is asked again at run time."""
-    sizes = (size for arg in args if isinstance(arg, torch.Tensor) for size in arg.shape)
+    lists = (
+        x.shape if isinstance(x, torch.Tensor) else x if isinstance(x, (list, tuple)) else [x]
+        for x in args
+    )
+    sizes = (size for each in lists for size in each)
     symbol: Any = next((size for size in sizes if isinstance(size, torch.SymInt)), None)
     if symbol is None:
         return refuse(*args)
     from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-    # torch.compile keeps the guards, since it can compile again.
-    is_exported = getattr(torch.compiler, "is_exporting", bool)()
-    is_compiled = torch._guards.CompileContext.try_get() is not None and not is_exported
-    with nullcontext() if is_compiled else symbol.node.shape_env.suppress_guards():
+    with nullcontext() if can_compile_again() else symbol.node.shape_env.suppress_guards():
         try:
             return refuse(*args)
         except GuardOnDataDependentSymNode:

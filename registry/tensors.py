@@ -6,17 +6,36 @@ import math
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
+
+from cvops.registry.torch_internals import can_read
+
+__all__ = [
+    "Outline",
+    "can_read",
+    "falling_order",
+    "in_nearest_format",
+    "memory_format_of",
+    "unknown_size",
+]
 
 
 def memory_format_of(tensor: Tensor) -> torch.memory_format:
-    """The dense layout nearest to that of a feature map, which its gradient should have."""
-    if tensor.dim() in (4, 5) and tensor.shape[1] > 1 and tensor.stride(1) == 1:
-        return torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+    """The dense layout nearest to that of a feature map, which its gradient should have.
+
+    A map of one pixel is both. It counts as contiguous, since compilers are free to change the
+    strides of axes of length 1.
+    """
+    strides = tensor.stride()
+    if len(strides) in (4, 5) and strides[1] == 1:
+        _, channels, *sides = tensor.shape
+        if channels > 1 and math.prod(sides) > 1:
+            return torch.channels_last if len(sides) == 2 else torch.channels_last_3d
     return torch.contiguous_format
 
 
 def in_nearest_format(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous():
+        return tensor
     return tensor.contiguous(memory_format=memory_format_of(tensor))
 
 
@@ -26,22 +45,27 @@ def falling_order(scores: Tensor) -> Tensor:
     return keys.sort(stable=True, dim=0, descending=True)[1]
 
 
-def _any_requires_grad(*args: object) -> bool:
-    return any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+def unknown_size() -> torch.SymInt:
+    """For the `output` of an op that is `sized_by_values`."""
+    return torch.library.get_ctx().new_dynamic_size()
 
 
-# Older torch lacks the quick one.
-any_requires_grad = getattr(torch._C, "_any_requires_grad", _any_requires_grad)
+class Outline:
+    """A tensor's shape, dtype, device and layout, for a backward pass that needs no values."""
 
+    __slots__ = "channels_last", "device", "dtype", "shape"
 
-def can_read(tensor: Tensor) -> bool:
-    """Whether the host can read the values: not while a graph is traced, nor under vmap."""
-    while _functorch.is_gradtrackingtensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
-    return not (
-        tensor.is_meta
-        or torch._C._is_tracing()
-        or _functorch.is_functorch_wrapped_tensor(tensor)
-        or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-    )
+    def __init__(self, tensor: Tensor) -> None:
+        self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
+        self.channels_last = memory_format_of(tensor) is not torch.contiguous_format
+
+    def unset(self) -> Tensor:
+        """A tensor like that one, in which one uninitialised pixel stands for all."""
+        strides = [0] * len(self.shape)
+        if self.channels_last:
+            strides[1] = 1
+        return torch.empty_strided(self.shape, strides, dtype=self.dtype, device=self.device)
+
+    def zeros(self) -> Tensor:
+        pixel = (self.shape[1], *[1] * (len(self.shape) - 2)) if self.channels_last else ()
+        return torch.zeros(pixel, dtype=self.dtype, device=self.device).expand(self.shape)

@@ -1,6 +1,6 @@
 """The names and argument orders of the DCNv2 extension that many repositories carry a copy of."""
 
-from cvops.ops.dcnv2_conv import (
+from cvops.ops.convolution.dcnv2_conv import (
     DeformConv2d,
     DeformConv2dPack,
     DeformConv3d,
@@ -11,7 +11,11 @@ from cvops.ops.dcnv2_conv import (
     _DeformConv3d,
     _ModulatedDeformConv2d,
 )
-from cvops.ops.deform_psroi_pool import DeformRoIPooling, DeformRoIPoolingPack, _DeformRoIPooling
+from cvops.ops.roi.deform_psroi_pool import (
+    DeformRoIPooling,
+    DeformRoIPoolingPack,
+    _DeformRoIPooling,
+)
 
 __all__ = [
     "DeformConv2d",

@@ -18,8 +18,8 @@ from torch import Tensor
 import cvops
 from cvops.compat import _mmcv_ext
 from cvops.compat._import_hook import ImportHook
-from cvops.ops._arguments import Size, per_axis
-from cvops.ops.multi_scale_deform_attn import starts_in_order
+from cvops.ops.attention.multi_scale_deform_attn import starts_in_order
+from cvops.ops.core._arguments import Size, per_axis
 
 __all__ = ["install"]
 

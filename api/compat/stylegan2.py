@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from cvops.ops.fused_bias_leakyrelu import fused_bias_leakyrelu
-from cvops.ops.upfirdn2d import upfirdn2d_v1 as upfirdn2d
+from cvops.ops.filters.fused_bias_leakyrelu import fused_bias_leakyrelu
+from cvops.ops.filters.upfirdn2d import upfirdn2d_v1 as upfirdn2d
 
 __all__ = ["FusedLeakyReLU", "fused_leaky_relu", "upfirdn2d"]
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from cvops import ms_deform_attn
 from cvops.compat._import_hook import ImportHook
-from cvops.ops.multi_scale_deform_attn import starts_in_order
+from cvops.ops.attention.multi_scale_deform_attn import starts_in_order
 
 __all__ = ["install", "uninstall"]
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from cvops.registry import backends
+from cvops.registry.torch_internals import start_lazy_device
 
 # torch's lazy device needs no hardware, and takes the path of any device without native kernels.
 # It has no real strides and no autocast, so it suits tests of forward and backward parity alone.
@@ -24,7 +25,8 @@ _VENDOR_PACKAGES = {"npu": "torch_npu", "musa": "torch_musa"}
 def why_unavailable(device_type: str) -> str | None:
     """Why tensors cannot be put on this type of device here, or None once it is ready for them."""
     if device_type == "lazy":
-        return _start_lazy_device()
+        start_lazy_device()
+        return None
     if package := _VENDOR_PACKAGES.get(device_type):
         if importlib.util.find_spec(package) is None:
             return f"{package} is not installed"
@@ -33,16 +35,6 @@ def why_unavailable(device_type: str) -> str | None:
     if not hasattr(module, "is_available"):
         return f"this torch has no {device_type} support"
     return None if module.is_available() else f"torch sees no {device_type} device"
-
-
-def _start_lazy_device() -> str | None:
-    import torch._lazy.ts_backend
-
-    try:
-        torch.zeros(1, device="lazy")
-    except RuntimeError:  # not started yet; starting it twice is an error too
-        torch._lazy.ts_backend.init()
-    return None
 
 
 def float_dtypes(device_type: str) -> list[torch.dtype]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
@@ -13,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cvops.registry import operators
+from cvops.registry.families import import_families
 
 
 @dataclass(frozen=True)
@@ -99,8 +98,5 @@ class OpRecord:
 
 def op_records() -> dict[str, OpRecord]:
     """The record of every built-in op, by the op's name."""
-    from cvops.testing import records
-
-    modules = pkgutil.iter_modules(records.__path__, f"{records.__name__}.")
-    found = (vars(importlib.import_module(module.name)).values() for module in modules)
+    found = (vars(module).values() for module in import_families("cvops.testing.records"))
     return {item.op: item for items in found for item in items if isinstance(item, OpRecord)}

@@ -4,45 +4,63 @@ from __future__ import annotations
 
 from functools import cache
 from types import ModuleType
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from cvops.backends.native import as_views, load_module
+from cvops.backends.common.core.binaries import load_module
 from cvops.registry import Backend
 
 
 @cache
-def _module() -> ModuleType:
+def module() -> ModuleType:
+    if torch.version.hip:
+        raise ImportError("this torch is for ROCm, whose GPUs the Python backend serves.")
     toolchain = "GCC and the CUDA toolkit (or set CVOPS_BUILD_CUDA=pypi to have it fetched)"
     return load_module(f"{__name__}._kernels", toolchain)
 
 
 def _load(device: torch.device) -> None:
-    module = _module()
+    facts = _describe_build()
     if torch.version.cuda is None or not torch.cuda.is_available():
         raise RuntimeError("torch sees no NVIDIA GPU.")
     index = torch.cuda.current_device() if device.index is None else device.index
-    if problem := module.device_problem(index):
+    try:
+        module().launch("probe", 1, index, 0, (), {})
+    except RuntimeError as error:
         major, minor = torch.cuda.get_device_capability(index)
         raise RuntimeError(
-            f"{problem.rstrip('.')}. It was built with CUDA {module.toolkit} for "
-            f"{module.architectures}. Update the driver, or reinstall cvops with "
-            f"TORCH_CUDA_ARCH_LIST={major}.{minor} and a toolkit that the driver supports."
-        )
+            f"{str(error).removeprefix('cvops: ').rstrip('.')}. It was built with CUDA "
+            f"{facts['toolkit']} for {facts['architectures']}. Update the driver, or reinstall cvops "
+            f"with TORCH_CUDA_ARCH_LIST={major}.{minor} and a toolkit that the driver supports."
+        ) from None
 
 
-def launch(kernel: str, first: Tensor, *args: Any) -> None:
-    """Queues a native kernel on the current stream of its first argument's device."""
-    device = first.get_device()
-    # torch.cuda.current_stream would build a Stream object, for several microseconds a call.
-    stream = torch._C._cuda_getCurrentRawStream(device)
-    getattr(_module(), kernel)(1, device, stream, as_views((first, *args)))
+def _describe_build() -> dict[str, str]:
+    binary = module()
+    names = (x.replace("compute_", "PTX for sm_") for x in binary.architectures.split())
+    toolkit = f"{binary.toolkit_major}.{binary.toolkit_minor}"
+    return {"toolkit": toolkit, "architectures": ", ".join(names)}
+
+
+def _has_binary_for(major: int, minor: int) -> bool:
+    """One serves the later GPUs of its generation, but for Jetson Orin."""
+    minors = [minor] if (major, minor) == (8, 7) else range(minor + 1)
+    return any(f"sm_{major}{each}" in module().architectures.split() for each in minors)
 
 
 def _describe() -> dict[str, str]:
-    return {"toolkit": _module().toolkit, "architectures": _module().architectures}
+    facts = _describe_build()
+    gpus = {torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
+    if "sm_" not in module().architectures or not all(_has_binary_for(*gpu) for gpu in gpus):
+        wanted = ";".join(f"{major}.{minor}" for major, minor in sorted(gpus)) or "9.0"
+        facts["portable build"] = (
+            "the driver compiles each family of kernels at its first use, in up to a minute, and "
+            "caches it; some then run at half speed"
+        )
+        facts["for a tuned one"] = (
+            f'reinstall with TORCH_CUDA_ARCH_LIST="{wanted}", or with "all" for every GPU'
+        )
+    return facts
 
 
 backend = Backend("cuda", ("cuda",), priority=10, load=_load, describe=_describe)

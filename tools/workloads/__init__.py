@@ -1,9 +1,7 @@
-"""The inputs on which speed is judged. Each module has `WORKLOADS` for one family of ops."""
+"""The inputs on which speed is judged. Each module in a family folder has `WORKLOADS`."""
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +11,7 @@ from torch import Tensor
 
 from cvops import explain
 from cvops.registry import operators
+from cvops.registry.families import import_families
 from cvops.testing import op_records
 
 Function = Callable[..., Any]
@@ -57,6 +56,5 @@ class Workload:
 
 
 def all_workloads() -> dict[str, Workload]:
-    names = [each.name for each in pkgutil.iter_modules(__path__) if not each.name.startswith("_")]
-    modules = (importlib.import_module(f"{__name__}.{name}") for name in names)
+    modules = import_families(__name__)
     return {name: workload for module in modules for name, workload in module.WORKLOADS.items()}

@@ -1,1 +1,1 @@
-"""One module an op, each with its `OpRecord`."""
+"""The `OpRecord` of each op, by family."""

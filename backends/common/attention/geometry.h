@@ -1,0 +1,96 @@
+// The geometry of deformable attention, and its derivative. Free of branches, so that loops over
+// points vectorise on the CPU.
+#pragma once
+
+#include "common/core/arithmetic.h"
+
+namespace cvops::attention {
+
+// Corners are numbered top left, top right, bottom left, bottom right.
+constexpr int kCorners = 4;
+
+struct Level {
+  int height, width, start;
+
+  CVOPS_INLINE int area() const { return height * width; }
+  CVOPS_INLINE int end() const { return start + area(); }
+};
+
+// The caller's (L, 2) shapes and (L,) starts, with any strides.
+class LevelTable {
+ public:
+  LevelTable(const Tensor& shapes, const Tensor& starts)
+      : shapes_(shapes.data<int64_t>()),
+        starts_(starts.data<int64_t>()),
+        shape_stride_(shapes.strides[0]),
+        side_stride_(shapes.strides[1]),
+        start_stride_(starts.strides[0]) {}
+
+  CVOPS_INLINE int64_t height(int level) const { return shapes_[level * shape_stride_]; }
+  CVOPS_INLINE int64_t width(int level) const {
+    return shapes_[level * shape_stride_ + side_stride_];
+  }
+  CVOPS_INLINE int64_t start(int level) const { return starts_[level * start_stride_]; }
+
+  // A level without pixels comes back as all zeros.
+  CVOPS_INLINE Level operator[](int level) const {
+    if (height(level) == 0 || width(level) == 0) return {};
+    return {int(height(level)), int(width(level)), int(start(level))};
+  }
+
+ private:
+  const int64_t *shapes_, *starts_;
+  int64_t shape_stride_, side_stride_, start_stride_;
+};
+
+// The square of four pixel centres in which a point lies.
+template <typename A>
+struct Cell {
+  bool inside;      // if not, the point adds nothing and has no gradient
+  int row, column;  // of the top left corner; from -1
+  A down, across;   // the point's offset from that corner, in [0, 1]
+
+  CVOPS_INLINE Cell(A x, A y, int height, int width) {
+    x = rounded_product(x, A(width)) - A(0.5);
+    y = rounded_product(y, A(height)) - A(0.5);
+    inside = (width > 0) & (x > -1) & (x < A(width)) & (y > -1) & (y < A(height));  // not NaN
+    x = zero_unless(inside, x);
+    y = zero_unless(inside, y);
+    row = floor_to_int(y);
+    column = floor_to_int(x);
+    down = y - A(row);
+    across = x - A(column);
+  }
+
+  CVOPS_INLINE bool has(int corner, int height, int width) const {
+    return inside & (unsigned(row + corner / 2) < unsigned(height)) &
+           (unsigned(column + corner % 2) < unsigned(width));
+  }
+};
+
+// A corner's part in the bilinear sample.
+template <typename A>
+CVOPS_INLINE A share(int corner, A down, A across) {
+  return (corner / 2 ? down : 1 - down) * (corner % 2 ? across : 1 - across);
+}
+
+// A point adds weight * sum_c share_c * value_c to the result. So with dot_c = <grad, value_c>, the
+// loss changes as weight * sum_c share_c * dot_c: linear in the weight, and bilinear in (down,
+// across), which move by the level's height and width for each unit of y and x.
+template <typename A>
+struct PointGradient {
+  A x, y, weight;
+
+  CVOPS_INLINE PointGradient(const Cell<A>& cell, int height, int width, A point_weight,
+                             const A* dots) {
+    const A down = cell.down, across = cell.across;
+    const A top = (1 - across) * dots[0] + across * dots[1];
+    const A bottom = (1 - across) * dots[2] + across * dots[3];
+    const A slope_across = (1 - down) * (dots[1] - dots[0]) + down * (dots[3] - dots[2]);
+    x = zero_unless(cell.inside, point_weight * A(width) * slope_across);
+    y = zero_unless(cell.inside, point_weight * A(height) * (bottom - top));
+    weight = zero_unless(cell.inside, (1 - down) * top + down * bottom);
+  }
+};
+
+}  // namespace cvops::attention

@@ -1,0 +1,55 @@
+"""The launchers of overlaps and suppression."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.backends.common.core.memory import new_output
+from cvops.backends.common.core.native import as_dense, launch, register
+from cvops.backends.python.boxes.nms import visiting_order
+
+
+def widened(*tensors: Tensor) -> list[Tensor]:
+    """Contiguous, and all float32 or all float64."""
+    wide = any(each.dtype == torch.float64 for each in tensors)
+    return [as_dense(each, torch.float64 if wide else torch.float32) for each in tensors]
+
+
+def as_classes(classes: Tensor | None) -> Tensor | None:
+    return None if classes is None else as_dense(classes, torch.int64)
+
+
+def most_kept(count: int, max_num: int) -> int:
+    return min(count, max_num) if max_num > 0 else count
+
+
+def _overlaps(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, option: int) -> Tensor:
+    """The option is an upright box's offset, or whether a rotated one turns clockwise."""
+    output = new_output(bboxes1, bboxes1.shape[:1] + (() if aligned else bboxes2.shape[:1]))
+    launch(
+        "box_overlaps",
+        *widened(bboxes1, bboxes2),
+        output,
+        box_option=option,
+        of_union=mode == "iou",
+    )
+    return output
+
+
+def _nms(boxes: Tensor, scores: Tensor, classes: Tensor | None, *options: Any) -> Tensor:
+    threshold, max_num, option, *score_threshold = options
+    order = visiting_order(scores, *score_threshold)
+    kept = order.new_empty(most_kept(order.shape[0], max_num))
+    if order.shape[0] == 0:
+        return kept
+    operands = *widened(boxes), order, as_classes(classes), kept
+    return kept[: launch("nms", *operands, threshold=threshold, box_option=option, inclusive=False)]
+
+
+for _op in "bbox_overlaps", "box_iou_rotated":
+    register(_op, _overlaps)
+for _op in "nms", "nms_rotated":
+    register(_op, _nms)

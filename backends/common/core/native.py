@@ -1,0 +1,62 @@
+"""What the launchers of both native backends are written with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.backends import cpu, cuda
+from cvops.registry.torch_internals import current_raw_stream
+
+
+def register(op: str, *kernels: Any, **named_kernels: Any) -> None:
+    """`Backend.register` for both native backends."""
+    for package in cpu, cuda:
+        package.backend.register(op, *kernels, **named_kernels)
+
+
+def launch(kernel: str, *tensors: Any, **options: Any) -> int:
+    """Runs a native kernel on the first tensor's device, and returns its number if it has one.
+
+    On CUDA it is queued on the current stream, and on the CPU it has torch's number of threads.
+    """
+    first = tensors[0]
+    if first.is_cuda:
+        device = first.get_device()
+        return cuda.module().launch(kernel, 1, device, current_raw_stream(device), tensors, options)
+    module = cpu.module_for("baseline") if first.dtype is torch.float64 else cpu.module()
+    return module.launch(kernel, torch.get_num_threads(), 0, 0, tensors, options)
+
+
+def working_dtype(features: Tensor) -> torch.dtype:
+    """That of coordinates and sums; `Working` in tensor.h."""
+    return torch.float64 if features.dtype == torch.float64 else torch.float32
+
+
+def as_dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    # A needless `to` costs a microsecond.
+    return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
+
+
+def as_aligned(tensor: Tensor, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
+    """Dense, and starting where a 16-byte load can."""
+    tensor = tensor.contiguous(memory_format=layout)
+    return tensor.clone(memory_format=layout) if tensor.data_ptr() % 16 else tensor
+
+
+def as_geometry(features: Tensor, *tensors: Tensor) -> list[Tensor]:
+    """Contiguous tensors in one dtype that kernels take: the features', or their working dtype."""
+    dtype = features.dtype
+    for tensor in tensors:
+        if tensor.dtype != dtype:
+            dtype = torch.promote_types(dtype, torch.float32)
+            return [each.to(dtype).contiguous() for each in tensors]
+    return [each.contiguous() for each in tensors]
+
+
+def double_backward_of_linear(forward: Callable[..., Tensor]) -> Callable[..., list[Tensor | None]]:
+    """For an op that is linear in its one differentiable argument, and so is its own."""
+    return lambda cotangents, grad, input, *rest: [forward(cotangents[0], *rest[:-1]), None]

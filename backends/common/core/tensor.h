@@ -1,0 +1,147 @@
+// The view of a tensor that kernels receive, and the switch from its dtype to a C++ type.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <type_traits>
+
+#ifdef __CUDACC__
+// Before CUDA 12.2 bfloat16 has no operators below sm_80. Kernels work in float32 and need none, so
+// they are left out everywhere, and what builds with one toolkit builds with all.
+#define __CUDA_NO_HALF_OPERATORS__
+#define __CUDA_NO_HALF2_OPERATORS__
+#define __CUDA_NO_BFLOAT16_OPERATORS__
+#define __CUDA_NO_BFLOAT162_OPERATORS__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#define CVOPS_INLINE __host__ __device__ __forceinline__
+#else
+#define CVOPS_INLINE inline __attribute__((always_inline))
+#endif
+
+// For a loop of a few turns, which nvcc would otherwise unroll at a cost in registers and branches.
+#ifdef __CUDA_ARCH__
+#define CVOPS_ROLLED _Pragma("unroll 1")
+#else
+#define CVOPS_ROLLED
+#endif
+
+namespace cvops {
+
+// These raise Python's ValueError and RuntimeError.
+[[noreturn]] void reject(const char* message);
+[[noreturn]] void fail(const char* message);
+
+#ifdef __CUDACC__
+using Half = __half;
+using BFloat16 = __nv_bfloat16;
+#else
+struct Half {
+  uint16_t bits;
+};
+struct BFloat16 {
+  uint16_t bits;
+};
+#endif
+
+// float64 is for checking, so of the CPU's modules only the baseline has it.
+#ifdef CVOPS_WITHOUT_FLOAT64
+constexpr bool kHasFloat64 = false;
+#else
+constexpr bool kHasFloat64 = true;
+#endif
+
+// The type of coordinates and sums for data stored as T.
+template <typename T>
+using Working = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+enum class Dtype { float64, int64, float32, int32, float16, bfloat16, int16, int8, uint8, boolean };
+
+CVOPS_INLINE constexpr int size_of(Dtype dtype) {
+  return dtype <= Dtype::int64 ? 8 : dtype <= Dtype::int32 ? 4 : dtype <= Dtype::int16 ? 2 : 1;
+}
+
+constexpr Dtype working_dtype(Dtype dtype) {
+  return dtype == Dtype::float64 ? dtype : Dtype::float32;
+}
+
+struct Tensor {
+  static constexpr int kMaxDims = 8;
+
+  void* address = nullptr;
+  Dtype dtype = Dtype::float32;
+  int dims = -1;  // stays -1 for Python's None
+  int64_t sizes[kMaxDims] = {};
+  int64_t strides[kMaxDims] = {};  // in elements
+
+  static Tensor dense(Dtype dtype, std::initializer_list<int64_t> sizes, void* address = nullptr) {
+    Tensor tensor{address, dtype, 0};
+    for (const int64_t size : sizes) tensor.sizes[tensor.dims++] = size;
+    for (int64_t i = tensor.dims - 1, stride = 1; i >= 0; stride *= tensor.sizes[i--]) {
+      tensor.strides[i] = stride;
+    }
+    return tensor;
+  }
+
+  explicit operator bool() const { return dims >= 0; }
+
+  template <typename T>
+  T* data() const {
+    return static_cast<T*>(address);
+  }
+
+  int64_t numel() const {
+    int64_t count = dims >= 0;
+    for (int i = 0; i < dims; ++i) count *= sizes[i];
+    return count;
+  }
+  int64_t bytes() const { return numel() * size_of(dtype); }
+
+  // Of None, None.
+  Tensor narrow(int axis, int64_t first, int64_t length) const {
+    Tensor part = *this;
+    part.address = data<char>() + first * strides[axis] * size_of(dtype);
+    part.sizes[axis] = length;
+    return part;
+  }
+};
+
+// Calls body with a value of the dtype's working type.
+template <typename Body>
+void with_working_type(Dtype dtype, Body&& body) {
+  if (dtype != Dtype::float64) return body(float{});
+  if constexpr (kHasFloat64) return body(double{});
+  reject("this module has no float64 kernels");
+}
+
+// Calls body with a value of the dtype's C++ type, given its working type.
+template <typename A, typename Body>
+void with_stored_type(Dtype dtype, Body&& body) {
+  if constexpr (std::is_same_v<A, float>) {
+    if (dtype == Dtype::float16) return body(Half{});
+    if (dtype == Dtype::bfloat16) return body(BFloat16{});
+  }
+  body(A{});
+}
+
+// Calls body with a value of the dtype's C++ type.
+template <typename Body>
+void with_float_type(Dtype dtype, Body&& body) {
+  with_working_type(dtype, [&](auto working) { with_stored_type<decltype(working)>(dtype, body); });
+}
+
+// The same for geometry, which is stored as the features' type T or as their working type.
+template <typename T, typename Body>
+void with_geometry_type(Dtype dtype, Body&& body) {
+  if constexpr (sizeof(T) == 2) {
+    if (dtype != Dtype::float32) return body(T{});
+  }
+  body(Working<T>{});
+}
+
+template <typename Int>
+CVOPS_INLINE constexpr Int ceil_div(Int a, std::common_type_t<Int> b) {
+  return (a + b - 1) / b;
+}
+
+}  // namespace cvops

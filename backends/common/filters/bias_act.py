@@ -1,0 +1,104 @@
+"""The launcher of `bias_act`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.backends.common.core.memory import new_output
+from cvops.backends.common.core.native import (
+    as_aligned,
+    as_geometry,
+    launch,
+    register,
+    working_dtype,
+)
+from cvops.registry.tensors import memory_format_of
+
+_STRAIGHT = "linear", "relu", "lrelu"
+# From this many elements in a row with one bias, a task has a single channel.
+_LONG_RUN = 1024
+# The bytes of such a task. A GPU streams fastest when a thread takes two loads and ends.
+_CPU_SEGMENT, _GPU_SEGMENT = 2**14, 2**12
+# A period has at least this many elements, and whole packs of the narrowest dtype.
+_PERIOD, _PACK = 2048, 8
+# Up to this, a few periods are counted in 32 bits.
+_LONGEST_ROW = 2**24
+
+
+def _apply(factor: Tensor | None, needs: Sequence[bool], *args: Any) -> list[Tensor | None]:
+    """The activation, or factor times its slope; and that summed for each channel, as needed."""
+    input, bias, dim, act, alpha, gain, clamp = args
+    layout = memory_format_of(input)
+    output = new_output(input, input.shape, layout) if needs[0] else None
+    if input.numel() == 0:
+        return [output, torch.zeros_like(bias) if needs[1] else None]
+    input, inner = as_aligned(input, layout), input.numel()
+    if factor is not None:
+        factor = as_aligned(factor, layout)
+    if bias is not None:
+        (bias,) = as_geometry(input, bias)
+        inner = input.stride(dim) if bias.shape[0] > 1 else inner
+    schedule, shape = _schedule(input, 1 if bias is None else bias.shape[0], inner)
+    terms = input.new_empty(shape, dtype=working_dtype(input)) if needs[1] else None
+    tensors = [input, bias, factor, output, terms]
+    if input.dim() > 5:  # the kernel sees only a run of elements, and takes only so many axes
+        tensors = [x if x is None else x.view(-1) for x in tensors]
+    limit = math.inf if clamp is None else clamp
+    launch("bias_act", *tensors, act=act, alpha=alpha, gain=gain, clamp=limit, **schedule)
+    return [output, None if terms is None else terms.sum((0, 2))]
+
+
+def _schedule(input: Tensor, channels: int, inner: int) -> tuple[dict[str, int], tuple[int, ...]]:
+    """`Schedule` in activation.h, and the shape of the tasks' sums."""
+    elements = input.numel()
+    rows = elements // (channels * inner)
+    if inner >= _LONG_RUN or channels * inner >= _LONGEST_ROW:
+        segment = (_CPU_SEGMENT if input.is_cpu else _GPU_SEGMENT) // input.itemsize
+        schedule = {"channels": channels, "inner": inner, "span": segment, "repeats": 0}
+        return schedule, (rows, channels, math.ceil(inner / segment))
+    rows_a_period = math.ceil(_PERIOD / (channels * inner))
+    rows_a_period += -rows_a_period % (_PACK // math.gcd(channels * inner, _PACK))
+    # More leave fewer sums to add up, and fewer tasks.
+    repeats = min(max(elements >> 21, 4), 64)
+    slabs = math.ceil(rows / (rows_a_period * repeats))
+    period = rows_a_period * channels * inner
+    schedule = {"channels": channels, "inner": inner, "span": period, "repeats": repeats}
+    return schedule, (slabs * rows_a_period, channels, inner)
+
+
+def _forward(*args: Any) -> Any:
+    return _apply(None, (True, False), *args)[0]
+
+
+def _backward(grad: Tensor, *args: Any) -> list[Tensor | None]:
+    return _apply(grad, args[-1], *args[:-1])
+
+
+def _double_backward(
+    cotangents: Sequence[Tensor | None], grad: Tensor, *args: Any
+) -> list[Tensor | None] | None:
+    (input, bias, dim, act), needs = args[:4], args[-1]
+    if act not in _STRAIGHT and any(needs[1:]):
+        return None  # no model that takes second derivatives has a curved one
+    step, of_bias = cotangents
+    if of_bias is not None:
+        of_bias = of_bias.to(input.dtype).view(-1, *(1,) * (input.dim() - 1 - dim % input.dim()))
+        step = of_bias.expand_as(input) if step is None else step + of_bias
+    if step is None:
+        return [None] * 3
+    of_grad = _apply(step, (True, False), *args[:-1])[0] if needs[0] else None
+    return [of_grad, None, torch.zeros_like(bias) if needs[2] else None]
+
+
+def _refuse(input: Tensor, bias: Tensor | None, *_: Any) -> str | None:
+    return (
+        "it takes fewer than 2^18 biases" if bias is not None and bias.shape[0] >= 2**18 else None
+    )
+
+
+register("bias_act", _forward, _backward, _refuse, _double_backward)

@@ -1,0 +1,72 @@
+// Which pixels and taps make each output of upfirdn2d.
+#pragma once
+
+#include "common/core/kernel.h"
+
+namespace cvops::resampling {
+
+// The pixel `pixel + k` meets the tap `tap + k * up`, for each k at which both exist.
+struct Window {
+  int pixel, tap;
+};
+
+struct Axis {
+  int up, down, padding, taps, pixels, outputs;
+
+  Axis(const Options& options, int axis, int taps, int pixels, int outputs)
+      : up(options.integer("up", axis)),
+        down(options.integer("down", axis)),
+        padding(options.integer("padding", axis)),
+        taps(taps),
+        pixels(pixels),
+        outputs(outputs) {}
+
+  CVOPS_INLINE Window window(int output) const {
+    const int start = output * down - padding;
+    const int pixel = start > 0 ? (start + up - 1) / up : start / up;
+    return {pixel, pixel * up - start};
+  }
+
+  CVOPS_INLINE int longest_window() const { return ceil_div(taps, up); }
+};
+
+// Planes of pixels that each have `unit` elements: all the channels, if those are innermost.
+template <typename T>
+struct Problem {
+  using A = Working<T>;
+  const T* input;
+  T* output;
+  const A* filter;
+  Axis x, y;
+  int64_t planes;
+  int unit;
+  bool separable, flip;
+  A gain;
+
+  // Options that have a value for each axis give x first.
+  Problem(const Tensor& source, const Tensor& taps, const Tensor& target, const Options& options)
+      : input(source.data<T>()),
+        output(target.data<T>()),
+        filter(taps.data<A>()),
+        x(options, 0, taps.sizes[taps.dims - 1], source.sizes[3], target.sizes[3]),
+        y(options, 1, taps.sizes[0], source.sizes[2], target.sizes[2]),
+        planes(source.sizes[0] * (options.flag("channels_last") ? 1 : source.sizes[1])),
+        unit(options.flag("channels_last") ? source.sizes[1] : 1),
+        separable(taps.dims == 1),
+        flip(options.flag("flip")),
+        gain(options.number("gain")) {}
+
+  // Taps count from the one that meets the lowest pixel.
+  CVOPS_INLINE A along_axis(int tap) const { return filter[flip ? tap : x.taps - 1 - tap]; }
+
+  CVOPS_INLINE A in_matrix(int row, int column) const {
+    const int tap = row * x.taps + column;
+    return gain * filter[flip ? tap : x.taps * y.taps - 1 - tap];
+  }
+
+  CVOPS_INLINE A weight(int row, int column) const {
+    return separable ? gain * along_axis(row) * along_axis(column) : in_matrix(row, column);
+  }
+};
+
+}  // namespace cvops::resampling

@@ -1,0 +1,89 @@
+"""The launcher of `upfirdn2d`. Its adjoint is itself, with the factors swapped."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.backends.common.core.memory import new_output
+from cvops.backends.common.core.native import as_dense, launch, register, working_dtype
+from cvops.backends.python.filters.upfirdn2d import spread, summing_dtype
+from cvops.registry.tensors import memory_format_of
+
+
+def _resample(source: Tensor, filter: Tensor, like: Tensor, *sides: int, **options: Any) -> Tensor:
+    """The padding is that before the first pixel; what follows the last is implied by the sides."""
+    layout = memory_format_of(like)
+    result = new_output(source, (*source.shape[:2], *sides), layout)
+    taps, innermost = as_dense(filter, working_dtype(source)), layout == torch.channels_last
+    source = source.contiguous(memory_format=layout)
+    launch("upfirdn2d", source, taps, result, channels_last=innermost, **options)
+    return result
+
+
+def _forward(input: Tensor, filter: Tensor, *options: Any) -> Tensor:
+    up, down, (left, right, top, bottom), flip, gain = options
+    height = (input.shape[2] * up[1] + top + bottom - filter.shape[0]) // down[1] + 1
+    width = (input.shape[3] * up[0] + left + right - filter.shape[-1]) // down[0] + 1
+    return _resample(
+        input,
+        filter,
+        input,
+        height,
+        width,
+        up=up,
+        down=down,
+        padding=(left, top),
+        flip=flip,
+        gain=gain,
+    )
+
+
+def _backward(grad: Tensor, input: Tensor, filter: Tensor, *options: Any) -> list[Tensor | None]:
+    up, down, (left, _, top, _), flip, gain, needs = options
+    padding = filter.shape[-1] - 1 - left, filter.shape[0] - 1 - top
+    adjoint = {"up": down, "down": up, "padding": padding, "flip": not flip, "gain": gain}
+    return [
+        _resample(grad, filter, input, *input.shape[2:], **adjoint) if needs[0] else None,
+        _filter_gradient(grad, input, filter, *options[:-1]) if needs[1] else None,
+    ]
+
+
+def _filter_gradient(grad: Tensor, input: Tensor, filter: Tensor, *options: Any) -> Tensor:
+    """A pass for each tap: filters are seldom trained."""
+    (up, down, padding, flip, gain), dtype = options, summing_dtype(input, filter_is_trained=True)
+    maps, grad = spread(input.to(dtype), up, padding), grad.to(dtype)
+    rows, columns = filter.shape[0], filter.shape[-1]
+    windows = (
+        maps[:, :, a :: down[1], b :: down[0]][:, :, : grad.shape[2], : grad.shape[3]]
+        for a, b in product(range(rows), range(columns))
+    )
+    by_tap = torch.stack([(window * grad).sum() for window in windows]) * gain
+    by_tap = (by_tap if flip else by_tap.flip(0)).view(rows, columns)
+    return by_tap if filter.dim() == 2 else ((by_tap + by_tap.T) * filter.to(dtype)).sum(1)
+
+
+def _double_backward(
+    cotangents: Sequence[Tensor | None], grad: Tensor, *args: Any
+) -> list[Tensor | None] | None:
+    if cotangents[1] is not None or args[-1][2]:  # the filter is trained
+        return None
+    return [None if cotangents[0] is None else _forward(cotangents[0], *args[1:-1]), None, None]
+
+
+def _refuse(input: Tensor, filter: Tensor, up: Sequence[int], *options: Any) -> str | None:
+    """Elements are counted in 64 bits; those of a row in 32."""
+    down, (left, right, _, _) = options[:2]
+    row = input.shape[3] * up[0] + abs(left) + abs(right) + down[0] - 1
+    if memory_format_of(input) == torch.channels_last:
+        row = row * input.shape[1]
+    if row >= 2**24 or filter.numel() > 2**16:
+        return "it takes fewer than 2^24 elements an upsampled row, and up to 2^16 taps"
+    return None
+
+
+register("upfirdn2d", _forward, _backward, _refuse, _double_backward)

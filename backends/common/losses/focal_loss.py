@@ -1,0 +1,46 @@
+"""The launchers of both focal losses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.backends.common.core.memory import new_output
+from cvops.backends.common.core.native import as_aligned, as_dense, launch, register, working_dtype
+
+# The kernels leave this many partial sums at most, each of the same rows on every run.
+_PARTIAL_SUMS = 2**13
+
+
+def _launch(kernel: str, input: Tensor, args: Sequence[Any], *ends: Tensor | None) -> None:
+    target, gamma, alpha, weight, reduction = args
+    weight = None if weight is None else as_dense(weight, working_dtype(input))
+    scale = 1 / max(input.shape[0], 1) if reduction == "mean" else 1
+    operands = as_aligned(input), target.contiguous(), weight
+    launch(kernel, *operands, *ends, gamma=gamma, alpha=alpha, scale=scale)
+
+
+def _forward(op: str, axes: int, input: Tensor, *args: Any) -> Tensor:
+    reduces = args[-1] != "none"
+    output = new_output(input, () if reduces else input.shape[:axes])
+    sums = input.new_empty(_PARTIAL_SUMS, dtype=torch.float64) if reduces else None
+    _launch(f"{op}_forward", input, args, sums, output)
+    return output
+
+
+def _backward(op: str, grad: Tensor, input: Tensor, *args: Any) -> Sequence[Tensor]:
+    grad_input = new_output(input, input.shape)
+    _launch(f"{op}_backward", input, args[:-1], as_aligned(grad), grad_input)
+    return [grad_input]
+
+
+def _refuse(input: Tensor, *_: Any) -> str | None:
+    return "it takes fewer than 2^24 classes" if input.shape[1] >= 2**24 else None
+
+
+for _op, _axes in ("sigmoid_focal_loss", 2), ("softmax_focal_loss", 1):
+    register(_op, partial(_forward, _op, _axes), partial(_backward, _op), _refuse)

@@ -1,0 +1,34 @@
+// tin_shift copies blocks: a group's channels of one frame, numbered by (clip, frame, group).
+#pragma once
+
+#include "common/core/kernel.h"
+
+namespace cvops::shifting {
+
+struct Blocks {
+  const void* shifts;
+  bool wide_shifts;
+  int64_t frames, groups, direction, count, bytes;
+
+  Blocks(const Tensor& input, const Tensor& shift, const Options& options)
+      : shifts(shift.address),
+        wide_shifts(shift.dtype == Dtype::int64),
+        frames(input.sizes[1]),
+        groups(shift.sizes[1]),
+        direction(options.integer("direction")),
+        count(input.sizes[0] * frames * groups),
+        bytes(input.sizes[2] / groups * input.sizes[3] * size_of(input.dtype)) {}
+
+  // The block that this one is a copy of, or -1 for zeros.
+  CVOPS_INLINE int64_t source_of(int64_t block) const {
+    const int64_t frame = block / groups % frames,
+                  i = block / groups / frames * groups + block % groups;
+    const int64_t shift = wide_shifts ? static_cast<const int64_t*>(shifts)[i]
+                                      : static_cast<const int32_t*>(shifts)[i];
+    if (shift <= -frames || shift >= frames) return -1;
+    const int64_t source = frame - direction * shift;
+    return source < 0 || source >= frames ? -1 : block + (source - frame) * groups;
+  }
+};
+
+}  // namespace cvops::shifting

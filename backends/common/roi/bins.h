@@ -1,0 +1,254 @@
+// The kinds of RoI bin. Each has a `plane`, which is -1 if its box names no image, and `bounds()`.
+//
+// A bin that averages is `scale` times a weighted sum of pixels, and lists the weights both ways:
+//   for_each_patch(visit)         visit(y pair, x pair), for kernels that start from the bin
+//   weigh_window<Rows>(top, left, columns, add)
+//                                 add(row, column, term) for the pixels of a window and some near
+//                                 it, counted from its corner, for kernels that start from the map
+// A bin that takes a maximum numbers its candidates:
+//   offer_backwards(read, offer)  offer(read(y, x) or a mix of them, number) for each, last first
+//   for_each_tap_of(number, visit)
+//                                 visit(y * W + x, weight) for the pixels of one
+#pragma once
+
+#include "common/roi/axis.h"
+
+namespace cvops::roi {
+
+// Pixels from (top, left) up to but excluding (bottom, right).
+struct alignas(16) Rect {
+  int top = 0, bottom = 0, left = 0, right = 0;
+
+  CVOPS_INLINE bool empty() const { return top >= bottom || left >= right; }
+};
+
+// The winner of a bin with no candidates, or of one in which a zero from beyond the map won.
+constexpr int kNoWinner = -1;
+
+// An upright grid of samples, whose weights are a product of one factor an axis.
+template <typename A>
+struct UprightBin {
+  static constexpr bool kAverages = true;
+  int plane;
+  Axis<A> y, x;
+  A scale;
+  A y_gain, x_gain;  // pixels that it moves for an offset of 1
+
+  CVOPS_INLINE int64_t samples() const { return int64_t(y.count()) * x.count(); }
+  CVOPS_INLINE Rect bounds() const {
+    return {y.first_pixel(), y.end_pixel(), x.first_pixel(), x.end_pixel()};
+  }
+
+  template <typename Visit>
+  CVOPS_INLINE void for_each_patch(const Visit& visit) const {
+    CVOPS_ROLLED
+    for (int i = 0; i < y.pairs(); ++i) {
+      const Pair<A> rows = y.pair(i);
+      CVOPS_ROLLED
+      for (int j = 0; j < x.pairs(); ++j) visit(rows, x.pair(j));
+    }
+  }
+
+  // visit(y pair, x pair, y slopes, x slopes)
+  template <typename Visit>
+  CVOPS_INLINE void for_each_sample(const Visit& visit) const {
+    CVOPS_ROLLED
+    for (int i = 0; i < y.count(); ++i) {
+      CVOPS_ROLLED
+      for (int j = 0; j < x.count(); ++j) {
+        visit(y.sample(i), x.sample(j), y.sample_slopes(i), x.sample_slopes(j));
+      }
+    }
+  }
+
+  template <int Rows, typename Add>
+  CVOPS_INLINE void weigh_window(int top, int left, int columns, const Add& add) const {
+    A of_rows[Rows];
+    y.weigh(top, of_rows);
+    x.for_each_sample_near(left, columns, [&](const Pair<A>& pair) {
+      for (int row = 0; row < Rows; ++row) {
+        add(row, pair.low - left, of_rows[row] * pair.low_weight);
+        add(row, pair.high - left, of_rows[row] * pair.high_weight);
+      }
+    });
+  }
+
+  // The weights of N pixels of a row.
+  template <int N>
+  CVOPS_INLINE void weigh_row(int row, int first, A (&weights)[N]) const {
+    A of_row[1];
+    y.weigh(row, of_row);
+    x.weigh(first, weights);
+    for (int i = 0; i < N; ++i) weights[i] *= of_row[0];
+  }
+};
+
+template <typename A>
+struct Point {
+  A y, x;
+};
+
+// Where a rotated box's centre is, and how it is turned.
+template <typename A>
+struct Pose {
+  A centre_y, centre_x, cos, sin;
+
+  CVOPS_INLINE Point<A> place(A down, A across) const {
+    return {centre_y + (rounded_product(down, cos) - rounded_product(across, sin)),
+            centre_x + (rounded_product(across, cos) + rounded_product(down, sin))};
+  }
+};
+
+// A grid in its box's own frame (u, v), turned about the box's centre.
+template <typename A>
+struct RotatedBin {
+  static constexpr bool kAverages = true;
+  int plane, height, width;
+  Samples<A> v, u;
+  Pose<A> pose;
+  A scale;
+
+  CVOPS_INLINE int64_t samples() const { return int64_t(v.count()) * u.count(); }
+  CVOPS_INLINE Rect bounds() const {
+    if (v.count() <= 0 || u.count() <= 0) return {};
+    // Each rounding step is monotonic, so the grid's corners bound the rounded positions too.
+    A top = INFINITY, bottom = -INFINITY, left = INFINITY, right = -INFINITY;
+    for (int corner = 0; corner < 4; ++corner) {
+      const Point<A> point = at(corner / 2 ? v.end - 1 : v.begin, corner % 2 ? u.end - 1 : u.begin);
+      top = lesser(top, point.y), bottom = greater(bottom, point.y);
+      left = lesser(left, point.x), right = greater(right, point.x);
+    }
+    if (bottom < -1 || top > A(height) || right < -1 || left > A(width)) return {};
+    return {neighbours(top, height).low, neighbours(bottom, height).high + 1,
+            neighbours(left, width).low, neighbours(right, width).high + 1};
+  }
+
+  template <typename Visit>
+  CVOPS_INLINE void for_each_patch(const Visit& visit) const {
+    for_each_point_near({0, height, 0, width}, [&](Point<A> point) {
+      visit(neighbours(point.y, height), neighbours(point.x, width));
+    });
+  }
+
+  template <int Rows, typename Add>
+  CVOPS_INLINE void weigh_window(int top, int left, int columns, const Add& add) const {
+    for_each_point_near({top, top + Rows, left, left + columns}, [&](Point<A> point) {
+      const Pair<A> y = neighbours(point.y, height), x = neighbours(point.x, width);
+      add(y.low - top, x.low - left, y.low_weight * x.low_weight);
+      add(y.low - top, x.high - left, y.low_weight * x.high_weight);
+      add(y.high - top, x.low - left, y.high_weight * x.low_weight);
+      add(y.high - top, x.high - left, y.high_weight * x.high_weight);
+    });
+  }
+
+ private:
+  static constexpr int kWorthClipping = 12;
+
+  CVOPS_INLINE Point<A> at(int row, int column) const {
+    return pose.place(v.position(row), u.position(column));
+  }
+
+  // The samples on the map; of a long grid, only those that may touch the window.
+  template <typename Visit>
+  CVOPS_INLINE void for_each_point_near(Rect window, const Visit& visit) const {
+    Samples<A> rows = v, columns = u;
+    if (greater(v.count(), u.count()) > kWorthClipping) {
+      const auto [centre_y, centre_x, cos, sin] = pose;
+      const A to_y = A(window.top + window.bottom - 1) / 2 - centre_y;
+      const A to_x = A(window.left + window.right - 1) / 2 - centre_x;
+      const A rounding = A(1e-6) * (std::fabs(centre_y) + std::fabs(centre_x) + height + width);
+      const A half_y = A(window.bottom - window.top + 1) / 2 + rounding;
+      const A half_x = A(window.right - window.left + 1) / 2 + rounding;
+      const A middle_v = to_x * sin + to_y * cos, middle_u = to_x * cos - to_y * sin;
+      const A reach_v = half_x * std::fabs(sin) + half_y * std::fabs(cos);
+      const A reach_u = half_x * std::fabs(cos) + half_y * std::fabs(sin);
+      rows = v.within(middle_v - reach_v, middle_v + reach_v);
+      columns = u.within(middle_u - reach_u, middle_u + reach_u);
+    }
+    CVOPS_ROLLED
+    for (int row = rows.begin; row < rows.end; ++row) {
+      CVOPS_ROLLED
+      for (int column = columns.begin; column < columns.end; ++column) {
+        const Point<A> point = at(row, column);
+        if (point.y >= -1 && point.y <= A(height) && point.x >= -1 && point.x <= A(width)) {
+          visit(point);
+        }
+      }
+    }
+  }
+};
+
+// The largest sample of an upright grid, in which those beyond the map are zeros.
+template <typename A>
+struct LargestSampleBin {
+  static constexpr bool kAverages = false;
+  int plane;
+  Axis<A> y, x;
+  int rows, columns;  // of the whole grid
+
+  CVOPS_INLINE Rect bounds() const {
+    return {y.first_pixel(), y.end_pixel(), x.first_pixel(), x.end_pixel()};
+  }
+
+  // Nothing is fused, so that every backend sees the same ties.
+  template <typename Read, typename Offer>
+  CVOPS_INLINE void offer_backwards(const Read& read, const Offer& offer) const {
+    const decltype(read(0, 0)) zeros{};
+    if (y.skipped_at_start() + y.count() < rows) offer(zeros, kNoWinner);
+    CVOPS_ROLLED
+    for (int i = y.count() - 1; i >= 0; --i) {
+      if (x.skipped_at_start() + x.count() < columns) offer(zeros, kNoWinner);
+      CVOPS_ROLLED
+      for (int j = x.count() - 1; j >= 0; --j) {
+        const Pair<A> a = y.sample(i), b = x.sample(j);
+        offer(rounded_product(read(a.low, b.low), a.low_weight * b.low_weight) +
+                  rounded_product(read(a.low, b.high), a.low_weight * b.high_weight) +
+                  rounded_product(read(a.high, b.low), a.high_weight * b.low_weight) +
+                  rounded_product(read(a.high, b.high), a.high_weight * b.high_weight),
+              i * x.count() + j);
+      }
+    }
+    if (y.skipped_at_start() > 0 || x.skipped_at_start() > 0) offer(zeros, kNoWinner);
+  }
+
+  template <typename Visit>
+  CVOPS_INLINE void for_each_tap_of(int winner, const Visit& visit) const {
+    const Pair<A> a = y.sample(winner / x.count()), b = x.sample(winner % x.count());
+    visit(a.low * x.size() + b.low, a.low_weight * b.low_weight);
+    visit(a.low * x.size() + b.high, a.low_weight * b.high_weight);
+    visit(a.high * x.size() + b.low, a.high_weight * b.low_weight);
+    visit(a.high * x.size() + b.high, a.high_weight * b.high_weight);
+  }
+};
+
+// The largest of some whole pixels.
+template <typename A>
+struct LargestPixelBin {
+  static constexpr bool kAverages = false;
+  int plane, width;
+  Rect pixels;
+
+  CVOPS_INLINE Rect bounds() const { return pixels; }
+
+  template <typename Read, typename Offer>
+  CVOPS_INLINE void offer_backwards(const Read& read, const Offer& offer) const {
+    CVOPS_ROLLED
+    for (int y = pixels.bottom - 1; y >= pixels.top; --y) {
+      // Two at a time, to have more loads in flight. To offer one twice changes nothing.
+      CVOPS_ROLLED
+      for (int x = pixels.right - 1; x >= pixels.left; x -= 2) {
+        const int before = greater(x - 1, pixels.left);
+        const auto later = read(y, x), earlier = read(y, before);
+        offer(later, y * width + x);
+        offer(earlier, y * width + before);
+      }
+    }
+  }
+
+  template <typename Visit>
+  CVOPS_INLINE void for_each_tap_of(int winner, const Visit& visit) const {
+    visit(winner, A(1));
+  }
+};
+
+}  // namespace cvops::roi

@@ -1,0 +1,352 @@
+// How each RoI op lays its bins over a box. Kernels are written once, for any of these.
+#pragma once
+
+#include "common/core/kernel.h"
+#include "common/roi/bins.h"
+
+namespace cvops::roi {
+
+enum class Kind { average, maximum, rotated, pool, position_sensitive };
+
+struct Settings {
+  explicit Settings(const Options& options)
+      : kind(Kind(options.choice("kind", {"avg", "max", "rotated", "pool", "position_sensitive"}))),
+        rows(options.integer("size", 0)),
+        columns(options.integer("size", 1)),
+        scale(options.number("scale")),
+        sampling_ratio(greater(options.number_or("sampling_ratio", 0), 0.0)),
+        aligned(options.number_or("aligned", false)),
+        clockwise(options.number_or("clockwise", false)),
+        offset_gain(options.number_or("offset_gain", 0)),
+        group_size(options.number_or("group_size", 1)) {}
+
+  Kind kind;
+  int rows, columns;
+  double scale;
+  int sampling_ratio;
+  bool aligned, clockwise;
+  double offset_gain;
+  int group_size;
+
+  bool averages() const { return kind != Kind::maximum && kind != Kind::pool; }
+};
+
+// A bin reads `channels` channels of one plane, which is an image. In position-sensitive pooling
+// each class and region of an image is a plane of its own, and each box counts once a class.
+struct Shape {
+  Shape(const Tensor& map, const Tensor& rois, const Tensor& offset, const Settings& settings)
+      : images(map.sizes[0]),
+        height(map.sizes[2]),
+        width(map.sizes[3]),
+        classes(offset ? offset.sizes[1] / 2 : 1),
+        regions(settings.group_size * settings.group_size),
+        channels(map.sizes[1] / classes / regions),
+        boxes(rois.sizes[0] * classes),
+        rows(settings.rows),
+        columns(settings.columns) {}
+
+  int images, height, width, classes, regions, channels;
+  int boxes, rows, columns;
+
+  CVOPS_INLINE int planes() const { return images * classes * regions; }
+  CVOPS_INLINE int bins_a_box() const { return rows * columns; }
+  CVOPS_INLINE int bins() const { return boxes * rows * columns; }
+};
+
+// `rois` and `offset` are contiguous, and of the map's working dtype.
+struct Problem {
+  Problem(const Tensor& map, const Tensor& rois, const Tensor& offset, const Options& options)
+      : rois(rois), offset(offset), settings(options), shape(map, rois, offset, settings) {}
+
+  // Rotated boxes need room for a Turn each, which would be too slow to work out for every bin.
+  Tensor shape_of_turns() const {
+    return settings.kind == Kind::rotated ? Tensor::dense(rois.dtype, {shape.boxes, 2}) : Tensor{};
+  }
+
+  const Tensor &rois, &offset;
+  Settings settings;
+  Shape shape;
+  const void* turns = nullptr;
+};
+
+// A tensor (N, C, H, W) of any strides and float dtype, as planes.
+struct Map {
+  Map(const Tensor& map, const Shape& shape)
+      : address(map.address),
+        dtype(map.dtype),
+        channel_stride(map.strides[1] * shape.regions),
+        row_stride(map.strides[2]),
+        column_stride(map.strides[3]),
+        image_stride_(map.strides[0]),
+        class_stride_(channel_stride * shape.channels),
+        region_stride_(map.strides[1]),
+        classes_(shape.classes),
+        regions_(shape.regions) {}
+
+  void* address;
+  Dtype dtype;
+  int64_t channel_stride, row_stride, column_stride;
+
+  // In elements.
+  CVOPS_INLINE int64_t start_of(int plane) const {
+    if (classes_ * regions_ == 1) return plane * image_stride_;
+    return plane / regions_ / classes_ * image_stride_ +
+           plane / regions_ % classes_ * class_stride_ + plane % regions_ * region_stride_;
+  }
+
+  template <typename T>
+  CVOPS_INLINE T* plane(int number) const {
+    return static_cast<T*>(address) + start_of(number);
+  }
+
+ private:
+  int64_t image_stride_, class_stride_, region_stride_;
+  int classes_, regions_;
+};
+
+// All the samples of a bin, on the map or not.
+template <typename A>
+struct SampleGrid {
+  Samples<A> y, x;
+
+  CVOPS_INLINE A share_of_a_sample() const {
+    return 1 / greater(A(y.count()) * A(x.count()), A(1));
+  }
+};
+
+// What all ops' boxes share.
+template <typename A>
+class Boxes {
+ public:
+  explicit Boxes(const Problem& problem)
+      : shape(problem.shape),
+        rois_(problem.rois.data<A>()),
+        offset_(problem.offset.data<A>()),
+        scale_(problem.settings.scale),
+        offset_gain_(problem.settings.offset_gain),
+        sampling_ratio_(problem.settings.sampling_ratio),
+        aligned_(problem.settings.aligned) {}
+
+  using Number = A;
+  static constexpr bool kMovable = false;
+  Shape shape;
+
+ protected:
+  // A box that reaches further, or is not finite, is ignored.
+  CVOPS_INLINE static bool usable(A a, A b, A c, A d) {
+    constexpr A limit = 1 << 22;
+    return std::fabs(a) <= limit && std::fabs(b) <= limit && std::fabs(c) <= limit &&
+           std::fabs(d) <= limit;
+  }
+
+  CVOPS_INLINE int image_of(A index) const {
+    return index > -1 && index < A(shape.images) ? static_cast<int>(index) : -1;
+  }
+  CVOPS_INLINE bool has_pixels(int image) const {
+    return image >= 0 && shape.height > 0 && shape.width > 0;
+  }
+
+  CVOPS_INLINE A to_map(A coordinate) const {
+    return rounded_product(coordinate, scale_) - (aligned_ ? A(0.5) : A(0));
+  }
+  CVOPS_INLINE A widened(A extent) const { return aligned_ ? extent : greater(extent, A(1)); }
+
+  // Samples at the middles of equal parts of bin `number`.
+  CVOPS_INLINE Samples<A> lay(A start, A extent, int bins, int number) const {
+    const A size = extent / A(bins);
+    const int count = sampling_ratio_ > 0 ? sampling_ratio_ : greater(-floor_to_int(-size), 0);
+    return {start + rounded_product(A(number), size), size / A(greater(count, 1)), A(0.5), 0,
+            count};
+  }
+
+  const A *rois_, *offset_;
+  A scale_, offset_gain_;
+  int sampling_ratio_;
+  bool aligned_;
+};
+
+// roi_align and deform_roi_pool.
+template <typename A, bool Averages>
+struct UprightBoxes : Boxes<A> {
+  using Boxes<A>::Boxes;
+  using Bin = std::conditional_t<Averages, UprightBin<A>, LargestSampleBin<A>>;
+  static constexpr bool kMovable = Averages;
+
+  // What the bins of a box share.
+  struct Frame {
+    int box, image;
+    bool usable;
+    A top, left, height, width, y_gain, x_gain;
+
+    CVOPS_INLINE Point<A> place(A y, A x) const { return {y, x}; }
+  };
+
+  CVOPS_INLINE Frame frame(int box) const {
+    const A* roi = this->rois_ + int64_t(box) * 5;
+    const int image = this->image_of(roi[0]);
+    const A left = this->to_map(roi[1]), top = this->to_map(roi[2]);
+    const A right = this->to_map(roi[3]), bottom = this->to_map(roi[4]);
+    const bool usable = this->has_pixels(image) && this->usable(left, top, right, bottom);
+    const A height = this->widened(bottom - top), width = this->widened(right - left);
+    const A gain = this->offset_gain_;
+    return {box, image, usable, top, left, height, width, gain * height, gain * width};
+  }
+
+  CVOPS_INLINE SampleGrid<A> grid(const Frame& frame, int row, int column) const {
+    const Shape& shape = this->shape;
+    Samples<A> y = this->lay(frame.top, frame.height, shape.rows, row);
+    Samples<A> x = this->lay(frame.left, frame.width, shape.columns, column);
+    if (kMovable && this->offset_) {
+      const A* offset = this->offset_ + (int64_t(frame.box) * 2 * shape.rows + row) * shape.columns;
+      x.origin += rounded_product(frame.x_gain, offset[column]);
+      y.origin += rounded_product(frame.y_gain, offset[shape.bins_a_box() + column]);
+    }
+    return {y, x};
+  }
+
+  CVOPS_INLINE Bin bin(int box, int row, int column) const {
+    const Frame whole = frame(box);
+    if (!whole.usable) return {whole.image};
+    const SampleGrid<A> samples = grid(whole, row, column);
+    const Axis<A> y(samples.y, this->shape.height, 1), x(samples.x, this->shape.width, 1);
+    if constexpr (Averages) {
+      return {whole.image, y, x, samples.share_of_a_sample(), whole.y_gain, whole.x_gain};
+    } else {
+      return {whole.image, y, x, samples.y.count(), samples.x.count()};
+    }
+  }
+};
+
+// The cosine and sine of a box's angle. Rounded from float64, since float32's last bit differs
+// between libraries.
+template <typename A>
+struct Turn {
+  A cos, sin;
+  CVOPS_INLINE explicit Turn(double angle) : cos(std::cos(angle)), sin(std::sin(angle)) {}
+};
+
+template <typename A>
+struct RotatedBoxes : Boxes<A> {
+  explicit RotatedBoxes(const Problem& problem)
+      : Boxes<A>(problem),
+        turns_(static_cast<const Turn<A>*>(problem.turns)),
+        direction_(problem.settings.clockwise ? -1 : 1) {}
+  using Bin = RotatedBin<A>;
+
+  struct Frame : Pose<A> {
+    int image;
+    bool usable;
+    A height, width;
+  };
+
+  CVOPS_INLINE Frame frame(int box) const {
+    const A* roi = this->rois_ + int64_t(box) * 6;
+    const int image = this->image_of(roi[0]);
+    const A x = this->to_map(roi[1]), y = this->to_map(roi[2]);
+    const A width = roi[3] * this->scale_, height = roi[4] * this->scale_;
+    const bool usable = this->has_pixels(image) && this->usable(x, y, width, height) &&
+                        std::fabs(roi[5]) < INFINITY;
+    const Pose<A> pose{y, x, turns_[box].cos, direction_ * turns_[box].sin};
+    return {pose, image, usable, this->widened(height), this->widened(width)};
+  }
+
+  CVOPS_INLINE SampleGrid<A> grid(const Frame& frame, int row, int column) const {
+    return {this->lay(-frame.height / 2, frame.height, this->shape.rows, row),
+            this->lay(-frame.width / 2, frame.width, this->shape.columns, column)};
+  }
+
+  CVOPS_INLINE Bin bin(int box, int row, int column) const {
+    const Shape& shape = this->shape;
+    const Frame whole = frame(box);
+    if (!whole.usable) return {whole.image};
+    const SampleGrid<A> samples = grid(whole, row, column);
+    const A scale = samples.share_of_a_sample();
+    return {whole.image, shape.height, shape.width, samples.y, samples.x, whole, scale};
+  }
+
+ private:
+  const Turn<A>* turns_;
+  A direction_;
+};
+
+// roi_pool.
+template <typename A>
+struct PixelBoxes : Boxes<A> {
+  using Boxes<A>::Boxes;
+  using Bin = LargestPixelBin<A>;
+
+  CVOPS_INLINE Bin bin(int box, int row, int column) const {
+    const Shape& shape = this->shape;
+    const A* roi = this->rois_ + int64_t(box) * 5;
+    const int image = this->image_of(roi[0]);
+    const A left = this->to_map(roi[1]), top = this->to_map(roi[2]);
+    const A right = this->to_map(roi[3] + 1), bottom = this->to_map(roi[4] + 1);
+    if (image < 0 || !this->usable(left, top, right, bottom) || right <= left || bottom <= top) {
+      return {image};
+    }
+    const A height = (bottom - top) / A(shape.rows), width = (right - left) / A(shape.columns);
+    return {image,
+            shape.width,
+            {greater(floor_to_int(top + rounded_product(A(row), height)), 0),
+             lesser(-floor_to_int(-(top + rounded_product(A(row + 1), height))), shape.height),
+             greater(floor_to_int(left + rounded_product(A(column), width)), 0),
+             lesser(-floor_to_int(-(left + rounded_product(A(column + 1), width))), shape.width)}};
+  }
+};
+
+template <typename A>
+struct PositionSensitiveBoxes : Boxes<A> {
+  explicit PositionSensitiveBoxes(const Problem& problem)
+      : Boxes<A>(problem), groups_(problem.settings.group_size), parts_(problem.offset.sizes[2]) {}
+  using Bin = UprightBin<A>;
+  static constexpr bool kMovable = true;
+
+  CVOPS_INLINE Bin bin(int box, int row, int column) const {
+    const Shape& shape = this->shape;
+    const int side = shape.rows;
+    const A* roi = this->rois_ + int64_t(box / shape.classes) * 5;
+    const int image = this->image_of(roi[0]);
+    if (image < 0) return {image};
+    const int region = row * groups_ / side * groups_ + column * groups_ / side;
+    const int plane = (image * shape.classes + box % shape.classes) * shape.regions + region;
+    const A left = this->to_map(std::round(roi[1])), top = this->to_map(std::round(roi[2]));
+    const A right = this->to_map(std::round(roi[3]) + 1);
+    const A bottom = this->to_map(std::round(roi[4]) + 1);
+    if (!this->usable(left, top, right, bottom)) return {plane};
+    const A height = greater(bottom - top, A(0.1)), width = greater(right - left, A(0.1));
+    Samples<A> y = this->lay(top, height, side, row), x = this->lay(left, width, side, column);
+    y.phase = x.phase = 0;
+    const A y_gain = this->offset_gain_ * height, x_gain = this->offset_gain_ * width;
+    if (this->offset_) {
+      const int part = row * parts_ / side * parts_ + column * parts_ / side;
+      const A* offset = this->offset_ + int64_t(box) * 2 * parts_ * parts_;
+      x.origin += rounded_product(x_gain, offset[part]);
+      y.origin += rounded_product(y_gain, offset[parts_ * parts_ + part]);
+    }
+    const Axis<A> rows(y, shape.height, 0.5), columns(x, shape.width, 0.5);
+    return {plane,  rows,  columns, 1 / A(greater(rows.count() * columns.count(), 1)),
+            y_gain, x_gain};
+  }
+
+ private:
+  int groups_, parts_;
+};
+
+// Calls body with the problem's boxes.
+template <typename A, typename Body>
+void with_boxes(const Problem& problem, const Body& body) {
+  switch (problem.settings.kind) {
+    case Kind::average:
+      return body(UprightBoxes<A, true>(problem));
+    case Kind::maximum:
+      return body(UprightBoxes<A, false>(problem));
+    case Kind::rotated:
+      return body(RotatedBoxes<A>(problem));
+    case Kind::pool:
+      return body(PixelBoxes<A>(problem));
+    case Kind::position_sensitive:
+      return body(PositionSensitiveBoxes<A>(problem));
+  }
+}
+
+}  // namespace cvops::roi

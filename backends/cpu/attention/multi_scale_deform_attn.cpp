@@ -1,0 +1,323 @@
+// Deformable attention, a head at a time, so that the rows in use stay in cache. Vectors run along
+// points for the geometry and along channels for the sums. Each result has one owner that sums in a
+// fixed order, so it does not depend on the number of threads.
+#include <optional>
+
+#include "cpu/attention/tile.h"
+#include "cpu/core/parallel.h"
+
+namespace cvops::cpu {
+namespace {
+
+// Packing a head costs about as much as this many strided reads of each of its rows.
+constexpr int64_t kReadsWorthPacking = 8;
+
+// Enough queries to reuse the rows that they bring into L2.
+constexpr int64_t kBatchOfQueries = 512;
+
+// The op's inputs, and where a head lies in them. Heads are numbered through the whole batch.
+struct Inputs : Sizes {
+  const Tensor &value, &locations, &weights;
+  LevelTable table;
+
+  Inputs(const Tensor& value, const Tensor& shapes, const Tensor& starts, const Tensor& locations,
+         const Tensor& weights)
+      : Sizes(value, locations),
+        value(value),
+        locations(locations),
+        weights(weights),
+        table(shapes, starts) {}
+
+  int64_t row_stride() const { return heads * channels; }
+  int64_t value_offset(int64_t head) const {
+    return (head / heads * pixels * heads + head % heads) * channels;
+  }
+  int64_t query_row(int64_t head, int64_t query) const {
+    return (head / heads * queries + query) * heads + head % heads;
+  }
+  int64_t first_point(int64_t head, int64_t query, int64_t level) const {
+    return (query_row(head, query) * levels + level) * points;
+  }
+  bool worth_packing(int64_t readers) const {
+    return readers * levels * points * kCorners >= kReadsWorthPacking * pixels;
+  }
+  int64_t work() const { return (weights.numel() * kCorners + batch * pixels * heads) * channels; }
+};
+
+// Gives a thread one head's rows, packed if they will be read often enough.
+template <typename T>
+class HeadReader {
+ public:
+  explicit HeadReader(const Inputs& in) : in_(in), zeros_(in.channels) {}
+
+  // Calls body(rows), of which these levels will be sampled by this many queries.
+  template <typename Body>
+  void with_rows(int64_t head, int first_level, int last_level, int64_t queries, const Body& body) {
+    const T* first = in_.value.data<T>() + in_.value_offset(head);
+    if (!in_.worth_packing(queries)) {
+      return body(StridedRows<T>{first, in_.row_stride(), zeros_.data()});
+    }
+    if (!packed_) packed_.emplace(in_.pixels, in_.channels);
+    for (int level = first_level; level < last_level; ++level) {
+      packed_->pack(in_.table[level].start, in_.table[level].end(), first, in_.row_stride());
+    }
+    body(packed_->rows());
+  }
+
+ private:
+  const Inputs& in_;
+  std::vector<T> zeros_;
+  std::optional<PackedHead<Working<T>>> packed_;
+};
+
+template <typename T>
+void read_tile(Tile<Working<T>>& tile, const Inputs& in, int64_t first_point, int64_t queries) {
+  with_geometry_type<T>(in.locations.dtype, [&](auto type) {
+    using G = decltype(type);
+    tile.read(in.locations.data<G>(), in.weights.data<G>(), first_point, queries);
+  });
+}
+
+template <typename Block, typename T>
+CVOPS_INLINE void prefetch_corners(StridedRows<T> rows, ByCorner<int> pixels) {
+  for (int corner = 0; corner < kCorners; ++corner) {
+    prefetch(rows[(pixels + kPointsAhead)[corner]], Block::kVectors * kLanes<T>);
+  }
+}
+
+// Packed rows are mostly in cache, and a right corner follows the left one, so less is faster.
+template <typename Block, typename A>
+CVOPS_INLINE void prefetch_corners(PackedRows<A> rows, ByCorner<int> pixels) {
+  for (const int left : {0, 2}) {
+    prefetch(rows[(pixels + kPointsAhead)[left]], Block::kVectors * kLanes<A>);
+  }
+}
+
+// output[query] = sum over points of weight * (sum over corners of share * row).
+template <typename T, typename Rows, typename Block>
+CVOPS_NOINLINE void attend(const Tile<Working<T>>& tile, Rows rows, Block block, T* output,
+                           int64_t stride) {
+  ByCorner<int> pixels = tile.pixels();
+  ByCorner<Working<T>> shares = tile.shares();
+  const Working<T>* weights = tile.weights();
+  for (int64_t query = 0; query < tile.queries; ++query, output += stride) {
+    prefetch(output + kRowsAhead * stride, Block::kVectors * kLanes<T>);
+    Vector<T> sums[Block::kVectors] = {};
+    for (int64_t i = tile.points_per_query; i > 0; --i, ++pixels, ++shares) {
+      prefetch_corners<Block>(rows, pixels);
+      Vector<T> samples[Block::kVectors] = {};
+      for (int corner = 0; corner < kCorners; ++corner) {
+        const auto* row = rows[pixels[corner]];
+        for (int v = 0; v < Block::kVectors; ++v) {
+          samples[v] = multiply_add(broadcast(shares[corner]), block.read(row, v), samples[v]);
+        }
+      }
+      const Vector<T> weight = broadcast(*weights++);
+      for (int v = 0; v < Block::kVectors; ++v) sums[v] = multiply_add(weight, samples[v], sums[v]);
+    }
+    for (int v = 0; v < Block::kVectors; ++v) block.write(output, v, sums[v]);
+  }
+}
+
+// dots[point][corner] += <grad[query], row>.
+template <typename T, typename Rows, typename Block>
+CVOPS_NOINLINE void correlate(const Tile<Working<T>>& tile, Rows rows, Block block, const T* grad,
+                              int64_t stride) {
+  ByCorner<int> pixels = tile.pixels();
+  Working<T>* dots = tile.dots();
+  for (int64_t query = 0; query < tile.queries; ++query, grad += stride) {
+    prefetch(grad + kRowsAhead * stride, Block::kVectors * kLanes<T>);
+    Vector<T> grads[Block::kVectors];
+    for (int v = 0; v < Block::kVectors; ++v) grads[v] = block.read(grad, v);
+    for (int64_t i = tile.points_per_query; i > 0; --i, ++pixels, dots += kCorners) {
+      prefetch_corners<Block>(rows, pixels);
+      Vector<T> products[kCorners] = {};
+      for (int corner = 0; corner < kCorners; ++corner) {
+        const auto* row = rows[pixels[corner]];
+        for (int v = 0; v < Block::kVectors; ++v) {
+          products[corner] = multiply_add(grads[v], block.read(row, v), products[corner]);
+        }
+      }
+      add_lane_sums(products, dots);
+    }
+  }
+}
+
+// row += weight * share * grad[query]. Corners off the map land in a row that nobody reads.
+template <typename T, typename Block>
+CVOPS_NOINLINE void scatter(const Tile<Working<T>>& tile, PackedRows<Working<T>> sums, Block block,
+                            const T* grad, int64_t stride) {
+  ByCorner<int> pixels = tile.pixels();
+  ByCorner<Working<T>> shares = tile.shares();
+  const Working<T>* weights = tile.weights();
+  for (int64_t query = 0; query < tile.queries; ++query, grad += stride) {
+    prefetch(grad + kRowsAhead * stride, Block::kVectors * kLanes<T>);
+    Vector<T> grads[Block::kVectors];
+    for (int v = 0; v < Block::kVectors; ++v) grads[v] = block.read(grad, v);
+    for (int64_t i = tile.points_per_query; i > 0; --i, ++pixels, ++shares) {
+      prefetch_corners<Block>(sums, pixels);
+      const Working<T> weight = *weights++;
+      for (int corner = 0; corner < kCorners; ++corner) {
+        Working<T>* row = sums[pixels[corner]];
+        const Vector<T> factor = broadcast(weight) * broadcast(shares[corner]);
+        for (int v = 0; v < Block::kVectors; ++v, row += kLanes<T>) {
+          store(row, multiply_add(factor, grads[v], load(row)));
+        }
+      }
+    }
+  }
+}
+
+template <typename T, typename Rows>
+void attend_queries(const Inputs& in, Tile<Working<T>>& tile, Rows rows, int64_t head,
+                    int64_t first, int64_t last, T* output) {
+  for (int64_t query = first; query < last; query += tile.queries) {
+    read_tile<T>(tile, in, in.first_point(head, query, 0), last - query);
+    T* target = output + in.query_row(head, query) * in.channels;
+    for_each_block<T>(in.channels, [&](auto block, int64_t channel) {
+      attend(tile, rows.from_channel(channel), block, target + channel, in.row_stride());
+    });
+  }
+}
+
+// Threads share out the queries of all heads, and each packs what it reads.
+template <typename T>
+void forward_by_head(const Context& context, const Inputs& in, T* output) {
+  in_parallel(context, in.batch * in.heads, in.queries, in.work(), [&](WorkQueue& queue) {
+    HeadReader<T> reader(in);
+    Tile<Working<T>> tile(in, in.table, 0, in.levels);
+    queue.take([&](int64_t head, int64_t first, int64_t last) {
+      reader.with_rows(head, 0, in.levels, last - first, [&](auto rows) {
+        attend_queries(in, tile, rows, head, first, last, output);
+      });
+    });
+  });
+}
+
+// With few heads a thread, each would pack a whole one for a small share of its queries, and the
+// slowest would hold up the rest. So all heads are packed first, and queries go out in batches.
+template <typename T>
+void forward_by_batch(const Context& context, const Inputs& in, T* output) {
+  const int64_t heads = in.batch * in.heads, batches = ceil_div(in.queries, kBatchOfQueries);
+  std::vector<std::optional<PackedHead<Working<T>>>> packed(heads);
+  for_each_in_parallel(context, heads, in.work(),
+                       [&](int64_t head) { packed[head].emplace(in.pixels, in.channels); });
+  in_parallel(context, heads, in.pixels, in.work(), [&](WorkQueue& queue) {
+    queue.take([&](int64_t head, int first, int last) {
+      packed[head]->pack(first, last, in.value.data<T>() + in.value_offset(head), in.row_stride());
+    });
+  });
+  in_parallel(context, heads * batches, 1, in.work(), [&](WorkQueue& queue) {
+    Tile<Working<T>> tile(in, in.table, 0, in.levels);
+    queue.take([&](int64_t number, int64_t, int64_t) {
+      const int64_t head = number / batches, first = number % batches * kBatchOfQueries;
+      const int64_t last = std::min(first + kBatchOfQueries, in.queries);
+      attend_queries(in, tile, packed[head]->rows(), head, first, last, output);
+    });
+  });
+}
+
+template <typename T>
+void forward(const Context& context, const Inputs& in, const Tensor& output) {
+  prepare_output(context, output);
+  const bool few_heads =
+      context.threads > 1 && !WorkQueue::balances(in.batch * in.heads, context.threads);
+  if (few_heads && in.queries >= 2 * kBatchOfQueries && in.worth_packing(in.queries)) {
+    return forward_by_batch(context, in, output.data<T>());
+  }
+  forward_by_head(context, in, output.data<T>());
+}
+
+struct Gradients {
+  const Tensor &output, &value, &locations, &weights;  // the last three may be absent
+};
+
+// One thread's part of the backward pass.
+template <typename T>
+class BackwardWorker {
+ public:
+  BackwardWorker(const Inputs& in, const Gradients& grad)
+      : in_(in), grad_(grad), reader_(in), sums_(grad.value ? in.pixels : 0, in.channels) {}
+
+  void run(int64_t head, int first_level, int last_level) {
+    if (grad_.value) {
+      for (int level = first_level; level < last_level; ++level) sums_.clear(in_.table[level]);
+    }
+    Tile<A> tile(in_, in_.table, first_level, last_level);
+    const int64_t reads = grad_.locations || grad_.weights ? in_.queries : 0;
+    reader_.with_rows(head, first_level, last_level, reads, [&](auto rows) {
+      for (int64_t query = 0; query < in_.queries; query += tile.queries) {
+        const int64_t first_point = in_.first_point(head, query, first_level);
+        const T* grad = grad_.output.data<T>() + in_.query_row(head, query) * in_.channels;
+        read_tile<T>(tile, in_, first_point, in_.queries - query);
+        if (grad_.value) add_to_value_gradient(tile, grad);
+        if (reads) write_point_gradients(tile, rows, grad, first_point);
+      }
+    });
+    if (grad_.value) {
+      T* target = grad_.value.data<T>() + in_.value_offset(head);
+      for (int level = first_level; level < last_level; ++level) {
+        sums_.unpack(in_.table[level], target, in_.row_stride());
+      }
+    }
+  }
+
+ private:
+  using A = Working<T>;
+
+  void add_to_value_gradient(const Tile<A>& tile, const T* grad) const {
+    for_each_block<T>(in_.channels, [&](auto block, int64_t channel) {
+      scatter(tile, sums_.rows().from_channel(channel), block, grad + channel, in_.row_stride());
+    });
+  }
+
+  template <typename Rows>
+  void write_point_gradients(Tile<A>& tile, Rows rows, const T* grad, int64_t first_point) const {
+    std::fill_n(tile.dots(), kCorners * tile.size(), A(0));
+    for_each_block<T>(in_.channels, [&](auto block, int64_t channel) {
+      correlate(tile, rows.from_channel(channel), block, grad + channel, in_.row_stride());
+    });
+    with_geometry_type<T>(in_.locations.dtype, [&](auto type) {
+      using G = decltype(type);
+      tile.write_gradients(grad_.locations.data<G>(), grad_.weights.data<G>(), first_point);
+    });
+  }
+
+  const Inputs& in_;
+  const Gradients& grad_;
+  HeadReader<T> reader_;
+  PackedHead<A> sums_;
+};
+
+// Threads share out the levels of all heads. Levels have equally many points and no pixel in
+// common, so the work is even and needs no atomics.
+template <typename T>
+void backward(const Context& context, const Inputs& in, const Gradients& grad) {
+  for (const Tensor* each : {&grad.value, &grad.locations, &grad.weights})
+    prepare_output(context, *each);
+  in_parallel(context, in.batch * in.heads, in.levels, 2 * in.work(), [&](WorkQueue& queue) {
+    BackwardWorker<T> worker(in, grad);
+    queue.take([&](int64_t head, int first, int last) { worker.run(head, first, last); });
+  });
+}
+
+void ms_deform_attn_forward(const Context& context, const Tensor& value, const Tensor& shapes,
+                            const Tensor& starts, const Tensor& locations, const Tensor& weights,
+                            const Tensor& output) {
+  const Inputs in(value, shapes, starts, locations, weights);
+  with_float_type(value.dtype, [&](auto type) { forward<decltype(type)>(context, in, output); });
+}
+CVOPS_KERNEL(ms_deform_attn_forward);
+
+void ms_deform_attn_backward(const Context& context, const Tensor& value, const Tensor& shapes,
+                             const Tensor& starts, const Tensor& locations, const Tensor& weights,
+                             const Tensor& grad_output, const Tensor& grad_value,
+                             const Tensor& grad_locations, const Tensor& grad_weights) {
+  const Inputs in(value, shapes, starts, locations, weights);
+  const Gradients grad{grad_output, grad_value, grad_locations, grad_weights};
+  with_float_type(value.dtype, [&](auto type) { backward<decltype(type)>(context, in, grad); });
+}
+CVOPS_KERNEL(ms_deform_attn_backward);
+
+}  // namespace
+}  // namespace cvops::cpu

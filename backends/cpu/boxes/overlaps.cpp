@@ -1,0 +1,109 @@
+#include <vector>
+
+#include "cpu/boxes/vector.h"
+#include "cpu/core/parallel.h"
+
+namespace cvops::cpu {
+namespace {
+
+using namespace boxes;
+
+// Overlaps worked out before they are converted and stored.
+constexpr int64_t kPiece = 1024;
+
+template <typename Box>
+class Overlaps {
+ public:
+  using A = typename Box::A;
+
+  Overlaps(const Tensor& first, const Tensor& second, int option, bool of_union, bool aligned)
+      : first_(first),
+        second_(second),
+        option_(option),
+        offset_(Box::offset_of(option)),
+        of_union_(of_union) {
+    for (int64_t i = 0; i < second.sizes[0] && !aligned; ++i) {
+      others_.push_back(box(second, i));
+      if (i % kLanes<A> == 0) bounds_.emplace_back();
+      set_lane(bounds_.back(), i % kLanes<A>, others_.back().bounds);
+    }
+  }
+
+  void of_pairs(int64_t begin, int64_t end, A* results) const {
+    for (int64_t i = begin; i < end; ++i) {
+      *results++ = box(first_, i).overlap(box(second_, i), offset_, of_union_, offset_);
+    }
+  }
+
+  void of_row(int64_t row, int64_t begin, int64_t end, A* results) const {
+    const Box own = box(first_, row);
+    const auto bounds = repeated(own.bounds);
+    const A offset = offset_;
+    for (int64_t i = begin; i < end; i += kLanes<A>, results += kLanes<A>) {
+      const auto& others = bounds_[i / kLanes<A>];
+      const Vector<A> shared = bounds.intersection(others, offset);
+      if constexpr (Box::kColumns == 4) {
+        store(results, ratio(shared, bounds.area, others.area, of_union_, offset));
+      } else {
+        store(results, Vector<A>{});
+        for (unsigned touching = true_lanes(shared > 0); touching; touching &= touching - 1) {
+          const int lane = __builtin_ctz(touching);
+          results[lane] = own.overlap(others_[i + lane], offset, of_union_);
+        }
+      }
+    }
+  }
+
+ private:
+  Box box(const Tensor& boxes, int64_t i) const {
+    return {boxes.data<A>() + i * Box::kColumns, option_};
+  }
+
+  const Tensor &first_, &second_;
+  const int option_;
+  const A offset_;
+  const bool of_union_;
+  std::vector<Box> others_;
+  std::vector<Bounds<Vector<A>>> bounds_;
+};
+
+template <typename A, typename T>
+void write(const A* results, T* target, int64_t count) {
+  if constexpr (std::is_same_v<A, Working<T>>) {
+    convert(results, target, count);
+  } else {
+    Working<T> converted[kPiece];
+    std::copy_n(results, count, converted);
+    convert(converted, target, count);
+  }
+}
+
+void box_overlaps(const Context& context, const Tensor& first, const Tensor& second,
+                  const Tensor& output, const Options& options) {
+  const int option = options.integer("box_option");
+  const bool of_union = options.flag("of_union");
+  const bool aligned = output.dims == 1;
+  const int64_t length = second.sizes[0], pieces = ceil_div(length, kPiece),
+                rows = aligned ? 1 : first.sizes[0];
+  with_box_type(first, [&](auto box) {
+    const Overlaps<decltype(box)> overlaps(first, second, option, of_union, aligned);
+    in_parallel(context, 1, rows * pieces, output.numel() * 8, [&](WorkQueue& queue) {
+      typename decltype(box)::A results[kPiece];
+      queue.take([&](int64_t, int64_t task, int64_t last) {
+        for (; task < last; ++task) {
+          const int64_t row = task / pieces, begin = task % pieces * kPiece,
+                        end = std::min(begin + kPiece, length);
+          aligned ? overlaps.of_pairs(begin, end, results)
+                  : overlaps.of_row(row, begin, end, results);
+          with_float_type(output.dtype, [&](auto value) {
+            write(results, output.data<decltype(value)>() + row * length + begin, end - begin);
+          });
+        }
+      });
+    });
+  });
+}
+CVOPS_KERNEL(box_overlaps);
+
+}  // namespace
+}  // namespace cvops::cpu

@@ -1,0 +1,200 @@
+// The gradients of a deformable convolution. A task is one slice of channels over one band of an
+// image's positions, and has sums of its own, which are then added in a fixed order. For each tile:
+//
+//   the columns' gradient  = grad' x weight
+//   a corner's gradient   += its weight x that
+//   offset's and mask's    = the interpolation's derivatives, applied to <that, each corner>
+//   the weight's gradient += grad x columns
+#include "cpu/convolution/sums.h"
+
+namespace cvops::cpu::conv {
+namespace {
+
+template <typename A, int Rank>
+class Task {
+ public:
+  Task(const Sums<A, Rank>& sums, const Tensor& offset, const Tensor& mask, const Tensor& grad)
+      : sums_(sums),
+        shape_(sums.shape),
+        wanted_(sums.wanted),
+        grad_(grad),
+        tile_(shape_, offset, mask),
+        pitch_(pitch_for<A>(sums.widest * shape_.taps)),
+        columns_(kTile * pitch_),
+        upstream_(sums.outputs * kTile) {
+    std::fill_n(columns_.data(), kTile * pitch_, A(0));  // stale subnormals would be slow
+  }
+
+  void run(const Images<A>& images, int64_t image, int64_t number, int64_t band, int64_t round) {
+    const Slice& slice = sums_.slices[number];
+    const Pixels<A> pixels = images.of(image, slice), of_pixels = sums_.of_pixels(slice, band);
+    const int outputs = sums_.outputs, depth = slice.width * shape_.taps;
+    const int64_t pitch = sums_.pitch(slice);
+    if (wanted_.input && round == 0) sums_.start_image(number, band);
+    if (wanted_.weight && image == 0 && round == 0)
+      std::fill_n(sums_.of_weight(number, band), outputs * pitch, A(0));
+    const Span tiles = sums_.tiles_of(band, round);
+    for (int tile = tiles.first; tile < tiles.end; ++tile) {
+      tile_.move_to(image, tile);
+      tile_.locate(slice.deform_group);
+      if (wanted_.input && band > 0) sums_.use_pixels(number, band, tile_.reach());
+      load_upstream(image, slice.group);
+      if (wanted_.of_samples()) {
+        multiply<A>({tile_.size(), depth, outputs, upstream_.data(), 1, kTile,
+                     sums_.weights(number), pitch, kPanelWidth<A>, columns_.data(), pitch_, false});
+      }
+      for (Tap<Rank> tap; tap.number < shape_.taps; tap.advance(shape_)) {
+        A* column = &columns_[tap.number * slice.width];
+        if (wanted_.input) scatter(tile_[tap.number], column, slice.width, of_pixels);
+        if (!wanted_.of_geometry()) continue;
+        resample(tile_[tap.number], column, slice.width, pixels);
+        const Strided<A> rows = sums_.of_geometry(number, band, tap.number);
+        write_slopes(tap, rows[0] + (tile - tiles.first) * kTile, rows.stride);
+      }
+      if (!wanted_.weight) continue;
+      if (!wanted_.of_geometry()) tile_.sample(pixels, slice.width, columns_.data(), pitch_);
+      multiply<A>({outputs, depth, tile_.size(), upstream_.data(), kTile, 1, columns_.data(),
+                   pitch_, kPanelWidth<A>, sums_.of_weight(number, band), pitch, true});
+    }
+  }
+
+ private:
+  static constexpr int kCorners = 1 << Rank;
+  using Corners = typename Tile<A, Rank>::Corners;
+
+  void load_upstream(int64_t image, int group) {
+    const int64_t positions = shape_.positions, outputs = sums_.outputs, size = tile_.size();
+    with_stored_type<A>(grad_.dtype, [&](auto stored) {
+      const auto* source = grad_.data<decltype(stored)>() + image * shape_.outputs * positions;
+      if (grad_.strides[1] == 1) {
+        source += int64_t(tile_.first()) * shape_.outputs + group * outputs;
+        return copy_transposed(source, shape_.outputs, upstream_.data(), kTile, size, outputs);
+      }
+      source += group * outputs * positions + tile_.first();
+      for (int64_t o = 0; o < outputs; ++o, source += positions) {
+        convert(source, &upstream_[o * kTile], size);
+        prefetch(source + size, kTile);  // there are too many rows for the hardware to follow
+      }
+    });
+  }
+
+  CVOPS_NOINLINE void scatter(const Corners& corners, const A* columns, int width,
+                              Pixels<A> sums) const {
+    const int64_t size = tile_.size(), pitch = pitch_;
+    for_each_block<A>(width, [&](auto block, int64_t channel) CVOPS_INLINE_LAMBDA {
+      for (int i = 0; i < size; ++i) {
+        if (corners.pixel[0][i] < 0) continue;
+        Vector<A> terms[block.kVectors];
+        for (int v = 0; v < block.kVectors; ++v) {
+          terms[v] = block.read(columns + i * pitch + channel, v);
+        }
+#pragma GCC unroll 8
+        for (int c = 0; c < kCorners; ++c) {
+          A* sum = sums[corners.pixel[c][i]] + channel;
+          const Vector<A> weight = broadcast(corners.weight[c][i]);
+          for (int v = 0; v < block.kVectors; ++v) {
+            block.write(sum, v, multiply_add(terms[v], weight, block.read(sum, v)));
+          }
+        }
+      }
+    });
+  }
+
+  // Takes each corner's dot product with the column's gradient, and puts the column in its place.
+  CVOPS_NOINLINE void resample(const Corners& corners, A* columns, int width, Pixels<A> pixels) {
+    const int64_t size = tile_.size(), pitch = pitch_;
+    std::fill_n(dots_[0], kTile * kCorners, A(0));
+    for_each_block<A>(width, [&](auto block, int64_t channel) CVOPS_INLINE_LAMBDA {
+      for (int i = 0; i < size; ++i) {
+        A* column = columns + i * pitch + channel;
+        Vector<A> sums[block.kVectors] = {};
+        for (int first = 0; first < kCorners && corners.pixel[0][i] >= 0; first += 4) {
+          Vector<A> products[4] = {};
+#pragma GCC unroll 4
+          for (int c = 0; c < 4; ++c) {
+            const A* pixel = pixels[corners.pixel[first + c][i]] + channel;
+            const Vector<A> weight = broadcast(corners.weight[first + c][i]);
+            for (int v = 0; v < block.kVectors; ++v) {
+              const Vector<A> values = block.read(pixel, v);
+              sums[v] = multiply_add(values, weight, sums[v]);
+              products[c] = multiply_add(values, block.read(column, v), products[c]);
+            }
+          }
+          add_lane_sums(products, &dots_[i][first]);
+        }
+        for (int v = 0; v < block.kVectors; ++v) block.write(column, v, sums[v]);
+      }
+    });
+  }
+
+  CVOPS_NOINLINE void write_slopes(const Tap<Rank>& tap, A* target, int64_t pitch) const {
+    tile_.for_each_sample(tap,
+                          [&](int i, const Sample<A, Rank>& sample, A mask) CVOPS_INLINE_LAMBDA {
+#pragma GCC unroll 3
+      for (int axis = 0; axis < Rank; ++axis) {
+        target[axis * pitch + i] =
+            zero_unless(sample.inside(), mask * sample.interpolate(dots_[i], axis));
+      }
+      target[Rank * pitch + i] = zero_unless(sample.inside(), sample.interpolate(dots_[i]));
+    });
+  }
+
+  const Sums<A, Rank>& sums_;
+  const Shape<Rank>& shape_;
+  const Gradients& wanted_;
+  const Tensor& grad_;
+  Tile<A, Rank> tile_;
+  const int64_t pitch_;
+  const Buffer<A> columns_, upstream_;
+  A dots_[kTile][kCorners];
+};
+
+// Offset, mask, weight and their gradients are contiguous and in the working dtype.
+void deform_conv_backward(const Context& context, const Tensor& input, const Tensor& offset,
+                          const Tensor& mask, const Tensor& weight, const Tensor& grad,
+                          const Tensor& grad_input, const Tensor& grad_offset,
+                          const Tensor& grad_mask, const Tensor& grad_weight,
+                          const Options& options) {
+  const Gradients wanted{grad_input, grad_offset, grad_mask, grad_weight};
+  with_problem(input, offset, weight, options, [&](auto working, const auto& shape) {
+    using A = decltype(working);
+    constexpr int kRank = std::decay_t<decltype(shape)>::kRank;
+    const Sums<A, kRank> sums(context, shape, wanted);
+    Images<A> images(input, shape, sums.slices, 1);
+    const int64_t elements = int64_t(shape.channels) * shape.pixels,
+                  work = shape.positions * weight.numel();
+    const int64_t runs = ceil_div(shape.pixels, kPixelsAtOnce);
+    if (wanted.of_samples()) {
+      for_each_in_parallel(context, sums.count, 4 * weight.numel(),
+                           [&](int64_t slice) { sums.pack_weights(weight, slice); });
+    }
+    for (const Tensor* each : {&grad_input, &grad_offset, &grad_mask})
+      prepare_output(context, *each);
+    for (int64_t image = 0; image < input.sizes[0]; ++image) {
+      if (wanted.of_geometry() || wanted.weight) images.load(context, image, 1);
+      for (int64_t round = 0; round < sums.rounds(); ++round) {
+        in_parallel(context, sums.count * sums.bands, 1, work, [&](WorkQueue& queue) {
+          Task<A, kRank> task(sums, offset, mask, grad);
+          queue.take([&](int64_t i, int64_t, int64_t) {
+            task.run(images, image, i % sums.count, i / sums.count, round);
+          });
+        });
+        const int64_t planes = wanted.of_geometry() ? shape.deform_groups * shape.taps : 0;
+        for_each_in_parallel(
+            context, planes, sums.count * shape.taps * shape.positions,
+            [&](int64_t i) { sums.write_geometry(image, i / shape.taps, i % shape.taps, round); });
+      }
+      for_each_in_parallel(context, wanted.input ? runs * sums.count : 0, elements, [&](int64_t i) {
+        const int first = i / sums.count * kPixelsAtOnce;
+        sums.write_pixels(image, i % sums.count, first,
+                          std::min(kPixelsAtOnce, shape.pixels - first));
+      });
+    }
+    for_each_in_parallel(context, wanted.weight ? sums.count : 0, 4 * weight.numel(),
+                         [&](int64_t slice) { sums.write_weight(slice); });
+  });
+}
+CVOPS_KERNEL(deform_conv_backward);
+
+}  // namespace
+}  // namespace cvops::cpu::conv

@@ -1,0 +1,141 @@
+// Deformable convolution. A thread takes a tile of positions, samples a few channels for it, and
+// multiplies those by their weights while they are in cache. There is no column buffer.
+#include "cpu/convolution/tile.h"
+
+namespace cvops::cpu::conv {
+namespace {
+
+// Two cache lines of float32: a sample's geometry is then read once for four AVX2 vectors.
+constexpr int kWidestSlice = 32;
+// Narrow slices are multiplied together once they are this deep, to spare passes over the sums.
+constexpr int kDepthWorthMultiplying = 192;
+// Small images are taken together, so that all threads have tiles.
+constexpr int64_t kElementsAtOnce = 1 << 20;
+
+// For each group, panels of outputs whose rows follow the columns: by slice, tap and channel.
+template <typename A>
+class Panels {
+ public:
+  template <int Rank>
+  Panels(const Context& context, const Tensor& weight, const Shape<Rank>& shape,
+         const std::vector<Slice>& slices)
+      : taps_(shape.taps),
+        inputs_(shape.channels / shape.groups),
+        outputs_(shape.outputs / shape.groups),
+        width_(std::min<int64_t>(kPanelWidth<A>, whole_vectors<A>(outputs_))),
+        count_(ceil_div(outputs_, width_)),
+        data_(shape.groups * count_ * stride()) {
+    in_parallel(context, slices.size(), count_, 4 * weight.numel(), [&](WorkQueue& queue) {
+      queue.take([&](int64_t slice, int64_t first, int64_t last) {
+        for (int64_t panel = first; panel < last; ++panel) pack(weight, slices[slice], panel);
+      });
+    });
+  }
+
+  int64_t width() const { return width_; }
+  int64_t stride() const { return inputs_ * taps_ * width_; }
+
+  A* of(const Slice& slice) const {
+    return &data_[slice.group * count_ * stride() + slice.first % inputs_ * taps_ * width_];
+  }
+
+ private:
+  void pack(const Tensor& weight, const Slice& slice, int64_t panel) const {
+    const int64_t output = slice.group * outputs_ + panel * width_;
+    const int outputs = std::min<int64_t>(width_, outputs_ - panel * width_);
+    const A* source = weight.data<A>() + (output * inputs_ + slice.first % inputs_) * taps_;
+    A* target = of(slice) + panel * stride();
+    if (outputs < width_) std::fill_n(target, slice.width * taps_ * width_, A(0));
+    for (int c = 0; c < slice.width; ++c) {
+      copy_transposed(source + c * taps_, inputs_ * taps_, target + c * width_,
+                      slice.width * width_, outputs, taps_);
+    }
+  }
+
+  const int64_t taps_, inputs_, outputs_, width_, count_;
+  const Buffer<A> data_;
+};
+
+template <typename A, int Rank>
+class Forward {
+ public:
+  Forward(const Shape<Rank>& shape, const Tensor& offset, const Tensor& mask, int widest_slice)
+      : shape_(shape),
+        tile_(shape, offset, mask),
+        columns_pitch_(pitch_for<A>(kDepthWorthMultiplying + widest_slice * shape.taps)),
+        sums_pitch_(pitch_for<A>(shape.outputs + kLanes<A>)),
+        columns_(kTile * columns_pitch_),
+        sums_(kTile * sums_pitch_) {}
+
+  // A group's last vector spills into the next group, which comes later and replaces it.
+  void convolve(const Images<A>& images, const Panels<A>& panels, const std::vector<Slice>& slices,
+                int64_t image, int tile) {
+    const int inputs = shape_.channels / shape_.groups, outputs = shape_.outputs / shape_.groups;
+    tile_.move_to(image, tile);
+    const Slice* oldest = slices.data();
+    int depth = 0;
+    for (const Slice& slice : slices) {
+      tile_.locate(slice.deform_group);
+      tile_.sample(images.of(image, slice), slice.width, &columns_[depth], columns_pitch_);
+      depth += slice.width * shape_.taps;
+      if (depth < kDepthWorthMultiplying && slice.end() % inputs != 0) continue;
+      multiply<A>({tile_.size(), outputs, depth, columns_.data(), columns_pitch_, 1,
+                   panels.of(*oldest), panels.width(), panels.stride(),
+                   &sums_[slice.group * outputs], sums_pitch_, oldest->first % inputs != 0});
+      oldest = &slice + 1, depth = 0;
+    }
+  }
+
+  void write(const Tensor& bias, const Tensor& output, int64_t image) const {
+    const int64_t outputs = shape_.outputs, positions = shape_.positions;
+    for (int i = 0; bias && i < tile_.size(); ++i) {
+      for (int64_t o = 0; o < outputs; ++o) sums_[i * sums_pitch_ + o] += bias.data<A>()[o];
+    }
+    with_stored_type<A>(output.dtype, [&](auto stored) {
+      auto* target = output.data<decltype(stored)>() + image * outputs * positions + tile_.first();
+      copy_transposed(sums_.data(), sums_pitch_, target, positions, tile_.size(), outputs);
+    });
+  }
+
+ private:
+  const Shape<Rank>& shape_;
+  Tile<A, Rank> tile_;
+  const int64_t columns_pitch_, sums_pitch_;
+  const Buffer<A> columns_, sums_;
+};
+
+// Offset, mask, weight and bias are contiguous and in the working dtype.
+void deform_conv_forward(const Context& context, const Tensor& input, const Tensor& offset,
+                         const Tensor& mask, const Tensor& weight, const Tensor& bias,
+                         const Tensor& output, const Options& options) {
+  with_problem(input, offset, weight, options, [&](auto working, const auto& shape) {
+    using A = decltype(working);
+    constexpr int kRank = std::decay_t<decltype(shape)>::kRank;
+    const int64_t batch = input.sizes[0], tiles = ceil_div(shape.positions, kTile);
+    const int64_t at_once = std::clamp<int64_t>(kElementsAtOnce * batch / input.numel(), 1, batch);
+    const std::vector<Slice> slices = slices_of(shape, kWidestSlice);
+    const Panels<A> panels(context, weight, shape, slices);
+    Images<A> images(input, shape, slices, at_once);
+    prepare_output(context, output);
+    for (int64_t first = 0; first < batch; first += at_once) {
+      const int64_t count = std::min(at_once, batch - first);
+      images.load(context, first, count);
+      // Neighbouring tiles read the same pixels, so a thread takes several if there are plenty.
+      const int64_t run = std::clamp<int64_t>(count * tiles / (16 * context.threads), 1, 16);
+      const int64_t work = count * shape.positions * weight.numel();
+      in_parallel(context, ceil_div(count * tiles, run), run, work, [&](WorkQueue& queue) {
+        Forward<A, kRank> forward(shape, offset, mask, widest_of(slices));
+        queue.take([&](int64_t row, int64_t begin, int64_t end) {
+          for (int64_t i = row * run + begin; i < std::min(row * run + end, count * tiles); ++i) {
+            forward.convolve(images, panels, slices, first + i / tiles, i % tiles);
+            forward.write(bias, output, first + i / tiles);
+          }
+        });
+      });
+    }
+  });
+}
+CVOPS_KERNEL(deform_conv_forward);
+
+}  // namespace
+}  // namespace cvops::cpu::conv

@@ -1,0 +1,97 @@
+// Elementary functions of vectors, good to an ulp or two. float64 is for checking, and calls the
+// library for each lane.
+#pragma once
+
+#include <cmath>
+
+#include "common/core/logistic.h"
+#include "cpu/core/simd.h"
+
+namespace cvops::cpu {
+
+class Math {
+ public:
+  template <typename V>
+  CVOPS_INLINE static V divide(V a, V b) {
+    return a / b;
+  }
+  template <typename V>
+  CVOPS_INLINE static V multiply_add(V a, V b, V c) {
+    return cpu::multiply_add(a, b, c);
+  }
+
+  CVOPS_INLINE static Floats abs(Floats x) { return Floats(Words(x) & 0x7fffffff); }
+
+  // Zero where it would be subnormal, which is slow, and at most 1.7e38.
+  CVOPS_INLINE static Floats exp(Floats x) {
+    const Split split(x);
+    return x < -87.f ? Floats{} : multiply_add(split.power, split.excess, split.power);
+  }
+
+  CVOPS_INLINE static Floats expm1(Floats x) {
+    const Split split(x);
+    return multiply_add(split.power, split.excess, split.power - 1);
+  }
+
+  // For x from 0 to 1.
+  CVOPS_INLINE static Floats log1p(Floats x) { return log1p_series<Math>(x); }
+
+  // For x of at least 1, or NaN.
+  CVOPS_INLINE static Floats log(Floats x) {
+    const Floats mantissa = Floats((Words(x) & 0x7fffff) | 0x3f800000);
+    const Floats exponent = Floats(Words(x) >> 23 | 0x4b000000) - (0x1p23f + 127);
+    return exponent * 0.69314718f + log1p(mantissa - 1) + (x - x);
+  }
+
+  static Doubles abs(Doubles x) { return by_lane(x, std::fabs); }
+  static Doubles exp(Doubles x) { return by_lane(x, std::exp); }
+  static Doubles expm1(Doubles x) { return by_lane(x, std::expm1); }
+  static Doubles log1p(Doubles x) { return by_lane(x, std::log1p); }
+  static Doubles log(Doubles x) { return by_lane(x, std::log); }
+
+ private:
+  // exp(x) = power * (1 + excess), where power is 2^n for the n nearest to x / ln 2.
+  struct Split {
+    Floats power, excess;
+
+    CVOPS_INLINE explicit Split(Floats x) {
+      x = x < -87.f ? broadcast(-87.f) : x;
+      x = x > 88.f ? broadcast(88.f) : x;
+      // At this size a float's last bit is 1, so the addition rounds, and leaves n in the low bits.
+      const Floats shifted = multiply_add(x, broadcast(1.44269504f), broadcast(0x1.8p23f));
+      const Floats n = shifted - 0x1.8p23f;
+      power = Floats((Words(shifted) + 127) << 23);
+      // ln 2 in two parts, the first so short that its product is exact.
+      const Floats rest = multiply_add(n, broadcast(-0x1.62e4p-1f), x);
+      const Floats r = multiply_add(n, broadcast(-1.42860682e-6f), rest);
+      Floats series = broadcast(1.f / 5040);
+#pragma GCC unroll 6
+      for (const float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f}) {
+        series = multiply_add(series, r, broadcast(term));
+      }
+      excess = series * r;
+    }
+  };
+
+  static Doubles by_lane(Doubles x, double (*function)(double)) {
+    for (int i = 0; i < kLanes<double>; ++i) x[i] = function(x[i]);
+    return x;
+  }
+};
+
+template <typename V>
+CVOPS_INLINE auto sum_of_lanes(V vector) {
+  auto sum = vector[0];
+  for (size_t i = 1; i < sizeof(V) / sizeof(sum); ++i) sum += vector[i];
+  return sum;
+}
+
+// The vector with zeros from lane `count` on.
+template <typename V>
+CVOPS_INLINE V first_lanes(V vector, int count) {
+  V numbers;
+  for (size_t i = 0; i < sizeof(V) / sizeof(vector[0]); ++i) numbers[i] = i;
+  return numbers < std::decay_t<decltype(vector[0])>(count) ? vector : V{};
+}
+
+}  // namespace cvops::cpu

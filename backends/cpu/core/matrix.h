@@ -1,0 +1,89 @@
+// Products of matrices that fit in cache, for kernels that make their operands as they go.
+#pragma once
+
+#include "cpu/core/simd.h"
+
+namespace cvops::cpu {
+
+// A block of the result lives in registers: 12 of AVX2's 16, or 24 of AVX-512's 32.
+constexpr int kBlockRows = 6, kBlockVectors = kVectorBytes == 64 ? 4 : 2;
+template <typename A>
+constexpr int kPanelWidth = kBlockVectors * kLanes<A>;
+
+template <typename A>
+constexpr int64_t whole_vectors(int64_t count) {
+  return ceil_div(count, kLanes<A>) * kLanes<A>;
+}
+
+template <typename A>
+struct Product {
+  int rows, columns, depth;
+  // Read an element at a time, so with any strides.
+  const A* left;
+  int64_t left_row_stride, left_depth_stride;
+  // In panels of kPanelWidth columns. Like the result, it is used to the end of its last vector.
+  const A* right;
+  int64_t right_depth_stride, right_panel_stride;
+  A* result;
+  int64_t result_row_stride;
+  bool adds;  // to the result, instead of replacing it
+};
+
+template <int Rows, int Vectors, typename A>
+CVOPS_NOINLINE void multiply_block(const Product<A>& p, const A* left, const A* right, A* result) {
+  Vector<A> sums[Rows][Vectors] = {};
+  const int64_t row_stride = p.left_row_stride;
+#pragma GCC unroll 2
+  for (int k = 0; k < p.depth; ++k, left += p.left_depth_stride, right += p.right_depth_stride) {
+    Vector<A> row[Vectors];
+#pragma GCC unroll 4
+    for (int j = 0; j < Vectors; ++j) row[j] = load(right + j * kLanes<A>);
+#pragma GCC unroll 6
+    for (int i = 0; i < Rows; ++i) {
+      const Vector<A> factor = broadcast(left[i * row_stride]);
+#pragma GCC unroll 4
+      for (int j = 0; j < Vectors; ++j) sums[i][j] = multiply_add(factor, row[j], sums[i][j]);
+    }
+  }
+  const bool adds = p.adds;
+  const int64_t result_stride = p.result_row_stride;
+#pragma GCC unroll 6
+  for (int i = 0; i < Rows; ++i) {
+#pragma GCC unroll 4
+    for (int j = 0; j < Vectors; ++j) {
+      A* target = result + i * result_stride + j * kLanes<A>;
+      store(target, adds ? sums[i][j] + load(target) : sums[i][j]);
+    }
+  }
+}
+
+// The block at an edge is smaller.
+template <int Rows = kBlockRows, int Vectors = kBlockVectors, typename A>
+CVOPS_INLINE void multiply_at_most(int rows, int vectors, const Product<A>& p, const A* left,
+                                   const A* right, A* result) {
+  if constexpr (Rows > 1 && Vectors == kBlockVectors) {
+    if (rows < Rows) return multiply_at_most<Rows - 1>(rows, vectors, p, left, right, result);
+  }
+  if constexpr (Vectors > 1) {
+    if (vectors < Vectors) {
+      return multiply_at_most<Rows, Vectors - 1>(rows, vectors, p, left, right, result);
+    }
+  }
+  multiply_block<Rows, Vectors>(p, left, right, result);
+}
+
+// A panel of the right matrix stays in the first-level cache while the left one passes by.
+template <typename A>
+void multiply(const Product<A>& p) {
+  const A* panel = p.right;
+  for (int column = 0; column < p.columns; column += kPanelWidth<A>) {
+    for (int row = 0; row < p.rows; row += kBlockRows) {
+      multiply_at_most(p.rows - row, ceil_div(p.columns - column, kLanes<A>), p,
+                       p.left + row * p.left_row_stride, panel,
+                       p.result + row * p.result_row_stride + column);
+    }
+    panel += p.right_panel_stride;
+  }
+}
+
+}  // namespace cvops::cpu

@@ -1,0 +1,61 @@
+// Sharing work among OpenMP threads.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+
+#include "common/core/kernel.h"
+
+namespace cvops::cpu {
+
+// Rows of `length` items, which threads take as they become free, so that one held up by page
+// faults or by another process delays nobody. With few rows, each thread takes one equal stretch.
+class WorkQueue {
+ public:
+  WorkQueue(int64_t rows, int64_t length, int threads)
+      : count_(rows * length),
+        length_(length),
+        stretch_(length == 1 || balances(rows, threads) ? length : ceil_div(count_, threads)) {}
+
+  static bool balances(int64_t rows, int threads) { return rows >= kRowsToBalance * threads; }
+
+  // Calls body(row, first, last) for the part of each row that falls to this thread.
+  template <typename Body>
+  void take(const Body& body) {
+    for (int64_t begin; (begin = next_.fetch_add(stretch_)) < count_;) {
+      for (const int64_t end = std::min(begin + stretch_, count_); begin < end;) {
+        const int64_t first = begin % length_, last = std::min(length_, first + end - begin);
+        body(begin / length_, first, last);
+        begin += last - first;
+      }
+    }
+  }
+
+ private:
+  static constexpr int kRowsToBalance = 4;
+  const int64_t count_, length_, stretch_;
+  std::atomic<int64_t> next_{0};
+};
+
+void run_on_threads(const Context& context, int64_t rows, int64_t length, int64_t work,
+                    void (*call)(const void* body, WorkQueue& queue), const void* body);
+
+// Calls body(queue) once on each thread, which can so set up its scratch once. `work` is roughly
+// the multiply-adds of all items.
+template <typename Body>
+void in_parallel(const Context& context, int64_t rows, int64_t length, int64_t work,
+                 const Body& body) {
+  const auto call = [](const void* erased, WorkQueue& queue) {
+    (*static_cast<const Body*>(erased))(queue);
+  };
+  run_on_threads(context, rows, length, work, call, &body);
+}
+
+// Calls body(i) for each i below count.
+template <typename Body>
+void for_each_in_parallel(const Context& context, int64_t count, int64_t work, const Body& body) {
+  in_parallel(context, count, 1, work,
+              [&](WorkQueue& queue) { queue.take([&](int64_t i, int64_t, int64_t) { body(i); }); });
+}
+
+}  // namespace cvops::cpu

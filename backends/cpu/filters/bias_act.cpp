@@ -1,0 +1,116 @@
+// bias_act and its derivative, in one pass that also adds up the bias's gradient.
+#include <vector>
+
+#include "common/filters/activation.h"
+#include "cpu/core/math.h"
+#include "cpu/core/parallel.h"
+
+namespace cvops::cpu {
+namespace {
+
+using namespace activation;
+
+template <typename T, int Order, bool Smooth>
+struct Pass {
+  using A = Working<T>;
+  Activation<A> activation;
+  const T *input, *factor;
+  T* output;
+
+  // Calls add(place, vector) with each result. bias(place, lanes) gives the biases.
+  template <typename Bias, typename Add>
+  CVOPS_INLINE void run(int64_t first, int64_t count, const Bias& bias, const Add& add) const {
+    const Pass pass = *this;  // in registers, where no store can change it
+    for_each_vector<T>(count, [&](auto block, int64_t i) CVOPS_INLINE_LAMBDA {
+      const Vector<T> u = block.read(pass.input + first + i, 0) + bias(i);
+      Vector<T> result = pass.activation.template at<Order, Smooth, Math>(u);
+      if constexpr (Order > 0) {
+        result *= block.read(pass.factor + first + i, 0);
+        add(i, block.partial_lanes ? first_lanes(result, block.partial_lanes) : result);
+      }
+      if (Order == 0 || pass.output) block.write(pass.output + first + i, 0, result);
+    });
+  }
+
+  void segment(const Schedule& schedule, const A* biases, int64_t number, A* sums) const {
+    const int64_t run_number = number / schedule.segments_a_run();
+    const int64_t first = number % schedule.segments_a_run() * schedule.span;
+    const Vector<T> bias = broadcast(biases[run_number % schedule.channels]);
+    Vector<T> sum{};
+    run(run_number * schedule.inner + first, std::min(schedule.span, schedule.inner - first),
+        [&](int64_t) { return bias; }, [&](int64_t, Vector<T> terms) { sum += terms; });
+    if (sums) sums[number] = sum_of_lanes(sum);
+  }
+
+  // Some places of each of a slab's periods. `biases` has one for each place of a period.
+  void slab(const Schedule& schedule, const A* biases, int64_t number, int64_t place,
+            int64_t places, A* sums) const {
+    A totals[kPlacesAtOnce] = {};
+    for (int64_t repeat = 0; repeat < schedule.repeats; ++repeat) {
+      const int64_t first = (number * schedule.repeats + repeat) * schedule.span + place;
+      if (first >= schedule.elements) break;
+      run(first, std::min(places, schedule.elements - first), [&](int64_t i) {
+        return load(biases + place + i);
+      }, [&](int64_t i, Vector<T> terms) { store(totals + i, load(totals + i) + terms); });
+    }
+    if (sums) std::copy_n(totals, places, sums + number * schedule.span + place);
+  }
+
+  static constexpr int64_t kPlacesAtOnce = 2048;
+};
+
+// One for each channel, or for each place of a period; then a vector's worth of zeros.
+template <typename T>
+std::vector<Working<T>> biases_for(const Schedule& schedule, const Tensor& bias) {
+  std::vector<Working<T>> by_channel(schedule.channels);
+  with_geometry_type<T>(bias.dtype, [&](auto stored) {
+    if (bias) convert(bias.data<decltype(stored)>(), by_channel.data(), schedule.channels);
+  });
+  if (schedule.repeats == 0) return by_channel;
+  std::vector<Working<T>> by_place(std::min(schedule.span, schedule.elements) + kLanes<T>);
+  for (int64_t i = 0, channel = 0; i + kLanes<T> < int64_t(by_place.size()); i += schedule.inner) {
+    std::fill_n(&by_place[i], schedule.inner, by_channel[channel]);
+    channel = channel + 1 == schedule.channels ? 0 : channel + 1;
+  }
+  return by_place;
+}
+
+template <typename T, int Order, bool Smooth>
+void run_all(const Context& context, const Pass<T, Order, Smooth>& pass, const Schedule& schedule,
+             const Working<T>* biases, Working<T>* sums) {
+  const int64_t at_once = pass.kPlacesAtOnce, parts = ceil_div(schedule.span, at_once);
+  const int64_t tasks = schedule.repeats ? schedule.slabs() * parts : schedule.segments();
+  in_parallel(context, 1, tasks, schedule.elements * (Smooth ? 16 : 2), [&](WorkQueue& queue) {
+    queue.take([&](int64_t, int64_t first, int64_t last) {
+      for (int64_t task = first; task < last; ++task) {
+        if (schedule.repeats) {
+          const int64_t place = task % parts * at_once;
+          pass.slab(schedule, biases, task / parts, place, std::min(at_once, schedule.span - place),
+                    sums);
+        } else {
+          pass.segment(schedule, biases, task, sums);
+        }
+      }
+    });
+  });
+}
+
+// With a factor, the result is that times the activation's slope.
+void bias_act(const Context& context, const Tensor& input, const Tensor& bias, const Tensor& factor,
+              const Tensor& output, const Tensor& sums, const Options& options) {
+  const Schedule schedule(input, options);
+  with_float_type(input.dtype, [&](auto value) {
+    using T = decltype(value);
+    const Activation<Working<T>> activation(options);
+    const auto biases = biases_for<T>(schedule, bias);
+    with_form(bool(factor), activation.is_smooth(), [&](auto order, auto smooth) {
+      const Pass<T, order, smooth> pass{activation, input.data<T>(), factor.data<T>(),
+                                        output.data<T>()};
+      run_all(context, pass, schedule, biases.data(), sums.data<Working<T>>());
+    });
+  });
+}
+CVOPS_KERNEL(bias_act);
+
+}  // namespace
+}  // namespace cvops::cpu

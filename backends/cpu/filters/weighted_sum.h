@@ -1,0 +1,37 @@
+// A weighted sum of dense arrays, which is all the arithmetic that upfirdn2d does.
+#pragma once
+
+#include "cpu/core/simd.h"
+
+namespace cvops::cpu {
+
+template <typename A>
+struct Term {
+  const A* values;
+  A weight;
+};
+
+// target[i] = the sum over terms of weight * values[shift + i].
+template <typename A, typename To>
+CVOPS_NOINLINE void add_up(const Term<A>* terms, const Term<A>* end, int64_t shift, To* target,
+                           int64_t count) {
+  const auto add_block = [&](auto block, int64_t first) CVOPS_INLINE_LAMBDA {
+    Vector<A> sums[block.kVectors] = {};
+    for (const Term<A>* term = terms; term < end; ++term) {
+      const Vector<A> weight = broadcast(term->weight);
+#pragma GCC unroll 8
+      for (int v = 0; v < block.kVectors; ++v) {
+        sums[v] = multiply_add(block.read(term->values + shift + first, v), weight, sums[v]);
+      }
+    }
+#pragma GCC unroll 8
+    for (int v = 0; v < block.kVectors; ++v) block.write(target + first, v, sums[v]);
+  };
+  // Eight sums keep two multipliers of four cycles' latency busy.
+  int64_t done = 0;
+  for (; done + 8 * kLanes<A> <= count; done += 8 * kLanes<A>) add_block(ChannelBlock<8>{}, done);
+  for_each_block<A>(count - done,
+                    [&](auto block, int64_t first) { add_block(block, done + first); });
+}
+
+}  // namespace cvops::cpu

@@ -1,0 +1,135 @@
+// A task is a pair of rows, y and y'. Between their matrix by (window column, x) and the one by
+// (x, x') lie a transposition and a shear, and the shear is only a choice of strides.
+#include "common/rearrange/psa_mask.h"
+
+#include "cpu/core/memory.h"
+#include "cpu/core/transpose.h"
+
+namespace cvops::cpu {
+namespace {
+
+using psa::Layout;
+
+// A row for each x of a strip, with a place for each x', and margins for the shear.
+template <typename T>
+class Strip {
+ public:
+  using A = Working<T>;
+  static constexpr int kRows = 16;
+
+  explicit Strip(const Layout& layout)
+      : layout_(layout), pitch_(layout.width + 2 * kRows), rows_(kRows * pitch_) {
+    std::fill_n(rows_.data(), kRows * pitch_, A(0));
+  }
+
+  void forward(const T* windows, T* result, int64_t x) {
+    const Band band = band_at(x);
+    const int64_t stride = layout_.positions(), width = layout_.width;
+    if (layout_.window_columns < 2 * width - 1) std::fill_n(rows_.data(), kRows * pitch_, A(0));
+    copy_transposed(windows + band.first * stride + x, stride, band.sheared, pitch_ + 1,
+                    band.columns, band.xs);
+    if (!layout_.distributes)
+      return copy_transposed(row(0), pitch_, result + x, stride, band.xs, width);
+    for (int i = 0; i < band.xs; ++i) convert(row(i), result + (x + i) * stride, width);
+  }
+
+  // The margins stay zero. Window columns outside the band are the caller's to clear.
+  void backward(T* windows, const T* result, int64_t x) {
+    const Band band = band_at(x);
+    const int64_t stride = layout_.positions(), width = layout_.width;
+    if (layout_.distributes) {
+      for (int i = 0; i < band.xs; ++i) convert(result + (x + i) * stride, row(i), width);
+    } else {
+      copy_transposed(result + x, stride, row(0), pitch_, width, band.xs);
+    }
+    copy_transposed(band.sheared, pitch_ + 1, windows + band.first * stride + x, stride, band.xs,
+                    band.columns);
+  }
+
+ private:
+  // The window columns that lead into the map from some x of a strip.
+  struct Band {
+    int64_t first;
+    int columns, xs;
+    A* sheared;  // where the first of them leads from the first x
+  };
+
+  Band band_at(int64_t x) const {
+    const int64_t xs = std::min<int64_t>(kRows, layout_.width - x),
+                  middle = layout_.middle_column();
+    const int64_t first = std::max<int64_t>(0, middle - (x + xs - 1));
+    const int64_t end = std::min(layout_.window_columns, middle + layout_.width - x);
+    return {first, int(end - first), int(xs), row(0) + x + first - middle};
+  }
+
+  A* row(int i) const { return &rows_[i * pitch_ + kRows]; }
+
+  const Layout& layout_;
+  const int64_t pitch_;
+  const Buffer<A> rows_;
+};
+
+// Calls body(strip, image, i) for each i below `outers`, in one stretch a thread.
+template <typename T, typename Body>
+void for_each_outer(const Context& context, const Layout& layout, int64_t outers,
+                    const Body& body) {
+  const int64_t work = layout.images * layout.positions() * layout.positions();
+  in_parallel(context, 1, layout.images * outers, work, [&](WorkQueue& queue) {
+    Strip<T> strip(layout);
+    queue.take([&](int64_t, int64_t first, int64_t last) {
+      for (int64_t i = first; i < last; ++i) body(strip, i / outers, i % outers);
+    });
+  });
+}
+
+void psa_mask_forward(const Context& context, const Tensor& input, const Tensor& output,
+                      const Options& options) {
+  const Layout layout(input, options);
+  const int64_t window_rows = layout.window_rows;
+  const bool distributes = layout.distributes;
+  with_float_type(input.dtype, [&](auto value) {
+    using T = decltype(value);
+    const int64_t height = layout.height, width = layout.width;
+    for_each_outer<T>(context, layout, height, [&](Strip<T>& strip, int64_t image, int64_t outer) {
+      if (window_rows < 2 * height - 1) {
+        const int64_t size = width * layout.positions();
+        std::fill_n(output.data<T>() + (image * height + outer) * size, size, T{});
+      }
+      for (int64_t inner = 0; inner < height; ++inner) {
+        const int64_t y = distributes ? outer : inner, other_y = distributes ? inner : outer;
+        const int64_t row = other_y - y + layout.middle_row();
+        for (int64_t x = 0; x < width && row >= 0 && row < window_rows; x += strip.kRows) {
+          strip.forward(input.data<T>() + layout.in_windows(image, row, y),
+                        output.data<T>() + layout.in_result(image, y, other_y), x);
+        }
+      }
+    });
+  });
+}
+CVOPS_KERNEL(psa_mask_forward);
+
+void psa_mask_backward(const Context& context, const Tensor& grad_input, const Tensor& grad,
+                       const Options& options) {
+  const Layout layout(grad_input, options);
+  with_float_type(grad.dtype, [&](auto value) {
+    using T = decltype(value);
+    T* windows = grad_input.data<T>();
+    for_each_outer<T>(context, layout, layout.window_rows,
+                      [&](Strip<T>& strip, int64_t image, int64_t row) {
+      std::fill_n(windows + layout.in_windows(image, row, 0),
+                  layout.window_columns * layout.positions(), T{});
+      for (int64_t y = 0; y < layout.height; ++y) {
+        const int64_t other_y = y + row - layout.middle_row();
+        for (int64_t x = 0; x < layout.width && other_y >= 0 && other_y < layout.height;
+             x += strip.kRows) {
+          strip.backward(windows + layout.in_windows(image, row, y),
+                         grad.data<T>() + layout.in_result(image, y, other_y), x);
+        }
+      }
+    });
+  });
+}
+CVOPS_KERNEL(psa_mask_backward);
+
+}  // namespace
+}  // namespace cvops::cpu

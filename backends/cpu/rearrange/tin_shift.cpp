@@ -1,0 +1,32 @@
+#include "common/rearrange/tin_shift.h"
+
+#include <cstring>
+
+#include "cpu/core/parallel.h"
+
+namespace cvops::cpu {
+namespace {
+
+void tin_shift(const Context& context, const Tensor& input, const Tensor& shift,
+               const Tensor& output, const Options& options) {
+  const shifting::Blocks blocks(input, shift, options);
+  const int64_t size = blocks.bytes, total = blocks.count * size;
+  // Each thread has one stretch of bytes, and so huge pages of its own.
+  in_parallel(context, 1, total, total, [&](WorkQueue& queue) {
+    queue.take([&](int64_t, int64_t first, int64_t last) {
+      for (int64_t count; first < last; first += count) {
+        count = std::min(last - first, size - first % size);
+        char* target = output.data<char>() + first;
+        if (const int64_t source = blocks.source_of(first / size); source >= 0) {
+          std::memcpy(target, input.data<char>() + source * size + first % size, count);
+        } else {
+          std::memset(target, 0, count);
+        }
+      }
+    });
+  });
+}
+CVOPS_KERNEL(tin_shift);
+
+}  // namespace
+}  // namespace cvops::cpu

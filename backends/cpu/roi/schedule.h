@@ -1,0 +1,175 @@
+// Which bins read each plane, in what order to visit them, and which pixels they touch.
+#pragma once
+
+#include <vector>
+
+#include "common/roi/boxes.h"
+#include "cpu/core/memory.h"
+
+namespace cvops::cpu {
+
+// Consecutive bins of one box that read one plane.
+struct Run {
+  static constexpr int kLongest = 256;  // so that their results fit in L1 until they are stored
+  int plane, box, first, count;
+  int64_t place;  // of its first bin, along a path that sweeps the map in bands
+
+  int64_t first_number(const roi::Shape& shape) const {
+    return int64_t(box) * shape.bins_a_box() + first;
+  }
+
+  // visit(place in the run, row, column)
+  template <typename Visit>
+  CVOPS_INLINE void for_each_bin(const roi::Shape& shape, const Visit& visit) const {
+    int row = first / shape.columns, column = first % shape.columns;
+    for (int i = 0; i < count; ++i) {
+      visit(i, row, column);
+      if (++column == shape.columns) column = 0, ++row;
+    }
+  }
+};
+
+// The segments of rows that hold a pixel in use. Only those are copied, so a few boxes on a large
+// map cost what they cover.
+class Footprint {
+ public:
+  static constexpr int kSegment = 16;
+
+  explicit Footprint(const roi::Shape& shape)
+      : height_(shape.height),
+        width_(shape.width),
+        segments_(ceil_div(shape.width, kSegment)),
+        used_(int64_t(shape.planes()) * height_ * segments_) {}
+
+  __attribute__((noinline)) void mark(int plane, roi::Rect rect) {
+    if (rect.empty()) return;
+    for (int y = rect.top; y < rect.bottom; ++y) {
+      for (int i = rect.left / kSegment; i <= (rect.right - 1) / kSegment; ++i) {
+        std::atomic<bool>& used = used_[first_of_row(plane, y) + i];
+        if (!used.load(std::memory_order_relaxed)) used.store(true, std::memory_order_relaxed);
+      }
+    }
+  }
+
+  // How a slab will be used, once all is marked.
+  Use use() const { return use_; }
+  void settle() {
+    size_t count = 0;
+    for (const auto& used : used_) count += used.load(std::memory_order_relaxed);
+    use_ = count * kSparse < used_.size() ? Use::sparse : Use::dense;
+  }
+
+  // visit(y, first x, pixels, in use?) for stretches that together cover some rows of a plane.
+  template <typename Visit>
+  CVOPS_INLINE void for_each_stretch(int plane, int first_row, int end_row,
+                                     const Visit& visit) const {
+    for (int y = first_row; y < end_row; ++y) {
+      const auto used = [row = used_.data() + first_of_row(plane, y)](int i) {
+        return row[i].load(std::memory_order_relaxed);
+      };
+      for (int first = 0, end; first < segments_; first = end) {
+        for (end = first + 1; end < segments_ && used(end) == used(first);) ++end;
+        visit(y, first * kSegment, std::min(end * kSegment, width_) - first * kSegment,
+              used(first));
+      }
+    }
+  }
+
+ private:
+  static constexpr int kSparse = 8;
+
+  int64_t first_of_row(int plane, int y) const {
+    return (int64_t(plane) * height_ + y) * segments_;
+  }
+
+  const int height_, width_, segments_;
+  std::vector<std::atomic<bool>> used_;
+  Use use_ = Use::dense;
+};
+
+// Roughly the multiply-adds that working out one bin is worth.
+constexpr int64_t kWorkOfABin = 1024;
+
+class Schedule {
+ public:
+  Schedule(const Context& context, const roi::Problem& problem) : footprint(problem.shape) {
+    const roi::Shape& shape = problem.shape;
+    const int64_t map_size =
+        int64_t(shape.planes()) * shape.height * shape.width * std::max(shape.channels, 4);
+    // Then the boxes probably cover the map, and to copy it all is quicker than to find out.
+    const bool crowded = shape.regions == 1 && map_size <= kElementsWorthABin * shape.bins();
+    for (int plane = 0; crowded && plane < shape.planes(); ++plane) {
+      footprint.mark(plane, {0, shape.height, 0, shape.width});
+    }
+    std::vector<std::vector<Run>> of_batches(ceil_div(shape.boxes, kBoxesABatch));
+    with_working_type(problem.rois.dtype, [&](auto number) {
+      roi::with_boxes<decltype(number)>(problem, [&](const auto& boxes) {
+        const int64_t work = (crowded ? shape.boxes : shape.bins()) * kWorkOfABin;
+        for_each_in_parallel(context, of_batches.size(), work, [&](int batch) {
+          const int end = std::min(shape.boxes, (batch + 1) * kBoxesABatch);
+          for (int box = batch * kBoxesABatch; box < end; ++box) {
+            list_runs(boxes, box, !crowded, of_batches[batch]);
+          }
+        });
+      });
+    });
+    if (!crowded) footprint.settle();
+    for (const auto& runs : of_batches) runs_.insert(runs_.end(), runs.begin(), runs.end());
+    // Neighbours in turn, so that pixels are found in L2. The order depends on the boxes alone.
+    std::sort(runs_.begin(), runs_.end(), [](const Run& a, const Run& b) {
+      if (a.plane != b.plane) return a.plane < b.plane;
+      if (a.place != b.place) return a.place < b.place;
+      return a.box != b.box ? a.box < b.box : a.first < b.first;
+    });
+    starts_.resize(shape.planes() + 1);
+    for (const Run& run : runs_) ++starts_[run.plane + 1];
+    for (int plane = 0; plane < shape.planes(); ++plane) starts_[plane + 1] += starts_[plane];
+  }
+
+  const Run* begin(int plane) const { return runs_.data() + starts_[plane]; }
+  const Run* end(int plane) const { return begin(plane + 1); }
+
+  Footprint footprint;
+
+ private:
+  static constexpr int kBand = 32, kBoxesABatch = 4;
+  // A larger bin may have few samples, far apart.
+  static constexpr int kSurelyDense = 64;
+  // Copying this many elements of the map costs about as much as finding a bin's pixels.
+  static constexpr int64_t kElementsWorthABin = 256;
+
+  // A survey looks at every bin, and marks its pixels. Without one, all must read one plane.
+  template <typename Boxes>
+  void list_runs(const Boxes& boxes, int box, bool survey, std::vector<Run>& runs) {
+    const int bins = boxes.shape.bins_a_box(), columns = boxes.shape.columns;
+    const int step = survey ? 1 : Run::kLongest;
+    for (int i = 0; i < bins; i += step) {
+      const auto bin = boxes.bin(box, i / columns, i % columns);
+      if (bin.plane < 0) reject("a box names no image");
+      const roi::Rect rect = bin.bounds();
+      if (i == 0 || runs.back().plane != bin.plane || runs.back().count == Run::kLongest) {
+        runs.push_back(
+            {bin.plane, box, i, 0, int64_t(rect.top / kBand) << 32 | unsigned(rect.left)});
+      }
+      runs.back().count += std::min(step, bins - i);
+      if (survey && !rect.empty()) mark(bin, rect);
+    }
+  }
+
+  template <typename Bin>
+  CVOPS_INLINE void mark(const Bin& bin, roi::Rect rect) {
+    if constexpr (Bin::kAverages) {
+      if ((rect.bottom - rect.top) * (rect.right - rect.left) > kSurelyDense) {
+        return bin.for_each_patch([&](const auto& y, const auto& x) {
+          footprint.mark(bin.plane, {y.low, y.high + 1, x.low, x.high + 1});
+        });
+      }
+    }
+    footprint.mark(bin.plane, rect);
+  }
+
+  std::vector<Run> runs_;
+  std::vector<int> starts_;
+};
+
+}  // namespace cvops::cpu

@@ -1,0 +1,180 @@
+// The gradient of deformable attention's value where points are sparse, as in a decoder, or the
+// order of summation must be fixed. grad_value[pixel] is the sum, over the points within one pixel
+// of it, of weight * share * grad_output[query].
+//
+// Scattering those terms would take an atomic for each corner and channel, into a zeroed float32
+// copy of value. Instead the points are binned by cell, and each pixel gathers from the bins around
+// it and is written once.
+#pragma once
+
+#include "cuda/attention/bins.cuh"
+
+namespace cvops::cuda::gathering {
+
+using binning::Binning;
+
+// Five small blocks a multiprocessor leave each thread the 96 registers that the gather needs.
+constexpr int kThreads = 128, kBlocksPerMultiprocessor = 5;
+
+// A quad is 2 x 2 pixels. Gathering them together reads a point 2.25 times instead of 4.
+struct Quad {
+  int top, left;
+  bool exists;
+};
+
+// The records that can touch a quad: those of 3 x 3 cells, which are three runs, read as one.
+class Neighbours {
+ public:
+  __device__ Neighbours(const int* level_bins, Level level, Quad quad) {
+    const int left = max(quad.left - 1, 0), right = min(quad.left + 2, level.width);
+    int count = 0;
+    for (int run = 0; run < 3; ++run) {
+      const int row = quad.top - 1 + run;
+      const bool exists = quad.exists && row >= 0 && row < level.height;
+      const int begin = exists ? __ldg(level_bins + row * level.width + left) : 0;
+      const int end = exists ? __ldg(level_bins + row * level.width + right) : 0;
+      shifts_[run] = begin - count;
+      ends_[run] = count += end - begin;
+    }
+  }
+
+  __device__ int size() const { return ends_[2]; }
+  __device__ int operator[](int i) const {
+    return i + (i < ends_[0] ? shifts_[0] : i < ends_[1] ? shifts_[1] : shifts_[2]);
+  }
+
+ private:
+  int ends_[3], shifts_[3];
+};
+
+// Adds every `step`th neighbour from `first` to the sums of the quad's four pixels.
+template <typename T, int Width, typename A>
+__device__ __forceinline__ void add_neighbours(A (&sums)[kCorners][Width], Quad quad,
+                                               const Neighbours& neighbours, int first, int step,
+                                               const Record<A>* __restrict__ records,
+                                               const T* grads, unsigned row_stride) {
+  using Row = Pack<T, Width>;
+  // Each row's address comes from a record, so several of each are loaded before any is used.
+  constexpr int kInFlight = 3;
+  for (int i = first; i < neighbours.size(); i += kInFlight * step) {
+    Record<A> points[kInFlight];
+    Row rows[kInFlight];
+    for (int k = 0; k < kInFlight; ++k) {
+      points[k] = records[neighbours[min(i + k * step, neighbours.size() - 1)]];
+    }
+    for (int k = 0; k < kInFlight; ++k) {
+      rows[k] = Row::load(Row::at(grads, points[k].query * (row_stride / Width)));
+    }
+    for (int k = 0; k < kInFlight; ++k) {
+      const bool exists = i + k * step < neighbours.size();
+      for (int pixel = 0; pixel < kCorners; ++pixel) {
+        const A vertical = 1 - fabs(points[k].y - A(quad.top + pixel / 2));
+        const A horizontal = 1 - fabs(points[k].x - A(quad.left + pixel % 2));
+        // Skipped rather than multiplied by zero, which would spread a gradient's NaN.
+        const bool touches = exists & (vertical > 0) & (horizontal > 0);
+        const A factor = points[k].weight * vertical * horizontal;
+        for (int c = 0; c < Width; ++c) {
+          sums[pixel][c] = touches ? sums[pixel][c] + factor * rows[k][c] : sums[pixel][c];
+        }
+      }
+    }
+  }
+}
+
+// Coarse levels get as many points as fine ones on far fewer pixels, so several groups of lanes
+// share a quad there: enough to leave each a few dozen records.
+template <typename Layout>
+__device__ int groups_per_quad(const Binning& p, Level level) {
+  constexpr float kRecordsPerGroup = 48;
+  // A quad's nine cells hold 9 * queries * points / area records on average.
+  const float records = 9.0f * p.queries * p.points, enough = kRecordsPerGroup * level.area();
+  int groups = 1;
+  while (groups * Layout::kLanes < kWarp && records > groups * enough) groups *= 2;
+  return groups;
+}
+
+// Gathers the quads of one level that fall to one warp. The pointers are at its image and head,
+// and `bins` at its level too.
+template <typename T, typename Layout>
+__device__ __forceinline__ void gather_quads(const Binning& p, Level level, int groups, int warp,
+                                             const int* bins, const Record<Working<T>>* records,
+                                             const T* grad_output, T* grad_value) {
+  using A = Working<T>;
+  // A team is the groups that share a quad. Its size is a power of 2.
+  const int team = groups * Layout::kLanes, member = threadIdx.x % kWarp & (team - 1);
+  const unsigned number = (warp * int64_t(kWarp) + threadIdx.x % kWarp) >> (__ffs(team) - 1);
+  const unsigned quads_across = ceil_div(level.width, 2);
+  const int top = number / quads_across * 2;
+  const Quad quad{top, int(number % quads_across * 2), top < level.height};
+  const Neighbours neighbours(bins, level, quad);
+  for (int base = 0; base < p.channels; base += Layout::kChannels) {
+    const int channel = base + Layout::lane() * Layout::kWidth;
+    A sums[kCorners][Layout::kWidth] = {};
+    if (channel < p.channels) {
+      add_neighbours(sums, quad, neighbours, member / Layout::kLanes, groups, records,
+                     grad_output + channel, p.row_stride);
+    }
+    for (int distance = Layout::kLanes; distance < team; distance *= 2) {
+      for (auto& pixel_sums : sums) {
+        for (A& sum : pixel_sums) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
+      }
+    }
+    const bool writes = member < Layout::kLanes && channel < p.channels;
+    for (int pixel = 0; pixel < kCorners; ++pixel) {
+      const int row = quad.top + pixel / 2, column = quad.left + pixel % 2;
+      if (!writes || row >= level.height || column >= level.width) continue;
+      const unsigned offset = (level.start + row * level.width + column) * p.row_stride + channel;
+      Pack<T, Layout::kWidth>::store(grad_value + offset, sums[pixel]);
+    }
+  }
+}
+
+// The host does not know the levels, so it guesses the blocks that a head needs, and their warps
+// take turns until all is done. The last levels go first: theirs are the longest sums.
+template <typename T, typename Layout>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    gather_points(Binning p, int blocks_per_head, const int* bins,
+                  const Record<Working<T>>* records, const T* grad_output, T* grad_value) {
+  const unsigned head = blockIdx.x % p.by_all_heads;
+  const int64_t image = head / p.by_heads;
+  const int thread = blockIdx.x / p.by_all_heads * kThreads + threadIdx.x;
+  const int threads = blocks_per_head * kThreads;
+  if (!load_levels(p)) return fill_with_nan(p, grad_value);
+  grad_output += (image * p.queries * p.heads + head % p.by_heads) * p.channels;
+  grad_value += (image * p.pixels * p.heads + head % p.by_heads) * p.channels;
+  int warp = thread / kWarp, first_bin = (head + 1) * p.bins_a_head;
+  for (int i = p.levels - 1; i >= 0; --i) {
+    const Level level = shared_levels[i];
+    first_bin -= level.area() + 1;
+    const int groups = groups_per_quad<Layout>(p, level);
+    const unsigned quads = (level.height + 1u) / 2 * ((level.width + 1u) / 2);
+    const int warps = ceil_div(quads * groups, kWarp / Layout::kLanes);
+    for (; warp < warps; warp += threads / kWarp) {
+      gather_quads<T, Layout>(p, level, groups, warp, bins + first_bin, records, grad_output,
+                              grad_value);
+    }
+    warp -= warps;
+  }
+}
+
+inline void write_value_gradient(const Context& context, const Inputs& in,
+                                 const Tensor& grad_output, const Tensor& bins,
+                                 const Tensor& records) {
+  const Binning p(in);
+  const Tensor& grad_value = in.value;
+  with_float_type(grad_value.dtype, [&](auto feature) {
+    using T = decltype(feature);
+    with_row_layout<T>(p.channels, {grad_value.address, grad_output.address}, [&](auto layout) {
+      using Layout = decltype(layout);
+      // A few quads or a few dozen points for each group, to spread the cost of starting a block.
+      const int64_t groups = p.pixels / 12 + p.queries * p.points_per_query / 48 + 1;
+      const int blocks_per_head = ceil_div(groups * Layout::kLanes, kThreads);
+      launch(context, gather_points<T, Layout>,
+             {p.batch * p.heads * blocks_per_head, kThreads, p.shared_bytes()}, p, blocks_per_head,
+             bins.data<int>(), records.data<Record<Working<T>>>(), grad_output.data<T>(),
+             grad_value.data<T>());
+    });
+  });
+}
+
+}  // namespace cvops::cuda::gathering

@@ -1,0 +1,96 @@
+// Deformable attention's two passes; common/attention/README.md is the map.
+#include "cuda/attention/attend.cuh"
+#include "cuda/attention/gather.cuh"
+#include "cuda/attention/scatter.cuh"
+
+namespace cvops::cuda {
+namespace {
+
+// From this many points a pixel, scattering beats binning them all.
+constexpr int kDense = 2;
+// Up to this many points a level and head, a block can afford to look at all of them.
+constexpr int kFewALevel = 1 << 14;
+// Images are binned together up to this many points and pixels, which bounds the scratch.
+constexpr int64_t kBinnedAtOnce = 1 << 22;
+
+CVOPS_CONSTANT(attention_max_levels, kMaxLevels);
+
+void by_scattering(const Context& context, const Inputs& in, const Tensor& grad) {
+  const bool is_narrow = in.value.dtype != Dtype::float32;
+  Tensor sums =
+      Tensor::dense(Dtype::float32, {in.value.numel()}, is_narrow ? nullptr : in.value.address);
+  context.allocate({&sums});
+  fill_with_zeros(context, sums);
+  scattering::add_value_gradient(context, in, grad, sums);
+  if (is_narrow) narrow_floats(context, sums, in.value);
+}
+
+// How many images are binned together.
+int64_t ms_deform_attn_images_at_once(const Context&, const Tensor& value, const Tensor& weights) {
+  const int64_t bins = (value.sizes[1] + weights.sizes[3]) * value.sizes[2];
+  const int64_t an_image = std::max(weights.numel() / value.sizes[0], bins);
+  return std::clamp<int64_t>(kBinnedAtOnce / an_image, 1, value.sizes[0]);
+}
+CVOPS_KERNEL(ms_deform_attn_images_at_once);
+
+// With an `order`, all images must fit at once.
+void by_gathering(const Context& context, const Inputs& in, const Tensor& grad,
+                  const Tensor& order) {
+  const binning::Binning p(
+      in.images(0, ms_deform_attn_images_at_once(context, in.value, in.weights)));
+  const bool are_few = !order && p.queries * p.points <= kFewALevel;
+  Tensor bins = Tensor::dense(Dtype::int32, {p.batch, p.heads * p.bins_a_head});
+  Tensor records = Tensor::dense(working_dtype(grad.dtype), {p.point_count, 4});
+  Tensor room =
+      Tensor::dense(Dtype::uint8, {are_few ? 0 : int64_t(binning::add_up(context, bins, {}))});
+  context.allocate({&bins, &records, &room});
+  for (int64_t first = 0; first < grad.sizes[0]; first += p.batch) {
+    const int64_t count = std::min(p.batch, grad.sizes[0] - first);
+    const Inputs part = in.images(first, count);
+    are_few ? binning::sort_few(context, part, bins, records)
+            : binning::sort_many(context, part, order, room, bins.narrow(0, 0, count), records);
+    gathering::write_value_gradient(context, part, grad.narrow(0, first, count), bins, records);
+  }
+}
+
+void ms_deform_attn_forward(const Context& context, const Tensor& value, const Tensor& shapes,
+                            const Tensor& starts, const Tensor& locations, const Tensor& weights,
+                            const Tensor& output) {
+  attending::write_result(context, {value, shapes, starts, locations, weights}, output);
+}
+CVOPS_KERNEL(ms_deform_attn_forward);
+
+// Any gradient may be absent. That of a float64 value must be.
+void ms_deform_attn_backward(const Context& context, const Tensor& value, const Tensor& shapes,
+                             const Tensor& starts, const Tensor& locations, const Tensor& weights,
+                             const Tensor& grad, const Tensor& grad_value,
+                             const Tensor& grad_locations, const Tensor& grad_weights) {
+  if (grad_value.numel() > 0) {
+    const Inputs in{grad_value, shapes, starts, locations, weights};
+    const bool is_dense = weights.numel() >= kDense * (value.numel() / value.sizes[3]);
+    is_dense ? by_scattering(context, in, grad) : by_gathering(context, in, grad, {});
+  }
+  if (grad_locations || grad_weights) {
+    attending::write_point_gradients(context, {value, shapes, starts, locations, weights}, grad,
+                                     grad_locations, grad_weights);
+  }
+}
+CVOPS_KERNEL(ms_deform_attn_backward);
+
+// For sums in a fixed order, the launcher sorts the points' keys between these two.
+void ms_deform_attn_keys(const Context& context, const Tensor& grad_value, const Tensor& shapes,
+                         const Tensor& starts, const Tensor& locations, const Tensor& weights,
+                         const Tensor& keys) {
+  binning::count(context, {grad_value, shapes, starts, locations, weights}, {}, keys);
+}
+CVOPS_KERNEL(ms_deform_attn_keys);
+
+void ms_deform_attn_gather(const Context& context, const Tensor& grad_value, const Tensor& shapes,
+                           const Tensor& starts, const Tensor& locations, const Tensor& weights,
+                           const Tensor& grad, const Tensor& order) {
+  by_gathering(context, {grad_value, shapes, starts, locations, weights}, grad, order);
+}
+CVOPS_KERNEL(ms_deform_attn_gather);
+
+}  // namespace
+}  // namespace cvops::cuda

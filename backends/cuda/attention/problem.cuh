@@ -1,0 +1,142 @@
+// What the kernels of deformable attention share: the problem, its levels and its points.
+#pragma once
+
+#include "common/attention/geometry.h"
+#include "cuda/core/divisor.cuh"
+#include "cuda/core/either_width.cuh"
+#include "cuda/core/rows.cuh"
+
+namespace cvops::cuda {
+
+using attention::Cell;
+using attention::kCorners;
+using attention::Level;
+
+// For the gradient of value, that gradient stands in its place.
+struct Inputs {
+  Tensor value, shapes, starts, locations, weights;
+
+  Inputs images(int64_t first, int64_t count) const {
+    return {value.narrow(0, first, count), shapes, starts, locations.narrow(0, first, count),
+            weights.narrow(0, first, count)};
+  }
+};
+
+// The launcher's limits keep each count within one image below 2^31.
+struct Problem {
+  int64_t batch;
+  int pixels, heads, channels, queries, levels, points;
+  int points_per_query = levels * points;
+  Divisor by_points{points};
+  unsigned row_stride =
+      heads * channels;  // from a head's row to its row of the next pixel or query
+  attention::LevelTable table;
+
+  explicit Problem(const Inputs& in)
+      : batch(in.value.sizes[0]),
+        pixels(in.value.sizes[1]),
+        heads(in.value.sizes[2]),
+        channels(in.value.sizes[3]),
+        queries(in.locations.sizes[1]),
+        levels(in.locations.sizes[3]),
+        points(in.locations.sizes[4]),
+        table(in.shapes, in.starts) {}
+
+  size_t shared_bytes() const { return levels * sizeof(Level); }
+};
+
+// The launcher refuses more, so that the table fits in shared memory beside the rest.
+constexpr int kMaxLevels = 512;
+extern __shared__ Level shared_levels[];
+
+// The whole block calls this to fill shared_levels. The host never sees the table, so each block
+// checks that the levels cover every pixel once; if not, nothing may be indexed by them.
+__device__ inline bool load_levels(const Problem& p) {
+  bool valid = p.levels > 0 || p.pixels == 0;
+#pragma unroll 1
+  for (int i = threadIdx.x; i < p.levels; i += blockDim.x) {
+    const int64_t height = p.table.height(i), width = p.table.width(i), start = p.table.start(i);
+    const bool empty = height == 0 || width == 0;
+    const Level level{int(height), int(width), int(start)};
+    const bool fits = uint64_t(height | width | start) <= INT_MAX &&
+                      int64_t(level.height) * level.width + level.start <= p.pixels;
+    valid &= empty ? (height | width) >= 0 : fits;
+    shared_levels[i] = fits && !empty ? level : Level{};
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int i = threadIdx.x; i < p.levels; i += blockDim.x) {
+    const Level level = shared_levels[i];
+    unsigned covered = 0;
+#pragma unroll 1
+    for (int j = 0; j < p.levels; ++j) {
+      const Level other = shared_levels[j];
+      covered += other.area();
+      valid &= i == j || level.end() <= other.start || other.end() <= level.start;
+    }
+    valid &= covered == p.pixels;
+  }
+  return __syncthreads_and(valid);
+}
+
+// The gradient of value when the level table is bad. The whole grid calls this.
+template <typename T>
+__device__ void fill_with_nan(const Problem& p, T* grad_value) {
+  const int64_t count = p.batch * p.pixels * p.row_stride, step = int64_t(gridDim.x) * blockDim.x;
+#pragma unroll 1
+  for (int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x; i < count; i += step)
+    grad_value[i] = T(NAN);
+}
+
+// All that the gradient of value needs of a point, in one load.
+template <typename A>
+struct alignas(4 * sizeof(A)) Record {
+  A x, y;  // in pixels
+  A weight;
+  int query;
+
+  __device__ static Record of(const Cell<A>& cell, A weight, int query) {
+    return {cell.column + cell.across, cell.row + cell.down, weight, query};
+  }
+};
+
+template <typename A>
+struct Point {
+  A x, y, weight;
+};
+
+// Locations and weights, or their gradients, beside features of type T.
+template <typename T>
+struct Points {
+  // A point on its way from memory.
+  using Loaded = Point<typename EitherWidth<T>::Bits>;
+  EitherWidth<T> locations, weights;
+
+  static Points of(const Tensor& locations, const Tensor& weights) {
+    return {EitherWidth<T>(locations), EitherWidth<T>(weights)};
+  }
+
+  __device__ Points from(int64_t first) const {
+    return {locations.from(2 * first), weights.from(first)};
+  }
+
+  __device__ Loaded load(uint64_t i) const {
+    return {locations.load(2 * i), locations.load(2 * i + 1), weights.load(i)};
+  }
+  __device__ Point<Working<T>> value(Loaded point) const {
+    return {locations.value(point.x), locations.value(point.y), locations.value(point.weight)};
+  }
+  __device__ Point<Working<T>> operator[](unsigned i) const { return value(load(i)); }
+
+  // `load` for float32, but leaving L1 to the rows. `locations` must start on a pair.
+  __device__ Point<float> streamed(unsigned i) const {
+    Point<float> point;
+    asm("ld.global.nc.L1::no_allocate.v2.f32 {%0, %1}, [%3];"
+        "ld.global.nc.L1::no_allocate.f32 %2, [%4];"
+        : "=&f"(point.x), "=&f"(point.y), "=&f"(point.weight)
+        : "l"(locations.from(2 * uint64_t(i)).address()), "l"(weights.from(i).address()));
+    return point;
+  }
+};
+
+}  // namespace cvops::cuda

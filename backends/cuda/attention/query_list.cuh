@@ -1,0 +1,80 @@
+// A block's queries, in an order that sweeps across the image: a row is then read again soon or
+// never, and so comes from memory once. The order affects only speed.
+#pragma once
+
+#include <cub/warp/warp_scan.cuh>
+
+#include "cuda/attention/schedule.cuh"
+
+namespace cvops::cuda {
+
+// Kept in shared memory.
+struct QueryList {
+  int size;
+  int queries[kQueriesPerBlock + kMaxLevels];  // a band's share of each level may be rounded up
+  int bucket_ends[kWarp];
+
+  // The whole block calls this, after load_levels. `points` starts at one of its heads in query 0.
+  template <typename T>
+  __device__ void fill(const Problem& p, const Schedule& s, bool valid, int band,
+                       Points<T> points) {
+    const int first = edge(p.queries, band, s.bands), end = edge(p.queries, band + 1, s.bands);
+    if (valid && p.queries == p.pixels) {
+      // An encoder's query looks around its own pixel on every level. So take the same band of all
+      // levels, and go from left to right.
+      sort([&](auto visit) {
+#pragma unroll 1
+        for (int number = 0; number < p.levels; ++number) {
+          const Level level = shared_levels[number];
+          for_each(edge(level.area(), band, s.bands), edge(level.area(), band + 1, s.bands),
+                   [&](int i) {
+            visit(level.start + i, __fdividef(i % level.width + 0.5f, level.width));
+          });
+        }
+      });
+    } else if (end - first > s.queries_per_pass && p.points_per_query > 0) {
+      // Any other query's points are usually near its first. Go from top to bottom.
+      sort([&](auto visit) {
+        for_each(first, end, [&](int i) { visit(i, points[i * p.heads * p.points_per_query].y); });
+      });
+    } else {
+      for_each(first, end, [&](int i) { queries[i - first] = i; });
+      if (threadIdx.x == 0) size = end - first;
+    }
+    __syncthreads();
+  }
+
+ private:
+  __device__ static int edge(unsigned total, unsigned band, unsigned bands) {
+    return total / bands * band + min(total % bands, band);
+  }
+
+  template <typename Body>
+  __device__ static void for_each(int first, int end, Body body) {
+#pragma unroll 1
+    for (int i = first + threadIdx.x; i < end; i += kWalkThreads) body(i);
+  }
+
+  // By counting into a bucket a lane, since a rough order is enough.
+  // visit_all(visit) calls visit(query, position from 0 to 1) for each query.
+  template <typename VisitAll>
+  __device__ void sort(VisitAll visit_all) {
+    const auto bucket = [&](float position) {
+      return &bucket_ends[min(int(__saturatef(position) * kWarp), kWarp - 1)];  // NaN gives 0
+    };
+    if (threadIdx.x < kWarp) bucket_ends[threadIdx.x] = 0;
+    __syncthreads();
+    visit_all([&](int, float position) { atomicAdd(bucket(position), 1); });
+    __syncthreads();
+    if (threadIdx.x < kWarp) {
+      __shared__ cub::WarpScan<int>::TempStorage room;
+      cub::WarpScan<int>(room).InclusiveSum(bucket_ends[threadIdx.x], bucket_ends[threadIdx.x]);
+      if (threadIdx.x == kWarp - 1) size = bucket_ends[threadIdx.x];
+    }
+    __syncthreads();
+    visit_all(
+        [&](int query, float position) { queries[atomicSub(bucket(position), 1) - 1] = query; });
+  }
+};
+
+}  // namespace cvops::cuda

@@ -1,0 +1,205 @@
+// The gradient of deformable attention's value where points far outnumber pixels, as in an encoder.
+// Each point adds weight * share * grad_output[query] to its four corners, and atomics are the
+// limit. So a block first sorts a chunk of one level's points by cell, in shared memory. Walking
+// them in that order, it sums in registers and issues atomics only for the pixels it leaves behind.
+#pragma once
+
+#include <cub/block/block_scan.cuh>
+
+#include "cuda/attention/problem.cuh"
+
+namespace cvops::cuda::scattering {
+
+// The longer the chunk, the more of its points share a cell. This one fills 40 of the 48 KiB.
+constexpr int kThreads = 512, kPointsPerThread = 5, kChunk = kThreads * kPointsPerThread;
+// Cells are binned by their coordinates modulo these. Two cells in a bin only cost more atomics.
+constexpr int kBinRows = 64, kBinColumns = 64, kBins = kBinRows * kBinColumns;
+// Of an encoder's queries, a chunk should take a patch that is about square.
+constexpr int kStripRows = 24;
+
+struct Chunk {
+  union {
+    alignas(16) int bins[kBins];
+    Record<float> records[kChunk];
+  };
+  int size;
+};
+
+struct Chunking : Problem {
+  using Problem::Problem;
+  int chunks = ceil_div(queries * points, kChunk);
+  Divisor by_levels{levels}, by_heads{heads}, by_chunks{chunks};
+};
+
+// With as many queries as pixels, as in an encoder, each query usually looks around its own pixel.
+// Walking a level in strips, column by column, then gives a chunk a patch instead of a line. It is
+// only an order: any queries give the right result.
+__device__ inline int query_at(const Problem& p, int position) {
+  if (p.queries != p.pixels) return position;
+#pragma unroll 1
+  for (int i = 0; i < p.levels; ++i) {
+    const Level level = shared_levels[i];
+    const unsigned offset = position - level.start;
+    if (offset >= level.area()) continue;
+    const int top = offset / (level.width * kStripRows) * kStripRows;
+    const unsigned rows = min(kStripRows, level.height - top), within = offset - top * level.width;
+    return level.start + (top + within % rows) * level.width + within / rows;
+  }
+  return position;
+}
+
+// Turns each bin's count into its start.
+__device__ inline void allot_bins(Chunk& chunk) {
+  using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage room;
+  constexpr int kBinsPerThread = kBins / kThreads;
+  int* bins = chunk.bins + threadIdx.x * kBinsPerThread;
+  int counts[kBinsPerThread], total;
+  for (int i = 0; i < kBinsPerThread; ++i) counts[i] = bins[i];
+  Scan(room).ExclusiveSum(counts, counts, total);
+  for (int i = 0; i < kBinsPerThread; ++i) bins[i] = counts[i];
+  if (threadIdx.x == 0) chunk.size = total;
+}
+
+// A counting sort of the chunk's points that are inside the level. `first_point` is the number of
+// query 0's first point on this level, for this image and head.
+template <typename T>
+__device__ __forceinline__ void sort_chunk(Chunk& chunk, const Problem& p, Points<T> points,
+                                           int64_t first_point, Level level, int number) {
+  for (int i = threadIdx.x; i < kBins; i += kThreads) chunk.bins[i] = 0;
+  Record<float> records[kPointsPerThread];
+  int bins[kPointsPerThread], slots[kPointsPerThread];
+#pragma unroll
+  for (int k = 0; k < kPointsPerThread; ++k) {
+    const int i = number * kChunk + k * kThreads + threadIdx.x, last = p.queries * p.points - 1;
+    const int query = query_at(p, min(i, last) / p.by_points);
+    const auto point =
+        points.from(first_point)[query * p.heads * p.points_per_query + i % p.by_points];
+    const Cell<float> cell(point.x, point.y, level.height, level.width);
+    const int bin = (cell.row + 1u) % kBinRows * kBinColumns + (cell.column + 1u) % kBinColumns;
+    records[k] = Record<float>::of(cell, point.weight, query);
+    bins[k] = cell.inside && i <= last ? bin : -1;
+  }
+  __syncthreads();
+  for (int k = 0; k < kPointsPerThread; ++k) {
+    if (bins[k] >= 0) slots[k] = atomicAdd(&chunk.bins[bins[k]], 1);
+  }
+  __syncthreads();
+  allot_bins(chunk);
+  __syncthreads();
+  for (int k = 0; k < kPointsPerThread; ++k) {
+    if (bins[k] >= 0) slots[k] += chunk.bins[bins[k]];
+  }
+  __syncthreads();  // the records take the bins' place
+  for (int k = 0; k < kPointsPerThread; ++k) {
+    if (bins[k] >= 0) chunk.records[slots[k]] = records[k];
+  }
+  __syncthreads();
+}
+
+// One lane's sums for the four corners of the current cell.
+template <int Width>
+class CellSums {
+ public:
+  // `target` is at the lane's first channel of the level's first pixel.
+  __device__ CellSums(float* target, unsigned row_stride, Level level)
+      : target_(target), step_(row_stride / Width), level_(level) {}
+
+  template <typename T>
+  __device__ __forceinline__ void add(Record<float> point, Pack<T, Width> grad) {
+    const float top = floorf(point.y), left = floorf(point.x);
+    if (top != top_ || left != left_) move_to(top, left);
+    for (int c = 0; c < kCorners; ++c) {
+      const float factor = point.weight * attention::share(c, point.y - top, point.x - left);
+      for (int i = 0; i < Width; ++i) sums_[c][i] += factor * grad[i];
+    }
+  }
+
+  __device__ __forceinline__ void finish() { move_to(kNowhere, kNowhere); }
+
+ private:
+  static constexpr float kNowhere = -3;
+
+  // One step to the right, the right corners become the left ones and need no atomics yet.
+  __device__ __forceinline__ void move_to(float top, float left) {
+    const bool slides = top == top_ && left == left_ + 1;
+    for (int c = 0; c < kCorners; ++c) {
+      const unsigned row = int(top_) + c / 2, column = int(left_) + c % 2;
+      if (row < level_.height && column < level_.width && !(slides && c % 2)) {
+        atomic_add(Pack<float, Width>::at(target_, (row * level_.width + column) * step_),
+                   sums_[c]);
+      }
+      for (int i = 0; i < Width; ++i) sums_[c][i] = slides && c % 2 == 0 ? sums_[c + 1][i] : 0;
+    }
+    top_ = top;
+    left_ = left;
+  }
+
+  float* target_;
+  unsigned step_;
+  Level level_;
+  float top_ = kNowhere, left_ = kNowhere;
+  float sums_[kCorners][Width] = {};
+};
+
+// Each group of lanes takes an equal stretch of the sorted records.
+template <typename T, typename Layout>
+__device__ __forceinline__ void add_chunk(const Chunk& chunk, const Problem& p, Level level,
+                                          const T* grads, float* target) {
+  using Row = Pack<T, Layout::kWidth>;
+  constexpr int kInFlight = 2;  // rows loaded before any is used
+  // Odd, so that the groups of a warp read different banks.
+  const int stretch = ceil_div(chunk.size, kThreads / Layout::kLanes) | 1;
+  const int first = threadIdx.x / Layout::kLanes * stretch, end = min(first + stretch, chunk.size);
+  for (int channel = Layout::lane() * Layout::kWidth; channel < p.channels;
+       channel += Layout::kChannels) {
+    CellSums<Layout::kWidth> sums(target + channel, p.row_stride, level);
+    for (int i = first; i < end; i += kInFlight) {
+      Record<float> points[kInFlight];
+      Row rows[kInFlight];
+      for (int k = 0; k < kInFlight; ++k) {
+        points[k] = chunk.records[min(i + k, end - 1)];
+        rows[k] =
+            Row::load(Row::at(grads + channel, points[k].query * (p.row_stride / Layout::kWidth)));
+      }
+#pragma unroll
+      for (int k = 0; k < kInFlight; ++k) {
+        if (i + k < end) sums.add(points[k], rows[k]);
+      }
+    }
+    sums.finish();
+  }
+}
+
+template <typename T, typename Layout>
+__global__ void __launch_bounds__(kThreads, 2)
+    scatter_points(Chunking p, Points<T> points, const T* grad_output, float* sums) {
+  __shared__ Chunk chunk;
+  if (!load_levels(p)) return fill_with_nan(p, sums);
+  const unsigned level_number = blockIdx.x % p.by_levels,
+                 head = blockIdx.x / p.by_levels % p.by_heads;
+  const unsigned rest = blockIdx.x / p.by_levels / p.by_heads;
+  const int64_t image = rest / p.by_chunks, first_row = image * p.queries * p.heads + head;
+  const Level level = shared_levels[level_number];
+  sort_chunk(chunk, p, points, (first_row * p.levels + level_number) * p.points, level,
+             rest % p.by_chunks);
+  add_chunk<T, Layout>(chunk, p, level, grad_output + first_row * p.channels,
+                       sums + ((image * p.pixels + level.start) * p.heads + head) * p.channels);
+}
+
+// Adds to `sums`, which is float32 and shaped like value.
+inline void add_value_gradient(const Context& context, const Inputs& in, const Tensor& grad_output,
+                               const Tensor& sums) {
+  const Chunking p(in);
+  const Grid grid{p.batch * p.chunks * p.heads * p.levels, kThreads, p.shared_bytes()};
+  with_stored_type<float>(grad_output.dtype, [&](auto feature) {
+    using T = decltype(feature);
+    // Laid out for the sums, so that a group's atomics are contiguous.
+    with_row_layout<float>(p.channels, {sums.address, grad_output.address}, [&](auto layout) {
+      launch(context, scatter_points<T, decltype(layout)>, grid, p,
+             Points<T>::of(in.locations, in.weights), grad_output.data<T>(), sums.data<float>());
+    });
+  });
+}
+
+}  // namespace cvops::cuda::scattering

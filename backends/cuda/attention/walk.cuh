@@ -1,0 +1,111 @@
+// A thread's way through its block's queries:
+//
+//   for each pass                 the block's groups of lanes take the next queries of the list
+//     for each round of a query   each lane of its group locates one of the query's points
+//       body(round)
+//
+// The two loops are written as one, so that the next round's points can always be loaded ahead.
+#pragma once
+
+#include "cuda/attention/query_list.cuh"
+
+namespace cvops::cuda {
+
+// One lane's part in a round.
+template <typename A>
+struct Round {
+  unsigned row;  // query * heads + head
+  bool active;   // a group with no query left stays, for its warp's shuffles
+  int first;     // the point of lane 0
+  Level level;   // empty for a lane without a point, which so adds nothing
+  Cell<A> cell;
+  A weight;
+};
+
+template <typename Layout, typename T>
+class Walk {
+ public:
+  bool valid;  // false for a bad level table
+
+  // The whole block calls this.
+  __device__ Walk(const Problem& p, const Schedule& s, Points<T> points)
+      : p_(p), s_(s), points_(points) {
+    const unsigned rest = blockIdx.x / s.by_head_groups;
+    valid = load_levels(p);
+    image_ = rest / s.by_bands;
+    const int first_head = blockIdx.x % s.by_head_groups * s.heads_per_block;
+    head_ = first_head + group() % s.by_heads_per_block;
+    points_ = points.from(image_offset(p.points_per_query));
+    list().fill(p, s, valid, rest % s.by_bands, points_.from(first_head * p.points_per_query));
+  }
+
+  // To this image, in a tensor with `length` elements a row. Offsets from there take 32 bits.
+  __device__ int64_t image_offset(int length) const {
+    return int64_t(image_) * (p_.queries * p_.heads) * length;
+  }
+  // To this head's first row.
+  __device__ int64_t value_offset() const {
+    return (int64_t(image_) * (p_.pixels * p_.heads) + head_) * p_.channels;
+  }
+
+  // If Streamed, the points pass by L1.
+  template <bool Streamed = false, typename Body>
+  __device__ __forceinline__ void for_each_round(Body body) const {
+    using A = Working<T>;
+    const int size = list().size;
+    if (size == 0) return;
+    int slot = group() / s_.by_heads_per_block, first = 0;
+    if (slot >= s_.queries_per_pass) slot = size;  // this group is spare
+    unsigned row = row_at(slot, size);
+    auto next = load<Streamed>(row, first);
+#pragma unroll 1
+    while (__any_sync(kWholeWarp, slot < size)) {
+      const Point<A> point = points_.value(next);
+      const Level level = level_of(first + Layout::lane());
+      const Cell<A> cell(point.x, point.y, level.height, level.width);
+      const Round<A> round{row,   slot < size, first,
+                           level, cell,        zero_unless(cell.inside, point.weight)};
+      first += Layout::kLanes;
+      if (first >= p_.points_per_query) {
+        first = 0;
+        row = row_at(slot += s_.queries_per_pass, size);
+      }
+      next = load<Streamed>(row, first);
+      body(round);
+    }
+  }
+
+ private:
+  // Past the list's end, the last one again.
+  __device__ __forceinline__ unsigned row_at(int slot, int size) const {
+    return list().queries[min(slot, size - 1)] * p_.heads + head_;
+  }
+
+  __device__ __forceinline__ Level level_of(int point) const {
+    return point < p_.points_per_query && valid ? shared_levels[point / p_.by_points] : Level{};
+  }
+
+  template <bool Streamed>
+  __device__ __forceinline__ typename Points<T>::Loaded load(unsigned row, int first) const {
+    const int point = first + Layout::lane();
+    if (point >= p_.points_per_query) return {};
+    if constexpr (Streamed) {
+      return points_.streamed(row * p_.points_per_query + point);
+    } else {
+      return points_.load(row * p_.points_per_query + point);
+    }
+  }
+
+  __device__ static unsigned group() { return threadIdx.x / Layout::kLanes; }
+  __device__ static QueryList& list() {
+    __shared__ QueryList shared;
+    return shared;
+  }
+
+  const Problem& p_;
+  const Schedule& s_;
+  int image_, head_;
+  Points<T> points_;
+};
+
+}  // namespace cvops::cuda

@@ -1,0 +1,97 @@
+// A block makes a tile of overlaps. Each thread keeps one box of the second set, and meets those of
+// the first in shared memory, so that a box's sine is taken once a tile.
+#include "common/boxes/geometry.h"
+#include "cuda/core/launch.cuh"
+
+namespace cvops::cuda {
+namespace {
+
+using namespace boxes;
+
+constexpr int kThreads = 128, kRows = 32;
+
+template <typename Box>
+struct Problem {
+  using A = typename Box::A;
+  const A *first, *second;
+  int64_t rows, columns;
+  int option;
+  bool of_union;
+  void* output;
+  Dtype dtype;
+
+  __device__ Box box(const A* boxes, int64_t i) const {
+    return {boxes + i * Box::kColumns, option};
+  }
+
+  __device__ void write(int64_t i, const Box& a, const Box& b) const {
+    const A offset = Box::offset_of(option);
+    store(i, a.overlap(b, offset, of_union, offset));
+  }
+
+  __device__ void store(int64_t i, A value) const {
+    if (dtype == Dtype::float32) {
+      static_cast<float*>(output)[i] = value;
+    } else if (dtype == Dtype::float64) {
+      static_cast<double*>(output)[i] = value;
+    } else if (dtype == Dtype::float16) {
+      static_cast<Half*>(output)[i] = float(value);
+    } else {
+      static_cast<BFloat16*>(output)[i] = float(value);
+    }
+  }
+};
+
+template <typename Box>
+__global__ __launch_bounds__(kThreads) void of_pairs(const Problem<Box> p) {
+  const int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  if (i < p.rows) p.write(i, p.box(p.first, i), p.box(p.second, i));
+}
+
+template <typename Box>
+__global__ __launch_bounds__(kThreads) void of_tiles(const Problem<Box> p, unsigned tiles_across) {
+  __shared__ Box firsts[kRows];
+  const int64_t top = int64_t(blockIdx.x / tiles_across) * kRows;
+  const int64_t column = int64_t(blockIdx.x % tiles_across) * kThreads + threadIdx.x;
+  const int rows = min(p.rows - top, int64_t(kRows));
+  if (threadIdx.x < rows) firsts[threadIdx.x] = p.box(p.first, top + threadIdx.x);
+  __syncthreads();
+  if (column >= p.columns) return;
+  const Box own = p.box(p.second, column);
+  const int64_t corner = top * p.columns + column;
+  // Few pairs touch. Put off, those of different rows are worked out side by side.
+  unsigned touching = 0;
+  for (int row = 0; row < rows; ++row) {
+    touching |= unsigned(firsts[row].bounds.intersection(own.bounds, Box::offset_of(p.option)) > 0)
+                << row;
+    p.store(corner + row * p.columns, 0);
+  }
+  for (; touching; touching &= touching - 1) {
+    const int row = __ffs(touching) - 1;
+    p.write(corner + row * p.columns, firsts[row], own);
+  }
+}
+
+template <typename Box>
+void launch_overlaps(const Context& context, const Problem<Box>& p, bool aligned) {
+  const int64_t across = ceil_div(p.columns, kThreads);
+  if (aligned) return launch(context, of_pairs<Box>, {across, kThreads}, p);
+  launch(context, of_tiles<Box>, {ceil_div(p.rows, kRows) * across, kThreads}, p, unsigned(across));
+}
+
+void box_overlaps(const Context& context, const Tensor& first, const Tensor& second,
+                  const Tensor& output, const Options& options) {
+  const int option = options.integer("box_option");
+  const bool of_union = options.flag("of_union");
+  with_box_type(first, [&](auto box) {
+    using A = typename decltype(box)::A;
+    const Problem<decltype(box)> problem{first.data<A>(), second.data<A>(), first.sizes[0],
+                                         second.sizes[0], option,           of_union,
+                                         output.address,  output.dtype};
+    launch_overlaps(context, problem, output.dims == 1);
+  });
+}
+CVOPS_KERNEL(box_overlaps);
+
+}  // namespace
+}  // namespace cvops::cuda

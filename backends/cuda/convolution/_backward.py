@@ -1,0 +1,126 @@
+"""The gradients of a deformable convolution. For each chunk, with `upstream` its result's gradient:
+
+the columns' gradient     = upstream x weights
+input's, offset's, mask's = pulled back from that, which leaves the columns in its place
+the weights' gradient    += columns' x upstream
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from cvops.backends.common.convolution._launcher import Needs, Problem
+from cvops.backends.common.core.native import as_dense, launch, working_dtype
+from cvops.backends.cuda.convolution._chunks import Chunk, Chunks
+from cvops.registry.tensors import in_nearest_format
+
+# Elements of a chunk's columns: half the forward pass's, as there is more else to hold.
+_CHUNK = 2**25
+# Up to this many samples, sums always have a fixed order, as gradcheck demands.
+_ALWAYS_SORTED = 2**13
+# From torch 2.8.
+_BMM_HAS_OUT_DTYPE = "dtype" in torch.ops.aten.bmm.overloads()
+
+
+def gradients(problem: Problem, grad: Tensor, needs: Needs) -> list[Tensor | None]:
+    backward = _Backward(problem, grad, needs)
+    for chunk in backward.chunks:
+        backward.add(chunk)
+    return [backward.of_input, backward.of_offset, backward.of_mask, backward.of_weight()]
+
+
+class _Backward:
+    def __init__(self, problem: Problem, grad: Tensor, needs: Needs) -> None:
+        self.chunks = chunks = Chunks(problem, _CHUNK)
+        input, offset, mask, _ = chunks.operands
+        self.grad, self.needs = in_nearest_format(grad), needs
+        self.samples = offset.numel() // len(problem.stride)
+        self.is_sorted = needs.input and (
+            self.samples <= _ALWAYS_SORTED
+            or grad.dtype == torch.float64
+            or torch.are_deterministic_algorithms_enabled()
+        )
+
+        self.of_input = (
+            torch.empty_like(input, memory_format=chunks.layout) if needs.input else None
+        )
+        self.of_offset = offset.new_empty(offset.shape) if needs.offset else None
+        self.of_mask = mask.new_empty(mask.shape) if needs.mask else None
+        self.of_weights: Tensor | None = None  # transposed, and in the order of the columns
+
+        self.sums = chunks.new_pixels(working_dtype(input)) if needs.input else None
+        self.pixels = chunks.new_pixels(input.dtype)
+        self.weights = chunks.new_weights() if any(needs[:3]) else None
+
+    def add(self, chunk: Chunk) -> None:
+        chunks = self.chunks
+        upstream = self._prepare(chunk)
+        columns = chunks.new_matrix(chunk, chunks.depth)
+        if self.weights is not None:
+            torch.bmm(upstream, self.weights, out=columns)
+        order = self._sort_by_cell(chunk) if self.is_sorted else (None, None)
+        launch(
+            "deform_conv_pull_back",
+            *(*chunks.operands, self.pixels, columns, *order, self.sums),
+            *(self.of_input, self.of_offset, self.of_mask),
+            leave_columns=self.needs.weight,
+            channels_last=chunks.channels_last,
+            **chunks.options,
+            **chunk,
+        )
+        if self.needs.weight:
+            # Transposed, for which cuBLAS has better kernels if there are few outputs.
+            term = _unrounded_product(columns.mT, upstream)
+            self.of_weights = term if self.of_weights is None else self.of_weights.add_(term)
+
+    def _prepare(self, chunk: Chunk) -> Tensor:
+        """Lays out the chunk's operands, and returns its upstream gradient as a matrix."""
+        chunks, grad = self.chunks, self.grad
+        copy = (
+            chunks.new_matrix(chunk, chunks.outputs // chunks.groups)
+            if grad.is_contiguous()
+            else None
+        )
+        tensors = chunks.input, chunks.weight, grad, self.of_input
+        launch("deform_conv_prepare", *tensors, self.pixels, self.weights, self.sums, copy, **chunk)
+        return chunks.rows_of(grad, chunk) if copy is None else copy
+
+    def _sort_by_cell(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
+        """The chunk's samples in the order of their cells, and each cell's start; see gather.cuh."""
+        chunks = self.chunks
+        count = (
+            self.samples // (chunks.batch * chunks.positions) * chunk["images"] * chunk["positions"]
+        )
+        cells = self.grad.new_empty(count, dtype=torch.int32)
+        launch("deform_conv_find_cells", *chunks.operands, cells, **chunks.options, **chunk)
+        cells, samples = cells.sort(stable=True)
+        planes = chunk["images"] * chunks.options["deform_groups"]
+        end = planes * math.prod(side + 1 for side in chunks.input.shape[2:])
+        every_cell = torch.arange(end + 1, dtype=torch.int32, device=cells.device)
+        return samples, torch.searchsorted(cells, every_cell, out_int32=True)
+
+    def of_weight(self) -> Tensor | None:
+        if self.of_weights is None:
+            return None
+        weight, groups = self.chunks.weight, self.chunks.groups
+        outputs, inputs = weight.shape[0] // groups, weight.shape[1]
+        result = weight.new_empty(weight.shape)
+        by_tap = self.of_weights.view(groups, -1, inputs, outputs)
+        result.view(groups, outputs, inputs, -1).copy_(by_tap.transpose(1, 3))
+        return result
+
+
+def _unrounded_product(left: Tensor, right: Tensor) -> Tensor:
+    """In the working dtype. Where torch cannot give that of 16-bit matrices, it is rounded first."""
+    if left.dtype == torch.float16:
+        can_widen = not getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
+    else:
+        can_widen = (
+            left.dtype == torch.bfloat16 and torch.cuda.get_device_capability(left.device)[0] >= 8
+        )
+    if can_widen and _BMM_HAS_OUT_DTYPE:
+        return torch.bmm(left, right, out_dtype=torch.float32)
+    return as_dense(torch.bmm(left, right), working_dtype(left))

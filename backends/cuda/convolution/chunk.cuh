@@ -1,0 +1,254 @@
+// What the kernels of deformable convolution share. They work on a chunk: some images, channels
+// last, and either all their output positions or a band of one image's rows. The columns of a
+// position are ordered by group, tap and channel.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+
+#include "common/convolution/geometry.h"
+#include "cuda/core/divisor.cuh"
+#include "cuda/core/either_width.cuh"
+#include "cuda/core/rows.cuh"
+
+namespace cvops::cuda::conv {
+
+using namespace cvops::conv;
+
+// Which chunk it is, and its views of whole tensors.
+struct Part {
+  int64_t first_image, images, first_position, positions;
+
+  explicit Part(const Options& options)
+      : first_image(options.integer("first_image")),
+        images(options.integer("images")),
+        first_position(options.integer("first_position")),
+        positions(options.integer("positions")) {}
+
+  bool is_first() const { return first_image == 0 && first_position == 0; }
+
+  // (images, channels, pixels) of contiguous maps.
+  Tensor planes_of(const Tensor& maps) const {
+    if (!maps) return {};
+    const int64_t pixels = maps.numel() / maps.sizes[0] / maps.sizes[1];
+    return Tensor::dense(maps.dtype, {maps.sizes[0], maps.sizes[1], pixels}, maps.address)
+        .narrow(0, first_image, images);
+  }
+
+  // The same for maps of the result's size, with only the chunk's positions.
+  Tensor band_of(const Tensor& maps) const {
+    return planes_of(maps).narrow(2, first_position, positions);
+  }
+
+  // (images, pixels, channels): in the launcher's copy, or with none in the channels-last maps.
+  Tensor rows_of(const Tensor& maps, const Tensor& copy) const {
+    if (!maps) return {};
+    const Tensor planes = planes_of(maps), &holder = copy ? copy : planes;
+    return Tensor::dense(holder.dtype, {images, planes.sizes[2], planes.sizes[1]}, holder.address);
+  }
+};
+
+// Offsets, masks or their gradients: (images, planes, the chunk's positions).
+template <typename T>
+struct Planes : EitherWidth<T> {
+  int64_t image_stride, plane_stride;
+
+  explicit Planes(const Tensor& tensor)
+      : EitherWidth<T>(tensor),
+        image_stride(tensor ? tensor.strides[tensor.dims - 3] : 0),
+        plane_stride(tensor ? tensor.strides[tensor.dims - 2] : 0) {}
+
+  __device__ int64_t at(int image, int plane, int position) const {
+    return image * image_stride + plane * plane_stride + position;
+  }
+};
+
+// An output position of the chunk.
+template <int Rank>
+struct Position {
+  int image, number;  // within the chunk's part of that image
+  int origin[Rank];
+};
+
+template <typename T, int Rank>
+struct Chunk {
+  Shape<Rank> shape;
+  Planes<T> offset, mask;
+  // A row is a line of positions along the last axis; a volume's are counted through its depth.
+  int images, positions, first_row, rows_an_image, row_length;
+  int group_width, deform_group_width;
+  Divisor by_rows_an_image, by_height, by_group_width;
+
+  Chunk(const Shape<Rank>& shape, const Tensor& offset, const Tensor& mask, int64_t first_position)
+      : shape(shape),
+        offset(offset),
+        mask(mask),
+        images(offset.sizes[0]),
+        positions(offset.sizes[2]),
+        first_row(first_position / shape.output_sides[Rank - 1]),
+        rows_an_image(positions / shape.output_sides[Rank - 1]),
+        row_length(shape.output_sides[Rank - 1]),
+        group_width(shape.channels / shape.groups),
+        deform_group_width(shape.channels / shape.deform_groups),
+        by_rows_an_image(rows_an_image),
+        by_height(shape.output_sides[Rank - 2]),
+        by_group_width(group_width) {}
+
+  // Whether `width` consecutive channels always share both their groups, and are aligned.
+  bool has_packs_of(int width, const Tensor& input) const {
+    return std::gcd(group_width, deform_group_width) % width == 0 &&
+           reinterpret_cast<uintptr_t>(input.address) % (width * sizeof(T)) == 0;
+  }
+
+  __device__ Position<Rank> position(int row, int column) const {
+    Position<Rank> p;
+    p.image = row / by_rows_an_image;
+    row -= p.image * rows_an_image;
+    p.number = row * row_length + column;
+    row += first_row;
+    if constexpr (Rank == 3) {
+      p.origin[0] = shape.origin(0, row / by_height);
+      row = row % by_height;
+    }
+    p.origin[Rank - 2] = shape.origin(Rank - 2, row);
+    p.origin[Rank - 1] = shape.origin(Rank - 1, column);
+    return p;
+  }
+
+  // Where a channel's column is, at the first tap. The next tap's is group_width further.
+  __device__ int64_t column(int image, int position, int channel, int spare = 0) const {
+    const int group = channel / by_group_width;
+    return (int64_t(image) * positions + position) * (shape.channels * shape.taps + spare) +
+           (channel + group * group_width * (shape.taps - 1));
+  }
+
+  __device__ int64_t first_pixel(int image, int channel) const {
+    return int64_t(image) * shape.pixels * shape.channels + channel;
+  }
+};
+
+// Walks the taps of one position and deformable group, loading each one's offset a step ahead.
+template <typename T, int Rank>
+class Walk {
+ public:
+  using A = Working<T>;
+  Tap<Rank> tap;
+  Sample<A, Rank> sample;
+  A mask;
+
+  __device__ Walk(const Chunk<T, Rank>& chunk, const Position<Rank>& position, int deform_group)
+      : chunk_(chunk),
+        position_(position),
+        offset_at_(chunk.offset.at(position.image, deform_group * chunk.shape.taps * Rank,
+                                   position.number)),
+        mask_at_(chunk.mask.at(position.image, deform_group * chunk.shape.taps, position.number)) {
+    load();
+    locate();
+  }
+
+  __device__ bool next() {
+    tap.advance(chunk_.shape);
+    if (tap.number == chunk_.shape.taps) return false;
+    locate();
+    return true;
+  }
+
+ private:
+  __device__ void load() {
+    for (int axis = 0; axis < Rank; ++axis, offset_at_ += chunk_.offset.plane_stride) {
+      next_shift_[axis] = chunk_.offset[offset_at_];
+    }
+    if (chunk_.mask) next_mask_ = chunk_.mask[mask_at_];
+    mask_at_ += chunk_.mask.plane_stride;
+  }
+
+  __device__ void locate() {
+    for (int axis = 0; axis < Rank; ++axis) {
+      const int place = position_.origin[axis] + tap.reach[axis];
+      sample.along[axis] = {place, next_shift_[axis], chunk_.shape.sides[axis]};
+    }
+    mask = next_mask_;
+    if (tap.number + 1 < chunk_.shape.taps) load();
+  }
+
+  const Chunk<T, Rank>& chunk_;
+  const Position<Rank> position_;
+  int64_t offset_at_, mask_at_;
+  A next_shift_[Rank], next_mask_ = 1;
+};
+
+// A block takes a patch of positions, whose samples then share the first-level cache, and a few
+// packs of channels for each. Lanes come in teams, each of which has a share of a deformable group.
+struct Tiling {
+  static constexpr int kLanes = 8, kColumns = 8, kRows = 4, kThreads = kLanes * kColumns * kRows;
+  int team_bits = 0, packs, shares, slices, tiles_across;
+  Divisor by_shares, by_slices, by_tiles_across;
+  Grid grid;
+
+  template <typename T, int Rank>
+  Tiling(const Chunk<T, Rank>& chunk, int width) : packs(chunk.deform_group_width / width) {
+    while (team() < std::min(packs, kLanes)) ++team_bits;
+    shares = ceil_div(packs, team());
+    slices = ceil_div(chunk.shape.deform_groups * shares * team(), kLanes);
+    tiles_across = ceil_div(chunk.row_length, kColumns);
+    by_shares = Divisor(shares), by_slices = Divisor(slices),
+    by_tiles_across = Divisor(tiles_across);
+    grid = {int64_t(ceil_div(chunk.images * chunk.rows_an_image, kRows)) * tiles_across * slices,
+            kThreads};
+  }
+
+  CVOPS_INLINE int team() const { return 1 << team_bits; }
+};
+
+// What falls to a thread. One that has nothing gets a valid place, so that it can join in shuffles.
+template <int Rank>
+struct Work {
+  Position<Rank> position;
+  int deform_group, share, channel;
+  bool exists;
+
+  template <typename T>
+  __device__ Work(const Chunk<T, Rank>& chunk, const Tiling& tiling, int width) {
+    const unsigned tile = blockIdx.x / tiling.by_slices, place = threadIdx.x / Tiling::kLanes;
+    const unsigned lane =
+        (blockIdx.x - tile * tiling.slices) * Tiling::kLanes + threadIdx.x % Tiling::kLanes;
+    const int row = tile / tiling.by_tiles_across * Tiling::kRows + place / Tiling::kColumns;
+    const int column = tile % tiling.by_tiles_across * Tiling::kColumns + place % Tiling::kColumns;
+    const unsigned team = lane >> tiling.team_bits;
+    deform_group = team / tiling.by_shares, share = team - deform_group * tiling.shares;
+    const int pack = (share << tiling.team_bits) + (lane & (tiling.team() - 1));
+    exists = row < chunk.images * chunk.rows_an_image && column < chunk.row_length &&
+             deform_group < chunk.shape.deform_groups && pack < tiling.packs;
+    position = exists ? chunk.position(row, column) : chunk.position(0, 0);
+    deform_group = exists ? deform_group : 0;
+    channel = exists ? deform_group * chunk.deform_group_width + pack * width : 0;
+  }
+};
+
+// Calls body with the widest pack, of Widest channels at most, that the chunk allows.
+template <int Widest, typename T, int Rank, typename Body>
+void with_pack(const Chunk<T, Rank>& chunk, const Tensor& input, const Body& body) {
+  if constexpr (sizeof(T) == 2 && Widest >= 8) {
+    if (chunk.has_packs_of(8, input)) return body(std::integral_constant<int, 8>{});
+  }
+  if constexpr (sizeof(T) <= 4) {
+    if (chunk.has_packs_of(4, input)) return body(std::integral_constant<int, 4>{});
+  }
+  body(std::integral_constant<int, 1>{});
+}
+
+// Offset and mask are contiguous.
+template <typename Body>
+void with_chunk(const Tensor& input, const Tensor& offset, const Tensor& mask, const Tensor& weight,
+                const Options& options, const Body& body) {
+  const Part part(options);
+  with_float_type(input.dtype, [&](auto value) {
+    with_shape(input, offset, weight, options, [&](const auto& shape) {
+      using ShapeType = std::decay_t<decltype(shape)>;
+      body(Chunk<decltype(value), ShapeType::kRank>(shape, part.band_of(offset), part.band_of(mask),
+                                                    part.first_position));
+    });
+  });
+}
+
+}  // namespace cvops::cuda::conv

@@ -1,0 +1,99 @@
+// The gradient of a deformable convolution's input in a fixed order. Samples are sorted by the cell
+// that they lie in, and each pixel adds up those of the cells that it is a corner of.
+//
+// A sample's number counts (image, deformable group, tap, position). A cell's counts (image,
+// deformable group, index + 1 along each axis).
+#pragma once
+
+#include "cuda/convolution/chunk.cuh"
+
+namespace cvops::cuda::conv::gathering {
+
+constexpr int kThreads = 256;
+
+template <typename T, int Rank>
+__global__ void find_cells(const Chunk<T, Rank> chunk, int* cells) {
+  const int64_t number = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  const int plane = number / chunk.positions, index = number % chunk.positions;
+  const int image = plane / chunk.shape.deform_groups;
+  if (image >= chunk.images) return;
+  const auto position = chunk.position(image * chunk.rows_an_image + index / chunk.row_length,
+                                       index % chunk.row_length);
+  cells += int64_t(plane) * chunk.shape.taps * chunk.positions + index;
+  Walk<T, Rank> walk(chunk, position, plane % chunk.shape.deform_groups);
+  do {
+    unsigned cell = plane;
+    for (int axis = 0; axis < Rank; ++axis) {
+      cell = cell * (chunk.shape.sides[axis] + 1) + walk.sample.along[axis].cell + 1;
+    }
+    *cells = walk.sample.inside() ? cell : INT_MAX;
+    cells += chunk.positions;
+  } while (walk.next());
+}
+
+struct Sorted {
+  const int64_t* samples;
+  const int* starts;  // of each cell's samples
+  Divisor by_positions, by_taps;
+};
+
+template <int Width, typename T, int Rank>
+__global__ void gather_pixels(const Chunk<T, Rank> chunk, const Sorted sorted, const T* columns,
+                              Working<T>* sums) {
+  using A = Working<T>;
+  const Shape<Rank>& shape = chunk.shape;
+  const int64_t first = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * Width;
+  const int channel = first % shape.channels, deform_group = channel / chunk.deform_group_width;
+  const int pixel = first / shape.channels % shape.pixels,
+            image = first / shape.channels / shape.pixels;
+  if (image >= chunk.images) return;
+  int index[Rank];
+  for (int axis = Rank - 1, rest = pixel; axis >= 0; rest /= shape.sides[axis--]) {
+    index[axis] = rest % shape.sides[axis];
+  }
+
+  A totals[Width] = {};
+  for (int corner = 0; corner < 1 << Rank; ++corner) {
+    int cell = image * shape.deform_groups + deform_group;
+    for (int axis = 0; axis < Rank; ++axis) {
+      cell = cell * (shape.sides[axis] + 1) + index[axis] + 1 - Sample<A, Rank>::step(corner, axis);
+    }
+    for (int i = sorted.starts[cell], end = sorted.starts[cell + 1]; i < end; ++i) {
+      const unsigned sample = sorted.samples[i];
+      const int position = sample % sorted.by_positions;
+      const int tap = sample / sorted.by_positions % sorted.by_taps,
+                plane = deform_group * shape.taps + tap;
+      A weight = chunk.mask ? chunk.mask[chunk.mask.at(image, plane, position)] : 1;
+      for (int axis = 0; axis < Rank; ++axis) {
+        const A shift = chunk.offset[chunk.offset.at(image, plane * Rank + axis, position)];
+        const A share = shift - floor(shift);
+        weight *= Sample<A, Rank>::step(corner, axis) ? share : 1 - share;
+      }
+      const auto upstream = Pack<T, Width>::load(columns + chunk.column(image, position, channel) +
+                                                 tap * chunk.group_width);
+      for (int c = 0; c < Width; ++c) totals[c] += weight * upstream[c];
+    }
+  }
+  for (int c = 0; c < Width; ++c) sums[first + c] += totals[c];
+}
+
+template <typename T, int Rank>
+void launch_finding(const Context& context, const Chunk<T, Rank>& chunk, const Tensor& cells) {
+  const Grid grid{ceil_div(cells.numel() / chunk.shape.taps, kThreads), kThreads};
+  launch(context, find_cells<T, Rank>, grid, chunk, cells.data<int>());
+}
+
+// Adds to the sums, which are (images, pixels, channels).
+template <typename T, int Rank>
+void launch_gathering(const Context& context, const Chunk<T, Rank>& chunk, const Tensor& columns,
+                      const Tensor& samples, const Tensor& starts, const Tensor& sums) {
+  const Sorted sorted{samples.data<int64_t>(), starts.data<int>(), Divisor(chunk.positions),
+                      Divisor(chunk.shape.taps)};
+  with_pack<8>(chunk, columns, [&](auto width) {
+    const Grid grid{ceil_div(sums.numel() / width, kThreads), kThreads};
+    launch(context, gather_pixels<width, T, Rank>, grid, chunk, sorted, columns.data<const T>(),
+           sums.data<Working<T>>());
+  });
+}
+
+}  // namespace cvops::cuda::conv::gathering

@@ -1,0 +1,115 @@
+#include "cuda/core/copy.h"
+#include "cuda/core/streaming.cuh"
+
+namespace cvops::cuda {
+namespace {
+
+// A tile of 64 x 64 gives each of 256 threads 16 loads in flight.
+constexpr int kSide = 64, kThreads = 256, kRowsAtOnce = kThreads / kSide;
+
+struct Matrices {
+  int64_t rows, columns;
+  unsigned row_tiles, column_tiles;
+  int64_t source_batch_stride, source_row_stride, target_batch_stride, target_column_stride;
+};
+
+template <typename From, typename To>
+__global__ __launch_bounds__(kThreads) void transpose_tiles(const From* __restrict__ source,
+                                                            const To* __restrict__ bias,
+                                                            To* __restrict__ target, Matrices m) {
+  // An odd number of banks from row to row, so that a column is read without conflicts.
+  __shared__ To tile[kSide][kSide + (sizeof(To) == 2 ? 2 : 1)];
+  const int across = threadIdx.x % kSide, down = threadIdx.x / kSide;
+  // The short axis goes first, so that blocks which share its cache lines run together.
+  const unsigned tiles = m.row_tiles * m.column_tiles, number = blockIdx.x % tiles;
+  const bool wide = m.row_tiles < m.column_tiles;
+  const int64_t first_row = int64_t(wide ? number % m.row_tiles : number / m.column_tiles) * kSide;
+  const int64_t first_column =
+      int64_t(wide ? number / m.row_tiles : number % m.column_tiles) * kSide;
+  // Last first: the next kernel starts on what is still in L2.
+  const int64_t batch = (gridDim.x - 1 - blockIdx.x) / tiles;
+  const int rows = min(m.rows - first_row, int64_t(kSide));
+  const int columns = min(m.columns - first_column, int64_t(kSide));
+
+  source += batch * m.source_batch_stride + (first_row + down) * m.source_row_stride +
+            first_column + across;
+  From values[kSide / kRowsAtOnce];
+#pragma unroll
+  for (int i = 0; i < kSide / kRowsAtOnce; ++i, source += kRowsAtOnce * m.source_row_stride) {
+    values[i] = across < columns && i * kRowsAtOnce + down < rows ? __ldcs(source) : From{};
+  }
+  if (bias && across < columns) {
+    const Working<To> addend = bias[first_column + across];
+#pragma unroll
+    for (From& value : values) value = From(Working<To>(value) + addend);
+  }
+#pragma unroll
+  for (int i = 0; i < kSide / kRowsAtOnce; ++i)
+    tile[i * kRowsAtOnce + down][across] = To(values[i]);
+  __syncthreads();
+
+  target += batch * m.target_batch_stride + (first_column + down) * m.target_column_stride +
+            first_row + across;
+#pragma unroll
+  for (int i = 0; i < kSide / kRowsAtOnce; ++i, target += kRowsAtOnce * m.target_column_stride) {
+    const int column = i * kRowsAtOnce + down;
+    if (across < rows && column < columns) *target = tile[across][column];
+  }
+}
+
+template <typename T>
+__global__ __launch_bounds__(kThreads) void narrow_packs(const float* source, T* target,
+                                                         int64_t count) {
+  const int64_t first = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kPackWidth<T>;
+  float values[kPackWidth<T>];
+  for (int half = 0; half < kPackWidth<T>; half += kPackWidth<float>) {
+    const auto pack = part_before<float>(count, first + half).load(source + first + half);
+    for (int i = 0; i < kPackWidth<float>; ++i) values[half + i] = pack[i];
+  }
+  const int misaligned = reinterpret_cast<uintptr_t>(target) % kWidestLoad;
+  const PackPart<T> part = part_before<T>(count, first);
+  if (!misaligned) return part.store(target + first, values);
+  for (int i = 0; i < kPackWidth<T>; ++i) {
+    if (part.has(i)) target[first + i] = T(values[i]);
+  }
+}
+
+}  // namespace
+
+void transpose(const Context& context, const Tensor& source, const Tensor& target,
+               const Tensor& bias) {
+  const int64_t rows = source.sizes[1], columns = source.sizes[2];
+  const Matrices m{rows,
+                   columns,
+                   unsigned(ceil_div(rows, kSide)),
+                   unsigned(ceil_div(columns, kSide)),
+                   source.strides[0],
+                   source.strides[1],
+                   target.strides[0],
+                   target.strides[1]};
+  const Grid grid{source.sizes[0] * m.row_tiles * m.column_tiles, kThreads};
+  with_float_type(target.dtype, [&](auto to) {
+    using To = decltype(to);
+    with_geometry_type<To>(source.dtype, [&](auto from) {
+      using From = decltype(from);
+      launch(context, transpose_tiles<From, To>, grid, source.data<const From>(),
+             bias.data<const To>(), target.data<To>(), m);
+    });
+  });
+}
+
+void narrow_floats(const Context& context, const Tensor& source, const Tensor& target) {
+  const auto narrow_to = [&](auto* first) {
+    using T = std::remove_pointer_t<decltype(first)>;
+    launch(context, narrow_packs<T>, {ceil_div(source.numel(), kThreads * kPackWidth<T>), kThreads},
+           source.data<const float>(), first, source.numel());
+  };
+  target.dtype == Dtype::float16 ? narrow_to(target.data<Half>())
+                                 : narrow_to(target.data<BFloat16>());
+}
+
+void fill_with_zeros(const Context& context, const Tensor& tensor) {
+  if (tensor.numel()) check(cudaMemsetAsync(tensor.address, 0, tensor.bytes(), stream_of(context)));
+}
+
+}  // namespace cvops::cuda

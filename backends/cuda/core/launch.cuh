@@ -1,0 +1,45 @@
+// Launching a kernel on the caller's stream.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <climits>
+
+#include "common/core/kernel.h"
+
+namespace cvops::cuda {
+
+constexpr int kWarp = 32;
+constexpr int kSector = 32;  // the bytes that memory moves at once
+constexpr unsigned kWholeWarp = 0xffffffff;
+constexpr int kLongestY = 65535;
+
+void check(cudaError_t status);
+int multiprocessors(const Context& context);
+
+inline cudaStream_t stream_of(const Context& context) {
+  return reinterpret_cast<cudaStream_t>(context.stream);
+}
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  size_t shared_bytes = 0;
+  // blockIdx.y counts these, up to kLongestY. A kernel that may get more calls slice_of_block().
+  int slices = 1;
+};
+
+// Beyond kLongestY slices, the grid is rounded up, and this may be past the last.
+__device__ __forceinline__ int slice_of_block() { return blockIdx.z * gridDim.y + blockIdx.y; }
+
+template <typename... Parameters, typename... Values>
+void launch(const Context& context, void (*kernel)(Parameters...), Grid grid, Values... values) {
+  if (grid.blocks == 0 || grid.slices == 0) return;
+  if (grid.blocks > INT_MAX) fail("the input needs more than 2^31 blocks");
+  const int layers = ceil_div(grid.slices, kLongestY);
+  const dim3 blocks(grid.blocks, ceil_div(grid.slices, layers), layers);
+  kernel<<<blocks, grid.threads, grid.shared_bytes, stream_of(context)>>>(values...);
+  check(cudaGetLastError());
+}
+
+}  // namespace cvops::cuda

@@ -1,0 +1,65 @@
+// The CUDA module. Importing it does not start CUDA.
+#include <cstdio>
+
+#include "cuda/core/launch.cuh"
+
+namespace cvops {
+namespace cuda {
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next launch would report it again
+  char message[256];
+  std::snprintf(message, sizeof(message), "cvops: CUDA error: %s", cudaGetErrorString(status));
+  fail(message);
+}
+
+int multiprocessors(const Context& context) {
+  int count;
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, context.device));
+  return count;
+}
+
+namespace {
+
+// The current device is the thread's, so torch would see a change that was not undone.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device) : device_(device) {
+    check(cudaGetDevice(&previous_));
+    if (device_ != previous_) check(cudaSetDevice(device_));
+  }
+  ~DeviceGuard() {
+    if (device_ != previous_) cudaSetDevice(previous_);
+  }
+
+ private:
+  int device_, previous_;
+};
+
+__global__ void nothing() {}
+
+// Fails if the device cannot run this module. Returns the architecture that its code is for, as 90.
+int64_t probe(const Context&) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, nothing));
+  return attributes.ptxVersion;
+}
+CVOPS_KERNEL(probe);
+
+CVOPS_CONSTANT(toolkit_major, __CUDACC_VER_MAJOR__);
+CVOPS_CONSTANT(toolkit_minor, int64_t(__CUDACC_VER_MINOR__));
+CVOPS_CONSTANT(architectures, CVOPS_ARCHITECTURES);
+
+}  // namespace
+}  // namespace cuda
+
+int64_t run(const Kernel& kernel, const Context& context, const Tensor* tensors,
+            const Options& options) {
+  const cuda::DeviceGuard guard(context.device);
+  return kernel.call(context, tensors, options);
+}
+
+}  // namespace cvops
+
+CVOPS_DEFINE_MODULE

@@ -1,0 +1,134 @@
+// bias_act and its derivative, in one pass that also adds up the bias's gradient.
+#include "common/filters/activation.h"
+#include "cuda/core/divisor.cuh"
+#include "cuda/core/either_width.cuh"
+#include "cuda/core/math.cuh"
+#include "cuda/core/streaming.cuh"
+
+namespace cvops::cuda {
+namespace {
+
+using namespace activation;
+
+constexpr int kThreads = 128;
+
+template <typename T, int Order, bool Smooth>
+struct Pass {
+  using A = Working<T>;
+  static constexpr int kWidth = kPackWidth<T>;
+  // Loads in flight. Smooth activations have arithmetic to hide them behind, and long code.
+  static constexpr int kPacks = Smooth ? 2 : 4;
+  Activation<A> activation;
+  const T *input, *factor;
+  T* output;
+  EitherWidth<T> bias;
+  A* sums;
+
+  // Takes kPacks packs, `step` elements apart. part(i) says how much of the ith exists.
+  template <typename Part>
+  __device__ __forceinline__ void run(int64_t first, int step, const Part& part,
+                                      const A (&biases)[kWidth], A (&totals)[kWidth]) const {
+    WidePack<T> inputs[kPacks], factors[kPacks];
+#pragma unroll
+    for (int p = 0; p < kPacks; ++p) {
+      inputs[p] = part(p).load(input + first + p * step);
+      if (Order > 0) factors[p] = part(p).load(factor + first + p * step);
+    }
+#pragma unroll
+    for (int p = 0; p < kPacks; ++p) {
+      if (part(p).end <= 0) break;
+      A results[kWidth];
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        results[i] = activation.template at<Order, Smooth, Math<T>>(inputs[p][i] + biases[i]);
+        if (Order > 0) totals[i] += results[i] *= factors[p][i];
+      }
+      if (Order == 0 || output) part(p).store(output + first + p * step, results);
+    }
+  }
+};
+
+template <typename T, int Order, bool Smooth>
+__global__ __launch_bounds__(kThreads) void by_segment(const Pass<T, Order, Smooth> pass,
+                                                       const Schedule schedule,
+                                                       const Divisor by_segments,
+                                                       const Divisor by_channels) {
+  using A = Working<T>;
+  constexpr int width = kPackWidth<T>, step = kThreads * width;
+  const int64_t run = blockIdx.x / by_segments, skipped = blockIdx.x % by_segments * schedule.span;
+  // Packs are aligned, so a segment may begin within its first.
+  const int64_t start = run * schedule.inner + skipped, aligned = start / width * width;
+  const int begin = start - aligned, end = begin + min(schedule.span, schedule.inner - skipped);
+  const A bias = pass.bias ? pass.bias[unsigned(run) % by_channels] : 0;
+  A biases[width], totals[width] = {};
+  for (A& each : biases) each = bias;
+  CVOPS_ROLLED
+  for (int first = threadIdx.x * width; first < end; first += pass.kPacks * step) {
+    const auto part = [&](int p) {
+      return PackPart<T>{begin - first - p * step, end - first - p * step};
+    };
+    pass.run(aligned + first, step, part, biases, totals);
+  }
+  if (!pass.sums) return;
+  for (int i = 1; i < width; ++i) totals[0] += totals[i];
+  const A sum = over_block<kThreads>(totals[0], Add{});
+  if (threadIdx.x == 0) pass.sums[blockIdx.x] = sum;
+}
+
+// A thread keeps one place of the period, and so its biases and sums, through a slab.
+template <typename T, int Order, bool Smooth>
+__global__ __launch_bounds__(kThreads) void by_place(const Pass<T, Order, Smooth> pass,
+                                                     const Schedule schedule,
+                                                     const Divisor by_inner,
+                                                     const Divisor by_channels) {
+  using A = Working<T>;
+  constexpr int width = kPackWidth<T>;
+  const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x,
+                packs = schedule.span / width;
+  const int64_t slab = thread / packs, start = slab * schedule.repeats * schedule.span;
+  const int place = (thread - slab * packs) * width, step = schedule.span;
+  if (start >= schedule.elements) return;
+  const int64_t end = min(schedule.elements, start + schedule.repeats * step);
+  A biases[width] = {}, totals[width] = {};
+  for (int i = 0; i < width && pass.bias; ++i)
+    biases[i] = pass.bias[(place + i) / by_inner % by_channels];
+  CVOPS_ROLLED
+  for (int64_t first = start + place; first < end; first += int64_t(pass.kPacks) * step) {
+    const int left = min(end - first, int64_t(INT_MAX));
+    pass.run(first, step, [&](int p) { return PackPart<T>{0, left - p * step}; }, biases, totals);
+  }
+  for (int i = 0; i < width && pass.sums; ++i) pass.sums[slab * step + place + i] = totals[i];
+}
+
+template <typename T, int Order, bool Smooth>
+void launch_pass(const Context& context, const Pass<T, Order, Smooth>& pass,
+                 const Schedule& schedule) {
+  const Divisor by_channels(schedule.channels);
+  if (schedule.repeats == 0) {
+    launch(context, by_segment<T, Order, Smooth>, {schedule.segments(), kThreads}, pass, schedule,
+           Divisor(schedule.segments_a_run()), by_channels);
+  } else {
+    const Grid grid{ceil_div(schedule.slabs() * schedule.span / pass.kWidth, kThreads), kThreads};
+    launch(context, by_place<T, Order, Smooth>, grid, pass, schedule, Divisor(schedule.inner),
+           by_channels);
+  }
+}
+
+// With a factor, the result is that times the activation's slope.
+void bias_act(const Context& context, const Tensor& input, const Tensor& bias, const Tensor& factor,
+              const Tensor& output, const Tensor& sums, const Options& options) {
+  with_float_type(input.dtype, [&](auto value) {
+    using T = decltype(value);
+    const Activation<Working<T>> activation(options);
+    with_form(bool(factor), activation.is_smooth(), [&](auto order, auto smooth) {
+      const Pass<T, decltype(order)::value, decltype(smooth)::value> pass{
+          activation,       input.data<T>(),      factor.data<T>(),
+          output.data<T>(), EitherWidth<T>(bias), sums.data<Working<T>>()};
+      launch_pass(context, pass, Schedule(input, options));
+    });
+  });
+}
+CVOPS_KERNEL(bias_act);
+
+}  // namespace
+}  // namespace cvops::cuda

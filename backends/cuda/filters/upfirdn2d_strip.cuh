@@ -1,0 +1,132 @@
+// A thread of upfirdn2d walks down a strip of outputs: it reads the pixels under its window in each
+// input row, and adds them to the few sums that are open.
+#pragma once
+
+#include "cuda/core/divisor.cuh"
+#include "cuda/core/launch.cuh"
+#include "cuda/filters/upfirdn2d_taps.cuh"
+
+namespace cvops::cuda {
+
+// One output from the definition.
+template <typename T>
+__device__ __forceinline__ T output_at(const Problem<T>& p, const T* plane, int y, int x) {
+  const Window down = p.y.window(y), across = p.x.window(x);
+  const int first = max(across.pixel, 0),
+            first_tap = across.tap + min(first - across.pixel, p.x.taps) * p.x.up;
+  const int end = min(across.pixel + ceil_div(p.x.taps - across.tap, p.x.up), p.x.pixels);
+  Working<T> sum = 0;
+  for (int row = down.pixel, row_tap = down.tap; row_tap < p.y.taps; ++row, row_tap += p.y.up) {
+    if (row < 0 || row >= p.y.pixels) continue;
+    const T* pixels = plane + int64_t(row) * p.x.pixels * p.unit;
+    for (int column = first, tap = first_tap; column < end; ++column, tap += p.x.up) {
+      sum += Working<T>(__ldg(pixels + column * p.unit)) * p.weight(row_tap, tap);
+    }
+  }
+  return T(sum);
+}
+
+// Left in sight, the compiler works each address out anew, which triples its cost.
+template <typename T>
+__device__ __forceinline__ T* plus_bytes(T* pointer, int64_t bytes) {
+  asm("add.s64 %0, %0, %1;" : "+l"(pointer) : "l"(bytes));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+// How one launch cuts its planes into bands of rows.
+struct Bands {
+  int height;
+  int lead;  // outputs before the first, so that each band's first tap meets a pixel
+  Divisor by_bands, by_unit;
+  int64_t first_plane, input_row_bytes, output_row_bytes;
+};
+
+// The outputs at one element of each row of a band. Bands are numbered through the planes.
+template <typename T>
+struct Strip {
+  const T* input;
+  T* output;
+  int x, top, begin, end;
+
+  __device__ Strip(const Problem<T>& p, const Bands& bands, unsigned band, unsigned element) {
+    const int64_t plane = bands.first_plane + band / bands.by_bands;
+    x = element / bands.by_unit, top = band % bands.by_bands * bands.height - bands.lead;
+    begin = max(top, 0), end = min(top + bands.height, p.y.outputs);
+    input =
+        plus_bytes(p.input, plane * p.y.pixels * bands.input_row_bytes) + element % bands.by_unit;
+    output = plus_bytes(p.output, plane * p.y.outputs * bands.output_row_bytes) + element;
+  }
+};
+
+// It finds the strip anew, so that a fast kernel keeps no registers for it.
+template <typename T>
+__device__ __noinline__ void fill_from_the_definition(const Problem<T>& p, const Bands& bands,
+                                                      unsigned band, unsigned element,
+                                                      int columns) {
+  const Strip<T> strip(p, bands, band, element);
+  for (int y = strip.begin; y < strip.end; ++y) {
+    T* target = plus_bytes(strip.output, y * bands.output_row_bytes);
+    for (int x = strip.x; x < min(strip.x + columns, p.x.outputs); ++x)
+      *target++ = output_at(p, strip.input, y, x);
+  }
+}
+
+// Calls store(sums, target, first, last) for each step, of whose rows those from `first` to `last`
+// are wanted. `unit` is p.unit, or a constant. Returns false if the strip must be done again:
+// a zero that stands in for a missing tap turns an infinity beside the window into NaN.
+template <typename F, typename T, typename Store>
+__device__ __forceinline__ bool walk_down(const Problem<T>& p, const Bands& bands,
+                                          const Strip<T>& strip, int unit, const Store& store) {
+  const Taps<F, T> taps(p, strip.x);
+  // The next row to read and the next to write. Either may be outside, and is then not touched.
+  int row = (strip.top * F::kDown - p.y.padding) / F::kUp, output = strip.top - F::kOpen;
+  const T* source = plus_bytes(strip.input + taps.first_pixel * unit, row * bands.input_row_bytes);
+  T* target = plus_bytes(strip.output, output * bands.output_row_bytes);
+  float sums[F::kOpen + F::kClosed][F::kColumns] = {}, check = 0;
+
+  const auto step = [&](bool at_an_edge) __attribute__((always_inline)) {
+    T pixels[F::kRows][F::kWindow];
+#pragma unroll
+    for (int r = 0; r < F::kRows; ++r, source = plus_bytes(source, bands.input_row_bytes)) {
+      const bool inside = !at_an_edge || unsigned(row + r) < unsigned(p.y.pixels);
+#pragma unroll
+      for (int k = 0; k < F::kWindow; ++k)
+        pixels[r][k] = inside && taps.has(k) ? __ldg(source + k * unit) : T{};
+    }
+#pragma unroll
+    for (int r = 0; r < F::kRows; ++r) taps.add(r, pixels[r], sums);
+    store(sums, target, at_an_edge ? max(strip.begin - output, 0) : 0,
+          at_an_edge ? min(strip.end - output, F::kClosed) : F::kClosed);
+    target = plus_bytes(target, F::kClosed * bands.output_row_bytes);
+#pragma unroll
+    for (int s = 0; s < F::kOpen + F::kClosed; ++s) {
+      for (int c = 0; c < F::kColumns; ++c) {
+        if (s < F::kClosed) check += sums[s][c];
+        sums[s][c] = s < F::kOpen ? sums[s + F::kClosed][c] : 0;
+      }
+    }
+  };
+
+  // A thread has too few loads in flight to cover the memory's latency, so lanes take turns to
+  // prefetch the next step's rows. Further ahead, they would be evicted before their use.
+  const int ahead = F::kRows + threadIdx.x % F::kRows;
+  const unsigned end_row =
+      min(max(p.y.window(strip.end - 1).pixel + F::kWindow - F::kColumns + 1, 0), p.y.pixels);
+  const int64_t bytes_ahead = ahead * bands.input_row_bytes;
+  CVOPS_ROLLED
+  for (; output < strip.end; output += F::kClosed, row += F::kRows) {
+    if (unsigned(row + ahead) < end_row && taps.has(0)) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(plus_bytes(source, bytes_ahead)));
+    }
+    if (row >= 0 && row + F::kRows <= p.y.pixels && output >= strip.begin &&
+        output + F::kClosed <= strip.end) {
+      step(false);
+    } else {
+      step(true);
+    }
+  }
+  return !isnan(check);
+}
+
+}  // namespace cvops::cuda

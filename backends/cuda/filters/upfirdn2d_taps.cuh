@@ -1,0 +1,121 @@
+// The classes of upfirdn2d that have fast kernels, and the taps that a thread of theirs holds.
+// Along x the factors only decide where its window is, so only those along y are compiled in.
+#pragma once
+
+#include "common/filters/upfirdn2d.h"
+
+namespace cvops::cuda {
+
+using resampling::Problem;
+using resampling::Window;
+
+// The factors along y, of which one is 1; the largest filter; and the columns that a thread takes.
+template <int Up, int Down, int Taps, bool Separable, int Columns = 1>
+struct Form {
+  static constexpr int kUp = Up, kDown = Down, kTaps = Taps, kColumns = Columns;
+  static constexpr bool kSeparable = Separable;
+  static constexpr int kWindow = ceil_div(Taps, Up) + Columns - 1;
+  // A step reads some rows, all in flight at once. It closes some sums, and leaves some open.
+  static constexpr int kRows = Separable || Down > 1 ? 4 : 8;
+  static constexpr int kClosed = kRows * Up / Down;
+  static constexpr int kOpen = ceil_div(ceil_div(Taps, Down) - 1, Up) * Up;
+  // Longer strips read fewer rows twice, but spread the GPU over more pages of memory at once.
+  static constexpr int kLongestStrip = Separable ? 128 : 64;
+
+  // Blocks of 128 that leave enough registers: left to choose, the compiler spills.
+  static constexpr int kBlocksAtOnce =
+      Taps > 12 ? 3 : (Separable ? 5 : 7) + (Up > 1 ? 2 : Down - 1);
+
+  template <typename T>
+  static bool serves(const Problem<T>& p) {
+    return p.y.up == Up && p.y.down == Down && p.y.taps <= Taps && p.separable == Separable &&
+           p.x.longest_window() <= ceil_div(Taps, Up) && p.x.pixels >= kWindow &&
+           (Columns == 1 || (p.x.up == 1 && p.x.down == 1 && p.unit == 1));
+  }
+};
+
+// A window is moved to lie within the row, and its taps with it, so loads need no test.
+template <typename F, typename T>
+struct ColumnTaps {
+  float across[F::kSeparable ? 1 : F::kTaps][F::kWindow], down[F::kTaps];
+  int first_pixel;
+
+  __device__ __forceinline__ ColumnTaps(const Problem<T>& p, int x) {
+    const Window window = p.x.window(x);
+    first_pixel = min(max(window.pixel, 0), p.x.pixels - F::kWindow);
+    const int shift = min(max(first_pixel - window.pixel, -F::kWindow), F::kWindow);
+#pragma unroll
+    for (int k = 0; k < F::kWindow; ++k) {
+      const int tap = window.tap + (shift + k) * p.x.up;
+      const bool exists = tap >= 0 && tap < p.x.taps;
+      if constexpr (F::kSeparable) {
+        across[0][k] = exists ? p.along_axis(tap) : 0;
+      } else {
+#pragma unroll
+        for (int t = 0; t < F::kTaps; ++t)
+          across[t][k] = exists && t < p.y.taps ? p.in_matrix(t, tap) : 0;
+      }
+    }
+#pragma unroll
+    for (int t = 0; t < F::kTaps && F::kSeparable; ++t)
+      down[t] = t < p.y.taps ? p.gain * p.along_axis(t) : 0;
+  }
+
+  __device__ __forceinline__ bool has(int) const { return true; }
+
+  // Adds a step's `row`th row to each sum whose window holds it.
+  __device__ __forceinline__ void add(int row, const T (&pixels)[F::kWindow],
+                                      float (&sums)[F::kOpen + F::kClosed][1]) const {
+    float filtered = 0;
+#pragma unroll
+    for (int k = 0; k < F::kWindow && F::kSeparable; ++k)
+      filtered += across[0][k] * float(pixels[k]);
+#pragma unroll
+    for (int s = 0; s < F::kOpen + F::kClosed; ++s) {
+      const int tap = row * F::kUp - (s - F::kOpen) * F::kDown;
+      if (tap < 0 || tap >= F::kTaps) continue;
+      if constexpr (F::kSeparable) {
+        sums[s][0] += down[tap] * filtered;
+      } else {
+#pragma unroll
+        for (int k = 0; k < F::kWindow; ++k) sums[s][0] += across[tap][k] * float(pixels[k]);
+      }
+    }
+  }
+};
+
+// A 16-bit blur is bound by its loads, and two neighbouring columns share all theirs but one.
+template <typename F, typename T>
+struct PairTaps {
+  float taps[F::kTaps][F::kTaps];
+  int first_pixel;
+  bool in_row[F::kWindow];
+
+  __device__ __forceinline__ PairTaps(const Problem<T>& p, int x) : first_pixel(x - p.x.padding) {
+#pragma unroll
+    for (int i = 0; i < F::kTaps * F::kTaps; ++i) {
+      const int t = i / F::kTaps, k = i % F::kTaps;
+      taps[t][k] = t < p.y.taps && k < p.x.taps ? p.in_matrix(t, k) : 0;
+    }
+    for (int k = 0; k < F::kWindow; ++k)
+      in_row[k] = unsigned(first_pixel + k) < unsigned(p.x.pixels);
+  }
+
+  __device__ __forceinline__ bool has(int k) const { return in_row[k]; }
+
+  __device__ __forceinline__ void add(int row, const T (&pixels)[F::kWindow],
+                                      float (&sums)[F::kOpen + F::kClosed][2]) const {
+#pragma unroll
+    for (int t = 0; t < F::kTaps; ++t) {
+      for (int k = 0; k < F::kTaps; ++k) {
+        for (int c = 0; c < 2; ++c)
+          sums[row + F::kOpen - t][c] += taps[t][k] * float(pixels[k + c]);
+      }
+    }
+  }
+};
+
+template <typename F, typename T>
+using Taps = std::conditional_t<F::kColumns == 1, ColumnTaps<F, T>, PairTaps<F, T>>;
+
+}  // namespace cvops::cuda

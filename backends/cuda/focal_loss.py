@@ -1,4 +1,0 @@
-from cvops.backends import focal_loss
-from cvops.backends.cuda import backend, launch
-
-focal_loss.register(backend, launch)

@@ -1,0 +1,247 @@
+// Gathering many channels: a tile of a few pixels, of which each thread owns some channels.
+#pragma once
+
+#include "cuda/roi/search.cuh"
+#include "cuda/roi/tile_weights.cuh"
+
+namespace cvops::cuda {
+
+// A narrow one has a quarter of the channels. Its time goes into the search, which waits on memory,
+// so its blocks are small and many run at once.
+template <typename Boxes, bool Narrow>
+class DeepTile : public SmallTile {
+ public:
+  using A = typename Boxes::Number;
+  // These leave a thread 96 or 128 registers.
+  static constexpr int kThreads = Narrow ? 64 : 128, kBlocksAtOnce = Narrow ? 10 : 4;
+  // Channels a thread, whose sums fill half of those.
+  static constexpr int kOwned = Narrow ? 1 : 8 / sizeof(A), kSlice = kThreads * kOwned;
+  static constexpr int kSumsAThread = kOwned * kPixels;
+  // As many as fit in shared memory beside the sums.
+  static constexpr int kWeighedAtOnce = 256 / sizeof(A);
+  // Bins whose gradients are loaded before the first is used.
+  static constexpr int kAhead = sizeof(A) == 8                              ? 1
+                                : std::is_same_v<Boxes, roi::PixelBoxes<A>> ? 8
+                                                                            : 4;
+
+  using Search = BinSearch<kThreads>;
+  struct Shared {
+    TileWeights<A> weights[kWeighedAtOnce];
+    A sums[kSlice][kPixels + 1];
+    typename Search::Shared search;
+  };
+
+  __device__ __forceinline__ DeepTile(const Gathering<Boxes>& problem, Shared& shared,
+                                      const Share& share)
+      : problem_(problem),
+        shape_(problem.bins.boxes.shape),
+        shared_(shared),
+        share_(share),
+        plane_(problem.plane(share.tile)),
+        top_(problem.top(share.tile)),
+        left_(problem.left(share.tile)),
+        first_channel_(blockIdx.y * kSlice),
+        channels_(min(shape_.channels - first_channel_, kSlice)) {}
+
+  __device__ __forceinline__ void gather(Search& search) {
+    const int count = search.next();
+    const bool is_empty = count == 0 && share_.parts == 1;
+    if (is_empty && write_wide_zeros()) return;
+    if (!is_empty) {
+      add_up(search, count);
+      const auto own_sum = [&](int i) -> A& { return own_sums(i / kPixels)[i % kPixels]; };
+      if (!problem_.crowds.template merge<A, kThreads, kSumsAThread>(share_, own_sum)) return;
+      __syncthreads();
+    }
+    AnyFloat<A>{problem_.target.dtype}.with_type(
+        [&](auto stored) { write<decltype(stored)>(is_empty); });
+  }
+
+ private:
+  using Bits = typename BinGradients<A>::Bits;
+
+  // The search has found its first `count` bins.
+  __device__ __forceinline__ void add_up(Search& search, int count) {
+    for_each_sum([&](int i, int pixel) { own_sums(i)[pixel] = 0; });
+    if constexpr (Boxes::Bin::kAverages) {
+      A sums[kOwned][kPixels] = {};
+      for (; count > 0; count = search.next()) {
+        for (int first = 0; first < count; first += kWeighedAtOnce) {
+          add_weighted(shared_.search.found + first, min(count - first, kWeighedAtOnce), sums);
+        }
+      }
+      for_each_sum([&](int i, int pixel) { own_sums(i)[pixel] += sums[i][pixel]; });
+    } else {
+      for (; count > 0; count = search.next()) add_to_winners(shared_.search.found, count);
+    }
+  }
+
+  __device__ __forceinline__ static int own_channel(int i) { return i * kThreads + threadIdx.x; }
+  __device__ __forceinline__ A* own_sums(int i) const { return shared_.sums[own_channel(i)]; }
+
+  template <typename Body>
+  __device__ __forceinline__ static void for_each_sum(const Body& body) {
+#pragma unroll
+    for (int i = 0; i < kOwned * kPixels; ++i) body(i / kPixels, i % kPixels);
+  }
+
+  // Channels beyond the last are read as the last, and never written.
+  __device__ __forceinline__ int channel_to_read(int i) const {
+    return first_channel_ + min(own_channel(i), channels_ - 1);
+  }
+
+  // This thread's channels of the next kAhead bins.
+  __device__ __forceinline__ void load_grads(const int* bins, int count,
+                                             Bits (&grads)[kAhead][kOwned]) const {
+    for (int b = 0; b < kAhead; ++b) {
+      const char* bin = problem_.grad[bins[min(b, count - 1)]];
+      for (int i = 0; i < kOwned; ++i) grads[b][i] = problem_.grad.load(bin, channel_to_read(i));
+    }
+  }
+
+  __device__ __forceinline__ void load_winners(const int* bins, int count,
+                                               int (&winners)[kAhead][kOwned]) const {
+    for (int b = 0; b < kAhead; ++b) {
+      const int* bin = problem_.winners_of(bins[min(b, count - 1)]);
+      for (int i = 0; i < kOwned; ++i) winners[b][i] = __ldg(bin + channel_to_read(i));
+    }
+  }
+
+  // A small matrix product: (channels x bins) by (bins x pixels).
+  __device__ __forceinline__ void add_weighted(const int* bins, int count,
+                                               A (&sums)[kOwned][kPixels]) {
+    Bits grad[kAhead][kOwned];
+    load_grads(bins, count, grad);
+    if (threadIdx.x < count) {
+      shared_.weights[threadIdx.x].weigh(problem_.bins[bins[threadIdx.x]], top_, left_);
+    }
+    __syncthreads();
+    for (int first = 0; first < count && threadIdx.x / kWarp * kWarp < channels_; first += kAhead) {
+      Bits next[kAhead][kOwned];
+      load_grads(bins + first + kAhead, count - first - kAhead, next);
+#pragma unroll
+      for (int b = 0; b < kAhead; ++b) {
+        if (first + b < count) add_bin(shared_.weights[first + b], grad[b], sums);
+        for (int i = 0; i < kOwned; ++i) grad[b][i] = next[b][i];
+      }
+    }
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void add_bin(const TileWeights<A>& weights,
+                                          const Bits (&loaded)[kOwned],
+                                          A (&sums)[kOwned][kPixels]) {
+    A grad[kOwned];
+    for (int i = 0; i < kOwned; ++i) {
+      grad[i] = problem_.grad.value(loaded[i]);
+      if (isfinite(grad[i])) continue;
+      // Times a zero, it would spread to pixels that the bin does not touch.
+#pragma unroll 1
+      for (int pixel = 0; pixel < kPixels; ++pixel) {
+        if (weights.of[pixel] != 0) own_sums(i)[pixel] += weights.of[pixel] * grad[i];
+      }
+      grad[i] = 0;
+    }
+    const unsigned strips = weights.strips;
+#pragma unroll
+    for (int first = 0; first < kPixels; first += kStrip) {
+      if (!(strips >> first / kStrip & 1)) continue;
+      for (int pixel = first; pixel < first + kStrip; ++pixel) {
+        for (int i = 0; i < kOwned; ++i) sums[i][pixel] += weights.of[pixel] * grad[i];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void add_to_winners(const int* bins, int count) {
+    const int first_pixel = top_ * shape_.width + left_;
+    for (int first = 0; first < count; first += kAhead) {
+      Bits grad[kAhead][kOwned];
+      int winners[kAhead][kOwned];
+      load_grads(bins + first, count - first, grad);
+      load_winners(bins + first, count - first, winners);
+#pragma unroll
+      for (int b = 0; b < kAhead; ++b) {
+        if (first + b >= count) break;
+        const auto bin = problem_.bins[bins[first + b]];
+        for (int i = 0; i < kOwned; ++i) {
+          if (winners[b][i] == roi::kNoWinner) continue;
+          const A upstream = problem_.grad.value(grad[b][i]);
+          bin.for_each_tap_of(winners[b][i], [&](int pixel, A weight) {
+            for_each_place(pixel - first_pixel, shape_.width,
+                           [&](int place) { own_sums(i)[place] += weight * upstream; });
+          });
+        }
+      }
+    }
+    __syncthreads();
+  }
+
+  // In the target's elements.
+  __device__ __forceinline__ int64_t corner() const {
+    const roi::Map& target = problem_.target;
+    return target.start_of(plane_) + first_channel_ * target.channel_stride +
+           top_ * target.row_stride + left_ * target.column_stride;
+  }
+
+  // With a few boxes this is all that most blocks do. False if the layout does not allow it.
+  __device__ __forceinline__ bool write_wide_zeros() const {
+    const roi::Map& target = problem_.target;
+    const int size = size_of(target.dtype), packs = kPixels * size / kWidestLoad,
+              log2_packs = __ffs(packs) - 1;
+    const int64_t strides = (target.row_stride | target.channel_stride | shape_.width) * size;
+    char* first = static_cast<char*>(target.address) + corner() * size;
+    if (target.column_stride != 1 || (strides | reinterpret_cast<uintptr_t>(first)) % kWidestLoad)
+      return false;
+    const int pixel = (threadIdx.x * kPixels >> log2_packs) % kPixels, row = pixel / kWidth,
+              column = pixel % kWidth;
+    if (top_ + row >= shape_.height || left_ + column >= shape_.width) return true;
+    first += (row * target.row_stride + column) * size;
+    for (int channel = threadIdx.x >> log2_packs; channel < channels_;
+         channel += kThreads >> log2_packs) {
+      *reinterpret_cast<uint4*>(first + channel * target.channel_stride * size) = {};
+    }
+    return true;
+  }
+
+  // Lanes run along whichever of channels and pixels are dense.
+  template <typename T>
+  __device__ __forceinline__ void write(bool zeros) const {
+    const roi::Map& target = problem_.target;
+    T* const first = static_cast<T*>(target.address) + corner();
+    const auto sum = [&](int channel, int pixel) {
+      return zeros ? A(0) : shared_.sums[channel][pixel];
+    };
+    const int rows = min(shape_.height - top_, kHeight),
+              columns = min(shape_.width - left_, kWidth);
+    if (target.column_stride == 1) {
+      const int pixel = threadIdx.x % kPixels, row = pixel / kWidth, column = pixel % kWidth;
+      if (row >= rows || column >= columns) return;
+      constexpr int step = kThreads / kPixels;
+      T* element =
+          first + row * target.row_stride + column + threadIdx.x / kPixels * target.channel_stride;
+#pragma unroll 8
+      for (int channel = threadIdx.x / kPixels; channel < channels_; channel += step) {
+        *element = T(sum(channel, pixel));
+        element += step * target.channel_stride;
+      }
+    } else {
+      for (int channel = threadIdx.x; channel < channels_; channel += kThreads) {
+        for (int row = 0; row < rows; ++row) {
+          T* element = first + channel * target.channel_stride + row * target.row_stride;
+#pragma unroll 8
+          for (int column = 0; column < columns; ++column, element += target.column_stride) {
+            *element = T(sum(channel, row * kWidth + column));
+          }
+        }
+      }
+    }
+  }
+
+  const Gathering<Boxes>& problem_;
+  const roi::Shape& shape_;
+  Shared& shared_;
+  const Share& share_;
+  const int plane_, top_, left_, first_channel_, channels_;
+};
+
+}  // namespace cvops::cuda

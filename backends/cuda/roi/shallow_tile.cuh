@@ -1,0 +1,118 @@
+// Gathering a few channels, as of an image or a mask, where all the time goes into the geometry.
+// The lanes of a warp each weigh a bin, and then each sum a pixel.
+#pragma once
+
+#include "cuda/roi/search.cuh"
+#include "cuda/roi/tile_weights.cuh"
+
+namespace cvops::cuda {
+
+template <typename Boxes>
+class ShallowTile : public SmallTile {
+ public:
+  using A = typename Boxes::Number;
+  // Warps share out the bins, or the most crowded tile would finish long after the rest.
+  static constexpr int kWarps = 2, kThreads = kWarps * kWarp, kBlocksAtOnce = 16;
+  static constexpr int kSlice = 4;  // a bin's gradients are one shared load
+  static constexpr int kSumsAThread = kSlice;
+  using Search = BinSearch<kThreads>;
+  struct Shared {
+    TileWeights<A> weights[kThreads];
+    alignas(16) A grads[kThreads][kSlice];
+    typename Search::Shared search;
+  };
+
+  __device__ __forceinline__ ShallowTile(const Gathering<Boxes>& problem, Shared& shared,
+                                         const Share& share)
+      : problem_(problem),
+        shape_(problem.bins.boxes.shape),
+        shared_(shared),
+        share_(share),
+        first_channel_(blockIdx.y * kSlice),
+        channels_(min(shape_.channels - first_channel_, kSlice)) {}
+
+  __device__ __forceinline__ void gather(Search& search) {
+    for (int count; (count = search.next()) > 0;) {
+      for (int first = first_of_warp(); first < count; first += kThreads) {
+        add(shared_.search.found + first, min(count - first, kWarp));
+      }
+    }
+    const auto own_sum = [&](int i) -> A& { return sums_[i]; };
+    if (problem_.crowds.template merge<A, kThreads, kSumsAThread>(share_, own_sum)) write();
+  }
+
+ private:
+  __device__ __forceinline__ static int lane() { return threadIdx.x % kWarp; }
+  __device__ __forceinline__ static int first_of_warp() { return threadIdx.x - lane(); }
+
+  // A lane beyond the last bin weighs that one again, for nobody.
+  __device__ __forceinline__ void add(const int* bins, int count) {
+    const int number = bins[min(lane(), count - 1)];
+    const auto channel = [&](int i) { return first_channel_ + min(i, channels_ - 1); };
+    typename BinGradients<A>::Bits grads[kSlice];
+    for (int i = 0; i < kSlice; ++i)
+      grads[i] = problem_.grad.load(problem_.grad[number], channel(i));
+    TileWeights<A>& weights = shared_.weights[threadIdx.x];
+    const auto bin = problem_.bins[number];
+    if constexpr (Boxes::Bin::kAverages) {
+      weights.weigh(bin, problem_.top(share_.tile), problem_.left(share_.tile));
+      for (int i = 0; i < kSlice; ++i)
+        shared_.grads[threadIdx.x][i] = problem_.grad.value(grads[i]);
+      add_weighted(count, 0, kSlice);
+    } else {
+      int winners[kSlice];
+      for (int i = 0; i < kSlice; ++i) winners[i] = __ldg(problem_.winners_of(number) + channel(i));
+      const int corner = problem_.top(share_.tile) * shape_.width + problem_.left(share_.tile);
+#pragma unroll
+      for (int i = 0; i < kSlice; ++i) {
+        if (i >= channels_) break;
+        weights.weigh_winner(bin, winners[i], corner, shape_.width);
+        shared_.grads[threadIdx.x][i] = problem_.grad.value(grads[i]);
+        add_weighted(count, i, i + 1);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void add_weighted(int count, int first_channel, int end_channel) {
+    __syncwarp();
+#pragma unroll 4
+    for (int bin = first_of_warp(); bin < first_of_warp() + count; ++bin) {
+      const A weight = shared_.weights[bin].of[lane()];
+      for (int i = first_channel; i < end_channel; ++i) {
+        // An infinite gradient times a zero would spread to pixels that the bin does not touch.
+        const A sum = sums_[i] + weight * shared_.grads[bin][i];
+        sums_[i] = weight != 0 ? sum : sums_[i];
+      }
+    }
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void write() const {
+    for (int i = 0; i < kSlice; ++i) shared_.grads[threadIdx.x][i] = sums_[i];
+    __syncthreads();
+    const int y = problem_.top(share_.tile) + lane() / kWidth,
+              x = problem_.left(share_.tile) + lane() % kWidth;
+    if (y >= shape_.height || x >= shape_.width) return;
+    const roi::Map& target = problem_.target;
+    const int64_t pixel = target.start_of(problem_.plane(share_.tile)) + y * target.row_stride +
+                          x * target.column_stride;
+    for (int i = threadIdx.x / kWarp; i < channels_; i += kWarps) {
+      A sum = 0;
+      for (int warp = 0; warp < kWarps; ++warp) sum += shared_.grads[warp * kWarp + lane()][i];
+      AnyFloat<A>{target.dtype}.with_type([&](auto stored) {
+        using T = decltype(stored);
+        static_cast<T*>(target.address)[pixel + (first_channel_ + i) * target.channel_stride] =
+            T(sum);
+      });
+    }
+  }
+
+  const Gathering<Boxes>& problem_;
+  const roi::Shape& shape_;
+  Shared& shared_;
+  const Share& share_;
+  const int first_channel_, channels_;
+  A sums_[kSlice] = {};
+};
+
+}  // namespace cvops::cuda

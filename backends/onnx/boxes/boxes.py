@@ -1,0 +1,52 @@
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.backends.common.core.native import working_dtype
+from cvops.backends.python.boxes import _boxes
+from cvops.registry.onnx import NoOnnxForm, lowerings, node
+
+
+def _nms(boxes: Tensor, scores: Tensor, classes: Tensor | None, *options: Any) -> Tensor:
+    """The operator gets ranks for scores, so ties and NaN fall as they do here."""
+    threshold, max_num, offset, score_threshold = options
+    if threshold < 0:
+        raise NoOnnxForm("it needs an iou_threshold of at least 0")
+    scores = scores.to(working_dtype(scores))
+    scores, order = torch.where(scores.isnan(), -math.inf, scores).topk(scores.shape[0])
+    ranks = (order.shape[0] - torch.arange(order.shape[0], device=order.device)).float()
+    if score_threshold > 0:
+        ranks = torch.where(scores > score_threshold, ranks, 0)
+    by_class = ranks[None]
+    if classes is not None:
+        classes = classes.long().index_select(0, order)
+        labels = node("Unique", 11, [classes], [None], torch.int64)
+        by_class = torch.where(labels[:, None] == classes[None], by_class, 0)
+
+    corners = _boxes.upright(boxes, boxes.dtype).index_select(0, order).float()
+    starts = corners[:, :2]
+    # The operator would turn an inverted box around.
+    corners = torch.cat([starts, torch.maximum(starts, corners[:, 2:] + offset)], 1)
+    most = order.new_tensor([max_num if max_num > 0 else 2**31 - 1])
+    limits = most, ranks.new_tensor([min(threshold, 1)]), ranks.new_tensor([0.5])
+    inputs = corners[None], by_class[None], *limits
+    places = node("NonMaxSuppression", 11, inputs, [None, 3], torch.int64)[:, 2]
+
+    stays = torch.zeros_like(order).scatter(0, places, torch.ones_like(places))
+    if max_num > 0:
+        stays = stays * (stays.cumsum(0) <= max_num)
+    return order.index_select(0, stays.nonzero()[:, 0])
+
+
+def _bbox_overlaps(first: Tensor, second: Tensor, mode: str, aligned: bool, offset: int) -> Tensor:
+    dtype = torch.promote_types(first.dtype, second.dtype)
+    a, b = _boxes.upright(first, dtype), _boxes.upright(second, dtype)
+    terms = _boxes.intersect_upright(a if aligned else a[:, None], b, offset)
+    return _boxes.ratio(*terms, mode == "iou", offset).to(first.dtype)
+
+
+lowerings.update(nms=_nms, bbox_overlaps=_bbox_overlaps)

@@ -1,0 +1,47 @@
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from cvops.backends.common.core.native import working_dtype
+from cvops.backends.python.filters import bias_act
+from cvops.backends.python.filters.upfirdn2d import filtered, spread
+from cvops.registry.onnx import lowerings, node
+from cvops.registry.torch_internals import untraced
+
+
+def _upfirdn2d(input: Tensor, filter: Tensor, *options: Any) -> Tensor:
+    up, down, padding, flip, gain = options
+    maps, taps = spread(input, up, padding), filter.to(working_dtype(input))
+    return filtered(_correlate, maps, taps, down, flip, gain)
+
+
+def _correlate(maps: Tensor, taps: Tensor, *strides: int) -> Tensor:
+    """Not `conv2d`, which TorchScript's exporter refuses for a weight of computed shape."""
+    with untraced():
+        channels = int(maps.shape[1])
+    sides = [(n - k) // s + 1 for n, k, s in zip(maps.shape[2:], taps.shape, strides)]
+    inputs = maps, taps.to(maps.dtype)[None, None].repeat(channels, 1, 1, 1)
+    shape = maps.shape[0], channels, *sides
+    return node("Conv", 11, inputs, shape, maps.dtype, group=channels, strides=list(strides))
+
+
+def _bias_act(input: Tensor, bias: Tensor | None, dim: int, act: str, *numbers: Any) -> Tensor:
+    (alpha, gain, clamp), u = numbers, bias_act.biased(input, bias, dim)
+    single_operators: dict[str, Callable[[Tensor], Tensor]] = {
+        "relu": F.relu,
+        "lrelu": partial(F.leaky_relu, negative_slope=alpha),
+        "elu": F.elu,
+        "selu": F.selu,
+        "softplus": F.softplus,
+    }
+    activate = single_operators.get(act, lambda u: bias_act.ACTIVATIONS[act](u, alpha))
+    result = activate(u) * gain
+    return (result if clamp is None else result.clamp(-clamp, clamp)).to(input.dtype)
+
+
+lowerings.update(upfirdn2d=_upfirdn2d, bias_act=_bias_act)

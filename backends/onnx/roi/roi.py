@@ -1,0 +1,57 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from cvops.backends import python
+from cvops.backends.common.core.native import working_dtype
+from cvops.backends.python.roi import _roi
+from cvops.registry.onnx import NoOnnxForm, lowerings, node
+
+# A box here is more than a pixel off the map, and so pools to zeros.
+_OFF_THE_MAP = -8.0
+
+
+def _roi_align(input: Tensor, rois: Tensor, size: Sequence[int], *options: Any) -> Tensor:
+    scale, ratio, mode, aligned = options
+    if mode == "max":  # RoiAlign's is the largest weighted corner, not the largest sample
+        return _with_a_fixed_grid("roi_align", 4, input, rois, size, *options)
+    dtype = working_dtype(input)
+    corners = rois[:, 1:].to(dtype) * scale
+    usable = (corners.abs() <= _roi.MAX_COORDINATE).all(1, keepdim=True)
+    if aligned and ratio <= 0:
+        usable = usable & (corners[:, 2:] > corners[:, :2]).all(1, keepdim=True)
+    return node(
+        "RoiAlign",
+        16,
+        [input.to(dtype), torch.where(usable, corners, _OFF_THE_MAP), rois[:, 0].long()],
+        [rois.shape[0], input.shape[1], *size],
+        dtype,
+        coordinate_transformation_mode="half_pixel" if aligned else "output_half_pixel",
+        output_height=size[0],
+        output_width=size[1],
+        sampling_ratio=max(ratio, 0),
+    ).to(input.dtype)
+
+
+def _with_a_fixed_grid(op: str, ratio_at: int, *args: Any) -> Tensor:
+    """A graph cannot size the grid by the boxes, and the largest would not fit in memory."""
+    if args[ratio_at] <= 0:
+        raise NoOnnxForm("it needs a positive sampling_ratio")
+    return python.backend.kernels[op].forward(*args)
+
+
+def _roi_pool(*_: Any) -> NoReturn:
+    raise NoOnnxForm("MaxRoiPool rounds boxes in another way; use roi_align")
+
+
+lowerings.update(
+    roi_align=_roi_align,
+    roi_align_rotated=partial(_with_a_fixed_grid, "roi_align_rotated", 4),
+    deform_roi_pool=partial(_with_a_fixed_grid, "deform_roi_pool", 5),
+    roi_pool=_roi_pool,
+)

@@ -1,0 +1,56 @@
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cvops.backends.python import backend
+from cvops.backends.python.core._layout import like
+
+_SELU_SCALE, _SELU_DEPTH = 1.0507009873554805, 1.6732632423543772
+
+
+def _elu(u: Tensor, depth: float = 1) -> Tensor:
+    """The inner selection keeps an overflow on the unused side out of the gradient."""
+    return torch.where(u < 0, depth * torch.where(u < 0, u, 0).expm1(), u)
+
+
+# Selections fix the slope at zero, and let NaN through.
+ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
+    "linear": lambda u, _: u,
+    "relu": lambda u, _: torch.where(u <= 0, 0, u),
+    "lrelu": lambda u, alpha: torch.where(u <= 0, u * alpha, u),
+    "tanh": lambda u, _: u.tanh(),
+    "sigmoid": lambda u, _: u.sigmoid(),
+    "elu": lambda u, _: _elu(u),
+    "selu": lambda u, _: _SELU_SCALE * _elu(u, _SELU_DEPTH),
+    "softplus": lambda u, _: F.softplus(u, threshold=40),  # at 20, float64 would show the step
+    "swish": lambda u, _: u * u.sigmoid(),
+}
+
+
+def biased(input: Tensor, bias: Tensor | None, dim: int) -> Tensor:
+    u = input.to(torch.promote_types(input.dtype, torch.float32))
+    if bias is None:
+        return u
+    return u + bias.to(u.dtype).reshape(bias.shape + (1,) * (u.dim() - 1 - dim % u.dim()))
+
+
+def forward(
+    input: Tensor,
+    bias: Tensor | None,
+    dim: int,
+    act: str,
+    alpha: float,
+    gain: float,
+    clamp: float | None,
+) -> Tensor:
+    result = ACTIVATIONS[act](biased(input, bias, dim), alpha) * gain
+    if clamp is not None:
+        result = torch.where(result.abs() >= clamp, result.detach().clamp(-clamp, clamp), result)
+    return like(input, result)
+
+
+backend.register("bias_act", forward)

@@ -1,0 +1,67 @@
+"""RoI align, and deformable RoI pooling, which is RoI align with each bin moved."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from cvops.backends.python import backend
+from cvops.backends.python.roi import _roi
+
+
+def forward(
+    input: Tensor,
+    rois: Tensor,
+    output_size: Sequence[int],
+    scale: float,
+    sampling_ratio: int,
+    pool_mode: str,
+    aligned: bool,
+    offset: Tensor | None = None,
+    gamma: float = 0,
+) -> Tensor:
+    planes = _roi.Planes(input)
+    index, *corners = _roi.columns_of(rois, planes.dtype)
+    left, top, right, bottom = (corner * scale - 0.5 * aligned for corner in corners)
+    image = _roi.image_of(index, planes.count)
+    live = _roi.usable(image, left, top, right, bottom)
+
+    def lay(axis: int, start: Tensor, end: Tensor, size: int) -> _roi.Axis:
+        extent = torch.where(live, end - start, 0)
+        extent = extent if aligned else extent.clamp(min=1)
+        shift = None
+        if offset is not None:
+            shift = gamma * extent * offset[:, 2 - axis, :, :, None, None].to(planes.dtype)
+        bins = output_size[axis - 1]
+        return _roi.lay_samples(
+            axis, start, extent, bins, sampling_ratio, live, -1, size + 2, shift
+        )
+
+    def pool(image: Tensor, y: Tensor, x: Tensor, in_y: Tensor, in_x: Tensor) -> Tensor:
+        exists = in_y & in_x
+        samples = planes.interpolate(image, y, x, exists & planes.covers(y, x))
+        return _roi.largest(samples, exists) if pool_mode == "max" else samples.sum((3, 4))
+
+    y, x = lay(1, top, bottom, planes.height), lay(2, left, right, planes.width)
+    pooled = _roi.in_chunks(pool, planes, image, y.positions, x.positions, y.exists, x.exists)
+    if pool_mode == "avg":
+        pooled = pooled / (y.samples * x.samples).clamp(min=1)[..., 0]
+    return _roi.as_result(pooled, image, input.dtype)
+
+
+def deformable_forward(
+    input: Tensor,
+    rois: Tensor,
+    offset: Tensor | None,
+    output_size: Sequence[int],
+    scale: float,
+    sampling_ratio: int,
+    gamma: float,
+) -> Tensor:
+    return forward(input, rois, output_size, scale, sampling_ratio, "avg", True, offset, gamma)
+
+
+backend.register("roi_align", forward)
+backend.register("deform_roi_pool", deformable_forward)

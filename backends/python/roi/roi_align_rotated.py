@@ -1,0 +1,62 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from cvops.backends.python import backend
+from cvops.backends.python.roi import _roi
+from cvops.registry.tensors import can_read
+
+
+def _cos_and_sin(angle: Tensor) -> list[Tensor]:
+    """Rounded from float64, since float32's last bit differs between libraries."""
+    if angle.device.type in ("cpu", "cuda", "lazy"):
+        wide = angle.double()
+    else:  # it may have no float64
+        wide = angle.cpu().double() if can_read(angle) else angle
+    return [each.to(angle.dtype).to(angle.device) for each in (wide.cos(), wide.sin())]
+
+
+def forward(
+    input: Tensor,
+    rois: Tensor,
+    output_size: Sequence[int],
+    scale: float,
+    sampling_ratio: int,
+    aligned: bool,
+    clockwise: bool,
+) -> Tensor:
+    planes = _roi.Planes(input)
+    index, centre_x, centre_y, width, height, angle = _roi.columns_of(rois, planes.dtype)
+    centre_x, centre_y = (each * scale - 0.5 * aligned for each in (centre_x, centre_y))
+    width, height = width * scale, height * scale
+    image = _roi.image_of(index, planes.count)
+    live = _roi.usable(image, centre_x, centre_y, width, height) & angle.isfinite()
+    cos, sin = _cos_and_sin(-angle if clockwise else angle)
+
+    # In the box's own frame (u, v), the map lies within half of this from its middle.
+    reach = planes.height + planes.width + 2
+    to_x, to_y = (planes.width - 1) / 2 - centre_x, (planes.height - 1) / 2 - centre_y
+
+    def lay(axis: int, extent: Tensor, middle: Tensor) -> _roi.Axis:
+        extent = extent if aligned else extent.clamp(min=1)
+        bins, map_start = output_size[axis - 1], middle - reach / 2
+        return _roi.lay_samples(
+            axis, -extent / 2, extent, bins, sampling_ratio, live, map_start, reach
+        )
+
+    def pool(
+        image: Tensor, v: Tensor, u: Tensor, in_v: Tensor, in_u: Tensor, *frame: Tensor
+    ) -> Tensor:
+        centre_x, centre_y, cos, sin = frame
+        x, y = centre_x + (u * cos + v * sin), centre_y + (v * cos - u * sin)
+        return planes.interpolate(image, y, x, in_v & in_u & planes.covers(y, x)).sum((3, 4))
+
+    v, u = lay(1, height, to_x * sin + to_y * cos), lay(2, width, to_x * cos - to_y * sin)
+    grid = v.positions, u.positions, v.exists, u.exists
+    sums = _roi.in_chunks(pool, planes, image, *grid, centre_x, centre_y, cos, sin)
+    return _roi.as_result(sums / (v.samples * u.samples).clamp(min=1)[..., 0], image, input.dtype)
+
+
+backend.register("roi_align_rotated", forward)

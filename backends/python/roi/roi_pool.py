@@ -1,0 +1,35 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from cvops.backends.python import backend
+from cvops.backends.python.roi import _roi
+
+
+def forward(input: Tensor, rois: Tensor, output_size: Sequence[int], scale: float) -> Tensor:
+    planes = _roi.Planes(input)
+    index, x1, y1, x2, y2 = _roi.columns_of(rois, planes.dtype)
+    left, top, right, bottom = x1 * scale, y1 * scale, (x2 + 1) * scale, (y2 + 1) * scale
+    image = _roi.image_of(index, planes.count)
+    live = _roi.usable(image, left, top, right, bottom) & (right > left) & (bottom > top)
+
+    def lay(axis: int, start: Tensor, end: Tensor, size: int) -> tuple[Tensor, Tensor]:
+        """Each bin's pixels along an axis, padded to one length, and which are not padding."""
+        bins = output_size[axis - 1]
+        bin_size, number = _roi.divide(end - start, bins), _roi.count_along(axis, bins, start)
+        edges = (number * bin_size + start).floor(), ((number + 1) * bin_size + start).ceil()
+        first, last = (torch.where(live, edge, 0).clamp(0, size).long() for edge in edges)
+        pixels = first + _roi.count_along(axis + 2, _roi.longest(last - first, size + 1), first)
+        return pixels, pixels < last
+
+    def pool(image: Tensor, row: Tensor, in_y: Tensor, column: Tensor, in_x: Tensor) -> Tensor:
+        return _roi.largest(planes.read(image, row, column, in_y & in_x), in_y & in_x)
+
+    rows, columns = lay(1, top, bottom, planes.height), lay(2, left, right, planes.width)
+    return _roi.as_result(_roi.in_chunks(pool, planes, image, *rows, *columns), image, input.dtype)
+
+
+backend.register("roi_pool", forward)

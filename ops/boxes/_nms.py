@@ -1,0 +1,108 @@
+"""The operators under non-maximum suppression. Boxes of different classes never meet."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.ops.boxes._boxes import check_boxes, check_offset
+from cvops.registry import Operator
+from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, asserted, check_tensor
+
+_SOFT_METHODS = ("naive", "linear", "gaussian")
+_CANDIDATES = "Tensor boxes, Tensor scores, Tensor? classes, float iou_threshold, int max_num"
+
+
+def _check_number(name: str, value: float) -> None:
+    if math.isnan(value):
+        raise ValueError(f"{name} is nan; expected a number")
+
+
+def check_candidates(boxes: Tensor, scores: Tensor, classes: Tensor | None, columns: int) -> None:
+    count = check_boxes("boxes", boxes, columns)
+    check_tensor("scores", scores, FLOAT_DTYPES, "n", count)
+    if classes is not None:
+        check_tensor("classes", classes, INTEGER_DTYPES, "n", count)
+
+
+@asserted
+def _check_upright(boxes: Tensor, scores: Tensor, classes: Tensor | None, *options: Any) -> None:
+    iou_threshold, _max_num, offset, score_threshold = options
+    check_candidates(boxes, scores, classes, 4)
+    _check_number("iou_threshold", iou_threshold)
+    _check_number("score_threshold", score_threshold)
+    check_offset(offset)
+
+
+@asserted
+def _check_rotated(boxes: Tensor, scores: Tensor, classes: Tensor | None, *options: Any) -> None:
+    check_candidates(boxes, scores, classes, 5)
+    _check_number("iou_threshold", options[0])
+
+
+@asserted
+def _check_soft(boxes: Tensor, scores: Tensor, classes: Tensor | None, *options: Any) -> None:
+    iou_threshold, _max_num, offset, sigma, min_score, method = options
+    check_candidates(boxes, scores, classes, 4)
+    _check_number("iou_threshold", iou_threshold)
+    _check_number("min_score", min_score)
+    check_offset(offset)
+    if method not in _SOFT_METHODS:
+        raise ValueError(f"method is {method!r}; expected 'naive', 'linear' or 'gaussian'")
+    if method == "gaussian" and not sigma > 0:
+        raise ValueError(f"sigma is {sigma}; expected a positive number")
+
+
+@asserted
+def _check_match(dets: Tensor, iou_threshold: float) -> None:
+    check_boxes("dets", dets, 5)
+    _check_number("iou_threshold", iou_threshold)
+
+
+def _some_indices(boxes: Tensor, *_: Any) -> Tensor:
+    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+
+
+def _indices_and_scores(boxes: Tensor, scores: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    indices = _some_indices(boxes)
+    return indices, scores.new_empty(indices.shape)
+
+
+# These two return the indices of the kept boxes.
+upright = Operator(
+    "nms",
+    f"{_CANDIDATES}, int offset, float score_threshold",
+    differentiable=(),
+    check=_check_upright,
+    output=_some_indices,
+)
+rotated = Operator(
+    "nms_rotated",
+    f"{_CANDIDATES}, bool clockwise",
+    differentiable=(),
+    check=_check_rotated,
+    output=_some_indices,
+)
+# And this one their decayed scores too.
+soft = Operator(
+    "soft_nms",
+    f"{_CANDIDATES}, int offset, float sigma, float min_score, str method",
+    differentiable=(),
+    check=_check_soft,
+    output=_indices_and_scores,
+    returns="(Tensor, Tensor)",
+)
+# By falling score: each box's index, and the place in that order of the kept box that it matches.
+match = Operator(
+    "nms_match",
+    "Tensor dets, float iou_threshold",
+    differentiable=(),
+    check=_check_match,
+    output=lambda dets, _: tuple(
+        dets.new_empty(dets.shape[0], dtype=torch.int64) for _ in range(2)
+    ),
+    returns="(Tensor, Tensor)",
+)

@@ -1,0 +1,54 @@
+"""Overlaps of rotated boxes."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from cvops.ops.boxes import _boxes
+from cvops.registry import Operator
+from cvops.registry.checks import asserted
+
+__all__ = ["box_iou_rotated"]
+
+
+@asserted
+def _check(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, clockwise: bool) -> None:
+    _boxes.check_pairs(bboxes1, bboxes2, mode, aligned, 5)
+
+
+_operator = Operator(
+    "box_iou_rotated",
+    "Tensor bboxes1, Tensor bboxes2, str mode, bool aligned, bool clockwise",
+    differentiable=(),
+    check=_check,
+    output=_boxes.overlaps_like,
+)
+
+
+def box_iou_rotated(
+    bboxes1: Tensor,
+    bboxes2: Tensor,
+    mode: str = "iou",
+    aligned: bool = False,
+    clockwise: bool = True,
+) -> Tensor:
+    """`bbox_overlaps` for rotated boxes. It is worked out in float64, and has no gradient.
+
+    Args:
+        bboxes1: (m, 5) as (cx, cy, w, h, angle in radians).
+        bboxes2: (n, 5).
+        mode: "iou" divides the intersection by the union, and "iof" by the first box's area.
+        aligned: whether to pair only boxes of the same index; m must then equal n.
+        clockwise: whether a positive angle turns clockwise when y points down.
+
+    Returns:
+        (m, n), or (m,) if aligned, in bboxes1's dtype. A box with an area below 1e-14 gives 0.
+
+    Example:
+        >>> import torch
+        >>> across, down = torch.tensor([[[0, 0, 4, 1, 0]], [[0, 0, 4, 1, torch.pi / 2]]])
+        >>> box_iou_rotated(across, down, "iof")
+        tensor([[0.2500]])
+    """
+    pairs = _boxes.with_columns(bboxes1, 5), _boxes.with_columns(bboxes2, 5)
+    return _operator(*pairs, mode, aligned, clockwise)

@@ -1,0 +1,294 @@
+"""Non-maximum suppression. Of equal scores the lower index comes first, and NaN comes last."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cvops.ops.boxes import _nms
+from cvops.ops.boxes._boxes import with_columns
+from cvops.ops.core._arguments import old_keywords, renamed
+from cvops.registry.tensors import falling_order
+
+__all__ = ["batched_nms", "nms", "nms_match", "nms_rotated", "soft_nms"]
+
+Array = Tensor | np.ndarray
+Detections = tuple[Tensor, Tensor]
+
+_NEW_NAMES = {"iou_thr": "iou_threshold"}
+_accepts_iou_thr = old_keywords(**_NEW_NAMES)
+
+
+def _as_tensor(array: Array) -> Tensor:
+    # A copy, since torch takes neither read-only arrays nor negative strides.
+    return torch.from_numpy(array.copy()) if isinstance(array, np.ndarray) else array
+
+
+def _as_given(given: Array, *results: Tensor) -> Any:
+    return tuple(x.numpy(force=True) for x in results) if isinstance(given, np.ndarray) else results
+
+
+def _detections(boxes: Tensor, scores: Tensor, kept: Tensor) -> Detections:
+    return torch.cat([boxes, scores[:, None]], 1).index_select(0, kept), kept
+
+
+def _upright(
+    boxes: Tensor,
+    scores: Tensor,
+    classes: Tensor | None,
+    max_num: int,
+    iou_threshold: float,
+    offset: int = 0,
+    score_threshold: float = 0,
+) -> Detections:
+    options = float(iou_threshold), max_num, offset, float(score_threshold)
+    return _detections(boxes, scores, _nms.upright(boxes, scores, classes, *options))
+
+
+def _soft(
+    boxes: Tensor,
+    scores: Tensor,
+    classes: Tensor | None,
+    max_num: int,
+    iou_threshold: float = 0.3,
+    sigma: float = 0.5,
+    min_score: float = 1e-3,
+    method: str = "linear",
+    offset: int = 0,
+) -> Detections:
+    on_host = boxes.cpu(), scores.cpu(), None if classes is None else classes.cpu()
+    options = float(iou_threshold), max_num, offset, float(sigma), float(min_score), method
+    kept, decayed = _nms.soft(*on_host, *options)
+    detections = torch.cat([on_host[0].detach()[kept], decayed[:, None]], 1)
+    return detections.to(boxes.device), kept.to(boxes.device)
+
+
+def _rotated(
+    boxes: Tensor,
+    scores: Tensor,
+    classes: Tensor | None,
+    max_num: int,
+    iou_threshold: float,
+    labels: Tensor | None = None,
+    clockwise: bool = True,
+) -> Detections:
+    if labels is not None and not torch.compiler.is_compiling():
+        warnings.warn(
+            "nms_rotated: labels are ignored, as in mmcv. To keep classes apart, use batched_nms.",
+            stacklevel=3,
+        )
+    kept = _nms.rotated(boxes, scores, classes, float(iou_threshold), max_num, clockwise)
+    return _detections(boxes, scores, kept)
+
+
+@_accepts_iou_thr
+def nms(
+    boxes: Array,
+    scores: Array,
+    iou_threshold: float,
+    offset: int = 0,
+    score_threshold: float = 0,
+    max_num: int = -1,
+) -> tuple[Any, Any]:
+    """Visits boxes by falling score, and keeps each unless a kept one overlaps it too much.
+
+    Args:
+        boxes: (n, 4) as (x1, y1, x2, y2); a tensor, or a NumPy array for NumPy results.
+        scores: (n,).
+        iou_threshold: an IoU strictly above this suppresses.
+        offset: 0 or 1, added to every width and height.
+        score_threshold: if positive, only scores strictly above it take part.
+        max_num: if positive, the work stops when this many are kept.
+
+    Returns:
+        The kept boxes with their scores, (k, 5), which carry gradients; and their indices, (k,).
+
+    Example:
+        >>> boxes = torch.tensor([[0.0, 0, 4, 4], [0, 0, 4, 5], [9, 9, 10, 10]])
+        >>> nms(boxes, torch.tensor([0.5, 0.9, 0.1]), 0.5)[1]
+        tensor([1, 2])
+    """
+    tensors = with_columns(_as_tensor(boxes), 4), _as_tensor(scores)
+    return _as_given(
+        boxes, *_upright(*tensors, None, max_num, iou_threshold, offset, score_threshold)
+    )
+
+
+@_accepts_iou_thr
+def soft_nms(
+    boxes: Array,
+    scores: Array,
+    iou_threshold: float = 0.3,
+    sigma: float = 0.5,
+    min_score: float = 1e-3,
+    method: str = "linear",
+    offset: int = 0,
+) -> tuple[Any, Any]:
+    """Emits the best box, lowers the others' scores by their IoU u with it, and repeats.
+
+    It is sequential, so it runs on the CPU; results go back to the boxes' device.
+
+    Args:
+        boxes: (n, 4) as (x1, y1, x2, y2); a tensor, or a NumPy array for NumPy results.
+        scores: (n,).
+        iou_threshold: from this u on, "naive" multiplies a score by 0 and "linear" by 1 - u.
+        sigma: "gaussian" multiplies every score by exp(-u * u / sigma).
+        min_score: after each round, boxes strictly below this are dropped.
+        method: "naive", "linear" or "gaussian".
+        offset: 0 or 1, added to every width and height.
+
+    Returns:
+        The emitted boxes with their lowered scores, (k, 5), without gradients; and their indices.
+
+    Example:
+        >>> boxes = torch.tensor([[0.0, 0, 4, 4], [0, 0, 4, 3]])
+        >>> soft_nms(boxes, torch.tensor([1, 0.8]))[0][:, 4]
+        tensor([1.0000, 0.2000])
+    """
+    tensors = with_columns(_as_tensor(boxes), 4), _as_tensor(scores)
+    results = _soft(*tensors, None, -1, iou_threshold, sigma, min_score, method, offset)
+    return _as_given(boxes, *results)
+
+
+def nms_rotated(
+    dets: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    labels: Tensor | None = None,
+    clockwise: bool = True,
+) -> Detections:
+    """`nms` by the IoU of `box_iou_rotated`.
+
+    Args:
+        dets: (n, 5) as (cx, cy, w, h, angle in radians).
+        scores: (n,).
+        iou_threshold: an IoU strictly above this suppresses. The two are compared in float32.
+        labels: ignored with a warning, as mmcv ignores them; see `batched_nms`.
+        clockwise: whether a positive angle turns clockwise when y points down.
+
+    Returns:
+        The kept boxes with their scores, (k, 6), which carry gradients; and their indices, (k,).
+
+    Example:
+        >>> boxes = torch.tensor([[0, 0, 8, 1, 0], [0, 0, 8, 1, 0.05], [0, 0, 8, 1, 1]])
+        >>> nms_rotated(boxes, torch.tensor([0.9, 0.8, 0.7]), 0.5)[1]
+        tensor([0, 2])
+    """
+    return _rotated(with_columns(dets, 5), scores, None, -1, iou_threshold, labels, clockwise)
+
+
+def nms_match(dets: Array, iou_threshold: float) -> list[Any]:
+    """Groups boxes under those that `nms` keeps, where an IoU equal to the threshold also counts.
+
+    It runs on the CPU; results go back to the boxes' device.
+
+    Args:
+        dets: (n, 5) as (x1, y1, x2, y2, score); a tensor, or a NumPy array for NumPy results.
+        iou_threshold: the least IoU of a match.
+
+    Returns:
+        For each kept box, by falling score: its index, then those that it removed, likewise.
+
+    Example:
+        >>> dets = torch.tensor([[0, 0, 4, 4, 0.5], [0, 0, 4, 8, 0.9], [9, 9, 10, 10, 0.1]])
+        >>> nms_match(dets, 0.5)
+        [tensor([1, 0]), tensor([2])]
+    """
+    tensor = with_columns(_as_tensor(dets), 5)
+    order, keepers = _nms.match(tensor.cpu(), float(iou_threshold))
+    keepers, by_keeper = keepers.sort(stable=True)
+    sizes = keepers.unique_consecutive(return_counts=True)[1].tolist()
+    return list(_as_given(dets, *order[by_keeper].to(tensor.device).split(sizes))) if sizes else []
+
+
+_BY_NAME: dict[str, Callable[..., Detections]] = {
+    "nms": _upright,
+    "soft_nms": _soft,
+    "nms_rotated": _rotated,
+}
+
+
+def batched_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    idxs: Tensor,
+    nms_cfg: Mapping[str, Any] | None,
+    class_agnostic: bool = False,
+) -> Detections:
+    """Suppression within each class, in one kernel call at any size.
+
+    Args:
+        boxes: (n, 4), or (n, 5) if rotated.
+        scores: (n,).
+        idxs: (n,) classes, as whole numbers of any dtype.
+        nms_cfg: None only sorts. Otherwise `type` is "nms" (the default), "soft_nms",
+            "nms_rotated" or a function like them, which is called once a class; `max_num` limits
+            the total; `class_agnostic` overrides the argument; `split_thr` is ignored; and the
+            rest are that function's keywords.
+        class_agnostic: whether all boxes count as one class.
+
+    Returns:
+        The kept boxes with their final scores appended, by falling score; and their indices.
+
+    Example:
+        >>> boxes, scores = torch.tensor([[0.0, 0, 4, 4]] * 3), torch.tensor([0.7, 0.8, 0.9])
+        >>> batched_nms(boxes, scores, torch.tensor([0, 1, 1]), {"iou_threshold": 0.5})[1]
+        tensor([2, 0])
+    """
+    if nms_cfg is None:
+        _check_batch(boxes, scores, None)
+        return _detections(boxes, scores, falling_order(scores))
+    options = dict(nms_cfg)
+    options.pop("split_thr", None)
+    classes = (
+        None
+        if options.pop("class_agnostic", class_agnostic)
+        else idxs.to(boxes.device, torch.int64)
+    )
+    kind, max_num = options.pop("type", "nms"), options.pop("max_num", -1)
+    if kind is nms or kind is soft_nms or kind is nms_rotated:
+        kind = kind.__name__
+    if callable(kind):
+        _check_batch(boxes, scores, classes)
+        return _class_by_class(lambda *x: kind(*x, **options), boxes, scores, classes, max_num)
+    if kind not in _BY_NAME:
+        raise ValueError(
+            f"batched_nms: type is {kind!r}; expected {', '.join(_BY_NAME)} or a function"
+        )
+    boxes = with_columns(boxes, 5 if kind == "nms_rotated" else 4)
+    renamed("batched_nms", options, _NEW_NAMES)
+    if kind != "soft_nms" and "iou_threshold" not in options:
+        raise ValueError(f"batched_nms: nms_cfg is {nms_cfg}; expected an iou_threshold")
+    return _BY_NAME[kind](boxes, scores, classes, max_num, **options)
+
+
+def _check_batch(boxes: Tensor, scores: Tensor, classes: Tensor | None) -> None:
+    try:
+        _nms.check_candidates(boxes, scores, classes, boxes.shape[-1])
+    except ValueError as error:
+        raise ValueError(f"batched_nms: {error}") from None
+
+
+def _class_by_class(
+    suppress: Callable[..., Detections],
+    boxes: Tensor,
+    scores: Tensor,
+    classes: Tensor | None,
+    max_num: int,
+) -> Detections:
+    everyone = torch.arange(len(boxes), device=boxes.device)
+    if len(boxes) == 0:
+        return _detections(boxes, scores, everyone)
+    final, survives = scores.clone(), torch.zeros_like(everyone, dtype=torch.bool)
+    for members in (
+        [everyone] if classes is None else (everyone[classes == c] for c in classes.unique())
+    ):
+        detections, kept = suppress(boxes[members], scores[members])
+        final[members[kept]], survives[members[kept]] = detections[:, -1].to(final.dtype), True
+    order = falling_order(final)
+    return _detections(boxes, final, order[survives[order]][: max_num if max_num > 0 else None])

@@ -1,0 +1,240 @@
+"""Upsampling, filtering and downsampling in one pass, as StyleGAN resamples its images."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from cvops.ops.core._arguments import Function, Size, per_axis
+from cvops.registry import Operator
+from cvops.registry.checks import FLOAT_DTYPES, check_axes, check_finite, check_tensor
+from cvops.registry.tensors import memory_format_of
+
+__all__ = ["downsample2d", "filter2d", "upfirdn2d", "upsample2d"]
+
+# Far above any real use, and low enough that positions fit in 32 bits.
+_MAX_FACTOR = 2**10
+_MAX_SIDE = 2**28
+
+
+def _output_sides(
+    input: Tensor, filter: Tensor, up: Sequence[int], down: Sequence[int], padding: Sequence[int]
+) -> tuple[int, int]:
+    height = input.shape[2] * up[1] + padding[2] + padding[3] - filter.shape[0]
+    width = input.shape[3] * up[0] + padding[0] + padding[1] - filter.shape[-1]
+    return height // down[1] + 1, width // down[0] + 1
+
+
+def _check(
+    input: Tensor,
+    filter: Tensor,
+    up: Sequence[int],
+    down: Sequence[int],
+    padding: Sequence[int],
+    flip_filter: bool,
+    gain: float,
+) -> None:
+    shape = check_tensor("input", input, FLOAT_DTYPES, "N, C, H, W", None, None, None, None)
+    check_tensor(
+        "filter", filter, FLOAT_DTYPES, "fh, fw", *(None,) * (1 if filter.dim() == 1 else 2)
+    )
+    if filter.numel() == 0:
+        raise ValueError(f"filter has shape {tuple(filter.shape)}; expected at least one tap")
+    check_axes("up", up, 2, 1, _MAX_FACTOR)
+    check_axes("down", down, 2, 1, _MAX_FACTOR)
+    check_axes("padding", padding, 4, -_MAX_SIDE, _MAX_SIDE)
+    check_finite("gain", gain)
+    if shape[2] * up[1] > _MAX_SIDE or shape[3] * up[0] > _MAX_SIDE:
+        raise ValueError(
+            f"input has shape {tuple(shape)}; expected sides up to {_MAX_SIDE} when upsampled"
+        )
+    sides = _output_sides(input, filter, up, down, padding)
+    if sides[0] < 1 or sides[1] < 1:
+        raise ValueError(
+            f"the result's size would be {sides}; expected the upsampled and padded input to hold "
+            f"the filter, {tuple(filter.shape)}"
+        )
+
+
+def _output(input: Tensor, *args: Any) -> Tensor:
+    shape = *input.shape[:2], *_output_sides(input, *args[:4])
+    layout = memory_format_of(input)
+    return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=layout)
+
+
+_operator = Operator(
+    "upfirdn2d",
+    "Tensor input, Tensor filter, int[2] up, int[2] down, int[4] padding, bool flip_filter, "
+    "float gain",
+    differentiable=("input", "filter"),
+    feature_maps=("input",),
+    check=_check,
+    output=_output,
+)
+
+
+def _margins(padding: Size) -> tuple[int, ...]:
+    given = per_axis(padding)
+    return (given[0], given[0], given[1], given[1]) if len(given) == 2 else given
+
+
+def _resample(
+    input: Tensor,
+    filter: Tensor | None,
+    up: Size,
+    down: Size,
+    padding: Size,
+    flip: bool,
+    gain: float,
+) -> Tensor:
+    if filter is None:
+        filter = input.new_ones(1, 1)
+    factors = per_axis(up), per_axis(down)
+    return _operator(input, filter, *factors, _margins(padding), bool(flip), float(gain))
+
+
+def upfirdn2d_v1(
+    input: Tensor, kernel: Tensor, up: Size = 1, down: Size = 1, pad: Sequence[int] = (0, 0)
+) -> Tensor:
+    """`cvops.upfirdn2d` as mmcv 1.x and StyleGAN2's ports call it.
+
+    `input` is (N, C, H, W), and `kernel` (fh, fw). `pad` is (before, after) for both axes, or
+    (x0, x1, y0, y1).
+
+    Example:
+        >>> upfirdn2d_v1(torch.ones(1, 1, 1, 2), torch.ones(2, 2), pad=(1, 0))
+        tensor([[[[1., 2.]]]])
+    """
+    if not isinstance(pad, (tuple, list, Sequence)) or len(pad) not in (2, 4):
+        raise ValueError(f"upfirdn2d: pad is {pad}; expected two or four values")
+    if kernel.dim() != 2:
+        raise ValueError(f"upfirdn2d: kernel has shape {tuple(kernel.shape)}; expected (fh, fw)")
+    return _resample(input, kernel, up, down, (*pad, *pad)[:4], False, 1.0)
+
+
+def _in_either_form(function: Function) -> Function:
+    @functools.wraps(function)
+    def choosing(*args: Any, **kwargs: Any) -> Tensor:
+        if "kernel" in kwargs or "pad" in kwargs:
+            return upfirdn2d_v1(*args, **kwargs)
+        if len(args) == 5 and not kwargs and not torch.compiler.is_compiling():
+            padding = per_axis(args[4])
+            if len(padding) == 2 and padding[0] != padding[1]:
+                warnings.warn(
+                    f"upfirdn2d: the padding {padding} is read as (x, y), as in mmcv 2. Write "
+                    "padding=... to confirm that, or pad=... for mmcv 1's (before, after).",
+                    stacklevel=2,
+                )
+        return function(*args, **kwargs)
+
+    return cast(Function, choosing)
+
+
+@_in_either_form
+def upfirdn2d(
+    input: Tensor,
+    filter: Tensor | None,
+    up: Size = 1,
+    down: Size = 1,
+    padding: Size = 0,
+    flip_filter: bool = False,
+    gain: float = 1,
+    use_custom_op: bool = True,
+) -> Tensor:
+    """Puts zeros after each pixel, pads, convolves every channel with one filter, and subsamples.
+
+    The keyword `kernel=` or `pad=` selects mmcv 1's form, `cvops.compat.stylegan2.upfirdn2d`.
+
+    Args:
+        input: (N, C, H, W).
+        filter: (fh, fw), of any float dtype and not normalised. A 1-D one stands for its outer
+            product with itself, and None for [[1]].
+        up, down: whole factors, as an int or (x, y).
+        padding: of the upsampled image: an int, (x, y) or (x0, x1, y0, y1). Negative values crop.
+        flip_filter: whether to correlate instead.
+        gain: multiplies the result.
+        use_custom_op: ignored; see `cvops.use_backend`.
+
+    Returns:
+        (N, C, Ho, Wo) with Ho = (H * up_y + y0 + y1 - fh) // down_y + 1, in input's dtype and
+        channels-last if input is.
+
+    Example:
+        >>> input, filter = torch.tensor([[[[2.0, 4]]]]), torch.tensor([[0.5, 1, 0.5]])
+        >>> upfirdn2d(input, filter, up=(2, 1), padding=(1, 0))
+        tensor([[[[2., 3., 4., 2.]]]])
+    """
+    return _resample(input, filter, up, down, padding, flip_filter, gain)
+
+
+def _centred(filter: Tensor | None, padding: Size, up: Size, down: Size) -> list[int]:
+    """The padding, plus that which makes the result's size the input's times up over down."""
+    margins, factors = list(_margins(padding)), (per_axis(up), per_axis(down))
+    if len(margins) != 4 or len(factors[0]) != 2 or len(factors[1]) != 2:
+        return margins  # for the operator to refuse
+    lengths = (1, 1) if filter is None or not filter.dim() else (filter.shape[-1], filter.shape[0])
+    for axis, (length, more, fewer) in enumerate(zip(lengths, *factors)):
+        margins[2 * axis] += (length + more - fewer) // 2
+        margins[2 * axis + 1] += (length - more - fewer + 1) // 2
+    return margins
+
+
+def filter2d(
+    input: Tensor,
+    filter: Tensor | None,
+    padding: Size = 0,
+    flip_filter: bool = False,
+    gain: float = 1,
+    use_custom_op: bool = True,
+) -> Tensor:
+    """`upfirdn2d`, padded so that (N, C, H, W) keeps its size when `padding` is 0.
+
+    Example:
+        >>> filter2d(torch.ones(1, 1, 1, 3), torch.ones(1, 3))
+        tensor([[[[2., 3., 2.]]]])
+    """
+    return _resample(input, filter, 1, 1, _centred(filter, padding, 1, 1), flip_filter, gain)
+
+
+def upsample2d(
+    input: Tensor,
+    filter: Tensor | None,
+    up: Size = 2,
+    padding: Size = 0,
+    flip_filter: bool = False,
+    gain: float = 1,
+    use_custom_op: bool = True,
+) -> Tensor:
+    """`upfirdn2d`, padded to give (N, C, H * up, W * up), with the gain that offsets the zeros.
+
+    Example:
+        >>> upsample2d(torch.tensor([[[[1.0, 2]]]]), torch.tensor([0.5, 0.5]))
+        tensor([[[[1., 1., 2., 2.],
+                  [1., 1., 2., 2.]]]])
+    """
+    for factor in per_axis(up):
+        gain = gain * factor
+    return _resample(input, filter, up, 1, _centred(filter, padding, up, 1), flip_filter, gain)
+
+
+def downsample2d(
+    input: Tensor,
+    filter: Tensor | None,
+    down: Size = 2,
+    padding: Size = 0,
+    flip_filter: bool = False,
+    gain: float = 1,
+    use_custom_op: bool = True,
+) -> Tensor:
+    """`upfirdn2d`, padded to give (N, C, H // down, W // down).
+
+    Example:
+        >>> downsample2d(torch.arange(8.0).view(1, 1, 2, 4), torch.tensor([0.5, 0.5]))
+        tensor([[[[2.5000, 4.5000]]]])
+    """
+    return _resample(input, filter, 1, down, _centred(filter, padding, 1, down), flip_filter, gain)

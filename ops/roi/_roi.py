@@ -1,0 +1,72 @@
+"""The checks and argument forms that the RoI ops share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.ops.core._arguments import old_keywords
+from cvops.registry.checks import FLOAT_DTYPES, check_finite, check_tensor
+
+# Beyond this float32 cannot place a sample within a pixel.
+MAX_MAP_SIDE = 2**22
+# Far above any real use, and low enough that a mistake is refused and not computed for hours.
+MAX_OUTPUT_SIDE = 2**14
+MAX_SAMPLING_RATIO = 2**10
+# Up to this many boxes, Python reads their image indices sooner than torch reduces them.
+_FEW_BOXES = 32
+
+accepts_old_keywords = old_keywords(out_size="output_size", sample_num="sampling_ratio")
+
+
+def check_boxes(
+    input: Tensor, rois: Tensor, output_size: Sequence[int], spatial_scale: float, columns: int = 5
+) -> None:
+    shape = check_tensor("input", input, FLOAT_DTYPES, "N, C, H, W", None, None, None, None)
+    if shape[2] > MAX_MAP_SIDE or shape[3] > MAX_MAP_SIDE:
+        raise ValueError(f"input has shape {tuple(shape)}; expected H and W up to {MAX_MAP_SIDE}")
+    check_tensor("rois", rois, FLOAT_DTYPES, f"K, {columns}", None, columns)
+    if len(output_size) != 2 or min(output_size) < 1 or max(output_size) > MAX_OUTPUT_SIDE:
+        raise ValueError(
+            f"output_size is {tuple(output_size)}; expected two sizes from 1 to {MAX_OUTPUT_SIDE}"
+        )
+    check_finite("spatial_scale", spatial_scale)
+
+
+def check_sampling_ratio(sampling_ratio: int) -> None:
+    if sampling_ratio > MAX_SAMPLING_RATIO:
+        raise ValueError(
+            f"sampling_ratio is {sampling_ratio}; expected at most {MAX_SAMPLING_RATIO}"
+        )
+
+
+def check_images(input: Tensor, rois: Tensor, *_: Any) -> None:
+    """An index is truncated, so anything above -1 and below N names an image."""
+    images = input.shape[0]
+    if rois.shape[0] > _FEW_BOXES:
+        lowest, highest = torch.aminmax(rois.detach()[:, 0])
+        if lowest.item() > -1 and highest.item() < images:
+            return
+    for number, box in enumerate(rois.tolist()):
+        if not -1 < box[0] < images:
+            raise ValueError(
+                f"rois[{number}] has image index {box[0]:g}; "
+                f"expected at least 0 and less than input's N={images}"
+            )
+
+
+def pooled_output(input: Tensor, rois: Tensor, output_size: Sequence[int], *_: Any) -> Tensor:
+    return input.new_empty(rois.shape[0], input.shape[1], *output_size)
+
+
+def perceptron(*widths: int) -> torch.nn.Sequential:
+    """Linear layers with ReLUs between. The last starts at zero, and so moves nothing at first."""
+    linears = [torch.nn.Linear(a, b) for a, b in pairwise(widths)]
+    for parameter in linears[-1].parameters():
+        torch.nn.init.zeros_(parameter)
+    layers = [layer for linear in linears for layer in (linear, torch.nn.ReLU(inplace=True))]
+    return torch.nn.Sequential(*layers[:-1])

@@ -1,0 +1,108 @@
+"""RoI align (He et al., "Mask R-CNN", 2017)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from cvops.ops.core._arguments import Size, describe, per_axis
+from cvops.ops.roi import _roi
+from cvops.registry import Operator
+
+__all__ = ["RoIAlign", "RoIAlignFunction", "roi_align"]
+
+
+def _check(
+    input: Tensor,
+    rois: Tensor,
+    output_size: Sequence[int],
+    spatial_scale: float,
+    sampling_ratio: int,
+    pool_mode: str,
+    aligned: bool,
+) -> None:
+    _roi.check_boxes(input, rois, output_size, spatial_scale)
+    _roi.check_sampling_ratio(sampling_ratio)
+    if pool_mode not in ("avg", "max"):
+        raise ValueError(f"pool_mode is {pool_mode!r}; expected 'avg' or 'max'")
+
+
+_operator = Operator(
+    "roi_align",
+    "Tensor input, Tensor rois, int[2] output_size, float spatial_scale, int sampling_ratio, "
+    "str pool_mode, bool aligned",
+    differentiable=("input",),
+    feature_maps=("input",),
+    check=_check,
+    check_values=_roi.check_images,
+    output=_roi.pooled_output,
+)
+
+
+def roi_align(
+    input: Tensor,
+    rois: Tensor,
+    output_size: Size,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = 0,
+    pool_mode: str = "avg",
+    aligned: bool = True,
+) -> Tensor:
+    """Divides each box into bins, and pools a grid of bilinear samples in each.
+
+    Args:
+        input: (N, C, H, W).
+        rois: (K, 5) as (image index, x1, y1, x2, y2). They get no gradient.
+        output_size: the bins of a box, as an int or (ph, pw).
+        spatial_scale: turns the boxes' coordinates into the map's.
+        sampling_ratio: samples along each side of a bin; if not positive, about one a pixel.
+        pool_mode: "avg" or "max". Samples more than a pixel off the map count as zeros.
+        aligned: whether pixel i covers [i, i + 1). If not, it is the point i, and boxes are at
+            least one pixel in size.
+
+    Returns:
+        (K, C, ph, pw) in input's dtype. Coordinates and sums are at least float32.
+
+    Example:
+        >>> import torch
+        >>> input = torch.arange(8.0).view(1, 1, 2, 4)
+        >>> roi_align(input, torch.tensor([[0.0, 0, 0, 4, 2]]), (1, 2))
+        tensor([[[[2.5000, 4.5000]]]])
+    """
+    size = per_axis(output_size)
+    return _operator(input, rois, size, spatial_scale, sampling_ratio, pool_mode, aligned)
+
+
+class RoIAlignFunction:
+    """`roi_align` as mmcv spells it: `RoIAlignFunction.apply(...)`."""
+
+    apply = staticmethod(roi_align)
+
+
+class RoIAlign(nn.Module):
+    """`roi_align` as a layer. `use_torchvision` is stored and not used."""
+
+    @_roi.accepts_old_keywords
+    def __init__(
+        self,
+        output_size: Size,
+        spatial_scale: float = 1.0,
+        sampling_ratio: int = 0,
+        pool_mode: str = "avg",
+        aligned: bool = True,
+        use_torchvision: bool = False,
+    ) -> None:
+        super().__init__()
+        self.output_size = per_axis(output_size)
+        self.spatial_scale, self.sampling_ratio = float(spatial_scale), int(sampling_ratio)
+        self.pool_mode, self.aligned, self.use_torchvision = pool_mode, aligned, use_torchvision
+
+    def forward(self, input: Tensor, rois: Tensor) -> Tensor:
+        grid = self.output_size, self.spatial_scale, self.sampling_ratio
+        return roi_align(input, rois, *grid, self.pool_mode, self.aligned)
+
+    def extra_repr(self) -> str:
+        return describe(
+            self, "output_size", "spatial_scale", "sampling_ratio", "pool_mode", "aligned"
+        )

@@ -1,0 +1,102 @@
+"""RoI align for rotated boxes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from cvops.ops.core._arguments import Size, describe, per_axis
+from cvops.ops.roi import _roi
+from cvops.registry import Operator
+
+__all__ = ["RoIAlignRotated", "RoIAlignRotatedFunction", "roi_align_rotated"]
+
+
+def _check(
+    input: Tensor,
+    rois: Tensor,
+    output_size: Sequence[int],
+    spatial_scale: float,
+    sampling_ratio: int,
+    *_: bool,
+) -> None:
+    _roi.check_boxes(input, rois, output_size, spatial_scale, columns=6)
+    _roi.check_sampling_ratio(sampling_ratio)
+
+
+_operator = Operator(
+    "roi_align_rotated",
+    "Tensor input, Tensor rois, int[2] output_size, float spatial_scale, int sampling_ratio, "
+    "bool aligned, bool clockwise",
+    differentiable=("input",),
+    feature_maps=("input",),
+    check=_check,
+    check_values=_roi.check_images,
+    output=_roi.pooled_output,
+)
+
+
+def roi_align_rotated(
+    input: Tensor,
+    rois: Tensor,
+    output_size: Size,
+    spatial_scale: float,
+    sampling_ratio: int = 0,
+    aligned: bool = True,
+    clockwise: bool = False,
+) -> Tensor:
+    """Averaging `roi_align`, with each box's grid turned about its centre.
+
+    Args:
+        input: (N, C, H, W).
+        rois: (K, 6) as (image index, centre x, centre y, width, height, angle in radians).
+        output_size, spatial_scale, sampling_ratio, aligned: as for `roi_align`.
+        clockwise: which way a positive angle turns a box, on an image whose y points down.
+
+    Returns:
+        (K, C, ph, pw) in input's dtype.
+
+    Example:
+        >>> import torch
+        >>> input = torch.tensor([[[[1.0, 2.0], [3.0, 4.0]]]])
+        >>> quarter_turn = torch.tensor([[0, 1, 1, 2, 2, torch.pi / 2]])
+        >>> roi_align_rotated(input, quarter_turn, 2, 1.0, clockwise=True).round()
+        tensor([[[[2., 4.],
+                  [1., 3.]]]])
+    """
+    size = per_axis(output_size)
+    return _operator(input, rois, size, spatial_scale, sampling_ratio, aligned, clockwise)
+
+
+class RoIAlignRotatedFunction:
+    """`roi_align_rotated` as mmcv spells it: `RoIAlignRotatedFunction.apply(...)`."""
+
+    apply = staticmethod(roi_align_rotated)
+
+
+class RoIAlignRotated(nn.Module):
+    """`roi_align_rotated` as a layer."""
+
+    @_roi.accepts_old_keywords
+    def __init__(
+        self,
+        output_size: Size,
+        spatial_scale: float,
+        sampling_ratio: int = 0,
+        aligned: bool = True,
+        clockwise: bool = False,
+    ) -> None:
+        super().__init__()
+        self.output_size = per_axis(output_size)
+        self.spatial_scale, self.sampling_ratio = float(spatial_scale), int(sampling_ratio)
+        self.aligned, self.clockwise = aligned, clockwise
+
+    def forward(self, input: Tensor, rois: Tensor) -> Tensor:
+        grid = self.output_size, self.spatial_scale, self.sampling_ratio
+        return roi_align_rotated(input, rois, *grid, self.aligned, self.clockwise)
+
+    def extra_repr(self) -> str:
+        return describe(
+            self, "output_size", "spatial_scale", "sampling_ratio", "aligned", "clockwise"
+        )

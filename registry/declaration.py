@@ -1,0 +1,221 @@
+"""What an op says about itself, and the checks that follow from it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.registry.tensors import Outline
+from cvops.registry.torch_internals import Argument, is_plain, parse_schema
+
+CHECK_VALUES_EVERYWHERE = os.environ.get("CVOPS_CHECK", "0") not in ("", "0")
+
+# By schema type, the Python types that the dispatcher would hand on as they are.
+_EXACT_TYPES: dict[str, tuple[type, ...]] = {
+    "Tensor": (Tensor, torch.nn.Parameter),
+    "int": (int,),
+    "float": (float, int),
+    "bool": (bool,),
+    "str": (str,),
+    "List[int]": (tuple, list),
+    "List[float]": (tuple, list),
+}
+
+
+@dataclass(eq=False)
+class Declaration:
+    """The arguments of `Operator`. Those that name tensors are turned into positions."""
+
+    name: str
+    arguments: str
+    returns: str
+    differentiable_names: Sequence[str]
+    feature_map_names: Sequence[str]
+    autocast_names: Sequence[str]
+    check: Callable[..., object]
+    check_values: Callable[..., object] | None
+    output: Callable[..., Any]
+    saves: Sequence[str] | Callable[..., Sequence[Any]] | None
+    multiply_adds: Callable[..., int] | None
+    sized_by_values: bool
+
+    def __post_init__(self) -> None:
+        try:
+            schema = parse_schema(f"{self.name}({self.arguments}) -> {self.returns}")
+            self._read_arguments(schema.arguments)
+            self._read_results(schema.returns)
+        except (ValueError, RuntimeError) as error:
+            raise ValueError(f"{self.name} cannot be declared: {error}") from None
+        self._exact_signatures: set[tuple[type, ...]] = set()
+
+    def _read_arguments(self, arguments: Sequence[Argument]) -> None:
+        self.names = [each.name for each in arguments]
+        self._kinds = kinds = [str(each.type) for each in arguments]
+        if kinds[:1] != ["Tensor"]:
+            raise ValueError("its first argument must be a Tensor")
+        for argument, kind in zip(arguments, kinds):
+            if "Tensor" in kind and kind not in ("Tensor", "Optional[Tensor]"):
+                raise ValueError(f"{argument.name} is {kind}; expected tensors one by one")
+            if argument.alias_info or argument.has_default_value() or argument.kwarg_only:
+                raise ValueError(
+                    f"{argument.name} must be positional, unchanged and without default"
+                )
+            if argument.name in ("backend", "needs", "grad"):
+                raise ValueError(f"the name {argument.name} is the registry's")
+        self.tensors = [i for i, kind in enumerate(kinds) if "Tensor" in kind]
+        self._lists = [
+            (i, _EXACT_TYPES["int" if "int" in kind else "float"])
+            for i, kind in enumerate(kinds)
+            if "List" in kind
+        ]
+        self.differentiable = self._tensors_named(self.differentiable_names, "differentiable")
+        self.feature_maps = self._tensors_named(self.feature_map_names, "feature_maps")
+        self.lowered = self._tensors_named(self.autocast_names, "autocast")
+        if not set(self.feature_maps) <= set(self.differentiable):
+            raise ValueError("feature_maps must be among differentiable")
+
+    def _read_results(self, results: Sequence[Argument]) -> None:
+        if not results or any(str(x.type) != "Tensor" or x.alias_info for x in results):
+            raise ValueError(f"returns is {self.returns!r}; expected one or more new tensors")
+        if self.sized_by_values and self.differentiable:
+            raise ValueError(
+                "a result that is sized_by_values can have no gradient; declare one op that finds "
+                "indices, and one that moves values by them"
+            )
+        if self.saves is not None and not self.differentiable:
+            raise ValueError("saves is for a backward pass, and it has none")
+        self.result_names = [each.name for each in results]
+        self.saved_results: list[int] = []
+        self._outlined: list[int] = []
+        if self.saves is None or callable(self.saves):
+            return
+        self.saved_results = [i for i, name in enumerate(self.result_names) if name in self.saves]
+        arguments = [name for name in self.saves if name not in self.result_names]
+        saved = self._tensors_named(arguments, "saves")
+        self._outlined = [i for i in self.tensors if i not in saved]
+        if self.saved_results and self._outlined:
+            raise ValueError(
+                "beside a result, saves must name every tensor, from which second derivatives "
+                "compute it again"
+            )
+
+    def _tensors_named(self, names: Sequence[str], role: str) -> list[int]:
+        places = {self.names[i]: i for i in self.tensors}
+        for name in names:
+            if name not in places:
+                raise ValueError(f"{role} names {name!r}; expected one of {', '.join(places)}")
+        return [places[name] for name in names]
+
+    # ---- Questions about a call
+
+    def has_exact_types(self, args: tuple[Any, ...]) -> bool:
+        """Whether the dispatcher would have nothing to convert or refuse."""
+        types = tuple(map(type, args))
+        if types not in self._exact_signatures:
+            if len(types) != len(self._kinds) or not all(map(_is_exact, types, self._kinds)):
+                return False
+            self._exact_signatures.add(types)  # of which the schema allows only so many
+        for i, item_types in self._lists:
+            for item in args[i] or ():
+                if type(item) not in item_types:
+                    return False
+        return True
+
+    def are_plain(self, args: Sequence[Any]) -> bool:
+        for i in self.tensors:  # noqa: SIM110 (a generator would double its cost)
+            if args[i] is not None and not is_plain(args[i]):
+                return False
+        return True
+
+    def for_backward(self, needs: list[bool], result: Any, args: tuple[Any, ...]) -> list[Any]:
+        """The arguments, with an `Outline` for each whose values are not needed; saved results."""
+        if callable(self.saves):
+            return list(self.saves(needs, result, *args))
+        kept = list(args)
+        for i in self._outlined:
+            kept[i] = None if args[i] is None else Outline(args[i])
+        for i in self.saved_results:
+            kept.append(result[i] if isinstance(result, tuple) else result)
+        return kept
+
+    # ---- Checks, which put the op's name on every message
+
+    def validate(self, args: Sequence[Any]) -> torch.device:
+        try:
+            device = None
+            for i in self.tensors:
+                tensor = args[i]
+                if tensor is None:
+                    if self._kinds[i] == "Tensor":
+                        raise ValueError(f"{self.names[i]} is None; expected a tensor")
+                elif tensor.layout is not torch.strided:
+                    raise ValueError(f"{self.names[i]} is {tensor.layout}; expected a dense tensor")
+                elif device is None:
+                    device = tensor.device
+                elif tensor.device != device:
+                    raise ValueError(
+                        f"{self.names[i]} is on {tensor.device}; "
+                        f"expected {device}, the device of {self.names[0]}"
+                    )
+            self.check(*args)
+        except ValueError as error:
+            error.args = (f"{self.name}: {error}",)
+            raise
+        return device  # type: ignore[return-value]
+
+    def validate_values(self, args: Sequence[Any]) -> None:
+        if self.check_values and (CHECK_VALUES_EVERYWHERE or args[0].is_cpu):
+            try:
+                self.check_values(*args)
+            except ValueError as error:
+                error.args = (f"{self.name}: {error}",)
+                raise
+
+    def validate_backward(
+        self, grads: Sequence[Any], args: Sequence[Any], saved: Sequence[Tensor], needs: list[bool]
+    ) -> None:
+        """Of arguments that have passed `validate`."""
+        first = args[0]
+        # A meta tensor takes longer to make, but no memory, and deterministic mode fills none.
+        is_large = any(x is not None and x.is_cuda and _is_large(x) for x in grads)
+        if is_large or torch.are_deterministic_algorithms_enabled():
+            first = first.new_empty(first.shape, device="meta")
+        results = as_tuple(self.output(first, *args[1:]))
+        pairs = [("grad", x, like) for x, like in zip(grads, results) if like.is_floating_point()]
+        pairs += [(self.result_names[i], x, results[i]) for i, x in zip(self.saved_results, saved)]
+        for name, x, like in pairs:
+            got = None if x is None else (tuple(x.shape), x.dtype, x.device, x.layout)
+            expected = tuple(like.shape), like.dtype, args[0].device, like.layout
+            if got != expected:
+                raise ValueError(
+                    f"{self.name}: {name} is {got}; expected {expected}, as the result"
+                )
+        if len(needs) != len(self.differentiable):
+            raise ValueError(
+                f"{self.name}: needs has {len(needs)} flags; expected {len(self.differentiable)}"
+            )
+        for i, need in zip(self.differentiable, needs):
+            if need and args[i] is None:
+                raise ValueError(
+                    f"{self.name}: {self.names[i]} is None; expected a tensor, "
+                    "as needs asks for its gradient"
+                )
+
+
+def as_tuple(results: Any) -> tuple[Tensor, ...]:
+    return tuple(results) if isinstance(results, (tuple, list)) else (results,)
+
+
+def _is_exact(given: type, kind: str) -> bool:
+    if kind.startswith("Optional["):
+        return given is type(None) or _is_exact(given, kind[len("Optional[") : -1])
+    return given in _EXACT_TYPES.get(kind, ())
+
+
+def _is_large(tensor: Tensor) -> bool:
+    return isinstance(count := tensor.numel(), int) and count > 2**24

@@ -1,0 +1,134 @@
+"""An op's two opaque operators, which are how tracers, modes and compilers see its kernels.
+
+Compiled graphs and users call them directly, so they check their arguments again. Their last
+argument names the backend, which carries the choice into the backward pass and into compiled
+graphs. In an exported program it is "auto", and they choose when they run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.registry.backend import PYTHON, Backend, BackendError, backend_named
+from cvops.registry.declaration import Declaration, as_tuple
+from cvops.registry.gradients import BackwardCall, as_gradients, filled, python_gradients
+from cvops.registry.selection import AUTO, Call, choose, state
+from cvops.registry.torch_internals import (
+    autocast_off,
+    below_autograd,
+    flop_formulas_in_use,
+    hidden_from_compiler,
+)
+
+library = torch.library.Library("cvops", "FRAGMENT")
+
+
+def define(schema: str) -> Any:
+    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    return getattr(torch.ops.cvops, name).default
+
+
+class Opaque:
+    def __init__(self, op: Declaration) -> None:
+        self._op = op
+        self.forward_operator = define(
+            f"_{op.name}_forward({op.arguments}, str backend) -> {op.returns}"
+        )
+        self._implement(self.forward_operator, self._run_forward, self._fake_forward)
+        if not op.differentiable:
+            return
+        count = len(op.result_names)
+        grads = ["Tensor grad"] if count == 1 else [f"Tensor? grad{i}" for i in range(count)]
+        saved = [f"Tensor {op.result_names[i]}" for i in op.saved_results]
+        self.backward_operator = define(
+            f"_{op.name}_backward({', '.join([*grads, op.arguments, *saved])}, bool[] needs, "
+            f"str backend) -> ({', '.join(['Tensor'] * len(op.differentiable))})"
+        )
+        self._implement(self.backward_operator, self._run_backward, self._fake_backward)
+
+    @staticmethod
+    def _implement(operator: Any, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+        library.impl(operator, real, "CompositeExplicitAutograd")
+        torch.library.register_fake(operator, fake, lib=library)
+
+    # ---- Calling them
+
+    def forward(self, args: Sequence[Any], backend: str) -> Any:
+        """Of arguments that passed the checks. Plain tensors go straight to the kernel."""
+        op = self._op
+        if op.are_plain(args):
+            op.validate_values(args)
+            return backend_named(backend).kernels[op.name].forward(*args)
+        self._offer_flop_formulas()
+        with below_autograd():
+            return self.forward_operator(*args, backend)
+
+    def backward(self, call: BackwardCall) -> tuple[Tensor, ...]:
+        self._offer_flop_formulas()
+        with below_autograd():
+            return as_tuple(self.backward_operator(*call.flat()))
+
+    def _offer_flop_formulas(self) -> None:
+        """Not at declaration, since importing torch's counter takes longer than importing cvops."""
+        if self._op.multiply_adds is None:
+            return
+        for formulas in flop_formulas_in_use():
+            formulas.setdefault(self.forward_operator.overloadpacket, self._forward_flops)
+            if self._op.differentiable:
+                formulas.setdefault(self.backward_operator.overloadpacket, self._backward_flops)
+
+    def _forward_flops(self, *flat: Any, **_: Any) -> int:
+        return 2 * self._op.multiply_adds(*flat[:-1])  # type: ignore[misc]
+
+    def _backward_flops(self, *flat: Any, **_: Any) -> int:
+        """As for a convolution: one pass for the first argument's gradient, and one for the rest."""
+        call = BackwardCall.parse(self._op, flat)
+        return (call.needs[0] + any(call.needs[1:])) * self._forward_flops(*call.args, call.backend)
+
+    # ---- What they do
+
+    def _choose(self, args: Sequence[Any], wanted: str, for_gradients: bool) -> Backend:
+        op, is_open = self._op, wanted == AUTO
+        call = Call(op.name, args, op.validate(args), for_gradients and is_open, None)
+        backend = choose(call, state.backend if is_open else wanted)
+        op.validate_values(args)
+        return backend
+
+    @hidden_from_compiler
+    def _run_forward(self, *flat: Any) -> Any:
+        args = flat[:-1]
+        kernel = self._choose(args, flat[-1], False).kernels[self._op.name]
+        with autocast_off():
+            return kernel.forward(*args)
+
+    @hidden_from_compiler
+    def _run_backward(self, *flat: Any) -> Any:
+        op, call = self._op, BackwardCall.parse(self._op, flat)
+        backend = self._choose(call.args, call.backend, True)
+        op.validate_backward(*call[:-1])
+        with autocast_off():
+            if backward := backend.kernels[op.name].backward:
+                return self._as_results(backward(*flat[:-1]), call)
+            if backend.name == PYTHON:
+                return self._as_results(python_gradients(op, call, by_transform=True), call)
+        raise BackendError(f"{op.name}: the {backend.name} backend has no backward kernel")
+
+    def _fake_forward(self, *flat: Any) -> Any:
+        self._op.validate(flat[:-1])
+        return self._op.output(*flat[:-1])
+
+    def _fake_backward(self, *flat: Any) -> Any:
+        op, call = self._op, BackwardCall.parse(self._op, flat)
+        op.validate(call.args)
+        op.validate_backward(*call[:-1])
+        inputs = (call.args[i] for i in op.differentiable)
+        gradients = [x.new_empty(x.shape) if need else None for x, need in zip(inputs, call.needs)]
+        return self._as_results(gradients, call)
+
+    def _as_results(self, gradients: Sequence[Any], call: BackwardCall) -> Any:
+        results = filled(as_gradients(self._op, gradients, call.args, call.needs), call)
+        return results if len(results) > 1 else results[0]

@@ -1,0 +1,198 @@
+"""mmcv-lite's own layers and functions, with cvops beneath them."""
+
+import inspect
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from support import every_real_device
+
+import cvops
+from cvops.compat import mmcv as hook
+from cvops.testing import assert_matches, record_kernels
+from cvops.tools.maintainers.mmcv_coverage import table
+
+pytestmark = pytest.mark.skipif(not find_spec("mmcv"), reason='needs the "mmdet" extra')
+
+
+@pytest.fixture
+def ops():
+    hook.install()
+    return import_module("mmcv.ops")
+
+
+def maps(channels=4, side=6):
+    return torch.randn(2, channels, side, side)
+
+
+def attention_inputs():
+    shapes, starts = torch.tensor([[3, 4], [2, 2]]), torch.tensor([0, 12])
+    return (
+        torch.randn(5, 2, 8),
+        None,
+        torch.randn(16, 2, 8),
+        None,
+        None,
+        None,
+        torch.rand(2, 5, 2, 2),
+        shapes,
+        starts,
+    )
+
+
+ROIS = torch.tensor([[0, 0.4, 0.3, 3.3, 2.6], [1, 1.2, 1.1, 4.5, 5.3]])
+# The constructor's arguments, and what makes the forward pass's.
+LAYERS = {
+    "CARAFE": ((3, 2, 2), lambda: (maps(), maps(18, 12))),
+    "CARAFEPack": ((4, 2, 3, 2, 3, 2, 5), lambda: (maps(),)),
+    "DeformConv2d": ((4, 6, 3, 1, 1, 1, 2, 2), lambda: (maps(), maps(36))),
+    "DeformConv2dPack": ((4, 6, 3, 2, 2, 2, 2, 2), lambda: (maps(),)),
+    "DeformRoIPool": ((2, 0.5, 2, 0.2), lambda: (maps(), ROIS, maps(2, 2))),
+    "DeformRoIPoolPack": (((2, 3), 4, 8), lambda: (maps(), ROIS)),
+    "FusedBiasLeakyReLU": ((4, 0.1, 2), lambda: (maps(),)),
+    "MaskedConv2d": ((4, 5, 3, 1, 1), lambda: (maps(), maps()[:, 0])),
+    "ModulatedDeformConv2d": ((4, 6, 3, 1, 1), lambda: (maps(), maps(18), maps(9))),
+    "ModulatedDeformConv2dPack": ((4, 6, 3, 2, 1, 1, 2, 2), lambda: (maps(),)),
+    "ModulatedDeformRoIPoolPack": (((2, 3), 4, 8), lambda: (maps(), ROIS)),
+    "MultiScaleDeformableAttention": ((8, 2, 2, 3), attention_inputs),
+    "PSAMask": (("distribute", (2, 2)), lambda: (maps(),)),
+    "RoIAlign": ((3, 0.5, 2, "max", False), lambda: (maps(), ROIS)),
+    "RoIAlignRotated": (
+        (3, 0.5, 2, True, True),
+        lambda: (maps(), torch.cat([ROIS, ROIS[:, 1:2]], 1)),
+    ),
+    "RoIPool": ((3, 0.5), lambda: (maps(), ROIS)),
+    "SigmoidFocalLoss": (
+        (2, 0.25, torch.ones(3)),
+        lambda: (torch.randn(2, 3), torch.tensor([3, 1])),
+    ),
+    "SoftmaxFocalLoss": (
+        (2, 0.25, torch.ones(3)),
+        lambda: (torch.randn(2, 3), torch.tensor([2, 1])),
+    ),
+    "TINShift": ((), lambda: (maps(), torch.tensor([[1, 0], [-1, 2]]).int())),
+}
+
+
+def test_every_shared_layer_is_listed_and_takes_the_same_arguments(ops):
+    shared = {name for name in cvops.__all__ if name in ops.__all__}
+    assert {name for name in shared if name[0].isupper()} == set(LAYERS)
+    for name in LAYERS:
+        theirs, ours = (
+            list(inspect.signature(getattr(x, name).__init__).parameters) for x in (ops, cvops)
+        )
+        assert theirs == ours, name
+
+
+@every_real_device
+@pytest.mark.parametrize("name", LAYERS)
+def test_state_dicts_load_both_ways_with_equal_outputs(ops, device, name):
+    arguments, make_inputs = LAYERS[name]
+    theirs, ours = (getattr(x, name)(*arguments).to(device).eval() for x in (ops, cvops))
+    assert type(theirs).__module__.startswith("mmcv.")
+    inputs = [x if x is None else x.to(device) for x in make_inputs()]
+    for source, target in (theirs, ours), (ours, theirs):
+        for parameter in source.parameters():
+            torch.nn.init.normal_(parameter, std=0.3)
+        target.load_state_dict(source.state_dict(), strict=True)
+        with record_kernels() as calls:
+            result = theirs(*inputs)
+        assert calls
+        assert_matches(result, ours(*inputs))
+
+
+@pytest.mark.parametrize(
+    "name", ["ModulatedDeformConv2dPack", "RoIAlignRotated", "SigmoidFocalLoss", "PSAMask"]
+)
+def test_mmcvs_layers_compile_whole(ops, name, fresh_compiler):
+    layer, inputs = getattr(ops, name)(*LAYERS[name][0]), LAYERS[name][1]()
+    assert_matches(
+        torch.compile(layer, backend="aot_eager", fullgraph=True)(*inputs), layer(*inputs)
+    )
+
+
+def test_a_batch_and_a_dtype_that_mmcv_refuses(ops):
+    layer = ops.DeformConv2dPack(2, 2, 3).bfloat16()
+    assert layer(torch.ones(33, 2, 4, 4).bfloat16()).shape == (33, 2, 2, 2)
+
+
+def test_larger_offsets_are_read_from_the_start_of_each_image(ops):
+    input, weight, predicted = maps(4, 3), torch.randn(5, 4, 3, 3), maps(27, 6)
+    offset, mask = predicted[:, :18], predicted[:, 18:].sigmoid()
+    read = [x.reshape(2, -1)[:, : x.shape[1] * 9].view(2, -1, 3, 3) for x in (offset, mask)]
+    expected = cvops.modulated_deform_conv2d(input, *read, weight, padding=1)
+    assert_matches(ops.modulated_deform_conv2d(input, offset, mask, weight, None, 1, 1), expected)
+    with pytest.raises(ValueError, match="offset has shape"):
+        cvops.modulated_deform_conv2d(input, offset, mask, weight, padding=1)
+    with pytest.raises(ValueError, match="offset has shape"):
+        ops.modulated_deform_conv2d(maps(4, 9), offset, mask, weight, None, 1, 1)
+
+
+def test_an_op_that_cvops_lacks_says_so(ops):
+    with pytest.raises(NotImplementedError, match="box_iou_quadri"):
+        ops.box_iou_quadri(torch.ones(1, 8), torch.ones(1, 8))
+
+
+def test_versions_and_mmengine(ops):
+    from mmengine.utils.dl_utils import mmcv_full_available
+
+    assert cvops.__version__ in ops.get_compiler_version()
+    assert ops.get_compiling_cuda_version()
+    assert mmcv_full_available()
+
+
+def test_a_second_call_does_nothing(ops):
+    before = dict(vars(ops))
+    assert "mmcv.ops.nms.batched_nms" in hook.install()
+    assert vars(ops) == before
+
+
+def test_importing_cvops_patches_nothing_and_a_late_call_repairs(run_python):
+    run_python("""
+        import pytest
+        import cvops.compat.mmcv
+        with pytest.warns(UserWarning, match="Fail to import"):
+            from mmcv.cnn.bricks import transformer
+        with pytest.raises(ModuleNotFoundError):
+            import mmcv.ops
+        cvops.compat.mmcv.install()
+        layer = transformer.build_attention({"type": "MultiScaleDeformableAttention"})
+        assert type(layer) is transformer.MultiScaleDeformableAttention
+    """)
+
+
+def with_an_extension(tmp_path, source):
+    """The start of a program in which `mmcv._ext` is a module with this source."""
+    (tmp_path / "_ext.py").write_text(source)
+    return f"import mmcv, torch, cvops.compat.mmcv; mmcv.__path__.append({str(tmp_path)!r})\n"
+
+
+def test_a_compiled_mmcv_keeps_the_ops_that_cvops_lacks(run_python, tmp_path):
+    source = """
+calls = []
+def __getattr__(name):
+    if name[0] == "_":
+        raise AttributeError
+    return lambda *args, **kwargs: calls.append(name)
+"""
+    program = """
+from mmcv.ops import box_iou_quadri, nms, roi_align
+cvops.compat.mmcv.install()
+assert nms is mmcv.ops.nms is cvops.nms and roi_align is cvops.roi_align
+mmcv.ops.RoIAlign(1)(torch.ones(1, 1, 2, 2), torch.zeros(1, 5))
+box_iou_quadri(torch.ones(1, 8), torch.ones(1, 8))
+assert mmcv._ext.calls == ["box_iou_quadri"]
+"""
+    run_python(with_an_extension(tmp_path, source) + program)
+
+
+def test_a_compiled_mmcv_that_no_longer_loads_is_replaced(run_python, tmp_path):
+    start = with_an_extension(tmp_path, "raise ImportError('undefined symbol: _ZN2at')")
+    result = run_python(start + "cvops.compat.mmcv.install(); import mmcv.ops")
+    assert "fails to load: undefined symbol" in result.stderr
+
+
+def test_the_table_in_the_docs_is_current():
+    assert table() in (Path(__file__).parents[1] / "docs/migrating.md").read_text()

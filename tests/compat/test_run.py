@@ -1,0 +1,91 @@
+"""`cvops run`, with a mock of mmcv, so that each process starts quickly."""
+
+import textwrap
+
+import pytest
+
+RUN = ["-m", "cvops", "run"]
+REPORT = """
+    def report(*_):
+        from mmcv.ops.nms import nms
+        return nms.__module__
+"""
+
+
+@pytest.fixture
+def write(tmp_path):
+    (tmp_path / "mmcv/ops").mkdir(parents=True)
+    for name in "mmcv/__init__.py", "mmcv/ops/__init__.py":
+        (tmp_path / name).touch()
+    (tmp_path / "mmcv/ops/nms.py").write_text("import mmcv._ext\ndef nms(): ...")
+    return lambda name, *parts: (tmp_path / name).write_text("".join(map(textwrap.dedent, parts)))
+
+
+@pytest.mark.parametrize("program", [["main.py"], ["-m", "main"]])
+def test_arguments_status_and_late_imports(run_python, write, program):
+    text = """
+        import sys
+        print(__name__, sys.argv[1:], "torch" in sys.modules, report())
+        sys.exit(7)
+    """
+    write("main.py", REPORT, text)
+    result = run_python([*RUN, *program, "-m", "x y", "--help", "--", "z"], status=7)
+    assert (
+        result.stdout == "__main__ ['-m', 'x y', '--help', '--', 'z'] False cvops.ops.boxes.nms\n"
+    )
+
+
+def test_workers_that_are_spawned_or_forked(run_python, write):
+    program = """
+        if __name__ == "__main__":
+            from torch.utils.data import DataLoader
+            for way in "fork", "spawn":
+                options = {"collate_fn": report, "multiprocessing_context": way}
+                print(*DataLoader([0], num_workers=1, **options))
+    """
+    write("main.py", REPORT, program)
+    assert run_python([*RUN, "main.py"]).stdout.split() == ["cvops.ops.boxes.nms"] * 2
+
+
+def test_torchruns_ranks(run_python, write, tmp_path):
+    write("main.py", REPORT, "import os\nopen('rank' + os.environ['RANK'], 'w').write(report())")
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=localhost:0",
+        "--local-addr=localhost",
+    ]
+    run_python([*RUN, *launcher, "--nproc-per-node=2", "main.py"])
+    assert [(tmp_path / f"rank{i}").read_text() for i in (0, 1)] == ["cvops.ops.boxes.nms"] * 2
+
+
+def test_the_users_own_sitecustomize_still_runs(run_python, write, tmp_path):
+    write("sitecustomize.py", "print('mine')")
+    write("main.py", "import sitecustomize; print(sitecustomize.__file__)")
+    lines = run_python([*RUN, "main.py"], path=tmp_path).stdout.split()
+    assert lines == ["mine", "mine", str(tmp_path / "sitecustomize.py")]
+
+
+def test_transformers_is_hooked_too(run_python, write):
+    pytest.importorskip("transformers")
+    program = """
+        from transformers.models.rt_detr.modeling_rt_detr import MultiScaleDeformableAttention
+        print(MultiScaleDeformableAttention.forward.__module__)
+    """
+    write("main.py", program)
+    assert run_python([*RUN, "main.py"]).stdout == "cvops.compat.transformers\n"
+
+
+def test_looking_for_a_package_installs_nothing(run_python, write):
+    text = """
+        import importlib.util, sys
+        assert importlib.util.find_spec("mmcv") and "cvops" not in sys.modules
+        print(report())
+    """
+    write("main.py", REPORT, text)
+    assert run_python([*RUN, "main.py"]).stdout == "cvops.ops.boxes.nms\n"
+
+
+def test_nothing_to_run(run_python):
+    assert "needs a script" in run_python(RUN, status=2).stderr

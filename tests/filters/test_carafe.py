@@ -1,0 +1,54 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from support import every_real_device
+
+from cvops import CARAFEPack, MaskedConv2d, carafe
+from cvops.testing import assert_matches
+
+
+@every_real_device
+def test_carafe_matches_unfolded_windows(device):
+    features, masks = (
+        torch.randn(2, 6, 4, 5, device=device),
+        torch.randn(2, 18, 12, 15, device=device),
+    )
+    windows = F.interpolate(F.unfold(features, 3, padding=1).view(2, 54, 4, 5), scale_factor=3)
+    expected = (windows.view(2, 2, 3, 9, 12, 15) * masks.view(2, 2, 1, 9, 12, 15)).sum(3)
+    assert_matches(carafe(features, masks, 3, 2, 3), expected.flatten(1, 2))
+
+
+@pytest.mark.parametrize("chunk", [1, 800, 2500])
+def test_carafe_gives_the_same_in_chunks(monkeypatch, chunk):
+    inputs = [torch.randn(size, requires_grad=True) for size in [(5, 6, 4, 5), (5, 18, 12, 15)]]
+
+    def results():
+        result = carafe(*inputs, 3, 2, 3)
+        return result, *torch.autograd.grad(result, inputs, result.detach())
+
+    expected = results()
+    monkeypatch.setattr("cvops.backends.python.filters.carafe._CHUNK", chunk)
+    for pair in zip(results(), expected):
+        assert_matches(*pair)
+
+
+def test_a_new_carafe_pack_averages_its_windows():
+    features = torch.randn(1, 8, 6, 6)
+    expected = F.interpolate(F.avg_pool2d(features, 5, 1, 2), scale_factor=2)
+    torch.testing.assert_close(CARAFEPack(8, 2)(features), expected, atol=0.05, rtol=0)
+
+
+def test_masked_convolution_is_convolution_where_the_mask_is_positive():
+    layer, input, mask = (
+        MaskedConv2d(3, 4, (3, 5), padding=(1, 2)),
+        torch.randn(2, 3, 6, 7),
+        torch.randn(2, 6, 7),
+    )
+    assert_matches(layer(input, mask), layer(input) * (mask[:, None] > 0))
+    assert not layer(input * torch.nan, mask * 0).any()
+
+
+@pytest.mark.parametrize("option", ["stride", "dilation", "groups"])
+def test_options_that_a_mask_rules_out(option):
+    with pytest.raises(ValueError, match="expected"):
+        MaskedConv2d(2, 2, 1, **{option: 2})(torch.ones(1, 2, 4, 4), torch.ones(1, 4, 4))

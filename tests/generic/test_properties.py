@@ -1,0 +1,75 @@
+"""Every op, on drawn shapes, strides, dtypes and options. `--examples` sets how many."""
+
+from contextlib import closing
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, note, seed, settings
+from hypothesis import strategies as st
+from support import LAYOUTS, every_real_backend, map_tensors, running_on, split_inputs, variants_of
+
+from cvops.registry import backends
+from cvops.testing import Sample, assert_matches
+from cvops.testing.devices import backends_for, float_dtypes
+from cvops.testing.records.core._inputs import channels_last
+
+
+def dense(x):
+    return x
+
+
+def maps_channels_last(x):
+    return channels_last(x) if x.dim() > 2 else x
+
+
+def padded_rows(x):
+    return torch.cat([x, x], -1)[..., : x.shape[-1]] if x.dim() else x
+
+
+layouts = st.sampled_from([dense, maps_channels_last, padded_rows, *LAYOUTS])
+
+
+def results(record, args, wanted, upstream_layout):
+    """The op's results, and the gradients of the inputs that are wanted."""
+    function, inputs = split_inputs(record, args)
+    inputs = [x.requires_grad_(want) for x, want in zip(inputs, wanted)]
+    result = function(*inputs)
+    if not (leaves := [x for x in inputs if x.requires_grad]):
+        return [result] if isinstance(result, torch.Tensor) else result
+    upstream = torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).to(result)
+    return [result, *torch.autograd.grad(result, leaves, upstream_layout(upstream))]
+
+
+@every_real_backend
+def test_agrees_with_the_python_backend(record, device, backend, request):
+    best = next(name for name in backends_for(device) if record.op in backends()[name].kernels)
+    if backend != best:
+        pytest.skip(f"the {best} backend serves {record.op} on {device}")
+    examples, checked = request.config.getoption("--examples"), []
+
+    @seed(0)
+    @settings(
+        max_examples=examples, deadline=None, database=None, suppress_health_check=HealthCheck
+    )
+    @given(st.data(), st.sampled_from(float_dtypes(device)), st.booleans())
+    def check(data, dtype, wide_geometry):
+        sample = Sample("drawn", record.draw(data.draw(st.randoms(use_true_random=False))))
+        geometry = torch.promote_types(dtype, torch.float32) if wide_geometry else dtype
+        note(map_tensors(lambda x: x.shape, sample.args))
+        wanted = [not data.draw(st.booleans()) for _ in record.differentiable_in(sample.args)]
+        with running_on("python"):
+            args = record.arguments(sample, "cpu", dtype, geometry)
+            expected = results(record, args, wanted, dense)
+
+        args = map_tensors(lambda x: data.draw(layouts)(x.to(device)), args)
+        upstream_layout = data.draw(layouts)
+        with running_on(backend), closing(variants_of(backend)) as variants:
+            for variant in variants:
+                actual = results(record, args, wanted, upstream_layout)
+                for i, pair in enumerate(zip(actual, expected, strict=True)):
+                    # Inputs are of order 1, and a tiny result may be all cancellation.
+                    assert_matches(*pair, f"{variant}, output {i}", record.slack(args), scale=1)
+        checked.append(dtype)
+
+    check()
+    assert len(checked) >= examples

@@ -1,0 +1,175 @@
+import json
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from support import every_real_device
+
+import cvops
+from cvops.registry import backends
+from cvops.testing import op_records
+from cvops.testing.devices import backends_for
+from cvops.tools import bench, floor, timing
+from cvops.tools.cli import main
+from cvops.tools.maintainers import scaling
+from cvops.tools.workloads import all_workloads
+from cvops.tools.workloads.attention.multi_scale_deform_attn import _arguments
+
+
+def test_info(capsys):
+    assert main(["info"]) == 0
+    report = capsys.readouterr().out
+    for fact in cvops.__version__, "torch", "instruction set", "backend cuda", "ms_deform_attn":
+        assert fact in report
+
+
+def test_check_passes(capsys):
+    assert main(["check", "--device", "cpu"]) == 0
+    assert "every backend matches" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_check_fails_on_a_mismatch(capsys, monkeypatch, phase):
+    kernels = backends()["cpu"].kernels
+    right = kernels["ms_deform_attn"]
+    wrong = {
+        "forward": lambda *args: right.forward(*args) * 1.001,
+        "backward": lambda *args: [gradient * 1.001 for gradient in right.backward(*args)],
+    }
+    monkeypatch.setitem(kernels, "ms_deform_attn", replace(right, **{phase: wrong[phase]}))
+    assert main(["check", "--device", "cpu", "--only", "ms_"]) == 1
+    assert ("result:" if phase == "forward" else "gradient of value:") in capsys.readouterr().out
+
+
+def test_every_op_has_one_quick_workload():
+    quick = [workload for workload in all_workloads().values() if workload.quick]
+    ops = [cvops.explain(each.function, *each.make_arguments()).op for each in quick]
+    assert sorted(ops) == sorted(op_records())
+
+
+@pytest.fixture
+def tiny_workloads(monkeypatch):
+    def missing():
+        raise ImportError
+
+    def refusing(*args):
+        raise RuntimeError("not on this device")
+
+    workload = all_workloads()["attn_decoder"]
+    peers = {
+        "grid_sample": workload.peers["grid_sample"],
+        "missing": missing,
+        "refusing": lambda: refusing,
+        "forward_only": lambda: torch.no_grad()(workload.function),
+    }
+    tiny = replace(workload, make_arguments=partial(_arguments, 1, [(4, 5)], 3), peers=peers)
+    monkeypatch.setattr(
+        bench, "all_workloads", lambda: {"tiny": tiny, "other": replace(tiny, quick=False)}
+    )
+    monkeypatch.setattr(timing, "_MAX_CALLS", 3)
+
+
+@every_real_device
+def test_bench_as_json(capsys, tiny_workloads, device):
+    assert main(["bench", "--json", "--device", device, "--only", "ti"]) == 0
+    output = capsys.readouterr()
+    ours, python, peer, refusing, forward_only = json.loads(output.out)["results"]
+    assert ours["backend"] == backends_for(device)[0]
+    assert (python["implementation"], peer["implementation"]) == ("python", "grid_sample")
+    assert min(ours["forward_ms"], ours["step_ms"], peer["step_ms"]) > 0
+    assert ("step_busy_ms" in ours) == (device == "cuda")
+    assert refusing["error"] == "not on this device"
+    assert "forward_ms" in forward_only
+    assert "step_ms" not in forward_only
+    assert "[1/1] tiny float32 cvops" in output.err
+
+
+def test_bench_without_some_rivals(capsys, tiny_workloads):
+    assert (
+        main(["bench", "--json", "--only", "ti", "--floor", "--without", "python", "refusing"]) == 0
+    )
+    names = [row["implementation"] for row in json.loads(capsys.readouterr().out)["results"]]
+    assert names == ["cvops", "floor", "grid_sample", "forward_only"]
+
+
+@every_real_device
+def test_bench_compares_with_deterministic_mode_and_a_larger_input(
+    capsys, monkeypatch, tiny_workloads, device
+):
+    def noted(function, args):
+        mode = torch.are_deterministic_algorithms_enabled()
+        return {"deterministic": mode, "images": len(function(*args))}
+
+    monkeypatch.setattr(bench, "_measure", noted)
+    options = "--json", "--device", device, "--only", "ti", "--deterministic", "--scale", "10"
+    assert main(["bench", *options]) == 0
+    rows = json.loads(capsys.readouterr().out)["results"]
+    assert [(row["implementation"], row["deterministic"], row["images"]) for row in rows] == [
+        ("cvops", False, 1),
+        ("cvops, deterministic", True, 1),
+        ("cvops, 10x the input", False, 10),
+    ]
+
+
+def test_bench_compares_a_neighbour_with_its_workload(capsys, monkeypatch):
+    def workload(queries, **marks):
+        arguments = partial(_arguments, 1, [(4, 5)], queries)
+        return replace(all_workloads()["attn_decoder"], make_arguments=arguments, peers={}, **marks)
+
+    def rows(*options):
+        assert main(["bench", "--json", "--device", "cpu", "--without", "python", *options]) == 0
+        return {row["workload"]: row for row in json.loads(capsys.readouterr().out)["results"]}
+
+    workloads = {"usual": workload(2), "longer": workload(8, near="usual")}
+    monkeypatch.setattr(bench, "all_workloads", lambda: workloads)
+    monkeypatch.setattr(bench, "_measure", lambda *_: {"forward_ms": 1, "step_ms": 3})
+    assert list(rows()) == ["usual"]
+    assert rows("--only", "longer") == rows("--all")
+    assert rows("--all")["longer"]["step_cost"] == 0.25
+
+
+def test_the_floor_moves_only_what_the_result_depends_on(monkeypatch):
+    monkeypatch.setattr(floor, "_copy", lambda size, device: size)
+    first_row = replace(all_workloads()["tin_shift"], function=lambda x: x[0] * 2)
+    sizes = floor.floor_calls(first_row, [torch.ones(5, 10, requires_grad=True)])
+    assert sizes == {"forward": 40 + 40, "step": 80 + 40 + 200}
+
+
+@every_real_device
+def test_peak_memory_counts_what_is_freed_again(device):
+    peak = timing.peak_mib(lambda: torch.ones(2**24, device=device).shape, torch.device(device))
+    if peak is None:
+        pytest.skip("memory is measured on CUDA, and with glibc on Linux")
+    assert peak == pytest.approx(64, abs=3)
+
+
+def test_bench_as_a_table(capsys, tiny_workloads):
+    assert main(["bench", "--quick", "--device", "cpu", "--dtype", "float32", "bfloat16"]) == 0
+    table = capsys.readouterr().out
+    assert table.count("cvops (cpu backend)") == table.count("cvops (python backend)") == 2
+    assert "other" not in table
+    assert "grid_sample" not in table
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench", "--only", "nope"], "nothing starts with 'nope'; choose from "),
+        (["bench", "--scale", "0"], "--scale is 0; expected 1 or more"),
+        (["check", "--device", "gpu"], "cannot use the device 'gpu'"),
+        (["check", "--device", "nn"], "cannot use the device 'nn'"),
+        (["bench", "--device", "cpu:x"], "cannot use the device 'cpu:x'"),
+    ],
+)
+def test_bad_options(capsys, arguments, message):
+    assert main(arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_scaling_keeps_the_first_image_and_its_boxes():
+    features = torch.randn(2, 3, 8, 8, requires_grad=True)
+    boxes = torch.tensor([[0.0, 0, 0, 4, 4], [1, 0, 0, 5, 5], [0, 1, 1, 6, 6]])
+    pooled = cvops.roi_align(*scaling.first_image([features, boxes, 2]))
+    assert pooled.requires_grad
+    torch.testing.assert_close(pooled, cvops.roi_align(features, boxes, 2)[::2])

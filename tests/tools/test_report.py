@@ -1,0 +1,37 @@
+import json
+from xml.etree import ElementTree
+
+import pytest
+
+from cvops.tools.maintainers import report
+
+
+@pytest.fixture
+def printed(tmp_path, capsys):
+    times = {"cvops": (2, 5), "floor": (1, 4), "python": (3, 6), "a&b": (8, 50), "c": (20, 15)}
+    results = [
+        {"workload": "nms", "dtype": "float32", "implementation": name}
+        | {"forward_ms": forward, "step_ms": step}
+        for name, (forward, step) in times.items()
+    ]
+    path = tmp_path / "run.json"
+    path.write_text(json.dumps({"machine": {"device": "CPU", "threads": 2}, "results": results}))
+
+    def run(form):
+        report.main([form, str(path)])
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_the_chart_shows_each_phases_fastest_rival(printed):
+    texts = set(ElementTree.fromstring(printed("chart")).itertext())
+    assert {"CPU, 2 threads", "4.0× a&b", "3.0× c"} <= texts
+
+
+def test_the_table(printed):
+    assert "| `nms` | 2.00 / 5.00 | 2.00 / 1.25 | 4.0× a&b / 3.0× c |" in printed("table")
+
+
+def test_the_raw_rows(printed):
+    assert printed("rows").splitlines()[1] == "nms\tfloat32\tcvops\t2\t5\tnan\tnan\tnan"

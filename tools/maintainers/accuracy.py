@@ -1,0 +1,66 @@
+"""Each dtype's error against float64: `python -m cvops.tools.maintainers.accuracy [DEVICE]`."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops import use_backend
+from cvops.testing import OpRecord, op_records, results_of
+from cvops.tools.terminal import dtype_name, print_table
+
+_DTYPES = torch.float32, torch.float16, torch.bfloat16
+
+
+def _widened(arg: Any) -> Any:
+    if not isinstance(arg, Tensor):
+        return arg
+    return arg.cpu().double() if arg.is_floating_point() else arg.cpu()
+
+
+def _relative_error(actual: Tensor, exact: Tensor) -> float:
+    largest = exact.abs().max()
+    return ((actual.cpu() - exact).abs().max() / largest).item() if largest else 0
+
+
+def largest_errors(record: OpRecord, device: str, dtype: torch.dtype) -> tuple[float, float]:
+    """Of the result and of any gradient, over the samples, relative to the largest element."""
+
+    def rounding_upstream(*args: Any) -> Tensor:
+        result = record.function(*args)
+        if result.requires_grad:
+            result.register_hook(lambda upstream: upstream.to(dtype).double())
+        return result
+
+    of_results, of_gradients = [0.0], [0.0]
+    for sample in record.samples():
+        if "wild" in sample.name:  # a sample point at 1e9 has no fraction left in float32
+            continue
+        args = record.arguments(sample, device, dtype, torch.float32)
+        with use_backend("python"):
+            exact = results_of(replace(record, function=rounding_upstream), [*map(_widened, args)])
+        for name, actual in results_of(record, args).items():
+            errors = of_results if name == "result" else of_gradients
+            errors.append(_relative_error(actual, exact[name]))
+    return max(of_results), max(of_gradients)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("device", nargs="?", default="cpu")
+    device = parser.parse_args().device
+    rows = [["op: result / gradients", *map(dtype_name, _DTYPES)]]
+    for op, record in op_records().items():
+        if not record.sized_by_values:  # which select, and have no error to measure
+            pairs = [largest_errors(record, device, dtype) for dtype in _DTYPES]
+            shown = 2 if record.differentiable else 1
+            rows.append([op, *(" / ".join(f"{x:.1e}" for x in pair[:shown]) for pair in pairs)])
+    print_table(rows)
+
+
+if __name__ == "__main__":
+    main()
