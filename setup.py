@@ -173,7 +173,7 @@ def gpus_in_sight() -> list[str]:
 
 
 def gpu_targets(wanted: str, known: list[int]) -> list[str]:
-    """Binaries (sm_90) and PTX (compute_90) for TORCH_CUDA_ARCH_LIST, among those that nvcc knows."""
+    """Binaries (sm_90) and PTX (compute_90) for TORCH_CUDA_ARCH_LIST, of those that nvcc knows."""
     every = [n for n in known if n == OLDEST_GPU or n % 10 == 0 or n in LONE_GPUS]
     entries = []
     for word in re.findall(r"[^;,\s]+", wanted.lower()) or ["native"]:

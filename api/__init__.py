@@ -1,5 +1,6 @@
 """Fast, exact computer-vision operators for PyTorch, on any device."""
 
+import cvops._cores  # first, before torch is imported
 import cvops.backends  # noqa: F401 (adds the built-in backends)
 from cvops._paths import declare_ops as _declare_ops
 from cvops.ops.attention.multi_scale_deform_attn import (
@@ -28,7 +29,14 @@ from cvops.ops.convolution.modulated_deform_conv import (
     modulated_deform_conv2d,
 )
 from cvops.ops.filters.bias_act import bias_act
-from cvops.ops.filters.carafe import CARAFE, CARAFEFunction, CARAFEPack, carafe
+from cvops.ops.filters.carafe import (
+    CARAFE,
+    CARAFEFunction,
+    CARAFENaive,
+    CARAFEPack,
+    carafe,
+    carafe_naive,
+)
 from cvops.ops.filters.fused_bias_leakyrelu import (
     FusedBiasLeakyReLU,
     FusedBiasLeakyReLUFunction,
@@ -70,6 +78,7 @@ __all__ = [
     "BackendError",
     "BackendWarning",
     "CARAFEFunction",
+    "CARAFENaive",
     "CARAFEPack",
     "DeformConv2d",
     "DeformConv2dFunction",
@@ -107,6 +116,7 @@ __all__ = [
     "bias_act",
     "box_iou_rotated",
     "carafe",
+    "carafe_naive",
     "convert_old_dcn_keys",
     "deform_conv2d",
     "deform_conv3d",

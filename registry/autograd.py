@@ -68,7 +68,7 @@ class Derivatives:
         return self.opaque.backward(call)
 
     def double_backward(self, call: BackwardCall, cotangents: Tensors, wanted: list[int]) -> Any:
-        """By position in the flat call. Saved results are functions of the arguments, not inputs."""
+        """By position in the flat call. Saved results follow the arguments: they are no inputs."""
         op, flat, count = self.op, call.flat(), len(call.grads)
         places = [*range(count), *(count + i for i in op.differentiable)]
         wanted = [i for i in wanted if i in places]

@@ -8,7 +8,7 @@ from types import ModuleType
 
 
 def import_families(package: str) -> list[ModuleType]:
-    """Imports `package.FAMILY.NAME` for each file, but those of `core` and names that start with _."""
+    """Imports `package.FAMILY.NAME` for each file, but for `core` and names that start with _."""
     folders = importlib.import_module(package).__path__
     files = sorted(path for folder in folders for path in Path(folder).glob("[a-z]*/[a-z]*.py"))
     names = (f"{package}.{x.parent.name}.{x.stem}" for x in files if x.parent.name != "core")

@@ -85,7 +85,7 @@ class Opaque:
         return 2 * self._op.multiply_adds(*flat[:-1])  # type: ignore[misc]
 
     def _backward_flops(self, *flat: Any, **_: Any) -> int:
-        """As for a convolution: one pass for the first argument's gradient, and one for the rest."""
+        """As for a convolution: one pass for the first argument's gradient, one for the rest."""
         call = BackwardCall.parse(self._op, flat)
         return (call.needs[0] + any(call.needs[1:])) * self._forward_flops(*call.args, call.backend)
 

@@ -164,6 +164,15 @@ def apply_plainly(function: type[torch.autograd.Function]) -> Callable[..., Any]
     return super(torch.autograd.Function, function).apply
 
 
+# ---- Modules
+
+
+def before_loading(module: torch.nn.Module, hook: Callable[..., None]) -> None:
+    """Has `hook(module, state_dict, prefix, ...)` called once each time that the module loads."""
+    if all(each.hook is not hook for each in module._load_state_dict_pre_hooks.values()):  # type: ignore[attr-defined]
+        module._register_load_state_dict_pre_hook(hook, with_module=True)
+
+
 # ---- Devices
 
 

@@ -1,4 +1,5 @@
 import gc
+import inspect
 import os
 import subprocess
 import sys
@@ -6,25 +7,56 @@ import textwrap
 
 import pytest
 import torch
-from support import PYTHON_ONLY, running_on, skip_without
-
-from cvops.registry import backends
-from cvops.testing import op_records
-
-
-def pytest_generate_tests(metafunc):
-    """A test that takes `record` runs for every op, or if so marked for each with gradients."""
-    if "record" in metafunc.fixturenames:
-        needs_gradients = metafunc.definition.get_closest_marker("needs_gradients")
-        records = {
-            op: r for op, r in op_records().items() if r.differentiable or not needs_gradients
-        }
-        metafunc.parametrize("record", records.values(), ids=records.keys())
+from support import RECORDS, elements_in, kind_of, running_on, runs_on, skip_without, some
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
-    parser.addoption("--examples", type=int, default=25, help="that each property test draws")
+    parser.addoption(
+        "--slow", action="store_true", help="run every test, on every op and every sample"
+    )
+    parser.addoption("--examples", type=int, help="that each property test draws")
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `record` runs for every op, or for one of each kind."""
+    if "record" in metafunc.fixturenames:
+        records = list(RECORDS.values())
+        if (
+            metafunc.definition.get_closest_marker("one_of_each_kind")
+            and not metafunc.config.option.slow
+        ):
+            records = list({kind_of(record): record for record in reversed(records)}.values())
+        metafunc.parametrize("record", records, ids=[record.op for record in records])
+
+
+def applies(item):
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    given = {"slow": item.config.option.slow, **given}
+    record, backend = given.get("record"), given.get("backend")
+    if record and backend and not runs_on(record, backend):
+        return False
+    conditions = (mark.args[0] for mark in item.iter_markers("only_if"))
+    return all(each(*map(given.get, inspect.signature(each).parameters)) for each in conditions)
+
+
+def reason_to_skip(item):
+    if item.get_closest_marker("slow") and not item.config.option.slow:
+        return "needs --slow"
+    return next((x.kwargs["reason"] for x in item.iter_markers("skipif") if x.args[0]), None)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Drops cases that do not exist. Of those that cannot run, one is left for each reason."""
+    kept, reasons = [], set()
+    for item in filter(applies, items):
+        if reason := reason_to_skip(item):
+            if reason in reasons:
+                continue
+            reasons.add(reason)
+            item.add_marker(pytest.mark.skip(reason=reason))
+        kept.append(item)
+    items[:] = kept
 
 
 def pytest_collection_finish():
@@ -33,15 +65,13 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
-        pytest.skip("needs --slow")
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    record, backend = parameters.get("record"), parameters.get("backend")
-    if record and backend and record.op not in backends()[backend].kernels:
-        pytest.skip(f"the {backend} backend has no kernel for {record.op}")
-    if record and record.op in PYTHON_ONLY and item.get_closest_marker("needs_native"):
-        pytest.skip(f"{record.op} has no native kernel")
+@pytest.fixture
+def samples(record, backend, request):
+    """Samples exist to cover a native kernel's paths. The Python backend has few, and is slow."""
+    every = some(record.samples())
+    if backend != "python" or request.config.option.slow:
+        return every
+    return sorted(every, key=lambda sample: elements_in(sample.args))[: len(every) // 2 + 1 : 4]
 
 
 @pytest.fixture(autouse=True)
@@ -99,7 +129,10 @@ def run_python(tmp_path):
     def run(program, status=0, path=None, **environment):
         arguments = ["-c", textwrap.dedent(program)] if isinstance(program, str) else program
         if path:
-            paths = [str(path), *filter(None, [os.environ.get("PYTHONPATH")])]
+            paths = [
+                *map(str, path if isinstance(path, list) else [path]),
+                *filter(None, [os.environ.get("PYTHONPATH")]),
+            ]
             environment["PYTHONPATH"] = os.pathsep.join(paths)
         result = subprocess.run(
             [sys.executable, *map(str, arguments)],

@@ -1,6 +1,9 @@
 """Parameters and helpers that the test modules share."""
 
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -8,24 +11,65 @@ import torch
 
 from cvops import use_backend
 from cvops.backends import cpu
+from cvops.registry import backends
 from cvops.testing import (
     DEVICE_TYPES,
     assert_matches,
     backend_params,
     device_params,
+    op_records,
     record_kernels,
+    why_unavailable,
 )
 from cvops.testing.devices import float_dtypes
 
-REAL_DEVICES = [each for each in DEVICE_TYPES if each != "lazy"]
-ON_THE_HOST = "soft_nms", "nms_match"
-PYTHON_ONLY = "carafe", "masked_conv2d"
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
 
-needs_gradients, needs_native = pytest.mark.needs_gradients, pytest.mark.needs_native
-every_backend = pytest.mark.parametrize(("device", "backend"), backend_params())
+# core/test_devices.py says why the others are absent.
+DEVICES = [each for each in DEVICE_TYPES if why_unavailable(each) is None]
+REAL_DEVICES = [each for each in DEVICES if each != "lazy"]
+RECORDS = {op: replace(x, samples=cache(x.samples)) for op, x in op_records().items()}
+
+slow = pytest.mark.slow
+every_backend = pytest.mark.parametrize(("device", "backend"), backend_params(DEVICES))
 every_real_backend = pytest.mark.parametrize(("device", "backend"), backend_params(REAL_DEVICES))
 every_real_device = pytest.mark.parametrize("device", device_params(REAL_DEVICES))
 every_dtype = pytest.mark.parametrize("dtype", float_dtypes("cpu"), ids=str)
+# The registry's behaviour, which is tried on one op of each kind, and with --slow on all.
+one_of_each_kind = pytest.mark.one_of_each_kind
+
+
+def only_if(condition):
+    """Keeps a test's cases for which `condition`, of some of its parameters or `slow`, holds."""
+    return pytest.mark.only_if.with_args(condition)
+
+
+def runs_on(record, backend):
+    return record.op in backends()[backend].kernels
+
+
+def is_not_the_reference(device, backend):
+    return (device, backend) != ("cpu", "python")
+
+
+needs_gradients = only_if(lambda record: record.differentiable)
+needs_native = only_if(lambda record: runs_on(record, "cpu"))
+needs_cuda_kernel = only_if(lambda record: runs_on(record, "cuda"))
+
+
+def kind_of(record):
+    """All that takes an op another way through the registry."""
+    kernel = backends()["cpu"].kernels.get(record.op)
+    traits = record.differentiable, record.sized_by_values, record.bad_values is not tuple
+    return *map(bool, traits), bool(kernel), bool(kernel and kernel.double_backward)
+
+
+def some(cases):
+    """For a loop that must not pass by being empty."""
+    cases = list(cases)
+    assert cases
+    return cases
 
 
 def needs_torch(version, reason):
@@ -47,15 +91,25 @@ def running_on(backend):
     assert {call.backend for call in calls} == {backend}
 
 
-def variants_of(backend):
-    """Puts each instruction set of the CPU backend in use, in turn."""
-    if backend != "cpu":
+def variants_of(backend, dtype=torch.float32):
+    """Puts each instruction set of the CPU backend in use, in turn. float64 has only one."""
+    if backend != "cpu" or dtype == torch.float64:
         yield backend
         return
     for isa in cpu.instruction_sets():
-        with mock.patch.object(cpu, "_module", lambda isa=isa: cpu._module_for(isa)):
+        with mock.patch.object(cpu, "module", lambda isa=isa: cpu.module_for(isa)):
             assert cpu.backend.describe()["instruction set"].startswith(isa)
             yield isa
+
+
+@contextmanager
+def on_threads(count):
+    previous = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(previous)
 
 
 def map_tensors(function, args):
@@ -89,7 +143,7 @@ def smooth_problem(record, device, dtype=torch.float64):
 def assert_all_match(actual, expected, slack=0):
     if isinstance(actual, dict):
         actual, expected = actual.values(), expected.values()
-    for got, wanted in zip(actual, expected, strict=True):
+    for got, wanted in some(zip(actual, expected, strict=True)):
         assert_matches(got, wanted, slack=slack)
 
 

@@ -7,6 +7,7 @@ import os
 import sys
 from typing import NoReturn
 
+from cvops import _cores
 from cvops.tools import _startup
 from cvops.tools.terminal import UsageError
 
@@ -25,4 +26,5 @@ def run(options: argparse.Namespace) -> NoReturn:
     program = ["-m", *options.module, *options.script] if options.module else options.script
     folders = [os.path.dirname(_startup.__file__), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
+    _cores.restore()
     os.execve(sys.executable, [sys.executable, *program], environment)

@@ -16,9 +16,11 @@ from typing import Any
 from torch import Tensor
 
 import cvops
-from cvops.compat import _mmcv_ext
+from cvops.compat import _mmcv_ext, flops
 from cvops.compat._import_hook import ImportHook
 from cvops.ops.attention.multi_scale_deform_attn import starts_in_order
+from cvops.ops.boxes.nms import NMSop, SoftNMSop
+from cvops.ops.convolution._old_keys import read_old_keys_for
 from cvops.ops.core._arguments import Size, per_axis
 
 __all__ = ["install"]
@@ -34,6 +36,7 @@ def install() -> list[str]:
     """
     if _hook not in sys.meta_path:
         _hook.install()
+        flops.install()
         _repair_transformer_bricks()
     return sorted(_rebound)
 
@@ -128,7 +131,12 @@ REBINDINGS: dict[str, dict[str, Any]] = {
         **_same("MultiScaleDeformableAttnFunction"),
         "multi_scale_deformable_attn_pytorch": _attention,
     },
-    "nms": {**_same("nms", "soft_nms", "nms_match", "nms_rotated"), "batched_nms": _batched_nms},
+    "nms": {
+        **_same("nms", "soft_nms", "nms_match", "nms_rotated"),
+        "batched_nms": _batched_nms,
+        "NMSop": NMSop,
+        "SoftNMSop": SoftNMSop,
+    },
     "psa_mask": _same("psa_mask", "PSAMaskFunction"),
     "roi_align": _same("roi_align", "RoIAlignFunction"),
     "roi_align_rotated": _same("roi_align_rotated", "RoIAlignRotatedFunction"),
@@ -142,6 +150,8 @@ _MODULES = {f"mmcv.ops.{name}": names for name, names in REBINDINGS.items()}
 def _patch(module: ModuleType) -> None:
     if module.__name__ == "mmcv":
         return _mmcv_ext.provide(module)
+    for name in vars(module).keys() & {"DeformConv2dPack", "ModulatedDeformConv2dPack"}:
+        read_old_keys_for(vars(module)[name])
     replacements = {}
     for name, ours in _MODULES[module.__name__].items():
         if name in vars(module):

@@ -8,13 +8,15 @@ from cvops.testing.devices import (
     requires_device,
     why_unavailable,
 )
-from cvops.testing.record import Invalid, OpRecord, Sample, op_records
+from cvops.testing.record import Beyond, Invalid, LayerRecord, OpRecord, Sample, op_records
 from cvops.testing.spy import KernelCall, record_kernels
 
 __all__ = [
     "DEVICE_TYPES",
+    "Beyond",
     "Invalid",
     "KernelCall",
+    "LayerRecord",
     "OpRecord",
     "Sample",
     "assert_matches",

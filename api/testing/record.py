@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Any
@@ -30,6 +30,20 @@ class Invalid(Sample):
 
 
 @dataclass(frozen=True)
+class Beyond(Sample):
+    """Arguments just past a limit of a native backend, which may decline them."""
+
+
+@dataclass(frozen=True)
+class LayerRecord:
+    """A small instance of a public `nn.Module`, and `inputs(count)` for so many images or boxes."""
+
+    kind: type[torch.nn.Module]
+    arguments: tuple[Any, ...]
+    inputs: Callable[[int], tuple[Any, ...]]
+
+
+@dataclass(frozen=True)
 class OpRecord:
     """What the generic tests need to know of an op.
 
@@ -46,7 +60,9 @@ class OpRecord:
         draw: makes a sample's arguments of any valid sizes and options, wild coordinates included.
         batched: the arguments whose first axis counts independent items, as the result's does.
         uses_tensor_cores: whether on CUDA it rounds 16-bit operands before multiplying matrices.
-        sized_by_values: whether the result's size depends on the data.
+        sized_by_values: whether the result's size depends on the data; by default as declared.
+        extreme: each axis in turn long, lopsided shapes, and each limit. They may be made lazily.
+        has_onnx_form: false if exporting it to ONNX is refused.
     """
 
     op: str
@@ -61,6 +77,12 @@ class OpRecord:
     batched: Sequence[str] = ()
     uses_tensor_cores: bool = False
     sized_by_values: bool = False
+    extreme: Callable[[], Iterable[Sample]] = tuple
+    has_onnx_form: bool = True
+
+    def __post_init__(self) -> None:
+        if self.op in operators() and operators()[self.op].sized_by_values:
+            object.__setattr__(self, "sized_by_values", True)
 
     @property
     def differentiable(self) -> list[int]:
@@ -98,5 +120,16 @@ class OpRecord:
 
 def op_records() -> dict[str, OpRecord]:
     """The record of every built-in op, by the op's name."""
-    found = (vars(module).values() for module in import_families("cvops.testing.records"))
-    return {item.op: item for items in found for item in items if isinstance(item, OpRecord)}
+    return {item.op: item for item in _every(OpRecord)}
+
+
+def layer_records() -> list[LayerRecord]:
+    return _every(LayerRecord)
+
+
+def _every(kind: type) -> list[Any]:
+    """That a module of records holds, alone or in a list."""
+    modules = import_families("cvops.testing.records")
+    values = [value for module in modules for value in vars(module).values()]
+    items = (item for value in values for item in (value if isinstance(value, list) else [value]))
+    return [item for item in items if isinstance(item, kind)]

@@ -30,8 +30,8 @@ def _load(device: torch.device) -> None:
         major, minor = torch.cuda.get_device_capability(index)
         raise RuntimeError(
             f"{str(error).removeprefix('cvops: ').rstrip('.')}. It was built with CUDA "
-            f"{facts['toolkit']} for {facts['architectures']}. Update the driver, or reinstall cvops "
-            f"with TORCH_CUDA_ARCH_LIST={major}.{minor} and a toolkit that the driver supports."
+            f"{facts['toolkit']} for {facts['architectures']}. Update the driver, or reinstall "
+            f"cvops with TORCH_CUDA_ARCH_LIST={major}.{minor} and a toolkit that the driver supports."
         ) from None
 
 

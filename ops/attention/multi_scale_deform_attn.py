@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, check_tensor
+from cvops.registry.tensors import Outline
 
 __all__ = [
     "MultiScaleDeformableAttention",
@@ -73,6 +74,10 @@ def _output(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, _:
     return value.new_empty(batch, locations.shape[1], heads * channels)
 
 
+def _saved(needs: list[bool], _: Tensor, value: Tensor, *rest: Tensor) -> tuple[Any, ...]:
+    return value if needs[1] or needs[2] else Outline(value), *rest
+
+
 _operator = Operator(
     "ms_deform_attn",
     "Tensor value, Tensor value_spatial_shapes, Tensor value_level_start_index, "
@@ -81,6 +86,9 @@ _operator = Operator(
     check=_check,
     check_values=_check_levels,
     output=_output,
+    saves=_saved,
+    # Four corners and a weight, for each point and channel.
+    multiply_adds=lambda value, *rest: 5 * rest[-1].numel() * value.shape[3],
 )
 
 
@@ -267,59 +275,83 @@ class MultiScaleDeformableAttention(nn.Module):
             spatial_shapes: (L, 2) int64, each level's (H, W).
             level_start_index: (L,) int64. Defaults to the levels in order.
         """
-        if "residual" in kwargs:
-            if identity is not None:
-                raise ValueError("MultiScaleDeformableAttention: got both identity and residual")
-            warnings.warn("residual is deprecated; pass identity", DeprecationWarning, stacklevel=2)
-            identity = kwargs["residual"]
-        if reference_points is None or spatial_shapes is None:
-            raise ValueError(
-                "MultiScaleDeformableAttention: reference_points and spatial_shapes are required"
-            )
-        value = query if value is None else value
-        identity = query if identity is None else identity
-        if query_pos is not None:
-            query = query + query_pos
+        query, value, identity = _operands(query, value, identity, query_pos, kwargs)
         if not self.batch_first:
             query, value = query.transpose(0, 1), value.transpose(0, 1)
-        if level_start_index is None:
-            level_start_index = starts_in_order(spatial_shapes)
-
-        projected = self.value_proj(value)
-        if key_padding_mask is not None:
-            projected = projected.masked_fill(key_padding_mask[..., None], 0)
-        # In 16 bits, a location on a map 200 pixels wide would be off by up to half a pixel.
-        dtype = torch.promote_types(projected.dtype, torch.float32)
         heads, levels, points = self.num_heads, self.num_levels, self.num_points
-        offsets = self.sampling_offsets(query).unflatten(-1, (heads, levels, points, 2)).to(dtype)
+        projected = _without_padding(self.value_proj(value), key_padding_mask)
+        offsets = _widened(self.sampling_offsets(query)).unflatten(-1, (heads, levels, points, 2))
         logits = self.attention_weights(query).unflatten(-1, (heads, levels * points))
-        attended = ms_deform_attn(
+        locations = _locations(reference_points, offsets, spatial_shapes)
+        attended = _operator(
             projected.unflatten(-1, (heads, -1)),
             spatial_shapes,
-            level_start_index,
-            self._locations(reference_points, offsets, spatial_shapes),
-            logits.softmax(-1, dtype=dtype).unflatten(-1, (levels, points)),
+            _starts(level_start_index, spatial_shapes),
+            locations,
+            logits.softmax(-1, dtype=offsets.dtype).unflatten(-1, (levels, points)),
         )
         output = self.output_proj(attended)
         return self.dropout(output if self.batch_first else output.transpose(0, 1)) + identity
 
-    def _locations(self, references: Tensor, offsets: Tensor, shapes: Tensor) -> Tensor:
-        """Offsets are in pixels from a point, or in units of half a box's side / P from a box."""
-        batch, queries, _, levels, points, _ = offsets.shape
-        if shapes.shape != (levels, 2):
-            raise ValueError(
-                f"MultiScaleDeformableAttention: spatial_shapes has shape {tuple(shapes.shape)}; "
-                f"expected (num_levels={levels}, 2)"
-            )
-        allowed = (batch, 1), (queries, 1), (levels, 1), (2, 4)
-        if references.dim() != 4 or any(
-            size != this and size != that for size, (this, that) in zip(references.shape, allowed)
-        ):
-            raise ValueError(
-                f"MultiScaleDeformableAttention: reference_points has shape "
-                f"{tuple(references.shape)}; expected (N={batch}, Q={queries}, L={levels}, 2 or 4)"
-            )
-        references = references[:, :, None, :, None, :]
-        if references.shape[-1] == 2:
-            return references + offsets / shapes.flip(-1)[:, None, :]
-        return references[..., :2] + offsets / points * references[..., 2:] * 0.5
+
+# The layer's steps that branch on their arguments, which torch.fx must therefore keep whole.
+
+
+@fx.wrap
+def _operands(
+    query: Tensor,
+    value: Tensor | None,
+    identity: Tensor | None,
+    position: Tensor | None,
+    keywords: dict[str, Any],
+) -> tuple[Tensor, Tensor, Tensor]:
+    if "residual" in keywords:
+        if identity is not None:
+            raise ValueError("MultiScaleDeformableAttention: got both identity and residual")
+        warnings.warn("residual is deprecated; pass identity", DeprecationWarning, stacklevel=3)
+        identity = keywords["residual"]
+    placed = query if position is None else query + position
+    return placed, query if value is None else value, query if identity is None else identity
+
+
+@fx.wrap
+def _without_padding(value: Tensor, is_padding: Tensor | None) -> Tensor:
+    return value if is_padding is None else value.masked_fill(is_padding[..., None], 0)
+
+
+@fx.wrap
+def _widened(offsets: Tensor) -> Tensor:
+    """In 16 bits, a location on a map 200 pixels wide would be off by up to half a pixel."""
+    return offsets.to(torch.promote_types(offsets.dtype, torch.float32))
+
+
+@fx.wrap
+def _starts(given: Tensor | None, shapes: Tensor) -> Tensor:
+    return starts_in_order(shapes) if given is None else given
+
+
+@fx.wrap
+def _locations(references: Tensor | None, offsets: Tensor, shapes: Tensor | None) -> Tensor:
+    """Offsets are in pixels from a point, or in units of half a box's side / P from a box."""
+    if references is None or shapes is None:
+        raise ValueError(
+            "MultiScaleDeformableAttention: reference_points and spatial_shapes are required"
+        )
+    batch, queries, _, levels, points, _ = offsets.shape
+    if shapes.shape != (levels, 2):
+        raise ValueError(
+            f"MultiScaleDeformableAttention: spatial_shapes has shape {tuple(shapes.shape)}; "
+            f"expected (num_levels={levels}, 2)"
+        )
+    allowed = (batch, 1), (queries, 1), (levels, 1), (2, 4)
+    if references.dim() != 4 or any(
+        size != this and size != that for size, (this, that) in zip(references.shape, allowed)
+    ):
+        raise ValueError(
+            f"MultiScaleDeformableAttention: reference_points has shape "
+            f"{tuple(references.shape)}; expected (N={batch}, Q={queries}, L={levels}, 2 or 4)"
+        )
+    references = references[:, :, None, :, None, :]
+    if references.shape[-1] == 2:
+        return references + offsets / shapes.flip(-1)[:, None, :]
+    return references[..., :2] + offsets / points * references[..., 2:] * 0.5

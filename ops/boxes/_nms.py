@@ -11,9 +11,10 @@ from torch import Tensor
 from cvops.ops.boxes._boxes import check_boxes, check_offset
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, asserted, check_tensor
+from cvops.registry.tensors import unknown_size
 
-_SOFT_METHODS = ("naive", "linear", "gaussian")
-_CANDIDATES = "Tensor boxes, Tensor scores, Tensor? classes, float iou_threshold, int max_num"
+SOFT_METHODS = ("naive", "linear", "gaussian")
+_CANDIDATES = "Tensor boxes, Tensor scores, Tensor? classes, float iou_threshold, SymInt max_num"
 
 
 def _check_number(name: str, value: float) -> None:
@@ -50,7 +51,7 @@ def _check_soft(boxes: Tensor, scores: Tensor, classes: Tensor | None, *options:
     _check_number("iou_threshold", iou_threshold)
     _check_number("min_score", min_score)
     check_offset(offset)
-    if method not in _SOFT_METHODS:
+    if method not in SOFT_METHODS:
         raise ValueError(f"method is {method!r}; expected 'naive', 'linear' or 'gaussian'")
     if method == "gaussian" and not sigma > 0:
         raise ValueError(f"sigma is {sigma}; expected a positive number")
@@ -63,7 +64,7 @@ def _check_match(dets: Tensor, iou_threshold: float) -> None:
 
 
 def _some_indices(boxes: Tensor, *_: Any) -> Tensor:
-    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+    return boxes.new_empty(unknown_size(), dtype=torch.int64)
 
 
 def _indices_and_scores(boxes: Tensor, scores: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -78,6 +79,7 @@ upright = Operator(
     differentiable=(),
     check=_check_upright,
     output=_some_indices,
+    sized_by_values=True,
 )
 rotated = Operator(
     "nms_rotated",
@@ -85,6 +87,7 @@ rotated = Operator(
     differentiable=(),
     check=_check_rotated,
     output=_some_indices,
+    sized_by_values=True,
 )
 # And this one their decayed scores too.
 soft = Operator(
@@ -93,6 +96,7 @@ soft = Operator(
     differentiable=(),
     check=_check_soft,
     output=_indices_and_scores,
+    sized_by_values=True,
     returns="(Tensor, Tensor)",
 )
 # By falling score: each box's index, and the place in that order of the kept box that it matches.

@@ -15,7 +15,7 @@ from cvops.ops.boxes._boxes import with_columns
 from cvops.ops.core._arguments import old_keywords, renamed
 from cvops.registry.tensors import falling_order
 
-__all__ = ["batched_nms", "nms", "nms_match", "nms_rotated", "soft_nms"]
+__all__ = ["NMSop", "SoftNMSop", "batched_nms", "nms", "nms_match", "nms_rotated", "soft_nms"]
 
 Array = Tensor | np.ndarray
 Detections = tuple[Tensor, Tensor]
@@ -138,7 +138,7 @@ def soft_nms(
         scores: (n,).
         iou_threshold: from this u on, "naive" multiplies a score by 0 and "linear" by 1 - u.
         sigma: "gaussian" multiplies every score by exp(-u * u / sigma).
-        min_score: after each round, boxes strictly below this are dropped.
+        min_score: a box whose score is or falls strictly below this is dropped.
         method: "naive", "linear" or "gaussian".
         offset: 0 or 1, added to every width and height.
 
@@ -204,6 +204,45 @@ def nms_match(dets: Array, iou_threshold: float) -> list[Any]:
     keepers, by_keeper = keepers.sort(stable=True)
     sizes = keepers.unique_consecutive(return_counts=True)[1].tolist()
     return list(_as_given(dets, *order[by_keeper].to(tensor.device).split(sizes))) if sizes else []
+
+
+class NMSop:
+    """mmcv's `NMSop.apply(...)`, which returns only the indices of `nms`."""
+
+    @staticmethod
+    def apply(
+        bboxes: Tensor,
+        scores: Tensor,
+        iou_threshold: float,
+        offset: int,
+        score_threshold: float,
+        max_num: int,
+    ) -> Tensor:
+        options = float(iou_threshold), max_num, offset, float(score_threshold)
+        return _nms.upright(with_columns(bboxes, 4), scores, None, *options)
+
+
+class SoftNMSop:
+    """mmcv's `SoftNMSop.apply(...)`: `soft_nms` with a numbered method, and results on the CPU.
+
+    The detections have a row for every box, and those after the emitted ones are zeros.
+    """
+
+    @staticmethod
+    def apply(
+        boxes: Tensor,
+        scores: Tensor,
+        iou_threshold: float,
+        sigma: float,
+        min_score: float,
+        method: int,
+        offset: int,
+    ) -> Detections:
+        if method not in range(len(_nms.SOFT_METHODS)):
+            raise ValueError(f"soft_nms: method is {method!r}; expected 0, 1 or 2")
+        options = iou_threshold, sigma, min_score, _nms.SOFT_METHODS[method], offset
+        detections, kept = soft_nms(boxes.cpu(), scores.cpu(), *options)
+        return torch.nn.functional.pad(detections, (0, 0, 0, len(boxes) - len(kept))), kept
 
 
 _BY_NAME: dict[str, Callable[..., Detections]] = {

@@ -6,14 +6,20 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from cvops.ops.core._arguments import Size, per_axis
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, check_axes, check_divides, check_tensor
+from cvops.registry.tensors import Outline
 
 # Of a padded side and of each option, so that a position plus an offset fits in 32 bits.
 MAX_SIDE = 2**28
+# Of input, weight, offset and mask.
+_AXES = {
+    2: ("N, C, H, W", "O, C/groups, kh, kw", "N, 2*G*K, Ho, Wo", "N, G*K, Ho, Wo"),
+    3: ("N, C, D, H, W", "O, C/groups, kd, kh, kw", "N, 3*G*K, Do, Ho, Wo", "N, G*K, Do, Ho, Wo"),
+}
 
 
 def _output_sides(
@@ -42,16 +48,16 @@ def _check(
     rank = len(stride)
     if rank not in (2, 3):
         raise ValueError(f"stride is {tuple(stride)}; expected 2 or 3 values, one an axis")
-    axes = ("H, W", "kh, kw", "Ho, Wo") if rank == 2 else ("D, H, W", "kd, kh, kw", "Do, Ho, Wo")
+    axes = _AXES[rank]
     free = (None,) * rank
-    shape = check_tensor("input", input, FLOAT_DTYPES, f"N, C, {axes[0]}", None, None, *free)
+    shape = check_tensor("input", input, FLOAT_DTYPES, axes[0], None, None, *free)
     check_axes("stride", stride, rank, 1, MAX_SIDE)
     check_axes("padding", padding, rank, 0, MAX_SIDE)
     check_axes("dilation", dilation, rank, 1, MAX_SIDE)
     check_divides("groups", groups, "input's C", shape[1])
     check_divides("deform_groups", deform_groups, "input's C", shape[1])
     outputs, _, *kernel = check_tensor(
-        "weight", weight, (input.dtype,), f"O, C/groups, {axes[1]}", None, shape[1] // groups, *free
+        "weight", weight, (input.dtype,), axes[1], None, shape[1] // groups, *free
     )
     check_divides("groups", groups, "weight's O", outputs)
     for side, pad, length in zip(shape[2:], padding, kernel):
@@ -69,11 +75,9 @@ def _check(
                 f"{tuple(shape[2:])} plus twice {tuple(padding)}, to hold the dilated kernel"
             )
     taps = deform_groups * math.prod(kernel)
-    check_tensor(
-        "offset", offset, FLOAT_DTYPES, f"N, {rank}*G*K, {axes[2]}", shape[0], rank * taps, *sides
-    )
+    check_tensor("offset", offset, FLOAT_DTYPES, axes[2], shape[0], rank * taps, *sides)
     if mask is not None:
-        check_tensor("mask", mask, FLOAT_DTYPES, f"N, G*K, {axes[2]}", shape[0], taps, *sides)
+        check_tensor("mask", mask, FLOAT_DTYPES, axes[3], shape[0], taps, *sides)
     if bias is not None:
         check_tensor("bias", bias, (input.dtype,), "O", outputs)
 
@@ -82,14 +86,30 @@ def _output(input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor, 
     return input.new_empty(input.shape[0], weight.shape[0], *offset.shape[2:])
 
 
+def _saved(needs: list[bool], _: Tensor, input: Tensor, *rest: Any) -> tuple[Any, ...]:
+    offset, mask, weight, bias, *options = rest
+    maps = input if any(needs[1:4]) else Outline(input)
+    return maps, offset, mask, weight, bias if bias is None else Outline(bias), *options
+
+
+def _multiply_adds(
+    input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor, *_: Any
+) -> int:
+    """The matrix product, and the corners of each sample."""
+    samples, corners = input.shape[1] * math.prod(weight.shape[2:]), 2 ** (input.dim() - 2)
+    return input.shape[0] * math.prod(offset.shape[2:]) * (weight.numel() + samples * corners)
+
+
 operator = Operator(
     "deform_conv",
     "Tensor input, Tensor offset, Tensor? mask, Tensor weight, Tensor? bias, int[] stride, "
-    "int[] padding, int[] dilation, int groups, int deform_groups",
+    "SymInt[] padding, int[] dilation, SymInt groups, SymInt deform_groups",
     differentiable=("input", "offset", "mask", "weight", "bias"),
     feature_maps=("input",),
     check=_check,
     output=_output,
+    saves=_saved,
+    multiply_adds=_multiply_adds,
 )
 
 
@@ -115,6 +135,7 @@ def convolve(
     return operator(*tensors, *geometry, groups, deform_groups)
 
 
+@fx.wrap
 def _like(offset: Any, tensor: Any) -> Any:
     """Anything but two float tensors is left for the operator to refuse by name."""
     if not isinstance(tensor, Tensor) or not isinstance(offset, Tensor):

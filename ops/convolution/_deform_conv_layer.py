@@ -1,10 +1,8 @@
-"""What the deformable convolution layers share, and the keys of their old checkpoints."""
+"""What the deformable convolution layers share."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Mapping, MutableMapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +10,6 @@ from torch import Tensor, nn
 from cvops.ops.convolution._deform_conv import convolve
 from cvops.ops.core._arguments import Size, describe, per_axis
 from cvops.registry.checks import check_divides
-
-StateDict = TypeVar("StateDict", bound=MutableMapping[str, Any])
 
 
 class DeformConvLayer(nn.Module):
@@ -80,46 +76,3 @@ class DeformConvLayer(nn.Module):
 def set_to_zero(layer: nn.Module) -> None:
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
-
-
-class ReadsOldKeys(nn.Module):
-    """A Pack whose offset layer was stored beside it, as `NAME_offset`, before version 2."""
-
-    _version = 2
-
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
-    ) -> None:
-        # mmengine's loader shows a layer every key. torch's shows only those under its prefix.
-        _move_old_keys(state_dict, prefix[:-1], metadata)
-        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
-
-
-def _move_old_keys(
-    state_dict: MutableMapping[str, Any], pack: str, metadata: Mapping[str, Any]
-) -> None:
-    if (metadata.get("version") or 0) < ReadsOldKeys._version:
-        for name in "weight", "bias":
-            old, new = f"{pack}_offset.{name}", f"{pack}.conv_offset.{name}".lstrip(".")
-            if old in state_dict and new not in state_dict:
-                state_dict[new] = state_dict.pop(old)
-
-
-def convert_old_dcn_keys(model: nn.Module, state_dict: StateDict) -> StateDict:
-    """Returns a copy of an old checkpoint with the keys that the model's Packs have now.
-
-    For a Pack named `a.conv2`, `a.conv2_offset.weight` becomes `a.conv2.conv_offset.weight`, and
-    likewise the bias. A key moves only if the new one is missing and the stored version is below 2.
-    Tensors are shared with the original, which is not changed.
-
-    Example:
-        >>> from cvops import DeformConv2dPack
-        >>> model = nn.ModuleDict({"conv2": DeformConv2dPack(1, 1, 1)})
-        >>> list(convert_old_dcn_keys(model, {"conv2_offset.bias": torch.zeros(2)}))
-        ['conv2.conv_offset.bias']
-    """
-    converted, versions = copy.copy(state_dict), getattr(state_dict, "_metadata", {})
-    for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, ReadsOldKeys):
-            _move_old_keys(converted, name, versions.get(name, {}))
-    return converted

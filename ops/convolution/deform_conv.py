@@ -7,12 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from cvops.ops.convolution._deform_conv import convolve
-from cvops.ops.convolution._deform_conv_layer import (
-    DeformConvLayer,
-    ReadsOldKeys,
-    convert_old_dcn_keys,
-    set_to_zero,
-)
+from cvops.ops.convolution._deform_conv_layer import DeformConvLayer, set_to_zero
+from cvops.ops.convolution._old_keys import ReadsOldKeys, convert_old_dcn_keys
 from cvops.ops.core._arguments import Size, old_keywords
 from cvops.registry.checks import AssertedValueError
 

@@ -43,10 +43,11 @@ def _output(features: Tensor, mask: Tensor, weight: Tensor, *_: Any) -> Tensor:
 
 _operator = Operator(
     "masked_conv2d",
-    "Tensor features, Tensor mask, Tensor weight, Tensor? bias, int[2] padding",
+    "Tensor features, Tensor mask, Tensor weight, Tensor? bias, SymInt[2] padding",
     differentiable=("features", "weight", "bias"),
     check=_check,
     output=_output,
+    multiply_adds=lambda features, mask, weight, *_: mask.numel() * weight.numel(),
 )
 
 

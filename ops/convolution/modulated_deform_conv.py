@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from cvops.ops.convolution._deform_conv import convolve
-from cvops.ops.convolution._deform_conv_layer import DeformConvLayer, ReadsOldKeys, set_to_zero
+from cvops.ops.convolution._deform_conv_layer import DeformConvLayer, set_to_zero
+from cvops.ops.convolution._old_keys import ReadsOldKeys
 from cvops.ops.core._arguments import Size, old_keywords
 
 __all__ = [

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, check_finite, check_tensor
-from cvops.registry.tensors import memory_format_of
+from cvops.registry.tensors import Outline, memory_format_of
 
 __all__ = ["bias_act"]
 
@@ -54,6 +54,19 @@ def _output(input: Tensor, *_: Any) -> Tensor:
     return torch.empty_like(input, memory_format=memory_format_of(input))
 
 
+def _saved(
+    needs: list[bool], result: Tensor, input: Tensor, bias: Tensor | None, *options: Any
+) -> tuple[Any, ...]:
+    """Where it can, the result in place of the input, since the next layer holds that anyway."""
+    _dim, act, alpha, gain, clamp = options
+    if clamp is None and act == "linear":
+        return Outline(input), bias if bias is None else Outline(bias), *options
+    # These slopes follow the sum's sign, which is then the result's.
+    if clamp is None and gain > 0 and (act == "relu" or (act == "lrelu" and alpha >= 0)):
+        return result, bias if bias is None else torch.zeros_like(bias), *options
+    return input, bias, *options
+
+
 _operator = Operator(
     "bias_act",
     "Tensor input, Tensor? bias, int dim, str act, float alpha, float gain, float? clamp",
@@ -61,6 +74,7 @@ _operator = Operator(
     feature_maps=("input",),
     check=_check,
     output=_output,
+    saves=_saved,
 )
 
 
@@ -87,7 +101,8 @@ def bias_act(
         use_custom_op: ignored; see `cvops.use_backend`.
 
     Returns:
-        A tensor of input's shape and dtype, which is channels-last if input is.
+        A tensor of input's shape and dtype, which is channels-last if input is. The backward pass
+        of relu and lrelu reads it, so it must not be changed in place before then.
 
     Example:
         >>> input, bias = torch.tensor([[-3.0, 1, 9]]), torch.tensor([1.0, 1, 1])

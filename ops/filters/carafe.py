@@ -10,7 +10,15 @@ from cvops.ops.core._arguments import describe
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, asserted, check_divides, check_range, check_tensor
 
-__all__ = ["CARAFE", "CARAFEFunction", "CARAFEPack", "carafe"]
+__all__ = [
+    "CARAFE",
+    "CARAFEFunction",
+    "CARAFENaive",
+    "CARAFENaiveFunction",
+    "CARAFEPack",
+    "carafe",
+    "carafe_naive",
+]
 
 _MAX_SIZE = 2**10
 
@@ -40,6 +48,9 @@ _operator = Operator(
     differentiable=("features", "masks"),
     check=_check,
     output=_output,
+    multiply_adds=lambda features, masks, size, groups, scale: (
+        features.numel() * (size * scale) ** 2
+    ),
 )
 
 
@@ -88,6 +99,14 @@ class CARAFE(nn.Module):
         return describe(self, "kernel_size", "group_size", "scale_factor")
 
 
+# mmcv has a second kernel for the same op.
+carafe_naive, CARAFENaiveFunction = carafe, CARAFEFunction
+
+
+class CARAFENaive(CARAFE):
+    """`CARAFE`, by the name of mmcv's other kernel."""
+
+
 class CARAFEPack(nn.Module):
     """Upsamples with masks that it predicts, which start out nearly uniform."""
 
@@ -123,9 +142,16 @@ class CARAFEPack(nn.Module):
             if bias is not None:
                 nn.init.zeros_(bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        logits, scale = self.content_encoder(self.channel_compressor(x)), self.scale_factor
-        weights = logits.unflatten(1, (self.up_group, self.up_kernel**2, scale, scale)).softmax(2)
+    def kernel_normalizer(self, mask: Tensor) -> Tensor:
+        """From the content encoder's logits to `carafe`'s masks, whose taps add up to 1."""
+        scale, taps = self.scale_factor, self.up_kernel**2
+        weights = mask.unflatten(1, (self.up_group, taps, scale, scale)).softmax(2)
         # A pixel shuffle, spelled out: torch's has no gradient for an empty batch.
-        masks = weights.permute(0, 1, 2, 5, 3, 6, 4).flatten(5).flatten(3, 4).flatten(1, 2)
-        return carafe(x, masks, self.up_kernel, self.up_group, self.scale_factor)
+        return weights.permute(0, 1, 2, 5, 3, 6, 4).flatten(5).flatten(3, 4).flatten(1, 2)
+
+    def feature_reassemble(self, x: Tensor, mask: Tensor) -> Tensor:
+        return carafe(x, mask, self.up_kernel, self.up_group, self.scale_factor)
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits = self.content_encoder(self.channel_compressor(x))
+        return self.feature_reassemble(x, self.kernel_normalizer(logits))

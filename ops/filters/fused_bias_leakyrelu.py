@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from cvops.ops.core._arguments import describe
 from cvops.ops.filters.bias_act import bias_act
 
 __all__ = ["FusedBiasLeakyReLU", "FusedBiasLeakyReLUFunction", "fused_bias_leakyrelu"]
+
+
+@fx.wrap
+def _in_dtype_of(input: Tensor, bias: Tensor | None) -> Tensor | None:
+    if bias is not None and bias.dtype != input.dtype and input.is_floating_point():
+        return bias.to(input.dtype)
+    return bias
 
 
 def fused_bias_leakyrelu(
@@ -23,15 +30,14 @@ def fused_bias_leakyrelu(
         scale: multiplies the result.
 
     Returns:
-        A tensor of input's shape and dtype, which is channels-last if input is.
+        A tensor of input's shape and dtype, which is channels-last if input is. The backward pass
+        reads it, so it must not be changed in place before then.
 
     Example:
         >>> fused_bias_leakyrelu(torch.tensor([[-3.0, 1]]), torch.ones(2), 0.5, 3)
         tensor([[-3.,  6.]])
     """
-    if bias is not None and bias.dtype != input.dtype and input.is_floating_point():
-        bias = bias.to(input.dtype)
-    return bias_act(input, bias, 1, "lrelu", negative_slope, scale)
+    return bias_act(input, _in_dtype_of(input, bias), 1, "lrelu", negative_slope, scale)
 
 
 class FusedBiasLeakyReLUFunction:

@@ -13,7 +13,7 @@ from torch import Tensor
 from cvops.ops.core._arguments import Function, Size, per_axis
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, check_axes, check_finite, check_tensor
-from cvops.registry.tensors import memory_format_of
+from cvops.registry.tensors import Outline, memory_format_of
 
 __all__ = ["downsample2d", "filter2d", "upfirdn2d", "upsample2d"]
 
@@ -67,14 +67,28 @@ def _output(input: Tensor, *args: Any) -> Tensor:
     return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=layout)
 
 
+def _saved(needs: list[bool], _: Tensor, input: Tensor, *rest: Any) -> tuple[Any, ...]:
+    return input if needs[1] else Outline(input), *rest
+
+
+def _multiply_adds(input: Tensor, filter: Tensor, up: Sequence[int], *options: Any) -> int:
+    """Without the taps that meet inserted zeros."""
+    height, width = _output_sides(input, filter, up, *options[:2])
+    down, across = -(-filter.shape[0] // up[1]), -(-filter.shape[-1] // up[0])
+    taps = height * down * across if filter.dim() == 2 else input.shape[2] * across + height * down
+    return input.shape[0] * input.shape[1] * width * taps
+
+
 _operator = Operator(
     "upfirdn2d",
-    "Tensor input, Tensor filter, int[2] up, int[2] down, int[4] padding, bool flip_filter, "
-    "float gain",
+    "Tensor input, Tensor filter, int[2] up, int[2] down, SymInt[4] padding, "
+    "bool flip_filter, float gain",
     differentiable=("input", "filter"),
     feature_maps=("input",),
     check=_check,
     output=_output,
+    saves=_saved,
+    multiply_adds=_multiply_adds,
 )
 
 

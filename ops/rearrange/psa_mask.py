@@ -39,10 +39,11 @@ def _output(input: Tensor, *_: Any) -> Tensor:
 
 _operator = Operator(
     "psa_mask",
-    "Tensor input, int psa_type, int[2] mask_size",
+    "Tensor input, int psa_type, SymInt[2] mask_size",
     differentiable=("input",),
     check=_check,
     output=_output,
+    saves=(),
 )
 
 

@@ -25,6 +25,7 @@ _operator = Operator(
     differentiable=("input",),
     check=_check,
     output=lambda input, shift: input.new_empty(input.shape),
+    saves=("shift",),
 )
 
 

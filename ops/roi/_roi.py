@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cvops.ops.core._arguments import old_keywords
 from cvops.registry.checks import FLOAT_DTYPES, check_finite, check_tensor
+from cvops.registry.tensors import Outline
 
 # Beyond this float32 cannot place a sample within a pixel.
 MAX_MAP_SIDE = 2**22
@@ -19,6 +20,7 @@ MAX_OUTPUT_SIDE = 2**14
 MAX_SAMPLING_RATIO = 2**10
 # Up to this many boxes, Python reads their image indices sooner than torch reduces them.
 _FEW_BOXES = 32
+_BOX_AXES = {5: "K, 5", 6: "K, 6"}
 
 accepts_old_keywords = old_keywords(out_size="output_size", sample_num="sampling_ratio")
 
@@ -29,8 +31,10 @@ def check_boxes(
     shape = check_tensor("input", input, FLOAT_DTYPES, "N, C, H, W", None, None, None, None)
     if shape[2] > MAX_MAP_SIDE or shape[3] > MAX_MAP_SIDE:
         raise ValueError(f"input has shape {tuple(shape)}; expected H and W up to {MAX_MAP_SIDE}")
-    check_tensor("rois", rois, FLOAT_DTYPES, f"K, {columns}", None, columns)
-    if len(output_size) != 2 or min(output_size) < 1 or max(output_size) > MAX_OUTPUT_SIDE:
+    check_tensor("rois", rois, FLOAT_DTYPES, _BOX_AXES[columns], None, columns)
+    if len(output_size) != 2 or not (
+        1 <= output_size[0] <= MAX_OUTPUT_SIDE and 1 <= output_size[1] <= MAX_OUTPUT_SIDE
+    ):
         raise ValueError(
             f"output_size is {tuple(output_size)}; expected two sizes from 1 to {MAX_OUTPUT_SIDE}"
         )
@@ -61,6 +65,23 @@ def check_images(input: Tensor, rois: Tensor, *_: Any) -> None:
 
 def pooled_output(input: Tensor, rois: Tensor, output_size: Sequence[int], *_: Any) -> Tensor:
     return input.new_empty(rois.shape[0], input.shape[1], *output_size)
+
+
+def saved_for_offsets(needs: list[bool], _: Tensor, input: Tensor, *rest: Any) -> tuple[Any, ...]:
+    """Averaging is linear in the input, so only the offsets' gradient reads it."""
+    return input if needs[1] else Outline(input), *rest
+
+
+def multiply_adds(rois: Tensor, channels: int, output_size: Sequence[int], ratio: int) -> int:
+    """Four for each sample. A bin whose samples depend on its box counts as 2 x 2."""
+    samples = ratio**2 if ratio > 0 else 4
+    return rois.shape[0] * channels * output_size[0] * output_size[1] * samples * 4
+
+
+def aligned_multiply_adds(
+    input: Tensor, rois: Tensor, output_size: Sequence[int], scale: float, ratio: int, *_: Any
+) -> int:
+    return multiply_adds(rois, input.shape[1], output_size, ratio)
 
 
 def perceptron(*widths: int) -> torch.nn.Sequential:

@@ -54,15 +54,22 @@ def _output(
     return input.new_empty(rois.shape[0], dim, side, side)
 
 
+def _multiply_adds(input: Tensor, rois: Tensor, offset: Tensor | None, *options: Any) -> int:
+    _scale, side, channels, _groups, _parts, samples, _gain = options
+    return _roi.multiply_adds(rois, channels, (side, side), samples)
+
+
 deform_psroi_pool = Operator(
     "deform_psroi_pool",
-    "Tensor input, Tensor rois, Tensor? offset, float spatial_scale, int pooled_size, "
-    "int output_dim, int group_size, int part_size, int sample_per_part, float trans_std",
+    "Tensor input, Tensor rois, Tensor? offset, float spatial_scale, SymInt pooled_size, "
+    "SymInt output_dim, int group_size, SymInt part_size, int sample_per_part, float trans_std",
     differentiable=("input", "offset"),
     feature_maps=("input",),
     check=_check,
     check_values=_roi.check_images,
     output=_output,
+    saves=_roi.saved_for_offsets,
+    multiply_adds=_multiply_adds,
 )
 
 
@@ -173,6 +180,8 @@ class DeformRoIPoolingPack(DeformRoIPooling):
         in_place = super().forward(input, rois, None)
         if self.no_trans:
             return in_place
-        predicted = self.offset_mask_fc(in_place.flatten(1)).unflatten(1, (3, *in_place.shape[2:]))
+        predicted = self.offset_mask_fc(in_place.flatten(1)).unflatten(
+            1, (3, self.pooled_size, self.pooled_size)
+        )
         offset, logit = predicted.split([2, 1], 1)
         return super().forward(input, rois, offset) * logit.sigmoid()

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from cvops.ops.core._arguments import Size, describe, per_axis
 from cvops.ops.roi import _roi
@@ -44,13 +44,17 @@ def _output(input: Tensor, rois: Tensor, offset: Tensor | None, *options: Any) -
 
 _operator = Operator(
     "deform_roi_pool",
-    "Tensor input, Tensor rois, Tensor? offset, int[2] output_size, float spatial_scale, "
+    "Tensor input, Tensor rois, Tensor? offset, SymInt[2] output_size, float spatial_scale, "
     "int sampling_ratio, float gamma",
     differentiable=("input", "offset"),
     feature_maps=("input",),
     check=_check,
     check_values=_roi.check_images,
     output=_output,
+    saves=_roi.saved_for_offsets,
+    multiply_adds=lambda input, rois, _, *options: _roi.aligned_multiply_adds(
+        input, rois, *options
+    ),
 )
 
 
@@ -118,6 +122,14 @@ class DeformRoIPool(nn.Module):
         return describe(self, "output_size", "spatial_scale", "sampling_ratio", "gamma")
 
 
+@fx.wrap
+def _check_channels(owner: str, input: Tensor, channels: int) -> None:
+    if input.dim() == 4 and input.shape[1] != channels:
+        raise ValueError(
+            f"{owner}: input has {input.shape[1]} channels; expected output_channels={channels}"
+        )
+
+
 class DeformRoIPoolPack(DeformRoIPool):
     """Pools, predicts offsets from the result, and pools again. C must be `output_channels`.
 
@@ -146,11 +158,7 @@ class DeformRoIPoolPack(DeformRoIPool):
         return self._pool_moved(input, rois, self._pool_in_place(input, rois))
 
     def _pool_in_place(self, input: Tensor, rois: Tensor) -> Tensor:
-        if input.dim() == 4 and input.shape[1] != self.output_channels:
-            raise ValueError(
-                f"{type(self).__name__}: input has {input.shape[1]} channels; "
-                f"expected output_channels={self.output_channels}"
-            )
+        _check_channels(type(self).__name__, input, self.output_channels)
         return super().forward(input, rois).flatten(1)
 
     def _pool_moved(self, input: Tensor, rois: Tensor, features: Tensor) -> Tensor:

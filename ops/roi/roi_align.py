@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
 from cvops.ops.core._arguments import Size, describe, per_axis
 from cvops.ops.roi import _roi
 from cvops.registry import Operator
+from cvops.registry.tensors import Outline
 
 __all__ = ["RoIAlign", "RoIAlignFunction", "roi_align"]
 
@@ -28,15 +30,21 @@ def _check(
         raise ValueError(f"pool_mode is {pool_mode!r}; expected 'avg' or 'max'")
 
 
+def _saved(needs: list[bool], _: Tensor, input: Tensor, *rest: Any) -> tuple[Any, ...]:
+    return input if rest[4] == "max" else Outline(input), *rest
+
+
 _operator = Operator(
     "roi_align",
-    "Tensor input, Tensor rois, int[2] output_size, float spatial_scale, int sampling_ratio, "
+    "Tensor input, Tensor rois, SymInt[2] output_size, float spatial_scale, int sampling_ratio, "
     "str pool_mode, bool aligned",
     differentiable=("input",),
     feature_maps=("input",),
     check=_check,
     check_values=_roi.check_images,
     output=_roi.pooled_output,
+    saves=_saved,
+    multiply_adds=_roi.aligned_multiply_adds,
 )
 
 

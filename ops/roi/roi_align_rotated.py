@@ -27,13 +27,15 @@ def _check(
 
 _operator = Operator(
     "roi_align_rotated",
-    "Tensor input, Tensor rois, int[2] output_size, float spatial_scale, int sampling_ratio, "
+    "Tensor input, Tensor rois, SymInt[2] output_size, float spatial_scale, int sampling_ratio, "
     "bool aligned, bool clockwise",
     differentiable=("input",),
     feature_maps=("input",),
     check=_check,
     check_values=_roi.check_images,
     output=_roi.pooled_output,
+    saves=("rois",),
+    multiply_adds=_roi.aligned_multiply_adds,
 )
 
 

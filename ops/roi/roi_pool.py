@@ -12,7 +12,7 @@ __all__ = ["RoIPool", "RoIPoolFunction", "roi_pool"]
 
 _operator = Operator(
     "roi_pool",
-    "Tensor input, Tensor rois, int[2] output_size, float spatial_scale",
+    "Tensor input, Tensor rois, SymInt[2] output_size, float spatial_scale",
     differentiable=("input",),
     feature_maps=("input",),
     check=_roi.check_boxes,

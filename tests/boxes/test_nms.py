@@ -164,7 +164,9 @@ def test_soft_matches_its_definition_with_ties(tensor, method):
 def test_soft_edge_cases(tensor):
     points = tensor([[1, 1, 1, 1]] * 2)
     assert soft_nms(points, tensor([1, 0.5]), method="gaussian")[0][:, 4].tolist() == [1, 0.5]
-    assert soft_nms(points, tensor([0.1, 0.2]), min_score=0.9)[1].tolist() == [1]
+    assert soft_nms(points, tensor([0.1, 0.2]), min_score=0.2)[1].tolist() == [1]
+    apart = tensor([[0, 0, 1, 1], [5, 5, 6, 6]])
+    assert soft_nms(apart, tensor([0.29, 0.1]), min_score=0.3)[0].shape == (0, 5)
     by_column = tensor(HALF_OVERLAP).T.contiguous().T
     assert soft_nms(by_column, tensor([0.5, 1]), 0.5)[0][:, 4].tolist() == [1, 0.25]
     assert by_column.tolist() == HALF_OVERLAP

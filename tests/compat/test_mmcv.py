@@ -3,11 +3,13 @@
 import inspect
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
-from support import every_real_device
+from support import (
+    ROOT,
+    every_real_device,
+)
 
 import cvops
 from cvops.compat import mmcv as hook
@@ -195,4 +197,4 @@ def test_a_compiled_mmcv_that_no_longer_loads_is_replaced(run_python, tmp_path):
 
 
 def test_the_table_in_the_docs_is_current():
-    assert table() in (Path(__file__).parents[1] / "docs/migrating.md").read_text()
+    assert table() in (ROOT / "docs/migrating.md").read_text()

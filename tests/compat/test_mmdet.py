@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import PYTHON_ONLY, every_real_device
+from support import RECORDS, ROOT, every_real_device, runs_on
 
 from cvops.compat import mmcv as hook
 from cvops.testing import record_kernels, requires_device
 
 pytestmark = pytest.mark.skipif(not find_spec("mmdet"), reason='needs the "mmdet" extra')
 
+PYTHON_ONLY = {op for op, record in RECORDS.items() if not runs_on(record, "cpu")}
 TWO_STAGE = {"roi_align", "nms"}
 # The configuration, and the ops that it must reach on the CPU.
 QUICK = {
@@ -99,7 +100,7 @@ def test_a_model_trains_and_predicts(device, name, ops):
     assert all(each.pred_instances.bboxes.isfinite().all() for each in predictions)
     assert sum(len(each.pred_instances) for each in predictions) > 0
     assert {call.op for call in calls} >= ops
-    assert {call.op for call in calls if call.backend == "python"} <= set(PYTHON_ONLY)
+    assert {call.op for call in calls if call.backend == "python"} <= PYTHON_ONLY
     trained = ops - {"nms", "soft_nms", *PYTHON_ONLY}
     assert {call.op for call in calls if call.phase == "backward"} >= trained
 
@@ -125,7 +126,7 @@ def test_a_step_under_autocast(name, op, dtype):
 
 
 def test_the_example_learns_validates_and_resumes(run_python, tmp_path):
-    command = ["-m", "cvops", "run", Path(__file__).parents[1] / "examples/mask_rcnn.py", tmp_path]
+    command = ["-m", "cvops", "run", ROOT / "examples/mask_rcnn.py", tmp_path]
     first = run_python([*command, "--epochs", "2"]).stdout
     second = run_python([*command, "--epochs", "3", "--resume"]).stdout
     losses = [float(x) for x in re.findall(r"Epoch\(train\).* loss: ([\d.]+)", first + second)]

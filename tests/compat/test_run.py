@@ -1,8 +1,14 @@
 """`cvops run`, with a mock of mmcv, so that each process starts quickly."""
 
+import os
 import textwrap
 
 import pytest
+from support import (
+    slow,
+)
+
+from cvops.tools.cli import main
 
 RUN = ["-m", "cvops", "run"]
 REPORT = """
@@ -21,7 +27,7 @@ def write(tmp_path):
     return lambda name, *parts: (tmp_path / name).write_text("".join(map(textwrap.dedent, parts)))
 
 
-@pytest.mark.parametrize("program", [["main.py"], ["-m", "main"]])
+@pytest.mark.parametrize("program", [["main.py"], pytest.param(["-m", "main"], marks=slow)])
 def test_arguments_status_and_late_imports(run_python, write, program):
     text = """
         import sys
@@ -35,6 +41,7 @@ def test_arguments_status_and_late_imports(run_python, write, program):
     )
 
 
+@slow
 def test_workers_that_are_spawned_or_forked(run_python, write):
     program = """
         if __name__ == "__main__":
@@ -47,6 +54,7 @@ def test_workers_that_are_spawned_or_forked(run_python, write):
     assert run_python([*RUN, "main.py"]).stdout.split() == ["cvops.ops.boxes.nms"] * 2
 
 
+@slow
 def test_torchruns_ranks(run_python, write, tmp_path):
     write("main.py", REPORT, "import os\nopen('rank' + os.environ['RANK'], 'w').write(report())")
     launcher = [
@@ -67,6 +75,7 @@ def test_the_users_own_sitecustomize_still_runs(run_python, write, tmp_path):
     assert lines == ["mine", "mine", str(tmp_path / "sitecustomize.py")]
 
 
+@slow
 def test_transformers_is_hooked_too(run_python, write):
     pytest.importorskip("transformers")
     program = """
@@ -77,6 +86,7 @@ def test_transformers_is_hooked_too(run_python, write):
     assert run_python([*RUN, "main.py"]).stdout == "cvops.compat.transformers\n"
 
 
+@slow
 def test_looking_for_a_package_installs_nothing(run_python, write):
     text = """
         import importlib.util, sys
@@ -87,5 +97,13 @@ def test_looking_for_a_package_installs_nothing(run_python, write):
     assert run_python([*RUN, "main.py"]).stdout == "cvops.ops.boxes.nms\n"
 
 
-def test_nothing_to_run(run_python):
-    assert "needs a script" in run_python(RUN, status=2).stderr
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux's affinity")
+def test_the_program_keeps_its_cores_though_openmp_binds_threads(run_python, write):
+    write("main.py", "import os; print(sorted(os.sched_getaffinity(0)))")
+    cores = run_python([*RUN, "main.py"], OMP_PROC_BIND="true").stdout
+    assert cores == f"{sorted(os.sched_getaffinity(0))}\n"
+
+
+def test_nothing_to_run(capsys):
+    assert main(["run"]) == 2
+    assert "needs a script" in capsys.readouterr().err

@@ -6,7 +6,10 @@ from types import ModuleType
 
 import pytest
 import torch
-from support import every_real_device
+from support import (
+    ROOT,
+    every_real_device,
+)
 
 from cvops.compat import transformers as hook
 from cvops.testing import record_kernels
@@ -14,7 +17,7 @@ from cvops.testing.devices import backends_for
 
 transformers = pytest.importorskip("transformers")
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "deformable_detr.py"
+EXAMPLE = ROOT / "examples" / "deformable_detr.py"
 SMALL = {
     "d_model": 32,
     "encoder_layers": 1,

@@ -7,7 +7,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from support import assert_all_match, every_real_backend, map_tensors, running_on
+from support import (
+    assert_all_match,
+    every_real_backend,
+    map_tensors,
+    on_threads,
+    running_on,
+)
 
 import cvops
 from cvops import deform_conv2d, deform_conv3d, modulated_deform_conv2d
@@ -202,11 +208,11 @@ def test_gradcheck_of_the_modulated_form_in_float32(tensor):
 @pytest.mark.parametrize(
     ("device", "backend", "limits"),
     [
-        ("cpu", "python", ["python.deform_conv._CHUNK"]),
+        ("cpu", "python", ["python.convolution.deform_conv._CHUNK"]),
         pytest.param(
             "cuda",
             "cuda",
-            ["cuda.deform_conv._CHUNK", "cuda._conv_backward._CHUNK"],
+            ["cuda.convolution.deform_conv._CHUNK", "cuda.convolution._backward._CHUNK"],
             marks=requires_device("cuda"),
         ),
     ],
@@ -222,8 +228,8 @@ def test_chunks_do_not_show(tensor, monkeypatch, limits, case, images_a_chunk, s
     an_image = case.map[1] * math.prod(case.kernel) * args[1].shape[2:].numel()
     for limit in limits:
         monkeypatch.setattr(f"cvops.backends.{limit}", int(an_image * images_a_chunk))
-    for limit in "_conv_backward._ALWAYS_SORTED", "deform_conv._WIDE_PRODUCT":
-        monkeypatch.setattr(f"cvops.backends.cuda.{limit}", small_up_to)
+    for limit in "_backward._ALWAYS_SORTED", "deform_conv._WIDE_PRODUCT":
+        monkeypatch.setattr(f"cvops.backends.cuda.convolution.{limit}", small_up_to)
     assert_all_match(results_of(RECORD, args), expected)
 
 
@@ -244,14 +250,10 @@ def test_the_python_backend_saves_no_columns(monkeypatch):
 @pytest.mark.parametrize("threads", [1, 3, 16])
 def test_any_number_of_threads(threads):
     args = RECORD.arguments(Sample("", arguments(Case((2, 24, 30, 31), 20))))
-    previous = torch.get_num_threads()
     with running_on("cpu"):
         expected = results_of(RECORD, args)
-        try:
-            torch.set_num_threads(threads)
+        with on_threads(threads):
             assert_all_match(results_of(RECORD, args), expected)
-        finally:
-            torch.set_num_threads(previous)
 
 
 @requires_device("cuda")

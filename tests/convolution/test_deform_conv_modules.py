@@ -208,6 +208,29 @@ def test_a_loader_that_shows_a_pack_every_key_needs_no_conversion(kind):
     assert old.keys() == new.keys()
 
 
+@pytest.mark.parametrize("kind", MMCV_PACKS)
+@pytest.mark.parametrize(
+    "copied", [lambda x: x, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_torchs_loader_needs_no_conversion(kind, copied):
+    _, new, old = old_checkpoint(kind)
+    model = copied(old_checkpoint(kind)[0])
+    model.load_state_dict(old, strict=True)
+    torch.testing.assert_close(model.state_dict(), new)
+    assert "a.conv2_offset.weight" in old
+
+
+def test_a_sibling_with_the_old_name_keeps_its_keys():
+    model = nn.ModuleDict(
+        {"conv2": cvops.DeformConv2dPack(1, 1, 1), "conv2_offset": nn.Linear(1, 1)}
+    )
+    stored = {key: x for key, x in model.state_dict().items() if "conv_offset" not in key}
+    assert model.load_state_dict(stored, strict=False).missing_keys == [
+        "conv2.conv_offset.weight",
+        "conv2.conv_offset.bias",
+    ]
+
+
 def test_names_are_in_mmcvs_modules():
     from cvops.deform_conv import DeformConv2dFunction
     from cvops.modulated_deform_conv import ModulatedDeformConv2dFunction

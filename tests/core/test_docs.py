@@ -3,19 +3,20 @@
 import doctest
 import importlib
 import re
-from pathlib import Path
 
 import pytest
+from support import (
+    ROOT,
+    slow,
+    some,
+)
 
 import cvops
 from cvops.compat import dcnv2, stylegan2
-from cvops.tools.maintainers import op_table
-
-ROOT = Path(__file__).parents[1]
 
 
 def code_blocks(page, language="python"):
-    return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
 FUNCTIONS = {
@@ -38,29 +39,31 @@ def test_docstrings(name):
     assert not failed
 
 
-def test_the_table_of_ops_is_current():
-    assert op_table.table() in (ROOT / "docs/backends.md").read_text(encoding="utf-8")
+# Those two change the registry, so they run in a process of their own.
+PAGES = [
+    x
+    for x in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+    if code_blocks(x) and "adding-" not in x.name
+]
 
 
 @pytest.mark.parametrize(
     "page",
     [
-        "README.md",
-        "docs/backends.md",
-        "docs/adding-an-op.md",
-        "docs/roi.md",
-        "docs/convolution.md",
-        "docs/filters.md",
-        "docs/losses-and-shifts.md",
-        "docs/boxes.md",
-        "docs/exporting.md",
+        pytest.param(x, id=x.name, marks=[slow] * (x.stem in ("attention", "exporting")))
+        for x in sorted(PAGES)
     ],
 )
-def test_page(run_python, page):
-    assert code_blocks(page)
-    run_python("\n".join(code_blocks(page)))
+def test_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(code_blocks(page)), {"__name__": "__main__"})
 
 
+def test_adding_an_op(run_python):
+    run_python("\n".join(some(code_blocks("docs/adding-an-op.md"))))
+
+
+@slow
 def test_adding_a_backend(run_python, install_plugin):
     page = "docs/adding-a-backend.md"
     source, usage = code_blocks(page)

@@ -6,6 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support import (
+    slow,
+    some,
+)
 
 import cvops
 import cvops.tools
@@ -31,26 +35,28 @@ def test_importing_starts_nothing(run_python):
         assert not torch.cuda.is_initialized()
         assert sys.meta_path == finders
         assert {name.split(".")[0] for name in added} <= {"cvops", *sys.stdlib_module_names}, added
-        assert not any(name.endswith(("._kernels", "._baseline")) for name in added)
+        kernels = tuple(f"cvops.backends.{name}." for name in ("python", "cpu", "cuda", "onnx"))
+        assert not any(name.startswith(kernels) for name in added)
     """)
 
 
-def test_cvops_backend(run_python):
-    assert run_python(CALL, CVOPS_BACKEND="python").stdout == "python\n"
-    assert "there is no backend 'fast'" in run_python(CALL, 1, CVOPS_BACKEND="fast").stderr
+@pytest.mark.parametrize(
+    ("name", "status", "text"),
+    [("python", 0, "python\n"), pytest.param("fast", 1, "there is no backend 'fast'", marks=slow)],
+)
+def test_cvops_backend(run_python, name, status, text):
+    result = run_python(CALL, status, CVOPS_BACKEND=name)
+    assert text in (result.stderr if status else result.stdout)
 
 
-@pytest.mark.parametrize("isa", ["baseline", "avx2", "avx512"])
-def test_cvops_cpu_isa(run_python, isa):
-    if isa not in cpu.instruction_sets():
-        pytest.skip(f"this processor has no {isa}")
-    program = f"{CALL}print(cvops.backends.cpu.backend.describe()['instruction set'])"
-    assert run_python(program, CVOPS_CPU_ISA=isa).stdout.startswith(f"cpu\n{isa} ")
-
-
-def test_an_unknown_instruction_set(run_python):
-    result = run_python(CALL, CVOPS_CPU_ISA="sse9")
-    assert "CVOPS_CPU_ISA is 'sse9'; unset it, or choose from ['baseline'" in result.stderr
+def test_cvops_cpu_isa(monkeypatch):
+    monkeypatch.setattr(cpu, "_end_threads_before_each_fork", lambda binary: None)
+    for isa in some(cpu.instruction_sets()):
+        monkeypatch.setenv("CVOPS_CPU_ISA", isa)
+        assert cpu.module.__wrapped__().isa == isa
+    monkeypatch.setenv("CVOPS_CPU_ISA", "sse9")
+    with pytest.raises(ValueError, match=r"is 'sse9'; unset it, or choose from \['baseline'"):
+        cpu.module.__wrapped__()
 
 
 @pytest.fixture
@@ -65,23 +71,30 @@ def copy_of_cvops(tmp_path):
 
 @pytest.mark.parametrize(
     ("damage", "cause"),
-    [(Path.unlink, "installed without it"), (lambda path: path.write_text("x" * 99), "_baseline")],
+    [
+        (Path.unlink, "installed without it"),
+        pytest.param(lambda path: path.write_text("x" * 99), "_baseline", marks=slow),
+    ],
     ids=["missing", "garbage"],
 )
 def test_a_broken_binary_warns_once_and_python_runs(run_python, copy_of_cvops, damage, cause):
     for binary in copy_of_cvops.glob("backends/cpu/*.so"):
         damage(binary)
     site = copy_of_cvops.parent
-    result = run_python(["-W", "always", "-c", CALL], path=site)
-    assert result.stdout == "python\n"
+    commands = (
+        "from cvops.tools.cli import main; main(['info']); exit(main(['check', '--device', 'cpu']))"
+    )
+    result = run_python(["-W", "always", "-c", CALL + commands], 1, path=site)
+    assert result.stdout.startswith("python\n")
     assert result.stderr.count("BackendWarning: cvops: the cpu backend failed to load") == 1
     assert cause in result.stderr
     assert "reinstall cvops" in result.stderr
-    assert cause in run_python(["-m", "cvops", "info"], path=site).stdout
-    check = run_python(["-m", "cvops", "check", "--device", "cpu"], 1, path=site)
-    assert "FAILED to load" in check.stdout
+    info, check = result.stdout.split("backend python")
+    assert cause in info
+    assert "FAILED to load" in check
 
 
+@slow
 def test_info_survives_a_binary_that_crashes_on_loading(run_python, copy_of_cvops):
     (binary,) = copy_of_cvops.glob("backends/cpu/_baseline*.so")
     binary.write_bytes(binary.read_bytes()[:5000])
@@ -90,21 +103,56 @@ def test_info_survives_a_binary_that_crashes_on_loading(run_python, copy_of_cvop
     assert "backend python" in report
 
 
-def test_a_gpu_that_the_binary_does_not_cover_gets_the_cure(monkeypatch):
-    module = SimpleNamespace(
-        device_problem=lambda index: "no kernel image.", toolkit="13.0", architectures="sm_100+PTX"
-    )
-    monkeypatch.setattr(cuda, "_module", lambda: module)
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (8, 6))
+@pytest.fixture
+def pretend(monkeypatch):
+    """A CUDA module built for some architectures, beside one GPU."""
+
+    def set_up(architectures, capability, launch=None):
+        facts = {"toolkit_major": 13, "toolkit_minor": 0, "architectures": architectures}
+        monkeypatch.setattr(cuda, "module", lambda: SimpleNamespace(launch=launch, **facts))
+        monkeypatch.setattr(torch.version, "cuda", "13.0")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
+
+    return set_up
+
+
+def test_a_gpu_that_the_binary_does_not_cover_gets_the_cure(pretend):
+    def launch(*_):
+        raise RuntimeError("cvops: CUDA error: no kernel image.")
+
+    pretend("sm_100 compute_100", (8, 6), launch)
     with pytest.raises(RuntimeError, match=r"image\. It .* sm_100.*TORCH_CUDA_ARCH_LIST=8\.6"):
         cuda.backend.load(torch.device("cuda", 0))
 
 
+@pytest.mark.parametrize(
+    ("architectures", "capability", "is_portable"),
+    [
+        ("compute_75", (9, 0), True),
+        ("sm_80 compute_80", (8, 9), False),
+        ("sm_80 compute_80", (8, 7), True),
+        ("sm_80 sm_90 compute_90", (12, 0), True),
+    ],
+)
+def test_info_says_when_the_driver_must_compile(pretend, architectures, capability, is_portable):
+    pretend(architectures, capability)
+    advice = cuda.backend.describe().get("for a tuned one", "")
+    assert ('TORCH_CUDA_ARCH_LIST="{}.{}"'.format(*capability) in advice) == is_portable
+
+
+def test_rocm_is_not_told_to_install_nvcc(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    with pytest.raises(
+        ImportError, match=r"^this torch is for ROCm, whose GPUs the Python backend serves\.$"
+    ):
+        cuda.module.__wrapped__()
+
+
 def test_a_plugin_that_fails_to_import_breaks_nothing(run_python, install_plugin):
     site = install_plugin("import acme_driver")
-    result = run_python(CALL, path=site)
-    assert result.stdout == "cpu\n"
+    result = run_python(f"{CALL}from cvops.tools.cli import main; main(['info'])", path=site)
+    assert result.stdout.startswith("cpu\n")
     assert "'acme' failed to import" in result.stderr
-    assert "No module named 'acme_driver'" in run_python(["-m", "cvops", "info"], path=site).stdout
+    assert "No module named 'acme_driver'" in result.stdout

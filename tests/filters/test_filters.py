@@ -6,8 +6,13 @@ from itertools import product
 
 import pytest
 import torch
-from support import every_real_backend, running_on
+from support import (
+    every_real_backend,
+    only_if,
+    running_on,
+)
 
+import cvops
 from cvops import downsample2d, filter2d, upfirdn2d, upsample2d
 from cvops.backends.python.filters.upfirdn2d import forward as in_python
 from cvops.compat import stylegan2
@@ -200,3 +205,42 @@ def test_a_backward_pass_holds_nothing_of_the_results_size():
         before = torch.cuda.memory_allocated()
         torch.autograd.grad(result, input, result)
     assert torch.cuda.max_memory_allocated() - before < 2 * input.nbytes
+
+
+@every_real_backend
+@only_if(lambda backend: backend != "python")  # which would pad the image to 16 GiB
+@pytest.mark.parametrize(
+    ("shape", "padding"),
+    [
+        ((2**16,), (2**15, 2**15 - 1) * 2),
+        ((1, 2**16), (2**15, 2**15 - 1, 0, 0)),
+        ((2**16, 1), (0, 0, 2**15, 2**15 - 1)),
+        ((256, 256), (128, 127) * 2),
+    ],
+)
+def test_the_most_taps(tensor, shape, padding):
+    input = tensor([[[[1.0]]]]).requires_grad_()
+    result = cvops.upfirdn2d(input, tensor(torch.ones(shape)), padding=padding)
+    assert result.item() == torch.autograd.grad(result, input)[0].item() == 1
+
+
+@every_real_backend
+@pytest.mark.parametrize("strides", [(3, 1, 1, 1), (3, 1, 3, 3)])
+def test_a_map_of_one_pixel_gives_a_contiguous_result(tensor, strides):
+    input = tensor([1.0, 2, 3]).as_strided((1, 3, 1, 1), strides)
+    assert cvops.upsample2d(input, tensor([0.5, 0.5])).stride() == (12, 4, 2, 1)
+
+
+def test_stylegan_layers_hold_one_activation_each():
+    x, blur, held = torch.randn(2, 8, 16, 16, requires_grad=True), torch.ones(4, 4), set()
+
+    def note(tensor):
+        if tensor.numel() >= x.numel():
+            held.add(tensor.data_ptr())
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x), running_on("cpu"):
+        for _ in range(8):
+            x = cvops.filter2d(torch.nn.Conv2d(8, 8, 3, padding=1)(x), blur)
+            x = cvops.FusedBiasLeakyReLU(8)(x)
+    assert len(held) == 9

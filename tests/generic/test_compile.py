@@ -6,15 +6,20 @@ from dataclasses import replace
 import pytest
 import torch
 from support import (
-    ON_THE_HOST,
     assert_all_match,
     every_real_backend,
     map_tensors,
+    needs_cuda_kernel,
     needs_gradients,
     needs_native,
     needs_torch,
+    one_of_each_kind,
+    only_if,
     running_on,
+    runs_on,
+    slow,
     smooth_problem,
+    some,
 )
 from torch.autograd import forward_ad
 
@@ -24,13 +29,27 @@ from cvops.testing import assert_matches, record_kernels, requires_device, resul
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
+def is_default(record, device, backend):
+    return backend != "python" or not runs_on(record, "cpu")
+
+
+OPCHECKS = (
+    "test_schema",
+    "test_autograd_registration",
+    "test_faketensor",
+    "test_aot_dispatch_dynamic",
+)
+
+
 @every_real_backend
-def test_opcheck(record, device, backend):
-    if device not in ("cpu", "cuda", "xpu"):
-        pytest.skip(f"torch's opcheck does not support {device}")
+@only_if(lambda device: device in ("cpu", "cuda", "xpu"))  # as does torch's opcheck
+@only_if(lambda record, device, backend, slow: slow or is_default(record, device, backend))
+def test_opcheck(record, device, backend, request):
     args = record.arguments(record.smooth()[0], device)
+    is_thorough = request.config.option.slow
+    # The public operator is the opaque forward one, or else the Python backend inline.
     calls = {record.op: (*args, backend)}
-    if not (record.differentiable and backend == "python"):  # which runs inline
+    if is_thorough and not (record.differentiable and backend == "python"):
         calls[f"_{record.op}_forward"] = (*args, backend)
     if record.differentiable and backend != "python":
         needs = [i > 0 for i in range(len(record.differentiable))]
@@ -39,20 +58,27 @@ def test_opcheck(record, device, backend):
     for i in record.differentiable:
         args[i].requires_grad_()
     for name, arguments in calls.items():
-        report = torch.library.opcheck(getattr(torch.ops.cvops, name).default, arguments)
+        # Compiling the backward operator's own gradient takes longer than all the rest.
+        checks = OPCHECKS if is_thorough or name == record.op else OPCHECKS[:-1]
+        operator = getattr(torch.ops.cvops, name).default
+        report = torch.library.opcheck(operator, arguments, test_utils=checks)
         assert set(report.values()) == {"SUCCESS"}
 
 
 @every_real_backend
-def test_one_whole_graph_serves_every_size(record, device, backend):
-    compiler = "inductor" if backend in ("cpu", "cuda") else "aot_eager"
+@only_if(lambda record, device, backend, slow: slow or is_default(record, device, backend))
+@one_of_each_kind
+def test_one_whole_graph_serves_every_size(record, device, backend, request):
+    compiler = (
+        "inductor" if backend in ("cpu", "cuda") and request.config.option.slow else "aot_eager"
+    )
     compiled = torch.compile(record.function, backend=compiler, fullgraph=True, dynamic=True)
     # Or sizes that are equal by chance in the first sample would be taken as one.
     with ExitStack() as settings:
         if hasattr(torch.fx.experimental._config, "use_duck_shape"):
             settings.enter_context(torch.fx.experimental._config.patch(use_duck_shape=False))
             settings.enter_context(torch._dynamo.config.patch(error_on_recompile=True))
-        for sample in record.smooth():
+        for sample in some(record.smooth()):
             args = record.arguments(sample, device)
             with use_backend(backend), record_kernels() as calls:
                 actual = results_of(replace(record, function=compiled), args)
@@ -64,6 +90,7 @@ def test_one_whole_graph_serves_every_size(record, device, backend):
 
 
 @needs_native
+@one_of_each_kind
 def test_a_compiled_function_follows_use_backend(record):
     args = record.arguments(record.smooth()[0])
     compiled = torch.compile(record.function, backend="aot_eager", fullgraph=True)
@@ -73,6 +100,7 @@ def test_a_compiled_function_follows_use_backend(record):
 
 
 @needs_torch("2.7", "the compiler cannot enter a context manager written in Python")
+@one_of_each_kind
 def test_use_backend_inside_a_compiled_function(record):
     args = record.arguments(record.smooth()[0])
 
@@ -100,6 +128,8 @@ def by_dual_level(function, inputs):
 
 @pytest.mark.parametrize("derivative", [by_jvp, by_dual_level])
 @needs_gradients
+@one_of_each_kind
+@slow
 def test_forward_mode_inside_a_compiled_function(record, derivative):
     function, inputs = smooth_problem(record, "cpu")
     inputs = tuple(x.detach() for x in inputs)
@@ -107,6 +137,7 @@ def test_forward_mode_inside_a_compiled_function(record, derivative):
     assert_matches(compiled(function, inputs), derivative(function, inputs))
 
 
+@one_of_each_kind
 def test_functionalize(record):
     args = record.arguments(record.smooth()[0])
     functional = replace(record, function=torch.func.functionalize(record.function))
@@ -114,12 +145,11 @@ def test_functionalize(record):
 
 
 @requires_device("cuda")
-@needs_native
+@needs_cuda_kernel
+@only_if(lambda record: not record.sized_by_values)
 def test_cuda_graph_replay(record):
     """Capture fails on any synchronisation, and misses work that goes to another stream."""
-    if record.sized_by_values or record.op in ON_THE_HOST:
-        pytest.skip("it must synchronise")
-    for sample in record.samples():
+    for sample in some(record.samples()):
         args = record.arguments(sample, "cuda")
         inputs = [args[i].requires_grad_() for i in record.differentiable_in(args)]
 

@@ -10,13 +10,15 @@ from threading import Barrier
 import pytest
 import torch
 from support import (
-    ON_THE_HOST,
+    TESTS,
     assert_all_match,
     every_real_backend,
     largest_sample,
     map_tensors,
-    needs_native,
+    needs_cuda_kernel,
+    one_of_each_kind,
     running_on,
+    slow,
 )
 from torch.utils.data import DataLoader
 
@@ -28,8 +30,9 @@ THREADS = 4
 
 
 @every_real_backend
-def test_several_threads_at_once(record, device, backend):
-    calls = [record.arguments(sample, device) for sample in record.samples()]
+@one_of_each_kind
+def test_several_threads_at_once(record, samples, device, backend):
+    calls = [record.arguments(sample, device) for sample in samples]
     start = Barrier(THREADS)
 
     def results(thread):
@@ -76,24 +79,22 @@ def compare_workers_with_their_parent(method, settings):
             assert_all_match(results, wanted)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=slow)])
 def test_data_loader_workers(method, run_python):
     """In a child with a time limit: OpenMP hangs in a fork whose parent still has its threads."""
     if method not in multiprocessing.get_all_start_methods():
         pytest.skip(f"{os.name} cannot {method}")
     # With older OpenMP, as in torch 2.4's wheel, a forked worker must keep to its one thread.
-    can_pause = hasattr(ctypes.CDLL(cpu._module().__file__), "omp_pause_resource_all")
+    can_pause = hasattr(ctypes.CDLL(cpu.module().__file__), "omp_pause_resource_all")
     arguments = method, 2 if can_pause or method == "spawn" else 1
     program = f"import {__name__}; {__name__}.compare_workers_with_their_parent{arguments}"
     # torch refuses a backward pass in the fork of a process that has threads for a GPU's.
-    run_python(program, path=Path(__file__).parent, CUDA_VISIBLE_DEVICES="")
+    run_python(program, path=[TESTS, Path(__file__).parent], CUDA_VISIBLE_DEVICES="")
 
 
 @requires_device("cuda")
-@needs_native
+@needs_cuda_kernel
 def test_input_produced_late_on_a_side_stream(record):
-    if record.op in ON_THE_HOST:
-        pytest.skip(f"{record.op} has no CUDA kernel")
     args = record.arguments(record.smooth()[0], "cuda")
     graded = record.differentiable
 

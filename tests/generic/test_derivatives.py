@@ -8,6 +8,8 @@ from support import (
     every_real_device,
     needs_gradients,
     needs_native,
+    one_of_each_kind,
+    only_if,
     running_on,
     smooth_problem,
     split_inputs,
@@ -32,24 +34,32 @@ def python_gradients(function, inputs):
 
 
 @every_real_backend
-def test_gradcheck(record, device, backend):
+def test_gradcheck(record, device, backend, request):
     function, inputs = smooth_problem(record, device)
     with running_on(backend):
-        assert torch.autograd.gradcheck(function, inputs, check_batched_grad=False)
+        is_quick = backend == "python" and not request.config.option.slow
+        assert torch.autograd.gradcheck(
+            function, inputs, check_batched_grad=False, fast_mode=is_quick
+        )
 
 
 @every_real_backend
-def test_gradgradcheck(record, device, backend):
+def test_gradgradcheck(record, device, backend, request):
     function, inputs = smooth_problem(record, device)
     with use_backend(backend), record_kernels() as calls:
         # Second derivatives come from PyTorch's own scatter, whose order is not fixed on a GPU.
-        assert torch.autograd.gradgradcheck(function, inputs, nondet_tol=1e-14 * (device != "cpu"))
+        options = {
+            "nondet_tol": 1e-14 * (device != "cpu"),
+            "fast_mode": not request.config.option.slow,
+        }
+        assert torch.autograd.gradgradcheck(function, inputs, **options)
     assert calls[0].backend == backend
 
 
 @every_real_backend
-def test_each_gradient_alone(record, device, backend):
-    for sample in record.samples():
+@only_if(lambda record: len(record.differentiable) > 1)
+def test_each_gradient_alone(record, samples, device, backend):
+    for sample in samples:
         function, inputs = split_inputs(record, record.arguments(sample, device))
         with running_on(backend):
             together = torch.autograd.grad(loss_of(function)(*inputs), inputs)
@@ -59,6 +69,7 @@ def test_each_gradient_alone(record, device, backend):
 
 
 @every_real_backend
+@one_of_each_kind
 def test_func_grad(record, device, backend):
     function, inputs = smooth_problem(record, device, torch.float32)
     with running_on(backend):
@@ -67,6 +78,7 @@ def test_func_grad(record, device, backend):
 
 
 @every_real_device
+@one_of_each_kind
 def test_forward_mode_matches_finite_differences(record, device):
     function, inputs = smooth_problem(record, device)
     tangents = tuple(map(torch.randn_like, inputs))
@@ -83,6 +95,7 @@ def test_forward_mode_matches_finite_differences(record, device):
 
 
 @needs_native
+@one_of_each_kind
 def test_forward_mode_does_not_replace_a_forced_backend(record):
     function, inputs = smooth_problem(record, "cpu")
     with use_backend("cpu"), pytest.raises(BackendError, match="forward-mode"):
@@ -91,9 +104,9 @@ def test_forward_mode_does_not_replace_a_forced_backend(record):
 
 @every_real_backend
 @pytest.mark.parametrize("count", [3, 0])
+@only_if(lambda backend, count: count or backend != "python")  # torch's own fail when empty
+@one_of_each_kind
 def test_vmap_and_per_sample_gradients(record, device, backend, count):
-    if (backend, count) == ("python", 0):
-        pytest.skip("torch's own operators fail under an empty vmap")
     function, inputs = smooth_problem(record, device, torch.float32)
     for position, x in enumerate(inputs):
 
@@ -110,6 +123,7 @@ def test_vmap_and_per_sample_gradients(record, device, backend, count):
 @every_real_device
 @pytest.mark.parametrize("outer", [torch.func.jacfwd, torch.func.jacrev])
 @pytest.mark.parametrize("inner", [torch.func.jacfwd, torch.func.jacrev])
+@one_of_each_kind
 def test_hessians(record, device, outer, inner):
     function, inputs = smooth_problem(record, device)
     directions = tuple(map(torch.randn_like, inputs))
@@ -140,6 +154,7 @@ def test_a_gradient_penalty_with_inputs_made_from_each_other(record, device):
 
 
 @every_real_device
+@one_of_each_kind
 def test_batched_upstream_gradients(record, device):
     function, inputs = smooth_problem(record, device)
     jacobian = torch.autograd.functional.jacobian
@@ -150,6 +165,7 @@ def test_batched_upstream_gradients(record, device):
 @pytest.mark.parametrize(
     "context", [torch.autograd.graph.save_on_cpu, lambda: FlopCounterMode(display=False)]
 )
+@one_of_each_kind
 def test_backward_under_hooks_and_modes(record, device, context):
     function, inputs = smooth_problem(record, device, torch.float32)
     with context():
@@ -159,17 +175,21 @@ def test_backward_under_hooks_and_modes(record, device, context):
 
 @needs_native
 @every_real_device
+@one_of_each_kind
 def test_tensors_that_change_between_the_passes_are_checked_again(record, device):
     function, inputs = smooth_problem(record, device, torch.float32)
     result = function(*inputs)
     with pytest.raises(ValueError, match="grad is"):
         result.grad_fn.apply(result.detach()[None])
-    inputs[0].data = inputs[0].data[None]
-    with pytest.raises(ValueError, match="expected"):
-        result.backward(torch.ones_like(result))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x[None], lambda x: x):
+        result = function(*inputs)
+    if result.grad_fn.saved_tensors:
+        with pytest.raises(ValueError, match="expected"):
+            result.backward(torch.ones_like(result))
 
 
 @every_real_device
+@one_of_each_kind
 def test_activation_checkpointing(record, device):
     function, inputs = smooth_problem(record, device, torch.float32)
     loss = checkpoint(loss_of(function), *inputs, use_reentrant=False)

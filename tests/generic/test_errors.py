@@ -2,11 +2,23 @@
 
 import pytest
 import torch
-from support import REAL_DEVICES, every_backend, map_tensors, needs_gradients, needs_native
+from support import (
+    REAL_DEVICES,
+    every_backend,
+    map_tensors,
+    needs_gradients,
+    needs_native,
+    only_if,
+    slow,
+    some,
+)
 from torch._subclasses import FakeTensorMode
 
 from cvops import use_backend
+from cvops.registry import operators
 from cvops.testing import backend_params, check_parity, requires_device, results_of
+
+has_bad_values = only_if(lambda record: record.bad_values is not tuple)
 
 
 def raises(record, message):
@@ -15,13 +27,13 @@ def raises(record, message):
 
 @every_backend
 def test_bad_arguments(record, device, backend):
-    for case in record.invalid():
+    for case in some(record.invalid()):
         with use_backend(backend), raises(record, case.message):
             record.function(*record.arguments(case, device))
 
 
 def test_bad_arguments_under_fake_tensors(record):
-    for case in record.invalid():
+    for case in some(record.invalid()):
         mode = FakeTensorMode()
         args = map_tensors(mode.from_tensor, record.arguments(case))
         with mode, raises(record, case.message):
@@ -39,7 +51,7 @@ def test_the_opaque_operators_check_in_any_mode(record, mode):
     with mode():
         good = record.arguments(record.smooth()[0])
         upstream = record.function(*good)
-        for case in [*record.invalid(), *record.bad_values()]:
+        for case in some([*record.invalid(), *record.bad_values()]):
             with raises(record, case.message):
                 forward(*record.arguments(case), "cpu")
             with raises(record, case.message):
@@ -52,9 +64,13 @@ def test_the_opaque_operators_check_in_any_mode(record, mode):
 
 
 def test_the_opaque_forward_operator_checks_too(record):
-    for case in [*record.invalid(), *record.bad_values()]:
+    for case in some([*record.invalid(), *record.bad_values()]):
         with raises(record, case.message):
             getattr(torch.ops.cvops, f"_{record.op}_forward")(*record.arguments(case), "cpu")
+
+
+def test_an_op_that_checks_values_has_bad_ones_on_record(record):
+    assert (operators()[record.op]._op.check_values is None) == (record.bad_values is tuple)
 
 
 def test_mixed_devices_and_missing_tensors(record):
@@ -68,21 +84,26 @@ def test_mixed_devices_and_missing_tensors(record):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "python"])
+@has_bad_values
 def test_bad_values_raise_on_the_cpu(record, backend):
-    for case in record.bad_values():
+    for case in some(record.bad_values()):
         with use_backend(backend), raises(record, case.message):
             record.function(*record.arguments(case))
 
 
 @pytest.mark.parametrize(("device", "backend"), backend_params([*REAL_DEVICES[1:], "lazy"]))
+@has_bad_values
 def test_bad_values_give_nan_on_an_accelerator(record, device, backend):
-    for case in record.bad_values():
+    for case in some(record.bad_values()):
         with use_backend(backend):
             assert results_of(record, record.arguments(case, device))["result"].isnan().any()
     check_parity(record, record.arguments(record.smooth()[0], device), backend)
 
 
-@pytest.mark.parametrize("device", ["lazy", pytest.param("cuda", marks=requires_device("cuda"))])
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("lazy", marks=slow), pytest.param("cuda", marks=requires_device("cuda"))],
+)
 def test_cvops_check_raises_on_an_accelerator(device, run_python):
     program = f"""
         import pytest

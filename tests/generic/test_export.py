@@ -2,15 +2,25 @@
 
 import pytest
 import torch
-from support import every_real_device, needs_torch
+from support import (
+    RECORDS,
+    every_real_device,
+    kind_of,
+    needs_native,
+    needs_torch,
+    one_of_each_kind,
+    only_if,
+    running_on,
+    slow,
+    some,
+)
 
 from cvops import BackendError, batched_nms
 from cvops.registry import operators
-from cvops.testing import assert_matches, op_records
+from cvops.testing import Sample, assert_matches, op_records
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 
-WITHOUT_AN_ONNX_FORM = "box_iou_rotated", "nms_rotated", "soft_nms", "nms_match", "roi_pool"
 by_either_exporter = pytest.mark.parametrize(
     "dynamo",
     [False, pytest.param(True, marks=needs_torch("2.9", "the dynamo exporter is a preview"))],
@@ -34,22 +44,28 @@ class Model(torch.nn.Module):
         pairs = zip(self.inputs, self.axes)
         return tuple(torch.cat([x, x, x[:1]]) if axis else x for x, axis in pairs)
 
+    def with_items(self, count):
+        pairs = zip(self.longer(), self.axes)
+        return tuple(x[:count] if axis == "items" else x for x, axis in pairs)
+
     def dynamic_shapes(self):
         sizes = {axis: torch.export.Dim(axis) for axis in self.axes if axis}
         return (tuple({0: sizes[axis]} if axis else None for axis in self.axes),)
 
 
-def model_of(record, sample, device="cpu"):
+def model_of(record, sample, device="cpu", dtype=torch.float32):
     names = operators()[record.op].argument_names
     axes = ["items" if name in record.batched or not record.batched else None for name in names]
     if "rois" in names:
         axes[0] = "images"
-    return Model(record.function, record.arguments(sample, device), axes)
+    return Model(record.function, record.arguments(sample, device, dtype), axes)
 
 
 @every_real_device
-def test_a_saved_program_runs_in_a_new_process(device, tmp_path, run_python):
-    for op, record in op_records().items():
+def test_a_saved_program_runs_in_a_new_process(device, tmp_path, run_python, request):
+    of_each_kind = {kind_of(record): record for record in RECORDS.values()}.values()
+    records = {x.op: x for x in (RECORDS.values() if request.config.option.slow else of_each_kind)}
+    for op, record in records.items():
         model = model_of(record, record.smooth()[0], device)
         shapes = model.dynamic_shapes()
         program = torch.export.export(model, (model.inputs,), dynamic_shapes=shapes, strict=False)
@@ -66,10 +82,11 @@ def test_a_saved_program_runs_in_a_new_process(device, tmp_path, run_python):
                 torch.testing.assert_close(module(inputs), expected, rtol=0, atol=0)
             print(path.stem)
     """)
-    assert result.stdout.split() == sorted(op_records())
+    assert result.stdout.split() == sorted(records)
 
 
 @needs_torch("2.9", "most views need to know whether a size is 0 or 1")
+@one_of_each_kind
 def test_the_number_of_items_may_depend_on_the_data(record):
     """As when suppression hands its boxes to RoI align."""
     inner = model_of(record, record.smooth()[0])
@@ -85,6 +102,21 @@ def test_the_number_of_items_may_depend_on_the_data(record):
     for wanted in every, every.cumsum(0) > 2:
         expected = Choosing()(wanted, *inputs)
         torch.testing.assert_close(exported(wanted, *inputs), expected, rtol=0, atol=0)
+
+
+@needs_torch("2.7", "exporting decomposes the public operator")
+@one_of_each_kind
+@needs_native
+def test_a_decomposed_program_still_chooses_when_it_runs(record):
+    model = model_of(record, record.smooth()[0])
+    program = torch.export.export(model, (model.inputs,), strict=False).run_decompositions()
+    (call,) = (node for node in program.graph.nodes if str(node.target).startswith("cvops."))
+    assert call.args[-1] == "auto"
+    for backend in "cpu", "python":
+        with running_on(backend):
+            torch.testing.assert_close(
+                program.module()(model.inputs), model(model.inputs), rtol=0, atol=0
+            )
 
 
 def as_onnx(model, dynamo, path, dynamic=True, opset=19):
@@ -103,7 +135,9 @@ def as_onnx(model, dynamo, path, dynamic=True, opset=19):
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
     def run(*tensors):
-        feeds = {x.name: tensors[names.index(x.name)].numpy() for x in session.get_inputs()}
+        feeds = {
+            x.name: tensors[names.index(x.name)].numpy(force=True) for x in session.get_inputs()
+        }
         return torch.from_numpy(session.run(None, feeds)[0])
 
     return run
@@ -115,20 +149,55 @@ def assert_refused(message, *export_arguments, **options):
         as_onnx(*export_arguments, **options)
 
 
+def is_worth_its_time(record, dynamo, slow):
+    """The dynamo exporter takes seconds an op."""
+    return slow or not dynamo or record.op == "roi_align"
+
+
+@every_real_device
 @by_either_exporter
-def test_onnxruntime_agrees_or_the_op_is_refused_by_name(record, dynamo, tmp_path):
-    model, path = model_of(record, record.smooth()[0]), tmp_path / "model.onnx"
-    if record.op in WITHOUT_AN_ONNX_FORM:
+@only_if(is_worth_its_time)
+def test_onnxruntime_agrees_at_any_size_or_the_op_is_refused_by_name(
+    record, device, dynamo, tmp_path
+):
+    model, path = model_of(record, record.smooth()[0], device), tmp_path / "model.onnx"
+    if not record.has_onnx_form:
         return assert_refused(f"{record.op} cannot be exported to ONNX: ", model, dynamo, path)
+    for x in model.inputs:
+        x.requires_grad_(x.is_floating_point() and bool(record.differentiable))
     run = as_onnx(model, dynamo, path)
-    for inputs in model.inputs, model.longer():
+    for inputs in model.inputs, model.longer(), model.with_items(1), model.with_items(0):
+        assert_matches(run(*inputs), model(inputs), f"{len(inputs[-1])} items")
+
+
+@by_either_exporter
+@only_if(lambda record, slow: (slow and record.has_onnx_form) or record.op == "roi_align_rotated")
+@only_if(is_worth_its_time)
+def test_float64_exports_to_what_onnxruntime_has(record, dynamo, tmp_path):
+    """Operators that it has only in float32 are worked out in that."""
+    model = model_of(record, record.smooth()[0], dtype=torch.float64)
+    result = as_onnx(model, dynamo, tmp_path / "model.onnx")(*model.inputs)
+    assert result.dtype == model(model.inputs).dtype
+    assert_matches(result.float(), model(model.inputs).float())
+
+
+@every_real_device
+@by_either_exporter
+@only_if(lambda dynamo, slow: slow or not dynamo)
+def test_the_largest_sample_exports(device, dynamo, tmp_path):
+    record = RECORDS["roi_align"]
+    *args, _, aligned = record.smooth()[0].args
+    model = model_of(record, Sample("max", (*args, "max", aligned)), device)
+    run = as_onnx(model, dynamo, tmp_path / "model.onnx")
+    for inputs in model.inputs, model.with_items(1), model.with_items(0):
         assert_matches(run(*inputs), model(inputs))
 
 
+@slow
 @pytest.mark.parametrize("op", ["roi_align", "deform_conv", "upfirdn2d", "bias_act", "nms"])
 def test_every_option_reaches_onnx(op, tmp_path):
     record = op_records()[op]
-    for sample in record.samples():
+    for sample in some(record.samples()):
         model, path = model_of(record, sample), tmp_path / "model.onnx"
         if op == "roi_align" and sample.args[5] == "max" and sample.args[4] <= 0:
             assert_refused("roi_align .* needs a positive sampling_ratio", model, False, path)
@@ -146,6 +215,7 @@ def test_an_opset_that_is_too_old_is_named(tmp_path):
 
 
 @by_either_exporter
+@only_if(lambda dynamo, slow: slow or not dynamo)
 def test_a_head_goes_on_with_the_boxes_that_stay(dynamo, tmp_path):
     def head(boxes, scores, classes):
         return batched_nms(boxes, scores, classes, {"iou_threshold": 0.3, "max_num": 25})[0] * 2

@@ -6,7 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import every_real_backend, map_tensors, running_on
+from support import (
+    TESTS,
+    every_real_backend,
+    map_tensors,
+    one_of_each_kind,
+    only_if,
+    running_on,
+    runs_on,
+)
 
 from cvops.registry import backends, operators
 from cvops.testing import check_parity, op_records, record_kernels, results_of
@@ -70,6 +78,7 @@ def is_refused(record, function, args):
 
 
 @every_real_backend
+@one_of_each_kind
 def test_malformed_tensors_are_refused(record, device, backend):
     good = record.arguments(record.smooth()[0], device)
     upstream = record.function(*good)
@@ -86,6 +95,7 @@ def test_malformed_tensors_are_refused(record, device, backend):
 
 
 @every_real_backend
+@only_if(lambda record, backend, slow: slow or backend != "python" or not runs_on(record, "cpu"))
 def test_a_changed_shape_is_refused_or_computed_rightly(record, device, backend):
     good = record.arguments(record.smooth()[0], device)
     public, *opaque = entrances(record, backend, record.function(*good))
@@ -137,6 +147,6 @@ def try_absurd_options():
 def test_absurd_options_under_a_cap_on_memory_and_time(run_python):
     program = f"import {__name__}; {__name__}.try_absurd_options()"
     report = run_python(
-        program, path=Path(__file__).parent, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1"
+        program, path=[TESTS, Path(__file__).parent], CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1"
     )
     assert "roi_align sampling_ratio 1000000000" in report.stdout

@@ -1,4 +1,4 @@
-"""Every public layer: copying, storing and distributed training."""
+"""Every public layer: copying, storing, tracing and distributed training."""
 
 import copy
 import datetime
@@ -6,18 +6,39 @@ import pickle
 
 import pytest
 import torch
-from layers import LAYERS, build, inputs_of, name_of
-from support import assert_all_match
+from support import (
+    RECORDS,
+    assert_all_match,
+    runs_on,
+    slow,
+    some,
+)
 from torch import distributed, nn
 
 import cvops
 from cvops.compat import dcnv2, stylegan2
 from cvops.testing import record_kernels
+from cvops.testing.record import layer_records
 
-every_layer = pytest.mark.parametrize("kind", LAYERS, ids=name_of)
+LAYERS = {layer.kind: layer for layer in layer_records()}
+every_layer = pytest.mark.parametrize(
+    "kind", LAYERS, ids=lambda kind: f"{kind.__module__.rpartition('.')[2]}.{kind.__name__}"
+)
 
 
-def test_every_layer_is_listed():
+def build(kind):
+    """With no parameter left at zero, so that every one matters."""
+    layer = kind(*LAYERS[kind].arguments)
+    for parameter in layer.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    return layer
+
+
+def inputs_of(kind, count):
+    return LAYERS[kind].inputs(count)
+
+
+def test_every_layer_has_a_record():
     public = [getattr(each, name) for each in (cvops, dcnv2, stylegan2) for name in each.__all__]
     assert set(LAYERS) == {x for x in public if isinstance(x, type) and issubclass(x, nn.Module)}
 
@@ -44,6 +65,14 @@ def test_an_empty_batch_gives_every_parameter_a_zero_gradient(kind, backend):
     assert not any(each.any() for each in gradients)
 
 
+@every_layer
+def test_torch_fx_traces_it(kind):
+    layer, inputs = build(kind), inputs_of(kind, 3)
+    traced = torch.fx.symbolic_trace(layer)
+    assert any(str(node.target).startswith("cvops.") for node in traced.graph.nodes)
+    assert torch.equal(traced(*inputs), layer(*inputs))
+
+
 class Scaled(nn.Module):
     """A loss, with a parameter that only the op's backward pass can reach."""
 
@@ -67,7 +96,8 @@ def train_on_one_rank(rank, rendezvous):
             batches = [inputs_of(kind, count) for count in counts]
             with record_kernels() as calls:
                 shared(*batches[rank]).backward()
-            assert {call.backend for call in calls} == {native_backend(kind)}
+            for call in some(calls):
+                assert call.backend == ("cpu" if runs_on(RECORDS[call.op], "cpu") else "python")
             (sum(alone(*batch) for batch in batches) / 2).backward()
             for optimizer in optimizers:
                 optimizer.step()
@@ -77,10 +107,7 @@ def train_on_one_rank(rank, rendezvous):
     distributed.destroy_process_group()
 
 
-def native_backend(kind):
-    return "python" if kind in (cvops.CARAFE, cvops.CARAFEPack, cvops.MaskedConv2d) else "cpu"
-
-
 @pytest.mark.skipif(not distributed.is_available(), reason="this torch has no torch.distributed")
+@slow
 def test_two_ranks_train_as_one_process_though_one_has_no_boxes(tmp_path):
     torch.multiprocessing.spawn(train_on_one_rank, (tmp_path / "rendezvous",), nprocs=2)

@@ -6,18 +6,24 @@ An archive's "index" lists cases in JSON: a dotted `call` and its `args`, where 
 
 import json
 from operator import attrgetter
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import ON_THE_HOST, every_backend, running_on, skip_without
+from support import (
+    TESTS,
+    every_backend,
+    only_if,
+    running_on,
+    skip_without,
+)
 
 import cvops
+from cvops.registry import backends
 
 
 def load_cases():
-    for path in sorted(Path(__file__).parent.glob("data/mmcv_*.npz")):
+    for path in sorted(TESTS.glob("data/mmcv_*.npz")):
         with np.load(path) as archive:
             for number, case in enumerate(json.loads(archive["index"].item())):
                 names = [key for key in archive if key.startswith(f"{number}/")]
@@ -27,8 +33,12 @@ def load_cases():
 
 @every_backend
 @pytest.mark.parametrize(("case", "arrays"), list(load_cases()))
+@only_if(lambda device, slow: slow or device != "lazy")
 def test_matches_mmcv(case, arrays, device, backend):
-    if backend == "cuda" and case["call"] in ON_THE_HOST:
+    if (
+        backend == "cuda"
+        and case["call"] in backends()["cpu"].kernels.keys() - backends()["cuda"].kernels.keys()
+    ):
         backend = "cpu"
     recorded = {name: torch.tensor(array) for name, array in arrays.items()}
     skip_without(recorded["out0"].dtype, device)

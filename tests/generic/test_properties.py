@@ -2,13 +2,20 @@
 
 from contextlib import closing
 
-import pytest
 import torch
 from hypothesis import HealthCheck, given, note, seed, settings
 from hypothesis import strategies as st
-from support import LAYOUTS, every_real_backend, map_tensors, running_on, split_inputs, variants_of
+from support import (
+    LAYOUTS,
+    every_real_backend,
+    map_tensors,
+    only_if,
+    running_on,
+    runs_on,
+    split_inputs,
+    variants_of,
+)
 
-from cvops.registry import backends
 from cvops.testing import Sample, assert_matches
 from cvops.testing.devices import backends_for, float_dtypes
 from cvops.testing.records.core._inputs import channels_last
@@ -40,12 +47,15 @@ def results(record, args, wanted, upstream_layout):
     return [result, *torch.autograd.grad(result, leaves, upstream_layout(upstream))]
 
 
+def is_best(record, device, backend):
+    return backend == next(name for name in backends_for(device) if runs_on(record, name))
+
+
 @every_real_backend
+@only_if(is_best)
 def test_agrees_with_the_python_backend(record, device, backend, request):
-    best = next(name for name in backends_for(device) if record.op in backends()[name].kernels)
-    if backend != best:
-        pytest.skip(f"the {best} backend serves {record.op} on {device}")
-    examples, checked = request.config.getoption("--examples"), []
+    options, checked = request.config.option, []
+    examples = options.examples or (25 if options.slow else 8)
 
     @seed(0)
     @settings(
@@ -63,12 +73,14 @@ def test_agrees_with_the_python_backend(record, device, backend, request):
 
         args = map_tensors(lambda x: data.draw(layouts)(x.to(device)), args)
         upstream_layout = data.draw(layouts)
-        with running_on(backend), closing(variants_of(backend)) as variants:
+        with running_on(backend), closing(variants_of(backend, dtype)) as variants:
             for variant in variants:
                 actual = results(record, args, wanted, upstream_layout)
                 for i, pair in enumerate(zip(actual, expected, strict=True)):
                     # Inputs are of order 1, and a tiny result may be all cancellation.
                     assert_matches(*pair, f"{variant}, output {i}", record.slack(args), scale=1)
+        if args[0].is_contiguous():  # whatever the strides of its axes of length 1
+            assert all(each.is_contiguous() for each in actual[:1])
         checked.append(dtype)
 
     check()

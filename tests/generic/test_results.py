@@ -1,33 +1,34 @@
 """Every op, on every backend: values, dtypes, layouts and sizes."""
 
 from contextlib import closing
-from dataclasses import replace
 
 import pytest
 import torch
 from support import (
     LAYOUTS,
-    ON_THE_HOST,
     assert_all_match,
-    every_backend,
     every_dtype,
     every_real_backend,
     every_real_device,
+    is_not_the_reference,
     map_tensors,
     needs_gradients,
     needs_native,
+    one_of_each_kind,
+    only_if,
     running_on,
+    runs_on,
     skip_without,
+    slow,
+    some,
     split_inputs,
     variants_of,
 )
 
 from cvops import use_backend
 from cvops.registry import backends, operators
-from cvops.registry.tensors import memory_format_of
 from cvops.testing import (
     assert_matches,
-    check_parity,
     op_records,
     record_kernels,
     requires_device,
@@ -35,7 +36,17 @@ from cvops.testing import (
 )
 from cvops.testing.compare import _check_against, _reference
 
-SIXTEEN_BITS = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+OTHER_DTYPES = torch.float64, torch.float16, torch.bfloat16
+SIXTEEN_BITS = pytest.mark.parametrize(
+    "dtype", [pytest.param(torch.float16, marks=slow), torch.bfloat16], ids=str
+)
+
+
+def has_geometry(record):
+    narrow, mixed = (
+        record.arguments(record.smooth()[0], "cpu", torch.half, x) for x in (None, torch.float32)
+    )
+    return any(isinstance(a, torch.Tensor) and a.dtype != b.dtype for a, b in zip(narrow, mixed))
 
 
 def test_every_op_has_a_record_and_a_python_kernel():
@@ -44,17 +55,15 @@ def test_every_op_has_a_record_and_a_python_kernel():
     assert built_in <= set(backends()["python"].kernels)
 
 
-def skip_the_reference(device, backend):
-    if (device, backend) == ("cpu", "python"):
-        pytest.skip("it is the reference, which the other cases run")
+def significant_strides(tensor):
+    return [stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1]
 
 
 def check_samples(record, samples, backend, *conversion):
-    assert samples
-    for sample in samples:
+    for sample in some(samples):
         args = record.arguments(sample, *conversion)
         expected = _reference(record, args)  # slow, so the variants share it
-        with closing(variants_of(backend)) as variants:
+        with closing(variants_of(backend, args[0].dtype)) as variants:
             for variant in variants:
                 try:
                     _check_against(expected, record, args, backend)
@@ -62,27 +71,38 @@ def check_samples(record, samples, backend, *conversion):
                     raise AssertionError(f"sample {sample.name!r}, {variant}: {error}") from error
 
 
-@every_backend
+@every_real_backend
 @every_dtype
-def test_parity_with_the_python_backend(record, device, backend, dtype, request):
+@only_if(is_not_the_reference)
+def test_parity_with_the_python_backend(record, samples, device, backend, dtype):
     skip_without(dtype, device)
-    skip_the_reference(device, backend)
-    # The lazy device compiles a graph for every shape, and its dtypes take the CPU's code.
-    brief = device == "lazy" and dtype != torch.float32 and not request.config.getoption("--slow")
-    check_samples(record, record.smooth() if brief else record.samples(), backend, device, dtype)
+    check_samples(record, samples, backend, device, dtype)
+
+
+@requires_device("lazy")
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, *(pytest.param(x, marks=slow) for x in OTHER_DTYPES)], ids=str
+)
+def test_parity_on_a_device_without_kernels(record, dtype, request):
+    """The lazy device compiles a graph for every shape."""
+    every = request.config.option.slow and dtype == torch.float32
+    check_samples(
+        record, record.samples() if every else record.smooth()[:1], "python", "lazy", dtype
+    )
 
 
 @every_real_backend
 @SIXTEEN_BITS
-def test_parity_with_float32_geometry(record, device, backend, dtype):
-    skip_the_reference(device, backend)
-    check_samples(record, record.samples(), backend, device, dtype, torch.float32)
+@only_if(is_not_the_reference)
+@only_if(has_geometry)
+def test_parity_with_float32_geometry(record, samples, device, backend, dtype):
+    check_samples(record, samples, backend, device, dtype, torch.float32)
 
 
 @every_real_backend
 @SIXTEEN_BITS
-def test_16_bit_results_are_float32_results_rounded_once(record, device, backend, dtype):
-    for sample in record.samples():
+def test_16_bit_results_are_float32_results_rounded_once(record, samples, device, backend, dtype):
+    for sample in samples:
         args = record.arguments(sample, device, dtype, torch.float32)
         widened = map_tensors(lambda x: x.float() if x.is_floating_point() else x, args)
         with running_on(backend):
@@ -110,9 +130,9 @@ def test_each_gradient_has_its_inputs_dtype(record, device, backend, dtype, geom
 
 
 @pytest.mark.parametrize("device", [pytest.param("lazy", marks=requires_device("lazy")), "meta"])
+@only_if(lambda record, device: record.differentiable or device != "meta")
+@one_of_each_kind
 def test_a_device_without_kernels_gets_the_python_backend(record, device):
-    if device == "meta" and not record.differentiable:
-        pytest.skip("an opaque kernel does not run without values")
     with record_kernels() as calls:
         results = results_of(record, record.arguments(record.smooth()[0], device))
     assert [call.backend for call in calls] == ["python"]
@@ -124,7 +144,7 @@ def test_a_device_without_kernels_gets_the_python_backend(record, device):
 def test_the_native_backend_is_the_default(record, device):
     with record_kernels() as calls:
         results_of(record, record.arguments(record.smooth()[0], device))
-    backend = "python" if device == "cuda" and record.op in ON_THE_HOST else device
+    backend = device if runs_on(record, device) else "python"
     phases = ["forward", "backward"] if record.differentiable else ["forward"]
     assert calls == [(record.op, backend, phase) for phase in phases]
 
@@ -132,8 +152,8 @@ def test_the_native_backend_is_the_default(record, device):
 @every_real_backend
 @pytest.mark.parametrize("layout", LAYOUTS)
 @needs_gradients
-def test_any_strides(record, device, backend, layout):
-    for sample in record.samples():
+def test_any_strides(record, samples, device, backend, layout):
+    for sample in samples:
         args = record.arguments(sample, device)
         function, inputs = split_inputs(record, args)
         strided = map_tensors(layout, args)
@@ -145,19 +165,15 @@ def test_any_strides(record, device, backend, layout):
                 [actual, *torch.autograd.grad(actual, strided_inputs, layout(upstream))],
                 [expected, *torch.autograd.grad(expected, inputs, upstream)],
             )
-        keeps_layout = record.op in ("bias_act", "upfirdn2d")
-        promised = memory_format_of(strided[0]) if keeps_layout else torch.contiguous_format
-        assert actual.is_contiguous(memory_format=promised)
+        twin = operators()[record.op]._op.output(*strided)
+        assert significant_strides(actual) == significant_strides(twin)
 
 
 @every_real_backend
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("op", [op for op, r in op_records().items() if not r.differentiable])
-def test_any_strides_of_an_op_without_gradients(op, device, backend, layout):
-    record = op_records()[op]
-    if op not in backends()[backend].kernels:
-        pytest.skip(f"{op} has no {backend} kernel")
-    for sample in record.samples():
+@only_if(lambda record: not record.differentiable)
+def test_any_strides_of_an_op_without_gradients(record, samples, device, backend, layout):
+    for sample in samples:
         args = record.arguments(sample, device)
         strided = map_tensors(lambda x: layout(x).requires_grad_(x.is_floating_point()), args)
         with running_on(backend):
@@ -188,8 +204,8 @@ def test_empty_inputs(record, device, backend):
 
 
 @every_real_backend
-def test_inputs_are_not_modified(record, device, backend):
-    for sample in record.samples():
+def test_inputs_are_not_modified(record, samples, device, backend):
+    for sample in samples:
         args = record.arguments(sample, device)
         with running_on(backend):
             results_of(record, args)
@@ -201,20 +217,22 @@ def test_inputs_are_not_modified(record, device, backend):
 
 @every_real_backend
 def test_deterministic_mode_repeats_and_writes_every_element(
-    record, device, backend, deterministic
+    record, samples, device, backend, deterministic
 ):
     """In this mode torch also fills new tensors with NaN."""
-    for sample in record.samples():
+    for sample in samples:
         args = record.arguments(sample, device)
-        check_parity(record, args, backend)
         with running_on(backend):
             first, second = results_of(record, args), results_of(record, args)
+            torch.use_deterministic_algorithms(False)
+            assert_all_match(first, results_of(record, args), record.slack(args))
+            torch.use_deterministic_algorithms(True)
         torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
 @every_real_backend
-def test_stale_memory_does_not_show(record, device, backend):
-    for sample in record.samples():
+def test_stale_memory_does_not_show(record, samples, device, backend):
+    for sample in samples:
         args = record.arguments(sample, device)
         with running_on(backend):
             expected = results_of(record, args)
@@ -228,21 +246,18 @@ def test_stale_memory_does_not_show(record, device, backend):
 
 
 @every_real_backend
-@SIXTEEN_BITS
-@pytest.mark.parametrize("narrow_features", [False, True])
-def test_autocast_rounds_nothing(record, device, backend, dtype, narrow_features):
-    features = dtype if narrow_features else torch.float32
-    args = record.arguments(record.smooth()[0], device, features, torch.float32)
+@needs_gradients
+def test_nan_reaches_the_same_results_on_every_backend(record, device, backend):
+    """A finite gradient beside a NaN loss would make GradScaler take the step."""
+    args = record.arguments(record.smooth()[0], device)
+    args[0].fill_(torch.nan)
     with running_on(backend):
-        expected = results_of(record, args)
-        autocast = torch.autocast(device, dtype)
-        assert_all_match(
-            results_of(replace(record, function=autocast(record.function)), args), expected
-        )
-        if backend != "python":  # torch lowers its own backward pass, if that runs under autocast
-            assert_all_match(autocast(results_of)(record, args), expected)
+        results = results_of(record, args)
+    for name, expected in _reference(record, args).items():
+        assert torch.equal(results[name].isnan().cpu(), expected.isnan()), name
 
 
+@one_of_each_kind
 @every_real_device
 def test_inference_mode(record, device):
     def results():

@@ -6,13 +6,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ON_THE_HOST, PYTHON_ONLY, assert_all_match, running_on
+from support import (
+    assert_all_match,
+    only_if,
+    running_on,
+    runs_on,
+)
 
 from cvops.registry import operators
-from cvops.testing import device_params, op_records
+from cvops.testing import device_params
 
 LIMIT = 2**31
-GREEDY = "nms", "nms_rotated"
 
 
 @pytest.fixture
@@ -24,11 +28,6 @@ def all_the_memory(device):
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
         torch.cuda.empty_cache()
-
-
-def test_every_op_is_covered():
-    """Those on the host compare each box with all others, which at this size would not end."""
-    assert {op for op, r in op_records().items() if not r.batched} == {*GREEDY, *ON_THE_HOST}
 
 
 def batched_in(record, args):
@@ -55,7 +54,7 @@ def last_results(record, args, count):
     batched = batched_in(record, args)
     args = [first_repeated_then_last(x, count) if i in batched else x for i, x in enumerate(args)]
     # The Python backend's gradients are torch's own, and need several times the memory.
-    graded = [] if record.op in PYTHON_ONLY else record.differentiable
+    graded = record.differentiable if runs_on(record, "cpu") else []
     inputs = [args[i].requires_grad_() for i in batched if i in graded]
     result = record.function(*args)
     gradients = torch.autograd.grad(result, inputs, result.detach()) if inputs else ()
@@ -64,15 +63,14 @@ def last_results(record, args, count):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", device_params(["cpu", "cuda"]))
-@pytest.mark.parametrize("op", [op for op, record in op_records().items() if record.batched])
-def test_the_last_item_equals_that_item_alone(op, device, all_the_memory):
-    if op in PYTHON_ONLY and device == "cpu":
-        pytest.skip("its float32 intermediates take 40 GiB")
-    record = op_records()[op]
+@only_if(lambda record: record.batched)
+# The Python backend's float32 intermediates take 40 GiB.
+@only_if(lambda record, device: device != "cpu" or runs_on(record, "cpu"))
+def test_the_last_item_equals_that_item_alone(record, device, all_the_memory):
     calls = [record.arguments(x, device, torch.half, torch.float32) for x in record.samples()]
     args = max(calls, key=lambda args: elements_an_item(record, args))
     count = LIMIT // elements_an_item(record, args) + 2
-    with running_on("python" if op in PYTHON_ONLY else device):
+    with running_on(device if runs_on(record, device) else "python"):
         every, alone = last_results(record, args, count), last_results(record, args, 1)
     assert alone[0].any()
     assert_all_match(every, alone, record.slack(args))
@@ -80,9 +78,9 @@ def test_the_last_item_equals_that_item_alone(op, device, all_the_memory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", device_params(["cuda"]))
-@pytest.mark.parametrize("op", GREEDY)
-def test_the_best_boxes_are_found_at_the_end(op, device, all_the_memory):
-    record = op_records()[op]
+# Those on the host compare each box with all others, which at this size would not end.
+@only_if(lambda record: not record.batched and runs_on(record, "cuda"))
+def test_the_best_boxes_are_found_at_the_end(record, device, all_the_memory):
     boxes, scores, *options = record.arguments(record.samples()[0], device)
     filler = LIMIT // boxes.shape[1] + 1
     with running_on(device):

@@ -7,6 +7,7 @@ import torch
 import torchvision
 from support import assert_all_match, every_dtype, every_real_backend, running_on
 
+import cvops
 from cvops import SigmoidFocalLoss, SoftmaxFocalLoss, sigmoid_focal_loss, softmax_focal_loss
 from cvops.testing import assert_matches, requires_device
 
@@ -180,3 +181,13 @@ def test_more_than_2_to_the_31_elements(loss):
             with_gradient(loss, input[i:], target[i:], 2, 0.25, None, "sum")[1] for i in (0, -1)
         )
     assert_matches(every[-1:], alone)
+
+
+@every_real_backend
+@pytest.mark.parametrize("loss", [cvops.sigmoid_focal_loss, cvops.softmax_focal_loss])
+@pytest.mark.parametrize("label", [0, 1])
+def test_a_nan_logit_has_a_nan_gradient_and_spares_other_rows(tensor, loss, label):
+    logits = tensor([[torch.nan, 1], [2, 3]]).requires_grad_()
+    (gradient,) = torch.autograd.grad(loss(logits, tensor([label, 0], torch.int64)), logits)
+    assert gradient[0, 0].isnan()
+    assert gradient[1].isfinite().all()

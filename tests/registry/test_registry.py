@@ -202,7 +202,9 @@ def test_a_plain_call_skips_the_dispatcher_but_no_observer(add):
 
     add("native")
     args, seen = (torch.ones(2), None, 1.0), []
-    assert square._shortcut.applies(args)
+    assert square._can_skip_dispatcher(args)
+    with torch.autocast("cpu"):
+        assert square._can_skip_dispatcher(args)
     with Watcher():
         square(*args)
     assert seen == [torch.ops.cvops.test_square.default]

@@ -2,12 +2,14 @@
 
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
+from support import (
+    TESTS,
+    slow,
+)
 
-TESTS = Path(__file__).parent
 EXAMPLE = TESTS.parent / "examples" / "vendor_backend"
 
 pytestmark = pytest.mark.skipif(
@@ -41,8 +43,9 @@ def test_it_serves_one_op_and_the_python_backend_the_rest(run_with_toy):
     assert re.search(r"backend toy\b[\s\S]*driver +simulated", run_with_toy(program))
 
 
+@slow
 def test_its_op_passes_the_generic_tests(run_with_toy):
-    generic = sorted(TESTS.glob("test_generic_*.py"))
-    options = "-k", "toy and tin_shift", "-p", "no:cacheprovider"
+    generic = [TESTS / "generic"]
+    options = "--slow", "-k", "toy and tin_shift", "-p", "no:cacheprovider"
     report = run_with_toy(["-m", "pytest", *generic, *options])
     assert int(re.search(r"(\d+) passed", report)[1]) > 50

@@ -6,33 +6,20 @@ from itertools import product
 import pytest
 import torch
 import torchvision
-from support import REAL_DEVICES, assert_all_match, every_real_device, running_on
+from support import (
+    assert_all_match,
+    every_real_backend,
+    every_real_device,
+    running_on,
+)
 
 import cvops
 from cvops import deform_roi_pool, roi_align, roi_align_rotated, roi_pool
+from cvops.backends.python.roi._roi import Planes
 from cvops.compat.dcnv2 import _DeformRoIPooling
-from cvops.testing import assert_matches, backend_params, requires_device
+from cvops.testing import assert_matches, requires_device
 
 NAN, INF = math.nan, math.inf
-
-# Small maps would all go by quads on the CPU, so each example also goes by lines.
-every_real_backend = pytest.mark.parametrize(
-    ("device", "backend", "by_lines"),
-    [
-        *(
-            pytest.param(*p.values, False, marks=p.marks, id=p.id)
-            for p in backend_params(REAL_DEVICES)
-        ),
-        pytest.param("cpu", "cpu", True, marks=requires_device("cpu"), id="cpu-cpu-by-lines"),
-    ],
-    indirect=["by_lines"],
-)
-
-
-@pytest.fixture(autouse=True)
-def by_lines(request, monkeypatch):
-    if getattr(request, "param", False):
-        monkeypatch.setattr("cvops.backends.cpu.roi.roi._FEW_CHANNELS", 0)
 
 
 def centred(rois):
@@ -457,3 +444,32 @@ def test_a_call_beyond_the_native_limits_runs_on_python():
     assert explanation.backend == "python"
     assert "2^18 channels" in explanation.reasons["cpu"]
     assert roi_align(input, rois, 1).eq(1).all()
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda x, rois: cvops.roi_align(x, rois, 7),
+        lambda x, rois: cvops.roi_pool(x, rois, 7),
+        lambda x, rois: cvops.roi_align_rotated(x, centred(rois), 7, 1.0),
+    ],
+)
+def test_in_python_one_large_box_costs_the_small_ones_nothing(pool, monkeypatch):
+    input, corners = torch.randn(1, 2, 140, 140), torch.rand(100, 2) * 120
+    small = torch.cat([torch.zeros(100, 1), corners, corners + 9], 1)
+    large, read, counts = torch.tensor([[0.0, 0, 0, 139, 139]]), Planes.read, []
+
+    def counted(*args):
+        pixels = read(*args)
+        counts[-1] += pixels.numel()
+        return pixels
+
+    def pooled(rois):
+        counts.append(0)
+        return pool(input, rois)
+
+    monkeypatch.setattr(Planes, "read", counted)
+    with running_on("python"):
+        together, *apart = map(pooled, (torch.cat([small[:40], large, small[40:]]), small, large))
+    assert counts[0] <= 2 * (counts[1] + counts[2])
+    assert_all_match([together], [torch.cat([apart[0][:40], apart[1], apart[0][40:]])])

@@ -1,6 +1,6 @@
 """Python imports this as it starts, in a program run by `cvops run` and in all that it starts.
 
-It imports neither cvops nor torch before mmcv or transformers, so a program can still set the
+It imports neither cvops nor torch before a package that it hooks, so a program can still set the
 variables that torch reads at import, and helper processes start as fast as ever.
 """
 
@@ -17,13 +17,16 @@ from importlib.util import find_spec, module_from_spec
 from types import ModuleType
 from typing import Any
 
+# By package, the module of cvops.compat that hooks it.
+_HOOKS = {"mmcv": "mmcv", "transformers": "transformers", "fvcore": "flops"}
+
 
 class _InstallAfterImport:
     """Not when a package is merely looked for, which torch does while it is half imported."""
 
     def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
         # Without cvops, this is a Python of another environment.
-        if name not in ("mmcv", "transformers") or find_spec("cvops") is None:
+        if name not in _HOOKS or find_spec("cvops") is None:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if (spec := finder.find_spec(name, *where)) and spec.loader:
@@ -35,7 +38,7 @@ class _InstallAfterImport:
 
 def _execute(exec_module: Callable[[ModuleType], None], name: str, module: ModuleType) -> None:
     exec_module(module)
-    importlib.import_module(f"cvops.compat.{name}").install()
+    importlib.import_module(f"cvops.compat.{_HOOKS[name]}").install()
 
 
 def _run_the_one_that_this_hides() -> None:

@@ -1,50 +1,98 @@
-"""What cvops costs before any kernel runs: `python -m cvops.tools.maintainers.overhead`. Needs torchvision."""
+"""What a call costs beside its kernel, and beside torchvision's, which this needs.
+
+python -m cvops.tools.maintainers.overhead
+"""
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import subprocess
 import sys
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
 
 import torch
-from torchvision.ops import roi_align
+from torch import Tensor
+from torchvision import ops as torchvision
 
-from cvops import ms_deform_attn
-from cvops.testing import Sample
-from cvops.testing.records.attention.multi_scale_deform_attn import make_arguments, record
+import cvops
 from cvops.tools.terminal import present_device_types
 
 _IMPORTS = """from time import perf_counter as now
 start = now(); import torch
 middle = now(); import cvops
 print(middle - start, now() - middle)"""
+_CALLS, _ROUNDS = 300, 15
+
+Op = Callable[[Tensor, Tensor], Tensor]
+
+
+def _tiny_problems(device: str) -> Iterator[tuple[str, Op, Op, list[Tensor]]]:
+    """An op, cvops' and torchvision's call of it, and second arguments of changing sizes."""
+    box = torch.tensor([[0.0, 1, 1, 5, 5]], device=device)
+    boxes = [box.repeat(count, 1) for count in range(1, 9)]
+    yield (
+        "roi_align",
+        lambda x, rois: cvops.roi_align(x, rois, 2, 1.0, 2, "avg", True),
+        lambda x, rois: torchvision.roi_align(x, rois, 2, 1.0, 2, True),
+        boxes,
+    )
+    yield (
+        "roi_pool",
+        lambda x, rois: cvops.roi_pool(x, rois, 2),
+        lambda x, rois: torchvision.roi_pool(x, rois, 2),
+        boxes,
+    )
+    weight = torch.randn(4, 4, 3, 3, device=device)
+    yield (
+        "deform_conv2d",
+        lambda x, offset: cvops.deform_conv2d(x, offset, weight, 1, 1),
+        lambda x, offset: torchvision.deform_conv2d(x, offset, weight, None, 1, 1),
+        [torch.randn(1, 18, 8, 8, device=device)],
+    )
+
+
+def _call(op: Op, image: Tensor, others: list[Tensor]) -> Callable[[], object]:
+    in_turn = itertools.cycle(others)
+    return lambda: op(image, next(in_turn))
+
+
+def _step(op: Op, image: Tensor, others: list[Tensor]) -> Callable[[], object]:
+    image = image.detach().requires_grad_()
+    grad = torch.ones_like(op(image, others[0]))
+    return lambda: torch.autograd.grad(op(image, others[0]), image, grad)
 
 
 def _microseconds(*calls: Callable[[], object]) -> list[float]:
     """The best of interleaved rounds, so that a busy moment hurts no call more than another."""
-    rounds = [[timeit.timeit(call, number=500) / 500 * 1e6 for call in calls] for _ in range(15)]
-    return [min(times) for times in zip(*rounds)]
+    rounds = [[timeit.timeit(call, number=_CALLS) for call in calls] for _ in range(_ROUNDS)]
+    return [min(times) / _CALLS * 1e6 for times in zip(*rounds)]
 
 
-def _report_tiny_call(device: str, gradient: bool) -> None:
-    tiny = make_arguments(batch=1, queries=2, points=2)
-    args = record.arguments(Sample("tiny", tiny), device)
-    args[0].requires_grad_(gradient)
-    image = torch.randn(1, 4, 8, 8, device=device, requires_grad=gradient)
-    boxes = torch.tensor([[0.0, 1, 1, 5, 5]], device=device)
-    ours, theirs = _microseconds(lambda: ms_deform_attn(*args), lambda: roi_align(image, boxes, 2))
-    print(
-        f"tiny call on {device}{', recording a gradient' * gradient}: {ours:.1f} us, "
-        f"{ours / theirs:.2f}x torchvision's roi_align ({theirs:.1f} us)"
-    )
+def _report_tiny_calls(device: str) -> None:
+    image = torch.randn(1, 4, 8, 8, device=device)
+    for name, ours, theirs, others in _tiny_problems(device):
+        ways = {
+            "call": (_call, others[:1], nullcontext),
+            "step": (_step, others[:1], nullcontext),
+            "call under autocast": (_call, others[:1], partial(torch.autocast, device)),
+        }
+        if len(others) > 1:
+            ways["call, 1 to 8 boxes"] = (_call, others, nullcontext)
+        for way, (make, given, context) in ways.items():
+            with context():
+                mine, rival = _microseconds(make(ours, image, given), make(theirs, image, given))
+            print(f"{device:5}{name:15}{way:21}{mine:7.1f}{rival:13.1f}{mine / rival:8.2f}")
 
 
 def main() -> None:
+    torch.set_num_threads(1)
+    print(f"{'Microseconds, on one thread':41}{'cvops':>7}{'torchvision':>13}{'ratio':>8}")
     for device in present_device_types():
-        for gradient in False, True:
-            _report_tiny_call(device, gradient)
+        _report_tiny_calls(device)
     runs = [subprocess.check_output([sys.executable, "-c", _IMPORTS]).split() for _ in range(3)]
     of_torch, of_cvops = (statistics.median(map(float, times)) for times in zip(*runs))
     print(f"import cvops: {of_cvops * 1e3:.0f} ms, {of_cvops / of_torch:.1%} of import torch")

@@ -89,7 +89,7 @@ class _Backward:
         return chunks.rows_of(grad, chunk) if copy is None else copy
 
     def _sort_by_cell(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
-        """The chunk's samples in the order of their cells, and each cell's start; see gather.cuh."""
+        """The chunk's samples in their cells' order, and each cell's start; see gather.cuh."""
         chunks = self.chunks
         count = (
             self.samples // (chunks.batch * chunks.positions) * chunk["images"] * chunk["positions"]
@@ -114,7 +114,7 @@ class _Backward:
 
 
 def _unrounded_product(left: Tensor, right: Tensor) -> Tensor:
-    """In the working dtype. Where torch cannot give that of 16-bit matrices, it is rounded first."""
+    """In the working dtype. Where torch cannot give that of 16-bit matrices, it rounds first."""
     if left.dtype == torch.float16:
         can_widen = not getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
     else:

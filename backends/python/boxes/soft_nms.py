@@ -29,6 +29,8 @@ def forward(
     emitted: list[int] = []
     while len(waiting) and not 0 < max_num <= len(emitted):
         place = int(scores[waiting].argmax())
+        if not scores[waiting[place]] >= min_score:  # only the first can be
+            break
         emitted.append(best := int(waiting[place]))
         waiting[place] = int(waiting[0])
         waiting = waiting[1:]

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from cvops.backends.python import backend
 from cvops.registry.tensors import can_read
+from cvops.registry.torch_internals import is_transforming
 
 # Elements of the columns that exist at once, in each of a few tensors.
 _CHUNK = 2**22
@@ -63,7 +64,7 @@ def forward(
         result = convolve(_table(input, geometry, dtype), offset, mask, filters, addend, 0)
         return result.unflatten(2, geometry.output_sides)
 
-    if can_read(input) and not torch._C._are_functorch_transforms_active():
+    if can_read(input) and not is_transforming():
         # Or autograd would keep every chunk's samples.
         convolve = partial(checkpoint, convolve, use_reentrant=False, preserve_rng_state=False)
     band = max(1, _CHUNK // column)

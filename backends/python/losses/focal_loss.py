@@ -16,7 +16,7 @@ _FLOOR = -1e30
 
 
 def _focal(z: Tensor, gamma: float) -> Tensor:
-    z = z.clamp(min=_FLOOR)
+    z = torch.where(z < _FLOOR, _FLOOR, z)  # `clamp` would give NaN a gradient of zero
     return (-gamma * F.softplus(-z, threshold=40)).exp() * F.softplus(z, threshold=40)
 
 

@@ -23,6 +23,8 @@ MAX_COORDINATE = 2**22
 _MARGIN = 6
 # Elements gathered at once, which bounds the memory of a forward pass.
 _CHUNK = 2**25
+# For each bin of all boxes together. So few are not worth sorting by size.
+_FEW_SAMPLES = 2**11
 
 
 class Planes:
@@ -153,6 +155,29 @@ def in_chunks(pool: Callable[..., Tensor], planes: Planes, *tensors: Tensor) -> 
     boxes = max(1, _CHUNK // max(1, 4 * samples * planes.channels))
     firsts = range(0, max(1, len(tensors[0])), boxes)
     return torch.cat([pool(*(each[i : i + boxes] for each in tensors)) for i in firsts])
+
+
+def by_size(
+    pool: Callable[..., Tensor], planes: Planes, in_y: Tensor, in_x: Tensor, *rest: Tensor
+) -> Tensor:
+    """`in_chunks` for boxes of like size together, so that few are padded to a large one's samples.
+
+    `in_y` and `in_x` say which samples exist, and those come first along their axis.
+    """
+    tensors = in_y, in_x, *rest
+    boxes, longest_y, longest_x = in_y.shape[0], in_y.shape[3], in_x.shape[4]
+    if not can_read(in_y) or boxes * longest_y * longest_x <= _FEW_SAMPLES:
+        return in_chunks(pool, planes, *tensors)
+    # The powers of 2 that hold each box's samples.
+    rows, columns = (
+        x.any(1).any(1).sum((1, 2)).clamp(min=1).log2().ceil().long() for x in (in_y, in_x)
+    )
+    kinds, order, results = (rows * 64 + columns).cpu(), [], []
+    for kind in map(int, kinds.unique()):
+        order.append(members := (kinds == kind).nonzero()[:, 0].to(in_y.device))
+        group = (x[:, :, :, : 2 ** (kind // 64), : 2 ** (kind % 64)] for x in tensors)
+        results.append(in_chunks(pool, planes, *(x.index_select(0, members) for x in group)))
+    return torch.cat(results).index_select(0, torch.cat(order).argsort())
 
 
 def as_result(pooled: Tensor, image: Tensor, dtype: torch.dtype) -> Tensor:

@@ -39,13 +39,13 @@ def forward(
             axis, start, extent, bins, sampling_ratio, live, -1, size + 2, shift
         )
 
-    def pool(image: Tensor, y: Tensor, x: Tensor, in_y: Tensor, in_x: Tensor) -> Tensor:
+    def pool(in_y: Tensor, in_x: Tensor, image: Tensor, y: Tensor, x: Tensor) -> Tensor:
         exists = in_y & in_x
         samples = planes.interpolate(image, y, x, exists & planes.covers(y, x))
         return _roi.largest(samples, exists) if pool_mode == "max" else samples.sum((3, 4))
 
     y, x = lay(1, top, bottom, planes.height), lay(2, left, right, planes.width)
-    pooled = _roi.in_chunks(pool, planes, image, y.positions, x.positions, y.exists, x.exists)
+    pooled = _roi.by_size(pool, planes, y.exists, x.exists, image, y.positions, x.positions)
     if pool_mode == "avg":
         pooled = pooled / (y.samples * x.samples).clamp(min=1)[..., 0]
     return _roi.as_result(pooled, image, input.dtype)

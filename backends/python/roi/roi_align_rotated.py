@@ -6,12 +6,15 @@ from torch import Tensor
 
 from cvops.backends.python import backend
 from cvops.backends.python.roi import _roi
+from cvops.registry import onnx
 from cvops.registry.tensors import can_read
 
 
 def _cos_and_sin(angle: Tensor) -> list[Tensor]:
     """Rounded from float64, since float32's last bit differs between libraries."""
-    if angle.device.type in ("cpu", "cuda", "lazy"):
+    if onnx.is_exporting():  # runtimes lack these in float64
+        wide = angle.float()
+    elif angle.device.type in ("cpu", "cuda", "lazy"):
         wide = angle.double()
     else:  # it may have no float64
         wide = angle.cpu().double() if can_read(angle) else angle
@@ -47,15 +50,15 @@ def forward(
         )
 
     def pool(
-        image: Tensor, v: Tensor, u: Tensor, in_v: Tensor, in_u: Tensor, *frame: Tensor
+        in_v: Tensor, in_u: Tensor, image: Tensor, v: Tensor, u: Tensor, *frame: Tensor
     ) -> Tensor:
         centre_x, centre_y, cos, sin = frame
         x, y = centre_x + (u * cos + v * sin), centre_y + (v * cos - u * sin)
         return planes.interpolate(image, y, x, in_v & in_u & planes.covers(y, x)).sum((3, 4))
 
     v, u = lay(1, height, to_x * sin + to_y * cos), lay(2, width, to_x * cos - to_y * sin)
-    grid = v.positions, u.positions, v.exists, u.exists
-    sums = _roi.in_chunks(pool, planes, image, *grid, centre_x, centre_y, cos, sin)
+    grid = v.exists, u.exists, image, v.positions, u.positions
+    sums = _roi.by_size(pool, planes, *grid, centre_x, centre_y, cos, sin)
     return _roi.as_result(sums / (v.samples * u.samples).clamp(min=1)[..., 0], image, input.dtype)
 
 

@@ -25,11 +25,15 @@ def forward(input: Tensor, rois: Tensor, output_size: Sequence[int], scale: floa
         pixels = first + _roi.count_along(axis + 2, _roi.longest(last - first, size + 1), first)
         return pixels, pixels < last
 
-    def pool(image: Tensor, row: Tensor, in_y: Tensor, column: Tensor, in_x: Tensor) -> Tensor:
+    def pool(in_y: Tensor, in_x: Tensor, image: Tensor, row: Tensor, column: Tensor) -> Tensor:
         return _roi.largest(planes.read(image, row, column, in_y & in_x), in_y & in_x)
 
-    rows, columns = lay(1, top, bottom, planes.height), lay(2, left, right, planes.width)
-    return _roi.as_result(_roi.in_chunks(pool, planes, image, *rows, *columns), image, input.dtype)
+    (rows, in_y), (columns, in_x) = (
+        lay(1, top, bottom, planes.height),
+        lay(2, left, right, planes.width),
+    )
+    pooled = _roi.by_size(pool, planes, in_y, in_x, image, rows, columns)
+    return _roi.as_result(pooled, image, input.dtype)
 
 
 backend.register("roi_pool", forward)

@@ -7,9 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import cvops
 from cvops import ms_deform_attn
-from cvops.testing.record import Invalid, OpRecord, Sample
-from cvops.testing.records.core._inputs import drawn, flag, length, made_wild
+from cvops.testing.record import Invalid, LayerRecord, OpRecord, Sample
+from cvops.testing.records.core._inputs import (
+    LONG,
+    drawn,
+    extremes,
+    flag,
+    length,
+    made_wild,
+)
 
 LEVELS = ((6, 4), (3, 2))
 PYRAMID = ((21, 27), (11, 14), (6, 7), (3, 4))
@@ -131,6 +139,26 @@ def _empty() -> list[Sample]:
     return [Sample(str(size), make_arguments(**size)) for size in sizes]
 
 
+_TINY: dict[str, Any] = {
+    "batch": 1,
+    "levels": [(2, 2)],
+    "queries": 1,
+    "heads": 1,
+    "channels": 2,
+    "points": 1,
+}
+_EXTREME = {
+    **{axis: {axis: LONG} for axis in ("batch", "queries", "heads", "channels", "points")},
+    "rows": {"levels": [(LONG, 1)]},
+    "columns": {"levels": [(1, LONG)]},
+    "sparse queries": {"levels": [(200, 200)], "queries": 20_000},
+    "most levels": {"levels": [(1, 2)] * 512},
+    "beyond the levels": {"levels": [(1, 2)] * 513},
+    "most channels": {"channels": 2**18 - 1},
+    "beyond the channels": {"channels": 2**18},
+}
+
+
 def _invalid() -> list[Invalid]:
     value, shapes, starts, locations, weights = make_arguments()
     cases: dict[str, dict[str, Tensor]] = {
@@ -174,6 +202,16 @@ record = OpRecord(
     invalid=_invalid,
     bad_values=_bad_values,
     features=("value",),
+    extreme=extremes(_EXTREME, lambda sizes: make_arguments(**_TINY | sizes)),
     draw=drawn(_draw, tuple),
     batched=("value", "sampling_locations", "attention_weights"),
 )
+
+
+def _attending(count: int) -> tuple[Any, ...]:
+    points, levels = torch.rand(1, count, 1, 2), (torch.tensor([[5, 6]]), torch.tensor([0]))
+    query, value = torch.randn(count, 1, 4), torch.randn(30, 1, 4)
+    return query, None, value, None, None, None, points, *levels
+
+
+layer = LayerRecord(cvops.MultiScaleDeformableAttention, (4, 2, 1, 2, 64, 0.0), _attending)

@@ -13,9 +13,11 @@ from cvops.ops.boxes import _nms
 from cvops.registry import Operator
 from cvops.testing.record import OpRecord
 from cvops.testing.records.core._inputs import (
+    LONG,
     Args,
     Change,
     drawn,
+    extremes,
     flag,
     length,
     mistakes,
@@ -112,6 +114,7 @@ _GREEDY = {
     "ties with the option": Case(300, whole=True, threshold=0.25, option=1),
     "any overlap": Case(90, threshold=0.0),
     "no overlap": Case(threshold=-1.0, classes=3),
+    "full overlap": Case(90, threshold=1.0, whole=True),
     "classes": Case(600, classes=5, least_score=0.3, threshold=0.1),
     "a limit": Case(600, classes=2, max_num=130),
     "wild": Case(wild=True),
@@ -129,6 +132,10 @@ _SOFT = {
 }
 _SMOOTH = {"small": Case(9, 7, classes=2), "larger": Case(14, 11, classes=2)}
 _EMPTY = {"no boxes": Case(0), "none aligned": Case(0, None)}
+
+_MANY_PAIRS = {"rows": Case(LONG, 2), "columns": Case(2, LONG), "aligned": Case(LONG, None)}
+_MANY_CANDIDATES = {"boxes": Case(LONG, max_num=9), "classes": Case(LONG, classes=LONG, max_num=9)}
+
 
 _PAIR_MISTAKES: dict[str, Change] = {
     r"bboxes1 has shape \(9, 3\); expected \(m, [45]\)": {0: torch.ones(9, 3)},
@@ -181,7 +188,16 @@ def _record(
         features=("bboxes1", "boxes", "dets"),
         draw=drawn(_draw_case, arguments),
         batched=("bboxes1",) if overlaps else (),
-        sized_by_values=not overlaps,
+        # nms_match has no limit on those kept, and the Python backend would take hours.
+        extreme=extremes(
+            _MANY_PAIRS
+            if overlaps
+            else {"boxes": Case(2500)}
+            if op == "nms_match"
+            else _MANY_CANDIDATES,
+            arguments,
+        ),
+        has_onnx_form=op in ("bbox_overlaps", "nms"),
     )
 
 

@@ -7,15 +7,20 @@ from typing import Any
 
 from torch import Tensor
 
+import cvops
+from cvops.compat import dcnv2
 from cvops.ops.convolution._deform_conv import operator
-from cvops.testing.record import Invalid, OpRecord
+from cvops.testing.record import Invalid, LayerRecord, OpRecord
 from cvops.testing.records.core._inputs import (
+    LONG,
     Change,
     channels_last,
     drawn,
+    extremes,
     flag,
     length,
     mistakes,
+    random_maps,
     samples,
     start_with_wild,
     uniform,
@@ -95,6 +100,24 @@ _EMPTY = {
     "no rows": Case((2, 4, 0, 7), padding=(2, 1), bias=False),
 }
 
+_POINTWISE = Case((1, 2, 1, 2), 2, (1, 1), padding=(0, 0))
+_EXTREME = {
+    "images": replace(_POINTWISE, map=(LONG, 2, 1, 2)),
+    "rows": replace(_POINTWISE, map=(1, 8, LONG, 1)),
+    "columns": replace(_POINTWISE, map=(1, 8, 1, LONG)),
+    "groups": replace(_POINTWISE, map=(1, LONG, 1, 2), outputs=LONG, groups=LONG),
+    "deformable groups": replace(_POINTWISE, map=(1, LONG, 1, 2), deform_groups=LONG),
+    "most channels": replace(_POINTWISE, map=(1, 2**18 - 1, 1, 2)),
+    "beyond the channels": replace(_POINTWISE, map=(1, 2**18, 1, 2)),
+    "most outputs": replace(_POINTWISE, outputs=2**18 - 1),
+    "most taps": replace(_POINTWISE, map=(1, 8, 64, 65), kernel=(64, 64)),
+    "beyond the taps": replace(_POINTWISE, map=(1, 1, 1, 2**12 + 1), kernel=(1, 2**12 + 1)),
+    "most padding": Case((1, 2, 4, 4), 2, stride=(2**27, 2**27), padding=(2**27 - 2, 2**27 - 2)),
+    "most dilation": Case((1, 2, 4, 4), 2, (2, 1), padding=(2**27 - 2, 0), dilation=(2**28 - 2, 1)),
+    "depthwise": Case((1, 64, 32, 32), 64, (7, 7), padding=(3, 3), groups=64),
+    "a photograph": Case((1, 3, 300, 300), 2, (1, 1), padding=(0, 0)),
+}
+
 
 def _draw_case(random: Random) -> Case:
     rank = random.choice([2, 2, 3])
@@ -166,4 +189,22 @@ record = OpRecord(
     draw=drawn(_draw_case, arguments),
     batched=("input", "offset", "mask"),
     uses_tensor_cores=True,
+    extreme=extremes(_EXTREME, arguments),
 )
+
+
+_LAYER, _SIDES_OF_A_VOLUME = (4, 6, 3, 1, 1), (3, 4, 5)
+layers = [
+    *(
+        layer
+        for form in (cvops, dcnv2)
+        for layer in (
+            LayerRecord(form.DeformConv2d, _LAYER, random_maps(4, 18)),
+            LayerRecord(form.DeformConv2dPack, _LAYER, random_maps(4)),
+            LayerRecord(form.DeformConv3d, _LAYER, random_maps(4, 81, sides=_SIDES_OF_A_VOLUME)),
+            LayerRecord(form.ModulatedDeformConv2d, _LAYER, random_maps(4, 18, 9)),
+            LayerRecord(form.ModulatedDeformConv2dPack, _LAYER, random_maps(4)),
+        )
+    ),
+    LayerRecord(dcnv2.DeformConv3dPack, _LAYER, random_maps(4, sides=_SIDES_OF_A_VOLUME)),
+]

@@ -2,12 +2,17 @@ from __future__ import annotations
 
 from random import Random
 
+import torch
+
+import cvops
 from cvops import masked_conv2d
-from cvops.testing.record import Invalid, OpRecord
+from cvops.testing.record import Invalid, LayerRecord, OpRecord
 from cvops.testing.records.core._inputs import (
+    LONG,
     Args,
     Change,
     drawn,
+    extremes,
     length,
     mistakes,
     samples,
@@ -33,6 +38,14 @@ _CASES = {
 }
 _SMOOTH = {"small": (2, 2, 3, 4, 3, 3, 3), "larger": (3, 4, 5, 6, 2, 3, 3)}
 _EMPTY = {"no images": (0, 2, 3, 4, 3, 3, 3), "no channels": (2, 0, 3, 4, 3, 3, 3)}
+
+_EXTREME = {
+    "images": (LONG, 1, 1, 2, 1, 1, 1),
+    "channels": (1, LONG, 1, 2, 1, 1, 1),
+    "rows": (1, 1, LONG, 1, 1, 3, 1),
+    "columns": (1, 1, 1, LONG, 1, 1, 3),
+    "outputs": (1, 1, 1, 2, LONG, 1, 1),
+}
 
 
 def _draw_sizes(random: Random) -> tuple[int, ...]:
@@ -61,4 +74,10 @@ record = OpRecord(
     features=("features",),
     draw=drawn(_draw_sizes, _arguments),
     batched=("features", "mask"),
+    extreme=extremes(_EXTREME, _arguments),
+)
+
+
+layer = LayerRecord(
+    cvops.MaskedConv2d, (4, 6, 3, 1, 1), lambda n: (torch.randn(n, 4, 5, 6), torch.randn(n, 5, 6))
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from random import Random
 from typing import Any
@@ -11,12 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cvops.testing.record import Invalid, Sample
+from cvops.testing.record import Beyond, Invalid, Sample
 
 Args = tuple[Any, ...]
 Change = dict[int, Any]  # new arguments by position
 
 WILD = math.nan, math.inf, -math.inf, 1e30, -1e30, 3e9, -3e9
+# An axis that overflows 16 bits, and the last axis of a CUDA grid.
+LONG = 70_001
 
 # Added to every seed, so that each drawn sample has values of its own.
 _drawn_seed = ContextVar("drawn_seed", default=0)
@@ -47,6 +49,21 @@ def samples(
     cases: Mapping[str, Any], arguments: Callable[[Any], Args]
 ) -> Callable[[], list[Sample]]:
     return lambda: [Sample(name, arguments(case)) for name, case in cases.items()]
+
+
+def extremes(
+    cases: Mapping[str, Any], arguments: Callable[[Any], Args]
+) -> Callable[[], Iterator[Sample]]:
+    """One at a time, as they are large. A name that starts with "beyond" marks a `Beyond`."""
+    return lambda: (
+        (Beyond if name.startswith("beyond") else Sample)(name, arguments(case))
+        for name, case in cases.items()
+    )
+
+
+def random_maps(*channels: int, sides: tuple[int, ...] = (5, 6)) -> Callable[[int], Args]:
+    """A layer's inputs."""
+    return lambda count: tuple(torch.randn(count, each, *sides) for each in channels)
 
 
 def drawn(

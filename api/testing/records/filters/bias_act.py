@@ -5,15 +5,20 @@ from random import Random
 
 import torch
 
+import cvops
 from cvops import bias_act
-from cvops.testing.record import Invalid, OpRecord
+from cvops.compat import stylegan2
+from cvops.testing.record import Invalid, LayerRecord, OpRecord
 from cvops.testing.records.core._inputs import (
+    LONG,
     Args,
     Change,
     channels_last,
     drawn,
+    extremes,
     length,
     mistakes,
+    random_maps,
     samples,
     uniform,
 )
@@ -60,6 +65,15 @@ _EMPTY = {
     "no pixels": Case((2, 3, 0)),
 }
 
+_EXTREME = {
+    "images": Case((LONG, 2, 3)),
+    "channels": Case((2, LONG, 3)),
+    "pixels": Case((2, 3, LONG)),
+    "most biases": Case((2, 2**18 - 1)),
+    "beyond the biases": Case((2, 2**18)),
+    "twelve axes": Case((2,) * 12, dim=9),
+}
+
 
 def _draw_case(random: Random) -> Case:
     longest = random.choice([(9000,), (300, 300), (9, 40, 300), (4, 40, 33, 33), (3, 17, 5, 9, 9)])
@@ -93,4 +107,11 @@ record = OpRecord(
     features=("input",),
     draw=drawn(_draw_case, arguments),
     batched=("input",),
+    extreme=extremes(_EXTREME, arguments),
 )
+
+
+layers = [
+    LayerRecord(kind, (4,), random_maps(4))
+    for kind in (cvops.FusedBiasLeakyReLU, stylegan2.FusedLeakyReLU)
+]

@@ -2,14 +2,18 @@ from __future__ import annotations
 
 from random import Random
 
+import cvops
 from cvops import carafe
-from cvops.testing.record import Invalid, OpRecord
+from cvops.testing.record import Invalid, LayerRecord, OpRecord
 from cvops.testing.records.core._inputs import (
+    LONG,
     Args,
     Change,
     drawn,
+    extremes,
     length,
     mistakes,
+    random_maps,
     samples,
     uniform,
 )
@@ -32,6 +36,14 @@ _EMPTY = {
     "no images": (0, 4, 2, 3, 3, 2, 2),
     "no channels": (2, 0, 2, 3, 3, 1, 2),
     "no rows": (2, 4, 0, 3, 3, 2, 2),
+}
+
+_EXTREME = {
+    "images": (LONG, 1, 1, 2, 1, 1, 1),
+    "channels": (1, LONG, 1, 2, 1, 1, 1),
+    "rows": (1, 1, LONG, 1, 3, 1, 1),
+    "columns": (1, 1, 1, LONG, 3, 1, 1),
+    "most scale": (1, 1, 1, 1, 1, 1, 2**10),
 }
 
 
@@ -61,4 +73,12 @@ record = OpRecord(
     features=("features",),
     draw=drawn(_draw_sizes, _arguments),
     batched=("features", "masks"),
+    extreme=extremes(_EXTREME, _arguments),
 )
+
+
+layers = [
+    LayerRecord(cvops.CARAFE, (3, 1, 1), random_maps(4, 9)),
+    LayerRecord(cvops.CARAFENaive, (3, 1, 1), random_maps(4, 9)),
+    LayerRecord(cvops.CARAFEPack, (4, 2), random_maps(4)),
+]

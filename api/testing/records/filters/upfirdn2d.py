@@ -8,10 +8,12 @@ import torch
 from cvops import upfirdn2d
 from cvops.testing.record import Invalid, OpRecord
 from cvops.testing.records.core._inputs import (
+    LONG,
     Args,
     Change,
     channels_last,
     drawn,
+    extremes,
     flag,
     length,
     mistakes,
@@ -85,6 +87,19 @@ _EMPTY = {
     "no columns": Case((2, 3, 9, 0), padding=(2, 3, 2, 2)),
 }
 
+_EXTREME = {
+    "images": Case((LONG, 1, 2, 3)),
+    "channels": Case((1, LONG, 2, 3)),
+    "channels last": Case((1, LONG, 2, 3), channels_last=True),
+    "rows": Case((1, 1, LONG, 3), up=(2, 2)),
+    "columns": Case((1, 1, 3, LONG), down=(2, 2)),
+    "a long filter": Case((1, 1, 2, 3), (130,), padding=(65, 64, 65, 64)),
+    "most up": Case((1, 2, 2, 3), (2, 3), up=(2**10, 1)),
+    "most up the other way": Case((1, 2, 2, 3), (3, 2), up=(1, 2**10)),
+    "most down": Case((1, 1, 1100, 3), (2, 2), down=(2**10, 2**10)),
+    "one pixel": Case((2, 3, 1, 1), up=(2, 2)),
+}
+
 
 def _draw_case(random: Random) -> Case:
     def factors() -> tuple[int, int]:
@@ -130,4 +145,5 @@ record = OpRecord(
     features=("input",),
     draw=drawn(_draw_case, arguments),
     batched=("input",),
+    extreme=extremes(_EXTREME, arguments),
 )

@@ -7,12 +7,15 @@ from random import Random
 import torch
 from torch import Tensor
 
+import cvops
 from cvops import sigmoid_focal_loss, softmax_focal_loss
-from cvops.testing.record import Invalid, OpRecord
+from cvops.testing.record import Invalid, LayerRecord, OpRecord
 from cvops.testing.records.core._inputs import (
+    LONG,
     Args,
     Change,
     drawn,
+    extremes,
     flag,
     length,
     mistakes,
@@ -48,6 +51,13 @@ _SMOOTH = {"small": Case(4, 3), "larger": Case(6, 5)}
 _EMPTY = {
     **{f"no rows, {x}": Case(0, 3, x) for x in ("none", "mean", "sum")},
     **{f"no classes, {x}": Case(3, 0, x) for x in ("none", "mean")},
+}
+
+_EXTREME = {
+    "rows": Case(LONG, 2),
+    "rows in a mean": Case(LONG, 1, "mean"),
+    "classes": Case(2, LONG),
+    "a million classes": Case(1, 2**20 + 1, "sum"),
 }
 
 
@@ -102,8 +112,19 @@ def _record(function: Callable[..., Tensor], background: bool) -> OpRecord:
         bad_values=bad_values,
         draw=drawn(_draw_case, arguments),
         batched=("input", "target"),
+        extreme=extremes(_EXTREME, arguments),
     )
 
 
 sigmoid = _record(sigmoid_focal_loss, background=True)
 softmax = _record(softmax_focal_loss, background=False)
+
+
+def _labelled(count: int) -> Args:
+    return torch.randn(count, 4), torch.randint(4, (count,))
+
+
+layers = [
+    LayerRecord(cvops.SigmoidFocalLoss, (2.0, 0.25, torch.tensor([1.0, 2, 3, 4])), _labelled),
+    LayerRecord(cvops.SoftmaxFocalLoss, (2.0, 0.25), _labelled),
+]

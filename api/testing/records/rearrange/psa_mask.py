@@ -2,14 +2,18 @@ from __future__ import annotations
 
 from random import Random
 
+import cvops
 from cvops import psa_mask
-from cvops.testing.record import Invalid, OpRecord
+from cvops.testing.record import Invalid, LayerRecord, OpRecord
 from cvops.testing.records.core._inputs import (
+    LONG,
     Args,
     Change,
     drawn,
+    extremes,
     length,
     mistakes,
+    random_maps,
     samples,
     uniform,
 )
@@ -41,6 +45,14 @@ _EMPTY = {
     "no columns": (0, 2, 3, 0, 2, 3),
 }
 
+_EXTREME = {
+    "images": (0, LONG, 2, 2, 2, 2),
+    "rows": (1, 1, 700, 1, 3, 1),
+    "columns": (0, 1, 1, 700, 1, 3),
+    "the window's rows": (0, 1, 2, 3, LONG, 1),
+    "the window's columns": (1, 1, 2, 3, 1, LONG),
+}
+
 
 def _draw_case(random: Random) -> tuple[int, ...]:
     sizes = (length(random, highest) for highest in (6, 72, 12, 80))
@@ -68,4 +80,8 @@ record = OpRecord(
     features=("input",),
     draw=drawn(_draw_case, _arguments),
     batched=("input",),
+    extreme=extremes(_EXTREME, _arguments),
 )
+
+
+layer = LayerRecord(cvops.PSAMask, ("collect", 2), random_maps(4))

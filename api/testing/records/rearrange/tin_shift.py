@@ -2,12 +2,17 @@ from __future__ import annotations
 
 from random import Random
 
+import torch
+
+import cvops
 from cvops import tin_shift
-from cvops.testing.record import Invalid, OpRecord
+from cvops.testing.record import Invalid, LayerRecord, OpRecord
 from cvops.testing.records.core._inputs import (
+    LONG,
     Args,
     Change,
     drawn,
+    extremes,
     length,
     mistakes,
     samples,
@@ -31,6 +36,14 @@ _CASES = {
 }
 _SMOOTH = {"small": (2, 3, 8, 5, 4), "larger": (3, 5, 12, 2, 4)}
 _EMPTY = {"no clips": (0, 3, 4, 5, 2), "no frames": (2, 0, 4, 5, 2), "no pixels": (2, 3, 4, 0, 2)}
+
+_EXTREME = {
+    "clips": (LONG, 2, 2, 1, 2),
+    "frames": (2, LONG, 2, 1, 2),
+    "channels": (2, 2, LONG, 1, 1),
+    "groups": (2, 2, LONG, 1, LONG),
+    "pixels": (2, 2, 2, LONG, 2),
+}
 
 
 def _draw_sizes(random: Random) -> tuple[int, int, int, int, int]:
@@ -62,4 +75,10 @@ record = OpRecord(
     features=("input",),
     draw=drawn(_draw_sizes, _arguments),
     batched=("input", "shift"),
+    extreme=extremes(_EXTREME, _arguments),
+)
+
+
+layer = LayerRecord(
+    cvops.TINShift, (), lambda n: (torch.randn(n, 3, 4, 5), torch.randint(-1, 2, (n, 2)))
 )

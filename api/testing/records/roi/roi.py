@@ -8,12 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import cvops
 from cvops import deform_roi_pool, roi_align, roi_align_rotated, roi_pool
+from cvops.compat import dcnv2
 from cvops.ops.roi.deform_psroi_pool import deform_psroi_pool
-from cvops.testing.record import Invalid, OpRecord
+from cvops.testing.record import Invalid, LayerRecord, OpRecord
 from cvops.testing.records.core._inputs import (
+    LONG,
     Change,
     drawn,
+    extremes,
     flag,
     length,
     made_wild,
@@ -126,6 +130,8 @@ _COMMON = {
     "many boxes": Case((3, 3, 6, 20), 700, (2, 2), extents=(0.5, 5)),
     "many boxes and channels": Case((2, 19, 5, 18), 400, (2, 2), ratio=1, extents=(0.5, 9)),
     "equal boxes": Case(boxes=300, ratio=2, equal_boxes=True),
+    "crowded": Case((2, 20, 9, 37), 150, (4, 4), ratio=1, equal_boxes=True),
+    "crowded and deep": Case((1, 66, 3, 5), 110, (4, 4), ratio=1, extents=(0.5, 3)),
     "wild": Case((2, 3, 4, 8), 150, (2, 2), wild=True),
     "wild with fixed samples": Case((2, 17, 4, 8), 150, (2, 2), ratio=2, wild=True),
 }
@@ -134,6 +140,7 @@ _GROUPED = {
     "regions": Case((2, 27, 9, 13), size=(3, 3), groups=3),
     "regions on a large map": Case((2, 72, 35, 70), 40, groups=2, extents=(1, 30)),
     "regions of many channels": Case((1, 280, 5, 6), groups=2),
+    "crowded regions": Case((1, 12, 9, 13), 300, (4, 4), groups=2, equal_boxes=True),
     "classes": Case((2, 72, 9, 13), classes=2, ratio=4),
     "regions, classes and parts": Case((2, 24, 9, 13), 7, (5, 5), groups=2, classes=3, parts=3),
     "more parts than bins": Case((1, 80, 6, 7), groups=2, parts=4, channels_last=True),
@@ -149,6 +156,23 @@ _EMPTY = {
     "no channels": Case((2, 0, 9, 13)),
     "no rows": Case((2, 5, 0, 13)),
     "no columns": Case((2, 40, 9, 0), ratio=2),
+}
+
+_TINY = Case((1, 2, 3, 4), 2, (2, 2), ratio=2, extents=(1, 3))
+_EXTREME = {
+    "images": replace(_TINY, map=(LONG, 2, 3, 4)),
+    "channels": replace(_TINY, map=(1, LONG, 3, 4), boxes=1, size=(1, 1)),
+    "channels last": replace(_TINY, map=(1, LONG + 7, 3, 4), channels_last=True, ratio=1),
+    "rows": replace(_TINY, map=(1, 2, LONG, 4)),
+    "columns": replace(_TINY, map=(1, 2, 3, LONG)),
+    "boxes": replace(_TINY, boxes=LONG, size=(1, 1), ratio=1),
+    "most channels": replace(_TINY, map=(1, 2**18 - 1, 1, 2), boxes=1, size=(1, 1), ratio=1),
+    "beyond the channels": replace(_TINY, map=(1, 2**18, 1, 2), boxes=1, size=(1, 1), ratio=1),
+    "most rows": replace(_TINY, map=(1, 1, 2**22, 1)),
+    "most columns": replace(_TINY, map=(1, 1, 1, 2**22)),
+    "most bins in a row": replace(_TINY, size=(1, 2**14)),
+    "most samples": replace(_TINY, map=(1, 1, 3, 4), boxes=1, size=(1, 1), ratio=2**10),
+    "a photograph": Case((1, 3, 1000, 1000), 20, (7, 7), ratio=2, extents=(50, 300)),
 }
 
 
@@ -214,7 +238,16 @@ def _record(
     groups = samples(cases, arguments), samples(_SMOOTH, arguments), samples(_EMPTY, arguments)
     draw = drawn(draw_case, arguments)
     return OpRecord(
-        op, function, *groups, invalid, ("input",), bad_values, draw, ("rois", "offset")
+        op,
+        function,
+        *groups,
+        invalid,
+        ("input",),
+        bad_values,
+        draw,
+        ("rois", "offset"),
+        extreme=extremes(_EXTREME, arguments),
+        has_onnx_form=op != "roi_pool",
     )
 
 
@@ -276,3 +309,25 @@ position_sensitive = _record(
     _position_sensitive_mistakes,
     _draw_grouped_case,
 )
+
+
+def _boxes(*offset_shape: int, columns: int = 5) -> Callable[[int], tuple[Any, ...]]:
+    def inputs(count: int) -> tuple[Any, ...]:
+        rois = torch.tensor([0, 1.2, 1.4, 4.3, 3.1, 0.5])[:columns].repeat(count, 1)
+        rois[:, 1:] += torch.rand(count, columns - 1)
+        offset = [torch.randn(count, *offset_shape)] if offset_shape else []
+        return torch.randn(1, 4, 5, 6), rois, *offset
+
+    return inputs
+
+
+layers = [
+    LayerRecord(cvops.RoIAlign, (2,), _boxes()),
+    LayerRecord(cvops.RoIAlignRotated, (2, 1.0), _boxes(columns=6)),
+    LayerRecord(cvops.RoIPool, (2,), _boxes()),
+    LayerRecord(cvops.DeformRoIPool, (2,), _boxes(2, 2, 2)),
+    LayerRecord(cvops.DeformRoIPoolPack, (2, 4, 8), _boxes()),
+    LayerRecord(cvops.ModulatedDeformRoIPoolPack, (2, 4, 8), _boxes()),
+    LayerRecord(dcnv2.DeformRoIPooling, (1.0, 2, 4, False, 1, 2, 2, 0.1), _boxes(2, 2, 2)),
+    LayerRecord(dcnv2.DeformRoIPoolingPack, (1.0, 2, 4, False, 1, 2, 2, 0.1, 8), _boxes()),
+]
