@@ -53,6 +53,7 @@ class Backend:
     _load_errors: dict[torch.device, str | None] = field(
         default_factory=dict, init=False, repr=False
     )
+    working_on: set[torch.device] = field(default_factory=set, init=False, repr=False)
     _served: dict[torch.device, bool] = field(default_factory=dict, init=False, repr=False)
 
     def register(
@@ -100,6 +101,7 @@ class Backend:
             try:
                 self.load(device)
                 self._load_errors[device] = None
+                self.working_on.add(device)
             except Exception as error:
                 self._load_errors[device] = str(error) or repr(error)
         return self._load_errors[device]

@@ -69,9 +69,11 @@ def check_tensor(
         raise ValueError(f"{name} has dtype {tensor.dtype}; expected {expected}")
     shape = tensor.shape
     if len(shape) == len(sizes):
-        for axis, wanted in enumerate(sizes):
+        axis = 0
+        for wanted in sizes:
             if wanted is not None and shape[axis] != wanted:
                 break
+            axis += 1  # noqa: SIM113 (`enumerate` takes as long as the rest)
         else:
             return shape
     described = [

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, strided
 
 from cvops.registry.tensors import Outline
-from cvops.registry.torch_internals import Argument, is_plain, parse_schema
+from cvops.registry.torch_internals import Argument, parse_schema
 
 CHECK_VALUES_EVERYWHERE = os.environ.get("CVOPS_CHECK", "0") not in ("", "0")
 
@@ -126,12 +126,6 @@ class Declaration:
                     return False
         return True
 
-    def are_plain(self, args: Sequence[Any]) -> bool:
-        for i in self.tensors:  # noqa: SIM110 (a generator would double its cost)
-            if args[i] is not None and not is_plain(args[i]):
-                return False
-        return True
-
     def for_backward(self, needs: list[bool], result: Any, args: tuple[Any, ...]) -> list[Any]:
         """The arguments, with an `Outline` for each whose values are not needed; saved results."""
         if callable(self.saves):
@@ -145,28 +139,31 @@ class Declaration:
 
     # ---- Checks, which put the op's name on every message
 
-    def validate(self, args: Sequence[Any]) -> torch.device:
+    def validate(self, args: Sequence[Any]) -> tuple[torch.device, bool]:
+        """Returns the tensors' device, and whether any of them requires a gradient."""
         try:
-            device = None
+            device, requires_grad = None, False
             for i in self.tensors:
                 tensor = args[i]
                 if tensor is None:
                     if self._kinds[i] == "Tensor":
                         raise ValueError(f"{self.names[i]} is None; expected a tensor")
-                elif tensor.layout is not torch.strided:
+                    continue
+                if tensor.layout is not strided:
                     raise ValueError(f"{self.names[i]} is {tensor.layout}; expected a dense tensor")
-                elif device is None:
+                if device is None:
                     device = tensor.device
                 elif tensor.device != device:
                     raise ValueError(
                         f"{self.names[i]} is on {tensor.device}; "
                         f"expected {device}, the device of {self.names[0]}"
                     )
+                requires_grad = requires_grad or tensor.requires_grad
             self.check(*args)
         except ValueError as error:
             error.args = (f"{self.name}: {error}",)
             raise
-        return device  # type: ignore[return-value]
+        return device, requires_grad  # type: ignore[return-value]
 
     def validate_values(self, args: Sequence[Any]) -> None:
         if self.check_values and (CHECK_VALUES_EVERYWHERE or args[0].is_cpu):

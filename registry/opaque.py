@@ -16,8 +16,9 @@ from torch import Tensor
 from cvops.registry.backend import PYTHON, Backend, BackendError, backend_named
 from cvops.registry.declaration import Declaration, as_tuple
 from cvops.registry.gradients import BackwardCall, as_gradients, filled, python_gradients
-from cvops.registry.selection import AUTO, Call, choose, state
+from cvops.registry.selection import AUTO, choose, state
 from cvops.registry.torch_internals import (
+    are_plain,
     autocast_off,
     below_autograd,
     flop_formulas_in_use,
@@ -60,7 +61,7 @@ class Opaque:
     def forward(self, args: Sequence[Any], backend: str) -> Any:
         """Of arguments that passed the checks. Plain tensors go straight to the kernel."""
         op = self._op
-        if op.are_plain(args):
+        if are_plain(args, op.tensors):
             op.validate_values(args)
             return backend_named(backend).kernels[op.name].forward(*args)
         self._offer_flop_formulas()
@@ -93,7 +94,7 @@ class Opaque:
 
     def _choose(self, args: Sequence[Any], wanted: str, for_gradients: bool) -> Backend:
         op, is_open = self._op, wanted == AUTO
-        call = Call(op.name, args, op.validate(args), for_gradients and is_open, None)
+        call = (op.name, args, op.validate(args)[0], for_gradients and is_open, None)
         backend = choose(call, state.backend if is_open else wanted)
         op.validate_values(args)
         return backend

@@ -18,17 +18,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from cvops.registry import onnx
-from cvops.registry.autograd import Derivatives, is_recorded
+from cvops.registry.autograd import Derivatives
 from cvops.registry.backend import PYTHON
 from cvops.registry.declaration import Declaration
 from cvops.registry.gradients import BackwardCall
 from cvops.registry.opaque import Opaque, define, library
-from cvops.registry.selection import AUTO, Call, choose, state
+from cvops.registry.selection import AUTO, choose, state
 from cvops.registry.torch_internals import (
-    any_requires_grad,
+    are_plain,
     autocast_keys,
     autocast_off,
     can_compile_again,
@@ -40,6 +40,7 @@ from cvops.registry.torch_internals import (
     is_autocast_on,
     is_making_graph,
     is_observed,
+    is_transforming,
     untraced,
 )
 
@@ -123,8 +124,8 @@ class Operator:
 
     def __call__(self, *args: Any) -> Any:
         wanted = state.backend  # read here, in Python, so that torch.compile guards on it
-        if not is_compiling() and self._can_skip_dispatcher(args):
-            return self._run(wanted, *args)
+        if not is_dynamo_compiling() and self._can_skip_dispatcher(args):
+            return self._run(wanted, args)
         if onnx.is_exporting():  # TorchScript's tracer would record the public operator whole
             return self._export(args)
         return self._public(*args) if wanted == AUTO else self._public(*args, wanted)
@@ -137,24 +138,28 @@ class Operator:
         return args[0].is_cpu or args[0].is_cuda  # autocast on some others goes unreported
 
     @hidden_from_compiler
-    def _run(self, wanted: str, *args: Any) -> Any:
+    def _run(self, wanted: str, args: tuple[Any, ...]) -> Any:
         op = self._op
         if is_autocast_on():
             lowered = self._lowered(args) if op.lowered else args
             with autocast_off():
-                return self._run(wanted, *lowered)
+                return self._run(wanted, lowered)
 
-        device = op.validate(args)
+        device, requires_grad = op.validate(args)
         feature = inline_only_feature()
-        if not op.differentiable and (feature or any_requires_grad(*args)):
-            args, feature = tuple(x.detach() if isinstance(x, Tensor) else x for x in args), None
-        records = is_recorded(args)
-        backend = choose(Call(op.name, args, device, records, feature), wanted)
+        if not op.differentiable and (feature or requires_grad):
+            args = tuple(x.detach() if isinstance(x, Tensor) else x for x in args)
+            feature, requires_grad = None, False
+        records = requires_grad and torch.is_grad_enabled()
+        backend = choose((op.name, args, device, records, feature), wanted)
 
-        if backend.name == PYTHON and (op.differentiable or self._can_read(args)):
-            return self._run_inline(backend.kernels[op.name].forward, args)
         name = backend.name
-        if wanted == AUTO and dispatch_modes() and is_making_graph() and not can_compile_again():
+        if name == PYTHON and (op.differentiable or self._can_read(args)):
+            return self._run_inline(backend.kernels[op.name].forward, args)
+        if not records and are_plain(args, op.tensors) and not is_transforming():
+            op.validate_values(args)
+            return backend.kernels[op.name].forward(*args)
+        if dispatch_modes() and wanted == AUTO and is_making_graph() and not can_compile_again():
             name = AUTO  # the graph may be stored, and run on another machine
         if op.differentiable:
             return self._derivatives.forward(args, name, records)
@@ -194,11 +199,11 @@ class Operator:
         # It leaves out a last argument that has its default.
         count = len(self.argument_names)
         args, wanted = args[:count], args[count] if len(args) > count else state.backend
-        return self._export(args) if onnx.is_exporting() else self._run(wanted, *args)
+        return self._export(args) if onnx.is_exporting() else self._run(wanted, args)
 
     @hidden_from_compiler
     def _from_forward_operator(self, *flat: Any) -> Any:
-        return self._run(state.backend if flat[-1] == AUTO else flat[-1], *flat[:-1])
+        return self._run(state.backend if flat[-1] == AUTO else flat[-1], flat[:-1])
 
     @hidden_from_compiler
     def _from_backward_operator(self, *flat: Any) -> Any:
@@ -209,5 +214,5 @@ class Operator:
         with untraced(), torch.no_grad():
             self._op.validate(args)
             is_real = not is_compiling() and can_read(args[0])
-            result = self._run(AUTO, *args) if is_real else None
+            result = self._run(AUTO, args) if is_real else None
         return onnx.export(self.name, bool(self.differentiable), args, result)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from cvops.registry.backend import (
     PYTHON,
@@ -40,15 +41,9 @@ state = _ThreadState()
 _warned: set[str] = set()
 
 
-@dataclass(slots=True)
-class Call:
-    """What the choice of a backend depends on."""
-
-    op: str
-    args: Sequence[Any]
-    device: torch.device
-    records_gradient: bool
-    inline_only_feature: str | None
+# What the choice of a backend depends on: the op's name, its arguments and their device, whether a
+# gradient is recorded, and the feature in use that only the Python backend supports, if any.
+Call = tuple[str, Sequence[Any], torch.device, bool, str | None]
 
 
 @dataclass(frozen=True)
@@ -119,35 +114,38 @@ def choose(call: Call, wanted: str) -> Backend:
     if wanted != AUTO:
         backend = backend_named(wanted)
         if reason := _objection(backend, call):
-            raise BackendError(f"{call.op}: the {wanted} backend was asked for, but {reason}")
+            raise BackendError(f"{call[0]}: the {wanted} backend was asked for, but {reason}")
         return backend
+    op, device = call[0], call[2]
     for backend in backends().values():
-        if call.op in backend.kernels and backend.serves_device(call.device):
+        if device in backend.working_on or backend.serves_device(device):
             if not _objection(backend, call):
                 return backend
-            _warn_if_broken(backend, call.device)
+            if op in backend.kernels:
+                _warn_if_broken(backend, device)
     raise BackendError(str(_explanation(call, wanted)))
 
 
 def _objection(backend: Backend, call: Call) -> str | None:
     """The one statement of what a backend cannot do: it filters, refuses and explains."""
-    if not backend.serves_device(call.device):
-        return f"it serves {' and '.join(backend.device_types or ())} tensors, not {call.device}"
-    kernel = backend.kernels.get(call.op)
-    if kernel is None:
-        return f"it has no kernel for {call.op}"
-    if error := backend.load_error(call.device):
-        return f"it failed to load: {error}"
-    if backend.name != PYTHON:
-        if call.inline_only_feature:
-            return f"only the python backend supports {call.inline_only_feature}"
-        if call.records_gradient and kernel.backward is None:
-            return "it has no backward kernel, and the call records a gradient"
+    op, args, device, records_gradient, inline_only_feature = call
+    kernel = backend.kernels.get(op)
+    if kernel is None or device not in backend.working_on:
+        if not backend.serves_device(device):
+            return f"it serves {' and '.join(backend.device_types or ())} tensors, not {device}"
+        if kernel is None:
+            return f"it has no kernel for {op}"
+        if error := backend.load_error(device):
+            return f"it failed to load: {error}"
+    if inline_only_feature and backend.name != PYTHON:
+        return f"only the python backend supports {inline_only_feature}"
+    if records_gradient and kernel.backward is None and backend.name != PYTHON:
+        return "it has no backward kernel, and the call records a gradient"
     if kernel.refuse is None:
         return None
-    if type(call.args[0]) is torch.Tensor and not dispatch_modes():
-        return kernel.refuse(*call.args)
-    return _refusal_while_tracing(kernel.refuse, call.args)
+    if type(args[0]) is Tensor and not dispatch_modes():
+        return kernel.refuse(*args)
+    return _refusal_while_tracing(kernel.refuse, args)
 
 
 def _refusal_while_tracing(refuse: Callable[..., str | None], args: Sequence[Any]) -> str | None:
@@ -182,7 +180,7 @@ def _explanation(call: Call, wanted: str) -> Explanation:
             reasons[name] = f"the {chosen} backend ranks higher"
         else:
             chosen = name
-    return Explanation(call.op, call.device, chosen, reasons)
+    return Explanation(call[0], call[2], chosen, reasons)
 
 
 def _warn_if_broken(backend: Backend, device: torch.device) -> None:

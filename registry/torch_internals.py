@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ parse_schema = _C.parse_schema  # type: ignore[attr-defined]
 dispatch_modes = _C._len_torch_dispatch_stack
 is_transforming = _C._are_functorch_transforms_active
 is_jit_tracing = _C._is_tracing
+_has_function_mode = _C._is_torch_function_mode_enabled
 below_autograd = _C._AutoDispatchBelowAutograd
 
 # ---- Autocast
@@ -42,7 +43,7 @@ def is_observed() -> bool:
     """Whether a mode, transform, tracer or profiler expects to see each operator."""
     return (
         dispatch_modes() > 0
-        or _C._is_torch_function_mode_enabled()
+        or _has_function_mode()
         or is_transforming()
         or is_jit_tracing()
         or _profiler_enabled()
@@ -127,6 +128,15 @@ _is_wrapped = _C._dispatch_isTensorSubclassLike
 def is_plain(tensor: Tensor) -> bool:
     """Whether its memory holds its values, and nothing traces or wraps it."""
     return not (_is_wrapped(tensor) or tensor.is_neg() or tensor._is_zerotensor())
+
+
+def are_plain(values: Sequence[Any], places: Iterable[int]) -> bool:
+    """`is_plain` of the tensors at those places, where None is plain too."""
+    for i in places:
+        x = values[i]
+        if x is not None and (_is_wrapped(x) or x.is_neg() or x._is_zerotensor()):
+            return False
+    return True
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -17,6 +17,14 @@ def pytest_addoption(parser):
     parser.addoption("--examples", type=int, help="that each property test draws")
 
 
+def pytest_configure():
+    """Parallel workers share the cores: OpenMP threads that wait for a core spin for long."""
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        threads = max(torch.get_num_threads() // int(workers), 1)
+        torch.set_num_threads(threads)
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+
+
 def pytest_generate_tests(metafunc):
     """A test that takes `record` runs for every op, or for one of each kind."""
     if "record" in metafunc.fixturenames:

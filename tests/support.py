@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
@@ -97,7 +97,8 @@ def variants_of(backend, dtype=torch.float32):
         yield backend
         return
     for isa in cpu.instruction_sets():
-        with mock.patch.object(cpu, "module", lambda isa=isa: cpu.module_for(isa)):
+        chosen = partial(cpu.module_for, isa)
+        with mock.patch.multiple(cpu, module=chosen, module_for_brief_calls=chosen):
             assert cpu.backend.describe()["instruction set"].startswith(isa)
             yield isa
 

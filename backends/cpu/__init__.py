@@ -36,6 +36,13 @@ def module() -> ModuleType:
     return module_for(isa)
 
 
+@cache
+def module_for_brief_calls() -> ModuleType:
+    """AVX-512 lowers some processors' clock for far longer than such a call takes."""
+    is_open = module().isa == "avx512" and not os.environ.get("CVOPS_CPU_ISA")
+    return module_for("avx2") if is_open else module()
+
+
 def _end_threads_before_each_fork(binary: ModuleType) -> None:
     """A child would wait for ever for its parent's OpenMP threads. They restart when needed."""
     if pause := getattr(ctypes.CDLL(binary.__file__), "omp_pause_resource_all", None):

@@ -31,7 +31,7 @@ def _load(device: torch.device) -> None:
         raise RuntimeError(
             f"{str(error).removeprefix('cvops: ').rstrip('.')}. It was built with CUDA "
             f"{facts['toolkit']} for {facts['architectures']}. Update the driver, or reinstall "
-            f"cvops with TORCH_CUDA_ARCH_LIST={major}.{minor} and a toolkit that the driver supports."
+            f"cvops with TORCH_CUDA_ARCH_LIST={major}.{minor} and a toolkit that it supports."
         ) from None
 
 

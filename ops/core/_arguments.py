@@ -14,6 +14,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def per_axis(size: Size, axes: int = 2) -> tuple[int, ...]:
+    if type(size) is int:  # an abstract class takes long to turn it down
+        return (size,) * axes
     return tuple(size) if isinstance(size, (tuple, list, Sequence)) else (size,) * axes
 
 

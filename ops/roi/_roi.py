@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
+from math import isfinite
 from typing import Any
 
 import torch
@@ -20,7 +21,6 @@ MAX_OUTPUT_SIDE = 2**14
 MAX_SAMPLING_RATIO = 2**10
 # Up to this many boxes, Python reads their image indices sooner than torch reduces them.
 _FEW_BOXES = 32
-_BOX_AXES = {5: "K, 5", 6: "K, 6"}
 
 accepts_old_keywords = old_keywords(out_size="output_size", sample_num="sampling_ratio")
 
@@ -28,17 +28,22 @@ accepts_old_keywords = old_keywords(out_size="output_size", sample_num="sampling
 def check_boxes(
     input: Tensor, rois: Tensor, output_size: Sequence[int], spatial_scale: float, columns: int = 5
 ) -> None:
-    shape = check_tensor("input", input, FLOAT_DTYPES, "N, C, H, W", None, None, None, None)
+    """A detector calls this hundreds of times a step, so helpers run only to word an error."""
+    shape, boxes = input.shape, rois.shape
+    if len(shape) != 4 or input.dtype not in FLOAT_DTYPES:
+        check_tensor("input", input, FLOAT_DTYPES, "N, C, H, W", None, None, None, None)
     if shape[2] > MAX_MAP_SIDE or shape[3] > MAX_MAP_SIDE:
         raise ValueError(f"input has shape {tuple(shape)}; expected H and W up to {MAX_MAP_SIDE}")
-    check_tensor("rois", rois, FLOAT_DTYPES, _BOX_AXES[columns], None, columns)
+    if len(boxes) != 2 or boxes[1] != columns or rois.dtype not in FLOAT_DTYPES:
+        check_tensor("rois", rois, FLOAT_DTYPES, f"K, {columns}", None, columns)
     if len(output_size) != 2 or not (
         1 <= output_size[0] <= MAX_OUTPUT_SIDE and 1 <= output_size[1] <= MAX_OUTPUT_SIDE
     ):
         raise ValueError(
             f"output_size is {tuple(output_size)}; expected two sizes from 1 to {MAX_OUTPUT_SIDE}"
         )
-    check_finite("spatial_scale", spatial_scale)
+    if not isfinite(spatial_scale):
+        check_finite("spatial_scale", spatial_scale)
 
 
 def check_sampling_ratio(sampling_ratio: int) -> None:
@@ -55,10 +60,11 @@ def check_images(input: Tensor, rois: Tensor, *_: Any) -> None:
         lowest, highest = torch.aminmax(rois.detach()[:, 0])
         if lowest.item() > -1 and highest.item() < images:
             return
-    for number, box in enumerate(rois.tolist()):
+    boxes = rois.tolist()
+    for box in boxes:
         if not -1 < box[0] < images:
             raise ValueError(
-                f"rois[{number}] has image index {box[0]:g}; "
+                f"rois[{boxes.index(box)}] has image index {box[0]:g}; "
                 f"expected at least 0 and less than input's N={images}"
             )
 

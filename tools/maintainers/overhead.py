@@ -25,7 +25,7 @@ _IMPORTS = """from time import perf_counter as now
 start = now(); import torch
 middle = now(); import cvops
 print(middle - start, now() - middle)"""
-_CALLS, _ROUNDS = 300, 15
+_CALLS, _ROUNDS = 100, 30
 
 Op = Callable[[Tensor, Tensor], Tensor]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32, float64, get_num_threads
 
 from cvops.backends import cpu, cuda
 from cvops.registry.torch_internals import current_raw_stream
@@ -23,17 +23,27 @@ def launch(kernel: str, *tensors: Any, **options: Any) -> int:
 
     On CUDA it is queued on the current stream, and on the CPU it has torch's number of threads.
     """
+    return launch_packed(kernel, tensors, options)
+
+
+def launch_packed(
+    kernel: str, tensors: tuple[Any, ...], options: dict[str, Any], is_brief: bool = False
+) -> int:
+    """`is_brief` says that the kernel will end within microseconds."""
     first = tensors[0]
     if first.is_cuda:
         device = first.get_device()
         return cuda.module().launch(kernel, 1, device, current_raw_stream(device), tensors, options)
-    module = cpu.module_for("baseline") if first.dtype is torch.float64 else cpu.module()
-    return module.launch(kernel, torch.get_num_threads(), 0, 0, tensors, options)
+    if first.dtype is float64:
+        module = cpu.module_for("baseline")
+    else:
+        module = cpu.module_for_brief_calls() if is_brief else cpu.module()
+    return module.launch(kernel, get_num_threads(), 0, 0, tensors, options)
 
 
 def working_dtype(features: Tensor) -> torch.dtype:
     """That of coordinates and sums; `Working` in tensor.h."""
-    return torch.float64 if features.dtype == torch.float64 else torch.float32
+    return float64 if features.dtype is float64 else float32
 
 
 def as_dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -44,7 +44,7 @@ def _apply(factor: Tensor | None, needs: Sequence[bool], *args: Any) -> list[Ten
         (bias,) = as_geometry(input, bias)
         inner = input.stride(dim) if bias.shape[0] > 1 else inner
     schedule, shape = _schedule(input, 1 if bias is None else bias.shape[0], inner)
-    terms = input.new_empty(shape, dtype=working_dtype(input)) if needs[1] else None
+    terms = input.new_empty(size=shape, dtype=working_dtype(input)) if needs[1] else None
     tensors = [input, bias, factor, output, terms]
     if input.dim() > 5:  # the kernel sees only a run of elements, and takes only so many axes
         tensors = [x if x is None else x.view(-1) for x in tensors]

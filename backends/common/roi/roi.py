@@ -6,11 +6,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, float32, float64
 
 from cvops.backends.common.core.memory import new_output
-from cvops.backends.common.core.native import as_dense, launch, register, working_dtype
+from cvops.backends.common.core.native import as_dense, launch_packed, register
 from cvops.registry.tensors import in_nearest_format, memory_format_of
+
+# Elements of a map and its result that take a few microseconds.
+_BRIEF = 2**13
 
 # An op's arguments after the input, as (rois, offset, the options of roi::Settings).
 Boxes = tuple[Tensor, Tensor | None, dict[str, Any]]
@@ -59,15 +62,20 @@ def _operands(input: Tensor, rois: Tensor, offset: Tensor | None) -> tuple[Tenso
         (_, _, height, width), (_, _, row_stride, column_stride) = input.shape, input.stride()
         if height * row_stride + width * column_stride >= 2**32:  # a pixel is found in 32 bits
             input = input.contiguous()
-    dtype = working_dtype(input)
-    return input, as_dense(rois, dtype), None if offset is None else as_dense(offset, dtype)
+    dtype = float64 if input.dtype is float64 else float32
+    rois = (rois if rois.dtype is dtype else rois.to(dtype)).contiguous()
+    return input, rois, None if offset is None else as_dense(offset, dtype)
 
 
 def _forward(describe: Callable[..., Boxes], input: Tensor, *args: Any) -> Tensor:
     rois, offset, options = describe(*args)
-    channels = input.shape[1] // options.get("group_size", 1) ** 2
-    output = new_output(input, (rois.shape[0], channels, *options["size"]))
-    launch("roi_forward", *_operands(input, rois, offset), output, **options)
+    channels, (rows, columns) = input.shape[1], options["size"]
+    if "group_size" in options:
+        channels //= options["group_size"] ** 2
+    output = new_output(input, (rois.shape[0], channels, rows, columns))
+    input, rois, offset = _operands(input, rois, offset)
+    is_brief = input.numel() + output.numel() < _BRIEF
+    launch_packed("roi_forward", (input, rois, offset, output), options, is_brief)
     return output
 
 
@@ -77,9 +85,10 @@ def _backward(
     (rois, offset, options), needs = describe(*args[:-1]), args[-1]
     grad_input = new_output(input, input.shape, memory_format_of(input)) if needs[0] else None
     input, rois, offset = _operands(input, rois, offset)
-    grad_offset = offset.new_empty(offset.shape) if len(needs) > 1 and needs[1] else None
+    grad_offset = offset.new_empty(size=offset.shape) if len(needs) > 1 and needs[1] else None
     grad = grad.contiguous() if _classes(offset) > 1 else in_nearest_format(grad)
-    launch("roi_backward", input, rois, offset, grad, grad_input, grad_offset, **options)
+    tensors = input, rois, offset, grad, grad_input, grad_offset
+    launch_packed("roi_backward", tensors, options, input.numel() + grad.numel() < _BRIEF)
     return [grad_input, grad_offset][: len(needs)]
 
 
@@ -88,25 +97,33 @@ def _classes(offset: Tensor | None) -> int:
     return 1 if offset is None else offset.shape[1] // 2
 
 
-def _refuse(describe: Callable[..., Boxes], input: Tensor, *args: Any) -> str | None:
-    """Elements are counted in 64 bits; bins, pixels and channels in 32."""
+def _refuse(input: Tensor, rois: Tensor, size: Sequence[int], *_: Any) -> str | None:
+    return _beyond_32_bits(input.shape, rois.shape[0] * size[0] * size[1], 1)
+
+
+def _refuse_with_offset(describe: Callable[..., Boxes], input: Tensor, *args: Any) -> str | None:
     rois, offset, options = describe(*args)
-    (images, channels, height, width), (rows, columns) = input.shape, options["size"]
-    classes = _classes(offset)
-    if rois.shape[0] * classes * rows * columns >= 2**30 or channels >= 2**18:
+    classes, (rows, columns) = _classes(offset), options["size"]
+    planes_an_image = classes * options.get("group_size", 1) ** 2
+    return _beyond_32_bits(input.shape, rois.shape[0] * classes * rows * columns, planes_an_image)
+
+
+def _beyond_32_bits(shape: Sequence[int], bins: int, planes_an_image: int) -> str | None:
+    """Elements are counted in 64 bits; bins, pixels and channels in 32."""
+    images, channels, height, width = shape
+    if bins >= 2**30 or channels >= 2**18:
         return "it takes fewer than 2^30 bins and 2^18 channels"
-    planes = images * classes * options.get("group_size", 1) ** 2
-    if height * width >= 2**30 or planes * (height + 1) >= 2**30:
+    if height * width >= 2**30 or images * planes_an_image * (height + 1) >= 2**30:
         return "it takes fewer than 2^30 pixels an image, and as many rows in all"
     return None
 
 
-_OPS: dict[str, Callable[..., Boxes]] = {
-    "roi_align": _align,
-    "roi_align_rotated": _rotated,
-    "roi_pool": _pool,
-    "deform_roi_pool": _deformable,
-    "deform_psroi_pool": _position_sensitive,
-}
-for _op, _describe in _OPS.items():
-    register(_op, *(partial(each, _describe) for each in (_forward, _backward, _refuse)))
+def _register(op: str, describe: Callable[..., Boxes], refuse: Callable[..., str | None]) -> None:
+    register(op, partial(_forward, describe), partial(_backward, describe), refuse)
+
+
+_register("roi_align", _align, _refuse)
+_register("roi_align_rotated", _rotated, _refuse)
+_register("roi_pool", _pool, _refuse)
+for _op, _describe in ("deform_roi_pool", _deformable), ("deform_psroi_pool", _position_sensitive):
+    _register(_op, _describe, partial(_refuse_with_offset, _describe))

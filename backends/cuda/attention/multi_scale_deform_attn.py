@@ -38,7 +38,7 @@ def _backward(
 def _sorted_value_gradient(
     grad: Tensor, value: Tensor, shapes: Tensor, starts: Tensor, *geometry: Tensor
 ) -> Tensor:
-    grad_value = value.new_empty(value.shape)
+    grad_value = value.new_empty(size=value.shape)
     tensors = grad_value, *as_geometry(value, *geometry), grad
     images = launch("ms_deform_attn_images_at_once", value, geometry[1])
     parts = [tensors] if images >= len(value) else zip(*(x.split(images) for x in tensors))

@@ -47,8 +47,8 @@ class _Backward:
         self.of_input = (
             torch.empty_like(input, memory_format=chunks.layout) if needs.input else None
         )
-        self.of_offset = offset.new_empty(offset.shape) if needs.offset else None
-        self.of_mask = mask.new_empty(mask.shape) if needs.mask else None
+        self.of_offset = offset.new_empty(size=offset.shape) if needs.offset else None
+        self.of_mask = mask.new_empty(size=mask.shape) if needs.mask else None
         self.of_weights: Tensor | None = None  # transposed, and in the order of the columns
 
         self.sums = chunks.new_pixels(working_dtype(input)) if needs.input else None
@@ -107,7 +107,7 @@ class _Backward:
             return None
         weight, groups = self.chunks.weight, self.chunks.groups
         outputs, inputs = weight.shape[0] // groups, weight.shape[1]
-        result = weight.new_empty(weight.shape)
+        result = weight.new_empty(size=weight.shape)
         by_tap = self.of_weights.view(groups, -1, inputs, outputs)
         result.view(groups, outputs, inputs, -1).copy_(by_tap.transpose(1, 3))
         return result
