@@ -87,10 +87,18 @@ def deform_roi_pool(
         tensor([[[[1.5000]]]])
     """
     size = per_axis(output_size)
-    # The offsets of no boxes stay in the graph, so that the layers that made them get gradients.
-    if offset is not None and offset.shape != (rois.shape[0], 2, *size) and offset.numel() == 0:
-        offset = None
+    offset = _unless_a_placeholder(offset, rois, size)
     return _operator(input, rois, offset, size, spatial_scale, sampling_ratio, gamma)
+
+
+@fx.wrap
+def _unless_a_placeholder(
+    offset: Tensor | None, rois: Tensor, size: Sequence[int]
+) -> Tensor | None:
+    """The offsets of no boxes stay in the graph, so that the layers behind them get gradients."""
+    if offset is not None and offset.shape != (rois.shape[0], 2, *size) and offset.numel() == 0:
+        return None
+    return offset
 
 
 class DeformRoIPoolFunction:

@@ -48,6 +48,7 @@ ROIS = torch.tensor([[0, 0.4, 0.3, 3.3, 2.6], [1, 1.2, 1.1, 4.5, 5.3]])
 # The constructor's arguments, and what makes the forward pass's.
 LAYERS = {
     "CARAFE": ((3, 2, 2), lambda: (maps(), maps(18, 12))),
+    "CARAFENaive": ((3, 2, 2), lambda: (maps(), maps(18, 12))),
     "CARAFEPack": ((4, 2, 3, 2, 3, 2, 5), lambda: (maps(),)),
     "DeformConv2d": ((4, 6, 3, 1, 1, 1, 2, 2), lambda: (maps(), maps(36))),
     "DeformConv2dPack": ((4, 6, 3, 2, 2, 2, 2, 2), lambda: (maps(),)),

@@ -5,11 +5,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_all_match, every_real_backend, running_on
+from support import assert_all_match, every_real_backend, running_on, skip_without
 
-from cvops import FusedBiasLeakyReLU, bias_act, fused_bias_leakyrelu
+from cvops import FusedBiasLeakyReLU, bias_act, fused_bias_leakyrelu, use_backend
 from cvops.compat.stylegan2 import FusedLeakyReLU, fused_leaky_relu
-from cvops.testing import assert_matches, requires_device
+from cvops.testing import assert_matches, record_kernels, requires_device
 
 NAN, INF, ROOT_2 = math.nan, math.inf, math.sqrt(2)
 SELU_SCALE = 1.0507009873554805
@@ -107,10 +107,14 @@ def test_any_rank_a_negative_dim_and_a_bias_of_another_dtype(tensor, shape, dtyp
 @every_real_backend
 @every_activation
 @pytest.mark.parametrize("clamp", [None, 0.7])
-def test_gradgradcheck(tensor, act, clamp):
-    input = tensor([[-2.1, 0.3], [-0.4, 1.9], [0.15, -0.25]], torch.float64).requires_grad_()
-    args = input, tensor([0.02, -0.03], torch.float64).requires_grad_(), 1, act, None, None, clamp
-    assert torch.autograd.gradgradcheck(bias_act, args)
+def test_gradgradcheck(device, backend, act, clamp):
+    skip_without(torch.float64, device)
+    values = [[-2.1, 0.3], [-0.4, 1.9], [0.15, -0.25]], [0.02, -0.03]
+    inputs = [torch.tensor(x, dtype=torch.float64, device=device).requires_grad_() for x in values]
+    with use_backend(backend), record_kernels() as calls:
+        assert torch.autograd.gradgradcheck(bias_act, (*inputs, 1, act, None, None, clamp))
+    is_straight = act in ("linear", "relu", "lrelu")
+    assert {x.backend for x in calls} == {backend, backend if is_straight else "python"}
 
 
 @every_real_backend

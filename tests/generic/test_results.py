@@ -253,8 +253,12 @@ def test_nan_reaches_the_same_results_on_every_backend(record, device, backend):
     args[0].fill_(torch.nan)
     with running_on(backend):
         results = results_of(record, args)
-    for name, expected in _reference(record, args).items():
-        assert torch.equal(results[name].isnan().cpu(), expected.isnan()), name
+    expected = {name: x.isnan() for name, x in _reference(record, args).items()}
+    assert torch.equal(results["result"].isnan().cpu(), expected["result"])
+    for name, is_nan in expected.items():
+        # Where a slope is zero, a kernel may multiply by it and another select.
+        assert results[name].cpu()[is_nan].isnan().all(), name
+        assert results[name].isnan().any() == is_nan.any(), name
 
 
 @one_of_each_kind

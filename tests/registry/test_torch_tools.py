@@ -54,7 +54,7 @@ def test_plain_compile_stays_out_of_the_launchers(record, compiled_frames):
         for file, name in some(compiled_frames())
         if "/registry/" in file and "/tests/" not in file
     }
-    assert of_registry <= {"__call__"}
+    assert all("__call__" in name for name in of_registry)  # or its rest, after a graph break
     assert not [file for file, _ in compiled_frames() if "/backends/" in file]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import product
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from cvops.backends.common.core.memory import new_output
 from cvops.backends.common.core.native import as_dense, launch, register, working_dtype
-from cvops.backends.python.filters.upfirdn2d import spread, summing_dtype
+from cvops.backends.python.filters.upfirdn2d import summing_dtype
 from cvops.registry.tensors import memory_format_of
 
 
@@ -56,15 +57,30 @@ def _backward(grad: Tensor, input: Tensor, filter: Tensor, *options: Any) -> lis
 def _filter_gradient(grad: Tensor, input: Tensor, filter: Tensor, *options: Any) -> Tensor:
     """A pass for each tap: filters are seldom trained."""
     (up, down, padding, flip, gain), dtype = options, summing_dtype(input, filter_is_trained=True)
-    maps, grad = spread(input.to(dtype), up, padding), grad.to(dtype)
+    maps, grad = input.to(dtype), grad.to(dtype)
     rows, columns = filter.shape[0], filter.shape[-1]
-    windows = (
-        maps[:, :, a :: down[1], b :: down[0]][:, :, : grad.shape[2], : grad.shape[3]]
-        for a, b in product(range(rows), range(columns))
+    in_y, in_x = (
+        [_joined(tap - before, *factors, maps.shape[axis], grad.shape[axis]) for tap in range(taps)]
+        for axis, taps, before, *factors in (
+            (2, rows, padding[2], up[1], down[1]),
+            (3, columns, padding[0], up[0], down[0]),
+        )
     )
-    by_tap = torch.stack([(window * grad).sum() for window in windows]) * gain
+    sums = [(maps[..., y, x] * grad[..., v, u]).sum() for (y, v), (x, u) in product(in_y, in_x)]
+    by_tap = torch.stack(sums) * gain
     by_tap = (by_tap if flip else by_tap.flip(0)).view(rows, columns)
     return by_tap if filter.dim() == 2 else ((by_tap + by_tap.T) * filter.to(dtype)).sum(1)
+
+
+def _joined(start: int, up: int, down: int, pixels: int, outputs: int) -> tuple[slice, slice]:
+    """The pixels and the outputs for which start + output * down is pixel * up."""
+    step, pixel_step = up // math.gcd(up, down), down // math.gcd(up, down)
+    lowest, end = max(-(start // down), 0), min(((pixels - 1) * up - start) // down + 1, outputs)
+    first = next((i for i in range(lowest, lowest + step) if (start + i * down) % up == 0), end)
+    if not (count := len(range(first, end, step))):
+        return slice(0), slice(0)
+    pixel = (start + first * down) // up
+    return slice(pixel, pixel + count * pixel_step, pixel_step), slice(first, end, step)
 
 
 def _double_backward(

@@ -20,9 +20,10 @@ class Task {
         grad_(grad),
         tile_(shape_, offset, mask),
         pitch_(pitch_for<A>(sums.widest * shape_.taps)),
-        columns_(kTile * pitch_),
-        upstream_(sums.outputs * kTile) {
-    std::fill_n(columns_.data(), kTile * pitch_, A(0));  // stale subnormals would be slow
+        longest_(longest_tile(shape_)),
+        columns_(longest_ * pitch_),
+        upstream_(sums.outputs * longest_) {
+    std::fill_n(columns_.data(), longest_ * pitch_, A(0));  // stale subnormals would be slow
   }
 
   void run(const Images<A>& images, int64_t image, int64_t number, int64_t band, int64_t round) {
@@ -40,7 +41,7 @@ class Task {
       if (wanted_.input && band > 0) sums_.use_pixels(number, band, tile_.reach());
       load_upstream(image, slice.group);
       if (wanted_.of_samples()) {
-        multiply<A>({tile_.size(), depth, outputs, upstream_.data(), 1, kTile,
+        multiply<A>({tile_.size(), depth, outputs, upstream_.data(), 1, longest_,
                      sums_.weights(number), pitch, kPanelWidth<A>, columns_.data(), pitch_, false});
       }
       for (Tap<Rank> tap; tap.number < shape_.taps; tap.advance(shape_)) {
@@ -53,7 +54,7 @@ class Task {
       }
       if (!wanted_.weight) continue;
       if (!wanted_.of_geometry()) tile_.sample(pixels, slice.width, columns_.data(), pitch_);
-      multiply<A>({outputs, depth, tile_.size(), upstream_.data(), kTile, 1, columns_.data(),
+      multiply<A>({outputs, depth, tile_.size(), upstream_.data(), longest_, 1, columns_.data(),
                    pitch_, kPanelWidth<A>, sums_.of_weight(number, band), pitch, true});
     }
   }
@@ -68,11 +69,11 @@ class Task {
       const auto* source = grad_.data<decltype(stored)>() + image * shape_.outputs * positions;
       if (grad_.strides[1] == 1) {
         source += int64_t(tile_.first()) * shape_.outputs + group * outputs;
-        return copy_transposed(source, shape_.outputs, upstream_.data(), kTile, size, outputs);
+        return copy_transposed(source, shape_.outputs, upstream_.data(), longest_, size, outputs);
       }
       source += group * outputs * positions + tile_.first();
       for (int64_t o = 0; o < outputs; ++o, source += positions) {
-        convert(source, &upstream_[o * kTile], size);
+        convert(source, &upstream_[o * longest_], size);
         prefetch(source + size, kTile);  // there are too many rows for the hardware to follow
       }
     });
@@ -144,7 +145,7 @@ class Task {
   const Gradients& wanted_;
   const Tensor& grad_;
   Tile<A, Rank> tile_;
-  const int64_t pitch_;
+  const int64_t pitch_, longest_;
   const Buffer<A> columns_, upstream_;
   A dots_[kTile][kCorners];
 };

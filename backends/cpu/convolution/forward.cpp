@@ -64,8 +64,8 @@ class Forward {
         tile_(shape, offset, mask),
         columns_pitch_(pitch_for<A>(kDepthWorthMultiplying + widest_slice * shape.taps)),
         sums_pitch_(pitch_for<A>(shape.outputs + kLanes<A>)),
-        columns_(kTile * columns_pitch_),
-        sums_(kTile * sums_pitch_) {}
+        columns_(longest_tile(shape) * columns_pitch_),
+        sums_(longest_tile(shape) * sums_pitch_) {}
 
   // A group's last vector spills into the next group, which comes later and replaces it.
   void convolve(const Images<A>& images, const Panels<A>& panels, const std::vector<Slice>& slices,

@@ -61,7 +61,7 @@ class Sums {
   }
   // A row of the round's positions for each axis, and one for the mask.
   Strided<A> of_geometry(int64_t slice, int64_t band, int tap) const {
-    const int64_t row = tiles_a_round * kTile;
+    const int64_t row = tiles_a_round * longest_tile(shape);
     return {&of_geometry_[((slice * bands + band) * shape.taps + tap) * (Rank + 1) * row], row};
   }
 
@@ -166,7 +166,9 @@ class Sums {
     return bands;
   }
 
-  int64_t geometry_a_tile() const { return count * bands * shape.taps * (Rank + 1) * kTile; }
+  int64_t geometry_a_tile() const {
+    return count * bands * shape.taps * (Rank + 1) * longest_tile(shape);
+  }
 
   // In twice an image, or in the second-level cache.
   int64_t tiles_that_fit() const {

@@ -9,6 +9,12 @@ namespace cvops::cpu::conv {
 // A multiple of both the matrix block's rows and any vector's lanes.
 constexpr int kTile = 48;
 
+// Scratch is sized by this, as a small map may have very many channels.
+template <int Rank>
+int longest_tile(const Shape<Rank>& shape) {
+  return std::min(kTile, shape.positions);
+}
+
 // Of pixels or tiles.
 struct Span {
   int first = 0, end = 0;

@@ -206,15 +206,92 @@ class Softmax {
   int labels_[kRows];
 };
 
+// For rows so long that a few of them, transposed, would leave the cache. Vectors run along a row.
+template <typename T, bool Backward>
+class LongSoftmax {
+ public:
+  using A = Working<T>;
+  LongSoftmax(const Problem<T>& problem, const Ends<T>& ends)
+      : problem_(problem),
+        ends_(ends),
+        size_(ceil_div(problem.classes, kLanes<A>) * kLanes<A>),
+        others_(size_) {}
+
+  double run(int64_t first_row, int64_t last_row) {
+    double total = 0;
+    for (int64_t row = first_row; row < last_row; ++row) total += evaluate(row);
+    return total;
+  }
+
+ private:
+  A evaluate(int64_t number) {
+    const int classes = problem_.classes;
+    const auto row = problem_.row(number, false);
+    convert(problem_.logits + number * classes, others_.data(), classes);
+    std::fill(&others_[classes], &others_[size_], -INFINITY);
+    const A logit = row.label >= 0 ? std::exchange(others_[row.label], -INFINITY) : 0;
+    const Vector<A> largest = broadcast(largest_other());
+    Vector<A> sum = broadcast(exponentiate(largest));
+    const Term<Math, Vector<A>> term(odds_against<Math>(broadcast(logit), largest, sum),
+                                     problem_.gamma);
+    const bool counted = problem_.labels[number] >= 0;
+    const A result =
+        counted ? row.weight * problem_.alpha * (Backward ? term.slope : term.loss)[0] : 0;
+    if (!Backward) {
+      if (ends_.output) convert(&result, ends_.output + number, 1);
+      return result;
+    }
+    const A slope = result * (ends_.upstream ? load(ends_.upstream + number, 1)[0] : ends_.factor);
+    T* gradient = ends_.output + number * classes;
+    const Vector<A> share = slope / sum;
+    for_each_vector<A>(classes, [&](auto block, int64_t i) {
+      block.write(gradient + i, 0, counted ? load(&others_[i]) * share : Vector<A>{});
+    });
+    if (row.label >= 0) store(gradient + row.label, broadcast(-slope), 1);
+    return 0;
+  }
+
+  A largest_other() const {
+    Vector<A> lanes = broadcast(A(kFloor));
+    for (const A* at = others_.data(); at < &others_[size_]; at += kLanes<A>) {
+      lanes = load(at) > lanes ? load(at) : lanes;
+    }
+    A largest = lanes[0];
+    for (int lane = 1; lane < kLanes<A>; ++lane) largest = std::max(largest, lanes[lane]);
+    return largest;
+  }
+
+  // Leaves the exponentials in place of the logits, and returns their sum.
+  A exponentiate(Vector<A> largest) {
+    double sum = 0;
+    for (A *at = others_.data(), *end = at + size_; at < end;) {
+      Vector<A> part{};
+      for (int i = 0; i < 64 && at < end; ++i, at += kLanes<A>) {
+        store(at, Math::exp(load(at) - largest));
+        part += load(at);
+      }
+      sum += sum_of_lanes(part);
+    }
+    return sum;
+  }
+
+  const Problem<T>& problem_;
+  const Ends<T>& ends_;
+  const int64_t size_;
+  const Buffer<A> others_;
+};
+
 // Enough logits to make a task's start and its sum negligible.
 constexpr int64_t kSmallestTask = 1 << 14;
+constexpr int kLongRow = 512;
 
 // Returns the number of tasks, each of which leaves a sum if there is room for `most`.
 template <typename Kernel, typename T>
 int64_t run_tasks(const Context& context, const Problem<T>& problem, const Ends<T>& ends,
                   double* sums, int64_t most) {
   const int64_t fewest_rows = ceil_div(kSmallestTask, std::max(problem.classes, 1));
-  const int64_t rows = ceil_div(std::max(fewest_rows, ceil_div(problem.rows, most)), 16) * 16;
+  const int64_t unit = problem.classes < kLongRow ? 16 : 1;
+  const int64_t rows = ceil_div(std::max(fewest_rows, ceil_div(problem.rows, most)), unit) * unit;
   const int64_t tasks = ceil_div(problem.rows, rows);
   in_parallel(context, 1, tasks, problem.rows * problem.classes * 16, [&](WorkQueue& queue) {
     Kernel kernel(problem, ends);
@@ -228,7 +305,7 @@ int64_t run_tasks(const Context& context, const Problem<T>& problem, const Ends<
   return tasks;
 }
 
-template <template <typename, bool> class Kernel>
+template <template <typename, bool> class Kernel, template <typename, bool> class ForLongRows>
 void forward(const Context& context, const Tensor& input, const Tensor& target,
              const Tensor& weight, const Tensor& sums, const Tensor& output,
              const Options& options) {
@@ -237,15 +314,16 @@ void forward(const Context& context, const Tensor& input, const Tensor& target,
     const Problem<T> problem(input, target, weight, options);
     const Ends<T> ends{nullptr, 0, sums ? nullptr : output.data<T>()};
     double* parts = sums.data<double>();
-    const int64_t tasks =
-        run_tasks<Kernel<T, false>>(context, problem, ends, parts, sums ? sums.numel() : INT32_MAX);
+    const auto run = problem.classes < kLongRow ? run_tasks<Kernel<T, false>, T>
+                                                : run_tasks<ForLongRows<T, false>, T>;
+    const int64_t tasks = run(context, problem, ends, parts, sums ? sums.numel() : INT32_MAX);
     if (!sums) return;
     const Working<T> total = std::accumulate(parts, parts + tasks, 0.0) * problem.scale;
     convert(&total, output.data<T>(), 1);
   });
 }
 
-template <template <typename, bool> class Kernel>
+template <template <typename, bool> class Kernel, template <typename, bool> class ForLongRows>
 void backward(const Context& context, const Tensor& input, const Tensor& target,
               const Tensor& weight, const Tensor& grad, const Tensor& grad_input,
               const Options& options) {
@@ -255,14 +333,16 @@ void backward(const Context& context, const Tensor& input, const Tensor& target,
     Ends<T> ends{grad.data<T>(), 0, grad_input.data<T>()};
     if (grad.dims == 0)
       ends.factor = load(std::exchange(ends.upstream, nullptr), 1)[0] * problem.scale;
-    run_tasks<Kernel<T, true>>(context, problem, ends, nullptr, INT32_MAX);
+    const auto run = problem.classes < kLongRow ? run_tasks<Kernel<T, true>, T>
+                                                : run_tasks<ForLongRows<T, true>, T>;
+    run(context, problem, ends, nullptr, INT32_MAX);
   });
 }
 
-constexpr auto sigmoid_focal_loss_forward = forward<Sigmoid>;
-constexpr auto sigmoid_focal_loss_backward = backward<Sigmoid>;
-constexpr auto softmax_focal_loss_forward = forward<Softmax>;
-constexpr auto softmax_focal_loss_backward = backward<Softmax>;
+constexpr auto sigmoid_focal_loss_forward = forward<Sigmoid, Sigmoid>;
+constexpr auto sigmoid_focal_loss_backward = backward<Sigmoid, Sigmoid>;
+constexpr auto softmax_focal_loss_forward = forward<Softmax, LongSoftmax>;
+constexpr auto softmax_focal_loss_backward = backward<Softmax, LongSoftmax>;
 CVOPS_KERNEL(sigmoid_focal_loss_forward);
 CVOPS_KERNEL(sigmoid_focal_loss_backward);
 CVOPS_KERNEL(softmax_focal_loss_forward);

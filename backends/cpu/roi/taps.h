@@ -6,6 +6,33 @@
 
 namespace cvops::cpu {
 
+// Appends one bin's taps. Once they are many, one that names a recent pixel is merged with it, so
+// that a fine grid of samples takes memory as its pixels do.
+template <typename Entry>
+class Listing {
+ public:
+  explicit Listing(std::vector<Entry>& taps) : taps_(taps), many_(taps.size() + kMany) {}
+
+  CVOPS_INLINE void add(const Entry& tap) {
+    taps_.size() < many_ ? taps_.push_back(tap) : merge(tap);
+  }
+
+ private:
+  static constexpr size_t kMany = 2048;
+
+  CVOPS_NOINLINE void merge(const Entry& tap) {
+    if (recent_.empty()) recent_.assign(256, many_ - 1);
+    size_t& place = recent_[uint32_t(tap.pixel) * 0x9e3779b1u >> 24];
+    if (taps_[place].pixel == tap.pixel) return taps_[place] += tap;
+    place = taps_.size();
+    taps_.push_back(tap);
+  }
+
+  std::vector<Entry>& taps_;
+  const size_t many_;
+  std::vector<size_t> recent_;  // by a hash of the pixel
+};
+
 // A pixel's weight in a bin's result.
 template <typename A>
 struct Tap {
@@ -16,13 +43,16 @@ struct Tap {
   int pixel;
   A weight;
 
+  void operator+=(const Tap& other) { weight += other.weight; }
+
   template <typename Bin>
-  CVOPS_NOINLINE static void list(const Bin& bin, int width, std::vector<Tap>& taps) {
+  CVOPS_NOINLINE static void list(const Bin& bin, int width, std::vector<Tap>& all) {
+    Listing<Tap> taps(all);
     bin.for_each_patch([&](const roi::Pair<A>& y, const roi::Pair<A>& x) {
       // Where a pair is one pixel twice, the second has no weight.
       const auto add_row = [&](int row, A weight) {
-        taps.push_back({row * width + x.low, weight * x.low_weight});
-        if (x.high > x.low) taps.push_back({row * width + x.high, weight * x.high_weight});
+        taps.add({row * width + x.low, weight * x.low_weight});
+        if (x.high > x.low) taps.add({row * width + x.high, weight * x.high_weight});
       };
       add_row(y.low, y.low_weight * bin.scale);
       if (y.high > y.low) add_row(y.high, y.high_weight * bin.scale);
@@ -40,13 +70,16 @@ struct SlopeTap {
   int pixel;
   A by_x, by_y;
 
+  void operator+=(const SlopeTap& other) { by_x += other.by_x, by_y += other.by_y; }
+
   template <typename Bin>
-  CVOPS_NOINLINE static void list(const Bin& bin, int width, std::vector<SlopeTap>& taps) {
+  CVOPS_NOINLINE static void list(const Bin& bin, int width, std::vector<SlopeTap>& all) {
+    Listing<SlopeTap> taps(all);
     const A x_gain = bin.scale * bin.x_gain, y_gain = bin.scale * bin.y_gain;
     bin.for_each_sample([&](const auto& y, const auto& x, const auto& dy, const auto& dx) {
       const auto add_row = [&](int row, A weight, A slope) {
-        taps.push_back({row * width + x.low, weight * dx.low_weight, slope * x.low_weight});
-        taps.push_back({row * width + x.high, weight * dx.high_weight, slope * x.high_weight});
+        taps.add({row * width + x.low, weight * dx.low_weight, slope * x.low_weight});
+        taps.add({row * width + x.high, weight * dx.high_weight, slope * x.high_weight});
       };
       add_row(y.low, y.low_weight * x_gain, dy.low_weight * y_gain);
       add_row(y.high, y.high_weight * x_gain, dy.high_weight * y_gain);

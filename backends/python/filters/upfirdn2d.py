@@ -12,12 +12,13 @@ from cvops.backends.python.core._layout import like
 
 def spread(input: Tensor, up: Sequence[int], padding: Sequence[int]) -> Tensor:
     """The input with zeros after each pixel, padded and cropped."""
-    images, channels, height, width = input.shape
     cells = F.pad(input[:, :, :, None, :, None], (0, up[0] - 1))
     if up[1] > 1:  # not by padding, which older torch refuses across an empty axis
         cells = torch.cat([cells, *[torch.zeros_like(cells)] * (up[1] - 1)], 3)
+    # Two products: onnxruntime would turn a lone one into -1, which an empty batch cannot resolve.
+    images, channels, height, tall, width, wide = cells.shape
     padded = F.pad(
-        cells.reshape(images, channels, height * up[1], width * up[0]),
+        cells.reshape(images, channels, height * tall, width * wide),
         [max(margin, 0) for margin in padding],
     )
     left, right, top, bottom = (max(-margin, 0) for margin in padding)
@@ -59,7 +60,7 @@ def forward(
     # With a spare channel it is always a depthwise convolution, which CUDA never runs in TF32.
     maps = F.pad(spread(input.to(dtype), up, padding), (0, 0, 0, 0, 0, 1))
     maps = filtered(_correlate, maps, filter.to(dtype), down, flip_filter, gain)
-    return like(input, maps[:, :-1].clone())
+    return like(input, maps[:, :-1].clone(memory_format=torch.contiguous_format))
 
 
 def _correlate(maps: Tensor, taps: Tensor, *stride: int) -> Tensor:

@@ -16,14 +16,15 @@ def _places(side: int, window: int, device: torch.device) -> tuple[Tensor, Tenso
 
 
 def forward(input: Tensor, psa_type: int, mask_size: Sequence[int]) -> Tensor:
-    images, window, height, width = input.shape
+    images, _, height, width = input.shape
     positions = height * width
     row, has_row = (x[:, None, :, None] for x in _places(height, mask_size[0], input.device))
     column, has_column = (x[None, :, None, :] for x in _places(width, mask_size[1], input.device))
-    channel = (row * mask_size[1] + column).reshape(1, positions, positions)
-    matrix = input.reshape(images, window, positions).gather(1, channel.expand(images, -1, -1))
-    matrix = torch.where((has_row & has_column).reshape(positions, positions), matrix, 0)
-    matrix = matrix.transpose(1, 2) if psa_type else matrix
+    channel = (row * mask_size[1] + column).reshape(1, positions, height, width)
+    matrix = input.gather(1, channel.expand(images, -1, -1, -1))
+    matrix = torch.where((has_row & has_column).reshape(positions, height, width), matrix, 0)
+    if psa_type:
+        matrix = matrix.reshape(images, positions, positions).transpose(1, 2)
     return matrix.contiguous().view(images, positions, height, width)
 
 

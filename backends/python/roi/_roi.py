@@ -138,13 +138,12 @@ def lay_samples(
 
 def largest(candidates: Tensor, exists: Tensor) -> Tensor:
     """The first largest in each bin. NaN never wins, and a bin with no winner gives 0."""
-    exists = exists.expand(candidates.shape[:-1]).flatten(3, 4)[..., None]
-    candidates = candidates.flatten(3, 4)
-    values, count = candidates.detach(), candidates.shape[3]
-    best = torch.where(exists & ~values.isnan(), values, -math.inf).amax(3, keepdim=True)
-    places = count_along(3, count, exists.long())
-    winner = torch.where(exists & (values == best), places, count).amin(3, keepdim=True)
-    return torch.where(places == winner, candidates, 0).sum(3)
+    values, (rows, columns), samples = candidates.detach(), candidates.shape[3:5], (3, 4)
+    exists = exists[..., None]
+    best = torch.where(exists & ~values.isnan(), values, -math.inf).amax(samples, keepdim=True)
+    places = torch.arange(rows * columns, device=values.device).view(rows, columns, 1)
+    tied = torch.where(exists & (values == best), places, rows * columns)
+    return torch.where(places == tied.amin(samples, keepdim=True), candidates, 0).sum(samples)
 
 
 def in_chunks(pool: Callable[..., Tensor], planes: Planes, *tensors: Tensor) -> Tensor:

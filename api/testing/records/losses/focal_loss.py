@@ -46,6 +46,7 @@ _CASES = {
     "eighty classes": Case(301, 80),
     "a thousand classes": Case(21, 1000, "mean"),
     "more classes than a tile": Case(5, 9001),
+    "long saturated rows": Case(40, 513, gamma=0.5, spread=120),
 }
 _SMOOTH = {"small": Case(4, 3), "larger": Case(6, 5)}
 _EMPTY = {

@@ -171,7 +171,7 @@ _EXTREME = {
     "most rows": replace(_TINY, map=(1, 1, 2**22, 1)),
     "most columns": replace(_TINY, map=(1, 1, 1, 2**22)),
     "most bins in a row": replace(_TINY, size=(1, 2**14)),
-    "most samples": replace(_TINY, map=(1, 1, 3, 4), boxes=1, size=(1, 1), ratio=2**10),
+    "most samples": Case((1, 1, 40, 40), 1, (1, 1), ratio=2**10, extents=(20, 30)),
     "a photograph": Case((1, 3, 1000, 1000), 20, (7, 7), ratio=2, extents=(50, 300)),
 }
 
