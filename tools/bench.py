@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cvops import use_backend
+from cvops import explain, use_backend
 from cvops.testing import record_kernels
+from cvops.tools.bench_tables import YARDSTICKS, Row, print_rows, print_summary
 from cvops.tools.floor import floor_calls, tensor_bytes
 from cvops.tools.info import device_name, versions
 from cvops.tools.terminal import (
@@ -23,30 +24,21 @@ from cvops.tools.terminal import (
     first_line,
     parse_device,
     present_device_types,
-    print_table,
     select,
     show_progress,
 )
 from cvops.tools.timing import busy_ms, forward_and_step, peak_mib, wall_ms
 from cvops.tools.workloads import Function, Workload, all_workloads
 
-Row = dict[str, Any]
-
-_HEADINGS = {
-    "forward_ms": "forward ms",
-    "step_ms": "step ms",
-    "forward_busy_ms": "forward busy",
-    "step_busy_ms": "step busy",
-    "peak_mib": "peak MiB",
-    "forward_cost": "forward cost",
-    "step_cost": "step cost",
-}
-_COMPARED = "forward_ms", "step_ms", "peak_mib"
+# `--quick` does not wait for torch.compile.
+_NOT_QUICK = "compiled", *YARDSTICKS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     breadth = parser.add_mutually_exclusive_group()
-    breadth.add_argument("--quick", action="store_true", help="one workload an op, and no peers")
+    breadth.add_argument(
+        "--quick", action="store_true", help="one line an op, beside its best rival"
+    )
     breadth.add_argument(
         "--all", action="store_true", help="also neighbouring shapes, and their relative cost"
     )
@@ -104,8 +96,13 @@ def run(options: argparse.Namespace) -> int:
         print(json.dumps({"machine": machine, "results": rows}, indent=2))
     else:
         print("cvops {cvops}, torch {torch}, {device}, {threads} threads\n".format(**machine))
-        _print_rows(rows)
+        (print_summary if _is_summary(options) else print_rows)(rows)
     return 0
+
+
+def _is_summary(options: argparse.Namespace) -> bool:
+    asks_for_more = options.json or options.floor or options.deterministic or options.scale
+    return options.quick and not asks_for_more
 
 
 def _chosen(workloads: dict[str, Workload], options: argparse.Namespace) -> list[str]:
@@ -129,7 +126,8 @@ def _add_relative_costs(rows: list[Row], workloads: dict[str, Workload]) -> None
             size = max(row[key] / usual[key] for key in ("bytes", "multiply_adds") if key in row)
             for phase in "forward", "step":
                 key = f"{phase}_busy_ms" if "forward_busy_ms" in row else f"{phase}_ms"
-                row[f"{phase}_cost"] = row[key] / usual[key] / size
+                if key in row:
+                    row[f"{phase}_cost"] = row[key] / usual[key] / size
 
 
 def _measurements(
@@ -140,6 +138,8 @@ def _measurements(
     options: argparse.Namespace,
 ) -> Iterator[tuple[str, Callable[[], Row]]]:
     args = _converted(drawn(1), device, DTYPES[dtype])
+    if _is_summary(options):
+        args = [x.detach() if isinstance(x, Tensor) else x for x in args]
     sizes: Row = {"bytes": tensor_bytes(workload, args)}
     if workload.work:
         sizes["multiply_adds"] = workload.work(*args)
@@ -155,9 +155,9 @@ def _measurements(
             partial(_measure_cvops, workload.function, larger),
         )
     if not (options.deterministic or options.scale or workload.near):
-        for name, function in _rivals(workload, peers=not options.quick):
-            if name not in options.without:
-                yield name, partial(_measure_rival, function, args)
+        without = {*options.without, *(_NOT_QUICK if options.quick else ())}
+        for name, function in _rivals(workload, args, without):
+            yield name, partial(_measure_rival, function, args)
 
 
 def _converted(args: list[Any], device: torch.device, dtype: torch.dtype) -> list[Any]:
@@ -169,17 +169,21 @@ def _converted(args: list[Any], device: torch.device, dtype: torch.dtype) -> lis
     return [convert(arg) if isinstance(arg, Tensor) else arg for arg in args]
 
 
-def _rivals(workload: Workload, peers: bool) -> Iterator[tuple[str, Function]]:
-    yield "python", use_backend("python")(workload.function)
-    for name, load in workload.peers.items() if peers else ():
-        with suppress(ImportError):
-            yield name, load()
+def _rivals(
+    workload: Workload, args: list[Any], without: set[str]
+) -> Iterator[tuple[str, Function]]:
+    if "python" not in without and explain(workload.function, *args).backend != "python":
+        yield "python", use_backend("python")(workload.function)
+    for name, load in workload.peers.items():
+        if name not in without:
+            with suppress(ImportError):
+                yield name, load()
 
 
 def _measure_cvops(function: Function, args: list[Any]) -> Row:
     with record_kernels() as calls:
         function(*args)
-    return {"backend": calls[0].backend, **_measure(function, args)}
+    return {"op": calls[0].op, "backend": calls[0].backend, **_measure(function, args)}
 
 
 def _measure_deterministic(function: Function, args: list[Any]) -> Row:
@@ -212,29 +216,3 @@ def _times(phases: dict[str, Callable[[], object]], device: torch.device) -> Row
     if device.type == "cuda":
         row |= {f"{phase}_busy_ms": busy_ms(call) for phase, call in phases.items()}
     return row
-
-
-def _ratio(row: Row, ours: Row, key: str) -> str:
-    return f"{row[key] / ours[key]:.1f}x" if key in row and ours.get(key) else "-"
-
-
-def _print_rows(rows: list[Row]) -> None:
-    columns = [key for key in _HEADINGS if any(key in row for row in rows)]
-    headings = ["workload", "dtype", "implementation", *(_HEADINGS[key] for key in columns)]
-    table = [[*headings, "times cvops'"]]
-    for row in rows:
-        name, ratios = row["implementation"], ""
-        if name == "cvops":
-            ours, name = row, f"cvops ({row['backend']} backend)"
-        elif "error" not in row:
-            ratios = ", ".join(_ratio(row, ours, key) for key in _COMPARED)
-        name = "cvops (python backend)" if name == "python" else name
-        figures = [f"{row[key]:.4g}" if key in row else "-" for key in columns]
-        table.append([row["workload"], row["dtype"], name, *figures, ratios])
-    print_table(table, right_aligned_from=3)
-    print("\nA step is the forward and backward pass. Ratios are of forward, step and peak memory.")
-    if "step_cost" in columns:
-        print("A neighbour's cost is its time a byte or multiply-add, over that of its workload.")
-    for row in rows:
-        if "error" in row:
-            print("{implementation} failed on {workload} in {dtype}: {error}".format(**row))

@@ -145,11 +145,28 @@ def test_peak_memory_counts_what_is_freed_again(device):
 
 
 def test_bench_as_a_table(capsys, tiny_workloads):
-    assert main(["bench", "--quick", "--device", "cpu", "--dtype", "float32", "bfloat16"]) == 0
+    assert main(["bench", "--only", "ti", "--device", "cpu", "--dtype", "float32", "bfloat16"]) == 0
     table = capsys.readouterr().out
     assert table.count("cvops (cpu backend)") == table.count("cvops (python backend)") == 2
-    assert "other" not in table
-    assert "grid_sample" not in table
+    assert "refusing failed on tiny in float32: not on this device" in table
+
+
+@pytest.mark.parametrize(
+    ("backend", "rivals", "cells"),
+    [
+        ("cpu", [8, 5, 6, 7], "cpu grid_sample 2.000 5.000 2.5x"),
+        ("cpu", [3, 5, 6, 7], "cpu plain PyTorch 2.000 3.000 1.5x"),
+        ("python", [], "python none 2.000 - -"),
+    ],
+)
+def test_quick_gives_an_op_one_line(capsys, monkeypatch, tiny_workloads, backend, rivals, cells):
+    times = iter([2, *rivals])
+    monkeypatch.setattr(bench, "_measure", lambda *_: {"forward_ms": next(times)})
+    without = [] if rivals else ["--without", "grid_sample", "refusing", "forward_only"]
+    with cvops.use_backend(backend):
+        assert main(["bench", "--quick", "--device", "cpu", *without]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert [x for x in lines if "float32" in x] == [f"ms_deform_attn float32 {cells}"]
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,14 @@ def _arguments(
     return value, shapes, areas.cumsum(0) - areas, locations, weights
 
 
+def _padded(*sizes: Any) -> tuple[Tensor, ...]:
+    """Every other query is the same, as are those that fill up a batch."""
+    args = _arguments(*sizes)
+    locations = args[3].detach()
+    locations[:, ::2] = locations[:, locations.shape[1] // 6 * 2 + 1, None].clone()
+    return args
+
+
 def _grid_sample() -> Function:
     return lambda value, shapes, _, *points: multi_scale_deformable_attn_pytorch(
         value, shapes, *points
@@ -84,4 +92,8 @@ WORKLOADS = {
     "attn_5_levels": _near_the_encoder([*_DETR, (7, 11)]),
     "attn_8_points": _near_the_encoder(_DETR, 32, 8),
     "attn_uniform": _near_the_encoder(_DETR, 32, 4, True),
+    **{
+        f"{name}_padded": Workload(ms_deform_attn, partial(_padded, 2, _DETR, count), {}, near=name)
+        for name, count in (("attn_encoder", None), ("attn_decoder", 900))
+    },
 }

@@ -62,6 +62,21 @@ def _workload(
     return Workload(function, arguments, peers, quick)
 
 
+def _neighbours(name: str, function: Function, arguments: Callable[[], Any]) -> dict[str, Workload]:
+    def changed(change: Callable[[Tensor], object], *threshold: float) -> tuple[Any, ...]:
+        boxes, scores, *usual = arguments()
+        change(boxes)
+        return boxes, scores, *(threshold or usual)
+
+    variants = {
+        "threshold_0": partial(changed, id, 0.0),
+        "padded": partial(changed, lambda boxes: boxes[::2].zero_()),
+        "duplicated": partial(changed, lambda boxes: boxes[::2].copy_(boxes[1])),
+        "outsized": partial(changed, lambda boxes: boxes[::100, 2:4].fill_(1e5)),
+    }
+    return {f"{name}_{x}": Workload(function, each, {}, near=name) for x, each in variants.items()}
+
+
 WORKLOADS = {
     "nms": _workload(nms, partial(_scored, _upright, 10_000, 0.7), "nms"),
     "nms_batched": _workload(batched_nms, partial(_classed, 30_000), "batched_nms", quick=False),
@@ -71,3 +86,5 @@ WORKLOADS = {
     "overlaps": _workload(bbox_overlaps, lambda: (_upright(100), _upright(200_000)), "box_iou"),
     "overlaps_rotated": _workload(box_iou_rotated, lambda: (_rotated(100), _rotated(20_000))),
 }
+for _name in "nms", "nms_rotated", "nms_soft":
+    WORKLOADS |= _neighbours(_name, WORKLOADS[_name].function, WORKLOADS[_name].make_arguments)

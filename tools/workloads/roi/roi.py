@@ -100,17 +100,35 @@ def _multiply_adds(function: Function, input: Tensor, rois: Tensor, *_: Any) -> 
     return reads * input.shape[1]
 
 
+def _with_boxes(change: Callable[[Tensor], object], arguments: Callable[..., Any]) -> Any:
+    args = arguments(1024)
+    change(args[1])
+    return args
+
+
+# Ordinary in a batch that is filled up to a fixed size.
+_DEGENERATE: dict[str, Callable[[Tensor], object]] = {
+    "padded": lambda rois: rois[::2].zero_(),
+    "duplicated": lambda rois: rois[::2].copy_(rois[1]),
+    "outsized": lambda rois: rois[0, 3:5].fill_(1e5),
+}
+
+
 def _neighbours(
     name: str, function: Function, arguments: Callable[..., tuple[Any, ...]]
 ) -> dict[str, Workload]:
     changes: dict[str, Any] = {f"{n}_channels": {"channels": n} for n in (3, 64, 490)}
     work = partial(_multiply_adds, function)
-    return {
-        f"{name}_{suffix}": Workload(
-            function, partial(arguments, 1024, **change), {}, near=name, work=work
-        )
-        for suffix, change in (changes | {"spanning": {"spanning": True}}).items()
+    changes["spanning"] = {"spanning": True}
+    resized = {
+        suffix: Workload(function, partial(arguments, 1024, **change), {}, near=name, work=work)
+        for suffix, change in changes.items()
     }
+    degenerate = {
+        suffix: Workload(function, partial(_with_boxes, change, arguments), {}, near=name)
+        for suffix, change in _DEGENERATE.items()
+    }
+    return {f"{name}_{suffix}": each for suffix, each in (resized | degenerate).items()}
 
 
 def _many_and_few(
