@@ -23,9 +23,11 @@ from cvops.registry.tensors import Outline
 from cvops.registry.torch_internals import (
     any_requires_grad,
     apply_plainly,
+    are_plain,
     autocast_off,
     hidden_from_compiler,
     inline_only_feature,
+    is_autocast_on,
     is_observed,
     is_plain,
     is_transforming,
@@ -67,6 +69,17 @@ class Derivatives:
             return _Backward.apply(self, *call.flat())
         return self.opaque.backward(call)
 
+    def run_backward_kernel(
+        self, backend: str, grads: Tensors, values: list[Any], needs: list[bool]
+    ) -> Gradients:
+        op = self.op
+        if is_autocast_on():
+            with autocast_off():
+                return self.run_backward_kernel(backend, grads, values, needs)
+        kernel: Any = backend_named(backend).kernels[op.name]
+        op.validate_values(values[: len(op.names)])
+        return as_gradients(op, kernel.backward(*grads, *values, needs), values, needs)
+
     def double_backward(self, call: BackwardCall, cotangents: Tensors, wanted: list[int]) -> Any:
         """By position in the flat call. Saved results follow the arguments: they are no inputs."""
         op, flat, count = self.op, call.flat(), len(call.grads)
@@ -94,11 +107,14 @@ class _Saved:
     __slots__ = "places", "rest"
 
     def __init__(self, ctx: Any, values: list[Any], candidates: Sequence[int]) -> None:
-        self.places = [i for i in candidates if isinstance(values[i], Tensor)]
-        ctx.save_for_backward(*[values[i] for i in self.places])
-        for i in self.places:
-            values[i] = None
-        self.rest = values
+        self.places: list[int] = []
+        self.rest, tensors = values, []
+        for i in candidates:
+            if isinstance(values[i], Tensor):
+                self.places.append(i)
+                tensors.append(values[i])
+                values[i] = None
+        ctx.save_for_backward(*tensors)
 
     def restore(self, tensors: Tensors) -> list[Any]:
         values = self.rest.copy()
@@ -115,7 +131,7 @@ class _Forward(torch.autograd.Function):
         result = derivatives.opaque.forward(args, backend)
         _remember(ctx, derivatives, backend, args, result)
         if type(result) is Tensor:  # symbolic sizes must not be compared
-            ctx.forms = _forms(result, *ctx.to_save)
+            ctx.forms = _forms((result, *ctx.to_save))
         return result
 
     @staticmethod
@@ -123,24 +139,15 @@ class _Forward(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         derivatives, backend, needs, saved = ctx.call
         op, tensors = derivatives.op, ctx.saved_tensors
-        values = saved.restore(tensors)
-        # As in the forward pass, the kernel is called directly unless somebody is watching.
-        is_direct = (
-            not (torch.is_grad_enabled() or is_observed() or inline_only_feature())
-            and all(map(is_plain, (*grads, *tensors)))
-            and _forms(*grads, *tensors) == ctx.forms
-        )
+        values, given, count = saved.restore(tensors), (*grads, *tensors), len(op.names)
+        is_last = not (torch.is_grad_enabled() or inline_only_feature())
+        reaches_kernel = is_last and are_plain(given, range(len(given))) and not is_transforming()
         for i in op.tensors:
             if type(values[i]) is Outline:
-                values[i] = values[i].unset() if is_direct else values[i].zeros()
-        count = len(op.names)
-        if is_direct:
-            op.validate_values(values[:count])
-            kernel: Any = backend_named(backend).kernels[op.name].backward
-            with autocast_off():
-                gradients: Gradients = as_gradients(
-                    op, kernel(*grads, *values, needs), values, needs
-                )
+                values[i] = values[i].unset() if reaches_kernel else values[i].zeros()
+        # As in the forward pass, the kernel is called directly unless somebody is watching.
+        if reaches_kernel and not is_observed() and _forms(given) == ctx.forms:
+            gradients: Gradients = derivatives.run_backward_kernel(backend, grads, values, needs)
         else:
             floats = [x if x.is_floating_point() else None for x in grads]
             call = BackwardCall(floats, values[:count], values[count:], needs, backend)
@@ -158,11 +165,11 @@ def _remember(
     op, wanted = derivatives.op, ctx.needs_input_grad
     needs = [wanted[2 + i] for i in op.differentiable]
     values = op.for_backward(needs, result, args)
-    saved = _Saved(ctx, values, [*op.tensors, *range(len(args), len(values))])
+    saved = _Saved(ctx, values, op.saveable)
     ctx.call, ctx.forms = (derivatives, backend, needs, saved), None
 
 
-def _forms(*tensors: Tensor) -> list[tuple[object, ...]]:
+def _forms(tensors: Tensors) -> list[tuple[object, ...]]:
     """All that an op's checks look at. A hook or an assignment to `data` can change it unseen."""
     return [(x.shape, x.dtype, x.device) for x in tensors]
 

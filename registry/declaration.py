@@ -51,6 +51,8 @@ class Declaration:
             self._read_results(schema.returns)
         except (ValueError, RuntimeError) as error:
             raise ValueError(f"{self.name} cannot be declared: {error}") from None
+        # The places in `for_backward` that may hold a tensor.
+        self.saveable = self.tensors + [len(self.names) + i for i in range(len(self.saved_results))]
         self._exact_signatures: set[tuple[type, ...]] = set()
 
     def _read_arguments(self, arguments: Sequence[Argument]) -> None:

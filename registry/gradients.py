@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cvops.registry.backend import PYTHON, backend_named
 from cvops.registry.declaration import Declaration, as_tuple
-from cvops.registry.tensors import memory_format_of
+from cvops.registry.tensors import in_format, memory_format_of
 from cvops.registry.torch_internals import is_transforming
 
 
@@ -43,7 +43,7 @@ def as_gradients(
             if gradient.dtype != input.dtype:
                 gradient = gradient.to(input.dtype)
             layout = memory_format_of(input) if i in op.feature_maps else torch.contiguous_format
-            results[place] = gradient.contiguous(memory_format=layout)
+            results[place] = in_format(gradient, layout)
     return results
 
 

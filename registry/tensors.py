@@ -13,6 +13,7 @@ __all__ = [
     "Outline",
     "can_read",
     "falling_order",
+    "in_format",
     "in_nearest_format",
     "memory_format_of",
     "unknown_size",
@@ -31,6 +32,12 @@ def memory_format_of(tensor: Tensor) -> torch.memory_format:
         if channels > 1 and math.prod(sides) > 1:
             return torch.channels_last if len(sides) == 2 else torch.channels_last_3d
     return torch.contiguous_format
+
+
+def in_format(tensor: Tensor, layout: torch.memory_format) -> Tensor:
+    if layout is torch.contiguous_format:
+        return tensor.contiguous()  # a keyword takes longer to parse than all the rest
+    return tensor.contiguous(memory_format=layout)
 
 
 def in_nearest_format(tensor: Tensor) -> Tensor:

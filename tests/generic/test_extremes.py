@@ -53,7 +53,8 @@ def test_results(record, device, backend, dtype):
             results = results_of(record, args)
         for name, expected in _reference(record, args).items():
             slack = SLACK_IN_ULPS * torch.finfo(dtype).eps
-            assert_matches(results[name], expected, f"{sample.name}, {name}", slack)
+            terms = 1 if name == "offset" else 0  # its gradient sums slopes, which cancel
+            assert_matches(results[name], expected, f"{sample.name}, {name}", slack, terms)
 
 
 @every_real_backend

@@ -7,7 +7,13 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from cvops.backends.common.core.memory import new_output
-from cvops.backends.common.core.native import as_aligned, as_geometry, launch
+from cvops.backends.common.core.native import as_geometry, launch
+
+
+def as_points(value: Tensor, locations: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """A location is read in one load."""
+    locations, weights = as_geometry(value, locations, weights)
+    return locations.clone() if locations.data_ptr() % 8 else locations, weights
 
 
 def forward(
@@ -15,9 +21,7 @@ def forward(
 ) -> Tensor:
     batch, _, heads, channels = value.shape
     output = new_output(value, (batch, locations.shape[1], heads * channels))
-    locations, weights = as_geometry(value, locations, weights)
-    if value.is_cuda:
-        locations = as_aligned(locations)
+    locations, weights = as_points(value, locations, weights)
     launch("ms_deform_attn_forward", value.contiguous(), shapes, starts, locations, weights, output)
     return output
 
@@ -33,7 +37,7 @@ def backward(
 ) -> list[Tensor | None]:
     if needs[1] or needs[2]:  # or it is not read
         value = value.contiguous()
-    locations, weights = as_geometry(value, locations, weights)
+    locations, weights = as_points(value, locations, weights)
     gradients = [
         new_output(tensor, tensor.shape) if need else None
         for tensor, need in zip((value, locations, weights), needs)

@@ -1,5 +1,5 @@
-// Overlaps of boxes. Upright ones round exactly as backends/python/_boxes.py does. Rotated ones are
-// worked out in float64, whose last bits are lost before anything is compared.
+// Overlaps of boxes. Upright ones round exactly as backends/python/boxes/_boxes.py does. Rotated
+// ones are worked out in float64, whose last bits are lost before anything is compared.
 #pragma once
 
 #include "common/core/arithmetic.h"

@@ -1,12 +1,14 @@
 // The Python module around a backend's kernels; native.py is the other side. Tensors are read
-// through their Python attributes, so nothing here depends on a release of torch.
+// through DLPack or their Python attributes, so nothing here depends on a release of torch.
 #include <Python.h>
 
+#include <algorithm>
 #include <cstring>
 #include <iterator>
 #include <stdexcept>
 #include <vector>
 
+#include "common/core/dlpack.h"
 #include "common/core/kernel.h"
 
 namespace cvops {
@@ -43,13 +45,30 @@ class Reference {
   PyObject* object_;
 };
 
+struct KnownDtype {
+  const char* name;
+  dlpack::Code code;
+};
+
 // In the order of Dtype.
-constexpr const char* kDtypeNames[] = {"float64",  "int64", "float32", "int32", "float16",
-                                       "bfloat16", "int16", "int8",    "uint8", "bool"};
+constexpr KnownDtype kDtypes[] = {{"float64", dlpack::kFloat},  {"int64", dlpack::kInt},
+                                  {"float32", dlpack::kFloat},  {"int32", dlpack::kInt},
+                                  {"float16", dlpack::kFloat},  {"bfloat16", dlpack::kBFloat},
+                                  {"int16", dlpack::kInt},      {"int8", dlpack::kInt},
+                                  {"uint8", dlpack::kUnsigned}, {"bool", dlpack::kBool}};
+
+template <typename Matches>
+Dtype dtype_that(const Matches& matches) {
+  for (size_t i = 0; i < std::size(kDtypes); ++i) {
+    if (matches(i)) return Dtype(i);
+  }
+  reject("no kernel takes this dtype");
+}
 
 struct Names {
-  PyObject* dtypes[std::size(kDtypeNames)];
+  PyObject* dtypes[std::size(kDtypes)];
   PyObject *data_ptr, *dtype, *shape, *stride;
+  PyTypeObject* tensor;
 } names;
 
 void read_integers(PyObject* tuple, int64_t* integers) {
@@ -59,22 +78,42 @@ void read_integers(PyObject* tuple, int64_t* integers) {
   }
 }
 
-void* address_of(PyObject* tensor) {
-  return PyLong_AsVoidPtr(Reference(PyObject_CallMethodNoArgs(tensor, names.data_ptr)));
-}
-
-Tensor to_tensor(PyObject* object) {
-  if (object == Py_None) return {};
+Tensor from_attributes(PyObject* object) {
   const Reference dtype(PyObject_GetAttr(object, names.dtype));
   const Reference shape(PyObject_GetAttr(object, names.shape));
-  size_t code = 0;
-  while (names.dtypes[code] != dtype) {
-    if (++code == std::size(kDtypeNames)) reject("no kernel takes this dtype");
-  }
-  Tensor tensor{address_of(object), Dtype(code), int(PyTuple_Size(shape))};
+  const Reference address(PyObject_CallMethodNoArgs(object, names.data_ptr));
+  Tensor tensor{PyLong_AsVoidPtr(address),
+                dtype_that([&](int i) { return names.dtypes[i] == dtype; }),
+                int(PyTuple_Size(shape))};
   read_integers(shape, tensor.sizes);
   read_integers(Reference(PyObject_CallMethodNoArgs(object, names.stride)), tensor.strides);
   return tensor;
+}
+
+// Recent torch has one, which takes a tenth of the time.
+const dlpack::Exchange* exchange;
+
+Tensor to_tensor(PyObject* object) {
+  if (object == Py_None) return {};
+  if (!exchange || !PyObject_TypeCheck(object, names.tensor)) return from_attributes(object);
+  dlpack::View view;
+  if (exchange->view_of(object, &view) != 0) throw PythonError{};
+  if (view.dims > Tensor::kMaxDims) reject("too many dimensions");
+  const Dtype dtype = dtype_that(
+      [&](int i) { return kDtypes[i].code == view.code && 8 * size_of(Dtype(i)) == view.bits; });
+  Tensor tensor{view.data + view.byte_offset, dtype, view.dims};
+  std::copy_n(view.sizes, view.dims, tensor.sizes);
+  std::copy_n(view.strides, view.dims, tensor.strides);
+  if (tensor.numel() == 0) tensor.address = nullptr;  // as data_ptr() gives
+  return tensor;
+}
+
+void find_exchange() {
+  PyObject* capsule = PyDict_GetItemString(names.tensor->tp_dict, dlpack::Exchange::kAttribute);
+  if (!PyCapsule_IsValid(capsule, dlpack::Exchange::kCapsule)) return;
+  exchange =
+      static_cast<dlpack::Exchange*>(PyCapsule_GetPointer(capsule, dlpack::Exchange::kCapsule));
+  if (exchange->major != 1 || !exchange->view_of) exchange = nullptr;
 }
 
 void read_option(PyObject* name, PyObject* value, Options::Entry& entry) {
@@ -193,10 +232,13 @@ PyObject* launch(PyObject*, PyObject* arguments) try {
 int fill(PyObject* module) {
   PyObject* torch = PyImport_ImportModule("torch");
   if (!torch) return -1;
-  for (size_t i = 0; i < std::size(kDtypeNames); ++i) {
-    names.dtypes[i] = PyObject_GetAttrString(torch, kDtypeNames[i]);
+  for (size_t i = 0; i < std::size(kDtypes); ++i) {
+    names.dtypes[i] = PyObject_GetAttrString(torch, kDtypes[i].name);
   }
+  names.tensor = reinterpret_cast<PyTypeObject*>(PyObject_GetAttrString(torch, "Tensor"));
   Py_DECREF(torch);
+  if (!names.tensor) return -1;
+  find_exchange();
   names.data_ptr = PyUnicode_InternFromString("data_ptr");
   names.dtype = PyUnicode_InternFromString("dtype");
   names.shape = PyUnicode_InternFromString("shape");

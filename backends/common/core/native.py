@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, float32, float64, get_num_threads
 
 from cvops.backends import cpu, cuda
+from cvops.registry.tensors import in_format
 from cvops.registry.torch_internals import current_raw_stream
 
 
@@ -53,7 +54,7 @@ def as_dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def as_aligned(tensor: Tensor, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
     """Dense, and starting where a 16-byte load can."""
-    tensor = tensor.contiguous(memory_format=layout)
+    tensor = in_format(tensor, layout)
     return tensor.clone(memory_format=layout) if tensor.data_ptr() % 16 else tensor
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from cvops.backends.common.core.memory import new_output
 from cvops.backends.common.core.native import as_dense, launch, register, working_dtype
 from cvops.backends.python.filters.upfirdn2d import summing_dtype
-from cvops.registry.tensors import memory_format_of
+from cvops.registry.tensors import in_format, memory_format_of
 
 
 def _resample(source: Tensor, filter: Tensor, like: Tensor, *sides: int, **options: Any) -> Tensor:
@@ -21,7 +21,7 @@ def _resample(source: Tensor, filter: Tensor, like: Tensor, *sides: int, **optio
     layout = memory_format_of(like)
     result = new_output(source, (*source.shape[:2], *sides), layout)
     taps, innermost = as_dense(filter, working_dtype(source)), layout == torch.channels_last
-    source = source.contiguous(memory_format=layout)
+    source = in_format(source, layout)
     launch("upfirdn2d", source, taps, result, channels_last=innermost, **options)
     return result
 

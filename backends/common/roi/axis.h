@@ -1,5 +1,6 @@
 // The samples of one RoI bin along y or x, and the pixels that they touch.
-// Coordinates are rounded step by step as in python/_roi.py, so all backends keep the same samples.
+// Coordinates are rounded step by step as in python/roi/_roi.py, so that all backends keep the
+// same samples.
 #pragma once
 
 #include "common/core/arithmetic.h"

@@ -9,6 +9,7 @@
 //   offer_backwards(read, offer)  offer(read(y, x) or a mix of them, number) for each, last first
 //   for_each_tap_of(number, visit)
 //                                 visit(y * W + x, weight) for the pixels of one
+// Where threads share a bin, each walks a Part of its rows.
 #pragma once
 
 #include "common/roi/axis.h"
@@ -25,6 +26,16 @@ struct alignas(16) Rect {
 // The winner of a bin with no candidates, or of one in which a zero from beyond the map won.
 constexpr int kNoWinner = -1;
 
+// One of 2^log2_count consecutive stretches.
+struct Part {
+  int number = 0, log2_count = 0;
+
+  CVOPS_INLINE int begin(int items) const { return int64_t(items) * number >> log2_count; }
+  CVOPS_INLINE int end(int items) const { return int64_t(items) * (number + 1) >> log2_count; }
+  CVOPS_INLINE bool is_first() const { return number == 0; }
+  CVOPS_INLINE bool is_last() const { return number + 1 == 1 << log2_count; }
+};
+
 // An upright grid of samples, whose weights are a product of one factor an axis.
 template <typename A>
 struct UprightBin {
@@ -40,9 +51,9 @@ struct UprightBin {
   }
 
   template <typename Visit>
-  CVOPS_INLINE void for_each_patch(const Visit& visit) const {
+  CVOPS_INLINE void for_each_patch(const Visit& visit, Part part = {}) const {
     CVOPS_ROLLED
-    for (int i = 0; i < y.pairs(); ++i) {
+    for (int i = part.begin(y.pairs()); i < part.end(y.pairs()); ++i) {
       const Pair<A> rows = y.pair(i);
       CVOPS_ROLLED
       for (int j = 0; j < x.pairs(); ++j) visit(rows, x.pair(j));
@@ -51,9 +62,9 @@ struct UprightBin {
 
   // visit(y pair, x pair, y slopes, x slopes)
   template <typename Visit>
-  CVOPS_INLINE void for_each_sample(const Visit& visit) const {
+  CVOPS_INLINE void for_each_sample(const Visit& visit, Part part = {}) const {
     CVOPS_ROLLED
-    for (int i = 0; i < y.count(); ++i) {
+    for (int i = part.begin(y.count()); i < part.end(y.count()); ++i) {
       CVOPS_ROLLED
       for (int j = 0; j < x.count(); ++j) {
         visit(y.sample(i), x.sample(j), y.sample_slopes(i), x.sample_slopes(j));
@@ -124,15 +135,15 @@ struct RotatedBin {
   }
 
   template <typename Visit>
-  CVOPS_INLINE void for_each_patch(const Visit& visit) const {
-    for_each_point_near({0, height, 0, width}, [&](Point<A> point) {
+  CVOPS_INLINE void for_each_patch(const Visit& visit, Part part = {}) const {
+    for_each_point_near({0, height, 0, width}, part, [&](Point<A> point) {
       visit(neighbours(point.y, height), neighbours(point.x, width));
     });
   }
 
   template <int Rows, typename Add>
   CVOPS_INLINE void weigh_window(int top, int left, int columns, const Add& add) const {
-    for_each_point_near({top, top + Rows, left, left + columns}, [&](Point<A> point) {
+    for_each_point_near({top, top + Rows, left, left + columns}, {}, [&](Point<A> point) {
       const Pair<A> y = neighbours(point.y, height), x = neighbours(point.x, width);
       add(y.low - top, x.low - left, y.low_weight * x.low_weight);
       add(y.low - top, x.high - left, y.low_weight * x.high_weight);
@@ -150,7 +161,7 @@ struct RotatedBin {
 
   // The samples on the map; of a long grid, only those that may touch the window.
   template <typename Visit>
-  CVOPS_INLINE void for_each_point_near(Rect window, const Visit& visit) const {
+  CVOPS_INLINE void for_each_point_near(Rect window, Part part, const Visit& visit) const {
     Samples<A> rows = v, columns = u;
     if (greater(v.count(), u.count()) > kWorthClipping) {
       const auto [centre_y, centre_x, cos, sin] = pose;
@@ -166,7 +177,8 @@ struct RotatedBin {
       columns = u.within(middle_u - reach_u, middle_u + reach_u);
     }
     CVOPS_ROLLED
-    for (int row = rows.begin; row < rows.end; ++row) {
+    for (int row = rows.begin + part.begin(rows.count()); row < rows.begin + part.end(rows.count());
+         ++row) {
       CVOPS_ROLLED
       for (int column = columns.begin; column < columns.end; ++column) {
         const Point<A> point = at(row, column);
@@ -186,17 +198,18 @@ struct LargestSampleBin {
   Axis<A> y, x;
   int rows, columns;  // of the whole grid
 
+  CVOPS_INLINE int64_t samples() const { return int64_t(y.count()) * x.count(); }
   CVOPS_INLINE Rect bounds() const {
     return {y.first_pixel(), y.end_pixel(), x.first_pixel(), x.end_pixel()};
   }
 
   // Nothing is fused, so that every backend sees the same ties.
   template <typename Read, typename Offer>
-  CVOPS_INLINE void offer_backwards(const Read& read, const Offer& offer) const {
+  CVOPS_INLINE void offer_backwards(const Read& read, const Offer& offer, Part part = {}) const {
     const decltype(read(0, 0)) zeros{};
-    if (y.skipped_at_start() + y.count() < rows) offer(zeros, kNoWinner);
+    if (part.is_last() && y.skipped_at_start() + y.count() < rows) offer(zeros, kNoWinner);
     CVOPS_ROLLED
-    for (int i = y.count() - 1; i >= 0; --i) {
+    for (int i = part.end(y.count()) - 1; i >= part.begin(y.count()); --i) {
       if (x.skipped_at_start() + x.count() < columns) offer(zeros, kNoWinner);
       CVOPS_ROLLED
       for (int j = x.count() - 1; j >= 0; --j) {
@@ -208,7 +221,8 @@ struct LargestSampleBin {
               i * x.count() + j);
       }
     }
-    if (y.skipped_at_start() > 0 || x.skipped_at_start() > 0) offer(zeros, kNoWinner);
+    if (part.is_first() && (y.skipped_at_start() > 0 || x.skipped_at_start() > 0))
+      offer(zeros, kNoWinner);
   }
 
   template <typename Visit>
@@ -228,12 +242,16 @@ struct LargestPixelBin {
   int plane, width;
   Rect pixels;
 
+  CVOPS_INLINE int64_t samples() const {
+    return pixels.empty() ? 0 : (pixels.bottom - pixels.top) * (pixels.right - pixels.left);
+  }
   CVOPS_INLINE Rect bounds() const { return pixels; }
 
   template <typename Read, typename Offer>
-  CVOPS_INLINE void offer_backwards(const Read& read, const Offer& offer) const {
+  CVOPS_INLINE void offer_backwards(const Read& read, const Offer& offer, Part part = {}) const {
+    const int rows = pixels.bottom - pixels.top;
     CVOPS_ROLLED
-    for (int y = pixels.bottom - 1; y >= pixels.top; --y) {
+    for (int y = pixels.top + part.end(rows) - 1; y >= pixels.top + part.begin(rows); --y) {
       // Two at a time, to have more loads in flight. To offer one twice changes nothing.
       CVOPS_ROLLED
       for (int x = pixels.right - 1; x >= pixels.left; x -= 2) {

@@ -58,7 +58,7 @@ def _position_sensitive(
 
 
 def _operands(input: Tensor, rois: Tensor, offset: Tensor | None) -> tuple[Tensor, Tensor, Any]:
-    if input.is_cuda and not input.is_contiguous():
+    if not input.is_contiguous() and input.is_cuda:
         (_, _, height, width), (_, _, row_stride, column_stride) = input.shape, input.stride()
         if height * row_stride + width * column_stride >= 2**32:  # a pixel is found in 32 bits
             input = input.contiguous()

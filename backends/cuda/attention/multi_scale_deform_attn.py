@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cvops.backends.common.attention import _launcher
-from cvops.backends.common.core.native import as_geometry, launch
+from cvops.backends.common.core.native import launch
 from cvops.backends.cuda import backend, module
 
 # Up to this many points, sums always have a fixed order, as gradcheck demands.
@@ -39,7 +39,7 @@ def _sorted_value_gradient(
     grad: Tensor, value: Tensor, shapes: Tensor, starts: Tensor, *geometry: Tensor
 ) -> Tensor:
     grad_value = value.new_empty(size=value.shape)
-    tensors = grad_value, *as_geometry(value, *geometry), grad
+    tensors = grad_value, *_launcher.as_points(value, *geometry), grad
     images = launch("ms_deform_attn_images_at_once", value, geometry[1])
     parts = [tensors] if images >= len(value) else zip(*(x.split(images) for x in tensors))
     for target, locations, weights, upstream in parts:

@@ -105,7 +105,7 @@ struct Point {
   A x, y, weight;
 };
 
-// Locations and weights, or their gradients, beside features of type T.
+// Locations and weights, or their gradients, beside features of type T. Locations start on a pair.
 template <typename T>
 struct Points {
   // A point on its way from memory.
@@ -121,14 +121,16 @@ struct Points {
   }
 
   __device__ Loaded load(uint64_t i) const {
-    return {locations.load(2 * i), locations.load(2 * i + 1), weights.load(i)};
+    const auto [x, y] = locations.load_pair(i);
+    return {x, y, weights.load(i)};
   }
   __device__ Point<Working<T>> value(Loaded point) const {
-    return {locations.value(point.x), locations.value(point.y), locations.value(point.weight)};
+    return {locations.value(point.x), locations.second_value({point.x, point.y}),
+            locations.value(point.weight)};
   }
   __device__ Point<Working<T>> operator[](unsigned i) const { return value(load(i)); }
 
-  // `load` for float32, but leaving L1 to the rows. `locations` must start on a pair.
+  // `load` for float32, but leaving L1 to the rows.
   __device__ Point<float> streamed(unsigned i) const {
     Point<float> point;
     asm("ld.global.nc.L1::no_allocate.v2.f32 {%0, %1}, [%3];"

@@ -170,8 +170,10 @@ __global__ __launch_bounds__(kChunk) void settle(const State<Box> s, int64_t fir
     stays ^= changed;
   } while (__syncthreads_or(changed));
 
-  int through_warp = 0;
-  for (int i = 0; i < kWords; ++i) through_warp += i <= warp ? __popc(staying[i]) : 0;
+  int through_warp = lane <= warp ? __popc(staying[lane]) : 0;
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    through_warp += __shfl_xor_sync(kWholeWarp, through_warp, distance);
+  }
   const int64_t rank = count + through_warp - __popc(staying[warp] >> lane);
   if (stays && rank < s.most) {
     const Candidate<Box> own = s.candidates[first + place];

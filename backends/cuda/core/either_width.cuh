@@ -37,6 +37,19 @@ class EitherWidth {
     }
   }
 
+  // Elements 2i and 2i + 1, of a tensor that starts on a pair.
+  struct Pair {
+    Bits first, second;
+  };
+  __device__ Pair load_pair(uint64_t i) const {
+    if (sizeof(T) == 2 && narrow_) return {Bits(__ldg(static_cast<const unsigned*>(address_) + i))};
+    return {load(2 * i), load(2 * i + 1)};
+  }
+  __device__ Working<T> second_value(Pair pair) const {
+    if constexpr (sizeof(T) == 2) return value(narrow_ ? pair.first >> 16 : pair.second);
+    return value(pair.second);
+  }
+
   __device__ EitherWidth from(int64_t first) const {
     EitherWidth rest = *this;
     const int size = sizeof(T) == 2 && narrow_ ? 2 : sizeof(Working<T>);

@@ -13,6 +13,11 @@ constexpr int kWarp = 32;
 constexpr int kSector = 32;  // the bytes that memory moves at once
 constexpr unsigned kWholeWarp = 0xffffffff;
 constexpr int kLongestY = 65535;
+#if __CUDA_ARCH__ == 750
+constexpr int kMostResidentThreads = 1024;
+#else
+constexpr int kMostResidentThreads = 1536;  // that a multiprocessor of any later GPU holds
+#endif
 
 void check(cudaError_t status);
 int multiprocessors(const Context& context);
@@ -38,8 +43,9 @@ void launch(const Context& context, void (*kernel)(Parameters...), Grid grid, Va
   if (grid.blocks > INT_MAX) fail("the input needs more than 2^31 blocks");
   const int layers = ceil_div(grid.slices, kLongestY);
   const dim3 blocks(grid.blocks, ceil_div(grid.slices, layers), layers);
-  kernel<<<blocks, grid.threads, grid.shared_bytes, stream_of(context)>>>(values...);
-  check(cudaGetLastError());
+  const cudaLaunchConfig_t config{blocks, dim3(grid.threads), grid.shared_bytes,
+                                  stream_of(context)};
+  check(cudaLaunchKernelEx(&config, kernel, values...));
 }
 
 }  // namespace cvops::cuda

@@ -12,8 +12,8 @@ namespace cvops::cuda {
 
 // What a block gathers.
 struct Share {
-  int tile, part = 0, parts = 1;
-  int place = 0;  // of the tile in the list
+  int tile, part, parts;
+  int place;  // of the tile in the list
 
   // The octets of each word that are this part's.
   __device__ Marks octets() const {

@@ -7,8 +7,8 @@
 namespace cvops::cuda {
 
 // A narrow one has a quarter of the channels. Its time goes into the search, which waits on memory,
-// so its blocks are small and many run at once.
-template <typename Boxes, bool Narrow>
+// so its blocks are small and many run at once. One for float32 alone is a tenth faster.
+template <typename Boxes, bool Narrow, bool OfFloat32 = false>
 class DeepTile : public SmallTile {
  public:
   using A = typename Boxes::Number;
@@ -53,12 +53,16 @@ class DeepTile : public SmallTile {
       if (!problem_.crowds.template merge<A, kThreads, kSumsAThread>(share_, own_sum)) return;
       __syncthreads();
     }
-    AnyFloat<A>{problem_.target.dtype}.with_type(
-        [&](auto stored) { write<decltype(stored)>(is_empty); });
+    type().with_type([&](auto stored) { write<decltype(stored)>(is_empty); });
   }
 
  private:
   using Bits = typename BinGradients<A>::Bits;
+
+  // Of both gradients.
+  __device__ __forceinline__ AnyFloat<A> type() const {
+    return {OfFloat32 ? Dtype::float32 : problem_.target.dtype};
+  }
 
   // The search has found its first `count` bins.
   __device__ __forceinline__ void add_up(Search& search, int count) {
@@ -95,7 +99,8 @@ class DeepTile : public SmallTile {
                                              Bits (&grads)[kAhead][kOwned]) const {
     for (int b = 0; b < kAhead; ++b) {
       const char* bin = problem_.grad[bins[min(b, count - 1)]];
-      for (int i = 0; i < kOwned; ++i) grads[b][i] = problem_.grad.load(bin, channel_to_read(i));
+      for (int i = 0; i < kOwned; ++i)
+        grads[b][i] = type().load(problem_.grad.at(bin, channel_to_read(i)));
     }
   }
 
@@ -133,7 +138,7 @@ class DeepTile : public SmallTile {
                                           A (&sums)[kOwned][kPixels]) {
     A grad[kOwned];
     for (int i = 0; i < kOwned; ++i) {
-      grad[i] = problem_.grad.value(loaded[i]);
+      grad[i] = type().value(loaded[i]);
       if (isfinite(grad[i])) continue;
       // Times a zero, it would spread to pixels that the bin does not touch.
 #pragma unroll 1
@@ -165,7 +170,7 @@ class DeepTile : public SmallTile {
         const auto bin = problem_.bins[bins[first + b]];
         for (int i = 0; i < kOwned; ++i) {
           if (winners[b][i] == roi::kNoWinner) continue;
-          const A upstream = problem_.grad.value(grad[b][i]);
+          const A upstream = type().value(grad[b][i]);
           bin.for_each_tap_of(winners[b][i], [&](int pixel, A weight) {
             for_each_place(pixel - first_pixel, shape_.width,
                            [&](int place) { own_sums(i)[place] += weight * upstream; });
@@ -186,7 +191,7 @@ class DeepTile : public SmallTile {
   // With a few boxes this is all that most blocks do. False if the layout does not allow it.
   __device__ __forceinline__ bool write_wide_zeros() const {
     const roi::Map& target = problem_.target;
-    const int size = size_of(target.dtype), packs = kPixels * size / kWidestLoad,
+    const int size = size_of(type().dtype), packs = kPixels * size / kWidestLoad,
               log2_packs = __ffs(packs) - 1;
     const int64_t strides = (target.row_stride | target.channel_stride | shape_.width) * size;
     char* first = static_cast<char*>(target.address) + corner() * size;

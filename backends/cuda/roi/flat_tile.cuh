@@ -59,7 +59,7 @@ class FlatTile {
 #pragma unroll
     for (int channel = 0; channel < kSlice; ++channel) {
       if (channel >= channels_) break;
-      const A upstream = problem_.grad.of(grad, first_channel_ + channel);
+      const A upstream = problem_.grad.value(problem_.grad.load(grad, first_channel_ + channel));
       // An infinite gradient times a zero would spread to pixels that the bin does not touch.
       for (int i = 0; i < kStrip; ++i) {
         if (weights[i] != 0) sums_[channel][i] += weights[i] * upstream;

@@ -19,8 +19,12 @@ template <typename Tile, typename Problem>
 __global__ __launch_bounds__(Tile::kThreads, Tile::kBlocksAtOnce) void gather_tiles(
     const __grid_constant__ Problem problem) {
   __shared__ typename Tile::Shared shared;
-  const Share share =
-      problem.by_helpers ? problem.crowds.share_of_helper() : Share{int(blockIdx.x)};
+  // In registers it would crowd out the sums.
+  __shared__ Share share;
+  if (threadIdx.x == 0) {
+    share = problem.by_helpers ? problem.crowds.share_of_helper() : Share{int(blockIdx.x), 0, 1, 0};
+  }
+  __syncthreads();
   if (share.tile < 0) return;
   typename Tile::Search search(shared.search, problem, share, Tile::kHeight, Tile::kWidth);
   if (problem.crowds.slots && !problem.by_helpers &&
@@ -32,7 +36,7 @@ __global__ __launch_bounds__(Tile::kThreads, Tile::kBlocksAtOnce) void gather_ti
 
 // Calls body(the boxes, the kind of tile that suits the channels).
 template <typename Body>
-void with_tile(const roi::Problem& problem, const Body& body) {
+void with_tile(const roi::Problem& problem, Dtype dtype, const Body& body) {
   const roi::Shape& shape = problem.shape;
   with_working_type(problem.rois.dtype, [&](auto number) {
     roi::with_boxes<decltype(number)>(problem, [&](auto boxes) {
@@ -41,10 +45,13 @@ void with_tile(const roi::Problem& problem, const Body& body) {
         if (shape.regions > 1 && shape.channels <= kMostFlatChannels) {
           return body(boxes, Type<FlatTile<Boxes>>{});
         }
-      } else if constexpr (std::is_same_v<decltype(number), float>) {
+      } else if constexpr (std::is_same_v<typename Boxes::Number, float>) {
         if (shape.channels <= kMostShallowChannels) return body(boxes, Type<ShallowTile<Boxes>>{});
         using Narrow = DeepTile<Boxes, true>;
         if (shape.channels <= Narrow::kSlice) return body(boxes, Type<Narrow>{});
+        if constexpr (!std::is_same_v<Boxes, roi::UprightBoxes<float, false>>) {  // which is rare
+          if (dtype == Dtype::float32) return body(boxes, Type<DeepTile<Boxes, false, true>>{});
+        }
       }
       body(boxes, Type<DeepTile<Boxes, false>>{});
     });
@@ -79,9 +86,10 @@ struct Layout {
   }
 };
 
-inline Tensor shape_of_room(const roi::Problem& problem) {
+inline Tensor shape_of_room(const roi::Problem& problem, Dtype dtype) {
   int64_t bytes;
-  with_tile(problem, [&](auto, auto tile) { bytes = Layout(tile, problem.shape, nullptr).bytes; });
+  with_tile(problem, dtype,
+            [&](auto, auto tile) { bytes = Layout(tile, problem.shape, nullptr).bytes; });
   return Tensor::dense(Dtype::uint8, {bytes});
 }
 
@@ -90,7 +98,7 @@ inline void write_input_gradient(const Context& context, const roi::Problem& pro
                                  const Tensor& grad, const Tensor& winners, const Tensor& room,
                                  const Tensor& grad_input) {
   const roi::Shape& shape = problem.shape;
-  with_tile(problem, [&](auto boxes, auto tile) {
+  with_tile(problem, grad.dtype, [&](auto boxes, auto tile) {
     using Boxes = decltype(boxes);
     using Tile = typename decltype(tile)::type;
     const Layout layout(tile, shape, room.data<char>());

@@ -41,8 +41,11 @@ class BinGradients {
   __device__ __forceinline__ const char* operator[](unsigned number) const {
     return data_ + uint64_t(number) * bin_stride_ + number / bins_a_box_ * box_gap_;
   }
+  __device__ __forceinline__ const char* at(const char* bin, unsigned channel) const {
+    return bin + uint64_t(channel) * channel_stride_;
+  }
   __device__ __forceinline__ Bits load(const char* bin, unsigned channel) const {
-    return type_.load(bin + uint64_t(channel) * channel_stride_);
+    return type_.load(at(bin, channel));
   }
   __device__ __forceinline__ A value(Bits bits) const { return type_.value(bits); }
   __device__ __forceinline__ A of(const char* bin, unsigned channel) const {
@@ -59,6 +62,8 @@ class BinGradients {
 
 template <typename A, int N>
 struct Values {
+  using Item = A;
+  static constexpr int kCount = N;
   A of[N];
 
   __device__ __forceinline__ void add(const Values& other, A weight) {
@@ -85,19 +90,19 @@ class ChannelReader {
   using Read = Values<Working<T>, kChannels>;
 
   __device__ __forceinline__ ChannelReader(const roi::Map& map, int plane, int channels, int slice)
-      : first_channel_(slice * kSlice + threadIdx.x % Lanes * Width),
-        row_stride_(map.row_stride),
-        column_stride_(map.column_stride) {
+      : row_stride_(map.row_stride), column_stride_(map.column_stride) {
     const int64_t stride = Lanes == 1 ? map.channel_stride : 1;
     const T* first = map.plane<const T>(max(plane, 0));
     // Channels beyond the last are read as the last, and never written.
     for (int pack = 0; pack < Packs; ++pack) {
-      first_[pack] = first + min(channel(pack * Width), (channels - 1) / Width * Width) * stride;
+      first_[pack] =
+          first + min(channel(slice, pack * Width), (channels - 1) / Width * Width) * stride;
     }
   }
 
-  __device__ __forceinline__ int channel(int i) const {
-    return first_channel_ + i / Width * Lanes * Width + i % Width;
+  // This thread's ith.
+  __device__ __forceinline__ static int channel(int slice, int i) {
+    return slice * kSlice + (i / Width * Lanes + threadIdx.x % Lanes) * Width + i % Width;
   }
 
   __device__ __forceinline__ Read operator()(unsigned y, unsigned x) const {
@@ -112,7 +117,6 @@ class ChannelReader {
 
  private:
   const T* first_[Packs];
-  int first_channel_;
   unsigned row_stride_, column_stride_;
 };
 

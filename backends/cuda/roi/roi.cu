@@ -115,7 +115,7 @@ void roi_backward(const Context& context, const Tensor& input, const Tensor& roi
   if (rows && rows.numel() == grad_input.numel()) rows.address = grad_input.address;
   if (grad_offset) terms = shape_of_offset_terms(input, bool(rows), shape);
   if (by_winners) winners = Tensor::dense(Dtype::int32, {shape.bins(), padded(shape.channels)});
-  if (of_input) room = tiling::shape_of_room(problem);
+  if (of_input) room = tiling::shape_of_room(problem, input.dtype);
   context.allocate({&turns, &grad_rows, &rows, &terms, &winners, &room});
 
   write_turns(context, problem, turns);

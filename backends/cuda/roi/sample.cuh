@@ -2,7 +2,9 @@
 // derivative by a bin's offset. A thread takes one bin and some channels.
 #pragma once
 
-#include "cuda/roi/readers.cuh"
+#include <algorithm>
+
+#include "cuda/roi/large_bins.cuh"
 
 namespace cvops::cuda::sampling {
 
@@ -11,9 +13,10 @@ constexpr int kThreads = 128;
 template <typename Boxes>
 constexpr int kPoolingThreads = Boxes::Bin::kAverages ? kThreads : 2 * kThreads;
 
-template <typename Reader, int Threads = kThreads>
-__device__ __forceinline__ unsigned bin_of_thread() {
-  return blockIdx.x * (Threads / Reader::kLanes) + threadIdx.x / Reader::kLanes;
+// The mask of the lanes that share this thread's bin.
+template <int Lanes>
+__device__ __forceinline__ unsigned own_lanes() {
+  return ((1u << Lanes) - 1) << threadIdx.x % kWarp / Lanes * Lanes;
 }
 
 template <typename Reader>
@@ -23,44 +26,46 @@ Grid grid_for(const roi::Shape& shape, int threads = kThreads) {
 }
 
 template <int Lanes, typename Bin, typename Visit>
-__device__ __forceinline__ void for_each_patch(const Bin& bin, const Visit& visit) {
-  bin.for_each_patch(visit);
+__device__ __forceinline__ void for_each_patch(const Bin& bin, roi::Part part, const Visit& visit) {
+  bin.for_each_patch(visit, part);
 }
 
 // Weighing an upright bin's pairs takes longer than reading them. So the lanes that share the bin
-// weigh one each, half of them along x and half along y.
-template <int Lanes, typename Visit>
-__device__ __forceinline__ void for_each_patch(const roi::UprightBin<float>& bin,
+// weigh one each, half of them along x and half along y, for a square of patches at a time.
+template <int Lanes, typename Visit, std::enable_if_t<(Lanes > 1), bool> = true>
+__device__ __forceinline__ void for_each_patch(const roi::UprightBin<float>& bin, roi::Part part,
                                                const Visit& visit) {
-  if constexpr (Lanes > 1) {
-    struct alignas(16) Pair : roi::Pair<float> {};
-    __shared__ Pair of_lanes[kThreads];
-    constexpr int kHalf = Lanes / 2;
-    const int lane = threadIdx.x % Lanes, rows = bin.y.pairs(), columns = bin.x.pairs();
-    if (rows <= kHalf && columns <= kHalf) {
-      roi::Axis<float> axis = bin.y;
-      if (lane < kHalf) axis = bin.x;
-      if (lane % kHalf < axis.pairs()) of_lanes[threadIdx.x] = {axis.pair(lane % kHalf)};
-      __syncwarp(((1u << Lanes) - 1) << (threadIdx.x % kWarp - lane));
-      const Pair *of_x = of_lanes + threadIdx.x - lane, *of_y = of_x + kHalf;
-      // One loop, so that the bins of a warp stay in step whatever their shapes.
-      CVOPS_ROLLED
-      for (int left = rows * columns, column = 0; left > 0; --left) {
-        const Pair y = *of_y, x = of_x[column];
-        if (++column == columns) column = 0, ++of_y;
-        visit(y, x);
-      }
-      return;
+  struct alignas(16) Pair : roi::Pair<float> {};
+  __shared__ Pair of_lanes[kThreads];
+  constexpr int kSide = Lanes / 2;
+  const int lane = threadIdx.x % Lanes, bottom = part.end(bin.y.pairs()), right = bin.x.pairs();
+  roi::Axis<float> axis = bin.y;
+  if (lane < kSide) axis = bin.x;
+  CVOPS_ROLLED
+  for (int top = part.begin(bin.y.pairs()), left = 0; top < bottom && left < right;) {
+    const int rows = min(bottom - top, kSide), columns = min(right - left, kSide);
+    const int pair = (lane < kSide ? left : top) + lane % kSide;
+    if (pair < axis.pairs()) of_lanes[threadIdx.x] = {axis.pair(pair)};
+    __syncwarp(own_lanes<Lanes>());
+    const Pair *of_x = of_lanes + threadIdx.x - lane, *of_y = of_x + kSide;
+    // One loop, so that the bins of a warp stay in step whatever their shapes.
+    CVOPS_ROLLED
+    for (int patches = rows * columns, column = 0; patches > 0; --patches) {
+      const Pair y = *of_y, x = of_x[column];
+      if (++column == columns) column = 0, ++of_y;
+      visit(y, x);
     }
+    __syncwarp(own_lanes<Lanes>());
+    if ((left += kSide) >= right) left = 0, top += kSide;
   }
-  bin.for_each_patch(visit);
 }
 
+// A maximum of no candidates is NaN, which fmax passes over.
 template <typename Bin, typename Reader>
-__device__ __forceinline__ auto pooled(const Bin& bin, const Reader& read) {
+__device__ __forceinline__ auto pooled(const Bin& bin, roi::Part part, const Reader& read) {
   typename Reader::Read result{};
   if constexpr (Bin::kAverages) {
-    for_each_patch<Reader::kLanes>(bin, [&](const auto& y, const auto& x) {
+    for_each_patch<Reader::kLanes>(bin, part, [&](const auto& y, const auto& x) {
       const auto a = read(y.low, x.low), b = read(y.low, x.high);
       const auto c = read(y.high, x.low), d = read(y.high, x.high);
       result.add(a, y.low_weight * x.low_weight);
@@ -70,123 +75,160 @@ __device__ __forceinline__ auto pooled(const Bin& bin, const Reader& read) {
     });
     return rounded_product(result, bin.scale);
   } else {
-    // fmax passes over NaN, so NaN remains only where there was no candidate.
     for (auto& value : result.of) value = NAN;
-    bin.offer_backwards(read, [&](const auto& values, int) {
+    const auto offer = [&](const auto& values, int) {
       for (int i = 0; i < Reader::kChannels; ++i) result.of[i] = fmax(result.of[i], values.of[i]);
-    });
-    for (auto& value : result.of) value = isnan(value) ? 0 : value;
+    };
+    bin.offer_backwards(read, offer, part);
     return result;
   }
 }
 
-// Left to aim at a full multiprocessor, the compiler saves registers by waiting for each load.
-template <typename T, typename Reader>
-constexpr int kThreadsAtOnce = sizeof(T) == 4 && Reader::kLanes > 1 ? 1024 : 0;
+// Left alone, the compiler would save registers by waiting for each load, or spend them on the code
+// for large bins.
+template <typename T, typename Reader, typename Boxes>
+constexpr int kThreadsAtOnce =
+    Reader::kLanes == 1                             ? 0
+    : std::is_same_v<Boxes, roi::PixelBoxes<float>> ? std::min(1280, kMostResidentThreads)
+    : sizeof(T) == 4                                ? 1024
+                                                    : 768;
 
 template <typename T, typename Reader, typename Boxes, int Threads = kPoolingThreads<Boxes>>
-__global__ void __launch_bounds__(Threads, kThreadsAtOnce<T, Reader> / Threads)
+__global__ void __launch_bounds__(Threads, kThreadsAtOnce<T, Reader, Boxes> / Threads)
     pool_bins(roi::Map map, NumberedBins<Boxes> bins, T* output) {
+  using A = Working<T>;
+  using Bin = typename Boxes::Bin;
   const roi::Shape& shape = bins.boxes.shape;
   constexpr int kLanes = Reader::kLanes, kBins = Threads / kLanes;
-  const auto bin = bins[min(bin_of_thread<Reader, Threads>(), shape.bins() - 1)];
-  const Reader read(map, bin.plane, shape.channels, slice_of_block());
-  const auto result = pooled(bin, read);
-  T values[Reader::kChannels];
-  for (int i = 0; i < Reader::kChannels; ++i) values[i] = T(bin.plane < 0 ? NAN : result.of[i]);
-
-  // Lanes have run along channels, and must run along bins to store whole sectors.
-  const int own_bin = threadIdx.x % kBins, own_channel = threadIdx.x / kBins;
-  if constexpr (kLanes > 1) {
-    __shared__ T staged[Reader::kSlice][kBins + 4 / sizeof(T)];
-    for (int i = 0; i < Reader::kChannels; ++i) {
-      staged[read.channel(i) % Reader::kSlice][threadIdx.x / kLanes] = values[i];
+  // Lanes run along channels to read, and must run along bins to store whole sectors.
+  constexpr bool kStages = kLanes > 1 || kSharesBins<Boxes>;
+  __shared__ T staged[kStages ? Reader::kSlice : 1][kBins + 4 / sizeof(T)];
+  const auto store = [&](unsigned number, int first_channel, const auto& value_of) {
+    const int first = slice_of_block() * Reader::kSlice + first_channel;
+    T* target = output + number % bins.bins_a_box +
+                (int64_t(number / bins.bins_a_box) * shape.channels + first) * shape.bins_a_box();
+    for (int i = 0; i < Reader::kChannels; ++i, target += int64_t(kLanes) * shape.bins_a_box()) {
+      if (first + i * kLanes < shape.channels) __stcs(target, value_of(i));
     }
-    __syncthreads();
-    for (int i = 0; i < Reader::kChannels; ++i)
-      values[i] = staged[own_channel + i * kLanes][own_bin];
-  }
-  const unsigned number = blockIdx.x * kBins + own_bin;
-  if (number >= shape.bins()) return;
-  const int first = slice_of_block() * Reader::kSlice + own_channel;
-  output += (int64_t(number / bins.bins_a_box) * shape.channels + first) * shape.bins_a_box() +
-            number % bins.bins_a_box;
-  for (int i = 0; i < Reader::kChannels; ++i, output += int64_t(kLanes) * shape.bins_a_box()) {
-    if (first + i * kLanes < shape.channels) __stcs(output, values[i]);
+  };
+  const auto work = [&](unsigned, const Bin& bin, roi::Part part) {
+    return pooled(bin, part, Reader(map, bin.plane, shape.channels, slice_of_block()));
+  };
+  const auto merge = [](A a, A b) { return Bin::kAverages ? a + b : fmax(a, b); };
+  const auto finish = [&](unsigned number, const Bin& bin, const typename Reader::Read& result) {
+    const auto value_of = [&](int i) {
+      return T(bin.plane < 0 ? NAN : !Bin::kAverages && isnan(result.of[i]) ? 0 : result.of[i]);
+    };
+    if constexpr (!kStages) {
+      store(number, 0, value_of);
+    } else {
+      for (int i = 0; i < Reader::kChannels; ++i)
+        staged[Reader::channel(0, i)][number % kBins] = value_of(i);
+    }
+  };
+  for_bins_of_block<kLanes, Threads>(bins, work, merge, finish);
+  const unsigned place = threadIdx.x % kBins, channel = threadIdx.x / kBins;
+  if (const unsigned number = blockIdx.x * kBins + place; kStages && number < shape.bins()) {
+    store(number, channel, [&](int i) { return staged[channel + i * kLanes][place]; });
   }
 }
+
+template <typename A>
+struct Best {
+  A value;
+  int winner;
+
+  __device__ bool is_unset() const { return value == -INFINITY && winner == roi::kNoWinner; }
+};
 
 // `winners` is (bins, pitch), and its rows hold the channels rounded up to a multiple of 8.
 template <typename T, typename Reader, typename Boxes>
 __global__ __launch_bounds__(kThreads) void find_winners(roi::Map map, NumberedBins<Boxes> bins,
                                                          int* winners, int pitch) {
-  const roi::Shape& shape = bins.boxes.shape;
-  const unsigned number = bin_of_thread<Reader>();
-  if (number >= shape.bins()) return;
-  const auto bin = bins[number];
-  Working<T> best[Reader::kChannels];
-  int winner[Reader::kChannels];
-  for (int i = 0; i < Reader::kChannels; ++i) best[i] = -INFINITY, winner[i] = roi::kNoWinner;
-  const Reader read(map, bin.plane, shape.channels, slice_of_block());
-  bin.offer_backwards(read, [&](const auto& values, int candidate) {
-    for (int i = 0; i < Reader::kChannels; ++i) {
-      if (values.of[i] >= best[i]) best[i] = values.of[i], winner[i] = candidate;
+  using One = Best<Working<T>>;
+  using Bests = Values<One, Reader::kChannels>;
+  using Bin = typename Boxes::Bin;
+  const int channels = bins.boxes.shape.channels;
+  const auto work = [&](unsigned, const Bin& bin, roi::Part part) {
+    Bests best;
+    for (One& each : best.of) each = {-INFINITY, roi::kNoWinner};
+    const auto offer = [&](const auto& values, int candidate) {
+      for (int i = 0; i < Reader::kChannels; ++i) {
+        if (values.of[i] >= best.of[i].value) best.of[i] = {values.of[i], candidate};
+      }
+    };
+    bin.offer_backwards(Reader(map, bin.plane, channels, slice_of_block()), offer, part);
+    return best;
+  };
+  const auto merge = [](One a, One b) { return b.value > a.value || a.is_unset() ? b : a; };
+  const auto write = [&](unsigned number, const Bin&, const Bests& best) {
+    constexpr bool in_fours = (Reader::kLanes == 1 ? Reader::kChannels : Reader::kWidth) % 4 == 0;
+    for (int i = 0; i < Reader::kChannels; i += in_fours ? 4 : 1) {
+      const int channel = Reader::channel(slice_of_block(), i);
+      if (channel >= channels) continue;
+      int* target = winners + int64_t(number) * pitch + channel;
+      if constexpr (in_fours) {
+        *reinterpret_cast<int4*>(target) = {best.of[i].winner, best.of[i + 1].winner,
+                                            best.of[i + 2].winner, best.of[i + 3].winner};
+      } else {
+        *target = best.of[i].winner;
+      }
     }
-  });
-  winners += int64_t(number) * pitch;
-  constexpr bool in_fours = (Reader::kLanes == 1 ? Reader::kChannels : Reader::kWidth) % 4 == 0;
-  for (int i = 0; i < Reader::kChannels; i += in_fours ? 4 : 1) {
-    if (read.channel(i) >= shape.channels) continue;
-    if constexpr (in_fours) {
-      *reinterpret_cast<int4*>(winners + read.channel(i)) = {winner[i], winner[i + 1],
-                                                             winner[i + 2], winner[i + 3]};
-    } else {
-      winners[read.channel(i)] = winner[i];
-    }
-  }
+  };
+  for_bins_of_block<Reader::kLanes, kThreads>(bins, work, merge, write);
 }
 
 // `terms` is (gridDim.y, bins, 2), and gets each block's share as (x, y).
 template <typename T, typename Reader, typename Boxes>
-__global__ __launch_bounds__(kThreads) void sum_slopes(roi::Map map, NumberedBins<Boxes> bins,
-                                                       BinGradients<Working<T>> grad,
-                                                       Working<T>* terms) {
+__global__ __launch_bounds__(kThreads, Reader::kLanes == 1 ? 0
+                                       : sizeof(T) == 4
+                                           ? 7
+                                           : 6) void sum_slopes(roi::Map map,
+                                                                NumberedBins<Boxes> bins,
+                                                                BinGradients<Working<T>> grad,
+                                                                Working<T>* terms) {
   using A = Working<T>;
+  using Bin = typename Boxes::Bin;
   const roi::Shape& shape = bins.boxes.shape;
-  const unsigned number = min(bin_of_thread<Reader>(), shape.bins() - 1);
-  const auto bin = bins[number];
-  const char* own = grad[number];
-  A by_y = 0, by_x = 0;
-  for (int slice = blockIdx.y; slice * Reader::kSlice < shape.channels; slice += gridDim.y) {
-    const Reader read(map, bin.plane, shape.channels, slice);
-    typename Reader::Read upstream;
-    for (int i = 0; i < Reader::kChannels; ++i) {
-      upstream.of[i] = read.channel(i) < shape.channels ? grad.of(own, read.channel(i)) : 0;
-    }
-    const auto dot = [&](int y, int x) {
-      const auto values = read(y, x);
-      A sum = 0;
+  const auto work = [&](unsigned number, const Bin& bin, roi::Part part) {
+    const char* own = grad[number];
+    A by_y = 0, by_x = 0;
+    for (int slice = blockIdx.y; slice * Reader::kSlice < shape.channels; slice += gridDim.y) {
+      const Reader read(map, bin.plane, shape.channels, slice);
+      const auto exists = [&](int i) { return Reader::channel(slice, i) < shape.channels; };
+      typename Reader::Read upstream;
       for (int i = 0; i < Reader::kChannels; ++i) {
-        if (read.channel(i) < shape.channels) sum += values.of[i] * upstream.of[i];
+        const T* element = reinterpret_cast<const T*>(grad.at(own, Reader::channel(slice, i)));
+        upstream.of[i] = exists(i) ? A(__ldg(element)) : 0;
       }
-      return sum;
-    };
-    bin.for_each_sample([&](const auto& y, const auto& x, const auto& dy, const auto& dx) {
-      const A a = dot(y.low, x.low), b = dot(y.low, x.high);
-      const A c = dot(y.high, x.low), d = dot(y.high, x.high);
-      by_y += dy.high_weight * (x.low_weight * (c - a) + x.high_weight * (d - b));
-      by_x += dx.high_weight * (y.low_weight * (b - a) + y.high_weight * (d - c));
-    });
-  }
-  for (int distance = Reader::kLanes / 2; distance > 0; distance /= 2) {
-    by_y += __shfl_xor_sync(kWholeWarp, by_y, distance);
-    by_x += __shfl_xor_sync(kWholeWarp, by_x, distance);
-  }
-  if (threadIdx.x % Reader::kLanes == 0 && bin_of_thread<Reader>() == number) {
-    terms += (int64_t(blockIdx.y) * shape.bins() + number) * 2;
-    terms[0] = by_x * bin.scale * bin.x_gain;
-    terms[1] = by_y * bin.scale * bin.y_gain;
-  }
+      const auto dot = [&](int y, int x) {
+        const auto values = read(y, x);
+        A sum = 0;
+        for (int i = 0; i < Reader::kChannels; ++i) {
+          if (exists(i)) sum += values.of[i] * upstream.of[i];
+        }
+        return sum;
+      };
+      const auto add = [&](const auto& y, const auto& x, const auto& dy, const auto& dx) {
+        const A a = dot(y.low, x.low), b = dot(y.low, x.high);
+        const A c = dot(y.high, x.low), d = dot(y.high, x.high);
+        by_y += dy.high_weight * (x.low_weight * (c - a) + x.high_weight * (d - b));
+        by_x += dx.high_weight * (y.low_weight * (b - a) + y.high_weight * (d - c));
+      };
+      bin.for_each_sample(add, part);
+    }
+    return Values<A, 2>{by_x, by_y};
+  };
+  const auto write = [&](unsigned number, const Bin& bin, Values<A, 2> sums) {
+    for (int distance = Reader::kLanes / 2; distance > 0; distance /= 2) {
+      for (A& sum : sums.of) sum += __shfl_xor_sync(own_lanes<Reader::kLanes>(), sum, distance);
+    }
+    if (threadIdx.x % Reader::kLanes > 0) return;
+    A* target = terms + (int64_t(blockIdx.y) * shape.bins() + number) * 2;
+    target[0] = sums.of[0] * bin.scale * bin.x_gain;
+    target[1] = sums.of[1] * bin.scale * bin.y_gain;
+  };
+  for_bins_of_block<Reader::kLanes, kThreads>(bins, work, [](A a, A b) { return a + b; }, write);
 }
 
 // Calls body(a value of the map's type, the reader's type, the bins).

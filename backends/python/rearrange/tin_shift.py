@@ -9,7 +9,7 @@ from cvops.backends.python import backend
 def forward(input: Tensor, shift: Tensor) -> Tensor:
     (clips, frames, channels, pixels), groups = input.shape, shift.shape[1]
     blocks = input.reshape(clips, frames, groups, channels // groups * pixels)
-    distance = shift.long().clamp(-frames, frames)[:, None, :, None]
+    distance = shift.long().clamp(-(2**62), 2**62)[:, None, :, None]
     source = torch.arange(frames, device=input.device)[:, None, None] - distance
     # Wrapping around reads each frame once, so the gradient adds nothing up.
     moved = blocks.gather(1, source.remainder(frames).expand_as(blocks))

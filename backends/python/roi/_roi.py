@@ -1,4 +1,4 @@
-"""The sampling that the RoI ops share. common/roi_*.h round each coordinate just as this does.
+"""The sampling that the RoI ops share. common/roi/*.h round each coordinate just as this does.
 
 Tensors over samples have the axes (box, bin row, bin column, sample row, sample column), each of
 length 1 where nothing depends on it. Nothing here uses `split` or `unbind`, whose results torch's
@@ -39,8 +39,9 @@ class Planes:
 
     def read(self, plane: Tensor, row: Tensor, column: Tensor, keep: Tensor) -> Tensor:
         """Pixels, with channels last. Selected, not multiplied by `keep`, so no NaN spreads."""
-        index = torch.where(keep, (plane * self.height + row) * self.width + column, self._zero_row)
-        index = index.clamp(0, self._zero_row)
+        index = ((plane * self.height + row) * self.width + column).clamp(min=0)
+        # Not by `clamp`, which on CUDA refuses a size that is being traced.
+        index = torch.where(keep & (index < self._zero_row), index, self._zero_row)
         # Unlike plain indexing, its gradient has a fixed order of summation on any device. On
         # CUDA that gradient writes out of bounds if there are no channels.
         return F.embedding(index, self._table) if self.channels else self._table[index]
@@ -64,8 +65,8 @@ def _neighbours(position: Tensor, keep: Tensor, size: int) -> list[tuple[Tensor,
     position = torch.where(keep & (position >= 0), position, 0)
     position = torch.where(position < size - 1, position, size - 1)
     low = position.detach().floor()
-    share = position - low
-    return [(low.long(), 1 - share), ((low.long() + 1).clamp(max=size - 1), share)]
+    share, pixel = position - low, low.long()
+    return [(pixel, 1 - share), (torch.where(pixel < size - 1, pixel + 1, pixel), share)]
 
 
 def columns_of(rois: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:

@@ -135,7 +135,15 @@ _COMMON = {
     "wild": Case((2, 3, 4, 8), 150, (2, 2), wild=True),
     "wild with fixed samples": Case((2, 17, 4, 8), 150, (2, 2), ratio=2, wild=True),
 }
-_MAXIMUM = {f"{name}, max": replace(case, mode="max") for name, case in _COMMON.items()}
+# An offset's gradient over these mostly cancels, so the deformable ops take them as extremes.
+_HUGE_BINS = {
+    "huge bins": Case((1, 2, 130, 140), 3, (1, 2), extents=(130, 260)),
+    "huge bins, channels last": Case(
+        (1, 16, 90, 100), 2, (1, 1), extents=(90, 200), channels_last=True
+    ),
+}
+_FIXED = _COMMON | _HUGE_BINS
+_MAXIMUM = {f"{name}, max": replace(case, mode="max") for name, case in _FIXED.items()}
 _GROUPED = {
     "regions": Case((2, 27, 9, 13), size=(3, 3), groups=3),
     "regions on a large map": Case((2, 72, 35, 70), 40, groups=2, extents=(1, 30)),
@@ -160,6 +168,7 @@ _EMPTY = {
 
 _TINY = Case((1, 2, 3, 4), 2, (2, 2), ratio=2, extents=(1, 3))
 _EXTREME = {
+    **_HUGE_BINS,
     "images": replace(_TINY, map=(LONG, 2, 3, 4)),
     "channels": replace(_TINY, map=(1, LONG, 3, 4), boxes=1, size=(1, 1)),
     "channels last": replace(_TINY, map=(1, LONG + 7, 3, 4), channels_last=True, ratio=1),
@@ -295,11 +304,11 @@ def _position_sensitive_mistakes(
     }
 
 
-align = _record("roi_align", roi_align, _align, _COMMON | _MAXIMUM, _align_mistakes)
+align = _record("roi_align", roi_align, _align, _FIXED | _MAXIMUM, _align_mistakes)
 rotated = _record(
-    "roi_align_rotated", roi_align_rotated, _rotated, _COMMON, lambda *_: _grid_mistakes(2)
+    "roi_align_rotated", roi_align_rotated, _rotated, _FIXED, lambda *_: _grid_mistakes(2)
 )
-pool = _record("roi_pool", roi_pool, _pool, _COMMON, lambda *_: _grid_mistakes(2, has_ratio=False))
+pool = _record("roi_pool", roi_pool, _pool, _FIXED, lambda *_: _grid_mistakes(2, has_ratio=False))
 deformable = _record("deform_roi_pool", deform_roi_pool, _deformable, _COMMON, _deformable_mistakes)
 position_sensitive = _record(
     "deform_psroi_pool",
