@@ -40,6 +40,13 @@ def fused_bias_leakyrelu(
     return bias_act(input, _in_dtype_of(input, bias), 1, "lrelu", negative_slope, scale)
 
 
+def bias_leakyrelu_ref(
+    x: Tensor, bias: Tensor | None, negative_slope: float = 0.2, scale: float = 2**0.5
+) -> Tensor:
+    """mmcv's name for `fused_bias_leakyrelu` on the CPU."""
+    return fused_bias_leakyrelu(x, bias, negative_slope, scale)
+
+
 class FusedBiasLeakyReLUFunction:
     """`fused_bias_leakyrelu` as mmcv spells it: `FusedBiasLeakyReLUFunction.apply(...)`."""
 

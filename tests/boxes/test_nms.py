@@ -312,15 +312,14 @@ class Head(torch.nn.Module):
 
 @every_real_device
 @pytest.mark.parametrize("kind", ["nms", "nms_rotated", "soft_nms"])
-def test_a_head_compiles_whole_and_exports(device, kind, fresh_compiler):
+def test_a_head_compiles_whole_and_exports(device, kind, fresh_compiler, request):
     def inputs(count):
         return tuple(x.to(device) for x in (*crowd(count), torch.randint(3, (count,))))
 
     head, count = Head(kind), {0: torch.export.Dim("count")}
     exported = torch.export.export(head, inputs(30), dynamic_shapes=[count] * 3).module()
-    compiled = torch.compile(
-        head, fullgraph=True, dynamic=True, backend="inductor" if kind == "nms" else "aot_eager"
-    )
+    backend = "inductor" if kind == "nms" and request.config.option.slow else "aot_eager"
+    compiled = torch.compile(head, fullgraph=True, dynamic=True, backend=backend)
     for args in map(inputs, (50, 300)):
         for traced in exported, compiled:
             torch.testing.assert_close(traced(*args), head(*args), rtol=0, atol=0)

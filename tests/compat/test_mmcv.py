@@ -1,15 +1,14 @@
 """mmcv-lite's own layers and functions, with cvops beneath them."""
 
+import ast
 import inspect
+from collections import OrderedDict
 from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
 import torch
-from support import (
-    ROOT,
-    every_real_device,
-)
+from support import ROOT, every_real_device, some
 
 import cvops
 from cvops.compat import mmcv as hook
@@ -87,6 +86,57 @@ def test_every_shared_layer_is_listed_and_takes_the_same_arguments(ops):
             list(inspect.signature(getattr(x, name).__init__).parameters) for x in (ops, cvops)
         )
         assert theirs == ours, name
+
+
+@pytest.mark.parametrize("name", hook.REBINDINGS)
+def test_a_covered_module_has_mmcvs_functions_classes_and_methods(ops, name):
+    ours = import_module(f"cvops.ops.{name}")
+    source = ast.parse(inspect.getsource(import_module(f"mmcv.ops.{name}")))
+    left_out = {"EasyDict", "FusedBiasLeakyReLUFunctionBackward", "nms_quadri"}
+
+    def defined_in(node):
+        found = (x for x in node.body if isinstance(x, (ast.ClassDef, ast.FunctionDef)))
+        return [x for x in found if x.name[0] != "_" and x.name not in left_out]
+
+    for each in some(defined_in(source)):
+        twin = getattr(ours, each.name)
+        if isinstance(each, ast.ClassDef) and not hasattr(twin, "extra_repr"):
+            assert twin.apply  # the rest of an autograd Function is autograd's to call
+        elif isinstance(each, ast.ClassDef):
+            assert not [x.name for x in defined_in(each) if not hasattr(twin, x.name)]
+
+
+def test_the_function_forms_of_suppression(ops):
+    module = import_module("mmcv.ops.nms")
+    boxes = torch.tensor([[0.0, 0, 4, 4], [0, 0, 4, 5], [9, 9, 12, 12]])
+    scores = torch.tensor([0.5, 0.9, 0.2])
+    assert module.NMSop.apply(boxes, scores, 0.5, 0, 0, -1).tolist() == [1, 2]
+    detections, kept = module.SoftNMSop.apply(boxes, scores, 0.5, 0.5, 0.15, 1, 0)
+    assert kept.tolist() == [1, 2]
+    assert_matches(detections[:, 4], torch.tensor([0.9, 0.2, 0]))
+
+
+@pytest.mark.parametrize("name", ["DeformConv2dPack", "ModulatedDeformConv2dPack"])
+@pytest.mark.parametrize("of_mmcv", [False, True])
+def test_old_keys_load_through_mmengine(ops, name, of_mmcv):
+    from mmengine.runner import load_state_dict
+
+    pack = getattr(ops if of_mmcv else cvops, name)(2, 2, 3)
+    model = torch.nn.Sequential(torch.nn.ModuleDict({"conv2": pack}))
+    stored = {key: torch.randn_like(value) for key, value in model.state_dict().items()}
+    old = {key.replace("conv2.conv_offset", "conv2_offset"): x for key, x in stored.items()}
+    assert "0.conv2_offset.weight" in old
+    load_state_dict(model, OrderedDict(old), strict=True)
+    torch.testing.assert_close(dict(model.state_dict()), stored, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("of_mmcv", [False, True])
+def test_mmengine_counts_a_deformable_convolution(ops, of_mmcv):
+    from mmengine.analysis import FlopAnalyzer
+
+    layer = (ops if of_mmcv else cvops).DeformConv2d(8, 8, 3, padding=1)
+    counter = FlopAnalyzer(layer, (maps(8), maps(18)))
+    assert counter.total() == 2 * 36 * 9 * 8 * (8 + 4)
 
 
 @every_real_device

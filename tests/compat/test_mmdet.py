@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import RECORDS, ROOT, every_real_device, runs_on
+from support import RECORDS, ROOT, every_real_device, runs_on, slow
 
 from cvops.compat import mmcv as hook
 from cvops.testing import record_kernels, requires_device
@@ -18,11 +18,11 @@ TWO_STAGE = {"roi_align", "nms"}
 # The configuration, and the ops that it must reach on the CPU.
 QUICK = {
     "dcnv2/mask-rcnn_r50-mdconv-c3-c5_fpn_1x_coco": {*TWO_STAGE, "deform_conv"},
-    "guided_anchoring/ga-retinanet_r50_fpn_1x_coco": {"deform_conv", "masked_conv2d", "nms"},
-    "dyhead/atss_r50_fpn_dyhead_1x_coco": {"deform_conv", "nms"},
-    "dino/dino-4scale_r50_8xb2-12e_coco": {"ms_deform_attn"},
 }
 SLOW = {
+    "dino/dino-4scale_r50_8xb2-12e_coco": {"ms_deform_attn"},
+    "dyhead/atss_r50_fpn_dyhead_1x_coco": {"deform_conv", "nms"},
+    "guided_anchoring/ga-retinanet_r50_fpn_1x_coco": {"deform_conv", "masked_conv2d", "nms"},
     "mask_rcnn/mask-rcnn_r50_fpn_1x_coco": TWO_STAGE,
     "dcn/mask-rcnn_r50-dconv-c3-c5_fpn_1x_coco": {*TWO_STAGE, "deform_conv"},
     "dcn/faster-rcnn_r50_fpn_dpool_1x_coco": {"deform_roi_pool", "nms"},
@@ -88,7 +88,7 @@ def train_step(model):
 @every_real_device
 @pytest.mark.parametrize(
     ("name", "ops"),
-    [*QUICK.items(), *(pytest.param(*item, marks=pytest.mark.slow) for item in SLOW.items())],
+    [*QUICK.items(), *(pytest.param(*item, marks=slow) for item in SLOW.items())],
     ids=[name.split("/")[1] for name in QUICK | SLOW],
 )
 def test_a_model_trains_and_predicts(device, name, ops):
@@ -125,6 +125,7 @@ def test_a_step_under_autocast(name, op, dtype):
     assert {call.backend for call in calls} == {"cuda"}
 
 
+@slow
 def test_the_example_learns_validates_and_resumes(run_python, tmp_path):
     command = ["-m", "cvops", "run", ROOT / "examples/mask_rcnn.py", tmp_path]
     first = run_python([*command, "--epochs", "2"]).stdout

@@ -203,7 +203,7 @@ def test_a_class_with_other_arguments_is_left_alone(monkeypatch):
         assert not any("Identity" in name for name in hook.install())
 
 
-@pytest.mark.parametrize("from_checkpoint", [False, True])
+@pytest.mark.parametrize("from_checkpoint", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_example(run_python, tmp_path, from_checkpoint):
     arguments = [EXAMPLE, "--size", 96, "--repeats", 1, "--device", "cpu"]
     if from_checkpoint:

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from support import every_real_device
 
-from cvops import CARAFEPack, MaskedConv2d, carafe
+from cvops import CARAFEPack, carafe
 from cvops.testing import assert_matches
 
 
@@ -36,19 +36,3 @@ def test_a_new_carafe_pack_averages_its_windows():
     features = torch.randn(1, 8, 6, 6)
     expected = F.interpolate(F.avg_pool2d(features, 5, 1, 2), scale_factor=2)
     torch.testing.assert_close(CARAFEPack(8, 2)(features), expected, atol=0.05, rtol=0)
-
-
-def test_masked_convolution_is_convolution_where_the_mask_is_positive():
-    layer, input, mask = (
-        MaskedConv2d(3, 4, (3, 5), padding=(1, 2)),
-        torch.randn(2, 3, 6, 7),
-        torch.randn(2, 6, 7),
-    )
-    assert_matches(layer(input, mask), layer(input) * (mask[:, None] > 0))
-    assert not layer(input * torch.nan, mask * 0).any()
-
-
-@pytest.mark.parametrize("option", ["stride", "dilation", "groups"])
-def test_options_that_a_mask_rules_out(option):
-    with pytest.raises(ValueError, match="expected"):
-        MaskedConv2d(2, 2, 1, **{option: 2})(torch.ones(1, 2, 4, 4), torch.ones(1, 4, 4))

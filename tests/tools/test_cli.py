@@ -24,8 +24,11 @@ def test_info(capsys):
         assert fact in report
 
 
-def test_check_passes(capsys):
-    assert main(["check", "--device", "cpu"]) == 0
+@pytest.mark.parametrize(
+    "only", [["--only", "nms", "tin"], pytest.param([], marks=pytest.mark.slow)]
+)
+def test_check_passes(capsys, only):
+    assert main(["check", "--device", "cpu", *only]) == 0
     assert "every backend matches" in capsys.readouterr().out
 
 
