@@ -30,7 +30,21 @@ def test_the_chart_shows_each_phases_fastest_rival(printed):
 
 
 def test_the_table(printed):
-    assert "| `nms` | 2.00 / 5.00 | 2.00 / 1.25 | 4.0× a&b / 3.0× c |" in printed("table")
+    assert "| `nms` | 2.00 | 5.00 | 2.00 | 1.25 | 4.0× a&b | 3.0× c |" in printed("table")
+
+
+def test_a_gpu_is_compared_by_busy_time_with_recorded_rivals_too(tmp_path, capsys):
+    results = [
+        {"workload": "nms", "dtype": "float32", "implementation": name}
+        | {"forward_ms": 100, "forward_busy_ms": busy}
+        for name, busy in {"cvops": 2, "timed": 10}.items()
+    ]
+    run, recorded = tmp_path / "run.json", tmp_path / "rivals.tsv"
+    run.write_text(json.dumps({"machine": {"device": "GPU"}, "results": results}))
+    lines = "workload dtype impl forward_busy_ms", "nms float32 timed 1", "nms float32 apart 6"
+    recorded.write_text("\n".join(lines).replace(" ", "\t"))
+    report.main(["table", str(run), "--recorded", str(recorded)])
+    assert "| `nms` | 2.00 | 3.0× apart |" in capsys.readouterr().out
 
 
 def test_the_raw_rows(printed):
