@@ -84,7 +84,9 @@ def pull_back(
     if not wanted:
         return {}
     if by_transform or is_transforming():
-        return dict(zip(wanted, torch.func.vjp(of_wanted, *inputs)[1](given)))
+        # A view sheds the wrapper of a transform that has ended; torch 2.11 fails on two of those.
+        views = (x.view_as(x) for x in inputs)
+        return dict(zip(wanted, torch.func.vjp(of_wanted, *views)[1](given)))
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # A view each, so that the derivative is partial even if one input was made from another.

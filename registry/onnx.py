@@ -32,6 +32,8 @@ def is_exporting() -> bool:
 def export(op: str, is_traceable: bool, args: Sequence[Any], result: Tensor | None) -> Tensor:
     """TorchScript's tracer runs the rest of the model on real values, and so needs `result`."""
     python = backend_named(PYTHON)  # which also loads the lowerings
+    if not is_jit_tracing():  # the dynamo exporter cannot promote a CUDA leaf that has a gradient
+        args = [x.detach() if isinstance(x, Tensor) else x for x in args]
     try:
         if op not in lowerings and not is_traceable:
             raise NoOnnxForm("no standard operator computes it")
@@ -61,7 +63,8 @@ def node(
         raise NoOnnxForm("before torch 2.8 it needs dynamo=False")
     # nonzero makes a new unknown size. The exporter drops it, as no operator reads it.
     sizes = [inputs[0].flatten().nonzero().shape[0] if n is None else n for n in shape]
-    return torch.onnx.ops.symbolic(kind, inputs, attributes, dtype=dtype, shape=sizes)  # type: ignore[arg-type]
+    on_cpu = torch.onnx.ops.symbolic(kind, inputs, attributes, dtype=dtype, shape=sizes)  # type: ignore[arg-type]
+    return on_cpu.to(inputs[0].device)
 
 
 class _Node(torch.autograd.Function):
