@@ -3,6 +3,8 @@
 import cvops._cores  # first, before torch is imported
 import cvops.backends  # noqa: F401 (adds the built-in backends)
 from cvops._paths import declare_ops as _declare_ops
+from cvops.ops.attention.dcnv3 import DCNv3, dcnv3
+from cvops.ops.attention.dcnv4 import DCNv4, dcnv4
 from cvops.ops.attention.multi_scale_deform_attn import (
     MultiScaleDeformableAttention,
     MultiScaleDeformableAttnFunction,
@@ -80,6 +82,8 @@ __all__ = [
     "CARAFEFunction",
     "CARAFENaive",
     "CARAFEPack",
+    "DCNv3",
+    "DCNv4",
     "DeformConv2d",
     "DeformConv2dFunction",
     "DeformConv2dPack",
@@ -118,6 +122,8 @@ __all__ = [
     "carafe",
     "carafe_naive",
     "convert_old_dcn_keys",
+    "dcnv3",
+    "dcnv4",
     "deform_conv2d",
     "deform_conv3d",
     "deform_roi_pool",

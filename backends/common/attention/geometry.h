@@ -43,6 +43,9 @@ class LevelTable {
   int64_t shape_stride_, side_stride_, start_stride_;
 };
 
+// Marks coordinates in which pixels lie at integers, not between 0 and 1.
+struct InPixels {};
+
 // The square of four pixel centres in which a point lies.
 template <typename A>
 struct Cell {
@@ -50,9 +53,11 @@ struct Cell {
   int row, column;  // of the top left corner; from -1
   A down, across;   // the point's offset from that corner, in [0, 1]
 
-  CVOPS_INLINE Cell(A x, A y, int height, int width) {
-    x = rounded_product(x, A(width)) - A(0.5);
-    y = rounded_product(y, A(height)) - A(0.5);
+  CVOPS_INLINE Cell(A x, A y, int height, int width)
+      : Cell(InPixels{}, rounded_product(x, A(width)) - A(0.5),
+             rounded_product(y, A(height)) - A(0.5), height, width) {}
+
+  CVOPS_INLINE Cell(InPixels, A x, A y, int height, int width) {
     inside = (width > 0) & (x > -1) & (x < A(width)) & (y > -1) & (y < A(height));  // not NaN
     x = zero_unless(inside, x);
     y = zero_unless(inside, y);
@@ -76,19 +81,19 @@ CVOPS_INLINE A share(int corner, A down, A across) {
 
 // A point adds weight * sum_c share_c * value_c to the result. So with dot_c = <grad, value_c>, the
 // loss changes as weight * sum_c share_c * dot_c: linear in the weight, and bilinear in (down,
-// across), which move by the level's height and width for each unit of y and x.
+// across), which move by y_scale and x_scale for each unit of y and x.
 template <typename A>
 struct PointGradient {
   A x, y, weight;
 
-  CVOPS_INLINE PointGradient(const Cell<A>& cell, int height, int width, A point_weight,
+  CVOPS_INLINE PointGradient(const Cell<A>& cell, A y_scale, A x_scale, A point_weight,
                              const A* dots) {
     const A down = cell.down, across = cell.across;
     const A top = (1 - across) * dots[0] + across * dots[1];
     const A bottom = (1 - across) * dots[2] + across * dots[3];
     const A slope_across = (1 - down) * (dots[1] - dots[0]) + down * (dots[3] - dots[2]);
-    x = zero_unless(cell.inside, point_weight * A(width) * slope_across);
-    y = zero_unless(cell.inside, point_weight * A(height) * (bottom - top));
+    x = zero_unless(cell.inside, point_weight * x_scale * slope_across);
+    y = zero_unless(cell.inside, point_weight * y_scale * (bottom - top));
     weight = zero_unless(cell.inside, (1 - down) * top + down * bottom);
   }
 };

@@ -1,6 +1,6 @@
-// Deformable attention, a head at a time, so that the rows in use stay in cache. Vectors run along
-// points for the geometry and along channels for the sums. Each result has one owner that sums in a
-// fixed order, so it does not depend on the number of threads.
+// Deformable attention and DCNv3, a head at a time, so that the rows in use stay in cache. Vectors
+// run along points for the geometry and along channels for the sums. Each result has one owner that
+// sums in a fixed order, so it does not depend on the number of threads.
 #include <optional>
 
 #include "cpu/attention/tile.h"
@@ -15,34 +15,9 @@ constexpr int64_t kReadsWorthPacking = 8;
 // Enough queries to reuse the rows that they bring into L2.
 constexpr int64_t kBatchOfQueries = 512;
 
-// The op's inputs, and where a head lies in them. Heads are numbered through the whole batch.
-struct Inputs : Sizes {
-  const Tensor &value, &locations, &weights;
-  LevelTable table;
-
-  Inputs(const Tensor& value, const Tensor& shapes, const Tensor& starts, const Tensor& locations,
-         const Tensor& weights)
-      : Sizes(value, locations),
-        value(value),
-        locations(locations),
-        weights(weights),
-        table(shapes, starts) {}
-
-  int64_t row_stride() const { return heads * channels; }
-  int64_t value_offset(int64_t head) const {
-    return (head / heads * pixels * heads + head % heads) * channels;
-  }
-  int64_t query_row(int64_t head, int64_t query) const {
-    return (head / heads * queries + query) * heads + head % heads;
-  }
-  int64_t first_point(int64_t head, int64_t query, int64_t level) const {
-    return (query_row(head, query) * levels + level) * points;
-  }
-  bool worth_packing(int64_t readers) const {
-    return readers * levels * points * kCorners >= kReadsWorthPacking * pixels;
-  }
-  int64_t work() const { return (weights.numel() * kCorners + batch * pixels * heads) * channels; }
-};
+bool worth_packing(const Inputs& in, int64_t readers) {
+  return readers * in.levels * in.points * kCorners >= kReadsWorthPacking * in.pixels;
+}
 
 // Gives a thread one head's rows, packed if they will be read often enough.
 template <typename T>
@@ -54,12 +29,12 @@ class HeadReader {
   template <typename Body>
   void with_rows(int64_t head, int first_level, int last_level, int64_t queries, const Body& body) {
     const T* first = in_.value.data<T>() + in_.value_offset(head);
-    if (!in_.worth_packing(queries)) {
+    if (!worth_packing(in_, queries)) {
       return body(StridedRows<T>{first, in_.row_stride(), zeros_.data()});
     }
     if (!packed_) packed_.emplace(in_.pixels, in_.channels);
     for (int level = first_level; level < last_level; ++level) {
-      packed_->pack(in_.table[level].start, in_.table[level].end(), first, in_.row_stride());
+      packed_->pack(in_.level(level).start, in_.level(level).end(), first, in_.row_stride());
     }
     body(packed_->rows());
   }
@@ -71,10 +46,10 @@ class HeadReader {
 };
 
 template <typename T>
-void read_tile(Tile<Working<T>>& tile, const Inputs& in, int64_t first_point, int64_t queries) {
+void read_tile(Tile<Working<T>>& tile, const Inputs& in, int64_t head, int64_t first,
+               int64_t last) {
   with_geometry_type<T>(in.locations.dtype, [&](auto type) {
-    using G = decltype(type);
-    tile.read(in.locations.data<G>(), in.weights.data<G>(), first_point, queries);
+    tile.template read<decltype(type)>(head, first, last - first);
   });
 }
 
@@ -172,7 +147,7 @@ template <typename T, typename Rows>
 void attend_queries(const Inputs& in, Tile<Working<T>>& tile, Rows rows, int64_t head,
                     int64_t first, int64_t last, T* output) {
   for (int64_t query = first; query < last; query += tile.queries) {
-    read_tile<T>(tile, in, in.first_point(head, query, 0), last - query);
+    read_tile<T>(tile, in, head, query, last);
     T* target = output + in.query_row(head, query) * in.channels;
     for_each_block<T>(in.channels, [&](auto block, int64_t channel) {
       attend(tile, rows.from_channel(channel), block, target + channel, in.row_stride());
@@ -185,7 +160,7 @@ template <typename T>
 void forward_by_head(const Context& context, const Inputs& in, T* output) {
   in_parallel(context, in.batch * in.heads, in.queries, in.work(), [&](WorkQueue& queue) {
     HeadReader<T> reader(in);
-    Tile<Working<T>> tile(in, in.table, 0, in.levels);
+    Tile<Working<T>> tile(in, 0, in.levels);
     queue.take([&](int64_t head, int64_t first, int64_t last) {
       reader.with_rows(head, 0, in.levels, last - first, [&](auto rows) {
         attend_queries(in, tile, rows, head, first, last, output);
@@ -208,7 +183,7 @@ void forward_by_batch(const Context& context, const Inputs& in, T* output) {
     });
   });
   in_parallel(context, heads * batches, 1, in.work(), [&](WorkQueue& queue) {
-    Tile<Working<T>> tile(in, in.table, 0, in.levels);
+    Tile<Working<T>> tile(in, 0, in.levels);
     queue.take([&](int64_t number, int64_t, int64_t) {
       const int64_t head = number / batches, first = number % batches * kBatchOfQueries;
       const int64_t last = std::min(first + kBatchOfQueries, in.queries);
@@ -222,7 +197,7 @@ void forward(const Context& context, const Inputs& in, const Tensor& output) {
   prepare_output(context, output);
   const bool few_heads =
       context.threads > 1 && !WorkQueue::balances(in.batch * in.heads, context.threads);
-  if (few_heads && in.queries >= 2 * kBatchOfQueries && in.worth_packing(in.queries)) {
+  if (few_heads && in.queries >= 2 * kBatchOfQueries && worth_packing(in, in.queries)) {
     return forward_by_batch(context, in, output.data<T>());
   }
   forward_by_head(context, in, output.data<T>());
@@ -241,23 +216,22 @@ class BackwardWorker {
 
   void run(int64_t head, int first_level, int last_level) {
     if (grad_.value) {
-      for (int level = first_level; level < last_level; ++level) sums_.clear(in_.table[level]);
+      for (int level = first_level; level < last_level; ++level) sums_.clear(in_.level(level));
     }
-    Tile<A> tile(in_, in_.table, first_level, last_level);
+    Tile<A> tile(in_, first_level, last_level);
     const int64_t reads = grad_.locations || grad_.weights ? in_.queries : 0;
     reader_.with_rows(head, first_level, last_level, reads, [&](auto rows) {
       for (int64_t query = 0; query < in_.queries; query += tile.queries) {
-        const int64_t first_point = in_.first_point(head, query, first_level);
         const T* grad = grad_.output.data<T>() + in_.query_row(head, query) * in_.channels;
-        read_tile<T>(tile, in_, first_point, in_.queries - query);
+        read_tile<T>(tile, in_, head, query, in_.queries);
         if (grad_.value) add_to_value_gradient(tile, grad);
-        if (reads) write_point_gradients(tile, rows, grad, first_point);
+        if (reads) write_point_gradients(tile, rows, grad);
       }
     });
     if (grad_.value) {
       T* target = grad_.value.data<T>() + in_.value_offset(head);
       for (int level = first_level; level < last_level; ++level) {
-        sums_.unpack(in_.table[level], target, in_.row_stride());
+        sums_.unpack(in_.level(level), target, in_.row_stride());
       }
     }
   }
@@ -272,14 +246,14 @@ class BackwardWorker {
   }
 
   template <typename Rows>
-  void write_point_gradients(Tile<A>& tile, Rows rows, const T* grad, int64_t first_point) const {
+  void write_point_gradients(Tile<A>& tile, Rows rows, const T* grad) const {
     std::fill_n(tile.dots(), kCorners * tile.size(), A(0));
     for_each_block<T>(in_.channels, [&](auto block, int64_t channel) {
       correlate(tile, rows.from_channel(channel), block, grad + channel, in_.row_stride());
     });
     with_geometry_type<T>(in_.locations.dtype, [&](auto type) {
       using G = decltype(type);
-      tile.write_gradients(grad_.locations.data<G>(), grad_.weights.data<G>(), first_point);
+      tile.write_gradients(grad_.locations.data<G>(), grad_.weights.data<G>());
     });
   }
 
@@ -293,8 +267,9 @@ class BackwardWorker {
 // common, so the work is even and needs no atomics.
 template <typename T>
 void backward(const Context& context, const Inputs& in, const Gradients& grad) {
-  for (const Tensor* each : {&grad.value, &grad.locations, &grad.weights})
-    prepare_output(context, *each);
+  prepare_output(context, grad.value);
+  prepare_output(context, grad.locations);
+  if (!(in.taps && in.taps->is_packed)) prepare_output(context, grad.weights);
   in_parallel(context, in.batch * in.heads, in.levels, 2 * in.work(), [&](WorkQueue& queue) {
     BackwardWorker<T> worker(in, grad);
     queue.take([&](int64_t head, int first, int last) { worker.run(head, first, last); });
@@ -318,6 +293,25 @@ void ms_deform_attn_backward(const Context& context, const Tensor& value, const 
   with_float_type(value.dtype, [&](auto type) { backward<decltype(type)>(context, in, grad); });
 }
 CVOPS_KERNEL(ms_deform_attn_backward);
+
+void dcn_forward(const Context& context, const Tensor& input, const Tensor& offset,
+                 const Tensor& mask, const Tensor& output, const Options& options) {
+  const Taps taps(input, offset, mask, options);
+  const Inputs in(taps, input, offset, mask);
+  with_float_type(input.dtype, [&](auto type) { forward<decltype(type)>(context, in, output); });
+}
+CVOPS_KERNEL(dcn_forward);
+
+void dcn_backward(const Context& context, const Tensor& input, const Tensor& offset,
+                  const Tensor& mask, const Tensor& grad_output, const Tensor& grad_input,
+                  const Tensor& grad_offset, const Tensor& grad_mask, const Options& options) {
+  const Taps taps(input, offset, mask, options);
+  const Inputs in(taps, input, offset, mask);
+  const Tensor grad_weights = taps.masks(grad_offset, grad_mask);
+  const Gradients grad{grad_output, grad_input, grad_offset, grad_weights};
+  with_float_type(input.dtype, [&](auto type) { backward<decltype(type)>(context, in, grad); });
+}
+CVOPS_KERNEL(dcn_backward);
 
 }  // namespace
 }  // namespace cvops::cpu

@@ -4,30 +4,14 @@
 #include <algorithm>
 #include <vector>
 
-#include "common/attention/geometry.h"
+#include "cpu/attention/inputs.h"
 #include "cpu/core/memory.h"
 #include "cpu/core/simd.h"
 
 namespace cvops::cpu {
 
 using attention::Cell;
-using attention::kCorners;
-using attention::Level;
-using attention::LevelTable;
-
-struct Sizes {
-  int64_t batch, pixels, heads, channels, queries, levels, points;
-
-  // value is (N, S, M, D), and locations (N, Q, M, L, P, 2).
-  Sizes(const Tensor& value, const Tensor& locations)
-      : batch(value.sizes[0]),
-        pixels(value.sizes[1]),
-        heads(value.sizes[2]),
-        channels(value.sizes[3]),
-        queries(locations.sizes[1]),
-        levels(locations.sizes[3]),
-        points(locations.sizes[4]) {}
-};
+using attention::InPixels;
 
 // The pixel number of a corner that is off the map. Its row is all zeros.
 constexpr int kOffMap = -1;
@@ -122,22 +106,27 @@ class Tile {
   const int64_t points_per_query, max_queries, capacity;
   int64_t queries = 0;
 
-  Tile(const Sizes& sizes, const LevelTable& table, int first_level, int last_level)
-      : points_per_query((last_level - first_level) * sizes.points),
+  Tile(const Inputs& in, int first_level, int last_level)
+      : points_per_query((last_level - first_level) * in.points),
         max_queries(std::max<int64_t>(
-            1, std::min(sizes.queries, kPoints / std::max<int64_t>(points_per_query, 1)))),
+            1, std::min(in.queries, kPoints / std::max<int64_t>(points_per_query, 1)))),
         capacity(max_queries * points_per_query),
-        query_stride_(sizes.heads * sizes.levels * sizes.points),
+        in_(in),
+        first_level_(first_level),
         integers_(kIntegerArrays * capacity + kPointsAhead),
-        reals_(kRealArrays * capacity) {
+        reals_(kRealArrays * capacity + (in.taps ? 2 * points_per_query : 0)) {
     // Prefetching looks past the last point.
     std::fill_n(pixels().point, kCorners * capacity + kPointsAhead, kOffMap);
     for (int64_t i = 0; i < points_per_query; ++i) {
-      const Level level = table[first_level + i / sizes.points];
+      const Level level = in.level(first_level + i / in.points);
       for (int64_t point = i; point < capacity; point += points_per_query) {
         heights()[point] = level.height;
         widths()[point] = level.width;
         starts()[point] = level.start;
+      }
+      if (const Taps* taps = in.taps) {
+        from_middle()[2 * i] = taps->x.from_middle(taps->place(i) / taps->y.taps);
+        from_middle()[2 * i + 1] = taps->y.from_middle(taps->place(i) % taps->y.taps);
       }
     }
   }
@@ -152,38 +141,27 @@ class Tile {
   // Room for <grad, row> of each corner, a point after another.
   A* dots() const { return &reals_[(3 + kCorners) * capacity]; }
 
-  // Takes the points of `count` queries, or as many as fit, from the one at `first_point`.
+  // Takes the points of `count` queries of a head, or as many as fit. They are stored as G.
   template <typename G>
-  CVOPS_NOINLINE void read(const G* all_locations, const G* all_weights, int64_t first_point,
-                           int64_t count) {
+  CVOPS_NOINLINE void read(int64_t head, int64_t first_query, int64_t count) {
     queries = std::min(count, max_queries);
-    for (int64_t query = 0; query < queries; ++query) {
-      const int64_t from = first_point + query * query_stride_, to = query * points_per_query;
-      const int64_t next = from + max_queries * query_stride_;
-      prefetch(all_locations + 2 * next, 2 * points_per_query);
-      prefetch(all_weights + next, points_per_query);
-      convert(all_locations + 2 * from, locations() + 2 * to, 2 * points_per_query);
-      convert(all_weights + from, weights() + to, points_per_query);
-    }
-    locate();
+    first_ = in_.first_point(head, first_query, first_level_);
+    copy_in(in_.locations.data<G>() + first_.location, in_.location_strides.query, locations(), 2);
+    copy_in(in_.weights.data<G>() + first_.weight, in_.weight_strides.query, weights(), 1);
+    if (!in_.taps) return locate<false>();
+    place_taps(*in_.taps, first_query);
+    locate<true>();
   }
 
   // Turns dots() into the points' gradients. Either target may be null.
   template <typename G>
-  CVOPS_NOINLINE void write_gradients(G* grad_locations, G* grad_weights, int64_t first_point) {
-    differentiate();
-    for (int64_t query = 0; query < queries; ++query) {
-      const int64_t to = first_point + query * query_stride_, from = query * points_per_query;
-      const int64_t next = to + max_queries * query_stride_;
-      if (grad_locations) {
-        prefetch(grad_locations + 2 * next, 2 * points_per_query);
-        convert(locations() + 2 * from, grad_locations + 2 * to, 2 * points_per_query);
-      }
-      if (grad_weights) {
-        prefetch(grad_weights + next, points_per_query);
-        convert(weights() + from, grad_weights + to, points_per_query);
-      }
+  CVOPS_NOINLINE void write_gradients(G* grad_locations, G* grad_weights) {
+    in_.taps ? differentiate<true>(in_.taps->scale) : differentiate<false>(0);
+    if (grad_locations) {
+      copy_out(locations(), grad_locations + first_.location, in_.location_strides.query, 2);
     }
+    if (grad_weights)
+      copy_out(weights(), grad_weights + first_.weight, in_.weight_strides.query, 1);
   }
 
  private:
@@ -194,6 +172,51 @@ class Tile {
   int* starts() const { return &integers_[2 * capacity]; }
   A* locations() const { return &reals_[0]; }
 
+  // Of one query's taps, as (x, y).
+  A* from_middle() const { return &reals_[kRealArrays * capacity]; }
+
+  template <typename G>
+  CVOPS_INLINE void copy_in(const G* source, int64_t stride, A* target, int values_a_point) const {
+    const int64_t length = values_a_point * points_per_query, ahead = max_queries * stride;
+    for (int64_t query = queries; query > 0; --query, source += stride, target += length) {
+      prefetch(source + ahead, length);
+      convert(source, target, length);
+    }
+  }
+
+  template <typename G>
+  CVOPS_INLINE void copy_out(const A* source, G* target, int64_t stride, int values_a_point) const {
+    const int64_t length = values_a_point * points_per_query, ahead = max_queries * stride;
+    for (int64_t query = queries; query > 0; --query, source += length, target += stride) {
+      prefetch(target + ahead, length);
+      convert(source, target, length);
+    }
+  }
+
+  // Replaces each offset by its tap's position.
+  CVOPS_NOINLINE void place_taps(const Taps& taps, int64_t first_query) {
+    int row = first_query / taps.result_width, column = first_query % taps.result_width;
+    const A scale = taps.scale, *grid = from_middle();
+    const int64_t length = 2 * points_per_query;
+    A* xy = locations();
+    for (int64_t query = queries; query > 0; --query, xy += length) {
+      const A x = taps.x.middle(column), y = taps.y.middle(row);
+      CVOPS_INDEPENDENT_ITERATIONS
+      for (int64_t i = 0; i < length; i += 2) {
+        xy[i] = attention::tap_position(x, grid[i], xy[i], scale);
+        xy[i + 1] = attention::tap_position(y, grid[i + 1], xy[i + 1], scale);
+      }
+      if (++column == taps.result_width) column = 0, ++row;
+    }
+  }
+
+  template <bool AreInPixels>
+  CVOPS_INLINE static Cell<A> cell_of(const A* xy, int height, int width) {
+    if constexpr (AreInPixels) return {InPixels{}, xy[0], xy[1], height, width};
+    return {xy[0], xy[1], height, width};
+  }
+
+  template <bool AreInPixels>
   CVOPS_NOINLINE void locate() {
     const int *height = heights(), *width = widths(), *start = starts();
     const A* xy = locations();
@@ -203,7 +226,7 @@ class Tile {
     const int64_t count = size();
     CVOPS_INDEPENDENT_ITERATIONS
     for (int64_t i = 0; i < count; ++i) {
-      const Cell<A> cell(xy[2 * i], xy[2 * i + 1], height[i], width[i]);
+      const Cell<A> cell = cell_of<AreInPixels>(xy + 2 * i, height[i], width[i]);
       const int top_left = start[i] + cell.row * width[i] + cell.column;
       weight[i] = zero_unless(cell.inside, weight[i]);
       for (int corner = 0; corner < kCorners; ++corner) {
@@ -215,23 +238,27 @@ class Tile {
   }
 
   // Replaces each location and weight by its gradient.
-  CVOPS_NOINLINE void differentiate() {
+  template <bool AreInPixels>
+  CVOPS_NOINLINE void differentiate(A offset_scale) {
     const int *height = heights(), *width = widths();
     const A* dot = dots();
     A *xy = locations(), *weight = weights();
     const int64_t count = size();
     CVOPS_INDEPENDENT_ITERATIONS
     for (int64_t i = 0; i < count; ++i) {
-      const Cell<A> cell(xy[2 * i], xy[2 * i + 1], height[i], width[i]);
-      const attention::PointGradient<A> gradient(cell, height[i], width[i], weight[i],
-                                                 dot + kCorners * i);
+      const Cell<A> cell = cell_of<AreInPixels>(xy + 2 * i, height[i], width[i]);
+      const attention::PointGradient<A> gradient(cell, AreInPixels ? offset_scale : A(height[i]),
+                                                 AreInPixels ? offset_scale : A(width[i]),
+                                                 weight[i], dot + kCorners * i);
       xy[2 * i] = gradient.x;
       xy[2 * i + 1] = gradient.y;
       weight[i] = gradient.weight;
     }
   }
 
-  int64_t query_stride_;
+  const Inputs& in_;
+  const int first_level_;
+  PointPlace first_{};
   Buffer<int> integers_;
   Buffer<A> reals_;
 };

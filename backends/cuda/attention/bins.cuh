@@ -12,7 +12,9 @@ namespace cvops::cuda::binning {
 // Bins are numbered by image, head, level and pixel. A point goes to its cell's top left pixel, or
 // to the nearest one if that is off the map. Each level has one bin more, which marks its end.
 struct Binning : Problem {
-  using Problem::Problem;
+  explicit Binning(const Inputs& in) : Problem(in), in_pixels(in.in_pixels) {}
+
+  bool in_pixels;
   int bins_a_head = pixels + levels, point_count = batch * queries * heads * points_per_query;
   Divisor by_points_per_query{points_per_query}, by_heads{heads}, by_queries{queries},
       by_all_heads{batch * heads};
@@ -25,8 +27,10 @@ struct BinnedPoint {
   int bin;  // within its level; kNoBin if it adds nothing
   Record<A> record;
 
-  __device__ BinnedPoint(Point<A> point, Level level, int query) {
-    const Cell<A> cell(point.x, point.y, level.height, level.width);
+  __device__ BinnedPoint(Point<A> point, Level level, int query, bool in_pixels = false) {
+    const Cell<A> cell =
+        in_pixels ? Cell<A>(attention::InPixels{}, point.x, point.y, level.height, level.width)
+                  : Cell<A>(point.x, point.y, level.height, level.width);
     bin = cell.inside ? max(cell.row, 0) * level.width + max(cell.column, 0) : kNoBin;
     record = Record<A>::of(cell, point.weight, query);
   }
@@ -135,7 +139,8 @@ template <typename T>
 __device__ BinnedPoint<Working<T>> point_at(const Binning& p, Points<T> points, unsigned i) {
   const unsigned row = i / p.by_points_per_query, image_and_query = row / p.by_heads;
   const int number = i % p.by_points_per_query / p.by_points;
-  BinnedPoint<Working<T>> point(points[i], shared_levels[number], image_and_query % p.by_queries);
+  BinnedPoint<Working<T>> point(points[i], shared_levels[number], image_and_query % p.by_queries,
+                                p.in_pixels);
   if (point.bin == kNoBin) return point;
   point.bin += (image_and_query / p.by_queries * p.heads + row % p.by_heads) * p.bins_a_head;
   CVOPS_ROLLED

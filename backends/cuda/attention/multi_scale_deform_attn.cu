@@ -16,13 +16,9 @@ constexpr int64_t kBinnedAtOnce = 1 << 22;
 CVOPS_CONSTANT(attention_max_levels, kMaxLevels);
 
 void by_scattering(const Context& context, const Inputs& in, const Tensor& grad) {
-  const bool is_narrow = in.value.dtype != Dtype::float32;
-  Tensor sums =
-      Tensor::dense(Dtype::float32, {in.value.numel()}, is_narrow ? nullptr : in.value.address);
-  context.allocate({&sums});
-  fill_with_zeros(context, sums);
-  scattering::add_value_gradient(context, in, grad, sums);
-  if (is_narrow) narrow_floats(context, sums, in.value);
+  scattering::by_float_sums(context, in.value, [&](const Tensor& sums) {
+    scattering::add_value_gradient(context, in, grad, sums);
+  });
 }
 
 // How many images are binned together.
@@ -80,15 +76,17 @@ CVOPS_KERNEL(ms_deform_attn_backward);
 // For sums in a fixed order, the launcher sorts the points' keys between these two.
 void ms_deform_attn_keys(const Context& context, const Tensor& grad_value, const Tensor& shapes,
                          const Tensor& starts, const Tensor& locations, const Tensor& weights,
-                         const Tensor& keys) {
-  binning::count(context, {grad_value, shapes, starts, locations, weights}, {}, keys);
+                         const Tensor& keys, const Options& options) {
+  const Inputs in{grad_value, shapes, starts, locations, weights, options.flag("in_pixels")};
+  binning::count(context, in, {}, keys);
 }
 CVOPS_KERNEL(ms_deform_attn_keys);
 
 void ms_deform_attn_gather(const Context& context, const Tensor& grad_value, const Tensor& shapes,
                            const Tensor& starts, const Tensor& locations, const Tensor& weights,
-                           const Tensor& grad, const Tensor& order) {
-  by_gathering(context, {grad_value, shapes, starts, locations, weights}, grad, order);
+                           const Tensor& grad, const Tensor& order, const Options& options) {
+  const Inputs in{grad_value, shapes, starts, locations, weights, options.flag("in_pixels")};
+  by_gathering(context, in, grad, order);
 }
 CVOPS_KERNEL(ms_deform_attn_gather);
 

@@ -2,15 +2,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from cvops.backends.common.attention import _launcher
-from cvops.backends.common.core.native import launch
 from cvops.backends.cuda import backend, module
-
-# Up to this many points, sums always have a fixed order, as gradcheck demands.
-_ALWAYS_SORTED = 2**13
+from cvops.backends.cuda.attention._fixed_order import needs_fixed_order, value_gradient
 
 
 def _backward(
@@ -23,31 +19,11 @@ def _backward(
     needs: Sequence[bool],
 ) -> list[Tensor | None]:
     geometry = shapes, starts, locations, weights
-    in_fixed_order = (
-        weights.numel() <= _ALWAYS_SORTED
-        or value.dtype == torch.float64
-        or torch.are_deterministic_algorithms_enabled()
-    )
-    if not (in_fixed_order and needs[0] and value.numel()):
+    if not (needs[0] and value.numel() and needs_fixed_order(value, weights.numel())):
         return _launcher.backward(grad, value, *geometry, needs)
-    grad = grad.contiguous()
-    grad_value = _sorted_value_gradient(grad, value, *geometry)
+    grad, points = grad.contiguous(), _launcher.as_points(value, locations, weights)
+    grad_value = value_gradient(grad, value.shape, shapes, starts, *points, in_pixels=False)
     return [grad_value, *_launcher.backward(grad, value, *geometry, [False, *needs[1:]])[1:]]
-
-
-def _sorted_value_gradient(
-    grad: Tensor, value: Tensor, shapes: Tensor, starts: Tensor, *geometry: Tensor
-) -> Tensor:
-    grad_value = value.new_empty(size=value.shape)
-    tensors = grad_value, *_launcher.as_points(value, *geometry), grad
-    images = launch("ms_deform_attn_images_at_once", value, geometry[1])
-    parts = [tensors] if images >= len(value) else zip(*(x.split(images) for x in tensors))
-    for target, locations, weights, upstream in parts:
-        problem = target, shapes, starts, locations, weights
-        keys = target.new_empty(weights.numel(), dtype=torch.int32)
-        launch("ms_deform_attn_keys", *problem, keys)
-        launch("ms_deform_attn_gather", *problem, upstream, keys.argsort(stable=True))
-    return grad_value
 
 
 def _refuse(

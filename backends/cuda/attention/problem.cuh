@@ -15,31 +15,31 @@ using attention::Level;
 // For the gradient of value, that gradient stands in its place.
 struct Inputs {
   Tensor value, shapes, starts, locations, weights;
+  bool in_pixels = false;  // only for gathering in a fixed order
 
   Inputs images(int64_t first, int64_t count) const {
-    return {value.narrow(0, first, count), shapes, starts, locations.narrow(0, first, count),
-            weights.narrow(0, first, count)};
+    return {value.narrow(0, first, count),   shapes,   starts, locations.narrow(0, first, count),
+            weights.narrow(0, first, count), in_pixels};
   }
 };
 
 // The launcher's limits keep each count within one image below 2^31.
-struct Problem {
+struct Sizes {
   int64_t batch;
   int pixels, heads, channels, queries, levels, points;
   int points_per_query = levels * points;
   Divisor by_points{points};
-  unsigned row_stride =
-      heads * channels;  // from a head's row to its row of the next pixel or query
+  // From a head's row to its row of the next pixel or query.
+  unsigned row_stride = heads * channels;
+};
+
+struct Problem : Sizes {
   attention::LevelTable table;
 
   explicit Problem(const Inputs& in)
-      : batch(in.value.sizes[0]),
-        pixels(in.value.sizes[1]),
-        heads(in.value.sizes[2]),
-        channels(in.value.sizes[3]),
-        queries(in.locations.sizes[1]),
-        levels(in.locations.sizes[3]),
-        points(in.locations.sizes[4]),
+      : Sizes{in.value.sizes[0],         int(in.value.sizes[1]),     int(in.value.sizes[2]),
+              int(in.value.sizes[3]),    int(in.locations.sizes[1]), int(in.locations.sizes[3]),
+              int(in.locations.sizes[4])},
         table(in.shapes, in.starts) {}
 
   size_t shared_bytes() const { return levels * sizeof(Level); }

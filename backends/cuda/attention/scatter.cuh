@@ -7,6 +7,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "cuda/attention/problem.cuh"
+#include "cuda/core/copy.h"
 
 namespace cvops::cuda::scattering {
 
@@ -61,23 +62,26 @@ __device__ inline void allot_bins(Chunk& chunk) {
   if (threadIdx.x == 0) chunk.size = total;
 }
 
-// A counting sort of the chunk's points that are inside the level. `first_point` is the number of
-// query 0's first point on this level, for this image and head.
-template <typename T>
-__device__ __forceinline__ void sort_chunk(Chunk& chunk, const Problem& p, Points<T> points,
-                                           int64_t first_point, Level level, int number) {
+struct QueryPoint {
+  int query;
+  Cell<float> cell;
+  float weight;
+};
+
+// A counting sort of the points of chunk `number` that are inside their level.
+// locate(position, point) gives that point of the query at that position in the walk.
+template <typename Locate>
+__device__ __forceinline__ void sort_chunk(Chunk& chunk, const Sizes& p, int number,
+                                           Locate locate) {
   for (int i = threadIdx.x; i < kBins; i += kThreads) chunk.bins[i] = 0;
   Record<float> records[kPointsPerThread];
   int bins[kPointsPerThread], slots[kPointsPerThread];
 #pragma unroll
   for (int k = 0; k < kPointsPerThread; ++k) {
     const int i = number * kChunk + k * kThreads + threadIdx.x, last = p.queries * p.points - 1;
-    const int query = query_at(p, min(i, last) / p.by_points);
-    const auto point =
-        points.from(first_point)[query * p.heads * p.points_per_query + i % p.by_points];
-    const Cell<float> cell(point.x, point.y, level.height, level.width);
+    const auto [query, cell, weight] = locate(min(i, last) / p.by_points, i % p.by_points);
     const int bin = (cell.row + 1u) % kBinRows * kBinColumns + (cell.column + 1u) % kBinColumns;
-    records[k] = Record<float>::of(cell, point.weight, query);
+    records[k] = Record<float>::of(cell, weight, query);
     bins[k] = cell.inside && i <= last ? bin : -1;
   }
   __syncthreads();
@@ -144,7 +148,7 @@ class CellSums {
 
 // Each group of lanes takes an equal stretch of the sorted records.
 template <typename T, typename Layout>
-__device__ __forceinline__ void add_chunk(const Chunk& chunk, const Problem& p, Level level,
+__device__ __forceinline__ void add_chunk(const Chunk& chunk, const Sizes& p, Level level,
                                           const T* grads, float* target) {
   using Row = Pack<T, Layout::kWidth>;
   constexpr int kInFlight = 2;  // rows loaded before any is used
@@ -181,10 +185,26 @@ __global__ void __launch_bounds__(kThreads, 2)
   const unsigned rest = blockIdx.x / p.by_levels / p.by_heads;
   const int64_t image = rest / p.by_chunks, first_row = image * p.queries * p.heads + head;
   const Level level = shared_levels[level_number];
-  sort_chunk(chunk, p, points, (first_row * p.levels + level_number) * p.points, level,
-             rest % p.by_chunks);
+  points = points.from((first_row * p.levels + level_number) * p.points);
+  sort_chunk(chunk, p, rest % p.by_chunks, [&](int position, unsigned number) {
+    const int query = query_at(p, position);
+    const auto point = points[query * p.heads * p.points_per_query + number];
+    return QueryPoint{query, {point.x, point.y, level.height, level.width}, point.weight};
+  });
   add_chunk<T, Layout>(chunk, p, level, grad_output + first_row * p.channels,
                        sums + ((image * p.pixels + level.start) * p.heads + head) * p.channels);
+}
+
+// Calls add(sums) with zeroed float32 sums for `target`, which is dense.
+template <typename Add>
+void by_float_sums(const Context& context, const Tensor& target, Add add) {
+  const bool is_narrow = target.dtype != Dtype::float32;
+  Tensor sums =
+      Tensor::dense(Dtype::float32, {target.numel()}, is_narrow ? nullptr : target.address);
+  context.allocate({&sums});
+  fill_with_zeros(context, sums);
+  add(sums);
+  if (is_narrow) narrow_floats(context, sums, target);
 }
 
 // Adds to `sums`, which is float32 and shaped like value.

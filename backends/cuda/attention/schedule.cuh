@@ -32,7 +32,7 @@ struct Schedule {
 };
 
 // As many as share a cache line.
-inline int heads_for_a_block(const Problem& p, int bytes_a_head) {
+inline int heads_for_a_block(const Sizes& p, int bytes_a_head) {
   constexpr int kCacheLine = 128;
   int heads = 1;
   while (2 * heads * bytes_a_head <= kCacheLine && p.heads % (2 * heads) == 0) heads *= 2;

@@ -8,19 +8,9 @@
 #pragma once
 
 #include "cuda/attention/query_list.cuh"
+#include "cuda/attention/round.cuh"
 
 namespace cvops::cuda {
-
-// One lane's part in a round.
-template <typename A>
-struct Round {
-  unsigned row;  // query * heads + head
-  bool active;   // a group with no query left stays, for its warp's shuffles
-  int first;     // the point of lane 0
-  Level level;   // empty for a lane without a point, which so adds nothing
-  Cell<A> cell;
-  A weight;
-};
 
 template <typename Layout, typename T>
 class Walk {

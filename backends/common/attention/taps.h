@@ -1,0 +1,76 @@
+// DCNv3 and DCNv4 as attention: one level, a head for each group, a query for each pixel of the
+// result, and a point for each tap of a convolution's window.
+#pragma once
+
+#include <climits>
+
+#include "common/attention/geometry.h"
+#include "common/core/kernel.h"
+
+namespace cvops::attention {
+
+struct TapAxis {
+  int taps, stride, dilation, centre, padding;
+
+  TapAxis(const Options& options, int axis)
+      : taps(options.integer("kernel_size", axis)),
+        stride(options.integer("stride", axis)),
+        dilation(options.integer("dilation", axis)),
+        centre(dilation * (taps - 1) / 2),
+        padding(options.integer("padding", axis)) {}
+
+  // The middle of the window of this row or column of the result.
+  CVOPS_INLINE int middle(int position) const { return position * stride - padding + centre; }
+  CVOPS_INLINE int from_middle(int tap) const { return tap * dilation - centre; }
+};
+
+// Where a tap samples, in pixels.
+template <typename A>
+CVOPS_INLINE A tap_position(A middle, A from_middle, A offset, A scale) {
+  return middle + rounded_product(scale, from_middle + offset);
+}
+
+// How many elements apart the points of neighbouring queries, and of neighbouring heads, start.
+struct PointStrides {
+  int64_t query, head;
+};
+
+struct Taps {
+  TapAxis y, x;
+  int groups, count, left_out = INT_MAX;
+  int64_t batch, channels;  // of a group
+  Level level;
+  int result_height, result_width;
+  double scale;
+  bool is_packed;
+  PointStrides offset_strides, mask_strides;
+
+  // All are dense. With no mask, `offset` is DCNv4's: each group's offsets, and then its masks.
+  Taps(const Tensor& input, const Tensor& offset, const Tensor& mask, const Options& options)
+      : y(options, 0),
+        x(options, 1),
+        groups(options.integer("groups")),
+        count(y.taps * x.taps - options.flag("remove_center")),
+        batch(input.sizes[0]),
+        channels(input.sizes[3] / groups),
+        level{int(input.sizes[1]), int(input.sizes[2]), 0},
+        result_height(offset.sizes[1]),
+        result_width(offset.sizes[2]),
+        scale(options.number("offset_scale")),
+        is_packed(!mask),
+        offset_strides{offset.sizes[3], (is_packed ? 3 : 2) * count},
+        mask_strides(is_packed ? offset_strides : PointStrides{mask.sizes[3], count}) {
+    if (options.flag("remove_center")) left_out = x.taps / 2 * y.taps + y.taps / 2;
+    if (level.area() == 0) level = {};
+  }
+
+  // A tap's place in the whole window, which is numbered down each column first.
+  CVOPS_INLINE int place(int tap) const { return tap + (tap >= left_out); }
+
+  // The tensor that starts with the first mask. This serves their gradients too.
+  Tensor masks(const Tensor& offset, const Tensor& mask) const {
+    return is_packed ? offset.narrow(3, 2 * count, count) : mask;
+  }
+};
+
+}  // namespace cvops::attention

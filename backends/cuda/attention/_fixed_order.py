@@ -1,0 +1,44 @@
+"""The gradient of the sampled features, summed in an order that repeats."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from cvops.backends.common.core.native import launch
+
+# Up to this many points, sums always have a fixed order, as gradcheck demands.
+_ALWAYS_SORTED = 2**13
+
+
+def needs_fixed_order(features: Tensor, points: int) -> bool:
+    return (
+        points <= _ALWAYS_SORTED
+        or features.dtype == torch.float64
+        or torch.are_deterministic_algorithms_enabled()
+    )
+
+
+def value_gradient(
+    grad: Tensor,
+    shape: Sequence[int],
+    shapes: Tensor,
+    starts: Tensor,
+    locations: Tensor,
+    weights: Tensor,
+    in_pixels: bool,
+) -> Tensor:
+    """`shape` is the value's, (N, S, M, D). The tensors are as the kernels read them."""
+    grad_value = grad.new_empty(size=shape)
+    tensors = grad_value, locations, weights, grad
+    images = launch("ms_deform_attn_images_at_once", grad_value, weights)
+    parts = [tensors] if images >= shape[0] else zip(*(x.split(images) for x in tensors))
+    for target, *points, upstream in parts:
+        problem = target, shapes, starts, *points
+        keys = target.new_empty(points[1].numel(), dtype=torch.int32)
+        launch("ms_deform_attn_keys", *problem, keys, in_pixels=in_pixels)
+        order = keys.argsort(stable=True)
+        launch("ms_deform_attn_gather", *problem, upstream, order, in_pixels=in_pixels)
+    return grad_value

@@ -1,0 +1,173 @@
+// A thread's way through the taps of DCNv3. A query's place tells where it reads, so neighbours can
+// share a block with no list and no sort.
+#pragma once
+
+#include "common/attention/taps.h"
+#include "cuda/attention/round.cuh"
+#include "cuda/attention/schedule.cuh"
+
+namespace cvops::cuda {
+
+struct Pixel {
+  int row, column;
+};
+
+// Numbers a map's pixels in strips of Rows rows, column by column, so that a run makes a patch.
+template <int Rows>
+class Strips {
+ public:
+  Strips(int height, int width)
+      : width_(width),
+        in_whole_strips_(height / Rows * Rows),
+        by_strip_(int64_t(width) * Rows),
+        by_last_rows_(height % Rows) {}
+
+  __device__ __forceinline__ Pixel operator[](unsigned number) const {
+    const int top = number / by_strip_ * Rows;
+    const unsigned within = number - top * width_;
+    if (top < in_whole_strips_) return {top + int(within % Rows), int(within / Rows)};
+    return {top + int(within % by_last_rows_), int(within / by_last_rows_)};
+  }
+
+ private:
+  int width_, in_whole_strips_;
+  Divisor by_strip_, by_last_rows_;
+};
+
+struct TapProblem : Sizes {
+  attention::Taps taps;
+  float scale = taps.scale;
+  Divisor by_window_rows{taps.y.taps}, by_queries{queries}, by_heads{heads};
+
+  explicit TapProblem(const attention::Taps& taps)
+      : Sizes{taps.batch,
+              taps.level.area(),
+              taps.groups,
+              int(taps.channels),
+              taps.result_height * taps.result_width,
+              1,
+              taps.count},
+        taps(taps) {}
+
+  __device__ int query_at(Pixel pixel) const {
+    return pixel.row * taps.result_width + pixel.column;
+  }
+
+  template <typename A>
+  __device__ __forceinline__ A offset_scale() const {
+    return std::is_same_v<A, float> ? scale : A(taps.scale);
+  }
+
+  // From a tap's offset, its position in pixels.
+  template <typename A>
+  __device__ __forceinline__ Point<A> placed(Point<A> point, Pixel pixel, int tap) const {
+    const unsigned place = taps.place(tap);
+    const A x = taps.x.from_middle(place / by_window_rows),
+            y = taps.y.from_middle(place % by_window_rows);
+    return {attention::tap_position<A>(taps.x.middle(pixel.column), x, point.x, offset_scale<A>()),
+            attention::tap_position<A>(taps.y.middle(pixel.row), y, point.y, offset_scale<A>()),
+            point.weight};
+  }
+};
+
+// Offsets and masks, or their gradients, beside features of type T. A pair need not be aligned.
+template <typename T>
+struct TapValues {
+  using Loaded = Point<typename EitherWidth<T>::Bits>;
+  EitherWidth<T> offsets, masks;
+
+  static TapValues of(const attention::Taps& taps, const Tensor& offset, const Tensor& mask) {
+    return {EitherWidth<T>(offset), EitherWidth<T>(taps.masks(offset, mask))};
+  }
+
+  // `query` counts through the whole batch.
+  __device__ __forceinline__ TapValues from(const TapProblem& p, unsigned query,
+                                            unsigned head) const {
+    const auto by = [&](attention::PointStrides strides) {
+      return uint64_t(query) * unsigned(strides.query) + head * unsigned(strides.head);
+    };
+    return {offsets.from(by(p.taps.offset_strides)), masks.from(by(p.taps.mask_strides))};
+  }
+
+  __device__ __forceinline__ Loaded load(unsigned tap) const {
+    return {offsets.load(2 * tap), offsets.load(2 * tap + 1), masks.load(tap)};
+  }
+  __device__ __forceinline__ Point<Working<T>> value(Loaded tap) const {
+    return {offsets.value(tap.x), offsets.value(tap.y), offsets.value(tap.weight)};
+  }
+};
+
+constexpr int kTapThreads = 256;
+
+// A block takes a patch of queries, for as many heads as share a cache line.
+struct TapSchedule {
+  int heads_per_block, queries_per_block;
+  unsigned queries;  // of the whole batch
+  Divisor by_heads_per_block, by_head_groups;
+  Strips<4> strips;
+
+  TapSchedule(const TapProblem& p, int lanes, int bytes_a_head)
+      : heads_per_block(heads_for_a_block(p, bytes_a_head)),
+        queries_per_block(kTapThreads / lanes / heads_per_block),
+        queries(p.batch * p.queries),
+        by_heads_per_block(heads_per_block),
+        by_head_groups(p.heads / heads_per_block),
+        strips(p.taps.result_height, p.taps.result_width) {}
+
+  int64_t blocks(const TapProblem& p) const {
+    return ceil_div<int64_t>(queries, queries_per_block) * (p.heads / heads_per_block);
+  }
+};
+
+// A group of lanes has one query and head.
+template <typename Layout, typename T>
+class TapWalk {
+ public:
+  bool active;           // a group past the last query stays, for its warp's shuffles
+  unsigned head, query;  // the query counts through the whole batch
+
+  __device__ TapWalk(const TapProblem& p, const TapSchedule& s) : p_(p) {
+    const unsigned group = threadIdx.x / Layout::kLanes;
+    const unsigned number =
+        blockIdx.x / s.by_head_groups * s.queries_per_block + group / s.by_heads_per_block;
+    const unsigned within = min(number, s.queries - 1);
+    active = number < s.queries;
+    head = blockIdx.x % s.by_head_groups * s.heads_per_block + group % s.by_heads_per_block;
+    image_ = within / p.by_queries;
+    pixel_ = s.strips[within - image_ * p.queries];
+    query = image_ * p.queries + p.query_at(pixel_);
+  }
+
+  // To this head's first row of the input, and to its row of the result.
+  __device__ int64_t value_offset() const {
+    return uint64_t(image_) * (p_.pixels * p_.row_stride) + head * p_.channels;
+  }
+  __device__ int64_t result_offset() const {
+    return uint64_t(query) * p_.row_stride + head * p_.channels;
+  }
+
+  template <typename Body>
+  __device__ __forceinline__ void for_each_round(TapValues<T> values, Body body) const {
+    using A = Working<T>;
+    if (p_.points == 0) return;
+    values = values.from(p_, query, head);
+    auto next = values.load(min(Layout::lane(), p_.points - 1));
+#pragma unroll 1
+    for (int first = 0; first < p_.points; first += Layout::kLanes) {
+      const int tap = first + Layout::lane();
+      const Point<A> point = p_.placed(values.value(next), pixel_, min(tap, p_.points - 1));
+      next = values.load(min(tap + Layout::kLanes, p_.points - 1));
+      const Level level = p_.taps.level;
+      const Cell<A> cell(attention::InPixels{}, point.x, point.y, level.height,
+                         tap < p_.points ? level.width : 0);
+      body(Round<A>{0, active, first, level, cell, zero_unless(cell.inside, point.weight)});
+    }
+  }
+
+ private:
+  const TapProblem& p_;
+  unsigned image_;
+  Pixel pixel_;
+};
+
+}  // namespace cvops::cuda

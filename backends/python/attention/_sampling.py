@@ -1,0 +1,43 @@
+"""Weighted sums of bilinear samples, at points given in pixels."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def weighted_samples(
+    value: Tensor, x: Tensor, y: Tensor, weights: Tensor, levels: Tensor, valid: Tensor | None
+) -> Tensor:
+    """From (N, S, M, D) and points (N, Q, M, L, P), gives (N, Q, M, D) in the dtype of x.
+
+    `levels` is (L, 3), as height, width and start. If `valid` is false, nothing is read.
+    """
+    batch, pixels, heads, channels = value.shape
+    height, width, start, dtype = levels[:, :1], levels[:, 1:2], levels[:, 2:], x.dtype
+    inside = (height * width > 0) & (x > -1) & (x < width) & (y > -1) & (y < height)
+    if valid is not None:
+        inside = inside & valid
+    # Selected, not multiplied by a mask, so that NaN reaches neither results nor gradients.
+    x, y, weights = (torch.where(inside, each, 0) for each in (x, y, weights.to(dtype)))
+    left, top = x.detach().floor(), y.detach().floor()
+    columns = (left.long(), 1 - (x - left)), (left.long() + 1, x - left)
+    rows = (top.long(), 1 - (y - top)), (top.long() + 1, y - top)
+
+    # One row for each image, pixel and head, and then one of zeros for all that lies outside.
+    zero_row = batch * pixels * heads
+    table = value.reshape(zero_row, channels).to(dtype)
+    table = torch.cat([table, table.new_zeros(1, channels)])
+    image = torch.arange(batch, device=value.device).view(batch, 1, 1, 1, 1)
+    head = torch.arange(heads, device=value.device).view(heads, 1, 1)
+
+    samples = table.new_zeros(())
+    for row, row_share in rows:
+        for column, column_share in columns:
+            on_map = inside & (row >= 0) & (row < height) & (column >= 0) & (column < width)
+            pixel = image * pixels + start + row * width + column
+            index = torch.where(on_map, pixel * heads + head, zero_row)
+            corner = table.index_select(0, index.flatten()).view(*index.shape, channels)
+            samples = samples + corner * (row_share * column_share)[..., None]
+
+    return (samples * weights[..., None]).flatten(3, 4).sum(3)

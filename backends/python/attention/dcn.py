@@ -1,0 +1,61 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.backends.python import backend
+from cvops.backends.python.attention._sampling import weighted_samples
+
+
+def _dcnv3(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    offset_scale: float,
+    remove_center: bool,
+) -> Tensor:
+    batch, height, width, channels = input.shape
+    _, rows, columns, _ = offset.shape
+    dtype, device = torch.promote_types(input.dtype, torch.float32), input.device
+    taps = kernel_size[0] * kernel_size[1] - remove_center
+    places = torch.arange(taps, device=device)  # in the window, down each column first
+    if remove_center:
+        places = places + (places >= kernel_size[1] // 2 * kernel_size[0] + kernel_size[0] // 2)
+    offset = offset.to(dtype).reshape(batch, rows, columns, groups, taps, 2)
+
+    def positions(axis: int, tap: Tensor, pixel: Tensor) -> Tensor:
+        centre = dilation[axis] * (kernel_size[axis] - 1) // 2
+        middle = (pixel * stride[axis] + (centre - padding[axis])).to(dtype)
+        from_middle = (tap * dilation[axis] - centre).to(dtype)
+        position = middle + offset_scale * (from_middle + offset[..., 1 - axis])
+        return position.reshape(batch, rows * columns, groups, 1, taps)
+
+    y = positions(
+        0, places % kernel_size[0], torch.arange(rows, device=device)[:, None, None, None]
+    )
+    x = positions(1, places // kernel_size[0], torch.arange(columns, device=device)[:, None, None])
+    value = input.reshape(batch, height * width, groups, channels // groups)
+    zero = places.new_zeros(1, 1)
+    level = torch.cat([zero + height, zero + width, zero], 1)
+    sums = weighted_samples(value, x, y, mask.reshape(x.shape), level, None)
+    return sums.reshape(batch, rows, columns, channels).to(input.dtype).contiguous()
+
+
+def _dcnv4(input: Tensor, offset_mask: Tensor, *window: Any) -> Tensor:
+    (kernel_rows, kernel_columns), *_, groups, _, remove_center = window
+    taps, pixels = kernel_rows * kernel_columns - remove_center, offset_mask.shape[:3]
+    by_group = offset_mask[..., : 3 * groups * taps].reshape(*pixels, groups, 3 * taps)
+    offset = by_group[..., : 2 * taps].reshape(*pixels, 2 * groups * taps)
+    return _dcnv3(input, offset, by_group[..., 2 * taps :], *window)
+
+
+backend.register("dcnv3", _dcnv3)
+backend.register("dcnv4", _dcnv4)

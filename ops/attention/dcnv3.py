@@ -1,0 +1,124 @@
+"""DCNv3 (Wang et al., "InternImage", 2023)."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from cvops.ops.attention import _dcn
+from cvops.ops.core._arguments import Size
+from cvops.registry import Operator
+from cvops.registry.checks import FLOAT_DTYPES, check_tensor
+
+_ACTIVATIONS = {"GELU": nn.GELU, "ReLU": nn.ReLU, "SiLU": nn.SiLU}
+
+
+def _check(input: Tensor, offset: Tensor, mask: Tensor, *window: Any) -> None:
+    pixels, taps = _dcn.check_window(input, *window)
+    check_tensor("offset", offset, FLOAT_DTYPES, "N, Ho, Wo, 2*G*T", *pixels, 2 * taps)
+    check_tensor("mask", mask, FLOAT_DTYPES, "N, Ho, Wo, G*T", *pixels, taps)
+
+
+_operator = Operator(
+    "dcnv3",
+    f"Tensor input, Tensor offset, Tensor mask, {_dcn.WINDOW}",
+    differentiable=("input", "offset", "mask"),
+    check=_check,
+    output=_dcn.output,
+    saves=_dcn.saved,
+    multiply_adds=_dcn.multiply_adds,
+)
+
+
+def dcnv3(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    kernel_size: Size = 3,
+    stride: Size = 1,
+    padding: Size = 1,
+    dilation: Size = 1,
+    groups: int = 1,
+    offset_scale: float = 1.0,
+    remove_center: bool = False,
+) -> Tensor:
+    """For each pixel and group, a weighted sum of bilinear samples at a window's moved taps.
+
+    Args:
+        input: (N, H, W, C), in G consecutive groups of channels. It is zero beyond the map.
+        offset: (N, Ho, Wo, G * T * 2), as (dx, dy) in pixels. Ho and Wo are a convolution's. The T
+            taps run down each column of the window first.
+        mask: (N, Ho, Wo, G * T), used as given.
+        kernel_size: an int or (height, width); so are `stride`, `padding` and `dilation`.
+        groups: G.
+        offset_scale: stretches the offsets, and also the window about its middle.
+        remove_center: leaves out the tap at row kh // 2 and column kw // 2.
+
+    Returns:
+        (N, Ho, Wo, C) in input's dtype. Coordinates and sums are at least float32.
+
+    Example:
+        >>> import torch
+        >>> input, rightwards = torch.tensor([[[[2.0], [4.0]]]]), torch.tensor([0.5, 0])
+        >>> dcnv3(input, rightwards.expand(1, 1, 2, 2), torch.ones(1, 1, 2, 1), 1, 1, 0).flatten()
+        tensor([3., 2.])
+    """
+    window = _dcn.window(kernel_size, stride, padding, dilation)
+    return _operator(input, offset, mask, *window, groups, offset_scale, bool(remove_center))
+
+
+class _ChannelsLast(nn.Module):
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps.permute(0, 2, 3, 1)
+
+
+class DCNv3(_dcn.Layer):
+    """InternImage's layer, with its arguments and state-dict keys, from (N, H, W, C) to the same.
+
+    A depthwise convolution, a norm ("LN" or "BN") and an activation ("GELU", "ReLU" or "SiLU")
+    predict the offsets and masks. They do so at the input's size, so the window must keep it.
+
+    Example:
+        >>> import torch
+        >>> DCNv3(32, group=2)(torch.randn(1, 5, 6, 32)).shape
+        torch.Size([1, 5, 6, 32])
+    """
+
+    def __init__(
+        self,
+        channels: int = 64,
+        kernel_size: int = 3,
+        dw_kernel_size: int | None = None,
+        stride: int = 1,
+        pad: int = 1,
+        dilation: int = 1,
+        group: int = 4,
+        offset_scale: float = 1.0,
+        act_layer: str = "GELU",
+        norm_layer: str = "LN",
+        center_feature_scale: bool = False,
+        remove_center: bool = False,
+    ) -> None:
+        window = kernel_size, stride, pad, dilation, group, offset_scale
+        super().__init__(channels, *window, center_feature_scale, remove_center)
+        if act_layer not in _ACTIVATIONS:
+            raise ValueError(f"DCNv3: act_layer is {act_layer!r}; expected GELU, ReLU or SiLU")
+        if norm_layer == "LN":
+            norm = nn.Sequential(_ChannelsLast(), nn.LayerNorm(channels, eps=1e-6))
+        elif norm_layer == "BN":
+            norm = nn.Sequential(nn.BatchNorm2d(channels), _ChannelsLast())
+        else:
+            raise ValueError(f"DCNv3: norm_layer is {norm_layer!r}; expected LN or BN")
+        self.dw_kernel_size = kernel_size if dw_kernel_size is None else dw_kernel_size
+        depthwise = self._depthwise(self.dw_kernel_size)
+        self.dw_conv = nn.Sequential(depthwise, norm, _ACTIVATIONS[act_layer]())
+        self.offset = _dcn.predictor(channels, 2 * self._taps())
+        self.mask = _dcn.predictor(channels, self._taps())
+        self.input_proj, self.output_proj = _dcn.projection(channels), _dcn.projection(channels)
+
+    def forward(self, input: Tensor) -> Tensor:
+        value, query = self.input_proj(input), self.dw_conv(input.permute(0, 3, 1, 2))
+        logits = self.mask(query).unflatten(-1, (self.group, self._taps() // self.group))
+        sampled = dcnv3(value, self.offset(query), logits.softmax(-1).flatten(-2), *self._window())
+        return self.output_proj(self._blend(sampled, value, query))
