@@ -10,15 +10,20 @@ from cvops.registry import Operator
 
 __all__ = ["RoIPool", "RoIPoolFunction", "roi_pool"]
 
-_operator = Operator(
-    "roi_pool",
-    "Tensor input, Tensor rois, SymInt[2] output_size, float spatial_scale",
-    differentiable=("input",),
-    feature_maps=("input",),
-    check=_roi.check_boxes,
-    check_values=_roi.check_images,
-    output=_roi.pooled_output,
-)
+
+def _declare(name: str) -> Operator:
+    return Operator(
+        name,
+        "Tensor input, Tensor rois, SymInt[2] output_size, float spatial_scale",
+        differentiable=("input",),
+        feature_maps=("input",),
+        check=_roi.check_boxes,
+        check_values=_roi.check_images,
+        output=_roi.pooled_output,
+    )
+
+
+_operator, _rounded_operator = _declare("roi_pool"), _declare("roi_pool_rounded")
 
 
 def roi_pool(input: Tensor, rois: Tensor, output_size: Size, spatial_scale: float = 1.0) -> Tensor:
@@ -41,6 +46,11 @@ def roi_pool(input: Tensor, rois: Tensor, output_size: Size, spatial_scale: floa
         tensor([[[[5., 7.]]]])
     """
     return _operator(input, rois, per_axis(output_size), spatial_scale)
+
+
+def roi_pool_rounded(input: Tensor, rois: Tensor, output_size: Size, spatial_scale: float) -> Tensor:
+    """torchvision's form: scaled corners are rounded, and a box has at least one pixel."""
+    return _rounded_operator(input, rois, per_axis(output_size), spatial_scale)
 
 
 class RoIPoolFunction:

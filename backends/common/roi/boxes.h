@@ -17,6 +17,7 @@ struct Settings {
         sampling_ratio(greater(options.number_or("sampling_ratio", 0), 0.0)),
         aligned(options.number_or("aligned", false)),
         clockwise(options.number_or("clockwise", false)),
+        rounded(options.number_or("rounded", false)),
         offset_gain(options.number_or("offset_gain", 0)),
         group_size(options.number_or("group_size", 1)) {}
 
@@ -24,7 +25,7 @@ struct Settings {
   int rows, columns;
   double scale;
   int sampling_ratio;
-  bool aligned, clockwise;
+  bool aligned, clockwise, rounded;
   double offset_gain;
   int group_size;
 
@@ -269,29 +270,50 @@ struct RotatedBoxes : Boxes<A> {
   A direction_;
 };
 
-// roi_pool.
+// roi_pool and roi_pool_rounded.
 template <typename A>
 struct PixelBoxes : Boxes<A> {
-  using Boxes<A>::Boxes;
+  explicit PixelBoxes(const Problem& problem)
+      : Boxes<A>(problem), rounded_(problem.settings.rounded) {}
   using Bin = LargestPixelBin<A>;
 
   CVOPS_INLINE Bin bin(int box, int row, int column) const {
     const Shape& shape = this->shape;
     const A* roi = this->rois_ + int64_t(box) * 5;
     const int image = this->image_of(roi[0]);
-    const A left = this->to_map(roi[1]), top = this->to_map(roi[2]);
-    const A right = this->to_map(roi[3] + 1), bottom = this->to_map(roi[4] + 1);
-    if (image < 0 || !this->usable(left, top, right, bottom) || right <= left || bottom <= top) {
+    const Side y = side(roi[2], roi[4]), x = side(roi[1], roi[3]);
+    if (image < 0 || !this->usable(x.start, y.start, x.end, y.end) || x.end <= x.start ||
+        y.end <= y.start) {
       return {image};
     }
-    const A height = (bottom - top) / A(shape.rows), width = (right - left) / A(shape.columns);
+    const A height = (y.end - y.start) / A(shape.rows);
+    const A width = (x.end - x.start) / A(shape.columns);
     return {image,
             shape.width,
-            {greater(floor_to_int(top + rounded_product(A(row), height)), 0),
-             lesser(-floor_to_int(-(top + rounded_product(A(row + 1), height))), shape.height),
-             greater(floor_to_int(left + rounded_product(A(column), width)), 0),
-             lesser(-floor_to_int(-(left + rounded_product(A(column + 1), width))), shape.width)}};
+            {greater(edge(y.start, row, height, 1), 0),
+             lesser(edge(y.start, row + 1, height, -1), shape.height),
+             greater(edge(x.start, column, width, 1), 0),
+             lesser(edge(x.start, column + 1, width, -1), shape.width)}};
   }
+
+ private:
+  struct Side {
+    A start, end;
+  };
+
+  CVOPS_INLINE Side side(A first, A last) const {
+    if (!rounded_) return {this->to_map(first), this->to_map(last + 1)};
+    const A start = std::round(this->to_map(first)), end = std::round(this->to_map(last));
+    return {start, (end < start && end > -INFINITY ? start : end) + 1};
+  }
+
+  // Rounds down for a `sign` of 1, and up for -1. A whole start is added after that, exactly.
+  CVOPS_INLINE int edge(A start, int number, A size, int sign) const {
+    const A inside = (rounded_ ? 0 : start) + rounded_product(A(number), size);
+    return sign * floor_to_int(sign * inside) + (rounded_ ? static_cast<int>(start) : 0);
+  }
+
+  bool rounded_;
 };
 
 template <typename A>

@@ -43,6 +43,10 @@ def _pool(rois: Tensor, size: Sequence[int], scale: float) -> Boxes:
     return rois, None, {"kind": "pool", "size": size, "scale": scale}
 
 
+def _rounded_pool(rois: Tensor, size: Sequence[int], scale: float) -> Boxes:
+    return rois, None, {"kind": "pool", "size": size, "scale": scale, "rounded": True}
+
+
 def _deformable(
     rois: Tensor, offset: Tensor | None, size: Sequence[int], scale: float, ratio: int, gamma: float
 ) -> Boxes:
@@ -125,5 +129,6 @@ def _register(op: str, describe: Callable[..., Boxes], refuse: Callable[..., str
 _register("roi_align", _align, _refuse)
 _register("roi_align_rotated", _rotated, _refuse)
 _register("roi_pool", _pool, _refuse)
+_register("roi_pool_rounded", _rounded_pool, _refuse)
 for _op, _describe in ("deform_roi_pool", _deformable), ("deform_psroi_pool", _position_sensitive):
     _register(_op, _describe, partial(_refuse_with_offset, _describe))

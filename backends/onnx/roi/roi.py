@@ -46,7 +46,7 @@ def _with_a_fixed_grid(op: str, ratio_at: int, *args: Any) -> Tensor:
 
 
 def _roi_pool(*_: Any) -> NoReturn:
-    raise NoOnnxForm("MaxRoiPool rounds boxes in another way; use roi_align")
+    raise NoOnnxForm("MaxRoiPool treats boxes in another way; use roi_align")
 
 
 lowerings.update(
@@ -54,4 +54,5 @@ lowerings.update(
     roi_align_rotated=partial(_with_a_fixed_grid, "roi_align_rotated", 4),
     deform_roi_pool=partial(_with_a_fixed_grid, "deform_roi_pool", 5),
     roi_pool=_roi_pool,
+    roi_pool_rounded=_roi_pool,
 )

@@ -83,6 +83,11 @@ def usable(image: Tensor, *coordinates: Tensor) -> Tensor:
     return (image >= 0) & (torch.stack(coordinates).abs() <= MAX_COORDINATE).all(0)
 
 
+def round_away_from_zero(x: Tensor) -> Tensor:
+    whole = x.abs().floor()  # TorchScript's ONNX exporter has no `trunc`
+    return x.sign() * (whole + (2 * (x.abs() - whole)).floor())
+
+
 def divide(dividend: Tensor, divisor: int) -> Tensor:
     """Rounded correctly. Given a number, CUDA would multiply by its reciprocal."""
     return dividend / torch.full_like(dividend, divisor)

@@ -28,7 +28,7 @@ def forward(
     index, *corners = _roi.columns_of(
         rois[:, None].expand(-1, classes, -1).flatten(0, 1), planes.dtype
     )
-    x1, y1, x2, y2 = map(_round_away_from_zero, corners)
+    x1, y1, x2, y2 = map(_roi.round_away_from_zero, corners)
     left, top, right, bottom = (corner * scale - 0.5 for corner in (x1, y1, x2 + 1, y2 + 1))
     image = _roi.image_of(index, images)
     live = _roi.usable(image, left, top, right, bottom)
@@ -56,11 +56,6 @@ def forward(
 
     pooled = _roi.in_chunks(pool, planes, plane, live, lay(1, top, bottom), lay(2, left, right))
     return _roi.as_result(pooled, image, input.dtype).view(boxes, output_dim, side, side)
-
-
-def _round_away_from_zero(x: Tensor) -> Tensor:
-    whole = x.abs().floor()  # TorchScript's ONNX exporter has no `trunc`
-    return x.sign() * (whole + (2 * (x.abs() - whole)).floor())
 
 
 backend.register("deform_psroi_pool", forward)

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,10 +10,19 @@ from cvops.backends.python import backend
 from cvops.backends.python.roi import _roi
 
 
-def forward(input: Tensor, rois: Tensor, output_size: Sequence[int], scale: float) -> Tensor:
+def _side(first: Tensor, last: Tensor, scale: float, rounded: bool) -> tuple[Tensor, Tensor]:
+    if not rounded:
+        return first * scale, (last + 1) * scale
+    start, end = (_roi.round_away_from_zero(each * scale) for each in (first, last))
+    return start, torch.maximum(start, end) + 1
+
+
+def forward(
+    input: Tensor, rois: Tensor, output_size: Sequence[int], scale: float, rounded: bool = False
+) -> Tensor:
     planes = _roi.Planes(input)
     index, x1, y1, x2, y2 = _roi.columns_of(rois, planes.dtype)
-    left, top, right, bottom = x1 * scale, y1 * scale, (x2 + 1) * scale, (y2 + 1) * scale
+    (left, right), (top, bottom) = _side(x1, x2, scale, rounded), _side(y1, y2, scale, rounded)
     image = _roi.image_of(index, planes.count)
     live = _roi.usable(image, left, top, right, bottom) & (right > left) & (bottom > top)
 
@@ -20,8 +30,9 @@ def forward(input: Tensor, rois: Tensor, output_size: Sequence[int], scale: floa
         """Each bin's pixels along an axis, padded to one length, and which are not padding."""
         bins = output_size[axis - 1]
         bin_size, number = _roi.divide(end - start, bins), _roi.count_along(axis, bins, start)
-        edges = (number * bin_size + start).floor(), ((number + 1) * bin_size + start).ceil()
-        first, last = (torch.where(live, edge, 0).clamp(0, size).long() for edge in edges)
+        before, after = (0, start) if rounded else (start, 0)  # a whole start is added exactly
+        edges = (number * bin_size + before).floor(), ((number + 1) * bin_size + before).ceil()
+        first, last = (torch.where(live, edge + after, 0).clamp(0, size).long() for edge in edges)
         pixels = first + _roi.count_along(axis + 2, _roi.longest(last - first, size + 1), first)
         return pixels, pixels < last
 
@@ -37,3 +48,4 @@ def forward(input: Tensor, rois: Tensor, output_size: Sequence[int], scale: floa
 
 
 backend.register("roi_pool", forward)
+backend.register("roi_pool_rounded", partial(forward, rounded=True))

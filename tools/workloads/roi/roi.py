@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cvops import deform_roi_pool, roi_align, roi_align_rotated, roi_pool
 from cvops.ops.roi.deform_psroi_pool import deform_psroi_pool
+from cvops.ops.roi.roi_pool import roi_pool_rounded
 from cvops.tools.workloads import Function, Workload
 from cvops.tools.workloads.core import _onnxruntime
 
@@ -95,7 +96,7 @@ def _align_peers(side: int = 7) -> dict[str, Callable[[], Function]]:
 def _multiply_adds(function: Function, input: Tensor, rois: Tensor, *_: Any) -> float:
     """One for each pixel of each box, or for each corner of 2 x 2 samples in 7 x 7 bins."""
     reads: float = len(rois) * 49 * 16
-    if function in (roi_align, roi_pool):
+    if function in (roi_align, roi_pool, roi_pool_rounded):
         reads = float(((rois[:, 3:] - rois[:, 1:3]) * _SCALE + 1).prod(1).sum())
     return reads * input.shape[1]
 
@@ -158,6 +159,9 @@ WORKLOADS = {
         "roi_rotated", roi_align_rotated, _rotated, {"mmcv": partial(_mmcv, "roi_align_rotated")}
     ),
     **_many_and_few("roi_pool", roi_pool, _align, _POOL_PEERS),
+    **_many_and_few(
+        "roi_pool_rounded", roi_pool_rounded, _align, {"torchvision": _POOL_PEERS["torchvision"]}
+    ),
     **_many_and_few(
         "roi_deform", deform_roi_pool, _deformable, {"mmcv": partial(_mmcv, "deform_roi_pool")}
     ),

@@ -12,6 +12,7 @@ import cvops
 from cvops import deform_roi_pool, roi_align, roi_align_rotated, roi_pool
 from cvops.compat import dcnv2
 from cvops.ops.roi.deform_psroi_pool import deform_psroi_pool
+from cvops.ops.roi.roi_pool import roi_pool_rounded
 from cvops.testing.record import Invalid, LayerRecord, OpRecord
 from cvops.testing.records.core._inputs import (
     LONG,
@@ -256,7 +257,7 @@ def _record(
         draw,
         ("rois", "offset"),
         extreme=extremes(_EXTREME, arguments),
-        has_onnx_form=op != "roi_pool",
+        has_onnx_form=arguments is not _pool,
     )
 
 
@@ -277,6 +278,10 @@ def _grid_mistakes(first: int, has_ratio: bool = True) -> dict[str, Change]:
 
 def _align_mistakes(*_: Any) -> dict[str, Change]:
     return {**_grid_mistakes(2), "pool_mode is 'mean'; expected 'avg' or 'max'": {5: "mean"}}
+
+
+def _pool_mistakes(*_: Any) -> dict[str, Change]:
+    return _grid_mistakes(2, has_ratio=False)
 
 
 def _deformable_mistakes(input: Tensor, rois: Tensor, offset: Tensor, *_: Any) -> dict[str, Change]:
@@ -308,7 +313,8 @@ align = _record("roi_align", roi_align, _align, _FIXED | _MAXIMUM, _align_mistak
 rotated = _record(
     "roi_align_rotated", roi_align_rotated, _rotated, _FIXED, lambda *_: _grid_mistakes(2)
 )
-pool = _record("roi_pool", roi_pool, _pool, _FIXED, lambda *_: _grid_mistakes(2, has_ratio=False))
+pool = _record("roi_pool", roi_pool, _pool, _FIXED, _pool_mistakes)
+rounded_pool = _record("roi_pool_rounded", roi_pool_rounded, _pool, _FIXED, _pool_mistakes)
 deformable = _record("deform_roi_pool", deform_roi_pool, _deformable, _COMMON, _deformable_mistakes)
 position_sensitive = _record(
     "deform_psroi_pool",
