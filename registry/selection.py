@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cvops.registry import usage
 from cvops.registry.backend import (
     PYTHON,
     Backend,
@@ -115,11 +116,15 @@ def choose(call: Call, wanted: str) -> Backend:
         backend = backend_named(wanted)
         if reason := _objection(backend, call):
             raise BackendError(f"{call[0]}: the {wanted} backend was asked for, but {reason}")
+        if usage.LOG:
+            usage.note(call[0], wanted)
         return backend
     op, device = call[0], call[2]
     for backend in backends().values():
         if device in backend.working_on or backend.serves_device(device):
             if not _objection(backend, call):
+                if usage.LOG:
+                    usage.note(op, backend.name)
                 return backend
             if op in backend.kernels:
                 _warn_if_broken(backend, device)

@@ -1,30 +1,75 @@
-"""Run an unmodified program and its child processes with mmcv and transformers on cvops."""
+"""Run an unmodified program, and the processes that it starts, on cvops' kernels."""
 
 from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import sys
+import tempfile
+from pathlib import Path
 from typing import NoReturn
 
 from cvops import _cores
+from cvops.compat._table import HOOKS
 from cvops.tools import _startup
 from cvops.tools.terminal import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "cvops run (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    parser.usage = "cvops run [--quiet] [--without HOOK] (COMMAND | SCRIPT | -m MODULE) [ARGUMENT ...]"
+    parser.add_argument("--quiet", "-q", action="store_true", help="don't say which ops ran")
+    parser.add_argument(
+        "--without",
+        action="append",
+        default=[],
+        choices=HOOKS,
+        metavar="HOOK",
+        help=f"leave out one of {', '.join(HOOKS)}; may be repeated",
+    )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="as `python -m`")
-    parser.add_argument("script", nargs=argparse.REMAINDER, help="a file, and its arguments")
+    parser.add_argument(
+        "script", nargs=argparse.REMAINDER, help="a command or a Python file, and its arguments"
+    )
 
 
 def run(options: argparse.Namespace) -> NoReturn:
     """This process becomes the program, so signals, streams and exit status are its own."""
-    if not (options.module or options.script):
-        raise UsageError("run needs a script, or -m and a module")
-    # argparse ends a module's arguments at "--".
-    program = ["-m", *options.module, *options.script] if options.module else options.script
-    folders = [os.path.dirname(_startup.__file__), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
+    startup = os.path.dirname(_startup.__file__)
+    program = _program(options)
+    folders = [startup, *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(folders),
+        "CVOPS_RUN_WITHOUT": ",".join(options.without),
+    }
+    if not options.quiet:
+        log, environment["CVOPS_RUN_LOG"] = tempfile.mkstemp(prefix="cvops-run-")
+        os.close(log)
+        environment["CVOPS_RUN_PID"] = str(os.getpid())
+        if program[0] != sys.executable:  # only a Python can report at its exit
+            program = [sys.executable, os.path.join(startup, "_cvops_wait.py"), *program]
     _cores.restore()
-    os.execve(sys.executable, [sys.executable, *program], environment)
+    os.execvpe(program[0], program, environment)
+
+
+def _program(options: argparse.Namespace) -> list[str]:
+    if options.module:  # argparse ends a module's arguments at "--"
+        return [sys.executable, "-m", *options.module, *options.script]
+    words = options.script[1:] if options.script[:1] == ["--"] else options.script
+    if not words:
+        raise UsageError("run needs a script, a command, or -m and a module")
+    if _is_for_python(Path(words[0])) or words[0] == "-":
+        return [sys.executable, *options.script]
+    if not shutil.which(words[0]):
+        raise UsageError(f"run: {words[0]} is neither a Python file nor a command")
+    return words
+
+
+def _is_for_python(path: Path) -> bool:
+    if not path.is_file():  # a pipe, as from the shell's <(...), must not be read here
+        return (path / "__main__.py").is_file() if path.is_dir() else path.exists()
+    if path.suffix in (".py", ".pyc", ".pyz", ".zip"):
+        return True
+    with path.open("rb") as file:
+        line = file.readline(256)
+    return b"python" in line if line.startswith(b"#!") else not os.access(path, os.X_OK)

@@ -1,54 +1,106 @@
-"""Patching modules of another package, whether they are imported already or later."""
+"""The one import hook, which applies the table's rows to modules imported already or later."""
 
 from __future__ import annotations
 
+import copy
+import re
 import sys
+import warnings
 from collections.abc import Callable, Sequence
-from importlib.abc import Loader, MetaPathFinder
+from functools import partial, wraps
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from cvops.compat._stand_in import StandInLoader, instead_of_build, overlay, target_of
+from cvops.compat._table import ROWS, Row
 
-class ImportHook(MetaPathFinder):
-    """Calls `patch(module)` for every module whose name `matches`."""
+_BUILDER = "torch.utils.cpp_extension"
+_installed: set[str] = set()
 
-    def __init__(
-        self, matches: Callable[[str], object], patch: Callable[[ModuleType], None]
-    ) -> None:
-        self.matches, self.patch = matches, patch
 
-    def install(self) -> None:
-        if self not in sys.meta_path:
-            sys.meta_path.insert(0, self)
-        for name, module in list(sys.modules.items()):
-            if self.matches(name) and module is not None:
-                self.patch(module)
+def install(*hooks: str) -> None:
+    """A second call with the same hooks is harmless."""
+    new = set(hooks) - _installed
+    _installed.update(new)
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+    for name, module in list(sys.modules.items()):
+        if isinstance(module, ModuleType) and _WATCHED.fullmatch(name):
+            for row in _rows(name, "extension"):
+                if row.hook in new:
+                    overlay(module, row)
+            _patch(module, name, [row for row in _rows(name, "patch") if row.hook in new])
 
-    def uninstall(self) -> None:
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
+
+def uninstall(hook: str) -> None:
+    """For modules imported from now on."""
+    _installed.discard(hook)
+
+
+def _rows(name: str, *kinds: str) -> list[Row]:
+    if name.startswith("cvops."):
+        return []
+    rows = (row for row in ROWS if row.kind in kinds and row.hook in _installed)
+    return [row for row in rows if re.fullmatch(row.name, name)]
+
+
+class _Finder:
+    """Loads nothing: torch looks for other packages while it is half imported."""
 
     def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if not self.matches(name):
+        if not _WATCHED.fullmatch(name):
             return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            spec = finder.find_spec(name, path, target)
-            if spec is not None and spec.loader is not None:
-                spec.loader = _PatchingLoader(spec.loader, self.patch)
-                return spec
-        return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (x.find_spec(name, path, target) for x in later if hasattr(x, "find_spec"))
+        found = next(filter(None, specs), None)
+        # A bare folder, such as a repository's clone, is found as a namespace package.
+        real = found if found and found.loader and found.origin else None
+        for row in _rows(name, "extension", "common name", "package"):
+            if not {"extension": None, "common name": found, "package": real}[row.kind]:
+                return _stand_in_spec(name, row, real)
+        rows = _rows(name, "patch")
+        if real and (rows or name == _BUILDER):
+            real.loader = loader = copy.copy(real.loader)
+            vars(loader)["exec_module"] = partial(_execute, loader.exec_module, name, rows)  # type: ignore[union-attr]
+        return found
 
 
-class _PatchingLoader(Loader):
-    def __init__(self, loader: Loader, patch: Callable[[ModuleType], None]) -> None:
-        self._loader, self._patch = loader, patch
+def _stand_in_spec(name: str, row: Row, compiled: ModuleSpec | None) -> ModuleSpec:
+    loader: Any = StandInLoader(row, compiled)
+    spec = copy.copy(compiled) or ModuleSpec(name, None, is_package=row.kind == "package")
+    spec.loader = loader
+    return spec
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
 
-    def exec_module(self, module: ModuleType) -> None:
-        self._loader.exec_module(module)
-        self._patch(module)
+def _execute(run: Callable[[ModuleType], None], name: str, rows: list[Row], module: Any) -> None:
+    run(module)
+    _patch(module, name, rows)
+
+
+def _patch(module: ModuleType, name: str, rows: list[Row]) -> None:
+    if name == _BUILDER and not hasattr(module.load, "__cvops__"):
+        vars(module)["load"] = _answering_builds(module.load)
+    for row in rows:
+        try:
+            target_of(row)._patch(module)
+        except Exception as error:  # a hook never breaks what worked
+            warnings.warn(f"cvops could not hook {name}: {error!r}", stacklevel=2)
+
+
+def _answering_builds(load: Callable[..., ModuleType]) -> Callable[..., ModuleType]:
+    @wraps(load)
+    def answering(name: str, *args: Any, **kwargs: Any) -> ModuleType:
+        build = partial(load, name, *args, **kwargs)
+        # A library that registers torch.ops has no module to stand in for.
+        rows = _rows(name, "build") if kwargs.get("is_python_module", True) else []
+        return instead_of_build(name, rows[0], build) if rows else build()
+
+    vars(answering)["__cvops__"] = True
+    return answering
+
+
+_WATCHED = re.compile("|".join([_BUILDER, *(row.name for row in ROWS if row.kind != "build")]))
+_FINDER = _Finder()

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from cvops.compat._import_hook import ImportHook
+from cvops.compat import _import_hook
 from cvops.registry import operators
 
 __all__ = ["install"]
@@ -26,7 +26,7 @@ _TABLES = {
 
 def install() -> None:
     """For counters made from now on. It imports neither package, and a second call is harmless."""
-    _hook.install()
+    _import_hook.install("flops")
 
 
 def _patch(module: ModuleType) -> None:
@@ -48,6 +48,3 @@ def _argument(value: Any) -> Any:
     if value.node().kind() == "prim::ListConstruct":
         return [_argument(item) for item in value.node().inputs()]
     return value.toIValue()
-
-
-_hook = ImportHook(_TABLES.__contains__, _patch)

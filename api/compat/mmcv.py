@@ -16,9 +16,9 @@ from typing import Any
 from torch import Tensor
 
 import cvops
-from cvops.compat import _mmcv_ext, flops
-from cvops.compat._import_hook import ImportHook
-from cvops.ops.attention.multi_scale_deform_attn import starts_in_order
+from cvops.compat import _import_hook
+from cvops.compat._extensions.attention import attend_in_order
+from cvops.compat._patching import rebind
 from cvops.ops.boxes.nms import NMSop, SoftNMSop
 from cvops.ops.convolution._old_keys import read_old_keys_for
 from cvops.ops.core._arguments import Size, per_axis
@@ -34,22 +34,8 @@ def install() -> list[str]:
     It may be called before or after mmcv is imported. A second call does nothing. Returns the
     full names rebound so far.
     """
-    if _hook not in sys.meta_path:
-        _hook.install()
-        flops.install()
-        _repair_transformer_bricks()
+    _import_hook.install("mmcv", "flops")
     return sorted(_rebound)
-
-
-def _attention(
-    value: Tensor,
-    value_spatial_shapes: Tensor,
-    sampling_locations: Tensor,
-    attention_weights: Tensor,
-) -> Tensor:
-    shapes = value_spatial_shapes.to(value.device).long()
-    starts = starts_in_order(shapes)
-    return cvops.ms_deform_attn(value, shapes, starts, sampling_locations, attention_weights)
 
 
 def _modulated_deform_conv2d(
@@ -129,7 +115,7 @@ REBINDINGS: dict[str, dict[str, Any]] = {
     },
     "multi_scale_deform_attn": {
         **_same("MultiScaleDeformableAttnFunction"),
-        "multi_scale_deformable_attn_pytorch": _attention,
+        "multi_scale_deformable_attn_pytorch": attend_in_order,
     },
     "nms": {
         **_same("nms", "soft_nms", "nms_match", "nms_rotated"),
@@ -149,20 +135,14 @@ _MODULES = {f"mmcv.ops.{name}": names for name, names in REBINDINGS.items()}
 
 def _patch(module: ModuleType) -> None:
     if module.__name__ == "mmcv":
-        return _mmcv_ext.provide(module)
+        importlib.import_module("mmcv._ext")
+        return _repair_transformer_bricks()
     for name in vars(module).keys() & {"DeformConv2dPack", "ModulatedDeformConv2dPack"}:
         read_old_keys_for(vars(module)[name])
-    replacements = {}
-    for name, ours in _MODULES[module.__name__].items():
-        if name in vars(module):
-            replacements[id(vars(module)[name])] = vars(module)[name], ours
-            _rebound.add(f"{module.__name__}.{name}")
-    # After a compiled mmcv has been imported, other modules hold its functions too.
-    is_fresh = getattr(module.__spec__, "_initializing", False)
-    for holder in [module] if is_fresh else list(sys.modules.values()):
-        names = vars(holder) if isinstance(holder, ModuleType) else {}
-        for name in [name for name, value in names.items() if id(value) in replacements]:
-            names[name] = replacements[id(names[name])][1]
+    known = _MODULES.get(module.__name__, {})
+    replacements = {name: ours for name, ours in known.items() if name in vars(module)}
+    rebind(module, replacements)
+    _rebound.update(f"{module.__name__}.{name}" for name in replacements)
 
 
 def _repair_transformer_bricks() -> None:
@@ -170,6 +150,3 @@ def _repair_transformer_bricks() -> None:
     bricks, name = sys.modules.get("mmcv.cnn.bricks.transformer"), "MultiScaleDeformableAttention"
     if bricks and name not in vars(bricks):
         vars(bricks)[name] = getattr(importlib.import_module("mmcv.ops"), name)
-
-
-_hook = ImportHook({"mmcv", *_MODULES}.__contains__, _patch)

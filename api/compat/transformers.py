@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import re
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 
 from cvops import ms_deform_attn
-from cvops.compat._import_hook import ImportHook
+from cvops.compat import _import_hook
 from cvops.ops.attention.multi_scale_deform_attn import starts_in_order
 
 __all__ = ["install", "uninstall"]
@@ -31,13 +30,13 @@ def install() -> list[str]:
     It covers models that are built already and those imported later, and imports nothing itself.
     Calling it again is harmless. Returns the full names of what is patched so far.
     """
-    _hook.install()
+    _import_hook.install("transformers")
     return sorted(_patched)
 
 
 def uninstall() -> None:
     """Gives every model transformers' own code back."""
-    _hook.uninstall()
+    _import_hook.uninstall("transformers")
     while _patched:
         _patched.popitem()[1]()
 
@@ -144,6 +143,3 @@ def _patch(module: ModuleType) -> None:
             _patched[name] = partial(setattr, theirs, "__code__", theirs.__code__)
             vars(module)["_cvops_attend"] = partial(attend, original)
             theirs.__code__ = code.__code__
-
-
-_hook = ImportHook(re.compile(r"transformers\.models\.\w+\.modeling_\w+").fullmatch, _patch)

@@ -6,39 +6,44 @@ variables that torch reads at import, and helper processes start as fast as ever
 
 from __future__ import annotations
 
-import copy
-import importlib
+import atexit
 import os
 import sys
-from collections.abc import Callable
-from functools import partial
-from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import find_spec, module_from_spec
-from types import ModuleType
+from importlib.machinery import PathFinder
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from typing import Any
 
-# By package, the module of cvops.compat that hooks it.
-_HOOKS = {"mmcv": "mmcv", "transformers": "transformers", "fvcore": "flops"}
+
+def _install_hooks() -> None:
+    cvops = find_spec("cvops")
+    folder = os.path.join(os.path.dirname(cvops.origin), "compat") if cvops and cvops.origin else ""
+    if not folder or not os.path.exists(os.path.join(folder, "_table.py")):
+        return  # this is a Python of another environment
+    # Under their own names, so that cvops shares them if it is imported.
+    table, _, hook = (_load(folder, name) for name in ("_table", "_stand_in", "_import_hook"))
+    without = os.environ.get("CVOPS_RUN_WITHOUT", "").split(",")
+    hook.install(*(name for name in table.HOOKS if name not in without))
 
 
-class _InstallAfterImport:
-    """Not when a package is merely looked for, which torch does while it is half imported."""
-
-    def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
-        # Without cvops, this is a Python of another environment.
-        if name not in _HOOKS or find_spec("cvops") is None:
-            return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if (spec := finder.find_spec(name, *where)) and spec.loader:
-                spec.loader = loader = copy.copy(spec.loader)
-                vars(loader)["exec_module"] = partial(_execute, loader.exec_module, name)
-                return spec
-        return None
+def _load(folder: str, name: str) -> Any:
+    spec: Any = spec_from_file_location(f"cvops.compat.{name}", os.path.join(folder, f"{name}.py"))
+    sys.modules[spec.name] = module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
-def _execute(exec_module: Callable[[ModuleType], None], name: str, module: ModuleType) -> None:
-    exec_module(module)
-    importlib.import_module(f"cvops.compat.{_HOOKS[name]}").install()
+def _report(log: str, pid: int) -> None:
+    """From the lines that every process has added for its first use of an op on a backend."""
+    if os.getpid() != pid or not os.path.exists(log):
+        return
+    with open(log) as lines:
+        uses = sorted({tuple(line.split()) for line in lines})
+    os.remove(log)
+    ops: dict[str, list[str]] = {}
+    for backend, op in uses:
+        ops.setdefault(backend, []).append(op)
+    ran = [f"{', '.join(names)} ran on the {backend} backend" for backend, names in ops.items()]
+    print(f"cvops: {'; '.join(ran) or 'no op ran'}", file=sys.__stderr__, flush=True)
 
 
 def _run_the_one_that_this_hides() -> None:
@@ -51,5 +56,7 @@ def _run_the_one_that_this_hides() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _InstallAfterImport())
+    if os.environ.get("CVOPS_RUN_PID") == str(os.getpid()):
+        atexit.register(_report, os.environ["CVOPS_RUN_LOG"], os.getpid())
+    _install_hooks()
     _run_the_one_that_this_hides()

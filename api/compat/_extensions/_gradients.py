@@ -1,0 +1,25 @@
+"""Backward passes for the autograd Functions that projects write themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.registry import operators
+from cvops.registry.selection import state
+
+
+def gradients(op: str, grad: Tensor, *args: Any, needs: Sequence[bool] = ()) -> list[Tensor]:
+    """One for each differentiable argument, and empty where `needs` is false. No forward runs."""
+    wanted = list(needs) or [args[i] is not None for i in operators()[op].differentiable]
+    backward = getattr(torch.ops.cvops, f"_{op}_backward").default
+    results = backward(grad, *args, wanted, state.backend)
+    return [results] if isinstance(results, Tensor) else list(results)
+
+
+def write_into(out: Tensor, result: Tensor) -> None:
+    """Callers allocate the result, some of them with no elements."""
+    (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)

@@ -1,0 +1,39 @@
+"""`MultiScaleDeformableAttention`, of Deformable DETR and Mask2Former, and `groundingdino._C`."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from cvops.compat._extensions._gradients import gradients
+from cvops.compat._patching import instead_of, rebind
+from cvops.ops.attention.multi_scale_deform_attn import ms_deform_attn, starts_in_order
+
+__all__ = ["ms_deform_attn_backward", "ms_deform_attn_forward"]
+
+ms_deform_attn_forward = ms_deform_attn
+
+
+def ms_deform_attn_backward(*args: Any) -> list[Tensor]:
+    *inputs, grad, _step = args
+    return gradients("ms_deform_attn", grad, *inputs)
+
+
+def attend_in_order(
+    value: Tensor,
+    value_spatial_shapes: Tensor,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+) -> Tensor:
+    """With the arguments of the plain PyTorch version, which projects run off CUDA."""
+    shapes = value_spatial_shapes.to(value.device).long()
+    starts = starts_in_order(shapes)
+    return ms_deform_attn(value, shapes, starts, sampling_locations, attention_weights)
+
+
+def _patch(module: ModuleType) -> None:
+    name = "multi_scale_deformable_attn_pytorch"
+    if name in vars(module):
+        rebind(module, {name: instead_of(vars(module)[name], attend_in_order)})

@@ -1,0 +1,92 @@
+"""`detectron2._C`, and the `torch.ops.detectron2` that importing it registers."""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.compat._extensions import _versions
+from cvops.compat._extensions._gradients import gradients
+from cvops.compat._extensions.deform_conv import (
+    deform_conv_backward_input,
+    deform_conv_forward,
+    modulated_deform_conv_backward,
+    modulated_deform_conv_forward,
+)
+from cvops.compat._extensions.deform_conv import deform_conv_backward_parameters as deform_conv_backward_filter
+from cvops.compat._patching import rebind
+from cvops.compat._stand_in import is_stand_in
+from cvops.ops.boxes import _nms
+from cvops.ops.boxes.box_iou_rotated import box_iou_rotated
+from cvops.ops.roi.roi_align_rotated import roi_align_rotated
+
+__all__ = [
+    "deform_conv_backward_filter",
+    "deform_conv_backward_input",
+    "deform_conv_forward",
+    "modulated_deform_conv_backward",
+    "modulated_deform_conv_forward",
+]
+
+
+def _in_radians(boxes: Tensor) -> Tensor:
+    wide = boxes.detach().to(torch.promote_types(boxes.dtype, torch.float32))
+    return torch.cat([wide[..., :-1], wide[..., -1:].deg2rad()], -1)
+
+
+def _iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
+    return box_iou_rotated(_in_radians(boxes1), _in_radians(boxes2), clockwise=False).float()
+
+
+def _suppress(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+    return _nms.rotated(_in_radians(boxes), scores, None, iou_threshold, -1, False)
+
+
+def _align(x: Tensor, rois: Tensor, scale: float, height: int, width: int, ratio: int) -> Tensor:
+    return roi_align_rotated(x, _in_radians(rois), (height, width), scale, ratio)
+
+
+def _align_backward(grad: Tensor, rois: Tensor, scale: float, *rest: Any) -> Tensor:
+    height, width, *shape, ratio = rest
+    args = grad.new_empty(shape), _in_radians(rois), (height, width), scale, ratio, True, False
+    return gradients("roi_align_rotated", grad, *args)[0]
+
+
+_BINS = "Tensor rois, float spatial_scale, int pooled_height, int pooled_width"
+_OPERATORS: dict[str, tuple[Any, str]] = {
+    "box_iou_rotated": (_iou, "Tensor boxes1, Tensor boxes2"),
+    "nms_rotated": (_suppress, "Tensor dets, Tensor scores, float iou_threshold"),
+    "roi_align_rotated_forward": (_align, f"Tensor input, {_BINS}, int sampling_ratio"),
+    "roi_align_rotated_backward": (
+        _align_backward,
+        f"Tensor grad, {_BINS}, int batch_size, int channels, int height, int width, int sampling_ratio",
+    ),
+}
+_library = torch.library.Library("detectron2", "FRAGMENT")
+_registered: set[str] = set()
+
+
+def complete(module: ModuleType) -> None:
+    for name in _OPERATORS.keys() - _registered:
+        function, arguments = _OPERATORS[name]
+        if hasattr(torch.ops.detectron2, name):
+            for device in "CPU", "CUDA":
+                _library.impl(name, function, device)
+        else:
+            _library.define(f"{name}({arguments}) -> Tensor")
+            _library.impl(name, function, "CompositeImplicitAutograd")
+        _registered.add(name)
+    if is_stand_in(module):
+        # With has_cuda(), collect_env would take the module's file apart.
+        versions = {"get_compiler_version": _versions.compiler, "get_cuda_version": _versions.cuda}
+        vars(module).update(versions, has_cuda=lambda: False)
+
+
+def _patch(module: ModuleType) -> None:
+    """The extension also holds a faster COCO evaluation, whose results are pycocotools'."""
+    if is_stand_in(sys.modules.get("detectron2._C")):
+        rebind(module, {"COCOeval_opt": module.COCOeval})

@@ -1,0 +1,50 @@
+"""`fused` and `upfirdn2d`, of rosinality's StyleGAN2, BasicSR and the many copies of both."""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from cvops.compat._extensions._gradients import gradients
+from cvops.compat._patching import has_arguments, holds_an_extension, instead_of, rebind
+from cvops.compat.stylegan2 import fused_leaky_relu
+from cvops.ops.filters.bias_act import bias_act
+from cvops.ops.filters.upfirdn2d import upfirdn2d_v1
+
+__all__ = ["fused_bias_act", "upfirdn2d"]
+
+_LINEAR, _LEAKY_RELU = 1, 3
+
+
+def fused_bias_act(
+    x: Tensor, bias: Tensor, result: Tensor, act: int, order: int, alpha: float, scale: float
+) -> Tensor:
+    """At order 1, `x` is a gradient and `result` the forward pass's. Empty tensors are absent."""
+    if act not in (_LINEAR, _LEAKY_RELU) or order not in (0, 1, 2):
+        raise ValueError(f"fused_bias_act: act is {act} and order {order}; expected 1 or 3, and 0 to 2")
+    slope, added = float(alpha) if act == _LEAKY_RELU else 1.0, bias if bias.numel() else None
+    if order == 2:
+        return torch.zeros_like(x)
+    if order == 0 or act == _LINEAR:
+        return bias_act(x, added, 1, "lrelu", slope, scale)
+    grad = x if added is None else bias_act(x, added)
+    return gradients("bias_act", grad, result, None, 1, "lrelu", slope, float(scale), None)[0]
+
+
+def upfirdn2d(x: Tensor, filter: Tensor, *sizes: int) -> Tensor:
+    """Of (N, H, W, C), with the factors and then the four paddings, x before y."""
+    filtered = upfirdn2d_v1(x.permute(0, 3, 1, 2), filter, sizes[:2], sizes[2:4], sizes[4:])
+    return filtered.permute(0, 2, 3, 1).contiguous()
+
+
+def _patch(module: ModuleType) -> None:
+    """These two run plain PyTorch on the CPU, or refuse it."""
+    wrappers = [
+        ("fused_leaky_relu", fused_leaky_relu, "input bias negative_slope scale"),
+        ("upfirdn2d", upfirdn2d_v1, "input kernel up down pad"),
+    ]
+    for name, ours, arguments in wrappers if holds_an_extension(module) else ():
+        if has_arguments(vars(module).get(name), arguments):
+            rebind(module, {name: instead_of(vars(module)[name], ours)})

@@ -1,0 +1,87 @@
+"""Putting cvops' functions in the place of another module's."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cvops.compat._stand_in import is_served
+from cvops.ops.roi._roi import ImageIndexError
+from cvops.registry import backends
+from cvops.registry.backend import PYTHON
+from cvops.registry.selection import state
+from cvops.registry.torch_internals import dispatch_modes, is_jit_tracing, is_plain
+
+
+def rebind(module: ModuleType, replacements: Mapping[str, Any]) -> None:
+    """In the module, and in every other that has imported those names from it."""
+    by_identity = {id(vars(module)[name]): (vars(module)[name], new) for name, new in replacements.items()}
+    is_fresh = getattr(module.__spec__, "_initializing", False)
+    for holder in [module] if is_fresh else [module, *sys.modules.values()]:
+        names = vars(holder) if isinstance(holder, ModuleType) else {}
+        for name in [name for name, value in names.items() if id(value) in by_identity]:
+            names[name] = by_identity[id(names[name])][1]
+
+
+def holds_an_extension(module: ModuleType) -> bool:
+    """Which tells a project's wrapper from any other module that happens to have its name."""
+    return any(map(is_served, vars(module).values()))
+
+
+def has_arguments(function: Any, names: str) -> bool:
+    return inspect.isfunction(function) and list(inspect.signature(function).parameters) == names.split()
+
+
+def instead_of(original: Callable[..., Any], ours: Callable[..., Any], lenient: bool = False) -> Any:
+    """Ours, but for what is stored: a script, trace or export must still run without cvops.
+
+    With `lenient`, the original also gets the calls that ours refuses, and those for which cvops
+    has no native kernel.
+    """
+
+    @wraps(original)
+    def choosing(*args: Any, **kwargs: Any) -> Any:
+        first = args[0] if args else next((x for x in kwargs.values() if isinstance(x, Tensor)), None)
+        if not _is_for_cvops(first, lenient):
+            return original(*args, **kwargs)
+        try:
+            return ours(*args, **kwargs)
+        except (AttributeError, IndexError, TypeError, ValueError) as error:
+            # The original would read outside the batch.
+            if not lenient or isinstance(error, ImageIndexError):
+                raise
+        return original(*args, **kwargs)
+
+    vars(choosing)["__prepare_scriptable__"] = lambda: original
+    return choosing
+
+
+def _is_for_cvops(input: Any, needs_native: bool) -> bool:
+    if type(input) not in (Tensor, nn.Parameter) or input.is_quantized:
+        return False
+    if torch.compiler.is_dynamo_compiling():
+        # Before torch 2.7 nothing tells an export from a compilation.
+        if not hasattr(torch.compiler, "is_exporting") or torch.compiler.is_exporting():
+            return False
+    elif is_jit_tracing() or dispatch_modes() or not is_plain(input):
+        return False
+    return not needs_native or state.backend == PYTHON or _has_native_backend(input.device)
+
+
+def _has_native_backend(device: torch.device) -> bool:
+    return any(
+        device in each.working_on or (each.serves_device(device) and not each.load_error(device))
+        for each in backends().values()
+        if each.name != PYTHON
+    )
+
+
+# As torch.compiler.assume_constant_result marks it, which would import the compiler.
+vars(_has_native_backend)["_dynamo_marked_constant"] = True

@@ -1,0 +1,58 @@
+"""Every foreign name that cvops answers to, and the module of `cvops.compat` that translates it.
+
+Python loads this, `_stand_in` and `_import_hook` as it starts under `cvops run`, so the three
+import neither torch nor the rest of cvops.
+"""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+
+class Row(NamedTuple):
+    """What to do about a name.
+
+    - "extension": a compiled module gets the target's `__all__`. An absent one gets a stand-in.
+    - "common name": the same for an absent one, but any other module of that name is left alone.
+    - "package": an absent package is the target.
+    - "build": `torch.utils.cpp_extension.load` of that name returns a stand-in.
+    - "patch": once the module has run, the target's `_patch` is called with it.
+    """
+
+    hook: str  # as `--without` spells it
+    kind: Literal["extension", "common name", "package", "build", "patch"]
+    name: str  # a regular expression
+    target: str
+
+
+_VENDORED = r"(.*\.)?"
+
+ROWS = [
+    Row("mmcv", "extension", r"mmcv\._ext", "_extensions.mmcv"),
+    Row("mmcv", "patch", r"mmcv(\.ops\.\w+)?", "mmcv"),
+    Row("transformers", "patch", r"transformers\.models\.\w+\.modeling_\w+", "transformers"),
+    Row("flops", "patch", r"fvcore\.nn\.flop_count", "flops"),
+    Row("flops", "patch", r"mmengine\.analysis\.complexity_analysis", "flops"),
+    Row("torchvision", "patch", r"torchvision\.ops\.(boxes|deform_conv|roi_align|roi_pool)", "_extensions.torchvision"),
+    Row("attention", "extension", "MultiScaleDeformableAttention", "_extensions.attention"),
+    Row("attention", "extension", r"groundingdino\._C", "_extensions.attention"),
+    Row("attention", "patch", r"groundingdino\..*\.ms_deform_attn", "_extensions.attention"),
+    Row("detectron2", "extension", r"detectron2\._C", "_extensions.detectron2"),
+    Row("detectron2", "patch", r"detectron2\.evaluation\.fast_eval_api", "_extensions.detectron2"),
+    Row("detectron2", "patch", r"detectron2\.layers\.deform_conv", "_extensions.deform_conv"),
+    Row("dcn", "common name", "_ext", "_extensions.dcnv2"),
+    Row("dcn", "extension", r"basicsr\.ops\.dcn\.deform_conv_ext", "_extensions.deform_conv"),
+    Row("dcn", "build", "deform_conv", "_extensions.deform_conv"),
+    Row("dcn", "patch", rf"(?!mmcv\.|torchvision\.|detectron2\.){_VENDORED}deform_conv", "_extensions.deform_conv"),
+    Row("dcn", "extension", "DCNv3", "_extensions.dcnv3"),
+    Row("dcn", "extension", r"DCNv4\.ext", "_extensions.dcnv4"),
+    Row("dcn", "package", r"DCNv4(\.(functions|modules)(\.\w+)?)?", "_extensions.dcnv4_package"),
+    Row("dcn", "extension", r"DCNv4\.functions\.flash_deform_attn_func", "_extensions.dcnv4_package"),
+    Row("stylegan", "extension", r"basicsr\.ops\.fused_act\.fused_act_ext", "_extensions.stylegan2"),
+    Row("stylegan", "extension", r"basicsr\.ops\.upfirdn2d\.upfirdn2d_ext", "_extensions.stylegan2"),
+    Row("stylegan", "build", "fused|upfirdn2d", "_extensions.stylegan2"),
+    Row("stylegan", "patch", f"{_VENDORED}(fused_act|upfirdn2d)", "_extensions.stylegan2"),
+    Row("stylegan", "patch", rf"{_VENDORED}torch_utils\.ops\.(bias_act|filtered_lrelu|upfirdn2d)", "_extensions.nvidia"),
+]  # fmt: skip
+
+HOOKS = tuple(dict.fromkeys(row.hook for row in ROWS))
