@@ -17,7 +17,9 @@ from cvops.tools.terminal import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "cvops run [--quiet] [--without HOOK] (COMMAND | SCRIPT | -m MODULE) [ARGUMENT ...]"
+    parser.usage = (
+        "cvops run [--quiet] [--without HOOK] (COMMAND | SCRIPT | -m MODULE) [ARGUMENT ...]"
+    )
     parser.add_argument("--quiet", "-q", action="store_true", help="don't say which ops ran")
     parser.add_argument(
         "--without",
@@ -36,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> NoReturn:
     """This process becomes the program, so signals, streams and exit status are its own."""
     startup = os.path.dirname(_startup.__file__)
-    program = _program(options)
+    program, is_command = _program(options)
     folders = [startup, *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(folders),
@@ -46,23 +48,24 @@ def run(options: argparse.Namespace) -> NoReturn:
         log, environment["CVOPS_RUN_LOG"] = tempfile.mkstemp(prefix="cvops-run-")
         os.close(log)
         environment["CVOPS_RUN_PID"] = str(os.getpid())
-        if program[0] != sys.executable:  # only a Python can report at its exit
+        if is_command:  # only a Python can report at its exit
             program = [sys.executable, os.path.join(startup, "_cvops_wait.py"), *program]
     _cores.restore()
     os.execvpe(program[0], program, environment)
 
 
-def _program(options: argparse.Namespace) -> list[str]:
+def _program(options: argparse.Namespace) -> tuple[list[str], bool]:
+    """Its words, and whether it is any command rather than something for this Python."""
     if options.module:  # argparse ends a module's arguments at "--"
-        return [sys.executable, "-m", *options.module, *options.script]
+        return [sys.executable, "-m", *options.module, *options.script], False
     words = options.script[1:] if options.script[:1] == ["--"] else options.script
     if not words:
         raise UsageError("run needs a script, a command, or -m and a module")
     if _is_for_python(Path(words[0])) or words[0] == "-":
-        return [sys.executable, *options.script]
+        return [sys.executable, *options.script], False
     if not shutil.which(words[0]):
         raise UsageError(f"run: {words[0]} is neither a Python file nor a command")
-    return words
+    return words, True
 
 
 def _is_for_python(path: Path) -> bool:

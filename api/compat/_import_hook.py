@@ -58,9 +58,11 @@ class _Finder:
         found = next(filter(None, specs), None)
         # A bare folder, such as a repository's clone, is found as a namespace package.
         real = found if found and found.loader and found.origin else None
-        for row in _rows(name, "extension", "common name", "package"):
-            if not {"extension": None, "common name": found, "package": real}[row.kind]:
-                return _stand_in_spec(name, row, real)
+        for row in _rows(name, "extension"):
+            return _stand_in_spec(name, row, real)
+        is_due = {"common name": not found, "package": not real, "replacement": True}
+        for row in _rows(name, *filter(is_due.get, is_due)):
+            return _stand_in_spec(name, row, None)
         rows = _rows(name, "patch")
         if real and (rows or name == _BUILDER):
             real.loader = loader = copy.copy(real.loader)

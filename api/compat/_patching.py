@@ -22,7 +22,9 @@ from cvops.registry.torch_internals import dispatch_modes, is_jit_tracing, is_pl
 
 def rebind(module: ModuleType, replacements: Mapping[str, Any]) -> None:
     """In the module, and in every other that has imported those names from it."""
-    by_identity = {id(vars(module)[name]): (vars(module)[name], new) for name, new in replacements.items()}
+    by_identity = {
+        id(vars(module)[name]): (vars(module)[name], new) for name, new in replacements.items()
+    }
     is_fresh = getattr(module.__spec__, "_initializing", False)
     for holder in [module] if is_fresh else [module, *sys.modules.values()]:
         names = vars(holder) if isinstance(holder, ModuleType) else {}
@@ -36,10 +38,15 @@ def holds_an_extension(module: ModuleType) -> bool:
 
 
 def has_arguments(function: Any, names: str) -> bool:
-    return inspect.isfunction(function) and list(inspect.signature(function).parameters) == names.split()
+    return (
+        inspect.isfunction(function)
+        and list(inspect.signature(function).parameters) == names.split()
+    )
 
 
-def instead_of(original: Callable[..., Any], ours: Callable[..., Any], lenient: bool = False) -> Any:
+def instead_of(
+    original: Callable[..., Any], ours: Callable[..., Any], lenient: bool = False
+) -> Any:
     """Ours, but for what is stored: a script, trace or export must still run without cvops.
 
     With `lenient`, the original also gets the calls that ours refuses, and those for which cvops
@@ -48,7 +55,9 @@ def instead_of(original: Callable[..., Any], ours: Callable[..., Any], lenient: 
 
     @wraps(original)
     def choosing(*args: Any, **kwargs: Any) -> Any:
-        first = args[0] if args else next((x for x in kwargs.values() if isinstance(x, Tensor)), None)
+        first = (
+            args[0] if args else next((x for x in kwargs.values() if isinstance(x, Tensor)), None)
+        )
         if not _is_for_cvops(first, lenient):
             return original(*args, **kwargs)
         try:

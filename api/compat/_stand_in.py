@@ -33,7 +33,7 @@ def fill(module: ModuleType, row: Row, missing: Callable[[str], Any] | None = No
     """A name that cvops lacks raises at the call: projects ask at import for all that they know."""
 
     def look_up(name: str) -> Any:
-        if name.startswith("_") or row.kind == "package":
+        if name.startswith("_") or row.kind in ("package", "replacement"):
             raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
         return missing(name) if missing else partial(_refuse, module.__name__, name)
 
@@ -70,7 +70,9 @@ def instead_of_build(name: str, row: Row, build: Callable[[], ModuleType]) -> Mo
         try:
             return getattr(built(), function)
         except (ImportError, OSError, RuntimeError) as error:
-            warnings.warn(f"cvops lacks {function}, and {name} fails to build: {error}", stacklevel=3)
+            warnings.warn(
+                f"cvops lacks {function}, and {name} fails to build: {error}", stacklevel=3
+            )
             return partial(_refuse, name, function)
 
     module = module_from_spec(ModuleSpec(name, None))

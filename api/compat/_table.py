@@ -15,17 +15,23 @@ class Row(NamedTuple):
     - "extension": a compiled module gets the target's `__all__`. An absent one gets a stand-in.
     - "common name": the same for an absent one, but any other module of that name is left alone.
     - "package": an absent package is the target.
+    - "replacement": the module is the target, even if it is there.
     - "build": `torch.utils.cpp_extension.load` of that name returns a stand-in.
     - "patch": once the module has run, the target's `_patch` is called with it.
     """
 
     hook: str  # as `--without` spells it
-    kind: Literal["extension", "common name", "package", "build", "patch"]
+    kind: Literal["extension", "common name", "package", "replacement", "build", "patch"]
     name: str  # a regular expression
     target: str
 
 
-_VENDORED = r"(.*\.)?"
+_ANYWHERE = r"(.*\.)?"  # projects copy these modules into packages of their own
+_TORCHVISION = r"torchvision\.ops\.(boxes|deform_conv|roi_align|roi_pool)"
+_NVIDIA = _ANYWHERE + r"torch_utils\.ops\.(bias_act|filtered_lrelu|upfirdn2d)"
+_DEFORM_CONV = r"(?!mmcv\.|torchvision\.|detectron2\.)" + _ANYWHERE + "deform_conv"
+# Importing it needs a GPU of capability 7.0 to 9.0.
+_FLASH_ATTENTION = r"DCNv4\.functions\.flash_deform_attn_func"
 
 ROWS = [
     Row("mmcv", "extension", r"mmcv\._ext", "_extensions.mmcv"),
@@ -33,7 +39,7 @@ ROWS = [
     Row("transformers", "patch", r"transformers\.models\.\w+\.modeling_\w+", "transformers"),
     Row("flops", "patch", r"fvcore\.nn\.flop_count", "flops"),
     Row("flops", "patch", r"mmengine\.analysis\.complexity_analysis", "flops"),
-    Row("torchvision", "patch", r"torchvision\.ops\.(boxes|deform_conv|roi_align|roi_pool)", "_extensions.torchvision"),
+    Row("torchvision", "patch", _TORCHVISION, "_extensions.torchvision"),
     Row("attention", "extension", "MultiScaleDeformableAttention", "_extensions.attention"),
     Row("attention", "extension", r"groundingdino\._C", "_extensions.attention"),
     Row("attention", "patch", r"groundingdino\..*\.ms_deform_attn", "_extensions.attention"),
@@ -43,16 +49,16 @@ ROWS = [
     Row("dcn", "common name", "_ext", "_extensions.dcnv2"),
     Row("dcn", "extension", r"basicsr\.ops\.dcn\.deform_conv_ext", "_extensions.deform_conv"),
     Row("dcn", "build", "deform_conv", "_extensions.deform_conv"),
-    Row("dcn", "patch", rf"(?!mmcv\.|torchvision\.|detectron2\.){_VENDORED}deform_conv", "_extensions.deform_conv"),
+    Row("dcn", "patch", _DEFORM_CONV, "_extensions.deform_conv"),
     Row("dcn", "extension", "DCNv3", "_extensions.dcnv3"),
     Row("dcn", "extension", r"DCNv4\.ext", "_extensions.dcnv4"),
     Row("dcn", "package", r"DCNv4(\.(functions|modules)(\.\w+)?)?", "_extensions.dcnv4_package"),
-    Row("dcn", "extension", r"DCNv4\.functions\.flash_deform_attn_func", "_extensions.dcnv4_package"),
-    Row("stylegan", "extension", r"basicsr\.ops\.fused_act\.fused_act_ext", "_extensions.stylegan2"),
-    Row("stylegan", "extension", r"basicsr\.ops\.upfirdn2d\.upfirdn2d_ext", "_extensions.stylegan2"),
+    Row("dcn", "replacement", _FLASH_ATTENTION, "_extensions.dcnv4_package"),
+    Row("stylegan", "extension", r"basicsr\.ops\.\w+\.fused_act_ext", "_extensions.stylegan2"),
+    Row("stylegan", "extension", r"basicsr\.ops\.\w+\.upfirdn2d_ext", "_extensions.stylegan2"),
     Row("stylegan", "build", "fused|upfirdn2d", "_extensions.stylegan2"),
-    Row("stylegan", "patch", f"{_VENDORED}(fused_act|upfirdn2d)", "_extensions.stylegan2"),
-    Row("stylegan", "patch", rf"{_VENDORED}torch_utils\.ops\.(bias_act|filtered_lrelu|upfirdn2d)", "_extensions.nvidia"),
-]  # fmt: skip
+    Row("stylegan", "patch", _ANYWHERE + "(fused_act|upfirdn2d)", "_extensions.stylegan2"),
+    Row("stylegan", "patch", _NVIDIA, "_extensions.nvidia"),
+]
 
 HOOKS = tuple(dict.fromkeys(row.hook for row in ROWS))

@@ -11,6 +11,7 @@ from cvops.ops.convolution.dcnv2_conv import (
     _DeformConv3d,
     _ModulatedDeformConv2d,
 )
+from cvops.ops.convolution.dcnv2_original import DCN, DCNv2, dcn_v2_conv
 from cvops.ops.roi.deform_psroi_pool import (
     DeformRoIPooling,
     DeformRoIPoolingPack,
@@ -18,6 +19,10 @@ from cvops.ops.roi.deform_psroi_pool import (
 )
 
 __all__ = [
+    "DCN",
+    "DCNPooling",
+    "DCNv2",
+    "DCNv2Pooling",
     "DeformConv2d",
     "DeformConv2dPack",
     "DeformConv3d",
@@ -30,4 +35,8 @@ __all__ = [
     "_DeformConv3d",
     "_DeformRoIPooling",
     "_ModulatedDeformConv2d",
+    "dcn_v2_conv",
+    "dcn_v2_pooling",
 ]
+
+DCNv2Pooling, DCNPooling, dcn_v2_pooling = DeformRoIPooling, DeformRoIPoolingPack, _DeformRoIPooling

@@ -167,7 +167,10 @@ def _convolve(
 ) -> Tensor:
     if not input.dim() == offset.dim() == weight.dim() == 4 or 0 in weight.shape[1:]:
         shapes = [tuple(each.shape) for each in (input, offset, weight)]
-        raise ValueError(f"deform_conv2d: input, offset and weight have shapes {shapes}; expected four axes each, and a kernel with taps")
+        raise ValueError(
+            f"deform_conv2d: input, offset and weight have shapes {shapes}; "
+            "expected four axes each, and a kernel with taps"
+        )
     groups = input.shape[1] // weight.shape[1]
     deform_groups = offset.shape[1] // (2 * weight.shape[2] * weight.shape[3])
     tensors = [input, offset, mask, weight, bias]

@@ -13,6 +13,7 @@ from torch import Tensor
 from cvops.ops.boxes import _nms
 from cvops.ops.boxes._boxes import with_columns
 from cvops.ops.core._arguments import old_keywords, renamed
+from cvops.ops.core._torchvision_form import points_to_torchvision
 from cvops.registry.tensors import falling_order
 
 __all__ = ["NMSop", "SoftNMSop", "batched_nms", "nms", "nms_match", "nms_rotated", "soft_nms"]
@@ -107,6 +108,7 @@ def nms(
 
     Returns:
         The kept boxes with their scores, (k, 5), which carry gradients; and their indices, (k,).
+        `cvops.compat.torchvision.nms` returns the indices alone, as torchvision does.
 
     Example:
         >>> boxes = torch.tensor([[0.0, 0, 4, 4], [0, 0, 4, 5], [9, 9, 10, 10]])
@@ -252,6 +254,11 @@ _BY_NAME: dict[str, Callable[..., Detections]] = {
 }
 
 
+def _is_torchvisions(*args: Any, **kwargs: Any) -> bool:
+    return "iou_threshold" in kwargs or (len(args) > 3 and isinstance(args[3], (int, float)))
+
+
+@points_to_torchvision(_is_torchvisions)
 def batched_nms(
     boxes: Tensor,
     scores: Tensor,

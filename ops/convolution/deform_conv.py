@@ -10,6 +10,7 @@ from cvops.ops.convolution._deform_conv import convolve
 from cvops.ops.convolution._deform_conv_layer import DeformConvLayer, set_to_zero
 from cvops.ops.convolution._old_keys import ReadsOldKeys, convert_old_dcn_keys
 from cvops.ops.core._arguments import Size, old_keywords
+from cvops.ops.core._torchvision_form import points_to_torchvision
 from cvops.registry.checks import AssertedValueError
 
 __all__ = [
@@ -31,6 +32,13 @@ def _refuse_bias(owner: str, bias: object) -> None:
         )
 
 
+def _is_torchvisions(*args: Any, **kwargs: Any) -> bool:
+    """A bias after the weight, or a mask."""
+    is_bias = len(args) > 3 and (args[3] is None or isinstance(args[3], Tensor))
+    return is_bias or isinstance(kwargs.get("bias"), Tensor) or "mask" in kwargs
+
+
+@points_to_torchvision(_is_torchvisions)
 def deform_conv2d(
     input: Tensor,
     offset: Tensor,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cvops.ops.core._arguments import old_keywords
+from cvops.ops.core._torchvision_form import points_to_torchvision
 from cvops.registry.checks import FLOAT_DTYPES, check_finite, check_tensor
 from cvops.registry.tensors import Outline
 
@@ -53,6 +54,10 @@ def check_sampling_ratio(sampling_ratio: int) -> None:
         )
 
 
+class ImageIndexError(ValueError):
+    """A box names an image that the batch lacks."""
+
+
 def check_images(input: Tensor, rois: Tensor, *_: Any) -> None:
     """An index is truncated, so anything above -1 and below N names an image."""
     images = input.shape[0]
@@ -63,7 +68,7 @@ def check_images(input: Tensor, rois: Tensor, *_: Any) -> None:
     boxes = rois.tolist()
     for box in boxes:
         if not -1 < box[0] < images:
-            raise ValueError(
+            raise ImageIndexError(
                 f"rois[{boxes.index(box)}] has image index {box[0]:g}; "
                 f"expected at least 0 and less than input's N={images}"
             )
@@ -97,3 +102,12 @@ def perceptron(*widths: int) -> torch.nn.Sequential:
         torch.nn.init.zeros_(parameter)
     layers = [layer for linear in linears for layer in (linear, torch.nn.ReLU(inplace=True))]
     return torch.nn.Sequential(*layers[:-1])
+
+
+def _is_torchvisions(*args: Any, **kwargs: Any) -> bool:
+    """A list of boxes, its keyword for them, or its `aligned` in the place of `pool_mode`."""
+    is_list = len(args) > 1 and isinstance(args[1], (list, tuple))
+    return is_list or "boxes" in kwargs or (len(args) > 5 and isinstance(args[5], bool))
+
+
+not_torchvisions = points_to_torchvision(_is_torchvisions)

@@ -48,6 +48,7 @@ _operator = Operator(
 )
 
 
+@_roi.not_torchvisions
 def roi_align(
     input: Tensor,
     rois: Tensor,

@@ -26,6 +26,7 @@ def _declare(name: str) -> Operator:
 _operator, _rounded_operator = _declare("roi_pool"), _declare("roi_pool_rounded")
 
 
+@_roi.not_torchvisions
 def roi_pool(input: Tensor, rois: Tensor, output_size: Size, spatial_scale: float = 1.0) -> Tensor:
     """Divides each box into bins, and takes the largest pixel that each touches.
 
@@ -48,7 +49,9 @@ def roi_pool(input: Tensor, rois: Tensor, output_size: Size, spatial_scale: floa
     return _operator(input, rois, per_axis(output_size), spatial_scale)
 
 
-def roi_pool_rounded(input: Tensor, rois: Tensor, output_size: Size, spatial_scale: float) -> Tensor:
+def roi_pool_rounded(
+    input: Tensor, rois: Tensor, output_size: Size, spatial_scale: float
+) -> Tensor:
     """torchvision's form: scaled corners are rounded, and a box has at least one pixel."""
     return _rounded_operator(input, rois, per_axis(output_size), spatial_scale)
 

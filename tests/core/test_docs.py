@@ -12,7 +12,7 @@ from support import (
 )
 
 import cvops
-from cvops.compat import dcnv2, stylegan2
+from cvops.compat import dcnv2, stylegan2, torchvision
 
 
 def code_blocks(page, language="python"):
@@ -21,9 +21,9 @@ def code_blocks(page, language="python"):
 
 FUNCTIONS = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (cvops, dcnv2, stylegan2)
+    for module in (cvops, dcnv2, stylegan2, torchvision)
     for name in module.__all__
-    if not isinstance(getattr(module, name), type)
+    if not isinstance(getattr(module, name), type) and not name.endswith("install")
 }
 
 

@@ -50,7 +50,13 @@ def dcnv4_backward(x: Tensor, packed: Tensor, *rest: Any) -> list[Tensor]:
 
 
 def flash_deform_attn_forward(
-    value: Tensor, shapes: Tensor, starts: Tensor, packed: Tensor, step: int, points: int = 8, *_: int
+    value: Tensor,
+    shapes: Tensor,
+    starts: Tensor,
+    packed: Tensor,
+    step: int,
+    points: int = 8,
+    *_: int,
 ) -> Tensor:
     locations, weights = _unpack(packed)
     by_level = locations.unflatten(-1, (-1, points, 2)), weights.unflatten(-1, (-1, points))

@@ -32,7 +32,12 @@ class FlashDeformAttn(MultiScaleDeformableAttention):
         self, d_model: int = 256, n_levels: int = 4, n_heads: int = 8, n_points: int = 4
     ) -> None:
         super().__init__(d_model, n_heads, n_levels, n_points, dropout=0, batch_first=True)
-        self.d_model, self.n_levels, self.n_heads, self.n_points = d_model, n_levels, n_heads, n_points
+        self.d_model, self.n_levels, self.n_heads, self.n_points = (
+            d_model,
+            n_levels,
+            n_heads,
+            n_points,
+        )
 
     def _reset_parameters(self) -> None:
         self.init_weights()

@@ -91,7 +91,10 @@ def _plain(
 _OPTIONS = "stride padding dilation groups deformable_groups"
 _WRAPPERS = {
     "deform_conv": (_plain, f"ctx input offset weight {_OPTIONS} im2col_step"),
-    "modulated_deform_conv": (modulated_deform_conv2d, f"ctx input offset mask weight bias {_OPTIONS}"),
+    "modulated_deform_conv": (
+        modulated_deform_conv2d,
+        f"ctx input offset mask weight bias {_OPTIONS}",
+    ),
 }
 
 

@@ -17,7 +17,9 @@ from cvops.compat._extensions.deform_conv import (
     modulated_deform_conv_backward,
     modulated_deform_conv_forward,
 )
-from cvops.compat._extensions.deform_conv import deform_conv_backward_parameters as deform_conv_backward_filter
+from cvops.compat._extensions.deform_conv import (
+    deform_conv_backward_parameters as deform_conv_backward_filter,
+)
 from cvops.compat._patching import rebind
 from cvops.compat._stand_in import is_stand_in
 from cvops.ops.boxes import _nms
@@ -63,7 +65,8 @@ _OPERATORS: dict[str, tuple[Any, str]] = {
     "roi_align_rotated_forward": (_align, f"Tensor input, {_BINS}, int sampling_ratio"),
     "roi_align_rotated_backward": (
         _align_backward,
-        f"Tensor grad, {_BINS}, int batch_size, int channels, int height, int width, int sampling_ratio",
+        f"Tensor grad, {_BINS}, int batch_size, int channels, int height, int width, "
+        "int sampling_ratio",
     ),
 }
 _library = torch.library.Library("detectron2", "FRAGMENT")

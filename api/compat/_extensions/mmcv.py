@@ -40,7 +40,9 @@ def _with_keywords(function: Callable[..., Any], last_arguments: str) -> Callabl
     def call(*args: Any, **keywords: Any) -> Any:
         given = names[len(names) - len(keywords) :]
         if set(given) != set(keywords):
-            raise TypeError(f"{function.__name__}: got {sorted(keywords)}; expected the last of {names}")
+            raise TypeError(
+                f"{function.__name__}: got {sorted(keywords)}; expected the last of {names}"
+            )
         return function(*args, *(keywords[name] for name in given))
 
     return call
@@ -52,14 +54,24 @@ _MODULATED = (
     "group deformable_group with_bias"
 )
 deform_conv_forward = _with_keywords(deform_conv.deform_conv_forward, f"{_PLAIN} im2col_step")
-deform_conv_backward_input = _with_keywords(deform_conv.deform_conv_backward_input, f"{_PLAIN} im2col_step")
-deform_conv_backward_parameters = _with_keywords(deform_conv.deform_conv_backward_parameters, f"{_PLAIN} scale im2col_step")
-modulated_deform_conv_forward = _with_keywords(deform_conv.modulated_deform_conv_forward, _MODULATED)
-modulated_deform_conv_backward = _with_keywords(deform_conv.modulated_deform_conv_backward, _MODULATED)
+deform_conv_backward_input = _with_keywords(
+    deform_conv.deform_conv_backward_input, f"{_PLAIN} im2col_step"
+)
+deform_conv_backward_parameters = _with_keywords(
+    deform_conv.deform_conv_backward_parameters, f"{_PLAIN} scale im2col_step"
+)
+modulated_deform_conv_forward = _with_keywords(
+    deform_conv.modulated_deform_conv_forward, _MODULATED
+)
+modulated_deform_conv_backward = _with_keywords(
+    deform_conv.modulated_deform_conv_backward, _MODULATED
+)
 
 
 def ms_deform_attn_backward(*args: Any, im2col_step: int = 64) -> None:
-    for out, gradient in zip(args[6:9], gradients("ms_deform_attn", args[5], *args[:5]), strict=True):
+    for out, gradient in zip(
+        args[6:9], gradients("ms_deform_attn", args[5], *args[:5]), strict=True
+    ):
         out.add_(gradient)
 
 
@@ -96,4 +108,6 @@ def sigmoid_focal_loss_backward(
 
 def complete(module: ModuleType) -> None:
     if is_stand_in(module):
-        vars(module).update(get_compiler_version=_versions.compiler, get_compiling_cuda_version=_versions.cuda)
+        vars(module).update(
+            get_compiler_version=_versions.compiler, get_compiling_cuda_version=_versions.cuda
+        )

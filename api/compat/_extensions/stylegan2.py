@@ -23,7 +23,9 @@ def fused_bias_act(
 ) -> Tensor:
     """At order 1, `x` is a gradient and `result` the forward pass's. Empty tensors are absent."""
     if act not in (_LINEAR, _LEAKY_RELU) or order not in (0, 1, 2):
-        raise ValueError(f"fused_bias_act: act is {act} and order {order}; expected 1 or 3, and 0 to 2")
+        raise ValueError(
+            f"fused_bias_act: act is {act} and order {order}; expected 1 or 3, and 0 to 2"
+        )
     slope, added = float(alpha) if act == _LEAKY_RELU else 1.0, bias if bias.numel() else None
     if order == 2:
         return torch.zeros_like(x)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 import cvops
-from cvops.compat import dcnv2
+from cvops.compat import dcnv2, torchvision
 from cvops.ops.convolution._deform_conv import operator
 from cvops.testing.record import Invalid, LayerRecord, OpRecord
 from cvops.testing.records.core._inputs import (
@@ -207,4 +207,7 @@ layers = [
         )
     ),
     LayerRecord(dcnv2.DeformConv3dPack, _LAYER, random_maps(4, sides=_SIDES_OF_A_VOLUME)),
+    LayerRecord(dcnv2.DCNv2, _LAYER, random_maps(4, 18, 9)),
+    LayerRecord(dcnv2.DCN, _LAYER, random_maps(4)),
+    LayerRecord(torchvision.DeformConv2d, _LAYER, random_maps(4, 36, 18)),
 ]

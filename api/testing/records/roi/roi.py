@@ -10,7 +10,7 @@ from torch import Tensor
 
 import cvops
 from cvops import deform_roi_pool, roi_align, roi_align_rotated, roi_pool
-from cvops.compat import dcnv2
+from cvops.compat import dcnv2, torchvision
 from cvops.ops.roi.deform_psroi_pool import deform_psroi_pool
 from cvops.ops.roi.roi_pool import roi_pool_rounded
 from cvops.testing.record import Invalid, LayerRecord, OpRecord
@@ -340,6 +340,8 @@ layers = [
     LayerRecord(cvops.RoIAlign, (2,), _boxes()),
     LayerRecord(cvops.RoIAlignRotated, (2, 1.0), _boxes(columns=6)),
     LayerRecord(cvops.RoIPool, (2,), _boxes()),
+    LayerRecord(torchvision.RoIAlign, (2, 1.0, 2), _boxes()),
+    LayerRecord(torchvision.RoIPool, (2, 1.0), _boxes()),
     LayerRecord(cvops.DeformRoIPool, (2,), _boxes(2, 2, 2)),
     LayerRecord(cvops.DeformRoIPoolPack, (2, 4, 8), _boxes()),
     LayerRecord(cvops.ModulatedDeformRoIPoolPack, (2, 4, 8), _boxes()),

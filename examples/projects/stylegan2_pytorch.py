@@ -1,0 +1,18 @@
+"""rosinality/stylegan2-pytorch: the generator and then the discriminator, on 2 images of 256 x 256."""
+
+import warnings
+
+import torch
+from _compare import compare, originals, unsettle
+import model as stylegan2
+from op import fused_act
+
+warnings.filterwarnings("ignore", "conv2d_gradfix")
+both = torch.nn.ModuleList([stylegan2.Generator(256, 512, 8), stylegan2.Discriminator(256)])
+codes = [torch.randn(2, 512)]
+compare(
+    "StyleGAN2",
+    unsettle(both),
+    lambda: both[1](both[0](codes)[0]),
+    originals((stylegan2, "upfirdn2d"), (stylegan2, "fused_leaky_relu"), (fused_act, "fused_leaky_relu")),
+)
