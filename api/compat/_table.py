@@ -56,6 +56,7 @@ ROWS = [
     Row("dcn", "replacement", _FLASH_ATTENTION, "_extensions.dcnv4_package"),
     Row("stylegan", "extension", r"basicsr\.ops\.\w+\.fused_act_ext", "_extensions.stylegan2"),
     Row("stylegan", "extension", r"basicsr\.ops\.\w+\.upfirdn2d_ext", "_extensions.stylegan2"),
+    Row("stylegan", "common name", r"basicsr\.version", "_extensions.basicsr_version"),
     Row("stylegan", "build", "fused|upfirdn2d", "_extensions.stylegan2"),
     Row("stylegan", "patch", _ANYWHERE + "(fused_act|upfirdn2d)", "_extensions.stylegan2"),
     Row("stylegan", "patch", _NVIDIA, "_extensions.nvidia"),

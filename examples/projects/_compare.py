@@ -72,7 +72,9 @@ def compare(name: str, model: nn.Module, run: Callable[[], Tensor], plain: Plain
         with plain(), record_kernels() as calls:
             theirs = step()
         assert not calls, "the plain version ran on cvops"
-        errors = [((a - b).double().norm() / b.double().norm()).item() for a, b in zip(ours, theirs)]
+        errors = [
+            ((a - b).double().norm() / b.double().norm()).item() for a, b in zip(ours, theirs)
+        ]
         print(f"  relative difference: {errors[0]:.0e} in results, {errors[1]:.0e} in gradients")
         assert errors[0] < 1e-4 and errors[1] < 1e-2
     if plain and "--time" in sys.argv:

@@ -2,9 +2,9 @@
 
 import warnings
 
+import model as stylegan2
 import torch
 from _compare import compare, originals, unsettle
-import model as stylegan2
 from op import fused_act
 
 warnings.filterwarnings("ignore", "conv2d_gradfix")
@@ -14,5 +14,7 @@ compare(
     "StyleGAN2",
     unsettle(both),
     lambda: both[1](both[0](codes)[0]),
-    originals((stylegan2, "upfirdn2d"), (stylegan2, "fused_leaky_relu"), (fused_act, "fused_leaky_relu")),
+    originals(
+        (stylegan2, "upfirdn2d"), (stylegan2, "fused_leaky_relu"), (fused_act, "fused_leaky_relu")
+    ),
 )

@@ -20,4 +20,6 @@ compare(
     without_torchvision_hook,
 )
 if "--time" in sys.argv:
-    report_times("inference", torch.no_grad()(lambda: model.eval()(images)), without_torchvision_hook)
+    report_times(
+        "inference", torch.no_grad()(lambda: model.eval()(images)), without_torchvision_hook
+    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -132,17 +132,11 @@ class Layer(nn.Module):
         return describe(self, *names, "center_feature_scale", "remove_center")
 
 
-def predictor(inputs: int, outputs: int) -> nn.Linear:
-    """A linear layer that starts at zero."""
-    layer = nn.Linear(inputs, outputs)
-    for parameter in layer.parameters():
-        nn.init.zeros_(parameter)
-    return layer
-
-
-def projection(channels: int, bias: bool = True) -> nn.Linear:
-    layer = nn.Linear(channels, channels, bias=bias)
-    nn.init.xavier_uniform_(layer.weight)
-    if bias:
+def reset(predictors: Iterable[nn.Linear], projections: Iterable[nn.Linear]) -> None:
+    for layer in predictors:
+        nn.init.zeros_(layer.weight)
         nn.init.zeros_(layer.bias)
-    return layer
+    for layer in projections:
+        nn.init.xavier_uniform_(layer.weight)
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)

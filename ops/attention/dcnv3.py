@@ -113,9 +113,15 @@ class DCNv3(_dcn.Layer):
         self.dw_kernel_size = kernel_size if dw_kernel_size is None else dw_kernel_size
         depthwise = self._depthwise(self.dw_kernel_size)
         self.dw_conv = nn.Sequential(depthwise, norm, _ACTIVATIONS[act_layer]())
-        self.offset = _dcn.predictor(channels, 2 * self._taps())
-        self.mask = _dcn.predictor(channels, self._taps())
-        self.input_proj, self.output_proj = _dcn.projection(channels), _dcn.projection(channels)
+        self.offset = nn.Linear(channels, 2 * self._taps())
+        self.mask = nn.Linear(channels, self._taps())
+        self.input_proj = nn.Linear(channels, channels)
+        self.output_proj = nn.Linear(channels, channels)
+        self._reset_parameters()
+
+    def _reset_parameters(self) -> None:
+        """InternImage calls it by this name, after initialising every linear layer otherwise."""
+        _dcn.reset([self.offset, self.mask], [self.input_proj, self.output_proj])
 
     def forward(self, input: Tensor) -> Tensor:
         value, query = self.input_proj(input), self.dw_conv(input.permute(0, 3, 1, 2))

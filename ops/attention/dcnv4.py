@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from cvops.ops.attention import _dcn
 from cvops.ops.core._arguments import Size
@@ -97,10 +97,16 @@ class DCNv4(_dcn.Layer):
         self.dw_kernel_size, self.without_pointwise = dw_kernel_size, without_pointwise
         if dw_kernel_size is not None:
             self.offset_mask_dw = self._depthwise(dw_kernel_size)
-        self.offset_mask = _dcn.predictor(channels, _packed_length(self._taps()))
+        self.offset_mask = nn.Linear(channels, _packed_length(self._taps()))
         if not without_pointwise:
-            self.value_proj = _dcn.projection(channels)
-            self.output_proj = _dcn.projection(channels, output_bias)
+            self.value_proj = nn.Linear(channels, channels)
+            self.output_proj = nn.Linear(channels, channels, output_bias)
+        self._reset_parameters()
+
+    def _reset_parameters(self) -> None:
+        """FlashInternImage calls it by this name, after initialising every linear layer."""
+        projections = [] if self.without_pointwise else [self.value_proj, self.output_proj]
+        _dcn.reset([self.offset_mask], projections)
 
     def forward(self, input: Tensor, shape: Sequence[int] | None = None) -> Tensor:
         """From (N, H * W, C) to the same. Without `shape`, (H, W), the map is square."""

@@ -1,6 +1,9 @@
 """`cvops run`, with a mock of mmcv, so that each process starts quickly."""
 
 import os
+import signal
+import subprocess
+import sys
 import textwrap
 
 import pytest
@@ -107,3 +110,46 @@ def test_the_program_keeps_its_cores_though_openmp_binds_threads(run_python, wri
 def test_nothing_to_run(capsys):
     assert main(["run"]) == 2
     assert "needs a script" in capsys.readouterr().err
+    assert main(["run", "trian.py"]) == 2
+    assert "trian.py is neither a Python file nor a command" in capsys.readouterr().err
+
+
+def test_a_shell_script_and_the_ops_of_its_children(run_python, write, tmp_path):
+    program = """
+        import os, torch, cvops, DCNv3
+        cvops.bias_act(torch.ones(1))
+        with cvops.use_backend("python"):
+            cvops.upfirdn2d(torch.ones(1, 1, 1, 1), None)
+        cvops.nms(torch.ones(1, 4), torch.ones(1), 0.5)
+        os._exit(3)
+    """
+    write("main.py", program)
+    write("train.sh", f"{sys.executable} main.py")
+    (tmp_path / "temporary").mkdir()
+    result = run_python([*RUN, "bash", "train.sh"], status=3, TMPDIR=str(tmp_path / "temporary"))
+    assert result.stderr.splitlines()[-1] == (
+        "cvops: bias_act, nms ran on the cpu backend; upfirdn2d ran on the python backend"
+    )
+    assert not list((tmp_path / "temporary").glob("cvops*"))
+
+
+def test_no_op_ran_and_a_hook_left_out(run_python, write):
+    write(
+        "main.py", "from importlib.util import find_spec as f; print(f('DCNv3'), bool(f('mmcv')))"
+    )
+    result = run_python([*RUN, "--without", "dcn", "main.py"])
+    assert (result.stdout, result.stderr) == ("None True\n", "cvops: no op ran\n")
+
+
+def test_quiet(run_python):
+    result = run_python([*RUN, "--quiet", "echo", "--quiet", "a b"])
+    assert (result.stdout, result.stderr) == ("--quiet a b\n", "")
+
+
+def test_a_command_gets_signals_and_dies_of_them():
+    command = [sys.executable, *RUN, "sh", "-c", "sleep 0.2; echo ready; exec sleep 60"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"ready\n"
+        process.terminate()
+        assert process.communicate(timeout=30)[1] == b"cvops: no op ran\n"
+    assert process.returncode == -signal.SIGTERM

@@ -39,7 +39,11 @@ def inputs_of(kind, count):
 
 
 def test_every_layer_has_a_record():
-    public = [getattr(each, name) for each in (cvops, dcnv2, stylegan2, torchvision) for name in each.__all__]
+    public = [
+        getattr(each, name)
+        for each in (cvops, dcnv2, stylegan2, torchvision)
+        for name in each.__all__
+    ]
     assert set(LAYERS) == {x for x in public if isinstance(x, type) and issubclass(x, nn.Module)}
 
 
