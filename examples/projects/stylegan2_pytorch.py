@@ -1,4 +1,4 @@
-"""rosinality/stylegan2-pytorch: the generator and then the discriminator, on 2 images of 256 x 256."""
+"""rosinality/stylegan2-pytorch: generator and discriminator, on 2 images of 256 x 256."""
 
 import warnings
 

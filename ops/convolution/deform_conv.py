@@ -74,6 +74,9 @@ def deform_conv2d(
         tensor([[[[ 5., 15., 10.]]]])
     """
     _refuse_bias("deform_conv2d", bias)
+    # torch would round a bias of one channel, and take it for the stride.
+    if isinstance(stride, Tensor) and stride.dim() and stride.is_floating_point():
+        raise ValueError("deform_conv2d: stride is a tensor of floats; expected integers")
     geometry = stride, padding, dilation, groups, deform_groups
     return convolve(2, input, offset, None, weight, None, *geometry)
 

@@ -147,7 +147,8 @@ def test_modulated_convolution(device, draw, project, has_bias):
 
     grad, expected = expect(convolve, x, offset, mask, weight, *[bias] * has_bias)
     out, gx, goffset, gmask, gweight, gbias = map(torch.zeros_like, [*expected[:5], bias])
-    names = "kernel_h kernel_w stride_h stride_w pad_h pad_w dilation_h dilation_w group deformable_group with_bias"
+    names = "kernel_h kernel_w stride_h stride_w pad_h pad_w dilation_h dilation_w"
+    names += " group deformable_group with_bias"
     values = *HEIGHT_FIRST, 2, 4, has_bias
 
     def call(function, *tensors):

@@ -72,6 +72,7 @@ def test_every_row_has_what_its_kind_needs():
         ("DCNv4.ext", "dcnv4_forward"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:pkg_resources")
 def test_an_absent_extension(write, name, function):
     if "." in name:
         write(f"{name.rpartition('.')[0]}.__init__")
@@ -164,7 +165,8 @@ WRAPPERS = {
     ),
     "torch_utils.ops.bias_act": (
         """
-        def bias_act(x, b=None, dim=1, act="linear", alpha=None, gain=None, clamp=None, impl="cuda"):
+        def bias_act(x, b=None, dim=1, act="linear", alpha=None, gain=None, clamp=None,
+                     impl="cuda"):
             return "theirs"
         """,
         lambda module, x: module.bias_act(x=x, b=None, act="relu", gain=1),
