@@ -58,7 +58,7 @@ def overlay(module: ModuleType, row: Row) -> None:
 def _refuse(module: str, name: str, /, *_: Any, **__: Any) -> NoReturn:
     raise NotImplementedError(
         f"cvops has no kernel behind {module}.{name}; that needs a compiled "
-        f"{module.partition('.')[0]}. See docs/migrating.md for the ops that cvops covers."
+        f"{module.partition('.')[0]}. See docs/migrating.md for what cvops covers."
     )
 
 

@@ -173,11 +173,19 @@ def _convolve(
         )
     groups = input.shape[1] // weight.shape[1]
     deform_groups = offset.shape[1] // (2 * weight.shape[2] * weight.shape[3])
-    tensors = [input, offset, mask, weight, bias]
+    tensors: list[Any] = [input, offset, mask, weight, bias]
     device = input.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         tensors = [x if x is None or x.dtype == torch.float64 else x.float() for x in tensors]
+    if offset.requires_grad and torch.is_grad_enabled():
+        tensors[1] = _off_the_edge(tensors[1])
     return deform_conv(*tensors, *geometry, max(groups, 1), max(deform_groups, 1)).to(input.dtype)
+
+
+def _off_the_edge(offset: Tensor) -> Tensor:
+    """A new layer's taps in the padding lie at exactly -1, where torchvision has the slope into
+    the map and cvops none. This moves zero offsets by the gap between -1 and the next float."""
+    return offset.add(offset == 0, alpha=2.0 ** (-53 if offset.dtype == torch.float64 else -24))
 
 
 class RoIAlign(nn.Module):

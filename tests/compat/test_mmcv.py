@@ -248,4 +248,4 @@ def test_a_compiled_mmcv_that_no_longer_loads_is_replaced(run_python, tmp_path):
 
 
 def test_the_table_in_the_docs_is_current():
-    assert table() in (ROOT / "docs/migrating.md").read_text()
+    assert table() in (ROOT / "docs/mmcv.md").read_text()

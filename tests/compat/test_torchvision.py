@@ -73,6 +73,13 @@ def test_convolution(device, is_modulated):
 
 
 @every_real_device
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_new_layers_offsets_learn_at_the_border_too(device, dtype):
+    inputs = torch.randn(2, 3, 4, 5), torch.zeros(2, 18, 4, 5), torch.randn(2, 3, 3, 3)
+    agree("deform_conv2d", device, [x.to(dtype) for x in inputs], lambda f, *x: f(*x, padding=1))
+
+
+@every_real_device
 @pytest.mark.parametrize("threshold", [0, 0.2, 0.25, 1 / 3, 0.5, 0.6, 1])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_suppression(device, threshold, dtype):

@@ -1,4 +1,4 @@
-"""Prints the table in docs/migrating.md, from the installed mmcv."""
+"""Prints the table in docs/mmcv.md, from the installed mmcv."""
 
 from __future__ import annotations
 
