@@ -15,7 +15,7 @@ from torch.autograd import _profiler_enabled, forward_ad
 Function = TypeVar("Function", bound=Callable[..., Any])
 Argument = _C.Argument
 
-parse_schema = _C.parse_schema  # type: ignore[attr-defined]
+parse_schema = vars(_C)["parse_schema"]
 dispatch_modes = _C._len_torch_dispatch_stack
 is_transforming = _C._are_functorch_transforms_active
 is_jit_tracing = _C._is_tracing
@@ -26,7 +26,7 @@ below_autograd = _C._AutoDispatchBelowAutograd
 
 # It misses some devices, but never the CPU or CUDA.
 is_autocast_on = _C._is_any_autocast_enabled
-autocast_off: Callable[[], AbstractContextManager[object]] = _C._DisableAutocast  # type: ignore[assignment]
+autocast_off: Callable[[], AbstractContextManager[object]] = vars(_C)["_DisableAutocast"]
 
 
 def autocast_keys() -> list[str]:
@@ -171,7 +171,8 @@ any_requires_grad = getattr(_C, "_any_requires_grad", _any_requires_grad)
 
 def apply_plainly(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without what only torch.func needs."""
-    return super(torch.autograd.Function, function).apply
+    base: Any = super(torch.autograd.Function, function)
+    return base.apply
 
 
 # ---- Modules

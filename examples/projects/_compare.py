@@ -45,7 +45,7 @@ def without_torchvision_hook() -> Iterator[None]:
     torchvision.install()
 
 
-def unsettle(model: nn.Module) -> nn.Module:
+def unsettle(model: nn.Module) -> Any:
     """Layers that start at zero hide gradients, and sample on the kinks between pixels."""
     for parameter in model.parameters():
         if parameter.is_floating_point() and not parameter.any():
@@ -85,8 +85,9 @@ def compare(name: str, model: nn.Module, run: Callable[[], Tensor], plain: Plain
 def report_times(title: str, function: Callable[[], object], plain: Plain) -> None:
     """The two take turns, so that a busy machine slows both."""
     times: list[list[float]] = [[], []]
+    contexts: list[Plain] = [plain, nullcontext]
     for _ in range(6):
-        for seconds, context in zip(times, (plain, nullcontext)):
+        for seconds, context in zip(times, contexts):
             with context():
                 start = time.perf_counter()
                 function()

@@ -326,7 +326,7 @@ def _widened(offsets: Tensor) -> Tensor:
 
 
 @fx.wrap
-def _starts(given: Tensor | None, shapes: Tensor) -> Tensor:
+def _starts(given: Tensor | None, shapes: Any) -> Tensor:
     return starts_in_order(shapes) if given is None else given
 
 

@@ -13,6 +13,7 @@ import timeit
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,7 +76,7 @@ def _microseconds(*calls: Callable[[], object]) -> list[float]:
 def _report_tiny_calls(device: str) -> None:
     image = torch.randn(1, 4, 8, 8, device=device)
     for name, ours, theirs, others in _tiny_problems(device):
-        ways = {
+        ways: dict[str, tuple[Any, ...]] = {
             "call": (_call, others[:1], nullcontext),
             "step": (_step, others[:1], nullcontext),
             "call under autocast": (_call, others[:1], partial(torch.autocast, device)),

@@ -89,7 +89,7 @@ def _plain(
 
 
 _OPTIONS = "stride padding dilation groups deformable_groups"
-_WRAPPERS = {
+_WRAPPERS: dict[str, tuple[Any, str]] = {
     "deform_conv": (_plain, f"ctx input offset weight {_OPTIONS} im2col_step"),
     "modulated_deform_conv": (
         modulated_deform_conv2d,

@@ -54,7 +54,8 @@ def _patch(module: ModuleType) -> None:
         ("upfirdn2d", _upfirdn2d, "x f up down padding flip_filter gain impl"),
     ]
     for name, ours, arguments in wrappers:
-        if has_arguments(theirs := vars(module).get(name), arguments):
+        if has_arguments(vars(module).get(name), arguments):
+            theirs = vars(module)[name]
             rebind(module, {name: instead_of(theirs, partial(ours, theirs))})
     # With no plugin, `filtered_lrelu` is composed of those two.
     if "_init" in vars(module):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,7 +44,7 @@ def upfirdn2d(x: Tensor, filter: Tensor, *sizes: int) -> Tensor:
 
 def _patch(module: ModuleType) -> None:
     """These two run plain PyTorch on the CPU, or refuse it."""
-    wrappers = [
+    wrappers: list[tuple[str, Any, str]] = [
         ("fused_leaky_relu", fused_leaky_relu, "input bias negative_slope scale"),
         ("upfirdn2d", upfirdn2d_v1, "input kernel up down pad"),
     ]

@@ -59,10 +59,14 @@ def register(
     refuse: Callable[[Tensor, Tensor, int], str | None],
 ) -> None:
     """`refuse` takes the input, the offsets and the number of groups."""
-    backend.register("dcnv3", _forward, backward, lambda *args: refuse(*args[:2], args[-3]))
+
+    def refuse_call(input: Tensor, offset: Tensor, *rest: Any) -> str | None:
+        return refuse(input, offset, rest[-3])
+
+    backend.register("dcnv3", _forward, backward, refuse_call)
     backend.register(
         "dcnv4",
         lambda input, packed, *rest: _forward(input, packed, None, *rest),
         lambda grad, input, packed, *rest: backward(grad, input, packed, None, *rest),
-        lambda *args: refuse(*args[:2], args[-3]),
+        refuse_call,
     )

@@ -60,11 +60,11 @@ def _filter_gradient(grad: Tensor, input: Tensor, filter: Tensor, *options: Any)
     maps, grad = input.to(dtype), grad.to(dtype)
     rows, columns = filter.shape[0], filter.shape[-1]
     in_y, in_x = (
-        [_joined(tap - before, *factors, maps.shape[axis], grad.shape[axis]) for tap in range(taps)]
-        for axis, taps, before, *factors in (
-            (2, rows, padding[2], up[1], down[1]),
-            (3, columns, padding[0], up[0], down[0]),
-        )
+        [
+            _joined(tap - before, up[i], down[i], maps.shape[axis], grad.shape[axis])
+            for tap in range(taps)
+        ]
+        for axis, i, taps, before in ((2, 1, rows, padding[2]), (3, 0, columns, padding[0]))
     )
     sums = [(maps[..., y, x] * grad[..., v, u]).sum() for (y, v), (x, u) in product(in_y, in_x)]
     by_tap = torch.stack(sums) * gain

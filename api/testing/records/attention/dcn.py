@@ -109,8 +109,9 @@ def _draw(random: Random) -> Case:
     axes = zip(pair(24, 0), kernel, padding, dilation)
     rows, columns = (max(n, d * (k - 1) + 1 - 2 * p) for n, k, p, d in axes)
     sizes = length(random, 3), (rows, columns), length(random, 4), length(random, 40)
-    window = kernel, pair(3), padding, dilation, random.choice([1.0, 2.0])
-    return Case(*sizes, *window, remove_center=flag(random), wild=flag(random))
+    window = kernel, pair(3), padding, dilation
+    scale = random.choice([1.0, 2.0])
+    return Case(*sizes, *window, scale=scale, remove_center=flag(random), wild=flag(random))
 
 
 def _invalid(args: Args, own: dict[str, Change]) -> list[Invalid]:
