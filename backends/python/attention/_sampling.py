@@ -40,4 +40,4 @@ def weighted_samples(
             corner = table.index_select(0, index.flatten()).view(*index.shape, channels)
             samples = samples + corner * (row_share * column_share)[..., None]
 
-    return (samples * weights[..., None]).flatten(3, 4).sum(3)
+    return (samples * weights[..., None]).sum((3, 4))
