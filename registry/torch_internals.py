@@ -75,6 +75,12 @@ def is_making_graph() -> bool:
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
 
 
+def dynamo_may_be_exporting() -> bool:
+    """Before torch 2.7 nothing tells an export from a compilation, and for some releases after,
+    dynamo takes the public `is_exporting` to be always true."""
+    return getattr(torch.compiler, "_is_exporting_flag", True)
+
+
 def can_compile_again() -> bool:
     """Whether the graph being made is torch.compile's, which is guarded, and is never stored."""
     is_exported = getattr(torch.compiler, "is_exporting", bool)()

@@ -17,7 +17,12 @@ from cvops.ops.roi._roi import ImageIndexError
 from cvops.registry import backends
 from cvops.registry.backend import PYTHON
 from cvops.registry.selection import state
-from cvops.registry.torch_internals import dispatch_modes, is_jit_tracing, is_plain
+from cvops.registry.torch_internals import (
+    dispatch_modes,
+    dynamo_may_be_exporting,
+    is_jit_tracing,
+    is_plain,
+)
 
 
 def rebind(module: ModuleType, replacements: Mapping[str, Any]) -> None:
@@ -76,8 +81,7 @@ def _is_for_cvops(input: Any, needs_native: bool) -> bool:
     if type(input) not in (Tensor, nn.Parameter) or input.is_quantized:
         return False
     if torch.compiler.is_dynamo_compiling():
-        # Before torch 2.7 nothing tells an export from a compilation.
-        if not hasattr(torch.compiler, "is_exporting") or torch.compiler.is_exporting():
+        if dynamo_may_be_exporting():
             return False
     elif is_jit_tracing() or dispatch_modes() or not is_plain(input):
         return False

@@ -38,8 +38,10 @@ def test_gradcheck(record, device, backend, request):
     function, inputs = smooth_problem(record, device)
     with running_on(backend):
         is_quick = backend == "python" and not request.config.option.slow
+        # The order of PyTorch's own scatter is not fixed on a GPU.
+        reordering = 1e-14 * (backend == "python" and device != "cpu")
         assert torch.autograd.gradcheck(
-            function, inputs, check_batched_grad=False, fast_mode=is_quick
+            function, inputs, check_batched_grad=False, fast_mode=is_quick, nondet_tol=reordering
         )
 
 
