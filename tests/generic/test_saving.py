@@ -1,5 +1,6 @@
 """Every op keeps for its backward pass only what that reads."""
 
+import pytest
 import torch
 from support import (
     assert_all_match,
@@ -29,6 +30,7 @@ def first_gradient(function, input, *others):
 
 
 @every_real_backend
+@pytest.mark.usefixtures("deterministic")  # so that equal gradients are equal bit for bit
 def test_an_input_that_does_not_matter_is_not_saved_and_may_be_changed(record, device, backend):
     function, (input, *others) = split_inputs(record, record.arguments(record.smooth()[0], device))
     others = [x.detach() for x in others]
