@@ -154,18 +154,16 @@ def deform_conv2d(
         tensor([[[[10.]]]])
     """
     geometry = per_axis(stride), per_axis(padding), per_axis(dilation)
-    return _convolve(input, offset, mask, weight, bias, geometry)
+    operands = _operands(input, offset, mask, weight, bias)
+    tensors = (operands[i] for i in range(5))  # torch.fx cannot iterate over a result
+    return deform_conv(*tensors, *geometry, operands[5], operands[6]).to(input.dtype)
 
 
 @fx.wrap
-def _convolve(
-    input: Tensor,
-    offset: Tensor,
-    mask: Tensor | None,
-    weight: Tensor,
-    bias: Tensor | None,
-    geometry: Sequence[Sequence[int]],
-) -> Tensor:
+def _operands(
+    input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor, bias: Tensor | None
+) -> tuple[Any, ...]:
+    """Those five as the op takes them, and the two counts of groups."""
     if not input.dim() == offset.dim() == weight.dim() == 4 or 0 in weight.shape[1:]:
         shapes = [tuple(each.shape) for each in (input, offset, weight)]
         raise ValueError(
@@ -180,7 +178,7 @@ def _convolve(
         tensors = [x if x is None or x.dtype == torch.float64 else x.float() for x in tensors]
     if offset.requires_grad and torch.is_grad_enabled():
         tensors[1] = _off_the_edge(tensors[1])
-    return deform_conv(*tensors, *geometry, max(groups, 1), max(deform_groups, 1)).to(input.dtype)
+    return *tensors, max(groups, 1), max(deform_groups, 1)
 
 
 def _off_the_edge(offset: Tensor) -> Tensor:
