@@ -1,1 +1,24 @@
 """How ops are exported to ONNX, where tracing the Python backend would not do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, float64
+
+from cvops.backends import python
+
+
+def in_float32(lowering: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For a lowering to operators that onnxruntime lacks in float64."""
+
+    def narrowed(*args: Any) -> Tensor:
+        narrow = (x.float() if isinstance(x, Tensor) and x.dtype == float64 else x for x in args)
+        return lowering(*narrow).to(args[0].dtype)
+
+    return narrowed
+
+
+def traced_in_float32(op: str) -> Callable[..., Tensor]:
+    return in_float32(lambda *args: python.backend.kernels[op].forward(*args))

@@ -205,7 +205,9 @@ def test_every_option_reaches_onnx(op, tmp_path):
             assert_refused("nms .* needs an iou_threshold of at least 0", model, False, path)
         else:
             result = as_onnx(model, False, path, dynamic=False)(*model.inputs)
-            assert_matches(result, model(model.inputs), sample.name)
+            # onnxruntime adds up a bin's samples one by one, and its error grows as their root.
+            slack = 2**8 * torch.finfo().eps if sample.name == "huge bins" else 0
+            assert_matches(result, model(model.inputs), sample.name, slack)
 
 
 def test_an_opset_that_is_too_old_is_named(tmp_path):

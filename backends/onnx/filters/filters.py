@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cvops.backends.common.core.native import working_dtype
+from cvops.backends.onnx import in_float32
 from cvops.backends.python.filters import bias_act
 from cvops.backends.python.filters.upfirdn2d import filtered, spread
 from cvops.registry.onnx import lowerings, node
@@ -44,4 +45,4 @@ def _bias_act(input: Tensor, bias: Tensor | None, dim: int, act: str, *numbers: 
     return (result if clamp is None else result.clamp(-clamp, clamp)).to(input.dtype)
 
 
-lowerings.update(upfirdn2d=_upfirdn2d, bias_act=_bias_act)
+lowerings.update(upfirdn2d=in_float32(_upfirdn2d), bias_act=in_float32(_bias_act))
