@@ -14,6 +14,22 @@ from cvops.ops.attention.multi_scale_deform_attn import (
 from cvops.ops.boxes.bbox import bbox_overlaps
 from cvops.ops.boxes.box_iou_rotated import box_iou_rotated
 from cvops.ops.boxes.nms import batched_nms, nms, nms_match, nms_rotated, soft_nms
+from cvops.ops.boxes3d.iou3d import (
+    boxes_iou3d,
+    boxes_iou_bev,
+    boxes_overlap_bev,
+    nms3d,
+    nms3d_normal,
+    nms_bev,
+    nms_normal_bev,
+)
+from cvops.ops.boxes3d.points_in_boxes import (
+    points_in_boxes_all,
+    points_in_boxes_cpu,
+    points_in_boxes_part,
+)
+from cvops.ops.boxes3d.roiaware_pool3d import RoIAwarePool3d, RoIAwarePool3dFunction
+from cvops.ops.boxes3d.roipoint_pool3d import RoIPointPool3d, RoIPointPool3dFunction
 from cvops.ops.convolution.deform_conv import (
     DeformConv2d,
     DeformConv2dFunction,
@@ -53,6 +69,19 @@ from cvops.ops.losses.focal_loss import (
     sigmoid_focal_loss,
     softmax_focal_loss,
 )
+from cvops.ops.points.assign_score_withk import assign_score_withk
+from cvops.ops.points.ball_query import ball_query
+from cvops.ops.points.chamfer_distance import chamfer_distance
+from cvops.ops.points.furthest_point_sample import (
+    furthest_point_sample,
+    furthest_point_sample_with_dist,
+)
+from cvops.ops.points.gather_points import gather_points
+from cvops.ops.points.group_points import GroupAll, QueryAndGroup, grouping_operation
+from cvops.ops.points.knn import knn
+from cvops.ops.points.points_sampler import PointsSampler
+from cvops.ops.points.three_interpolate import three_interpolate
+from cvops.ops.points.three_nn import three_nn
 from cvops.ops.rearrange.psa_mask import PSAMask, PSAMaskFunction, psa_mask
 from cvops.ops.rearrange.tin_shift import TINShift, TINShiftFunction, tin_shift
 from cvops.ops.roi.deform_roi_pool import (
@@ -69,6 +98,8 @@ from cvops.ops.roi.roi_align_rotated import (
     roi_align_rotated,
 )
 from cvops.ops.roi.roi_pool import RoIPool, RoIPoolFunction, roi_pool
+from cvops.ops.voxels.scatter_points import DynamicScatter, dynamic_scatter
+from cvops.ops.voxels.voxelize import Voxelization, voxelization
 from cvops.registry import BackendError, BackendWarning, explain, use_backend
 
 _declare_ops()
@@ -91,8 +122,10 @@ __all__ = [
     "DeformRoIPool",
     "DeformRoIPoolFunction",
     "DeformRoIPoolPack",
+    "DynamicScatter",
     "FusedBiasLeakyReLU",
     "FusedBiasLeakyReLUFunction",
+    "GroupAll",
     "MaskedConv2d",
     "MaskedConv2dFunction",
     "ModulatedDeformConv2d",
@@ -103,10 +136,16 @@ __all__ = [
     "MultiScaleDeformableAttnFunction",
     "PSAMask",
     "PSAMaskFunction",
+    "PointsSampler",
+    "QueryAndGroup",
     "RoIAlign",
     "RoIAlignFunction",
     "RoIAlignRotated",
     "RoIAlignRotatedFunction",
+    "RoIAwarePool3d",
+    "RoIAwarePool3dFunction",
+    "RoIPointPool3d",
+    "RoIPointPool3dFunction",
     "RoIPool",
     "RoIPoolFunction",
     "SigmoidFocalLoss",
@@ -115,12 +154,19 @@ __all__ = [
     "SoftmaxFocalLossFunction",
     "TINShift",
     "TINShiftFunction",
+    "Voxelization",
+    "assign_score_withk",
+    "ball_query",
     "batched_nms",
     "bbox_overlaps",
     "bias_act",
     "box_iou_rotated",
+    "boxes_iou3d",
+    "boxes_iou_bev",
+    "boxes_overlap_bev",
     "carafe",
     "carafe_naive",
+    "chamfer_distance",
     "convert_old_dcn_keys",
     "dcnv3",
     "dcnv4",
@@ -128,16 +174,29 @@ __all__ = [
     "deform_conv3d",
     "deform_roi_pool",
     "downsample2d",
+    "dynamic_scatter",
     "explain",
     "filter2d",
+    "furthest_point_sample",
+    "furthest_point_sample_with_dist",
     "fused_bias_leakyrelu",
+    "gather_points",
+    "grouping_operation",
+    "knn",
     "masked_conv2d",
     "modulated_deform_conv2d",
     "ms_deform_attn",
     "multi_scale_deformable_attn_pytorch",
     "nms",
+    "nms3d",
+    "nms3d_normal",
+    "nms_bev",
     "nms_match",
+    "nms_normal_bev",
     "nms_rotated",
+    "points_in_boxes_all",
+    "points_in_boxes_cpu",
+    "points_in_boxes_part",
     "psa_mask",
     "roi_align",
     "roi_align_rotated",
@@ -145,8 +204,11 @@ __all__ = [
     "sigmoid_focal_loss",
     "soft_nms",
     "softmax_focal_loss",
+    "three_interpolate",
+    "three_nn",
     "tin_shift",
     "upfirdn2d",
     "upsample2d",
     "use_backend",
+    "voxelization",
 ]

@@ -36,11 +36,15 @@ class Beyond(Sample):
 
 @dataclass(frozen=True)
 class LayerRecord:
-    """A small instance of a public `nn.Module`, and `inputs(count)` for so many images or boxes."""
+    """A small instance of a public `nn.Module`, and `inputs(count)` for so many images or boxes.
+
+    `is_one_fx_node` says that torch.fx records a function of cvops whole, and not the ops within.
+    """
 
     kind: type[torch.nn.Module]
     arguments: tuple[Any, ...]
     inputs: Callable[[int], tuple[Any, ...]]
+    is_one_fx_node: bool = False
 
 
 @dataclass(frozen=True)

@@ -206,7 +206,7 @@ def test_every_option_reaches_onnx(op, tmp_path):
         else:
             result = as_onnx(model, False, path, dynamic=False)(*model.inputs)
             # onnxruntime adds up a bin's samples one by one, and its error grows as their root.
-            slack = 2**8 * torch.finfo().eps if sample.name == "huge bins" else 0
+            slack = 2**8 * torch.finfo().eps if "huge bins" in sample.name else 0
             assert_matches(result, model(model.inputs), sample.name, slack)
 
 

@@ -6,21 +6,6 @@
 
 namespace cvops::cpu {
 
-// A bit for each lane of a comparison.
-template <typename Mask>
-CVOPS_INLINE unsigned true_lanes(Mask mask) {
-  constexpr int lanes = sizeof(mask) / sizeof(mask[0]);
-#if defined(__AVX512F__)
-  return lanes == 16 ? _mm512_movepi32_mask(__m512i(mask)) : _mm512_movepi64_mask(__m512i(mask));
-#elif defined(__AVX2__)
-  return lanes == 8 ? _mm256_movemask_ps(__m256(mask)) : _mm256_movemask_pd(__m256d(mask));
-#else
-  unsigned bits = 0;
-  for (int i = 0; i < lanes; ++i) bits |= mask[i] & (1 << i);
-  return bits;
-#endif
-}
-
 template <typename A>
 CVOPS_INLINE boxes::Bounds<Vector<A>> repeated(const boxes::Bounds<A>& b) {
   return {broadcast(b.x1), broadcast(b.y1), broadcast(b.x2), broadcast(b.y2), broadcast(b.area)};

@@ -235,6 +235,54 @@ CVOPS_INLINE void add_lane_sums(const Vector<A> (&vectors)[4], A* totals) {
   }
 }
 
+// ---- Comparing lanes
+
+// A bit for each lane of a comparison.
+template <typename Mask>
+CVOPS_INLINE unsigned true_lanes(Mask mask) {
+  constexpr int lanes = sizeof(mask) / sizeof(mask[0]);
+#if defined(__AVX512F__)
+  return lanes == 16 ? _mm512_movepi32_mask(__m512i(mask)) : _mm512_movepi64_mask(__m512i(mask));
+#elif defined(__AVX2__)
+  return lanes == 8 ? _mm256_movemask_ps(__m256(mask)) : _mm256_movemask_pd(__m256d(mask));
+#else
+  unsigned bits = 0;
+  for (int i = 0; i < lanes; ++i) bits |= mask[i] & (1 << i);
+  return bits;
+#endif
+}
+
+template <typename Body>
+CVOPS_INLINE void for_each_bit(unsigned bits, const Body& body) {
+  for (; bits; bits &= bits - 1) body(__builtin_ctz(bits));
+}
+
+template <typename Mask, typename Body>
+CVOPS_INLINE void for_each_true_lane(Mask mask, const Body& body) {
+  for_each_bit(true_lanes(mask), body);
+}
+
+// Where either is NaN, it gives b.
+template <typename V>
+CVOPS_INLINE V lanewise_max(V a, V b) {
+  return a > b ? a : b;
+}
+
+// No lane may be NaN.
+template <typename V>
+CVOPS_INLINE auto greatest_lane(V values) {
+  if constexpr (sizeof(V) > sizeof(FourFloats)) {
+    FourFloats parts[sizeof(V) / sizeof(FourFloats)];
+    std::memcpy(parts, &values, sizeof(V));
+    for (const FourFloats part : parts) parts[0] = lanewise_max(part, parts[0]);
+    return greatest_lane(parts[0]);
+  } else if constexpr (sizeof(values[0]) == 4) {
+    return lanewise_max(lanewise_max(values[0], values[2]), lanewise_max(values[1], values[3]));
+  } else {
+    return lanewise_max(values[0], values[1]);
+  }
+}
+
 // ---- Walking a row of channels in pieces that fit in registers
 
 // Consecutive channels of a row: a few vectors, of which the last may be partial and end the row.

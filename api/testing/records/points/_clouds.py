@@ -1,0 +1,36 @@
+"""The clouds that the records of points, voxels and 3-D boxes share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from random import Random
+
+from torch import Tensor
+
+from cvops.testing.records.core._inputs import flag, length, made_wild, uniform
+
+
+@dataclass(frozen=True)
+class Case:
+    batch: int = 2
+    points: int = 9
+    others: int = 5  # queries, results or boxes
+    columns: int = 3
+    count: int = 4  # picks, neighbours, slots or terms
+    whole: bool = False  # on a lattice, for ties and repeats
+    wild: bool = False
+
+    def cloud(self, seed: int, points: int) -> Tensor:
+        values = uniform(seed, -3, 3, self.batch, points, self.columns)
+        return (
+            made_wild(values, seed + 100) if self.wild else values.round() if self.whole else values
+        )
+
+
+SMOOTH = {"small": Case(2, 7, 5), "larger": Case(4, 11, 6)}
+
+
+def draw_case(random: Random) -> Case:
+    sizes = length(random, 3, 0), length(random, 400, 0), length(random, 70, 0)
+    columns = random.choice([3, length(random, 20)])
+    return Case(*sizes, columns, length(random, 80), flag(random), flag(random))

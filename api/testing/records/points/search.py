@@ -1,0 +1,169 @@
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from random import Random
+from typing import Any
+
+import torch
+
+import cvops
+from cvops.ops.points.ball_query import operator as ball_query
+from cvops.ops.points.knn import nearest
+from cvops.testing.record import LayerRecord, OpRecord
+from cvops.testing.records.core._inputs import (
+    LONG,
+    Args,
+    Change,
+    drawn,
+    extremes,
+    flag,
+    mistakes,
+    samples,
+    uniform,
+)
+from cvops.testing.records.points._clouds import SMOOTH, Case, draw_case
+
+_CASES = {
+    "one leaf": Case(),
+    "one point": Case(points=1),
+    "more wanted than there are": Case(count=12),
+    "two levels": Case(2, 1500, 40, count=20),
+    "ties": Case(5, 700, 40, count=20, whole=True),
+    "many wanted": Case(1, 900, 9, 2, 70, whole=True),
+    "wide": Case(1, 200, 20, 19),
+    "wild": Case(2, 300, 40, wild=True),
+}
+_EMPTY = {"no clouds": Case(batch=0)}
+_EXTREME = {
+    "clouds": Case(LONG, 2, 2, count=2),
+    "points": Case(1, LONG, 9),
+    "queries": Case(1, 9, LONG),
+    "columns": Case(1, 3, 2, 2**14, 2),
+    "wanted": Case(1, 3, 2, count=2**11),
+}
+
+
+def _for_sampling(case: Case) -> Args:
+    return case.cloud(0, case.points), case.count
+
+
+def _for_distances(case: Case) -> Args:
+    return replace(case, columns=case.points).cloud(0, case.points), case.count
+
+
+def _for_nearest(case: Case) -> Args:
+    return case.cloud(0, case.points), case.cloud(1, case.others), case.count
+
+
+def _for_balls(case: Case, stacked: bool = False) -> Args:
+    points, centres, count = _for_nearest(case)
+    options = float(case.whole), 0.75 * (1 + case.columns**0.5), count
+    if not stacked:
+        return points, centres, None, None, *options
+    counts = []
+    for seed, each in enumerate((case.points, case.others)):
+        ends = uniform(seed, 0, case.batch * each, case.batch + 1).sort()[0].int()
+        ends[0], ends[-1] = 0, case.batch * each
+        counts.append(ends.diff())
+    return points.flatten(0, 1), centres.flatten(0, 1), *counts, *options
+
+
+def _record(
+    op: str,
+    function: Callable[..., Any],
+    arguments: Callable[[Case], Args],
+    changes: dict[str, Change],
+    cases: dict[str, Case] = _CASES,
+    extreme: dict[str, Case] = _EXTREME,
+) -> OpRecord:
+    return OpRecord(
+        op,
+        function,
+        samples(cases, arguments),
+        samples(SMOOTH, arguments),
+        samples(_EMPTY, arguments),
+        lambda: mistakes(arguments(SMOOTH["small"]), changes),
+        features=("points_xyz", "points_dist", "points", "xyz"),
+        draw=drawn(draw_case, arguments),
+        extreme=extremes(extreme, arguments),
+        has_onnx_form=False,
+    )
+
+
+def _draw_balls(random: Random) -> tuple[Case, bool]:
+    return draw_case(random), flag(random)
+
+
+def _stacked() -> Args:
+    return _for_balls(SMOOTH["small"], True)
+
+
+_balls = _record(
+    "ball_query",
+    ball_query,
+    _for_balls,
+    {
+        r"center_xyz has shape \(2, 5, 2\); expected \(B=2, M, C=3\)": {1: torch.ones(2, 5, 2)},
+        "center_xyz_batch_cnt is None; expected both": {2: torch.tensor([7, 7])},
+        "min_radius is 9.0; expected less than max_radius": {4: 9.0},
+        "sample_num is 0; expected 1 to": {6: 0},
+    },
+)
+_plain_balls, _stacked_balls = (
+    _balls.samples,
+    samples(
+        {f"stacked, {name}": _CASES[name] for name in ("one leaf", "ties")},
+        lambda x: _for_balls(x, True),
+    ),
+)
+_balls = replace(
+    _balls,
+    samples=lambda: [*_plain_balls(), *_stacked_balls()],
+    draw=drawn(_draw_balls, lambda pair: _for_balls(*pair)),
+    bad_values=lambda: mistakes(
+        _stacked(),
+        {
+            r"xyz_batch_cnt is \[9, 9\]; expected counts that add up to 14": {
+                2: torch.tensor([9, 9])
+            },
+            r"center_xyz_batch_cnt is \[-1, 11\]": {3: torch.tensor([-1, 11])},
+        },
+    ),
+)
+
+records = [
+    _record(
+        "furthest_point_sample",
+        cvops.furthest_point_sample,
+        _for_sampling,
+        {
+            r"points_xyz has shape \(7, 3\); expected \(B, N, C\)": {0: torch.ones(7, 3)},
+            "num_points is -1; expected 0 to": {1: -1},
+        },
+    ),
+    _record(
+        "furthest_point_sample_with_dist",
+        cvops.furthest_point_sample_with_dist,
+        _for_distances,
+        {r"points_dist has shape \(2, 7, 3\); expected \(B, N=7, N=7\)": {0: torch.ones(2, 7, 3)}},
+        {name: replace(case, points=min(case.points, 99)) for name, case in _CASES.items()},
+        {"clouds": _EXTREME["clouds"], "points": Case(1, 1100, whole=True)},
+    ),
+    _record(
+        "knn",
+        nearest,
+        _for_nearest,
+        {
+            r"queries has shape \(1, 5, 3\); expected \(B=2, M, C=3\)": {1: torch.ones(1, 5, 3)},
+            "k is 0; expected 1 to": {2: 0},
+        },
+    ),
+]
+
+layer = LayerRecord(
+    cvops.PointsSampler,
+    ([2, 3], ["FS", "D-FPS"], [4, -1]),
+    lambda n: (torch.randn(n, 9, 3), torch.randn(n, 2, 9)),
+    is_one_fx_node=True,
+)

@@ -1,0 +1,147 @@
+// Which boxes hold which points: a point against a vector of boxes, or a box against one of points.
+#include <cmath>
+#include <vector>
+
+#include "cpu/core/parallel.h"
+#include "cpu/core/simd.h"
+
+namespace cvops::cpu {
+namespace {
+
+// Of one box, or of a vector of them.
+template <typename S>
+struct Frame {
+  S x, y, middle, half_x, half_y, half_z, cos, sin;
+
+  template <typename P>
+  CVOPS_INLINE auto along(P px, P py) const { return (px - x) * cos + (py - y) * sin; }
+  template <typename P>
+  CVOPS_INLINE auto across(P px, P py) const { return (py - y) * cos - (px - x) * sin; }
+
+  template <typename P>
+  CVOPS_INLINE auto holds(P px, P py, P pz) const {
+    const auto u = along(px, py), v = across(px, py), w = pz - middle;
+    return (u < half_x) & (-u < half_x) & (v < half_y) & (-v < half_y) & (w <= half_z) & (-w <= half_z);
+  }
+};
+
+// The sines are rounded from float64, since float32's last bit differs between libraries.
+template <typename A>
+Frame<A> frame_of(const A* box) {
+  const A cos = std::cos(double(box[6])), sin = std::sin(double(box[6]));
+  return {box[0], box[1], box[2] + box[5] / 2, box[3] / 2, box[4] / 2, box[5] / 2, cos, sin};
+}
+
+// Spare lanes have no size, and so hold nothing.
+template <typename A>
+std::vector<Frame<Vector<A>>> frames_of(const A* boxes, int64_t count) {
+  std::vector<Frame<Vector<A>>> frames(ceil_div(count, kLanes<A>));
+  for (int64_t i = 0; i < count; ++i) {
+    const Frame<A> one = frame_of(boxes + 7 * i);
+    auto& all = frames[i / kLanes<A>];
+    const int lane = i % kLanes<A>;
+    all.x[lane] = one.x, all.y[lane] = one.y, all.middle[lane] = one.middle;
+    all.half_x[lane] = one.half_x, all.half_y[lane] = one.half_y, all.half_z[lane] = one.half_z;
+    all.cos[lane] = one.cos, all.sin[lane] = one.sin;
+  }
+  return frames;
+}
+
+// The result is (B, N, K) for every box, or (B, N) for the first.
+void points_in_boxes(const Context& context, const Tensor& points, const Tensor& boxes, const Tensor& result) {
+  const int64_t length = points.sizes[1], count = boxes.sizes[1];
+  const bool every_box = result.dims == 3;
+  with_working_type(points.dtype, [&](auto number) {
+    using A = decltype(number);
+    in_parallel(context, points.sizes[0], length, points.numel() * (count + 1), [&](WorkQueue& queue) {
+      queue.take([&](int64_t cloud, int64_t first, int64_t last) {
+        const auto frames = frames_of(boxes.data<A>() + 7 * cloud * count, count);
+        for (int64_t i = cloud * length + first; i < cloud * length + last; ++i) {
+          const A* p = points.data<A>() + 3 * i;
+          int* own = result.data<int>() + (every_box ? i * count : i);
+          every_box ? std::fill_n(own, count, 0) : std::fill_n(own, 1, -1);
+          for (size_t group = 0; group < frames.size(); ++group) {
+            const unsigned holders = true_lanes(frames[group].holds(p[0], p[1], p[2]));
+            if (every_box) {
+              for_each_bit(holders, [&](int lane) { own[group * kLanes<A> + lane] = 1; });
+            } else if (holders) {
+              *own = group * kLanes<A> + __builtin_ctz(holders);
+              break;
+            }
+          }
+        }
+      });
+    });
+  });
+}
+CVOPS_KERNEL(points_in_boxes);
+
+// Calls body(point) in order, for as long as it returns true. `planes` is (3, count).
+template <typename A, typename Body>
+void for_each_inside(const Frame<A>& frame, const A* planes, int64_t count, Body body) {
+  for (int64_t first = 0; first < count; first += kLanes<A>) {
+    const int lanes = std::min<int64_t>(kLanes<A>, count - first);
+    const auto read = [&](int axis) {
+      const A* source = planes + axis * count + first;
+      return lanes == kLanes<A> ? load(source) : load(source, lanes);
+    };
+    unsigned inside = true_lanes(frame.holds(read(0), read(1), read(2))) & ((1u << lanes) - 1);
+    for (; inside; inside &= inside - 1) {
+      if (!body(first + __builtin_ctz(inside))) return;
+    }
+  }
+}
+
+void points_of_boxes(const Context& context, const Tensor& planes, const Tensor& boxes, const Tensor& result) {
+  const int64_t length = planes.sizes[2], count = boxes.sizes[1], slots = result.sizes[2];
+  with_working_type(planes.dtype, [&](auto number) {
+    using A = decltype(number);
+    for_each_in_parallel(context, boxes.sizes[0] * count, planes.numel() * count, [&](int64_t box) {
+      int* own = result.data<int>() + box * slots;
+      int64_t found = 0;
+      for_each_inside(frame_of(boxes.data<A>() + 7 * box), planes.data<A>() + box / count * 3 * length, length,
+                      [&](int point) { return own[found++] = point, found < slots; });
+      for (int64_t i = found; i < slots; ++i) own[i] = found ? own[i - found] : -1;
+    });
+  });
+}
+CVOPS_KERNEL(points_of_boxes);
+
+template <typename A>
+int64_t place_along(A offset, A side, int64_t cells) {
+  const A place = offset / (side / cells);
+  return place > 0 ? std::min<A>(place, cells - 1) : 0;
+}
+
+// Runs twice. Without `points` and `cells`, it gives each box's number of pairs in `ends`; with them,
+// `ends` has the running totals. `counts` is (K, x, y, z).
+void points_of_box_cells(const Context& context, const Tensor& planes, const Tensor& boxes,
+                         const Tensor& counts, const Tensor& ends, const Tensor& points,
+                         const Tensor& cells, const Options& options) {
+  const int64_t length = planes.sizes[1], most = options.integer("most"), *size = counts.sizes + 1;
+  const int64_t volume = size[0] * size[1] * size[2];
+  with_working_type(planes.dtype, [&](auto number) {
+    using A = decltype(number);
+    const A *x = planes.data<A>(), *y = x + length, *z = y + length;
+    for_each_in_parallel(context, boxes.sizes[0], planes.numel() * boxes.sizes[0], [&](int64_t k) {
+      const A* box = boxes.data<A>() + 7 * k;
+      const Frame<A> frame = frame_of(box);
+      int* taken = counts.data<int>() + k * volume;
+      std::fill_n(taken, volume, 0);
+      int64_t pair = points && k ? ends.data<int64_t>()[k - 1] : 0;
+      for_each_inside(frame, x, length, [&](int64_t i) {
+        int64_t cell = place_along(frame.along(x[i], y[i]) + frame.half_x, box[3], size[0]);
+        cell = cell * size[1] + place_along(frame.across(x[i], y[i]) + frame.half_y, box[4], size[1]);
+        cell = cell * size[2] + place_along(z[i] - box[2], box[5], size[2]);
+        if (taken[cell] == most) return true;
+        if (points) points.data<int64_t>()[pair] = i, cells.data<int64_t>()[pair] = k * volume + cell;
+        return ++taken[cell], ++pair, true;
+      });
+      if (!points) ends.data<int64_t>()[k] = pair;
+    });
+  });
+}
+CVOPS_KERNEL(points_of_box_cells);
+
+}  // namespace
+}  // namespace cvops::cpu

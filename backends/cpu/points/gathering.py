@@ -1,0 +1,61 @@
+"""The launchers of the ops that read features (B, C, N) at indices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.backends.common.core.memory import new_output
+from cvops.backends.common.core.native import (
+    as_dense,
+    double_backward_of_linear,
+    launch,
+    working_dtype,
+)
+from cvops.backends.cpu import backend
+
+
+def _terms(features: Tensor, indices: Tensor, weight: Tensor | None) -> tuple[Any, ...]:
+    weight = weight if weight is None else as_dense(weight, working_dtype(features))
+    return as_dense(indices, torch.int32), weight
+
+
+def _forward(features: Tensor, indices: Tensor, weight: Tensor | None = None) -> Tensor:
+    output = new_output(features, (*features.shape[:2], indices.shape[1]))
+    if weight is not None and weight.numel() == 0:
+        return output.zero_()
+    launch("gather_points", features.contiguous(), *_terms(features, indices, weight), output)
+    return output
+
+
+def _feature_gradient(grad: Tensor, features: Tensor, indices: Tensor, weight: Any) -> Tensor:
+    sums = new_output(features, features.shape)
+    launch("scatter_to_points", grad.contiguous(), *_terms(features, indices, weight), sums)
+    return sums
+
+
+def _weight_gradient(grad: Tensor, features: Tensor, indices: Tensor) -> Tensor:
+    sums = features.new_empty(indices.shape, dtype=working_dtype(features))
+    rows, upstream = features.mT.contiguous(), grad.mT.contiguous()
+    launch("weight_gradient", rows, as_dense(indices, torch.int32), upstream, sums)
+    return sums
+
+
+def _interpolation_backward(
+    grad: Tensor, features: Tensor, indices: Tensor, weight: Tensor, needs: list[bool]
+) -> list[Tensor | None]:
+    return [
+        _feature_gradient(grad, features, indices, weight) if needs[0] else None,
+        _weight_gradient(grad, features, indices) if needs[1] else None,
+    ]
+
+
+backend.register(
+    "gather_points",
+    _forward,
+    lambda grad, features, indices, _: [_feature_gradient(grad, features, indices, None)],
+    double_backward=double_backward_of_linear(_forward),
+)
+backend.register("three_interpolate", _forward, _interpolation_backward)

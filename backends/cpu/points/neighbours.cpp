@@ -1,0 +1,205 @@
+// Nearest neighbours and ball query. Both keep the k least keys: of a distance and a point's number,
+// or of the number alone among the points in a shell.
+#include "cpu/core/parallel.h"
+#include "cpu/points/tree.h"
+
+namespace cvops::cpu {
+namespace {
+
+// A squared distance is not negative, so its bits rise with it. They go above the number's.
+template <typename A>
+struct Keys {
+  using Bits = std::conditional_t<sizeof(A) == 4, uint32_t, uint64_t>;
+  using Key = std::conditional_t<sizeof(A) == 4, uint64_t, __uint128_t>;
+
+  static Key of(A distance, int number) { return Key(read_as<Bits>(&distance)) << 32 | number; }
+  static int number(Key key) { return uint32_t(key); }
+  static A distance(Key key) {
+    const Bits bits = key >> 32;
+    return read_as<A>(&bits);
+  }
+};
+
+// The k least keys of those offered. A few are kept sorted; many are thinned out now and then.
+template <typename Key>
+class Least {
+ public:
+  explicit Least(int64_t k) : k_(k), keys_(k <= kFew ? k + 1 : 2 * k) {}
+
+  void reset(Key limit) { count_ = 0, limit_ = limit; }
+  Key limit() const { return limit_; }  // from here up, no key is wanted
+
+  CVOPS_INLINE void offer(Key key) {
+    if (key >= limit_) return;
+    Key* keys = keys_.data();
+    int64_t place = count_++;
+    if (k_ <= kFew) {
+      for (; place > 0 && keys[place - 1] > key; --place) keys[place] = keys[place - 1];
+      keys[place] = key;
+      if (count_ >= k_) count_ = k_, limit_ = keys[k_ - 1];
+    } else {
+      keys[place] = key;
+      if (count_ == 2 * k_) thin_out();
+    }
+  }
+
+  // Returns how many there are.
+  int64_t sort() {
+    if (count_ > k_) thin_out();
+    if (k_ > kFew) std::sort(keys_.begin(), keys_.begin() + count_);
+    return count_;
+  }
+  Key operator[](int64_t place) const { return keys_[place]; }
+
+ private:
+  static constexpr int kFew = 64;
+
+  void thin_out() {
+    std::nth_element(keys_.begin(), keys_.begin() + k_ - 1, keys_.begin() + count_);
+    count_ = k_, limit_ = keys_[k_ - 1];
+  }
+
+  int64_t k_, count_ = 0;
+  Key limit_ = 0;
+  std::vector<Key> keys_;
+};
+
+template <typename A>
+struct ByDistance {
+  CVOPS_INLINE static A ranked(A distance) { return distance; }
+  CVOPS_INLINE auto may_hold(Vector<A> least, A limit) const { return least <= limit; }
+  CVOPS_INLINE auto may_want(Vector<A> distances, A limit) const { return distances <= limit; }
+};
+
+template <typename A>
+struct InShell {
+  A inner, outer;  // squared
+  CVOPS_INLINE static A ranked(A) { return 0; }
+  CVOPS_INLINE auto may_hold(Vector<A> least, A) const { return least <= outer; }
+  CVOPS_INLINE auto may_want(Vector<A> distances, A) const {
+    return (distances == 0) | ((distances >= inner) & (distances < outer));
+  }
+};
+
+template <typename A, typename Rule>
+struct Search {
+  using Key = typename Keys<A>::Key;
+  const PointTree<A>& tree;
+  const Rule rule;
+  const A* query;
+  Least<Key>& best;
+
+  A limit() const { return Keys<A>::distance(best.limit()); }
+
+  // Best box first. A box's key has its first number, so that a heap of equal points is cut short.
+  void visit(int height, int64_t group) const {
+    const auto& level = tree.level(height);
+    const int64_t first = group * kLanes<A>;
+    const Vector<A> least = tree.least_distances(level, group, query);
+    unsigned open = (1u << std::min<int64_t>(level.boxes - first, kLanes<A>)) - 1;
+    while ((open &= true_lanes(rule.may_hold(least, limit())))) {
+      Key lowest = ~Key(0);
+      int next = 0;
+      for_each_bit(open, [&](int lane) {
+        const Key key = Keys<A>::of(Rule::ranked(least[lane]), level.first_number[first + lane]);
+        next = key < lowest ? lane : next, lowest = std::min(key, lowest);
+      });
+      if (lowest >= best.limit()) return;
+      open &= ~(1u << next);
+      height ? visit(height - 1, first + next) : scan(first + next);
+    }
+  }
+
+  CVOPS_INLINE void scan(int64_t leaf) const {
+    for (int64_t block = tree.first_block(leaf); block < tree.first_block(leaf + 1); ++block) {
+      const Vector<A> distances = tree.squared_distances(block, query);
+      for_each_true_lane(rule.may_want(distances, limit()), [&](int lane) {
+        const int number = tree.number(block, lane);
+        if (number >= 0) best.offer(Keys<A>::of(Rule::ranked(distances[lane]), number));
+      });
+    }
+  }
+};
+
+// Where each cloud's rows start, and the last one's end: of (B, N, C), or of (N, C) and counts.
+std::vector<int64_t> starts_of(const Tensor& rows, const Tensor& counts) {
+  std::vector<int64_t> starts(1, 0);
+  for (int64_t i = 0; i < (counts ? counts : rows).sizes[0]; ++i)
+    starts.push_back(starts.back() + (counts ? counts.data<int64_t>()[i] : rows.sizes[1]));
+  return starts;
+}
+
+struct Clouds {
+  const Tensor &points, &queries;
+  std::vector<int64_t> point_starts, query_starts;
+};
+
+// Calls write(query, its keys, how many). Trees are built for a few clouds at a time.
+template <typename A, typename Rule, typename Write>
+void search(const Context& context, const Clouds& clouds, Rule rule, int64_t k, Write write) {
+  constexpr int kLeafSize = 48, kQueriesATask = 32;
+  const auto &points = clouds.point_starts, &queries = clouds.query_starts;
+  const int64_t count = points.size() - 1, columns = clouds.points.sizes[clouds.points.dims - 1];
+  std::vector<PointTree<A>> trees(std::min<int64_t>(count, 2 * context.threads));
+  for (int64_t first = 0; first < count; first += trees.size()) {
+    const int64_t last = std::min<int64_t>(first + trees.size(), count);
+    const int64_t held = points[last] - points[first], asked = queries[last] - queries[first];
+    for_each_in_parallel(context, last - first, 64 * held, [&](int64_t i) {
+      const int64_t start = points[first + i];
+      trees[i].build(clouds.points.data<A>() + start * columns, points[first + i + 1] - start, columns, kLeafSize);
+    });
+    in_parallel(context, ceil_div(asked, kQueriesATask), 1, 1024 * asked, [&](WorkQueue& queue) {
+      Least<typename Keys<A>::Key> best(std::clamp<int64_t>(held, 1, k));
+      queue.take([&](int64_t task, int64_t, int64_t) {
+        int64_t cloud = first, query = queries[first] + task * kQueriesATask;
+        for (const int64_t end = std::min(query + kQueriesATask, queries[last]); query < end; ++query) {
+          while (query >= queries[cloud + 1]) ++cloud;
+          const PointTree<A>& tree = trees[cloud - first];
+          const A* position = clouds.queries.data<A>() + query * columns;
+          best.reset(Keys<A>::of(INFINITY, 0));
+          const bool is_finite = std::all_of(position, position + columns, [](A x) { return std::isfinite(x); });
+          if (is_finite && tree.level(0).boxes) Search<A, Rule>{tree, rule, position, best}.visit(tree.height() - 1, 0);
+          write(query, best, best.sort());
+        }
+      });
+    });
+  }
+}
+
+void nearest_points(const Context& context, const Tensor& points, const Tensor& queries,
+                    const Tensor& indices, const Tensor& squares) {
+  const Clouds clouds{points, queries, starts_of(points, {}), starts_of(queries, {})};
+  const int64_t k = indices.sizes[2];
+  with_working_type(points.dtype, [&](auto number) {
+    using A = decltype(number);
+    search<A>(context, clouds, ByDistance<A>{}, k, [&](int64_t query, const auto& best, int64_t found) {
+      for (int64_t i = 0; i < k; ++i) {
+        indices.data<int>()[query * k + i] = i < found ? Keys<A>::number(best[i]) : 0;
+        squares.data<A>()[query * k + i] = i < found ? Keys<A>::distance(best[i]) : INFINITY;
+      }
+    });
+  });
+}
+CVOPS_KERNEL(nearest_points);
+
+void ball_query(const Context& context, const Tensor& points, const Tensor& centres,
+                const Tensor& point_counts, const Tensor& centre_counts, const Tensor& hits,
+                const Options& options) {
+  const Clouds clouds{points, centres, starts_of(points, point_counts), starts_of(centres, centre_counts)};
+  const int64_t k = hits.sizes[hits.dims - 1];
+  const float inner = options.number("inner"), outer = options.number("outer");
+  with_working_type(points.dtype, [&](auto number) {
+    using A = decltype(number);
+    const InShell<A> shell{inner * inner, outer * outer};
+    search<A>(context, clouds, shell, k, [&](int64_t centre, const auto& best, int64_t found) {
+      int* own = hits.data<int>() + centre * k;
+      for (int64_t i = 0; i < found; ++i) own[i] = Keys<A>::number(best[i]);
+      std::fill(own + found, own + k, found ? own[0] : 0);
+      if (!found && point_counts) own[0] = -1;
+    });
+  });
+}
+CVOPS_KERNEL(ball_query);
+
+}  // namespace
+}  // namespace cvops::cpu

@@ -1,0 +1,52 @@
+"""The launchers of sampling and of the searches for neighbours."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from cvops.backends.common.core.memory import new_output
+from cvops.backends.common.core.native import as_dense, launch, working_dtype
+from cvops.backends.cpu import backend
+
+
+def _sample(points: Tensor, count: int) -> Tensor:
+    picks = points.new_empty(len(points), count, dtype=torch.int32)
+    launch("sample_points", as_dense(points, working_dtype(points)), picks)
+    return picks
+
+
+def _sample_by_distances(distances: Tensor, count: int) -> Tensor:
+    picks = distances.new_empty(len(distances), count, dtype=torch.int32)
+    launch("sample_by_distances", distances.contiguous(), picks)
+    return picks
+
+
+def _nearest(points: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    points, queries = (as_dense(x, working_dtype(points)) for x in (points, queries))
+    squares = new_output(points, (*queries.shape[:2], k))
+    indices = torch.empty_like(squares, dtype=torch.int32)
+    launch("nearest_points", points, queries, indices, squares)
+    return indices, squares
+
+
+def _ball_query(
+    points: Tensor,
+    centres: Tensor,
+    point_counts: Tensor | None,
+    centre_counts: Tensor | None,
+    inner: float,
+    outer: float,
+    count: int,
+) -> Tensor:
+    clouds = (as_dense(x, working_dtype(points)) for x in (points, centres))
+    counts = (x if x is None else as_dense(x, torch.int64) for x in (point_counts, centre_counts))
+    hits = points.new_empty(*centres.shape[:-1], count, dtype=torch.int32)
+    launch("ball_query", *clouds, *counts, hits, inner=inner, outer=outer)
+    return hits
+
+
+backend.register("furthest_point_sample", _sample)
+backend.register("furthest_point_sample_with_dist", _sample_by_distances)
+backend.register("knn", _nearest)
+backend.register("ball_query", _ball_query)

@@ -1,0 +1,71 @@
+// The distinct rows of integers, by a radix sort. As many columns as fit are packed into one key.
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "common/core/kernel.h"
+
+namespace cvops::cpu {
+namespace {
+
+struct Item {
+  uint64_t key;
+  int row;
+};
+
+void sort_stably(std::vector<Item>& items, int bits) {
+  constexpr int kWidestDigit = 11;
+  if (bits == 0) return;
+  const int digit = ceil_div(bits, ceil_div(bits, kWidestDigit));
+  std::vector<Item> sorted(items.size());
+  std::vector<int> starts;
+  for (int shift = 0; shift < bits; shift += digit) {
+    const auto bin = [&](const Item& item) { return item.key >> shift & ((1 << digit) - 1); };
+    starts.assign((1 << digit) + 1, 0);
+    for (const Item& item : items) ++starts[bin(item) + 1];
+    std::partial_sum(starts.begin(), starts.end(), starts.begin());
+    for (const Item& item : items) sorted[starts[bin(item)]++] = item;
+    items.swap(sorted);
+  }
+}
+
+// Fills the first entries of `first_rows` and `counts`, and returns how many.
+int64_t distinct_rows(const Context&, const Tensor& rows, const Tensor& group_of_row,
+                      const Tensor& first_rows, const Tensor& counts) {
+  const int64_t columns = rows.sizes[1];
+  const auto row = [&](int64_t i) { return rows.data<int64_t>() + i * columns; };
+  std::vector<Item> items;
+  items.reserve(rows.sizes[0]);
+  std::vector<uint64_t> used_bits(columns);
+  for (int i = 0; i < rows.sizes[0]; ++i) {
+    group_of_row.data<int>()[i] = -1;
+    if (std::any_of(row(i), row(i + 1), [](int64_t x) { return x < 0; })) continue;
+    for (int64_t c = 0; c < columns; ++c) used_bits[c] |= row(i)[c];
+    items.push_back({0, i});
+  }
+  const auto width = [&](int64_t c) { return used_bits[c] ? 64 - __builtin_clzll(used_bits[c]) : 0; };
+  int keys = 0;
+  for (int64_t last = columns, first = last; last > 0; last = first, ++keys) {
+    int bits = 0;
+    while (first > 0 && bits + width(first - 1) < 64) bits += width(--first);
+    for (Item& item : items) {
+      item.key = 0;
+      for (int64_t c = first; c < last; ++c) item.key = item.key << width(c) | row(item.row)[c];
+    }
+    sort_stably(items, bits);
+  }
+  int groups = 0;
+  for (size_t i = 0; i < items.size(); ++i) {
+    const int own = items[i].row;
+    if (i == 0 || items[i].key != items[i - 1].key ||
+        (keys > 1 && !std::equal(row(own), row(own + 1), row(items[i - 1].row)))) {
+      first_rows.data<int>()[groups] = own, counts.data<int>()[groups++] = 0;
+    }
+    group_of_row.data<int>()[own] = groups - 1, ++counts.data<int>()[groups - 1];
+  }
+  return groups;
+}
+CVOPS_KERNEL(distinct_rows);
+
+}  // namespace
+}  // namespace cvops::cpu

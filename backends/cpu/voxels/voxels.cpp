@@ -1,0 +1,128 @@
+// Each point's cell, and voxels in the order in which points open them. A hash of the open cells
+// stands in for the grid, whose size so does not matter.
+#include <cmath>
+
+#include "cpu/core/memory.h"
+#include "cpu/core/simd.h"
+
+namespace cvops::cpu {
+namespace {
+
+struct Cell {
+  int z, y, x;
+  bool operator==(const Cell& other) const { return !((z ^ other.z) | (y ^ other.y) | (x ^ other.x)); }
+};
+
+template <typename A>
+void find_cells(const A* points, int64_t stride, int64_t count, const Options& options, Cell* cells) {
+  constexpr int kRun = 256;
+  A size[3], low[3], grid[3];
+  for (int axis = 0; axis < 3; ++axis) {
+    const float side = options.number("size", axis), start = options.number("range", axis);
+    size[axis] = side, low[axis] = start;
+    grid[axis] = std::round((float(options.number("range", axis + 3)) - start) / side);
+  }
+  for (int64_t first = 0; first < count; first += kRun) {
+    const int length = std::min<int64_t>(kRun, count - first);
+    A values[3][kRun];
+    int places[3][kRun];
+    for (int i = 0; i < length; ++i) {
+      for (int axis = 0; axis < 3; ++axis) values[axis][i] = points[(first + i) * stride + axis];
+    }
+    for (int axis = 0; axis < 3; ++axis) {
+      for (int i = 0; i < length; ++i) {
+        // A true division: a product with the reciprocal would move points that lie on a face.
+        const A place = (values[axis][i] - low[axis]) / size[axis];
+        places[axis][i] = (place >= 0) & (place < grid[axis]) ? place : A(-1);
+      }
+    }
+    for (int i = 0; i < length; ++i) {
+      const int outside = (places[0][i] | places[1][i] | places[2][i]) >> 31;
+      cells[first + i] = {places[2][i] | outside, places[1][i] | outside, places[0][i] | outside};
+    }
+  }
+}
+
+// The points' columns are adjacent.
+void voxel_cells(const Context& context, const Tensor& points, const Tensor& cells, const Options& options) {
+  with_working_type(points.dtype, [&](auto number) {
+    in_parallel(context, 1, points.sizes[0], 8 * points.sizes[0], [&](WorkQueue& queue) {
+      queue.take([&](int64_t, int64_t first, int64_t last) {
+        find_cells(points.data<decltype(number)>() + first * points.strides[0], points.strides[0],
+                   last - first, options, cells.data<Cell>() + first);
+      });
+    });
+  });
+}
+CVOPS_KERNEL(voxel_cells);
+
+class OpenCells {
+ public:
+  struct Entry {
+    Cell cell;
+    int voxel;  // -1 while the entry is free
+  };
+
+  explicit OpenCells(int64_t most) : bits_(65 - __builtin_clzll(most | 1)), entries_(int64_t(1) << bits_) {
+    std::memset(entries_.data(), -1, sizeof(Entry) << bits_);
+  }
+
+  void expect(Cell cell) const { __builtin_prefetch(&entries_[home(cell)]); }
+
+  // The cell's entry, or the free one that it would take.
+  Entry& operator[](Cell cell) const {
+    uint64_t place = home(cell);
+    while ((entries_[place].voxel >= 0) & !(entries_[place].cell == cell))
+      place = (place + 1) & ((uint64_t(1) << bits_) - 1);
+    return entries_[place];
+  }
+
+ private:
+  uint64_t home(Cell cell) const {
+    const uint64_t mixed = cell.x * 0x9e3779b97f4a7c15 + cell.y * 0xc2b2ae3d27d4eb4f + cell.z * 0xd6e8feb86659fd93;
+    return (mixed ^ mixed >> 32) * 0x9e3779b97f4a7c15 >> (64 - bits_);
+  }
+
+  int bits_;  // at most half of the entries are taken
+  Buffer<Entry> entries_;
+};
+
+// Gives each point its voxel or -1, and returns how many were opened, at most the rows of `opened`.
+int64_t open_voxels(const Context&, const Tensor& cells, const Tensor& voxel_of_point, const Tensor& opened) {
+  constexpr int kAhead = 16;
+  const int64_t points = cells.sizes[0], most = opened.sizes[0];
+  const Cell* each = cells.data<Cell>();
+  const OpenCells table(most);
+  int count = 0;
+  for (int64_t i = 0; i < points; ++i) {
+    table.expect(each[std::min(i + kAhead, points - 1)]);
+    OpenCells::Entry& entry = table[each[i]];
+    if (entry.voxel < 0 && each[i].x >= 0 && count < most) {
+      opened.data<Cell>()[count] = each[i];
+      entry = {each[i], count++};
+    }
+    voxel_of_point.data<int>()[i] = entry.voxel;
+  }
+  return count;
+}
+CVOPS_KERNEL(open_voxels);
+
+// A thread owns a range of voxels.
+void fill_slots(const Context& context, const Tensor& voxel_of_point, const Tensor& slots, const Tensor& counts) {
+  const int64_t width = slots.sizes[1], points = voxel_of_point.numel();
+  in_parallel(context, 1, slots.sizes[0], slots.numel() / 8, [&](WorkQueue& queue) {
+    queue.take([&](int64_t, int64_t first, int64_t last) {
+      int *taken = counts.data<int>(), *places = slots.data<int>();
+      std::fill(taken + first, taken + last, 0);
+      std::fill(places + first * width, places + last * width, -1);
+      for (int64_t i = 0; i < points; ++i) {
+        const int voxel = voxel_of_point.data<int>()[i];
+        if (voxel >= first && voxel < last && taken[voxel] < width) places[voxel * width + taken[voxel]++] = i;
+      }
+    });
+  });
+}
+CVOPS_KERNEL(fill_slots);
+
+}  // namespace
+}  // namespace cvops::cpu

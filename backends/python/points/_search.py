@@ -1,0 +1,36 @@
+"""What the searches share. They compare every pair, a bounded number at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_PAIRS_AT_A_TIME = 2**22
+
+
+def working(points: Tensor) -> Tensor:
+    return points.to(torch.promote_types(points.dtype, torch.float32))
+
+
+def pieces(count: int, pairs_each: int) -> Iterator[slice]:
+    step = max(_PAIRS_AT_A_TIME // max(pairs_each, 1), 1)
+    return (slice(first, first + step) for first in range(0, count, step))
+
+
+def squared_distances(points: Tensor, queries: Tensor) -> Tensor:
+    """(B, M, N), summed column by column, so that every backend rounds alike."""
+    sums = points.new_zeros(*queries.shape[:2], points.shape[1])
+    for ours, theirs in zip(points.unbind(2), queries.to(points.dtype).unbind(2)):
+        sums = sums + (ours[:, None] - theirs[..., None]).square()
+    return sums
+
+
+def first_places(mask: Tensor, count: int) -> Tensor:
+    """Where the last axis is true, rising, and padded to so many with -1."""
+    length = mask.shape[-1]
+    places = torch.where(mask, torch.arange(length, device=mask.device), length)
+    places = F.pad(places, (0, max(count - length, 0)), value=length).topk(count, largest=False)[0]
+    return torch.where(places < length, places, -1)

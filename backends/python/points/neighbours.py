@@ -1,0 +1,66 @@
+from __future__ import annotations
+
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from cvops.backends.python import backend
+from cvops.backends.python.points._search import first_places, pieces, squared_distances, working
+
+
+def _nearest(points: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    points, (batch, count, _) = working(points), points.shape
+    indices = points.new_zeros(*queries.shape[:2], k, dtype=torch.int32)
+    squares, found = points.new_full(indices.shape, torch.inf), min(k, count)
+    numbers = torch.arange(count, device=points.device)
+    for part in pieces(queries.shape[1] if found else 0, batch * count):
+        distances = squared_distances(points, queries[:, part]).nan_to_num(torch.inf, torch.inf)
+        # topk breaks ties as it likes, so it only tells the last distance.
+        last = distances.topk(found, largest=False)[0][..., -1:]
+        ranks = torch.where(distances < last, numbers - count, numbers + count * (distances > last))
+        chosen = ranks.topk(found, largest=False)[1]
+        least, order = distances.gather(2, chosen).sort(stable=True, dim=2)
+        indices[:, part, :found] = torch.where(least < torch.inf, chosen.gather(2, order), 0).int()
+        squares[:, part, :found] = least
+    return indices, squares
+
+
+def _hits(points: Tensor, centres: Tensor, inner: float, outer: float, count: int) -> Tensor:
+    """Padded with -1."""
+    points, radii = working(points), torch.tensor([inner, outer], dtype=torch.float32, device="cpu")
+    inner, outer = radii.square().tolist()
+    hits = points.new_empty(*centres.shape[:2], count, dtype=torch.int32)
+    for part in pieces(centres.shape[1], len(points) * (points.shape[1] + count)):
+        distances = squared_distances(points, centres[:, part])
+        is_hit = (distances == 0) | ((distances >= inner) & (distances < outer))
+        hits[:, part] = first_places(is_hit, count).int()
+    return hits
+
+
+def _slices(counts: Tensor) -> list[slice]:
+    ends = [0, *accumulate(max(count, 0) for count in counts.tolist())]
+    return list(map(slice, ends, ends[1:]))
+
+
+def _ball_query(
+    points: Tensor,
+    centres: Tensor,
+    point_counts: Tensor | None,
+    centre_counts: Tensor | None,
+    inner: float,
+    outer: float,
+    count: int,
+) -> Tensor:
+    if point_counts is None or centre_counts is None:
+        hits = _hits(points, centres, inner, outer, count)
+        return torch.where(hits < 0, hits[..., :1].clamp(min=0), hits)
+    hits = points.new_full((len(centres), count), -1, dtype=torch.int32)
+    for cloud, own in zip(_slices(point_counts), _slices(centre_counts)):
+        hits[own] = _hits(points[None, cloud], centres[None, own], inner, outer, count)[0]
+    first, rest = hits[:, :1], hits[:, 1:]
+    return torch.cat([first, torch.where(rest < 0, first.clamp(min=0), rest)], 1)
+
+
+backend.register("knn", _nearest)
+backend.register("ball_query", _ball_query)

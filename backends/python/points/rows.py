@@ -1,0 +1,48 @@
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from cvops.backends.python import backend
+from cvops.backends.python.points._search import working
+
+
+def _with_spare_row(rows: Tensor, value: float) -> Tensor:
+    return torch.cat([rows, rows.new_full((1, rows.shape[1]), value)])
+
+
+def _or_spare(indices: Tensor, count: int) -> Tensor:
+    indices = indices.long()
+    return torch.where((indices >= 0) & (indices < count), indices, count)
+
+
+def _gather(features: Tensor, indices: Tensor) -> Tensor:
+    table = _with_spare_row(working(features), 0)
+    return table.index_select(0, _or_spare(indices, features.shape[0])).to(features.dtype)
+
+
+def _maxima(rows: Tensor, places: Tensor, shape: tuple[int, int]) -> Tensor:
+    """Read from their first rows, so that no gradient is shared."""
+    values, count = rows.detach(), rows.shape[0]
+    numbers = torch.where(values.isnan(), -torch.inf, values)
+    maxima = values.new_full(shape, -torch.inf).scatter_reduce(0, places, numbers, "amax")
+    own = torch.arange(count, device=rows.device)[:, None]
+    attaining = torch.where(values == maxima.gather(0, places), own, count)
+    winners = (places.new_zeros(shape) + count).scatter_reduce(0, places, attaining, "amin")
+    return _with_spare_row(rows, -torch.inf).gather(0, winners[:-1])
+
+
+def _reduce(features: Tensor, groups: Tensor, counts: Tensor, reduce_type: str) -> Tensor:
+    rows, shape = working(features), (counts.shape[0] + 1, features.shape[1])
+    places = _or_spare(groups, counts.shape[0])[:, None].expand(-1, shape[1])
+    if reduce_type == "max":
+        reduced = _maxima(rows, places, shape)
+    else:
+        reduced = rows.new_zeros(shape).scatter_add(0, places, rows)[:-1]
+        if reduce_type == "mean":
+            reduced = reduced / torch.where(counts > 0, counts, 1).to(rows.dtype)[:, None]
+    return reduced.to(features.dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+backend.register("gather_rows", _gather)
+backend.register("reduce_rows", _reduce)

@@ -1,0 +1,49 @@
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from cvops.backends.python import backend
+from cvops.backends.python.points._search import squared_distances, working
+
+
+def _by_preference(count: int, device: torch.device) -> Tensor:
+    """mmcv's order among ties: by the reversed low bits of the index, and then by the index."""
+    indices = torch.arange(count, device=device)
+    ranks = torch.zeros_like(indices)
+    for bit in range(min(count, 1024).bit_length() - 1):
+        ranks = 2 * ranks + indices // 2**bit % 2
+    return ranks.sort(stable=True, dim=0)[1]
+
+
+def _sample(nearest: Tensor, count: int, distances_from: Callable[[Tensor], Tensor]) -> Tensor:
+    """`nearest` (B, N) is each point's distance before the first pick."""
+    picks = [nearest.new_zeros(len(nearest), dtype=torch.int64)]
+    if nearest.numel() == 0 or count == 0:
+        return nearest.new_zeros(len(nearest), count, dtype=torch.int32)
+    order = _by_preference(nearest.shape[1], nearest.device)
+    for _ in range(count - 1):
+        distances = distances_from(picks[-1])
+        nearest = torch.where(distances < nearest, distances, nearest)
+        picks.append(order[nearest[:, order].argmax(1)])
+    return torch.stack(picks, 1).int()
+
+
+def _by_coordinates(points: Tensor, count: int) -> Tensor:
+    points, clouds = working(points), torch.arange(len(points), device=points.device)
+    nearest = points.new_zeros(points.shape[:2]).masked_fill(points.isfinite().all(2), torch.inf)
+    return _sample(
+        nearest, count, lambda pick: squared_distances(points, points[clouds, pick, None])[:, 0]
+    )
+
+
+def _by_distances(distances: Tensor, count: int) -> Tensor:
+    clouds = torch.arange(len(distances), device=distances.device)
+    nearest = distances.new_full(distances.shape[:2], torch.inf)
+    return _sample(nearest, count, lambda pick: distances[clouds, pick])
+
+
+backend.register("furthest_point_sample", _by_coordinates)
+backend.register("furthest_point_sample_with_dist", _by_distances)

@@ -1,0 +1,62 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.backends.python import backend
+from cvops.backends.python.points._search import working
+
+
+def _cells(points: Tensor, voxel_size: Sequence[float], coors_range: Sequence[float]) -> Tensor:
+    xyz = working(points[:, :3])
+    size, low, high = torch.tensor(
+        [*voxel_size, *coors_range], dtype=torch.float32, device="cpu"
+    ).view(3, 3)
+    grid = (((high - low) / size).double() + 0.5).floor()
+    # By a tensor: CUDA turns a division by a number into a product, which moves points on a face.
+    cells = ((xyz - low.to(xyz)) / size.to(xyz)).floor()
+    is_inside = ((cells >= 0) & (cells < grid.to(xyz))).all(1, keepdim=True)
+    return torch.where(is_inside, cells, -1).int().flip(1).contiguous()
+
+
+def _runs(coors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The valid rows in stable lexicographic order; the run of each; and where each run starts."""
+    order = (coors >= 0).all(1).nonzero()[:, 0]
+    for column in reversed(coors.unbind(1)):
+        order = order[column[order].sort(stable=True, dim=0)[1]]
+    rows = coors[order]
+    is_first = torch.cat([rows.new_ones(min(len(rows), 1)) > 0, (rows[1:] != rows[:-1]).any(1)])
+    return order, is_first.cumsum(0) - 1, is_first.nonzero()[:, 0]
+
+
+def _lengths(starts: Tensor, total: int) -> Tensor:
+    return torch.cat([starts, starts.new_full((1,), total)])[1:] - starts
+
+
+def _distinct(coors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    order, runs, starts = _runs(coors)
+    voxel_of_point = runs.new_full((len(coors),), -1).scatter(0, order, runs)
+    return (
+        coors[order[starts]].contiguous(),
+        voxel_of_point.int(),
+        _lengths(starts, len(order)).int(),
+    )
+
+
+def _fill(points: Tensor, *options: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *grid, max_points, max_voxels = options
+    cells = _cells(points, *grid)
+    order, _, starts = _runs(cells)
+    opened = order[starts].argsort()[: min(max_voxels, len(starts))]
+    counts = _lengths(starts, len(order))[opened].clamp(max=max_points)
+    starts, slots = starts[opened], torch.arange(max_points, device=points.device)
+    taken = order[(starts[:, None] + slots).clamp(max=len(order) - 1)]
+    return torch.where(slots < counts[:, None], taken, -1).int(), cells[order[starts]], counts.int()
+
+
+backend.register("voxel_cells", _cells)
+backend.register("fill_voxels", _fill)
+backend.register("distinct_cells", _distinct)

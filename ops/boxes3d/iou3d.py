@@ -1,0 +1,131 @@
+"""Overlap and suppression of 3-D boxes, by their rotated footprints."""
+
+from __future__ import annotations
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from cvops.ops.boxes import _nms
+from cvops.ops.boxes.box_iou_rotated import box_iou_rotated
+from cvops.ops.points._clouds import working
+from cvops.registry.checks import FLOAT_DTYPES, asserted, check_tensor
+from cvops.registry.tensors import falling_order
+
+__all__ = [
+    "boxes_iou3d",
+    "boxes_iou_bev",
+    "boxes_overlap_bev",
+    "nms3d",
+    "nms3d_normal",
+    "nms_bev",
+    "nms_normal_bev",
+]
+
+
+def _checked(name: str, boxes: Tensor, columns: int) -> Tensor:
+    asserted(check_tensor)(name, boxes, FLOAT_DTYPES, f"n, {columns}", None, columns)
+    return working(boxes.detach())
+
+
+def _footprints(boxes: Tensor) -> Tensor:
+    return torch.cat([boxes[:, :2], boxes[:, 3:5], boxes[:, 6:]], 1)
+
+
+def _shared_area(a: Tensor, b: Tensor) -> Tensor:
+    shares = box_iou_rotated(_footprints(a), _footprints(b), "iof")
+    return torch.where(shares > 0, shares * (a[:, 3] * a[:, 4])[:, None], 0)
+
+
+def boxes_overlap_bev(boxes_a: Tensor, boxes_b: Tensor) -> Tensor:
+    """The area (m, n) that the footprints of boxes (m, 7) and (n, 7) share. It has no gradient.
+
+    Example:
+        >>> a, b = torch.tensor([[[0.0, 0, 0, 4, 2, 1, 0]], [[2, 0, 9, 4, 2, 1, 0]]])
+        >>> boxes_overlap_bev(a, b)
+        tensor([[4.]])
+    """
+    a, b = _checked("boxes_a", boxes_a, 7), _checked("boxes_b", boxes_b, 7)
+    return _shared_area(a, b).to(boxes_a.dtype)
+
+
+def boxes_iou3d(boxes_a: Tensor, boxes_b: Tensor) -> Tensor:
+    """The IoU (m, n) of volumes, with no gradient. Here a box's z is its centre.
+
+    Example:
+        >>> a, b = torch.tensor([[[0.0, 0, 0, 4, 2, 2, 0]], [[0, 0, 0.5, 4, 2, 1, 0]]])
+        >>> boxes_iou3d(a, b)
+        tensor([[0.5000]])
+    """
+    a, b = _checked("boxes_a", boxes_a, 7), _checked("boxes_b", boxes_b, 7)
+    area, a = _shared_area(a, b), a[:, None]
+    top = torch.minimum(a[..., 2] + a[..., 5] / 2, b[:, 2] + b[:, 5] / 2)
+    bottom = torch.maximum(a[..., 2] - a[..., 5] / 2, b[:, 2] - b[:, 5] / 2)
+    shared = area * (top - bottom)
+    union = (a[..., 3:6].prod(2) + b[:, 3:6].prod(1) - shared).clamp(min=1e-6)
+    return torch.where(shared > 0, shared / union, 0).to(boxes_a.dtype)
+
+
+def nms3d(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+    """`nms_rotated`'s indices for the footprints of boxes (n, 7). Heights are ignored.
+
+    Example:
+        >>> boxes = torch.tensor([[0.0, 0, 0, 4, 1, 1, 0], [0, 0, 9, 4, 1, 1, 1.5]])
+        >>> nms3d(boxes, torch.tensor([0.5, 0.9]), 0.5)
+        tensor([1, 0])
+    """
+    return _nms.rotated(
+        _footprints(_checked("boxes", boxes, 7)), scores, None, iou_threshold, -1, True
+    )
+
+
+def nms3d_normal(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+    """`nms3d` with every angle taken as 0.
+
+    Example:
+        >>> boxes = torch.tensor([[0.0, 0, 0, 4, 1, 1, 0], [0, 0, 9, 4, 1, 1, 1.5]])
+        >>> nms3d_normal(boxes, torch.tensor([0.5, 0.9]), 0.5)
+        tensor([1])
+    """
+    boxes = _checked("boxes", boxes, 7)
+    centres, halves = boxes[:, :2], boxes[:, 3:5] / 2
+    corners = torch.cat([centres - halves, centres + halves], 1)
+    return _nms.upright(corners, scores, None, iou_threshold, -1, 0, 0.0)
+
+
+def _deprecated(old: str, new: str) -> None:
+    warnings.warn(f"{old} is deprecated; use {new}", DeprecationWarning, stacklevel=3)
+
+
+def _centred(name: str, boxes: Tensor) -> Tensor:
+    low, high, angles = _checked(name, boxes, 5).split(2, 1)
+    return torch.cat([(low + high) / 2, high - low, angles], 1)
+
+
+def boxes_iou_bev(boxes_a: Tensor, boxes_b: Tensor) -> Tensor:
+    """Deprecated: `box_iou_rotated` of boxes (x1, y1, x2, y2, angle), turned about the centre."""
+    _deprecated("boxes_iou_bev", "box_iou_rotated")
+    overlaps = box_iou_rotated(_centred("boxes_a", boxes_a), _centred("boxes_b", boxes_b))
+    return overlaps.to(boxes_a.dtype)
+
+
+def nms_bev(
+    boxes: Tensor,
+    scores: Tensor,
+    thresh: float,
+    pre_max_size: int | None = None,
+    post_max_size: int | None = None,
+) -> Tensor:
+    """Deprecated: `nms_rotated`'s indices for such boxes, with limits on those tried and kept."""
+    _deprecated("nms_bev", "nms_rotated")
+    boxes = _centred("boxes", boxes)
+    _nms.check_candidates(boxes, scores, None, 5)
+    best = falling_order(scores)[:pre_max_size]
+    return best[_nms.rotated(boxes[best], scores[best], None, thresh, -1, True)][:post_max_size]
+
+
+def nms_normal_bev(boxes: Tensor, scores: Tensor, thresh: float) -> Tensor:
+    """Deprecated: `nms`'s indices for the first four columns of such boxes."""
+    _deprecated("nms_normal_bev", "nms")
+    return _nms.upright(_checked("boxes", boxes, 5)[:, :4], scores, None, thresh, -1, 0, 0.0)

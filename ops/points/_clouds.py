@@ -1,0 +1,58 @@
+"""Checks that the point-cloud ops share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, check_tensor
+
+# Of picks, neighbours or slots.
+MAX_COUNT = 2**28
+
+
+def check_numbering(name: str, count: Any) -> None:
+    """A symbolic count is checked when the graph runs."""
+    if isinstance(count, int) and count >= 2**31:
+        raise ValueError(f"{name} has {count} points; expected fewer than 2^31, for int32 indices")
+
+
+def check_cloud(name: str, points: Tensor, batch: Any = None, columns: Any = None) -> torch.Size:
+    shape = check_tensor(name, points, FLOAT_DTYPES, "B, N, C", batch, None, columns)
+    check_numbering(name, shape[1])
+    return shape
+
+
+def check_counts(name: str, counts: Tensor | None, batch: Any = None) -> int:
+    """Of the stacked forms, in which clouds of any sizes follow one another."""
+    if counts is None:
+        raise ValueError(f"{name} is None; expected both tensors of counts, or neither")
+    return check_tensor(name, counts, INTEGER_DTYPES, "B", batch)[0]
+
+
+def check_total(name: str, counts: Tensor, total: int) -> None:
+    values = counts.tolist()
+    if min(values, default=0) < 0 or sum(values) != total:
+        raise ValueError(f"{name} is {values}; expected counts that add up to {total}")
+
+
+def check_indices(features: Tensor, indices: Tensor, *_: Any) -> None:
+    if indices.numel():
+        for index in map(int, torch.aminmax(indices)):
+            if not 0 <= index < features.shape[2]:
+                raise ValueError(
+                    f"indices has {index}; expected at least 0 and less than N={features.shape[2]}"
+                )
+
+
+def working(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def across_clouds(indices: Tensor, count: int) -> Tensor:
+    """Indices (B, ...) into clouds of so many points, as rows of them all. Negatives give -1."""
+    starts = torch.arange(indices.shape[0], device=indices.device) * count
+    rows = indices + starts.view(-1, *[1] * (indices.dim() - 1))
+    return torch.where(indices >= 0, rows, -1).flatten()

@@ -1,0 +1,59 @@
+"""Mixing a bank of transformed features by scores (Xu et al., "PAConv", 2021)."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cvops.ops.points._clouds import working
+from cvops.ops.points.three_interpolate import three_interpolate
+from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, check_tensor
+
+__all__ = ["assign_score_withk"]
+
+
+def assign_score_withk(
+    scores: Tensor,
+    point_features: Tensor,
+    center_features: Tensor,
+    knn_idx: Tensor,
+    aggregate: str = "sum",
+) -> Tensor:
+    """Sums over m each neighbour's score times its features less those of the first neighbour.
+
+    Args:
+        scores: (B, n, K, M).
+        point_features: (B, N, M, O), read at each neighbour.
+        center_features: (B, N, M, O), read at the first.
+        knn_idx: (B, n, K) integers. Where either of the two is outside [0, N), the result is 0.
+        aggregate: "sum", "avg" or "max". All three sum, as in mmcv.
+
+    Returns:
+        (B, O, n, K) in point_features' dtype.
+
+    Example:
+        >>> bank = torch.tensor([1.0, 4]).view(1, 2, 1, 1)
+        >>> assign_score_withk(torch.ones(1, 1, 2, 1), bank, bank, torch.tensor([[[0, 1]]]))
+        tensor([[[[0., 3.]]]])
+    """
+    if aggregate not in ("sum", "avg", "max"):
+        raise ValueError(f"aggregate is {aggregate!r}; expected 'sum', 'avg' or 'max'")
+    shape = check_tensor("point_features", point_features, FLOAT_DTYPES, "B, N, M, O", *[None] * 4)
+    check_tensor("center_features", center_features, FLOAT_DTYPES, "B, N, M, O", *shape)
+    batch, count, bank, _ = shape
+    sizes = check_tensor("scores", scores, FLOAT_DTYPES, "B, n, K, M", batch, None, None, bank)
+    check_tensor("knn_idx", knn_idx, INTEGER_DTYPES, "B, n, K", *sizes[:3])
+    neighbours = knn_idx.long()[..., None]
+    is_valid = (neighbours >= 0) & (neighbours < count)
+    is_valid = is_valid & is_valid[:, :, :1]
+    weight = torch.where(is_valid, scores, 0).flatten(1, 2)
+
+    def mixed(features: Tensor, points: Tensor) -> Tensor:
+        table = F.pad(working(features).flatten(1, 2).mT, (0, 1))  # zeros, for what is not valid
+        places = points * bank + torch.arange(bank, device=points.device)
+        indices = torch.where(is_valid, places, count * bank).flatten(1, 2)
+        return three_interpolate(table, indices, weight)
+
+    sums = mixed(point_features, neighbours) - mixed(center_features, neighbours[:, :, :1])
+    return sums.unflatten(2, sizes[1:3]).to(point_features.dtype)

@@ -1,0 +1,90 @@
+"""The points within a radius (Qi et al., "PointNet++", 2017)."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.ops.points import _clouds
+from cvops.registry import Operator
+from cvops.registry.checks import FLOAT_DTYPES, asserted, check_range, check_tensor
+
+__all__ = ["ball_query"]
+
+
+@asserted
+def _check(
+    xyz: Tensor,
+    center_xyz: Tensor,
+    xyz_batch_cnt: Tensor | None,
+    center_xyz_batch_cnt: Tensor | None,
+    min_radius: float,
+    max_radius: float,
+    sample_num: int,
+) -> None:
+    if xyz_batch_cnt is None and center_xyz_batch_cnt is None:
+        batch, _, columns = _clouds.check_cloud("xyz", xyz)
+        check_tensor("center_xyz", center_xyz, FLOAT_DTYPES, "B, M, C", batch, None, columns)
+    else:
+        batch = _clouds.check_counts("xyz_batch_cnt", xyz_batch_cnt)
+        _clouds.check_counts("center_xyz_batch_cnt", center_xyz_batch_cnt, batch)
+        count, columns = check_tensor("xyz", xyz, FLOAT_DTYPES, "N, C", None, None)
+        check_tensor("center_xyz", center_xyz, FLOAT_DTYPES, "M, C", None, columns)
+        _clouds.check_numbering("xyz", count)
+    if not min_radius < max_radius:
+        raise ValueError(f"min_radius is {min_radius}; expected less than max_radius={max_radius}")
+    check_range("sample_num", sample_num, 1, _clouds.MAX_COUNT)
+
+
+def _check_totals(xyz: Tensor, center_xyz: Tensor, *rest: Any) -> None:
+    if rest[0] is not None:
+        _clouds.check_total("xyz_batch_cnt", rest[0], len(xyz))
+        _clouds.check_total("center_xyz_batch_cnt", rest[1], len(center_xyz))
+
+
+def _hits(xyz: Tensor, center_xyz: Tensor, *rest: Any) -> Tensor:
+    return xyz.new_empty(*center_xyz.shape[:-1], rest[-1], dtype=torch.int32)
+
+
+operator = Operator(
+    "ball_query",
+    "Tensor xyz, Tensor center_xyz, Tensor? xyz_batch_cnt, Tensor? center_xyz_batch_cnt, "
+    "float min_radius, float max_radius, SymInt sample_num",
+    differentiable=(),
+    check=_check,
+    check_values=_check_totals,
+    output=_hits,
+)
+
+
+def ball_query(
+    min_radius: float,
+    max_radius: float,
+    sample_num: int,
+    xyz: Tensor,
+    center_xyz: Tensor,
+    xyz_batch_cnt: Tensor | None = None,
+    center_xyz_batch_cnt: Tensor | None = None,
+) -> Tensor:
+    """For each centre, the lowest indices of the points in its shell, or exactly on it.
+
+    Args:
+        min_radius, max_radius: the shell includes the first and not the second.
+        sample_num: how many indices. Too few hits are padded with the first.
+        xyz: (B, N, C), with any number of columns; or with the counts, all clouds' rows (N, C).
+        center_xyz: (B, M, C), or with the counts (M, C).
+        xyz_batch_cnt, center_xyz_batch_cnt: (B,), the points and the centres of each cloud.
+
+    Returns:
+        (B, M, sample_num) or (M, sample_num) int32, counted within a cloud. With no hit they are
+        zeros, after a -1 in the stacked form.
+
+    Example:
+        >>> xyz = torch.tensor([[[0.0, 0], [3, 0], [1, 0]]])
+        >>> ball_query(0, 1.5, 3, xyz, xyz[:, 2:])
+        tensor([[[0, 2, 0]]], dtype=torch.int32)
+    """
+    counts = xyz_batch_cnt, center_xyz_batch_cnt
+    return operator(xyz, center_xyz, *counts, min_radius, max_radius, sample_num)

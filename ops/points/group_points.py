@@ -1,0 +1,177 @@
+"""Gathering each centre's neighbourhood (Qi et al., "PointNet++", 2017)."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from cvops.ops.core._arguments import describe
+from cvops.ops.points._clouds import check_cloud, check_counts, check_total
+from cvops.ops.points._rows import gather_rows
+from cvops.ops.points.ball_query import ball_query
+from cvops.ops.points.gather_points import gather_points
+from cvops.ops.points.knn import nearest
+from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, AssertedValueError, check_tensor
+from cvops.registry.torch_internals import can_read
+
+__all__ = ["GroupAll", "QueryAndGroup", "grouping_operation"]
+
+
+@fx.wrap
+def grouping_operation(
+    features: Tensor,
+    indices: Tensor,
+    features_batch_cnt: Tensor | None = None,
+    indices_batch_cnt: Tensor | None = None,
+) -> Tensor:
+    """`gather_points` for K neighbours of each of M centres.
+
+    Args:
+        features: (B, C, N); or with the counts, all clouds' rows (N, C).
+        indices: (B, M, K) in [0, N); or with the counts (M, K), counted within a cloud, where one
+            outside it gives zeros.
+        features_batch_cnt, indices_batch_cnt: (B,), the points and the centres of each cloud.
+
+    Returns:
+        (B, C, M, K), or with the counts (M, C, K).
+
+    Example:
+        >>> grouping_operation(torch.tensor([[[5.0, 6, 7]]]), torch.tensor([[[2, 0]]]))
+        tensor([[[[7., 5.]]]])
+    """
+    if features_batch_cnt is not None or indices_batch_cnt is not None:
+        return _stacked(features, indices, features_batch_cnt, indices_batch_cnt)
+    check_tensor("indices", indices, INTEGER_DTYPES, "B, M, K", None, None, None)
+    return gather_points(features, indices.flatten(1)).unflatten(2, indices.shape[1:])
+
+
+def _stacked(features: Tensor, indices: Tensor, points: Any, centres: Any) -> Tensor:
+    check_counts("indices_batch_cnt", centres, check_counts("features_batch_cnt", points))
+    count, channels = check_tensor("features", features, FLOAT_DTYPES, "N, C", None, None)
+    rows, neighbours = check_tensor("indices", indices, INTEGER_DTYPES, "M, K", None, None)
+    if not torch.compiler.is_compiling() and points.is_cpu and can_read(points):
+        check_total("features_batch_cnt", points, count)
+        check_total("indices_batch_cnt", centres, rows)
+    cloud = torch.searchsorted(
+        centres.cumsum(0), torch.arange(rows, device=indices.device), right=True
+    )
+    sizes = torch.cat([points, points.new_zeros(1)]).long()  # a row beyond the counts has no cloud
+    starts = sizes.cumsum(0) - sizes
+    is_inside = (indices >= 0) & (indices < sizes[cloud, None])
+    places = torch.where(is_inside, indices + starts[cloud, None], -1)
+    return gather_rows(features, places.flatten()).view(rows, neighbours, channels).mT.contiguous()
+
+
+@fx.wrap
+def _evened_out(indices: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's distinct indices, rising, and then random draws from them; and their count."""
+    rising = indices.sort(2).values
+    is_repeat = rising.diff(dim=2, prepend=rising[..., :1] - 1) == 0
+    distinct = rising.gather(2, is_repeat.byte().argsort(dim=2, stable=True))
+    counts = (~is_repeat).sum(2, keepdim=True)
+    slots = torch.arange(indices.shape[2], device=indices.device)
+    draws = torch.randint(2**62, indices.shape, device=indices.device) % counts
+    evened = distinct.gather(2, torch.where(slots < counts, slots, draws))
+    return evened, counts[..., 0].to("cpu", torch.float32)
+
+
+@fx.wrap
+def _joined(offsets: Tensor, features: Tensor | None, indices: Tensor, use_xyz: bool) -> Tensor:
+    if features is None:
+        if not use_xyz:
+            raise AssertedValueError("features is None; expected a tensor, since use_xyz is false")
+        return offsets
+    grouped = grouping_operation(features, indices)
+    return torch.cat([offsets, grouped], 1) if use_xyz else grouped
+
+
+class QueryAndGroup(nn.Module):
+    """Finds each centre's neighbours, and gathers their offsets from it and their features.
+
+    Args:
+        max_radius, sample_num, min_radius: `ball_query`'s. With no max_radius, it is `knn`.
+        use_xyz: whether the result starts with the offsets.
+        normalize_xyz: whether they are divided by max_radius.
+        uniform_sample: whether random draws from the hits pad a group, and not the first hit.
+        return_grouped_xyz, return_unique_cnt, return_grouped_idx: each adds a result, in this
+            order: coordinates (B, 3, M, K); the distinct hits (B, M), as float32 on the CPU; and
+            indices (B, M, K).
+    """
+
+    def __init__(
+        self,
+        max_radius: float | None,
+        sample_num: int,
+        min_radius: float = 0.0,
+        use_xyz: bool = True,
+        return_grouped_xyz: bool = False,
+        normalize_xyz: bool = False,
+        uniform_sample: bool = False,
+        return_unique_cnt: bool = False,
+        return_grouped_idx: bool = False,
+    ) -> None:
+        super().__init__()
+        if return_unique_cnt and not uniform_sample:
+            raise AssertedValueError("return_unique_cnt needs uniform_sample")
+        if normalize_xyz and max_radius is None:
+            raise AssertedValueError("normalize_xyz needs a max_radius")
+        self.max_radius, self.min_radius, self.sample_num = max_radius, min_radius, sample_num
+        self.use_xyz, self.normalize_xyz, self.uniform_sample = (
+            use_xyz,
+            normalize_xyz,
+            uniform_sample,
+        )
+        self.return_grouped_xyz, self.return_grouped_idx = return_grouped_xyz, return_grouped_idx
+        self.return_unique_cnt = return_unique_cnt
+
+    def forward(
+        self, points_xyz: Tensor, center_xyz: Tensor, features: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, ...]:
+        """From (B, N, 3), (B, M, 3) and (B, C, N), gives (B, 3 + C, M, K)."""
+        radius, count = self.max_radius, self.sample_num
+        if radius is None:
+            indices = nearest(points_xyz, center_xyz, count)[0]
+        else:
+            indices = ball_query(self.min_radius, radius, count, points_xyz, center_xyz)
+        if self.uniform_sample:
+            indices, distinct = _evened_out(indices)
+        grouped_xyz = grouping_operation(points_xyz.mT, indices)
+        offsets = grouped_xyz - center_xyz.mT[..., None]
+        if self.normalize_xyz and radius:
+            offsets = offsets / radius
+        results = [_joined(offsets, features, indices, self.use_xyz)]
+        results += [grouped_xyz] if self.return_grouped_xyz else []
+        results += [distinct] if self.return_unique_cnt else []
+        results += [indices] if self.return_grouped_idx else []
+        return tuple(results) if len(results) > 1 else results[0]
+
+    def extra_repr(self) -> str:
+        return describe(self, "max_radius", "sample_num", "min_radius", "use_xyz")
+
+
+@fx.wrap
+def _as_one_group(xyz: Tensor, features: Tensor | None, use_xyz: bool) -> Tensor:
+    batch, count, _ = check_cloud("xyz", xyz)
+    if features is None:
+        return xyz.mT[:, :, None]
+    check_tensor("features", features, FLOAT_DTYPES, "B, C, N", batch, None, count)
+    return (torch.cat([xyz.mT, features], 1) if use_xyz else features)[:, :, None]
+
+
+class GroupAll(nn.Module):
+    """Makes each cloud one group. Beside features, its coordinates are kept only with `use_xyz`."""
+
+    def __init__(self, use_xyz: bool = True) -> None:
+        super().__init__()
+        self.use_xyz = use_xyz
+
+    def forward(
+        self, xyz: Tensor, new_xyz: Tensor | None, features: Tensor | None = None
+    ) -> Tensor:
+        """From (B, N, 3) and (B, C, N), gives (B, 3 + C, 1, N). `new_xyz` is ignored."""
+        return _as_one_group(xyz, features, self.use_xyz)
+
+    def extra_repr(self) -> str:
+        return describe(self, "use_xyz")

@@ -1,0 +1,80 @@
+"""Sampling by coordinates and by features (Yang et al., "3DSSD", 2020)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, fx, nn
+
+from cvops.ops.core._arguments import describe
+from cvops.ops.points._clouds import check_cloud
+from cvops.ops.points.furthest_point_sample import furthest_point_sample
+from cvops.registry.checks import FLOAT_DTYPES, AssertedValueError, check_tensor
+
+__all__ = ["PointsSampler"]
+
+# For each pass of a mode, whether features count toward distances.
+_PASSES = {"D-FPS": (False,), "F-FPS": (True,), "FS": (True, False)}
+
+
+@fx.wrap
+def _sample(xyz: Tensor, features: Tensor | None, stages: Sequence[tuple[int, str, int]]) -> Tensor:
+    batch, count, _ = check_cloud("points_xyz", xyz)
+    picks, start = [], 0
+    for number, mode, end in stages:
+        if end > count:
+            raise AssertedValueError(f"fps_sample_range_list has {end}; expected at most N={count}")
+        part = slice(start, None if end == -1 else end)
+        for uses_features in _PASSES[mode]:
+            points = xyz[:, part]
+            if uses_features:
+                if features is None:
+                    raise AssertedValueError(f"features is None; expected a tensor for {mode!r}")
+                check_tensor("features", features, FLOAT_DTYPES, "B, C, N", batch, None, count)
+                points = torch.cat([points, features[:, :, part].mT], 2)
+            picks.append(furthest_point_sample(points, number) + start)
+        start = end
+    return torch.cat(picks, 1)
+
+
+class PointsSampler(nn.Module):
+    """Samples consecutive slices of each cloud, and joins the picks into (B, all of them) int32.
+
+    Args:
+        num_point: the picks of each stage.
+        fps_mod_list: "D-FPS" goes by coordinates, "F-FPS" by those and features, and "FS" by each
+            of the two in turn, and so picks twice as many.
+        fps_sample_range_list: where each stage's slice ends. The last may be -1, the cloud's end.
+    """
+
+    def __init__(
+        self,
+        num_point: Sequence[int],
+        fps_mod_list: Sequence[str] = ("D-FPS",),
+        fps_sample_range_list: Sequence[int] = (-1,),
+    ) -> None:
+        super().__init__()
+        if not len(num_point) == len(fps_mod_list) == len(fps_sample_range_list) > 0:
+            raise AssertedValueError(
+                "num_point, fps_mod_list and fps_sample_range_list must have one entry a stage"
+            )
+        for mode in set(fps_mod_list) - _PASSES.keys():
+            raise KeyError(f"fps_mod_list has {mode!r}; expected one of {list(_PASSES)}")
+        *inner, last = fps_sample_range_list
+        ends = [0, *inner] if last == -1 else [0, *inner, last]
+        if ends != sorted(ends):
+            raise ValueError(
+                f"fps_sample_range_list is {list(fps_sample_range_list)}; "
+                "expected rising ends, of which only the last may be -1"
+            )
+        self.num_point, self.fps_mod_list = num_point, fps_mod_list
+        self.fps_sample_range_list = fps_sample_range_list
+
+    def forward(self, points_xyz: Tensor, features: Tensor | None = None) -> Tensor:
+        """Takes coordinates (B, N, 3) and features (B, C, N)."""
+        stages = list(zip(self.num_point, self.fps_mod_list, self.fps_sample_range_list))
+        return _sample(points_xyz, features, stages)
+
+    def extra_repr(self) -> str:
+        return describe(self, "num_point", "fps_mod_list", "fps_sample_range_list")

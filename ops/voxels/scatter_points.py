@@ -1,0 +1,82 @@
+"""Pooling the points of each voxel, however many (Zhou et al., "Multi-View Fusion", 2019)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from cvops.ops.core._arguments import describe
+from cvops.ops.points._clouds import check_numbering
+from cvops.ops.points._rows import reduce_rows
+from cvops.registry import Operator
+from cvops.registry.checks import INTEGER_DTYPES, check_tensor
+from cvops.registry.tensors import unknown_size
+
+__all__ = ["DynamicScatter", "dynamic_scatter"]
+
+
+def _check(coors: Tensor) -> None:
+    check_numbering("coors", check_tensor("coors", coors, INTEGER_DTYPES, "N, D", None, None)[0])
+
+
+def _distinct(coors: Tensor) -> tuple[Tensor, ...]:
+    count = unknown_size()
+    numbers = (coors.new_empty(size, dtype=torch.int32) for size in (coors.shape[0], count))
+    return coors.new_empty(count, coors.shape[1]), *numbers
+
+
+# The distinct rows with no negative entry, in order; each row's place there or -1; their counts.
+distinct_cells = Operator(
+    "distinct_cells",
+    "Tensor coors",
+    differentiable=(),
+    check=_check,
+    output=_distinct,
+    returns="(Tensor, Tensor, Tensor)",
+    sized_by_values=True,
+)
+
+
+def dynamic_scatter(
+    feats: Tensor, coors: Tensor, reduce_type: str = "max"
+) -> tuple[Tensor, Tensor]:
+    """Reduces the features of the points that share a cell.
+
+    Args:
+        feats: (N, C).
+        coors: (N, D) integers. A row with a negative entry is dropped.
+        reduce_type: "max", "sum" or "mean". The maximum ignores NaN, and its gradient goes to the
+            first point that attains it.
+
+    Returns:
+        (V, C), and the distinct cells (V, D) in lexicographic order.
+
+    Example:
+        >>> feats, coors = torch.tensor([[1.0], [2], [4]]), torch.tensor([[7], [3], [7]])
+        >>> [each.tolist() for each in dynamic_scatter(feats, coors, "mean")]
+        [[[2.0], [2.5]], [[3], [7]]]
+    """
+    cells, voxel_of_point, counts = distinct_cells(coors)
+    return reduce_rows(feats, voxel_of_point, counts, reduce_type), cells
+
+
+class DynamicScatter(nn.Module):
+    """`dynamic_scatter`'s mean or maximum as a layer. Its first two arguments are only stored."""
+
+    def __init__(
+        self, voxel_size: Sequence[float], point_cloud_range: Sequence[float], average_points: bool
+    ) -> None:
+        super().__init__()
+        self.voxel_size, self.point_cloud_range = voxel_size, point_cloud_range
+        self.average_points = average_points
+
+    def forward(self, points: Tensor, coors: Tensor) -> tuple[Tensor, Tensor]:
+        """`coors` is (N, 3), or (N, 4) with the cloud's number first, in any order."""
+        return dynamic_scatter(points, coors, "mean" if self.average_points else "max")
+
+    forward_single = forward
+
+    def extra_repr(self) -> str:
+        return describe(self, "voxel_size", "point_cloud_range", "average_points")

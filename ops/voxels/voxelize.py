@@ -1,0 +1,150 @@
+"""Sorting points into the cells of a grid (Zhou and Tuzel, "VoxelNet", 2018)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from cvops.ops.core._arguments import Size, describe, per_axis
+from cvops.ops.points._clouds import MAX_COUNT, check_numbering
+from cvops.ops.points._rows import gather_rows
+from cvops.registry import Operator
+from cvops.registry.checks import FLOAT_DTYPES, check_range, check_tensor
+from cvops.registry.tensors import unknown_size
+
+__all__ = ["Voxelization", "voxelization"]
+
+_GRID = "Tensor points, float[] voxel_size, float[] coors_range"
+_MOST_CELLS = 2**30  # along an axis
+_FLOAT32 = torch.finfo(torch.float32)
+
+Numbers = Sequence[float] | Tensor
+
+
+def _check_grid(voxel_size: Sequence[float], coors_range: Sequence[float]) -> None:
+    if len(voxel_size) != 3 or not all(_FLOAT32.tiny <= x <= _FLOAT32.max for x in voxel_size):
+        raise ValueError(f"voxel_size is {tuple(voxel_size)}; expected 3 positive numbers")
+    if len(coors_range) != 6 or not all(abs(x) <= _FLOAT32.max / 2 for x in coors_range):
+        raise ValueError(f"coors_range is {tuple(coors_range)}; expected 6 finite numbers")
+    for size, low, high in zip(voxel_size, coors_range, coors_range[3:]):
+        if not 0 < (high - low) / size <= _MOST_CELLS:
+            raise ValueError(
+                f"coors_range is {tuple(coors_range)}; expected each upper limit above its lower "
+                f"one, by at most 2^30 times voxel_size={tuple(voxel_size)}"
+            )
+
+
+def _check_cells(points: Tensor, *grid: Sequence[float]) -> None:
+    shape = check_tensor("points", points, FLOAT_DTYPES, "N, C", None, None)
+    if shape[1] < 3:
+        raise ValueError(f"points has shape {tuple(shape)}; expected at least 3 columns")
+    _check_grid(*grid)
+
+
+def _check_voxels(points: Tensor, *options: Any) -> None:
+    voxel_size, coors_range, max_points, max_voxels = options
+    _check_cells(points, voxel_size, coors_range)
+    check_numbering("points", points.shape[0])
+    check_range("max_points", max_points, 0, MAX_COUNT)
+    if max_voxels < 0:
+        raise ValueError(f"max_voxels is {max_voxels}; expected at least 0")
+
+
+def _voxels(points: Tensor, *options: Any) -> tuple[Tensor, ...]:
+    count = unknown_size()
+    shapes = (count, options[2]), (count, 3), (count,)
+    return tuple(points.new_empty(shape, dtype=torch.int32) for shape in shapes)
+
+
+voxel_cells = Operator(
+    "voxel_cells",
+    _GRID,
+    differentiable=(),
+    check=_check_cells,
+    output=lambda points, *_: points.new_empty(points.shape[0], 3, dtype=torch.int32),
+)
+# Of each voxel: the point in each slot or -1, its cell, and how many slots are taken.
+fill_voxels = Operator(
+    "fill_voxels",
+    f"{_GRID}, int max_points, int max_voxels",
+    differentiable=(),
+    check=_check_voxels,
+    output=_voxels,
+    returns="(Tensor, Tensor, Tensor)",
+    sized_by_values=True,
+)
+
+
+def _grid(voxel_size: float | Numbers, coors_range: Numbers) -> list[tuple[float, ...]]:
+    sizes: Any = voxel_size if hasattr(voxel_size, "__len__") else [voxel_size] * 3
+    return [tuple(float(x) for x in numbers) for numbers in (sizes, coors_range)]
+
+
+@fx.wrap
+def voxelization(
+    points: Tensor,
+    voxel_size: float | Numbers,
+    coors_range: Numbers,
+    max_points: int = 35,
+    max_voxels: int = 20000,
+    deterministic: bool = True,
+) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+    """Visits points in order. Each takes the next slot of its cell's voxel, which it may open.
+
+    Args:
+        points: (N, C), starting with x, y and z.
+        voxel_size: (x, y, z), or one number for all three.
+        coors_range: (x0, y0, z0, x1, y1, z1). Points outside, or not finite, are dropped.
+        max_points: the slots of a voxel.
+        max_voxels: how many may be opened.
+        deterministic: ignored; the result always is.
+
+    Returns:
+        Voxels (V, max_points, C), padded with zeros and with gradients to the points; their cells
+        (V, 3) as int32 (z, y, x); and their numbers of points (V,). If either limit is -1, only
+        each point's cell (N, 3), which is -1 outside.
+
+    Example:
+        >>> points = torch.tensor([[1.5, 0, 0], [0.5, 0, 0], [1.25, 0, 0]])
+        >>> voxels, cells, counts = voxelization(points, 1, (0, 0, 0, 2, 2, 2), 2)
+        >>> voxels[..., 0].tolist(), cells.tolist(), counts.tolist()
+        ([[1.5, 1.25], [0.5, 0.0]], [[0, 0, 1], [0, 0, 0]], [2, 1])
+    """
+    grid = _grid(voxel_size, coors_range)
+    if max_points == -1 or max_voxels == -1:
+        return voxel_cells(points, *grid)
+    slots, cells, counts = fill_voxels(points, *grid, max_points, max_voxels)
+    voxels = gather_rows(points, slots.flatten()).view(*slots.shape, points.shape[1])
+    return voxels, cells, counts
+
+
+class Voxelization(nn.Module):
+    """`voxelization` as a layer. `max_voxels` may be a pair, for training and for evaluation."""
+
+    def __init__(
+        self,
+        voxel_size: float | Numbers,
+        point_cloud_range: Numbers,
+        max_num_points: int,
+        max_voxels: Size = 20000,
+        deterministic: bool = True,
+    ) -> None:
+        super().__init__()
+        self.voxel_size, self.point_cloud_range = voxel_size, point_cloud_range
+        self.max_num_points, self.max_voxels = max_num_points, per_axis(max_voxels)
+        self.deterministic = deterministic
+        grid = _grid(voxel_size, point_cloud_range)
+        _check_grid(*grid)
+        size, limits = (torch.tensor(x, dtype=torch.float32, device="cpu") for x in grid)
+        self.grid_size = (((limits[3:] - limits[:3]) / size).double() + 0.5).long()
+        self.pcd_shape = [1, *self.grid_size[:2].flip(0).tolist()]
+
+    def forward(self, input: Tensor) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+        limits = self.max_num_points, self.max_voxels[0 if self.training else 1]
+        return voxelization(input, self.voxel_size, self.point_cloud_range, *limits)
+
+    def extra_repr(self) -> str:
+        return describe(self, "voxel_size", "point_cloud_range", "max_num_points", "max_voxels")

@@ -1,0 +1,68 @@
+"""Voxelization and scatter, against their definitions."""
+
+import math
+
+import torch
+from support import every_real_backend, only_if
+
+import cvops
+
+pytestmark = [every_real_backend, only_if(lambda backend: backend != "cuda")]
+NAN, INF = math.nan, math.inf
+
+
+def on_the_x_axis(tensor, values):
+    return tensor([[x, 0, 0] for x in values])
+
+
+def test_the_visit_goes_on_when_the_voxels_run_out(tensor):
+    points = on_the_x_axis(tensor, [2.5, 0.5, 1.5, NAN, 2.25, -0.5, 2.75, 4]).requires_grad_()
+    voxels, cells, counts = cvops.voxelization(points, 1, [0, 0, 0, 4, 1, 1], 2, 2)
+    assert voxels[..., 0].tolist() == [[2.5, 2.25], [0.5, 0]]
+    assert (cells.tolist(), counts.tolist()) == ([[0, 0, 2], [0, 0, 0]], [2, 1])
+    assert torch.autograd.grad(voxels.sum(), points)[0][:, 0].tolist() == [1, 1, 0, 0, 1, 0, 0, 0]
+
+
+def test_cells_come_from_a_true_division(tensor):
+    x, size = torch.arange(1400) * 0.05, torch.tensor(0.05)
+    cells = cvops.voxelization(on_the_x_axis(tensor, x), 0.05, [0, 0, 0, 71, 1, 1], -1)
+    assert torch.equal(cells[:, 2].cpu(), (x / size).int())
+    assert not torch.equal((x / size).int(), (x * (1 / size)).int())
+
+
+def test_the_grid_rounds_halves_up(tensor):
+    layer = cvops.Voxelization([1, 1, 1], [0, 0, 0, 2.5, 1, 1], -1)
+    assert (layer.grid_size.tolist(), layer.pcd_shape) == ([3, 1, 1], [1, 1, 3])
+    assert layer(on_the_x_axis(tensor, [2.9, 3, INF])).tolist() == [[0, 0, 2], [-1] * 3, [-1] * 3]
+
+
+def test_a_grid_of_2_to_the_90_cells(tensor):
+    points = tensor([[2**29, 1, 2**28], [1, 2**29, 2**28], [2**29, 1, 2**28]])
+    _, cells, counts = cvops.voxelization(points, 1, [0, 0, 0, *[2**30] * 3], 5, 10**12)
+    assert (cells.tolist(), counts.tolist()) == (points[:2].flip(1).tolist(), [2, 1])
+
+
+def test_a_maximum_ignores_nan_and_goes_to_the_first(tensor):
+    features = tensor([[NAN, 1], [2, NAN], [2, 3], [9, 9], [NAN, -INF]]).requires_grad_()
+    cells = tensor([[1, 0], [1, 0], [1, 0], [0, -1], [0, 2**40]], torch.int64)
+    maxima, distinct = cvops.dynamic_scatter(features, cells)
+    assert (maxima.tolist(), distinct.tolist()) == ([[-INF, -INF], [2, 3]], [[0, 2**40], [1, 0]])
+    (gradient,) = torch.autograd.grad(maxima, features, torch.ones_like(maxima))
+    assert gradient.tolist() == [[0, 0], [1, 0], [0, 1], [0, 0], [0, 1]]
+
+
+def test_scatter_takes_clouds_in_any_order(tensor):
+    cells, features = torch.randint(3, (200, 4)), torch.randn(200, 5)
+    distinct, inverse = cells.unique(dim=0, return_inverse=True)
+    means = torch.stack([features[inverse == i].mean(0) for i in range(len(distinct))])
+    actual = cvops.DynamicScatter([1] * 3, [0] * 6, True)(
+        tensor(features), tensor(cells, torch.int32)
+    )
+    torch.testing.assert_close([x.cpu() for x in actual], [means, distinct.int()])
+
+
+def test_scatter_with_no_valid_row(tensor):
+    features = tensor(torch.ones(2, 3)).requires_grad_()
+    reduced, cells = cvops.dynamic_scatter(features, tensor([[-1], [-2]], torch.int32))
+    assert (reduced.shape, cells.shape) == ((0, 3), (0, 1))
+    assert not torch.autograd.grad(reduced.sum(), features)[0].any()

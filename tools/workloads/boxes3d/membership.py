@@ -1,0 +1,32 @@
+"""The second stages of PointRCNN and Part-A2: 128 cars in each scan."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from cvops import points_in_boxes_part
+from cvops.ops.boxes3d.roiaware_pool3d import points_of_box_cells
+from cvops.ops.boxes3d.roipoint_pool3d import points_of_boxes
+from cvops.tools.workloads import Workload
+from cvops.tools.workloads.points._scenes import streets
+
+
+def _scenes() -> tuple[Tensor, Tensor]:
+    clouds, cars = (
+        streets(2, 16384),
+        torch.tensor([0, 0, -1.8, 3.9, 1.6, 1.56, 0]).repeat(2, 128, 1),
+    )
+    cars[..., :2], cars[..., 6] = clouds[:, :128, :2], math.pi * torch.rand(2, 128)
+    return clouds, cars
+
+
+WORKLOADS = {
+    "box3d_membership": Workload(points_in_boxes_part, _scenes, {}, True),
+    "box3d_points": Workload(points_of_boxes, lambda: (*_scenes(), 512), {}, True),
+    "box3d_cells": Workload(
+        points_of_box_cells, lambda: (*(x[0] for x in _scenes()), (14, 14, 14), 128), {}, True
+    ),
+}

@@ -1,0 +1,59 @@
+"""VoteNet's second grouping, PointRCNN's last interpolation, and the rows of pillars."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops import ball_query, gather_points, three_interpolate, three_nn
+from cvops.ops.points._rows import gather_rows, reduce_rows
+from cvops.tools.workloads import Workload
+from cvops.tools.workloads.points._scenes import rooms, spread, streets
+
+
+def _groups() -> tuple[Any, ...]:
+    clouds = spread(rooms(8, 8192), 2048)
+    indices = ball_query(0, 0.4, 32, clouds, clouds[:, :1024]).flatten(1)
+    return torch.randn(8, 128, 2048, requires_grad=True), indices
+
+
+def _by_gather(features: Tensor, indices: Tensor) -> Tensor:
+    return features.gather(2, indices.long()[:, None].expand(-1, features.shape[1], -1))
+
+
+def _terms() -> tuple[Any, ...]:
+    clouds = streets(2, 16384)
+    distances, indices = three_nn(clouds, spread(clouds, 4096))
+    return torch.randn(2, 256, 4096, requires_grad=True), indices, (-distances).softmax(2)
+
+
+def _by_sum(features: Tensor, indices: Tensor, weight: Tensor) -> Tensor:
+    values = _by_gather(features, indices.flatten(1)).unflatten(2, indices.shape[1:])
+    return (values * weight[:, None].to(values.dtype)).sum(3)
+
+
+def _rows(reduces: bool) -> tuple[Any, ...]:
+    groups = torch.randint(24_000, (100_000,))
+    features = torch.randn(100_000 if reduces else 24_000, 64, requires_grad=True)
+    return (features, groups, groups.bincount(), "max") if reduces else (features, groups)
+
+
+def _by_scatter(features: Tensor, groups: Tensor, counts: Tensor, _: str) -> Tensor:
+    """It shares a tied maximum's gradient."""
+    start = features.new_full((len(counts), features.shape[1]), -torch.inf)
+    return start.scatter_reduce(0, groups[:, None].expand_as(features), features, "amax")
+
+
+WORKLOADS = {
+    "group_votenet": Workload(gather_points, _groups, {"eager": lambda: _by_gather}, True),
+    "interp_pointrcnn": Workload(three_interpolate, _terms, {"eager": lambda: _by_sum}, True),
+    "rows_gather": Workload(
+        gather_rows,
+        lambda: _rows(False),
+        {"eager": lambda: lambda x, i: x.index_select(0, i)},
+        True,
+    ),
+    "rows_max": Workload(reduce_rows, lambda: _rows(True), {"eager": lambda: _by_scatter}, True),
+}

@@ -1,0 +1,90 @@
+"""The searches of VoteNet, PointRCNN, 3DSSD and DGCNN."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops import ball_query, furthest_point_sample, furthest_point_sample_with_dist, knn
+from cvops.tools.workloads import Function, Workload
+from cvops.tools.workloads.points._scenes import rooms, spread, streets
+
+
+def _fpsample() -> Function:
+    from fpsample import bucket_fps_kdline_sampling as sample
+
+    return lambda clouds, count: [sample(x.numpy(), count, 7, 0) for x in clouds]
+
+
+def _pykdtree(query: Callable[..., Any]) -> Function:
+    from pykdtree.kdtree import KDTree
+
+    return partial(query, lambda cloud: KDTree(cloud.numpy()))
+
+
+def _tree_knn(tree: Function, k: int, clouds: Tensor, centres: Tensor) -> list[Any]:
+    return [tree(x).query(y.numpy(), k) for x, y in zip(clouds, centres)]
+
+
+def _tree_ball(tree: Function, _: float, radius: float, k: int, *clouds: Tensor) -> list[Any]:
+    """It keeps the nearest hits and not the first."""
+    return [tree(x).query(y.numpy(), k, distance_upper_bound=radius) for x, y in zip(*clouds)]
+
+
+def _distances() -> tuple[Any, ...]:
+    points = streets(2, 2048)
+    return torch.cdist(points, points).square(), 512
+
+
+def _balls(change: Callable[[Tensor], object]) -> tuple[Any, ...]:
+    change(clouds := rooms(8, 40_000))
+    return 0.0, 0.2, 64, clouds, spread(clouds, 2048)
+
+
+def _neighbours(change: Callable[[Tensor], object], batch: int = 32) -> tuple[Any, ...]:
+    change(clouds := rooms(batch, 4096))
+    return 20, clouds, clouds
+
+
+def _picks(change: Callable[[Tensor], object]) -> tuple[Any, ...]:
+    change(clouds := rooms(8, 40_000))
+    return clouds, 2048
+
+
+_ODDITIES: dict[str, Callable[[Tensor], object]] = {
+    "padded": lambda clouds: clouds[:, clouds.shape[1] // 2 :].zero_(),
+    "outliers": lambda clouds: clouds[:, 1::100].mul_(1e6),
+    "clumped": lambda clouds: clouds[:, ::2].mul_(1e-3),
+}
+_MODELS: dict[str, Any] = {
+    "fps_votenet": (furthest_point_sample, _picks, {"fpsample": _fpsample}),
+    "ball_votenet": (ball_query, _balls, {"pykdtree": partial(_pykdtree, _tree_ball)}),
+    "knn_dgcnn": (knn, _neighbours, {"pykdtree": partial(_pykdtree, _tree_knn)}),
+}
+
+WORKLOADS = {
+    **{name: Workload(op, partial(make, id), peers) for name, (op, make, peers) in _MODELS.items()},
+    "fps_kitti": Workload(
+        furthest_point_sample, lambda: (streets(4, 16384), 4096), {"fpsample": _fpsample}
+    ),
+    "fps_small": Workload(
+        furthest_point_sample, lambda: (rooms(2, 2048), 512), {"fpsample": _fpsample}, True
+    ),
+    "fps_distances": Workload(furthest_point_sample_with_dist, _distances, {}, True),
+    "ball_small": Workload(
+        ball_query,
+        lambda: (0.0, 0.4, 32, x := rooms(2, 2048), spread(x, 512)),
+        _MODELS["ball_votenet"][2],
+        True,
+    ),
+    "knn_small": Workload(knn, partial(_neighbours, id, 1), _MODELS["knn_dgcnn"][2], True),
+    **{
+        f"{name}_{oddity}": Workload(op, partial(make, change), {}, near=name)
+        for name, (op, make, _) in _MODELS.items()
+        for oddity, change in _ODDITIES.items()
+    },
+}

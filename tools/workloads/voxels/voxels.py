@@ -1,0 +1,37 @@
+"""PointPillars on a scan, CenterPoint on ten, and dynamic pillars on six."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.ops.voxels.scatter_points import distinct_cells
+from cvops.ops.voxels.voxelize import fill_voxels, voxel_cells
+from cvops.tools.workloads import Workload
+from cvops.tools.workloads.points._scenes import street
+
+_PILLARS = (0.16, 0.16, 4.0), (0.0, -39.68, -3.0, 69.12, 39.68, 1.0)
+_CENTERPOINT = (0.1, 0.1, 0.2), (-51.2, -51.2, -5.0, 51.2, 51.2, 3.0)
+
+
+def _cells() -> tuple[Tensor]:
+    scans = (voxel_cells(street(40_000), *_PILLARS) for _ in range(6))
+    return (torch.cat([torch.nn.functional.pad(x, (1, 0), value=i) for i, x in enumerate(scans)]),)
+
+
+def _by_unique(cells: Tensor) -> Any:
+    return cells[(cells >= 0).all(1)].unique(dim=0, return_inverse=True, return_counts=True)
+
+
+WORKLOADS = {
+    "voxel_pillars": Workload(
+        fill_voxels, lambda: (street(40_000, 4), *_PILLARS, 32, 16_000), {}, True
+    ),
+    "voxel_centerpoint": Workload(
+        fill_voxels, lambda: (street(270_000, 5), *_CENTERPOINT, 10, 120_000), {}
+    ),
+    "voxel_dynamic": Workload(voxel_cells, lambda: (street(270_000, 5), *_CENTERPOINT), {}, True),
+    "voxel_distinct": Workload(distinct_cells, _cells, {"eager": lambda: _by_unique}, True),
+}
