@@ -9,7 +9,7 @@ from __future__ import annotations
 import importlib
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -22,7 +22,7 @@ from cvops.compat._patching import rebind
 from cvops.ops.boxes.nms import NMSop, SoftNMSop
 from cvops.ops.boxes3d import iou3d
 from cvops.ops.convolution._old_keys import read_old_keys_for
-from cvops.ops.core._arguments import Size, per_axis
+from cvops.ops.core._arguments import Size, function_form, per_axis
 
 __all__ = ["install"]
 
@@ -82,17 +82,13 @@ def _batched_nms(
     return cvops.batched_nms(boxes, scores, idxs, nms_cfg, class_agnostic)
 
 
-def _function_form(function: Callable[..., Tensor]) -> type:
-    return type("Function", (), {"apply": staticmethod(function)})
-
-
 def _same(*names: str) -> dict[str, Any]:
     return {name: getattr(cvops, name) for name in names}
 
 
 def _with_class(name: str, class_name: str) -> dict[str, Any]:
     """A function, and the autograd Function whose `apply` it is in mmcv."""
-    return {name: getattr(cvops, name), class_name: _function_form(getattr(cvops, name))}
+    return {name: getattr(cvops, name), class_name: function_form(getattr(cvops, name))}
 
 
 # For each module of mmcv.ops that cvops covers, what its names become.
@@ -128,7 +124,7 @@ REBINDINGS: dict[str, dict[str, Any]] = {
     "masked_conv": _same("masked_conv2d", "MaskedConv2dFunction"),
     "modulated_deform_conv": {
         "modulated_deform_conv2d": _modulated_deform_conv2d,
-        "ModulatedDeformConv2dFunction": _function_form(_modulated_deform_conv2d),
+        "ModulatedDeformConv2dFunction": function_form(_modulated_deform_conv2d),
     },
     "multi_scale_deform_attn": {
         **_same("MultiScaleDeformableAttnFunction"),

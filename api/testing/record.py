@@ -39,12 +39,14 @@ class LayerRecord:
     """A small instance of a public `nn.Module`, and `inputs(count)` for so many images or boxes.
 
     `is_one_fx_node` says that torch.fx records a function of cvops whole, and not the ops within.
+    `features` is the place of an input that gets its gradient through an op, if there is one.
     """
 
     kind: type[torch.nn.Module]
     arguments: tuple[Any, ...]
     inputs: Callable[[int], tuple[Any, ...]]
     is_one_fx_node: bool = False
+    features: int | None = 0
 
 
 @dataclass(frozen=True)

@@ -45,5 +45,10 @@ def old_keywords(**new_names: str) -> Callable[[Function], Function]:
     return decorate
 
 
+def function_form(function: Callable[..., Any]) -> type:
+    """The function as mmcv also spells it: an autograd Function's `apply`."""
+    return type("Function", (), {"apply": staticmethod(function)})
+
+
 def describe(module: nn.Module, *attributes: str) -> str:
     return ", ".join(f"{name}={getattr(module, name)!r}" for name in attributes)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cvops.ops.core._arguments import function_form
 from cvops.ops.points._clouds import working
 from cvops.ops.points.three_interpolate import three_interpolate
 from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, check_tensor
@@ -57,3 +58,6 @@ def assign_score_withk(
 
     sums = mixed(point_features, neighbours) - mixed(center_features, neighbours[:, :, :1])
     return sums.unflatten(2, sizes[1:3]).to(point_features.dtype)
+
+
+AssignScoreWithK = function_form(assign_score_withk)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cvops.ops.core._arguments import function_form
 from cvops.ops.points import _clouds
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, asserted, check_range, check_tensor
@@ -88,3 +89,6 @@ def ball_query(
     """
     counts = xyz_batch_cnt, center_xyz_batch_cnt
     return operator(xyz, center_xyz, *counts, min_radius, max_radius, sample_num)
+
+
+BallQuery = function_form(ball_query)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from cvops.ops.core._arguments import function_form
 from cvops.ops.points._clouds import across_clouds, working
 from cvops.ops.points._rows import gather_rows
 from cvops.ops.points.knn import nearest
@@ -36,3 +37,6 @@ def chamfer_distance(xyz1: Tensor, xyz2: Tensor) -> tuple[Tensor, Tensor, Tensor
     first, second = working(xyz1), working(xyz2)
     (there, indices1), (back, indices2) = _one_way(first, second), _one_way(second, first)
     return there.to(xyz1.dtype), back.to(xyz1.dtype), indices1, indices2
+
+
+ChamferDistanceFunction = function_form(chamfer_distance)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from cvops.ops.core._arguments import function_form
 from cvops.ops.points._clouds import MAX_COUNT, check_cloud
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, check_range, check_tensor
@@ -68,3 +69,7 @@ def furthest_point_sample_with_dist(points_dist: Tensor, num_points: int) -> Ten
         tensor([[0, 2, 1]], dtype=torch.int32)
     """
     return _with_dist(points_dist, num_points)
+
+
+FurthestPointSampling = function_form(furthest_point_sample)
+FurthestPointSamplingWithDist = function_form(furthest_point_sample_with_dist)

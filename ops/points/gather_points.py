@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from cvops.ops.core._arguments import function_form
 from cvops.ops.points._clouds import check_indices, check_numbering
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, check_tensor
@@ -37,3 +38,6 @@ def gather_points(features: Tensor, indices: Tensor) -> Tensor:
         tensor([[[7., 5.]]])
     """
     return _operator(features, indices)
+
+
+GatherPoints = function_form(gather_points)

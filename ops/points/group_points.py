@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from cvops.ops.core._arguments import describe
+from cvops.ops.core._arguments import describe, function_form
 from cvops.ops.points._clouds import check_cloud, check_counts, check_total
 from cvops.ops.points._rows import gather_rows
 from cvops.ops.points.ball_query import ball_query
@@ -175,3 +175,6 @@ class GroupAll(nn.Module):
 
     def extra_repr(self) -> str:
         return describe(self, "use_xyz")
+
+
+GroupingOperation = function_form(grouping_operation)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from cvops.ops.core._arguments import function_form
 from cvops.ops.points._clouds import MAX_COUNT, check_cloud
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, asserted, check_range, check_tensor
@@ -56,3 +57,6 @@ def knn(k: int, xyz: Tensor, center_xyz: Tensor | None = None, transposed: bool 
     if transposed:
         xyz, centres = xyz.mT, centres.mT
     return nearest(xyz, centres, k)[0].mT.contiguous()
+
+
+KNN = function_form(knn)

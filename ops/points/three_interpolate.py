@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from cvops.ops.core._arguments import function_form
 from cvops.ops.points._clouds import check_indices, check_numbering
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, check_tensor
@@ -55,3 +56,6 @@ def three_interpolate(features: Tensor, indices: Tensor, weight: Tensor) -> Tens
         tensor([[[3.]]])
     """
     return _operator(features, indices, weight)
+
+
+ThreeInterpolate = function_form(three_interpolate)

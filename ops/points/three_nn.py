@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from cvops.ops.core._arguments import function_form
 from cvops.ops.points.knn import nearest
 
 __all__ = ["three_nn"]
@@ -23,3 +24,6 @@ def three_nn(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
     """
     indices, squares = nearest(source, target, 3)
     return squares.sqrt().to(target.dtype), indices
+
+
+ThreeNN = function_form(three_nn)

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from support import ROOT, every_real_device, some
+from support import ROOT, assert_all_match, every_real_device, some
 
 import cvops
 from cvops.compat import mmcv as hook
@@ -43,6 +43,12 @@ def attention_inputs():
     )
 
 
+def clouds():
+    return torch.rand(2, 9, 3), torch.rand(2, 4, 3), torch.randn(2, 5, 9)
+
+
+GRID = [0.5, 0.5, 0.5], [0, 0, 0, 1, 1, 1]
+BOXES = torch.tensor([[[0.5, 0.5, 0, 1, 1, 1, 0.3]]])
 ROIS = torch.tensor([[0, 0.4, 0.3, 3.3, 2.6], [1, 1.2, 1.1, 4.5, 5.3]])
 # The constructor's arguments, and what makes the forward pass's.
 LAYERS = {
@@ -54,6 +60,13 @@ LAYERS = {
     "DeformRoIPool": ((2, 0.5, 2, 0.2), lambda: (maps(), ROIS, maps(2, 2))),
     "DeformRoIPoolPack": (((2, 3), 4, 8), lambda: (maps(), ROIS)),
     "FusedBiasLeakyReLU": ((4, 0.1, 2), lambda: (maps(),)),
+    "DynamicScatter": ((*GRID, True), lambda: (torch.randn(9, 2), torch.randint(2, (9, 3)))),
+    "GroupAll": ((), clouds),
+    "PointsSampler": (([3], ["FS"], [-1]), lambda: clouds()[::2]),
+    "QueryAndGroup": ((0.8, 3), clouds),
+    "RoIAwarePool3d": ((2,), lambda: (BOXES[0], torch.rand(9, 3), torch.randn(9, 2))),
+    "RoIPointPool3d": ((4,), lambda: (torch.rand(1, 9, 3), torch.randn(1, 9, 2), BOXES)),
+    "Voxelization": ((*GRID, 3), lambda: (torch.rand(20, 4),)),
     "MaskedConv2d": ((4, 5, 3, 1, 1), lambda: (maps(), maps()[:, 0])),
     "ModulatedDeformConv2d": ((4, 6, 3, 1, 1), lambda: (maps(), maps(18), maps(9))),
     "ModulatedDeformConv2dPack": ((4, 6, 3, 2, 1, 1, 2, 2), lambda: (maps(),)),
@@ -93,6 +106,7 @@ def test_a_covered_module_has_mmcvs_functions_classes_and_methods(ops, name):
     ours = import_module(f"cvops.ops.{name}")
     source = ast.parse(inspect.getsource(import_module(f"mmcv.ops.{name}")))
     left_out = {"EasyDict", "FusedBiasLeakyReLUFunctionBackward", "nms_quadri"}
+    left_out |= {"calc_square_dist", "get_sampler_cls", "DFPSSampler", "FFPSSampler", "FSSampler"}
 
     def defined_in(node):
         found = (x for x in node.body if isinstance(x, (ast.ClassDef, ast.FunctionDef)))
@@ -152,8 +166,8 @@ def test_state_dicts_load_both_ways_with_equal_outputs(ops, device, name):
         target.load_state_dict(source.state_dict(), strict=True)
         with record_kernels() as calls:
             result = theirs(*inputs)
-        assert calls
-        assert_matches(result, ours(*inputs))
+        assert calls or name == "GroupAll"  # which only joins tensors
+        assert_all_match(*(x if isinstance(x, tuple) else [x] for x in (result, ours(*inputs))))
 
 
 @pytest.mark.parametrize(

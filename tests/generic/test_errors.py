@@ -96,7 +96,11 @@ def test_bad_values_raise_on_the_cpu(record, backend):
 def test_bad_values_give_nan_on_an_accelerator(record, device, backend):
     for case in some(record.bad_values()):
         with use_backend(backend):
-            assert results_of(record, record.arguments(case, device))["result"].isnan().any()
+            result = results_of(record, record.arguments(case, device))["result"]
+        if result.is_floating_point():
+            assert result.isnan().any()
+        else:  # indices, which at least stay within the points
+            assert -1 <= result.min() <= result.max() < len(case.args[0])
     check_parity(record, record.arguments(record.smooth()[0], device), backend)
 
 

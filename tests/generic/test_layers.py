@@ -9,6 +9,7 @@ import torch
 from support import (
     RECORDS,
     assert_all_match,
+    only_if,
     runs_on,
     slow,
     some,
@@ -38,6 +39,14 @@ def inputs_of(kind, count):
     return LAYERS[kind].inputs(count)
 
 
+def first(results):
+    return results[0] if isinstance(results, tuple) else results
+
+
+def is_differentiable(kind):
+    return LAYERS[kind].features is not None
+
+
 def test_every_layer_has_a_record():
     public = [
         getattr(each, name)
@@ -53,14 +62,15 @@ def test_copies_compute_the_same(kind):
     restored = build(kind)
     restored.load_state_dict(layer.state_dict())
     expected = layer(*inputs)
-    assert expected.any()
+    assert first(expected).any()
     for twin in pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer), restored:
-        assert torch.equal(twin(*inputs), expected)
+        torch.testing.assert_close(twin(*inputs), expected, rtol=0, atol=0)
         assert repr(twin) == repr(layer)
 
 
 @every_layer
 @pytest.mark.parametrize("backend", ["auto", "python"])
+@only_if(is_differentiable)
 def test_an_empty_batch_gives_every_parameter_a_zero_gradient(kind, backend):
     """DistributedDataParallel waits for ever for one that gets none."""
     model = Scaled(build(kind))
@@ -73,8 +83,11 @@ def test_an_empty_batch_gives_every_parameter_a_zero_gradient(kind, backend):
 def test_torch_fx_traces_it(kind):
     layer, inputs = build(kind), inputs_of(kind, 3)
     traced = torch.fx.symbolic_trace(layer)
-    assert any(str(node.target).startswith("cvops.") for node in traced.graph.nodes)
-    assert torch.equal(traced(*inputs), layer(*inputs))
+    targets = [node.target for node in traced.graph.nodes]
+    if LAYERS[kind].is_one_fx_node:
+        targets = [getattr(each, "__module__", "") for each in targets]
+    assert any(str(each).startswith("cvops.") for each in targets)
+    torch.testing.assert_close(traced(*inputs), layer(*inputs), rtol=0, atol=0)
 
 
 class Scaled(nn.Module):
@@ -84,14 +97,16 @@ class Scaled(nn.Module):
         super().__init__()
         self.layer, self.scale = layer, nn.Parameter(torch.ones(()))
 
-    def forward(self, first, *others):
-        return self.layer(first * self.scale, *others).sin().sum()
+    def forward(self, *inputs):
+        place = LAYERS[type(self.layer)].features
+        scaled = (x * self.scale if i == place else x for i, x in enumerate(inputs))
+        return first(self.layer(*scaled)).sin().sum()
 
 
 def train_on_one_rank(rank, rendezvous):
     limit = datetime.timedelta(seconds=60)
     distributed.init_process_group("gloo", f"file://{rendezvous}", limit, 2, rank)
-    for kind in LAYERS:
+    for kind in filter(is_differentiable, LAYERS):
         torch.manual_seed(0)
         alone = Scaled(build(kind))
         shared = nn.parallel.DistributedDataParallel(copy.deepcopy(alone))

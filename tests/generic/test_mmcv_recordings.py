@@ -2,13 +2,17 @@
 
 An archive's "index" lists cases in JSON: a dotted `call` and its `args`, where "@name" is the array
 "<case>/name". "out0" is the result, and "grad<i>" the gradient of argument i under "upstream".
+A call "recipe.NAME" is that function of recipes.py.
 """
 
 import json
+from contextlib import nullcontext
+from functools import partial
 from operator import attrgetter
 
 import numpy as np
 import pytest
+import recipes
 import torch
 from support import (
     TESTS,
@@ -19,6 +23,7 @@ from support import (
 )
 
 import cvops
+from cvops.ops.boxes3d import iou3d
 from cvops.registry import backends
 
 
@@ -28,12 +33,25 @@ def load_cases():
             for number, case in enumerate(json.loads(archive["index"].item())):
                 names = [key for key in archive if key.startswith(f"{number}/")]
                 arrays = {name.split("/")[1]: archive[name] for name in names}
+                case["on_points"] = path.stem == "mmcv_points"
                 yield pytest.param(case, arrays, id=f"{path.stem}-{number}")
 
 
+def function_of(call):
+    recipe = call.removeprefix("recipe.")
+    return attrgetter(call)(cvops) if recipe == call else partial(getattr(recipes, recipe), cvops)
+
+
+def has_cuda_kernels(case, backend):
+    """Of the calls on points, only the overlap and suppression of boxes have."""
+    return backend != "cuda" or not case["on_points"] or case["call"] in iou3d.__all__
+
+
 @every_backend
+@only_if(has_cuda_kernels)
+@pytest.mark.filterwarnings("ignore:.*_bev is deprecated")
 @pytest.mark.parametrize(("case", "arrays"), list(load_cases()))
-@only_if(lambda device, slow: slow or device != "lazy")
+@only_if(lambda case, device, slow: device != "lazy" or (slow and not case["on_points"]))
 def test_matches_mmcv(case, arrays, device, backend):
     if (
         backend == "cuda"
@@ -44,13 +62,16 @@ def test_matches_mmcv(case, arrays, device, backend):
     skip_without(recorded["out0"].dtype, device)
     args = [recorded[a[1:]].to(device) if str(a).startswith("@") else a for a in case["args"]]
     graded = {f"grad{i}": a.requires_grad_() for i, a in enumerate(args) if f"grad{i}" in recorded}
-    with running_on(backend):
-        result = attrgetter(case["call"])(cvops)(*args)
+    has_no_op = case["call"] == "recipe.group_all"
+    with nullcontext() if has_no_op else running_on(backend):
+        result = function_of(case["call"])(*args)
         results = {
             f"out{i}": x for i, x in enumerate(result if isinstance(result, tuple) else [result])
         }
         if graded:
             upstream = recorded["upstream"].to(device)
-            results |= zip(graded, torch.autograd.grad(result, list(graded.values()), upstream))
+            results |= zip(
+                graded, torch.autograd.grad(results["out0"], list(graded.values()), upstream)
+            )
     for name, tensor in results.items():
         torch.testing.assert_close(tensor.cpu(), recorded[name], rtol=2e-5, atol=2e-5)

@@ -24,7 +24,7 @@ def test_the_visit_goes_on_when_the_voxels_run_out(tensor):
 
 
 def test_cells_come_from_a_true_division(tensor):
-    x, size = torch.arange(1400) * 0.05, torch.tensor(0.05)
+    x, size = (torch.arange(1400).double() / 20).float(), torch.tensor(0.05)
     cells = cvops.voxelization(on_the_x_axis(tensor, x), 0.05, [0, 0, 0, 71, 1, 1], -1)
     assert torch.equal(cells[:, 2].cpu(), (x / size).int())
     assert not torch.equal((x / size).int(), (x * (1 / size)).int())

@@ -27,7 +27,7 @@ _PADDING_NORM = 1e-3  # squared
 
 
 def furthest_point_sampling(points: Tensor, count: int) -> Tensor:
-    """It passes over points at the origin. They become copies of the first pick, which never win."""
+    """It passes over points at the origin: as copies of the first pick, they never win."""
     is_padding = points.square().sum(2, keepdim=True) <= _PADDING_NORM
     return cvops.furthest_point_sample(torch.where(is_padding, points[:, :1], points), count)
 

@@ -14,14 +14,19 @@ struct Frame {
   S x, y, middle, half_x, half_y, half_z, cos, sin;
 
   template <typename P>
-  CVOPS_INLINE auto along(P px, P py) const { return (px - x) * cos + (py - y) * sin; }
+  CVOPS_INLINE auto along(P px, P py) const {
+    return (px - x) * cos + (py - y) * sin;
+  }
   template <typename P>
-  CVOPS_INLINE auto across(P px, P py) const { return (py - y) * cos - (px - x) * sin; }
+  CVOPS_INLINE auto across(P px, P py) const {
+    return (py - y) * cos - (px - x) * sin;
+  }
 
   template <typename P>
   CVOPS_INLINE auto holds(P px, P py, P pz) const {
     const auto u = along(px, py), v = across(px, py), w = pz - middle;
-    return (u < half_x) & (-u < half_x) & (v < half_y) & (-v < half_y) & (w <= half_z) & (-w <= half_z);
+    return (u < half_x) & (-u < half_x) & (v < half_y) & (-v < half_y) & (w <= half_z) &
+           (-w <= half_z);
   }
 };
 
@@ -48,12 +53,14 @@ std::vector<Frame<Vector<A>>> frames_of(const A* boxes, int64_t count) {
 }
 
 // The result is (B, N, K) for every box, or (B, N) for the first.
-void points_in_boxes(const Context& context, const Tensor& points, const Tensor& boxes, const Tensor& result) {
+void points_in_boxes(const Context& context, const Tensor& points, const Tensor& boxes,
+                     const Tensor& result) {
   const int64_t length = points.sizes[1], count = boxes.sizes[1];
   const bool every_box = result.dims == 3;
   with_working_type(points.dtype, [&](auto number) {
     using A = decltype(number);
-    in_parallel(context, points.sizes[0], length, points.numel() * (count + 1), [&](WorkQueue& queue) {
+    in_parallel(context, points.sizes[0], length, points.numel() * (count + 1),
+                [&](WorkQueue& queue) {
       queue.take([&](int64_t cloud, int64_t first, int64_t last) {
         const auto frames = frames_of(boxes.data<A>() + 7 * cloud * count, count);
         for (int64_t i = cloud * length + first; i < cloud * length + last; ++i) {
@@ -92,14 +99,16 @@ void for_each_inside(const Frame<A>& frame, const A* planes, int64_t count, Body
   }
 }
 
-void points_of_boxes(const Context& context, const Tensor& planes, const Tensor& boxes, const Tensor& result) {
+void points_of_boxes(const Context& context, const Tensor& planes, const Tensor& boxes,
+                     const Tensor& result) {
   const int64_t length = planes.sizes[2], count = boxes.sizes[1], slots = result.sizes[2];
   with_working_type(planes.dtype, [&](auto number) {
     using A = decltype(number);
     for_each_in_parallel(context, boxes.sizes[0] * count, planes.numel() * count, [&](int64_t box) {
       int* own = result.data<int>() + box * slots;
       int64_t found = 0;
-      for_each_inside(frame_of(boxes.data<A>() + 7 * box), planes.data<A>() + box / count * 3 * length, length,
+      for_each_inside(frame_of(boxes.data<A>() + 7 * box),
+                      planes.data<A>() + box / count * 3 * length, length,
                       [&](int point) { return own[found++] = point, found < slots; });
       for (int64_t i = found; i < slots; ++i) own[i] = found ? own[i - found] : -1;
     });
@@ -113,8 +122,8 @@ int64_t place_along(A offset, A side, int64_t cells) {
   return place > 0 ? std::min<A>(place, cells - 1) : 0;
 }
 
-// Runs twice. Without `points` and `cells`, it gives each box's number of pairs in `ends`; with them,
-// `ends` has the running totals. `counts` is (K, x, y, z).
+// Runs twice. Without `points` and `cells`, it gives each box's number of pairs in `ends`; with
+// them, `ends` has the running totals. `counts` is (K, x, y, z).
 void points_of_box_cells(const Context& context, const Tensor& planes, const Tensor& boxes,
                          const Tensor& counts, const Tensor& ends, const Tensor& points,
                          const Tensor& cells, const Options& options) {
@@ -131,10 +140,12 @@ void points_of_box_cells(const Context& context, const Tensor& planes, const Ten
       int64_t pair = points && k ? ends.data<int64_t>()[k - 1] : 0;
       for_each_inside(frame, x, length, [&](int64_t i) {
         int64_t cell = place_along(frame.along(x[i], y[i]) + frame.half_x, box[3], size[0]);
-        cell = cell * size[1] + place_along(frame.across(x[i], y[i]) + frame.half_y, box[4], size[1]);
+        cell =
+            cell * size[1] + place_along(frame.across(x[i], y[i]) + frame.half_y, box[4], size[1]);
         cell = cell * size[2] + place_along(z[i] - box[2], box[5], size[2]);
         if (taken[cell] == most) return true;
-        if (points) points.data<int64_t>()[pair] = i, cells.data<int64_t>()[pair] = k * volume + cell;
+        if (points)
+          points.data<int64_t>()[pair] = i, cells.data<int64_t>()[pair] = k * volume + cell;
         return ++taken[cell], ++pair, true;
       });
       if (!points) ends.data<int64_t>()[k] = pair;

@@ -19,11 +19,13 @@ struct Strip {
   void read(const T* rows, int64_t stride, Entry* entries, int count) const {
     A* target = reinterpret_cast<A*>(entries);
     if (channels < kChannels) std::fill_n(entries, count, Entry{});
-    Wide ? copy_transposed(rows, stride, target, kChannels, channels, count) : convert(rows, target, count);
+    Wide ? copy_transposed(rows, stride, target, kChannels, channels, count)
+         : convert(rows, target, count);
   }
   void write(const Entry* entries, int count, T* rows, int64_t stride) const {
     const A* source = reinterpret_cast<const A*>(entries);
-    Wide ? copy_transposed(source, kChannels, rows, stride, count, channels) : convert(source, rows, count);
+    Wide ? copy_transposed(source, kChannels, rows, stride, count, channels)
+         : convert(source, rows, count);
   }
 };
 
@@ -88,9 +90,11 @@ void for_each_strip(const Context& context, const Tensor& features, const Tensor
       if (!table) table.emplace(points);
       const int64_t cloud = task / strips, channel = task % strips * S::kChannels;
       const int64_t row = cloud * channels + channel, term = cloud * count * each;
-      const Terms<A> terms{indices.data<int>() + term, weight ? weight.data<A>() + term : nullptr, each};
-      body(S{int(std::min<int64_t>(S::kChannels, channels - channel))}, features.data<T>() + row * points,
-           points, terms, results.data<T>() + row * count, count, table->data());
+      const Terms<A> terms{indices.data<int>() + term, weight ? weight.data<A>() + term : nullptr,
+                           each};
+      body(S{int(std::min<int64_t>(S::kChannels, channels - channel))},
+           features.data<T>() + row * points, points, terms, results.data<T>() + row * count, count,
+           table->data());
     });
   });
 }
@@ -101,7 +105,8 @@ void with_strips(const Context& context, const Tensor& features, const Tensor& i
   with_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
     // Turning the table pays if its vectors are half full, and are read about once each.
-    if (2 * features.sizes[1] >= kLanes<T> && 2 * indices.numel() >= features.sizes[0] * features.sizes[2])
+    if (2 * features.sizes[1] >= kLanes<T> &&
+        2 * indices.numel() >= features.sizes[0] * features.sizes[2])
       return for_each_strip<T, true>(context, features, indices, weight, results, body);
     for_each_strip<T, false>(context, features, indices, weight, results, body);
   });
@@ -109,7 +114,8 @@ void with_strips(const Context& context, const Tensor& features, const Tensor& i
 
 void gather_points(const Context& context, const Tensor& features, const Tensor& indices,
                    const Tensor& weight, const Tensor& output) {
-  with_strips(context, features, indices, weight, output, [](auto... args) { read_points(args...); });
+  with_strips(context, features, indices, weight, output,
+              [](auto... args) { read_points(args...); });
 }
 CVOPS_KERNEL(gather_points);
 
@@ -126,7 +132,8 @@ void weight_gradient(const Context& context, const Tensor& features, const Tenso
   const int64_t count = indices.sizes[1], each = indices.sizes[2];
   with_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
-    in_parallel(context, indices.sizes[0], count * each, indices.numel() * channels, [&](WorkQueue& queue) {
+    in_parallel(context, indices.sizes[0], count * each, indices.numel() * channels,
+                [&](WorkQueue& queue) {
       queue.take([&](int64_t cloud, int64_t first, int64_t last) {
         for (int64_t i = cloud * count * each + first; i < cloud * count * each + last; ++i) {
           const T* row = features.data<T>() + (cloud * points + indices.data<int>()[i]) * channels;

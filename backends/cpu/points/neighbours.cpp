@@ -1,5 +1,5 @@
-// Nearest neighbours and ball query. Both keep the k least keys: of a distance and a point's number,
-// or of the number alone among the points in a shell.
+// Nearest neighbours and ball query. Both keep the k least keys: of a distance and a point's
+// number, or of the number alone among the points in a shell.
 #include "cpu/core/parallel.h"
 #include "cpu/points/tree.h"
 
@@ -12,6 +12,7 @@ struct Keys {
   using Bits = std::conditional_t<sizeof(A) == 4, uint32_t, uint64_t>;
   using Key = std::conditional_t<sizeof(A) == 4, uint64_t, __uint128_t>;
 
+  // Padding, numbered -1, gets the greatest key of all.
   static Key of(A distance, int number) { return Key(read_as<Bits>(&distance)) << 32 | number; }
   static int number(Key key) { return uint32_t(key); }
   static A distance(Key key) {
@@ -20,48 +21,68 @@ struct Keys {
   }
 };
 
-// The k least keys of those offered. A few are kept sorted; many are thinned out now and then.
+constexpr int kLeafSize = 48;
+
+// The k least keys of those offered. They are thinned out now and then, not kept sorted: an
+// insertion would cost a mispredicted branch.
 template <typename Key>
 class Least {
  public:
-  explicit Least(int64_t k) : k_(k), keys_(k <= kFew ? k + 1 : 2 * k) {}
+  explicit Least(int64_t k) : k_(k), keys_(2 * k + 2 * kLeafSize), spare_(kFew) {}
 
-  void reset(Key limit) { count_ = 0, limit_ = limit; }
+  void reset(Key limit) { count_ = 0, crowded_ = k_, limit_ = limit; }
   Key limit() const { return limit_; }  // from here up, no key is wanted
 
-  CVOPS_INLINE void offer(Key key) {
-    if (key >= limit_) return;
-    Key* keys = keys_.data();
-    int64_t place = count_++;
-    if (k_ <= kFew) {
-      for (; place > 0 && keys[place - 1] > key; --place) keys[place] = keys[place - 1];
-      keys[place] = key;
-      if (count_ >= k_) count_ = k_, limit_ = keys[k_ - 1];
+  // Keys below the limit are written from here, at most a leaf's, and then accepted.
+  Key* end() { return keys_.data() + count_; }
+
+  void accept_up_to(const Key* end) {
+    count_ = end - keys_.data();
+    if (count_ < crowded_) return;
+    if (count_ <= kFew) {
+      sort_by_counting();
     } else {
-      keys[place] = key;
-      if (count_ == 2 * k_) thin_out();
+      std::nth_element(keys_.begin(), keys_.begin() + k_ - 1, keys_.begin() + count_);
     }
+    count_ = k_, crowded_ = k_ + k_ / 2 + 1, limit_ = keys_[k_ - 1];
   }
 
   // Returns how many there are.
   int64_t sort() {
-    if (count_ > k_) thin_out();
-    if (k_ > kFew) std::sort(keys_.begin(), keys_.begin() + count_);
-    return count_;
+    count_ <= kFew ? sort_by_counting() : std::sort(keys_.begin(), keys_.begin() + count_);
+    return std::min(count_, k_);
   }
   Key operator[](int64_t place) const { return keys_[place]; }
 
  private:
-  static constexpr int kFew = 64;
+  static constexpr int kFew = 2 * kVectorBytes, kRun = kVectorBytes / 8;
+  typedef int64_t Run __attribute__((vector_size(kVectorBytes)));
 
-  void thin_out() {
-    std::nth_element(keys_.begin(), keys_.begin() + k_ - 1, keys_.begin() + count_);
-    count_ = k_, limit_ = keys_[k_ - 1];
+  // Keys differ, so a key's place is the number of those below it.
+  void sort_by_counting() {
+    if constexpr (sizeof(Key) == 8) {
+      Key* keys = keys_.data();
+      const int count = count_;
+      for (int first = 0; first < count; first += 2 * kRun) {
+        const Run low = read_as<Run>(keys + first), high = read_as<Run>(keys + first + kRun);
+        Run places[2] = {};
+        for (int i = 0; i < count; ++i) {
+          const int64_t key = keys[i];
+          places[0] = key < low ? places[0] + 1 : places[0];
+          places[1] = key < high ? places[1] + 1 : places[1];
+        }
+        for (int i = 0; i < std::min(2 * kRun, count - first); ++i)
+          spare_[places[i / kRun][i % kRun]] = keys[first + i];
+      }
+      std::copy_n(spare_.data(), count, keys);
+    } else {
+      std::sort(keys_.begin(), keys_.begin() + count_);
+    }
   }
 
-  int64_t k_, count_ = 0;
+  int64_t k_, count_ = 0, crowded_ = 0;
   Key limit_ = 0;
-  std::vector<Key> keys_;
+  std::vector<Key> keys_, spare_;
 };
 
 template <typename A>
@@ -111,13 +132,18 @@ struct Search {
   }
 
   CVOPS_INLINE void scan(int64_t leaf) const {
-    for (int64_t block = tree.first_block(leaf); block < tree.first_block(leaf + 1); ++block) {
+    const Key bound = best.limit();
+    Key* next = best.end();
+    for (int64_t block = tree.first_block(leaf), last = tree.first_block(leaf + 1); block < last;
+         ++block) {
       const Vector<A> distances = tree.squared_distances(block, query);
-      for_each_true_lane(rule.may_want(distances, limit()), [&](int lane) {
-        const int number = tree.number(block, lane);
-        if (number >= 0) best.offer(Keys<A>::of(Rule::ranked(distances[lane]), number));
+      const int* numbers = tree.numbers(block);
+      for_each_true_lane(rule.may_want(distances, Keys<A>::distance(bound)), [&](int lane) {
+        *next = Keys<A>::of(Rule::ranked(distances[lane]), numbers[lane]);
+        next += *next < bound;
       });
     }
+    best.accept_up_to(next);
   }
 };
 
@@ -137,7 +163,7 @@ struct Clouds {
 // Calls write(query, its keys, how many). Trees are built for a few clouds at a time.
 template <typename A, typename Rule, typename Write>
 void search(const Context& context, const Clouds& clouds, Rule rule, int64_t k, Write write) {
-  constexpr int kLeafSize = 48, kQueriesATask = 32;
+  constexpr int kQueriesATask = 32;
   const auto &points = clouds.point_starts, &queries = clouds.query_starts;
   const int64_t count = points.size() - 1, columns = clouds.points.sizes[clouds.points.dims - 1];
   std::vector<PointTree<A>> trees(std::min<int64_t>(count, 2 * context.threads));
@@ -146,19 +172,23 @@ void search(const Context& context, const Clouds& clouds, Rule rule, int64_t k, 
     const int64_t held = points[last] - points[first], asked = queries[last] - queries[first];
     for_each_in_parallel(context, last - first, 64 * held, [&](int64_t i) {
       const int64_t start = points[first + i];
-      trees[i].build(clouds.points.data<A>() + start * columns, points[first + i + 1] - start, columns, kLeafSize);
+      trees[i].build(clouds.points.data<A>() + start * columns, points[first + i + 1] - start,
+                     columns, kLeafSize);
     });
     in_parallel(context, ceil_div(asked, kQueriesATask), 1, 1024 * asked, [&](WorkQueue& queue) {
       Least<typename Keys<A>::Key> best(std::clamp<int64_t>(held, 1, k));
       queue.take([&](int64_t task, int64_t, int64_t) {
         int64_t cloud = first, query = queries[first] + task * kQueriesATask;
-        for (const int64_t end = std::min(query + kQueriesATask, queries[last]); query < end; ++query) {
+        for (const int64_t end = std::min(query + kQueriesATask, queries[last]); query < end;
+             ++query) {
           while (query >= queries[cloud + 1]) ++cloud;
           const PointTree<A>& tree = trees[cloud - first];
           const A* position = clouds.queries.data<A>() + query * columns;
           best.reset(Keys<A>::of(INFINITY, 0));
-          const bool is_finite = std::all_of(position, position + columns, [](A x) { return std::isfinite(x); });
-          if (is_finite && tree.level(0).boxes) Search<A, Rule>{tree, rule, position, best}.visit(tree.height() - 1, 0);
+          const bool is_finite =
+              std::all_of(position, position + columns, [](A x) { return std::isfinite(x); });
+          if (is_finite && tree.level(0).boxes)
+            Search<A, Rule>{tree, rule, position, best}.visit(tree.height() - 1, 0);
           write(query, best, best.sort());
         }
       });
@@ -172,7 +202,8 @@ void nearest_points(const Context& context, const Tensor& points, const Tensor& 
   const int64_t k = indices.sizes[2];
   with_working_type(points.dtype, [&](auto number) {
     using A = decltype(number);
-    search<A>(context, clouds, ByDistance<A>{}, k, [&](int64_t query, const auto& best, int64_t found) {
+    search<A>(context, clouds, ByDistance<A>{}, k,
+              [&](int64_t query, const auto& best, int64_t found) {
       for (int64_t i = 0; i < k; ++i) {
         indices.data<int>()[query * k + i] = i < found ? Keys<A>::number(best[i]) : 0;
         squares.data<A>()[query * k + i] = i < found ? Keys<A>::distance(best[i]) : INFINITY;
@@ -185,7 +216,8 @@ CVOPS_KERNEL(nearest_points);
 void ball_query(const Context& context, const Tensor& points, const Tensor& centres,
                 const Tensor& point_counts, const Tensor& centre_counts, const Tensor& hits,
                 const Options& options) {
-  const Clouds clouds{points, centres, starts_of(points, point_counts), starts_of(centres, centre_counts)};
+  const Clouds clouds{points, centres, starts_of(points, point_counts),
+                      starts_of(centres, centre_counts)};
   const int64_t k = hits.sizes[hits.dims - 1];
   const float inner = options.number("inner"), outer = options.number("outer");
   with_working_type(points.dtype, [&](auto number) {

@@ -10,7 +10,8 @@ namespace {
 
 class Indices {
  public:
-  explicit Indices(const Tensor& tensor) : data_(tensor.address), is_wide_(tensor.dtype == Dtype::int64) {}
+  explicit Indices(const Tensor& tensor)
+      : data_(tensor.address), is_wide_(tensor.dtype == Dtype::int64) {}
   CVOPS_INLINE int64_t operator[](int64_t i) const {
     return is_wide_ ? static_cast<const int64_t*>(data_)[i] : static_cast<const int*>(data_)[i];
   }
@@ -34,9 +35,11 @@ void gather_rows(const Context& context, const Tensor& features, const Tensor& i
       char* target = output.data<char>();
       for (; first < last; first += run) {
         const int64_t end = std::min(first + run, last);
-        if (run > 1 || uint64_t(rows[first]) >= uint64_t(count)) std::memset(target + first * bytes, 0, (end - first) * bytes);
+        if (run > 1 || uint64_t(rows[first]) >= uint64_t(count))
+          std::memset(target + first * bytes, 0, (end - first) * bytes);
         for (int64_t i = first; i < end; ++i) {
-          if (uint64_t(rows[i]) < uint64_t(count)) std::memcpy(target + i * bytes, source + rows[i] * bytes, bytes);
+          if (uint64_t(rows[i]) < uint64_t(count))
+            std::memcpy(target + i * bytes, source + rows[i] * bytes, bytes);
         }
       }
     });
@@ -46,20 +49,25 @@ CVOPS_KERNEL(gather_rows);
 
 // Calls body(a vector's part, its place among the features, its place among the groups' rows).
 template <typename T, typename Body>
-void for_each_member(const Tensor& features, Indices groups, int64_t first, int64_t last, Body body) {
+void for_each_member(const Tensor& features, Indices groups, int64_t first, int64_t last,
+                     Body body) {
   const int64_t channels = features.sizes[1];
   for (int64_t row = 0; row < features.sizes[0]; ++row) {
     const int64_t group = groups[row];
     if (group < first || group >= last) continue;
-    for_each_vector<T>(channels, [&](auto part, int64_t c) { body(part, row * channels + c, group * channels + c); });
+    for_each_vector<T>(channels, [&](auto part, int64_t c) {
+      body(part, row * channels + c, group * channels + c);
+    });
   }
 }
 
 // Calls body(T, first group, last group).
 template <typename Body>
-void for_each_range(const Context& context, const Tensor& features, const Tensor& reduced, Body body) {
+void for_each_range(const Context& context, const Tensor& features, const Tensor& reduced,
+                    Body body) {
   with_float_type(features.dtype, [&](auto stored) {
-    in_parallel(context, 1, reduced.sizes[0], features.numel() + reduced.numel(), [&](WorkQueue& queue) {
+    in_parallel(context, 1, reduced.sizes[0], features.numel() + reduced.numel(),
+                [&](WorkQueue& queue) {
       queue.take([&](int64_t, int64_t first, int64_t last) { body(stored, first, last); });
     });
   });
@@ -75,8 +83,10 @@ void reduce_rows(const Context& context, const Tensor& features, const Tensor& g
     using A = Working<T>;
     A* results = reduced.data<A>();
     std::fill(results + first * channels, results + last * channels, is_max ? -INFINITY : 0);
-    for_each_member<T>(features, Indices(groups), first, last, [&](auto part, int64_t from, int64_t to) {
-      const Vector<T> values = part.read(features.data<T>() + from, 0), held = part.read(results + to, 0);
+    for_each_member<T>(features, Indices(groups), first, last,
+                       [&](auto part, int64_t from, int64_t to) {
+      const Vector<T> values = part.read(features.data<T>() + from, 0),
+                      held = part.read(results + to, 0);
       part.write(results + to, 0, is_max ? lanewise_max(values, held) : values + held);
     });
     for (int64_t group = first; counts && group < last; ++group) {
@@ -93,10 +103,12 @@ void route_to_maxima(const Context& context, const Tensor& features, const Tenso
   for_each_range(context, features, maxima, [&](auto stored, int64_t first, int64_t last) {
     using T = decltype(stored);
     using A = Working<T>;
-    for_each_member<T>(features, Indices(groups), first, last, [&](auto part, int64_t row, int64_t group) {
+    for_each_member<T>(features, Indices(groups), first, last,
+                       [&](auto part, int64_t row, int64_t group) {
       const Vector<T> held = part.read(maxima.data<A>() + group, 0);
       const auto wins = part.read(features.data<T>() + row, 0) == held;
-      part.write(grad_features.data<T>() + row, 0, wins ? part.read(grad.data<T>() + group, 0) : Vector<T>{});
+      part.write(grad_features.data<T>() + row, 0,
+                 wins ? part.read(grad.data<T>() + group, 0) : Vector<T>{});
       part.write(maxima.data<A>() + group, 0, wins ? broadcast(A(NAN)) : held);
     });
   });

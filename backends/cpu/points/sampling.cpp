@@ -35,10 +35,11 @@ class Sampler {
     nearest_.resize(tree_.first_block(leaves.boxes));
     for (size_t block = 0; block < nearest_.size(); ++block) {
       for (int lane = 0; lane < kWidth; ++lane)
-        nearest_[block][lane] = tree_.number(block, lane) < 0 ? 0 : INFINITY;
+        nearest_[block][lane] = tree_.numbers(block)[lane] < 0 ? 0 : INFINITY;
     }
     farthest_.resize(leaves.groups());
-    for (int64_t leaf = 0; leaf < leaves.boxes; ++leaf) farthest_[leaf / kWidth][leaf % kWidth] = INFINITY;
+    for (int64_t leaf = 0; leaf < leaves.boxes; ++leaf)
+      farthest_[leaf / kWidth][leaf % kWidth] = INFINITY;
   }
 
   // The picks start as zeros, which is what remains once no point is at any distance.
@@ -62,7 +63,8 @@ class Sampler {
       for_each_true_lane(least < farthest_[group], [&](int lane) {
         const int64_t leaf = group * kWidth + lane;
         V farthest{};
-        for (int64_t block = tree_.first_block(leaf); block < tree_.first_block(leaf + 1); ++block) {
+        for (int64_t block = tree_.first_block(leaf); block < tree_.first_block(leaf + 1);
+             ++block) {
           const V distances = tree_.squared_distances(block, pick), before = nearest_[block];
           nearest_[block] = distances < before ? distances : before;
           farthest = lanewise_max(nearest_[block], farthest);
@@ -79,9 +81,10 @@ class Sampler {
     for (size_t group = 0; group < farthest_.size(); ++group) {
       for_each_true_lane(farthest_[group] == distance, [&](int place) {
         const int64_t leaf = group * kWidth + place;
-        for (int64_t block = tree_.first_block(leaf); block < tree_.first_block(leaf + 1); ++block) {
+        for (int64_t block = tree_.first_block(leaf); block < tree_.first_block(leaf + 1);
+             ++block) {
           for_each_true_lane(nearest_[block] == distance, [&](int lane) {
-            best = preference_.better(best, tree_.number(block, lane));
+            best = preference_.better(best, tree_.numbers(block)[lane]);
           });
         }
       });
@@ -135,7 +138,8 @@ void sample_points(const Context& context, const Tensor& points, const Tensor& p
   with_working_type(points.dtype, [&](auto number) {
     using A = decltype(number);
     for_each_cloud(context, points, picks, [&](int64_t cloud, int* own) {
-      Sampler<A>(points.data<A>() + cloud * count * columns, count, columns).pick(own, picks.sizes[1]);
+      Sampler<A>(points.data<A>() + cloud * count * columns, count, columns)
+          .pick(own, picks.sizes[1]);
     });
   });
 }

@@ -17,7 +17,8 @@ class PointTree {
   using V = Vector<A>;
   static constexpr int kWidth = kLanes<A>;
 
-  // A group is kWidth boxes. At level 0 each holds a leaf, and above that a group of the level below.
+  // A group is kWidth boxes. At level 0 each holds a leaf, and above that a group of the level
+  // below.
   struct Level {
     int64_t boxes = 0;
     std::vector<V> limits;          // by group and column: the lowest, and the highest
@@ -47,7 +48,7 @@ class PointTree {
 
   // A block is a vector of points. The last of a leaf is padded with NaN, numbered -1.
   int64_t first_block(int64_t leaf) const { return first_block_[leaf]; }
-  int number(int64_t block, int lane) const { return numbers_[block * kWidth + lane]; }
+  const int* numbers(int64_t block) const { return &numbers_[block * kWidth]; }
 
   CVOPS_INLINE V squared_distances(int64_t block, const A* query) const {
     const V* values = blocks_.data() + block * columns_;
@@ -61,7 +62,8 @@ class PointTree {
     const V* limits = level.limits.data() + 2 * group * columns_;
     V sums{};
     for (int64_t c = 0; c < columns_; ++c) {
-      const V gap = lanewise_max(lanewise_max(limits[2 * c] - query[c], query[c] - limits[2 * c + 1]), V{});
+      const V gap =
+          lanewise_max(lanewise_max(limits[2 * c] - query[c], query[c] - limits[2 * c + 1]), V{});
       sums += gap * gap;
     }
     return sums;
@@ -130,7 +132,8 @@ class PointTree {
 
   void fill_leaves(const int* order, const std::vector<int>& sizes) {
     first_block_.assign(1, 0);
-    for (const int size : sizes) first_block_.push_back(first_block_.back() + ceil_div(size, kWidth));
+    for (const int size : sizes)
+      first_block_.push_back(first_block_.back() + ceil_div(size, kWidth));
     blocks_.assign(first_block_.back() * columns_, broadcast(A(NAN)));
     numbers_.assign(first_block_.back() * kWidth, -1);
     levels_.assign(1, empty_level(sizes.size()));
@@ -158,7 +161,8 @@ class PointTree {
     Level level = empty_level(below.groups());
     for (int64_t box = 0; box < level.boxes; ++box) {
       const V* limits = below.limits.data() + 2 * box * columns_;
-      for (int64_t c = 0; c < columns_; ++c) set_limits(level, box, c, limits[2 * c], limits[2 * c + 1]);
+      for (int64_t c = 0; c < columns_; ++c)
+        set_limits(level, box, c, limits[2 * c], limits[2 * c + 1]);
       const int* numbers = &below.first_number[box * kWidth];
       level.first_number[box] = *std::min_element(numbers, numbers + kWidth);
     }

@@ -43,7 +43,9 @@ int64_t distinct_rows(const Context&, const Tensor& rows, const Tensor& group_of
     for (int64_t c = 0; c < columns; ++c) used_bits[c] |= row(i)[c];
     items.push_back({0, i});
   }
-  const auto width = [&](int64_t c) { return used_bits[c] ? 64 - __builtin_clzll(used_bits[c]) : 0; };
+  const auto width = [&](int64_t c) {
+    return used_bits[c] ? 64 - __builtin_clzll(used_bits[c]) : 0;
+  };
   int keys = 0;
   for (int64_t last = columns, first = last; last > 0; last = first, ++keys) {
     int bits = 0;

@@ -10,11 +10,14 @@ namespace {
 
 struct Cell {
   int z, y, x;
-  bool operator==(const Cell& other) const { return !((z ^ other.z) | (y ^ other.y) | (x ^ other.x)); }
+  bool operator==(const Cell& other) const {
+    return !((z ^ other.z) | (y ^ other.y) | (x ^ other.x));
+  }
 };
 
 template <typename A>
-void find_cells(const A* points, int64_t stride, int64_t count, const Options& options, Cell* cells) {
+void find_cells(const A* points, int64_t stride, int64_t count, const Options& options,
+                Cell* cells) {
   constexpr int kRun = 256;
   A size[3], low[3], grid[3];
   for (int axis = 0; axis < 3; ++axis) {
@@ -44,7 +47,8 @@ void find_cells(const A* points, int64_t stride, int64_t count, const Options& o
 }
 
 // The points' columns are adjacent.
-void voxel_cells(const Context& context, const Tensor& points, const Tensor& cells, const Options& options) {
+void voxel_cells(const Context& context, const Tensor& points, const Tensor& cells,
+                 const Options& options) {
   with_working_type(points.dtype, [&](auto number) {
     in_parallel(context, 1, points.sizes[0], 8 * points.sizes[0], [&](WorkQueue& queue) {
       queue.take([&](int64_t, int64_t first, int64_t last) {
@@ -63,7 +67,8 @@ class OpenCells {
     int voxel;  // -1 while the entry is free
   };
 
-  explicit OpenCells(int64_t most) : bits_(65 - __builtin_clzll(most | 1)), entries_(int64_t(1) << bits_) {
+  explicit OpenCells(int64_t most)
+      : bits_(65 - __builtin_clzll(most | 1)), entries_(int64_t(1) << bits_) {
     std::memset(entries_.data(), -1, sizeof(Entry) << bits_);
   }
 
@@ -79,7 +84,8 @@ class OpenCells {
 
  private:
   uint64_t home(Cell cell) const {
-    const uint64_t mixed = cell.x * 0x9e3779b97f4a7c15 + cell.y * 0xc2b2ae3d27d4eb4f + cell.z * 0xd6e8feb86659fd93;
+    const uint64_t mixed =
+        cell.x * 0x9e3779b97f4a7c15 + cell.y * 0xc2b2ae3d27d4eb4f + cell.z * 0xd6e8feb86659fd93;
     return (mixed ^ mixed >> 32) * 0x9e3779b97f4a7c15 >> (64 - bits_);
   }
 
@@ -88,7 +94,8 @@ class OpenCells {
 };
 
 // Gives each point its voxel or -1, and returns how many were opened, at most the rows of `opened`.
-int64_t open_voxels(const Context&, const Tensor& cells, const Tensor& voxel_of_point, const Tensor& opened) {
+int64_t open_voxels(const Context&, const Tensor& cells, const Tensor& voxel_of_point,
+                    const Tensor& opened) {
   constexpr int kAhead = 16;
   const int64_t points = cells.sizes[0], most = opened.sizes[0];
   const Cell* each = cells.data<Cell>();
@@ -108,7 +115,8 @@ int64_t open_voxels(const Context&, const Tensor& cells, const Tensor& voxel_of_
 CVOPS_KERNEL(open_voxels);
 
 // A thread owns a range of voxels.
-void fill_slots(const Context& context, const Tensor& voxel_of_point, const Tensor& slots, const Tensor& counts) {
+void fill_slots(const Context& context, const Tensor& voxel_of_point, const Tensor& slots,
+                const Tensor& counts) {
   const int64_t width = slots.sizes[1], points = voxel_of_point.numel();
   in_parallel(context, 1, slots.sizes[0], slots.numel() / 8, [&](WorkQueue& queue) {
     queue.take([&](int64_t, int64_t first, int64_t last) {
@@ -117,7 +125,8 @@ void fill_slots(const Context& context, const Tensor& voxel_of_point, const Tens
       std::fill(places + first * width, places + last * width, -1);
       for (int64_t i = 0; i < points; ++i) {
         const int voxel = voxel_of_point.data<int>()[i];
-        if (voxel >= first && voxel < last && taken[voxel] < width) places[voxel * width + taken[voxel]++] = i;
+        if (voxel >= first && voxel < last && taken[voxel] < width)
+          places[voxel * width + taken[voxel]++] = i;
       }
     });
   });

@@ -12,7 +12,8 @@ from cvops.backends.python.points._search import first_places, pieces, working
 
 def _local(points: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Along a box's two sides from its centre, and whether it holds the point. They broadcast."""
-    (px, py, pz), (x, y, z, dx, dy, dz, angle) = points.unbind(-1), boxes.unbind(-1)
+    px, py, pz = (points[..., i] for i in range(3))
+    x, y, z, dx, dy, dz, angle = (boxes[..., i] for i in range(7))
     # Rounded from float64, since float32's last bit differs between libraries.
     wide = angle if angle.device.type == "mps" else angle.double()
     cos, sin = wide.cos().to(angle.dtype), wide.sin().to(angle.dtype)
@@ -42,7 +43,7 @@ def _points_of_boxes(points: Tensor, boxes: Tensor, count: int) -> Tensor:
     for part in pieces(boxes.shape[1], len(points) * (points.shape[1] + count)):
         first = first_places(_local(points[:, None], boxes[:, part, None])[2], count)
         found = (first >= 0).sum(2, keepdim=True).clamp(min=1)
-        result[:, part] = first.gather(2, slots % found).int()
+        result[:, part] = first.gather(2, slots - slots // found * found).int()
     return result
 
 
@@ -50,15 +51,18 @@ def _points_of_cells(
     points: Tensor, boxes: Tensor, size: Sequence[int], capacity: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     points, boxes = _operands(points, boxes)
-    pairs = [points.new_zeros(0, 2, dtype=torch.int64)]
-    for part in pieces(len(boxes), len(points)):
-        pairs.append(_local(points, boxes[part, None])[2].nonzero())
-        pairs[-1][:, 0] += part.start
-    box, point = torch.cat(pairs).unbind(1)
+    found = [
+        _local(points, boxes[part, None])[2].flatten().nonzero()[:, 0] + part.start * len(points)
+        for part in pieces(max(len(boxes), 1), len(points))
+    ]
+    pairs = torch.cat(found)
+    box = pairs // max(len(points), 1)
+    point = pairs - box * len(points)
     inside, holders, cells = points[point], boxes[box], box
     u, v, _ = _local(inside, holders)
     offsets = u + holders[:, 3] / 2, v + holders[:, 4] / 2, inside[:, 2] - holders[:, 2]
-    for offset, side, count in zip(offsets, holders[:, 3:6].unbind(1), size):
+    for axis, (offset, count) in enumerate(zip(offsets, size)):
+        side = holders[:, 3 + axis]
         place = (offset / (side / torch.full_like(side, count))).nan_to_num(0)
         cells = cells * count + place.clamp(0, count - 1).long()
     totals = torch.bincount(cells, minlength=len(boxes) * math.prod(size))

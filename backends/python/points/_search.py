@@ -23,8 +23,9 @@ def pieces(count: int, pairs_each: int) -> Iterator[slice]:
 def squared_distances(points: Tensor, queries: Tensor) -> Tensor:
     """(B, M, N), summed column by column, so that every backend rounds alike."""
     sums = points.new_zeros(*queries.shape[:2], points.shape[1])
-    for ours, theirs in zip(points.unbind(2), queries.to(points.dtype).unbind(2)):
-        sums = sums + (ours[:, None] - theirs[..., None]).square()
+    for column in range(points.shape[2]):
+        differences = points[:, None, :, column] - queries[:, :, None, column].to(points.dtype)
+        sums = sums + differences * differences
     return sums
 
 

@@ -8,24 +8,29 @@ from cvops.backends.python.points._search import working
 
 
 def _read(features: Tensor, indices: Tensor) -> Tensor:
-    """In the dtype in which gradients are summed. A bad index gives NaN."""
+    """For indices (B, M, K), gives (B, M, K, C) in the dtype of sums. A bad index gives NaN."""
     batch, channels, count = features.shape
-    table = working(features)
-    table = torch.cat([table, table.new_full((batch, channels, 1), torch.nan)], 2)
-    indices = indices.long()
-    places = torch.where((indices >= 0) & (indices < count), indices, count)
-    return table.gather(2, places[:, None].expand(-1, channels, -1))
+    table = working(features).transpose(1, 2).reshape(batch * count, channels)
+    table = torch.cat([table, table.new_full((1, channels), torch.nan)])
+    indices, starts = (
+        indices.long(),
+        torch.arange(batch, device=table.device)[:, None, None] * count,
+    )
+    rows = torch.where((indices >= 0) & (indices < count), indices + starts, batch * count)
+    return table.index_select(0, rows.flatten()).view(*rows.shape, channels)
+
+
+def _as_result(values: Tensor, features: Tensor) -> Tensor:
+    return values.transpose(1, 2).to(features.dtype).clone(memory_format=torch.contiguous_format)
 
 
 def _gather(features: Tensor, indices: Tensor) -> Tensor:
-    return _read(features, indices).to(features.dtype).contiguous()
+    return _as_result(_read(features, indices[..., None])[:, :, 0], features)
 
 
 def _interpolate(features: Tensor, indices: Tensor, weight: Tensor) -> Tensor:
-    batch, points, terms = indices.shape
-    values = _read(features, indices.reshape(batch, points * terms))
-    values = values.reshape(batch, features.shape[1], points, terms)
-    return (values * weight.to(values.dtype)[:, None]).sum(3).to(features.dtype).contiguous()
+    values = _read(features, indices)
+    return _as_result((values * weight.to(values.dtype)[..., None]).sum(2), features)
 
 
 backend.register("gather_points", _gather)

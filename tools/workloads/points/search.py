@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cvops import ball_query, furthest_point_sample, furthest_point_sample_with_dist, knn
+from cvops import furthest_point_sample, furthest_point_sample_with_dist
+from cvops.ops.points.ball_query import operator as ball_query
+from cvops.ops.points.knn import nearest as knn
 from cvops.tools.workloads import Function, Workload
 from cvops.tools.workloads.points._scenes import rooms, spread, streets
 
@@ -26,13 +28,16 @@ def _pykdtree(query: Callable[..., Any]) -> Function:
     return partial(query, lambda cloud: KDTree(cloud.numpy()))
 
 
-def _tree_knn(tree: Function, k: int, clouds: Tensor, centres: Tensor) -> list[Any]:
+def _tree_knn(tree: Function, clouds: Tensor, centres: Tensor, k: int) -> list[Any]:
     return [tree(x).query(y.numpy(), k) for x, y in zip(clouds, centres)]
 
 
-def _tree_ball(tree: Function, _: float, radius: float, k: int, *clouds: Tensor) -> list[Any]:
+def _tree_ball(tree: Function, clouds: Tensor, centres: Tensor, *options: Any) -> list[Any]:
     """It keeps the nearest hits and not the first."""
-    return [tree(x).query(y.numpy(), k, distance_upper_bound=radius) for x, y in zip(*clouds)]
+    *_, radius, k = options
+    return [
+        tree(x).query(y.numpy(), k, distance_upper_bound=radius) for x, y in zip(clouds, centres)
+    ]
 
 
 def _distances() -> tuple[Any, ...]:
@@ -42,12 +47,12 @@ def _distances() -> tuple[Any, ...]:
 
 def _balls(change: Callable[[Tensor], object]) -> tuple[Any, ...]:
     change(clouds := rooms(8, 40_000))
-    return 0.0, 0.2, 64, clouds, spread(clouds, 2048)
+    return clouds, spread(clouds, 2048), None, None, 0.0, 0.2, 64
 
 
 def _neighbours(change: Callable[[Tensor], object], batch: int = 32) -> tuple[Any, ...]:
     change(clouds := rooms(batch, 4096))
-    return 20, clouds, clouds
+    return clouds, clouds, 20
 
 
 def _picks(change: Callable[[Tensor], object]) -> tuple[Any, ...]:
@@ -77,7 +82,7 @@ WORKLOADS = {
     "fps_distances": Workload(furthest_point_sample_with_dist, _distances, {}, True),
     "ball_small": Workload(
         ball_query,
-        lambda: (0.0, 0.4, 32, x := rooms(2, 2048), spread(x, 512)),
+        lambda: (x := rooms(2, 2048), spread(x, 512), None, None, 0.0, 0.4, 32),
         _MODELS["ball_votenet"][2],
         True,
     ),

@@ -113,5 +113,6 @@ layers = [
         (2,),
         lambda n: (_box(n), torch.rand(9, 3), torch.randn(9, 2)),
         is_one_fx_node=True,
+        features=2,
     ),
 ]

@@ -140,5 +140,5 @@ def _clouds(count: int) -> Args:
 
 layers = [
     LayerRecord(cvops.QueryAndGroup, (2.0, 3), _clouds),
-    LayerRecord(cvops.GroupAll, (), _clouds, is_one_fx_node=True),
+    LayerRecord(cvops.GroupAll, (), _clouds, is_one_fx_node=True, features=None),
 ]

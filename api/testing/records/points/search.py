@@ -166,4 +166,5 @@ layer = LayerRecord(
     ([2, 3], ["FS", "D-FPS"], [4, -1]),
     lambda n: (torch.randn(n, 9, 3), torch.randn(n, 2, 9)),
     is_one_fx_node=True,
+    features=None,
 )
