@@ -19,6 +19,7 @@ import cvops
 from cvops.compat import _import_hook
 from cvops.compat._extensions.attention import attend_in_order
 from cvops.compat._patching import rebind
+from cvops.compat._stand_in import is_stand_in
 from cvops.ops.boxes.nms import NMSop, SoftNMSop
 from cvops.ops.boxes3d import iou3d
 from cvops.ops.convolution._old_keys import read_old_keys_for
@@ -91,10 +92,30 @@ def _with_class(name: str, class_name: str) -> dict[str, Any]:
     return {name: getattr(cvops, name), class_name: function_form(getattr(cvops, name))}
 
 
-# For each module of mmcv.ops that cvops covers, what its names become.
-REBINDINGS: dict[str, dict[str, Any]] = {
+# These have no CUDA kernels in cvops, so a compiled mmcv keeps its own.
+_POINT_CLOUDS = {
     "assign_score_withk": _with_class("assign_score_withk", "AssignScoreWithK"),
     "ball_query": _with_class("ball_query", "BallQuery"),
+    "chamfer_distance": _with_class("chamfer_distance", "ChamferDistanceFunction"),
+    "furthest_point_sample": {
+        **_with_class("furthest_point_sample", "FurthestPointSampling"),
+        **_with_class("furthest_point_sample_with_dist", "FurthestPointSamplingWithDist"),
+    },
+    "gather_points": _with_class("gather_points", "GatherPoints"),
+    "group_points": _with_class("grouping_operation", "GroupingOperation"),
+    "knn": _with_class("knn", "KNN"),
+    "points_in_boxes": _same("points_in_boxes_all", "points_in_boxes_cpu", "points_in_boxes_part"),
+    "points_sampler": _same("furthest_point_sample", "furthest_point_sample_with_dist"),
+    "roiaware_pool3d": _same("RoIAwarePool3dFunction"),
+    "roipoint_pool3d": _same("RoIPointPool3dFunction"),
+    "scatter_points": _with_class("dynamic_scatter", "_DynamicScatter"),
+    "three_interpolate": _with_class("three_interpolate", "ThreeInterpolate"),
+    "three_nn": _with_class("three_nn", "ThreeNN"),
+    "voxelize": _with_class("voxelization", "_Voxelization"),
+}
+# For each module of mmcv.ops that cvops covers, what its names become.
+REBINDINGS: dict[str, dict[str, Any]] = {
+    **_POINT_CLOUDS,
     "bbox": _same("bbox_overlaps"),
     "bias_act": _same("bias_act"),
     "box_iou_rotated": _same("box_iou_rotated"),
@@ -103,7 +124,6 @@ REBINDINGS: dict[str, dict[str, Any]] = {
         "carafe_naive": cvops.carafe,
         "CARAFENaiveFunction": cvops.CARAFEFunction,
     },
-    "chamfer_distance": _with_class("chamfer_distance", "ChamferDistanceFunction"),
     "deform_conv": _same("deform_conv2d", "DeformConv2dFunction"),
     "deform_roi_pool": _same("deform_roi_pool", "DeformRoIPoolFunction"),
     "focal_loss": _same(
@@ -112,15 +132,8 @@ REBINDINGS: dict[str, dict[str, Any]] = {
         "softmax_focal_loss",
         "SoftmaxFocalLossFunction",
     ),
-    "furthest_point_sample": {
-        **_with_class("furthest_point_sample", "FurthestPointSampling"),
-        **_with_class("furthest_point_sample_with_dist", "FurthestPointSamplingWithDist"),
-    },
     "fused_bias_leakyrelu": _same("fused_bias_leakyrelu", "FusedBiasLeakyReLUFunction"),
-    "gather_points": _with_class("gather_points", "GatherPoints"),
-    "group_points": _with_class("grouping_operation", "GroupingOperation"),
     "iou3d": _same(*iou3d.__all__),
-    "knn": _with_class("knn", "KNN"),
     "masked_conv": _same("masked_conv2d", "MaskedConv2dFunction"),
     "modulated_deform_conv": {
         "modulated_deform_conv2d": _modulated_deform_conv2d,
@@ -136,20 +149,12 @@ REBINDINGS: dict[str, dict[str, Any]] = {
         "NMSop": NMSop,
         "SoftNMSop": SoftNMSop,
     },
-    "points_in_boxes": _same("points_in_boxes_all", "points_in_boxes_cpu", "points_in_boxes_part"),
-    "points_sampler": _same("furthest_point_sample", "furthest_point_sample_with_dist"),
     "psa_mask": _same("psa_mask", "PSAMaskFunction"),
     "roi_align": _same("roi_align", "RoIAlignFunction"),
     "roi_align_rotated": _same("roi_align_rotated", "RoIAlignRotatedFunction"),
     "roi_pool": _same("roi_pool", "RoIPoolFunction"),
-    "roiaware_pool3d": _same("RoIAwarePool3dFunction"),
-    "roipoint_pool3d": _same("RoIPointPool3dFunction"),
-    "scatter_points": _with_class("dynamic_scatter", "_DynamicScatter"),
-    "three_interpolate": _with_class("three_interpolate", "ThreeInterpolate"),
-    "three_nn": _with_class("three_nn", "ThreeNN"),
     "tin_shift": _same("tin_shift", "TINShiftFunction"),
     "upfirdn2d": _same("upfirdn2d", "filter2d", "upsample2d", "downsample2d"),
-    "voxelize": _with_class("voxelization", "_Voxelization"),
 }
 _MODULES = {f"mmcv.ops.{name}": names for name, names in REBINDINGS.items()}
 
@@ -160,6 +165,9 @@ def _patch(module: ModuleType) -> None:
         return _repair_transformer_bricks()
     for name in vars(module).keys() & {"DeformConv2dPack", "ModulatedDeformConv2dPack"}:
         read_old_keys_for(vars(module)[name])
+    is_compiled = not is_stand_in(sys.modules.get("mmcv._ext"))
+    if is_compiled and module.__name__.removeprefix("mmcv.ops.") in _POINT_CLOUDS:
+        return
     known = _MODULES.get(module.__name__, {})
     replacements = {name: ours for name, ours in known.items() if name in vars(module)}
     rebind(module, replacements)

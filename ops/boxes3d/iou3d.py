@@ -104,7 +104,13 @@ def _centred(name: str, boxes: Tensor) -> Tensor:
 
 
 def boxes_iou_bev(boxes_a: Tensor, boxes_b: Tensor) -> Tensor:
-    """Deprecated: `box_iou_rotated` of boxes (x1, y1, x2, y2, angle), turned about the centre."""
+    """Deprecated: `box_iou_rotated` of boxes (x1, y1, x2, y2, angle), turned about the centre.
+
+    Example:
+        >>> boxes = torch.tensor([[0.0, 0, 4, 1, 0], [0, 0, 4, 1, torch.pi / 2]])
+        >>> boxes_iou_bev(boxes[:1], boxes)
+        tensor([[1.0000, 0.1429]])
+    """
     _deprecated("boxes_iou_bev", "box_iou_rotated")
     overlaps = box_iou_rotated(_centred("boxes_a", boxes_a), _centred("boxes_b", boxes_b))
     return overlaps.to(boxes_a.dtype)
@@ -117,7 +123,13 @@ def nms_bev(
     pre_max_size: int | None = None,
     post_max_size: int | None = None,
 ) -> Tensor:
-    """Deprecated: `nms_rotated`'s indices for such boxes, with limits on those tried and kept."""
+    """Deprecated: `nms_rotated`'s indices for such boxes, with limits on those tried and kept.
+
+    Example:
+        >>> boxes = torch.tensor([[0.0, 0, 4, 1, 0], [0, 0, 4, 1, torch.pi / 2]])
+        >>> nms_bev(boxes, torch.tensor([0.5, 0.9]), 0.5)
+        tensor([1, 0])
+    """
     _deprecated("nms_bev", "nms_rotated")
     boxes = _centred("boxes", boxes)
     _nms.check_candidates(boxes, scores, None, 5)
@@ -126,6 +138,12 @@ def nms_bev(
 
 
 def nms_normal_bev(boxes: Tensor, scores: Tensor, thresh: float) -> Tensor:
-    """Deprecated: `nms`'s indices for the first four columns of such boxes."""
+    """Deprecated: `nms`'s indices for the first four columns of such boxes.
+
+    Example:
+        >>> boxes = torch.tensor([[0.0, 0, 4, 1, 0], [0, 0, 4, 1, torch.pi / 2]])
+        >>> nms_normal_bev(boxes, torch.tensor([0.5, 0.9]), 0.5)
+        tensor([1])
+    """
     _deprecated("nms_normal_bev", "nms")
     return _nms.upright(_checked("boxes", boxes, 5)[:, :4], scores, None, thresh, -1, 0, 0.0)

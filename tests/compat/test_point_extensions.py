@@ -5,7 +5,8 @@ import torch
 from support import every_real_device
 
 import cvops
-from cvops.compat._extensions import mmcv, pointnet2
+from cvops.compat._extensions import _mmcv_points as mmcv
+from cvops.compat._extensions import pointnet2
 
 pytestmark = every_real_device
 
@@ -70,3 +71,19 @@ def test_suppression_of_sorted_boxes(device):
     keep, count = boxes.new_zeros(3).long(), boxes.new_zeros(()).long()
     mmcv.iou3d_nms3d_forward(boxes, keep, count, nms_overlap_thresh=0.5)
     assert keep[:count].tolist() == [0, 2]
+
+
+def test_both_answer_to_their_names(device, run_python, tmp_path):
+    for package in "mmcv", "pointnet2_ops":
+        (tmp_path / package).mkdir()
+        (tmp_path / package / "__init__.py").touch()
+    program = f"""
+        import torch, cvops.compat
+        cvops.compat.install()
+        import mmcv._ext, pointnet2_ops._ext
+        points = torch.tensor([[1.0, 1, 1], [2, 1, 1]], device="{device}")
+        assert pointnet2_ops._ext.furthest_point_sampling(points[None], 2).tolist() == [[0, 1]]
+        sums, *_ = mmcv._ext.dynamic_point_to_voxel_forward(points, points.int(), "sum")
+        assert sums.equal(points)
+    """
+    run_python(program, path=[tmp_path])

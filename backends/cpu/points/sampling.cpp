@@ -28,7 +28,9 @@ class Preference {
 template <typename A>
 class Sampler {
  public:
-  Sampler(const A* points, int count, int64_t columns) : preference_(count) {
+  explicit Sampler(int count) : preference_(count) {}
+
+  void start(const A* points, int count, int64_t columns) {
     // A pick tests every leaf's box and every point of a few leaves, so the two are balanced.
     tree_.build(points, count, columns, std::max<int>(64, std::sqrt(count)));
     const auto& leaves = tree_.level(0);
@@ -37,7 +39,7 @@ class Sampler {
       for (int lane = 0; lane < kWidth; ++lane)
         nearest_[block][lane] = tree_.numbers(block)[lane] < 0 ? 0 : INFINITY;
     }
-    farthest_.resize(leaves.groups());
+    farthest_.assign(leaves.groups(), V{});
     for (int64_t leaf = 0; leaf < leaves.boxes; ++leaf)
       farthest_[leaf / kWidth][leaf % kWidth] = INFINITY;
   }
@@ -123,24 +125,28 @@ void pick_by_distances(const T* matrix, int count, int* picks, int64_t wanted) {
   }
 }
 
-// Calls body(cloud, its picks), which start as zeros.
+// Each thread calls its own copy of body(cloud, its picks), which start as zeros.
 template <typename Body>
 void for_each_cloud(const Context& context, const Tensor& points, const Tensor& picks, Body body) {
-  const int64_t count = picks.sizes[1];
+  const int64_t count = picks.sizes[1], work = 64 * (points.numel() + picks.numel());
   std::fill_n(picks.data<int>(), picks.numel(), 0);
   if (points.sizes[1] == 0 || count < 2) return;
-  for_each_in_parallel(context, picks.sizes[0], 64 * (points.numel() + picks.numel()),
-                       [&](int64_t cloud) { body(cloud, picks.data<int>() + cloud * count); });
+  in_parallel(context, picks.sizes[0], 1, work, [&](WorkQueue& queue) {
+    Body own = body;
+    queue.take(
+        [&](int64_t cloud, int64_t, int64_t) { own(cloud, picks.data<int>() + cloud * count); });
+  });
 }
 
 void sample_points(const Context& context, const Tensor& points, const Tensor& picks) {
   const int64_t count = points.sizes[1], columns = points.sizes[2];
   with_working_type(points.dtype, [&](auto number) {
     using A = decltype(number);
-    for_each_cloud(context, points, picks, [&](int64_t cloud, int* own) {
-      Sampler<A>(points.data<A>() + cloud * count * columns, count, columns)
-          .pick(own, picks.sizes[1]);
-    });
+    const auto sample = [&, sampler = Sampler<A>(count)](int64_t cloud, int* own) mutable {
+      sampler.start(points.data<A>() + cloud * count * columns, count, columns);
+      sampler.pick(own, picks.sizes[1]);
+    };
+    for_each_cloud(context, points, picks, sample);
   });
 }
 CVOPS_KERNEL(sample_points);

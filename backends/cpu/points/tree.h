@@ -26,7 +26,7 @@ class PointTree {
     int64_t groups() const { return ceil_div(boxes, kWidth); }
   };
 
-  // Points that are not finite are left out.
+  // Points that are not finite are left out. The memory of the last cloud is used again.
   void build(const A* points, int count, int64_t columns, int leaf_size) {
     points_ = points, columns_ = columns, leaf_size_ = leaf_size;
     std::vector<int> order(count), spare(count);
@@ -117,12 +117,11 @@ class PointTree {
     return below;
   }
 
-  Level empty_level(int64_t boxes) const {
-    Level level{boxes, {}, {}};
-    level.limits.resize(2 * level.groups() * columns_, broadcast(A(INFINITY)));
+  void clear(Level& level, int64_t boxes) const {
+    level.boxes = boxes;
+    level.limits.assign(2 * level.groups() * columns_, broadcast(A(INFINITY)));
     for (size_t i = 1; i < level.limits.size(); i += 2) level.limits[i] = broadcast(A(-INFINITY));
-    level.first_number.resize(level.groups() * kWidth, INT_MAX);
-    return level;
+    level.first_number.assign(level.groups() * kWidth, INT_MAX);
   }
 
   void set_limits(Level& level, int64_t box, int64_t column, V low, V high) const {
@@ -136,7 +135,8 @@ class PointTree {
       first_block_.push_back(first_block_.back() + ceil_div(size, kWidth));
     blocks_.assign(first_block_.back() * columns_, broadcast(A(NAN)));
     numbers_.assign(first_block_.back() * kWidth, -1);
-    levels_.assign(1, empty_level(sizes.size()));
+    levels_.resize(1);
+    clear(levels_[0], sizes.size());
     for (size_t leaf = 0; leaf < sizes.size(); order += sizes[leaf++]) {
       const int64_t first = first_block_[leaf], last = first_block_[leaf + 1];
       std::copy_n(order, sizes[leaf], &numbers_[first * kWidth]);
@@ -158,7 +158,8 @@ class PointTree {
 
   void add_level() {
     const Level& below = levels_.back();
-    Level level = empty_level(below.groups());
+    Level level;
+    clear(level, below.groups());
     for (int64_t box = 0; box < level.boxes; ++box) {
       const V* limits = below.limits.data() + 2 * box * columns_;
       for (int64_t c = 0; c < columns_; ++c)
