@@ -17,7 +17,7 @@ class AssertedValueError(ValueError, AssertionError):
     """For mistakes that mmcv catches with an `assert`, so that either `except` clause works."""
 
 
-def asserted(check: Callable[..., None]) -> Callable[..., None]:
+def asserted(check: Callable[..., object]) -> Callable[..., None]:
     """Makes a check raise `AssertedValueError`."""
 
     def checking(*args: Any) -> None:

@@ -112,6 +112,13 @@ struct Search {
 
   A limit() const { return Keys<A>::distance(best.limit()); }
 
+  void run(int64_t columns) const {
+    best.reset(Keys<A>::of(INFINITY, 0));
+    const bool is_finite =
+        std::all_of(query, query + columns, [](A x) { return std::isfinite(x); });
+    if (is_finite && tree.level(0).boxes) visit(tree.height() - 1, 0);
+  }
+
   // Best box first. A box's key has its first number, so that a heap of equal points is cut short.
   void visit(int height, int64_t group) const {
     const auto& level = tree.level(height);
@@ -158,37 +165,55 @@ std::vector<int64_t> starts_of(const Tensor& rows, const Tensor& counts) {
 struct Clouds {
   const Tensor &points, &queries;
   std::vector<int64_t> point_starts, query_starts;
+
+  int64_t columns() const { return points.sizes[points.dims - 1]; }
+  template <typename A>
+  const A* query(int64_t row) const {
+    return queries.data<A>() + row * columns();
+  }
+};
+
+// A cloud's tree, and its queries in an order in which each finds the last one's leaves in the
+// cache.
+template <typename A>
+struct Prepared {
+  PointTree<A> tree;
+  std::vector<int> order;  // empty for the order given
+
+  void build(const Clouds& clouds, int64_t cloud) {
+    const int64_t columns = clouds.columns(),
+                  asked = clouds.query_starts[cloud + 1] - clouds.query_starts[cloud];
+    const int64_t start = clouds.point_starts[cloud];
+    tree.build(clouds.points.data<A>() + start * columns, clouds.point_starts[cloud + 1] - start,
+               columns, kLeafSize);
+    order.clear();
+    if (tree.height() == 1 || asked > INT_MAX) return;
+    order = Splitting<A>(clouds.query<A>(clouds.query_starts[cloud]), asked, columns, 16).numbers;
+  }
 };
 
 // Calls write(query, its keys, how many). Trees are built for a few clouds at a time.
 template <typename A, typename Rule, typename Write>
 void search(const Context& context, const Clouds& clouds, Rule rule, int64_t k, Write write) {
-  constexpr int kQueriesATask = 32;
+  constexpr int kQueriesATask = 128;
   const auto &points = clouds.point_starts, &queries = clouds.query_starts;
-  const int64_t count = points.size() - 1, columns = clouds.points.sizes[clouds.points.dims - 1];
-  std::vector<PointTree<A>> trees(std::min<int64_t>(count, 2 * context.threads));
-  for (int64_t first = 0; first < count; first += trees.size()) {
-    const int64_t last = std::min<int64_t>(first + trees.size(), count);
+  const int64_t count = points.size() - 1;
+  std::vector<Prepared<A>> wave(std::min<int64_t>(count, 2 * context.threads));
+  for (int64_t first = 0; first < count; first += wave.size()) {
+    const int64_t last = std::min<int64_t>(first + wave.size(), count);
     const int64_t held = points[last] - points[first], asked = queries[last] - queries[first];
-    for_each_in_parallel(context, last - first, 64 * held, [&](int64_t i) {
-      const int64_t start = points[first + i];
-      trees[i].build(clouds.points.data<A>() + start * columns, points[first + i + 1] - start,
-                     columns, kLeafSize);
-    });
+    for_each_in_parallel(context, last - first, 64 * held,
+                         [&](int64_t i) { wave[i].build(clouds, first + i); });
     in_parallel(context, ceil_div(asked, kQueriesATask), 1, 1024 * asked, [&](WorkQueue& queue) {
       Least<typename Keys<A>::Key> best(std::clamp<int64_t>(held, 1, k));
       queue.take([&](int64_t task, int64_t, int64_t) {
-        int64_t cloud = first, query = queries[first] + task * kQueriesATask;
-        for (const int64_t end = std::min(query + kQueriesATask, queries[last]); query < end;
-             ++query) {
-          while (query >= queries[cloud + 1]) ++cloud;
-          const PointTree<A>& tree = trees[cloud - first];
-          const A* position = clouds.queries.data<A>() + query * columns;
-          best.reset(Keys<A>::of(INFINITY, 0));
-          const bool is_finite =
-              std::all_of(position, position + columns, [](A x) { return std::isfinite(x); });
-          if (is_finite && tree.level(0).boxes)
-            Search<A, Rule>{tree, rule, position, best}.visit(tree.height() - 1, 0);
+        const int64_t begin = queries[first] + task * kQueriesATask;
+        for (int64_t i = begin, cloud = first; i < std::min(begin + kQueriesATask, queries[last]);
+             ++i) {
+          while (i >= queries[cloud + 1]) ++cloud;
+          const auto& [tree, order] = wave[cloud - first];
+          const int64_t query = order.empty() ? i : queries[cloud] + order[i - queries[cloud]];
+          Search<A, Rule>{tree, rule, clouds.query<A>(query), best}.run(clouds.columns());
           write(query, best, best.sort());
         }
       });

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cpu/core/simd.h"
+#include "cpu/points/splitting.h"
 
 namespace cvops::cpu {
 
@@ -28,17 +29,9 @@ class PointTree {
 
   // Points that are not finite are left out. The memory of the last cloud is used again.
   void build(const A* points, int count, int64_t columns, int leaf_size) {
-    points_ = points, columns_ = columns, leaf_size_ = leaf_size;
-    std::vector<int> order(count), spare(count);
-    int finite = 0;
-    for (int i = 0; i < count; ++i) {
-      A zero = 0;
-      for (int64_t c = 0; c < columns; ++c) zero += row(i)[c] * 0;
-      order[finite] = i, finite += zero == 0;
-    }
-    std::vector<int> sizes;
-    if (finite) split(order.data(), spare.data(), finite, sizes);
-    fill_leaves(order.data(), sizes);
+    points_ = points, columns_ = columns;
+    const Splitting<A> leaves(points, count, columns, leaf_size);
+    fill_leaves(leaves.numbers.data(), leaves.sizes);
     while (levels_.back().boxes > kWidth) add_level();
   }
 
@@ -70,53 +63,6 @@ class PointTree {
   }
 
  private:
-  static constexpr int kSample = 9;
-
-  // At the median of a sample along its widest column, which no outlier can move far.
-  void split(int* order, int* spare, int count, std::vector<int>& sizes) const {
-    if (count <= leaf_size_) return sizes.push_back(count);
-    int left = count / 2;
-    if (columns_ > 0) {
-      const auto [column, pivot] = choose_pivot(order, count);
-      const auto is_even = [&](int part) { return std::min(part, count - part) > count / 16; };
-      int below = partition(order, spare, count, column, pivot);
-      if (!is_even(below))
-        below = partition(order, spare, count, column, std::nextafter(pivot, A(INFINITY)));
-      if (is_even(below)) left = below;  // or else most are equal, and any cut will do
-    }
-    split(order, spare, left, sizes);
-    split(order + left, spare, count - left, sizes);
-  }
-
-  std::pair<int64_t, A> choose_pivot(const int* order, int count) const {
-    const A* rows[kSample];
-    for (int i = 0; i < kSample; ++i) rows[i] = row(order[int64_t(count) * i / kSample]);
-    int64_t widest = 0;
-    A extent = 0, values[kSample];
-    for (int64_t c = 0; c < columns_; ++c) {
-      A low = rows[0][c], high = low;
-      for (const A* each : rows) low = std::min(low, each[c]), high = std::max(high, each[c]);
-      if (high - low > extent) extent = high - low, widest = c;
-    }
-    for (int i = 0; i < kSample; ++i) values[i] = rows[i][widest];
-    std::nth_element(values, values + kSample / 2, values + kSample);
-    return {widest, values[kSample / 2]};
-  }
-
-  // Stable, so that equal points stay in the order of their numbers; and with no branch.
-  int partition(int* order, int* spare, int count, int64_t column, A pivot) const {
-    const A* values = points_ + column;
-    const int64_t stride = columns_;
-    int below = 0;
-    for (int i = 0; i < count; ++i) {
-      const int number = order[i];
-      order[below] = spare[i - below] = number;
-      below += values[number * stride] < pivot;
-    }
-    std::copy_n(spare, count - below, order + below);
-    return below;
-  }
-
   void clear(Level& level, int64_t boxes) const {
     level.boxes = boxes;
     level.limits.assign(2 * level.groups() * columns_, broadcast(A(INFINITY)));
@@ -172,7 +118,6 @@ class PointTree {
 
   const A* points_ = nullptr;
   int64_t columns_ = 0;
-  int leaf_size_ = 0;
   std::vector<V> blocks_;  // by block and column
   std::vector<int> numbers_;
   std::vector<int64_t> first_block_;  // by leaf, and one more
