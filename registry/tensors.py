@@ -17,7 +17,13 @@ __all__ = [
     "in_nearest_format",
     "memory_format_of",
     "unknown_size",
+    "widened",
 ]
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In the dtype of coordinates and sums: at least float32."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def memory_format_of(tensor: Tensor) -> torch.memory_format:

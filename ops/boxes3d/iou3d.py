@@ -9,9 +9,8 @@ from torch import Tensor
 
 from cvops.ops.boxes import _nms
 from cvops.ops.boxes.box_iou_rotated import box_iou_rotated
-from cvops.ops.points._clouds import working
 from cvops.registry.checks import FLOAT_DTYPES, asserted, check_tensor
-from cvops.registry.tensors import falling_order
+from cvops.registry.tensors import falling_order, widened
 
 __all__ = [
     "boxes_iou3d",
@@ -26,7 +25,7 @@ __all__ = [
 
 def _checked(name: str, boxes: Tensor, columns: int) -> Tensor:
     asserted(check_tensor)(name, boxes, FLOAT_DTYPES, f"n, {columns}", None, columns)
-    return working(boxes.detach())
+    return widened(boxes.detach())
 
 
 def _footprints(boxes: Tensor) -> Tensor:

@@ -47,10 +47,6 @@ def check_indices(features: Tensor, indices: Tensor, *_: Any) -> None:
                 )
 
 
-def working(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
 def across_clouds(indices: Tensor, count: int) -> Tensor:
     """Indices (B, ...) into clouds of so many points, as rows of them all. Negatives give -1."""
     starts = torch.arange(indices.shape[0], device=indices.device) * count

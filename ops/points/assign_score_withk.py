@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cvops.ops.core._arguments import function_form
-from cvops.ops.points._clouds import working
 from cvops.ops.points.three_interpolate import three_interpolate
 from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, check_tensor
+from cvops.registry.tensors import widened
 
 __all__ = ["assign_score_withk"]
 
@@ -51,7 +51,7 @@ def assign_score_withk(
     weight = torch.where(is_valid, scores, 0).flatten(1, 2)
 
     def mixed(features: Tensor, points: Tensor) -> Tensor:
-        table = F.pad(working(features).flatten(1, 2).mT, (0, 1))  # zeros, for what is not valid
+        table = F.pad(widened(features).flatten(1, 2).mT, (0, 1))  # zeros, for what is not valid
         places = points * bank + torch.arange(bank, device=points.device)
         indices = torch.where(is_valid, places, count * bank).flatten(1, 2)
         return three_interpolate(table, indices, weight)

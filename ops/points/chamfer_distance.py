@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from cvops.ops.core._arguments import function_form
-from cvops.ops.points._clouds import across_clouds, working
+from cvops.ops.points._clouds import across_clouds
 from cvops.ops.points._rows import gather_rows
 from cvops.ops.points.knn import nearest
+from cvops.registry.tensors import widened
 
 __all__ = ["chamfer_distance"]
 
@@ -34,7 +35,7 @@ def chamfer_distance(xyz1: Tensor, xyz2: Tensor) -> tuple[Tensor, Tensor, Tensor
         >>> chamfer_distance(torch.zeros(1, 1, 2), torch.tensor([[[3.0, 4], [1, 0]]]))[:2]
         (tensor([[1.]]), tensor([[25.,  1.]]))
     """
-    first, second = working(xyz1), working(xyz2)
+    first, second = widened(xyz1), widened(xyz2)
     (there, indices1), (back, indices2) = _one_way(first, second), _one_way(second, first)
     return there.to(xyz1.dtype), back.to(xyz1.dtype), indices1, indices2
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from cvops.backends.python import backend
-from cvops.backends.python.points._search import first_places, pieces, working
+from cvops.backends.python.points._search import first_places, pieces
+from cvops.registry.tensors import widened
 
 
 def _local(points: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -22,7 +23,7 @@ def _local(points: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _operands(points: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
-    points = working(points)
+    points = widened(points)
     return points, boxes.to(points.dtype)
 
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cvops.backends.python import backend
+from cvops.registry.tensors import widened
 
 # Stands for minus infinity, from which zero times, or itself less, would be NaN.
 _FLOOR = -1e30
@@ -18,10 +19,6 @@ _FLOOR = -1e30
 def _focal(z: Tensor, gamma: float) -> Tensor:
     z = torch.where(z < _FLOOR, _FLOOR, z)  # `clamp` would give NaN a gradient of zero
     return (-gamma * F.softplus(-z, threshold=40)).exp() * F.softplus(z, threshold=40)
-
-
-def _widened(input: Tensor) -> Tensor:
-    return input.to(torch.promote_types(input.dtype, torch.float32))
 
 
 def _is_label(input: Tensor, target: Tensor) -> Tensor:
@@ -48,7 +45,7 @@ def _reduce(losses: Tensor, reduction: str, dtype: torch.dtype) -> Tensor:
 def sigmoid(
     input: Tensor, target: Tensor, gamma: float, alpha: float, weight: Tensor | None, reduction: str
 ) -> Tensor:
-    logits, is_label = _widened(input), _is_label(input, target)
+    logits, is_label = widened(input), _is_label(input, target)
     weights = _row_weights(logits, target, weight, input.shape[1] + 1)[:, None]
     factors = torch.where(is_label, alpha * weights, (1 - alpha) * weights)
     losses = factors * _focal(torch.where(is_label, -logits, logits), gamma)
@@ -59,7 +56,7 @@ def softmax(
     input: Tensor, target: Tensor, gamma: float, alpha: float, weight: Tensor | None, reduction: str
 ) -> Tensor:
     counts, is_label = target >= 0, _is_label(input, target)
-    logits = torch.where(counts[:, None], _widened(input), 0)
+    logits = torch.where(counts[:, None], widened(input), 0)
     others = F.pad(torch.where(is_label, _FLOOR, logits), (0, 1), value=_FLOOR)
     # Differences come first, so that large logits lose no digits.
     largest = others.detach().amax(1)

@@ -11,10 +11,6 @@ from torch import Tensor
 _PAIRS_AT_A_TIME = 2**22
 
 
-def working(points: Tensor) -> Tensor:
-    return points.to(torch.promote_types(points.dtype, torch.float32))
-
-
 def pieces(count: int, pairs_each: int) -> Iterator[slice]:
     step = max(_PAIRS_AT_A_TIME // max(pairs_each, 1), 1)
     return (slice(first, first + step) for first in range(0, count, step))

@@ -4,18 +4,16 @@ import torch
 from torch import Tensor
 
 from cvops.backends.python import backend
-from cvops.backends.python.points._search import working
+from cvops.backends.python.points.rows import with_spare_row
+from cvops.registry.tensors import widened
 
 
 def _read(features: Tensor, indices: Tensor) -> Tensor:
     """For indices (B, M, K), gives (B, M, K, C) in the dtype of sums. A bad index gives NaN."""
     batch, channels, count = features.shape
-    table = working(features).transpose(1, 2).reshape(batch * count, channels)
-    table = torch.cat([table, table.new_full((1, channels), torch.nan)])
-    indices, starts = (
-        indices.long(),
-        torch.arange(batch, device=table.device)[:, None, None] * count,
-    )
+    table = widened(features).transpose(1, 2).reshape(batch * count, channels)
+    table, indices = with_spare_row(table, torch.nan), indices.long()
+    starts = torch.arange(batch, device=table.device)[:, None, None] * count
     rows = torch.where((indices >= 0) & (indices < count), indices + starts, batch * count)
     return table.index_select(0, rows.flatten()).view(*rows.shape, channels)
 

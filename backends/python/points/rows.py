@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from cvops.backends.python import backend
-from cvops.backends.python.points._search import working
+from cvops.registry.tensors import widened
 
 
-def _with_spare_row(rows: Tensor, value: float) -> Tensor:
+def with_spare_row(rows: Tensor, value: float) -> Tensor:
     return torch.cat([rows, rows.new_full((1, rows.shape[1]), value)])
 
 
@@ -17,7 +17,7 @@ def _or_spare(indices: Tensor, count: int) -> Tensor:
 
 
 def _gather(features: Tensor, indices: Tensor) -> Tensor:
-    table = _with_spare_row(working(features), 0)
+    table = with_spare_row(widened(features), 0)
     return table.index_select(0, _or_spare(indices, features.shape[0])).to(features.dtype)
 
 
@@ -29,11 +29,11 @@ def _maxima(rows: Tensor, places: Tensor, shape: tuple[int, int]) -> Tensor:
     own = torch.arange(count, device=rows.device)[:, None]
     attaining = torch.where(values == maxima.gather(0, places), own, count)
     winners = (places.new_zeros(shape) + count).scatter_reduce(0, places, attaining, "amin")
-    return _with_spare_row(rows, -torch.inf).gather(0, winners[:-1])
+    return with_spare_row(rows, -torch.inf).gather(0, winners[:-1])
 
 
 def _reduce(features: Tensor, groups: Tensor, counts: Tensor, reduce_type: str) -> Tensor:
-    rows, shape = working(features), (counts.shape[0] + 1, features.shape[1])
+    rows, shape = widened(features), (counts.shape[0] + 1, features.shape[1])
     places = _or_spare(groups, counts.shape[0])[:, None].expand(-1, shape[1])
     if reduce_type == "max":
         reduced = _maxima(rows, places, shape)

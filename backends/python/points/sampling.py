@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from cvops.backends.python import backend
-from cvops.backends.python.points._search import squared_distances, working
+from cvops.backends.python.points._search import squared_distances
+from cvops.registry.tensors import widened
 
 
 def _by_preference(count: int, device: torch.device) -> Tensor:
@@ -32,7 +33,7 @@ def _sample(nearest: Tensor, count: int, distances_from: Callable[[Tensor], Tens
 
 
 def _by_coordinates(points: Tensor, count: int) -> Tensor:
-    points, clouds = working(points), torch.arange(len(points), device=points.device)
+    points, clouds = widened(points), torch.arange(len(points), device=points.device)
     nearest = points.new_zeros(points.shape[:2]).masked_fill(points.isfinite().all(2), torch.inf)
     return _sample(
         nearest, count, lambda pick: squared_distances(points, points[clouds, pick, None])[:, 0]

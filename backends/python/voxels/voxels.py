@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from cvops.backends.python import backend
-from cvops.backends.python.points._search import working
+from cvops.registry.tensors import widened
 
 
 def _cells(points: Tensor, voxel_size: Sequence[float], coors_range: Sequence[float]) -> Tensor:
-    xyz = working(points[:, :3])
+    xyz = widened(points[:, :3])
     size, low, high = torch.tensor(
         [*voxel_size, *coors_range], dtype=torch.float32, device="cpu"
     ).view(3, 3)

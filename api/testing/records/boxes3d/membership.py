@@ -1,8 +1,7 @@
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,17 +10,12 @@ import cvops
 from cvops.ops.boxes3d.points_in_boxes import operator as points_in_boxes
 from cvops.ops.boxes3d.roiaware_pool3d import points_of_box_cells
 from cvops.ops.boxes3d.roipoint_pool3d import points_of_boxes
-from cvops.testing.record import LayerRecord, OpRecord
+from cvops.testing.record import LayerRecord
 from cvops.testing.records.core._inputs import (
     LONG,
-    Args,
     Change,
-    drawn,
-    extremes,
-    mistakes,
-    samples,
 )
-from cvops.testing.records.points._clouds import Case, draw_case
+from cvops.testing.records.points._clouds import Case, search_record
 
 _CASES = {
     "few": Case(),
@@ -46,25 +40,13 @@ def _scenes(case: Case) -> tuple[Tensor, Tensor]:
     return replace(case, columns=3).cloud(0, case.points), boxes
 
 
-def _record(
-    op: str,
-    function: Callable[..., Any],
-    arguments: Callable[[Case], Args],
-    changes: dict[str, Change],
-) -> OpRecord:
-    return OpRecord(
-        op,
-        function,
-        samples(_CASES, arguments),
-        samples(_SMOOTH, arguments),
-        samples({"no clouds": Case(batch=0), "no boxes": Case(others=0)}, arguments),
-        lambda: mistakes(arguments(_SMOOTH["small"]), changes),
-        features=("points", "pts"),
-        draw=drawn(draw_case, arguments),
-        extreme=extremes(_EXTREME, arguments),
-        has_onnx_form=False,
-    )
-
+_record = partial(
+    search_record,
+    cases=_CASES,
+    empty={"no clouds": Case(batch=0), "no boxes": Case(others=0)},
+    smooth=_SMOOTH,
+    extreme=_EXTREME,
+)
 
 _SCENE_MISTAKES: dict[str, Change] = {
     r"points has shape \(2, 6, 4\); expected \(B, N, C=3\)": {0: torch.ones(2, 6, 4)},

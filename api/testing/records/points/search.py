@@ -1,28 +1,22 @@
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
-from random import Random
-from typing import Any
+from functools import partial
 
 import torch
 
 import cvops
 from cvops.ops.points.ball_query import operator as ball_query
 from cvops.ops.points.knn import nearest
-from cvops.testing.record import LayerRecord, OpRecord
+from cvops.testing.record import LayerRecord
 from cvops.testing.records.core._inputs import (
     LONG,
     Args,
     Change,
-    drawn,
-    extremes,
-    flag,
     mistakes,
-    samples,
     uniform,
 )
-from cvops.testing.records.points._clouds import SMOOTH, Case, draw_case
+from cvops.testing.records.points._clouds import SMOOTH, Case, search_record
 
 _CASES = {
     "one leaf": Case(),
@@ -56,10 +50,10 @@ def _for_nearest(case: Case) -> Args:
     return case.cloud(0, case.points), case.cloud(1, case.others), case.count
 
 
-def _for_balls(case: Case, stacked: bool = False) -> Args:
+def _for_balls(case: Case) -> Args:
     points, centres, count = _for_nearest(case)
     options = float(case.whole), 0.75 * (1 + case.columns**0.5), count
-    if not stacked:
+    if not case.stacked:
         return points, centres, None, None, *options
     counts = []
     for seed, each in enumerate((case.points, case.others)):
@@ -69,70 +63,30 @@ def _for_balls(case: Case, stacked: bool = False) -> Args:
     return points.flatten(0, 1), centres.flatten(0, 1), *counts, *options
 
 
-def _record(
-    op: str,
-    function: Callable[..., Any],
-    arguments: Callable[[Case], Args],
-    changes: dict[str, Change],
-    cases: dict[str, Case] = _CASES,
-    extreme: dict[str, Case] = _EXTREME,
-) -> OpRecord:
-    return OpRecord(
-        op,
-        function,
-        samples(cases, arguments),
-        samples(SMOOTH, arguments),
-        samples(_EMPTY, arguments),
-        lambda: mistakes(arguments(SMOOTH["small"]), changes),
-        features=("points_xyz", "points_dist", "points", "xyz"),
-        draw=drawn(draw_case, arguments),
-        extreme=extremes(extreme, arguments),
-        has_onnx_form=False,
-    )
+_record = partial(search_record, cases=_CASES, empty=_EMPTY, extreme=_EXTREME)
 
-
-def _draw_balls(random: Random) -> tuple[Case, bool]:
-    return draw_case(random), flag(random)
-
-
-def _stacked() -> Args:
-    return _for_balls(SMOOTH["small"], True)
-
-
-_balls = _record(
-    "ball_query",
-    ball_query,
-    _for_balls,
-    {
-        r"center_xyz has shape \(2, 5, 2\); expected \(B=2, M, C=3\)": {1: torch.ones(2, 5, 2)},
-        "center_xyz_batch_cnt is None; expected both": {2: torch.tensor([7, 7])},
-        "min_radius is 9.0; expected less than max_radius": {4: 9.0},
-        "sample_num is 0; expected 1 to": {6: 0},
-    },
-)
-_plain_balls, _stacked_balls = (
-    _balls.samples,
-    samples(
-        {f"stacked, {name}": _CASES[name] for name in ("one leaf", "ties")},
-        lambda x: _for_balls(x, True),
-    ),
-)
-_balls = replace(
-    _balls,
-    samples=lambda: [*_plain_balls(), *_stacked_balls()],
-    draw=drawn(_draw_balls, lambda pair: _for_balls(*pair)),
-    bad_values=lambda: mistakes(
-        _stacked(),
-        {
-            r"xyz_batch_cnt is \[9, 9\]; expected counts that add up to 14": {
-                2: torch.tensor([9, 9])
-            },
-            r"center_xyz_batch_cnt is \[-1, 11\]": {3: torch.tensor([-1, 11])},
-        },
-    ),
-)
+_STACKED = {f"stacked, {x}": replace(_CASES[x], stacked=True) for x in ("one leaf", "ties")}
+_BAD_COUNTS: dict[str, Change] = {
+    r"xyz_batch_cnt is \[9, 9\]; expected counts that add up to 14": {2: torch.tensor([9, 9])},
+    r"center_xyz_batch_cnt is \[-1, 11\]": {3: torch.tensor([-1, 11])},
+}
 
 records = [
+    _record(
+        "ball_query",
+        ball_query,
+        _for_balls,
+        {
+            r"center_xyz has shape \(2, 5, 2\); expected \(B=2, M, C=3\)": {1: torch.ones(2, 5, 2)},
+            "center_xyz_batch_cnt is None; expected both": {2: torch.tensor([7, 7])},
+            "min_radius is 9.0; expected less than max_radius": {4: 9.0},
+            "sample_num is 0; expected 1 to": {6: 0},
+        },
+        cases=_CASES | _STACKED,
+        bad_values=lambda: mistakes(
+            _for_balls(replace(SMOOTH["small"], stacked=True)), _BAD_COUNTS
+        ),
+    ),
     _record(
         "furthest_point_sample",
         cvops.furthest_point_sample,
@@ -147,8 +101,8 @@ records = [
         cvops.furthest_point_sample_with_dist,
         _for_distances,
         {r"points_dist has shape \(2, 7, 3\); expected \(B, N=7, N=7\)": {0: torch.ones(2, 7, 3)}},
-        {name: replace(case, points=min(case.points, 99)) for name, case in _CASES.items()},
-        {"clouds": _EXTREME["clouds"], "points": Case(1, 1100, whole=True)},
+        cases={name: replace(case, points=min(case.points, 99)) for name, case in _CASES.items()},
+        extreme={"clouds": _EXTREME["clouds"], "points": Case(1, 1100, whole=True)},
     ),
     _record(
         "knn",

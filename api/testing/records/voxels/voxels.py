@@ -1,24 +1,19 @@
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import torch
 
 import cvops
 from cvops.ops.voxels.scatter_points import distinct_cells
 from cvops.ops.voxels.voxelize import fill_voxels, voxel_cells
-from cvops.testing.record import LayerRecord, OpRecord
+from cvops.testing.record import LayerRecord
 from cvops.testing.records.core._inputs import (
     LONG,
     Args,
     Change,
-    drawn,
-    extremes,
-    mistakes,
-    samples,
 )
-from cvops.testing.records.points._clouds import SMOOTH, Case, draw_case
+from cvops.testing.records.points._clouds import SMOOTH, Case, search_record
 
 _GRID = (0.8, 0.5, 1.5), (-2.0, -2.5, -3.0, 2.8, 2.25, 3.0)
 _CASES = {
@@ -54,25 +49,9 @@ def _for_distinct(case: Case) -> Args:
     )
 
 
-def _record(
-    op: str,
-    function: Callable[..., Any],
-    arguments: Callable[[Case], Args],
-    changes: dict[str, Change],
-) -> OpRecord:
-    return OpRecord(
-        op,
-        function,
-        samples(_CASES, arguments),
-        samples(SMOOTH, arguments),
-        samples({"no points": Case(points=0)}, arguments),
-        lambda: mistakes(arguments(SMOOTH["small"]), changes),
-        features=("points",),
-        draw=drawn(draw_case, arguments),
-        extreme=extremes(_EXTREME, arguments),
-        has_onnx_form=False,
-    )
-
+_record = partial(
+    search_record, cases=_CASES, empty={"no points": Case(points=0)}, extreme=_EXTREME
+)
 
 _GRID_MISTAKES: dict[str, Change] = {
     r"points has shape \(4, 2\); expected at least 3 columns": {0: torch.ones(4, 2)},
