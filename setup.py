@@ -222,7 +222,7 @@ def cuda_modules() -> list[NativeModule]:
     driver += [f"-gencode=arch=compute_{x.partition('_')[2]},code={x}" for x in targets]
     # The level is the host code's, which only plans and launches.
     compiler = [*driver, *SHARED_FLAGS, "-O1", "--threads=0", "-Xfatbin=-compress-all"]
-    compiler.append(f"-Xcompiler={','.join(HOST_FLAGS)}")
+    compiler += ["--extended-lambda", f"-Xcompiler={','.join(HOST_FLAGS)}"]
     # A private, static cudart: this toolkit need not be the one that torch was built with.
     linker = [*driver, "-cudart=static", "-Xlinker=--exclude-libs=ALL"]
     linker.append(f"-L{Path(nvcc).parents[1] / 'lib'}")  # where PyPI's toolkit keeps it

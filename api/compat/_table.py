@@ -60,7 +60,7 @@ ROWS = [
     Row("stylegan", "build", "fused|upfirdn2d", "_extensions.stylegan2"),
     Row("stylegan", "patch", _ANYWHERE + "(fused_act|upfirdn2d)", "_extensions.stylegan2"),
     Row("stylegan", "patch", _NVIDIA, "_extensions.nvidia"),
-    Row("pointnet2", "common name", r"pointnet2_ops\._ext", "_extensions.pointnet2"),
+    Row("pointnet2", "extension", r"pointnet2_ops\._ext", "_extensions.pointnet2"),
 ]
 
 HOOKS = tuple(dict.fromkeys(row.hook for row in ROWS))

@@ -19,7 +19,6 @@ import cvops
 from cvops.compat import _import_hook
 from cvops.compat._extensions.attention import attend_in_order
 from cvops.compat._patching import rebind
-from cvops.compat._stand_in import is_stand_in
 from cvops.ops.boxes.nms import NMSop, SoftNMSop
 from cvops.ops.boxes3d import iou3d
 from cvops.ops.convolution._old_keys import read_old_keys_for
@@ -92,8 +91,8 @@ def _with_class(name: str, class_name: str) -> dict[str, Any]:
     return {name: getattr(cvops, name), class_name: function_form(getattr(cvops, name))}
 
 
-# These have no CUDA kernels in cvops, so a compiled mmcv keeps its own.
-_POINT_CLOUDS = {
+# For each module of mmcv.ops that cvops covers, what its names become.
+REBINDINGS: dict[str, dict[str, Any]] = {
     "assign_score_withk": _with_class("assign_score_withk", "AssignScoreWithK"),
     "ball_query": _with_class("ball_query", "BallQuery"),
     "chamfer_distance": _with_class("chamfer_distance", "ChamferDistanceFunction"),
@@ -112,10 +111,6 @@ _POINT_CLOUDS = {
     "three_interpolate": _with_class("three_interpolate", "ThreeInterpolate"),
     "three_nn": _with_class("three_nn", "ThreeNN"),
     "voxelize": _with_class("voxelization", "_Voxelization"),
-}
-# For each module of mmcv.ops that cvops covers, what its names become.
-REBINDINGS: dict[str, dict[str, Any]] = {
-    **_POINT_CLOUDS,
     "bbox": _same("bbox_overlaps"),
     "bias_act": _same("bias_act"),
     "box_iou_rotated": _same("box_iou_rotated"),
@@ -165,9 +160,6 @@ def _patch(module: ModuleType) -> None:
         return _repair_transformer_bricks()
     for name in vars(module).keys() & {"DeformConv2dPack", "ModulatedDeformConv2dPack"}:
         read_old_keys_for(vars(module)[name])
-    is_compiled = not is_stand_in(sys.modules.get("mmcv._ext"))
-    if is_compiled and module.__name__.removeprefix("mmcv.ops.") in _POINT_CLOUDS:
-        return
     known = _MODULES.get(module.__name__, {})
     replacements = {name: ours for name, ours in known.items() if name in vars(module)}
     rebind(module, replacements)

@@ -4,17 +4,15 @@ import math
 
 import pytest
 import torch
-from support import every_real_backend, only_if
+from support import every_real_backend
 
 import cvops
 
 pytestmark = every_real_backend
-has_no_cuda_kernel = only_if(lambda backend: backend != "cuda")
 NAN, INF = math.nan, math.inf
 BOX = [0, 0, 0, 4, 2, 1, 0]
 
 
-@has_no_cuda_kernel
 def test_sides_are_outside_and_top_and_bottom_inside(tensor):
     points = tensor(
         [[[2, 0, 0.5], [0, 1, 0.5], [0, 0, 0], [0, 0, 1], [0, 0, NAN], [1.2, 1.2, 0.5]]]
@@ -27,7 +25,6 @@ def test_sides_are_outside_and_top_and_bottom_inside(tensor):
     ]
 
 
-@has_no_cuda_kernel
 def test_a_boxs_points_repeat_in_turn(tensor):
     points, boxes = tensor([[[1, 0, 0], [9, 0, 0], [-1, 0, 0]]]), tensor([[BOX, [50, *BOX[1:]]]])
     features = tensor([[[5], [6], [7]]]).requires_grad_()
@@ -37,7 +34,6 @@ def test_a_boxs_points_repeat_in_turn(tensor):
     assert torch.autograd.grad(pooled.sum(), features)[0].flatten().tolist() == [2, 0, 1]
 
 
-@has_no_cuda_kernel
 @pytest.mark.parametrize(
     ("mode", "pooled", "gradient"),
     [("max", [3, 0, 0], [1, 0, 0, 0]), ("avg", [3, 0, -INF], [0.5, 0.5, 0, 1])],

@@ -251,7 +251,7 @@ assert nms is mmcv.ops.nms is cvops.nms and roi_align is cvops.roi_align
 mmcv.ops.RoIAlign(1)(torch.ones(1, 1, 2, 2), torch.zeros(1, 5))
 box_iou_quadri(torch.ones(1, 8), torch.ones(1, 8))
 assert mmcv._ext.calls == ["box_iou_quadri"]
-assert mmcv.ops.knn is not cvops.knn and mmcv.ops.nms3d is cvops.nms3d
+assert mmcv.ops.knn is cvops.knn and mmcv.ops.nms3d is cvops.nms3d
 """
     run_python(with_an_extension(tmp_path, source) + program)
 

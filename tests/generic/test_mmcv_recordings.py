@@ -23,7 +23,6 @@ from support import (
 )
 
 import cvops
-from cvops.ops.boxes3d import iou3d
 from cvops.registry import backends
 
 
@@ -42,13 +41,7 @@ def function_of(call):
     return attrgetter(call)(cvops) if recipe == call else partial(getattr(recipes, recipe), cvops)
 
 
-def has_cuda_kernels(case, backend):
-    """Of the calls on points, only the overlap and suppression of boxes have."""
-    return backend != "cuda" or not case["on_points"] or case["call"] in iou3d.__all__
-
-
 @every_backend
-@only_if(has_cuda_kernels)
 @pytest.mark.filterwarnings("ignore:.*_bev is deprecated")
 @pytest.mark.parametrize(("case", "arrays"), list(load_cases()))
 @only_if(lambda case, device, slow: device != "lazy" or (slow and not case["on_points"]))

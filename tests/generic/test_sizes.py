@@ -79,7 +79,7 @@ def test_the_last_item_equals_that_item_alone(record, device, all_the_memory):
 @pytest.mark.slow
 @pytest.mark.parametrize("device", device_params(["cuda"]))
 # Those on the host compare each box with all others, which at this size would not end.
-@only_if(lambda record: not record.batched and runs_on(record, "cuda"))
+@only_if(lambda record: "nms" in record.op and runs_on(record, "cuda"))
 def test_the_best_boxes_are_found_at_the_end(record, device, all_the_memory):
     boxes, scores, *options = record.arguments(record.samples()[0], device)
     filler = LIMIT // boxes.shape[1] + 1

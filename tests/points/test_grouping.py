@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support import every_real_backend, only_if
+from support import every_real_backend
 
 import cvops
 
-pytestmark = [every_real_backend, only_if(lambda backend: backend != "cuda")]
+pytestmark = every_real_backend
 
 
 def test_stacked_grouping_stays_within_each_cloud(tensor):

@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
-from support import every_real_backend, only_if
+from support import every_real_backend
 
 import cvops
 
-pytestmark = [every_real_backend, only_if(lambda backend: backend != "cuda")]
+pytestmark = every_real_backend
 NAN, INF = math.nan, math.inf
 
 

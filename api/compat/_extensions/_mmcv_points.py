@@ -10,14 +10,6 @@ from cvops.compat._extensions._gradients import gradients
 from cvops.ops.points._rows import reduce_rows
 from cvops.ops.voxels.scatter_points import distinct_cells
 
-__all__ = [
-    "dynamic_point_to_voxel_backward",
-    "dynamic_point_to_voxel_forward",
-    "dynamic_voxelize_forward",
-    "hard_voxelize_forward",
-    "iou3d_nms3d_forward",
-]
-
 
 def _check_axes(count: int) -> None:
     if count != 3:

@@ -10,8 +10,15 @@ import torch
 from torch import Tensor
 
 import cvops
-from cvops.compat._extensions import _mmcv_points, _versions, deform_conv
+from cvops.compat._extensions import _versions, deform_conv
 from cvops.compat._extensions._gradients import gradients, write_into
+from cvops.compat._extensions._mmcv_points import (
+    dynamic_point_to_voxel_backward,
+    dynamic_point_to_voxel_forward,
+    dynamic_voxelize_forward,
+    hard_voxelize_forward,
+    iou3d_nms3d_forward,
+)
 from cvops.compat._extensions.attention import ms_deform_attn_forward
 from cvops.compat._stand_in import is_stand_in
 from cvops.ops.boxes import _nms
@@ -22,6 +29,11 @@ __all__ = [
     "deform_conv_backward_input",
     "deform_conv_backward_parameters",
     "deform_conv_forward",
+    "dynamic_point_to_voxel_backward",
+    "dynamic_point_to_voxel_forward",
+    "dynamic_voxelize_forward",
+    "hard_voxelize_forward",
+    "iou3d_nms3d_forward",
     "modulated_deform_conv_backward",
     "modulated_deform_conv_forward",
     "ms_deform_attn_backward",
@@ -108,7 +120,6 @@ def sigmoid_focal_loss_backward(
 
 def complete(module: ModuleType) -> None:
     if is_stand_in(module):
-        vars(module).update({name: getattr(_mmcv_points, name) for name in _mmcv_points.__all__})
         vars(module).update(
             get_compiler_version=_versions.compiler, get_compiling_cuda_version=_versions.cuda
         )

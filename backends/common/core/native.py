@@ -52,6 +52,11 @@ def as_dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
 
 
+def as_indices(indices: Tensor) -> Tensor:
+    """For `Indices` in indices.h."""
+    return as_dense(indices, torch.int32 if indices.dtype is torch.int32 else torch.int64)
+
+
 def as_aligned(tensor: Tensor, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
     """Dense, and starting where a 16-byte load can."""
     tensor = in_format(tensor, layout)

@@ -2,40 +2,12 @@
 #include <cmath>
 #include <vector>
 
+#include "common/boxes3d/frame.h"
 #include "cpu/core/parallel.h"
 #include "cpu/core/simd.h"
 
 namespace cvops::cpu {
 namespace {
-
-// Of one box, or of a vector of them.
-template <typename S>
-struct Frame {
-  S x, y, middle, half_x, half_y, half_z, cos, sin;
-
-  template <typename P>
-  CVOPS_INLINE auto along(P px, P py) const {
-    return (px - x) * cos + (py - y) * sin;
-  }
-  template <typename P>
-  CVOPS_INLINE auto across(P px, P py) const {
-    return (py - y) * cos - (px - x) * sin;
-  }
-
-  template <typename P>
-  CVOPS_INLINE auto holds(P px, P py, P pz) const {
-    const auto u = along(px, py), v = across(px, py), w = pz - middle;
-    return (u < half_x) & (-u < half_x) & (v < half_y) & (-v < half_y) & (w <= half_z) &
-           (-w <= half_z);
-  }
-};
-
-// The sines are rounded from float64, since float32's last bit differs between libraries.
-template <typename A>
-Frame<A> frame_of(const A* box) {
-  const A cos = std::cos(double(box[6])), sin = std::sin(double(box[6]));
-  return {box[0], box[1], box[2] + box[5] / 2, box[3] / 2, box[4] / 2, box[5] / 2, cos, sin};
-}
 
 // Spare lanes have no size, and so hold nothing.
 template <typename A>
@@ -116,12 +88,6 @@ void points_of_boxes(const Context& context, const Tensor& planes, const Tensor&
 }
 CVOPS_KERNEL(points_of_boxes);
 
-template <typename A>
-int64_t place_along(A offset, A side, int64_t cells) {
-  const A place = offset / (side / cells);
-  return place > 0 ? std::min<A>(place, cells - 1) : 0;
-}
-
 // Runs twice. Without `points` and `cells`, it gives each box's number of pairs in `ends`; with
 // them, `ends` has the running totals. `counts` is (K, x, y, z).
 void points_of_box_cells(const Context& context, const Tensor& planes, const Tensor& boxes,
@@ -139,10 +105,7 @@ void points_of_box_cells(const Context& context, const Tensor& planes, const Ten
       std::fill_n(taken, volume, 0);
       int64_t pair = points && k ? ends.data<int64_t>()[k - 1] : 0;
       for_each_inside(frame, x, length, [&](int64_t i) {
-        int64_t cell = place_along(frame.along(x[i], y[i]) + frame.half_x, box[3], size[0]);
-        cell =
-            cell * size[1] + place_along(frame.across(x[i], y[i]) + frame.half_y, box[4], size[1]);
-        cell = cell * size[2] + place_along(z[i] - box[2], box[5], size[2]);
+        const int64_t cell = cell_in_box(frame, box, x[i], y[i], z[i], size);
         if (taken[cell] == most) return true;
         if (points)
           points.data<int64_t>()[pair] = i, cells.data<int64_t>()[pair] = k * volume + cell;

@@ -2,24 +2,12 @@
 // so there are no atomics, and sums run in the order of the rows.
 #include <cmath>
 
+#include "common/core/indices.h"
 #include "cpu/core/parallel.h"
 #include "cpu/core/simd.h"
 
 namespace cvops::cpu {
 namespace {
-
-class Indices {
- public:
-  explicit Indices(const Tensor& tensor)
-      : data_(tensor.address), is_wide_(tensor.dtype == Dtype::int64) {}
-  CVOPS_INLINE int64_t operator[](int64_t i) const {
-    return is_wide_ ? static_cast<const int64_t*>(data_)[i] : static_cast<const int*>(data_)[i];
-  }
-
- private:
-  const void* data_;
-  bool is_wide_;
-};
 
 void gather_rows(const Context& context, const Tensor& features, const Tensor& indices,
                  const Tensor& output) {
@@ -73,10 +61,8 @@ void for_each_range(const Context& context, const Tensor& features, const Tensor
   });
 }
 
-// `reduced` has the working dtype. With counts, sums become means.
-void reduce_rows(const Context& context, const Tensor& features, const Tensor& groups,
-                 const Tensor& counts, const Tensor& reduced, const Options& options) {
-  const bool is_max = options.flag("maximum");
+void reduce(const Context& context, const Tensor& features, const Tensor& groups,
+            const Tensor& counts, const Tensor& reduced, bool is_max) {
   const int64_t channels = features.sizes[1];
   for_each_range(context, features, reduced, [&](auto stored, int64_t first, int64_t last) {
     using T = decltype(stored);
@@ -95,11 +81,21 @@ void reduce_rows(const Context& context, const Tensor& features, const Tensor& g
     }
   });
 }
+
+// `reduced` has the working dtype. With counts, sums become means.
+void reduce_rows(const Context& context, const Tensor& features, const Tensor& groups,
+                 const Tensor& counts, const Tensor& reduced, const Options& options) {
+  reduce(context, features, groups, counts, reduced, options.flag("maximum"));
+}
 CVOPS_KERNEL(reduce_rows);
 
-// Into zeros. A maximum becomes NaN once a row has claimed it.
+// A maximum becomes NaN once a row has claimed it.
 void route_to_maxima(const Context& context, const Tensor& features, const Tensor& groups,
-                     const Tensor& maxima, const Tensor& grad, const Tensor& grad_features) {
+                     const Tensor& grad, const Tensor& grad_features) {
+  Tensor maxima = Tensor::dense(working_dtype(grad.dtype), {grad.sizes[0], grad.sizes[1]});
+  context.allocate({&maxima});
+  reduce(context, features, groups, {}, maxima, true);
+  std::fill_n(grad_features.data<char>(), grad_features.bytes(), 0);
   for_each_range(context, features, maxima, [&](auto stored, int64_t first, int64_t last) {
     using T = decltype(stored);
     using A = Working<T>;

@@ -1,7 +1,6 @@
 // Each point's cell, and voxels in the order in which points open them. A hash of the open cells
 // stands in for the grid, whose size so does not matter.
-#include <cmath>
-
+#include "common/voxels/grid.h"
 #include "cpu/core/memory.h"
 #include "cpu/core/simd.h"
 
@@ -19,12 +18,7 @@ template <typename A>
 void find_cells(const A* points, int64_t stride, int64_t count, const Options& options,
                 Cell* cells) {
   constexpr int kRun = 256;
-  A size[3], low[3], grid[3];
-  for (int axis = 0; axis < 3; ++axis) {
-    const float side = options.number("size", axis), start = options.number("range", axis);
-    size[axis] = side, low[axis] = start;
-    grid[axis] = std::round((float(options.number("range", axis + 3)) - start) / side);
-  }
+  const VoxelGrid<A> grid(options);
   for (int64_t first = 0; first < count; first += kRun) {
     const int length = std::min<int64_t>(kRun, count - first);
     A values[3][kRun];
@@ -33,11 +27,7 @@ void find_cells(const A* points, int64_t stride, int64_t count, const Options& o
       for (int axis = 0; axis < 3; ++axis) values[axis][i] = points[(first + i) * stride + axis];
     }
     for (int axis = 0; axis < 3; ++axis) {
-      for (int i = 0; i < length; ++i) {
-        // A true division: a product with the reciprocal would move points that lie on a face.
-        const A place = (values[axis][i] - low[axis]) / size[axis];
-        places[axis][i] = (place >= 0) & (place < grid[axis]) ? place : A(-1);
-      }
+      for (int i = 0; i < length; ++i) places[axis][i] = grid.cell(values[axis][i], axis);
     }
     for (int i = 0; i < length; ++i) {
       const int outside = (places[0][i] | places[1][i] | places[2][i]) >> 31;

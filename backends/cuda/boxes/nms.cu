@@ -220,9 +220,7 @@ int64_t suppress(const Context& context, const Tensor& boxes, const Tensor& orde
     launch(context, settle<Box>, {1, kChunk}, state, first);
   }
   int64_t count;
-  check(cudaMemcpyAsync(&count, state.count, sizeof(count), cudaMemcpyDeviceToHost,
-                        stream_of(context)));
-  check(cudaStreamSynchronize(stream_of(context)));
+  copy_to_host(context, &count, state.count, sizeof(count));
   return count;
 }
 

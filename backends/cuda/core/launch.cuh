@@ -22,6 +22,13 @@ constexpr int kMostResidentThreads = 1536;  // that a multiprocessor of any late
 void check(cudaError_t status);
 int multiprocessors(const Context& context);
 
+// Of a block. A kernel that takes more than the usual has no static shared memory.
+constexpr size_t kUsualSharedBytes = 48 * 1024;
+int most_shared_bytes(const Context& context);
+
+// Waits for the stream.
+void copy_to_host(const Context& context, void* target, const void* source, size_t bytes);
+
 inline cudaStream_t stream_of(const Context& context) {
   return reinterpret_cast<cudaStream_t>(context.stream);
 }
@@ -32,6 +39,7 @@ struct Grid {
   size_t shared_bytes = 0;
   // blockIdx.y counts these, up to kLongestY. A kernel that may get more calls slice_of_block().
   int slices = 1;
+  bool is_resident = false;  // all blocks at once, so that they may wait for each other
 };
 
 // Beyond kLongestY slices, the grid is rounded up, and this may be past the last.
@@ -43,8 +51,15 @@ void launch(const Context& context, void (*kernel)(Parameters...), Grid grid, Va
   if (grid.blocks > INT_MAX) fail("the input needs more than 2^31 blocks");
   const int layers = ceil_div(grid.slices, kLongestY);
   const dim3 blocks(grid.blocks, ceil_div(grid.slices, layers), layers);
-  const cudaLaunchConfig_t config{blocks, dim3(grid.threads), grid.shared_bytes,
-                                  stream_of(context)};
+  if (grid.shared_bytes > kUsualSharedBytes) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               most_shared_bytes(context)));
+  }
+  cudaLaunchAttribute together{cudaLaunchAttributeCooperative};
+  together.val.cooperative = 1;
+  const cudaLaunchConfig_t config{
+      blocks,    dim3(grid.threads), grid.shared_bytes, stream_of(context),
+      &together, grid.is_resident};
   check(cudaLaunchKernelEx(&config, kernel, values...));
 }
 

@@ -20,6 +20,17 @@ int multiprocessors(const Context& context) {
   return count;
 }
 
+int most_shared_bytes(const Context& context) {
+  int bytes;
+  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, context.device));
+  return bytes;
+}
+
+void copy_to_host(const Context& context, void* target, const void* source, size_t bytes) {
+  check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToHost, stream_of(context)));
+  check(cudaStreamSynchronize(stream_of(context)));
+}
+
 namespace {
 
 // The current device is the thread's, so torch would see a change that was not undone.

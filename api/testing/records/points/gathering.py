@@ -27,6 +27,8 @@ _CASES = {
     "several strips": Case(3, 50, 300, 35, 3),
     "few reads": Case(2, 400, 9, 17, 1),
     "long rows": Case(1, 20, 30, 133, 5),
+    "added atomically": Case(2, 300, 4200, 5, 2),
+    "strips added atomically": Case(2, 300, 4200, 70, 1),
 }
 _EMPTY = {"no results": Case(others=0), "no channels": Case(columns=0), "no clouds": Case(batch=0)}
 _EXTREME = {

@@ -27,6 +27,10 @@ _CASES = {
     "many wanted": Case(1, 900, 9, 2, 70, whole=True),
     "wide": Case(1, 200, 20, 19),
     "wild": Case(2, 300, 40, wild=True),
+    "along a curve": Case(3, 2500, 20, count=40),
+    "ties along a curve": Case(2, 4500, 9, 2, 70, whole=True),
+    "wild along a curve": Case(2, 2100, 20, count=9, wild=True),
+    "wide and long": Case(2, 2100, 9, 33),
 }
 _EMPTY = {"no clouds": Case(batch=0)}
 _EXTREME = {
@@ -65,7 +69,9 @@ def _for_balls(case: Case) -> Args:
 
 _record = partial(search_record, cases=_CASES, empty=_EMPTY, extreme=_EXTREME)
 
-_STACKED = {f"stacked, {x}": replace(_CASES[x], stacked=True) for x in ("one leaf", "ties")}
+_STACKED = {
+    f"stacked, {x}": replace(_CASES[x], stacked=True) for x in ("one leaf", "ties", "wide and long")
+}
 _BAD_COUNTS: dict[str, Change] = {
     r"xyz_batch_cnt is \[9, 9\]; expected counts that add up to 14": {2: torch.tensor([9, 9])},
     r"center_xyz_batch_cnt is \[-1, 11\]": {3: torch.tensor([-1, 11])},

@@ -5,21 +5,28 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, are_deterministic_algorithms_enabled
 
 from cvops.backends.common.core.memory import new_output
 from cvops.backends.common.core.native import (
     as_dense,
     double_backward_of_linear,
     launch,
+    register,
     working_dtype,
 )
-from cvops.backends.cpu import backend
+
+
+def _narrowed(indices: Tensor) -> Tensor:
+    """On a GPU nothing has checked them, and one beyond int32 must not wrap into range."""
+    if indices.dtype is torch.int64 and indices.is_cuda:
+        indices = indices.clamp(-1, 2**31 - 1)
+    return as_dense(indices, torch.int32)
 
 
 def _terms(features: Tensor, indices: Tensor, weight: Tensor | None) -> tuple[Any, ...]:
     weight = weight if weight is None else as_dense(weight, working_dtype(features))
-    return as_dense(indices, torch.int32), weight
+    return _narrowed(indices), weight
 
 
 def _forward(features: Tensor, indices: Tensor, weight: Tensor | None = None) -> Tensor:
@@ -32,14 +39,15 @@ def _forward(features: Tensor, indices: Tensor, weight: Tensor | None = None) ->
 
 def _feature_gradient(grad: Tensor, features: Tensor, indices: Tensor, weight: Any) -> Tensor:
     sums = new_output(features, features.shape)
-    launch("scatter_to_points", grad.contiguous(), *_terms(features, indices, weight), sums)
+    operands = grad.contiguous(), *_terms(features, indices, weight), sums
+    launch("scatter_to_points", *operands, deterministic=are_deterministic_algorithms_enabled())
     return sums
 
 
 def _weight_gradient(grad: Tensor, features: Tensor, indices: Tensor) -> Tensor:
     sums = features.new_empty(indices.shape, dtype=working_dtype(features))
     rows, upstream = features.mT.contiguous(), grad.mT.contiguous()
-    launch("weight_gradient", rows, as_dense(indices, torch.int32), upstream, sums)
+    launch("weight_gradient", rows, _narrowed(indices), upstream, sums)
     return sums
 
 
@@ -52,10 +60,10 @@ def _interpolation_backward(
     ]
 
 
-backend.register(
+register(
     "gather_points",
     _forward,
     lambda grad, features, indices, _: [_feature_gradient(grad, features, indices, None)],
     double_backward=double_backward_of_linear(_forward),
 )
-backend.register("three_interpolate", _forward, _interpolation_backward)
+register("three_interpolate", _forward, _interpolation_backward)

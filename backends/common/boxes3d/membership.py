@@ -8,12 +8,19 @@ import torch
 from torch import Tensor
 
 from cvops.backends.common.core.memory import new_output
-from cvops.backends.common.core.native import as_dense, launch, working_dtype
-from cvops.backends.cpu import backend
+from cvops.backends.common.core.native import as_dense, launch, register, working_dtype
+from cvops.registry.tensors import widened
 
 
 def _operands(points: Tensor, boxes: Tensor) -> list[Tensor]:
     return [as_dense(each, working_dtype(points)) for each in (points, boxes)]
+
+
+def _planes_and_boxes(points: Tensor, boxes: Tensor) -> list[Tensor]:
+    """The CPU's vectors need each axis dense. The CUDA kernels take any strides."""
+    if points.is_cpu:
+        return _operands(points.mT, boxes)
+    return [widened(points).mT, as_dense(boxes, working_dtype(points))]
 
 
 def _membership(points: Tensor, boxes: Tensor, every_box: bool) -> Tensor:
@@ -25,7 +32,7 @@ def _membership(points: Tensor, boxes: Tensor, every_box: bool) -> Tensor:
 
 def _points_of_boxes(points: Tensor, boxes: Tensor, count: int) -> Tensor:
     result = points.new_empty(*boxes.shape[:2], count, dtype=torch.int32)
-    launch("points_of_boxes", *_operands(points.mT, boxes), result)
+    launch("points_of_boxes", *_planes_and_boxes(points, boxes), result)
     return result
 
 
@@ -34,15 +41,14 @@ def _points_of_cells(
 ) -> tuple[Tensor, Tensor, Tensor]:
     counts = points.new_empty(len(boxes), *size, dtype=torch.int32)
     ends = points.new_empty(len(boxes), dtype=torch.int64)
-    operands = *_operands(points.mT, boxes), counts, ends
+    operands = *_planes_and_boxes(points, boxes), counts, ends
     launch("points_of_box_cells", *operands, None, None, most=capacity - 1)
-    total = int(ends.sum())
-    ends.cumsum_(0)
+    total = int(ends.cumsum_(0)[-1]) if len(ends) else 0
     members, cells = ends.new_empty(total), ends.new_empty(total)
     launch("points_of_box_cells", *operands, members, cells, most=capacity - 1)
     return members, cells, counts.flatten()
 
 
-backend.register("points_in_boxes", _membership)
-backend.register("points_of_boxes", _points_of_boxes)
-backend.register("points_of_box_cells", _points_of_cells)
+register("points_in_boxes", _membership)
+register("points_of_boxes", _points_of_boxes)
+register("points_of_box_cells", _points_of_cells)

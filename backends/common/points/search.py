@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from cvops.backends.common.core.memory import new_output
-from cvops.backends.common.core.native import as_dense, launch, working_dtype
-from cvops.backends.cpu import backend
+from cvops.backends.common.core.native import as_dense, launch, register, working_dtype
 
 
 def _sample(points: Tensor, count: int) -> Tensor:
@@ -46,7 +45,7 @@ def _ball_query(
     return hits
 
 
-backend.register("furthest_point_sample", _sample)
-backend.register("furthest_point_sample_with_dist", _sample_by_distances)
-backend.register("knn", _nearest)
-backend.register("ball_query", _ball_query)
+register("furthest_point_sample", _sample)
+register("furthest_point_sample_with_dist", _sample_by_distances)
+register("knn", _nearest)
+register("ball_query", _ball_query)

@@ -1,0 +1,62 @@
+// A 3-D box as points are tested against it.
+#pragma once
+
+#include "common/core/arithmetic.h"
+
+namespace cvops {
+
+// Of one box, or on the CPU of a vector of them.
+template <typename S>
+struct Frame {
+  S x, y, middle, half_x, half_y, half_z, cos, sin;
+
+  template <typename P>
+  CVOPS_INLINE auto along(P px, P py) const {
+    return times(px - x, cos) + times(py - y, sin);
+  }
+  template <typename P>
+  CVOPS_INLINE auto across(P px, P py) const {
+    return times(py - y, cos) - times(px - x, sin);
+  }
+
+  template <typename P>
+  CVOPS_INLINE auto holds(P px, P py, P pz) const {
+    const auto u = along(px, py), v = across(px, py), w = pz - middle;
+    return (u < half_x) & (-u < half_x) & (v < half_y) & (-v < half_y) & (w <= half_z) &
+           (-w <= half_z);
+  }
+
+ private:
+  template <typename P>
+  CVOPS_INLINE static P times(P a, S b) {
+    if constexpr (std::is_same_v<P, S>) {
+      return rounded_product(a, b);
+    } else {
+      return a * b;
+    }
+  }
+};
+
+// The sines are rounded from float64, since float32's last bit differs between libraries.
+template <typename A>
+CVOPS_INLINE Frame<A> frame_of(const A* box) {
+  const A cos = std::cos(double(box[6])), sin = std::sin(double(box[6]));
+  return {box[0], box[1], box[2] + box[5] / 2, box[3] / 2, box[4] / 2, box[5] / 2, cos, sin};
+}
+
+template <typename A>
+CVOPS_INLINE int64_t place_along(A offset, A side, int64_t cells) {
+  const A place = offset / (side / cells);
+  return place > 0 ? lesser<A>(place, cells - 1) : 0;
+}
+
+// For a point inside, its cell in a grid of `size` over the box.
+template <typename A>
+CVOPS_INLINE int64_t cell_in_box(const Frame<A>& frame, const A* box, A x, A y, A z,
+                                 const int64_t* size) {
+  const int64_t along = place_along(frame.along(x, y) + frame.half_x, box[3], size[0]);
+  const int64_t across = place_along(frame.across(x, y) + frame.half_y, box[4], size[1]);
+  return (along * size[1] + across) * size[2] + place_along(z - box[2], box[5], size[2]);
+}
+
+}  // namespace cvops

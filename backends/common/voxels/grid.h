@@ -1,0 +1,30 @@
+// The grid of a voxelization. Its numbers are rounded to float32, whatever the points' dtype.
+#pragma once
+
+#include <cmath>
+
+#include "common/core/kernel.h"
+
+namespace cvops {
+
+template <typename A>
+struct VoxelGrid {
+  A size[3], low[3], cells[3];  // along x, y and z
+
+  explicit VoxelGrid(const Options& options) {
+    for (int axis = 0; axis < 3; ++axis) {
+      const float side = options.number("size", axis), start = options.number("range", axis);
+      size[axis] = side, low[axis] = start;
+      cells[axis] = std::round((float(options.number("range", axis + 3)) - start) / side);
+    }
+  }
+
+  // -1 outside. A true division: a product with the reciprocal would move points that lie on a
+  // face.
+  CVOPS_INLINE int cell(A value, int axis) const {
+    const A place = (value - low[axis]) / size[axis];
+    return (place >= 0) & (place < cells[axis]) ? place : A(-1);
+  }
+};
+
+}  // namespace cvops

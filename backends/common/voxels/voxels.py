@@ -1,0 +1,29 @@
+"""The launchers of the ops that sort points into cells."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from cvops.backends.common.core.native import as_dense, as_indices, launch, register, working_dtype
+
+
+def cells_of(points: Tensor, size: Sequence[float], limits: Sequence[float]) -> Tensor:
+    if points.stride(1) != 1 or points.itemsize == 2:
+        points = as_dense(points[:, :3], working_dtype(points))
+    cells = points.new_empty(len(points), 3, dtype=torch.int32)
+    launch("voxel_cells", points, cells, size=size, range=limits)
+    return cells
+
+
+def _distinct(coors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    groups, first_rows, counts = (coors.new_empty(len(coors), dtype=torch.int32) for _ in range(3))
+    rows = as_indices(coors) if coors.is_cuda else as_dense(coors, torch.int64)
+    count = launch("distinct_rows", rows, groups, first_rows, counts)
+    return coors.index_select(0, first_rows[:count]), groups, counts[:count].clone()
+
+
+register("voxel_cells", cells_of)
+register("distinct_cells", _distinct)

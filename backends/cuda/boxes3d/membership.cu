@@ -1,0 +1,245 @@
+// Which boxes hold which points: a thread for each point, or a block for each box.
+#include "common/boxes3d/frame.h"
+#include "cuda/core/copy.h"
+#include "cuda/core/each.cuh"
+#include "cuda/core/warp.cuh"
+
+namespace cvops::cuda {
+namespace {
+
+template <typename A>
+void test_points(const Context& context, const Tensor& points, const Tensor& boxes,
+                 const Tensor& result) {
+  const int64_t clouds = points.sizes[0], length = points.sizes[1], count = boxes.sizes[1];
+  Tensor scratch = Tensor::dense(boxes.dtype, {clouds * count, sizeof(Frame<A>) / sizeof(A)});
+  context.allocate({&scratch});
+  auto* frames = scratch.data<Frame<A>>();
+  const A *rows = points.data<A>(), *box_rows = boxes.data<A>();
+  int* answers = result.data<int>();
+  for_each(context, clouds * count,
+           [=] __device__(int64_t box) { frames[box] = frame_of(box_rows + 7 * box); });
+  if (result.dims == 3) {
+    // A thread keeps a box for a few points.
+    constexpr int kRun = 8;
+    const int64_t runs = ceil_div(length, kRun);
+    return for_each(context, clouds * runs, count, [=] __device__(int64_t run, int64_t box) {
+      const int64_t cloud = run / runs, first = run % runs * kRun;
+      const Frame<A> frame = frames[cloud * count + box];
+      for (int64_t i = first; i < min(first + kRun, length); ++i) {
+        const A* p = rows + 3 * (cloud * length + i);
+        answers[(cloud * length + i) * count + box] =
+            frame.holds(__ldg(p), __ldg(p + 1), __ldg(p + 2));
+      }
+    });
+  }
+  for_each(context, clouds, length, [=] __device__(int64_t cloud, int64_t i) {
+    const A *p = rows + 3 * (cloud * length + i), x = p[0], y = p[1], z = p[2];
+    int holder = -1;
+#pragma unroll 4
+    for (int64_t box = count - 1; box >= 0; --box) {
+      if (frames[cloud * count + box].holds(x, y, z)) holder = box;
+    }
+    answers[cloud * length + i] = holder;
+  });
+}
+
+// The result is (B, N, K) for every box, or (B, N) for the first.
+void points_in_boxes(const Context& context, const Tensor& points, const Tensor& boxes,
+                     const Tensor& result) {
+  with_working_type(points.dtype, [&](auto number) {
+    test_points<decltype(number)>(context, points, boxes, result);
+  });
+}
+CVOPS_KERNEL(points_in_boxes);
+
+constexpr int kThreads = 1024, kPointsAThread = 8, kChunk = kThreads * kPointsAThread;
+
+// The block lists in order the points of a chunk for which is_wanted(point) holds, and returns how
+// many there are.
+template <typename Test>
+__device__ __forceinline__ int list_chunk(int64_t first, int64_t count, int (&list)[kChunk],
+                                          Test is_wanted) {
+  __shared__ int counts[kThreads / kWarp];
+  const int warp = threadIdx.x / kWarp, lane = lane_in_warp();
+  first += warp * kWarp * kPointsAThread + lane;
+  unsigned wanted = 0;
+#pragma unroll
+  for (int i = 0; i < kPointsAThread; ++i)
+    wanted |= (is_wanted(min(first + i * kWarp, count - 1)) & (first + i * kWarp < count)) << i;
+  const int of_warp = sum_in_warp(int(__popc(wanted)));
+  if (lane == 0) counts[warp] = of_warp;
+  __syncthreads();
+  const int total = sum_in_warp(counts[lane]);
+  int place = sum_in_warp(lane < warp ? counts[lane] : 0);
+  for (int i = 0; i < kPointsAThread; ++i) {
+    const unsigned lanes = lanes_where(wanted >> i & 1);
+    if (wanted >> i & 1) list[place + __popc(lanes & earlier_lanes())] = first + i * kWarp;
+    place += __popc(lanes);
+  }
+  __syncthreads();
+  return total;
+}
+
+template <typename A>
+struct Scene {
+  const A* points;
+  int64_t count, point_stride, axis_stride;
+
+  // Of (..., 3, N) with any strides.
+  explicit Scene(const Tensor& planes)
+      : points(planes.data<A>()),
+        count(planes.sizes[planes.dims - 1]),
+        point_stride(planes.strides[planes.dims - 1]),
+        axis_stride(planes.strides[planes.dims - 2]) {}
+
+  __device__ __forceinline__ A at(int64_t point, int axis) const {
+    return __ldg(points + point * point_stride + axis * axis_stride);
+  }
+  __device__ __forceinline__ bool is_in(const Frame<A>& frame, int64_t point) const {
+    return frame.holds(at(point, 0), at(point, 1), at(point, 2));
+  }
+};
+
+template <typename A>
+__device__ __forceinline__ Frame<A> frame_of_block(const A* box) {
+  __shared__ Frame<A> frame;
+  if (threadIdx.x == 0) frame = frame_of(box);
+  __syncthreads();
+  return frame;
+}
+
+template <typename A>
+__global__ __launch_bounds__(kThreads) void list_points(Scene<A> scene, int64_t cloud_stride,
+                                                        const A* boxes, unsigned boxes_a_cloud,
+                                                        int* result, int slots) {
+  __shared__ int list[kChunk];
+  const Frame<A> frame = frame_of_block(boxes + 7 * int64_t(blockIdx.x));
+  scene.points += blockIdx.x / boxes_a_cloud * cloud_stride;
+  result += int64_t(blockIdx.x) * slots;
+  int found = 0;
+  for (int64_t first = 0; first < scene.count && found < slots; first += kChunk) {
+    const int count =
+        list_chunk(first, scene.count, list, [&](int64_t i) { return scene.is_in(frame, i); });
+    for (int i = threadIdx.x; i < min(count, slots - found); i += kThreads)
+      result[found + i] = list[i];
+    found += count;
+  }
+  __syncthreads();
+  for (int i = found + threadIdx.x; i < slots; i += kThreads)
+    result[i] = found ? result[i % found] : -1;
+}
+
+void points_of_boxes(const Context& context, const Tensor& planes, const Tensor& boxes,
+                     const Tensor& result) {
+  with_working_type(planes.dtype, [&](auto number) {
+    using A = decltype(number);
+    launch(context, list_points<A>, {boxes.sizes[0] * boxes.sizes[1], kThreads}, Scene<A>(planes),
+           planes.strides[0], boxes.data<const A>(), unsigned(boxes.sizes[1]), result.data<int>(),
+           int(result.sizes[2]));
+  });
+}
+CVOPS_KERNEL(points_of_boxes);
+
+template <typename A>
+struct Pooling {
+  Scene<A> scene;
+  const A* boxes;
+  int64_t size[3];
+  int most;
+  int* counts;
+  int64_t *ends, *points, *cells;
+
+  __device__ int64_t volume() const { return size[0] * size[1] * size[2]; }
+  __device__ const A* box() const { return boxes + 7 * int64_t(blockIdx.x); }
+
+  // Among the cells of all boxes.
+  __device__ int64_t cell_of(const Frame<A>& frame, int64_t i) const {
+    return blockIdx.x * volume() +
+           cell_in_box(frame, box(), scene.at(i, 0), scene.at(i, 1), scene.at(i, 2), size);
+  }
+};
+
+// Into zeros. A crowded cell's count ends above the limit.
+template <typename A>
+__global__ __launch_bounds__(kThreads) void count_pairs(const __grid_constant__ Pooling<A> p) {
+  __shared__ int list[kChunk], kept;
+  if (threadIdx.x == 0) kept = 0;
+  const Frame<A> frame = frame_of_block(p.box());
+  int own = 0;
+  for (int64_t first = 0; first < p.scene.count; first += kChunk) {
+    const int count =
+        list_chunk(first, p.scene.count, list, [&](int64_t i) { return p.scene.is_in(frame, i); });
+    for (int i = threadIdx.x; i < count; i += kThreads) {
+      int* taken = p.counts + p.cell_of(frame, list[i]);
+      if (__ldcg(taken) <= p.most) own += atomicAdd(taken, 1) < p.most;
+    }
+  }
+  if (own) atomicAdd(&kept, own);
+  __syncthreads();
+  if (threadIdx.x == 0) p.ends[blockIdx.x] = kept;
+}
+
+// Only in a box with a crowded cell does order decide who stays. There one warp counts again.
+template <typename A>
+__global__ __launch_bounds__(kThreads) void list_pairs(const __grid_constant__ Pooling<A> p) {
+  __shared__ int list[kChunk];
+  const Frame<A> frame = frame_of_block(p.box());
+  volatile int* counts = p.counts;
+  const int64_t first_cell = blockIdx.x * p.volume() + threadIdx.x,
+                end = (blockIdx.x + 1) * p.volume();
+  bool is_crowded = false;
+  for (int64_t cell = first_cell; cell < end; cell += kThreads)
+    is_crowded |= p.counts[cell] > p.most;
+  is_crowded = __syncthreads_or(is_crowded);
+  for (int64_t cell = first_cell; is_crowded && cell < end; cell += kThreads) counts[cell] = 0;
+  int64_t pair = blockIdx.x ? p.ends[blockIdx.x - 1] : 0;
+  for (int64_t first = 0; first < p.scene.count; first += kChunk) {
+    __syncthreads();
+    const int count = list_chunk(first, p.scene.count, list, [&](int64_t i) {
+      return p.scene.is_in(frame, i) && (!is_crowded || counts[p.cell_of(frame, i)] < p.most);
+    });
+    if (!is_crowded) {
+      for (int i = threadIdx.x; i < count; i += kThreads)
+        p.points[pair + i] = list[i], p.cells[pair + i] = p.cell_of(frame, list[i]);
+      pair += count;
+      continue;
+    }
+    for (int i = threadIdx.x; threadIdx.x < kWarp && i - int(threadIdx.x) < count; i += kWarp) {
+      const int64_t cell = i < count ? p.cell_of(frame, list[i]) : -1;
+      const unsigned peers = __match_any_sync(kWholeWarp, cell);
+      const int rank = cell < 0 ? p.most : counts[cell] + __popc(peers & earlier_lanes());
+      const unsigned staying = lanes_where(rank < p.most);
+      if (rank < p.most) {
+        const int64_t place = pair + __popc(staying & earlier_lanes());
+        p.points[place] = list[i], p.cells[place] = cell;
+        if ((staying & peers) >> lane_in_warp() == 1) counts[cell] = rank + 1;
+      }
+      pair += __popc(staying);
+      __syncwarp();
+    }
+  }
+}
+
+// Runs twice. Without `points` and `cells`, it gives each box's number of pairs in `ends`; with
+// them, `ends` has the running totals. `counts` is (K, x, y, z).
+void points_of_box_cells(const Context& context, const Tensor& planes, const Tensor& boxes,
+                         const Tensor& counts, const Tensor& ends, const Tensor& points,
+                         const Tensor& cells, const Options& options) {
+  if (!points) fill_with_zeros(context, counts);
+  with_working_type(planes.dtype, [&](auto number) {
+    using A = decltype(number);
+    launch(context, points ? list_pairs<A> : count_pairs<A>, {boxes.sizes[0], kThreads},
+           Pooling<A>{Scene<A>(planes),
+                      boxes.data<A>(),
+                      {counts.sizes[1], counts.sizes[2], counts.sizes[3]},
+                      int(options.integer("most")),
+                      counts.data<int>(),
+                      ends.data<int64_t>(),
+                      points.data<int64_t>(),
+                      cells.data<int64_t>()});
+  });
+}
+CVOPS_KERNEL(points_of_box_cells);
+
+}  // namespace
+}  // namespace cvops::cuda

@@ -1,0 +1,56 @@
+// Kernels whose threads do not work together, written as lambdas.
+#pragma once
+
+#include "cuda/core/divisor.cuh"
+#include "cuda/core/launch.cuh"
+
+namespace cvops::cuda {
+namespace each {
+
+constexpr int kThreads = 256;
+constexpr int64_t kLongRow = 1 << 30;
+
+template <typename Body>
+__global__ __launch_bounds__(kThreads) void item(int64_t count, Body body) {
+  const int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  if (i < count) body(i);
+}
+
+template <int Elements, typename Body>
+__global__ __launch_bounds__(kThreads) void element(int64_t rows, int64_t width, Divisor divisor,
+                                                    Body body) {
+  const int64_t first = int64_t(blockIdx.x) * kThreads * Elements;
+  const bool is_short = width < kLongRow;
+  const int64_t first_row =
+      is_short && first <= INT_MAX ? unsigned(first) / divisor : first / width;
+  const auto visit = [&](int i, bool is_sure) {
+    const int64_t along = first - first_row * width + i * kThreads + threadIdx.x;
+    const unsigned down = is_short ? unsigned(along) / divisor : along >= width;
+    if (is_sure || first_row + down < rows) body(first_row + down, along - down * width);
+  };
+  // With no branch between them, a thread's loads are in flight together.
+  if (Elements > 1 && first + kThreads * Elements <= rows * width) {
+#pragma unroll
+    for (int i = 0; i < Elements; ++i) visit(i, true);
+  } else {
+    CVOPS_ROLLED for (int i = 0; i < Elements; ++i) visit(i, false);
+  }
+}
+
+}  // namespace each
+
+// Calls body(i) on the device.
+template <typename Body>
+void for_each(const Context& context, int64_t count, Body body) {
+  launch(context, each::item<Body>, {ceil_div(count, each::kThreads), each::kThreads}, count, body);
+}
+
+// Calls body(row, column) on the device. Neighbouring threads have neighbouring columns.
+template <int Elements = 1, typename Body>
+void for_each(const Context& context, int64_t rows, int64_t width, Body body) {
+  launch(context, each::element<Elements, Body>,
+         {ceil_div(rows * width, each::kThreads * Elements), each::kThreads}, rows, width,
+         Divisor(width < each::kLongRow ? width : 1), body);
+}
+
+}  // namespace cvops::cuda

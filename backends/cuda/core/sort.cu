@@ -1,0 +1,44 @@
+#include <cub/device/device_radix_sort.cuh>
+#include <cub/device/device_scan.cuh>
+
+#include "cuda/core/launch.cuh"
+#include "cuda/core/sort.h"
+
+namespace cvops::cuda {
+
+Pairs::Pairs(const Context& context, int64_t count) : count_(count) {
+  if (count > INT_MAX) reject("it would sort 2^31 items or more; split the batch");
+  cub::DoubleBuffer<unsigned> no_keys;
+  cub::DoubleBuffer<int> no_values;
+  size_t bytes = 0;
+  check(cub::DeviceRadixSort::SortPairs(nullptr, bytes, no_keys, no_values, count_));
+  Tensor lists = Tensor::dense(Dtype::int32, {4, ceil_div(count, 64) * 64});
+  workspace_ = Tensor::dense(Dtype::uint8, {int64_t(bytes)});
+  context.allocate({&lists, &workspace_});
+  keys = lists.data<unsigned>(), spare_keys_ = keys + lists.strides[0];
+  values = lists.data<int>() + 2 * lists.strides[0], spare_values_ = values + lists.strides[0];
+}
+
+void Pairs::sort(const Context& context, int bits) {
+  if (bits == 0 || count_ < 2) return;
+  cub::DoubleBuffer<unsigned> both_keys(keys, spare_keys_);
+  cub::DoubleBuffer<int> both_values(values, spare_values_);
+  size_t bytes = workspace_.bytes();
+  check(cub::DeviceRadixSort::SortPairs(workspace_.address, bytes, both_keys, both_values, count_,
+                                        0, bits, stream_of(context)));
+  keys = both_keys.Current(), spare_keys_ = both_keys.Alternate();
+  values = both_values.Current(), spare_values_ = both_values.Alternate();
+}
+
+void accumulate(const Context& context, int* values, int64_t count) {
+  if (count > INT_MAX) reject("it would count 2^31 items or more; split the batch");
+  if (count < 2) return;
+  size_t bytes = 0;
+  check(cub::DeviceScan::InclusiveSum(nullptr, bytes, values, values, int(count)));
+  Tensor workspace = Tensor::dense(Dtype::uint8, {int64_t(bytes)});
+  context.allocate({&workspace});
+  check(cub::DeviceScan::InclusiveSum(workspace.address, bytes, values, values, int(count),
+                                      stream_of(context)));
+}
+
+}  // namespace cvops::cuda

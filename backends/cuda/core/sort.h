@@ -1,0 +1,31 @@
+// Sorting and running totals of fewer than 2^31 items. CUB is slow to compile, so it is here once.
+#pragma once
+
+#include "common/core/kernel.h"
+
+namespace cvops::cuda {
+
+constexpr int bits_for(uint64_t greatest) { return greatest ? 64 - __builtin_clzll(greatest) : 0; }
+
+// Keys and values in scratch memory, for the caller to fill.
+class Pairs {
+ public:
+  Pairs(const Context& context, int64_t count);
+
+  // Stably, by the keys' lowest bits. Both pointers may change.
+  void sort(const Context& context, int bits);
+
+  unsigned* keys;
+  int* values;
+
+ private:
+  int count_;
+  unsigned* spare_keys_;
+  int* spare_values_;
+  Tensor workspace_;
+};
+
+// In place, each becomes the sum of itself and those before it.
+void accumulate(const Context& context, int* values, int64_t count);
+
+}  // namespace cvops::cuda

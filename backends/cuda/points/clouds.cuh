@@ -1,0 +1,119 @@
+// Clouds whose rows follow one another, and the distances within them. common/points/README.md is
+// the map.
+#pragma once
+
+#include "common/core/arithmetic.h"
+#include "cuda/core/copy.h"
+#include "cuda/core/warp.cuh"
+
+namespace cvops::cuda {
+
+struct Range {
+  int64_t first, last;
+};
+
+struct Clouds {
+  int64_t count, rows;
+  const int64_t* ends;  // running totals, which rise; absent if the clouds are of one size
+
+  // Of (B, N, C), or of (N, C) and its ends.
+  static Clouds of(const Tensor& points, const Tensor& ends = {}) {
+    if (ends) return {ends.sizes[0], points.sizes[0], ends.data<int64_t>()};
+    return {points.sizes[0], points.sizes[0] * points.sizes[1], nullptr};
+  }
+
+  __host__ __device__ int64_t longest() const { return ends || !count ? rows : rows / count; }
+
+  // Wrong totals may leave rows over. They get `count`, whose range is empty.
+  __device__ int64_t holding(int64_t row) const {
+    if (!ends) return row / longest();
+    int64_t low = 0, high = count;
+    while (low < high) {
+      const int64_t middle = (low + high) / 2;
+      ends[middle] > row ? high = middle : low = middle + 1;
+    }
+    return low;
+  }
+
+  __device__ Range range(int64_t cloud) const {
+    if (cloud >= count) return {0, 0};
+    if (!ends) return {cloud * longest(), (cloud + 1) * longest()};
+    return {cloud ? min(ends[cloud - 1], rows) : 0, min(ends[cloud], rows)};
+  }
+};
+
+// The rows turned into a plane for each column, so that neighbouring lanes read neighbouring
+// memory.
+template <typename A>
+const A* planes_of(const Context& context, const A* rows, int64_t count, int64_t columns) {
+  const Dtype dtype = sizeof(A) == 4 ? Dtype::float32 : Dtype::float64;
+  Tensor planes = Tensor::dense(dtype, {1, columns, count});
+  context.allocate({&planes});
+  transpose(context, Tensor::dense(dtype, {1, count, columns}, const_cast<A*>(rows)), planes);
+  return planes.data<A>();
+}
+
+// A row of up to three columns. The rest are zeros.
+template <typename A>
+struct Point {
+  A at[3];
+
+  __device__ __forceinline__ static Point read(const A* rows, int64_t row, int columns) {
+    Point point;
+    for (int c = 0; c < 3; ++c) point.at[c] = c < columns ? __ldg(rows + row * columns + c) : 0;
+    return point;
+  }
+  __device__ __forceinline__ bool is_finite() const {
+    return isfinite(at[0]) && isfinite(at[1]) && isfinite(at[2]);
+  }
+  __device__ __forceinline__ Point of_lane(int lane) const {
+    return {{from_lane(at[0], lane), from_lane(at[1], lane), from_lane(at[2], lane)}};
+  }
+};
+
+template <typename A>
+__device__ __forceinline__ A squared(A value) {
+  return rounded_product(value, value);
+}
+
+template <typename A>
+__device__ __forceinline__ A squared_distance(const Point<A>& a, const Point<A>& b) {
+  return squared(a.at[0] - b.at[0]) + squared(a.at[1] - b.at[1]) + squared(a.at[2] - b.at[2]);
+}
+
+template <typename A>
+struct Bounds {
+  Point<A> low = {{INFINITY, INFINITY, INFINITY}}, high = {{-INFINITY, -INFINITY, -INFINITY}};
+
+  // NaN is passed over.
+  __device__ __forceinline__ void include(const Point<A>& lowest, const Point<A>& highest) {
+    for (int c = 0; c < 3; ++c)
+      low.at[c] = fmin(low.at[c], lowest.at[c]), high.at[c] = fmax(high.at[c], highest.at[c]);
+  }
+  __device__ __forceinline__ void include_warp() {
+    for (int c = 0; c < 3; ++c)
+      low.at[c] = least_in_warp(low.at[c]), high.at[c] = greatest_in_warp(high.at[c]);
+  }
+
+  // Rounding is monotonic, so no point within has a smaller squared distance, to the last bit.
+  __device__ __forceinline__ A least_distance(const Point<A>& point) const {
+    A gaps[3];
+    for (int c = 0; c < 3; ++c)
+      gaps[c] = fmax(fmax(low.at[c] - point.at[c], point.at[c] - high.at[c]), A(0));
+    return squared(gaps[0]) + squared(gaps[1]) + squared(gaps[2]);
+  }
+};
+
+// Numbers that are not negative have the order of their bits, and NaN comes after infinity.
+template <typename A>
+using Bits = std::conditional_t<sizeof(A) == 4, unsigned, unsigned long long>;
+__device__ __forceinline__ unsigned bits_of(float value) { return __float_as_uint(value); }
+__device__ __forceinline__ unsigned long long bits_of(double value) {
+  return __double_as_longlong(value);
+}
+__device__ __forceinline__ float number_of(unsigned bits) { return __uint_as_float(bits); }
+__device__ __forceinline__ double number_of(unsigned long long bits) {
+  return __longlong_as_double(bits);
+}
+
+}  // namespace cvops::cuda

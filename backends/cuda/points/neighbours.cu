@@ -1,0 +1,76 @@
+// knn and ball_query, which differ only in how they rank a point.
+#include "cuda/points/sweep.cuh"
+#include "cuda/points/tree.cuh"
+
+namespace cvops::cuda {
+namespace {
+
+// Below this, sorting a cloud takes longer than comparing all of it.
+constexpr int kFewestForTree = 2048;
+
+template <typename A>
+void search_in(const Context& context, const Tensor& points, const Search<A>& search) {
+  if (search.query_clouds.rows == 0) return;
+  const char* tune = getenv("TUNE_TREE");
+  const bool is_large = search.clouds.longest() > (tune ? atoi(tune) : kFewestForTree);
+  (is_large && search.columns <= 3 ? tree::search_in<A>
+                                   : sweep::search_in<A>)(context, points.data<const A>(), search);
+}
+
+// Without the two tensors of ends, the clouds are (B, N, C). Without squares, it is a ball.
+void search(const Context& context, const Tensor& points, const Tensor& queries,
+            const Tensor& point_ends, const Tensor& query_ends, const Tensor& indices,
+            const Tensor& squares, float inner, float outer) {
+  const auto search_part = [&](int64_t first, int64_t count) {
+    const auto part = [&](const Tensor& x) { return point_ends ? x : x.narrow(0, first, count); };
+    with_working_type(points.dtype, [&](auto number) {
+      using A = decltype(number);
+      search_in(context, part(points),
+                Search<A>{part(queries).template data<A>(), Clouds::of(part(points), point_ends),
+                          Clouds::of(part(queries), query_ends), points.sizes[points.dims - 1],
+                          indices.sizes[indices.dims - 1], !squares, inner * inner, outer * outer,
+                          part(indices).template data<int>(), part(squares).template data<A>()});
+    });
+  };
+  point_ends ? search_part(0, 0) : curve::for_each_part(points, search_part);
+}
+
+void nearest_points(const Context& context, const Tensor& points, const Tensor& queries,
+                    const Tensor& indices, const Tensor& squares) {
+  search(context, points, queries, {}, {}, indices, squares, 0, 0);
+}
+CVOPS_KERNEL(nearest_points);
+
+// The running totals of counts that may be wrong, with a spare entry so that there is memory.
+Tensor ends_of(const Context& context, const Tensor& counts) {
+  if (!counts) return {};
+  const int64_t count = counts.sizes[0];
+  Tensor ends = Tensor::dense(Dtype::int64, {count + 1});
+  context.allocate({&ends});
+  for_each(context, kWarp,
+           [=, each = counts.data<int64_t>(), totals = ends.data<int64_t>()] __device__(int lane) {
+    constexpr int64_t kBeyondAny = int64_t(1) << 40;
+    int64_t before = 0;
+    for (int64_t i = lane; i - lane < count; i += kWarp) {
+      int64_t total = i < count ? min(max(each[i], int64_t(0)), kBeyondAny) : 0;
+      for (int step = 1; step < kWarp; step *= 2) {
+        const int64_t earlier = from_lane(total, lane - step);
+        if (lane >= step) total += earlier;
+      }
+      total = min(before + total, kBeyondAny), before = from_lane(total, kWarp - 1);
+      if (i < count) totals[i] = total;
+    }
+  });
+  return ends.narrow(0, 0, count);
+}
+
+void ball_query(const Context& context, const Tensor& points, const Tensor& centres,
+                const Tensor& point_counts, const Tensor& centre_counts, const Tensor& hits,
+                const Options& options) {
+  search(context, points, centres, ends_of(context, point_counts), ends_of(context, centre_counts),
+         hits, {}, options.number("inner"), options.number("outer"));
+}
+CVOPS_KERNEL(ball_query);
+
+}  // namespace
+}  // namespace cvops::cuda

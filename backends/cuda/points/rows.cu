@@ -1,0 +1,183 @@
+// Gathering and reducing rows (N, C).
+#include "common/core/indices.h"
+#include "cuda/core/copy.h"
+#include "cuda/points/ordered_sum.cuh"
+
+namespace cvops::cuda {
+namespace {
+
+template <typename Word>
+bool copy_as(const Context& context, const Tensor& features, Indices rows, const Tensor& output) {
+  const int64_t count = features.sizes[0], bytes = features.sizes[1] * size_of(features.dtype);
+  if ((bytes | uintptr_t(features.address) | uintptr_t(output.address)) % sizeof(Word))
+    return false;
+  const int64_t width = bytes / sizeof(Word);
+  for_each<4>(context, output.sizes[0], width,
+              [=, source = features.data<const Word>(), target = output.data<Word>()] __device__(
+                  int64_t i, int64_t word) {
+    const int64_t row = rows[i];
+    target[i * width + word] =
+        uint64_t(row) < uint64_t(count) ? __ldg(source + row * width + word) : Word{};
+  });
+  return true;
+}
+
+void gather_rows(const Context& context, const Tensor& features, const Tensor& indices,
+                 const Tensor& output) {
+  const Indices rows(indices);
+  copy_as<uint4>(context, features, rows, output) ||
+      copy_as<unsigned>(context, features, rows, output) ||
+      copy_as<uint16_t>(context, features, rows, output);
+}
+CVOPS_KERNEL(gather_rows);
+
+template <typename T>
+struct Members {
+  using A = Working<T>;
+  const T* features;
+  Indices groups;
+  int64_t rows, channels, group_count;
+
+  Members(const Tensor& features, const Tensor& groups, const Tensor& reduced)
+      : features(features.data<T>()),
+        groups(groups),
+        rows(features.sizes[0]),
+        channels(features.sizes[1]),
+        group_count(reduced.sizes[0]) {}
+
+  // -1 if the row is dropped.
+  __device__ __forceinline__ int64_t group(int64_t row) const {
+    return uint64_t(groups[row]) < uint64_t(group_count) ? groups[row] : -1;
+  }
+  __device__ __forceinline__ A value(int64_t row, int64_t channel) const {
+    return A(__ldg(features + row * channels + channel));
+  }
+};
+
+// Floats with the sign bit have the reverse order of their bits.
+template <typename A>
+__device__ __forceinline__ void raise_to(A* target, A value) {
+  using Signed = std::conditional_t<sizeof(A) == 4, int, long long>;
+  using Unsigned = std::make_unsigned_t<Signed>;
+  Signed bits;
+  memcpy(&bits, &value, sizeof(A));
+  if (bits >= 0) {
+    atomicMax(reinterpret_cast<Signed*>(target), bits);
+  } else {
+    atomicMin(reinterpret_cast<Unsigned*>(target), Unsigned(bits));
+  }
+}
+
+// A thread takes a few rows of a channel, and joins neighbours of one group before its atomic.
+template <bool IsMax, typename T>
+void reduce_atomically(const Context& context, Members<T> members, Working<T>* results) {
+  using A = Working<T>;
+  constexpr int kRun = 8;
+  for_each(context, ceil_div(members.rows, kRun), members.channels,
+           [=] __device__(int64_t run, int64_t channel) {
+    constexpr A kNothing = IsMax ? -INFINITY : 0;
+    int64_t groups[kRun];
+    A values[kRun], joined = kNothing;
+    for (int i = 0; i < kRun; ++i) {
+      const int64_t row = min(run * kRun + i, members.rows - 1);
+      groups[i] = run * kRun + i == row ? members.group(row) : -1;
+      values[i] = members.value(row, channel);
+    }
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      joined = IsMax ? fmax(joined, values[i]) : joined + values[i];
+      if (i + 1 < kRun && groups[i + 1] == groups[i]) continue;
+      A* target = results + groups[i] * members.channels + channel;
+      if (groups[i] >= 0) IsMax ? raise_to(target, joined) : void(atomicAdd(target, joined));
+      joined = kNothing;
+    }
+  });
+}
+
+template <typename T>
+void reduce(const Context& context, Members<T> members, Indices counts, const Tensor& reduced,
+            const Options& options) {
+  using A = Working<T>;
+  A* results = reduced.data<A>();
+  const int64_t channels = members.channels;
+  if (options.flag("maximum")) {
+    for_each<4>(context, 1, reduced.numel(),
+                [=] __device__(int64_t, int64_t i) { results[i] = -INFINITY; });
+    return reduce_atomically<true>(context, members, results);
+  }
+  fill_with_zeros(context, reduced);
+  if (needs_fixed_order(options, reduced.dtype, members.rows)) {
+    add_in_order(context, members, members.rows, results, members.group_count, channels);
+  } else if constexpr (std::is_same_v<A, float>) {
+    reduce_atomically<false>(context, members, results);
+  }
+  for_each<4>(context, counts ? members.group_count : 0, channels,
+              [=] __device__(int64_t group, int64_t channel) {
+    if (counts[group] > 1) results[group * channels + channel] /= A(counts[group]);
+  });
+}
+
+// `reduced` has the working dtype. With counts, sums become means.
+void reduce_rows(const Context& context, const Tensor& features, const Tensor& groups,
+                 const Tensor& counts, const Tensor& reduced, const Options& options) {
+  with_float_type(features.dtype, [&](auto stored) {
+    const Members<decltype(stored)> members(features, groups, reduced);
+    reduce(context, members, Indices(counts), reduced, options);
+  });
+}
+CVOPS_KERNEL(reduce_rows);
+
+// One atomic finds both a maximum and its first row: the value's bits lie above the row's,
+// reversed. float64 has no room for that, so its maxima are found first.
+template <typename T>
+void route(const Context& context, Members<T> members, const T* grad, T* routed) {
+  using A = Working<T>;
+  using Claim = unsigned long long;
+  constexpr bool kIsWide = sizeof(A) == 8;
+  const int64_t channels = members.channels;
+  Tensor scratch = Tensor::dense(Dtype::int64, {1 + kIsWide, members.group_count, channels});
+  context.allocate({&scratch});
+  Claim* claims = scratch.data<Claim>();
+  A* maxima = reinterpret_cast<A*>(claims + scratch.strides[0]);
+  if (kIsWide || members.rows < members.group_count) {
+    for_each<4>(context, members.rows, channels, [=] __device__(int64_t row, int64_t channel) {
+      const int64_t group = members.group(row);
+      if (group >= 0) claims[group * channels + channel] = 0;
+      if (group >= 0 && kIsWide) maxima[group * channels + channel] = -INFINITY;
+    });
+  } else {
+    fill_with_zeros(context, scratch);
+  }
+  if constexpr (kIsWide) reduce_atomically<true>(context, members, maxima);
+  const auto claim_of = [=] __device__(int64_t row, int64_t channel, int64_t place) -> Claim {
+    const A value = members.value(row, channel) + 0;  // which makes the two zeros one
+    if (place < 0 || (kIsWide ? value != maxima[place] : isnan(value))) return 0;
+    const unsigned bits = kIsWide ? 0 : __float_as_uint(value);
+    return Claim(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~unsigned(row);
+  };
+  for_each<4>(context, members.rows, channels, [=] __device__(int64_t row, int64_t channel) {
+    const int64_t place = members.group(row) * channels + channel;
+    if (const Claim claim = claim_of(row, channel, place)) atomicMax(claims + place, claim);
+  });
+  for_each<4>(context, members.rows, channels, [=] __device__(int64_t row, int64_t channel) {
+    const int64_t place = members.group(row) * channels + channel, safe = max(place, int64_t(0));
+    const Claim claim = __ldg(claims + safe);
+    const T upstream = __ldg(grad + safe);
+    const bool wins = place >= 0 && claim && unsigned(claim) == ~unsigned(row);
+    routed[row * channels + channel] = wins ? upstream : T(0.f);
+  });
+}
+
+void route_to_maxima(const Context& context, const Tensor& features, const Tensor& groups,
+                     const Tensor& grad, const Tensor& routed) {
+  if (grad.numel() == 0) return fill_with_zeros(context, routed);
+  if (features.sizes[0] > UINT_MAX) reject("a maximum is of 2^32 rows or more; split the batch");
+  with_float_type(features.dtype, [&](auto stored) {
+    using T = decltype(stored);
+    route(context, Members<T>(features, groups, grad), grad.data<const T>(), routed.data<T>());
+  });
+}
+CVOPS_KERNEL(route_to_maxima);
+
+}  // namespace
+}  // namespace cvops::cuda

@@ -1,0 +1,120 @@
+// Searching small or wide clouds. A warp compares a few queries with every point, a tile at a time.
+#pragma once
+
+#include "cuda/points/selection.cuh"
+
+namespace cvops::cuda::sweep {
+
+constexpr int kQueries = 8, kPointsALane = 4, kWarps = 2;
+
+template <typename A>
+struct Query {
+  Selection<A> selection;
+  unsigned first, last;
+};
+
+template <typename A>
+struct Squares {
+  A of[kPointsALane];
+};
+
+// The greatest square that can still matter. In a ball, later points never replace earlier ones.
+template <typename A>
+__device__ __forceinline__ A reach_of(const Search<A>& search, const Selection<A>& selection) {
+  if (selection.is_done || (search.is_ball && selection.worst.exists())) return -1;
+  return search.is_ball ? search.outer : number_of(selection.worst.square);
+}
+
+// Few tiles get here, so it stays out of the sweep's code, and its state out of registers.
+template <typename A>
+__device__ __noinline__ A consider(const Search<A>& search, Query<A>& stored, Squares<A> squares,
+                                   unsigned number) {
+  Query<A> query = stored;
+  CVOPS_ROLLED for (int i = 0; i < kPointsALane; ++i, number += kWarp) {
+    const A square = number >= query.first && number < query.last ? squares.of[0] : NAN;
+    query.selection.offer(search, search.key_of(square, number));
+    for (int j = 1; j < kPointsALane; ++j) squares.of[j - 1] = squares.of[j];
+  }
+  stored.selection.held = query.selection.held, stored.selection.worst = query.selection.worst;
+  return reach_of(search, query.selection);
+}
+
+template <typename A>
+struct Columns {
+  const A* first;
+  int64_t row_stride, column_stride;
+};
+
+// Queries of equal clouds never share a warp with another cloud's.
+template <typename A>
+__global__ __launch_bounds__(kWarps* kWarp) void compare(const __grid_constant__ Search<A> search,
+                                                         Columns<A> points, int64_t warps_a_batch,
+                                                         int64_t queries_a_batch) {
+  const int64_t warp = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarp;
+  const int64_t batch = warp / warps_a_batch, skipped = warp % warps_a_batch * kQueries;
+  const int64_t first_query = batch * queries_a_batch + skipped;
+  if (first_query >= search.query_clouds.rows) return;
+  const int count = min(queries_a_batch - skipped, int64_t(kQueries));
+  const A* centres = search.queries + first_query * search.columns;
+
+  Query<A> queries[kQueries];
+  unsigned first = ~0u, last = 0;
+  CVOPS_ROLLED for (int q = 0; q < kQueries; ++q) {
+    queries[q].selection.is_done = q >= count;
+    if (q >= count) continue;
+    const bool is_stacked = search.clouds.ends;
+    const Range range =
+        search.clouds.range(is_stacked ? search.query_clouds.holding(first_query + q) : batch);
+    queries[q].first = range.first, queries[q].last = range.last;
+    if (range.first < range.last) first = min(first, queries[q].first), last = queries[q].last;
+  }
+  for (bool is_done = false; !is_done;) {
+    A reach[kQueries], farthest = INFINITY;
+    for (int q = 0; q < kQueries; ++q) reach[q] = reach_of(search, queries[q].selection);
+    for (unsigned tile = first; tile < last && farthest >= 0; tile += kPointsALane * kWarp) {
+      const unsigned number = tile + lane_in_warp();
+      const A* sources[kPointsALane];
+      for (int i = 0; i < kPointsALane; ++i)
+        sources[i] = points.first + min(number + i * kWarp, last - 1) * points.row_stride;
+      Squares<A> sums[kQueries] = {};
+      CVOPS_ROLLED for (int64_t c = 0; c < search.columns; ++c) {
+        A values[kPointsALane];
+        for (int i = 0; i < kPointsALane; ++i)
+          values[i] = __ldg(sources[i] + c * points.column_stride);
+#pragma unroll
+        for (int q = 0; q < kQueries; ++q) {
+          const A centre = __ldg(centres + min(q, count - 1) * search.columns + c);
+          for (int i = 0; i < kPointsALane; ++i) sums[q].of[i] += squared(values[i] - centre);
+        }
+      }
+      farthest = -1;
+#pragma unroll
+      for (int q = 0; q < kQueries; ++q) {
+        A nearest = sums[q].of[0];
+        for (int i = 1; i < kPointsALane; ++i) nearest = fmin(nearest, sums[q].of[i]);
+        if (lanes_where(nearest <= reach[q]))
+          reach[q] = consider(search, queries[q], sums[q], number);
+        farthest = fmax(farthest, reach[q]);
+      }
+    }
+    is_done = true;
+    CVOPS_ROLLED for (int q = 0; q < count; ++q) {
+      Selection<A>& selection = queries[q].selection;
+      if (!selection.is_done) selection.end_round(search, first_query + q, queries[q].first);
+      is_done &= selection.is_done;
+    }
+  }
+}
+
+template <typename A>
+void search_in(const Context& context, const A* rows, const Search<A>& search) {
+  Columns<A> points{rows, search.columns, 1};
+  if (search.columns > 3)
+    points = {planes_of(context, rows, search.clouds.rows, search.columns), 1, search.clouds.rows};
+  const int64_t queries = search.query_clouds.longest(), warps = ceil_div(queries, kQueries);
+  const int64_t batches = search.query_clouds.rows / queries;
+  launch(context, compare<A>, {ceil_div(batches * warps, kWarps), kWarps * kWarp}, search, points,
+         warps, queries);
+}
+
+}  // namespace cvops::cuda::sweep

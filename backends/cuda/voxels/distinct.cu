@@ -1,0 +1,64 @@
+// The distinct rows of integers, by sorting on only the bits that they use.
+#include "cuda/core/copy.h"
+#include "cuda/core/sorted_rows.cuh"
+#include "cuda/core/warp.cuh"
+
+namespace cvops::cuda {
+namespace {
+
+std::vector<int> widths_of(const Context& context, Rows rows) {
+  constexpr int kRowsAWarp = 8 * kWarp;
+  Tensor scratch = Tensor::dense(Dtype::int64, {rows.columns});
+  context.allocate({&scratch});
+  fill_with_zeros(context, scratch);
+  auto* greatest = scratch.data<unsigned long long>();
+  for_each(context, rows.columns, ceil_div(rows.count, kRowsAWarp) * kWarp,
+           [=] __device__(int64_t column, int64_t thread) {
+    const int64_t first = thread / kWarp * kRowsAWarp + thread % kWarp;
+    int64_t own = 0;
+    for (int i = 0; i < kRowsAWarp; i += kWarp)
+      own = max(own, rows.at(min(first + i, rows.count - 1), column));
+    own = greatest_in_warp(own);
+    if (lane_in_warp() == 0) atomicMax(greatest + column, own);
+  });
+  std::vector<uint64_t> values(rows.columns);
+  copy_to_host(context, values.data(), greatest, scratch.bytes());
+  std::vector<int> widths(rows.columns);
+  std::transform(values.begin(), values.end(), widths.begin(), bits_for);
+  return widths;
+}
+
+// Fills the first entries of `first_rows` and `counts`, and returns how many.
+int64_t distinct_rows(const Context& context, const Tensor& coors, const Tensor& group_of_row,
+                      const Tensor& first_rows, const Tensor& counts) {
+  const Rows rows(coors);
+  if (rows.count == 0) return 0;
+  const int* order = lexicographic_order(context, rows, widths_of(context, rows));
+  Tensor scratch = Tensor::dense(Dtype::int32, {2, rows.count + 1});
+  context.allocate({&scratch});
+  int *runs = scratch.data<int>(), *starts = runs + scratch.strides[0];
+  for_each(context, rows.count, [=] __device__(int64_t place) {
+    const int row = order[place];
+    runs[place] = !rows.is_dropped(row) && (place == 0 || !rows.are_equal(row, order[place - 1]));
+  });
+  accumulate(context, runs, rows.count);
+  for_each(context, rows.count,
+           [=, groups = group_of_row.data<int>(),
+            firsts = first_rows.data<int>()] __device__(int64_t place) {
+    const int row = order[place], group = rows.is_dropped(row) ? -1 : runs[place] - 1;
+    groups[row] = group;
+    if (group < 0) return;
+    if (place == 0 || runs[place - 1] == group) firsts[group] = row, starts[group] = place;
+    if (place + 1 == rows.count || rows.is_dropped(order[place + 1])) starts[group + 1] = place + 1;
+  });
+  for_each(context, rows.count, [=, lengths = counts.data<int>()] __device__(int64_t group) {
+    if (group < runs[rows.count - 1]) lengths[group] = starts[group + 1] - starts[group];
+  });
+  int count;
+  copy_to_host(context, &count, runs + rows.count - 1, sizeof(count));
+  return count;
+}
+CVOPS_KERNEL(distinct_rows);
+
+}  // namespace
+}  // namespace cvops::cuda

@@ -1,0 +1,82 @@
+// Points are sorted stably by cell. A run of equal cells is then a voxel, with its slots in order,
+// and a running count of the runs' first points, in the points' own order, numbers the voxels.
+#include "common/voxels/grid.h"
+#include "cuda/core/sorted_rows.cuh"
+
+namespace cvops::cuda {
+namespace {
+
+template <typename A>
+void find_cells(const Context& context, const Tensor& points, int* cells, VoxelGrid<A> grid) {
+  for_each(context, points.sizes[0],
+           [=, rows = points.data<const A>(), stride = points.strides[0]] __device__(int64_t i) {
+    int places[3];
+    for (int axis = 0; axis < 3; ++axis) places[axis] = grid.cell(rows[i * stride + axis], axis);
+    const int outside = (places[0] | places[1] | places[2]) >> 31;
+    for (int axis = 0; axis < 3; ++axis) cells[3 * i + 2 - axis] = places[axis] | outside;
+  });
+}
+
+// The points' columns are adjacent.
+void voxel_cells(const Context& context, const Tensor& points, const Tensor& cells,
+                 const Options& options) {
+  with_working_type(points.dtype, [&](auto number) {
+    find_cells(context, points, cells.data<int>(), VoxelGrid<decltype(number)>(options));
+  });
+}
+CVOPS_KERNEL(voxel_cells);
+
+// Returns the number of voxels. `state` is (3, N): the points by cell; for each point, how many
+// voxels it and those before it open; and for one that opens a voxel, its place in that order.
+int64_t sort_by_cell(const Context& context, const Tensor& cells, const Tensor& state,
+                     const Options& options) {
+  const Rows rows(cells);
+  if (rows.count == 0) return 0;
+  std::vector<int> widths;
+  for (int axis = 2; axis >= 0; --axis)
+    widths.push_back(bits_for(std::max<int64_t>(VoxelGrid<double>(options).cells[axis] - 1, 0)));
+  const int* sorted = lexicographic_order(context, rows, widths);
+  int *order = state.data<int>(), *opened = order + rows.count, *places = opened + rows.count;
+  for_each(context, rows.count, [=] __device__(int64_t place) {
+    const int point = order[place] = sorted[place];
+    const bool opens =
+        rows.at(point, 0) >= 0 && (place == 0 || !rows.are_equal(point, sorted[place - 1]));
+    opened[point] = opens, places[point] = opens ? place : -1;
+  });
+  accumulate(context, opened, rows.count);
+  int count;
+  copy_to_host(context, &count, opened + rows.count - 1, sizeof(count));
+  return count;
+}
+CVOPS_KERNEL(sort_by_cell);
+
+// Of as many voxels as `slots` has rows.
+void fill_slots(const Context& context, const Tensor& cells, const Tensor& state,
+                const Tensor& slots, const Tensor& voxel_cells, const Tensor& counts) {
+  const Rows rows(cells);
+  const int64_t voxels = slots.sizes[0], width = slots.sizes[1];
+  const int *order = state.data<int>(), *opened = order + rows.count, *places = opened + rows.count;
+  Tensor scratch = Tensor::dense(Dtype::int32, {voxels});
+  context.allocate({&scratch});
+  int *starts = scratch.data<int>(), *taken = counts.data<int>();
+  for_each(context, rows.count, [=, own = voxel_cells.data<int>()] __device__(int64_t point) {
+    const int64_t start = places[point], voxel = opened[point] - 1;
+    if (start < 0 || voxel >= voxels) return;
+    starts[voxel] = start, taken[voxel] = 0;
+    for (int c = 0; c < 3; ++c) own[3 * voxel + c] = rows.at(point, c);
+  });
+  for_each(context, voxels, width,
+           [=, each = slots.data<int>()] __device__(int64_t voxel, int64_t slot) {
+    const int64_t start = starts[voxel];
+    const auto is_taken = [&](int64_t i) {
+      return i < width && start + i < rows.count && rows.are_equal(order[start], order[start + i]);
+    };
+    const bool has_point = is_taken(slot);
+    each[voxel * width + slot] = has_point ? order[start + slot] : -1;
+    if (has_point && !is_taken(slot + 1)) taken[voxel] = slot + 1;
+  });
+}
+CVOPS_KERNEL(fill_slots);
+
+}  // namespace
+}  // namespace cvops::cuda
