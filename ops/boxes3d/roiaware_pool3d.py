@@ -66,9 +66,8 @@ def _pool(
     size = per_axis(out_size, 3)
     points, cells, counts = points_of_box_cells(pts, rois, size, max_pts_per_voxel)
     _, channels = check_tensor("pts_feature", pts_feature, FLOAT_DTYPES, "N, C", pts.shape[0], None)
-    pooled = reduce_rows(gather_rows(pts_feature, points), cells, counts, "mean" if mode else "max")
-    if not mode:
-        pooled = pooled.masked_fill_(pooled == -torch.inf, 0)
+    kind = "mean" if mode else "max_or_zero"
+    pooled = reduce_rows(gather_rows(pts_feature, points), cells, counts, kind)
     return pooled.view(rois.shape[0], *size, channels)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, fx, nn
 
 from cvops.ops.boxes3d.points_in_boxes import check_scenes
 from cvops.ops.core._arguments import describe
-from cvops.ops.points._clouds import MAX_COUNT, across_clouds
+from cvops.ops.points._clouds import MAX_COUNT
 from cvops.ops.points._rows import gather_rows
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, check_range, check_tensor
@@ -20,14 +20,14 @@ def _check(points: Tensor, boxes: Tensor, num_sampled_points: int) -> None:
     check_range("num_sampled_points", num_sampled_points, 1, MAX_COUNT)
 
 
-# Each box's first points, repeated in turn to fill (B, K, S); or -1 if it has none.
+# Each box's first points as rows of all clouds, repeated in turn to fill (B, K, S); or -1 for none.
 points_of_boxes = Operator(
     "points_of_boxes",
     "Tensor points, Tensor boxes, SymInt num_sampled_points",
     differentiable=(),
     check=_check,
     output=lambda points, boxes, count: points.new_empty(
-        *boxes.shape[:2], count, dtype=torch.int32
+        *boxes.shape[:2], count, dtype=torch.int64
     ),
 )
 
@@ -39,7 +39,7 @@ def _pool(
     indices = points_of_boxes(points, boxes3d, num_sampled_points)
     check_tensor("point_features", point_features, FLOAT_DTYPES, "B, N, C", *points.shape[:2], None)
     rows = torch.cat([points.to(point_features.dtype), point_features], 2).flatten(0, 1)
-    pooled = gather_rows(rows, across_clouds(indices, points.shape[1]))
+    pooled = gather_rows(rows, indices.flatten())
     return pooled.view(*indices.shape, rows.shape[1]), (indices[..., 0] < 0).int()
 
 

@@ -45,10 +45,3 @@ def check_indices(features: Tensor, indices: Tensor, *_: Any) -> None:
                 raise ValueError(
                     f"indices has {index}; expected at least 0 and less than N={features.shape[2]}"
                 )
-
-
-def across_clouds(indices: Tensor, count: int) -> Tensor:
-    """Indices (B, ...) into clouds of so many points, as rows of them all. Negatives give -1."""
-    starts = torch.arange(indices.shape[0], device=indices.device) * count
-    rows = indices + starts.view(-1, *[1] * (indices.dim() - 1))
-    return torch.where(indices >= 0, rows, -1).flatten()

@@ -20,12 +20,12 @@ def _check_reduce(features: Tensor, groups: Tensor, counts: Tensor, reduce_type:
     rows, _ = check_tensor("features", features, FLOAT_DTYPES, "N, C", None, None)
     check_tensor("groups", groups, INTEGER_DTYPES, "N", rows)
     check_tensor("counts", counts, INTEGER_DTYPES, "V", None)
-    if reduce_type not in ("max", "sum", "mean"):
+    if reduce_type not in ("max", "sum", "mean", "max_or_zero"):
         raise ValueError(f"reduce_type is {reduce_type!r}; expected 'max', 'sum' or 'mean'")
 
 
 def _saved(needs: list[bool], _: Tensor, features: Tensor, *rest: Any) -> tuple[Any, ...]:
-    return features if rest[-1] == "max" else Outline(features), *rest
+    return features if rest[-1].startswith("max") else Outline(features), *rest
 
 
 # An index outside [0, N) gives zeros.
@@ -39,6 +39,7 @@ gather_rows = Operator(
 )
 # A row whose group is outside [0, V) is dropped. A mean divides by the group's count, or by 1. A
 # maximum ignores NaN, starts at minus infinity, and has the gradient of the first row with it.
+# "max_or_zero" gives 0 in place of minus infinity.
 reduce_rows = Operator(
     "reduce_rows",
     "Tensor features, Tensor groups, Tensor counts, str reduce_type",

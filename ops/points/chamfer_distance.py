@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from cvops.ops.core._arguments import function_form
-from cvops.ops.points._clouds import across_clouds
-from cvops.ops.points._rows import gather_rows
+from cvops.ops.points._clouds import check_cloud
 from cvops.ops.points.knn import nearest
+from cvops.registry import Operator
+from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, check_tensor
 from cvops.registry.tensors import widened
 
 __all__ = ["chamfer_distance"]
 
 
+def _check(queries: Tensor, points: Tensor, indices: Tensor) -> None:
+    batch, count, columns = check_cloud("queries", queries)
+    check_tensor("points", points, FLOAT_DTYPES, "B, N, C", batch, None, columns)
+    check_tensor("indices", indices, INTEGER_DTYPES, "B, M", batch, count)
+
+
+# Squared, from each query to the point that it names. If that is not finite, or there is no such
+# point, it is infinity and has no gradient.
+paired_distances = Operator(
+    "paired_distances",
+    "Tensor queries, Tensor points, Tensor indices",
+    differentiable=("queries", "points"),
+    check=_check,
+    output=lambda queries, _, indices: queries.new_empty(indices.shape),
+)
+
+
 def _one_way(queries: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
-    indices, squares = nearest(points, queries, 1)
-    is_found = squares.isfinite()
-    found = gather_rows(points.flatten(0, 1), across_clouds(indices, points.shape[1]))
-    differences = torch.where(is_found, queries - found.view(queries.shape), 0)
-    distances = torch.where(is_found[..., 0], differences.square().sum(2), torch.inf)
-    return distances, indices.squeeze(2)
+    indices = nearest(points, queries, 1)[0].squeeze(2)
+    return paired_distances(queries, points, indices), indices
 
 
 def chamfer_distance(xyz1: Tensor, xyz2: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:

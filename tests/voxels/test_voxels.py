@@ -2,8 +2,9 @@
 
 import math
 
+import pytest
 import torch
-from support import every_real_backend
+from support import every_real_backend, only_if
 
 import cvops
 
@@ -66,3 +67,15 @@ def test_scatter_with_no_valid_row(tensor):
     reduced, cells = cvops.dynamic_scatter(features, tensor([[-1], [-2]], torch.int32))
     assert (reduced.shape, cells.shape) == ((0, 3), (0, 1))
     assert not torch.autograd.grad(reduced.sum(), features)[0].any()
+
+
+@pytest.mark.parametrize("count", [100_000, 250_000, 600_000])
+@only_if(lambda backend, count: backend == "cuda" or (backend == "cpu" and count == 100_000))
+def test_many_rows_are_sorted(tensor, count):
+    """A GPU sorts in one launch as many as it holds at once."""
+    keys = torch.randint(2**19, (count,))
+    cells = tensor(torch.stack([keys // 1000, keys % 1000], 1), torch.int32)
+    sums, distinct = cvops.dynamic_scatter(tensor(torch.ones(count, 1)), cells, "sum")
+    expected, counts = keys.unique(return_counts=True)
+    assert torch.equal((distinct[:, 0] * 1000 + distinct[:, 1]).cpu(), expected.int())
+    assert torch.equal(sums[:, 0].cpu(), counts.float())

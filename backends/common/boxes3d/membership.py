@@ -31,7 +31,7 @@ def _membership(points: Tensor, boxes: Tensor, every_box: bool) -> Tensor:
 
 
 def _points_of_boxes(points: Tensor, boxes: Tensor, count: int) -> Tensor:
-    result = points.new_empty(*boxes.shape[:2], count, dtype=torch.int32)
+    result = points.new_empty(*boxes.shape[:2], count, dtype=torch.int64)
     launch("points_of_boxes", *_planes_and_boxes(points, boxes), result)
     return result
 

@@ -22,25 +22,25 @@ def _gather(features: Tensor, indices: Tensor) -> Tensor:
     return output
 
 
-def _reduced(
-    features: Tensor, groups: Tensor, count: int, divisors: Tensor | None, maximum: bool
+def reduced(
+    features: Tensor, groups: Tensor, count: int, divisors: Tensor | None, kind: str
 ) -> Tensor:
     """In the working dtype."""
     like = features.new_empty(0, dtype=working_dtype(features))
     output = new_output(like, (count, features.shape[1]))
     operands = features.contiguous(), as_indices(groups), divisors
     is_fixed = are_deterministic_algorithms_enabled()
-    launch("reduce_rows", *operands, output, maximum=maximum, deterministic=is_fixed)
+    launch("reduce_rows", *operands, output, kind=kind, deterministic=is_fixed)
     return output
 
 
 def _gather_backward(grad: Tensor, features: Tensor, indices: Tensor, _: Any) -> list[Tensor]:
-    return [_reduced(grad, indices, len(features), None, False)]
+    return [reduced(grad, indices, len(features), None, "sum")]
 
 
 def _reduce(features: Tensor, groups: Tensor, counts: Tensor, kind: str) -> Tensor:
     divisors = as_indices(counts) if kind == "mean" else None
-    return _reduced(features, groups, len(counts), divisors, kind == "max").to(features.dtype)
+    return reduced(features, groups, len(counts), divisors, kind).to(features.dtype)
 
 
 def _reduce_backward(
@@ -48,10 +48,11 @@ def _reduce_backward(
 ) -> list[Tensor]:
     if kind == "mean":
         grad = (grad.to(working_dtype(grad)) / counts.clamp(min=1)[:, None]).to(grad.dtype)
-    if kind != "max":
+    if kind in ("sum", "mean"):
         return [_gather(grad, groups)]
     routed = new_output(features, features.shape)
-    launch("route_to_maxima", features.contiguous(), as_indices(groups), grad.contiguous(), routed)
+    operands = features.contiguous(), as_indices(groups), grad.contiguous()
+    launch("route_to_maxima", *operands, routed, kind=kind)
     return [routed]
 
 

@@ -22,7 +22,14 @@ def _distinct(coors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     groups, first_rows, counts = (coors.new_empty(len(coors), dtype=torch.int32) for _ in range(3))
     rows = as_indices(coors) if coors.is_cuda else as_dense(coors, torch.int64)
     count = launch("distinct_rows", rows, groups, first_rows, counts)
-    return coors.index_select(0, first_rows[:count]), groups, counts[:count].clone()
+    distinct = coors.new_empty(count, coors.shape[1])
+    launch(
+        "gather_rows",
+        rows if rows.dtype is coors.dtype else coors.contiguous(),
+        first_rows,
+        distinct,
+    )
+    return distinct, groups, counts[:count].clone()
 
 
 register("voxel_cells", cells_of)

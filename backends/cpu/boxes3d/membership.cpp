@@ -77,11 +77,11 @@ void points_of_boxes(const Context& context, const Tensor& planes, const Tensor&
   with_working_type(planes.dtype, [&](auto number) {
     using A = decltype(number);
     for_each_in_parallel(context, boxes.sizes[0] * count, planes.numel() * count, [&](int64_t box) {
-      int* own = result.data<int>() + box * slots;
+      int64_t* own = result.data<int64_t>() + box * slots;
       int64_t found = 0;
-      for_each_inside(frame_of(boxes.data<A>() + 7 * box),
-                      planes.data<A>() + box / count * 3 * length, length,
-                      [&](int point) { return own[found++] = point, found < slots; });
+      for_each_inside(
+          frame_of(boxes.data<A>() + 7 * box), planes.data<A>() + box / count * 3 * length, length,
+          [&](int point) { return own[found++] = box / count * length + point, found < slots; });
       for (int64_t i = found; i < slots; ++i) own[i] = found ? own[i - found] : -1;
     });
   });

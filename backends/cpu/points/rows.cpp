@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "common/core/indices.h"
+#include "common/points/reduction.h"
 #include "cpu/core/parallel.h"
 #include "cpu/core/simd.h"
 
@@ -61,8 +62,10 @@ void for_each_range(const Context& context, const Tensor& features, const Tensor
   });
 }
 
+// `nothing` is what max_or_zero gives where no row wins.
 void reduce(const Context& context, const Tensor& features, const Tensor& groups,
-            const Tensor& counts, const Tensor& reduced, bool is_max) {
+            const Tensor& counts, const Tensor& reduced, Reduction kind, float nothing) {
+  const bool is_max = kind >= Reduction::max;
   const int64_t channels = features.sizes[1];
   for_each_range(context, features, reduced, [&](auto stored, int64_t first, int64_t last) {
     using T = decltype(stored);
@@ -75,6 +78,10 @@ void reduce(const Context& context, const Tensor& features, const Tensor& groups
                       held = part.read(results + to, 0);
       part.write(results + to, 0, is_max ? lanewise_max(values, held) : values + held);
     });
+    if (kind == Reduction::max_or_zero) {
+      for (A* each = results + first * channels; each < results + last * channels; ++each)
+        *each = *each == -INFINITY ? nothing : *each;
+    }
     for (int64_t group = first; counts && group < last; ++group) {
       const A count = Indices(counts)[group];
       for (int64_t c = 0; count > 1 && c < channels; ++c) results[group * channels + c] /= count;
@@ -85,16 +92,16 @@ void reduce(const Context& context, const Tensor& features, const Tensor& groups
 // `reduced` has the working dtype. With counts, sums become means.
 void reduce_rows(const Context& context, const Tensor& features, const Tensor& groups,
                  const Tensor& counts, const Tensor& reduced, const Options& options) {
-  reduce(context, features, groups, counts, reduced, options.flag("maximum"));
+  reduce(context, features, groups, counts, reduced, reduction_in(options), 0);
 }
 CVOPS_KERNEL(reduce_rows);
 
 // A maximum becomes NaN once a row has claimed it.
 void route_to_maxima(const Context& context, const Tensor& features, const Tensor& groups,
-                     const Tensor& grad, const Tensor& grad_features) {
+                     const Tensor& grad, const Tensor& grad_features, const Options& options) {
   Tensor maxima = Tensor::dense(working_dtype(grad.dtype), {grad.sizes[0], grad.sizes[1]});
   context.allocate({&maxima});
-  reduce(context, features, groups, {}, maxima, true);
+  reduce(context, features, groups, {}, maxima, reduction_in(options), NAN);
   std::fill_n(grad_features.data<char>(), grad_features.bytes(), 0);
   for_each_range(context, features, maxima, [&](auto stored, int64_t first, int64_t last) {
     using T = decltype(stored);

@@ -52,16 +52,17 @@ void points_in_boxes(const Context& context, const Tensor& points, const Tensor&
 }
 CVOPS_KERNEL(points_in_boxes);
 
-constexpr int kThreads = 1024, kPointsAThread = 8, kChunk = kThreads * kPointsAThread;
+constexpr int kThreads = 1024, kPointsAThread = 16, kChunk = kThreads * kPointsAThread;
 
-// The block lists in order the points of a chunk for which is_wanted(point) holds, and returns how
-// many there are.
+// The block lists in order, counted from `first`, the points of a chunk for which is_wanted(point)
+// holds, and returns how many there are.
 template <typename Test>
-__device__ __forceinline__ int list_chunk(int64_t first, int64_t count, int (&list)[kChunk],
+__device__ __forceinline__ int list_chunk(int64_t first, int64_t count, uint16_t (&list)[kChunk],
                                           Test is_wanted) {
   __shared__ int counts[kThreads / kWarp];
   const int warp = threadIdx.x / kWarp, lane = lane_in_warp();
-  first += warp * kWarp * kPointsAThread + lane;
+  const int own = warp * kWarp * kPointsAThread + lane;
+  first += own;
   unsigned wanted = 0;
 #pragma unroll
   for (int i = 0; i < kPointsAThread; ++i)
@@ -73,7 +74,7 @@ __device__ __forceinline__ int list_chunk(int64_t first, int64_t count, int (&li
   int place = sum_in_warp(lane < warp ? counts[lane] : 0);
   for (int i = 0; i < kPointsAThread; ++i) {
     const unsigned lanes = lanes_where(wanted >> i & 1);
-    if (wanted >> i & 1) list[place + __popc(lanes & earlier_lanes())] = first + i * kWarp;
+    if (wanted >> i & 1) list[place + __popc(lanes & earlier_lanes())] = own + i * kWarp;
     place += __popc(lanes);
   }
   __syncthreads();
@@ -111,17 +112,18 @@ __device__ __forceinline__ Frame<A> frame_of_block(const A* box) {
 template <typename A>
 __global__ __launch_bounds__(kThreads) void list_points(Scene<A> scene, int64_t cloud_stride,
                                                         const A* boxes, unsigned boxes_a_cloud,
-                                                        int* result, int slots) {
-  __shared__ int list[kChunk];
+                                                        int64_t* result, int slots) {
+  __shared__ uint16_t list[kChunk];
   const Frame<A> frame = frame_of_block(boxes + 7 * int64_t(blockIdx.x));
   scene.points += blockIdx.x / boxes_a_cloud * cloud_stride;
   result += int64_t(blockIdx.x) * slots;
+  const int64_t first_row = blockIdx.x / boxes_a_cloud * scene.count;
   int found = 0;
   for (int64_t first = 0; first < scene.count && found < slots; first += kChunk) {
     const int count =
         list_chunk(first, scene.count, list, [&](int64_t i) { return scene.is_in(frame, i); });
     for (int i = threadIdx.x; i < min(count, slots - found); i += kThreads)
-      result[found + i] = list[i];
+      result[found + i] = first_row + first + list[i];
     found += count;
   }
   __syncthreads();
@@ -134,8 +136,8 @@ void points_of_boxes(const Context& context, const Tensor& planes, const Tensor&
   with_working_type(planes.dtype, [&](auto number) {
     using A = decltype(number);
     launch(context, list_points<A>, {boxes.sizes[0] * boxes.sizes[1], kThreads}, Scene<A>(planes),
-           planes.strides[0], boxes.data<const A>(), unsigned(boxes.sizes[1]), result.data<int>(),
-           int(result.sizes[2]));
+           planes.strides[0], boxes.data<const A>(), unsigned(boxes.sizes[1]),
+           result.data<int64_t>(), int(result.sizes[2]));
   });
 }
 CVOPS_KERNEL(points_of_boxes);
@@ -162,7 +164,8 @@ struct Pooling {
 // Into zeros. A crowded cell's count ends above the limit.
 template <typename A>
 __global__ __launch_bounds__(kThreads) void count_pairs(const __grid_constant__ Pooling<A> p) {
-  __shared__ int list[kChunk], kept;
+  __shared__ uint16_t list[kChunk];
+  __shared__ int kept;
   if (threadIdx.x == 0) kept = 0;
   const Frame<A> frame = frame_of_block(p.box());
   int own = 0;
@@ -170,7 +173,7 @@ __global__ __launch_bounds__(kThreads) void count_pairs(const __grid_constant__ 
     const int count =
         list_chunk(first, p.scene.count, list, [&](int64_t i) { return p.scene.is_in(frame, i); });
     for (int i = threadIdx.x; i < count; i += kThreads) {
-      int* taken = p.counts + p.cell_of(frame, list[i]);
+      int* taken = p.counts + p.cell_of(frame, first + list[i]);
       if (__ldcg(taken) <= p.most) own += atomicAdd(taken, 1) < p.most;
     }
   }
@@ -182,7 +185,7 @@ __global__ __launch_bounds__(kThreads) void count_pairs(const __grid_constant__ 
 // Only in a box with a crowded cell does order decide who stays. There one warp counts again.
 template <typename A>
 __global__ __launch_bounds__(kThreads) void list_pairs(const __grid_constant__ Pooling<A> p) {
-  __shared__ int list[kChunk];
+  __shared__ uint16_t list[kChunk];
   const Frame<A> frame = frame_of_block(p.box());
   volatile int* counts = p.counts;
   const int64_t first_cell = blockIdx.x * p.volume() + threadIdx.x,
@@ -200,18 +203,18 @@ __global__ __launch_bounds__(kThreads) void list_pairs(const __grid_constant__ P
     });
     if (!is_crowded) {
       for (int i = threadIdx.x; i < count; i += kThreads)
-        p.points[pair + i] = list[i], p.cells[pair + i] = p.cell_of(frame, list[i]);
+        p.points[pair + i] = first + list[i], p.cells[pair + i] = p.cell_of(frame, first + list[i]);
       pair += count;
       continue;
     }
     for (int i = threadIdx.x; threadIdx.x < kWarp && i - int(threadIdx.x) < count; i += kWarp) {
-      const int64_t cell = i < count ? p.cell_of(frame, list[i]) : -1;
+      const int64_t cell = i < count ? p.cell_of(frame, first + list[i]) : -1;
       const unsigned peers = __match_any_sync(kWholeWarp, cell);
       const int rank = cell < 0 ? p.most : counts[cell] + __popc(peers & earlier_lanes());
       const unsigned staying = lanes_where(rank < p.most);
       if (rank < p.most) {
         const int64_t place = pair + __popc(staying & earlier_lanes());
-        p.points[place] = list[i], p.cells[place] = cell;
+        p.points[place] = first + list[i], p.cells[place] = cell;
         if ((staying & peers) >> lane_in_warp() == 1) counts[cell] = rank + 1;
       }
       pair += __popc(staying);

@@ -40,6 +40,7 @@ struct Grid {
   // blockIdx.y counts these, up to kLongestY. A kernel that may get more calls slice_of_block().
   int slices = 1;
   bool is_resident = false;  // all blocks at once, so that they may wait for each other
+  int cluster = 1;           // blocks that reach each other's shared memory, from sm_90 on
 };
 
 // Beyond kLongestY slices, the grid is rounded up, and this may be past the last.
@@ -57,9 +58,16 @@ void launch(const Context& context, void (*kernel)(Parameters...), Grid grid, Va
   }
   cudaLaunchAttribute together{cudaLaunchAttributeCooperative};
   together.val.cooperative = 1;
-  const cudaLaunchConfig_t config{
-      blocks,    dim3(grid.threads), grid.shared_bytes, stream_of(context),
-      &together, grid.is_resident};
+  if (grid.cluster > 1) {
+    together.id = cudaLaunchAttributeClusterDimension;
+    together.val.clusterDim = {unsigned(grid.cluster), 1, 1};
+  }
+  const cudaLaunchConfig_t config{blocks,
+                                  dim3(grid.threads),
+                                  grid.shared_bytes,
+                                  stream_of(context),
+                                  &together,
+                                  grid.is_resident || grid.cluster > 1};
   check(cudaLaunchKernelEx(&config, kernel, values...));
 }
 

@@ -1,17 +1,22 @@
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_scan.cuh>
 
-#include "cuda/core/launch.cuh"
+#include "cuda/core/resident_sort.cuh"
 #include "cuda/core/sort.h"
 
 namespace cvops::cuda {
 
 Pairs::Pairs(const Context& context, int64_t count) : count_(count) {
   if (count > INT_MAX) reject("it would sort 2^31 items or more; split the batch");
-  cub::DoubleBuffer<unsigned> no_keys;
-  cub::DoubleBuffer<int> no_values;
-  size_t bytes = 0;
-  check(cub::DeviceRadixSort::SortPairs(nullptr, bytes, no_keys, no_values, count_));
+  using namespace resident_sort;
+  const int items = ceil_div<int64_t>(count, multiprocessors(context) * kThreads);
+  resident_items_ = items <= kMostItems ? items : 0;
+  size_t bytes = multiprocessors(context) * kBins * sizeof(uint16_t);
+  if (!resident_items_) {
+    cub::DoubleBuffer<unsigned> no_keys;
+    cub::DoubleBuffer<int> no_values;
+    check(cub::DeviceRadixSort::SortPairs(nullptr, bytes, no_keys, no_values, count_));
+  }
   Tensor lists = Tensor::dense(Dtype::int32, {4, ceil_div(count, 64) * 64});
   workspace_ = Tensor::dense(Dtype::uint8, {int64_t(bytes)});
   context.allocate({&lists, &workspace_});
@@ -21,6 +26,22 @@ Pairs::Pairs(const Context& context, int64_t count) : count_(count) {
 
 void Pairs::sort(const Context& context, int bits) {
   if (bits == 0 || count_ < 2) return;
+  if (resident_items_) {
+    using namespace resident_sort;
+    const int passes = ceil_div(bits, kWidestDigit);
+    launch(context, resident_sort::sort,
+           {ceil_div(count_, resident_items_ * kThreads), kThreads, 0, 1, true},
+           Problem{{keys, spare_keys_},
+                   {values, spare_values_},
+                   workspace_.data<uint16_t>(),
+                   count_,
+                   resident_items_,
+                   passes,
+                   ceil_div(bits, passes),
+                   bits});
+    if (passes % 2) std::swap(keys, spare_keys_), std::swap(values, spare_values_);
+    return;
+  }
   cub::DoubleBuffer<unsigned> both_keys(keys, spare_keys_);
   cub::DoubleBuffer<int> both_values(values, spare_values_);
   size_t bytes = workspace_.bytes();

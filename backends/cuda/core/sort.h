@@ -19,7 +19,7 @@ class Pairs {
   int* values;
 
  private:
-  int count_;
+  int count_, resident_items_;  // for each thread; 0 if CUB sorts
   unsigned* spare_keys_;
   int* spare_values_;
   Tensor workspace_;

@@ -2,8 +2,10 @@
 // the map.
 #pragma once
 
+#include <algorithm>
+
 #include "common/core/arithmetic.h"
-#include "cuda/core/copy.h"
+#include "cuda/core/divisor.cuh"
 #include "cuda/core/warp.cuh"
 
 namespace cvops::cuda {
@@ -13,20 +15,20 @@ struct Range {
 };
 
 struct Clouds {
-  int64_t count, rows;
+  int64_t count, rows, longest;
   const int64_t* ends;  // running totals, which rise; absent if the clouds are of one size
+  Divisor by_longest;
 
   // Of (B, N, C), or of (N, C) and its ends.
   static Clouds of(const Tensor& points, const Tensor& ends = {}) {
-    if (ends) return {ends.sizes[0], points.sizes[0], ends.data<int64_t>()};
-    return {points.sizes[0], points.sizes[0] * points.sizes[1], nullptr};
+    const int64_t first = points.sizes[0], second = points.sizes[1];
+    if (ends) return {ends.sizes[0], first, first, ends.data<int64_t>()};
+    return {first, first * second, second, nullptr, Divisor(std::min<int64_t>(second, INT_MAX))};
   }
 
-  __host__ __device__ int64_t longest() const { return ends || !count ? rows : rows / count; }
-
   // Wrong totals may leave rows over. They get `count`, whose range is empty.
-  __device__ int64_t holding(int64_t row) const {
-    if (!ends) return row / longest();
+  __device__ __forceinline__ int64_t holding(int64_t row) const {
+    if (!ends) return row < INT_MAX ? unsigned(row) / by_longest : row / longest;
     int64_t low = 0, high = count;
     while (low < high) {
       const int64_t middle = (low + high) / 2;
@@ -37,21 +39,10 @@ struct Clouds {
 
   __device__ Range range(int64_t cloud) const {
     if (cloud >= count) return {0, 0};
-    if (!ends) return {cloud * longest(), (cloud + 1) * longest()};
+    if (!ends) return {cloud * longest, (cloud + 1) * longest};
     return {cloud ? min(ends[cloud - 1], rows) : 0, min(ends[cloud], rows)};
   }
 };
-
-// The rows turned into a plane for each column, so that neighbouring lanes read neighbouring
-// memory.
-template <typename A>
-const A* planes_of(const Context& context, const A* rows, int64_t count, int64_t columns) {
-  const Dtype dtype = sizeof(A) == 4 ? Dtype::float32 : Dtype::float64;
-  Tensor planes = Tensor::dense(dtype, {1, columns, count});
-  context.allocate({&planes});
-  transpose(context, Tensor::dense(dtype, {1, count, columns}, const_cast<A*>(rows)), planes);
-  return planes.data<A>();
-}
 
 // A row of up to three columns. The rest are zeros.
 template <typename A>

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cub/block/block_radix_sort.cuh>
 
 #include "cuda/core/each.cuh"
 #include "cuda/core/sort.h"
@@ -25,45 +26,48 @@ struct Lens {
   }
 };
 
-__device__ inline float median_among(unsigned lanes, float value) {
-  int rank = 0;
+// Of several values at once. Lanes that do not count bring NaN.
+template <int Count>
+__device__ __forceinline__ void find_medians(const float (&values)[Count], float* medians) {
+  int lower[Count] = {};
+#pragma unroll 4
   for (int lane = 0; lane < kWarp; ++lane) {
-    const float other = from_lane(value, lane);
-    rank += (lanes >> lane & 1) && (other < value || (other == value && lane < lane_in_warp()));
+    for (int i = 0; i < Count; ++i) lower[i] += from_lane(values[i], lane) < values[i];
   }
-  return from_lane(value, __ffs(lanes & lanes_where(rank == __popc(lanes) / 2)) - 1);
+  const int half = __popc(lanes_where(!isnan(values[0]))) / 2;
+  for (int i = 0; i < Count; ++i) medians[i] = greatest_in_warp(lower[i] <= half ? values[i] : NAN);
 }
 
 // A warp looks at 32 points of a cloud. Repeats count once, since padding may be most of it.
 template <typename A>
-__global__ void fit_lenses(const A* rows, int columns, Clouds clouds, Lens* lenses) {
+__device__ __forceinline__ Lens fit_lens(const A* rows, int columns, Range range) {
   constexpr float kMostOctaves = 12, kMargin = 4;
-  const auto [first, last] = clouds.range(blockIdx.x);
-  if (first == last) return;
-  const auto sample = Point<A>::read(rows, first + (last - first) * threadIdx.x / kWarp, columns);
-  const Point<float> point{{float(sample.at[0]), float(sample.at[1]), float(sample.at[2])}};
-  unsigned equals = earlier_lanes();
-  for (const float value : point.at) equals &= __match_any_sync(kWholeWarp, value);
-  const bool counts = point.is_finite() && !equals;
-  const unsigned lanes = lanes_where(counts);
+  const int64_t row = range.first + (range.last - range.first) * lane_in_warp() / kWarp;
+  const auto sample = Point<A>::read(rows, row, columns);
+  Point<float> point{{float(sample.at[0]), float(sample.at[1]), float(sample.at[2])}};
+  const float digest = point.at[0] + 1.618f * point.at[1] + 2.718f * point.at[2];
+  if ((__match_any_sync(kWholeWarp, digest) & earlier_lanes()) || !isfinite(digest))
+    point = {{NAN, NAN, NAN}};
   Lens lens;
-  float distance = 0;
-  for (int c = 0; c < 3; ++c) {
-    lens.middle[c] = median_among(lanes, point.at[c]);
-    distance = fmaxf(distance, counts ? fabsf(point.at[c] - lens.middle[c]) : 0);
-  }
-  const float radius = median_among(lanes, distance);
-  lens.inverse_radius = radius > 0 ? 1 / radius : 1;
-  const float octaves = __log2f(2 + kMargin * greatest_in_warp(distance) * lens.inverse_radius);
-  lens.cells_an_octave = (1 << (kBitsAnAxis - 1)) / fminf(octaves, kMostOctaves);
-  if (threadIdx.x == 0) lenses[blockIdx.x] = lens;
+  find_medians(point.at, lens.middle);
+  float distance[] = {NAN}, radius;
+  for (int c = 0; c < 3; ++c) distance[0] = fmaxf(distance[0], fabsf(point.at[c] - lens.middle[c]));
+  find_medians(distance, &radius);
+  lens.inverse_radius = radius > 0 ? __frcp_rn(radius) : 1;
+  const float octaves = __log2f(2 + kMargin * greatest_in_warp(distance[0]) * lens.inverse_radius);
+  lens.cells_an_octave = __fdividef(1 << (kBitsAnAxis - 1), fminf(octaves, kMostOctaves));
+  return lens;
 }
 
 // From the coarsest bit down, the cell is mirrored and turned into its octant's own frame. The
 // interleaved bits are then the Gray code of its place (Skilling, 2004).
-__device__ inline unsigned place_on_curve(unsigned (&cell)[3]) {
-  unsigned place = 0;
-  for (int bit = kBitsAnAxis - 1; bit >= 0; --bit) {
+template <int Bits, typename A>
+__device__ __forceinline__ unsigned place_on_curve(const Point<A>& point, const Lens& lens) {
+  constexpr int kLevels = ceil_div(Bits, 3);
+  if (!point.is_finite()) return (1u << Bits) - 1;
+  unsigned place = 0, cell[3];
+  for (int c = 0; c < 3; ++c) cell[c] = lens.cell(point.at[c], c) >> (kBitsAnAxis - kLevels);
+  for (int bit = kLevels - 1; bit >= 0; --bit) {
     const unsigned finer = (1u << bit) - 1;
     for (unsigned& axis : cell) {
       const bool is_upper = axis >> bit & 1;
@@ -73,28 +77,68 @@ __device__ inline unsigned place_on_curve(unsigned (&cell)[3]) {
     }
   }
   for (int shift = 1; shift < kBits; shift *= 2) place ^= place >> shift;
-  return place;
+  return place >> (3 * kLevels - Bits);
+}
+
+// One block sorts a small cloud, by keys whose low bits are the points' numbers.
+constexpr int kThreads = 1024, kItems = 4, kNumberBits = bits_for(kThreads * kItems - 1);
+
+template <typename A>
+__global__ __launch_bounds__(kThreads) void sort_small(const A* rows, int columns, int count,
+                                                       int* order) {
+  using Sort = cub::BlockRadixSort<unsigned, kThreads, kItems>;
+  __shared__ typename Sort::TempStorage storage;
+  __shared__ Lens lens;
+  const int first = blockIdx.x * count;
+  Point<A> points[kItems];
+  for (int i = 0; i < kItems; ++i)
+    points[i] = Point<A>::read(rows, first + min(threadIdx.x * kItems + i, count - 1), columns);
+  if (threadIdx.x < kWarp) {
+    const Lens fitted = fit_lens(rows, columns, {first, first + count});
+    if (threadIdx.x == 0) lens = fitted;
+  }
+  __syncthreads();
+  unsigned keys[kItems];
+  for (int i = 0; i < kItems; ++i) {
+    const unsigned number = threadIdx.x * kItems + i;
+    keys[i] = number < count
+                  ? place_on_curve<32 - kNumberBits>(points[i], lens) << kNumberBits | number
+                  : ~0u;
+  }
+  Sort(storage).SortBlockedToStriped(keys, kNumberBits);
+  for (int i = 0; i < kItems; ++i) {
+    const int place = i * kThreads + threadIdx.x;
+    if (place < count) order[first + place] = first + keys[i] % (1 << kNumberBits);
+  }
 }
 
 // The rows' numbers in that order. A cloud keeps its range, and equal points their order.
 template <typename A>
 const int* order_of(const Context& context, const A* rows, int columns, Clouds clouds) {
-  Pairs pairs(context, clouds.rows);
-  Tensor scratch = Tensor::dense(Dtype::uint8, {clouds.count, sizeof(Lens)});
+  const bool is_small = !clouds.ends && clouds.longest <= kThreads * kItems;
+  Tensor scratch =
+      Tensor::dense(Dtype::int32, {is_small ? clouds.rows : clouds.count * int(sizeof(Lens))});
   context.allocate({&scratch});
+  if (is_small) {
+    launch(context, sort_small<A>, {clouds.count, kThreads}, rows, columns, int(clouds.longest),
+           scratch.data<int>());
+    return scratch.data<int>();
+  }
+  Pairs pairs(context, clouds.rows);
   Lens* lenses = scratch.data<Lens>();
-  launch(context, fit_lenses<A>, {clouds.count, kWarp}, rows, columns, clouds, lenses);
+  for_each(context, clouds.count * kWarp, [=] __device__(int64_t thread) {
+    const Range range = clouds.range(thread / kWarp);
+    if (range.first == range.last) return;
+    const Lens lens = fit_lens(rows, columns, range);
+    if (lane_in_warp() == 0) lenses[thread / kWarp] = lens;
+  });
   const int cloud_bits = bits_for(clouds.count - !clouds.ends);
   const int curve_bits = std::min(kBits, 32 - cloud_bits);
   for_each(context, clouds.rows,
            [=, keys = pairs.keys, numbers = pairs.values] __device__(int64_t row) {
     const auto point = Point<A>::read(rows, row, columns);
     const int64_t cloud = clouds.holding(row);
-    unsigned place = (1u << kBits) - 1, cell[3];
-    if (point.is_finite() && cloud < clouds.count) {
-      for (int c = 0; c < 3; ++c) cell[c] = lenses[cloud].cell(point.at[c], c);
-      place = place_on_curve(cell);
-    }
+    const unsigned place = cloud < clouds.count ? place_on_curve<kBits>(point, lenses[cloud]) : 0;
     keys[row] = unsigned(cloud) << curve_bits | place >> (kBits - curve_bits);
     numbers[row] = row;
   });

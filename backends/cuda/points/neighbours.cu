@@ -1,4 +1,5 @@
 // knn and ball_query, which differ only in how they rank a point.
+#include "cuda/points/nearest_one.cuh"
 #include "cuda/points/sweep.cuh"
 #include "cuda/points/tree.cuh"
 
@@ -6,13 +7,15 @@ namespace cvops::cuda {
 namespace {
 
 // Below this, sorting a cloud takes longer than comparing all of it.
-constexpr int kFewestForTree = 2048;
+constexpr int kFewestForTree = 128;
 
 template <typename A>
 void search_in(const Context& context, const Tensor& points, const Search<A>& search) {
   if (search.query_clouds.rows == 0) return;
-  const char* tune = getenv("TUNE_TREE");
-  const bool is_large = search.clouds.longest() > (tune ? atoi(tune) : kFewestForTree);
+  if constexpr (std::is_same_v<A, float>) {
+    if (nearest_one::search_in(context, points.data<const A>(), search)) return;
+  }
+  const bool is_large = search.clouds.longest > kFewestForTree;
   (is_large && search.columns <= 3 ? tree::search_in<A>
                                    : sweep::search_in<A>)(context, points.data<const A>(), search);
 }
@@ -25,11 +28,12 @@ void search(const Context& context, const Tensor& points, const Tensor& queries,
     const auto part = [&](const Tensor& x) { return point_ends ? x : x.narrow(0, first, count); };
     with_working_type(points.dtype, [&](auto number) {
       using A = decltype(number);
-      search_in(context, part(points),
-                Search<A>{part(queries).template data<A>(), Clouds::of(part(points), point_ends),
-                          Clouds::of(part(queries), query_ends), points.sizes[points.dims - 1],
-                          indices.sizes[indices.dims - 1], !squares, inner * inner, outer * outer,
-                          part(indices).template data<int>(), part(squares).template data<A>()});
+      search_in(
+          context, part(points),
+          Search<A>{part(queries).template data<A>(), Clouds::of(part(points), point_ends),
+                    Clouds::of(part(queries), query_ends), points.sizes[points.dims - 1],
+                    int(indices.sizes[indices.dims - 1]), !squares, inner * inner, outer * outer,
+                    part(indices).template data<int>(), part(squares).template data<A>()});
     });
   };
   point_ends ? search_part(0, 0) : curve::for_each_part(points, search_part);

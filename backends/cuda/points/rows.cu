@@ -1,5 +1,6 @@
 // Gathering and reducing rows (N, C).
 #include "common/core/indices.h"
+#include "common/points/reduction.h"
 #include "cuda/core/copy.h"
 #include "cuda/points/ordered_sum.cuh"
 
@@ -12,9 +13,10 @@ bool copy_as(const Context& context, const Tensor& features, Indices rows, const
   if ((bytes | uintptr_t(features.address) | uintptr_t(output.address)) % sizeof(Word))
     return false;
   const int64_t width = bytes / sizeof(Word);
-  for_each<4>(context, output.sizes[0], width,
-              [=, source = features.data<const Word>(), target = output.data<Word>()] __device__(
-                  int64_t i, int64_t word) {
+  for_each<sizeof(Word) < 16 ? 8 : 4>(
+      context, output.sizes[0], width,
+      [=, source = features.data<const Word>(), target = output.data<Word>()] __device__(
+          int64_t i, int64_t word) {
     const int64_t row = rows[i];
     target[i * width + word] =
         uint64_t(row) < uint64_t(count) ? __ldg(source + row * width + word) : Word{};
@@ -27,7 +29,8 @@ void gather_rows(const Context& context, const Tensor& features, const Tensor& i
   const Indices rows(indices);
   copy_as<uint4>(context, features, rows, output) ||
       copy_as<unsigned>(context, features, rows, output) ||
-      copy_as<uint16_t>(context, features, rows, output);
+      copy_as<uint16_t>(context, features, rows, output) ||
+      copy_as<uint8_t>(context, features, rows, output);
 }
 CVOPS_KERNEL(gather_rows);
 
@@ -94,13 +97,33 @@ void reduce_atomically(const Context& context, Members<T> members, Working<T>* r
   });
 }
 
+template <typename T, typename A>
+void replace_in_groups(const Context& context, Members<T> members, A* results, A old_value,
+                       A new_value) {
+  for_each(context, members.rows, members.channels, [=] __device__(int64_t row, int64_t channel) {
+    const int64_t place = members.group(row) * members.channels + channel;
+    if (place >= 0 && results[place] == old_value) results[place] = new_value;
+  });
+}
+
 template <typename T>
 void reduce(const Context& context, Members<T> members, Indices counts, const Tensor& reduced,
             const Options& options) {
   using A = Working<T>;
   A* results = reduced.data<A>();
   const int64_t channels = members.channels;
-  if (options.flag("maximum")) {
+  const Reduction kind = reduction_in(options);
+  if (kind == Reduction::max_or_zero) {
+    // Most groups may be empty, so only those with rows are visited again.
+    const auto replace = [&](A old_value, A new_value) {
+      replace_in_groups(context, members, results, old_value, new_value);
+    };
+    fill_with_zeros(context, reduced);
+    replace(0, -INFINITY);
+    reduce_atomically<true>(context, members, results);
+    return replace(-INFINITY, 0);
+  }
+  if (kind == Reduction::max) {
     for_each<4>(context, 1, reduced.numel(),
                 [=] __device__(int64_t, int64_t i) { results[i] = -INFINITY; });
     return reduce_atomically<true>(context, members, results);
@@ -130,7 +153,8 @@ CVOPS_KERNEL(reduce_rows);
 // One atomic finds both a maximum and its first row: the value's bits lie above the row's,
 // reversed. float64 has no room for that, so its maxima are found first.
 template <typename T>
-void route(const Context& context, Members<T> members, const T* grad, T* routed) {
+void route(const Context& context, Members<T> members, const T* grad, T* routed,
+           bool can_infinity_win) {
   using A = Working<T>;
   using Claim = unsigned long long;
   constexpr bool kIsWide = sizeof(A) == 8;
@@ -152,6 +176,7 @@ void route(const Context& context, Members<T> members, const T* grad, T* routed)
   const auto claim_of = [=] __device__(int64_t row, int64_t channel, int64_t place) -> Claim {
     const A value = members.value(row, channel) + 0;  // which makes the two zeros one
     if (place < 0 || (kIsWide ? value != maxima[place] : isnan(value))) return 0;
+    if (value == -INFINITY && !can_infinity_win) return 0;
     const unsigned bits = kIsWide ? 0 : __float_as_uint(value);
     return Claim(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~unsigned(row);
   };
@@ -169,12 +194,13 @@ void route(const Context& context, Members<T> members, const T* grad, T* routed)
 }
 
 void route_to_maxima(const Context& context, const Tensor& features, const Tensor& groups,
-                     const Tensor& grad, const Tensor& routed) {
+                     const Tensor& grad, const Tensor& routed, const Options& options) {
   if (grad.numel() == 0) return fill_with_zeros(context, routed);
   if (features.sizes[0] > UINT_MAX) reject("a maximum is of 2^32 rows or more; split the batch");
   with_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
-    route(context, Members<T>(features, groups, grad), grad.data<const T>(), routed.data<T>());
+    route(context, Members<T>(features, groups, grad), grad.data<const T>(), routed.data<T>(),
+          reduction_in(options) == Reduction::max);
   });
 }
 CVOPS_KERNEL(route_to_maxima);

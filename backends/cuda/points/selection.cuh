@@ -30,7 +30,8 @@ template <typename A>
 struct Search {
   const A* queries;
   Clouds clouds, query_clouds;
-  int64_t columns, wanted;
+  int64_t columns;
+  int wanted;
   bool is_ball;
   A inner, outer;  // squared
   int* indices;
@@ -63,10 +64,13 @@ class Selection {
 
   __device__ __forceinline__ bool wants(Key<A> key) const { return key < worst && !(key < least_); }
 
+  // For a ball, whose keys are numbers. Those below were offered or written.
+  __device__ __forceinline__ unsigned& least_number() { return least_.number; }
+
   // Each lane brings a point.
   __device__ __forceinline__ void offer(const Search<A>& search, Key<A> key) {
     constexpr int kWorthSorting = 8;
-    const int places = min(search.wanted - written_, int64_t(kWarp));
+    const int places = min(search.wanted - written_, kWarp);
     bool is_wanted = wants(key);
     if (min(__popc(lanes_where(is_wanted)), places) >= kWorthSorting) {
       merge(is_wanted ? key : Key<A>::none());
@@ -87,9 +91,9 @@ class Selection {
                                             int64_t first_row) {
     const int lane = lane_in_warp();
     const bool is_exhausted = !worst.exists();
-    const int64_t end = is_exhausted ? search.wanted : min(search.wanted, written_ + kWarp);
+    const int end = is_exhausted ? search.wanted : min(search.wanted, written_ + kWarp);
     if (written_ == 0 && search.is_ball) padding_ = from_lane(index(first_row), 0);
-    for (int64_t i = written_ + lane; i < end; i += kWarp, held = Key<A>::none()) {
+    for (int i = written_ + lane; i < end; i += kWarp, held = Key<A>::none()) {
       const int padding = i == 0 && search.clouds.ends ? -1 : padding_;
       search.indices[query * search.wanted + i] = held.exists() ? index(first_row) : padding;
       if (search.squares) search.squares[query * search.wanted + i] = number_of(held.square);
@@ -125,8 +129,7 @@ class Selection {
   }
 
   Key<A> least_ = {0, 0};  // lower keys were written in earlier rounds
-  int64_t written_ = 0;
-  int padding_ = 0;
+  int written_ = 0, padding_ = 0;
 };
 
 }  // namespace cvops::cuda

@@ -1,11 +1,12 @@
 // Searching small or wide clouds. A warp compares a few queries with every point, a tile at a time.
 #pragma once
 
+#include "cuda/core/each.cuh"
 #include "cuda/points/selection.cuh"
 
 namespace cvops::cuda::sweep {
 
-constexpr int kQueries = 8, kPointsALane = 4, kWarps = 2;
+constexpr int kQueries = 8, kPointsALane = 4, kTile = kPointsALane * kWarp, kWarps = 4;
 
 template <typename A>
 struct Query {
@@ -13,10 +14,12 @@ struct Query {
   unsigned first, last;
 };
 
-template <typename A>
-struct Squares {
-  A of[kPointsALane];
+template <typename A, int Count>
+struct alignas(16) Several {
+  A of[Count];
 };
+template <typename A>
+using Squares = Several<A, kPointsALane>;
 
 // The greatest square that can still matter. In a ball, later points never replace earlier ones.
 template <typename A>
@@ -30,7 +33,7 @@ template <typename A>
 __device__ __noinline__ A consider(const Search<A>& search, Query<A>& stored, Squares<A> squares,
                                    unsigned number) {
   Query<A> query = stored;
-  CVOPS_ROLLED for (int i = 0; i < kPointsALane; ++i, number += kWarp) {
+  CVOPS_ROLLED for (int i = 0; i < kPointsALane; ++i, ++number) {
     const A square = number >= query.first && number < query.last ? squares.of[0] : NAN;
     query.selection.offer(search, search.key_of(square, number));
     for (int j = 1; j < kPointsALane; ++j) squares.of[j - 1] = squares.of[j];
@@ -39,23 +42,19 @@ __device__ __noinline__ A consider(const Search<A>& search, Query<A>& stored, Sq
   return reach_of(search, query.selection);
 }
 
+// `points` is (tile, column, lane), and `centres` (warp, column). Queries of equal clouds never
+// share a warp with another cloud's.
 template <typename A>
-struct Columns {
-  const A* first;
-  int64_t row_stride, column_stride;
-};
-
-// Queries of equal clouds never share a warp with another cloud's.
-template <typename A>
-__global__ __launch_bounds__(kWarps* kWarp) void compare(const __grid_constant__ Search<A> search,
-                                                         Columns<A> points, int64_t warps_a_batch,
-                                                         int64_t queries_a_batch) {
+__global__ __launch_bounds__(kWarps* kWarp) void compare(
+    const __grid_constant__ Search<A> search, const Several<A, kPointsALane>* __restrict__ points,
+    const Several<A, kQueries>* __restrict__ centres, int64_t warps_a_batch) {
+  const int64_t queries_a_batch = search.query_clouds.longest;
   const int64_t warp = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarp;
   const int64_t batch = warp / warps_a_batch, skipped = warp % warps_a_batch * kQueries;
   const int64_t first_query = batch * queries_a_batch + skipped;
   if (first_query >= search.query_clouds.rows) return;
   const int count = min(queries_a_batch - skipped, int64_t(kQueries));
-  const A* centres = search.queries + first_query * search.columns;
+  centres += warp * search.columns;
 
   Query<A> queries[kQueries];
   unsigned first = ~0u, last = 0;
@@ -71,20 +70,18 @@ __global__ __launch_bounds__(kWarps* kWarp) void compare(const __grid_constant__
   for (bool is_done = false; !is_done;) {
     A reach[kQueries], farthest = INFINITY;
     for (int q = 0; q < kQueries; ++q) reach[q] = reach_of(search, queries[q].selection);
-    for (unsigned tile = first; tile < last && farthest >= 0; tile += kPointsALane * kWarp) {
-      const unsigned number = tile + lane_in_warp();
-      const A* sources[kPointsALane];
-      for (int i = 0; i < kPointsALane; ++i)
-        sources[i] = points.first + min(number + i * kWarp, last - 1) * points.row_stride;
+    for (unsigned tile = first / kTile; first < last && tile * kTile < last && farthest >= 0;
+         ++tile) {
+      const unsigned number = tile * kTile + lane_in_warp() * kPointsALane;
+      const auto* source = points + tile * search.columns * kWarp + lane_in_warp();
       Squares<A> sums[kQueries] = {};
-      CVOPS_ROLLED for (int64_t c = 0; c < search.columns; ++c) {
-        A values[kPointsALane];
-        for (int i = 0; i < kPointsALane; ++i)
-          values[i] = __ldg(sources[i] + c * points.column_stride);
-#pragma unroll
+#pragma unroll 4
+      for (int64_t c = 0; c < search.columns; ++c) {
+        const auto values = source[c * kWarp];
+        const auto centre = centres[c];
         for (int q = 0; q < kQueries; ++q) {
-          const A centre = __ldg(centres + min(q, count - 1) * search.columns + c);
-          for (int i = 0; i < kPointsALane; ++i) sums[q].of[i] += squared(values[i] - centre);
+          for (int i = 0; i < kPointsALane; ++i)
+            sums[q].of[i] += squared(values.of[i] - centre.of[q]);
         }
       }
       farthest = -1;
@@ -106,15 +103,31 @@ __global__ __launch_bounds__(kWarps* kWarp) void compare(const __grid_constant__
   }
 }
 
+// Turns batches of rows into groups of Width, column by column. A batch's last row fills its group.
+template <int Width, typename A>
+const void* in_groups(const Context& context, const A* rows, int64_t batches, int64_t length,
+                      int64_t columns) {
+  const int64_t groups = ceil_div(length, Width);
+  Tensor scratch = Tensor::dense(Dtype::uint8, {batches * groups, columns, Width * sizeof(A)});
+  context.allocate({&scratch});
+  for_each(context, batches * groups, columns * Width,
+           [=, target = scratch.data<A>()] __device__(int64_t group, int64_t i) {
+    const int64_t row =
+        group / groups * length + min(group % groups * Width + i % Width, length - 1);
+    target[group * columns * Width + i] = rows[row * columns + i / Width];
+  });
+  return scratch.address;
+}
+
 template <typename A>
 void search_in(const Context& context, const A* rows, const Search<A>& search) {
-  Columns<A> points{rows, search.columns, 1};
-  if (search.columns > 3)
-    points = {planes_of(context, rows, search.clouds.rows, search.columns), 1, search.clouds.rows};
-  const int64_t queries = search.query_clouds.longest(), warps = ceil_div(queries, kQueries);
-  const int64_t batches = search.query_clouds.rows / queries;
-  launch(context, compare<A>, {ceil_div(batches * warps, kWarps), kWarps * kWarp}, search, points,
-         warps, queries);
+  const int64_t queries = search.query_clouds.longest, warps = ceil_div(queries, kQueries);
+  const int64_t batches = search.query_clouds.rows / queries, columns = search.columns;
+  const void* points = in_groups<kTile>(context, rows, 1, search.clouds.rows, columns);
+  const void* centres = in_groups<kQueries>(context, search.queries, batches, queries, columns);
+  launch(context, compare<A>, {ceil_div(batches * warps, kWarps), kWarps * kWarp}, search,
+         static_cast<const Several<A, kPointsALane>*>(points),
+         static_cast<const Several<A, kQueries>*>(centres), warps);
 }
 
 }  // namespace cvops::cuda::sweep

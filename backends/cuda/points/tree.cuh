@@ -17,6 +17,7 @@ struct alignas(16) Node {
 
 template <typename A>
 struct Tree {
+  const A* rows;
   curve::Entry<A>* entries;
   Node<A>* nodes;
   int starts[kMostLevels + 1];  // of each level among the nodes
@@ -34,9 +35,9 @@ __device__ __forceinline__ void store_union(Node<A> node, Node<A>* target) {
 template <typename A>
 Tree<A> build(const Context& context, const A* rows, int columns, Clouds clouds) {
   const int* order = curve::order_of(context, rows, columns, clouds);
-  Tree<A> tree{};
+  Tree<A> tree{rows};
   int levels = 0;
-  for (int64_t size = clouds.rows, own = clouds.longest(); levels == 0 || own >= kWarp; ++levels) {
+  for (int64_t size = clouds.rows, own = clouds.longest; levels == 0 || own >= kWarp; ++levels) {
     size = ceil_div(size, kWarp), own = ceil_div(own, kWarp);
     tree.starts[levels + 1] = tree.starts[levels] + size;
   }
@@ -85,6 +86,17 @@ __global__ __launch_bounds__(kWarps* kWarp) void walk(const Search<A> search,
   };
   for (Selection<A> selection; !selection.is_done; selection.end_round(search, query, first)) {
     if (!has_answer) continue;
+    // A crowded ball is filled sooner from the cloud's start than from all of its leaves.
+    for (bool has_hits = search.is_ball; has_hits && !selection.worst.exists();) {
+      const unsigned number = max(selection.least_number(), first) + lane;
+      const auto point = Point<A>::read(tree.rows, min(number, last), search.columns);
+      const Key<A> key =
+          search.key_of(number <= last ? squared_distance(point, centre) : NAN, number);
+      selection.offer(search, key);
+      selection.least_number() = number - lane + kWarp;
+      has_hits = lanes_where(key.exists());
+    }
+    if (selection.worst.exists()) continue;
     unsigned siblings = node_of(first, top);  // the first of the nodes that the lanes hold
     Key<A> key = look_at(top, siblings + lane);
     for (int level = top;;) {

@@ -39,13 +39,14 @@ def _membership(points: Tensor, boxes: Tensor, every_box: bool) -> Tensor:
 
 def _points_of_boxes(points: Tensor, boxes: Tensor, count: int) -> Tensor:
     points, boxes = _operands(points, boxes)
-    result = points.new_empty(*boxes.shape[:2], count, dtype=torch.int32)
+    result = points.new_empty(*boxes.shape[:2], count, dtype=torch.int64)
     slots = torch.arange(count, device=points.device)
     for part in pieces(boxes.shape[1], len(points) * (points.shape[1] + count)):
         first = first_places(_local(points[:, None], boxes[:, part, None])[2], count)
         found = (first >= 0).sum(2, keepdim=True).clamp(min=1)
-        result[:, part] = first.gather(2, slots - slots // found * found).int()
-    return result
+        result[:, part] = first.gather(2, slots - slots // found * found)
+    starts = torch.arange(len(points), device=points.device)[:, None, None] * points.shape[1]
+    return torch.where(result < 0, result, result + starts)
 
 
 def _points_of_cells(

@@ -8,7 +8,7 @@ from cvops.backends.python.points.rows import with_spare_row
 from cvops.registry.tensors import widened
 
 
-def _read(features: Tensor, indices: Tensor) -> Tensor:
+def read_points(features: Tensor, indices: Tensor) -> Tensor:
     """For indices (B, M, K), gives (B, M, K, C) in the dtype of sums. A bad index gives NaN."""
     batch, channels, count = features.shape
     table = widened(features).transpose(1, 2).reshape(batch * count, channels)
@@ -23,11 +23,11 @@ def _as_result(values: Tensor, features: Tensor) -> Tensor:
 
 
 def _gather(features: Tensor, indices: Tensor) -> Tensor:
-    return _as_result(_read(features, indices[..., None])[:, :, 0], features)
+    return _as_result(read_points(features, indices[..., None])[:, :, 0], features)
 
 
 def _interpolate(features: Tensor, indices: Tensor, weight: Tensor) -> Tensor:
-    values = _read(features, indices)
+    values = read_points(features, indices)
     return _as_result((values * weight.to(values.dtype)[..., None]).sum(2), features)
 
 

@@ -37,6 +37,9 @@ def _reduce(features: Tensor, groups: Tensor, counts: Tensor, reduce_type: str) 
     places = _or_spare(groups, counts.shape[0])[:, None].expand(-1, shape[1])
     if reduce_type == "max":
         reduced = _maxima(rows, places, shape)
+    elif reduce_type == "max_or_zero":
+        reduced = _maxima(rows, places, shape)
+        reduced = torch.where(reduced > -torch.inf, reduced, 0)
     else:
         reduced = rows.new_zeros(shape).scatter_add(0, places, rows)[:-1]
         if reduce_type == "mean":

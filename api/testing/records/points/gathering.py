@@ -7,6 +7,7 @@ import torch
 
 import cvops
 from cvops.ops.points._rows import gather_rows, reduce_rows
+from cvops.ops.points.chamfer_distance import paired_distances
 from cvops.testing.record import LayerRecord, OpRecord
 from cvops.testing.records.core._inputs import (
     LONG,
@@ -27,8 +28,9 @@ _CASES = {
     "several strips": Case(3, 50, 300, 35, 3),
     "few reads": Case(2, 400, 9, 17, 1),
     "long rows": Case(1, 20, 30, 133, 5),
-    "added atomically": Case(2, 300, 4200, 5, 2),
+    "added atomically": Case(2, 300, 4200, 5, 3),
     "strips added atomically": Case(2, 300, 4200, 70, 1),
+    "means added atomically": Case(2, 300, 4200, 3, 4),
 }
 _EMPTY = {"no results": Case(others=0), "no channels": Case(columns=0), "no clouds": Case(batch=0)}
 _EXTREME = {
@@ -68,10 +70,10 @@ def _for_rows(case: Case) -> Args:
 
 def _for_groups(case: Case) -> Args:
     """The number of terms chooses the reduction. Maxima are often tied."""
-    kind = ("sum", "max", "mean", "max", "mean", "sum")[case.count % 6]
+    kind = ("sum", "max", "mean", "max_or_zero", "mean", "max")[case.count % 6]
     features = uniform(0, -4, 4, case.batch * case.others, case.columns)
     groups, counts = _some_outside(len(features), case.points), uniform(2, 0, 4, case.points).int()
-    return features.round() if kind == "max" else features, groups, counts, kind
+    return features.round() if "max" in kind else features, groups, counts, kind
 
 
 _BAD_INDICES = {"indices has 7; expected at least 0 and less than N=7": 7, "indices has -1": -1}
@@ -133,6 +135,27 @@ groups = OpRecord(
     features=("features",),
     draw=drawn(_draw_case, _for_groups),
     extreme=extremes(_EXTREME, _for_groups),
+)
+
+
+def _for_pairs(case: Case) -> Args:
+    indices = uniform(2, 0, case.points, case.batch, case.others).int()
+    return case.cloud(0, case.others), case.cloud(1, case.points), indices
+
+
+pairs = OpRecord(
+    "paired_distances",
+    paired_distances,
+    samples(_CASES, _for_pairs),
+    samples(SMOOTH, _for_pairs),
+    samples(_EMPTY, _for_pairs),
+    lambda: mistakes(_for_pairs(_SMALL), {r"indices has shape \(3,\)": {2: torch.arange(3)}}),
+    features=("queries",),
+    draw=drawn(_draw_case, _for_pairs),
+    batched=("queries", "points", "indices"),
+    extreme=extremes(
+        {name: _EXTREME[name] for name in ("clouds", "points", "results")}, _for_pairs
+    ),
 )
 
 

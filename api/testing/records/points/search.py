@@ -29,13 +29,17 @@ _CASES = {
     "wild": Case(2, 300, 40, wild=True),
     "along a curve": Case(3, 2500, 20, count=40),
     "ties along a curve": Case(2, 4500, 9, 2, 70, whole=True),
-    "wild along a curve": Case(2, 2100, 20, count=9, wild=True),
+    "wild along a curve": Case(2, 4100, 20, count=9, wild=True),
+    "one wanted": Case(2, 301, 150, 2, 1, whole=True),
+    "one wanted, wild": Case(2, 77, 150, 3, 1, wild=True),
     "wide and long": Case(2, 2100, 9, 33),
 }
 _EMPTY = {"no clouds": Case(batch=0)}
 _EXTREME = {
     "clouds": Case(LONG, 2, 2, count=2),
     "points": Case(1, LONG, 9),
+    "points, with ties": Case(2, LONG, 9, count=40, whole=True),
+    "a cluster's worth": Case(2, 40_000, 9, count=40, wild=True),
     "queries": Case(1, 9, LONG),
     "columns": Case(1, 3, 2, 2**14, 2),
     "wanted": Case(1, 3, 2, count=2**11),
