@@ -98,6 +98,19 @@ from cvops.ops.roi.roi_align_rotated import (
     roi_align_rotated,
 )
 from cvops.ops.roi.roi_pool import RoIPool, RoIPoolFunction, roi_pool
+from cvops.ops.sparse.sparse_conv import (
+    SparseConv2d,
+    SparseConv3d,
+    SparseConvTranspose2d,
+    SparseConvTranspose3d,
+    SparseInverseConv2d,
+    SparseInverseConv3d,
+    SubMConv2d,
+    SubMConv3d,
+)
+from cvops.ops.sparse.sparse_modules import SparseModule, SparseSequential
+from cvops.ops.sparse.sparse_pool import SparseMaxPool2d, SparseMaxPool3d
+from cvops.ops.sparse.sparse_structure import SparseConvTensor, scatter_nd
 from cvops.ops.voxels.scatter_points import DynamicScatter, dynamic_scatter
 from cvops.ops.voxels.voxelize import Voxelization, voxelization
 from cvops.registry import BackendError, BackendWarning, explain, use_backend
@@ -152,6 +165,19 @@ __all__ = [
     "SigmoidFocalLossFunction",
     "SoftmaxFocalLoss",
     "SoftmaxFocalLossFunction",
+    "SparseConv2d",
+    "SparseConv3d",
+    "SparseConvTensor",
+    "SparseConvTranspose2d",
+    "SparseConvTranspose3d",
+    "SparseInverseConv2d",
+    "SparseInverseConv3d",
+    "SparseMaxPool2d",
+    "SparseMaxPool3d",
+    "SparseModule",
+    "SparseSequential",
+    "SubMConv2d",
+    "SubMConv3d",
     "TINShift",
     "TINShiftFunction",
     "Voxelization",
@@ -201,6 +227,7 @@ __all__ = [
     "roi_align",
     "roi_align_rotated",
     "roi_pool",
+    "scatter_nd",
     "sigmoid_focal_loss",
     "soft_nms",
     "softmax_focal_loss",

@@ -205,3 +205,20 @@ def start_lazy_device() -> None:
         torch.zeros(1, device="lazy")
     except RuntimeError:  # not started yet; starting it twice is an error too
         torch._lazy.ts_backend.init()
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """It rises with each edit in place. A tensor made in inference mode has none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def is_known(condition: Any) -> bool:
+    """Whether a condition on sizes holds in every run of the graph that is being made."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    return statically_known_true(condition)
+
+
+def assume(condition: Any) -> None:
+    """The graph may rely on it, and raises when it runs if it is false."""
+    torch._check(condition)

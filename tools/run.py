@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import NoReturn
 
 from cvops import _cores
-from cvops.compat._table import HOOKS
+from cvops.compat._table import HOOKS, REPLACEABLE
 from cvops.tools import _startup
 from cvops.tools.terminal import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "cvops run [--quiet] [--without HOOK] (COMMAND | SCRIPT | -m MODULE) [ARGUMENT ...]"
+        "cvops run [--quiet] [--without HOOK] [--replace spconv] "
+        "(COMMAND | SCRIPT | -m MODULE) [ARGUMENT ...]"
     )
     parser.add_argument("--quiet", "-q", action="store_true", help="don't say which ops ran")
     parser.add_argument(
@@ -28,6 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=HOOKS,
         metavar="HOOK",
         help=f"leave out one of {', '.join(HOOKS)}; may be repeated",
+    )
+    parser.add_argument(
+        "--replace",
+        action="append",
+        default=[],
+        choices=REPLACEABLE,
+        help="even if it is installed",
     )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="as `python -m`")
     parser.add_argument(
@@ -43,6 +51,7 @@ def run(options: argparse.Namespace) -> NoReturn:
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(folders),
         "CVOPS_RUN_WITHOUT": ",".join(options.without),
+        "CVOPS_RUN_REPLACE": " ".join(options.replace),
     }
     if not options.quiet:
         log, environment["CVOPS_RUN_LOG"] = tempfile.mkstemp(prefix="cvops-run-")

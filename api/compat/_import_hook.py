@@ -17,6 +17,8 @@ from cvops.compat._table import ROWS, Row
 
 _BUILDER = "torch.utils.cpp_extension"
 _installed: set[str] = set()
+# The hooks whose packages give way even where they are installed.
+replacing: set[str] = set()
 
 
 def install(*hooks: str) -> None:
@@ -60,7 +62,8 @@ class _Finder:
         real = found if found and found.loader and found.origin else None
         for row in _rows(name, "extension"):
             return _stand_in_spec(name, row, real)
-        is_due = {"common name": not found, "package": not real, "replacement": True}
+        is_unwanted = any(row.hook in replacing for row in _rows(name, "package"))
+        is_due = {"common name": not found, "package": not real or is_unwanted, "replacement": True}
         for row in _rows(name, *filter(is_due.get, is_due)):
             return _stand_in_spec(name, row, None)
         rows = _rows(name, "patch")

@@ -14,7 +14,7 @@ class Row(NamedTuple):
 
     - "extension": a compiled module gets the target's `__all__`. An absent one gets a stand-in.
     - "common name": the same for an absent one, but any other module of that name is left alone.
-    - "package": an absent package is the target.
+    - "package": an absent package is the target, and so is one that the user asks to replace.
     - "replacement": the module is the target, even if it is there.
     - "build": `torch.utils.cpp_extension.load` of that name returns a stand-in.
     - "patch": once the module has run, the target's `_patch` is called with it.
@@ -32,6 +32,7 @@ _NVIDIA = _ANYWHERE + r"torch_utils\.ops\.(bias_act|filtered_lrelu|upfirdn2d)"
 _DEFORM_CONV = r"(?!mmcv\.|torchvision\.|detectron2\.)" + _ANYWHERE + "deform_conv"
 # Importing it needs a GPU of capability 7.0 to 9.0.
 _FLASH_ATTENTION = r"DCNv4\.functions\.flash_deform_attn_func"
+_SPCONV = r"spconv(\.(constants|core|utils|pytorch(\.(conv|core|modules|pool))?))?"
 
 ROWS = [
     Row("mmcv", "extension", r"mmcv\._ext", "_extensions.mmcv"),
@@ -61,6 +62,9 @@ ROWS = [
     Row("stylegan", "patch", _ANYWHERE + "(fused_act|upfirdn2d)", "_extensions.stylegan2"),
     Row("stylegan", "patch", _NVIDIA, "_extensions.nvidia"),
     Row("pointnet2", "extension", r"pointnet2_ops\._ext", "_extensions.pointnet2"),
+    Row("spconv", "package", _SPCONV, "_extensions.spconv"),
+    Row("spconv", "package", r"cumm(\.tensorview)?", "_extensions.spconv"),
 ]
 
 HOOKS = tuple(dict.fromkeys(row.hook for row in ROWS))
+REPLACEABLE = ("spconv",)

@@ -23,6 +23,7 @@ from cvops.ops.boxes.nms import NMSop, SoftNMSop
 from cvops.ops.boxes3d import iou3d
 from cvops.ops.convolution._old_keys import read_old_keys_for
 from cvops.ops.core._arguments import Size, function_form, per_axis
+from cvops.ops.sparse import sparse_functional, sparse_ops
 
 __all__ = ["install"]
 
@@ -84,6 +85,10 @@ def _batched_nms(
 
 def _same(*names: str) -> dict[str, Any]:
     return {name: getattr(cvops, name) for name in names}
+
+
+def _all_of(module: ModuleType) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in module.__all__}
 
 
 def _with_class(name: str, class_name: str) -> dict[str, Any]:
@@ -148,8 +153,20 @@ REBINDINGS: dict[str, dict[str, Any]] = {
     "roi_align": _same("roi_align", "RoIAlignFunction"),
     "roi_align_rotated": _same("roi_align_rotated", "RoIAlignRotatedFunction"),
     "roi_pool": _same("roi_pool", "RoIPoolFunction"),
+    "sparse_functional": _all_of(sparse_functional),
+    "sparse_ops": _all_of(sparse_ops),
     "tin_shift": _same("tin_shift", "TINShiftFunction"),
     "upfirdn2d": _same("upfirdn2d", "filter2d", "upsample2d", "downsample2d"),
+}
+# Where the mathematics is in a class itself, the class borrows these from cvops' of the same name.
+BORROWED = {
+    "sparse_conv": {"SparseConvolution": ("forward", "reset_parameters")},
+    "sparse_modules": {
+        "SparseModule": ("_takes_sparse_tensors",),
+        "SparseSequential": ("forward", "fused"),
+    },
+    "sparse_pool": {"SparseMaxPool": ("forward",)},
+    "sparse_structure": {"SparseConvTensor": ("dense",)},
 }
 _MODULES = {f"mmcv.ops.{name}": names for name, names in REBINDINGS.items()}
 
@@ -160,6 +177,12 @@ def _patch(module: ModuleType) -> None:
         return _repair_transformer_bricks()
     for name in vars(module).keys() & {"DeformConv2dPack", "ModulatedDeformConv2dPack"}:
         read_old_keys_for(vars(module)[name])
+    stem = module.__name__.removeprefix("mmcv.ops.")
+    for kind, attributes in BORROWED.get(stem, {}).items():
+        for name in attributes:
+            setattr(
+                vars(module)[kind], name, getattr(getattr(getattr(cvops.ops, stem), kind), name)
+            )
     known = _MODULES.get(module.__name__, {})
     replacements = {name: ours for name, ours in known.items() if name in vars(module)}
     rebind(module, replacements)

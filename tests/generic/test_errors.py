@@ -93,6 +93,7 @@ def test_bad_values_raise_on_the_cpu(record, backend):
 
 @pytest.mark.parametrize(("device", "backend"), backend_params([*REAL_DEVICES[1:], "lazy"]))
 @has_bad_values
+@only_if(lambda record: "sparse" not in record.op)  # whose layers give the NaN; see tests/sparse
 def test_bad_values_give_nan_on_an_accelerator(record, device, backend):
     for case in some(record.bad_values()):
         with use_backend(backend):

@@ -53,7 +53,9 @@ def test_every_layer_has_a_record():
         for each in (cvops, dcnv2, stylegan2, torchvision)
         for name in each.__all__
     ]
-    assert set(LAYERS) == {x for x in public if isinstance(x, type) and issubclass(x, nn.Module)}
+    layers = {x for x in public if isinstance(x, type) and issubclass(x, nn.Module)}
+    # Those of sparse tensors have tests of their own.
+    assert set(LAYERS) == {x for x in layers if not issubclass(x, cvops.SparseModule)}
 
 
 @every_layer

@@ -16,12 +16,14 @@ from support import (
 )
 
 from cvops import use_backend
+from cvops.registry import operators
 from cvops.registry.torch_internals import autocast_keys
 from cvops.testing import results_of
 from cvops.testing.devices import float_dtypes
 
 TF32_ROUNDING = 2**-9
 matmul = torch.backends.cuda.matmul
+keeps_its_dtypes = only_if(lambda record: not operators()[record.op]._op.lowered)
 
 
 @contextmanager
@@ -100,6 +102,7 @@ def test_global_switches(record, device, backend):
 
 @every_real_backend
 @pytest.mark.parametrize("lowest", [torch.float16, torch.bfloat16], ids=str)
+@keeps_its_dtypes
 def test_autocast_rounds_nothing(record, device, backend, lowest):
     autocast = torch.autocast(device, lowest)
     for dtype in float_dtypes(device):
@@ -119,6 +122,7 @@ def test_autocast_rounds_nothing(record, device, backend, lowest):
 @every_real_backend
 @needs_gradients
 @only_if(lambda backend: backend != "python")
+@keeps_its_dtypes
 def test_autocast_rounds_no_second_derivative(record, device, backend):
     function, inputs = smooth_problem(record, device, torch.float32)
 

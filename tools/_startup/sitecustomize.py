@@ -22,6 +22,7 @@ def _install_hooks() -> None:
     # Under their own names, so that cvops shares them if it is imported.
     table, _, hook = (_load(folder, name) for name in ("_table", "_stand_in", "_import_hook"))
     without = os.environ.get("CVOPS_RUN_WITHOUT", "").split(",")
+    hook.replacing.update(os.environ.get("CVOPS_RUN_REPLACE", "").split())
     hook.install(*(name for name in table.HOOKS if name not in without))
 
 

@@ -7,14 +7,11 @@ from pathlib import Path
 
 from cvops.compat import mmcv
 
-# These reach the extension through other modules.
-_INDIRECT = {"points_sampler", "sparse_conv", "sparse_functional", "sparse_pool"}
-
 
 def _status(module: Path) -> str:
-    if module.stem in {*mmcv.REBINDINGS, "info"}:
+    if module.stem in {*mmcv.REBINDINGS, *mmcv.BORROWED, "info"}:
         return "Run on cvops"
-    if module.stem in _INDIRECT or "load_ext(" in module.read_text(encoding="utf-8"):
+    if "load_ext(" in module.read_text(encoding="utf-8"):
         return "Need a compiled mmcv"
     return "Plain PyTorch already"
 

@@ -39,5 +39,5 @@ def _on_huge_pages(like: Tensor, shape: Sequence[int], layout: torch.memory_form
     output = like.new_empty(0).set_(storage, 0, shape, strides)
     fills = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
     if fills and torch.are_deterministic_algorithms_enabled():
-        output.fill_(nan)
+        output.fill_(nan if output.is_floating_point() else torch.iinfo(output.dtype).max)
     return output

@@ -57,6 +57,11 @@ def as_indices(indices: Tensor) -> Tensor:
     return as_dense(indices, torch.int32 if indices.dtype is torch.int32 else torch.int64)
 
 
+def as_portable(tensor: Tensor) -> Tensor:
+    """Dense, in a dtype of portable.h's kernels."""
+    return as_dense(tensor, working_dtype(tensor)) if tensor.is_cpu else tensor.contiguous()
+
+
 def as_aligned(tensor: Tensor, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
     """Dense, and starting where a 16-byte load can."""
     tensor = in_format(tensor, layout)

@@ -139,6 +139,8 @@ void with_geometry_type(Dtype dtype, Body&& body) {
   body(Working<T>{});
 }
 
+constexpr int bits_for(uint64_t greatest) { return greatest ? 64 - __builtin_clzll(greatest) : 0; }
+
 template <typename Int>
 CVOPS_INLINE constexpr Int ceil_div(Int a, std::common_type_t<Int> b) {
   return (a + b - 1) / b;

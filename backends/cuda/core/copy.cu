@@ -108,8 +108,9 @@ void narrow_floats(const Context& context, const Tensor& source, const Tensor& t
                                  : narrow_to(target.data<BFloat16>());
 }
 
-void fill_with_zeros(const Context& context, const Tensor& tensor) {
-  if (tensor.numel()) check(cudaMemsetAsync(tensor.address, 0, tensor.bytes(), stream_of(context)));
+void fill_bytes(const Context& context, const Tensor& tensor, int byte) {
+  if (tensor.numel())
+    check(cudaMemsetAsync(tensor.address, byte, tensor.bytes(), stream_of(context)));
 }
 
 }  // namespace cvops::cuda

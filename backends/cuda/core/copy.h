@@ -14,6 +14,9 @@ void transpose(const Context& context, const Tensor& source, const Tensor& targe
 void narrow_floats(const Context& context, const Tensor& source, const Tensor& target);
 
 // Of a dense tensor.
-void fill_with_zeros(const Context& context, const Tensor& tensor);
+void fill_bytes(const Context& context, const Tensor& tensor, int byte);
+inline void fill_with_zeros(const Context& context, const Tensor& tensor) {
+  fill_bytes(context, tensor, 0);
+}
 
 }  // namespace cvops::cuda

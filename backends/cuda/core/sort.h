@@ -5,8 +5,6 @@
 
 namespace cvops::cuda {
 
-constexpr int bits_for(uint64_t greatest) { return greatest ? 64 - __builtin_clzll(greatest) : 0; }
-
 // Keys and values in scratch memory, for the caller to fill.
 class Pairs {
  public:

@@ -10,7 +10,9 @@ from cvops.registry.tensors import widened
 
 def _distances(queries: Tensor, points: Tensor, indices: Tensor) -> Tensor:
     own = widened(queries)
-    differences = own - read_points(points.mT, indices[..., None])[:, :, 0].to(own.dtype)
+    differences = own - read_points(points.transpose(1, 2), indices[..., None])[:, :, 0].to(
+        own.dtype
+    )
     is_found = differences.detach().square().sum(2) < torch.inf
     is_found = is_found & (indices >= 0) & (indices.long() < points.shape[1])
     squares = torch.where(is_found[..., None], differences, 0).square().sum(2)

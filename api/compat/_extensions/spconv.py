@@ -1,0 +1,74 @@
+"""The packages `spconv` and `cumm`, as far as mmdetection3d, OpenPCDet and Pointcept use them."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from cvops.compat import spconv
+from cvops.ops.sparse._sequential import takes_sparse_tensors
+from cvops.ops.voxels.voxelize import voxelization
+
+__all__: list[str] = []
+
+
+class View:
+    """cumm's tensor."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._array = array
+
+    def numpy(self) -> np.ndarray:
+        return self._array
+
+    numpy_view = numpy
+
+
+class Point2VoxelCPU3d:
+    def __init__(
+        self,
+        vsize_xyz: Sequence[float],
+        coors_range_xyz: Sequence[float],
+        num_point_features: int,
+        max_num_voxels: int,
+        max_num_points_per_voxel: int,
+    ) -> None:
+        self._options = vsize_xyz, coors_range_xyz, max_num_points_per_voxel, max_num_voxels
+        self._columns = num_point_features
+
+    def point_to_voxel(self, points: Any, clear_voxels: bool = True) -> tuple[View, ...]:
+        cloud = torch.from_numpy(np.require(points.numpy(), np.float32, "CW"))
+        if cloud.shape[1:] != (self._columns,):
+            raise ValueError(
+                f"point_to_voxel: points has shape {tuple(cloud.shape)}; "
+                f"expected (N, num_point_features={self._columns})"
+            )
+        return tuple(View(each.numpy()) for each in voxelization(cloud, *self._options))
+
+
+_LAYERS = {name: getattr(spconv, name) for name in spconv.__all__ if name != "convert_state_dict"}
+_CONTENTS: dict[str, dict[str, Any]] = {
+    "cumm": {},
+    "cumm.tensorview": {"from_numpy": View, "Tensor": View},
+    "spconv": {"__version__": "2.3.8", "ConvAlgo": spconv.ConvAlgo},
+    "spconv.constants": {"SPCONV_USE_DIRECT_TABLE": True},
+    "spconv.core": {"ConvAlgo": spconv.ConvAlgo},
+    "spconv.pytorch": _LAYERS,
+    "spconv.pytorch.conv": _LAYERS,
+    "spconv.pytorch.core": _LAYERS,
+    "spconv.pytorch.modules": {**_LAYERS, "is_spconv_module": takes_sparse_tensors},
+    "spconv.pytorch.pool": _LAYERS,
+    "spconv.utils": {"Point2VoxelCPU3d": Point2VoxelCPU3d},
+}
+
+
+def complete(module: ModuleType) -> None:
+    vars(module).update(_CONTENTS[module.__name__])
+    for name in _CONTENTS:
+        if name.rpartition(".")[0] == module.__name__:
+            importlib.import_module(name)

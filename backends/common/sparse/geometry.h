@@ -1,0 +1,97 @@
+// Which sites a kernel's taps join. README.md is the map.
+#pragma once
+
+#include "common/core/indices.h"
+#include "common/core/kernel.h"
+
+namespace cvops::sparse {
+
+// In a table: no pair; and a row whose site is out of range, so that its result is NaN.
+constexpr int kNoPair = -1, kBadSite = -2;
+
+// Fewer axes are the last of four, and the first have one cell.
+constexpr int kAxes = 4;
+
+struct Axis {
+  int size = 1, out_size = 1, kernel = 1, stride = 1, padding = 0, dilation = 1;
+
+  // The output coordinate that a tap joins to this one, or -1.
+  CVOPS_INLINE int64_t reach(int x, int tap, bool is_transposed) const {
+    const int64_t shift = int64_t(tap) * dilation - padding;
+    int64_t y = is_transposed ? int64_t(x) * stride + shift : x - shift;
+    if (y < 0) return -1;
+    if (!is_transposed && stride > 1) {
+      const unsigned quotient = stride == 2 ? unsigned(y) / 2 : unsigned(y) / stride;
+      if (quotient * stride != y) return -1;
+      y = quotient;
+    }
+    return y < out_size ? y : -1;
+  }
+};
+
+struct Site {
+  int scene, at[kAxes];  // the scene is -1 if anything is out of range
+};
+
+struct Geometry {
+  Indices indices;
+  int64_t rows;
+  int columns, scenes, taps = 1;
+  bool is_transposed = false;
+  Axis axes[kAxes];
+
+  // With no kernel, only `site` and `key_of` mean anything.
+  Geometry(const Tensor& sites, const Options& options, bool has_kernel = true)
+      : indices(sites),
+        rows(sites.sizes[0]),
+        columns(sites.sizes[1]),
+        scenes(options.integer("batch")) {
+    for (int i = 0; i < columns - 1; ++i) {
+      const auto of = [&](const char* name) { return int(options.integer(name, i)); };
+      Axis& axis = axes[kAxes + 1 - columns + i] = {of("shape")};
+      if (!has_kernel) continue;
+      axis = {axis.size,    of("out_shape"), of("kernel"),
+              of("stride"), of("padding"),   of("dilation")};
+      taps *= axis.kernel, is_transposed = options.flag("transposed");
+    }
+  }
+
+  CVOPS_INLINE Site site(int64_t row) const {
+    const int64_t scene = indices[row * columns];
+    bool is_valid = uint64_t(scene) < uint64_t(scenes);
+    Site site;
+    for (int i = 0; i < kAxes; ++i) {
+      const int column = i + columns - kAxes;
+      const int64_t x = column > 0 ? indices[row * columns + column] : 0;
+      is_valid &= uint64_t(x) < uint64_t(axes[i].size), site.at[i] = x;
+    }
+    site.scene = is_valid ? scene : -1;
+    return site;
+  }
+
+  // A key is a site's place in the dense grid.
+  CVOPS_INLINE int64_t key_of(const Site& site) const {
+    int64_t key = site.scene;
+    for (int i = 0; i < kAxes && site.scene >= 0; ++i) key = key * axes[i].size + site.at[i];
+    return key;
+  }
+
+  // Calls body(tap, key of the output site) for each tap below `end` that stays in the grid.
+  template <int I = 0, typename Body>
+  CVOPS_INLINE void for_each_pair(const Site& site, int end, const Body& body, int tap = 0,
+                                  int64_t key = 0) const {
+    if constexpr (I == kAxes) {
+      if (tap < end) body(tap, key);
+    } else {
+      if (I == 0 && (key = site.scene) < 0) return;
+      CVOPS_ROLLED for (int a = 0; a < axes[I].kernel; ++a) {
+        const int64_t y = axes[I].reach(site.at[I], a, is_transposed);
+        if (y >= 0)
+          for_each_pair<I + 1>(site, end, body, tap * axes[I].kernel + a,
+                               key * axes[I].out_size + y);
+      }
+    }
+  }
+};
+
+}  // namespace cvops::sparse

@@ -1,0 +1,50 @@
+// The CPU's side of common/core/portable.h.
+#pragma once
+
+#include <cstring>
+#include <numeric>
+
+#include "cpu/core/parallel.h"
+
+namespace cvops::cpu {
+
+// Calls body(row, column). Each thread has an equal stretch.
+template <int = 1, typename Body>
+void for_each(const Context& context, int64_t rows, int64_t width, const Body& body) {
+  constexpr int kWorkACall = 64;
+  in_parallel(context, 1, rows * width, rows * width * kWorkACall, [&](WorkQueue& queue) {
+    queue.take([&](int64_t, int64_t first, int64_t last) {
+      const Body own = body;  // whose captures no store can then alias
+      for (int64_t row = first / width, column = first % width; first < last; ++row, column = 0) {
+        const int64_t end = std::min(width, column + last - first);
+        first += end - column;
+        for (; column < end; ++column) own(row, column);
+      }
+    });
+  });
+}
+
+// Calls body(i).
+template <typename Body>
+void for_each(const Context& context, int64_t count, const Body& body) {
+  for_each(context, 1, count, [body](int64_t, int64_t i) { body(i); });
+}
+
+// Of a dense tensor.
+inline void fill_bytes(const Context& context, const Tensor& tensor, int byte) {
+  in_parallel(context, 1, tensor.bytes(), tensor.bytes() / 8, [&](WorkQueue& queue) {
+    queue.take([&](int64_t, int64_t first, int64_t last) {
+      std::memset(tensor.data<char>() + first, byte, last - first);
+    });
+  });
+}
+
+inline void accumulate(const Context&, int* values, int64_t count) {
+  std::partial_sum(values, values + count, values);
+}
+
+inline void copy_to_host(const Context&, void* target, const void* source, size_t bytes) {
+  std::memcpy(target, source, bytes);
+}
+
+}  // namespace cvops::cpu

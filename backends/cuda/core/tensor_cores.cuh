@@ -1,0 +1,78 @@
+// A warp's product of 16 rows by 8 columns, with float32 sums.
+//
+// Lane 4 g + t has the sums of rows g and g + 8 in columns 2 t and 2 t + 1. Of the depth it brings
+// two words for each of those rows and for column g. Any order of the depth will do that both sides
+// share.
+#pragma once
+
+#include "cuda/core/launch.cuh"
+
+namespace cvops::cuda {
+
+template <typename T>
+#if __CUDA_ARCH__ >= 800
+constexpr bool kHasTensorCores = sizeof(T) < 8;
+#else
+constexpr bool kHasTensorCores = std::is_same_v<T, Half>;
+#endif
+
+// Two 16-bit values; or a float32 as the sum of two TF32 numbers, whose three largest products are
+// as exact as float32's own.
+template <typename T>
+struct Factor {
+  unsigned high, low;
+
+  Factor() = default;
+  __device__ __forceinline__ Factor(unsigned word) : high(word), low(0) {
+    if constexpr (std::is_same_v<T, float>) {
+      high = (word + 0x1000) & ~0x1fffu;
+      low = __float_as_uint(__uint_as_float(word) - __uint_as_float(high));
+    }
+  }
+};
+
+#define CVOPS_MMA(shape_and_types, c, a0, a1, a2, a3, b0, b1) \
+  asm("mma.sync.aligned." shape_and_types                     \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "             \
+      "{%8, %9}, {%0, %1, %2, %3};"                           \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])        \
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+
+// `upper` is row g's words, and `lower` row g + 8's.
+template <typename T, int Words>
+__device__ __forceinline__ void add_product(float (&sums)[4], const Factor<T> (&upper)[Words],
+                                            const Factor<T> (&lower)[Words],
+                                            const Factor<T> (&column)[Words]) {
+#if __CUDA_ARCH__ >= 800
+#define CVOPS_STEP(types, c, a, b)                                                         \
+  CVOPS_MMA(types, c, upper[i].a, lower[i].a, upper[i + 1].a, lower[i + 1].a, column[i].b, \
+            column[i + 1].b)
+  if constexpr (std::is_same_v<T, float>) {
+    // Tensor cores round their sums toward zero, so long ones are kept outside.
+    float part[4] = {};
+    for (int i = 0; i < Words; i += 2) {
+      CVOPS_STEP("m16n8k8.row.col.f32.tf32.tf32", part, low, high);
+      CVOPS_STEP("m16n8k8.row.col.f32.tf32.tf32", part, high, low);
+    }
+    for (int i = 0; i < Words; i += 2)
+      CVOPS_STEP("m16n8k8.row.col.f32.tf32.tf32", part, high, high);
+    for (int i = 0; i < 4; ++i) sums[i] += part[i];
+  } else if constexpr (std::is_same_v<T, Half>) {
+    for (int i = 0; i < Words; i += 2) CVOPS_STEP("m16n8k16.row.col.f32.f16.f16", sums, high, high);
+  } else {
+    for (int i = 0; i < Words; i += 2)
+      CVOPS_STEP("m16n8k16.row.col.f32.bf16.bf16", sums, high, high);
+  }
+#undef CVOPS_STEP
+#else
+  for (int i = 0; i < Words; ++i) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(upper[i].high), "r"(lower[i].high), "r"(column[i].high));
+  }
+#endif
+}
+#undef CVOPS_MMA
+
+}  // namespace cvops::cuda

@@ -1,0 +1,2 @@
+#include "common/sparse/moving.h"
+#include "common/sparse/tables.h"

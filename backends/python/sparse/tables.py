@@ -1,0 +1,111 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from cvops.backends.python import backend
+
+Ints = Sequence[int]
+NO_PAIR, BAD_SITE = -1, -2
+# Rows are ordered within stretches of 2 to this power, whose features stay in a GPU's cache.
+STRETCH_BITS = 16
+
+
+def keys_of(indices: Tensor, batch: int, shape: Ints) -> Tensor:
+    """Each site's place in the dense grid, or -1 if it is out of range."""
+    keys = indices[:, 0].long()
+    is_valid = (keys >= 0) & (keys < batch)
+    for axis, size in enumerate(shape, 1):
+        column = indices[:, axis].long()
+        keys, is_valid = keys * size + column, is_valid & (column >= 0) & (column < size)
+    return torch.where(is_valid, keys, -1)
+
+
+def _reached(
+    indices: Tensor, keys: Tensor, out_shape: Ints, geometry: Sequence[Ints], is_transposed: bool
+) -> Tensor:
+    """(N, K): the key of the output site that each tap joins to each input site, or -1."""
+    reached, is_valid = indices[:, :1].long(), keys[:, None] >= 0
+    for axis, (size, kernel, stride, padding, dilation) in enumerate(zip(out_shape, *geometry), 1):
+        x = indices[:, axis].long()
+        shifts = torch.arange(kernel, device=x.device) * dilation - padding
+        y = x[:, None] * stride + shifts if is_transposed else (x[:, None] - shifts) // stride
+        is_inside = (y >= 0) & (y < size)
+        if not is_transposed:
+            is_inside = is_inside & (y * stride + shifts == x[:, None])
+        reached = (reached[:, :, None] * size + y[:, None]).flatten(1)
+        is_valid = (is_valid[:, :, None] & is_inside[:, None]).flatten(1)
+    return torch.where(is_valid, reached, -1)
+
+
+def _lowest_rows(keys: Tensor, wanted: Tensor) -> Tensor:
+    rising, rows = keys.sort(stable=True, dim=0)
+    places = torch.searchsorted(rising, wanted.contiguous()).clamp(max=len(keys) - 1)
+    return torch.where((rising[places] == wanted) & (wanted >= 0), rows[places], NO_PAIR)
+
+
+def submanifold_geometry(kernel: Ints, dilation: Ints) -> tuple[Ints, ...]:
+    """The transposed one that leads from an output to its inputs."""
+    return kernel, [1] * len(kernel), [k // 2 * d for k, d in zip(kernel, dilation)], dilation
+
+
+def _neighbours(indices: Tensor, batch: int, shape: Ints, kernel: Ints, dilation: Ints) -> Tensor:
+    keys, rows = keys_of(indices, batch, shape), torch.arange(len(indices), device=indices.device)
+    reached = _reached(indices, keys, shape, submanifold_geometry(kernel, dilation), True)
+    stands_for_its_site = _lowest_rows(keys, keys) == rows
+    table = torch.where(stands_for_its_site[:, None], _lowest_rows(keys, reached), NO_PAIR)
+    centre = sum(k // 2 * math.prod(kernel[i + 1 :]) for i, k in enumerate(kernel))
+    table[:, centre] = torch.where(keys < 0, BAD_SITE, rows)
+    return table.int().contiguous()
+
+
+def find_sites(
+    indices: Tensor,
+    batch: int,
+    shape: Ints,
+    out_shape: Ints,
+    kernel: Ints,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    is_transposed: bool,
+) -> tuple[Tensor, Tensor]:
+    keys = keys_of(indices, batch, shape)
+    keys = torch.where(
+        _lowest_rows(keys, keys) == torch.arange(len(keys), device=keys.device), keys, -1
+    )
+    reached = _reached(indices, keys, out_shape, (kernel, stride, padding, dilation), is_transposed)
+    rows, taps = (reached >= 0).nonzero().unbind(1)
+    out_keys, out_rows = reached[rows, taps].unique(return_inverse=True)
+    table = rows.new_full((len(out_keys), math.prod(kernel)), NO_PAIR).index_put(
+        (out_rows, taps), rows
+    )
+    columns = []
+    for size in reversed(out_shape):
+        higher = out_keys // size
+        columns.append(out_keys - higher * size)
+        out_keys = higher
+    return torch.stack([out_keys, *reversed(columns)], 1).int(), table.int()
+
+
+def _reversed(table: Tensor, sources: Tensor) -> Tensor:
+    rows, taps = ((table >= 0) & (table < len(sources))).nonzero().unbind(1)
+    reverse = table.new_full((len(sources), table.shape[1]), NO_PAIR)
+    return reverse.index_put((table[rows, taps].long(), taps), rows.int())
+
+
+def _order(table: Tensor) -> Tensor:
+    rows, bits = torch.arange(len(table), device=table.device), min(table.shape[1], 32)
+    keys = rows // 2**STRETCH_BITS * 2**bits
+    for bit in range(bits):
+        keys = keys + (table[:, bit::32] >= 0).any(1) * 2**bit
+    return (keys - keys // 2**32 * 2**32).sort(stable=True, dim=0)[1].int()
+
+
+backend.register("sparse_neighbours", _neighbours)
+backend.register("sparse_sites", find_sites)
+backend.register("sparse_reverse", _reversed)
+backend.register("sparse_order", _order)

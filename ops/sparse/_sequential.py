@@ -1,0 +1,93 @@
+"""The container that both forms share. As in _layers.py, mmcv's class borrows from it."""
+
+from __future__ import annotations
+
+import copy
+from collections import OrderedDict
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from cvops.ops.sparse._layers import matrices_of
+from cvops.ops.sparse.sparse_structure import successor
+from cvops.registry.torch_internals import assume, is_known
+
+Container = TypeVar("Container", bound=nn.Module)
+
+
+def takes_sparse_tensors(module: nn.Module) -> bool:
+    """Whether it is a `SparseModule`, of any form."""
+    return getattr(module, "_takes_sparse_tensors", False)
+
+
+def is_convolution(module: nn.Module) -> bool:
+    return takes_sparse_tensors(module) and hasattr(module, "conv1x1")
+
+
+def _can_fold(layer: Any, norm: Any) -> bool:
+    return (
+        is_convolution(layer) and isinstance(norm, nn.BatchNorm1d) and norm.running_var is not None
+    )
+
+
+@torch.no_grad()
+def _fold(layer: Any, norm: Any) -> None:
+    scale = (norm.running_var + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
+    shift = (0 if layer.bias is None else layer.bias) - norm.running_mean
+    layer.weight.data = layer.weight.contiguous()
+    matrices_of(layer, layer.weight).mul_(scale)
+    layer.bias = nn.Parameter((shift * scale + (norm.bias if norm.affine else 0)).to(layer.weight))
+
+
+def _has_rows_for(module: nn.Module, rows: int) -> bool:
+    if not torch.compiler.is_compiling():
+        return rows > 0
+    if is_known(rows < 2):
+        return rows > 0
+    if isinstance(module, (nn.BatchNorm1d, nn.SyncBatchNorm)):
+        assume(rows >= 2)  # torch's batch norm branches on it, and the count is not yet known
+    return True
+
+
+class Sequential(nn.Module):
+    def _set_up(self, modules: tuple[Any, ...], named: dict[str, nn.Module]) -> None:
+        is_dict = len(modules) == 1 and isinstance(modules[0], OrderedDict)
+        for name, module in modules[0].items() if is_dict else enumerate(modules):
+            self.add_module(str(name), module)
+        for name, module in named.items():
+            if name in self._modules:
+                raise ValueError(f"{type(self).__name__}: it has two modules named {name!r}")
+            self.add_module(name, module)
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    def __getitem__(self, idx: int) -> Any:
+        return list(self._modules.values())[idx]
+
+    def add(self, module: nn.Module, name: str | None = None) -> None:
+        if name is None and (name := str(len(self))) in self._modules:
+            raise KeyError(f"{type(self).__name__}: it already has a module named {name!r}")
+        self.add_module(name, module)
+
+    def forward(self, input: Any) -> Any:
+        module: Any
+        for module in self._modules.values():
+            if takes_sparse_tensors(module) or not hasattr(input, "indice_dict"):
+                input = module(input)
+            elif _has_rows_for(module, input.features.shape[0]):
+                input = successor(input, module(input.features))
+        return input
+
+    def fused(self: Container) -> Container:
+        """A copy for evaluation, with each `BatchNorm1d` folded into the convolution before it."""
+        kept: list[Any] = []
+        for module in map(copy.deepcopy, self._modules.values()):
+            if kept and _can_fold(kept[-1], module):
+                _fold(kept[-1], module)
+            else:
+                kept.append(module)
+        fused = copy.copy(self)
+        fused._modules = {str(i): module for i, module in enumerate(kept)}
+        return fused

@@ -1,0 +1,138 @@
+"""The ops that find a layer's pairs.
+
+A table is (outputs, K) int32, and has the input row that each tap brings to each output row, or -1.
+Of rows that share a site, the lowest stands for it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.ops.points._clouds import check_numbering
+from cvops.registry import Operator
+from cvops.registry.checks import check_axes, check_range, check_tensor
+from cvops.registry.tensors import unknown_size
+
+Ints = Sequence[int]
+
+_LONGEST_SIDE, _MOST_TAPS, _LONGEST_STEP = 2**30, 2**16, 2**14
+
+
+def check_sites(
+    indices: Tensor, batch_size: int, spatial_shape: Ints, longest: int = _LONGEST_SIDE
+) -> int:
+    """Returns the number of axes."""
+    axes = len(spatial_shape)
+    check_range("the length of spatial_shape", axes, 1, 4)
+    shape = check_tensor(
+        "indices", indices, (torch.int32, torch.int64), "N, 1 + axes", None, 1 + axes
+    )
+    check_numbering("indices", shape[0])
+    check_range("batch_size", batch_size, 0, longest)
+    _check_grid("spatial_shape", batch_size, spatial_shape, axes, longest)
+    return axes
+
+
+def _check_grid(
+    name: str, batch_size: int, shape: Ints, axes: int, longest: int = _LONGEST_SIDE
+) -> None:
+    check_axes(name, shape, axes, 1, longest)
+    if batch_size * math.prod(shape) >= 2**62:
+        raise ValueError(
+            f"{name} is {tuple(shape)} and batch_size {batch_size}; expected fewer than 2^62 cells"
+        )
+
+
+def check_coordinates(indices: Tensor, batch_size: int, spatial_shape: Ints, *_: Any) -> None:
+    limits = batch_size, *spatial_shape
+    is_outside = (indices < 0) | (indices >= torch.tensor(limits, device=indices.device))
+    if is_outside.any():
+        row = int(is_outside.any(1).nonzero()[0])
+        raise ValueError(
+            f"indices has {indices[row].tolist()} in row {row}; expected at least 0 and less than "
+            f"batch_size and spatial_shape, {list(limits)}"
+        )
+
+
+def _check_kernel(kernel_size: Ints, dilation: Ints, axes: int) -> None:
+    check_axes("kernel_size", kernel_size, axes, 1, _MOST_TAPS)
+    check_range("the product of kernel_size", math.prod(kernel_size), 1, _MOST_TAPS)
+    check_axes("dilation", dilation, axes, 1, _LONGEST_STEP)
+
+
+def _check_neighbours(indices: Tensor, batch_size: int, spatial_shape: Ints, *kernel: Ints) -> None:
+    _check_kernel(kernel[0], kernel[1], check_sites(indices, batch_size, spatial_shape))
+
+
+def _check_new_sites(indices: Tensor, batch_size: int, spatial_shape: Ints, *geometry: Any) -> None:
+    out_shape, kernel_size, stride, padding, dilation, _ = geometry
+    axes = check_sites(indices, batch_size, spatial_shape)
+    _check_kernel(kernel_size, dilation, axes)
+    check_axes("stride", stride, axes, 1, _LONGEST_STEP)
+    check_axes("padding", padding, axes, 0, _LONGEST_STEP)
+    _check_grid("out_shape", batch_size, out_shape, axes)
+
+
+def check_table(table: Tensor, taps: Any = None) -> torch.Size:
+    shape = check_tensor("table", table, (torch.int32,), "M, K", None, taps)
+    check_numbering("table", shape[0])
+    check_range("K, the taps of table,", shape[1], 1, _MOST_TAPS)
+    return shape
+
+
+def _check_reverse(table: Tensor, sources: Tensor) -> None:
+    check_table(table)
+    check_tensor("sources", sources, (torch.int32, torch.int64), "N, 1 + axes", None, None)
+
+
+def _new_sites(indices: Tensor, *geometry: Any) -> tuple[Tensor, ...]:
+    count, widths = unknown_size(), (indices.shape[1], math.prod(geometry[3]))
+    return tuple(indices.new_empty(count, width, dtype=torch.int32) for width in widths)
+
+
+_SITES = "Tensor indices, SymInt batch_size, SymInt[] spatial_shape"
+
+# A submanifold layer's table. At the centre, a repeated row has itself, and one out of range -2.
+sparse_neighbours = Operator(
+    "sparse_neighbours",
+    f"{_SITES}, int[] kernel_size, int[] dilation",
+    differentiable=(),
+    check=_check_neighbours,
+    check_values=check_coordinates,
+    output=lambda indices, *rest: indices.new_empty(
+        indices.shape[0], math.prod(rest[2]), dtype=torch.int32
+    ),
+)
+# A regular or transposed layer's output sites, sorted, and its table.
+sparse_sites = Operator(
+    "sparse_sites",
+    f"{_SITES}, SymInt[] out_shape, int[] kernel_size, int[] stride, int[] padding, "
+    "int[] dilation, bool transposed",
+    differentiable=(),
+    check=_check_new_sites,
+    check_values=check_coordinates,
+    output=_new_sites,
+    returns="(Tensor, Tensor)",
+    sized_by_values=True,
+)
+# The same pairs from the other side, with a row for each of the input's sites.
+sparse_reverse = Operator(
+    "sparse_reverse",
+    "Tensor table, Tensor sources",
+    differentiable=(),
+    check=_check_reverse,
+    output=lambda table, sources: table.new_empty(sources.shape[0], table.shape[1]),
+)
+# The rows, with those that have the same taps together. It saves a GPU work, and changes no result.
+sparse_order = Operator(
+    "sparse_order",
+    "Tensor table",
+    differentiable=(),
+    check=check_table,
+    output=lambda table: table.new_empty(table.shape[0]),
+)

@@ -1,0 +1,116 @@
+"""Layers of SECOND on streets and of a segmentation network on rooms, with their pairs' search."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import cvops
+from cvops.ops.sparse import _moving, _tables
+from cvops.tools.workloads import Workload
+from cvops.tools.workloads.points._scenes import room, street
+
+_Sites = tuple[Tensor, int, list[int]]
+_CUBE, _ONES, _TWOS = (3, 3, 3), (1, 1, 1), (2, 2, 2)
+
+
+def _voxelized(scene: Callable[[], Tensor], size: float, limits: tuple[float, ...]) -> _Sites:
+    layer = cvops.Voxelization([size] * 3, limits, 0, 10**6)
+    cells = (torch.nn.functional.pad(layer(scene())[1], (1, 0), value=i) for i in range(4))
+    return torch.cat(list(cells)), 4, layer.grid_size.tolist()[::-1]
+
+
+def _streets(size: float) -> _Sites:
+    return _voxelized(partial(street, 120_000), size, (-75.2, -75.2, -3, 75.2, 75.2, 3))
+
+
+def _rooms(size: float) -> _Sites:
+    return _voxelized(partial(room, 100_000), size, (-0.2, -0.2, -0.2, 8.2, 7.2, 2.8))
+
+
+def _halved(sites: _Sites) -> tuple[Any, ...]:
+    return *sites, [(side + 1) // 2 for side in sites[2]], _CUBE, _TWOS, _ONES, _ONES, False
+
+
+def _features(sites: _Sites, channels: int) -> Tensor:
+    return torch.randn(len(sites[0]), channels).requires_grad_()
+
+
+def _layer(make: Callable[[], _Sites], inputs: int, outputs: int) -> tuple[Any, ...]:
+    sites, weight = make(), torch.randn(outputs, *_CUBE, inputs) / math.sqrt(5 * inputs)
+    return _features(sites, inputs), weight.requires_grad_(), *sites
+
+
+def _through(package: str, stride: int) -> Callable[..., Tensor]:
+    spconv: Any = importlib.import_module(package)
+
+    @cache
+    def build(inputs: int, outputs: int) -> Any:
+        kind = spconv.SubMConv3d if stride == 1 else spconv.SparseConv3d
+        layer = kind(inputs, outputs, 3, stride, 1, bias=False)
+        del layer.weight  # each call brings it
+        return layer
+
+    def call(features: Tensor, weight: Tensor, indices: Tensor, batch: int, shape: Any) -> Tensor:
+        layer = build(weight.shape[-1], weight.shape[0])
+        layer.weight = weight
+        return layer(spconv.SparseConvTensor(features, indices, shape, batch)).features
+
+    return call
+
+
+def _convolution(
+    make: Callable[[], _Sites], inputs: int, outputs: int, stride: int = 1
+) -> Workload:
+    peers = {"spconv": partial(_through, "spconv.pytorch", stride)}
+    return Workload(
+        _through("cvops.compat.spconv", stride), partial(_layer, make, inputs, outputs), peers
+    )
+
+
+def _pooling() -> tuple[Any, ...]:
+    sites = _streets(0.2)
+    return _features(sites, 32), _tables.sparse_sites(*_halved(sites))[1]
+
+
+def _products() -> tuple[Any, ...]:
+    sites = _rooms(0.16)
+    weight, table = (
+        torch.randn(27, 32, 32).requires_grad_(),
+        _tables.sparse_neighbours(*sites, _CUBE, _ONES),
+    )
+    return _features(sites, 32), weight, None, table, None, True
+
+
+def _dense() -> tuple[Any, ...]:
+    sites = _streets(1.6)
+    return _features(sites, 128), *sites, True
+
+
+def _reverse() -> tuple[Any, ...]:
+    sites = _streets(0.2)
+    return _tables.sparse_sites(*_halved(sites))[1], sites[0]
+
+
+WORKLOADS = {
+    "sparse_subm_16": _convolution(partial(_streets, 0.1), 16, 16),
+    "sparse_subm_64": _convolution(partial(_streets, 0.4), 64, 64),
+    "sparse_subm_128": _convolution(partial(_rooms, 0.08), 128, 128),
+    "sparse_subm_256": _convolution(partial(_rooms, 0.16), 256, 256),
+    "sparse_down_64": _convolution(partial(_streets, 0.2), 32, 64, 2),
+    "sparse_products": Workload(_moving.sparse_conv, _products, {}, True),
+    "sparse_neighbours": Workload(
+        _tables.sparse_neighbours, lambda: (*_streets(0.1), _CUBE, _ONES), {}, True
+    ),
+    "sparse_sites": Workload(_tables.sparse_sites, lambda: _halved(_streets(0.2)), {}, True),
+    "sparse_reverse": Workload(_tables.sparse_reverse, _reverse, {}, True),
+    "sparse_order": Workload(_tables.sparse_order, lambda: _reverse()[:1], {}, True),
+    "sparse_max_pool": Workload(_moving.sparse_max_pool, _pooling, {}, True),
+    "sparse_to_dense": Workload(_moving.sparse_to_dense, _dense, {}, True),
+}
