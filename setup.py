@@ -219,7 +219,8 @@ def cuda_modules() -> list[NativeModule]:
     known = [n for n in map(int, re.findall(r"compute_(\d+)", listed)) if n >= OLDEST_GPU]
     targets = gpu_targets(os.environ.get("TORCH_CUDA_ARCH_LIST", ""), known)
     driver = [nvcc, "-ccbin", program_in(CXX)]
-    driver += [f"-gencode=arch=compute_{x.partition('_')[2]},code={x}" for x in targets]
+    codes = ("sm_90a" if x == "sm_90" else x for x in targets)  # the same GPUs, and all they can do
+    driver += [f"-gencode=arch=compute_{x.partition('_')[2]},code={x}" for x in codes]
     # The level is the host code's, which only plans and launches.
     compiler = [*driver, *SHARED_FLAGS, "-O1", "--threads=0", "-Xfatbin=-compress-all"]
     compiler += ["--extended-lambda", f"-Xcompiler={','.join(HOST_FLAGS)}"]

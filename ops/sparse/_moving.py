@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cvops.ops.points._clouds import check_numbering
-from cvops.ops.sparse._tables import Ints, check_coordinates, check_sites, check_table
+from cvops.ops.sparse._tables import SITES, Ints, check_coordinates, check_sites, check_table
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, check_range, check_tensor
 from cvops.registry.tensors import Outline
@@ -83,7 +83,7 @@ sparse_max_pool = Operator(
 )
 sparse_to_dense = Operator(
     "sparse_to_dense",
-    "Tensor features, Tensor indices, SymInt batch_size, SymInt[] spatial_shape, bool channels_first",
+    f"Tensor features, {SITES}, bool channels_first",
     differentiable=("features",),
     check=_check_dense,
     check_values=lambda _, *sites: check_coordinates(*sites),

@@ -17,8 +17,9 @@ from cvops.ops.sparse._tables import (
     sparse_sites,
 )
 
-# From this many bytes a tap, the taps that ordered rows skip make up for ordering them.
-_WORTH_ORDERING = 4096
+# From this many bytes of weights a tap, the taps that ordered rows skip make up for ordering them.
+# A submanifold table serves several passes.
+_WORTH_ORDERING, _WORTH_ORDERING_SUBMANIFOLD = 4096, 1024
 
 
 class Sites(NamedTuple):
@@ -79,8 +80,8 @@ class Pairs:
 
     def convolve(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         taps, inputs, outputs = weight.shape
-        order = None
-        if features.is_cuda and taps > 3 and inputs * outputs * weight.itemsize >= _WORTH_ORDERING:
+        order, least = None, _WORTH_ORDERING_SUBMANIFOLD if self.is_submanifold else _WORTH_ORDERING
+        if features.is_cuda and taps > 3 and inputs * outputs * weight.itemsize >= least:
             if self._order is None:
                 self._order = sparse_order(self.table)
             order = self._order

@@ -67,6 +67,13 @@ def _check_kernel(kernel_size: Ints, dilation: Ints, axes: int) -> None:
 
 def _check_neighbours(indices: Tensor, batch_size: int, spatial_shape: Ints, *kernel: Ints) -> None:
     _check_kernel(kernel[0], kernel[1], check_sites(indices, batch_size, spatial_shape))
+    if (batch_size + 1) * math.prod(
+        x + k // 2 * d for x, k, d in zip(spatial_shape, *kernel)
+    ) > 2**63:
+        raise ValueError(
+            f"kernel_size={tuple(kernel[0])} and dilation={tuple(kernel[1])} widen "
+            f"spatial_shape={tuple(spatial_shape)} to more than 2^63 cells"
+        )
 
 
 def _check_new_sites(indices: Tensor, batch_size: int, spatial_shape: Ints, *geometry: Any) -> None:
@@ -95,12 +102,12 @@ def _new_sites(indices: Tensor, *geometry: Any) -> tuple[Tensor, ...]:
     return tuple(indices.new_empty(count, width, dtype=torch.int32) for width in widths)
 
 
-_SITES = "Tensor indices, SymInt batch_size, SymInt[] spatial_shape"
+SITES = "Tensor indices, SymInt batch_size, SymInt[] spatial_shape"
 
 # A submanifold layer's table. At the centre, a repeated row has itself, and one out of range -2.
 sparse_neighbours = Operator(
     "sparse_neighbours",
-    f"{_SITES}, int[] kernel_size, int[] dilation",
+    f"{SITES}, int[] kernel_size, int[] dilation",
     differentiable=(),
     check=_check_neighbours,
     check_values=check_coordinates,
@@ -111,7 +118,7 @@ sparse_neighbours = Operator(
 # A regular or transposed layer's output sites, sorted, and its table.
 sparse_sites = Operator(
     "sparse_sites",
-    f"{_SITES}, SymInt[] out_shape, int[] kernel_size, int[] stride, int[] padding, "
+    f"{SITES}, SymInt[] out_shape, int[] kernel_size, int[] stride, int[] padding, "
     "int[] dilation, bool transposed",
     differentiable=(),
     check=_check_new_sites,

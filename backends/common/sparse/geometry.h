@@ -76,19 +76,18 @@ struct Geometry {
     return key;
   }
 
-  // Calls body(tap, key of the output site) for each tap below `end` that stays in the grid.
+  // Calls body(tap, key of the output site) for each tap that stays in the grid.
   template <int I = 0, typename Body>
-  CVOPS_INLINE void for_each_pair(const Site& site, int end, const Body& body, int tap = 0,
+  CVOPS_INLINE void for_each_pair(const Site& site, const Body& body, int tap = 0,
                                   int64_t key = 0) const {
     if constexpr (I == kAxes) {
-      if (tap < end) body(tap, key);
+      body(tap, key);
     } else {
       if (I == 0 && (key = site.scene) < 0) return;
       CVOPS_ROLLED for (int a = 0; a < axes[I].kernel; ++a) {
         const int64_t y = axes[I].reach(site.at[I], a, is_transposed);
         if (y >= 0)
-          for_each_pair<I + 1>(site, end, body, tap * axes[I].kernel + a,
-                               key * axes[I].out_size + y);
+          for_each_pair<I + 1>(site, body, tap * axes[I].kernel + a, key * axes[I].out_size + y);
       }
     }
   }

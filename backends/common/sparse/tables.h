@@ -11,75 +11,119 @@ namespace {
 
 using namespace sparse;
 
-// The lowest row of each site. A slot has a row in its low bits and more of the key's hash in the
-// rest, so that a search reads a key only where it will almost surely match.
+// The lowest row of each site. Eight cells along the last axis share a sector of slots. A slot has
+// a row in its low bits and more of the key's hash in the rest, so that a search reads a key only
+// where it will almost surely match.
 struct SiteHash {
-  static constexpr unsigned kFree = ~0u;
+  static constexpr unsigned kFree = ~0u, kStride = 9;
   unsigned* slots;
-  const int64_t* keys;
+  const uint64_t* keys;
   unsigned last_slot, row_mask;
 
-  CVOPS_INLINE static uint64_t mixed(uint64_t key) {
-    key *= 0x9e3779b97f4a7c15;
-    key = (key ^ key >> 32) * 0xd6e8feb86659fd93;
-    return key ^ key >> 32;
+  struct Probe {
+    unsigned place, mark;
+  };
+  CVOPS_INLINE Probe probe_for(uint64_t key) const {
+    uint64_t hash = key / 8 * 0x9e3779b97f4a7c15;
+    hash = (hash ^ hash >> 32) * 0xd6e8feb86659fd93;
+    return {(unsigned(hash >> 32) ^ unsigned(key % 8)) & last_slot,
+            (unsigned(hash) + (unsigned(key) << 29)) & ~row_mask};
   }
-  CVOPS_INLINE bool holds(unsigned slot, uint64_t hash, int64_t key) const {
-    return (slot ^ unsigned(hash >> 32)) <= row_mask && keys[slot & row_mask] == key;
+  CVOPS_INLINE bool holds(unsigned slot, unsigned mark, uint64_t key) const {
+    return (slot ^ mark) <= row_mask && keys[slot & row_mask] == key;
   }
 
   CVOPS_DEVICE void insert(unsigned row) const {
-    const uint64_t hash = mixed(keys[row]);
-    const unsigned own = (unsigned(hash >> 32) & ~row_mask) | row;
-    for (unsigned i = hash & last_slot;; i = (i + 1) & last_slot) {
-      const unsigned slot = swap_if_equal(slots + i, kFree, own);
+    for (auto [place, mark] = probe_for(keys[row]);; place = (place + kStride) & last_slot) {
+      const unsigned slot = swap_if_equal(slots + place, kFree, mark | row);
       if (slot == kFree) return;
-      if (holds(slot, hash, keys[row])) return lower_to(slots + i, own, slot);
+      if (holds(slot, mark, keys[row])) return lower_to(slots + place, mark | row, slot);
     }
   }
 
-  CVOPS_INLINE int find(int64_t key) const {
-    const uint64_t hash = mixed(key);
-    for (unsigned i = hash & last_slot;; i = (i + 1) & last_slot) {
-      const unsigned slot = slots[i];
+  CVOPS_INLINE int find(uint64_t key) const {
+    for (auto [place, mark] = probe_for(key);; place = (place + kStride) & last_slot) {
+      const unsigned slot = slots[place];
       if (slot == kFree) return kNoPair;
-      if (holds(slot, hash, key)) return slot & row_mask;
+      if (holds(slot, mark, key)) return slot & row_mask;
     }
   }
 };
 
-// The geometry is the transposed one, of stride 1, that leads from an output to its inputs. With
-// odd kernels pairs come in twos, so half of the taps are searched.
+// Keys are places in a grid with a margin as wide as the kernel reaches. So a tap moves every key
+// by the same step, and what falls off an edge finds no site.
 void sparse_neighbours(const Context& context, const Tensor& indices, const Tensor& result,
                        const Options& options) {
+  constexpr uint64_t kOutside = ~uint64_t(0);
   const Geometry g(indices, options);
-  const int row_bits = bits_for(g.rows);
-  Tensor all_keys = Tensor::dense(Dtype::int64, {g.rows});
+  const int row_bits = bits_for(g.rows), taps = g.taps;
+  Tensor all_keys = Tensor::dense(Dtype::int64, {g.rows + taps});
   Tensor slots = Tensor::dense(Dtype::int32, {int64_t(1) << std::min(row_bits + 2, 32)});
-  context.allocate({&all_keys, &slots});
+  Tensor own_entries = Tensor::dense(Dtype::int32, {g.rows});
+  context.allocate({&all_keys, &slots, &own_entries});
   fill_bytes(context, slots, 0xff);
-  fill_bytes(context, result, 0xff);
-  int64_t* keys = all_keys.data<int64_t>();
+  uint64_t *keys = all_keys.data<uint64_t>(), *steps = keys + g.rows;
   const SiteHash hash{slots.data<unsigned>(), keys, unsigned(slots.numel() - 1),
                       (1u << row_bits) - 1};
-  int centre = 0, *table = result.data<int>();
+  int centre = 0, *owners = own_entries.data<int>();
   for (const Axis& axis : g.axes) centre = centre * axis.kernel + axis.kernel / 2;
-  const bool is_symmetric = g.taps % 2;
 
-  for_each(context, g.rows, [=] CVOPS_DEVICE(int64_t row) { keys[row] = g.key_of(g.site(row)); });
-  for_each(context, g.rows, [=] CVOPS_DEVICE(int64_t row) {
-    if (keys[row] >= 0 && (row == 0 || keys[row] != keys[row - 1])) hash.insert(row);
+  for_each(context, g.rows + taps, [=] CVOPS_DEVICE(int64_t i) {
+    const Site site = i < g.rows ? g.site(i) : Site{};
+    uint64_t key = site.scene;
+    int later_taps = taps;
+    for (int a = 0; a < kAxes; ++a) {
+      const Axis& axis = g.axes[a];
+      int x = site.at[a];
+      if (i >= g.rows)
+        x = int(i - g.rows) / (later_taps /= axis.kernel) % axis.kernel * axis.dilation -
+            axis.padding;
+      key = key * (axis.size + axis.padding) + x;
+    }
+    keys[i] = site.scene < 0 ? kOutside : key;
   });
   for_each(context, g.rows, [=] CVOPS_DEVICE(int64_t row) {
-    table[row * g.taps + centre] = keys[row] < 0 ? kBadSite : row;
-    if (keys[row] < 0 || hash.find(keys[row]) != row) return;
-    g.for_each_pair(g.site(row), is_symmetric ? centre : g.taps, [&](int tap, int64_t key) {
-      const int64_t other = hash.find(key);
-      if (other < 0) return;
-      table[row * g.taps + tap] = other;
-      if (is_symmetric) table[(other + 1) * g.taps - 1 - tap] = row;
-    });
+    if (keys[row] != kOutside && (row == 0 || keys[row] != keys[row - 1])) hash.insert(row);
   });
+  for_each(context, g.rows, [=] CVOPS_DEVICE(int64_t row) {
+    owners[row] = keys[row] == kOutside ? kBadSite : hash.find(keys[row]);
+  });
+#ifdef __CUDACC__
+  // A few searches at once, since each waits for memory twice. Nearly all end at their first slot.
+  constexpr int kRun = 3;
+  for_each(context, g.rows, ceil_div(taps, kRun),
+           [=, table = result.data<int>()] CVOPS_DEVICE(int64_t row, int run) {
+    const int owner = owners[row];
+    uint64_t wanted[kRun], found[kRun];
+    unsigned first_slots[kRun];
+    for (int i = 0; i < kRun; ++i) {
+      wanted[i] = keys[row] + steps[min(run * kRun + i, taps - 1)];
+      first_slots[i] = hash.slots[hash.probe_for(wanted[i]).place];
+    }
+    for (int i = 0; i < kRun; ++i)
+      found[i] = keys[first_slots[i] == hash.kFree ? row : first_slots[i] & hash.row_mask];
+    for (int i = 0, tap = run * kRun; i < kRun && tap < taps; ++i, ++tap) {
+      int other = kNoPair;
+      if (owner == row && first_slots[i] != hash.kFree)
+        other = found[i] == wanted[i] ? first_slots[i] & hash.row_mask : hash.find(wanted[i]);
+      table[row * taps + tap] = tap != centre ? other : owner < 0 ? kBadSite : row;
+    }
+  });
+#else
+  // With odd kernels pairs come in twos. A GPU loses more by the scattered writes than it saves.
+  fill_bytes(context, result, 0xff);
+  for_each(context, g.rows, [=, table = result.data<int>(), rows = g.rows](int64_t row) {
+    const int searched = taps % 2 ? centre : taps;
+    for (int tap = 0; tap < searched && row + 4 < rows; ++tap)
+      __builtin_prefetch(hash.slots + hash.probe_for(keys[row + 4] + steps[tap]).place);
+    table[row * taps + centre] = owners[row] < 0 ? kBadSite : row;
+    for (int tap = 0; tap < searched && owners[row] == row; ++tap) {
+      const int64_t other = hash.find(keys[row] + steps[tap]);
+      table[row * taps + tap] = other;
+      if (other >= 0 && taps % 2) table[(other + 1) * taps - 1 - tap] = row;
+    }
+  });
+#endif
 }
 CVOPS_KERNEL(sparse_neighbours);
 
@@ -92,7 +136,7 @@ int64_t mark_sparse_sites(const Context& context, const Tensor& indices, const T
   int count, *totals = running_totals.data<int>();
   fill_bytes(context, bitmap, 0);
   for_each(context, g.rows, [=] CVOPS_DEVICE(int64_t row) {
-    g.for_each_pair(g.site(row), g.taps, [&](int, uint64_t key) {
+    g.for_each_pair(g.site(row), [&](int, uint64_t key) {
       set_bits(words + key / 64, uint64_t(1) << key % 64);
     });
   });
@@ -115,7 +159,7 @@ void pair_sparse_sites(const Context& context, const Tensor& indices, const Tens
   uint64_t* keys = out_keys.data<uint64_t>();
   fill_bytes(context, result, 0xff);
   for_each(context, g.rows, [=, table = result.data<unsigned>()] CVOPS_DEVICE(int64_t row) {
-    g.for_each_pair(g.site(row), g.taps, [&](int tap, uint64_t key) {
+    g.for_each_pair(g.site(row), [&](int tap, uint64_t key) {
       const int64_t out_row = totals[key / 64] - count_bits(words[key / 64] >> key % 64);
       lower_to(table + out_row * g.taps + tap, row, unsigned(kNoPair));
     });

@@ -11,7 +11,7 @@ from torch import Tensor
 from cvops.backends import cuda
 from cvops.backends.common.core.memory import new_output
 from cvops.backends.common.core.native import as_indices, launch, launch_packed, register
-from cvops.backends.python.sparse.tables import STRETCH_BITS, Ints, find_sites, submanifold_geometry
+from cvops.backends.python.sparse.tables import Ints, find_sites, submanifold_geometry
 
 _OPTIONS = "batch", "shape", "out_shape", "kernel", "stride", "padding", "dilation", "transposed"
 
@@ -55,7 +55,7 @@ def reversed_table(table: Tensor, sources: Tensor) -> Tensor:
 
 def order_of(table: Tensor) -> Tensor:
     order = table.new_empty(len(table))
-    launch("order_sparse_rows", table.contiguous(), order, stretch_bits=STRETCH_BITS)
+    launch("order_sparse_rows", table.contiguous(), order)
     return order
 
 

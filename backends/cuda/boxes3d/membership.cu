@@ -52,7 +52,7 @@ void points_in_boxes(const Context& context, const Tensor& points, const Tensor&
 }
 CVOPS_KERNEL(points_in_boxes);
 
-constexpr int kThreads = 1024, kPointsAThread = 16, kChunk = kThreads * kPointsAThread;
+constexpr int kThreads = 1024, kPointsAThread = 8, kChunk = kThreads * kPointsAThread;
 
 // The block lists in order, counted from `first`, the points of a chunk for which is_wanted(point)
 // holds, and returns how many there are.

@@ -1,7 +1,7 @@
 // The CUDA module. Importing it does not start CUDA.
 #include <cstdio>
 
-#include "cuda/core/launch.cuh"
+#include "cuda/core/warpgroup.cuh"
 
 namespace cvops {
 namespace cuda {
@@ -63,6 +63,21 @@ CVOPS_CONSTANT(toolkit_minor, int64_t(__CUDACC_VER_MINOR__));
 CVOPS_CONSTANT(architectures, CVOPS_ARCHITECTURES);
 
 }  // namespace
+
+// Its static shared memory tells the variants apart.
+__global__ void mark_warpgroups(int* sink) {
+#if CVOPS_HAS_WARPGROUPS
+  __shared__ volatile int mark[kWarp];
+  mark[threadIdx.x] = threadIdx.x, *sink = mark[0];
+#endif
+}
+
+bool warpgroup::are_available() {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, mark_warpgroups));
+  return attributes.sharedSizeBytes > 0;
+}
+
 }  // namespace cuda
 
 int64_t run(const Kernel& kernel, const Context& context, const Tensor* tensors,

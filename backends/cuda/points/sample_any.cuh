@@ -46,13 +46,14 @@ struct Coordinates {
     constexpr int kAtOnce = 16;
     const A* own = planes + cloud * count + point;
     A sum = 0;
-    CVOPS_ROLLED for (int64_t left = columns; left > 0; left -= kAtOnce, row += kAtOnce) {
-      const int width = min(left, int64_t(kAtOnce));
+    int64_t left = columns;
+    CVOPS_ROLLED for (; left >= kAtOnce; left -= kAtOnce, row += kAtOnce) {
       A differences[kAtOnce];
-      for (int c = 0; c < kAtOnce; ++c, own += plane_stride)
-        differences[c] = c < width ? *own - row[c] : 0;
+      for (int c = 0; c < kAtOnce; ++c, own += plane_stride) differences[c] = *own - row[c];
       for (const A difference : differences) sum += squared(difference);
     }
+#pragma unroll 4
+    for (int c = 0; c < left; ++c, own += plane_stride) sum += squared(*own - row[c]);
     return sum;
   }
   __device__ __forceinline__ static Bits<A> ordered(A square) { return bits_of(square); }
@@ -83,17 +84,22 @@ struct Matrix {
 
 // Blocks that share a cloud post their candidates, and read everyone's. A post carries a stamp
 // beside its 62 bits, so it needs no fence. Even and odd picks have boards of their own.
-__device__ __forceinline__ Candidate<float> best_of_team(Candidate<float> own, int team, int pick,
-                                                         volatile uint64_t* boards) {
-  volatile uint64_t* board = boards + (blockIdx.x / team * 2 + pick % 2) * team;
-  const uint64_t stamp = pick % 3 + 1;
-  if (threadIdx.x == 0)
-    board[blockIdx.x % team] = stamp << 62 | uint64_t(own.distance) << 31 | own.rank;
-  uint64_t post;
-  do post = board[min(lane_in_warp(), team - 1)];
-  while (lanes_where(post >> 62 != stamp));
-  own = {unsigned(post >> 31) & INT_MAX, unsigned(post) & INT_MAX};
-  return own.of_lane(own.best_lane());
+__device__ __forceinline__ unsigned best_of_team(Candidate<float> own, int team, int pick,
+                                                 volatile uint64_t* boards) {
+  __shared__ unsigned best_rank;
+  if (threadIdx.x < kWarp) {
+    volatile uint64_t* board = boards + (blockIdx.x / team * 2 + pick % 2) * team;
+    const uint64_t stamp = pick % 3 + 1;
+    if (threadIdx.x == 0)
+      board[blockIdx.x % team] = stamp << 62 | uint64_t(own.distance) << 31 | own.rank;
+    uint64_t post;
+    do post = board[min(lane_in_warp(), team - 1)];
+    while (lanes_where(post >> 62 != stamp));
+    own = {unsigned(post >> 31) & INT_MAX, unsigned(post) & INT_MAX};
+    if (lane_in_warp() == own.best_lane()) best_rank = own.rank;
+  }
+  __syncthreads();
+  return best_rank;
 }
 
 // A thread keeps the distances of its first few points in registers, and the rest in `spilled`.
@@ -140,7 +146,7 @@ __global__ __launch_bounds__(1024) void sample(Source source, bool keeps, Prefer
       best = {distances[pick % 2][lane_in_warp()], ranks[pick % 2][lane_in_warp()]};
     best = best.of_lane(best.best_lane());
     if constexpr (std::is_same_v<Source, Coordinates<float>>) {
-      if (team > 1) best = best_of_team(best, team, pick, boards);
+      if (team > 1) best.rank = best_of_team(best, team, pick, boards);
     }
     latest = preference.index_of(best.rank);
   }

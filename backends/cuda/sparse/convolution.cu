@@ -1,227 +1,25 @@
-// A warp makes 32 output rows of some columns. Its lanes gather their parts of the input rows
-// straight into the registers that tensor cores read, and it passes over taps that none of its rows
-// has.
-#include "cuda/core/each.cuh"
-#include "cuda/core/rows.cuh"
-#include "cuda/core/sort.h"
-#include "cuda/core/tensor_cores.cuh"
-#include "cuda/core/warp.cuh"
+#include <algorithm>
+
+#include "cuda/sparse/by_warpgroups.cuh"
+#include "cuda/sparse/by_warps.cuh"
 
 namespace cvops::cuda {
 namespace {
 
-// A step has a pack of 16 bytes from each of a row's four lanes. If rows have only one or two
-// packs, it spans four or two taps.
-struct Steps {
-  int packs, taps_a_step, steps_a_tap;
-
-  explicit Steps(int packs)
-      : packs(packs),
-        taps_a_step(packs == 1   ? 4
-                    : packs == 2 ? 2
-                                 : 1),
-        steps_a_tap(ceil_div(packs, 4)) {}
-  __device__ __forceinline__ int later_taps(int quarter) const { return quarter * taps_a_step / 4; }
-  __device__ __forceinline__ int first_pack(int quarter) const {
-    return quarter & (3 >> taps_a_step / 2);
-  }
-  CVOPS_INLINE int64_t before(int tap) const {
-    return int64_t(tap >> taps_a_step / 2) * steps_a_tap;
-  }
-};
-
 template <typename T>
-struct Problem {
-  const uint4 *features, *weights;
-  const T* bias;
-  const int *table, *order;
-  T* output;
-  int64_t rows, steps_a_slab;
-  int sources, taps, columns, slabs, slabs_a_block;
-  Steps steps;
-  bool is_mirrored;
-};
-
-// As (slab of columns, step, tile of 8 columns, lane). Columns are dealt so that a lane's are
-// adjacent.
-template <typename T>
-void pack_weights(const Context& context, const Tensor& weight, Problem<T> p, int tiles,
-                  T* packed) {
-  constexpr int kWidth = kWidestLoad / sizeof(T);
-  const int64_t depth = weight.sizes[1], tap_stride = weight.strides[0];
-  const int64_t depth_stride = weight.strides[1], column_stride = weight.strides[2];
-  for_each(context, p.slabs * p.steps_a_slab, tiles * kWarp,
-           [=, source = weight.data<const T>()] __device__(int64_t slab_and_step, int i) {
-    const int slab = slab_and_step / p.steps_a_slab, step = slab_and_step % p.steps_a_slab;
-    const int tile = i / kWarp, group = i % kWarp / 4, quarter = i % 4;
-    const int tap = step / p.steps.steps_a_tap * p.steps.taps_a_step + p.steps.later_taps(quarter);
-    const int first = (step % p.steps.steps_a_tap * 4 + p.steps.first_pack(quarter)) * kWidth;
-    const int column = (slab * 4 + group / 2) * 2 * tiles + 2 * tile + group % 2;
-    const T* own =
-        source + (p.is_mirrored ? p.taps - 1 - tap : tap) * tap_stride + column * column_stride;
-    alignas(kWidestLoad) T values[kWidth];
-    for (int k = 0; k < kWidth; ++k) {
-      const bool exists = tap < p.taps && column < p.columns && first + k < depth;
-      values[k] = exists ? own[(first + k) * depth_stride] : T(0.f);
-    }
-    reinterpret_cast<uint4*>(packed)[slab_and_step * tiles * kWarp + i] =
-        *reinterpret_cast<uint4*>(values);
-  });
-}
-
-// A lane's rows are g + 8 i, and sums[i / 2][tile] is in the order of tensor_cores.cuh.
-template <typename T, int Tiles>
-__device__ __forceinline__ void take_step(Working<T> (&sums)[2][Tiles][4], const uint4 (&rows)[4],
-                                          const uint4* weights) {
-  const int lane = lane_in_warp();
-  if constexpr (kHasTensorCores<T>) {
-    Factor<T> left[4][4];
-    for (int i = 0; i < 4; ++i)
-      left[i][0] = rows[i].x, left[i][1] = rows[i].y, left[i][2] = rows[i].z,
-      left[i][3] = rows[i].w;
-#pragma unroll
-    for (int tile = 0; tile < Tiles; ++tile) {
-      const uint4 pack = __ldg(weights + tile * kWarp + lane);
-      const Factor<T> column[] = {pack.x, pack.y, pack.z, pack.w};
-      for (int i = 0; i < 2; ++i) add_product(sums[i][tile], left[2 * i], left[2 * i + 1], column);
-    }
-  } else {
-    using P = Pack<T, kWidestLoad / sizeof(T)>;
-    CVOPS_ROLLED for (int quarter = 0; quarter < 4; ++quarter) {
-      const auto of_owner = [&](unsigned word) { return from_lane(word, lane / 4 * 4 + quarter); };
-      P left[4];
-      for (int i = 0; i < 4; ++i)
-        left[i] = {
-            {of_owner(rows[i].x), of_owner(rows[i].y), of_owner(rows[i].z), of_owner(rows[i].w)}};
-#pragma unroll
-      for (int c = 0; c < 2 * Tiles; ++c) {
-        const P column{__ldg(weights + c / 2 * kWarp + (lane % 4 * 2 + c % 2) * 4 + quarter)};
-        for (int i = 0; i < 4; ++i) {
-          for (int k = 0; k < kWidestLoad / sizeof(T); ++k)
-            sums[i / 2][c / 2][i % 2 * 2 + c % 2] += left[i][k] * column[k];
-        }
-      }
+void convolve(const Context& context, const Convolution<T>& p, Weights<T> weights) {
+  if constexpr (sizeof(T) == 2) {
+    if (p.packs > 4 && p.columns > 32 && p.taps <= by_warpgroups::kMostTaps &&
+        warpgroup::are_available()) {
+      return (p.columns > 64 ? by_warpgroups::run<128, T> : by_warpgroups::run<64, T>)(context, p,
+                                                                                       weights);
     }
   }
-}
-
-template <typename T, int Count>
-__device__ __forceinline__ void store_columns(T* row, int first, int columns,
-                                              const Working<T> (&values)[Count]) {
-  constexpr int kWidth = Count * sizeof(T) < kWidestLoad ? Count : kWidestLoad / sizeof(T);
-  struct alignas(kWidth * sizeof(T)) Several {
-    T of[kWidth];
-  };
-#pragma unroll
-  for (int c = 0; c < Count; c += kWidth) {
-    Several several;
-    for (int i = 0; i < kWidth; ++i) several.of[i] = T(values[c + i]);
-    if (columns % kWidth == 0) {
-      if (first + c < columns) *reinterpret_cast<Several*>(row + first + c) = several;
-      continue;
-    }
-    for (int i = 0; i < kWidth; ++i) {
-      if (first + c + i < columns) row[first + c + i] = several.of[i];
-    }
+  if constexpr (sizeof(T) < 8) {
+    if ((p.columns - 1) % 64 >= 32) return by_warps::run<8>(context, p, weights);
+    if (p.columns > 16) return by_warps::run<4>(context, p, weights);
   }
-}
-
-constexpr int kTableStride = kWarp + 1;
-
-template <typename T, int Tiles, int MostThreads>
-__global__ __launch_bounds__(MostThreads) void convolve(const __grid_constant__ Problem<T> p) {
-  extern __shared__ int tables[];
-  const int warp = threadIdx.x / kWarp, lane = lane_in_warp(), group = lane / 4, quarter = lane % 4;
-  const int across = ceil_div(p.slabs, p.slabs_a_block),
-            down = blockDim.x / kWarp / p.slabs_a_block;
-  const int slab = blockIdx.x % across * p.slabs_a_block + warp / down;
-  const int64_t place = (int64_t(blockIdx.x / across) * down + warp % down) * kWarp + lane;
-  if (slab >= p.slabs || place - lane >= p.rows) return;
-  unsigned own_row = place >= p.rows ? ~0u : p.order ? p.order[place] : place;
-  if (own_row >= p.rows) own_row = ~0u;
-  int* table = tables + warp * kWarp * kTableStride;
-  const int* sources = table + group * kTableStride + p.steps.later_taps(quarter);
-  const int first_pack = p.steps.first_pack(quarter);
-
-  Working<T> sums[2][Tiles][4] = {};
-  unsigned bad_rows = 0;
-  for (int first_tap = 0; first_tap < p.taps; first_tap += kWarp) {
-    bool is_used = false;
-    __syncwarp();
-#pragma unroll 16
-    for (int i = 0; i < kWarp; ++i) {
-      const int row = from_lane(own_row, i), tap = first_tap + lane;
-      const int source =
-          row >= 0 && tap < p.taps ? __ldcs(p.table + int64_t(row) * p.taps + tap) : -1;
-      table[i * kTableStride + lane] = source;
-      is_used |= unsigned(source) < p.sources, bad_rows |= unsigned(source < -1) << i;
-    }
-    __syncwarp();
-    unsigned taps = lanes_where(is_used);
-    if (p.steps.taps_a_step > 1) taps = (taps | taps >> 1) & 0x55555555;
-    if (p.steps.taps_a_step > 2) taps = (taps | taps >> 2) & 0x11111111;
-
-    // Each step's rows are asked for one step ahead.
-    uint4 next[4];
-    const uint4* next_weights;
-    int step = 0;
-    const auto ask = [&] {
-      const int tap = __ffs(taps) - 1, pack = 4 * step + first_pack;
-      for (int i = 0; i < 4; ++i) {
-        const unsigned source = sources[8 * i * kTableStride + tap];
-        const auto* address = reinterpret_cast<const float*>(
-            p.features + pack + uint64_t(source) * unsigned(p.steps.packs));
-        next[i] = Pack<float, 4>::load_if(source < p.sources && pack < p.steps.packs, address).word;
-      }
-      next_weights = p.weights + (slab * p.steps_a_slab + p.steps.before(first_tap + tap) + step) *
-                                     Tiles * kWarp;
-      if (++step == p.steps.steps_a_tap) step = 0, taps &= taps - 1;
-    };
-    if (!taps) continue;
-    ask();
-    CVOPS_ROLLED for (bool has_more = true; has_more;) {
-      const uint4 rows[] = {next[0], next[1], next[2], next[3]}, *weights = next_weights;
-      if ((has_more = taps)) ask();
-      take_step<T>(sums, rows, weights);
-    }
-  }
-
-  if (lanes_where(bad_rows)) {
-    for (int step = 1; step < kWarp; step *= 2)
-      bad_rows |= __shfl_xor_sync(kWholeWarp, bad_rows, step);
-    if (p.is_mirrored) bad_rows = 0;
-  }
-  const int first = (slab * 4 + quarter) * 2 * Tiles;
-  Working<T> biases[2 * Tiles] = {};
-  for (int c = 0; c < 2 * Tiles && p.bias; ++c)
-    biases[c] = Working<T>(p.bias[min(first + c, p.columns - 1)]);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int row = from_lane(own_row, group + 8 * i);
-    Working<T> values[2 * Tiles];
-    for (int c = 0; c < 2 * Tiles; ++c)
-      values[c] =
-          bad_rows >> (group + 8 * i) & 1 ? NAN : sums[i / 2][c / 2][i % 2 * 2 + c % 2] + biases[c];
-    if (row >= 0) store_columns(p.output + int64_t(row) * p.columns, first, p.columns, values);
-  }
-}
-
-int tuned(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
-
-template <int Tiles, int MostThreads, typename T>
-void run(const Context& context, const Tensor& weight, Problem<T> p) {
-  p.slabs = ceil_div(p.columns, 8 * Tiles),
-  p.slabs_a_block = p.slabs % 2 ? 1 : tuned("TUNE_SLABS", 2);
-  Tensor packed =
-      Tensor::dense(Dtype::uint8, {p.slabs * p.steps_a_slab * Tiles * kWarp * kWidestLoad});
-  context.allocate({&packed});
-  pack_weights(context, weight, p, Tiles, packed.data<T>());
-  p.weights = packed.data<uint4>();
-  const int warps = std::min(tuned("TUNE_WARPS", 4), MostThreads / kWarp);
-  const int64_t blocks =
-      ceil_div(p.rows, warps / p.slabs_a_block * kWarp) * (p.slabs / p.slabs_a_block);
-  launch(context, convolve<T, Tiles, MostThreads>,
-         {blocks, warps * kWarp, warps * kWarp * kTableStride * sizeof(int)}, p);
+  by_warps::run<2>(context, p, weights);
 }
 
 // The features' rows are whole, aligned packs. Mirrored, it is the gradient of a symmetric table's
@@ -230,64 +28,18 @@ void sparse_conv(const Context& context, const Tensor& features, const Tensor& w
                  const Tensor& bias, const Tensor& table, const Tensor& order, const Tensor& output,
                  const Options& options) {
   if (output.numel() == 0) return;
-  const Steps steps(std::max<int>(features.sizes[1] * size_of(features.dtype) / kWidestLoad, 1));
-  const int taps = table.sizes[1], columns = output.sizes[1];
+  const int packs = features.sizes[1] * size_of(features.dtype) / kWidestLoad;
+  const bool is_mirrored = options.flag("mirrored");
   with_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
-    const Problem<T> p{features.data<uint4>(),
-                       nullptr,
-                       bias.data<T>(),
-                       table.data<int>(),
-                       order.data<int>(),
-                       output.data<T>(),
-                       output.sizes[0],
-                       steps.before(taps + steps.taps_a_step - 1),
-                       features.numel() ? int(features.sizes[0]) : 0,
-                       taps,
-                       columns,
-                       0,
-                       0,
-                       steps,
-                       options.flag("mirrored")};
-    if constexpr (sizeof(T) < 8) {
-      if constexpr (!std::is_same_v<T, BFloat16>) {
-        if (columns > 64 && tuned("TUNE_KIND", 0) == 2) return run<16, 256>(context, weight, p);
-        if (columns > 32 && tuned("TUNE_KIND", 0) == 1) return run<8, 384>(context, weight, p);
-      }
-      if (columns > 32 && (columns - 1) % 64 >= 32) return run<8, 512>(context, weight, p);
-      if (columns > 16) return run<4, 512>(context, weight, p);
-    }
-    run<2, 512>(context, weight, p);
+    convolve<T>(context,
+                {features.data<uint4>(), bias.data<T>(), table.data<int>(), order.data<int>(),
+                 output.data<T>(), output.sizes[0], packs ? int(features.sizes[0]) : 0,
+                 std::max(packs, 1), int(table.sizes[1]), int(output.sizes[1]), is_mirrored},
+                {weight, is_mirrored});
   });
 }
 CVOPS_KERNEL(sparse_conv);
-
-// Sorts stretches of rows by the taps that they have.
-void order_sparse_rows(const Context& context, const Tensor& table, const Tensor& order,
-                       const Options& options) {
-  const int64_t rows = table.sizes[0], taps = table.sizes[1];
-  const int mask_bits = std::min<int64_t>(taps, 32),
-            stretch_bits = tuned("TUNE_STRETCH", options.integer("stretch_bits"));
-  if (rows == 0) return;
-  Pairs pairs(context, rows);
-  for_each(context, ceil_div(rows, kWarp) * kWarp,
-           [=, entries = table.data<const int>(), keys = pairs.keys,
-            numbers = pairs.values] __device__(int64_t row) {
-    const int lane = lane_in_warp();
-    unsigned mask = 0;
-    for (int64_t tap = lane; tap - lane < taps; tap += kWarp) {
-      int sources[kWarp];
-      for (int i = 0; i < kWarp; ++i)
-        sources[i] = tap < taps ? __ldg(entries + min(row - lane + i, rows - 1) * taps + tap) : -1;
-      for (int i = 0; i < kWarp; ++i) mask |= lanes_where(sources[i] >= 0) & (i == lane ? ~0u : 0);
-    }
-    if (row < rows) keys[row] = row >> stretch_bits << mask_bits | mask, numbers[row] = row;
-  });
-  pairs.sort(context, std::min(mask_bits + bits_for((rows - 1) >> stretch_bits), 32));
-  check(cudaMemcpyAsync(order.address, pairs.values, order.bytes(), cudaMemcpyDeviceToDevice,
-                        stream_of(context)));
-}
-CVOPS_KERNEL(order_sparse_rows);
 
 }  // namespace
 }  // namespace cvops::cuda

@@ -1,59 +1,25 @@
-// For each tap, the product of the pairs' features and gradients. The pairs are first listed by
-// tap, so that no step multiplies zeros. A warp then takes a square of one tap's weights over a
-// range of rows, and the ranges' sums are added in a fixed order.
+// For each tap, the product of the pairs' features and gradients. A warp, or on Hopper a block,
+// takes a square of the weights over a share of one tap's pairs. The shares' sums are added in a
+// fixed order.
 #include <algorithm>
 
+#include "cuda/core/copy.h"
 #include "cuda/core/each.cuh"
 #include "cuda/core/tensor_cores.cuh"
-#include "cuda/core/warp.cuh"
+#include "cuda/core/warpgroup.cuh"
+#include "cuda/sparse/lists.cuh"
 
 namespace cvops::cuda {
 namespace {
 
-constexpr int kSegment = 1024, kPairsAStep = 16;
-
-// For each segment of rows and each tap: (source, row), padded to whole steps with -1.
-struct Lists {
-  int2* pairs;
-  int* steps;
-  int taps, room;
-
-  __device__ int64_t number(int64_t segment, int tap) const { return segment * taps + tap; }
+template <typename T>
+struct Problem {
+  const T *features, *grad;
+  int inputs, outputs;  // the rows' lengths, which are whole packs
+  Lists lists;
+  Working<T>* sums;  // (share, inputs, outputs)
+  int squares_across, squares;
 };
-
-// A block turns a few rows of up to 32 taps at a time, and each warp then lists one tap.
-__global__ __launch_bounds__(kWarp* kWarp) void list_pairs(const int* table, int64_t rows,
-                                                           unsigned sources, Lists lists) {
-  constexpr int kRows = 256;
-  __shared__ int entries[kRows][kWarp + 1];
-  const int warp = threadIdx.x / kWarp, lane = lane_in_warp(), first_tap = blockIdx.y * kWarp;
-  const int64_t number = lists.number(blockIdx.x, first_tap + warp),
-                start = int64_t(blockIdx.x) * kSegment;
-  const bool has_tap = first_tap + warp < lists.taps;
-  int2* list = lists.pairs + number * lists.room;
-  int count = 0;
-  for (int64_t first = start; first < min(start + kSegment, rows); first += kRows) {
-    int fetched[kRows / kWarp];
-    for (int i = 0; i < kRows / kWarp; ++i) {
-      const int64_t row = first + i * kWarp + warp;
-      fetched[i] = row < rows && first_tap + lane < lists.taps
-                       ? __ldg(table + row * lists.taps + first_tap + lane)
-                       : -1;
-    }
-    __syncthreads();
-    for (int i = 0; i < kRows / kWarp; ++i) entries[i * kWarp + warp][lane] = fetched[i];
-    __syncthreads();
-    for (int i = lane; i < kRows && has_tap; i += kWarp) {
-      const unsigned source = entries[i][warp], paired = lanes_where(source < sources);
-      if (source < sources)
-        list[count + __popc(paired & earlier_lanes())] = {int(source), int(first + i)};
-      count += __popc(paired);
-    }
-  }
-  if (!has_tap) return;
-  if (lane < (-count & (kPairsAStep - 1))) list[count + lane] = {-1, -1};
-  if (lane == 0) lists.steps[number] = ceil_div(count, kPairsAStep);
-}
 
 // A lane's adjacent channels of one row.
 template <typename T, int Width>
@@ -84,66 +50,64 @@ __device__ __forceinline__ void along_pairs(const Channels<T, Width> (&rows)[4],
   }
 }
 
-template <typename T>
-struct Problem {
-  const T *features, *grad;
-  int inputs, outputs;  // the rows' lengths, which are whole packs
-  Lists lists;
-  Working<T>* sums;  // (range, tap, inputs, outputs)
-  int segments, ranges, squares_across, squares;
-};
+constexpr int kWarps = 4;
+template <typename T, int Width>
+constexpr int kResidentBlocks = Width == 8                    ? 2
+                                : Width * sizeof(T) == 16     ? 3
+                                : Width == 4 || sizeof(T) > 2 ? 4
+                                                              : 6;
 
 // Lane 4 g + t has input channels Width g + i, and output channels Width (2 t + h) + j, in
 // sums[i / 2][j][2 (i % 2) + h].
 template <typename T, int Width>
-__global__ __launch_bounds__(256) void multiply_pairs(const __grid_constant__ Problem<T> p) {
+__global__ __launch_bounds__(kWarps* kWarp, kResidentBlocks<T, Width>) void by_warps(
+    const __grid_constant__ Problem<T> p) {
   using C = Channels<T, Width>;
-  const int64_t task = int64_t(blockIdx.x) * (blockDim.x / kWarp) + threadIdx.x / kWarp;
-  const int square = task % p.squares, tap = task / p.squares % p.lists.taps, lane = lane_in_warp();
-  const int64_t range = task / p.squares / p.lists.taps;
-  if (range >= p.ranges) return;
+  constexpr int kPairsAStep = 16;
+  const int64_t task = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarp,
+                number = task / p.squares;
+  if (number >= p.lists.shares) return;
+  const int square = task % p.squares, lane = lane_in_warp();
   const int input = (square / p.squares_across * 8 + lane / 4) * Width;
   const int corner = square % p.squares_across * 8 * Width, output = corner + lane % 4 * 2 * Width;
+  const Lists::Share share = p.lists.share(number, kPairsAStep);
   Working<T> sums[Width / 2][Width][4] = {};
-  for (int64_t segment = p.segments * range / p.ranges, end = p.segments * (range + 1) / p.ranges;
-       segment < end; ++segment) {
-    const int steps = p.lists.steps[p.lists.number(segment, tap)];
-    const int2* pairs = p.lists.pairs + p.lists.number(segment, tap) * p.lists.room;
-    if constexpr (kHasTensorCores<T>) {
-      if (steps == 0) continue;
-      // Rows are asked for one step ahead, and their numbers two.
-      int4 numbers[2];
-      C features[4], grads[4];
-      const auto ask_for_numbers = [&](int step) {
-        const auto* own = reinterpret_cast<const int4*>(pairs + min(step, steps - 1) * kPairsAStep +
-                                                        lane % 4 * 4);
-        numbers[0] = __ldg(own), numbers[1] = __ldg(own + 1);
-      };
-      const auto ask_for_rows = [&] {
-        for (int i = 0; i < 4; ++i) {
-          const int4 two = numbers[i / 2];
-          features[i] = C::read(p.features, i % 2 ? two.z : two.x, p.inputs, input);
-          grads[i] = C::read(p.grad, i % 2 ? two.w : two.y, p.outputs, corner + lane / 4 * Width);
-        }
-      };
-      ask_for_numbers(0), ask_for_rows(), ask_for_numbers(1);
-      CVOPS_ROLLED for (int step = 0; step < steps; ++step) {
-        Factor<T> left[Width][sizeof(T)], right[Width][sizeof(T)];
-        for (int c = 0; c < Width; ++c)
-          along_pairs(features, c, left[c]), along_pairs(grads, c, right[c]);
-        ask_for_rows(), ask_for_numbers(step + 2);
-#pragma unroll
-        for (int j = 0; j < Width; ++j) {
-          for (int i = 0; i < Width; i += 2)
-            add_product(sums[i / 2][j], left[i], left[i + 1], right[j]);
-        }
+  if constexpr (kHasTensorCores<T>) {
+    // Rows are asked for one step ahead, and their numbers two.
+    C features[4], grads[4];
+    const auto numbers_at = [&](int64_t first) {
+      return p.lists.at(first + lane % kPairsAStep, share);
+    };
+    const auto ask_for_rows = [&](int2 numbers) {
+      for (int i = 0; i < 4; ++i) {
+        features[i] = C::read(p.features, from_lane(numbers.x, 4 * i + lane % 4), p.inputs, input);
+        grads[i] = C::read(p.grad, from_lane(numbers.y, 4 * i + lane % 4), p.outputs,
+                           corner + lane / 4 * Width);
       }
-    } else {
+    };
+    ask_for_rows(numbers_at(share.first));
+    int2 numbers = numbers_at(share.first + share.stride);
+    CVOPS_ROLLED for (int64_t first = share.first; first < share.end; first += share.stride) {
+      Factor<T> left[Width][sizeof(T)], right[Width][sizeof(T)];
+      for (int c = 0; c < Width; ++c)
+        along_pairs(features, c, left[c]), along_pairs(grads, c, right[c]);
+      ask_for_rows(numbers);
+      numbers = numbers_at(first + 2 * share.stride);
+      __syncwarp();  // or the compiler puts those loads after the products
+#pragma unroll
+      for (int j = 0; j < Width; ++j) {
+        for (int i = 0; i < Width; i += 2)
+          add_product(sums[i / 2][j], left[i], left[i + 1], right[j]);
+      }
+    }
+  } else {
+    for (int64_t first = share.first; first < share.end; first += share.stride) {
 #pragma unroll 4
-      for (int k = 0; k < steps * kPairsAStep; ++k) {
-        const C left = C::read(p.features, pairs[k].x, p.inputs, input);
+      for (int k = 0; k < kPairsAStep; ++k) {
+        const int2 pair = p.lists.at(first + k, share);
+        const C left = C::read(p.features, pair.x, p.inputs, input);
         for (int h = 0; h < 2; ++h) {
-          const C right = C::read(p.grad, pairs[k].y, p.outputs, output + h * Width);
+          const C right = C::read(p.grad, pair.y, p.outputs, output + h * Width);
           for (int i = 0; i < Width; ++i) {
             for (int j = 0; j < Width; ++j) sums[i / 2][j][i % 2 * 2 + h] += left[i] * right[j];
           }
@@ -159,89 +123,163 @@ __global__ __launch_bounds__(256) void multiply_pairs(const __grid_constant__ Pr
     for (int h = 0; h < 2; ++h) {
       Row row;
       for (int j = 0; j < Width; ++j) row.of[j] = sums[i / 2][j][i % 2 * 2 + h];
-      const int64_t place =
-          ((range * p.lists.taps + tap) * p.inputs + input + i) * p.outputs + output + h * Width;
+      const int64_t place = (number * p.inputs + input + i) * p.outputs + output + h * Width;
       if (input < p.inputs && output + h * Width < p.outputs)
         *reinterpret_cast<Row*>(p.sums + place) = row;
     }
   }
 }
 
-int tuned(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
+constexpr int kStages = 3;
 
-// A few lanes share each weight, as there may be hundreds of ranges.
+// A square has so many panels a side, and a warpgroup for each of its panels of inputs.
+template <typename T, int Panels>
+__global__ __launch_bounds__(Panels* warpgroup::kThreads) void by_warpgroups(
+    const __grid_constant__ Problem<T> p) {
+#if CVOPS_HAS_WARPGROUPS
+  using namespace warpgroup;
+  constexpr int kStageBytes = 2 * Panels * kPanelBytes;
+  extern __shared__ uint4 memory[];
+  const unsigned stages = aligned_start(memory);
+  const int64_t number = blockIdx.x / p.squares;
+  const int square = blockIdx.x % p.squares, lane = lane_in_warp(), warp = threadIdx.x / kWarp;
+  const int input = square / p.squares_across * Panels * kSide,
+            output = square % p.squares_across * Panels * kSide;
+  const Lists::Share share = p.lists.share(number, kSide);
+
+  // A warp copies 16 pairs' rows into its group's panel on either side.
+  int64_t next = share.first + warp % 4 * 16 + lane % 16;
+  int2 numbers = p.lists.at(next, share);
+  const auto copy_next = [&](int stage) {
+    const int channel = warp / 4 * kSide + lane % kPacks * 8;
+    const auto copy = [&](unsigned target, const T* rows, int row, int length, int first) {
+      const bool exists = row >= 0 && first + channel < length;
+      start_copy(target,
+                 reinterpret_cast<const uint4*>(
+                     rows + (exists ? int64_t(row) * length + first + channel : 0)),
+                 exists);
+    };
+    for (int i = lane / kPacks; i < 16; i += 4) {
+      const unsigned target =
+          stages + stage * kStageBytes + place_of(warp * 16 + i, lane % kPacks) * 16;
+      copy(target, p.features, from_lane(numbers.x, i), p.inputs, input);
+      copy(target + Panels * kPanelBytes, p.grad, from_lane(numbers.y, i), p.outputs, output);
+    }
+    end_batch_of_copies();
+    numbers = p.lists.at(next += share.stride, share);
+  };
+  float sums[Panels * kSide / 2] = {};
+  CVOPS_ROLLED for (int stage = 0; stage < kStages - 1; ++stage) copy_next(stage);
+  int stage = 0, spare = kStages - 1;
+  CVOPS_ROLLED for (int64_t first = share.first; first < share.end; first += share.stride) {
+    await_copies<kStages - 2>();
+    const unsigned start = stages + stage * kStageBytes;
+    start_product<T, true>(sums, start + warp / 4 * kPanelBytes, start + Panels * kPanelBytes);
+    copy_next(spare);
+    await_products(sums);
+    spare = stage, stage = stage + 1 == kStages ? 0 : stage + 1;
+  }
+  await_copies<0>();
+#pragma unroll
+  for (int i = 0; i < Panels * kSide / 2; i += 2) {
+    const int row = input + warp * 16 + lane / 4 + i % 4 * 4,
+              column = output + i / 4 * 8 + lane % 4 * 2;
+    if (row < p.inputs && column < p.outputs)
+      *reinterpret_cast<float2*>(p.sums + (number * p.inputs + row) * p.outputs + column) = {
+          sums[i], sums[i + 1]};
+  }
+#endif
+}
+
+// A few lanes take each weight, as a tap may have hundreds of shares.
 template <typename T>
-void add_ranges(const Context& context, Problem<T> p, const Tensor& result) {
-  const int64_t inputs = result.sizes[1], outputs = result.sizes[2], count = result.numel();
-  const int64_t range_stride = int64_t(p.lists.taps) * p.inputs * p.outputs;
-  const int lanes = p.ranges > 32 ? 4 : 1, weights_a_warp = kWarp / lanes;
-  for_each(context, ceil_div(count, weights_a_warp) * kWarp,
-           [=, target = result.data<T>()] __device__(int64_t thread) {
+void add_shares(const Context& context, Problem<T> p, const Tensor& result) {
+  const int64_t outputs = result.sizes[2], count = result.sizes[1] * outputs;
+  const int64_t share_stride = int64_t(p.inputs) * p.outputs;
+  const int lanes = p.lists.shares > 32 * p.lists.taps ? 8 : 1, weights_a_warp = kWarp / lanes;
+  for_each(context, p.lists.taps, ceil_div(count, weights_a_warp) * kWarp,
+           [=, target = result.data<T>()] __device__(int tap, int64_t thread) {
     const int64_t i =
         min(thread / kWarp * weights_a_warp + (lane_in_warp() & (weights_a_warp - 1)), count - 1);
-    const int64_t row = i / outputs,
-                  place = (row / inputs * p.inputs + row % inputs) * p.outputs + i % outputs;
+    const Working<T>* own =
+        p.sums + (outputs == p.outputs ? i : i / outputs * p.outputs + i % outputs);
+    const int bound = p.lists.first_share(tap + lane_in_warp() % 2), end = from_lane(bound, 1);
     Working<T> sum = 0;
 #pragma unroll 8
-    for (int range = lane_in_warp() / weights_a_warp; range < p.ranges; range += lanes)
-      sum += __ldg(p.sums + range * range_stride + place);
+    for (int share = from_lane(bound, 0) + lane_in_warp() / weights_a_warp; share < end;
+         share += lanes)
+      sum += __ldg(own + share * share_stride);
     for (int step = weights_a_warp; step < kWarp; step *= 2)
       sum += __shfl_xor_sync(kWholeWarp, sum, step);
-    target[i] = T(sum);
+    target[tap * count + i] = T(sum);
   });
 }
 
+template <typename T>
+struct Variant {
+  void (*kernel)(Problem<T>);
+  int side, tasks_a_block, resident_blocks, threads;
+  size_t shared_bytes = 0;
+};
+
 template <typename T, int Width>
-void run(const Context& context, const Tensor& features, const Tensor& grad, const Tensor& table,
-         const Tensor& result) {
-  const int64_t rows = table.sizes[0], segments = ceil_div(rows, kSegment);
-  const int taps = table.sizes[1], inputs = features.sizes[1], outputs = grad.sizes[1];
-  const int across = ceil_div(outputs, 8 * Width), squares = ceil_div(inputs, 8 * Width) * across;
-  const int room = std::min<int64_t>(ceil_div(rows, kPairsAStep) * kPairsAStep, kSegment);
-  // Taps differ in their pairs, so the GPU is filled several times over.
-  const int64_t wanted = int64_t(multiprocessors(context)) *
-                         (Width == 8   ? 8
-                          : Width == 4 ? 16
-                                       : 32) *
-                         tuned("TUNE_WAVES", 3);
-  const int64_t ranges = std::min(ceil_div(wanted, int64_t(taps) * squares), segments);
-  Tensor pairs = Tensor::dense(Dtype::int64, {segments, taps, room});
-  Tensor steps = Tensor::dense(Dtype::int32, {segments, taps});
-  Tensor sums = Tensor::dense(working_dtype(grad.dtype), {ranges, taps, inputs, outputs});
-  context.allocate({&pairs, &steps, &sums});
-  const Problem<T> p{features.data<T>(),
-                     grad.data<T>(),
-                     inputs,
-                     outputs,
-                     {pairs.data<int2>(), steps.data<int>(), taps, room},
-                     sums.data<Working<T>>(),
-                     int(segments),
-                     int(ranges),
-                     across,
-                     squares};
-  launch(context, list_pairs, {segments, kWarp * kWarp, 0, ceil_div(taps, kWarp)},
-         table.data<const int>(), rows, unsigned(features.sizes[0]), p.lists);
-  const int warps = std::clamp(squares, 2, tuned("TUNE_GWARPS", 8));
-  launch(context, multiply_pairs<T, Width>,
-         {ceil_div(ranges * taps * squares, warps), warps * kWarp}, p);
-  add_ranges(context, p, result);
+Variant<T> of_warps() {
+  return {by_warps<T, Width>, 8 * Width, kWarps, kResidentBlocks<T, Width>, kWarps * kWarp};
+}
+
+template <typename T, int Panels>
+Variant<T> of_warpgroups() {
+  using namespace warpgroup;
+  return {by_warpgroups<T, Panels>,
+          Panels * kSide,
+          1,
+          4 / Panels,
+          Panels * kThreads,
+          kStages * 2 * Panels * kPanelBytes + kAlignment};
+}
+
+template <typename T>
+Variant<T> variant_for(int inputs, int outputs) {
+  const int narrower = std::min(inputs, outputs);
+  if constexpr (sizeof(T) == 2) {
+    if (narrower > 16 && inputs + outputs > 64 && warpgroup::are_available())
+      return narrower > 64 ? of_warpgroups<T, 2>() : of_warpgroups<T, 1>();
+    if (narrower > 32) return of_warps<T, 8>();
+  }
+  if constexpr (sizeof(T) < 8) {
+    if (narrower > 16) return of_warps<T, 4>();
+  }
+  return of_warps<T, 2>();
 }
 
 // The rows of `features` and `grad` are whole, aligned packs, and may be longer than the result's
 // sides.
 void sparse_weight_gradient(const Context& context, const Tensor& features, const Tensor& grad,
                             const Tensor& table, const Tensor& result) {
-  if (result.numel() == 0) return;
-  const int64_t narrower = std::min(features.sizes[1], grad.sizes[1]);
+  if (result.numel() == 0 || table.numel() == 0) return fill_with_zeros(context, result);
+  const int taps = table.sizes[1], inputs = features.sizes[1], outputs = grad.sizes[1];
   with_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
-    if constexpr (sizeof(T) == 2) {
-      if (narrower > 32) return run<T, 8>(context, features, grad, table, result);
-    }
-    if constexpr (sizeof(T) < 8) {
-      if (narrower > 16) return run<T, 4>(context, features, grad, table, result);
-    }
-    run<T, 2>(context, features, grad, table, result);
+    const Variant<T> v = variant_for<T>(inputs, outputs);
+    const int across = ceil_div(outputs, v.side), squares = ceil_div(inputs, v.side) * across;
+    // Whole waves of tasks, with enough shares a tap to be fair, and enough pairs a share.
+    constexpr int kFairShares = 5;
+    const int64_t wave = multiprocessors(context) * v.resident_blocks * v.tasks_a_block;
+    const int64_t fair = ceil_div(kFairShares * int64_t(taps) * squares, wave) * wave / squares;
+    const int shares = std::min(fair, taps + table.numel() / 512);
+    Tensor sums = Tensor::dense(working_dtype(grad.dtype), {shares, inputs, outputs});
+    context.allocate({&sums});
+    const Problem<T> p{features.data<T>(),
+                       grad.data<T>(),
+                       inputs,
+                       outputs,
+                       lists_of(context, table, features.sizes[0], shares),
+                       sums.data<Working<T>>(),
+                       across,
+                       squares};
+    launch(context, v.kernel,
+           {ceil_div(int64_t(shares) * squares, v.tasks_a_block), v.threads, v.shared_bytes}, p);
+    add_shares(context, p, result);
   });
 }
 CVOPS_KERNEL(sparse_weight_gradient);

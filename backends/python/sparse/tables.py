@@ -10,8 +10,6 @@ from cvops.backends.python import backend
 
 Ints = Sequence[int]
 NO_PAIR, BAD_SITE = -1, -2
-# Rows are ordered within stretches of 2 to this power, whose features stay in a GPU's cache.
-STRETCH_BITS = 16
 
 
 def keys_of(indices: Tensor, batch: int, shape: Ints) -> Tensor:
@@ -79,7 +77,8 @@ def find_sites(
     )
     reached = _reached(indices, keys, out_shape, (kernel, stride, padding, dilation), is_transposed)
     rows, taps = (reached >= 0).nonzero().unbind(1)
-    out_keys, out_rows = reached[rows, taps].unique(return_inverse=True)
+    out_keys = reached[rows, taps].unique()
+    out_rows = torch.searchsorted(out_keys, reached[rows, taps])
     table = rows.new_full((len(out_keys), math.prod(kernel)), NO_PAIR).index_put(
         (out_rows, taps), rows
     )
@@ -98,11 +97,14 @@ def _reversed(table: Tensor, sources: Tensor) -> Tensor:
 
 
 def _order(table: Tensor) -> Tensor:
-    rows, bits = torch.arange(len(table), device=table.device), min(table.shape[1], 32)
-    keys = rows // 2**STRETCH_BITS * 2**bits
-    for bit in range(bits):
-        keys = keys + (table[:, bit::32] >= 0).any(1) * 2**bit
-    return (keys - keys // 2**32 * 2**32).sort(stable=True, dim=0)[1].int()
+    keys, bits = table.new_zeros(len(table), dtype=torch.int64), min(table.shape[1], 32)
+    # A cube's corners are rarest, and so count most. Along a Gray code, neighbours differ least.
+    off_centre = [sum(tap // 3**i % 3 != 1 for i in range(3)) for tap in range(bits)]
+    parity = torch.zeros_like(keys, dtype=torch.bool)
+    for bit, tap in reversed(list(enumerate(sorted(range(bits), key=off_centre.__getitem__)))):
+        parity = parity != (table[:, tap::32] >= 0).any(1)
+        keys = keys + parity * 2**bit
+    return keys.sort(stable=True, dim=0)[1].int()
 
 
 backend.register("sparse_neighbours", _neighbours)

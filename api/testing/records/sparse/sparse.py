@@ -209,6 +209,7 @@ _LAYERS = {
     "two taps a step": Layer(1100, 0, 16, 8, 9, True, True),
     "few pairs": Layer(90, 2100, 32, 32, 5, share=0.02, ordered=True, whole=True),
     "wide": Layer(150, 0, 72, 128, 3, True, True, share=0.9),
+    "one panel": Layer(700, 600, 64, 56, 4, share=0.7),
     "odd widths": Layer(40, 45, 35, 131, 2, share=0.9),
     "many taps": Layer(60, 0, 8, 5, 75, True),
 }

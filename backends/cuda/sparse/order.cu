@@ -1,0 +1,59 @@
+// Sorts a table's rows by the taps that they have. The Python backend says how.
+#include <algorithm>
+
+#include "cuda/core/each.cuh"
+#include "cuda/core/sort.h"
+#include "cuda/core/warp.cuh"
+
+namespace cvops::cuda {
+namespace {
+
+struct TapOrder {
+  unsigned char of_bit[kWarp];
+
+  explicit TapOrder(int bits) {
+    const auto off_centre = [](int tap) {
+      return (tap % 3 != 1) + (tap / 3 % 3 != 1) + (tap / 9 % 3 != 1);
+    };
+    for (int bit = 0; bit < kWarp; ++bit) of_bit[bit] = bit;
+    std::stable_sort(of_bit, of_bit + bits,
+                     [&](int a, int b) { return off_centre(a) < off_centre(b); });
+  }
+};
+
+__global__ void make_keys(const int* table, int64_t rows, int taps,
+                          const __grid_constant__ TapOrder order, unsigned* keys, int* numbers) {
+  const int lane = lane_in_warp();
+  const int64_t row = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (row - lane >= rows) return;
+  const int last = min(rows - (row - lane), int64_t(kWarp)) - 1;
+  table += (row - lane) * taps;
+  unsigned mask = 0;
+  for (int first = 0, own = order.of_bit[lane]; first < taps; first += kWarp) {
+#pragma unroll 16
+    for (int i = 0; i < kWarp; ++i) {
+      const int source = __ldg(table + min(i, last) * taps + min(first + own, taps - 1));
+      const unsigned lanes = lanes_where((first + own < taps) & (source >= 0));
+      mask |= i == lane ? lanes : 0;
+    }
+  }
+  for (int shift = 1; shift < kWarp; shift *= 2) mask ^= mask >> shift;
+  if (row < rows) keys[row] = mask, numbers[row] = row;
+}
+
+void order_sparse_rows(const Context& context, const Tensor& table, const Tensor& order) {
+  constexpr int kThreads = 128;
+  const int64_t rows = table.sizes[0];
+  const int taps = table.sizes[1], bits = std::min(taps, kWarp);
+  if (rows == 0) return;
+  Pairs pairs(context, rows);
+  launch(context, make_keys, {ceil_div(rows, kThreads), kThreads}, table.data<const int>(), rows,
+         taps, TapOrder(bits), pairs.keys, pairs.values);
+  pairs.sort(context, bits);
+  check(cudaMemcpyAsync(order.address, pairs.values, order.bytes(), cudaMemcpyDeviceToDevice,
+                        stream_of(context)));
+}
+CVOPS_KERNEL(order_sparse_rows);
+
+}  // namespace
+}  // namespace cvops::cuda
