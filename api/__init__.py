@@ -13,7 +13,7 @@ from cvops.ops.attention.multi_scale_deform_attn import (
 )
 from cvops.ops.boxes.bbox import bbox_overlaps
 from cvops.ops.boxes.box_iou_rotated import box_iou_rotated
-from cvops.ops.boxes.nms import batched_nms, nms, nms_match, nms_rotated, soft_nms
+from cvops.ops.boxes.nms import batched_nms, nms, nms_match, nms_quadri, nms_rotated, soft_nms
 from cvops.ops.boxes3d.iou3d import (
     boxes_iou3d,
     boxes_iou_bev,
@@ -55,6 +55,8 @@ from cvops.ops.filters.carafe import (
     carafe,
     carafe_naive,
 )
+from cvops.ops.filters.correlation import Correlation
+from cvops.ops.filters.filtered_lrelu import filtered_lrelu
 from cvops.ops.filters.fused_bias_leakyrelu import (
     FusedBiasLeakyReLU,
     FusedBiasLeakyReLUFunction,
@@ -69,6 +71,18 @@ from cvops.ops.losses.focal_loss import (
     sigmoid_focal_loss,
     softmax_focal_loss,
 )
+from cvops.ops.plain.cc_attention import CrissCrossAttention
+from cvops.ops.plain.conv2d_gradfix import conv2d, conv_transpose2d
+from cvops.ops.plain.corner_pool import CornerPool
+from cvops.ops.plain.deprecated_wrappers import Conv2d, ConvTranspose2d, Linear, MaxPool2d
+from cvops.ops.plain.info import get_compiler_version, get_compiling_cuda_version
+from cvops.ops.plain.point_sample import (
+    SimpleRoIAlign,
+    point_sample,
+    rel_roi_point_to_rel_img_point,
+)
+from cvops.ops.plain.saconv import SAConv2d
+from cvops.ops.plain.sync_bn import SyncBatchNorm
 from cvops.ops.points.assign_score_withk import assign_score_withk
 from cvops.ops.points.ball_query import ball_query
 from cvops.ops.points.chamfer_distance import chamfer_distance
@@ -82,8 +96,16 @@ from cvops.ops.points.knn import knn
 from cvops.ops.points.points_sampler import PointsSampler
 from cvops.ops.points.three_interpolate import three_interpolate
 from cvops.ops.points.three_nn import three_nn
+from cvops.ops.polygons.box_iou_quadri import box_iou_quadri
+from cvops.ops.polygons.convex_iou import convex_giou, convex_iou
+from cvops.ops.polygons.diff_iou_rotated import diff_iou_rotated_2d, diff_iou_rotated_3d
+from cvops.ops.polygons.min_area_polygons import min_area_polygons
+from cvops.ops.polygons.points_in_polygons import points_in_polygons
+from cvops.ops.rearrange.active_rotated_filter import active_rotated_filter
 from cvops.ops.rearrange.psa_mask import PSAMask, PSAMaskFunction, psa_mask
 from cvops.ops.rearrange.tin_shift import TINShift, TINShiftFunction, tin_shift
+from cvops.ops.roi.bezier_align import BezierAlign, bezier_align
+from cvops.ops.roi.border_align import BorderAlign, border_align
 from cvops.ops.roi.deform_roi_pool import (
     DeformRoIPool,
     DeformRoIPoolFunction,
@@ -91,6 +113,8 @@ from cvops.ops.roi.deform_roi_pool import (
     ModulatedDeformRoIPoolPack,
     deform_roi_pool,
 )
+from cvops.ops.roi.prroi_pool import PrRoIPool, prroi_pool
+from cvops.ops.roi.riroi_align_rotated import RiRoIAlignRotated, riroi_align_rotated
 from cvops.ops.roi.roi_align import RoIAlign, RoIAlignFunction, roi_align
 from cvops.ops.roi.roi_align_rotated import (
     RoIAlignRotated,
@@ -98,6 +122,7 @@ from cvops.ops.roi.roi_align_rotated import (
     roi_align_rotated,
 )
 from cvops.ops.roi.roi_pool import RoIPool, RoIPoolFunction, roi_pool
+from cvops.ops.roi.rotated_feature_align import rotated_feature_align
 from cvops.ops.sparse.sparse_conv import (
     SparseConv2d,
     SparseConv3d,
@@ -111,6 +136,8 @@ from cvops.ops.sparse.sparse_conv import (
 from cvops.ops.sparse.sparse_modules import SparseModule, SparseSequential
 from cvops.ops.sparse.sparse_pool import SparseMaxPool2d, SparseMaxPool3d
 from cvops.ops.sparse.sparse_structure import SparseConvTensor, scatter_nd
+from cvops.ops.text.contour_expand import contour_expand
+from cvops.ops.text.pixel_group import pixel_group
 from cvops.ops.voxels.scatter_points import DynamicScatter, dynamic_scatter
 from cvops.ops.voxels.voxelize import Voxelization, voxelization
 from cvops.registry import BackendError, BackendWarning, explain, use_backend
@@ -123,9 +150,16 @@ __all__ = [
     "CARAFE",
     "BackendError",
     "BackendWarning",
+    "BezierAlign",
+    "BorderAlign",
     "CARAFEFunction",
     "CARAFENaive",
     "CARAFEPack",
+    "Conv2d",
+    "ConvTranspose2d",
+    "CornerPool",
+    "Correlation",
+    "CrissCrossAttention",
     "DCNv3",
     "DCNv4",
     "DeformConv2d",
@@ -139,8 +173,10 @@ __all__ = [
     "FusedBiasLeakyReLU",
     "FusedBiasLeakyReLUFunction",
     "GroupAll",
+    "Linear",
     "MaskedConv2d",
     "MaskedConv2dFunction",
+    "MaxPool2d",
     "ModulatedDeformConv2d",
     "ModulatedDeformConv2dFunction",
     "ModulatedDeformConv2dPack",
@@ -150,7 +186,9 @@ __all__ = [
     "PSAMask",
     "PSAMaskFunction",
     "PointsSampler",
+    "PrRoIPool",
     "QueryAndGroup",
+    "RiRoIAlignRotated",
     "RoIAlign",
     "RoIAlignFunction",
     "RoIAlignRotated",
@@ -161,8 +199,10 @@ __all__ = [
     "RoIPointPool3dFunction",
     "RoIPool",
     "RoIPoolFunction",
+    "SAConv2d",
     "SigmoidFocalLoss",
     "SigmoidFocalLossFunction",
+    "SimpleRoIAlign",
     "SoftmaxFocalLoss",
     "SoftmaxFocalLossFunction",
     "SparseConv2d",
@@ -178,14 +218,19 @@ __all__ = [
     "SparseSequential",
     "SubMConv2d",
     "SubMConv3d",
+    "SyncBatchNorm",
     "TINShift",
     "TINShiftFunction",
     "Voxelization",
+    "active_rotated_filter",
     "assign_score_withk",
     "ball_query",
     "batched_nms",
     "bbox_overlaps",
+    "bezier_align",
     "bias_act",
+    "border_align",
+    "box_iou_quadri",
     "box_iou_rotated",
     "boxes_iou3d",
     "boxes_iou_bev",
@@ -193,23 +238,34 @@ __all__ = [
     "carafe",
     "carafe_naive",
     "chamfer_distance",
+    "contour_expand",
+    "conv2d",
+    "conv_transpose2d",
     "convert_old_dcn_keys",
+    "convex_giou",
+    "convex_iou",
     "dcnv3",
     "dcnv4",
     "deform_conv2d",
     "deform_conv3d",
     "deform_roi_pool",
+    "diff_iou_rotated_2d",
+    "diff_iou_rotated_3d",
     "downsample2d",
     "dynamic_scatter",
     "explain",
     "filter2d",
+    "filtered_lrelu",
     "furthest_point_sample",
     "furthest_point_sample_with_dist",
     "fused_bias_leakyrelu",
     "gather_points",
+    "get_compiler_version",
+    "get_compiling_cuda_version",
     "grouping_operation",
     "knn",
     "masked_conv2d",
+    "min_area_polygons",
     "modulated_deform_conv2d",
     "ms_deform_attn",
     "multi_scale_deformable_attn_pytorch",
@@ -219,14 +275,22 @@ __all__ = [
     "nms_bev",
     "nms_match",
     "nms_normal_bev",
+    "nms_quadri",
     "nms_rotated",
+    "pixel_group",
+    "point_sample",
     "points_in_boxes_all",
     "points_in_boxes_cpu",
     "points_in_boxes_part",
+    "points_in_polygons",
+    "prroi_pool",
     "psa_mask",
+    "rel_roi_point_to_rel_img_point",
+    "riroi_align_rotated",
     "roi_align",
     "roi_align_rotated",
     "roi_pool",
+    "rotated_feature_align",
     "scatter_nd",
     "sigmoid_focal_loss",
     "soft_nms",

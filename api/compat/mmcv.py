@@ -9,11 +9,10 @@ from __future__ import annotations
 import importlib
 import math
 import sys
-from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 import cvops
 from cvops.compat import _import_hook
@@ -23,7 +22,6 @@ from cvops.ops.boxes.nms import NMSop, SoftNMSop
 from cvops.ops.boxes3d import iou3d
 from cvops.ops.convolution._old_keys import read_old_keys_for
 from cvops.ops.core._arguments import Size, function_form, per_axis
-from cvops.ops.sparse import sparse_functional, sparse_ops
 
 __all__ = ["install"]
 
@@ -71,24 +69,18 @@ def _start_of_each_image(planes: Tensor, sides: list[int]) -> Tensor:
     return planes.flatten(1)[:, : channels * math.prod(sides)].reshape(images, channels, *sides)
 
 
-def _batched_nms(
-    boxes: Tensor,
-    scores: Tensor,
-    idxs: Tensor,
-    nms_cfg: Mapping[str, Any] | None,
-    class_agnostic: bool = False,
-) -> tuple[Tensor, Tensor]:
-    if nms_cfg is not None and nms_cfg.get("type") == "nms_quadri":  # a compiled mmcv may have it
-        nms_cfg = {**nms_cfg, "type": sys.modules["mmcv.ops.nms"].nms_quadri}
-    return cvops.batched_nms(boxes, scores, idxs, nms_cfg, class_agnostic)
-
-
 def _same(*names: str) -> dict[str, Any]:
     return {name: getattr(cvops, name) for name in names}
 
 
-def _all_of(module: ModuleType) -> dict[str, Any]:
-    return {name: getattr(module, name) for name in module.__all__}
+def _all_but_layers(name: str) -> dict[str, Any]:
+    module = getattr(cvops.ops, name)
+    offered = {each: getattr(module, each) for each in module.__all__}
+    return {
+        each: x
+        for each, x in offered.items()
+        if not (isinstance(x, type) and issubclass(x, nn.Module))
+    }
 
 
 def _with_class(name: str, class_name: str) -> dict[str, Any]:
@@ -96,6 +88,25 @@ def _with_class(name: str, class_name: str) -> dict[str, Any]:
     return {name: getattr(cvops, name), class_name: function_form(getattr(cvops, name))}
 
 
+_WHOLE = (
+    "active_rotated_filter",
+    "bezier_align",
+    "border_align",
+    "box_iou_quadri",
+    "contour_expand",
+    "convex_iou",
+    "correlation",
+    "diff_iou_rotated",
+    "filtered_lrelu",
+    "min_area_polygons",
+    "pixel_group",
+    "points_in_polygons",
+    "prroi_pool",
+    "riroi_align_rotated",
+    "rotated_feature_align",
+    "sparse_functional",
+    "sparse_ops",
+)
 # For each module of mmcv.ops that cvops covers, what its names become.
 REBINDINGS: dict[str, dict[str, Any]] = {
     "assign_score_withk": _with_class("assign_score_withk", "AssignScoreWithK"),
@@ -144,8 +155,7 @@ REBINDINGS: dict[str, dict[str, Any]] = {
         "multi_scale_deformable_attn_pytorch": attend_in_order,
     },
     "nms": {
-        **_same("nms", "soft_nms", "nms_match", "nms_rotated"),
-        "batched_nms": _batched_nms,
+        **_same("nms", "soft_nms", "nms_match", "nms_rotated", "nms_quadri", "batched_nms"),
         "NMSop": NMSop,
         "SoftNMSop": SoftNMSop,
     },
@@ -153,8 +163,7 @@ REBINDINGS: dict[str, dict[str, Any]] = {
     "roi_align": _same("roi_align", "RoIAlignFunction"),
     "roi_align_rotated": _same("roi_align_rotated", "RoIAlignRotatedFunction"),
     "roi_pool": _same("roi_pool", "RoIPoolFunction"),
-    "sparse_functional": _all_of(sparse_functional),
-    "sparse_ops": _all_of(sparse_ops),
+    **{name: _all_but_layers(name) for name in _WHOLE},
     "tin_shift": _same("tin_shift", "TINShiftFunction"),
     "upfirdn2d": _same("upfirdn2d", "filter2d", "upsample2d", "downsample2d"),
 }
@@ -166,6 +175,7 @@ BORROWED = {
         "SparseSequential": ("forward", "fused"),
     },
     "sparse_pool": {"SparseMaxPool": ("forward",)},
+    "sync_bn": {"SyncBatchNorm": ("forward",)},
     "sparse_structure": {"SparseConvTensor": ("dense",)},
 }
 _MODULES = {f"mmcv.ops.{name}": names for name, names in REBINDINGS.items()}

@@ -45,6 +45,12 @@ def _check_rotated(boxes: Tensor, scores: Tensor, classes: Tensor | None, *optio
 
 
 @asserted
+def _check_quadri(boxes: Tensor, scores: Tensor, classes: Tensor | None, *options: Any) -> None:
+    check_candidates(boxes, scores, classes, 8)
+    _check_number("iou_threshold", options[0])
+
+
+@asserted
 def _check_soft(boxes: Tensor, scores: Tensor, classes: Tensor | None, *options: Any) -> None:
     iou_threshold, _max_num, offset, sigma, min_score, method = options
     check_candidates(boxes, scores, classes, 4)
@@ -72,7 +78,7 @@ def _indices_and_scores(boxes: Tensor, scores: Tensor, *_: Any) -> tuple[Tensor,
     return indices, scores.new_empty(indices.shape)
 
 
-# These two return the indices of the kept boxes.
+# These three return the indices of the kept boxes.
 upright = Operator(
     "nms",
     f"{_CANDIDATES}, int offset, float score_threshold",
@@ -86,6 +92,14 @@ rotated = Operator(
     f"{_CANDIDATES}, bool clockwise",
     differentiable=(),
     check=_check_rotated,
+    output=_some_indices,
+    sized_by_values=True,
+)
+quadri = Operator(
+    "nms_quadri",
+    _CANDIDATES,
+    differentiable=(),
+    check=_check_quadri,
     output=_some_indices,
     sized_by_values=True,
 )

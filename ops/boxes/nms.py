@@ -16,7 +16,16 @@ from cvops.ops.core._arguments import old_keywords, renamed
 from cvops.ops.core._torchvision_form import points_to_torchvision
 from cvops.registry.tensors import falling_order
 
-__all__ = ["NMSop", "SoftNMSop", "batched_nms", "nms", "nms_match", "nms_rotated", "soft_nms"]
+__all__ = [
+    "NMSop",
+    "SoftNMSop",
+    "batched_nms",
+    "nms",
+    "nms_match",
+    "nms_quadri",
+    "nms_rotated",
+    "soft_nms",
+]
 
 Array = Tensor | np.ndarray
 Detections = tuple[Tensor, Tensor]
@@ -67,6 +76,21 @@ def _soft(
     kept, decayed = _nms.soft(*on_host, *options)
     detections = torch.cat([on_host[0].detach()[kept], decayed[:, None]], 1)
     return detections.to(boxes.device), kept.to(boxes.device)
+
+
+def _quadri(
+    boxes: Tensor,
+    scores: Tensor,
+    classes: Tensor | None,
+    max_num: int,
+    iou_threshold: float,
+    labels: Tensor | None = None,
+) -> Detections:
+    if labels is not None and not torch.compiler.is_compiling():
+        warnings.warn("nms_quadri ignores labels, as mmcv does; use batched_nms", stacklevel=3)
+    return _detections(
+        boxes, scores, _nms.quadri(boxes, scores, classes, float(iou_threshold), max_num)
+    )
 
 
 def _rotated(
@@ -184,6 +208,19 @@ def nms_rotated(
     return _rotated(with_columns(dets, 5), scores, None, -1, iou_threshold, labels, clockwise)
 
 
+def nms_quadri(
+    dets: Tensor, scores: Tensor, iou_threshold: float, labels: Tensor | None = None
+) -> Detections:
+    """`nms_rotated` for quadrilaterals (n, 8), by the IoU of `box_iou_quadri`.
+
+    Example:
+        >>> dets = torch.tensor([[0.0, 0, 4, 0, 4, 4, 0, 4], [0, 0, 4, 0, 3, 3, 0, 4]])
+        >>> nms_quadri(dets, torch.tensor([0.5, 0.9]), 0.5)[1]
+        tensor([1])
+    """
+    return _quadri(with_columns(dets, 8), scores, None, -1, iou_threshold, labels)
+
+
 def nms_match(dets: Array, iou_threshold: float) -> list[Any]:
     """Groups boxes under those that `nms` keeps, where an IoU equal to the threshold also counts.
 
@@ -251,6 +288,7 @@ _BY_NAME: dict[str, Callable[..., Detections]] = {
     "nms": _upright,
     "soft_nms": _soft,
     "nms_rotated": _rotated,
+    "nms_quadri": _quadri,
 }
 
 
@@ -269,13 +307,13 @@ def batched_nms(
     """Suppression within each class, in one kernel call at any size.
 
     Args:
-        boxes: (n, 4), or (n, 5) if rotated.
+        boxes: (n, 4), or (n, 5) if rotated, or (n, 8) for quadrilaterals.
         scores: (n,).
         idxs: (n,) classes, as whole numbers of any dtype.
         nms_cfg: None only sorts. Otherwise `type` is "nms" (the default), "soft_nms",
-            "nms_rotated" or a function like them, which is called once a class; `max_num` limits
-            the total; `class_agnostic` overrides the argument; `split_thr` is ignored; and the
-            rest are that function's keywords.
+            "nms_rotated", "nms_quadri" or a function like them, which is called once a class;
+            `max_num` limits the total; `class_agnostic` overrides the argument; `split_thr` is
+            ignored; and the rest are that function's keywords.
         class_agnostic: whether all boxes count as one class.
 
     Returns:
@@ -297,7 +335,7 @@ def batched_nms(
         else idxs.to(boxes.device, torch.int64)
     )
     kind, max_num = options.pop("type", "nms"), options.pop("max_num", -1)
-    if kind is nms or kind is soft_nms or kind is nms_rotated:
+    if kind is nms or kind is soft_nms or kind is nms_rotated or kind is nms_quadri:
         kind = kind.__name__
     if callable(kind):
         _check_batch(boxes, scores, classes)
@@ -306,7 +344,7 @@ def batched_nms(
         raise ValueError(
             f"batched_nms: type is {kind!r}; expected {', '.join(_BY_NAME)} or a function"
         )
-    boxes = with_columns(boxes, 5 if kind == "nms_rotated" else 4)
+    boxes = with_columns(boxes, {"nms_rotated": 5, "nms_quadri": 8}.get(kind, 4))
     renamed("batched_nms", options, _NEW_NAMES)
     if kind != "soft_nms" and "iou_threshold" not in options:
         raise ValueError(f"batched_nms: nms_cfg is {nms_cfg}; expected an iou_threshold")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cvops.ops.core._arguments import Size, per_axis
+from cvops.ops.core._arguments import Size, linear_in_first, per_axis
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, asserted, check_axes, check_tensor
 
@@ -46,6 +46,7 @@ _operator = Operator(
     "Tensor features, Tensor mask, Tensor weight, Tensor? bias, SymInt[2] padding",
     differentiable=("features", "weight", "bias"),
     check=_check,
+    saves=linear_in_first,
     output=_output,
     multiply_adds=lambda features, mask, weight, *_: mask.numel() * weight.numel(),
 )

@@ -7,7 +7,9 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
-from torch import nn
+from torch import Tensor, nn
+
+from cvops.registry.tensors import Outline
 
 Size = int | Sequence[int]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -48,6 +50,11 @@ def old_keywords(**new_names: str) -> Callable[[Function], Function]:
 def function_form(function: Callable[..., Any]) -> type:
     """The function as mmcv also spells it: an autograd Function's `apply`."""
     return type("Function", (), {"apply": staticmethod(function)})
+
+
+def linear_in_first(needs: list[bool], _: Tensor, first: Tensor, *rest: Any) -> tuple[Any, ...]:
+    """For `saves`, where only the second gradient reads the first argument."""
+    return first if needs[1] else Outline(first), *rest
 
 
 def describe(module: nn.Module, *attributes: str) -> str:

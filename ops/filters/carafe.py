@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from cvops.ops.core._arguments import describe
+from cvops.ops.core._arguments import describe, linear_in_first
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, asserted, check_divides, check_range, check_tensor
 
@@ -47,6 +47,7 @@ _operator = Operator(
     "Tensor features, Tensor masks, int kernel_size, int group_size, int scale_factor",
     differentiable=("features", "masks"),
     check=_check,
+    saves=linear_in_first,
     output=_output,
     multiply_adds=lambda features, masks, size, groups, scale: (
         features.numel() * (size * scale) ** 2

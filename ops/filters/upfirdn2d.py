@@ -10,10 +10,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from cvops.ops.core._arguments import Function, Size, per_axis
+from cvops.ops.core._arguments import Function, Size, linear_in_first, per_axis
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, check_axes, check_finite, check_tensor
-from cvops.registry.tensors import Outline, memory_format_of
+from cvops.registry.tensors import memory_format_of
 
 __all__ = ["downsample2d", "filter2d", "upfirdn2d", "upsample2d"]
 
@@ -67,10 +67,6 @@ def _output(input: Tensor, *args: Any) -> Tensor:
     return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=layout)
 
 
-def _saved(needs: list[bool], _: Tensor, input: Tensor, *rest: Any) -> tuple[Any, ...]:
-    return input if needs[1] else Outline(input), *rest
-
-
 def _multiply_adds(input: Tensor, filter: Tensor, up: Sequence[int], *options: Any) -> int:
     """Without the taps that meet inserted zeros."""
     height, width = _output_sides(input, filter, up, *options[:2])
@@ -87,12 +83,12 @@ _operator = Operator(
     feature_maps=("input",),
     check=_check,
     output=_output,
-    saves=_saved,
+    saves=linear_in_first,
     multiply_adds=_multiply_adds,
 )
 
 
-def _margins(padding: Size) -> tuple[int, ...]:
+def margins_of(padding: Size) -> tuple[int, ...]:
     given = per_axis(padding)
     return (given[0], given[0], given[1], given[1]) if len(given) == 2 else given
 
@@ -109,7 +105,7 @@ def _resample(
     if filter is None:
         filter = input.new_ones(1, 1)
     factors = per_axis(up), per_axis(down)
-    return _operator(input, filter, *factors, _margins(padding), bool(flip), float(gain))
+    return _operator(input, filter, *factors, margins_of(padding), bool(flip), float(gain))
 
 
 def upfirdn2d_v1(
@@ -188,7 +184,7 @@ def upfirdn2d(
 
 def _centred(filter: Tensor | None, padding: Size, up: Size, down: Size) -> list[int]:
     """The padding, plus that which makes the result's size the input's times up over down."""
-    margins, factors = list(_margins(padding)), (per_axis(up), per_axis(down))
+    margins, factors = list(margins_of(padding)), (per_axis(up), per_axis(down))
     if len(margins) != 4 or len(factors[0]) != 2 or len(factors[1]) != 2:
         return margins  # for the operator to refuse
     lengths = (1, 1) if filter is None or not filter.dim() else (filter.shape[-1], filter.shape[0])

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
-from cvops.ops.core._arguments import function_form
+from cvops.ops.core._arguments import function_form, linear_in_first
 from cvops.ops.points._clouds import check_indices, check_numbering
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, check_tensor
-from cvops.registry.tensors import Outline
 
 __all__ = ["three_interpolate"]
 
@@ -22,10 +19,6 @@ def _check(features: Tensor, indices: Tensor, weight: Tensor) -> None:
     check_numbering("features", count)
 
 
-def _saved(needs: list[bool], _: Tensor, features: Tensor, *rest: Any) -> tuple[Any, ...]:
-    return features if needs[1] else Outline(features), *rest
-
-
 _operator = Operator(
     "three_interpolate",
     "Tensor features, Tensor indices, Tensor weight",
@@ -33,7 +26,7 @@ _operator = Operator(
     check=_check,
     check_values=check_indices,
     output=lambda features, indices, _: features.new_empty(*features.shape[:2], indices.shape[1]),
-    saves=_saved,
+    saves=linear_in_first,
     multiply_adds=lambda features, indices, _: features.shape[1] * indices.numel(),
 )
 

@@ -13,7 +13,6 @@ from torch import Tensor
 from cvops.ops.core._arguments import old_keywords
 from cvops.ops.core._torchvision_form import points_to_torchvision
 from cvops.registry.checks import FLOAT_DTYPES, check_finite, check_tensor
-from cvops.registry.tensors import Outline
 
 # Beyond this float32 cannot place a sample within a pixel.
 MAX_MAP_SIDE = 2**22
@@ -76,11 +75,6 @@ def check_images(input: Tensor, rois: Tensor, *_: Any) -> None:
 
 def pooled_output(input: Tensor, rois: Tensor, output_size: Sequence[int], *_: Any) -> Tensor:
     return input.new_empty(rois.shape[0], input.shape[1], *output_size)
-
-
-def saved_for_offsets(needs: list[bool], _: Tensor, input: Tensor, *rest: Any) -> tuple[Any, ...]:
-    """Averaging is linear in the input, so only the offsets' gradient reads it."""
-    return input if needs[1] else Outline(input), *rest
 
 
 def multiply_adds(rois: Tensor, channels: int, output_size: Sequence[int], ratio: int) -> int:

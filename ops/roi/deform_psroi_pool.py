@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from cvops.ops.core._arguments import describe
+from cvops.ops.core._arguments import describe, linear_in_first
 from cvops.ops.roi import _roi
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, check_finite, check_range, check_tensor
@@ -68,7 +68,7 @@ deform_psroi_pool = Operator(
     check=_check,
     check_values=_roi.check_images,
     output=_output,
-    saves=_roi.saved_for_offsets,
+    saves=linear_in_first,
     multiply_adds=_multiply_adds,
 )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from cvops.ops.core._arguments import Size, describe, per_axis
+from cvops.ops.core._arguments import Size, describe, linear_in_first, per_axis
 from cvops.ops.roi import _roi
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, check_finite, check_tensor
@@ -51,7 +51,7 @@ _operator = Operator(
     check=_check,
     check_values=_roi.check_images,
     output=_output,
-    saves=_roi.saved_for_offsets,
+    saves=linear_in_first,
     multiply_adds=lambda input, rois, _, *options: _roi.aligned_multiply_adds(
         input, rois, *options
     ),

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cvops.ops.core._arguments import linear_in_first
 from cvops.ops.points._clouds import check_numbering
 from cvops.ops.sparse._tables import SITES, Ints, check_coordinates, check_sites, check_table
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, check_range, check_tensor
-from cvops.registry.tensors import Outline
 
 _MOST_CHANNELS, _LONGEST_DENSE_SIDE = 2**24, 2**24
 
@@ -34,10 +34,6 @@ def _check_convolution(
         check_tensor("bias", bias, dtypes, "O", outputs)
     if order is not None:
         check_tensor("order", order, (torch.int32,), "M", rows)
-
-
-def _saved(needs: list[bool], _: Tensor, features: Tensor, *rest: Any) -> tuple[Any, ...]:
-    return features if needs[1] else Outline(features), *rest
 
 
 def _check_pooling(features: Tensor, table: Tensor) -> None:
@@ -70,7 +66,7 @@ sparse_conv = Operator(
         table.shape[0], weight.shape[2]
     ),
     autocast=("features", "weight", "bias"),
-    saves=_saved,
+    saves=linear_in_first,
     multiply_adds=lambda _, weight, __, table, *___: table.shape[0] * weight.numel(),
 )
 # At least 0, and NaN is passed over. Every finite input that equals it has its gradient.

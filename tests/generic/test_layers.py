@@ -54,7 +54,8 @@ def test_every_layer_has_a_record():
         for name in each.__all__
     ]
     layers = {x for x in public if isinstance(x, type) and issubclass(x, nn.Module)}
-    # Those of sparse tensors have tests of their own.
+    # Those of sparse tensors, and those with no op, have tests of their own.
+    layers = {x for x in layers if ".plain." not in x.__module__}
     assert set(LAYERS) == {x for x in layers if not issubclass(x, cvops.SparseModule)}
 
 

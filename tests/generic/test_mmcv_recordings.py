@@ -32,7 +32,7 @@ def load_cases():
             for number, case in enumerate(json.loads(archive["index"].item())):
                 names = [key for key in archive if key.startswith(f"{number}/")]
                 arrays = {name.split("/")[1]: archive[name] for name in names}
-                case["on_points"] = path.stem == "mmcv_points"
+                case["is_for_lazy"] = path.stem not in ("mmcv_points", "mmcv_sparse", "mmcv_planar")
                 yield pytest.param(case, arrays, id=f"{path.stem}-{number}")
 
 
@@ -44,12 +44,10 @@ def function_of(call):
 @every_backend
 @pytest.mark.filterwarnings("ignore:.*_bev is deprecated")
 @pytest.mark.parametrize(("case", "arrays"), list(load_cases()))
-@only_if(lambda case, device, slow: device != "lazy" or (slow and not case["on_points"]))
+@only_if(lambda case, device, slow: device != "lazy" or (slow and case["is_for_lazy"]))
 def test_matches_mmcv(case, arrays, device, backend):
-    if (
-        backend == "cuda"
-        and case["call"] in backends()["cpu"].kernels.keys() - backends()["cuda"].kernels.keys()
-    ):
+    on_the_host = backends()["cpu"].kernels.keys() - backends()["cuda"].kernels.keys()
+    if backend == "cuda" and case["call"] in {*on_the_host, "recipe.contour_expand"}:
         backend = "cpu"
     recorded = {name: torch.tensor(array) for name, array in arrays.items()}
     skip_without(recorded["out0"].dtype, device)
@@ -66,5 +64,6 @@ def test_matches_mmcv(case, arrays, device, backend):
             results |= zip(
                 graded, torch.autograd.grad(results["out0"], list(graded.values()), upstream)
             )
+    tolerance = case.get("tolerance", 2e-5)
     for name, tensor in results.items():
-        torch.testing.assert_close(tensor.cpu(), recorded[name], rtol=2e-5, atol=2e-5)
+        torch.testing.assert_close(tensor.cpu(), recorded[name], rtol=tolerance, atol=tolerance)

@@ -9,8 +9,4 @@ def compiler() -> str:
     return f"cvops {cvops.__version__}"
 
 
-def cuda() -> str:
-    try:
-        return cvops.registry.backends()["cuda"].describe()["toolkit"]
-    except ImportError:
-        return "not available"
+cuda = cvops.get_compiling_cuda_version

@@ -5,6 +5,7 @@ Its loader discards what a build returns, so the functions above the plugins are
 
 from __future__ import annotations
 
+import inspect
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -48,15 +49,27 @@ def _upfirdn2d(
     return cvops.upfirdn2d(*args) if impl == "cuda" else original(*args, impl)
 
 
+def _filtered_lrelu(original: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    given = inspect.signature(original).bind(*args, **kwargs)
+    given.apply_defaults()
+    *values, impl = given.arguments.values()
+    return cvops.filtered_lrelu(*values) if impl == "cuda" else original(*args, **kwargs)
+
+
 def _patch(module: ModuleType) -> None:
     wrappers: list[tuple[str, Any, str]] = [
         ("bias_act", _bias_act, "x b dim act alpha gain clamp impl"),
         ("upfirdn2d", _upfirdn2d, "x f up down padding flip_filter gain impl"),
+        (
+            "filtered_lrelu",
+            _filtered_lrelu,
+            "x fu fd b up down padding gain slope clamp flip_filter impl",
+        ),
     ]
     for name, ours, arguments in wrappers:
         if has_arguments(vars(module).get(name), arguments):
             theirs = vars(module)[name]
             rebind(module, {name: instead_of(theirs, partial(ours, theirs))})
-    # With no plugin, `filtered_lrelu` is composed of those two.
+    # So that the originals, where they still run, build no plugin.
     if "_init" in vars(module):
         vars(module)["_init"] = lambda: False

@@ -53,3 +53,5 @@ for _op in "bbox_overlaps", "box_iou_rotated":
     register(_op, _overlaps)
 for _op in "nms", "nms_rotated":
     register(_op, _nms)
+register("box_iou_quadri", lambda *args: _overlaps(*args, 0))  # type: ignore[call-arg]
+register("nms_quadri", lambda *args: _nms(*args, 0))

@@ -4,6 +4,7 @@
 
 #include "common/core/arithmetic.h"
 #include "common/core/kernel.h"
+#include "common/polygons/geometry.h"
 
 namespace cvops::boxes {
 
@@ -132,6 +133,40 @@ struct Rotated {
   }
 };
 
+template <typename Number>
+struct Quadri {
+  using A = Number;
+  using Compared = float;
+  static constexpr int kColumns = 8;
+  Bounds<A> bounds;
+  A corners[8];
+
+  Quadri() = default;
+
+  CVOPS_INLINE Quadri(const A* row, int) {
+    *this = {};
+    const double area = polygons::quadrilateral_at(row, 0, {row[0], row[1]}).signed_area();
+    if (!is_usable<8>(row) || area < polygons::kSmallestArea) return;
+    bounds = {row[0], row[1], row[0], row[1], A(area)};
+    for (int i = 0; i < 8; i += 2) {
+      const A x = corners[i] = row[i], y = corners[i + 1] = row[i + 1];
+      bounds = {lesser(bounds.x1, x), lesser(bounds.y1, y), greater(bounds.x2, x),
+                greater(bounds.y2, y), bounds.area};
+    }
+  }
+
+  CVOPS_INLINE static A offset_of(int) { return 0; }
+
+  CVOPS_INLINE double overlap(const Quadri& other, A, bool of_union = true, A = 0) const {
+    if (bounds.intersection(other.bounds, A(0)) == 0) return 0;
+    const polygons::Point origin{corners[0], corners[1]};
+    const auto a = polygons::quadrilateral_at(corners, 0, origin),
+               b = polygons::quadrilateral_at(other.corners, 0, origin);
+    return lesser(
+        ratio(polygons::shared_area(a, b), a.signed_area(), b.signed_area(), of_union, 0.0), 1.0);
+  }
+};
+
 // Whether one box removes another.
 template <typename Box>
 struct Criterion {
@@ -178,6 +213,7 @@ struct Criterion {
 template <typename Body>
 void with_box_type(const Tensor& boxes, const Body& body) {
   with_working_type(boxes.dtype, [&](auto number) {
+    if (boxes.sizes[1] == 8) return body(Quadri<decltype(number)>{});
     boxes.sizes[1] == 4 ? body(Upright<decltype(number)>{}) : body(Rotated<decltype(number)>{});
   });
 }

@@ -26,6 +26,58 @@ void with_portable_type(Dtype dtype, Body&& body) {
 #endif
 }
 
+// Of a row's channels, which a call takes together.
+#ifdef __CUDACC__
+constexpr int kSpan = 4;
+#else
+constexpr int kSpan = 16;
+#endif
+
+// Calls body(c) for the channels of a span, of which so many are left in the row.
+template <typename Body>
+CVOPS_INLINE void for_span(int64_t left, const Body& body) {
+  if (left >= kSpan) {
+    for (int c = 0; c < kSpan; ++c) body(c);
+  } else {
+    for (int c = 0; c < kSpan; ++c) {
+      if (c < left) body(c);
+    }
+  }
+}
+
+// A dense tensor of any of `with_portable_type`'s dtypes, for kernels not worth compiling for each.
+template <typename A>
+class AnyFloats {
+ public:
+  explicit AnyFloats(const Tensor& tensor) : data_(tensor.address), dtype_(tensor.dtype) {}
+  CVOPS_INLINE AnyFloats(const void* data, Dtype dtype)
+      : data_(const_cast<void*>(data)), dtype_(dtype) {}
+  CVOPS_INLINE explicit operator bool() const { return data_; }
+
+  CVOPS_INLINE A operator[](int64_t i) const {
+    A value;
+    visit([&](auto* data) { value = Working<std::decay_t<decltype(*data)>>(data[i]); });
+    return value;
+  }
+  CVOPS_INLINE void set(int64_t i, A value) const {
+    visit([&](auto* data) { data[i] = Working<std::decay_t<decltype(*data)>>(value); });
+  }
+
+  template <typename Body>
+  CVOPS_INLINE void visit(const Body& body) const {
+#ifdef __CUDACC__
+    if (dtype_ == Dtype::float16) return body(static_cast<Half*>(data_));
+    if (dtype_ == Dtype::bfloat16) return body(static_cast<BFloat16*>(data_));
+#endif
+    if (sizeof(A) == 8 && dtype_ == Dtype::float64) return body(static_cast<A*>(data_));
+    body(static_cast<float*>(data_));
+  }
+
+ private:
+  void* data_;
+  Dtype dtype_;
+};
+
 // Returns what was there.
 CVOPS_DEVICE inline unsigned swap_if_equal(unsigned* target, unsigned expected, unsigned value) {
 #ifdef __CUDACC__

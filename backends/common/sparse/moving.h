@@ -9,13 +9,6 @@
 namespace CVOPS_BACKEND {
 namespace {
 
-// Of a row's channels, which a call takes together.
-#ifdef __CUDACC__
-constexpr int kSpan = 4;
-#else
-constexpr int kSpan = 16;
-#endif
-
 // With `grad`, the table is the reversed one and `maxima` the forward pass's result.
 template <typename T>
 void pool(const Context& context, const T* features, const Tensor& pairs, int64_t others,

@@ -44,14 +44,14 @@ def _multiply(
     return output
 
 
-def _convolve(
+def convolve(
     features: Tensor, weight: Tensor, bias: Any, table: Tensor, order: Any, _: bool
 ) -> Tensor:
     output = _multiply(_as_rows(features), weight, bias, table, order)
     return output if output.dtype is features.dtype else output.to(features.dtype)
 
 
-def _convolution_backward(
+def convolution_backward(
     grad: Tensor,
     features: Tensor,
     weight: Tensor,
@@ -85,13 +85,13 @@ def _convolution_double_backward(
         return None
     wanted = needs[1] and of_weight is not None, needs[2] and of_features is not None, False
     stand_ins = (x if y is None else y for x, y in ((features, of_features), (weight, of_weight)))
-    gradients = _convolution_backward(grad, *stand_ins, None, *pairs, wanted)  # type: ignore[call-arg]
+    gradients = convolution_backward(grad, *stand_ins, None, *pairs, wanted)  # type: ignore[call-arg]
     if not needs[0]:
         return [None, *gradients]
     total = grad.new_zeros(grad.shape)
     for rows, matrices in (of_features, weight), (features, of_weight):
         if rows is not None and matrices is not None:
-            total += _convolve(rows, matrices, None, *pairs)
+            total += convolve(rows, matrices, None, *pairs)
     return [total if of_bias is None else total + of_bias, *gradients]
 
 
@@ -140,7 +140,7 @@ def _from_dense(grad: Tensor, features: Tensor, *rest: Any) -> list[Tensor]:
 
 
 register(
-    "sparse_conv", _convolve, _convolution_backward, double_backward=_convolution_double_backward
+    "sparse_conv", convolve, convolution_backward, double_backward=_convolution_double_backward
 )
 register(
     "sparse_max_pool", lambda x, table: _maxima(as_portable(x), table).to(x.dtype), _pool_backward

@@ -14,8 +14,31 @@ struct BoxCell {
   boxes::Bounds<V> least, most;
 };
 
+// For any shape, by its bounds and its area.
 template <typename Box>
-class Sieve;
+class Sieve {
+  using V = Vector<typename Box::A>;
+
+ public:
+  using Boxes = boxes::Bounds<V>;
+
+  static void set(Boxes& boxes, int lane, const Box& box) { set_lane(boxes, lane, box.bounds); }
+
+  CVOPS_INLINE Sieve(const Box& box, const boxes::Criterion<Box>& criterion)
+      : own_(repeated(box.bounds)), criterion_(criterion) {}
+
+  CVOPS_INLINE unsigned operator()(const Boxes& others) const {
+    return true_lanes(criterion_.may_hold(own_, others));
+  }
+  CVOPS_INLINE unsigned operator()(const BoxCell<V>& cells) const {
+    return (*this)(
+        Boxes{cells.least.x1, cells.least.y1, cells.most.x2, cells.most.y2, cells.least.area});
+  }
+
+ private:
+  const Boxes own_;
+  const boxes::Criterion<Box> criterion_;
+};
 
 template <typename A>
 class Sieve<boxes::Upright<A>> {

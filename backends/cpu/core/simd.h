@@ -185,6 +185,38 @@ CVOPS_INLINE void store(T* target, Vector<T> values, int count) {
   std::memcpy(target, padded, count * sizeof(T));
 }
 
+// The lanes from `first` up to `last` of a row. The others are zero, and their memory is not
+// touched.
+template <typename A>
+class LaneRange {
+ public:
+  CVOPS_INLINE LaneRange(int64_t first, int64_t last)
+      : first_(first < 0           ? 0
+               : first > kLanes<A> ? kLanes<A>
+                                   : first),
+        last_(last < first_      ? first_
+              : last > kLanes<A> ? kLanes<A>
+                                 : last) {}
+  CVOPS_INLINE bool is_empty() const { return first_ == last_; }
+
+  CVOPS_INLINE Vector<A> read(const A* source) const {
+#if defined(__AVX512F__)
+    return _mm512_maskz_loadu_ps((1u << last_) - (1u << first_), source);
+#elif defined(__AVX2__)
+    const Words lanes{0, 1, 2, 3, 4, 5, 6, 7};
+    return _mm256_maskload_ps(source, __m256i(lanes - first_ < uint32_t(last_ - first_)));
+#else
+    if (last_ - first_ == kLanes<A>) return load(source);
+    Vector<A> values{};
+    for (int lane = first_; lane < last_; ++lane) values[lane] = source[lane];
+    return values;
+#endif
+  }
+
+ private:
+  int first_, last_;
+};
+
 // Copies `count` elements, changing their dtype.
 template <typename From, typename To>
 CVOPS_INLINE void convert(const From* source, To* target, int64_t count) {

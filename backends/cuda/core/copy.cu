@@ -113,4 +113,11 @@ void fill_bytes(const Context& context, const Tensor& tensor, int byte) {
     check(cudaMemsetAsync(tensor.address, byte, tensor.bytes(), stream_of(context)));
 }
 
+namespace {
+void transposed(const Context& context, const Tensor& source, const Tensor& target) {
+  transpose(context, source, target);
+}
+CVOPS_KERNEL(transposed);
+}  // namespace
+
 }  // namespace cvops::cuda

@@ -45,4 +45,19 @@ def _bias_act(input: Tensor, bias: Tensor | None, dim: int, act: str, *numbers: 
     return (result if clamp is None else result.clamp(-clamp, clamp)).to(input.dtype)
 
 
+def _filtered_lrelu(
+    input: Tensor, first: Tensor, second: Tensor, bias: Tensor | None, *options: Any
+) -> Tensor:
+    (padding, gain, slope, clamp, flip), maps = options, input.to(working_dtype(input))
+    with untraced():
+        up = int(first.shape[0]) // 6
+    maps = maps if bias is None else maps + bias.to(maps.dtype)[:, None, None]
+    v = F.leaky_relu(
+        _upfirdn2d(maps, first, (up, up), (1, 1), padding, flip, gain * up * up), slope
+    )
+    v = v.clamp(-clamp, clamp) if clamp < 1e38 else v
+    return _upfirdn2d(v, second, (1, 1), (2, 2), (0, 0, 0, 0), flip, 1.0).to(input.dtype)
+
+
+lowerings.update(filtered_lrelu=in_float32(_filtered_lrelu))
 lowerings.update(upfirdn2d=in_float32(_upfirdn2d), bias_act=in_float32(_bias_act))

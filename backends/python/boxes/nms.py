@@ -25,7 +25,7 @@ def visiting_order(scores: Tensor, score_threshold: float = 0) -> Tensor:
     return order[: int(passes.sum())]
 
 
-def _greedy(removes: Removes, order: Tensor, classes: Tensor | None, max_num: int) -> Tensor:
+def greedy(removes: Removes, order: Tensor, classes: Tensor | None, max_num: int) -> Tensor:
     def within_class(earlier: Tensor, later: Tensor) -> Tensor:
         hits = removes(earlier, later)
         return hits if classes is None else hits & (classes[earlier, None] == classes[later])
@@ -61,7 +61,7 @@ def upright(
     score_threshold: float,
 ) -> Tensor:
     iou, order = _upright_iou(boxes, offset), visiting_order(scores, score_threshold)
-    return _greedy(lambda i, j: iou(i, j) > threshold, order, classes, max_num)
+    return greedy(lambda i, j: iou(i, j) > threshold, order, classes, max_num)
 
 
 def rotated(
@@ -80,13 +80,13 @@ def rotated(
 
     order = visiting_order(scores).to(ready.device)
     classes = None if classes is None else classes.to(ready.device)
-    return _greedy(removes, order, classes, max_num).to(boxes.device)
+    return greedy(removes, order, classes, max_num).to(boxes.device)
 
 
 def match(dets: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
     order = visiting_order(dets[:, 4])
     iou, places = _upright_iou(dets[order, :4], 0), torch.arange(len(order), device=dets.device)
-    kept, keepers = _greedy(lambda i, j: iou(i, j) >= threshold, places, None, -1), places
+    kept, keepers = greedy(lambda i, j: iou(i, j) >= threshold, places, None, -1), places
     step = max(1, _boxes.PAIRS // max(1, len(places)))
     for i in range(0, len(kept), step):
         some = kept[i : i + step]

@@ -29,6 +29,7 @@ def _arguments(sizes: tuple[int, ...]) -> Args:
 _CASES = {
     "usual": (2, 6, 5, 7, 5, 1, 2),
     "groups": (1, 6, 2, 3, 3, 3, 3),
+    "several tiles": (2, 38, 9, 21, 7, 2, 4),
     "one tap": (2, 3, 4, 1, 1, 1, 1),
 }
 _SMOOTH = {"small": (2, 4, 2, 3, 3, 2, 2), "larger": (3, 6, 4, 5, 3, 2, 2)}

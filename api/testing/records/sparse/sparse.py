@@ -11,16 +11,13 @@ from torch import Tensor
 
 from cvops.ops.sparse import _moving, _tables
 from cvops.testing.record import OpRecord
+from cvops.testing.records.core._cases import Cases, record_of
 from cvops.testing.records.core._inputs import (
     LONG,
     Args,
     Change,
-    drawn,
-    extremes,
     flag,
     length,
-    mistakes,
-    samples,
     uniform,
 )
 
@@ -107,20 +104,10 @@ _HUGE = {
 def _record(
     op: Any, arguments: Callable[[Any], Args], changes: dict[str, Change], cases: Any, **more: Any
 ) -> OpRecord:
-    every, smooth, empty, extreme, draw = cases
-    return OpRecord(
-        op.name,
-        op,
-        samples(every, arguments),
-        samples(smooth, arguments),
-        samples(empty, arguments),
-        lambda: mistakes(arguments(smooth["small"]), changes),
-        features=op.argument_names[: 3 if op is _moving.sparse_conv else 1],
-        draw=drawn(draw, arguments),
-        extreme=extremes(extreme, arguments),
-        batched=("table",) if op.differentiable and "table" in op.argument_names else (),
-        has_onnx_form=bool(op.differentiable),
-        **more,
+    features = op.argument_names[: 3 if op is _moving.sparse_conv else 1]
+    batched = ("table",) if op.differentiable and "table" in op.argument_names else ()
+    return record_of(
+        op.name, arguments, Cases(*cases), changes, features=features, batched=batched, **more
     )
 
 
@@ -140,7 +127,7 @@ def _on_grids(
         for x in (-1, 3, 2**32)
     }
     cases = _GRIDS | huge, _SMOOTH_GRIDS, {"no sites": Grid(0)}, _EXTREME_GRIDS | huge, _draw_grid
-    return _record(op, arguments, changes, cases, bad_values=lambda: mistakes(small, outside))
+    return _record(op, arguments, changes, cases, bad_values=outside)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,98 @@
+// Upsampling, a leaky ReLU and downsampling, with filters of six taps for each unit of their
+// factor.
+//
+// The backward pass is the same with the filters exchanged. It upsamples the input again on its own
+// grid, to learn the slopes, so nothing of the large map is ever stored.
+#pragma once
+
+#include "common/core/kernel.h"
+
+namespace cvops {
+
+constexpr int kTapsAPhase = 6;
+
+template <typename A>
+struct ResamplingFilter {
+  const A* taps;
+  int factor;
+  bool is_square, is_reversed;
+
+  ResamplingFilter(const Tensor& filter, bool is_reversed)
+      : taps(filter.data<A>()),
+        factor(filter.sizes[0] / kTapsAPhase),
+        is_square(filter.dims == 2),
+        is_reversed(is_reversed) {}
+
+  CVOPS_INLINE int length() const { return factor * kTapsAPhase; }
+  // To correlate with.
+  CVOPS_INLINE A operator()(int i) const { return taps[is_reversed ? length() - 1 - i : i]; }
+  CVOPS_INLINE A operator()(int y, int x) const {
+    return taps[is_reversed ? length() * length() - 1 - (y * length() + x) : y * length() + x];
+  }
+};
+
+template <typename A>
+struct Upsampling {
+  const void* maps;
+  const A* bias;
+  int height, width, top, left;  // the last two are its padding
+  ResamplingFilter<A> filter;
+  A gain;
+
+  // For a place on the fine grid: its first tap that meets a pixel, and that pixel.
+  struct Phase {
+    int tap, pixel;
+  };
+  CVOPS_INLINE static Phase phase_at(int place, int padding, int factor) {
+    const int tap = (padding - place) & (factor - 1);
+    return {tap, (place + tap - padding) / factor};
+  }
+};
+
+template <typename A>
+struct FilteredRelu {
+  Upsampling<A> input, grad;
+  ResamplingFilter<A> down;
+  int64_t channels;
+  int height, width;  // of the result
+  A slope, clamp;
+
+  // With `upstream`, the result is the input's gradient.
+  static FilteredRelu of(const Tensor& maps, const Tensor& first, const Tensor& second,
+                         const Tensor& bias, const Tensor& upstream, const Tensor& result,
+                         const Options& options) {
+    const bool is_reversed = !options.flag("flip");
+    const ResamplingFilter<A> up(first, is_reversed), down(second, is_reversed);
+    const int left = options.integer("padding", 0), top = options.integer("padding", 2);
+    const A gain = options.number("gain") * up.factor * up.factor;
+    const Upsampling<A> input{
+        maps.address, bias.data<A>(), int(maps.sizes[2]), int(maps.sizes[3]), top, left, up, gain};
+    FilteredRelu p{input,
+                   input,
+                   down,
+                   maps.sizes[1],
+                   int(result.sizes[2]),
+                   int(result.sizes[3]),
+                   A(options.number("slope")),
+                   A(options.number("clamp"))};
+    if (!upstream) return p;
+    const int reach = up.length() + down.length() - 2;
+    p.input.top = p.input.left = up.length() - 1, p.down = {first, !is_reversed};
+    p.grad = {upstream.address, nullptr,      int(upstream.sizes[2]), int(upstream.sizes[3]),
+              reach - top,      reach - left, {second, !is_reversed}, gain};
+    return p;
+  }
+
+  // These two take vectors too. NaN stays, and has a slope of 1.
+  template <typename V>
+  CVOPS_INLINE V activated(V u) const {
+    const V v = u < 0 ? u * slope : u, limit = V{} + clamp;
+    return v > clamp ? limit : v < -clamp ? -limit : v;
+  }
+  template <typename V>
+  CVOPS_INLINE auto is_clamped(V u) const {
+    return (u > clamp) | (u * slope < -clamp);
+  }
+};
+
+}  // namespace cvops

@@ -1,0 +1,69 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.backends.common.core.memory import new_output
+from cvops.backends.common.core.native import as_dense, as_portable, launch, register, working_dtype
+from cvops.backends.python.filters import filtered_lrelu as plain
+from cvops.registry.gradients import pull_back
+
+
+def _is_plain(input: Tensor) -> bool:
+    """float64 is for checking, and its tiles would not fit in shared memory."""
+    return input.is_cuda and input.dtype is torch.float64
+
+
+def _run(
+    shape: Sequence[int], grad: Tensor | None, bias_grad: Tensor | None, input: Tensor, *rest: Any
+) -> Tensor:
+    small = (x if x is None else as_dense(x, working_dtype(input)) for x in rest[:3])
+    options = dict(zip(("padding", "gain", "slope", "clamp", "flip"), rest[3:]))
+    maps = as_portable(input)
+    result = new_output(maps, shape)
+    operands = maps, *small, grad if grad is None else as_portable(grad), result
+    launch("filtered_lrelu", *operands, *([bias_grad] if maps.is_cuda else []), **options)
+    if maps.is_cpu and bias_grad is not None:
+        bias_grad.copy_(result.sum((0, 2, 3)))
+    return result
+
+
+def _forward(input: Tensor, filter_up: Tensor, *rest: Any) -> Tensor:
+    if _is_plain(input):
+        return plain.forward(input, filter_up, *rest)
+    up, (left, right, top, bottom) = len(filter_up) // 6, rest[2]
+    sides = (
+        (n * up + margins - 6 * up - 9) // 2
+        for n, margins in zip(input.shape[2:], (top + bottom, left + right))
+    )
+    return _run((*input.shape[:2], *sides), None, None, input, filter_up, *rest).to(input.dtype)
+
+
+def _backward(grad: Tensor, input: Tensor, *rest: Any) -> list[Tensor | None]:
+    args, needs = (input, *rest[:-1]), rest[-1]
+    if _is_plain(input):
+        gradients = pull_back(
+            plain.forward, args, [i for i, need in zip((0, 3), needs) if need], [grad], True
+        )
+        return [gradients.get(0), gradients.get(3)]
+    bias_grad = input.new_empty(input.shape[1], dtype=working_dtype(input)) if needs[1] else None
+    return [_run(input.shape, grad, bias_grad, *args), bias_grad]
+
+
+def _refuse(input: Tensor, *rest: Any) -> str | None:
+    padding = rest[3]
+    sides = (
+        4 * n + max(a + b, 0) for n, a, b in zip(input.shape[2:], padding[2::-2], padding[3::-2])
+    )
+    return (
+        "it takes maps of fewer than 2^28 pixels, with their padding"
+        if math.prod(sides) >= 2**32
+        else None
+    )
+
+
+register("filtered_lrelu", _forward, _backward, _refuse)

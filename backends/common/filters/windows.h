@@ -1,0 +1,36 @@
+// CARAFE and correlation are one sum, over channels, pixels and the taps of a square window, of
+//
+//   fine[c, Y, X] * weights[p, q, Y, X] * coarse[c, Y / scale + (p - radius) dy, X / scale + (q -
+//   radius) dx]
+//
+// To mix is to take its derivative by `fine`, to match by `weights`, and to spread by `coarse`.
+#pragma once
+
+#include "common/core/kernel.h"
+
+namespace cvops {
+
+struct Windows {
+  int64_t groups, channels;  // of all images; and of each group
+  int height, width;         // of the coarse maps
+  int size, radius, scale, dy, dx;
+
+  Windows(const Tensor& fine, const Tensor& weights, const Options& options)
+      : size(options.integer("size")),
+        radius(size / 2),
+        scale(options.integer("scale")),
+        dy(options.integer("dilation", 0)),
+        dx(options.integer("dilation", 1)) {
+    const int64_t of_an_image = weights.sizes[1] / (size * size);
+    groups = fine.sizes[0] * of_an_image, channels = fine.sizes[1] / of_an_image;
+    height = fine.sizes[2] / scale, width = fine.sizes[3] / scale;
+  }
+};
+
+enum class WindowPass { mix, match, spread };
+
+inline WindowPass window_pass_in(const Options& options) {
+  return WindowPass(options.choice("work", {"mix", "match", "spread"}));
+}
+
+}  // namespace cvops

@@ -1,0 +1,157 @@
+// Areas, overlaps and hulls of polygons, in float64 and about a nearby origin. README.md is the
+// map.
+#pragma once
+
+#include "common/core/arithmetic.h"
+
+namespace cvops::polygons {
+
+constexpr double kSmallestArea = 1e-14;
+// An intersection this small beside the terms that it is summed from is rounding.
+constexpr double kNoise = 1e-14;
+
+struct Point {
+  double x, y;
+  CVOPS_INLINE Point operator-(Point other) const { return {x - other.x, y - other.y}; }
+  CVOPS_INLINE Point operator+(Point other) const { return {x + other.x, y + other.y}; }
+  CVOPS_INLINE Point operator*(double factor) const { return {x * factor, y * factor}; }
+  CVOPS_INLINE Point turned(double cos, double sin) const {
+    return {rounded_product(x, cos) - rounded_product(y, sin),
+            rounded_product(x, sin) + rounded_product(y, cos)};
+  }
+};
+
+// Unfused, so that it is 0 for parallel vectors.
+CVOPS_INLINE double cross(Point a, Point b) {
+  return rounded_product(a.x, b.y) - rounded_product(a.y, b.x);
+}
+CVOPS_INLINE double dot(Point a, Point b) {
+  return rounded_product(a.x, b.x) + rounded_product(a.y, b.y);
+}
+
+template <int Most>
+struct Polygon {
+  Point at[Most];
+  int count = Most;
+
+  CVOPS_INLINE int after(int i) const { return i + 1 == count ? 0 : i + 1; }
+  CVOPS_INLINE double signed_area() const {
+    double sum = 0;
+    for (int i = 1; i + 1 < count; ++i) sum += cross(at[i] - at[0], at[i + 1] - at[0]);
+    return sum / 2;
+  }
+};
+
+using Quadrilateral = Polygon<4>;
+
+// Listed so that its area is not negative.
+template <typename Numbers>
+CVOPS_INLINE Quadrilateral quadrilateral_at(const Numbers& numbers, int64_t first, Point origin) {
+  Quadrilateral q;
+  for (int i = 0; i < 4; ++i)
+    q.at[i] = Point{numbers[first + 2 * i], numbers[first + 2 * i + 1]} - origin;
+  const Point second = q.at[1];
+  if (q.signed_area() < 0) q.at[1] = q.at[3], q.at[3] = second;
+  return q;
+}
+
+// The integral of the product of two winding numbers. A polygon is the signed sum of the regions
+// under its edges, so this is a sum over pairs of edges, of the area between them. That is
+// continuous in every corner: touching, coinciding and concave shapes are no special cases.
+template <int Most>
+CVOPS_INLINE double shared_area(const Polygon<Most>& a, const Quadrilateral& b) {
+  double slopes[4], sum = 0, terms = 0;
+  for (int j = 0; j < 4; ++j)
+    slopes[j] = (b.at[(j + 1) % 4].y - b.at[j].y) / (b.at[(j + 1) % 4].x - b.at[j].x);
+  CVOPS_ROLLED for (int i = 0; i < a.count; ++i) {
+    const Point p = a.at[i], q = a.at[a.after(i)];
+    const double slope = (q.y - p.y) / (q.x - p.x);
+    for (int j = 0; j < 4; ++j) {
+      const Point r = b.at[j], s = b.at[(j + 1) % 4];
+      const double left = greater(lesser(p.x, q.x), lesser(r.x, s.x));
+      const double right = lesser(greater(p.x, q.x), greater(r.x, s.x));
+      if (!(left < right)) continue;
+      const auto gap = [&](double x) {
+        return (p.y + slope * (x - p.x)) - (r.y + slopes[j] * (x - r.x));
+      };
+      const double first = gap(left), last = gap(right), both = std::fabs(first) + std::fabs(last);
+      const double between =
+          (right - left) * (first * last < 0 ? (first * first + last * last) / both : both) / 4;
+      sum += (q.x > p.x) == (s.x > r.x) ? -between : between, terms += between;
+    }
+  }
+  return sum > terms * kNoise ? sum : 0;
+}
+
+// Calls add(corner, gradient) with the derivative of the area that `a` shares with `b`: an edge
+// sweeps area along the stretches of it that are inside. Those on b's boundary count if it
+// `is_closed`.
+template <int Most, typename Add>
+CVOPS_INLINE void differentiate_shared_area(const Polygon<Most>& a, const Quadrilateral& b,
+                                            bool is_closed, const Add& add) {
+  CVOPS_ROLLED for (int i = 0; i < a.count; ++i) {
+    const Point p = a.at[i], edge = a.at[a.after(i)] - p;
+    if (dot(edge, edge) == 0) continue;
+    double sides[4], along[4], length = 0, moment = 0;
+    const double scale = 1 / dot(edge, edge);
+    for (int j = 0; j < 4; ++j)
+      sides[j] = cross(edge, b.at[j] - p), along[j] = dot(edge, b.at[j] - p) * scale;
+    const auto enter = [&](double t, double sign) {
+      t = lesser(greater(t, 0.0), 1.0);
+      length += sign * (1 - t), moment += sign * (1 - t * t) / 2;
+    };
+    for (int j = 0; j < 4; ++j) {
+      const int k = (j + 1) % 4;
+      if ((sides[j] > 0) != (sides[k] > 0)) {
+        enter(along[j] + (along[k] - along[j]) * (sides[j] / (sides[j] - sides[k])),
+              sides[j] > 0 ? 1 : -1);
+      } else if (sides[j] == 0 && sides[k] == 0 && (along[k] < along[j]) == is_closed) {
+        enter(along[k], 1), enter(along[j], -1);
+      }
+    }
+    const Point normal{edge.y, -edge.x};
+    add(i, normal * (length - moment)), add(a.after(i), normal * moment);
+  }
+}
+
+// Calls add(corner, gradient) with the derivative of its area.
+template <int Most, typename Add>
+CVOPS_INLINE void differentiate_area(const Polygon<Most>& a, const Add& add) {
+  for (int i = 0; i < a.count; ++i) {
+    const Point edge = a.at[a.after(i)] - a.at[i], half{edge.y / 2, -edge.x / 2};
+    add(i, half), add(a.after(i), half);
+  }
+}
+
+// From the lowest point, by wrapping. A point within an edge is no corner, and of equal points the
+// first is.
+template <int Most>
+struct Hull : Polygon<Most> {
+  uint64_t numbers = 0;  // of the corners among the points, in four bits each
+
+  Hull() = default;
+  CVOPS_INLINE explicit Hull(const Point (&points)[Most]) {
+    Point corner = points[0];
+    int number = 0;
+    for (int i = 1; i < Most; ++i) {
+      if (points[i].y < corner.y || (points[i].y == corner.y && points[i].x < corner.x))
+        corner = points[i], number = i;
+    }
+    this->count = 0;
+    CVOPS_ROLLED for (unsigned seen = 0; !(seen >> number & 1);) {
+      seen |= 1u << number, numbers |= uint64_t(number) << 4 * this->count;
+      const Point from = this->at[this->count++] = corner;
+      Point best{0, 0};
+      for (int i = 0; i < Most; ++i) {
+        const Point step = points[i] - from;
+        const double turn = cross(best, step);
+        if (turn < 0 || (turn == 0 && dot(step, step) > dot(best, best)))
+          best = step, corner = points[i], number = i;
+      }
+    }
+  }
+
+  CVOPS_INLINE int number_of(int corner) const { return numbers >> 4 * corner & 15; }
+};
+
+}  // namespace cvops::polygons

@@ -1,0 +1,206 @@
+// The ops on sets of nine points, and on points in quadrilaterals, for both native backends.
+#pragma once
+
+#include "common/boxes/geometry.h"
+#include "common/core/portable.h"
+
+namespace CVOPS_BACKEND {
+namespace {
+
+using namespace polygons;
+using Numbers = AnyFloats<double>;
+
+// About `origin`. Returns whether they are all usable.
+template <int Count>
+CVOPS_INLINE bool read_points(const Numbers& numbers, int64_t row, Point origin, Point* points) {
+  double values[2 * Count];
+  numbers.visit([&](const auto* data) {
+    for (int i = 0; i < 2 * Count; ++i)
+      values[i] = Working<std::decay_t<decltype(*data)>>(data[row * 2 * Count + i]);
+  });
+  for (int i = 0; i < Count; ++i) points[i] = Point{values[2 * i], values[2 * i + 1]} - origin;
+  return boxes::is_usable<2 * Count>(values);
+}
+
+CVOPS_INLINE Point first_point(const Numbers& sets, int64_t row) {
+  return {sets[18 * row], sets[18 * row + 1]};
+}
+
+// Of points, with a margin for rounding. It is inside out if they are not usable.
+struct alignas(16) Extent {
+  float left = INFINITY, top = INFINITY, right = -INFINITY, bottom = -INFINITY;
+
+  CVOPS_INLINE void include(Point p) {
+    const double x = std::fabs(p.x) * 0x1p-22 + 0x1p-140, y = std::fabs(p.y) * 0x1p-22 + 0x1p-140;
+    left = lesser<float>(left, p.x - x), right = greater<float>(right, p.x + x);
+    top = lesser<float>(top, p.y - y), bottom = greater<float>(bottom, p.y + y);
+  }
+  CVOPS_INLINE bool meets(const Extent& other) const {
+    return (left <= other.right) & (other.left <= right) & (top <= other.bottom) &
+           (other.top <= bottom);
+  }
+};
+
+CVOPS_INLINE double iou_of(double shared, double first, double second) {
+  const bool is_flat = first < kSmallestArea || second < kSmallestArea;
+  return is_flat ? 0 : lesser(boxes::ratio(shared, first, second, true, 0.0), 1.0);
+}
+
+// Neighbouring calls take neighbouring sets, which mostly touch the same quadrilaterals.
+void convex_iou(const Context& context, const Tensor& pointsets, const Tensor& polygons,
+                const Tensor& result) {
+  const Numbers sets(pointsets), corners(polygons), ious(result);
+  const int64_t rows = result.sizes[0], columns = result.sizes[1];
+  Tensor all_hulls = Tensor::dense(Dtype::uint8, {rows, sizeof(Hull<9>)});
+  Tensor all_extents = Tensor::dense(Dtype::uint8, {rows + columns, sizeof(Extent)});
+  context.allocate({&all_hulls, &all_extents});
+  auto* hulls = all_hulls.data<Hull<9>>();
+  auto* extents = all_extents.data<Extent>();
+  fill_bytes(context, result, 0);
+  for_each(context, rows + columns, [=] CVOPS_DEVICE(int64_t i) {
+    Point points[9], origin = i < rows ? first_point(sets, i) : Point{0, 0};
+    Extent extent;
+    if (i < rows ? read_points<9>(sets, i, origin, points)
+                 : read_points<4>(corners, i - rows, origin, points)) {
+      for (int k = 0; k < 9; ++k) extent.include(points[i < rows || k < 4 ? k : 0] + origin);
+      if (i < rows) hulls[i] = Hull<9>(points);
+    }
+    extents[i] = extent;
+  });
+  for_each(context, columns, rows, [=] CVOPS_DEVICE(int64_t column, int64_t row) {
+    if (!extents[row].meets(extents[rows + column])) return;
+    const Quadrilateral q = quadrilateral_at(corners, 8 * column, first_point(sets, row));
+    ious.set(row * columns + column,
+             iou_of(shared_area(hulls[row], q), hulls[row].signed_area(), q.signed_area()));
+  });
+}
+CVOPS_KERNEL(convex_iou);
+
+void convex_giou(const Context& context, const Tensor& pointsets, const Tensor& polygons,
+                 const Tensor& result, const Tensor& gradient) {
+  const Numbers sets(pointsets), corners(polygons), gious(result), slopes(gradient);
+  for_each(context, result.numel(), [=] CVOPS_DEVICE(int64_t row) {
+    const Point origin = first_point(sets, row);
+    Point own[9], all[13], sums[13] = {};
+    double giou = 0;
+    if (read_points<9>(sets, row, origin, own) & read_points<4>(corners, row, origin, all + 9)) {
+      for (int i = 0; i < 9; ++i) all[i] = own[i];
+      const Hull<9> hull(own);
+      const Hull<13> around(all);
+      const Quadrilateral q = quadrilateral_at(corners, 8 * row, origin);
+      const double area = hull.signed_area(), other = q.signed_area(),
+                   shared = shared_area(hull, q);
+      const double united = area + other - shared, enclosing = around.signed_area();
+      const double per_union =
+          area < kSmallestArea || other < kSmallestArea || united <= 0 ? 0 : 1 / united;
+      const double per_enclosing = enclosing < kSmallestArea ? 0 : 1 / enclosing;
+      giou = shared * per_union - (enclosing - united) * per_enclosing;
+      const double by_union = per_enclosing - shared * per_union * per_union;
+      const auto adding = [&](const auto& polygon, double factor) {
+        return [&, factor](int corner, Point g) {
+          Point& sum = sums[polygon.number_of(corner)];
+          sum = sum + g * factor;
+        };
+      };
+      differentiate_shared_area(hull, q, true, adding(hull, per_union - by_union));
+      differentiate_area(hull, adding(hull, by_union));
+      differentiate_area(around, adding(around, -united * per_enclosing * per_enclosing));
+    }
+    gious.set(row, giou);
+    CVOPS_ROLLED for (int i = 0; i < 9; ++i) slopes.set(18 * row + 2 * i, sums[i].x),
+        slopes.set(18 * row + 2 * i + 1, sums[i].y);
+  });
+}
+CVOPS_KERNEL(convex_giou);
+
+void min_area_polygons(const Context& context, const Tensor& pointsets, const Tensor& result) {
+  const Numbers sets(pointsets), corners(result);
+  for_each(context, result.sizes[0], [=] CVOPS_DEVICE(int64_t row) {
+    Point points[9], origin = first_point(sets, row), low{0, 0}, high = low, direction = low;
+    if (!read_points<9>(sets, row, origin, points)) {
+      origin = {0, 0};
+    } else {
+      const Hull<9> hull(points);
+      double least = INFINITY;
+      CVOPS_ROLLED for (int i = 0; i < hull.count; ++i) {
+        Point e = hull.at[hull.after(i)] - hull.at[i];
+        if (e.y < 0 || (e.y == 0 && e.x < 0)) e = e * -1;
+        if (e.x <= 0) e = {e.y > 0 ? e.y : 1, -e.x};
+        Point from{0, 0}, to{0, 0};  // the first point is the origin
+        for (int k = 1; k < 9; ++k) {
+          const double u = dot(e, points[k]), v = cross(e, points[k]);
+          from = {lesser(from.x, u), lesser(from.y, v)}, to = {greater(to.x, u), greater(to.y, v)};
+        }
+        const double scale = 1 / dot(e, e), area = (to.x - from.x) * (to.y - from.y) * scale;
+        if (area < least * (1 - 1e-6)) least = area, low = from, high = to, direction = e * scale;
+      }
+    }
+    for (int i = 0; i < 4; ++i) {
+      const Point corner =
+          Point{i % 3 ? low.x : high.x, i < 2 ? low.y : high.y}.turned(direction.x, direction.y) +
+          origin;
+      corners.set(8 * row + 2 * i, corner.x), corners.set(8 * row + 2 * i + 1, corner.y);
+    }
+  });
+}
+CVOPS_KERNEL(min_area_polygons);
+
+template <typename A>
+CVOPS_INLINE bool is_within(const A (&corners)[8], Point p) {
+  bool is_inside = false;
+  for (int i = 0; i < 8; i += 2) {
+    const Point a = Point{corners[i], corners[i + 1]} - p,
+                b = Point{corners[(i + 2) % 8], corners[(i + 3) % 8]} - p;
+    const double turn = cross(a, b);
+    if (turn == 0 && dot(a, b) <= 0) return false;
+    is_inside ^= (a.y < 0) != (b.y < 0) && (turn > 0) == (a.y < 0);
+  }
+  return is_inside;
+}
+
+// A call keeps a quadrilateral for a few points.
+template <typename A>
+void test_points(const Context& context, const A* points, const A* polygons, const Tensor& result) {
+  constexpr int kRun = 8;
+  const int64_t rows = result.sizes[0], columns = result.sizes[1];
+  for_each(context, ceil_div(rows, kRun), columns,
+           [=, answers = result.data<float>()] CVOPS_DEVICE(int64_t run, int64_t column) {
+    A corners[8], xs[kRun], ys[kRun];
+    for (int i = 0; i < 8; ++i) corners[i] = polygons[8 * column + i];
+    const auto least = [&](int i) {
+      return lesser(lesser(corners[i], corners[i + 2]), lesser(corners[i + 4], corners[i + 6]));
+    };
+    const auto most = [&](int i) {
+      return greater(greater(corners[i], corners[i + 2]), greater(corners[i + 4], corners[i + 6]));
+    };
+    const int64_t first = run * kRun, count = lesser<int64_t>(kRun, rows - first);
+    for (int i = 0; i < kRun; ++i)
+      xs[i] = points[2 * (first + (i < count ? i : 0))],
+      ys[i] = points[2 * (first + (i < count ? i : 0)) + 1];
+    unsigned near = 0;
+    for (int i = 0; i < kRun; ++i) {
+      near |= unsigned((i < count) & (xs[i] > least(0)) & (xs[i] < most(0)) & (ys[i] > least(1)) &
+                       (ys[i] < most(1)))
+              << i;
+      if (i < count) answers[(first + i) * columns + column] = 0;
+    }
+    CVOPS_ROLLED for (int64_t row = first; near && boxes::is_usable<8>(corners);
+                      ++row, near >>= 1) {
+      if (near & 1)
+        answers[row * columns + column] =
+            is_within(corners, {points[2 * row], points[2 * row + 1]});
+    }
+  });
+}
+
+void points_in_polygons(const Context& context, const Tensor& points, const Tensor& polygons,
+                        const Tensor& result) {
+  with_working_type(points.dtype, [&](auto number) {
+    test_points(context, points.data<const decltype(number)>(),
+                polygons.data<const decltype(number)>(), result);
+  });
+}
+CVOPS_KERNEL(points_in_polygons);
+
+}  // namespace
+}  // namespace CVOPS_BACKEND

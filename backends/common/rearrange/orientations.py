@@ -1,0 +1,67 @@
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from cvops.backends.common.core.memory import new_output
+from cvops.backends.common.core.native import (
+    as_dense,
+    as_indices,
+    as_portable,
+    double_backward_of_linear,
+    launch,
+    register,
+    working_dtype,
+)
+
+
+def _blend(input: Tensor, angles: Tensor, count: int, backward: bool = False) -> Tensor:
+    source, (boxes, channels, *sides) = as_portable(input), input.shape
+    output, shape = (
+        new_output(source, input.shape),
+        (boxes, channels // count, count, math.prod(sides)),
+    )
+    launch(
+        "blend_orientations",
+        source.view(shape),
+        as_dense(angles, working_dtype(input)),
+        output,
+        backward=backward,
+    )
+    return output.to(input.dtype)
+
+
+def _turn(filters: Tensor, indices: Tensor, turned: Tensor, backward: bool) -> None:
+    outputs, inputs, taps = *filters.shape[:2], math.prod(filters.shape[2:])
+    copies = turned.view(outputs, indices.shape[3], inputs, taps)
+    launch("active_rotated_filter", filters, as_indices(indices), copies, backward=backward)
+
+
+def _filter(input: Tensor, indices: Tensor) -> Tensor:
+    filters, (outputs, inputs, count, *kernel) = as_portable(input), input.shape
+    turned = new_output(filters, (outputs * indices.shape[3], inputs * count, *kernel))
+    _turn(filters, indices, turned, False)
+    return turned.to(input.dtype)
+
+
+def _filter_backward(grad: Tensor, input: Tensor, indices: Tensor, _: Any) -> list[Tensor]:
+    turned = as_portable(grad)
+    filters = new_output(turned, input.shape)
+    _turn(filters, indices, turned, True)
+    return [filters]
+
+
+register(
+    "blend_orientations",
+    _blend,
+    lambda grad, _, angles, count, __: [_blend(grad, angles, count, True)],
+    double_backward=double_backward_of_linear(_blend),
+)
+register(
+    "active_rotated_filter",
+    _filter,
+    _filter_backward,
+    double_backward=double_backward_of_linear(_filter),
+)

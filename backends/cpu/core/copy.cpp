@@ -1,0 +1,29 @@
+#include "cpu/core/parallel.h"
+#include "cpu/core/transpose.h"
+
+namespace cvops::cpu {
+namespace {
+
+// target[n, j, i] = source[n, i, j]. Both are dense, and of the working dtype.
+void transposed(const Context& context, const Tensor& source, const Tensor& target) {
+  constexpr int64_t kSide = 128;
+  const int64_t rows = source.sizes[1], columns = source.sizes[2], down = ceil_div(rows, kSide);
+  with_working_type(source.dtype, [&](auto number) {
+    using A = decltype(number);
+    in_parallel(context, source.sizes[0], down * ceil_div(columns, kSide), 4 * source.numel(),
+                [&](WorkQueue& queue) {
+      queue.take([&](int64_t n, int64_t tile, int64_t last) {
+        for (; tile < last; ++tile) {
+          const int64_t i = tile % down * kSide, j = tile / down * kSide;
+          copy_transposed(source.data<A>() + (n * rows + i) * columns + j, columns,
+                          target.data<A>() + (n * columns + j) * rows + i, rows,
+                          std::min(kSide, rows - i), std::min(kSide, columns - j));
+        }
+      });
+    });
+  });
+}
+CVOPS_KERNEL(transposed);
+
+}  // namespace
+}  // namespace cvops::cpu

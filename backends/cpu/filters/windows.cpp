@@ -1,0 +1,121 @@
+// Vectors run along the fine rows. The coarse maps have each pixel repeated to the same width.
+#include "common/filters/windows.h"
+
+#include "cpu/core/memory.h"
+#include "cpu/core/simd.h"
+
+namespace cvops::cpu {
+namespace {
+
+constexpr int kAtOnce = 8;  // channels or taps, each with a sum of its own
+
+// One row of a few channels, of the fine maps or if IsSpread of the coarse ones.
+template <bool IsSpread, typename A>
+void gather_row(const Windows& w, const A* source, const A* weights, A* target, int row,
+                int channels) {
+  const int64_t width = int64_t(w.width) * w.scale, coarse = w.height * width,
+                fine = coarse * w.scale;
+  int64_t planes[kAtOnce];
+  for (int c = 0; c < kAtOnce; ++c)
+    planes[c] = std::min(c, channels - 1) * (IsSpread ? fine : coarse);
+  for_each_vector<A>(width, [&](auto part, int64_t x) {
+    Vector<A> sums[kAtOnce] = {};
+    for (int p = 0; p < w.size; ++p) {
+      const int y = IsSpread ? row - (p - w.radius) * w.dy : row / w.scale + (p - w.radius) * w.dy;
+      if (y < 0 || y >= w.height) continue;
+      for (int64_t line = IsSpread ? y * w.scale : y, end = line + (IsSpread ? w.scale : 1);
+           line < end; ++line) {
+        for (int q = 0; q < w.size; ++q) {
+          const int64_t from = x + int64_t(IsSpread ? w.radius - q : q - w.radius) * w.dx * w.scale;
+          const LaneRange<A> lanes(-from, width - std::max(x, from));
+          if (lanes.is_empty()) continue;
+          const int64_t place = line * width + from;
+          const Vector<A> weight =
+              lanes.read(weights + (p * w.size + q) * fine + (IsSpread ? place : row * width + x));
+#pragma GCC unroll 8
+          for (int c = 0; c < kAtOnce; ++c)
+            sums[c] = multiply_add(weight, lanes.read(source + planes[c] + place), sums[c]);
+        }
+      }
+    }
+#pragma GCC unroll 8
+    for (int c = 0; c < kAtOnce; ++c) {
+      if (c < channels)
+        part.write(target + c * (IsSpread ? coarse : fine) + row * width + x, 0, sums[c]);
+    }
+  });
+}
+
+// One fine row of every tap. Channels go a few at a time, whose rows then stay in the first cache.
+template <typename A>
+void match_row(const Windows& w, const A* fine_maps, const A* coarse_maps, A* weights, int row) {
+  constexpr int kChannels = 32, kTaps = 5;
+  const int64_t width = int64_t(w.width) * w.scale, coarse = w.height * width,
+                fine = coarse * w.scale;
+  for (int tap = 0; tap < w.size * w.size; ++tap)
+    std::fill_n(weights + tap * fine + row * width, width, 0);
+  for (int64_t first = 0; first < w.channels; first += kChannels) {
+    const int channels = std::min<int64_t>(kChannels, w.channels - first);
+    for (int p = 0; p < w.size; ++p) {
+      const int y = row / w.scale + (p - w.radius) * w.dy;
+      if (y < 0 || y >= w.height) continue;
+      for_each_vector<A>(width, [&](auto part, int64_t x) {
+        for (int q = 0; q < w.size; q += kTaps) {
+          const int64_t step = int64_t(w.dx) * w.scale, from = x + (q - w.radius) * step;
+          const auto range = [&](int i) {
+            return LaneRange<A>(-from - i * step, q + i < w.size ? width - from - i * step : 0);
+          };
+          const LaneRange<A> lanes[kTaps] = {range(0), range(1), range(2), range(3), range(4)};
+          const A *own = fine_maps + first * fine + row * width + x,
+                  *other = coarse_maps + first * coarse + y * width + from;
+          Vector<A> sums[kTaps] = {};
+          for (int c = 0; c < channels; ++c, own += fine, other += coarse) {
+            const Vector<A> value = part.read(own, 0);
+#pragma GCC unroll 5
+            for (int i = 0; i < kTaps; ++i)
+              sums[i] = multiply_add(value, lanes[i].read(other + i * step), sums[i]);
+          }
+#pragma GCC unroll 5
+          for (int i = 0; i < kTaps; ++i) {
+            if (lanes[i].is_empty()) continue;
+            A *target = weights + (p * w.size + q + i) * fine + row * width + x, values[kLanes<A>];
+            store(values, sums[i]);
+            part.write(target, 0, part.read(target, 0) + lanes[i].read(values));
+          }
+        }
+      });
+    }
+  }
+}
+
+// All dense, and of the working dtype. The pass says which of the three is the result.
+void windows(const Context& context, const Tensor& fine, const Tensor& weights,
+             const Tensor& coarse, const Options& options) {
+  const Windows w(fine, weights, options);
+  const WindowPass pass = window_pass_in(options);
+  const int64_t plane = fine.sizes[2] * fine.sizes[3], taps = w.size * w.size;
+  const int64_t blocks = pass == WindowPass::match ? 1 : ceil_div(w.channels, kAtOnce);
+  const int rows = (pass == WindowPass::spread ? coarse : fine).sizes[2];
+  with_working_type(fine.dtype, [&](auto number) {
+    using A = decltype(number);
+    in_parallel(context, w.groups * blocks, rows, fine.numel() * taps, [&](WorkQueue& queue) {
+      queue.take([&](int64_t task, int64_t first, int64_t last) {
+        const int64_t group = task / blocks, skipped = task % blocks * kAtOnce,
+                      channel = group * w.channels + skipped;
+        A *own = fine.data<A>() + channel * plane,
+          *other = coarse.data<A>() + channel * (plane / w.scale);
+        A* window = weights.data<A>() + group * taps * plane;
+        const int channels = std::min<int64_t>(kAtOnce, w.channels - skipped);
+        for (int row = first; row < last; ++row) {
+          if (pass == WindowPass::mix) gather_row<false>(w, other, window, own, row, channels);
+          if (pass == WindowPass::spread) gather_row<true>(w, own, window, other, row, channels);
+          if (pass == WindowPass::match) match_row(w, own, other, window, row);
+        }
+      });
+    });
+  });
+}
+CVOPS_KERNEL(windows);
+
+}  // namespace
+}  // namespace cvops::cpu

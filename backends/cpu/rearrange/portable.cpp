@@ -1,0 +1,1 @@
+#include "common/rearrange/orientations.h"

@@ -1,0 +1,2 @@
+#include "common/roi/border.h"
+#include "common/roi/precise.h"

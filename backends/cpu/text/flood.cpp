@@ -1,0 +1,46 @@
+// Growing labels first in, first out. The order decides the result, so one thread does it.
+#include <cmath>
+#include <vector>
+
+#include "common/core/kernel.h"
+
+namespace cvops::cpu {
+namespace {
+
+// `labels` is changed in place. The embeddings and their means are float64, and may be absent.
+void flood_labels(const Context&, const Tensor& labels, const Tensor& seeds, const Tensor& open,
+                  const Tensor& embedding, const Tensor& means, const Options& options) {
+  const int64_t height = labels.sizes[0], width = labels.sizes[1], depth = embedding.sizes[2];
+  const double reach = options.number("reach");
+  const int first = options.flag("rows_first") ? 2 : 0;
+  int* label = labels.data<int>();
+  const auto is_near = [&](int64_t pixel, int own) {
+    if (own >= means.sizes[0] || own < 0) return false;
+    double sum = 0;
+    for (int64_t i = 0; i < depth; ++i) {
+      const double difference =
+          embedding.data<double>()[pixel * depth + i] - means.data<double>()[own * depth + i];
+      sum += difference * difference;
+    }
+    return std::sqrt(sum) < reach;
+  };
+  std::vector<int64_t> queue;
+  for (int64_t pixel = 0; pixel < labels.numel(); ++pixel) {
+    if (label[pixel] && seeds.data<uint8_t>()[pixel]) queue.push_back(pixel);
+  }
+  for (size_t next = 0; next < queue.size(); ++next) {
+    const int64_t pixel = queue[next], y = pixel / width, x = pixel % width;
+    const int64_t steps[] = {x > 0 ? -1 : 0, x + 1 < width, y > 0 ? -width : 0,
+                             y + 1 < height ? width : 0};
+    for (int i = 0; i < 4; ++i) {
+      const int64_t other = pixel + steps[(first + i) % 4];
+      if (label[other] || !open.data<uint8_t>()[other] || (means && !is_near(other, label[pixel])))
+        continue;
+      label[other] = label[pixel], queue.push_back(other);
+    }
+  }
+}
+CVOPS_KERNEL(flood_labels);
+
+}  // namespace
+}  // namespace cvops::cpu

@@ -1,0 +1,2 @@
+#include "common/polygons/point_sets.h"
+#include "common/polygons/rotated_iou.h"

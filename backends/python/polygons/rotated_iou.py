@@ -1,0 +1,64 @@
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from cvops.backends.python import backend
+from cvops.backends.python.polygons import _geometry as g
+
+_GAUSS_NODES = 0.5 - 12**-0.5, 0.5 + 12**-0.5
+
+
+def _solids(boxes: Tensor) -> list[Tensor]:
+    """x, y, z, w, h, l and the angle, each (B, N, 1). An unusable box has no size."""
+    rows = g.usable(boxes)[0]
+    columns = [rows[..., i : i + 1] for i in range(boxes.shape[2])]
+    if len(columns) == 5:
+        x, y, width, height, angle = columns
+        return [x, y, torch.zeros_like(x), width, height, torch.ones_like(x), angle]
+    return columns
+
+
+def _outline(width: Tensor, height: Tensor) -> Tensor:
+    return g.as_points(
+        torch.cat([width, height, -width, height, -width, -height, width, -height], 2) / 2
+    )
+
+
+def _shared_area(a: Tensor, b: Tensor) -> Tensor:
+    """The value, plus the integral of its gradient over a move of zero.
+
+    Autograd so finds the gradient that holds on coinciding edges, and the next three derivatives.
+    """
+    (start_a, start_b), area = (a.detach(), b.detach()), g.shared_area(a.detach(), b.detach())
+    for node in _GAUSS_NODES:
+        first, second = start_a + node * (a - start_a), start_b + node * (b - start_b)
+        swept = g.dot(g.shared_area_gradient(first, second, True), a - start_a)
+        swept = swept + g.dot(g.shared_area_gradient(second, first, False), b - start_b)
+        area = area + swept.sum(2) / 2
+    return area[..., None]
+
+
+def _iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
+    (x, y, z, width, height, length, angle), other = _solids(boxes1), _solids(boxes2)
+    centre = g.turned(torch.stack([other[0] - x, other[1] - y], 3), angle.cos(), -angle.sin())
+    turn = other[6] - angle
+    area = _shared_area(
+        _outline(width, height),
+        centre + g.turned(_outline(other[3], other[4]), turn.cos(), turn.sin()),
+    )
+    top = torch.minimum(z + length / 2, other[2] + other[5] / 2)
+    depth = top - torch.maximum(z - length / 2, other[2] - other[5] / 2)
+    areas = width * height, other[3] * other[4]
+    overlaps = (
+        (area > 0) & (depth > 0) & (areas[0] >= g.SMALLEST_AREA) & (areas[1] >= g.SMALLEST_AREA)
+    )
+    united = torch.where(overlaps, areas[0] * length + areas[1] * other[5] - area * depth, 1)
+    iou = torch.where(overlaps, area * depth / united, 0)
+    iou = iou - (iou.detach() - 1).clamp(min=0)
+    return (
+        iou[..., 0].to(boxes1.dtype).to(boxes1.device).clone(memory_format=torch.contiguous_format)
+    )
+
+
+backend.register("diff_iou_rotated", _iou)

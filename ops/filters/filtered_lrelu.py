@@ -1,0 +1,136 @@
+"""A leaky ReLU at a higher resolution, against aliasing (Karras et al., "StyleGAN3", 2021)."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cvops.ops.core._arguments import Size
+from cvops.ops.filters.upfirdn2d import margins_of, upfirdn2d
+from cvops.registry import Operator
+from cvops.registry.checks import (
+    FLOAT_DTYPES,
+    AssertedValueError,
+    asserted,
+    check_axes,
+    check_tensor,
+)
+from cvops.registry.tensors import widened
+
+__all__ = ["filtered_lrelu"]
+
+# The shapes of StyleGAN3's filters, which have six taps for each unit of their factor.
+_FUSED = ((12,), (12,)), ((24,), (12,)), ((12,), (12, 12))
+_WIDEST_MARGIN = 2**12
+
+
+def _check_options(
+    input: Tensor, bias: Tensor | None, gain: float, slope: float, clamp: float
+) -> None:
+    shape = check_tensor("input", input, FLOAT_DTYPES, "N, C, H, W", None, None, None, None)
+    if bias is not None:
+        check_tensor("bias", bias, FLOAT_DTYPES, "C", shape[1])
+    if not (0 < gain < 1e30 and 0 <= slope < 1e30 and clamp >= 0):
+        raise ValueError(
+            f"gain, slope and clamp are {gain}, {slope} and {clamp}; "
+            "expected the first above 0, the others at least 0, and the first two finite"
+        )
+
+
+def _sides(input: Tensor, filter_up: Tensor, padding: Any) -> list[int]:
+    up, (left, right, top, bottom) = filter_up.shape[0] // 6, padding
+    return [
+        (n * up + more - 6 * up - 9) // 2
+        for n, more in zip(input.shape[2:], (top + bottom, left + right))
+    ]
+
+
+@asserted
+def _check(input: Tensor, filter_up: Tensor, filter_down: Tensor, bias: Any, *options: Any) -> None:
+    padding, gain, slope, clamp, _ = options
+    _check_options(input, bias, gain, slope, clamp)
+    check_axes("padding", padding, 4, -_WIDEST_MARGIN, _WIDEST_MARGIN)
+    for name, taps in ("filter_up", filter_up), ("filter_down", filter_down):
+        check_tensor(name, taps, FLOAT_DTYPES, ", ".join("F" * taps.dim()), *[None] * taps.dim())
+    if (shapes := (tuple(filter_up.shape), tuple(filter_down.shape))) not in _FUSED:
+        raise ValueError(
+            f"filter_up and filter_down have shapes {shapes}; expected one of {_FUSED}"
+        )
+    height, width = _sides(input, filter_up, padding)
+    if height < 1 or width < 1:
+        raise ValueError(
+            f"with padding {tuple(padding)}, the result's size would be {(height, width)}"
+        )
+
+
+operator = Operator(
+    "filtered_lrelu",
+    "Tensor input, Tensor filter_up, Tensor filter_down, Tensor? bias, SymInt[4] padding, "
+    "float gain, float slope, float clamp, bool flip_filter",
+    differentiable=("input", "bias"),
+    check=_check,
+    output=lambda x, up, *rest: x.new_empty(*x.shape[:2], *_sides(x, up, rest[2])),
+)
+
+
+def _is_fused(first: Tensor | None, second: Tensor | None, up: int, down: int) -> bool:
+    if first is None or second is None or first.requires_grad or second.requires_grad:
+        return False
+    return (tuple(first.shape), tuple(second.shape)) in _FUSED and (first.shape[0], down) == (
+        6 * up,
+        2,
+    )
+
+
+def filtered_lrelu(
+    input: Tensor,
+    filter_up: Tensor | None = None,
+    filter_down: Tensor | None = None,
+    bias: Tensor | None = None,
+    up: int = 1,
+    down: int = 1,
+    padding: Size = 0,
+    gain: float = math.sqrt(2),
+    slope: float = 0.2,
+    clamp: float | None = None,
+    flip_filter: bool = False,
+    use_custom_op: bool = True,
+) -> Tensor:
+    """Adds a bias, upsamples, applies a scaled and clamped leaky ReLU, and downsamples.
+
+    With StyleGAN3's fixed filters it is one kernel, which never stores the large map: 12 taps up by
+    2 and 12 or 12 x 12 down by 2, or 24 up by 4 and 12 down by 2. Others go through `upfirdn2d`.
+
+    Args:
+        input: (N, C, H, W).
+        filter_up, filter_down, up, down, flip_filter: as for `upfirdn2d`. The first has a gain of
+            `up` squared.
+        bias: (C,), added before the padding.
+        padding: of the upsampled map.
+        gain: multiplies that map.
+        slope: for its negative values. At 0 the derivative is 1.
+        clamp: the largest magnitude that is kept.
+        use_custom_op: ignored; see `cvops.use_backend`.
+
+    Example:
+        >>> filtered_lrelu(torch.tensor([[[[-5.0, 1, 9]]]]), gain=2, clamp=4)
+        tensor([[[[-2.,  2.,  4.]]]])
+    """
+    if not (isinstance(up, int) and isinstance(down, int) and up >= 1 and down >= 1):
+        raise AssertedValueError(
+            f"filtered_lrelu: up and down are {up} and {down}; expected ints from 1"
+        )
+    margins: Any = tuple(int(x) for x in margins_of(padding))
+    numbers = float(gain), float(slope), math.inf if clamp is None else float(clamp)
+    if _is_fused(filter_up, filter_down, up, down):
+        return operator(input, filter_up, filter_down, bias, margins, *numbers, bool(flip_filter))
+    asserted(_check_options)(input, bias, *numbers)
+    maps = widened(input)
+    maps = maps if bias is None else maps + bias.to(maps.dtype)[:, None, None]
+    u = upfirdn2d(maps, filter_up, up, 1, margins, flip_filter, gain * up * up)
+    v = torch.where(u < 0, u * slope, u)
+    v = v if clamp is None else torch.where(v.abs() > clamp, v.detach().sign() * clamp, v)
+    return upfirdn2d(v, filter_down, 1, down, 0, flip_filter).to(input.dtype)

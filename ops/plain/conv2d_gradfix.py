@@ -1,0 +1,59 @@
+"""torch's convolutions, whose weights' gradients can be skipped while a penalty is taken."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+__all__ = ["conv2d", "conv_transpose2d", "no_weight_gradients"]
+
+weight_gradients_disabled = False
+
+
+@contextmanager
+def no_weight_gradients(disable: bool = True) -> Iterator[None]:
+    """Backward passes within it give these two functions' weights no gradient."""
+    global weight_gradients_disabled
+    before, weight_gradients_disabled = (
+        weight_gradients_disabled,
+        weight_gradients_disabled or disable,
+    )
+    try:
+        yield
+    finally:
+        weight_gradients_disabled = before
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> Tensor:
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor | None:
+        return None if weight_gradients_disabled else grad
+
+
+def conv2d(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """`torch.nn.functional.conv2d`, which heeds `no_weight_gradients`.
+
+    Example:
+        >>> conv2d(torch.ones(1, 1, 1, 2), torch.ones(1, 1, 1, 2))
+        tensor([[[[2.]]]])
+    """
+    return F.conv2d(input, _Gate.apply(weight), *args, **kwargs)
+
+
+def conv_transpose2d(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """`torch.nn.functional.conv_transpose2d`, which heeds `no_weight_gradients`.
+
+    Example:
+        >>> conv_transpose2d(torch.ones(1, 1, 1, 1), torch.ones(1, 1, 1, 2))
+        tensor([[[[1., 1.]]]])
+    """
+    return F.conv_transpose2d(input, _Gate.apply(weight), *args, **kwargs)

@@ -1,0 +1,157 @@
+"""Batch normalisation with statistics from every rank."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, distributed, nn
+
+from cvops.ops.core._arguments import describe
+from cvops.registry.checks import AssertedValueError
+from cvops.registry.tensors import widened
+
+__all__ = ["SyncBatchNorm"]
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, group: Any) -> Tensor:
+        ctx.group, total = group, values.clone(memory_format=torch.contiguous_format)
+        distributed.all_reduce(total, group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _SumOverRanks.apply(grad, ctx.group), None
+
+
+class _WithMeanGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _SumOverRanks.apply(grad, ctx.group) / distributed.get_world_size(ctx.group), None
+
+
+def _statistics(values: Tensor, layer: Any, ranks: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Of (N, C, L): the mean, the variance, and the values of a channel. It never synchronises."""
+    count = values.shape[0] * values.shape[2]
+    if count:
+        variance, mean = torch.var_mean(values, (0, 2), correction=0)
+    else:
+        variance = mean = values.sum((0, 2))
+    share = (values.shape[0] if layer.stats_mode == "N" else 1) * (count > 0)
+    rows = torch.cat([mean, variance, mean.new_full((1,), share), mean.new_full((1,), count)])[None]
+    if ranks > 1:
+        rank = distributed.get_rank(layer.group)
+        rows = _SumOverRanks.apply(F.pad(rows, (0, 0, rank, ranks - 1 - rank)), layer.group)
+    means, variances, shares, counts = rows.split([len(mean), len(mean), 1, 1], 1)
+    shares = shares.detach() / shares.detach().sum().clamp(min=1)
+    mean = (shares * means).sum(0)
+    return mean, (shares * (variances + (means - mean).square())).sum(0), counts.detach().sum()
+
+
+@torch.no_grad()
+def _track(layer: Any, mean: Tensor, variance: Tensor, count: Tensor) -> None:
+    layer.num_batches_tracked += 1
+    rate = (count > 0) * (
+        1 / layer.num_batches_tracked if layer.momentum is None else layer.momentum
+    )
+    unbiased = variance * torch.where(count > 1, count / (count - 1), 1)
+    for running, value in (layer.running_mean, mean), (layer.running_var, unbiased):
+        running += (rate * (value - running)).to(running.dtype)
+
+
+class SyncBatchNorm(nn.Module):
+    """`BatchNorm` for (N, C, ...) over a process group, on any device. Its weight starts uniform.
+
+    Args:
+        group: by default all ranks, or with none this process alone.
+        stats_mode: "default" gives each rank with data an equal share, and "N" a share by its N.
+    """
+
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    num_batches_tracked: Tensor | None
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        group: Any = None,
+        stats_mode: str = "default",
+    ) -> None:
+        super().__init__()
+        if stats_mode not in ("default", "N"):
+            raise AssertedValueError(f"stats_mode is {stats_mode!r}; expected 'default' or 'N'")
+        self.num_features, self.eps, self.momentum, self.affine = (
+            num_features,
+            eps,
+            momentum,
+            affine,
+        )
+        self.track_running_stats, self.group, self.stats_mode = (
+            track_running_stats,
+            group,
+            stats_mode,
+        )
+        for name in "weight", "bias":
+            self.register_parameter(
+                name, nn.Parameter(torch.empty(num_features)) if affine else None
+            )
+        tracked = {
+            "running_mean": torch.empty(num_features),
+            "running_var": torch.empty(num_features),
+        }
+        for name, buffer in {**tracked, "num_batches_tracked": torch.tensor(0)}.items():
+            self.register_buffer(name, buffer if track_running_stats else None)
+        self.reset_parameters()
+
+    def reset_running_stats(self) -> None:
+        for buffer, value in zip(self.buffers(recurse=False), (0, 1, 0)):
+            buffer.fill_(value)
+
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
+        for parameter, fill in zip(
+            self.parameters(recurse=False), (nn.init.uniform_, nn.init.zeros_)
+        ):
+            fill(parameter)  # type: ignore[operator]
+
+    def forward(self: Any, input: Tensor) -> Tensor:
+        if input.dim() < 2 or input.shape[1] != self.num_features:
+            raise ValueError(
+                f"SyncBatchNorm: input has shape {tuple(input.shape)}; "
+                f"expected (N, C={self.num_features}, ...)"
+            )
+        if self.track_running_stats and not self.training:
+            return F.batch_norm(
+                input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps
+            )
+        is_shared = distributed.is_available() and distributed.is_initialized()
+        ranks = distributed.get_world_size(self.group) if is_shared else 1
+        values = widened(input)[..., None].flatten(2)
+        mean, variance, count = _statistics(values, self, ranks)
+        if self.track_running_stats:
+            _track(self, mean, variance, count)
+        scale, shift = (variance + self.eps).rsqrt(), torch.zeros_like(mean)
+        if self.affine:
+            both = torch.stack([self.weight, self.bias]).to(mean.dtype)
+            weight, shift = _WithMeanGradient.apply(both, self.group) if ranks > 1 else both
+            scale = scale * weight
+        return (
+            torch.addcmul(shift[:, None], values - mean[:, None], scale[:, None])
+            .reshape(input.shape)
+            .to(input.dtype)
+        )
+
+    def extra_repr(self) -> str:
+        return describe(self, "num_features", "eps", "momentum", "stats_mode")

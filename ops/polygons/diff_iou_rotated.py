@@ -1,0 +1,111 @@
+"""The IoU of rotated boxes as a loss (Zhou et al., "IoU Loss for 2D/3D Object Detection", 2019)."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from cvops.registry import Operator
+from cvops.registry.checks import FLOAT_DTYPES, check_tensor
+
+__all__ = [
+    "box2corners",
+    "diff_iou_rotated_2d",
+    "diff_iou_rotated_3d",
+    "oriented_box_intersection_2d",
+]
+
+
+def _check(box1: Tensor, box2: Tensor) -> None:
+    columns = 7 if box1.dim() == 3 and box1.shape[2] == 7 else 5
+    shape = check_tensor("box1", box1, FLOAT_DTYPES, f"B, N, {columns}", None, None, columns)
+    check_tensor("box2", box2, FLOAT_DTYPES, f"B, N, {columns}", *shape)
+
+
+operator = Operator(
+    "diff_iou_rotated",
+    "Tensor box1, Tensor box2",
+    differentiable=("box1", "box2"),
+    check=_check,
+    output=lambda box1, _: box1.new_empty(box1.shape[:2]),
+)
+
+
+def diff_iou_rotated_2d(box1: Tensor, box2: Tensor) -> Tensor:
+    """The IoU (B, N) of pairs of boxes (B, N, 5) as (x, y, w, h, angle), with gradients to both.
+
+    Example:
+        >>> small, large = torch.tensor([[[[0, 0, 2, 2, 0.7]]], [[[0, 0, 4, 4, 0]]]])
+        >>> diff_iou_rotated_2d(small, large)
+        tensor([[0.2500]])
+    """
+    check_tensor("box1", box1, FLOAT_DTYPES, "B, N, 5", None, None, 5)
+    return operator(box1, box2)
+
+
+def diff_iou_rotated_3d(box3d1: Tensor, box3d2: Tensor) -> Tensor:
+    """The same for (B, N, 7) as (x, y, z of the centre, w, h, extent along z, angle).
+
+    Example:
+        >>> low, high = torch.tensor([[[[0.0, 0, 0, 2, 2, 3, 0]]], [[[0, 0, 1, 2, 2, 3, 0]]]])
+        >>> diff_iou_rotated_3d(low, high)
+        tensor([[0.5000]])
+    """
+    check_tensor("box3d1", box3d1, FLOAT_DTYPES, "B, N, 7", None, None, 7)
+    return operator(box3d1, box3d2)
+
+
+def box2corners(box: Tensor) -> Tensor:
+    """From (B, N, 5) to (B, N, 4, 2), starting at half the width and half the height."""
+    x, y, width, height, angle = box.split(1, -1)
+    u, v = (
+        torch.cat([width, -width, -width, width], -1) / 2,
+        torch.cat([height, height, -height, -height], -1) / 2,
+    )
+    return torch.stack(
+        [x + (u * angle.cos() - v * angle.sin()), y + (u * angle.sin() + v * angle.cos())], -1
+    )
+
+
+def _cross(a: Tensor, b: Tensor) -> Tensor:
+    return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
+
+
+def _candidates(a: Tensor, b: Tensor, close: Tensor) -> tuple[Tensor, Tensor]:
+    """The corners and the crossings of edges, (B, N, 24, 2); and which lie in both shapes."""
+    steps_a, steps_b = a.roll(-1, 2) - a, b.roll(-1, 2) - b
+    turn = _cross(steps_a[:, :, :, None], steps_b[:, :, None])
+    along = _cross(b[:, :, None] - a[:, :, :, None], steps_b[:, :, None]) / torch.where(
+        turn == 0, 1, turn
+    )
+    crossings = a[:, :, :, None] + along.clamp(0, 1)[..., None] * steps_a[:, :, :, None]
+    points, is_inside = torch.cat([a, b, crossings.flatten(2, 3)], 2), []
+    for corners, steps in (a, steps_a), (b, steps_b):
+        sides = _cross(steps[:, :, None], points[:, :, :, None] - corners[:, :, None])
+        is_inside.append((sides >= -close).all(3) | (sides <= close).all(3))
+    return points, is_inside[0] & is_inside[1]
+
+
+def oriented_box_intersection_2d(corners1: Tensor, corners2: Tensor) -> tuple[Tensor, Tensor]:
+    """For convex shapes (B, N, 4, 2): their shared area (B, N), and its outline (B, N, 9, 2).
+
+    The outline has the vertices by rising angle about their mean, the first again, and then zeros.
+    """
+    origin = corners1[:, :, :1].detach().double()
+    a, b = corners1 - origin, corners2 - origin
+    close = 1e-12 * torch.cat([a, b], 2).detach().square().amax((2, 3), keepdim=True)
+    points, is_kept = _candidates(a, b, close)
+    is_same = (points[:, :, :, None] - points[:, :, None]).square().sum(4) <= close
+    is_kept = is_kept & ~(is_same & is_kept[:, :, None]).tril(-1).any(3)
+    count = is_kept.sum(2, keepdim=True)
+    offsets = points - (points * is_kept[..., None]).sum(2, keepdim=True) / count[..., None].clamp(
+        min=1
+    )
+    angles = torch.where(
+        is_kept, offsets[..., 1].atan2(offsets[..., 0]) % (2 * torch.pi), torch.inf
+    )
+    order, slots = angles.argsort(2)[..., :9], torch.arange(9, device=count.device)
+    outline = points.take_along_dim(torch.where(slots < count, order, order[..., :1])[..., None], 2)
+    area = _cross(outline, outline.roll(-1, 2)).sum(2).abs() / 2
+    outline = torch.where(((slots <= count) & (count > 0))[..., None], outline + origin, 0)
+    return area.to(corners1.dtype), outline.to(corners1.dtype)

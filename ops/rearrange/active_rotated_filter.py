@@ -1,0 +1,63 @@
+"""Turned copies of a filter (Zhou et al., "Oriented Response Networks", 2017)."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from cvops.ops.core._arguments import function_form
+from cvops.registry import Operator
+from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, check_tensor
+
+__all__ = ["ActiveRotatedFilterFunction", "active_rotated_filter"]
+
+
+def _check(input: Tensor, indices: Tensor) -> None:
+    shape = check_tensor("input", input, FLOAT_DTYPES, "P, Q, O, kh, kw", *[None] * 5)
+    check_tensor("indices", indices, INTEGER_DTYPES, "O, kh, kw, R", *shape[2:], None)
+
+
+def _check_permutations(_: Tensor, indices: Tensor) -> None:
+    columns = indices.flatten(0, 2).long().sort(0).values
+    is_wrong = (columns != torch.arange(1, len(columns) + 1, device=indices.device)[:, None]).any(0)
+    if is_wrong.any():
+        raise ValueError(
+            f"indices[..., {int(is_wrong.nonzero()[0])}] is no permutation of 1 to {len(columns)}"
+        )
+
+
+def _output(input: Tensor, indices: Tensor) -> Tensor:
+    outputs, inputs, count, *kernel = input.shape
+    return input.new_empty(outputs * indices.shape[3], inputs * count, *kernel)
+
+
+_operator = Operator(
+    "active_rotated_filter",
+    "Tensor input, Tensor indices",
+    differentiable=("input",),
+    check=_check,
+    check_values=_check_permutations,
+    output=_output,
+    saves=("indices",),
+)
+
+
+def active_rotated_filter(input: Tensor, indices: Tensor) -> Tensor:
+    """R copies of each filter, with their taps permuted.
+
+    Args:
+        input: (P, Q, O, kh, kw).
+        indices: (O, kh, kw, R): where each tap goes in each copy, counted from 1.
+
+    Returns:
+        (P * R, Q * O, kh, kw).
+
+    Example:
+        >>> indices = torch.tensor([[[[1, 2], [2, 1]]]])
+        >>> active_rotated_filter(torch.tensor([[[[[5.0, 7]]]]]), indices).flatten(1).tolist()
+        [[5.0, 7.0], [7.0, 5.0]]
+    """
+    return _operator(input, indices)
+
+
+ActiveRotatedFilterFunction = function_form(active_rotated_filter)

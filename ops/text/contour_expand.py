@@ -1,0 +1,40 @@
+"""Text instances by expanding their kernels (Wang et al., "PSENet", 2019)."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from cvops.ops.text._flood import checked_labels, flood_labels, on_the_host
+
+__all__ = ["contour_expand"]
+
+
+def contour_expand(
+    kernel_mask: Any, internal_kernel_label: Any, min_kernel_area: int, kernel_num: int
+) -> list[list[int]]:
+    """Grows the labels that have at least min_kernel_area pixels. It runs on the CPU.
+
+    As in mmcv they grow over the first mask at once, not through each in turn as in the paper.
+
+    Args:
+        kernel_mask: a tensor or array (K, H, W), largest region first. With K = 1 nothing grows.
+        internal_kernel_label: (H, W), at most kernel_num; 0 is none.
+
+    Example:
+        >>> contour_expand(torch.ones(2, 1, 5), torch.tensor([[1, 0, 0, 0, 2]]), 1, 2)
+        [[1, 1, 1, 2, 2]]
+    """
+    labels = checked_labels(
+        "contour_expand", "internal_kernel_label", internal_kernel_label, kernel_num
+    )
+    masks = on_the_host(kernel_mask) != 0
+    if masks.dim() != 3 or masks.shape[1:] != labels.shape:
+        raise ValueError(
+            f"contour_expand: kernel_mask has shape {tuple(masks.shape)}; "
+            f"expected (K, H, W), with the labels' {tuple(labels.shape)}"
+        )
+    labels = torch.where(labels.flatten().bincount()[labels] < min_kernel_area, 0, labels).int()
+    is_open = masks[0] if len(masks) > 1 else torch.zeros_like(labels)
+    return flood_labels(labels, (labels > 0).byte(), is_open.byte(), None, None, 0.0, True).tolist()

@@ -1,0 +1,45 @@
+"""A tracker's precise pooling, BorderDet's borders, and the orientations of ReDet and S2ANet."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import cvops
+from cvops.ops.roi.riroi_align_rotated import blend_orientations
+from cvops.tools.workloads import Workload
+
+
+def _corners(*count: int, side: float) -> Tensor:
+    low = torch.rand(*count, 2) * side / 2
+    return torch.cat([low, low + 1 + torch.rand(*count, 2) * side / 2], -1)
+
+
+def _precise() -> tuple[Any, ...]:
+    rois = torch.cat([torch.arange(32.0).repeat_interleave(16)[:, None], _corners(512, side=36)], 1)
+    return torch.randn(32, 256, 36, 36).requires_grad_(), rois, (5, 5), 1.0
+
+
+def _borders() -> tuple[Any, ...]:
+    return torch.randn(2, 512, 50, 84).requires_grad_(), _corners(2, 50 * 84, side=50), 10
+
+
+def _filters() -> tuple[Tensor, Tensor]:
+    return torch.randn(32, 256, 1, 3, 3).requires_grad_(), (
+        torch.rand(9, 8).argsort(0) + 1
+    ).int().view(1, 3, 3, 8)
+
+
+WORKLOADS = {
+    "prroi_pool": Workload(cvops.prroi_pool, _precise, {}, True),
+    "border_align": Workload(cvops.border_align, _borders, {}, True),
+    "blend_orientations": Workload(
+        blend_orientations,
+        lambda: (torch.randn(1024, 256, 7, 7).requires_grad_(), torch.randn(1024), 8),
+        {},
+        True,
+    ),
+    "rotated_filter": Workload(cvops.active_rotated_filter, _filters, {}, True),
+}
