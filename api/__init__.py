@@ -8,6 +8,7 @@ from cvops.ops.attention.dcnv4 import DCNv4, dcnv4
 from cvops.ops.attention.multi_scale_deform_attn import (
     MultiScaleDeformableAttention,
     MultiScaleDeformableAttnFunction,
+    fused_ms_deform_attn,
     ms_deform_attn,
     multi_scale_deformable_attn_pytorch,
 )
@@ -114,6 +115,7 @@ from cvops.ops.roi.deform_roi_pool import (
     deform_roi_pool,
 )
 from cvops.ops.roi.prroi_pool import PrRoIPool, prroi_pool
+from cvops.ops.roi.pyramid_roi_align import pyramid_roi_align
 from cvops.ops.roi.riroi_align_rotated import RiRoIAlignRotated, riroi_align_rotated
 from cvops.ops.roi.roi_align import RoIAlign, RoIAlignFunction, roi_align
 from cvops.ops.roi.roi_align_rotated import (
@@ -259,6 +261,7 @@ __all__ = [
     "furthest_point_sample",
     "furthest_point_sample_with_dist",
     "fused_bias_leakyrelu",
+    "fused_ms_deform_attn",
     "gather_points",
     "get_compiler_version",
     "get_compiling_cuda_version",
@@ -285,6 +288,7 @@ __all__ = [
     "points_in_polygons",
     "prroi_pool",
     "psa_mask",
+    "pyramid_roi_align",
     "rel_roi_point_to_rel_img_point",
     "riroi_align_rotated",
     "roi_align",

@@ -29,7 +29,7 @@ def is_exporting() -> bool:
     return is_traced and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
-def export(op: str, is_traceable: bool, args: Sequence[Any], result: Tensor | None) -> Tensor:
+def export(op: str, is_traceable: bool, args: Sequence[Any], result: Any) -> Any:
     """TorchScript's tracer runs the rest of the model on real values, and so needs `result`."""
     python = backend_named(PYTHON)  # which also loads the lowerings
     if not is_jit_tracing():  # the dynamo exporter cannot promote a CUDA leaf that has a gradient
@@ -40,7 +40,13 @@ def export(op: str, is_traceable: bool, args: Sequence[Any], result: Tensor | No
         lowered = lowerings.get(op, python.kernels[op].forward)(*args)
     except NoOnnxForm as reason:
         raise BackendError(f"{op} cannot be exported to ONNX: {reason}") from None
-    return lowered if result is None else _WithValues.apply(lowered, lambda: result)
+    return lowered if result is None else _with_values(lowered, result)
+
+
+def _with_values(lowered: Any, result: Any) -> Any:
+    if isinstance(result, tuple):
+        return tuple(map(_with_values, lowered, result))
+    return _WithValues.apply(lowered, lambda: result)
 
 
 def node(

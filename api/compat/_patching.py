@@ -60,10 +60,7 @@ def instead_of(
 
     @wraps(original)
     def choosing(*args: Any, **kwargs: Any) -> Any:
-        first = (
-            args[0] if args else next((x for x in kwargs.values() if isinstance(x, Tensor)), None)
-        )
-        if not _is_for_cvops(first, lenient):
+        if not _is_for_cvops(_first_input(args, kwargs), lenient):
             return original(*args, **kwargs)
         try:
             return ours(*args, **kwargs)
@@ -75,6 +72,14 @@ def instead_of(
 
     vars(choosing)["__prepare_scriptable__"] = lambda: original
     return choosing
+
+
+def _first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """After a method's layer; of a list, its first."""
+    if args and isinstance(args[0], nn.Module):
+        args = args[1:]
+    first = args[0] if args else next((x for x in kwargs.values() if isinstance(x, Tensor)), None)
+    return first[0] if isinstance(first, (list, tuple)) and first else first
 
 
 def _is_for_cvops(input: Any, needs_native: bool) -> bool:

@@ -27,7 +27,7 @@ class Row(NamedTuple):
 
 
 _ANYWHERE = r"(.*\.)?"  # projects copy these modules into packages of their own
-_TORCHVISION = r"torchvision\.ops\.(boxes|deform_conv|roi_align|roi_pool)"
+_TORCHVISION = r"torchvision\.ops\.(boxes|deform_conv|poolers|roi_align|roi_pool)"
 _NVIDIA = _ANYWHERE + r"torch_utils\.ops\.(bias_act|filtered_lrelu|upfirdn2d)"
 _DEFORM_CONV = r"(?!mmcv\.|torchvision\.|detectron2\.)" + _ANYWHERE + "deform_conv"
 # Importing it needs a GPU of capability 7.0 to 9.0.
@@ -37,6 +37,7 @@ _SPCONV = r"spconv(\.(constants|core|utils|pytorch(\.(conv|core|modules|pool))?)
 ROWS = [
     Row("mmcv", "extension", r"mmcv\._ext", "_extensions.mmcv"),
     Row("mmcv", "patch", r"mmcv(\.ops\.\w+)?", "mmcv"),
+    Row("mmcv", "patch", r"mmdet\..*\.single_level_roi_extractor", "_extensions.pyramids"),
     Row("transformers", "patch", r"transformers\.models\.\w+\.modeling_\w+", "transformers"),
     Row("flops", "patch", r"fvcore\.nn\.flop_count", "flops"),
     Row("flops", "patch", r"mmengine\.analysis\.complexity_analysis", "flops"),
@@ -47,6 +48,7 @@ ROWS = [
     Row("detectron2", "extension", r"detectron2\._C", "_extensions.detectron2"),
     Row("detectron2", "patch", r"detectron2\.evaluation\.fast_eval_api", "_extensions.detectron2"),
     Row("detectron2", "patch", r"detectron2\.layers\.deform_conv", "_extensions.deform_conv"),
+    Row("detectron2", "patch", r"detectron2\.modeling\.poolers", "_extensions.pyramids"),
     Row("dcn", "common name", "_ext", "_extensions.dcnv2"),
     Row("dcn", "extension", r"basicsr\.ops\.dcn\.deform_conv_ext", "_extensions.deform_conv"),
     Row("dcn", "build", "deform_conv", "_extensions.deform_conv"),

@@ -7,6 +7,7 @@ become cvops'.
 from __future__ import annotations
 
 import importlib
+import inspect
 import math
 import sys
 from types import ModuleType
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 import cvops
 from cvops.compat import _import_hook
 from cvops.compat._extensions.attention import attend_in_order
-from cvops.compat._patching import rebind
+from cvops.compat._patching import has_arguments, instead_of, rebind
 from cvops.ops.boxes.nms import NMSop, SoftNMSop
 from cvops.ops.boxes3d import iou3d
 from cvops.ops.convolution._old_keys import read_old_keys_for
@@ -193,10 +194,19 @@ def _patch(module: ModuleType) -> None:
             setattr(
                 vars(module)[kind], name, getattr(getattr(getattr(cvops.ops, stem), kind), name)
             )
+    if stem == "multi_scale_deform_attn":
+        _fuse_attention(module.MultiScaleDeformableAttention)
     known = _MODULES.get(module.__name__, {})
     replacements = {name: ours for name, ours in known.items() if name in vars(module)}
     rebind(module, replacements)
     _rebound.update(f"{module.__name__}.{name}" for name in replacements)
+
+
+def _fuse_attention(kind: Any) -> None:
+    """mmcv's own synchronises to check the levels. It still gets the calls that ours refuses."""
+    ours = cvops.MultiScaleDeformableAttention.forward
+    if has_arguments(kind.forward, " ".join(inspect.signature(ours).parameters)):
+        kind.forward = instead_of(kind.forward, ours, lenient=True)
 
 
 def _repair_transformer_bricks() -> None:

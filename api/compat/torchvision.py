@@ -57,7 +57,7 @@ def uninstall() -> None:
 
 
 @fx.wrap
-def _as_rois(boxes: Tensor | Sequence[Tensor]) -> Tensor:
+def as_rois(boxes: Tensor | Sequence[Tensor]) -> Tensor:
     if not isinstance(boxes, (list, tuple)):
         return boxes  # type: ignore[return-value]
     if not boxes or any(each.dim() != 2 or each.shape[1] != 4 for each in boxes):
@@ -84,7 +84,7 @@ def roi_align(
         tensor([[[[2.5000, 4.5000]]]])
     """
     grid = output_size, spatial_scale, sampling_ratio
-    return cvops.roi_align(input, _as_rois(boxes), *grid, "avg", aligned)
+    return cvops.roi_align(input, as_rois(boxes), *grid, "avg", aligned)
 
 
 def roi_pool(
@@ -97,7 +97,7 @@ def roi_pool(
         >>> roi_pool(input, [torch.tensor([[0.0, 0, 1.4, 0.4]])], 1)
         tensor([[[[1.]]]])
     """
-    return roi_pool_rounded(input, _as_rois(boxes), output_size, spatial_scale)
+    return roi_pool_rounded(input, as_rois(boxes), output_size, spatial_scale)
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:

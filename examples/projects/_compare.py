@@ -53,6 +53,13 @@ def unsettle(model: nn.Module) -> Any:
     return model
 
 
+def predict(name: str, run: Callable[[], object]) -> None:
+    with torch.no_grad(), record_kernels() as calls:
+        run()
+    assert calls, f"{name} did not reach cvops"
+    print(f"{name} predicted with {', '.join(sorted({call.op for call in calls}))}")
+
+
 def compare(name: str, model: nn.Module, run: Callable[[], Tensor], plain: Plain | None) -> None:
     """`run` calls the model. Inside `plain()`, it runs on the project's own PyTorch code."""
 

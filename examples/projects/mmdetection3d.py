@@ -1,24 +1,34 @@
-"""mmdetection3d: four models predict on generated scans, and PointPillars takes a training step."""
+"""mmdetection3d: six models predict on a scan, and two take a training step.
+
+Given the path of a KITTI scan, the lidar models read that and not a generated one.
+"""
 
 from __future__ import annotations
 
+import sys
+from functools import partial
 from typing import Any
 
 import mmdet3d
+import numpy as np
 import torch
-from _compare import compare
+from _compare import compare, predict
 from mmdet3d.structures import DepthInstance3DBoxes, Det3DDataSample, LiDARInstance3DBoxes
 from mmengine import MODELS, Config, init_default_scope
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-from cvops.testing import record_kernels
 from cvops.tools.workloads.points._scenes import room, street
 
 PILLARS = "pointpillars/pointpillars_hv_secfpn_8xb6-160e_kitti-3d-3class.py"
+SECOND = "second/second_hv_secfpn_8xb6-80e_kitti-3d-3class.py"
 CENTER_HEAD = "second_secfpn_head-circlenms_8xb4-cyclic-20e_nus-3d"
+SCANS = [np.fromfile(x, np.float32).reshape(-1, 4) for x in sys.argv[1:] if x.endswith(".bin")]
+KITTI = torch.from_numpy(SCANS[0]) if SCANS else street(40_000, 4)
 SCENES = {
-    PILLARS: street(40_000, 4),
+    PILLARS: KITTI,
+    SECOND: KITTI,
+    "parta2/parta2_hv_secfpn_8xb2-cyclic-80e_kitti-3d-3class.py": KITTI,
     f"centerpoint/centerpoint_pillar02_{CENTER_HEAD}.py": street(40_000, 5),
     "votenet/votenet_8xb8_scannet-3d.py": torch.cat([room(40_000), torch.rand(40_000, 1)], 1),
     "pointnet2/pointnet2_ssg_2xb16-cosine-200e_scannet-seg.py": torch.cat(
@@ -39,17 +49,14 @@ def batch(config: str) -> dict[str, Any]:
     return {"inputs": {"points": [SCENES[config]]}, "data_samples": [sample]}
 
 
-def losses() -> Tensor:
-    return model.parse_losses(model(**model.data_preprocessor(batch(PILLARS), True), mode="loss"))[
-        0
-    ]
+def losses(model: Any, config: str) -> Tensor:
+    inputs = model.data_preprocessor(batch(config), True)
+    return model.parse_losses(model(**inputs, mode="loss"))[0]
 
 
 init_default_scope("mmdet3d")
 for config in SCENES:
-    with torch.no_grad(), record_kernels() as calls:
-        build(config).eval().test_step(batch(config))
-    assert calls, config
-    print(f"{config.partition('/')[0]} predicted with {sorted({call.op for call in calls})}")
-model = build(PILLARS)
-compare("PointPillars' step", model, losses, None)
+    name, model = config.partition("/")[0], build(config)
+    predict(name, partial(model.eval().test_step, batch(config)))
+    if config in (PILLARS, SECOND):
+        compare(f"{name}'s losses", model.train(), partial(losses, model, config), None)

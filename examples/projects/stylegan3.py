@@ -2,10 +2,12 @@
 
 import torch
 from _compare import compare, originals, unsettle
-from torch_utils.ops import bias_act, upfirdn2d
+from torch_utils.ops import bias_act, filtered_lrelu, upfirdn2d
 from training import networks_stylegan2, networks_stylegan3
 
-plain = originals((bias_act, "bias_act"), (upfirdn2d, "upfirdn2d"))
+plain = originals(
+    (bias_act, "bias_act"), (upfirdn2d, "upfirdn2d"), (filtered_lrelu, "filtered_lrelu")
+)
 codes = torch.randn(2, 512)
 new, old = (
     unsettle(each.Generator(512, 0, 512, 64, 3, channel_base=4096, channel_max=128))

@@ -18,6 +18,7 @@ from cvops.registry.tensors import Outline
 __all__ = [
     "MultiScaleDeformableAttention",
     "MultiScaleDeformableAttnFunction",
+    "fused_ms_deform_attn",
     "ms_deform_attn",
     "multi_scale_deformable_attn_pytorch",
 ]
@@ -26,14 +27,19 @@ _INDEX = (torch.int64,)
 
 
 def _check(
-    value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor
+    value: Tensor,
+    shapes: Tensor,
+    starts: Tensor,
+    locations: Tensor,
+    weights: Tensor,
+    names: tuple[str, str] = ("sampling_locations", "attention_weights"),
 ) -> None:
     n, _, m, _ = check_tensor("value", value, FLOAT_DTYPES, "N, S, M, D", None, None, None, None)
     levels, _ = check_tensor("value_spatial_shapes", shapes, _INDEX, "L, 2", None, 2)
     check_tensor("value_level_start_index", starts, _INDEX, "L", levels)
     axes, sizes = "N, Q, M, L, P, 2", (n, None, m, levels, None, 2)
-    _, q, _, _, p, _ = check_tensor("sampling_locations", locations, FLOAT_DTYPES, axes, *sizes)
-    check_tensor("attention_weights", weights, FLOAT_DTYPES, "N, Q, M, L, P", n, q, m, levels, p)
+    _, q, _, _, p, _ = check_tensor(names[0], locations, FLOAT_DTYPES, axes, *sizes)
+    check_tensor(names[1], weights, FLOAT_DTYPES, "N, Q, M, L, P", n, q, m, levels, p)
 
 
 def _check_levels(value: Tensor, shapes: Tensor, starts: Tensor, *_: Tensor) -> None:
@@ -69,13 +75,18 @@ def starts_in_order(shapes: Tensor) -> Tensor:
     return areas.cumsum(0) - areas
 
 
-def _output(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, _: Tensor) -> Tensor:
+def _output(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, *_: Tensor) -> Tensor:
     batch, _pixels, heads, channels = value.shape
     return value.new_empty(batch, locations.shape[1], heads * channels)
 
 
 def _saved(needs: list[bool], _: Tensor, value: Tensor, *rest: Tensor) -> tuple[Any, ...]:
-    return value if needs[1] or needs[2] else Outline(value), *rest
+    return value if any(needs[1:]) else Outline(value), *rest
+
+
+def _multiply_adds(value: Tensor, *rest: Tensor) -> int:
+    """Four corners and a weight, for each point and channel."""
+    return 5 * rest[3].numel() * value.shape[3]
 
 
 _operator = Operator(
@@ -87,8 +98,29 @@ _operator = Operator(
     check_values=_check_levels,
     output=_output,
     saves=_saved,
-    # Four corners and a weight, for each point and channel.
-    multiply_adds=lambda value, *rest: 5 * rest[-1].numel() * value.shape[3],
+    multiply_adds=_multiply_adds,
+)
+
+
+def _check_fused(
+    value: Tensor, shapes: Tensor, starts: Tensor, offsets: Tensor, logits: Tensor, anchors: Tensor
+) -> None:
+    _check(value, shapes, starts, offsets, logits, ("sampling_offsets", "attention_logits"))
+    batch, queries, _, levels, _ = logits.shape
+    sizes = batch, queries, levels, 4 if anchors.dim() == 4 and anchors.shape[3] == 4 else 2
+    check_tensor("reference_points", anchors, FLOAT_DTYPES, "N, Q, L, 2", *sizes)
+
+
+_fused = Operator(
+    "fused_ms_deform_attn",
+    "Tensor value, Tensor value_spatial_shapes, Tensor value_level_start_index, "
+    "Tensor sampling_offsets, Tensor attention_logits, Tensor reference_points",
+    differentiable=("value", "sampling_offsets", "attention_logits", "reference_points"),
+    check=_check_fused,
+    check_values=_check_levels,
+    output=_output,
+    saves=_saved,
+    multiply_adds=_multiply_adds,
 )
 
 
@@ -124,6 +156,34 @@ def ms_deform_attn(
     return _operator(
         value, value_spatial_shapes, value_level_start_index, sampling_locations, attention_weights
     )
+
+
+def fused_ms_deform_attn(
+    value: Tensor,
+    value_spatial_shapes: Tensor,
+    value_level_start_index: Tensor,
+    sampling_offsets: Tensor,
+    attention_logits: Tensor,
+    reference_points: Tensor,
+) -> Tensor:
+    """`ms_deform_attn` from what a layer predicts, with no tensor of locations or of weights.
+
+    Args:
+        sampling_offsets: (N, Q, M, L, P, 2) as (x, y): from a point in pixels of the level, and
+            from a box's centre in units of its side / 2P.
+        attention_logits: (N, Q, M, L, P). The weights are their softmax over L and P together.
+        reference_points: (N, Q, L, 2) as (x, y), or (N, Q, L, 4) as (cx, cy, w, h).
+
+    Example:
+        >>> value = torch.tensor([1.0, 3.0]).view(1, 2, 1, 1)  # one level, of 1 x 2 pixels
+        >>> levels = torch.tensor([[1, 2]]), torch.tensor([0])
+        >>> right, centre = torch.tensor([0.5, 0]), torch.full((1, 1, 1, 2), 0.5)
+        >>> offsets, logits = right.view(1, 1, 1, 1, 1, 2), torch.zeros(1, 1, 1, 1, 1)
+        >>> fused_ms_deform_attn(value, *levels, offsets, logits, centre)
+        tensor([[[3.]]])
+    """
+    levels = value_spatial_shapes, value_level_start_index
+    return _fused(value, *levels, sampling_offsets, attention_logits, reference_points)
 
 
 class MultiScaleDeformableAttnFunction:
@@ -280,15 +340,13 @@ class MultiScaleDeformableAttention(nn.Module):
             query, value = query.transpose(0, 1), value.transpose(0, 1)
         heads, levels, points = self.num_heads, self.num_levels, self.num_points
         projected = _without_padding(self.value_proj(value), key_padding_mask)
-        offsets = _widened(self.sampling_offsets(query)).unflatten(-1, (heads, levels, points, 2))
-        logits = self.attention_weights(query).unflatten(-1, (heads, levels * points))
-        locations = _locations(reference_points, offsets, spatial_shapes)
-        attended = _operator(
+        attended = _attend(
             projected.unflatten(-1, (heads, -1)),
             spatial_shapes,
             _starts(level_start_index, spatial_shapes),
-            locations,
-            logits.softmax(-1, dtype=offsets.dtype).unflatten(-1, (levels, points)),
+            self.sampling_offsets(query).unflatten(-1, (heads, levels, points, 2)),
+            self.attention_weights(query).unflatten(-1, (heads, levels, points)),
+            reference_points,
         )
         output = self.output_proj(attended)
         return self.dropout(output if self.batch_first else output.transpose(0, 1)) + identity
@@ -331,13 +389,24 @@ def _starts(given: Tensor | None, shapes: Any) -> Tensor:
 
 
 @fx.wrap
-def _locations(references: Tensor | None, offsets: Tensor, shapes: Tensor | None) -> Tensor:
-    """Offsets are in pixels from a point, or in units of half a box's side / P from a box."""
+def _attend(
+    value: Tensor, shapes: Any, starts: Tensor, offsets: Tensor, logits: Tensor, references: Any
+) -> Tensor:
+    """Where the references learn, as a decoder's few may, autograd's own way to them is quicker."""
+    references = _expanded(references, offsets, shapes)
+    if not (references.requires_grad and torch.is_grad_enabled()):
+        return _fused(value, shapes, starts, offsets, logits, references)
+    locations = _locations(references, _widened(offsets), shapes)
+    weights = logits.flatten(3).softmax(-1, dtype=locations.dtype).view(logits.shape)
+    return _operator(value, shapes, starts, locations, weights)
+
+
+def _expanded(references: Tensor | None, offsets: Tensor, shapes: Tensor | None) -> Tensor:
     if references is None or shapes is None:
         raise ValueError(
             "MultiScaleDeformableAttention: reference_points and spatial_shapes are required"
         )
-    batch, queries, _, levels, points, _ = offsets.shape
+    batch, queries, _, levels, _, _ = offsets.shape
     if shapes.shape != (levels, 2):
         raise ValueError(
             f"MultiScaleDeformableAttention: spatial_shapes has shape {tuple(shapes.shape)}; "
@@ -351,7 +420,12 @@ def _locations(references: Tensor | None, offsets: Tensor, shapes: Tensor | None
             f"MultiScaleDeformableAttention: reference_points has shape "
             f"{tuple(references.shape)}; expected (N={batch}, Q={queries}, L={levels}, 2 or 4)"
         )
-    references = references[:, :, None, :, None, :]
+    return references.expand(batch, queries, levels, -1)
+
+
+@fx.wrap
+def _locations(references: Tensor, offsets: Tensor, shapes: Tensor) -> Tensor:
+    references, points = references[:, :, None, :, None, :], offsets.shape[4]
     if references.shape[-1] == 2:
         return references + offsets / shapes.flip(-1)[:, None, :]
     return references[..., :2] + offsets / points * references[..., 2:] * 0.5

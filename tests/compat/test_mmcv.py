@@ -5,15 +5,15 @@ import inspect
 from collections import OrderedDict
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, assert_all_match, every_real_device, some
+from support import assert_all_match, every_real_device, some
 
 import cvops
 from cvops.compat import mmcv as hook
 from cvops.testing import assert_matches, record_kernels
-from cvops.tools.maintainers.mmcv_coverage import table
 
 pytestmark = pytest.mark.skipif(not find_spec("mmcv"), reason='needs the "mmdet" extra')
 
@@ -87,14 +87,18 @@ LAYERS = {
         (2, 0.25, torch.ones(3)),
         lambda: (torch.randn(2, 3), torch.tensor([2, 1])),
     ),
+    "BezierAlign": (((2, 3), 0.5, 2), lambda: (maps(), torch.rand(2, 17).cumsum(1))),
+    "BorderAlign": ((3,), lambda: (maps(), 5 * torch.rand(2, 36, 4))),
+    "Correlation": ((1, 2), lambda: (maps(), maps())),
+    "PrRoIPool": (((2, 3), 0.5), lambda: (maps(), ROIS)),
+    "RiRoIAlignRotated": ((3, 0.5, 2, 2), lambda: (maps(), torch.cat([ROIS, ROIS[:, 1:2]], 1))),
     "TINShift": ((), lambda: (maps(), torch.tensor([[1, 0], [-1, 2]]).int())),
 }
 
 
-def test_every_shared_layer_is_listed_and_takes_the_same_arguments(ops):
-    shared = {name for name in cvops.__all__ if name in ops.__all__}
-    assert {name for name in shared if name[0].isupper()} == set(LAYERS)
-    for name in LAYERS:
+def test_every_name_of_mmcv_is_here_and_layers_take_the_same_arguments(ops):
+    assert set(ops.__all__) <= set(cvops.__all__)
+    for name in some([x for x in ops.__all__ if x[0].isupper()]):
         theirs, ours = (
             list(inspect.signature(getattr(x, name).__init__).parameters) for x in (ops, cvops)
         )
@@ -105,7 +109,7 @@ def test_every_shared_layer_is_listed_and_takes_the_same_arguments(ops):
 def test_a_covered_module_has_mmcvs_functions_classes_and_methods(ops, name):
     ours = import_module(f"cvops.ops.{name}")
     source = ast.parse(inspect.getsource(import_module(f"mmcv.ops.{name}")))
-    left_out = {"EasyDict", "FusedBiasLeakyReLUFunctionBackward", "nms_quadri"}
+    left_out = {"EasyDict", "FusedBiasLeakyReLUFunctionBackward"}
     left_out |= {"calc_square_dist", "get_sampler_cls", "DFPSSampler", "FFPSSampler", "FSSampler"}
 
     def defined_in(node):
@@ -180,6 +184,20 @@ def test_mmcvs_layers_compile_whole(ops, name, fresh_compiler):
     )
 
 
+@pytest.mark.parametrize("columns", [2, 4])
+def test_the_attention_layer_is_fused_and_gives_mmcvs_results(ops, columns):
+    layer, inputs = ops.MultiScaleDeformableAttention(8, 2, 2, 3).eval(), [*attention_inputs()]
+    inputs[6] = torch.rand(2, 5, 2, columns)
+    for parameter in layer.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    with record_kernels() as calls:
+        results = layer(*inputs), type(layer).forward.__wrapped__(layer, *inputs)
+    assert [call.op for call in calls] == ["fused_ms_deform_attn", "ms_deform_attn"]
+    assert_all_match(
+        *([x, *torch.autograd.grad(x, layer.parameters(), torch.ones_like(x))] for x in results)
+    )
+
+
 def test_a_batch_and_a_dtype_that_mmcv_refuses(ops):
     layer = ops.DeformConv2dPack(2, 2, 3).bfloat16()
     assert layer(torch.ones(33, 2, 4, 4).bfloat16()).shape == (33, 2, 2, 2)
@@ -197,9 +215,9 @@ def test_larger_offsets_are_read_from_the_start_of_each_image(ops):
         ops.modulated_deform_conv2d(maps(4, 9), offset, mask, weight, None, 1, 1)
 
 
-def test_an_op_that_cvops_lacks_says_so(ops):
-    with pytest.raises(NotImplementedError, match="box_iou_quadri"):
-        ops.box_iou_quadri(torch.ones(1, 8), torch.ones(1, 8))
+def test_a_raw_kernel_that_cvops_lacks_says_so(ops):
+    with pytest.raises(NotImplementedError, match="tin_shift_forward"):
+        import_module("mmcv._ext").tin_shift_forward()
 
 
 def test_versions_and_mmengine(ops):
@@ -236,7 +254,7 @@ def with_an_extension(tmp_path, source):
     return f"import mmcv, torch, cvops.compat.mmcv; mmcv.__path__.append({str(tmp_path)!r})\n"
 
 
-def test_a_compiled_mmcv_keeps_the_ops_that_cvops_lacks(run_python, tmp_path):
+def test_a_compiled_mmcv_keeps_the_raw_kernels_that_cvops_lacks(run_python, tmp_path):
     source = """
 calls = []
 def __getattr__(name):
@@ -245,12 +263,12 @@ def __getattr__(name):
     return lambda *args, **kwargs: calls.append(name)
 """
     program = """
-from mmcv.ops import box_iou_quadri, nms, roi_align
+from mmcv.ops import nms, roi_align
 cvops.compat.mmcv.install()
 assert nms is mmcv.ops.nms is cvops.nms and roi_align is cvops.roi_align
 mmcv.ops.RoIAlign(1)(torch.ones(1, 1, 2, 2), torch.zeros(1, 5))
-box_iou_quadri(torch.ones(1, 8), torch.ones(1, 8))
-assert mmcv._ext.calls == ["box_iou_quadri"]
+mmcv._ext.tin_shift_forward()
+assert mmcv._ext.calls == ["tin_shift_forward"]
 assert mmcv.ops.knn is cvops.knn and mmcv.ops.nms3d is cvops.nms3d
 """
     run_python(with_an_extension(tmp_path, source) + program)
@@ -262,5 +280,7 @@ def test_a_compiled_mmcv_that_no_longer_loads_is_replaced(run_python, tmp_path):
     assert "fails to load: undefined symbol" in result.stderr
 
 
-def test_the_table_in_the_docs_is_current():
-    assert table() in (ROOT / "docs/mmcv.md").read_text()
+def test_no_module_of_mmcv_is_left_on_its_own_kernels(ops):
+    modules = Path(ops.__path__[0]).glob("*.py")
+    compiled = {x.stem for x in modules if "load_ext(" in x.read_text("utf-8")}
+    assert some(compiled) <= {*hook.REBINDINGS, *hook.BORROWED, "info"}

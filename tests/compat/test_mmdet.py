@@ -9,18 +9,18 @@ import torch
 from support import RECORDS, ROOT, every_real_device, runs_on, slow
 
 from cvops.compat import mmcv as hook
-from cvops.testing import record_kernels, requires_device
+from cvops.testing import assert_matches, record_kernels, requires_device
 
 pytestmark = pytest.mark.skipif(not find_spec("mmdet"), reason='needs the "mmdet" extra')
 
 PYTHON_ONLY = {op for op, record in RECORDS.items() if not runs_on(record, "cpu")}
-TWO_STAGE = {"roi_align", "nms"}
+TWO_STAGE = {"pyramid_roi_align", "nms"}
 # The configuration, and the ops that it must reach on the CPU.
 QUICK = {
     "dcnv2/mask-rcnn_r50-mdconv-c3-c5_fpn_1x_coco": {*TWO_STAGE, "deform_conv"},
 }
 SLOW = {
-    "dino/dino-4scale_r50_8xb2-12e_coco": {"ms_deform_attn"},
+    "dino/dino-4scale_r50_8xb2-12e_coco": {"fused_ms_deform_attn"},
     "dyhead/atss_r50_fpn_dyhead_1x_coco": {"deform_conv", "nms"},
     "guided_anchoring/ga-retinanet_r50_fpn_1x_coco": {"deform_conv", "masked_conv2d", "nms"},
     "mask_rcnn/mask-rcnn_r50_fpn_1x_coco": TWO_STAGE,
@@ -31,8 +31,8 @@ SLOW = {
     "faster_rcnn/faster-rcnn_r50_fpn_soft-nms_1x_coco": {*TWO_STAGE, "soft_nms"},
     "retinanet/retinanet_r50_fpn_1x_coco": {"nms"},
     "rtmdet/rtmdet_tiny_8xb32-300e_coco": {"nms"},
-    "deformable_detr/deformable-detr_r50_16xb2-50e_coco": {"ms_deform_attn"},
-    "mask2former/mask2former_r50_8xb2-lsj-50e_coco": {"ms_deform_attn"},
+    "deformable_detr/deformable-detr_r50_16xb2-50e_coco": {"fused_ms_deform_attn"},
+    "mask2former/mask2former_r50_8xb2-lsj-50e_coco": {"fused_ms_deform_attn"},
 }
 
 
@@ -105,14 +105,33 @@ def test_a_model_trains_and_predicts(device, name, ops):
     assert {call.op for call in calls if call.phase == "backward"} >= trained
 
 
+@every_real_device
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("factor", [None, 1.5])
+def test_the_extractor_pools_a_pyramid_at_once_as_its_own_loop_does(device, dtype, factor):
+    hook.install()
+    from mmdet.models import SingleRoIExtractor
+
+    extractor = SingleRoIExtractor({"type": "RoIAlign", "output_size": 3}, 4, [4, 8, 16], 14)
+    maps = [torch.randn(2, 4, side, side).to(device, dtype) for side in (32, 16, 8)]
+    low = torch.randint(40, (200, 2))
+    sides = 7 * torch.randint(-1, 12, (200, 2))  # many are on a threshold
+    rois = torch.cat([torch.randint(2, (200, 1)), low, low + sides], 1).float().to(device)
+    with record_kernels() as calls:
+        pooled = extractor(maps, rois, factor)
+        extractor.roi_layers[0].register_forward_hook(lambda *_: None)
+        assert_matches(pooled, extractor(maps, rois, factor))
+    assert [call.op for call in calls] == ["pyramid_roi_align", *["roi_align"] * 3]
+
+
 @requires_device("cuda")
 @pytest.mark.parametrize(
     ("name", "op"),
     [
-        ("dcnv2/mask-rcnn_r50-mdconv-c3-c5_fpn_1x_coco", "roi_align"),
+        ("dcnv2/mask-rcnn_r50-mdconv-c3-c5_fpn_1x_coco", "pyramid_roi_align"),
         # mmdetection calls this loss's kernel only on CUDA.
         ("retinanet/retinanet_r50_fpn_1x_coco", "sigmoid_focal_loss"),
-        ("dino/dino-4scale_r50_8xb2-12e_coco", "ms_deform_attn"),
+        ("dino/dino-4scale_r50_8xb2-12e_coco", "fused_ms_deform_attn"),
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -141,6 +141,28 @@ def head_and_inputs():
 OPS = {"deform_conv", "nms", "roi_align", "roi_pool_rounded"}
 
 
+@every_real_device
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_the_hook_pools_a_pyramid_at_once(device, dtype):
+    pool = theirs.MultiScaleRoIAlign(["a", "b", "c"], 3, 2, canonical_scale=8, canonical_level=1)
+    boxes = [boxes_of(count, device, dtype) for count in (150, 0, 90)]
+    maps = {x: torch.randn(3, 4, n, n).to(device, dtype) for x, n in zip("abc", (32, 16, 8))}
+    leaves = [each.requires_grad_() for each in maps.values()]
+
+    def results():
+        pooled = pool(maps, boxes, [(32, 32)] * 3)
+        return pooled, *torch.autograd.grad(pooled, leaves, pooled.detach())
+
+    expected = results()
+    ours.install()
+    try:
+        with record_kernels() as calls:
+            assert_all_match(results(), expected)
+    finally:
+        ours.uninstall()
+    assert [(call.op, call.backend) for call in calls] == [("pyramid_roi_align", device)] * 2
+
+
 def test_the_hook_reaches_built_models_and_can_be_undone():
     (head, inputs), original = head_and_inputs(), theirs.nms
     with record_kernels() as calls:

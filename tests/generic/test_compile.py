@@ -52,10 +52,10 @@ def test_opcheck(record, device, backend, request):
     if is_thorough and not (record.differentiable and backend == "python"):
         calls[f"_{record.op}_forward"] = (*args, backend)
     if record.differentiable and backend != "python":
-        needs = [i > 0 for i in range(len(record.differentiable))]
+        needs = [i > 0 and args[i] is not None for i in record.differentiable]
         upstream, copies = torch.randn_like(record.function(*args)), map_tensors(torch.clone, args)
         calls[f"_{record.op}_backward"] = (upstream, *copies, needs, backend)
-    for i in record.differentiable:
+    for i in record.differentiable_in(args):
         args[i].requires_grad_()
     for name, arguments in calls.items():
         # Compiling the backward operator's own gradient takes longer than all the rest.

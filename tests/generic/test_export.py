@@ -17,6 +17,7 @@ from support import (
 
 from cvops import BackendError, batched_nms
 from cvops.registry import operators
+from cvops.registry.declaration import as_tuple
 from cvops.testing import Sample, assert_matches, op_records
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
@@ -57,7 +58,7 @@ def model_of(record, sample, device="cpu", dtype=torch.float32):
     names = operators()[record.op].argument_names
     axes = ["items" if name in record.batched or not record.batched else None for name in names]
     if "rois" in names:
-        axes[0] = "images"
+        axes = ["images" if i == 0 or x.startswith("map") else axes[i] for i, x in enumerate(names)]
     return Model(record.function, record.arguments(sample, device, dtype), axes)
 
 
@@ -138,7 +139,8 @@ def as_onnx(model, dynamo, path, dynamic=True, opset=19):
         feeds = {
             x.name: tensors[names.index(x.name)].numpy(force=True) for x in session.get_inputs()
         }
-        return torch.from_numpy(session.run(None, feeds)[0])
+        results = tuple(map(torch.from_numpy, session.run(None, feeds)))
+        return results if len(results) > 1 else results[0]
 
     return run
 
@@ -167,7 +169,8 @@ def test_onnxruntime_agrees_at_any_size_or_the_op_is_refused_by_name(
         x.requires_grad_(x.is_floating_point() and bool(record.differentiable))
     run = as_onnx(model, dynamo, path)
     for inputs in model.inputs, model.longer(), model.with_items(1), model.with_items(0):
-        assert_matches(run(*inputs), model(inputs), f"{len(inputs[-1])} items")
+        for pair in zip(as_tuple(run(*inputs)), as_tuple(model(inputs)), strict=True):
+            assert_matches(*pair, f"{len(inputs[-1])} items")
 
 
 @by_either_exporter
@@ -176,9 +179,10 @@ def test_onnxruntime_agrees_at_any_size_or_the_op_is_refused_by_name(
 def test_float64_exports_to_what_onnxruntime_has(record, dynamo, tmp_path):
     """Operators that it has only in float32 are worked out in that."""
     model = model_of(record, record.smooth()[0], dtype=torch.float64)
-    result = as_onnx(model, dynamo, tmp_path / "model.onnx")(*model.inputs)
-    assert result.dtype == model(model.inputs).dtype
-    assert_matches(result.float(), model(model.inputs).float())
+    results = as_onnx(model, dynamo, tmp_path / "model.onnx")(*model.inputs)
+    for result, expected in zip(as_tuple(results), as_tuple(model(model.inputs)), strict=True):
+        assert result.dtype == expected.dtype
+        assert_matches(result.float(), expected.float())
 
 
 @every_real_device

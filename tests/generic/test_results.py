@@ -124,7 +124,7 @@ def test_each_gradient_has_its_inputs_dtype(record, device, backend, dtype, geom
     with running_on(backend):
         result, *gradients = results_of(record, args).values()
     assert result.dtype == dtype
-    assert [g.dtype for g in gradients] == [args[i].dtype for i in record.differentiable]
+    assert [g.dtype for g in gradients] == [args[i].dtype for i in record.differentiable_in(args)]
     with use_backend("python"):
         assert_matches(result, record.function(*args), slack=record.slack(args))
 

@@ -14,6 +14,7 @@ from support import (
 )
 
 from cvops.registry import operators
+from cvops.registry.declaration import as_tuple
 from cvops.testing import device_params
 
 LIMIT = 2**31
@@ -37,7 +38,7 @@ def batched_in(record, args):
 
 def elements_an_item(record, args):
     """In the tensor that has most; zero unless there are several items."""
-    tensors = record.function(*args), *(args[i] for i in batched_in(record, args))
+    tensors = *as_tuple(record.function(*args)), *(args[i] for i in batched_in(record, args))
     if not all(x.dim() and len(x) == len(tensors[0]) > 1 for x in tensors):
         return 0
     return max(x[0].numel() for x in tensors)
@@ -58,7 +59,7 @@ def last_results(record, args, count):
     inputs = [args[i].requires_grad_() for i in batched if i in graded]
     result = record.function(*args)
     gradients = torch.autograd.grad(result, inputs, result.detach()) if inputs else ()
-    return [x.detach()[-1].clone() for x in (result, *gradients)]
+    return [x.detach()[-1].clone() for x in (*as_tuple(result), *gradients)]
 
 
 @pytest.mark.slow
@@ -72,7 +73,7 @@ def test_the_last_item_equals_that_item_alone(record, device, all_the_memory):
     count = LIMIT // elements_an_item(record, args) + 2
     with running_on(device if runs_on(record, device) else "python"):
         every, alone = last_results(record, args, count), last_results(record, args, 1)
-    assert alone[0].any()
+    assert any(each.any() for each in alone)
     assert_all_match(every, alone, record.slack(args))
 
 

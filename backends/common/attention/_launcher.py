@@ -1,28 +1,45 @@
-"""What the native backends' deformable attention shares."""
+"""What the native backends' deformable attention shares.
+
+With `references`, locations are the fused op's offsets. On CUDA its weights are then logits.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from cvops.backends.common.core.memory import new_output
-from cvops.backends.common.core.native import as_geometry, launch
+from cvops.backends.common.core.native import as_dense, as_geometry, launch, working_dtype
+from cvops.backends.python.attention.multi_scale_deform_attn import points
+
+Gradients = list[Tensor | None]
 
 
-def as_points(value: Tensor, locations: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+def as_points(
+    value: Tensor, locations: Tensor, weights: Tensor, references: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """A location is read in one load."""
     locations, weights = as_geometry(value, locations, weights)
-    return locations.clone() if locations.data_ptr() % 8 else locations, weights
+    if references is not None:
+        references = as_dense(references, working_dtype(value))
+    return locations.clone() if locations.data_ptr() % 8 else locations, weights, references
 
 
 def forward(
-    value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor
+    value: Tensor,
+    shapes: Tensor,
+    starts: Tensor,
+    locations: Tensor,
+    weights: Tensor,
+    references: Tensor | None = None,
 ) -> Tensor:
     batch, _, heads, channels = value.shape
     output = new_output(value, (batch, locations.shape[1], heads * channels))
-    locations, weights = as_points(value, locations, weights)
-    launch("ms_deform_attn_forward", value.contiguous(), shapes, starts, locations, weights, output)
+    geometry = as_points(value, locations, weights, references)
+    launch("ms_deform_attn_forward", value.contiguous(), shapes, starts, *geometry, output)
     return output
 
 
@@ -34,14 +51,42 @@ def backward(
     locations: Tensor,
     weights: Tensor,
     needs: Sequence[bool],
-) -> list[Tensor | None]:
+    references: Tensor | None = None,
+) -> Gradients:
     if needs[1] or needs[2]:  # or it is not read
         value = value.contiguous()
-    locations, weights = as_points(value, locations, weights)
+    geometry = as_points(value, locations, weights, references)
     gradients = [
         new_output(tensor, tensor.shape) if need else None
-        for tensor, need in zip((value, locations, weights), needs)
+        for tensor, need in zip((value, *geometry[:2]), needs)
     ]
-    inputs = value, shapes, starts, locations, weights
+    inputs = value, shapes, starts, *geometry
     launch("ms_deform_attn_backward", *inputs, grad.contiguous(), *gradients)
     return gradients
+
+
+def fused_backward(
+    plain: Callable[..., Any], fused: Callable[..., Gradients], grad: Tensor, *args: Any
+) -> Gradients:
+    """The kernels have no gradient for the references, so that goes through the locations."""
+    value, shapes, starts, offsets, logits, references, needs = args
+    if not needs[3]:
+        return [*fused(grad, value, shapes, starts, offsets, logits, needs[:3], references), None]
+    locations, weights = points(working_dtype(value), shapes, offsets, logits, references)
+    wanted = [needs[0], True, True]
+    of_value, of_places, of_weights = plain(grad, value, shapes, starts, locations, weights, wanted)
+    of_references = of_places.sum((2, 4))
+    if references.shape[3] == 2:
+        of_offsets = of_places / shapes.flip(1)[:, None].clamp(min=1)
+    else:
+        of_steps = of_places / (2 * offsets.shape[4])
+        of_offsets = of_steps * references[:, :, None, :, None, 2:].nan_to_num(0, 0, 0)
+        of_sizes = (of_steps * offsets.nan_to_num(0, 0, 0)).sum((2, 4))
+        of_references = torch.cat([of_references, of_sizes], 3)
+    return [of_value, of_offsets, through_softmax(of_weights, weights), of_references]
+
+
+def through_softmax(slopes: Tensor, weights: Tensor) -> Tensor:
+    """Turns the weights' gradient into their logits', in place."""
+    total = slopes.mul_(weights).sum((3, 4), keepdim=True)
+    return slopes.addcmul_(weights, total, value=-1)

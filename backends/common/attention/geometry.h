@@ -43,6 +43,33 @@ class LevelTable {
   int64_t shape_stride_, side_stride_, start_stride_;
 };
 
+// The fused op's reference points (N, Q, L, 2) or boxes (N, Q, L, 4), in the working dtype. Where
+// there are any, a kernel's locations are offsets from them.
+struct References {
+  const void* address;
+  int columns;
+
+  explicit References(const Tensor& references)
+      : address(references.address), columns(references ? references.sizes[3] : 0) {}
+  CVOPS_INLINE explicit operator bool() const { return columns > 0; }
+
+  // Rows count queries and levels. This is at the row's x.
+  template <typename A>
+  CVOPS_INLINE const A* row(int64_t number) const {
+    return static_cast<const A*>(address) + number * columns;
+  }
+};
+
+// A location's x or y. `side` is the level's, and `size` the box's.
+template <typename A>
+CVOPS_INLINE A from_point(A centre, A offset, A side) {
+  return centre + offset / side;
+}
+template <typename A>
+CVOPS_INLINE A from_box(A centre, A offset, A size, A points) {
+  return centre + rounded_product(offset / points, size) * A(0.5);
+}
+
 // Marks coordinates in which pixels lie at integers, not between 0 and 1.
 struct InPixels {};
 

@@ -18,6 +18,7 @@ struct Settings {
         aligned(options.number_or("aligned", false)),
         clockwise(options.number_or("clockwise", false)),
         rounded(options.number_or("rounded", false)),
+        is_level(options.number_or("is_level", false)),
         offset_gain(options.number_or("offset_gain", 0)),
         group_size(options.number_or("group_size", 1)) {}
 
@@ -26,6 +27,7 @@ struct Settings {
   double scale;
   int sampling_ratio;
   bool aligned, clockwise, rounded;
+  bool is_level;  // of a pyramid. Boxes whose image index is NaN are another level's
   double offset_gain;
   int group_size;
 
@@ -126,11 +128,18 @@ class Boxes {
         scale_(problem.settings.scale),
         offset_gain_(problem.settings.offset_gain),
         sampling_ratio_(problem.settings.sampling_ratio),
-        aligned_(problem.settings.aligned) {}
+        aligned_(problem.settings.aligned),
+        is_level_(problem.settings.is_level) {}
 
   using Number = A;
   static constexpr bool kMovable = false;
   Shape shape;
+
+  CVOPS_INLINE bool is_level() const { return is_level_; }
+  // Then its result is left alone.
+  CVOPS_INLINE bool is_on_another_level(int64_t box) const {
+    return is_level_ && rois_[box * 5] != rois_[box * 5];
+  }
 
  protected:
   // A box that reaches further, or is not finite, is ignored.
@@ -163,7 +172,7 @@ class Boxes {
   const A *rois_, *offset_;
   A scale_, offset_gain_;
   int sampling_ratio_;
-  bool aligned_;
+  bool aligned_, is_level_;
 };
 
 // roi_align and deform_roi_pool.

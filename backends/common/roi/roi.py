@@ -61,11 +61,16 @@ def _position_sensitive(
     return rois, offset, options | {"offset_gain": gain, "group_size": groups}
 
 
-def _operands(input: Tensor, rois: Tensor, offset: Tensor | None) -> tuple[Tensor, Tensor, Any]:
+def addressable(input: Tensor) -> Tensor:
     if not input.is_contiguous() and input.is_cuda:
         (_, _, height, width), (_, _, row_stride, column_stride) = input.shape, input.stride()
         if height * row_stride + width * column_stride >= 2**32:  # a pixel is found in 32 bits
-            input = input.contiguous()
+            return input.contiguous()
+    return input
+
+
+def _operands(input: Tensor, rois: Tensor, offset: Tensor | None) -> tuple[Tensor, Tensor, Any]:
+    input = addressable(input)
     dtype = float64 if input.dtype is float64 else float32
     rois = (rois if rois.dtype is dtype else rois.to(dtype)).contiguous()
     return input, rois, None if offset is None else as_dense(offset, dtype)
@@ -102,17 +107,17 @@ def _classes(offset: Tensor | None) -> int:
 
 
 def _refuse(input: Tensor, rois: Tensor, size: Sequence[int], *_: Any) -> str | None:
-    return _beyond_32_bits(input.shape, rois.shape[0] * size[0] * size[1], 1)
+    return beyond_32_bits(input.shape, rois.shape[0] * size[0] * size[1], 1)
 
 
 def _refuse_with_offset(describe: Callable[..., Boxes], input: Tensor, *args: Any) -> str | None:
     rois, offset, options = describe(*args)
     classes, (rows, columns) = _classes(offset), options["size"]
     planes_an_image = classes * options.get("group_size", 1) ** 2
-    return _beyond_32_bits(input.shape, rois.shape[0] * classes * rows * columns, planes_an_image)
+    return beyond_32_bits(input.shape, rois.shape[0] * classes * rows * columns, planes_an_image)
 
 
-def _beyond_32_bits(shape: Sequence[int], bins: int, planes_an_image: int) -> str | None:
+def beyond_32_bits(shape: Sequence[int], bins: int, planes_an_image: int) -> str | None:
     """Elements are counted in 64 bits; bins, pixels and channels in 32."""
     images, channels, height, width = shape
     if bins >= 2**30 or channels >= 2**18:

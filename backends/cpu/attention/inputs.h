@@ -22,11 +22,12 @@ struct Inputs {
   Tensor value, locations, weights;
   PointStrides location_strides, weight_strides;
   LevelTable table;
+  attention::References references{Tensor{}};
   const Taps* taps = nullptr;  // if the locations are their offsets
 
   // value is (N, S, M, D), and locations (N, Q, M, L, P, 2).
   Inputs(const Tensor& value, const Tensor& shapes, const Tensor& starts, const Tensor& locations,
-         const Tensor& weights)
+         const Tensor& weights, const Tensor& references)
       : batch(value.sizes[0]),
         pixels(value.sizes[1]),
         heads(value.sizes[2]),
@@ -39,7 +40,8 @@ struct Inputs {
         weights(weights),
         location_strides{2 * heads * levels * points, 2 * levels * points},
         weight_strides{heads * levels * points, levels * points},
-        table(shapes, starts) {}
+        table(shapes, starts),
+        references(references) {}
 
   Inputs(const Taps& taps, const Tensor& input, const Tensor& offset, const Tensor& mask)
       : batch(taps.batch),

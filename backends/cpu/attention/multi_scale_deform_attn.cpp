@@ -278,17 +278,18 @@ void backward(const Context& context, const Inputs& in, const Gradients& grad) {
 
 void ms_deform_attn_forward(const Context& context, const Tensor& value, const Tensor& shapes,
                             const Tensor& starts, const Tensor& locations, const Tensor& weights,
-                            const Tensor& output) {
-  const Inputs in(value, shapes, starts, locations, weights);
+                            const Tensor& references, const Tensor& output) {
+  const Inputs in(value, shapes, starts, locations, weights, references);
   with_float_type(value.dtype, [&](auto type) { forward<decltype(type)>(context, in, output); });
 }
 CVOPS_KERNEL(ms_deform_attn_forward);
 
 void ms_deform_attn_backward(const Context& context, const Tensor& value, const Tensor& shapes,
                              const Tensor& starts, const Tensor& locations, const Tensor& weights,
-                             const Tensor& grad_output, const Tensor& grad_value,
-                             const Tensor& grad_locations, const Tensor& grad_weights) {
-  const Inputs in(value, shapes, starts, locations, weights);
+                             const Tensor& references, const Tensor& grad_output,
+                             const Tensor& grad_value, const Tensor& grad_locations,
+                             const Tensor& grad_weights) {
+  const Inputs in(value, shapes, starts, locations, weights, references);
   const Gradients grad{grad_output, grad_value, grad_locations, grad_weights};
   with_float_type(value.dtype, [&](auto type) { backward<decltype(type)>(context, in, grad); });
 }

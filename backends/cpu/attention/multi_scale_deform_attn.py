@@ -1,9 +1,36 @@
 from __future__ import annotations
 
+from functools import partial
+from typing import Any
+
 from torch import Tensor
 
-from cvops.backends.common.attention._launcher import backward, forward
+from cvops.backends.common.attention._launcher import (
+    Gradients,
+    backward,
+    forward,
+    fused_backward,
+    through_softmax,
+)
+from cvops.backends.common.core.native import working_dtype
 from cvops.backends.cpu import backend
+
+
+def _weights(value: Tensor, logits: Tensor) -> Tensor:
+    """A thread may have only some levels of a head, so the softmax is left to torch."""
+    return logits.flatten(3).to(working_dtype(value)).softmax(-1).view(logits.shape)
+
+
+def _forward_from_logits(value: Tensor, *rest: Tensor) -> Tensor:
+    *geometry, logits, references = rest
+    return forward(value, *geometry, _weights(value, logits), references)
+
+
+def _backward_from_logits(grad: Tensor, value: Tensor, *rest: Any) -> Gradients:
+    shapes, starts, offsets, logits, needs, references = rest
+    weights = _weights(value, logits)
+    *others, slopes = backward(grad, value, shapes, starts, offsets, weights, needs, references)
+    return [*others, slopes if slopes is None else through_softmax(slopes, weights)]
 
 
 def _refuse(value: Tensor, *_: Tensor) -> str | None:
@@ -11,3 +38,9 @@ def _refuse(value: Tensor, *_: Tensor) -> str | None:
 
 
 backend.register("ms_deform_attn", forward, backward, _refuse)
+backend.register(
+    "fused_ms_deform_attn",
+    _forward_from_logits,
+    partial(fused_backward, backward, _backward_from_logits),
+    _refuse,
+)

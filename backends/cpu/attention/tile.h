@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 #include <vector>
 
 #include "cpu/attention/inputs.h"
@@ -114,7 +115,9 @@ class Tile {
         in_(in),
         first_level_(first_level),
         integers_(kIntegerArrays * capacity + kPointsAhead),
-        reals_(kRealArrays * capacity + (in.taps ? 2 * points_per_query : 0)) {
+        reals_(kRealArrays * capacity + (in.taps         ? 2 * points_per_query
+                                         : in.references ? 4 * capacity
+                                                         : 0)) {
     // Prefetching looks past the last point.
     std::fill_n(pixels().point, kCorners * capacity + kPointsAhead, kOffMap);
     for (int64_t i = 0; i < points_per_query; ++i) {
@@ -123,6 +126,7 @@ class Tile {
         heights()[point] = level.height;
         widths()[point] = level.width;
         starts()[point] = level.start;
+        if (in.references) sizes()[2 * point] = level.width, sizes()[2 * point + 1] = level.height;
       }
       if (const Taps* taps = in.taps) {
         from_middle()[2 * i] = taps->x.from_middle(taps->place(i) / taps->y.taps);
@@ -148,6 +152,7 @@ class Tile {
     first_ = in_.first_point(head, first_query, first_level_);
     copy_in(in_.locations.data<G>() + first_.location, in_.location_strides.query, locations(), 2);
     copy_in(in_.weights.data<G>() + first_.weight, in_.weight_strides.query, weights(), 1);
+    if (in_.references) place_offsets(head / in_.heads * in_.queries + first_query);
     if (!in_.taps) return locate<false>();
     place_taps(*in_.taps, first_query);
     locate<true>();
@@ -157,6 +162,7 @@ class Tile {
   template <typename G>
   CVOPS_NOINLINE void write_gradients(G* grad_locations, G* grad_weights) {
     in_.taps ? differentiate<true>(in_.taps->scale) : differentiate<false>(0);
+    if (in_.references && grad_locations) differentiate_offsets();
     if (grad_locations) {
       copy_out(locations(), grad_locations + first_.location, in_.location_strides.query, 2);
     }
@@ -174,6 +180,10 @@ class Tile {
 
   // Of one query's taps, as (x, y).
   A* from_middle() const { return &reals_[kRealArrays * capacity]; }
+
+  // For each offset, as (x, y): its reference's centre, and the size of its box or else its level.
+  A* centres() const { return &reals_[kRealArrays * capacity]; }
+  A* sizes() const { return centres() + 2 * capacity; }
 
   template <typename G>
   CVOPS_INLINE void copy_in(const G* source, int64_t stride, A* target, int values_a_point) const {
@@ -208,6 +218,38 @@ class Tile {
       }
       if (++column == taps.result_width) column = 0, ++row;
     }
+  }
+
+  // Replaces each offset by its location. Queries are numbered through the batch.
+  CVOPS_NOINLINE void place_offsets(int64_t first_query) {
+    const bool are_boxes = in_.references.columns == 4;
+    const int64_t points = in_.points, count = 2 * size();
+    A *xy = locations(), *centre = centres(), *extent = sizes();
+    for (int64_t query = first_query, i = 0; i < count; ++query) {
+      const A* row = in_.references.template row<A>(query * in_.levels + first_level_);
+      for (const int64_t end = i + 2 * points_per_query; i < end; row += in_.references.columns) {
+        for (int64_t left = points; left > 0; --left, i += 2) {
+          std::memcpy(centre + i, row, 2 * sizeof(A));
+          if (are_boxes) std::memcpy(extent + i, row + 2, 2 * sizeof(A));
+        }
+      }
+    }
+    CVOPS_INDEPENDENT_ITERATIONS
+    for (int64_t i = 0; i < count; ++i) {
+      xy[i] = are_boxes ? attention::from_box(centre[i], xy[i], extent[i], A(points))
+                        : attention::from_point(centre[i], xy[i], extent[i]);
+    }
+  }
+
+  // Replaces the gradient of each location by its offset's. A wild box leaves zeros.
+  CVOPS_NOINLINE void differentiate_offsets() {
+    const bool are_boxes = in_.references.columns == 4;
+    const int64_t count = 2 * size();
+    const A per_size = A(0.5) / A(in_.points), *extent = sizes();
+    A* xy = locations();
+    CVOPS_INDEPENDENT_ITERATIONS
+    for (int64_t i = 0; i < count; ++i)
+      xy[i] = zero_unless(xy[i] != 0, are_boxes ? xy[i] * extent[i] * per_size : xy[i] / extent[i]);
   }
 
   template <bool AreInPixels>

@@ -34,7 +34,7 @@ class Pass {
         schedule_(context, problem_) {}
 
   void pool(const Tensor& output) const {
-    prepare_output(context_, output);
+    if (!problem_.settings.is_level) prepare_output(context_, output);  // which writes in it
     const bool in_place = std::is_same_v<A, float> && input_.channel_stride == 1 &&
                           shape_.channels >= kLine &&
                           input_.row_stride == input_.column_stride * shape_.width;

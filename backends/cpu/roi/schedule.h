@@ -97,7 +97,7 @@ class Schedule {
     const int64_t map_size =
         int64_t(shape.planes()) * shape.height * shape.width * std::max(shape.channels, 4);
     // Then the boxes probably cover the map, and to copy it all is quicker than to find out.
-    const bool crowded = shape.regions == 1 && map_size <= kElementsWorthABin * shape.bins();
+    const bool crowded = shape.regions == 1 && map_size <= kElementsWorthABin * own_bins(problem);
     for (int plane = 0; crowded && plane < shape.planes(); ++plane) {
       footprint.mark(plane, {0, shape.height, 0, shape.width});
     }
@@ -108,7 +108,7 @@ class Schedule {
         for_each_in_parallel(context, of_batches.size(), work, [&](int batch) {
           const int end = std::min(shape.boxes, (batch + 1) * kBoxesABatch);
           for (int box = batch * kBoxesABatch; box < end; ++box) {
-            list_runs(boxes, box, !crowded, of_batches[batch]);
+            if (!boxes.is_on_another_level(box)) list_runs(boxes, box, !crowded, of_batches[batch]);
           }
         });
       });
@@ -137,6 +137,16 @@ class Schedule {
   static constexpr int kSurelyDense = 64;
   // Copying this many elements of the map costs about as much as finding a bin's pixels.
   static constexpr int64_t kElementsWorthABin = 256;
+
+  static int64_t own_bins(const roi::Problem& problem) {
+    int64_t count = problem.shape.boxes;
+    with_working_type(problem.rois.dtype, [&](auto number) {
+      const roi::Boxes<decltype(number)> boxes(problem);
+      for (int box = 0; boxes.is_level() && box < boxes.shape.boxes; ++box)
+        count -= boxes.is_on_another_level(box);
+    });
+    return count * problem.shape.bins_a_box();
+  }
 
   // A survey looks at every bin, and marks its pixels. Without one, all must read one plane.
   template <typename Boxes>

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,14 +29,17 @@ def value_gradient(
     starts: Tensor,
     locations: Tensor,
     weights: Tensor,
+    references: Tensor | None,
     in_pixels: bool,
 ) -> Tensor:
     """`shape` is the value's, (N, S, M, D). The tensors are as the kernels read them."""
     grad_value = grad.new_empty(size=shape)
-    tensors = grad_value, locations, weights, grad
+    tensors: list[Any] = [grad_value, locations, weights, references, grad]
     images = launch("ms_deform_attn_images_at_once", grad_value, weights)
-    parts = [tensors] if images >= shape[0] else zip(*(x.split(images) for x in tensors))
-    for target, *points, upstream in parts:
+    for first in range(0, shape[0], images):
+        target, *points, upstream = (
+            x if x is None or images >= shape[0] else x[first : first + images] for x in tensors
+        )
         problem = target, shapes, starts, *points
         keys = target.new_empty(points[1].numel(), dtype=torch.int32)
         launch("ms_deform_attn_keys", *problem, keys, in_pixels=in_pixels)

@@ -1,6 +1,7 @@
 // Deformable attention's result, and the gradients of its locations and weights.
 #pragma once
 
+#include "cuda/attention/softmax.cuh"
 #include "cuda/attention/walk.cuh"
 
 namespace cvops::cuda::attending {
@@ -71,8 +72,11 @@ __global__ void __launch_bounds__(kWalkThreads, 1)
     if (!round.active || point >= p.points_per_query) return;
     const int64_t i =
         walk.image_offset(p.points_per_query) + (round.row * p.points_per_query + point);
-    const attention::PointGradient<A> gradient(round.cell, round.level.height, round.level.width,
-                                               round.weight, dots.of);
+    const auto pace = [&](int axis, int side) {
+      return p.pace<A>(axis, walk.query_of(round.row), point / p.by_points, side);
+    };
+    const attention::PointGradient<A> gradient(round.cell, pace(1, round.level.height),
+                                               pace(0, round.level.width), round.weight, dots.of);
     if (gradients.locations) {
       gradients.locations.set(2 * i, walk.valid ? gradient.x : NAN);
       gradients.locations.set(2 * i + 1, walk.valid ? gradient.y : NAN);
@@ -109,12 +113,17 @@ inline void write_result(const Context& context, const Inputs& in, const Tensor&
 inline void write_point_gradients(const Context& context, const Inputs& in, const Tensor& grad,
                                   const Tensor& grad_locations, const Tensor& grad_weights) {
   const Problem p(in);
+  Tensor slopes = grad_weights;
+  if (in.references && slopes && size_of(slopes.dtype) == 2)
+    slopes = Tensor::dense(Dtype::float32, {slopes.numel()}), context.allocate({&slopes});
   with_variant(context, p, in.value, grad,
                [&](auto feature, auto layout, Schedule schedule, Grid grid) {
     using T = decltype(feature);
     launch(context, differentiate_points<T, decltype(layout)>, grid, p, schedule,
            in.value.data<T>(), Points<T>::of(in.locations, in.weights), grad.data<T>(),
-           Points<T>::of(grad_locations, grad_weights));
+           Points<T>::of(grad_locations, slopes));
+    if (in.references && slopes)
+      softmax::write_gradient(context, in, slopes.data<Working<T>>(), EitherWidth<T>(grad_weights));
   });
 }
 

@@ -16,8 +16,7 @@ struct Binning : Problem {
 
   bool in_pixels;
   int bins_a_head = pixels + levels, point_count = batch * queries * heads * points_per_query;
-  Divisor by_points_per_query{points_per_query}, by_heads{heads}, by_queries{queries},
-      by_all_heads{batch * heads};
+  Divisor by_points_per_query{points_per_query}, by_queries{queries}, by_all_heads{batch * heads};
 };
 
 constexpr int kNoBin = INT_MAX;
@@ -85,8 +84,11 @@ __global__ void __launch_bounds__(kShareThreads, 3)
         loaded[k] = points.load(i / p.by_points * p.heads * p.points_per_query + i % p.by_points);
       }
       for (int k = 0, i = base; k < kInFlight; ++k, i += kShareThreads) {
-        if (i < count)
-          visit(BinnedPoint<Working<T>>(points.value(loaded[k]), level, i / p.by_points));
+        if (i >= count) continue;
+        const int query = i / p.by_points;
+        const auto point = p.placed(points.value(loaded[k]), head / p.by_heads * p.queries + query,
+                                    head % p.by_heads, number, level);
+        visit(BinnedPoint<Working<T>>(point, level, query));
       }
     }
   };
@@ -139,8 +141,10 @@ template <typename T>
 __device__ BinnedPoint<Working<T>> point_at(const Binning& p, Points<T> points, unsigned i) {
   const unsigned row = i / p.by_points_per_query, image_and_query = row / p.by_heads;
   const int number = i % p.by_points_per_query / p.by_points;
-  BinnedPoint<Working<T>> point(points[i], shared_levels[number], image_and_query % p.by_queries,
-                                p.in_pixels);
+  const Level level = shared_levels[number];
+  BinnedPoint<Working<T>> point(
+      p.placed(points[i], image_and_query, row % p.by_heads, number, level), level,
+      image_and_query % p.by_queries, p.in_pixels);
   if (point.bin == kNoBin) return point;
   point.bin += (image_and_query / p.by_queries * p.heads + row % p.by_heads) * p.bins_a_head;
   CVOPS_ROLLED

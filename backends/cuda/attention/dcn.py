@@ -30,7 +30,7 @@ def _sorted_input_gradient(grad: Tensor, input: Tensor, *args: Any) -> Tensor:
     level = input.new_empty((1, 3), dtype=torch.int64)
     launch("dcn_points", input, offset, mask, level, *points, **options)
     shape = batch, height * width, groups, channels // groups
-    gradient = value_gradient(grad, shape, level[:, :2], level[:, 2], *points, in_pixels=True)
+    gradient = value_gradient(grad, shape, level[:, :2], level[:, 2], *points, None, True)
     return gradient.view(input.shape)
 
 

@@ -51,42 +51,48 @@ void by_gathering(const Context& context, const Inputs& in, const Tensor& grad,
 
 void ms_deform_attn_forward(const Context& context, const Tensor& value, const Tensor& shapes,
                             const Tensor& starts, const Tensor& locations, const Tensor& weights,
-                            const Tensor& output) {
-  attending::write_result(context, {value, shapes, starts, locations, weights}, output);
+                            const Tensor& references, const Tensor& output) {
+  const Inputs in{value, shapes, starts, locations, weights, references};
+  attending::write_result(context, softmax::with_normalizers(context, in), output);
 }
 CVOPS_KERNEL(ms_deform_attn_forward);
 
 // Any gradient may be absent. That of a float64 value must be.
 void ms_deform_attn_backward(const Context& context, const Tensor& value, const Tensor& shapes,
                              const Tensor& starts, const Tensor& locations, const Tensor& weights,
-                             const Tensor& grad, const Tensor& grad_value,
+                             const Tensor& references, const Tensor& grad, const Tensor& grad_value,
                              const Tensor& grad_locations, const Tensor& grad_weights) {
+  if (!(grad_value || grad_locations || grad_weights)) return;
+  const Inputs in =
+      softmax::with_normalizers(context, {value, shapes, starts, locations, weights, references});
   if (grad_value.numel() > 0) {
-    const Inputs in{grad_value, shapes, starts, locations, weights};
+    Inputs of_value = in;
+    of_value.value = grad_value;
     const bool is_dense = weights.numel() >= kDense * (value.numel() / value.sizes[3]);
-    is_dense ? by_scattering(context, in, grad) : by_gathering(context, in, grad, {});
+    is_dense ? by_scattering(context, of_value, grad) : by_gathering(context, of_value, grad, {});
   }
-  if (grad_locations || grad_weights) {
-    attending::write_point_gradients(context, {value, shapes, starts, locations, weights}, grad,
-                                     grad_locations, grad_weights);
-  }
+  if (grad_locations || grad_weights)
+    attending::write_point_gradients(context, in, grad, grad_locations, grad_weights);
 }
 CVOPS_KERNEL(ms_deform_attn_backward);
 
 // For sums in a fixed order, the launcher sorts the points' keys between these two.
 void ms_deform_attn_keys(const Context& context, const Tensor& grad_value, const Tensor& shapes,
                          const Tensor& starts, const Tensor& locations, const Tensor& weights,
-                         const Tensor& keys, const Options& options) {
-  const Inputs in{grad_value, shapes, starts, locations, weights, options.flag("in_pixels")};
-  binning::count(context, in, {}, keys);
+                         const Tensor& references, const Tensor& keys, const Options& options) {
+  const Inputs in{grad_value, shapes,     starts, locations,
+                  weights,    references, {},     options.flag("in_pixels")};
+  binning::count(context, softmax::with_normalizers(context, in), {}, keys);
 }
 CVOPS_KERNEL(ms_deform_attn_keys);
 
 void ms_deform_attn_gather(const Context& context, const Tensor& grad_value, const Tensor& shapes,
                            const Tensor& starts, const Tensor& locations, const Tensor& weights,
-                           const Tensor& grad, const Tensor& order, const Options& options) {
-  const Inputs in{grad_value, shapes, starts, locations, weights, options.flag("in_pixels")};
-  by_gathering(context, in, grad, order);
+                           const Tensor& references, const Tensor& grad, const Tensor& order,
+                           const Options& options) {
+  const Inputs in{grad_value, shapes,     starts, locations,
+                  weights,    references, {},     options.flag("in_pixels")};
+  by_gathering(context, softmax::with_normalizers(context, in), grad, order);
 }
 CVOPS_KERNEL(ms_deform_attn_gather);
 

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor
 
@@ -17,17 +18,19 @@ def _backward(
     locations: Tensor,
     weights: Tensor,
     needs: Sequence[bool],
+    references: Tensor | None = None,
 ) -> list[Tensor | None]:
     geometry = shapes, starts, locations, weights
     if not (needs[0] and value.numel() and needs_fixed_order(value, weights.numel())):
-        return _launcher.backward(grad, value, *geometry, needs)
-    grad, points = grad.contiguous(), _launcher.as_points(value, locations, weights)
+        return _launcher.backward(grad, value, *geometry, needs, references)
+    grad, points = grad.contiguous(), _launcher.as_points(value, locations, weights, references)
     grad_value = value_gradient(grad, value.shape, shapes, starts, *points, in_pixels=False)
-    return [grad_value, *_launcher.backward(grad, value, *geometry, [False, *needs[1:]])[1:]]
+    others = _launcher.backward(grad, value, *geometry, [False, *needs[1:]], references)[1:]
+    return [grad_value, *others]
 
 
 def _refuse(
-    value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, _: Tensor
+    value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, *_: Tensor
 ) -> str | None:
     """Counts within an image are 32-bit, and the level table is kept in shared memory."""
     _batch, pixels, heads, channels = value.shape
@@ -42,3 +45,9 @@ def _refuse(
 
 
 backend.register("ms_deform_attn", _launcher.forward, _backward, _refuse)
+backend.register(
+    "fused_ms_deform_attn",
+    _launcher.forward,
+    partial(_launcher.fused_backward, _backward, _backward),
+    _refuse,
+)

@@ -15,12 +15,30 @@ using attention::Level;
 // For the gradient of value, that gradient stands in its place.
 struct Inputs {
   Tensor value, shapes, starts, locations, weights;
+  // With references the weights are logits, and softmax.cuh finds their normalizers.
+  Tensor references, normalizers;
   bool in_pixels = false;  // only for gathering in a fixed order
 
   Inputs images(int64_t first, int64_t count) const {
-    return {value.narrow(0, first, count),   shapes,   starts, locations.narrow(0, first, count),
-            weights.narrow(0, first, count), in_pixels};
+    Inputs part = *this;
+    for (Tensor* each :
+         {&part.value, &part.locations, &part.weights, &part.references, &part.normalizers})
+      *each = each->narrow(0, first, count);
+    return part;
   }
+};
+
+template <typename A>
+struct Point {
+  A x, y, weight;
+};
+
+// Of the logits of a query and head.
+template <typename A>
+struct alignas(2 * sizeof(A)) Normalizer {
+  A greatest, per_sum;
+
+  __device__ __forceinline__ A weight_of(A logit) const { return exp(logit - greatest) * per_sum; }
 };
 
 // The launcher's limits keep each count within one image below 2^31.
@@ -35,14 +53,42 @@ struct Sizes {
 
 struct Problem : Sizes {
   attention::LevelTable table;
+  attention::References references;
+  const void* normalizers;
+  Divisor by_heads{heads};
 
   explicit Problem(const Inputs& in)
       : Sizes{in.value.sizes[0],         int(in.value.sizes[1]),     int(in.value.sizes[2]),
               int(in.value.sizes[3]),    int(in.locations.sizes[1]), int(in.locations.sizes[3]),
               int(in.locations.sizes[4])},
-        table(in.shapes, in.starts) {}
+        table(in.shapes, in.starts),
+        references(in.references),
+        normalizers(in.normalizers.address) {}
 
   size_t shared_bytes() const { return levels * sizeof(Level); }
+
+  // The location and weight of a point as it is stored. Queries are numbered through the batch.
+  template <typename A>
+  __device__ __forceinline__ Point<A> placed(Point<A> point, int64_t query, int head, int number,
+                                             Level level) const {
+    if (!references) return point;
+    const A* row = references.row<A>(query * levels + number);
+    const auto normalizer = static_cast<const Normalizer<A>*>(normalizers)[query * heads + head];
+    const auto along = [&](int axis, A offset, int side) {
+      return references.columns == 2
+                 ? attention::from_point(__ldg(row + axis), offset, A(side))
+                 : attention::from_box(__ldg(row + axis), offset, __ldg(row + 2 + axis), A(points));
+    };
+    return {along(0, point.x, level.width), along(1, point.y, level.height),
+            normalizer.weight_of(point.weight)};
+  }
+
+  // The pixels that a point moves for each unit of its stored x or y.
+  template <typename A>
+  __device__ __forceinline__ A pace(int axis, int64_t query, int number, int side) const {
+    if (references.columns < 4) return references ? 1 : side;
+    return side * __ldg(references.row<A>(query * levels + number) + 2 + axis) / (2 * points);
+  }
 };
 
 // The launcher refuses more, so that the table fits in shared memory beside the rest.
@@ -98,11 +144,6 @@ struct alignas(4 * sizeof(A)) Record {
   __device__ static Record of(const Cell<A>& cell, A weight, int query) {
     return {cell.column + cell.across, cell.row + cell.down, weight, query};
   }
-};
-
-template <typename A>
-struct Point {
-  A x, y, weight;
 };
 
 // Locations and weights, or their gradients, beside features of type T. Locations start on a pair.

@@ -14,10 +14,9 @@ struct QueryList {
   int queries[kQueriesPerBlock + kMaxLevels];  // a band's share of each level may be rounded up
   int bucket_ends[kWarp];
 
-  // The whole block calls this, after load_levels. `points` starts at one of its heads in query 0.
-  template <typename T>
-  __device__ void fill(const Problem& p, const Schedule& s, bool valid, int band,
-                       Points<T> points) {
+  // The whole block calls this, after load_levels. first_y(query) is that of its first point.
+  template <typename FirstY>
+  __device__ void fill(const Problem& p, const Schedule& s, bool valid, int band, FirstY first_y) {
     const int first = edge(p.queries, band, s.bands), end = edge(p.queries, band + 1, s.bands);
     if (valid && p.queries == p.pixels) {
       // An encoder's query looks around its own pixel on every level. So take the same band of all
@@ -34,9 +33,7 @@ struct QueryList {
       });
     } else if (end - first > s.queries_per_pass && p.points_per_query > 0) {
       // Any other query's points are usually near its first. Go from top to bottom.
-      sort([&](auto visit) {
-        for_each(first, end, [&](int i) { visit(i, points[i * p.heads * p.points_per_query].y); });
-      });
+      sort([&](auto visit) { for_each(first, end, [&](int i) { visit(i, first_y(i)); }); });
     } else {
       for_each(first, end, [&](int i) { queries[i - first] = i; });
       if (threadIdx.x == 0) size = end - first;

@@ -29,7 +29,7 @@ struct Chunk {
 struct Chunking : Problem {
   using Problem::Problem;
   int chunks = ceil_div(queries * points, kChunk);
-  Divisor by_levels{levels}, by_heads{heads}, by_chunks{chunks};
+  Divisor by_levels{levels}, by_chunks{chunks};
 };
 
 // With as many queries as pixels, as in an encoder, each query usually looks around its own pixel.
@@ -188,7 +188,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   points = points.from((first_row * p.levels + level_number) * p.points);
   sort_chunk(chunk, p, rest % p.by_chunks, [&](int position, unsigned number) {
     const int query = query_at(p, position);
-    const auto point = points[query * p.heads * p.points_per_query + number];
+    const auto point = p.placed(points[query * p.heads * p.points_per_query + number],
+                                image * p.queries + query, head, level_number, level);
     return QueryPoint{query, {point.x, point.y, level.height, level.width}, point.weight};
   });
   add_chunk<T, Layout>(chunk, p, level, grad_output + first_row * p.channels,

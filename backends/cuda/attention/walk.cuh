@@ -26,7 +26,11 @@ class Walk {
     const int first_head = blockIdx.x % s.by_head_groups * s.heads_per_block;
     head_ = first_head + group() % s.by_heads_per_block;
     points_ = points.from(image_offset(p.points_per_query));
-    list().fill(p, s, valid, rest % s.by_bands, points_.from(first_head * p.points_per_query));
+    list().fill(p, s, valid, rest % s.by_bands, [&](int query) {
+      const auto point = points_[(query * p.heads + first_head) * p.points_per_query];
+      return p.placed(point, int64_t(image_) * p.queries + query, first_head, 0, shared_levels[0])
+          .y;
+    });
   }
 
   // To this image, in a tensor with `length` elements a row. Offsets from there take 32 bits.
@@ -36,6 +40,11 @@ class Walk {
   // To this head's first row.
   __device__ int64_t value_offset() const {
     return (int64_t(image_) * (p_.pixels * p_.heads) + head_) * p_.channels;
+  }
+
+  // Among those of all images.
+  __device__ int64_t query_of(unsigned row) const {
+    return int64_t(image_) * p_.queries + row / p_.by_heads;
   }
 
   // If Streamed, the points pass by L1.
@@ -50,8 +59,11 @@ class Walk {
     auto next = load<Streamed>(row, first);
 #pragma unroll 1
     while (__any_sync(kWholeWarp, slot < size)) {
-      const Point<A> point = points_.value(next);
       const Level level = level_of(first + Layout::lane());
+      Point<A> point = points_.value(next);
+      if (p_.references && level.width > 0)
+        point =
+            p_.placed(point, query_of(row), head_, (first + Layout::lane()) / p_.by_points, level);
       const Cell<A> cell(point.x, point.y, level.height, level.width);
       const Round<A> round{row,   slot < size, first,
                            level, cell,        zero_unless(cell.inside, point.weight)};
@@ -61,6 +73,7 @@ class Walk {
         row = row_at(slot += s_.queries_per_pass, size);
       }
       next = load<Streamed>(row, first);
+      if (p_.references && first == 0) prefetch_anchors(row);
       body(round);
     }
   }
@@ -84,6 +97,15 @@ class Walk {
     } else {
       return points_.load(row * p_.points_per_query + point);
     }
+  }
+
+  // Loading them ahead would cost registers in the plain op too.
+  __device__ __forceinline__ void prefetch_anchors(unsigned row) const {
+    using A = Working<T>;
+    const void* reference = p_.references.template row<A>(query_of(row) * p_.levels);
+    const void* normalizer =
+        static_cast<const Normalizer<A>*>(p_.normalizers) + image_offset(1) + row;
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(Layout::lane() % 2 ? reference : normalizer));
   }
 
   __device__ static unsigned group() { return threadIdx.x / Layout::kLanes; }

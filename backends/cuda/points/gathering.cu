@@ -33,6 +33,42 @@ struct Terms {
   }
 };
 
+// Of neighbouring channels.
+template <typename T>
+struct alignas(kWidestLoad) Entry {
+  static constexpr int kWidth = kWidestLoad / sizeof(T);
+  T of[kWidth];
+
+  __device__ __forceinline__ static Entry not_a_number() {
+    Entry entry;
+    for (T& value : entry.of) value = T(NAN);
+    return entry;
+  }
+};
+
+// Of one result's terms. read(point) gives an entry.
+template <typename T, typename Read>
+__device__ __forceinline__ Entry<T> weighted_sum(const Terms<Working<T>>& terms, int64_t result,
+                                                 const Read& read) {
+  using A = Working<T>;
+  A sums[Entry<T>::kWidth] = {};
+  const auto add = [&](int point, A weight) {
+    const Entry<T> entry = point >= 0 ? read(point) : Entry<T>::not_a_number();
+    for (int c = 0; c < entry.kWidth; ++c) sums[c] += A(entry.of[c]) * weight;
+  };
+  int64_t term = result * terms.each;
+  const int64_t end = term + terms.each;
+  CVOPS_ROLLED for (; term + 3 <= end; term += 3) {
+    const int points[] = {terms.point(term), terms.point(term + 1), terms.point(term + 2)};
+    const A weights[] = {terms.weight(term), terms.weight(term + 1), terms.weight(term + 2)};
+    for (int k = 0; k < 3; ++k) add(points[k], weights[k]);
+  }
+  CVOPS_ROLLED for (; term < end; ++term) add(terms.point(term), terms.weight(term));
+  Entry<T> sum;
+  for (int c = 0; c < sum.kWidth; ++c) sum.of[c] = T(sums[c]);
+  return sum;
+}
+
 constexpr int kReaders = 512;
 
 // A block takes a strip of channels. If that is read often, it is first turned into a table in
@@ -42,11 +78,8 @@ __global__ __launch_bounds__(kReaders) void read_points(const T* __restrict__ fe
                                                         const Terms<Working<T>> terms,
                                                         T* __restrict__ output, unsigned strips,
                                                         int64_t share, bool has_table) {
-  using A = Working<T>;
-  constexpr int kWidth = kWidestLoad / sizeof(T);
-  struct alignas(kWidestLoad) Entry {
-    T of[kWidth];
-  };
+  using Entry = Entry<T>;
+  constexpr int kWidth = Entry::kWidth;
   extern __shared__ uint4 memory[];
   Entry* table = reinterpret_cast<Entry*>(memory);
   const int64_t cloud = blockIdx.x / strips, channel = int64_t(blockIdx.x % strips) * kWidth;
@@ -64,12 +97,7 @@ __global__ __launch_bounds__(kReaders) void read_points(const T* __restrict__ fe
       table[point] = fetch(point);
     __syncthreads();
   }
-  const auto read = [&](int point) {
-    if (point >= 0) return has_table ? table[point] : fetch(point);
-    Entry entry;
-    for (T& value : entry.of) value = T(NAN);
-    return entry;
-  };
+  const auto read = [&](int point) { return has_table ? table[point] : fetch(point); };
   const int64_t first = blockIdx.y * share, last = min(first + share, terms.results);
   const int64_t before = cloud * terms.results;
   int next =
@@ -77,29 +105,56 @@ __global__ __launch_bounds__(kReaders) void read_points(const T* __restrict__ fe
   CVOPS_ROLLED for (int64_t i = first + threadIdx.x; i < last; i += kReaders) {
     Entry result;
     if constexpr (IsWeighted) {
-      A sums[kWidth] = {};
-      const auto add = [&](int point, A weight) {
-        const Entry entry = read(point);
-        for (int c = 0; c < kWidth; ++c) sums[c] += A(entry.of[c]) * weight;
-      };
-      int64_t term = (before + i) * terms.each;
-      const int64_t end = term + terms.each;
-      CVOPS_ROLLED for (; term + 3 <= end; term += 3) {
-        const int points[] = {terms.point(term), terms.point(term + 1), terms.point(term + 2)};
-        const A weights[] = {terms.weight(term), terms.weight(term + 1), terms.weight(term + 2)};
-        for (int k = 0; k < 3; ++k) add(points[k], weights[k]);
-      }
-      CVOPS_ROLLED for (; term < end; ++term) add(terms.point(term), terms.weight(term));
-      for (int c = 0; c < kWidth; ++c) result.of[c] = T(sums[c]);
+      result = weighted_sum<T>(terms, before + i, read);
     } else {
       const int point = next;
       next = terms.point(before + min(i + kReaders, last - 1));
-      result = read(point);
+      result = point >= 0 ? read(point) : Entry::not_a_number();
     }
     for (int c = 0; c < kWidth; ++c) {
       if (c < width) __stcs(output + c * terms.results + i, result.of[c]);
     }
   }
+}
+
+constexpr int kTileEntries = 8, kTileResults = 32;
+
+// For clouds too large for a table, turned into rows (B, N, entries). A block turns a tile back.
+template <typename T>
+__global__ __launch_bounds__(kTileEntries* kTileResults) void read_rows(
+    const Entry<T>* __restrict__ rows, const Terms<float> terms, T* __restrict__ output,
+    unsigned entries, unsigned strips, unsigned tiles) {
+  __shared__ Entry<T> tile[kTileResults][kTileEntries + 1];
+  const int64_t cloud = blockIdx.x / strips / tiles, strip = blockIdx.x % strips;
+  const int64_t first = int64_t(blockIdx.x / strips % tiles) * kTileResults;
+  const int result = threadIdx.x / kTileEntries, entry = threadIdx.x % kTileEntries;
+  if (first + result < terms.results && strip * kTileEntries + entry < entries) {
+    rows += cloud * terms.points * entries + strip * kTileEntries + entry;
+    tile[result][entry] = weighted_sum<T>(terms, cloud * terms.results + first + result,
+                                          [&](int64_t point) { return rows[point * entries]; });
+  }
+  __syncthreads();
+  const Entry<T> own = tile[threadIdx.x % kTileResults][threadIdx.x / kTileResults];
+  const int64_t channel = (strip * kTileEntries + threadIdx.x / kTileResults) * own.kWidth;
+  const int64_t i = first + threadIdx.x % kTileResults;
+  output += (cloud * terms.channels + channel) * terms.results + i;
+  for (int c = 0; c < own.kWidth; ++c) {
+    if (i < terms.results && channel + c < terms.channels)
+      __stcs(output + c * terms.results, own.of[c]);
+  }
+}
+
+template <typename T>
+void read_as_rows(const Context& context, const Tensor& features, Terms<float> terms, T* output) {
+  const int64_t clouds = features.sizes[0], entries = ceil_div(terms.channels, Entry<T>::kWidth);
+  const int64_t strips = ceil_div(entries, kTileEntries);
+  const int64_t tiles = ceil_div(terms.results, kTileResults);
+  Tensor rows = Tensor::dense(features.dtype, {clouds, terms.points, entries * Entry<T>::kWidth});
+  context.allocate({&rows});
+  transpose(context, features, rows.narrow(2, 0, terms.channels));
+  launch(context, read_rows<T>, {clouds * tiles * strips, kTileEntries * kTileResults},
+         rows.data<const Entry<T>>(), terms, output, unsigned(entries), unsigned(strips),
+         unsigned(tiles));
 }
 
 void gather_points(const Context& context, const Tensor& features, const Tensor& indices,
@@ -115,6 +170,10 @@ void gather_points(const Context& context, const Tensor& features, const Tensor&
     const int64_t tables_worth_filling = terms.results * terms.each / (terms.points + 1);
     const bool has_table =
         table_bytes <= most_shared_bytes(context) && 8 * tables_worth_filling >= parts;
+    if constexpr (sizeof(T) < 8) {
+      if (!has_table && terms.points > 0 && tables_worth_filling > 0 && 2 * strips >= kTileEntries)
+        return read_as_rows(context, features, terms, output.data<T>());
+    }
     if (has_table) parts = std::min(parts, tables_worth_filling);
     const int64_t share = ceil_div(terms.results, parts * kWarp) * kWarp;
     launch(context, weight ? read_points<T, true> : read_points<T, false>,

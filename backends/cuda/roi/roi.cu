@@ -42,9 +42,12 @@ __global__ void add_up_offset_terms(const roi::OffsetGradient<A> gradient) {
 
 // ---- Channels-last copies, as (N, pixels, pitch). None where one would not pay.
 
-Tensor shape_of_input_rows(const Tensor& input, const roi::Shape& shape) {
+Tensor shape_of_input_rows(const Tensor& input, const roi::Problem& problem) {
+  const roi::Shape& shape = problem.shape;
   const int64_t pixels = int64_t(shape.height) * shape.width, pitch = padded(input.sizes[1]);
-  const double gain = shape.boxes * std::sqrt(shape.bins_a_box()) * kBytesARowOfBins;
+  // The host does not know a level's share. The finest, which costs most to copy, gets about half.
+  const double boxes = problem.settings.is_level ? shape.boxes / 2 : shape.boxes;
+  const double gain = boxes * std::sqrt(shape.bins_a_box()) * kBytesARowOfBins;
   const bool is_planar =
       input.strides[1] != 1 && input.strides[2] == shape.width && input.strides[3] == 1;
   const bool pays = gain >= double(shape.images) * pixels * size_of(input.dtype) &&
@@ -81,7 +84,7 @@ Tensor through_rows(const Context& context, const Tensor& maps, const Tensor& ro
 void roi_forward(const Context& context, const Tensor& input, const Tensor& rois,
                  const Tensor& offset, const Tensor& output, const Options& options) {
   roi::Problem problem(input, rois, offset, options);
-  Tensor turns = problem.shape_of_turns(), rows = shape_of_input_rows(input, problem.shape);
+  Tensor turns = problem.shape_of_turns(), rows = shape_of_input_rows(input, problem);
   context.allocate({&turns, &rows});
   write_turns(context, problem, turns);
   sampling::write_result(context, through_rows(context, input, rows), problem, output);
@@ -110,7 +113,7 @@ void roi_backward(const Context& context, const Tensor& input, const Tensor& roi
 
   Tensor turns = problem.shape_of_turns(), grad_rows = shape_of_grad_rows(by_class, shape);
   Tensor rows, terms, winners, room;
-  if (by_winners || grad_offset) rows = shape_of_input_rows(input, shape);
+  if (by_winners || grad_offset) rows = shape_of_input_rows(input, problem);
   // The input is read before its gradient is written.
   if (rows && rows.numel() == grad_input.numel()) rows.address = grad_input.address;
   if (grad_offset) terms = shape_of_offset_terms(input, bool(rows), shape);

@@ -103,7 +103,15 @@ __global__ void __launch_bounds__(Threads, kThreadsAtOnce<T, Reader, Boxes> / Th
   // Lanes run along channels to read, and must run along bins to store whole sectors.
   constexpr bool kStages = kLanes > 1 || kSharesBins<Boxes>;
   __shared__ T staged[kStages ? Reader::kSlice : 1][kBins + 4 / sizeof(T)];
+  const auto is_foreign = [&](unsigned number) {
+    return std::is_same_v<Boxes, roi::UprightBoxes<A, true>> &&
+           bins.boxes.is_on_another_level(min(number, shape.bins() - 1) / bins.bins_a_box);
+  };
+  if (bins.boxes.is_level() &&
+      __syncthreads_and(is_foreign(blockIdx.x * kBins + threadIdx.x % kBins)))
+    return;
   const auto store = [&](unsigned number, int first_channel, const auto& value_of) {
+    if (is_foreign(number)) return;
     const int first = slice_of_block() * Reader::kSlice + first_channel;
     T* target = output + number % bins.bins_a_box +
                 (int64_t(number / bins.bins_a_box) * shape.channels + first) * shape.bins_a_box();

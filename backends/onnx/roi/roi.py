@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cvops.backends import python
 from cvops.backends.common.core.native import working_dtype
-from cvops.backends.python.roi import _roi
+from cvops.backends.python.roi import _roi, feature_taps, pyramid_roi_align
 from cvops.registry.onnx import NoOnnxForm, lowerings, node
 
 # A box here is more than a pixel off the map, and so pools to zeros.
@@ -53,6 +53,8 @@ lowerings.update(
     roi_align=_roi_align,
     roi_align_rotated=partial(_with_a_fixed_grid, "roi_align_rotated", 4),
     deform_roi_pool=partial(_with_a_fixed_grid, "deform_roi_pool", 5),
+    pyramid_roi_align=partial(pyramid_roi_align.by_levels, _roi_align),
+    feature_taps=feature_taps.forward,
     roi_pool=_roi_pool,
     roi_pool_rounded=_roi_pool,
 )

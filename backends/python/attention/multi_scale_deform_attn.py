@@ -32,4 +32,28 @@ def _levels_tile(shapes: Tensor, starts: Tensor, pixels: int) -> Tensor:
     ) & each_meets_itself_alone
 
 
+def points(
+    dtype: torch.dtype, shapes: Tensor, offsets: Tensor, logits: Tensor, references: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The fused op's locations and weights. What is not finite goes off the map, and spoils no
+    gradient."""
+    offsets, references = offsets.to(dtype), references.to(dtype)[:, :, None, :, None]
+    is_usable = [(each.abs() < torch.inf).all(-1, keepdim=True) for each in (offsets, references)]
+    offsets, references = (torch.where(*each, 0) for each in zip(is_usable, (offsets, references)))
+    if references.shape[-1] == 2:
+        steps = offsets / shapes.flip(-1)[:, None].clamp(min=1)
+    else:
+        count = torch.full((), offsets.shape[4], dtype=dtype, device=offsets.device)
+        steps = offsets / count * references[..., 2:] * 0.5
+    locations = torch.where(is_usable[0] & is_usable[1], references[..., :2] + steps, -2)
+    rows = logits.to(dtype).reshape(*logits.shape[:3], logits.shape[3] * logits.shape[4])
+    return locations, rows.softmax(-1).view(logits.shape)
+
+
+def fused_forward(value: Tensor, shapes: Tensor, starts: Tensor, *predicted: Tensor) -> Tensor:
+    dtype = torch.promote_types(value.dtype, torch.float32)
+    return forward(value, shapes, starts, *points(dtype, shapes, *predicted))
+
+
 backend.register("ms_deform_attn", forward)
+backend.register("fused_ms_deform_attn", fused_forward)

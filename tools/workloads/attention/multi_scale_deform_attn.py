@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cvops import ms_deform_attn, multi_scale_deformable_attn_pytorch
+from cvops import fused_ms_deform_attn, ms_deform_attn, multi_scale_deformable_attn_pytorch
 from cvops.tools.workloads import Function, Workload
 
 
@@ -45,6 +45,22 @@ def _padded(*sizes: Any) -> tuple[Tensor, ...]:
     locations = args[3].detach()
     locations[:, ::2] = locations[:, locations.shape[1] // 6 * 2 + 1, None].clone()
     return args
+
+
+def _predicted(*sizes: Any) -> tuple[Tensor, ...]:
+    """What a layer makes those points of."""
+    value, shapes, starts, locations, weights = _arguments(*sizes)
+    references = locations.detach().mean((2, 4))
+    offsets = (locations.detach() - references[:, :, None, :, None]) * shapes.flip(1)[:, None]
+    logits = weights.detach().log()
+    return value, shapes, starts, offsets.requires_grad_(), logits.requires_grad_(), references
+
+
+def _unfused(*args: Tensor) -> Tensor:
+    value, shapes, starts, offsets, logits, references = args
+    locations = references[:, :, None, :, None] + offsets / shapes.flip(1)[:, None]
+    weights = logits.flatten(3).softmax(-1, dtype=locations.dtype).view(logits.shape)
+    return ms_deform_attn(value, shapes, starts, locations, weights)
 
 
 def _grid_sample() -> Function:
@@ -88,6 +104,15 @@ WORKLOADS = {
     "attn_decoder": _workload(2, _DETR, 900, quick=True),
     "attn_rtdetr": _workload(16, _RT_DETR, 300),
     **{f"attn_head_{size}": _near_the_encoder(_DETR, size) for size in (16, 24, 64)},
+    **{
+        f"attn_fused_{name}": Workload(
+            fused_ms_deform_attn,
+            partial(_predicted, 2, _DETR, count),
+            {"unfused": lambda: _unfused},
+            quick=bool(count),
+        )
+        for name, count in (("encoder", None), ("decoder", 900))
+    },
     "attn_1_level": _near_the_encoder(_DETR[:1]),
     "attn_5_levels": _near_the_encoder([*_DETR, (7, 11)]),
     "attn_8_points": _near_the_encoder(_DETR, 32, 8),

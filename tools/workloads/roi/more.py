@@ -9,6 +9,7 @@ from torch import Tensor
 
 import cvops
 from cvops.ops.roi.riroi_align_rotated import blend_orientations
+from cvops.ops.roi.rotated_feature_align import feature_taps
 from cvops.tools.workloads import Workload
 
 
@@ -32,7 +33,12 @@ def _filters() -> tuple[Tensor, Tensor]:
     ).int().view(1, 3, 3, 8)
 
 
+def _refined_boxes() -> tuple[Any, ...]:
+    return torch.rand(2, 128, 128, 5) * 1024, 1 / 8, 1
+
+
 WORKLOADS = {
+    "feature_taps": Workload(feature_taps, _refined_boxes, {}, True),
     "prroi_pool": Workload(cvops.prroi_pool, _precise, {}, True),
     "border_align": Workload(cvops.border_align, _borders, {}, True),
     "blend_orientations": Workload(

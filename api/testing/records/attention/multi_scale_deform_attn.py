@@ -1,6 +1,7 @@
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -17,6 +18,8 @@ from cvops.testing.records.core._inputs import (
     flag,
     length,
     made_wild,
+    mistakes,
+    uniform,
 )
 
 LEVELS = ((6, 4), (3, 2))
@@ -208,10 +211,51 @@ record = OpRecord(
 )
 
 
+def _as_predicted(args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """The same points, from boxes if a query has an odd number of them. References are powers of
+    2, so that points on the pixels stay there."""
+    value, shapes, starts, locations, weights = args
+    batch, queries, _, levels, points = weights.shape
+    references = 2 ** -uniform(0, 1, 3, batch, queries, levels, 2 + 2 * (points % 2)).floor()
+    steps = locations - references[:, :, None, :, None, :2]
+    if points % 2:
+        offsets = steps / references[:, :, None, :, None, 2:] * 2 * points
+    else:
+        offsets = steps * shapes.flip(1).clamp(1, 2**20)[:, None]
+    return value, shapes, starts, offsets, 3 * weights, references
+
+
+def _predicted(cases: Callable[[], Iterable[Any]]) -> Callable[[], Any]:
+    return lambda: [replace(each, args=_as_predicted(each.args)) for each in cases()]
+
+
+fused = replace(
+    record,
+    op="fused_ms_deform_attn",
+    function=cvops.fused_ms_deform_attn,
+    samples=_predicted(_samples),
+    smooth=_predicted(_smooth),
+    empty=_predicted(_empty),
+    invalid=lambda: mistakes(
+        _as_predicted(make_arguments()),
+        {
+            r"attention_logits has shape \(2, 5\); expected": {4: torch.ones(2, 5)},
+            r"reference_points has shape \(2, 5, 2, 3\); expected": {5: torch.ones(2, 5, 2, 3)},
+        },
+    ),
+    bad_values=_predicted(_bad_values),
+    extreme=_predicted(record.extreme),
+    draw=drawn(_draw, _as_predicted),
+    batched=("value", "sampling_offsets", "attention_logits", "reference_points"),
+)
+
+
 def _attending(count: int) -> tuple[Any, ...]:
     points, levels = torch.rand(1, count, 1, 2), (torch.tensor([[5, 6]]), torch.tensor([0]))
     query, value = torch.randn(count, 1, 4), torch.randn(30, 1, 4)
     return query, None, value, None, None, None, points, *levels
 
 
-layer = LayerRecord(cvops.MultiScaleDeformableAttention, (4, 2, 1, 2, 64, 0.0), _attending)
+layer = LayerRecord(
+    cvops.MultiScaleDeformableAttention, (4, 2, 1, 2, 64, 0.0), _attending, is_one_fx_node=True
+)

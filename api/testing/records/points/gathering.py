@@ -37,6 +37,7 @@ _EXTREME = {
     "clouds": Case(LONG, 2, 2, 2, 2),
     "points": Case(1, LONG, 5, 9),
     "results": Case(1, 300, LONG, 9, 2),
+    "too many points for a table": Case(2, 15_000, 15_001, 37, 2),
     "channels": Case(1, 3, 2, LONG),
     "terms": Case(1, 300, 2, 9, LONG),
 }

@@ -67,6 +67,16 @@ def _for_blending(case: Case) -> Args:
     return case.maps(case.bins[1]), uniform(1, -9, 9, case.shape[0]), case.bins[1]
 
 
+def _for_taps(case: Case) -> Args:
+    """Corners are kept off the pixels, where the last bit of a sine would choose another."""
+    images, _, *sides = case.shape
+    places = (uniform(1, -0.3, 1.3, images, *sides, 2) * torch.tensor(sides)).floor().clamp(max=60)
+    sizes = 2 * uniform(2, 0, 3, images, *sides, 2).floor()
+    angles = uniform(3, -3, 3, images, *sides, 1).floor() * math.pi / 2 + 0.02
+    places = made_wild(places + 0.375, 4) if case.wild else places + 0.375
+    return torch.cat([places * 2, sizes * 2, angles], 3), 0.5, 1 + 4 * (case.bins[1] % 2)
+
+
 def _for_filters(case: Case) -> Args:
     *outer, height, width = case.shape
     taps = case.bins[0], min(height, 5), min(width, 3)
@@ -122,6 +132,14 @@ records = [
         _CASES,
         {"num_orientations is 4; expected a positive divisor of C=6": {2: 4}},
         batched=("input", "angles"),
+    ),
+    record_of(
+        "feature_taps",
+        _for_taps,
+        _CASES._replace(empty={"no images": Case((0, 3, 4, 5)), "no rows": Case((2, 3, 0, 5))}),
+        {"points is 3; expected 1 or 5": {2: 3}},
+        batched=("boxes",),
+        has_onnx_form=True,
     ),
     record_of(
         "active_rotated_filter",

@@ -1,0 +1,53 @@
+// The terms of rotated_feature_align's sums, for both native backends.
+#pragma once
+
+#include "common/core/portable.h"
+#include "common/roi/axis.h"
+
+namespace CVOPS_BACKEND {
+namespace {
+
+// A call takes one sample of a box (y, x, w, h, angle): its centre, or a corner.
+template <typename A>
+void find_taps(const Context& context, const Tensor& boxes, A scale, int points, int* indices,
+               A* weights) {
+  const int height = boxes.sizes[1], width = boxes.sizes[2], pixels = height * width;
+  for_each(context, boxes.numel() / 5, points,
+           [=, all = boxes.data<const A>()] CVOPS_DEVICE(int64_t row, int point) {
+    const A* box = all + 5 * row;
+    A y = rounded_product(box[0], scale), x = rounded_product(box[1], scale);
+    if (point > 0) {
+      const A cos = std::cos(box[4]), sin = std::sin(box[4]);
+      const A along = box[2] * scale / (point < 3 ? 2 : -2);
+      const A across = box[3] * scale / (point % 2 ? 2 : -2);
+      y += rounded_product(sin, along) + rounded_product(cos, across);
+      x += rounded_product(cos, along) - rounded_product(sin, across);
+    }
+    const int64_t first = row * (1 + 4 * points), term = first + 1 + 4 * point;
+    const int own = row % pixels;
+    if (point == 0) indices[first] = own, weights[first] = 1;
+    const bool counts = y >= -1 && y <= height && x >= -1 && x <= width;
+    const auto rows = roi::neighbours(counts ? y : 0, height);
+    const auto columns = roi::neighbours(counts ? x : 0, width);
+    for (int i = 0; i < 4; ++i) {
+      const int down = i / 2 && rows.high_weight > 0, right = i % 2 && columns.high_weight > 0;
+      const A weight = (i / 2 ? rows.high_weight : rows.low_weight) *
+                       (i % 2 ? columns.high_weight : columns.low_weight);
+      indices[term + i] = counts ? (rows.low + down) * width + columns.low + right : own;
+      weights[term + i] = counts ? weight : 0;
+    }
+  });
+}
+
+void feature_taps(const Context& context, const Tensor& boxes, const Tensor& indices,
+                  const Tensor& weights, const Options& options) {
+  with_working_type(boxes.dtype, [&](auto number) {
+    using A = decltype(number);
+    find_taps<A>(context, boxes, options.number("scale"), indices.sizes[2] / 4, indices.data<int>(),
+                 weights.data<A>());
+  });
+}
+CVOPS_KERNEL(feature_taps);
+
+}  // namespace
+}  // namespace CVOPS_BACKEND

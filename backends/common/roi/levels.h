@@ -1,0 +1,42 @@
+// Sharing boxes out among the levels of a pyramid, for both native backends.
+#pragma once
+
+#include "common/core/arithmetic.h"
+#include "common/core/indices.h"
+#include "common/core/portable.h"
+
+namespace CVOPS_BACKEND {
+namespace {
+
+// `copies` is (levels, K, 5). A box's image index is NaN on all levels but its own. One with no
+// level goes to the first with corners of NaN, so that its result is written too.
+template <typename A>
+void copy_to_levels(const Context& context, const A* rois, Indices given, A least_area,
+                    const Tensor& copies) {
+  const int64_t levels = copies.sizes[0], count = copies.sizes[1];
+  for_each(context, levels, count,
+           [=, all = copies.data<A>()] CVOPS_DEVICE(int64_t level, int64_t box) {
+    const A* roi = rois + 5 * box;
+    const A area = rounded_product(roi[3] - roi[1], roi[4] - roi[2]);
+    int64_t own = given ? given[box] : area >= 0 ? 0 : -1;
+    for (int above = 1; above < levels && !given; ++above)
+      own += area >= least_area * A(1 << 2 * above);
+    const bool exists = own >= 0 && own < levels;
+    A* copy = all + 5 * (level * count + box);
+    copy[0] = level != (exists ? own : 0) ? A(NAN) : roi[0] == roi[0] ? roi[0] : -1;
+    for (int i = 1; i < 5; ++i) copy[i] = exists ? roi[i] : A(NAN);
+  });
+}
+
+void rois_by_level(const Context& context, const Tensor& rois, const Tensor& levels,
+                   const Tensor& copies, const Options& options) {
+  with_working_type(rois.dtype, [&](auto number) {
+    using A = decltype(number);
+    copy_to_levels<A>(context, rois.data<A>(), Indices(levels), options.number("least_area"),
+                      copies);
+  });
+}
+CVOPS_KERNEL(rois_by_level);
+
+}  // namespace
+}  // namespace CVOPS_BACKEND

@@ -1,0 +1,71 @@
+// The fused op's softmax over the points of a query and head, which a few lanes share.
+#pragma once
+
+#include "cuda/attention/problem.cuh"
+#include "cuda/core/each.cuh"
+
+namespace cvops::cuda::softmax {
+
+constexpr int kLanes = 4;
+
+template <typename A, typename Join>
+__device__ __forceinline__ A across_lanes(A value, Join join) {
+  const unsigned lanes = ((1u << kLanes) - 1) << threadIdx.x % kWarp / kLanes * kLanes;
+  for (int step = 1; step < kLanes; step *= 2)
+    value = join(value, __shfl_xor_sync(lanes, value, step));
+  return value;
+}
+
+// Calls body(i) for this lane's points of a row.
+template <typename Body>
+__device__ __forceinline__ void for_own_points(int64_t thread, int length, Body body) {
+#pragma unroll 4
+  for (int i = thread % kLanes; i < length; i += kLanes) body(thread / kLanes * length + i);
+}
+
+template <typename T>
+void find_normalizers(const Context& context, const Inputs& in) {
+  using A = Working<T>;
+  for_each(context, in.normalizers.numel() / 2 * kLanes,
+           [length = Problem(in).points_per_query, logits = EitherWidth<T>(in.weights),
+            all = in.normalizers.data<Normalizer<A>>()] __device__(int64_t thread) {
+    A greatest = -INFINITY, sum = 0;
+    for_own_points(thread, length, [&](int64_t i) { greatest = fmax(greatest, logits[i]); });
+    greatest = across_lanes(greatest, [](A a, A b) { return fmax(a, b); });
+    for_own_points(thread, length, [&](int64_t i) { sum += exp(logits[i] - greatest); });
+    sum = across_lanes(sum, [](A a, A b) { return a + b; });
+    if (thread % kLanes == 0) all[thread / kLanes] = {greatest, 1 / sum};
+  });
+}
+
+// Without references, they are as they were.
+inline Inputs with_normalizers(const Context& context, Inputs in) {
+  if (!in.references) return in;
+  const int64_t* sizes = in.weights.sizes;
+  in.normalizers = Tensor::dense(in.references.dtype, {sizes[0], sizes[1], sizes[2], 2});
+  context.allocate({&in.normalizers});
+  with_float_type(in.value.dtype,
+                  [&](auto type) { find_normalizers<decltype(type)>(context, in); });
+  return in;
+}
+
+// From `slopes`, the weights' gradient in the working dtype, which may be the target too.
+template <typename T>
+void write_gradient(const Context& context, const Inputs& in, const Working<T>* slopes,
+                    EitherWidth<T> target) {
+  using A = Working<T>;
+  for_each(context, in.normalizers.numel() / 2 * kLanes,
+           [=, length = Problem(in).points_per_query, logits = EitherWidth<T>(in.weights),
+            all = in.normalizers.data<const Normalizer<A>>()] __device__(int64_t thread) {
+    const Normalizer<A> own = all[thread / kLanes];
+    A mean = 0;
+    for_own_points(thread, length,
+                   [&](int64_t i) { mean += own.weight_of(logits[i]) * slopes[i]; });
+    mean = across_lanes(mean, [](A a, A b) { return a + b; });
+    for_own_points(thread, length, [&](int64_t i) {
+      target.set(i, own.weight_of(logits[i]) * (slopes[i] - mean));
+    });
+  });
+}
+
+}  // namespace cvops::cuda::softmax

@@ -1,0 +1,92 @@
+"""RoI align over a feature pyramid (Lin et al., "Feature Pyramid Networks", 2017)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from cvops.ops.core._arguments import Size, per_axis
+from cvops.ops.roi import _roi
+from cvops.registry import Operator
+from cvops.registry.checks import INTEGER_DTYPES, check_finite, check_tensor
+
+# The registry takes tensors one by one, so the op has a slot for each map.
+_MOST_LEVELS = 8
+_MAPS = tuple(f"map{i}" for i in range(_MOST_LEVELS))
+
+
+def _check(first: Tensor, rois: Tensor, levels: Tensor | None, *rest: Any) -> None:
+    *others, output_size, scales, sampling_ratio, _aligned, finest_scale = rest
+    given = [first, *(each for each in others if each is not None)]
+    if len(scales) != len(given) or any(each is None for each in others[: len(given) - 1]):
+        raise ValueError(
+            f"spatial_scales is {list(scales)}; expected one for each of {len(given)} maps in a row"
+        )
+    for level, (maps, scale) in enumerate(zip(given, scales)):
+        _roi.check_boxes(maps, rois, output_size, scale)
+        if maps.dtype != first.dtype or maps.shape[:2] != first.shape[:2]:
+            raise ValueError(
+                f"features[{level}] is {maps.dtype} of shape {tuple(maps.shape)}; "
+                f"expected the first's {first.dtype}, N={first.shape[0]} and C={first.shape[1]}"
+            )
+    if levels is not None:
+        check_tensor("levels", levels, INTEGER_DTYPES, "K", rois.shape[0])
+    _roi.check_sampling_ratio(sampling_ratio)
+    check_finite("finest_scale", finest_scale)
+
+
+operator = Operator(
+    "pyramid_roi_align",
+    f"Tensor map0, Tensor rois, Tensor? levels, {', '.join(f'Tensor? {x}' for x in _MAPS[1:])}, "
+    "SymInt[2] output_size, float[] spatial_scales, int sampling_ratio, bool aligned, "
+    "float finest_scale",
+    differentiable=_MAPS,
+    feature_maps=_MAPS,
+    check=_check,
+    check_values=_roi.check_images,
+    output=lambda first, rois, *rest: _roi.pooled_output(first, rois, rest[-5]),
+    saves=("rois", "levels"),
+    multiply_adds=lambda first, rois, *rest: _roi.multiply_adds(
+        rois, first.shape[1], rest[-5], rest[-3]
+    ),
+)
+
+
+@fx.wrap
+def pyramid_roi_align(
+    features: Sequence[Tensor],
+    rois: Tensor,
+    output_size: Size,
+    spatial_scales: Sequence[float],
+    sampling_ratio: int = 0,
+    aligned: bool = True,
+    finest_scale: float = 56.0,
+    levels: Tensor | None = None,
+) -> Tensor:
+    """`roi_align`'s average, of each box on the level that suits its size. It never synchronises.
+
+    Args:
+        features: up to eight maps (N, C, H, W), finest first, alike but for H and W.
+        rois: (K, 5) as (image index, x1, y1, x2, y2).
+        spatial_scales: one for each map.
+        finest_scale: a box goes to level floor(log2(sqrt(area) / finest_scale)), or the nearest
+            that there is. One whose area is negative or NaN pools to zeros.
+        levels: (K,) integers, in place of that rule. A box with no such level pools to zeros.
+
+    Example:
+        >>> import torch
+        >>> features = torch.full((1, 1, 64, 64), 1.0), torch.full((1, 1, 32, 32), 2.0)
+        >>> rois = torch.tensor([[0.0, 0, 0, 112, 112], [0, 0, 0, 111, 111]])
+        >>> pyramid_roi_align(features, rois, 1, (1 / 4, 1 / 8)).flatten()
+        tensor([2., 1.])
+    """
+    if isinstance(features, Tensor) or not 1 <= len(features) <= _MOST_LEVELS:
+        given = "a tensor" if isinstance(features, Tensor) else f"{len(features)} maps"
+        raise ValueError(
+            f"pyramid_roi_align: features is {given}; expected a list of 1 to {_MOST_LEVELS}"
+        )
+    others = *features[1:], *[None] * (_MOST_LEVELS - len(features))
+    options = per_axis(output_size), spatial_scales, sampling_ratio, aligned, finest_scale
+    return operator(features[0], rois, levels, *others, *options)
