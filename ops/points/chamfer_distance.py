@@ -45,6 +45,7 @@ def chamfer_distance(xyz1: Tensor, xyz2: Tensor) -> tuple[Tensor, Tensor, Tensor
         finite distance they are infinity and 0, with no gradient.
 
     Example:
+        >>> import torch
         >>> chamfer_distance(torch.zeros(1, 1, 2), torch.tensor([[[3.0, 4], [1, 0]]]))[:2]
         (tensor([[1.]]), tensor([[25.,  1.]]))
     """

@@ -79,7 +79,7 @@ def pyramid_roi_align(
         >>> import torch
         >>> features = torch.full((1, 1, 64, 64), 1.0), torch.full((1, 1, 32, 32), 2.0)
         >>> rois = torch.tensor([[0.0, 0, 0, 112, 112], [0, 0, 0, 111, 111]])
-        >>> pyramid_roi_align(features, rois, 1, (1 / 4, 1 / 8)).flatten()
+        >>> pyramid_roi_align(features, rois, 1, (1 / 4, 1 / 8), 2).flatten()
         tensor([2., 1.])
     """
     if isinstance(features, Tensor) or not 1 <= len(features) <= _MOST_LEVELS:

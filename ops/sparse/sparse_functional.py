@@ -5,10 +5,20 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from cvops.ops.core._arguments import function_form
 from cvops.ops.sparse._moving import sparse_conv, sparse_max_pool
 from cvops.registry.checks import INTEGER_DTYPES, check_tensor
 
-__all__ = ["indice_conv", "indice_inverse_conv", "indice_maxpool", "indice_subm_conv"]
+__all__ = [
+    "SparseConvFunction",
+    "SparseInverseConvFunction",
+    "SparseMaxPoolFunction",
+    "SubMConvFunction",
+    "indice_conv",
+    "indice_inverse_conv",
+    "indice_maxpool",
+    "indice_subm_conv",
+]
 
 
 def _table(pairs: Tensor, counts: Tensor, rows: int) -> Tensor:
@@ -50,3 +60,6 @@ def indice_maxpool(
 
 
 indice_subm_conv = indice_conv
+SparseConvFunction = SubMConvFunction = function_form(indice_conv)
+SparseInverseConvFunction = function_form(indice_inverse_conv)
+SparseMaxPoolFunction = function_form(indice_maxpool)

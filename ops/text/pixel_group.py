@@ -31,6 +31,7 @@ def pixel_group(
         For each label, [mean score, count, x, y, x, y, ...].
 
     Example:
+        >>> import torch
         >>> ones, labels = torch.ones(1, 3), torch.tensor([[1, 0, 0]])
         >>> pixel_group(ones, ones, torch.tensor([[[0.0], [1], [9]]]), labels, ones, 2, 3)
         [[0.0, 0.0], [1.0, 2.0, 0.0, 0.0, 1.0, 0.0]]

@@ -111,6 +111,10 @@ def test_a_covered_module_has_mmcvs_functions_classes_and_methods(ops, name):
     source = ast.parse(inspect.getsource(import_module(f"mmcv.ops.{name}")))
     left_out = {"EasyDict", "FusedBiasLeakyReLUFunctionBackward"}
     left_out |= {"calc_square_dist", "get_sampler_cls", "DFPSSampler", "FFPSSampler", "FSSampler"}
+    # The steps of its own algorithms.
+    left_out |= {"SortVertices", "box_intersection", "box1_in_box2", "box_in_box", "build_vertices"}
+    left_out |= {"sort_indices", "calculate_area", "indice_conv", "fused_indice_conv"}
+    left_out |= {"indice_conv_backward", "indice_maxpool", "indice_maxpool_backward"}
 
     def defined_in(node):
         found = (x for x in node.body if isinstance(x, (ast.ClassDef, ast.FunctionDef)))
@@ -283,4 +287,4 @@ def test_a_compiled_mmcv_that_no_longer_loads_is_replaced(run_python, tmp_path):
 def test_no_module_of_mmcv_is_left_on_its_own_kernels(ops):
     modules = Path(ops.__path__[0]).glob("*.py")
     compiled = {x.stem for x in modules if "load_ext(" in x.read_text("utf-8")}
-    assert some(compiled) <= {*hook.REBINDINGS, *hook.BORROWED, "info"}
+    assert set(some(compiled)) <= {*hook.REBINDINGS, *hook.BORROWED, "info"}

@@ -65,7 +65,7 @@ def test_every_layer_has_the_same_families():
         return {x.parent.name for x in sources(folder) if x.parent != ROOT / folder} - {"core"}
 
     for folder in "backends/python", "api/testing/records", "tools/workloads":
-        assert families(folder) == families("ops"), folder
+        assert families(folder) == families("ops") - {"plain"}, folder  # which declares no op
     for folder in "backends/common", "backends/cpu", "backends/cuda", "backends/onnx":
         assert families(folder) <= families("ops"), folder
     assert families("ops") <= families("tests")

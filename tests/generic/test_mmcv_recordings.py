@@ -53,7 +53,8 @@ def test_matches_mmcv(case, arrays, device, backend):
     skip_without(recorded["out0"].dtype, device)
     args = [recorded[a[1:]].to(device) if str(a).startswith("@") else a for a in case["args"]]
     graded = {f"grad{i}": a.requires_grad_() for i, a in enumerate(args) if f"grad{i}" in recorded}
-    has_no_op = case["call"] == "recipe.group_all"
+    is_one_tap = case["call"] == "recipe.sparse_submanifold" and args[4].shape[:-2].numel() == 1
+    has_no_op = is_one_tap or case["call"] == "recipe.group_all"
     with nullcontext() if has_no_op else running_on(backend):
         result = function_of(case["call"])(*args)
         results = {

@@ -17,8 +17,12 @@ def doubles(tensor, values):
     return tensor(values, torch.float64)
 
 
-def hulls(rows):
-    shapely = pytest.importorskip("shapely")
+@pytest.fixture
+def shapely():
+    return pytest.importorskip("shapely")
+
+
+def hulls(shapely, rows):
     return [shapely.MultiPoint(row.view(-1, 2).tolist()).convex_hull for row in rows]
 
 
@@ -35,14 +39,13 @@ def around(count):
     return torch.cat([corners[::2], corners[1::2].flip(1)]).flatten(1)
 
 
-def test_overlaps_are_shapelys(tensor):
-    shapely = pytest.importorskip("shapely")
+def test_overlaps_are_shapelys(shapely, tensor):
     quadrilaterals, sets = around(30), torch.randn(20, 18).double()
     shapes = [shapely.Polygon(row.view(4, 2).tolist()) for row in quadrilaterals]
     given = doubles(tensor, quadrilaterals)
     for actual, firsts in (
         (cvops.box_iou_quadri(given, given), shapes),
-        (cvops.convex_iou(doubles(tensor, sets), given), hulls(sets)),
+        (cvops.convex_iou(doubles(tensor, sets), given), hulls(shapely, sets)),
     ):
         torch.testing.assert_close(
             actual, doubles(tensor, [[iou(a, b) for b in shapes] for a in firsts])
@@ -74,10 +77,10 @@ def test_the_gradient_of_giou_is_its_derivative(tensor):
     )
 
 
-def test_the_smallest_rectangle(tensor):
+def test_the_smallest_rectangle(shapely, tensor):
     sets = torch.randn(50, 18).double()
-    actual = hulls(cvops.min_area_polygons(doubles(tensor, sets)).cpu())
-    for rectangle, hull in zip(actual, hulls(sets)):
+    actual = hulls(shapely, cvops.min_area_polygons(doubles(tensor, sets)).cpu())
+    for rectangle, hull in zip(actual, hulls(shapely, sets)):
         assert rectangle.area == pytest.approx(hull.minimum_rotated_rectangle.area, rel=2e-6)
         assert rectangle.buffer(1e-9).contains(hull)
 

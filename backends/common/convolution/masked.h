@@ -6,18 +6,23 @@
 namespace CVOPS_BACKEND {
 namespace {
 
-// The table has a row for every pixel of `mask`, with no pairs where that is false.
+// The table has a row for every pixel of `mask`, with no pairs where that is false. `list`, if
+// given, gets the wanted pixels in any order, then -1, and last a number of its own.
 void masked_table(const Context& context, const Tensor& mask, const Tensor& result,
-                  const Options& options) {
+                  const Tensor& list, const Options& options) {
   const int height = options.integer("sides", 0), width = options.integer("sides", 1),
             across = options.integer("across");
   const int top = options.integer("padding", 0), left = options.integer("padding", 1);
   const int rows = mask.sizes[1], columns = mask.sizes[2], taps = result.sizes[1];
-  for_each(
-      context, mask.numel(), taps,
-      [=, wanted = mask.data<bool>(), table = result.data<int>()] CVOPS_DEVICE(int pixel, int tap) {
+  if (list) fill_bytes(context, list, 0xff);
+  for_each(context, mask.numel(), taps,
+           [=, listed = list.data<int>(), pixels = mask.numel(), wanted = mask.data<bool>(),
+            table = result.data<int>()] CVOPS_DEVICE(int pixel, int tap) {
     int source = -1;
     if (wanted[pixel]) {
+#ifdef __CUDACC__
+      if (listed && tap == 0) listed[atomicAdd(listed + pixels, 1) + 1] = pixel;
+#endif
       const int y = pixel / columns % rows + tap / across - top,
                 x = pixel % columns + tap % across - left;
       if (y >= 0 && y < height && x >= 0 && x < width)

@@ -11,11 +11,19 @@ from torch import Tensor
 from cvops.backends.common.core.layout import channels_first, channels_last
 from cvops.backends.common.core.memory import new_output
 from cvops.backends.common.core.native import launch, register, working_dtype
-from cvops.backends.common.sparse.moving import convolution_backward, convolve
+from cvops.backends.common.sparse.moving import as_rows, convolution_backward, multiply
+
+# Of the pixels, that a mask keeps. The host cannot know, and it only chooses a kernel.
+_USUAL_SHARE = 1 / 4
 
 
 def _as_sparse(
-    features: Tensor, mask: Tensor, weight: Tensor, bias: Any, padding: Sequence[int]
+    features: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Any,
+    padding: Sequence[int],
+    listed: Tensor | None = None,
 ) -> tuple[Any, ...]:
     """The wanted pixels, and the sparse convolution's arguments."""
     is_mixed = weight.dtype is not features.dtype or (
@@ -31,6 +39,7 @@ def _as_sparse(
         "masked_table",
         wanted,
         table,
+        listed,
         sides=tuple(features.shape[2:]),
         across=weight.shape[3],
         padding=padding,
@@ -39,8 +48,9 @@ def _as_sparse(
 
 
 def _forward(features: Tensor, mask: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    wanted, *args = _as_sparse(features, mask, weight, *rest)
-    rows = convolve(*args)
+    listed = mask.new_empty(mask.numel() + 1, dtype=torch.int32) if mask.is_cuda else None
+    wanted, rows, *args = _as_sparse(features, mask, weight, *rest, listed)  # type: ignore[call-arg]
+    rows = multiply(as_rows(rows), *args[:3], listed, busy_share=_USUAL_SHARE)  # type: ignore[call-arg]
     maps = new_output(rows, (len(features), len(weight), *mask.shape[1:]))
     launch("masked_maps", rows, wanted, maps)
     return maps.to(features.dtype)

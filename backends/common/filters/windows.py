@@ -5,97 +5,77 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from cvops.backends.common.core.memory import new_output
 from cvops.backends.common.core.native import as_dense, launch, register, working_dtype
 
 
-class _Windows(NamedTuple):
-    dtype: torch.dtype
+class _Sum(NamedTuple):
+    """Its three factors. One that no wanted derivative reads need only have its shape."""
+
+    fine: Tensor
+    weights: Tensor
+    coarse: Tensor
     size: int
-    scale: int
-    dilation: Sequence[int]
+    scale: int = 1
+    dilation: Sequence[int] = (1, 1)
 
-    @staticmethod
-    def over(
-        maps: Tensor, other: Tensor, size: int, scale: int = 1, dilation: Sequence[int] = (1, 1)
-    ) -> _Windows:
-        """Float32 masks beside 16-bit features are not rounded."""
-        is_kept = maps.is_cuda and other.dtype is maps.dtype
-        return _Windows(maps.dtype if is_kept else working_dtype(maps), size, scale, dilation)
+    def derivatives(self, wanted: Sequence[bool]) -> list[Any]:
+        """By each factor. Float32 masks beside 16-bit features are not rounded."""
+        factors = self.fine, self.weights, self.coarse
+        is_read = [any(wanted[:i]) or any(wanted[i + 1 :]) for i in range(3)]
+        dtype = self.coarse.dtype
+        if self.coarse.is_cpu or self.weights.dtype is not dtype:
+            dtype = working_dtype(self.coarse)
+        like = self.coarse if self.coarse.dtype is dtype else self.coarse.new_empty(0, dtype=dtype)
+        given = [as_dense(x, dtype) if read else None for x, read in zip(factors, is_read)]
+        results = [new_output(like, x.shape) if want else None for x, want in zip(factors, wanted)]
+        options = {"size": self.size, "scale": self.scale, "dilation": self.dilation}
+        if like.is_cpu:
+            return _on_the_cpu(given, results, options)
+        launch("window_sums", like, *given, *results, **options)
+        return results
 
-    def _run(self, work: str, shape: Sequence[int], *given: Any) -> Tensor:
-        """`given` is the fine maps, the weights and the coarse maps, with None for the result."""
-        first, (dtype, size, scale, dilation) = next(x for x in given if x is not None), self
-        operands = [x if x is None else as_dense(x, dtype) for x in given]
-        repeats = self.scale if first.is_cpu else 1  # of each coarse pixel, along a row
-        if work == "spread":
-            shape = *shape[:3], shape[3] * repeats
-        elif repeats > 1:
-            operands[2] = (
-                operands[2][..., None].expand(-1, -1, -1, -1, repeats).flatten(3).contiguous()
-            )
-        result = new_output(first.new_empty(0, dtype=dtype), shape)
-        if result.numel():
-            launch(
-                "windows",
-                *(result if x is None else x for x in operands),
-                work=work,
-                size=size,
-                scale=scale,
-                dilation=dilation,
-            )
-        if work == "spread" and repeats > 1:
-            return sum((result[..., i::repeats] for i in range(1, repeats)), result[..., ::repeats])
-        return result
 
-    def mix(self, weights: Tensor, coarse: Tensor) -> Tensor:
-        return self._run("mix", (*coarse.shape[:2], *weights.shape[2:]), None, weights, coarse)
-
-    def match(self, fine: Tensor, coarse: Tensor, groups: int = 1) -> Tensor:
-        return self._run(
-            "match", (len(fine), groups * self.size**2, *fine.shape[2:]), fine, None, coarse
+def _on_the_cpu(given: list[Any], results: list[Any], options: dict[str, Any]) -> list[Any]:
+    """Its kernel takes each coarse pixel once for every fine one along a row."""
+    scale, spread = options["scale"], results[2]
+    if scale > 1 and given[2] is not None:
+        given[2] = given[2][..., None].expand(-1, -1, -1, -1, scale).flatten(3).contiguous()
+    if scale > 1 and spread is not None:
+        results[2] = new_output(spread, (*spread.shape[:3], spread.shape[3] * scale))
+    for i, work in enumerate(("mix", "match", "spread")):
+        if results[i] is not None and results[i].numel():
+            launch("windows", *given[:i], results[i], *given[i + 1 :], work=work, **options)
+    if scale > 1 and spread is not None:
+        results[2] = sum(
+            (results[2][..., i::scale] for i in range(1, scale)), results[2][..., ::scale]
         )
+    return results
 
-    def spread(self, fine: Tensor, weights: Tensor) -> Tensor:
-        return self._run(
-            "spread",
-            (*fine.shape[:2], *(x // self.scale for x in fine.shape[2:])),
-            fine,
-            weights,
-            None,
-        )
+
+def _shaped(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(()).expand(shape)
 
 
 def _carafe(features: Tensor, masks: Tensor, size: int, _: int, scale: int) -> Tensor:
-    return _Windows.over(features, masks, size, scale).mix(masks, features).to(features.dtype)
+    fine = _shaped(features, *features.shape[:2], *masks.shape[2:])
+    mixed = _Sum(fine, masks, features, size, scale).derivatives((True, False, False))[0]
+    return mixed.to(features.dtype)
 
 
 def _carafe_backward(
-    grad: Tensor,
-    features: Tensor,
-    masks: Tensor,
-    size: int,
-    groups: int,
-    scale: int,
-    needs: list[bool],
+    grad: Tensor, features: Tensor, masks: Tensor, size: int, _: int, scale: int, needs: list[bool]
 ) -> list[Tensor | None]:
-    windows = _Windows.over(features, masks, size, scale)
-    grad = as_dense(grad, windows.dtype)
-    return [
-        windows.spread(grad, masks) if needs[0] else None,
-        windows.match(grad, features, groups) if needs[1] else None,
-    ]
+    return _Sum(grad, masks, features, size, scale).derivatives((False, *needs[::-1]))[:0:-1]
 
 
 def _correlation(first: Tensor, second: Tensor, reach: int, dilation: Sequence[int]) -> Tensor:
-    return (
-        _Windows.over(first, second, 2 * reach + 1, 1, dilation)
-        .match(first, second)
-        .to(first.dtype)
-    )
+    size = 2 * reach + 1
+    weights = _shaped(first, len(first), size * size, *first.shape[2:])
+    matched = _Sum(first, weights, second, size, 1, dilation).derivatives((False, True, False))[1]
+    return matched.to(first.dtype)
 
 
 def _correlation_backward(
@@ -106,11 +86,8 @@ def _correlation_backward(
     dilation: Sequence[int],
     needs: list[bool],
 ) -> list[Tensor | None]:
-    windows, grad = _Windows.over(first, second, 2 * reach + 1, 1, dilation), grad.contiguous()
-    return [
-        windows.mix(grad, second) if needs[0] else None,
-        windows.spread(first, grad) if needs[1] else None,
-    ]
+    whole = _Sum(first, grad, second, 2 * reach + 1, 1, dilation)
+    return whole.derivatives((needs[0], False, needs[1]))[::2]
 
 
 def _refuse(_: Tensor, fine: Tensor, *__: Any) -> str | None:

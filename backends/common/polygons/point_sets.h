@@ -57,7 +57,7 @@ void convex_iou(const Context& context, const Tensor& pointsets, const Tensor& p
   auto* hulls = all_hulls.data<Hull<9>>();
   auto* extents = all_extents.data<Extent>();
   fill_bytes(context, result, 0);
-  for_each(context, rows + columns, [=] CVOPS_DEVICE(int64_t i) {
+  for_each_apart(context, rows + columns, [=] CVOPS_DEVICE(int64_t i) {
     Point points[9], origin = i < rows ? first_point(sets, i) : Point{0, 0};
     Extent extent;
     if (i < rows ? read_points<9>(sets, i, origin, points)
@@ -79,7 +79,7 @@ CVOPS_KERNEL(convex_iou);
 void convex_giou(const Context& context, const Tensor& pointsets, const Tensor& polygons,
                  const Tensor& result, const Tensor& gradient) {
   const Numbers sets(pointsets), corners(polygons), gious(result), slopes(gradient);
-  for_each(context, result.numel(), [=] CVOPS_DEVICE(int64_t row) {
+  for_each_apart(context, result.numel(), [=] CVOPS_DEVICE(int64_t row) {
     const Point origin = first_point(sets, row);
     Point own[9], all[13], sums[13] = {};
     double giou = 0;
@@ -115,7 +115,7 @@ CVOPS_KERNEL(convex_giou);
 
 void min_area_polygons(const Context& context, const Tensor& pointsets, const Tensor& result) {
   const Numbers sets(pointsets), corners(result);
-  for_each(context, result.sizes[0], [=] CVOPS_DEVICE(int64_t row) {
+  for_each_apart(context, result.sizes[0], [=] CVOPS_DEVICE(int64_t row) {
     Point points[9], origin = first_point(sets, row), low{0, 0}, high = low, direction = low;
     if (!read_points<9>(sets, row, origin, points)) {
       origin = {0, 0};

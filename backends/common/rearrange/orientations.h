@@ -51,7 +51,7 @@ template <typename T>
 void turn_filters(const Context& context, const Tensor& filters, Indices indices,
                   const Tensor& turned, bool is_backward) {
   using A = Working<T>;
-  constexpr int kRun = 2 * kSpan;
+  constexpr int kRun = 2 * kSpan, kTapsAtOnce = 9;  // whose loads are then in flight together
   const int64_t turns = turned.sizes[1], inputs = turned.sizes[2], taps = turned.sizes[3],
                 runs = ceil_div(inputs, kRun);
   T *plain = filters.data<T>(), *copies = turned.data<T>();
@@ -71,9 +71,12 @@ void turn_filters(const Context& context, const Tensor& filters, Indices indices
            [=] CVOPS_DEVICE(int64_t copy, int64_t i) {
     const int64_t place = i % taps, first = i / taps * kRun, turn = copy % turns;
     int64_t tap = 0, found = 0;
-    for (int64_t l = 0; l < taps; ++l) {
-      const bool arrives = indices[l * turns + turn] == place + 1;
-      tap = arrives ? l : tap, found += arrives;
+    for (int64_t start = 0; start < taps; start += kTapsAtOnce) {
+      for (int k = 0; k < kTapsAtOnce; ++k) {
+        const int64_t l = lesser(start + k, taps - 1);
+        const bool arrives = (indices[l * turns + turn] == place + 1) & (start + k < taps);
+        tap = arrives ? l : tap, found += arrives;
+      }
     }
     T values[kRun];
     for (int q = 0; q < kRun; ++q)

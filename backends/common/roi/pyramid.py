@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from cvops.backends.common.core.layout import channels_last
 from cvops.backends.common.core.memory import new_output
 from cvops.backends.common.core.native import (
     as_dense,
@@ -19,6 +20,8 @@ from cvops.backends.common.core.native import (
 from cvops.backends.common.roi.roi import addressable, beyond_32_bits
 from cvops.backends.python.roi.pyramid_roi_align import least_area
 from cvops.registry.tensors import in_nearest_format, memory_format_of
+
+_MANY_CHANNELS = 16
 
 
 def _levels(
@@ -44,6 +47,8 @@ def _forward(first: Tensor, rois: Tensor, *rest: Any) -> Tensor:
 
 def _backward(grad: Tensor, *args: Any) -> list[Tensor | None]:
     grad, needs = in_nearest_format(grad), args[-1]
+    if grad.is_cuda and grad.shape[1] >= _MANY_CHANNELS:  # or each level would make this copy
+        grad = channels_last(grad).permute(0, 3, 1, 2)
     gradients: list[Tensor | None] = [None] * len(needs)
     for level, (maps, own, options) in enumerate(_levels(*args[:-1])):
         if needs[level]:

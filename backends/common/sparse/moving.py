@@ -23,7 +23,7 @@ from cvops.backends.common.sparse.tables import order_of, reversed_table
 from cvops.registry.tensors import widened
 
 
-def _as_rows(rows: Tensor) -> Tensor:
+def as_rows(rows: Tensor) -> Tensor:
     """As the kernels read them: float32 on the CPU, and whole packs of 16 bytes on CUDA."""
     if rows.is_cpu:
         return as_portable(rows)
@@ -31,23 +31,40 @@ def _as_rows(rows: Tensor) -> Tensor:
     return as_aligned(F.pad(rows, (0, spare)) if spare else rows)
 
 
-def _multiply(
-    rows: Tensor, weight: Tensor, bias: Any, table: Tensor, order: Any, mirrored: bool = False
+def multiply(
+    rows: Tensor,
+    weight: Tensor,
+    bias: Any,
+    table: Tensor,
+    order: Any,
+    mirrored: bool = False,
+    busy_share: float = 1,
 ) -> Tensor:
+    """`busy_share` guesses how much of `order` names rows."""
     output, table = new_output(rows, (len(table), weight.shape[2])), table.contiguous()
     bias = bias if bias is None else as_portable(bias)
     if rows.is_cpu:
         launch("sparse_conv", rows, widened(weight), bias, table, output, mirrored=mirrored)
     else:
         order = order if order is None else order.contiguous()
-        launch("sparse_conv", rows, weight, bias, table, order, output, mirrored=mirrored)
+        launch(
+            "sparse_conv",
+            rows,
+            weight,
+            bias,
+            table,
+            order,
+            output,
+            mirrored=mirrored,
+            busy_share=busy_share,
+        )
     return output
 
 
 def convolve(
     features: Tensor, weight: Tensor, bias: Any, table: Tensor, order: Any, _: bool
 ) -> Tensor:
-    output = _multiply(_as_rows(features), weight, bias, table, order)
+    output = multiply(as_rows(features), weight, bias, table, order)
     return output if output.dtype is features.dtype else output.to(features.dtype)
 
 
@@ -62,15 +79,15 @@ def convolution_backward(
     needs: Sequence[bool],
 ) -> list[Tensor | None]:
     gradients: list[Tensor | None] = [None, None, None]
-    upstream, table = _as_rows(grad), table.contiguous()
+    upstream, table = as_rows(grad), table.contiguous()
     if needs[1]:  # first, so that its scratch is gone before the features' gradient comes
         gradients[1] = new_output(upstream, weight.shape)
-        launch("sparse_weight_gradient", _as_rows(features), upstream, table, gradients[1])
+        launch("sparse_weight_gradient", as_rows(features), upstream, table, gradients[1])
     if needs[0]:
         if not symmetric:
             table = reversed_table(table, features)
             order = order_of(table) if order is not None and table.is_cuda else None
-        gradients[0] = _multiply(upstream, weight.mT, None, table, order, symmetric)
+        gradients[0] = multiply(upstream, weight.mT, None, table, order, symmetric)
     if needs[2]:
         gradients[2] = grad.sum(0, dtype=working_dtype(grad))
     return gradients

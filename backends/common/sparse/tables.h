@@ -89,25 +89,12 @@ void sparse_neighbours(const Context& context, const Tensor& indices, const Tens
     owners[row] = keys[row] == kOutside ? kBadSite : hash.find(keys[row]);
   });
 #ifdef __CUDACC__
-  // A few searches at once, since each waits for memory twice. Nearly all end at their first slot.
-  constexpr int kRun = 3;
-  for_each(context, g.rows, ceil_div(taps, kRun),
-           [=, table = result.data<int>()] CVOPS_DEVICE(int64_t row, int run) {
+  for_each(context, g.rows, taps,
+           [=, table = result.data<int>()] CVOPS_DEVICE(int64_t row, int tap) {
     const int owner = owners[row];
-    uint64_t wanted[kRun], found[kRun];
-    unsigned first_slots[kRun];
-    for (int i = 0; i < kRun; ++i) {
-      wanted[i] = keys[row] + steps[min(run * kRun + i, taps - 1)];
-      first_slots[i] = hash.slots[hash.probe_for(wanted[i]).place];
-    }
-    for (int i = 0; i < kRun; ++i)
-      found[i] = keys[first_slots[i] == hash.kFree ? row : first_slots[i] & hash.row_mask];
-    for (int i = 0, tap = run * kRun; i < kRun && tap < taps; ++i, ++tap) {
-      int other = kNoPair;
-      if (owner == row && first_slots[i] != hash.kFree)
-        other = found[i] == wanted[i] ? first_slots[i] & hash.row_mask : hash.find(wanted[i]);
-      table[row * taps + tap] = tap != centre ? other : owner < 0 ? kBadSite : row;
-    }
+    table[row * taps + tap] = tap == centre  ? (owner < 0 ? kBadSite : row)
+                              : owner == row ? hash.find(keys[row] + steps[tap])
+                                             : kNoPair;
   });
 #else
   // With odd kernels pairs come in twos. A GPU loses more by the scattered writes than it saves.

@@ -30,6 +30,17 @@ void for_each(const Context& context, int64_t count, const Body& body) {
   for_each(context, 1, count, [body](int64_t, int64_t i) { body(i); });
 }
 
+// The same for a long body, of which fewer calls are worth more threads.
+template <typename Body>
+void for_each_apart(const Context& context, int64_t count, const Body& body) {
+  constexpr int kWorkACall = 2048;
+  in_parallel(context, 1, count, count * kWorkACall, [&](WorkQueue& queue) {
+    queue.take([&](int64_t, int64_t first, int64_t last) {
+      for (int64_t i = first; i < last; ++i) body(i);
+    });
+  });
+}
+
 // Of a dense tensor.
 inline void fill_bytes(const Context& context, const Tensor& tensor, int byte) {
   in_parallel(context, 1, tensor.bytes(), tensor.bytes() / 8, [&](WorkQueue& queue) {

@@ -32,12 +32,12 @@ __device__ __forceinline__ void add_by_shared_memory(const Problem& p, const Rou
 }
 
 // blockIdx.y picks the channels, for rows longer than a group covers.
-template <typename T, typename Layout>
+template <typename T, typename Layout, bool MayBeFused>
 __global__ void __launch_bounds__(kWalkThreads, 1)
     attend(Problem p, Schedule schedule, const T* value, Points<T> points, T* output) {
   using A = Working<T>;
   using Row = Pack<T, Layout::kWidth>;
-  const Walk<Layout, T> walk(p, schedule, points);
+  const Walk<Layout, T, MayBeFused> walk(p, schedule, points);
   const int channel = blockIdx.y * Layout::kChannels + Layout::lane() * Layout::kWidth;
   const bool in_row = channel < p.channels;
   value += walk.value_offset() + channel;
@@ -58,12 +58,12 @@ __global__ void __launch_bounds__(kWalkThreads, 1)
 }
 
 // Either gradient may be absent.
-template <typename T, typename Layout>
+template <typename T, typename Layout, bool MayBeFused>
 __global__ void __launch_bounds__(kWalkThreads, 1)
     differentiate_points(Problem p, Schedule schedule, const T* value, Points<T> points,
                          const T* grad_output, Points<T> gradients) {
   using A = Working<T>;
-  const Walk<Layout, T> walk(p, schedule, points);
+  const Walk<Layout, T, MayBeFused> walk(p, schedule, points);
   value += walk.value_offset();
   grad_output += walk.image_offset(p.channels);
   walk.for_each_round([&](const Round<A>& round) {
@@ -73,7 +73,8 @@ __global__ void __launch_bounds__(kWalkThreads, 1)
     const int64_t i =
         walk.image_offset(p.points_per_query) + (round.row * p.points_per_query + point);
     const auto pace = [&](int axis, int side) {
-      return p.pace<A>(axis, walk.query_of(round.row), point / p.by_points, side);
+      return MayBeFused ? p.pace<A>(axis, walk.query_of(round.row), point / p.by_points, side)
+                        : A(side);
     };
     const attention::PointGradient<A> gradient(round.cell, pace(1, round.level.height),
                                                pace(0, round.level.width), round.weight, dots.of);
@@ -85,7 +86,8 @@ __global__ void __launch_bounds__(kWalkThreads, 1)
   });
 }
 
-// Calls body(T, Layout, schedule, grid) for these tensors.
+// Calls body(T, Layout, MayBeFused, schedule, grid) for these tensors. Asking whether there are
+// references costs a tenth of the time, so the usual layouts have kernels that do not.
 template <typename Body>
 void with_variant(const Context& context, const Problem& p, const Tensor& value, const Tensor& rows,
                   Body body) {
@@ -93,8 +95,13 @@ void with_variant(const Context& context, const Problem& p, const Tensor& value,
   with_float_type(value.dtype, [&](auto feature) {
     using T = decltype(feature);
     with_row_layout<T>(p.channels, {value.address, rows.address}, [&](auto layout) {
-      const Schedule s = make_schedule<T, decltype(layout)>(context, p);
-      body(feature, layout, s, Grid{s.blocks(p), kWalkThreads, p.shared_bytes()});
+      using Layout = decltype(layout);
+      const Schedule s = make_schedule<T, Layout>(context, p);
+      const Grid grid{s.blocks(p), kWalkThreads, p.shared_bytes()};
+      if constexpr (Layout::kWidth > 1 && Layout::kLanes > 2) {
+        if (p.references.columns == 0) return body(feature, layout, std::false_type{}, s, grid);
+      }
+      body(feature, layout, std::true_type{}, s, grid);
     });
   });
 }
@@ -102,11 +109,11 @@ void with_variant(const Context& context, const Problem& p, const Tensor& value,
 inline void write_result(const Context& context, const Inputs& in, const Tensor& output) {
   const Problem p(in);
   with_variant(context, p, in.value, output,
-               [&](auto feature, auto layout, Schedule schedule, Grid grid) {
+               [&](auto feature, auto layout, auto may_be_fused, Schedule schedule, Grid grid) {
     using T = decltype(feature);
     grid.slices = ceil_div(p.channels, decltype(layout)::kChannels);
-    launch(context, attend<T, decltype(layout)>, grid, p, schedule, in.value.data<T>(),
-           Points<T>::of(in.locations, in.weights), output.data<T>());
+    launch(context, attend<T, decltype(layout), decltype(may_be_fused)::value>, grid, p, schedule,
+           in.value.data<T>(), Points<T>::of(in.locations, in.weights), output.data<T>());
   });
 }
 
@@ -117,10 +124,10 @@ inline void write_point_gradients(const Context& context, const Inputs& in, cons
   if (in.references && slopes && size_of(slopes.dtype) == 2)
     slopes = Tensor::dense(Dtype::float32, {slopes.numel()}), context.allocate({&slopes});
   with_variant(context, p, in.value, grad,
-               [&](auto feature, auto layout, Schedule schedule, Grid grid) {
+               [&](auto feature, auto layout, auto may_be_fused, Schedule schedule, Grid grid) {
     using T = decltype(feature);
-    launch(context, differentiate_points<T, decltype(layout)>, grid, p, schedule,
-           in.value.data<T>(), Points<T>::of(in.locations, in.weights), grad.data<T>(),
+    launch(context, differentiate_points<T, decltype(layout), decltype(may_be_fused)::value>, grid,
+           p, schedule, in.value.data<T>(), Points<T>::of(in.locations, in.weights), grad.data<T>(),
            Points<T>::of(grad_locations, slopes));
     if (in.references && slopes)
       softmax::write_gradient(context, in, slopes.data<Working<T>>(), EitherWidth<T>(grad_weights));

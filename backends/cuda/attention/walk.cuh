@@ -12,7 +12,7 @@
 
 namespace cvops::cuda {
 
-template <typename Layout, typename T>
+template <typename Layout, typename T, bool MayBeFused>
 class Walk {
  public:
   bool valid;  // false for a bad level table
@@ -28,6 +28,7 @@ class Walk {
     points_ = points.from(image_offset(p.points_per_query));
     list().fill(p, s, valid, rest % s.by_bands, [&](int query) {
       const auto point = points_[(query * p.heads + first_head) * p.points_per_query];
+      if (!MayBeFused) return point.y;
       return p.placed(point, int64_t(image_) * p.queries + query, first_head, 0, shared_levels[0])
           .y;
     });
@@ -61,7 +62,7 @@ class Walk {
     while (__any_sync(kWholeWarp, slot < size)) {
       const Level level = level_of(first + Layout::lane());
       Point<A> point = points_.value(next);
-      if (p_.references && level.width > 0)
+      if (MayBeFused && p_.references && level.width > 0)
         point =
             p_.placed(point, query_of(row), head_, (first + Layout::lane()) / p_.by_points, level);
       const Cell<A> cell(point.x, point.y, level.height, level.width);
@@ -73,7 +74,7 @@ class Walk {
         row = row_at(slot += s_.queries_per_pass, size);
       }
       next = load<Streamed>(row, first);
-      if (p_.references && first == 0) prefetch_anchors(row);
+      if (MayBeFused && p_.references && first == 0) prefetch_anchors(row);
       body(round);
     }
   }

@@ -1,6 +1,8 @@
 // Kernels whose threads do not work together, written as lambdas.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/core/divisor.cuh"
 #include "cuda/core/launch.cuh"
 
@@ -12,7 +14,7 @@ constexpr int64_t kLongRow = 1 << 30;
 
 template <typename Body>
 __global__ __launch_bounds__(kThreads) void item(int64_t count, Body body) {
-  const int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  const int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
   if (i < count) body(i);
 }
 
@@ -43,6 +45,15 @@ __global__ __launch_bounds__(kThreads) void element(int64_t rows, int64_t width,
 template <typename Body>
 void for_each(const Context& context, int64_t count, Body body) {
   launch(context, each::item<Body>, {ceil_div(count, each::kThreads), each::kThreads}, count, body);
+}
+
+// The same for a long body with many branches. Few calls get few to a warp, on all multiprocessors.
+template <typename Body>
+void for_each_apart(const Context& context, int64_t count, Body body) {
+  constexpr int kWarpsWanted = 8;
+  const int threads =
+      std::clamp<int64_t>(ceil_div(count, kWarpsWanted * multiprocessors(context)), 1, 2 * kWarp);
+  launch(context, each::item<Body>, {ceil_div(count, threads), threads}, count, body);
 }
 
 // Calls body(row, column) on the device. Neighbouring threads have neighbouring columns.

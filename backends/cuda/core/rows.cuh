@@ -59,6 +59,18 @@ struct alignas(sizeof(T) * Width) Pack {
   }
 };
 
+// Of two or four bytes. In C++, the compiler branches around each, and repeats its arithmetic.
+template <typename T>
+__device__ __forceinline__ void store_if(bool wanted, T* target, T value) {
+  if constexpr (sizeof(T) == 2) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b16 [%0], %1; }" ::"l"(target),
+                 "h"(reinterpret_cast<uint16_t&>(value)), "r"(int(wanted)));
+  } else {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1; }" ::"l"(target),
+                 "r"(reinterpret_cast<unsigned&>(value)), "r"(int(wanted)));
+  }
+}
+
 template <int Width>
 __device__ __forceinline__ void atomic_add(float* target, const float (&values)[Width]) {
   for (int i = 0; i < Width; ++i) atomicAdd(target + i, values[i]);

@@ -1,199 +1,366 @@
-// A block takes a tile through every stage. A thread has one column of the fine grid, which it
-// makes, activates and filters vertically in registers.
+// A warp walks down a strip of the fine grid, on which each lane has four columns. A step makes
+// four rows of it, activates them and adds them to the results' sums, all in registers.
 #include "common/core/portable.h"
 #include "common/filters/filtered_lrelu.h"
+#include "cuda/core/either_width.cuh"
+#include "cuda/core/rows.cuh"
 #include "cuda/core/warp.cuh"
 
 namespace cvops::cuda {
 namespace {
 
-constexpr int kThreads = 128, kWarps = kThreads / kWarp;
-
-template <int Down>
-struct Tile {
-  static constexpr int kTaps = Down * kTapsAPhase, kRows = 64 / Down,
-                       kFineRows = (kRows - 1) * Down + kTaps;
-  // A lane's results start four fine columns after the last lane's.
-  static constexpr int kResultsALane = 4 / Down, kWindow = kTaps + 4 - Down,
-                       kLanes = (kThreads - kWindow) / 4 + 1;
-  static constexpr int kColumns = kLanes * kResultsALane;
-};
+constexpr int kWarps = 4, kSide = 4, kStrip = kWarp * kSide;
+using Fine = float[kSide][kSide];
 
 struct Problem : FilteredRelu<float> {
-  Dtype dtype;
+  AnyFloat<float> type;
   void* result;
   float* sums;  // of each warp's results, if wanted
-  Divisor across, tiles;
+  int rows_a_warp;
+  Divisor across, warps_a_plane;
+  int64_t planes;
 };
 
-// Calls visit(row, value) down this thread's column.
-template <int Up, bool IsSquare, int Rows, typename Visit>
-__device__ __forceinline__ void upsample(const Problem& p, const Upsampling<float>& s,
-                                         int64_t plane, int top, int left, float* memory,
-                                         Visit visit) {
-  constexpr int kLines = ceil_div(Rows, Up) + kTapsAPhase, kWidth = kThreads / Up + 8,
-                kAcross = IsSquare ? kTapsAPhase : 1;
-  const int first_y = s.phase_at(top, s.top, Up).pixel,
-            first_x = s.phase_at(left, s.left, Up).pixel;
-  const float bias = s.bias ? s.bias[plane % p.channels] : 0;
-  __syncthreads();
-  AnyFloats<float>(s.maps, p.dtype).visit([&](const auto* maps) {
-    maps += plane * s.height * s.width;
-#pragma unroll 13
-    for (int i = threadIdx.x; i < kLines * kWidth; i += kThreads) {
-      const unsigned y = first_y + i / kWidth, x = first_x + i % kWidth;
-      memory[i] = y < s.height && x < s.width ? float(__ldg(maps + (y * s.width + x))) + bias : 0;
+template <typename Value, int Tag = 0>
+__device__ __forceinline__ Value& of_warp() {
+  __shared__ Value all[kWarps];
+  return all[threadIdx.x / kWarp];
+}
+
+// Taps wait in shared memory, in the order of their use, and leave the registers to the sums.
+template <int Count>
+struct alignas(16) Taps {
+  float of[Count];
+};
+
+// Of seven pixels, a phase reads the middle five, and the first or else the last. Its taps are
+// rotated so that this one comes first.
+template <int Up, bool IsSquare, int Tag>
+class Upsampler {
+ public:
+  static constexpr int kNew = kSide / Up, kWindow = kTapsAPhase + kNew;
+
+  // At the fine grid's (top, left), and so many steps early.
+  __device__ __forceinline__ Upsampler(const Problem& p, const Upsampling<float>& s, int64_t plane,
+                                       int top, int left, int early)
+      : s_(s), type_(p.type), bias_(s.bias ? s.bias[plane % p.channels] : 0) {
+    const int first_y = s.phase_at(top, s.top, Up).pixel,
+              first_x = s.phase_at(left, s.left, Up).pixel;
+    const int x = first_x + lane_in_warp();
+    y_ = first_y + kTapsAPhase - early * kNew;
+    line_ = static_cast<const char*>(s.maps) +
+            ((plane * s.height + y_) * s.width + x) * size_of(type_.dtype);
+    for (int k = 0; k < kLoads; ++k)
+      columns_ |= ((k < kNew || lane_in_warp() < kTapsAPhase) && unsigned(x + k * kWarp) < s.width)
+                  << k;
+    for (int r = 1; r < Up; ++r) {
+      is_lower_[r] = s.phase_at(top + r, s.top, Up).pixel > first_y;
+      is_later_[r] = s.phase_at(left + r, s.left, Up).pixel > first_x;
     }
-  });
-  // Of seven lines, a phase reads the middle five, and the first or the last.
-  const auto own = s.phase_at(left + threadIdx.x, s.left, Up);
-  float across[kTapsAPhase], taps[Up][kTapsAPhase][kAcross];
-  bool is_late[Up];
-  for (int n = 0; n < kTapsAPhase; ++n) across[n] = s.filter(own.tap + Up * n);
-#pragma unroll
-  for (int r = 0; r < Up; ++r) {
-    const auto phase = s.phase_at(top + r, s.top, Up);
-    is_late[r] = r > 0 && phase.pixel > first_y;
-    for (int m = 0; m < kTapsAPhase; ++m) {
-      const int tap = phase.tap + Up * (is_late[r] ? (m + kTapsAPhase - 1) % kTapsAPhase : m);
-      for (int n = 0; n < kAcross; ++n)
-        taps[r][m][n] = (IsSquare ? s.filter(tap, own.tap + Up * n) : s.filter(tap)) * s.gain;
+    const auto tap = [&](int place, int padding, int first, int n) {
+      const auto phase = s.phase_at(place, padding, Up);
+      return phase.tap + Up * (phase.pixel > first ? (n + kTapsAPhase - 1) % kTapsAPhase : n);
+    };
+    CVOPS_ROLLED for (int i = lane_in_warp(); i < kTaps; i += kWarp) {
+      const int down =
+          tap(top + i / kLength / kTapsAPhase, s.top, first_y, i / kLength % kTapsAPhase);
+      const int across = tap(left + i % kLength / kTapsAPhase, s.left, first_x, i % kTapsAPhase);
+      shared().taps.of[i] =
+          IsSquare ? s.filter(down, across) * s.gain
+          : i < kLength
+              ? s.filter(across)
+              : s.filter(tap(top + i % kLength / kTapsAPhase, s.top, first_y, i % kTapsAPhase)) *
+                    s.gain;
     }
+    ask();
   }
-  __syncthreads();
-  const float* column = memory + own.pixel - first_x;
-  float lines[kLines][kAcross] = {};
+
+  // Takes in the next lines, and asks for those after.
+  __device__ __forceinline__ void advance() {
+    const int lane = lane_in_warp();
+    __syncwarp();
+    type_.with_type([&](auto stored) {
+      for (int k = 0; k < kNew * kLoads; ++k) {
+        const float value = float(reinterpret_cast<const decltype(stored)&>(asked_[k]));
+        shared().lines[k / kLoads][k % kLoads * kWarp + lane] =
+            on_map_ >> k & 1 ? value + bias_ : 0;
+      }
+    });
+    __syncwarp();
+    ask();
+    const Taps<kLength> across = taps_of(0);
 #pragma unroll
-  for (int line = 0; line < kLines; ++line) {
-    for (int n = 0; n < kTapsAPhase; ++n) {
-      if constexpr (IsSquare) {
-        lines[line][n] = column[line * kWidth + n];
-      } else {
-        lines[line][0] += column[line * kWidth + n] * across[n];
+    for (int line = 0; line < kWindow; ++line) {
+      if (line < kTapsAPhase) {
+        for (int j = 0; j < kKept; ++j) lines_[line][j] = lines_[line + kNew][j];
+        continue;
+      }
+      struct alignas(kNew * sizeof(float)) {
+        float of[kWindow];
+      } window;
+      window = reinterpret_cast<decltype(window)&>(shared().lines[line - kTapsAPhase][lane * kNew]);
+      for (int j = 0; j < kKept; ++j) {
+        lines_[line][j] = IsSquare ? window.of[j % kWindow] : 0;
+        for (int n = 0; n < kTapsAPhase && !IsSquare; ++n)
+          lines_[line][j] += across.of[j % Up * kTapsAPhase + n] * pick(window.of, j, n, is_later_);
       }
     }
-    const int k = line - kTapsAPhase;
+  }
+
+  __device__ __forceinline__ void make(Fine& fine) const {
 #pragma unroll
     for (int r = 0; r < Up; ++r) {
-      if (k < 0 || k * Up + r >= Rows) continue;
-      float sum = 0;
+#pragma unroll
       for (int m = 0; m < kTapsAPhase; ++m) {
-        for (int n = 0; n < kAcross; ++n)
-          sum += taps[r][m][n] * (m == 0 && is_late[r] ? lines[line][n] : lines[k + m][n]);
+        const Taps<kLength> taps = taps_of(IsSquare ? r * kTapsAPhase + m : 1);
+#pragma unroll
+        for (int i = r; i < kSide; i += Up) {
+          float line[kKept];
+          for (int j = 0; j < kKept; ++j)
+            line[j] = m == 0 && r > 0 && is_lower_[r] ? lines_[i / Up + kTapsAPhase][j]
+                                                      : lines_[i / Up + m][j];
+          for (int j = 0; j < kSide; ++j) {
+            if (m == 0) fine[i][j] = 0;
+            if constexpr (IsSquare) {
+              for (int n = 0; n < kTapsAPhase; ++n)
+                fine[i][j] += taps.of[j % Up * kTapsAPhase + n] * pick(line, j, n, is_later_);
+            } else {
+              fine[i][j] += taps.of[r * kTapsAPhase + m] * line[j];
+            }
+          }
+        }
       }
-      visit(k * Up + r, sum);
     }
   }
+
+ private:
+  static constexpr int kLoads = kNew + 1, kKept = IsSquare ? kWindow : kSide;
+  static constexpr int kLength = Up * kTapsAPhase, kTaps = kLength * (IsSquare ? kLength : 2);
+  struct Shared {
+    Taps<kTaps> taps;
+    float lines[kNew][kLoads * kWarp];
+  };
+  __device__ static Shared& shared() { return of_warp<Shared, Tag>(); }
+
+  // The nth pixel that fine column j reads.
+  __device__ __forceinline__ static float pick(const float* pixels, int j, int n,
+                                               const bool (&is_late)[Up]) {
+    return n == 0 && j % Up > 0 && is_late[j % Up] ? pixels[j / Up + kTapsAPhase]
+                                                   : pixels[j / Up + n];
+  }
+
+  // A row of the square; or else those across, and those down.
+  __device__ __forceinline__ static Taps<kLength> taps_of(int row) {
+    return reinterpret_cast<const Taps<kLength>*>(&shared().taps)[row];
+  }
+
+  __device__ __forceinline__ void ask() {
+    on_map_ = 0;
+    for (int i = 0; i < kNew; ++i, ++y_)
+      on_map_ |= unsigned(y_) < s_.height ? columns_ << i * kLoads : 0;
+    const auto load = [&](const auto* line) {
+      for (int i = 0; i < kNew; ++i, line += s_.width) {
+        for (int k = 0; k < kLoads; ++k) {
+          if (on_map_ >> (i * kLoads + k) & 1) asked_[i * kLoads + k] = __ldg(line + k * kWarp);
+        }
+      }
+      line_ = line;
+    };
+    type_.dtype == Dtype::float32 ? load(static_cast<const unsigned*>(line_))
+                                  : load(static_cast<const uint16_t*>(line_));
+  }
+
+  const Upsampling<float>& s_;
+  const AnyFloat<float>& type_;
+  const void* line_;  // at this lane's first pixel of row y_
+  float bias_, lines_[kWindow][kKept] = {};
+  int y_;
+  unsigned columns_ = 0, on_map_;  // a bit for each load
+  bool is_lower_[Up] = {}, is_later_[Up] = {};
+  unsigned asked_[kNew * kLoads] = {};
+};
+
+template <int Down, bool IsSquare>
+class Downsampler {
+ public:
+  // A lane's results start at its own first column, and read those of the next lanes.
+  static constexpr int kLength = Down * kTapsAPhase, kNew = kSide / Down,
+                       kWindow = kLength + kSide - Down;
+  static constexpr int kLanes = (kStrip - kWindow) / kSide + 1, kColumns = kLanes * kNew;
+  static constexpr int kLag = kTapsAPhase - 1;  // rows of results behind the step's own
+
+  __device__ __forceinline__ explicit Downsampler(const ResamplingFilter<float>& filter) {
+    CVOPS_ROLLED for (int i = lane_in_warp(); i < kLength * (IsSquare ? kLength : 1); i += kWarp)
+        of_warp<Filter>()
+            .rows[i / kLength]
+            .of[i % kLength] = IsSquare ? filter(i / kLength, i % kLength) : filter(i);
+  }
+
+  __device__ __forceinline__ void add(const Fine& fine, float (&results)[kNew][kNew]) {
+    for (int i = 0; i < kLag + kNew; ++i) {
+      for (int j = 0; j < kKept; ++j) sums_[i][j] = i < kLag ? sums_[i + kNew][j] : 0;
+    }
+    if constexpr (IsSquare) {
+      share(fine);
+#pragma unroll
+      for (int phase = 0; phase < Down; ++phase) {
+        Window windows[kNew];
+        for (int k = 0; k < kNew; ++k)
+          windows[k] = window_of(Down * k + phase, fine[Down * k + phase]);
+#pragma unroll
+        for (int m = 0; m < kTapsAPhase; ++m) {
+          const Taps<kLength> taps = of_warp<Filter>().rows[Down * m + phase];
+          for (int k = 0; k < kNew; ++k) add_across(sums_[kLag + k - m], taps, windows[k]);
+        }
+      }
+      for (int k = 0; k < kNew * kNew; ++k) results[k / kNew][k % kNew] = sums_[k / kNew][k % kNew];
+    } else {
+      const Taps<kLength> taps = of_warp<Filter>().rows[0];
+#pragma unroll
+      for (int i = 0; i < kSide; ++i) {
+        for (int m = 0; m < kTapsAPhase; ++m) {
+          for (int j = 0; j < kSide; ++j)
+            sums_[kLag + i / Down - m][j] += taps.of[Down * m + i % Down] * fine[i][j];
+        }
+      }
+      share(reinterpret_cast<const float (&)[kNew][kSide]>(sums_));
+      for (int k = 0; k < kNew; ++k) {
+        for (float& result : results[k]) result = 0;
+        add_across(results[k], taps, window_of(k, sums_[k]));
+      }
+    }
+  }
+
+ private:
+  static constexpr int kKept = IsSquare ? kNew : kSide, kPacks = ceil_div(kWindow, kSide);
+  using Window = Taps<kPacks * kSide>;
+  struct Filter {
+    Taps<kLength> rows[IsSquare ? kLength : 1];
+  };
+  struct Rows {
+    float4 of[IsSquare ? kSide : kNew][kWarp + kPacks];
+  };
+
+  template <int Count>
+  __device__ __forceinline__ static void share(const float (&rows)[Count][kSide]) {
+    __syncwarp();
+    for (int i = 0; i < Count; ++i)
+      of_warp<Rows>().of[i][lane_in_warp()] = {rows[i][0], rows[i][1], rows[i][2], rows[i][3]};
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ static Window window_of(int row, const float (&own)[kSide]) {
+    Window window{own[0], own[1], own[2], own[3]};
+    for (int i = 1; i < kPacks; ++i)
+      reinterpret_cast<float4*>(&window)[i] = of_warp<Rows>().of[row][lane_in_warp() + i];
+    return window;
+  }
+
+  __device__ __forceinline__ static void add_across(float (&sums)[kNew], const Taps<kLength>& taps,
+                                                    const Window& window) {
+    for (int t = 0; t < kLength; ++t) {
+      for (int j = 0; j < kNew; ++j) sums[j] += taps.of[t] * window.of[j * Down + t];
+    }
+  }
+
+  float sums_[kLag + kNew][kKept] = {};
+};
+
+__device__ __forceinline__ float activated(const Problem& p, float u) {
+#if __CUDA_ARCH__ >= 860
+  asm("min.NaN.xorsign.abs.f32 %0, %1, %2;" : "=f"(u) : "f"(u < 0 ? u * p.slope : u), "f"(p.clamp));
+  return u;
+#else
+  return p.activated(u);
+#endif
 }
 
 // Forward, the first upsampling is the only one, and GradUp is 0.
 template <int Up, int GradUp, int Down, bool IsSquare>
-__global__ __launch_bounds__(kThreads, IsSquare&& GradUp
-                                           ? 2
-                                           : 4) void run(const __grid_constant__ Problem p) {
-  using Shape = Tile<Down>;
-  constexpr bool kIsSquareDown = IsSquare && !GradUp;
-  constexpr int kKept = kIsSquareDown ? Shape::kFineRows : Shape::kRows,
-                kRowsAWarp = Shape::kRows / kWarps;
-  __shared__ alignas(16) float memory[(kKept > 32 ? kKept : 32) * kThreads];
-  const int64_t plane = blockIdx.x / p.tiles;
-  const unsigned tile = blockIdx.x % p.tiles;
-  const int top = tile / p.across * Shape::kRows, left = tile % p.across * Shape::kColumns;
-  float taps[Shape::kTaps], kept[kKept] = {};
-  for (int t = 0; t < Shape::kTaps; ++t) taps[t] = p.down(t);
-  const auto keep = [&](int row, float value) {
-    if constexpr (kIsSquareDown) {
-      kept[row] = value;
+__global__ __launch_bounds__(kWarps* kWarp, GradUp&& IsSquare ? 2
+                                            : GradUp || IsSquare
+                                                ? 3
+                                                : 4) void run(const __grid_constant__ Problem p) {
+  using Input = Upsampler<Up, false, 0>;
+  using Output = Downsampler<Down, IsSquare && !GradUp>;
+  constexpr int kStepsToFill = kTapsAPhase / Input::kNew;
+  const unsigned warp = blockIdx.x * kWarps + threadIdx.x / kWarp, number = warp % p.warps_a_plane;
+  const int64_t plane = warp / p.warps_a_plane;
+  if (plane >= p.planes) return;
+  const int top = number / p.across * p.rows_a_warp, left = number % p.across * Output::kColumns;
+  const int bottom = min(top + p.rows_a_warp, p.height), x = left + lane_in_warp() * Output::kNew;
+  const int columns = lane_in_warp() < Output::kLanes ? p.width - x : 0;
+  Input input(p, p.input, plane, top * Down, left * Down, kStepsToFill);
+  auto grad = [&] {
+    if constexpr (GradUp) {
+      return Upsampler<GradUp, IsSquare, 1>(p, p.grad, plane, top * Down, left * Down,
+                                            kStepsToFill);
     } else {
-      for (int t = row % Down; t < Shape::kTaps; t += Down) {
-        if (row >= t && (row - t) / Down < kKept) kept[(row - t) / Down] += taps[t] * value;
+      return nullptr;
+    }
+  }();
+  Output output(p.down);
+  float sum = 0;
+  const auto advance = [&] {
+    input.advance();
+    if constexpr (GradUp) grad.advance();
+  };
+  CVOPS_ROLLED for (int i = 0; i < kStepsToFill; ++i) advance();
+  int64_t place = (plane * p.height + top - Output::kLag) * p.width + x;
+  CVOPS_ROLLED for (int y = top - Output::kLag; y < bottom;
+                    y += Output::kNew, place += Output::kNew * p.width) {
+    advance();
+    Fine fine, slopes;
+    input.make(fine);
+    if constexpr (GradUp) grad.make(slopes);
+    for (int i = 0; i < kSide * kSide; ++i) {
+      float& u = fine[i / kSide][i % kSide];
+      if constexpr (GradUp) {
+        const float g = slopes[i / kSide][i % kSide];
+        u = p.is_clamped(u) ? 0 : u < 0 ? g * p.slope : g;
+      } else {
+        u = activated(p, u);
       }
     }
-  };
-  if constexpr (GradUp == 0) {
-    upsample<Up, false, Shape::kFineRows>(p, p.input, plane, top * Down, left * Down, memory,
-                                          [&](int row, float u) { keep(row, p.activated(u)); });
-  } else {
-    unsigned is_negative[3] = {}, is_clamped[3] = {};
-    upsample<Up, false, Shape::kFineRows>(p, p.input, plane, top * Down, left * Down, memory,
-                                          [&](int row, float u) {
-      if (u < 0) is_negative[row / 32] |= 1u << row % 32;
-      if (p.is_clamped(u)) is_clamped[row / 32] |= 1u << row % 32;
-    });
-    upsample<GradUp, IsSquare, Shape::kFineRows>(p, p.grad, plane, top * Down, left * Down, memory,
-                                                 [&](int row, float g) {
-      if (is_negative[row / 32] >> row % 32 & 1) g *= p.slope;
-      keep(row, is_clamped[row / 32] >> row % 32 & 1 ? 0 : g);
-    });
-  }
-  __syncthreads();
-  for (int row = 0; row < kKept; ++row) memory[row * kThreads + threadIdx.x] = kept[row];
-  __syncthreads();
-
-  const int lane = lane_in_warp(), first_row = threadIdx.x / kWarp * kRowsAWarp;
-  float results[kRowsAWarp][Shape::kResultsALane] = {};
-  const auto window_of = [&](int row) {
-    struct alignas(16) {
-      float of[ceil_div(Shape::kWindow, 4) * 4];
-    } window;
-    for (int i = 0; i < Shape::kWindow; i += 4)
-      reinterpret_cast<float4*>(&window)[i / 4] = reinterpret_cast<float4*>(
-          memory)[(row * kThreads + i) / 4 + min(lane, Shape::kLanes - 1)];
-    return window;
-  };
-  const auto add = [&](int row, const auto& window, const float (&weights)[Shape::kTaps]) {
-    for (int i = 0; i < Shape::kResultsALane; ++i) {
-      for (int t = 0; t < Shape::kTaps; ++t)
-        results[row][i] += weights[t] * window.of[i * Down + t];
-    }
-  };
-  if constexpr (kIsSquareDown) {
-    CVOPS_ROLLED for (int phase = 0; phase < Down; ++phase) {
-      float weights[kTapsAPhase][Shape::kTaps];
-      for (int m = 0; m < kTapsAPhase; ++m) {
-        for (int t = 0; t < Shape::kTaps; ++t) weights[m][t] = p.down(phase + Down * m, t);
-      }
-#pragma unroll
-      for (int line = 0; line < kRowsAWarp + kTapsAPhase - 1; ++line) {
-        const auto window = window_of((first_row + line) * Down + phase);
-#pragma unroll
-        for (int m = 0; m < kTapsAPhase; ++m) {
-          if (line >= m && line - m < kRowsAWarp) add(line - m, window, weights[m]);
+    float results[Output::kNew][Output::kNew];
+    output.add(fine, results);
+    p.type.with_type([&](auto stored) {
+      for (int i = 0; i < Output::kNew; ++i) {
+        auto* target = static_cast<decltype(stored)*>(p.result) + place + i * p.width;
+        const int wanted = unsigned(y + i - top) < bottom - top ? columns : 0;
+        for (int j = 0; j < Output::kNew; ++j) {
+          store_if(j < wanted, target + j, decltype(stored)(results[i][j]));
+          sum += j < wanted ? results[i][j] : 0;
         }
       }
-    }
-  } else {
-#pragma unroll
-    for (int row = 0; row < kRowsAWarp; ++row) add(row, window_of(first_row + row), taps);
+    });
   }
+  if (GradUp && p.sums) p.sums[warp] = sum_in_warp(sum);
+}
 
-  float sum = 0;
-  AnyFloats<float>(p.result, p.dtype).visit([&](auto* result) {
-    result += plane * p.height * p.width;
-    for (int row = 0; row < kRowsAWarp; ++row) {
-      for (int i = 0; i < Shape::kResultsALane; ++i) {
-        const int y = top + first_row + row, x = left + lane * Shape::kResultsALane + i;
-        if (lane < Shape::kLanes && y < p.height && x < p.width)
-          result[y * p.width + x] = results[row][i], sum += results[row][i];
-      }
-    }
-  });
-  if (GradUp && p.sums)
-    p.sums[int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarp] = sum_in_warp(sum);
+// Each warp starts with some rows that give no result, so they are only as many as even out the
+// GPU's load.
+int rows_for_a_warp(const Context& context, int64_t strips, int height) {
+  constexpr int kWarpsWanted = 96, kFewestRows = 16;
+  const int64_t bands = ceil_div<int64_t>(multiprocessors(context) * kWarpsWanted, strips);
+  return std::max<int>(ceil_div<int64_t>(height, bands), kFewestRows) | 1;
 }
 
 // With `grad`, `bias_grad` may be given too. Filters and biases are float32.
 void filtered_lrelu(const Context& context, const Tensor& input, const Tensor& filter_up,
                     const Tensor& filter_down, const Tensor& bias, const Tensor& grad,
                     const Tensor& result, const Tensor& bias_grad, const Options& options) {
+  if (result.numel() == 0) return fill_with_zeros(context, bias_grad);
   const auto shared =
       FilteredRelu<float>::of(input, filter_up, filter_down, bias, grad, result, options);
-  const bool is_by_four = shared.input.filter.factor == 4, is_square = filter_down.dims == 2,
-             is_narrow = is_by_four && grad;
-  const int64_t across = ceil_div(shared.width, is_narrow ? Tile<4>::kColumns : Tile<2>::kColumns);
-  const int64_t tiles =
-      across * ceil_div(shared.height, is_narrow ? Tile<4>::kRows : Tile<2>::kRows);
-  const int64_t images = input.sizes[0], channels = input.sizes[1], each = tiles * kWarps;
+  const bool is_by_four = shared.input.filter.factor == 4, is_square = filter_down.dims == 2;
+  const int64_t across =
+      ceil_div(shared.width, is_by_four && grad ? Downsampler<4, false>::kColumns
+                                                : Downsampler<2, false>::kColumns);
+  const int64_t images = input.sizes[0], channels = input.sizes[1], planes = images * channels;
+  const int rows = rows_for_a_warp(context, planes * across, shared.height);
+  const int64_t each = across * ceil_div(shared.height, rows);
+  if (planes * each > INT_MAX) fail("the input needs more than 2^31 warps");
   Tensor parts = bias_grad ? Tensor::dense(Dtype::float32, {images, channels, each}) : Tensor{};
   context.allocate({&parts});
   const auto forward = is_by_four  ? run<4, 0, 2, false>
@@ -202,9 +369,15 @@ void filtered_lrelu(const Context& context, const Tensor& input, const Tensor& f
   const auto backward = is_by_four  ? run<4, 2, 4, false>
                         : is_square ? run<2, 2, 2, true>
                                     : run<2, 2, 2, false>;
-  launch(context, grad ? backward : forward, {images * channels * tiles, kThreads},
-         Problem{shared, input.dtype, result.address, parts.data<float>(), Divisor(across),
-                 Divisor(tiles)});
+  launch(context, grad ? backward : forward, {ceil_div(planes * each, kWarps), kWarps * kWarp},
+         Problem{shared,
+                 {input.dtype},
+                 result.address,
+                 parts.data<float>(),
+                 rows,
+                 Divisor(across),
+                 Divisor(each),
+                 planes});
   for_each(
       context, bias_grad.numel() * kWarp,
       [=, sums = parts.data<float>(), totals = bias_grad.data<float>()] __device__(int64_t thread) {

@@ -1,199 +1,312 @@
-// Lanes run along the rows. A thread has a few rows, one dilation apart, so that each value that it
-// loads from a column of the other map serves several taps.
-#include "common/filters/windows.h"
-#include "cuda/core/each.cuh"
+// Tensor cores do the work. A band's zeros would spread what is not finite, so results that are not
+// are worked out again by the plain sums, which also serve where there are no tensor cores.
+#include "cuda/core/copy.h"
+#include "cuda/core/tensor_cores.cuh"
+#include "cuda/filters/windows.cuh"
 
 namespace cvops::cuda {
 namespace {
 
-constexpr int kTaps = 5, kOutputRows = 4;
-
-// Fine rows come Sub at a time, of which those of one coarse row share their window.
-template <int Sub>
-struct Tiling {
-  static constexpr int kRows = kOutputRows / Sub, kWindow = kRows + kTaps - 1;
-  Windows w;
-  int columns, subs, tiles;
-  Divisor by_columns, by_subs, by_dy, by_scale;
-
-  Tiling(const Windows& w, bool is_fine)
-      : w(w),
-        columns(w.width * (is_fine ? w.scale : 1)),
-        subs(is_fine ? w.scale / Sub : 1),
-        tiles(w.height / (kRows * w.dy) * w.dy + std::min(w.height % (kRows * w.dy), w.dy)),
-        by_columns(columns),
-        by_subs(subs),
-        by_dy(w.dy),
-        by_scale(is_fine ? w.scale : 1) {}
-
-  int64_t threads() const { return int64_t(tiles) * subs * columns; }
-
-  struct Place {
-    int column, sub, x, y;  // the last two in the coarse map
-  };
-  __device__ __forceinline__ Place place_of(unsigned thread) const {
-    const unsigned line = thread / by_columns, tile = line / by_subs, column = thread % by_columns;
-    return {int(column), int(line % by_subs) * Sub, int(column / by_scale),
-            int(tile / by_dy * kRows * w.dy + tile % by_dy)};
-  }
-
-  // In a fine map, or -1.
-  __device__ __forceinline__ int offset_of(const Place& own, int i) const {
-    const int y = own.y + i / Sub * w.dy;
-    return y < w.height ? (y * w.scale + own.sub + i % Sub) * columns + own.column : -1;
-  }
-};
+using namespace windows;
 
 template <typename T>
-__device__ __forceinline__ Working<T> value_at(const T* plane, int offset) {
-  return offset >= 0 ? Working<T>(__ldg(plane + offset)) : 0;
+constexpr int kWidth = kWidestLoad / sizeof(T);
+template <typename T>
+using Channels = Pack<T, kWidth<T>>;
+constexpr int kSlab = 64;  // of channels, that a warp mixes or spreads
+
+template <typename T>
+__device__ __noinline__ T plain_dot(const uint4* first, const uint4* second, int packs) {
+  Working<T> sum = 0;
+  CVOPS_ROLLED for (int i = 0; i < packs; ++i) {
+    const Channels<T> a{__ldg(first + i)}, b{__ldg(second + i)};
+    for (int c = 0; c < kWidth<T>; ++c) sum += a[c] * b[c];
+  }
+  return T(sum);
 }
 
-// Mixes, or spreads. To spread is to mix each phase of the fine maps with the taps mirrored.
-template <int Sub, bool IsSpread, typename T>
-void gather(const Context& context, const Windows& w, const T* source, const T* weights,
-            T* target) {
-  using A = Working<T>;
-  using Tiles = Tiling<Sub>;
-  constexpr int kChannels = sizeof(T) == 8 ? 2 : 16;
-  const Tiles tiling(w, !IsSpread);
-  const int64_t blocks = ceil_div(w.channels, kChannels), coarse = w.height * w.width,
-                fine = coarse * w.scale * w.scale;
-  for_each(context, w.groups * blocks, tiling.threads(), [=] __device__(int64_t task, int thread) {
-    const auto own = tiling.place_of(thread);
-    const int64_t group = task / blocks, skipped = task % blocks * kChannels,
-                  channel = group * w.channels + skipped;
-    const int channels = min(w.channels - skipped, int64_t(kChannels)),
-              spacing = IsSpread ? w.scale : 1;
-    A sums[kChannels][kOutputRows] = {};
-    CVOPS_ROLLED for (int q = 0; q < w.size; ++q) {
-      const int x = own.x + (q - w.radius) * w.dx;
-      if (x < 0 || x >= w.width) continue;
-      CVOPS_ROLLED for (int first = 0; first < w.size; first += kTaps) {
-        const int top = own.y + (first - w.radius) * w.dy;
-        if (top >= w.height || top + (Tiles::kWindow - 1) * w.dy < 0) continue;
-        CVOPS_ROLLED for (int phase = 0; phase < spacing * spacing; ++phase) {
-          int offsets[Tiles::kWindow];
-          for (int i = 0, y = top; i < Tiles::kWindow; ++i, y += w.dy) {
-            const int line = IsSpread ? y * spacing + phase / spacing : y;
-            offsets[i] = y >= 0 && y < w.height
-                             ? (line * w.width + x) * spacing + (IsSpread ? phase % spacing : 0)
-                             : -1;
-          }
-          A factors[kTaps][kOutputRows];
-          for (int p = 0; p < kTaps; ++p) {
-            const int tap = min(first + p, w.size - 1) * w.size + q;
-            const T* plane =
-                weights +
-                (group * w.size * w.size + (IsSpread ? w.size * w.size - 1 - tap : tap)) * fine;
-            for (int i = 0; i < kOutputRows; ++i)
-              factors[p][i] =
-                  value_at(plane, IsSpread ? offsets[i / Sub + p] : tiling.offset_of(own, i));
-          }
-          const T* plane = source + channel * (IsSpread ? fine : coarse);
+// A warp has one chunk, and goes through the channels.
+template <typename T>
+__global__ __launch_bounds__(kWarps* kWarp, 3) void match(const __grid_constant__ Problem p,
+                                                          Divisor chunks_across, const uint4* fine,
+                                                          const uint4* coarse, T* weights) {
+  const Patch patch(p);
+  const Span rows = patch.reach(patch.top, kRows), columns = patch.reach(patch.left, kPatchColumns);
+  const int top = rows.first + patch.part / chunks_across * kRows;
+  const int left = columns.first + patch.part % chunks_across * kChunkColumns;
+  if (!patch.exists() || top >= rows.end || left >= columns.end) return;
+  const int lane = lane_in_warp(), g = lane / 4, t = lane % 4;
+  fine += patch.group * p.area(true) * p.packs, coarse += patch.group * p.area(false) * p.packs;
+  auto& tile = Tile<std::conditional_t<kHasTensorCores<T>, T, char>>::own();
+  bool is_exact = false;
+  if constexpr (kHasTensorCores<T>) {
+    unsigned runs = 0;  // of eight columns, that are in reach and on the map
+    for (int run = 0; run < 2 * kRows; ++run) {
+      const int row = top + run / 2, column = left + run % 2 * 8;
+      runs |= (row < rows.end && patch.y.has(row, false) && column > -8 &&
+               column < min(columns.end, patch.x.coarse))
+              << run;
+    }
+    float sums[2 * kRows][2][4] = {};
+    CVOPS_ROLLED for (int place = t; runs && place - t < p.packs; place += 4) {
+      uint4 own[kRows], other[2 * kRows];
+      for (int i = 0; i < kRows; ++i)
+        own[i] = patch.pack(fine, patch.top + i, patch.left + g, true, place);
+      for (int run = 0; run < 2 * kRows; ++run)
+        other[run] = patch.pack(coarse, top + run / 2, left + run % 2 * 8 + g, false, place,
+                                runs >> run & 1);
+      Factor<T> factors[kRows][4];
+      for (int i = 0; i < kRows; ++i)
+        factors[i][0] = own[i].x, factors[i][1] = own[i].y, factors[i][2] = own[i].z,
+        factors[i][3] = own[i].w;
 #pragma unroll
-          for (int c = 0; c < kChannels; ++c) {
-            A values[Tiles::kWindow];
-            for (int i = 0; i < Tiles::kWindow; ++i) values[i] = value_at(plane, offsets[i]);
-            for (int p = 0; p < kTaps; ++p) {
-              for (int i = 0; i < kOutputRows; ++i) {
-                if (first + p < w.size) sums[c][i] += factors[p][i] * values[i / Sub + p];
-              }
+      for (int run = 0; run < 2 * kRows; ++run) {
+        if (sizeof(T) == 4 && !(runs >> run & 1)) continue;
+        const Factor<T> column[] = {other[run].x, other[run].y, other[run].z, other[run].w};
+        for (int m = 0; m < 2; ++m)
+          add_product(sums[run][m], factors[2 * m], factors[2 * m + 1], column);
+      }
+    }
+    float spoilt = 0;
+    for (int run = 0; run < 2 * kRows; ++run) {
+      for (int i = 0; i < kRows; ++i) {
+        const float* pair = sums[run][i / 2] + i % 2 * 2;
+        struct alignas(2 * sizeof(T)) Two {
+          T first, second;
+        };
+        reinterpret_cast<Two&>(tile.of[8 * i + g][8 * run + 2 * t]) = {T(pair[0]), T(pair[1])};
+        spoilt += pair[0] + pair[1];
+      }
+    }
+    is_exact = !lanes_where(!isfinite(spoilt));
+    __syncwarp();
+  }
+  const int row = patch.top + lane / kPatchColumns, column = patch.left + lane % kPatchColumns;
+  const auto for_each_tap = [&](const auto& value_at) {
+    patch.for_each_tap(row, column, {patch.left, patch.left + kPatchColumns}, top,
+                       {left, left + kChunkColumns}, [&](int i, int j, int64_t place, bool exists) {
+      if (exists) weights[place] = value_at(i, j);
+    });
+  };
+  if constexpr (kHasTensorCores<T>) {
+    if (is_exact)
+      return for_each_tap([&](int i, int j) { return tile.of[lane][i * kChunkColumns + j]; });
+  }
+  for_each_tap([&](int i, int j) {
+    return plain_dot<T>(fine + int64_t(patch.pixel(row, column, true)) * p.packs,
+                        coarse + int64_t(patch.pixel(top + i, left + j, false)) * p.packs,
+                        patch.has(top + i, left + j, false) ? p.packs : 0);
+  });
+}
+
+// A lane has a pixel. `source` is at the group's rows, and `target` at the slab's first plane.
+template <typename T>
+__device__ __noinline__ void plain_gather(const Problem& p, const uint4* source, const T* weights,
+                                          T* target) {
+  const Patch patch(p);
+  const int row = patch.top + lane_in_warp() / kPatchColumns,
+            column = patch.left + lane_in_warp() % kPatchColumns;
+  if (!patch.has(row, column, p.owns_fine)) return;
+  const Span rows = patch.reach_on_map(row, 1, patch.y),
+             columns = patch.reach_on_map(column, 1, patch.x);
+  const int channels = min(p.channels - int64_t(patch.part) * kSlab, int64_t(kSlab));
+  weights += patch.group * p.size * p.size * p.area(true);
+  target += patch.pixel(row, column, p.owns_fine);
+  CVOPS_ROLLED for (int first = 0; first < channels; first += kWidth<T>) {
+    Working<T> sums[kWidth<T>] = {};
+    CVOPS_ROLLED for (int y = rows.first; y < rows.end; ++y) {
+      CVOPS_ROLLED for (int x = columns.first; x < columns.end; ++x) {
+        const int down = p.owns_fine ? y - patch.coarse(row) : row - patch.coarse(y);
+        const int across = p.owns_fine ? x - patch.coarse(column) : column - patch.coarse(x);
+        const unsigned pixel =
+            p.owns_fine ? patch.pixel(row, column, true) : patch.pixel(y, x, true);
+        const Working<T> weight =
+            weights[((down + p.radius) * p.size + across + p.radius) * p.area(true) + pixel];
+        const Channels<T> values{
+            patch.pack(source, y, x, !p.owns_fine, (patch.part * kSlab + first) / kWidth<T>)};
+        for (int c = 0; c < kWidth<T>; ++c) sums[c] += weight * values[c];
+      }
+    }
+    for (int c = 0; c < kWidth<T>; ++c) {
+      if (first + c < channels) target[(first + c) * p.area(p.owns_fine)] = T(sums[c]);
+    }
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ void lay_out_band(const Patch& patch, int top, int left,
+                                             const T* weights) {
+  const int lane = lane_in_warp();
+  Tile<T>& tile = Tile<T>::own();
+  __syncwarp();
+  for (int i = 0; i < sizeof(tile) / kWidestLoad / kWarp; ++i)
+    reinterpret_cast<uint4*>(&tile)[i * kWarp + lane] = {};
+  __syncwarp();
+  // The lanes are the patch's pixels in one turn, or the chunk's in two.
+  const bool owns_fine = patch.p.owns_fine;
+  const Span own{patch.left, patch.left + kPatchColumns}, other{left, left + kChunkColumns};
+  CVOPS_ROLLED for (int pixel = lane; pixel < (owns_fine ? kWarp : 2 * kWarp); pixel += kWarp) {
+    T* start = owns_fine ? tile.of[lane] : tile.of[0] + pixel;
+    const int step = owns_fine ? 1 : sizeof(tile.of[0]) / sizeof(T);
+    const int row_step = owns_fine ? kChunkColumns : kPatchColumns * step;
+    patch.for_each_tap(
+        owns_fine ? patch.top + pixel / kPatchColumns : top + pixel / kChunkColumns,
+        owns_fine ? patch.left + pixel % kPatchColumns : left + pixel % kChunkColumns,
+        owns_fine ? own : other, owns_fine ? top : patch.top, owns_fine ? other : own,
+        [&](int i, int j, int64_t place, bool exists) {
+      const T weight = exists ? __ldg(weights + place) : T(0.f);
+      if (exists) start[i * row_step + j * step] = weight;
+    });
+  }
+  __syncwarp();
+}
+
+// Adds one row of the chunk. Lane 4 g + t brings its columns 2 t and 2 t + 1 of each eight, and
+// pack g of each eight packs of their channels.
+template <typename T, int Packs>
+__device__ __forceinline__ void add_row(float (&sums)[8][2][4], int row,
+                                        const uint4 (&packs)[4][Packs], int columns, int channels) {
+  const int g = lane_in_warp() / 4, t = lane_in_warp() % 4;
+  const auto word = [](const uint4& pack, int i) {
+    return reinterpret_cast<const unsigned*>(&pack)[i];
+  };
+  // float32 takes eight columns at a time, and 16 bits take all.
+#pragma unroll
+  for (int half = 0; half < Packs; ++half) {
+    if (8 * half >= columns) break;
+    Factor<T> band[kRows][2];
+    for (int i = 0; i < kRows; ++i) {
+      const auto* words = reinterpret_cast<const unsigned*>(
+          &Tile<T>::own().of[8 * i + g][row * kChunkColumns + 8 * half + 2 * t]);
+      const uint2 two =
+          Packs == 2 ? *reinterpret_cast<const uint2*>(words) : uint2{words[0], words[4]};
+      band[i][0] = two.x, band[i][1] = two.y;
+    }
+#pragma unroll
+    for (int n = 0; n < 8; ++n) {
+      if (n == 4 && Packs == 2 && channels <= kSlab / 2) break;
+      Factor<T> column[2];
+      for (int k = 0; k < 2; ++k) {
+        column[k] = Packs == 2
+                        ? word(packs[2 * half + k][n / 4 % Packs], n % 4)
+                        : __byte_perm(word(packs[2 * k][0], n / 2),
+                                      word(packs[2 * k + 1][0], n / 2), n % 2 ? 0x7632 : 0x5410);
+      }
+      for (int m = 0; m < 2; ++m) add_product(sums[n][m], band[2 * m], band[2 * m + 1], column);
+    }
+  }
+}
+
+// Mixes, or spreads. A warp has a slab of channels, and goes through the chunks.
+template <typename T>
+__global__ __launch_bounds__(kWarps* kWarp, 3) void gather(const __grid_constant__ Problem p,
+                                                           const uint4* source, const T* weights,
+                                                           T* target) {
+  const Patch patch(p);
+  if (!patch.exists()) return;
+  const int64_t area = p.area(p.owns_fine), skipped = int64_t(patch.part) * kSlab;
+  source += patch.group * p.area(!p.owns_fine) * p.packs;
+  target += (patch.group * p.channels + skipped) * area;
+  if constexpr (kHasTensorCores<T>) {
+    constexpr int kPacks = 8 / kWidth<T>, kRowsAtOnce = sizeof(T) == 2 ? kRows : 1;
+    const int g = lane_in_warp() / 4, t = lane_in_warp() % 4,
+              channels = min(p.channels - skipped, int64_t(kSlab));
+    const Span rows = patch.reach_on_map(patch.top, kRows, patch.y);
+    const Span columns = patch.reach_on_map(patch.left, kPatchColumns, patch.x);
+    float sums[8][2][4] = {};
+    CVOPS_ROLLED for (int top = rows.first; top < rows.end; top += kRows) {
+      CVOPS_ROLLED for (int left = columns.first; left < columns.end; left += kChunkColumns) {
+        lay_out_band(patch, top, left, weights);
+        CVOPS_ROLLED for (int first = 0; first < kRows && top + first < rows.end;
+                          first += kRowsAtOnce) {
+          uint4 packs[kRowsAtOnce][4][kPacks];
+          for (int i = 0; i < kRowsAtOnce; ++i) {
+            for (int k = 0; k < 4 * kPacks; ++k) {
+              const int row = top + first + i, column = left + k % 4 / 2 * 8 + 2 * t + k % 2;
+              packs[i][k % 4][k / 4] =
+                  patch.pack(source, row, column, !p.owns_fine, skipped / kWidth<T> + k / 4 * 8 + g,
+                             (row < rows.end) & (column < columns.end));
             }
-            plane += c + 1 < channels ? (IsSpread ? fine : coarse) : 0;
           }
+          for (int i = 0; i < kRowsAtOnce; ++i)
+            add_row<T>(sums, first + i, packs[i], columns.end - left, channels);
         }
       }
     }
-    for (int i = 0; i < kOutputRows; ++i) {
-      const int y = own.y + i * w.dy;
-      const int offset = !IsSpread      ? tiling.offset_of(own, i)
-                         : y < w.height ? y * w.width + own.x
-                                        : -1;
-      for (int c = 0; c < kChannels; ++c) {
-        if (offset >= 0 && c < channels)
-          __stcs(target + (channel + c) * (IsSpread ? coarse : fine) + offset, T(sums[c][i]));
+    int wanted[kRows];  // of this lane's channels
+    unsigned pixels[kRows];
+    for (int i = 0; i < kRows; ++i) {
+      wanted[i] =
+          patch.has(patch.top + i, patch.left + g, p.owns_fine) ? channels - 2 * t * kWidth<T> : 0;
+      pixels[i] = patch.pixel(patch.top + i, patch.left + g, p.owns_fine);
+    }
+    float spoilt = 0;
+    T* plane = target + 2 * t * kWidth<T> * area;
+#pragma unroll
+    for (int k = 0; k < 16; ++k, plane += area) {
+      constexpr int kRun = 2 * kWidth<T>;  // of neighbouring channels
+      const int n = k / kRun * kWidth<T> + k % kWidth<T>, channel = k / kRun * 4 * kRun + k % kRun;
+      if (k == kRun) plane += 3 * kRun * area;
+      for (int i = 0; i < kRows; ++i) {
+        const float sum = sums[n][i / 2][i % 2 * 2 + k / kWidth<T> % 2];
+        store_if(channel < wanted[i], Pack<T, 1>::at(plane, pixels[i]), T(sum));
+        spoilt += sum;
       }
     }
-  });
+    if (!lanes_where(!isfinite(spoilt))) return;
+    asm volatile("" ::: "memory");  // which store_if does not say
+    __syncwarp();
+  }
+  plain_gather(p, source, weights, target);
 }
 
-// A thread has a block of taps, and goes through the channels.
-template <int Sub, int Across, typename T>
-void match(const Context& context, const Windows& w, const T* fine_maps, const T* coarse_maps,
-           T* weights) {
-  using A = Working<T>;
-  using Tiles = Tiling<Sub>;
-  const Tiles tiling(w, true);
-  const int across = ceil_div(w.size, Across), blocks = across * ceil_div(w.size, kTaps);
-  const int64_t coarse = w.height * w.width, fine = coarse * w.scale * w.scale;
-  for_each(context, w.groups * blocks, tiling.threads(), [=] __device__(int64_t task, int thread) {
-    const auto own = tiling.place_of(thread);
-    const int64_t group = task / blocks;
-    const int top = int(task % blocks) / across * kTaps,
-              left = int(task % blocks) % across * Across;
-    int offsets[Across][Tiles::kWindow], own_offsets[kOutputRows], any = -1;
-    for (int q = 0; q < Across; ++q) {
-      for (int i = 0; i < Tiles::kWindow; ++i) {
-        const int x = own.x + (left + q - w.radius) * w.dx, y = own.y + (top + i - w.radius) * w.dy;
-        const bool is_inside = left + q < w.size && x >= 0 && x < w.width && y >= 0 && y < w.height;
-        any &= offsets[q][i] = is_inside ? y * w.width + x : -1;
-      }
-    }
-    for (int i = 0; i < kOutputRows; ++i) own_offsets[i] = tiling.offset_of(own, i);
-    A sums[Across][kTaps][kOutputRows] = {};
-    const T *first = fine_maps + group * w.channels * fine,
-            *second = coarse_maps + group * w.channels * coarse;
-    // What lies outside is read at the map's start, and dropped at the end.
-#pragma unroll 2
-    for (int64_t c = any < 0 ? w.channels : 0; c < w.channels;
-         ++c, first += fine, second += coarse) {
-      A values[kOutputRows];
-      for (int i = 0; i < kOutputRows; ++i)
-        values[i] = A(__ldg(first + unsigned(max(own_offsets[i], 0))));
-      for (int q = 0; q < Across; ++q) {
-        for (int row = 0; row < Tiles::kWindow; ++row) {
-          const A other = A(__ldg(second + unsigned(max(offsets[q][row], 0))));
-          for (int i = 0; i < kOutputRows; ++i) {
-            if (row - i / Sub >= 0 && row - i / Sub < kTaps)
-              sums[q][row - i / Sub][i] += values[i] * other;
-          }
-        }
-      }
-    }
-#pragma unroll
-    for (int q = 0; q < Across; ++q) {
-#pragma unroll
-      for (int p = 0; p < kTaps; ++p) {
-        T* plane = weights + ((group * w.size + top + p) * w.size + left + q) * fine;
-        for (int i = 0; i < kOutputRows; ++i) {
-          if (top + p < w.size && left + q < w.size && own_offsets[i] >= 0)
-            __stcs(plane + own_offsets[i], T(offsets[q][i / Sub + p] >= 0 ? sums[q][p][i] : 0));
-        }
-      }
-    }
-  });
+// As (groups, pixels, channels), padded with zeros to whole packs.
+const uint4* as_rows(const Context& context, const Tensor& maps, const Windows& w, int packs) {
+  const int64_t pixels = maps.sizes[2] * maps.sizes[3],
+                pitch = int64_t(packs) * kWidestLoad / size_of(maps.dtype);
+  Tensor rows = Tensor::dense(maps.dtype, {w.groups, pixels, pitch});
+  context.allocate({&rows});
+  if (pitch > w.channels) fill_with_zeros(context, rows);
+  transpose(context, Tensor::dense(maps.dtype, {w.groups, w.channels, pixels}, maps.address), rows);
+  return rows.data<uint4>();
 }
 
-// All dense, and of one dtype. The pass says which of the three is the result.
-void windows(const Context& context, const Tensor& fine, const Tensor& weights,
-             const Tensor& coarse, const Options& options) {
-  const Windows w(fine, weights, options);
-  const WindowPass pass = window_pass_in(options);
-  with_float_type(fine.dtype, [&](auto stored) {
-    using T = decltype(stored);
-    T *own = fine.data<T>(), *window = weights.data<T>(), *other = coarse.data<T>();
-    if (pass == WindowPass::spread) return gather<1, true, T>(context, w, own, window, other);
-    if constexpr (sizeof(T) < 8) {
-      if (w.scale % 2 == 0 && pass == WindowPass::mix)
-        return gather<2, false, T>(context, w, other, window, own);
-      if (w.scale % 2 == 0) return match<2, 3, T>(context, w, own, other, window);
-    }
-    if (pass == WindowPass::mix) return gather<1, false, T>(context, w, other, window, own);
-    match<1, sizeof(T) < 8 ? 3 : 1, T>(context, w, own, other, window);
+template <typename T>
+void run_passes(const Context& context, const Windows& w, const Tensor& fine, const Tensor& weights,
+                const Tensor& coarse, const Tensor& mixed, const Tensor& matched,
+                const Tensor& spread) {
+  const int packs = ceil_div(w.channels, kWidth<T>), slabs = ceil_div(w.channels, kSlab);
+  const uint4* coarse_rows = mixed || matched ? as_rows(context, coarse, w, packs) : nullptr;
+  const auto gather_into = [&](const Tensor& target, bool is_fine, const uint4* source) {
+    const Problem p(w, is_fine, packs, slabs);
+    launch(context, gather<T>, p.grid(), p, source, weights.data<const T>(), target.data<T>());
+  };
+  if (mixed) gather_into(mixed, true, coarse_rows);
+  const uint4* fine_rows = matched || spread ? as_rows(context, fine, w, packs) : nullptr;
+  if (spread) gather_into(spread, false, fine_rows);
+  if (!matched) return;
+  const auto chunks = [&](int own, int chunk) {
+    return ceil_div(ceil_div(own - 1, w.scale) + w.size, chunk);
+  };
+  const int across = chunks(kPatchColumns, kChunkColumns);
+  const Problem p(w, true, packs, across * chunks(kRows, kRows));
+  launch(context, match<T>, p.grid(), p, Divisor(across), fine_rows, coarse_rows,
+         matched.data<T>());
+}
+
+// All dense, and of the first's dtype. Each of the last three that is given is the derivative by
+// one of the three before, of which one that nothing reads may be absent.
+void window_sums(const Context& context, const Tensor& like, const Tensor& fine,
+                 const Tensor& weights, const Tensor& coarse, const Tensor& mixed,
+                 const Tensor& matched, const Tensor& spread, const Options& options) {
+  if (!(mixed || matched || spread)) return;
+  const Windows w(fine ? fine : mixed, weights ? weights : matched, options);
+  if (w.groups == 0 || w.height == 0 || w.width == 0) return;
+  with_float_type(like.dtype, [&](auto stored) {
+    run_passes<decltype(stored)>(context, w, fine, weights, coarse, mixed, matched, spread);
   });
 }
-CVOPS_KERNEL(windows);
+CVOPS_KERNEL(window_sums);
 
 }  // namespace
 }  // namespace cvops::cuda

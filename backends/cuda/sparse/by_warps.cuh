@@ -90,20 +90,40 @@ __device__ __forceinline__ void take_step(Working<T> (&sums)[2][Tiles][4], const
 
 constexpr int kWarps = 4, kTableStride = kWarp + 1;
 
-// float32's halves need the registers of a fourth block.
-template <typename T, int Tiles>
+// Leaves the sums of all warps with the first.
+template <typename A, int Count>
+__device__ __forceinline__ void add_up_warps(A (&sums)[2][Count][4], void* room) {
+  static_assert(sizeof(sums) / 2 * (kWarps - 1) <= kWarps * kTableStride * sizeof(int));
+  A* own = static_cast<A*>(room) + lane_in_warp();
+  const int warp = threadIdx.x / kWarp;
+  for (auto& half : sums) {
+    __syncthreads();
+    for (int i = 0; i < 4 * Count && warp > 0; ++i)
+      own[((warp - 1) * 4 * Count + i) * kWarp] = half[i / 4][i % 4];
+    __syncthreads();
+    for (int i = 0; i < (kWarps - 1) * 4 * Count && warp == 0; ++i)
+      half[i / 4 % Count][i % 4] += own[i * kWarp];
+  }
+}
+
+// float32's halves need the registers of a fourth block. If IsSplit, a block's warps share their
+// rows and columns, and take turns at each tap's steps.
+template <typename T, int Tiles, bool IsSplit>
 __global__ __launch_bounds__(kWarps* kWarp,
                              Tiles == 2 ? 6
                              : Tiles * sizeof(T) < 32
                                  ? 4
                                  : 3) void convolve(const __grid_constant__ Problem<T> p) {
-  __shared__ int tables[kWarps * kWarp * kTableStride];
+  __shared__ alignas(8) int tables[kWarps * kWarp * kTableStride];
   const int warp = threadIdx.x / kWarp, lane = lane_in_warp(), group = lane / 4, quarter = lane % 4;
-  const int across = ceil_div(p.slabs, p.slabs_a_block), down = kWarps / p.slabs_a_block;
-  const int slab = blockIdx.x % across * p.slabs_a_block + warp / down;
+  const int across = ceil_div(p.slabs, p.slabs_a_block),
+            down = IsSplit ? 1 : kWarps / p.slabs_a_block;
+  const int slab = blockIdx.x % across * p.slabs_a_block + (IsSplit ? 0 : warp / down);
   const int64_t place = (int64_t(blockIdx.x / across) * down + warp % down) * kWarp + lane;
+  const int first_step = IsSplit ? warp : 0;
   if (place - lane >= p.rows) return;
   const int own_row = p.row_at(place);
+  if (IsSplit && !lanes_where(own_row >= 0)) return;
   int* table = tables + warp * kWarp * kTableStride;
   const int* sources = table + group * kTableStride + p.steps.later_taps(quarter);
   const int first_pack = p.steps.first_pack(quarter);
@@ -129,7 +149,7 @@ __global__ __launch_bounds__(kWarps* kWarp,
     // Each step's rows are asked for one step ahead.
     uint4 next[4];
     const uint4* next_weights;
-    int step = 0;
+    int step = first_step;
     const auto ask = [&] {
       const int tap = __ffs(taps) - 1, pack = 4 * step + first_pack;
       for (int i = 0; i < 4; ++i) {
@@ -140,7 +160,10 @@ __global__ __launch_bounds__(kWarps* kWarp,
       }
       next_weights = p.weights + (slab * p.steps_a_slab + p.steps.before(first_tap + tap) + step) *
                                      Tiles * kWarp;
-      if (++step == p.steps.steps_a_tap) step = 0, taps &= taps - 1;
+      if (IsSplit && lane < 4 * Tiles)
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(next_weights + 8 * lane));
+      if ((step += IsSplit ? kWarps : 1) >= p.steps.steps_a_tap)
+        step = first_step, taps &= taps - 1;
     };
     if (!taps) continue;
     ask();
@@ -151,6 +174,10 @@ __global__ __launch_bounds__(kWarps* kWarp,
     }
   }
 
+  if constexpr (IsSplit) {
+    add_up_warps(sums, tables);
+    if (warp > 0) return;
+  }
   if (lanes_where(bad_rows)) {
     for (int step = 1; step < kWarp; step *= 2)
       bad_rows |= __shfl_xor_sync(kWholeWarp, bad_rows, step);
@@ -171,20 +198,20 @@ __global__ __launch_bounds__(kWarps* kWarp,
   }
 }
 
-template <int Tiles, typename T>
+template <int Tiles, bool IsSplit = false, typename T>
 void run(const Context& context, const Convolution<T>& convolution, Weights<T> weights) {
   const Steps steps(convolution.packs);
   Problem<T> p{convolution, steps, nullptr, steps.before(convolution.taps + steps.taps_a_step - 1),
                ceil_div(convolution.columns, 8 * Tiles)};
-  p.slabs_a_block = p.slabs % 2 ? 1 : 2;
+  p.slabs_a_block = IsSplit || p.slabs % 2 ? 1 : 2;
   Tensor packed =
       Tensor::dense(Dtype::uint8, {p.slabs * p.steps_a_slab * Tiles * kWarp * kWidestLoad});
   context.allocate({&packed});
   pack_weights(context, weights, p, Tiles, packed.data<uint4>());
   p.weights = packed.data<uint4>();
-  const int64_t blocks =
-      ceil_div(p.rows, kWarps / p.slabs_a_block * kWarp) * (p.slabs / p.slabs_a_block);
-  launch(context, convolve<T, Tiles>, {blocks, kWarps * kWarp}, p);
+  const int64_t blocks = ceil_div(p.rows, (IsSplit ? 1 : kWarps / p.slabs_a_block) * kWarp) *
+                         (p.slabs / p.slabs_a_block);
+  launch(context, convolve<T, Tiles, IsSplit>, {blocks, kWarps * kWarp}, p);
 }
 
 }  // namespace cvops::cuda::by_warps

@@ -7,7 +7,14 @@ namespace cvops::cuda {
 namespace {
 
 template <typename T>
-void convolve(const Context& context, const Convolution<T>& p, Weights<T> weights) {
+void convolve(const Context& context, const Convolution<T>& p, Weights<T> weights,
+              int64_t busy_rows) {
+  if constexpr (sizeof(T) < 8) {
+    // Few deep rows would leave most of the GPU idle, and the rest waiting for each step's loads.
+    const int64_t warps = ceil_div(busy_rows, kWarp) * ceil_div(p.columns, 32) * by_warps::kWarps;
+    if (p.packs >= 4 * by_warps::kWarps && warps <= 16 * multiprocessors(context))
+      return by_warps::run<4, true>(context, p, weights);
+  }
   if constexpr (sizeof(T) == 2) {
     if (p.packs > 4 && p.columns > 32 && p.taps <= by_warpgroups::kMostTaps &&
         warpgroup::are_available()) {
@@ -36,7 +43,7 @@ void sparse_conv(const Context& context, const Tensor& features, const Tensor& w
                 {features.data<uint4>(), bias.data<T>(), table.data<int>(), order.data<int>(),
                  output.data<T>(), output.sizes[0], packs ? int(features.sizes[0]) : 0,
                  std::max(packs, 1), int(table.sizes[1]), int(output.sizes[1]), is_mirrored},
-                {weight, is_mirrored});
+                {weight, is_mirrored}, output.sizes[0] * options.number_or("busy_share", 1));
   });
 }
 CVOPS_KERNEL(sparse_conv);

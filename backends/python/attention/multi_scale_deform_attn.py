@@ -46,7 +46,8 @@ def points(
         count = torch.full((), offsets.shape[4], dtype=dtype, device=offsets.device)
         steps = offsets / count * references[..., 2:] * 0.5
     locations = torch.where(is_usable[0] & is_usable[1], references[..., :2] + steps, -2)
-    rows = logits.to(dtype).reshape(*logits.shape[:3], logits.shape[3] * logits.shape[4])
+    batch, queries, heads, levels, each = logits.shape
+    rows = logits.to(dtype).reshape(batch * queries * heads, levels * each)
     return locations, rows.softmax(-1).view(logits.shape)
 
 

@@ -77,11 +77,13 @@ def find_sites(
     )
     reached = _reached(indices, keys, out_shape, (kernel, stride, padding, dilation), is_transposed)
     rows, taps = (reached >= 0).nonzero().unbind(1)
-    out_keys = reached[rows, taps].unique()
-    out_rows = torch.searchsorted(out_keys, reached[rows, taps])
-    table = rows.new_full((len(out_keys), math.prod(kernel)), NO_PAIR).index_put(
-        (out_rows, taps), rows
+    out_keys = reached[rows, taps].unique().to(rows.device)
+    out_rows = torch.searchsorted(out_keys, reached[rows, taps]).to(rows.device)
+    count = math.prod(kernel)
+    table = rows.new_full((len(out_keys) * count,), NO_PAIR).scatter(
+        0, out_rows * count + taps, rows
     )
+    table = table.view(len(out_keys), count)
     columns = []
     for size in reversed(out_shape):
         higher = out_keys // size

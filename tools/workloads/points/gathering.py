@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cvops import ball_query, gather_points, three_interpolate, three_nn
 from cvops.ops.points._rows import gather_rows, reduce_rows
+from cvops.ops.points.chamfer_distance import paired_distances
 from cvops.tools.workloads import Workload
 from cvops.tools.workloads.points._scenes import rooms, spread, streets
 
@@ -46,7 +47,13 @@ def _by_scatter(features: Tensor, groups: Tensor, counts: Tensor, _: str) -> Ten
     return start.scatter_reduce(0, groups[:, None].expand_as(features), features, "amax")
 
 
+def _pairs() -> tuple[Tensor, ...]:
+    queries, points = (torch.randn(8, 16_384, 3, requires_grad=True) for _ in range(2))
+    return queries, points, torch.randint(16_384, (8, 16_384))
+
+
 WORKLOADS = {
+    "paired_distances": Workload(paired_distances, _pairs, {}, True),
     "group_votenet": Workload(gather_points, _groups, {"eager": lambda: _by_gather}, True),
     "interp_pointrcnn": Workload(three_interpolate, _terms, {"eager": lambda: _by_sum}, True),
     "rows_gather": Workload(

@@ -1,0 +1,145 @@
+// The sums of windows.h as products of banded matrices. A warp has a patch of its own pixels, and
+// goes through the other map's pixels within reach in chunks. The band between a patch and a chunk
+// is laid out as a dense tile in shared memory.
+#pragma once
+
+#include "common/filters/windows.h"
+#include "cuda/core/divisor.cuh"
+#include "cuda/core/rows.cuh"
+#include "cuda/core/warp.cuh"
+
+namespace cvops::cuda::windows {
+
+constexpr int kRows = 4;  // of a patch, and of a chunk
+constexpr int kPatchColumns = 8, kChunkColumns = 16, kWarps = 4;
+
+// Pixels that are a dilation apart meet only each other, so each such lattice is a map of its own.
+struct Axis {
+  int phase, step, scale, radius, coarse;  // the last counts the lattice's pixels
+
+  __device__ Axis(int phase, int step, int side, const Windows& w)
+      : phase(phase),
+        step(step),
+        scale(w.scale),
+        radius(w.radius),
+        coarse(step == 1 ? side : ceil_div(side - phase, step)) {}
+
+  __device__ int count(bool is_fine) const { return is_fine ? coarse * scale : coarse; }
+  __device__ bool has(int i, bool is_fine) const { return unsigned(i) < count(is_fine); }
+  __device__ unsigned pixel(unsigned i) const { return i * step + phase; }
+};
+
+struct Span {
+  int first, end;
+};
+
+struct Problem : Windows {
+  Divisor by_scale, by_parts, by_x_phases, by_across, by_y_phases;
+  int packs;  // in a pixel's row of channels
+  int64_t warps_a_group;
+  bool owns_fine;
+
+  // So many warps share a patch.
+  Problem(const Windows& w, bool owns_fine, int packs, int parts)
+      : Windows(w), by_scale(w.scale), by_parts(parts), packs(packs), owns_fine(owns_fine) {
+    const int times = owns_fine ? scale : 1, x_phases = std::min(dx, width),
+              y_phases = std::min(dy, height);
+    const int across = ceil_div(ceil_div(width, dx) * times, kPatchColumns);
+    const int down = ceil_div(ceil_div(height, dy) * times, kRows);
+    by_x_phases = Divisor(x_phases), by_across = Divisor(across), by_y_phases = Divisor(y_phases);
+    warps_a_group = int64_t(parts) * x_phases * across * y_phases * down;
+    if (warps_a_group > INT_MAX || groups > INT_MAX) fail("the input needs more than 2^31 warps");
+  }
+
+  Grid grid() const { return {ceil_div(warps_a_group, kWarps), kWarps * kWarp, 0, int(groups)}; }
+  __device__ int64_t area(bool is_fine) const {
+    return is_fine ? height * width * scale * scale : height * width;
+  }
+};
+
+// A warp's.
+struct Patch {
+  const Problem& p;
+  int64_t group;
+  unsigned number, along_x, along_y;  // of the warp, its patch and its row of patches
+  int part, top, left;
+  Axis y, x;
+
+  __device__ explicit Patch(const Problem& p)
+      : p(p),
+        group(slice_of_block()),
+        number(blockIdx.x * kWarps + threadIdx.x / kWarp),
+        along_x(number / p.by_parts),
+        along_y(along_x / p.by_x_phases / p.by_across),
+        part(number % p.by_parts),
+        top(along_y / p.by_y_phases * kRows),
+        left(along_x / p.by_x_phases % p.by_across * kPatchColumns),
+        y(along_y % p.by_y_phases, p.dy, p.height, p),
+        x(along_x % p.by_x_phases, p.dx, p.width, p) {}
+
+  __device__ bool exists() const {
+    return group < p.groups && number < p.warps_a_group && has(top, left, p.owns_fine);
+  }
+  __device__ bool has(int row, int column, bool is_fine) const {
+    return y.has(row, is_fine) & x.has(column, is_fine);
+  }
+  __device__ unsigned pixel(int row, int column, bool is_fine) const {
+    return y.pixel(row) * (is_fine ? p.width * p.scale : p.width) + x.pixel(column);
+  }
+  __device__ int coarse(unsigned fine) const { return fine / p.by_scale; }
+
+  // The other map's rows or columns that so many of the patch's reach, on the map or not.
+  __device__ Span reach(int first, int count) const {
+    if (p.owns_fine) return {coarse(first) - p.radius, coarse(first + count - 1) + p.radius + 1};
+    return {(first - p.radius) * p.scale, (first + count + p.radius) * p.scale};
+  }
+  __device__ Span reach_on_map(int first, int count, const Axis& axis) const {
+    const Span span = reach(first, count);
+    return {max(span.first, 0), min(span.end, axis.count(!p.owns_fine))};
+  }
+
+  // 16 bytes of a pixel's channels, or zeros. `rows` is at the group's.
+  __device__ __forceinline__ uint4 pack(const uint4* rows, int row, int column, bool is_fine,
+                                        int place, bool is_wanted = true) const {
+    const uint4* source = rows + uint64_t(pixel(row, column, is_fine)) * unsigned(p.packs) + place;
+    return Pack<float, 4>::load_if(is_wanted & has(row, column, is_fine) & (place < p.packs),
+                                   reinterpret_cast<const float*>(source))
+        .word;
+  }
+
+  // A lane has a fine pixel, among so many columns. Calls body(row, column, the weight's place, is
+  // it one?) for the taps that join it to a box of coarse pixels, the same tap in all of a row's
+  // lanes, so that they reach the weights in whole sectors.
+  template <typename Body>
+  __device__ __forceinline__ void for_each_tap(int row, int column, Span columns, int box_top,
+                                               Span box, const Body& body) const {
+    const int first = max(box.first - coarse(columns.end - 1) + p.radius, 0);
+    const int end = min(box.end - coarse(columns.first) + p.radius, p.size);
+    const int first_tap_row = box_top - coarse(row) + p.radius;
+    const int shift = coarse(column) - p.radius - box.first;
+    const int64_t area = p.area(true), a_row = p.size * area;
+    int64_t place =
+        (group * p.size + first_tap_row) * a_row + first * area + pixel(row, column, true);
+    const bool is_on_map = has(row, column, true);
+#pragma unroll 3
+    for (int q = first; q < end; ++q, place += area) {
+      const bool is_in_box = is_on_map & (unsigned(q + shift) < box.end - box.first);
+      for (int i = 0; i < kRows; ++i)
+        body(i, q + shift, place + i * a_row, is_in_box & (unsigned(first_tap_row + i) < p.size));
+    }
+  }
+};
+
+// A warp's, as (pixel of the patch, pixel of the chunk). The pitch spreads a quad's reads over the
+// banks.
+template <typename T>
+struct alignas(kWidestLoad) Tile {
+  T of[kWarp][kRows * kChunkColumns + 8];
+
+  __device__ static Tile& own() {
+    __shared__ Tile tiles[kWarps];
+    return tiles[threadIdx.x / kWarp];
+  }
+};
+
+}  // namespace cvops::cuda::windows
