@@ -45,9 +45,8 @@ def losses(model: Any, config: str) -> Tensor:
 init_default_scope("mmrotate")
 for config in CONFIGS:
     settings = Config.fromfile(f"{mmrotate.__path__[0]}/.mim/configs/{config}").model
-    for part in settings.test_cfg, *settings.test_cfg.values():
-        if isinstance(part, dict) and "score_thr" in part:
-            part["score_thr"] = 0.0  # so that random weights leave boxes to suppress
+    # So that random weights leave boxes to suppress.
+    settings.test_cfg.get("rcnn", settings.test_cfg).update(score_thr=0.0, min_bbox_size=-1)
     name, model = config.partition("/")[0], MODELS.build(settings)
     predict(name, partial(model.eval().test_step, batch(config)))
     compare(f"{name}'s losses", model.train(), partial(losses, model, config), None)

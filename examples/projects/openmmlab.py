@@ -12,7 +12,6 @@ CONFIGS = {
     "mmagic": "edvr/edvrm_8xb4-600k_reds.py",
     "mmocr": "textdet/dbnet/dbnet_resnet50-dcnv2_fpnc_1200e_icdar2015.py",
     "mmpose": "body_2d_keypoint/dekr/coco/dekr_hrnet-w32_8xb10-140e_coco-512x512.py",
-    "mmrotate": "oriented_rcnn/oriented-rcnn-le90_r50_fpn_1x_dota.py",
     "mmseg": "psanet/psanet_r50-d8_4xb2-40k_cityscapes-512x1024.py",
 }
 
@@ -37,10 +36,6 @@ def flat(results: Tensor | tuple[Tensor, ...]) -> Tensor:
 def run() -> Tensor:
     if package == "mmdet":
         return flat(model.forward_dummy(images))
-    if package == "mmrotate":
-        from mmdet.structures import DetDataSample
-
-        return flat(model(images, [DetDataSample(metainfo={"img_shape": (128, 128)})] * 2))
     return flat(
         model(images[:, None].repeat(1, 5, 1, 1, 1) if package == "mmagic" else images, None)
     )

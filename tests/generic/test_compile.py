@@ -24,6 +24,7 @@ from support import (
 from torch.autograd import forward_ad
 
 from cvops import use_backend
+from cvops.registry.declaration import as_tuple
 from cvops.testing import assert_matches, record_kernels, requires_device, results_of
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -156,7 +157,7 @@ def test_cuda_graph_replay(record):
         def step(args=args, inputs=inputs):
             result = record.function(*args)
             gradients = torch.autograd.grad(result, inputs, result.detach()) if inputs else ()
-            return [result.detach(), *gradients]
+            return [*(each.detach() for each in as_tuple(result)), *gradients]
 
         graph = torch.cuda.CUDAGraph()
         with running_on("cuda"):

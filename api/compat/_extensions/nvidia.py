@@ -5,7 +5,7 @@ Its loader discards what a build returns, so the functions above the plugins are
 
 from __future__ import annotations
 
-import inspect
+import math
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -49,11 +49,24 @@ def _upfirdn2d(
     return cvops.upfirdn2d(*args) if impl == "cuda" else original(*args, impl)
 
 
-def _filtered_lrelu(original: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-    given = inspect.signature(original).bind(*args, **kwargs)
-    given.apply_defaults()
-    *values, impl = given.arguments.values()
-    return cvops.filtered_lrelu(*values) if impl == "cuda" else original(*args, **kwargs)
+def _filtered_lrelu(
+    original: Any,
+    /,
+    x: Tensor,
+    fu: Tensor | None = None,
+    fd: Tensor | None = None,
+    b: Tensor | None = None,
+    up: int = 1,
+    down: int = 1,
+    padding: Size = 0,
+    gain: float = math.sqrt(2),
+    slope: float = 0.2,
+    clamp: float | None = None,
+    flip_filter: bool = False,
+    impl: str = "cuda",
+) -> Tensor:
+    args = x, fu, fd, b, up, down, padding, gain, slope, clamp, flip_filter
+    return cvops.filtered_lrelu(*args) if impl == "cuda" else original(*args, impl)
 
 
 def _patch(module: ModuleType) -> None:

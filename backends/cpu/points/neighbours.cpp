@@ -185,7 +185,7 @@ struct Prepared {
                   asked = clouds.query_starts[cloud + 1] - clouds.query_starts[cloud];
     const int64_t start = clouds.point_starts[cloud];
     tree.build(clouds.points.data<A>() + start * columns, clouds.point_starts[cloud + 1] - start,
-               columns, kLeafSize);
+               columns, kLeafSize, true);
     order.clear();
     if (tree.height() == 1 || asked > INT_MAX) return;
     order = Splitting<A>(clouds.query<A>(clouds.query_starts[cloud]), asked, columns, 16).numbers;

@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "common/core/tensor.h"
+
 namespace cvops::cpu {
 
 template <typename A>
@@ -14,8 +16,9 @@ class Splitting {
   std::vector<int> numbers;  // leaf by leaf, and then the points that are not finite
   std::vector<int> sizes;    // of the leaves
 
-  Splitting(const A* points, int count, int64_t columns, int leaf_size)
-      : numbers(count), points_(points), columns_(columns), leaf_size_(leaf_size) {
+  // With a `fan`, empty leaves are put in so that no run of fan^k leaves straddles a cut above it.
+  Splitting(const A* points, int count, int64_t columns, int leaf_size, int fan = 0)
+      : numbers(count), points_(points), columns_(columns), leaf_size_(leaf_size), fan_(fan) {
     std::vector<int> spare(count);
     int finite = 0;
     for (int i = 0; i < count; ++i) {
@@ -33,8 +36,9 @@ class Splitting {
   static constexpr int kSample = 9;
 
   // At the median of a sample along its widest column, which no outlier can move far.
-  void split(int* order, int* spare, int count) {
-    if (count <= leaf_size_) return sizes.push_back(count);
+  // Returns the leaves in each of its runs.
+  int64_t split(int* order, int* spare, int count) {
+    if (count <= leaf_size_) return sizes.push_back(count), 1;
     int left = count / 2;
     if (columns_ > 0) {
       const auto [column, pivot] = choose_pivot(order, count);
@@ -44,8 +48,13 @@ class Splitting {
         below = partition(order, spare, count, column, std::nextafter(pivot, A(INFINITY)));
       if (is_even(below)) left = below;  // or else most are equal, and any cut will do
     }
-    split(order, spare, left);
-    split(order + left, spare, count - left);
+    const int64_t start = sizes.size(), left_run = split(order, spare, left), middle = sizes.size();
+    int64_t run = std::max(left_run, split(order + left, spare, count - left));
+    if (fan_ == 0) return run;
+    const int64_t before = middle - start, after = sizes.size() - middle;
+    if (ceil_div(before, run) + ceil_div(after, run) > fan_) run *= fan_;
+    sizes.insert(sizes.begin() + middle, ceil_div(before, run) * run - before, 0);
+    return run;
   }
 
   std::pair<int64_t, A> choose_pivot(const int* order, int count) const {
@@ -79,7 +88,7 @@ class Splitting {
 
   const A* points_;
   int64_t columns_;
-  int leaf_size_;
+  int leaf_size_, fan_;
 };
 
 }  // namespace cvops::cpu

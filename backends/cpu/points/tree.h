@@ -27,10 +27,12 @@ class PointTree {
     int64_t groups() const { return ceil_div(boxes, kWidth); }
   };
 
-  // Points that are not finite are left out. The memory of the last cloud is used again.
-  void build(const A* points, int count, int64_t columns, int leaf_size) {
+  // Points that are not finite are left out. The memory of the last cloud is used again. Boxes
+  // overlap less if some `may_be_empty`.
+  void build(const A* points, int count, int64_t columns, int leaf_size,
+             bool may_be_empty = false) {
     points_ = points, columns_ = columns;
-    const Splitting<A> leaves(points, count, columns, leaf_size);
+    const Splitting<A> leaves(points, count, columns, leaf_size, may_be_empty ? kWidth : 0);
     fill_leaves(leaves.numbers.data(), leaves.sizes);
     while (levels_.back().boxes > kWidth) add_level();
   }
@@ -84,6 +86,7 @@ class PointTree {
     levels_.resize(1);
     clear(levels_[0], sizes.size());
     for (size_t leaf = 0; leaf < sizes.size(); order += sizes[leaf++]) {
+      if (sizes[leaf] == 0) continue;
       const int64_t first = first_block_[leaf], last = first_block_[leaf + 1];
       std::copy_n(order, sizes[leaf], &numbers_[first * kWidth]);
       levels_[0].first_number[leaf] = *std::min_element(order, order + sizes[leaf]);

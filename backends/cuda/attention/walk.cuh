@@ -106,7 +106,7 @@ class Walk {
     const void* reference = p_.references.template row<A>(query_of(row) * p_.levels);
     const void* normalizer =
         static_cast<const Normalizer<A>*>(p_.normalizers) + image_offset(1) + row;
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(Layout::lane() % 2 ? reference : normalizer));
+    prefetch(Layout::lane() % 2 ? reference : normalizer);
   }
 
   __device__ static unsigned group() { return threadIdx.x / Layout::kLanes; }

@@ -59,7 +59,26 @@ struct alignas(sizeof(T) * Width) Pack {
   }
 };
 
-// Of two or four bytes. In C++, the compiler branches around each, and repeats its arithmetic.
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+// These two move two or four bytes. In C++, the compiler branches around each, and waits for it.
+template <typename T>
+__device__ __forceinline__ T load_if(bool wanted, const T* source) {
+  std::conditional_t<sizeof(T) == 2, uint16_t, unsigned> bits = 0;
+  if constexpr (sizeof(T) == 2) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b16 %0, [%1]; }"
+                 : "+h"(bits)
+                 : "l"(source), "r"(int(wanted)));
+  } else {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b32 %0, [%1]; }"
+                 : "+r"(bits)
+                 : "l"(source), "r"(int(wanted)));
+  }
+  return reinterpret_cast<T&>(bits);
+}
+
 template <typename T>
 __device__ __forceinline__ void store_if(bool wanted, T* target, T value) {
   if constexpr (sizeof(T) == 2) {

@@ -16,7 +16,7 @@ using Channels = Pack<T, kWidth<T>>;
 constexpr int kSlab = 64;  // of channels, that a warp mixes or spreads
 
 template <typename T>
-__device__ __noinline__ T plain_dot(const uint4* first, const uint4* second, int packs) {
+__device__ T plain_dot(const uint4* first, const uint4* second, int packs) {
   Working<T> sum = 0;
   CVOPS_ROLLED for (int i = 0; i < packs; ++i) {
     const Channels<T> a{__ldg(first + i)}, b{__ldg(second + i)};
@@ -37,7 +37,8 @@ __global__ __launch_bounds__(kWarps* kWarp, 3) void match(const __grid_constant_
   if (!patch.exists() || top >= rows.end || left >= columns.end) return;
   const int lane = lane_in_warp(), g = lane / 4, t = lane % 4;
   fine += patch.group * p.area(true) * p.packs, coarse += patch.group * p.area(false) * p.packs;
-  auto& tile = Tile<std::conditional_t<kHasTensorCores<T>, T, char>>::own();
+  __shared__ Tile<std::conditional_t<kHasTensorCores<T>, T, char>> tiles[kWarps];
+  auto& tile = tiles[threadIdx.x / kWarp];
   bool is_exact = false;
   if constexpr (kHasTensorCores<T>) {
     unsigned runs = 0;  // of eight columns, that are in reach and on the map
@@ -82,21 +83,26 @@ __global__ __launch_bounds__(kWarps* kWarp, 3) void match(const __grid_constant_
     __syncwarp();
   }
   const int row = patch.top + lane / kPatchColumns, column = patch.left + lane % kPatchColumns;
-  const auto for_each_tap = [&](const auto& value_at) {
-    patch.for_each_tap(row, column, {patch.left, patch.left + kPatchColumns}, top,
-                       {left, left + kChunkColumns}, [&](int i, int j, int64_t place, bool exists) {
-      if (exists) weights[place] = value_at(i, j);
-    });
-  };
+  const Links links(patch, row, column, {patch.left, patch.left + kPatchColumns}, top,
+                    {left, left + kChunkColumns});
   if constexpr (kHasTensorCores<T>) {
-    if (is_exact)
-      return for_each_tap([&](int i, int j) { return tile.of[lane][i * kChunkColumns + j]; });
+    for (int q = links.qs.first; is_exact && q < links.qs.end; ++q) {
+      const T* own = tile.of[lane] + (q + links.shift) % unsigned(kChunkColumns);
+      T* weight = Pack<T, 1>::at(weights + links.place(0, q), 0);
+      for (int i = 0; i < kRows; ++i, weight += links.a_row)
+        store_if(links.rows_at(q) >> i & 1, weight, own[i * kChunkColumns]);
+    }
   }
-  for_each_tap([&](int i, int j) {
-    return plain_dot<T>(fine + int64_t(patch.pixel(row, column, true)) * p.packs,
-                        coarse + int64_t(patch.pixel(top + i, left + j, false)) * p.packs,
-                        patch.has(top + i, left + j, false) ? p.packs : 0);
-  });
+  CVOPS_ROLLED for (int q = links.qs.first; !is_exact && q < links.qs.end; ++q) {
+    CVOPS_ROLLED for (int i = 0; i < kRows; ++i) {
+      if (!(links.rows_at(q) >> i & 1)) continue;
+      const int y = top + i, x = left + q + links.shift;
+      weights[links.place(i, q)] =
+          plain_dot<T>(fine + int64_t(patch.pixel(row, column, true)) * p.packs,
+                       coarse + int64_t(patch.pixel(y, x, false)) * p.packs,
+                       patch.has(y, x, false) ? p.packs : 0);
+    }
+  }
 }
 
 // A lane has a pixel. `source` is at the group's rows, and `target` at the slab's first plane.
@@ -133,38 +139,56 @@ __device__ __noinline__ void plain_gather(const Problem& p, const uint4* source,
   }
 }
 
+// The block's warps take turns at the window's columns. Their lanes are the patch's pixels, or in
+// two goes the chunk's.
 template <typename T>
-__device__ __forceinline__ void lay_out_band(const Patch& patch, int top, int left,
+__device__ __forceinline__ void lay_out_band(Tile<T>& tile, const Patch& patch, int top, int left,
                                              const T* weights) {
-  const int lane = lane_in_warp();
-  Tile<T>& tile = Tile<T>::own();
-  __syncwarp();
-  for (int i = 0; i < sizeof(tile) / kWidestLoad / kWarp; ++i)
-    reinterpret_cast<uint4*>(&tile)[i * kWarp + lane] = {};
-  __syncwarp();
-  // The lanes are the patch's pixels in one turn, or the chunk's in two.
+  constexpr int kInFlight = 6;
+  const int lane = lane_in_warp(), warps = blockDim.x / kWarp;
+  __syncthreads();
+  for (int i = threadIdx.x; i < sizeof(tile) / kWidestLoad; i += blockDim.x)
+    reinterpret_cast<uint4*>(&tile)[i] = {};
+  __syncthreads();
   const bool owns_fine = patch.p.owns_fine;
   const Span own{patch.left, patch.left + kPatchColumns}, other{left, left + kChunkColumns};
+  const int step = owns_fine ? 1 : tile.kPitch,
+            row_step = owns_fine ? kChunkColumns : kPatchColumns * step;
   CVOPS_ROLLED for (int pixel = lane; pixel < (owns_fine ? kWarp : 2 * kWarp); pixel += kWarp) {
-    T* start = owns_fine ? tile.of[lane] : tile.of[0] + pixel;
-    const int step = owns_fine ? 1 : sizeof(tile.of[0]) / sizeof(T);
-    const int row_step = owns_fine ? kChunkColumns : kPatchColumns * step;
-    patch.for_each_tap(
-        owns_fine ? patch.top + pixel / kPatchColumns : top + pixel / kChunkColumns,
+    const Links links(
+        patch, owns_fine ? patch.top + pixel / kPatchColumns : top + pixel / kChunkColumns,
         owns_fine ? patch.left + pixel % kPatchColumns : left + pixel % kChunkColumns,
-        owns_fine ? own : other, owns_fine ? top : patch.top, owns_fine ? other : own,
-        [&](int i, int j, int64_t place, bool exists) {
-      const T weight = exists ? __ldg(weights + place) : T(0.f);
-      if (exists) start[i * row_step + j * step] = weight;
-    });
+        owns_fine ? own : other, owns_fine ? top : patch.top, owns_fine ? other : own);
+    T* start = (owns_fine ? tile.of[lane] : tile.of[0] + pixel) + links.shift * step;
+    CVOPS_ROLLED for (int first = links.qs.first + threadIdx.x / kWarp; first < links.qs.end;
+                      first += kInFlight * warps) {
+      T values[kInFlight][kRows];
+      const auto for_each_column = [&](const auto& body) {
+#pragma unroll
+        for (int k = 0, q = first; k < kInFlight; ++k, q += warps) {
+          if (k % 2 == 0 && q >= links.qs.end) break;
+          body(values[k], q, links.rows_at(q));
+        }
+      };
+      for_each_column([&](T* column, int q, unsigned rows) {
+        const T* weight = Pack<T, 1>::at(weights + links.place(0, q), 0);
+        for (int i = 0; i < kRows; ++i, weight += links.a_row)
+          column[i] = load_if(rows >> i & 1, weight);
+      });
+      for_each_column([&](const T* column, int q, unsigned rows) {
+        for (int i = 0; i < kRows; ++i) {
+          if (rows >> i & 1) start[i * row_step + q * step] = column[i];
+        }
+      });
+    }
   }
-  __syncwarp();
+  __syncthreads();
 }
 
 // Adds one row of the chunk. Lane 4 g + t brings its columns 2 t and 2 t + 1 of each eight, and
 // pack g of each eight packs of their channels.
 template <typename T, int Packs>
-__device__ __forceinline__ void add_row(float (&sums)[8][2][4], int row,
+__device__ __forceinline__ void add_row(float (&sums)[8][2][4], const Tile<T>& tile, int row,
                                         const uint4 (&packs)[4][Packs], int columns, int channels) {
   const int g = lane_in_warp() / 4, t = lane_in_warp() % 4;
   const auto word = [](const uint4& pack, int i) {
@@ -177,7 +201,7 @@ __device__ __forceinline__ void add_row(float (&sums)[8][2][4], int row,
     Factor<T> band[kRows][2];
     for (int i = 0; i < kRows; ++i) {
       const auto* words = reinterpret_cast<const unsigned*>(
-          &Tile<T>::own().of[8 * i + g][row * kChunkColumns + 8 * half + 2 * t]);
+          &tile.of[8 * i + g][row * kChunkColumns + 8 * half + 2 * t]);
       const uint2 two =
           Packs == 2 ? *reinterpret_cast<const uint2*>(words) : uint2{words[0], words[4]};
       band[i][0] = two.x, band[i][1] = two.y;
@@ -197,7 +221,8 @@ __device__ __forceinline__ void add_row(float (&sums)[8][2][4], int row,
   }
 }
 
-// Mixes, or spreads. A warp has a slab of channels, and goes through the chunks.
+// Mixes, or spreads. A block has a patch, and goes through the chunks. Each warp has a slab of the
+// channels, which may lie past the last.
 template <typename T>
 __global__ __launch_bounds__(kWarps* kWarp, 3) void gather(const __grid_constant__ Problem p,
                                                            const uint4* source, const T* weights,
@@ -213,10 +238,22 @@ __global__ __launch_bounds__(kWarps* kWarp, 3) void gather(const __grid_constant
               channels = min(p.channels - skipped, int64_t(kSlab));
     const Span rows = patch.reach_on_map(patch.top, kRows, patch.y);
     const Span columns = patch.reach_on_map(patch.left, kPatchColumns, patch.x);
+    const auto ask_for_chunk = [&](int top, int left) {
+      for (int i = lane_in_warp(); i < kRows * kChunkColumns * kPacks; i += kWarp) {
+        const int row = top + i / kPacks / kChunkColumns,
+                  column = left + i / kPacks % kChunkColumns;
+        const int place = skipped / kWidth<T> + i % kPacks * 8;
+        if ((row < rows.end) & (column < columns.end) & (place < p.packs))
+          prefetch(source + uint64_t(patch.pixel(row, column, !p.owns_fine)) * unsigned(p.packs) +
+                   place);
+      }
+    };
+    __shared__ Tile<T> tile;
     float sums[8][2][4] = {};
     CVOPS_ROLLED for (int top = rows.first; top < rows.end; top += kRows) {
       CVOPS_ROLLED for (int left = columns.first; left < columns.end; left += kChunkColumns) {
-        lay_out_band(patch, top, left, weights);
+        ask_for_chunk(top, left);
+        lay_out_band(tile, patch, top, left, weights);
         CVOPS_ROLLED for (int first = 0; first < kRows && top + first < rows.end;
                           first += kRowsAtOnce) {
           uint4 packs[kRowsAtOnce][4][kPacks];
@@ -229,7 +266,7 @@ __global__ __launch_bounds__(kWarps* kWarp, 3) void gather(const __grid_constant
             }
           }
           for (int i = 0; i < kRowsAtOnce; ++i)
-            add_row<T>(sums, first + i, packs[i], columns.end - left, channels);
+            add_row(sums, tile, first + i, packs[i], columns.end - left, channels);
         }
       }
     }
@@ -278,8 +315,9 @@ void run_passes(const Context& context, const Windows& w, const Tensor& fine, co
   const int packs = ceil_div(w.channels, kWidth<T>), slabs = ceil_div(w.channels, kSlab);
   const uint4* coarse_rows = mixed || matched ? as_rows(context, coarse, w, packs) : nullptr;
   const auto gather_into = [&](const Tensor& target, bool is_fine, const uint4* source) {
-    const Problem p(w, is_fine, packs, slabs);
-    launch(context, gather<T>, p.grid(), p, source, weights.data<const T>(), target.data<T>());
+    const int warps = std::clamp(slabs, 1, kWarps);
+    const Problem p(w, is_fine, packs, ceil_div(slabs, warps) * warps);
+    launch(context, gather<T>, p.grid(warps), p, source, weights.data<const T>(), target.data<T>());
   };
   if (mixed) gather_into(mixed, true, coarse_rows);
   const uint4* fine_rows = matched || spread ? as_rows(context, fine, w, packs) : nullptr;
@@ -290,7 +328,7 @@ void run_passes(const Context& context, const Windows& w, const Tensor& fine, co
   };
   const int across = chunks(kPatchColumns, kChunkColumns);
   const Problem p(w, true, packs, across * chunks(kRows, kRows));
-  launch(context, match<T>, p.grid(), p, Divisor(across), fine_rows, coarse_rows,
+  launch(context, match<T>, p.grid(kWarps), p, Divisor(across), fine_rows, coarse_rows,
          matched.data<T>());
 }
 

@@ -51,7 +51,9 @@ struct Problem : Windows {
     if (warps_a_group > INT_MAX || groups > INT_MAX) fail("the input needs more than 2^31 warps");
   }
 
-  Grid grid() const { return {ceil_div(warps_a_group, kWarps), kWarps * kWarp, 0, int(groups)}; }
+  Grid grid(int warps) const {
+    return {ceil_div(warps_a_group, warps), warps * kWarp, 0, int(groups)};
+  }
   __device__ int64_t area(bool is_fine) const {
     return is_fine ? height * width * scale * scale : height * width;
   }
@@ -68,7 +70,7 @@ struct Patch {
   __device__ explicit Patch(const Problem& p)
       : p(p),
         group(slice_of_block()),
-        number(blockIdx.x * kWarps + threadIdx.x / kWarp),
+        number(blockIdx.x * (blockDim.x / kWarp) + threadIdx.x / kWarp),
         along_x(number / p.by_parts),
         along_y(along_x / p.by_x_phases / p.by_across),
         part(number % p.by_parts),
@@ -106,40 +108,45 @@ struct Patch {
                                    reinterpret_cast<const float*>(source))
         .word;
   }
+};
 
-  // A lane has a fine pixel, among so many columns. Calls body(row, column, the weight's place, is
-  // it one?) for the taps that join it to a box of coarse pixels, the same tap in all of a row's
-  // lanes, so that they reach the weights in whole sectors.
-  template <typename Body>
-  __device__ __forceinline__ void for_each_tap(int row, int column, Span columns, int box_top,
-                                               Span box, const Body& body) const {
-    const int first = max(box.first - coarse(columns.end - 1) + p.radius, 0);
-    const int end = min(box.end - coarse(columns.first) + p.radius, p.size);
-    const int first_tap_row = box_top - coarse(row) + p.radius;
-    const int shift = coarse(column) - p.radius - box.first;
-    const int64_t area = p.area(true), a_row = p.size * area;
-    int64_t place =
-        (group * p.size + first_tap_row) * a_row + first * area + pixel(row, column, true);
-    const bool is_on_map = has(row, column, true);
-#pragma unroll 3
-    for (int q = first; q < end; ++q, place += area) {
-      const bool is_in_box = is_on_map & (unsigned(q + shift) < box.end - box.first);
-      for (int i = 0; i < kRows; ++i)
-        body(i, q + shift, place + i * a_row, is_in_box & (unsigned(first_tap_row + i) < p.size));
-    }
+// The taps that join a lane's fine pixel to a box of coarse pixels. All of a row's lanes take the
+// same column q of the window at once, and so reach the weights in whole sectors.
+struct Links {
+  Span qs;                         // over the whole warp
+  int shift;                       // from q to the box's column
+  int columns;                     // of the box
+  unsigned rows;                   // a bit for each of the box's that is in reach
+  int64_t first, a_column, a_row;  // among the weights
+
+  // The warp's fine pixels lie in `among`.
+  __device__ __forceinline__ Links(const Patch& patch, int row, int column, Span among, int box_top,
+                                   Span box) {
+    const Problem& p = patch.p;
+    qs = {max(box.first - patch.coarse(among.end - 1) + p.radius, 0),
+          min(box.end - patch.coarse(among.first) + p.radius, p.size)};
+    shift = patch.coarse(column) - p.radius - box.first, columns = box.end - box.first;
+    const int tap_row = box_top - patch.coarse(row) + p.radius;
+    rows = 0;
+    for (int i = 0; i < kRows; ++i)
+      rows |= (patch.has(row, column, true) & (unsigned(tap_row + i) < p.size)) << i;
+    a_column = p.area(true), a_row = p.size * a_column;
+    first = (patch.group * p.size + tap_row) * a_row + patch.pixel(row, column, true);
+  }
+
+  __device__ __forceinline__ unsigned rows_at(int q) const {
+    return (q < qs.end) & (unsigned(q + shift) < columns) ? rows : 0;
+  }
+  __device__ __forceinline__ int64_t place(int row, int q) const {
+    return first + q * a_column + row * a_row;
   }
 };
 
-// A warp's, as (pixel of the patch, pixel of the chunk). The pitch spreads a quad's reads over the
-// banks.
+// As (pixel of the patch, pixel of the chunk). The pitch spreads a quad's reads over the banks.
 template <typename T>
 struct alignas(kWidestLoad) Tile {
-  T of[kWarp][kRows * kChunkColumns + 8];
-
-  __device__ static Tile& own() {
-    __shared__ Tile tiles[kWarps];
-    return tiles[threadIdx.x / kWarp];
-  }
+  static constexpr int kPitch = kRows * kChunkColumns + 8;
+  T of[kWarp][kPitch];
 };
 
 }  // namespace cvops::cuda::windows

@@ -88,12 +88,12 @@ __device__ __forceinline__ void take_step(Working<T> (&sums)[2][Tiles][4], const
   }
 }
 
-constexpr int kWarps = 4, kTableStride = kWarp + 1;
+constexpr int kWarps = 4, kSplitWarps = 8, kTableStride = kWarp + 1;
 
 // Leaves the sums of all warps with the first.
 template <typename A, int Count>
 __device__ __forceinline__ void add_up_warps(A (&sums)[2][Count][4], void* room) {
-  static_assert(sizeof(sums) / 2 * (kWarps - 1) <= kWarps * kTableStride * sizeof(int));
+  static_assert(sizeof(sums) / 2 <= kTableStride * sizeof(int));
   A* own = static_cast<A*>(room) + lane_in_warp();
   const int warp = threadIdx.x / kWarp;
   for (auto& half : sums) {
@@ -101,7 +101,7 @@ __device__ __forceinline__ void add_up_warps(A (&sums)[2][Count][4], void* room)
     for (int i = 0; i < 4 * Count && warp > 0; ++i)
       own[((warp - 1) * 4 * Count + i) * kWarp] = half[i / 4][i % 4];
     __syncthreads();
-    for (int i = 0; i < (kWarps - 1) * 4 * Count && warp == 0; ++i)
+    for (int i = 0; i < (kSplitWarps - 1) * 4 * Count && warp == 0; ++i)
       half[i / 4 % Count][i % 4] += own[i * kWarp];
   }
 }
@@ -109,12 +109,13 @@ __device__ __forceinline__ void add_up_warps(A (&sums)[2][Count][4], void* room)
 // float32's halves need the registers of a fourth block. If IsSplit, a block's warps share their
 // rows and columns, and take turns at each tap's steps.
 template <typename T, int Tiles, bool IsSplit>
-__global__ __launch_bounds__(kWarps* kWarp,
-                             Tiles == 2 ? 6
+__global__ __launch_bounds__((IsSplit ? kSplitWarps : kWarps) * kWarp,
+                             IsSplit      ? 2
+                             : Tiles == 2 ? 6
                              : Tiles * sizeof(T) < 32
                                  ? 4
                                  : 3) void convolve(const __grid_constant__ Problem<T> p) {
-  __shared__ alignas(8) int tables[kWarps * kWarp * kTableStride];
+  __shared__ alignas(8) int tables[(IsSplit ? kSplitWarps : kWarps) * kWarp * kTableStride];
   const int warp = threadIdx.x / kWarp, lane = lane_in_warp(), group = lane / 4, quarter = lane % 4;
   const int across = ceil_div(p.slabs, p.slabs_a_block),
             down = IsSplit ? 1 : kWarps / p.slabs_a_block;
@@ -160,12 +161,11 @@ __global__ __launch_bounds__(kWarps* kWarp,
       }
       next_weights = p.weights + (slab * p.steps_a_slab + p.steps.before(first_tap + tap) + step) *
                                      Tiles * kWarp;
-      if (IsSplit && lane < 4 * Tiles)
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(next_weights + 8 * lane));
-      if ((step += IsSplit ? kWarps : 1) >= p.steps.steps_a_tap)
+      if (IsSplit && lane < 4 * Tiles) prefetch(next_weights + 8 * lane);
+      if ((step += IsSplit ? kSplitWarps : 1) >= p.steps.steps_a_tap)
         step = first_step, taps &= taps - 1;
     };
-    if (!taps) continue;
+    if (!taps || first_step >= p.steps.steps_a_tap) continue;
     ask();
     CVOPS_ROLLED for (bool has_more = true; has_more;) {
       const uint4 rows[] = {next[0], next[1], next[2], next[3]}, *weights = next_weights;
@@ -211,7 +211,8 @@ void run(const Context& context, const Convolution<T>& convolution, Weights<T> w
   p.weights = packed.data<uint4>();
   const int64_t blocks = ceil_div(p.rows, (IsSplit ? 1 : kWarps / p.slabs_a_block) * kWarp) *
                          (p.slabs / p.slabs_a_block);
-  launch(context, convolve<T, Tiles, IsSplit>, {blocks, kWarps * kWarp}, p);
+  launch(context, convolve<T, Tiles, IsSplit>, {blocks, (IsSplit ? kSplitWarps : kWarps) * kWarp},
+         p);
 }
 
 }  // namespace cvops::cuda::by_warps

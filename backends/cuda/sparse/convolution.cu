@@ -11,8 +11,8 @@ void convolve(const Context& context, const Convolution<T>& p, Weights<T> weight
               int64_t busy_rows) {
   if constexpr (sizeof(T) < 8) {
     // Few deep rows would leave most of the GPU idle, and the rest waiting for each step's loads.
-    const int64_t warps = ceil_div(busy_rows, kWarp) * ceil_div(p.columns, 32) * by_warps::kWarps;
-    if (p.packs >= 4 * by_warps::kWarps && warps <= 16 * multiprocessors(context))
+    const int64_t tiles = ceil_div(busy_rows, kWarp) * ceil_div(p.columns, 32);
+    if (p.packs >= 16 && tiles <= 4 * multiprocessors(context))
       return by_warps::run<4, true>(context, p, weights);
   }
   if constexpr (sizeof(T) == 2) {
