@@ -70,7 +70,7 @@ def _check_stored(layer: Any, pairs: Pairs, sites: Sites, geometry: Geometry) ->
         geometry = pairs.geometry._replace(kernel_size=geometry.kernel_size)
     elif layer.subm != pairs.is_submanifold or (_is_spconvs(layer) and not layer.subm):
         raise ValueError(f"{about} another layer; expected a key of this layer's own")
-    if geometry != pairs.geometry:
+    if geometry.numbers() != pairs.geometry.numbers():
         problem = f"{about} {pairs.geometry}; this layer has {geometry}"
         if _is_spconvs(layer) or math.prod(geometry.kernel_size) < pairs.table.shape[1]:
             raise ValueError(problem)

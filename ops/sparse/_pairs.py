@@ -40,6 +40,10 @@ class Geometry(NamedTuple):
     dilation: Ints
     output_padding: Ints | None = None  # None unless it is transposed
 
+    def numbers(self) -> tuple[int, ...]:
+        """To compare by: torch.compile cannot compare nested lists in all versions."""
+        return tuple(number for axes in self for number in axes or ())
+
     def out_shape(self, shape: Ints) -> list[int]:
         axes = list(zip(shape, self.kernel_size, self.stride, self.padding, self.dilation))
         if self.output_padding is None:

@@ -165,6 +165,6 @@ def test_cuda_graph_replay(record):
             with torch.cuda.graph(graph):
                 replayed = step()
         for tensor in replayed:
-            tensor.fill_(torch.nan)
+            tensor.fill_(torch.nan if tensor.is_floating_point() else 77)
         graph.replay()
         assert_all_match(replayed, expected)

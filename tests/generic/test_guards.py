@@ -58,7 +58,8 @@ def variations(args, change, kind=torch.Tensor):
 
 def entrances(record, backend, upstream):
     """The op's three operators, as functions of its arguments."""
-    ops, needs = torch.ops.cvops, [True] * len(record.differentiable)
+    ops, given = torch.ops.cvops, record.smooth()[0].args
+    needs = [given[i] is not None for i in record.differentiable]
     yield lambda *args: getattr(ops, record.op)(*args, backend)
     if backend != "python" or not needs:
         yield lambda *args: getattr(ops, f"_{record.op}_forward")(*args, backend)

@@ -47,7 +47,11 @@ def function_of(call):
 @only_if(lambda case, device, slow: device != "lazy" or (slow and case["is_for_lazy"]))
 def test_matches_mmcv(case, arrays, device, backend):
     on_the_host = backends()["cpu"].kernels.keys() - backends()["cuda"].kernels.keys()
-    if backend == "cuda" and case["call"] in {*on_the_host, "recipe.contour_expand"}:
+    if backend == "cuda" and case["call"] in {
+        *on_the_host,
+        "recipe.contour_expand",
+        "recipe.points_in_boxes_cpu",
+    }:
         backend = "cpu"
     recorded = {name: torch.tensor(array) for name, array in arrays.items()}
     skip_without(recorded["out0"].dtype, device)

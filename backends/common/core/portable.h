@@ -30,7 +30,7 @@ void with_portable_type(Dtype dtype, Body&& body) {
 #ifdef __CUDACC__
 constexpr int kSpan = 4;
 #else
-constexpr int kSpan = 16;
+constexpr int kSpan = 64;
 #endif
 
 // Calls body(c) for the channels of a span, of which so many are left in the row.
@@ -39,9 +39,13 @@ CVOPS_INLINE void for_span(int64_t left, const Body& body) {
   if (left >= kSpan) {
     for (int c = 0; c < kSpan; ++c) body(c);
   } else {
-    for (int c = 0; c < kSpan; ++c) {
+#ifdef __CUDACC__
+    for (int c = 0; c < kSpan; ++c) {  // unrolled, so that arrays stay in registers
       if (c < left) body(c);
     }
+#else
+    for (int c = 0; c < left; ++c) body(c);
+#endif
   }
 }
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from cvops.backends.common.core.memory import new_output
 from cvops.backends.common.core.native import as_dense, as_portable, launch, register, working_dtype
 from cvops.backends.python.filters import filtered_lrelu as plain
-from cvops.registry.gradients import pull_back
+from cvops.backends.python.filters.upfirdn2d import forward as upfirdn2d
 
 
 def _is_plain(input: Tensor) -> bool:
-    """float64 is for checking, and its tiles would not fit in shared memory."""
+    """float64 is for checking, and its sums would not fit in registers."""
     return input.is_cuda and input.dtype is torch.float64
 
 
@@ -43,13 +43,26 @@ def _forward(input: Tensor, filter_up: Tensor, *rest: Any) -> Tensor:
     return _run((*input.shape[:2], *sides), None, None, input, filter_up, *rest).to(input.dtype)
 
 
+def _plain_backward(grad: Tensor, args: Sequence[Any], needs: list[bool]) -> list[Tensor | None]:
+    """A kernel runs below autograd, so this spells the adjoint out."""
+    input, filter_up, filter_down, bias, padding, gain, slope, clamp, flip = args
+    fine = plain.upsampled(input, filter_up, bias, padding, gain, flip)
+    up, to_fine, to_input = len(filter_up) // 6, [], []
+    for axis, before in (3, padding[0]), (2, padding[2]):
+        to_fine += [len(filter_down) - 1, fine.shape[axis] - 2 * grad.shape[axis]]
+        after = (input.shape[axis] - 1) * up + before + 1 - fine.shape[axis]
+        to_input += [len(filter_up) - 1 - before, after]
+    slopes = upfirdn2d(grad, filter_down, (2, 2), (1, 1), to_fine, not flip, 1.0)
+    slopes = torch.where(fine < 0, slopes * slope, slopes)
+    slopes = slopes.masked_fill((fine > clamp) | (fine * slope < -clamp), 0)
+    slopes = upfirdn2d(slopes, filter_up, (1, 1), (up, up), to_input, not flip, gain * up * up)
+    return [slopes, slopes.sum((0, 2, 3)) if needs[1] else None]
+
+
 def _backward(grad: Tensor, input: Tensor, *rest: Any) -> list[Tensor | None]:
     args, needs = (input, *rest[:-1]), rest[-1]
-    if _is_plain(input):
-        gradients = pull_back(
-            plain.forward, args, [i for i, need in zip((0, 3), needs) if need], [grad], True
-        )
-        return [gradients.get(0), gradients.get(3)]
+    if _is_plain(input) and input.numel():
+        return _plain_backward(grad, args, needs)
     bias_grad = input.new_empty(input.shape[1], dtype=working_dtype(input)) if needs[1] else None
     return [_run(input.shape, grad, bias_grad, *args), bias_grad]
 

@@ -50,7 +50,7 @@ void for_each(const Context& context, int64_t count, Body body) {
 // The same for a long body with many branches. Few calls get few to a warp, on all multiprocessors.
 template <typename Body>
 void for_each_apart(const Context& context, int64_t count, Body body) {
-  constexpr int kWarpsWanted = 16;
+  constexpr int kWarpsWanted = 8;
   const int threads =
       std::clamp<int64_t>(ceil_div(count, kWarpsWanted * multiprocessors(context)), 1, 2 * kWarp);
   launch(context, each::item<Body>, {ceil_div(count, threads), threads}, count, body);

@@ -79,13 +79,9 @@ class Upsampler {
   __device__ __forceinline__ void advance() {
     const int lane = lane_in_warp();
     __syncwarp();
-    type_.with_type([&](auto stored) {
-      for (int k = 0; k < kNew * kLoads; ++k) {
-        const float value = float(reinterpret_cast<const decltype(stored)&>(asked_[k]));
-        shared().lines[k / kLoads][k % kLoads * kWarp + lane] =
-            on_map_ >> k & 1 ? value + bias_ : 0;
-      }
-    });
+    for (int k = 0; k < kNew * kLoads; ++k)
+      shared().lines[k / kLoads][k % kLoads * kWarp + lane] =
+          on_map_ >> k & 1 ? type_.value(asked_[k]) + bias_ : 0;
     __syncwarp();
     ask();
     const Taps<kLength> across = taps_of(0);

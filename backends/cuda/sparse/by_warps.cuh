@@ -53,9 +53,10 @@ void pack_weights(const Context& context, Weights<T> weights, Problem<T> p, int 
 }
 
 // A lane's rows are g + 8 i, and sums[i / 2][tile] is in the order of tensor_cores.cuh.
-template <typename T, int Tiles>
+// If IsLoaded, `loaded` is this lane's part of the weights.
+template <typename T, bool IsLoaded, int Tiles>
 __device__ __forceinline__ void take_step(Working<T> (&sums)[2][Tiles][4], const uint4 (&rows)[4],
-                                          const uint4* weights) {
+                                          const uint4* weights, const uint4 (&loaded)[Tiles]) {
   const int lane = lane_in_warp();
   if constexpr (kHasTensorCores<T>) {
     Factor<T> left[4][4];
@@ -64,7 +65,7 @@ __device__ __forceinline__ void take_step(Working<T> (&sums)[2][Tiles][4], const
       left[i][3] = rows[i].w;
 #pragma unroll
     for (int tile = 0; tile < Tiles; ++tile) {
-      const uint4 pack = __ldg(weights + tile * kWarp + lane);
+      const uint4 pack = IsLoaded ? loaded[tile] : __ldg(weights + tile * kWarp + lane);
       const Factor<T> column[] = {pack.x, pack.y, pack.z, pack.w};
       for (int i = 0; i < 2; ++i) add_product(sums[i][tile], left[2 * i], left[2 * i + 1], column);
     }
@@ -96,13 +97,18 @@ __device__ __forceinline__ void add_up_warps(A (&sums)[2][Count][4], void* room)
   static_assert(sizeof(sums) / 2 <= kTableStride * sizeof(int));
   A* own = static_cast<A*>(room) + lane_in_warp();
   const int warp = threadIdx.x / kWarp;
+#pragma unroll
   for (auto& half : sums) {
     __syncthreads();
-    for (int i = 0; i < 4 * Count && warp > 0; ++i)
-      own[((warp - 1) * 4 * Count + i) * kWarp] = half[i / 4][i % 4];
+    if (warp > 0) {
+      for (int i = 0; i < 4 * Count; ++i)
+        own[((warp - 1) * 4 * Count + i) * kWarp] = half[i / 4][i % 4];
+    }
     __syncthreads();
-    for (int i = 0; i < (kSplitWarps - 1) * 4 * Count && warp == 0; ++i)
-      half[i / 4 % Count][i % 4] += own[i * kWarp];
+    CVOPS_ROLLED for (int other = 0; other < kSplitWarps - 1 && warp == 0; ++other) {
+      for (int i = 0; i < 4 * Count; ++i)
+        half[i / 4][i % 4] += own[(other * 4 * Count + i) * kWarp];
+    }
   }
 }
 
@@ -147,8 +153,8 @@ __global__ __launch_bounds__((IsSplit ? kSplitWarps : kWarps) * kWarp,
     if (p.steps.taps_a_step > 1) taps = (taps | taps >> 1) & 0x55555555;
     if (p.steps.taps_a_step > 2) taps = (taps | taps >> 2) & 0x11111111;
 
-    // Each step's rows are asked for one step ahead.
-    uint4 next[4];
+    // Each step's rows are asked for one step ahead, and if no other warp shares them its weights.
+    uint4 next[4], next_loaded[Tiles] = {};
     const uint4* next_weights;
     int step = first_step;
     const auto ask = [&] {
@@ -161,7 +167,8 @@ __global__ __launch_bounds__((IsSplit ? kSplitWarps : kWarps) * kWarp,
       }
       next_weights = p.weights + (slab * p.steps_a_slab + p.steps.before(first_tap + tap) + step) *
                                      Tiles * kWarp;
-      if (IsSplit && lane < 4 * Tiles) prefetch(next_weights + 8 * lane);
+      for (int i = 0; i < Tiles && IsSplit; ++i)
+        next_loaded[i] = __ldg(next_weights + i * kWarp + lane);
       if ((step += IsSplit ? kSplitWarps : 1) >= p.steps.steps_a_tap)
         step = first_step, taps &= taps - 1;
     };
@@ -169,8 +176,10 @@ __global__ __launch_bounds__((IsSplit ? kSplitWarps : kWarps) * kWarp,
     ask();
     CVOPS_ROLLED for (bool has_more = true; has_more;) {
       const uint4 rows[] = {next[0], next[1], next[2], next[3]}, *weights = next_weights;
+      uint4 loaded[Tiles];
+      for (int i = 0; i < Tiles; ++i) loaded[i] = next_loaded[i];
       if ((has_more = taps)) ask();
-      take_step<T>(sums, rows, weights);
+      take_step<T, IsSplit>(sums, rows, weights, loaded);
     }
   }
 

@@ -10,7 +10,7 @@ from cvops.backends.python.filters.upfirdn2d import forward as upfirdn2d
 from cvops.registry.tensors import widened
 
 
-def _upsampled(
+def upsampled(
     input: Tensor,
     filter: Tensor,
     bias: Tensor | None,
@@ -34,7 +34,7 @@ def forward(
     clamp: float,
     flip: bool,
 ) -> Tensor:
-    u = _upsampled(input, filter_up, bias, padding, gain, flip)
+    u = upsampled(input, filter_up, bias, padding, gain, flip)
     v = torch.where(u < 0, u * slope, u)
     v = torch.where(v.abs() > clamp, v.detach().sign() * clamp, v) if clamp < 1e38 else v
     result = upfirdn2d(v, filter_down.detach(), (1, 1), (2, 2), (0, 0, 0, 0), flip, 1.0)
