@@ -15,7 +15,7 @@ from torch import Tensor
 from cvops.registry.backend import PYTHON, BackendError, backend_named
 from cvops.registry.torch_internals import dispatch_modes, is_jit_tracing, untraced
 
-lowerings: dict[str, Callable[..., Tensor]] = {}
+lowerings: dict[str, Callable[..., Any]] = {}
 
 
 class NoOnnxForm(Exception):

@@ -75,7 +75,7 @@ def _same(*names: str) -> dict[str, Any]:
 
 
 def _all_but_layers(name: str) -> dict[str, Any]:
-    module = getattr(cvops.ops, name)
+    module = importlib.import_module(f"cvops.ops.{name}")
     offered = {each: getattr(module, each) for each in module.__all__}
     return {
         each: x
@@ -169,7 +169,7 @@ REBINDINGS: dict[str, dict[str, Any]] = {
     "upfirdn2d": _same("upfirdn2d", "filter2d", "upsample2d", "downsample2d"),
 }
 # Where the mathematics is in a class itself, the class borrows these from cvops' of the same name.
-BORROWED = {
+BORROWED: dict[str, dict[str, tuple[str, ...]]] = {
     "sparse_conv": {"SparseConvolution": ("forward", "reset_parameters")},
     "sparse_modules": {
         "SparseModule": ("_takes_sparse_tensors",),
@@ -190,10 +190,9 @@ def _patch(module: ModuleType) -> None:
         read_old_keys_for(vars(module)[name])
     stem = module.__name__.removeprefix("mmcv.ops.")
     for kind, attributes in BORROWED.get(stem, {}).items():
+        lender = getattr(importlib.import_module(f"cvops.ops.{stem}"), kind)
         for name in attributes:
-            setattr(
-                vars(module)[kind], name, getattr(getattr(getattr(cvops.ops, stem), kind), name)
-            )
+            setattr(vars(module)[kind], name, getattr(lender, name))
     if stem == "multi_scale_deform_attn":
         _fuse_attention(module.MultiScaleDeformableAttention)
     known = _MODULES.get(module.__name__, {})

@@ -83,7 +83,7 @@ class SAConv2d(nn.Conv2d):
         y = switch * near + (1 - switch) * far
         return y + self.post_context(y.mean((2, 3), keepdim=True))
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         if f"{prefix}weight_gamma" not in state_dict:
             mean, deviation = _mean_and_deviation(
                 state_dict.get(f"{prefix}weight", self.weight).detach()

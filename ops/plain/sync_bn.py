@@ -124,7 +124,7 @@ class SyncBatchNorm(nn.Module):
         for parameter, fill in zip(
             self.parameters(recurse=False), (nn.init.uniform_, nn.init.zeros_)
         ):
-            fill(parameter)  # type: ignore[operator]
+            fill(parameter)
 
     def forward(self: Any, input: Tensor) -> Tensor:
         if input.dim() < 2 or input.shape[1] != self.num_features:

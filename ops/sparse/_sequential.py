@@ -67,9 +67,9 @@ class Sequential(nn.Module):
         return list(self._modules.values())[idx]
 
     def add(self, module: nn.Module, name: str | None = None) -> None:
-        if name is None and (name := str(len(self))) in self._modules:
-            raise KeyError(f"{type(self).__name__}: it already has a module named {name!r}")
-        self.add_module(name, module)
+        if name is None and str(len(self)) in self._modules:
+            raise KeyError(f"{type(self).__name__}: it already has a module named '{len(self)}'")
+        self.add_module(str(len(self)) if name is None else name, module)
 
     def forward(self, input: Any) -> Any:
         module: Any

@@ -57,6 +57,8 @@ class Model(torch.nn.Module):
 def model_of(record, sample, device="cpu", dtype=torch.float32):
     names = operators()[record.op].argument_names
     axes = ["items" if name in record.batched or not record.batched else None for name in names]
+    if "sources" in names:
+        axes[1] = "sources"
     if "rois" in names:
         axes = ["images" if i == 0 or x.startswith("map") else axes[i] for i, x in enumerate(names)]
     return Model(record.function, record.arguments(sample, device, dtype), axes)

@@ -18,7 +18,7 @@ from cvops.compat._patching import has_arguments, instead_of
 from cvops.compat.torchvision import as_rois
 
 
-def _options(layers: Sequence[Any], home: str) -> tuple[Any, ...]:
+def _options(layers: Sequence[Any], home: str) -> tuple[Any, list[float], int, bool]:
     """`pyramid_roi_align`'s, for layers that differ only in scale, and that nobody watches."""
     settings = {(tuple(x.output_size), x.sampling_ratio, x.aligned) for x in layers}
     for layer in layers:

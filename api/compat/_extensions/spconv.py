@@ -42,7 +42,7 @@ class Point2VoxelCPU3d:
         self._columns = num_point_features
 
     def point_to_voxel(self, points: Any, clear_voxels: bool = True) -> tuple[View, ...]:
-        cloud = torch.from_numpy(np.require(points.numpy(), np.float32, "CW"))
+        cloud = torch.from_numpy(np.require(points.numpy(), np.float32, ["C", "W"]))
         if cloud.shape[1:] != (self._columns,):
             raise ValueError(
                 f"point_to_voxel: points has shape {tuple(cloud.shape)}; "

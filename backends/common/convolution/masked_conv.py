@@ -47,10 +47,14 @@ def _as_sparse(
     return wanted, rows, matrices, bias if bias is None else bias.to(rows.dtype), table, None, False
 
 
-def _forward(features: Tensor, mask: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+def _forward(
+    features: Tensor, mask: Tensor, weight: Tensor, bias: Any, padding: Sequence[int]
+) -> Tensor:
     listed = mask.new_empty(mask.numel() + 1, dtype=torch.int32) if mask.is_cuda else None
-    wanted, rows, *args = _as_sparse(features, mask, weight, *rest, listed)  # type: ignore[call-arg]
-    rows = multiply(as_rows(rows), *args[:3], listed, busy_share=_USUAL_SHARE)  # type: ignore[call-arg]
+    wanted, rows, matrices, bias, table, *_ = _as_sparse(
+        features, mask, weight, bias, padding, listed
+    )
+    rows = multiply(as_rows(rows), matrices, bias, table, listed, busy_share=_USUAL_SHARE)
     maps = new_output(rows, (len(features), len(weight), *mask.shape[1:]))
     launch("masked_maps", rows, wanted, maps)
     return maps.to(features.dtype)

@@ -19,24 +19,24 @@ void pool(const Context& context, const T* features, const Tensor& pairs, int64_
            [=, table = pairs.data<const int>(), output = result.data<T>()] CVOPS_DEVICE(
                int64_t row, int64_t span) {
     const int64_t own = row * channels + span * kSpan, left = channels - span * kSpan;
-    const int width = left < kSpan ? left : kSpan;
-    A values[kSpan] = {};
+    A values[kSpan];
+    for_span(left, [&](int c) { values[c] = 0; });
     for (int64_t tap = 0; tap < taps; ++tap) {
       const int64_t other = table[row * taps + tap], place = other * channels + span * kSpan;
       if (other < 0 || other >= others) continue;
-      for (int c = 0; c < kSpan && grad; ++c) {
-        if (c < width && A(features[own + c]) == A(maxima[place + c]) &&
-            A(features[own + c]) < INFINITY)
-          values[c] += A(grad[place + c]);
-      }
-      for (int c = 0; c < kSpan && !grad; ++c) {
-        const A value = c < width ? A(features[place + c]) : 0;
-        values[c] = value > values[c] ? value : values[c];
+      if (grad) {
+        for_span(left, [&](int c) {
+          const A value = A(features[own + c]), upstream = A(grad[place + c]);
+          values[c] += (value == A(maxima[place + c])) & (value < INFINITY) ? upstream : 0;
+        });
+      } else {
+        for_span(left, [&](int c) {
+          const A value = A(features[place + c]);
+          values[c] = value > values[c] ? value : values[c];
+        });
       }
     }
-    for (int c = 0; c < kSpan; ++c) {
-      if (c < width) output[own + c] = T(values[c]);
-    }
+    for_span(left, [&](int c) { output[own + c] = T(values[c]); });
   });
 }
 

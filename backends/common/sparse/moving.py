@@ -97,12 +97,14 @@ def _convolution_double_backward(
     cotangents: Sequence[Any], grad: Tensor, features: Tensor, weight: Tensor, bias: Any, *rest: Any
 ) -> list[Tensor | None] | None:
     """It is linear in the features and in the weight, so each cotangent takes the place of one."""
-    (of_features, of_weight, of_bias), (*pairs, needs) = cotangents, rest
+    (of_features, of_weight, of_bias), (table, order, symmetric, needs) = cotangents, rest
+    pairs = table, order, symmetric
     if grad.itemsize == 2:  # whose terms would be rounded before they are added
         return None
     wanted = needs[1] and of_weight is not None, needs[2] and of_features is not None, False
-    stand_ins = (x if y is None else y for x, y in ((features, of_features), (weight, of_weight)))
-    gradients = convolution_backward(grad, *stand_ins, None, *pairs, wanted)  # type: ignore[call-arg]
+    rows = features if of_features is None else of_features
+    matrices = weight if of_weight is None else of_weight
+    gradients = convolution_backward(grad, rows, matrices, None, *pairs, wanted)
     if not needs[0]:
         return [None, *gradients]
     total = grad.new_zeros(grad.shape)

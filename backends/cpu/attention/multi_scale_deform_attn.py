@@ -22,8 +22,8 @@ def _weights(value: Tensor, logits: Tensor) -> Tensor:
 
 
 def _forward_from_logits(value: Tensor, *rest: Tensor) -> Tensor:
-    *geometry, logits, references = rest
-    return forward(value, *geometry, _weights(value, logits), references)
+    shapes, starts, offsets, logits, references = rest
+    return forward(value, shapes, starts, offsets, _weights(value, logits), references)
 
 
 def _backward_from_logits(grad: Tensor, value: Tensor, *rest: Any) -> Gradients:

@@ -10,13 +10,18 @@ from cvops.backends.python.roi import _roi
 from cvops.registry.tensors import can_read, widened
 
 
+def _within(x: Tensor, low: float) -> Tensor:
+    """Up to 1. The ONNX optimiser breaks a graph whose clamps share their input."""
+    return torch.where(x < low, low, torch.where(x > 1, 1, x))
+
+
 def _side(start: Tensor, end: Tensor) -> Tensor:
-    start, end = start.clamp(0, 1), end.clamp(0, 1)
+    start, end = _within(start, 0), _within(end, 0)
     return (end - start) * (1 - (start + end) / 2)
 
 
 def _integral(t: Tensor) -> Tensor:
-    t = t.clamp(-1, 1)
+    t = _within(t, -1)
     return t - t * t.abs() / 2
 
 

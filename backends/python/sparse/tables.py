@@ -76,9 +76,10 @@ def find_sites(
         _lowest_rows(keys, keys) == torch.arange(len(keys), device=keys.device), keys, -1
     )
     reached = _reached(indices, keys, out_shape, (kernel, stride, padding, dilation), is_transposed)
-    rows, taps = (reached >= 0).nonzero().unbind(1)
-    out_keys = reached[rows, taps].unique().to(rows.device)
-    out_rows = torch.searchsorted(out_keys, reached[rows, taps]).to(rows.device)
+    pairs = (reached >= 0).nonzero()
+    rows, taps = pairs[:, 0], pairs[:, 1]
+    out_keys = reached[rows, taps].unique()
+    out_rows = torch.searchsorted(out_keys, reached[rows, taps])
     count = math.prod(kernel)
     table = rows.new_full((len(out_keys) * count,), NO_PAIR).scatter(
         0, out_rows * count + taps, rows

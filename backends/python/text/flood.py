@@ -11,7 +11,8 @@ from cvops.backends.python import backend
 
 
 def _flood(labels: Tensor, seeds: Tensor, open: Tensor, *rest: Any) -> Tensor:
-    embedding, means, reach, rows_first = (x.tolist() if isinstance(x, Tensor) else x for x in rest)
+    plain: list[Any] = [x.tolist() if isinstance(x, Tensor) else x for x in rest]
+    embedding, means, reach, rows_first = plain
     (height, width), grown, is_open = labels.shape, labels.tolist(), open.tolist()
     across, down = [(0, -1), (0, 1)], [(-1, 0), (1, 0)]
     queue = deque(((seeds != 0) & (labels != 0)).nonzero().tolist())

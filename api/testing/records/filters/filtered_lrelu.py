@@ -33,8 +33,10 @@ def _arguments(case: Case) -> Args:
     )
     first = (uniform(2, -4, 6, 6 * case.up).floor() + 0.5) / 8
     second = uniform(3, -0.3, 0.5, *[12] * (1 + case.is_square))
-    bias, clamp = (None, math.inf) if case.plain or 0 in case.shape[2:] else (bias + 1 / 32, 1.2345)
-    return input, first, second, bias, case.padding, 0.5, 0.3, clamp, not case.plain
+    addend, clamp = (
+        (None, math.inf) if case.plain or 0 in case.shape[2:] else (bias + 1 / 32, 1.2345)
+    )
+    return input, first, second, addend, case.padding, 0.5, 0.3, clamp, not case.plain
 
 
 def _draw(random: Random) -> Case:

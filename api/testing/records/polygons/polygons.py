@@ -74,7 +74,7 @@ _CASES = Cases(
         "wild": Case(90, wild=True),
         "other form": Case(option=True),
     },
-    {"small": Case(3, 4, spread=1), "larger": Case(6, 9, spread=1)},
+    {"small": Case(3, 4, spread=1), "larger": Case(7, 9, spread=1)},
     {"no rows": Case(0)},
     {"rows": Case(LONG, 1), "others": Case(1, LONG)},
     _draw,
@@ -89,6 +89,7 @@ records = [
         _for_overlaps,
         _CASES,
         {r"bboxes2 has shape \(3, 5\)": {1: torch.ones(3, 5)}},
+        batched=("bboxes1",),
     ),
     record_of(
         "nms_quadri",
@@ -97,7 +98,11 @@ records = [
         {r"boxes has shape \(3, 5\); expected \(n, 8\)": {0: torch.ones(3, 5)}},
     ),
     record_of(
-        "convex_iou", lambda x: (x.shapes(0, x.rows, 9), x.shapes(1, x.others, 4)), _CASES, _NINE
+        "convex_iou",
+        lambda x: (x.shapes(0, x.rows, 9), x.shapes(1, x.others, 4)),
+        _CASES,
+        _NINE,
+        batched=("pointsets",),
     ),
     record_of(
         "convex_giou", lambda x: (x.shapes(0, x.rows, 9), x.shapes(1, x.rows, 4)), _CASES, _NINE
@@ -108,6 +113,7 @@ records = [
         lambda x: (x.shapes(0, x.rows, 1), x.shapes(1, x.others, 4)),
         _CASES,
         {r"points has shape \(3, 3\); expected \(B, 2\)": {0: torch.ones(3, 3)}},
+        batched=("points",),
     ),
     record_of(
         "diff_iou_rotated",

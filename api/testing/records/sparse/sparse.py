@@ -185,9 +185,8 @@ def _for_reverse(layer: Layer) -> Args:
 
 def _draw_layer(random: Random) -> Layer:
     sizes = length(random, 200, 0), length(random, 200, 0), length(random, 80), length(random, 80)
-    return Layer(
-        *sizes, length(random, 40), *(flag(random) for _ in range(3)), random.choice([0.02, 0.4, 1])
-    )
+    flags = flag(random), flag(random), flag(random)
+    return Layer(*sizes, length(random, 40), *flags, random.choice([0.02, 0.4, 1]))
 
 
 _LAYERS = {
