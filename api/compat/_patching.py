@@ -6,7 +6,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from functools import wraps
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -72,6 +72,22 @@ def instead_of(
 
     vars(choosing)["__prepare_scriptable__"] = lambda: original
     return choosing
+
+
+def replace_forward(kind: Any, arguments: str, ours: Callable[..., Any]) -> None:
+    """A lenient `instead_of` for a layer, unless its `forward` has other arguments."""
+    if not has_arguments(original := kind.forward, arguments):
+        return
+    choosing = instead_of(original, ours, lenient=True)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return choosing(*args, **kwargs)
+
+    # TorchScript reads the original's source, and looks its names up in this function's globals.
+    names = inspect.unwrap(original).__globals__
+    kind.forward = wraps(original)(
+        FunctionType(forward.__code__, names, closure=forward.__closure__)
+    )
 
 
 def _first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 import cvops
 from cvops.compat import _import_hook
 from cvops.compat._extensions.attention import attend_in_order
-from cvops.compat._patching import has_arguments, instead_of, rebind
+from cvops.compat._patching import rebind, replace_forward
 from cvops.ops.boxes.nms import NMSop, SoftNMSop
 from cvops.ops.boxes3d import iou3d
 from cvops.ops.convolution._old_keys import read_old_keys_for
@@ -204,8 +204,7 @@ def _patch(module: ModuleType) -> None:
 def _fuse_attention(kind: Any) -> None:
     """mmcv's own synchronises to check the levels. It still gets the calls that ours refuses."""
     ours = cvops.MultiScaleDeformableAttention.forward
-    if has_arguments(kind.forward, " ".join(inspect.signature(ours).parameters)):
-        kind.forward = instead_of(kind.forward, ours, lenient=True)
+    replace_forward(kind, " ".join(inspect.signature(ours).parameters), ours)
 
 
 def _repair_transformer_bricks() -> None:

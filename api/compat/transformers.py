@@ -15,7 +15,7 @@ from torch import Tensor
 
 from cvops import ms_deform_attn
 from cvops.compat import _import_hook
-from cvops.ops.attention.multi_scale_deform_attn import starts_in_order
+from cvops.ops.attention._multi_scale import starts_in_order
 
 __all__ = ["install", "uninstall"]
 

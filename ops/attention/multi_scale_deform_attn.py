@@ -11,9 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from cvops.registry import Operator
-from cvops.registry.checks import FLOAT_DTYPES, check_tensor
-from cvops.registry.tensors import Outline
+from cvops.ops.attention._multi_scale import check, check_levels, fused, operator, starts_in_order
 
 __all__ = [
     "MultiScaleDeformableAttention",
@@ -22,106 +20,6 @@ __all__ = [
     "ms_deform_attn",
     "multi_scale_deformable_attn_pytorch",
 ]
-
-_INDEX = (torch.int64,)
-
-
-def _check(
-    value: Tensor,
-    shapes: Tensor,
-    starts: Tensor,
-    locations: Tensor,
-    weights: Tensor,
-    names: tuple[str, str] = ("sampling_locations", "attention_weights"),
-) -> None:
-    n, _, m, _ = check_tensor("value", value, FLOAT_DTYPES, "N, S, M, D", None, None, None, None)
-    levels, _ = check_tensor("value_spatial_shapes", shapes, _INDEX, "L, 2", None, 2)
-    check_tensor("value_level_start_index", starts, _INDEX, "L", levels)
-    axes, sizes = "N, Q, M, L, P, 2", (n, None, m, levels, None, 2)
-    _, q, _, _, p, _ = check_tensor(names[0], locations, FLOAT_DTYPES, axes, *sizes)
-    check_tensor(names[1], weights, FLOAT_DTYPES, "N, Q, M, L, P", n, q, m, levels, p)
-
-
-def _check_levels(value: Tensor, shapes: Tensor, starts: Tensor, *_: Tensor) -> None:
-    """The levels must cover value's S positions exactly, in any order."""
-    sides, offsets, pixels = shapes.tolist(), starts.tolist(), value.shape[1]
-    end = 0
-    for (height, width), start in zip(sides, offsets):
-        if start != end or height < 0 or width < 0:
-            break
-        end += height * width
-    else:
-        if end == pixels:  # in order, as they nearly always are
-            return
-    areas = [height * width for height, width in sides]
-    if sum(areas) != pixels or (sides and min(map(min, sides)) < 0):
-        raise ValueError(
-            f"value_spatial_shapes is {sides}; expected non-negative (H, W) pairs "
-            f"whose areas add up to value's S={pixels}"
-        )
-    end = 0
-    for start, area in sorted(zip(offsets, areas)):
-        if area and start != end:
-            raise ValueError(
-                f"value_level_start_index is {offsets}; expected levels that neither overlap nor "
-                f"leave gaps, as with {[sum(areas[:i]) for i in range(len(areas))]}"
-            )
-        end += area
-
-
-def starts_in_order(shapes: Tensor) -> Tensor:
-    """Each level's first position, for levels stored one after another."""
-    areas = shapes.prod(-1)
-    return areas.cumsum(0) - areas
-
-
-def _output(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, *_: Tensor) -> Tensor:
-    batch, _pixels, heads, channels = value.shape
-    return value.new_empty(batch, locations.shape[1], heads * channels)
-
-
-def _saved(needs: list[bool], _: Tensor, value: Tensor, *rest: Tensor) -> tuple[Any, ...]:
-    return value if any(needs[1:]) else Outline(value), *rest
-
-
-def _multiply_adds(value: Tensor, *rest: Tensor) -> int:
-    """Four corners and a weight, for each point and channel."""
-    return 5 * rest[3].numel() * value.shape[3]
-
-
-_operator = Operator(
-    "ms_deform_attn",
-    "Tensor value, Tensor value_spatial_shapes, Tensor value_level_start_index, "
-    "Tensor sampling_locations, Tensor attention_weights",
-    differentiable=("value", "sampling_locations", "attention_weights"),
-    check=_check,
-    check_values=_check_levels,
-    output=_output,
-    saves=_saved,
-    multiply_adds=_multiply_adds,
-)
-
-
-def _check_fused(
-    value: Tensor, shapes: Tensor, starts: Tensor, offsets: Tensor, logits: Tensor, anchors: Tensor
-) -> None:
-    _check(value, shapes, starts, offsets, logits, ("sampling_offsets", "attention_logits"))
-    batch, queries, _, levels, _ = logits.shape
-    sizes = batch, queries, levels, 4 if anchors.dim() == 4 and anchors.shape[3] == 4 else 2
-    check_tensor("reference_points", anchors, FLOAT_DTYPES, "N, Q, L, 2", *sizes)
-
-
-_fused = Operator(
-    "fused_ms_deform_attn",
-    "Tensor value, Tensor value_spatial_shapes, Tensor value_level_start_index, "
-    "Tensor sampling_offsets, Tensor attention_logits, Tensor reference_points",
-    differentiable=("value", "sampling_offsets", "attention_logits", "reference_points"),
-    check=_check_fused,
-    check_values=_check_levels,
-    output=_output,
-    saves=_saved,
-    multiply_adds=_multiply_adds,
-)
 
 
 def ms_deform_attn(
@@ -153,7 +51,7 @@ def ms_deform_attn(
         >>> ms_deform_attn(value, shapes, starts, centre, torch.ones(1, 1, 1, 1, 1))
         tensor([[[2.]]])
     """
-    return _operator(
+    return operator(
         value, value_spatial_shapes, value_level_start_index, sampling_locations, attention_weights
     )
 
@@ -183,7 +81,7 @@ def fused_ms_deform_attn(
         tensor([[[3.]]])
     """
     levels = value_spatial_shapes, value_level_start_index
-    return _fused(value, *levels, sampling_offsets, attention_logits, reference_points)
+    return fused(value, *levels, sampling_offsets, attention_logits, reference_points)
 
 
 class MultiScaleDeformableAttnFunction:
@@ -211,8 +109,8 @@ def multi_scale_deformable_attn_pytorch(
     """
     shapes = torch.as_tensor(value_spatial_shapes, device="cpu")
     starts = starts_in_order(shapes)
-    _check(value, shapes, starts, sampling_locations, attention_weights)
-    _check_levels(value, shapes, starts)
+    check(value, shapes, starts, sampling_locations, attention_weights)
+    check_levels(value, shapes, starts)
     batch, queries, heads, _, points, _ = sampling_locations.shape
     channels = value.shape[3]
     dtype = torch.promote_types(value.dtype, torch.float32)
@@ -395,10 +293,10 @@ def _attend(
     """Where the references learn, as a decoder's few may, autograd's own way to them is quicker."""
     references = _expanded(references, offsets, shapes)
     if not (references.requires_grad and torch.is_grad_enabled()):
-        return _fused(value, shapes, starts, offsets, logits, references)
+        return fused(value, shapes, starts, offsets, logits, references)
     locations = _locations(references, _widened(offsets), shapes)
     weights = logits.flatten(3).softmax(-1, dtype=locations.dtype).view(logits.shape)
-    return _operator(value, shapes, starts, locations, weights)
+    return operator(value, shapes, starts, locations, weights)
 
 
 def _expanded(references: Tensor | None, offsets: Tensor, shapes: Tensor | None) -> Tensor:

@@ -179,10 +179,17 @@ def test_state_dicts_load_both_ways_with_equal_outputs(ops, device, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["ModulatedDeformConv2dPack", "RoIAlignRotated", "SigmoidFocalLoss", "PSAMask"]
+    "name",
+    [
+        "ModulatedDeformConv2dPack",
+        "RoIAlignRotated",
+        "SigmoidFocalLoss",
+        "PSAMask",
+        "MultiScaleDeformableAttention",
+    ],
 )
 def test_mmcvs_layers_compile_whole(ops, name, fresh_compiler):
-    layer, inputs = getattr(ops, name)(*LAYERS[name][0]), LAYERS[name][1]()
+    layer, inputs = getattr(ops, name)(*LAYERS[name][0]).eval(), LAYERS[name][1]()
     assert_matches(
         torch.compile(layer, backend="aot_eager", fullgraph=True)(*inputs), layer(*inputs)
     )

@@ -44,3 +44,20 @@ def test_feature_align_adds_five_samples_with_y_first(tensor):
     assert added.flatten().tolist() == pytest.approx([0] + [5 * 23] * 29)
     with pytest.raises(ValueError, match=r"best_rbboxes has shape \(29, 5\)"):
         cvops.rotated_feature_align(maps, boxes[1:])
+
+
+def test_a_pyramid_gives_each_box_its_level_or_zeros(tensor):
+    maps = [tensor(torch.full((1, 1, 64, 64), x)).requires_grad_() for x in (1.0, 2.0, 3.0)]
+    sides = (3, 3), (7.99, 8), (4, 16), (16, 16), (60, 60), (-4, 4), (torch.nan, 4)
+    rois = tensor([[0, 0, 0, *each] for each in sides])
+
+    def pooled(**options):
+        return cvops.pyramid_roi_align(maps, rois, 1, [1, 1, 1], 1, finest_scale=4, **options)
+
+    assert pooled().flatten().tolist() == [1, 1, 2, 3, 3, 0, 0]
+    given = pooled(levels=tensor([2, 0, 3, -1, 0, 9, 0], torch.int64))
+    assert given.flatten().tolist() == [3, 1, 0, 0, 1, 0, 0]
+    gradients = torch.autograd.grad(given.sum(), maps)
+    assert [round(each.sum().item()) for each in gradients] == [2, 0, 1]
+    with pytest.raises(ValueError, match="features is 9 maps"):
+        cvops.pyramid_roi_align(maps * 3, rois, 1, [1] * 9)

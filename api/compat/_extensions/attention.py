@@ -9,7 +9,8 @@ from torch import Tensor
 
 from cvops.compat._extensions._gradients import gradients
 from cvops.compat._patching import instead_of, rebind
-from cvops.ops.attention.multi_scale_deform_attn import ms_deform_attn, starts_in_order
+from cvops.ops.attention._multi_scale import starts_in_order
+from cvops.ops.attention.multi_scale_deform_attn import ms_deform_attn
 
 __all__ = ["ms_deform_attn_backward", "ms_deform_attn_forward"]
 

@@ -11,10 +11,10 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from cvops import pyramid_roi_align
-from cvops.compat._patching import has_arguments, instead_of
+from cvops.compat._patching import replace_forward
 from cvops.compat.torchvision import as_rois
 
 
@@ -88,15 +88,10 @@ def of_torchvision(
     return pyramid_roi_align(x_filtered, as_rois(boxes), *options, *rule)
 
 
-def _replace_forward(kind: type[nn.Module], arguments: str, ours: Any) -> None:
-    if has_arguments(kind.forward, arguments):
-        kind.forward = instead_of(kind.forward, ours, lenient=True)
-
-
 def _patch(module: ModuleType) -> None:
     if module.__name__.startswith("detectron2."):
-        _replace_forward(module.ROIPooler, "self x box_lists", partial(_of_detectron2, module))
+        replace_forward(module.ROIPooler, "self x box_lists", partial(_of_detectron2, module))
     else:
         kind = module.SingleRoIExtractor
         ours = partial(_of_mmdet, kind.map_roi_levels)
-        _replace_forward(kind, "self feats rois roi_scale_factor", ours)
+        replace_forward(kind, "self feats rois roi_scale_factor", ours)
