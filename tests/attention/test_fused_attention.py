@@ -1,4 +1,4 @@
-"""With fixed references the fused op has a backward pass of its own, which parity does not reach."""
+"""With fixed references the fused op has its own backward pass, which parity does not reach."""
 
 import pytest
 import torch
