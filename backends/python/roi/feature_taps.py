@@ -40,7 +40,8 @@ def forward(boxes: Tensor, scale: float, points: int) -> tuple[Tensor, Tensor]:
 
 
 def _neighbours(place: Tensor, side: int) -> list[tuple[Tensor, Tensor]]:
-    clamped = torch.where(place > 0, place, 0).clamp(max=side - 1)
+    clamped = torch.where(place > 0, place, 0)
+    clamped = torch.where(clamped < side - 1, clamped, side - 1)  # a traced side is on the CPU
     share = clamped - clamped.floor()
     return [(clamped.long(), 1 - share), (clamped.ceil().long(), share)]
 
