@@ -142,11 +142,12 @@ struct Hull : Polygon<Most> {
       seen |= 1u << number, numbers |= uint64_t(number) << 4 * this->count;
       const Point from = this->at[this->count++] = corner;
       Point best{0, 0};
+      double longest = 0;
       for (int i = 0; i < Most; ++i) {
         const Point step = points[i] - from;
-        const double turn = cross(best, step);
-        if (turn < 0 || (turn == 0 && dot(step, step) > dot(best, best)))
-          best = step, corner = points[i], number = i;
+        const double turn = cross(best, step), length = dot(step, step);
+        if ((turn < 0) | ((turn == 0) & (length > longest)))
+          best = step, longest = length, corner = points[i], number = i;
       }
     }
   }

@@ -129,7 +129,9 @@ void min_area_polygons(const Context& context, const Tensor& pointsets, const Te
         Point from{0, 0}, to{0, 0};  // the first point is the origin
         for (int k = 1; k < 9; ++k) {
           const double u = dot(e, points[k]), v = cross(e, points[k]);
-          from = {lesser(from.x, u), lesser(from.y, v)}, to = {greater(to.x, u), greater(to.y, v)};
+          // A GPU's min and max of doubles spend four more instructions on NaN.
+          from = {u < from.x ? u : from.x, v < from.y ? v : from.y};
+          to = {u > to.x ? u : to.x, v > to.y ? v : to.y};
         }
         const double scale = 1 / dot(e, e), area = (to.x - from.x) * (to.y - from.y) * scale;
         if (area < least * (1 - 1e-6)) least = area, low = from, high = to, direction = e * scale;
@@ -158,14 +160,15 @@ CVOPS_INLINE bool is_within(const A (&corners)[8], Point p) {
   return is_inside;
 }
 
-// A call keeps a quadrilateral for a few points.
+// A call keeps a quadrilateral for a few points. They are far apart in the list, since neighbours
+// would all need the long test together.
 template <typename A>
 void test_points(const Context& context, const A* points, const A* polygons, const Tensor& result) {
-  constexpr int kRun = 8;
-  const int64_t rows = result.sizes[0], columns = result.sizes[1];
-  for_each(context, ceil_div(rows, kRun), columns,
-           [=, answers = result.data<float>()] CVOPS_DEVICE(int64_t run, int64_t column) {
-    A corners[8], xs[kRun], ys[kRun];
+  constexpr int kPoints = 8;
+  const int64_t rows = result.sizes[0], columns = result.sizes[1], apart = ceil_div(rows, kPoints);
+  for_each(context, apart, columns,
+           [=, answers = result.data<float>()] CVOPS_DEVICE(int64_t first, int64_t column) {
+    A corners[8], xs[kPoints], ys[kPoints];
     for (int i = 0; i < 8; ++i) corners[i] = polygons[8 * column + i];
     const auto least = [&](int i) {
       return lesser(lesser(corners[i], corners[i + 2]), lesser(corners[i + 4], corners[i + 6]));
@@ -173,22 +176,20 @@ void test_points(const Context& context, const A* points, const A* polygons, con
     const auto most = [&](int i) {
       return greater(greater(corners[i], corners[i + 2]), greater(corners[i + 4], corners[i + 6]));
     };
-    const int64_t first = run * kRun, count = lesser<int64_t>(kRun, rows - first);
-    for (int i = 0; i < kRun; ++i)
-      xs[i] = points[2 * (first + (i < count ? i : 0))],
-      ys[i] = points[2 * (first + (i < count ? i : 0)) + 1];
+    // Rows past the last repeat the first.
+    const auto row_of = [&](int i) { return first + i * apart < rows ? first + i * apart : first; };
+    for (int i = 0; i < kPoints; ++i)
+      xs[i] = points[2 * row_of(i)], ys[i] = points[2 * row_of(i) + 1];
     unsigned near = 0;
-    for (int i = 0; i < kRun; ++i) {
-      near |= unsigned((i < count) & (xs[i] > least(0)) & (xs[i] < most(0)) & (ys[i] > least(1)) &
-                       (ys[i] < most(1)))
-              << i;
-      if (i < count) answers[(first + i) * columns + column] = 0;
+    for (int i = 0; i < kPoints; ++i) {
+      near |=
+          unsigned((xs[i] > least(0)) & (xs[i] < most(0)) & (ys[i] > least(1)) & (ys[i] < most(1)))
+          << i;
+      answers[row_of(i) * columns + column] = 0;
     }
-    CVOPS_ROLLED for (int64_t row = first; near && boxes::is_usable<8>(corners);
-                      ++row, near >>= 1) {
-      if (near & 1)
-        answers[row * columns + column] =
-            is_within(corners, {points[2 * row], points[2 * row + 1]});
+    CVOPS_ROLLED for (; near && boxes::is_usable<8>(corners); near &= near - 1) {
+      const int64_t row = row_of(count_bits(~near & (near - 1)));
+      answers[row * columns + column] = is_within(corners, {points[2 * row], points[2 * row + 1]});
     }
   });
 }

@@ -53,6 +53,15 @@ def _filter_backward(grad: Tensor, input: Tensor, indices: Tensor, _: Any) -> li
     return [filters]
 
 
+def _refuse_filter(input: Tensor, indices: Tensor) -> str | None:
+    counts = math.prod(input.shape[1:]), len(input) * indices.shape[3], indices.numel()
+    return (
+        "it takes fewer than 2^28 weights a filter, copies or indices"
+        if max(counts) >= 2**28
+        else None
+    )
+
+
 register(
     "blend_orientations",
     _blend,
@@ -63,5 +72,6 @@ register(
     "active_rotated_filter",
     _filter,
     _filter_backward,
+    _refuse_filter,
     double_backward=double_backward_of_linear(_filter),
 )

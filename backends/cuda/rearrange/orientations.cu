@@ -3,6 +3,7 @@
 
 #include "common/core/indices.h"
 #include "cuda/core/each.cuh"
+#include "cuda/core/rows.cuh"
 
 namespace cvops::cuda {
 namespace {
@@ -41,51 +42,69 @@ void blend_orientations(const Context& context, const Tensor& input, const Tenso
 }
 CVOPS_KERNEL(blend_orientations);
 
-// Filters are (P, Q, L), their turned copies (P, R, Q, L), and indices (L, R). A place that not
-// exactly one tap goes to gets NaN.
+// Filters are (P, Q, L), their turned copies (P, R, Q, L), and indices (L, R). Real ones are small,
+// so what counts is the chain of loads that wait for each other.
 template <typename T>
-void turn_filters(const Context& context, const Tensor& filters, Indices indices,
-                  const Tensor& turned, bool is_backward) {
-  using A = Working<T>;
-  constexpr int kRun = 8, kTapsAtOnce = 9;  // whose loads are then in flight together
-  const int64_t turns = turned.sizes[1], inputs = turned.sizes[2], taps = turned.sizes[3],
-                runs = ceil_div(inputs, kRun);
-  T *plain = filters.data<T>(), *copies = turned.data<T>();
-  if (is_backward) {
-    return for_each(context, filters.sizes[0] * inputs, taps,
-                    [=] __device__(int64_t row, int64_t tap) {
-      const T* own = copies + (row / inputs * (turns - 1) * inputs + row) * taps;
-      A sum = 0;
-      for (int64_t r = 0; r < turns; ++r) {
-        const uint64_t place = indices[tap * turns + r] - 1;
-        sum += place < uint64_t(taps) ? A(own[r * inputs * taps + place]) : 0;
+void add_turned(const Context& context, const Tensor& filters, Indices indices,
+                const Tensor& turned) {
+  constexpr int kTurnsAtOnce = 8;
+  const int turns = turned.sizes[1], size = turned.sizes[2] * turned.sizes[3],
+            taps = turned.sizes[3];
+  for_each(context, filters.sizes[0], size,
+           [=, by_taps = Divisor(taps), plain = filters.data<T>(),
+            copies = turned.data<const T>()] __device__(int64_t filter, unsigned i) {
+    const int tap = i % by_taps;
+    const T* own = copies + filter * turns * size + (i - tap);
+    Working<T> sum = 0;
+    CVOPS_ROLLED for (int first = 0; first < turns; first += kTurnsAtOnce) {
+      uint64_t places[kTurnsAtOnce];
+      for (int k = 0; k < kTurnsAtOnce; ++k)
+        places[k] = indices[tap * turns + min(first + k, turns - 1)] - 1;
+      for (int k = 0; k < kTurnsAtOnce; ++k, own += size) {
+        const bool is_read = (places[k] < taps) & (first + k < turns);
+        sum += Working<T>(is_read ? __ldg(own + unsigned(places[k])) : T{});
       }
-      plain[row * taps + tap] = T(sum);
-    });
-  }
-  for_each(context, filters.sizes[0] * turns, runs * taps, [=] __device__(int64_t copy, int64_t i) {
-    const int64_t place = i % taps, first = i / taps * kRun, turn = copy % turns;
-    int64_t tap = 0, found = 0;
-    for (int64_t start = 0; start < taps; start += kTapsAtOnce) {
+    }
+    plain[filter * size + i] = T(sum);
+  });
+}
+
+// A place that not exactly one tap goes to gets NaN.
+template <typename T>
+void turn(const Context& context, const Tensor& filters, Indices indices, const Tensor& turned) {
+  constexpr int kRun = 8, kTapsAtOnce = 9;
+  const int turns = turned.sizes[1], size = turned.sizes[2] * turned.sizes[3],
+            taps = turned.sizes[3];
+  const int apart = ceil_div(turned.sizes[2], kRun) * taps;
+  for_each(context, filters.sizes[0] * turns, apart,
+           [=, by_taps = Divisor(taps), by_turns = Divisor(turns), plain = filters.data<const T>(),
+            copies = turned.data<T>()] __device__(unsigned copy, unsigned i) {
+    const int place = i % by_taps, turn = copy % by_turns;
+    const T* source = plain + int64_t(copy / by_turns) * size;
+    for (unsigned k = 0; k < kRun; ++k) prefetch(source + min(i + k * apart, size - 1));
+    int tap = 0, found = 0;
+    CVOPS_ROLLED for (int first = 0; first < taps; first += kTapsAtOnce) {
       for (int k = 0; k < kTapsAtOnce; ++k) {
-        const int64_t l = lesser(start + k, taps - 1);
-        const bool arrives = (indices[l * turns + turn] == place + 1) & (start + k < taps);
+        const int l = min(first + k, taps - 1);
+        const bool arrives = (indices[l * turns + turn] == place + 1) & (first + k < taps);
         tap = arrives ? l : tap, found += arrives;
       }
     }
-    T values[kRun];
-    for (int q = 0; q < kRun; ++q)
-      values[q] = plain[(copy / turns * inputs + lesser(first + q, inputs - 1)) * taps + tap];
-    for (int q = 0; q < kRun && first + q < inputs; ++q)
-      copies[(copy * inputs + first + q) * taps + place] = found == 1 ? values[q] : T(NAN);
+    T values[kRun], *target = copies + int64_t(copy) * size;
+    for (unsigned k = 0; k < kRun; ++k)
+      values[k] = __ldg(source + min(i - place + tap + k * apart, size - 1));
+    for (unsigned k = 0; k < kRun; ++k) {
+      if (i + k * apart < size) target[i + k * apart] = found == 1 ? values[k] : T(NAN);
+    }
   });
 }
 
 void active_rotated_filter(const Context& context, const Tensor& filters, const Tensor& indices,
                            const Tensor& turned, const Options& options) {
   with_float_type(filters.dtype, [&](auto stored) {
-    turn_filters<decltype(stored)>(context, filters, Indices(indices), turned,
-                                   options.flag("backward"));
+    const auto run =
+        options.flag("backward") ? add_turned<decltype(stored)> : turn<decltype(stored)>;
+    run(context, filters, Indices(indices), turned);
   });
 }
 CVOPS_KERNEL(active_rotated_filter);
