@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "cuda/core/rows.cuh"
-#include "cuda/filters/upfirdn2d_strip.cuh"
+#include "cuda/filters/upfirdn2d_general.cuh"
 
 namespace cvops::cuda {
 namespace {
@@ -18,12 +18,12 @@ struct Threads {
 };
 
 template <typename T>
-__global__ __launch_bounds__(kThreads) void one_by_one(const __grid_constant__ Problem<T> p,
+__global__ __launch_bounds__(kThreads) void by_columns(const __grid_constant__ Problem<T> p,
                                                        const __grid_constant__ Bands bands,
                                                        const Threads threads) {
   const unsigned thread = blockIdx.x * kThreads + threadIdx.x;
   if (thread >= threads.count) return;
-  fill_from_the_definition(p, bands, thread / threads.by_row, thread % threads.by_row, 1);
+  fill_by_columns(p, bands, Strip<T>(p, bands, thread / threads.by_row, thread % threads.by_row));
 }
 
 // Each thread stores its own results.
@@ -204,7 +204,8 @@ void upfirdn2d(const Context& context, const Tensor& input, const Tensor& filter
         return;
       }
     }
-    launch_strips(context, one_by_one<T>, p, ceil_div(p.y.outputs, kMostBands), 0,
+    const int rows = Column<T>::kOutputs * p.y.up;
+    launch_strips(context, by_columns<T>, p, ceil_div(p.y.outputs, kMostBands * rows) * rows, 0,
                   p.x.outputs * p.unit);
   });
 }

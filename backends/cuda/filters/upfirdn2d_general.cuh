@@ -1,0 +1,76 @@
+// upfirdn2d with any filter and factors. The outputs of one column and phase meet the same taps,
+// and within a pile of rows each shares all its pixels but one with the next.
+#pragma once
+
+#include "cuda/filters/upfirdn2d_strip.cuh"
+
+namespace cvops::cuda {
+
+// The outputs at x in the rows y, y + up, y + 2 up and so on.
+template <typename T>
+class Column {
+ public:
+  static constexpr int kOutputs = 16;
+  Working<T> sums[kOutputs] = {};
+
+  __device__ __forceinline__ Column(const Problem<T>& p, const T* plane, int64_t row_bytes, int y,
+                                    int x)
+      : p_(p), pile_bytes_(p.y.down * row_bytes), across_(p.x, x) {
+    const Window window = p.y.window(y);
+    const int piles = min(p.y.down, ceil_div(p.y.taps - window.tap, p.y.up));
+    CVOPS_ROLLED for (int pile = 0; pile < piles; ++pile) {
+      int row = window.pixel + pile, tap = window.tap + pile * p.y.up;
+      CVOPS_ROLLED for (; tap < p.y.taps; row += kTaps * p.y.down, tap += kTaps * tap_step()) {
+        add_taps(plus_bytes(plane, row * row_bytes), row, tap);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kTaps = 6, kRows = kOutputs + kTaps - 1;
+
+  __device__ __forceinline__ int tap_step() const { return p_.y.up * p_.y.down; }
+
+  // A few rows of the filter, from `row_tap` on, which the first output has at `row`.
+  __device__ __forceinline__ void add_taps(const T* first_row, int row, int row_tap) {
+    unsigned inside = 0;
+    for (int r = 0; r < kRows; ++r)
+      inside |= unsigned(unsigned(row + r * p_.y.down) < unsigned(p_.y.pixels)) << r;
+    if (!inside) return;
+    int tap = across_.first_tap;
+    CVOPS_ROLLED for (int column = across_.first; column < across_.end; ++column, tap += p_.x.up) {
+      const T* source = first_row + column * p_.unit;
+      T pixels[kRows];
+      for (int r = 0; r < kRows; ++r, source = plus_bytes(source, pile_bytes_))
+        pixels[r] = inside >> r & 1 ? __ldg(source) : T{};
+#pragma unroll
+      for (int t = 0; t < kTaps; ++t) {
+        if (row_tap + t * tap_step() >= p_.y.taps) break;
+        const Working<T> weight = p_.weight(row_tap + t * tap_step(), tap);
+        for (int s = 0; s < kOutputs; ++s) sums[s] += weight * Working<T>(pixels[s + t]);
+      }
+    }
+  }
+
+  const Problem<T>& p_;
+  int64_t pile_bytes_;
+  PixelsMet across_;
+};
+
+template <typename T>
+__device__ __forceinline__ void fill_by_columns(const Problem<T>& p, const Bands& bands,
+                                                const Strip<T>& strip) {
+  constexpr int kOutputs = Column<T>::kOutputs;
+  CVOPS_ROLLED for (int top = strip.begin; top < strip.end; top += kOutputs * p.y.up) {
+    CVOPS_ROLLED for (int y = top; y < min(top + p.y.up, strip.end); ++y) {
+      const Column<T> column(p, strip.input, bands.input_row_bytes, y, strip.x);
+      T* target = plus_bytes(strip.output, y * bands.output_row_bytes);
+      for (int s = 0; s < kOutputs; ++s) {
+        if (y + s * p.y.up < strip.end) *target = T(column.sums[s]);
+        target = plus_bytes(target, p.y.up * bands.output_row_bytes);
+      }
+    }
+  }
+}
+
+}  // namespace cvops::cuda
