@@ -25,16 +25,17 @@ def test_correlation_over_patches(tensor):
         cvops.Correlation(8, stride=4)(first, second)
 
 
+@pytest.mark.parametrize(("size", "reach"), [(3, 1), (5, 4)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_an_infinite_pixel_reaches_only_the_windows_that_hold_it(tensor, dtype):
+def test_an_infinite_pixel_reaches_only_the_windows_that_hold_it(tensor, dtype, size, reach):
     maps = torch.ones(1, 3, 9, 20)
     maps[0, 1, 4, 7] = torch.inf
     ones, maps = tensor(torch.ones_like(maps), dtype).requires_grad_(), tensor(maps, dtype)
-    mixed = cvops.carafe(maps, tensor(torch.ones(1, 9, 18, 40), dtype), 3, 1, 2)
-    matched = cvops.Correlation(max_displacement=1)(ones, maps)
+    mixed = cvops.carafe(maps, tensor(torch.ones(1, size**2, 18, 40), dtype), size, 1, 2)
+    matched = cvops.Correlation(max_displacement=reach)(ones, maps)
     (gradient,) = torch.autograd.grad(matched, ones, torch.ones_like(matched))
-    for result, count in (mixed, 36), (matched, 9), (gradient, 9):
-        assert result.isinf().sum() == count and not result.isnan().any()
+    for result, side in (mixed, 2 * size), (matched, 2 * reach + 1), (gradient, 2 * reach + 1):
+        assert result.isinf().sum() == side**2 and not result.isnan().any()
 
 
 @pytest.mark.parametrize(("up", "down_shape"), [(2, [12]), (4, [12]), (2, [12, 12])])

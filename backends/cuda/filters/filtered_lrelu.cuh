@@ -78,9 +78,15 @@ class Upsampler {
   __device__ __forceinline__ void advance() {
     const int lane = lane_in_warp();
     __syncwarp();
-    for (int k = 0; k < kNew * kLoads; ++k)
-      shared().lines[k / kLoads][k % kLoads * kWarp + lane] =
-          on_map_ >> k & 1 ? type_.value(asked_[k]) + bias_ : 0;
+    // One branch on the dtype costs less than a choice for each pixel.
+    const auto put = [&](AnyFloat<float> type) {
+      for (int k = 0; k < kNew * kLoads; ++k)
+        shared().lines[k / kLoads][k % kLoads * kWarp + lane] =
+            on_map_ >> k & 1 ? type.value(asked_[k]) + bias_ : 0;
+    };
+    type_.dtype == Dtype::float16   ? put({Dtype::float16})
+    : type_.dtype == Dtype::float32 ? put({Dtype::float32})
+                                    : put({Dtype::bfloat16});
     __syncwarp();
     ask();
     const Taps<kLength> across = taps_of(0);

@@ -2,6 +2,7 @@
 // are worked out again by the plain sums, which also serve where there are no tensor cores.
 #include "cuda/core/copy.h"
 #include "cuda/core/tensor_cores.cuh"
+#include "cuda/filters/usual_windows.cuh"
 #include "cuda/filters/windows.cuh"
 
 namespace cvops::cuda {
@@ -341,7 +342,15 @@ void window_sums(const Context& context, const Tensor& like, const Tensor& fine,
   const Windows w(fine ? fine : mixed, weights ? weights : matched, options);
   if (w.groups == 0 || w.height == 0 || w.width == 0) return;
   with_float_type(like.dtype, [&](auto stored) {
-    run_passes<decltype(stored)>(context, w, fine, weights, coarse, mixed, matched, spread);
+    using T = decltype(stored);
+    Tensor left[] = {mixed, matched, spread};
+    const auto run = [&](auto passes) {
+      passes(context, w, fine, weights, coarse, left[0], left[1], left[2]);
+    };
+    // CARAFE's usual windows; and PWC-Net's, for which tensor cores are faster in 16 bits.
+    if constexpr (sizeof(T) <= 4) run(usual_windows::run_passes<T, 5, 2>);
+    if constexpr (sizeof(T) == 4) run(usual_windows::run_passes<T, 9, 1>);
+    run(run_passes<T>);
   });
 }
 CVOPS_KERNEL(window_sums);

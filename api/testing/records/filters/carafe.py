@@ -30,7 +30,9 @@ _CASES = {
     "usual": (2, 6, 5, 7, 5, 1, 2),
     "groups": (1, 6, 2, 3, 3, 3, 3),
     "several tiles": (2, 38, 9, 21, 7, 2, 4),
-    "slabs": (1, 136, 6, 11, 5, 1, 2),
+    "slabs": (1, 136, 6, 11, 3, 1, 2),
+    "usual, in tiles and slabs": (1, 70, 11, 19, 5, 2, 2),
+    "usual, and deep": (1, 67, 3, 2, 5, 1, 2),
     "one tap": (2, 3, 4, 1, 1, 1, 1),
 }
 _SMOOTH = {"small": (2, 4, 2, 3, 3, 2, 2), "larger": (3, 6, 4, 5, 3, 2, 2)}
@@ -45,6 +47,7 @@ _EXTREME = {
     "channels": (1, LONG, 1, 2, 1, 1, 1),
     "rows": (1, 1, LONG, 1, 3, 1, 1),
     "columns": (1, 1, 1, LONG, 3, 1, 1),
+    "usual images": (LONG, 1, 1, 1, 5, 1, 2),
     "most scale": (1, 1, 1, 1, 1, 1, 2**10),
 }
 

@@ -34,6 +34,7 @@ record = record_of(
             "near": (2, 3, 5, 6, 1, 1, 1),
             "dilated": (2, 35, 13, 37, 3, 2, 3),
             "slabs and chunks": (1, 70, 11, 29, 6, 1, 1),
+            "usual, in tiles and slabs": (2, 35, 11, 19, 4, 1, 1),
             "beyond the map": (1, 2, 3, 2, 5, 1, 1),
         },
         {"small": (2, 3, 4, 5, 1, 1, 2), "larger": (3, 4, 6, 7, 1, 1, 2)},

@@ -1,0 +1,299 @@
+// The sums of windows.h for windows whose weights fit a thread's registers. They need no copies of
+// the maps. A block has a tile of coarse pixels, and goes through the channels in stages.
+#pragma once
+
+#include <algorithm>
+
+#include "common/filters/windows.h"
+#include "cuda/core/divisor.cuh"
+#include "cuda/core/rows.cuh"
+
+namespace cvops::cuda::usual_windows {
+
+constexpr int kDown = 8, kAcross = 16, kThreads = kDown * kAcross;
+constexpr int kStage = 4;  // floats of each place in a tile
+
+// The fine pixels that a coarse one has along a row, as they are stored.
+template <typename T, int Scale>
+struct Run {
+  static constexpr int kBytes = Scale * sizeof(T);
+  using Word =
+      std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, unsigned, uint16_t>>;
+  Word word;
+
+  __device__ __forceinline__ static Run read_if(bool wanted, const T* maps, int64_t place) {
+    const Word* source = reinterpret_cast<const Word*>(maps) + place;
+    return {wanted ? __ldg(source) : Word{}};
+  }
+  __device__ __forceinline__ static void write(T* maps, int64_t place,
+                                               const float (&values)[Scale]) {
+    Run run;
+    for (int i = 0; i < Scale; ++i) reinterpret_cast<T*>(&run)[i] = T(values[i]);
+    __stcs(reinterpret_cast<Word*>(maps) + place, run.word);
+  }
+  __device__ __forceinline__ float operator[](int i) const {
+    return reinterpret_cast<const T*>(this)[i];
+  }
+};
+
+struct Plan : Windows {
+  Divisor by_slabs, by_across;
+  int64_t slab, tiles;  // the channels of a block; and the tiles of a group
+
+  Plan(const Windows& w, int64_t blocks_wanted) : Windows(w), by_across(ceil_div(width, kAcross)) {
+    constexpr int kThinnest = 32;  // or reading the weights takes longer than using them
+    tiles = int64_t(ceil_div(width, kAcross)) * ceil_div(height, kDown);
+    const int64_t parts = ceil_div(blocks_wanted, tiles * groups);
+    slab = std::max<int64_t>(ceil_div(channels, parts * kStage) * kStage, kThinnest);
+    by_slabs = Divisor(slabs());
+    if (groups > INT_MAX || channels > INT_MAX) fail("the input needs more than 2^31 blocks");
+  }
+  int64_t slabs() const { return std::max<int64_t>(ceil_div(channels, slab), 1); }
+  Grid grid() const { return {tiles * slabs(), kThreads, 0, int(groups)}; }
+};
+
+struct Block {
+  const Plan& p;
+  int64_t group, first_plane;
+  int channels, top, left;
+  unsigned area;  // of a coarse map
+
+  __device__ explicit Block(const Plan& p) : p(p), group(slice_of_block()) {
+    const unsigned tile = blockIdx.x / p.by_slabs;
+    const int64_t skipped = blockIdx.x % p.by_slabs * p.slab;
+    first_plane = group * p.channels + skipped, channels = min(p.channels - skipped, p.slab);
+    top = tile / p.by_across * kDown, left = tile % p.by_across * kAcross;
+    area = p.height * p.width;
+  }
+  __device__ bool has(int y, int x) const {
+    return (unsigned(y) < p.height) & (unsigned(x) < p.width);
+  }
+};
+
+// Brings the tile and its margin to shared memory, with zeros off the map. A place is a run of a
+// row, in as many channels as fill it. The next stage is in flight while this one is used.
+template <typename T, int Size, int Scale>
+class Stages {
+ public:
+  static constexpr int kChannels = kStage / Scale, kColumns = kAcross + Size - 1;
+
+  __device__ __forceinline__ Stages(const Block& block, const T* maps)
+      : plane_(block.area * Scale),
+        next_(maps + block.first_plane * plane_ * Scale),
+        left_(block.channels) {
+    for (int k = 0; k < kEach; ++k) {
+      const int place = k * kThreads + threadIdx.x;
+      const int y = (block.top - Size / 2) * Scale + place / kColumns;
+      const int x = block.left - Size / 2 + place % kColumns;
+      const bool is_read = place < kPlaces && y >= 0 && block.has(y / Scale, x);
+      runs_[k] = is_read ? y * block.p.width + x : -1;
+    }
+    ask();
+  }
+
+  __device__ __forceinline__ const float4* advance() {
+    __shared__ float4 tiles[2][kEach * kThreads];
+    turn_ ^= 1;
+    for (int k = 0; k < kEach; ++k) {
+      const auto at = [&](int i) { return asked_[k][i / Scale][i % Scale]; };
+      tiles[turn_][k * kThreads + threadIdx.x] = {at(0), at(1), at(2), at(3)};
+    }
+    ask();
+    __syncthreads();
+    return tiles[turn_];
+  }
+
+ private:
+  static constexpr int kPlaces = (kDown + Size - 1) * Scale * kColumns;
+  static constexpr int kEach = ceil_div(kPlaces, kThreads);
+
+  __device__ __forceinline__ void ask() {
+    for (int c = 0; c < kChannels; ++c, --left_, next_ += uint64_t(plane_) * Scale) {
+      for (int k = 0; k < kEach; ++k)
+        asked_[k][c] = Run<T, Scale>::read_if((runs_[k] >= 0) & (left_ > 0), next_, runs_[k]);
+    }
+  }
+
+  unsigned plane_;  // in runs
+  const T* next_;
+  int left_, turn_ = 0, runs_[kEach];
+  Run<T, Scale> asked_[kEach][kChannels];
+};
+
+// Calls body(row, column, values) over a window.
+template <int Rows, int Columns, int Pitch, typename Body>
+__device__ __forceinline__ void for_each_place(const float4* first, const Body& body) {
+#pragma unroll
+  for (int i = 0; i < Rows * Columns; ++i) {
+    const float4 place = first[i / Columns * Pitch + i % Columns];
+    const float values[] = {place.x, place.y, place.z, place.w};
+    body(i / Columns, i % Columns, values);
+  }
+}
+
+// A thread has a coarse pixel. At a scale of 1, to spread is to mix with mirrored weights.
+template <typename T, int Size, int Scale>
+__global__ __launch_bounds__(kThreads, 3) void mix(const __grid_constant__ Plan p, const T* coarse,
+                                                   const T* weights, T* fine, bool is_mirrored) {
+  using Fine = Run<T, Scale>;
+  constexpr int kRadius = Size / 2;
+  const Block block(p);
+  if (block.group >= p.groups) return;
+  Stages<T, Size, 1> stages(block, coarse);
+  const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross;
+  const int y = block.top + row, x = block.left + column;
+  const int64_t plane = block.area * Scale, pixel = y * Scale * int64_t(p.width) + x;
+  int64_t first = block.group * Size * Size * plane + pixel, down = Size * plane, across = plane;
+  if (Scale == 1 && is_mirrored) {
+    first += (Size * Size - 1) * plane - kRadius * (p.width + int64_t(1));
+    down = p.width - down, across = 1 - across;
+  }
+  float taps[Size][Size][Scale][Scale];
+#pragma unroll
+  for (int t = 0; t < Size * Size * Scale; ++t) {
+    const int i = t / Scale / Size, j = t / Scale % Size, a = t % Scale;
+    const Fine run = Fine::read_if(block.has(y, x) & block.has(y + i - kRadius, x + j - kRadius),
+                                   weights, first + i * down + j * across + a * p.width);
+    for (int b = 0; b < Scale; ++b) taps[i][j][a][b] = run[b];
+  }
+  int64_t place = block.first_plane * plane + pixel;
+  CVOPS_ROLLED for (int left = block.channels; left > 0; left -= kStage) {
+    float sums[kStage][Scale][Scale] = {};
+    for_each_place<Size, Size, stages.kColumns>(stages.advance() + row * stages.kColumns + column,
+                                                [&](int i, int j, const float* values) {
+      for (int c = 0; c < kStage; ++c) {
+        for (int k = 0; k < Scale * Scale; ++k)
+          sums[c][k / Scale][k % Scale] += taps[i][j][k / Scale][k % Scale] * values[c];
+      }
+    });
+    for (int c = 0; c < kStage; ++c, place += plane) {
+      for (int a = 0; a < Scale; ++a) {
+        if (block.has(y, x) & (c < left)) Fine::write(fine, place + a * p.width, sums[c][a]);
+      }
+    }
+  }
+}
+
+// A thread has a coarse pixel, and a block all the channels.
+template <typename T, int Size, int Scale>
+__global__ __launch_bounds__(kThreads, 3) void match(const __grid_constant__ Plan p, const T* fine,
+                                                     const T* coarse, T* weights) {
+  using Fine = Run<T, Scale>;
+  const Block block(p);
+  if (block.group >= p.groups) return;
+  Stages<T, Size, 1> stages(block, coarse);
+  const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross;
+  const int y = block.top + row, x = block.left + column;
+  const int64_t plane = block.area * Scale, pixel = y * Scale * int64_t(p.width) + x;
+  int64_t place = block.first_plane * plane + pixel;
+  Fine asked[kStage][Scale];
+  const auto ask = [&](int left) {
+    for (int c = 0; c < kStage; ++c, place += plane) {
+      for (int a = 0; a < Scale; ++a)
+        asked[c][a] = Fine::read_if(block.has(y, x) & (c < left), fine, place + a * p.width);
+    }
+  };
+  ask(block.channels);
+  float sums[Size][Size][Scale][Scale] = {};
+  CVOPS_ROLLED for (int left = block.channels; left > 0; left -= kStage) {
+    float own[kStage][Scale * Scale];
+    for (int c = 0; c < kStage; ++c) {
+      for (int k = 0; k < Scale * Scale; ++k) own[c][k] = asked[c][k / Scale][k % Scale];
+    }
+    const float4* tile = stages.advance();
+    ask(left - kStage);
+    for_each_place<Size, Size, stages.kColumns>(tile + row * stages.kColumns + column,
+                                                [&](int i, int j, const float* values) {
+      for (int c = 0; c < kStage; ++c) {
+        for (int k = 0; k < Scale * Scale; ++k)
+          sums[i][j][k / Scale][k % Scale] += own[c][k] * values[c];
+      }
+    });
+  }
+  if (!block.has(y, x)) return;
+  place = block.group * Size * Size * plane + pixel;
+#pragma unroll
+  for (int t = 0; t < Size * Size; ++t, place += plane) {
+    const bool is_on_map = block.has(y + t / Size - Size / 2, x + t % Size - Size / 2);
+    for (int a = 0; a < Scale; ++a) {
+      auto& run = sums[t / Size][t % Size][a];
+      for (float& sum : run) sum = is_on_map ? sum : 0;
+      Fine::write(weights, place + a * p.width, run);
+    }
+  }
+}
+
+// At a scale of 2. A thread has two coarse pixels of a column, which share most of what they read,
+// and either the even or the odd fine rows.
+template <typename T, int Size>
+__global__ __launch_bounds__(kThreads, 3) void spread(const __grid_constant__ Plan p, const T* fine,
+                                                      const T* weights, T* coarse) {
+  constexpr int kRadius = Size / 2;
+  const Block block(p);
+  if (block.group >= p.groups) return;
+  Stages<T, Size, 2> stages(block, fine);
+  const int row = threadIdx.x / kWarp * 2, column = threadIdx.x % kAcross;
+  const int parity = threadIdx.x / kAcross % 2, y = block.top + row, x = block.left + column;
+  const int64_t plane = block.area * 2;
+  float taps[2][Size][Size][2];
+#pragma unroll
+  for (int t = 0; t < 2 * Size * Size; ++t) {
+    const int own = t % 2, i = t / 2 / Size, j = t / 2 % Size;
+    const int from_y = y + own + i - kRadius, from_x = x + j - kRadius;
+    const int64_t tap = (block.group + 1) * Size * Size - 1 - t / 2;
+    const auto run = Run<T, 2>::read_if(block.has(from_y, from_x), weights,
+                                        tap * plane + (2 * from_y + parity) * p.width + from_x);
+    for (int b = 0; b < 2; ++b) taps[own][i][j][b] = run[b];
+  }
+  int64_t place = block.first_plane * block.area + (y + parity) * int64_t(p.width) + x;
+  CVOPS_ROLLED for (int left = block.channels; left > 0; left -= 2) {
+    float sums[2][2][2] = {};
+    for_each_place<Size + 1, Size, 2 * stages.kColumns>(
+        stages.advance() + (2 * row + parity) * stages.kColumns + column,
+        [&](int i, int j, const float* values) {
+      for (int own = 0; own < 2; ++own) {
+        for (int k = 0; k < kStage && unsigned(i - own) < Size; ++k)
+          sums[k / 2][own][k % 2] += taps[own][i - own][j][k % 2] * values[k];
+      }
+    });
+    for (int c = 0; c < 2; ++c, place += block.area) {
+      const float upper = sums[c][0][0] + sums[c][0][1], lower = sums[c][1][0] + sums[c][1][1];
+      const float other = __shfl_xor_sync(kWholeWarp, parity ? upper : lower, kAcross);
+      if (block.has(y + parity, x) & (c < left))
+        coarse[place] = T((parity ? lower : upper) + other);
+    }
+  }
+}
+
+// Makes the results that it can, and clears their arguments.
+template <typename T, int Size, int Scale>
+void run_passes(const Context& context, const Windows& w, const Tensor& fine, const Tensor& weights,
+                const Tensor& coarse, Tensor& mixed, Tensor& matched, Tensor& spread_out) {
+  constexpr int kBlocksWanted = 8, kFewChannels = 64;
+  const auto is_aligned = [](const Tensor& maps) {
+    return reinterpret_cast<uintptr_t>(maps.address) % (Scale * sizeof(T)) == 0;
+  };
+  if (w.size != Size || w.scale != Scale || w.dy != 1 || w.dx != 1) return;
+  if (!is_aligned(fine) || !is_aligned(weights) || (Scale == 1 && w.channels > kFewChannels))
+    return;
+  const Plan p(w, kBlocksWanted * multiprocessors(context)), whole(w, 1);
+  const auto mix_into = [&](const Tensor& target, const Tensor& source, bool is_mirrored) {
+    launch(context, mix<T, Size, Scale>, p.grid(), p, source.data<const T>(),
+           weights.data<const T>(), target.data<T>(), is_mirrored);
+  };
+  if (mixed) mix_into(mixed, coarse, false);
+  if constexpr (Scale == 1) {
+    if (spread_out) mix_into(spread_out, fine, true);
+  } else if (spread_out) {
+    launch(context, spread<T, Size>, p.grid(), p, fine.data<const T>(), weights.data<const T>(),
+           spread_out.data<T>());
+  }
+  mixed = spread_out = {};
+  const bool fills_the_gpu = 2 * whole.tiles * w.groups >= multiprocessors(context);
+  if (!matched || !(fills_the_gpu || w.channels <= kFewChannels)) return;
+  launch(context, match<T, Size, Scale>, whole.grid(), whole, fine.data<const T>(),
+         coarse.data<const T>(), matched.data<T>());
+  matched = {};
+}
+
+}  // namespace cvops::cuda::usual_windows
