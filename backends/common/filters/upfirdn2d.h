@@ -10,6 +10,11 @@ struct Window {
   int pixel, tap;
 };
 
+// The part of a window that is on the map, and the tap that meets its first pixel.
+struct Covered {
+  int begin, end, first_tap;
+};
+
 struct Axis {
   int up, down, padding, taps, pixels, outputs;
 
@@ -25,6 +30,13 @@ struct Axis {
     const int start = output * down - padding;
     const int pixel = start > 0 ? (start + up - 1) / up : start / up;
     return {pixel, pixel * up - start};
+  }
+
+  CVOPS_INLINE Covered on_the_map(int output) const {
+    const auto [pixel, tap] = window(output);
+    const int skipped = pixel < 0 ? -pixel : 0, end = pixel + ceil_div(taps - tap, up);
+    return {pixel + skipped, end < pixels ? end : pixels,
+            tap + (skipped < taps ? skipped : taps) * up};
   }
 
   CVOPS_INLINE int longest_window() const { return ceil_div(taps, up); }
@@ -59,10 +71,12 @@ struct Problem {
   // Taps count from the one that meets the lowest pixel.
   CVOPS_INLINE A along_axis(int tap) const { return filter[flip ? tap : x.taps - 1 - tap]; }
 
-  CVOPS_INLINE A in_matrix(int row, int column) const {
+  CVOPS_INLINE A ungained(int row, int column) const {
     const int tap = row * x.taps + column;
-    return gain * filter[flip ? tap : x.taps * y.taps - 1 - tap];
+    return filter[flip ? tap : x.taps * y.taps - 1 - tap];
   }
+
+  CVOPS_INLINE A in_matrix(int row, int column) const { return gain * ungained(row, column); }
 
   CVOPS_INLINE A weight(int row, int column) const {
     return separable ? gain * along_axis(row) * along_axis(column) : in_matrix(row, column);

@@ -77,19 +77,23 @@ class RowPlan {
 
   const std::vector<Tap>& taps_of(int phase) const { return taps_[phase]; }
 
-  // With a single pile the padding is left alone, so the caller zeroes it once.
-  template <typename T>
-  void deal(const T* row, A* piles) const {
+  // read(first element, target, count) gives the row. With a single pile the padding is left
+  // alone, so the caller zeroes it once.
+  template <typename Read>
+  void deal(A* piles, const Read& read) const {
     const int64_t begin = std::max(first_pixel_, 0);
     const int64_t end = std::min<int64_t>(first_pixel_ + pile_length_ * x_.down, x_.pixels);
     if (begin >= end) return;
     A* padded = x_.down == 1 ? piles : padded_row_.data();
-    convert(row + begin * unit_, padded + (begin - first_pixel_) * unit_, (end - begin) * unit_);
+    read(begin * unit_, padded + (begin - first_pixel_) * unit_, (end - begin) * unit_);
     if (x_.down > 1) shuffle<true>(padded, piles, x_.down, pile_length_, unit_);
   }
 
   template <typename T>
   void interleave(A* phases, T* row) const {
+    if constexpr (std::is_same_v<T, A>) {
+      if (x_.outputs % x_.up == 0) return shuffle<false>(row, phases, x_.up, phase_length_, unit_);
+    }
     shuffle<false>(output_row_.data(), phases, x_.up, phase_length_, unit_);
     convert(output_row_.data(), row, int64_t(x_.outputs) * unit_);
   }

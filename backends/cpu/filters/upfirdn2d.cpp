@@ -1,7 +1,6 @@
-// upfirdn2d, a row of outputs at a time. Each input row is prepared once and kept in a ring for as
-// long as the filter covers it: dealt into piles, and for a separable filter also filtered along x.
-#include "cpu/filters/row_plan.h"
-#include "cpu/filters/weighted_sum.h"
+// upfirdn2d, a row of outputs at a time. For a filter that is not separable, each input row is
+// dealt into piles once, and kept in a ring for as long as the filter covers it.
+#include "cpu/filters/separable.h"
 
 namespace cvops::cpu {
 namespace {
@@ -53,12 +52,9 @@ class Resampler {
       : p_(problem),
         most_planes_(planes_a_band(problem)),
         plan_(p_.x, p_.unit),
-        recent_(std::clamp(p_.y.pixels, 1, p_.y.longest_window()), most_planes_,
-                p_.separable ? plan_.phase_size * p_.x.up : plan_.piles_size),
-        piles_(1, p_.separable ? most_planes_ : 0, plan_.piles_size),
+        recent_(std::clamp(p_.y.pixels, 1, p_.y.longest_window()), most_planes_, plan_.piles_size),
         phases_(1, p_.x.up > 1 ? most_planes_ : 0, plan_.phase_size * p_.x.up),
-        terms_(p_.separable ? std::max(recent_.length, p_.x.longest_window())
-                            : recent_.length * p_.x.longest_window()) {}
+        terms_(recent_.length * p_.x.longest_window()) {}
 
   // Makes these rows of one band's outputs.
   void run(int64_t band, int first, int last) {
@@ -68,77 +64,46 @@ class Resampler {
     const int64_t input_row = int64_t(p_.x.pixels) * p_.unit;
     const int64_t output_row = int64_t(p_.x.outputs) * p_.unit;
     for (int output = first, next = 0; output < last; ++output) {
-      const Window window = y.window(output);
-      const int begin = std::max(window.pixel, 0);
-      const int end = std::min(window.pixel + ceil_div(y.taps - window.tap, y.up), y.pixels);
-      for (next = std::max(next, begin); next < end; ++next) {
-        const T* source = p_.input + (plane * y.pixels + next) * input_row;
-        prepare({source, y.pixels * input_row}, recent_[next]);
+      const Covered rows = y.on_the_map(output);
+      for (next = std::max(next, rows.begin); next < rows.end; ++next) {
+        for (int i = 0; i < planes_; ++i) {
+          const T* source = p_.input + ((plane + i) * y.pixels + next) * input_row;
+          plan_.deal(recent_[next][i], [&](int64_t start, A* target, int64_t count) {
+            convert(source + start, target, count);
+          });
+        }
       }
-      const Covered rows{begin, end, window.tap + (begin - window.pixel) * y.up};
-      const Rows<T> target{p_.output + (plane * y.outputs + output) * output_row,
-                           y.outputs * output_row};
-      p_.separable ? filter_along_y(rows, target) : filter_in_two_axes(rows, target);
+      filter(rows, {p_.output + (plane * y.outputs + output) * output_row, y.outputs * output_row});
     }
   }
 
  private:
-  // The input rows under the filter, and the filter's row that meets the first.
-  struct Covered {
-    int begin, end, first_tap;
-  };
-
-  void prepare(Rows<const T> source, Rows<A> target) const {
-    const Rows<A> piles = p_.separable ? piles_[0] : target;
-    for (int i = 0; i < planes_; ++i) plan_.deal(source[i], piles[i]);
-    if (!p_.separable) return;
-    by_phases(piles.stride, target, [&](const auto& taps, Term<A>* term) {
-      for (const auto& tap : taps) *term++ = {piles[0] + tap.place, p_.along_axis(tap.number)};
-      return term;
-    });
-  }
-
-  void filter_along_y(Covered rows, Rows<T> target) const {
-    Term<A>* term = terms_.data();
-    for (int row = rows.begin, tap = rows.first_tap; row < rows.end; ++row, tap += p_.y.up) {
-      *term++ = {recent_[row][0], p_.gain * p_.along_axis(tap)};
-    }
-    add_up_band(term, recent_.pitch, target, int64_t(p_.x.outputs) * p_.unit);
-  }
-
-  void filter_in_two_axes(Covered rows, Rows<T> target) const {
-    by_phases(recent_.pitch, target, [&](const auto& taps, Term<A>* term) {
+  // Makes a row of each plane.
+  void filter(Covered rows, Rows<T> target) const {
+    for (int phase = 0; phase < p_.x.up; ++phase) {
+      Term<A>* term = terms_.data();
       for (int row = rows.begin, y = rows.first_tap; row < rows.end; ++row, y += p_.y.up) {
         const A* piles = recent_[row][0];
-        for (const auto& tap : taps) *term++ = {piles + tap.place, p_.in_matrix(y, tap.number)};
+        for (const auto& [place, x] : plan_.taps_of(phase))
+          *term++ = {piles + place, p_.in_matrix(y, x)};
       }
-      return term;
-    });
-  }
-
-  // Makes a row of each plane. list(a phase's taps, room for terms) returns the end of its terms.
-  template <typename To, typename List>
-  CVOPS_INLINE void by_phases(int64_t pitch, Rows<To> target, const List& list) const {
-    const int64_t size = plan_.phase_size;
-    for (int phase = 0; phase < p_.x.up; ++phase) {
-      const Term<A>* end = list(plan_.taps_of(phase), terms_.data());
-      if (p_.x.up == 1) return add_up_band(end, pitch, target, size);
-      add_up_band(end, pitch, Rows<A>{phases_[0][0] + phase * size, phases_.pitch}, size);
+      if (p_.x.up == 1) return add_up_band(term, target);
+      add_up_band(term, Rows<A>{phases_[0][0] + phase * plan_.phase_size, phases_.pitch});
     }
     for (int i = 0; i < planes_; ++i) plan_.interleave(phases_[0][i], target[i]);
   }
 
-  // The terms are the first plane's; the next one's values lie `pitch` further on.
+  // The terms are the first plane's.
   template <typename To>
-  CVOPS_INLINE void add_up_band(const Term<A>* end, int64_t pitch, Rows<To> target,
-                                int64_t count) const {
-    for (int i = 0; i < planes_; ++i) add_up(terms_.data(), end, i * pitch, target[i], count);
+  CVOPS_INLINE void add_up_band(const Term<A>* end, Rows<To> target) const {
+    for (int i = 0; i < planes_; ++i)
+      add_up(terms_.data(), end, i * recent_.pitch, target[i], plan_.phase_size);
   }
 
   const Problem<T> p_;
   const int most_planes_;
   const RowPlan<A> plan_;
-  const Ring<A> recent_, piles_, phases_;
+  const Ring<A> recent_, phases_;
   const Buffer<Term<A>> terms_;
   int planes_ = 0;  // in this band
 };
@@ -149,17 +114,21 @@ void upfirdn2d(const Context& context, const Tensor& input, const Tensor& filter
   with_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     const Problem<T> problem(input, filter, output, options);
-    const int64_t height = problem.y.outputs;
-    const int64_t bands = ceil_div(problem.planes, planes_a_band(problem));
-    in_parallel(context, 1, bands * height, output.numel() * filter.numel(), [&](WorkQueue& queue) {
-      Resampler<T> resampler(problem);
-      queue.take([&](int64_t, int64_t first, int64_t last) {
-        for (int64_t band = first / height; band * height < last; ++band) {
-          resampler.run(band, std::max<int64_t>(first - band * height, 0),
-                        std::min(last - band * height, height));
-        }
+    const int64_t height = problem.y.outputs, work = output.numel() * filter.numel();
+    const auto run = [&](int64_t bands, const auto& new_resampler) {
+      in_parallel(context, 1, bands * height, work, [&](WorkQueue& queue) {
+        auto resampler = new_resampler();
+        queue.take([&](int64_t, int64_t first, int64_t last) {
+          for (int64_t band = first / height; band * height < last; ++band) {
+            resampler.run(band, std::max<int64_t>(first - band * height, 0),
+                          std::min(last - band * height, height));
+          }
+        });
       });
-    });
+    };
+    if (const auto factors = factors_of(problem))
+      return run(problem.planes, [&] { return SeparableResampler<T>(problem, *factors); });
+    run(ceil_div(problem.planes, planes_a_band(problem)), [&] { return Resampler<T>(problem); });
   });
 }
 CVOPS_KERNEL(upfirdn2d);

@@ -5,19 +5,20 @@
 
 namespace cvops::cpu {
 
-template <typename A>
+template <typename T>
 struct Term {
-  const A* values;
-  A weight;
+  const T* values;
+  Working<T> weight;
 };
 
 // target[i] = the sum over terms of weight * values[shift + i].
-template <typename A, typename To>
-CVOPS_NOINLINE void add_up(const Term<A>* terms, const Term<A>* end, int64_t shift, To* target,
+template <typename T, typename To>
+CVOPS_NOINLINE void add_up(const Term<T>* terms, const Term<T>* end, int64_t shift, To* target,
                            int64_t count) {
+  using A = Working<T>;
   const auto add_block = [&](auto block, int64_t first) CVOPS_INLINE_LAMBDA {
     Vector<A> sums[block.kVectors] = {};
-    for (const Term<A>* term = terms; term < end; ++term) {
+    for (const Term<T>* term = terms; term < end; ++term) {
       const Vector<A> weight = broadcast(term->weight);
 #pragma GCC unroll 8
       for (int v = 0; v < block.kVectors; ++v) {

@@ -15,7 +15,7 @@ class Column {
 
   __device__ __forceinline__ Column(const Problem<T>& p, const T* plane, int64_t row_bytes, int y,
                                     int x)
-      : p_(p), pile_bytes_(p.y.down * row_bytes), across_(p.x, x) {
+      : p_(p), pile_bytes_(p.y.down * row_bytes), across_(p.x.on_the_map(x)) {
     const Window window = p.y.window(y);
     const int piles = min(p.y.down, ceil_div(p.y.taps - window.tap, p.y.up));
     CVOPS_ROLLED for (int pile = 0; pile < piles; ++pile) {
@@ -38,7 +38,7 @@ class Column {
       inside |= unsigned(unsigned(row + r * p_.y.down) < unsigned(p_.y.pixels)) << r;
     if (!inside) return;
     int tap = across_.first_tap;
-    CVOPS_ROLLED for (int column = across_.first; column < across_.end; ++column, tap += p_.x.up) {
+    CVOPS_ROLLED for (int column = across_.begin; column < across_.end; ++column, tap += p_.x.up) {
       const T* source = first_row + column * p_.unit;
       T pixels[kRows];
       for (int r = 0; r < kRows; ++r, source = plus_bytes(source, pile_bytes_))
@@ -54,7 +54,7 @@ class Column {
 
   const Problem<T>& p_;
   int64_t pile_bytes_;
-  PixelsMet across_;
+  resampling::Covered across_;
 };
 
 template <typename T>

@@ -8,23 +8,11 @@
 
 namespace cvops::cuda {
 
-// The part of an output's window that is on the map, and the tap at its first pixel.
-struct PixelsMet {
-  int first, first_tap, end;
-
-  __device__ __forceinline__ PixelsMet(const resampling::Axis& axis, int output) {
-    const Window window = axis.window(output);
-    first = max(window.pixel, 0);
-    first_tap = window.tap + min(first - window.pixel, axis.taps) * axis.up;
-    end = min(window.pixel + ceil_div(axis.taps - window.tap, axis.up), axis.pixels);
-  }
-};
-
 // One output from the definition.
 template <typename T>
 __device__ __forceinline__ T output_at(const Problem<T>& p, const T* plane, int y, int x) {
   const Window down = p.y.window(y);
-  const auto [first, first_tap, end] = PixelsMet(p.x, x);
+  const auto [first, end, first_tap] = p.x.on_the_map(x);
   Working<T> sum = 0;
   for (int row = down.pixel, row_tap = down.tap; row_tap < p.y.taps; ++row, row_tap += p.y.up) {
     if (row < 0 || row >= p.y.pixels) continue;

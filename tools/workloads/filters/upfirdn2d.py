@@ -39,9 +39,9 @@ def _eager(input: Tensor, filter: Tensor, up: int, down: int, padding: tuple[int
     return maps
 
 
-def _square(*sizes: int) -> tuple[Any, ...]:
+def _not_separable(*sizes: int) -> tuple[Any, ...]:
     input, filter, *rest = _arguments(*sizes)
-    return input, filter.outer(filter), *rest
+    return input, filter[:, None].minimum(filter), *rest
 
 
 def _channels_last(*sizes: int) -> tuple[Any, ...]:
@@ -67,8 +67,8 @@ WORKLOADS = {
     "upfirdn_small": _workload(8, 33, 4, 1, 1, 1, 1, quick=True),
     "upfirdn_separable_up": _workload(8, 128, 12, 2, 1, 6, 5),
     "upfirdn_separable_down": _workload(8, 256, 12, 1, 2, 5, 5),
-    "upfirdn_6x6": _workload(8, 256, 6, 1, 1, 3, 2, arguments=_square),
-    "upfirdn_12x12_down": _workload(8, 256, 12, 1, 2, 5, 5, arguments=_square),
+    "upfirdn_6x6": _workload(8, 256, 6, 1, 1, 3, 2, arguments=_not_separable),
+    "upfirdn_12x12_down": _workload(8, 256, 12, 1, 2, 5, 5, arguments=_not_separable),
     "upfirdn_blur_odd": _workload(8, 256, 4, 1, 1, 2, 2, near="upfirdn_blur"),
     "upfirdn_up_odd": _workload(8, 127, 4, 2, 1, 2, 2, near="upfirdn_up"),
     "upfirdn_down_odd": _workload(8, 255, 4, 1, 2, 1, 1, near="upfirdn_down"),

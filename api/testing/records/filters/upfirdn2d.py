@@ -31,20 +31,16 @@ class Case:
     padding: tuple[int, int, int, int] = (2, 1, 1, 2)
     flip: bool = False
     channels_last: bool = False
+    is_product: bool = False  # of a column and a row, which the CPU then applies in turn
 
 
 def arguments(case: Case) -> Args:
     input = uniform(0, -1, 1, *case.map)
     input = channels_last(input) if case.channels_last else input
-    return (
-        input,
-        uniform(1, -0.5, 1, *case.filter),
-        case.up,
-        case.down,
-        case.padding,
-        case.flip,
-        -1.5,
-    )
+    filter = uniform(1, -0.5, 1, *case.filter)
+    if case.is_product:
+        filter = (2 ** (filter[:, 0] * 3).round() * filter[:, 0].sign()).outer(filter[0])
+    return input, filter, case.up, case.down, case.padding, case.flip, -1.5
 
 
 _LARGE = Case((1, 2, 139, 75))
@@ -62,6 +58,8 @@ _CASES = {
     "seven taps": Case(filter=(7, 7), padding=(3, 3, 3, 3)),
     "a large filter down": replace(_SEPARABLE, filter=(13, 12), down=(2, 2)),
     "a large filter up": replace(_SEPARABLE, filter=(15, 5), up=(2, 2), channels_last=True),
+    "a product": replace(_SEPARABLE, filter=(4, 3), up=(2, 1), down=(1, 2), is_product=True),
+    "a flipped product": Case(filter=(2, 5), flip=True, is_product=True),
     "each axis its own": Case(filter=(2, 5), up=(3, 1), down=(2, 3)),
     "up beyond the filter": Case(filter=(1, 2), up=(5, 4), down=(1, 7)),
     "up one way and down the other": Case(up=(1, 2), down=(3, 1)),
