@@ -56,16 +56,14 @@ struct Activation {
       const A depth = kind == Kind::elu ? 1 : A(1.0507009873554805 * 1.6732632423543772);
       f[0] = u < 0 ? depth * Math::expm1(u) : scale * u;
       f[1] = u < 0 ? depth * Math::exp(u) : V{} + scale;
-    } else {
+    } else if (kind == Kind::softplus) {
       const Logistic<Math, V> s(u);
+      f[0] = s.softplus, f[1] = s.p;
+    } else {
+      const Logistic<Math, V> s(u, Logistic<Math, V>::decay(u), V{});  // which needs no logarithm
       const V bell = s.p * s.q;
-      if (kind == Kind::sigmoid) {
-        f[0] = s.p, f[1] = bell;
-      } else if (kind == Kind::swish) {
-        f[0] = u * s.p, f[1] = s.p + u * bell;
-      } else {
-        f[0] = s.softplus, f[1] = s.p;
-      }
+      f[0] = kind == Kind::swish ? u * s.p : s.p;
+      f[1] = kind == Kind::swish ? s.p + u * bell : bell;
     }
   }
 };
