@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import redirect_stdout
 from functools import lru_cache, partial
 from itertools import product
 from typing import Any
@@ -176,8 +177,12 @@ def _rivals(
         yield "python", use_backend("python")(workload.function)
     for name, load in workload.peers.items():
         if name not in without:
-            with suppress(ImportError):
-                yield name, load()
+            try:
+                with redirect_stdout(sys.stderr):  # some talk as they load, which spoils --json
+                    function = load()
+            except ImportError:
+                continue
+            yield name, function
 
 
 def _measure_cvops(function: Function, args: list[Any]) -> Row:

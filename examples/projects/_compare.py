@@ -58,6 +58,8 @@ def predict(name: str, run: Callable[[], object]) -> None:
         run()
     assert calls, f"{name} did not reach cvops"
     print(f"{name} predicted with {', '.join(sorted({call.op for call in calls}))}")
+    if "--time" in sys.argv:
+        report_share("prediction", torch.no_grad()(run))
 
 
 def compare(name: str, model: nn.Module, run: Callable[[], Tensor], plain: Plain | None) -> None:
@@ -84,9 +86,27 @@ def compare(name: str, model: nn.Module, run: Callable[[], Tensor], plain: Plain
         ]
         print(f"  relative difference: {errors[0]:.0e} in results, {errors[1]:.0e} in gradients")
         assert errors[0] < 1e-4 and errors[1] < 1e-2
-    if plain and "--time" in sys.argv:
-        report_times("forward", torch.no_grad()(run), plain)
-        report_times("forward and backward", step, plain)
+    if "--time" in sys.argv:
+        for title, function in ("forward", torch.no_grad()(run)), ("forward and backward", step):
+            report_times(title, function, plain) if plain else report_share(title, function)
+
+
+def report_share(title: str, function: Callable[[], object]) -> None:
+    """For a model that cannot run without cvops."""
+
+    def is_ours(event: Any) -> bool:
+        return event is not None and ("cvops" in event.name or is_ours(event.cpu_parent))
+
+    times, shares = [], []
+    for _ in range(6):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            start = time.perf_counter()
+            function()
+            times.append(time.perf_counter() - start)
+        ours = sum(event.self_cpu_time_total for event in profile.events() if is_ours(event))
+        shares.append(ours / 1e6 / times[-1])
+    seconds, share = (statistics.median(each[1:]) for each in (times, shares))
+    print(f"  {title}: {seconds:.2f} s, {share:.1%} of it in cvops")
 
 
 def report_times(title: str, function: Callable[[], object], plain: Plain) -> None:

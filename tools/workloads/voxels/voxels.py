@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import importlib
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cvops.ops.voxels.scatter_points import distinct_cells
-from cvops.ops.voxels.voxelize import fill_voxels, voxel_cells
-from cvops.tools.workloads import Workload
+from cvops.ops.voxels.voxelize import fill_voxels, voxel_cells, voxelization
+from cvops.tools.workloads import Function, Workload
 from cvops.tools.workloads.points._scenes import street
 
 _PILLARS = (0.16, 0.16, 4.0), (0.0, -39.68, -3.0, 69.12, 39.68, 1.0)
@@ -25,12 +27,26 @@ def _by_unique(cells: Tensor) -> Any:
     return cells[(cells >= 0).all(1)].unique(dim=0, return_inverse=True, return_counts=True)
 
 
+def _spconv() -> Function:
+    """Its voxeliser, which keeps its grid between calls."""
+    utils: Any = importlib.import_module("spconv.pytorch.utils")
+    build = cache(utils.PointToVoxel)
+
+    def call(points: Tensor, size: Any, limits: Any, most_points: int, most_voxels: int) -> Any:
+        return build(size, limits, points.shape[1], most_voxels, most_points, points.device)(points)
+
+    return call
+
+
 WORKLOADS = {
     "voxel_pillars": Workload(
-        fill_voxels, lambda: (street(40_000, 4), *_PILLARS, 32, 16_000), {}, True
+        voxelization, lambda: (street(40_000, 4), *_PILLARS, 32, 16_000), {"spconv": _spconv}
     ),
     "voxel_centerpoint": Workload(
-        fill_voxels, lambda: (street(270_000, 5), *_CENTERPOINT, 10, 120_000), {}
+        voxelization, lambda: (street(270_000, 5), *_CENTERPOINT, 10, 120_000), {"spconv": _spconv}
+    ),
+    "voxel_search": Workload(
+        fill_voxels, lambda: (street(40_000, 4), *_PILLARS, 32, 16_000), {}, True
     ),
     "voxel_dynamic": Workload(voxel_cells, lambda: (street(270_000, 5), *_CENTERPOINT), {}, True),
     "voxel_distinct": Workload(distinct_cells, _cells, {"eager": lambda: _by_unique}, True),
