@@ -6,7 +6,7 @@ import argparse
 import json
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from functools import lru_cache, partial
 from itertools import product
 from typing import Any
@@ -84,12 +84,15 @@ def run(options: argparse.Namespace) -> int:
         torch.manual_seed(0)
         return workloads[name].enlarged(scale)
 
-    for number, (name, dtype) in enumerate(cases, 1):
-        measurements = _measurements(workloads[name], partial(drawn, name), device, dtype, options)
-        for implementation, measure in measurements:
-            show_progress(f"[{number}/{len(cases)}] {name} {dtype} {implementation}")
-            row = {"workload": name, "dtype": dtype, "implementation": implementation}
-            rows.append(row | measure())
+    with redirect_stdout(sys.stderr):  # some peers print, which would spoil the JSON
+        for number, (name, dtype) in enumerate(cases, 1):
+            measurements = _measurements(
+                workloads[name], partial(drawn, name), device, dtype, options
+            )
+            for implementation, measure in measurements:
+                show_progress(f"[{number}/{len(cases)}] {name} {dtype} {implementation}")
+                row = {"workload": name, "dtype": dtype, "implementation": implementation}
+                rows.append(row | measure())
     show_progress("")
     _add_relative_costs(rows, workloads)
     machine = {"device": device_name(device), "threads": torch.get_num_threads(), **versions()}
@@ -177,12 +180,8 @@ def _rivals(
         yield "python", use_backend("python")(workload.function)
     for name, load in workload.peers.items():
         if name not in without:
-            try:
-                with redirect_stdout(sys.stderr):  # some talk as they load, which spoils --json
-                    function = load()
-            except ImportError:
-                continue
-            yield name, function
+            with suppress(ImportError):
+                yield name, load()
 
 
 def _measure_cvops(function: Function, args: list[Any]) -> Row:
@@ -200,11 +199,14 @@ def _measure_deterministic(function: Function, args: list[Any]) -> Row:
 
 
 def _measure_rival(function: Function, args: list[Any]) -> Row:
-    """A rival may refuse the input or run out of memory. A failure of cvops is an error."""
+    """A rival may refuse the input or its backward pass. A failure of cvops is an error."""
     try:
         return _measure(function, args)
     except RuntimeError as error:
-        return {"error": first_line(error)}
+        row: Row = {"error": first_line(error)}
+    with suppress(RuntimeError):
+        row |= _measure(torch.no_grad()(function), args)
+    return row
 
 
 def _measure(function: Function, args: list[Any]) -> Row:

@@ -55,7 +55,7 @@ def print_rows(rows: list[Row]) -> None:
         name, ratios = row["implementation"], ""
         if name == "cvops":
             ours, name = row, f"cvops ({row['backend']} backend)"
-        elif "error" not in row:
+        elif "forward_ms" in row:
             ratios = ", ".join(_ratio(row, ours, key) for key in _COMPARED)
         name = "cvops (python backend)" if name == "python" else name
         figures = [f"{row[key]:.4g}" if key in row else "-" for key in columns]

@@ -88,6 +88,20 @@ def test_bench_as_json(capsys, tiny_workloads, device):
     assert "[1/1] tiny float32 cvops" in output.err
 
 
+def test_bench_keeps_the_forward_pass_of_a_talkative_rival_that_cannot_train(capsys, monkeypatch):
+    def rival(input, *_):
+        print("a notice")
+        if torch.is_grad_enabled():
+            raise RuntimeError("no backward pass")
+        return input
+
+    workload = replace(all_workloads()["upfirdn_small"], peers={"rival": lambda: rival})
+    monkeypatch.setattr(bench, "all_workloads", lambda: {"small": workload})
+    assert main(["bench", "--json", "--device", "cpu", "--without", "python"]) == 0
+    _, row = json.loads(capsys.readouterr().out)["results"]
+    assert row["error"] == "no backward pass" and row["forward_ms"] > 0 and "step_ms" not in row
+
+
 def test_bench_without_some_rivals(capsys, tiny_workloads):
     assert (
         main(["bench", "--json", "--only", "ti", "--floor", "--without", "python", "refusing"]) == 0
