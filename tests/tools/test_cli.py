@@ -93,7 +93,7 @@ def test_bench_keeps_the_forward_pass_of_a_talkative_rival_that_cannot_train(cap
         print("a notice")
         if torch.is_grad_enabled():
             raise RuntimeError("no backward pass")
-        return input
+        return -input
 
     workload = replace(all_workloads()["upfirdn_small"], peers={"rival": lambda: rival})
     monkeypatch.setattr(bench, "all_workloads", lambda: {"small": workload})

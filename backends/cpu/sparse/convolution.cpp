@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "cpu/core/matrix.h"
+#include "cpu/core/transpose.h"
 #include "cpu/sparse/tap_lists.h"
 
 namespace cvops::cpu {
@@ -33,6 +34,7 @@ CVOPS_NOINLINE void multiply_pairs(const Operands<A> o, const Pair* pairs, int c
       for (int j = 0; j < Vectors; ++j) sums[i][j] = Vector<A>{};
     }
     const A* weights = panel;
+#pragma GCC unroll 4
     for (int64_t k = 0; k < o.depth; ++k, weights += Vectors * kLanes<A>) {
       Vector<A> factors[Vectors];
 #pragma GCC unroll 4
@@ -72,10 +74,19 @@ Buffer<A> in_panels(const Context& context, const Tensor& weight, bool is_mirror
     const A* source = weight.data<A>() + (is_mirrored ? taps - 1 - tap : tap) * strides[0];
     A* target = panels.data() + tap * depth * padded;
     for (int64_t first = 0; first < padded; first += kPanelWidth<A>) {
-      for (int64_t k = 0; k < depth; ++k) {
-        for (int64_t c = first; c < std::min(first + kPanelWidth<A>, padded); ++c)
-          *target++ = c < columns ? source[k * strides[1] + c * strides[2]] : 0;
+      const int64_t width = std::min<int64_t>(kPanelWidth<A>, padded - first);
+      const int64_t given = std::min(width, columns - first);
+      const A* corner = source + first * strides[2];
+      if (given < width) std::fill_n(target, depth * width, 0);
+      if (strides[1] == 1 && depth <= INT32_MAX) {
+        copy_transposed(corner, strides[2], target, width, given, depth);
+      } else {
+        for (int64_t k = 0; k < depth; ++k) {
+          for (int64_t c = 0; c < given; ++c)
+            target[k * width + c] = corner[k * strides[1] + c * strides[2]];
+        }
       }
+      target += depth * width;
     }
   });
   return panels;
