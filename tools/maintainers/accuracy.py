@@ -30,9 +30,9 @@ def _relative_error(actual: Tensor, exact: Tensor) -> float:
 def largest_errors(record: OpRecord, device: str, dtype: torch.dtype) -> tuple[float, float]:
     """Of the result and of any gradient, over the samples, relative to the largest element."""
 
-    def rounding_upstream(*args: Any) -> Tensor:
+    def rounding_upstream(*args: Any) -> Any:
         result = record.function(*args)
-        if result.requires_grad:
+        if isinstance(result, Tensor) and result.requires_grad:
             result.register_hook(lambda upstream: upstream.to(dtype).double())
         return result
 
@@ -44,8 +44,9 @@ def largest_errors(record: OpRecord, device: str, dtype: torch.dtype) -> tuple[f
         with use_backend("python"):
             exact = results_of(replace(record, function=rounding_upstream), [*map(_widened, args)])
         for name, actual in results_of(record, args).items():
-            errors = of_results if name == "result" else of_gradients
-            errors.append(_relative_error(actual, exact[name]))
+            if actual.is_floating_point() and actual.numel():
+                errors = of_results if name.startswith("result") else of_gradients
+                errors.append(_relative_error(actual, exact[name]))
     return max(of_results), max(of_gradients)
 
 
