@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from itertools import product
 from typing import Any
 
 import torch
@@ -66,9 +65,12 @@ def _filter_gradient(grad: Tensor, input: Tensor, filter: Tensor, *options: Any)
         ]
         for axis, i, taps, before in ((2, 1, rows, padding[2]), (3, 0, columns, padding[0]))
     )
-    sums = [(maps[..., y, x] * grad[..., v, u]).sum() for (y, v), (x, u) in product(in_y, in_x)]
+    # A row at a time, since a tensor for every tap of a long filter would outweigh the maps.
+    sums = [
+        torch.stack([(maps[..., y, x] * grad[..., v, u]).sum() for x, u in in_x]) for y, v in in_y
+    ]
     by_tap = torch.stack(sums) * gain
-    by_tap = (by_tap if flip else by_tap.flip(0)).view(rows, columns)
+    by_tap = by_tap if flip else by_tap.flip(0, 1)
     return by_tap if filter.dim() == 2 else ((by_tap + by_tap.T) * filter.to(dtype)).sum(1)
 
 
