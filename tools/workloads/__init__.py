@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,6 +54,40 @@ class Workload:
             torch.cat(each) if grow and isinstance(each[0], Tensor) else each[0]
             for grow, each in zip(grows, zip(*shares))
         ]
+
+
+def neighbours(
+    workloads: Mapping[str, Workload], name: str, **makers: Callable[[], tuple[Any, ...]]
+) -> dict[str, Workload]:
+    """The named workload's op on other arguments."""
+    return {
+        f"{name}_{variant}": replace(
+            workloads[name], make_arguments=make, peers={}, quick=False, near=name
+        )
+        for variant, make in makers.items()
+    }
+
+
+def oddities(
+    workloads: Mapping[str, Workload], name: str, *places: int, **edits: Callable[[Tensor], object]
+) -> dict[str, Workload]:
+    """Neighbours in which the arguments at some places have been edited in place."""
+
+    def edited(edit: Callable[[Tensor], object]) -> tuple[Any, ...]:
+        args = workloads[name].make_arguments()
+        for place in places:
+            edit(args[place].detach())
+        return args
+
+    return neighbours(workloads, name, **{x: partial(edited, edit) for x, edit in edits.items()})
+
+
+def zero_half(rows: Tensor) -> None:
+    rows[..., ::2, :] = 0
+
+
+def repeat_one(rows: Tensor) -> None:
+    rows[..., ::2, :] = rows[..., 1:2, :]
 
 
 def all_workloads() -> dict[str, Workload]:

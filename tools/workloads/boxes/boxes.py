@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cvops import batched_nms, bbox_overlaps, box_iou_rotated, nms, nms_match, nms_rotated, soft_nms
-from cvops.tools.workloads import Function, Workload
+from cvops.tools.workloads import Function, Workload, neighbours, oddities, repeat_one, zero_half
 from cvops.tools.workloads.core import _peers
 
 
@@ -62,19 +62,8 @@ def _workload(
     return Workload(function, arguments, peers, quick)
 
 
-def _neighbours(name: str, function: Function, arguments: Callable[[], Any]) -> dict[str, Workload]:
-    def changed(change: Callable[[Tensor], object], *threshold: float) -> tuple[Any, ...]:
-        boxes, scores, *usual = arguments()
-        change(boxes)
-        return boxes, scores, *(threshold or usual)
-
-    variants = {
-        "threshold_0": partial(changed, id, 0.0),
-        "padded": partial(changed, lambda boxes: boxes[::2].zero_()),
-        "duplicated": partial(changed, lambda boxes: boxes[::2].copy_(boxes[1])),
-        "outsized": partial(changed, lambda boxes: boxes[::100, 2:4].fill_(1e5)),
-    }
-    return {f"{name}_{x}": Workload(function, each, {}, near=name) for x, each in variants.items()}
+def _at_threshold_0(make: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
+    return *make()[:2], 0.0
 
 
 WORKLOADS = {
@@ -87,4 +76,13 @@ WORKLOADS = {
     "overlaps_rotated": _workload(box_iou_rotated, lambda: (_rotated(100), _rotated(20_000))),
 }
 for _name in "nms", "nms_rotated", "nms_soft":
-    WORKLOADS |= _neighbours(_name, WORKLOADS[_name].function, WORKLOADS[_name].make_arguments)
+    _make = partial(_at_threshold_0, WORKLOADS[_name].make_arguments)
+    WORKLOADS |= neighbours(WORKLOADS, _name, threshold_0=_make)
+    WORKLOADS |= oddities(
+        WORKLOADS,
+        _name,
+        0,
+        padded=zero_half,
+        duplicated=repeat_one,
+        outsized=lambda x: x[::100, 2:4].fill_(1e5),
+    )

@@ -10,7 +10,7 @@ from torch import Tensor
 from cvops import points_in_boxes_part
 from cvops.ops.boxes3d.roiaware_pool3d import points_of_box_cells
 from cvops.ops.boxes3d.roipoint_pool3d import points_of_boxes
-from cvops.tools.workloads import Workload
+from cvops.tools.workloads import Workload, oddities, repeat_one, zero_half
 from cvops.tools.workloads.points._scenes import streets
 
 
@@ -23,6 +23,10 @@ def _scenes() -> tuple[Tensor, Tensor]:
     return clouds, cars
 
 
+def _enclose_all(boxes: Tensor) -> None:
+    boxes[..., 0, :6] = torch.tensor([0, 0, -100, 400, 400, 200])
+
+
 WORKLOADS = {
     "box3d_membership": Workload(points_in_boxes_part, _scenes, {}, True),
     "box3d_points": Workload(points_of_boxes, lambda: (*_scenes(), 512), {}, True),
@@ -30,3 +34,7 @@ WORKLOADS = {
         points_of_box_cells, lambda: (*(x[0] for x in _scenes()), (14, 14, 14), 128), {}, True
     ),
 }
+for _name in list(WORKLOADS):
+    WORKLOADS |= oddities(WORKLOADS, _name, 0, 1, padded=zero_half)
+    WORKLOADS |= oddities(WORKLOADS, _name, 0, 1, duplicated=repeat_one)
+    WORKLOADS |= oddities(WORKLOADS, _name, 1, outsized=_enclose_all)

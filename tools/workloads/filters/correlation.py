@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from cvops.ops.filters.correlation import operator
-from cvops.tools.workloads import Workload
+from cvops.tools.workloads import Workload, neighbours
 
 
 def _maps(shape: tuple[int, ...], reach: int, step: int) -> tuple[Any, ...]:
@@ -19,3 +19,10 @@ WORKLOADS = {
     "correlation_pwc": Workload(operator, partial(_maps, (8, 32, 96, 112), 4, 1), {}, True),
     "correlation_flownetc": Workload(operator, partial(_maps, (8, 256, 48, 64), 10, 2), {}),
 }
+WORKLOADS |= neighbours(
+    WORKLOADS,
+    "correlation_pwc",
+    three_channels=partial(_maps, (8, 3, 96, 112), 4, 1),
+    one_large_image=partial(_maps, (1, 32, 271, 317), 4, 1),
+    reach_3=partial(_maps, (8, 32, 96, 112), 3, 1),
+)

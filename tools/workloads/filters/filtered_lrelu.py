@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 import cvops
-from cvops.tools.workloads import Workload
+from cvops.tools.workloads import Workload, neighbours
 
 
 def _layer(
-    channels: int, up: int, padding: tuple[int, int], is_radial: bool = False
+    channels: int, up: int, padding: tuple[int, int], is_radial: bool = False, side: int = 278
 ) -> tuple[Any, ...]:
     first, second = (torch.hann_window(n + 2, False)[1:-1] * 2 / n for n in (6 * up, 12))
     input, bias = (
-        torch.randn(4, channels, 278, 278).requires_grad_(),
+        torch.randn(4, channels, side, side).requires_grad_(),
         torch.randn(channels).requires_grad_(),
     )
     return (
@@ -43,3 +43,9 @@ WORKLOADS = {
         cvops.filtered_lrelu, partial(_layer, 406, 2, (11, 10), True), {}
     ),
 }
+WORKLOADS |= neighbours(
+    WORKLOADS,
+    "filtered_lrelu_same",
+    one_channel=partial(_layer, 1, 2, (9, 8), side=3961),
+    small_maps=partial(_layer, 10_000, 2, (9, 8), side=38),
+)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,24 +11,24 @@ from torch import Tensor
 from cvops import ball_query, gather_points, three_interpolate, three_nn
 from cvops.ops.points._rows import gather_rows, reduce_rows
 from cvops.ops.points.chamfer_distance import paired_distances
-from cvops.tools.workloads import Workload
+from cvops.tools.workloads import Workload, neighbours, oddities
 from cvops.tools.workloads.points._scenes import rooms, spread, streets
 
 
-def _groups() -> tuple[Any, ...]:
+def _groups(channels: int = 128) -> tuple[Any, ...]:
     clouds = spread(rooms(8, 8192), 2048)
     indices = ball_query(0, 0.4, 32, clouds, clouds[:, :1024]).flatten(1)
-    return torch.randn(8, 128, 2048, requires_grad=True), indices
+    return torch.randn(8, channels, 2048, requires_grad=True), indices
 
 
 def _by_gather(features: Tensor, indices: Tensor) -> Tensor:
     return features.gather(2, indices.long()[:, None].expand(-1, features.shape[1], -1))
 
 
-def _terms() -> tuple[Any, ...]:
+def _terms(channels: int = 256) -> tuple[Any, ...]:
     clouds = streets(2, 16384)
     distances, indices = three_nn(clouds, spread(clouds, 4096))
-    return torch.randn(2, 256, 4096, requires_grad=True), indices, (-distances).softmax(2)
+    return torch.randn(2, channels, 4096, requires_grad=True), indices, (-distances).softmax(2)
 
 
 def _by_sum(features: Tensor, indices: Tensor, weight: Tensor) -> Tensor:
@@ -35,9 +36,10 @@ def _by_sum(features: Tensor, indices: Tensor, weight: Tensor) -> Tensor:
     return (values * weight[:, None].to(values.dtype)).sum(3)
 
 
-def _rows(reduces: bool) -> tuple[Any, ...]:
+def _rows(reduces: bool, channels: int = 64, in_first: int = 0) -> tuple[Any, ...]:
     groups = torch.randint(24_000, (100_000,))
-    features = torch.randn(100_000 if reduces else 24_000, 64, requires_grad=True)
+    groups[torch.randperm(100_000)[:in_first]] = 0
+    features = torch.randn(100_000 if reduces else 24_000, channels, requires_grad=True)
     return (features, groups, groups.bincount(), "max") if reduces else (features, groups)
 
 
@@ -64,3 +66,14 @@ WORKLOADS = {
     ),
     "rows_max": Workload(reduce_rows, lambda: _rows(True), {"eager": lambda: _by_scatter}, True),
 }
+for _name, _make in ("group_votenet", _groups), ("interp_pointrcnn", _terms):
+    WORKLOADS |= neighbours(WORKLOADS, _name, three_channels=partial(_make, 3))
+    WORKLOADS |= oddities(WORKLOADS, _name, 1, padded=lambda x: x[:, x.shape[1] // 2 :].zero_())
+for _name, _reduces in ("rows_gather", False), ("rows_max", True):
+    WORKLOADS |= neighbours(
+        WORKLOADS,
+        _name,
+        three_channels=partial(_rows, _reduces, 3),
+        one_large_group=partial(_rows, _reduces, in_first=50_000),
+    )
+WORKLOADS |= oddities(WORKLOADS, "paired_distances", 2, padded=lambda x: x[:, ::2].zero_())

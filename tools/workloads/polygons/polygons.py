@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import cvops
-from cvops.tools.workloads import Workload
+from cvops.tools.workloads import Workload, oddities, repeat_one, zero_half
 
 _LOCATIONS = 21_824
 _SQUARE = [[-0.5, -0.5], [0.5, -0.5], [0.5, 0.5], [-0.5, 0.5]]
@@ -56,6 +56,10 @@ def _predictions() -> tuple[Tensor, Tensor]:
     ).requires_grad_(), targets
 
 
+def _enlarge_one(corners: Tensor) -> None:
+    corners[0] = 1e5 * torch.tensor(_SQUARE).flatten()
+
+
 WORKLOADS = {
     "quadri_iou": Workload(
         cvops.box_iou_quadri, lambda: (_objects(), _corners(_boxes(_LOCATIONS))), {}, True
@@ -75,3 +79,15 @@ WORKLOADS = {
     ),
     "rotated_iou_loss": Workload(cvops.diff_iou_rotated_2d, _predictions, {}, True),
 }
+for _name, _places in {
+    "quadri_iou": (0, 1),
+    "quadri_nms": (0,),
+    "convex_iou": (0, 1),
+    "convex_giou": (0, 1),
+    "min_area_polygons": (0,),
+    "points_in_polygons": (1,),
+    "rotated_iou_loss": (0, 1),
+}.items():
+    WORKLOADS |= oddities(WORKLOADS, _name, *_places, padded=zero_half, duplicated=repeat_one)
+for _name, _place in ("quadri_iou", 0), ("quadri_nms", 0), ("convex_iou", 1):
+    WORKLOADS |= oddities(WORKLOADS, _name, _place, outsized=_enlarge_one)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 import cvops
 from cvops.ops.roi.riroi_align_rotated import blend_orientations
 from cvops.ops.roi.rotated_feature_align import feature_taps
-from cvops.tools.workloads import Workload
+from cvops.tools.workloads import Workload, neighbours, oddities, repeat_one, zero_half
 
 
 def _corners(*count: int, side: float) -> Tensor:
@@ -18,13 +19,13 @@ def _corners(*count: int, side: float) -> Tensor:
     return torch.cat([low, low + 1 + torch.rand(*count, 2) * side / 2], -1)
 
 
-def _precise() -> tuple[Any, ...]:
+def _precise(channels: int = 256) -> tuple[Any, ...]:
     rois = torch.cat([torch.arange(32.0).repeat_interleave(16)[:, None], _corners(512, side=36)], 1)
-    return torch.randn(32, 256, 36, 36).requires_grad_(), rois, (5, 5), 1.0
+    return torch.randn(32, channels, 36, 36).requires_grad_(), rois, (5, 5), 1.0
 
 
-def _borders() -> tuple[Any, ...]:
-    return torch.randn(2, 512, 50, 84).requires_grad_(), _corners(2, 50 * 84, side=50), 10
+def _borders(channels: int = 512) -> tuple[Any, ...]:
+    return torch.randn(2, channels, 50, 84).requires_grad_(), _corners(2, 50 * 84, side=50), 10
 
 
 def _filters() -> tuple[Tensor, Tensor]:
@@ -35,6 +36,10 @@ def _filters() -> tuple[Tensor, Tensor]:
 
 def _refined_boxes() -> tuple[Any, ...]:
     return torch.rand(2, 128, 128, 5) * 1024, 1 / 8, 1
+
+
+def _enlarge_one(boxes: Tensor) -> None:
+    boxes[..., 0, -4:] = torch.tensor([-1e5, -1e5, 1e5, 1e5])
 
 
 WORKLOADS = {
@@ -49,3 +54,8 @@ WORKLOADS = {
     ),
     "rotated_filter": Workload(cvops.active_rotated_filter, _filters, {}, True),
 }
+for _name, _make in ("prroi_pool", _precise), ("border_align", _borders):
+    WORKLOADS |= neighbours(WORKLOADS, _name, four_channels=partial(_make, 4))
+    WORKLOADS |= oddities(
+        WORKLOADS, _name, 1, padded=zero_half, duplicated=repeat_one, outsized=_enlarge_one
+    )

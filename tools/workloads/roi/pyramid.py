@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import cvops
-from cvops.tools.workloads import Workload
+from cvops.tools.workloads import Workload, oddities, repeat_one, zero_half
 
 _SCALES = 1 / 4, 1 / 8, 1 / 16, 1 / 32
 
@@ -42,3 +42,11 @@ WORKLOADS = {
     "pyramid_box": Workload(_fused, partial(_arguments, 1024, 7), _PEERS, True),
     "pyramid_mask": Workload(_fused, partial(_arguments, 200, 14), _PEERS),
 }
+WORKLOADS |= oddities(
+    WORKLOADS,
+    "pyramid_box",
+    0,
+    padded=zero_half,
+    duplicated=repeat_one,
+    outsized=lambda x: x[0, 3:].fill_(1e5),
+)

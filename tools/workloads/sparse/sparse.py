@@ -13,7 +13,7 @@ from torch import Tensor
 
 import cvops
 from cvops.ops.sparse import _moving, _tables
-from cvops.tools.workloads import Workload
+from cvops.tools.workloads import Workload, neighbours, oddities, repeat_one
 from cvops.tools.workloads.points._scenes import room, street
 
 _Sites = tuple[Tensor, int, list[int]]
@@ -32,6 +32,15 @@ def _streets(size: float) -> _Sites:
 
 def _rooms(size: float) -> _Sites:
     return _voxelized(partial(room, 100_000), size, (-0.2, -0.2, -0.2, 8.2, 7.2, 2.8))
+
+
+def _in_a_huge_grid(size: float = 0.1) -> _Sites:
+    return *_streets(size)[:2], [2**19] * 3
+
+
+def _solid() -> _Sites:
+    """One scene, with every cell taken."""
+    return torch.cartesian_prod(*map(torch.arange, (1, 50, 60, 70))).int(), 1, [50, 60, 70]
 
 
 def _halved(sites: _Sites) -> tuple[Any, ...]:
@@ -114,3 +123,17 @@ WORKLOADS = {
     "sparse_max_pool": Workload(_moving.sparse_max_pool, _pooling, {}, True),
     "sparse_to_dense": Workload(_moving.sparse_to_dense, _dense, {}, True),
 }
+WORKLOADS |= neighbours(
+    WORKLOADS,
+    "sparse_subm_16",
+    three_channels=partial(_layer, partial(_streets, 0.1), 3, 3),
+    huge_grid=partial(_layer, _in_a_huge_grid, 16, 16),
+    solid=partial(_layer, _solid, 16, 16),
+)
+WORKLOADS |= neighbours(
+    WORKLOADS, "sparse_down_64", huge_grid=partial(_layer, partial(_in_a_huge_grid, 0.2), 32, 64)
+)
+for _name in "sparse_subm_16", "sparse_down_64":
+    WORKLOADS |= oddities(
+        WORKLOADS, _name, 2, padded=lambda x: x[len(x) // 2 :].zero_(), duplicated=repeat_one
+    )

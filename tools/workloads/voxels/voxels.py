@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cvops.ops.voxels.scatter_points import distinct_cells
 from cvops.ops.voxels.voxelize import fill_voxels, voxel_cells, voxelization
-from cvops.tools.workloads import Function, Workload
+from cvops.tools.workloads import Function, Workload, oddities, zero_half
 from cvops.tools.workloads.points._scenes import street
 
 _PILLARS = (0.16, 0.16, 4.0), (0.0, -39.68, -3.0, 69.12, 39.68, 1.0)
@@ -51,3 +51,12 @@ WORKLOADS = {
     "voxel_dynamic": Workload(voxel_cells, lambda: (street(270_000, 5), *_CENTERPOINT), {}, True),
     "voxel_distinct": Workload(distinct_cells, _cells, {"eager": lambda: _by_unique}, True),
 }
+WORKLOADS |= oddities(
+    WORKLOADS,
+    "voxel_centerpoint",
+    0,
+    padded=lambda x: x[len(x) // 2 :].zero_(),
+    clumped=lambda x: x[::2].mul_(1e-3),
+    outliers=lambda x: x[::100].mul_(1e6),
+)
+WORKLOADS |= oddities(WORKLOADS, "voxel_distinct", 0, padded=zero_half)
