@@ -82,6 +82,16 @@ class AnyFloats {
   Dtype dtype_;
 };
 
+// Of a place that other threads may be changing. The value may be an earlier one.
+template <typename Integer>
+CVOPS_DEVICE inline Integer peek(const Integer* place) {
+#ifdef __CUDACC__
+  return __ldca(place);
+#else
+  return __atomic_load_n(place, __ATOMIC_RELAXED);
+#endif
+}
+
 // Returns what was there.
 CVOPS_DEVICE inline unsigned swap_if_equal(unsigned* target, unsigned expected, unsigned value) {
 #ifdef __CUDACC__
@@ -103,11 +113,11 @@ CVOPS_DEVICE inline void lower_to(unsigned* target, unsigned value, unsigned gue
 }
 
 CVOPS_DEVICE inline void set_bits(uint64_t* target, uint64_t bits) {
+  if (!(bits & ~peek(target))) return;
 #ifdef __CUDACC__
   atomicOr(reinterpret_cast<unsigned long long*>(target), bits);
 #else
-  if (bits & ~__atomic_load_n(target, __ATOMIC_RELAXED))
-    __atomic_or_fetch(target, bits, __ATOMIC_RELAXED);
+  __atomic_or_fetch(target, bits, __ATOMIC_RELAXED);
 #endif
 }
 

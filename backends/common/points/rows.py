@@ -25,8 +25,9 @@ def _gather(features: Tensor, indices: Tensor) -> Tensor:
 def reduced(
     features: Tensor, groups: Tensor, count: int, divisors: Tensor | None, kind: str
 ) -> Tensor:
-    """In the working dtype."""
-    like = features.new_empty(0, dtype=working_dtype(features))
+    """In the working dtype, unless the kernel narrows the few groups that have rows."""
+    is_narrowed = kind == "max_or_zero" and features.is_cuda
+    like = features if is_narrowed else features.new_empty(0, dtype=working_dtype(features))
     output = new_output(like, (count, features.shape[1]))
     operands = features.contiguous(), as_indices(groups), divisors
     is_fixed = are_deterministic_algorithms_enabled()

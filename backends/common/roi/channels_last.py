@@ -18,6 +18,12 @@ def _channels_last(maps: Tensor) -> Tensor:
     return channels_last(widened(maps))
 
 
+def _needs_order(sums: Tensor, boxes: int) -> bool:
+    """Otherwise a GPU adds with atomics."""
+    is_small = boxes <= 64 or sums.dtype is torch.float64  # as gradcheck demands
+    return sums.is_cpu or is_small or torch.are_deterministic_algorithms_enabled()
+
+
 def _precise(features: Tensor, rois: Tensor, size: Sequence[int], scale: float) -> Tensor:
     maps = _channels_last(features)
     bins = new_output(maps, (len(rois), *size, maps.shape[3]))
@@ -37,13 +43,12 @@ def _precise_backward(
     boxes, (images, channels, *sides) = as_dense(rois, bins.dtype), features.shape
     if needs[0]:
         sums = new_output(bins, (images, *sides, channels)).zero_()
-        launch("prroi_pool", sums, boxes, bins, None, scale=scale, into_maps=True)
+        options = {"scale": scale, "into_maps": True, "in_order": _needs_order(sums, len(rois))}
+        launch("prroi_pool", sums, boxes, bins, None, **options)
     if needs[1]:
         span = (cuda if grad.is_cuda else cpu).module().channels_a_span
         parts = bins.new_empty(len(rois), size[0] * size[1] * -(-channels // span), 4)
-        launch(
-            "prroi_pool", _channels_last(features), boxes, bins, parts, scale=scale, into_maps=False
-        )
+        launch("prroi_pool", _channels_last(features), boxes, bins, parts, scale=scale)
     gradients = [as_gradient_of(features, sums) if needs[0] else None]
     return [*gradients, torch.nn.functional.pad(parts.sum(1), (1, 0)) if needs[1] else None]
 
@@ -60,17 +65,8 @@ def _border_backward(
 ) -> list[Tensor]:
     maps = _channels_last(input)
     sums = new_output(maps, maps.shape).zero_()
-    is_small = boxes.shape[1] <= 64 or maps.dtype is torch.float64  # as gradcheck demands
-    in_order = maps.is_cpu or is_small or torch.are_deterministic_algorithms_enabled()
-    launch(
-        "border_align",
-        maps,
-        as_dense(boxes, maps.dtype),
-        _channels_last(grad),
-        sums,
-        steps=steps,
-        in_order=in_order,
-    )
+    operands = maps, as_dense(boxes, maps.dtype), _channels_last(grad), sums
+    launch("border_align", *operands, steps=steps, in_order=_needs_order(sums, boxes.shape[1]))
     return [as_gradient_of(input, sums)]
 
 

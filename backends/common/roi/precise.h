@@ -3,6 +3,9 @@
 
 #include "common/core/arithmetic.h"
 #include "common/core/portable.h"
+#ifdef __CUDACC__
+#include "cuda/roi/precise_bins.cuh"
+#endif
 
 namespace CVOPS_BACKEND {
 namespace {
@@ -59,48 +62,85 @@ struct PreciseBoxes {
                 x2 <= far && y2 <= far,
             box.y, box.x};
   }
+
+  // Calls body(y, x, the pixel's first element, its two weights) for every `step`th pixel of a bin.
+  template <typename Body>
+  CVOPS_INLINE void for_each_pixel(const Box& box, int i, int j, int first, int step,
+                                   const Body& body) const {
+    if (!box.is_usable) return;
+    const int left = box.x.first_pixel(j), across = box.x.end_pixel(j) - left;
+    if (across <= 0) return;
+    int x = first;
+    for (int y = box.y.first_pixel(i), end = box.y.end_pixel(i); y < end; ++y, x -= across) {
+      const int64_t row = (int64_t(box.image) * height + y) * width + left;
+      for (const A down = box.y.weight(i, y); x < across; x += step)
+        body(y, left + x, (row + x) * channels, down, box.x.weight(j, left + x));
+    }
+  }
 };
 
-// With `grad`, the result is (K, bin, span, 4): the parts of the coordinates' gradient.
-template <typename A>
-void pool_precisely(const Context& context, PreciseBoxes<A> boxes, const A* maps, const A* grad,
-                    A* result) {
-  const int64_t channels = boxes.channels, spans = ceil_div(channels, kSpan),
-                bins = boxes.rows * boxes.columns;
-  for_each(context, boxes.count * bins, spans, [=] CVOPS_DEVICE(int64_t place, int64_t span) {
+#ifndef __CUDACC__
+// As in precise_bins.cuh, but a thread takes all of each bin.
+template <typename A, typename Add, typename Finish>
+void sum_over_bins(const Context& context, PreciseBoxes<A> boxes, Add add, Finish finish) {
+  const int64_t bins = boxes.rows * boxes.columns;
+  for_each(context, boxes.count * bins, ceil_div(boxes.channels, kSpan),
+           [=](int64_t place, int64_t span) {
     const auto box = boxes[place / bins];
-    const int i = place % bins / boxes.columns, j = place % bins % boxes.columns;
-    const int64_t left = channels - span * kSpan, own = place * channels + span * kSpan;
-    A sums[kSpan] = {}, slopes[4] = {};
-    for (int y = box.is_usable ? box.y.first_pixel(i) : 0,
-             end = box.is_usable ? box.y.end_pixel(i) : 0;
-         y < end; ++y) {
-      const A down = box.y.weight(i, y);
-      for (int x = box.x.first_pixel(j); x < box.x.end_pixel(j); ++x) {
-        const A* pixel = maps +
-                         ((int64_t(box.image) * boxes.height + y) * boxes.width + x) * channels +
-                         span * kSpan;
-        const A across = box.x.weight(j, x);
-        if (!grad) {
-          for_span(left, [&](int c) { sums[c] += pixel[c] * (down * across); });
-          continue;
-        }
-        A product = 0;
-        for_span(left, [&](int c) { product += pixel[c] * grad[own + c]; });
-        const auto add = [&](const PreciseAxis<A>& axis, int bin, int bins, int at, A weight,
-                             A factor, int first) {
-          const A by_low = (weight - tent(axis.edge(bin) - at)) * factor,
-                  by_high = (tent(axis.edge(bin + 1) - at) - weight) * factor;
-          const A scale = boxes.scale / (axis.step * bins);
-          slopes[first] += (by_low * (bins - bin) + by_high * (bins - bin - 1)) * scale;
-          slopes[first + 2] += (by_low * bin + by_high * (bin + 1)) * scale;
-        };
-        add(box.x, j, boxes.columns, x, across, down * product, 0),
-            add(box.y, i, boxes.rows, y, down, across * product, 1);
-      }
-    }
-    if (!grad)
-      return for_span(left, [&](int c) { result[own + c] = box.image < 0 ? NAN : sums[c]; });
+    A sums[kSpan] = {};
+    add(box, place, place % bins, span, 0, 1, sums);
+    finish(box, place, span, sums);
+  });
+}
+#endif
+
+template <typename A>
+void pool_precisely(const Context& context, PreciseBoxes<A> boxes, const A* maps, A* result) {
+  using Box = typename PreciseBoxes<A>::Box;
+  const auto add = [=] CVOPS_DEVICE(const Box& box, int64_t, int bin, int64_t span, int first,
+                                    int step, A* sums) {
+    boxes.for_each_pixel(box, bin / boxes.columns, bin % boxes.columns, first, step,
+                         [&](int, int, int64_t pixel, A down, A across) {
+      for_span(boxes.channels - span * kSpan,
+               [&](int c) { sums[c] += maps[pixel + span * kSpan + c] * (down * across); });
+    });
+  };
+  sum_over_bins(context, boxes, add,
+                [=] CVOPS_DEVICE(const Box& box, int64_t place, int64_t span, const A* sums) {
+    A* own = result + place * boxes.channels + span * kSpan;
+    for_span(boxes.channels - span * kSpan, [&](int c) { own[c] = box.image < 0 ? NAN : sums[c]; });
+  });
+}
+
+// The result is (K, bin, span, 4): the parts of the coordinates' gradient.
+template <typename A>
+void find_precise_slopes(const Context& context, PreciseBoxes<A> boxes, const A* maps,
+                         const A* grad, A* result) {
+  using Box = typename PreciseBoxes<A>::Box;
+  const auto add = [=] CVOPS_DEVICE(const Box& box, int64_t place, int bin, int64_t span, int first,
+                                    int step, A* slopes) {
+    const auto along = [&](const PreciseAxis<A>& axis, int bin, int bins, int at, A weight,
+                           A factor, A* own) {
+      const A by_low = (weight - tent(axis.edge(bin) - at)) * factor,
+              by_high = (tent(axis.edge(bin + 1) - at) - weight) * factor;
+      const A scale = boxes.scale / (axis.step * bins);
+      own[0] += (by_low * (bins - bin) + by_high * (bins - bin - 1)) * scale;
+      own[2] += (by_low * bin + by_high * (bin + 1)) * scale;
+    };
+    const int i = bin / boxes.columns, j = bin % boxes.columns;
+    const A* upstream = grad + place * boxes.channels + span * kSpan;
+    boxes.for_each_pixel(box, i, j, first, step,
+                         [&](int y, int x, int64_t pixel, A down, A across) {
+      A product = 0;
+      for_span(boxes.channels - span * kSpan,
+               [&](int c) { product += maps[pixel + span * kSpan + c] * upstream[c]; });
+      along(box.x, j, boxes.columns, x, across, down * product, slopes);
+      along(box.y, i, boxes.rows, y, down, across * product, slopes + 1);
+    });
+  };
+  sum_over_bins(context, boxes, add,
+                [=, spans = ceil_div(boxes.channels, kSpan)] CVOPS_DEVICE(
+                    const Box&, int64_t place, int64_t span, const A* slopes) {
     for (int k = 0; k < 4; ++k) result[(place * spans + span) * 4 + k] = slopes[k];
   });
 }
@@ -152,10 +192,18 @@ void prroi_pool(const Context& context, const Tensor& maps, const Tensor& rois, 
     const PreciseBoxes<A> boxes{rois.data<A>(),     A(options.number("scale")), rois.sizes[0],
                                 maps.sizes[3],      int(maps.sizes[0]),         int(maps.sizes[1]),
                                 int(maps.sizes[2]), int(bins.sizes[1]),         int(bins.sizes[2])};
-    if (options.flag("into_maps"))
-      return spread_precisely<A>(context, boxes, bins.data<A>(), maps.data<A>());
-    pool_precisely<A>(context, boxes, maps.data<A>(), slopes ? bins.data<A>() : nullptr,
-                      (slopes ? slopes : bins).data<A>());
+    if (slopes)
+      return find_precise_slopes(context, boxes, maps.data<const A>(), bins.data<const A>(),
+                                 slopes.data<A>());
+    if (!options.flag("into_maps"))
+      return pool_precisely(context, boxes, maps.data<const A>(), bins.data<A>());
+#ifdef __CUDACC__
+    if constexpr (std::is_same_v<A, float>) {
+      if (!options.flag("in_order"))
+        return scatter_from_bins(context, boxes, bins.data<const A>(), maps.data<A>());
+    }
+#endif
+    spread_precisely<A>(context, boxes, bins.data<A>(), maps.data<A>());
   });
 }
 CVOPS_KERNEL(prroi_pool);

@@ -148,7 +148,8 @@ void pair_sparse_sites(const Context& context, const Tensor& indices, const Tens
   for_each(context, g.rows, [=, table = result.data<unsigned>()] CVOPS_DEVICE(int64_t row) {
     g.for_each_pair(g.site(row), [&](int tap, uint64_t key) {
       const int64_t out_row = totals[key / 64] - count_bits(words[key / 64] >> key % 64);
-      lower_to(table + out_row * g.taps + tap, row, unsigned(kNoPair));
+      unsigned* entry = table + out_row * g.taps + tap;
+      lower_to(entry, row, peek(entry));
     });
   });
   for_each(context, bitmap.numel(), [=] CVOPS_DEVICE(int64_t i) {

@@ -54,24 +54,27 @@ CVOPS_KERNEL(points_in_boxes);
 
 constexpr int kThreads = 1024, kPointsAThread = 8, kChunk = kThreads * kPointsAThread;
 
+// Of a number that each warp has: the sum over the earlier warps, and over all.
+__device__ __forceinline__ int2 sum_over_warps(int of_warp) {
+  __shared__ int counts[kThreads / kWarp];
+  const int warp = threadIdx.x / kWarp, lane = lane_in_warp();
+  if (lane == 0) counts[warp] = of_warp;
+  __syncthreads();
+  return {sum_in_warp(lane < warp ? counts[lane] : 0), sum_in_warp(counts[lane])};
+}
+
 // The block lists in order, counted from `first`, the points of a chunk for which is_wanted(point)
 // holds, and returns how many there are.
 template <typename Test>
 __device__ __forceinline__ int list_chunk(int64_t first, int64_t count, uint16_t (&list)[kChunk],
                                           Test is_wanted) {
-  __shared__ int counts[kThreads / kWarp];
-  const int warp = threadIdx.x / kWarp, lane = lane_in_warp();
-  const int own = warp * kWarp * kPointsAThread + lane;
+  const int own = threadIdx.x / kWarp * kWarp * kPointsAThread + lane_in_warp();
   first += own;
   unsigned wanted = 0;
 #pragma unroll
   for (int i = 0; i < kPointsAThread; ++i)
     wanted |= (is_wanted(min(first + i * kWarp, count - 1)) & (first + i * kWarp < count)) << i;
-  const int of_warp = sum_in_warp(int(__popc(wanted)));
-  if (lane == 0) counts[warp] = of_warp;
-  __syncthreads();
-  const int total = sum_in_warp(counts[lane]);
-  int place = sum_in_warp(lane < warp ? counts[lane] : 0);
+  auto [place, total] = sum_over_warps(sum_in_warp(int(__popc(wanted))));
   for (int i = 0; i < kPointsAThread; ++i) {
     const unsigned lanes = lanes_where(wanted >> i & 1);
     if (wanted >> i & 1) list[place + __popc(lanes & earlier_lanes())] = own + i * kWarp;
@@ -182,45 +185,54 @@ __global__ __launch_bounds__(kThreads) void count_pairs(const __grid_constant__ 
   if (threadIdx.x == 0) p.ends[blockIdx.x] = kept;
 }
 
-// Only in a box with a crowded cell does order decide who stays. There one warp counts again.
+// Each thread brings a point's cell, or -1, and learns whether it has room after the earlier
+// threads' points. Order matters only in the one call in which a cell overflows.
+__device__ __forceinline__ bool take_room(int* counts, int64_t cell, int most) {
+  __shared__ int64_t cells[kThreads];
+  int rank = cell < 0 ? most : __ldcg(counts + cell);
+  cells[threadIdx.x] = cell;
+  __syncthreads();
+  const unsigned peers = __match_any_sync(kWholeWarp, cell);
+  if (rank < most && !(peers & earlier_lanes())) atomicAdd(counts + cell, __popc(peers));
+  __syncthreads();
+  if (rank >= most || __ldcg(counts + cell) <= most) return rank < most;
+#pragma unroll 8
+  for (int earlier = 0; earlier < threadIdx.x; ++earlier) rank += cells[earlier] == cell;
+  return rank < most;
+}
+
+// A box with a crowded cell is counted again, in the order of the points.
 template <typename A>
 __global__ __launch_bounds__(kThreads) void list_pairs(const __grid_constant__ Pooling<A> p) {
   __shared__ uint16_t list[kChunk];
   const Frame<A> frame = frame_of_block(p.box());
-  volatile int* counts = p.counts;
-  const int64_t first_cell = blockIdx.x * p.volume() + threadIdx.x,
-                end = (blockIdx.x + 1) * p.volume();
+  const auto for_each_count = [&](auto body) {
+    for (int64_t cell = threadIdx.x; cell < p.volume(); cell += kThreads)
+      body(p.counts + blockIdx.x * p.volume() + cell);
+  };
   bool is_crowded = false;
-  for (int64_t cell = first_cell; cell < end; cell += kThreads)
-    is_crowded |= p.counts[cell] > p.most;
+  for_each_count([&](int* count) { is_crowded |= *count > p.most; });
   is_crowded = __syncthreads_or(is_crowded);
-  for (int64_t cell = first_cell; is_crowded && cell < end; cell += kThreads) counts[cell] = 0;
+  if (is_crowded) for_each_count([](int* count) { *count = 0; });
   int64_t pair = blockIdx.x ? p.ends[blockIdx.x - 1] : 0;
   for (int64_t first = 0; first < p.scene.count; first += kChunk) {
     __syncthreads();
-    const int count = list_chunk(first, p.scene.count, list, [&](int64_t i) {
-      return p.scene.is_in(frame, i) && (!is_crowded || counts[p.cell_of(frame, i)] < p.most);
-    });
-    if (!is_crowded) {
-      for (int i = threadIdx.x; i < count; i += kThreads)
-        p.points[pair + i] = first + list[i], p.cells[pair + i] = p.cell_of(frame, first + list[i]);
-      pair += count;
-      continue;
-    }
-    for (int i = threadIdx.x; threadIdx.x < kWarp && i - int(threadIdx.x) < count; i += kWarp) {
+    const int count =
+        list_chunk(first, p.scene.count, list, [&](int64_t i) { return p.scene.is_in(frame, i); });
+    for (int i = threadIdx.x; i - int(threadIdx.x) < count; i += kThreads) {
       const int64_t cell = i < count ? p.cell_of(frame, first + list[i]) : -1;
-      const unsigned peers = __match_any_sync(kWholeWarp, cell);
-      const int rank = cell < 0 ? p.most : counts[cell] + __popc(peers & earlier_lanes());
-      const unsigned staying = lanes_where(rank < p.most);
-      if (rank < p.most) {
-        const int64_t place = pair + __popc(staying & earlier_lanes());
-        p.points[place] = first + list[i], p.cells[place] = cell;
-        if ((staying & peers) >> lane_in_warp() == 1) counts[cell] = rank + 1;
+      bool stays = i < count;
+      int2 sums{int(threadIdx.x), min(count - i + int(threadIdx.x), kThreads)};
+      if (is_crowded) {
+        stays = take_room(p.counts, cell, p.most);
+        sums = sum_over_warps(__popc(lanes_where(stays)));
+        sums.x += __popc(lanes_where(stays) & earlier_lanes());
       }
-      pair += __popc(staying);
-      __syncwarp();
+      if (stays) p.points[pair + sums.x] = first + list[i], p.cells[pair + sums.x] = cell;
+      pair += sums.y;
     }
   }
+  if (is_crowded) for_each_count([&](int* count) { *count = min(__ldcg(count), p.most); });
 }
 
 // Runs twice. Without `points` and `cells`, it gives each box's number of pairs in `ends`; with

@@ -57,52 +57,98 @@ struct Members {
   }
 };
 
-// Floats with the sign bit have the reverse order of their bits.
 template <typename A>
-__device__ __forceinline__ void raise_to(A* target, A value) {
-  using Signed = std::conditional_t<sizeof(A) == 4, int, long long>;
-  using Unsigned = std::make_unsigned_t<Signed>;
-  Signed bits;
-  memcpy(&bits, &value, sizeof(A));
-  if (bits >= 0) {
-    atomicMax(reinterpret_cast<Signed*>(target), bits);
-  } else {
-    atomicMin(reinterpret_cast<Unsigned*>(target), Unsigned(bits));
-  }
-}
+struct Sum {
+  using Value = A;
+  static constexpr A kNothing = 0;
+  __device__ static A of(A a, A b) { return a + b; }
+  __device__ static bool changes(const A*, A) { return true; }
+  __device__ static void join(A* target, A value) { atomicAdd(target, value); }
+};
 
-// A thread takes a few rows of a channel, and joins neighbours of one group before its atomic.
-template <bool IsMax, typename T>
-void reduce_atomically(const Context& context, Members<T> members, Working<T>* results) {
-  using A = Working<T>;
+// Of floats, or of unsigned 64-bit integers.
+template <typename A>
+struct Maximum {
+  using Value = A;
+  static constexpr A kNothing = std::is_integral_v<A> ? 0 : -INFINITY;
+  __device__ static A of(A a, A b) { return max(a, b); }
+  // One zero may raise the other.
+  __device__ static bool changes(const A* target, A value) { return value >= __ldcg(target); }
+
+  __device__ static void join(A* target, A value) {
+    using Signed = std::conditional_t<sizeof(A) == 4, int, long long>;
+    using Unsigned = std::make_unsigned_t<Signed>;
+    Signed bits;
+    memcpy(&bits, &value, sizeof(A));
+    if constexpr (std::is_integral_v<A>) {
+      atomicMax(target, value);
+    } else if (bits >= 0) {
+      atomicMax(reinterpret_cast<Signed*>(target), bits);
+    } else {  // floats with the sign bit have the reverse order of their bits
+      atomicMin(reinterpret_cast<Unsigned*>(target), Unsigned(bits));
+    }
+  }
+};
+
+// A thread takes a few rows of a channel, and joins those of one group. Such a group may be huge,
+// and reads of one place do not wait for each other as atomics do, so it then looks first.
+template <typename Join, typename T, typename Term>
+void reduce_atomically(const Context& context, Members<T> members, typename Join::Value* results,
+                       Term term) {
   constexpr int kRun = 8;
   for_each(context, ceil_div(members.rows, kRun), members.channels,
            [=] __device__(int64_t run, int64_t channel) {
-    constexpr A kNothing = IsMax ? -INFINITY : 0;
     int64_t groups[kRun];
-    A values[kRun], joined = kNothing;
+    typename Join::Value values[kRun];
+    bool may_repeat = false;
     for (int i = 0; i < kRun; ++i) {
       const int64_t row = min(run * kRun + i, members.rows - 1);
       groups[i] = run * kRun + i == row ? members.group(row) : -1;
-      values[i] = members.value(row, channel);
+      values[i] = Join::of(Join::kNothing, term(row, channel));
+      for (int earlier = 0; earlier < i; ++earlier)
+        may_repeat |= unsigned(groups[earlier]) == unsigned(groups[i]);
     }
+    const auto target = [&](int i) { return results + groups[i] * members.channels + channel; };
 #pragma unroll
+    for (int i = 0; i < kRun && may_repeat; ++i) {
+      bool repeats = false;
+      for (int later = i + 1; later < kRun; ++later) {
+        if (groups[later] == groups[i])
+          values[i] = Join::of(values[i], values[later]), groups[later] = -1, repeats = true;
+      }
+      if (repeats && groups[i] >= 0 && !Join::changes(target(i), values[i])) groups[i] = -1;
+    }
     for (int i = 0; i < kRun; ++i) {
-      joined = IsMax ? fmax(joined, values[i]) : joined + values[i];
-      if (i + 1 < kRun && groups[i + 1] == groups[i]) continue;
-      A* target = results + groups[i] * members.channels + channel;
-      if (groups[i] >= 0) IsMax ? raise_to(target, joined) : void(atomicAdd(target, joined));
-      joined = kNothing;
+      if (groups[i] >= 0) Join::join(target(i), values[i]);
     }
   });
 }
 
-template <typename T, typename A>
-void replace_in_groups(const Context& context, Members<T> members, A* results, A old_value,
-                       A new_value) {
+template <typename Join, typename T>
+void reduce_atomically(const Context& context, Members<T> members, Working<T>* results) {
+  reduce_atomically<Join>(context, members, results, [=] __device__(int64_t row, int64_t channel) {
+    return members.value(row, channel);
+  });
+}
+
+// Most groups may be empty, so only those with rows are visited after the zeros are written.
+template <typename T>
+void find_maxima_or_zeros(const Context& context, Members<T> members, const Tensor& reduced) {
+  using A = Working<T>;
+  Tensor wide = Tensor::dense(working_dtype(reduced.dtype), {reduced.numel()},
+                              sizeof(T) == sizeof(A) ? reduced.address : nullptr);
+  context.allocate({&wide});
+  A* maxima = wide.data<A>();
+  fill_with_zeros(context, reduced);
   for_each(context, members.rows, members.channels, [=] __device__(int64_t row, int64_t channel) {
     const int64_t place = members.group(row) * members.channels + channel;
-    if (place >= 0 && results[place] == old_value) results[place] = new_value;
+    if (place >= 0) maxima[place] = -INFINITY;
+  });
+  reduce_atomically<Maximum<A>>(context, members, maxima);
+  for_each(context, members.rows, members.channels,
+           [=, results = reduced.data<T>()] __device__(int64_t row, int64_t channel) {
+    const int64_t place = members.group(row) * members.channels + channel;
+    if (place >= 0) results[place] = T(maxima[place] == -INFINITY ? 0 : maxima[place]);
   });
 }
 
@@ -110,29 +156,20 @@ template <typename T>
 void reduce(const Context& context, Members<T> members, Indices counts, const Tensor& reduced,
             const Options& options) {
   using A = Working<T>;
+  const Reduction kind = reduction_in(options);
+  if (kind == Reduction::max_or_zero) return find_maxima_or_zeros(context, members, reduced);
   A* results = reduced.data<A>();
   const int64_t channels = members.channels;
-  const Reduction kind = reduction_in(options);
-  if (kind == Reduction::max_or_zero) {
-    // Most groups may be empty, so only those with rows are visited again.
-    const auto replace = [&](A old_value, A new_value) {
-      replace_in_groups(context, members, results, old_value, new_value);
-    };
-    fill_with_zeros(context, reduced);
-    replace(0, -INFINITY);
-    reduce_atomically<true>(context, members, results);
-    return replace(-INFINITY, 0);
-  }
   if (kind == Reduction::max) {
     for_each<4>(context, 1, reduced.numel(),
                 [=] __device__(int64_t, int64_t i) { results[i] = -INFINITY; });
-    return reduce_atomically<true>(context, members, results);
+    return reduce_atomically<Maximum<A>>(context, members, results);
   }
   fill_with_zeros(context, reduced);
   if (needs_fixed_order(options, reduced.dtype, members.rows)) {
     add_in_order(context, members, members.rows, results, members.group_count, channels);
   } else if constexpr (std::is_same_v<A, float>) {
-    reduce_atomically<false>(context, members, results);
+    reduce_atomically<Sum<A>>(context, members, results);
   }
   for_each<4>(context, counts ? members.group_count : 0, channels,
               [=] __device__(int64_t group, int64_t channel) {
@@ -140,9 +177,11 @@ void reduce(const Context& context, Members<T> members, Indices counts, const Te
   });
 }
 
-// `reduced` has the working dtype. With counts, sums become means.
+// `reduced` has the working dtype, but for max_or_zero the features'. With counts, sums become
+// means.
 void reduce_rows(const Context& context, const Tensor& features, const Tensor& groups,
                  const Tensor& counts, const Tensor& reduced, const Options& options) {
+  if (reduced.numel() == 0) return;
   with_float_type(features.dtype, [&](auto stored) {
     const Members<decltype(stored)> members(features, groups, reduced);
     reduce(context, members, Indices(counts), reduced, options);
@@ -172,17 +211,15 @@ void route(const Context& context, Members<T> members, const T* grad, T* routed,
   } else {
     fill_with_zeros(context, scratch);
   }
-  if constexpr (kIsWide) reduce_atomically<true>(context, members, maxima);
-  const auto claim_of = [=] __device__(int64_t row, int64_t channel, int64_t place) -> Claim {
+  if constexpr (kIsWide) reduce_atomically<Maximum<A>>(context, members, maxima);
+  reduce_atomically<Maximum<Claim>>(context, members, claims,
+                                    [=] __device__(int64_t row, int64_t channel) -> Claim {
     const A value = members.value(row, channel) + 0;  // which makes the two zeros one
-    if (place < 0 || (kIsWide ? value != maxima[place] : isnan(value))) return 0;
+    const int64_t place = members.group(row) * channels + channel;
+    if (kIsWide ? place < 0 || value != maxima[place] : isnan(value)) return 0;
     if (value == -INFINITY && !can_infinity_win) return 0;
     const unsigned bits = kIsWide ? 0 : __float_as_uint(value);
     return Claim(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~unsigned(row);
-  };
-  for_each<4>(context, members.rows, channels, [=] __device__(int64_t row, int64_t channel) {
-    const int64_t place = members.group(row) * channels + channel;
-    if (const Claim claim = claim_of(row, channel, place)) atomicMax(claims + place, claim);
   });
   for_each<4>(context, members.rows, channels, [=] __device__(int64_t row, int64_t channel) {
     const int64_t place = members.group(row) * channels + channel, safe = max(place, int64_t(0));

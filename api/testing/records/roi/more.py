@@ -90,6 +90,7 @@ _CASES = Cases(
     {
         "few channels": Case(),
         "spans": Case((3, 37, 9, 8), 70, (3, 11), last=True),
+        "large bins": Case((2, 18, 34, 41), 66, (1, 2)),
         "one pixel": Case((1, 2, 1, 1), bins=(1, 1)),
         "wild": Case(boxes=40, wild=True),
     },
