@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 import torchvision
-from _compare import compare, unsettle
+from _compare import DEVICE, compare, unsettle
 
 # The project reads "0.29" as 0.2, and no torchvision for torch 2 has a version that it reads right.
 torchvision.__version__ = "0.9"
@@ -19,7 +19,7 @@ positions = position_encoding.PositionEmbeddingSine(128, normalize=True)
 body = backbone.Joiner(backbone.BackboneBase(resnet, True, True), positions)
 transformer = deformable_transformer.DeformableTransformer(return_intermediate_dec=True)
 model = unsettle(deformable_detr.DeformableDETR(body, transformer, 91, 300, 4)).eval()
-image = torch.rand(3, 800, 1066)
+image = torch.rand(3, 800, 1066, device=DEVICE)
 plain = SimpleNamespace(apply=lambda value, shapes, _, *rest: core(value, shapes, *rest[:2]))
 compare(
     "Deformable DETR",

@@ -12,7 +12,7 @@ from typing import Any
 import mmdet3d
 import numpy as np
 import torch
-from _compare import compare, predict
+from _compare import DEVICE, compare, predict
 from mmdet3d.structures import DepthInstance3DBoxes, Det3DDataSample, LiDARInstance3DBoxes
 from mmengine import MODELS, Config, init_default_scope
 from mmengine.structures import InstanceData
@@ -56,7 +56,7 @@ def losses(model: Any, config: str) -> Tensor:
 
 init_default_scope("mmdet3d")
 for config in SCENES:
-    name, model = config.partition("/")[0], build(config)
+    name, model = config.partition("/")[0], build(config).to(DEVICE)
     predict(name, partial(model.eval().test_step, batch(config)))
     if config in (PILLARS, SECOND):
         compare(f"{name}'s losses", model.train(), partial(losses, model, config), None)

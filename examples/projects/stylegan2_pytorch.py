@@ -1,16 +1,16 @@
-"""rosinality/stylegan2-pytorch: generator and discriminator, on 2 images of 256 x 256."""
+"""rosinality/stylegan2-pytorch: generator and discriminator, on 2 images, or 8 on a GPU."""
 
 import importlib
 import warnings
 
 import torch
-from _compare import compare, originals, unsettle
+from _compare import DEVICE, compare, originals, unsettle
 from op import fused_act
 
 stylegan2 = importlib.import_module("model")  # which `_compare` has put within reach
 warnings.filterwarnings("ignore", "conv2d_gradfix")
 both = torch.nn.ModuleList([stylegan2.Generator(256, 512, 8), stylegan2.Discriminator(256)])
-codes = [torch.randn(2, 512)]
+codes = [torch.randn(8 if DEVICE == "cuda" else 2, 512, device=DEVICE)]
 compare(
     "StyleGAN2",
     unsettle(both),

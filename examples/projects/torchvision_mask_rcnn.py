@@ -3,16 +3,17 @@
 import sys
 
 import torch
-from _compare import compare, report_times, without_torchvision_hook
+from _compare import DEVICE, compare, report_times, without_torchvision_hook
 from torchvision.models.detection import maskrcnn_resnet50_fpn
 
 model = maskrcnn_resnet50_fpn(weights_backbone=None, box_score_thresh=0.0)
-images, corners = [torch.rand(3, 800, 1066)], torch.rand(8, 2) * 500
+images, corners = [torch.rand(3, 800, 1066, device=DEVICE)], torch.rand(8, 2) * 500
 truth = {
     "boxes": torch.cat([corners, corners + 30 + torch.rand(8, 2) * 250], 1),
     "labels": torch.arange(1, 9),
     "masks": torch.rand(8, 800, 1066).round().byte(),
 }
+truth = {name: each.to(DEVICE) for name, each in truth.items()}
 compare(
     "Mask R-CNN",
     model,
