@@ -12,7 +12,13 @@ import torch
 from torch import Tensor
 
 from cvops.backends.common.core.memory import new_output
-from cvops.backends.common.core.native import as_dense, as_geometry, launch, working_dtype
+from cvops.backends.common.core.native import (
+    as_aligned,
+    as_dense,
+    as_geometry,
+    launch,
+    working_dtype,
+)
 from cvops.backends.python.attention.multi_scale_deform_attn import points
 
 Gradients = list[Tensor | None]
@@ -21,10 +27,10 @@ Gradients = list[Tensor | None]
 def as_points(
     value: Tensor, locations: Tensor, weights: Tensor, references: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """A location is read in one load."""
+    """A location is read in one load, and so is a reference's centre."""
     locations, weights = as_geometry(value, locations, weights)
     if references is not None:
-        references = as_dense(references, working_dtype(value))
+        references = as_aligned(as_dense(references, working_dtype(value)))
     return locations.clone() if locations.data_ptr() % 8 else locations, weights, references
 
 

@@ -67,20 +67,35 @@ struct Problem : Sizes {
 
   size_t shared_bytes() const { return levels * sizeof(Level); }
 
-  // The location and weight of a point as it is stored. Queries are numbered through the batch.
+  // Queries are numbered through the batch.
+  template <typename A>
+  __device__ __forceinline__ Normalizer<A> normalizer(int64_t query, int head) const {
+    return static_cast<const Normalizer<A>*>(normalizers)[query * heads + head];
+  }
+
+  // The location and weight of a point as it is stored.
   template <typename A>
   __device__ __forceinline__ Point<A> placed(Point<A> point, int64_t query, int head, int number,
                                              Level level) const {
-    if (!references) return point;
-    const A* row = references.row<A>(query * levels + number);
-    const auto normalizer = static_cast<const Normalizer<A>*>(normalizers)[query * heads + head];
-    const auto along = [&](int axis, A offset, int side) {
-      return references.columns == 2
-                 ? attention::from_point(__ldg(row + axis), offset, A(side))
-                 : attention::from_box(__ldg(row + axis), offset, __ldg(row + 2 + axis), A(points));
-    };
-    return {along(0, point.x, level.width), along(1, point.y, level.height),
-            normalizer.weight_of(point.weight)};
+    return references ? placed(point, query, normalizer<A>(query, head), number, level) : point;
+  }
+
+  // With references, which start on a pair.
+  template <typename A>
+  __device__ __forceinline__ Point<A> placed(Point<A> point, int64_t query,
+                                             Normalizer<A> normalizer, int number,
+                                             Level level) const {
+    using Pair = std::conditional_t<sizeof(A) == 4, float2, double2>;
+    const auto* row = reinterpret_cast<const Pair*>(references.row<A>(query * levels + number));
+    const Pair centre = __ldg(row);
+    const A weight = normalizer.weight_of(point.weight);
+    if (references.columns == 2) {
+      return {attention::from_point(centre.x, point.x, A(level.width)),
+              attention::from_point(centre.y, point.y, A(level.height)), weight};
+    }
+    const Pair size = __ldg(row + 1);
+    return {attention::from_box(centre.x, point.x, size.x, A(points)),
+            attention::from_box(centre.y, point.y, size.y, A(points)), weight};
   }
 
   // The pixels that a point moves for each unit of its stored x or y.

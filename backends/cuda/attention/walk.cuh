@@ -58,13 +58,16 @@ class Walk {
     if (slot >= s_.queries_per_pass) slot = size;  // this group is spare
     unsigned row = row_at(slot, size);
     auto next = load<Streamed>(row, first);
+    const bool is_fused = MayBeFused && p_.references;
+    Normalizer<A> normalizer;
+    if (is_fused) normalizer = p_.template normalizer<A>(query_of(row), head_);
 #pragma unroll 1
     while (__any_sync(kWholeWarp, slot < size)) {
       const Level level = level_of(first + Layout::lane());
       Point<A> point = points_.value(next);
-      if (MayBeFused && p_.references && level.width > 0)
-        point =
-            p_.placed(point, query_of(row), head_, (first + Layout::lane()) / p_.by_points, level);
+      if (is_fused && level.width > 0)
+        point = p_.placed(point, query_of(row), normalizer, (first + Layout::lane()) / p_.by_points,
+                          level);
       const Cell<A> cell(point.x, point.y, level.height, level.width);
       const Round<A> round{row,   slot < size, first,
                            level, cell,        zero_unless(cell.inside, point.weight)};
@@ -74,7 +77,10 @@ class Walk {
         row = row_at(slot += s_.queries_per_pass, size);
       }
       next = load<Streamed>(row, first);
-      if (MayBeFused && p_.references && first == 0) prefetch_anchors(row);
+      if (is_fused && first == 0) {
+        normalizer = p_.template normalizer<A>(query_of(row), head_);
+        prefetch(p_.references.template row<A>(query_of(row) * p_.levels));
+      }
       body(round);
     }
   }
@@ -98,15 +104,6 @@ class Walk {
     } else {
       return points_.load(row * p_.points_per_query + point);
     }
-  }
-
-  // Loading them ahead would cost registers in the plain op too.
-  __device__ __forceinline__ void prefetch_anchors(unsigned row) const {
-    using A = Working<T>;
-    const void* reference = p_.references.template row<A>(query_of(row) * p_.levels);
-    const void* normalizer =
-        static_cast<const Normalizer<A>*>(p_.normalizers) + image_offset(1) + row;
-    prefetch(Layout::lane() % 2 ? reference : normalizer);
   }
 
   __device__ static unsigned group() { return threadIdx.x / Layout::kLanes; }

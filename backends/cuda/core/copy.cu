@@ -4,8 +4,8 @@
 namespace cvops::cuda {
 namespace {
 
-// A tile of 64 x 64 gives each of 256 threads 16 loads in flight.
-constexpr int kSide = 64, kThreads = 256, kRowsAtOnce = kThreads / kSide;
+// Each thread has 16 loads in flight. A tile is square, or for few rows twice as wide.
+constexpr int kThreads = 256, kLoads = 16, kSide = 64;
 
 struct Matrices {
   int64_t rows, columns;
@@ -13,47 +13,49 @@ struct Matrices {
   int64_t source_batch_stride, source_row_stride, target_batch_stride, target_column_stride;
 };
 
-template <typename From, typename To>
+template <typename From, typename To, int Rows>
 __global__ __launch_bounds__(kThreads) void transpose_tiles(const From* __restrict__ source,
                                                             const To* __restrict__ bias,
                                                             To* __restrict__ target, Matrices m) {
+  constexpr int kColumns = kSide * kSide / Rows;
+  constexpr int kRowsAtOnce = kThreads / kColumns, kColumnsAtOnce = kThreads / Rows;
   // An odd number of banks from row to row, so that a column is read without conflicts.
-  __shared__ To tile[kSide][kSide + (sizeof(To) == 2 ? 2 : 1)];
-  const int across = threadIdx.x % kSide, down = threadIdx.x / kSide;
+  __shared__ To tile[Rows][kColumns + (sizeof(To) == 2 ? 2 : 1)];
   // The short axis goes first, so that blocks which share its cache lines run together.
   const unsigned tiles = m.row_tiles * m.column_tiles, number = blockIdx.x % tiles;
   const bool wide = m.row_tiles < m.column_tiles;
-  const int64_t first_row = int64_t(wide ? number % m.row_tiles : number / m.column_tiles) * kSide;
+  const int64_t first_row = int64_t(wide ? number % m.row_tiles : number / m.column_tiles) * Rows;
   const int64_t first_column =
-      int64_t(wide ? number / m.row_tiles : number % m.column_tiles) * kSide;
+      int64_t(wide ? number / m.row_tiles : number % m.column_tiles) * kColumns;
   // Last first: the next kernel starts on what is still in L2.
   const int64_t batch = (gridDim.x - 1 - blockIdx.x) / tiles;
-  const int rows = min(m.rows - first_row, int64_t(kSide));
-  const int columns = min(m.columns - first_column, int64_t(kSide));
+  const int rows = min(m.rows - first_row, int64_t(Rows));
+  const int columns = min(m.columns - first_column, int64_t(kColumns));
 
-  source += batch * m.source_batch_stride + (first_row + down) * m.source_row_stride +
-            first_column + across;
-  From values[kSide / kRowsAtOnce];
+  int row = threadIdx.x / kColumns, column = threadIdx.x % kColumns;
+  source += batch * m.source_batch_stride + (first_row + row) * m.source_row_stride + first_column +
+            column;
+  From values[kLoads];
 #pragma unroll
-  for (int i = 0; i < kSide / kRowsAtOnce; ++i, source += kRowsAtOnce * m.source_row_stride) {
-    values[i] = across < columns && i * kRowsAtOnce + down < rows ? __ldcs(source) : From{};
+  for (int i = 0; i < kLoads; ++i, source += kRowsAtOnce * m.source_row_stride) {
+    values[i] = column < columns && i * kRowsAtOnce + row < rows ? __ldcs(source) : From{};
   }
-  if (bias && across < columns) {
-    const Working<To> addend = bias[first_column + across];
+  if (bias && column < columns) {
+    const Working<To> addend = bias[first_column + column];
 #pragma unroll
     for (From& value : values) value = From(Working<To>(value) + addend);
   }
 #pragma unroll
-  for (int i = 0; i < kSide / kRowsAtOnce; ++i)
-    tile[i * kRowsAtOnce + down][across] = To(values[i]);
+  for (int i = 0; i < kLoads; ++i) tile[i * kRowsAtOnce + row][column] = To(values[i]);
   __syncthreads();
 
-  target += batch * m.target_batch_stride + (first_column + down) * m.target_column_stride +
-            first_row + across;
+  row = threadIdx.x % Rows, column = threadIdx.x / Rows;
+  target += batch * m.target_batch_stride + (first_column + column) * m.target_column_stride +
+            first_row + row;
 #pragma unroll
-  for (int i = 0; i < kSide / kRowsAtOnce; ++i, target += kRowsAtOnce * m.target_column_stride) {
-    const int column = i * kRowsAtOnce + down;
-    if (across < rows && column < columns) *target = tile[across][column];
+  for (int i = 0; i < kLoads; ++i, target += kColumnsAtOnce * m.target_column_stride) {
+    if (row < rows && i * kColumnsAtOnce + column < columns)
+      *target = tile[row][i * kColumnsAtOnce + column];
   }
 }
 
@@ -79,10 +81,11 @@ __global__ __launch_bounds__(kThreads) void narrow_packs(const float* source, T*
 void transpose(const Context& context, const Tensor& source, const Tensor& target,
                const Tensor& bias) {
   const int64_t rows = source.sizes[1], columns = source.sizes[2];
+  const bool has_few_rows = rows <= kSide / 2;
   const Matrices m{rows,
                    columns,
                    unsigned(ceil_div(rows, kSide)),
-                   unsigned(ceil_div(columns, kSide)),
+                   unsigned(ceil_div(columns, has_few_rows ? 2 * kSide : kSide)),
                    source.strides[0],
                    source.strides[1],
                    target.strides[0],
@@ -92,8 +95,9 @@ void transpose(const Context& context, const Tensor& source, const Tensor& targe
     using To = decltype(to);
     with_geometry_type<To>(source.dtype, [&](auto from) {
       using From = decltype(from);
-      launch(context, transpose_tiles<From, To>, grid, source.data<const From>(),
-             bias.data<const To>(), target.data<To>(), m);
+      launch(context,
+             has_few_rows ? transpose_tiles<From, To, kSide / 2> : transpose_tiles<From, To, kSide>,
+             grid, source.data<const From>(), bias.data<const To>(), target.data<To>(), m);
     });
   });
 }

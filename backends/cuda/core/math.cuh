@@ -35,6 +35,10 @@ struct Math {
   __device__ __forceinline__ static A log1p(A x) {
     if constexpr (kDouble) {
       return ::log1p(x);
+    } else if constexpr (sizeof(T) == 2) {
+      // The best of its degree: within 1e-5 of the value, a fiftieth of a float16's rounding.
+      const A rest = 0.32622604f + x * (-0.21240408f + x * (0.10359248f - 0.024734472f * x));
+      return x * (1 + x * (-0.49953947f + x * rest));
     } else {
       return log1p_series<Math>(x);
     }
