@@ -18,12 +18,10 @@ def _check(input: Tensor, indices: Tensor) -> None:
 
 
 def _check_permutations(_: Tensor, indices: Tensor) -> None:
-    columns = indices.flatten(0, 2).long().sort(0).values
-    is_wrong = (columns != torch.arange(1, len(columns) + 1, device=indices.device)[:, None]).any(0)
-    if is_wrong.any():
-        raise ValueError(
-            f"indices[..., {int(is_wrong.nonzero()[0])}] is no permutation of 1 to {len(columns)}"
-        )
+    """In plain Python, which for a real table is several times as fast as torch."""
+    for turn, taps in enumerate(indices.flatten(0, 2).T.tolist()):
+        if sorted(taps) != list(range(1, len(taps) + 1)):
+            raise ValueError(f"indices[..., {turn}] is no permutation of 1 to {len(taps)}")
 
 
 def _output(input: Tensor, indices: Tensor) -> Tensor:

@@ -23,17 +23,16 @@ struct PointPairs {
         points_a_cloud(points.sizes[1]) {}
 
   // Among all clouds' rows, or -1.
-  CVOPS_INLINE int64_t row_of(int64_t query) const {
+  CVOPS_INLINE int64_t row_of(int64_t query, int64_t cloud) const {
     const int64_t index = indices[query];
-    return index >= 0 && index < points_a_cloud ? query / queries_a_cloud * points_a_cloud + index
-                                                : -1;
+    return index >= 0 && index < points_a_cloud ? cloud * points_a_cloud + index : -1;
   }
   CVOPS_INLINE A difference(int64_t query, int64_t row, int64_t column) const {
     return queries[query * columns + column] - points[row * columns + column];
   }
 
-  CVOPS_INLINE A square(int64_t query) const {
-    const int64_t row = row_of(query);
+  CVOPS_INLINE A square(int64_t query, int64_t cloud) const {
+    const int64_t row = row_of(query, cloud);
     A sum = 0;
     for (int64_t c = 0; row >= 0 && c < columns; ++c)
       sum += rounded_product(difference(query, row, c), difference(query, row, c));
@@ -41,8 +40,9 @@ struct PointPairs {
   }
 
   // The point's gradient is the opposite of the query's, and goes to `rows`.
-  CVOPS_INLINE void differentiate(int64_t query, const A* grad, A* slopes, int64_t* rows) const {
-    const int64_t row = rows[query] = square(query) < INFINITY ? row_of(query) : -1;
+  CVOPS_INLINE void differentiate(int64_t query, int64_t cloud, const A* grad, A* slopes,
+                                  int64_t* rows) const {
+    const int64_t row = rows[query] = square(query, cloud) < INFINITY ? row_of(query, cloud) : -1;
     for (int64_t c = 0; c < columns; ++c)
       slopes[query * columns + c] = row < 0 ? 0 : 2 * grad[query] * difference(query, row, c);
   }

@@ -176,8 +176,13 @@ CVOPS_INLINE void store(T* target, Vector<T> values, int count) {
   if constexpr (sizeof(T) == 4) return _mm512_mask_storeu_ps(target, mask, values);
 #elif defined(__AVX2__)
   if constexpr (sizeof(T) == 4) {
-    const Words mask = Words(Words{0, 1, 2, 3, 4, 5, 6, 7} < uint32_t(count));
-    return _mm256_maskstore_ps(target, __m256i(mask), values);
+    // In pieces, since AMD's processors take dozens of cycles for a masked store.
+    if (count == kLanes<T>) return store(target, values);
+    __m128 rest = _mm256_castps256_ps128(values);
+    if (count & 4) _mm_storeu_ps(target, rest), rest = _mm256_extractf128_ps(values, 1);
+    if (count & 2) std::memcpy(target + (count & 4), &rest, 8), rest = _mm_movehl_ps(rest, rest);
+    if (count & 1) _mm_store_ss(target + (count & 6), rest);
+    return;
   }
 #endif
   T padded[kLanes<T>];

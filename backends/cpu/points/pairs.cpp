@@ -1,6 +1,7 @@
 #include "common/points/pairs.h"
 
 #include "cpu/core/parallel.h"
+#include "cpu/core/simd.h"
 
 namespace cvops::cpu {
 namespace {
@@ -13,12 +14,21 @@ void paired_distances(const Context& context, const Tensor& queries, const Tenso
   with_working_type(queries.dtype, [&](auto number) {
     using A = decltype(number);
     const PointPairs<A> pairs(queries, points, indices);
-    in_parallel(context, 1, pairs.count, 8 * queries.numel(), [&](WorkQueue& queue) {
-      queue.take([&](int64_t, int64_t first, int64_t last) {
-        for (int64_t i = first; i < last; ++i) {
-          grad ? pairs.differentiate(i, grad.data<A>(), results.data<A>(), rows.data<int64_t>())
-               : void(results.data<A>()[i] = pairs.square(i));
-        }
+    in_parallel(context, queries.sizes[0], pairs.queries_a_cloud, 8 * queries.numel(),
+                [&](WorkQueue& queue) {
+      queue.take([&](int64_t cloud, int64_t first, int64_t last) {
+        const auto run = [&](int64_t columns) CVOPS_INLINE_LAMBDA {
+          PointPairs<A> own = pairs;
+          own.columns = columns;
+          const int64_t start = cloud * own.queries_a_cloud;
+          const A* upstream = grad.data<A>();
+          A* target = results.data<A>();
+          int64_t* partners = rows.data<int64_t>();
+          for (int64_t i = start + first; i < start + last; ++i)
+            upstream ? own.differentiate(i, cloud, upstream, target, partners)
+                     : void(target[i] = own.square(i, cloud));
+        };
+        pairs.columns == 3 ? run(3) : run(pairs.columns);  // a constant unrolls the loops
       });
     });
   });

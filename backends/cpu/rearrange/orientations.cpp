@@ -55,11 +55,17 @@ void active_rotated_filter(const Context& context, const Tensor& filters, const 
         if (is_backward) std::fill(plain + first * taps, plain + last * taps, A(0));
         for (int64_t r = 0; r < turns; ++r) {
           A* copy = turned.data<A>() + (output * turns + r) * inputs * taps;
-          for (int64_t tap = 0; tap < taps; ++tap) {
-            A *own = plain + tap, *moved = copy + places[r * taps + tap];
-            for (int64_t i = first * taps; i < last * taps; i += taps)
-              is_backward ? own[i] += moved[i] : moved[i] = own[i];
-          }
+          const auto turn = [&](int64_t taps, const int64_t* place) CVOPS_INLINE_LAMBDA {
+            for (int64_t i = first * taps; i < last * taps; i += taps) {
+#pragma GCC unroll 9
+              for (int64_t tap = 0; tap < taps; ++tap) {
+                A &own = plain[i + tap], &moved = copy[i + place[tap]];
+                is_backward ? own += moved : moved = own;
+              }
+            }
+          };
+          taps == 9 ? turn(9, &places[r * taps])
+                    : turn(taps, &places[r * taps]);  // a constant unrolls
         }
       });
     });

@@ -15,7 +15,7 @@ template <typename T>
 class Strip {
  public:
   using A = Working<T>;
-  static constexpr int kRows = 16;
+  static constexpr int kRows = 32;
 
   explicit Strip(const Layout& layout)
       : layout_(layout), pitch_(layout.width + 2 * kRows), rows_(kRows * pitch_) {
@@ -26,6 +26,9 @@ class Strip {
     const Band band = band_at(x);
     const int64_t stride = layout_.positions(), width = layout_.width;
     if (layout_.window_columns < 2 * width - 1) std::fill_n(rows_.data(), kRows * pitch_, A(0));
+    // No processor foresees so many streams. The next strip, or the next y, follows in each.
+    for (int c = 0; c < band.columns; ++c)
+      prefetch(windows + (band.first + c) * stride + x + band.xs, kRows);
     copy_transposed(windows + band.first * stride + x, stride, band.sheared, pitch_ + 1,
                     band.columns, band.xs);
     if (!layout_.distributes)

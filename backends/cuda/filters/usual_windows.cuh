@@ -176,10 +176,8 @@ __global__ __launch_bounds__(kThreads, 3) void mix(const __grid_constant__ Plan 
 
 // A thread has a coarse pixel, and a block all the channels.
 template <typename T, int Size, int Scale>
-__global__ __launch_bounds__(kThreads,
-                             Scale == 1 ? 4 : 3) void match(const __grid_constant__ Plan p,
-                                                            const T* fine, const T* coarse,
-                                                            T* weights) {
+__global__ __launch_bounds__(kThreads, 3) void match(const __grid_constant__ Plan p, const T* fine,
+                                                     const T* coarse, T* weights) {
   using Fine = Run<T, Scale>;
   const Block block(p);
   if (block.group >= p.groups) return;

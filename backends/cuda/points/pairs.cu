@@ -8,7 +8,9 @@ template <typename A>
 void measure(const Context& context, PointPairs<A> pairs, const A* grad, A* results,
              int64_t* rows) {
   for_each(context, pairs.count, [=] __device__(int64_t i) {
-    grad ? pairs.differentiate(i, grad, results, rows) : void(results[i] = pairs.square(i));
+    const int64_t cloud = i / pairs.queries_a_cloud;
+    grad ? pairs.differentiate(i, cloud, grad, results, rows)
+         : void(results[i] = pairs.square(i, cloud));
   });
 }
 
