@@ -71,3 +71,11 @@ def test_the_five_column_forms_warn(tensor):
         assert cvops.nms_bev(boxes[:0], scores[:0], 0.5).shape == (0,)
     with pytest.warns(DeprecationWarning, match="nms_normal_bev"):
         assert cvops.nms_normal_bev(boxes, scores, 0.5).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("kept", [1, 700, 4500, 9000])
+def test_a_cell_keeps_its_first_points_however_late_it_fills(tensor, kept):
+    points = tensor([[-1, 0, 0.5], [1, 0, 0.5]]).repeat(10_000, 1)
+    numbers = tensor(torch.arange(20_000)[:, None])
+    pooled = cvops.RoIAwarePool3d((2, 1, 1), kept + 1)(tensor([BOX]), points, numbers)
+    assert pooled.flatten().tolist() == [2 * kept - 2, 2 * kept - 1]

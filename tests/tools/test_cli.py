@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -22,6 +24,14 @@ def test_info(capsys):
     report = capsys.readouterr().out
     for fact in cvops.__version__, "torch", "instruction set", "backend cuda", "ms_deform_attn":
         assert fact in report
+
+
+def test_a_reader_that_stops_early_causes_no_traceback():
+    command = [sys.executable, "-m", "cvops", "info"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert b"BrokenPipe" not in process.stderr.read()
+    assert process.returncode == 141
 
 
 @pytest.mark.parametrize(

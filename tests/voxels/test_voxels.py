@@ -79,3 +79,19 @@ def test_many_rows_are_sorted(tensor, count):
     expected, counts = keys.unique(return_counts=True)
     assert torch.equal((distinct[:, 0] * 1000 + distinct[:, 1]).cpu(), expected.int())
     assert torch.equal(sums[:, 0].cpu(), counts.float())
+
+
+@pytest.mark.parametrize("kind", ["max", "sum"])
+def test_half_of_the_rows_are_in_one_cell(tensor, kind):
+    cells = torch.randint(1, 50, (20_000, 1)) * torch.randint(2, (20_000, 1))
+    values = torch.randint(-90, 0, (20_000, 5)).float()
+    features = tensor(values).requires_grad_()
+    reduced, _ = cvops.dynamic_scatter(features, tensor(cells, torch.int32), kind)
+    (gradient,) = torch.autograd.grad(reduced[0].sum(), features)
+    inside = values.where(cells == 0, -INF if kind == "max" else 0)
+    if kind == "max":
+        winners = torch.zeros_like(values).scatter(0, inside.argmax(0, keepdim=True), 1)
+        expected = inside.amax(0), winners
+    else:
+        expected = inside.sum(0), (cells == 0).expand(-1, 5).float()
+    torch.testing.assert_close((reduced[0].cpu(), gradient.cpu()), expected, rtol=0, atol=0)
