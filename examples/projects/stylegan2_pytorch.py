@@ -11,11 +11,13 @@ stylegan2 = importlib.import_module("model")  # which `_compare` has put within 
 warnings.filterwarnings("ignore", "conv2d_gradfix")
 both = torch.nn.ModuleList([stylegan2.Generator(256, 512, 8), stylegan2.Discriminator(256)])
 codes = [torch.randn(8 if DEVICE == "cuda" else 2, 512, device=DEVICE)]
+plain = originals(
+    (stylegan2, "upfirdn2d"), (stylegan2, "fused_leaky_relu"), (fused_act, "fused_leaky_relu")
+)
+# On a GPU the originals call the extension, and so cvops.
 compare(
     "StyleGAN2",
     unsettle(both),
     lambda: both[1](both[0](codes)[0]),
-    originals(
-        (stylegan2, "upfirdn2d"), (stylegan2, "fused_leaky_relu"), (fused_act, "fused_leaky_relu")
-    ),
+    plain if DEVICE == "cpu" else None,
 )

@@ -58,6 +58,7 @@ constexpr int kThreads = 1024, kPointsAThread = 8, kChunk = kThreads * kPointsAT
 __device__ __forceinline__ int2 sum_over_warps(int of_warp) {
   __shared__ int counts[kThreads / kWarp];
   const int warp = threadIdx.x / kWarp, lane = lane_in_warp();
+  __syncthreads();
   if (lane == 0) counts[warp] = of_warp;
   __syncthreads();
   return {sum_in_warp(lane < warp ? counts[lane] : 0), sum_in_warp(counts[lane])};
@@ -219,17 +220,15 @@ __global__ __launch_bounds__(kThreads) void list_pairs(const __grid_constant__ P
     __syncthreads();
     const int count =
         list_chunk(first, p.scene.count, list, [&](int64_t i) { return p.scene.is_in(frame, i); });
-    for (int i = threadIdx.x; i - int(threadIdx.x) < count; i += kThreads) {
+    for (int done = 0; done < count; done += kThreads) {
+      const int i = done + threadIdx.x;
       const int64_t cell = i < count ? p.cell_of(frame, first + list[i]) : -1;
-      bool stays = i < count;
-      int2 sums{int(threadIdx.x), min(count - i + int(threadIdx.x), kThreads)};
-      if (is_crowded) {
-        stays = take_room(p.counts, cell, p.most);
-        sums = sum_over_warps(__popc(lanes_where(stays)));
-        sums.x += __popc(lanes_where(stays) & earlier_lanes());
-      }
-      if (stays) p.points[pair + sums.x] = first + list[i], p.cells[pair + sums.x] = cell;
-      pair += sums.y;
+      const bool stays = is_crowded ? take_room(p.counts, cell, p.most) : i < count;
+      const unsigned staying = lanes_where(stays);
+      const auto [earlier, all] = sum_over_warps(__popc(staying));
+      const int64_t place = pair + earlier + __popc(staying & earlier_lanes());
+      if (stays) p.points[place] = first + list[i], p.cells[place] = cell;
+      pair += all;
     }
   }
   if (is_crowded) for_each_count([&](int* count) { *count = min(__ldcg(count), p.most); });
