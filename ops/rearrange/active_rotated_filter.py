@@ -50,6 +50,7 @@ def active_rotated_filter(input: Tensor, indices: Tensor) -> Tensor:
         (P * R, Q * O, kh, kw).
 
     Example:
+        >>> import torch
         >>> indices = torch.tensor([[[[1, 2], [2, 1]]]])
         >>> active_rotated_filter(torch.tensor([[[[[5.0, 7]]]]]), indices).flatten(1).tolist()
         [[5.0, 7.0], [7.0, 5.0]]
