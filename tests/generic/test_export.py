@@ -15,7 +15,7 @@ from support import (
     some,
 )
 
-from cvops import BackendError, batched_nms
+from cvops import BackendError, batched_nms, roi_pool
 from cvops.registry import operators
 from cvops.registry.declaration import as_tuple
 from cvops.testing import Sample, assert_matches, op_records
@@ -200,7 +200,10 @@ def test_the_largest_sample_exports(device, dynamo, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("op", ["roi_align", "deform_conv", "upfirdn2d", "bias_act", "nms"])
+@pytest.mark.parametrize(
+    "op",
+    ["roi_align", "roi_pool", "roi_pool_rounded", "deform_conv", "upfirdn2d", "bias_act", "nms"],
+)
 def test_every_option_reaches_onnx(op, tmp_path):
     record = op_records()[op]
     for sample in some(record.samples()):
@@ -214,6 +217,13 @@ def test_every_option_reaches_onnx(op, tmp_path):
             # onnxruntime adds up a bin's samples one by one, and its error grows as their root.
             slack = 2**8 * torch.finfo().eps if "huge bins" in sample.name else 0
             assert_matches(result, model(model.inputs), sample.name, slack)
+
+
+def test_an_exported_roi_pool_passes_over_nan_at_an_old_opset(tmp_path):
+    input = torch.tensor([[[[torch.nan, -3, torch.nan, torch.nan]]]])
+    model = Model(roi_pool, (input, torch.tensor([[0, 0.5, 0, 4.5, 0]]), (1, 4)), [None] * 3)
+    run = as_onnx(model, False, tmp_path / "model.onnx", opset=11)
+    assert run(*model.inputs).flatten().tolist() == [-3, -3, 0, 0]
 
 
 def test_an_opset_that_is_too_old_is_named(tmp_path):

@@ -1,15 +1,16 @@
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from cvops.backends import python
 from cvops.backends.common.core.native import working_dtype
-from cvops.backends.python.roi import _roi, feature_taps, pyramid_roi_align
+from cvops.backends.python.roi import _roi, feature_taps, pyramid_roi_align, roi_pool
 from cvops.registry.onnx import NoOnnxForm, lowerings, node
 
 # A box here is more than a pixel off the map, and so pools to zeros.
@@ -45,8 +46,19 @@ def _with_a_fixed_grid(op: str, ratio_at: int, *args: Any) -> Tensor:
     return python.backend.kernels[op].forward(*args)
 
 
-def _roi_pool(*_: Any) -> NoReturn:
-    raise NoOnnxForm("MaxRoiPool treats boxes in another way; use roi_align")
+def _roi_pool(input: Tensor, rois: Tensor, size: Sequence[int], *options: Any) -> Tensor:
+    """MaxRoiPool would round a box and cut it in its own way, so each bin is a box to it."""
+    image, (top, bottom), (left, right) = roi_pool.bins(input, rois, size, *options)
+    has_pixels = ((bottom > top) & (right > left))[..., 0]
+    columns = image.clamp(min=0), left, top, right - 1, bottom - 1
+    boxes = torch.cat([x[..., 0].float().expand_as(has_pixels) for x in columns], 3).view(-1, 5)
+    planes, channels = input.float(), input.shape[1]
+    inputs = torch.where(planes.isnan(), -math.inf, planes), boxes
+    shape = boxes.shape[0], channels, 1, 1
+    largest = node("MaxRoiPool", 1, inputs, shape, torch.float32, pooled_shape=[1, 1])
+    largest = largest.view(-1, *size, channels)
+    has_winner = has_pixels & (largest > torch.finfo(torch.float32).min)
+    return _roi.as_result(torch.where(has_winner, largest, 0), image, input.dtype)
 
 
 lowerings.update(
@@ -55,6 +67,6 @@ lowerings.update(
     deform_roi_pool=partial(_with_a_fixed_grid, "deform_roi_pool", 5),
     pyramid_roi_align=partial(pyramid_roi_align.by_levels, _roi_align),
     feature_taps=feature_taps.forward,
-    roi_pool=_roi_pool,
-    roi_pool_rounded=_roi_pool,
+    roi_pool=lambda *args: _roi_pool(*args, False),
+    roi_pool_rounded=lambda *args: _roi_pool(*args, True),
 )

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from cvops.backends.common.core.native import working_dtype
 from cvops.backends.python import backend
 from cvops.backends.python.roi import _roi
 
@@ -17,32 +18,48 @@ def _side(first: Tensor, last: Tensor, scale: float, rounded: bool) -> tuple[Ten
     return start, torch.maximum(start, end) + 1
 
 
+def _edges(
+    axis: int, bins: int, side: tuple[Tensor, Tensor], rounded: bool
+) -> tuple[Tensor, Tensor]:
+    start, end = side
+    bin_size, number = _roi.divide(end - start, bins), _roi.count_along(axis, bins, start)
+    before, after = (0, start) if rounded else (start, 0)  # a whole start is added exactly
+    first, last = (number * bin_size + before).floor(), ((number + 1) * bin_size + before).ceil()
+    return first + after, last + after
+
+
+def bins(
+    input: Tensor, rois: Tensor, output_size: Sequence[int], scale: float, rounded: bool
+) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    """Each box's image, and the first and past-the-last row and column of each of its bins."""
+    index, x1, y1, x2, y2 = _roi.columns_of(rois, working_dtype(input))
+    across, down = _side(x1, x2, scale, rounded), _side(y1, y2, scale, rounded)
+    image = _roi.image_of(index, input.shape[0])
+    live = _roi.usable(image, *across, *down) & (across[1] > across[0]) & (down[1] > down[0])
+
+    def on_the_map(axis: int, side: tuple[Tensor, Tensor]) -> list[Tensor]:
+        edges = _edges(axis, output_size[axis - 1], side, rounded)
+        return [torch.where(live, edge, 0).clamp(0, input.shape[axis + 1]) for edge in edges]
+
+    return image, on_the_map(1, down), on_the_map(2, across)
+
+
 def forward(
     input: Tensor, rois: Tensor, output_size: Sequence[int], scale: float, rounded: bool = False
 ) -> Tensor:
     planes = _roi.Planes(input)
-    index, x1, y1, x2, y2 = _roi.columns_of(rois, planes.dtype)
-    (left, right), (top, bottom) = _side(x1, x2, scale, rounded), _side(y1, y2, scale, rounded)
-    image = _roi.image_of(index, planes.count)
-    live = _roi.usable(image, left, top, right, bottom) & (right > left) & (bottom > top)
+    image, down, across = bins(input, rois, output_size, scale, rounded)
 
-    def lay(axis: int, start: Tensor, end: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    def lay(axis: int, edges: list[Tensor], size: int) -> tuple[Tensor, Tensor]:
         """Each bin's pixels along an axis, padded to one length, and which are not padding."""
-        bins = output_size[axis - 1]
-        bin_size, number = _roi.divide(end - start, bins), _roi.count_along(axis, bins, start)
-        before, after = (0, start) if rounded else (start, 0)  # a whole start is added exactly
-        edges = (number * bin_size + before).floor(), ((number + 1) * bin_size + before).ceil()
-        first, last = (torch.where(live, edge + after, 0).clamp(0, size).long() for edge in edges)
-        pixels = first + _roi.count_along(axis + 2, _roi.longest(last - first, size + 1), first)
+        first, last = (edge.long() for edge in edges)
+        pixels = first + _roi.count_along(axis, _roi.longest(last - first, size + 1), first)
         return pixels, pixels < last
 
     def pool(in_y: Tensor, in_x: Tensor, image: Tensor, row: Tensor, column: Tensor) -> Tensor:
         return _roi.largest(planes.read(image, row, column, in_y & in_x), in_y & in_x)
 
-    (rows, in_y), (columns, in_x) = (
-        lay(1, top, bottom, planes.height),
-        lay(2, left, right, planes.width),
-    )
+    (rows, in_y), (columns, in_x) = lay(3, down, planes.height), lay(4, across, planes.width)
     pooled = _roi.by_size(pool, planes, in_y, in_x, image, rows, columns)
     return _roi.as_result(pooled, image, input.dtype)
 

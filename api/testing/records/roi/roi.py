@@ -257,7 +257,6 @@ def _record(
         draw,
         ("rois", "offset"),
         extreme=extremes(_EXTREME, arguments),
-        has_onnx_form=arguments is not _pool,
     )
 
 
