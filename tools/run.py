@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import NoReturn
 
 from cvops import _cores
-from cvops.compat._table import HOOKS, REPLACEABLE
+from cvops.compat._table import HOOKS, OPTIONAL, REPLACEABLE
 from cvops.tools import _startup
 from cvops.tools.terminal import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "cvops run [--quiet] [--without HOOK] [--replace spconv] "
+        "cvops run [--quiet] [--without HOOK] [--replace spconv] [--add mmcv-onnx] "
         "(COMMAND | SCRIPT | -m MODULE) [ARGUMENT ...]"
     )
     parser.add_argument("--quiet", "-q", action="store_true", help="don't say which ops ran")
@@ -37,6 +37,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=REPLACEABLE,
         help="even if it is installed",
     )
+    parser.add_argument(
+        "--add",
+        action="append",
+        default=[],
+        choices=OPTIONAL,
+        help="export mmcv's ops as its own ONNX nodes, as mmdeploy needs",
+    )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="as `python -m`")
     parser.add_argument(
         "script", nargs=argparse.REMAINDER, help="a command or a Python file, and its arguments"
@@ -52,6 +59,7 @@ def run(options: argparse.Namespace) -> NoReturn:
         "PYTHONPATH": os.pathsep.join(folders),
         "CVOPS_RUN_WITHOUT": ",".join(options.without),
         "CVOPS_RUN_REPLACE": " ".join(options.replace),
+        "CVOPS_RUN_ADD": " ".join(options.add),
     }
     if not options.quiet:
         log, environment["CVOPS_RUN_LOG"] = tempfile.mkstemp(prefix="cvops-run-")

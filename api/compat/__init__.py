@@ -11,20 +11,25 @@ from cvops.compat._stand_in import is_stand_in
 __all__ = ["install"]
 
 
-def install(without: Collection[str] = (), replace: Collection[str] = ()) -> None:
+def install(
+    without: Collection[str] = (), replace: Collection[str] = (), add: Collection[str] = ()
+) -> None:
     """Applies the hooks of `cvops run` to this process, but for those named in `without`.
 
     Call it before importing a project whose extension is not built. It imports none of them.
-    With `replace=["spconv"]`, an installed spconv is passed over too.
+    With `replace=["spconv"]`, an installed spconv is passed over too. With
+    `add=["mmcv-onnx"]`, mmcv's ops are exported as mmcv's own ONNX nodes.
     """
-    if isinstance(without, str) or not set(without) <= set(_table.HOOKS):
-        raise ValueError(f"install: without is {without!r}; expected a list from {_table.HOOKS}")
-    if isinstance(replace, str) or not set(replace) <= set(_table.REPLACEABLE):
-        raise ValueError(
-            f"install: replace is {replace!r}; expected a list from {_table.REPLACEABLE}"
-        )
+    _check_choice("without", without, _table.HOOKS)
+    _check_choice("replace", replace, _table.REPLACEABLE)
+    _check_choice("add", add, _table.OPTIONAL)
     for name in set(replace) - _import_hook.replacing:
         if name in sys.modules and not is_stand_in(sys.modules[name]):
             raise RuntimeError(f"install: {name} is imported already; replace it before that")
     _import_hook.replacing.update(replace)
-    _import_hook.install(*(hook for hook in _table.HOOKS if hook not in without))
+    _import_hook.install(*(hook for hook in _table.HOOKS if hook not in without), *add)
+
+
+def _check_choice(name: str, chosen: Collection[str], offered: tuple[str, ...]) -> None:
+    if isinstance(chosen, str) or not set(chosen) <= set(offered):
+        raise ValueError(f"install: {name} is {chosen!r}; expected a list from {offered}")

@@ -20,7 +20,7 @@ class Row(NamedTuple):
     - "patch": once the module has run, the target's `_patch` is called with it.
     """
 
-    hook: str  # as `--without` spells it
+    hook: str  # as `--without` or `--add` spells it
     kind: Literal["extension", "common name", "package", "replacement", "build", "patch"]
     name: str  # a regular expression
     target: str
@@ -37,6 +37,7 @@ _SPCONV = r"spconv(\.(constants|core|utils|pytorch(\.(conv|core|modules|pool))?)
 ROWS = [
     Row("mmcv", "extension", r"mmcv\._ext", "_extensions.mmcv"),
     Row("mmcv", "patch", r"mmcv(\.ops\.\w+)?", "mmcv"),
+    Row("mmcv-onnx", "patch", r"mmcv\.ops\.\w+", "_extensions.mmcv_onnx"),
     Row("mmcv", "patch", r"mmdet\..*\.single_level_roi_extractor", "_extensions.pyramids"),
     Row("transformers", "patch", r"transformers\.models\.\w+\.modeling_\w+", "transformers"),
     Row("flops", "patch", r"fvcore\.nn\.flop_count", "flops"),
@@ -68,5 +69,6 @@ ROWS = [
     Row("spconv", "package", r"cumm(\.tensorview)?", "_extensions.spconv"),
 ]
 
-HOOKS = tuple(dict.fromkeys(row.hook for row in ROWS))
+OPTIONAL = ("mmcv-onnx",)  # applied only if asked for
+HOOKS = tuple(dict.fromkeys(row.hook for row in ROWS if row.hook not in OPTIONAL))
 REPLACEABLE = ("spconv",)

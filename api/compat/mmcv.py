@@ -26,7 +26,8 @@ from cvops.ops.core._arguments import Size, function_form, per_axis
 
 __all__ = ["install"]
 
-_rebound: set[str] = set()
+# For each module that is patched, what its rebound names were.
+_originals: dict[str, dict[str, Any]] = {}
 
 
 def install() -> list[str]:
@@ -36,7 +37,7 @@ def install() -> list[str]:
     full names rebound so far.
     """
     _import_hook.install("mmcv", "flops")
-    return sorted(_rebound)
+    return sorted(f"{module}.{name}" for module, names in _originals.items() for name in names)
 
 
 def _modulated_deform_conv2d(
@@ -197,8 +198,8 @@ def _patch(module: ModuleType) -> None:
         _fuse_attention(module.MultiScaleDeformableAttention)
     known = _MODULES.get(module.__name__, {})
     replacements = {name: ours for name, ours in known.items() if name in vars(module)}
+    _originals[module.__name__] = {name: vars(module)[name] for name in replacements}
     rebind(module, replacements)
-    _rebound.update(f"{module.__name__}.{name}" for name in replacements)
 
 
 def _fuse_attention(kind: Any) -> None:

@@ -23,7 +23,8 @@ def _install_hooks() -> None:
     table, _, hook = (_load(folder, name) for name in ("_table", "_stand_in", "_import_hook"))
     without = os.environ.get("CVOPS_RUN_WITHOUT", "").split(",")
     hook.replacing.update(os.environ.get("CVOPS_RUN_REPLACE", "").split())
-    hook.install(*(name for name in table.HOOKS if name not in without))
+    added = os.environ.get("CVOPS_RUN_ADD", "").split()
+    hook.install(*(name for name in table.HOOKS if name not in without), *added)
 
 
 def _load(folder: str, name: str) -> Any:

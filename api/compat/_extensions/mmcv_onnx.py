@@ -1,0 +1,83 @@
+"""Exports mmcv's ops as mmcv does: each Function's `symbolic` writes its ONNX node.
+
+mmdeploy's runtimes implement those nodes. It also swaps the `symbolic` of Functions that it finds
+by name, or as the `__self__` of an `apply`, so those names must hold real Functions.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+import torch.onnx
+from torch.autograd import Function
+
+from cvops.compat.mmcv import _originals
+from cvops.registry import onnx
+from cvops.registry.torch_internals import is_jit_tracing, untraced
+
+# These call a Function of their module, and nothing else that is compiled.
+_CALLERS = ("rotated_feature_align", "soft_nms")
+
+
+def _patch(module: ModuleType) -> None:
+    _default_to_torchscript()
+    originals, ours = _originals.get(module.__name__, {}), dict(vars(module))
+    for name, kind in originals.items():
+        if not (isinstance(kind, type) and issubclass(kind, Function)):
+            continue
+        exportable = _exportable(kind, ours[name].apply)
+        _set(module, name, exportable)
+        for alias in (x for x, value in originals.items() if value == kind.apply):
+            _set(module, alias, exportable.apply)
+    for name in originals.keys() & _CALLERS:
+        _set(module, name, _theirs_in_an_export(originals[name], ours[name]))
+
+
+def _default_to_torchscript() -> None:
+    """As before torch 2.9. The dynamo exporter never reads `symbolic`."""
+    if "dynamo" in (defaults := torch.onnx.export.__kwdefaults__ or {}):
+        defaults["dynamo"] = False
+
+
+def _is_writing_symbols() -> bool:
+    return onnx.is_exporting() and is_jit_tracing()
+
+
+def _exportable(theirs: type[Function], ours: Callable[..., Any]) -> Any:
+    class Exportable(theirs):  # type: ignore[misc, valid-type]
+        @staticmethod
+        def forward(ctx: Any, *args: Any) -> Any:
+            with untraced():
+                results = ours(*args)
+            # The tracer must see each result made.
+            return tuple(map(torch.clone, results)) if type(results) is tuple else results.clone()
+
+        @classmethod
+        def apply(cls, *args: Any, **kwargs: Any) -> Any:
+            if _is_writing_symbols() and getattr(cls, "symbolic", None):
+                return super().apply(*args, **kwargs)
+            return ours(*args, **kwargs)
+
+    Exportable.__name__, Exportable.__module__ = theirs.__name__, theirs.__module__
+    Exportable.__qualname__ = theirs.__qualname__
+    return Exportable
+
+
+def _theirs_in_an_export(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Any:
+    @wraps(theirs)
+    def choosing(*args: Any, **kwargs: Any) -> Any:
+        return (theirs if _is_writing_symbols() else ours)(*args, **kwargs)
+
+    return choosing
+
+
+def _set(module: ModuleType, name: str, value: Any) -> None:
+    """Not by `rebind`: the name holds cvops' own function by now, which others may want."""
+    old = vars(module)[name]
+    for holder in module, sys.modules["mmcv.ops"]:
+        if vars(holder).get(name) is old:
+            setattr(holder, name, value)
