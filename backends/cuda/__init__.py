@@ -54,8 +54,8 @@ def _describe() -> dict[str, str]:
     if "sm_" not in module().architectures or not all(_has_binary_for(*gpu) for gpu in gpus):
         wanted = ";".join(f"{major}.{minor}" for major, minor in sorted(gpus)) or "9.0"
         facts["portable build"] = (
-            "the driver compiles each family of kernels at its first use, in up to 20 s, and "
-            "caches it; on an H100, training attention or a convolution takes up to twice as long"
+            "the driver compiles each family of kernels at its first use, and caches it; the "
+            "kernels lack the instructions of newer GPUs, so some are slower"
         )
         facts["for a tuned one"] = (
             f'reinstall with TORCH_CUDA_ARCH_LIST="{wanted}", or with "all" for every GPU'
