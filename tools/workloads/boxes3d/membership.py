@@ -35,6 +35,5 @@ WORKLOADS = {
     ),
 }
 for _name in list(WORKLOADS):
-    WORKLOADS |= oddities(WORKLOADS, _name, 0, 1, padded=zero_half)
-    WORKLOADS |= oddities(WORKLOADS, _name, 0, 1, duplicated=repeat_one)
+    WORKLOADS |= oddities(WORKLOADS, _name, 0, 1, padded=zero_half, duplicated=repeat_one)
     WORKLOADS |= oddities(WORKLOADS, _name, 1, outsized=_enclose_all)

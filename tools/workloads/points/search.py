@@ -12,7 +12,7 @@ from torch import Tensor
 from cvops import furthest_point_sample, furthest_point_sample_with_dist
 from cvops.ops.points.ball_query import operator as ball_query
 from cvops.ops.points.knn import nearest as knn
-from cvops.tools.workloads import Function, Workload
+from cvops.tools.workloads import Function, Workload, neighbours
 from cvops.tools.workloads.points._scenes import rooms, spread, streets
 
 
@@ -87,9 +87,7 @@ WORKLOADS = {
         True,
     ),
     "knn_small": Workload(knn, partial(_neighbours, id, 1), _MODELS["knn_dgcnn"][2], True),
-    **{
-        f"{name}_{oddity}": Workload(op, partial(make, change), {}, near=name)
-        for name, (op, make, _) in _MODELS.items()
-        for oddity, change in _ODDITIES.items()
-    },
 }
+for _name, (_, _make, _) in _MODELS.items():
+    _makers = {oddity: partial(_make, change) for oddity, change in _ODDITIES.items()}
+    WORKLOADS |= neighbours(WORKLOADS, _name, **_makers)
