@@ -217,7 +217,6 @@ __global__ __launch_bounds__(kThreads) void list_pairs(const __grid_constant__ P
   if (is_crowded) for_each_count([](int* count) { *count = 0; });
   int64_t pair = blockIdx.x ? p.ends[blockIdx.x - 1] : 0;
   for (int64_t first = 0; first < p.scene.count; first += kChunk) {
-    __syncthreads();
     const int count =
         list_chunk(first, p.scene.count, list, [&](int64_t i) { return p.scene.is_in(frame, i); });
     for (int done = 0; done < count; done += kThreads) {
