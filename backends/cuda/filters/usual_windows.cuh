@@ -49,7 +49,7 @@ struct Plan : Windows {
     if (groups > INT_MAX || channels > INT_MAX) fail("the input needs more than 2^31 blocks");
   }
   int64_t slabs() const { return std::max<int64_t>(ceil_div(channels, slab), 1); }
-  Grid grid() const { return {tiles * slabs(), kThreads, 0, int(groups)}; }
+  Grid grid(int threads = kThreads) const { return {tiles * slabs(), threads, 0, int(groups)}; }
 };
 
 struct Block {
@@ -72,7 +72,7 @@ struct Block {
 
 // Brings the tile and its margin to shared memory, with zeros off the map. A place is a run of a
 // row, in as many channels as fill it. The next stage is in flight while this one is used.
-template <typename T, int Size, int Scale>
+template <typename T, int Size, int Scale, int Threads = kThreads>
 class Stages {
  public:
   static constexpr int kChannels = kStage / Scale, kColumns = kAcross + Size - 1;
@@ -82,7 +82,7 @@ class Stages {
         next_(maps + block.first_plane * plane_ * Scale),
         left_(block.channels) {
     for (int k = 0; k < kEach; ++k) {
-      const int place = k * kThreads + threadIdx.x;
+      const int place = k * Threads + threadIdx.x;
       const int y = (block.top - Size / 2) * Scale + place / kColumns;
       const int x = block.left - Size / 2 + place % kColumns;
       const bool is_read = place < kPlaces && y >= 0 && block.has(y / Scale, x);
@@ -92,11 +92,11 @@ class Stages {
   }
 
   __device__ __forceinline__ const float4* advance() {
-    __shared__ float4 tiles[2][kEach * kThreads];
+    __shared__ float4 tiles[2][kEach * Threads];
     turn_ ^= 1;
     for (int k = 0; k < kEach; ++k) {
       const auto at = [&](int i) { return asked_[k][i / Scale][i % Scale]; };
-      tiles[turn_][k * kThreads + threadIdx.x] = {at(0), at(1), at(2), at(3)};
+      tiles[turn_][k * Threads + threadIdx.x] = {at(0), at(1), at(2), at(3)};
     }
     ask();
     __syncthreads();
@@ -105,7 +105,7 @@ class Stages {
 
  private:
   static constexpr int kPlaces = (kDown + Size - 1) * Scale * kColumns;
-  static constexpr int kEach = ceil_div(kPlaces, kThreads);
+  static constexpr int kEach = ceil_div(kPlaces, Threads);
 
   __device__ __forceinline__ void ask() {
     for (int c = 0; c < kChannels; ++c, --left_, next_ += uint64_t(plane_) * Scale) {
@@ -131,94 +131,135 @@ __device__ __forceinline__ void for_each_place(const float4* first, const Body& 
   }
 }
 
-// A thread has a coarse pixel. At a scale of 1, to spread is to mix with mirrored weights.
-template <typename T, int Size, int Scale>
-__global__ __launch_bounds__(kThreads, 3) void mix(const __grid_constant__ Plan p, const T* coarse,
-                                                   const T* weights, T* fine, bool is_mirrored) {
+// A thread's part of the tile: some coarse pixels of a column, which share most of what they read,
+// and some columns of their windows.
+template <int Size, int Pixels, int Columns = Size>
+struct Share {
+  static_assert(kDown % Pixels == 0 && Size % Columns == 0);
+  static constexpr int kThreads = kDown / Pixels * kAcross * (Size / Columns);
+  int row, column, first_tap;
+
+  __device__ __forceinline__ Share()
+      : row(threadIdx.x / kAcross * Pixels % kDown),
+        column(threadIdx.x % kAcross),
+        first_tap(Columns == Size ? 0 : threadIdx.x / (kDown / Pixels * kAcross) * Columns) {}
+
+  // Calls body(pixel, row of its window, column from the first tap's, values).
+  template <typename Body>
+  __device__ __forceinline__ void for_each_tap(const float4* tile, const Body& body) const {
+    constexpr int kPitch = kAcross + Size - 1;
+    for_each_place<Size + Pixels - 1, Columns, kPitch>(tile + row * kPitch + column + first_tap,
+                                                       [&](int i, int j, const float* values) {
+      for (int pixel = 0; pixel < Pixels; ++pixel) {
+        if (unsigned(i - pixel) < Size) body(pixel, i - pixel, j, values);
+      }
+    });
+  }
+};
+
+// At a scale of 1, to spread is to mix with mirrored weights.
+template <typename T, int Size, int Scale, int Pixels, int Threads = Share<Size, Pixels>::kThreads>
+__global__ __launch_bounds__(Threads, 3) void mix(const __grid_constant__ Plan p, const T* coarse,
+                                                  const T* weights, T* fine, bool is_mirrored) {
   using Fine = Run<T, Scale>;
   constexpr int kRadius = Size / 2;
   const Block block(p);
   if (block.group >= p.groups) return;
-  Stages<T, Size, 1> stages(block, coarse);
-  const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross;
-  const int y = block.top + row, x = block.left + column;
+  const Share<Size, Pixels> share;
+  Stages<T, Size, 1, Threads> stages(block, coarse);
+  const int y = block.top + share.row, x = block.left + share.column;
   const int64_t plane = block.area * Scale, pixel = y * Scale * int64_t(p.width) + x;
   int64_t first = block.group * Size * Size * plane + pixel, down = Size * plane, across = plane;
   if (Scale == 1 && is_mirrored) {
     first += (Size * Size - 1) * plane - kRadius * (p.width + int64_t(1));
     down = p.width - down, across = 1 - across;
   }
-  float taps[Size][Size][Scale][Scale];
+  // Here and below, `a` counts the thread's fine rows, and `b` its fine columns.
+  float taps[Size][Size][Pixels * Scale][Scale];
 #pragma unroll
-  for (int t = 0; t < Size * Size * Scale; ++t) {
-    const int i = t / Scale / Size, j = t / Scale % Size, a = t % Scale;
-    const Fine run = Fine::read_if(block.has(y, x) & block.has(y + i - kRadius, x + j - kRadius),
-                                   weights, first + i * down + j * across + a * p.width);
-    for (int b = 0; b < Scale; ++b) taps[i][j][a][b] = run[b];
+  for (int t = 0; t < Size * Size; ++t) {
+    const int i = t / Size, j = t % Size;
+    for (int a = 0; a < Pixels * Scale; ++a) {
+      const int own = y + a / Scale;
+      const Fine run =
+          Fine::read_if(block.has(own, x) & block.has(own + i - kRadius, x + j - kRadius), weights,
+                        first + i * down + j * across + a * p.width);
+      for (int b = 0; b < Scale; ++b) taps[i][j][a][b] = run[b];
+    }
   }
   int64_t place = block.first_plane * plane + pixel;
   CVOPS_ROLLED for (int left = block.channels; left > 0; left -= kStage) {
-    float sums[kStage][Scale][Scale] = {};
-    for_each_place<Size, Size, stages.kColumns>(stages.advance() + row * stages.kColumns + column,
-                                                [&](int i, int j, const float* values) {
+    float sums[kStage][Pixels * Scale][Scale] = {};
+    share.for_each_tap(stages.advance(), [&](int own, int i, int j, const float* values) {
       for (int c = 0; c < kStage; ++c) {
-        for (int k = 0; k < Scale * Scale; ++k)
-          sums[c][k / Scale][k % Scale] += taps[i][j][k / Scale][k % Scale] * values[c];
+        for (int k = 0; k < Scale * Scale; ++k) {
+          const int a = own * Scale + k / Scale, b = k % Scale;
+          sums[c][a][b] += taps[i][j][a][b] * values[c];
+        }
       }
     });
     for (int c = 0; c < kStage; ++c, place += plane) {
-      for (int a = 0; a < Scale; ++a) {
-        if (block.has(y, x) & (c < left)) Fine::write(fine, place + a * p.width, sums[c][a]);
+      for (int a = 0; a < Pixels * Scale; ++a) {
+        if (block.has(y + a / Scale, x) & (c < left))
+          Fine::write(fine, place + a * p.width, sums[c][a]);
       }
     }
   }
 }
 
-// A thread has a coarse pixel, and a block all the channels.
-template <typename T, int Size, int Scale>
-__global__ __launch_bounds__(kThreads, 3) void match(const __grid_constant__ Plan p, const T* fine,
-                                                     const T* coarse, T* weights) {
+// A block has all the channels.
+template <typename T, int Size, int Scale, int Pixels, int Columns,
+          int Threads = Share<Size, Pixels, Columns>::kThreads>
+__global__ __launch_bounds__(Threads,
+                             Threads > kThreads ? 2 : 3) void match(const __grid_constant__ Plan p,
+                                                                    const T* fine, const T* coarse,
+                                                                    T* weights) {
   using Fine = Run<T, Scale>;
   const Block block(p);
   if (block.group >= p.groups) return;
-  Stages<T, Size, 1> stages(block, coarse);
-  const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross;
-  const int y = block.top + row, x = block.left + column;
+  const Share<Size, Pixels, Columns> share;
+  Stages<T, Size, 1, Threads> stages(block, coarse);
+  const int y = block.top + share.row, x = block.left + share.column;
   const int64_t plane = block.area * Scale, pixel = y * Scale * int64_t(p.width) + x;
   int64_t place = block.first_plane * plane + pixel;
-  Fine asked[kStage][Scale];
+  Fine asked[kStage][Pixels * Scale];
   const auto ask = [&](int left) {
     for (int c = 0; c < kStage; ++c, place += plane) {
-      for (int a = 0; a < Scale; ++a)
-        asked[c][a] = Fine::read_if(block.has(y, x) & (c < left), fine, place + a * p.width);
+      for (int a = 0; a < Pixels * Scale; ++a)
+        asked[c][a] =
+            Fine::read_if(block.has(y + a / Scale, x) & (c < left), fine, place + a * p.width);
     }
   };
   ask(block.channels);
-  float sums[Size][Size][Scale][Scale] = {};
+  float sums[Size][Columns][Pixels * Scale][Scale] = {};
   CVOPS_ROLLED for (int left = block.channels; left > 0; left -= kStage) {
-    float own[kStage][Scale * Scale];
+    float factors[kStage][Pixels * Scale][Scale];
     for (int c = 0; c < kStage; ++c) {
-      for (int k = 0; k < Scale * Scale; ++k) own[c][k] = asked[c][k / Scale][k % Scale];
+      for (int k = 0; k < Pixels * Scale * Scale; ++k)
+        factors[c][k / Scale][k % Scale] = asked[c][k / Scale][k % Scale];
     }
     const float4* tile = stages.advance();
     ask(left - kStage);
-    for_each_place<Size, Size, stages.kColumns>(tile + row * stages.kColumns + column,
-                                                [&](int i, int j, const float* values) {
+    share.for_each_tap(tile, [&](int own, int i, int j, const float* values) {
       for (int c = 0; c < kStage; ++c) {
-        for (int k = 0; k < Scale * Scale; ++k)
-          sums[i][j][k / Scale][k % Scale] += own[c][k] * values[c];
+        for (int k = 0; k < Scale * Scale; ++k) {
+          const int a = own * Scale + k / Scale, b = k % Scale;
+          sums[i][j][a][b] += factors[c][a][b] * values[c];
+        }
       }
     });
   }
   if (!block.has(y, x)) return;
-  place = block.group * Size * Size * plane + pixel;
+  place = (block.group * Size * Size + share.first_tap) * plane + pixel;
 #pragma unroll
-  for (int t = 0; t < Size * Size; ++t, place += plane) {
-    const bool is_on_map = block.has(y + t / Size - Size / 2, x + t % Size - Size / 2);
-    for (int a = 0; a < Scale; ++a) {
-      auto& run = sums[t / Size][t % Size][a];
-      for (float& sum : run) sum = is_on_map ? sum : 0;
-      Fine::write(weights, place + a * p.width, run);
+  for (int t = 0; t < Size * Columns; ++t) {
+    const int i = t / Columns, j = t % Columns;
+    for (int a = 0; a < Pixels * Scale; ++a) {
+      const int own = y + a / Scale;
+      const bool is_on_map = block.has(own + i - Size / 2, x + share.first_tap + j - Size / 2);
+      for (float& sum : sums[i][j][a]) sum = is_on_map ? sum : 0;
+      if (a < Scale || own < p.height)
+        Fine::write(weights, place + (i * Size + j) * plane + a * p.width, sums[i][j][a]);
     }
   }
 }
@@ -270,6 +311,8 @@ template <typename T, int Size, int Scale>
 void run_passes(const Context& context, const Windows& w, const Tensor& fine, const Tensor& weights,
                 const Tensor& coarse, Tensor& mixed, Tensor& matched, Tensor& spread_out) {
   constexpr int kBlocksWanted = 8, kFewChannels = 64;
+  // With one fine pixel, a thread would use each value of shared memory only once.
+  constexpr int kPixels = Scale == 1 ? 2 : 1, kColumns = Scale == 1 ? Size / 3 : Size;
   const auto is_aligned = [](const Tensor& maps) {
     return reinterpret_cast<uintptr_t>(maps.address) % (Scale * sizeof(T)) == 0;
   };
@@ -278,8 +321,8 @@ void run_passes(const Context& context, const Windows& w, const Tensor& fine, co
     return;
   const Plan p(w, kBlocksWanted * multiprocessors(context)), whole(w, 1);
   const auto mix_into = [&](const Tensor& target, const Tensor& source, bool is_mirrored) {
-    launch(context, mix<T, Size, Scale>, p.grid(), p, source.data<const T>(),
-           weights.data<const T>(), target.data<T>(), is_mirrored);
+    launch(context, mix<T, Size, Scale, kPixels>, p.grid(Share<Size, kPixels>::kThreads), p,
+           source.data<const T>(), weights.data<const T>(), target.data<T>(), is_mirrored);
   };
   if (mixed) mix_into(mixed, coarse, false);
   if constexpr (Scale == 1) {
@@ -291,7 +334,8 @@ void run_passes(const Context& context, const Windows& w, const Tensor& fine, co
   mixed = spread_out = {};
   const bool fills_the_gpu = 2 * whole.tiles * w.groups >= multiprocessors(context);
   if (!matched || !(fills_the_gpu || w.channels <= kFewChannels)) return;
-  launch(context, match<T, Size, Scale>, whole.grid(), whole, fine.data<const T>(),
+  launch(context, match<T, Size, Scale, kPixels, kColumns>,
+         whole.grid(Share<Size, kPixels, kColumns>::kThreads), whole, fine.data<const T>(),
          coarse.data<const T>(), matched.data<T>());
   matched = {};
 }

@@ -347,9 +347,10 @@ void window_sums(const Context& context, const Tensor& like, const Tensor& fine,
     const auto run = [&](auto passes) {
       passes(context, w, fine, weights, coarse, left[0], left[1], left[2]);
     };
-    // CARAFE's usual windows; and PWC-Net's, for which tensor cores are faster in 16 bits.
-    if constexpr (sizeof(T) <= 4) run(usual_windows::run_passes<T, 5, 2>);
-    if constexpr (sizeof(T) == 4) run(usual_windows::run_passes<T, 9, 1>);
+    if constexpr (sizeof(T) <= 4) {
+      run(usual_windows::run_passes<T, 5, 2>);  // CARAFE's
+      run(usual_windows::run_passes<T, 9, 1>);  // PWC-Net's
+    }
     run(run_passes<T>);
   });
 }
