@@ -15,11 +15,13 @@ void add_products(const Context& context, const Tensor& features, const Tensor& 
   const int64_t taps = result.sizes[0], inputs = result.sizes[1], outputs = result.sizes[2];
   const int64_t padded = whole_vectors<A>(outputs), rows = table.sizes[0],
                 of_a_tap = inputs * padded;
-  const int taps_a_task = std::clamp<int64_t>(kCachedSums / of_a_tap, 1, TapLists::kMostTaps);
-  const int64_t groups = ceil_div(taps, taps_a_task), tiles = ceil_div(rows, TapLists::kMostRows);
+  const int64_t tasks = 4 * context.threads, tiles = ceil_div(rows, TapLists::kMostRows);
   // The ranges' sums take no more memory than the gradient does.
-  const int64_t ranges = std::max<int64_t>(
-      std::min({ceil_div<int64_t>(4 * context.threads, groups), tiles, rows / (taps * inputs)}), 1);
+  const int64_t most_ranges = std::max<int64_t>(std::min(tiles, rows / (taps * inputs)), 1);
+  const int taps_a_task = std::clamp<int64_t>(
+      std::min(kCachedSums / of_a_tap, taps * most_ranges / tasks), 1, TapLists::kMostTaps);
+  const int64_t groups = ceil_div(taps, taps_a_task);
+  const int64_t ranges = std::min(ceil_div(tasks, groups), most_ranges);
   const Buffer<A> sums(ranges * taps * of_a_tap);
   in_parallel(context, ranges * groups, 1, (rows + 1) * result.numel(), [&](WorkQueue& queue) {
     TapLists lists(table, features.sizes[0]);
