@@ -3,76 +3,112 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from cvops.backends.common.core.layout import channels_first, channels_last
 from cvops.backends.common.core.memory import new_output
-from cvops.backends.common.core.native import launch, register, working_dtype
+from cvops.backends.common.core.native import as_portable, launch, register, working_dtype
 from cvops.backends.common.sparse.moving import as_rows, convolution_backward, multiply
 
 # Of the pixels, that a mask keeps. The host cannot know, and it only chooses a kernel.
 _USUAL_SHARE = 1 / 4
 
 
-def _as_sparse(
-    features: Tensor,
-    mask: Tensor,
-    weight: Tensor,
-    bias: Any,
-    padding: Sequence[int],
-    listed: Tensor | None = None,
-) -> tuple[Any, ...]:
-    """The wanted pixels, and the sparse convolution's arguments."""
-    is_mixed = weight.dtype is not features.dtype or (
-        bias is not None and bias.dtype is not features.dtype
-    )
-    rows = channels_last(features.to(working_dtype(features)) if is_mixed else features).flatten(
-        0, 2
-    )
+class _Pixels(NamedTuple):
+    """The pixels that take part, as rows of channels.
+
+    The CPU has rows for these alone. CUDA has one for every pixel, as counting would make it wait.
+    """
+
+    slots: Tensor  # each pixel's row, or -1
+    row_count: int
+
+    def packed(self) -> _Pixels:
+        is_used = self.slots >= 0
+        return _Pixels(is_used.cumsum(0, dtype=torch.int32) * is_used - 1, int(is_used.sum()))
+
+    def rows(self, maps: Tensor, clears_others: bool = False) -> Tensor:
+        """In the form of `as_rows`."""
+        channels = maps.shape[1]
+        if (view := maps.permute(0, 2, 3, 1)).is_contiguous():
+            rows = view.flatten(0, 2)
+            if maps.is_cpu:
+                return as_rows(rows[self.slots >= 0])
+            return as_rows(rows.where(self.slots[:, None] >= 0, 0) if clears_others else rows)
+        maps = as_portable(maps)
+        spare = 0 if maps.is_cpu else -channels % (16 // maps.itemsize)
+        rows = new_output(maps, (self.row_count, channels + spare))
+        if clears_others and maps.is_cuda:
+            rows.zero_()
+        launch("rows_of_pixels", maps, self.slots, rows)
+        return rows
+
+    def maps(self, rows: Tensor, shape: Sequence[int]) -> Tensor:
+        maps = new_output(rows, shape)
+        launch("pixels_of_rows", rows, self.slots, maps)
+        return maps
+
+
+def _pairs(
+    features: Tensor, mask: Tensor, weight: Tensor, padding: Sequence[int]
+) -> tuple[_Pixels, _Pixels, Tensor, Tensor]:
+    """The inputs, the outputs, the table of their pairs, and CUDA's list of the wanted rows."""
+    (images, _, height, width), (*_, down, across) = features.shape, weight.shape
+    sizes = images * height * width, mask.numel(), mask.numel() + 1
+    table = mask.new_empty(size=(sizes[1], down * across), dtype=torch.int32)
+    numbers = table.new_empty(sum(sizes))
     wanted = (mask if mask.dtype is torch.bool else mask > 0).contiguous()
-    matrices = weight.to(rows.dtype).flatten(2).permute(2, 1, 0)
-    table = rows.new_empty(wanted.numel(), len(matrices), dtype=torch.int32)
-    launch(
-        "masked_table",
-        wanted,
-        table,
-        listed,
-        sides=tuple(features.shape[2:]),
-        across=weight.shape[3],
-        padding=padding,
-    )
-    return wanted, rows, matrices, bias if bias is None else bias.to(rows.dtype), table, None, False
+    options = {"sides": (height, width), "across": across, "padding": padding}
+    launch("masked_table", wanted, table, numbers, **options)
+    read, written, listed = numbers.split_with_sizes(sizes)
+    inputs, outputs = _Pixels(read, sizes[0]), _Pixels(written, sizes[1])
+    if mask.is_cpu:
+        inputs, outputs = inputs.packed(), outputs.packed()
+        table = F.pad(inputs.slots, (0, 1), value=-1)[table[wanted.flatten()]]
+    return inputs, outputs, table, listed
+
+
+def _in_one_dtype(features: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, Tensor, Any]:
+    """With the weight as a matrix for each tap."""
+    dtype = features.dtype
+    if weight.dtype is not dtype or (bias is not None and bias.dtype is not dtype):
+        dtype = working_dtype(features)
+        features, weight, bias = (x if x is None else x.to(dtype) for x in (features, weight, bias))
+    return features, weight.flatten(2).permute(2, 1, 0), bias
 
 
 def _forward(
     features: Tensor, mask: Tensor, weight: Tensor, bias: Any, padding: Sequence[int]
 ) -> Tensor:
-    listed = mask.new_empty(mask.numel() + 1, dtype=torch.int32) if mask.is_cuda else None
-    wanted, rows, matrices, bias, table, *_ = _as_sparse(
-        features, mask, weight, bias, padding, listed
-    )
-    rows = multiply(as_rows(rows), matrices, bias, table, listed, busy_share=_USUAL_SHARE)
-    maps = new_output(rows, (len(features), len(weight), *mask.shape[1:]))
-    launch("masked_maps", rows, wanted, maps)
-    return maps.to(features.dtype)
+    inputs, outputs, table, listed = _pairs(features, mask, weight, padding)
+    maps, matrices, bias = _in_one_dtype(features, weight, bias)
+    rows = multiply(inputs.rows(maps), matrices, bias, table, listed, busy_share=_USUAL_SHARE)
+    return outputs.maps(rows, (len(maps), len(weight), *mask.shape[1:])).to(features.dtype)
 
 
 def _backward(
-    grad: Tensor, features: Tensor, mask: Tensor, weight: Tensor, *rest: Any
+    grad: Tensor,
+    features: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Any,
+    padding: Sequence[int],
+    needs: Sequence[bool],
 ) -> list[Tensor | None]:
-    wanted, *args = _as_sparse(features, mask, weight, *rest[:-1])
-    upstream = torch.where(wanted[..., None], channels_last(grad.to(args[0].dtype)), 0).flatten(
-        0, 2
+    inputs, outputs, table, _ = _pairs(features, mask, weight, padding)
+    maps, matrices, bias = _in_one_dtype(features, weight, bias)
+    upstream = outputs.rows(grad.to(maps.dtype), clears_others=True)
+    rows = inputs.rows(maps) if needs[1] else maps.new_empty(inputs.row_count, 0)
+    of_rows, of_matrices, of_bias = convolution_backward(
+        upstream, rows, matrices, bias, table, None, False, needs
     )
-    rows, matrices, bias = convolution_backward(upstream, *args, rest[-1])  # type: ignore[call-arg]
-    images, channels, *sides = features.shape
     return [
-        rows if rows is None else channels_first(rows.view(images, *sides, channels)),
-        matrices if matrices is None else matrices.permute(2, 1, 0).reshape(weight.shape),
-        bias,
+        None if of_rows is None else inputs.maps(of_rows, features.shape),
+        None if of_matrices is None else of_matrices.permute(2, 1, 0).reshape(weight.shape),
+        None if of_bias is None else of_bias[: len(weight)],
     ]
 
 

@@ -1,1 +1,84 @@
+// Copies between maps (N, C, H, W) and rows of channels. `slots` has each pixel's row, or -1.
 #include "common/convolution/masked.h"
+
+#include "cpu/core/memory.h"
+#include "cpu/core/transpose.h"
+
+namespace cvops::cpu {
+namespace {
+
+// Up to a vector's length of pixels, in as many channels.
+template <typename A>
+struct Square {
+  A *planes, *rows;  // at the first channel
+  const int* slots;
+  int pixels, channels;
+  unsigned used;  // a bit for each pixel that has a row
+};
+
+template <typename A, typename Body>
+void for_each_square(const Context& context, const Tensor& maps, const Tensor& slots,
+                     const Tensor& rows, const Body& body) {
+  constexpr int64_t kSide = kLanes<A>, kSquares = 64;
+  const int64_t channels = maps.sizes[1], pixels = maps.sizes[2] * maps.sizes[3];
+  in_parallel(context, maps.sizes[0], ceil_div(pixels, kSquares * kSide), 4 * maps.numel(),
+              [&](WorkQueue& queue) {
+    queue.take([&](int64_t image, int64_t stretch, int64_t last) {
+      for (; stretch < last; ++stretch) {
+        const int64_t first = stretch * kSquares * kSide;
+        const int count = std::min(kSquares * kSide, pixels - first);
+        const int* own = slots.data<int>() + image * pixels + first;
+        unsigned used[kSquares] = {};
+        for (int i = 0; i < count; ++i) used[i / kSide] |= unsigned(own[i] >= 0) << i % kSide;
+        for (int64_t c = 0; c < channels; c += kSide) {
+          A* planes = maps.data<A>() + (image * channels + c) * pixels + first;
+          for (int i = 0; i < count; i += kSide)
+            body(Square<A>{planes + i, rows.data<A>() + c, own + i, std::min<int>(kSide, count - i),
+                           int(std::min(kSide, channels - c)), used[i / kSide]},
+                 pixels, channels);
+        }
+      }
+    });
+  });
+}
+
+void rows_of_pixels(const Context& context, const Tensor& maps, const Tensor& slots,
+                    const Tensor& rows) {
+  with_working_type(maps.dtype, [&](auto number) {
+    using A = decltype(number);
+    for_each_square<A>(context, maps, slots, rows,
+                       [](const Square<A>& s, int64_t plane, int64_t pitch) {
+      if (!s.used) return;
+      Vector<A> values[kLanes<A>];
+      for (int c = 0; c < kLanes<A>; ++c) {
+        values[c] = c < s.channels ? load(s.planes + c * plane, s.pixels) : Vector<A>{};
+        prefetch(s.planes + (kLanes<A> + c) * plane, 1);  // the gaps defeat the processor's guesses
+      }
+      transpose(values);
+      for_each_bit(s.used,
+                   [&](int i) { store(s.rows + s.slots[i] * pitch, values[i], s.channels); });
+    });
+  });
+}
+CVOPS_KERNEL(rows_of_pixels);
+
+// A pixel with no row gets zeros.
+void pixels_of_rows(const Context& context, const Tensor& rows, const Tensor& slots,
+                    const Tensor& maps) {
+  prepare_output(context, maps);
+  with_working_type(maps.dtype, [&](auto number) {
+    using A = decltype(number);
+    for_each_square<A>(context, maps, slots, rows,
+                       [](const Square<A>& s, int64_t plane, int64_t pitch) {
+      Vector<A> values[kLanes<A>];
+      for (int i = 0; i < kLanes<A>; ++i)
+        values[i] = s.used >> i & 1 ? load(s.rows + s.slots[i] * pitch, s.channels) : Vector<A>{};
+      if (s.used) transpose(values);
+      for (int c = 0; c < s.channels; ++c) store(s.planes + c * plane, values[c], s.pixels);
+    });
+  });
+}
+CVOPS_KERNEL(pixels_of_rows);
+
+}  // namespace
+}  // namespace cvops::cpu

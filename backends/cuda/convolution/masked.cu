@@ -1,1 +1,95 @@
+// Copies between maps (N, C, H, W) and rows of channels. `slots` has each pixel's row, or -1.
 #include "common/convolution/masked.h"
+
+#include "cuda/core/rows.cuh"
+#include "cuda/core/warp.cuh"
+
+namespace cvops::cuda {
+namespace {
+
+constexpr int kWarps = 4, kPacks = 4, kTilePacks = kWarps * kPacks;
+
+struct Maps {
+  int64_t images, channels, pixels;
+
+  explicit Maps(const Tensor& maps)
+      : images(maps.sizes[0]), channels(maps.sizes[1]), pixels(maps.sizes[2] * maps.sizes[3]) {}
+};
+
+// Each lane reads a pixel, and each warp kPacks of its channels. They pass through shared memory,
+// because scattered stores of 16 bytes take three times as long.
+template <typename T>
+__global__ __launch_bounds__(kWarps* kWarp) void gather(Maps m, Divisor tiles_a_row, const T* maps,
+                                                        const int* slots, uint4* rows) {
+  constexpr int kWidth = kWidestLoad / sizeof(T);
+  const int lane = lane_in_warp(), warp = threadIdx.x / kWarp;
+  const int64_t image = slice_of_block(), pixel = blockIdx.x / tiles_a_row * kWarp + lane;
+  const int slot = image < m.images && pixel < m.pixels ? slots[image * m.pixels + pixel] : -1;
+  if (!lanes_where(slot >= 0)) return;
+
+  const int64_t first_pack = int64_t(blockIdx.x % tiles_a_row) * kTilePacks;
+  const int64_t channel = (first_pack + warp * kPacks) * kWidth;
+  const int left = slot < 0 ? 0 : min(m.channels - channel, int64_t(INT_MAX));
+  const T* source = maps + (image * m.channels + channel) * m.pixels + pixel;
+  alignas(kWidestLoad) T values[kPacks * kWidth];
+  for (int c = 0; c < kPacks * kWidth; ++c, source += m.pixels)
+    values[c] = c < left ? __ldg(source) : T(0.f);
+  __shared__ uint4 tile[kWarp][kTilePacks + 1];
+  for (int i = 0; i < kPacks; ++i)
+    tile[lane][warp * kPacks + i] = reinterpret_cast<uint4*>(values)[i];
+  __syncthreads();
+
+  const int64_t packs = ceil_div(m.channels, kWidth);
+  for (int i = 0; i < kPacks; ++i) {
+    const int place = i * kWarps * kWarp + threadIdx.x, pack = place % kTilePacks;
+    const int row = from_lane(slot, place / kTilePacks);
+    if (row >= 0 && first_pack + pack < packs)
+      rows[row * packs + first_pack + pack] = tile[place / kTilePacks][pack];
+  }
+}
+
+// Rows are padded with zeros to whole packs.
+void rows_of_pixels(const Context& context, const Tensor& maps, const Tensor& slots,
+                    const Tensor& rows) {
+  if (maps.numel() == 0) return;
+  const Maps m(maps);
+  const int64_t tiles_a_row = ceil_div(m.channels * size_of(maps.dtype), kTilePacks * kWidestLoad);
+  const Grid grid{ceil_div(m.pixels, kWarp) * tiles_a_row, kWarps * kWarp, 0, int(m.images)};
+  with_float_type(maps.dtype, [&](auto stored) {
+    using T = decltype(stored);
+    launch(context, gather<T>, grid, m, Divisor(tiles_a_row), maps.data<const T>(),
+           slots.data<const int>(), rows.data<uint4>());
+  });
+}
+CVOPS_KERNEL(rows_of_pixels);
+
+template <typename T>
+void scatter(const Context& context, Maps m, const T* rows, const int* slots, T* maps) {
+  constexpr int kChannels = 16;  // of a thread
+  const int64_t parts = ceil_div(m.channels, kChannels);
+  for_each(context, m.images * parts, m.pixels, [=] __device__(int64_t part, int64_t pixel) {
+    const int64_t image = part < parts ? 0 : part / parts;
+    const int64_t first = (part - image * parts) * kChannels, left = m.channels - first;
+    const int slot = slots[image * m.pixels + pixel];
+    T values[kChannels];
+    for (int c = 0; c < kChannels; ++c)
+      values[c] = slot >= 0 && c < left ? rows[slot * m.channels + first + c] : T(0.f);
+    T* target = maps + (image * m.channels + first) * m.pixels + pixel;
+    for (int c = 0; c < kChannels; ++c) {
+      if (c < left) target[c * m.pixels] = values[c];
+    }
+  });
+}
+
+// A pixel with no row gets zeros.
+void pixels_of_rows(const Context& context, const Tensor& rows, const Tensor& slots,
+                    const Tensor& maps) {
+  with_float_type(maps.dtype, [&](auto stored) {
+    using T = decltype(stored);
+    scatter(context, Maps(maps), rows.data<const T>(), slots.data<const int>(), maps.data<T>());
+  });
+}
+CVOPS_KERNEL(pixels_of_rows);
+
+}  // namespace
+}  // namespace cvops::cuda

@@ -34,6 +34,7 @@ def _arguments(sizes: tuple[int, ...]) -> Args:
 _CASES = {
     "usual": (1, 16, 7, 9, 12, 3, 3),
     "deep": (2, 136, 7, 9, 40, 3, 3),
+    "wide": (2, 19, 5, 211, 17, 3, 1),
     "one tap": (2, 5, 4, 3, 7, 1, 1),
     "uneven": (2, 3, 4, 6, 9, 1, 5),
 }
