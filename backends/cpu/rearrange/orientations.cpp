@@ -37,36 +37,94 @@ void blend_orientations(const Context& context, const Tensor& input, const Tenso
 }
 CVOPS_KERNEL(blend_orientations);
 
+// Some filters of one output, and the same in its first turned copy.
+template <typename A>
+struct Filters {
+  A *plain, *turned;
+  int64_t count, taps, turns, turn_stride;
+};
+
+// `sources` is (R, L): the tap that each tap of the result reads.
+template <typename A>
+void turn_by_taps(const Filters<A> f, const uint32_t* sources, bool is_backward) {
+  if (is_backward) std::fill_n(f.plain, f.count * f.taps, A(0));
+  for (int64_t r = 0; r < f.turns; ++r, sources += f.taps) {
+    A* turned = f.turned + r * f.turn_stride;
+    for (int64_t i = 0; i < f.count * f.taps; i += f.taps) {
+      for (int64_t tap = 0; tap < f.taps; ++tap) {
+        is_backward ? f.plain[i + tap] += turned[i + sources[tap]]
+                    : turned[i + tap] = f.plain[i + sources[tap]];
+      }
+    }
+  }
+}
+
+constexpr int kShuffled = 16;  // taps, which one or two registers hold
+
+#ifdef __AVX2__
+// Of up to kShuffled taps. It may read that many.
+CVOPS_INLINE Floats shuffled(const float* taps, const uint32_t* sources) {
+#ifdef __AVX512F__
+  return _mm512_maskz_permutexvar_ps(0xffff, read_as<__m512i>(sources), load(taps));
+#else
+  const auto half = [&](int first) {
+    return Floats(_mm256_permutevar8x32_ps(load(taps + first), read_as<__m256i>(sources)));
+  };
+  return read_as<Words>(sources) < 8 ? half(0) : half(8);
+#endif
+}
+
+// Each filter spills into the next ones, so the last few are left. Returns how many it did.
+template <bool IsBackward>
+int64_t turn_by_shuffles(const Filters<float> f, const uint32_t* sources) {
+  const int64_t count = std::max<int64_t>(f.count - (kShuffled - 1) / f.taps, 0);
+  for (int64_t i = 0; i < count * f.taps; i += f.taps) {
+    for (int tap = 0; tap < kShuffled; tap += kLanes<float>) {
+      Floats sum{};
+      for (int64_t r = 0; r < f.turns; ++r) {
+        float* turned = f.turned + r * f.turn_stride + i;
+        const Floats moved =
+            shuffled(IsBackward ? turned : f.plain + i, sources + r * f.taps + tap);
+        IsBackward ? void(sum += moved) : store(turned + tap, moved);
+      }
+      if (IsBackward) store(f.plain + i + tap, sum);
+    }
+  }
+  return count;
+}
+#endif
+
 // Filters are (P, Q, L), their turned copies (P, R, Q, L), and indices (L, R).
 void active_rotated_filter(const Context& context, const Tensor& filters, const Tensor& indices,
                            const Tensor& turned, const Options& options) {
   const int64_t turns = turned.sizes[1], inputs = turned.sizes[2], taps = turned.sizes[3];
+  if (taps == 0) return;
   const bool is_backward = options.flag("backward");
-  std::vector<int64_t> places(taps * turns);  // (R, L)
+  std::vector<uint32_t> sources(turns * taps + kShuffled);
   for (int64_t i = 0; i < taps * turns; ++i) {
-    places[i] = Indices(indices)[i % taps * turns + i / taps] - 1;
-    if (places[i] < 0 || places[i] >= taps) reject("an index names no tap");
+    const int64_t tap = i / turns, place = Indices(indices)[i] - 1;
+    if (place < 0 || place >= taps) reject("an index names no tap");
+    sources[i % turns * taps + (is_backward ? tap : place)] = is_backward ? place : tap;
   }
   with_working_type(filters.dtype, [&](auto number) {
     using A = decltype(number);
     in_parallel(context, filters.sizes[0], inputs, 2 * turned.numel(), [&](WorkQueue& queue) {
       queue.take([&](int64_t output, int64_t first, int64_t last) {
-        A* plain = filters.data<A>() + output * inputs * taps;
-        if (is_backward) std::fill(plain + first * taps, plain + last * taps, A(0));
-        for (int64_t r = 0; r < turns; ++r) {
-          A* copy = turned.data<A>() + (output * turns + r) * inputs * taps;
-          const auto turn = [&](int64_t taps, const int64_t* place) CVOPS_INLINE_LAMBDA {
-            for (int64_t i = first * taps; i < last * taps; i += taps) {
-#pragma GCC unroll 9
-              for (int64_t tap = 0; tap < taps; ++tap) {
-                A &own = plain[i + tap], &moved = copy[i + place[tap]];
-                is_backward ? own += moved : moved = own;
-              }
-            }
-          };
-          taps == 9 ? turn(9, &places[r * taps])
-                    : turn(taps, &places[r * taps]);  // a constant unrolls
+        const auto rest = [&] {
+          return Filters<A>{filters.data<A>() + (output * inputs + first) * taps,
+                            turned.data<A>() + (output * turns * inputs + first) * taps,
+                            last - first,
+                            taps,
+                            turns,
+                            inputs * taps};
+        };
+#ifdef __AVX2__
+        if constexpr (std::is_same_v<A, float>) {
+          const auto turn = is_backward ? turn_by_shuffles<true> : turn_by_shuffles<false>;
+          if (taps <= kShuffled) first += turn(rest(), sources.data());
         }
+#endif
+        turn_by_taps(rest(), sources.data(), is_backward);
       });
     });
   });
