@@ -76,7 +76,8 @@ def _in_one_dtype(features: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, 
     dtype = features.dtype
     if weight.dtype is not dtype or (bias is not None and bias.dtype is not dtype):
         dtype = working_dtype(features)
-        features, weight, bias = (x if x is None else x.to(dtype) for x in (features, weight, bias))
+        features, weight = features.to(dtype), weight.to(dtype)
+        bias = bias if bias is None else bias.to(dtype)
     return features, weight.flatten(2).permute(2, 1, 0), bias
 
 
