@@ -11,7 +11,12 @@ from torch import Tensor
 
 from cvops.backends.common.core.memory import new_output
 from cvops.backends.common.core.native import as_portable, launch, register, working_dtype
-from cvops.backends.common.sparse.moving import as_rows, convolution_backward, multiply
+from cvops.backends.common.sparse.moving import (
+    as_rows,
+    convolution_backward,
+    multiply,
+    spare_channels,
+)
 
 # Of the pixels, that a mask keeps. The host cannot know, and it only chooses a kernel.
 _USUAL_SHARE = 1 / 4
@@ -32,15 +37,13 @@ class _Pixels(NamedTuple):
 
     def rows(self, maps: Tensor, clears_others: bool = False) -> Tensor:
         """In the form of `as_rows`."""
-        channels = maps.shape[1]
         if (view := maps.permute(0, 2, 3, 1)).is_contiguous():
             rows = view.flatten(0, 2)
             if maps.is_cpu:
                 return as_rows(rows[self.slots >= 0])
             return as_rows(rows.where(self.slots[:, None] >= 0, 0) if clears_others else rows)
         maps = as_portable(maps)
-        spare = 0 if maps.is_cpu else -channels % (16 // maps.itemsize)
-        rows = new_output(maps, (self.row_count, channels + spare))
+        rows = new_output(maps, (self.row_count, maps.shape[1] + spare_channels(maps)))
         if clears_others and maps.is_cuda:
             rows.zero_()
         launch("rows_of_pixels", maps, self.slots, rows)

@@ -23,11 +23,16 @@ from cvops.backends.common.sparse.tables import order_of, reversed_table
 from cvops.registry.tensors import widened
 
 
+def spare_channels(tensor: Tensor) -> int:
+    """The zeros that `as_rows` adds to the second axis."""
+    return 0 if tensor.is_cpu else -tensor.shape[1] % (16 // tensor.itemsize)
+
+
 def as_rows(rows: Tensor) -> Tensor:
     """As the kernels read them: float32 on the CPU, and whole packs of 16 bytes on CUDA."""
     if rows.is_cpu:
         return as_portable(rows)
-    spare = -rows.shape[1] % (16 // rows.itemsize)
+    spare = spare_channels(rows)
     return as_aligned(F.pad(rows, (0, spare)) if spare else rows)
 
 
