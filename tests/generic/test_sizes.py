@@ -37,11 +37,17 @@ def batched_in(record, args):
 
 
 def elements_an_item(record, args):
-    """In the tensor that has most; zero unless there are several items."""
-    tensors = *as_tuple(record.function(*args)), *(args[i] for i in batched_in(record, args))
-    if not all(x.dim() and len(x) == len(tensors[0]) > 1 for x in tensors):
+    """In the tensor that has most; zero unless there are several items.
+
+    An item may have several rows of a result, as a filter has turned copies.
+    """
+    inputs = [args[i] for i in batched_in(record, args)]
+    tensors = *inputs, *as_tuple(record.function(*args))
+    if not all(x.dim() for x in tensors) or (items := len(inputs[0])) < 2:
         return 0
-    return max(x[0].numel() for x in tensors)
+    if any(len(x) != items for x in inputs) or any(len(x) % items for x in tensors):
+        return 0
+    return max(x.numel() // items for x in tensors)
 
 
 def first_repeated_then_last(tensor, count):
