@@ -1,8 +1,11 @@
 """Fast, exact computer-vision operators for PyTorch, on any device."""
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 import cvops._cores  # first, before torch is imported
 import cvops.backends  # noqa: F401 (adds the built-in backends)
 from cvops._paths import declare_ops as _declare_ops
+from cvops._paths import lazy_submodules as _lazy_submodules
 from cvops.ops.attention.dcnv3 import DCNv3, dcnv3
 from cvops.ops.attention.dcnv4 import DCNv4, dcnv4
 from cvops.ops.attention.multi_scale_deform_attn import (
@@ -145,6 +148,8 @@ from cvops.ops.voxels.voxelize import Voxelization, voxelization
 from cvops.registry import BackendError, BackendWarning, explain, use_backend
 
 _declare_ops()
+if not _TYPE_CHECKING:  # to which it would make every misspelt name an attribute
+    __getattr__ = _lazy_submodules(__name__, "compat", "testing")
 
 __version__ = "0.1.0"
 

@@ -53,7 +53,7 @@ def check_divides(name: str, groups: int, whose: str, channels: int) -> None:
 
 
 def check_finite(name: str, value: float) -> None:
-    if not math.isfinite(value):
+    if not -math.inf < value < math.inf:  # `isfinite` cannot take a compiler's symbol
         raise ValueError(f"{name} is {value}; expected a finite number")
 
 

@@ -167,8 +167,10 @@ class Declaration:
             raise
         return device, requires_grad  # type: ignore[return-value]
 
-    def validate_values(self, args: Sequence[Any]) -> None:
-        if self.check_values and (CHECK_VALUES_EVERYWHERE or args[0].is_cpu):
+    def validate_values(
+        self, args: Sequence[Any], everywhere: bool = CHECK_VALUES_EVERYWHERE
+    ) -> None:
+        if self.check_values and (everywhere or args[0].is_cpu):
             try:
                 self.check_values(*args)
             except ValueError as error:

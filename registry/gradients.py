@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +46,24 @@ def as_gradients(
             layout = memory_format_of(input) if i in op.feature_maps else torch.contiguous_format
             results[place] = in_format(gradient, layout)
     return results
+
+
+def with_native_layouts(op: Declaration, args: Sequence[Any]) -> list[Any]:
+    """Aliases of the arguments, whose gradients autograd lays out as `as_gradients` would."""
+    aliases = list(args)
+    for i in op.differentiable:
+        if args[i] is not None and args[i].requires_grad:
+            layout = memory_format_of(args[i]) if i in op.feature_maps else torch.contiguous_format
+            aliases[i] = args[i].view_as(args[i])
+            aliases[i].register_hook(partial(_laid_out, layout))
+    return aliases
+
+
+def _laid_out(layout: torch.memory_format, gradient: Tensor | None) -> Tensor | None:
+    if gradient is None or layout is torch.contiguous_format:
+        return gradient if gradient is None else gradient.contiguous()
+    # Batched gradients cannot be made channels-last by name.
+    return gradient.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def filled(gradients: Sequence[Tensor | None], call: BackwardCall) -> tuple[Tensor, ...]:

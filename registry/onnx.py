@@ -32,8 +32,9 @@ def is_exporting() -> bool:
 def export(op: str, is_traceable: bool, args: Sequence[Any], result: Any) -> Any:
     """TorchScript's tracer runs the rest of the model on real values, and so needs `result`."""
     python = backend_named(PYTHON)  # which also loads the lowerings
-    if not is_jit_tracing():  # the dynamo exporter cannot promote a CUDA leaf that has a gradient
-        args = [x.detach() if isinstance(x, Tensor) else x for x in args]
+    # The dynamo exporter cannot promote a CUDA leaf that has a gradient.
+    prepare = _on_the_cpu if is_jit_tracing() else Tensor.detach
+    args = [prepare(x) if isinstance(x, Tensor) else x for x in args]
     try:
         if op not in lowerings and not is_traceable:
             raise NoOnnxForm("no standard operator computes it")
@@ -41,6 +42,11 @@ def export(op: str, is_traceable: bool, args: Sequence[Any], result: Any) -> Any
     except NoOnnxForm as reason:
         raise BackendError(f"{op} cannot be exported to ONNX: {reason}") from None
     return lowered if result is None else _with_values(lowered, result)
+
+
+def _on_the_cpu(tensor: Tensor) -> Tensor:
+    """TorchScript's exporter folds constants, and fails where a GPU's meet its own on the CPU."""
+    return tensor if tensor.is_cpu else _UnfoldedCopy.apply(tensor)
 
 
 def _with_values(lowered: Any, result: Any) -> Any:
@@ -85,6 +91,18 @@ class _Node(torch.autograd.Function):
             raise BackendError(f"cvops exports {kind}, which needs opset_version={opset} or later")
         typed = {f"{k}_{'s' if isinstance(v, str) else 'i'}": v for k, v in attributes.items()}
         return graph.op(kind, *inputs, **typed)
+
+
+class _UnfoldedCopy(torch.autograd.Function):
+    """A plain copy would be folded back into the tensor on the GPU. Identity never is."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.cpu()
+
+    @staticmethod
+    def symbolic(graph: Any, tensor: Any) -> Any:
+        return graph.op("Identity", tensor)
 
 
 class _WithValues(torch.autograd.Function):

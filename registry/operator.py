@@ -24,7 +24,7 @@ from cvops.registry import onnx
 from cvops.registry.autograd import Derivatives
 from cvops.registry.backend import PYTHON
 from cvops.registry.declaration import Declaration
-from cvops.registry.gradients import BackwardCall
+from cvops.registry.gradients import BackwardCall, with_native_layouts
 from cvops.registry.opaque import Opaque, define, library
 from cvops.registry.selection import AUTO, choose, state
 from cvops.registry.torch_internals import (
@@ -42,6 +42,7 @@ from cvops.registry.torch_internals import (
     is_observed,
     is_transforming,
     untraced,
+    unviewed,
 )
 
 _AUTOCAST_KEYS = autocast_keys()
@@ -120,6 +121,10 @@ class Operator:
             library.impl(self._opaque.backward_operator, self._from_backward_operator, "Autograd")
         _operators[name] = self
 
+    def check_values(self, *args: Any) -> None:
+        """Raises the op's error for bad values on any device, for a kernel that synchronises."""
+        self._op.validate_values(args, everywhere=True)
+
     # ---- The call
 
     def __call__(self, *args: Any) -> Any:
@@ -155,6 +160,8 @@ class Operator:
 
         name = backend.name
         if name == PYTHON and (op.differentiable or self._can_read(args)):
+            if records and not feature and has_values(args[0]) and not is_making_graph():
+                args = tuple(with_native_layouts(op, args))
             return self._run_inline(backend.kernels[op.name].forward, args)
         if not records and are_plain(args, op.tensors) and not is_transforming():
             op.validate_values(args)
@@ -171,7 +178,10 @@ class Operator:
             args = tuple(x.resolve_neg() if isinstance(x, Tensor) else x for x in args)
         if not self.differentiable or has_values(args[0]):
             self._op.validate_values(args)
-        return kernel(*args)
+        result = kernel(*args)
+        if not has_values(args[0]):
+            return result
+        return tuple(map(unviewed, result)) if isinstance(result, tuple) else unviewed(result)
 
     def _can_read(self, args: tuple[Any, ...]) -> bool:
         return all(args[i] is None or can_read(args[i]) for i in self._op.tensors)

@@ -7,15 +7,17 @@ import math
 import torch
 from torch import Tensor
 
-from cvops.registry.torch_internals import can_read
+from cvops.registry.torch_internals import can_read, reshaped
 
 __all__ = [
     "Outline",
     "can_read",
+    "common_dtype",
     "falling_order",
     "in_format",
     "in_nearest_format",
     "memory_format_of",
+    "reshaped",
     "unknown_size",
     "widened",
 ]
@@ -24,6 +26,11 @@ __all__ = [
 def widened(tensor: Tensor) -> Tensor:
     """In the dtype of coordinates and sums: at least float32."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def common_dtype(first: Tensor, second: Tensor) -> torch.dtype:
+    """That in which two sets of coordinates meet, so that neither is rounded."""
+    return torch.float64 if torch.float64 in (first.dtype, second.dtype) else torch.float32
 
 
 def memory_format_of(tensor: Tensor) -> torch.memory_format:

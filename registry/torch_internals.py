@@ -167,6 +167,21 @@ def _is_subclass(tensor: Tensor) -> bool:
     return _C._dispatch_keys(tensor).has(_C.DispatchKey.Python)
 
 
+def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """`view` of a new tensor that nothing else holds or has saved. To autograd it is no view.
+
+    A project's own autograd Function may return it, and have it edited in place.
+    """
+    if torch.compiler.is_compiling() or type(tensor) is not Tensor or is_jit_tracing():
+        return tensor.view(shape)
+    return torch.ops.aten._unsafe_view.default(tensor, shape)
+
+
+def unviewed(tensor: Tensor) -> Tensor:
+    """A copy if it is a view, which behind a project's autograd Function cannot be edited."""
+    return tensor.clone() if tensor._is_view() else tensor
+
+
 def _any_requires_grad(*args: object) -> bool:
     return any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
 
@@ -188,6 +203,10 @@ def before_loading(module: torch.nn.Module, hook: Callable[..., None]) -> None:
     """Has `hook(module, state_dict, prefix, ...)` called once each time that the module loads."""
     if all(each.hook is not hook for each in module._load_state_dict_pre_hooks.values()):  # type: ignore[attr-defined]
         module._register_load_state_dict_pre_hook(hook, with_module=True)
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 # ---- Devices

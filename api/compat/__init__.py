@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
+from cvops._paths import lazy_submodules
 from cvops.compat import _import_hook, _table
 from cvops.compat._stand_in import is_stand_in
 
 __all__ = ["install"]
+
+if not TYPE_CHECKING:
+    __getattr__ = lazy_submodules(
+        __name__, "dcnv2", "flops", "mmcv", "spconv", "stylegan2", "torchvision", "transformers"
+    )
 
 
 def install(

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor, nn
 
 from cvops.registry.tensors import Outline
@@ -32,6 +33,13 @@ def renamed(owner: str, keywords: dict[str, Any], new_names: Mapping[str, str]) 
     return keywords
 
 
+def check_keywords(owner: str, keywords: Mapping[str, Any], harmless: Collection[str]) -> None:
+    """For a `**kwargs` that exists because other projects pass the harmless ones."""
+    for name, value in keywords.items():
+        if name not in harmless and value is not None:
+            raise TypeError(f"{owner} got an unexpected keyword argument {name!r}")
+
+
 def old_keywords(**new_names: str) -> Callable[[Function], Function]:
     """Lets a function take keywords by their former names, as old configurations do."""
 
@@ -55,6 +63,19 @@ def function_form(function: Callable[..., Any]) -> type:
 def linear_in_first(needs: list[bool], _: Tensor, first: Tensor, *rest: Any) -> tuple[Any, ...]:
     """For `saves`, where only the second gradient reads the first argument."""
     return first if needs[1] else Outline(first), *rest
+
+
+def split_axis(tensor: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
+    """`unflatten`, for which TorchScript's ONNX exporter would fix the other axes' sizes."""
+    return tensor.reshape(*tensor.shape[:axis], *sizes, *tensor.shape[axis + 1 :])
+
+
+def joined(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    """`torch.cat`, which under the CPU's autocast refuses the other 16-bit dtype."""
+    if not (tensors[0].is_cpu and torch.is_autocast_enabled("cpu")):
+        return torch.cat(list(tensors), dim)
+    with torch.autocast("cpu", enabled=False):
+        return torch.cat(list(tensors), dim)
 
 
 def describe(module: nn.Module, *attributes: str) -> str:

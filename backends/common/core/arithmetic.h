@@ -42,6 +42,18 @@ CVOPS_INLINE A greater(A a, A b) {
 #endif
 }
 
+// The greater of two values, or NaN if either is. On the CPU they may be vectors.
+template <typename A>
+CVOPS_INLINE A greater_or_nan(A a, A b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<A, float>) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
+  return (a > b) | (a != a) ? a : b;
+}
+
 // The bilinear weight of a pixel at this distance from a sample.
 template <typename A>
 CVOPS_INLINE A tent(A distance) {

@@ -92,6 +92,15 @@ CVOPS_DEVICE inline Integer peek(const Integer* place) {
 #endif
 }
 
+// Stores a value that other threads may be storing in the same place.
+CVOPS_DEVICE inline void poke(int* place, int value) {
+#ifdef __CUDACC__
+  *place = value;
+#else
+  __atomic_store_n(place, value, __ATOMIC_RELAXED);
+#endif
+}
+
 // Returns what was there.
 CVOPS_DEVICE inline unsigned swap_if_equal(unsigned* target, unsigned expected, unsigned value) {
 #ifdef __CUDACC__
@@ -109,6 +118,15 @@ CVOPS_DEVICE inline void lower_to(unsigned* target, unsigned value, unsigned gue
 #else
   for (unsigned found; value < guess && (found = swap_if_equal(target, guess, value)) != guess;)
     guess = found;
+#endif
+}
+
+// Adds one to a counter that other threads share, and returns what it was.
+CVOPS_DEVICE inline int count_one(int* counter) {
+#ifdef __CUDACC__
+  return atomicAdd(counter, 1);
+#else
+  return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED);
 #endif
 }
 
