@@ -42,7 +42,7 @@ def box_iou_rotated(
         clockwise: whether a positive angle turns clockwise when y points down.
 
     Returns:
-        (m, n), or (m,) if aligned, in bboxes1's dtype. A box with an area below 1e-14 gives 0.
+        (m, n), or (m,) if aligned, in bboxes1's dtype. A box with no area gives 0.
 
     Example:
         >>> import torch

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from cvops.ops.boxes import _nms
 from cvops.ops.boxes._boxes import with_columns
-from cvops.ops.core._arguments import old_keywords, renamed
+from cvops.ops.core._arguments import joined, old_keywords, renamed
 from cvops.ops.core._torchvision_form import points_to_torchvision
 from cvops.registry.tensors import falling_order
 
@@ -44,7 +43,7 @@ def _as_given(given: Array, *results: Tensor) -> Any:
 
 
 def _detections(boxes: Tensor, scores: Tensor, kept: Tensor) -> Detections:
-    return torch.cat([boxes, scores[:, None]], 1).index_select(0, kept), kept
+    return joined([boxes, scores[:, None]], 1).index_select(0, kept), kept
 
 
 def _upright(
@@ -74,8 +73,17 @@ def _soft(
     on_host = boxes.cpu(), scores.cpu(), None if classes is None else classes.cpu()
     options = float(iou_threshold), max_num, offset, float(sigma), float(min_score), method
     kept, decayed = _nms.soft(*on_host, *options)
-    detections = torch.cat([on_host[0].detach()[kept], decayed[:, None]], 1)
+    detections = joined([on_host[0].detach()[kept], decayed[:, None]], 1)
     return detections.to(boxes.device), kept.to(boxes.device)
+
+
+def _with_labels(boxes: Tensor, classes: Tensor | None, labels: Tensor | None) -> Tensor | None:
+    """Labels are whole numbers of any dtype, as mmcv takes them."""
+    if labels is None:
+        return classes
+    if classes is not None:
+        raise ValueError("batched_nms: got both idxs and labels in nms_cfg; expected idxs alone")
+    return labels.to(boxes.device, torch.int64)
 
 
 def _quadri(
@@ -86,8 +94,7 @@ def _quadri(
     iou_threshold: float,
     labels: Tensor | None = None,
 ) -> Detections:
-    if labels is not None and not torch.compiler.is_compiling():
-        warnings.warn("nms_quadri ignores labels, as mmcv does; use batched_nms", stacklevel=3)
+    classes = _with_labels(boxes, classes, labels)
     return _detections(
         boxes, scores, _nms.quadri(boxes, scores, classes, float(iou_threshold), max_num)
     )
@@ -102,11 +109,7 @@ def _rotated(
     labels: Tensor | None = None,
     clockwise: bool = True,
 ) -> Detections:
-    if labels is not None and not torch.compiler.is_compiling():
-        warnings.warn(
-            "nms_rotated: labels are ignored, as in mmcv. To keep classes apart, use batched_nms.",
-            stacklevel=3,
-        )
+    classes = _with_labels(boxes, classes, labels)
     kept = _nms.rotated(boxes, scores, classes, float(iou_threshold), max_num, clockwise)
     return _detections(boxes, scores, kept)
 
@@ -194,7 +197,7 @@ def nms_rotated(
         dets: (n, 5) as (cx, cy, w, h, angle in radians).
         scores: (n,).
         iou_threshold: an IoU strictly above this suppresses. The two are compared in float32.
-        labels: ignored with a warning, as mmcv ignores them; see `batched_nms`.
+        labels: (n,) classes, as whole numbers. Boxes of different classes never meet.
         clockwise: whether a positive angle turns clockwise when y points down.
 
     Returns:
@@ -312,8 +315,8 @@ def batched_nms(
         idxs: (n,) classes, as whole numbers of any dtype.
         nms_cfg: None only sorts. Otherwise `type` is "nms" (the default), "soft_nms",
             "nms_rotated", "nms_quadri" or a function like them, which is called once a class;
-            `max_num` limits the total; `class_agnostic` overrides the argument; `split_thr` is
-            ignored; and the rest are that function's keywords.
+            `max_num` limits the total; `class_agnostic` overrides the argument; `split_thr`,
+            mmcv's bound on memory, changes nothing; and the rest are that function's keywords.
         class_agnostic: whether all boxes count as one class.
 
     Returns:

@@ -28,6 +28,11 @@ def _checked(name: str, boxes: Tensor, columns: int) -> Tensor:
     return widened(boxes.detach())
 
 
+def _exact(boxes: Tensor) -> Tensor:
+    """For a change between centres and corners, which in float32 loses a distant box's size."""
+    return boxes if boxes.device.type == "mps" else boxes.double()
+
+
 def _footprints(boxes: Tensor) -> Tensor:
     return torch.cat([boxes[:, :2], boxes[:, 3:5], boxes[:, 6:]], 1)
 
@@ -58,12 +63,14 @@ def boxes_iou3d(boxes_a: Tensor, boxes_b: Tensor) -> Tensor:
         tensor([[0.5000]])
     """
     a, b = _checked("boxes_a", boxes_a, 7), _checked("boxes_b", boxes_b, 7)
-    area, a = _shared_area(a, b), a[:, None]
-    top = torch.minimum(a[..., 2] + a[..., 5] / 2, b[:, 2] + b[:, 5] / 2)
-    bottom = torch.maximum(a[..., 2] - a[..., 5] / 2, b[:, 2] - b[:, 5] / 2)
-    shared = area * (top - bottom)
-    union = (a[..., 3:6].prod(2) + b[:, 3:6].prod(1) - shared).clamp(min=1e-6)
-    return torch.where(shared > 0, shared / union, 0).to(boxes_a.dtype)
+    shares, a = box_iou_rotated(_footprints(a), _footprints(b), "iof"), a[:, None]
+    # In units of the first box's volume, and from the centres' distance, so that neither small nor
+    # distant boxes lose digits.
+    depth = (a[..., 5] + b[:, 5]) / 2 - (a[..., 2] - b[:, 2]).abs()
+    depth = torch.minimum(depth, torch.minimum(a[..., 5], b[:, 5]))
+    shared = shares * (depth / a[..., 5])
+    union = 1 + (b[:, 3:6] / a[..., 3:6]).prod(2) - shared
+    return torch.where((shared > 0) & (depth > 0), shared / union, 0).to(boxes_a.dtype)
 
 
 def nms3d(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
@@ -87,7 +94,7 @@ def nms3d_normal(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
         >>> nms3d_normal(boxes, torch.tensor([0.5, 0.9]), 0.5)
         tensor([1])
     """
-    boxes = _checked("boxes", boxes, 7)
+    boxes = _exact(_checked("boxes", boxes, 7))
     centres, halves = boxes[:, :2], boxes[:, 3:5] / 2
     corners = torch.cat([centres - halves, centres + halves], 1)
     return _nms.upright(corners, scores, None, iou_threshold, -1, 0, 0.0)
@@ -98,7 +105,7 @@ def _deprecated(old: str, new: str) -> None:
 
 
 def _centred(name: str, boxes: Tensor) -> Tensor:
-    low, high, angles = _checked(name, boxes, 5).split(2, 1)
+    low, high, angles = _exact(_checked(name, boxes, 5)).split(2, 1)
     return torch.cat([(low + high) / 2, high - low, angles], 1)
 
 

@@ -19,7 +19,7 @@ from cvops.registry.checks import (
     check_range,
     check_tensor,
 )
-from cvops.registry.tensors import unknown_size
+from cvops.registry.tensors import reshaped, unknown_size
 
 __all__ = ["RoIAwarePool3d", "RoIAwarePool3dFunction"]
 
@@ -31,7 +31,7 @@ def _check(pts: Tensor, rois: Tensor, out_size: Sequence[int], max_pts_per_voxel
     check_numbering("pts", check_tensor("pts", pts, FLOAT_DTYPES, "N, 3", None, 3)[0])
     check_tensor("rois", rois, FLOAT_DTYPES, "K, 7", None, 7)
     check_axes("out_size", out_size, 3, 1, _LONGEST_SIDE)
-    check_range("max_pts_per_voxel", max_pts_per_voxel, 1, MAX_COUNT)
+    check_range("max_pts_per_voxel", max_pts_per_voxel, 1, MAX_COUNT + 1)
 
 
 def _pairs(pts: Tensor, rois: Tensor, out_size: Sequence[int], _: int) -> tuple[Tensor, ...]:
@@ -40,7 +40,8 @@ def _pairs(pts: Tensor, rois: Tensor, out_size: Sequence[int], _: int) -> tuple[
     return *pairs, pts.new_empty(rois.shape[0] * math.prod(out_size), dtype=torch.int32)
 
 
-# The kept pairs of a point and a cell, by box and then by point; and each cell's count.
+# The kept pairs of a point and a cell, by box and then by point; and each cell's count. As in
+# mmcv, whose first slot holds that count, a cell keeps one point fewer than `max_pts_per_voxel`.
 points_of_box_cells = Operator(
     "points_of_box_cells",
     "Tensor pts, Tensor rois, int[3] out_size, int max_pts_per_voxel",
@@ -63,12 +64,13 @@ def _pool(
 ) -> Tensor:
     if mode not in (0, 1):
         raise AssertedValueError(f"mode is {mode!r}; expected 0 for the maximum or 1 for the mean")
+    check_range("max_pts_per_voxel", max_pts_per_voxel, 0, MAX_COUNT)
     size = per_axis(out_size, 3)
-    points, cells, counts = points_of_box_cells(pts, rois, size, max_pts_per_voxel)
+    points, cells, counts = points_of_box_cells(pts, rois, size, max_pts_per_voxel + 1)
     _, channels = check_tensor("pts_feature", pts_feature, FLOAT_DTYPES, "N, C", pts.shape[0], None)
     kind = "mean" if mode else "max_or_zero"
     pooled = reduce_rows(gather_rows(pts_feature, points), cells, counts, kind)
-    return pooled.view(rois.shape[0], *size, channels)
+    return reshaped(pooled, (rois.shape[0], *size, channels))
 
 
 class RoIAwarePool3dFunction:
@@ -82,8 +84,8 @@ class RoIAwarePool3d(nn.Module):
 
     Args:
         out_size: the cells along (x, y, z), or one number for all three.
-        max_pts_per_voxel: a cell keeps its first points, one fewer than this, as in mmcv.
-        mode: "max" or "avg". An empty cell gives 0. NaN and minus infinity never win a maximum.
+        max_pts_per_voxel: a cell keeps so many points, the first.
+        mode: "max" or "avg". An empty cell gives 0. A maximum of minus infinity is 0 too.
     """
 
     def __init__(self, out_size: Size, max_pts_per_voxel: int = 128, mode: str = "max") -> None:

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, fx, nn
 
 from cvops.ops.boxes3d.points_in_boxes import check_scenes
-from cvops.ops.core._arguments import describe
+from cvops.ops.core._arguments import describe, joined
 from cvops.ops.points._clouds import MAX_COUNT
 from cvops.ops.points._rows import gather_rows
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, check_range, check_tensor
+from cvops.registry.tensors import reshaped
 
 __all__ = ["RoIPointPool3d", "RoIPointPool3dFunction"]
 
@@ -38,9 +39,9 @@ def _pool(
 ) -> tuple[Tensor, Tensor]:
     indices = points_of_boxes(points, boxes3d, num_sampled_points)
     check_tensor("point_features", point_features, FLOAT_DTYPES, "B, N, C", *points.shape[:2], None)
-    rows = torch.cat([points.to(point_features.dtype), point_features], 2).flatten(0, 1)
+    rows = joined([points, point_features], 2).flatten(0, 1)
     pooled = gather_rows(rows, indices.flatten())
-    return pooled.view(*indices.shape, rows.shape[1]), (indices[..., 0] < 0).int()
+    return reshaped(pooled, (*indices.shape, rows.shape[1])), (indices[..., 0] < 0).int()
 
 
 class RoIPointPool3dFunction:
@@ -61,8 +62,8 @@ class RoIPointPool3d(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Takes (B, N, 3), (B, N, C), and boxes (B, K, 7) as `points_in_boxes_part` does.
 
-        Returns coordinates and features, (B, K, S, 3 + C), and (B, K) int32: 1 where a box is
-        empty, and its rows are zeros.
+        Returns coordinates and features, (B, K, S, 3 + C), in the wider of their dtypes; and
+        (B, K) int32: 1 where a box is empty, and its rows are zeros.
         """
         return _pool(points, point_features, boxes3d, self.num_sampled_points)
 

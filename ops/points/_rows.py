@@ -37,9 +37,9 @@ gather_rows = Operator(
     output=lambda features, indices: features.new_empty(indices.shape[0], features.shape[1]),
     saves=("indices",),
 )
-# A row whose group is outside [0, V) is dropped. A mean divides by the group's count, or by 1. A
-# maximum ignores NaN, starts at minus infinity, and has the gradient of the first row with it.
-# "max_or_zero" gives 0 in place of minus infinity.
+# A row whose group is outside [0, V) is dropped. A mean divides by the group's count, or by 1. Sums
+# of float32 are kept in float64. A maximum starts at minus infinity, counts NaN as the greatest
+# value, and has the gradient of the first row with it. "max_or_zero" gives 0 for minus infinity.
 reduce_rows = Operator(
     "reduce_rows",
     "Tensor features, Tensor groups, Tensor counts, str reduce_type",

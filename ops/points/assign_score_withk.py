@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cvops.ops.core._arguments import function_form
+from cvops.ops.core._arguments import function_form, split_axis
 from cvops.ops.points.three_interpolate import three_interpolate
 from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, check_tensor
-from cvops.registry.tensors import widened
+from cvops.registry.tensors import reshaped, widened
 
 __all__ = ["assign_score_withk"]
 
@@ -21,14 +21,14 @@ def assign_score_withk(
     knn_idx: Tensor,
     aggregate: str = "sum",
 ) -> Tensor:
-    """Sums over m each neighbour's score times its features less those of the first neighbour.
+    """Aggregates over m each neighbour's score times its features less the first neighbour's.
 
     Args:
         scores: (B, n, K, M).
         point_features: (B, N, M, O), read at each neighbour.
         center_features: (B, N, M, O), read at the first.
         knn_idx: (B, n, K) integers. Where either of the two is outside [0, N), the result is 0.
-        aggregate: "sum", "avg" or "max". All three sum, as in mmcv.
+        aggregate: "sum", "avg" or "max" of the M terms.
 
     Returns:
         (B, O, n, K) in point_features' dtype.
@@ -49,15 +49,24 @@ def assign_score_withk(
     is_valid = (neighbours >= 0) & (neighbours < count)
     is_valid = is_valid & is_valid[:, :, :1]
     weight = torch.where(is_valid, scores, 0).flatten(1, 2)
+    if aggregate == "max":  # each term is then a sum of its own
+        weight = weight.flatten(1)[..., None]
 
     def mixed(features: Tensor, points: Tensor) -> Tensor:
-        table = F.pad(widened(features).flatten(1, 2).mT, (0, 1))  # zeros, for what is not valid
+        table = F.pad(
+            widened(features).flatten(1, 2).transpose(1, 2), (0, 1)
+        )  # zeros, for what is not valid
         places = points * bank + torch.arange(bank, device=points.device)
-        indices = torch.where(is_valid, places, count * bank).flatten(1, 2)
-        return three_interpolate(table, indices, weight)
+        indices = torch.where(is_valid, places, count * bank)
+        return three_interpolate(table, indices.reshape(weight.shape), weight)
 
     sums = mixed(point_features, neighbours) - mixed(center_features, neighbours[:, :, :1])
-    return sums.unflatten(2, sizes[1:3]).to(point_features.dtype)
+    if aggregate == "max":
+        terms = split_axis(sums, 2, (sizes[1] * sizes[2], bank))
+        sums = terms.max(3).values if bank else terms.sum(3)
+    elif aggregate == "avg":
+        sums = sums / max(bank, 1)
+    return reshaped(sums.to(point_features.dtype), (*sums.shape[:2], *sizes[1:3]))
 
 
 AssignScoreWithK = function_form(assign_score_withk)

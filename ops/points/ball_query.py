@@ -36,6 +36,8 @@ def _check(
         _clouds.check_numbering("xyz", count)
     if not min_radius < max_radius:
         raise ValueError(f"min_radius is {min_radius}; expected less than max_radius={max_radius}")
+    if max_radius <= 0:
+        raise ValueError(f"max_radius is {max_radius}; expected a positive number")
     check_range("sample_num", sample_num, 1, _clouds.MAX_COUNT)
 
 

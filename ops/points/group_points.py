@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from cvops.ops.core._arguments import describe, function_form
+from cvops.ops.core._arguments import describe, function_form, joined
 from cvops.ops.points._clouds import check_cloud, check_counts, check_total
 from cvops.ops.points._rows import gather_rows
 from cvops.ops.points.ball_query import ball_query
 from cvops.ops.points.gather_points import gather_points
 from cvops.ops.points.knn import nearest
 from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, AssertedValueError, check_tensor
-from cvops.registry.torch_internals import can_read
+from cvops.registry.torch_internals import can_read, reshaped
 
 __all__ = ["GroupAll", "QueryAndGroup", "grouping_operation"]
 
@@ -44,7 +44,8 @@ def grouping_operation(
     if features_batch_cnt is not None or indices_batch_cnt is not None:
         return _stacked(features, indices, features_batch_cnt, indices_batch_cnt)
     check_tensor("indices", indices, INTEGER_DTYPES, "B, M, K", None, None, None)
-    return gather_points(features, indices.flatten(1)).unflatten(2, indices.shape[1:])
+    gathered = gather_points(features, indices.flatten(1))
+    return reshaped(gathered, (*gathered.shape[:2], *indices.shape[1:]))
 
 
 def _stacked(features: Tensor, indices: Tensor, points: Any, centres: Any) -> Tensor:
@@ -61,7 +62,8 @@ def _stacked(features: Tensor, indices: Tensor, points: Any, centres: Any) -> Te
     starts = sizes.cumsum(0) - sizes
     is_inside = (indices >= 0) & (indices < sizes[cloud, None])
     places = torch.where(is_inside, indices + starts[cloud, None], -1)
-    return gather_rows(features, places.flatten()).view(rows, neighbours, channels).mT.contiguous()
+    gathered = gather_rows(features, places.flatten()).view(rows, neighbours, channels)
+    return gathered.transpose(1, 2).clone(memory_format=torch.contiguous_format)
 
 
 @fx.wrap
@@ -84,7 +86,7 @@ def _joined(offsets: Tensor, features: Tensor | None, indices: Tensor, use_xyz: 
             raise AssertedValueError("features is None; expected a tensor, since use_xyz is false")
         return offsets
     grouped = grouping_operation(features, indices)
-    return torch.cat([offsets, grouped], 1) if use_xyz else grouped
+    return joined([offsets, grouped], 1) if use_xyz else grouped
 
 
 class QueryAndGroup(nn.Module):
@@ -155,9 +157,10 @@ class QueryAndGroup(nn.Module):
 def _as_one_group(xyz: Tensor, features: Tensor | None, use_xyz: bool) -> Tensor:
     batch, count, _ = check_cloud("xyz", xyz)
     if features is None:
-        return xyz.mT[:, :, None]
+        return xyz.transpose(1, 2)[:, :, None].clone(memory_format=torch.contiguous_format)
     check_tensor("features", features, FLOAT_DTYPES, "B, C, N", batch, None, count)
-    return (torch.cat([xyz.mT, features], 1) if use_xyz else features)[:, :, None]
+    parts = [xyz.transpose(1, 2), features] if use_xyz else [features]
+    return joined([each[:, :, None] for each in parts], 1)
 
 
 class GroupAll(nn.Module):

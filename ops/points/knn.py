@@ -9,6 +9,7 @@ from cvops.ops.core._arguments import function_form
 from cvops.ops.points._clouds import MAX_COUNT, check_cloud
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, asserted, check_range, check_tensor
+from cvops.registry.tensors import common_dtype
 
 __all__ = ["knn"]
 
@@ -21,7 +22,7 @@ def _check(points: Tensor, queries: Tensor, k: int) -> None:
 
 
 def _neighbours(points: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    shape, dtype = (*queries.shape[:2], k), torch.promote_types(points.dtype, torch.float32)
+    shape, dtype = (*queries.shape[:2], k), common_dtype(points, queries)
     return points.new_empty(shape, dtype=torch.int32), points.new_empty(shape, dtype=dtype)
 
 
@@ -56,7 +57,7 @@ def knn(k: int, xyz: Tensor, center_xyz: Tensor | None = None, transposed: bool 
     centres = xyz if center_xyz is None else center_xyz
     if transposed:
         xyz, centres = xyz.mT, centres.mT
-    return nearest(xyz, centres, k)[0].mT.contiguous()
+    return nearest(xyz, centres, k)[0].mT.clone(memory_format=torch.contiguous_format)
 
 
 KNN = function_form(knn)

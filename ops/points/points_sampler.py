@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, fx, nn
 
-from cvops.ops.core._arguments import describe
+from cvops.ops.core._arguments import describe, joined
 from cvops.ops.points._clouds import check_cloud
 from cvops.ops.points.furthest_point_sample import furthest_point_sample
 from cvops.registry.checks import FLOAT_DTYPES, AssertedValueError, check_tensor
@@ -32,7 +32,7 @@ def _sample(xyz: Tensor, features: Tensor | None, stages: Sequence[tuple[int, st
                 if features is None:
                     raise AssertedValueError(f"features is None; expected a tensor for {mode!r}")
                 check_tensor("features", features, FLOAT_DTYPES, "B, C, N", batch, None, count)
-                points = torch.cat([points, features[:, :, part].mT], 2)
+                points = joined([points, features[:, :, part].mT], 2)
             picks.append(furthest_point_sample(points, number) + start)
         start = end
     return torch.cat(picks, 1)

@@ -107,5 +107,6 @@ def oriented_box_intersection_2d(corners1: Tensor, corners2: Tensor) -> tuple[Te
     order, slots = angles.argsort(2)[..., :9], torch.arange(9, device=count.device)
     outline = points.take_along_dim(torch.where(slots < count, order, order[..., :1])[..., None], 2)
     area = _cross(outline, outline.roll(-1, 2)).sum(2).abs() / 2
+    area = area + ((a + b) * 0).sum((2, 3))  # NaN for corners that are not finite
     outline = torch.where(((slots <= count) & (count > 0))[..., None], outline + origin, 0)
     return area.to(corners1.dtype), outline.to(corners1.dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
-from math import isfinite
+from math import inf
 from typing import Any
 
 import torch
@@ -42,7 +42,7 @@ def check_boxes(
         raise ValueError(
             f"output_size is {tuple(output_size)}; expected two sizes from 1 to {MAX_OUTPUT_SIDE}"
         )
-    if not isfinite(spatial_scale):
+    if not -inf < spatial_scale < inf:
         check_finite("spatial_scale", spatial_scale)
 
 

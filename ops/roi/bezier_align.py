@@ -61,7 +61,8 @@ def bezier_align(
     parts = beziers[:, None, None, :1], centres, *sides, torch.zeros_like(sides[0])
     bins = torch.cat([x.expand(count, rows, columns, -1) for x in parts], 3).flatten(0, 2)
     pooled = roi_align_rotated(input, bins, 1, 1.0, sampling_ratio)
-    return pooled.view(count, rows, columns, input.shape[1]).permute(0, 3, 1, 2).contiguous()
+    pooled = pooled.view(count, rows, columns, input.shape[1])
+    return pooled.permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format)
 
 
 BezierAlignFunction = function_form(bezier_align)

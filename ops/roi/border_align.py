@@ -42,7 +42,7 @@ def border_align(input: Tensor, boxes: Tensor, pool_size: int) -> Tensor:
     Args:
         input: (N, 4 * C, H, W), with C channels for each border in that order.
         boxes: (N, K, 4) as (x1, y1, x2, y2), in the map's pixels.
-        pool_size: the steps from corner to corner. The first sample wins a tie, and NaN never wins.
+        pool_size: the steps from corner to corner. The first sample wins a tie; NaN beats all.
 
     Returns:
         (N, C, K, 4) in input's dtype.

@@ -90,7 +90,7 @@ class RoIAlignFunction:
 
 
 class RoIAlign(nn.Module):
-    """`roi_align` as a layer. `use_torchvision` is stored and not used."""
+    """`roi_align` as a layer. `use_torchvision` picks another kernel in mmcv, and none here."""
 
     @_roi.accepts_old_keywords
     def __init__(

@@ -38,7 +38,7 @@ def roi_pool(input: Tensor, rois: Tensor, output_size: Size, spatial_scale: floa
         spatial_scale: turns the boxes' coordinates into the map's.
 
     Returns:
-        (K, C, ph, pw) in input's dtype. NaN never wins, and a bin with no winner gives 0.
+        (K, C, ph, pw) in input's dtype. A bin with a NaN gives NaN, and an empty one 0.
 
     Example:
         >>> import torch

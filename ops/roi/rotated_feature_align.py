@@ -9,6 +9,7 @@ from cvops.ops.core._arguments import function_form
 from cvops.ops.points.three_interpolate import three_interpolate
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, AssertedValueError, check_tensor
+from cvops.registry.tensors import reshaped
 
 __all__ = ["RotatedFeatureAlignFunction", "rotated_feature_align"]
 
@@ -69,7 +70,7 @@ def rotated_feature_align(
     check_tensor("best_rbboxes", best_rbboxes, FLOAT_DTYPES, *axes, 5)
     boxes = best_rbboxes.detach().to(torch.promote_types(features.dtype, torch.float32))
     terms = feature_taps(boxes.reshape(images, height, width, 5), spatial_scale, points)
-    return three_interpolate(features.flatten(2), *terms).view(features.shape)
+    return reshaped(three_interpolate(features.flatten(2), *terms), features.shape)
 
 
 RotatedFeatureAlignFunction = function_form(rotated_feature_align)

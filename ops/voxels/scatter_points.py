@@ -16,9 +16,25 @@ from cvops.registry.tensors import unknown_size
 
 __all__ = ["DynamicScatter", "dynamic_scatter"]
 
+OUTSIDE = -1
+
 
 def _check(coors: Tensor) -> None:
     check_numbering("coors", check_tensor("coors", coors, INTEGER_DTYPES, "N, D", None, None)[0])
+
+
+def _check_marks(coors: Tensor) -> None:
+    """Among signed cells, -1 may be a cell too. Only `voxelization`'s whole mark is clear then."""
+    if not (coors.numel() and coors.is_signed() and int(coors.min()) < OUTSIDE):
+        return
+    is_mark = coors == OUTSIDE
+    is_unclear = is_mark.any(1) & ~is_mark[:, -3:].all(1)
+    if is_unclear.any():
+        row = int(is_unclear.nonzero()[0])
+        raise ValueError(
+            f"coors has {coors[row].tolist()} in row {row}, and elsewhere cells below -1. Since -1 "
+            "marks a point to drop, expected no cell to have it; subtract coors.amin(0) from them"
+        )
 
 
 def _distinct(coors: Tensor) -> tuple[Tensor, ...]:
@@ -27,12 +43,13 @@ def _distinct(coors: Tensor) -> tuple[Tensor, ...]:
     return coors.new_empty(count, coors.shape[1]), *numbers
 
 
-# The distinct rows with no negative entry, in order; each row's place there or -1; their counts.
+# The distinct rows with no entry of -1, in order; each row's place there or -1; their counts.
 distinct_cells = Operator(
     "distinct_cells",
     "Tensor coors",
     differentiable=(),
     check=_check,
+    check_values=_check_marks,
     output=_distinct,
     returns="(Tensor, Tensor, Tensor)",
     sized_by_values=True,
@@ -46,9 +63,11 @@ def dynamic_scatter(
 
     Args:
         feats: (N, C).
-        coors: (N, D) integers. A row with a negative entry is dropped.
-        reduce_type: "max", "sum" or "mean". The maximum ignores NaN, and its gradient goes to the
-            first point that attains it.
+        coors: (N, D) integers. A row with an entry of -1 is outside, as from `voxelization`, and
+            is dropped. Lower cells are kept. Beside those, a row with -1 in only some of its last
+            three columns might be a cell, and is an error.
+        reduce_type: "max", "sum" or "mean". The maximum's gradient goes to the first point that
+            attains it, and a NaN gives NaN.
 
     Returns:
         (V, C), and the distinct cells (V, D) in lexicographic order.
@@ -63,7 +82,10 @@ def dynamic_scatter(
 
 
 class DynamicScatter(nn.Module):
-    """`dynamic_scatter`'s mean or maximum as a layer. Its first two arguments are only stored."""
+    """`dynamic_scatter`'s mean or maximum as a layer.
+
+    `voxel_size` and `point_cloud_range` are for other code: `coors` already names the cells.
+    """
 
     def __init__(
         self, voxel_size: Sequence[float], point_cloud_range: Sequence[float], average_points: bool

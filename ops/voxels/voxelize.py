@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
@@ -13,7 +14,7 @@ from cvops.ops.points._clouds import MAX_COUNT, check_numbering
 from cvops.ops.points._rows import gather_rows
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, check_range, check_tensor
-from cvops.registry.tensors import unknown_size
+from cvops.registry.tensors import can_read, reshaped, unknown_size, widened
 
 __all__ = ["Voxelization", "voxelization"]
 
@@ -78,9 +79,29 @@ fill_voxels = Operator(
 )
 
 
+def _is_number(size: Any) -> bool:
+    if isinstance(size, (int, float, list, tuple)):  # torch.compile cannot ask these for attributes
+        return isinstance(size, (int, float))
+    return np.ndim(size) == 0
+
+
 def _grid(voxel_size: float | Numbers, coors_range: Numbers) -> list[tuple[float, ...]]:
-    sizes: Any = voxel_size if hasattr(voxel_size, "__len__") else [voxel_size] * 3
+    sizes: Any = [voxel_size] * 3 if _is_number(voxel_size) else voxel_size
     return [tuple(float(x) for x in numbers) for numbers in (sizes, coors_range)]
+
+
+def _is_traced(numbers: Any) -> bool:
+    return isinstance(numbers, Tensor) and (torch.compiler.is_compiling() or not can_read(numbers))
+
+
+def _on_a_unit_grid(points: Tensor, voxel_size: Any, coors_range: Any) -> Tensor:
+    """The points' cells as coordinates, or -1, for a graph in which the grid is a tensor."""
+    xyz = widened(points.detach()[:, :3])
+    size, limits = (
+        torch.as_tensor(x, dtype=xyz.dtype, device=xyz.device) for x in (voxel_size, coors_range)
+    )
+    cells, counts = ((xyz - limits[:3]) / size).floor(), (limits[3:] - limits[:3]) / size
+    return torch.where(cells < counts.floor() + (counts - counts.floor() >= 0.5), cells, -1)
 
 
 @fx.wrap
@@ -100,7 +121,7 @@ def voxelization(
         coors_range: (x0, y0, z0, x1, y1, z1). Points outside, or not finite, are dropped.
         max_points: the slots of a voxel.
         max_voxels: how many may be opened.
-        deterministic: ignored; the result always is.
+        deterministic: false would permit results that vary. They never do.
 
     Returns:
         Voxels (V, max_points, C), padded with zeros and with gradients to the points; their cells
@@ -113,12 +134,20 @@ def voxelization(
         >>> voxels[..., 0].tolist(), cells.tolist(), counts.tolist()
         ([[1.5, 1.25], [0.5, 0.0]], [[0, 0, 1], [0, 0, 0]], [2, 1])
     """
+    places = points
+    if _is_traced(voxel_size) or _is_traced(coors_range):
+        places = _on_a_unit_grid(points, voxel_size, coors_range)
+        voxel_size, coors_range = 1, (0, 0, 0, *[_MOST_CELLS] * 3)
     grid = _grid(voxel_size, coors_range)
     if max_points == -1 or max_voxels == -1:
-        return voxel_cells(points, *grid)
-    slots, cells, counts = fill_voxels(points, *grid, max_points, max_voxels)
-    voxels = gather_rows(points, slots.flatten()).view(*slots.shape, points.shape[1])
+        return voxel_cells(places, *grid)
+    slots, cells, counts = fill_voxels(places, *grid, max_points, max_voxels)
+    voxels = reshaped(gather_rows(points, slots.flatten()), (*slots.shape, points.shape[1]))
     return voxels, cells, counts
+
+
+def _plain(numbers: Any) -> Any:
+    return numbers.tolist() if isinstance(numbers, (Tensor, np.ndarray)) else numbers
 
 
 class Voxelization(nn.Module):
@@ -133,13 +162,13 @@ class Voxelization(nn.Module):
         deterministic: bool = True,
     ) -> None:
         super().__init__()
-        self.voxel_size, self.point_cloud_range = voxel_size, point_cloud_range
+        self.voxel_size, self.point_cloud_range = _plain(voxel_size), _plain(point_cloud_range)
         self.max_num_points, self.max_voxels = max_num_points, per_axis(max_voxels)
         self.deterministic = deterministic
-        grid = _grid(voxel_size, point_cloud_range)
+        grid = _grid(self.voxel_size, self.point_cloud_range)
         _check_grid(*grid)
-        size, limits = (torch.tensor(x, dtype=torch.float32, device="cpu") for x in grid)
-        self.grid_size = (((limits[3:] - limits[:3]) / size).double() + 0.5).long()
+        size, limits = (torch.tensor(x, dtype=torch.float64, device="cpu") for x in grid)
+        self.grid_size = (((limits[3:] - limits[:3]) / size).float().double() + 0.5).long()
         self.pcd_shape = [1, *self.grid_size[:2].flip(0).tolist()]
 
     def forward(self, input: Tensor) -> Tensor | tuple[Tensor, Tensor, Tensor]:

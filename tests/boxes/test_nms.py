@@ -8,7 +8,16 @@ import torch
 import torchvision
 from support import every_dtype, every_real_backend, every_real_device, running_on
 
-from cvops import batched_nms, bbox_overlaps, box_iou_rotated, nms, nms_match, nms_rotated, soft_nms
+from cvops import (
+    batched_nms,
+    bbox_overlaps,
+    box_iou_rotated,
+    nms,
+    nms_match,
+    nms_quadri,
+    nms_rotated,
+    soft_nms,
+)
 from cvops.testing import record_kernels, requires_device
 
 on_the_host = pytest.mark.parametrize(("device", "backend"), [("cpu", "cpu"), ("cpu", "python")])
@@ -120,10 +129,12 @@ def test_numpy_in_numpy_out_and_the_old_keyword():
     assert [x.tolist() for x in nms_match(dets, 0.5) if isinstance(x, np.ndarray)] == [[0, 1]]
 
 
-def test_rotated_labels_are_ignored_with_a_warning():
-    with pytest.warns(UserWarning, match="labels are ignored"):
-        _, kept = nms_rotated(torch.ones(2, 5), torch.ones(2), 0.5, torch.tensor([0, 1]))
-    assert kept.tolist() == [0]
+@every_real_backend
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32], ids=str)
+def test_labels_keep_rotated_boxes_and_quadrilaterals_apart(tensor, dtype):
+    scores, labels = tensor([0.7, 0.9, 0.8]), tensor([0, 1, 1], dtype)
+    for suppress, box in (nms_rotated, [1.0] * 5), (nms_quadri, [0, 0, 1, 0, 1, 1, 0, 1]):
+        assert suppress(tensor([box] * 3), scores, 0.5, labels)[1].tolist() == [1, 0]
 
 
 def soft_by_definition(boxes, scores, threshold, sigma, least, method):

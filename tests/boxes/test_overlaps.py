@@ -51,7 +51,7 @@ def test_a_box_with_no_area_or_no_place_overlaps_nothing(tensor, mode):
         [[1, 1, 1, 1], [3, 3, 0, 0], [3, 0, 0, 3], *([0, 0, 3, x] for x in far), [0, 0, 3, 3]]
     )
     rotated = tensor(
-        [[0, 0, 0, 3, 1], [0, 0, 9e-8, 9e-8, 1], *([0, 0, 3, 3, x] for x in far), [0, 0, 3, 3, 1]]
+        [[0, 0, 0, 3, 1], [0, 0, 1e-19, 1e-19, 1], *([0, 0, 3, 3, x] for x in far), [0, 0, 3, 3, 1]]
     )
     for overlaps in bbox_overlaps(upright, upright, mode), box_iou_rotated(rotated, rotated, mode):
         assert overlaps[-1, -1] == overlaps.sum() == 1

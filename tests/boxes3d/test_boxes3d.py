@@ -38,10 +38,10 @@ def test_a_boxs_points_repeat_in_turn(tensor):
     ("mode", "pooled", "gradient"),
     [("max", [3, 0, 0], [1, 0, 0, 0]), ("avg", [3, 0, -INF], [0.5, 0.5, 0, 1])],
 )
-def test_a_cell_keeps_one_point_fewer_than_its_limit(tensor, mode, pooled, gradient):
+def test_a_cell_keeps_as_many_points_as_its_limit(tensor, mode, pooled, gradient):
     points = tensor([[x, 0, 0.5] for x in (-1.5, -1.5, -1.5, 1.5)])
     features = tensor([[3], [3], [9], [-INF]]).requires_grad_()
-    result = cvops.RoIAwarePool3d([3, 1, 1], 3, mode)(tensor([BOX]), points, features)
+    result = cvops.RoIAwarePool3d([3, 1, 1], 2, mode)(tensor([BOX]), points, features)
     assert result.flatten().tolist() == pooled
     assert (
         torch.autograd.grad(result, features, torch.ones_like(result))[0].flatten().tolist()
@@ -77,5 +77,5 @@ def test_the_five_column_forms_warn(tensor):
 def test_a_cell_keeps_its_first_points_however_late_it_fills(tensor, kept):
     points = tensor([[-1, 0, 0.5], [1, 0, 0.5]]).repeat(10_000, 1)
     numbers = tensor(torch.arange(20_000)[:, None])
-    pooled = cvops.RoIAwarePool3d((2, 1, 1), kept + 1)(tensor([BOX]), points, numbers)
+    pooled = cvops.RoIAwarePool3d((2, 1, 1), kept)(tensor([BOX]), points, numbers)
     assert pooled.flatten().tolist() == [2 * kept - 2, 2 * kept - 1]

@@ -39,7 +39,8 @@ def test_uniform_sampling_draws_from_the_hits(tensor):
     assert torch.equal(offsets.flatten(), points.flatten()[indices.flatten().long()])
 
 
-def test_assigning_scores(tensor):
+@pytest.mark.parametrize("aggregate", ["sum", "avg", "max"])
+def test_assigning_scores(tensor, aggregate):
     shapes = (2, 3, 4, 5), (2, 6, 5, 7), (2, 6, 5, 7)
     scores, points, centres = inputs = [tensor(torch.randn(x)).requires_grad_() for x in shapes]
     neighbours = tensor(torch.randint(6, (2, 3, 4)), torch.int64)
@@ -49,8 +50,9 @@ def test_assigning_scores(tensor):
     neighbours[0, 0, 2], neighbours[1, 1, 0] = 6, -1
     is_valid = torch.ones_like(neighbours)
     is_valid[0, 0, 2] = is_valid[1, 1] = 0
-    expected = torch.einsum("bnkm,bnkmo,bnk->bonk", scores, differences, is_valid.float())
-    actual = cvops.assign_score_withk(*inputs, neighbours, "max")
+    terms = torch.einsum("bnkm,bnkmo,bnk->bonkm", scores, differences, is_valid.float())
+    expected = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax}[aggregate](terms, 4)
+    actual = cvops.assign_score_withk(*inputs, neighbours, aggregate)
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(
         *(torch.autograd.grad(x.sin().sum(), inputs) for x in (actual, expected))

@@ -97,6 +97,14 @@ def test_degenerate_and_tied_rectangles(tensor):
     torch.testing.assert_close(cvops.min_area_polygons(tensor(sets)), expected, rtol=0, atol=1e-4)
 
 
+def test_a_huge_prediction_overlaps_nothing_and_has_no_gradient(tensor):
+    giou, slopes = cvops.convex_giou(tensor([[1e30] + [1] * 17]), tensor([SQUARE]))
+    assert not giou.any() and not slopes.any()
+    box = tensor([[[0, 0, 1e30, 2, 0]]]).requires_grad_()
+    iou = cvops.diff_iou_rotated_2d(box, tensor([[[0, 0, 2, 2, 0]]]))
+    assert not iou.any() and not torch.autograd.grad(iou.sum(), box)[0].any()
+
+
 def test_a_point_on_an_edge_is_outside(tensor):
     points = tensor([[1, 1], [1, 2], [0, 1], [2, 2], [0.25, 1], [math.nan, 1]])
     bow = [0, 0, 2, 2, 2, 0, 0, 2]

@@ -203,11 +203,11 @@ def test_the_first_of_equals_gets_the_gradient(tensor, op):
 
 
 @every_real_backend
-def test_nan_never_wins(tensor):
-    input = tensor([[[[NAN, -3, NAN, NAN, -INF, NAN]]]])
+def test_the_first_nan_wins(tensor):
+    input = tensor([[[[-3, NAN, NAN, NAN, -INF, -INF]]]])
     result, gradient = with_gradient(roi_pool, input, tensor([[0, 0, 0, 5, 0]]), (1, 3))
-    assert result.flatten().tolist() == [-3, 0, -INF]
-    assert gradient.flatten().tolist() == [0, 1, 0, 0, 1, 0]
+    assert result.nan_to_num(7, INF, -INF).flatten().tolist() == [7, 7, -INF]
+    assert gradient.flatten().tolist() == [0, 1, 1, 0, 1, 0]
 
 
 @every_real_backend

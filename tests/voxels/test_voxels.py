@@ -43,13 +43,14 @@ def test_a_grid_of_2_to_the_90_cells(tensor):
     assert (cells.tolist(), counts.tolist()) == (points[:2].flip(1).tolist(), [2, 1])
 
 
-def test_a_maximum_ignores_nan_and_goes_to_the_first(tensor):
-    features = tensor([[NAN, 1], [2, NAN], [2, 3], [9, 9], [NAN, -INF]]).requires_grad_()
+def test_a_maximum_keeps_nan_and_goes_to_the_first(tensor):
+    features = tensor([[9, 3], [-NAN, 1], [NAN, 3], [9, 9], [-1, -INF]]).requires_grad_()
     cells = tensor([[1, 0], [1, 0], [1, 0], [0, -1], [0, 2**40]], torch.int64)
     maxima, distinct = cvops.dynamic_scatter(features, cells)
-    assert (maxima.tolist(), distinct.tolist()) == ([[-INF, -INF], [2, 3]], [[0, 2**40], [1, 0]])
+    assert maxima.nan_to_num(7, INF, -INF).tolist() == [[-1, -INF], [7, 3]]
+    assert distinct.tolist() == [[0, 2**40], [1, 0]]
     (gradient,) = torch.autograd.grad(maxima, features, torch.ones_like(maxima))
-    assert gradient.tolist() == [[0, 0], [1, 0], [0, 1], [0, 0], [0, 1]]
+    assert gradient.tolist() == [[0, 1], [1, 0], [0, 0], [0, 0], [1, 1]]
 
 
 def test_scatter_takes_clouds_in_any_order(tensor):
@@ -64,7 +65,7 @@ def test_scatter_takes_clouds_in_any_order(tensor):
 
 def test_scatter_with_no_valid_row(tensor):
     features = tensor(torch.ones(2, 3)).requires_grad_()
-    reduced, cells = cvops.dynamic_scatter(features, tensor([[-1], [-2]], torch.int32))
+    reduced, cells = cvops.dynamic_scatter(features, tensor([[-1], [-1]], torch.int32))
     assert (reduced.shape, cells.shape) == ((0, 3), (0, 1))
     assert not torch.autograd.grad(reduced.sum(), features)[0].any()
 
@@ -95,3 +96,25 @@ def test_half_of_the_rows_are_in_one_cell(tensor, kind):
     else:
         expected = inside.sum(0), (cells == 0).expand(-1, 5).float()
     torch.testing.assert_close((reduced[0].cpu(), gradient.cpu()), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.int64], ids=str)
+def test_cells_below_minus_one_are_kept(tensor, dtype):
+    least, greatest = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    rows = [[0, greatest, -3, 0], [1, -1, -1, -1], [0, least, 2, 0], [0, greatest, -3, 0]]
+    sums, cells = cvops.dynamic_scatter(tensor([[1], [2], [4], [8]]), tensor(rows, dtype), "sum")
+    assert (sums.tolist(), cells.tolist()) == ([[4], [9]], [rows[2], rows[0]])
+    with pytest.raises(ValueError, match=r"coors has \[-1, 0\] in row 1.*subtract coors.amin"):
+        cvops.dynamic_scatter(tensor([[1], [2]]), tensor([[-2, 0], [-1, 0]], dtype))
+
+
+def test_a_grid_of_tensors_in_a_graph(tensor, fresh_compiler):
+    points, size, limits = (
+        tensor(torch.rand(500, 4) * 3 - 1),
+        tensor([0.1, 0.2, 0.4]),
+        tensor([0, 0, 0, 1, 1, 1]),
+    )
+    compiled = torch.compile(cvops.voxelization, fullgraph=True, backend="eager")
+    for most in 3, -1:
+        expected = cvops.voxelization(points, size.tolist(), limits.tolist(), most)
+        torch.testing.assert_close(compiled(points, size, limits, most), expected, rtol=0, atol=0)

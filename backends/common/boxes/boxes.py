@@ -46,7 +46,8 @@ def _nms(boxes: Tensor, scores: Tensor, classes: Tensor | None, *options: Any) -
     if order.shape[0] == 0:
         return kept
     operands = *widened(boxes), order, as_classes(classes), kept
-    return kept[: launch("nms", *operands, threshold=threshold, box_option=option, inclusive=False)]
+    count = launch("nms", *operands, threshold=threshold, box_option=option, inclusive=False)
+    return kept.resize_(count)
 
 
 for _op in "bbox_overlaps", "box_iou_rotated":

@@ -18,6 +18,13 @@ CVOPS_INLINE bool is_usable(const A* numbers) {
   return all;
 }
 
+template <int Count, typename A>
+CVOPS_INLINE bool are_finite(const A* numbers) {
+  bool all = true;
+  for (int i = 0; i < Count; ++i) all &= std::fabs(numbers[i]) < A(INFINITY);
+  return all;
+}
+
 // An upright box, or on the CPU a vector of them. It is also the first test of a rotated one.
 template <typename V>
 struct Bounds {
@@ -72,7 +79,7 @@ struct Rotated {
 
   CVOPS_INLINE Rotated(const A* row, int clockwise) {
     *this = {};
-    if (!is_usable<5>(row) || double(row[2]) * row[3] < kSmallestArea) return;
+    if (!is_usable<5>(row) || double(row[2]) * row[3] < polygons::kSmallestArea) return;
     const double angle = clockwise ? row[4] : -row[4];
     x = row[0], y = row[1], reach_x = std::fabs(row[2]) / 2.0, reach_y = std::fabs(row[3]) / 2.0;
     cos = std::cos(angle), sin = std::sin(angle), area = double(row[2]) * row[3];
@@ -93,7 +100,6 @@ struct Rotated {
   }
 
  private:
-  static constexpr double kSmallestArea = 1e-14;
   // An intersection this close to none or all of the smaller box is rounding.
   static constexpr double kNoise = 1e-12;
 

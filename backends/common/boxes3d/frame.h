@@ -5,10 +5,11 @@
 
 namespace cvops {
 
-// Of one box, or on the CPU of a vector of them.
+// Of one box, or on the CPU of a vector of them. It is aligned so that a GPU takes it in wide
+// loads.
 template <typename S>
-struct Frame {
-  S x, y, middle, half_x, half_y, half_z, cos, sin;
+struct alignas(alignof(S) > 16 ? alignof(S) : 16) Frame {
+  S x, y, bottom, half_x, half_y, top, cos, sin;
 
   template <typename P>
   CVOPS_INLINE auto along(P px, P py) const {
@@ -21,9 +22,9 @@ struct Frame {
 
   template <typename P>
   CVOPS_INLINE auto holds(P px, P py, P pz) const {
-    const auto u = along(px, py), v = across(px, py), w = pz - middle;
-    return (u < half_x) & (-u < half_x) & (v < half_y) & (-v < half_y) & (w <= half_z) &
-           (-w <= half_z);
+    const auto u = along(px, py), v = across(px, py);
+    return (u < half_x) & (-u < half_x) & (v < half_y) & (-v < half_y) & (pz >= bottom) &
+           (pz <= top);
   }
 
  private:
@@ -41,7 +42,7 @@ struct Frame {
 template <typename A>
 CVOPS_INLINE Frame<A> frame_of(const A* box) {
   const A cos = std::cos(double(box[6])), sin = std::sin(double(box[6]));
-  return {box[0], box[1], box[2] + box[5] / 2, box[3] / 2, box[4] / 2, box[5] / 2, cos, sin};
+  return {box[0], box[1], box[2], box[3] / 2, box[4] / 2, box[2] + box[5], cos, sin};
 }
 
 template <typename A>

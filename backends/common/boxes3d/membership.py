@@ -8,19 +8,20 @@ import torch
 from torch import Tensor
 
 from cvops.backends.common.core.memory import new_output
-from cvops.backends.common.core.native import as_dense, launch, register, working_dtype
-from cvops.registry.tensors import widened
+from cvops.backends.common.core.native import as_dense, launch, register
+from cvops.registry.tensors import common_dtype, reshaped
 
 
 def _operands(points: Tensor, boxes: Tensor) -> list[Tensor]:
-    return [as_dense(each, working_dtype(points)) for each in (points, boxes)]
+    return [as_dense(each, common_dtype(points, boxes)) for each in (points, boxes)]
 
 
 def _planes_and_boxes(points: Tensor, boxes: Tensor) -> list[Tensor]:
     """The CPU's vectors need each axis dense. The CUDA kernels take any strides."""
     if points.is_cpu:
         return _operands(points.mT, boxes)
-    return [widened(points).mT, as_dense(boxes, working_dtype(points))]
+    dtype = common_dtype(points, boxes)
+    return [points.to(dtype).mT, as_dense(boxes, dtype)]
 
 
 def _membership(points: Tensor, boxes: Tensor, every_box: bool) -> Tensor:
@@ -46,7 +47,7 @@ def _points_of_cells(
     total = int(ends.cumsum_(0)[-1]) if len(ends) else 0
     members, cells = ends.new_empty(total), ends.new_empty(total)
     launch("points_of_box_cells", *operands, members, cells, most=capacity - 1)
-    return members, cells, counts.flatten()
+    return members, cells, reshaped(counts, (counts.numel(),))
 
 
 register("points_in_boxes", _membership)

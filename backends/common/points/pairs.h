@@ -31,20 +31,32 @@ struct PointPairs {
     return queries[query * columns + column] - points[row * columns + column];
   }
 
+  // The sum of a query's coordinates, each times 0: NaN if one is not finite, and otherwise 0.
+  CVOPS_INLINE A nan_unless_finite(int64_t query) const {
+    A sum = 0;
+    for (int64_t c = 0; c < columns; ++c) sum += queries[query * columns + c] * 0;
+    return sum;
+  }
+
   CVOPS_INLINE A square(int64_t query, int64_t cloud) const {
     const int64_t row = row_of(query, cloud);
     A sum = 0;
     for (int64_t c = 0; row >= 0 && c < columns; ++c)
       sum += rounded_product(difference(query, row, c), difference(query, row, c));
-    return row >= 0 && sum < INFINITY ? sum : INFINITY;
+    if (row >= 0 && sum < INFINITY) return sum;
+    sum = INFINITY;
+    for (int64_t c = 0; c < columns; ++c) sum += std::fabs(queries[query * columns + c]);
+    return sum;
   }
 
   // The point's gradient is the opposite of the query's, and goes to `rows`.
   CVOPS_INLINE void differentiate(int64_t query, int64_t cloud, const A* grad, A* slopes,
                                   int64_t* rows) const {
     const int64_t row = rows[query] = square(query, cloud) < INFINITY ? row_of(query, cloud) : -1;
+    const A otherwise = row < 0 ? nan_unless_finite(query) : 0;
     for (int64_t c = 0; c < columns; ++c)
-      slopes[query * columns + c] = row < 0 ? 0 : 2 * grad[query] * difference(query, row, c);
+      slopes[query * columns + c] =
+          row < 0 ? otherwise : 2 * grad[query] * difference(query, row, c);
   }
 };
 

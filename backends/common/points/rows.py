@@ -23,15 +23,23 @@ def _gather(features: Tensor, indices: Tensor) -> Tensor:
 
 
 def reduced(
-    features: Tensor, groups: Tensor, count: int, divisors: Tensor | None, kind: str
+    features: Tensor,
+    groups: Tensor,
+    count: int,
+    divisors: Tensor | None,
+    kind: str,
+    is_wide: bool = False,
 ) -> Tensor:
-    """In the working dtype, unless the kernel narrows the few groups that have rows."""
+    """In the working dtype, unless the kernel narrows the few groups that have rows.
+
+    `is_wide` keeps the sums of float32 in float64, as a mean of map coordinates needs.
+    """
     is_narrowed = kind == "max_or_zero" and features.is_cuda
     like = features if is_narrowed else features.new_empty(0, dtype=working_dtype(features))
     output = new_output(like, (count, features.shape[1]))
     operands = features.contiguous(), as_indices(groups), divisors
     is_fixed = are_deterministic_algorithms_enabled()
-    launch("reduce_rows", *operands, output, kind=kind, deterministic=is_fixed)
+    launch("reduce_rows", *operands, output, kind=kind, deterministic=is_fixed, wide=is_wide)
     return output
 
 
@@ -41,7 +49,7 @@ def _gather_backward(grad: Tensor, features: Tensor, indices: Tensor, _: Any) ->
 
 def _reduce(features: Tensor, groups: Tensor, counts: Tensor, kind: str) -> Tensor:
     divisors = as_indices(counts) if kind == "mean" else None
-    return reduced(features, groups, len(counts), divisors, kind).to(features.dtype)
+    return reduced(features, groups, len(counts), divisors, kind, is_wide=True).to(features.dtype)
 
 
 def _reduce_backward(

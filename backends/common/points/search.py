@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cvops.backends.common.core.memory import new_output
 from cvops.backends.common.core.native import as_dense, launch, register, working_dtype
+from cvops.registry.tensors import common_dtype
 
 
 def _sample(points: Tensor, count: int) -> Tensor:
@@ -22,7 +23,8 @@ def _sample_by_distances(distances: Tensor, count: int) -> Tensor:
 
 
 def _nearest(points: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    points, queries = (as_dense(x, working_dtype(points)) for x in (points, queries))
+    dtype = common_dtype(points, queries)
+    points, queries = (as_dense(x, dtype) for x in (points, queries))
     squares = new_output(points, (*queries.shape[:2], k))
     indices = torch.empty_like(squares, dtype=torch.int32)
     launch("nearest_points", points, queries, indices, squares)
@@ -38,10 +40,10 @@ def _ball_query(
     outer: float,
     count: int,
 ) -> Tensor:
-    clouds = (as_dense(x, working_dtype(points)) for x in (points, centres))
+    clouds = (as_dense(x, common_dtype(points, centres)) for x in (points, centres))
     counts = (x if x is None else as_dense(x, torch.int64) for x in (point_counts, centre_counts))
     hits = points.new_empty(*centres.shape[:-1], count, dtype=torch.int32)
-    launch("ball_query", *clouds, *counts, hits, inner=inner, outer=outer)
+    launch("ball_query", *clouds, *counts, hits, inner=max(inner, 0), outer=outer)
     return hits
 
 

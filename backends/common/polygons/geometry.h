@@ -6,8 +6,9 @@
 
 namespace cvops::polygons {
 
-constexpr double kSmallestArea = 1e-14;
-// An intersection this small beside the terms that it is summed from is rounding.
+// A smaller shape overlaps nothing. Its area could underflow float32.
+constexpr double kSmallestArea = 0x1p-120;
+// An area this small beside the terms that it is summed from is rounding.
 constexpr double kNoise = 1e-14;
 
 struct Point {
@@ -36,9 +37,12 @@ struct Polygon {
 
   CVOPS_INLINE int after(int i) const { return i + 1 == count ? 0 : i + 1; }
   CVOPS_INLINE double signed_area() const {
-    double sum = 0;
-    for (int i = 1; i + 1 < count; ++i) sum += cross(at[i] - at[0], at[i + 1] - at[0]);
-    return sum / 2;
+    double sum = 0, terms = 0;
+    for (int i = 1; i + 1 < count; ++i) {
+      const Point a = at[i] - at[0], b = at[i + 1] - at[0];
+      sum += cross(a, b), terms += std::fabs(rounded_product(a.x, b.y));
+    }
+    return std::fabs(sum) > terms * kNoise ? sum / 2 : 0;
   }
 };
 

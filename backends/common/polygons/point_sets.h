@@ -105,6 +105,10 @@ void convex_giou(const Context& context, const Tensor& pointsets, const Tensor& 
       differentiate_shared_area(hull, q, true, adding(hull, per_union - by_union));
       differentiate_area(hull, adding(hull, by_union));
       differentiate_area(around, adding(around, -united * per_enclosing * per_enclosing));
+    } else {  // a loss must not hide a prediction that is not finite, so that makes all NaN
+      CVOPS_ROLLED for (int i = 0; i < 18; ++i) giou += sets[18 * row + i] * 0;
+      CVOPS_ROLLED for (int i = 0; i < 8; ++i) giou += corners[8 * row + i] * 0;
+      CVOPS_ROLLED for (int i = 0; i < 9; ++i) sums[i] = {giou, giou};
     }
     gious.set(row, giou);
     CVOPS_ROLLED for (int i = 0; i < 9; ++i) slopes.set(18 * row + 2 * i, sums[i].x),

@@ -61,8 +61,10 @@ void diff_iou_rotated(const Context& context, const Tensor& boxes1, const Tensor
         a.is_usable() && b.is_usable() && depth > 0 ? shared_area(first, second) : 0;
     const double shared = area > 0 ? area * depth : 0,
                  volumes = a.area() * a.of[a.kLength] + b.area() * b.of[b.kLength];
+    // A loss must not hide a prediction that is not finite.
+    const double otherwise = boxes::are_finite<7>(a.of) && boxes::are_finite<7>(b.of) ? 0 : NAN;
     if (!upstream)
-      return output.set(row, shared > 0 ? lesser(shared / (volumes - shared), 1.0) : 0);
+      return output.set(row, shared > 0 ? lesser(shared / (volumes - shared), 1.0) : otherwise);
 
     const AnyFloats<double> target = which ? second_output : output;
     double slopes[7] = {};
@@ -95,7 +97,7 @@ void diff_iou_rotated(const Context& context, const Tensor& boxes1, const Tensor
     }
     for (int i = 0; i < 7; ++i) {
       const int column = Solid::column_of(i, is_flat);
-      if (column >= 0) target.set(row * (is_flat ? 5 : 7) + column, slopes[i]);
+      if (column >= 0) target.set(row * (is_flat ? 5 : 7) + column, slopes[i] + otherwise);
     }
   });
 }

@@ -33,7 +33,7 @@ struct Borders {
   }
 };
 
-// Either of the two results may be absent. The first sample wins ties, and NaN loses.
+// Either of the two results may be absent. The first sample wins ties, and NaN beats a number.
 template <typename A>
 void find_largest(const Context& context, Borders<A> b, int64_t images, const A* maps, A* largest,
                   int* winners) {
@@ -43,7 +43,7 @@ void find_largest(const Context& context, Borders<A> b, int64_t images, const A*
                   box = place / 4 % b.count;
     A best[kSpan];
     int steps[kSpan];
-    for (int c = 0; c < kSpan; ++c) best[c] = NAN, steps[c] = 0;
+    for (int c = 0; c < kSpan; ++c) best[c] = -INFINITY, steps[c] = 0;
     for (int step = 0; step <= b.steps; ++step) {
       A values[kSpan] = {};
       b.sample(image, box, place % 4, step, [&](int64_t first, A weight) {
@@ -52,15 +52,13 @@ void find_largest(const Context& context, Borders<A> b, int64_t images, const A*
         });
       });
       for (int c = 0; c < kSpan; ++c) {
-        const bool wins = (values[c] == values[c]) & !(values[c] <= best[c]);
+        const bool wins = (best[c] == best[c]) & !(values[c] <= best[c]);
         best[c] = wins ? values[c] : best[c], steps[c] = wins ? step : steps[c];
       }
     }
     const int64_t own = place * b.channels + span * kSpan;
-    if (largest)
-      for_span(left, [&](int c) { largest[own + c] = best[c] == best[c] ? best[c] : 0; });
-    if (winners)
-      for_span(left, [&](int c) { winners[own + c] = best[c] == best[c] ? steps[c] : -1; });
+    if (largest) for_span(left, [&](int c) { largest[own + c] = best[c]; });
+    if (winners) for_span(left, [&](int c) { winners[own + c] = steps[c]; });
   });
 }
 
@@ -81,7 +79,6 @@ void route_to_winners(const Context& context, Borders<A> b, int64_t images, int6
     for (int64_t box = first; box < first + run && box < b.count; ++box) {
       for (int64_t c = span * kChannels; c < (span + 1) * kChannels && c < b.channels; ++c) {
         const int64_t own = ((image * b.count + box) * 4 + task % 4) * b.channels + c;
-        if (winners[own] < 0) continue;
         b.sample(image, box, task % 4, winners[own], [&](int64_t place, A weight) {
 #ifdef __CUDACC__
           atomicAdd(sums + place + c, grad[own] * weight);

@@ -1,4 +1,4 @@
-// The grid of a voxelization. Its numbers are rounded to float32, whatever the points' dtype.
+// The grid of a voxelization. Its numbers are rounded to the points' working type, A.
 #pragma once
 
 #include <cmath>
@@ -13,9 +13,9 @@ struct VoxelGrid {
 
   explicit VoxelGrid(const Options& options) {
     for (int axis = 0; axis < 3; ++axis) {
-      const float side = options.number("size", axis), start = options.number("range", axis);
+      const A side = options.number("size", axis), start = options.number("range", axis);
       size[axis] = side, low[axis] = start;
-      cells[axis] = std::round((float(options.number("range", axis + 3)) - start) / side);
+      cells[axis] = std::round((A(options.number("range", axis + 3)) - start) / side);
     }
   }
 

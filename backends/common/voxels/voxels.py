@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cvops.backends.common.core.native import as_dense, as_indices, launch, register, working_dtype
+from cvops.registry import operators
 
 
 def cells_of(points: Tensor, size: Sequence[float], limits: Sequence[float]) -> Tensor:
@@ -21,7 +22,9 @@ def cells_of(points: Tensor, size: Sequence[float], limits: Sequence[float]) -> 
 def _distinct(coors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     groups, first_rows, counts = (coors.new_empty(len(coors), dtype=torch.int32) for _ in range(3))
     rows = as_indices(coors) if coors.is_cuda else as_dense(coors, torch.int64)
-    count = launch("distinct_rows", rows, groups, first_rows, counts)
+    is_unchecked, count = divmod(launch("distinct_rows", rows, groups, first_rows, counts), 2**32)
+    if is_unchecked:  # a GPU has met signed cells
+        operators()["distinct_cells"].check_values(coors)
     distinct = coors.new_empty(count, coors.shape[1])
     launch(
         "gather_rows",

@@ -17,8 +17,8 @@ std::vector<Frame<Vector<A>>> frames_of(const A* boxes, int64_t count) {
     const Frame<A> one = frame_of(boxes + 7 * i);
     auto& all = frames[i / kLanes<A>];
     const int lane = i % kLanes<A>;
-    all.x[lane] = one.x, all.y[lane] = one.y, all.middle[lane] = one.middle;
-    all.half_x[lane] = one.half_x, all.half_y[lane] = one.half_y, all.half_z[lane] = one.half_z;
+    all.x[lane] = one.x, all.y[lane] = one.y, all.bottom[lane] = one.bottom;
+    all.half_x[lane] = one.half_x, all.half_y[lane] = one.half_y, all.top[lane] = one.top;
     all.cos[lane] = one.cos, all.sin[lane] = one.sin;
   }
   return frames;

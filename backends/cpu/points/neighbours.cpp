@@ -244,10 +244,10 @@ void ball_query(const Context& context, const Tensor& points, const Tensor& cent
   const Clouds clouds{points, centres, starts_of(points, point_counts),
                       starts_of(centres, centre_counts)};
   const int64_t k = hits.sizes[hits.dims - 1];
-  const float inner = options.number("inner"), outer = options.number("outer");
+  const double inner = options.number("inner"), outer = options.number("outer");
   with_working_type(points.dtype, [&](auto number) {
     using A = decltype(number);
-    const InShell<A> shell{inner * inner, outer * outer};
+    const InShell<A> shell{A(inner) * A(inner), A(outer) * A(outer)};
     search<A>(context, clouds, shell, k, [&](int64_t centre, const auto& best, int64_t found) {
       int* own = hits.data<int>() + centre * k;
       for (int64_t i = 0; i < found; ++i) own[i] = Keys<A>::number(best[i]);

@@ -2,6 +2,7 @@
 // so there are no atomics, and sums run in the order of the rows.
 #include <cmath>
 
+#include "common/core/arithmetic.h"
 #include "common/core/indices.h"
 #include "common/points/reduction.h"
 #include "cpu/core/parallel.h"
@@ -62,9 +63,8 @@ void for_each_range(const Context& context, const Tensor& features, const Tensor
   });
 }
 
-// `nothing` is what max_or_zero gives where no row wins.
 void reduce(const Context& context, const Tensor& features, const Tensor& groups,
-            const Tensor& counts, const Tensor& reduced, Reduction kind, float nothing) {
+            const Tensor& counts, const Tensor& reduced, Reduction kind) {
   const bool is_max = kind >= Reduction::max;
   const int64_t channels = features.sizes[1];
   for_each_range(context, features, reduced, [&](auto stored, int64_t first, int64_t last) {
@@ -76,11 +76,11 @@ void reduce(const Context& context, const Tensor& features, const Tensor& groups
                        [&](auto part, int64_t from, int64_t to) {
       const Vector<T> values = part.read(features.data<T>() + from, 0),
                       held = part.read(results + to, 0);
-      part.write(results + to, 0, is_max ? lanewise_max(values, held) : values + held);
+      part.write(results + to, 0, is_max ? greater_or_nan(values, held) : values + held);
     });
     if (kind == Reduction::max_or_zero) {
       for (A* each = results + first * channels; each < results + last * channels; ++each)
-        *each = *each == -INFINITY ? nothing : *each;
+        *each = *each == -INFINITY ? 0 : *each;
     }
     for (int64_t group = first; counts && group < last; ++group) {
       const A count = Indices(counts)[group];
@@ -89,30 +89,63 @@ void reduce(const Context& context, const Tensor& features, const Tensor& groups
   });
 }
 
+// Sums or means of float32, added up in float64.
+void add_widely(const Context& context, const Tensor& features, Indices groups, Indices counts,
+                const Tensor& reduced) {
+  const int64_t channels = features.sizes[1];
+  Tensor all_sums = Tensor::dense(Dtype::float64, {reduced.numel()});
+  context.allocate({&all_sums});
+  for_each_range(context, features, reduced, [&](auto, int64_t first, int64_t last) {
+    double* __restrict sums = all_sums.data<double>();
+    std::fill(sums + first * channels, sums + last * channels, 0);
+    for (int64_t row = 0; row < features.sizes[0]; ++row) {
+      const int64_t group = groups[row];
+      if (group < first || group >= last) continue;
+      const float* values = features.data<float>() + row * channels;
+      for (int64_t c = 0; c < channels; ++c) sums[group * channels + c] += values[c];
+    }
+    for (int64_t group = first; group < last; ++group) {
+      const double share = counts && counts[group] > 1 ? 1.0 / counts[group] : 1;
+      for (int64_t i = group * channels; i < (group + 1) * channels; ++i)
+        reduced.data<float>()[i] = sums[i] * share;
+    }
+  });
+}
+
 // `reduced` has the working dtype. With counts, sums become means.
 void reduce_rows(const Context& context, const Tensor& features, const Tensor& groups,
                  const Tensor& counts, const Tensor& reduced, const Options& options) {
-  reduce(context, features, groups, counts, reduced, reduction_in(options), 0);
+  const Reduction kind = reduction_in(options);
+  if (kind < Reduction::max && options.flag("wide") && features.dtype == Dtype::float32)
+    return add_widely(context, features, Indices(groups), Indices(counts), reduced);
+  reduce(context, features, groups, counts, reduced, kind);
 }
 CVOPS_KERNEL(reduce_rows);
 
-// A maximum becomes NaN once a row has claimed it.
+// The first row that attains a maximum takes its gradient, which is then zero for the others.
 void route_to_maxima(const Context& context, const Tensor& features, const Tensor& groups,
                      const Tensor& grad, const Tensor& grad_features, const Options& options) {
   Tensor maxima = Tensor::dense(working_dtype(grad.dtype), {grad.sizes[0], grad.sizes[1]});
-  context.allocate({&maxima});
-  reduce(context, features, groups, {}, maxima, reduction_in(options), NAN);
+  Tensor unclaimed = Tensor::dense(grad.dtype, {grad.numel()});
+  context.allocate({&maxima, &unclaimed});
+  reduce(context, features, groups, {}, maxima, Reduction::max);
   std::fill_n(grad_features.data<char>(), grad_features.bytes(), 0);
+  const bool can_infinity_win = reduction_in(options) == Reduction::max;
   for_each_range(context, features, maxima, [&](auto stored, int64_t first, int64_t last) {
     using T = decltype(stored);
     using A = Working<T>;
+    const int64_t channels = grad.sizes[1];
+    const A loser = can_infinity_win ? NAN : -INFINITY;
+    std::copy(grad.data<T>() + first * channels, grad.data<T>() + last * channels,
+              unclaimed.data<T>() + first * channels);
     for_each_member<T>(features, Indices(groups), first, last,
                        [&](auto part, int64_t row, int64_t group) {
-      const Vector<T> held = part.read(maxima.data<A>() + group, 0);
-      const auto wins = part.read(features.data<T>() + row, 0) == held;
-      part.write(grad_features.data<T>() + row, 0,
-                 wins ? part.read(grad.data<T>() + group, 0) : Vector<T>{});
-      part.write(maxima.data<A>() + group, 0, wins ? broadcast(A(NAN)) : held);
+      const Vector<T> values = part.read(features.data<T>() + row, 0),
+                      left = part.read(unclaimed.data<T>() + group, 0);
+      const auto wins = ((values == part.read(maxima.data<A>() + group, 0)) & (values != loser)) |
+                        (values != values);
+      part.write(grad_features.data<T>() + row, 0, wins ? left : Vector<T>{});
+      part.write(unclaimed.data<T>() + group, 0, wins ? Vector<T>{} : left);
     });
   });
 }

@@ -1,28 +1,32 @@
 // Farthest point sampling. A pick changes only the leaves that it is nearer to than their farthest
 // point is to all earlier picks.
+#include "common/points/preference.h"
 #include "cpu/core/parallel.h"
 #include "cpu/points/tree.h"
 
 namespace cvops::cpu {
 namespace {
 
-// mmcv's order among ties: by the reversed low bits of the number, and then by the number.
-class Preference {
- public:
-  explicit Preference(int count) {
-    while (2 * (low_bits_ + 1) <= std::min(count, 1024)) low_bits_ = 2 * low_bits_ + 1;
-  }
+template <typename V>
+using Ranks = decltype(V{} < V{});
 
-  // `held` is -1 before the first.
-  int better(int held, int other) const {
-    if (held < 0) return other;
-    const int differing = (held ^ other) & low_bits_;
-    if (!differing) return std::min(held, other);
-    return held & differing & -differing ? other : held;
-  }
+constexpr int kLastRank = INT32_MAX;
 
- private:
-  int low_bits_ = 0;
+// Keeps the least rank among the lanes whose distance is that one.
+template <typename V>
+struct LeastRank {
+  Ranks<V> least = Ranks<V>{} + kLastRank;
+
+  template <typename A>
+  CVOPS_INLINE void offer(V distances, A distance, Ranks<V> ranks) {
+    least = (distances == distance) & (ranks < least) ? ranks : least;
+  }
+  CVOPS_INLINE int result() const {
+    auto rank = least[0];
+    for (size_t lane = 1; lane < sizeof(V) / sizeof(rank); ++lane)
+      rank = std::min(rank, least[lane]);
+    return rank;
+  }
 };
 
 template <typename A>
@@ -34,12 +38,16 @@ class Sampler {
     // A pick tests every leaf's box and every point of a few leaves, so the two are balanced.
     tree_.build(points, count, columns, std::max<int>(64, std::sqrt(count)));
     const auto& leaves = tree_.level(0);
-    nearest_.resize(tree_.first_block(leaves.boxes));
+    nearest_.resize(tree_.first_block(leaves.boxes)), ranks_.resize(nearest_.size());
     for (size_t block = 0; block < nearest_.size(); ++block) {
-      for (int lane = 0; lane < kWidth; ++lane)
-        nearest_[block][lane] = tree_.numbers(block)[lane] < 0 ? 0 : INFINITY;
+      for (int lane = 0; lane < kWidth; ++lane) {
+        const int number = tree_.numbers(block)[lane];
+        nearest_[block][lane] = number < 0 ? 0 : INFINITY;
+        ranks_[block][lane] = preference_.rank_of(number);
+      }
     }
     farthest_.assign(leaves.groups(), V{});
+    leaf_ranks_.assign(leaves.groups(), Ranks<V>{} + kUnknown);
     for (int64_t leaf = 0; leaf < leaves.boxes; ++leaf)
       farthest_[leaf / kWidth][leaf % kWidth] = INFINITY;
   }
@@ -55,14 +63,16 @@ class Sampler {
 
  private:
   using V = Vector<A>;
-  static constexpr int kWidth = kLanes<A>;
+  static constexpr int kWidth = kLanes<A>, kUnknown = -1;
 
   // Takes a new pick into account, and returns the greatest distance that is left.
   A approach(const A* pick) {
     V greatest{};
     for (size_t group = 0; group < farthest_.size(); ++group) {
       const V least = tree_.least_distances(tree_.level(0), group, pick);
-      for_each_true_lane(least < farthest_[group], [&](int lane) {
+      const auto is_near = least < farthest_[group];
+      leaf_ranks_[group] |= is_near;  // which is kUnknown where it is true
+      for_each_true_lane(is_near, [&](int lane) {
         const int64_t leaf = group * kWidth + lane;
         V farthest{};
         for (int64_t block = tree_.first_block(leaf); block < tree_.first_block(leaf + 1);
@@ -78,26 +88,28 @@ class Sampler {
     return greatest_lane(greatest);
   }
 
-  int preferred_at(A distance) const {
-    int best = -1;
+  // On a grid most leaves tie. Each is searched once, and again only after a pick came near it.
+  int preferred_at(A distance) {
+    LeastRank<V> best;
     for (size_t group = 0; group < farthest_.size(); ++group) {
-      for_each_true_lane(farthest_[group] == distance, [&](int place) {
-        const int64_t leaf = group * kWidth + place;
-        for (int64_t block = tree_.first_block(leaf); block < tree_.first_block(leaf + 1);
-             ++block) {
-          for_each_true_lane(nearest_[block] == distance, [&](int lane) {
-            best = preference_.better(best, tree_.numbers(block)[lane]);
-          });
-        }
+      for_each_true_lane((farthest_[group] == distance) & (leaf_ranks_[group] < 0), [&](int lane) {
+        const int64_t leaf = group * kWidth + lane;
+        LeastRank<V> own;
+        for (int64_t block = tree_.first_block(leaf); block < tree_.first_block(leaf + 1); ++block)
+          own.offer(nearest_[block], distance, ranks_[block]);
+        leaf_ranks_[group][lane] = own.result();
       });
+      best.offer(farthest_[group], distance, leaf_ranks_[group]);
     }
-    return best;
+    return preference_.index_of(best.result());
   }
 
   const Preference preference_;
   PointTree<A> tree_;
-  std::vector<V> nearest_;   // by block: each point's squared distance to the picks
-  std::vector<V> farthest_;  // by group of leaves: the greatest of those in each
+  std::vector<V> nearest_;            // by block: each point's squared distance to the picks
+  std::vector<V> farthest_;           // by group of leaves: the greatest of those in each
+  std::vector<Ranks<V>> ranks_;       // by block: each point's rank among ties
+  std::vector<Ranks<V>> leaf_ranks_;  // by group of leaves: the least of those at the greatest
 };
 
 template <typename T>
@@ -107,6 +119,8 @@ void pick_by_distances(const T* matrix, int count, int* picks, int64_t wanted) {
   const Preference preference(count);
   std::vector<Vector<T>> nearest(ceil_div(count, width), broadcast(A(INFINITY)));
   for (int lane = count % width; lane % width; ++lane) nearest.back()[lane] = NAN;
+  std::vector<Ranks<Vector<T>>> ranks(nearest.size());
+  for (int i = 0; i < count; ++i) ranks[i / width][i % width] = preference.rank_of(i);
   for (int64_t i = 1; i < wanted; ++i) {
     const T* row = matrix + int64_t(picks[i - 1]) * count;
     Vector<T> greatest = broadcast(A(-INFINITY));
@@ -116,12 +130,10 @@ void pick_by_distances(const T* matrix, int count, int* picks, int64_t wanted) {
       held = distances < held ? distances : held, greatest = lanewise_max(held, greatest);
     });
     const A distance = greatest_lane(greatest);
-    int best = -1;
-    for (size_t block = 0; block < nearest.size(); ++block) {
-      for_each_true_lane(nearest[block] == distance,
-                         [&](int lane) { best = preference.better(best, block * width + lane); });
-    }
-    picks[i] = best;
+    LeastRank<Vector<T>> best;
+    for (size_t block = 0; block < nearest.size(); ++block)
+      best.offer(nearest[block], distance, ranks[block]);
+    picks[i] = preference.index_of(best.result());
   }
 }
 
@@ -142,7 +154,8 @@ void sample_points(const Context& context, const Tensor& points, const Tensor& p
   const int64_t count = points.sizes[1], columns = points.sizes[2];
   with_working_type(points.dtype, [&](auto number) {
     using A = decltype(number);
-    const auto sample = [&, sampler = Sampler<A>(count)](int64_t cloud, int* own) mutable {
+    const auto sample = [&, sampler = Sampler<A>(std::max<int64_t>(count, 1))](int64_t cloud,
+                                                                               int* own) mutable {
       sampler.start(points.data<A>() + cloud * count * columns, count, columns);
       sampler.pick(own, picks.sizes[1]);
     };

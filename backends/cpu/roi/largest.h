@@ -5,7 +5,8 @@
 
 namespace cvops::cpu {
 
-// For each channel of a Line, the largest candidate and its number. Of equals, the first.
+// For each channel of a Line, the largest candidate and its number. Of equals, the first; and
+// a NaN is larger than any number.
 template <typename Channels>
 class Largest {
  public:
@@ -46,8 +47,9 @@ class Largest {
 
   CVOPS_INLINE void offer(const Channels& line, int number) {
     for (int i = 0; i < Channels::kVectors; ++i) {
-      numbers_[i] = line.of[i] >= best_.of[i] ? Numbers{} + number : numbers_[i];
-      best_.of[i] = line.of[i] > best_.of[i] ? line.of[i] : best_.of[i];
+      const auto wins = (line.of[i] >= best_.of[i]) | (line.of[i] != line.of[i]);
+      numbers_[i] = wins ? Numbers{} + number : numbers_[i];
+      best_.of[i] = wins ? line.of[i] : best_.of[i];
     }
   }
 

@@ -36,23 +36,23 @@ int64_t distinct_rows(const Context&, const Tensor& rows, const Tensor& group_of
   const auto row = [&](int64_t i) { return rows.data<int64_t>() + i * columns; };
   std::vector<Item> items;
   items.reserve(rows.sizes[0]);
-  std::vector<uint64_t> used_bits(columns);
+  std::vector<int64_t> least(columns), greatest(columns);
   for (int i = 0; i < rows.sizes[0]; ++i) {
     group_of_row.data<int>()[i] = -1;
-    if (std::any_of(row(i), row(i + 1), [](int64_t x) { return x < 0; })) continue;
-    for (int64_t c = 0; c < columns; ++c) used_bits[c] |= row(i)[c];
+    if (std::any_of(row(i), row(i + 1), [](int64_t x) { return x == -1; })) continue;
+    for (int64_t c = 0; c < columns; ++c)
+      least[c] = std::min(least[c], row(i)[c]), greatest[c] = std::max(greatest[c], row(i)[c]);
     items.push_back({0, i});
   }
-  const auto width = [&](int64_t c) {
-    return used_bits[c] ? 64 - __builtin_clzll(used_bits[c]) : 0;
-  };
+  const auto width = [&](int64_t c) { return bits_for(uint64_t(greatest[c]) - least[c]); };
   int keys = 0;
   for (int64_t last = columns, first = last; last > 0; last = first, ++keys) {
-    int bits = 0;
+    int bits = width(--first);
     while (first > 0 && bits + width(first - 1) < 64) bits += width(--first);
     for (Item& item : items) {
-      item.key = 0;
-      for (int64_t c = first; c < last; ++c) item.key = item.key << width(c) | row(item.row)[c];
+      const auto value = [&](int64_t c) { return uint64_t(row(item.row)[c]) - least[c]; };
+      item.key = value(first);
+      for (int64_t c = first + 1; c < last; ++c) item.key = item.key << width(c) | value(c);
     }
     sort_stably(items, bits);
   }

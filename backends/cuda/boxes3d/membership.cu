@@ -37,7 +37,8 @@ void test_points(const Context& context, const Tensor& points, const Tensor& box
     int holder = -1;
 #pragma unroll 4
     for (int64_t box = count - 1; box >= 0; --box) {
-      if (frames[cloud * count + box].holds(x, y, z)) holder = box;
+      const Frame<A> frame = frames[cloud * count + box];
+      if (frame.holds(x, y, z)) holder = box;
     }
     answers[cloud * length + i] = holder;
   });

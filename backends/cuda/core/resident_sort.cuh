@@ -16,6 +16,7 @@ struct Problem {
   int* values[2];
   uint16_t* histograms;  // (block, bin)
   int count, items, passes, digit_bits, bits;
+  const int* is_needed = nullptr;  // if it is given and 0, nothing is sorted
 };
 
 __device__ __forceinline__ int sum_through_lane(int value) {
@@ -32,6 +33,7 @@ __global__ __launch_bounds__(kThreads) void sort(const __grid_constant__ Problem
   constexpr int kBinsALoad = 8, kLoadsARow = kBins / kBinsALoad;
   __shared__ uint16_t in_warp[kWarps][kBins];
   __shared__ int totals[kBins], starts[kBins], of_warps[kWarps];
+  if (p.is_needed && !*p.is_needed) return;
   const auto grid = cooperative_groups::this_grid();
   const int warp = threadIdx.x / kWarp, lane = lane_in_warp(), bin = threadIdx.x;
   const int first = (blockIdx.x * kWarps + warp) * p.items * kWarp + lane;

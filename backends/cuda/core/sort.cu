@@ -51,6 +51,31 @@ void Pairs::sort(const Context& context, int bits) {
   values = both_values.Current(), spare_values_ = both_values.Alternate();
 }
 
+int Pairs::tile_size(const Context& context) {
+  return multiprocessors(context) * resident_sort::kThreads * resident_sort::kMostItems;
+}
+
+void Pairs::sort_tiles_if(const Context& context, const int* is_needed, unsigned* tile_keys) {
+  using namespace resident_sort;
+  constexpr int kPasses = 4;  // an even number, which leaves the values where they were
+  Tensor histograms = Tensor::dense(Dtype::int16, {multiprocessors(context), kBins});
+  context.allocate({&histograms});
+  for (int64_t first = 0, tile = tile_size(context); first < count_; first += tile) {
+    const int count = std::min(tile, count_ - first);
+    launch(context, resident_sort::sort,
+           {ceil_div(count, kMostItems * kThreads), kThreads, 0, 1, true},
+           Problem{{tile_keys + first, spare_keys_ + first},
+                   {values + first, spare_values_ + first},
+                   histograms.data<uint16_t>(),
+                   count,
+                   kMostItems,
+                   kPasses,
+                   32 / kPasses,
+                   32,
+                   is_needed});
+  }
+}
+
 void accumulate(const Context& context, int* values, int64_t count) {
   if (count > INT_MAX) reject("it would count 2^31 items or more; split the batch");
   if (count < 2) return;

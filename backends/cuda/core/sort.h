@@ -13,6 +13,10 @@ class Pairs {
   // Stably, by the keys' lowest bits. Both pointers may change.
   void sort(const Context& context, int bits);
 
+  // Sorts each tile of `values` by 32 bits of other keys, if *is_needed on the device is not 0.
+  void sort_tiles_if(const Context& context, const int* is_needed, unsigned* tile_keys);
+  static int tile_size(const Context& context);
+
   unsigned* keys;
   int* values;
 

@@ -16,6 +16,11 @@ constexpr bool kHasTensorCores = sizeof(T) < 8;
 constexpr bool kHasTensorCores = std::is_same_v<T, Half>;
 #endif
 
+// Whether products are 3xTF32. They are NaN if an operand is infinite or rounds to infinity, so
+// the caller must work such sums out again.
+template <typename T>
+constexpr bool kSplitsOperands = kHasTensorCores<T> && std::is_same_v<T, float>;
+
 // Two 16-bit values; or a float32 as the sum of two TF32 numbers, whose three largest products are
 // as exact as float32's own.
 template <typename T>

@@ -16,11 +16,16 @@ constexpr int kBitsAnAxis = 10, kBits = 3 * kBitsAnAxis;
 // Maps a cloud into the curve's cube: evenly near its middle, and by the logarithm far from there,
 // so that neither outliers nor a clump take all the resolution.
 struct Lens {
+  double origin[3];  // a point of a float64 cloud, whose digits float32 would otherwise lose
   float middle[3], inverse_radius, cells_an_octave;
 
-  __device__ unsigned cell(float value, int axis) const {
+  __device__ float moved(float value, int) const { return value; }
+  __device__ float moved(double value, int axis) const { return value - origin[axis]; }
+
+  template <typename A>
+  __device__ unsigned cell(A value, int axis) const {
     constexpr float kHalf = 1 << (kBitsAnAxis - 1);
-    const float offset = (value - middle[axis]) * inverse_radius;
+    const float offset = (moved(value, axis) - middle[axis]) * inverse_radius;
     const float cells = fminf(__log2f(1 + fabsf(offset)) * cells_an_octave, kHalf - 1);
     return kHalf + copysignf(cells, offset);
   }
@@ -38,17 +43,24 @@ __device__ __forceinline__ void find_medians(const float (&values)[Count], float
   for (int i = 0; i < Count; ++i) medians[i] = greatest_in_warp(lower[i] <= half ? values[i] : NAN);
 }
 
-// A warp looks at 32 points of a cloud. Repeats count once, since padding may be most of it.
+// A warp looks at 32 points of a cloud. Repeats count once, since padding may be most of it. With
+// `order`, the range is of places in that.
 template <typename A>
-__device__ __forceinline__ Lens fit_lens(const A* rows, int columns, Range range) {
+__device__ __forceinline__ Lens fit_lens(const A* rows, int columns, Range range,
+                                         const int* order = nullptr) {
   constexpr float kMostOctaves = 12, kMargin = 4;
-  const int64_t row = range.first + (range.last - range.first) * lane_in_warp() / kWarp;
-  const auto sample = Point<A>::read(rows, row, columns);
-  Point<float> point{{float(sample.at[0]), float(sample.at[1]), float(sample.at[2])}};
+  const int64_t place = range.first + (range.last - range.first) * lane_in_warp() / kWarp;
+  const auto sample = Point<A>::read(rows, order ? order[place] : place, columns);
+  Lens lens{};
+  if constexpr (sizeof(A) == 8) {
+    const auto origin = sample.of_lane(__ffs(lanes_where(sample.is_finite())) - 1);
+    for (int c = 0; c < 3; ++c) lens.origin[c] = origin.is_finite() ? origin.at[c] : 0;
+  }
+  Point<float> point;
+  for (int c = 0; c < 3; ++c) point.at[c] = lens.moved(sample.at[c], c);
   const float digest = point.at[0] + 1.618f * point.at[1] + 2.718f * point.at[2];
   if ((__match_any_sync(kWholeWarp, digest) & earlier_lanes()) || !isfinite(digest))
     point = {{NAN, NAN, NAN}};
-  Lens lens;
   find_medians(point.at, lens.middle);
   float distance[] = {NAN}, radius;
   for (int c = 0; c < 3; ++c) distance[0] = fmaxf(distance[0], fabsf(point.at[c] - lens.middle[c]));
@@ -112,12 +124,66 @@ __global__ __launch_bounds__(kThreads) void sort_small(const A* rows, int column
   }
 }
 
+// The places around `place`, within a tile, that have its sorted key.
+__device__ __forceinline__ Range run_around(const unsigned* keys, int64_t place, Range tile) {
+  Range run{tile.first, place + 1};
+  for (int64_t end = place; run.first < end;) {
+    const int64_t middle = (run.first + end) / 2;
+    keys[middle] < keys[place] ? run.first = middle + 1 : end = middle;
+  }
+  for (int64_t end = tile.last; run.last < end;) {
+    const int64_t middle = (run.last + end) / 2;
+    keys[middle] > keys[place] ? end = middle : run.last = middle + 1;
+  }
+  return run;
+}
+
+// No lens suits every cloud: scans that lie far apart each fall into a few cells, in no order. So
+// the points of a crowded cell get a lens of their own, and are sorted again. A new key is a place
+// in the tile, with a fraction. `is_needed` starts as 0, and usually stays so.
+template <typename A>
+void sort_crowded_cells(const Context& context, const A* rows, int columns, int64_t count,
+                        Pairs& pairs, int* is_needed) {
+  constexpr int kHalfACrowd = 64;
+  const int tile_size = Pairs::tile_size(context), fraction_bits = 32 - bits_for(tile_size);
+  Tensor new_keys = Tensor::dense(Dtype::int32, {count});
+  context.allocate({&new_keys});
+  for_each(context, ceil_div(count, kWarp) * kWarp,
+           [=, keys = pairs.keys, order = pairs.values,
+            results = new_keys.data<unsigned>()] __device__(int64_t thread) {
+    const int64_t place = min(thread, count - 1), start = unsigned(place) / tile_size * tile_size;
+    const Range tile{start, min(start + tile_size, count)};
+    const auto has_own_key = [&](int64_t other) {
+      return other >= tile.first && other < tile.last && keys[other] == keys[place];
+    };
+    Range run{place, place + 1};
+    if (has_own_key(place - kHalfACrowd) | has_own_key(place + kHalfACrowd))
+      run = run_around(keys, place, tile);
+    unsigned key = unsigned(place - start) << fraction_bits;
+    for (unsigned left = lanes_where(run.last - run.first >= 2 * kHalfACrowd); left;) {
+      const Range crowd{from_lane(run.first, __ffs(left) - 1),
+                        from_lane(run.last, __ffs(left) - 1)};
+      const Lens lens = fit_lens(rows, columns, crowd, order);
+      left &= ~lanes_where(run.first == crowd.first);
+      if (run.first != crowd.first) continue;
+      const auto point = Point<A>::read(rows, order[place], columns);
+      const uint64_t room = uint64_t(run.last - run.first) << fraction_bits;
+      key = (unsigned(run.first - start) << fraction_bits) +
+            (place_on_curve<kBits>(point, lens) * room >> kBits);
+      const auto first = Point<A>::read(rows, order[run.first], columns);
+      if (point.is_finite() && squared_distance(point, first) != 0) *is_needed = 1;
+    }
+    if (thread < count) results[place] = key;
+  });
+  pairs.sort_tiles_if(context, is_needed, new_keys.data<unsigned>());
+}
+
 // The rows' numbers in that order. A cloud keeps its range, and equal points their order.
 template <typename A>
 const int* order_of(const Context& context, const A* rows, int columns, Clouds clouds) {
   const bool is_small = !clouds.ends && clouds.longest <= kThreads * kItems;
   Tensor scratch =
-      Tensor::dense(Dtype::int32, {is_small ? clouds.rows : clouds.count * int(sizeof(Lens))});
+      Tensor::dense(Dtype::int32, {is_small ? clouds.rows : clouds.count * int(sizeof(Lens)) + 1});
   context.allocate({&scratch});
   if (is_small) {
     launch(context, sort_small<A>, {clouds.count, kThreads}, rows, columns, int(clouds.longest),
@@ -126,6 +192,7 @@ const int* order_of(const Context& context, const A* rows, int columns, Clouds c
   }
   Pairs pairs(context, clouds.rows);
   Lens* lenses = scratch.data<Lens>();
+  int* is_crowded = scratch.data<int>() + scratch.numel() - 1;
   for_each(context, clouds.count * kWarp, [=] __device__(int64_t thread) {
     const Range range = clouds.range(thread / kWarp);
     if (range.first == range.last) return;
@@ -141,8 +208,10 @@ const int* order_of(const Context& context, const A* rows, int columns, Clouds c
     const unsigned place = cloud < clouds.count ? place_on_curve<kBits>(point, lenses[cloud]) : 0;
     keys[row] = unsigned(cloud) << curve_bits | place >> (kBits - curve_bits);
     numbers[row] = row;
+    if (row == 0) *is_crowded = 0;
   });
   pairs.sort(context, cloud_bits + curve_bits);
+  sort_crowded_cells(context, rows, columns, clouds.rows, pairs, is_crowded);
   return pairs.values;
 }
 

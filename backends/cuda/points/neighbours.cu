@@ -23,17 +23,17 @@ void search_in(const Context& context, const Tensor& points, const Search<A>& se
 // Without the two tensors of ends, the clouds are (B, N, C). Without squares, it is a ball.
 void search(const Context& context, const Tensor& points, const Tensor& queries,
             const Tensor& point_ends, const Tensor& query_ends, const Tensor& indices,
-            const Tensor& squares, float inner, float outer) {
+            const Tensor& squares, double inner, double outer) {
   const auto search_part = [&](int64_t first, int64_t count) {
     const auto part = [&](const Tensor& x) { return point_ends ? x : x.narrow(0, first, count); };
     with_working_type(points.dtype, [&](auto number) {
       using A = decltype(number);
-      search_in(
-          context, part(points),
-          Search<A>{part(queries).template data<A>(), Clouds::of(part(points), point_ends),
-                    Clouds::of(part(queries), query_ends), points.sizes[points.dims - 1],
-                    int(indices.sizes[indices.dims - 1]), !squares, inner * inner, outer * outer,
-                    part(indices).template data<int>(), part(squares).template data<A>()});
+      search_in(context, part(points),
+                Search<A>{part(queries).template data<A>(), Clouds::of(part(points), point_ends),
+                          Clouds::of(part(queries), query_ends), points.sizes[points.dims - 1],
+                          int(indices.sizes[indices.dims - 1]), !squares, A(inner) * A(inner),
+                          A(outer) * A(outer), part(indices).template data<int>(),
+                          part(squares).template data<A>()});
     });
   };
   point_ends ? search_part(0, 0) : curve::for_each_part(points, search_part);

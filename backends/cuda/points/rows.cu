@@ -1,4 +1,5 @@
 // Gathering and reducing rows (N, C).
+#include "common/core/arithmetic.h"
 #include "common/core/indices.h"
 #include "common/points/reduction.h"
 #include "cuda/core/copy.h"
@@ -66,14 +67,14 @@ struct Sum {
   __device__ static void join(A* target, A value) { atomicAdd(target, value); }
 };
 
-// Of floats, or of unsigned 64-bit integers.
+// Of floats, among which NaN is the greatest, or of unsigned 64-bit integers.
 template <typename A>
 struct Maximum {
   using Value = A;
   static constexpr A kNothing = std::is_integral_v<A> ? 0 : -INFINITY;
-  __device__ static A of(A a, A b) { return max(a, b); }
+  __device__ static A of(A a, A b) { return greater_or_nan(a, b); }
   // One zero may raise the other.
-  __device__ static bool changes(const A* target, A value) { return value >= __ldcg(target); }
+  __device__ static bool changes(const A* target, A value) { return !(value < __ldcg(target)); }
 
   __device__ static void join(A* target, A value) {
     using Signed = std::conditional_t<sizeof(A) == 4, int, long long>;
@@ -82,8 +83,8 @@ struct Maximum {
     memcpy(&bits, &value, sizeof(A));
     if constexpr (std::is_integral_v<A>) {
       atomicMax(target, value);
-    } else if (bits >= 0) {
-      atomicMax(reinterpret_cast<Signed*>(target), bits);
+    } else if (bits >= 0 || isnan(value)) {
+      atomicMax(reinterpret_cast<Signed*>(target), bits & Signed(~Unsigned(0) >> 1));
     } else {  // floats with the sign bit have the reverse order of their bits
       atomicMin(reinterpret_cast<Unsigned*>(target), Unsigned(bits));
     }
@@ -125,7 +126,7 @@ void reduce_atomically(const Context& context, Members<T> members, typename Join
 }
 
 template <typename Join, typename T>
-void reduce_atomically(const Context& context, Members<T> members, Working<T>* results) {
+void reduce_atomically(const Context& context, Members<T> members, typename Join::Value* results) {
   reduce_atomically<Join>(context, members, results, [=] __device__(int64_t row, int64_t channel) {
     return members.value(row, channel);
   });
@@ -152,6 +153,26 @@ void find_maxima_or_zeros(const Context& context, Members<T> members, const Tens
   });
 }
 
+// Into `sums`, which may be the results themselves or wider. With counts, they become means.
+template <typename T, typename S>
+void add(const Context& context, Members<T> members, Indices counts, const Tensor& sums,
+         Working<T>* results, const Options& options) {
+  const int64_t channels = members.channels;
+  S* totals = sums.data<S>();
+  fill_with_zeros(context, sums);
+  if (needs_fixed_order(options, sizeof(T) == 8 ? Dtype::float64 : Dtype::float32, members.rows)) {
+    add_in_order(context, members, members.rows, totals, members.group_count, channels);
+  } else if constexpr (sizeof(T) < 8) {
+    reduce_atomically<Sum<S>>(context, members, totals);
+  }
+  const bool is_done = !counts && sums.address == results;
+  for_each<4>(context, is_done ? 0 : members.group_count, channels,
+              [=] __device__(int64_t group, int64_t channel) {
+    const int64_t place = group * channels + channel;
+    results[place] = counts && counts[group] > 1 ? totals[place] / S(counts[group]) : totals[place];
+  });
+}
+
 template <typename T>
 void reduce(const Context& context, Members<T> members, Indices counts, const Tensor& reduced,
             const Options& options) {
@@ -159,22 +180,19 @@ void reduce(const Context& context, Members<T> members, Indices counts, const Te
   const Reduction kind = reduction_in(options);
   if (kind == Reduction::max_or_zero) return find_maxima_or_zeros(context, members, reduced);
   A* results = reduced.data<A>();
-  const int64_t channels = members.channels;
   if (kind == Reduction::max) {
     for_each<4>(context, 1, reduced.numel(),
                 [=] __device__(int64_t, int64_t i) { results[i] = -INFINITY; });
     return reduce_atomically<Maximum<A>>(context, members, results);
   }
-  fill_with_zeros(context, reduced);
-  if (needs_fixed_order(options, reduced.dtype, members.rows)) {
-    add_in_order(context, members, members.rows, results, members.group_count, channels);
-  } else if constexpr (std::is_same_v<A, float>) {
-    reduce_atomically<Sum<A>>(context, members, results);
+  if constexpr (std::is_same_v<T, float>) {
+    if (options.flag("wide")) {
+      Tensor sums = Tensor::dense(Dtype::float64, {reduced.numel()});
+      context.allocate({&sums});
+      return add<T, double>(context, members, counts, sums, results, options);
+    }
   }
-  for_each<4>(context, counts ? members.group_count : 0, channels,
-              [=] __device__(int64_t group, int64_t channel) {
-    if (counts[group] > 1) results[group * channels + channel] /= A(counts[group]);
-  });
+  add<T, A>(context, members, counts, reduced, results, options);
 }
 
 // `reduced` has the working dtype, but for max_or_zero the features'. With counts, sums become
@@ -216,9 +234,9 @@ void route(const Context& context, Members<T> members, const T* grad, T* routed,
                                     [=] __device__(int64_t row, int64_t channel) -> Claim {
     const A value = members.value(row, channel) + 0;  // which makes the two zeros one
     const int64_t place = members.group(row) * channels + channel;
-    if (kIsWide ? place < 0 || value != maxima[place] : isnan(value)) return 0;
+    if (kIsWide && (place < 0 || (value != maxima[place] && !isnan(value)))) return 0;
     if (value == -INFINITY && !can_infinity_win) return 0;
-    const unsigned bits = kIsWide ? 0 : __float_as_uint(value);
+    const unsigned bits = kIsWide ? 0 : isnan(value) ? ~0u >> 1 : __float_as_uint(value);
     return Claim(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~unsigned(row);
   });
   for_each<4>(context, members.rows, channels, [=] __device__(int64_t row, int64_t channel) {

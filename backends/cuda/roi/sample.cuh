@@ -60,7 +60,7 @@ __device__ __forceinline__ void for_each_patch(const roi::UprightBin<float>& bin
   }
 }
 
-// A maximum of no candidates is NaN, which fmax passes over.
+// The maximum of an empty bin is 0.
 template <typename Bin, typename Reader>
 __device__ __forceinline__ auto pooled(const Bin& bin, roi::Part part, const Reader& read) {
   typename Reader::Read result{};
@@ -75,9 +75,10 @@ __device__ __forceinline__ auto pooled(const Bin& bin, roi::Part part, const Rea
     });
     return rounded_product(result, bin.scale);
   } else {
-    for (auto& value : result.of) value = NAN;
+    for (auto& value : result.of) value = bin.samples() ? -INFINITY : 0;
     const auto offer = [&](const auto& values, int) {
-      for (int i = 0; i < Reader::kChannels; ++i) result.of[i] = fmax(result.of[i], values.of[i]);
+      for (int i = 0; i < Reader::kChannels; ++i)
+        result.of[i] = greater_or_nan(result.of[i], values.of[i]);
     };
     bin.offer_backwards(read, offer, part);
     return result;
@@ -122,11 +123,9 @@ __global__ void __launch_bounds__(Threads, kThreadsAtOnce<T, Reader, Boxes> / Th
   const auto work = [&](unsigned, const Bin& bin, roi::Part part) {
     return pooled(bin, part, Reader(map, bin.plane, shape.channels, slice_of_block()));
   };
-  const auto merge = [](A a, A b) { return Bin::kAverages ? a + b : fmax(a, b); };
+  const auto merge = [](A a, A b) { return Bin::kAverages ? a + b : greater_or_nan(a, b); };
   const auto finish = [&](unsigned number, const Bin& bin, const typename Reader::Read& result) {
-    const auto value_of = [&](int i) {
-      return T(bin.plane < 0 ? NAN : !Bin::kAverages && isnan(result.of[i]) ? 0 : result.of[i]);
-    };
+    const auto value_of = [&](int i) { return T(bin.plane < 0 ? NAN : result.of[i]); };
     if constexpr (!kStages) {
       store(number, 0, value_of);
     } else {
@@ -162,13 +161,16 @@ __global__ __launch_bounds__(kThreads) void find_winners(roi::Map map, NumberedB
     for (One& each : best.of) each = {-INFINITY, roi::kNoWinner};
     const auto offer = [&](const auto& values, int candidate) {
       for (int i = 0; i < Reader::kChannels; ++i) {
-        if (values.of[i] >= best.of[i].value) best.of[i] = {values.of[i], candidate};
+        if (values.of[i] >= best.of[i].value || isnan(values.of[i]))
+          best.of[i] = {values.of[i], candidate};
       }
     };
     bin.offer_backwards(Reader(map, bin.plane, channels, slice_of_block()), offer, part);
     return best;
   };
-  const auto merge = [](One a, One b) { return b.value > a.value || a.is_unset() ? b : a; };
+  const auto merge = [](One a, One b) {
+    return !isnan(a.value) && (!(b.value <= a.value) || a.is_unset()) ? b : a;
+  };
   const auto write = [&](unsigned number, const Bin&, const Bests& best) {
     constexpr bool in_fours = (Reader::kLanes == 1 ? Reader::kChannels : Reader::kWidth) % 4 == 0;
     for (int i = 0; i < Reader::kChannels; i += in_fours ? 4 : 1) {

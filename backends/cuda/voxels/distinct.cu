@@ -6,34 +6,39 @@
 namespace cvops::cuda {
 namespace {
 
-std::vector<int> widths_of(const Context& context, Rows rows) {
+// Each includes 0.
+std::vector<Span> spans_of(const Context& context, Rows rows) {
   constexpr int kRowsAWarp = 8 * kWarp;
-  Tensor scratch = Tensor::dense(Dtype::int64, {rows.columns});
+  Tensor scratch = Tensor::dense(Dtype::int64, {rows.columns, 2});
   context.allocate({&scratch});
   fill_with_zeros(context, scratch);
-  auto* greatest = scratch.data<unsigned long long>();
+  auto* limits = scratch.data<long long>();
   for_each(context, rows.columns, ceil_div(rows.count, kRowsAWarp) * kWarp,
            [=] __device__(int64_t column, int64_t thread) {
     const int64_t first = thread / kWarp * kRowsAWarp + thread % kWarp;
-    int64_t own = 0;
-    for (int i = 0; i < kRowsAWarp; i += kWarp)
-      own = max(own, rows.at(min(first + i, rows.count - 1), column));
-    own = greatest_in_warp(own);
-    if (lane_in_warp() == 0) atomicMax(greatest + column, own);
+    int64_t least = 0, greatest = 0;
+    for (int i = 0; i < kRowsAWarp; i += kWarp) {
+      const int64_t value = rows.at(min(first + i, rows.count - 1), column);
+      least = min(least, value), greatest = max(greatest, value);
+    }
+    greatest = greatest_in_warp(greatest);
+    if (lane_in_warp() == 0) atomicMax(limits + 2 * column + 1, greatest);
+    if (least < -1) atomicMin(limits + 2 * column, least);
   });
-  std::vector<uint64_t> values(rows.columns);
-  copy_to_host(context, values.data(), greatest, scratch.bytes());
-  std::vector<int> widths(rows.columns);
-  std::transform(values.begin(), values.end(), widths.begin(), bits_for);
-  return widths;
+  std::vector<Span> spans(rows.columns);
+  copy_to_host(context, spans.data(), limits, scratch.bytes());
+  return spans;
 }
 
-// Fills the first entries of `first_rows` and `counts`, and returns how many.
+// Fills the first entries of `first_rows` and `counts`, and returns how many, plus 2^32 if a cell
+// is below -1.
 int64_t distinct_rows(const Context& context, const Tensor& coors, const Tensor& group_of_row,
                       const Tensor& first_rows, const Tensor& counts) {
   const Rows rows(coors);
   if (rows.count == 0) return 0;
-  const int* order = lexicographic_order(context, rows, widths_of(context, rows));
+  const std::vector<Span> spans = spans_of(context, rows);
+  const bool is_signed = std::any_of(spans.begin(), spans.end(), [](Span s) { return s.least; });
+  const int* order = lexicographic_order(context, rows, spans);
   Tensor scratch = Tensor::dense(Dtype::int32, {2, rows.count + 1});
   context.allocate({&scratch});
   int *runs = scratch.data<int>(), *starts = runs + scratch.strides[0];
@@ -56,7 +61,7 @@ int64_t distinct_rows(const Context& context, const Tensor& coors, const Tensor&
   });
   int count;
   copy_to_host(context, &count, runs + rows.count - 1, sizeof(count));
-  return count;
+  return int64_t(is_signed) << 32 | count;
 }
 CVOPS_KERNEL(distinct_rows);
 

@@ -32,10 +32,14 @@ int64_t sort_by_cell(const Context& context, const Tensor& cells, const Tensor& 
                      const Options& options) {
   const Rows rows(cells);
   if (rows.count == 0) return 0;
-  std::vector<int> widths;
-  for (int axis = 2; axis >= 0; --axis)
-    widths.push_back(bits_for(std::max<int64_t>(VoxelGrid<double>(options).cells[axis] - 1, 0)));
-  const int* sorted = lexicographic_order(context, rows, widths);
+  std::vector<Span> spans;
+  for (int axis = 2; axis >= 0; --axis) {
+    // The points were of one of these types, which may round the grid differently.
+    const int64_t count = std::max<double>(VoxelGrid<float>(options).cells[axis],
+                                           VoxelGrid<double>(options).cells[axis]);
+    spans.push_back({0, std::max<int64_t>(count - 1, 0)});
+  }
+  const int* sorted = lexicographic_order(context, rows, spans);
   int *order = state.data<int>(), *opened = order + rows.count, *places = opened + rows.count;
   for_each(context, rows.count, [=] __device__(int64_t place) {
     const int point = order[place] = sorted[place];

@@ -53,12 +53,16 @@ def _roi_pool(input: Tensor, rois: Tensor, size: Sequence[int], *options: Any) -
     columns = image.clamp(min=0), left, top, right - 1, bottom - 1
     boxes = torch.cat([x[..., 0].float().expand_as(has_pixels) for x in columns], 3).view(-1, 5)
     planes, channels = input.float(), input.shape[1]
-    inputs = torch.where(planes.isnan(), -math.inf, planes), boxes
-    shape = boxes.shape[0], channels, 1, 1
-    largest = node("MaxRoiPool", 1, inputs, shape, torch.float32, pooled_shape=[1, 1])
-    largest = largest.view(-1, *size, channels)
-    has_winner = has_pixels & (largest > torch.finfo(torch.float32).min)
-    return _roi.as_result(torch.where(has_winner, largest, 0), image, input.dtype)
+    is_nan = planes.isnan()  # which the runtime passes over, so a second pooling looks for it
+    inputs = torch.cat([torch.where(is_nan, -math.inf, planes), is_nan.float()], 1), boxes
+    shape = boxes.shape[0], 2 * channels, 1, 1
+    both = node("MaxRoiPool", 1, inputs, shape, torch.float32, pooled_shape=[1, 1])
+    both = both.view(-1, *size, 2, channels)
+    largest = torch.where(
+        both[..., 0, :] > torch.finfo(torch.float32).min, both[..., 0, :], -math.inf
+    )
+    largest = torch.where(both[..., 1, :] > 0, math.nan, largest)
+    return _roi.as_result(torch.where(has_pixels, largest, 0), image, input.dtype)
 
 
 lowerings.update(

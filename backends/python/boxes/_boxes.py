@@ -9,7 +9,8 @@ from torch import Tensor
 
 # A box that reaches further than this overlaps nothing. Its area could overflow float32.
 _FARTHEST = 2.0**60
-_SMALLEST_AREA = 1e-14
+# Nor does a smaller rotated one. Its area could underflow.
+_SMALLEST_AREA = 2.0**-120
 # A rotated intersection this close to none or all of the smaller box is rounding.
 _NOISE = 1e-12
 # Pairs worked on at once.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cvops.backends.python import backend
 from cvops.backends.python.points._search import first_places, pieces
-from cvops.registry.tensors import widened
+from cvops.registry.tensors import common_dtype
 
 
 def _local(points: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -19,12 +19,12 @@ def _local(points: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     wide = angle if angle.device.type == "mps" else angle.double()
     cos, sin = wide.cos().to(angle.dtype), wide.sin().to(angle.dtype)
     u, v = (px - x) * cos + (py - y) * sin, (py - y) * cos - (px - x) * sin
-    return u, v, (u.abs() < dx / 2) & (v.abs() < dy / 2) & ((pz - (z + dz / 2)).abs() <= dz / 2)
+    return u, v, (u.abs() < dx / 2) & (v.abs() < dy / 2) & (pz >= z) & (pz <= z + dz)
 
 
 def _operands(points: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
-    points = widened(points)
-    return points, boxes.to(points.dtype)
+    dtype = common_dtype(points, boxes)
+    return points.to(dtype), boxes.to(dtype)
 
 
 def _membership(points: Tensor, boxes: Tensor, every_box: bool) -> Tensor:

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from cvops.backends.python import backend
 from cvops.backends.python.points._search import first_places, pieces, squared_distances
-from cvops.registry.tensors import widened
+from cvops.registry.tensors import common_dtype
 
 
 def _nearest(points: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    points, (batch, count, _) = widened(points), points.shape
+    points, (batch, count, _) = points.to(common_dtype(points, queries)), points.shape
     indices = points.new_zeros(*queries.shape[:2], k, dtype=torch.int32)
     squares, found = points.new_full(indices.shape, torch.inf), min(k, count)
     numbers = torch.arange(count, device=points.device)
@@ -29,7 +29,8 @@ def _nearest(points: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 def _hits(points: Tensor, centres: Tensor, inner: float, outer: float, count: int) -> Tensor:
     """Padded with -1."""
-    points, radii = widened(points), torch.tensor([inner, outer], dtype=torch.float32, device="cpu")
+    points = points.to(common_dtype(points, centres))
+    radii = torch.tensor([max(inner, 0), outer], dtype=points.dtype, device="cpu")
     inner, outer = radii.square().tolist()
     hits = points.new_empty(*centres.shape[:2], count, dtype=torch.int32)
     for part in pieces(centres.shape[1], len(points) * (points.shape[1] + count)):

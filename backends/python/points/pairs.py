@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from cvops.backends.python import backend
+from cvops.backends.python.core._nan import nan_where
 from cvops.backends.python.points.gathering import read_points
 from cvops.registry.tensors import widened
 
@@ -16,7 +17,10 @@ def _distances(queries: Tensor, points: Tensor, indices: Tensor) -> Tensor:
     is_found = differences.detach().square().sum(2) < torch.inf
     is_found = is_found & (indices >= 0) & (indices.long() < points.shape[1])
     squares = torch.where(is_found[..., None], differences, 0).square().sum(2)
-    return torch.where(is_found, squares, torch.inf).to(queries.dtype).contiguous()
+    squares = torch.where(is_found, squares, torch.inf)
+    spoilt = nan_where(~own.isfinite().all(2), own)
+    squares = squares + torch.where(own.isinf().any(2) & ~own.isnan().any(2), 0, spoilt)
+    return squares.to(queries.dtype).contiguous()
 
 
 backend.register("paired_distances", _distances)

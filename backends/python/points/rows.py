@@ -28,7 +28,9 @@ def _maxima(rows: Tensor, places: Tensor, shape: tuple[int, int]) -> Tensor:
     maxima = values.new_full(shape, -torch.inf).scatter_reduce(0, places, numbers, "amax")
     own = torch.arange(count, device=rows.device)[:, None]
     attaining = torch.where(values == maxima.gather(0, places), own, count)
-    winners = (places.new_zeros(shape) + count).scatter_reduce(0, places, attaining, "amin")
+    ranks = torch.where(values.isnan(), own - count, attaining)  # a NaN comes before any number
+    winners = (places.new_zeros(shape) + count).scatter_reduce(0, places, ranks, "amin")
+    winners = torch.where(winners < 0, winners + count, winners)
     return with_spare_row(rows, -torch.inf).gather(0, winners[:-1])
 
 
@@ -39,8 +41,9 @@ def _reduce(features: Tensor, groups: Tensor, counts: Tensor, reduce_type: str) 
         reduced = _maxima(rows, places, shape)
     elif reduce_type == "max_or_zero":
         reduced = _maxima(rows, places, shape)
-        reduced = torch.where(reduced > -torch.inf, reduced, 0)
+        reduced = torch.where(reduced == -torch.inf, 0, reduced)
     else:
+        rows = rows.double() if rows.is_cpu or rows.is_cuda else rows
         reduced = rows.new_zeros(shape).scatter_add(0, places, rows)[:-1]
         if reduce_type == "mean":
             reduced = reduced / torch.where(counts > 0, counts, 1).to(rows.dtype)[:, None]

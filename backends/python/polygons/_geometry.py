@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-SMALLEST_AREA, _NOISE, _FARTHEST = 1e-14, 1e-14, 2.0**60
+SMALLEST_AREA, _NOISE, _FARTHEST = 2.0**-120, 1e-14, 2.0**60
 
 
 def usable(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -38,7 +38,9 @@ def following(polygons: Tensor) -> Tensor:
 
 def signed_area(polygons: Tensor) -> Tensor:
     corners = polygons - polygons[..., :1, :]
-    return cross(corners, following(corners)).sum(-1) / 2
+    twice = cross(corners, following(corners)).sum(-1)
+    terms = (corners[..., 0] * following(corners)[..., 1]).abs().sum(-1)
+    return torch.where(twice.abs() > terms * _NOISE, twice / 2, 0)
 
 
 def positive(polygons: Tensor) -> Tensor:

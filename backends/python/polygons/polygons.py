@@ -49,7 +49,8 @@ def _convex_iou(pointsets: Tensor, polygons: Tensor) -> Tensor:
 
 
 def _convex_giou(pointsets: Tensor, polygons: Tensor) -> tuple[Tensor, Tensor]:
-    points = _points(torch.cat([pointsets.double(), polygons.double()], 1))
+    numbers = torch.cat([pointsets.double(), polygons.double()], 1)
+    points, nan_unless_finite = _points(numbers), (numbers * 0).sum(1)
     points = points - points[:, :1]
     own, all_numbers, other = g.hull(points[:, :9]), g.hull(points), g.positive(points[:, 9:])
     hull, around = g.at(points, own), g.at(points, all_numbers)
@@ -69,9 +70,8 @@ def _convex_giou(pointsets: Tensor, polygons: Tensor) -> tuple[Tensor, Tensor]:
     is_corner = (
         torch.cat([own, all_numbers], 1)[:, None] == torch.arange(9, device=own.device)[:, None]
     )
-    return _like(giou.flatten(), pointsets), _like(
-        (is_corner.double() @ slopes).flatten(1), pointsets
-    )
+    slopes = (is_corner.double() @ slopes).flatten(1) + nan_unless_finite[:, None]
+    return _like(giou.flatten() + nan_unless_finite, pointsets), _like(slopes, pointsets)
 
 
 def _min_area_polygons(pointsets: Tensor) -> Tensor:

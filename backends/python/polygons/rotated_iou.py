@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from cvops.backends.python import backend
+from cvops.backends.python.core._nan import nan_where
 from cvops.backends.python.polygons import _geometry as g
+from cvops.registry.tensors import common_dtype
 
 _GAUSS_NODES = 0.5 - 12**-0.5, 0.5 + 12**-0.5
 
@@ -56,9 +58,10 @@ def _iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
     united = torch.where(overlaps, areas[0] * length + areas[1] * other[5] - area * depth, 1)
     iou = torch.where(overlaps, area * depth / united, 0)
     iou = iou - (iou.detach() - 1).clamp(min=0)
-    return (
-        iou[..., 0].to(boxes1.dtype).to(boxes1.device).clone(memory_format=torch.contiguous_format)
-    )
+    both = torch.cat([x.to(common_dtype(boxes1, boxes2)) for x in (boxes1, boxes2)], 2)
+    result = iou[..., 0].to(boxes1.dtype).to(boxes1.device)
+    result = result + nan_where(~both.isfinite().all(2), both).to(result.dtype)
+    return result.clone(memory_format=torch.contiguous_format)
 
 
 backend.register("diff_iou_rotated", _iou)

@@ -143,12 +143,14 @@ def lay_samples(
 
 
 def largest(candidates: Tensor, exists: Tensor) -> Tensor:
-    """The first largest in each bin. NaN never wins, and a bin with no winner gives 0."""
+    """The first largest in each bin. A NaN wins, and a bin with no candidate gives 0."""
     values, (rows, columns), samples = candidates.detach(), candidates.shape[3:5], (3, 4)
     exists = exists[..., None]
-    best = torch.where(exists & ~values.isnan(), values, -math.inf).amax(samples, keepdim=True)
+    is_nan = exists & values.isnan()
+    best = torch.where(exists & ~is_nan, values, -math.inf).amax(samples, keepdim=True)
+    has_nan = is_nan.to(values.dtype).amax(samples, keepdim=True) > 0
     places = torch.arange(rows * columns, device=values.device).view(rows, columns, 1)
-    tied = torch.where(exists & (values == best), places, rows * columns)
+    tied = torch.where(is_nan | (exists & (values == best) & ~has_nan), places, rows * columns)
     return torch.where(places == tied.amin(samples, keepdim=True), candidates, 0).sum(samples)
 
 

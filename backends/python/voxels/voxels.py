@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from cvops.backends.python import backend
+from cvops.registry import operators
 from cvops.registry.tensors import widened
 
 
 def _cells(points: Tensor, voxel_size: Sequence[float], coors_range: Sequence[float]) -> Tensor:
     xyz = widened(points[:, :3])
-    size, low, high = torch.tensor(
-        [*voxel_size, *coors_range], dtype=torch.float32, device="cpu"
-    ).view(3, 3)
+    numbers = torch.tensor([*voxel_size, *coors_range], dtype=xyz.dtype, device="cpu")
+    size, low, high = numbers.view(3, 3)
     grid = (((high - low) / size).double() + 0.5).floor()
     # By a tensor: CUDA turns a division by a number into a product, which moves points on a face.
     cells = ((xyz - low.to(xyz)) / size.to(xyz)).floor()
@@ -24,7 +24,7 @@ def _cells(points: Tensor, voxel_size: Sequence[float], coors_range: Sequence[fl
 
 def _runs(coors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The valid rows in stable lexicographic order; the run of each; and where each run starts."""
-    order = (coors >= 0).all(1).nonzero()[:, 0]
+    order = (coors.long() != -1).all(1).nonzero()[:, 0]
     for column in reversed(coors.unbind(1)):
         order = order[column[order].sort(stable=True, dim=0)[1]]
     rows = coors[order]
@@ -37,6 +37,7 @@ def _lengths(starts: Tensor, total: int) -> Tensor:
 
 
 def _distinct(coors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    operators()["distinct_cells"].check_values(coors)  # on every device, as it synchronises anyway
     order, runs, starts = _runs(coors)
     voxel_of_point = runs.new_full((len(coors),), -1).scatter(0, order, runs)
     return (

@@ -35,9 +35,11 @@ class Case:
     whole: bool = False  # on a lattice, for ties and repeats
     wild: bool = False
     stacked: bool = False
+    apart: float = 0  # the distance of every other point from the rest
 
     def cloud(self, seed: int, points: int) -> Tensor:
         values = uniform(seed, -3, 3, self.batch, points, self.columns)
+        values[:, ::2] += self.apart
         return (
             made_wild(values, seed + 100) if self.wild else values.round() if self.whole else values
         )

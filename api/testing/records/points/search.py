@@ -29,6 +29,7 @@ _CASES = {
     "wild": Case(2, 300, 40, wild=True),
     "along a curve": Case(3, 2500, 20, count=40),
     "ties along a curve": Case(2, 4500, 9, 2, 70, whole=True),
+    "far apart": Case(2, 6000, 50, count=9, apart=1e5),
     "wild along a curve": Case(2, 4100, 20, count=9, wild=True),
     "one wanted": Case(2, 301, 150, 2, 1, whole=True),
     "one wanted, wild": Case(2, 77, 150, 3, 1, wild=True),

@@ -40,6 +40,11 @@ class Case:
         return _wild(values, seed + 20) if self.wild else values.round() if self.whole else values
 
 
+def _finite(*args: Tensor) -> Args:
+    """Rows that float16 cannot hold become zeros. A loss gives NaN there, as other tests show."""
+    return tuple(torch.where((x.abs() <= 6e4).all(-1, keepdim=True), x, 0) for x in args)
+
+
 def _draw(random: Random) -> Case:
     return Case(length(random, 90, 0), length(random, 40, 0), *(flag(random) for _ in range(3)))
 
@@ -62,7 +67,7 @@ def _for_loss(case: Case) -> Args:
     if case.whole or case.wild:  # with parallel edges, which coincide
         boxes = [_wild(x, 5) if case.wild else x.round() for x in boxes]
         boxes[0][..., 6] = boxes[1][..., 6] = 0
-    return tuple(x if case.option else x[..., [0, 1, 3, 4, 6]] for x in boxes)
+    return _finite(*(x if case.option else x[..., [0, 1, 3, 4, 6]] for x in boxes))
 
 
 _CASES = Cases(
@@ -105,7 +110,10 @@ records = [
         batched=("pointsets",),
     ),
     record_of(
-        "convex_giou", lambda x: (x.shapes(0, x.rows, 9), x.shapes(1, x.rows, 4)), _CASES, _NINE
+        "convex_giou",
+        lambda x: _finite(x.shapes(0, x.rows, 9), x.shapes(1, x.rows, 4)),
+        _CASES,
+        _NINE,
     ),
     record_of("min_area_polygons", lambda x: (x.shapes(0, x.rows, 9),), _CASES, _NINE),
     record_of(

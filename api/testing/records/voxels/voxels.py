@@ -12,6 +12,7 @@ from cvops.testing.records.core._inputs import (
     LONG,
     Args,
     Change,
+    mistakes,
 )
 from cvops.testing.records.points._clouds import SMOOTH, Case, search_record
 
@@ -44,15 +45,19 @@ def _for_distinct(case: Case) -> Args:
     values = (
         case.cloud(0, case.points).flatten(0, 1).nan_to_num(2.0**61, 2.0**40, -9).clamp(-9, 2.0**61)
     )
-    return (
-        ((values + 2.5 + 0.4 * (case.columns > 3)) * (1 if case.whole or case.wild else 9)).long(),
-    )
+    cells = (
+        (values + 2.5 + 0.4 * (case.columns > 3)) * (1 if case.whole or case.wild else 9)
+    ).long()
+    if case.points % 2:  # signed, with whole rows marked
+        return (torch.where((cells == -1).any(1, keepdim=True), -1, cells),)
+    return (cells.clamp(min=-1),)
 
 
 _record = partial(
     search_record, cases=_CASES, empty={"no points": Case(points=0)}, extreme=_EXTREME
 )
 
+_AMBIGUOUS: dict[str, Change] = {r"coors has \[0, -1, 2\] in row 1": {}}
 _GRID_MISTAKES: dict[str, Change] = {
     r"points has shape \(4, 2\); expected at least 3 columns": {0: torch.ones(4, 2)},
     r"voxel_size is \(1.0, 0.0, 1.0\); expected 3 positive": {1: (1.0, 0.0, 1.0)},
@@ -73,6 +78,7 @@ records = [
         distinct_cells,
         _for_distinct,
         {"coors has dtype torch.float32": {0: torch.ones(4, 3)}},
+        bad_values=lambda: mistakes((torch.tensor([[-2, 0, 0], [0, -1, 2]]),), _AMBIGUOUS),
     ),
 ]
 

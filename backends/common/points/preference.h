@@ -1,0 +1,47 @@
+// Which of several equally far points farthest point sampling picks: that of the least rank.
+#pragma once
+
+#include <algorithm>
+
+#include "common/core/tensor.h"
+
+namespace cvops {
+
+CVOPS_INLINE unsigned reverse_bits(unsigned x) {
+#ifdef __CUDA_ARCH__
+  return __brev(x);
+#else
+  x = (x & 0x55555555) << 1 | (x >> 1 & 0x55555555);
+  x = (x & 0x33333333) << 2 | (x >> 2 & 0x33333333);
+  return __builtin_bswap32((x & 0x0f0f0f0f) << 4 | (x >> 4 & 0x0f0f0f0f));
+#endif
+}
+
+// mmcv's order among ties: by the reversed low bits of the index, and then by the rest.
+class Preference {
+ public:
+  explicit Preference(int64_t count)
+      : bits_(std::min(bits_for(count) - 1, kMostBits)), turns_(((count - 1) >> bits_) + 1) {}
+  CVOPS_INLINE unsigned rank_of(unsigned index) const {
+    return reverse_bits(index & ((1u << bits_) - 1)) >> 1 | index >> bits_;
+  }
+  CVOPS_INLINE unsigned index_of(unsigned rank) const {
+    return (reverse_bits(rank << 1) & ((1u << kMostBits) - 1)) | (rank & (~0u >> (kMostBits + 1)))
+                                                                     << bits_;
+  }
+
+  // The same order as a list. At a few of its places the index is past the cloud's end.
+  int64_t places() const { return int64_t(turns_) << bits_; }
+  CVOPS_INLINE unsigned index_at(unsigned place) const {
+    const unsigned low_bits = place / turns_;
+    if (low_bits >> bits_) return ~0u;
+    return reverse_bits(low_bits) >> 1 >> (31 - bits_) | place % turns_ << bits_;
+  }
+
+ private:
+  static constexpr int kMostBits = 10;
+  int bits_;
+  unsigned turns_;
+};
+
+}  // namespace cvops
