@@ -1,4 +1,4 @@
-"""The ops that move features by the tables of _tables.py, in which a tap reads no row twice."""
+"""The ops that move features by the tables of _tables.py."""
 
 from __future__ import annotations
 
@@ -12,8 +12,12 @@ from cvops.ops.points._clouds import check_numbering
 from cvops.ops.sparse._tables import SITES, Ints, check_coordinates, check_sites, check_table
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, check_range, check_tensor
+from cvops.registry.tensors import Outline
 
-_MOST_CHANNELS, _LONGEST_DENSE_SIDE = 2**24, 2**24
+_MOST_CHANNELS = 2**24
+_CONVOLUTION = (
+    "Tensor features, Tensor weight, Tensor? bias, Tensor table, Tensor? order, bool symmetric"
+)
 
 
 def _check_features(features: Tensor, rows: Any = None) -> int:
@@ -36,13 +40,56 @@ def _check_convolution(
         check_tensor("order", order, (torch.int32,), "M", rows)
 
 
+def _check_convolution_on_sites(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    table: Tensor,
+    order: Tensor | None,
+    symmetric: bool,
+    owners: Tensor | None,
+    indices: Tensor | None,
+    expected_indices: Tensor | None,
+) -> None:
+    _check_convolution(features, weight, bias, table, order, symmetric)
+    if owners is not None:
+        if not symmetric:  # or that has been checked
+            _check_features(features, table.shape[0])
+        check_tensor("owners", owners, (torch.int32,), "N", table.shape[0])
+    if (indices is None) != (expected_indices is None):
+        raise ValueError("one of indices and expected_indices is None; expected both or neither")
+    if indices is not None and expected_indices is not None:
+        dtypes, axes = (torch.int32, torch.int64), "N, 1 + axes"
+        shape = check_tensor("indices", indices, dtypes, axes, features.shape[0], None)
+        check_tensor("expected_indices", expected_indices, dtypes, axes, *shape)
+
+
+def _saved_on_sites(needs: list[bool], result: Tensor, *args: Any) -> tuple[Any, ...]:
+    """Not the indices, which a model may edit in place before the backward pass."""
+    *rest, indices, expected_indices = args
+    outlines = (x if x is None else Outline(x) for x in (indices, expected_indices))
+    return *linear_in_first(needs, result, *rest), *outlines
+
+
+def _convolved(features: Tensor, weight: Tensor, bias: Any, table: Tensor, *_: Any) -> Tensor:
+    return features.new_empty(table.shape[0], weight.shape[2])
+
+
+def _multiply_adds(features: Tensor, weight: Tensor, bias: Any, table: Tensor, *_: Any) -> int:
+    return table.shape[0] * weight.numel()
+
+
+def _pooled(features: Tensor, table: Tensor) -> Tensor:
+    return features.new_empty(table.shape[0], features.shape[1])
+
+
 def _check_pooling(features: Tensor, table: Tensor) -> None:
     _check_features(features)
     check_table(table)
 
 
 def _check_dense(features: Tensor, indices: Tensor, batch_size: int, shape: Ints, _: bool) -> None:
-    check_sites(indices, batch_size, shape, _LONGEST_DENSE_SIDE)
+    check_sites(indices, batch_size, shape)
     _check_features(features, indices.shape[0])
 
 
@@ -55,28 +102,51 @@ def _grid(
     )
 
 
-# An entry below -1 makes its row NaN. `order` is sparse_order's. `symmetric` says that the table
-# is its own reverse with the taps mirrored, as an odd submanifold kernel's is.
+# A tap must read no row twice. An entry below -1 makes its row NaN. `order` is sparse_order's.
+# `symmetric` says that the table is its own reverse with the taps mirrored, as an odd submanifold
+# kernel's is.
 sparse_conv = Operator(
     "sparse_conv",
-    "Tensor features, Tensor weight, Tensor? bias, Tensor table, Tensor? order, bool symmetric",
+    _CONVOLUTION,
     differentiable=("features", "weight", "bias"),
     check=_check_convolution,
-    output=lambda features, weight, _, table, *__: features.new_empty(
-        table.shape[0], weight.shape[2]
-    ),
+    output=_convolved,
     autocast=("features", "weight", "bias"),
     saves=linear_in_first,
-    multiply_adds=lambda _, weight, __, table, *___: table.shape[0] * weight.numel(),
+    multiply_adds=_multiply_adds,
 )
-# At least 0, and NaN is passed over. Every finite input that equals it has its gradient.
+# sparse_conv, for what the host cannot find out about the sites without synchronising:
+# - With `owners`, the table is sparse_neighbour_map's, and rows may share a site.
+# - The table was made for `expected_indices`. If `indices` differ, the whole result is NaN.
+sparse_conv_on_sites = Operator(
+    "sparse_conv_on_sites",
+    f"{_CONVOLUTION}, Tensor? owners, Tensor? indices, Tensor? expected_indices",
+    differentiable=("features", "weight", "bias"),
+    check=_check_convolution_on_sites,
+    output=_convolved,
+    autocast=("features", "weight", "bias"),
+    saves=_saved_on_sites,
+    multiply_adds=_multiply_adds,
+)
+# The greatest of an output's inputs, or 0 if it has none. A NaN among them, or an entry below -1,
+# gives NaN. Its gradient goes to every finite input that equals it, and to every NaN. A tap must
+# read no row twice.
+sparse_maximum = Operator(
+    "sparse_maximum",
+    "Tensor features, Tensor table",
+    differentiable=("features",),
+    check=_check_pooling,
+    output=_pooled,
+)
+# The same, but at least 0, as mmcv and spconv pool.
 sparse_max_pool = Operator(
     "sparse_max_pool",
     "Tensor features, Tensor table",
     differentiable=("features",),
     check=_check_pooling,
-    output=lambda features, table: features.new_empty(table.shape[0], features.shape[1]),
+    output=_pooled,
 )
+# A cell is the sum of its rows. A row out of range makes the nearest cell NaN.
 sparse_to_dense = Operator(
     "sparse_to_dense",
     f"Tensor features, {SITES}, bool channels_first",

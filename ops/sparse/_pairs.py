@@ -6,16 +6,22 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from cvops.ops.sparse._moving import sparse_conv
+from cvops.ops.points._rows import gather_rows, reduce_rows
+from cvops.ops.sparse._moving import sparse_conv, sparse_conv_on_sites
 from cvops.ops.sparse._tables import (
     Ints,
-    sparse_neighbours,
+    sparse_neighbour_map,
     sparse_order,
     sparse_reverse,
-    sparse_sites,
+    sparse_site_map,
 )
+from cvops.registry import Operator
+from cvops.registry.declaration import CHECK_VALUES_EVERYWHERE
+from cvops.registry.torch_internals import can_read, version_of
 
 # From this many bytes of weights a tap, the taps that ordered rows skip make up for ordering them.
 # A submanifold table serves several passes.
@@ -42,7 +48,8 @@ class Geometry(NamedTuple):
 
     def numbers(self) -> tuple[int, ...]:
         """To compare by: torch.compile cannot compare nested lists in all versions."""
-        return tuple(number for axes in self for number in axes or ())
+        more = self.output_padding or ()
+        return *self.kernel_size, *self.stride, *self.padding, *self.dilation, *more
 
     def out_shape(self, shape: Ints) -> list[int]:
         axes = list(zip(shape, self.kernel_size, self.stride, self.padding, self.dilation))
@@ -52,8 +59,32 @@ class Geometry(NamedTuple):
         return [side + more for side, more in zip(sides, self.output_padding)]
 
 
+def can_compare(indices: Tensor) -> bool:
+    """Whether the host may look at the values, which on an accelerator would synchronise."""
+    return not is_compiling() and (indices.is_cpu or CHECK_VALUES_EVERYWHERE) and can_read(indices)
+
+
+def is_capturing(indices: Tensor) -> bool:
+    return not is_compiling() and indices.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _version(indices: Tensor) -> int | None:
+    return None if is_compiling() else version_of(indices)
+
+
 class Pairs:
-    """A submanifold layer's `geometry` has no stride or padding."""
+    """A layer's kernel map. A submanifold layer's `geometry` has no stride or padding.
+
+    Attributes:
+        owners: for each input row, the lowest row at its site. None if no site is shared.
+        snapshot: a private copy of the outputs' indices as they were when the pairs were found. A
+            later layer that reuses the pairs compares its own input with it. None if no layer can.
+    """
+
+    # A pickle of format version 2 lacks these. With no snapshot, its pairs are found again.
+    owners: Tensor | None = None
+    snapshot: Tensor | None = None
+    _was_captured: bool = False
 
     def __init__(
         self, table: Tensor, inputs: Sites, outputs: Sites, geometry: Geometry, is_submanifold: bool
@@ -67,27 +98,125 @@ class Pairs:
     def find(sites: Sites, geometry: Geometry, is_submanifold: bool) -> Pairs:
         kernel, stride, padding, dilation, output_padding = geometry
         if is_submanifold:
-            return Pairs(sparse_neighbours(*sites, kernel, dilation), sites, sites, geometry, True)
+            table, owners = sparse_neighbour_map(*sites, kernel, dilation)
+            pairs = Pairs(table, sites, sites, geometry, True)
+            pairs.owners, pairs._was_captured = owners, is_capturing(sites.indices)
+            return pairs
         if min(stride) < 1 or min(shape := geometry.out_shape(sites.shape), default=1) < 1:
             raise ValueError(
                 f"kernel_size={kernel}, stride={stride}, padding={padding} and dilation={dilation} "
                 f"leave nothing of spatial_shape={sites.shape}"
             )
-        indices, table = sparse_sites(*sites, shape, *geometry[:4], output_padding is not None)
-        return Pairs(table, sites, Sites(indices, sites.batch_size, shape), geometry, False)
+        indices, table, owners, repeats = sparse_site_map(
+            *sites, shape, kernel, stride, padding, dilation, output_padding is not None
+        )
+        pairs = Pairs(table, sites, Sites(indices, sites.batch_size, shape), geometry, False)
+        if is_compiling() or not can_read(repeats) or len(repeats):
+            pairs.owners = owners
+        return pairs
+
+    # ---- Reuse
+
+    def take_snapshot(self) -> None:
+        self.snapshot = self.outputs.indices.clone()
+        self._version = _version(self.outputs.indices)
+
+    def may_serve(self, sites: Sites) -> bool:
+        """Whether a submanifold layer on these sites may reuse the pairs.
+
+        If the host cannot compare, this is only a guess, which `convolve` has the device confirm.
+        """
+        indices, snapshot = sites.indices, self.snapshot
+        if snapshot is None or (sites.batch_size, sites.shape) != self.outputs[1:]:
+            return False
+        if can_compare(indices):
+            return self.has_snapshot_of(indices)
+        return (
+            indices is self.outputs.indices
+            and self._version == _version(indices)
+            # A CUDA graph must hold its own search, to follow new indices when it is replayed.
+            and self._was_captured == is_capturing(indices)
+        )
+
+    def has_snapshot_of(self, indices: Tensor) -> bool:
+        snapshot = self.snapshot
+        if snapshot is None or snapshot.device != indices.device:
+            return False
+        return snapshot.shape == indices.shape and not (snapshot != indices).any()
+
+    def borrow_order(self, other: Pairs) -> None:
+        """Any order of the rows gives the same result, so one made for other sites does no harm."""
+        if other.table.shape == self.table.shape and other.table.device == self.table.device:
+            self._order = other._order if other._was_captured == self._was_captured else None
 
     def reversed(self) -> Pairs:
-        if self._reverse is None:
-            table = sparse_reverse(self.table, self.inputs.indices)
-            self._reverse = Pairs(table, self.outputs, self.inputs, self.geometry, False)
-        return self._reverse
+        """From the outputs to the owners among the inputs."""
+        if self._reverse is not None:
+            return self._reverse
+        table = self.table
+        if self.is_submanifold and self.owners is not None:
+            table = of_owners(table, self.owners)
+        table = sparse_reverse(table, self.inputs.indices)
+        reverse = Pairs(table, self.outputs, self.inputs, self.geometry, False)
+        if not is_capturing(table):  # or it would have no values until the graph is replayed
+            self._reverse = reverse
+        return reverse
 
-    def convolve(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # ---- Moving features
+
+    def convolve(
+        self, features: Tensor, weight: Tensor, bias: Tensor | None, indices: Tensor | None = None
+    ) -> Tensor:
+        """If `indices` are given and differ from the snapshot, the result is NaN."""
+        order = self._order_for(weight)
+        if not self.is_submanifold:
+            return sparse_conv(
+                self._merged(features, "sum"), weight, bias, self.table, order, False
+            )
+        is_symmetric = math.prod(self.geometry.kernel_size) % 2 == 1
+        snapshot = None if indices is None else self.snapshot
+        return sparse_conv_on_sites(
+            features, weight, bias, self.table, order, is_symmetric, self.owners, indices, snapshot
+        )
+
+    def convolve_back(
+        self, features: Tensor, weight: Tensor, bias: Tensor | None, indices: Tensor | None
+    ) -> Tensor:
+        """The inverse layer's `convolve`. Every input row gets the result of its site."""
+        reverse, snapshot = self.reversed(), None if indices is None else self.snapshot
+        table, order = reverse.table, reverse._order_for(weight)
+        result = sparse_conv_on_sites(
+            features, weight, bias, table, order, False, None, indices, snapshot
+        )
+        return result if self.owners is None else gather_rows(result, self.owners)
+
+    def pool(self, features: Tensor, maximum: Operator) -> Tensor:
+        merged = self._merged(features, "max")
+        if not self.is_submanifold or self.owners is None:
+            return maximum(merged, self.table)
+        return gather_rows(maximum(merged, of_owners(self.table, self.owners)), self.owners)
+
+    def _merged(self, features: Tensor, reduce_type: str) -> Tensor:
+        """Each owner's row takes in the other rows of its site."""
+        if self.owners is None:
+            return features
+        # Of the counts, only a mean reads more than the length.
+        return reduce_rows(features, self.owners, self.owners, reduce_type)
+
+    def _order_for(self, weight: Tensor) -> Tensor | None:
         taps, inputs, outputs = weight.shape
-        order, least = None, _WORTH_ORDERING_SUBMANIFOLD if self.is_submanifold else _WORTH_ORDERING
-        if features.is_cuda and taps > 3 and inputs * outputs * weight.itemsize >= least:
-            if self._order is None:
-                self._order = sparse_order(self.table)
-            order = self._order
-        is_symmetric = self.is_submanifold and math.prod(self.geometry.kernel_size) % 2 == 1
-        return sparse_conv(features, weight, bias, self.table, order, is_symmetric)
+        least = _WORTH_ORDERING_SUBMANIFOLD if self.is_submanifold else _WORTH_ORDERING
+        if not (weight.is_cuda and taps > 3 and inputs * outputs * weight.itemsize >= least):
+            return None
+        if self._order is not None:
+            return self._order
+        order = sparse_order(self.table)
+        if self._was_captured == is_capturing(order):
+            self._order = order
+        return order
+
+
+def of_owners(table: Tensor, owners: Tensor) -> Tensor:
+    """A submanifold table in which only the owners have pairs, so no tap reads a row twice."""
+    is_owner = owners == torch.arange(owners.shape[0], device=owners.device)
+    return torch.where(is_owner[:, None], table, -1)

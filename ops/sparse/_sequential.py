@@ -7,11 +7,13 @@ from collections import OrderedDict
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from cvops.ops.sparse._layers import matrices_of
+from cvops.ops.sparse._layers import Convolution
 from cvops.ops.sparse.sparse_structure import successor
-from cvops.registry.torch_internals import assume, is_known
+from cvops.registry.tensors import widened
+from cvops.registry.torch_internals import assume, has_forward_hooks, is_known
 
 Container = TypeVar("Container", bound=nn.Module)
 
@@ -26,28 +28,40 @@ def is_convolution(module: nn.Module) -> bool:
 
 
 def _can_fold(layer: Any, norm: Any) -> bool:
+    """Only if both are known to compute what their classes say, from their stored weights."""
+    if not (is_convolution(layer) and isinstance(norm, nn.BatchNorm1d)):
+        return False
+    parameters = dict(layer.named_parameters(recurse=False))
     return (
-        is_convolution(layer) and isinstance(norm, nn.BatchNorm1d) and norm.running_var is not None
+        norm.running_var is not None
+        and type(norm).forward is nn.BatchNorm1d.forward
+        and type(layer).forward.__module__.startswith("cvops.")
+        and all(getattr(layer, name) is parameters.get(name) for name in ("weight", "bias"))
+        and not (has_forward_hooks(layer) or has_forward_hooks(norm))
     )
 
 
 @torch.no_grad()
-def _fold(layer: Any, norm: Any) -> None:
-    scale = (norm.running_var + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
-    shift = (0 if layer.bias is None else layer.bias) - norm.running_mean
+def _fold(layer: Convolution, norm: Any) -> None:
+    scale = (widened(norm.running_var) + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
+    shift = (0 if layer.bias is None else layer.bias) - widened(norm.running_mean)
     layer.weight.data = layer.weight.contiguous()
-    matrices_of(layer, layer.weight).mul_(scale)
+    layer._matrices(layer.weight).mul_(scale)
     layer.bias = nn.Parameter((shift * scale + (norm.bias if norm.affine else 0)).to(layer.weight))
 
 
-def _has_rows_for(module: nn.Module, rows: int) -> bool:
-    if not torch.compiler.is_compiling():
-        return rows > 0
+def _apply_to_rows(module: nn.Module, features: Tensor) -> Tensor:
+    """torch's batch norm branches on the number of rows, which a graph may not yet know."""
+    is_norm = isinstance(module, (nn.BatchNorm1d, nn.SyncBatchNorm))
+    if not (is_norm and torch.compiler.is_compiling()):
+        return module(features)
+    rows = features.shape[0]
     if is_known(rows < 2):
-        return rows > 0
-    if isinstance(module, (nn.BatchNorm1d, nn.SyncBatchNorm)):
-        assume(rows >= 2)  # torch's batch norm branches on it, and the count is not yet known
-    return True
+        return module(features)
+    if module.training or module.running_var is None:
+        assume(rows >= 2)
+        return module(features)
+    return module(F.pad(features, (0, 0, 0, 2))).narrow(0, 0, rows)
 
 
 class Sequential(nn.Module):
@@ -76,18 +90,21 @@ class Sequential(nn.Module):
         for module in self._modules.values():
             if takes_sparse_tensors(module) or not hasattr(input, "indice_dict"):
                 input = module(input)
-            elif _has_rows_for(module, input.features.shape[0]):
-                input = successor(input, module(input.features))
+            else:  # also with no rows, since the other ranks may be waiting in this module
+                input = successor(input, _apply_to_rows(module, input.features))
         return input
 
     def fused(self: Container) -> Container:
-        """A copy for evaluation, with each `BatchNorm1d` folded into the convolution before it."""
+        """A copy for evaluation, with each `BatchNorm1d` folded into the convolution before it.
+
+        A pair stays apart if either has hooks or its own `forward`, or the weight is computed.
+        """
         kept: list[Any] = []
         for module in map(copy.deepcopy, self._modules.values()):
             if kept and _can_fold(kept[-1], module):
                 _fold(kept[-1], module)
             else:
-                kept.append(module)
+                kept.append(module.eval() if isinstance(module, nn.BatchNorm1d) else module)
         fused = copy.copy(self)
         fused._modules = {str(i): module for i, module in enumerate(kept)}
         return fused

@@ -1,7 +1,8 @@
 """The ops that find a layer's pairs.
 
 A table is (outputs, K) int32, and has the input row that each tap brings to each output row, or -1.
-Of rows that share a site, the lowest stands for it.
+Several rows may share a site. The lowest of them is its owner, and stands for it in a table. A row
+whose site is out of range is its own owner.
 """
 
 from __future__ import annotations
@@ -23,9 +24,7 @@ Ints = Sequence[int]
 _LONGEST_SIDE, _MOST_TAPS, _LONGEST_STEP = 2**30, 2**16, 2**14
 
 
-def check_sites(
-    indices: Tensor, batch_size: int, spatial_shape: Ints, longest: int = _LONGEST_SIDE
-) -> int:
+def check_sites(indices: Tensor, batch_size: int, spatial_shape: Ints) -> int:
     """Returns the number of axes."""
     axes = len(spatial_shape)
     check_range("the length of spatial_shape", axes, 1, 4)
@@ -33,15 +32,13 @@ def check_sites(
         "indices", indices, (torch.int32, torch.int64), "N, 1 + axes", None, 1 + axes
     )
     check_numbering("indices", shape[0])
-    check_range("batch_size", batch_size, 0, longest)
-    _check_grid("spatial_shape", batch_size, spatial_shape, axes, longest)
+    check_range("batch_size", batch_size, 0, _LONGEST_SIDE)
+    _check_grid("spatial_shape", batch_size, spatial_shape, axes)
     return axes
 
 
-def _check_grid(
-    name: str, batch_size: int, shape: Ints, axes: int, longest: int = _LONGEST_SIDE
-) -> None:
-    check_axes(name, shape, axes, 1, longest)
+def _check_grid(name: str, batch_size: int, shape: Ints, axes: int) -> None:
+    check_axes(name, shape, axes, 1, _LONGEST_SIDE)
     if batch_size * math.prod(shape) >= 2**62:
         raise ValueError(
             f"{name} is {tuple(shape)} and batch_size {batch_size}; expected fewer than 2^62 cells"
@@ -97,37 +94,53 @@ def _check_reverse(table: Tensor, sources: Tensor) -> None:
     check_tensor("sources", sources, (torch.int32, torch.int64), "N, 1 + axes", None, None)
 
 
-def _new_sites(indices: Tensor, *geometry: Any) -> tuple[Tensor, ...]:
-    count, widths = unknown_size(), (indices.shape[1], math.prod(geometry[3]))
-    return tuple(indices.new_empty(count, width, dtype=torch.int32) for width in widths)
+def _neighbour_map(
+    indices: Tensor, batch_size: int, spatial_shape: Ints, kernel_size: Ints, dilation: Ints
+) -> tuple[Tensor, ...]:
+    shapes = (indices.shape[0], math.prod(kernel_size)), (indices.shape[0],)
+    return tuple(indices.new_empty(shape, dtype=torch.int32) for shape in shapes)
+
+
+def _site_map(
+    indices: Tensor, batch_size: int, shape: Ints, out_shape: Ints, kernel_size: Ints, *_: Any
+) -> tuple[Tensor, ...]:
+    (rows, columns), outputs, repeats = indices.shape, unknown_size(), unknown_size()
+    shapes = (outputs, columns), (outputs, math.prod(kernel_size)), (rows,), (repeats,)
+    return tuple(indices.new_empty(shape, dtype=torch.int32) for shape in shapes)
 
 
 SITES = "Tensor indices, SymInt batch_size, SymInt[] spatial_shape"
+SUBMANIFOLD_SEARCH = f"{SITES}, int[] kernel_size, int[] dilation"
+STRIDED_SEARCH = (
+    f"{SITES}, SymInt[] out_shape, int[] kernel_size, int[] stride, int[] padding, "
+    "int[] dilation, bool transposed"
+)
 
-# A submanifold layer's table. At the centre, a repeated row has itself, and one out of range -2.
-sparse_neighbours = Operator(
-    "sparse_neighbours",
-    f"{SITES}, int[] kernel_size, int[] dilation",
+# A submanifold layer's table, and each row's owner. Every row has its site's neighbours, and at the
+# centre tap itself. A row whose site is out of range has -2 there, and no neighbours.
+sparse_neighbour_map = Operator(
+    "sparse_neighbour_map",
+    SUBMANIFOLD_SEARCH,
     differentiable=(),
     check=_check_neighbours,
     check_values=check_coordinates,
-    output=lambda indices, *rest: indices.new_empty(
-        indices.shape[0], math.prod(rest[2]), dtype=torch.int32
-    ),
+    output=_neighbour_map,
+    returns="(Tensor table, Tensor owners)",
 )
-# A regular or transposed layer's output sites, sorted, and its table.
-sparse_sites = Operator(
-    "sparse_sites",
-    f"{SITES}, SymInt[] out_shape, int[] kernel_size, int[] stride, int[] padding, "
-    "int[] dilation, bool transposed",
+# A regular or transposed layer's output sites, sorted; its table; each input row's owner; and the
+# rows that are not owners. The length of the last tells the host whether any site is shared. Since
+# it synchronises to count, it raises for a site out of range on every device.
+sparse_site_map = Operator(
+    "sparse_site_map",
+    STRIDED_SEARCH,
     differentiable=(),
     check=_check_new_sites,
     check_values=check_coordinates,
-    output=_new_sites,
-    returns="(Tensor, Tensor)",
+    output=_site_map,
+    returns="(Tensor out_indices, Tensor table, Tensor owners, Tensor repeats)",
     sized_by_values=True,
 )
-# The same pairs from the other side, with a row for each of the input's sites.
+# The same pairs from the other side, with a row for each input. A tap must read no row twice.
 sparse_reverse = Operator(
     "sparse_reverse",
     "Tensor table, Tensor sources",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from cvops.ops.core._arguments import Size
-from cvops.ops.sparse._layers import Convolution
+from cvops.ops.sparse._layers import Convolution, check_unused
 from cvops.ops.sparse.sparse_modules import SparseModule
 
 __all__ = [
@@ -27,11 +27,13 @@ class SparseConvolution(SparseModule, Convolution):
     """The base of the sparse convolutions, which map a `SparseConvTensor` to another.
 
     Args:
-        kernel_size, stride, padding, dilation, output_padding: as in torch, for `ndim` axes.
+        kernel_size, stride, padding, dilation, output_padding: as in torch, for `ndim` axes. A
+            submanifold layer's stride must be 1, and its kernel is centred whatever the padding.
+            An inverse layer takes all but the kernel's size from its partner.
         groups: must be 1.
         subm, transposed, inverse: its kind, if it is not a regular one.
         indice_key: under which its pairs are stored, for later layers on the same sites.
-        fused_bn: unused.
+        fused_bn: in mmcv it picks another kernel for the same result. Here it changes nothing.
 
     Its `weight` is (*kernel_size, in_channels, out_channels).
     """
@@ -60,6 +62,17 @@ class SparseConvolution(SparseModule, Convolution):
         self._set_up(
             ndim, *sizes, groups, bias, subm, output_padding, transposed, inverse, indice_key
         )
+        name = type(self).__name__
+        if subm + transposed + inverse > 1:
+            raise ValueError(f"{name}: expected at most one of subm, transposed and inverse")
+        if subm:
+            check_unused(name, "a submanifold layer", 1, stride=self.stride)
+        if inverse:
+            check_unused(name, "an inverse layer", 1, stride=self.stride, dilation=self.dilation)
+            check_unused(name, "an inverse layer", 0, padding=self.padding)
+        if not transposed:
+            kind = "a layer that is not transposed"
+            check_unused(name, kind, 0, output_padding=self.output_padding)
 
 
 class _Regular(SparseConvolution):
@@ -121,19 +134,19 @@ class SparseConv4d(_Regular):
 
 
 class SubMConv2d(_Submanifold):
-    """It keeps the input's sites and rows, and ignores stride and padding."""
+    """It keeps the input's sites and rows. Its kernel is centred, and its stride must be 1."""
 
     ndim = 2
 
 
 class SubMConv3d(_Submanifold):
-    """It keeps the input's sites and rows, and ignores stride and padding."""
+    """It keeps the input's sites and rows. Its kernel is centred, and its stride must be 1."""
 
     ndim = 3
 
 
 class SubMConv4d(_Submanifold):
-    """It keeps the input's sites and rows, and ignores stride and padding."""
+    """It keeps the input's sites and rows. Its kernel is centred, and its stride must be 1."""
 
     ndim = 4
 

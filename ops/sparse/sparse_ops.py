@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cvops.ops.core._arguments import Size
-from cvops.ops.sparse._layers import per_axis
+from cvops.ops.sparse._layers import check_unused, per_axis
 from cvops.ops.sparse._pairs import Geometry, Pairs, Sites
 from cvops.ops.sparse._tables import Ints
 
@@ -49,9 +49,19 @@ def get_indice_pairs(
     given = {"ksize": ksize, "stride": stride, "padding": padding, "dilation": dilation}
     given |= {"out_padding": out_padding} if transpose else {}
     geometry = Geometry(*(per_axis(name, x, len(spatial_shape)) for name, x in given.items()))
+    if subm:
+        check_unused("get_indice_pairs", "a submanifold layer", 1, stride=list(geometry.stride))
+    if not transpose:
+        more = per_axis("out_padding", out_padding, len(spatial_shape))
+        check_unused("get_indice_pairs", "a layer that is not transposed", 0, out_padding=more)
     found = Pairs.find(Sites.of(indices, batch_size, spatial_shape), geometry, subm)
-    outputs = found.reversed().table.T
-    inputs = (outputs < 0).to(torch.uint8).argsort(dim=1, stable=True)
-    outputs = outputs.gather(1, inputs)
-    pairs = torch.stack([torch.where(outputs < 0, -1, inputs.int()), outputs], 1).contiguous()
-    return found.outputs.indices.int(), pairs, (outputs >= 0).sum(1, dtype=torch.int32)
+    # Rows may share a site. A tap then still has one input for each output of a submanifold
+    # layer, and one output for each input of the others.
+    partners = found.table if subm else found.reversed().table
+    if not subm and found.owners is not None:
+        partners = partners[found.owners]
+    rows = (partners.T < 0).to(torch.uint8).argsort(dim=1, stable=True)
+    partners = partners.T.gather(1, rows)
+    rows = torch.where(partners < 0, -1, rows.int())
+    pairs = torch.stack([partners, rows] if subm else [rows, partners], 1).clamp(min=-1)
+    return found.outputs.indices.int(), pairs.contiguous(), (rows >= 0).sum(1, dtype=torch.int32)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cvops.ops.core._arguments import Size
-from cvops.ops.sparse._layers import MaxPool
+from cvops.ops.sparse._layers import MaxPool, check_unused
 from cvops.ops.sparse.sparse_modules import SparseModule
 
 __all__ = ["SparseMaxPool", "SparseMaxPool2d", "SparseMaxPool3d"]
@@ -23,6 +23,8 @@ class SparseMaxPool(SparseModule, MaxPool):
     ) -> None:
         super().__init__()
         self._set_up(ndim, kernel_size, stride, padding, dilation, subm)
+        if subm:
+            check_unused(type(self).__name__, "a submanifold layer", 1, stride=self.stride)
 
 
 class _MaxPool(SparseMaxPool):
@@ -33,12 +35,12 @@ class _MaxPool(SparseMaxPool):
 
 
 class SparseMaxPool2d(_MaxPool):
-    """The greatest of 0 and the inputs under its kernel, at a regular convolution's sites."""
+    """The greatest of the inputs under its kernel, at a regular convolution's sites."""
 
     ndim = 2
 
 
 class SparseMaxPool3d(_MaxPool):
-    """The greatest of 0 and the inputs under its kernel, at a regular convolution's sites."""
+    """The greatest of the inputs under its kernel, at a regular convolution's sites."""
 
     ndim = 3

@@ -9,8 +9,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+import cvops.ops.sparse._exported  # noqa: F401 (declares operators)
+from cvops.ops.points._rows import reduce_rows
 from cvops.ops.sparse._moving import sparse_to_dense
-from cvops.ops.sparse._pairs import Sites
+from cvops.ops.sparse._pairs import Pairs, Sites, is_capturing
+from cvops.ops.sparse._tables import check_coordinates
+from cvops.ops.voxels.scatter_points import distinct_cells
+from cvops.registry.tensors import can_read
 
 __all__ = ["SparseConvTensor", "scatter_nd"]
 
@@ -18,7 +23,7 @@ Sparse = TypeVar("Sparse", bound="SparseConvTensor")
 
 
 def scatter_nd(indices: Tensor, updates: Tensor, shape: Sequence[int]) -> Tensor:
-    """Zeros of a shape, with `updates` (..., rest) assigned at the leading indices (..., n).
+    """Zeros of a shape, with `updates` (..., rest) added at the leading indices (..., n).
 
     Example:
         >>> scatter_nd(torch.tensor([[0, 1]]), torch.tensor([5.0]), (2, 2))
@@ -27,18 +32,42 @@ def scatter_nd(indices: Tensor, updates: Tensor, shape: Sequence[int]) -> Tensor
     """
     places, sizes = indices.reshape(-1, indices.shape[-1]).long(), [int(x) for x in shape]
     values = updates.reshape(places.shape[0], *sizes[places.shape[1] :])
-    return updates.new_zeros(sizes).index_put_(places.unbind(1), values)
+    return updates.new_zeros(sizes).index_put_(places.unbind(1), values, accumulate=True)
 
 
 def successor(x: Sparse, features: Tensor, sites: Sites | None = None) -> Sparse:
     """A tensor of x's class and with its stored pairs. By default it has x's sites."""
     if sites is None:
         result = type(x)(features, x.indices, x.spatial_shape, x.batch_size, x.grid)
-        result._recent_pairs = getattr(x, "_recent_pairs", {})
+        result._unkeyed_pairs = getattr(x, "_unkeyed_pairs", {})
     else:
         result = type(x)(features, sites.indices, list(sites.shape), sites.batch_size, x.grid)
     result.indice_dict = x.indice_dict
+    for name in getattr(x, "_inherited", ()):
+        setattr(result, name, getattr(x, name))
     return result
+
+
+def _add_by_site(x: Sparse, y: SparseConvTensor) -> Sparse:
+    sites, others = (Sites.of(each.indices, each.batch_size, each.spatial_shape) for each in (x, y))
+    if sites[1:] != others[1:]:
+        raise ValueError(
+            f"cannot add sparse tensors with batch_size and spatial_shape {sites[1:]} and "
+            f"{others[1:]}; expected the same grid"
+        )
+    if x.indices is y.indices:
+        return successor(x, x.features + y.features)
+    if torch.compiler.is_compiling() or is_capturing(x.indices) or not can_read(x.indices):
+        # A graph cannot count new sites only at times, so there they must be the same.
+        is_same = (x.indices == y.indices).all()
+        return successor(x, torch.where(is_same, x.features + y.features, torch.nan))
+    if x.indices.shape == y.indices.shape and (x.indices == y.indices).all():
+        return successor(x, x.features + y.features)
+    indices = torch.cat([x.indices, y.indices])
+    check_coordinates(indices, sites.batch_size, sites.shape)
+    union, places, counts = distinct_cells(indices)
+    sums = reduce_rows(torch.cat([x.features, y.features]), places, counts, "sum")
+    return successor(x, sums, sites._replace(indices=union))
 
 
 class SparseConvTensor:
@@ -47,12 +76,12 @@ class SparseConvTensor:
     Args:
         features: (N, C).
         indices: (N, 1 + n) int32 or int64: each row's scene, and then its n coordinates.
-        spatial_shape: the n sides of a scene's grid.
+        spatial_shape: the n sides of a scene's grid. It is kept as a list of ints.
         batch_size: the number of scenes.
-        grid: unused.
+        grid: mmcv's scratch memory, which cvops does not need.
     """
 
-    _recent_pairs: dict[Any, Any]  # of submanifold layers on these sites, whatever their keys
+    _unkeyed_pairs: dict[Any, Pairs]  # of earlier submanifold layers, by kernel and dilation
 
     def __init__(
         self,
@@ -63,7 +92,8 @@ class SparseConvTensor:
         grid: Any = None,
     ) -> None:
         self.features, self.indices = features, indices
-        self.spatial_shape, self.batch_size, self.grid = spatial_shape, batch_size, grid
+        self.spatial_shape = [int(side) for side in spatial_shape]
+        self.batch_size, self.grid = batch_size, grid
         self.indice_dict: dict[Any, Any] = {}
 
     @property
@@ -83,15 +113,19 @@ class SparseConvTensor:
         return successor(self, feature)
 
     def __add__(self: Sparse, other: SparseConvTensor | Tensor) -> Sparse:
-        """Row by row."""
-        return successor(
-            self, self.features + (other if isinstance(other, Tensor) else other.features)
-        )
+        """Adds a sparse tensor site by site, or a plain tensor to the features.
+
+        If both have the same indices, the sum keeps their rows. Otherwise it has one row for each
+        site of either, sorted. Unless they share one tensor of indices, a GPU synchronises.
+        """
+        if isinstance(other, Tensor):
+            return successor(self, self.features + other)
+        return _add_by_site(self, other)
 
     __radd__ = __add__
 
     def dense(self, channels_first: bool = True) -> Tensor:
-        """(B, C, *spatial_shape) or (B, *spatial_shape, C), with zeros where there is no site."""
+        """(B, C, *spatial_shape) or (B, *spatial_shape, C). A cell is the sum of its rows, or 0."""
         sites = Sites.of(self.indices, self.batch_size, self.spatial_shape)
         return sparse_to_dense(self.features, *sites, bool(channels_first))
 

@@ -4,45 +4,21 @@ import copy
 import pickle
 import random
 from collections import OrderedDict
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from scenes import at, either_form, occupied, on_the_cpu, scattered, summing, with_gradients
 from support import every_real_backend, needs_torch, only_if
 from torch import nn
+from torch.nn.utils import prune
 
 import cvops
 from cvops import sparse_functional, sparse_ops
 from cvops.compat import spconv
-from cvops.testing import assert_matches, record_kernels
-
-either_form = pytest.mark.parametrize("form", [cvops, spconv], ids=["mmcv", "spconv"])
-
-
-def scattered(tensor, form=cvops, shape=(5, 6, 7), channels=3, share=0.3, dtype=torch.float32):
-    indices = (torch.rand(2, *shape) < share).nonzero()
-    indices = tensor(indices[torch.randperm(len(indices))], torch.int32)
-    features = tensor(torch.randn(len(indices), channels), dtype).requires_grad_()
-    return form.SparseConvTensor(features, indices, shape, 2)
-
-
-def on_the_cpu(values, dtype):
-    return values.to(dtype)
-
-
-def at(grid, x):
-    return grid.movedim(1, -1)[x.indices.long().unbind(1)]
-
-
-def occupied(x):
-    return x.replace_feature(torch.ones_like(x.features[:, :1])).dense()
-
-
-def ops_run(function):
-    with record_kernels() as calls:
-        function()
-    return [call.op for call in calls]
+from cvops.testing import assert_matches
 
 
 @every_real_backend
@@ -57,9 +33,11 @@ def test_it_is_dense_convolution_at_its_sites(tensor, kind):
         x = scattered(
             tensor, spconv, [draw.randint(7, 9) for _ in range(axes)], dtype=torch.float64
         )
-        layer = getattr(spconv, f"{kind}{axes}d")(3, 4, kernel, stride, padding, dilation).to(
-            x.features
-        )
+        is_submanifold, is_transposed = kind == "SubMConv", kind == "SparseConvTranspose"
+        geometry = kernel, 1 if is_submanifold else stride, padding, dilation
+        layer = cvops.sparse_conv.SparseConvolution(
+            axes, 3, 4, *geometry, subm=is_submanifold, transposed=is_transposed
+        ).to(x.features)
 
         def densely(grid, weight, bias=None, geometry=(stride, padding, dilation), kernel=kernel):
             stride, padding, dilation = geometry
@@ -78,14 +56,12 @@ def test_it_is_dense_convolution_at_its_sites(tensor, kind):
                 grid, weight, bias, stride, padding, dilation, False, [0] * len(stride), 1
             )
 
-        y, grid = layer(x), densely(x.dense(), layer.weight.movedim(-1, 1), layer.bias)
+        y, grid = layer(x), densely(x.dense(), layer.weight.movedim((-1, -2), (0, 1)), layer.bias)
         reached = densely(occupied(x), grid.new_ones(1, 1, *kernel))[:, 0].nonzero().int()
         assert torch.equal(y.indices, x.indices if kind == "SubMConv" else reached)
         assert list(y.spatial_shape) == list(grid.shape[2:])
         inputs = x.features, layer.weight, layer.bias
-        results = (
-            [z, *torch.autograd.grad(z.sin().sum(), inputs)] for z in (y.features, at(grid, y))
-        )
+        results = (with_gradients(z, *inputs) for z in (y.features, at(grid, y)))
         torch.testing.assert_close(*results)
 
 
@@ -99,7 +75,7 @@ def test_an_inverse_layer_is_its_partners_adjoint(tensor, form):
     y = down(x)
     z = up(y)
     assert z.indices is x.indices and list(z.spatial_shape) == [5, 6, 8]
-    assert ("a" in x.indice_dict) == (form is cvops)
+    assert not x.indice_dict
     torch.testing.assert_close(
         z.features, torch.autograd.grad(y.features, x.features, y.features)[0]
     )
@@ -110,28 +86,42 @@ def test_an_inverse_layer_is_its_partners_adjoint(tensor, form):
 
 
 @every_real_backend
-def test_pooling_has_a_floor_and_shares_no_gradient(tensor):
+def test_pooling_gives_the_maximum_or_nan(tensor):
+    features = tensor([[2, -1, 1], [2, -3, torch.nan], [-torch.inf, -4, 0]]).requires_grad_()
+    indices = tensor([[0, 0, 0], [0, 0, 1], [0, 0, 2]], torch.int32)
+    y = cvops.SparseMaxPool2d((1, 2), (1, 2))(cvops.SparseConvTensor(features, indices, [1, 4], 1))
+    assert y.features.nan_to_num(9, 8, -8).tolist() == [[2, -1, 9], [-8, -4, 0]]
+    (gradient,) = torch.autograd.grad(y.features.sum(), features)
+    assert gradient.tolist() == [[1, 1, 0], [1, 0, 1], [0, 1, 1]]
+
+
+@every_real_backend
+@pytest.mark.parametrize("extreme", [torch.inf, -torch.inf, torch.finfo(torch.float32).max])
+@pytest.mark.parametrize("channels", [4, 72])
+def test_the_largest_floats_come_through_float32_products(tensor, extreme, channels):
+    x = scattered(tensor, channels=channels, share=0.05)
+    layer = cvops.SubMConv3d(channels, channels, 3, bias=False).to(x.features)
+    nn.init.constant_(layer.weight, 0.5)
+    features = x.features.detach().index_put((tensor([0], torch.int64),) * 2, tensor(extreme))
+    result = layer(x.replace_feature(features.requires_grad_())).features
+    assert not result.isnan().any()
+    torch.testing.assert_close(result[0], tensor([extreme / 2] * channels))
+    (of_weight,) = torch.autograd.grad(
+        result, layer.weight, torch.full_like(result, 0.25), retain_graph=True
+    )
+    torch.testing.assert_close(of_weight[1, 1, 1, 0], tensor([extreme / 4] * channels))
+    (of_features,) = torch.autograd.grad(result, features, features.detach())
+    torch.testing.assert_close(of_features[0], tensor([extreme / 2] * channels))
+
+
+@every_real_backend
+def test_spconvs_pooling_has_a_floor_and_shares_no_gradient(tensor):
     features = tensor([[2, -1], [2, -3], [1, 0]]).requires_grad_()
     x = spconv.SparseConvTensor(features, tensor([[0, 0], [0, 1], [0, 2]], torch.int64), [4], 1)
     y = spconv.SparseMaxPool1d(2, indice_key="a")(x)
     assert (y.features.tolist(), y.indices.tolist()) == ([[2, 0], [1, 0]], [[0, 0], [0, 1]])
     assert torch.autograd.grad(y.features.sum(), features)[0].tolist() == [[1, 0], [1, 0], [1, 1]]
     assert spconv.SparseInverseConv1d(2, 5, 2, "a").to(features)(y).features.shape == (3, 5)
-
-
-def summing(kind, like, *options):
-    layer = kind(1, 1, 3, *options, bias=False).to(like)
-    nn.init.ones_(layer.weight)
-    return layer
-
-
-@every_real_backend
-def test_the_lowest_row_stands_for_a_site(tensor):
-    indices = tensor([[0, 1], [0, 0], [0, 1]], torch.int32)
-    x = spconv.SparseConvTensor(tensor([[1], [10], [100]]), indices, np.array([3]), torch.tensor(1))
-    assert summing(spconv.SubMConv1d, x.features)(x).features.flatten().tolist() == [11, 11, 100]
-    assert summing(spconv.SparseConv1d, x.features)(x).features.tolist() == [[11]]
-    assert x.dense().tolist() == [[[10, 1, 0]]]
 
 
 @every_real_backend
@@ -149,8 +139,13 @@ def test_a_site_out_of_range(tensor):
         assert result.nan_to_num(-7).tolist() == [[1], [-7]]
         return
     assert layer(x).features.nan_to_num(-7).flatten().tolist() == [1, -7, -7, -7]
-    assert summing(spconv.SparseConv1d, x.features)(x).features.tolist() == [[1]]
-    assert x.dense().tolist() == [[[0, 1, 0]]]
+    pooled = spconv.SparseMaxPool(1, subm=True)(x).features
+    assert pooled.nan_to_num(-7).flatten().tolist() == [1, -7, -7, -7]
+    assert x.dense().nan_to_num(-7).tolist() == [[[-7, 1, -7]]]
+    with pytest.raises(
+        ValueError, match=r"indices has \[0, 3\] in row 1"
+    ):  # it synchronises anyway
+        summing(spconv.SparseConv1d, x.features)(x)
 
 
 @every_real_backend
@@ -188,8 +183,35 @@ def test_no_sites(tensor, form):
     net = unet(form).to(x.features)
     grid = net(x).dense()
     assert grid.shape == (2, 5, 3, 3, 4) and not grid.any()
-    weights = [each for name, each in net.named_parameters() if name[0] not in "16"]
-    assert not any(each.any() for each in torch.autograd.grad(grid.sum(), weights))
+    assert not any(each.any() for each in torch.autograd.grad(grid.sum(), list(net.parameters())))
+    assert all(each.isfinite().all() for each in net.buffers())
+
+
+@either_form
+def test_an_empty_scene_goes_through_every_plain_module(form):
+    """Or its channels are wrong, and the other ranks wait in a SyncBatchNorm for ever."""
+    net, calls = form.SparseSequential(nn.Linear(3, 5), cvops.SyncBatchNorm(5)), []
+    net[1].register_forward_hook(lambda *_: calls.append(1))
+    assert net(scattered(on_the_cpu, form, share=0)).features.shape == (0, 5) and calls == [1]
+
+
+@needs_torch("2.8", "sizes that depend on the data are guarded on")
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_block_in_evaluation_takes_any_number_of_sites(strict):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = unet(cvops)
+
+        def forward(self, features, indices):
+            return self.net(cvops.SparseConvTensor(features, indices, [5, 6, 7], 2)).dense()
+
+    block, x, rows = Block().eval(), scattered(on_the_cpu), {0: torch.export.Dim.AUTO}
+    inputs = x.features.detach(), x.indices
+    program = torch.export.export(block, inputs, dynamic_shapes=(rows, rows), strict=strict)
+    for picked in [], [0], [0, 0], [0, 1, 2, 1]:
+        few = [each[picked] for each in inputs]
+        torch.testing.assert_close(program.module()(*few), block(*few))
 
 
 @every_real_backend
@@ -214,9 +236,32 @@ def test_copies_and_fused_copies_compute_the_same(form):
             nn.init.uniform_(each, 0.001, 1)
     features, expected = x.features, net.eval()(x).features
     for twin in pickle.loads(pickle.dumps(net)), copy.deepcopy(net), net.fused():
-        x.indice_dict = {}
         torch.testing.assert_close(twin(x).features, expected, rtol=1e-4, atol=1e-4)
     assert (len(net), len(net.fused()), x.features is features) == (10, 8, True)
+
+
+class Doubled(nn.BatchNorm1d):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@either_form
+@pytest.mark.parametrize("change", ["parametrized", "pruned", "hooked", "subclassed"])
+def test_fusing_leaves_apart_what_it_cannot_fold(form, change):
+    layer, norm = (
+        form.SubMConv3d(3, 4, 3),
+        (Doubled if change == "subclassed" else nn.BatchNorm1d)(4),
+    )
+    if change == "parametrized":
+        nn.utils.parametrizations.weight_norm(layer)
+    if change == "pruned":
+        with torch.no_grad():
+            prune.l1_unstructured(layer, "weight", 0.5)
+    if change == "hooked":
+        layer.register_forward_hook(lambda _, __, y: y.replace_feature(y.features.relu()))
+    net, x = form.SparseSequential(layer, norm).eval(), scattered(on_the_cpu, form)
+    norm.running_var.fill_(9), norm.running_mean.fill_(1)
+    torch.testing.assert_close(net.fused()(x).features, net(x).features)
 
 
 def test_converting_between_the_forms():
@@ -242,32 +287,51 @@ def test_weights_start_within_the_fan_ins_bound(form):
     assert 0.95 < form.SubMConv3d(16, 64, 3).weight.abs().max() * (27 * 16) ** 0.5 <= 1
 
 
-def test_a_key_with_another_kernel():
-    x = scattered(on_the_cpu)
-    y = cvops.SubMConv3d(3, 3, (1, 3, 3), indice_key="a")(x)
-    with pytest.warns(UserWarning, match="its first taps"):
-        cvops.SubMConv3d(3, 3, 3, indice_key="a")(y)
-    for layer in (
-        cvops.SubMConv3d(3, 3, (1, 1, 3), indice_key="a"),
-        spconv.SubMConv3d(3, 3, 3, indice_key="a"),
-    ):
-        with pytest.raises(ValueError, match="indice_key 'a' has the pairs of Geometry"):
-            layer(y)
-    with pytest.raises(ValueError, match="a key of this layer's own"):
-        cvops.SparseConv3d(3, 3, (1, 3, 3), indice_key="a")(y)
-    y.features, y.indices = y.features[1:], y.indices[1:]
-    with pytest.raises(ValueError, match=f"sites in .*; got {len(y.indices)} in"):
-        cvops.SubMConv3d(3, 3, (1, 3, 3), indice_key="a")(y)
+@either_form
+@pytest.mark.parametrize("shape", [np.array([4, 5]), torch.tensor([4, 5]), (4, 5)], ids=type)
+def test_the_spatial_shape_is_a_list_of_ints(form, shape):
+    x = form.SparseConvTensor(torch.ones(1, 1), torch.zeros(1, 3).int(), shape, torch.tensor(1))
+    for each in x, form.SubMConv2d(1, 1, 3)(x):
+        assert each.spatial_shape == [4, 5] and {type(x) for x in each.spatial_shape} == {int}
 
 
-def test_layers_with_no_key_share_pairs_until_the_indices_change():
-    layer = cvops.SubMConv3d(3, 3, 3)
-    y = layer(scattered(on_the_cpu))
-    assert ops_run(lambda: layer(y)) == ["sparse_conv"] and not y.indice_dict
-    y.indices[:, 1] = 0
-    assert ops_run(lambda: layer(y)) == ["sparse_neighbours", "sparse_conv"]
-    with torch.inference_mode():
-        assert layer(layer(scattered(on_the_cpu))).features.any()
+def test_a_dense_side_beyond_2_to_the_24():
+    x = cvops.SparseConvTensor(torch.ones(1, 1).half(), torch.tensor([[0, 2**24]]), [2**24 + 1], 1)
+    assert x.dense().flatten().nonzero().tolist() == [[2**24]]
+
+
+def test_options_that_could_only_be_ignored_are_refused():
+    base, indices = cvops.sparse_conv.SparseConvolution, torch.zeros(1, 3).int()
+    for name, make in {
+        "stride": lambda: cvops.SubMConv3d(3, 3, 3, stride=2),
+        "stride is .* inverse": lambda: base(2, 3, 3, stride=2, inverse=True),
+        "output_padding": lambda: base(2, 3, 3, output_padding=1),
+        "at most one": lambda: base(2, 3, 3, subm=True, transposed=True),
+        "SparseMaxPool: stride": lambda: cvops.sparse_pool.SparseMaxPool(2, 3, 2, subm=True),
+        "pairs: stride": lambda: sparse_ops.get_indice_pairs(indices, 1, [4, 4], 3, 2, subm=True),
+    }.items():
+        with pytest.raises(ValueError, match=name):
+            make()
+
+
+def test_spconvs_layers_keep_what_its_checkpoints_depend_on():
+    x, layer = scattered(on_the_cpu, spconv), spconv.SubMConv3d(3, 4, 3, stride=2)
+    assert layer(x).indices is x.indices
+    theirs, ours = (form.SparseConvTranspose3d(3, 4, 3, dilation=2) for form in (spconv, cvops))
+    ours.load_state_dict(spconv.convert_state_dict(ours, theirs.state_dict()))
+    torch.testing.assert_close(theirs(x).dense(), ours(x).dense()[..., :7, :8, :9])
+
+
+@pytest.mark.parametrize("kind", [partial(spconv.SparseConv3d, 3, 4), spconv.SparseMaxPool3d])
+def test_the_voxel_count_is_recorded_in_training(kind):
+    layer, name = kind(2, record_voxel_count=True), "max_num_voxels_during_training"
+    layer.load_state_dict(kind(2).state_dict())
+    most = len(layer(scattered(on_the_cpu, spconv, share=0.1)).features)
+    layer(scattered(on_the_cpu, spconv, share=0.01))
+    layer.eval()(scattered(on_the_cpu, spconv, share=1))
+    twin = kind(2, record_voxel_count=True)
+    twin.load_state_dict(layer.state_dict())
+    assert getattr(twin, name).tolist() == [most]
 
 
 def test_mistakes():

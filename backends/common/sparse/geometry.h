@@ -69,6 +69,15 @@ struct Geometry {
     return site;
   }
 
+  // The key of the nearest site in range, or -1 if there are no scenes.
+  CVOPS_INLINE int64_t nearest_key(int64_t row) const {
+    const auto clamped = [](int64_t x, int size) { return x >= size ? size - 1 : x < 0 ? 0 : x; };
+    Site site{scenes ? int(clamped(indices[row * columns], scenes)) : -1};
+    for (int i = kAxes + 1 - columns; i < kAxes; ++i)
+      site.at[i] = clamped(indices[row * columns + i + columns - kAxes], axes[i].size);
+    return key_of(site);
+  }
+
   // A key is a site's place in the dense grid.
   CVOPS_INLINE int64_t key_of(const Site& site) const {
     int64_t key = site.scene;

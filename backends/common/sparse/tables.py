@@ -12,6 +12,7 @@ from cvops.backends import cuda
 from cvops.backends.common.core.memory import new_output
 from cvops.backends.common.core.native import as_indices, launch, launch_packed, register
 from cvops.backends.python.sparse.tables import Ints, find_sites, submanifold_geometry
+from cvops.registry import operators
 
 _OPTIONS = "batch", "shape", "out_shape", "kernel", "stride", "padding", "dilation", "transposed"
 
@@ -22,29 +23,44 @@ def _new_table(like: Tensor, rows: int, taps: int) -> Tensor:
     )
 
 
-def _neighbours(indices: Tensor, batch: int, shape: Ints, kernel: Ints, dilation: Ints) -> Tensor:
+def owners_of(indices: Tensor, batch: int, shape: Ints) -> Tensor:
+    owners = indices.new_empty(len(indices), dtype=torch.int32)
+    launch("sparse_owners", as_indices(indices), owners, batch=batch, shape=shape)
+    return owners
+
+
+def is_owner(owners: Tensor) -> Tensor:
+    return owners == torch.arange(len(owners), dtype=torch.int32, device=owners.device)
+
+
+def _neighbours(
+    indices: Tensor, batch: int, shape: Ints, kernel: Ints, dilation: Ints
+) -> tuple[Tensor, Tensor]:
     table = _new_table(indices, len(indices), math.prod(kernel))
+    results = table, table.new_empty(len(indices))
     geometry = batch, shape, shape, *submanifold_geometry(kernel, dilation), True
-    launch_packed("sparse_neighbours", (as_indices(indices), table), dict(zip(_OPTIONS, geometry)))
-    return table
-
-
-def _sites(indices: Tensor, *geometry: Any) -> tuple[Tensor, Tensor]:
     options = dict(zip(_OPTIONS, geometry))
-    taps, words = (
-        math.prod(options["kernel"]),
-        options["batch"] * math.prod(options["out_shape"]) // 64 + 1,
-    )
-    if words > max(
-        len(indices) * taps, 2**20
-    ):  # a bitmap would outgrow the pairs, so they are sorted
+    launch_packed("sparse_neighbours", (as_indices(indices), *results), options)
+    return results
+
+
+def _sites(indices: Tensor, *geometry: Any) -> tuple[Tensor, ...]:
+    options = dict(zip(_OPTIONS, geometry))
+    taps = math.prod(options["kernel"])
+    words = options["batch"] * math.prod(options["out_shape"]) // 64 + 1
+    if words > max(len(indices) * taps, 2**20):  # a bitmap would outgrow the pairs: sort those
         return find_sites(indices, *geometry)
     bitmap = indices.new_empty(words, dtype=torch.int64)
-    operands = as_indices(indices), bitmap, indices.new_empty(words, dtype=torch.int32)
-    count = launch_packed("mark_sparse_sites", operands, options)
-    results = _new_table(indices, count, indices.shape[1]), _new_table(indices, count, taps)
+    totals, owners = (indices.new_empty(n, dtype=torch.int32) for n in (words + 2, len(indices)))
+    operands = as_indices(indices), bitmap, totals, owners
+    if (counts := launch_packed("mark_sparse_sites", operands, options)) < 0:
+        operators()["sparse_site_map"].check_values(indices, *geometry)
+    repeats, count = divmod(counts, 2**32)
+    results = _new_table(owners, count, indices.shape[1]), _new_table(owners, count, taps)
     launch_packed("pair_sparse_sites", (*operands, *results), options)
-    return results
+    if not repeats:
+        return *results, owners, owners.new_empty(0)
+    return *results, owners, is_owner(owners).byte().argsort(stable=True)[:repeats].int()
 
 
 def reversed_table(table: Tensor, sources: Tensor) -> Tensor:
@@ -59,7 +75,7 @@ def order_of(table: Tensor) -> Tensor:
     return order
 
 
-register("sparse_neighbours", _neighbours)
-register("sparse_sites", _sites)
+register("sparse_neighbour_map", _neighbours)
+register("sparse_site_map", _sites)
 register("sparse_reverse", reversed_table)
 cuda.backend.register("sparse_order", order_of)

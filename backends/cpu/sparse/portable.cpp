@@ -1,2 +1,3 @@
-#include "common/sparse/moving.h"
+#include "common/sparse/dense.h"
+#include "common/sparse/pooling.h"
 #include "common/sparse/tables.h"

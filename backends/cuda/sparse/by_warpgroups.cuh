@@ -25,19 +25,20 @@ __global__ __launch_bounds__(Groups* kThreads,
   const unsigned stages = aligned_start(masks + 4 * Groups + Groups * kSide * p.taps);
   const int slabs = ceil_div(p.columns, Columns), slab = blockIdx.x % slabs,
             depth = ceil_div(p.packs, kPacks);
+  const Gathered& in = p.gathered();
   const int own_row =
       p.row_at(int64_t(blockIdx.x / slabs) * Groups * kSide + warp * 16 + lane % 16);
 
   int sources[16];
   for (int i = 0; i < 16; ++i) {
     const int row = from_lane(own_row, i);
-    sources[i] = row >= 0 && lane < p.taps ? __ldcs(p.table + int64_t(row) * p.taps + lane) : -1;
+    sources[i] = row >= 0 && lane < p.taps ? __ldcs(in.table + int64_t(row) * p.taps + lane) : -1;
   }
   bool is_used = false;
   unsigned bad_rows = 0;
   for (int i = 0; i < 16; ++i) {
     if (lane < p.taps) table[i * p.taps + lane] = sources[i];
-    is_used |= unsigned(sources[i]) < p.sources, bad_rows |= unsigned(sources[i] < -1) << i;
+    is_used |= unsigned(sources[i]) < in.sources, bad_rows |= unsigned(sources[i] < -1) << i;
   }
   bad_rows = p.is_mirrored ? 0 : __reduce_or_sync(kWholeWarp, bad_rows);
   masks[warp] = lanes_where(is_used);
@@ -61,9 +62,10 @@ __global__ __launch_bounds__(Groups* kThreads,
       for (int i = 0; i < 4 && group_taps >> tap & 1; ++i) {
         const int row = 4 * i + lane / kPacks;
         const unsigned source = table[row * p.taps + tap];
-        const bool exists = source < p.sources && pack < p.packs;
+        const bool exists = source < in.sources && pack < p.packs;
         start_copy(stage + place_of(warp * 16 + row, lane % kPacks) * 16,
-                   p.features + (exists ? uint64_t(source) * unsigned(p.packs) + pack : 0), exists);
+                   in.features + (exists ? uint64_t(source) * unsigned(p.packs) + pack : 0),
+                   exists);
       }
       const uint4* own = weights +
                          ((int64_t(slab) * p.taps + tap) * depth + copied.part) * kPacksAStage +

@@ -30,6 +30,7 @@ struct Steps {
 
 template <typename T>
 struct Problem : Convolution<T> {
+  Weights<T> unpacked;
   Steps steps;
   const uint4* weights;
   int64_t steps_a_slab;
@@ -112,6 +113,24 @@ __device__ __forceinline__ void add_up_warps(A (&sums)[2][Count][4], void* room)
   }
 }
 
+// 3xTF32 gives NaN where an operand is infinite, or so large that it rounds to infinity. So a
+// float32 result that came out as NaN is worked out again, by plain multiply-adds.
+__device__ __forceinline__ void redo_nan(const Problem<float>& p, int64_t row, int column) {
+  float* result = p.output + row * p.columns + column;
+  if (column >= p.columns || !isnan(*result)) return;
+  const Gathered& in = p.gathered();
+  float sum = p.bias ? p.bias[column] : 0;
+  CVOPS_ROLLED for (int tap = 0; tap < p.taps && !isnan(sum); ++tap) {
+    const int source = in.table[row * p.taps + tap];
+    if (source < -1 && !p.is_mirrored) return;
+    if (unsigned(source) >= in.sources) continue;
+    const auto* inputs = reinterpret_cast<const float*>(in.features + int64_t(source) * p.packs);
+    CVOPS_ROLLED for (int k = 0; k < p.unpacked.depth; ++k) sum =
+        fmaf(inputs[k], p.unpacked.at(tap, k, column), sum);
+  }
+  *result = sum;
+}
+
 // float32's halves need the registers of a fourth block. If IsSplit, a block's warps share their
 // rows and columns, and take turns at each tap's steps.
 template <typename T, int Tiles, bool IsSplit>
@@ -129,6 +148,7 @@ __global__ __launch_bounds__((IsSplit ? kSplitWarps : kWarps) * kWarp,
   const int64_t place = (int64_t(blockIdx.x / across) * down + warp % down) * kWarp + lane;
   const int first_step = IsSplit ? warp : 0;
   if (place - lane >= p.rows) return;
+  const Gathered& in = p.gathered();
   const int own_row = p.row_at(place);
   if (IsSplit && !lanes_where(own_row >= 0)) return;
   int* table = tables + warp * kWarp * kTableStride;
@@ -144,9 +164,9 @@ __global__ __launch_bounds__((IsSplit ? kSplitWarps : kWarps) * kWarp,
     for (int i = 0; i < kWarp; ++i) {
       const int row = from_lane(own_row, i), tap = first_tap + lane;
       const int source =
-          row >= 0 && tap < p.taps ? __ldcs(p.table + int64_t(row) * p.taps + tap) : -1;
+          row >= 0 && tap < p.taps ? __ldcs(in.table + int64_t(row) * p.taps + tap) : -1;
       table[i * kTableStride + lane] = source;
-      is_used |= unsigned(source) < p.sources, bad_rows |= unsigned(source < -1) << i;
+      is_used |= unsigned(source) < in.sources, bad_rows |= unsigned(source < -1) << i;
     }
     __syncwarp();
     unsigned taps = lanes_where(is_used);
@@ -162,8 +182,9 @@ __global__ __launch_bounds__((IsSplit ? kSplitWarps : kWarps) * kWarp,
       for (int i = 0; i < 4; ++i) {
         const unsigned source = sources[8 * i * kTableStride + tap];
         const auto* address = reinterpret_cast<const float*>(
-            p.features + pack + uint64_t(source) * unsigned(p.steps.packs));
-        next[i] = Pack<float, 4>::load_if(source < p.sources && pack < p.steps.packs, address).word;
+            in.features + pack + uint64_t(source) * unsigned(p.steps.packs));
+        next[i] =
+            Pack<float, 4>::load_if(source < in.sources && pack < p.steps.packs, address).word;
       }
       next_weights = p.weights + (slab * p.steps_a_slab + p.steps.before(first_tap + tap) + step) *
                                      Tiles * kWarp;
@@ -193,7 +214,7 @@ __global__ __launch_bounds__((IsSplit ? kSplitWarps : kWarps) * kWarp,
     if (p.is_mirrored) bad_rows = 0;
   }
   const int first = (slab * 4 + quarter) * 2 * Tiles;
-  Working<T> biases[2 * Tiles] = {};
+  Working<T> biases[2 * Tiles] = {}, total = 0;
   for (int c = 0; c < 2 * Tiles && p.bias; ++c)
     biases[c] = Working<T>(p.bias[min(first + c, p.columns - 1)]);
 #pragma unroll
@@ -204,13 +225,25 @@ __global__ __launch_bounds__((IsSplit ? kSplitWarps : kWarps) * kWarp,
       values[c] =
           bad_rows >> (group + 8 * i) & 1 ? NAN : sums[i / 2][c / 2][i % 2 * 2 + c % 2] + biases[c];
     if (row >= 0) store_columns(p.output + int64_t(row) * p.columns, first, p.columns, values);
+    for (const Working<T> value : values) total += value;
+  }
+  if constexpr (kSplitsOperands<T>) {
+    if (!lanes_where(isnan(total))) return;
+    CVOPS_ROLLED for (int i = 0; i < 4 * 2 * Tiles; ++i) {
+      const int row = from_lane(own_row, group + 8 * (i % 4));
+      if (row >= 0) redo_nan(p, row, first + i / 4);
+    }
   }
 }
 
 template <int Tiles, bool IsSplit = false, typename T>
 void run(const Context& context, const Convolution<T>& convolution, Weights<T> weights) {
   const Steps steps(convolution.packs);
-  Problem<T> p{convolution, steps, nullptr, steps.before(convolution.taps + steps.taps_a_step - 1),
+  Problem<T> p{convolution,
+               weights,
+               steps,
+               nullptr,
+               steps.before(convolution.taps + steps.taps_a_step - 1),
                ceil_div(convolution.columns, 8 * Tiles)};
   p.slabs_a_block = IsSplit || p.slabs % 2 ? 1 : 2;
   Tensor packed =

@@ -7,15 +7,28 @@
 
 namespace cvops::cuda {
 
+// The rows to gather, each of so many packs, and the table that names them.
+struct Gathered {
+  const uint4* features;
+  const int* table;
+  int sources;
+};
+
 template <typename T>
 struct Convolution {
-  const uint4* features;  // with rows of so many `packs`
+  // The second is for when *shared_sites is not 0, and is written only then.
+  Gathered choices[2];
+  const int* shared_sites;
   const T* bias;
-  const int *table, *order;
+  const int* order;
   T* output;
   int64_t rows;
-  int sources, packs, taps, columns;
+  int packs, taps, columns;
   bool is_mirrored;
+
+  __device__ __forceinline__ const Gathered& gathered() const {
+    return choices[shared_sites && __ldg(shared_sites)];
+  }
 
   // -1 past the end.
   __device__ __forceinline__ int row_at(int64_t place) const {
@@ -39,14 +52,17 @@ struct Weights {
         depth_stride(weight.strides[1]),
         column_stride(weight.strides[2]) {}
 
+  __device__ __forceinline__ T at(int tap, int input, int column) const {
+    return values[tap * tap_stride + input * depth_stride + column * column_stride];
+  }
+
   // Along the depth, with zeros beyond any side.
   __device__ __forceinline__ uint4 pack(int tap, int number, int column) const {
     constexpr int kWidth = kWidestLoad / sizeof(T);
     alignas(kWidestLoad) T own[kWidth];
-    for (int k = 0, at = number * kWidth; k < kWidth; ++k, ++at) {
-      const bool exists = tap < taps && column < columns && at < depth;
-      own[k] =
-          exists ? values[tap * tap_stride + at * depth_stride + column * column_stride] : T(0.f);
+    for (int k = 0, input = number * kWidth; k < kWidth; ++k, ++input) {
+      const bool exists = tap < taps && column < columns && input < depth;
+      own[k] = exists ? at(tap, input, column) : T(0.f);
     }
     return *reinterpret_cast<uint4*>(own);
   }

@@ -1,2 +1,2 @@
-#include "common/sparse/moving.h"
+#include "common/sparse/pooling.h"
 #include "common/sparse/tables.h"

@@ -21,6 +21,8 @@ struct Problem {
   int squares_across, squares;
 };
 
+constexpr int kPairsAStep = 16;  // of `by_warps`
+
 // A lane's adjacent channels of one row.
 template <typename T, int Width>
 struct alignas(Width * sizeof(T) < 16 ? Width * sizeof(T) : 16) Channels {
@@ -50,6 +52,22 @@ __device__ __forceinline__ void along_pairs(const Channels<T, Width> (&rows)[4],
   }
 }
 
+// One of a share's sums by plain multiply-adds, for where 3xTF32 gave NaN.
+__device__ __forceinline__ void redo_nan(const Problem<float>& p, int64_t number,
+                                         const Lists::Share& share, int input, int output) {
+  float* result = p.sums + (number * p.inputs + input) * p.outputs + output;
+  if (input >= p.inputs || output >= p.outputs || !isnan(*result)) return;
+  float sum = 0;
+  CVOPS_ROLLED for (int64_t at = share.first; at < share.end && !isnan(sum); at += share.stride) {
+    CVOPS_ROLLED for (int64_t k = at; k < min(at + kPairsAStep, share.end); ++k) {
+      const int2 pair = p.lists.pairs[k];
+      sum = fmaf(p.features[int64_t(pair.x) * p.inputs + input],
+                 p.grad[int64_t(pair.y) * p.outputs + output], sum);
+    }
+  }
+  *result = sum;
+}
+
 constexpr int kWarps = 4;
 template <typename T, int Width>
 constexpr int kResidentBlocks = Width == 8                    ? 2
@@ -63,7 +81,6 @@ template <typename T, int Width>
 __global__ __launch_bounds__(kWarps* kWarp, kResidentBlocks<T, Width>) void by_warps(
     const __grid_constant__ Problem<T> p) {
   using C = Channels<T, Width>;
-  constexpr int kPairsAStep = 16;
   const int64_t task = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarp,
                 number = task / p.squares;
   if (number >= p.lists.shares) return;
@@ -118,6 +135,7 @@ __global__ __launch_bounds__(kWarps* kWarp, kResidentBlocks<T, Width>) void by_w
   struct alignas(Width * sizeof(Working<T>) < 16 ? 8 : 16) Row {
     Working<T> of[Width];
   };
+  Working<T> total = 0;
 #pragma unroll
   for (int i = 0; i < Width; ++i) {
     for (int h = 0; h < 2; ++h) {
@@ -126,7 +144,12 @@ __global__ __launch_bounds__(kWarps* kWarp, kResidentBlocks<T, Width>) void by_w
       const int64_t place = (number * p.inputs + input + i) * p.outputs + output + h * Width;
       if (input < p.inputs && output + h * Width < p.outputs)
         *reinterpret_cast<Row*>(p.sums + place) = row;
+      for (const Working<T> value : row.of) total += value;
     }
+  }
+  if constexpr (kSplitsOperands<T>) {
+    CVOPS_ROLLED for (int i = 0; i < 2 * Width * Width && isnan(total); ++i)
+        redo_nan(p, number, share, input + i % Width, output + i / Width);
   }
 }
 

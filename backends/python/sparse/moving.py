@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +14,9 @@ from cvops.backends.python.sparse.tables import NO_PAIR, keys_of
 from cvops.registry.tensors import widened
 
 
-def _by_tap(features: Tensor, table: Tensor) -> Iterator[Tensor]:
-    """Each output's input row, or zeros."""
-    rows, count = with_spare_row(widened(features), 0), features.shape[0]
+def _by_tap(features: Tensor, table: Tensor, otherwise: float = 0) -> Iterator[Tensor]:
+    """Each output's input row."""
+    rows, count = with_spare_row(widened(features), otherwise), features.shape[0]
     sources = torch.where((table >= 0) & (table < count), table, count).long()
     return (rows.index_select(0, sources[:, tap]) for tap in range(table.shape[1]))
 
@@ -30,33 +31,49 @@ def _convolve(
     return (sums if bias is None else sums + widened(bias)).to(features.dtype).contiguous()
 
 
-def _pool(features: Tensor, table: Tensor) -> Tensor:
-    taps = list(_by_tap(features, table))
-    maxima = torch.zeros_like(taps[0])
+def _convolve_on_sites(*args: Any) -> Tensor:
+    *convolution, _, indices, expected_indices = args
+    result = _convolve(*convolution)
+    if indices is None:
+        return result
+    return result + torch.where((indices != expected_indices).any(), torch.nan, 0.0).to(
+        result.dtype
+    )
+
+
+def _pool(floor: float, features: Tensor, table: Tensor) -> Tensor:
+    taps = list(_by_tap(features, table, -torch.inf))
+    maxima = torch.full_like(taps[0], floor)
     for rows in taps:
-        maxima = torch.where(rows > maxima, rows.detach(), maxima)
-    result = maxima
+        maxima = torch.maximum(maxima, rows.detach())
+    has_pairs = ((table >= 0) & (table < features.shape[0])).any(1, keepdim=True)
+    result = torch.where(has_pairs, maxima, 0)
     for rows in taps:  # adds zeros, through which every winner gets the whole gradient
-        winners = torch.where((rows == maxima) & (rows < torch.inf), rows, 0)
+        winners = torch.where(((rows == maxima) & rows.isfinite()) | rows.isnan(), rows, 0)
         result = result + (winners - winners.detach())
+    result = result + torch.where((table < NO_PAIR).any(1, keepdim=True), torch.nan, 0.0).to(
+        result.dtype
+    )
     return result.to(features.dtype).contiguous()
 
 
 def _to_dense(
     features: Tensor, indices: Tensor, batch: int, shape: Sequence[int], channels_first: bool
 ) -> Tensor:
-    keys, count = keys_of(indices, batch, shape), indices.shape[0]
-    owners = keys.new_zeros(1 + batch * math.prod(shape)) + count
-    owners = owners.scatter_reduce(0, keys + 1, torch.arange(count, device=keys.device), "amin")
-    cells = with_spare_row(features, 0).index_select(0, owners[1:])
-    grid = cells.view(batch, *shape, features.shape[1])
-    return (
-        grid.movedim(len(shape) + 1, 1).clone(memory_format=torch.contiguous_format)
-        if channels_first
-        else grid
-    )
+    columns = [indices[:, i].long().clamp(0, size - 1) for i, size in enumerate((batch, *shape))]
+    nearest = keys_of(torch.stack(columns, 1), batch, shape)
+    is_bad = keys_of(indices, batch, shape)[:, None] < 0
+    rows = torch.where(is_bad, torch.nan, widened(features))
+    # Row 0 is spare: with no scenes, a site has no nearest cell.
+    cells = rows.new_zeros(1 + batch * math.prod(shape), rows.shape[1])
+    cells = cells.scatter_add(0, (nearest + 1)[:, None].expand_as(rows), rows)[1:]
+    grid = cells.view(batch, *shape, rows.shape[1])
+    grid = grid.movedim(len(shape) + 1, 1) if channels_first else grid
+    return grid.to(features.dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 backend.register("sparse_conv", _convolve)
-backend.register("sparse_max_pool", _pool)
+backend.register("sparse_conv_on_sites", _convolve_on_sites)
+backend.register("sparse_maximum", partial(_pool, -torch.inf))
+backend.register("sparse_max_pool", partial(_pool, 0.0))
 backend.register("sparse_to_dense", _to_dense)

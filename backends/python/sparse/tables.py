@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cvops.backends.python import backend
+from cvops.registry import operators
 
 Ints = Sequence[int]
 NO_PAIR, BAD_SITE = -1, -2
@@ -50,14 +51,21 @@ def submanifold_geometry(kernel: Ints, dilation: Ints) -> tuple[Ints, ...]:
     return kernel, [1] * len(kernel), [k // 2 * d for k, d in zip(kernel, dilation)], dilation
 
 
-def _neighbours(indices: Tensor, batch: int, shape: Ints, kernel: Ints, dilation: Ints) -> Tensor:
+def _owners(keys: Tensor) -> Tensor:
+    return torch.where(
+        keys < 0, torch.arange(len(keys), device=keys.device), _lowest_rows(keys, keys)
+    )
+
+
+def find_neighbours(
+    indices: Tensor, batch: int, shape: Ints, kernel: Ints, dilation: Ints
+) -> tuple[Tensor, Tensor]:
     keys, rows = keys_of(indices, batch, shape), torch.arange(len(indices), device=indices.device)
     reached = _reached(indices, keys, shape, submanifold_geometry(kernel, dilation), True)
-    stands_for_its_site = _lowest_rows(keys, keys) == rows
-    table = torch.where(stands_for_its_site[:, None], _lowest_rows(keys, reached), NO_PAIR)
+    table = _lowest_rows(keys, reached)
     centre = sum(k // 2 * math.prod(kernel[i + 1 :]) for i, k in enumerate(kernel))
     table[:, centre] = torch.where(keys < 0, BAD_SITE, rows)
-    return table.int().contiguous()
+    return table.int().contiguous(), _owners(keys).int()
 
 
 def find_sites(
@@ -70,11 +78,13 @@ def find_sites(
     padding: Ints,
     dilation: Ints,
     is_transposed: bool,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     keys = keys_of(indices, batch, shape)
-    keys = torch.where(
-        _lowest_rows(keys, keys) == torch.arange(len(keys), device=keys.device), keys, -1
-    )
+    if (keys < 0).any():
+        operators()["sparse_site_map"].check_values(indices, batch, shape)
+    owners = _owners(keys)
+    is_repeat = owners != torch.arange(len(keys), device=keys.device)
+    keys = torch.where(is_repeat, -1, keys)
     reached = _reached(indices, keys, out_shape, (kernel, stride, padding, dilation), is_transposed)
     pairs = (reached >= 0).nonzero()
     rows, taps = pairs[:, 0], pairs[:, 1]
@@ -90,7 +100,8 @@ def find_sites(
         higher = out_keys // size
         columns.append(out_keys - higher * size)
         out_keys = higher
-    return torch.stack([out_keys, *reversed(columns)], 1).int(), table.int()
+    out_indices = torch.stack([out_keys, *reversed(columns)], 1)
+    return out_indices.int(), table.int(), owners.int(), is_repeat.nonzero()[:, 0].int()
 
 
 def _reversed(table: Tensor, sources: Tensor) -> Tensor:
@@ -110,7 +121,7 @@ def _order(table: Tensor) -> Tensor:
     return keys.sort(stable=True, dim=0)[1].int()
 
 
-backend.register("sparse_neighbours", _neighbours)
-backend.register("sparse_sites", find_sites)
+backend.register("sparse_neighbour_map", find_neighbours)
+backend.register("sparse_site_map", find_sites)
 backend.register("sparse_reverse", _reversed)
 backend.register("sparse_order", _order)

@@ -85,16 +85,18 @@ def _convolution(
 
 def _pooling() -> tuple[Any, ...]:
     sites = _streets(0.2)
-    return _features(sites, 32), _tables.sparse_sites(*_halved(sites))[1]
+    return _features(sites, 32), _tables.sparse_site_map(*_halved(sites))[1]
+
+
+def _products_on_sites() -> tuple[Any, ...]:
+    sites = _rooms(0.16)
+    weight = torch.randn(27, 32, 32).requires_grad_()
+    table, owners = _tables.sparse_neighbour_map(*sites, _CUBE, _ONES)
+    return _features(sites, 32), weight, None, table, None, True, owners, sites[0], sites[0].clone()
 
 
 def _products() -> tuple[Any, ...]:
-    sites = _rooms(0.16)
-    weight, table = (
-        torch.randn(27, 32, 32).requires_grad_(),
-        _tables.sparse_neighbours(*sites, _CUBE, _ONES),
-    )
-    return _features(sites, 32), weight, None, table, None, True
+    return _products_on_sites()[:6]
 
 
 def _dense() -> tuple[Any, ...]:
@@ -104,7 +106,7 @@ def _dense() -> tuple[Any, ...]:
 
 def _reverse() -> tuple[Any, ...]:
     sites = _streets(0.2)
-    return _tables.sparse_sites(*_halved(sites))[1], sites[0]
+    return _tables.sparse_site_map(*_halved(sites))[1], sites[0]
 
 
 WORKLOADS = {
@@ -114,13 +116,17 @@ WORKLOADS = {
     "sparse_subm_256": _convolution(partial(_rooms, 0.16), 256, 256),
     "sparse_down_64": _convolution(partial(_streets, 0.2), 32, 64, 2),
     "sparse_products": Workload(_moving.sparse_conv, _products, {}, True),
-    "sparse_neighbours": Workload(
-        _tables.sparse_neighbours, lambda: (*_streets(0.1), _CUBE, _ONES), {}, True
+    "sparse_products_on_sites": Workload(
+        _moving.sparse_conv_on_sites, _products_on_sites, {}, True
     ),
-    "sparse_sites": Workload(_tables.sparse_sites, lambda: _halved(_streets(0.2)), {}, True),
+    "sparse_neighbours": Workload(
+        _tables.sparse_neighbour_map, lambda: (*_streets(0.1), _CUBE, _ONES), {}, True
+    ),
+    "sparse_sites": Workload(_tables.sparse_site_map, lambda: _halved(_streets(0.2)), {}, True),
     "sparse_reverse": Workload(_tables.sparse_reverse, _reverse, {}, True),
     "sparse_order": Workload(_tables.sparse_order, lambda: _reverse()[:1], {}, True),
     "sparse_max_pool": Workload(_moving.sparse_max_pool, _pooling, {}, True),
+    "sparse_maximum": Workload(_moving.sparse_maximum, _pooling, {}, True),
     "sparse_to_dense": Workload(_moving.sparse_to_dense, _dense, {}, True),
 }
 WORKLOADS |= neighbours(

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cvops.backends.python.sparse.tables import find_neighbours
 from cvops.ops.sparse import _moving, _tables
 from cvops.testing.record import OpRecord
 from cvops.testing.records.core._cases import Cases, record_of
@@ -35,6 +36,7 @@ class Grid:
     transposed: bool = False
     batch: int = 2
     channels: int = 3
+    outputs: int = 4
     spread: int = 2**30  # of the sites, along each axis
 
     def sites(self) -> Args:
@@ -66,6 +68,19 @@ def _for_dense(grid: Grid) -> Args:
     return uniform(1, -1, 1, grid.rows, grid.channels), *grid.sites(), not grid.transposed
 
 
+def _for_convolution_on_sites(grid: Grid) -> Args:
+    """The table is found by the Python backend's kernel, unseen by any spy or forced backend."""
+    indices, batch, shape, kernel, dilation = _for_neighbours(grid)
+    table, owners = find_neighbours(indices, batch, shape, kernel, dilation)
+    taps, inputs = table.shape[1], grid.channels
+    weight = uniform(1, -1, 1, taps, inputs, grid.outputs) / math.sqrt(inputs)
+    bias = uniform(4, -1, 1, grid.outputs) if grid.rows else None
+    order = uniform(5, 0, 1, grid.rows).argsort().int() if grid.transposed else None
+    features, compared = uniform(0, -1, 1, grid.rows, inputs), (indices, indices.long())
+    on_sites = owners, *(compared if grid.padding else (None, None))
+    return features, weight, bias, table, order, taps % 2 == 1, *on_sites
+
+
 def _draw_grid(random: Random) -> Grid:
     axes = random.randint(1, 4)
     shape, kernel = (tuple(length(random, x) for _ in range(axes)) for x in (9, 4))
@@ -88,7 +103,15 @@ _GRIDS = {
     "four axes": Grid(300, (3, 4, 5, 6), (1, 3, 3, 3), 3, transposed=True),
     "many rows": Grid(3000, (9, 30, 40), channels=17),
 }
-_SMOOTH_GRIDS = {"small": Grid(6, (2, 3), channels=2), "larger": Grid(10, (2, 3), channels=5)}
+_SMOOTH_GRIDS = {
+    "small": Grid(6, (2, 3), channels=2, outputs=7),
+    "larger": Grid(10, (2, 3), channels=5, outputs=8),
+}
+_CONVOLVED_GRIDS = _GRIDS | {
+    "no shared site": Grid(30, (900, 900), channels=40, outputs=70),
+    "wide": Grid(700, (6, 7, 8), transposed=True, channels=72, outputs=128),
+    "one site": Grid(500, spread=1, channels=16, outputs=16),
+}
 _EXTREME_GRIDS = {
     "rows": Grid(LONG, (40, 50, 60)),
     "one site": Grid(LONG, spread=1),
@@ -104,8 +127,11 @@ _HUGE = {
 def _record(
     op: Any, arguments: Callable[[Any], Args], changes: dict[str, Change], cases: Any, **more: Any
 ) -> OpRecord:
-    features = op.argument_names[: 3 if op is _moving.sparse_conv else 1]
-    batched = ("table",) if op.differentiable and "table" in op.argument_names else ()
+    features = op.argument_names[: 3 if "weight" in op.argument_names else 1]
+    by_table = op.differentiable and "table" in op.argument_names
+    batched: tuple[str, ...] = ("table",) if by_table else ()
+    if "owners" in op.argument_names:
+        batched = "features", "table", "owners", "indices", "expected_indices"
     return record_of(
         op.name, arguments, Cases(*cases), changes, features=features, batched=batched, **more
     )
@@ -214,8 +240,8 @@ _WIDE_TABLE = torch.zeros(4, 3, dtype=torch.int64)
 _NO_TAPS: dict[str, Change] = {r"kernel_size is \(0, 3\); expected 2 values from 1": {3: (0, 3)}}
 
 records = [
-    _on_grids(_tables.sparse_neighbours, _for_neighbours, _NO_TAPS, _HUGE),
-    _on_grids(_tables.sparse_sites, _for_sites, {r"stride is \(1, 0\)": {5: (1, 0)}}, _HUGE),
+    _on_grids(_tables.sparse_neighbour_map, _for_neighbours, _NO_TAPS, _HUGE),
+    _on_grids(_tables.sparse_site_map, _for_sites, {r"stride is \(1, 0\)": {5: (1, 0)}}, _HUGE),
     _on_grids(_moving.sparse_to_dense, _for_dense, {}, {}),
     _record(
         _tables.sparse_reverse,
@@ -229,11 +255,19 @@ records = [
         {"table has dtype torch.int64": {0: _WIDE_TABLE}},
         _ON_TABLES,
     ),
+    *(
+        _record(op, _for_pooling, {"table has dtype torch.int64": {1: _WIDE_TABLE}}, _ON_LAYERS)
+        for op in (_moving.sparse_maximum, _moving.sparse_max_pool)
+    ),
     _record(
-        _moving.sparse_max_pool,
-        _for_pooling,
-        {"table has dtype torch.int64": {1: _WIDE_TABLE}},
-        _ON_LAYERS,
+        _moving.sparse_conv_on_sites,
+        _for_convolution_on_sites,
+        {
+            r"owners has shape \(2,\); expected \(N=6\)": {6: torch.zeros(2, dtype=torch.int32)},
+            "one of indices and expected_indices is None": {8: None},
+        },
+        (_CONVOLVED_GRIDS, _SMOOTH_GRIDS, {"no sites": Grid(0)}, _EXTREME_GRIDS, _draw_grid),
+        uses_tensor_cores=True,  # on the sum of a shared site's gradients
     ),
     _record(
         _moving.sparse_conv,

@@ -1,0 +1,168 @@
+"""The launchers of convolution over a table of pairs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cvops.backends.common.core.memory import new_output
+from cvops.backends.common.core.native import (
+    as_aligned,
+    as_indices,
+    as_portable,
+    launch,
+    register,
+    working_dtype,
+)
+from cvops.backends.common.sparse._shared_sites import kernels_add_rows, may_share, sums_by_site
+from cvops.backends.common.sparse.tables import is_owner, order_of, reversed_table
+from cvops.registry.tensors import widened
+
+
+def spare_channels(tensor: Tensor) -> int:
+    """The zeros that `as_rows` adds to the second axis."""
+    return 0 if tensor.is_cpu else -tensor.shape[1] % (16 // tensor.itemsize)
+
+
+def as_rows(rows: Tensor) -> Tensor:
+    """As the kernels read them: float32 on the CPU, and whole packs of 16 bytes on CUDA."""
+    if rows.is_cpu:
+        return as_portable(rows)
+    spare = spare_channels(rows)
+    return as_aligned(F.pad(rows, (0, spare)) if spare else rows)
+
+
+def multiply(
+    rows: Tensor,
+    weight: Tensor,
+    bias: Any,
+    table: Tensor,
+    order: Any,
+    *,
+    mirrored: bool = False,
+    busy_share: float = 1,
+    owners: Tensor | None = None,
+    indices: Tensor | None = None,
+    expected_indices: Tensor | None = None,
+) -> Tensor:
+    """`busy_share` guesses how much of `order` names rows. `owners` are for CUDA, if mirrored."""
+    output, table = new_output(rows, (len(table), weight.shape[2])), table.contiguous()
+    bias = bias if bias is None else as_portable(bias)
+    if indices is not None and expected_indices is not None:
+        indices, expected_indices = as_indices(indices), as_indices(expected_indices)
+        if rows.is_cpu and (indices != expected_indices).any():
+            return output.fill_(torch.nan)
+    if rows.is_cpu:
+        launch("sparse_conv", rows, widened(weight), bias, table, output, mirrored=mirrored)
+        return output
+    order = order if order is None else order.contiguous()
+    operands = rows, weight, bias, table, order, owners, indices, expected_indices, output
+    launch("sparse_conv", *operands, mirrored=mirrored, busy_share=busy_share)
+    return output
+
+
+def _convolve(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    table: Tensor,
+    order: Tensor | None,
+    symmetric: bool,
+    owners: Tensor | None = None,
+    indices: Tensor | None = None,
+    expected_indices: Tensor | None = None,
+) -> Tensor:
+    operands = as_rows(features), weight, bias, table, order
+    output = multiply(*operands, indices=indices, expected_indices=expected_indices)
+    return output if output.dtype is features.dtype else output.to(features.dtype)
+
+
+def weight_gradient(rows: Tensor, upstream: Tensor, table: Tensor, weight: Tensor) -> Tensor:
+    """For the table's taps. The weight gives only the numbers of channels."""
+    gradient = new_output(upstream, (table.shape[1], *weight.shape[1:]))
+    launch("sparse_weight_gradient", rows, upstream, table, gradient)
+    return gradient
+
+
+def _features_gradient(
+    upstream: Tensor,
+    features: Tensor,
+    weight: Tensor,
+    table: Tensor,
+    order: Tensor | None,
+    symmetric: bool,
+    owners: Tensor | None,
+) -> Tensor:
+    if symmetric and (owners is None or kernels_add_rows(upstream)):
+        owners = owners if owners is None else owners.contiguous()
+        return multiply(upstream, weight.mT, None, table, order, mirrored=True, owners=owners)
+    if owners is not None and may_share(owners):
+        # An owner was read by all rows at the neighbouring sites, so it gathers their sums, which
+        # follow the rows. At the centre tap, each row was read by itself.
+        rows = torch.arange(len(table), dtype=torch.int32, device=table.device)[:, None]
+        is_centre = table == rows
+        of_sites = table.where(is_owner(owners)[:, None] & ~is_centre, -1)
+        of_sites = of_sites if symmetric else reversed_table(of_sites, features)
+        table = torch.where(is_centre, rows, of_sites + len(table) * (of_sites >= 0).int())
+        upstream = torch.cat([upstream, sums_by_site(upstream, owners)])
+    elif not symmetric:
+        table = reversed_table(table, features)
+    if order is not None and table.is_cuda and not symmetric:
+        order = order_of(table)
+    return multiply(upstream, weight.mT, None, table, order, mirrored=symmetric)
+
+
+def _backward(
+    grad: Tensor,
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    table: Tensor,
+    order: Tensor | None,
+    symmetric: bool,
+    *on_sites_and_needs: Any,
+) -> list[Tensor | None]:
+    """Of both ops: `sparse_conv_on_sites` has its owners and indices before `needs`."""
+    *on_sites, needs = on_sites_and_needs
+    gradients: list[Tensor | None] = [None, None, None]
+    upstream, table = as_rows(grad), table.contiguous()
+    if needs[1]:  # first, so that its scratch is gone before the features' gradient comes
+        gradients[1] = weight_gradient(as_rows(features), upstream, table, weight)
+    if needs[0]:
+        pairs = table, order, symmetric, on_sites[0] if on_sites else None
+        gradients[0] = _features_gradient(upstream, features, weight, *pairs)
+    if needs[2]:
+        gradients[2] = grad.sum(0, dtype=working_dtype(grad))
+    return gradients
+
+
+def _double_backward(
+    cotangents: Sequence[Any], grad: Tensor, features: Tensor, weight: Tensor, bias: Any, *rest: Any
+) -> list[Tensor | None] | None:
+    """It is linear in the features and in the weight, so each cotangent takes the place of one."""
+    (of_features, of_weight, of_bias), (table, order, symmetric, *on_sites, needs) = (
+        cotangents,
+        rest,
+    )
+    pairs = table, order, symmetric
+    if grad.itemsize == 2:  # whose terms would be rounded before they are added
+        return None
+    wanted = needs[1] and of_weight is not None, needs[2] and of_features is not None, False
+    rows = features if of_features is None else of_features
+    matrices = weight if of_weight is None else of_weight
+    gradients = _backward(grad, rows, matrices, None, *pairs, *on_sites, wanted)
+    if not needs[0]:
+        return [None, *gradients]
+    total = grad.new_zeros(grad.shape)
+    for rows, matrices in (of_features, weight), (features, of_weight):
+        if rows is not None and matrices is not None:
+            total += _convolve(rows, matrices, None, *pairs)
+    return [total if of_bias is None else total + of_bias, *gradients]
+
+
+for _op in "sparse_conv", "sparse_conv_on_sites":
+    register(_op, _convolve, _backward, double_backward=_double_backward)

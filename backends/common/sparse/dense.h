@@ -1,0 +1,73 @@
+// Copying between rows (N, C) and a grid (B, C, cells) of any strides, on both native backends.
+#pragma once
+
+#include "common/core/portable.h"
+#include "common/sparse/geometry.h"
+
+namespace CVOPS_BACKEND {
+namespace {
+
+struct Cells {
+  int64_t count, scene_stride, channel_stride, cell_stride;
+
+  explicit Cells(const Tensor& grid)
+      : count(grid.sizes[2]),
+        scene_stride(grid.strides[0]),
+        channel_stride(grid.strides[1]),
+        cell_stride(grid.strides[2]) {}
+
+  CVOPS_INLINE int64_t start_of(int64_t key) const {
+    return key / count * scene_stride + key % count * cell_stride;
+  }
+};
+
+// Neighbouring calls take neighbouring rows, which are often neighbouring cells. With `owners`, it
+// copies the owners' rows into the grid; without, each row's cell out of it, or zeros.
+template <typename Word>
+void copy_cells(const Context& context, const sparse::Geometry& g, const Tensor& features,
+                const int* owners, const Tensor& grid) {
+  constexpr int kRows = 32, kChannels = 32 / sizeof(Word);
+  const int64_t channels = features.sizes[1];
+  const Cells cells(grid);
+  Tensor all_starts = Tensor::dense(Dtype::int64, {g.rows});
+  context.allocate({&all_starts});
+  int64_t* starts = all_starts.data<int64_t>();
+  for_each(context, g.rows, [=] CVOPS_DEVICE(int64_t row) {
+    const int64_t key = g.key_of(g.site(row));
+    starts[row] = key < 0 || (owners && owners[row] != row) ? -1 : cells.start_of(key);
+  });
+  for_each(context, ceil_div(g.rows, kRows), ceil_div(channels, kChannels) * kRows,
+           [=, rows = g.rows, sparse = features.data<Word>(),
+            dense = grid.data<Word>()] CVOPS_DEVICE(int64_t group, int64_t i) {
+    const int64_t row = group * kRows + i % kRows, first = i / kRows * kChannels;
+    if (row >= rows) return;
+    const int64_t start = starts[row];
+    const bool is_backward = !owners;
+    Word values[kChannels] = {};
+    for (int c = 0; c < kChannels; ++c) {
+      if (start >= 0 && first + c < channels)
+        values[c] = is_backward ? dense[start + (first + c) * cells.channel_stride]
+                                : sparse[row * channels + first + c];
+    }
+    for (int c = 0; c < kChannels; ++c) {
+      if (first + c < channels && (is_backward || start >= 0))
+        (is_backward ? sparse[row * channels + first + c]
+                     : dense[start + (first + c) * cells.channel_stride]) = values[c];
+    }
+  });
+}
+
+void copy_sparse_cells(const Context& context, const Tensor& features, const Tensor& indices,
+                       const Tensor& owners, const Tensor& grid, const Options& options) {
+  if (owners) fill_bytes(context, grid, 0);
+  if (features.numel() == 0) return;
+  const int size = size_of(features.dtype);
+  (size == 2   ? copy_cells<uint16_t>
+   : size == 4 ? copy_cells<uint32_t>
+               : copy_cells<uint64_t>)(context, sparse::Geometry(indices, options, false), features,
+                                       owners.data<int>(), grid);
+}
+CVOPS_KERNEL(copy_sparse_cells);
+
+}  // namespace
+}  // namespace CVOPS_BACKEND

@@ -1,0 +1,64 @@
+"""The launchers of a sparse tensor's dense form."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from cvops.backends.common.core.memory import new_output
+from cvops.backends.common.core.native import (
+    as_indices,
+    double_backward_of_linear,
+    launch,
+    register,
+)
+from cvops.backends.common.sparse._shared_sites import kernels_add_rows, may_share, sums_by_site
+from cvops.backends.common.sparse.tables import owners_of
+
+
+def _as_cells(grid: Tensor, channels: int, shape: Sequence[int], channels_first: bool) -> Tensor:
+    """(B, C, cells), of any strides."""
+    if channels_first:
+        return grid.reshape(len(grid), channels, math.prod(shape))
+    return grid.reshape(len(grid), math.prod(shape), channels).mT
+
+
+def _to_dense(
+    features: Tensor, indices: Tensor, batch: int, shape: Sequence[int], first: bool
+) -> Tensor:
+    channels, indices = features.shape[1], as_indices(indices)
+    grid = new_output(features, (batch, channels, *shape) if first else (batch, *shape, channels))
+    cells, owners = _as_cells(grid, channels, shape, first), owners_of(indices, batch, shape)
+    rows, is_left_to_kernel = features.contiguous(), kernels_add_rows(features)
+    if not is_left_to_kernel and may_share(owners):
+        rows = sums_by_site(rows, owners)
+    launch("copy_sparse_cells", rows, indices, owners, cells, batch=batch, shape=shape)
+    if rows.is_cuda:
+        unadded = owners if is_left_to_kernel else None
+        launch("finish_sparse_cells", rows, indices, unadded, cells, batch=batch, shape=shape)
+    return grid
+
+
+def _from_dense(
+    grad: Tensor,
+    features: Tensor,
+    indices: Tensor,
+    batch: int,
+    shape: Sequence[int],
+    first: bool,
+    _: Any,
+) -> list[Tensor]:
+    rows, cells = (
+        new_output(features, features.shape),
+        _as_cells(grad, features.shape[1], shape, first),
+    )
+    launch("copy_sparse_cells", rows, as_indices(indices), None, cells, batch=batch, shape=shape)
+    return [rows]
+
+
+register(
+    "sparse_to_dense", _to_dense, _from_dense, double_backward=double_backward_of_linear(_to_dense)
+)

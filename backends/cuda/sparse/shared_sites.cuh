@@ -1,0 +1,114 @@
+// Adds up the rows of each site that several rows share.
+//
+// Most tensors have no such site, but the host cannot know that without synchronising. So this is
+// one cooperative launch, whose blocks first look at the owners together and then usually end.
+#pragma once
+
+#include <cooperative_groups.h>
+
+#include "common/core/portable.h"
+#include "cuda/core/warp.cuh"
+
+namespace cvops::cuda::shared_sites {
+
+constexpr int kThreads = 512;
+
+// Sums are twice as wide as the rows' dtype, so their order rarely shows in a rounded result.
+template <typename Sum>
+struct Sums {
+  AnyFloats<float> rows;
+  const int* owners;
+  int64_t count, channels;
+  Sum* sums;   // (slot, channel), for at most count / 2 slots
+  int* slots;  // of each row that owns a shared site, and -1 of the others
+  int* used;   // how many slots there are: 0 if no site is shared
+  int* votes;  // of each block: whether it has seen a row that is not an owner
+
+  // An entry out of range counts as the row itself.
+  __device__ int64_t owner_of(int64_t row) const {
+    return unsigned(owners[row]) < row ? owners[row] : row;
+  }
+  __device__ int most_slots() const { return count / 2; }
+};
+
+// Calls body(i) for this thread's share of so many items.
+template <typename Body>
+__device__ __forceinline__ void for_share(int64_t count, const Body& body) {
+  const int64_t threads = int64_t(gridDim.x) * kThreads;
+  CVOPS_ROLLED for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < count; i += threads)
+      body(i);
+}
+
+template <typename Sum>
+__device__ bool find_any(const Sums<Sum>& s) {
+  bool is_shared = false;
+#pragma unroll 4
+  for (int64_t row = blockIdx.x * kThreads + threadIdx.x; row < s.count;
+       row += gridDim.x * kThreads)
+    is_shared |= s.owner_of(row) != row;
+  is_shared = __syncthreads_or(is_shared);
+  if (threadIdx.x == 0) s.votes[blockIdx.x] = is_shared;
+  if (threadIdx.x == 0 && blockIdx.x == 0) *s.used = 0;
+  cooperative_groups::this_grid().sync();
+  for (int block = threadIdx.x; block < gridDim.x; block += kThreads) is_shared |= s.votes[block];
+  return __syncthreads_or(is_shared);
+}
+
+template <typename Sum>
+__device__ void add_up(const Sums<Sum>& s) {
+  constexpr int kClaimed = -2, kRun = 32;
+  const auto grid = cooperative_groups::this_grid();
+  for_share(s.count, [&](int64_t row) { s.slots[row] = -1; });
+  for_share(s.most_slots() * s.channels, [&](int64_t i) { s.sums[i] = 0; });
+  grid.sync();
+  for_share(s.count, [&](int64_t row) {
+    int* slot = s.slots + s.owner_of(row);
+    if (s.owner_of(row) == row || __ldcg(slot) != -1 || atomicCAS(slot, -1, kClaimed) != -1) return;
+    const int number = atomicAdd(s.used, 1);
+    atomicExch(slot, number < s.most_slots() ? number : kClaimed);  // beyond only for bad owners
+  });
+  grid.sync();
+  // A thread joins neighbouring rows of one site first, since padding can be most of a tensor.
+  for_share(ceil_div(s.count, kRun) * s.channels, [&](int64_t i) {
+    const int64_t first = i / s.channels * kRun, channel = i % s.channels;
+    int held = -1;
+    Sum sum = 0;
+    CVOPS_ROLLED for (int64_t row = first; row < min(first + kRun, s.count); ++row) {
+      const int slot = __ldcg(s.slots + s.owner_of(row));
+      if (slot < 0) continue;
+      if (slot != held && held >= 0) atomicAdd(s.sums + held * s.channels + channel, sum), sum = 0;
+      held = slot, sum += s.rows[row * s.channels + channel];
+    }
+    if (held >= 0) atomicAdd(s.sums + held * s.channels + channel, sum);
+  });
+  grid.sync();
+}
+
+template <typename Sum, typename Finish>
+__global__ __launch_bounds__(kThreads) void add_and_finish(Sums<Sum> s, Finish finish) {
+  if (!find_any(s)) return;
+  add_up(s);
+  finish(s);
+}
+
+// If a site is shared, every thread of the grid then calls finish(a Sums). The rows are dense, and
+// not float64. `room` has as many bytes as they have. Returns `Sums::used`.
+template <typename Finish>
+const int* add(const Context& context, const Tensor& rows, const Tensor& owners, void* room,
+               Finish finish) {
+  const int64_t count = rows.sizes[0], blocks = multiprocessors(context);
+  Tensor numbers = Tensor::dense(Dtype::int32, {count + 1 + blocks});
+  context.allocate({&numbers});
+  int *slots = numbers.data<int>(), *used = slots + count;
+  const auto run = [&](auto* sums) {
+    using Sum = std::remove_pointer_t<decltype(sums)>;
+    launch(context, add_and_finish<Sum, Finish>, {blocks, kThreads, 0, 1, true},
+           Sums<Sum>{AnyFloats<float>(rows), owners.data<int>(), count, rows.sizes[1], sums, slots,
+                     used, used + 1},
+           finish);
+  };
+  rows.dtype == Dtype::float32 ? run(static_cast<double*>(room)) : run(static_cast<float*>(room));
+  return used;
+}
+
+}  // namespace cvops::cuda::shared_sites
