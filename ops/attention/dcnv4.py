@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from cvops.ops.attention import _dcn
-from cvops.ops.core._arguments import Size
+from cvops.ops.core._arguments import Size, check_keywords, split_axis
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, check_tensor
 
@@ -66,7 +66,9 @@ def dcnv4(
 
 
 class DCNv4(_dcn.Layer):
-    """FlashInternImage's layer, with its arguments and state-dict keys. It ignores other keywords.
+    """FlashInternImage's layer, with its arguments and state-dict keys.
+
+    Of other keywords it takes only DCNv3's `act_layer` and `norm_layer`, for parts that it lacks.
 
     It predicts offsets and masks at the input's size, so the window must keep it. The masks start
     at zero, and have no softmax.
@@ -92,6 +94,7 @@ class DCNv4(_dcn.Layer):
         without_pointwise: bool = False,
         **ignored: Any,
     ) -> None:
+        check_keywords("DCNv4", ignored, ("act_layer", "norm_layer"))
         window = kernel_size, stride, pad, dilation, group, offset_scale
         super().__init__(channels, *window, center_feature_scale, remove_center)
         self.dw_kernel_size, self.without_pointwise = dw_kernel_size, without_pointwise
@@ -128,4 +131,4 @@ def _as_maps(input: Tensor, shape: Sequence[int] | None) -> Tensor:
             f"DCNv4: shape is {shape}; expected the (H, W) of input's {pixels} pixels, "
             "or None for a square"
         )
-    return input.unflatten(1, (height, width))
+    return split_axis(input, 1, (height, width))

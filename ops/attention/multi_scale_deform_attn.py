@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from cvops.ops.attention._multi_scale import check, check_levels, fused, operator, starts_in_order
+from cvops.ops.core._arguments import check_keywords, split_axis
 
 __all__ = [
     "MultiScaleDeformableAttention",
@@ -139,7 +140,8 @@ class MultiScaleDeformableAttention(nn.Module):
     """Deformable DETR's attention layer, with mmcv's arguments and state-dict keys.
 
     Each query predicts `num_points` offsets from its reference point, and their weights, for each
-    head and level. `im2col_step`, `norm_cfg` and `init_cfg` are stored and not used.
+    head and level. `im2col_step` changes no result. `norm_cfg` and `init_cfg` must be None, since
+    the layer has no norm and `init_weights` follows the paper.
 
     Example:
         >>> layer = MultiScaleDeformableAttention(32, num_heads=4, num_levels=2, batch_first=True)
@@ -167,6 +169,11 @@ class MultiScaleDeformableAttention(nn.Module):
         value_proj_ratio: float = 1.0,
     ) -> None:
         super().__init__()
+        for name, config in ("norm_cfg", norm_cfg), ("init_cfg", init_cfg):
+            if config is not None:
+                raise ValueError(
+                    f"MultiScaleDeformableAttention: {name} is {config}; expected None"
+                )
         value_dims = int(embed_dims * value_proj_ratio)
         for name, dims in ("embed_dims", embed_dims), ("embed_dims * value_proj_ratio", value_dims):
             if num_heads < 1 or dims < 1 or dims % num_heads:
@@ -224,7 +231,8 @@ class MultiScaleDeformableAttention(nn.Module):
 
         Args:
             query: (Q, N, E), or (N, Q, E) with `batch_first`; so are `identity` and `query_pos`.
-            key: ignored, as are unknown keywords.
+            key: has no part in deformable attention. Nor have `key_pos` and the few other keywords
+                that mmdetection gives every attention layer. Any other must be None.
             value: (S, N, E), or (N, S, E) with `batch_first`. Defaults to query.
             identity: the residual. Defaults to query. `residual` is its deprecated name.
             query_pos: added to query.
@@ -239,18 +247,24 @@ class MultiScaleDeformableAttention(nn.Module):
         heads, levels, points = self.num_heads, self.num_levels, self.num_points
         projected = _without_padding(self.value_proj(value), key_padding_mask)
         attended = _attend(
-            projected.unflatten(-1, (heads, -1)),
+            split_axis(projected, 2, (heads, projected.shape[2] // heads)),
             spatial_shapes,
             _starts(level_start_index, spatial_shapes),
-            self.sampling_offsets(query).unflatten(-1, (heads, levels, points, 2)),
-            self.attention_weights(query).unflatten(-1, (heads, levels, points)),
+            split_axis(self.sampling_offsets(query), 2, (heads, levels, points, 2)),
+            split_axis(self.attention_weights(query), 2, (heads, levels, points)),
             reference_points,
         )
         output = self.output_proj(attended)
         return self.dropout(output if self.batch_first else output.transpose(0, 1)) + identity
 
 
+_OTHER_KEYWORDS = (
+    *("residual", "key_pos", "query_key_padding_mask", "valid_ratios", "reg_branches"),
+    *("cls_branches", "self_attn_mask"),
+)
+
 # The layer's steps that branch on their arguments, which torch.fx must therefore keep whole.
+fx.wrap("split_axis")
 
 
 @fx.wrap
@@ -261,6 +275,7 @@ def _operands(
     position: Tensor | None,
     keywords: dict[str, Any],
 ) -> tuple[Tensor, Tensor, Tensor]:
+    check_keywords("MultiScaleDeformableAttention", keywords, _OTHER_KEYWORDS)
     if "residual" in keywords:
         if identity is not None:
             raise ValueError("MultiScaleDeformableAttention: got both identity and residual")

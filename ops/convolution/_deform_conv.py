@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from cvops.ops.core._arguments import Size, per_axis
@@ -126,20 +127,25 @@ def convolve(
     groups: int,
     deform_groups: int,
 ) -> Tensor:
-    """The operator in the offset's dtype, which is how mixed precision reaches mmcv's models."""
+    """The operator in the offset's dtype, which is how mixed precision reaches mmcv's models.
+
+    A float64 input is never narrowed.
+    """
     stride = per_axis(stride, rank)
     if len(stride) != rank:
         raise ValueError(f"deform_conv: stride is {stride}; expected {rank} values")
-    tensors = _like(offset, input), offset, mask, _like(offset, weight), _like(offset, bias)
+    input = _like(offset, input, keeps_float64=True)
+    tensors = input, offset, mask, _like(input, weight), _like(input, bias)
     geometry = stride, per_axis(padding, rank), per_axis(dilation, rank)
     return operator(*tensors, *geometry, groups, deform_groups)
 
 
 @fx.wrap
-def _like(offset: Any, tensor: Any) -> Any:
+def _like(model: Any, tensor: Any, keeps_float64: bool = False) -> Any:
     """Anything but two float tensors is left for the operator to refuse by name."""
-    if not isinstance(tensor, Tensor) or not isinstance(offset, Tensor):
+    if not isinstance(tensor, Tensor) or not isinstance(model, Tensor):
         return tensor
-    if tensor.dtype != offset.dtype and tensor.is_floating_point() and offset.is_floating_point():
-        return tensor.to(offset.dtype)
-    return tensor
+    if tensor.dtype == model.dtype or (keeps_float64 and tensor.dtype == torch.float64):
+        return tensor
+    are_floats = tensor.is_floating_point() and model.is_floating_point()
+    return tensor.to(model.dtype) if are_floats else tensor

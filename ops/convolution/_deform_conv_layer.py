@@ -5,11 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from cvops.ops.convolution._deform_conv import convolve
+from cvops.ops.convolution._larger_offsets import as_read
 from cvops.ops.core._arguments import Size, describe, per_axis
 from cvops.registry.checks import check_divides
+
+fx.wrap("as_read")
 
 
 class DeformConvLayer(nn.Module):
@@ -18,6 +21,8 @@ class DeformConvLayer(nn.Module):
     rank = 2
     # Tools that count or fold convolutions read these.
     transposed, output_padding = False, (0,)
+    # The DCNv2 extension's Packs do not dilate their offset layers, and checkpoints depend on it.
+    _has_undilated_offsets = False
     bias: nn.Parameter | None
 
     def __init__(
@@ -49,6 +54,8 @@ class DeformConvLayer(nn.Module):
 
     def _convolve(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
         geometry = self.stride, self.padding, self.dilation, self.groups, self.deform_groups
+        if self._has_undilated_offsets and max(self.dilation) > 1:
+            offset, mask = (as_read(x, input, self.weight, *geometry[:3]) for x in (offset, mask))
         return convolve(self.rank, input, offset, mask, self.weight, self.bias, *geometry)
 
     def _convolve_modulated(self, input: Tensor, predicted: Tensor) -> Tensor:
@@ -58,7 +65,8 @@ class DeformConvLayer(nn.Module):
 
     def _offset_layer(self, values_a_tap: int, **geometry: Any) -> nn.Conv2d | nn.Conv3d:
         """A convolution that starts at zero, by default with this layer's geometry."""
-        names = "kernel_size", "stride", "padding", "dilation"
+        names = ["kernel_size", "stride", "padding"]
+        names += [] if self._has_undilated_offsets else ["dilation"]
         layer = (nn.Conv2d if self.rank == 2 else nn.Conv3d)(
             self.in_channels,
             values_a_tap * self.deform_groups * self.weight.shape[2:].numel(),

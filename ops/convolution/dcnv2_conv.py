@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -152,6 +152,8 @@ class DeformConv3d(_Layer):
 class DeformConv2dPack(DeformConv2d):
     """Predicts its own offsets with `conv_offset`, which starts at zero and holds `lr_mult`."""
 
+    _has_undilated_offsets = True
+
     def __init__(
         self,
         in_channels: int,
@@ -179,6 +181,8 @@ class DeformConv2dPack(DeformConv2d):
 
 class ModulatedDeformConv2dPack(ModulatedDeformConv2d):
     """Predicts its own offsets and mask with `conv_offset_mask`, which starts at zero."""
+
+    _has_undilated_offsets = True
 
     def __init__(
         self,
@@ -212,6 +216,7 @@ class DeformConv3dPack(DeformConv3d):
     `offset_kernel_size` gives the offset layer that kernel, stride 1 and padding (size - 1) // 2.
     """
 
+    _has_undilated_offsets = True
     dim_mask: Tensor
 
     def __init__(
@@ -246,6 +251,7 @@ class DeformConv3dPack(DeformConv3d):
         set_to_zero(self.conv_offset)
 
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
-        triples = self.conv_offset(input).unflatten(1, (-1, 3))
-        offset = triples * self.dim_mask.to(triples.dtype).view(3, 1, 1, 1)
-        return self._convolve(input, offset.flatten(1, 2))
+        triples = self.conv_offset(input)
+        taps = cast(nn.Conv3d, self.conv_offset).out_channels // 3
+        factors = self.dim_mask.to(triples.dtype).repeat(taps)
+        return self._convolve(input, triples * factors.view(-1, 1, 1, 1))

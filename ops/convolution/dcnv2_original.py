@@ -67,9 +67,11 @@ class DCNv2(DeformConvLayer):
 class DCN(DCNv2):
     """Predicts its own offsets and mask with `conv_offset_mask`, which starts at zero.
 
-    As in the original, that layer is not dilated, so only a dilation of 1 gives offsets of the
-    right size.
+    As in the original, that layer is not dilated. With a dilation it makes more offsets than there
+    are outputs, and those at the start of each image's memory are used.
     """
+
+    _has_undilated_offsets = True
 
     def __init__(
         self,
@@ -83,9 +85,7 @@ class DCN(DCNv2):
     ) -> None:
         geometry = kernel_size, stride, padding, dilation, deformable_groups
         super().__init__(in_channels, out_channels, *geometry)
-        self.conv_offset_mask = self._offset_layer(
-            3, kernel_size=kernel_size, stride=stride, padding=padding
-        )
+        self.conv_offset_mask = self._offset_layer(3)
 
     def init_offset(self) -> None:
         set_to_zero(self.conv_offset_mask)

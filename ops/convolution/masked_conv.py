@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -110,8 +110,12 @@ class MaskedConv2d(nn.Conv2d):
     def forward(self, input: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is None:
             return super().forward(input)
+        self._check_for_mask()
+        padding = cast(tuple[int, ...], self.padding)
+        return masked_conv2d(input, mask, self.weight, self.bias, padding, self.stride)
+
+    def _check_for_mask(self) -> None:
         if self.dilation != (1, 1) or self.groups != 1 or isinstance(self.padding, str):
             raise ValueError(
                 "MaskedConv2d: with a mask, expected no dilation, one group and padding in numbers"
             )
-        return masked_conv2d(input, mask, self.weight, self.bias, self.padding, self.stride)

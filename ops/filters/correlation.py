@@ -2,20 +2,31 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import product
+from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from cvops.ops.core._arguments import Size, describe, function_form, linear_in_first, per_axis
+from cvops.ops.core._arguments import (
+    Size,
+    describe,
+    function_form,
+    linear_in_first,
+    per_axis,
+    split_axis,
+)
+from cvops.ops.filters._strided_correlation import Axis, phases_of, strided_costs
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, check_axes, check_range, check_tensor
-from cvops.registry.tensors import widened
+from cvops.registry.tensors import reshaped, widened
 
 __all__ = ["Correlation", "CorrelationFunction"]
 
-_FARTHEST, _LONGEST_STEP = 2**9, 2**10
+_FARTHEST, _LONGEST_STEP, _WIDEST_KERNEL, _LONGEST_STRIDE = 2**9, 2**10, 2**10, 2**28
 
 
 def _check(
@@ -39,25 +50,65 @@ operator = Operator(
 )
 
 
-def _summed(costs: Tensor, *geometry: Sequence[int]) -> Tensor:
-    """Over the kernel, as a convolution with ones would."""
-    for name, values, lowest in zip(
-        ("kernel_size", "stride", "padding", "dilation"), geometry, (1, 1, 0, 1)
-    ):
-        check_axes(name, values, 2, lowest, _LONGEST_STEP)
-    kernel, stride, (top, left), dilation = geometry
-    padded = F.pad(costs, (left, left, top, top))
-    spans = [side - d * (k - 1) for side, k, d in zip(padded.shape[2:], kernel, dilation)]
-    if spans[0] < 1 or spans[1] < 1:
-        raise ValueError(
-            f"correlation: kernel_size={kernel} and dilation={dilation} exceed the padded map, "
-            f"{tuple(padded.shape[2:])}"
-        )
-    starts = product(*(range(0, k * d, d) for k, d in zip(kernel, dilation)))
-    first, *rest = (
-        padded[..., y : y + spans[0] : stride[0], x : x + spans[1] : stride[1]] for y, x in starts
-    )
-    return sum(rest, first).contiguous()
+class _Patches(NamedTuple):
+    """The pixels whose costs each output sums, as a convolution with ones would."""
+
+    kernel_size: Sequence[int]
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+
+    def check(self) -> None:
+        check_axes("correlation: kernel_size", self.kernel_size, 2, 1, _WIDEST_KERNEL)
+        check_axes("correlation: stride", self.stride, 2, 1, _LONGEST_STRIDE)
+        check_axes("correlation: padding", self.padding, 2, 0, _LONGEST_STRIDE)
+        check_axes("correlation: dilation", self.dilation, 2, 1, _LONGEST_STRIDE)
+
+    def spans(self, sides: Sequence[int]) -> list[int]:
+        """Along each axis, the places in the padded map at which a patch may start."""
+        axes = zip(sides, self.kernel_size, self.padding, self.dilation)
+        spans = [side + 2 * pad - d * (k - 1) for side, k, pad, d in axes]
+        if spans[0] < 1 or spans[1] < 1:
+            raise ValueError(
+                f"correlation: kernel_size={self.kernel_size} and dilation={self.dilation} exceed "
+                f"the padded map, {tuple(side + 2 * pad for side, pad in zip(sides, self.padding))}"
+            )
+        return spans
+
+    def taps(self) -> list[tuple[int, ...]]:
+        return list(product(*(range(0, k * d, d) for k, d in zip(self.kernel_size, self.dilation))))
+
+    def are_sparse(self, channels: int, reach: int, steps: Sequence[int]) -> bool:
+        """Whether subsampled maps take less memory than the costs of every pixel."""
+        if self.padding[0] > _LONGEST_STEP or self.padding[1] > _LONGEST_STEP:
+            return True
+        if math.prod(self.stride) <= math.prod(self.kernel_size):
+            return False
+        if any(step > 16 * math.gcd(stride, step) for stride, step in zip(self.stride, steps)):
+            return False  # their margins would be wide
+        phases = math.prod([phases_of(*axis, reach) for axis in zip(self.stride, steps)])
+        costs, taps = (2 * reach + 1) ** 2, math.prod(self.kernel_size)
+        return taps * (2 * channels * phases + costs) < math.prod(self.stride) * costs
+
+
+def _summed(
+    input1: Tensor, input2: Tensor, reach: int, steps: Sequence[int], patches: _Patches
+) -> Tensor:
+    sides, stride, (top, left) = input1.shape[2:], patches.stride, patches.padding
+    spans = patches.spans(sides)
+    if patches.are_sparse(input1.shape[1], reach, steps) and sides[0] * sides[1]:
+        outputs = [(span - 1) // step + 1 for span, step in zip(spans, stride)]
+        starts = ((y - top, x - left) for y, x in patches.taps())
+        axes = ([Axis(*x) for x in zip(sides, outputs, start, stride, steps)] for start in starts)
+        terms = [strided_costs(operator, input1, input2, reach, each) for each in axes]
+    else:
+        costs = F.pad(operator(input1, input2, reach, steps), (left, left, top, top))
+        costs = split_axis(costs, 1, (2 * reach + 1,) * 2)
+        terms = [
+            costs[..., y : y + spans[0] : stride[0], x : x + spans[1] : stride[1]]
+            for y, x in patches.taps()
+        ]
+    return sum(terms[1:], terms[0])
 
 
 @fx.wrap
@@ -71,15 +122,15 @@ def _correlate(
     dilation: Size = 1,
     dilation_patch: Size = 1,
 ) -> Tensor:
-    geometry = [per_axis(x) for x in (kernel_size, stride, padding, dilation)]
+    patches = _Patches(*(per_axis(x) for x in (kernel_size, stride, padding, dilation)))
     options = max_displacement, per_axis(dilation_patch)
-    if geometry[:3] == [(1, 1), (1, 1), (0, 0)]:
-        costs = operator(input1, input2, *options)
-    else:
-        costs = _summed(operator(widened(input1), widened(input2), *options), *geometry).to(
-            input1.dtype
-        )
-    return costs.unflatten(1, (2 * max_displacement + 1,) * 2)
+    patches.check()
+    if (patches.kernel_size, patches.stride, patches.padding) == ((1, 1), (1, 1), (0, 0)):
+        costs, side = operator(input1, input2, *options), 2 * max_displacement + 1
+        return reshaped(costs, (costs.shape[0], side, side, *costs.shape[2:]))
+    _check(input1, input2, *options)
+    sums = _summed(widened(input1), widened(input2), *options, patches)
+    return sums.to(input1.dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 CorrelationFunction = function_form(_correlate)

@@ -24,7 +24,7 @@ __all__ = ["filtered_lrelu"]
 
 # The shapes of StyleGAN3's filters, which have six taps for each unit of their factor.
 _FUSED = ((12,), (12,)), ((24,), (12,)), ((12,), (12, 12))
-_WIDEST_MARGIN = 2**12
+_WIDEST_MARGIN = 2**12  # of the fused kernel; `upfirdn2d` serves wider ones
 
 
 def _check_options(
@@ -125,7 +125,9 @@ def filtered_lrelu(
         )
     margins: Any = tuple(int(x) for x in margins_of(padding))
     numbers = float(gain), float(slope), math.inf if clamp is None else float(clamp)
-    if _is_fused(filter_up, filter_down, up, down):
+    if _is_fused(filter_up, filter_down, up, down) and all(
+        abs(x) <= _WIDEST_MARGIN for x in margins
+    ):
         return operator(input, filter_up, filter_down, bias, margins, *numbers, bool(flip_filter))
     asserted(_check_options)(input, bias, *numbers)
     maps = widened(input)

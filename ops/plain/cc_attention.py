@@ -30,7 +30,8 @@ class CrissCrossAttention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = self.query_conv(x), self.key_conv(x), self.value_conv(x)
-        is_itself = torch.eye(x.shape[2], dtype=torch.bool, device=x.device)[:, None]
+        rows = torch.arange(x.shape[2], device=x.device)
+        is_itself = rows[:, None, None] == rows
         down = torch.einsum("ncyx,ncvx->nyxv", query, key).masked_fill(is_itself, -torch.inf)
         across = torch.einsum("ncyx,ncyu->nyxu", query, key)
         down, across = torch.cat([down, across], 3).softmax(3).split(list(x.shape[2:]), 3)

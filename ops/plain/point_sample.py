@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cvops.ops.core._arguments import Size, describe, per_axis
+from cvops.ops.core._arguments import Size, describe, joined, per_axis
+from cvops.ops.roi._roi import check_images
+from cvops.registry.tensors import can_read, reshaped, widened
 
 __all__ = [
     "SimpleRoIAlign",
@@ -29,8 +31,11 @@ def point_sample(
         tensor([[[2.]]])
     """
     grid = 2 * (points[:, :, None] if points.dim() == 3 else points) - 1
+    if input.is_cuda and torch.is_autocast_enabled():  # which refuses the other 16-bit dtype
+        lowest = torch.get_autocast_dtype("cuda")
+        input, grid = (x if x.dtype == lowest else widened(x) for x in (input, grid))
     samples = F.grid_sample(input, grid, align_corners=align_corners, **kwargs)
-    return samples.squeeze(3) if points.dim() == 3 else samples
+    return reshaped(samples, samples.shape[:3]) if points.dim() == 3 else samples
 
 
 def rel_roi_point_to_abs_img_point(rois: Tensor, rel_roi_points: Tensor) -> Tensor:
@@ -44,10 +49,8 @@ def abs_img_point_to_rel_img_point(
 ) -> Tensor:
     """`img` is the maps (N, C, H, W), or (H, W)."""
     height, width = img.shape[2:] if isinstance(img, Tensor) else img
-    return (
-        torch.stack([abs_img_points[..., 0] / width, abs_img_points[..., 1] / height], -1)
-        * spatial_scale
-    )
+    x, y = abs_img_points[..., :1] / width, abs_img_points[..., 1:2] / height
+    return joined([x, y], -1) * spatial_scale
 
 
 def rel_roi_point_to_rel_img_point(
@@ -75,6 +78,8 @@ class SimpleRoIAlign(nn.Module):
 
     def forward(self, features: Tensor, rois: Tensor) -> Tensor:
         """From (N, C, H, W) and (K, 5), gives (K, C, ph, pw) in the order of the boxes."""
+        if rois.is_cpu and not torch.compiler.is_compiling() and can_read(rois):
+            check_images(features, rois)  # elsewhere, a box that names no image stays NaN
         y, x = (
             (torch.arange(n, device=rois.device).to(rois.dtype) + 0.5) / n for n in self.output_size
         )
@@ -82,11 +87,11 @@ class SimpleRoIAlign(nn.Module):
         points = rel_roi_point_to_rel_img_point(rois, middles, features, self.spatial_scale).to(
             features.dtype
         )
-        pooled = features.new_zeros(len(rois), features.shape[1], middles.shape[1])
+        pooled = features.new_full((len(rois), features.shape[1], middles.shape[1]), torch.nan)
         for image, maps in enumerate(features.split(1)):
             own = (rois[:, 0].long() == image).nonzero()[:, 0]
             pooled[own] = point_sample(maps, points[None, own], not self.aligned)[0].transpose(0, 1)
-        return pooled.unflatten(2, self.output_size)
+        return reshaped(pooled, (*pooled.shape[:2], *self.output_size))
 
     def extra_repr(self) -> str:
         return describe(self, "output_size", "spatial_scale", "aligned")

@@ -23,8 +23,8 @@ def _mean_and_deviation(weight: Tensor) -> tuple[Tensor, Tensor]:
 class SAConv2d(nn.Conv2d):
     """Blends a convolution with one of three times its dilation, by a learned switch at each pixel.
 
-    Its weight is standardised, and with `use_deform` both are deformable. As in mmcv, its `bias`
-    is never used. A plain convolution's checkpoint loads into it, and gives the same result.
+    Its weight is standardised, and with `use_deform` both are deformable. A plain convolution's
+    checkpoint loads into it, and gives the same result. mmcv's layer never adds its `bias`.
     """
 
     weight_gamma: Tensor
@@ -81,6 +81,8 @@ class SAConv2d(nn.Conv2d):
         )
         switch = self.switch(smooth)
         y = switch * near + (1 - switch) * far
+        if self.bias is not None:
+            y = y + self.bias.to(y.dtype)[:, None, None]
         return y + self.post_context(y.mean((2, 3), keepdim=True))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:

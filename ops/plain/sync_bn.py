@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, distributed, nn
 
 from cvops.ops.core._arguments import describe
 from cvops.registry.checks import AssertedValueError
-from cvops.registry.tensors import widened
+from cvops.registry.tensors import reshaped, widened
 
 __all__ = ["SyncBatchNorm"]
 
@@ -41,19 +42,21 @@ class _WithMeanGradient(torch.autograd.Function):
 def _statistics(values: Tensor, layer: Any, ranks: int) -> tuple[Tensor, Tensor, Tensor]:
     """Of (N, C, L): the mean, the variance, and the values of a channel. It never synchronises."""
     count = values.shape[0] * values.shape[2]
-    if count:
+    if not torch.compiler.is_compiling() and count:
         variance, mean = torch.var_mean(values, (0, 2), correction=0)
-    else:
-        variance = mean = values.sum((0, 2))
-    share = (values.shape[0] if layer.stats_mode == "N" else 1) * (count > 0)
-    rows = torch.cat([mean, variance, mean.new_full((1,), share), mean.new_full((1,), count)])[None]
+    else:  # a graph may not know whether there are values
+        divisor: Any = torch.sym_max(count, 1)
+        mean = values.sum((0, 2)) / divisor
+        variance = (values - mean[:, None]).square().sum((0, 2)) / divisor
+    rows = torch.cat([mean, variance, mean.new_full((1,), count)])[None]
     if ranks > 1:
         rank = distributed.get_rank(layer.group)
         rows = _SumOverRanks.apply(F.pad(rows, (0, 0, rank, ranks - 1 - rank)), layer.group)
-    means, variances, shares, counts = rows.split([len(mean), len(mean), 1, 1], 1)
-    shares = shares.detach() / shares.detach().sum().clamp(min=1)
+    means, variances, counts = rows.split([len(mean), len(mean), 1], 1)
+    total = counts.detach().sum()
+    shares = counts.detach() / total.clamp(min=1)
     mean = (shares * means).sum(0)
-    return mean, (shares * (variances + (means - mean).square())).sum(0), counts.detach().sum()
+    return mean, (shares * (variances + (means - mean).square())).sum(0), total
 
 
 @torch.no_grad()
@@ -72,7 +75,8 @@ class SyncBatchNorm(nn.Module):
 
     Args:
         group: by default all ranks, or with none this process alone.
-        stats_mode: "default" gives each rank with data an equal share, and "N" a share by its N.
+        stats_mode: "default" or "N", mmcv's two ways to weigh the ranks. With either, every value
+            counts equally, as if all ranks' inputs were one batch.
     """
 
     running_mean: Tensor | None
@@ -115,6 +119,18 @@ class SyncBatchNorm(nn.Module):
             self.register_buffer(name, buffer if track_running_stats else None)
         self.reset_parameters()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A process group cannot be pickled, but None stands for that of all ranks."""
+        is_world = distributed.is_available() and self.group is distributed.group.WORLD
+        return {**nn.Module.__getstate__(self), "group": None if is_world else self.group}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """The copy is in the same process group."""
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        state = {**nn.Module.__getstate__(self), "group": None}
+        twin.__setstate__(copy.deepcopy(state, memo) | {"group": self.group})
+        return twin
+
     def reset_running_stats(self) -> None:
         for buffer, value in zip(self.buffers(recurse=False), (0, 1, 0)):
             buffer.fill_(value)
@@ -147,11 +163,8 @@ class SyncBatchNorm(nn.Module):
             both = torch.stack([self.weight, self.bias]).to(mean.dtype)
             weight, shift = _WithMeanGradient.apply(both, self.group) if ranks > 1 else both
             scale = scale * weight
-        return (
-            torch.addcmul(shift[:, None], values - mean[:, None], scale[:, None])
-            .reshape(input.shape)
-            .to(input.dtype)
-        )
+        normed = torch.addcmul(shift[:, None], values - mean[:, None], scale[:, None])
+        return reshaped(normed.to(input.dtype).contiguous(), input.shape)
 
     def extra_repr(self) -> str:
         return describe(self, "num_features", "eps", "momentum", "stats_mode")

@@ -16,7 +16,7 @@ def contour_expand(
 ) -> list[list[int]]:
     """Grows the labels that have at least min_kernel_area pixels. It runs on the CPU.
 
-    As in mmcv they grow over the first mask at once, not through each in turn as in the paper.
+    The last mask holds the labels' own pixels. They fill each earlier mask in turn.
 
     Args:
         kernel_mask: a tensor or array (K, H, W), largest region first. With K = 1 nothing grows.
@@ -36,5 +36,6 @@ def contour_expand(
             f"expected (K, H, W), with the labels' {tuple(labels.shape)}"
         )
     labels = torch.where(labels.flatten().bincount()[labels] < min_kernel_area, 0, labels).int()
-    is_open = masks[0] if len(masks) > 1 else torch.zeros_like(labels)
-    return flood_labels(labels, (labels > 0).byte(), is_open.byte(), None, None, 0.0, True).tolist()
+    for is_open in masks[:-1].flip(0):
+        labels = flood_labels(labels, (labels > 0).byte(), is_open.byte(), None, None, 0.0, True)
+    return labels.tolist()

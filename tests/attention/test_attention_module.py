@@ -76,7 +76,7 @@ def test_defaults_are_taken_before_the_position_is_added():
     query, position = torch.randn(2, 2, 30, 16)
     common = {"reference_points": torch.rand(2, 30, 2, 2), "spatial_shapes": SHAPES}
     assert torch.equal(
-        layer(query, key="ignored", query_pos=position, unknown=1, **common),
+        layer(query, key="ignored", query_pos=position, key_pos=position, attn_mask=None, **common),
         layer(query + position, value=query, identity=query, level_start_index=STARTS, **common),
     )
 
@@ -193,3 +193,13 @@ def test_pickle_and_deepcopy():
     layer, inputs = make_layer(batch_first=True), make_inputs()
     for twin in pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer):
         assert torch.equal(twin(**inputs), layer(**inputs))
+
+
+def test_arguments_that_it_could_only_ignore_are_refused():
+    layer, query = make_layer(batch_first=True), torch.randn(2, 30, 16)
+    common = {"reference_points": torch.rand(2, 30, 2, 2), "spatial_shapes": SHAPES}
+    for name in "query_position", "attn_mask":
+        with pytest.raises(TypeError, match=name):
+            layer(query, **common, **{name: query})
+    with pytest.raises(ValueError, match="init_cfg"):
+        make_layer(init_cfg={"type": "Pretrained"})

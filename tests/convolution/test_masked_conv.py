@@ -5,6 +5,7 @@ from support import every_real_backend, only_if
 
 from cvops import MaskedConv2d, masked_conv2d
 from cvops.testing import assert_matches
+from cvops.tools.timing import peak_mib
 
 
 def test_masked_convolution_is_convolution_where_the_mask_is_positive():
@@ -46,3 +47,34 @@ def test_a_few_pixels_of_large_maps(tensor, deterministic, dtype, layout, traine
 def test_options_that_a_mask_rules_out(option):
     with pytest.raises(ValueError, match="expected"):
         MaskedConv2d(2, 2, 1, **{option: 2})(torch.ones(1, 2, 4, 4), torch.ones(1, 4, 4))
+
+
+@every_real_backend
+@only_if(lambda device, backend: backend == device)
+def test_a_large_table_is_made_in_pieces(tensor, monkeypatch):
+    sizes = (2, 1, 19, 23), (2, 1, 7, 5), (2,)
+    inputs, mask = (
+        [tensor(torch.randn(x)).requires_grad_() for x in sizes],
+        tensor(torch.randn(2, 17, 21)),
+    )
+    monkeypatch.setattr("cvops.backends.common.convolution.masked_conv._LEAST_ENTRIES", 1)
+    found = masked_conv2d(inputs[0], mask, *inputs[1:], (2, 1))
+    expected = F.conv2d(*(x.double() for x in inputs), padding=(2, 1)).float() * (mask[:, None] > 0)
+    for pair in zip(*([y, *torch.autograd.grad(y.sin().sum(), inputs)] for y in (found, expected))):
+        assert_matches(*pair)
+
+
+@every_real_backend
+@only_if(lambda device, backend: backend == device)
+def test_scratch_does_not_grow_with_the_taps_of_unwanted_pixels(tensor, device):
+    image, weight = (
+        tensor(torch.rand(1, 1, 1500, 1500)).requires_grad_(),
+        tensor(torch.rand(1, 1, 9, 9)),
+    )
+    mask, weight = tensor(torch.rand(1, 1500, 1500) < 1e-4, torch.bool), weight.requires_grad_()
+    peak = peak_mib(
+        lambda: masked_conv2d(image, mask, weight, None, 4).sum().backward(), image.device
+    )
+    if peak is None:
+        pytest.skip("memory is measured on CUDA, and with glibc on Linux")
+    assert peak * 2**20 < 24 * image.nbytes

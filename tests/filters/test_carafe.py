@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import every_real_device
+from support import every_real_device, running_on
 
 from cvops import CARAFEPack, carafe
 from cvops.testing import assert_matches
@@ -26,10 +26,11 @@ def test_carafe_gives_the_same_in_chunks(monkeypatch, chunk):
         result = carafe(*inputs, 3, 2, 3)
         return result, *torch.autograd.grad(result, inputs, result.detach())
 
-    expected = results()
-    monkeypatch.setattr("cvops.backends.python.filters.carafe._CHUNK", chunk)
-    for pair in zip(results(), expected):
-        assert_matches(*pair)
+    with running_on("python"):
+        expected = results()
+        monkeypatch.setattr("cvops.backends.python.filters.carafe._CHUNK", chunk)
+        for pair in zip(results(), expected):
+            assert_matches(*pair)
 
 
 def test_a_new_carafe_pack_averages_its_windows():

@@ -41,6 +41,8 @@ def test_layers_agree_with_mmcvs(ops, name, arguments):
     theirs, ours = getattr(ops, name)(*arguments), getattr(cvops, name)(*arguments)
     for parameter in theirs.parameters():
         nn.init.normal_(parameter, std=0.1)
+    if name == "SAConv2d" and theirs.bias is not None:  # mmcv's never adds it
+        nn.init.zeros_(theirs.bias)
     ours.load_state_dict(theirs.state_dict())
     inputs = [torch.randn(2, 16, 6, 7).requires_grad_()]
     inputs += [torch.tensor([[0, 1, 2, 9, 8], [1, -3, 0, 20, 5.0]])] * ("RoI" in name)
@@ -105,7 +107,7 @@ def normalise_on_one_rank(rank, rendezvous):
         "gloo", f"file://{rendezvous}", datetime.timedelta(seconds=60), 2, rank
     )
     torch.manual_seed(0)
-    for mode, counts in ("N", (3, 1)), ("default", (2, 2)), ("default", (0, 3)), ("N", (2, 0)):
+    for mode, counts in ("N", (3, 1)), ("default", (3, 1)), ("default", (0, 3)), ("N", (2, 0)):
         shared, alone = cvops.SyncBatchNorm(3, stats_mode=mode).double(), nn.BatchNorm2d(3).double()
         alone.load_state_dict(shared.state_dict())
         whole, upstream = torch.randn(2, sum(counts), 3, 4, 5, dtype=torch.float64)
@@ -128,3 +130,18 @@ def normalise_on_one_rank(rank, rendezvous):
 @pytest.mark.skipif(not distributed.is_available(), reason="this torch has no torch.distributed")
 def test_two_ranks_normalise_as_one_batch(tmp_path):
     torch.multiprocessing.spawn(normalise_on_one_rank, (tmp_path / "rendezvous",), nprocs=2)
+
+
+def test_a_plain_convolutions_checkpoint_gives_the_same_in_saconv():
+    plain, layer, x = (
+        nn.Conv2d(4, 6, 3, padding=1),
+        cvops.SAConv2d(4, 6, 3, padding=1),
+        torch.randn(2, 4, 8, 8),
+    )
+    layer.load_state_dict(plain.state_dict(), strict=False)
+    torch.testing.assert_close(layer(x), plain(x))
+
+
+def test_simple_roi_align_refuses_a_box_of_no_image():
+    with pytest.raises(ValueError, match="image index 2"):
+        cvops.SimpleRoIAlign(2, 1)(torch.ones(2, 1, 4, 4), torch.tensor([[2.0, 0, 0, 3, 3]]))

@@ -28,3 +28,11 @@ def test_pixels_join_by_the_mean_of_the_original_ones(kernels):
     with running_on(kernels):
         groups = cvops.pixel_group(score, score > -1, embedding, labels, labels, 3, 3)
     assert groups == [[0, 0], [0, 0], [3, 3, 0, 0, 1, 0, 2, 0]]
+
+
+def test_contours_fill_each_mask_in_turn(kernels):
+    """The second label fills its own middle region before the first, which is nearer, may enter."""
+    masks = torch.tensor([[1, 1, 1, 1, 1, 1], [1, 0, 1, 1, 1, 1], [1, 0, 0, 0, 0, 1]])[:, None]
+    with running_on(kernels):
+        labels = cvops.contour_expand(masks, torch.tensor([[1, 0, 0, 0, 0, 2]]), 1, 2)
+    assert labels == [[1, 1, 2, 2, 2, 2]]

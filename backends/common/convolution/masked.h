@@ -6,36 +6,73 @@
 namespace CVOPS_BACKEND {
 namespace {
 
-// The table has a row for every pixel of `mask`, with no pairs where that is false. `numbers` has
-// three parts, which are -1 where nothing else is said:
-// - for each pixel of the input, its own number if a pair reads it;
+// Which pixel of a source map each tap brings to a pixel of a target map. Pixels are numbered
+// through all images.
+struct Window {
+  int height, width, source_height, source_width, across, top, left;
+
+  explicit Window(const Options& options)
+      : height(options.integer("sides", 0)),
+        width(options.integer("sides", 1)),
+        source_height(options.integer("source_sides", 0)),
+        source_width(options.integer("source_sides", 1)),
+        across(options.integer("across")),
+        top(options.integer("padding", 0)),
+        left(options.integer("padding", 1)) {}
+
+  // -1 in the padding.
+  CVOPS_INLINE int source(int pixel, int tap) const {
+    const int y = pixel / width % height + tap / across - top,
+              x = pixel % width + tap % across - left;
+    if (y < 0 || y >= source_height || x < 0 || x >= source_width) return -1;
+    return (pixel / width / height * source_height + y) * source_width + x;
+  }
+};
+
+// `numbers` has three parts, which are -1 where nothing else is said:
+// - for each pixel of the input, its own number if a wanted pixel reads it;
 // - the same for each pixel of the output, if it is wanted;
-// - on CUDA, the wanted pixels in any order, and in the last place a number of its own.
-void masked_table(const Context& context, const Tensor& mask, const Tensor& result,
-                  const Tensor& numbers, const Options& options) {
-  const int height = options.integer("sides", 0), width = options.integer("sides", 1),
-            across = options.integer("across");
-  const int top = options.integer("padding", 0), left = options.integer("padding", 1);
-  const int rows = mask.sizes[1], columns = mask.sizes[2], taps = result.sizes[1];
-  int *inputs = numbers.data<int>(), *outputs = inputs + mask.sizes[0] * height * width;
+// - on CUDA, the wanted pixels in any order, and in the last place a counter.
+// If there is a `table`, it gets the source of each pixel and tap, which saves a launch.
+void mark_masked_pixels(const Context& context, const Tensor& mask, const Tensor& numbers,
+                        const Tensor& table, const Options& options) {
+  const Window window(options);
+  const int taps = options.integer("taps"), lanes = table ? taps : 1;
+  int *inputs = numbers.data<int>(),
+      *outputs = inputs + mask.sizes[0] * window.source_height * window.source_width;
   fill_bytes(context, numbers, 0xff);
-  for_each(context, mask.numel(), taps,
+  for_each(context, mask.numel(), lanes,
            [=, pixels = mask.numel(), wanted = mask.data<bool>(),
-            table = result.data<int>()] CVOPS_DEVICE(int pixel, int tap) {
-    int source = -1;
-    if (wanted[pixel]) {
-      if (tap == 0) outputs[pixel] = pixel;
-#ifdef __CUDACC__
-      if (int* list = outputs + pixels; tap == 0) list[atomicAdd(list + pixels, 1) + 1] = pixel;
-#endif
-      const int y = pixel / columns % rows + tap / across - top,
-                x = pixel % columns + tap % across - left;
-      if (y >= 0 && y < height && x >= 0 && x < width) {
-        source = (pixel / columns / rows * height + y) * width + x;
-        inputs[source] = source;
-      }
+            sources = table ? table.data<int>() : nullptr] CVOPS_DEVICE(int pixel, int lane) {
+    if (!wanted[pixel]) {
+      if (sources) sources[int64_t(pixel) * taps + lane] = -1;
+      return;
     }
-    table[int64_t(pixel) * taps + tap] = source;
+    for (int tap = lane; tap < taps; tap += lanes) {
+      const int source = window.source(pixel, tap);
+      if (source >= 0) poke(inputs + source, source);
+      if (sources) sources[int64_t(pixel) * taps + tap] = source;
+    }
+    if (lane > 0) return;
+    outputs[pixel] = pixel;
+#ifdef __CUDACC__
+    int* list = outputs + pixels;
+    list[count_one(list + pixels) + 1] = pixel;
+#endif
+  });
+}
+CVOPS_KERNEL(mark_masked_pixels);
+
+// A table with a row for each of `pixels`, which has no pairs if that is -1, and a column for each
+// tap from `first_tap` on. `slots` has the row of each source pixel, or -1.
+void masked_table(const Context& context, const Tensor& pixels, const Tensor& slots,
+                  const Tensor& result, const Options& options) {
+  const int taps = result.sizes[1], first_tap = options.integer("first_tap");
+  for_each(context, result.sizes[0], taps,
+           [=, window = Window(options), targets = pixels.data<int>(), rows = slots.data<int>(),
+            table = result.data<int>()] CVOPS_DEVICE(int64_t row, int tap) {
+    const int source = targets[row] < 0 ? -1 : window.source(targets[row], first_tap + tap);
+    table[row * taps + tap] = source < 0 ? -1 : rows[source];
   });
 }
 CVOPS_KERNEL(masked_table);

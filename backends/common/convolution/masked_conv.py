@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from cvops.backends.common.core.memory import new_output
 from cvops.backends.common.core.native import as_portable, launch, register, working_dtype
-from cvops.backends.common.sparse.moving import (
+from cvops.backends.common.sparse.convolution import (
     as_rows,
-    convolution_backward,
     multiply,
     spare_channels,
+    weight_gradient,
 )
 
 # Of the pixels, that a mask keeps. The host cannot know, and it only chooses a kernel.
 _USUAL_SHARE = 1 / 4
+# A table of pairs has as many entries as the input and the result together, or this many. A larger
+# one is made and used piece by piece.
+_LEAST_ENTRIES = 2**22
 
 
 class _Pixels(NamedTuple):
@@ -29,11 +32,17 @@ class _Pixels(NamedTuple):
     """
 
     slots: Tensor  # each pixel's row, or -1
-    row_count: int
+    numbers: Tensor  # each row's pixel, or -1
+    sides: Sequence[int]
 
-    def packed(self) -> _Pixels:
-        is_used = self.slots >= 0
-        return _Pixels(is_used.cumsum(0, dtype=torch.int32) * is_used - 1, int(is_used.sum()))
+    @staticmethod
+    def of(marks: Tensor, sides: Sequence[int]) -> _Pixels:
+        """From each pixel's own number, or -1."""
+        if marks.is_cuda:
+            return _Pixels(marks, marks, sides)
+        numbers = marks[marks >= 0]
+        marks[numbers] = torch.arange(len(numbers), dtype=marks.dtype, device=marks.device)
+        return _Pixels(marks, numbers, sides)
 
     def rows(self, maps: Tensor, clears_others: bool = False) -> Tensor:
         """In the form of `as_rows`."""
@@ -43,7 +52,7 @@ class _Pixels(NamedTuple):
                 return as_rows(rows[self.slots >= 0])
             return as_rows(rows.where(self.slots[:, None] >= 0, 0) if clears_others else rows)
         maps = as_portable(maps)
-        rows = new_output(maps, (self.row_count, maps.shape[1] + spare_channels(maps)))
+        rows = new_output(maps, (len(self.numbers), maps.shape[1] + spare_channels(maps)))
         if clears_others and maps.is_cuda:
             rows.zero_()
         launch("rows_of_pixels", maps, self.slots, rows)
@@ -55,23 +64,70 @@ class _Pixels(NamedTuple):
         return maps
 
 
+class _Pairs(NamedTuple):
+    """Which source pixels the taps bring to each target pixel."""
+
+    targets: _Pixels
+    sources: _Pixels
+    kernel: Sequence[int]
+    padding: Sequence[int]
+    most_entries: int
+    whole_table: Tensor | None  # on CUDA, if it is small enough
+
+    def mirrored(self) -> _Pairs:
+        """From the targets to the sources, with the taps in reverse order."""
+        padding = [side - 1 - pad for side, pad in zip(self.kernel, self.padding)]
+        return _Pairs(self.sources, self.targets, self.kernel, padding, self.most_entries, None)
+
+    def table(self, pixels: Tensor, taps: range) -> Tensor:
+        if self.whole_table is not None:
+            return self.whole_table
+        table = pixels.new_empty(size=(len(pixels), len(taps)))
+        window = _window(self.targets.sides, self.sources.sides, self.kernel, self.padding)
+        launch("masked_table", pixels, self.sources.slots, table, first_tap=taps.start, **window)
+        return table
+
+    def multiply(
+        self, rows: Tensor, matrices: Tensor, bias: Any, order: Tensor | None, **options: Any
+    ) -> Tensor:
+        """For a band of the targets at a time. `order` is used if there is one band."""
+        pixels, taps = self.targets.numbers, range(len(matrices))
+        if len(pixels) <= (band := max(self.most_entries // len(taps), 1)):
+            return multiply(rows, matrices, bias, self.table(pixels, taps), order, **options)
+        tables = (self.table(each, taps) for each in pixels.split(band))
+        return torch.cat([multiply(rows, matrices, bias, x, None, **options) for x in tables])
+
+    def weight_gradient(self, rows: Tensor, upstream: Tensor, matrices: Tensor) -> Tensor:
+        """For a few taps at a time, so that no sum is split."""
+        pixels, taps = self.targets.numbers, range(len(matrices))
+        step = max(self.most_entries // max(len(pixels), 1), 1)
+        tables = (self.table(pixels, taps[first : first + step]) for first in taps[::step])
+        return torch.cat([weight_gradient(rows, upstream, table, matrices) for table in tables])
+
+
+def _window(
+    sides: Sequence[int], source_sides: Sequence[int], kernel: Sequence[int], padding: Sequence[int]
+) -> dict[str, Any]:
+    return {"sides": sides, "source_sides": source_sides, "across": kernel[1], "padding": padding}
+
+
 def _pairs(
     features: Tensor, mask: Tensor, weight: Tensor, padding: Sequence[int]
-) -> tuple[_Pixels, _Pixels, Tensor, Tensor]:
-    """The inputs, the outputs, the table of their pairs, and CUDA's list of the wanted rows."""
-    (images, _, height, width), (*_, down, across) = features.shape, weight.shape
-    sizes = images * height * width, mask.numel(), mask.numel() + 1
-    table = mask.new_empty(size=(sizes[1], down * across), dtype=torch.int32)
-    numbers = table.new_empty(sum(sizes))
+) -> tuple[_Pairs, Tensor]:
+    """From the input to the result; and CUDA's list of the wanted pixels."""
+    (images, _, *sides), (outputs, _, *kernel) = features.shape, weight.shape
+    out_sides = list(mask.shape[1:])
+    sizes = images * math.prod(sides), mask.numel(), mask.numel() * mask.is_cuda + 1
+    numbers = mask.new_empty(sum(sizes), dtype=torch.int32)
     wanted = (mask if mask.dtype is torch.bool else mask > 0).contiguous()
-    options = {"sides": (height, width), "across": across, "padding": padding}
-    launch("masked_table", wanted, table, numbers, **options)
+    most_entries = min(max(features.numel() + outputs * sizes[1], _LEAST_ENTRIES), 2**31 - 1)
+    taps, window = math.prod(kernel), _window(out_sides, sides, kernel, padding)
+    is_whole = mask.is_cuda and sizes[1] * taps <= most_entries
+    table = numbers.new_empty(size=(sizes[1], taps)) if is_whole else None
+    launch("mark_masked_pixels", wanted, numbers, table, taps=taps, **window)
     read, written, listed = numbers.split_with_sizes(sizes)
-    inputs, outputs = _Pixels(read, sizes[0]), _Pixels(written, sizes[1])
-    if mask.is_cpu:
-        inputs, outputs = inputs.packed(), outputs.packed()
-        table = F.pad(inputs.slots, (0, 1), value=-1)[table[wanted.flatten()]]
-    return inputs, outputs, table, listed
+    pixels = _Pixels.of(written, out_sides), _Pixels.of(read, sides)
+    return _Pairs(*pixels, kernel, padding, most_entries, table), listed
 
 
 def _in_one_dtype(features: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, Tensor, Any]:
@@ -87,10 +143,10 @@ def _in_one_dtype(features: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, 
 def _forward(
     features: Tensor, mask: Tensor, weight: Tensor, bias: Any, padding: Sequence[int]
 ) -> Tensor:
-    inputs, outputs, table, listed = _pairs(features, mask, weight, padding)
+    pairs, listed = _pairs(features, mask, weight, padding)
     maps, matrices, bias = _in_one_dtype(features, weight, bias)
-    rows = multiply(inputs.rows(maps), matrices, bias, table, listed, busy_share=_USUAL_SHARE)
-    return outputs.maps(rows, (len(maps), len(weight), *mask.shape[1:])).to(features.dtype)
+    rows = pairs.multiply(pairs.sources.rows(maps), matrices, bias, listed, busy_share=_USUAL_SHARE)
+    return pairs.targets.maps(rows, (len(maps), len(weight), *mask.shape[1:])).to(features.dtype)
 
 
 def _backward(
@@ -102,24 +158,25 @@ def _backward(
     padding: Sequence[int],
     needs: Sequence[bool],
 ) -> list[Tensor | None]:
-    inputs, outputs, table, _ = _pairs(features, mask, weight, padding)
+    pairs, _ = _pairs(features, mask, weight, padding)
     maps, matrices, bias = _in_one_dtype(features, weight, bias)
-    upstream = outputs.rows(grad.to(maps.dtype), clears_others=True)
-    rows = inputs.rows(maps) if needs[1] else maps.new_empty(inputs.row_count, 0)
-    of_rows, of_matrices, of_bias = convolution_backward(
-        upstream, rows, matrices, bias, table, None, False, needs
-    )
-    return [
-        None if of_rows is None else inputs.maps(of_rows, features.shape),
-        None if of_matrices is None else of_matrices.permute(2, 1, 0).reshape(weight.shape),
-        None if of_bias is None else of_bias[: len(weight)],
-    ]
+    upstream = pairs.targets.rows(grad.to(maps.dtype), clears_others=True)
+    gradients: list[Tensor | None] = [None, None, None]
+    if needs[1]:
+        of_matrices = pairs.weight_gradient(pairs.sources.rows(maps), upstream, matrices)
+        gradients[1] = of_matrices.permute(2, 1, 0).reshape(weight.shape)
+    if needs[0]:
+        of_rows = pairs.mirrored().multiply(upstream, matrices.mT, None, None, mirrored=True)
+        gradients[0] = pairs.sources.maps(of_rows, features.shape)
+    if needs[2]:
+        gradients[2] = upstream.sum(0, dtype=working_dtype(upstream))[: len(weight)]
+    return gradients
 
 
 def _refuse(features: Tensor, mask: Tensor, weight: Tensor, *options: Any) -> str | None:
     taps, (images, _, height, width) = weight.shape[2] * weight.shape[3], features.shape
-    if taps > 2**16 or mask.numel() * taps >= 2**31 or images * height * width >= 2**31:
-        return "it takes up to 2^16 taps, and fewer than 2^31 pixels times taps"
+    if taps > 2**16 or mask.numel() >= 2**31 or images * height * width >= 2**31:
+        return "it takes up to 2^16 taps, and fewer than 2^31 pixels"
     return None
 
 
