@@ -8,21 +8,22 @@ from __future__ import annotations
 
 import importlib
 import inspect
-import math
 import sys
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 import cvops
-from cvops.compat import _import_hook
+from cvops.compat import _import_hook, _mmcv_layers, _mmcv_quirks, _sparse_quirks
 from cvops.compat._extensions.attention import attend_in_order
-from cvops.compat._patching import rebind, replace_forward
+from cvops.compat._extensions.deform_conv import modulated_deform_conv2d
+from cvops.compat._patching import has_arguments, rebind, replace_forward
 from cvops.ops.boxes.nms import NMSop, SoftNMSop
 from cvops.ops.boxes3d import iou3d
 from cvops.ops.convolution._old_keys import read_old_keys_for
-from cvops.ops.core._arguments import Size, function_form, per_axis
+from cvops.ops.core._arguments import function_form
+from cvops.ops.filters.upfirdn2d import upfirdn2d_v1
 
 __all__ = ["install"]
 
@@ -40,39 +41,12 @@ def install() -> list[str]:
     return sorted(f"{module}.{name}" for module, names in _originals.items() for name in names)
 
 
-def _modulated_deform_conv2d(
-    input: Tensor,
-    offset: Tensor,
-    mask: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Size = 1,
-    padding: Size = 0,
-    dilation: Size = 1,
-    groups: int = 1,
-    deform_groups: int = 1,
-) -> Tensor:
-    """DyHead and GLIP pass an offset and mask larger than the result, and were trained so."""
-    geometry = per_axis(stride), per_axis(padding), per_axis(dilation)
-    if input.dim() == offset.dim() == mask.dim() == 4 and min(geometry[0]) > 0:
-        axes = zip(input.shape[2:], weight.shape[2:], *geometry)
-        sides = [(side + 2 * p - d * (k - 1) - 1) // s + 1 for side, k, s, p, d in axes]
-        offset, mask = _start_of_each_image(offset, sides), _start_of_each_image(mask, sides)
-    return cvops.modulated_deform_conv2d(
-        input, offset, mask, weight, bias, *geometry, groups, deform_groups
-    )
-
-
-def _start_of_each_image(planes: Tensor, sides: list[int]) -> Tensor:
-    """What mmcv reads, which is no crop. Planes that are too small are left to be refused."""
-    images, channels, height, width = planes.shape
-    if [height, width] == sides or min(sides) < 1 or height * width < math.prod(sides):
-        return planes
-    return planes.flatten(1)[:, : channels * math.prod(sides)].reshape(images, channels, *sides)
+def _from(owner: Any, *names: str) -> dict[str, Any]:
+    return {name: getattr(owner, name) for name in names}
 
 
 def _same(*names: str) -> dict[str, Any]:
-    return {name: getattr(cvops, name) for name in names}
+    return _from(cvops, *names)
 
 
 def _all_but_layers(name: str) -> dict[str, Any]:
@@ -85,17 +59,15 @@ def _all_but_layers(name: str) -> dict[str, Any]:
     }
 
 
-def _with_class(name: str, class_name: str) -> dict[str, Any]:
+def _with_class(name: str, class_name: str, owner: Any = cvops) -> dict[str, Any]:
     """A function, and the autograd Function whose `apply` it is in mmcv."""
-    return {name: getattr(cvops, name), class_name: function_form(getattr(cvops, name))}
+    return {name: getattr(owner, name), class_name: function_form(getattr(owner, name))}
 
 
 _WHOLE = (
     "active_rotated_filter",
     "bezier_align",
     "border_align",
-    "box_iou_quadri",
-    "contour_expand",
     "convex_iou",
     "correlation",
     "diff_iou_rotated",
@@ -106,32 +78,33 @@ _WHOLE = (
     "prroi_pool",
     "riroi_align_rotated",
     "rotated_feature_align",
-    "sparse_functional",
-    "sparse_ops",
 )
 # For each module of mmcv.ops that cvops covers, what its names become.
 REBINDINGS: dict[str, dict[str, Any]] = {
-    "assign_score_withk": _with_class("assign_score_withk", "AssignScoreWithK"),
-    "ball_query": _with_class("ball_query", "BallQuery"),
+    "assign_score_withk": _with_class("assign_score_withk", "AssignScoreWithK", _mmcv_quirks),
+    "ball_query": _with_class("ball_query", "BallQuery", _mmcv_quirks),
     "chamfer_distance": _with_class("chamfer_distance", "ChamferDistanceFunction"),
     "furthest_point_sample": {
-        **_with_class("furthest_point_sample", "FurthestPointSampling"),
+        **_with_class("furthest_point_sample", "FurthestPointSampling", _mmcv_quirks),
         **_with_class("furthest_point_sample_with_dist", "FurthestPointSamplingWithDist"),
     },
     "gather_points": _with_class("gather_points", "GatherPoints"),
     "group_points": _with_class("grouping_operation", "GroupingOperation"),
-    "knn": _with_class("knn", "KNN"),
+    "knn": _with_class("knn", "KNN", _mmcv_quirks),
     "points_in_boxes": _same("points_in_boxes_all", "points_in_boxes_cpu", "points_in_boxes_part"),
-    "points_sampler": _same("furthest_point_sample", "furthest_point_sample_with_dist"),
-    "roiaware_pool3d": _same("RoIAwarePool3dFunction"),
+    "points_sampler": {
+        **_from(_mmcv_quirks, "furthest_point_sample"),
+        **_same("furthest_point_sample_with_dist"),
+    },
+    "roiaware_pool3d": _from(_mmcv_quirks, "RoIAwarePool3dFunction"),
     "roipoint_pool3d": _same("RoIPointPool3dFunction"),
-    "scatter_points": _with_class("dynamic_scatter", "_DynamicScatter"),
+    "scatter_points": _with_class("dynamic_scatter", "_DynamicScatter", _mmcv_quirks),
     "three_interpolate": _with_class("three_interpolate", "ThreeInterpolate"),
-    "three_nn": _with_class("three_nn", "ThreeNN"),
+    "three_nn": _with_class("three_nn", "ThreeNN", _mmcv_quirks),
     "voxelize": _with_class("voxelization", "_Voxelization"),
     "bbox": _same("bbox_overlaps"),
     "bias_act": _same("bias_act"),
-    "box_iou_rotated": _same("box_iou_rotated"),
+    **{x: _from(_mmcv_quirks, x) for x in ("box_iou_quadri", "box_iou_rotated", "contour_expand")},
     "carafe": {
         **_same("carafe", "CARAFEFunction"),
         "carafe_naive": cvops.carafe,
@@ -149,15 +122,16 @@ REBINDINGS: dict[str, dict[str, Any]] = {
     "iou3d": _same(*iou3d.__all__),
     "masked_conv": _same("masked_conv2d", "MaskedConv2dFunction"),
     "modulated_deform_conv": {
-        "modulated_deform_conv2d": _modulated_deform_conv2d,
-        "ModulatedDeformConv2dFunction": function_form(_modulated_deform_conv2d),
+        "modulated_deform_conv2d": modulated_deform_conv2d,
+        "ModulatedDeformConv2dFunction": function_form(modulated_deform_conv2d),
     },
     "multi_scale_deform_attn": {
         **_same("MultiScaleDeformableAttnFunction"),
         "multi_scale_deformable_attn_pytorch": attend_in_order,
     },
     "nms": {
-        **_same("nms", "soft_nms", "nms_match", "nms_rotated", "nms_quadri", "batched_nms"),
+        **_same("nms", "soft_nms", "nms_match", "batched_nms"),
+        **_from(_mmcv_quirks, "nms_rotated", "nms_quadri"),
         "NMSop": NMSop,
         "SoftNMSop": SoftNMSop,
     },
@@ -166,19 +140,44 @@ REBINDINGS: dict[str, dict[str, Any]] = {
     "roi_align_rotated": _same("roi_align_rotated", "RoIAlignRotatedFunction"),
     "roi_pool": _same("roi_pool", "RoIPoolFunction"),
     **{name: _all_but_layers(name) for name in _WHOLE},
+    "sparse_functional": {
+        **_all_but_layers("sparse_functional"),
+        **_from(_sparse_quirks, "indice_maxpool", "SparseMaxPoolFunction"),
+    },
+    "sparse_ops": {
+        **_all_but_layers("sparse_ops"),
+        **_from(_sparse_quirks, "get_deconv_output_size", "get_indice_pairs"),
+    },
     "tin_shift": _same("tin_shift", "TINShiftFunction"),
     "upfirdn2d": _same("upfirdn2d", "filter2d", "upsample2d", "downsample2d"),
 }
-# Where the mathematics is in a class itself, the class borrows these from cvops' of the same name.
-BORROWED: dict[str, dict[str, tuple[str, ...]]] = {
-    "sparse_conv": {"SparseConvolution": ("forward", "reset_parameters")},
-    "sparse_modules": {
-        "SparseModule": ("_takes_sparse_tensors",),
-        "SparseSequential": ("forward", "fused"),
+# Where the mathematics is in a class itself: for each module and class, what its attributes become.
+BORROWED: dict[str, dict[str, dict[str, Any]]] = {
+    "deform_conv": {"DeformConv2d": {"forward": _mmcv_layers.deform_conv}},
+    "deform_roi_pool": {
+        "DeformRoIPoolPack": {"forward": _mmcv_layers.deform_roi_pool_pack},
+        "ModulatedDeformRoIPoolPack": {"forward": _mmcv_layers.deform_roi_pool_pack},
     },
-    "sparse_pool": {"SparseMaxPool": ("forward",)},
-    "sync_bn": {"SyncBatchNorm": ("forward",)},
-    "sparse_structure": {"SparseConvTensor": ("dense",)},
+    "masked_conv": {"MaskedConv2d": {"forward": _mmcv_layers.masked_conv}},
+    "points_sampler": {"FFPSSampler": {"forward": _mmcv_layers.sample_by_features}},
+    "roi_align": {"RoIAlign": {"forward": _mmcv_layers.roi_align}},
+    "scatter_points": {"DynamicScatter": {"forward": _mmcv_layers.dynamic_scatter}},
+    "sparse_conv": {
+        "SparseConvolution": _from(
+            _sparse_quirks.Convolution,
+            *("forward", "reset_parameters", "_convolve", "_convolve_back", "_stored_pairs"),
+            *("_matrices", "_is_pointwise", "_geometry"),
+        )
+    },
+    "sparse_modules": {
+        "SparseModule": _from(cvops.SparseModule, "_takes_sparse_tensors"),
+        "SparseSequential": _from(cvops.SparseSequential, "forward", "fused"),
+    },
+    "sparse_pool": {"SparseMaxPool": _from(_sparse_quirks.MaxPool, "forward", "_pool")},
+    "sparse_structure": {"SparseConvTensor": _from(cvops.SparseConvTensor, "dense")},
+    "sync_bn": {
+        "SyncBatchNorm": _from(cvops.SyncBatchNorm, "forward", "__getstate__", "__deepcopy__")
+    },
 }
 _MODULES = {f"mmcv.ops.{name}": names for name, names in REBINDINGS.items()}
 
@@ -191,13 +190,14 @@ def _patch(module: ModuleType) -> None:
         read_old_keys_for(vars(module)[name])
     stem = module.__name__.removeprefix("mmcv.ops.")
     for kind, attributes in BORROWED.get(stem, {}).items():
-        lender = getattr(importlib.import_module(f"cvops.ops.{stem}"), kind)
-        for name in attributes:
-            setattr(vars(module)[kind], name, getattr(lender, name))
+        for name, attribute in attributes.items():
+            setattr(vars(module)[kind], name, attribute)
     if stem == "multi_scale_deform_attn":
         _fuse_attention(module.MultiScaleDeformableAttention)
     known = _MODULES.get(module.__name__, {})
     replacements = {name: ours for name, ours in known.items() if name in vars(module)}
+    if stem == "upfirdn2d" and has_arguments(module.upfirdn2d, "input kernel up down pad"):
+        replacements["upfirdn2d"] = upfirdn2d_v1  # mmcv 1 reads a pair of paddings differently
     _originals[module.__name__] = {name: vars(module)[name] for name in replacements}
     rebind(module, replacements)
 
@@ -205,7 +205,14 @@ def _patch(module: ModuleType) -> None:
 def _fuse_attention(kind: Any) -> None:
     """mmcv's own synchronises to check the levels. It still gets the calls that ours refuses."""
     ours = cvops.MultiScaleDeformableAttention.forward
-    replace_forward(kind, " ".join(inspect.signature(ours).parameters), ours)
+    names = inspect.signature(ours).parameters
+    known = {*names, "residual"}
+
+    def forward(*args: Any, **keywords: Any) -> Any:
+        """mmcv's layers pass on whatever keywords they are given, and its own ignores them."""
+        return ours(*args, **{name: x for name, x in keywords.items() if name in known})
+
+    replace_forward(kind, " ".join(names), forward)
 
 
 def _repair_transformer_bricks() -> None:

@@ -1,7 +1,11 @@
 """The sparse layers as `spconv.pytorch` 2.3 has them. `cvops run` offers them under that name.
 
-Their options for spconv's own algorithms (`algo`, `fp32_accum`, `record_voxel_count` and
-`large_kernel_fast_algo`) are accepted, and change nothing.
+The options that choose among spconv's own algorithms (`algo`, `fp32_accum` and
+`large_kernel_fast_algo`) are accepted, and change nothing: sums are always float32.
+
+Models trained with spconv depend on four of its quirks, so these layers have them too. A pointwise
+weight is not transposed, a submanifold layer ignores its stride, a dilated transposed layer crops
+its result, and a pooled maximum is at least 0.
 """
 
 from __future__ import annotations
@@ -14,9 +18,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cvops.compat import _sparse_quirks
 from cvops.ops.core._arguments import Size
 from cvops.ops.sparse import _layers, _sequential, sparse_structure
+from cvops.ops.sparse._pairs import Geometry
 from cvops.ops.sparse.sparse_structure import Sparse
+from cvops.registry.torch_internals import before_loading
 
 __all__ = [
     "ConvAlgo",
@@ -61,6 +68,8 @@ class ConvAlgo(enum.Enum):
 class SparseConvTensor(sparse_structure.SparseConvTensor):
     """`cvops.SparseConvTensor`, with spconv's further arguments."""
 
+    _inherited = ("voxel_num",)
+
     def __init__(
         self,
         features: Tensor,
@@ -78,7 +87,7 @@ class SparseConvTensor(sparse_structure.SparseConvTensor):
 class SparseModule(nn.Module):
     """Marks a module to which `SparseSequential` gives the sparse tensor, and not its features."""
 
-    _takes_sparse_tensors = _is_spconv_form = True
+    _takes_sparse_tensors = True
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__()
@@ -107,6 +116,26 @@ class RemoveGrid(SparseModule):
     def forward(self, x: Sparse) -> Sparse:
         x.grid = None
         return x
+
+
+_VOXEL_COUNT = "max_num_voxels_during_training"
+
+
+def _record_voxel_count(layer: nn.Module) -> None:
+    """spconv keeps the most output sites that a layer has had in training, to size its exports."""
+    layer.register_buffer(_VOXEL_COUNT, torch.zeros(1, dtype=torch.int32))
+    layer.register_forward_hook(_raise_voxel_count)
+    before_loading(layer, _supply_voxel_count)
+
+
+def _raise_voxel_count(layer: nn.Module, _: Any, result: SparseConvTensor) -> None:
+    if layer.training:
+        getattr(layer, _VOXEL_COUNT).clamp_(min=result.features.shape[0])
+
+
+def _supply_voxel_count(layer: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    """As in spconv, a checkpoint that was made without the option loads too."""
+    state_dict.setdefault(prefix + _VOXEL_COUNT, torch.zeros(1, dtype=torch.int32))
 
 
 class SparseConvolution(SparseModule, _layers.Convolution):
@@ -140,6 +169,19 @@ class SparseConvolution(SparseModule, _layers.Convolution):
         self._set_up(
             ndim, *sizes, groups, bias, subm, output_padding, transposed, inverse, indice_key
         )
+        if record_voxel_count and not (subm or inverse):
+            _record_voxel_count(self)
+
+    def _weight_shape(self) -> tuple[int, ...]:
+        return self.out_channels, *self.kernel_size, self.in_channels
+
+    def _matrices(self, weight: Tensor) -> Tensor:
+        if self._is_pointwise():
+            return weight.reshape(1, weight.shape[-1], weight.shape[0])
+        return weight.flatten(1, -2).permute(1, 2, 0)
+
+    def _geometry(self) -> Geometry:
+        return _sparse_quirks.cropped(super()._geometry())
 
 
 class _Regular(SparseConvolution):
@@ -174,6 +216,7 @@ class _Regular(SparseConvolution):
             False,
             indice_key,
             algo,
+            record_voxel_count=record_voxel_count,
             name=name,
         )
 
@@ -224,7 +267,7 @@ class _Inverse(SparseConvolution):
         )
 
 
-class SparseMaxPool(SparseModule, _layers.MaxPool):
+class SparseMaxPool(SparseModule, _sparse_quirks.MaxPool):
     """A stride of None is the kernel's size. It can partner an inverse convolution."""
 
     def __init__(
@@ -245,6 +288,8 @@ class SparseMaxPool(SparseModule, _layers.MaxPool):
         self._set_up(
             ndim, kernel_size, kernel_size if stride is None else stride, padding, dilation, subm
         )
+        if record_voxel_count and not subm:
+            _record_voxel_count(self)
 
 
 class _MaxPool(SparseMaxPool):
@@ -259,9 +304,8 @@ class _MaxPool(SparseMaxPool):
         record_voxel_count: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(
-            self.ndim, kernel_size, stride, padding, dilation, indice_key, algo=algo, name=name
-        )
+        sizes = self.ndim, kernel_size, stride, padding, dilation
+        super().__init__(*sizes, indice_key, False, algo, record_voxel_count, name)
 
 
 class SparseConv1d(_Regular):
@@ -370,7 +414,7 @@ def convert_state_dict(model: nn.Module, state_dict: Mapping[str, Any]) -> dict[
                 f"convert_state_dict: {key} has shape {tuple(weight.shape)}; "
                 f"expected the other form's, {mmcvs if is_ours else ours}"
             )
-        if not _layers.is_pointwise(layer):
+        if not layer._is_pointwise():
             weight = weight.movedim(-1, 0) if is_ours else weight.movedim(0, -1)
         converted[key] = weight.reshape(ours if is_ours else mmcvs).clone(
             memory_format=torch.contiguous_format

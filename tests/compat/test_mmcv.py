@@ -280,7 +280,7 @@ assert nms is mmcv.ops.nms is cvops.nms and roi_align is cvops.roi_align
 mmcv.ops.RoIAlign(1)(torch.ones(1, 1, 2, 2), torch.zeros(1, 5))
 mmcv._ext.tin_shift_forward()
 assert mmcv._ext.calls == ["tin_shift_forward"]
-assert mmcv.ops.knn is cvops.knn and mmcv.ops.nms3d is cvops.nms3d
+assert mmcv.ops.gather_points is cvops.gather_points and mmcv.ops.nms3d is cvops.nms3d
 """
     run_python(with_an_extension(tmp_path, source) + program)
 

@@ -153,3 +153,7 @@ def test_a_command_gets_signals_and_dies_of_them():
         process.terminate()
         assert process.communicate(timeout=30)[1] == b"cvops: no op ran\n"
     assert process.returncode == -signal.SIGTERM
+
+
+def test_the_hooks_need_no_import_but_cvops(run_python):
+    run_python("import cvops; cvops.compat.install(); cvops.compat.spconv.SubMConv3d(1, 1, 3)")

@@ -57,7 +57,7 @@ assert type(theirs[0]).__module__ == "mmcv.ops.sparse_conv"
 ours.load_state_dict(theirs.state_dict())
 indices = torch.randint(5, (60, 4)).int()
 sites = torch.randn(60, 3), indices, [5, 5, 5], 5
-expected = ours(cvops.SparseConvTensor(*sites)).dense()
+expected = ours(cvops.SparseConvTensor(*sites)).dense().relu()  # mmcv's maximum starts at 0
 for model in theirs, theirs.fused():
     result = model(ops.SparseConvTensor(*sites))
     assert type(result) is ops.SparseConvTensor

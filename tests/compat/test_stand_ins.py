@@ -110,7 +110,7 @@ def test_the_dcnv4_package_though_its_clone_is_in_sight(write, tmp_path):
     from DCNv4.functions import DCNv4Function
     from DCNv4.modules.dcnv4 import DCNv4 as again
 
-    assert DCNv4 is again is cvops.DCNv4
+    assert DCNv4 is again and isinstance(DCNv4(16, unknown=1), cvops.DCNv4)
     assert DCNv4Function.apply
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 import cvops
 from cvops.compat._extensions._gradients import gradients
+from cvops.compat._mmcv_quirks import without_negative_cells
 from cvops.ops.points._rows import reduce_rows
 from cvops.ops.voxels.scatter_points import distinct_cells
 
@@ -44,7 +45,7 @@ def hard_voxelize_forward(
 
 
 def dynamic_point_to_voxel_forward(feats: Tensor, coors: Tensor, reduce_type: str) -> list[Tensor]:
-    cells, voxel_of_point, counts = distinct_cells(coors)
+    cells, voxel_of_point, counts = distinct_cells(without_negative_cells(coors))
     return [reduce_rows(feats, voxel_of_point, counts, reduce_type), cells, voxel_of_point, counts]
 
 

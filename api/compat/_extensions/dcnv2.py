@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from cvops.compat._extensions._gradients import gradients
-from cvops.compat._extensions.deform_conv import height_first
-from cvops.ops.convolution._deform_conv import operator
+from cvops.compat._extensions.deform_conv import height_first, modulated, modulated_gradients
 from cvops.ops.roi.deform_psroi_pool import deform_psroi_pool
 
 __all__ = [
@@ -21,13 +20,13 @@ __all__ = [
 
 def dcn_v2_forward(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> Tensor:
     offset, mask, *sizes, deform_groups = rest
-    return operator(x, offset, mask, weight, bias, *height_first(sizes), 1, deform_groups)
+    return modulated(x, offset, mask, weight, bias, *height_first(sizes), 1, deform_groups)
 
 
 def dcn_v2_backward(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> list[Tensor]:
     offset, mask, grad, *sizes, deform_groups = rest
     options = *height_first(sizes), 1, deform_groups
-    return gradients("deform_conv", grad, x, offset, mask, weight, bias, *options)
+    return modulated_gradients(grad, x, offset, mask, weight, bias, *options)
 
 
 def _pooling(x: Tensor, rois: Tensor, offset: Tensor, no_trans: int, *rest: Any) -> tuple[Any, ...]:

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 from torch import Tensor
 
 from cvops.compat._extensions.dcnv3 import window
 from cvops.compat._extensions.dcnv4 import flash_deform_attn_forward
-from cvops.ops.attention.dcnv4 import DCNv4, dcnv4
+from cvops.ops.attention.dcnv4 import DCNv4 as _DCNv4
+from cvops.ops.attention.dcnv4 import dcnv4
 from cvops.ops.attention.multi_scale_deform_attn import MultiScaleDeformableAttention
 
 __all__ = ["DCNv4", "DCNv4Function", "FlashDeformAttn", "FlashDeformAttnFunction"]
+
+
+class DCNv4(_DCNv4):
+    """The original ignores every keyword that it does not know, and configurations pass some."""
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        known = inspect.signature(_DCNv4).parameters
+        super().__init__(*args, **{name: x for name, x in keywords.items() if name in known})
 
 
 class DCNv4Function:

@@ -11,8 +11,8 @@ from torch import Tensor
 from cvops.compat._extensions._gradients import gradients, write_into
 from cvops.compat._patching import has_arguments, holds_an_extension, instead_of, rebind
 from cvops.ops.convolution._deform_conv import convolve, operator
-from cvops.ops.convolution.modulated_deform_conv import modulated_deform_conv2d
-from cvops.ops.core._arguments import Size
+from cvops.ops.convolution._larger_offsets import as_read, gradient_of_whole
+from cvops.ops.core._arguments import Size, per_axis
 
 __all__ = [
     "deform_conv_backward_input",
@@ -30,6 +30,41 @@ def height_first(sizes: Sequence[int]) -> tuple[Sequence[int], ...]:
 
 def _width_first(sizes: Sequence[int]) -> tuple[Sequence[int], ...]:
     return tuple(pair[::-1] for pair in height_first(sizes))
+
+
+def modulated(x: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    """The operator, with an offset and a mask that may be larger than its result."""
+    _bias, *geometry, _groups, _deform_groups = rest
+    offset, mask = (as_read(each, x, weight, *geometry) for each in (offset, mask))
+    return operator(x, offset, mask, weight, *rest)
+
+
+def modulated_gradients(
+    grad: Tensor, x: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, *rest: Any
+) -> list[Tensor]:
+    _bias, *geometry, _groups, _deform_groups = rest
+    read = (as_read(each, x, weight, *geometry) for each in (offset, mask))
+    found = gradients("deform_conv", grad, x, *read, weight, *rest)
+    found[1:3] = gradient_of_whole(found[1], offset), gradient_of_whole(found[2], mask)
+    return found
+
+
+def modulated_deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Size = 1,
+    padding: Size = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+    deform_groups: int = 1,
+) -> Tensor:
+    """cvops' function of that name, with an offset and a mask that may be larger, as above."""
+    geometry = per_axis(stride), per_axis(padding), per_axis(dilation)
+    offset, mask = (as_read(each, input, weight, *geometry) for each in (offset, mask))
+    return convolve(2, input, offset, mask, weight, bias, *geometry, groups, deform_groups)
 
 
 def deform_conv_forward(x: Tensor, weight: Tensor, offset: Tensor, out: Tensor, *rest: Any) -> None:
@@ -57,14 +92,14 @@ def deform_conv_backward_parameters(x: Tensor, offset: Tensor, grad: Tensor, *re
 def modulated_deform_conv_forward(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> None:
     _ones, offset, mask, out, _columns, *sizes, groups, deform_groups, has_bias = rest
     tensors = x, offset, mask, weight, bias if has_bias else None
-    write_into(out, operator(*tensors, *height_first(sizes), groups, deform_groups))
+    write_into(out, modulated(*tensors, *height_first(sizes), groups, deform_groups))
 
 
 def modulated_deform_conv_backward(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> None:
     _ones, offset, mask, _columns, x_grad, weight_grad, bias_grad, offset_grad, mask_grad = rest[:9]
     grad, *sizes, groups, deform_groups, has_bias = rest[9:]
     tensors = x, offset, mask, weight, bias if has_bias else None
-    found = gradients("deform_conv", grad, *tensors, *height_first(sizes), groups, deform_groups)
+    found = modulated_gradients(grad, *tensors, *height_first(sizes), groups, deform_groups)
     x_grad.add_(found[0])
     offset_grad.copy_(found[1])
     mask_grad.copy_(found[2])

@@ -20,6 +20,7 @@ from cvops.compat._extensions.deform_conv import (
 from cvops.compat._extensions.deform_conv import (
     deform_conv_backward_parameters as deform_conv_backward_filter,
 )
+from cvops.compat._mmcv_quirks import first_columns
 from cvops.compat._patching import rebind
 from cvops.compat._stand_in import is_stand_in
 from cvops.ops.boxes import _nms
@@ -41,11 +42,14 @@ def _in_radians(boxes: Tensor) -> Tensor:
 
 
 def _iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
-    return box_iou_rotated(_in_radians(boxes1), _in_radians(boxes2), clockwise=False).float()
+    first, second = (_in_radians(first_columns(boxes, 5)) for boxes in (boxes1, boxes2))
+    return box_iou_rotated(first, second, clockwise=False).float()
 
 
 def _suppress(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    return _nms.rotated(_in_radians(boxes), scores, None, iou_threshold, -1, False)
+    return _nms.rotated(
+        _in_radians(first_columns(boxes, 5)), scores, None, iou_threshold, -1, False
+    )
 
 
 def _align(x: Tensor, rois: Tensor, scale: float, height: int, width: int, ratio: int) -> Tensor:

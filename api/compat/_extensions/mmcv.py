@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import cvops
+from cvops.compat import _mmcv_quirks
 from cvops.compat._extensions import _versions, deform_conv
 from cvops.compat._extensions._gradients import gradients, write_into
 from cvops.compat._extensions._mmcv_points import (
@@ -100,7 +101,9 @@ def bbox_overlaps(
 def box_iou_rotated(
     boxes1: Tensor, boxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool
 ) -> None:
-    ious.copy_(cvops.box_iou_rotated(boxes1, boxes2, _MODES[mode_flag], aligned).view_as(ious))
+    ious.copy_(
+        _mmcv_quirks.box_iou_rotated(boxes1, boxes2, _MODES[mode_flag], aligned).view_as(ious)
+    )
 
 
 def sigmoid_focal_loss_forward(

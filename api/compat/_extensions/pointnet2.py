@@ -9,6 +9,7 @@ import cvops
 from cvops import gather_points, three_interpolate
 from cvops import grouping_operation as group_points
 from cvops.compat._extensions._gradients import gradients
+from cvops.compat._mmcv_quirks import as_triples
 from cvops.ops.points.knn import nearest
 
 __all__ = [
@@ -28,16 +29,17 @@ _PADDING_NORM = 1e-3  # squared
 
 def furthest_point_sampling(points: Tensor, count: int) -> Tensor:
     """It passes over points at the origin: as copies of the first pick, they never win."""
+    points = as_triples(points)
     is_padding = points.square().sum(2, keepdim=True) <= _PADDING_NORM
     return cvops.furthest_point_sample(torch.where(is_padding, points[:, :1], points), count)
 
 
 def ball_query(centres: Tensor, points: Tensor, radius: float, count: int) -> Tensor:
-    return cvops.ball_query(0.0, radius, count, points, centres)
+    return cvops.ball_query(0.0, radius, count, as_triples(points), as_triples(centres))
 
 
 def three_nn(queries: Tensor, points: Tensor) -> list[Tensor]:
-    indices, squares = nearest(points, queries, 3)
+    indices, squares = nearest(as_triples(points), as_triples(queries), 3)
     return [squares, indices]
 
 

@@ -1,0 +1,69 @@
+"""The `forward` of each of mmcv's layers that has a fault in its Python.
+
+mmcv's classes borrow these under the hook. No checkpoint can want the faults: they are crashes,
+lost rows, cancelled digits and ignored arguments.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from torch import Tensor
+
+import cvops
+from cvops.ops.core._arguments import joined
+
+
+def _function(module: str, name: str) -> Any:
+    """As mmcv's layer would find it, since an exporter or another hook may have replaced it."""
+    return getattr(sys.modules[f"mmcv.ops.{module}"], name)
+
+
+def roi_align(self: Any, input: Tensor, rois: Tensor) -> Tensor:
+    """With `use_torchvision`, mmcv's ignores `pool_mode`."""
+    grid = self.output_size, self.spatial_scale, self.sampling_ratio
+    if self.use_torchvision and self.pool_mode == "avg":
+        from torchvision.ops import roi_align as average
+
+        return average(input, rois, *grid, self.aligned)
+    return _function("roi_align", "roi_align")(input, rois, *grid, self.pool_mode, self.aligned)
+
+
+def deform_roi_pool_pack(self: Any, input: Tensor, rois: Tensor) -> Tensor:
+    """Of both Packs. mmcv's fail with no boxes."""
+    pool = _function("deform_roi_pool", "deform_roi_pool")
+    options = self.output_size, self.spatial_scale, self.sampling_ratio, self.gamma
+    features, count = pool(input, rois, None, *options).flatten(1), rois.shape[0]
+    pooled = pool(input, rois, self.offset_fc(features).view(count, 2, *self.output_size), *options)
+    if not hasattr(self, "mask_fc"):
+        return pooled
+    return pooled * self.mask_fc(features).view(count, 1, *self.output_size)
+
+
+def deform_conv(self: Any, x: Tensor, offset: Tensor) -> Tensor:
+    """mmcv's pads an input that is smaller than the kernel, wrongly if there is a stride."""
+    geometry = self.stride, self.padding, self.dilation, self.groups, self.deform_groups
+    convolve = _function("deform_conv", "deform_conv2d")
+    return convolve(x, offset, self.weight, *geometry, False, self.im2col_step)
+
+
+def dynamic_scatter(self: Any, points: Tensor, coors: Tensor) -> tuple[Tensor, Tensor]:
+    """mmcv's takes the last row's cloud to be the highest, and loses those above it."""
+    return self.forward_single(points, coors)
+
+
+def sample_by_features(self: Any, points: Tensor, features: Tensor | None, npoint: int) -> Tensor:
+    """mmcv's distances are differences of large squares, and far from the origin all noise."""
+    if features is None:
+        raise AssertionError("features is None; expected a tensor for 'F-FPS'")
+    return cvops.furthest_point_sample(joined([points, features.mT], 2), npoint)
+
+
+def masked_conv(self: Any, input: Tensor, mask: Tensor | None = None) -> Tensor:
+    """With a mask, mmcv's ignores its dilation."""
+    if mask is None:
+        return self._conv_forward(input, self.weight, self.bias)
+    cvops.MaskedConv2d._check_for_mask(self)
+    convolve = _function("masked_conv", "masked_conv2d")
+    return convolve(input, mask, self.weight, self.bias, self.padding, self.stride)
