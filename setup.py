@@ -14,6 +14,7 @@ import subprocess
 import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -74,7 +75,10 @@ class Unit(NamedTuple):
     def compile(self) -> str:
         """Returns the object file, which is named by all that went into it and so can be reused."""
         nvcc_flags = [os.environ.get(f"NVCC_{x}_FLAGS", "") for x in ("PREPEND", "APPEND")]
-        digest = hashlib.sha256(repr([self, nvcc_flags * (self.source.suffix == ".cu")]).encode())
+        # nvcc hands the host's code to the C++ compiler, so a CUDA object depends on both.
+        is_cuda = self.source.suffix == ".cu"
+        compilers = version_of(*CXX), version_of(self.command[0]) if is_cuda else None
+        digest = hashlib.sha256(repr([self, compilers, nvcc_flags * is_cuda]).encode())
         for path in sorted(with_headers(self.source)):
             digest.update(path.read_bytes())
         target = OBJECTS / f"{self.source.stem}-{digest.hexdigest()[:16]}.o"
@@ -126,6 +130,11 @@ class BuildInParallel(build_ext):
 def run(command: list[str]) -> None:
     print(shlex.join(command), flush=True)
     subprocess.run(command, check=True)
+
+
+@cache
+def version_of(*compiler: str) -> bytes:
+    return subprocess.check_output([*compiler, "--version"])
 
 
 def with_headers(source: Path) -> set[Path]:

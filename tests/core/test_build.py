@@ -75,3 +75,20 @@ def test_torchs_private_interfaces_are_in_one_module():
     files = (x for x in sources(*SETUP["PACKAGE_FOLDERS"].values()) if x.suffix == ".py")
     users = [x.name for x in files if "torch._" in x.read_text("utf-8").replace("torch.__", "")]
     assert users == ["torch_internals.py"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="its compiler is a shell script")
+def test_another_compiler_at_the_same_path_compiles_again(monkeypatch, tmp_path):
+    compiler, source = tmp_path / "c++", tmp_path / "unit.cpp"
+    source.write_text("")
+    names = SETUP["version_of"].__wrapped__.__globals__
+    monkeypatch.setitem(names, "OBJECTS", tmp_path)
+    monkeypatch.setitem(names, "CXX", [str(compiler)])
+
+    def object_from(version):
+        compiler.write_text(f'#!/bin/sh\n[ "$1" = --version ] && echo {version} || touch "$4"')
+        compiler.chmod(0o755)
+        SETUP["version_of"].cache_clear()
+        return SETUP["Unit"](source, (str(compiler),)).compile()
+
+    assert object_from(12) == object_from(12) != object_from(13)

@@ -93,9 +93,14 @@ def test_bad_values_raise_on_the_cpu(record, backend):
 
 @pytest.mark.parametrize(("device", "backend"), backend_params([*REAL_DEVICES[1:], "lazy"]))
 @has_bad_values
-@only_if(lambda record: "sparse" not in record.op)  # whose layers give the NaN; see tests/sparse
+@only_if(lambda record: record.op != "sparse_neighbour_map")  # whose layers give the NaN
 def test_bad_values_give_nan_on_an_accelerator(record, device, backend):
+    """An op that synchronises anyway raises."""
     for case in some(record.bad_values()):
+        if record.sized_by_values:
+            with use_backend(backend), raises(record, case.message):
+                record.function(*record.arguments(case, device))
+            continue
         with use_backend(backend):
             result = results_of(record, record.arguments(case, device))["result"]
         if result.is_floating_point():

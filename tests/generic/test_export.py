@@ -175,6 +175,17 @@ def test_onnxruntime_agrees_at_any_size_or_the_op_is_refused_by_name(
             assert_matches(*pair, f"{len(inputs[-1])} items")
 
 
+@every_real_device
+@only_if(lambda record, device: record.has_onnx_form and device != "cpu")
+def test_constants_on_an_accelerator_export(record, device, tmp_path):
+    """The TorchScript exporter folds them with constants of its own, which are on the CPU."""
+    first, *constants = record.arguments(record.smooth()[0], device, torch.float32)
+    model = Model(lambda x: record.function(x, *constants), [first], [None])
+    run = as_onnx(model, False, tmp_path / "model.onnx", dynamic=False)
+    for pair in zip(as_tuple(run(first)), as_tuple(model([first])), strict=True):
+        assert_matches(*pair)
+
+
 @by_either_exporter
 @only_if(lambda record, slow: (slow and record.has_onnx_form) or record.op == "roi_align_rotated")
 @only_if(is_worth_its_time)
@@ -219,11 +230,11 @@ def test_every_option_reaches_onnx(op, tmp_path):
             assert_matches(result, model(model.inputs), sample.name, slack)
 
 
-def test_an_exported_roi_pool_passes_over_nan_at_an_old_opset(tmp_path):
-    input = torch.tensor([[[[torch.nan, -3, torch.nan, torch.nan]]]])
+def test_an_exported_roi_pool_keeps_nan_at_an_old_opset(tmp_path):
+    input = torch.tensor([[[[-torch.inf, -3, -4, torch.nan]]]])
     model = Model(roi_pool, (input, torch.tensor([[0, 0.5, 0, 4.5, 0]]), (1, 4)), [None] * 3)
     run = as_onnx(model, False, tmp_path / "model.onnx", opset=11)
-    assert run(*model.inputs).flatten().tolist() == [-3, -3, 0, 0]
+    assert run(*model.inputs).nan_to_num(7).flatten().tolist() == [-3, -3, 7, 0]
 
 
 def test_an_opset_that_is_too_old_is_named(tmp_path):

@@ -142,6 +142,8 @@ def try_absurd_options():
                         results_of(direct, args)
                 except ValueError as error:
                     assert name in str(error)
+                except RuntimeError as error:  # a dense grid may truly be that large
+                    assert op == "sparse_to_dense" and "allocate" in str(error)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits on memory")

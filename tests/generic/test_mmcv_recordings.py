@@ -8,6 +8,7 @@ A call "recipe.NAME" is that function of recipes.py.
 import json
 from contextlib import nullcontext
 from functools import partial
+from importlib import import_module
 from operator import attrgetter
 
 import numpy as np
@@ -36,16 +37,39 @@ def load_cases():
                 yield pytest.param(case, arrays, id=f"{path.stem}-{number}")
 
 
-def function_of(call):
+# These record a quirk that checkpoints of mmcv depend on, and that cvops' own functions lack.
+ONLY_UNDER_THE_HOOK = "sparse_max_pool", "sparse_shared_key", "roi_aware_pool", "contour_expand"
+# mmcv ignored these arguments, so the recording is of a call with this value in their place.
+IGNORED = {"nms_quadri": (3, None), "nms_rotated": (3, None)}
+IGNORED_UNDER_THE_HOOK = {"assign_score_withk": (4, "sum"), "recipe.sparse_submanifold": (6, 1)}
+
+
+def has_quirk(case):
+    return case["call"].removeprefix("recipe.") in ONLY_UNDER_THE_HOOK
+
+
+def ops_for(is_hooked):
+    if not is_hooked:
+        return cvops
+    pytest.importorskip("mmcv", reason='needs the "mmdet" extra')
+    cvops.compat.mmcv.install()
+    return import_module("mmcv.ops")
+
+
+def function_of(call, ops):
     recipe = call.removeprefix("recipe.")
-    return attrgetter(call)(cvops) if recipe == call else partial(getattr(recipes, recipe), cvops)
+    return attrgetter(call)(ops) if recipe == call else partial(getattr(recipes, recipe), ops)
 
 
 @every_backend
 @pytest.mark.filterwarnings("ignore:.*_bev is deprecated")
 @pytest.mark.parametrize(("case", "arrays"), list(load_cases()))
 @only_if(lambda case, device, slow: device != "lazy" or (slow and case["is_for_lazy"]))
-def test_matches_mmcv(case, arrays, device, backend):
+@pytest.mark.parametrize("is_hooked", [False, True], ids=["own", "hooked"])
+@only_if(
+    lambda case, is_hooked: is_hooked == has_quirk(case) or case["call"] in IGNORED_UNDER_THE_HOOK
+)
+def test_matches_mmcv(case, arrays, device, backend, is_hooked):
     on_the_host = backends()["cpu"].kernels.keys() - backends()["cuda"].kernels.keys()
     if backend == "cuda" and case["call"] in {
         *on_the_host,
@@ -56,11 +80,16 @@ def test_matches_mmcv(case, arrays, device, backend):
     recorded = {name: torch.tensor(array) for name, array in arrays.items()}
     skip_without(recorded["out0"].dtype, device)
     args = [recorded[a[1:]].to(device) if str(a).startswith("@") else a for a in case["args"]]
+    ignored = IGNORED if is_hooked else IGNORED | IGNORED_UNDER_THE_HOOK
+    if (change := ignored.get(case["call"])) and change[0] < len(args):
+        args[change[0]] = change[1]
+    function = function_of(case["call"], ops_for(is_hooked))
     graded = {f"grad{i}": a.requires_grad_() for i, a in enumerate(args) if f"grad{i}" in recorded}
     is_one_tap = case["call"] == "recipe.sparse_submanifold" and args[4].shape[:-2].numel() == 1
-    has_no_op = is_one_tap or case["call"] == "recipe.group_all"
+    is_one_mask = case["call"] == "recipe.contour_expand" and len(args[0]) == 1
+    has_no_op = is_one_tap or is_one_mask or case["call"] == "recipe.group_all"
     with nullcontext() if has_no_op else running_on(backend):
-        result = function_of(case["call"])(*args)
+        result = function(*args)
         results = {
             f"out{i}": x for i, x in enumerate(result if isinstance(result, tuple) else [result])
         }

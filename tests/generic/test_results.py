@@ -27,6 +27,8 @@ from support import (
 
 from cvops import use_backend
 from cvops.registry import backends, operators
+from cvops.registry.declaration import as_tuple
+from cvops.registry.tensors import memory_format_of
 from cvops.testing import (
     assert_matches,
     op_records,
@@ -122,9 +124,20 @@ def test_each_gradient_has_its_inputs_dtype(record, device, backend, dtype, geom
     skip_without(geometry, device)
     args = record.arguments(record.smooth()[0], device, dtype, geometry)
     with running_on(backend):
-        result, *gradients = results_of(record, args).values()
+        results = results_of(record, args)
+    result = results["result"]
     assert result.dtype == dtype
-    assert [g.dtype for g in gradients] == [args[i].dtype for i in record.differentiable_in(args)]
+    # Autograd would cast any gradient, so the dtypes are read where compilers read them, and the
+    # values show whether one was rounded on the way.
+    if backend != "python":
+        needs = [args[i] is not None for i in record.differentiable]
+        backward = getattr(torch.ops.cvops, f"_{record.op}_backward")
+        gradients = as_tuple(backward(result.detach(), *args, needs, backend))
+        dtypes = [x.dtype for x, need in zip(gradients, needs) if need]
+        assert dtypes == [args[i].dtype for i in record.differentiable_in(args)]
+    for name, expected in _reference(record, args).items():
+        narrowed = [x.float() if x.dtype == torch.float64 else x for x in (results[name], expected)]
+        assert_matches(*narrowed, name, record.slack(args))
     with use_backend("python"):
         assert_matches(result, record.function(*args), slack=record.slack(args))
 
@@ -161,10 +174,15 @@ def test_any_strides(record, samples, device, backend, layout):
         with running_on(backend):
             expected, actual = function(*inputs), strided_function(*strided_inputs)
             upstream = torch.randn_like(expected)
+            gradients = torch.autograd.grad(actual, strided_inputs, layout(upstream))
             assert_all_match(
-                [actual, *torch.autograd.grad(actual, strided_inputs, layout(upstream))],
-                [expected, *torch.autograd.grad(expected, inputs, upstream)],
+                [actual, *gradients], [expected, *torch.autograd.grad(expected, inputs, upstream)]
             )
+        for i, gradient in zip(record.differentiable_in(args), gradients):
+            is_map = i in operators()[record.op]._op.feature_maps
+            wanted = memory_format_of(strided[i]) if is_map else torch.contiguous_format
+            assert gradient.is_contiguous(memory_format=wanted), sample.name
+        assert not actual._is_view()
         twin = operators()[record.op]._op.output(*strided)
         assert significant_strides(actual) == significant_strides(twin)
 
@@ -180,6 +198,7 @@ def test_any_strides_of_an_op_without_gradients(record, samples, device, backend
             results = results_of(record, strided)
             assert_all_match(results, results_of(record, args))
         assert all(x.is_contiguous() and not x.requires_grad for x in results.values())
+        assert not any(x._is_view() for x in results.values())
 
 
 @every_real_backend
@@ -253,12 +272,28 @@ def test_nan_reaches_the_same_results_on_every_backend(record, device, backend):
     args[0].fill_(torch.nan)
     with running_on(backend):
         results = results_of(record, args)
+    assert results["result"].isnan().any()
     expected = {name: x.isnan() for name, x in _reference(record, args).items()}
     assert torch.equal(results["result"].isnan().cpu(), expected["result"])
     for name, is_nan in expected.items():
         # Where a slope is zero, a kernel may multiply by it and another select.
         assert results[name].cpu()[is_nan].isnan().all(), name
         assert results[name].isnan().any() == is_nan.any(), name
+
+
+@every_real_backend
+@only_if(lambda record: record.differentiable or record.op == "convex_giou")
+def test_a_nan_among_numbers_is_not_hidden(record, device, backend):
+    """Any element that has a slope must show in the result, and in a loss's gradient, as NaN."""
+    args = record.arguments(record.smooth()[0], device)
+    with running_on(backend):
+        slopes = list(results_of(record, args).values())[1]
+        args[0].view(-1)[slopes.abs().flatten().argmax()] = torch.nan
+        function, inputs = split_inputs(record, args)
+        result = as_tuple(function(*inputs))
+        assert result[0].isnan().any()
+        gradients = torch.autograd.grad(result[0].square().sum(), inputs) if inputs else result[1:]
+    assert gradients[0].isnan().any()
 
 
 @one_of_each_kind

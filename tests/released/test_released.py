@@ -3,9 +3,12 @@
 Each folder here is named after a released commit, and holds what that release wrote:
 
     surface.json     names with their parameters, schemas and flags, to which later ones may add
-    signatures.txt   the same for layers' `forward`, and for the backward operators
+    forwards.txt     the same for layers' `forward`
     layers.pt        whole pickled layers, with their state dicts, inputs and results
+    sparse.pt        the same for sparse networks, with a pickled tensor from their middle
     *.pt2            an exported program and its decomposed twin, with program_io.pt
+
+The schemas are those that an exported program can name. The backward operators are in no file.
 """
 
 import importlib
@@ -63,19 +66,11 @@ def test_schemas(release):
 
 
 @every_release
-def test_whole_schemas_and_forward_methods(release):
-    checked = 0
-    for line in (release / "signatures.txt").read_text().splitlines():
-        if match := re.match(r"cvops::(\w+)", line):
-            schema = getattr(torch.ops.cvops, match[1]).default._schema
-            assert str(schema).replace("SymInt", "int") == line
-        elif match := re.fullmatch(r"([\w.]+)\.(\w+)\(.*\)\.forward\((.*)\)", line):
-            layer = getattr(importlib.import_module(match[1]), match[2])
-            assert_begins_with(
-                parameters(layer.forward), match[3].replace("*", "").split(", "), line
-            )
-        checked += bool(match)
-    assert checked
+def test_forward_methods(release):
+    for line in some((release / "forwards.txt").read_text().splitlines()):
+        module, name, then = re.fullmatch(r"([\w.]+)\.(\w+)\.forward\((.*)\)", line).groups()
+        forward = getattr(importlib.import_module(module), name).forward
+        assert_begins_with(parameters(forward), then.replace("*", "").split(", "), line)
 
 
 @every_release
@@ -94,6 +89,45 @@ def test_pickled_layers_and_state_dicts(release):
         fresh.load_state_dict(stored["state"])
         for each in layer, fresh:
             torch.testing.assert_close(each(*stored["inputs"]), stored["result"], msg=name)
+
+
+def sparse_network(form):
+    return form.SparseSequential(
+        form.SubMConv3d(3, 4, 3, indice_key="fine"),
+        torch.nn.BatchNorm1d(4),
+        form.SparseConv3d(4, 5, 3, 2, 1, indice_key="down"),
+        form.SubMConv3d(5, 6, 1),
+        form.SparseInverseConv3d(6, 2, 3, "down"),
+    )
+
+
+@pytest.mark.parametrize(
+    "path", some(Path(__file__).parent.glob("*/sparse.pt")), ids=lambda x: x.parent.name
+)
+def test_pickled_sparse_networks_and_tensors(path):
+    for name, stored in some(torch.load(path).items()):
+        form = importlib.import_module(name)
+        network, middle = torch.load(io.BytesIO(stored["pickle"]), weights_only=False)
+        fresh = sparse_network(form).eval()
+        fresh.load_state_dict(stored["state"])
+        for each in network, fresh:
+            scene = form.SparseConvTensor(stored["features"], stored["indices"], [8, 8, 8], 1)
+            torch.testing.assert_close(each(scene).dense(), stored["result"])
+        torch.testing.assert_close(middle.features, stored["middle"])
+        rest = form.SparseSequential(*list(fresh.children())[1:])
+        torch.testing.assert_close(rest(middle).dense(), stored["result"])
+        again = form.SubMConv3d(4, 4, 3, indice_key="fine")  # its stored pairs have no snapshot
+        bare = form.SparseConvTensor(middle.features, middle.indices, [8, 8, 8], 1)
+        torch.testing.assert_close(again(middle).features, again(bare).features)
+
+
+def test_the_sparse_searches_that_exported_programs_name():
+    """In their tables, a row that is not its site's owner has only its centre tap."""
+    sites = torch.tensor([[0, 1], [0, 0], [0, 1]]), 1, [2]
+    table = torch.ops.cvops.sparse_neighbours(*sites, [3], [1])
+    assert table.tolist() == [[1, 0, -1], [-1, 1, 0], [-1, 2, -1]]
+    indices, table = torch.ops.cvops.sparse_sites(*sites, [1], [2], [2], [0], [1], False)
+    assert (indices.tolist(), table.tolist()) == ([[0, 0]], [[1, 0]])
 
 
 @needs_torch("2.14", "the format of exported programs is another")
