@@ -51,7 +51,9 @@ CVOPS_INLINE A greater_or_nan(A a, A b) {
     return a;
   }
 #endif
-  return (a > b) | (a != a) ? a : b;
+  // GCC makes slow AVX-512 code of two comparisons joined in one condition.
+  const A unless_a_is_nan = a > b ? a : b;
+  return a != a ? a : unless_a_is_nan;
 }
 
 // The bilinear weight of a pixel at this distance from a sample.

@@ -142,10 +142,12 @@ void route_to_maxima(const Context& context, const Tensor& features, const Tenso
                        [&](auto part, int64_t row, int64_t group) {
       const Vector<T> values = part.read(features.data<T>() + row, 0),
                       left = part.read(unclaimed.data<T>() + group, 0);
-      const auto wins = ((values == part.read(maxima.data<A>() + group, 0)) & (values != loser)) |
-                        (values != values);
-      part.write(grad_features.data<T>() + row, 0, wins ? left : Vector<T>{});
-      part.write(unclaimed.data<T>() + group, 0, wins ? Vector<T>{} : left);
+      const Vector<T> maximum = part.read(maxima.data<A>() + group, 0);
+      // Zero where the row wins. It takes no joined conditions, of which GCC makes slow code.
+      Vector<T> loses = values == maximum ? Vector<T>{} : broadcast(A(1));
+      loses = values == loser ? broadcast(A(1)) : values != values ? Vector<T>{} : loses;
+      part.write(grad_features.data<T>() + row, 0, loses == 0 ? left : Vector<T>{});
+      part.write(unclaimed.data<T>() + group, 0, loses == 0 ? Vector<T>{} : left);
     });
   });
 }

@@ -19,7 +19,8 @@ struct LeastRank {
 
   template <typename A>
   CVOPS_INLINE void offer(V distances, A distance, Ranks<V> ranks) {
-    least = (distances == distance) & (ranks < least) ? ranks : least;
+    const Ranks<V> offered = distances == distance ? ranks : Ranks<V>{} + kLastRank;
+    least = offered < least ? offered : least;
   }
   CVOPS_INLINE int result() const {
     auto rank = least[0];
@@ -70,9 +71,7 @@ class Sampler {
     V greatest{};
     for (size_t group = 0; group < farthest_.size(); ++group) {
       const V least = tree_.least_distances(tree_.level(0), group, pick);
-      const auto is_near = least < farthest_[group];
-      leaf_ranks_[group] |= is_near;  // which is kUnknown where it is true
-      for_each_true_lane(is_near, [&](int lane) {
+      for_each_true_lane(least < farthest_[group], [&](int lane) {
         const int64_t leaf = group * kWidth + lane;
         V farthest{};
         for (int64_t block = tree_.first_block(leaf); block < tree_.first_block(leaf + 1);
@@ -81,7 +80,7 @@ class Sampler {
           nearest_[block] = distances < before ? distances : before;
           farthest = lanewise_max(nearest_[block], farthest);
         }
-        farthest_[group][lane] = greatest_lane(farthest);
+        farthest_[group][lane] = greatest_lane(farthest), leaf_ranks_[group][lane] = kUnknown;
       });
       greatest = lanewise_max(farthest_[group], greatest);
     }
@@ -92,7 +91,8 @@ class Sampler {
   int preferred_at(A distance) {
     LeastRank<V> best;
     for (size_t group = 0; group < farthest_.size(); ++group) {
-      for_each_true_lane((farthest_[group] == distance) & (leaf_ranks_[group] < 0), [&](int lane) {
+      const Ranks<V> ranks = farthest_[group] == distance ? leaf_ranks_[group] : Ranks<V>{};
+      for_each_true_lane(ranks == kUnknown, [&](int lane) {
         const int64_t leaf = group * kWidth + lane;
         LeastRank<V> own;
         for (int64_t block = tree_.first_block(leaf); block < tree_.first_block(leaf + 1); ++block)

@@ -20,12 +20,15 @@ class Largest {
     return found;
   }
 
-  CVOPS_INLINE Channels or_zeros() const {
-    Channels result;
-    for (int i = 0; i < Channels::kVectors; ++i) {
-      result.of[i] = numbers_[i] == roi::kNoWinner ? Part{} : best_.of[i];
-    }
-    return result;
+  // Without their numbers. An empty bin gives zeros.
+  template <typename Bin, typename Read>
+  CVOPS_INLINE static Channels values_of(const Bin& bin, const Read& read) {
+    Channels best = Channels::filled(bin.samples() ? -INFINITY : 0);
+    bin.offer_backwards(read, [&](const Channels& line, int) {
+      for (int i = 0; i < Channels::kVectors; ++i)
+        best.of[i] = greater_or_nan(line.of[i], best.of[i]);
+    });
+    return best;
   }
 
   // Adds each channel's gradient to its winner's pixels in `sums`, which has a line for each.
@@ -47,9 +50,9 @@ class Largest {
 
   CVOPS_INLINE void offer(const Channels& line, int number) {
     for (int i = 0; i < Channels::kVectors; ++i) {
-      const auto wins = (line.of[i] >= best_.of[i]) | (line.of[i] != line.of[i]);
-      numbers_[i] = wins ? Numbers{} + number : numbers_[i];
-      best_.of[i] = wins ? line.of[i] : best_.of[i];
+      numbers_[i] = line.of[i] >= best_.of[i] ? Numbers{} + number : numbers_[i];
+      numbers_[i] = line.of[i] != line.of[i] ? Numbers{} + number : numbers_[i];
+      best_.of[i] = greater_or_nan(line.of[i], best_.of[i]);
     }
   }
 
@@ -67,7 +70,7 @@ class ByWinners : public Pooling<A> {
     const Pixels<Channels> pixels{slab, kDepth, boxes.shape.width};
     run.for_each_bin(boxes.shape, [&](int i, int row, int column) {
       const auto bin = boxes.bin(run.box, row, column);
-      Largest<Channels>::of(bin, pixels).or_zeros().write_to(results + i * kDepth);
+      Largest<Channels>::values_of(bin, pixels).write_to(results + i * kDepth);
     });
   }
 
@@ -99,9 +102,8 @@ class ByWinners : public Pooling<A> {
   template <typename T>
   CVOPS_NOINLINE void pool_bin(const typename Boxes::Bin& bin, const Stored plane,
                                A* results) const {
-    for_each_line<T>(plane, boxes_.shape.width, results, [&](const auto& pixels) {
-      return Largest<Channels>::of(bin, pixels).or_zeros();
-    });
+    for_each_line<T>(plane, boxes_.shape.width, results,
+                     [&](const auto& pixels) { return Largest<Channels>::values_of(bin, pixels); });
   }
 
   const Boxes boxes_;
