@@ -101,7 +101,7 @@ def test_a_model_trains_and_predicts(device, name, ops):
     assert sum(len(each.pred_instances) for each in predictions) > 0
     assert {call.op for call in calls} >= ops
     assert {call.op for call in calls if call.backend == "python"} <= PYTHON_ONLY
-    trained = ops - {"nms", "soft_nms", *PYTHON_ONLY}
+    trained = ops - {"nms", "soft_nms", "masked_conv2d", *PYTHON_ONLY}  # those only predict
     assert {call.op for call in calls if call.phase == "backward"} >= trained
 
 

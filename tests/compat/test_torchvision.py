@@ -232,7 +232,7 @@ def test_mask_rcnn_runs_on_cvops_and_still_scripts(hooked):
     images = [torch.rand(3, 96, 96)]
     with record_kernels() as calls:
         actual = model(images)[0]
-    assert {call.op for call in calls} == {"nms", "roi_align"}
+    assert {call.op for call in calls} == {"nms", "pyramid_roi_align"}
     torch.jit.save(torch.jit.script(model), file := io.BytesIO())
     assert b"cvops" not in file.getvalue()
     assert actual["masks"].shape[1:] == (1, 96, 96)

@@ -61,6 +61,8 @@ def test_no_result_is_a_view(name, device, backend):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
 @only_if(lambda name, dtype: name != "dcnv3.DCNv3" or dtype.itemsize > 2)  # torch's LayerNorm fails
 def test_any_dtype_under_either_autocast(name, device, dtype):
+    if name in ("SAConv2d", "point_sample") and dtype.itemsize == 2 and torch.__version__ < "2.11":
+        pytest.skip("older releases of torch lack 16-bit kernels that this calls")
     module, inputs = module_of(name, device, dtype), inputs_of(name, device, dtype=dtype)
     expected = tensors_of(module(*inputs))
     for lowest in torch.float16, torch.bfloat16:

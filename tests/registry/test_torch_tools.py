@@ -41,7 +41,7 @@ def compiled_frames():
 @one_of_each_kind
 def test_plain_compile_stays_out_of_the_launchers(record, compiled_frames):
     args = record.arguments(record.smooth()[0])
-    inputs = [args[i].requires_grad_() for i in record.differentiable]
+    inputs = [args[i].requires_grad_() for i in record.differentiable_in(args)]
 
     def step():
         result = record.function(*args)

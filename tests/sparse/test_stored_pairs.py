@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from scenes import afresh, either_form, on_the_cpu, ops_run, scattered
-from support import every_real_backend
+from support import every_real_backend, needs_torch
 
 import cvops
 from cvops.compat import spconv
@@ -105,6 +105,7 @@ def test_indices_may_be_edited_before_the_backward_pass(tensor, device):
     assert_matches(torch.autograd.grad(loss, x.features)[0], expected)
 
 
+@needs_torch("2.8", "the compiler cannot make a sparse tensor")
 def test_a_compiled_block_gives_nan_for_a_key_on_edited_indices(fresh_compiler):
     layer = cvops.SubMConv3d(3, 3, 3, indice_key="a")
 
