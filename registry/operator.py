@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 
 from cvops.registry import onnx
 from cvops.registry.autograd import Derivatives
@@ -223,6 +223,5 @@ class Operator:
     def _export(self, args: tuple[Any, ...]) -> Any:
         with untraced(), torch.no_grad():
             self._op.validate(args)
-            is_real = not is_compiling() and can_read(args[0])
-            result = self._run(AUTO, args) if is_real else None
+            result = self._run(AUTO, args) if can_read(args[0]) else None
         return onnx.export(self.name, bool(self.differentiable), args, result)

@@ -152,6 +152,8 @@ def has_values(tensor: Tensor) -> bool:
 
 def can_read(tensor: Tensor) -> bool:
     """Whether the host can read the values: not while a graph is traced, nor under vmap."""
+    if torch.compiler.is_compiling():  # first, since dynamo cannot follow the rest
+        return False
     while _functorch.is_gradtrackingtensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return not (

@@ -40,10 +40,8 @@ def ball_query(
 ) -> Tensor:
     """The stacked form has no inner radius."""
     inner = min_radius if xyz_batch_cnt is None else 0
-    clouds, counts = (
-        (as_triples(xyz), as_triples(center_xyz)),
-        (xyz_batch_cnt, center_xyz_batch_cnt),
-    )
+    clouds = as_triples(xyz), as_triples(center_xyz)
+    counts = xyz_batch_cnt, center_xyz_batch_cnt
     return cvops.ball_query(inner, max_radius, sample_num, *clouds, *counts)
 
 

@@ -51,16 +51,13 @@ class Convolution(_layers.Convolution):
             _keys.check_kind(self, first)
             if len(matrices) < (taps := first.table.shape[1]):
                 _keys.check_geometry(self, first.geometry, geometry)
-            geometry, matrices = (
-                first.geometry,
-                matrices[:taps] if len(matrices) > taps else matrices,
-            )
-        if self.subm and any(
-            k > 1 and d > 1 for k, d in zip(geometry.kernel_size, geometry.dilation)
-        ):
-            return successor(
-                input, _off_centre(input.features, matrices, self.bias, sites, geometry)
-            )
+            geometry = first.geometry
+            if len(matrices) > taps:
+                matrices = matrices[:taps]
+        axes = zip(geometry.kernel_size, geometry.dilation)
+        if self.subm and any(k > 1 and d > 1 for k, d in axes):
+            features = _off_centre(input.features, matrices, self.bias, sites, geometry)
+            return successor(input, features)
         result = self._convolve(input, sites, matrices, stored, geometry)
         if key is not None:
             branches[key] = result.indice_dict[key]
@@ -98,7 +95,7 @@ def _off_centre(
         geometry.kernel_size,
         geometry.dilation,
     )
-    # The moved rows only ask: an entry that names one of them is no pair.
+    # The moved rows are only places to search from, so an entry that names one is no pair.
     table = torch.where(table[rows:] < rows, table[rows:], -1).clone()
     centre = 0
     for side in geometry.kernel_size:

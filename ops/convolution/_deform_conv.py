@@ -23,7 +23,7 @@ _AXES = {
 }
 
 
-def _output_sides(
+def output_sides(
     input: Tensor,
     weight: Tensor,
     stride: Sequence[int],
@@ -68,7 +68,7 @@ def _check(
             raise ValueError(
                 f"a side of the padded input is {side + 2 * pad}; expected {MAX_SIDE} at most"
             )
-    sides = _output_sides(input, weight, stride, padding, dilation)
+    sides = output_sides(input, weight, stride, padding, dilation)
     for side in sides:
         if side < 1:
             raise ValueError(

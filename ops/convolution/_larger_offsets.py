@@ -13,19 +13,20 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from cvops.ops.convolution._deform_conv import output_sides
+
 Sizes = Sequence[int]
 
 
 def as_read(
     planes: Any, input: Tensor, weight: Tensor, stride: Sizes, padding: Sizes, dilation: Sizes
 ) -> Any:
-    """Anything else, such as planes that are too small, is left for the operator to refuse."""
+    """The part that is read. Planes that are too small are left for the operator to refuse."""
     if not isinstance(planes, Tensor) or not planes.dim() == input.dim() == weight.dim():
         return planes
     if min(stride) < 1:
         return planes
-    axes = zip(input.shape[2:], weight.shape[2:], stride, padding, dilation)
-    sides = [(side + 2 * p - d * (k - 1) - 1) // s + 1 for side, k, s, p, d in axes]
+    sides = output_sides(input, weight, stride, padding, dilation)
     images, channels, *given = planes.shape
     if given == sides or any(side < 1 for side in sides) or math.prod(given) < math.prod(sides):
         return planes

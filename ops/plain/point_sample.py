@@ -78,7 +78,7 @@ class SimpleRoIAlign(nn.Module):
 
     def forward(self, features: Tensor, rois: Tensor) -> Tensor:
         """From (N, C, H, W) and (K, 5), gives (K, C, ph, pw) in the order of the boxes."""
-        if rois.is_cpu and not torch.compiler.is_compiling() and can_read(rois):
+        if rois.is_cpu and can_read(rois):
             check_images(features, rois)  # elsewhere, a box that names no image stays NaN
         y, x = (
             (torch.arange(n, device=rois.device).to(rois.dtype) + 0.5) / n for n in self.output_size

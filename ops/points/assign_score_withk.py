@@ -53,9 +53,8 @@ def assign_score_withk(
         weight = weight.flatten(1)[..., None]
 
     def mixed(features: Tensor, points: Tensor) -> Tensor:
-        table = F.pad(
-            widened(features).flatten(1, 2).transpose(1, 2), (0, 1)
-        )  # zeros, for what is not valid
+        # The last column is zeros, for what is not valid.
+        table = F.pad(widened(features).flatten(1, 2).transpose(1, 2), (0, 1))
         places = points * bank + torch.arange(bank, device=points.device)
         indices = torch.where(is_valid, places, count * bank)
         return three_interpolate(table, indices.reshape(weight.shape), weight)

@@ -14,7 +14,7 @@ from cvops.ops.points.ball_query import ball_query
 from cvops.ops.points.gather_points import gather_points
 from cvops.ops.points.knn import nearest
 from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, AssertedValueError, check_tensor
-from cvops.registry.torch_internals import can_read, reshaped
+from cvops.registry.tensors import can_read, reshaped
 
 __all__ = ["GroupAll", "QueryAndGroup", "grouping_operation"]
 
@@ -52,7 +52,7 @@ def _stacked(features: Tensor, indices: Tensor, points: Any, centres: Any) -> Te
     check_counts("indices_batch_cnt", centres, check_counts("features_batch_cnt", points))
     count, channels = check_tensor("features", features, FLOAT_DTYPES, "N, C", None, None)
     rows, neighbours = check_tensor("indices", indices, INTEGER_DTYPES, "M, K", None, None)
-    if not torch.compiler.is_compiling() and points.is_cpu and can_read(points):
+    if points.is_cpu and can_read(points):
         check_total("features_batch_cnt", points, count)
         check_total("indices_batch_cnt", centres, rows)
     cloud = torch.searchsorted(

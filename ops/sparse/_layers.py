@@ -90,10 +90,11 @@ class Convolution(nn.Module):
         sites = sites_of(self, input)
         if self.inverse:
             return self._convolve_back(input, sites, matrices, stored)
+        geometry = self._geometry()
         if stored is not None:
             _keys.check_kind(self, stored)
-            _keys.check_geometry(self, stored.geometry, self._geometry())
-        return self._convolve(input, sites, matrices, stored, self._geometry())
+            _keys.check_geometry(self, stored.geometry, geometry)
+        return self._convolve(input, sites, matrices, stored, geometry)
 
     def _convolve(
         self,

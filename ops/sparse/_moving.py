@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,8 +54,7 @@ def _check_convolution_on_sites(
 ) -> None:
     _check_convolution(features, weight, bias, table, order, symmetric)
     if owners is not None:
-        if not symmetric:  # or that has been checked
-            _check_features(features, table.shape[0])
+        _check_features(features, table.shape[0])
         check_tensor("owners", owners, (torch.int32,), "N", table.shape[0])
     if (indices is None) != (expected_indices is None):
         raise ValueError("one of indices and expected_indices is None; expected both or neither")
@@ -102,31 +102,28 @@ def _grid(
     )
 
 
+_convolution = partial(
+    Operator,
+    differentiable=("features", "weight", "bias"),
+    output=_convolved,
+    autocast=("features", "weight", "bias"),
+    multiply_adds=_multiply_adds,
+)
+
 # A tap must read no row twice. An entry below -1 makes its row NaN. `order` is sparse_order's.
 # `symmetric` says that the table is its own reverse with the taps mirrored, as an odd submanifold
 # kernel's is.
-sparse_conv = Operator(
-    "sparse_conv",
-    _CONVOLUTION,
-    differentiable=("features", "weight", "bias"),
-    check=_check_convolution,
-    output=_convolved,
-    autocast=("features", "weight", "bias"),
-    saves=linear_in_first,
-    multiply_adds=_multiply_adds,
+sparse_conv = _convolution(
+    "sparse_conv", _CONVOLUTION, check=_check_convolution, saves=linear_in_first
 )
 # sparse_conv, for what the host cannot find out about the sites without synchronising:
 # - With `owners`, the table is sparse_neighbour_map's, and rows may share a site.
 # - The table was made for `expected_indices`. If `indices` differ, the whole result is NaN.
-sparse_conv_on_sites = Operator(
+sparse_conv_on_sites = _convolution(
     "sparse_conv_on_sites",
     f"{_CONVOLUTION}, Tensor? owners, Tensor? indices, Tensor? expected_indices",
-    differentiable=("features", "weight", "bias"),
     check=_check_convolution_on_sites,
-    output=_convolved,
-    autocast=("features", "weight", "bias"),
     saves=_saved_on_sites,
-    multiply_adds=_multiply_adds,
 )
 # The greatest of an output's inputs, or 0 if it has none. A NaN among them, or an entry below -1,
 # gives NaN. Its gradient goes to every finite input that equals it, and to every NaN. A tap must

@@ -61,7 +61,7 @@ class Geometry(NamedTuple):
 
 def can_compare(indices: Tensor) -> bool:
     """Whether the host may look at the values, which on an accelerator would synchronise."""
-    return not is_compiling() and (indices.is_cpu or CHECK_VALUES_EVERYWHERE) and can_read(indices)
+    return (indices.is_cpu or CHECK_VALUES_EVERYWHERE) and can_read(indices)
 
 
 def is_capturing(indices: Tensor) -> bool:
@@ -111,7 +111,7 @@ class Pairs:
             *sites, shape, kernel, stride, padding, dilation, output_padding is not None
         )
         pairs = Pairs(table, sites, Sites(indices, sites.batch_size, shape), geometry, False)
-        if is_compiling() or not can_read(repeats) or len(repeats):
+        if not can_read(repeats) or len(repeats):
             pairs.owners = owners
         return pairs
 

@@ -31,15 +31,11 @@ def _listed(pairs: Tensor, counts: Tensor, sources: int, rows: int) -> tuple[Ten
     inputs, outputs = pairs.long().permute(1, 2, 0)
     is_listed = torch.arange(length, device=pairs.device)[:, None] < counts.to(pairs.device)
     is_listed = is_listed & (inputs >= 0) & (outputs >= 0)
-    if _can_read(pairs) and (is_listed & ((inputs >= sources) | (outputs >= rows))).any():
+    if can_read(pairs) and (is_listed & ((inputs >= sources) | (outputs >= rows))).any():
         raise ValueError(
             f"indice_pairs has a row beyond the {sources} of features, or num_activate_out={rows}"
         )
     return torch.where(is_listed, inputs, -1), torch.where(is_listed, outputs, -1)
-
-
-def _can_read(pairs: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and can_read(pairs)
 
 
 def _scattered(values: Tensor, places: Tensor, rows: int) -> Tensor:
@@ -49,7 +45,7 @@ def _scattered(values: Tensor, places: Tensor, rows: int) -> Tensor:
 
 def _table(inputs: Tensor, outputs: Tensor, sources: int, rows: int) -> Tensor | None:
     """None unless each tap is known to name no row twice, as it does where rows share a site."""
-    if not _can_read(inputs):
+    if not can_read(inputs):
         return None
     table, reverse = _scattered(inputs, outputs, rows), _scattered(outputs, inputs, sources)
     kept = torch.minimum((table >= 0).sum(), (reverse >= 0).sum())

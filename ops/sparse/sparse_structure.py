@@ -57,7 +57,7 @@ def _add_by_site(x: Sparse, y: SparseConvTensor) -> Sparse:
         )
     if x.indices is y.indices:
         return successor(x, x.features + y.features)
-    if torch.compiler.is_compiling() or is_capturing(x.indices) or not can_read(x.indices):
+    if is_capturing(x.indices) or not can_read(x.indices):
         # A graph cannot count new sites only at times, so there they must be the same.
         is_same = (x.indices == y.indices).all()
         return successor(x, torch.where(is_same, x.features + y.features, torch.nan))

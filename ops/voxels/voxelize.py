@@ -91,7 +91,7 @@ def _grid(voxel_size: float | Numbers, coors_range: Numbers) -> list[tuple[float
 
 
 def _is_traced(numbers: Any) -> bool:
-    return isinstance(numbers, Tensor) and (torch.compiler.is_compiling() or not can_read(numbers))
+    return isinstance(numbers, Tensor) and not can_read(numbers)
 
 
 def _on_a_unit_grid(points: Tensor, voxel_size: Any, coors_range: Any) -> Tensor:

@@ -61,7 +61,7 @@ def modulated_deform_conv2d(
     groups: int = 1,
     deform_groups: int = 1,
 ) -> Tensor:
-    """cvops' function of that name, with an offset and a mask that may be larger, as above."""
+    """cvops' function of that name, with an offset and a mask that may exceed its result."""
     geometry = per_axis(stride), per_axis(padding), per_axis(dilation)
     offset, mask = (as_read(each, input, weight, *geometry) for each in (offset, mask))
     return convolve(2, input, offset, mask, weight, bias, *geometry, groups, deform_groups)

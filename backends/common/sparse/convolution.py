@@ -144,10 +144,8 @@ def _double_backward(
     cotangents: Sequence[Any], grad: Tensor, features: Tensor, weight: Tensor, bias: Any, *rest: Any
 ) -> list[Tensor | None] | None:
     """It is linear in the features and in the weight, so each cotangent takes the place of one."""
-    (of_features, of_weight, of_bias), (table, order, symmetric, *on_sites, needs) = (
-        cotangents,
-        rest,
-    )
+    of_features, of_weight, of_bias = cotangents
+    table, order, symmetric, *on_sites, needs = rest
     pairs = table, order, symmetric
     if grad.itemsize == 2:  # whose terms would be rounded before they are added
         return None

@@ -51,10 +51,8 @@ def _from_dense(
     first: bool,
     _: Any,
 ) -> list[Tensor]:
-    rows, cells = (
-        new_output(features, features.shape),
-        _as_cells(grad, features.shape[1], shape, first),
-    )
+    rows = new_output(features, features.shape)
+    cells = _as_cells(grad, features.shape[1], shape, first)
     launch("copy_sparse_cells", rows, as_indices(indices), None, cells, batch=batch, shape=shape)
     return [rows]
 

@@ -21,11 +21,15 @@ def _by_tap(features: Tensor, table: Tensor, otherwise: float = 0) -> Iterator[T
     return (rows.index_select(0, sources[:, tap]) for tap in range(table.shape[1]))
 
 
+def _nan_if(is_bad: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(is_bad, torch.nan, 0.0).to(dtype)
+
+
 def _convolve(
     features: Tensor, weight: Tensor, bias: Tensor | None, table: Tensor, *_: Any
 ) -> Tensor:
     weight = widened(weight)
-    sums = torch.where((table < NO_PAIR).any(1, keepdim=True), torch.nan, 0.0).to(weight.dtype)
+    sums = _nan_if((table < NO_PAIR).any(1, keepdim=True), weight.dtype)
     for tap, rows in enumerate(_by_tap(features, table)):
         sums = sums + rows @ weight[tap]
     return (sums if bias is None else sums + widened(bias)).to(features.dtype).contiguous()
@@ -36,9 +40,7 @@ def _convolve_on_sites(*args: Any) -> Tensor:
     result = _convolve(*convolution)
     if indices is None:
         return result
-    return result + torch.where((indices != expected_indices).any(), torch.nan, 0.0).to(
-        result.dtype
-    )
+    return result + _nan_if((indices != expected_indices).any(), result.dtype)
 
 
 def _pool(floor: float, features: Tensor, table: Tensor) -> Tensor:
@@ -51,9 +53,7 @@ def _pool(floor: float, features: Tensor, table: Tensor) -> Tensor:
     for rows in taps:  # adds zeros, through which every winner gets the whole gradient
         winners = torch.where(((rows == maxima) & rows.isfinite()) | rows.isnan(), rows, 0)
         result = result + (winners - winners.detach())
-    result = result + torch.where((table < NO_PAIR).any(1, keepdim=True), torch.nan, 0.0).to(
-        result.dtype
-    )
+    result = result + _nan_if((table < NO_PAIR).any(1, keepdim=True), result.dtype)
     return result.to(features.dtype).contiguous()
 
 
