@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cvops.registry.arguments import by_name
+from cvops.registry.declaration import declarations
+
 PYTHON = "python"
 ENTRY_POINT_GROUP = "cvops.backends"
 
@@ -66,6 +69,9 @@ class Backend:
     ) -> None:
         """Adds the kernels of one op. They get arguments that passed its checks, of any strides.
 
+        A function whose parameters are all keyword-only gets just the arguments that it names: the
+        schema's, and `grad`, `needs` and `cotangents` as below. The op must then be declared first.
+
         Args:
             op: the op's name in `torch.ops.cvops`.
             forward: `forward(*args)` returns a new tensor.
@@ -84,6 +90,12 @@ class Backend:
         """
         if op in self.kernels:
             raise ValueError(f"backend {self.name!r} already has a kernel for {op}")
+        if declared := declarations.get(op):
+            forward = by_name(forward, declared.names, f"{op}'s forward")
+            refuse = by_name(refuse, declared.names, f"{op}'s refuse")
+            backward = by_name(backward, declared.backward_names, f"{op}'s backward")
+            names = ["cotangents", *declared.backward_names]
+            double_backward = by_name(double_backward, names, f"{op}'s double_backward")
         self.kernels[op] = Kernel(forward, backward, refuse, double_backward)
 
     def serves(self, device_type: str) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, strided
 
+from cvops.registry.arguments import by_name
 from cvops.registry.tensors import Outline
 from cvops.registry.torch_internals import Argument, parse_schema
 
@@ -49,6 +50,7 @@ class Declaration:
             schema = parse_schema(f"{self.name}({self.arguments}) -> {self.returns}")
             self._read_arguments(schema.arguments)
             self._read_results(schema.returns)
+            self._bind_functions()
         except (ValueError, RuntimeError) as error:
             raise ValueError(f"{self.name} cannot be declared: {error}") from None
         # The places in `for_backward` that may hold a tensor.
@@ -105,6 +107,17 @@ class Declaration:
                 "beside a result, saves must name every tensor, from which second derivatives "
                 "compute it again"
             )
+
+    def _bind_functions(self) -> None:
+        for role in "check", "check_values", "output", "multiply_adds":
+            setattr(self, role, by_name(getattr(self, role), self.names, role))
+        if callable(self.saves):
+            self.saves = by_name(self.saves, ["needs", "result", *self.names], "saves")
+        count = len(self.result_names)
+        grads = ["grad"] if count == 1 else [f"grad{i}" for i in range(count)]
+        saved = [self.result_names[i] for i in self.saved_results]
+        # What a backward kernel is called with.
+        self.backward_names = [*grads, *self.names, *saved, "needs"]
 
     def _tensors_named(self, names: Sequence[str], role: str) -> list[int]:
         places = {self.names[i]: i for i in self.tensors}
@@ -206,6 +219,10 @@ class Declaration:
                     f"{self.name}: {self.names[i]} is None; expected a tensor, "
                     "as needs asks for its gradient"
                 )
+
+
+# Every declared op by name.
+declarations: dict[str, Declaration] = {}
 
 
 def as_tuple(results: Any) -> tuple[Tensor, ...]:

@@ -23,7 +23,7 @@ from torch.compiler import is_dynamo_compiling
 from cvops.registry import onnx
 from cvops.registry.autograd import Derivatives
 from cvops.registry.backend import PYTHON
-from cvops.registry.declaration import Declaration
+from cvops.registry.declaration import Declaration, declarations
 from cvops.registry.gradients import BackwardCall, with_native_layouts
 from cvops.registry.opaque import Opaque, define, library
 from cvops.registry.selection import AUTO, choose, state
@@ -58,6 +58,9 @@ class Operator:
     """Declares an op. Call the result with all of the op's arguments, by position.
 
     A declaration that the registry cannot honour raises `ValueError`, and declares nothing.
+
+    The functions below get all of the op's arguments by position. One whose parameters are all
+    keyword-only gets just the arguments that it names, as in `lambda *, input, output_size: ...`.
 
     Args:
         name: its name in `torch.ops.cvops`.
@@ -104,7 +107,7 @@ class Operator:
             *(check, check_values, output, saves, multiply_adds, sized_by_values),
         )
         self.name, self.argument_names, self.differentiable = name, op.names, op.differentiable
-        self.multiply_adds, self.sized_by_values = multiply_adds, sized_by_values
+        self.multiply_adds, self.sized_by_values = op.multiply_adds, sized_by_values
 
         self._public = define(f"{name}({arguments}, str? backend=None) -> {returns}")
         library.impl(self._public, self._from_dispatcher, "CompositeImplicitAutograd")
@@ -119,7 +122,7 @@ class Operator:
         if differentiable:
             self._derivatives = Derivatives(op, self._opaque)
             library.impl(self._opaque.backward_operator, self._from_backward_operator, "Autograd")
-        _operators[name] = self
+        declarations[name], _operators[name] = op, self
 
     def check_values(self, *args: Any) -> None:
         """Raises the op's error for bad values on any device, for a kernel that synchronises."""
