@@ -1,4 +1,4 @@
-"""Builds the native modules from every source under backends/cpu and backends/cuda.
+"""Builds the kernel libraries from every source under backends/, and Python's host of them.
 
 They include no torch header, so building needs no torch. See docs/install.md for the options.
 """
@@ -8,22 +8,22 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
 
+import ninja
+import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 BACKENDS = Path("backends")
-OBJECTS = Path("build/objects")
+BUILD = Path("build/native")
 PACKAGE_FOLDERS = {
     "cvops": "api",
     **{f"cvops.{name}": name for name in ("backends", "ops", "registry", "tools")},
@@ -41,11 +41,16 @@ HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-Wall"]
 CPU_FLAGS = ["-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"]
 AVX2_FLAGS = ["-O3", "-DCVOPS_WITHOUT_FLOAT64", "-mavx2", "-mfma", "-mf16c"]
 X86_VARIANTS = {
-    # This one is left float64, and processors from before 2013.
+    # The baseline build serves float64, and CPUs without AVX2.
     "baseline": ["-O1"],
     "avx2": AVX2_FLAGS,
     "avx512": [*AVX2_FLAGS, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"],
 }
+EXPORTS = (
+    ["-Xlinker", "-exported_symbol", "-Xlinker", "_cvops_library"]
+    if sys.platform == "darwin"
+    else ["-Xlinker", f"--version-script={BACKENDS}/common/core/exports.map"]
+)
 
 OLDEST_GPU = 75
 # Jetson Orin runs no binary of its generation but its own.
@@ -65,107 +70,128 @@ GPU_NAMES = {
 
 # ---- Compiling
 
+NINJA_RULES = """\
+rule compile
+  command = $compiler -MD -MF $out.d -c $in -o $out
+  depfile = $out.d
+  deps = gcc
+  description = compiling $out
+rule link
+  command = $linker -shared $in -o $out
+  description = linking $out
+"""
 
-class Unit(NamedTuple):
-    """A source file, and the command that compiles it."""
-
-    source: Path
-    command: tuple[str, ...]
-
-    def compile(self) -> str:
-        """Returns the object file, which is named by all that went into it and so can be reused."""
-        nvcc_flags = [os.environ.get(f"NVCC_{x}_FLAGS", "") for x in ("PREPEND", "APPEND")]
-        # nvcc hands the host's code to the C++ compiler, so a CUDA object depends on both.
-        is_cuda = self.source.suffix == ".cu"
-        compilers = version_of(*CXX), version_of(self.command[0]) if is_cuda else None
-        digest = hashlib.sha256(repr([self, compilers, nvcc_flags * is_cuda]).encode())
-        for path in sorted(with_headers(self.source)):
-            digest.update(path.read_bytes())
-        target = OBJECTS / f"{self.source.stem}-{digest.hexdigest()[:16]}.o"
-        if not target.exists():
-            unfinished = target.with_suffix(".part")
-            run([*self.command, "-c", str(self.source), "-o", str(unfinished)])
-            unfinished.replace(target)
-        return str(target)
-
-    def rough_cost(self) -> tuple[bool, int]:
-        return self.source.suffix == ".cu", len(with_headers(self.source))
+# An object file's name, its source, and the command that compiles it.
+Unit = tuple[str, Path, list[str]]
 
 
-class NativeModule(Extension):
-    """A backend's sources and the binding, which all modules share."""
+class Binary(Extension):
+    """A shared library that ninja builds, and that setuptools installs as it would an extension."""
 
-    def __init__(
-        self, backend: str, name: str, compiler: list[str], linker: list[str], *module_flags: str
-    ) -> None:
-        flags = {"module": [f"-DCVOPS_MODULE_INIT=PyInit_{name}", *module_flags]}
-        own = sorted(p for p in (BACKENDS / backend).rglob("*") if p.suffix in (".cpp", ".cu"))
-        binder = *host_compiler("-O2"), f"-I{sysconfig.get_path('include')}"
-        self.units = [
-            *(Unit(path, (*compiler, *flags.get(path.stem, ()))) for path in own),
-            *(Unit(path, binder) for path in sorted((BACKENDS / "common").rglob("*.cpp"))),
-        ]
-        self.linker = linker
-        super().__init__(f"cvops.backends.{backend}.{name}", [str(x.source) for x in self.units])
+    def __init__(self, name: str, units: list[Unit], linker: list[str]) -> None:
+        self.units, self.linker = units, linker
+        super().__init__(f"cvops.backends.{name}", [str(source) for _, source, _ in units])
 
 
-class BuildInParallel(build_ext):
+class BuildWithNinja(build_ext):
     def run(self) -> None:
         if BUILD_CUDA in ("1", "pypi") and find_nvcc() is None:
             sys.exit(f"CVOPS_BUILD_CUDA is {BUILD_CUDA}, but nvcc is missing; see docs/install.md")
         super().run()
 
+    def get_ext_filename(self, fullname: str) -> str:
+        """A kernel library serves every Python, so its name has no Python's tag."""
+        if fullname.rpartition(".")[2].startswith("libcvops_"):
+            return os.path.join(*fullname.split(".")) + ".so"
+        return super().get_ext_filename(fullname)
+
     def build_extensions(self) -> None:
-        OBJECTS.mkdir(parents=True, exist_ok=True)
-        units = list(dict.fromkeys(unit for module in self.extensions for unit in module.units))
-        units.sort(key=Unit.rough_cost, reverse=True)  # so that no long one runs last, alone
-        with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS", os.cpu_count() or 1))) as pool:
-            objects = dict(zip(units, pool.map(Unit.compile, units)))
-        for module in self.extensions:
-            target = Path(self.get_ext_fullpath(module.name))
-            target.parent.mkdir(parents=True, exist_ok=True)
-            run([*module.linker, "-shared", *(objects[x] for x in module.units), "-o", str(target)])
+        targets = {Path(self.get_ext_fullpath(each.name)): each for each in self.extensions}
+        folder = build_with_ninja({path.name: binary for path, binary in targets.items()})
+        for path in targets:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)  # Overwriting would crash a process that has loaded it.
+            shutil.copy(folder / path.name, path)
 
 
-def run(command: list[str]) -> None:
-    print(shlex.join(command), flush=True)
-    subprocess.run(command, check=True)
+def build_with_ninja(binaries: dict[str, Binary]) -> Path:
+    """Builds each under its file name, compiling only what changed, and returns their folder."""
+    folder = BUILD / toolchain_digest()
+    lines, objects = [f"builddir = {folder}", NINJA_RULES], set()
+    for file, binary in binaries.items():
+        for name, source, compiler in binary.units:
+            if name not in objects:  # The libraries share the C interface's objects.
+                objects.add(name)
+                lines += [f"build $builddir/{name}: compile {source}"]
+                lines += [f"  compiler = {escaped(compiler)}"]
+        inputs = " ".join(f"$builddir/{name}" for name, _, _ in binary.units)
+        lines += [f"build $builddir/{file}: link {inputs}", f"  linker = {escaped(binary.linker)}"]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "build.ninja").write_text("\n".join([*lines, ""]), encoding="utf-8")
+    jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
+    program = Path(ninja.BIN_DIR, "ninja")
+    if subprocess.run([program, "-f", folder / "build.ninja", "-j", jobs]).returncode:
+        sys.exit("cvops: compiling failed; the compiler's messages are above")
+    return folder
 
 
-@cache
-def version_of(*compiler: str) -> bytes:
-    return subprocess.check_output([*compiler, "--version"])
+def escaped(command: list[str]) -> str:
+    return shlex.join(command).replace("$", "$$")
 
 
-def with_headers(source: Path) -> set[Path]:
-    included = re.findall(r'^#include "(.+)"', source.read_text(encoding="utf-8"), re.MULTILINE)
-    return {source}.union(*(with_headers(BACKENDS / name) for name in included))
+def toolchain_digest() -> str:
+    """ninja sees a changed file or command, but not a new compiler behind the same command."""
+    nvcc = find_nvcc()
+    compilers = [CXX, [nvcc]] if nvcc else [CXX]
+    versions = [subprocess.check_output([*compiler, "--version"]) for compiler in compilers]
+    nvcc_flags = [os.environ.get(f"NVCC_{x}_FLAGS") for x in ("PREPEND", "APPEND")]
+    return hashlib.sha256(repr([versions, nvcc_flags]).encode()).hexdigest()[:8]
 
 
 def host_compiler(*flags: str) -> list[str]:
     return [*CXX, *SHARED_FLAGS, *HOST_FLAGS, *flags, *shlex.split(os.environ.get("CXXFLAGS", ""))]
 
 
+def units_in(folder: str, variant: str, compiler: list[str], *library_flags: str) -> list[Unit]:
+    """Only library.cpp or library.cu gets the last flags, so that a change compiles only it."""
+    sources = sorted(x for x in (BACKENDS / folder).rglob("*") if x.suffix in (".cpp", ".cu"))
+    return [
+        (
+            f"{variant}/{source.parent.name}/{source.stem}.o",
+            source,
+            [*compiler, *library_flags] if source.stem == "library" else compiler,
+        )
+        for source in sources
+    ]
+
+
+def version_flag() -> str:
+    interface_version = runpy.run_path(str(BACKENDS / "bindings/interface.py"))["interface_version"]
+    return f'-DCVOPS_INTERFACE_VERSION="{interface_version(BACKENDS)}"'
+
+
+def kernel_library(backend: str, variant: str, kernels: list[Unit], linker: list[str]) -> Binary:
+    c_interface = units_in("common", "common", host_compiler("-O2"), version_flag())
+    return Binary(f"{backend}.libcvops_{variant}", [*kernels, *c_interface], [*linker, *EXPORTS])
+
+
+def python_host() -> Binary:
+    """The only binary that is compiled again for each Python."""
+    includes = f"-I{sysconfig.get_path('include')}", f"-I{pybind11.get_include()}"
+    compiler = host_compiler("-O2", "-DNDEBUG", *includes, version_flag())
+    linker = [*CXX, *(["-undefined", "dynamic_lookup"] * (sys.platform == "darwin"))]
+    return Binary("bindings._host", units_in("bindings", "python", compiler), linker)
+
+
 # ---- The CPU
 
 
-def openmp_flags() -> list[str]:
-    if os.environ.get("CVOPS_BUILD_OPENMP") == "0":
-        return []
-    probe = [*CXX, "-fopenmp", "-x", "c++", "-", "-o", os.devnull]
-    program = b"#include <omp.h>\nint main() { return omp_get_thread_num(); }"
-    found = subprocess.run(probe, input=program, capture_output=True).returncode == 0
-    return ["-fopenmp"] if found else []
-
-
-def cpu_modules() -> list[NativeModule]:
-    """One module an instruction set: the linker can then never mix their inline functions."""
+def cpu_libraries() -> list[Binary]:
+    """One library an instruction set: the linker can then never mix their inline functions."""
     target = subprocess.check_output([*CXX, "-dumpmachine"], text=True)
     variants = X86_VARIANTS if target.startswith("x86_64") else {"baseline": ["-O3"]}
-    openmp = openmp_flags()
-    linker = [*CXX, *openmp, *(["-undefined", "dynamic_lookup"] * (sys.platform == "darwin"))]
     return [
-        NativeModule("cpu", f"_{isa}", host_compiler(*CPU_FLAGS, *openmp, *flags), linker)
+        kernel_library("cpu", isa, units_in("cpu", isa, host_compiler(*CPU_FLAGS, *flags)), CXX)
         for isa, flags in variants.items()
     ]
 
@@ -221,7 +247,7 @@ def program_in(command: list[str]) -> str:
     return [word for word in command if shutil.which(word)][-1]
 
 
-def cuda_modules() -> list[NativeModule]:
+def cuda_libraries() -> list[Binary]:
     if BUILD_CUDA == "0" or (nvcc := find_nvcc()) is None:
         return []
     listed = subprocess.check_output([nvcc, "--list-gpu-arch"], text=True)
@@ -234,16 +260,16 @@ def cuda_modules() -> list[NativeModule]:
     compiler = [*driver, *SHARED_FLAGS, "-O1", "--threads=0", "-Xfatbin=-compress-all"]
     compiler += ["--extended-lambda", f"-Xcompiler={','.join(HOST_FLAGS)}"]
     # A private, static cudart: this toolkit need not be the one that torch was built with.
-    linker = [*driver, "-cudart=static", "-Xlinker=--exclude-libs=ALL"]
+    linker = [*driver, "-cudart=static"]
     linker.append(f"-L{Path(nvcc).parents[1] / 'lib'}")  # where PyPI's toolkit keeps it
     described = f'-DCVOPS_ARCHITECTURES="{" ".join(targets)}"'
-    return [NativeModule("cuda", "_kernels", compiler, linker, described)]
+    return [kernel_library("cuda", "cuda", units_in("cuda", "cuda", compiler, described), linker)]
 
 
 # ---- The distribution
 
 
-def native_modules() -> list[NativeModule]:
+def binaries() -> list[Binary]:
     if BUILD_CUDA not in ("auto", "0", "1", "pypi"):
         sys.exit(f"CVOPS_BUILD_CUDA is {BUILD_CUDA!r}; expected 0, 1 or pypi")
     if sys.platform == "win32" or shutil.which(CXX[0]) is None:
@@ -251,7 +277,7 @@ def native_modules() -> list[NativeModule]:
             sys.exit(f"CVOPS_BUILD_CUDA is {BUILD_CUDA}, but nvcc needs GCC or Clang, on Linux")
         print("cvops: found neither GCC nor Clang; installing the Python backend alone")
         return []
-    return [*cuda_modules(), *cpu_modules()]
+    return [*cuda_libraries(), *cpu_libraries(), python_host()]
 
 
 def packages() -> list[str]:
@@ -269,7 +295,7 @@ if __name__ == "__main__":
     setup(
         packages=packages(),
         package_dir=PACKAGE_FOLDERS,
-        ext_modules=native_modules(),
-        cmdclass={"build_ext": BuildInParallel},
+        ext_modules=binaries(),
+        cmdclass={"build_ext": BuildWithNinja},
         setup_requires=[TOOLKIT_FROM_PYPI] if BUILD_CUDA == "pypi" else [],
     )

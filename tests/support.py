@@ -97,8 +97,8 @@ def variants_of(backend, dtype=torch.float32):
         yield backend
         return
     for isa in cpu.instruction_sets():
-        chosen = partial(cpu.module_for, isa)
-        with mock.patch.multiple(cpu, module=chosen, module_for_brief_calls=chosen):
+        chosen = partial(cpu.library_for, isa)
+        with mock.patch.multiple(cpu, library=chosen, library_for_brief_calls=chosen):
             assert cpu.backend.describe()["instruction set"].startswith(isa)
             yield isa
 

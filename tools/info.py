@@ -81,7 +81,7 @@ def _describe(backend: Backend) -> dict[str, str]:
 def _crash_on_loading(backend: Backend) -> str | None:
     """A truncated binary kills the process that maps it, so another process tries it first."""
     package = sys.modules.get(f"cvops.backends.{backend.name}")
-    for binary in Path(package.__path__[0]).glob("_*.so") if package else ():
+    for binary in Path(package.__path__[0]).glob("libcvops_*.so") if package else ():
         probe = [
             sys.executable,
             "-S",

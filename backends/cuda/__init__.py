@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from functools import cache
-from types import ModuleType
+from pathlib import Path
 
 import torch
 
-from cvops.backends.common.core.binaries import load_module
+from cvops.backends.bindings import Library, load_library
 from cvops.registry import Backend
 
 
 @cache
-def module() -> ModuleType:
+def library() -> Library:
     if torch.version.hip:
         raise ImportError("this torch is for ROCm, whose GPUs the Python backend serves.")
     toolchain = "GCC and the CUDA toolkit (or set CVOPS_BUILD_CUDA=pypi to have it fetched)"
-    return load_module(f"{__name__}._kernels", toolchain)
+    return load_library(Path(__file__).with_name("libcvops_cuda.so"), toolchain)
 
 
 def _load(device: torch.device) -> None:
@@ -25,7 +25,7 @@ def _load(device: torch.device) -> None:
         raise RuntimeError("torch sees no NVIDIA GPU.")
     index = torch.cuda.current_device() if device.index is None else device.index
     try:
-        module().launch("probe", 1, index, 0, (), {})
+        library().launch("probe", 1, index, 0, (), {})
     except RuntimeError as error:
         major, minor = torch.cuda.get_device_capability(index)
         raise RuntimeError(
@@ -36,22 +36,24 @@ def _load(device: torch.device) -> None:
 
 
 def _describe_build() -> dict[str, str]:
-    binary = module()
-    names = (x.replace("compute_", "PTX for sm_") for x in binary.architectures.split())
-    toolkit = f"{binary.toolkit_major}.{binary.toolkit_minor}"
+    built = library().constants
+    names = (x.replace("compute_", "PTX for sm_") for x in built["architectures"].split())
+    toolkit = f"{built['toolkit_major']}.{built['toolkit_minor']}"
     return {"toolkit": toolkit, "architectures": ", ".join(names)}
 
 
 def _has_binary_for(major: int, minor: int) -> bool:
     """One serves the later GPUs of its generation, but for Jetson Orin."""
     minors = [minor] if (major, minor) == (8, 7) else range(minor + 1)
-    return any(f"sm_{major}{each}" in module().architectures.split() for each in minors)
+    architectures = library().constants["architectures"].split()
+    return any(f"sm_{major}{each}" in architectures for each in minors)
 
 
 def _describe() -> dict[str, str]:
     facts = _describe_build()
     gpus = {torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
-    if "sm_" not in module().architectures or not all(_has_binary_for(*gpu) for gpu in gpus):
+    has_binaries = "sm_" in library().constants["architectures"]
+    if not has_binaries or not all(_has_binary_for(*gpu) for gpu in gpus):
         wanted = ";".join(f"{major}.{minor}" for major, minor in sorted(gpus)) or "9.0"
         facts["portable build"] = (
             "the driver compiles each family of kernels at its first use, and caches it; the "

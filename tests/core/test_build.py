@@ -1,13 +1,17 @@
 """What setup.py decides, and the shape of the tree."""
 
+import re
 import runpy
+import shutil
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from support import ROOT, some
 
-pytest.importorskip("setuptools")
+for package in "setuptools", "pybind11", "ninja":
+    pytest.importorskip(package)
 SETUP = runpy.run_path(str(ROOT / "setup.py"))
 KNOWN = [75, 80, 86, 87, 89, 90, 100, 103, 120, 121]
 
@@ -77,18 +81,41 @@ def test_torchs_private_interfaces_are_in_one_module():
     assert users == ["torch_internals.py"]
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="its compiler is a shell script")
-def test_another_compiler_at_the_same_path_compiles_again(monkeypatch, tmp_path):
-    compiler, source = tmp_path / "c++", tmp_path / "unit.cpp"
-    source.write_text("")
-    names = SETUP["version_of"].__wrapped__.__globals__
-    monkeypatch.setitem(names, "OBJECTS", tmp_path)
+@pytest.mark.skipif(
+    shutil.which("c++") is None or sys.platform == "win32", reason="needs c++ and sh"
+)
+def test_a_build_compiles_only_what_changed(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    compiler, log = tmp_path / "a compiler", tmp_path / "log"
+    names = SETUP["build_with_ninja"].__globals__
     monkeypatch.setitem(names, "CXX", [str(compiler)])
+    monkeypatch.setitem(names, "find_nvcc", lambda: None)
+    Path("limit.h").write_text("constexpr int kLimit = 1;")
+    Path("a.cpp").write_text('#include "limit.h"')
+    Path("b.cpp").write_text("")
 
-    def object_from(version):
-        compiler.write_text(f'#!/bin/sh\n[ "$1" = --version ] && echo {version} || touch "$4"')
+    def compiled(version=12, b_flags=()):
+        compiler.write_text(
+            f'#!/bin/sh\n[ "$1" = --version ] && exec echo {version}\n'
+            'echo "$@" >> log; exec c++ "$@"'
+        )
         compiler.chmod(0o755)
-        SETUP["version_of"].cache_clear()
-        return SETUP["Unit"](source, (str(compiler),)).compile()
+        log.write_text("")
+        units = [
+            ("a.o", Path("a.cpp"), [str(compiler)]),
+            ("b.o", Path("b.cpp"), [str(compiler), *b_flags]),
+        ]
+        folder = SETUP["build_with_ninja"]({"x.so": SETUP["Binary"]("x", units, [str(compiler)])})
+        assert (folder / "x.so").exists()
+        return sorted(re.findall(r"\w+\.cpp", log.read_text()))
 
-    assert object_from(12) == object_from(12) != object_from(13)
+    assert compiled() == ["a.cpp", "b.cpp"]
+    assert compiled() == []
+    Path("limit.h").write_text("constexpr int kLimit = 2;")
+    assert compiled() == ["a.cpp"]
+    assert compiled(b_flags=['-DTEXT="$HOME is kept"']) == ["b.cpp"]
+    assert "$HOME is kept" in log.read_text()
+    assert compiled(version=13) == ["a.cpp", "b.cpp"]
+    Path("b.cpp").write_text("no C++")
+    with pytest.raises(SystemExit, match="compiling failed"):
+        compiled(version=13)

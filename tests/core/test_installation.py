@@ -2,7 +2,6 @@
 
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +13,7 @@ from support import (
 import cvops
 import cvops.tools
 from cvops.backends import cpu, cuda
+from cvops.backends.bindings import Library
 
 CALL = """
 import cvops
@@ -50,13 +50,12 @@ def test_cvops_backend(run_python, name, status, text):
 
 
 def test_cvops_cpu_isa(monkeypatch):
-    monkeypatch.setattr(cpu, "_end_threads_before_each_fork", lambda binary: None)
     for isa in some(cpu.instruction_sets()):
         monkeypatch.setenv("CVOPS_CPU_ISA", isa)
-        assert cpu.module.__wrapped__().isa == isa
+        assert cpu.library.__wrapped__().constants["isa"] == isa
     monkeypatch.setenv("CVOPS_CPU_ISA", "sse9")
     with pytest.raises(ValueError, match=r"is 'sse9'; unset it, or choose from \['baseline'"):
-        cpu.module.__wrapped__()
+        cpu.library.__wrapped__()
 
 
 @pytest.fixture
@@ -96,7 +95,7 @@ def test_a_broken_binary_warns_once_and_python_runs(run_python, copy_of_cvops, d
 
 @slow
 def test_info_survives_a_binary_that_crashes_on_loading(run_python, copy_of_cvops):
-    (binary,) = copy_of_cvops.glob("backends/cpu/_baseline*.so")
+    (binary,) = copy_of_cvops.glob("backends/cpu/libcvops_baseline.so")
     binary.write_bytes(binary.read_bytes()[:5000])
     report = run_python(["-m", "cvops", "info"], path=copy_of_cvops.parent).stdout
     assert f"{binary} is damaged" in report
@@ -105,11 +104,11 @@ def test_info_survives_a_binary_that_crashes_on_loading(run_python, copy_of_cvop
 
 @pytest.fixture
 def pretend(monkeypatch):
-    """A CUDA module built for some architectures, beside one GPU."""
+    """A CUDA library built for some architectures, beside one GPU."""
 
     def set_up(architectures, capability, launch=None):
         facts = {"toolkit_major": 13, "toolkit_minor": 0, "architectures": architectures}
-        monkeypatch.setattr(cuda, "module", lambda: SimpleNamespace(launch=launch, **facts))
+        monkeypatch.setattr(cuda, "library", lambda: Library(Path(), facts, launch))
         monkeypatch.setattr(torch.version, "cuda", "13.0")
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
@@ -147,7 +146,7 @@ def test_rocm_is_not_told_to_install_nvcc(monkeypatch):
     with pytest.raises(
         ImportError, match=r"^this torch is for ROCm, whose GPUs the Python backend serves\.$"
     ):
-        cuda.module.__wrapped__()
+        cuda.library.__wrapped__()
 
 
 def test_a_plugin_that_fails_to_import_breaks_nothing(run_python, install_plugin):

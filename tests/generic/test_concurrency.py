@@ -23,7 +23,6 @@ from support import (
 from torch.utils.data import DataLoader
 
 from cvops import use_backend
-from cvops.backends import cpu
 from cvops.testing import op_records, record_kernels, requires_device, results_of
 
 THREADS = 4
@@ -84,8 +83,8 @@ def test_data_loader_workers(method, run_python):
     """In a child with a time limit: OpenMP hangs in a fork whose parent still has its threads."""
     if method not in multiprocessing.get_all_start_methods():
         pytest.skip(f"{os.name} cannot {method}")
-    # With older OpenMP, as in torch 2.4's wheel, a forked worker must keep to its one thread.
-    can_pause = hasattr(ctypes.CDLL(cpu.module().__file__), "omp_pause_resource_all")
+    # With older OpenMP, as in torch 2.4's wheel, torch's own ops hang on a fork's threads.
+    can_pause = hasattr(ctypes.CDLL(None), "omp_pause_resource_all")
     arguments = method, 2 if can_pause or method == "spawn" else 1
     program = f"import {__name__}; {__name__}.compare_workers_with_their_parent{arguments}"
     # torch refuses a backward pass in the fork of a process that has threads for a GPU's.

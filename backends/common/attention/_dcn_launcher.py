@@ -13,17 +13,33 @@ from cvops.registry import Backend
 
 Gradients = list[Tensor | None]
 
-_OPTIONS = "kernel_size", "stride", "padding", "dilation", "groups", "offset_scale", "remove_center"
+
+def _options(
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    offset_scale: float,
+    remove_center: bool,
+) -> dict[str, Any]:
+    """`TapOptions` in taps.h, from the arguments that follow either op's tensors."""
+    return {
+        "kernel_size": kernel_size,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "groups": groups,
+        "offset_scale": offset_scale,
+        "remove_center": remove_center,
+    }
 
 
-def operands(
-    input: Tensor, offset: Tensor, mask: Tensor | None, *window: Any
-) -> tuple[Tensor, Tensor | None, dict[str, Any]]:
-    options = dict(zip(_OPTIONS, window))
+def geometry(input: Tensor, offset: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
     if mask is None:
-        return as_geometry(input, offset)[0], None, options
+        return as_geometry(input, offset)[0], None
     offset, mask = as_geometry(input, offset, mask)
-    return offset, mask, options
+    return offset, mask
 
 
 def taps_a_pixel(options: dict[str, Any]) -> int:
@@ -31,15 +47,22 @@ def taps_a_pixel(options: dict[str, Any]) -> int:
     return options["groups"] * (rows * columns - options["remove_center"])
 
 
-def _forward(input: Tensor, *args: Any) -> Tensor:
-    offset, mask, options = operands(input, *args)
+def _forward(input: Tensor, offset: Tensor, mask: Tensor | None, *window: Any) -> Tensor:
+    offset, mask = geometry(input, offset, mask)
     output = new_output(input, (*offset.shape[:3], input.shape[3]))
-    launch("dcn_forward", input.contiguous(), offset, mask, output, **options)
+    launch("dcn_forward", input.contiguous(), offset, mask, output, **_options(*window))
     return output
 
 
-def backward(grad: Tensor, input: Tensor, *args: Any) -> Gradients:
-    (offset, mask, options), needs = operands(input, *args[:-1]), args[-1]
+def backward(
+    grad: Tensor,
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    options: dict[str, Any],
+    needs: Sequence[bool],
+) -> Gradients:
+    offset, mask = geometry(input, offset, mask)
     if any(needs[1:]):  # or it is not read
         input = input.contiguous()
     gradients: Gradients = [None, None, None]
@@ -58,15 +81,23 @@ def register(
     backward: Callable[..., Sequence[Tensor | None]],
     refuse: Callable[[Tensor, Tensor, int], str | None],
 ) -> None:
-    """`refuse` takes the input, the offsets and the number of groups."""
+    """`backward` is called as the one above. `refuse` takes the input, offsets and groups."""
 
-    def refuse_call(input: Tensor, offset: Tensor, *rest: Any) -> str | None:
-        return refuse(input, offset, rest[-3])
+    def with_options(
+        grad: Tensor, input: Tensor, offset: Tensor, mask: Tensor | None, *rest: Any
+    ) -> Sequence[Tensor | None]:
+        *window, needs = rest
+        return backward(grad, input, offset, mask, _options(*window), needs)
 
-    backend.register("dcnv3", _forward, backward, refuse_call)
+    backend.register(
+        "dcnv3",
+        _forward,
+        with_options,
+        lambda *, input, offset, groups: refuse(input, offset, groups),
+    )
     backend.register(
         "dcnv4",
-        lambda input, packed, *rest: _forward(input, packed, None, *rest),
-        lambda grad, input, packed, *rest: backward(grad, input, packed, None, *rest),
-        refuse_call,
+        lambda input, offset_mask, *window: _forward(input, offset_mask, None, *window),
+        lambda grad, input, offset_mask, *rest: with_options(grad, input, offset_mask, None, *rest),
+        lambda *, input, offset_mask, groups: refuse(input, offset_mask, groups),
     )

@@ -61,21 +61,29 @@ def backward(
 ) -> Gradients:
     if needs[1] or needs[2]:  # or it is not read
         value = value.contiguous()
-    geometry = as_points(value, locations, weights, references)
+    locations, weights, references = as_points(value, locations, weights, references)
     gradients = [
         new_output(tensor, tensor.shape) if need else None
-        for tensor, need in zip((value, *geometry[:2]), needs)
+        for tensor, need in zip((value, locations, weights), needs)
     ]
-    inputs = value, shapes, starts, *geometry
+    inputs = value, shapes, starts, locations, weights, references
     launch("ms_deform_attn_backward", *inputs, grad.contiguous(), *gradients)
     return gradients
 
 
 def fused_backward(
-    plain: Callable[..., Any], fused: Callable[..., Gradients], grad: Tensor, *args: Any
+    plain: Callable[..., Any],
+    fused: Callable[..., Gradients],
+    grad: Tensor,
+    value: Tensor,
+    shapes: Tensor,
+    starts: Tensor,
+    offsets: Tensor,
+    logits: Tensor,
+    references: Tensor,
+    needs: Sequence[bool],
 ) -> Gradients:
     """The kernels have no gradient for the references, so that goes through the locations."""
-    value, shapes, starts, offsets, logits, references, needs = args
     if not needs[3]:
         return [*fused(grad, value, shapes, starts, offsets, logits, needs[:3], references), None]
     locations, weights = points(working_dtype(value), shapes, offsets, logits, references)

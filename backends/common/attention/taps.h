@@ -9,15 +9,22 @@
 
 namespace cvops::attention {
 
+CVOPS_OPTIONS(TapOptions, {
+  IntList<2> kernel_size, stride, padding, dilation;
+  int64_t groups;
+  double offset_scale;
+  bool remove_center;
+});
+
 struct TapAxis {
   int taps, stride, dilation, centre, padding;
 
-  TapAxis(const Options& options, int axis)
-      : taps(options.integer("kernel_size", axis)),
-        stride(options.integer("stride", axis)),
-        dilation(options.integer("dilation", axis)),
+  TapAxis(const TapOptions& options, int axis)
+      : taps(options.kernel_size[axis]),
+        stride(options.stride[axis]),
+        dilation(options.dilation[axis]),
         centre(dilation * (taps - 1) / 2),
-        padding(options.integer("padding", axis)) {}
+        padding(options.padding[axis]) {}
 
   // The middle of the window of this row or column of the result.
   CVOPS_INLINE int middle(int position) const { return position * stride - padding + centre; }
@@ -46,21 +53,21 @@ struct Taps {
   PointStrides offset_strides, mask_strides;
 
   // All are dense. With no mask, `offset` is DCNv4's: each group's offsets, and then its masks.
-  Taps(const Tensor& input, const Tensor& offset, const Tensor& mask, const Options& options)
+  Taps(const Tensor& input, const Tensor& offset, const Tensor& mask, const TapOptions& options)
       : y(options, 0),
         x(options, 1),
-        groups(options.integer("groups")),
-        count(y.taps * x.taps - options.flag("remove_center")),
+        groups(options.groups),
+        count(y.taps * x.taps - options.remove_center),
         batch(input.sizes[0]),
         channels(input.sizes[3] / groups),
         level{int(input.sizes[1]), int(input.sizes[2]), 0},
         result_height(offset.sizes[1]),
         result_width(offset.sizes[2]),
-        scale(options.number("offset_scale")),
+        scale(options.offset_scale),
         is_packed(!mask),
         offset_strides{offset.sizes[3], (is_packed ? 3 : 2) * count},
         mask_strides(is_packed ? offset_strides : PointStrides{mask.sizes[3], count}) {
-    if (options.flag("remove_center")) left_out = x.taps / 2 * y.taps + y.taps / 2;
+    if (options.remove_center) left_out = x.taps / 2 * y.taps + y.taps / 2;
     if (level.area() == 0) level = {};
   }
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -26,33 +24,43 @@ def most_kept(count: int, max_num: int) -> int:
     return min(count, max_num) if max_num > 0 else count
 
 
-def _overlaps(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, option: int) -> Tensor:
+def _overlaps(
+    bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, option: int = 0
+) -> Tensor:
     """The option is an upright box's offset, or whether a rotated one turns clockwise."""
     output = new_output(bboxes1, bboxes1.shape[:1] + (() if aligned else bboxes2.shape[:1]))
     launch(
         "box_overlaps",
         *widened(bboxes1, bboxes2),
         output,
-        box_option=option,
+        box_option=int(option),
         of_union=mode == "iou",
     )
     return output
 
 
-def _nms(boxes: Tensor, scores: Tensor, classes: Tensor | None, *options: Any) -> Tensor:
-    threshold, max_num, option, *score_threshold = options
-    order = visiting_order(scores, *score_threshold)
+def _nms(
+    boxes: Tensor,
+    scores: Tensor,
+    classes: Tensor | None,
+    threshold: float,
+    max_num: int,
+    option: int = 0,
+    score_threshold: float = 0,
+) -> Tensor:
+    """The option is as in `_overlaps`. Only upright boxes have a score threshold."""
+    order = visiting_order(scores, score_threshold)
     kept = order.new_empty(most_kept(order.shape[0], max_num))
     if order.shape[0] == 0:
         return kept
     operands = *widened(boxes), order, as_classes(classes), kept
-    count = launch("nms", *operands, threshold=threshold, box_option=option, inclusive=False)
+    (count,) = launch(
+        "nms", *operands, threshold=threshold, box_option=int(option), inclusive=False
+    )
     return kept.resize_(count)
 
 
-for _op in "bbox_overlaps", "box_iou_rotated":
+for _op in "bbox_overlaps", "box_iou_rotated", "box_iou_quadri":
     register(_op, _overlaps)
-for _op in "nms", "nms_rotated":
+for _op in "nms", "nms_rotated", "nms_quadri":
     register(_op, _nms)
-register("box_iou_quadri", lambda *args: _overlaps(*args, 0))  # type: ignore[call-arg]
-register("nms_quadri", lambda *args: _nms(*args, 0))

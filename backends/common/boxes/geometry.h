@@ -173,6 +173,12 @@ struct Quadri {
   }
 };
 
+CVOPS_OPTIONS(CriterionOptions, {
+  double threshold;
+  int64_t box_option;  // an upright box's offset, or whether a rotated one turns clockwise
+  bool inclusive;      // An overlap that equals the threshold passes.
+});
+
 // Whether one box removes another.
 template <typename Box>
 struct Criterion {
@@ -195,9 +201,8 @@ struct Criterion {
                    : passes(1) ? 0
                                : INFINITY) {}
 
-  explicit Criterion(const Options& options)
-      : Criterion(options.number("threshold"), options.integer("box_option"),
-                  options.flag("inclusive")) {}
+  explicit Criterion(const CriterionOptions& options)
+      : Criterion(options.threshold, options.box_option, options.inclusive) {}
 
   // True of every pair that passes `holds`, of few others, and needs no division.
   template <typename V>

@@ -64,8 +64,8 @@ def register(backend: Backend, convolve: Convolve, gradients: Gradients) -> None
 
 def _forward(convolve: Convolve, *args: Any) -> Tensor:
     problem = Problem(*args)
-    input, offset, _, weight, bias = args[:5]
-    output = new_output(input, (input.shape[0], weight.shape[0], *offset.shape[2:]))
+    input, weight, bias = problem.input, problem.weight, problem.bias
+    output = new_output(input, (input.shape[0], weight.shape[0], *problem.offset.shape[2:]))
     if input.numel() and weight.numel():
         convolve(problem, output)
     elif bias is None:
@@ -75,22 +75,22 @@ def _forward(convolve: Convolve, *args: Any) -> Tensor:
     return output
 
 
-def _backward(gradients: Gradients, grad: Tensor, *args: Any) -> list[Tensor | None]:
-    problem, (*needs, of_bias) = Problem(*args[:-1]), args[-1]
+def _backward(gradients: Gradients, grad: Tensor, *rest: Any) -> list[Tensor | None]:
+    *args, (*needs, of_bias) = rest
+    problem = Problem(*args)
     if any(needs) and problem.input.numel() and problem.weight.numel():
         results = gradients(problem, grad, Needs(*needs))
     else:
-        results = [torch.zeros_like(x) if need else None for x, need in zip(args, needs)]
+        inputs: Any = problem.input, problem.offset, problem.mask, problem.weight
+        results = [torch.zeros_like(x) if need else None for x, need in zip(inputs, needs)]
     if not of_bias:
         return [*results, None]
     return [*results, grad.sum((0, *range(2, grad.dim())), dtype=working_dtype(grad))]
 
 
-def _refuse(
-    input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor, *rest: Any
-) -> str | None:
+def _refuse(*, input: Tensor, offset: Tensor, weight: Tensor, deform_groups: int) -> str | None:
     """Elements are counted in 64 bits; an image's pixels, positions and channels in 32."""
-    taps, deform_groups = math.prod(weight.shape[2:]), rest[-1]
+    taps = math.prod(weight.shape[2:])
     cells = deform_groups * math.prod([side + 1 for side in input.shape[2:]])
     if cells >= 2**30 or math.prod(offset.shape[2:]) >= 2**30:
         return "it takes fewer than 2^30 positions an image, and as many pixels times deform_groups"

@@ -9,6 +9,12 @@ namespace cvops::conv {
 // An offset beyond this is off any map, and one within it can be added to a position in 32 bits.
 constexpr int kFarthest = 1 << 29;
 
+// What the tensors' sizes do not tell.
+CVOPS_OPTIONS(ShapeOptions, {
+  IntList<2, 3> stride, padding, dilation;
+  int64_t deform_groups;
+});
+
 template <int Rank>
 struct Shape {
   static constexpr int kRank = Rank;
@@ -16,18 +22,19 @@ struct Shape {
   int sides[Rank], output_sides[Rank], kernel[Rank], stride[Rank], padding[Rank], dilation[Rank];
   int pixels = 1, positions = 1, taps = 1;  // the products of the first three
 
-  Shape(const Tensor& input, const Tensor& offset, const Tensor& weight, const Options& options)
+  Shape(const Tensor& input, const Tensor& offset, const Tensor& weight,
+        const ShapeOptions& options)
       : channels(input.sizes[1]),
         outputs(weight.sizes[0]),
         groups(input.sizes[1] / weight.sizes[1]),
-        deform_groups(options.integer("deform_groups")) {
+        deform_groups(options.deform_groups) {
     for (int axis = 0; axis < Rank; ++axis) {
       sides[axis] = input.sizes[2 + axis];
       output_sides[axis] = offset.sizes[2 + axis];
       kernel[axis] = weight.sizes[2 + axis];
-      stride[axis] = options.integer("stride", axis);
-      padding[axis] = options.integer("padding", axis);
-      dilation[axis] = options.integer("dilation", axis);
+      stride[axis] = options.stride[axis];
+      padding[axis] = options.padding[axis];
+      dilation[axis] = options.dilation[axis];
       pixels *= sides[axis], positions *= output_sides[axis], taps *= kernel[axis];
     }
   }
@@ -40,7 +47,7 @@ struct Shape {
 
 template <typename Body>
 void with_shape(const Tensor& input, const Tensor& offset, const Tensor& weight,
-                const Options& options, Body&& body) {
+                const ShapeOptions& options, Body&& body) {
   if (input.dims == 4) return body(Shape<2>(input, offset, weight, options));
   body(Shape<3>(input, offset, weight, options));
 }

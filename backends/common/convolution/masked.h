@@ -6,19 +6,24 @@
 namespace CVOPS_BACKEND {
 namespace {
 
+CVOPS_OPTIONS(WindowOptions, {
+  IntList<2> sides, source_sides, padding;
+  int64_t across;  // the kernel's width
+});
+
 // Which pixel of a source map each tap brings to a pixel of a target map. Pixels are numbered
 // through all images.
 struct Window {
   int height, width, source_height, source_width, across, top, left;
 
-  explicit Window(const Options& options)
-      : height(options.integer("sides", 0)),
-        width(options.integer("sides", 1)),
-        source_height(options.integer("source_sides", 0)),
-        source_width(options.integer("source_sides", 1)),
-        across(options.integer("across")),
-        top(options.integer("padding", 0)),
-        left(options.integer("padding", 1)) {}
+  explicit Window(const WindowOptions& options)
+      : height(options.sides[0]),
+        width(options.sides[1]),
+        source_height(options.source_sides[0]),
+        source_width(options.source_sides[1]),
+        across(options.across),
+        top(options.padding[0]),
+        left(options.padding[1]) {}
 
   // -1 in the padding.
   CVOPS_INLINE int source(int pixel, int tap) const {
@@ -34,10 +39,10 @@ struct Window {
 // - the same for each pixel of the output, if it is wanted;
 // - on CUDA, the wanted pixels in any order, and in the last place a counter.
 // If there is a `table`, it gets the source of each pixel and tap, which saves a launch.
-void mark_masked_pixels(const Context& context, const Tensor& mask, const Tensor& numbers,
-                        const Tensor& table, const Options& options) {
+CVOPS_KERNEL(mark_masked_pixels, const Context& context, Arg<kBool, 3> mask, Arg<kInt32, 1> numbers,
+             OptionalArg<kInt32, 2> table, int64_t tap_count, WindowOptions options) {
   const Window window(options);
-  const int taps = options.integer("taps"), lanes = table ? taps : 1;
+  const int taps = tap_count, lanes = table ? taps : 1;
   int *inputs = numbers.data<int>(),
       *outputs = inputs + mask.sizes[0] * window.source_height * window.source_width;
   fill_bytes(context, numbers, 0xff);
@@ -61,21 +66,20 @@ void mark_masked_pixels(const Context& context, const Tensor& mask, const Tensor
 #endif
   });
 }
-CVOPS_KERNEL(mark_masked_pixels);
 
 // A table with a row for each of `pixels`, which has no pairs if that is -1, and a column for each
 // tap from `first_tap` on. `slots` has the row of each source pixel, or -1.
-void masked_table(const Context& context, const Tensor& pixels, const Tensor& slots,
-                  const Tensor& result, const Options& options) {
-  const int taps = result.sizes[1], first_tap = options.integer("first_tap");
-  for_each(context, result.sizes[0], taps,
-           [=, window = Window(options), targets = pixels.data<int>(), rows = slots.data<int>(),
-            table = result.data<int>()] CVOPS_DEVICE(int64_t row, int tap) {
+CVOPS_KERNEL(masked_table, const Context& context, Arg<kInt32, 1> pixels, Arg<kInt32, 1> slots,
+             Arg<kInt32, 2> result, int64_t first_tap, WindowOptions options) {
+  const int taps = result.sizes[1];
+  for_each(
+      context, result.sizes[0], taps,
+      [=, window = Window(options), first_tap = int(first_tap), targets = pixels.data<int>(),
+       rows = slots.data<int>(), table = result.data<int>()] CVOPS_DEVICE(int64_t row, int tap) {
     const int source = targets[row] < 0 ? -1 : window.source(targets[row], first_tap + tap);
     table[row * taps + tap] = source < 0 ? -1 : rows[source];
   });
 }
-CVOPS_KERNEL(masked_table);
 
 }  // namespace
 }  // namespace CVOPS_BACKEND

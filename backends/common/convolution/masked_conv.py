@@ -124,7 +124,7 @@ def _pairs(
     taps, window = math.prod(kernel), _window(out_sides, sides, kernel, padding)
     is_whole = mask.is_cuda and sizes[1] * taps <= most_entries
     table = numbers.new_empty(size=(sizes[1], taps)) if is_whole else None
-    launch("mark_masked_pixels", wanted, numbers, table, taps=taps, **window)
+    launch("mark_masked_pixels", wanted, numbers, table, tap_count=taps, **window)
     read, written, listed = numbers.split_with_sizes(sizes)
     pixels = _Pixels.of(written, out_sides), _Pixels.of(read, sides)
     return _Pairs(*pixels, kernel, padding, most_entries, table), listed
@@ -173,7 +173,7 @@ def _backward(
     return gradients
 
 
-def _refuse(features: Tensor, mask: Tensor, weight: Tensor, *options: Any) -> str | None:
+def _refuse(*, features: Tensor, mask: Tensor, weight: Tensor) -> str | None:
     taps, (images, _, height, width) = weight.shape[2] * weight.shape[3], features.shape
     if taps > 2**16 or mask.numel() >= 2**31 or images * height * width >= 2**31:
         return "it takes up to 2^16 taps, and fewer than 2^31 pixels"

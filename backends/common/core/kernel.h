@@ -1,123 +1,89 @@
-// How a kernel makes itself known to its module, with no central list and no Python header:
+// How a kernel declares itself to its library. There is no central list of kernels.
 //
-//   void scale(const Context& context, const Tensor& input, const Tensor& output,
-//              const Options& options);
-//   CVOPS_KERNEL(scale);
+//   CVOPS_KERNEL(scale, const Context& context, Arg<kFloat, 2> input,
+//                OptionalArg<kWorking, 1> gain, Arg<kSame, 2> output, int64_t power) {
+//     ...
+//   }
 //
-// Python calls that as launch("scale", input, output, factor=2.0). A kernel may leave out the
-// options, and may return an int64_t.
+// That defines the function `scale`, which Python calls as
+// launch("scale", input, gain, output, power=2). Hosts pass tensors by position and options by
+// name, and every call is checked against the declaration before the function runs. A parameter of
+// type int64_t& is a result. parameters.h has the other types.
 #pragma once
 
-#include <cstddef>
-#include <utility>
-
-#include "common/core/tensor.h"
+#include "common/core/parameters.h"
 
 namespace cvops {
-
-// Raised with any change to what crosses the boundary, here and in binaries.py.
-constexpr int kInterfaceVersion = 4;
-
-class Scratch;
 
 struct Context {
   int threads;       // on the CPU
   int device;        // on CUDA
   uintptr_t stream;  // on CUDA
-  Scratch* scratch;
+  const CvopsHost* host;
 
   // Gives each of these tensors uninitialised memory until the kernel returns, from one block of
-  // torch's allocator. It passes over None, and over those that have memory.
+  // the host's allocator. It passes over absent tensors, and those that have memory.
   void allocate(std::initializer_list<Tensor*> tensors) const;
-};
-
-// The launcher's keyword arguments.
-class Options {
- public:
-  static constexpr int kMostOptions = 20, kLongestList = 8;
-
-  struct Entry {
-    const char *name, *text;
-    int length;
-    double numbers[kLongestList];
-  };
-
-  // Of a list, the item at `index`.
-  double number(const char* name, int index = 0) const;
-  double number_or(const char* name, double otherwise) const;
-  int64_t integer(const char* name, int index = 0) const { return number(name, index); }
-  bool flag(const char* name) const { return number(name) != 0; }
-
-  // A string's place among these.
-  int choice(const char* name, std::initializer_list<const char*> choices) const;
-
-  Entry& add();
-
- private:
-  const Entry* find(const char* name) const;
-
-  int count_ = 0;
-  Entry entries_[kMostOptions];
 };
 
 struct Kernel {
   const char* name;
-  int tensors;
-  int64_t (*call)(const Context&, const Tensor*, const Options&);
+  const char* declaration;  // the text of its parameters
+  void (*declare)(Signature&);
+  void (*call)(const Context&, const Value*);
 };
 
-// For static initialisers. A constant becomes an attribute of the Python module.
+// For static initialisers.
 bool export_kernel(const Kernel& kernel);
 bool export_constant(const char* name, int64_t value);
 bool export_constant(const char* name, const char* text);
 
-// Each backend's way to call a kernel.
-int64_t run(const Kernel& kernel, const Context& context, const Tensor* tensors,
-            const Options& options);
-
-// For CVOPS_DEFINE_MODULE. All modules share its code, and differ in the name that Python looks
-// for.
-void* define_module();
-
-template <typename Parameter>
-Parameter argument_for(const Tensor* tensor, const Options& options) {
-  if constexpr (std::is_same_v<Parameter, const Options&>) {
-    return options;
-  } else {
-    return *tensor;
-  }
-}
+// Each backend defines these two: where its tensors live, and its way to call a kernel.
+DLDeviceType device_type();
+void run(const Kernel& kernel, const Context& context, const Value* values);
 
 template <auto Function, typename... Parameters, size_t... I>
-constexpr Kernel describe(const char* name, std::index_sequence<I...>) {
-  const auto call = [](const Context& context, const Tensor* tensors, const Options& options) {
-    const auto invoke = [&] {
-      return Function(context, argument_for<Parameters>(tensors + I, options)...);
-    };
-    if constexpr (std::is_void_v<decltype(invoke())>) {
-      return invoke(), int64_t(0);
-    } else {
-      return invoke();
-    }
-  };
-  return {name, (std::is_same_v<Parameters, const Tensor&> + ... + 0), call};
+void call_with_values(const Context& context, const Value* values, std::index_sequence<I...>) {
+  int starts[sizeof...(I) + 1] = {};
+  ((starts[I + 1] = starts[I] + ParameterTraits<Parameters>::kValues), ...);
+  Function(context, ParameterTraits<Parameters>::read(values + starts[I])...);
 }
 
-template <auto Function, typename Result, typename... Parameters>
-constexpr Kernel describe(const char* name, Result (*)(const Context&, Parameters...)) {
-  return describe<Function, Parameters...>(name, std::index_sequence_for<Parameters...>{});
+template <auto Function, typename... Parameters>
+Kernel describe(const char* name, const char* declaration,
+                void (*)(const Context&, Parameters...)) {
+  return {name, declaration, [](Signature& signature) {
+    (ParameterTraits<Parameters>::declare(signature), ...);
+  }, [](const Context& context, const Value* values) {
+    call_with_values<Function, Parameters...>(context, values,
+                                              std::index_sequence_for<Parameters...>{});
+  }};
 }
 
 }  // namespace cvops
 
-#define CVOPS_KERNEL(function)        \
-  const bool function##_is_exported = \
-      ::cvops::export_kernel(::cvops::describe<function>(#function, function))
+#define CVOPS_KERNEL(name, ...)                                                   \
+  void name(__VA_ARGS__);                                                         \
+  const bool name##_is_exported =                                                 \
+      ::cvops::export_kernel(::cvops::describe<name>(#name, #__VA_ARGS__, name)); \
+  void name(__VA_ARGS__)
 
+// Defines a struct of options that several kernels share. A kernel that has it as a parameter takes
+// each member as an option:
+//
+//   CVOPS_OPTIONS(WindowOptions, {
+//     IntList<2> stride, padding;
+//     bool flip;
+//   });
+#define CVOPS_OPTIONS(Name, ...) \
+  struct Name __VA_ARGS__;       \
+  [[maybe_unused]] constexpr const char* members_of(Name*) { return #__VA_ARGS__; }
+
+// Defines an enum class whose enumerators a host passes as text.
+#define CVOPS_CHOICES(Name, ...)   \
+  enum class Name { __VA_ARGS__ }; \
+  [[maybe_unused]] constexpr const char* choices_of(Name) { return #__VA_ARGS__; }
+
+// Adds an integer or a string to the library's constants, so that no host writes it again.
 #define CVOPS_CONSTANT(name, value) \
   const bool name##_is_exported = ::cvops::export_constant(#name, value)
-
-#define CVOPS_DEFINE_MODULE                                                     \
-  extern "C" __attribute__((visibility("default"))) void* CVOPS_MODULE_INIT() { \
-    return ::cvops::define_module();                                            \
-  }

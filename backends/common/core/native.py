@@ -19,8 +19,8 @@ def register(op: str, *kernels: Any, **named_kernels: Any) -> None:
         package.backend.register(op, *kernels, **named_kernels)
 
 
-def launch(kernel: str, *tensors: Any, **options: Any) -> int:
-    """Runs a native kernel on the first tensor's device, and returns its number if it has one.
+def launch(kernel: str, *tensors: Any, **options: Any) -> tuple[int, ...]:
+    """Runs a native kernel on the first tensor's device, and returns its declared results.
 
     On CUDA it is queued on the current stream, and on the CPU it has torch's number of threads.
     """
@@ -29,17 +29,18 @@ def launch(kernel: str, *tensors: Any, **options: Any) -> int:
 
 def launch_packed(
     kernel: str, tensors: tuple[Any, ...], options: dict[str, Any], is_brief: bool = False
-) -> int:
+) -> tuple[int, ...]:
     """`is_brief` says that the kernel will end within microseconds."""
     first = tensors[0]
     if first.is_cuda:
         device = first.get_device()
-        return cuda.module().launch(kernel, 1, device, current_raw_stream(device), tensors, options)
+        stream = current_raw_stream(device)
+        return cuda.library().launch(kernel, 1, device, stream, tensors, options)
     if first.dtype is float64:
-        module = cpu.module_for("baseline")
+        library = cpu.library_for("baseline")
     else:
-        module = cpu.module_for_brief_calls() if is_brief else cpu.module()
-    return module.launch(kernel, get_num_threads(), 0, 0, tensors, options)
+        library = cpu.library_for_brief_calls() if is_brief else cpu.library()
+    return library.launch(kernel, get_num_threads(), 0, 0, tensors, options)
 
 
 def working_dtype(features: Tensor) -> torch.dtype:
@@ -80,4 +81,9 @@ def as_geometry(features: Tensor, *tensors: Tensor) -> list[Tensor]:
 
 def double_backward_of_linear(forward: Callable[..., Tensor]) -> Callable[..., list[Tensor | None]]:
     """For an op that is linear in its one differentiable argument, and so is its own."""
-    return lambda cotangents, grad, input, *rest: [forward(cotangents[0], *rest[:-1]), None]
+
+    def double_backward(cotangents: Any, grad: Tensor, input: Tensor, *rest: Any) -> Any:
+        *others, _needs = rest
+        return [forward(cotangents[0], *others), None]
+
+    return double_backward

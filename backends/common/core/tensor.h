@@ -28,7 +28,8 @@
 
 namespace cvops {
 
-// These raise Python's ValueError and RuntimeError.
+// These end the call with CVOPS_INVALID_ARGUMENT and CVOPS_FAILED: in Python, with a ValueError and
+// a RuntimeError.
 [[noreturn]] void reject(const char* message);
 [[noreturn]] void fail(const char* message);
 
@@ -44,7 +45,7 @@ struct BFloat16 {
 };
 #endif
 
-// float64 is for checking, so of the CPU's modules only the baseline has it.
+// float64 is for checking, so of the CPU's libraries only the baseline has it.
 #ifdef CVOPS_WITHOUT_FLOAT64
 constexpr bool kHasFloat64 = false;
 #else
@@ -56,6 +57,7 @@ template <typename T>
 using Working = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 enum class Dtype { float64, int64, float32, int32, float16, bfloat16, int16, int8, uint8, boolean };
+constexpr int kDtypeCount = int(Dtype::boolean) + 1;
 
 CVOPS_INLINE constexpr int size_of(Dtype dtype) {
   return dtype <= Dtype::int64 ? 8 : dtype <= Dtype::int32 ? 4 : dtype <= Dtype::int16 ? 2 : 1;
@@ -70,7 +72,7 @@ struct Tensor {
 
   void* address = nullptr;
   Dtype dtype = Dtype::float32;
-  int dims = -1;  // stays -1 for Python's None
+  int dims = -1;  // stays -1 for an absent tensor
   int64_t sizes[kMaxDims] = {};
   int64_t strides[kMaxDims] = {};  // in elements
 
@@ -97,7 +99,7 @@ struct Tensor {
   }
   int64_t bytes() const { return numel() * size_of(dtype); }
 
-  // Of None, None.
+  // An absent tensor stays absent.
   Tensor narrow(int axis, int64_t first, int64_t length) const {
     Tensor part = *this;
     part.address = data<char>() + first * strides[axis] * size_of(dtype);
@@ -111,7 +113,7 @@ template <typename Body>
 void with_working_type(Dtype dtype, Body&& body) {
   if (dtype != Dtype::float64) return body(float{});
   if constexpr (kHasFloat64) return body(double{});
-  reject("this module has no float64 kernels");
+  reject("this library has no float64 kernels");
 }
 
 // Calls body with a value of the dtype's C++ type, given its working type.

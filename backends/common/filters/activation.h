@@ -8,21 +8,27 @@
 
 namespace cvops::activation {
 
-enum class Kind { linear, relu, lrelu, tanh, sigmoid, elu, selu, softplus, swish };
+CVOPS_CHOICES(Kind, linear, relu, lrelu, tanh, sigmoid, elu, selu, softplus, swish);
+
+CVOPS_OPTIONS(ActivationOptions, {
+  Kind act;
+  double alpha, gain, clamp;
+});
+
+CVOPS_OPTIONS(ScheduleOptions, { int64_t channels, inner, span, repeats; });
 
 template <typename A>
 struct Activation {
   Kind kind;
   A gain, gain_below_zero, clamp;
 
-  explicit Activation(const Options& options)
-      : kind(Kind(options.choice("act", {"linear", "relu", "lrelu", "tanh", "sigmoid", "elu",
-                                         "selu", "softplus", "swish"}))),
-        gain(options.number("gain")),
-        gain_below_zero(options.number("gain") * (kind == Kind::linear ? 1
-                                                  : kind == Kind::relu ? 0
-                                                                       : options.number("alpha"))),
-        clamp(options.number("clamp")) {}
+  explicit Activation(const ActivationOptions& options)
+      : kind(options.act),
+        gain(options.gain),
+        gain_below_zero(options.gain * (kind == Kind::linear ? 1
+                                        : kind == Kind::relu ? 0
+                                                             : options.alpha)),
+        clamp(options.clamp) {}
 
   bool is_smooth() const { return kind > Kind::lrelu; }
 
@@ -77,12 +83,12 @@ struct Schedule {
   // place.
   int64_t span, repeats;
 
-  Schedule(const Tensor& input, const Options& options)
+  Schedule(const Tensor& input, const ScheduleOptions& options)
       : elements(input.numel()),
-        channels(options.integer("channels")),
-        inner(options.integer("inner")),
-        span(options.integer("span")),
-        repeats(options.integer("repeats")) {}
+        channels(options.channels),
+        inner(options.inner),
+        span(options.span),
+        repeats(options.repeats) {}
 
   CVOPS_INLINE int64_t segments_a_run() const { return ceil_div(inner, span); }
   int64_t segments() const { return elements / inner * segments_a_run(); }

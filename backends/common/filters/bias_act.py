@@ -30,9 +30,18 @@ _PERIOD, _PACK = 2048, 8
 _LONGEST_ROW = 2**24
 
 
-def _apply(factor: Tensor | None, needs: Sequence[bool], *args: Any) -> list[Tensor | None]:
+def _apply(
+    factor: Tensor | None,
+    needs: Sequence[bool],
+    input: Tensor,
+    bias: Any,
+    dim: int,
+    act: str,
+    alpha: float,
+    gain: float,
+    clamp: float | None,
+) -> list[Tensor | None]:
     """The activation, or factor times its slope; and that summed for each channel, as needed."""
-    input, bias, dim, act, alpha, gain, clamp = args
     layout = memory_format_of(input)
     output = new_output(input, input.shape, layout) if needs[0] else None
     if input.numel() == 0:
@@ -75,14 +84,23 @@ def _forward(*args: Any) -> Any:
     return _apply(None, (True, False), *args)[0]
 
 
-def _backward(grad: Tensor, *args: Any) -> list[Tensor | None]:
-    return _apply(grad, args[-1], *args[:-1])
+def _backward(grad: Tensor, *rest: Any) -> list[Tensor | None]:
+    *args, needs = rest
+    return _apply(grad, needs, *args)
 
 
 def _double_backward(
-    cotangents: Sequence[Tensor | None], grad: Tensor, *args: Any
+    cotangents: Sequence[Tensor | None],
+    grad: Tensor,
+    input: Tensor,
+    bias: Any,
+    dim: int,
+    act: str,
+    alpha: float,
+    gain: float,
+    clamp: float | None,
+    needs: Sequence[bool],
 ) -> list[Tensor | None] | None:
-    (input, bias, dim, act), needs = args[:4], args[-1]
     if act not in _STRAIGHT and any(needs[1:]):
         return None  # no model that takes second derivatives has a curved one
     step, of_bias = cotangents
@@ -91,7 +109,8 @@ def _double_backward(
         step = of_bias.expand_as(input) if step is None else step + of_bias
     if step is None:
         return [None] * 3
-    of_grad = _apply(step, (True, False), *args[:-1])[0] if needs[0] else None
+    args = input, bias, dim, act, alpha, gain, clamp
+    of_grad = _apply(step, (True, False), *args)[0] if needs[0] else None
     return [of_grad, None, torch.zeros_like(bias) if needs[2] else None]
 
 

@@ -49,6 +49,12 @@ struct Upsampling {
   }
 };
 
+CVOPS_OPTIONS(FilteredReluOptions, {
+  IntList<4> padding;  // left, right, top, bottom
+  double gain, slope, clamp;
+  bool flip;
+});
+
 template <typename A>
 struct FilteredRelu {
   Upsampling<A> input, grad;
@@ -60,11 +66,11 @@ struct FilteredRelu {
   // With `upstream`, the result is the input's gradient.
   static FilteredRelu of(const Tensor& maps, const Tensor& first, const Tensor& second,
                          const Tensor& bias, const Tensor& upstream, const Tensor& result,
-                         const Options& options) {
-    const bool is_reversed = !options.flag("flip");
+                         const FilteredReluOptions& options) {
+    const bool is_reversed = !options.flip;
     const ResamplingFilter<A> up(first, is_reversed), down(second, is_reversed);
-    const int left = options.integer("padding", 0), top = options.integer("padding", 2);
-    const A gain = options.number("gain") * up.factor * up.factor;
+    const int left = options.padding[0], top = options.padding[2];
+    const A gain = options.gain * up.factor * up.factor;
     const Upsampling<A> input{
         maps.address, bias.data<A>(), int(maps.sizes[2]), int(maps.sizes[3]), top, left, up, gain};
     FilteredRelu p{input,
@@ -73,8 +79,8 @@ struct FilteredRelu {
                    maps.sizes[1],
                    int(result.sizes[2]),
                    int(result.sizes[3]),
-                   A(options.number("slope")),
-                   A(options.number("clamp"))};
+                   A(options.slope),
+                   A(options.clamp)};
     if (!upstream) return p;
     const int reach = up.length() + down.length() - 2;
     p.input.top = p.input.left = up.length() - 1, p.down = {first, !is_reversed};

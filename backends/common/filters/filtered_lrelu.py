@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,39 +13,67 @@ from cvops.backends.python.filters import filtered_lrelu as plain
 from cvops.backends.python.filters.upfirdn2d import forward as upfirdn2d
 
 
+class _Call(NamedTuple):
+    """The op's arguments."""
+
+    input: Tensor
+    filter_up: Tensor
+    filter_down: Tensor
+    bias: Tensor | None
+    padding: Sequence[int]
+    gain: float
+    slope: float
+    clamp: float
+    flip: bool
+
+
 def _is_plain(input: Tensor) -> bool:
     """float64 is for checking, and its sums would not fit in registers."""
     return input.is_cuda and input.dtype is torch.float64
 
 
 def _run(
-    shape: Sequence[int], grad: Tensor | None, bias_grad: Tensor | None, input: Tensor, *rest: Any
+    call: _Call, shape: Sequence[int], grad: Tensor | None, bias_grad: Tensor | None
 ) -> Tensor:
-    small = (x if x is None else as_dense(x, working_dtype(input)) for x in rest[:3])
-    options = dict(zip(("padding", "gain", "slope", "clamp", "flip"), rest[3:]))
-    maps = as_portable(input)
+    maps, dtype = as_portable(call.input), working_dtype(call.input)
+    small = (
+        x if x is None else as_dense(x, dtype)
+        for x in (call.filter_up, call.filter_down, call.bias)
+    )
     result = new_output(maps, shape)
     operands = maps, *small, grad if grad is None else as_portable(grad), result
-    launch("filtered_lrelu", *operands, *([bias_grad] if maps.is_cuda else []), **options)
+    launch(
+        "filtered_lrelu",
+        *operands,
+        *([bias_grad] if maps.is_cuda else []),
+        padding=call.padding,
+        gain=call.gain,
+        slope=call.slope,
+        clamp=call.clamp,
+        flip=call.flip,
+    )
     if maps.is_cpu and bias_grad is not None:
         bias_grad.copy_(result.sum((0, 2, 3)))
     return result
 
 
-def _forward(input: Tensor, filter_up: Tensor, *rest: Any) -> Tensor:
-    if _is_plain(input):
-        return plain.forward(input, filter_up, *rest)
-    up, (left, right, top, bottom) = len(filter_up) // 6, rest[2]
+def _forward(*args: Any) -> Tensor:
+    call = _Call(*args)
+    if _is_plain(input := call.input):
+        return plain.forward(*call)
+    up, (left, right, top, bottom) = len(call.filter_up) // 6, call.padding
     sides = (
         (n * up + margins - 6 * up - 9) // 2
         for n, margins in zip(input.shape[2:], (top + bottom, left + right))
     )
-    return _run((*input.shape[:2], *sides), None, None, input, filter_up, *rest).to(input.dtype)
+    return _run(call, (*input.shape[:2], *sides), None, None).to(input.dtype)
 
 
-def _plain_backward(grad: Tensor, args: Sequence[Any], needs: list[bool]) -> list[Tensor | None]:
+def _plain_backward(grad: Tensor, call: _Call, needs: list[bool]) -> list[Tensor | None]:
     """A kernel runs below autograd, so this spells the adjoint out."""
-    input, filter_up, filter_down, bias, padding, gain, slope, clamp, flip = args
+    input, filter_up, filter_down, bias, padding, gain, slope, clamp, flip = call
+    if input.numel() == 0:
+        return [torch.zeros_like(input), input.new_zeros(input.shape[1]) if needs[1] else None]
     fine = plain.upsampled(input, filter_up, bias, padding, gain, flip)
     up, to_fine, to_input = len(filter_up) // 6, [], []
     for axis, before in (3, padding[0]), (2, padding[2]):
@@ -59,16 +87,16 @@ def _plain_backward(grad: Tensor, args: Sequence[Any], needs: list[bool]) -> lis
     return [slopes, slopes.sum((0, 2, 3)) if needs[1] else None]
 
 
-def _backward(grad: Tensor, input: Tensor, *rest: Any) -> list[Tensor | None]:
-    args, needs = (input, *rest[:-1]), rest[-1]
-    if _is_plain(input) and input.numel():
-        return _plain_backward(grad, args, needs)
+def _backward(grad: Tensor, *rest: Any) -> list[Tensor | None]:
+    *args, needs = rest
+    call = _Call(*args)
+    if _is_plain(input := call.input):
+        return _plain_backward(grad, call, needs)
     bias_grad = input.new_empty(input.shape[1], dtype=working_dtype(input)) if needs[1] else None
-    return [_run(input.shape, grad, bias_grad, *args), bias_grad]
+    return [_run(call, input.shape, grad, bias_grad), bias_grad]
 
 
-def _refuse(input: Tensor, *rest: Any) -> str | None:
-    padding = rest[3]
+def _refuse(*, input: Tensor, padding: Sequence[int]) -> str | None:
     sides = (
         4 * n + max(a + b, 0) for n, a, b in zip(input.shape[2:], padding[2::-2], padding[3::-2])
     )

@@ -15,13 +15,19 @@ struct Covered {
   int begin, end, first_tap;
 };
 
+CVOPS_OPTIONS(ResamplingOptions, {
+  IntList<2> up, down, padding;  // along x, and then y
+  double gain;
+  bool flip, channels_last;
+});
+
 struct Axis {
   int up, down, padding, taps, pixels, outputs;
 
-  Axis(const Options& options, int axis, int taps, int pixels, int outputs)
-      : up(options.integer("up", axis)),
-        down(options.integer("down", axis)),
-        padding(options.integer("padding", axis)),
+  Axis(const ResamplingOptions& options, int axis, int taps, int pixels, int outputs)
+      : up(options.up[axis]),
+        down(options.down[axis]),
+        padding(options.padding[axis]),
         taps(taps),
         pixels(pixels),
         outputs(outputs) {}
@@ -55,18 +61,18 @@ struct Problem {
   bool separable, flip;
   A gain;
 
-  // Options that have a value for each axis give x first.
-  Problem(const Tensor& source, const Tensor& taps, const Tensor& target, const Options& options)
+  Problem(const Tensor& source, const Tensor& taps, const Tensor& target,
+          const ResamplingOptions& options)
       : input(source.data<T>()),
         output(target.data<T>()),
         filter(taps.data<A>()),
         x(options, 0, taps.sizes[taps.dims - 1], source.sizes[3], target.sizes[3]),
         y(options, 1, taps.sizes[0], source.sizes[2], target.sizes[2]),
-        planes(source.sizes[0] * (options.flag("channels_last") ? 1 : source.sizes[1])),
-        unit(options.flag("channels_last") ? source.sizes[1] : 1),
+        planes(source.sizes[0] * (options.channels_last ? 1 : source.sizes[1])),
+        unit(options.channels_last ? source.sizes[1] : 1),
         separable(taps.dims == 1),
-        flip(options.flag("flip")),
-        gain(options.number("gain")) {}
+        flip(options.flip),
+        gain(options.gain) {}
 
   // Taps count from the one that meets the lowest pixel.
   CVOPS_INLINE A along_axis(int tap) const { return filter[flip ? tap : x.taps - 1 - tap]; }

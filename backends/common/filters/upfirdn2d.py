@@ -25,8 +25,16 @@ def _resample(source: Tensor, filter: Tensor, like: Tensor, *sides: int, **optio
     return result
 
 
-def _forward(input: Tensor, filter: Tensor, *options: Any) -> Tensor:
-    up, down, (left, right, top, bottom), flip, gain = options
+def _forward(
+    input: Tensor,
+    filter: Tensor,
+    up: Sequence[int],
+    down: Sequence[int],
+    padding: Sequence[int],
+    flip: bool,
+    gain: float,
+) -> Tensor:
+    left, right, top, bottom = padding
     height = (input.shape[2] * up[1] + top + bottom - filter.shape[0]) // down[1] + 1
     width = (input.shape[3] * up[0] + left + right - filter.shape[-1]) // down[0] + 1
     return _resample(
@@ -43,19 +51,38 @@ def _forward(input: Tensor, filter: Tensor, *options: Any) -> Tensor:
     )
 
 
-def _backward(grad: Tensor, input: Tensor, filter: Tensor, *options: Any) -> list[Tensor | None]:
-    up, down, (left, _, top, _), flip, gain, needs = options
-    padding = filter.shape[-1] - 1 - left, filter.shape[0] - 1 - top
-    adjoint = {"up": down, "down": up, "padding": padding, "flip": not flip, "gain": gain}
+def _backward(
+    grad: Tensor,
+    input: Tensor,
+    filter: Tensor,
+    up: Sequence[int],
+    down: Sequence[int],
+    padding: Sequence[int],
+    flip: bool,
+    gain: float,
+    needs: Sequence[bool],
+) -> list[Tensor | None]:
+    left, _, top, _ = padding
+    before = filter.shape[-1] - 1 - left, filter.shape[0] - 1 - top
+    adjoint = {"up": down, "down": up, "padding": before, "flip": not flip, "gain": gain}
     return [
         _resample(grad, filter, input, *input.shape[2:], **adjoint) if needs[0] else None,
-        _filter_gradient(grad, input, filter, *options[:-1]) if needs[1] else None,
+        _filter_gradient(grad, input, filter, up, down, padding, flip, gain) if needs[1] else None,
     ]
 
 
-def _filter_gradient(grad: Tensor, input: Tensor, filter: Tensor, *options: Any) -> Tensor:
+def _filter_gradient(
+    grad: Tensor,
+    input: Tensor,
+    filter: Tensor,
+    up: Sequence[int],
+    down: Sequence[int],
+    padding: Sequence[int],
+    flip: bool,
+    gain: float,
+) -> Tensor:
     """A pass for each tap: filters are seldom trained."""
-    (up, down, padding, flip, gain), dtype = options, summing_dtype(input, filter_is_trained=True)
+    dtype = summing_dtype(input, filter_is_trained=True)
     maps, grad = input.to(dtype), grad.to(dtype)
     rows, columns = filter.shape[0], filter.shape[-1]
     in_y, in_x = (
@@ -86,16 +113,20 @@ def _joined(start: int, up: int, down: int, pixels: int, outputs: int) -> tuple[
 
 
 def _double_backward(
-    cotangents: Sequence[Tensor | None], grad: Tensor, *args: Any
+    cotangents: Sequence[Tensor | None], grad: Tensor, *rest: Any
 ) -> list[Tensor | None] | None:
-    if cotangents[1] is not None or args[-1][2]:  # the filter is trained
+    _input, *others, (_, _, filter_is_trained) = rest
+    of_input, of_filter = cotangents
+    if of_filter is not None or filter_is_trained:
         return None
-    return [None if cotangents[0] is None else _forward(cotangents[0], *args[1:-1]), None, None]
+    return [None if of_input is None else _forward(of_input, *others), None, None]
 
 
-def _refuse(input: Tensor, filter: Tensor, up: Sequence[int], *options: Any) -> str | None:
+def _refuse(
+    *, input: Tensor, filter: Tensor, up: Sequence[int], down: Sequence[int], padding: Sequence[int]
+) -> str | None:
     """Elements are counted in 64 bits; those of a row in 32."""
-    down, (left, right, _, _) = options[:2]
+    left, right, _, _ = padding
     row = input.shape[3] * up[0] + abs(left) + abs(right) + down[0] - 1
     if memory_format_of(input) == torch.channels_last:
         row = row * input.shape[1]

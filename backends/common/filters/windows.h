@@ -10,27 +10,28 @@
 
 namespace cvops {
 
+CVOPS_OPTIONS(WindowsOptions, {
+  int64_t size, scale;
+  IntList<2> dilation;
+});
+
 struct Windows {
   int64_t groups, channels;  // of all images; and of each group
   int height, width;         // of the coarse maps
   int size, radius, scale, dy, dx;
 
-  Windows(const Tensor& fine, const Tensor& weights, const Options& options)
-      : size(options.integer("size")),
+  Windows(const Tensor& fine, const Tensor& weights, const WindowsOptions& options)
+      : size(options.size),
         radius(size / 2),
-        scale(options.integer("scale")),
-        dy(options.integer("dilation", 0)),
-        dx(options.integer("dilation", 1)) {
+        scale(options.scale),
+        dy(options.dilation[0]),
+        dx(options.dilation[1]) {
     const int64_t of_an_image = weights.sizes[1] / (size * size);
     groups = fine.sizes[0] * of_an_image, channels = fine.sizes[1] / of_an_image;
     height = fine.sizes[2] / scale, width = fine.sizes[3] / scale;
   }
 };
 
-enum class WindowPass { mix, match, spread };
-
-inline WindowPass window_pass_in(const Options& options) {
-  return WindowPass(options.choice("work", {"mix", "match", "spread"}));
-}
+CVOPS_CHOICES(WindowPass, mix, match, spread);
 
 }  // namespace cvops

@@ -48,6 +48,11 @@ CVOPS_INLINE V odds_against(V logit, V largest, V& sum) {
 }
 
 // What the launcher passes first to each kernel.
+CVOPS_OPTIONS(LossOptions, {
+  double gamma, alpha;
+  double scale;  // of the sum
+});
+
 template <typename T>
 struct Problem {
   using A = Working<T>;
@@ -59,16 +64,17 @@ struct Problem {
   A gamma, alpha, rest_of_alpha;
   double scale;  // of the sum
 
-  Problem(const Tensor& input, const Tensor& target, const Tensor& weight, const Options& options)
+  Problem(const Tensor& input, const Tensor& target, const Tensor& weight,
+          const LossOptions& options)
       : logits(input.data<T>()),
         labels(target.data<int64_t>()),
         weights(weight.data<A>()),
         rows(input.sizes[0]),
         classes(input.sizes[1]),
-        gamma(options.number("gamma")),
-        alpha(options.number("alpha")),
-        rest_of_alpha(1 - options.number("alpha")),
-        scale(options.number("scale")) {}
+        gamma(options.gamma),
+        alpha(options.alpha),
+        rest_of_alpha(1 - options.alpha),
+        scale(options.scale) {}
 
   struct Row {
     int label;  // -1 for none

@@ -16,25 +16,44 @@ from cvops.backends.common.core.native import as_aligned, as_dense, launch, regi
 _PARTIAL_SUMS = 2**13
 
 
-def _launch(kernel: str, input: Tensor, args: Sequence[Any], *ends: Tensor | None) -> None:
-    target, gamma, alpha, weight, reduction = args
+def _launch(
+    kernel: str,
+    ends: tuple[Tensor | None, Tensor],
+    input: Tensor,
+    target: Tensor,
+    gamma: float,
+    alpha: float,
+    weight: Tensor | None,
+    reduction: str,
+) -> None:
+    """`ends` are the partial sums and the result, or the result's gradient and the input's."""
     weight = None if weight is None else as_dense(weight, working_dtype(input))
     scale = 1 / max(input.shape[0], 1) if reduction == "mean" else 1
     operands = as_aligned(input), target.contiguous(), weight
     launch(kernel, *operands, *ends, gamma=gamma, alpha=alpha, scale=scale)
 
 
-def _forward(op: str, axes: int, input: Tensor, *args: Any) -> Tensor:
-    reduces = args[-1] != "none"
+def _forward(
+    op: str,
+    axes: int,
+    input: Tensor,
+    target: Tensor,
+    gamma: float,
+    alpha: float,
+    weight: Tensor | None,
+    reduction: str,
+) -> Tensor:
+    reduces = reduction != "none"
     output = new_output(input, () if reduces else input.shape[:axes])
     sums = input.new_empty(_PARTIAL_SUMS, dtype=torch.float64) if reduces else None
-    _launch(f"{op}_forward", input, args, sums, output)
+    _launch(f"{op}_forward", (sums, output), input, target, gamma, alpha, weight, reduction)
     return output
 
 
-def _backward(op: str, grad: Tensor, input: Tensor, *args: Any) -> Sequence[Tensor]:
+def _backward(op: str, grad: Tensor, input: Tensor, *rest: Any) -> Sequence[Tensor]:
+    *others, _needs = rest
     grad_input = new_output(input, input.shape)
-    _launch(f"{op}_backward", input, args[:-1], as_aligned(grad), grad_input)
+    _launch(f"{op}_backward", (as_aligned(grad), grad_input), input, *others)
     return [grad_input]
 
 

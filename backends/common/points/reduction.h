@@ -5,10 +5,12 @@
 namespace cvops {
 
 // ops/points/_rows.py defines them.
-enum class Reduction { sum, mean, max, max_or_zero };
+CVOPS_CHOICES(Reduction, sum, mean, max, max_or_zero);
 
-inline Reduction reduction_in(const Options& options) {
-  return Reduction(options.choice("kind", {"sum", "mean", "max", "max_or_zero"}));
-}
+CVOPS_OPTIONS(ReductionOptions, {
+  Reduction kind;
+  bool deterministic;  // The CPU always is.
+  bool wide;           // Sums of float32 are kept in float64.
+});
 
 }  // namespace cvops

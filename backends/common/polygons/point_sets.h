@@ -47,8 +47,8 @@ CVOPS_INLINE double iou_of(double shared, double first, double second) {
 }
 
 // Neighbouring calls take neighbouring sets, which mostly touch the same quadrilaterals.
-void convex_iou(const Context& context, const Tensor& pointsets, const Tensor& polygons,
-                const Tensor& result) {
+CVOPS_KERNEL(convex_iou, const Context& context, Arg<kPortable, 2> pointsets,
+             Arg<kPortable, 2> polygons, Arg<kSame, 2> result) {
   const Numbers sets(pointsets), corners(polygons), ious(result);
   const int64_t rows = result.sizes[0], columns = result.sizes[1];
   Tensor all_hulls = Tensor::dense(Dtype::uint8, {rows, sizeof(Hull<9>)});
@@ -74,10 +74,9 @@ void convex_iou(const Context& context, const Tensor& pointsets, const Tensor& p
              iou_of(shared_area(hulls[row], q), hulls[row].signed_area(), q.signed_area()));
   });
 }
-CVOPS_KERNEL(convex_iou);
 
-void convex_giou(const Context& context, const Tensor& pointsets, const Tensor& polygons,
-                 const Tensor& result, const Tensor& gradient) {
+CVOPS_KERNEL(convex_giou, const Context& context, Arg<kPortable, 2> pointsets,
+             Arg<kPortable, 2> polygons, Arg<kSame, 1> result, Arg<kSame, 2> gradient) {
   const Numbers sets(pointsets), corners(polygons), gious(result), slopes(gradient);
   for_each_apart(context, result.numel(), [=] CVOPS_DEVICE(int64_t row) {
     const Point origin = first_point(sets, row);
@@ -115,9 +114,9 @@ void convex_giou(const Context& context, const Tensor& pointsets, const Tensor& 
         slopes.set(18 * row + 2 * i + 1, sums[i].y);
   });
 }
-CVOPS_KERNEL(convex_giou);
 
-void min_area_polygons(const Context& context, const Tensor& pointsets, const Tensor& result) {
+CVOPS_KERNEL(min_area_polygons, const Context& context, Arg<kPortable, 2> pointsets,
+             Arg<kSame, 2> result) {
   const Numbers sets(pointsets), corners(result);
   for_each_apart(context, result.sizes[0], [=] CVOPS_DEVICE(int64_t row) {
     Point points[9], origin = first_point(sets, row), low{0, 0}, high = low, direction = low;
@@ -149,7 +148,6 @@ void min_area_polygons(const Context& context, const Tensor& pointsets, const Te
     }
   });
 }
-CVOPS_KERNEL(min_area_polygons);
 
 template <typename A>
 CVOPS_INLINE bool is_within(const A (&corners)[8], Point p) {
@@ -198,14 +196,13 @@ void test_points(const Context& context, const A* points, const A* polygons, con
   });
 }
 
-void points_in_polygons(const Context& context, const Tensor& points, const Tensor& polygons,
-                        const Tensor& result) {
+CVOPS_KERNEL(points_in_polygons, const Context& context, Arg<kWideFloat, 2> points,
+             Arg<kSame, 2> polygons, Arg<kFloat32, 2> result) {
   with_working_type(points.dtype, [&](auto number) {
     test_points(context, points.data<const decltype(number)>(),
                 polygons.data<const decltype(number)>(), result);
   });
 }
-CVOPS_KERNEL(points_in_polygons);
 
 }  // namespace
 }  // namespace CVOPS_BACKEND

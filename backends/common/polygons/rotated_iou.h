@@ -42,8 +42,9 @@ struct Solid {
 };
 
 // With `grad`, the results are the two boxes' gradients, of which either may be absent.
-void diff_iou_rotated(const Context& context, const Tensor& boxes1, const Tensor& boxes2,
-                      const Tensor& grad, const Tensor& result, const Tensor& second_result) {
+CVOPS_KERNEL(diff_iou_rotated, const Context& context, Arg<kPortable, 3> boxes1,
+             Arg<kPortable, 3> boxes2, OptionalArg<kPortable, 2> grad,
+             OptionalArg<kSame, 2, 3> result, OptionalArg<kPortable, 3> second_result) {
   const AnyFloats<double> firsts(boxes1), seconds(boxes2), upstream(grad), output(result),
       second_output(second_result);
   const bool is_flat = boxes1.sizes[2] == 5;
@@ -101,7 +102,6 @@ void diff_iou_rotated(const Context& context, const Tensor& boxes1, const Tensor
     }
   });
 }
-CVOPS_KERNEL(diff_iou_rotated);
 
 }  // namespace
 }  // namespace CVOPS_BACKEND

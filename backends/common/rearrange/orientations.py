@@ -28,7 +28,7 @@ def _blend(input: Tensor, angles: Tensor, count: int, backward: bool = False) ->
         source.view(shape),
         as_dense(angles, working_dtype(input)),
         output,
-        backward=backward,
+        is_backward=backward,
     )
     return output.to(input.dtype)
 
@@ -36,7 +36,7 @@ def _blend(input: Tensor, angles: Tensor, count: int, backward: bool = False) ->
 def _turn(filters: Tensor, indices: Tensor, turned: Tensor, backward: bool) -> None:
     outputs, inputs, taps = *filters.shape[:2], math.prod(filters.shape[2:])
     copies = turned.view(outputs, indices.shape[3], inputs, taps)
-    launch("active_rotated_filter", filters, as_indices(indices), copies, backward=backward)
+    launch("active_rotated_filter", filters, as_indices(indices), copies, is_backward=backward)
 
 
 def _filter(input: Tensor, indices: Tensor) -> Tensor:

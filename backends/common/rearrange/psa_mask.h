@@ -5,17 +5,22 @@
 
 namespace cvops::psa {
 
+CVOPS_OPTIONS(LayoutOptions, {
+  IntList<2> window;
+  bool distributes;
+});
+
 struct Layout {
   int64_t images, height, width, window_rows, window_columns;
   bool distributes;
 
-  Layout(const Tensor& windows, const Options& options)
+  Layout(const Tensor& windows, const LayoutOptions& options)
       : images(windows.sizes[0]),
         height(windows.sizes[2]),
         width(windows.sizes[3]),
-        window_rows(options.integer("window", 0)),
-        window_columns(options.integer("window", 1)),
-        distributes(options.flag("distributes")) {}
+        window_rows(options.window[0]),
+        window_columns(options.window[1]),
+        distributes(options.distributes) {}
 
   CVOPS_INLINE int64_t positions() const { return height * width; }
   // The window's row for y' - y = 0, and its column for x' - x = 0.

@@ -14,7 +14,9 @@ from cvops.backends.common.core.native import double_backward_of_linear, launch,
 def _forward(input: Tensor, psa_type: int, mask_size: Sequence[int]) -> Tensor:
     images, _, height, width = input.shape
     output = new_output(input, (images, height * width, height, width))
-    launch("psa_mask_forward", input.contiguous(), output, distributes=psa_type, window=mask_size)
+    launch(
+        "psa_mask_forward", input.contiguous(), output, distributes=bool(psa_type), window=mask_size
+    )
     return output
 
 
@@ -23,7 +25,11 @@ def _backward(
 ) -> list[Tensor]:
     grad_input = new_output(input, input.shape)
     launch(
-        "psa_mask_backward", grad_input, grad.contiguous(), distributes=psa_type, window=mask_size
+        "psa_mask_backward",
+        grad_input,
+        grad.contiguous(),
+        distributes=bool(psa_type),
+        window=mask_size,
     )
     return [grad_input]
 

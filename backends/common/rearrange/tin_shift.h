@@ -10,12 +10,12 @@ struct Blocks {
   bool wide_shifts;
   int64_t frames, groups, direction, count, bytes;
 
-  Blocks(const Tensor& input, const Tensor& shift, const Options& options)
+  Blocks(const Tensor& input, const Tensor& shift, int64_t direction)
       : shifts(shift.address),
         wide_shifts(shift.dtype == Dtype::int64),
         frames(input.sizes[1]),
         groups(shift.sizes[1]),
-        direction(options.integer("direction")),
+        direction(direction),
         count(input.sizes[0] * frames * groups),
         bytes(input.sizes[2] / groups * input.sizes[3] * size_of(input.dtype)) {}
 

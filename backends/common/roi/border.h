@@ -92,23 +92,22 @@ void route_to_winners(const Context& context, Borders<A> b, int64_t images, int6
 }
 
 // With `sums`, which are zeros, `result` is its gradient.
-void border_align(const Context& context, const Tensor& maps, const Tensor& boxes,
-                  const Tensor& result, const Tensor& sums, const Options& options) {
+CVOPS_KERNEL(border_align, const Context& context, Arg<kWideFloat, 4> maps, Arg<kSame, 3> boxes,
+             Arg<kSame, 4> result, OptionalArg<kSame, 4> sums, int64_t steps, bool in_order) {
   if (result.numel() == 0) return;
   Tensor winners = sums ? Tensor::dense(Dtype::int32, {result.numel()}) : Tensor{};
   context.allocate({&winners});
   with_working_type(maps.dtype, [&](auto number) {
     using A = decltype(number);
     const Borders<A> b{boxes.data<A>(),    boxes.sizes[1],     maps.sizes[3] / 4,
-                       int(maps.sizes[1]), int(maps.sizes[2]), int(options.integer("steps"))};
+                       int(maps.sizes[1]), int(maps.sizes[2]), int(steps)};
     find_largest<A>(context, b, maps.sizes[0], maps.data<A>(), sums ? nullptr : result.data<A>(),
                     winners.data<int>());
     if (!sums) return;
-    route_to_winners<A>(context, b, maps.sizes[0], options.flag("in_order") ? b.count : 1,
-                        winners.data<int>(), result.data<A>(), sums.data<A>());
+    route_to_winners<A>(context, b, maps.sizes[0], in_order ? b.count : 1, winners.data<int>(),
+                        result.data<A>(), sums.data<A>());
   });
 }
-CVOPS_KERNEL(border_align);
 
 }  // namespace
 }  // namespace CVOPS_BACKEND

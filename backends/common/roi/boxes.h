@@ -6,21 +6,29 @@
 
 namespace cvops::roi {
 
-enum class Kind { average, maximum, rotated, pool, position_sensitive };
+CVOPS_CHOICES(Kind, avg, max, rotated, pool, position_sensitive);
+
+CVOPS_OPTIONS(Options, {
+  Kind kind;
+  IntList<2> size;
+  double scale, offset_gain;
+  int64_t sampling_ratio, group_size;
+  bool aligned, clockwise, rounded, is_level;
+});
 
 struct Settings {
   explicit Settings(const Options& options)
-      : kind(Kind(options.choice("kind", {"avg", "max", "rotated", "pool", "position_sensitive"}))),
-        rows(options.integer("size", 0)),
-        columns(options.integer("size", 1)),
-        scale(options.number("scale")),
-        sampling_ratio(greater(options.number_or("sampling_ratio", 0), 0.0)),
-        aligned(options.number_or("aligned", false)),
-        clockwise(options.number_or("clockwise", false)),
-        rounded(options.number_or("rounded", false)),
-        is_level(options.number_or("is_level", false)),
-        offset_gain(options.number_or("offset_gain", 0)),
-        group_size(options.number_or("group_size", 1)) {}
+      : kind(options.kind),
+        rows(options.size[0]),
+        columns(options.size[1]),
+        scale(options.scale),
+        sampling_ratio(greater<int64_t>(options.sampling_ratio, 0)),
+        aligned(options.aligned),
+        clockwise(options.clockwise),
+        rounded(options.rounded),
+        is_level(options.is_level),
+        offset_gain(options.offset_gain),
+        group_size(options.group_size) {}
 
   Kind kind;
   int rows, columns;
@@ -31,7 +39,7 @@ struct Settings {
   double offset_gain;
   int group_size;
 
-  bool averages() const { return kind != Kind::maximum && kind != Kind::pool; }
+  bool averages() const { return kind != Kind::max && kind != Kind::pool; }
 };
 
 // A bin reads `channels` channels of one plane, which is an image. In position-sensitive pooling
@@ -367,9 +375,9 @@ struct PositionSensitiveBoxes : Boxes<A> {
 template <typename A, typename Body>
 void with_boxes(const Problem& problem, const Body& body) {
   switch (problem.settings.kind) {
-    case Kind::average:
+    case Kind::avg:
       return body(UprightBoxes<A, true>(problem));
-    case Kind::maximum:
+    case Kind::max:
       return body(UprightBoxes<A, false>(problem));
     case Kind::rotated:
       return body(RotatedBoxes<A>(problem));

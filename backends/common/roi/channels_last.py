@@ -27,7 +27,16 @@ def _needs_order(sums: Tensor, boxes: int) -> bool:
 def _precise(features: Tensor, rois: Tensor, size: Sequence[int], scale: float) -> Tensor:
     maps = _channels_last(features)
     bins = new_output(maps, (len(rois), *size, maps.shape[3]))
-    launch("prroi_pool", maps, as_dense(rois, maps.dtype), bins, None, scale=scale, into_maps=False)
+    launch(
+        "prroi_pool",
+        maps,
+        as_dense(rois, maps.dtype),
+        bins,
+        None,
+        scale=scale,
+        into_maps=False,
+        in_order=True,
+    )
     return channels_first(bins).to(features.dtype)
 
 
@@ -46,9 +55,18 @@ def _precise_backward(
         options = {"scale": scale, "into_maps": True, "in_order": _needs_order(sums, len(rois))}
         launch("prroi_pool", sums, boxes, bins, None, **options)
     if needs[1]:
-        span = (cuda if grad.is_cuda else cpu).module().channels_a_span
+        span = (cuda if grad.is_cuda else cpu).library().constants["channels_a_span"]
         parts = bins.new_empty(len(rois), size[0] * size[1] * -(-channels // span), 4)
-        launch("prroi_pool", _channels_last(features), boxes, bins, parts, scale=scale)
+        launch(
+            "prroi_pool",
+            _channels_last(features),
+            boxes,
+            bins,
+            parts,
+            scale=scale,
+            into_maps=False,
+            in_order=True,
+        )
     gradients = [as_gradient_of(features, sums) if needs[0] else None]
     return [*gradients, torch.nn.functional.pad(parts.sum(1), (1, 0)) if needs[1] else None]
 
@@ -56,7 +74,9 @@ def _precise_backward(
 def _border(input: Tensor, boxes: Tensor, steps: int) -> Tensor:
     maps = _channels_last(input)
     result = new_output(maps, (*boxes.shape[:2], 4, maps.shape[3] // 4))
-    launch("border_align", maps, as_dense(boxes, maps.dtype), result, None, steps=steps)
+    launch(
+        "border_align", maps, as_dense(boxes, maps.dtype), result, None, steps=steps, in_order=True
+    )
     return channels_first(result).to(input.dtype)
 
 

@@ -39,15 +39,14 @@ void find_taps(const Context& context, const Tensor& boxes, A scale, int points,
   });
 }
 
-void feature_taps(const Context& context, const Tensor& boxes, const Tensor& indices,
-                  const Tensor& weights, const Options& options) {
+CVOPS_KERNEL(feature_taps, const Context& context, Arg<kWideFloat, 4> boxes, Arg<kInt32, 3> indices,
+             Arg<kSame, 3> weights, double scale) {
   with_working_type(boxes.dtype, [&](auto number) {
     using A = decltype(number);
-    find_taps<A>(context, boxes, options.number("scale"), indices.sizes[2] / 4, indices.data<int>(),
+    find_taps<A>(context, boxes, scale, indices.sizes[2] / 4, indices.data<int>(),
                  weights.data<A>());
   });
 }
-CVOPS_KERNEL(feature_taps);
 
 }  // namespace
 }  // namespace CVOPS_BACKEND

@@ -28,15 +28,13 @@ void copy_to_levels(const Context& context, const A* rois, Indices given, A leas
   });
 }
 
-void rois_by_level(const Context& context, const Tensor& rois, const Tensor& levels,
-                   const Tensor& copies, const Options& options) {
+CVOPS_KERNEL(rois_by_level, const Context& context, Arg<kWideFloat, 2> rois,
+             OptionalArg<kIndex, 1> levels, Arg<kSame, 3> copies, double least_area) {
   with_working_type(rois.dtype, [&](auto number) {
     using A = decltype(number);
-    copy_to_levels<A>(context, rois.data<A>(), Indices(levels), options.number("least_area"),
-                      copies);
+    copy_to_levels<A>(context, rois.data<A>(), Indices(levels), least_area, copies);
   });
 }
-CVOPS_KERNEL(rois_by_level);
 
 }  // namespace
 }  // namespace CVOPS_BACKEND

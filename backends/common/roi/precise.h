@@ -1,11 +1,9 @@
-// Precise RoI pooling, for both native backends. Maps and bins have their channels last.
+// Precise RoI pooling, for both native backends. Maps and bins have their channels last. The
+// backend's precise_bins header supplies `sum_over_bins`, and is included before this one.
 #pragma once
 
 #include "common/core/arithmetic.h"
 #include "common/core/portable.h"
-#ifdef __CUDACC__
-#include "cuda/roi/precise_bins.cuh"
-#endif
 
 namespace CVOPS_BACKEND {
 namespace {
@@ -78,21 +76,6 @@ struct PreciseBoxes {
     }
   }
 };
-
-#ifndef __CUDACC__
-// As in precise_bins.cuh, but a thread takes all of each bin.
-template <typename A, typename Add, typename Finish>
-void sum_over_bins(const Context& context, PreciseBoxes<A> boxes, Add add, Finish finish) {
-  const int64_t bins = boxes.rows * boxes.columns;
-  for_each(context, boxes.count * bins, ceil_div(boxes.channels, kSpan),
-           [=](int64_t place, int64_t span) {
-    const auto box = boxes[place / bins];
-    A sums[kSpan] = {};
-    add(box, place, place % bins, span, 0, 1, sums);
-    finish(box, place, span, sums);
-  });
-}
-#endif
 
 template <typename A>
 void pool_precisely(const Context& context, PreciseBoxes<A> boxes, const A* maps, A* result) {
@@ -185,28 +168,26 @@ void spread_precisely(const Context& context, PreciseBoxes<A> boxes, const A* gr
 
 // `bins` is the result, or its gradient if there are `slopes` to fill or the `maps` are to be
 // summed into.
-void prroi_pool(const Context& context, const Tensor& maps, const Tensor& rois, const Tensor& bins,
-                const Tensor& slopes, const Options& options) {
+CVOPS_KERNEL(prroi_pool, const Context& context, Arg<kWideFloat, 4> maps, Arg<kSame, 2> rois,
+             Arg<kSame, 4> bins, OptionalArg<kSame, 3> slopes, double scale, bool into_maps,
+             bool in_order) {
   with_working_type(maps.dtype, [&](auto number) {
     using A = decltype(number);
-    const PreciseBoxes<A> boxes{rois.data<A>(),     A(options.number("scale")), rois.sizes[0],
-                                maps.sizes[3],      int(maps.sizes[0]),         int(maps.sizes[1]),
-                                int(maps.sizes[2]), int(bins.sizes[1]),         int(bins.sizes[2])};
+    const PreciseBoxes<A> boxes{rois.data<A>(),     A(scale),           rois.sizes[0],
+                                maps.sizes[3],      int(maps.sizes[0]), int(maps.sizes[1]),
+                                int(maps.sizes[2]), int(bins.sizes[1]), int(bins.sizes[2])};
     if (slopes)
       return find_precise_slopes(context, boxes, maps.data<const A>(), bins.data<const A>(),
                                  slopes.data<A>());
-    if (!options.flag("into_maps"))
-      return pool_precisely(context, boxes, maps.data<const A>(), bins.data<A>());
+    if (!into_maps) return pool_precisely(context, boxes, maps.data<const A>(), bins.data<A>());
 #ifdef __CUDACC__
     if constexpr (std::is_same_v<A, float>) {
-      if (!options.flag("in_order"))
-        return scatter_from_bins(context, boxes, bins.data<const A>(), maps.data<A>());
+      if (!in_order) return scatter_from_bins(context, boxes, bins.data<const A>(), maps.data<A>());
     }
 #endif
     spread_precisely<A>(context, boxes, bins.data<A>(), maps.data<A>());
   });
 }
-CVOPS_KERNEL(prroi_pool);
 
 }  // namespace
 }  // namespace CVOPS_BACKEND

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -17,50 +17,90 @@ from cvops.backends.common.core.native import (
     register,
     working_dtype,
 )
-from cvops.backends.common.roi.roi import addressable, beyond_32_bits
+from cvops.backends.common.roi.roi import addressable, beyond_32_bits, roi_options
 from cvops.backends.python.roi.pyramid_roi_align import least_area
 from cvops.registry.tensors import in_nearest_format, memory_format_of
 
 _MANY_CHANNELS = 16
 
 
-def _levels(
-    first: Tensor, rois: Tensor, levels: Tensor | None, *rest: Any
-) -> Iterator[tuple[Tensor, Tensor, dict[str, Any]]]:
+class _Call(NamedTuple):
+    """The op's arguments. The maps after the last of `spatial_scales` are None."""
+
+    map0: Tensor
+    rois: Tensor
+    levels: Tensor | None
+    map1: Tensor | None
+    map2: Tensor | None
+    map3: Tensor | None
+    map4: Tensor | None
+    map5: Tensor | None
+    map6: Tensor | None
+    map7: Tensor | None
+    output_size: Sequence[int]
+    spatial_scales: Sequence[float]
+    sampling_ratio: int
+    aligned: bool
+    finest_scale: float
+
+    def maps(self) -> list[Tensor]:
+        every = (
+            self.map0,
+            self.map1,
+            self.map2,
+            self.map3,
+            self.map4,
+            self.map5,
+            self.map6,
+            self.map7,
+        )
+        return [each for each in every if each is not None]
+
+
+def _levels(call: _Call) -> Iterator[tuple[Tensor, Tensor, dict[str, Any]]]:
     """Each one's maps, boxes and options."""
-    *others, size, scales, ratio, aligned, finest_scale = rest
-    rois = as_dense(rois, working_dtype(first))
-    copies = rois.new_empty(len(scales), *rois.shape)
-    given = levels if levels is None else as_indices(levels)
-    launch("rois_by_level", rois, given, copies, least_area=least_area(finest_scale))
-    shared = {"kind": "avg", "size": size, "sampling_ratio": ratio, "aligned": aligned}
-    for maps, own, scale in zip([first, *others], copies.unbind(), scales):
-        yield maps, own, {**shared, "scale": scale, "is_level": True}
+    rois = as_dense(call.rois, working_dtype(call.map0))
+    copies = rois.new_empty(len(call.spatial_scales), *rois.shape)
+    given = None if call.levels is None else as_indices(call.levels)
+    launch("rois_by_level", rois, given, copies, least_area=least_area(call.finest_scale))
+    for maps, own, scale in zip(call.maps(), copies.unbind(), call.spatial_scales):
+        options = roi_options(
+            "avg",
+            call.output_size,
+            scale,
+            sampling_ratio=call.sampling_ratio,
+            aligned=call.aligned,
+            is_level=True,
+        )
+        yield maps, own, options
 
 
-def _forward(first: Tensor, rois: Tensor, *rest: Any) -> Tensor:
-    output = new_output(first, (rois.shape[0], first.shape[1], *rest[-5]))
-    for maps, own, options in _levels(first, rois, *rest):
+def _forward(*args: Any) -> Tensor:
+    call = _Call(*args)
+    output = new_output(call.map0, (call.rois.shape[0], call.map0.shape[1], *call.output_size))
+    for maps, own, options in _levels(call):
         launch_packed("roi_forward", (addressable(maps), own, None, output), options)
     return output
 
 
-def _backward(grad: Tensor, *args: Any) -> list[Tensor | None]:
-    grad, needs = in_nearest_format(grad), args[-1]
+def _backward(grad: Tensor, *rest: Any) -> list[Tensor | None]:
+    *args, needs = rest
+    grad = in_nearest_format(grad)
     if grad.is_cuda and grad.shape[1] >= _MANY_CHANNELS:  # or each level would make this copy
         grad = channels_last(grad).permute(0, 3, 1, 2)
     gradients: list[Tensor | None] = [None] * len(needs)
-    for level, (maps, own, options) in enumerate(_levels(*args[:-1])):
+    for level, (maps, own, options) in enumerate(_levels(_Call(*args))):
         if needs[level]:
             sums = gradients[level] = new_output(maps, maps.shape, memory_format_of(maps))
             launch_packed("roi_backward", (sums, own, None, grad, sums, None), options)
     return gradients
 
 
-def _refuse(first: Tensor, rois: Tensor, _: Any, *rest: Any) -> str | None:
-    bins = rois.shape[0] * rest[-5][0] * rest[-5][1]
-    for maps in first, *rest[: len(rest[-4]) - 1]:
-        if reason := beyond_32_bits(maps.shape, bins, 1):
+def _refuse(*args: Any) -> str | None:
+    call = _Call(*args)
+    rows, columns = call.output_size
+    for maps in call.maps():
+        if reason := beyond_32_bits(maps.shape, call.rois.shape[0] * rows * columns, 1):
             return reason
     return None
 

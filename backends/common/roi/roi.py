@@ -15,50 +15,89 @@ from cvops.registry.tensors import in_nearest_format, memory_format_of
 # Elements of a map and its result that take a few microseconds.
 _BRIEF = 2**13
 
-# An op's arguments after the input, as (rois, offset, the options of roi::Settings).
+# An op's arguments after the input, as (rois, offset, roi::Options in boxes.h).
 Boxes = tuple[Tensor, Tensor | None, dict[str, Any]]
+
+
+def roi_options(
+    kind: str,
+    size: Sequence[int],
+    scale: float,
+    *,
+    sampling_ratio: int = 0,
+    aligned: bool = False,
+    clockwise: bool = False,
+    rounded: bool = False,
+    is_level: bool = False,
+    offset_gain: float = 0,
+    group_size: int = 1,
+) -> dict[str, Any]:
+    """The defaults switch off what only some kinds of pooling have."""
+    return {
+        "kind": kind,
+        "size": size,
+        "scale": scale,
+        "offset_gain": offset_gain,
+        "sampling_ratio": sampling_ratio,
+        "group_size": group_size,
+        "aligned": aligned,
+        "clockwise": clockwise,
+        "rounded": rounded,
+        "is_level": is_level,
+    }
 
 
 def _align(
     rois: Tensor, size: Sequence[int], scale: float, ratio: int, mode: str, aligned: bool
 ) -> Boxes:
-    options = {
-        "kind": mode,
-        "size": size,
-        "scale": scale,
-        "sampling_ratio": ratio,
-        "aligned": aligned,
-    }
-    return rois, None, options
+    return rois, None, roi_options(mode, size, scale, sampling_ratio=ratio, aligned=aligned)
 
 
 def _rotated(
     rois: Tensor, size: Sequence[int], scale: float, ratio: int, aligned: bool, clockwise: bool
 ) -> Boxes:
-    options = _align(rois, size, scale, ratio, "rotated", aligned)[2]
-    return rois, None, options | {"clockwise": clockwise}
+    options = roi_options(
+        "rotated", size, scale, sampling_ratio=ratio, aligned=aligned, clockwise=clockwise
+    )
+    return rois, None, options
 
 
 def _pool(rois: Tensor, size: Sequence[int], scale: float) -> Boxes:
-    return rois, None, {"kind": "pool", "size": size, "scale": scale}
+    return rois, None, roi_options("pool", size, scale)
 
 
 def _rounded_pool(rois: Tensor, size: Sequence[int], scale: float) -> Boxes:
-    return rois, None, {"kind": "pool", "size": size, "scale": scale, "rounded": True}
+    return rois, None, roi_options("pool", size, scale, rounded=True)
 
 
 def _deformable(
     rois: Tensor, offset: Tensor | None, size: Sequence[int], scale: float, ratio: int, gamma: float
 ) -> Boxes:
-    return rois, offset, _align(rois, size, scale, ratio, "avg", True)[2] | {"offset_gain": gamma}
+    options = roi_options("avg", size, scale, sampling_ratio=ratio, aligned=True, offset_gain=gamma)
+    return rois, offset, options
 
 
 def _position_sensitive(
-    rois: Tensor, offset: Tensor | None, scale: float, side: int, *rest: Any
+    rois: Tensor,
+    offset: Tensor | None,
+    scale: float,
+    pooled_size: int,
+    _output_dim: int,
+    group_size: int,
+    _part_size: int,
+    sample_per_part: int,
+    trans_std: float,
 ) -> Boxes:
-    _output_dim, groups, _parts, samples, gain = rest
-    options = _align(rois, (side, side), scale, samples, "position_sensitive", True)[2]
-    return rois, offset, options | {"offset_gain": gain, "group_size": groups}
+    options = roi_options(
+        "position_sensitive",
+        (pooled_size, pooled_size),
+        scale,
+        sampling_ratio=sample_per_part,
+        aligned=True,
+        offset_gain=trans_std,
+        group_size=group_size,
+    )
+    return rois, offset, options
 
 
 def addressable(input: Tensor) -> Tensor:
@@ -78,9 +117,7 @@ def _operands(input: Tensor, rois: Tensor, offset: Tensor | None) -> tuple[Tenso
 
 def _forward(describe: Callable[..., Boxes], input: Tensor, *args: Any) -> Tensor:
     rois, offset, options = describe(*args)
-    channels, (rows, columns) = input.shape[1], options["size"]
-    if "group_size" in options:
-        channels //= options["group_size"] ** 2
+    channels, (rows, columns) = input.shape[1] // options["group_size"] ** 2, options["size"]
     output = new_output(input, (rois.shape[0], channels, rows, columns))
     input, rois, offset = _operands(input, rois, offset)
     is_brief = input.numel() + output.numel() < _BRIEF
@@ -89,9 +126,10 @@ def _forward(describe: Callable[..., Boxes], input: Tensor, *args: Any) -> Tenso
 
 
 def _backward(
-    describe: Callable[..., Boxes], grad: Tensor, input: Tensor, *args: Any
+    describe: Callable[..., Boxes], grad: Tensor, input: Tensor, *rest: Any
 ) -> list[Tensor | None]:
-    (rois, offset, options), needs = describe(*args[:-1]), args[-1]
+    *args, needs = rest
+    rois, offset, options = describe(*args)
     grad_input = new_output(input, input.shape, memory_format_of(input)) if needs[0] else None
     input, rois, offset = _operands(input, rois, offset)
     grad_offset = offset.new_empty(size=offset.shape) if len(needs) > 1 and needs[1] else None
@@ -113,7 +151,7 @@ def _refuse(input: Tensor, rois: Tensor, size: Sequence[int], *_: Any) -> str | 
 def _refuse_with_offset(describe: Callable[..., Boxes], input: Tensor, *args: Any) -> str | None:
     rois, offset, options = describe(*args)
     classes, (rows, columns) = _classes(offset), options["size"]
-    planes_an_image = classes * options.get("group_size", 1) ** 2
+    planes_an_image = classes * options["group_size"] ** 2
     return beyond_32_bits(input.shape, rois.shape[0] * classes * rows * columns, planes_an_image)
 
 

@@ -57,11 +57,11 @@ def multiply(
         if rows.is_cpu and (indices != expected_indices).any():
             return output.fill_(torch.nan)
     if rows.is_cpu:
-        launch("sparse_conv", rows, widened(weight), bias, table, output, mirrored=mirrored)
+        launch("sparse_conv", rows, widened(weight), bias, table, output, is_mirrored=mirrored)
         return output
     order = order if order is None else order.contiguous()
     operands = rows, weight, bias, table, order, owners, indices, expected_indices, output
-    launch("sparse_conv", *operands, mirrored=mirrored, busy_share=busy_share)
+    launch("sparse_conv", *operands, is_mirrored=mirrored, busy_share=busy_share)
     return output
 
 
@@ -117,48 +117,64 @@ def _features_gradient(
 
 
 def _backward(
+    *,
     grad: Tensor,
     features: Tensor,
     weight: Tensor,
-    bias: Tensor | None,
     table: Tensor,
     order: Tensor | None,
     symmetric: bool,
-    *on_sites_and_needs: Any,
+    needs: Sequence[bool],
+    owners: Tensor | None = None,
 ) -> list[Tensor | None]:
-    """Of both ops: `sparse_conv_on_sites` has its owners and indices before `needs`."""
-    *on_sites, needs = on_sites_and_needs
     gradients: list[Tensor | None] = [None, None, None]
     upstream, table = as_rows(grad), table.contiguous()
     if needs[1]:  # first, so that its scratch is gone before the features' gradient comes
         gradients[1] = weight_gradient(as_rows(features), upstream, table, weight)
     if needs[0]:
-        pairs = table, order, symmetric, on_sites[0] if on_sites else None
-        gradients[0] = _features_gradient(upstream, features, weight, *pairs)
+        gradients[0] = _features_gradient(
+            upstream, features, weight, table, order, symmetric, owners
+        )
     if needs[2]:
         gradients[2] = grad.sum(0, dtype=working_dtype(grad))
     return gradients
 
 
 def _double_backward(
-    cotangents: Sequence[Any], grad: Tensor, features: Tensor, weight: Tensor, bias: Any, *rest: Any
+    *,
+    cotangents: Sequence[Any],
+    grad: Tensor,
+    features: Tensor,
+    weight: Tensor,
+    table: Tensor,
+    order: Tensor | None,
+    symmetric: bool,
+    needs: Sequence[bool],
+    owners: Tensor | None = None,
 ) -> list[Tensor | None] | None:
     """It is linear in the features and in the weight, so each cotangent takes the place of one."""
     of_features, of_weight, of_bias = cotangents
-    table, order, symmetric, *on_sites, needs = rest
-    pairs = table, order, symmetric
     if grad.itemsize == 2:  # whose terms would be rounded before they are added
         return None
     wanted = needs[1] and of_weight is not None, needs[2] and of_features is not None, False
     rows = features if of_features is None else of_features
     matrices = weight if of_weight is None else of_weight
-    gradients = _backward(grad, rows, matrices, None, *pairs, *on_sites, wanted)
+    gradients = _backward(
+        grad=grad,
+        features=rows,
+        weight=matrices,
+        table=table,
+        order=order,
+        symmetric=symmetric,
+        needs=wanted,
+        owners=owners,
+    )
     if not needs[0]:
         return [None, *gradients]
     total = grad.new_zeros(grad.shape)
     for rows, matrices in (of_features, weight), (features, of_weight):
         if rows is not None and matrices is not None:
-            total += _convolve(rows, matrices, None, *pairs)
+            total += _convolve(rows, matrices, None, table, order, symmetric)
     return [total if of_bias is None else total + of_bias, *gradients]
 
 

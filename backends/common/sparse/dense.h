@@ -57,17 +57,17 @@ void copy_cells(const Context& context, const sparse::Geometry& g, const Tensor&
   });
 }
 
-void copy_sparse_cells(const Context& context, const Tensor& features, const Tensor& indices,
-                       const Tensor& owners, const Tensor& grid, const Options& options) {
+CVOPS_KERNEL(copy_sparse_cells, const Context& context, Arg<kFloat, 2> features,
+             Arg<kIndex, 2> indices, OptionalArg<kInt32, 1> owners, Arg<kSame, 3> grid,
+             sparse::GridOptions options) {
   if (owners) fill_bytes(context, grid, 0);
   if (features.numel() == 0) return;
   const int size = size_of(features.dtype);
   (size == 2   ? copy_cells<uint16_t>
    : size == 4 ? copy_cells<uint32_t>
-               : copy_cells<uint64_t>)(context, sparse::Geometry(indices, options, false), features,
+               : copy_cells<uint64_t>)(context, sparse::Geometry(indices, options), features,
                                        owners.data<int>(), grid);
 }
-CVOPS_KERNEL(copy_sparse_cells);
 
 }  // namespace
 }  // namespace CVOPS_BACKEND

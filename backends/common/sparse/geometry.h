@@ -33,6 +33,17 @@ struct Site {
   int scene, at[kAxes];  // the scene is -1 if anything is out of range
 };
 
+// The grid that the input's sites lie in.
+CVOPS_OPTIONS(GridOptions, {
+  int64_t batch;
+  IntList<1, kAxes> shape;
+});
+
+CVOPS_OPTIONS(KernelOptions, {
+  IntList<1, kAxes> out_shape, kernel, stride, padding, dilation;
+  bool transposed;
+});
+
 struct Geometry {
   Indices indices;
   int64_t rows;
@@ -41,18 +52,20 @@ struct Geometry {
   Axis axes[kAxes];
 
   // With no kernel, only `site` and `key_of` mean anything.
-  Geometry(const Tensor& sites, const Options& options, bool has_kernel = true)
-      : indices(sites),
-        rows(sites.sizes[0]),
-        columns(sites.sizes[1]),
-        scenes(options.integer("batch")) {
+  Geometry(const Tensor& sites, const GridOptions& grid)
+      : indices(sites), rows(sites.sizes[0]), columns(sites.sizes[1]), scenes(grid.batch) {
+    for (int i = 0; i < columns - 1; ++i) axes[kAxes + 1 - columns + i].size = grid.shape[i];
+  }
+
+  Geometry(const Tensor& sites, const GridOptions& grid, const KernelOptions& options)
+      : Geometry(sites, grid) {
+    is_transposed = options.transposed;
     for (int i = 0; i < columns - 1; ++i) {
-      const auto of = [&](const char* name) { return int(options.integer(name, i)); };
-      Axis& axis = axes[kAxes + 1 - columns + i] = {of("shape")};
-      if (!has_kernel) continue;
-      axis = {axis.size,    of("out_shape"), of("kernel"),
-              of("stride"), of("padding"),   of("dilation")};
-      taps *= axis.kernel, is_transposed = options.flag("transposed");
+      Axis& axis = axes[kAxes + 1 - columns + i];
+      axis.out_size = options.out_shape[i], axis.kernel = options.kernel[i];
+      axis.stride = options.stride[i], axis.padding = options.padding[i];
+      axis.dilation = options.dilation[i];
+      taps *= axis.kernel;
     }
   }
 

@@ -45,16 +45,15 @@ void pool(const Context& context, const T* features, const Tensor& pairs, int64_
   });
 }
 
-void sparse_max_pool(const Context& context, const Tensor& features, const Tensor& table,
-                     const Tensor& maxima, const Tensor& grad, const Tensor& result,
-                     const Options& options) {
+CVOPS_KERNEL(sparse_max_pool, const Context& context, Arg<kPortable, 2> features,
+             Arg<kInt32, 2> table, OptionalArg<kSame, 2> maxima, OptionalArg<kSame, 2> grad,
+             Arg<kSame, 2> result, double floor) {
   with_portable_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
-    pool<T>(context, features.data<T>(), table, (grad ? grad : features).sizes[0], maxima.data<T>(),
-            grad.data<T>(), result, options.number("floor"));
+    pool<T>(context, features.data<T>(), table, grad ? grad.sizes[0] : features.sizes[0],
+            maxima.data<T>(), grad.data<T>(), result, floor);
   });
 }
-CVOPS_KERNEL(sparse_max_pool);
 
 }  // namespace
 }  // namespace CVOPS_BACKEND

@@ -6,18 +6,18 @@
 namespace CVOPS_BACKEND {
 namespace {
 
-void sparse_owners(const Context& context, const Tensor& indices, const Tensor& result,
-                   const Options& options) {
-  const Geometry g(indices, options, false);
+CVOPS_KERNEL(sparse_owners, const Context& context, Arg<kIndex, 2> indices, Arg<kInt32, 1> result,
+             sparse::GridOptions options) {
+  const Geometry g(indices, options);
   for_each(context, g.rows,
            [hash = hash_sites(context, g, 0), owners = result.data<int>()] CVOPS_DEVICE(
                int64_t row) { owners[row] = hash.owner_of(row); });
 }
-CVOPS_KERNEL(sparse_owners);
 
-void sparse_neighbours(const Context& context, const Tensor& indices, const Tensor& result,
-                       const Tensor& owner_of_row, const Options& options) {
-  const Geometry g(indices, options);
+CVOPS_KERNEL(sparse_neighbours, const Context& context, Arg<kIndex, 2> indices,
+             Arg<kInt32, 2> result, Arg<kInt32, 1> owner_of_row, sparse::GridOptions grid_options,
+             sparse::KernelOptions kernel_options) {
+  const Geometry g(indices, grid_options, kernel_options);
   const int taps = g.taps;
   const SiteHash hash = hash_sites(context, g, taps);
   const uint64_t *keys = hash.keys, *steps = keys + g.rows;
@@ -53,7 +53,6 @@ void sparse_neighbours(const Context& context, const Tensor& indices, const Tens
   });
 #endif
 }
-CVOPS_KERNEL(sparse_neighbours);
 
 struct Counts {
   int sites, repeats, bad_sites;
@@ -63,13 +62,14 @@ struct Counts {
 // through each word of bits, which so numbers them in sorted order. It has two more entries, so
 // that one synchronisation brings the host all three counts.
 //
-// Returns the output sites plus 2^32 times the rows that are not owners, or -1 for a bad site.
-int64_t mark_sparse_sites(const Context& context, const Tensor& indices, const Tensor& bitmap,
-                          const Tensor& running_totals, const Tensor& owner_of_row,
-                          const Options& options) {
+// The results count the output sites, the rows that are not owners, and the sites out of range.
+CVOPS_KERNEL(mark_sparse_sites, const Context& context, Arg<kIndex, 2> indices,
+             Arg<kInt64, 1> bitmap, Arg<kInt32, 1> running_totals, Arg<kInt32, 1> owner_of_row,
+             sparse::GridOptions grid_options, sparse::KernelOptions kernel_options, int64_t& sites,
+             int64_t& repeats, int64_t& bad_sites) {
   Counts counts;
-  const Geometry g(indices, options);
-  const SiteHash hash = hash_sites(context, Geometry(indices, options, false), 0);
+  const Geometry g(indices, grid_options, kernel_options);
+  const SiteHash hash = hash_sites(context, Geometry(indices, grid_options), 0);
   const int64_t length = bitmap.numel();
   uint64_t* words = bitmap.data<uint64_t>();
   int *totals = running_totals.data<int>(), *owners = owner_of_row.data<int>();
@@ -86,14 +86,14 @@ int64_t mark_sparse_sites(const Context& context, const Tensor& indices, const T
   for_each(context, length, [=] CVOPS_DEVICE(int64_t i) { totals[i] = count_bits(words[i]); });
   accumulate(context, totals, length);
   copy_to_host(context, &counts, found, sizeof(counts));
-  return counts.bad_sites ? -1 : int64_t(counts.repeats) << 32 | unsigned(counts.sites);
+  sites = unsigned(counts.sites), repeats = counts.repeats, bad_sites = counts.bad_sites;
 }
-CVOPS_KERNEL(mark_sparse_sites);
 
-void pair_sparse_sites(const Context& context, const Tensor& indices, const Tensor& bitmap,
-                       const Tensor& running_totals, const Tensor& owner_of_row,
-                       const Tensor& out_indices, const Tensor& result, const Options& options) {
-  const Geometry g(indices, options);
+CVOPS_KERNEL(pair_sparse_sites, const Context& context, Arg<kIndex, 2> indices,
+             Arg<kInt64, 1> bitmap, Arg<kInt32, 1> running_totals, Arg<kInt32, 1> owner_of_row,
+             Arg<kInt32, 2> out_indices, Arg<kInt32, 2> result, sparse::GridOptions grid_options,
+             sparse::KernelOptions kernel_options) {
+  const Geometry g(indices, grid_options, kernel_options);
   const uint64_t* words = bitmap.data<uint64_t>();
   const int* totals = running_totals.data<int>();
   Tensor out_keys = Tensor::dense(Dtype::int64, {result.sizes[0]});
@@ -124,9 +124,9 @@ void pair_sparse_sites(const Context& context, const Tensor& indices, const Tens
     sites[row * g.columns] = key;
   });
 }
-CVOPS_KERNEL(pair_sparse_sites);
 
-void reverse_sparse_table(const Context& context, const Tensor& forward, const Tensor& result) {
+CVOPS_KERNEL(reverse_sparse_table, const Context& context, Arg<kIndex, 2> forward,
+             Arg<kInt32, 2> result) {
   const int64_t rows = result.sizes[0], taps = result.sizes[1];
   fill_bytes(context, result, 0xff);
   for_each<4>(context, forward.sizes[0], taps,
@@ -136,7 +136,6 @@ void reverse_sparse_table(const Context& context, const Tensor& forward, const T
     if (other >= 0 && other < rows) reverse[other * taps + tap] = row;
   });
 }
-CVOPS_KERNEL(reverse_sparse_table);
 
 }  // namespace
 }  // namespace CVOPS_BACKEND

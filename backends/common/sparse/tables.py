@@ -14,7 +14,28 @@ from cvops.backends.common.core.native import as_indices, launch, launch_packed,
 from cvops.backends.python.sparse.tables import Ints, find_sites, submanifold_geometry
 from cvops.registry import operators
 
-_OPTIONS = "batch", "shape", "out_shape", "kernel", "stride", "padding", "dilation", "transposed"
+
+def _options(
+    batch: int,
+    shape: Ints,
+    out_shape: Ints,
+    kernel: Ints,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+) -> dict[str, Any]:
+    """`GridOptions` and `KernelOptions` in geometry.h."""
+    return {
+        "batch": batch,
+        "shape": shape,
+        "out_shape": out_shape,
+        "kernel": kernel,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "transposed": transposed,
+    }
 
 
 def _new_table(like: Tensor, rows: int, taps: int) -> Tensor:
@@ -38,14 +59,14 @@ def _neighbours(
 ) -> tuple[Tensor, Tensor]:
     table = _new_table(indices, len(indices), math.prod(kernel))
     results = table, table.new_empty(len(indices))
-    geometry = batch, shape, shape, *submanifold_geometry(kernel, dilation), True
-    options = dict(zip(_OPTIONS, geometry))
+    _, stride, padding, _ = submanifold_geometry(kernel, dilation)
+    options = _options(batch, shape, shape, kernel, stride, padding, dilation, transposed=True)
     launch_packed("sparse_neighbours", (as_indices(indices), *results), options)
     return results
 
 
 def _sites(indices: Tensor, *geometry: Any) -> tuple[Tensor, ...]:
-    options = dict(zip(_OPTIONS, geometry))
+    options = _options(*geometry)
     taps = math.prod(options["kernel"])
     words = options["batch"] * math.prod(options["out_shape"]) // 64 + 1
     if words > max(len(indices) * taps, 2**20):  # a bitmap would outgrow the pairs: sort those
@@ -53,9 +74,9 @@ def _sites(indices: Tensor, *geometry: Any) -> tuple[Tensor, ...]:
     bitmap = indices.new_empty(words, dtype=torch.int64)
     totals, owners = (indices.new_empty(n, dtype=torch.int32) for n in (words + 2, len(indices)))
     operands = as_indices(indices), bitmap, totals, owners
-    if (counts := launch_packed("mark_sparse_sites", operands, options)) < 0:
+    count, repeats, bad_sites = launch_packed("mark_sparse_sites", operands, options)
+    if bad_sites:
         operators()["sparse_site_map"].check_values(indices, *geometry)
-    repeats, count = divmod(counts, 2**32)
     results = _new_table(owners, count, indices.shape[1]), _new_table(owners, count, taps)
     launch_packed("pair_sparse_sites", (*operands, *results), options)
     if not repeats:

@@ -7,15 +7,20 @@
 
 namespace cvops {
 
+CVOPS_OPTIONS(VoxelGridOptions, {
+  FloatList<3> size;
+  FloatList<6> range;
+});
+
 template <typename A>
 struct VoxelGrid {
   A size[3], low[3], cells[3];  // along x, y and z
 
-  explicit VoxelGrid(const Options& options) {
+  explicit VoxelGrid(const VoxelGridOptions& options) {
     for (int axis = 0; axis < 3; ++axis) {
-      const A side = options.number("size", axis), start = options.number("range", axis);
+      const A side = options.size[axis], start = options.range[axis];
       size[axis] = side, low[axis] = start;
-      cells[axis] = std::round((A(options.number("range", axis + 3)) - start) / side);
+      cells[axis] = std::round((A(options.range[axis + 3]) - start) / side);
     }
   }
 

@@ -276,43 +276,44 @@ void backward(const Context& context, const Inputs& in, const Gradients& grad) {
   });
 }
 
-void ms_deform_attn_forward(const Context& context, const Tensor& value, const Tensor& shapes,
-                            const Tensor& starts, const Tensor& locations, const Tensor& weights,
-                            const Tensor& references, const Tensor& output) {
+CVOPS_KERNEL(ms_deform_attn_forward, const Context& context, Arg<kFloat, 4> value,
+             Arg<kInt64, 2> shapes, Arg<kInt64, 1> starts, Arg<kSameOrWorking, 6> locations,
+             Arg<kSameOrWorking, 5> weights, OptionalArg<kWorking, 4> references,
+             Arg<kSame, 3> output) {
   const Inputs in(value, shapes, starts, locations, weights, references);
   with_float_type(value.dtype, [&](auto type) { forward<decltype(type)>(context, in, output); });
 }
-CVOPS_KERNEL(ms_deform_attn_forward);
 
-void ms_deform_attn_backward(const Context& context, const Tensor& value, const Tensor& shapes,
-                             const Tensor& starts, const Tensor& locations, const Tensor& weights,
-                             const Tensor& references, const Tensor& grad_output,
-                             const Tensor& grad_value, const Tensor& grad_locations,
-                             const Tensor& grad_weights) {
+CVOPS_KERNEL(ms_deform_attn_backward, const Context& context, Arg<kFloat, 4> value,
+             Arg<kInt64, 2> shapes, Arg<kInt64, 1> starts, Arg<kSameOrWorking, 6> locations,
+             Arg<kSameOrWorking, 5> weights, OptionalArg<kWorking, 4> references,
+             Arg<kSame, 3> grad_output, OptionalArg<kSame, 4> grad_value,
+             OptionalArg<kSameOrWorking, 6> grad_locations,
+             OptionalArg<kSameOrWorking, 5> grad_weights) {
   const Inputs in(value, shapes, starts, locations, weights, references);
   const Gradients grad{grad_output, grad_value, grad_locations, grad_weights};
   with_float_type(value.dtype, [&](auto type) { backward<decltype(type)>(context, in, grad); });
 }
-CVOPS_KERNEL(ms_deform_attn_backward);
 
-void dcn_forward(const Context& context, const Tensor& input, const Tensor& offset,
-                 const Tensor& mask, const Tensor& output, const Options& options) {
+CVOPS_KERNEL(dcn_forward, const Context& context, Arg<kFloat, 4> input,
+             Arg<kSameOrWorking, 4> offset, OptionalArg<kSameOrWorking, 4> mask,
+             Arg<kSame, 4> output, attention::TapOptions options) {
   const Taps taps(input, offset, mask, options);
   const Inputs in(taps, input, offset, mask);
   with_float_type(input.dtype, [&](auto type) { forward<decltype(type)>(context, in, output); });
 }
-CVOPS_KERNEL(dcn_forward);
 
-void dcn_backward(const Context& context, const Tensor& input, const Tensor& offset,
-                  const Tensor& mask, const Tensor& grad_output, const Tensor& grad_input,
-                  const Tensor& grad_offset, const Tensor& grad_mask, const Options& options) {
+CVOPS_KERNEL(dcn_backward, const Context& context, Arg<kFloat, 4> input,
+             Arg<kSameOrWorking, 4> offset, OptionalArg<kSameOrWorking, 4> mask,
+             Arg<kSame, 4> grad_output, OptionalArg<kSame, 4> grad_input,
+             OptionalArg<kSameOrWorking, 4> grad_offset, OptionalArg<kSameOrWorking, 4> grad_mask,
+             attention::TapOptions options) {
   const Taps taps(input, offset, mask, options);
   const Inputs in(taps, input, offset, mask);
   const Tensor grad_weights = taps.masks(grad_offset, grad_mask);
   const Gradients grad{grad_output, grad_input, grad_offset, grad_weights};
   with_float_type(input.dtype, [&](auto type) { backward<decltype(type)>(context, in, grad); });
 }
-CVOPS_KERNEL(dcn_backward);
 
 }  // namespace
 }  // namespace cvops::cpu

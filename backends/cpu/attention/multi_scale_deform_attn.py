@@ -1,7 +1,7 @@
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -21,13 +21,27 @@ def _weights(value: Tensor, logits: Tensor) -> Tensor:
     return logits.flatten(3).to(working_dtype(value)).softmax(-1).view(logits.shape)
 
 
-def _forward_from_logits(value: Tensor, *rest: Tensor) -> Tensor:
-    shapes, starts, offsets, logits, references = rest
+def _forward_from_logits(
+    value: Tensor,
+    shapes: Tensor,
+    starts: Tensor,
+    offsets: Tensor,
+    logits: Tensor,
+    references: Tensor,
+) -> Tensor:
     return forward(value, shapes, starts, offsets, _weights(value, logits), references)
 
 
-def _backward_from_logits(grad: Tensor, value: Tensor, *rest: Any) -> Gradients:
-    shapes, starts, offsets, logits, needs, references = rest
+def _backward_from_logits(
+    grad: Tensor,
+    value: Tensor,
+    shapes: Tensor,
+    starts: Tensor,
+    offsets: Tensor,
+    logits: Tensor,
+    needs: Sequence[bool],
+    references: Tensor,
+) -> Gradients:
     weights = _weights(value, logits)
     *others, slopes = backward(grad, value, shapes, starts, offsets, weights, needs, references)
     return [*others, slopes if slopes is None else through_softmax(slopes, weights)]

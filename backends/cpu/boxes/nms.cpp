@@ -47,11 +47,11 @@ void settle(BoxTree<Box>& waiting, const Places& places, const Criterion<Box>& c
   }
 }
 
-// Returns how many of `kept` it filled. `keepers` gets for each place that of the first
+// `count` is how many of `kept` it filled. `keepers` gets for each place that of the first
 // box which removed it, or its own. Once a class has filled `kept`, the rest of it is left alone.
-int64_t nms_with_keepers(const Context& context, const Tensor& boxes, const Tensor& order,
-                         const Tensor& classes, const Tensor& kept, const Tensor& keepers,
-                         const Options& options) {
+CVOPS_KERNEL(nms_with_keepers, const Context& context, Arg<kWideFloat, 2> boxes,
+             Arg<kInt64, 1> order, OptionalArg<kInt64, 1> classes, Arg<kInt64, 1> kept,
+             Arg<kInt64, 1> keepers, CriterionOptions options, int64_t& count) {
   const std::vector<Places> groups = places_by_class(order, classes);
   const int64_t *indices = order.data<int64_t>(), size = order.numel(), most = kept.numel();
   int64_t* keeper_at = keepers.data<int64_t>();
@@ -78,17 +78,16 @@ int64_t nms_with_keepers(const Context& context, const Tensor& boxes, const Tens
     kept.data<int64_t>()[total] = indices[place];
     total += keeper_at[place] == place;
   }
-  return total;
+  count = total;
 }
-CVOPS_KERNEL(nms_with_keepers);
 
-int64_t nms(const Context& context, const Tensor& boxes, const Tensor& order, const Tensor& classes,
-            const Tensor& kept, const Options& options) {
+CVOPS_KERNEL(nms, const Context& context, Arg<kWideFloat, 2> boxes, Arg<kInt64, 1> order,
+             OptionalArg<kInt64, 1> classes, Arg<kInt64, 1> kept, CriterionOptions options,
+             int64_t& count) {
   const Buffer<int64_t> room(order.numel());
   const Tensor keepers = Tensor::dense(Dtype::int64, {order.numel()}, room.data());
-  return nms_with_keepers(context, boxes, order, classes, kept, keepers, options);
+  nms_with_keepers(context, boxes, order, classes, kept, {keepers}, options, count);
 }
-CVOPS_KERNEL(nms);
 
 }  // namespace
 }  // namespace cvops::cpu

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,13 +27,27 @@ def _soft(
     classes: Tensor | None,
     threshold: float,
     max_num: int,
-    *rest: Any,
+    offset: int,
+    sigma: float,
+    min_score: float,
+    method: str,
 ) -> tuple[Tensor, Tensor]:
-    options = dict(zip(("offset", "sigma", "min_score", "method"), rest), threshold=threshold)
     boxes, numbers = widened(boxes, scores.nan_to_num(-math.inf, math.inf, -math.inf))
     decayed = numbers.new_empty(most_kept(len(scores), max_num))
     kept = torch.empty_like(decayed, dtype=torch.int64)
-    count = launch("soft_nms", boxes, numbers, as_classes(classes), kept, decayed, **options)
+    (count,) = launch(
+        "soft_nms",
+        boxes,
+        numbers,
+        as_classes(classes),
+        kept,
+        decayed,
+        threshold=threshold,
+        offset=offset,
+        sigma=sigma,
+        min_score=min_score,
+        method=method,
+    )
     return kept[:count].clone(), decayed[:count].to(scores.dtype, copy=True)
 
 

@@ -78,10 +78,9 @@ void write(const A* results, T* target, int64_t count) {
   }
 }
 
-void box_overlaps(const Context& context, const Tensor& first, const Tensor& second,
-                  const Tensor& output, const Options& options) {
-  const int option = options.integer("box_option");
-  const bool of_union = options.flag("of_union");
+CVOPS_KERNEL(box_overlaps, const Context& context, Arg<kWideFloat, 2> first, Arg<kSame, 2> second,
+             Arg<kFloat, 1, 2> output, int64_t box_option, bool of_union) {
+  const int option = box_option;
   const bool aligned = output.dims == 1;
   const int64_t length = second.sizes[0], pieces = ceil_div(length, kPiece),
                 rows = aligned ? 1 : first.sizes[0];
@@ -103,7 +102,6 @@ void box_overlaps(const Context& context, const Tensor& first, const Tensor& sec
     });
   });
 }
-CVOPS_KERNEL(box_overlaps);
 
 }  // namespace
 }  // namespace cvops::cpu

@@ -9,7 +9,13 @@ namespace {
 
 using namespace boxes;
 
-enum class Method { naive, linear, gaussian };
+CVOPS_CHOICES(Method, naive, linear, gaussian);
+
+CVOPS_OPTIONS(DecayOptions, {
+  double threshold, sigma, min_score;
+  Method method;
+  int64_t offset;
+});
 
 // The scores at the places of a list, and the earliest place with the highest.
 template <typename A>
@@ -58,12 +64,12 @@ template <typename A>
 class SoftSuppression {
  public:
   SoftSuppression(const Tensor& boxes, const Tensor& scores, const Tensor& classes,
-                  const Options& options)
-      : threshold_(options.number("threshold")),
-        sigma_(options.number("sigma")),
-        min_score_(options.number("min_score")),
-        method_(Method(options.choice("method", {"naive", "linear", "gaussian"}))),
-        criterion_(least_overlap_that_decays(), options.integer("offset"), true),
+                  const DecayOptions& options)
+      : threshold_(options.threshold),
+        sigma_(options.sigma),
+        min_score_(options.min_score),
+        method_(options.method),
+        criterion_(least_overlap_that_decays(), options.offset, true),
         labels_(classes.data<int64_t>()),
         end_(scores.numel()),
         scores_(scores.data<A>(), end_),
@@ -148,18 +154,16 @@ class SoftSuppression {
   std::vector<int64_t> box_at_, place_of_, weak_;  // a box goes by its slot in the tree
 };
 
-// Returns how many of `kept` and `decayed` it filled.
-int64_t soft_nms(const Context&, const Tensor& boxes, const Tensor& scores, const Tensor& classes,
-                 const Tensor& kept, const Tensor& decayed, const Options& options) {
-  int64_t count;
+// `count` is how many of `kept` and `decayed` it filled.
+CVOPS_KERNEL(soft_nms, const Context& context, Arg<kWideFloat, 2> boxes, Arg<kSame, 1> scores,
+             OptionalArg<kInt64, 1> classes, Arg<kInt64, 1> kept, Arg<kSame, 1> decayed,
+             DecayOptions options, int64_t& count) {
   with_working_type(boxes.dtype, [&](auto number) {
     using A = decltype(number);
     SoftSuppression<A> suppression(boxes, scores, classes, options);
     count = suppression.run(kept.numel(), kept.data<int64_t>(), decayed.data<A>());
   });
-  return count;
 }
-CVOPS_KERNEL(soft_nms);
 
 }  // namespace
 }  // namespace cvops::cpu

@@ -25,8 +25,8 @@ std::vector<Frame<Vector<A>>> frames_of(const A* boxes, int64_t count) {
 }
 
 // The result is (B, N, K) for every box, or (B, N) for the first.
-void points_in_boxes(const Context& context, const Tensor& points, const Tensor& boxes,
-                     const Tensor& result) {
+CVOPS_KERNEL(points_in_boxes, const Context& context, Arg<kWideFloat, 3> points,
+             Arg<kSame, 3> boxes, Arg<kInt32, 2, 3> result) {
   const int64_t length = points.sizes[1], count = boxes.sizes[1];
   const bool every_box = result.dims == 3;
   with_working_type(points.dtype, [&](auto number) {
@@ -53,7 +53,6 @@ void points_in_boxes(const Context& context, const Tensor& points, const Tensor&
     });
   });
 }
-CVOPS_KERNEL(points_in_boxes);
 
 // Calls body(point) in order, for as long as it returns true. `planes` is (3, count).
 template <typename A, typename Body>
@@ -71,8 +70,8 @@ void for_each_inside(const Frame<A>& frame, const A* planes, int64_t count, Body
   }
 }
 
-void points_of_boxes(const Context& context, const Tensor& planes, const Tensor& boxes,
-                     const Tensor& result) {
+CVOPS_KERNEL(points_of_boxes, const Context& context, Arg<kWideFloat, 3> planes,
+             Arg<kSame, 3> boxes, Arg<kInt64, 3> result) {
   const int64_t length = planes.sizes[2], count = boxes.sizes[1], slots = result.sizes[2];
   with_working_type(planes.dtype, [&](auto number) {
     using A = decltype(number);
@@ -86,14 +85,13 @@ void points_of_boxes(const Context& context, const Tensor& planes, const Tensor&
     });
   });
 }
-CVOPS_KERNEL(points_of_boxes);
 
 // Runs twice. Without `points` and `cells`, it gives each box's number of pairs in `ends`; with
 // them, `ends` has the running totals. `counts` is (K, x, y, z).
-void points_of_box_cells(const Context& context, const Tensor& planes, const Tensor& boxes,
-                         const Tensor& counts, const Tensor& ends, const Tensor& points,
-                         const Tensor& cells, const Options& options) {
-  const int64_t length = planes.sizes[1], most = options.integer("most"), *size = counts.sizes + 1;
+CVOPS_KERNEL(points_of_box_cells, const Context& context, Arg<kWideFloat, 2> planes,
+             Arg<kSame, 2> boxes, Arg<kInt32, 4> counts, Arg<kInt64, 1> ends,
+             OptionalArg<kInt64, 1> points, OptionalArg<kInt64, 1> cells, int64_t most) {
+  const int64_t length = planes.sizes[1], *size = counts.sizes + 1;
   const int64_t volume = size[0] * size[1] * size[2];
   with_working_type(planes.dtype, [&](auto number) {
     using A = decltype(number);
@@ -115,7 +113,6 @@ void points_of_box_cells(const Context& context, const Tensor& planes, const Ten
     });
   });
 }
-CVOPS_KERNEL(points_of_box_cells);
 
 }  // namespace
 }  // namespace cvops::cpu

@@ -151,11 +151,11 @@ class Task {
 };
 
 // Offset, mask, weight and their gradients are contiguous and in the working dtype.
-void deform_conv_backward(const Context& context, const Tensor& input, const Tensor& offset,
-                          const Tensor& mask, const Tensor& weight, const Tensor& grad,
-                          const Tensor& grad_input, const Tensor& grad_offset,
-                          const Tensor& grad_mask, const Tensor& grad_weight,
-                          const Options& options) {
+CVOPS_KERNEL(deform_conv_backward, const Context& context, Arg<kFloat, 4, 5> input,
+             Arg<kWorking, 4, 5> offset, OptionalArg<kWorking, 4, 5> mask,
+             Arg<kWorking, 4, 5> weight, Arg<kSame, 4, 5> grad, OptionalArg<kSame, 4, 5> grad_input,
+             OptionalArg<kWorking, 4, 5> grad_offset, OptionalArg<kWorking, 4, 5> grad_mask,
+             OptionalArg<kWorking, 4, 5> grad_weight, ShapeOptions options) {
   const Gradients wanted{grad_input, grad_offset, grad_mask, grad_weight};
   with_problem(input, offset, weight, options, [&](auto working, const auto& shape) {
     using A = decltype(working);
@@ -169,8 +169,9 @@ void deform_conv_backward(const Context& context, const Tensor& input, const Ten
       for_each_in_parallel(context, sums.count, 4 * weight.numel(),
                            [&](int64_t slice) { sums.pack_weights(weight, slice); });
     }
-    for (const Tensor* each : {&grad_input, &grad_offset, &grad_mask})
-      prepare_output(context, *each);
+    prepare_output(context, grad_input);
+    prepare_output(context, grad_offset);
+    prepare_output(context, grad_mask);
     for (int64_t image = 0; image < input.sizes[0]; ++image) {
       if (wanted.of_geometry() || wanted.weight) images.load(context, image, 1);
       for (int64_t round = 0; round < sums.rounds(); ++round) {
@@ -195,7 +196,6 @@ void deform_conv_backward(const Context& context, const Tensor& input, const Ten
                          [&](int64_t slice) { sums.write_weight(slice); });
   });
 }
-CVOPS_KERNEL(deform_conv_backward);
 
 }  // namespace
 }  // namespace cvops::cpu::conv

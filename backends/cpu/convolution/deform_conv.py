@@ -10,18 +10,22 @@ from cvops.backends.cpu import backend
 from cvops.registry.tensors import in_nearest_format, memory_format_of
 
 
-def _widened(input: Tensor, *tensors: Tensor | None) -> list[Tensor | None]:
-    dtype = working_dtype(input)
+def _widened(problem: Problem, *more: Tensor | None) -> list[Tensor | None]:
+    """The offset, the mask, the weight and any more, in the working dtype."""
+    dtype, tensors = (
+        working_dtype(problem.input),
+        (problem.offset, problem.mask, problem.weight, *more),
+    )
     return [None if each is None else as_dense(each, dtype) for each in tensors]
 
 
 def _convolve(problem: Problem, output: Tensor) -> None:
-    operands = in_nearest_format(problem.input), *_widened(*problem[:5])
+    operands = in_nearest_format(problem.input), *_widened(problem, problem.bias)
     launch("deform_conv_forward", *operands, output, **problem.options)
 
 
 def _gradients(problem: Problem, grad: Tensor, needs: Needs) -> list[Tensor | None]:
-    operands = in_nearest_format(problem.input), *_widened(*problem[:4])
+    operands = in_nearest_format(problem.input), *_widened(problem)
     layouts = memory_format_of(problem.input), *[torch.contiguous_format] * 3
     results = [
         new_output(x, x.shape, layout) if need and x is not None else None

@@ -105,9 +105,10 @@ class Forward {
 };
 
 // Offset, mask, weight and bias are contiguous and in the working dtype.
-void deform_conv_forward(const Context& context, const Tensor& input, const Tensor& offset,
-                         const Tensor& mask, const Tensor& weight, const Tensor& bias,
-                         const Tensor& output, const Options& options) {
+CVOPS_KERNEL(deform_conv_forward, const Context& context, Arg<kFloat, 4, 5> input,
+             Arg<kWorking, 4, 5> offset, OptionalArg<kWorking, 4, 5> mask,
+             Arg<kWorking, 4, 5> weight, OptionalArg<kWorking, 1> bias, Arg<kSame, 4, 5> output,
+             ShapeOptions options) {
   with_problem(input, offset, weight, options, [&](auto working, const auto& shape) {
     using A = decltype(working);
     constexpr int kRank = std::decay_t<decltype(shape)>::kRank;
@@ -135,7 +136,6 @@ void deform_conv_forward(const Context& context, const Tensor& input, const Tens
     }
   });
 }
-CVOPS_KERNEL(deform_conv_forward);
 
 }  // namespace
 }  // namespace cvops::cpu::conv

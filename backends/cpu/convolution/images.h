@@ -14,7 +14,7 @@ using namespace cvops::conv;
 // Calls body with a value of the working type, and the shape.
 template <typename Body>
 void with_problem(const Tensor& input, const Tensor& offset, const Tensor& weight,
-                  const Options& options, const Body& body) {
+                  const ShapeOptions& options, const Body& body) {
   with_shape(input, offset, weight, options, [&](const auto& shape) {
     with_working_type(input.dtype, [&](auto working) { body(working, shape); });
   });

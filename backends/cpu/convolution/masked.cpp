@@ -1,8 +1,10 @@
 // Copies between maps (N, C, H, W) and rows of channels. `slots` has each pixel's row, or -1.
-#include "common/convolution/masked.h"
-
 #include "cpu/core/memory.h"
+#include "cpu/core/portable.h"
 #include "cpu/core/transpose.h"
+
+// These kernels are written once for both backends, on what the portable header supplies.
+#include "common/convolution/masked.h"
 
 namespace cvops::cpu {
 namespace {
@@ -42,8 +44,8 @@ void for_each_square(const Context& context, const Tensor& maps, const Tensor& s
   });
 }
 
-void rows_of_pixels(const Context& context, const Tensor& maps, const Tensor& slots,
-                    const Tensor& rows) {
+CVOPS_KERNEL(rows_of_pixels, const Context& context, Arg<kWideFloat, 4> maps, Arg<kInt32, 1> slots,
+             Arg<kSame, 2> rows) {
   with_working_type(maps.dtype, [&](auto number) {
     using A = decltype(number);
     for_each_square<A>(context, maps, slots, rows,
@@ -60,11 +62,10 @@ void rows_of_pixels(const Context& context, const Tensor& maps, const Tensor& sl
     });
   });
 }
-CVOPS_KERNEL(rows_of_pixels);
 
 // A pixel with no row gets zeros.
-void pixels_of_rows(const Context& context, const Tensor& rows, const Tensor& slots,
-                    const Tensor& maps) {
+CVOPS_KERNEL(pixels_of_rows, const Context& context, Arg<kWideFloat, 2> rows, Arg<kInt32, 1> slots,
+             Arg<kSame, 4> maps) {
   prepare_output(context, maps);
   with_working_type(maps.dtype, [&](auto number) {
     using A = decltype(number);
@@ -78,7 +79,6 @@ void pixels_of_rows(const Context& context, const Tensor& rows, const Tensor& sl
     });
   });
 }
-CVOPS_KERNEL(pixels_of_rows);
 
 }  // namespace
 }  // namespace cvops::cpu

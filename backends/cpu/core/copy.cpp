@@ -5,7 +5,7 @@ namespace cvops::cpu {
 namespace {
 
 // target[n, j, i] = source[n, i, j]. Both are dense, and of the working dtype.
-void transposed(const Context& context, const Tensor& source, const Tensor& target) {
+CVOPS_KERNEL(transposed, const Context& context, Arg<kWideFloat, 3> source, Arg<kSame, 3> target) {
   constexpr int64_t kSide = 128;
   const int64_t rows = source.sizes[1], columns = source.sizes[2], down = ceil_div(rows, kSide);
   with_working_type(source.dtype, [&](auto number) {
@@ -23,7 +23,6 @@ void transposed(const Context& context, const Tensor& source, const Tensor& targ
     });
   });
 }
-CVOPS_KERNEL(transposed);
 
 }  // namespace
 }  // namespace cvops::cpu

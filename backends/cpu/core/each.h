@@ -1,4 +1,4 @@
-// The CPU's side of common/core/portable.h.
+// The CPU's loops for the kernels of common/core/portable.h.
 #pragma once
 
 #include <cstring>

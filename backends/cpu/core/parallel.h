@@ -1,4 +1,4 @@
-// Sharing work among OpenMP threads.
+// Sharing work among the host's threads.
 #pragma once
 
 #include <algorithm>

@@ -11,27 +11,41 @@
 
 namespace cvops::cpu {
 
+namespace {
+
+// What each of the host's threads runs. An exception must not pass through the host, so the first
+// one is kept for the calling thread.
+struct Team {
+  void (*call)(const void*, WorkQueue&);
+  const void* body;
+  WorkQueue queue;
+  std::atomic<bool> has_failed{false};
+  std::exception_ptr failure;
+
+  static void work(void* argument) {
+    Team& team = *static_cast<Team*>(argument);
+    try {
+      team.call(team.body, team.queue);
+    } catch (...) {
+      if (!team.has_failed.exchange(true)) team.failure = std::current_exception();
+    }
+  }
+};
+
+}  // namespace
+
 void run_on_threads(const Context& context, int64_t rows, int64_t length, int64_t work,
                     void (*call)(const void*, WorkQueue&), const void* body) {
   if (rows * length == 0) return;
-#ifdef _OPENMP
   // About ten microseconds of multiply-adds: less does not pay for waking threads.
   constexpr int64_t kWorkWorthSharing = 1 << 17;
   if (context.threads > 1 && rows * length > 1 && work >= kWorkWorthSharing) {
-    WorkQueue queue(rows, length, context.threads);
-    std::exception_ptr failure;
+    Team team{call, body, WorkQueue(rows, length, context.threads)};
     // The whole team, as torch does: libgomp ends the threads that a smaller team leaves out.
-#pragma omp parallel num_threads(context.threads)
-    try {
-      call(body, queue);
-    } catch (...) {
-#pragma omp critical
-      failure = std::current_exception();
-    }
-    if (failure) std::rethrow_exception(failure);
+    context.host->run_on_threads(context.host->user, context.threads, Team::work, &team);
+    if (team.failure) std::rethrow_exception(team.failure);
     return;
   }
-#endif
   WorkQueue queue(rows, length, 1);
   call(body, queue);
 }

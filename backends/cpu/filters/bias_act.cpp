@@ -96,9 +96,11 @@ void run_all(const Context& context, const Pass<T, Order, Smooth>& pass, const S
 }
 
 // With a factor, the result is that times the activation's slope.
-void bias_act(const Context& context, const Tensor& input, const Tensor& bias, const Tensor& factor,
-              const Tensor& output, const Tensor& sums, const Options& options) {
-  const Schedule schedule(input, options);
+CVOPS_KERNEL(bias_act, const Context& context, Arg<kFloat> input,
+             OptionalArg<kSameOrWorking, 1> bias, OptionalArg<kSame> factor,
+             OptionalArg<kSame> output, OptionalArg<kWorking, 1, 3> sums, ActivationOptions options,
+             ScheduleOptions schedule_options) {
+  const Schedule schedule(input, schedule_options);
   with_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     const Activation<Working<T>> activation(options);
@@ -110,7 +112,6 @@ void bias_act(const Context& context, const Tensor& input, const Tensor& bias, c
     });
   });
 }
-CVOPS_KERNEL(bias_act);
 
 }  // namespace
 }  // namespace cvops::cpu

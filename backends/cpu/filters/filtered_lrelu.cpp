@@ -135,9 +135,9 @@ class Band {
 };
 
 // All dense, and of the working dtype.
-void filtered_lrelu(const Context& context, const Tensor& input, const Tensor& filter_up,
-                    const Tensor& filter_down, const Tensor& bias, const Tensor& grad,
-                    const Tensor& result, const Options& options) {
+CVOPS_KERNEL(filtered_lrelu, const Context& context, Arg<kWideFloat, 4> input,
+             Arg<kSame, 1> filter_up, Arg<kSame, 1, 2> filter_down, OptionalArg<kSame, 1> bias,
+             OptionalArg<kSame, 4> grad, Arg<kSame, 4> result, FilteredReluOptions options) {
   if (result.numel() == 0) return;
   with_working_type(input.dtype, [&](auto number) {
     using A = decltype(number);
@@ -155,7 +155,6 @@ void filtered_lrelu(const Context& context, const Tensor& input, const Tensor& f
     });
   });
 }
-CVOPS_KERNEL(filtered_lrelu);
 
 }  // namespace
 }  // namespace cvops::cpu

@@ -108,8 +108,8 @@ class Resampler {
   int planes_ = 0;  // in this band
 };
 
-void upfirdn2d(const Context& context, const Tensor& input, const Tensor& filter,
-               const Tensor& output, const Options& options) {
+CVOPS_KERNEL(upfirdn2d, const Context& context, Arg<kFloat, 4> input, Arg<kWorking, 1, 2> filter,
+             Arg<kSame, 4> output, ResamplingOptions options) {
   if (output.numel() == 0) return;
   with_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
@@ -131,7 +131,6 @@ void upfirdn2d(const Context& context, const Tensor& input, const Tensor& filter
     run(ceil_div(problem.planes, planes_a_band(problem)), [&] { return Resampler<T>(problem); });
   });
 }
-CVOPS_KERNEL(upfirdn2d);
 
 }  // namespace
 }  // namespace cvops::cpu

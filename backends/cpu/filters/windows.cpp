@@ -88,14 +88,13 @@ void match_row(const Windows& w, const A* fine_maps, const A* coarse_maps, A* we
   }
 }
 
-// All dense, and of the working dtype. The pass says which of the three is the result.
-void windows(const Context& context, const Tensor& fine, const Tensor& weights,
-             const Tensor& coarse, const Options& options) {
+// All dense, and of the working dtype. `work` says which of the three is the result.
+CVOPS_KERNEL(windows, const Context& context, Arg<kWideFloat, 4> fine, Arg<kSame, 4> weights,
+             Arg<kSame, 4> coarse, WindowPass work, WindowsOptions options) {
   const Windows w(fine, weights, options);
-  const WindowPass pass = window_pass_in(options);
   const int64_t plane = fine.sizes[2] * fine.sizes[3], taps = w.size * w.size;
-  const int64_t blocks = pass == WindowPass::match ? 1 : ceil_div(w.channels, kAtOnce);
-  const int rows = (pass == WindowPass::spread ? coarse : fine).sizes[2];
+  const int64_t blocks = work == WindowPass::match ? 1 : ceil_div(w.channels, kAtOnce);
+  const int rows = work == WindowPass::spread ? coarse.sizes[2] : fine.sizes[2];
   with_working_type(fine.dtype, [&](auto number) {
     using A = decltype(number);
     in_parallel(context, w.groups * blocks, rows, fine.numel() * taps, [&](WorkQueue& queue) {
@@ -107,15 +106,14 @@ void windows(const Context& context, const Tensor& fine, const Tensor& weights,
         A* window = weights.data<A>() + group * taps * plane;
         const int channels = std::min<int64_t>(kAtOnce, w.channels - skipped);
         for (int row = first; row < last; ++row) {
-          if (pass == WindowPass::mix) gather_row<false>(w, other, window, own, row, channels);
-          if (pass == WindowPass::spread) gather_row<true>(w, own, window, other, row, channels);
-          if (pass == WindowPass::match) match_row(w, own, other, window, row);
+          if (work == WindowPass::mix) gather_row<false>(w, other, window, own, row, channels);
+          if (work == WindowPass::spread) gather_row<true>(w, own, window, other, row, channels);
+          if (work == WindowPass::match) match_row(w, own, other, window, row);
         }
       });
     });
   });
 }
-CVOPS_KERNEL(windows);
 
 }  // namespace
 }  // namespace cvops::cpu

@@ -308,7 +308,7 @@ int64_t run_tasks(const Context& context, const Problem<T>& problem, const Ends<
 template <template <typename, bool> class Kernel, template <typename, bool> class ForLongRows>
 void forward(const Context& context, const Tensor& input, const Tensor& target,
              const Tensor& weight, const Tensor& sums, const Tensor& output,
-             const Options& options) {
+             const LossOptions& options) {
   with_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     const Problem<T> problem(input, target, weight, options);
@@ -326,7 +326,7 @@ void forward(const Context& context, const Tensor& input, const Tensor& target,
 template <template <typename, bool> class Kernel, template <typename, bool> class ForLongRows>
 void backward(const Context& context, const Tensor& input, const Tensor& target,
               const Tensor& weight, const Tensor& grad, const Tensor& grad_input,
-              const Options& options) {
+              const LossOptions& options) {
   with_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     const Problem<T> problem(input, target, weight, options);
@@ -339,14 +339,29 @@ void backward(const Context& context, const Tensor& input, const Tensor& target,
   });
 }
 
-constexpr auto sigmoid_focal_loss_forward = forward<Sigmoid, Sigmoid>;
-constexpr auto sigmoid_focal_loss_backward = backward<Sigmoid, Sigmoid>;
-constexpr auto softmax_focal_loss_forward = forward<Softmax, LongSoftmax>;
-constexpr auto softmax_focal_loss_backward = backward<Softmax, LongSoftmax>;
-CVOPS_KERNEL(sigmoid_focal_loss_forward);
-CVOPS_KERNEL(sigmoid_focal_loss_backward);
-CVOPS_KERNEL(softmax_focal_loss_forward);
-CVOPS_KERNEL(softmax_focal_loss_backward);
+CVOPS_KERNEL(sigmoid_focal_loss_forward, const Context& context, Arg<kFloat, 2> input,
+             Arg<kInt64, 1> target, OptionalArg<kWorking, 1> weight, OptionalArg<kFloat64, 1> sums,
+             Arg<kSame, 0, 2> output, LossOptions options) {
+  forward<Sigmoid, Sigmoid>(context, input, target, weight, sums, output, options);
+}
+
+CVOPS_KERNEL(sigmoid_focal_loss_backward, const Context& context, Arg<kFloat, 2> input,
+             Arg<kInt64, 1> target, OptionalArg<kWorking, 1> weight, Arg<kSame, 0, 2> grad,
+             Arg<kSame, 2> grad_input, LossOptions options) {
+  backward<Sigmoid, Sigmoid>(context, input, target, weight, grad, grad_input, options);
+}
+
+CVOPS_KERNEL(softmax_focal_loss_forward, const Context& context, Arg<kFloat, 2> input,
+             Arg<kInt64, 1> target, OptionalArg<kWorking, 1> weight, OptionalArg<kFloat64, 1> sums,
+             Arg<kSame, 0, 1> output, LossOptions options) {
+  forward<Softmax, LongSoftmax>(context, input, target, weight, sums, output, options);
+}
+
+CVOPS_KERNEL(softmax_focal_loss_backward, const Context& context, Arg<kFloat, 2> input,
+             Arg<kInt64, 1> target, OptionalArg<kWorking, 1> weight, Arg<kSame, 0, 1> grad,
+             Arg<kSame, 2> grad_input, LossOptions options) {
+  backward<Softmax, LongSoftmax>(context, input, target, weight, grad, grad_input, options);
+}
 
 }  // namespace
 }  // namespace cvops::cpu

@@ -112,22 +112,21 @@ void with_strips(const Context& context, const Tensor& features, const Tensor& i
   });
 }
 
-void gather_points(const Context& context, const Tensor& features, const Tensor& indices,
-                   const Tensor& weight, const Tensor& output) {
+CVOPS_KERNEL(gather_points, const Context& context, Arg<kFloat, 3> features,
+             Arg<kInt32, 2, 3> indices, OptionalArg<kWorking, 3> weight, Arg<kSame, 3> output) {
   with_strips(context, features, indices, weight, output,
               [](auto... args) { read_points(args...); });
 }
-CVOPS_KERNEL(gather_points);
 
-void scatter_to_points(const Context& context, const Tensor& grad, const Tensor& indices,
-                       const Tensor& weight, const Tensor& sums) {
+CVOPS_KERNEL(scatter_to_points, const Context& context, Arg<kFloat, 3> grad,
+             Arg<kInt32, 2, 3> indices, OptionalArg<kWorking, 3> weight, Arg<kSame, 3> sums,
+             bool deterministic) {
   with_strips(context, sums, indices, weight, grad, [](auto... args) { add_to_points(args...); });
 }
-CVOPS_KERNEL(scatter_to_points);
 
 // Here channels come last: features (B, N, C) and grad (B, M, C).
-void weight_gradient(const Context& context, const Tensor& features, const Tensor& indices,
-                     const Tensor& grad, const Tensor& sums) {
+CVOPS_KERNEL(weight_gradient, const Context& context, Arg<kFloat, 3> features,
+             Arg<kInt32, 3> indices, Arg<kSame, 3> grad, Arg<kWorking, 3> sums) {
   const int64_t points = features.sizes[1], channels = features.sizes[2];
   const int64_t count = indices.sizes[1], each = indices.sizes[2];
   with_float_type(features.dtype, [&](auto stored) {
@@ -150,7 +149,6 @@ void weight_gradient(const Context& context, const Tensor& features, const Tenso
     });
   });
 }
-CVOPS_KERNEL(weight_gradient);
 
 }  // namespace
 }  // namespace cvops::cpu

@@ -221,8 +221,8 @@ void search(const Context& context, const Clouds& clouds, Rule rule, int64_t k, 
   }
 }
 
-void nearest_points(const Context& context, const Tensor& points, const Tensor& queries,
-                    const Tensor& indices, const Tensor& squares) {
+CVOPS_KERNEL(nearest_points, const Context& context, Arg<kWideFloat, 3> points,
+             Arg<kSame, 3> queries, Arg<kInt32, 3> indices, Arg<kSame, 3> squares) {
   const Clouds clouds{points, queries, starts_of(points, {}), starts_of(queries, {})};
   const int64_t k = indices.sizes[2];
   with_working_type(points.dtype, [&](auto number) {
@@ -236,15 +236,14 @@ void nearest_points(const Context& context, const Tensor& points, const Tensor& 
     });
   });
 }
-CVOPS_KERNEL(nearest_points);
 
-void ball_query(const Context& context, const Tensor& points, const Tensor& centres,
-                const Tensor& point_counts, const Tensor& centre_counts, const Tensor& hits,
-                const Options& options) {
+CVOPS_KERNEL(ball_query, const Context& context, Arg<kWideFloat, 2, 3> points,
+             Arg<kSame, 2, 3> centres, OptionalArg<kInt64, 1> point_counts,
+             OptionalArg<kInt64, 1> centre_counts, Arg<kInt32, 2, 3> hits, double inner,
+             double outer) {
   const Clouds clouds{points, centres, starts_of(points, point_counts),
                       starts_of(centres, centre_counts)};
   const int64_t k = hits.sizes[hits.dims - 1];
-  const double inner = options.number("inner"), outer = options.number("outer");
   with_working_type(points.dtype, [&](auto number) {
     using A = decltype(number);
     const InShell<A> shell{A(inner) * A(inner), A(outer) * A(outer)};
@@ -256,7 +255,6 @@ void ball_query(const Context& context, const Tensor& points, const Tensor& cent
     });
   });
 }
-CVOPS_KERNEL(ball_query);
 
 }  // namespace
 }  // namespace cvops::cpu

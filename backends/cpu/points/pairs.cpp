@@ -8,9 +8,9 @@ namespace {
 
 // Without `grad` and `rows`, the results are the squares. With them, they are the queries'
 // gradient.
-void paired_distances(const Context& context, const Tensor& queries, const Tensor& points,
-                      const Tensor& indices, const Tensor& grad, const Tensor& results,
-                      const Tensor& rows) {
+CVOPS_KERNEL(paired_distances, const Context& context, Arg<kWideFloat, 3> queries,
+             Arg<kSame, 3> points, Arg<kIndex, 2> indices, OptionalArg<kSame, 2> grad,
+             Arg<kSame, 2, 3> results, OptionalArg<kInt64, 1> rows) {
   with_working_type(queries.dtype, [&](auto number) {
     using A = decltype(number);
     const PointPairs<A> pairs(queries, points, indices);
@@ -33,7 +33,6 @@ void paired_distances(const Context& context, const Tensor& queries, const Tenso
     });
   });
 }
-CVOPS_KERNEL(paired_distances);
 
 }  // namespace
 }  // namespace cvops::cpu

@@ -11,8 +11,8 @@
 namespace cvops::cpu {
 namespace {
 
-void gather_rows(const Context& context, const Tensor& features, const Tensor& indices,
-                 const Tensor& output) {
+CVOPS_KERNEL(gather_rows, const Context& context, Arg<kAnyDtype, 2> features,
+             Arg<kIndex, 1> indices, Arg<kSame, 2> output) {
   const int64_t count = features.sizes[0], bytes = features.sizes[1] * size_of(features.dtype);
   if (bytes == 0) return;
   // Short rows are cleared many at a time, since most of a voxel's slots are empty.
@@ -35,7 +35,6 @@ void gather_rows(const Context& context, const Tensor& features, const Tensor& i
     });
   });
 }
-CVOPS_KERNEL(gather_rows);
 
 // Calls body(a vector's part, its place among the features, its place among the groups' rows).
 template <typename T, typename Body>
@@ -113,24 +112,24 @@ void add_widely(const Context& context, const Tensor& features, Indices groups, 
 }
 
 // `reduced` has the working dtype. With counts, sums become means.
-void reduce_rows(const Context& context, const Tensor& features, const Tensor& groups,
-                 const Tensor& counts, const Tensor& reduced, const Options& options) {
-  const Reduction kind = reduction_in(options);
-  if (kind < Reduction::max && options.flag("wide") && features.dtype == Dtype::float32)
+CVOPS_KERNEL(reduce_rows, const Context& context, Arg<kFloat, 2> features, Arg<kIndex, 1> groups,
+             OptionalArg<kIndex, 1> counts, Arg<kWorking, 2> reduced, ReductionOptions options) {
+  const Reduction kind = options.kind;
+  if (kind < Reduction::max && options.wide && features.dtype == Dtype::float32)
     return add_widely(context, features, Indices(groups), Indices(counts), reduced);
   reduce(context, features, groups, counts, reduced, kind);
 }
-CVOPS_KERNEL(reduce_rows);
 
 // The first row that attains a maximum takes its gradient, which is then zero for the others.
-void route_to_maxima(const Context& context, const Tensor& features, const Tensor& groups,
-                     const Tensor& grad, const Tensor& grad_features, const Options& options) {
+CVOPS_KERNEL(route_to_maxima, const Context& context, Arg<kFloat, 2> features,
+             Arg<kIndex, 1> groups, Arg<kSame, 2> grad, Arg<kSame, 2> grad_features,
+             Reduction kind) {
   Tensor maxima = Tensor::dense(working_dtype(grad.dtype), {grad.sizes[0], grad.sizes[1]});
   Tensor unclaimed = Tensor::dense(grad.dtype, {grad.numel()});
   context.allocate({&maxima, &unclaimed});
   reduce(context, features, groups, {}, maxima, Reduction::max);
   std::fill_n(grad_features.data<char>(), grad_features.bytes(), 0);
-  const bool can_infinity_win = reduction_in(options) == Reduction::max;
+  const bool can_infinity_win = kind == Reduction::max;
   for_each_range(context, features, maxima, [&](auto stored, int64_t first, int64_t last) {
     using T = decltype(stored);
     using A = Working<T>;
@@ -151,7 +150,6 @@ void route_to_maxima(const Context& context, const Tensor& features, const Tenso
     });
   });
 }
-CVOPS_KERNEL(route_to_maxima);
 
 }  // namespace
 }  // namespace cvops::cpu

@@ -150,7 +150,8 @@ void for_each_cloud(const Context& context, const Tensor& points, const Tensor& 
   });
 }
 
-void sample_points(const Context& context, const Tensor& points, const Tensor& picks) {
+CVOPS_KERNEL(sample_points, const Context& context, Arg<kWideFloat, 3> points,
+             Arg<kInt32, 2> picks) {
   const int64_t count = points.sizes[1], columns = points.sizes[2];
   with_working_type(points.dtype, [&](auto number) {
     using A = decltype(number);
@@ -162,9 +163,9 @@ void sample_points(const Context& context, const Tensor& points, const Tensor& p
     for_each_cloud(context, points, picks, sample);
   });
 }
-CVOPS_KERNEL(sample_points);
 
-void sample_by_distances(const Context& context, const Tensor& distances, const Tensor& picks) {
+CVOPS_KERNEL(sample_by_distances, const Context& context, Arg<kFloat, 3> distances,
+             Arg<kInt32, 2> picks) {
   const int64_t count = distances.sizes[1];
   with_float_type(distances.dtype, [&](auto stored) {
     using T = decltype(stored);
@@ -173,7 +174,6 @@ void sample_by_distances(const Context& context, const Tensor& distances, const 
     });
   });
 }
-CVOPS_KERNEL(sample_by_distances);
 
 }  // namespace
 }  // namespace cvops::cpu

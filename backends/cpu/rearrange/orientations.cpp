@@ -11,10 +11,9 @@ namespace cvops::cpu {
 namespace {
 
 // (K, features, O, bins). A feature's orientations are one array, read round its end in stretches.
-void blend_orientations(const Context& context, const Tensor& input, const Tensor& angles,
-                        const Tensor& output, const Options& options) {
+CVOPS_KERNEL(blend_orientations, const Context& context, Arg<kWideFloat, 4> input,
+             Arg<kWorking, 1> angles, Arg<kSame, 4> output, bool is_backward) {
   const int64_t features = input.sizes[1], bins = input.sizes[3], length = input.sizes[2] * bins;
-  const bool is_backward = options.flag("backward");
   with_working_type(input.dtype, [&](auto number) {
     using A = decltype(number);
     in_parallel(context, input.sizes[0], features, 2 * input.numel(), [&](WorkQueue& queue) {
@@ -35,7 +34,6 @@ void blend_orientations(const Context& context, const Tensor& input, const Tenso
     });
   });
 }
-CVOPS_KERNEL(blend_orientations);
 
 // Some filters of one output, and the same in its first turned copy.
 template <typename A>
@@ -95,11 +93,10 @@ int64_t turn_by_shuffles(const Filters<float> f, const uint32_t* sources) {
 #endif
 
 // Filters are (P, Q, L), their turned copies (P, R, Q, L), and indices (L, R).
-void active_rotated_filter(const Context& context, const Tensor& filters, const Tensor& indices,
-                           const Tensor& turned, const Options& options) {
+CVOPS_KERNEL(active_rotated_filter, const Context& context, Arg<kWideFloat, 5> filters,
+             Arg<kIndex, 4> indices, Arg<kSame, 4> turned, bool is_backward) {
   const int64_t turns = turned.sizes[1], inputs = turned.sizes[2], taps = turned.sizes[3];
   if (taps == 0) return;
-  const bool is_backward = options.flag("backward");
   std::vector<uint32_t> sources(turns * taps + kShuffled);
   for (int64_t i = 0; i < taps * turns; ++i) {
     const int64_t tap = i / turns, place = Indices(indices)[i] - 1;
@@ -129,7 +126,6 @@ void active_rotated_filter(const Context& context, const Tensor& filters, const 
     });
   });
 }
-CVOPS_KERNEL(active_rotated_filter);
 
 }  // namespace
 }  // namespace cvops::cpu

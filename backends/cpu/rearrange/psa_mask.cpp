@@ -85,8 +85,8 @@ void for_each_outer(const Context& context, const Layout& layout, int64_t outers
   });
 }
 
-void psa_mask_forward(const Context& context, const Tensor& input, const Tensor& output,
-                      const Options& options) {
+CVOPS_KERNEL(psa_mask_forward, const Context& context, Arg<kFloat, 4> input, Arg<kSame, 4> output,
+             psa::LayoutOptions options) {
   const Layout layout(input, options);
   const int64_t window_rows = layout.window_rows;
   const bool distributes = layout.distributes;
@@ -109,10 +109,9 @@ void psa_mask_forward(const Context& context, const Tensor& input, const Tensor&
     });
   });
 }
-CVOPS_KERNEL(psa_mask_forward);
 
-void psa_mask_backward(const Context& context, const Tensor& grad_input, const Tensor& grad,
-                       const Options& options) {
+CVOPS_KERNEL(psa_mask_backward, const Context& context, Arg<kFloat, 4> grad_input,
+             Arg<kSame, 4> grad, psa::LayoutOptions options) {
   const Layout layout(grad_input, options);
   with_float_type(grad.dtype, [&](auto value) {
     using T = decltype(value);
@@ -132,7 +131,6 @@ void psa_mask_backward(const Context& context, const Tensor& grad_input, const T
     });
   });
 }
-CVOPS_KERNEL(psa_mask_backward);
 
 }  // namespace
 }  // namespace cvops::cpu

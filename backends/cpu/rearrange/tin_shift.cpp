@@ -7,9 +7,9 @@
 namespace cvops::cpu {
 namespace {
 
-void tin_shift(const Context& context, const Tensor& input, const Tensor& shift,
-               const Tensor& output, const Options& options) {
-  const shifting::Blocks blocks(input, shift, options);
+CVOPS_KERNEL(tin_shift, const Context& context, Arg<kFloat, 4> input, Arg<kIndex, 2> shift,
+             Arg<kSame, 4> output, int64_t direction) {
+  const shifting::Blocks blocks(input, shift, direction);
   const int64_t size = blocks.bytes, total = blocks.count * size;
   // Each thread has one stretch of bytes, and so huge pages of its own.
   in_parallel(context, 1, total, total, [&](WorkQueue& queue) {
@@ -26,7 +26,6 @@ void tin_shift(const Context& context, const Tensor& input, const Tensor& shift,
     });
   });
 }
-CVOPS_KERNEL(tin_shift);
 
 }  // namespace
 }  // namespace cvops::cpu

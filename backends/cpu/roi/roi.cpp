@@ -222,23 +222,21 @@ class Pass {
   const Schedule schedule_;
 };
 
-void roi_forward(const Context& context, const Tensor& input, const Tensor& rois,
-                 const Tensor& offset, const Tensor& output, const Options& options) {
+CVOPS_KERNEL(roi_forward, const Context& context, Arg<kFloat, 4> input, Arg<kWorking, 2> rois,
+             OptionalArg<kWorking, 4> offset, Arg<kSame, 4> output, roi::Options options) {
   with_working_type(input.dtype, [&](auto number) {
     Pass<decltype(number)>(context, input, {input, rois, offset, options}).pool(output);
   });
 }
-CVOPS_KERNEL(roi_forward);
 
-void roi_backward(const Context& context, const Tensor& input, const Tensor& rois,
-                  const Tensor& offset, const Tensor& grad, const Tensor& grad_input,
-                  const Tensor& grad_offset, const Options& options) {
+CVOPS_KERNEL(roi_backward, const Context& context, Arg<kFloat, 4> input, Arg<kWorking, 2> rois,
+             OptionalArg<kWorking, 4> offset, Arg<kSame, 4> grad, OptionalArg<kSame, 4> grad_input,
+             OptionalArg<kWorking, 4> grad_offset, roi::Options options) {
   with_working_type(input.dtype, [&](auto number) {
     const Pass<decltype(number)> pass(context, input, {input, rois, offset, options});
     pass.differentiate(grad, grad_input, grad_offset);
   });
 }
-CVOPS_KERNEL(roi_backward);
 
 }  // namespace
 }  // namespace cvops::cpu

@@ -141,16 +141,15 @@ void convolve(const Context& context, const Tensor& features, const Tensor& weig
 }
 
 // All of the working dtype. Mirrored, it is the gradient of a symmetric table's features.
-void sparse_conv(const Context& context, const Tensor& features, const Tensor& weight,
-                 const Tensor& bias, const Tensor& table, const Tensor& output,
-                 const Options& options) {
+CVOPS_KERNEL(sparse_conv, const Context& context, Arg<kWideFloat, 2> features, Arg<kSame, 3> weight,
+             OptionalArg<kSame, 1> bias, Arg<kInt32, 2> table, Arg<kSame, 2> output,
+             bool is_mirrored) {
   if (output.numel() == 0) return;
   with_working_type(features.dtype, [&](auto number) {
     using A = decltype(number);
-    convolve<A>(context, features, weight, bias.data<A>(), table, output, options.flag("mirrored"));
+    convolve<A>(context, features, weight, bias.data<A>(), table, output, is_mirrored);
   });
 }
-CVOPS_KERNEL(sparse_conv);
 
 }  // namespace
 }  // namespace cvops::cpu

@@ -70,14 +70,13 @@ void add_products(const Context& context, const Tensor& features, const Tensor& 
 }
 
 // All of the working dtype.
-void sparse_weight_gradient(const Context& context, const Tensor& features, const Tensor& grad,
-                            const Tensor& table, const Tensor& result) {
+CVOPS_KERNEL(sparse_weight_gradient, const Context& context, Arg<kWideFloat, 2> features,
+             Arg<kSame, 2> grad, Arg<kInt32, 2> table, Arg<kSame, 3> result) {
   if (result.numel() == 0) return;
   with_working_type(features.dtype, [&](auto number) {
     add_products<decltype(number)>(context, features, grad, table, result);
   });
 }
-CVOPS_KERNEL(sparse_weight_gradient);
 
 }  // namespace
 }  // namespace cvops::cpu

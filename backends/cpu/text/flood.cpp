@@ -8,11 +8,11 @@ namespace cvops::cpu {
 namespace {
 
 // `labels` is changed in place. The embeddings and their means are float64, and may be absent.
-void flood_labels(const Context&, const Tensor& labels, const Tensor& seeds, const Tensor& open,
-                  const Tensor& embedding, const Tensor& means, const Options& options) {
+CVOPS_KERNEL(flood_labels, const Context& context, Arg<kInt32, 2> labels, Arg<kUint8, 2> seeds,
+             Arg<kUint8, 2> open, OptionalArg<kFloat64, 3> embedding,
+             OptionalArg<kFloat64, 2> means, double reach, bool rows_first) {
   const int64_t height = labels.sizes[0], width = labels.sizes[1], depth = embedding.sizes[2];
-  const double reach = options.number("reach");
-  const int first = options.flag("rows_first") ? 2 : 0;
+  const int first = rows_first ? 2 : 0;
   int* label = labels.data<int>();
   const auto is_near = [&](int64_t pixel, int own) {
     if (own >= means.sizes[0] || own < 0) return false;
@@ -40,7 +40,6 @@ void flood_labels(const Context&, const Tensor& labels, const Tensor& seeds, con
     }
   }
 }
-CVOPS_KERNEL(flood_labels);
 
 }  // namespace
 }  // namespace cvops::cpu

@@ -29,9 +29,11 @@ void sort_stably(std::vector<Item>& items, int bits) {
   }
 }
 
-// Fills the first entries of `first_rows` and `counts`, and returns how many.
-int64_t distinct_rows(const Context&, const Tensor& rows, const Tensor& group_of_row,
-                      const Tensor& first_rows, const Tensor& counts) {
+// Fills the first entries of `first_rows` and `counts`, as many as are `distinct`.
+// `is_signed` says whether a cell is below -1.
+CVOPS_KERNEL(distinct_rows, const Context& context, Arg<kInt64, 2> rows,
+             Arg<kInt32, 1> group_of_row, Arg<kInt32, 1> first_rows, Arg<kInt32, 1> counts,
+             int64_t& distinct, int64_t& is_signed) {
   const int64_t columns = rows.sizes[1];
   const auto row = [&](int64_t i) { return rows.data<int64_t>() + i * columns; };
   std::vector<Item> items;
@@ -65,9 +67,9 @@ int64_t distinct_rows(const Context&, const Tensor& rows, const Tensor& group_of
     }
     group_of_row.data<int>()[own] = groups - 1, ++counts.data<int>()[groups - 1];
   }
-  return groups;
+  distinct = groups;
+  is_signed = std::any_of(least.begin(), least.end(), [](int64_t x) { return x < 0; });
 }
-CVOPS_KERNEL(distinct_rows);
 
 }  // namespace
 }  // namespace cvops::cpu

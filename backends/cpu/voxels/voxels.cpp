@@ -15,7 +15,7 @@ struct Cell {
 };
 
 template <typename A>
-void find_cells(const A* points, int64_t stride, int64_t count, const Options& options,
+void find_cells(const A* points, int64_t stride, int64_t count, const VoxelGridOptions& options,
                 Cell* cells) {
   constexpr int kRun = 256;
   const VoxelGrid<A> grid(options);
@@ -37,8 +37,8 @@ void find_cells(const A* points, int64_t stride, int64_t count, const Options& o
 }
 
 // The points' columns are adjacent.
-void voxel_cells(const Context& context, const Tensor& points, const Tensor& cells,
-                 const Options& options) {
+CVOPS_KERNEL(voxel_cells, const Context& context, Arg<kWideFloat, 2> points, Arg<kInt32, 2> cells,
+             VoxelGridOptions options) {
   with_working_type(points.dtype, [&](auto number) {
     in_parallel(context, 1, points.sizes[0], 8 * points.sizes[0], [&](WorkQueue& queue) {
       queue.take([&](int64_t, int64_t first, int64_t last) {
@@ -48,7 +48,6 @@ void voxel_cells(const Context& context, const Tensor& points, const Tensor& cel
     });
   });
 }
-CVOPS_KERNEL(voxel_cells);
 
 class OpenCells {
  public:
@@ -83,9 +82,10 @@ class OpenCells {
   Buffer<Entry> entries_;
 };
 
-// Gives each point its voxel or -1, and returns how many were opened, at most the rows of `opened`.
-int64_t open_voxels(const Context&, const Tensor& cells, const Tensor& voxel_of_point,
-                    const Tensor& opened) {
+// Gives each point its voxel or -1, and counts the `voxels` that were opened, which are at most the
+// rows of `opened`.
+CVOPS_KERNEL(open_voxels, const Context& context, Arg<kInt32, 2> cells,
+             Arg<kInt32, 1> voxel_of_point, Arg<kInt32, 2> opened, int64_t& voxels) {
   constexpr int kAhead = 16;
   const int64_t points = cells.sizes[0], most = opened.sizes[0];
   const Cell* each = cells.data<Cell>();
@@ -100,13 +100,12 @@ int64_t open_voxels(const Context&, const Tensor& cells, const Tensor& voxel_of_
     }
     voxel_of_point.data<int>()[i] = entry.voxel;
   }
-  return count;
+  voxels = count;
 }
-CVOPS_KERNEL(open_voxels);
 
 // A thread owns a range of voxels.
-void fill_slots(const Context& context, const Tensor& voxel_of_point, const Tensor& slots,
-                const Tensor& counts) {
+CVOPS_KERNEL(fill_slots, const Context& context, Arg<kInt32, 1> voxel_of_point,
+             Arg<kInt32, 2> slots, Arg<kInt32, 1> counts) {
   const int64_t width = slots.sizes[1], points = voxel_of_point.numel();
   in_parallel(context, 1, slots.sizes[0], slots.numel() / 8, [&](WorkQueue& queue) {
     queue.take([&](int64_t, int64_t first, int64_t last) {
@@ -121,7 +120,6 @@ void fill_slots(const Context& context, const Tensor& voxel_of_point, const Tens
     });
   });
 }
-CVOPS_KERNEL(fill_slots);
 
 }  // namespace
 }  // namespace cvops::cpu

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -9,12 +9,13 @@ from cvops.backends.common.voxels.voxels import cells_of
 from cvops.backends.cpu import backend
 
 
-def _fill(points: Tensor, *options: Any) -> tuple[Tensor, Tensor, Tensor]:
-    size, limits, max_points, max_voxels = options
+def _fill(
+    points: Tensor, size: Sequence[float], limits: Sequence[float], max_points: int, max_voxels: int
+) -> tuple[Tensor, Tensor, Tensor]:
     cells = cells_of(points, size, limits)
     voxel_of_point = cells.new_empty(len(cells))
     opened = cells.new_empty(min(max_voxels, len(cells)), 3)
-    count = launch("open_voxels", cells, voxel_of_point, opened)
+    (count,) = launch("open_voxels", cells, voxel_of_point, opened)
     slots, counts = cells.new_empty(count, max_points), cells.new_empty(count)
     launch("fill_slots", voxel_of_point, slots, counts)
     return slots, opened[:count].clone(), counts

@@ -35,7 +35,7 @@ def value_gradient(
     """`shape` is the value's, (N, S, M, D). The tensors are as the kernels read them."""
     grad_value = grad.new_empty(size=shape)
     tensors: list[Any] = [grad_value, locations, weights, references, grad]
-    images = launch("ms_deform_attn_images_at_once", grad_value, weights)
+    (images,) = launch("ms_deform_attn_images_at_once", grad_value, weights)
     for first in range(0, shape[0], images):
         target, *points, upstream = (
             x if x is None or images >= shape[0] else x[first : first + images] for x in tensors

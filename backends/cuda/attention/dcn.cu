@@ -116,8 +116,9 @@ void add_input_gradient(const Context& context, const attention::Taps& taps, con
   });
 }
 
-void dcn_forward(const Context& context, const Tensor& input, const Tensor& offset,
-                 const Tensor& mask, const Tensor& output, const Options& options) {
+CVOPS_KERNEL(dcn_forward, const Context& context, Arg<kFloat, 4> input,
+             Arg<kSameOrWorking, 4> offset, OptionalArg<kSameOrWorking, 4> mask,
+             Arg<kSame, 4> output, attention::TapOptions options) {
   const TapProblem p(attention::Taps{input, offset, mask, options});
   with_variant(p, input, output, [&](auto feature, auto layout, TapSchedule schedule) {
     using T = decltype(feature);
@@ -127,12 +128,12 @@ void dcn_forward(const Context& context, const Tensor& input, const Tensor& offs
            TapValues<T>::of(p.taps, offset, mask), output.data<T>());
   });
 }
-CVOPS_KERNEL(dcn_forward);
 
 // Any gradient may be absent. That of a float64 input must be.
-void dcn_backward(const Context& context, const Tensor& input, const Tensor& offset,
-                  const Tensor& mask, const Tensor& grad, const Tensor& grad_input,
-                  const Tensor& grad_offset, const Tensor& grad_mask, const Options& options) {
+CVOPS_KERNEL(dcn_backward, const Context& context, Arg<kFloat, 4> input,
+             Arg<kSameOrWorking, 4> offset, OptionalArg<kSameOrWorking, 4> mask, Arg<kSame, 4> grad,
+             OptionalArg<kSame, 4> grad_input, OptionalArg<kSameOrWorking, 4> grad_offset,
+             OptionalArg<kSameOrWorking, 4> grad_mask, attention::TapOptions options) {
   const TapProblem p(attention::Taps{input, offset, mask, options});
   if (grad_input.numel() > 0) {
     scattering::by_float_sums(context, grad_input, [&](const Tensor& sums) {
@@ -147,12 +148,12 @@ void dcn_backward(const Context& context, const Tensor& input, const Tensor& off
            TapValues<T>::of(p.taps, grad_offset, grad_mask));
   });
 }
-CVOPS_KERNEL(dcn_backward);
 
 // For sums in a fixed order, which attention's kernels then do.
-void dcn_points(const Context& context, const Tensor& input, const Tensor& offset,
-                const Tensor& mask, const Tensor& level, const Tensor& locations,
-                const Tensor& weights, const Options& options) {
+CVOPS_KERNEL(dcn_points, const Context& context, Arg<kFloat, 4> input,
+             Arg<kSameOrWorking, 4> offset, OptionalArg<kSameOrWorking, 4> mask,
+             Arg<kInt64, 2> level, Arg<kWorking, 6> locations, Arg<kWorking, 5> weights,
+             attention::TapOptions options) {
   const TapProblem p(attention::Taps{input, offset, mask, options});
   const Grid grid{ceil_div(p.batch * p.queries * p.heads, kTapThreads), kTapThreads};
   with_float_type(input.dtype, [&](auto feature) {
@@ -161,7 +162,6 @@ void dcn_points(const Context& context, const Tensor& input, const Tensor& offse
            level.data<int64_t>(), locations.data<Working<T>>(), weights.data<Working<T>>());
   });
 }
-CVOPS_KERNEL(dcn_points);
 
 }  // namespace
 }  // namespace cvops::cuda

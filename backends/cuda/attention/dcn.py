@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,18 +12,26 @@ from cvops.backends.cuda import backend
 from cvops.backends.cuda.attention._fixed_order import needs_fixed_order, value_gradient
 
 
-def _backward(grad: Tensor, input: Tensor, *args: Any) -> list[Tensor | None]:
-    needs = args[-1]
-    if not (needs[0] and input.numel() and needs_fixed_order(input, args[0].numel() // 2)):
-        return _dcn_launcher.backward(grad, input, *args)
+def _backward(
+    grad: Tensor,
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    options: dict[str, Any],
+    needs: Sequence[bool],
+) -> list[Tensor | None]:
+    if not (needs[0] and input.numel() and needs_fixed_order(input, offset.numel() // 2)):
+        return _dcn_launcher.backward(grad, input, offset, mask, options, needs)
     grad = grad.contiguous()
-    others = _dcn_launcher.backward(grad, input, *args[:-1], [False, *needs[1:]])[1:]
-    return [_sorted_input_gradient(grad, input, *args[:-1]), *others]
+    _, *others = _dcn_launcher.backward(grad, input, offset, mask, options, [False, *needs[1:]])
+    return [_sorted_input_gradient(grad, input, offset, mask, options), *others]
 
 
-def _sorted_input_gradient(grad: Tensor, input: Tensor, *args: Any) -> Tensor:
+def _sorted_input_gradient(
+    grad: Tensor, input: Tensor, offset: Tensor, mask: Tensor | None, options: dict[str, Any]
+) -> Tensor:
     """Spells the taps out as attention's points."""
-    offset, mask, options = _dcn_launcher.operands(input, *args)
+    offset, mask = _dcn_launcher.geometry(input, offset, mask)
     (batch, height, width, channels), groups = input.shape, options["groups"]
     taps = _dcn_launcher.taps_a_pixel(options) // groups
     size, dtype = (batch, offset.shape[1] * offset.shape[2], groups, 1, taps), working_dtype(input)

@@ -22,18 +22,21 @@ void by_scattering(const Context& context, const Inputs& in, const Tensor& grad)
 }
 
 // How many images are binned together.
-int64_t ms_deform_attn_images_at_once(const Context&, const Tensor& value, const Tensor& weights) {
+int64_t images_at_once(const Tensor& value, const Tensor& weights) {
   const int64_t bins = (value.sizes[1] + weights.sizes[3]) * value.sizes[2];
   const int64_t an_image = std::max(weights.numel() / value.sizes[0], bins);
   return std::clamp<int64_t>(kBinnedAtOnce / an_image, 1, value.sizes[0]);
 }
-CVOPS_KERNEL(ms_deform_attn_images_at_once);
+
+CVOPS_KERNEL(ms_deform_attn_images_at_once, const Context& context, Arg<kFloat, 4> value,
+             Arg<kSameOrWorking, 5> weights, int64_t& images) {
+  images = images_at_once(value, weights);
+}
 
 // With an `order`, all images must fit at once.
 void by_gathering(const Context& context, const Inputs& in, const Tensor& grad,
                   const Tensor& order) {
-  const binning::Binning p(
-      in.images(0, ms_deform_attn_images_at_once(context, in.value, in.weights)));
+  const binning::Binning p(in.images(0, images_at_once(in.value, in.weights)));
   const bool are_few = !order && p.queries * p.points <= kFewALevel;
   Tensor bins = Tensor::dense(Dtype::int32, {p.batch, p.heads * p.bins_a_head});
   Tensor records = Tensor::dense(working_dtype(grad.dtype), {p.point_count, 4});
@@ -49,19 +52,21 @@ void by_gathering(const Context& context, const Inputs& in, const Tensor& grad,
   }
 }
 
-void ms_deform_attn_forward(const Context& context, const Tensor& value, const Tensor& shapes,
-                            const Tensor& starts, const Tensor& locations, const Tensor& weights,
-                            const Tensor& references, const Tensor& output) {
+CVOPS_KERNEL(ms_deform_attn_forward, const Context& context, Arg<kFloat, 4> value,
+             Arg<kInt64, 2> shapes, Arg<kInt64, 1> starts, Arg<kSameOrWorking, 6> locations,
+             Arg<kSameOrWorking, 5> weights, OptionalArg<kWorking, 4> references,
+             Arg<kSame, 3> output) {
   const Inputs in{value, shapes, starts, locations, weights, references};
   attending::write_result(context, softmax::with_normalizers(context, in), output);
 }
-CVOPS_KERNEL(ms_deform_attn_forward);
 
 // Any gradient may be absent. That of a float64 value must be.
-void ms_deform_attn_backward(const Context& context, const Tensor& value, const Tensor& shapes,
-                             const Tensor& starts, const Tensor& locations, const Tensor& weights,
-                             const Tensor& references, const Tensor& grad, const Tensor& grad_value,
-                             const Tensor& grad_locations, const Tensor& grad_weights) {
+CVOPS_KERNEL(ms_deform_attn_backward, const Context& context, Arg<kFloat, 4> value,
+             Arg<kInt64, 2> shapes, Arg<kInt64, 1> starts, Arg<kSameOrWorking, 6> locations,
+             Arg<kSameOrWorking, 5> weights, OptionalArg<kWorking, 4> references,
+             Arg<kSame, 3> grad, OptionalArg<kSame, 4> grad_value,
+             OptionalArg<kSameOrWorking, 6> grad_locations,
+             OptionalArg<kSameOrWorking, 5> grad_weights) {
   if (!(grad_value || grad_locations || grad_weights)) return;
   const Inputs in =
       softmax::with_normalizers(context, {value, shapes, starts, locations, weights, references});
@@ -74,27 +79,23 @@ void ms_deform_attn_backward(const Context& context, const Tensor& value, const 
   if (grad_locations || grad_weights)
     attending::write_point_gradients(context, in, grad, grad_locations, grad_weights);
 }
-CVOPS_KERNEL(ms_deform_attn_backward);
 
 // For sums in a fixed order, the launcher sorts the points' keys between these two.
-void ms_deform_attn_keys(const Context& context, const Tensor& grad_value, const Tensor& shapes,
-                         const Tensor& starts, const Tensor& locations, const Tensor& weights,
-                         const Tensor& references, const Tensor& keys, const Options& options) {
-  const Inputs in{grad_value, shapes,     starts, locations,
-                  weights,    references, {},     options.flag("in_pixels")};
+CVOPS_KERNEL(ms_deform_attn_keys, const Context& context, Arg<kFloat, 4> grad_value,
+             Arg<kInt64, 2> shapes, Arg<kInt64, 1> starts, Arg<kSameOrWorking, 6> locations,
+             Arg<kSameOrWorking, 5> weights, OptionalArg<kWorking, 4> references,
+             Arg<kInt32, 1> keys, bool in_pixels) {
+  const Inputs in{grad_value, shapes, starts, locations, weights, references, {}, in_pixels};
   binning::count(context, softmax::with_normalizers(context, in), {}, keys);
 }
-CVOPS_KERNEL(ms_deform_attn_keys);
 
-void ms_deform_attn_gather(const Context& context, const Tensor& grad_value, const Tensor& shapes,
-                           const Tensor& starts, const Tensor& locations, const Tensor& weights,
-                           const Tensor& references, const Tensor& grad, const Tensor& order,
-                           const Options& options) {
-  const Inputs in{grad_value, shapes,     starts, locations,
-                  weights,    references, {},     options.flag("in_pixels")};
+CVOPS_KERNEL(ms_deform_attn_gather, const Context& context, Arg<kFloat, 4> grad_value,
+             Arg<kInt64, 2> shapes, Arg<kInt64, 1> starts, Arg<kSameOrWorking, 6> locations,
+             Arg<kSameOrWorking, 5> weights, OptionalArg<kWorking, 4> references,
+             Arg<kSame, 3, 4> grad, Arg<kInt64, 1> order, bool in_pixels) {
+  const Inputs in{grad_value, shapes, starts, locations, weights, references, {}, in_pixels};
   by_gathering(context, softmax::with_normalizers(context, in), grad, order);
 }
-CVOPS_KERNEL(ms_deform_attn_gather);
 
 }  // namespace
 }  // namespace cvops::cuda

@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from cvops.backends.common.attention import _launcher
-from cvops.backends.cuda import backend, module
+from cvops.backends.cuda import backend, library
 from cvops.backends.cuda.attention._fixed_order import needs_fixed_order, value_gradient
 
 
@@ -39,7 +39,7 @@ def _refuse(
         return "it takes fewer than 2^28 pixels an image, and 2^32 elements of its value or result"
     if (pixels + levels) * heads >= 2**30 or queries * heads * levels * points >= 2**30:
         return "it takes fewer than 2^30 points an image, and as many pixels times heads"
-    if levels > (most := module().attention_max_levels) or channels >= 2**18:
+    if levels > (most := library().constants["attention_max_levels"]) or channels >= 2**18:
         return f"it takes up to {most} levels, and fewer than 2^18 channels a head"
     return None
 

@@ -224,16 +224,14 @@ int64_t suppress(const Context& context, const Tensor& boxes, const Tensor& orde
   return count;
 }
 
-// Returns how many of `kept` it filled, which is the one synchronisation.
-int64_t nms(const Context& context, const Tensor& boxes, const Tensor& order, const Tensor& classes,
-            const Tensor& kept, const Options& options) {
-  int64_t count;
+// `count` is how many of `kept` it filled. Reading it is the one synchronisation.
+CVOPS_KERNEL(nms, const Context& context, Arg<kWideFloat, 2> boxes, Arg<kInt64, 1> order,
+             OptionalArg<kInt64, 1> classes, Arg<kInt64, 1> kept, CriterionOptions options,
+             int64_t& count) {
   with_box_type(boxes, [&](auto box) {
     count = suppress(context, boxes, order, classes, Criterion<decltype(box)>(options), kept);
   });
-  return count;
 }
-CVOPS_KERNEL(nms);
 
 }  // namespace
 }  // namespace cvops::cuda

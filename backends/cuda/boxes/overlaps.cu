@@ -79,10 +79,9 @@ void launch_overlaps(const Context& context, const Problem<Box>& p, bool aligned
   launch(context, of_tiles<Box>, {ceil_div(p.rows, kRows) * across, kThreads}, p, unsigned(across));
 }
 
-void box_overlaps(const Context& context, const Tensor& first, const Tensor& second,
-                  const Tensor& output, const Options& options) {
-  const int option = options.integer("box_option");
-  const bool of_union = options.flag("of_union");
+CVOPS_KERNEL(box_overlaps, const Context& context, Arg<kWideFloat, 2> first, Arg<kSame, 2> second,
+             Arg<kFloat, 1, 2> output, int64_t box_option, bool of_union) {
+  const int option = box_option;
   with_box_type(first, [&](auto box) {
     using A = typename decltype(box)::A;
     const Problem<decltype(box)> problem{first.data<A>(), second.data<A>(), first.sizes[0],
@@ -91,7 +90,6 @@ void box_overlaps(const Context& context, const Tensor& first, const Tensor& sec
     launch_overlaps(context, problem, output.dims == 1);
   });
 }
-CVOPS_KERNEL(box_overlaps);
 
 }  // namespace
 }  // namespace cvops::cuda

@@ -45,13 +45,12 @@ void test_points(const Context& context, const Tensor& points, const Tensor& box
 }
 
 // The result is (B, N, K) for every box, or (B, N) for the first.
-void points_in_boxes(const Context& context, const Tensor& points, const Tensor& boxes,
-                     const Tensor& result) {
+CVOPS_KERNEL(points_in_boxes, const Context& context, Arg<kWideFloat, 3> points,
+             Arg<kSame, 3> boxes, Arg<kInt32, 2, 3> result) {
   with_working_type(points.dtype, [&](auto number) {
     test_points<decltype(number)>(context, points, boxes, result);
   });
 }
-CVOPS_KERNEL(points_in_boxes);
 
 constexpr int kThreads = 1024, kPointsAThread = 8, kChunk = kThreads * kPointsAThread;
 
@@ -136,8 +135,8 @@ __global__ __launch_bounds__(kThreads) void list_points(Scene<A> scene, int64_t 
     result[i] = found ? result[i % found] : -1;
 }
 
-void points_of_boxes(const Context& context, const Tensor& planes, const Tensor& boxes,
-                     const Tensor& result) {
+CVOPS_KERNEL(points_of_boxes, const Context& context, Arg<kWideFloat, 3> planes,
+             Arg<kSame, 3> boxes, Arg<kInt64, 3> result) {
   with_working_type(planes.dtype, [&](auto number) {
     using A = decltype(number);
     launch(context, list_points<A>, {boxes.sizes[0] * boxes.sizes[1], kThreads}, Scene<A>(planes),
@@ -145,7 +144,6 @@ void points_of_boxes(const Context& context, const Tensor& planes, const Tensor&
            result.data<int64_t>(), int(result.sizes[2]));
   });
 }
-CVOPS_KERNEL(points_of_boxes);
 
 template <typename A>
 struct Pooling {
@@ -236,9 +234,9 @@ __global__ __launch_bounds__(kThreads) void list_pairs(const __grid_constant__ P
 
 // Runs twice. Without `points` and `cells`, it gives each box's number of pairs in `ends`; with
 // them, `ends` has the running totals. `counts` is (K, x, y, z).
-void points_of_box_cells(const Context& context, const Tensor& planes, const Tensor& boxes,
-                         const Tensor& counts, const Tensor& ends, const Tensor& points,
-                         const Tensor& cells, const Options& options) {
+CVOPS_KERNEL(points_of_box_cells, const Context& context, Arg<kWideFloat, 2> planes,
+             Arg<kSame, 2> boxes, Arg<kInt32, 4> counts, Arg<kInt64, 1> ends,
+             OptionalArg<kInt64, 1> points, OptionalArg<kInt64, 1> cells, int64_t most) {
   if (!points) fill_with_zeros(context, counts);
   with_working_type(planes.dtype, [&](auto number) {
     using A = decltype(number);
@@ -246,14 +244,13 @@ void points_of_box_cells(const Context& context, const Tensor& planes, const Ten
            Pooling<A>{Scene<A>(planes),
                       boxes.data<A>(),
                       {counts.sizes[1], counts.sizes[2], counts.sizes[3]},
-                      int(options.integer("most")),
+                      int(most),
                       counts.data<int>(),
                       ends.data<int64_t>(),
                       points.data<int64_t>(),
                       cells.data<int64_t>()});
   });
 }
-CVOPS_KERNEL(points_of_box_cells);
 
 }  // namespace
 }  // namespace cvops::cuda

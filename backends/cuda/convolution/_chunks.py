@@ -12,7 +12,7 @@ from cvops.backends.common.convolution._launcher import Problem
 from cvops.backends.common.core.native import as_aligned, as_geometry
 from cvops.registry.tensors import memory_format_of
 
-# The options of `Part` in chunk.cuh.
+# `PartOptions` in chunk.cuh.
 Chunk = dict[str, int]
 
 
@@ -24,7 +24,7 @@ class Chunks:
     """
 
     def __init__(self, problem: Problem, elements: int) -> None:
-        input, offset, mask, weight = problem[:4]
+        input, offset, mask, weight = problem.input, problem.offset, problem.mask, problem.weight
         self.groups = problem.groups
         (self.batch, self.channels, *sides), self.outputs = input.shape, weight.shape[0]
         self.depth = weight.numel() // self.outputs  # the columns of a group

@@ -15,15 +15,12 @@ namespace cvops::cuda::conv {
 
 using namespace cvops::conv;
 
-// Which chunk it is, and its views of whole tensors.
-struct Part {
-  int64_t first_image, images, first_position, positions;
+// Which chunk it is.
+CVOPS_OPTIONS(PartOptions, { int64_t first_image, images, first_position, positions; });
 
-  explicit Part(const Options& options)
-      : first_image(options.integer("first_image")),
-        images(options.integer("images")),
-        first_position(options.integer("first_position")),
-        positions(options.integer("positions")) {}
+// A chunk's views of whole tensors.
+struct Part : PartOptions {
+  explicit Part(const PartOptions& options) : PartOptions(options) {}
 
   bool is_first() const { return first_image == 0 && first_position == 0; }
 
@@ -240,8 +237,7 @@ void with_pack(const Chunk<T, Rank>& chunk, const Tensor& input, const Body& bod
 // Offset and mask are contiguous.
 template <typename Body>
 void with_chunk(const Tensor& input, const Tensor& offset, const Tensor& mask, const Tensor& weight,
-                const Options& options, const Body& body) {
-  const Part part(options);
+                const ShapeOptions& options, const Part& part, const Body& body) {
   with_float_type(input.dtype, [&](auto value) {
     with_shape(input, offset, weight, options, [&](const auto& shape) {
       using ShapeType = std::decay_t<decltype(shape)>;

@@ -29,71 +29,72 @@ Tensor as_rows(const Tensor& matrix, const Tensor& band) {
 
 // ---- Forward
 
-void deform_conv_sample(const Context& context, const Tensor& input, const Tensor& offset,
-                        const Tensor& mask, const Tensor& weight, const Tensor& bias,
-                        const Tensor& pixels, const Tensor& matrices, const Tensor& columns,
-                        const Options& options) {
-  const Part part(options);
-  const int spare = options.integer("spare_columns");
+CVOPS_KERNEL(deform_conv_sample, const Context& context, Arg<kFloat, 4, 5> input,
+             Arg<kSameOrWorking, 4, 5> offset, OptionalArg<kSameOrWorking, 4, 5> mask,
+             Arg<kSame, 4, 5> weight, OptionalArg<kSame, 1> bias, OptionalArg<kSame, 1> pixels,
+             Arg<kSame, 3> matrices, Arg<kSame, 3> columns, int64_t spare_columns,
+             ShapeOptions options, PartOptions part_options) {
+  const Part part(part_options);
+  const int spare = spare_columns;
   load_operands(context, part, input, weight, bias, pixels, matrices, spare);
-  with_chunk(input, offset, mask, weight, options, [&](const auto& chunk) {
+  with_chunk(input, offset, mask, weight, options, part, [&](const auto& chunk) {
     launch_sampling(context, chunk, part.rows_of(input, pixels), columns, spare);
   });
 }
-CVOPS_KERNEL(deform_conv_sample);
 
-void deform_conv_write(const Context& context, const Tensor& products, const Tensor& bias,
-                       const Tensor& output, const Options& options) {
-  const Tensor band = Part(options).band_of(output);
+CVOPS_KERNEL(deform_conv_write, const Context& context, Arg<kFloat, 3> products,
+             OptionalArg<kSame, 1> bias, Arg<kSame, 4, 5> output, PartOptions part_options) {
+  const Tensor band = Part(part_options).band_of(output);
   transpose(context, as_rows(products, band), band, bias);
 }
-CVOPS_KERNEL(deform_conv_write);
 
-void deform_conv_fused(const Context& context, const Tensor& input, const Tensor& offset,
-                       const Tensor& mask, const Tensor& weight, const Tensor& bias,
-                       const Tensor& output, const Options& options) {
-  fused::convolve(context, Shape<2>(input, offset, weight, options), input,
-                  options.flag("channels_last"), offset, mask, weight, bias, output);
+CVOPS_KERNEL(deform_conv_fused, const Context& context, Arg<kFloat32, 4> input,
+             Arg<kSame, 4> offset, OptionalArg<kSame, 4> mask, Arg<kSame, 4> weight,
+             OptionalArg<kSame, 1> bias, Arg<kSame, 4> output, bool channels_last,
+             ShapeOptions options) {
+  fused::convolve(context, Shape<2>(input, offset, weight, options), input, channels_last, offset,
+                  mask, weight, bias, output);
 }
-CVOPS_KERNEL(deform_conv_fused);
 CVOPS_CONSTANT(fused_conv_outputs, fused::kOutputs);
 CVOPS_CONSTANT(fused_conv_channels, fused::kOctet);
 
 // ---- Backward
 
 // `upstream`, if given, gets the chunk's rows of `grad`.
-void deform_conv_prepare(const Context& context, const Tensor& input, const Tensor& weight,
-                         const Tensor& grad, const Tensor& of_input, const Tensor& pixels,
-                         const Tensor& matrices, const Tensor& sums, const Tensor& upstream,
-                         const Options& options) {
-  const Part part(options);
+CVOPS_KERNEL(deform_conv_prepare, const Context& context, Arg<kFloat, 4, 5> input,
+             Arg<kSame, 4, 5> weight, Arg<kSame, 4, 5> grad, OptionalArg<kSame, 4, 5> of_input,
+             OptionalArg<kSame, 1> pixels, OptionalArg<kSame, 3> matrices,
+             OptionalArg<kWorking, 1> sums, OptionalArg<kSame, 3> upstream,
+             PartOptions part_options) {
+  const Part part(part_options);
   load_operands(context, part, input, weight, {}, pixels, matrices, 0);
   if (part.first_position == 0) fill_with_zeros(context, part.rows_of(of_input, sums));
   if (upstream) transpose(context, part.band_of(grad), as_rows(upstream, part.band_of(grad)));
 }
-CVOPS_KERNEL(deform_conv_prepare);
 
-void deform_conv_find_cells(const Context& context, const Tensor& input, const Tensor& offset,
-                            const Tensor& mask, const Tensor& weight, const Tensor& cells,
-                            const Options& options) {
-  with_chunk(input, offset, mask, weight, options,
+CVOPS_KERNEL(deform_conv_find_cells, const Context& context, Arg<kFloat, 4, 5> input,
+             Arg<kSameOrWorking, 4, 5> offset, OptionalArg<kSameOrWorking, 4, 5> mask,
+             Arg<kSame, 4, 5> weight, Arg<kInt32, 1> cells, ShapeOptions options,
+             PartOptions part_options) {
+  with_chunk(input, offset, mask, weight, options, Part(part_options),
              [&](const auto& chunk) { gathering::launch_finding(context, chunk, cells); });
 }
-CVOPS_KERNEL(deform_conv_find_cells);
 
 // Passes on the columns' gradient, and if asked leaves the columns in its place. Given `samples`
 // sorted by cell and each cell's start, the input's gradient is summed in a fixed order.
-void deform_conv_pull_back(const Context& context, const Tensor& input, const Tensor& offset,
-                           const Tensor& mask, const Tensor& weight, const Tensor& pixels,
-                           const Tensor& columns, const Tensor& samples, const Tensor& starts,
-                           const Tensor& sums, const Tensor& of_input, const Tensor& of_offset,
-                           const Tensor& of_mask, const Options& options) {
-  const Part part(options);
+CVOPS_KERNEL(deform_conv_pull_back, const Context& context, Arg<kFloat, 4, 5> input,
+             Arg<kSameOrWorking, 4, 5> offset, OptionalArg<kSameOrWorking, 4, 5> mask,
+             Arg<kSame, 4, 5> weight, OptionalArg<kSame, 1> pixels, Arg<kSame, 3> columns,
+             OptionalArg<kInt64, 1> samples, OptionalArg<kInt32, 1> starts,
+             OptionalArg<kWorking, 1> sums, OptionalArg<kSame, 4, 5> of_input,
+             OptionalArg<kSameOrWorking, 4, 5> of_offset, OptionalArg<kSameOrWorking, 4, 5> of_mask,
+             bool leave_columns, bool channels_last, ShapeOptions options,
+             PartOptions part_options) {
+  const Part part(part_options);
   const Tensor rows = part.rows_of(input, pixels), totals = part.rows_of(of_input, sums);
   const Tensor scattered = samples ? Tensor{} : totals;
-  const bool leave_columns = options.flag("leave_columns");
   bool is_last_band;
-  with_chunk(input, offset, mask, weight, options, [&](const auto& chunk) {
+  with_chunk(input, offset, mask, weight, options, part, [&](const auto& chunk) {
     if (samples) gathering::launch_gathering(context, chunk, columns, samples, starts, totals);
     if (scattered || of_offset || of_mask) {
       launch_pull_back(context, chunk, rows, columns, scattered, part.band_of(of_offset),
@@ -104,10 +105,9 @@ void deform_conv_pull_back(const Context& context, const Tensor& input, const Te
     is_last_band = part.first_position + part.positions == chunk.shape.positions;
   });
   if (!sums || !is_last_band) return;
-  options.flag("channels_last") ? narrow_floats(context, totals, part.rows_of(of_input, {}))
-                                : transpose(context, totals, part.planes_of(of_input));
+  channels_last ? narrow_floats(context, totals, part.rows_of(of_input, {}))
+                : transpose(context, totals, part.planes_of(of_input));
 }
-CVOPS_KERNEL(deform_conv_pull_back);
 
 }  // namespace
 }  // namespace cvops::cuda::conv

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cvops.backends.common.convolution._launcher import Problem, register
 from cvops.backends.common.core.native import as_dense, launch
-from cvops.backends.cuda import backend, module
+from cvops.backends.cuda import backend, library
 from cvops.backends.cuda.convolution._backward import gradients
 from cvops.backends.cuda.convolution._chunks import Chunk, Chunks
 from cvops.registry.tensors import in_nearest_format
@@ -73,13 +73,13 @@ def _multiply_and_transpose(
 
 
 def _is_better_fused(problem: Problem) -> bool:
-    input, weight = problem.input, problem.weight
-    if input.dtype != torch.float32 or weight.shape[0] > module().fused_conv_outputs:
+    input, weight, limits = problem.input, problem.weight, library().constants
+    if input.dtype != torch.float32 or weight.shape[0] > limits["fused_conv_outputs"]:
         return False
     positions, depth = input.shape[0] * problem.offset.shape[2:].numel(), weight.shape[1:].numel()
     return (
         (input.dim(), problem.groups) == (4, 1)
-        and input.shape[1] // problem.deform_groups % module().fused_conv_channels == 0
+        and input.shape[1] // problem.deform_groups % limits["fused_conv_channels"] == 0
         and (positions >= _FILLS_THE_GPU or depth <= _SHALLOW)
         and depth < 2**26
         and not _allows_tf32()
@@ -96,7 +96,8 @@ def _allows_tf32() -> bool:
 def _fused(problem: Problem, output: Tensor) -> None:
     """See fused.cuh."""
     input = in_nearest_format(problem.input)
-    others = (x if x is None else as_dense(x, input.dtype) for x in problem[1:5])
+    tensors = problem.offset, problem.mask, problem.weight, problem.bias
+    others = (x if x is None else as_dense(x, input.dtype) for x in tensors)
     layout = {"channels_last": not input.is_contiguous()}
     launch("deform_conv_fused", input, *others, output, **layout, **problem.options)
 

@@ -1,8 +1,10 @@
 // Copies between maps (N, C, H, W) and rows of channels. `slots` has each pixel's row, or -1.
-#include "common/convolution/masked.h"
-
+#include "cuda/core/portable.cuh"
 #include "cuda/core/rows.cuh"
 #include "cuda/core/warp.cuh"
+
+// These kernels are written once for both backends, on what the portable header supplies.
+#include "common/convolution/masked.h"
 
 namespace cvops::cuda {
 namespace {
@@ -49,8 +51,8 @@ __global__ __launch_bounds__(kWarps* kWarp) void gather(Maps m, Divisor tiles_a_
 }
 
 // Rows are padded with zeros to whole packs.
-void rows_of_pixels(const Context& context, const Tensor& maps, const Tensor& slots,
-                    const Tensor& rows) {
+CVOPS_KERNEL(rows_of_pixels, const Context& context, Arg<kFloat, 4> maps, Arg<kInt32, 1> slots,
+             Arg<kSame, 2> rows) {
   if (maps.numel() == 0) return;
   const Maps m(maps);
   const int64_t tiles_a_row = ceil_div(m.channels * size_of(maps.dtype), kTilePacks * kWidestLoad);
@@ -61,7 +63,6 @@ void rows_of_pixels(const Context& context, const Tensor& maps, const Tensor& sl
            slots.data<const int>(), rows.data<uint4>());
   });
 }
-CVOPS_KERNEL(rows_of_pixels);
 
 template <typename T>
 void scatter(const Context& context, Maps m, const T* rows, const int* slots, T* maps) {
@@ -82,14 +83,13 @@ void scatter(const Context& context, Maps m, const T* rows, const int* slots, T*
 }
 
 // A pixel with no row gets zeros.
-void pixels_of_rows(const Context& context, const Tensor& rows, const Tensor& slots,
-                    const Tensor& maps) {
+CVOPS_KERNEL(pixels_of_rows, const Context& context, Arg<kFloat, 2> rows, Arg<kInt32, 1> slots,
+             Arg<kSame, 4> maps) {
   with_float_type(maps.dtype, [&](auto stored) {
     using T = decltype(stored);
     scatter(context, Maps(maps), rows.data<const T>(), slots.data<const int>(), maps.data<T>());
   });
 }
-CVOPS_KERNEL(pixels_of_rows);
 
 }  // namespace
 }  // namespace cvops::cuda

@@ -118,10 +118,9 @@ void fill_bytes(const Context& context, const Tensor& tensor, int byte) {
 }
 
 namespace {
-void transposed(const Context& context, const Tensor& source, const Tensor& target) {
+CVOPS_KERNEL(transposed, const Context& context, Arg<kFloat, 3> source, Arg<kSame, 3> target) {
   transpose(context, source, target);
 }
-CVOPS_KERNEL(transposed);
 }  // namespace
 
 }  // namespace cvops::cuda

@@ -115,8 +115,10 @@ void launch_pass(const Context& context, const Pass<T, Order, Smooth>& pass,
 }
 
 // With a factor, the result is that times the activation's slope.
-void bias_act(const Context& context, const Tensor& input, const Tensor& bias, const Tensor& factor,
-              const Tensor& output, const Tensor& sums, const Options& options) {
+CVOPS_KERNEL(bias_act, const Context& context, Arg<kFloat> input,
+             OptionalArg<kSameOrWorking, 1> bias, OptionalArg<kSame> factor,
+             OptionalArg<kSame> output, OptionalArg<kWorking, 1, 3> sums, ActivationOptions options,
+             ScheduleOptions schedule_options) {
   with_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     const Activation<Working<T>> activation(options);
@@ -124,11 +126,10 @@ void bias_act(const Context& context, const Tensor& input, const Tensor& bias, c
       const Pass<T, decltype(order)::value, decltype(smooth)::value> pass{
           activation,       input.data<T>(),      factor.data<T>(),
           output.data<T>(), EitherWidth<T>(bias), sums.data<Working<T>>()};
-      launch_pass(context, pass, Schedule(input, options));
+      launch_pass(context, pass, Schedule(input, schedule_options));
     });
   });
 }
-CVOPS_KERNEL(bias_act);
 
 }  // namespace
 }  // namespace cvops::cuda

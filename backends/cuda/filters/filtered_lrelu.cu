@@ -1,6 +1,6 @@
 // A warp walks down a strip of the fine grid, on which each lane has four columns. A step makes
 // four rows of it, activates them and adds them to the results' sums, all in registers.
-#include "common/core/portable.h"
+#include "cuda/core/portable.cuh"
 #include "cuda/core/rows.cuh"
 #include "cuda/filters/filtered_lrelu.cuh"
 
@@ -90,9 +90,10 @@ int rows_for_a_warp(const Context& context, int64_t strips, int height) {
 }
 
 // With `grad`, `bias_grad` may be given too. Filters and biases are float32.
-void filtered_lrelu(const Context& context, const Tensor& input, const Tensor& filter_up,
-                    const Tensor& filter_down, const Tensor& bias, const Tensor& grad,
-                    const Tensor& result, const Tensor& bias_grad, const Options& options) {
+CVOPS_KERNEL(filtered_lrelu, const Context& context, Arg<kFloat & ~kFloat64, 4> input,
+             Arg<kFloat32, 1> filter_up, Arg<kFloat32, 1, 2> filter_down,
+             OptionalArg<kFloat32, 1> bias, OptionalArg<kSame, 4> grad, Arg<kSame, 4> result,
+             OptionalArg<kFloat32, 1> bias_grad, FilteredReluOptions options) {
   if (result.numel() == 0) return fill_with_zeros(context, bias_grad);
   const auto shared =
       FilteredRelu<float>::of(input, filter_up, filter_down, bias, grad, result, options);
@@ -133,7 +134,6 @@ void filtered_lrelu(const Context& context, const Tensor& input, const Tensor& f
     totals[thread / kWarp] = sum_in_warp(sum);
   });
 }
-CVOPS_KERNEL(filtered_lrelu);
 
 }  // namespace
 }  // namespace cvops::cuda

@@ -187,8 +187,8 @@ bool try_forms(const Context& context, const Problem<T>& p) {
   return (try_form<Forms>(context, p) || ...);
 }
 
-void upfirdn2d(const Context& context, const Tensor& input, const Tensor& filter,
-               const Tensor& output, const Options& options) {
+CVOPS_KERNEL(upfirdn2d, const Context& context, Arg<kFloat, 4> input, Arg<kWorking, 1, 2> filter,
+             Arg<kSame, 4> output, resampling::ResamplingOptions options) {
   if (output.numel() == 0) return;
   with_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
@@ -209,7 +209,6 @@ void upfirdn2d(const Context& context, const Tensor& input, const Tensor& filter
                   p.x.outputs * p.unit);
   });
 }
-CVOPS_KERNEL(upfirdn2d);
 
 }  // namespace
 }  // namespace cvops::cuda

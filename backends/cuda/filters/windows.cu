@@ -335,9 +335,10 @@ void run_passes(const Context& context, const Windows& w, const Tensor& fine, co
 
 // All dense, and of the first's dtype. Each of the last three that is given is the derivative by
 // one of the three before, of which one that nothing reads may be absent.
-void window_sums(const Context& context, const Tensor& like, const Tensor& fine,
-                 const Tensor& weights, const Tensor& coarse, const Tensor& mixed,
-                 const Tensor& matched, const Tensor& spread, const Options& options) {
+CVOPS_KERNEL(window_sums, const Context& context, Arg<kFloat> like, OptionalArg<kSame, 4> fine,
+             OptionalArg<kSame, 4> weights, OptionalArg<kSame, 4> coarse,
+             OptionalArg<kSame, 4> mixed, OptionalArg<kSame, 4> matched,
+             OptionalArg<kSame, 4> spread, WindowsOptions options) {
   if (!(mixed || matched || spread)) return;
   const Windows w(fine ? fine : mixed, weights ? weights : matched, options);
   if (w.groups == 0 || w.height == 0 || w.width == 0) return;
@@ -354,7 +355,6 @@ void window_sums(const Context& context, const Tensor& like, const Tensor& fine,
     run(run_passes<T>);
   });
 }
-CVOPS_KERNEL(window_sums);
 
 }  // namespace
 }  // namespace cvops::cuda

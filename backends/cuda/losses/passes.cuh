@@ -48,7 +48,7 @@ int64_t resident_blocks(const Context& context, Kernel kernel, size_t shared_byt
 template <typename Loss>
 void forward(const Context& context, const Tensor& input, const Tensor& target,
              const Tensor& weight, const Tensor& sums, const Tensor& output,
-             const Options& options) {
+             const LossOptions& options) {
   with_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     const Problem<T> problem(input, target, weight, options);
@@ -63,7 +63,7 @@ void forward(const Context& context, const Tensor& input, const Tensor& target,
 template <typename Loss>
 void backward(const Context& context, const Tensor& input, const Tensor& target,
               const Tensor& weight, const Tensor& grad, const Tensor& grad_input,
-              const Options& options) {
+              const LossOptions& options) {
   with_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     const Ends<T> ends{grad.data<T>(), grad.dims == 0, grad_input.data<T>(), nullptr};

@@ -157,8 +157,8 @@ void read_as_rows(const Context& context, const Tensor& features, Terms<float> t
          unsigned(tiles));
 }
 
-void gather_points(const Context& context, const Tensor& features, const Tensor& indices,
-                   const Tensor& weight, const Tensor& output) {
+CVOPS_KERNEL(gather_points, const Context& context, Arg<kFloat, 3> features,
+             Arg<kInt32, 2, 3> indices, OptionalArg<kWorking, 3> weight, Arg<kSame, 3> output) {
   if (output.numel() == 0) return;
   with_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
@@ -181,7 +181,6 @@ void gather_points(const Context& context, const Tensor& features, const Tensor&
            features.data<const T>(), terms, output.data<T>(), unsigned(strips), share, has_table);
   });
 }
-CVOPS_KERNEL(gather_points);
 
 constexpr int kAdders = 256, kRun = 8, kMostQuads = 16, kMostResults = 512;
 
@@ -247,11 +246,12 @@ struct OrderedTerms {
   }
 };
 
-void scatter_to_points(const Context& context, const Tensor& grad, const Tensor& indices,
-                       const Tensor& weight, const Tensor& result, const Options& options) {
+CVOPS_KERNEL(scatter_to_points, const Context& context, Arg<kFloat, 3> grad,
+             Arg<kInt32, 2, 3> indices, OptionalArg<kWorking, 3> weight, Arg<kSame, 3> result,
+             bool deterministic) {
   if (result.numel() == 0 || indices.numel() == 0) return fill_with_zeros(context, result);
   const int64_t clouds = grad.sizes[0], channels = grad.sizes[1], points = result.sizes[2];
-  const bool is_ordered = needs_fixed_order(options, grad.dtype, indices.numel());
+  const bool is_ordered = needs_fixed_order(deterministic, grad.dtype, indices.numel());
   const int64_t all_quads = ceil_div(channels, 4);
   Tensor sums = Tensor::dense(working_dtype(grad.dtype),
                               {clouds, points, is_ordered ? channels : 4 * all_quads});
@@ -278,7 +278,6 @@ void scatter_to_points(const Context& context, const Tensor& grad, const Tensor&
   });
   transpose(context, sums.narrow(2, 0, channels), result);
 }
-CVOPS_KERNEL(scatter_to_points);
 
 // Here channels come last: features (B, N, C) and grad (B, M, C). A few lanes share a term.
 template <typename T>
@@ -303,14 +302,13 @@ void multiply_rows(const Context& context, const Tensor& features, const Tensor&
   });
 }
 
-void weight_gradient(const Context& context, const Tensor& features, const Tensor& indices,
-                     const Tensor& grad, const Tensor& sums) {
+CVOPS_KERNEL(weight_gradient, const Context& context, Arg<kFloat, 3> features,
+             Arg<kInt32, 3> indices, Arg<kSame, 3> grad, Arg<kWorking, 3> sums) {
   with_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
     multiply_rows(context, features, indices, grad.data<const T>(), sums.data<Working<T>>());
   });
 }
-CVOPS_KERNEL(weight_gradient);
 
 }  // namespace
 }  // namespace cvops::cuda

@@ -39,11 +39,10 @@ void search(const Context& context, const Tensor& points, const Tensor& queries,
   point_ends ? search_part(0, 0) : curve::for_each_part(points, search_part);
 }
 
-void nearest_points(const Context& context, const Tensor& points, const Tensor& queries,
-                    const Tensor& indices, const Tensor& squares) {
+CVOPS_KERNEL(nearest_points, const Context& context, Arg<kWideFloat, 3> points,
+             Arg<kSame, 3> queries, Arg<kInt32, 3> indices, Arg<kSame, 3> squares) {
   search(context, points, queries, {}, {}, indices, squares, 0, 0);
 }
-CVOPS_KERNEL(nearest_points);
 
 // The running totals of counts that may be wrong, with a spare entry so that there is memory.
 Tensor ends_of(const Context& context, const Tensor& counts) {
@@ -68,13 +67,13 @@ Tensor ends_of(const Context& context, const Tensor& counts) {
   return ends.narrow(0, 0, count);
 }
 
-void ball_query(const Context& context, const Tensor& points, const Tensor& centres,
-                const Tensor& point_counts, const Tensor& centre_counts, const Tensor& hits,
-                const Options& options) {
+CVOPS_KERNEL(ball_query, const Context& context, Arg<kWideFloat, 2, 3> points,
+             Arg<kSame, 2, 3> centres, OptionalArg<kInt64, 1> point_counts,
+             OptionalArg<kInt64, 1> centre_counts, Arg<kInt32, 2, 3> hits, double inner,
+             double outer) {
   search(context, points, centres, ends_of(context, point_counts), ends_of(context, centre_counts),
-         hits, {}, options.number("inner"), options.number("outer"));
+         hits, {}, inner, outer);
 }
-CVOPS_KERNEL(ball_query);
 
 }  // namespace
 }  // namespace cvops::cuda

@@ -8,8 +8,8 @@
 namespace cvops::cuda {
 
 // Small sums always have a fixed order, as gradcheck demands.
-inline bool needs_fixed_order(const Options& options, Dtype dtype, int64_t terms) {
-  return options.flag("deterministic") || dtype == Dtype::float64 || terms <= 1 << 13;
+inline bool needs_fixed_order(bool deterministic, Dtype dtype, int64_t terms) {
+  return deterministic || dtype == Dtype::float64 || terms <= 1 << 13;
 }
 
 // Into zeros, (groups, channels). terms.group(term) may be out of range, which drops the term;

@@ -25,15 +25,14 @@ bool copy_as(const Context& context, const Tensor& features, Indices rows, const
   return true;
 }
 
-void gather_rows(const Context& context, const Tensor& features, const Tensor& indices,
-                 const Tensor& output) {
+CVOPS_KERNEL(gather_rows, const Context& context, Arg<kAnyDtype, 2> features,
+             Arg<kIndex, 1> indices, Arg<kSame, 2> output) {
   const Indices rows(indices);
   copy_as<uint4>(context, features, rows, output) ||
       copy_as<unsigned>(context, features, rows, output) ||
       copy_as<uint16_t>(context, features, rows, output) ||
       copy_as<uint8_t>(context, features, rows, output);
 }
-CVOPS_KERNEL(gather_rows);
 
 template <typename T>
 struct Members {
@@ -156,11 +155,12 @@ void find_maxima_or_zeros(const Context& context, Members<T> members, const Tens
 // Into `sums`, which may be the results themselves or wider. With counts, they become means.
 template <typename T, typename S>
 void add(const Context& context, Members<T> members, Indices counts, const Tensor& sums,
-         Working<T>* results, const Options& options) {
+         Working<T>* results, const ReductionOptions& options) {
   const int64_t channels = members.channels;
   S* totals = sums.data<S>();
   fill_with_zeros(context, sums);
-  if (needs_fixed_order(options, sizeof(T) == 8 ? Dtype::float64 : Dtype::float32, members.rows)) {
+  if (needs_fixed_order(options.deterministic, sizeof(T) == 8 ? Dtype::float64 : Dtype::float32,
+                        members.rows)) {
     add_in_order(context, members, members.rows, totals, members.group_count, channels);
   } else if constexpr (sizeof(T) < 8) {
     reduce_atomically<Sum<S>>(context, members, totals);
@@ -175,9 +175,9 @@ void add(const Context& context, Members<T> members, Indices counts, const Tenso
 
 template <typename T>
 void reduce(const Context& context, Members<T> members, Indices counts, const Tensor& reduced,
-            const Options& options) {
+            const ReductionOptions& options) {
   using A = Working<T>;
-  const Reduction kind = reduction_in(options);
+  const Reduction kind = options.kind;
   if (kind == Reduction::max_or_zero) return find_maxima_or_zeros(context, members, reduced);
   A* results = reduced.data<A>();
   if (kind == Reduction::max) {
@@ -186,7 +186,7 @@ void reduce(const Context& context, Members<T> members, Indices counts, const Te
     return reduce_atomically<Maximum<A>>(context, members, results);
   }
   if constexpr (std::is_same_v<T, float>) {
-    if (options.flag("wide")) {
+    if (options.wide) {
       Tensor sums = Tensor::dense(Dtype::float64, {reduced.numel()});
       context.allocate({&sums});
       return add<T, double>(context, members, counts, sums, results, options);
@@ -197,15 +197,18 @@ void reduce(const Context& context, Members<T> members, Indices counts, const Te
 
 // `reduced` has the working dtype, but for max_or_zero the features'. With counts, sums become
 // means.
-void reduce_rows(const Context& context, const Tensor& features, const Tensor& groups,
-                 const Tensor& counts, const Tensor& reduced, const Options& options) {
+CVOPS_KERNEL(reduce_rows, const Context& context, Arg<kFloat, 2> features, Arg<kIndex, 1> groups,
+             OptionalArg<kIndex, 1> counts, Arg<kSameOrWorking, 2> reduced,
+             ReductionOptions options) {
+  const bool is_narrowed = options.kind == Reduction::max_or_zero;
+  if (reduced.dtype != (is_narrowed ? features.dtype : working_dtype(features.dtype)))
+    reject("reduce_rows: reduced has the dtype of another kind of reduction");
   if (reduced.numel() == 0) return;
   with_float_type(features.dtype, [&](auto stored) {
     const Members<decltype(stored)> members(features, groups, reduced);
     reduce(context, members, Indices(counts), reduced, options);
   });
 }
-CVOPS_KERNEL(reduce_rows);
 
 // One atomic finds both a maximum and its first row: the value's bits lie above the row's,
 // reversed. float64 has no room for that, so its maxima are found first.
@@ -248,17 +251,16 @@ void route(const Context& context, Members<T> members, const T* grad, T* routed,
   });
 }
 
-void route_to_maxima(const Context& context, const Tensor& features, const Tensor& groups,
-                     const Tensor& grad, const Tensor& routed, const Options& options) {
+CVOPS_KERNEL(route_to_maxima, const Context& context, Arg<kFloat, 2> features,
+             Arg<kIndex, 1> groups, Arg<kSame, 2> grad, Arg<kSame, 2> routed, Reduction kind) {
   if (grad.numel() == 0) return fill_with_zeros(context, routed);
   if (features.sizes[0] > UINT_MAX) reject("a maximum is of 2^32 rows or more; split the batch");
   with_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
     route(context, Members<T>(features, groups, grad), grad.data<const T>(), routed.data<T>(),
-          reduction_in(options) == Reduction::max);
+          kind == Reduction::max);
   });
 }
-CVOPS_KERNEL(route_to_maxima);
 
 }  // namespace
 }  // namespace cvops::cuda

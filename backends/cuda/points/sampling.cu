@@ -7,7 +7,8 @@
 namespace cvops::cuda {
 namespace {
 
-void sample_points(const Context& context, const Tensor& cloud, const Tensor& picks) {
+CVOPS_KERNEL(sample_points, const Context& context, Arg<kWideFloat, 3> cloud,
+             Arg<kInt32, 2> picks) {
   const int64_t count = cloud.sizes[1], columns = cloud.sizes[2], rows = cloud.sizes[0] * count;
   if (picks.numel() == 0 || count == 0) return fill_with_zeros(context, picks);
   if (cloud.dtype == Dtype::float32 && columns <= 3) {
@@ -25,16 +26,15 @@ void sample_points(const Context& context, const Tensor& cloud, const Tensor& pi
              picks, any::team_for(context, cloud));
   });
 }
-CVOPS_KERNEL(sample_points);
 
-void sample_by_distances(const Context& context, const Tensor& distances, const Tensor& picks) {
+CVOPS_KERNEL(sample_by_distances, const Context& context, Arg<kFloat, 3> distances,
+             Arg<kInt32, 2> picks) {
   if (picks.numel() == 0 || distances.numel() == 0) return fill_with_zeros(context, picks);
   with_float_type(distances.dtype, [&](auto stored) {
     using T = decltype(stored);
     any::run(context, any::Matrix<T>{distances.data<T>(), distances.sizes[1]}, picks);
   });
 }
-CVOPS_KERNEL(sample_by_distances);
 
 }  // namespace
 }  // namespace cvops::cuda

@@ -33,14 +33,13 @@ void blend(const Context& context, const Tensor& input, const Working<T>* angles
   });
 }
 
-void blend_orientations(const Context& context, const Tensor& input, const Tensor& angles,
-                        const Tensor& output, const Options& options) {
+CVOPS_KERNEL(blend_orientations, const Context& context, Arg<kFloat, 4> input,
+             Arg<kWorking, 1> angles, Arg<kSame, 4> output, bool is_backward) {
   with_float_type(input.dtype, [&](auto stored) {
     using T = decltype(stored);
-    blend<T>(context, input, angles.data<Working<T>>(), output.data<T>(), options.flag("backward"));
+    blend<T>(context, input, angles.data<Working<T>>(), output.data<T>(), is_backward);
   });
 }
-CVOPS_KERNEL(blend_orientations);
 
 // Filters are (P, Q, L), their turned copies (P, R, Q, L), and indices (L, R). Real ones are small,
 // so what counts is the chain of loads that wait for each other.
@@ -99,15 +98,13 @@ void turn(const Context& context, const Tensor& filters, Indices indices, const 
   });
 }
 
-void active_rotated_filter(const Context& context, const Tensor& filters, const Tensor& indices,
-                           const Tensor& turned, const Options& options) {
+CVOPS_KERNEL(active_rotated_filter, const Context& context, Arg<kFloat, 5> filters,
+             Arg<kIndex, 4> indices, Arg<kSame, 4> turned, bool is_backward) {
   with_float_type(filters.dtype, [&](auto stored) {
-    const auto run =
-        options.flag("backward") ? add_turned<decltype(stored)> : turn<decltype(stored)>;
+    const auto run = is_backward ? add_turned<decltype(stored)> : turn<decltype(stored)>;
     run(context, filters, Indices(indices), turned);
   });
 }
-CVOPS_KERNEL(active_rotated_filter);
 
 }  // namespace
 }  // namespace cvops::cuda

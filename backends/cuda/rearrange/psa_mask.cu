@@ -113,7 +113,7 @@ __global__ __launch_bounds__(kThreads) void move_squares(const Layout layout, un
 
 template <bool Backward>
 void move(const Context& context, const Tensor& windows, const Tensor& result,
-          const Options& options) {
+          const psa::LayoutOptions& options) {
   const Layout layout(windows, options);
   if (Backward) fill_with_zeros(context, windows);
   const int64_t across = ceil_div(layout.width, kSide);
@@ -127,10 +127,15 @@ void move(const Context& context, const Tensor& windows, const Tensor& result,
   });
 }
 
-constexpr auto psa_mask_forward = move<false>;
-constexpr auto psa_mask_backward = move<true>;
-CVOPS_KERNEL(psa_mask_forward);
-CVOPS_KERNEL(psa_mask_backward);
+CVOPS_KERNEL(psa_mask_forward, const Context& context, Arg<kFloat, 4> input, Arg<kSame, 4> output,
+             psa::LayoutOptions options) {
+  move<false>(context, input, output, options);
+}
+
+CVOPS_KERNEL(psa_mask_backward, const Context& context, Arg<kFloat, 4> grad_input,
+             Arg<kSame, 4> grad, psa::LayoutOptions options) {
+  move<true>(context, grad_input, grad, options);
+}
 
 }  // namespace
 }  // namespace cvops::cuda

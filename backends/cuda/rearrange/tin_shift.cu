@@ -29,9 +29,9 @@ __global__ __launch_bounds__(kThreads) void copy_pieces(const shifting::Blocks b
   }
 }
 
-void tin_shift(const Context& context, const Tensor& input, const Tensor& shift,
-               const Tensor& output, const Options& options) {
-  const shifting::Blocks blocks(input, shift, options);
+CVOPS_KERNEL(tin_shift, const Context& context, Arg<kFloat, 4> input, Arg<kIndex, 2> shift,
+             Arg<kSame, 4> output, int64_t direction) {
+  const shifting::Blocks blocks(input, shift, direction);
   const auto copy_as = [&](auto word) {
     using Word = decltype(word);
     const int64_t pieces = ceil_div<int64_t>(blocks.bytes / sizeof(Word), kWarp * kWordsAThread);
@@ -45,7 +45,6 @@ void tin_shift(const Context& context, const Tensor& input, const Tensor& shift,
   if (alignment % 4 == 0) return copy_as(unsigned{});
   copy_as(uint16_t{});
 }
-CVOPS_KERNEL(tin_shift);
 
 }  // namespace
 }  // namespace cvops::cuda

@@ -1,3 +1,6 @@
+#include "cuda/roi/precise_bins.cuh"
+
+// These kernels are written once for both backends, on what the header above supplies.
 #include "common/roi/border.h"
 #include "common/roi/feature_taps.h"
 #include "common/roi/levels.h"

@@ -1,7 +1,7 @@
 // How a GPU shares out the bins of common/roi/precise.h.
 #pragma once
 
-#include "common/core/portable.h"
+#include "cuda/core/portable.cuh"
 #include "cuda/core/rows.cuh"
 
 namespace cvops::cuda {

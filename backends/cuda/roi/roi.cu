@@ -81,15 +81,14 @@ Tensor through_rows(const Context& context, const Tensor& maps, const Tensor& ro
 
 // ---- The passes
 
-void roi_forward(const Context& context, const Tensor& input, const Tensor& rois,
-                 const Tensor& offset, const Tensor& output, const Options& options) {
+CVOPS_KERNEL(roi_forward, const Context& context, Arg<kFloat, 4> input, Arg<kWorking, 2> rois,
+             OptionalArg<kWorking, 4> offset, Arg<kSame, 4> output, roi::Options options) {
   roi::Problem problem(input, rois, offset, options);
   Tensor turns = problem.shape_of_turns(), rows = shape_of_input_rows(input, problem);
   context.allocate({&turns, &rows});
   write_turns(context, problem, turns);
   sampling::write_result(context, through_rows(context, input, rows), problem, output);
 }
-CVOPS_KERNEL(roi_forward);
 
 // A thread block's share of the channels makes one term.
 Tensor shape_of_offset_terms(const Tensor& input, bool has_rows, const roi::Shape& shape) {
@@ -97,9 +96,10 @@ Tensor shape_of_offset_terms(const Tensor& input, bool has_rows, const roi::Shap
   return Tensor::dense(working_dtype(input.dtype), {std::min(shares, 1024), shape.bins(), 2});
 }
 
-void roi_backward(const Context& context, const Tensor& input, const Tensor& rois,
-                  const Tensor& offset, const Tensor& given_grad, const Tensor& grad_input,
-                  const Tensor& grad_offset, const Options& options) {
+CVOPS_KERNEL(roi_backward, const Context& context, Arg<kFloat, 4> input, Arg<kWorking, 2> rois,
+             OptionalArg<kWorking, 4> offset, Arg<kSame, 4> given_grad,
+             OptionalArg<kSame, 4> grad_input, OptionalArg<kWorking, 4> grad_offset,
+             roi::Options options) {
   roi::Problem problem(input, rois, offset, options);
   const roi::Shape& shape = problem.shape;
   const bool of_input = grad_input.numel() > 0,
@@ -135,7 +135,6 @@ void roi_backward(const Context& context, const Tensor& input, const Tensor& roi
   }
   if (of_input) tiling::write_input_gradient(context, problem, grad, winners, room, grad_input);
 }
-CVOPS_KERNEL(roi_backward);
 
 }  // namespace
 }  // namespace cvops::cuda

@@ -94,13 +94,13 @@ __global__ __launch_bounds__(kComparingThreads) void spoil_if_different(
 
 // The features' rows are whole, aligned packs. Mirrored, it is the gradient of a symmetric table's
 // features, whose rows may share sites if there are `owners`.
-void sparse_conv(const Context& context, const Tensor& features, const Tensor& weight,
-                 const Tensor& bias, const Tensor& table, const Tensor& order, const Tensor& owners,
-                 const Tensor& indices, const Tensor& expected_indices, const Tensor& output,
-                 const Options& options) {
+CVOPS_KERNEL(sparse_conv, const Context& context, Arg<kFloat, 2> features, Arg<kSame, 3> weight,
+             OptionalArg<kSame, 1> bias, Arg<kInt32, 2> table, OptionalArg<kInt32, 1> order,
+             OptionalArg<kInt32, 1> owners, OptionalArg<kIndex, 2> indices,
+             OptionalArg<kIndex, 2> expected_indices, Arg<kSame, 2> output, bool is_mirrored,
+             double busy_share) {
   if (output.numel() == 0) return;
   const int packs = features.sizes[1] * size_of(features.dtype) / kWidestLoad;
-  const bool is_mirrored = options.flag("mirrored");
   with_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
     const Gathered in{features.data<uint4>(), table.data<int>(),
@@ -116,8 +116,7 @@ void sparse_conv(const Context& context, const Tensor& features, const Tensor& w
                      int(output.sizes[1]),
                      is_mirrored};
     if (owners && packs) allow_for_shared_sites(context, features, table, owners, p);
-    convolve<T>(context, p, {weight, is_mirrored},
-                output.sizes[0] * options.number_or("busy_share", 1));
+    convolve<T>(context, p, {weight, is_mirrored}, output.sizes[0] * busy_share);
   });
   if (!indices) return;
   const int64_t blocks = std::min<int64_t>(ceil_div(indices.numel(), 4 * kComparingThreads),
@@ -125,7 +124,6 @@ void sparse_conv(const Context& context, const Tensor& features, const Tensor& w
   launch(context, spoil_if_different, {blocks, kComparingThreads}, Indices(indices),
          Indices(expected_indices), indices.numel(), output.data<uint16_t>(), output.bytes() / 2);
 }
-CVOPS_KERNEL(sparse_conv);
 
 }  // namespace
 }  // namespace cvops::cuda

@@ -1,7 +1,9 @@
 // What a dense grid still lacks once the owners' rows are in it.
-#include "common/sparse/dense.h"
-
+#include "cuda/core/portable.cuh"
 #include "cuda/sparse/shared_sites.cuh"
+
+// These kernels are written once for both backends, on what the portable header supplies.
+#include "common/sparse/dense.h"
 
 namespace cvops::cuda {
 namespace {
@@ -24,10 +26,11 @@ struct WriteSums {
 
 // With `owners`, a shared site's cell becomes the sum of its rows. A row whose site is out of range
 // makes the nearest cell NaN.
-void finish_sparse_cells(const Context& context, const Tensor& features, const Tensor& indices,
-                         const Tensor& owners, const Tensor& grid, const Options& options) {
+CVOPS_KERNEL(finish_sparse_cells, const Context& context, Arg<kFloat, 2> features,
+             Arg<kIndex, 2> indices, OptionalArg<kInt32, 1> owners, Arg<kSame, 3> grid,
+             sparse::GridOptions options) {
   if (features.numel() == 0 || grid.numel() == 0) return;
-  const sparse::Geometry g(indices, options, false);
+  const sparse::Geometry g(indices, options);
   const Cells cells(grid);
   if (owners) {
     Tensor room = Tensor::dense(Dtype::uint8, {features.bytes()});
@@ -43,7 +46,6 @@ void finish_sparse_cells(const Context& context, const Tensor& features, const T
     for (int64_t c = 0; c < channels; ++c) values.set(start + c * cells.channel_stride, NAN);
   });
 }
-CVOPS_KERNEL(finish_sparse_cells);
 
 }  // namespace
 }  // namespace cvops::cuda

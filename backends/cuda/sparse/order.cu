@@ -41,7 +41,8 @@ __global__ void make_keys(const int* table, int64_t rows, int taps,
   if (row < rows) keys[row] = mask, numbers[row] = row;
 }
 
-void order_sparse_rows(const Context& context, const Tensor& table, const Tensor& order) {
+CVOPS_KERNEL(order_sparse_rows, const Context& context, Arg<kInt32, 2> table,
+             Arg<kInt32, 1> order) {
   constexpr int kThreads = 128;
   const int64_t rows = table.sizes[0];
   const int taps = table.sizes[1], bits = std::min(taps, kWarp);
@@ -53,7 +54,6 @@ void order_sparse_rows(const Context& context, const Tensor& table, const Tensor
   check(cudaMemcpyAsync(order.address, pairs.values, order.bytes(), cudaMemcpyDeviceToDevice,
                         stream_of(context)));
 }
-CVOPS_KERNEL(order_sparse_rows);
 
 }  // namespace
 }  // namespace cvops::cuda

@@ -6,7 +6,7 @@
 
 #include <cooperative_groups.h>
 
-#include "common/core/portable.h"
+#include "cuda/core/portable.cuh"
 #include "cuda/core/warp.cuh"
 
 namespace cvops::cuda::shared_sites {

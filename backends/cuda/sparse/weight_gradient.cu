@@ -277,8 +277,8 @@ Variant<T> variant_for(int inputs, int outputs) {
 
 // The rows of `features` and `grad` are whole, aligned packs, and may be longer than the result's
 // sides.
-void sparse_weight_gradient(const Context& context, const Tensor& features, const Tensor& grad,
-                            const Tensor& table, const Tensor& result) {
+CVOPS_KERNEL(sparse_weight_gradient, const Context& context, Arg<kFloat, 2> features,
+             Arg<kSame, 2> grad, Arg<kInt32, 2> table, Arg<kSame, 3> result) {
   if (result.numel() == 0 || table.numel() == 0) return fill_with_zeros(context, result);
   const int taps = table.sizes[1], inputs = features.sizes[1], outputs = grad.sizes[1];
   with_float_type(features.dtype, [&](auto stored) {
@@ -305,7 +305,6 @@ void sparse_weight_gradient(const Context& context, const Tensor& features, cons
     add_shares(context, p, result);
   });
 }
-CVOPS_KERNEL(sparse_weight_gradient);
 
 }  // namespace
 }  // namespace cvops::cuda

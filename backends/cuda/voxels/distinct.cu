@@ -30,14 +30,15 @@ std::vector<Span> spans_of(const Context& context, Rows rows) {
   return spans;
 }
 
-// Fills the first entries of `first_rows` and `counts`, and returns how many, plus 2^32 if a cell
-// is below -1.
-int64_t distinct_rows(const Context& context, const Tensor& coors, const Tensor& group_of_row,
-                      const Tensor& first_rows, const Tensor& counts) {
+// Fills the first entries of `first_rows` and `counts`, as many as are `distinct`.
+// `is_signed` says whether a cell is below -1.
+CVOPS_KERNEL(distinct_rows, const Context& context, Arg<kIndex, 2> coors,
+             Arg<kInt32, 1> group_of_row, Arg<kInt32, 1> first_rows, Arg<kInt32, 1> counts,
+             int64_t& distinct, int64_t& is_signed) {
   const Rows rows(coors);
-  if (rows.count == 0) return 0;
+  if (rows.count == 0) return;
   const std::vector<Span> spans = spans_of(context, rows);
-  const bool is_signed = std::any_of(spans.begin(), spans.end(), [](Span s) { return s.least; });
+  is_signed = std::any_of(spans.begin(), spans.end(), [](Span s) { return s.least; });
   const int* order = lexicographic_order(context, rows, spans);
   Tensor scratch = Tensor::dense(Dtype::int32, {2, rows.count + 1});
   context.allocate({&scratch});
@@ -61,9 +62,8 @@ int64_t distinct_rows(const Context& context, const Tensor& coors, const Tensor&
   });
   int count;
   copy_to_host(context, &count, runs + rows.count - 1, sizeof(count));
-  return int64_t(is_signed) << 32 | count;
+  distinct = count;
 }
-CVOPS_KERNEL(distinct_rows);
 
 }  // namespace
 }  // namespace cvops::cuda

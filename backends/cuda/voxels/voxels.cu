@@ -18,20 +18,19 @@ void find_cells(const Context& context, const Tensor& points, int* cells, VoxelG
 }
 
 // The points' columns are adjacent.
-void voxel_cells(const Context& context, const Tensor& points, const Tensor& cells,
-                 const Options& options) {
+CVOPS_KERNEL(voxel_cells, const Context& context, Arg<kWideFloat, 2> points, Arg<kInt32, 2> cells,
+             VoxelGridOptions options) {
   with_working_type(points.dtype, [&](auto number) {
     find_cells(context, points, cells.data<int>(), VoxelGrid<decltype(number)>(options));
   });
 }
-CVOPS_KERNEL(voxel_cells);
 
-// Returns the number of voxels. `state` is (3, N): the points by cell; for each point, how many
+// Counts the `voxels`. `state` is (3, N): the points by cell; for each point, how many
 // voxels it and those before it open; and for one that opens a voxel, its place in that order.
-int64_t sort_by_cell(const Context& context, const Tensor& cells, const Tensor& state,
-                     const Options& options) {
+CVOPS_KERNEL(sort_by_cell, const Context& context, Arg<kInt32, 2> cells, Arg<kInt32, 2> state,
+             VoxelGridOptions options, int64_t& voxels) {
   const Rows rows(cells);
-  if (rows.count == 0) return 0;
+  if (rows.count == 0) return;
   std::vector<Span> spans;
   for (int axis = 2; axis >= 0; --axis) {
     // The points were of one of these types, which may round the grid differently.
@@ -50,13 +49,12 @@ int64_t sort_by_cell(const Context& context, const Tensor& cells, const Tensor& 
   accumulate(context, opened, rows.count);
   int count;
   copy_to_host(context, &count, opened + rows.count - 1, sizeof(count));
-  return count;
+  voxels = count;
 }
-CVOPS_KERNEL(sort_by_cell);
 
 // Of as many voxels as `slots` has rows.
-void fill_slots(const Context& context, const Tensor& cells, const Tensor& state,
-                const Tensor& slots, const Tensor& voxel_cells, const Tensor& counts) {
+CVOPS_KERNEL(fill_slots, const Context& context, Arg<kInt32, 2> cells, Arg<kInt32, 2> state,
+             Arg<kInt32, 2> slots, Arg<kInt32, 2> voxel_cells, Arg<kInt32, 1> counts) {
   const Rows rows(cells);
   const int64_t voxels = slots.sizes[0], width = slots.sizes[1];
   const int *order = state.data<int>(), *opened = order + rows.count, *places = opened + rows.count;
@@ -80,7 +78,6 @@ void fill_slots(const Context& context, const Tensor& cells, const Tensor& state
     if (has_point && !is_taken(slot + 1)) taken[voxel] = slot + 1;
   });
 }
-CVOPS_KERNEL(fill_slots);
 
 }  // namespace
 }  // namespace cvops::cuda

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -9,11 +9,13 @@ from cvops.backends.common.voxels.voxels import cells_of
 from cvops.backends.cuda import backend
 
 
-def _fill(points: Tensor, *options: Any) -> tuple[Tensor, Tensor, Tensor]:
-    size, limits, max_points, max_voxels = options
+def _fill(
+    points: Tensor, size: Sequence[float], limits: Sequence[float], max_points: int, max_voxels: int
+) -> tuple[Tensor, Tensor, Tensor]:
     cells = cells_of(points, size, limits)
     state = cells.new_empty(3, len(cells))
-    count = min(launch("sort_by_cell", cells, state, size=size, range=limits), max_voxels)
+    (occupied,) = launch("sort_by_cell", cells, state, size=size, range=limits)
+    count = min(occupied, max_voxels)
     results = cells.new_empty(count, max_points), cells.new_empty(count, 3), cells.new_empty(count)
     launch("fill_slots", cells, state, *results)
     return results

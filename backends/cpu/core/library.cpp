@@ -1,4 +1,4 @@
-// The CPU module, built once for each instruction set. Python asks the baseline which to load.
+// The CPU library, built once for each instruction set. A host asks the baseline which to load.
 #include "common/core/kernel.h"
 
 namespace cvops {
@@ -10,12 +10,6 @@ CVOPS_CONSTANT(isa, "avx512");
 CVOPS_CONSTANT(isa, "avx2");
 #else
 CVOPS_CONSTANT(isa, "baseline");
-#endif
-
-#ifdef _OPENMP
-CVOPS_CONSTANT(openmp, int64_t(true));
-#else
-CVOPS_CONSTANT(openmp, int64_t(false));
 #endif
 
 const char* supported_sets() {
@@ -36,11 +30,10 @@ CVOPS_CONSTANT(compiler, __VERSION__);
 
 }  // namespace
 
-int64_t run(const Kernel& kernel, const Context& context, const Tensor* tensors,
-            const Options& options) {
-  return kernel.call(context, tensors, options);
+DLDeviceType device_type() { return kDLCPU; }
+
+void run(const Kernel& kernel, const Context& context, const Value* values) {
+  kernel.call(context, values);
 }
 
 }  // namespace cvops
-
-CVOPS_DEFINE_MODULE

@@ -1,4 +1,4 @@
-// The CUDA module. Importing it does not start CUDA.
+// The CUDA library. Loading it does not start CUDA.
 #include <cstdio>
 
 #include "cuda/core/warpgroup.cuh"
@@ -50,13 +50,12 @@ class DeviceGuard {
 
 __global__ void nothing() {}
 
-// Fails if the device cannot run this module. Returns the architecture that its code is for, as 90.
-int64_t probe(const Context&) {
+// Fails if the device cannot run this library. `architecture` is the one its code is for, as 90.
+CVOPS_KERNEL(probe, const Context& context, int64_t& architecture) {
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, nothing));
-  return attributes.ptxVersion;
+  architecture = attributes.ptxVersion;
 }
-CVOPS_KERNEL(probe);
 
 CVOPS_CONSTANT(toolkit_major, __CUDACC_VER_MAJOR__);
 CVOPS_CONSTANT(toolkit_minor, int64_t(__CUDACC_VER_MINOR__));
@@ -80,12 +79,11 @@ bool warpgroup::are_available() {
 
 }  // namespace cuda
 
-int64_t run(const Kernel& kernel, const Context& context, const Tensor* tensors,
-            const Options& options) {
+DLDeviceType device_type() { return kDLCUDA; }
+
+void run(const Kernel& kernel, const Context& context, const Value* values) {
   const cuda::DeviceGuard guard(context.device);
-  return kernel.call(context, tensors, options);
+  kernel.call(context, values);
 }
 
 }  // namespace cvops
-
-CVOPS_DEFINE_MODULE

@@ -1,0 +1,22 @@
+// How the CPU shares out the bins of common/roi/precise.h: a thread takes all of each bin.
+#pragma once
+
+#include "cpu/core/portable.h"
+
+namespace cvops::cpu {
+
+// For each bin and span, add(box, place, bin, span, first, step, sums) adds every `step`th pixel,
+// and finish(box, place, span, sums) gets the whole. A place counts the bins of all boxes.
+template <typename Boxes, typename Add, typename Finish>
+void sum_over_bins(const Context& context, Boxes boxes, Add add, Finish finish) {
+  const int64_t bins = boxes.rows * boxes.columns;
+  for_each(context, boxes.count * bins, ceil_div(boxes.channels, kSpan),
+           [=](int64_t place, int64_t span) {
+    const auto box = boxes[place / bins];
+    decltype(boxes.scale) sums[kSpan] = {};
+    add(box, place, place % bins, span, 0, 1, sums);
+    finish(box, place, span, sums);
+  });
+}
+
+}  // namespace cvops::cpu
