@@ -1,0 +1,116 @@
+"""The kernel libraries: what they link, their C interface, and its version."""
+
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from support import ROOT, some
+
+import cvops.backends
+from cvops.backends import bindings, cpu
+from cvops.backends.bindings.interface import interface_version
+
+INSTALLED = Path(cvops.backends.__path__[0])
+LIBRARIES = sorted(INSTALLED.glob("*/libcvops_*.so"))
+
+
+def needs(*programs):
+    missing = [each for each in programs if shutil.which(each) is None]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(programs)}")
+
+
+def output_of(*command):
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+@needs("nm", "readelf")
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads ELF files")
+@pytest.mark.parametrize("path", LIBRARIES, ids=lambda path: path.name)
+def test_a_library_knows_neither_python_nor_torch_nor_openmp(path):
+    needed = some(re.findall(r"NEEDED.*\[(.*?)\.so", output_of("readelf", "--dynamic", path)))
+    runtimes = r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|c\+\+(abi)?)|ld-linux.*"
+    assert [each for each in needed if not re.fullmatch(runtimes, each)] == []
+    symbols = output_of("nm", "--demangle", path)
+    assert "cvops::" in symbols
+    assert (
+        re.findall(r" (?:_?Py[A-Z_]|GOMP_|omp_|__kmpc|c10::|at::|torch|pybind11).*", symbols) == []
+    )
+    exported = output_of("nm", "--dynamic", "--defined-only", path)
+    assert [line.split()[-1] for line in exported.splitlines()] == ["cvops_library"]
+
+
+def test_only_the_host_is_tied_to_a_python():
+    suffix = sysconfig.get_config_var("EXT_SUFFIX")
+    assert [path.name for path in INSTALLED.rglob(f"*{suffix}")] == [f"_host{suffix}"]
+    assert cpu.library().path.name in [path.name for path in LIBRARIES]
+
+
+@needs("cc")
+def test_a_c_program_calls_kernels(tmp_path):
+    program, source = tmp_path / "host", Path(__file__).with_name("c_host.c")
+    flags = "-std=c11", "-pedantic", "-Wall", "-Werror", "-pthread", f"-I{INSTALLED / 'include'}"
+    for isa in cpu.instruction_sets():
+        output_of("cc", *flags, source, cpu.library_for(isa).path, "-o", program)
+        assert output_of(program).splitlines() == [
+            bindings.host().interface_version,
+            "kept 1 2",
+            "status 1: nms: there is no option treshold; expected threshold, box_option, inclusive",
+            "mean IoU 0.25",
+            "allocations 1, threads used",
+            "status 2: a kernel found no memory for its scratch",
+        ]
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "changes"),
+    [
+        ("cpu/rearrange/tin_shift.cpp", "Arg<kIndex, 2> shift", "Arg<kInt32, 2> shift", True),
+        ("cuda/rearrange/tin_shift.cu", "int64_t direction", "int64_t way", True),
+        (
+            "common/roi/boxes.h",
+            "bool aligned, clockwise, rounded, is_level;",
+            "bool aligned;",
+            True,
+        ),
+        ("common/points/reduction.h", "sum, mean,", "mean, sum,", True),
+        ("include/cvops_kernels.h", "int32_t device;", "int64_t device;", True),
+        ("cpu/rearrange/tin_shift.cpp", "std::memcpy", "std::memmove", False),
+        ("common/points/reduction.h", "// The CPU always is.", "", False),
+    ],
+)
+def test_the_version_follows_the_declarations_alone(tmp_path, file, old, new, changes):
+    for name in {file, "include/cvops_kernels.h"}:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / "backends" / name, tmp_path / name)
+    before, text = interface_version(tmp_path), (tmp_path / file).read_text("utf-8")
+    assert old in text
+    (tmp_path / file).write_text(text.replace(old, new), "utf-8")
+    assert (interface_version(tmp_path) != before) == changes
+
+
+def test_a_library_of_another_version_is_refused(tmp_path):
+    version, stale = bindings.host().interface_version.encode(), tmp_path / "libcvops_stale.so"
+    stale.write_bytes(cpu.library().path.read_bytes().replace(version, b"0" * len(version)))
+    with pytest.raises(ImportError, match=r"stale\.so is from another version.*reinstall cvops"):
+        bindings.load_library(stale, "a compiler")
+
+
+def test_common_code_includes_no_backend():
+    for path in some((ROOT / "backends/common").rglob("*.[hc]*")):
+        if path.suffix in (".h", ".cpp"):
+            assert not re.search(r'#include "(cpu|cuda)/', path.read_text("utf-8")), path
+
+
+def test_the_host_keeps_the_gil_off(run_python):
+    if not sysconfig.get_config_var("Py_GIL_DISABLED"):
+        pytest.skip("needs a free-threaded Python")
+    run_python("""
+        import sys, torch, cvops
+        assert not sys._is_gil_enabled()
+        cvops.use_backend("cpu")(cvops.bias_act)(torch.ones(3))
+        assert not sys._is_gil_enabled()
+    """)
