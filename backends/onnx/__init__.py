@@ -13,9 +13,10 @@ from cvops.backends import python
 def in_float32(lowering: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """For a lowering to operators that onnxruntime lacks in float64."""
 
-    def narrowed(*args: Any) -> Tensor:
+    def narrowed(input: Tensor, *others: Any) -> Tensor:
+        args = input, *others
         narrow = (x.float() if isinstance(x, Tensor) and x.dtype == float64 else x for x in args)
-        return lowering(*narrow).to(args[0].dtype)
+        return lowering(*narrow).to(input.dtype)
 
     return narrowed
 

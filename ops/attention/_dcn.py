@@ -68,7 +68,7 @@ def check_window(
     return pixels, count_taps(kernel_size, groups, remove_center)
 
 
-def output(input: Tensor, offset: Tensor, *_: Any) -> Tensor:
+def output(input: Tensor, offset: Tensor) -> Tensor:
     return input.new_empty(*offset.shape[:3], input.shape[3])
 
 
@@ -76,10 +76,12 @@ def saved(needs: list[bool], _: Tensor, input: Tensor, *rest: Any) -> tuple[Any,
     return input if any(needs[1:]) else Outline(input), *rest
 
 
-def multiply_adds(input: Tensor, offset: Tensor, *rest: Any) -> int:
+def multiply_adds(
+    input: Tensor, offset: Tensor, kernel_size: Sequence[int], remove_center: bool
+) -> int:
     """Four corners and a mask, for each tap and channel."""
     images, rows, columns, _ = offset.shape
-    return 5 * images * rows * columns * input.shape[3] * count_taps(rest[-7], 1, rest[-1])
+    return 5 * images * rows * columns * input.shape[3] * count_taps(kernel_size, 1, remove_center)
 
 
 class Layer(nn.Module):

@@ -63,18 +63,18 @@ def starts_in_order(shapes: Tensor) -> Tensor:
     return areas.cumsum(0) - areas
 
 
-def _output(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, *_: Tensor) -> Tensor:
+def _output(value: Tensor, points: Tensor) -> Tensor:
     batch, _pixels, heads, channels = value.shape
-    return value.new_empty(batch, locations.shape[1], heads * channels)
+    return value.new_empty(batch, points.shape[1], heads * channels)
 
 
 def _saved(needs: list[bool], _: Tensor, value: Tensor, *rest: Tensor) -> tuple[Any, ...]:
     return value if any(needs[1:]) else Outline(value), *rest
 
 
-def _multiply_adds(value: Tensor, *rest: Tensor) -> int:
+def _multiply_adds(value: Tensor, weights: Tensor) -> int:
     """Four corners and a weight, for each point and channel."""
-    return 5 * rest[3].numel() * value.shape[3]
+    return 5 * weights.numel() * value.shape[3]
 
 
 operator = Operator(
@@ -84,9 +84,9 @@ operator = Operator(
     differentiable=("value", "sampling_locations", "attention_weights"),
     check=check,
     check_values=check_levels,
-    output=_output,
+    output=lambda *, value, sampling_locations: _output(value, sampling_locations),
     saves=_saved,
-    multiply_adds=_multiply_adds,
+    multiply_adds=lambda *, value, attention_weights: _multiply_adds(value, attention_weights),
 )
 
 
@@ -106,7 +106,7 @@ fused = Operator(
     differentiable=("value", "sampling_offsets", "attention_logits", "reference_points"),
     check=_check_fused,
     check_values=check_levels,
-    output=_output,
+    output=lambda *, value, sampling_offsets: _output(value, sampling_offsets),
     saves=_saved,
-    multiply_adds=_multiply_adds,
+    multiply_adds=lambda *, value, attention_logits: _multiply_adds(value, attention_logits),
 )

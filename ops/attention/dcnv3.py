@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
@@ -14,8 +14,21 @@ from cvops.registry.checks import FLOAT_DTYPES, check_tensor
 _ACTIVATIONS = {"GELU": nn.GELU, "ReLU": nn.ReLU, "SiLU": nn.SiLU}
 
 
-def _check(input: Tensor, offset: Tensor, mask: Tensor, *window: Any) -> None:
-    pixels, taps = _dcn.check_window(input, *window)
+def _check(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    offset_scale: float,
+    remove_center: bool,
+) -> None:
+    pixels, taps = _dcn.check_window(
+        input, kernel_size, stride, padding, dilation, groups, offset_scale, remove_center
+    )
     check_tensor("offset", offset, FLOAT_DTYPES, "N, Ho, Wo, 2*G*T", *pixels, 2 * taps)
     check_tensor("mask", mask, FLOAT_DTYPES, "N, Ho, Wo, G*T", *pixels, taps)
 
@@ -25,9 +38,11 @@ _operator = Operator(
     f"Tensor input, Tensor offset, Tensor mask, {_dcn.WINDOW}",
     differentiable=("input", "offset", "mask"),
     check=_check,
-    output=_dcn.output,
+    output=lambda *, input, offset: _dcn.output(input, offset),
     saves=_dcn.saved,
-    multiply_adds=_dcn.multiply_adds,
+    multiply_adds=lambda *, input, offset, kernel_size, remove_center: _dcn.multiply_adds(
+        input, offset, kernel_size, remove_center
+    ),
 )
 
 

@@ -18,8 +18,20 @@ def _packed_length(taps: int) -> int:
     return (3 * taps + 7) // 8 * 8
 
 
-def _check(input: Tensor, offset_mask: Tensor, *window: Any) -> None:
-    pixels, taps = _dcn.check_window(input, *window)
+def _check(
+    input: Tensor,
+    offset_mask: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    offset_scale: float,
+    remove_center: bool,
+) -> None:
+    pixels, taps = _dcn.check_window(
+        input, kernel_size, stride, padding, dilation, groups, offset_scale, remove_center
+    )
     axes = "N, Ho, Wo, 3*G*T rounded up to 8"
     check_tensor("offset_mask", offset_mask, FLOAT_DTYPES, axes, *pixels, _packed_length(taps))
 
@@ -29,9 +41,11 @@ _operator = Operator(
     f"Tensor input, Tensor offset_mask, {_dcn.WINDOW}",
     differentiable=("input", "offset_mask"),
     check=_check,
-    output=_dcn.output,
+    output=lambda *, input, offset_mask: _dcn.output(input, offset_mask),
     saves=_dcn.saved,
-    multiply_adds=_dcn.multiply_adds,
+    multiply_adds=lambda *, input, offset_mask, kernel_size, remove_center: _dcn.multiply_adds(
+        input, offset_mask, kernel_size, remove_center
+    ),
 )
 
 

@@ -26,7 +26,7 @@ def check_pairs(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, colu
         raise ValueError(f"mode is {mode!r}; expected 'iou' or 'iof'")
 
 
-def overlaps_like(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, *_: Any) -> Tensor:
+def overlaps_like(*, bboxes1: Tensor, bboxes2: Tensor, aligned: bool) -> Tensor:
     return bboxes1.new_empty(bboxes1.shape[:1] + (() if aligned else bboxes2.shape[:1]))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,8 +29,15 @@ def check_candidates(boxes: Tensor, scores: Tensor, classes: Tensor | None, colu
 
 
 @asserted
-def _check_upright(boxes: Tensor, scores: Tensor, classes: Tensor | None, *options: Any) -> None:
-    iou_threshold, _max_num, offset, score_threshold = options
+def _check_upright(
+    boxes: Tensor,
+    scores: Tensor,
+    classes: Tensor | None,
+    iou_threshold: float,
+    max_num: int,
+    offset: int,
+    score_threshold: float,
+) -> None:
     check_candidates(boxes, scores, classes, 4)
     _check_number("iou_threshold", iou_threshold)
     _check_number("score_threshold", score_threshold)
@@ -39,20 +45,38 @@ def _check_upright(boxes: Tensor, scores: Tensor, classes: Tensor | None, *optio
 
 
 @asserted
-def _check_rotated(boxes: Tensor, scores: Tensor, classes: Tensor | None, *options: Any) -> None:
+def _check_rotated(
+    boxes: Tensor,
+    scores: Tensor,
+    classes: Tensor | None,
+    iou_threshold: float,
+    max_num: int,
+    clockwise: bool,
+) -> None:
     check_candidates(boxes, scores, classes, 5)
-    _check_number("iou_threshold", options[0])
+    _check_number("iou_threshold", iou_threshold)
 
 
 @asserted
-def _check_quadri(boxes: Tensor, scores: Tensor, classes: Tensor | None, *options: Any) -> None:
+def _check_quadri(
+    boxes: Tensor, scores: Tensor, classes: Tensor | None, iou_threshold: float, max_num: int
+) -> None:
     check_candidates(boxes, scores, classes, 8)
-    _check_number("iou_threshold", options[0])
+    _check_number("iou_threshold", iou_threshold)
 
 
 @asserted
-def _check_soft(boxes: Tensor, scores: Tensor, classes: Tensor | None, *options: Any) -> None:
-    iou_threshold, _max_num, offset, sigma, min_score, method = options
+def _check_soft(
+    boxes: Tensor,
+    scores: Tensor,
+    classes: Tensor | None,
+    iou_threshold: float,
+    max_num: int,
+    offset: int,
+    sigma: float,
+    min_score: float,
+    method: str,
+) -> None:
     check_candidates(boxes, scores, classes, 4)
     _check_number("iou_threshold", iou_threshold)
     _check_number("min_score", min_score)
@@ -69,12 +93,12 @@ def _check_match(dets: Tensor, iou_threshold: float) -> None:
     _check_number("iou_threshold", iou_threshold)
 
 
-def _some_indices(boxes: Tensor, *_: Any) -> Tensor:
+def _some_indices(*, boxes: Tensor) -> Tensor:
     return boxes.new_empty(unknown_size(), dtype=torch.int64)
 
 
-def _indices_and_scores(boxes: Tensor, scores: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    indices = _some_indices(boxes)
+def _indices_and_scores(*, boxes: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+    indices = _some_indices(boxes=boxes)
     return indices, scores.new_empty(indices.shape)
 
 
@@ -119,7 +143,7 @@ match = Operator(
     "Tensor dets, float iou_threshold",
     differentiable=(),
     check=_check_match,
-    output=lambda dets, _: tuple(
+    output=lambda *, dets: tuple(
         dets.new_empty(dets.shape[0], dtype=torch.int64) for _ in range(2)
     ),
     returns="(Tensor, Tensor)",

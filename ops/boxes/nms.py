@@ -295,8 +295,17 @@ _BY_NAME: dict[str, Callable[..., Detections]] = {
 }
 
 
-def _is_torchvisions(*args: Any, **kwargs: Any) -> bool:
-    return "iou_threshold" in kwargs or (len(args) > 3 and isinstance(args[3], (int, float)))
+def _is_torchvisions(
+    boxes: Any = None,
+    scores: Any = None,
+    idxs: Any = None,
+    nms_cfg: Any = None,
+    /,
+    *_: Any,
+    **keywords: Any,
+) -> bool:
+    """torchvision's form has a threshold in the place of `nms_cfg`."""
+    return "iou_threshold" in keywords or isinstance(nms_cfg, (int, float))
 
 
 @points_to_torchvision(_is_torchvisions)

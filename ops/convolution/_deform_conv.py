@@ -83,19 +83,26 @@ def _check(
         check_tensor("bias", bias, (input.dtype,), "O", outputs)
 
 
-def _output(input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor, *_: Any) -> Tensor:
+def _output(*, input: Tensor, offset: Tensor, weight: Tensor) -> Tensor:
     return input.new_empty(input.shape[0], weight.shape[0], *offset.shape[2:])
 
 
-def _saved(needs: list[bool], _: Tensor, input: Tensor, *rest: Any) -> tuple[Any, ...]:
-    offset, mask, weight, bias, *options = rest
-    maps = input if any(needs[1:4]) else Outline(input)
+def _saved(
+    needs: list[bool],
+    _: Tensor,
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    *options: Any,
+) -> tuple[Any, ...]:
+    _needs_input, needs_offset, needs_mask, needs_weight, _needs_bias = needs
+    maps = input if needs_offset or needs_mask or needs_weight else Outline(input)
     return maps, offset, mask, weight, bias if bias is None else Outline(bias), *options
 
 
-def _multiply_adds(
-    input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor, *_: Any
-) -> int:
+def _multiply_adds(*, input: Tensor, offset: Tensor, weight: Tensor) -> int:
     """The matrix product, and the corners of each sample."""
     samples, corners = input.shape[1] * math.prod(weight.shape[2:]), 2 ** (input.dim() - 2)
     return input.shape[0] * math.prod(offset.shape[2:]) * (weight.numel() + samples * corners)

@@ -53,10 +53,20 @@ class DeformConvLayer(nn.Module):
         self.register_parameter("bias", nn.Parameter(torch.zeros(out_channels)) if bias else None)
 
     def _convolve(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
-        geometry = self.stride, self.padding, self.dilation, self.groups, self.deform_groups
+        geometry = self.stride, self.padding, self.dilation
         if self._has_undilated_offsets and max(self.dilation) > 1:
-            offset, mask = (as_read(x, input, self.weight, *geometry[:3]) for x in (offset, mask))
-        return convolve(self.rank, input, offset, mask, self.weight, self.bias, *geometry)
+            offset, mask = (as_read(x, input, self.weight, *geometry) for x in (offset, mask))
+        return convolve(
+            self.rank,
+            input,
+            offset,
+            mask,
+            self.weight,
+            self.bias,
+            *geometry,
+            self.groups,
+            self.deform_groups,
+        )
 
     def _convolve_modulated(self, input: Tensor, predicted: Tensor) -> Tensor:
         """From an offset layer's result: the offsets, and then the mask's logits."""

@@ -32,10 +32,18 @@ def _refuse_bias(owner: str, bias: object) -> None:
         )
 
 
-def _is_torchvisions(*args: Any, **kwargs: Any) -> bool:
-    """A bias after the weight, or a mask."""
-    is_bias = len(args) > 3 and (args[3] is None or isinstance(args[3], Tensor))
-    return is_bias or isinstance(kwargs.get("bias"), Tensor) or "mask" in kwargs
+def _is_torchvisions(
+    input: Any = None,
+    offset: Any = None,
+    weight: Any = None,
+    stride: Any = 1,
+    /,
+    *_: Any,
+    **keywords: Any,
+) -> bool:
+    """torchvision's form has a bias in the place of `stride`, and may have a mask."""
+    is_bias = stride is None or isinstance(stride, Tensor)
+    return is_bias or isinstance(keywords.get("bias"), Tensor) or "mask" in keywords
 
 
 @points_to_torchvision(_is_torchvisions)

@@ -37,7 +37,7 @@ def _check(
         check_tensor("bias", bias, FLOAT_DTYPES, "O", outputs)
 
 
-def _output(features: Tensor, mask: Tensor, weight: Tensor, *_: Any) -> Tensor:
+def _output(*, features: Tensor, mask: Tensor, weight: Tensor) -> Tensor:
     return features.new_empty(features.shape[0], weight.shape[0], *mask.shape[1:])
 
 
@@ -48,7 +48,7 @@ _operator = Operator(
     check=_check,
     saves=linear_in_first,
     output=_output,
-    multiply_adds=lambda features, mask, weight, *_: mask.numel() * weight.numel(),
+    multiply_adds=lambda *, mask, weight: mask.numel() * weight.numel(),
 )
 
 

@@ -50,15 +50,23 @@ def _check(
         raise ValueError(f"clamp is {clamp}; expected None or at least 0")
 
 
-def _output(input: Tensor, *_: Any) -> Tensor:
+def _output(*, input: Tensor) -> Tensor:
     return torch.empty_like(input, memory_format=memory_format_of(input))
 
 
 def _saved(
-    needs: list[bool], result: Tensor, input: Tensor, bias: Tensor | None, *options: Any
+    needs: list[bool],
+    result: Tensor,
+    input: Tensor,
+    bias: Tensor | None,
+    dim: int,
+    act: str,
+    alpha: float,
+    gain: float,
+    clamp: float | None,
 ) -> tuple[Any, ...]:
     """Where it can, the result in place of the input, since the next layer holds that anyway."""
-    _dim, act, alpha, gain, clamp = options
+    options = dim, act, alpha, gain, clamp
     if clamp is None and act == "linear":
         return Outline(input), bias if bias is None else Outline(bias), *options
     # These slopes follow the sum's sign, which is then the result's.

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from cvops.ops.core._arguments import describe, linear_in_first
@@ -38,7 +36,7 @@ def _check(
     check_tensor("masks", masks, FLOAT_DTYPES, "N, G*k*k, H*s, W*s", *sizes)
 
 
-def _output(features: Tensor, masks: Tensor, *_: Any) -> Tensor:
+def _output(*, features: Tensor, masks: Tensor) -> Tensor:
     return features.new_empty(*features.shape[:2], *masks.shape[2:])
 
 
@@ -49,8 +47,8 @@ _operator = Operator(
     check=_check,
     saves=linear_in_first,
     output=_output,
-    multiply_adds=lambda features, masks, size, groups, scale: (
-        features.numel() * (size * scale) ** 2
+    multiply_adds=lambda *, features, kernel_size, scale_factor: (
+        features.numel() * (kernel_size * scale_factor) ** 2
     ),
 )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -49,8 +50,17 @@ def _sides(input: Tensor, filter_up: Tensor, padding: Any) -> list[int]:
 
 
 @asserted
-def _check(input: Tensor, filter_up: Tensor, filter_down: Tensor, bias: Any, *options: Any) -> None:
-    padding, gain, slope, clamp, _ = options
+def _check(
+    input: Tensor,
+    filter_up: Tensor,
+    filter_down: Tensor,
+    bias: Tensor | None,
+    padding: Sequence[int],
+    gain: float,
+    slope: float,
+    clamp: float,
+    flip_filter: bool,
+) -> None:
     _check_options(input, bias, gain, slope, clamp)
     check_axes("padding", padding, 4, -_WIDEST_MARGIN, _WIDEST_MARGIN)
     for name, taps in ("filter_up", filter_up), ("filter_down", filter_down):
@@ -66,13 +76,17 @@ def _check(input: Tensor, filter_up: Tensor, filter_down: Tensor, bias: Any, *op
         )
 
 
+def _output(*, input: Tensor, filter_up: Tensor, padding: Sequence[int]) -> Tensor:
+    return input.new_empty(*input.shape[:2], *_sides(input, filter_up, padding))
+
+
 operator = Operator(
     "filtered_lrelu",
     "Tensor input, Tensor filter_up, Tensor filter_down, Tensor? bias, SymInt[4] padding, "
     "float gain, float slope, float clamp, bool flip_filter",
     differentiable=("input", "bias"),
     check=_check,
-    output=lambda x, up, *rest: x.new_empty(*x.shape[:2], *_sides(x, up, rest[2])),
+    output=_output,
 )
 
 

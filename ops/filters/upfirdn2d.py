@@ -61,17 +61,24 @@ def _check(
         )
 
 
-def _output(input: Tensor, *args: Any) -> Tensor:
-    shape = *input.shape[:2], *_output_sides(input, *args[:4])
+def _output(
+    *, input: Tensor, filter: Tensor, up: Sequence[int], down: Sequence[int], padding: Sequence[int]
+) -> Tensor:
+    shape = *input.shape[:2], *_output_sides(input, filter, up, down, padding)
     layout = memory_format_of(input)
     return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=layout)
 
 
-def _multiply_adds(input: Tensor, filter: Tensor, up: Sequence[int], *options: Any) -> int:
+def _multiply_adds(
+    *, input: Tensor, filter: Tensor, up: Sequence[int], down: Sequence[int], padding: Sequence[int]
+) -> int:
     """Without the taps that meet inserted zeros."""
-    height, width = _output_sides(input, filter, up, *options[:2])
-    down, across = -(-filter.shape[0] // up[1]), -(-filter.shape[-1] // up[0])
-    taps = height * down * across if filter.dim() == 2 else input.shape[2] * across + height * down
+    height, width = _output_sides(input, filter, up, down, padding)
+    taps_y, taps_x = -(-filter.shape[0] // up[1]), -(-filter.shape[-1] // up[0])
+    if filter.dim() == 2:
+        taps = height * taps_y * taps_x
+    else:
+        taps = input.shape[2] * taps_x + height * taps_y
     return input.shape[0] * input.shape[1] * width * taps
 
 
@@ -133,7 +140,8 @@ def _in_either_form(function: Function) -> Function:
         if "kernel" in kwargs or "pad" in kwargs:
             return upfirdn2d_v1(*args, **kwargs)
         if len(args) == 5 and not kwargs and not torch.compiler.is_compiling():
-            padding = per_axis(args[4])
+            _input, _filter, _up, _down, padding = args
+            padding = per_axis(padding)
             if len(padding) == 2 and padding[0] != padding[1]:
                 warnings.warn(
                     f"upfirdn2d: the padding {padding} is read as (x, y), as in mmcv 2. Write "

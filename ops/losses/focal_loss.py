@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,14 +36,21 @@ def _check(
 
 
 def _declare(name: str, axes: int, has_background: bool) -> Operator:
-    def check_labels(input: Tensor, target: Tensor, *_: Any) -> None:
+    def check_labels(
+        input: Tensor,
+        target: Tensor,
+        gamma: float,
+        alpha: float,
+        weight: Tensor | None,
+        reduction: str,
+    ) -> None:
         classes = input.shape[1]
         if len(target) and int(target.max()) >= classes + has_background:
             row, limit = int(target.argmax()), "at most" if has_background else "less than"
             raise ValueError(f"target[{row}] is {int(target[row])}; expected {limit} C={classes}")
 
-    def output(input: Tensor, *args: Any) -> Tensor:
-        return input.new_empty(input.shape[:axes] if args[-1] == "none" else ())
+    def output(*, input: Tensor, reduction: str) -> Tensor:
+        return input.new_empty(input.shape[:axes] if reduction == "none" else ())
 
     return Operator(
         name,

@@ -24,8 +24,11 @@ def _check_reduce(features: Tensor, groups: Tensor, counts: Tensor, reduce_type:
         raise ValueError(f"reduce_type is {reduce_type!r}; expected 'max', 'sum' or 'mean'")
 
 
-def _saved(needs: list[bool], _: Tensor, features: Tensor, *rest: Any) -> tuple[Any, ...]:
-    return features if rest[-1].startswith("max") else Outline(features), *rest
+def _saved(
+    needs: list[bool], _: Tensor, features: Tensor, groups: Tensor, counts: Tensor, reduce_type: str
+) -> tuple[Any, ...]:
+    kept = features if reduce_type.startswith("max") else Outline(features)
+    return kept, groups, counts, reduce_type
 
 
 # An index outside [0, N) gives zeros.
@@ -45,6 +48,6 @@ reduce_rows = Operator(
     "Tensor features, Tensor groups, Tensor counts, str reduce_type",
     differentiable=("features",),
     check=_check_reduce,
-    output=lambda features, _, counts, __: features.new_empty(counts.shape[0], features.shape[1]),
+    output=lambda *, features, counts: features.new_empty(counts.shape[0], features.shape[1]),
     saves=_saved,
 )

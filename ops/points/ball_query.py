@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -41,14 +39,22 @@ def _check(
     check_range("sample_num", sample_num, 1, _clouds.MAX_COUNT)
 
 
-def _check_totals(xyz: Tensor, center_xyz: Tensor, *rest: Any) -> None:
-    if rest[0] is not None:
-        _clouds.check_total("xyz_batch_cnt", rest[0], len(xyz))
-        _clouds.check_total("center_xyz_batch_cnt", rest[1], len(center_xyz))
+def _check_totals(
+    xyz: Tensor,
+    center_xyz: Tensor,
+    xyz_batch_cnt: Tensor | None,
+    center_xyz_batch_cnt: Tensor | None,
+    min_radius: float,
+    max_radius: float,
+    sample_num: int,
+) -> None:
+    if xyz_batch_cnt is not None and center_xyz_batch_cnt is not None:
+        _clouds.check_total("xyz_batch_cnt", xyz_batch_cnt, len(xyz))
+        _clouds.check_total("center_xyz_batch_cnt", center_xyz_batch_cnt, len(center_xyz))
 
 
-def _hits(xyz: Tensor, center_xyz: Tensor, *rest: Any) -> Tensor:
-    return xyz.new_empty(*center_xyz.shape[:-1], rest[-1], dtype=torch.int32)
+def _hits(*, xyz: Tensor, center_xyz: Tensor, sample_num: int) -> Tensor:
+    return xyz.new_empty(*center_xyz.shape[:-1], sample_num, dtype=torch.int32)
 
 
 operator = Operator(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -32,7 +31,7 @@ def _check(input: Tensor, psa_type: int, mask_size: Sequence[int]) -> None:
     check_tensor("input", input, FLOAT_DTYPES, "N, mh*mw, H, W", None, window, None, None)
 
 
-def _output(input: Tensor, *_: Any) -> Tensor:
+def _output(*, input: Tensor) -> Tensor:
     images, _window, height, width = input.shape
     return input.new_empty(images, height * width, height, width)
 

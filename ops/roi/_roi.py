@@ -73,7 +73,7 @@ def check_images(input: Tensor, rois: Tensor, *_: Any) -> None:
             )
 
 
-def pooled_output(input: Tensor, rois: Tensor, output_size: Sequence[int], *_: Any) -> Tensor:
+def pooled_output(*, input: Tensor, rois: Tensor, output_size: Sequence[int]) -> Tensor:
     return input.new_empty(rois.shape[0], input.shape[1], *output_size)
 
 
@@ -84,9 +84,9 @@ def multiply_adds(rois: Tensor, channels: int, output_size: Sequence[int], ratio
 
 
 def aligned_multiply_adds(
-    input: Tensor, rois: Tensor, output_size: Sequence[int], scale: float, ratio: int, *_: Any
+    *, input: Tensor, rois: Tensor, output_size: Sequence[int], sampling_ratio: int
 ) -> int:
-    return multiply_adds(rois, input.shape[1], output_size, ratio)
+    return multiply_adds(rois, input.shape[1], output_size, sampling_ratio)
 
 
 def perceptron(*widths: int) -> torch.nn.Sequential:
@@ -98,10 +98,19 @@ def perceptron(*widths: int) -> torch.nn.Sequential:
     return torch.nn.Sequential(*layers[:-1])
 
 
-def _is_torchvisions(*args: Any, **kwargs: Any) -> bool:
+def _is_torchvisions(
+    input: Any = None,
+    rois: Any = None,
+    output_size: Any = None,
+    spatial_scale: Any = None,
+    sampling_ratio: Any = None,
+    pool_mode: Any = None,
+    /,
+    *_: Any,
+    **keywords: Any,
+) -> bool:
     """A list of boxes, its keyword for them, or its `aligned` in the place of `pool_mode`."""
-    is_list = len(args) > 1 and isinstance(args[1], (list, tuple))
-    return is_list or "boxes" in kwargs or (len(args) > 5 and isinstance(args[5], bool))
+    return isinstance(rois, (list, tuple)) or "boxes" in keywords or isinstance(pool_mode, bool)
 
 
 not_torchvisions = points_to_torchvision(_is_torchvisions)

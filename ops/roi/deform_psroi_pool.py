@@ -5,8 +5,6 @@ Its published names are in `cvops.compat.dcnv2`.
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from cvops.ops.core._arguments import describe, linear_in_first
@@ -48,15 +46,12 @@ def _check(
             )
 
 
-def _output(
-    input: Tensor, rois: Tensor, offset: Tensor | None, scale: float, side: int, dim: int, *_: Any
-) -> Tensor:
-    return input.new_empty(rois.shape[0], dim, side, side)
+def _output(*, input: Tensor, rois: Tensor, pooled_size: int, output_dim: int) -> Tensor:
+    return input.new_empty(rois.shape[0], output_dim, pooled_size, pooled_size)
 
 
-def _multiply_adds(input: Tensor, rois: Tensor, offset: Tensor | None, *options: Any) -> int:
-    _scale, side, channels, _groups, _parts, samples, _gain = options
-    return _roi.multiply_adds(rois, channels, (side, side), samples)
+def _multiply_adds(*, rois: Tensor, pooled_size: int, output_dim: int, sample_per_part: int) -> int:
+    return _roi.multiply_adds(rois, output_dim, (pooled_size, pooled_size), sample_per_part)
 
 
 deform_psroi_pool = Operator(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor, fx, nn
 
@@ -38,10 +37,6 @@ def _check(
         check_tensor("offset", offset, FLOAT_DTYPES, "K, 2, ph, pw", rois.shape[0], 2, *output_size)
 
 
-def _output(input: Tensor, rois: Tensor, offset: Tensor | None, *options: Any) -> Tensor:
-    return _roi.pooled_output(input, rois, *options)
-
-
 _operator = Operator(
     "deform_roi_pool",
     "Tensor input, Tensor rois, Tensor? offset, SymInt[2] output_size, float spatial_scale, "
@@ -50,11 +45,9 @@ _operator = Operator(
     feature_maps=("input",),
     check=_check,
     check_values=_roi.check_images,
-    output=_output,
+    output=_roi.pooled_output,
     saves=linear_in_first,
-    multiply_adds=lambda input, rois, _, *options: _roi.aligned_multiply_adds(
-        input, rois, *options
-    ),
+    multiply_adds=_roi.aligned_multiply_adds,
 )
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor, fx
 
@@ -17,19 +16,36 @@ _MOST_LEVELS = 8
 _MAPS = tuple(f"map{i}" for i in range(_MOST_LEVELS))
 
 
-def _check(first: Tensor, rois: Tensor, levels: Tensor | None, *rest: Any) -> None:
-    *others, output_size, scales, sampling_ratio, _aligned, finest_scale = rest
-    given = [first, *(each for each in others if each is not None)]
-    if len(scales) != len(given) or any(each is None for each in others[: len(given) - 1]):
+def _check(
+    map0: Tensor,
+    rois: Tensor,
+    levels: Tensor | None,
+    map1: Tensor | None,
+    map2: Tensor | None,
+    map3: Tensor | None,
+    map4: Tensor | None,
+    map5: Tensor | None,
+    map6: Tensor | None,
+    map7: Tensor | None,
+    output_size: Sequence[int],
+    spatial_scales: Sequence[float],
+    sampling_ratio: int,
+    aligned: bool,
+    finest_scale: float,
+) -> None:
+    slots = map0, map1, map2, map3, map4, map5, map6, map7
+    given = [each for each in slots if each is not None]
+    if len(spatial_scales) != len(given) or any(each is None for each in slots[: len(given)]):
         raise ValueError(
-            f"spatial_scales is {list(scales)}; expected one for each of {len(given)} maps in a row"
+            f"spatial_scales is {list(spatial_scales)}; "
+            f"expected one for each of {len(given)} maps in a row"
         )
-    for level, (maps, scale) in enumerate(zip(given, scales)):
+    for level, (maps, scale) in enumerate(zip(given, spatial_scales)):
         _roi.check_boxes(maps, rois, output_size, scale)
-        if maps.dtype != first.dtype or maps.shape[:2] != first.shape[:2]:
+        if maps.dtype != map0.dtype or maps.shape[:2] != map0.shape[:2]:
             raise ValueError(
                 f"features[{level}] is {maps.dtype} of shape {tuple(maps.shape)}; "
-                f"expected the first's {first.dtype}, N={first.shape[0]} and C={first.shape[1]}"
+                f"expected the first's {map0.dtype}, N={map0.shape[0]} and C={map0.shape[1]}"
             )
     if levels is not None:
         check_tensor("levels", levels, INTEGER_DTYPES, "K", rois.shape[0])
@@ -46,10 +62,12 @@ operator = Operator(
     feature_maps=_MAPS,
     check=_check,
     check_values=_roi.check_images,
-    output=lambda first, rois, *rest: _roi.pooled_output(first, rois, rest[-5]),
+    output=lambda *, map0, rois, output_size: _roi.pooled_output(
+        input=map0, rois=rois, output_size=output_size
+    ),
     saves=("rois", "levels"),
-    multiply_adds=lambda first, rois, *rest: _roi.multiply_adds(
-        rois, first.shape[1], rest[-5], rest[-3]
+    multiply_adds=lambda *, map0, rois, output_size, sampling_ratio: _roi.multiply_adds(
+        rois, map0.shape[1], output_size, sampling_ratio
     ),
 )
 

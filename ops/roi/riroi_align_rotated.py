@@ -28,7 +28,7 @@ blend_orientations = Operator(
     "Tensor input, Tensor angles, int num_orientations",
     differentiable=("input",),
     check=_check,
-    output=lambda input, *_: input.new_empty(input.shape),
+    output=lambda *, input: input.new_empty(input.shape),
     saves=("angles",),
 )
 

@@ -30,8 +30,19 @@ def _check(
         raise ValueError(f"pool_mode is {pool_mode!r}; expected 'avg' or 'max'")
 
 
-def _saved(needs: list[bool], _: Tensor, input: Tensor, *rest: Any) -> tuple[Any, ...]:
-    return input if rest[4] == "max" else Outline(input), *rest
+def _saved(
+    needs: list[bool],
+    _: Tensor,
+    input: Tensor,
+    rois: Tensor,
+    output_size: Sequence[int],
+    spatial_scale: float,
+    sampling_ratio: int,
+    pool_mode: str,
+    aligned: bool,
+) -> tuple[Any, ...]:
+    kept = input if pool_mode == "max" else Outline(input)
+    return kept, rois, output_size, spatial_scale, sampling_ratio, pool_mode, aligned
 
 
 _operator = Operator(

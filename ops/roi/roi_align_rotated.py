@@ -19,7 +19,8 @@ def _check(
     output_size: Sequence[int],
     spatial_scale: float,
     sampling_ratio: int,
-    *_: bool,
+    aligned: bool,
+    clockwise: bool,
 ) -> None:
     _roi.check_boxes(input, rois, output_size, spatial_scale, columns=6)
     _roi.check_sampling_ratio(sampling_ratio)

@@ -23,7 +23,8 @@ def _neighbours(*args: Any) -> Tensor:
 
 
 def _sites(*args: Any) -> tuple[Tensor, Tensor]:
-    return torch.ops.cvops.sparse_site_map(*args)[:2]
+    out_indices, table, _owners, _repeats = torch.ops.cvops.sparse_site_map(*args)
+    return out_indices, table
 
 
 def _declare(name: str, arguments: str, returns: str, function: Callable[..., Any]) -> None:

@@ -64,18 +64,30 @@ def _check_convolution_on_sites(
         check_tensor("expected_indices", expected_indices, dtypes, axes, *shape)
 
 
-def _saved_on_sites(needs: list[bool], result: Tensor, *args: Any) -> tuple[Any, ...]:
+def _saved_on_sites(
+    needs: list[bool],
+    result: Tensor,
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    table: Tensor,
+    order: Tensor | None,
+    symmetric: bool,
+    owners: Tensor | None,
+    indices: Tensor | None,
+    expected_indices: Tensor | None,
+) -> tuple[Any, ...]:
     """Not the indices, which a model may edit in place before the backward pass."""
-    *rest, indices, expected_indices = args
     outlines = (x if x is None else Outline(x) for x in (indices, expected_indices))
-    return *linear_in_first(needs, result, *rest), *outlines
+    kept = linear_in_first(needs, result, features, weight, bias, table, order, symmetric, owners)
+    return *kept, *outlines
 
 
-def _convolved(features: Tensor, weight: Tensor, bias: Any, table: Tensor, *_: Any) -> Tensor:
+def _convolved(*, features: Tensor, weight: Tensor, table: Tensor) -> Tensor:
     return features.new_empty(table.shape[0], weight.shape[2])
 
 
-def _multiply_adds(features: Tensor, weight: Tensor, bias: Any, table: Tensor, *_: Any) -> int:
+def _multiply_adds(*, weight: Tensor, table: Tensor) -> int:
     return table.shape[0] * weight.numel()
 
 
@@ -88,17 +100,19 @@ def _check_pooling(features: Tensor, table: Tensor) -> None:
     check_table(table)
 
 
-def _check_dense(features: Tensor, indices: Tensor, batch_size: int, shape: Ints, _: bool) -> None:
-    check_sites(indices, batch_size, shape)
+def _check_dense(
+    features: Tensor, indices: Tensor, batch_size: int, spatial_shape: Ints, channels_first: bool
+) -> None:
+    check_sites(indices, batch_size, spatial_shape)
     _check_features(features, indices.shape[0])
 
 
 def _grid(
-    features: Tensor, _: Tensor, batch_size: int, shape: Ints, channels_first: bool
+    *, features: Tensor, batch_size: int, spatial_shape: Ints, channels_first: bool
 ) -> Tensor:
     channels = features.shape[1]
     return features.new_empty(
-        batch_size, *((channels, *shape) if channels_first else (*shape, channels))
+        batch_size, *((channels, *spatial_shape) if channels_first else (*spatial_shape, channels))
     )
 
 
@@ -149,7 +163,9 @@ sparse_to_dense = Operator(
     f"Tensor features, {SITES}, bool channels_first",
     differentiable=("features",),
     check=_check_dense,
-    check_values=lambda _, *sites: check_coordinates(*sites),
+    check_values=lambda features, indices, batch_size, spatial_shape, channels_first: (
+        check_coordinates(indices, batch_size, spatial_shape)
+    ),
     output=_grid,
     saves=("indices",),
 )

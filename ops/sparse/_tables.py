@@ -62,19 +62,30 @@ def _check_kernel(kernel_size: Ints, dilation: Ints, axes: int) -> None:
     check_axes("dilation", dilation, axes, 1, _LONGEST_STEP)
 
 
-def _check_neighbours(indices: Tensor, batch_size: int, spatial_shape: Ints, *kernel: Ints) -> None:
-    _check_kernel(kernel[0], kernel[1], check_sites(indices, batch_size, spatial_shape))
+def _check_neighbours(
+    indices: Tensor, batch_size: int, spatial_shape: Ints, kernel_size: Ints, dilation: Ints
+) -> None:
+    _check_kernel(kernel_size, dilation, check_sites(indices, batch_size, spatial_shape))
     if (batch_size + 1) * math.prod(
-        x + k // 2 * d for x, k, d in zip(spatial_shape, *kernel)
+        x + k // 2 * d for x, k, d in zip(spatial_shape, kernel_size, dilation)
     ) > 2**63:
         raise ValueError(
-            f"kernel_size={tuple(kernel[0])} and dilation={tuple(kernel[1])} widen "
+            f"kernel_size={tuple(kernel_size)} and dilation={tuple(dilation)} widen "
             f"spatial_shape={tuple(spatial_shape)} to more than 2^63 cells"
         )
 
 
-def _check_new_sites(indices: Tensor, batch_size: int, spatial_shape: Ints, *geometry: Any) -> None:
-    out_shape, kernel_size, stride, padding, dilation, _ = geometry
+def _check_new_sites(
+    indices: Tensor,
+    batch_size: int,
+    spatial_shape: Ints,
+    out_shape: Ints,
+    kernel_size: Ints,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+) -> None:
     axes = check_sites(indices, batch_size, spatial_shape)
     _check_kernel(kernel_size, dilation, axes)
     check_axes("stride", stride, axes, 1, _LONGEST_STEP)
@@ -101,9 +112,7 @@ def _neighbour_map(
     return tuple(indices.new_empty(shape, dtype=torch.int32) for shape in shapes)
 
 
-def _site_map(
-    indices: Tensor, batch_size: int, shape: Ints, out_shape: Ints, kernel_size: Ints, *_: Any
-) -> tuple[Tensor, ...]:
+def _site_map(*, indices: Tensor, kernel_size: Ints) -> tuple[Tensor, ...]:
     (rows, columns), outputs, repeats = indices.shape, unknown_size(), unknown_size()
     shapes = (outputs, columns), (outputs, math.prod(kernel_size)), (rows,), (repeats,)
     return tuple(indices.new_empty(shape, dtype=torch.int32) for shape in shapes)

@@ -50,10 +50,11 @@ def successor(x: Sparse, features: Tensor, sites: Sites | None = None) -> Sparse
 
 def _add_by_site(x: Sparse, y: SparseConvTensor) -> Sparse:
     sites, others = (Sites.of(each.indices, each.batch_size, each.spatial_shape) for each in (x, y))
-    if sites[1:] != others[1:]:
+    grid, other_grid = (sites.batch_size, sites.shape), (others.batch_size, others.shape)
+    if grid != other_grid:
         raise ValueError(
-            f"cannot add sparse tensors with batch_size and spatial_shape {sites[1:]} and "
-            f"{others[1:]}; expected the same grid"
+            f"cannot add sparse tensors with batch_size and spatial_shape {grid} and "
+            f"{other_grid}; expected the same grid"
         )
     if x.indices is y.indices:
         return successor(x, x.features + y.features)

@@ -13,7 +13,13 @@ from cvops.registry.checks import FLOAT_DTYPES, check_tensor
 
 
 def _check(
-    labels: Tensor, seeds: Tensor, open: Tensor, embedding: Any, means: Any, *_: Any
+    labels: Tensor,
+    seeds: Tensor,
+    open: Tensor,
+    embedding: Any,
+    means: Any,
+    reach: float,
+    rows_first: bool,
 ) -> None:
     shape = check_tensor("labels", labels, (torch.int32,), "H, W", None, None)
     check_tensor("seeds", seeds, (torch.uint8,), "H, W", *shape)
@@ -33,7 +39,7 @@ flood_labels = Operator(
     "bool rows_first",
     differentiable=(),
     check=_check,
-    output=lambda labels, *_: labels.new_empty(labels.shape),
+    output=lambda *, labels: labels.new_empty(labels.shape),
 )
 
 

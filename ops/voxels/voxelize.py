@@ -38,15 +38,20 @@ def _check_grid(voxel_size: Sequence[float], coors_range: Sequence[float]) -> No
             )
 
 
-def _check_cells(points: Tensor, *grid: Sequence[float]) -> None:
+def _check_cells(points: Tensor, voxel_size: Sequence[float], coors_range: Sequence[float]) -> None:
     shape = check_tensor("points", points, FLOAT_DTYPES, "N, C", None, None)
     if shape[1] < 3:
         raise ValueError(f"points has shape {tuple(shape)}; expected at least 3 columns")
-    _check_grid(*grid)
+    _check_grid(voxel_size, coors_range)
 
 
-def _check_voxels(points: Tensor, *options: Any) -> None:
-    voxel_size, coors_range, max_points, max_voxels = options
+def _check_voxels(
+    points: Tensor,
+    voxel_size: Sequence[float],
+    coors_range: Sequence[float],
+    max_points: int,
+    max_voxels: int,
+) -> None:
     _check_cells(points, voxel_size, coors_range)
     check_numbering("points", points.shape[0])
     check_range("max_points", max_points, 0, MAX_COUNT)
@@ -54,9 +59,9 @@ def _check_voxels(points: Tensor, *options: Any) -> None:
         raise ValueError(f"max_voxels is {max_voxels}; expected at least 0")
 
 
-def _voxels(points: Tensor, *options: Any) -> tuple[Tensor, ...]:
+def _voxels(*, points: Tensor, max_points: int) -> tuple[Tensor, ...]:
     count = unknown_size()
-    shapes = (count, options[2]), (count, 3), (count,)
+    shapes = (count, max_points), (count, 3), (count,)
     return tuple(points.new_empty(shape, dtype=torch.int32) for shape in shapes)
 
 
@@ -65,7 +70,7 @@ voxel_cells = Operator(
     _GRID,
     differentiable=(),
     check=_check_cells,
-    output=lambda points, *_: points.new_empty(points.shape[0], 3, dtype=torch.int32),
+    output=lambda *, points: points.new_empty(points.shape[0], 3, dtype=torch.int32),
 )
 # Of each voxel: the point in each slot or -1, its cell, and how many slots are taken.
 fill_voxels = Operator(

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,10 +10,17 @@ from cvops.backends.python.boxes import _boxes
 from cvops.registry.onnx import NoOnnxForm, lowerings, node
 
 
-def _nms(boxes: Tensor, scores: Tensor, classes: Tensor | None, *options: Any) -> Tensor:
+def _nms(
+    boxes: Tensor,
+    scores: Tensor,
+    classes: Tensor | None,
+    iou_threshold: float,
+    max_num: int,
+    offset: int,
+    score_threshold: float,
+) -> Tensor:
     """The operator gets ranks for scores, so ties and NaN fall as they do here."""
-    threshold, max_num, offset, score_threshold = options
-    if threshold < 0:
+    if iou_threshold < 0:
         raise NoOnnxForm("it needs an iou_threshold of at least 0")
     scores = scores.to(working_dtype(scores))
     scores, order = torch.where(scores.isnan(), -math.inf, scores).topk(scores.shape[0])
@@ -32,7 +38,7 @@ def _nms(boxes: Tensor, scores: Tensor, classes: Tensor | None, *options: Any) -
     # The operator would turn an inverted box around.
     corners = torch.cat([starts, torch.maximum(starts, corners[:, 2:] + offset)], 1)
     most = order.new_tensor([max_num if max_num > 0 else 2**31 - 1])
-    limits = most, ranks.new_tensor([min(threshold, 1)]), ranks.new_tensor([0.5])
+    limits = most, ranks.new_tensor([min(iou_threshold, 1)]), ranks.new_tensor([0.5])
     inputs = corners[None], by_class[None], *limits
     places = node("NonMaxSuppression", 11, inputs, [None, 3], torch.int64)[:, 2]
 

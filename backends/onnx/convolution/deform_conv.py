@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -8,10 +8,22 @@ from cvops.backends import python
 from cvops.registry.onnx import lowerings, node
 
 
-def _deform_conv(input: Tensor, offset: Tensor, mask: Tensor | None, *rest: Any) -> Tensor:
-    weight, bias, stride, padding, dilation, groups, deform_groups = rest
+def _deform_conv(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    deform_groups: int,
+) -> Tensor:
     if len(stride) != 2:  # runtimes have DeformConv in two dimensions only
-        return python.backend.kernels["deform_conv"].forward(input, offset, mask, *rest)
+        return python.backend.kernels["deform_conv"].forward(
+            input, offset, mask, weight, bias, stride, padding, dilation, groups, deform_groups
+        )
     if mask is not None and bias is None:
         bias = weight.new_zeros(weight.shape[0])
     tensors = input, weight, offset, bias, mask

@@ -1,8 +1,7 @@
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,10 +14,17 @@ from cvops.registry.onnx import lowerings, node
 from cvops.registry.torch_internals import untraced
 
 
-def _upfirdn2d(input: Tensor, filter: Tensor, *options: Any) -> Tensor:
-    up, down, padding, flip, gain = options
+def _upfirdn2d(
+    input: Tensor,
+    filter: Tensor,
+    up: Sequence[int],
+    down: Sequence[int],
+    padding: Sequence[int],
+    flip_filter: bool,
+    gain: float,
+) -> Tensor:
     maps, taps = spread(input, up, padding), filter.to(working_dtype(input))
-    return filtered(_correlate, maps, taps, down, flip, gain)
+    return filtered(_correlate, maps, taps, down, flip_filter, gain)
 
 
 def _correlate(maps: Tensor, taps: Tensor, *strides: int) -> Tensor:
@@ -31,8 +37,16 @@ def _correlate(maps: Tensor, taps: Tensor, *strides: int) -> Tensor:
     return node("Conv", 11, inputs, shape, maps.dtype, group=channels, strides=list(strides))
 
 
-def _bias_act(input: Tensor, bias: Tensor | None, dim: int, act: str, *numbers: Any) -> Tensor:
-    (alpha, gain, clamp), u = numbers, bias_act.biased(input, bias, dim)
+def _bias_act(
+    input: Tensor,
+    bias: Tensor | None,
+    dim: int,
+    act: str,
+    alpha: float,
+    gain: float,
+    clamp: float | None,
+) -> Tensor:
+    u = bias_act.biased(input, bias, dim)
     single_operators: dict[str, Callable[[Tensor], Tensor]] = {
         "relu": F.relu,
         "lrelu": partial(F.leaky_relu, negative_slope=alpha),
@@ -46,17 +60,27 @@ def _bias_act(input: Tensor, bias: Tensor | None, dim: int, act: str, *numbers: 
 
 
 def _filtered_lrelu(
-    input: Tensor, first: Tensor, second: Tensor, bias: Tensor | None, *options: Any
+    input: Tensor,
+    filter_up: Tensor,
+    filter_down: Tensor,
+    bias: Tensor | None,
+    padding: Sequence[int],
+    gain: float,
+    slope: float,
+    clamp: float,
+    flip_filter: bool,
 ) -> Tensor:
-    (padding, gain, slope, clamp, flip), maps = options, input.to(working_dtype(input))
+    maps = input.to(working_dtype(input))
     with untraced():
-        up = int(first.shape[0]) // 6
+        up = int(filter_up.shape[0]) // 6
     maps = maps if bias is None else maps + bias.to(maps.dtype)[:, None, None]
     v = F.leaky_relu(
-        _upfirdn2d(maps, first, (up, up), (1, 1), padding, flip, gain * up * up), slope
+        _upfirdn2d(maps, filter_up, (up, up), (1, 1), padding, flip_filter, gain * up * up), slope
     )
     v = v.clamp(-clamp, clamp) if clamp < 1e38 else v
-    return _upfirdn2d(v, second, (1, 1), (2, 2), (0, 0, 0, 0), flip, 1.0).to(input.dtype)
+    return _upfirdn2d(v, filter_down, (1, 1), (2, 2), (0, 0, 0, 0), flip_filter, 1.0).to(
+        input.dtype
+    )
 
 
 lowerings.update(filtered_lrelu=in_float32(_filtered_lrelu))

@@ -3,7 +3,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,38 +16,81 @@ from cvops.registry.onnx import NoOnnxForm, lowerings, node
 _OFF_THE_MAP = -8.0
 
 
-def _roi_align(input: Tensor, rois: Tensor, size: Sequence[int], *options: Any) -> Tensor:
-    scale, ratio, mode, aligned = options
-    if mode == "max":  # RoiAlign's is the largest weighted corner, not the largest sample
-        return _with_a_fixed_grid("roi_align", 4, input, rois, size, *options)
+def _roi_align(
+    input: Tensor,
+    rois: Tensor,
+    output_size: Sequence[int],
+    spatial_scale: float,
+    sampling_ratio: int,
+    pool_mode: str,
+    aligned: bool,
+) -> Tensor:
+    if pool_mode == "max":  # RoiAlign's is the largest weighted corner, not the largest sample
+        _require_fixed_grid(sampling_ratio)
+        return python.backend.kernels["roi_align"].forward(
+            input, rois, output_size, spatial_scale, sampling_ratio, pool_mode, aligned
+        )
     dtype = working_dtype(input)
-    corners = rois[:, 1:].to(dtype) * scale
+    corners = rois[:, 1:].to(dtype) * spatial_scale
     usable = (corners.abs() <= _roi.MAX_COORDINATE).all(1, keepdim=True)
-    if aligned and ratio <= 0:
+    if aligned and sampling_ratio <= 0:
         usable = usable & (corners[:, 2:] > corners[:, :2]).all(1, keepdim=True)
     return node(
         "RoiAlign",
         16,
         [input.to(dtype), torch.where(usable, corners, _OFF_THE_MAP), rois[:, 0].long()],
-        [rois.shape[0], input.shape[1], *size],
+        [rois.shape[0], input.shape[1], *output_size],
         dtype,
         coordinate_transformation_mode="half_pixel" if aligned else "output_half_pixel",
-        output_height=size[0],
-        output_width=size[1],
-        sampling_ratio=max(ratio, 0),
+        output_height=output_size[0],
+        output_width=output_size[1],
+        sampling_ratio=max(sampling_ratio, 0),
     ).to(input.dtype)
 
 
-def _with_a_fixed_grid(op: str, ratio_at: int, *args: Any) -> Tensor:
+def _require_fixed_grid(sampling_ratio: int) -> None:
     """A graph cannot size the grid by the boxes, and the largest would not fit in memory."""
-    if args[ratio_at] <= 0:
+    if sampling_ratio <= 0:
         raise NoOnnxForm("it needs a positive sampling_ratio")
-    return python.backend.kernels[op].forward(*args)
 
 
-def _roi_pool(input: Tensor, rois: Tensor, size: Sequence[int], *options: Any) -> Tensor:
+def _roi_align_rotated(
+    input: Tensor,
+    rois: Tensor,
+    output_size: Sequence[int],
+    spatial_scale: float,
+    sampling_ratio: int,
+    aligned: bool,
+    clockwise: bool,
+) -> Tensor:
+    _require_fixed_grid(sampling_ratio)
+    return python.backend.kernels["roi_align_rotated"].forward(
+        input, rois, output_size, spatial_scale, sampling_ratio, aligned, clockwise
+    )
+
+
+def _deform_roi_pool(
+    input: Tensor,
+    rois: Tensor,
+    offset: Tensor | None,
+    output_size: Sequence[int],
+    spatial_scale: float,
+    sampling_ratio: int,
+    gamma: float,
+) -> Tensor:
+    _require_fixed_grid(sampling_ratio)
+    return python.backend.kernels["deform_roi_pool"].forward(
+        input, rois, offset, output_size, spatial_scale, sampling_ratio, gamma
+    )
+
+
+def _roi_pool(
+    input: Tensor, rois: Tensor, output_size: Sequence[int], spatial_scale: float, *, rounded: bool
+) -> Tensor:
     """MaxRoiPool would round a box and cut it in its own way, so each bin is a box to it."""
-    image, (top, bottom), (left, right) = roi_pool.bins(input, rois, size, *options)
+    image, (top, bottom), (left, right) = roi_pool.bins(
+        input, rois, output_size, spatial_scale, rounded
+    )
     has_pixels = ((bottom > top) & (right > left))[..., 0]
     columns = image.clamp(min=0), left, top, right - 1, bottom - 1
     boxes = torch.cat([x[..., 0].float().expand_as(has_pixels) for x in columns], 3).view(-1, 5)
@@ -57,7 +99,7 @@ def _roi_pool(input: Tensor, rois: Tensor, size: Sequence[int], *options: Any) -
     inputs = torch.cat([torch.where(is_nan, -math.inf, planes), is_nan.float()], 1), boxes
     shape = boxes.shape[0], 2 * channels, 1, 1
     both = node("MaxRoiPool", 1, inputs, shape, torch.float32, pooled_shape=[1, 1])
-    both = both.view(-1, *size, 2, channels)
+    both = both.view(-1, *output_size, 2, channels)
     largest = torch.where(
         both[..., 0, :] > torch.finfo(torch.float32).min, both[..., 0, :], -math.inf
     )
@@ -67,10 +109,10 @@ def _roi_pool(input: Tensor, rois: Tensor, size: Sequence[int], *options: Any) -
 
 lowerings.update(
     roi_align=_roi_align,
-    roi_align_rotated=partial(_with_a_fixed_grid, "roi_align_rotated", 4),
-    deform_roi_pool=partial(_with_a_fixed_grid, "deform_roi_pool", 5),
+    roi_align_rotated=_roi_align_rotated,
+    deform_roi_pool=_deform_roi_pool,
     pyramid_roi_align=partial(pyramid_roi_align.by_levels, _roi_align),
     feature_taps=feature_taps.forward,
-    roi_pool=lambda *args: _roi_pool(*args, False),
-    roi_pool_rounded=lambda *args: _roi_pool(*args, True),
+    roi_pool=partial(_roi_pool, rounded=False),
+    roi_pool_rounded=partial(_roi_pool, rounded=True),
 )

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,11 +48,22 @@ def _dcnv3(
     return sums.reshape(batch, rows, columns, channels).to(input.dtype).contiguous()
 
 
-def _dcnv4(input: Tensor, offset_mask: Tensor, *window: Any) -> Tensor:
-    (kernel_rows, kernel_columns), *_, groups, _, remove_center = window
+def _dcnv4(
+    input: Tensor,
+    offset_mask: Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    offset_scale: float,
+    remove_center: bool,
+) -> Tensor:
+    kernel_rows, kernel_columns = kernel_size
     taps, pixels = kernel_rows * kernel_columns - remove_center, offset_mask.shape[:3]
     by_group = offset_mask[..., : 3 * groups * taps].reshape(*pixels, groups, 3 * taps)
     offset = by_group[..., : 2 * taps].reshape(*pixels, 2 * groups * taps)
+    window = kernel_size, stride, padding, dilation, groups, offset_scale, remove_center
     return _dcnv3(input, offset, by_group[..., 2 * taps :], *window)
 
 

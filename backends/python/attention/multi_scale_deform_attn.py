@@ -51,9 +51,16 @@ def points(
     return locations, rows.softmax(-1).view(logits.shape)
 
 
-def fused_forward(value: Tensor, shapes: Tensor, starts: Tensor, *predicted: Tensor) -> Tensor:
+def fused_forward(
+    value: Tensor,
+    shapes: Tensor,
+    starts: Tensor,
+    offsets: Tensor,
+    logits: Tensor,
+    references: Tensor,
+) -> Tensor:
     dtype = torch.promote_types(value.dtype, torch.float32)
-    return forward(value, shapes, starts, *points(dtype, shapes, *predicted))
+    return forward(value, shapes, starts, *points(dtype, shapes, offsets, logits, references))
 
 
 backend.register("ms_deform_attn", forward)

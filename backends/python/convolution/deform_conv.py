@@ -48,9 +48,14 @@ def forward(
     mask: Tensor | None,
     weight: Tensor,
     bias: Tensor | None,
-    *options: Any,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    deform_groups: int,
 ) -> Tensor:
-    geometry = _Geometry(input.shape[2:], offset.shape[2:], weight.shape[2:], *options)
+    sides = input.shape[2:], offset.shape[2:], weight.shape[2:]
+    geometry = _Geometry(*sides, stride, padding, dilation, groups, deform_groups)
     dtype = torch.promote_types(input.dtype, torch.float32)
     filters = weight.flatten(2).to(dtype)
     addend = None if bias is None else bias.to(dtype)

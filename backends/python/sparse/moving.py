@@ -3,7 +3,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +25,12 @@ def _nan_if(is_bad: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _convolve(
-    features: Tensor, weight: Tensor, bias: Tensor | None, table: Tensor, *_: Any
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    table: Tensor,
+    order: Tensor | None,
+    symmetric: bool,
 ) -> Tensor:
     weight = widened(weight)
     sums = _nan_if((table < NO_PAIR).any(1, keepdim=True), weight.dtype)
@@ -35,10 +39,19 @@ def _convolve(
     return (sums if bias is None else sums + widened(bias)).to(features.dtype).contiguous()
 
 
-def _convolve_on_sites(*args: Any) -> Tensor:
-    *convolution, _, indices, expected_indices = args
-    result = _convolve(*convolution)
-    if indices is None:
+def _convolve_on_sites(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    table: Tensor,
+    order: Tensor | None,
+    symmetric: bool,
+    owners: Tensor | None,
+    indices: Tensor | None,
+    expected_indices: Tensor | None,
+) -> Tensor:
+    result = _convolve(features, weight, bias, table, order, symmetric)
+    if indices is None or expected_indices is None:
         return result
     return result + _nan_if((indices != expected_indices).any(), result.dtype)
 

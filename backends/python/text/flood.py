@@ -10,9 +10,17 @@ from torch import Tensor
 from cvops.backends.python import backend
 
 
-def _flood(labels: Tensor, seeds: Tensor, open: Tensor, *rest: Any) -> Tensor:
-    plain: list[Any] = [x.tolist() if isinstance(x, Tensor) else x for x in rest]
-    embedding, means, reach, rows_first = plain
+def _flood(
+    labels: Tensor,
+    seeds: Tensor,
+    open: Tensor,
+    embedding: Any,
+    means: Any,
+    reach: float,
+    rows_first: bool,
+) -> Tensor:
+    if means is not None:
+        embedding, means = embedding.tolist(), means.tolist()
     (height, width), grown, is_open = labels.shape, labels.tolist(), open.tolist()
     across, down = [(0, -1), (0, 1)], [(-1, 0), (1, 0)]
     queue = deque(((seeds != 0) & (labels != 0)).nonzero().tolist())

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,9 +46,14 @@ def _distinct(coors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
-def _fill(points: Tensor, *options: Any) -> tuple[Tensor, Tensor, Tensor]:
-    *grid, max_points, max_voxels = options
-    cells = _cells(points, *grid)
+def _fill(
+    points: Tensor,
+    voxel_size: Sequence[float],
+    coors_range: Sequence[float],
+    max_points: int,
+    max_voxels: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    cells = _cells(points, voxel_size, coors_range)
     order, _, starts = _runs(cells)
     opened = order[starts].argsort()[: min(max_voxels, len(starts))]
     counts = _lengths(starts, len(order))[opened].clamp(max=max_points)
