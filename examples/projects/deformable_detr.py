@@ -20,7 +20,11 @@ body = backbone.Joiner(backbone.BackboneBase(resnet, True, True), positions)
 transformer = deformable_transformer.DeformableTransformer(return_intermediate_dec=True)
 model = unsettle(deformable_detr.DeformableDETR(body, transformer, 91, 300, 4)).eval()
 image = torch.rand(3, 800, 1066, device=DEVICE)
-plain = SimpleNamespace(apply=lambda value, shapes, _, *rest: core(value, shapes, *rest[:2]))
+plain = SimpleNamespace(
+    apply=lambda value, shapes, starts, locations, weights, step: core(
+        value, shapes, locations, weights
+    )
+)
 compare(
     "Deformable DETR",
     model,

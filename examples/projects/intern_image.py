@@ -11,7 +11,15 @@ from ops_dcnv3.modules import dcnv3
 
 model = InternImage(channels=64, depths=[4, 4, 18, 4], groups=[4, 8, 16, 32], layer_scale=None)
 images = torch.randn(64 if DEVICE == "cuda" else 8, 3, 224, 224, device=DEVICE)
-plain = SimpleNamespace(apply=lambda *args: core(*args[:14], args[15]))
+
+
+def without_the_step(*args: object) -> torch.Tensor:
+    """The plain version takes the Function's arguments, but for `im2col_step`."""
+    *shared, _im2col_step, remove_center = args
+    return core(*shared, remove_center)
+
+
+plain = SimpleNamespace(apply=without_the_step)
 compare(
     "InternImage-T",
     unsettle(model).eval(),

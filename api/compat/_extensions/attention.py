@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from types import ModuleType
-from typing import Any
 
 from torch import Tensor
 
@@ -17,9 +16,17 @@ __all__ = ["ms_deform_attn_backward", "ms_deform_attn_forward"]
 ms_deform_attn_forward = ms_deform_attn
 
 
-def ms_deform_attn_backward(*args: Any) -> list[Tensor]:
-    *inputs, grad, _step = args
-    return gradients("ms_deform_attn", grad, *inputs)
+def ms_deform_attn_backward(
+    value: Tensor,
+    spatial_shapes: Tensor,
+    level_start_index: Tensor,
+    sampling_loc: Tensor,
+    attn_weight: Tensor,
+    grad_output: Tensor,
+    im2col_step: int,
+) -> list[Tensor]:
+    inputs = value, spatial_shapes, level_start_index, sampling_loc, attn_weight
+    return gradients("ms_deform_attn", grad_output, *inputs)
 
 
 def attend_in_order(

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
 from cvops.compat._extensions._gradients import gradients
-from cvops.compat._extensions.deform_conv import height_first, modulated, modulated_gradients
+from cvops.compat._extensions.deform_conv import modulated, modulated_gradients
 from cvops.ops.roi.deform_psroi_pool import deform_psroi_pool
 
 __all__ = [
@@ -18,30 +16,84 @@ __all__ = [
 ]
 
 
-def dcn_v2_forward(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> Tensor:
-    offset, mask, *sizes, deform_groups = rest
-    return modulated(x, offset, mask, weight, bias, *height_first(sizes), 1, deform_groups)
+def dcn_v2_forward(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    kernel_h: int,
+    kernel_w: int,
+    stride_h: int,
+    stride_w: int,
+    pad_h: int,
+    pad_w: int,
+    dilation_h: int,
+    dilation_w: int,
+    deformable_group: int,
+) -> Tensor:
+    geometry = (stride_h, stride_w), (pad_h, pad_w), (dilation_h, dilation_w)
+    return modulated(input, offset, mask, weight, bias, geometry, 1, deformable_group)
 
 
-def dcn_v2_backward(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> list[Tensor]:
-    offset, mask, grad, *sizes, deform_groups = rest
-    options = *height_first(sizes), 1, deform_groups
-    return modulated_gradients(grad, x, offset, mask, weight, bias, *options)
+def dcn_v2_backward(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    grad_output: Tensor,
+    kernel_h: int,
+    kernel_w: int,
+    stride_h: int,
+    stride_w: int,
+    pad_h: int,
+    pad_w: int,
+    dilation_h: int,
+    dilation_w: int,
+    deformable_group: int,
+) -> list[Tensor]:
+    geometry = (stride_h, stride_w), (pad_h, pad_w), (dilation_h, dilation_w)
+    tensors = input, offset, mask, weight, bias
+    return modulated_gradients(grad_output, *tensors, geometry, 1, deformable_group)
 
 
-def _pooling(x: Tensor, rois: Tensor, offset: Tensor, no_trans: int, *rest: Any) -> tuple[Any, ...]:
-    scale, channels, group_size, size, part_size, samples, trans_std = rest
-    options = scale, size, channels, group_size, part_size, samples, trans_std
-    return x, rois, None if no_trans else offset, *options
-
-
-def dcn_v2_psroi_pooling_forward(*args: Any) -> tuple[Tensor, Tensor]:
+def dcn_v2_psroi_pooling_forward(
+    input: Tensor,
+    bbox: Tensor,
+    trans: Tensor,
+    no_trans: int,
+    spatial_scale: float,
+    output_dim: int,
+    group_size: int,
+    pooled_size: int,
+    part_size: int,
+    sample_per_part: int,
+    trans_std: float,
+) -> tuple[Tensor, Tensor]:
     """The second result, the samples' count, is only handed back to the backward pass."""
-    pooled = deform_psroi_pool(*_pooling(*args))
+    sizes = pooled_size, output_dim, group_size, part_size, sample_per_part
+    args = input, bbox, None if no_trans else trans, spatial_scale, *sizes, trans_std
+    pooled = deform_psroi_pool(*args)
     return pooled, pooled.new_empty(0)
 
 
-def dcn_v2_psroi_pooling_backward(grad: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    x, rois, offset, _count, no_trans, *options = rest
-    found = gradients("deform_psroi_pool", grad, *_pooling(x, rois, offset, no_trans, *options))
-    return found[0], offset.new_zeros(offset.shape) if no_trans else found[1]
+def dcn_v2_psroi_pooling_backward(
+    out_grad: Tensor,
+    input: Tensor,
+    bbox: Tensor,
+    trans: Tensor,
+    top_count: Tensor,
+    no_trans: int,
+    spatial_scale: float,
+    output_dim: int,
+    group_size: int,
+    pooled_size: int,
+    part_size: int,
+    sample_per_part: int,
+    trans_std: float,
+) -> tuple[Tensor, Tensor]:
+    sizes = pooled_size, output_dim, group_size, part_size, sample_per_part
+    args = input, bbox, None if no_trans else trans, spatial_scale, *sizes, trans_std
+    of_input, of_trans = gradients("deform_psroi_pool", out_grad, *args)
+    return of_input, trans.new_zeros(trans.shape) if no_trans else of_trans

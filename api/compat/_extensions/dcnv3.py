@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
 
 from torch import Tensor
 
@@ -16,19 +14,52 @@ from cvops.ops.attention.dcnv3 import dcnv3
 __all__ = ["dcnv3_backward", "dcnv3_forward"]
 
 
-def window(sizes: Sequence[Any], remove_center: int = 0) -> tuple[Any, ...]:
-    """The op's options, from four (height, width) pairs, the groups, their channels and a scale."""
-    *sides, groups, _channels, scale = sizes
-    return *zip(sides[0::2], sides[1::2]), groups, float(scale), bool(remove_center)
+def dcnv3_forward(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    kernel_h: int,
+    kernel_w: int,
+    stride_h: int,
+    stride_w: int,
+    pad_h: int,
+    pad_w: int,
+    dilation_h: int,
+    dilation_w: int,
+    group: int,
+    group_channels: int,
+    offset_scale: float,
+    im2col_step: int,
+    remove_center: int = 0,
+) -> Tensor:
+    """Callers of versions before 1.1 pass no `remove_center`."""
+    window = (kernel_h, kernel_w), (stride_h, stride_w), (pad_h, pad_w), (dilation_h, dilation_w)
+    options = *window, group, float(offset_scale), bool(remove_center)
+    return dcnv3(input, offset, mask, *options)
 
 
-def dcnv3_forward(x: Tensor, offset: Tensor, mask: Tensor, *rest: Any) -> Tensor:
-    """After the sizes come the step and, from version 1.1, `remove_center`."""
-    return dcnv3(x, offset, mask, *window(rest[:11], *rest[12:]))
-
-
-def dcnv3_backward(x: Tensor, offset: Tensor, mask: Tensor, *rest: Any) -> list[Tensor]:
-    return gradients("dcnv3", rest[11], x, offset, mask, *window(rest[:11], *rest[13:]))
+def dcnv3_backward(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    kernel_h: int,
+    kernel_w: int,
+    stride_h: int,
+    stride_w: int,
+    pad_h: int,
+    pad_w: int,
+    dilation_h: int,
+    dilation_w: int,
+    group: int,
+    group_channels: int,
+    offset_scale: float,
+    grad_output: Tensor,
+    im2col_step: int,
+    remove_center: int = 0,
+) -> list[Tensor]:
+    window = (kernel_h, kernel_w), (stride_h, stride_w), (pad_h, pad_w), (dilation_h, dilation_w)
+    options = *window, group, float(offset_scale), bool(remove_center)
+    return gradients("dcnv3", grad_output, input, offset, mask, *options)
 
 
 def complete(module: ModuleType) -> None:

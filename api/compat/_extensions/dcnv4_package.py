@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from cvops.compat._extensions.dcnv3 import window
 from cvops.compat._extensions.dcnv4 import flash_deform_attn_forward
 from cvops.ops.attention.dcnv4 import DCNv4 as _DCNv4
 from cvops.ops.attention.dcnv4 import dcnv4
@@ -26,9 +25,26 @@ class DCNv4(_DCNv4):
 
 class DCNv4Function:
     @staticmethod
-    def apply(input: Tensor, offset_mask: Tensor, *rest: Any) -> Tensor:
-        *sizes, _step, remove_center = rest
-        return dcnv4(input, offset_mask, *window(sizes, remove_center))
+    def apply(
+        input: Tensor,
+        offset_mask: Tensor,
+        kernel_h: int,
+        kernel_w: int,
+        stride_h: int,
+        stride_w: int,
+        pad_h: int,
+        pad_w: int,
+        dilation_h: int,
+        dilation_w: int,
+        group: int,
+        group_channels: int,
+        offset_scale: float,
+        im2col_step: int,
+        remove_center: int,
+    ) -> Tensor:
+        kernel_size, stride = (kernel_h, kernel_w), (stride_h, stride_w)
+        window = kernel_size, stride, (pad_h, pad_w), (dilation_h, dilation_w)
+        return dcnv4(input, offset_mask, *window, group, float(offset_scale), bool(remove_center))
 
 
 class FlashDeformAttnFunction:

@@ -1,4 +1,7 @@
-"""The deformable convolution of mmdetection 1, which BasicSR, EDVR and detectron2 carry."""
+"""The deformable convolution of mmdetection 1, which BasicSR, EDVR and detectron2 carry.
+
+The parameters have the names of `mmcv._ext`, whose callers pass the numbers by keyword.
+"""
 
 from __future__ import annotations
 
@@ -23,30 +26,42 @@ __all__ = [
 ]
 
 
-def height_first(sizes: Sequence[int]) -> tuple[Sequence[int], ...]:
-    """Stride, padding and dilation, from eight numbers that start with the kernel's size."""
-    return tuple(sizes[2:4]), tuple(sizes[4:6]), tuple(sizes[6:8])
+def modulated(
+    x: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    geometry: Sequence[Sequence[int]],
+    groups: int,
+    deform_groups: int,
+) -> Tensor:
+    """The operator, with an offset and a mask that may be larger than its result.
 
-
-def _width_first(sizes: Sequence[int]) -> tuple[Sequence[int], ...]:
-    return tuple(pair[::-1] for pair in height_first(sizes))
-
-
-def modulated(x: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    """The operator, with an offset and a mask that may be larger than its result."""
-    _bias, *geometry, _groups, _deform_groups = rest
+    `geometry` is the stride, the padding and the dilation, each as (height, width).
+    """
     offset, mask = (as_read(each, x, weight, *geometry) for each in (offset, mask))
-    return operator(x, offset, mask, weight, *rest)
+    return operator(x, offset, mask, weight, bias, *geometry, groups, deform_groups)
 
 
 def modulated_gradients(
-    grad: Tensor, x: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, *rest: Any
+    grad: Tensor,
+    x: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    geometry: Sequence[Sequence[int]],
+    groups: int,
+    deform_groups: int,
 ) -> list[Tensor]:
-    _bias, *geometry, _groups, _deform_groups = rest
+    """The gradients of `modulated` for its five tensors."""
     read = (as_read(each, x, weight, *geometry) for each in (offset, mask))
-    found = gradients("deform_conv", grad, x, *read, weight, *rest)
-    found[1:3] = gradient_of_whole(found[1], offset), gradient_of_whole(found[2], mask)
-    return found
+    of_x, of_offset, of_mask, of_weight, of_bias = gradients(
+        "deform_conv", grad, x, *read, weight, bias, *geometry, groups, deform_groups
+    )
+    of_offset, of_mask = gradient_of_whole(of_offset, offset), gradient_of_whole(of_mask, mask)
+    return [of_x, of_offset, of_mask, of_weight, of_bias]
 
 
 def modulated_deform_conv2d(
@@ -67,45 +82,150 @@ def modulated_deform_conv2d(
     return convolve(2, input, offset, mask, weight, bias, *geometry, groups, deform_groups)
 
 
-def deform_conv_forward(x: Tensor, weight: Tensor, offset: Tensor, out: Tensor, *rest: Any) -> None:
-    _columns, _ones, *sizes, groups, deform_groups, _step = rest
-    options = *_width_first(sizes), groups, deform_groups
-    write_into(out, operator(x, offset, None, weight, None, *options))
+def deform_conv_forward(
+    input: Tensor,
+    weight: Tensor,
+    offset: Tensor,
+    output: Tensor,
+    columns: Tensor,
+    ones: Tensor,
+    kW: int,
+    kH: int,
+    dW: int,
+    dH: int,
+    padW: int,
+    padH: int,
+    dilationW: int,
+    dilationH: int,
+    group: int,
+    deformable_group: int,
+    im2col_step: int,
+) -> None:
+    options = (dH, dW), (padH, padW), (dilationH, dilationW), group, deformable_group
+    write_into(output, operator(input, offset, None, weight, None, *options))
 
 
-def deform_conv_backward_input(x: Tensor, offset: Tensor, grad: Tensor, *rest: Any) -> None:
-    x_grad, offset_grad, weight, _columns, *sizes, groups, deform_groups, _step = rest
-    args = x, offset, None, weight, None, *_width_first(sizes), groups, deform_groups
-    found = gradients("deform_conv", grad, *args, needs=(True, True, False, False, False))
-    x_grad.add_(found[0])
-    offset_grad.copy_(found[1])
+def deform_conv_backward_input(
+    input: Tensor,
+    offset: Tensor,
+    gradOutput: Tensor,
+    gradInput: Tensor,
+    gradOffset: Tensor,
+    weight: Tensor,
+    columns: Tensor,
+    kW: int,
+    kH: int,
+    dW: int,
+    dH: int,
+    padW: int,
+    padH: int,
+    dilationW: int,
+    dilationH: int,
+    group: int,
+    deformable_group: int,
+    im2col_step: int,
+) -> None:
+    options = (dH, dW), (padH, padW), (dilationH, dilationW), group, deformable_group
+    args = input, offset, None, weight, None, *options
+    of_input, of_offset, _of_mask, _of_weight, _of_bias = gradients(
+        "deform_conv", gradOutput, *args, needs=(True, True, False, False, False)
+    )
+    gradInput.add_(of_input)
+    gradOffset.copy_(of_offset)
 
 
-def deform_conv_backward_parameters(x: Tensor, offset: Tensor, grad: Tensor, *rest: Any) -> None:
-    weight_grad, _columns, _ones, *sizes, groups, deform_groups, factor, _step = rest
+def deform_conv_backward_parameters(
+    input: Tensor,
+    offset: Tensor,
+    gradOutput: Tensor,
+    gradWeight: Tensor,
+    columns: Tensor,
+    ones: Tensor,
+    kW: int,
+    kH: int,
+    dW: int,
+    dH: int,
+    padW: int,
+    padH: int,
+    dilationW: int,
+    dilationH: int,
+    group: int,
+    deformable_group: int,
+    scale: float,
+    im2col_step: int,
+) -> None:
+    options = (dH, dW), (padH, padW), (dilationH, dilationW), group, deformable_group
     # The weight is not passed, and its own gradient reads only its shape.
-    args = x, offset, None, weight_grad, None, *_width_first(sizes), groups, deform_groups
-    found = gradients("deform_conv", grad, *args, needs=(False, False, False, True, False))
-    weight_grad.add_(found[3], alpha=factor)
+    args = input, offset, None, gradWeight, None, *options
+    _of_input, _of_offset, _of_mask, of_weight, _of_bias = gradients(
+        "deform_conv", gradOutput, *args, needs=(False, False, False, True, False)
+    )
+    gradWeight.add_(of_weight, alpha=scale)
 
 
-def modulated_deform_conv_forward(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> None:
-    _ones, offset, mask, out, _columns, *sizes, groups, deform_groups, has_bias = rest
-    tensors = x, offset, mask, weight, bias if has_bias else None
-    write_into(out, modulated(*tensors, *height_first(sizes), groups, deform_groups))
+def modulated_deform_conv_forward(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    ones: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    output: Tensor,
+    columns: Tensor,
+    kernel_h: int,
+    kernel_w: int,
+    stride_h: int,
+    stride_w: int,
+    pad_h: int,
+    pad_w: int,
+    dilation_h: int,
+    dilation_w: int,
+    group: int,
+    deformable_group: int,
+    with_bias: bool,
+) -> None:
+    geometry = (stride_h, stride_w), (pad_h, pad_w), (dilation_h, dilation_w)
+    tensors = input, offset, mask, weight, bias if with_bias else None
+    write_into(output, modulated(*tensors, geometry, group, deformable_group))
 
 
-def modulated_deform_conv_backward(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> None:
-    _ones, offset, mask, _columns, x_grad, weight_grad, bias_grad, offset_grad, mask_grad = rest[:9]
-    grad, *sizes, groups, deform_groups, has_bias = rest[9:]
-    tensors = x, offset, mask, weight, bias if has_bias else None
-    found = modulated_gradients(grad, *tensors, *height_first(sizes), groups, deform_groups)
-    x_grad.add_(found[0])
-    offset_grad.copy_(found[1])
-    mask_grad.copy_(found[2])
-    weight_grad.add_(found[3])
-    if has_bias:
-        bias_grad.add_(found[4])
+def modulated_deform_conv_backward(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    ones: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    columns: Tensor,
+    grad_input: Tensor,
+    grad_weight: Tensor,
+    grad_bias: Tensor,
+    grad_offset: Tensor,
+    grad_mask: Tensor,
+    grad_output: Tensor,
+    kernel_h: int,
+    kernel_w: int,
+    stride_h: int,
+    stride_w: int,
+    pad_h: int,
+    pad_w: int,
+    dilation_h: int,
+    dilation_w: int,
+    group: int,
+    deformable_group: int,
+    with_bias: bool,
+) -> None:
+    geometry = (stride_h, stride_w), (pad_h, pad_w), (dilation_h, dilation_w)
+    tensors = input, offset, mask, weight, bias if with_bias else None
+    of_input, of_offset, of_mask, of_weight, of_bias = modulated_gradients(
+        grad_output, *tensors, geometry, group, deformable_group
+    )
+    grad_input.add_(of_input)
+    grad_offset.copy_(of_offset)
+    grad_mask.copy_(of_mask)
+    grad_weight.add_(of_weight)
+    if with_bias:
+        grad_bias.add_(of_bias)
 
 
 def _plain(

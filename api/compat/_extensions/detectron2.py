@@ -56,10 +56,21 @@ def _align(x: Tensor, rois: Tensor, scale: float, height: int, width: int, ratio
     return roi_align_rotated(x, _in_radians(rois), (height, width), scale, ratio)
 
 
-def _align_backward(grad: Tensor, rois: Tensor, scale: float, *rest: Any) -> Tensor:
-    height, width, *shape, ratio = rest
-    args = grad.new_empty(shape), _in_radians(rois), (height, width), scale, ratio, True, False
-    return gradients("roi_align_rotated", grad, *args)[0]
+def _align_backward(
+    grad: Tensor,
+    rois: Tensor,
+    spatial_scale: float,
+    pooled_height: int,
+    pooled_width: int,
+    batch_size: int,
+    channels: int,
+    height: int,
+    width: int,
+    sampling_ratio: int,
+) -> Tensor:
+    input = grad.new_empty(batch_size, channels, height, width)
+    options = (pooled_height, pooled_width), spatial_scale, sampling_ratio, True, False
+    return gradients("roi_align_rotated", grad, input, _in_radians(rois), *options)[0]
 
 
 _BINS = "Tensor rois, float spatial_scale, int pooled_height, int pooled_width"

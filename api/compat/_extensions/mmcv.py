@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
 
 import cvops
 from cvops.compat import _mmcv_quirks
-from cvops.compat._extensions import _versions, deform_conv
+from cvops.compat._extensions import _versions
 from cvops.compat._extensions._gradients import gradients, write_into
 from cvops.compat._extensions._mmcv_points import (
     dynamic_point_to_voxel_backward,
@@ -21,6 +19,13 @@ from cvops.compat._extensions._mmcv_points import (
     iou3d_nms3d_forward,
 )
 from cvops.compat._extensions.attention import ms_deform_attn_forward
+from cvops.compat._extensions.deform_conv import (
+    deform_conv_backward_input,
+    deform_conv_backward_parameters,
+    deform_conv_forward,
+    modulated_deform_conv_backward,
+    modulated_deform_conv_forward,
+)
 from cvops.compat._stand_in import is_stand_in
 from cvops.ops.boxes import _nms
 
@@ -47,44 +52,23 @@ __all__ = [
 _MODES = "iou", "iof"
 
 
-def _with_keywords(function: Callable[..., Any], last_arguments: str) -> Callable[..., Any]:
-    names = last_arguments.split()
-
-    def call(*args: Any, **keywords: Any) -> Any:
-        given = names[len(names) - len(keywords) :]
-        if set(given) != set(keywords):
-            raise TypeError(
-                f"{function.__name__}: got {sorted(keywords)}; expected the last of {names}"
-            )
-        return function(*args, *(keywords[name] for name in given))
-
-    return call
-
-
-_PLAIN = "kW kH dW dH padW padH dilationW dilationH group deformable_group"
-_MODULATED = (
-    "kernel_h kernel_w stride_h stride_w pad_h pad_w dilation_h dilation_w "
-    "group deformable_group with_bias"
-)
-deform_conv_forward = _with_keywords(deform_conv.deform_conv_forward, f"{_PLAIN} im2col_step")
-deform_conv_backward_input = _with_keywords(
-    deform_conv.deform_conv_backward_input, f"{_PLAIN} im2col_step"
-)
-deform_conv_backward_parameters = _with_keywords(
-    deform_conv.deform_conv_backward_parameters, f"{_PLAIN} scale im2col_step"
-)
-modulated_deform_conv_forward = _with_keywords(
-    deform_conv.modulated_deform_conv_forward, _MODULATED
-)
-modulated_deform_conv_backward = _with_keywords(
-    deform_conv.modulated_deform_conv_backward, _MODULATED
-)
-
-
-def ms_deform_attn_backward(*args: Any, im2col_step: int = 64) -> None:
-    for out, gradient in zip(
-        args[6:9], gradients("ms_deform_attn", args[5], *args[:5]), strict=True
-    ):
+def ms_deform_attn_backward(
+    value: Tensor,
+    value_spatial_shapes: Tensor,
+    value_level_start_index: Tensor,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    grad_output: Tensor,
+    grad_value: Tensor,
+    grad_sampling_loc: Tensor,
+    grad_attn_weight: Tensor,
+    im2col_step: int = 64,
+) -> None:
+    levels = value_spatial_shapes, value_level_start_index
+    found = gradients(
+        "ms_deform_attn", grad_output, value, *levels, sampling_locations, attention_weights
+    )
+    for out, gradient in zip((grad_value, grad_sampling_loc, grad_attn_weight), found, strict=True):
         out.add_(gradient)
 
 

@@ -36,9 +36,21 @@ def fused_bias_act(
     return gradients("bias_act", grad, result, None, 1, "lrelu", slope, float(scale), None)[0]
 
 
-def upfirdn2d(x: Tensor, filter: Tensor, *sizes: int) -> Tensor:
-    """Of (N, H, W, C), with the factors and then the four paddings, x before y."""
-    filtered = upfirdn2d_v1(x.permute(0, 3, 1, 2), filter, sizes[:2], sizes[2:4], sizes[4:])
+def upfirdn2d(
+    input: Tensor,
+    kernel: Tensor,
+    up_x: int,
+    up_y: int,
+    down_x: int,
+    down_y: int,
+    pad_x0: int,
+    pad_x1: int,
+    pad_y0: int,
+    pad_y1: int,
+) -> Tensor:
+    """The input and the result are (N, H, W, C)."""
+    up, down, padding = (up_x, up_y), (down_x, down_y), (pad_x0, pad_x1, pad_y0, pad_y1)
+    filtered = upfirdn2d_v1(input.permute(0, 3, 1, 2), kernel, up, down, padding)
     return filtered.permute(0, 2, 3, 1).contiguous()
 
 

@@ -25,9 +25,18 @@ def _arguments(
     return *tensors, 3, 1, 1, 1, groups
 
 
-def _by_grid_sample(input: Tensor, offset: Tensor, mask: Tensor, *window: Any) -> Tensor:
+def _by_grid_sample(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    kernel_size: int,
+    stride: int,
+    padding: int,
+    dilation: int,
+    groups: int,
+) -> Tensor:
     """For a 3 x 3 window that keeps the size of a square map."""
-    (batch, side, _, _), groups = input.shape, window[-1]
+    batch, side, _, _ = input.shape
     steps = torch.arange(side, device=input.device), torch.arange(-1, 2, device=input.device)
     pixels = torch.cartesian_prod(steps[0], steps[0]).flip(1)[:, None, None]
     positions = offset.view(batch, side * side, groups, _TAPS, 2) + pixels
@@ -41,8 +50,8 @@ def _by_grid_sample(input: Tensor, offset: Tensor, mask: Tensor, *window: Any) -
 def _their_dcnv4() -> Function:
     from DCNv4.functions import DCNv4Function
 
-    return lambda input, packed, *window: DCNv4Function.apply(
-        input, packed, 3, 3, 1, 1, 1, 1, 1, 1, window[-1], 16, 1.0, 256, 0
+    return lambda input, packed, kernel_size, stride, padding, dilation, groups: (
+        DCNv4Function.apply(input, packed, 3, 3, 1, 1, 1, 1, 1, 1, groups, 16, 1.0, 256, 0)
     )
 
 

@@ -41,10 +41,10 @@ def _arguments(
 
 def _padded(*sizes: Any) -> tuple[Tensor, ...]:
     """Every other query is the same, as are those that fill up a batch."""
-    args = _arguments(*sizes)
-    locations = args[3].detach()
-    locations[:, ::2] = locations[:, locations.shape[1] // 6 * 2 + 1, None].clone()
-    return args
+    value, shapes, starts, locations, weights = _arguments(*sizes)
+    points = locations.detach()
+    points[:, ::2] = points[:, points.shape[1] // 6 * 2 + 1, None].clone()
+    return value, shapes, starts, locations, weights
 
 
 def _predicted(*sizes: Any) -> tuple[Tensor, ...]:
@@ -56,16 +56,22 @@ def _predicted(*sizes: Any) -> tuple[Tensor, ...]:
     return value, shapes, starts, offsets.requires_grad_(), logits.requires_grad_(), references
 
 
-def _unfused(*args: Tensor) -> Tensor:
-    value, shapes, starts, offsets, logits, references = args
+def _unfused(
+    value: Tensor,
+    shapes: Tensor,
+    starts: Tensor,
+    offsets: Tensor,
+    logits: Tensor,
+    references: Tensor,
+) -> Tensor:
     locations = references[:, :, None, :, None] + offsets / shapes.flip(1)[:, None]
     weights = logits.flatten(3).softmax(-1, dtype=locations.dtype).view(logits.shape)
     return ms_deform_attn(value, shapes, starts, locations, weights)
 
 
 def _grid_sample() -> Function:
-    return lambda value, shapes, _, *points: multi_scale_deformable_attn_pytorch(
-        value, shapes, *points
+    return lambda value, shapes, starts, locations, weights: multi_scale_deformable_attn_pytorch(
+        value, shapes, locations, weights
     )
 
 
@@ -86,8 +92,10 @@ _DETR = [(100, 167), (50, 84), (25, 42), (13, 21)]  # of an 800 x 1333 image
 _RT_DETR = [(80, 80), (40, 40), (20, 20)]
 
 
-def _multiply_adds(value: Tensor, *rest: Tensor) -> float:
-    return 4 * rest[-1].numel() * value.shape[3]
+def _multiply_adds(
+    value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor
+) -> float:
+    return 4 * weights.numel() * value.shape[3]
 
 
 def _workload(*sizes: Any, **marks: Any) -> Workload:

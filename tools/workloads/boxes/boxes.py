@@ -46,7 +46,9 @@ def _torchvision(name: str) -> Function:
     import torchvision.ops
 
     if name == "batched_nms":
-        return lambda *args: torchvision.ops.batched_nms(*args[:3], **args[3])
+        return lambda boxes, scores, classes, nms_cfg: torchvision.ops.batched_nms(
+            boxes, scores, classes, **nms_cfg
+        )
     return getattr(torchvision.ops, name)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -48,26 +49,38 @@ def _multiply_adds(input: Tensor, offset: Tensor, mask: Any, weight: Tensor, *_:
     return offset[:, 0].numel() * (weight.numel() + 2 ** (input.dim() - 2) * samples)
 
 
-def _product(input: Tensor, offset: Tensor, mask: Any, weight: Tensor, *rest: Any) -> Any:
-    groups = rest[-2]
+def _product(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    deform_groups: int,
+) -> Any:
     return groups, offset[:, 0].numel(), weight[0].numel(), len(weight) // groups
 
 
 def _torchvision() -> Function:
     from torchvision.ops import deform_conv2d
 
-    return lambda input, offset, mask, weight, bias, *options: deform_conv2d(
-        input, offset, weight, bias, *options[:3], mask
+    return lambda input, offset, mask, weight, bias, stride, padding, dilation, *_: deform_conv2d(
+        input, offset, weight, bias, stride, padding, dilation, mask
     )
 
 
 def _mmcv() -> Function:
     import mmcv.ops
 
-    def run(input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor, *rest: Any) -> Any:
+    def run(
+        input: Tensor, offset: Tensor, mask: Tensor | None, weight: Tensor, bias: Any, *options: Any
+    ) -> Any:
         if mask is None:
-            return mmcv.ops.deform_conv2d(input, offset, weight, *rest[1:])
-        return mmcv.ops.modulated_deform_conv2d(input, offset, mask, weight, *rest)
+            return mmcv.ops.deform_conv2d(input, offset, weight, *options)
+        return mmcv.ops.modulated_deform_conv2d(input, offset, mask, weight, bias, *options)
 
     return run
 
@@ -79,9 +92,21 @@ def _onnx(deform_groups: int) -> Function:
     )
 
 
-def _ordinary(input: Tensor, offset: Tensor, mask: Any, weight: Tensor, *rest: Any) -> Tensor:
+def _ordinary(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    deform_groups: int,
+) -> Tensor:
     """No peer, but the limit: the convolution without offsets."""
-    return (F.conv2d if input.dim() == 4 else F.conv3d)(input, weight, *rest[:-1])
+    convolve = F.conv2d if input.dim() == 4 else F.conv3d
+    return convolve(input, weight, bias, stride, padding, dilation, groups)
 
 
 def _workload(

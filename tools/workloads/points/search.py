@@ -32,11 +32,20 @@ def _tree_knn(tree: Function, clouds: Tensor, centres: Tensor, k: int) -> list[A
     return [tree(x).query(y.numpy(), k) for x, y in zip(clouds, centres)]
 
 
-def _tree_ball(tree: Function, clouds: Tensor, centres: Tensor, *options: Any) -> list[Any]:
+def _tree_ball(
+    tree: Function,
+    clouds: Tensor,
+    centres: Tensor,
+    cloud_counts: None,
+    centre_counts: None,
+    min_radius: float,
+    max_radius: float,
+    k: int,
+) -> list[Any]:
     """It keeps the nearest hits and not the first."""
-    *_, radius, k = options
     return [
-        tree(x).query(y.numpy(), k, distance_upper_bound=radius) for x, y in zip(clouds, centres)
+        tree(x).query(y.numpy(), k, distance_upper_bound=max_radius)
+        for x, y in zip(clouds, centres)
     ]
 
 

@@ -102,9 +102,9 @@ def _multiply_adds(function: Function, input: Tensor, rois: Tensor, *_: Any) -> 
 
 
 def _with_boxes(change: Callable[[Tensor], object], arguments: Callable[..., Any]) -> Any:
-    args = arguments(1024)
-    change(args[1])
-    return args
+    input, rois, *options = arguments(1024)
+    change(rois)
+    return input, rois, *options
 
 
 # Ordinary in a batch that is filled up to a fixed size.
