@@ -21,7 +21,7 @@ from cvops.compat._extensions.deform_conv import modulated_deform_conv2d
 from cvops.compat._patching import has_arguments, rebind, replace_forward
 from cvops.ops.boxes.nms import NMSop, SoftNMSop
 from cvops.ops.boxes3d import iou3d
-from cvops.ops.convolution._old_keys import read_old_keys_for
+from cvops.ops.convolution._old_keys import claim_old_keys
 from cvops.ops.core._arguments import function_form
 from cvops.ops.filters.upfirdn2d import upfirdn2d_v1
 
@@ -187,7 +187,7 @@ def _patch(module: ModuleType) -> None:
         importlib.import_module("mmcv._ext")
         return _repair_transformer_bricks()
     for name in vars(module).keys() & {"DeformConv2dPack", "ModulatedDeformConv2dPack"}:
-        read_old_keys_for(vars(module)[name])
+        _read_old_keys(vars(module)[name])
     stem = module.__name__.removeprefix("mmcv.ops.")
     for kind, attributes in BORROWED.get(stem, {}).items():
         for name, attribute in attributes.items():
@@ -200,6 +200,27 @@ def _patch(module: ModuleType) -> None:
         replacements["upfirdn2d"] = upfirdn2d_v1  # mmcv 1 reads a pair of paddings differently
     _originals[module.__name__] = {name: vars(module)[name] for name in replacements}
     rebind(module, replacements)
+
+
+def _read_old_keys(pack: Any) -> None:
+    """mmcv's Packs look for their old keys, but torch's and mmengine's loaders hide those."""
+    original = pack._load_from_state_dict
+
+    def _load_from_state_dict(
+        self: nn.Module,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        claim_old_keys(state_dict, prefix, local_metadata, unexpected_keys, error_msgs)
+        reports = missing_keys, unexpected_keys, error_msgs
+        original(self, state_dict, prefix, local_metadata, strict, *reports)
+
+    pack._load_from_state_dict = _load_from_state_dict
 
 
 def _fuse_attention(kind: Any) -> None:

@@ -3,61 +3,98 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, MutableMapping
+import inspect
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any, TypeVar
 
 from torch import nn
 
-from cvops.registry.torch_internals import before_loading
-
 StateDict = TypeVar("StateDict", bound=MutableMapping[str, Any])
-
-_packs: set[type] = set()
 
 
 class ReadsOldKeys(nn.Module):
     _version = 2
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        read_old_keys_for(cls)
-        return super().__new__(cls)
-
     def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
     ) -> None:
-        _move_old_keys(state_dict, prefix[:-1], metadata)  # for a loader that shows it every key
-        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+        claim_old_keys(state_dict, prefix, local_metadata, unexpected_keys, error_msgs)
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
 
 
-def read_old_keys_for(pack: type) -> None:
-    """Loaders show a layer only the keys under its own name, so its parent must move them."""
-    if not _packs:
-        nn.modules.module.register_module_module_registration_hook(_prepare_parent)
-    _packs.add(pack)
-
-
-def _prepare_parent(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if isinstance(child, tuple(_packs)):
-        before_loading(parent, _move_old_keys_of_children)
-
-
-def _move_old_keys_of_children(
-    parent: nn.Module, state_dict: MutableMapping[str, Any], prefix: str, *_: Any
+def claim_old_keys(
+    state_dict: MutableMapping[str, Any],
+    prefix: str,
+    local_metadata: Mapping[str, Any],
+    unexpected_keys: list[str],
+    error_msgs: list[str],
 ) -> None:
-    versions = getattr(state_dict, "_metadata", {})  # which only the outermost module is shown
-    for name, child in parent.named_children():
-        if isinstance(child, tuple(_packs)) and not hasattr(parent, f"{name}_offset"):
-            _move_old_keys(state_dict, prefix + name, versions.get(prefix + name, {}))
+    """Gives the Pack that is being loaded its old entries, under their new keys.
+
+    mmcv 1's loader shows a layer every key. torch's and mmengine's show it only those under its own
+    prefix, which the old ones are not. The parent loads first, though, and lists them in
+    `unexpected_keys`, unless it has a module of that name to which they belong.
+    """
+    for old, new in _renamings(state_dict, prefix[:-1], local_metadata):
+        if old in state_dict:
+            state_dict[new] = state_dict.pop(old)
+        elif old in unexpected_keys:
+            value = _value_held_by_loader(old, unexpected_keys)
+            if value is None:
+                # Even a load that is not strict must fail, or the offsets would stay at zero.
+                error_msgs.append(
+                    f'"{old}" is the old name of "{new}", and this loader hides it from the layer. '
+                    "Load cvops.convert_old_dcn_keys(model, state_dict) instead."
+                )
+                continue
+            state_dict[new] = value
+        if old in unexpected_keys:
+            unexpected_keys.remove(old)
 
 
-def _move_old_keys(
-    state_dict: MutableMapping[str, Any], pack: str, metadata: Mapping[str, Any]
-) -> None:
+def _renamings(
+    state_dict: Mapping[str, Any], pack: str, metadata: Mapping[str, Any]
+) -> Iterator[tuple[str, str]]:
+    """The old and the new key of each entry that the Pack lacks, if the checkpoint may be old."""
     if (metadata.get("version") or 0) < ReadsOldKeys._version:
         for name in "weight", "bias":
             old, new = f"{pack}_offset.{name}", f"{pack}.conv_offset.{name}".lstrip(".")
-            if old in state_dict and new not in state_dict:
-                state_dict[new] = state_dict.pop(old)
+            if new not in state_dict:
+                yield old, new
+
+
+def _value_held_by_loader(key: str, unexpected_keys: list[str]) -> Any:
+    """Reads an entry of the checkpoint from the loader's stack frames. Returns None if in doubt.
+
+    A module has no reference to its parent, and torch offers it no other way to the parent's
+    entries than a hook on every module of the process. The loader's frames are those that hold this
+    very list of unexpected keys, so the search depends on no variable's name, and does not stray
+    to another checkpoint that the program has open.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        variables = list(frame.f_locals.values())
+        if any(each is unexpected_keys for each in variables):
+            found = [each[key] for each in variables if isinstance(each, dict) and key in each]
+            if found:
+                return found[0] if all(each is found[0] for each in found) else None
+    return None
+
+
+def _move_old_keys_of_children(*_: Any) -> None:
+    """Stored pickles name this function, as a load hook of each Pack's parent.
+
+    It has nothing to do, since the Packs in them claim their own keys.
+    """
 
 
 def convert_old_dcn_keys(model: nn.Module, state_dict: StateDict) -> StateDict:
@@ -77,5 +114,7 @@ def convert_old_dcn_keys(model: nn.Module, state_dict: StateDict) -> StateDict:
     converted, versions = copy.copy(state_dict), getattr(state_dict, "_metadata", {})
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, ReadsOldKeys):
-            _move_old_keys(converted, name, versions.get(name, {}))
+            for old, new in _renamings(converted, name, versions.get(name, {})):
+                if old in converted:
+                    converted[new] = converted.pop(old)
     return converted

@@ -140,15 +140,18 @@ def test_the_function_forms_of_suppression(ops):
 
 @pytest.mark.parametrize("name", ["DeformConv2dPack", "ModulatedDeformConv2dPack"])
 @pytest.mark.parametrize("of_mmcv", [False, True])
-def test_old_keys_load_through_mmengine(ops, name, of_mmcv):
+@pytest.mark.parametrize("loader", ["mmengine", "torch"])
+def test_old_keys_load_through_a_parent(ops, name, of_mmcv, loader):
     from mmengine.runner import load_state_dict
 
+    load = load_state_dict if loader == "mmengine" else torch.nn.Module.load_state_dict
     pack = getattr(ops if of_mmcv else cvops, name)(2, 2, 3)
     model = torch.nn.Sequential(torch.nn.ModuleDict({"conv2": pack}))
     stored = {key: torch.randn_like(value) for key, value in model.state_dict().items()}
     old = {key.replace("conv2.conv_offset", "conv2_offset"): x for key, x in stored.items()}
     assert "0.conv2_offset.weight" in old
-    load_state_dict(model, OrderedDict(old), strict=True)
+    load(model, OrderedDict(old), strict=True)
+    assert not torch.nn.modules.module._global_module_registration_hooks
     torch.testing.assert_close(dict(model.state_dict()), stored, rtol=0, atol=0)
 
 

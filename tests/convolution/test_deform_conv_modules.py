@@ -204,7 +204,11 @@ def test_old_keys_stay_if_the_new_exist_or_the_version_is_current(kind):
 @pytest.mark.parametrize("kind", MMCV_PACKS)
 def test_a_loader_that_shows_a_pack_every_key_needs_no_conversion(kind):
     model, new, old = old_checkpoint(kind)
-    model["a"]["conv2"]._load_from_state_dict(old, "a.conv2.", {}, True, [], [], [])
+    missing, unexpected, errors = [], [], []
+    for name, module in model.named_modules():  # as mmcv 1's loader does
+        prefix = f"{name}.".lstrip(".")
+        module._load_from_state_dict(old, prefix, {}, True, missing, unexpected, errors)
+    assert missing == unexpected == errors == []
     assert old.keys() == new.keys()
 
 
@@ -218,6 +222,53 @@ def test_torchs_loader_needs_no_conversion(kind, copied):
     model.load_state_dict(old, strict=True)
     torch.testing.assert_close(model.state_dict(), new)
     assert "a.conv2_offset.weight" in old
+
+
+@pytest.mark.parametrize("kind", MMCV_PACKS)
+def test_packs_install_no_hook_on_the_process_or_on_their_parent(kind):
+    model, _, old = old_checkpoint(kind)
+    model.load_state_dict(old)
+    assert not nn.modules.module._global_module_registration_hooks
+    assert not any(each._load_state_dict_pre_hooks for each in model.modules())
+
+
+@pytest.mark.parametrize("kind", MMCV_PACKS)
+@pytest.mark.parametrize("assign", [False, True])
+def test_each_of_several_packs_gets_its_own_old_keys(kind, assign):
+    def build():
+        inner = nn.Sequential(trained(kind(2, 2, 3)))
+        inner.insert(0, trained(kind(2, 2, 3)))
+        return nn.Sequential(trained(kind(2, 2, 3)), inner)
+
+    new, model = build().state_dict(), build()
+    old = {key.replace(".conv_offset", "_offset"): x for key, x in new.items()}
+    result = model.load_state_dict({**old, "stray": torch.zeros(1)}, strict=False, assign=assign)
+    assert (result.missing_keys, result.unexpected_keys) == ([], ["stray"])
+    torch.testing.assert_close(model.state_dict(), new, rtol=0, atol=0)
+
+
+def test_old_keys_are_read_as_the_parents_own_hooks_left_them():
+    def double(state_dict, prefix, *_):
+        state_dict.update({key: 2 * x for key, x in state_dict.items()})
+
+    _, new, old = old_checkpoint(cvops.DeformConv2dPack)
+    model = old_checkpoint(cvops.DeformConv2dPack)[0]
+    model["a"]._register_load_state_dict_pre_hook(double)
+    model.load_state_dict(old)
+    torch.testing.assert_close(dict(model.state_dict()), {key: 2 * x for key, x in new.items()})
+
+
+def test_old_keys_that_a_loader_keeps_out_of_reach_are_an_error():
+    def load(pack):
+        errors = []
+        pack._load_from_state_dict({}, "a.conv2.", {}, True, [], ["a.conv2_offset.bias"], errors)
+        return errors
+
+    # This frame has a checkpoint with that key, which the loader was not given.
+    model, _, old = old_checkpoint(cvops.DeformConv2dPack)
+    assert "a.conv2_offset.bias" in old
+    (error,) = load(model["a"]["conv2"])
+    assert "convert_old_dcn_keys" in error
 
 
 def test_a_sibling_with_the_old_name_keeps_its_keys():

@@ -6,6 +6,7 @@ Each folder here is named after a released commit, and holds what that release w
     forwards.txt     the same for layers' `forward`
     layers.pt        whole pickled layers, with their state dicts, inputs and results
     sparse.pt        the same for sparse networks, with a pickled tensor from their middle
+    nested_packs.pt  a pickled model with deformable Packs, whose parent has a load hook
     *.pt2            an exported program and its decomposed twin, with program_io.pt
 
 The schemas are those that an exported program can name. The backward operators are in no file.
@@ -89,6 +90,13 @@ def test_pickled_layers_and_state_dicts(release):
         fresh.load_state_dict(stored["state"])
         for each in layer, fresh:
             torch.testing.assert_close(each(*stored["inputs"]), stored["result"], msg=name)
+
+
+def test_a_pickled_parent_of_packs_still_loads_old_keys():
+    model = torch.load(Path(__file__).parent / "c222840/nested_packs.pt", weights_only=False)
+    new = {key: torch.randn_like(x) for key, x in model.state_dict().items()}
+    model.load_state_dict({key.replace(".conv_offset", "_offset"): x for key, x in new.items()})
+    torch.testing.assert_close(dict(model.state_dict()), new, rtol=0, atol=0)
 
 
 def sparse_network(form):
