@@ -9,18 +9,49 @@ from types import ModuleType
 
 from cvops.registry.families import import_families
 
+# Release 6ec6303 had no family folders, so its pickles name layers and functions by these modules,
+# as `cvops.ops.NAME`. Later pickles name `cvops.ops.FAMILY.NAME`, so this list never grows.
+_NAMED_BY_OLD_PICKLES = (
+    "bbox",
+    "bias_act",
+    "box_iou_rotated",
+    "carafe",
+    "dcnv2_conv",
+    "deform_conv",
+    "deform_psroi_pool",
+    "deform_roi_pool",
+    "focal_loss",
+    "fused_bias_leakyrelu",
+    "masked_conv",
+    "modulated_deform_conv",
+    "multi_scale_deform_attn",
+    "nms",
+    "psa_mask",
+    "roi_align",
+    "roi_align_rotated",
+    "roi_pool",
+    "tin_shift",
+    "upfirdn2d",
+)
+
 
 def declare_ops() -> None:
-    """Imports every `cvops.ops.FAMILY.NAME`, and makes it `cvops.ops.NAME` too.
+    """Imports every `cvops.ops.FAMILY.NAME`.
 
     One that has `__all__` is the counterpart of `mmcv.ops.NAME`, and also becomes `cvops.NAME`.
     """
     for module in import_families("cvops.ops"):
         name = module.__name__.rpartition(".")[2]
-        for package in ("cvops.ops", "cvops") if hasattr(module, "__all__") else ("cvops.ops",):
-            if sys.modules.setdefault(f"{package}.{name}", module) is not module:
-                raise ImportError(f"{module.__name__} has the name of another module in {package}")
-            vars(sys.modules[package]).setdefault(name, module)  # a function of that name stays
+        if name in _NAMED_BY_OLD_PICKLES:
+            _add_alias(f"cvops.ops.{name}", module)
+        if hasattr(module, "__all__"):
+            _add_alias(f"cvops.{name}", module)
+            vars(sys.modules["cvops"]).setdefault(name, module)  # a function of that name stays
+
+
+def _add_alias(path: str, module: ModuleType) -> None:
+    if sys.modules.setdefault(path, module) is not module:
+        raise ImportError(f"{module.__name__} cannot also be {path}, which is another module")
 
 
 def lazy_submodules(package: str, *names: str) -> Callable[[str], ModuleType]:

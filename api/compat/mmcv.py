@@ -50,7 +50,7 @@ def _same(*names: str) -> dict[str, Any]:
 
 
 def _all_but_layers(name: str) -> dict[str, Any]:
-    module = importlib.import_module(f"cvops.ops.{name}")
+    module = importlib.import_module(f"cvops.{name}")
     offered = {each: getattr(module, each) for each in module.__all__}
     return {
         each: x

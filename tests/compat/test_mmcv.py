@@ -107,7 +107,7 @@ def test_every_name_of_mmcv_is_here_and_layers_take_the_same_arguments(ops):
 
 @pytest.mark.parametrize("name", hook.REBINDINGS)
 def test_a_covered_module_has_mmcvs_functions_classes_and_methods(ops, name):
-    ours = import_module(f"cvops.ops.{name}")
+    ours = import_module(f"cvops.{name}")
     source = ast.parse(inspect.getsource(import_module(f"mmcv.ops.{name}")))
     left_out = {"EasyDict", "FusedBiasLeakyReLUFunctionBackward"}
     left_out |= {"calc_square_dist", "get_sampler_cls", "DFPSSampler", "FFPSSampler", "FSSampler"}

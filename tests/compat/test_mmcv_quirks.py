@@ -98,7 +98,7 @@ def test_every_negative_cell_is_outside(ops):
 
 def test_boxes_may_have_more_columns(ops):
     box = torch.tensor([[10.0, 10, 8, 4, 0.3]])
-    corners = cvops.ops.diff_iou_rotated.box2corners(box[None])[0].flatten(1)
+    corners = cvops.diff_iou_rotated.box2corners(box[None])[0].flatten(1)
     for overlap, suppress, row in (
         (ops.box_iou_rotated, ops.nms_rotated, box),
         (ops.box_iou_quadri, ops.nms_quadri, corners),

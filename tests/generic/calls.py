@@ -61,7 +61,7 @@ def scored(make):
 
 
 def quadrilaterals(n):
-    return cvops.ops.diff_iou_rotated.box2corners(rotated(1, n))[0].flatten(1)
+    return cvops.diff_iou_rotated.box2corners(rotated(1, n))[0].flatten(1)
 
 
 def pair(make, *shape):

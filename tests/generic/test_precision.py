@@ -5,7 +5,7 @@ import torch
 from support import every_real_backend, only_if
 
 import cvops
-from cvops.ops.diff_iou_rotated import box2corners
+from cvops.diff_iou_rotated import box2corners
 from cvops.registry import operators
 from cvops.testing import results_of
 

@@ -7,7 +7,7 @@ import torch
 from support import every_real_backend
 
 import cvops
-from cvops.ops.diff_iou_rotated import box2corners, oriented_box_intersection_2d
+from cvops.diff_iou_rotated import box2corners, oriented_box_intersection_2d
 
 pytestmark = every_real_backend
 SQUARE = [0, 0, 2, 0, 2, 2, 0, 2]

@@ -16,7 +16,9 @@ import importlib
 import inspect
 import io
 import json
+import pickle
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -90,6 +92,24 @@ def test_pickled_layers_and_state_dicts(release):
         fresh.load_state_dict(stored["state"])
         for each in layer, fresh:
             torch.testing.assert_close(each(*stored["inputs"]), stored["result"], msg=name)
+
+
+def test_the_flat_module_paths_are_those_that_pickles_of_6ec6303_can_name():
+    """A model may hold any public function or class, which a pickle names by its module."""
+    named = set()
+    for path, _ in surface(Path(__file__).parent / "6ec6303", "names"):
+        module, name = path.split(":")
+        thing = getattr(importlib.import_module(module), name)
+        home = re.fullmatch(r"cvops\.ops\.\w+\.([a-z]\w+)", getattr(thing, "__module__", ""))
+        if home:
+            named.add(flat := f"cvops.ops.{home[1]}")
+            assert pickle.loads(f"c{flat}\n{thing.__name__}\n.".encode()) is thing
+    aliases = {
+        x
+        for x, module in sys.modules.items()
+        if x.startswith("cvops.ops.") and x != module.__name__
+    }
+    assert aliases == named
 
 
 def test_a_pickled_parent_of_packs_still_loads_old_keys():
