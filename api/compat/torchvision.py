@@ -155,8 +155,9 @@ def deform_conv2d(
     """
     geometry = per_axis(stride), per_axis(padding), per_axis(dilation)
     operands = _operands(input, offset, mask, weight, bias)
-    tensors = (operands[i] for i in range(5))  # torch.fx cannot iterate over a result
-    return deform_conv(*tensors, *geometry, operands[5], operands[6]).to(input.dtype)
+    # torch.fx can index a result, but cannot iterate over it.
+    *tensors, groups, deform_groups = (operands[i] for i in range(7))
+    return deform_conv(*tensors, *geometry, groups, deform_groups).to(input.dtype)
 
 
 @fx.wrap
@@ -176,9 +177,10 @@ def _operands(
     device = input.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         tensors = [x if x is None or x.dtype == torch.float64 else x.float() for x in tensors]
+    input, offset, mask, weight, bias = tensors
     if offset.requires_grad and torch.is_grad_enabled():
-        tensors[1] = _off_the_edge(tensors[1])
-    return *tensors, max(groups, 1), max(deform_groups, 1)
+        offset = _off_the_edge(offset)
+    return input, offset, mask, weight, bias, max(groups, 1), max(deform_groups, 1)
 
 
 def _off_the_edge(offset: Tensor) -> Tensor:

@@ -70,10 +70,10 @@ def _soft(
     method: str = "linear",
     offset: int = 0,
 ) -> Detections:
-    on_host = boxes.cpu(), scores.cpu(), None if classes is None else classes.cpu()
+    host_boxes, host_classes = boxes.cpu(), None if classes is None else classes.cpu()
     options = float(iou_threshold), max_num, offset, float(sigma), float(min_score), method
-    kept, decayed = _nms.soft(*on_host, *options)
-    detections = joined([on_host[0].detach()[kept], decayed[:, None]], 1)
+    kept, decayed = _nms.soft(host_boxes, scores.cpu(), host_classes, *options)
+    detections = joined([host_boxes.detach()[kept], decayed[:, None]], 1)
     return detections.to(boxes.device), kept.to(boxes.device)
 
 

@@ -45,8 +45,12 @@ operator = Operator(
     differentiable=("input1", "input2"),
     check=_check,
     saves=linear_in_first,
-    output=lambda x, _, reach, __: x.new_empty(x.shape[0], (2 * reach + 1) ** 2, *x.shape[2:]),
-    multiply_adds=lambda x, _, reach, __: x.numel() * (2 * reach + 1) ** 2,
+    output=lambda *, input1, max_displacement: input1.new_empty(
+        input1.shape[0], (2 * max_displacement + 1) ** 2, *input1.shape[2:]
+    ),
+    multiply_adds=lambda *, input1, max_displacement: (
+        input1.numel() * (2 * max_displacement + 1) ** 2
+    ),
 )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cvops import explain
-from cvops.registry import operators
+from cvops.registry import Operator, operators
 from cvops.registry.families import import_families
 from cvops.testing import op_records
 
@@ -69,9 +70,18 @@ def neighbours(
 
 
 def oddities(
-    workloads: Mapping[str, Workload], name: str, *places: int, **edits: Callable[[Tensor], object]
+    workloads: Mapping[str, Workload],
+    name: str,
+    *arguments: str,
+    **edits: Callable[[Tensor], object],
 ) -> dict[str, Workload]:
-    """Neighbours in which the arguments at some places have been edited in place."""
+    """Neighbours in which the named arguments of the function have been edited in place."""
+    function = workloads[name].function
+    if isinstance(function, Operator):
+        names = list(function.argument_names)
+    else:
+        names = list(inspect.signature(function).parameters)
+    places = [names.index(argument) for argument in arguments]
 
     def edited(edit: Callable[[Tensor], object]) -> tuple[Any, ...]:
         args = workloads[name].make_arguments()

@@ -77,13 +77,13 @@ WORKLOADS = {
     "overlaps": _workload(bbox_overlaps, lambda: (_upright(100), _upright(200_000)), "box_iou"),
     "overlaps_rotated": _workload(box_iou_rotated, lambda: (_rotated(100), _rotated(20_000))),
 }
-for _name in "nms", "nms_rotated", "nms_soft":
+for _name, _boxes in ("nms", "boxes"), ("nms_rotated", "dets"), ("nms_soft", "boxes"):
     _make = partial(_at_threshold_0, WORKLOADS[_name].make_arguments)
     WORKLOADS |= neighbours(WORKLOADS, _name, threshold_0=_make)
     WORKLOADS |= oddities(
         WORKLOADS,
         _name,
-        0,
+        _boxes,
         padded=zero_half,
         duplicated=repeat_one,
         outsized=lambda x: x[::100, 2:4].fill_(1e5),

@@ -34,6 +34,12 @@ WORKLOADS = {
         points_of_box_cells, lambda: (*(x[0] for x in _scenes()), (14, 14, 14), 128), {}, True
     ),
 }
-for _name in list(WORKLOADS):
-    WORKLOADS |= oddities(WORKLOADS, _name, 0, 1, padded=zero_half, duplicated=repeat_one)
-    WORKLOADS |= oddities(WORKLOADS, _name, 1, outsized=_enclose_all)
+for _name, _points, _boxes in (
+    ("box3d_membership", "points", "boxes"),
+    ("box3d_points", "points", "boxes"),
+    ("box3d_cells", "pts", "rois"),
+):
+    WORKLOADS |= oddities(
+        WORKLOADS, _name, _points, _boxes, padded=zero_half, duplicated=repeat_one
+    )
+    WORKLOADS |= oddities(WORKLOADS, _name, _boxes, outsized=_enclose_all)

@@ -24,5 +24,5 @@ _PEERS = {"mmcv": partial(_peers.mmcv, "masked_conv2d")}
 WORKLOADS = {"masked_conv": Workload(masked_conv2d, _arguments, _PEERS, quick=True)}
 WORKLOADS |= neighbours(WORKLOADS, "masked_conv", three_channels=partial(_arguments, 3))
 WORKLOADS |= oddities(
-    WORKLOADS, "masked_conv", 1, nowhere=Tensor.zero_, everywhere=lambda x: x.fill_(True)
+    WORKLOADS, "masked_conv", "mask", nowhere=Tensor.zero_, everywhere=lambda x: x.fill_(True)
 )

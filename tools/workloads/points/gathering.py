@@ -68,7 +68,9 @@ WORKLOADS = {
 }
 for _name, _make in ("group_votenet", _groups), ("interp_pointrcnn", _terms):
     WORKLOADS |= neighbours(WORKLOADS, _name, three_channels=partial(_make, 3))
-    WORKLOADS |= oddities(WORKLOADS, _name, 1, padded=lambda x: x[:, x.shape[1] // 2 :].zero_())
+    WORKLOADS |= oddities(
+        WORKLOADS, _name, "indices", padded=lambda x: x[:, x.shape[1] // 2 :].zero_()
+    )
 for _name, _reduces in ("rows_gather", False), ("rows_max", True):
     WORKLOADS |= neighbours(
         WORKLOADS,
@@ -76,4 +78,4 @@ for _name, _reduces in ("rows_gather", False), ("rows_max", True):
         three_channels=partial(_rows, _reduces, 3),
         one_large_group=partial(_rows, _reduces, in_first=50_000),
     )
-WORKLOADS |= oddities(WORKLOADS, "paired_distances", 2, padded=lambda x: x[:, ::2].zero_())
+WORKLOADS |= oddities(WORKLOADS, "paired_distances", "indices", padded=lambda x: x[:, ::2].zero_())

@@ -79,15 +79,19 @@ WORKLOADS = {
     ),
     "rotated_iou_loss": Workload(cvops.diff_iou_rotated_2d, _predictions, {}, True),
 }
-for _name, _places in {
-    "quadri_iou": (0, 1),
-    "quadri_nms": (0,),
-    "convex_iou": (0, 1),
-    "convex_giou": (0, 1),
-    "min_area_polygons": (0,),
-    "points_in_polygons": (1,),
-    "rotated_iou_loss": (0, 1),
+for _name, _edited in {
+    "quadri_iou": ("bboxes1", "bboxes2"),
+    "quadri_nms": ("dets",),
+    "convex_iou": ("pointsets", "polygons"),
+    "convex_giou": ("pointsets", "polygons"),
+    "min_area_polygons": ("pointsets",),
+    "points_in_polygons": ("polygons",),
+    "rotated_iou_loss": ("box1", "box2"),
 }.items():
-    WORKLOADS |= oddities(WORKLOADS, _name, *_places, padded=zero_half, duplicated=repeat_one)
-for _name, _place in ("quadri_iou", 0), ("quadri_nms", 0), ("convex_iou", 1):
-    WORKLOADS |= oddities(WORKLOADS, _name, _place, outsized=_enlarge_one)
+    WORKLOADS |= oddities(WORKLOADS, _name, *_edited, padded=zero_half, duplicated=repeat_one)
+for _name, _enlarged in (
+    ("quadri_iou", "bboxes1"),
+    ("quadri_nms", "dets"),
+    ("convex_iou", "polygons"),
+):
+    WORKLOADS |= oddities(WORKLOADS, _name, _enlarged, outsized=_enlarge_one)

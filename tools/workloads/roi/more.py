@@ -54,8 +54,8 @@ WORKLOADS = {
     ),
     "rotated_filter": Workload(cvops.active_rotated_filter, _filters, {}, True),
 }
-for _name, _make in ("prroi_pool", _precise), ("border_align", _borders):
+for _name, _make, _boxes in ("prroi_pool", _precise, "rois"), ("border_align", _borders, "boxes"):
     WORKLOADS |= neighbours(WORKLOADS, _name, four_channels=partial(_make, 4))
     WORKLOADS |= oddities(
-        WORKLOADS, _name, 1, padded=zero_half, duplicated=repeat_one, outsized=_enlarge_one
+        WORKLOADS, _name, _boxes, padded=zero_half, duplicated=repeat_one, outsized=_enlarge_one
     )

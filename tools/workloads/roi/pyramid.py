@@ -45,7 +45,7 @@ WORKLOADS = {
 WORKLOADS |= oddities(
     WORKLOADS,
     "pyramid_box",
-    0,
+    "rois",
     padded=zero_half,
     duplicated=repeat_one,
     outsized=lambda x: x[0, 3:].fill_(1e5),

@@ -13,45 +13,46 @@ from torch import Tensor
 
 import cvops
 from cvops.ops.sparse import _moving, _tables
+from cvops.ops.sparse._pairs import Sites
 from cvops.tools.workloads import Workload, neighbours, oddities, repeat_one
 from cvops.tools.workloads.points._scenes import room, street
 
-_Sites = tuple[Tensor, int, list[int]]
 _CUBE, _ONES, _TWOS = (3, 3, 3), (1, 1, 1), (2, 2, 2)
 
 
-def _voxelized(scene: Callable[[], Tensor], size: float, limits: tuple[float, ...]) -> _Sites:
+def _voxelized(scene: Callable[[], Tensor], size: float, limits: tuple[float, ...]) -> Sites:
     layer = cvops.Voxelization([size] * 3, limits, 0, 10**6)
     cells = (torch.nn.functional.pad(layer(scene())[1], (1, 0), value=i) for i in range(4))
-    return torch.cat(list(cells)), 4, layer.grid_size.tolist()[::-1]
+    return Sites(torch.cat(list(cells)), 4, layer.grid_size.tolist()[::-1])
 
 
-def _streets(size: float) -> _Sites:
+def _streets(size: float) -> Sites:
     return _voxelized(partial(street, 120_000), size, (-75.2, -75.2, -3, 75.2, 75.2, 3))
 
 
-def _rooms(size: float) -> _Sites:
+def _rooms(size: float) -> Sites:
     return _voxelized(partial(room, 100_000), size, (-0.2, -0.2, -0.2, 8.2, 7.2, 2.8))
 
 
-def _in_a_huge_grid(size: float = 0.1) -> _Sites:
-    return *_streets(size)[:2], [2**19] * 3
+def _in_a_huge_grid(size: float = 0.1) -> Sites:
+    return _streets(size)._replace(shape=[2**19] * 3)
 
 
-def _solid() -> _Sites:
+def _solid() -> Sites:
     """One scene, with every cell taken."""
-    return torch.cartesian_prod(*map(torch.arange, (1, 50, 60, 70))).int(), 1, [50, 60, 70]
+    indices = torch.cartesian_prod(*map(torch.arange, (1, 50, 60, 70))).int()
+    return Sites(indices, 1, [50, 60, 70])
 
 
-def _halved(sites: _Sites) -> tuple[Any, ...]:
-    return *sites, [(side + 1) // 2 for side in sites[2]], _CUBE, _TWOS, _ONES, _ONES, False
+def _halved(sites: Sites) -> tuple[Any, ...]:
+    return *sites, [(side + 1) // 2 for side in sites.shape], _CUBE, _TWOS, _ONES, _ONES, False
 
 
-def _features(sites: _Sites, channels: int) -> Tensor:
-    return torch.randn(len(sites[0]), channels).requires_grad_()
+def _features(sites: Sites, channels: int) -> Tensor:
+    return torch.randn(len(sites.indices), channels).requires_grad_()
 
 
-def _layer(make: Callable[[], _Sites], inputs: int, outputs: int) -> tuple[Any, ...]:
+def _layer(make: Callable[[], Sites], inputs: int, outputs: int) -> tuple[Any, ...]:
     sites, weight = make(), torch.randn(outputs, *_CUBE, inputs) / math.sqrt(5 * inputs)
     return _features(sites, inputs), weight.requires_grad_(), *sites
 
@@ -74,9 +75,7 @@ def _through(package: str, stride: int) -> Callable[..., Tensor]:
     return call
 
 
-def _convolution(
-    make: Callable[[], _Sites], inputs: int, outputs: int, stride: int = 1
-) -> Workload:
+def _convolution(make: Callable[[], Sites], inputs: int, outputs: int, stride: int = 1) -> Workload:
     peers = {"spconv": partial(_through, "spconv.pytorch", stride)}
     return Workload(
         _through("cvops.compat.spconv", stride), partial(_layer, make, inputs, outputs), peers
@@ -92,11 +91,22 @@ def _products_on_sites() -> tuple[Any, ...]:
     sites = _rooms(0.16)
     weight = torch.randn(27, 32, 32).requires_grad_()
     table, owners = _tables.sparse_neighbour_map(*sites, _CUBE, _ONES)
-    return _features(sites, 32), weight, None, table, None, True, owners, sites[0], sites[0].clone()
+    return (
+        _features(sites, 32),
+        weight,
+        None,
+        table,
+        None,
+        True,
+        owners,
+        sites.indices,
+        sites.indices.clone(),
+    )
 
 
 def _products() -> tuple[Any, ...]:
-    return _products_on_sites()[:6]
+    *convolution, _owners, _indices, _expected_indices = _products_on_sites()
+    return tuple(convolution)
 
 
 def _dense() -> tuple[Any, ...]:
@@ -106,7 +116,7 @@ def _dense() -> tuple[Any, ...]:
 
 def _reverse() -> tuple[Any, ...]:
     sites = _streets(0.2)
-    return _tables.sparse_site_map(*_halved(sites))[1], sites[0]
+    return _tables.sparse_site_map(*_halved(sites))[1], sites.indices
 
 
 WORKLOADS = {
@@ -141,5 +151,9 @@ WORKLOADS |= neighbours(
 )
 for _name in "sparse_subm_16", "sparse_down_64":
     WORKLOADS |= oddities(
-        WORKLOADS, _name, 2, padded=lambda x: x[len(x) // 2 :].zero_(), duplicated=repeat_one
+        WORKLOADS,
+        _name,
+        "indices",
+        padded=lambda x: x[len(x) // 2 :].zero_(),
+        duplicated=repeat_one,
     )

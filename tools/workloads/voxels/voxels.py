@@ -54,9 +54,9 @@ WORKLOADS = {
 WORKLOADS |= oddities(
     WORKLOADS,
     "voxel_centerpoint",
-    0,
+    "points",
     padded=lambda x: x[len(x) // 2 :].zero_(),
     clumped=lambda x: x[::2].mul_(1e-3),
     outliers=lambda x: x[::100].mul_(1e6),
 )
-WORKLOADS |= oddities(WORKLOADS, "voxel_distinct", 0, padded=zero_half)
+WORKLOADS |= oddities(WORKLOADS, "voxel_distinct", "coors", padded=zero_half)
