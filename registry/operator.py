@@ -226,5 +226,6 @@ class Operator:
     def _export(self, args: tuple[Any, ...]) -> Any:
         with untraced(), torch.no_grad():
             self._op.validate(args)
-            result = self._run(AUTO, args) if can_read(args[0]) else None
+            # The dispatcher turns the sizes that the tracer has made tensors back into integers.
+            result = self._public(*args, AUTO) if can_read(args[0]) else None
         return onnx.export(self.name, bool(self.differentiable), args, result)
