@@ -43,7 +43,7 @@ void add_products(const Context& context, const Tensor& features, const Tensor& 
           for (int first = 0, all = lists.count(tap); first < all; first += at_once) {
             const int count = std::min(at_once, all - first);
             for (int i = 0; i < count; ++i) {
-              const auto [source, row] = pairs[first + i];
+              const int source = pairs[first + i].source, row = pairs[first + i].row;
               const int later = pairs[std::min<int>(first + i + kAhead, all - 1)].source;
               prefetch(features.data<A>() + later * inputs, std::min<int64_t>(inputs, 64));
               convert(features.data<A>() + source * inputs, left.data() + i * left_stride, inputs);
