@@ -17,11 +17,10 @@ from torch import Tensor
 from cvops.registry.backend import backend_named
 from cvops.registry.declaration import Declaration, as_tuple
 from cvops.registry.gradients import BackwardCall, as_gradients, filled, pull_back, python_gradients
-from cvops.registry.opaque import Opaque
+from cvops.registry.opaque import Opaque, library
 from cvops.registry.selection import AUTO
 from cvops.registry.tensors import Outline
 from cvops.registry.torch_internals import (
-    any_requires_grad,
     apply_plainly,
     are_plain,
     autocast_off,
@@ -39,7 +38,7 @@ Gradients = Sequence[Tensor | None]
 
 def is_recorded(args: Sequence[Any]) -> bool:
     """Whether autograd would record a call with these arguments."""
-    return torch.is_grad_enabled() and any_requires_grad(*args)
+    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in args)
 
 
 class Derivatives:
@@ -54,6 +53,32 @@ class Derivatives:
 
         self._record = apply_plainly(named(_Forward))
         self._record_for_transforms = named(_TransformedForward).apply
+
+    def register_with_torch_library(self) -> None:
+        """Gives the opaque operators the derivatives of `_Forward` and `_Backward`.
+
+        This is the only public way to have an operator that is differentiable, and that can also be
+        called below autograd. Its nodes take just the operator's arguments.
+        """
+
+        def save_forward(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            _remember(ctx, self, inputs[-1], inputs[:-1], output, first=0)
+
+        def first_derivatives(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+            return *_Forward.backward(ctx, *grads)[2:], None
+
+        def save_backward(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            _Backward.setup_context(ctx, (self, *inputs), output)
+
+        @hidden_from_compiler
+        def second_derivatives(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+            return _second_derivatives(ctx, cotangents, ctx.needs_input_grad)
+
+        for operator, derivatives, save in (
+            (self.opaque.forward_operator, first_derivatives, save_forward),
+            (self.opaque.backward_operator, second_derivatives, save_backward),
+        ):
+            torch.library.register_autograd(operator, derivatives, setup_context=save, lib=library)
 
     def forward(self, args: Sequence[Any], backend: str, records: bool) -> Any:
         if is_transforming():
@@ -101,26 +126,29 @@ class Derivatives:
         return pull_back(first_derivatives, flat, wanted, cotangents)
 
 
-class _Saved:
-    """A call's arguments between the passes. Its tensors are in autograd's keeping."""
+def _save(ctx: Any, values: list[Any], candidates: Sequence[int]) -> list[Tensor]:
+    """Keeps a call's values until the backward pass, and returns the tensors among them.
 
-    __slots__ = "places", "rest"
+    Those are taken out of `values`, since they must be in autograd's keeping alone.
+    """
+    places, tensors = [], []
+    for i in candidates:
+        if isinstance(values[i], Tensor):
+            places.append(i)
+            tensors.append(values[i])
+            values[i] = None
+    ctx.save_for_backward(*tensors)
+    ctx.saved_values = values, places
+    return tensors
 
-    def __init__(self, ctx: Any, values: list[Any], candidates: Sequence[int]) -> None:
-        self.places: list[int] = []
-        self.rest, tensors = values, []
-        for i in candidates:
-            if isinstance(values[i], Tensor):
-                self.places.append(i)
-                tensors.append(values[i])
-                values[i] = None
-        ctx.save_for_backward(*tensors)
 
-    def restore(self, tensors: Tensors) -> list[Any]:
-        values = self.rest.copy()
-        for i, tensor in zip(self.places, tensors):
-            values[i] = tensor
-        return values
+def _restore(ctx: Any, tensors: Tensors) -> list[Any]:
+    """The values that `_save` was given, from the context's `saved_tensors`."""
+    rest, places = ctx.saved_values
+    values = rest.copy()
+    for i, tensor in zip(places, tensors):
+        values[i] = tensor
+    return values
 
 
 class _Forward(torch.autograd.Function):
@@ -129,17 +157,17 @@ class _Forward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, derivatives: Derivatives, backend: str, *args: Any) -> Any:
         result = derivatives.opaque.forward(args, backend)
-        _remember(ctx, derivatives, backend, args, result)
+        tensors = _remember(ctx, derivatives, backend, args, result)
         if type(result) is Tensor:  # symbolic sizes must not be compared
-            ctx.forms = _forms((result, *ctx.to_save))
+            ctx.forms = _forms((result, *tensors))
         return result
 
     @staticmethod
     @hidden_from_compiler
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        derivatives, backend, needs, saved = ctx.call
+        derivatives, backend, needs = ctx.call
         op, tensors = derivatives.op, ctx.saved_tensors
-        values, given, count = saved.restore(tensors), (*grads, *tensors), len(op.names)
+        values, given, count = _restore(ctx, tensors), (*grads, *tensors), len(op.names)
         is_last = not (torch.is_grad_enabled() or inline_only_feature())
         reaches_kernel = is_last and are_plain(given, range(len(given))) and not is_transforming()
         for i in op.tensors:
@@ -160,13 +188,18 @@ class _Forward(torch.autograd.Function):
 
 
 def _remember(
-    ctx: Any, derivatives: Derivatives, backend: str, args: tuple[Any, ...], result: Any
-) -> None:
+    ctx: Any,
+    derivatives: Derivatives,
+    backend: str,
+    args: tuple[Any, ...],
+    result: Any,
+    first: int = 2,
+) -> list[Tensor]:
+    """Returns the tensors that it saves. The op's arguments start at the node's input `first`."""
     op, wanted = derivatives.op, ctx.needs_input_grad
-    needs = [wanted[2 + i] for i in op.differentiable]
-    values = op.for_backward(needs, result, args)
-    saved = _Saved(ctx, values, op.saveable)
-    ctx.call, ctx.forms = (derivatives, backend, needs, saved), None
+    needs = [wanted[first + i] for i in op.differentiable]
+    ctx.call, ctx.forms = (derivatives, backend, needs), None
+    return _save(ctx, op.for_backward(needs, result, args), op.saveable)
 
 
 def _forms(tensors: Tensors) -> list[tuple[object, ...]]:
@@ -203,17 +236,12 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.saved_call = _Saved(ctx, list(inputs), range(len(inputs)))
+        _save(ctx, list(inputs), range(len(inputs)))
 
     @staticmethod
     @hidden_from_compiler
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
-        derivatives, *flat = ctx.saved_call.restore(ctx.saved_tensors)
-        wanted = [i for i, need in enumerate(ctx.needs_input_grad[1:]) if need]
-        call = BackwardCall.parse(derivatives.op, flat)
-        with autocast_off():
-            gradients = derivatives.double_backward(call, cotangents, wanted)
-        return None, *map(gradients.get, range(len(flat)))
+        return None, *_second_derivatives(ctx, cotangents, ctx.needs_input_grad[1:])
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, derivatives: Derivatives, *flat: Any) -> tuple[Tensors, int]:
@@ -221,6 +249,18 @@ class _Backward(torch.autograd.Function):
             return derivatives.backward(BackwardCall.parse(derivatives.op, item))
 
         return _map_over(of_one, info, in_dims[1:], flat), 0
+
+
+def _second_derivatives(
+    ctx: Any, cotangents: Tensors, needs: Sequence[bool]
+) -> tuple[Tensor | None, ...]:
+    """A gradient for each item of the flat `BackwardCall` that the context has saved."""
+    derivatives, *flat = _restore(ctx, ctx.saved_tensors)
+    wanted = [i for i, need in enumerate(needs) if need]
+    call = BackwardCall.parse(derivatives.op, flat)
+    with autocast_off():
+        gradients = derivatives.double_backward(call, cotangents, wanted)
+    return tuple(map(gradients.get, range(len(flat))))
 
 
 def _map_over(

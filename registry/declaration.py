@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, strided
 
 from cvops.registry.arguments import by_name
+from cvops.registry.schema import Argument, parse_arguments, parse_results
 from cvops.registry.tensors import Outline
-from cvops.registry.torch_internals import Argument, parse_schema
 
 CHECK_VALUES_EVERYWHERE = os.environ.get("CVOPS_CHECK", "0") not in ("", "0")
 
@@ -47,11 +47,12 @@ class Declaration:
 
     def __post_init__(self) -> None:
         try:
-            schema = parse_schema(f"{self.name}({self.arguments}) -> {self.returns}")
-            self._read_arguments(schema.arguments)
-            self._read_results(schema.returns)
+            if not self.name.isidentifier():
+                raise ValueError("its name must be an identifier")
+            self._read_arguments(parse_arguments(self.arguments))
+            self._read_results(parse_results(self.returns))
             self._bind_functions()
-        except (ValueError, RuntimeError) as error:
+        except ValueError as error:
             raise ValueError(f"{self.name} cannot be declared: {error}") from None
         # The places in `for_backward` that may hold a tensor.
         self.saveable = self.tensors + [len(self.names) + i for i in range(len(self.saved_results))]
@@ -59,13 +60,13 @@ class Declaration:
 
     def _read_arguments(self, arguments: Sequence[Argument]) -> None:
         self.names = [each.name for each in arguments]
-        self._kinds = kinds = [str(each.type) for each in arguments]
+        self._kinds = kinds = [each.kind for each in arguments]
         if kinds[:1] != ["Tensor"]:
             raise ValueError("its first argument must be a Tensor")
         for argument, kind in zip(arguments, kinds):
             if "Tensor" in kind and kind not in ("Tensor", "Optional[Tensor]"):
                 raise ValueError(f"{argument.name} is {kind}; expected tensors one by one")
-            if argument.alias_info or argument.has_default_value() or argument.kwarg_only:
+            if not argument.is_plain:
                 raise ValueError(
                     f"{argument.name} must be positional, unchanged and without default"
                 )
@@ -84,7 +85,7 @@ class Declaration:
             raise ValueError("feature_maps must be among differentiable")
 
     def _read_results(self, results: Sequence[Argument]) -> None:
-        if not results or any(str(x.type) != "Tensor" or x.alias_info for x in results):
+        if not results or any(x.kind != "Tensor" or not x.is_plain for x in results):
             raise ValueError(f"returns is {self.returns!r}; expected one or more new tensors")
         if self.sized_by_values and self.differentiable:
             raise ValueError(

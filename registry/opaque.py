@@ -15,14 +15,16 @@ from torch import Tensor
 
 from cvops.registry.backend import PYTHON, Backend, BackendError, backend_named
 from cvops.registry.declaration import Declaration, as_tuple
+from cvops.registry.flops import FlopFormulas
 from cvops.registry.gradients import BackwardCall, as_gradients, filled, python_gradients
 from cvops.registry.selection import AUTO, choose, state
 from cvops.registry.torch_internals import (
+    ON_PUBLIC_ROUTE,
     are_plain,
     autocast_off,
     below_autograd,
-    flop_formulas_in_use,
     hidden_from_compiler,
+    is_in_forward_mode,
 )
 
 library = torch.library.Library("cvops", "FRAGMENT")
@@ -34,27 +36,48 @@ def define(schema: str) -> Any:
 
 
 class Opaque:
-    def __init__(self, op: Declaration) -> None:
+    def __init__(self, op: Declaration, public_operator: Any) -> None:
         self._op = op
         self.forward_operator = define(
             f"_{op.name}_forward({op.arguments}, str backend) -> {op.returns}"
         )
         self._implement(self.forward_operator, self._run_forward, self._fake_forward)
-        if not op.differentiable:
-            return
+        self.backward_operator: Any = self._define_backward() if op.differentiable else None
+        self.flop_formulas = FlopFormulas(
+            op, public_operator, self.forward_operator, self.backward_operator
+        )
+
+    def _define_backward(self) -> Any:
+        op = self._op
         count = len(op.result_names)
         grads = ["Tensor grad"] if count == 1 else [f"Tensor? grad{i}" for i in range(count)]
         saved = [f"Tensor {op.result_names[i]}" for i in op.saved_results]
-        self.backward_operator = define(
+        operator = define(
             f"_{op.name}_backward({', '.join([*grads, op.arguments, *saved])}, bool[] needs, "
             f"str backend) -> ({', '.join(['Tensor'] * len(op.differentiable))})"
         )
-        self._implement(self.backward_operator, self._run_backward, self._fake_backward)
+        self._implement(operator, self._run_backward, self._fake_backward)
+        return operator
 
-    @staticmethod
-    def _implement(operator: Any, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    def _implement(self, operator: Any, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+        if ON_PUBLIC_ROUTE and self._op.differentiable:
+            real, fake = self._refusing_forward_mode(real), self._refusing_forward_mode(fake)
         library.impl(operator, real, "CompositeExplicitAutograd")
         torch.library.register_fake(operator, fake, lib=library)
+
+    def _refusing_forward_mode(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
+        """`torch.library.register_autograd` would drop the tangents without a word."""
+
+        @hidden_from_compiler
+        def checked(*flat: Any) -> Any:
+            if is_in_forward_mode():
+                raise BackendError(
+                    f"{self._op.name}: while cvops is on the public route, a decomposed graph has "
+                    "no forward-mode derivatives. Call the op itself."
+                )
+            return kernel(*flat)
+
+        return checked
 
     # ---- Calling them
 
@@ -64,31 +87,14 @@ class Opaque:
         if are_plain(args, op.tensors):
             op.validate_values(args)
             return backend_named(backend).kernels[op.name].forward(*args)
-        self._offer_flop_formulas()
+        self.flop_formulas.offer()
         with below_autograd():
             return self.forward_operator(*args, backend)
 
     def backward(self, call: BackwardCall) -> tuple[Tensor, ...]:
-        self._offer_flop_formulas()
+        self.flop_formulas.offer()
         with below_autograd():
             return as_tuple(self.backward_operator(*call.flat()))
-
-    def _offer_flop_formulas(self) -> None:
-        """Not at declaration, since importing torch's counter takes longer than importing cvops."""
-        if self._op.multiply_adds is None:
-            return
-        for formulas in flop_formulas_in_use():
-            formulas.setdefault(self.forward_operator.overloadpacket, self._forward_flops)
-            if self._op.differentiable:
-                formulas.setdefault(self.backward_operator.overloadpacket, self._backward_flops)
-
-    def _forward_flops(self, *flat: Any, **_: Any) -> int:
-        return 2 * self._op.multiply_adds(*flat[:-1])  # type: ignore[misc]
-
-    def _backward_flops(self, *flat: Any, **_: Any) -> int:
-        """As for a convolution: one pass for the first argument's gradient, one for the rest."""
-        call = BackwardCall.parse(self._op, flat)
-        return (call.needs[0] + any(call.needs[1:])) * self._forward_flops(*call.args, call.backend)
 
     # ---- What they do
 

@@ -6,7 +6,8 @@ An op becomes up to three torch operators:
     cvops::_NAME_forward   the backend's kernel, as tracers and modes see it (opaque.py)
     cvops::_NAME_backward  its gradient, if it has any (autograd.py)
 
-A call that torch's dispatcher would only hand on goes to `_run` without it.
+A call that torch's dispatcher would only hand on goes to `_run` without it. docs/backends.md has a
+table of the routes.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from cvops.registry.gradients import BackwardCall, with_native_layouts
 from cvops.registry.opaque import Opaque, define, library
 from cvops.registry.selection import AUTO, choose, state
 from cvops.registry.torch_internals import (
+    ON_PUBLIC_ROUTE,
     are_plain,
     autocast_keys,
     autocast_off,
@@ -41,6 +43,7 @@ from cvops.registry.torch_internals import (
     is_making_graph,
     is_observed,
     is_transforming,
+    transform_keys,
     untraced,
     unviewed,
 )
@@ -113,16 +116,28 @@ class Operator:
         library.impl(self._public, self._from_dispatcher, "CompositeImplicitAutograd")
         # torch.func transforms come first in the dispatcher, ahead of autocast too.
         front = partial(self._without_autocast, self._from_dispatcher)
-        library.impl(self._public, front, "FuncTorchDynamicLayerFrontMode")
+        for key in transform_keys():
+            library.impl(self._public, front, key)
         for key in _AUTOCAST_KEYS:
             library.impl(self._public, partial(self._without_autocast, self._public), key)
 
-        self._opaque = Opaque(op)
-        library.impl(self._opaque.forward_operator, self._from_forward_operator, "Autograd")
+        self._opaque = Opaque(op, self._public)
         if differentiable:
             self._derivatives = Derivatives(op, self._opaque)
-            library.impl(self._opaque.backward_operator, self._from_backward_operator, "Autograd")
+        self._register_autograd()
         declarations[name], _operators[name] = op, self
+
+    def _register_autograd(self) -> None:
+        """For graphs and users that call the opaque operators directly."""
+        opaque = self._opaque
+        if not ON_PUBLIC_ROUTE:
+            library.impl(opaque.forward_operator, self._from_forward_operator, "Autograd")
+            if self.differentiable:
+                library.impl(opaque.backward_operator, self._from_backward_operator, "Autograd")
+        elif self.differentiable:
+            self._derivatives.register_with_torch_library()
+        else:
+            library.impl(opaque.forward_operator, torch.library.fallthrough_kernel, "Autograd")
 
     def check_values(self, *args: Any) -> None:
         """Raises the op's error for bad values on any device, for a kernel that synchronises."""
@@ -141,7 +156,11 @@ class Operator:
     @hidden_from_compiler
     def _can_skip_dispatcher(self, args: tuple[Any, ...]) -> bool:
         """Whether it would have nothing to convert, and nobody to tell."""
-        if not self._op.has_exact_types(args) or is_observed():
+        if is_observed():
+            self._opaque.flop_formulas.offer()
+            # The public route has no kernel ahead of torch.func, so it goes around the dispatcher.
+            return ON_PUBLIC_ROUTE and is_transforming() and self._op.has_exact_types(args)
+        if not self._op.has_exact_types(args):
             return False
         return args[0].is_cpu or args[0].is_cuda  # autocast on some others goes unreported
 

@@ -6,7 +6,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -160,16 +160,14 @@ def _refusal_while_tracing(refuse: Callable[..., str | None], args: Sequence[Any
         for x in args
     )
     sizes = (size for each in lists for size in each)
-    symbol: Any = next((size for size in sizes if isinstance(size, torch.SymInt)), None)
-    if symbol is None:
+    if not any(isinstance(size, torch.SymInt) for size in sizes):
         return refuse(*args)
-    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-
-    with nullcontext() if can_compile_again() else symbol.node.shape_env.suppress_guards():
-        try:
-            return refuse(*args)
-        except GuardOnDataDependentSymNode:
-            return None
+    if not can_compile_again():  # Asking would tie a stored graph to one side of each limit.
+        return None
+    try:
+        return refuse(*args)
+    except RuntimeError:  # A size depends on the data. Any other error recurs at run time.
+        return None
 
 
 def _explanation(call: Call, wanted: str) -> Explanation:

@@ -16,6 +16,7 @@ import torch
 import cvops
 from cvops.registry import Backend, backends
 from cvops.registry.backend import plugin_errors
+from cvops.registry.torch_internals import ON_PUBLIC_ROUTE, missing
 from cvops.testing import why_unavailable
 from cvops.tools.terminal import present_device_types, print_table
 
@@ -47,7 +48,7 @@ def versions() -> dict[str, str]:
 
 
 def run(options: argparse.Namespace) -> int:
-    facts = versions()
+    facts = versions() | {"route": _route()}
     for device_type in present_device_types():
         count = torch.cuda.device_count() if device_type == "cuda" else 1
         names = [device_name(torch.device(device_type, index)) for index in range(count)]
@@ -60,6 +61,13 @@ def run(options: argparse.Namespace) -> int:
     for name, error in plugin_errors.items():
         print(f"\nbackend {name}\n  status  unavailable: it failed to import: {error}")
     return 0
+
+
+def _route() -> str:
+    if not ON_PUBLIC_ROUTE:
+        return "direct: calls may skip torch's dispatcher"
+    cause = f"torch lacks {', '.join(missing)}" if missing else "CVOPS_PUBLIC_ROUTE is set"
+    return f"public: calls go through torch's dispatcher, because {cause}"
 
 
 def _describe(backend: Backend) -> dict[str, str]:

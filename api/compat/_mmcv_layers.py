@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 import cvops
 from cvops.ops.core._arguments import joined
@@ -63,7 +63,7 @@ def sample_by_features(self: Any, points: Tensor, features: Tensor | None, npoin
 def masked_conv(self: Any, input: Tensor, mask: Tensor | None = None) -> Tensor:
     """With a mask, mmcv's ignores its dilation."""
     if mask is None:
-        return self._conv_forward(input, self.weight, self.bias)
+        return nn.Conv2d.forward(self, input)
     cvops.MaskedConv2d._check_for_mask(self)
     convolve = _function("masked_conv", "masked_conv2d")
     return convolve(input, mask, self.weight, self.bias, self.padding, self.stride)

@@ -18,6 +18,7 @@ from cvops.registry import backends
 from cvops.registry.backend import PYTHON
 from cvops.registry.selection import state
 from cvops.registry.torch_internals import (
+    constant_when_compiled,
     dispatch_modes,
     dynamo_may_be_exporting,
     is_jit_tracing,
@@ -109,13 +110,10 @@ def _is_for_cvops(input: Any, needs_native: bool) -> bool:
     return not needs_native or state.backend == PYTHON or _has_native_backend(input.device)
 
 
+@constant_when_compiled
 def _has_native_backend(device: torch.device) -> bool:
     return any(
         device in each.working_on or (each.serves_device(device) and not each.load_error(device))
         for each in backends().values()
         if each.name != PYTHON
     )
-
-
-# As torch.compiler.assume_constant_result marks it, which would import the compiler.
-vars(_has_native_backend)["_dynamo_marked_constant"] = True

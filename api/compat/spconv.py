@@ -23,7 +23,7 @@ from cvops.ops.core._arguments import Size
 from cvops.ops.sparse import _layers, _sequential, sparse_structure
 from cvops.ops.sparse._pairs import Geometry
 from cvops.ops.sparse.sparse_structure import Sparse
-from cvops.registry.torch_internals import before_loading
+from cvops.registry.torch_internals import before_loading, copy_stored_versions
 
 __all__ = [
     "ConvAlgo",
@@ -398,7 +398,7 @@ def convert_state_dict(model: nn.Module, state_dict: Mapping[str, Any]) -> dict[
         <All keys matched successfully>
     """
     converted: Any = OrderedDict(state_dict)
-    converted._metadata = model.state_dict()._metadata  # type: ignore[attr-defined]
+    copy_stored_versions(model.state_dict(), converted)
     layer: Any
     for name, layer in model.named_modules(remove_duplicate=False):
         key = f"{name}.weight".lstrip(".")

@@ -25,8 +25,7 @@ _VENDOR_PACKAGES = {"npu": "torch_npu", "musa": "torch_musa"}
 def why_unavailable(device_type: str) -> str | None:
     """Why tensors cannot be put on this type of device here, or None once it is ready for them."""
     if device_type == "lazy":
-        start_lazy_device()
-        return None
+        return None if start_lazy_device() else "this release of torch has no lazy device"
     if package := _VENDOR_PACKAGES.get(device_type):
         if importlib.util.find_spec(package) is None:
             return f"{package} is not installed"

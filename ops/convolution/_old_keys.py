@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from cvops.registry.torch_internals import stored_versions
+
 StateDict = TypeVar("StateDict", bound=MutableMapping[str, Any])
 
 
@@ -111,7 +113,7 @@ def convert_old_dcn_keys(model: nn.Module, state_dict: StateDict) -> StateDict:
         >>> list(convert_old_dcn_keys(model, {"conv2_offset.bias": torch.zeros(2)}))
         ['conv2.conv_offset.bias']
     """
-    converted, versions = copy.copy(state_dict), getattr(state_dict, "_metadata", {})
+    converted, versions = copy.copy(state_dict), stored_versions(state_dict)
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, ReadsOldKeys):
             for old, new in _renamings(converted, name, versions.get(name, {})):

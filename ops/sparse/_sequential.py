@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from cvops.ops.sparse._layers import Convolution
 from cvops.ops.sparse.sparse_structure import successor
 from cvops.registry.tensors import widened
-from cvops.registry.torch_internals import assume, has_forward_hooks, is_known
+from cvops.registry.torch_internals import assume, children_of, is_known, may_have_forward_hooks
 
 Container = TypeVar("Container", bound=nn.Module)
 
@@ -37,7 +37,7 @@ def _can_fold(layer: Any, norm: Any) -> bool:
         and type(norm).forward is nn.BatchNorm1d.forward
         and type(layer).forward.__module__.startswith("cvops.")
         and all(getattr(layer, name) is parameters.get(name) for name in ("weight", "bias"))
-        and not (has_forward_hooks(layer) or has_forward_hooks(norm))
+        and not (may_have_forward_hooks(layer) or may_have_forward_hooks(norm))
     )
 
 
@@ -70,24 +70,24 @@ class Sequential(nn.Module):
         for name, module in modules[0].items() if is_dict else enumerate(modules):
             self.add_module(str(name), module)
         for name, module in named.items():
-            if name in self._modules:
+            if name in children_of(self):
                 raise ValueError(f"{type(self).__name__}: it has two modules named {name!r}")
             self.add_module(name, module)
 
     def __len__(self) -> int:
-        return len(self._modules)
+        return len(children_of(self))
 
     def __getitem__(self, idx: int) -> Any:
-        return list(self._modules.values())[idx]
+        return list(children_of(self).values())[idx]
 
     def add(self, module: nn.Module, name: str | None = None) -> None:
-        if name is None and str(len(self)) in self._modules:
+        if name is None and str(len(self)) in children_of(self):
             raise KeyError(f"{type(self).__name__}: it already has a module named '{len(self)}'")
         self.add_module(str(len(self)) if name is None else name, module)
 
     def forward(self, input: Any) -> Any:
         module: Any
-        for module in self._modules.values():
+        for module in children_of(self).values():
             if takes_sparse_tensors(module) or not hasattr(input, "indice_dict"):
                 input = module(input)
             else:  # also with no rows, since the other ranks may be waiting in this module
@@ -100,11 +100,15 @@ class Sequential(nn.Module):
         A pair stays apart if either has hooks or its own `forward`, or the weight is computed.
         """
         kept: list[Any] = []
-        for module in map(copy.deepcopy, self._modules.values()):
+        for module in map(copy.deepcopy, children_of(self).values()):
             if kept and _can_fold(kept[-1], module):
                 _fold(kept[-1], module)
             else:
                 kept.append(module.eval() if isinstance(module, nn.BatchNorm1d) else module)
-        fused = copy.copy(self)
-        fused._modules = {str(i): module for i, module in enumerate(kept)}
+        # The memo keeps the children from being copied again.
+        fused = copy.deepcopy(self, {id(child): child for child in self.children()})
+        for name in list(children_of(fused)):
+            delattr(fused, name)
+        for i, module in enumerate(kept):
+            fused.add_module(str(i), module)
         return fused

@@ -16,15 +16,15 @@ from torch import Tensor
 from cvops import pyramid_roi_align
 from cvops.compat._patching import replace_forward
 from cvops.compat.torchvision import as_rois
+from cvops.registry.torch_internals import may_have_hooks
 
 
 def _options(layers: Sequence[Any], home: str) -> tuple[Any, list[float], int, bool]:
     """`pyramid_roi_align`'s, for layers that differ only in scale, and that nobody watches."""
     settings = {(tuple(x.output_size), x.sampling_ratio, x.aligned) for x in layers}
     for layer in layers:
-        is_watched = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
         is_average = getattr(layer, "pool_mode", "avg") == "avg"
-        if is_watched or not (is_average and type(layer).__module__ == home):
+        if may_have_hooks(layer) or not (is_average and type(layer).__module__ == home):
             raise ValueError(layer)
     ((size, ratio, aligned),) = settings
     return size, [layer.spatial_scale for layer in layers], ratio, aligned

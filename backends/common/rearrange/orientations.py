@@ -54,12 +54,11 @@ def _filter_backward(grad: Tensor, input: Tensor, indices: Tensor, _: Any) -> li
 
 
 def _refuse_filter(input: Tensor, indices: Tensor) -> str | None:
-    counts = math.prod(input.shape[1:]), len(input) * indices.shape[3], indices.numel()
-    return (
-        "it takes fewer than 2^28 weights a filter, copies or indices"
-        if max(counts) >= 2**28
-        else None
-    )
+    counts = math.prod(input.shape[1:]), input.shape[0] * indices.shape[3], indices.numel()
+    # `len` would tie a compiled graph to one size, and `max` to the order of the counts.
+    if any(count >= 2**28 for count in counts):
+        return "it takes fewer than 2^28 weights a filter, copies or indices"
+    return None
 
 
 register(
