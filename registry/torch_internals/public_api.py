@@ -146,7 +146,7 @@ def _gives_its_value(scalar: Tensor) -> bool:
     if has_dispatch_override(scalar):
         return False
     try:
-        scalar.item()
+        torch.equal(scalar, scalar)  # `item` of a fake tensor would leave a symbol in the graph.
     except RuntimeError:
         return False
     return True

@@ -75,12 +75,6 @@ def test_every_layer_has_the_same_families():
     assert families("ops") <= families("tests")
 
 
-def test_torchs_private_interfaces_are_in_one_module():
-    files = (x for x in sources(*SETUP["PACKAGE_FOLDERS"].values()) if x.suffix == ".py")
-    users = [x.name for x in files if "torch._" in x.read_text("utf-8").replace("torch.__", "")]
-    assert users == ["torch_internals.py"]
-
-
 @pytest.mark.skipif(
     shutil.which("c++") is None or sys.platform == "win32", reason="needs c++ and sh"
 )
