@@ -51,8 +51,8 @@ def warn_if_any_is_missing() -> None:
     if missing and not _has_warned:
         _has_warned = True
         warnings.warn(
-            f"cvops: torch {torch.__version__} lacks {', '.join(missing)}, so cvops uses torch's "
-            "public API instead. Results are the same, but calls take longer. A newer cvops may "
+            f"cvops: torch {torch.__version__} lacks {', '.join(missing)}, so cvops makes do with "
+            "torch's public API. Results stay right, but calls take longer. A newer cvops may "
             "know this release of torch.",
             RuntimeWarning,
             stacklevel=2,

@@ -4,6 +4,7 @@ torch's own code needs them, so they are put back once cvops has looked for them
 import cvops at the top.
 """
 
+import gc
 import os
 import sys
 import traceback
@@ -57,6 +58,7 @@ def import_cvops_and_expect_one_warning(names):
 
 def succeeds_in_a_fork(function, *args):
     """A fork saves importing torch again, which takes longer than all the rest."""
+    gc.freeze()  # Otherwise the child's collector would walk, and so copy, all of torch.
     if process := os.fork():
         return os.waitpid(process, 0)[1] == 0
     try:
