@@ -7,7 +7,11 @@ from typing import Any
 
 from cvops.registry.declaration import Declaration
 from cvops.registry.gradients import BackwardCall
-from cvops.registry.torch_internals import ON_PUBLIC_ROUTE, flop_formulas_in_use
+from cvops.registry.torch_internals import (
+    ON_PUBLIC_ROUTE,
+    flop_formulas_in_use,
+    register_flop_formulas,
+)
 
 
 class FlopFormulas:
@@ -26,10 +30,7 @@ class FlopFormulas:
         if backward is not None:
             self._formulas[backward.overloadpacket] = self._backward_flops
         if ON_PUBLIC_ROUTE:
-            from torch.utils.flop_counter import register_flop_formula
-
-            for operator, formula in self._formulas.items():
-                register_flop_formula(operator, get_raw=True)(formula)
+            register_flop_formulas(self._formulas)
 
     def offer(self) -> None:
         """Gives the formulas to the counters that are running.

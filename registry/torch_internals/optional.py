@@ -80,6 +80,16 @@ def assume(condition: Any) -> None:
         raise RuntimeError("cvops: a condition on sizes that the graph relies on is false")
 
 
+def register_flop_formulas(formulas: Mapping[Any, Callable[..., int]]) -> None:
+    """For each FlopCounterMode that is made later. The keys are operators' overload packets."""
+    from torch.utils import flop_counter  # It is slow to import.
+
+    for operator, formula in formulas.items():
+        flop_counter.register_flop_formula(operator, get_raw=True)(formula)
+    # torch 2.4 files them under the overloads, and then looks them up by their packets.
+    getattr(flop_counter, "flop_registry", {}).update(formulas)
+
+
 # ---- Tensors
 
 _has_versions = require("torch.Tensor._version") is not None

@@ -136,7 +136,7 @@ def can_compile_again() -> bool:
 
 _FRAMES = "torch._C._dynamo.eval_frame"
 # Before torch 2.7, dynamo can be told to skip a function, but not the functions that it calls.
-_skips_callees = find(f"{_FRAMES}.set_code_exec_strategy") or not find(f"{_FRAMES}.skip_code")
+_skips_callees = find(f"{_FRAMES}.set_code_exec_strategy") or torch.__version__ >= "2.7"
 if _skips_callees:
     _set_strategy = require(f"{_FRAMES}.set_code_exec_strategy")
     _Strategy = require(f"{_FRAMES}._FrameExecStrategy")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from small_model import BOXES, features, inputs, loss, sparse_features
-from support import assert_all_match, lazily_negated, needs_torch, running_on
+from support import assert_all_match, lazily_negated, running_on
 from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -98,7 +98,6 @@ def test_compile():
     assert_all_match(actual, on_python(gradients, loss, inputs()))
 
 
-@needs_torch("2.7", "the compiler cannot follow cvops inside a transform")
 def test_a_transform_inside_a_compiled_function():
     derive = torch.compile(torch.func.grad(loss), backend="aot_eager", fullgraph=True)
     assert_matches(derive(*(x.detach() for x in inputs())), gradients(loss, inputs())[0])
@@ -107,7 +106,7 @@ def test_a_transform_inside_a_compiled_function():
 @pytest.fixture(scope="module")
 def decomposed():
     """A program that calls the opaque operators directly."""
-    program = torch.export.export(Loss(), inputs()).run_decompositions()
+    program = torch.export.export(Loss(), inputs(), strict=False).run_decompositions()
     assert "cvops._roi_align_forward" in program.graph_module.code
     return program.module()
 
@@ -124,7 +123,8 @@ def test_an_exported_program_in_reverse_mode(decomposed, derive):
 def test_an_exported_program_never_drops_a_tangent(decomposed, derive):
     tensors = tuple(x.detach() for x in inputs())
     if torch_internals.ON_PUBLIC_ROUTE:
-        with pytest.raises(cvops.BackendError, match="no forward-mode derivatives"):
+        # Under torch.func, older releases of torch refuse the operator before cvops can.
+        with pytest.raises(RuntimeError, match=r"no forward-mode derivatives|with functorch"):
             derive(decomposed, tensors)
     else:
         assert_matches(derive(decomposed, tensors), slope(inputs()))
