@@ -68,8 +68,9 @@ def test_forward_mode(derive):
     assert_matches(derive(loss, inputs()), slope(inputs()))
 
 
-@pytest.mark.parametrize("through", [loss, make_fx(loss, pre_dispatch=True)(*inputs())])
-def test_per_sample_gradients(through):
+@pytest.mark.parametrize("calls_torch_ops", [False, True])
+def test_per_sample_gradients(calls_torch_ops):
+    through = make_fx(loss, pre_dispatch=True)(*inputs()) if calls_torch_ops else loss
     image, *rest = inputs()
     images = torch.stack([image, image / 2]).detach()
     actual = torch.vmap(torch.func.grad(through), (0, None, None))(images, *rest)
