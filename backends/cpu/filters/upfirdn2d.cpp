@@ -117,8 +117,8 @@ CVOPS_KERNEL(upfirdn2d, const Context& context, Arg<kFloat, 4> input, Arg<kWorki
     const int64_t height = problem.y.outputs, work = output.numel() * filter.numel();
     const auto run = [&](int64_t bands, const auto& new_resampler) {
       in_parallel(context, 1, bands * height, work, [&](WorkQueue& queue) {
-        auto resampler = new_resampler();
         queue.take([&](int64_t, int64_t first, int64_t last) {
+          auto resampler = new_resampler();  // Only a thread that has rows pays for its scratch.
           for (int64_t band = first / height; band * height < last; ++band) {
             resampler.run(band, std::max<int64_t>(first - band * height, 0),
                           std::min(last - band * height, height));
