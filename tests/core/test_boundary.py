@@ -8,7 +8,7 @@ from support import every_real_backend, only_if, running_on
 
 from cvops.backends import cpu, cuda
 from cvops.backends.common.core.native import launch
-from cvops.backends.common.roi.roi import roi_options
+from cvops.backends.common.roi.roi import NO_EXTRAS
 from cvops.testing import requires_device, results_of
 
 native = only_if(lambda backend: backend != "python")
@@ -23,7 +23,7 @@ def roi_call(device, **changes):
         "offset": None,
         "output": torch.zeros(1, 2, 2, 2, device=device),
     }
-    options = roi_options("avg", (2, 2), 1.0, aligned=True)
+    options = dict(NO_EXTRAS, kind="avg", size=(2, 2), scale=1.0, aligned=True)
     for name, change in changes.items():
         given = tensors if name in tensors else options
         given[name] = change(given[name]) if callable(change) else change

@@ -17,7 +17,7 @@ from cvops.backends.common.core.native import (
     register,
     working_dtype,
 )
-from cvops.backends.common.roi.roi import addressable, beyond_32_bits, roi_options
+from cvops.backends.common.roi.roi import NO_EXTRAS, addressable, beyond_32_bits
 from cvops.backends.python.roi.pyramid_roi_align import least_area
 from cvops.registry.tensors import in_nearest_format, memory_format_of
 
@@ -63,16 +63,16 @@ def _levels(call: _Call) -> Iterator[tuple[Tensor, Tensor, dict[str, Any]]]:
     copies = rois.new_empty(len(call.spatial_scales), *rois.shape)
     given = None if call.levels is None else as_indices(call.levels)
     launch("rois_by_level", rois, given, copies, least_area=least_area(call.finest_scale))
+    shared = dict(
+        NO_EXTRAS,
+        kind="avg",
+        size=call.output_size,
+        sampling_ratio=call.sampling_ratio,
+        aligned=call.aligned,
+        is_level=True,
+    )
     for maps, own, scale in zip(call.maps(), copies.unbind(), call.spatial_scales):
-        options = roi_options(
-            "avg",
-            call.output_size,
-            scale,
-            sampling_ratio=call.sampling_ratio,
-            aligned=call.aligned,
-            is_level=True,
-        )
-        yield maps, own, options
+        yield maps, own, {**shared, "scale": scale}
 
 
 def _forward(*args: Any) -> Tensor:

@@ -19,62 +19,47 @@ _BRIEF = 2**13
 Boxes = tuple[Tensor, Tensor | None, dict[str, Any]]
 
 
-def roi_options(
-    kind: str,
-    size: Sequence[int],
-    scale: float,
-    *,
-    sampling_ratio: int = 0,
-    aligned: bool = False,
-    clockwise: bool = False,
-    rounded: bool = False,
-    is_level: bool = False,
-    offset_gain: float = 0,
-    group_size: int = 1,
-) -> dict[str, Any]:
-    """The defaults switch off what only some kinds of pooling have."""
-    return {
-        "kind": kind,
-        "size": size,
-        "scale": scale,
-        "offset_gain": offset_gain,
-        "sampling_ratio": sampling_ratio,
-        "group_size": group_size,
-        "aligned": aligned,
-        "clockwise": clockwise,
-        "rounded": rounded,
-        "is_level": is_level,
-    }
+# The options that only some kinds of pooling have, switched off.
+NO_EXTRAS = {
+    "sampling_ratio": 0,
+    "aligned": False,
+    "clockwise": False,
+    "rounded": False,
+    "is_level": False,
+    "offset_gain": 0,
+    "group_size": 1,
+}
 
 
 def _align(
     rois: Tensor, size: Sequence[int], scale: float, ratio: int, mode: str, aligned: bool
 ) -> Boxes:
-    return rois, None, roi_options(mode, size, scale, sampling_ratio=ratio, aligned=aligned)
+    options = dict(
+        NO_EXTRAS, kind=mode, size=size, scale=scale, sampling_ratio=ratio, aligned=aligned
+    )
+    return rois, None, options
 
 
 def _rotated(
     rois: Tensor, size: Sequence[int], scale: float, ratio: int, aligned: bool, clockwise: bool
 ) -> Boxes:
-    options = roi_options(
-        "rotated", size, scale, sampling_ratio=ratio, aligned=aligned, clockwise=clockwise
-    )
-    return rois, None, options
+    _, _, options = _align(rois, size, scale, ratio, "rotated", aligned)
+    return rois, None, options | {"clockwise": clockwise}
 
 
 def _pool(rois: Tensor, size: Sequence[int], scale: float) -> Boxes:
-    return rois, None, roi_options("pool", size, scale)
+    return rois, None, dict(NO_EXTRAS, kind="pool", size=size, scale=scale)
 
 
 def _rounded_pool(rois: Tensor, size: Sequence[int], scale: float) -> Boxes:
-    return rois, None, roi_options("pool", size, scale, rounded=True)
+    return rois, None, dict(NO_EXTRAS, kind="pool", size=size, scale=scale, rounded=True)
 
 
 def _deformable(
     rois: Tensor, offset: Tensor | None, size: Sequence[int], scale: float, ratio: int, gamma: float
 ) -> Boxes:
-    options = roi_options("avg", size, scale, sampling_ratio=ratio, aligned=True, offset_gain=gamma)
-    return rois, offset, options
+    _, _, options = _align(rois, size, scale, ratio, "avg", aligned=True)
+    return rois, offset, options | {"offset_gain": gamma}
 
 
 def _position_sensitive(
@@ -88,16 +73,9 @@ def _position_sensitive(
     sample_per_part: int,
     trans_std: float,
 ) -> Boxes:
-    options = roi_options(
-        "position_sensitive",
-        (pooled_size, pooled_size),
-        scale,
-        sampling_ratio=sample_per_part,
-        aligned=True,
-        offset_gain=trans_std,
-        group_size=group_size,
-    )
-    return rois, offset, options
+    size = pooled_size, pooled_size
+    _, _, options = _align(rois, size, scale, sample_per_part, "position_sensitive", aligned=True)
+    return rois, offset, options | {"offset_gain": trans_std, "group_size": group_size}
 
 
 def addressable(input: Tensor) -> Tensor:
