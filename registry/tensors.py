@@ -13,7 +13,7 @@ __all__ = [
     "Outline",
     "can_read",
     "common_dtype",
-    "falling_order",
+    "descending_argsort",
     "in_format",
     "in_nearest_format",
     "memory_format_of",
@@ -59,7 +59,7 @@ def in_nearest_format(tensor: Tensor) -> Tensor:
     return tensor.contiguous(memory_format=memory_format_of(tensor))
 
 
-def falling_order(scores: Tensor) -> Tensor:
+def descending_argsort(scores: Tensor) -> Tensor:
     """Indices by falling score. Of equals the lower comes first; NaN counts as minus infinity."""
     keys = scores.detach().nan_to_num(-math.inf, math.inf, -math.inf)
     return keys.sort(stable=True, dim=0, descending=True)[1]

@@ -32,15 +32,15 @@ struct Bounds {
 
   template <typename A>
   CVOPS_INLINE V intersection(const Bounds& other, A offset) const {
-    const V width = lesser(x2, other.x2) - greater(x1, other.x1) + offset;
-    const V height = lesser(y2, other.y2) - greater(y1, other.y1) + offset;
-    return rounded_product(greater(width, V{}), greater(height, V{}));
+    const V width = min_of(x2, other.x2) - max_of(x1, other.x1) + offset;
+    const V height = min_of(y2, other.y2) - max_of(y1, other.y1) + offset;
+    return rounded_product(max_of(width, V{}), max_of(height, V{}));
   }
 };
 
 template <typename V, typename A>
 CVOPS_INLINE V ratio(V intersection, V first, V second, bool of_union, A floor) {
-  const V divisor = greater(of_union ? first + second - intersection : first, V{} + floor);
+  const V divisor = max_of(of_union ? first + second - intersection : first, V{} + floor);
   return intersection > 0 ? intersection / divisor : V{};
 }
 
@@ -125,13 +125,13 @@ struct Rotated {
 
   CVOPS_INLINE double under_edge(double x0, double y0, double x1, double y1) const {
     const auto within = [](double value, double reach) {
-      return lesser(greater(value, -reach), reach);
+      return min_of(max_of(value, -reach), reach);
     };
     const double start = within(x0, reach_x), end = within(x1, reach_x);
     if (start == end) return 0;
     const double slope = (y1 - y0) / (x1 - x0), first = y0 + slope * (start - x0),
                  last = y0 + slope * (end - x0);
-    const double low = lesser(first, last), high = greater(first, last);
+    const double low = min_of(first, last), high = max_of(first, last);
     const double bottom = within(low, reach_y), top = within(high, reach_y);
     if (bottom == top) return (end - start) * top;
     const double outside = (high - top) - (bottom - low);
@@ -156,8 +156,8 @@ struct Quadri {
     bounds = {row[0], row[1], row[0], row[1], A(area)};
     for (int i = 0; i < 8; i += 2) {
       const A x = corners[i] = row[i], y = corners[i + 1] = row[i + 1];
-      bounds = {lesser(bounds.x1, x), lesser(bounds.y1, y), greater(bounds.x2, x),
-                greater(bounds.y2, y), bounds.area};
+      bounds = {min_of(bounds.x1, x), min_of(bounds.y1, y), max_of(bounds.x2, x),
+                max_of(bounds.y2, y), bounds.area};
     }
   }
 
@@ -168,7 +168,7 @@ struct Quadri {
     const polygons::Point origin{corners[0], corners[1]};
     const auto a = polygons::quadrilateral_at(corners, 0, origin),
                b = polygons::quadrilateral_at(other.corners, 0, origin);
-    return lesser(
+    return min_of(
         ratio(polygons::shared_area(a, b), a.signed_area(), b.signed_area(), of_union, 0.0), 1.0);
   }
 };
@@ -196,7 +196,7 @@ struct Criterion {
         option(option),
         inclusive(inclusive),
         offset(Box::offset_of(option)),
-        lowered_threshold(lesser(greater(threshold, 0.0), 2.0) * (1 - 0x1p-18)),
+        lowered_threshold(min_of(max_of(threshold, 0.0), 2.0) * (1 - 0x1p-18)),
         too_little(passes(0)   ? -1
                    : passes(1) ? 0
                                : INFINITY) {}

@@ -48,7 +48,7 @@ CVOPS_INLINE Frame<A> frame_of(const A* box) {
 template <typename A>
 CVOPS_INLINE int64_t place_along(A offset, A side, int64_t cells) {
   const A place = offset / (side / cells);
-  return place > 0 ? lesser<A>(place, cells - 1) : 0;
+  return place > 0 ? min_of<A>(place, cells - 1) : 0;
 }
 
 // For a point inside, its cell in a grid of `size` over the box.

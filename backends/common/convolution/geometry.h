@@ -89,7 +89,7 @@ struct Neighbours {
     cell = place + whole;
     inside = near & (cell < side) & (cell + (share > 0) >= 0);
     const bool low = cell >= 0, high = cell + 1 < side;
-    index[0] = greater(cell, 0), index[1] = lesser(cell + 1, side - 1);
+    index[0] = max_of(cell, 0), index[1] = min_of(cell + 1, side - 1);
     weight[0] = zero_unless(low, 1 - share), weight[1] = zero_unless(high, share);
     slope[0] = zero_unless(low, A(-1)), slope[1] = zero_unless(high, A(1));
   }

@@ -55,14 +55,14 @@ CVOPS_KERNEL(mark_masked_pixels, const Context& context, Arg<kBool, 3> mask, Arg
     }
     for (int tap = lane; tap < taps; tap += lanes) {
       const int source = window.source(pixel, tap);
-      if (source >= 0) poke(inputs + source, source);
+      if (source >= 0) store_relaxed(inputs + source, source);
       if (sources) sources[int64_t(pixel) * taps + tap] = source;
     }
     if (lane > 0) return;
     outputs[pixel] = pixel;
 #ifdef __CUDACC__
     int* list = outputs + pixels;
-    list[count_one(list + pixels) + 1] = pixel;
+    list[atomic_increment(list + pixels) + 1] = pixel;
 #endif
   });
 }

@@ -25,7 +25,7 @@ CVOPS_INLINE A rounded_product(A a, A b) {
 
 // One instruction on either device. Neither argument may be NaN.
 template <typename A>
-CVOPS_INLINE A lesser(A a, A b) {
+CVOPS_INLINE A min_of(A a, A b) {
 #ifdef __CUDA_ARCH__
   return min(a, b);
 #else
@@ -34,7 +34,7 @@ CVOPS_INLINE A lesser(A a, A b) {
 }
 
 template <typename A>
-CVOPS_INLINE A greater(A a, A b) {
+CVOPS_INLINE A max_of(A a, A b) {
 #ifdef __CUDA_ARCH__
   return max(a, b);
 #else
@@ -44,7 +44,7 @@ CVOPS_INLINE A greater(A a, A b) {
 
 // The greater of two values, or NaN if either is. On the CPU they may be vectors.
 template <typename A>
-CVOPS_INLINE A greater_or_nan(A a, A b) {
+CVOPS_INLINE A max_or_nan(A a, A b) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (std::is_same_v<A, float>) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
@@ -62,7 +62,7 @@ CVOPS_INLINE A tent(A distance) {
 #ifdef __CUDA_ARCH__
   if constexpr (std::is_same_v<A, float>) return __saturatef(1 - fabsf(distance));
 #endif
-  return greater(A(0), 1 - std::fabs(distance));
+  return max_of(A(0), 1 - std::fabs(distance));
 }
 
 // keep ? value : 0. As a mask on the CPU, where GCC turns a run of selections into a branch.

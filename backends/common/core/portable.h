@@ -4,16 +4,15 @@
 //
 // The backend supplies these, in the namespace CVOPS_BACKEND:
 //
-//   for_each, for_each_apart        the loops
-//   fill_bytes, accumulate          a memset, and an inclusive scan in place
-//   copy_to_host                    a copy that waits for the loops before it
-//   kPortable, with_portable_type   the floats that it compiles such kernels for
-//   kSpan                           how many of a row's channels one call takes together
-//   peek, poke                      a relaxed atomic load, and store
-//   swap_if_equal                   compare and swap, which returns what was there
-//   lower_to(target, value, guess)  an atomic minimum, given what is probably there
-//   count_one                       an atomic increment, which returns what was there
-//   set_bits, count_bits            an atomic or, and a population count
+//   for_each, for_each_heavy           the loops, for short and for long bodies
+//   fill_bytes, inclusive_scan         a memset, and a prefix sum in place
+//   copy_to_host                       a copy that waits for the loops before it
+//   kPortable, with_portable_type      the floats that it compiles such kernels for
+//   kSpan                              how many of a row's channels one call takes together
+//   load_relaxed, store_relaxed        atomic accesses with no ordering
+//   atomic_cas, atomic_increment       which return the old value
+//   atomic_min(target, value, guess)   where `guess` is the probable old value
+//   atomic_or, popcount
 #pragma once
 
 #ifndef CVOPS_BACKEND

@@ -21,13 +21,13 @@ CVOPS_INLINE unsigned reverse_bits(unsigned x) {
 class Preference {
  public:
   explicit Preference(int64_t count)
-      : bits_(std::min(bits_for(count) - 1, kMostBits)), turns_(((count - 1) >> bits_) + 1) {}
+      : bits_(std::min(bits_for(count) - 1, kMaxBits)), turns_(((count - 1) >> bits_) + 1) {}
   CVOPS_INLINE unsigned rank_of(unsigned index) const {
     return reverse_bits(index & ((1u << bits_) - 1)) >> 1 | index >> bits_;
   }
   CVOPS_INLINE unsigned index_of(unsigned rank) const {
-    return (reverse_bits(rank << 1) & ((1u << kMostBits) - 1)) | (rank & (~0u >> (kMostBits + 1)))
-                                                                     << bits_;
+    return (reverse_bits(rank << 1) & ((1u << kMaxBits) - 1)) | (rank & (~0u >> (kMaxBits + 1)))
+                                                                    << bits_;
   }
 
   // The same order as a list. At a few of its places the index is past the cloud's end.
@@ -39,7 +39,7 @@ class Preference {
   }
 
  private:
-  static constexpr int kMostBits = 10;
+  static constexpr int kMaxBits = 10;
   int bits_;
   unsigned turns_;
 };

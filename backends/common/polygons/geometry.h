@@ -72,8 +72,8 @@ CVOPS_INLINE double shared_area(const Polygon<Most>& a, const Quadrilateral& b) 
     const double slope = (q.y - p.y) / (q.x - p.x);
     for (int j = 0; j < 4; ++j) {
       const Point r = b.at[j], s = b.at[(j + 1) % 4];
-      const double left = greater(lesser(p.x, q.x), lesser(r.x, s.x));
-      const double right = lesser(greater(p.x, q.x), greater(r.x, s.x));
+      const double left = max_of(min_of(p.x, q.x), min_of(r.x, s.x));
+      const double right = min_of(max_of(p.x, q.x), max_of(r.x, s.x));
       if (!(left < right)) continue;
       const auto gap = [&](double x) {
         return (p.y + slope * (x - p.x)) - (r.y + slopes[j] * (x - r.x));
@@ -101,7 +101,7 @@ CVOPS_INLINE void differentiate_shared_area(const Polygon<Most>& a, const Quadri
     for (int j = 0; j < 4; ++j)
       sides[j] = cross(edge, b.at[j] - p), along[j] = dot(edge, b.at[j] - p) * scale;
     const auto enter = [&](double t, double sign) {
-      t = lesser(greater(t, 0.0), 1.0);
+      t = min_of(max_of(t, 0.0), 1.0);
       length += sign * (1 - t), moment += sign * (1 - t * t) / 2;
     };
     for (int j = 0; j < 4; ++j) {

@@ -32,8 +32,8 @@ struct alignas(16) Extent {
 
   CVOPS_INLINE void include(Point p) {
     const double x = std::fabs(p.x) * 0x1p-22 + 0x1p-140, y = std::fabs(p.y) * 0x1p-22 + 0x1p-140;
-    left = lesser<float>(left, p.x - x), right = greater<float>(right, p.x + x);
-    top = lesser<float>(top, p.y - y), bottom = greater<float>(bottom, p.y + y);
+    left = min_of<float>(left, p.x - x), right = max_of<float>(right, p.x + x);
+    top = min_of<float>(top, p.y - y), bottom = max_of<float>(bottom, p.y + y);
   }
   CVOPS_INLINE bool meets(const Extent& other) const {
     return (left <= other.right) & (other.left <= right) & (top <= other.bottom) &
@@ -43,7 +43,7 @@ struct alignas(16) Extent {
 
 CVOPS_INLINE double iou_of(double shared, double first, double second) {
   const bool is_flat = first < kSmallestArea || second < kSmallestArea;
-  return is_flat ? 0 : lesser(boxes::ratio(shared, first, second, true, 0.0), 1.0);
+  return is_flat ? 0 : min_of(boxes::ratio(shared, first, second, true, 0.0), 1.0);
 }
 
 // Neighbouring calls take neighbouring sets, which mostly touch the same quadrilaterals.
@@ -57,7 +57,7 @@ CVOPS_KERNEL(convex_iou, const Context& context, Arg<kPortable, 2> pointsets,
   auto* hulls = all_hulls.data<Hull<9>>();
   auto* extents = all_extents.data<Extent>();
   fill_bytes(context, result, 0);
-  for_each_apart(context, rows + columns, [=] CVOPS_DEVICE(int64_t i) {
+  for_each_heavy(context, rows + columns, [=] CVOPS_DEVICE(int64_t i) {
     Point points[9], origin = i < rows ? first_point(sets, i) : Point{0, 0};
     Extent extent;
     if (i < rows ? read_points<9>(sets, i, origin, points)
@@ -78,7 +78,7 @@ CVOPS_KERNEL(convex_iou, const Context& context, Arg<kPortable, 2> pointsets,
 CVOPS_KERNEL(convex_giou, const Context& context, Arg<kPortable, 2> pointsets,
              Arg<kPortable, 2> polygons, Arg<kSame, 1> result, Arg<kSame, 2> gradient) {
   const Numbers sets(pointsets), corners(polygons), gious(result), slopes(gradient);
-  for_each_apart(context, result.numel(), [=] CVOPS_DEVICE(int64_t row) {
+  for_each_heavy(context, result.numel(), [=] CVOPS_DEVICE(int64_t row) {
     const Point origin = first_point(sets, row);
     Point own[9], all[13], sums[13] = {};
     double giou = 0;
@@ -118,7 +118,7 @@ CVOPS_KERNEL(convex_giou, const Context& context, Arg<kPortable, 2> pointsets,
 CVOPS_KERNEL(min_area_polygons, const Context& context, Arg<kPortable, 2> pointsets,
              Arg<kSame, 2> result) {
   const Numbers sets(pointsets), corners(result);
-  for_each_apart(context, result.sizes[0], [=] CVOPS_DEVICE(int64_t row) {
+  for_each_heavy(context, result.sizes[0], [=] CVOPS_DEVICE(int64_t row) {
     Point points[9], origin = first_point(sets, row), low{0, 0}, high = low, direction = low;
     if (!read_points<9>(sets, row, origin, points)) {
       origin = {0, 0};
@@ -173,10 +173,10 @@ void test_points(const Context& context, const A* points, const A* polygons, con
     A corners[8], xs[kPoints], ys[kPoints];
     for (int i = 0; i < 8; ++i) corners[i] = polygons[8 * column + i];
     const auto least = [&](int i) {
-      return lesser(lesser(corners[i], corners[i + 2]), lesser(corners[i + 4], corners[i + 6]));
+      return min_of(min_of(corners[i], corners[i + 2]), min_of(corners[i + 4], corners[i + 6]));
     };
     const auto most = [&](int i) {
-      return greater(greater(corners[i], corners[i + 2]), greater(corners[i + 4], corners[i + 6]));
+      return max_of(max_of(corners[i], corners[i + 2]), max_of(corners[i + 4], corners[i + 6]));
     };
     // Rows past the last repeat the first.
     const auto row_of = [&](int i) { return first + i * apart < rows ? first + i * apart : first; };
@@ -190,7 +190,7 @@ void test_points(const Context& context, const A* points, const A* polygons, con
       answers[row_of(i) * columns + column] = 0;
     }
     CVOPS_ROLLED for (; near && boxes::is_usable<8>(corners); near &= near - 1) {
-      const int64_t row = row_of(count_bits(~near & (near - 1)));
+      const int64_t row = row_of(popcount(~near & (near - 1)));
       answers[row * columns + column] = is_within(corners, {points[2 * row], points[2 * row + 1]});
     }
   });

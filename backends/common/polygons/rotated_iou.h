@@ -51,7 +51,7 @@ CVOPS_KERNEL(diff_iou_rotated, const Context& context, Arg<kPortable, 3> boxes1,
   for_each(context, 1 + bool(second_result), boxes1.sizes[0] * boxes1.sizes[1],
            [=] CVOPS_DEVICE(int which, int64_t row) {
     const Solid a(firsts, row, is_flat), b(seconds, row, is_flat);
-    const double depth = lesser(a.top(), b.top()) - greater(a.bottom(), b.bottom());
+    const double depth = min_of(a.top(), b.top()) - max_of(a.bottom(), b.bottom());
     const double cos = std::cos(a.of[a.kAngle]), sin = std::sin(a.of[a.kAngle]),
                  turn = b.of[b.kAngle] - a.of[a.kAngle];
     const double turn_cos = std::cos(turn), turn_sin = std::sin(turn);
@@ -65,7 +65,7 @@ CVOPS_KERNEL(diff_iou_rotated, const Context& context, Arg<kPortable, 3> boxes1,
     // A loss must not hide a prediction that is not finite.
     const double otherwise = boxes::are_finite<7>(a.of) && boxes::are_finite<7>(b.of) ? 0 : NAN;
     if (!upstream)
-      return output.set(row, shared > 0 ? lesser(shared / (volumes - shared), 1.0) : otherwise);
+      return output.set(row, shared > 0 ? min_of(shared / (volumes - shared), 1.0) : otherwise);
 
     const AnyFloats<double> target = which ? second_output : output;
     double slopes[7] = {};

@@ -16,7 +16,7 @@ struct Pair {
 
 template <typename A>
 CVOPS_INLINE A clamp_to_map(A position, int size) {
-  return lesser(greater(position, A(0)), A(size - 1));
+  return min_of(max_of(position, A(0)), A(size - 1));
 }
 
 template <typename A>
@@ -24,7 +24,7 @@ CVOPS_INLINE Pair<A> neighbours(A position, int size) {
   const A clamped = clamp_to_map(position, size);
   const int low = static_cast<int>(clamped);
   const A share = clamped - A(low);
-  return {low, lesser(low + 1, size - 1), 1 - share, share};
+  return {low, min_of(low + 1, size - 1), 1 - share, share};
 }
 
 // The derivatives of those weights: zero where clamped, and the higher cell's at an integer.
@@ -81,8 +81,8 @@ class Axis {
     if (all.count() > 0 && size > 0) samples_ = all.within(-border, A(size - 1) + border);
     if (samples_.count() == 0) return;
     const A first = samples_.position(samples_.begin), last = samples_.position(samples_.end - 1);
-    first_pixel_ = neighbours(lesser(first, last), size).low;
-    end_pixel_ = neighbours(greater(first, last), size).high + 1;
+    first_pixel_ = neighbours(min_of(first, last), size).low;
+    end_pixel_ = neighbours(max_of(first, last), size).high + 1;
   }
 
   CVOPS_INLINE int size() const { return size_; }
@@ -104,7 +104,7 @@ class Axis {
     const int low = first_pixel_ + 2 * i;
     A weights[2];
     weigh(low, weights);
-    return {low, lesser(low + 1, end_pixel_ - 1), weights[0], weights[1]};
+    return {low, min_of(low + 1, end_pixel_ - 1), weights[0], weights[1]};
   }
 
   // The weights of N pixels in the sum of all samples.

@@ -126,8 +126,8 @@ struct RotatedBin {
     A top = INFINITY, bottom = -INFINITY, left = INFINITY, right = -INFINITY;
     for (int corner = 0; corner < 4; ++corner) {
       const Point<A> point = at(corner / 2 ? v.end - 1 : v.begin, corner % 2 ? u.end - 1 : u.begin);
-      top = lesser(top, point.y), bottom = greater(bottom, point.y);
-      left = lesser(left, point.x), right = greater(right, point.x);
+      top = min_of(top, point.y), bottom = max_of(bottom, point.y);
+      left = min_of(left, point.x), right = max_of(right, point.x);
     }
     if (bottom < -1 || top > A(height) || right < -1 || left > A(width)) return {};
     return {neighbours(top, height).low, neighbours(bottom, height).high + 1,
@@ -163,7 +163,7 @@ struct RotatedBin {
   template <typename Visit>
   CVOPS_INLINE void for_each_point_near(Rect window, Part part, const Visit& visit) const {
     Samples<A> rows = v, columns = u;
-    if (greater(v.count(), u.count()) > kWorthClipping) {
+    if (max_of(v.count(), u.count()) > kWorthClipping) {
       const auto [centre_y, centre_x, cos, sin] = pose;
       const A to_y = A(window.top + window.bottom - 1) / 2 - centre_y;
       const A to_x = A(window.left + window.right - 1) / 2 - centre_x;
@@ -255,7 +255,7 @@ struct LargestPixelBin {
       // Two at a time, to have more loads in flight. To offer one twice changes nothing.
       CVOPS_ROLLED
       for (int x = pixels.right - 1; x >= pixels.left; x -= 2) {
-        const int before = greater(x - 1, pixels.left);
+        const int before = max_of(x - 1, pixels.left);
         const auto later = read(y, x), earlier = read(y, before);
         offer(later, y * width + x);
         offer(earlier, y * width + before);

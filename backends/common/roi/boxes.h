@@ -22,7 +22,7 @@ struct Settings {
         rows(options.size[0]),
         columns(options.size[1]),
         scale(options.scale),
-        sampling_ratio(greater<int64_t>(options.sampling_ratio, 0)),
+        sampling_ratio(max_of<int64_t>(options.sampling_ratio, 0)),
         aligned(options.aligned),
         clockwise(options.clockwise),
         rounded(options.rounded),
@@ -120,9 +120,7 @@ template <typename A>
 struct SampleGrid {
   Samples<A> y, x;
 
-  CVOPS_INLINE A share_of_a_sample() const {
-    return 1 / greater(A(y.count()) * A(x.count()), A(1));
-  }
+  CVOPS_INLINE A share_of_a_sample() const { return 1 / max_of(A(y.count()) * A(x.count()), A(1)); }
 };
 
 // What all ops' boxes share.
@@ -167,14 +165,13 @@ class Boxes {
   CVOPS_INLINE A to_map(A coordinate) const {
     return rounded_product(coordinate, scale_) - (aligned_ ? A(0.5) : A(0));
   }
-  CVOPS_INLINE A widened(A extent) const { return aligned_ ? extent : greater(extent, A(1)); }
+  CVOPS_INLINE A widened(A extent) const { return aligned_ ? extent : max_of(extent, A(1)); }
 
   // Samples at the middles of equal parts of bin `number`.
   CVOPS_INLINE Samples<A> lay(A start, A extent, int bins, int number) const {
     const A size = extent / A(bins);
-    const int count = sampling_ratio_ > 0 ? sampling_ratio_ : greater(-floor_to_int(-size), 0);
-    return {start + rounded_product(A(number), size), size / A(greater(count, 1)), A(0.5), 0,
-            count};
+    const int count = sampling_ratio_ > 0 ? sampling_ratio_ : max_of(-floor_to_int(-size), 0);
+    return {start + rounded_product(A(number), size), size / A(max_of(count, 1)), A(0.5), 0, count};
   }
 
   const A *rois_, *offset_;
@@ -307,10 +304,10 @@ struct PixelBoxes : Boxes<A> {
     const A width = (x.end - x.start) / A(shape.columns);
     return {image,
             shape.width,
-            {greater(edge(y.start, row, height, 1), 0),
-             lesser(edge(y.start, row + 1, height, -1), shape.height),
-             greater(edge(x.start, column, width, 1), 0),
-             lesser(edge(x.start, column + 1, width, -1), shape.width)}};
+            {max_of(edge(y.start, row, height, 1), 0),
+             min_of(edge(y.start, row + 1, height, -1), shape.height),
+             max_of(edge(x.start, column, width, 1), 0),
+             min_of(edge(x.start, column + 1, width, -1), shape.width)}};
   }
 
  private:
@@ -352,7 +349,7 @@ struct PositionSensitiveBoxes : Boxes<A> {
     const A right = this->to_map(std::round(roi[3]) + 1);
     const A bottom = this->to_map(std::round(roi[4]) + 1);
     if (!this->usable(left, top, right, bottom)) return {plane};
-    const A height = greater(bottom - top, A(0.1)), width = greater(right - left, A(0.1));
+    const A height = max_of(bottom - top, A(0.1)), width = max_of(right - left, A(0.1));
     Samples<A> y = this->lay(top, height, side, row), x = this->lay(left, width, side, column);
     y.phase = x.phase = 0;
     const A y_gain = this->offset_gain_ * height, x_gain = this->offset_gain_ * width;
@@ -363,8 +360,7 @@ struct PositionSensitiveBoxes : Boxes<A> {
       y.origin += rounded_product(y_gain, offset[parts_ * parts_ + part]);
     }
     const Axis<A> rows(y, shape.height, 0.5), columns(x, shape.width, 0.5);
-    return {plane,  rows,  columns, 1 / A(greater(rows.count() * columns.count(), 1)),
-            y_gain, x_gain};
+    return {plane, rows, columns, 1 / A(max_of(rows.count() * columns.count(), 1)), y_gain, x_gain};
   }
 
  private:

@@ -18,17 +18,17 @@ struct PreciseAxis {
 
   CVOPS_INLINE A edge(int bin) const { return start + rounded_product(A(bin), step); }
   CVOPS_INLINE int first_pixel(int bin) const {
-    return lesser(greater(std::floor(edge(bin)), A(0)), A(size));
+    return min_of(max_of(std::floor(edge(bin)), A(0)), A(size));
   }
   CVOPS_INLINE int end_pixel(int bin) const {
-    return lesser(greater(std::ceil(edge(bin + 1)) + 1, A(0)), A(size));
+    return min_of(max_of(std::ceil(edge(bin + 1)) + 1, A(0)), A(size));
   }
 
   // The mean of a pixel's tent over a bin, from its two sides apart so that nothing cancels.
   CVOPS_INLINE A weight(int bin, int pixel) const {
     const A low = edge(bin) - pixel, high = edge(bin + 1) - pixel;
     const auto side = [](A from, A to) {
-      from = lesser(greater(from, A(0)), A(1)), to = lesser(greater(to, A(0)), A(1));
+      from = min_of(max_of(from, A(0)), A(1)), to = min_of(max_of(to, A(0)), A(1));
       return (to - from) * (1 - (from + to) / 2);
     };
     return (side(low, high) + side(-high, -low)) / step;

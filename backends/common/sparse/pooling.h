@@ -35,8 +35,7 @@ void pool(const Context& context, const T* features, const Tensor& pairs, int64_
           values[c] += attains | (value != value) ? upstream : 0;
         });
       } else {
-        for_span(left,
-                 [&](int c) { values[c] = greater_or_nan(values[c], A(features[place + c])); });
+        for_span(left, [&](int c) { values[c] = max_or_nan(values[c], A(features[place + c])); });
       }
     }
     for_span(left, [&](int c) {

@@ -37,9 +37,9 @@ struct SiteHash {
 
   CVOPS_DEVICE void insert(unsigned row) const {
     for (auto [place, mark] = probe_for(keys[row]);; place = (place + kStride) & last_slot) {
-      const unsigned slot = swap_if_equal(slots + place, kFree, mark | row);
+      const unsigned slot = atomic_cas(slots + place, kFree, mark | row);
       if (slot == kFree) return;
-      if (holds(slot, mark, keys[row])) return lower_to(slots + place, mark | row, slot);
+      if (holds(slot, mark, keys[row])) return atomic_min(slots + place, mark | row, slot);
     }
   }
 

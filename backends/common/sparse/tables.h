@@ -77,14 +77,14 @@ CVOPS_KERNEL(mark_sparse_sites, const Context& context, Arg<kIndex, 2> indices,
   fill_bytes(context, bitmap, 0);
   fill_bytes(context, running_totals.narrow(0, length, 2), 0);
   for_each(context, g.rows, [=] CVOPS_DEVICE(int64_t row) {
-    if (hash.keys[row] == kOutside) count_one(&found->bad_sites);
-    if ((owners[row] = hash.owner_of(row)) != row) return void(count_one(&found->repeats));
+    if (hash.keys[row] == kOutside) atomic_increment(&found->bad_sites);
+    if ((owners[row] = hash.owner_of(row)) != row) return void(atomic_increment(&found->repeats));
     g.for_each_pair(g.site(row), [&](int, uint64_t key) {
-      set_bits(words + key / 64, uint64_t(1) << key % 64);
+      atomic_or(words + key / 64, uint64_t(1) << key % 64);
     });
   });
-  for_each(context, length, [=] CVOPS_DEVICE(int64_t i) { totals[i] = count_bits(words[i]); });
-  accumulate(context, totals, length);
+  for_each(context, length, [=] CVOPS_DEVICE(int64_t i) { totals[i] = popcount(words[i]); });
+  inclusive_scan(context, totals, length);
   copy_to_host(context, &counts, found, sizeof(counts));
   sites = unsigned(counts.sites), repeats = counts.repeats, bad_sites = counts.bad_sites;
 }
@@ -105,13 +105,13 @@ CVOPS_KERNEL(pair_sparse_sites, const Context& context, Arg<kIndex, 2> indices,
       [=, owners = owner_of_row.data<int>(), table = result.data<int>()] CVOPS_DEVICE(int64_t row) {
     if (owners[row] != row) return;
     g.for_each_pair(g.site(row), [&](int tap, uint64_t key) {
-      const int64_t out_row = totals[key / 64] - count_bits(words[key / 64] >> key % 64);
+      const int64_t out_row = totals[key / 64] - popcount(words[key / 64] >> key % 64);
       table[out_row * g.taps + tap] = row;
     });
   });
   for_each(context, bitmap.numel(), [=] CVOPS_DEVICE(int64_t i) {
     for (uint64_t left = words[i]; left; left &= left - 1)
-      keys[totals[i] - count_bits(left)] = i * 64 + count_bits(~left & (left - 1));
+      keys[totals[i] - popcount(left)] = i * 64 + popcount(~left & (left - 1));
   });
   for_each(context, out_keys.numel(),
            [=, sites = out_indices.data<int>()] CVOPS_DEVICE(int64_t row) {

@@ -10,11 +10,11 @@ from torch import Tensor
 from cvops.backends.common.boxes.boxes import as_classes, most_kept, widened
 from cvops.backends.common.core.native import launch
 from cvops.backends.cpu import backend
-from cvops.registry.tensors import falling_order
+from cvops.registry.tensors import descending_argsort
 
 
 def _match(dets: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
-    order = falling_order(dets[:, 4])
+    order = descending_argsort(dets[:, 4])
     kept, keepers = torch.empty_like(order), torch.empty_like(order)
     operands = *widened(dets[:, :4]), order, None, kept, keepers
     launch("nms_with_keepers", *operands, threshold=threshold, box_option=0, inclusive=True)

@@ -46,7 +46,7 @@ class Overlaps {
         store(results, ratio(shared, bounds.area, others.area, of_union_, offset));
       } else {
         store(results, Vector<A>{});
-        for (unsigned touching = true_lanes(shared > 0); touching; touching &= touching - 1) {
+        for (unsigned touching = movemask(shared > 0); touching; touching &= touching - 1) {
           const int lane = __builtin_ctz(touching);
           results[lane] = own.overlap(others_[i + lane], offset, of_union_);
         }

@@ -28,7 +28,7 @@ class Sieve {
       : own_(repeated(box.bounds)), criterion_(criterion) {}
 
   CVOPS_INLINE unsigned operator()(const Boxes& others) const {
-    return true_lanes(criterion_.may_hold(own_, others));
+    return movemask(criterion_.may_hold(own_, others));
   }
   CVOPS_INLINE unsigned operator()(const BoxCell<V>& cells) const {
     return (*this)(
@@ -54,14 +54,14 @@ class Sieve<boxes::Upright<A>> {
       : own_(repeated(box.bounds)), criterion_(criterion) {}
 
   CVOPS_INLINE unsigned operator()(const Boxes& others) const {
-    return true_lanes(criterion_.may_hold(own_, others));
+    return movemask(criterion_.may_hold(own_, others));
   }
 
   // Overlap falls as any side moves away from this box's, so the cell's nearest corner has the
   // most.
   CVOPS_INLINE unsigned operator()(const BoxCell<V>& cells) const {
     const auto nearest = [&](V Boxes::* side) {
-      return lesser(greater(own_.*side, cells.least.*side), cells.most.*side);
+      return min_of(max_of(own_.*side, cells.least.*side), cells.most.*side);
     };
     const Boxes best{nearest(&Boxes::x1), nearest(&Boxes::y1), nearest(&Boxes::x2),
                      nearest(&Boxes::y2)};
@@ -69,8 +69,8 @@ class Sieve<boxes::Upright<A>> {
     const V raised = own_.intersection(best, criterion_.offset * A(1 + 0x1p-20));
     const V shared = raised + std::numeric_limits<A>::min();
     const V area = best.intersection(best, criterion_.offset);
-    return true_lanes((raised > criterion_.too_little) &
-                      (shared >= criterion_.lowered_threshold * (own_.area + area - shared)));
+    return movemask((raised > criterion_.too_little) &
+                    (shared >= criterion_.lowered_threshold * (own_.area + area - shared)));
   }
 
  private:
@@ -113,19 +113,19 @@ class Sieve<boxes::Rotated<A>> {
     const V c = absolute(others.cos * own_.cos + others.sin * own_.sin);
     const V s = absolute(others.sin * own_.cos - others.cos * own_.sin);
     const V needed = share_ * (own_.area + others.area);
-    const V alike = lesser(own_.reach_x * others.reach_x, own_.reach_y * others.reach_y);
-    const V unlike = lesser(own_.reach_x * others.reach_y, own_.reach_y * others.reach_x);
-    const V shared = lesser(in_shadow(own_, others, c, s), in_shadow(others, own_, c, s));
-    return true_lanes((shared > too_little_) & (shared >= needed)) &
-           true_lanes(4 * alike >= needed * s) & true_lanes(4 * unlike >= needed * c);
+    const V alike = min_of(own_.reach_x * others.reach_x, own_.reach_y * others.reach_y);
+    const V unlike = min_of(own_.reach_x * others.reach_y, own_.reach_y * others.reach_x);
+    const V shared = min_of(in_shadow(own_, others, c, s), in_shadow(others, own_, c, s));
+    return movemask((shared > too_little_) & (shared >= needed)) &
+           movemask(4 * alike >= needed * s) & movemask(4 * unlike >= needed * c);
   }
 
   CVOPS_INLINE unsigned operator()(const BoxCell<V>& cells) const {
     const auto& [least, most] = cells;
     const boxes::Bounds<V> hull{least.x1, least.y1, most.x2, most.y2};
-    const V shared = lesser(bounds_.intersection(hull, A(0)), lesser(own_.area, most.area));
-    return true_lanes((shared > too_little_) &
-                      (shared >= share_ * (own_.area + greater(least.area, shared))));
+    const V shared = min_of(bounds_.intersection(hull, A(0)), min_of(own_.area, most.area));
+    return movemask((shared > too_little_) &
+                    (shared >= share_ * (own_.area + max_of(least.area, shared))));
   }
 
  private:
@@ -136,11 +136,11 @@ class Sieve<boxes::Rotated<A>> {
             A(box.sin), A(box.area)};
   }
 
-  CVOPS_INLINE static V absolute(V value) { return greater(value, -value); }
+  CVOPS_INLINE static V absolute(V value) { return max_of(value, -value); }
 
   CVOPS_INLINE static V in_shadow(const Boxes& box, const Boxes& caster, V c, V s) {
     const auto length = [](V centre, V shadow, V reach) {
-      return greater(lesser(centre + shadow, reach) - greater(centre - shadow, -reach), V{});
+      return max_of(min_of(centre + shadow, reach) - max_of(centre - shadow, -reach), V{});
     };
     const V dx = caster.x - box.x, dy = caster.y - box.y;
     const V across = caster.reach_x * c + caster.reach_y * s;

@@ -22,7 +22,7 @@ class BoxTree {
   explicit BoxTree(int64_t capacity)
       : entries_(2 * capacity),
         leaves_(ceil_div(capacity, kWidth)),
-        cells_(ceil_div(ceil_div(capacity, kWidth), kWidth - 1) + kMostTiers),
+        cells_(ceil_div(ceil_div(capacity, kWidth), kWidth - 1) + kMaxTiers),
         slots_(capacity),
         found_(capacity + 1),
         nodes_(ceil_div(capacity, kWidth) + 1) {}
@@ -71,11 +71,11 @@ class BoxTree {
 
  private:
   using Bounds = boxes::Bounds<A>;
-  static constexpr int kMostTiers = 64;
+  static constexpr int kMaxTiers = 64;
   // So few boxes are scanned sooner than sorted.
   static constexpr int kFewBoxes = 128;
   // A cut makes this many parts, along an axis that it picks from a sample.
-  static constexpr int kParts = 4, kSample = 16, kMostBuckets = 256;
+  static constexpr int kParts = 4, kSample = 16, kMaxBuckets = 256;
 
   struct Entry {
     Box box;
@@ -134,13 +134,13 @@ class BoxTree {
       return;
     }
     const Axis axis = widest_axis(from, count);
-    const int buckets = std::min<int64_t>(count / 2, kMostBuckets);
-    const A scale = buckets / greater(axis.most - axis.least, A(1e-10));
+    const int buckets = std::min<int64_t>(count / 2, kMaxBuckets);
+    const A scale = buckets / max_of(axis.most - axis.least, A(1e-10));
     const auto bucket = [&](const Entry& entry) {
-      return int(lesser(greater((entry.box.bounds.*axis.side - axis.least) * scale, A(0)),
-                        A(buckets - 1)));
+      return int(
+          min_of(max_of((entry.box.bounds.*axis.side - axis.least) * scale, A(0)), A(buckets - 1)));
     };
-    int64_t places[kMostBuckets];
+    int64_t places[kMaxBuckets];
     std::fill_n(places, buckets, 0);
     for (int64_t i = 0; i < count; ++i) ++places[bucket(from[i])];
     std::exclusive_scan(places, places + buckets, places, int64_t(0));
@@ -153,8 +153,8 @@ class BoxTree {
 
   static void widen(BoxCell<A>& cell, const BoxCell<A>& other) {
     for (const auto side : {&Bounds::x1, &Bounds::y1, &Bounds::x2, &Bounds::y2, &Bounds::area}) {
-      cell.least.*side = lesser(cell.least.*side, other.least.*side);
-      cell.most.*side = greater(cell.most.*side, other.most.*side);
+      cell.least.*side = min_of(cell.least.*side, other.least.*side);
+      cell.most.*side = max_of(cell.most.*side, other.most.*side);
     }
   }
 

@@ -40,7 +40,7 @@ CVOPS_KERNEL(points_in_boxes, const Context& context, Arg<kWideFloat, 3> points,
           int* own = result.data<int>() + (every_box ? i * count : i);
           every_box ? std::fill_n(own, count, 0) : std::fill_n(own, 1, -1);
           for (size_t group = 0; group < frames.size(); ++group) {
-            const unsigned holders = true_lanes(frames[group].holds(p[0], p[1], p[2]));
+            const unsigned holders = movemask(frames[group].holds(p[0], p[1], p[2]));
             if (every_box) {
               for_each_bit(holders, [&](int lane) { own[group * kLanes<A> + lane] = 1; });
             } else if (holders) {
@@ -63,7 +63,7 @@ void for_each_inside(const Frame<A>& frame, const A* planes, int64_t count, Body
       const A* source = planes + axis * count + first;
       return lanes == kLanes<A> ? load(source) : load(source, lanes);
     };
-    unsigned inside = true_lanes(frame.holds(read(0), read(1), read(2))) & ((1u << lanes) - 1);
+    unsigned inside = movemask(frame.holds(read(0), read(1), read(2))) & ((1u << lanes) - 1);
     for (; inside; inside &= inside - 1) {
       if (!body(first + __builtin_ctz(inside))) return;
     }

@@ -41,8 +41,8 @@ class Task {
       if (wanted_.input && band > 0) sums_.use_pixels(number, band, tile_.reach());
       load_upstream(image, slice.group);
       if (wanted_.of_samples()) {
-        multiply<A>({tile_.size(), depth, outputs, upstream_.data(), 1, longest_,
-                     sums_.weights(number), pitch, kPanelWidth<A>, columns_.data(), pitch_, false});
+        gemm<A>({tile_.size(), depth, outputs, upstream_.data(), 1, longest_, sums_.weights(number),
+                 pitch, kPanelWidth<A>, columns_.data(), pitch_, false});
       }
       for (Tap<Rank> tap; tap.number < shape_.taps; tap.advance(shape_)) {
         A* column = &columns_[tap.number * slice.width];
@@ -54,8 +54,8 @@ class Task {
       }
       if (!wanted_.weight) continue;
       if (!wanted_.of_geometry()) tile_.sample(pixels, slice.width, columns_.data(), pitch_);
-      multiply<A>({outputs, depth, tile_.size(), upstream_.data(), longest_, 1, columns_.data(),
-                   pitch_, kPanelWidth<A>, sums_.of_weight(number, band), pitch, true});
+      gemm<A>({outputs, depth, tile_.size(), upstream_.data(), longest_, 1, columns_.data(), pitch_,
+               kPanelWidth<A>, sums_.of_weight(number, band), pitch, true});
     }
   }
 

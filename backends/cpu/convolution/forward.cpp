@@ -79,9 +79,9 @@ class Forward {
       tile_.sample(images.of(image, slice), slice.width, &columns_[depth], columns_pitch_);
       depth += slice.width * shape_.taps;
       if (depth < kDepthWorthMultiplying && slice.end() % inputs != 0) continue;
-      multiply<A>({tile_.size(), outputs, depth, columns_.data(), columns_pitch_, 1,
-                   panels.of(*oldest), panels.width(), panels.stride(),
-                   &sums_[slice.group * outputs], sums_pitch_, oldest->first % inputs != 0});
+      gemm<A>({tile_.size(), outputs, depth, columns_.data(), columns_pitch_, 1, panels.of(*oldest),
+               panels.width(), panels.stride(), &sums_[slice.group * outputs], sums_pitch_,
+               oldest->first % inputs != 0});
       oldest = &slice + 1, depth = 0;
     }
   }

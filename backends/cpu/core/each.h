@@ -32,7 +32,7 @@ void for_each(const Context& context, int64_t count, const Body& body) {
 
 // The same for a long body, of which fewer calls are worth more threads.
 template <typename Body>
-void for_each_apart(const Context& context, int64_t count, const Body& body) {
+void for_each_heavy(const Context& context, int64_t count, const Body& body) {
   constexpr int kWorkACall = 2048;
   in_parallel(context, 1, count, count * kWorkACall, [&](WorkQueue& queue) {
     queue.take([&](int64_t, int64_t first, int64_t last) {
@@ -50,7 +50,7 @@ inline void fill_bytes(const Context& context, const Tensor& tensor, int byte) {
   });
 }
 
-inline void accumulate(const Context&, int* values, int64_t count) {
+inline void inclusive_scan(const Context&, int* values, int64_t count) {
   std::partial_sum(values, values + count, values);
 }
 

@@ -80,7 +80,7 @@ class Math {
 };
 
 template <typename V>
-CVOPS_INLINE auto sum_of_lanes(V vector) {
+CVOPS_INLINE auto horizontal_sum(V vector) {
   auto sum = vector[0];
   for (size_t i = 1; i < sizeof(V) / sizeof(sum); ++i) sum += vector[i];
   return sum;

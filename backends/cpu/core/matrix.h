@@ -16,7 +16,7 @@ constexpr int64_t whole_vectors(int64_t count) {
 }
 
 template <typename A>
-struct Product {
+struct GemmArgs {
   int rows, columns, depth;
   // Read an element at a time, so with any strides.
   const A* left;
@@ -30,7 +30,8 @@ struct Product {
 };
 
 template <int Rows, int Vectors, typename A>
-CVOPS_NOINLINE void multiply_block(const Product<A>& p, const A* left, const A* right, A* result) {
+CVOPS_NOINLINE void gemm_microkernel(const GemmArgs<A>& p, const A* left, const A* right,
+                                     A* result) {
   Vector<A> sums[Rows][Vectors] = {};
   const int64_t row_stride = p.left_row_stride;
 #pragma GCC unroll 2
@@ -59,28 +60,28 @@ CVOPS_NOINLINE void multiply_block(const Product<A>& p, const A* left, const A* 
 
 // The block at an edge is smaller.
 template <int Rows = kBlockRows, int Vectors = kBlockVectors, typename A>
-CVOPS_INLINE void multiply_at_most(int rows, int vectors, const Product<A>& p, const A* left,
-                                   const A* right, A* result) {
+CVOPS_INLINE void gemm_edge_tile(int rows, int vectors, const GemmArgs<A>& p, const A* left,
+                                 const A* right, A* result) {
   if constexpr (Rows > 1 && Vectors == kBlockVectors) {
-    if (rows < Rows) return multiply_at_most<Rows - 1>(rows, vectors, p, left, right, result);
+    if (rows < Rows) return gemm_edge_tile<Rows - 1>(rows, vectors, p, left, right, result);
   }
   if constexpr (Vectors > 1) {
     if (vectors < Vectors) {
-      return multiply_at_most<Rows, Vectors - 1>(rows, vectors, p, left, right, result);
+      return gemm_edge_tile<Rows, Vectors - 1>(rows, vectors, p, left, right, result);
     }
   }
-  multiply_block<Rows, Vectors>(p, left, right, result);
+  gemm_microkernel<Rows, Vectors>(p, left, right, result);
 }
 
 // A panel of the right matrix stays in the first-level cache while the left one passes by.
 template <typename A>
-void multiply(const Product<A>& p) {
+void gemm(const GemmArgs<A>& p) {
   const A* panel = p.right;
   for (int column = 0; column < p.columns; column += kPanelWidth<A>) {
     for (int row = 0; row < p.rows; row += kBlockRows) {
-      multiply_at_most(p.rows - row, ceil_div(p.columns - column, kLanes<A>), p,
-                       p.left + row * p.left_row_stride, panel,
-                       p.result + row * p.result_row_stride + column);
+      gemm_edge_tile(p.rows - row, ceil_div(p.columns - column, kLanes<A>), p,
+                     p.left + row * p.left_row_stride, panel,
+                     p.result + row * p.result_row_stride + column);
     }
     panel += p.right_panel_stride;
   }

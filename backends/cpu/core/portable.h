@@ -19,29 +19,33 @@ void with_portable_type(Dtype dtype, Body&& body) {
 constexpr int kSpan = 64;
 
 template <typename Integer>
-Integer peek(const Integer* place) {
+Integer load_relaxed(const Integer* place) {
   return __atomic_load_n(place, __ATOMIC_RELAXED);
 }
 
-inline void poke(int* place, int value) { __atomic_store_n(place, value, __ATOMIC_RELAXED); }
+inline void store_relaxed(int* place, int value) {
+  __atomic_store_n(place, value, __ATOMIC_RELAXED);
+}
 
-inline unsigned swap_if_equal(unsigned* target, unsigned expected, unsigned value) {
+inline unsigned atomic_cas(unsigned* target, unsigned expected, unsigned value) {
   __atomic_compare_exchange_n(target, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
   return expected;
 }
 
-inline void lower_to(unsigned* target, unsigned value, unsigned guess) {
-  for (unsigned found; value < guess && (found = swap_if_equal(target, guess, value)) != guess;)
+inline void atomic_min(unsigned* target, unsigned value, unsigned guess) {
+  for (unsigned found; value < guess && (found = atomic_cas(target, guess, value)) != guess;)
     guess = found;
 }
 
-inline int count_one(int* counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
-
-inline void set_bits(uint64_t* target, uint64_t bits) {
-  if (bits & ~peek(target)) __atomic_or_fetch(target, bits, __ATOMIC_RELAXED);
+inline int atomic_increment(int* counter) {
+  return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED);
 }
 
-inline int count_bits(uint64_t bits) { return __builtin_popcountll(bits); }
+inline void atomic_or(uint64_t* target, uint64_t bits) {
+  if (bits & ~load_relaxed(target)) __atomic_or_fetch(target, bits, __ATOMIC_RELAXED);
+}
+
+inline int popcount(uint64_t bits) { return __builtin_popcountll(bits); }
 
 }  // namespace cvops::cpu
 

@@ -230,16 +230,16 @@ CVOPS_INLINE void convert(const From* source, To* target, int64_t count) {
   if (i < count) store(target + i, load(source + i, count - i), count - i);
 }
 
-CVOPS_INLINE float sum_of_lanes(FourFloats values) {
+CVOPS_INLINE float horizontal_sum(FourFloats values) {
   return (values[0] + values[2]) + (values[1] + values[3]);
 }
 
 #ifdef __AVX2__
-CVOPS_INLINE float sum_of_lanes(Floats values) {
+CVOPS_INLINE float horizontal_sum(Floats values) {
   FourFloats parts[kLanes<float> / 4];
   std::memcpy(parts, &values, sizeof(values));
   for (int i = 1; i < kLanes<float> / 4; ++i) parts[0] += parts[i];
-  return sum_of_lanes(parts[0]);
+  return horizontal_sum(parts[0]);
 }
 #endif
 
@@ -276,7 +276,7 @@ CVOPS_INLINE void add_lane_sums(const Vector<A> (&vectors)[4], A* totals) {
 
 // A bit for each lane of a comparison.
 template <typename Mask>
-CVOPS_INLINE unsigned true_lanes(Mask mask) {
+CVOPS_INLINE unsigned movemask(Mask mask) {
   constexpr int lanes = sizeof(mask) / sizeof(mask[0]);
 #if defined(__AVX512F__)
   return lanes == 16 ? _mm512_movepi32_mask(__m512i(mask)) : _mm512_movepi64_mask(__m512i(mask));
@@ -296,7 +296,7 @@ CVOPS_INLINE void for_each_bit(unsigned bits, const Body& body) {
 
 template <typename Mask, typename Body>
 CVOPS_INLINE void for_each_true_lane(Mask mask, const Body& body) {
-  for_each_bit(true_lanes(mask), body);
+  for_each_bit(movemask(mask), body);
 }
 
 // Where either is NaN, it gives b.
@@ -307,12 +307,12 @@ CVOPS_INLINE V lanewise_max(V a, V b) {
 
 // No lane may be NaN.
 template <typename V>
-CVOPS_INLINE auto greatest_lane(V values) {
+CVOPS_INLINE auto horizontal_max(V values) {
   if constexpr (sizeof(V) > sizeof(FourFloats)) {
     FourFloats parts[sizeof(V) / sizeof(FourFloats)];
     std::memcpy(parts, &values, sizeof(V));
     for (const FourFloats part : parts) parts[0] = lanewise_max(part, parts[0]);
-    return greatest_lane(parts[0]);
+    return horizontal_max(parts[0]);
   } else if constexpr (sizeof(values[0]) == 4) {
     return lanewise_max(lanewise_max(values[0], values[2]), lanewise_max(values[1], values[3]));
   } else {

@@ -39,7 +39,7 @@ struct Pass {
     Vector<T> sum{};
     run(run_number * schedule.inner + first, std::min(schedule.span, schedule.inner - first),
         [&](int64_t) { return bias; }, [&](int64_t, Vector<T> terms) { sum += terms; });
-    if (sums) sums[number] = sum_of_lanes(sum);
+    if (sums) sums[number] = horizontal_sum(sum);
   }
 
   // Some places of each of a slab's periods. `biases` has one for each place of a period.

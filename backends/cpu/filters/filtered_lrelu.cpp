@@ -9,7 +9,7 @@ namespace cvops::cpu {
 namespace {
 
 constexpr int kBandRows = 64, kBandColumns = 512;  // of the fine grid
-constexpr int kMostTerms = 144;
+constexpr int kMaxTerms = 144;
 
 template <typename A>
 class Band {
@@ -110,7 +110,7 @@ class Band {
   void downsample(const A* rows, A* target, int columns) {
     const ResamplingFilter<A>& f = p_.down;
     const int parts = phases_ / f.factor, bits = phases_ / 2;
-    Term<A> terms[kMostTerms];
+    Term<A> terms[kMaxTerms];
     if (!f.is_square) {
       for (int y = 0; y < f.length(); ++y) terms[y] = {rows + y * stride_, f(y)};
       add_up(terms, terms + f.length(), 0, wide_.data(), stride_);

@@ -77,13 +77,13 @@ class SeparableResampler {
         add_up(along_y_.data(), term, start, sums, count);
       });
       // Memory would stand idle while the row is filtered. A long one streams well unaided.
-      if (fresh <= kMostAhead) prefetch(input + end * input_row + fresh, fresh);
+      if (fresh <= kMaxAhead) prefetch(input + end * input_row + fresh, fresh);
       filter_along_x(p_.output + (plane * p_.y.outputs + output) * output_row);
     }
   }
 
  private:
-  static constexpr int kMostAhead = 4096;
+  static constexpr int kMaxAhead = 4096;
 
   void filter_along_x(T* target) const {
     const auto make_phase = [&](int phase, auto* sums) {

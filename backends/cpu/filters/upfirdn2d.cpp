@@ -9,12 +9,12 @@ using namespace resampling;
 
 // Listing a row's terms costs as much as adding them up for 64 outputs. So narrow planes go in
 // bands that share the list, of up to this many elements a row and this many planes.
-constexpr int kWidestBand = 256, kMostPlanesABand = 8;
+constexpr int kWidestBand = 256, kMaxPlanesABand = 8;
 
 template <typename T>
 int planes_a_band(const Problem<T>& problem) {
   const int64_t row = int64_t(std::max(problem.x.pixels, problem.x.outputs)) * problem.unit;
-  return std::clamp<int64_t>(kWidestBand / row, 1, kMostPlanesABand);
+  return std::clamp<int64_t>(kWidestBand / row, 1, kMaxPlanesABand);
 }
 
 // The same row of each plane of a band.

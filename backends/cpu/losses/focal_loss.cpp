@@ -90,7 +90,7 @@ class Sigmoid {
       }
       if (ends.output) block.write(ends.output + first + i, 0, result);
     });
-    return sum_of_lanes(sum);
+    return horizontal_sum(sum);
   }
 
   const Problem<T>& problem_;
@@ -175,7 +175,7 @@ class Softmax {
       if (ends_.output) block.write(ends_.output + first + i, 0, losses);
       total += losses;
     });
-    return sum_of_lanes(total);
+    return horizontal_sum(total);
   }
 
   A write_gradients(int64_t first, int count) {
@@ -270,7 +270,7 @@ class LongSoftmax {
         store(at, Math::exp(load(at) - largest));
         part += load(at);
       }
-      sum += sum_of_lanes(part);
+      sum += horizontal_sum(part);
     }
     return sum;
   }

@@ -125,7 +125,7 @@ struct Search {
     const int64_t first = group * kLanes<A>;
     const Vector<A> least = tree.least_distances(level, group, query);
     unsigned open = (1u << std::min<int64_t>(level.boxes - first, kLanes<A>)) - 1;
-    while ((open &= true_lanes(rule.may_hold(least, limit())))) {
+    while ((open &= movemask(rule.may_hold(least, limit())))) {
       Key lowest = ~Key(0);
       int next = 0;
       for_each_bit(open, [&](int lane) {

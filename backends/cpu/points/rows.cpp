@@ -75,7 +75,7 @@ void reduce(const Context& context, const Tensor& features, const Tensor& groups
                        [&](auto part, int64_t from, int64_t to) {
       const Vector<T> values = part.read(features.data<T>() + from, 0),
                       held = part.read(results + to, 0);
-      part.write(results + to, 0, is_max ? greater_or_nan(values, held) : values + held);
+      part.write(results + to, 0, is_max ? max_or_nan(values, held) : values + held);
     });
     if (kind == Reduction::max_or_zero) {
       for (A* each = results + first * channels; each < results + last * channels; ++each)

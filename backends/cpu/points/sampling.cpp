@@ -80,11 +80,11 @@ class Sampler {
           nearest_[block] = distances < before ? distances : before;
           farthest = lanewise_max(nearest_[block], farthest);
         }
-        farthest_[group][lane] = greatest_lane(farthest), leaf_ranks_[group][lane] = kUnknown;
+        farthest_[group][lane] = horizontal_max(farthest), leaf_ranks_[group][lane] = kUnknown;
       });
       greatest = lanewise_max(farthest_[group], greatest);
     }
-    return greatest_lane(greatest);
+    return horizontal_max(greatest);
   }
 
   // On a grid most leaves tie. Each is searched once, and again only after a pick came near it.
@@ -129,7 +129,7 @@ void pick_by_distances(const T* matrix, int count, int* picks, int64_t wanted) {
       const Vector<T> distances = part.read(row + first, 0);
       held = distances < held ? distances : held, greatest = lanewise_max(held, greatest);
     });
-    const A distance = greatest_lane(greatest);
+    const A distance = horizontal_max(greatest);
     LeastRank<Vector<T>> best;
     for (size_t block = 0; block < nearest.size(); ++block)
       best.offer(nearest[block], distance, ranks[block]);

@@ -74,7 +74,7 @@ class PointTree {
 
   void set_limits(Level& level, int64_t box, int64_t column, V low, V high) const {
     V* limits = &level.limits[2 * (box / kWidth * columns_ + column)];
-    limits[0][box % kWidth] = -greatest_lane(-low), limits[1][box % kWidth] = greatest_lane(high);
+    limits[0][box % kWidth] = -horizontal_max(-low), limits[1][box % kWidth] = horizontal_max(high);
   }
 
   void fill_leaves(const int* order, const std::vector<int>& sizes) {

@@ -25,8 +25,7 @@ class Largest {
   CVOPS_INLINE static Channels values_of(const Bin& bin, const Read& read) {
     Channels best = Channels::filled(bin.samples() ? -INFINITY : 0);
     bin.offer_backwards(read, [&](const Channels& line, int) {
-      for (int i = 0; i < Channels::kVectors; ++i)
-        best.of[i] = greater_or_nan(line.of[i], best.of[i]);
+      for (int i = 0; i < Channels::kVectors; ++i) best.of[i] = max_or_nan(line.of[i], best.of[i]);
     });
     return best;
   }
@@ -52,7 +51,7 @@ class Largest {
     for (int i = 0; i < Channels::kVectors; ++i) {
       numbers_[i] = line.of[i] >= best_.of[i] ? Numbers{} + number : numbers_[i];
       numbers_[i] = line.of[i] != line.of[i] ? Numbers{} + number : numbers_[i];
-      best_.of[i] = greater_or_nan(line.of[i], best_.of[i]);
+      best_.of[i] = max_or_nan(line.of[i], best_.of[i]);
     }
   }
 

@@ -92,7 +92,7 @@ class BySheets : public Pooling<float> {
         axis == 0 ? add_up<Sum::by_x>(run, lines(slab), slopes)
                   : add_up<Sum::by_y>(run, lines(slab), slopes);
         for (int i = 0; i < run.count; ++i) {
-          terms[2 * i + axis] = sum_of_lanes(slopes[i].times(lines(grads)[i]));
+          terms[2 * i + axis] = horizontal_sum(slopes[i].times(lines(grads)[i]));
         }
       }
     }

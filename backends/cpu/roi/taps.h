@@ -139,7 +139,7 @@ class TapTable {
 
  private:
   // Bounds the table's size. Larger boxes are listed anew each time.
-  static constexpr size_t kMostTapsABin = 256;
+  static constexpr size_t kMaxTapsABin = 256;
 
   struct Kept {
     std::vector<Entry> taps;
@@ -153,7 +153,7 @@ class TapTable {
     for (int row = 0; row < shape.rows; ++row) {
       for (int column = 0; column < shape.columns; ++column) {
         list_taps(problem_, number, row, column, box.taps);
-        if (box.taps.size() > kMostTapsABin * shape.bins_a_box()) return false;
+        if (box.taps.size() > kMaxTapsABin * shape.bins_a_box()) return false;
         box.starts.push_back(box.taps.size());
       }
     }

@@ -100,7 +100,7 @@ void convolve(const Context& context, const Tensor& features, const Tensor& weig
   const int64_t padded = whole_vectors<A>(columns), rows = output.sizes[0];
   const int tile =
       std::clamp<int64_t>(std::min(kCachedSums / padded, ceil_div(rows, 2 * context.threads)),
-                          std::min<int64_t>(rows, 48), TapLists::kMostRows);
+                          std::min<int64_t>(rows, 48), TapLists::kMaxRows);
   const Buffer<A> panels = in_panels<A>(context, weight, is_mirrored);
   prepare_output(context, output);
   in_parallel(context, ceil_div(rows, tile), 1, rows * weight.numel(), [&](WorkQueue& queue) {
@@ -111,8 +111,8 @@ void convolve(const Context& context, const Tensor& features, const Tensor& weig
       const int count = std::min<int64_t>(tile, rows - first);
       bool has_bad_site = false;
       std::fill_n(sums.data(), (tile + 1) * padded, 0);
-      for (int64_t first_tap = 0; first_tap < taps; first_tap += TapLists::kMostTaps) {
-        const int listed = std::min<int64_t>(TapLists::kMostTaps, taps - first_tap);
+      for (int64_t first_tap = 0; first_tap < taps; first_tap += TapLists::kMaxTaps) {
+        const int listed = std::min<int64_t>(TapLists::kMaxTaps, taps - first_tap);
         has_bad_site |= lists.build(first, count, first_tap, listed);
         for (int tap = 0; tap < listed; ++tap) {
           const int pairs = lists.count(tap);

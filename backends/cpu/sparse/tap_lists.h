@@ -8,7 +8,7 @@ namespace cvops::cpu {
 
 class TapLists {
  public:
-  static constexpr int kMostRows = 512, kMostTaps = 32, kSpare = 16;
+  static constexpr int kMaxRows = 512, kMaxTaps = 32, kSpare = 16;
 
   struct Pair {
     int source, row;  // the second within the tile
@@ -18,7 +18,7 @@ class TapLists {
       : table_(table.data<int>()),
         taps_(table.sizes[1]),
         sources_(sources),
-        pairs_(std::min<int64_t>(taps_, kMostTaps) * kRoom) {}
+        pairs_(std::min<int64_t>(taps_, kMaxTaps) * kRoom) {}
 
   // Returns whether a row's site is bad.
   bool build(int64_t first_row, int rows, int64_t first_tap, int taps) {
@@ -30,13 +30,13 @@ class TapLists {
       unsigned paired = 0;
       for_each_vector<float>(taps, [&](auto part, int tap) {
         const Ints values = Ints(part.read(reinterpret_cast<const float*>(entries) + tap, 0));
-        paired |= true_lanes(Words(values) < sources_) << tap;
+        paired |= movemask(Words(values) < sources_) << tap;
         lowest = values < lowest ? values : lowest;
       });
       for_each_bit(paired & (~0u >> (32 - taps)),
                    [&](int tap) { (*this)[tap][counts_[tap]++] = {entries[tap], row}; });
     }
-    return true_lanes(lowest < -1);
+    return movemask(lowest < -1);
   }
 
   // Each has room for kSpare more.
@@ -44,12 +44,12 @@ class TapLists {
   int count(int tap) const { return counts_[tap]; }
 
  private:
-  static constexpr int kRoom = kMostRows + kSpare + 8;  // an odd number of cache lines
+  static constexpr int kRoom = kMaxRows + kSpare + 8;  // an odd number of cache lines
   const int* table_;
   int64_t taps_;
   uint32_t sources_;
   Buffer<Pair> pairs_;
-  int counts_[kMostTaps];
+  int counts_[kMaxTaps];
 };
 
 }  // namespace cvops::cpu

@@ -15,11 +15,11 @@ void add_products(const Context& context, const Tensor& features, const Tensor& 
   const int64_t taps = result.sizes[0], inputs = result.sizes[1], outputs = result.sizes[2];
   const int64_t padded = whole_vectors<A>(outputs), rows = table.sizes[0],
                 of_a_tap = inputs * padded;
-  const int64_t tasks = 4 * context.threads, tiles = ceil_div(rows, TapLists::kMostRows);
+  const int64_t tasks = 4 * context.threads, tiles = ceil_div(rows, TapLists::kMaxRows);
   // The ranges' sums take no more memory than the gradient does.
   const int64_t most_ranges = std::max<int64_t>(std::min(tiles, rows / (taps * inputs)), 1);
   const int taps_a_task = std::clamp<int64_t>(
-      std::min(kCachedSums / of_a_tap, taps * most_ranges / tasks), 1, TapLists::kMostTaps);
+      std::min(kCachedSums / of_a_tap, taps * most_ranges / tasks), 1, TapLists::kMaxTaps);
   const int64_t groups = ceil_div(taps, taps_a_task);
   const int64_t ranges = std::min(ceil_div(tasks, groups), most_ranges);
   const Buffer<A> sums(ranges * taps * of_a_tap);
@@ -35,8 +35,8 @@ void add_products(const Context& context, const Tensor& features, const Tensor& 
       A* own = sums.data() + (range * taps + first_tap) * of_a_tap;
       std::fill_n(own, listed * of_a_tap, 0);
       for (int64_t tile = tiles * range / ranges; tile < tiles * (range + 1) / ranges; ++tile) {
-        const int64_t first_row = tile * TapLists::kMostRows;
-        lists.build(first_row, std::min<int64_t>(TapLists::kMostRows, rows - first_row), first_tap,
+        const int64_t first_row = tile * TapLists::kMaxRows;
+        lists.build(first_row, std::min<int64_t>(TapLists::kMaxRows, rows - first_row), first_tap,
                     listed);
         for (int tap = 0; tap < listed; ++tap) {
           const TapLists::Pair* pairs = lists[tap];
@@ -52,8 +52,8 @@ void add_products(const Context& context, const Tensor& features, const Tensor& 
                       part.read(grad.data<A>() + (first_row + row) * outputs + c, 0));
               });
             }
-            multiply<A>({int(inputs), int(outputs), count, left.data(), 1, left_stride,
-                         right.data(), padded, panel, own + tap * of_a_tap, padded, true});
+            gemm<A>({int(inputs), int(outputs), count, left.data(), 1, left_stride, right.data(),
+                     padded, panel, own + tap * of_a_tap, padded, true});
           }
         }
       }

@@ -25,7 +25,7 @@ __device__ __forceinline__ void add_by_shared_memory(const Problem& p, const Rou
   for_each_lane<Layout>(p.points_per_query - round.first, [&](int lane) {
     const Located point = of_threads[threadIdx.x - Layout::lane() + lane];
     Pack<float, Layout::kWidth> rows[kCorners];
-    const float across = Layout::from_lane(round.cell.across, lane);
+    const float across = Layout::shuffle(round.cell.across, lane);
     point.corners.load(p, value, in_row, rows);
     add_sample(rows, across, point.top, point.bottom, sums);
   });
@@ -130,7 +130,8 @@ inline void write_point_gradients(const Context& context, const Inputs& in, cons
            p, schedule, in.value.data<T>(), Points<T>::of(in.locations, in.weights), grad.data<T>(),
            Points<T>::of(grad_locations, slopes));
     if (in.references && slopes)
-      softmax::write_gradient(context, in, slopes.data<Working<T>>(), EitherWidth<T>(grad_weights));
+      softmax::write_gradient(context, in, slopes.data<Working<T>>(),
+                              MixedPrecisionView<T>(grad_weights));
   });
 }
 

@@ -16,7 +16,8 @@ struct Binning : Problem {
 
   bool in_pixels;
   int bins_a_head = pixels + levels, point_count = batch * queries * heads * points_per_query;
-  Divisor by_points_per_query{points_per_query}, by_queries{queries}, by_all_heads{batch * heads};
+  FastDivisor by_points_per_query{points_per_query}, by_queries{queries},
+      by_all_heads{batch * heads};
 };
 
 constexpr int kNoBin = INT_MAX;

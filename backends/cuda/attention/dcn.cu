@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kTapThreads, 4)
 struct TapChunking : TapProblem {
   using TapProblem::TapProblem;
   int chunks = ceil_div(queries * points, scattering::kChunk);
-  Divisor by_chunks{chunks};
+  FastDivisor by_chunks{chunks};
   Strips<16> strips{taps.result_height, taps.result_width};  // a chunk of 3 x 3 taps is 16 x 18
 };
 

@@ -89,7 +89,7 @@ __device__ int groups_per_quad(const Binning& p, Level level) {
   // A quad's nine cells hold 9 * queries * points / area records on average.
   const float records = 9.0f * p.queries * p.points, enough = kRecordsPerGroup * level.area();
   int groups = 1;
-  while (groups * Layout::kLanes < kWarp && records > groups * enough) groups *= 2;
+  while (groups * Layout::kLanes < kWarpSize && records > groups * enough) groups *= 2;
   return groups;
 }
 
@@ -101,8 +101,9 @@ __device__ __forceinline__ void gather_quads(const Binning& p, Level level, int 
                                              const T* grad_output, T* grad_value) {
   using A = Working<T>;
   // A team is the groups that share a quad. Its size is a power of 2.
-  const int team = groups * Layout::kLanes, member = threadIdx.x % kWarp & (team - 1);
-  const unsigned number = (warp * int64_t(kWarp) + threadIdx.x % kWarp) >> (__ffs(team) - 1);
+  const int team = groups * Layout::kLanes, member = threadIdx.x % kWarpSize & (team - 1);
+  const unsigned number =
+      (warp * int64_t(kWarpSize) + threadIdx.x % kWarpSize) >> (__ffs(team) - 1);
   const unsigned quads_across = ceil_div(level.width, 2);
   const int top = number / quads_across * 2;
   const Quad quad{top, int(number % quads_across * 2), top < level.height};
@@ -116,7 +117,7 @@ __device__ __forceinline__ void gather_quads(const Binning& p, Level level, int 
     }
     for (int distance = Layout::kLanes; distance < team; distance *= 2) {
       for (auto& pixel_sums : sums) {
-        for (A& sum : pixel_sums) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
+        for (A& sum : pixel_sums) sum += __shfl_xor_sync(kFullMask, sum, distance);
       }
     }
     const bool writes = member < Layout::kLanes && channel < p.channels;
@@ -142,14 +143,14 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   if (!load_levels(p)) return fill_with_nan(p, grad_value);
   grad_output += (image * p.queries * p.heads + head % p.by_heads) * p.channels;
   grad_value += (image * p.pixels * p.heads + head % p.by_heads) * p.channels;
-  int warp = thread / kWarp, first_bin = (head + 1) * p.bins_a_head;
+  int warp = thread / kWarpSize, first_bin = (head + 1) * p.bins_a_head;
   for (int i = p.levels - 1; i >= 0; --i) {
     const Level level = shared_levels[i];
     first_bin -= level.area() + 1;
     const int groups = groups_per_quad<Layout>(p, level);
     const unsigned quads = (level.height + 1u) / 2 * ((level.width + 1u) / 2);
-    const int warps = ceil_div(quads * groups, kWarp / Layout::kLanes);
-    for (; warp < warps; warp += threads / kWarp) {
+    const int warps = ceil_div(quads * groups, kWarpSize / Layout::kLanes);
+    for (; warp < warps; warp += threads / kWarpSize) {
       gather_quads<T, Layout>(p, level, groups, warp, bins + first_bin, records, grad_output,
                               grad_value);
     }

@@ -3,7 +3,7 @@
 
 #include "common/attention/geometry.h"
 #include "cuda/core/divisor.cuh"
-#include "cuda/core/either_width.cuh"
+#include "cuda/core/mixed_precision.cuh"
 #include "cuda/core/rows.cuh"
 
 namespace cvops::cuda {
@@ -46,7 +46,7 @@ struct Sizes {
   int64_t batch;
   int pixels, heads, channels, queries, levels, points;
   int points_per_query = levels * points;
-  Divisor by_points{points};
+  FastDivisor by_points{points};
   // From a head's row to its row of the next pixel or query.
   unsigned row_stride = heads * channels;
 };
@@ -55,7 +55,7 @@ struct Problem : Sizes {
   attention::LevelTable table;
   attention::References references;
   const void* normalizers;
-  Divisor by_heads{heads};
+  FastDivisor by_heads{heads};
 
   explicit Problem(const Inputs& in)
       : Sizes{in.value.sizes[0],         int(in.value.sizes[1]),     int(in.value.sizes[2]),
@@ -165,11 +165,11 @@ struct alignas(4 * sizeof(A)) Record {
 template <typename T>
 struct Points {
   // A point on its way from memory.
-  using Loaded = Point<typename EitherWidth<T>::Bits>;
-  EitherWidth<T> locations, weights;
+  using Loaded = Point<typename MixedPrecisionView<T>::Bits>;
+  MixedPrecisionView<T> locations, weights;
 
   static Points of(const Tensor& locations, const Tensor& weights) {
-    return {EitherWidth<T>(locations), EitherWidth<T>(weights)};
+    return {MixedPrecisionView<T>(locations), MixedPrecisionView<T>(weights)};
   }
 
   __device__ Points from(int64_t first) const {

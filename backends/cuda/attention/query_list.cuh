@@ -12,7 +12,7 @@ namespace cvops::cuda {
 struct QueryList {
   int size;
   int queries[kQueriesPerBlock + kMaxLevels];  // a band's share of each level may be rounded up
-  int bucket_ends[kWarp];
+  int bucket_ends[kWarpSize];
 
   // The whole block calls this, after load_levels. first_y(query) is that of its first point.
   template <typename FirstY>
@@ -57,16 +57,17 @@ struct QueryList {
   template <typename VisitAll>
   __device__ void sort(VisitAll visit_all) {
     const auto bucket = [&](float position) {
-      return &bucket_ends[min(int(__saturatef(position) * kWarp), kWarp - 1)];  // NaN gives 0
+      return &bucket_ends[min(int(__saturatef(position) * kWarpSize),
+                              kWarpSize - 1)];  // NaN gives 0
     };
-    if (threadIdx.x < kWarp) bucket_ends[threadIdx.x] = 0;
+    if (threadIdx.x < kWarpSize) bucket_ends[threadIdx.x] = 0;
     __syncthreads();
     visit_all([&](int, float position) { atomicAdd(bucket(position), 1); });
     __syncthreads();
-    if (threadIdx.x < kWarp) {
+    if (threadIdx.x < kWarpSize) {
       __shared__ cub::WarpScan<int>::TempStorage room;
       cub::WarpScan<int>(room).InclusiveSum(bucket_ends[threadIdx.x], bucket_ends[threadIdx.x]);
-      if (threadIdx.x == kWarp - 1) size = bucket_ends[threadIdx.x];
+      if (threadIdx.x == kWarpSize - 1) size = bucket_ends[threadIdx.x];
     }
     __syncthreads();
     visit_all(

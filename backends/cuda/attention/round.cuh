@@ -32,8 +32,8 @@ struct Corners {
   }
 
   template <typename Layout>
-  __device__ __forceinline__ Corners from_lane(int lane) const {
-    return {Layout::from_lane(top_left, lane), Layout::from_lane(width_and_mask, lane)};
+  __device__ __forceinline__ Corners shuffle(int lane) const {
+    return {Layout::shuffle(top_left, lane), Layout::shuffle(width_and_mask, lane)};
   }
 
   // Corners off the map read as zeros, and so does everything for a lane beyond the last channel.
@@ -82,19 +82,19 @@ __device__ __forceinline__ void add_by_shuffles(const Sizes& p, const Round<A>& 
   const Corners corners = Corners::of<Layout>(p, round);
   for_each_lane<Layout, EndsAtOnce>(p.points_per_query - round.first, [&](int lane) {
     Pack<T, Layout::kWidth> rows[kCorners];
-    corners.from_lane<Layout>(lane).load(p, value, in_row, rows);
-    const A across = Layout::from_lane(round.cell.across, lane);
+    corners.shuffle<Layout>(lane).load(p, value, in_row, rows);
+    const A across = Layout::shuffle(round.cell.across, lane);
     if constexpr (std::is_same_v<A, double>) {
       // float64 is for checking, so it rounds step by step as plain PyTorch does.
-      const A down = Layout::from_lane(round.cell.down, lane);
+      const A down = Layout::shuffle(round.cell.down, lane);
       A sample = 0;
       for (int c = 0; c < kCorners; ++c) {
         sample += rounded_product(attention::share(c, down, across), rows[c][0]);
       }
-      sums[0] += rounded_product(Layout::from_lane(round.weight, lane), sample);
+      sums[0] += rounded_product(Layout::shuffle(round.weight, lane), sample);
     } else {
-      const A top = Layout::from_lane(round.weight * (1 - round.cell.down), lane);
-      const A bottom = Layout::from_lane(round.weight * round.cell.down, lane);
+      const A top = Layout::shuffle(round.weight * (1 - round.cell.down), lane);
+      const A bottom = Layout::shuffle(round.weight * round.cell.down, lane);
       add_sample(rows, across, top, bottom, sums);
     }
   });
@@ -119,7 +119,7 @@ __device__ __forceinline__ auto sum_to_owners(int first, PartOf part_of) {
     for (int c = 0; c < kCorners; ++c) {
       const auto kept = owns_upper ? upper.of[c] : dots.of[c];
       const auto given = owns_upper ? dots.of[c] : upper.of[c];
-      dots.of[c] = kept + __shfl_xor_sync(kWholeWarp, given, Span / 2);
+      dots.of[c] = kept + __shfl_xor_sync(kFullMask, given, Span / 2);
     }
     return dots;
   }
@@ -141,7 +141,7 @@ __device__ __forceinline__ Dots<A> corner_dots(const Sizes& p, const Round<A>& r
       Dots<A> part;
       if (EndsAtOnce && round.first + lane >= p.points_per_query) return part;
       Row rows[kCorners];
-      corners.from_lane<Layout>(lane).load(p, value + channel, in_row, rows);
+      corners.shuffle<Layout>(lane).load(p, value + channel, in_row, rows);
       for (int c = 0; c < kCorners; ++c) {
         for (int i = 0; i < Layout::kWidth; ++i) part.of[c] += grad[i] * rows[c][i];
       }

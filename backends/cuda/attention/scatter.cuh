@@ -29,7 +29,7 @@ struct Chunk {
 struct Chunking : Problem {
   using Problem::Problem;
   int chunks = ceil_div(queries * points, kChunk);
-  Divisor by_levels{levels}, by_chunks{chunks};
+  FastDivisor by_levels{levels}, by_chunks{chunks};
 };
 
 // With as many queries as pixels, as in an encoder, each query usually looks around its own pixel.

@@ -18,7 +18,7 @@ constexpr int kQueriesPerBlock = 3072;
 // groups of lanes serves one query and head.
 struct Schedule {
   int heads_per_block, bands, queries_per_pass;
-  Divisor by_heads_per_block, by_head_groups, by_bands;
+  FastDivisor by_heads_per_block, by_head_groups, by_bands;
 
   Schedule(const Problem& p, int heads_per_block, int bands, int queries_per_pass)
       : heads_per_block(heads_per_block),
@@ -45,7 +45,7 @@ inline int cheapest_bands(int queries, int64_t blocks_a_band, int64_t wave, int 
   const auto cost = [&](int64_t bands) {  // starting a block costs about a pass
     return ceil_div(blocks_a_band * bands, wave) * (ceil_div<int64_t>(queries, bands) + pass);
   };
-  const int64_t fewest = ceil_div(queries, kQueriesPerBlock), most = ceil_div(queries, kWarp);
+  const int64_t fewest = ceil_div(queries, kQueriesPerBlock), most = ceil_div(queries, kWarpSize);
   const int64_t fewest_waves = ceil_div(blocks_a_band * fewest, wave);
   int64_t best = fewest;
   for (int64_t waves = fewest_waves; waves < fewest_waves + kWavesTried; ++waves) {
@@ -59,10 +59,10 @@ template <typename T, typename Layout>
 Schedule make_schedule(const Context& context, const Problem& p) {
   const int heads = heads_for_a_block(p, Layout::kChannels * sizeof(T));
   const int longest_pass = kWalkThreads / Layout::kLanes / heads;
-  const int bands = cheapest_bands(p.queries, p.batch * (p.heads / heads), multiprocessors(context),
-                                   longest_pass);
+  const int bands =
+      cheapest_bands(p.queries, p.batch * (p.heads / heads), sm_count(context), longest_pass);
   // Even passes of whole warps: a last one with few would leave memory idle.
-  const int band = ceil_div(p.queries, bands), groups_a_warp = kWarp / Layout::kLanes;
+  const int band = ceil_div(p.queries, bands), groups_a_warp = kWarpSize / Layout::kLanes;
   const int pass = ceil_div(band, ceil_div(band, longest_pass));
   return Schedule(p, heads, bands, ceil_div(pass, groups_a_warp) * groups_a_warp);
 }

@@ -10,7 +10,7 @@ constexpr int kLanes = 4;
 
 template <typename A, typename Join>
 __device__ __forceinline__ A across_lanes(A value, Join join) {
-  const unsigned lanes = ((1u << kLanes) - 1) << threadIdx.x % kWarp / kLanes * kLanes;
+  const unsigned lanes = ((1u << kLanes) - 1) << threadIdx.x % kWarpSize / kLanes * kLanes;
   for (int step = 1; step < kLanes; step *= 2)
     value = join(value, __shfl_xor_sync(lanes, value, step));
   return value;
@@ -27,7 +27,7 @@ template <typename T>
 void find_normalizers(const Context& context, const Inputs& in) {
   using A = Working<T>;
   for_each(context, in.normalizers.numel() / 2 * kLanes,
-           [length = Problem(in).points_per_query, logits = EitherWidth<T>(in.weights),
+           [length = Problem(in).points_per_query, logits = MixedPrecisionView<T>(in.weights),
             all = in.normalizers.data<Normalizer<A>>()] __device__(int64_t thread) {
     A greatest = -INFINITY, sum = 0;
     for_own_points(thread, length, [&](int64_t i) { greatest = fmax(greatest, logits[i]); });
@@ -52,10 +52,10 @@ inline Inputs with_normalizers(const Context& context, Inputs in) {
 // From `slopes`, the weights' gradient in the working dtype, which may be the target too.
 template <typename T>
 void write_gradient(const Context& context, const Inputs& in, const Working<T>* slopes,
-                    EitherWidth<T> target) {
+                    MixedPrecisionView<T> target) {
   using A = Working<T>;
   for_each(context, in.normalizers.numel() / 2 * kLanes,
-           [=, length = Problem(in).points_per_query, logits = EitherWidth<T>(in.weights),
+           [=, length = Problem(in).points_per_query, logits = MixedPrecisionView<T>(in.weights),
             all = in.normalizers.data<const Normalizer<A>>()] __device__(int64_t thread) {
     const Normalizer<A> own = all[thread / kLanes];
     A mean = 0;

@@ -31,13 +31,13 @@ class Strips {
 
  private:
   int width_, in_whole_strips_;
-  Divisor by_strip_, by_last_rows_;
+  FastDivisor by_strip_, by_last_rows_;
 };
 
 struct TapProblem : Sizes {
   attention::Taps taps;
   float scale = taps.scale;
-  Divisor by_window_rows{taps.y.taps}, by_queries{queries}, by_heads{heads};
+  FastDivisor by_window_rows{taps.y.taps}, by_queries{queries}, by_heads{heads};
 
   explicit TapProblem(const attention::Taps& taps)
       : Sizes{taps.batch,
@@ -73,11 +73,11 @@ struct TapProblem : Sizes {
 // Offsets and masks, or their gradients, beside features of type T. A pair need not be aligned.
 template <typename T>
 struct TapValues {
-  using Loaded = Point<typename EitherWidth<T>::Bits>;
-  EitherWidth<T> offsets, masks;
+  using Loaded = Point<typename MixedPrecisionView<T>::Bits>;
+  MixedPrecisionView<T> offsets, masks;
 
   static TapValues of(const attention::Taps& taps, const Tensor& offset, const Tensor& mask) {
-    return {EitherWidth<T>(offset), EitherWidth<T>(taps.masks(offset, mask))};
+    return {MixedPrecisionView<T>(offset), MixedPrecisionView<T>(taps.masks(offset, mask))};
   }
 
   // `query` counts through the whole batch.
@@ -103,7 +103,7 @@ constexpr int kTapThreads = 256;
 struct TapSchedule {
   int heads_per_block, queries_per_block;
   unsigned queries;  // of the whole batch
-  Divisor by_heads_per_block, by_head_groups;
+  FastDivisor by_heads_per_block, by_head_groups;
   Strips<4> strips;
 
   TapSchedule(const TapProblem& p, int lanes, int bytes_a_head)

@@ -62,7 +62,7 @@ class Walk {
     Normalizer<A> normalizer;
     if (is_fused) normalizer = p_.template normalizer<A>(query_of(row), head_);
 #pragma unroll 1
-    while (__any_sync(kWholeWarp, slot < size)) {
+    while (__any_sync(kFullMask, slot < size)) {
       const Level level = level_of(first + Layout::lane());
       Point<A> point = points_.value(next);
       if (is_fused && level.width > 0)

@@ -13,9 +13,9 @@ namespace {
 using namespace boxes;
 
 // The largest block, which has a thread for each candidate.
-constexpr int kChunk = 1024, kWords = kChunk / kWarp, kThreads = 128;
+constexpr int kChunk = 1024, kWords = kChunk / kWarpSize, kThreads = 128;
 // With this many groups of kept boxes at once, the screen fills a large GPU.
-constexpr int kMostGroups = 256;
+constexpr int kMaxGroups = 256;
 // Labels share a shelf if they are equal modulo this.
 constexpr int kShelves = kThreads;
 
@@ -126,16 +126,16 @@ __global__ __launch_bounds__(kThreads) void screen(const State<Box> s,
   if (count >= s.most) return;
   if (s.shelved && group >= kWords)
     return meet_shelf(s, criterion, first, (group - kWords) * gridDim.x + blockIdx.x);
-  if (first + place >= s.size || (group < kWords && group > place / kWarp)) return;
+  if (first + place >= s.size || (group < kWords && group > place / kWarpSize)) return;
   const Candidate<Box> own = s.candidates[first + place];
   if (group < kWords) {
-    const Candidate<Box>* others = s.candidates + first + group * kWarp;
+    const Candidate<Box>* others = s.candidates + first + group * kWarpSize;
     s.work->removers[group][place] =
-        removers_among(others, min(place - group * kWarp, kWarp), own, criterion);
+        removers_among(others, min(place - group * kWarpSize, kWarpSize), own, criterion);
     return;
   }
-  for (int64_t i = (group - kWords) * kWarp; i < count; i += (gridDim.y - kWords) * kWarp) {
-    if (removers_among(s.kept + i, min(count - i, int64_t(kWarp)), own, criterion)) {
+  for (int64_t i = (group - kWords) * kWarpSize; i < count; i += (gridDim.y - kWords) * kWarpSize) {
+    if (removers_among(s.kept + i, min(count - i, int64_t(kWarpSize)), own, criterion)) {
       s.work->removed[place] = 1;
       return;
     }
@@ -147,7 +147,7 @@ __global__ __launch_bounds__(kThreads) void screen(const State<Box> s,
 template <typename Box>
 __global__ __launch_bounds__(kChunk) void settle(const State<Box> s, int64_t first) {
   __shared__ unsigned staying[kWords];
-  const int place = threadIdx.x, warp = place / kWarp, lane = place % kWarp;
+  const int place = threadIdx.x, warp = place / kWarpSize, lane = place % kWarpSize;
   const int64_t count = *s.count;
   if (count >= s.most) return;
   const bool exists = first + place < s.size;
@@ -160,7 +160,7 @@ __global__ __launch_bounds__(kChunk) void settle(const State<Box> s, int64_t fir
 
   bool stays = eligible, changed;
   do {
-    const unsigned word = __ballot_sync(kWholeWarp, stays);
+    const unsigned word = __ballot_sync(kFullMask, stays);
     if (lane == 0) staying[warp] = word;
     __syncthreads();
     unsigned hits = 0;
@@ -171,8 +171,8 @@ __global__ __launch_bounds__(kChunk) void settle(const State<Box> s, int64_t fir
   } while (__syncthreads_or(changed));
 
   int through_warp = lane <= warp ? __popc(staying[lane]) : 0;
-  for (int distance = 1; distance < kWarp; distance *= 2) {
-    through_warp += __shfl_xor_sync(kWholeWarp, through_warp, distance);
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    through_warp += __shfl_xor_sync(kFullMask, through_warp, distance);
   }
   const int64_t rank = count + through_warp - __popc(staying[warp] >> lane);
   if (stays && rank < s.most) {
@@ -213,7 +213,7 @@ int64_t suppress(const Context& context, const Tensor& boxes, const Tensor& orde
          state, boxes.data<const typename Box::A>(), classes.data<const int64_t>(),
          criterion.option);
   for (int64_t first = 0; first < size; first += kChunk) {
-    int groups = std::min<int64_t>(ceil_div(std::min(first, most), kWarp), kMostGroups);
+    int groups = std::min<int64_t>(ceil_div(std::min(first, most), kWarpSize), kMaxGroups);
     if (classes && groups) groups = kThreads;  // a block for each candidate
     launch(context, screen<Box>, {kChunk / kThreads, kThreads, 0, kWords + groups}, state,
            criterion, first);

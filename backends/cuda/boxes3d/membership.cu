@@ -56,12 +56,12 @@ constexpr int kThreads = 1024, kPointsAThread = 8, kChunk = kThreads * kPointsAT
 
 // Of a number that each warp has: the sum over the earlier warps, and over all.
 __device__ __forceinline__ int2 sum_over_warps(int of_warp) {
-  __shared__ int counts[kThreads / kWarp];
-  const int warp = threadIdx.x / kWarp, lane = lane_in_warp();
+  __shared__ int counts[kThreads / kWarpSize];
+  const int warp = threadIdx.x / kWarpSize, lane = lane_id();
   __syncthreads();
   if (lane == 0) counts[warp] = of_warp;
   __syncthreads();
-  return {sum_in_warp(lane < warp ? counts[lane] : 0), sum_in_warp(counts[lane])};
+  return {warp_reduce_sum(lane < warp ? counts[lane] : 0), warp_reduce_sum(counts[lane])};
 }
 
 // The block lists in order, counted from `first`, the points of a chunk for which is_wanted(point)
@@ -69,16 +69,17 @@ __device__ __forceinline__ int2 sum_over_warps(int of_warp) {
 template <typename Test>
 __device__ __forceinline__ int list_chunk(int64_t first, int64_t count, uint16_t (&list)[kChunk],
                                           Test is_wanted) {
-  const int own = threadIdx.x / kWarp * kWarp * kPointsAThread + lane_in_warp();
+  const int own = threadIdx.x / kWarpSize * kWarpSize * kPointsAThread + lane_id();
   first += own;
   unsigned wanted = 0;
 #pragma unroll
   for (int i = 0; i < kPointsAThread; ++i)
-    wanted |= (is_wanted(min(first + i * kWarp, count - 1)) & (first + i * kWarp < count)) << i;
-  auto [place, total] = sum_over_warps(sum_in_warp(int(__popc(wanted))));
+    wanted |= (is_wanted(min(first + i * kWarpSize, count - 1)) & (first + i * kWarpSize < count))
+              << i;
+  auto [place, total] = sum_over_warps(warp_reduce_sum(int(__popc(wanted))));
   for (int i = 0; i < kPointsAThread; ++i) {
-    const unsigned lanes = lanes_where(wanted >> i & 1);
-    if (wanted >> i & 1) list[place + __popc(lanes & earlier_lanes())] = own + i * kWarp;
+    const unsigned lanes = ballot(wanted >> i & 1);
+    if (wanted >> i & 1) list[place + __popc(lanes & lanemask_lt())] = own + i * kWarpSize;
     place += __popc(lanes);
   }
   __syncthreads();
@@ -192,8 +193,8 @@ __device__ __forceinline__ bool take_room(int* counts, int64_t cell, int most) {
   int rank = cell < 0 ? most : __ldcg(counts + cell);
   cells[threadIdx.x] = cell;
   __syncthreads();
-  const unsigned peers = __match_any_sync(kWholeWarp, cell);
-  if (rank < most && !(peers & earlier_lanes())) atomicAdd(counts + cell, __popc(peers));
+  const unsigned peers = __match_any_sync(kFullMask, cell);
+  if (rank < most && !(peers & lanemask_lt())) atomicAdd(counts + cell, __popc(peers));
   __syncthreads();
   if (rank >= most || __ldcg(counts + cell) <= most) return rank < most;
 #pragma unroll 8
@@ -222,9 +223,9 @@ __global__ __launch_bounds__(kThreads) void list_pairs(const __grid_constant__ P
       const int i = done + threadIdx.x;
       const int64_t cell = i < count ? p.cell_of(frame, first + list[i]) : -1;
       const bool stays = is_crowded ? take_room(p.counts, cell, p.most) : i < count;
-      const unsigned staying = lanes_where(stays);
+      const unsigned staying = ballot(stays);
       const auto [earlier, all] = sum_over_warps(__popc(staying));
-      const int64_t place = pair + earlier + __popc(staying & earlier_lanes());
+      const int64_t place = pair + earlier + __popc(staying & lanemask_lt());
       if (stays) p.points[place] = first + list[i], p.cells[place] = cell;
       pair += all;
     }

@@ -8,7 +8,7 @@
 
 #include "common/convolution/geometry.h"
 #include "cuda/core/divisor.cuh"
-#include "cuda/core/either_width.cuh"
+#include "cuda/core/mixed_precision.cuh"
 #include "cuda/core/rows.cuh"
 
 namespace cvops::cuda::conv {
@@ -47,11 +47,11 @@ struct Part : PartOptions {
 
 // Offsets, masks or their gradients: (images, planes, the chunk's positions).
 template <typename T>
-struct Planes : EitherWidth<T> {
+struct Planes : MixedPrecisionView<T> {
   int64_t image_stride, plane_stride;
 
   explicit Planes(const Tensor& tensor)
-      : EitherWidth<T>(tensor),
+      : MixedPrecisionView<T>(tensor),
         image_stride(tensor ? tensor.strides[tensor.dims - 3] : 0),
         plane_stride(tensor ? tensor.strides[tensor.dims - 2] : 0) {}
 
@@ -74,7 +74,7 @@ struct Chunk {
   // A row is a line of positions along the last axis; a volume's are counted through its depth.
   int images, positions, first_row, rows_an_image, row_length;
   int group_width, deform_group_width;
-  Divisor by_rows_an_image, by_height, by_group_width;
+  FastDivisor by_rows_an_image, by_height, by_group_width;
 
   Chunk(const Shape<Rank>& shape, const Tensor& offset, const Tensor& mask, int64_t first_position)
       : shape(shape),
@@ -179,7 +179,7 @@ class Walk {
 struct Tiling {
   static constexpr int kLanes = 8, kColumns = 8, kRows = 4, kThreads = kLanes * kColumns * kRows;
   int team_bits = 0, packs, shares, slices, tiles_across;
-  Divisor by_shares, by_slices, by_tiles_across;
+  FastDivisor by_shares, by_slices, by_tiles_across;
   Grid grid;
 
   template <typename T, int Rank>
@@ -188,8 +188,8 @@ struct Tiling {
     shares = ceil_div(packs, team());
     slices = ceil_div(chunk.shape.deform_groups * shares * team(), kLanes);
     tiles_across = ceil_div(chunk.row_length, kColumns);
-    by_shares = Divisor(shares), by_slices = Divisor(slices),
-    by_tiles_across = Divisor(tiles_across);
+    by_shares = FastDivisor(shares), by_slices = FastDivisor(slices),
+    by_tiles_across = FastDivisor(tiles_across);
     grid = {int64_t(ceil_div(chunk.images * chunk.rows_an_image, kRows)) * tiles_across * slices,
             kThreads};
   }

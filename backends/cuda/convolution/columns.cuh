@@ -80,7 +80,7 @@ __global__ __launch_bounds__(Tiling::kThreads) void sample_narrow_columns(
     for (int i = 0; i < Width; ++i) reinterpret_cast<T*>(&pack)[i] = T(sums[i]);
     staged[lane * taps + walk.tap.number] = pack.word;
   } while (walk.next());
-  __syncwarp(((1u << Tiling::kLanes) - 1) << (threadIdx.x % kWarp - lane));
+  __syncwarp(((1u << Tiling::kLanes) - 1) << (threadIdx.x % kWarpSize - lane));
   columns += chunk.column(work.position.image, work.position.number, work.channel - lane * Width);
   for (int i = lane; i < Tiling::kLanes * taps; i += Tiling::kLanes)
     __stcs(reinterpret_cast<Word*>(columns) + i, staged[i]);
@@ -160,7 +160,7 @@ __global__ __launch_bounds__(Tiling::kThreads) void pull_back(const Chunk<T, Ran
     CVOPS_ROLLED
     for (int distance = 1; distance < tiling.team(); distance *= 2) {
 #pragma unroll
-      for (A& slope : slopes) slope += __shfl_xor_sync(kWholeWarp, slope, distance);
+      for (A& slope : slopes) slope += __shfl_xor_sync(kFullMask, slope, distance);
     }
 #pragma unroll
     for (int axis = 0; axis < Rank; ++axis, offset_at += wanted.of_offset.plane_stride) {
@@ -177,11 +177,11 @@ void launch_sampling(const Context& context, const Chunk<T, Rank>& chunk, const 
   with_pack<8>(chunk, input, [&](auto width) {
     const Tiling tiling(chunk, width);
     if constexpr (width > 1 && Rank == 2) {
-      constexpr size_t kMostShared = 48 << 10;
+      constexpr size_t kMaxShared = 48 << 10;
       Grid grid = tiling.grid;
       grid.shared_bytes = sizeof(T) * width * Tiling::kThreads * chunk.shape.taps;
       if (chunk.group_width == width && tiling.packs % Tiling::kLanes == 0 &&
-          grid.shared_bytes <= kMostShared) {
+          grid.shared_bytes <= kMaxShared) {
         return launch(context, sample_narrow_columns<width, T, Rank>, grid, chunk, tiling,
                       input.data<const T>(), columns.data<T>());
       }

@@ -46,7 +46,7 @@ struct Problem {
   Shape<2> shape;
   const float *packed, *offset, *mask, *weights, *bias;
   float* output;
-  Divisor by_patches_across, by_patches_down, by_octets_a_group;
+  FastDivisor by_patches_across, by_patches_down, by_octets_a_group;
 
   __device__ int64_t image() const { return blockIdx.x / by_patches_across / by_patches_down; }
   __device__ int top() const { return blockIdx.x / by_patches_across % by_patches_down * kRows; }
@@ -218,9 +218,9 @@ inline void convolve(const Context& context, const Shape<2>& shape, const Tensor
                         weights.data<float>(),
                         bias.data<float>(),
                         output.data<float>(),
-                        Divisor(across),
-                        Divisor(down),
-                        Divisor(octets / shape.deform_groups)};
+                        FastDivisor(across),
+                        FastDivisor(down),
+                        FastDivisor(octets / shape.deform_groups)};
   launch(context, convolve_patches, {input.sizes[0] * down * across, kThreads}, problem);
 }
 

@@ -34,7 +34,7 @@ __global__ void find_cells(const Chunk<T, Rank> chunk, int* cells) {
 struct Sorted {
   const int64_t* samples;
   const int* starts;  // of each cell's samples
-  Divisor by_positions, by_taps;
+  FastDivisor by_positions, by_taps;
 };
 
 template <int Width, typename T, int Rank>
@@ -87,8 +87,8 @@ void launch_finding(const Context& context, const Chunk<T, Rank>& chunk, const T
 template <typename T, int Rank>
 void launch_gathering(const Context& context, const Chunk<T, Rank>& chunk, const Tensor& columns,
                       const Tensor& samples, const Tensor& starts, const Tensor& sums) {
-  const Sorted sorted{samples.data<int64_t>(), starts.data<int>(), Divisor(chunk.positions),
-                      Divisor(chunk.shape.taps)};
+  const Sorted sorted{samples.data<int64_t>(), starts.data<int>(), FastDivisor(chunk.positions),
+                      FastDivisor(chunk.shape.taps)};
   with_pack<8>(chunk, columns, [&](auto width) {
     const Grid grid{ceil_div(sums.numel() / width, kThreads), kThreads};
     launch(context, gather_pixels<width, T, Rank>, grid, chunk, sorted, columns.data<const T>(),

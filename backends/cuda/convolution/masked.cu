@@ -21,30 +21,31 @@ struct Maps {
 // Each lane reads a pixel, and each warp kPacks of its channels. They pass through shared memory,
 // because scattered stores of 16 bytes take three times as long.
 template <typename T>
-__global__ __launch_bounds__(kWarps* kWarp) void gather(Maps m, Divisor tiles_a_row, const T* maps,
-                                                        const int* slots, uint4* rows) {
-  constexpr int kWidth = kWidestLoad / sizeof(T);
-  const int lane = lane_in_warp(), warp = threadIdx.x / kWarp;
-  const int64_t image = slice_of_block(), pixel = blockIdx.x / tiles_a_row * kWarp + lane;
+__global__ __launch_bounds__(kWarps* kWarpSize) void gather(Maps m, FastDivisor tiles_a_row,
+                                                            const T* maps, const int* slots,
+                                                            uint4* rows) {
+  constexpr int kWidth = kMaxLoadBytes / sizeof(T);
+  const int lane = lane_id(), warp = threadIdx.x / kWarpSize;
+  const int64_t image = slice_of_block(), pixel = blockIdx.x / tiles_a_row * kWarpSize + lane;
   const int slot = image < m.images && pixel < m.pixels ? slots[image * m.pixels + pixel] : -1;
-  if (!lanes_where(slot >= 0)) return;
+  if (!ballot(slot >= 0)) return;
 
   const int64_t first_pack = int64_t(blockIdx.x % tiles_a_row) * kTilePacks;
   const int64_t channel = (first_pack + warp * kPacks) * kWidth;
   const int left = slot < 0 ? 0 : min(m.channels - channel, int64_t(INT_MAX));
   const T* source = maps + (image * m.channels + channel) * m.pixels + pixel;
-  alignas(kWidestLoad) T values[kPacks * kWidth];
+  alignas(kMaxLoadBytes) T values[kPacks * kWidth];
   for (int c = 0; c < kPacks * kWidth; ++c, source += m.pixels)
     values[c] = c < left ? __ldg(source) : T(0.f);
-  __shared__ uint4 tile[kWarp][kTilePacks + 1];
+  __shared__ uint4 tile[kWarpSize][kTilePacks + 1];
   for (int i = 0; i < kPacks; ++i)
     tile[lane][warp * kPacks + i] = reinterpret_cast<uint4*>(values)[i];
   __syncthreads();
 
   const int64_t packs = ceil_div(m.channels, kWidth);
   for (int i = 0; i < kPacks; ++i) {
-    const int place = i * kWarps * kWarp + threadIdx.x, pack = place % kTilePacks;
-    const int row = from_lane(slot, place / kTilePacks);
+    const int place = i * kWarps * kWarpSize + threadIdx.x, pack = place % kTilePacks;
+    const int row = shuffle(slot, place / kTilePacks);
     if (row >= 0 && first_pack + pack < packs)
       rows[row * packs + first_pack + pack] = tile[place / kTilePacks][pack];
   }
@@ -55,11 +56,13 @@ CVOPS_KERNEL(rows_of_pixels, const Context& context, Arg<kFloat, 4> maps, Arg<kI
              Arg<kSame, 2> rows) {
   if (maps.numel() == 0) return;
   const Maps m(maps);
-  const int64_t tiles_a_row = ceil_div(m.channels * size_of(maps.dtype), kTilePacks * kWidestLoad);
-  const Grid grid{ceil_div(m.pixels, kWarp) * tiles_a_row, kWarps * kWarp, 0, int(m.images)};
+  const int64_t tiles_a_row =
+      ceil_div(m.channels * size_of(maps.dtype), kTilePacks * kMaxLoadBytes);
+  const Grid grid{ceil_div(m.pixels, kWarpSize) * tiles_a_row, kWarps * kWarpSize, 0,
+                  int(m.images)};
   with_float_type(maps.dtype, [&](auto stored) {
     using T = decltype(stored);
-    launch(context, gather<T>, grid, m, Divisor(tiles_a_row), maps.data<const T>(),
+    launch(context, gather<T>, grid, m, FastDivisor(tiles_a_row), maps.data<const T>(),
            slots.data<const int>(), rows.data<uint4>());
   });
 }

@@ -68,7 +68,7 @@ __global__ __launch_bounds__(kThreads) void narrow_packs(const float* source, T*
     const auto pack = part_before<float>(count, first + half).load(source + first + half);
     for (int i = 0; i < kPackWidth<float>; ++i) values[half + i] = pack[i];
   }
-  const int misaligned = reinterpret_cast<uintptr_t>(target) % kWidestLoad;
+  const int misaligned = reinterpret_cast<uintptr_t>(target) % kMaxLoadBytes;
   const PackPart<T> part = part_before<T>(count, first);
   if (!misaligned) return part.store(target + first, values);
   for (int i = 0; i < kPackWidth<T>; ++i) {

@@ -19,8 +19,8 @@ __global__ __launch_bounds__(kThreads) void item(int64_t count, Body body) {
 }
 
 template <int Elements, typename Body>
-__global__ __launch_bounds__(kThreads) void element(int64_t rows, int64_t width, Divisor divisor,
-                                                    Body body) {
+__global__ __launch_bounds__(kThreads) void element(int64_t rows, int64_t width,
+                                                    FastDivisor divisor, Body body) {
   const int64_t first = int64_t(blockIdx.x) * kThreads * Elements;
   const bool is_short = width < kLongRow;
   const int64_t first_row =
@@ -49,10 +49,10 @@ void for_each(const Context& context, int64_t count, Body body) {
 
 // The same for a long body with many branches. Few calls get few to a warp, on all multiprocessors.
 template <typename Body>
-void for_each_apart(const Context& context, int64_t count, Body body) {
+void for_each_heavy(const Context& context, int64_t count, Body body) {
   constexpr int kWarpsWanted = 8;
   const int threads =
-      std::clamp<int64_t>(ceil_div(count, kWarpsWanted * multiprocessors(context)), 1, 2 * kWarp);
+      std::clamp<int64_t>(ceil_div(count, kWarpsWanted * sm_count(context)), 1, 2 * kWarpSize);
   launch(context, each::item<Body>, {ceil_div(count, threads), threads}, count, body);
 }
 
@@ -61,7 +61,7 @@ template <int Elements = 1, typename Body>
 void for_each(const Context& context, int64_t rows, int64_t width, Body body) {
   launch(context, each::element<Elements, Body>,
          {ceil_div(rows * width, each::kThreads * Elements), each::kThreads}, rows, width,
-         Divisor(width < each::kLongRow ? width : 1), body);
+         FastDivisor(width < each::kLongRow ? width : 1), body);
 }
 
 }  // namespace cvops::cuda

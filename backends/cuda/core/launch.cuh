@@ -9,22 +9,22 @@
 
 namespace cvops::cuda {
 
-constexpr int kWarp = 32;
-constexpr int kSector = 32;  // the bytes that memory moves at once
-constexpr unsigned kWholeWarp = 0xffffffff;
-constexpr int kLongestY = 65535;
+constexpr int kWarpSize = 32;
+constexpr int kSectorBytes = 32;  // the bytes that memory moves at once
+constexpr unsigned kFullMask = 0xffffffff;
+constexpr int kMaxGridY = 65535;
 #if __CUDA_ARCH__ == 750
-constexpr int kMostResidentThreads = 1024;
+constexpr int kMaxThreadsPerSm = 1024;
 #else
-constexpr int kMostResidentThreads = 1536;  // that a multiprocessor of any later GPU holds
+constexpr int kMaxThreadsPerSm = 1536;  // that a multiprocessor of any later GPU holds
 #endif
 
 void check(cudaError_t status);
-int multiprocessors(const Context& context);
+int sm_count(const Context& context);
 
 // Of a block. A kernel that takes more than the usual has no static shared memory.
-constexpr size_t kUsualSharedBytes = 48 * 1024;
-int most_shared_bytes(const Context& context);
+constexpr size_t kDefaultSharedBytes = 48 * 1024;
+int max_shared_bytes(const Context& context);
 
 // Waits for the stream.
 void copy_to_host(const Context& context, void* target, const void* source, size_t bytes);
@@ -37,24 +37,24 @@ struct Grid {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
-  // blockIdx.y counts these, up to kLongestY. A kernel that may get more calls slice_of_block().
+  // blockIdx.y counts these, up to kMaxGridY. A kernel that may get more calls slice_of_block().
   int slices = 1;
-  bool is_resident = false;  // all blocks at once, so that they may wait for each other
-  int cluster = 1;           // blocks that reach each other's shared memory, from sm_90 on
+  bool is_cooperative = false;  // all blocks at once, so that they may wait for each other
+  int cluster = 1;              // blocks that reach each other's shared memory, from sm_90 on
 };
 
-// Beyond kLongestY slices, the grid is rounded up, and this may be past the last.
+// Beyond kMaxGridY slices, the grid is rounded up, and this may be past the last.
 __device__ __forceinline__ int slice_of_block() { return blockIdx.z * gridDim.y + blockIdx.y; }
 
 template <typename... Parameters, typename... Values>
 void launch(const Context& context, void (*kernel)(Parameters...), Grid grid, Values... values) {
   if (grid.blocks == 0 || grid.slices == 0) return;
   if (grid.blocks > INT_MAX) fail("the input needs more than 2^31 blocks");
-  const int layers = ceil_div(grid.slices, kLongestY);
+  const int layers = ceil_div(grid.slices, kMaxGridY);
   const dim3 blocks(grid.blocks, ceil_div(grid.slices, layers), layers);
-  if (grid.shared_bytes > kUsualSharedBytes) {
+  if (grid.shared_bytes > kDefaultSharedBytes) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               most_shared_bytes(context)));
+                               max_shared_bytes(context)));
   }
   cudaLaunchAttribute together{cudaLaunchAttributeCooperative};
   together.val.cooperative = 1;
@@ -67,7 +67,7 @@ void launch(const Context& context, void (*kernel)(Parameters...), Grid grid, Va
                                   grid.shared_bytes,
                                   stream_of(context),
                                   &together,
-                                  grid.is_resident || grid.cluster > 1};
+                                  grid.is_cooperative || grid.cluster > 1};
   check(cudaLaunchKernelEx(&config, kernel, values...));
 }
 

@@ -14,13 +14,13 @@ void check(cudaError_t status) {
   fail(message);
 }
 
-int multiprocessors(const Context& context) {
+int sm_count(const Context& context) {
   int count;
   check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, context.device));
   return count;
 }
 
-int most_shared_bytes(const Context& context) {
+int max_shared_bytes(const Context& context) {
   int bytes;
   check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, context.device));
   return bytes;
@@ -66,7 +66,7 @@ CVOPS_CONSTANT(architectures, CVOPS_ARCHITECTURES);
 // Its static shared memory tells the variants apart.
 __global__ void mark_warpgroups(int* sink) {
 #if CVOPS_HAS_WARPGROUPS
-  __shared__ volatile int mark[kWarp];
+  __shared__ volatile int mark[kWarpSize];
   mark[threadIdx.x] = threadIdx.x, *sink = mark[0];
 #endif
 }

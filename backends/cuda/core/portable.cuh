@@ -20,27 +20,27 @@ void with_portable_type(Dtype dtype, Body&& body) {
 constexpr int kSpan = 4;
 
 template <typename Integer>
-__device__ inline Integer peek(const Integer* place) {
+__device__ inline Integer load_relaxed(const Integer* place) {
   return __ldca(place);
 }
 
-__device__ inline void poke(int* place, int value) { *place = value; }
+__device__ inline void store_relaxed(int* place, int value) { *place = value; }
 
-__device__ inline unsigned swap_if_equal(unsigned* target, unsigned expected, unsigned value) {
+__device__ inline unsigned atomic_cas(unsigned* target, unsigned expected, unsigned value) {
   return atomicCAS(target, expected, value);
 }
 
-__device__ inline void lower_to(unsigned* target, unsigned value, unsigned guess) {
+__device__ inline void atomic_min(unsigned* target, unsigned value, unsigned guess) {
   if (value < guess) atomicMin(target, value);
 }
 
-__device__ inline int count_one(int* counter) { return atomicAdd(counter, 1); }
+__device__ inline int atomic_increment(int* counter) { return atomicAdd(counter, 1); }
 
-__device__ inline void set_bits(uint64_t* target, uint64_t bits) {
-  if (bits & ~peek(target)) atomicOr(reinterpret_cast<unsigned long long*>(target), bits);
+__device__ inline void atomic_or(uint64_t* target, uint64_t bits) {
+  if (bits & ~load_relaxed(target)) atomicOr(reinterpret_cast<unsigned long long*>(target), bits);
 }
 
-__device__ inline int count_bits(uint64_t bits) { return __popcll(bits); }
+__device__ inline int popcount(uint64_t bits) { return __popcll(bits); }
 
 }  // namespace cvops::cuda
 

@@ -5,7 +5,7 @@
 
 namespace cvops::cuda {
 
-constexpr int kWidestLoad = 16;
+constexpr int kMaxLoadBytes = 16;
 
 // Width consecutive channels as they are stored, moved by one instruction.
 template <typename T, int Width>
@@ -109,8 +109,8 @@ struct RowLayout {
   __device__ static int lane() { return threadIdx.x % Lanes; }
 
   template <typename Value>
-  __device__ static Value from_lane(Value value, int lane) {
-    return __shfl_sync(kWholeWarp, value, lane, Lanes);
+  __device__ static Value shuffle(Value value, int lane) {
+    return __shfl_sync(kFullMask, value, lane, Lanes);
   }
 };
 
@@ -119,9 +119,9 @@ struct RowLayout {
 template <typename T, typename Body>
 void with_row_layout(int64_t channels, std::initializer_list<const void*> tensors, Body&& body) {
   if constexpr (!std::is_same_v<T, double>) {
-    constexpr int width = kWidestLoad / sizeof(T);
+    constexpr int width = kMaxLoadBytes / sizeof(T);
     bool wide = channels % width == 0;
-    for (const void* data : tensors) wide &= reinterpret_cast<uintptr_t>(data) % kWidestLoad == 0;
+    for (const void* data : tensors) wide &= reinterpret_cast<uintptr_t>(data) % kMaxLoadBytes == 0;
     if (wide && channels <= 2 * width) return body(RowLayout<width, 2>{});
     if (wide && channels <= 4 * width) return body(RowLayout<width, 4>{});
     if (wide) return body(RowLayout<width, 8>{});

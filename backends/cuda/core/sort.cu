@@ -1,17 +1,17 @@
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_scan.cuh>
 
-#include "cuda/core/resident_sort.cuh"
+#include "cuda/core/cooperative_sort.cuh"
 #include "cuda/core/sort.h"
 
 namespace cvops::cuda {
 
 Pairs::Pairs(const Context& context, int64_t count) : count_(count) {
   if (count > INT_MAX) reject("it would sort 2^31 items or more; split the batch");
-  using namespace resident_sort;
-  const int items = ceil_div<int64_t>(count, multiprocessors(context) * kThreads);
-  resident_items_ = items <= kMostItems ? items : 0;
-  size_t bytes = multiprocessors(context) * kBins * sizeof(uint16_t);
+  using namespace cooperative_sort;
+  const int items = ceil_div<int64_t>(count, sm_count(context) * kThreads);
+  resident_items_ = items <= kMaxItems ? items : 0;
+  size_t bytes = sm_count(context) * kBins * sizeof(uint16_t);
   if (!resident_items_) {
     cub::DoubleBuffer<unsigned> no_keys;
     cub::DoubleBuffer<int> no_values;
@@ -27,9 +27,9 @@ Pairs::Pairs(const Context& context, int64_t count) : count_(count) {
 void Pairs::sort(const Context& context, int bits) {
   if (bits == 0 || count_ < 2) return;
   if (resident_items_) {
-    using namespace resident_sort;
+    using namespace cooperative_sort;
     const int passes = ceil_div(bits, kWidestDigit);
-    launch(context, resident_sort::sort,
+    launch(context, cooperative_sort::sort,
            {ceil_div(count_, resident_items_ * kThreads), kThreads, 0, 1, true},
            Problem{{keys, spare_keys_},
                    {values, spare_values_},
@@ -52,23 +52,23 @@ void Pairs::sort(const Context& context, int bits) {
 }
 
 int Pairs::tile_size(const Context& context) {
-  return multiprocessors(context) * resident_sort::kThreads * resident_sort::kMostItems;
+  return sm_count(context) * cooperative_sort::kThreads * cooperative_sort::kMaxItems;
 }
 
 void Pairs::sort_tiles_if(const Context& context, const int* is_needed, unsigned* tile_keys) {
-  using namespace resident_sort;
+  using namespace cooperative_sort;
   constexpr int kPasses = 4;  // an even number, which leaves the values where they were
-  Tensor histograms = Tensor::dense(Dtype::int16, {multiprocessors(context), kBins});
+  Tensor histograms = Tensor::dense(Dtype::int16, {sm_count(context), kBins});
   context.allocate({&histograms});
   for (int64_t first = 0, tile = tile_size(context); first < count_; first += tile) {
     const int count = std::min(tile, count_ - first);
-    launch(context, resident_sort::sort,
-           {ceil_div(count, kMostItems * kThreads), kThreads, 0, 1, true},
+    launch(context, cooperative_sort::sort,
+           {ceil_div(count, kMaxItems * kThreads), kThreads, 0, 1, true},
            Problem{{tile_keys + first, spare_keys_ + first},
                    {values + first, spare_values_ + first},
                    histograms.data<uint16_t>(),
                    count,
-                   kMostItems,
+                   kMaxItems,
                    kPasses,
                    32 / kPasses,
                    32,
@@ -76,7 +76,7 @@ void Pairs::sort_tiles_if(const Context& context, const int* is_needed, unsigned
   }
 }
 
-void accumulate(const Context& context, int* values, int64_t count) {
+void inclusive_scan(const Context& context, int* values, int64_t count) {
   if (count > INT_MAX) reject("it would count 2^31 items or more; split the batch");
   if (count < 2) return;
   size_t bytes = 0;

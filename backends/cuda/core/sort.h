@@ -28,6 +28,6 @@ class Pairs {
 };
 
 // In place, each becomes the sum of itself and those before it.
-void accumulate(const Context& context, int* values, int64_t count);
+void inclusive_scan(const Context& context, int* values, int64_t count);
 
 }  // namespace cvops::cuda

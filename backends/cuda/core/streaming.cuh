@@ -6,7 +6,7 @@
 namespace cvops::cuda {
 
 template <typename T>
-constexpr int kPackWidth = sizeof(T) == 8 ? 1 : kWidestLoad / sizeof(T);
+constexpr int kPackWidth = sizeof(T) == 8 ? 1 : kMaxLoadBytes / sizeof(T);
 template <typename T>
 using WidePack = Pack<T, kPackWidth<T>>;
 
@@ -49,16 +49,16 @@ __device__ __forceinline__ PackPart<T> part_before(int64_t end, int64_t first) {
 // Combines a value from each of a block's threads in a fixed order, and gives all of them the
 // result.
 template <int Threads, typename Value, typename Combine>
-__device__ __forceinline__ Value over_block(Value value, Combine combine) {
-  __shared__ Value of_warps[Threads / kWarp];
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
+__device__ __forceinline__ Value block_reduce(Value value, Combine combine) {
+  __shared__ Value of_warps[Threads / kWarpSize];
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(kFullMask, value, distance));
   }
   __syncthreads();  // for an earlier call
-  if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = value;
+  if (threadIdx.x % kWarpSize == 0) of_warps[threadIdx.x / kWarpSize] = value;
   __syncthreads();
   value = of_warps[0];
-  for (int warp = 1; warp < Threads / kWarp; ++warp) value = combine(value, of_warps[warp]);
+  for (int warp = 1; warp < Threads / kWarpSize; ++warp) value = combine(value, of_warps[warp]);
   return value;
 }
 

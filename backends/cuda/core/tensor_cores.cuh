@@ -19,16 +19,16 @@ constexpr bool kHasTensorCores = std::is_same_v<T, Half>;
 // Whether products are 3xTF32. They are NaN if an operand is infinite or rounds to infinity, so
 // the caller must work such sums out again.
 template <typename T>
-constexpr bool kSplitsOperands = kHasTensorCores<T> && std::is_same_v<T, float>;
+constexpr bool kUses3xTf32 = kHasTensorCores<T> && std::is_same_v<T, float>;
 
 // Two 16-bit values; or a float32 as the sum of two TF32 numbers, whose three largest products are
 // as exact as float32's own.
 template <typename T>
-struct Factor {
+struct MmaOperand {
   unsigned high, low;
 
-  Factor() = default;
-  __device__ __forceinline__ Factor(unsigned word) : high(word), low(0) {
+  MmaOperand() = default;
+  __device__ __forceinline__ MmaOperand(unsigned word) : high(word), low(0) {
     if constexpr (std::is_same_v<T, float>) {
       high = (word + 0x1000) & ~0x1fffu;
       low = __float_as_uint(__uint_as_float(word) - __uint_as_float(high));
@@ -45,9 +45,9 @@ struct Factor {
 
 // `upper` is row g's words, and `lower` row g + 8's.
 template <typename T, int Words>
-__device__ __forceinline__ void add_product(float (&sums)[4], const Factor<T> (&upper)[Words],
-                                            const Factor<T> (&lower)[Words],
-                                            const Factor<T> (&column)[Words]) {
+__device__ __forceinline__ void mma(float (&sums)[4], const MmaOperand<T> (&upper)[Words],
+                                    const MmaOperand<T> (&lower)[Words],
+                                    const MmaOperand<T> (&column)[Words]) {
 #if __CUDA_ARCH__ >= 800
 #define CVOPS_STEP(types, c, a, b)                                                         \
   CVOPS_MMA(types, c, upper[i].a, lower[i].a, upper[i + 1].a, lower[i + 1].a, column[i].b, \

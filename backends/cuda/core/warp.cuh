@@ -5,47 +5,45 @@
 
 namespace cvops::cuda {
 
-__device__ __forceinline__ int lane_in_warp() { return threadIdx.x % kWarp; }
-__device__ __forceinline__ unsigned lanes_where(bool holds) {
-  return __ballot_sync(kWholeWarp, holds);
-}
-__device__ __forceinline__ unsigned earlier_lanes() { return (1u << lane_in_warp()) - 1; }
+__device__ __forceinline__ int lane_id() { return threadIdx.x % kWarpSize; }
+__device__ __forceinline__ unsigned ballot(bool holds) { return __ballot_sync(kFullMask, holds); }
+__device__ __forceinline__ unsigned lanemask_lt() { return (1u << lane_id()) - 1; }
 
 template <typename Value>
-__device__ __forceinline__ Value from_lane(Value value, int lane) {
-  return __shfl_sync(kWholeWarp, value, lane);
+__device__ __forceinline__ Value shuffle(Value value, int lane) {
+  return __shfl_sync(kFullMask, value, lane);
 }
 
 // These two pass over NaN.
 template <typename Value>
-__device__ __forceinline__ Value least_in_warp(Value value) {
-  for (int step = 1; step < kWarp; step *= 2)
-    value = min(value, __shfl_xor_sync(kWholeWarp, value, step));
+__device__ __forceinline__ Value warp_reduce_min(Value value) {
+  for (int step = 1; step < kWarpSize; step *= 2)
+    value = min(value, __shfl_xor_sync(kFullMask, value, step));
   return value;
 }
 
 template <typename Value>
-__device__ __forceinline__ Value greatest_in_warp(Value value) {
-  for (int step = 1; step < kWarp; step *= 2)
-    value = max(value, __shfl_xor_sync(kWholeWarp, value, step));
+__device__ __forceinline__ Value warp_reduce_max(Value value) {
+  for (int step = 1; step < kWarpSize; step *= 2)
+    value = max(value, __shfl_xor_sync(kFullMask, value, step));
   return value;
 }
 
 template <typename Value>
-__device__ __forceinline__ Value sum_in_warp(Value value) {
-  for (int step = 1; step < kWarp; step *= 2) value += __shfl_xor_sync(kWholeWarp, value, step);
+__device__ __forceinline__ Value warp_reduce_sum(Value value) {
+  for (int step = 1; step < kWarpSize; step *= 2) value += __shfl_xor_sync(kFullMask, value, step);
   return value;
 }
 
 #if __CUDA_ARCH__ >= 800
-__device__ __forceinline__ unsigned least_in_warp(unsigned value) {
-  return __reduce_min_sync(kWholeWarp, value);
+__device__ __forceinline__ unsigned warp_reduce_min(unsigned value) {
+  return __reduce_min_sync(kFullMask, value);
 }
-__device__ __forceinline__ unsigned greatest_in_warp(unsigned value) {
-  return __reduce_max_sync(kWholeWarp, value);
+__device__ __forceinline__ unsigned warp_reduce_max(unsigned value) {
+  return __reduce_max_sync(kFullMask, value);
 }
-__device__ __forceinline__ int sum_in_warp(int value) {
-  return __reduce_add_sync(kWholeWarp, value);
+__device__ __forceinline__ int warp_reduce_sum(int value) {
+  return __reduce_add_sync(kFullMask, value);
 }
 #endif
 

@@ -15,7 +15,7 @@
 
 namespace cvops::cuda::warpgroup {
 
-constexpr int kThreads = 4 * kWarp, kSide = 64, kRowBytes = 128, kPacks = 8,
+constexpr int kThreads = 4 * kWarpSize, kSide = 64, kRowBytes = 128, kPacks = 8,
               kPanelBytes = kSide * kRowBytes;
 constexpr int kAlignment = 1024;
 
@@ -30,15 +30,15 @@ __device__ __forceinline__ unsigned aligned_start(const void* shared) {
 }
 
 // Zeros if it is not wanted.
-__device__ __forceinline__ void start_copy(unsigned target, const uint4* source, bool is_wanted) {
+__device__ __forceinline__ void cp_async(unsigned target, const uint4* source, bool is_wanted) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                "r"(is_wanted ? 16 : 0));
 }
-__device__ __forceinline__ void end_batch_of_copies() { asm volatile("cp.async.commit_group;"); }
+__device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commit_group;"); }
 
 // Of the whole block.
 template <int BatchesLeft>
-__device__ __forceinline__ void await_copies() {
+__device__ __forceinline__ void cp_async_wait() {
   asm volatile("cp.async.wait_group %0; fence.proxy.async.shared::cta;" ::"n"(BatchesLeft)
                : "memory");
   __syncthreads();
@@ -71,7 +71,7 @@ __device__ __forceinline__ void await_copies() {
 // Starts adding the product, over a depth of 64, of one panel and one or two adjacent ones. The
 // depth runs along the panels' rows, or with IsDepthByRows from row to row.
 template <typename T, bool IsDepthByRows, int Sums>
-__device__ __forceinline__ void start_product(float (&s)[Sums], unsigned left, unsigned right) {
+__device__ __forceinline__ void wgmma_async(float (&s)[Sums], unsigned left, unsigned right) {
   constexpr uint64_t kPermuted = uint64_t(1) << 62, kEightRows = uint64_t(8 * kRowBytes / 16) << 32;
   constexpr uint64_t kLayout =
       kPermuted | kEightRows | (IsDepthByRows ? kPanelBytes / 16 : 1) << 16;
@@ -91,7 +91,7 @@ __device__ __forceinline__ void start_product(float (&s)[Sums], unsigned left, u
 }
 
 template <int Sums>
-__device__ __forceinline__ void await_products(float (&s)[Sums]) {
+__device__ __forceinline__ void wgmma_wait(float (&s)[Sums]) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   for (float& sum : s) asm volatile("" : "+f"(sum));  // or it could be read before that
 }

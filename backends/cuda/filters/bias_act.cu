@@ -1,8 +1,8 @@
 // bias_act and its derivative, in one pass that also adds up the bias's gradient.
 #include "common/filters/activation.h"
 #include "cuda/core/divisor.cuh"
-#include "cuda/core/either_width.cuh"
 #include "cuda/core/math.cuh"
+#include "cuda/core/mixed_precision.cuh"
 #include "cuda/core/streaming.cuh"
 
 namespace cvops::cuda {
@@ -21,7 +21,7 @@ struct Pass {
   Activation<A> activation;
   const T *input, *factor;
   T* output;
-  EitherWidth<T> bias;
+  MixedPrecisionView<T> bias;
   A* sums;
 
   // Takes kPacks packs, `step` elements apart. part(i) says how much of the ith exists.
@@ -51,8 +51,8 @@ struct Pass {
 template <typename T, int Order, bool Smooth>
 __global__ __launch_bounds__(kThreads) void by_segment(const Pass<T, Order, Smooth> pass,
                                                        const Schedule schedule,
-                                                       const Divisor by_segments,
-                                                       const Divisor by_channels) {
+                                                       const FastDivisor by_segments,
+                                                       const FastDivisor by_channels) {
   using A = Working<T>;
   constexpr int width = kPackWidth<T>, step = kThreads * width;
   const int64_t run = blockIdx.x / by_segments, skipped = blockIdx.x % by_segments * schedule.span;
@@ -71,7 +71,7 @@ __global__ __launch_bounds__(kThreads) void by_segment(const Pass<T, Order, Smoo
   }
   if (!pass.sums) return;
   for (int i = 1; i < width; ++i) totals[0] += totals[i];
-  const A sum = over_block<kThreads>(totals[0], Add{});
+  const A sum = block_reduce<kThreads>(totals[0], Add{});
   if (threadIdx.x == 0) pass.sums[blockIdx.x] = sum;
 }
 
@@ -79,8 +79,8 @@ __global__ __launch_bounds__(kThreads) void by_segment(const Pass<T, Order, Smoo
 template <typename T, int Order, bool Smooth>
 __global__ __launch_bounds__(kThreads) void by_place(const Pass<T, Order, Smooth> pass,
                                                      const Schedule schedule,
-                                                     const Divisor by_inner,
-                                                     const Divisor by_channels) {
+                                                     const FastDivisor by_inner,
+                                                     const FastDivisor by_channels) {
   using A = Working<T>;
   constexpr int width = kPackWidth<T>;
   const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x,
@@ -103,13 +103,13 @@ __global__ __launch_bounds__(kThreads) void by_place(const Pass<T, Order, Smooth
 template <typename T, int Order, bool Smooth>
 void launch_pass(const Context& context, const Pass<T, Order, Smooth>& pass,
                  const Schedule& schedule) {
-  const Divisor by_channels(schedule.channels);
+  const FastDivisor by_channels(schedule.channels);
   if (schedule.repeats == 0) {
     launch(context, by_segment<T, Order, Smooth>, {schedule.segments(), kThreads}, pass, schedule,
-           Divisor(schedule.segments_a_run()), by_channels);
+           FastDivisor(schedule.segments_a_run()), by_channels);
   } else {
     const Grid grid{ceil_div(schedule.slabs() * schedule.span / pass.kWidth, kThreads), kThreads};
-    launch(context, by_place<T, Order, Smooth>, grid, pass, schedule, Divisor(schedule.inner),
+    launch(context, by_place<T, Order, Smooth>, grid, pass, schedule, FastDivisor(schedule.inner),
            by_channels);
   }
 }
@@ -124,8 +124,12 @@ CVOPS_KERNEL(bias_act, const Context& context, Arg<kFloat> input,
     const Activation<Working<T>> activation(options);
     with_form(bool(factor), activation.is_smooth(), [&](auto order, auto smooth) {
       const Pass<T, decltype(order)::value, decltype(smooth)::value> pass{
-          activation,       input.data<T>(),      factor.data<T>(),
-          output.data<T>(), EitherWidth<T>(bias), sums.data<Working<T>>()};
+          activation,
+          input.data<T>(),
+          factor.data<T>(),
+          output.data<T>(),
+          MixedPrecisionView<T>(bias),
+          sums.data<Working<T>>()};
       launch_pass(context, pass, Schedule(input, schedule_options));
     });
   });

@@ -20,19 +20,20 @@ __device__ __forceinline__ float activated(const Problem& p, float u) {
 
 // Forward, the first upsampling is the only one, and GradUp is 0.
 template <int Up, int GradUp, int Down, bool IsSquare>
-__global__ __launch_bounds__(kWarps* kWarp, GradUp&& IsSquare ? 2
-                                            : GradUp || IsSquare
-                                                ? 3
-                                                : 4) void run(const __grid_constant__ Problem p) {
+__global__ __launch_bounds__(kWarps* kWarpSize,
+                             GradUp&& IsSquare    ? 2
+                             : GradUp || IsSquare ? 3
+                                                  : 4) void run(const __grid_constant__ Problem p) {
   using Input = Upsampler<Up, false, 0>;
   using Output = Downsampler<Down, IsSquare && !GradUp>;
   constexpr int kStepsToFill = kTapsAPhase / Input::kNew;
-  const unsigned warp = blockIdx.x * kWarps + threadIdx.x / kWarp, number = warp % p.warps_a_plane;
+  const unsigned warp = blockIdx.x * kWarps + threadIdx.x / kWarpSize,
+                 number = warp % p.warps_a_plane;
   const int64_t plane = warp / p.warps_a_plane;
   if (plane >= p.planes) return;
   const int top = number / p.across * p.rows_a_warp, left = number % p.across * Output::kColumns;
-  const int bottom = min(top + p.rows_a_warp, p.height), x = left + lane_in_warp() * Output::kNew;
-  const int columns = lane_in_warp() < Output::kLanes ? p.width - x : 0;
+  const int bottom = min(top + p.rows_a_warp, p.height), x = left + lane_id() * Output::kNew;
+  const int columns = lane_id() < Output::kLanes ? p.width - x : 0;
   Input input(p, p.input, plane, top * Down, left * Down, kStepsToFill);
   auto grad = [&] {
     if constexpr (GradUp) {
@@ -78,14 +79,14 @@ __global__ __launch_bounds__(kWarps* kWarp, GradUp&& IsSquare ? 2
       }
     });
   }
-  if (GradUp && p.sums) p.sums[warp] = sum_in_warp(sum);
+  if (GradUp && p.sums) p.sums[warp] = warp_reduce_sum(sum);
 }
 
 // Each warp starts with some rows that give no result, so they are only as many as even out the
 // GPU's load.
 int rows_for_a_warp(const Context& context, int64_t strips, int height) {
   constexpr int kWarpsWanted = 96, kFewestRows = 16;
-  const int64_t bands = ceil_div<int64_t>(multiprocessors(context) * kWarpsWanted, strips);
+  const int64_t bands = ceil_div<int64_t>(sm_count(context) * kWarpsWanted, strips);
   return std::max<int>(ceil_div<int64_t>(height, bands), kFewestRows) | 1;
 }
 
@@ -113,25 +114,25 @@ CVOPS_KERNEL(filtered_lrelu, const Context& context, Arg<kFloat & ~kFloat64, 4> 
   const auto backward = is_by_four  ? run<4, 2, 4, false>
                         : is_square ? run<2, 2, 2, true>
                                     : run<2, 2, 2, false>;
-  launch(context, grad ? backward : forward, {ceil_div(planes * each, kWarps), kWarps * kWarp},
+  launch(context, grad ? backward : forward, {ceil_div(planes * each, kWarps), kWarps * kWarpSize},
          Problem{shared,
                  {input.dtype},
                  result.address,
                  parts.data<float>(),
                  rows,
-                 Divisor(across),
-                 Divisor(each),
+                 FastDivisor(across),
+                 FastDivisor(each),
                  planes});
   for_each(
-      context, bias_grad.numel() * kWarp,
+      context, bias_grad.numel() * kWarpSize,
       [=, sums = parts.data<float>(), totals = bias_grad.data<float>()] __device__(int64_t thread) {
     double sum = 0;
     for (int64_t image = 0; image < images; ++image) {
 #pragma unroll 4
-      for (int64_t i = lane_in_warp(); i < each; i += kWarp)
-        sum += sums[(image * channels + thread / kWarp) * each + i];
+      for (int64_t i = lane_id(); i < each; i += kWarpSize)
+        sum += sums[(image * channels + thread / kWarpSize) * each + i];
     }
-    totals[thread / kWarp] = sum_in_warp(sum);
+    totals[thread / kWarpSize] = warp_reduce_sum(sum);
   });
 }
 

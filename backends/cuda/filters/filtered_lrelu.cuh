@@ -3,12 +3,12 @@
 
 #include "common/filters/filtered_lrelu.h"
 #include "cuda/core/divisor.cuh"
-#include "cuda/core/either_width.cuh"
+#include "cuda/core/mixed_precision.cuh"
 #include "cuda/core/warp.cuh"
 
 namespace cvops::cuda::resampling {
 
-constexpr int kWarps = 4, kSide = 4, kStrip = kWarp * kSide;
+constexpr int kWarps = 4, kSide = 4, kStrip = kWarpSize * kSide;
 using Fine = float[kSide][kSide];
 
 struct Problem : FilteredRelu<float> {
@@ -16,14 +16,14 @@ struct Problem : FilteredRelu<float> {
   void* result;
   float* sums;  // of each warp's results, if wanted
   int rows_a_warp;
-  Divisor across, warps_a_plane;
+  FastDivisor across, warps_a_plane;
   int64_t planes;
 };
 
 template <typename Value, int Tag = 0>
 __device__ __forceinline__ Value& of_warp() {
   __shared__ Value all[kWarps];
-  return all[threadIdx.x / kWarp];
+  return all[threadIdx.x / kWarpSize];
 }
 
 // Taps wait in shared memory, in the order of their use, and leave the registers to the sums.
@@ -45,12 +45,12 @@ class Upsampler {
       : s_(s), type_(p.type), bias_(s.bias ? s.bias[plane % p.channels] : 0) {
     const int first_y = s.phase_at(top, s.top, Up).pixel,
               first_x = s.phase_at(left, s.left, Up).pixel;
-    const int x = first_x + lane_in_warp();
+    const int x = first_x + lane_id();
     y_ = first_y + kTapsAPhase - early * kNew;
     line_ = static_cast<const char*>(s.maps) +
             ((plane * s.height + y_) * s.width + x) * size_of(type_.dtype);
     for (int k = 0; k < kLoads; ++k)
-      columns_ |= ((k < kNew || lane_in_warp() < kTapsAPhase) && unsigned(x + k * kWarp) < s.width)
+      columns_ |= ((k < kNew || lane_id() < kTapsAPhase) && unsigned(x + k * kWarpSize) < s.width)
                   << k;
     for (int r = 1; r < Up; ++r) {
       is_lower_[r] = s.phase_at(top + r, s.top, Up).pixel > first_y;
@@ -60,7 +60,7 @@ class Upsampler {
       const auto phase = s.phase_at(place, padding, Up);
       return phase.tap + Up * (phase.pixel > first ? (n + kTapsAPhase - 1) % kTapsAPhase : n);
     };
-    CVOPS_ROLLED for (int i = lane_in_warp(); i < kTaps; i += kWarp) {
+    CVOPS_ROLLED for (int i = lane_id(); i < kTaps; i += kWarpSize) {
       const int down =
           tap(top + i / kLength / kTapsAPhase, s.top, first_y, i / kLength % kTapsAPhase);
       const int across = tap(left + i % kLength / kTapsAPhase, s.left, first_x, i % kTapsAPhase);
@@ -76,12 +76,12 @@ class Upsampler {
 
   // Takes in the next lines, and asks for those after.
   __device__ __forceinline__ void advance() {
-    const int lane = lane_in_warp();
+    const int lane = lane_id();
     __syncwarp();
     // One branch on the dtype costs less than a choice for each pixel.
     const auto put = [&](AnyFloat<float> type) {
       for (int k = 0; k < kNew * kLoads; ++k)
-        shared().lines[k / kLoads][k % kLoads * kWarp + lane] =
+        shared().lines[k / kLoads][k % kLoads * kWarpSize + lane] =
             on_map_ >> k & 1 ? type.value(asked_[k]) + bias_ : 0;
     };
     type_.dtype == Dtype::float16   ? put({Dtype::float16})
@@ -139,7 +139,7 @@ class Upsampler {
   static constexpr int kLength = Up * kTapsAPhase, kTaps = kLength * (IsSquare ? kLength : 2);
   struct Shared {
     Taps<kTaps> taps;
-    float lines[kNew][kLoads * kWarp];
+    float lines[kNew][kLoads * kWarpSize];
   };
   __device__ static Shared& shared() { return of_warp<Shared, Tag>(); }
 
@@ -162,7 +162,7 @@ class Upsampler {
     const auto load = [&](const auto* line) {
       for (int i = 0; i < kNew; ++i, line += s_.width) {
         for (int k = 0; k < kLoads; ++k) {
-          if (on_map_ >> (i * kLoads + k) & 1) asked_[i * kLoads + k] = __ldg(line + k * kWarp);
+          if (on_map_ >> (i * kLoads + k) & 1) asked_[i * kLoads + k] = __ldg(line + k * kWarpSize);
         }
       }
       line_ = line;
@@ -191,7 +191,7 @@ class Downsampler {
   static constexpr int kLag = kTapsAPhase - 1;  // rows of results behind the step's own
 
   __device__ __forceinline__ explicit Downsampler(const ResamplingFilter<float>& filter) {
-    CVOPS_ROLLED for (int i = lane_in_warp(); i < kLength * (IsSquare ? kLength : 1); i += kWarp)
+    CVOPS_ROLLED for (int i = lane_id(); i < kLength * (IsSquare ? kLength : 1); i += kWarpSize)
         of_warp<Filter>()
             .rows[i / kLength]
             .of[i % kLength] = IsSquare ? filter(i / kLength, i % kLength) : filter(i);
@@ -239,21 +239,21 @@ class Downsampler {
     Taps<kLength> rows[IsSquare ? kLength : 1];
   };
   struct Rows {
-    float4 of[IsSquare ? kSide : kNew][kWarp + kPacks];
+    float4 of[IsSquare ? kSide : kNew][kWarpSize + kPacks];
   };
 
   template <int Count>
   __device__ __forceinline__ static void share(const float (&rows)[Count][kSide]) {
     __syncwarp();
     for (int i = 0; i < Count; ++i)
-      of_warp<Rows>().of[i][lane_in_warp()] = {rows[i][0], rows[i][1], rows[i][2], rows[i][3]};
+      of_warp<Rows>().of[i][lane_id()] = {rows[i][0], rows[i][1], rows[i][2], rows[i][3]};
     __syncwarp();
   }
 
   __device__ __forceinline__ static Window window_of(int row, const float (&own)[kSide]) {
     Window window{own[0], own[1], own[2], own[3]};
     for (int i = 1; i < kPacks; ++i)
-      reinterpret_cast<float4*>(&window)[i] = of_warp<Rows>().of[row][lane_in_warp() + i];
+      reinterpret_cast<float4*>(&window)[i] = of_warp<Rows>().of[row][lane_id() + i];
     return window;
   }
 

@@ -9,12 +9,12 @@ namespace {
 
 constexpr int kThreads = 128;
 // The most for which by_stretches stays within 48 KiB of shared memory.
-constexpr int kMostThreads = 352;
+constexpr int kMaxThreads = 352;
 
 // Threads are numbered by band, and then along a row.
 struct Threads {
   unsigned count;
-  Divisor by_row;
+  FastDivisor by_row;
 };
 
 template <typename T>
@@ -51,7 +51,7 @@ __global__ __launch_bounds__(kThreads,
 }
 
 template <typename T>
-constexpr int kWide = kWidestLoad / sizeof(T);
+constexpr int kWide = kMaxLoadBytes / sizeof(T);
 
 template <typename T>
 __device__ __forceinline__ int misalignment(const T* address) {
@@ -80,7 +80,7 @@ __host__ __device__ int staging_size(int threads) {
 // A store that covers part of a sector makes L2 fetch the rest. So if rows start anywhere, a block
 // takes a stretch of a row, and passes its results through shared memory to store them aligned.
 template <typename F, typename T>
-__global__ __launch_bounds__(kMostThreads,
+__global__ __launch_bounds__(kMaxThreads,
                              2) void by_stretches(const __grid_constant__ Problem<T> p,
                                                   const __grid_constant__ Bands bands) {
   extern __shared__ uint4 room[];
@@ -104,8 +104,8 @@ __global__ __launch_bounds__(kMostThreads,
                       blockDim.x);
     }
     CVOPS_ROLLED
-    for (int s = first + threadIdx.x / kWarp; s < last; s += blockDim.x / kWarp)
-      copy_run(staged + s * pitch, target + s * row, length, threadIdx.x % kWarp, kWarp);
+    for (int s = first + threadIdx.x / kWarpSize; s < last; s += blockDim.x / kWarpSize)
+      copy_run(staged + s * pitch, target + s * row, length, threadIdx.x % kWarpSize, kWarpSize);
   };
   const bool is_right = walk_down<F>(p, bands, strip, 1, store);
   __syncthreads();
@@ -114,7 +114,7 @@ __global__ __launch_bounds__(kMostThreads,
 }
 
 // A launch counts its threads in 31 bits, and a row has fewer than 2^24 elements.
-constexpr int kMostBands = 128;
+constexpr int kMaxBands = 128;
 // Shorter rows would leave too many threads of their last warp idle, and longer ones overflow.
 constexpr int kShortestStretch = 100, kLongestStretchedRow = 1 << 23;
 
@@ -124,8 +124,8 @@ void for_each_launch(const Problem<T>& p, int height, int lead, const Body& body
   const int64_t count = ceil_div(p.y.outputs + lead, height), pixel_bytes = p.unit * sizeof(T);
   const int64_t at_once = INT_MAX / (count * p.x.outputs * p.unit);
   for (int64_t first = 0; first < p.planes; first += at_once) {
-    body(Bands{height, lead, Divisor(count), Divisor(p.unit), first, p.x.pixels * pixel_bytes,
-               p.x.outputs * pixel_bytes},
+    body(Bands{height, lead, FastDivisor(count), FastDivisor(p.unit), first,
+               p.x.pixels * pixel_bytes, p.x.outputs * pixel_bytes},
          std::min(at_once, p.planes - first) * count);
   }
 }
@@ -134,7 +134,7 @@ template <typename T>
 void launch_strips(const Context& context, void (*kernel)(Problem<T>, Bands, Threads),
                    const Problem<T>& p, int height, int lead, int64_t threads_a_row) {
   for_each_launch(p, height, lead, [&](const Bands& bands, int64_t count) {
-    const Threads threads{unsigned(count * threads_a_row), Divisor(threads_a_row)};
+    const Threads threads{unsigned(count * threads_a_row), FastDivisor(threads_a_row)};
     launch(context, kernel, {ceil_div(count * threads_a_row, kThreads), kThreads}, p, bands,
            threads);
   });
@@ -143,8 +143,8 @@ void launch_strips(const Context& context, void (*kernel)(Problem<T>, Bands, Thr
 template <typename F, typename T>
 void launch_stretches(const Context& context, const Problem<T>& p, int height, int lead) {
   const int threads_a_row = ceil_div(p.x.outputs, F::kColumns);
-  const int stretches = ceil_div(threads_a_row, kMostThreads);
-  const int threads = ceil_div(threads_a_row, stretches * kWarp) * kWarp;
+  const int stretches = ceil_div(threads_a_row, kMaxThreads);
+  const int threads = ceil_div(threads_a_row, stretches * kWarpSize) * kWarpSize;
   const size_t shared_bytes = 2 * staging_size<F, T>(threads) * sizeof(T);
   for_each_launch(p, height, lead, [&](const Bands& bands, int64_t count) {
     launch(context, by_stretches<F, T>, {count, threads, shared_bytes, stretches}, p, bands);
@@ -155,10 +155,10 @@ template <typename F, typename T>
 int band_height(const Context& context, const Problem<T>& p, int lead) {
   const int64_t strips = ceil_div(p.planes * p.x.outputs * p.unit, F::kColumns),
                 rows = p.y.outputs + lead;
-  const int64_t to_fill_the_gpu = ceil_div<int64_t>(2048 * multiprocessors(context), strips);
+  const int64_t to_fill_the_gpu = ceil_div<int64_t>(2048 * sm_count(context), strips);
   const int64_t bands =
       std::clamp(to_fill_the_gpu, ceil_div(rows, F::kLongestStrip), ceil_div(rows, 8));
-  const int shortest = ceil_div(rows, std::min<int64_t>(bands, kMostBands));
+  const int shortest = ceil_div(rows, std::min<int64_t>(bands, kMaxBands));
   return ceil_div(shortest + F::kOpen, F::kClosed) * F::kClosed - F::kOpen;
 }
 
@@ -169,7 +169,7 @@ bool try_form(const Context& context, const Problem<T>& p) {
             height = band_height<F>(context, p, lead);
   // With more arithmetic a byte than these have, the barriers cost more than they save.
   if constexpr (!F::kSeparable && (sizeof(T) * F::kColumns == 4 || F::kUp * F::kDown > 1)) {
-    if (p.unit == 1 && p.x.outputs * sizeof(T) % kSector && p.x.outputs >= kShortestStretch &&
+    if (p.unit == 1 && p.x.outputs * sizeof(T) % kSectorBytes && p.x.outputs >= kShortestStretch &&
         p.x.outputs < kLongestStretchedRow) {
       return launch_stretches<F>(context, p, height, lead), true;
     }
@@ -205,7 +205,7 @@ CVOPS_KERNEL(upfirdn2d, const Context& context, Arg<kFloat, 4> input, Arg<kWorki
       }
     }
     const int rows = Column<T>::kOutputs * p.y.up;
-    launch_strips(context, by_columns<T>, p, ceil_div(p.y.outputs, kMostBands * rows) * rows, 0,
+    launch_strips(context, by_columns<T>, p, ceil_div(p.y.outputs, kMaxBands * rows) * rows, 0,
                   p.x.outputs * p.unit);
   });
 }

@@ -36,7 +36,7 @@ __device__ __forceinline__ T* plus_bytes(T* pointer, int64_t bytes) {
 struct Bands {
   int height;
   int lead;  // outputs before the first, so that each band's first tap meets a pixel
-  Divisor by_bands, by_unit;
+  FastDivisor by_bands, by_unit;
   int64_t first_plane, input_row_bytes, output_row_bytes;
 };
 

@@ -37,7 +37,7 @@ struct Run {
 };
 
 struct Plan : Windows {
-  Divisor by_slabs, by_across;
+  FastDivisor by_slabs, by_across;
   int64_t slab, tiles;  // the channels of a block; and the tiles of a group
 
   Plan(const Windows& w, int64_t blocks_wanted) : Windows(w), by_across(ceil_div(width, kAcross)) {
@@ -45,7 +45,7 @@ struct Plan : Windows {
     tiles = int64_t(ceil_div(width, kAcross)) * ceil_div(height, kDown);
     const int64_t parts = ceil_div(blocks_wanted, tiles * groups);
     slab = std::max<int64_t>(ceil_div(channels, parts * kStage) * kStage, kThinnest);
-    by_slabs = Divisor(slabs());
+    by_slabs = FastDivisor(slabs());
     if (groups > INT_MAX || channels > INT_MAX) fail("the input needs more than 2^31 blocks");
   }
   int64_t slabs() const { return std::max<int64_t>(ceil_div(channels, slab), 1); }
@@ -273,7 +273,7 @@ __global__ __launch_bounds__(kThreads, 3) void spread(const __grid_constant__ Pl
   const Block block(p);
   if (block.group >= p.groups) return;
   Stages<T, Size, 2> stages(block, fine);
-  const int row = threadIdx.x / kWarp * 2, column = threadIdx.x % kAcross;
+  const int row = threadIdx.x / kWarpSize * 2, column = threadIdx.x % kAcross;
   const int parity = threadIdx.x / kAcross % 2, y = block.top + row, x = block.left + column;
   const int64_t plane = block.area * 2;
   float taps[2][Size][Size][2];
@@ -299,7 +299,7 @@ __global__ __launch_bounds__(kThreads, 3) void spread(const __grid_constant__ Pl
     });
     for (int c = 0; c < 2; ++c, place += block.area) {
       const float upper = sums[c][0][0] + sums[c][0][1], lower = sums[c][1][0] + sums[c][1][1];
-      const float other = __shfl_xor_sync(kWholeWarp, parity ? upper : lower, kAcross);
+      const float other = __shfl_xor_sync(kFullMask, parity ? upper : lower, kAcross);
       if (block.has(y + parity, x) & (c < left))
         coarse[place] = T((parity ? lower : upper) + other);
     }
@@ -319,7 +319,7 @@ void run_passes(const Context& context, const Windows& w, const Tensor& fine, co
   if (w.size != Size || w.scale != Scale || w.dy != 1 || w.dx != 1) return;
   if (!is_aligned(fine) || !is_aligned(weights) || (Scale == 1 && w.channels > kFewChannels))
     return;
-  const Plan p(w, kBlocksWanted * multiprocessors(context)), whole(w, 1);
+  const Plan p(w, kBlocksWanted * sm_count(context)), whole(w, 1);
   const auto mix_into = [&](const Tensor& target, const Tensor& source, bool is_mirrored) {
     launch(context, mix<T, Size, Scale, kPixels>, p.grid(Share<Size, kPixels>::kThreads), p,
            source.data<const T>(), weights.data<const T>(), target.data<T>(), is_mirrored);
@@ -332,7 +332,7 @@ void run_passes(const Context& context, const Windows& w, const Tensor& fine, co
            spread_out.data<T>());
   }
   mixed = spread_out = {};
-  const bool fills_the_gpu = 2 * whole.tiles * w.groups >= multiprocessors(context);
+  const bool fills_the_gpu = 2 * whole.tiles * w.groups >= sm_count(context);
   if (!matched || !(fills_the_gpu || w.channels <= kFewChannels)) return;
   launch(context, match<T, Size, Scale, kPixels, kColumns>,
          whole.grid(Share<Size, kPixels, kColumns>::kThreads), whole, fine.data<const T>(),

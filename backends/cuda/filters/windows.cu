@@ -11,7 +11,7 @@ namespace {
 using namespace windows;
 
 template <typename T>
-constexpr int kWidth = kWidestLoad / sizeof(T);
+constexpr int kWidth = kMaxLoadBytes / sizeof(T);
 template <typename T>
 using Channels = Pack<T, kWidth<T>>;
 constexpr int kSlab = 64;  // of channels, that a warp mixes or spreads
@@ -28,18 +28,19 @@ __device__ T plain_dot(const uint4* first, const uint4* second, int packs) {
 
 // A warp has one chunk, and goes through the channels.
 template <typename T>
-__global__ __launch_bounds__(kWarps* kWarp, 3) void match(const __grid_constant__ Problem p,
-                                                          Divisor chunks_across, const uint4* fine,
-                                                          const uint4* coarse, T* weights) {
+__global__ __launch_bounds__(kWarps* kWarpSize, 3) void match(const __grid_constant__ Problem p,
+                                                              FastDivisor chunks_across,
+                                                              const uint4* fine,
+                                                              const uint4* coarse, T* weights) {
   const Patch patch(p);
   const Span rows = patch.reach(patch.top, kRows), columns = patch.reach(patch.left, kPatchColumns);
   const int top = rows.first + patch.part / chunks_across * kRows;
   const int left = columns.first + patch.part % chunks_across * kChunkColumns;
   if (!patch.exists() || top >= rows.end || left >= columns.end) return;
-  const int lane = lane_in_warp(), g = lane / 4, t = lane % 4;
+  const int lane = lane_id(), g = lane / 4, t = lane % 4;
   fine += patch.group * p.area(true) * p.packs, coarse += patch.group * p.area(false) * p.packs;
   __shared__ Tile<std::conditional_t<kHasTensorCores<T>, T, char>> tiles[kWarps];
-  auto& tile = tiles[threadIdx.x / kWarp];
+  auto& tile = tiles[threadIdx.x / kWarpSize];
   bool is_exact = false;
   if constexpr (kHasTensorCores<T>) {
     unsigned runs = 0;  // of eight columns, that are in reach and on the map
@@ -57,16 +58,15 @@ __global__ __launch_bounds__(kWarps* kWarp, 3) void match(const __grid_constant_
       for (int run = 0; run < 2 * kRows; ++run)
         other[run] = patch.pack(coarse, top + run / 2, left + run % 2 * 8 + g, false, place,
                                 runs >> run & 1);
-      Factor<T> factors[kRows][4];
+      MmaOperand<T> factors[kRows][4];
       for (int i = 0; i < kRows; ++i)
         factors[i][0] = own[i].x, factors[i][1] = own[i].y, factors[i][2] = own[i].z,
         factors[i][3] = own[i].w;
 #pragma unroll
       for (int run = 0; run < 2 * kRows; ++run) {
         if (sizeof(T) == 4 && !(runs >> run & 1)) continue;
-        const Factor<T> column[] = {other[run].x, other[run].y, other[run].z, other[run].w};
-        for (int m = 0; m < 2; ++m)
-          add_product(sums[run][m], factors[2 * m], factors[2 * m + 1], column);
+        const MmaOperand<T> column[] = {other[run].x, other[run].y, other[run].z, other[run].w};
+        for (int m = 0; m < 2; ++m) mma(sums[run][m], factors[2 * m], factors[2 * m + 1], column);
       }
     }
     float spoilt = 0;
@@ -80,7 +80,7 @@ __global__ __launch_bounds__(kWarps* kWarp, 3) void match(const __grid_constant_
         spoilt += pair[0] + pair[1];
       }
     }
-    is_exact = !lanes_where(!isfinite(spoilt));
+    is_exact = !ballot(!isfinite(spoilt));
     __syncwarp();
   }
   const int row = patch.top + lane / kPatchColumns, column = patch.left + lane % kPatchColumns;
@@ -111,8 +111,8 @@ template <typename T>
 __device__ __noinline__ void plain_gather(const Problem& p, const uint4* source, const T* weights,
                                           T* target) {
   const Patch patch(p);
-  const int row = patch.top + lane_in_warp() / kPatchColumns,
-            column = patch.left + lane_in_warp() % kPatchColumns;
+  const int row = patch.top + lane_id() / kPatchColumns,
+            column = patch.left + lane_id() % kPatchColumns;
   if (!patch.has(row, column, p.owns_fine)) return;
   const Span rows = patch.reach_on_map(row, 1, patch.y),
              columns = patch.reach_on_map(column, 1, patch.x);
@@ -146,22 +146,23 @@ template <typename T>
 __device__ __forceinline__ void lay_out_band(Tile<T>& tile, const Patch& patch, int top, int left,
                                              const T* weights) {
   constexpr int kInFlight = 6;
-  const int lane = lane_in_warp(), warps = blockDim.x / kWarp;
+  const int lane = lane_id(), warps = blockDim.x / kWarpSize;
   __syncthreads();
-  for (int i = threadIdx.x; i < sizeof(tile) / kWidestLoad; i += blockDim.x)
+  for (int i = threadIdx.x; i < sizeof(tile) / kMaxLoadBytes; i += blockDim.x)
     reinterpret_cast<uint4*>(&tile)[i] = {};
   __syncthreads();
   const bool owns_fine = patch.p.owns_fine;
   const Span own{patch.left, patch.left + kPatchColumns}, other{left, left + kChunkColumns};
   const int step = owns_fine ? 1 : tile.kPitch,
             row_step = owns_fine ? kChunkColumns : kPatchColumns * step;
-  CVOPS_ROLLED for (int pixel = lane; pixel < (owns_fine ? kWarp : 2 * kWarp); pixel += kWarp) {
+  CVOPS_ROLLED for (int pixel = lane; pixel < (owns_fine ? kWarpSize : 2 * kWarpSize);
+                    pixel += kWarpSize) {
     const Links links(
         patch, owns_fine ? patch.top + pixel / kPatchColumns : top + pixel / kChunkColumns,
         owns_fine ? patch.left + pixel % kPatchColumns : left + pixel % kChunkColumns,
         owns_fine ? own : other, owns_fine ? top : patch.top, owns_fine ? other : own);
     T* start = (owns_fine ? tile.of[lane] : tile.of[0] + pixel) + links.shift * step;
-    CVOPS_ROLLED for (int first = links.qs.first + threadIdx.x / kWarp; first < links.qs.end;
+    CVOPS_ROLLED for (int first = links.qs.first + threadIdx.x / kWarpSize; first < links.qs.end;
                       first += kInFlight * warps) {
       T values[kInFlight][kRows];
       const auto for_each_column = [&](const auto& body) {
@@ -191,7 +192,7 @@ __device__ __forceinline__ void lay_out_band(Tile<T>& tile, const Patch& patch, 
 template <typename T, int Packs>
 __device__ __forceinline__ void add_row(float (&sums)[8][2][4], const Tile<T>& tile, int row,
                                         const uint4 (&packs)[4][Packs], int columns, int channels) {
-  const int g = lane_in_warp() / 4, t = lane_in_warp() % 4;
+  const int g = lane_id() / 4, t = lane_id() % 4;
   const auto word = [](const uint4& pack, int i) {
     return reinterpret_cast<const unsigned*>(&pack)[i];
   };
@@ -199,7 +200,7 @@ __device__ __forceinline__ void add_row(float (&sums)[8][2][4], const Tile<T>& t
 #pragma unroll
   for (int half = 0; half < Packs; ++half) {
     if (8 * half >= columns) break;
-    Factor<T> band[kRows][2];
+    MmaOperand<T> band[kRows][2];
     for (int i = 0; i < kRows; ++i) {
       const auto* words = reinterpret_cast<const unsigned*>(
           &tile.of[8 * i + g][row * kChunkColumns + 8 * half + 2 * t]);
@@ -210,14 +211,14 @@ __device__ __forceinline__ void add_row(float (&sums)[8][2][4], const Tile<T>& t
 #pragma unroll
     for (int n = 0; n < 8; ++n) {
       if (n == 4 && Packs == 2 && channels <= kSlab / 2) break;
-      Factor<T> column[2];
+      MmaOperand<T> column[2];
       for (int k = 0; k < 2; ++k) {
         column[k] = Packs == 2
                         ? word(packs[2 * half + k][n / 4 % Packs], n % 4)
                         : __byte_perm(word(packs[2 * k][0], n / 2),
                                       word(packs[2 * k + 1][0], n / 2), n % 2 ? 0x7632 : 0x5410);
       }
-      for (int m = 0; m < 2; ++m) add_product(sums[n][m], band[2 * m], band[2 * m + 1], column);
+      for (int m = 0; m < 2; ++m) mma(sums[n][m], band[2 * m], band[2 * m + 1], column);
     }
   }
 }
@@ -225,9 +226,9 @@ __device__ __forceinline__ void add_row(float (&sums)[8][2][4], const Tile<T>& t
 // Mixes, or spreads. A block has a patch, and goes through the chunks. Each warp has a slab of the
 // channels, which may lie past the last.
 template <typename T>
-__global__ __launch_bounds__(kWarps* kWarp, 3) void gather(const __grid_constant__ Problem p,
-                                                           const uint4* source, const T* weights,
-                                                           T* target) {
+__global__ __launch_bounds__(kWarps* kWarpSize, 3) void gather(const __grid_constant__ Problem p,
+                                                               const uint4* source,
+                                                               const T* weights, T* target) {
   const Patch patch(p);
   if (!patch.exists()) return;
   const int64_t area = p.area(p.owns_fine), skipped = int64_t(patch.part) * kSlab;
@@ -235,12 +236,12 @@ __global__ __launch_bounds__(kWarps* kWarp, 3) void gather(const __grid_constant
   target += (patch.group * p.channels + skipped) * area;
   if constexpr (kHasTensorCores<T>) {
     constexpr int kPacks = 8 / kWidth<T>, kRowsAtOnce = sizeof(T) == 2 ? kRows : 1;
-    const int g = lane_in_warp() / 4, t = lane_in_warp() % 4,
+    const int g = lane_id() / 4, t = lane_id() % 4,
               channels = min(p.channels - skipped, int64_t(kSlab));
     const Span rows = patch.reach_on_map(patch.top, kRows, patch.y);
     const Span columns = patch.reach_on_map(patch.left, kPatchColumns, patch.x);
     const auto ask_for_chunk = [&](int top, int left) {
-      for (int i = lane_in_warp(); i < kRows * kChunkColumns * kPacks; i += kWarp) {
+      for (int i = lane_id(); i < kRows * kChunkColumns * kPacks; i += kWarpSize) {
         const int row = top + i / kPacks / kChunkColumns,
                   column = left + i / kPacks % kChunkColumns;
         const int place = skipped / kWidth<T> + i % kPacks * 8;
@@ -291,7 +292,7 @@ __global__ __launch_bounds__(kWarps* kWarp, 3) void gather(const __grid_constant
         spoilt += sum;
       }
     }
-    if (!lanes_where(!isfinite(spoilt))) return;
+    if (!ballot(!isfinite(spoilt))) return;
     asm volatile("" ::: "memory");  // which store_if does not say
     __syncwarp();
   }
@@ -301,7 +302,7 @@ __global__ __launch_bounds__(kWarps* kWarp, 3) void gather(const __grid_constant
 // As (groups, pixels, channels), padded with zeros to whole packs.
 const uint4* as_rows(const Context& context, const Tensor& maps, const Windows& w, int packs) {
   const int64_t pixels = maps.sizes[2] * maps.sizes[3],
-                pitch = int64_t(packs) * kWidestLoad / size_of(maps.dtype);
+                pitch = int64_t(packs) * kMaxLoadBytes / size_of(maps.dtype);
   Tensor rows = Tensor::dense(maps.dtype, {w.groups, pixels, pitch});
   context.allocate({&rows});
   if (pitch > w.channels) fill_with_zeros(context, rows);
@@ -329,7 +330,7 @@ void run_passes(const Context& context, const Windows& w, const Tensor& fine, co
   };
   const int across = chunks(kPatchColumns, kChunkColumns);
   const Problem p(w, true, packs, across * chunks(kRows, kRows));
-  launch(context, match<T>, p.grid(kWarps), p, Divisor(across), fine_rows, coarse_rows,
+  launch(context, match<T>, p.grid(kWarps), p, FastDivisor(across), fine_rows, coarse_rows,
          matched.data<T>());
 }
 

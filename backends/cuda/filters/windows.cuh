@@ -34,7 +34,7 @@ struct Span {
 };
 
 struct Problem : Windows {
-  Divisor by_scale, by_parts, by_x_phases, by_across, by_y_phases;
+  FastDivisor by_scale, by_parts, by_x_phases, by_across, by_y_phases;
   int packs;  // in a pixel's row of channels
   int64_t warps_a_group;
   bool owns_fine;
@@ -46,13 +46,14 @@ struct Problem : Windows {
               y_phases = std::min(dy, height);
     const int across = ceil_div(ceil_div(width, dx) * times, kPatchColumns);
     const int down = ceil_div(ceil_div(height, dy) * times, kRows);
-    by_x_phases = Divisor(x_phases), by_across = Divisor(across), by_y_phases = Divisor(y_phases);
+    by_x_phases = FastDivisor(x_phases), by_across = FastDivisor(across),
+    by_y_phases = FastDivisor(y_phases);
     warps_a_group = int64_t(parts) * x_phases * across * y_phases * down;
     if (warps_a_group > INT_MAX || groups > INT_MAX) fail("the input needs more than 2^31 warps");
   }
 
   Grid grid(int warps) const {
-    return {ceil_div(warps_a_group, warps), warps * kWarp, 0, int(groups)};
+    return {ceil_div(warps_a_group, warps), warps * kWarpSize, 0, int(groups)};
   }
   __device__ int64_t area(bool is_fine) const {
     return is_fine ? height * width * scale * scale : height * width;
@@ -70,7 +71,7 @@ struct Patch {
   __device__ explicit Patch(const Problem& p)
       : p(p),
         group(slice_of_block()),
-        number(blockIdx.x * (blockDim.x / kWarp) + threadIdx.x / kWarp),
+        number(blockIdx.x * (blockDim.x / kWarpSize) + threadIdx.x / kWarpSize),
         along_x(number / p.by_parts),
         along_y(along_x / p.by_x_phases / p.by_across),
         part(number % p.by_parts),
@@ -144,9 +145,9 @@ struct Links {
 
 // As (pixel of the patch, pixel of the chunk). The pitch spreads a quad's reads over the banks.
 template <typename T>
-struct alignas(kWidestLoad) Tile {
+struct alignas(kMaxLoadBytes) Tile {
   static constexpr int kPitch = kRows * kChunkColumns + 8;
-  T of[kWarp][kPitch];
+  T of[kWarpSize][kPitch];
 };
 
 }  // namespace cvops::cuda::windows

@@ -23,7 +23,7 @@ struct Ends {
 
   __device__ __forceinline__ void leave_sum(double of_thread) const {
     if (!sums) return;
-    const double sum = over_block<kThreads>(of_thread, Add{});
+    const double sum = block_reduce<kThreads>(of_thread, Add{});
     if (threadIdx.x == 0) sums[blockIdx.x] = sum;
   }
 };
@@ -32,7 +32,7 @@ template <typename T>
 __global__ void finish(const double* sums, int count, double scale, T* total) {
   double sum = 0;
   for (int i = threadIdx.x; i < count; i += kThreads) sum += sums[i];
-  sum = over_block<kThreads>(sum, Add{});
+  sum = block_reduce<kThreads>(sum, Add{});
   if (threadIdx.x == 0) *total = T(Working<T>(sum * scale));
 }
 
@@ -41,7 +41,7 @@ template <typename Kernel>
 int64_t resident_blocks(const Context& context, Kernel kernel, size_t shared_bytes = 0) {
   int blocks;
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, kThreads, shared_bytes));
-  return blocks * multiprocessors(context);
+  return blocks * sm_count(context);
 }
 
 // Loss::run<Backward>(context, problem, ends, most blocks) launches, and returns its blocks.

@@ -18,7 +18,7 @@ struct Team {
   __device__ __forceinline__ Value reduce(Value value, Combine combine) const {
     CVOPS_ROLLED
     for (int distance = size / 2; distance > 0; distance /= 2) {
-      value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
+      value = combine(value, __shfl_xor_sync(kFullMask, value, distance));
     }
     return value;
   }
@@ -101,7 +101,7 @@ __global__ __launch_bounds__(kThreads) void short_rows(const Problem<T> problem,
   const int classes = problem.classes, rows = kThreads / team.size,
             own_row = threadIdx.x / team.size;
   const int skew =
-      classes % 2 == 1 || classes == 0 ? 0 : (threadIdx.x % kWarp - team.rank()) % classes;
+      classes % 2 == 1 || classes == 0 ? 0 : (threadIdx.x % kWarpSize - team.rank()) % classes;
   const int start = skew + team.rank();
   T* const logits = tile + own_row * classes;
   double total = 0;
@@ -150,10 +150,11 @@ __global__ __launch_bounds__(kThreads) void long_rows(const Problem<T> problem,
     A largest = kFloor, sum = 0;
 #pragma unroll 4
     for (int c = threadIdx.x; c < classes; c += kThreads) largest = fmax(largest, other(c));
-    largest = over_block<kThreads>(largest, Larger{});
+    largest = block_reduce<kThreads>(largest, Larger{});
 #pragma unroll 4
     for (int c = threadIdx.x; c < classes; c += kThreads) sum += Math<T>::exp(other(c) - largest);
-    row.settle(logits[max(row.label, 0)], largest, over_block<kThreads>(sum, Add{}), problem.gamma);
+    row.settle(logits[max(row.label, 0)], largest, block_reduce<kThreads>(sum, Add{}),
+               problem.gamma);
     if constexpr (Backward) {
 #pragma unroll 4
       for (int c = threadIdx.x; c < classes; c += kThreads) {
@@ -174,7 +175,7 @@ struct Softmax {
                  int64_t most) {
     Team team{1};
     while (int64_t(team.size) * kBytesALane < problem.classes * int64_t(sizeof(T))) team.size *= 2;
-    if (team.size > kWarp) {
+    if (team.size > kWarpSize) {
       const int64_t blocks = std::min(problem.rows, most);
       launch(context, long_rows<Backward, T>, {blocks, kThreads}, problem, ends);
       return blocks;

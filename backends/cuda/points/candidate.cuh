@@ -16,13 +16,13 @@ struct Candidate {
     return distance > other.distance || (distance == other.distance && rank < other.rank);
   }
   __device__ __forceinline__ Candidate of_lane(int lane) const {
-    return {from_lane(distance, lane), from_lane(rank, lane)};
+    return {shuffle(distance, lane), shuffle(rank, lane)};
   }
   __device__ __forceinline__ int best_lane() const {
-    const bool is_farthest = distance == greatest_in_warp(distance);
-    unsigned lanes = lanes_where(is_farthest);
+    const bool is_farthest = distance == warp_reduce_max(distance);
+    unsigned lanes = ballot(is_farthest);
     if (lanes & (lanes - 1))
-      lanes = lanes_where(is_farthest & (rank == least_in_warp(is_farthest ? rank : ~0u)));
+      lanes = ballot(is_farthest & (rank == warp_reduce_min(is_farthest ? rank : ~0u)));
     return __ffs(lanes) - 1;
   }
 };

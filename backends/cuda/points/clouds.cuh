@@ -17,13 +17,14 @@ struct Range {
 struct Clouds {
   int64_t count, rows, longest;
   const int64_t* ends;  // running totals, which rise; absent if the clouds are of one size
-  Divisor by_longest;
+  FastDivisor by_longest;
 
   // Of (B, N, C), or of (N, C) and its ends.
   static Clouds of(const Tensor& points, const Tensor& ends = {}) {
     const int64_t first = points.sizes[0], second = points.sizes[1];
     if (ends) return {ends.sizes[0], first, first, ends.data<int64_t>()};
-    return {first, first * second, second, nullptr, Divisor(std::min<int64_t>(second, INT_MAX))};
+    return {first, first * second, second, nullptr,
+            FastDivisor(std::min<int64_t>(second, INT_MAX))};
   }
 
   // Wrong totals may leave rows over. They get `count`, whose range is empty.
@@ -58,7 +59,7 @@ struct Point {
     return isfinite(at[0]) && isfinite(at[1]) && isfinite(at[2]);
   }
   __device__ __forceinline__ Point of_lane(int lane) const {
-    return {{from_lane(at[0], lane), from_lane(at[1], lane), from_lane(at[2], lane)}};
+    return {{shuffle(at[0], lane), shuffle(at[1], lane), shuffle(at[2], lane)}};
   }
 };
 
@@ -83,7 +84,7 @@ struct Bounds {
   }
   __device__ __forceinline__ void include_warp() {
     for (int c = 0; c < 3; ++c)
-      low.at[c] = least_in_warp(low.at[c]), high.at[c] = greatest_in_warp(high.at[c]);
+      low.at[c] = warp_reduce_min(low.at[c]), high.at[c] = warp_reduce_max(high.at[c]);
   }
 
   // Rounding is monotonic, so no point within has a smaller squared distance, to the last bit.

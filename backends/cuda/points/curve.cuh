@@ -36,11 +36,11 @@ template <int Count>
 __device__ __forceinline__ void find_medians(const float (&values)[Count], float* medians) {
   int lower[Count] = {};
 #pragma unroll 4
-  for (int lane = 0; lane < kWarp; ++lane) {
-    for (int i = 0; i < Count; ++i) lower[i] += from_lane(values[i], lane) < values[i];
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    for (int i = 0; i < Count; ++i) lower[i] += shuffle(values[i], lane) < values[i];
   }
-  const int half = __popc(lanes_where(!isnan(values[0]))) / 2;
-  for (int i = 0; i < Count; ++i) medians[i] = greatest_in_warp(lower[i] <= half ? values[i] : NAN);
+  const int half = __popc(ballot(!isnan(values[0]))) / 2;
+  for (int i = 0; i < Count; ++i) medians[i] = warp_reduce_max(lower[i] <= half ? values[i] : NAN);
 }
 
 // A warp looks at 32 points of a cloud. Repeats count once, since padding may be most of it. With
@@ -48,26 +48,26 @@ __device__ __forceinline__ void find_medians(const float (&values)[Count], float
 template <typename A>
 __device__ __forceinline__ Lens fit_lens(const A* rows, int columns, Range range,
                                          const int* order = nullptr) {
-  constexpr float kMostOctaves = 12, kMargin = 4;
-  const int64_t place = range.first + (range.last - range.first) * lane_in_warp() / kWarp;
+  constexpr float kMaxOctaves = 12, kMargin = 4;
+  const int64_t place = range.first + (range.last - range.first) * lane_id() / kWarpSize;
   const auto sample = Point<A>::read(rows, order ? order[place] : place, columns);
   Lens lens{};
   if constexpr (sizeof(A) == 8) {
-    const auto origin = sample.of_lane(__ffs(lanes_where(sample.is_finite())) - 1);
+    const auto origin = sample.of_lane(__ffs(ballot(sample.is_finite())) - 1);
     for (int c = 0; c < 3; ++c) lens.origin[c] = origin.is_finite() ? origin.at[c] : 0;
   }
   Point<float> point;
   for (int c = 0; c < 3; ++c) point.at[c] = lens.moved(sample.at[c], c);
   const float digest = point.at[0] + 1.618f * point.at[1] + 2.718f * point.at[2];
-  if ((__match_any_sync(kWholeWarp, digest) & earlier_lanes()) || !isfinite(digest))
+  if ((__match_any_sync(kFullMask, digest) & lanemask_lt()) || !isfinite(digest))
     point = {{NAN, NAN, NAN}};
   find_medians(point.at, lens.middle);
   float distance[] = {NAN}, radius;
   for (int c = 0; c < 3; ++c) distance[0] = fmaxf(distance[0], fabsf(point.at[c] - lens.middle[c]));
   find_medians(distance, &radius);
   lens.inverse_radius = radius > 0 ? __frcp_rn(radius) : 1;
-  const float octaves = __log2f(2 + kMargin * greatest_in_warp(distance[0]) * lens.inverse_radius);
-  lens.cells_an_octave = __fdividef(1 << (kBitsAnAxis - 1), fminf(octaves, kMostOctaves));
+  const float octaves = __log2f(2 + kMargin * warp_reduce_max(distance[0]) * lens.inverse_radius);
+  lens.cells_an_octave = __fdividef(1 << (kBitsAnAxis - 1), fminf(octaves, kMaxOctaves));
   return lens;
 }
 
@@ -105,7 +105,7 @@ __global__ __launch_bounds__(kThreads) void sort_small(const A* rows, int column
   Point<A> points[kItems];
   for (int i = 0; i < kItems; ++i)
     points[i] = Point<A>::read(rows, first + min(threadIdx.x * kItems + i, count - 1), columns);
-  if (threadIdx.x < kWarp) {
+  if (threadIdx.x < kWarpSize) {
     const Lens fitted = fit_lens(rows, columns, {first, first + count});
     if (threadIdx.x == 0) lens = fitted;
   }
@@ -148,7 +148,7 @@ void sort_crowded_cells(const Context& context, const A* rows, int columns, int6
   const int tile_size = Pairs::tile_size(context), fraction_bits = 32 - bits_for(tile_size);
   Tensor new_keys = Tensor::dense(Dtype::int32, {count});
   context.allocate({&new_keys});
-  for_each(context, ceil_div(count, kWarp) * kWarp,
+  for_each(context, ceil_div(count, kWarpSize) * kWarpSize,
            [=, keys = pairs.keys, order = pairs.values,
             results = new_keys.data<unsigned>()] __device__(int64_t thread) {
     const int64_t place = min(thread, count - 1), start = unsigned(place) / tile_size * tile_size;
@@ -160,11 +160,10 @@ void sort_crowded_cells(const Context& context, const A* rows, int columns, int6
     if (has_own_key(place - kHalfACrowd) | has_own_key(place + kHalfACrowd))
       run = run_around(keys, place, tile);
     unsigned key = unsigned(place - start) << fraction_bits;
-    for (unsigned left = lanes_where(run.last - run.first >= 2 * kHalfACrowd); left;) {
-      const Range crowd{from_lane(run.first, __ffs(left) - 1),
-                        from_lane(run.last, __ffs(left) - 1)};
+    for (unsigned left = ballot(run.last - run.first >= 2 * kHalfACrowd); left;) {
+      const Range crowd{shuffle(run.first, __ffs(left) - 1), shuffle(run.last, __ffs(left) - 1)};
       const Lens lens = fit_lens(rows, columns, crowd, order);
-      left &= ~lanes_where(run.first == crowd.first);
+      left &= ~ballot(run.first == crowd.first);
       if (run.first != crowd.first) continue;
       const auto point = Point<A>::read(rows, order[place], columns);
       const uint64_t room = uint64_t(run.last - run.first) << fraction_bits;
@@ -193,11 +192,11 @@ const int* order_of(const Context& context, const A* rows, int columns, Clouds c
   Pairs pairs(context, clouds.rows);
   Lens* lenses = scratch.data<Lens>();
   int* is_crowded = scratch.data<int>() + scratch.numel() - 1;
-  for_each(context, clouds.count * kWarp, [=] __device__(int64_t thread) {
-    const Range range = clouds.range(thread / kWarp);
+  for_each(context, clouds.count * kWarpSize, [=] __device__(int64_t thread) {
+    const Range range = clouds.range(thread / kWarpSize);
     if (range.first == range.last) return;
     const Lens lens = fit_lens(rows, columns, range);
-    if (lane_in_warp() == 0) lenses[thread / kWarp] = lens;
+    if (lane_id() == 0) lenses[thread / kWarpSize] = lens;
   });
   const int cloud_bits = bits_for(clouds.count - !clouds.ends);
   const int curve_bits = std::min(kBits, 32 - cloud_bits);

@@ -35,8 +35,8 @@ struct Terms {
 
 // Of neighbouring channels.
 template <typename T>
-struct alignas(kWidestLoad) Entry {
-  static constexpr int kWidth = kWidestLoad / sizeof(T);
+struct alignas(kMaxLoadBytes) Entry {
+  static constexpr int kWidth = kMaxLoadBytes / sizeof(T);
   T of[kWidth];
 
   __device__ __forceinline__ static Entry not_a_number() {
@@ -163,26 +163,26 @@ CVOPS_KERNEL(gather_points, const Context& context, Arg<kFloat, 3> features,
   with_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
     const Terms<Working<T>> terms(features, indices, weight);
-    const int64_t strips = ceil_div(terms.channels, kWidestLoad / sizeof(T));
-    const int64_t blocks = features.sizes[0] * strips, table_bytes = terms.points * kWidestLoad;
-    const int64_t wanted = ceil_div<int64_t>(4 * multiprocessors(context), blocks);
+    const int64_t strips = ceil_div(terms.channels, kMaxLoadBytes / sizeof(T));
+    const int64_t blocks = features.sizes[0] * strips, table_bytes = terms.points * kMaxLoadBytes;
+    const int64_t wanted = ceil_div<int64_t>(4 * sm_count(context), blocks);
     int64_t parts = std::min(wanted, ceil_div(terms.results, kReaders));
     const int64_t tables_worth_filling = terms.results * terms.each / (terms.points + 1);
     const bool has_table =
-        table_bytes <= most_shared_bytes(context) && 8 * tables_worth_filling >= parts;
+        table_bytes <= max_shared_bytes(context) && 8 * tables_worth_filling >= parts;
     if constexpr (sizeof(T) < 8) {
       if (!has_table && terms.points > 0 && tables_worth_filling > 0 && 2 * strips >= kTileEntries)
         return read_as_rows(context, features, terms, output.data<T>());
     }
     if (has_table) parts = std::min(parts, tables_worth_filling);
-    const int64_t share = ceil_div(terms.results, parts * kWarp) * kWarp;
+    const int64_t share = ceil_div(terms.results, parts * kWarpSize) * kWarpSize;
     launch(context, weight ? read_points<T, true> : read_points<T, false>,
            {blocks, kReaders, size_t(has_table ? table_bytes : 0), int(parts)},
            features.data<const T>(), terms, output.data<T>(), unsigned(strips), share, has_table);
   });
 }
 
-constexpr int kAdders = 256, kRun = 8, kMostQuads = 16, kMostResults = 512;
+constexpr int kAdders = 256, kRun = 8, kMaxQuads = 16, kMaxResults = 512;
 
 // A block turns a tile of the gradient, so that an atomic adds a quad of channels to sums (B, N,
 // C'). A thread takes a run of results, and first joins those that read one point, as a ball's
@@ -267,8 +267,8 @@ CVOPS_KERNEL(scatter_to_points, const Context& context, Arg<kFloat, 3> grad,
       add_in_order(context, OrderedTerms<T>{terms, rows.data<T>()}, indices.numel(),
                    sums.data<Working<T>>(), clouds * points, channels);
     } else if constexpr (sizeof(T) < 8) {
-      const int quads = std::min<int64_t>(int64_t(1) << bits_for(all_quads - 1), kMostQuads);
-      const int length = std::min(kAdders / quads * kRun, kMostResults);
+      const int quads = std::min<int64_t>(int64_t(1) << bits_for(all_quads - 1), kMaxQuads);
+      const int length = std::min(kAdders / quads * kRun, kMaxResults);
       const int64_t tiles = ceil_div(terms.results, length);
       launch(context, add_to_points<T>,
              {clouds * tiles, kAdders, length * (quads | 1) * sizeof(float4),
@@ -296,7 +296,7 @@ void multiply_rows(const Context& context, const Tensor& features, const Tensor&
     A sum = is_valid ? 0 : NAN;
     for (int64_t c = i % kLanes; is_valid && c < channels; c += kLanes)
       sum += A(row[c]) * A(grad[result * channels + c]);
-    const unsigned lanes = 0xffu << (threadIdx.x % kWarp / kLanes * kLanes);
+    const unsigned lanes = 0xffu << (threadIdx.x % kWarpSize / kLanes * kLanes);
     for (int step = 1; step < kLanes; step *= 2) sum += __shfl_xor_sync(lanes, sum, step);
     if (i % kLanes == 0) sums[term] = sum;
   });

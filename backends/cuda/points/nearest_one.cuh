@@ -6,14 +6,14 @@
 
 namespace cvops::cuda::nearest_one {
 
-constexpr int kWarps = 16, kQueriesALane = 4, kQueries = kWarp * kQueriesALane, kRun = 8;
+constexpr int kWarps = 16, kQueriesALane = 4, kQueries = kWarpSize * kQueriesALane, kRun = 8;
 
 // The warps share a block's queries, and take turns at runs of points. Only the best run is
 // remembered, and it is searched again at the end.
 template <int Columns>
-__global__ __launch_bounds__(kWarps* kWarp) void compare(const float* rows,
-                                                         const Search<float> search,
-                                                         unsigned blocks_a_cloud) {
+__global__ __launch_bounds__(kWarps* kWarpSize) void compare(const float* rows,
+                                                             const Search<float> search,
+                                                             unsigned blocks_a_cloud) {
   extern __shared__ uint4 memory[];
   auto* best_runs = reinterpret_cast<unsigned long long*>(memory);
   float* cloud_copy = reinterpret_cast<float*>(best_runs + kQueries);
@@ -21,7 +21,7 @@ __global__ __launch_bounds__(kWarps* kWarp) void compare(const float* rows,
                 skipped = blockIdx.x % blocks_a_cloud * int64_t(kQueries);
   const int64_t first_query = cloud * search.query_clouds.longest + skipped;
   const int queries = min(search.query_clouds.longest - skipped, int64_t(kQueries));
-  const int count = search.clouds.longest, lane = lane_in_warp();
+  const int count = search.clouds.longest, lane = lane_id();
   rows += cloud * count * Columns;
   const auto query = [&](int i) {
     return Point<float>::read(search.queries, first_query + min(i, queries - 1), Columns);
@@ -32,7 +32,7 @@ __global__ __launch_bounds__(kWarps* kWarp) void compare(const float* rows,
   };
   if (threadIdx.x < kQueries) best_runs[threadIdx.x] = ~0ull;
 #pragma unroll 8
-  for (int i = threadIdx.x; i < ceil_div(count, kRun) * kRun * Columns; i += kWarps * kWarp)
+  for (int i = threadIdx.x; i < ceil_div(count, kRun) * kRun * Columns; i += kWarps * kWarpSize)
     cloud_copy[i] = i < count * Columns ? __ldg(rows + i) : NAN;
   __syncthreads();
   const auto point_at = [&](int run, int i) {
@@ -42,8 +42,9 @@ __global__ __launch_bounds__(kWarps* kWarp) void compare(const float* rows,
   Point<float> centres[kQueriesALane];
   float least[kQueriesALane];
   unsigned runs[kQueriesALane] = {};
-  for (int q = 0; q < kQueriesALane; ++q) centres[q] = query(q * kWarp + lane), least[q] = INFINITY;
-  for (int run = threadIdx.x / kWarp; run * kRun < count; run += kWarps) {
+  for (int q = 0; q < kQueriesALane; ++q)
+    centres[q] = query(q * kWarpSize + lane), least[q] = INFINITY;
+  for (int run = threadIdx.x / kWarpSize; run * kRun < count; run += kWarps) {
     Point<float> points[kRun];
     for (int i = 0; i < kRun; ++i) points[i] = point_at(run, i);
     for (int q = 0; q < kQueriesALane; ++q) {
@@ -54,7 +55,7 @@ __global__ __launch_bounds__(kWarps* kWarp) void compare(const float* rows,
     }
   }
   for (int q = 0; q < kQueriesALane; ++q)
-    atomicMin(best_runs + q * kWarp + lane, uint64_t(bits_of(least[q])) << 32 | runs[q]);
+    atomicMin(best_runs + q * kWarpSize + lane, uint64_t(bits_of(least[q])) << 32 | runs[q]);
   __syncthreads();
   if (threadIdx.x >= queries) return;
   const float nearest = number_of(unsigned(best_runs[threadIdx.x] >> 32));
@@ -75,8 +76,8 @@ inline bool search_in(const Context& context, const float* rows, const Search<fl
     return false;
   const int64_t blocks = ceil_div(search.query_clouds.longest, kQueries);
   launch(context, search.columns == 2 ? compare<2> : compare<3>,
-         {search.clouds.count * blocks, kWarps * kWarp, bytes + kQueries * sizeof(uint64_t)}, rows,
-         search, unsigned(blocks));
+         {search.clouds.count * blocks, kWarps * kWarpSize, bytes + kQueries * sizeof(uint64_t)},
+         rows, search, unsigned(blocks));
   return true;
 }
 

@@ -50,17 +50,17 @@ Tensor ends_of(const Context& context, const Tensor& counts) {
   const int64_t count = counts.sizes[0];
   Tensor ends = Tensor::dense(Dtype::int64, {count + 1});
   context.allocate({&ends});
-  for_each(context, kWarp,
+  for_each(context, kWarpSize,
            [=, each = counts.data<int64_t>(), totals = ends.data<int64_t>()] __device__(int lane) {
     constexpr int64_t kBeyondAny = int64_t(1) << 40;
     int64_t before = 0;
-    for (int64_t i = lane; i - lane < count; i += kWarp) {
+    for (int64_t i = lane; i - lane < count; i += kWarpSize) {
       int64_t total = i < count ? min(max(each[i], int64_t(0)), kBeyondAny) : 0;
-      for (int step = 1; step < kWarp; step *= 2) {
-        const int64_t earlier = from_lane(total, lane - step);
+      for (int step = 1; step < kWarpSize; step *= 2) {
+        const int64_t earlier = shuffle(total, lane - step);
         if (lane >= step) total += earlier;
       }
-      total = min(before + total, kBeyondAny), before = from_lane(total, kWarp - 1);
+      total = min(before + total, kBeyondAny), before = shuffle(total, kWarpSize - 1);
       if (i < count) totals[i] = total;
     }
   });

@@ -71,7 +71,7 @@ template <typename A>
 struct Maximum {
   using Value = A;
   static constexpr A kNothing = std::is_integral_v<A> ? 0 : -INFINITY;
-  __device__ static A of(A a, A b) { return greater_or_nan(a, b); }
+  __device__ static A of(A a, A b) { return max_or_nan(a, b); }
   // One zero may raise the other.
   __device__ static bool changes(const A* target, A value) { return !(value < __ldcg(target)); }
 

@@ -87,16 +87,16 @@ struct Matrix {
 __device__ __forceinline__ unsigned best_of_team(Candidate<float> own, int team, int pick,
                                                  volatile uint64_t* boards) {
   __shared__ unsigned best_rank;
-  if (threadIdx.x < kWarp) {
+  if (threadIdx.x < kWarpSize) {
     volatile uint64_t* board = boards + (blockIdx.x / team * 2 + pick % 2) * team;
     const uint64_t stamp = pick % 3 + 1;
     if (threadIdx.x == 0)
       board[blockIdx.x % team] = stamp << 62 | uint64_t(own.distance) << 31 | own.rank;
     uint64_t post;
-    do post = board[min(lane_in_warp(), team - 1)];
-    while (lanes_where(post >> 62 != stamp));
+    do post = board[min(lane_id(), team - 1)];
+    while (ballot(post >> 62 != stamp));
     own = {unsigned(post >> 31) & INT_MAX, unsigned(post) & INT_MAX};
-    if (lane_in_warp() == own.best_lane()) best_rank = own.rank;
+    if (lane_id() == own.best_lane()) best_rank = own.rank;
   }
   __syncthreads();
   return best_rank;
@@ -108,8 +108,8 @@ __global__ __launch_bounds__(1024) void sample(Source source, bool keeps, Prefer
                                                A* spilled, int* picks, int wanted, int team,
                                                uint64_t* boards) {
   constexpr int kHeld = std::is_same_v<Source, Coordinates<A>> ? 1 : 4;
-  __shared__ Bits<A> distances[2][kWarp];
-  __shared__ unsigned ranks[2][kWarp];
+  __shared__ Bits<A> distances[2][kWarpSize];
+  __shared__ unsigned ranks[2][kWarpSize];
   const int64_t cloud = blockIdx.x / team;
   const unsigned first = blockIdx.x % team * blockDim.x + threadIdx.x, step = team * blockDim.x;
   spilled += cloud * source.count, picks += cloud * wanted;
@@ -136,14 +136,14 @@ __global__ __launch_bounds__(1024) void sample(Source source, bool keeps, Prefer
       const Candidate<A> own{Source::ordered(least), preference.rank_of(i)};
       if (own.beats(best)) best = own;
     });
-    if (lane_in_warp() == best.best_lane()) {
-      distances[pick % 2][threadIdx.x / kWarp] = best.distance;
-      ranks[pick % 2][threadIdx.x / kWarp] = best.rank;
+    if (lane_id() == best.best_lane()) {
+      distances[pick % 2][threadIdx.x / kWarpSize] = best.distance;
+      ranks[pick % 2][threadIdx.x / kWarpSize] = best.rank;
     }
     __syncthreads();
     best = {};
-    if (lane_in_warp() < blockDim.x / kWarp)
-      best = {distances[pick % 2][lane_in_warp()], ranks[pick % 2][lane_in_warp()]};
+    if (lane_id() < blockDim.x / kWarpSize)
+      best = {distances[pick % 2][lane_id()], ranks[pick % 2][lane_id()]};
     best = best.of_lane(best.best_lane());
     if constexpr (std::is_same_v<Source, Coordinates<float>>) {
       if (team > 1) best.rank = best_of_team(best, team, pick, boards);
@@ -160,7 +160,7 @@ void run(const Context& context, Source source, const Tensor& picks, int team = 
   Tensor boards = Tensor::dense(Dtype::int64, {team > 1 ? clouds : 0, 2, team});
   context.allocate({&spilled, &boards});
   fill_with_zeros(context, boards);
-  const int threads = std::min<int64_t>(ceil_div(source.count, team * kWarp) * kWarp, 1024);
+  const int threads = std::min<int64_t>(ceil_div(source.count, team * kWarpSize) * kWarpSize, 1024);
   const size_t kept = source.bytes_to_keep(threads, team);
   launch(context, sample<Source>, {clouds * team, threads, kept, 1, team > 1}, source, kept > 0,
          Preference(source.count), spilled.data<A>(), picks.data<int>(), int(picks.sizes[1]), team,
@@ -173,8 +173,8 @@ inline int team_for(const Context& context, const Tensor& cloud) {
   const int64_t values = cloud.sizes[1] * cloud.sizes[2];
   if (cloud.dtype != Dtype::float32 || values < 2 * kValuesAMeeting) return 1;
   const int64_t most =
-      std::min(multiprocessors(context) / cloud.sizes[0], ceil_div(cloud.sizes[1], kWarp));
-  return std::clamp<int64_t>(most, 1, kWarp);
+      std::min(sm_count(context) / cloud.sizes[0], ceil_div(cloud.sizes[1], kWarpSize));
+  return std::clamp<int64_t>(most, 1, kWarpSize);
 }
 
 }  // namespace cvops::cuda::any

@@ -15,21 +15,21 @@ __global__ __launch_bounds__(kThreads) void sample(const float* rows, int column
                                                    float4* points, unsigned* ranks, int* picks,
                                                    int wanted) {
   using P = Point<float>;
-  __shared__ uint2 keys[2][kWarp];
-  __shared__ float4 places[2][kWarp];
-  const int lane = lane_in_warp(), warp = threadIdx.x / kWarp;
+  __shared__ uint2 keys[2][kWarpSize];
+  __shared__ float4 places[2][kWarpSize];
+  const int lane = lane_id(), warp = threadIdx.x / kWarpSize;
   const int64_t first_row = int64_t(blockIdx.x) * count;
   order += first_row, points += first_row, ranks += first_row,
       picks += int64_t(blockIdx.x) * wanted;
-  const unsigned length = ceil_div<unsigned>(count, kThreads * kWarp) * kWarp;
-  const auto first_of = [&](int owner) { return (owner * (kThreads / kWarp) + warp) * length; };
+  const unsigned length = ceil_div<unsigned>(count, kThreads * kWarpSize) * kWarpSize;
+  const auto first_of = [&](int owner) { return (owner * (kThreads / kWarpSize) + warp) * length; };
   const auto end_of = [&](int owner) { return min(first_of(owner) + length, unsigned(count)); };
 
   // A point's fourth number is its distance to the nearest pick.
   Bounds<float> bounds;
-  for (int owner = 0; owner < kWarp; ++owner) {
+  for (int owner = 0; owner < kWarpSize; ++owner) {
     Bounds<float> leaf;
-    for (unsigned i = first_of(owner) + lane; i < end_of(owner); i += kWarp) {
+    for (unsigned i = first_of(owner) + lane; i < end_of(owner); i += kWarpSize) {
       const auto [point, row] = curve::Entry<float>::read(rows, order[i], columns);
       points[i] = {point.at[0], point.at[1], point.at[2], point.is_finite() ? INFINITY : 0};
       ranks[i] = preference.rank_of(row - first_row);
@@ -45,13 +45,13 @@ __global__ __launch_bounds__(kThreads) void sample(const float* rows, int column
   if (threadIdx.x == 0) picks[0] = 0;
   for (int pick = 1; pick < wanted; ++pick) {
     const unsigned near =
-        lanes_where(pick == 1 || bounds.least_distance(latest) < number_of(best.distance));
+        ballot(pick == 1 || bounds.least_distance(latest) < number_of(best.distance));
     for (unsigned left = near; left; left &= left - 1) {
       const int owner = __ffs(left) - 1;
       Candidate<float> found;
       P found_point{};
 #pragma unroll 2
-      for (unsigned i = first_of(owner) + lane, end = end_of(owner); i < end; i += kWarp) {
+      for (unsigned i = first_of(owner) + lane, end = end_of(owner); i < end; i += kWarpSize) {
         const float4 stored = points[i];
         const P point{{stored.x, stored.y, stored.z}};
         const float distance = fminf(stored.w, squared_distance(point, latest));

@@ -7,7 +7,7 @@
 
 namespace cvops::cuda::registers {
 
-constexpr int kWarps = 8, kThreads = kWarps * kWarp, kMostSlots = 32, kLargestCluster = 8;
+constexpr int kWarps = 8, kThreads = kWarps * kWarpSize, kMaxSlots = 32, kLargestCluster = 8;
 constexpr int kSlotsAtOnce = 4;
 
 // Each warp posts its best point, as (distance, x, y, z), to every block of its cluster. Even and
@@ -38,18 +38,18 @@ struct Boards {
   __device__ __forceinline__ void exchange(int blocks, int turn, int warp, float4 post) {
     float4& own = posts[turn % 2][warp];
     if (blocks == 1) {
-      if (lane_in_warp() == 0) own = post;
+      if (lane_id() == 0) own = post;
       return __syncthreads();
     }
 #if __CUDA_ARCH__ >= 900
     const unsigned barrier = address_of(barriers + turn % 2);
-    if (lane_in_warp() < blocks) {
+    if (lane_id() < blocks) {
       asm volatile(
           "{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2;"
           "  mapa.shared::cluster.u32 done, %1, %2;"
           "  st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
           "      [to], {%3, %4, %5, %6}, [done]; }" ::"r"(address_of(&own)),
-          "r"(barrier), "r"(lane_in_warp()), "f"(post.x), "f"(post.y), "f"(post.z), "f"(post.w)
+          "r"(barrier), "r"(lane_id()), "f"(post.x), "f"(post.y), "f"(post.z), "f"(post.w)
           : "memory");
     }
     if (threadIdx.x == 0) {
@@ -67,7 +67,7 @@ struct Boards {
 };
 
 __device__ __forceinline__ int first_greatest_lane(unsigned bits) {
-  return __ffs(lanes_where(bits == greatest_in_warp(bits))) - 1;
+  return __ffs(ballot(bits == warp_reduce_max(bits))) - 1;
 }
 
 // Shared memory has a copy of the points, which can be read by a slot's number.
@@ -79,7 +79,7 @@ __global__ __launch_bounds__(kThreads) void sample(const float* rows, int column
   Boards& boards = *reinterpret_cast<Boards*>(memory);
   auto* copies = reinterpret_cast<Point<float>*>(&boards + 1);
   const int64_t cloud = blockIdx.x / blocks;
-  const int thread = blockIdx.x % blocks * kThreads + threadIdx.x, lane = lane_in_warp();
+  const int thread = blockIdx.x % blocks * kThreads + threadIdx.x, lane = lane_id();
   rows += cloud * count * columns, picks += cloud * wanted;
   Point<float> points[MostSlots];
   float nearest[MostSlots];
@@ -106,13 +106,13 @@ __global__ __launch_bounds__(kThreads) void sample(const float* rows, int column
     const Point<float> own = copies[best_slot * kThreads + threadIdx.x];
     const int best_lane = first_greatest_lane(bits_of(farthest));
     const Point<float> best = own.of_lane(best_lane);
-    boards.exchange(blocks, pick - 1, thread / kWarp,
-                    {from_lane(farthest, best_lane), best.at[0], best.at[1], best.at[2]});
+    boards.exchange(blocks, pick - 1, thread / kWarpSize,
+                    {shuffle(farthest, best_lane), best.at[0], best.at[1], best.at[2]});
     const float4 *pair = boards.posts[(pick - 1) % 2] + 2 * lane, even = pair[0], odd = pair[1];
     const float4 post = odd.x > even.x ? odd : even;
     const int poster = first_greatest_lane(bits_of(post.x));
     latest = Point<float>{{post.y, post.z, post.w}}.of_lane(poster);
-    if (from_lane(2 * lane + (odd.x > even.x), poster) * kWarp + best_lane == thread)
+    if (shuffle(2 * lane + (odd.x > even.x), poster) * kWarpSize + best_lane == thread)
       picks[pick] = thread * slots + best_slot;
   }
   boards.meet(blocks);
@@ -128,13 +128,13 @@ inline bool run(const Context& context, const Tensor& cloud, const Tensor& picks
   const Preference preference(cloud.sizes[1]);
   const int64_t all_slots = ceil_div(preference.places(), kThreads);
   const int room =
-      std::min<int>(kMostSlots, (most_shared_bytes(context) - sizeof(Boards)) / kBytesASlot);
+      std::min<int>(kMaxSlots, (max_shared_bytes(context) - sizeof(Boards)) / kBytesASlot);
   cudaFuncAttributes compiled;
-  check(cudaFuncGetAttributes(&compiled, sample<kMostSlots>));
+  check(cudaFuncGetAttributes(&compiled, sample<kMaxSlots>));
   const int largest = compiled.ptxVersion >= 90 ? kLargestCluster : 1;
   if (all_slots > room * largest) return false;
   // Clusters leave a few multiprocessors over.
-  const int64_t spare = multiprocessors(context) * 7 / 8 / cloud.sizes[0];
+  const int64_t spare = sm_count(context) * 7 / 8 / cloud.sizes[0];
   const int worthwhile =
       all_slots > kSlotsAMeeting + kSlotsAtOnce ? ceil_div(all_slots, kSlotsAtOnce) : 1;
   const int blocks =
@@ -142,7 +142,7 @@ inline bool run(const Context& context, const Tensor& cloud, const Tensor& picks
   const int slots = ceil_div(all_slots, blocks);
   Grid grid{cloud.sizes[0] * blocks, kThreads, sizeof(Boards) + slots * kBytesASlot};
   grid.cluster = blocks;
-  launch(context, slots <= 8 ? sample<8> : sample<kMostSlots>, grid, cloud.data<const float>(),
+  launch(context, slots <= 8 ? sample<8> : sample<kMaxSlots>, grid, cloud.data<const float>(),
          int(cloud.sizes[2]), int(cloud.sizes[1]), preference, slots, blocks, picks.data<int>(),
          int(picks.sizes[1]));
   return true;

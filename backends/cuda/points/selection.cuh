@@ -22,7 +22,7 @@ struct Key {
     }
   }
   __device__ __forceinline__ Key of_lane(int lane) const {
-    return {from_lane(square, lane), from_lane(number, lane)};
+    return {shuffle(square, lane), shuffle(number, lane)};
   }
 };
 
@@ -51,7 +51,7 @@ struct Search {
   // Of the lanes that are eligible, one whose key is low. There must be one.
   __device__ __forceinline__ int promising_lane(bool is_eligible, Key<A> key) const {
     const unsigned rank = is_ball ? key.number : key.square >> (8 * sizeof(A) - 32);
-    return __ffs(lanes_where(is_eligible & (rank == least_in_warp(is_eligible ? rank : ~0u)))) - 1;
+    return __ffs(ballot(is_eligible & (rank == warp_reduce_min(is_eligible ? rank : ~0u)))) - 1;
   }
 };
 
@@ -70,30 +70,30 @@ class Selection {
   // Each lane brings a point.
   __device__ __forceinline__ void offer(const Search<A>& search, Key<A> key) {
     constexpr int kWorthSorting = 8;
-    const int places = min(search.wanted - written_, kWarp);
+    const int places = min(search.wanted - written_, kWarpSize);
     bool is_wanted = wants(key);
-    if (min(__popc(lanes_where(is_wanted)), places) >= kWorthSorting) {
+    if (min(__popc(ballot(is_wanted)), places) >= kWorthSorting) {
       merge(is_wanted ? key : Key<A>::none());
       worst = held.of_lane(places - 1);
       return;
     }
-    while (lanes_where(is_wanted)) {
+    while (ballot(is_wanted)) {
       const int lane = search.promising_lane(is_wanted, key);
-      const Key<A> newcomer = key.of_lane(lane), before = held.of_lane(lane_in_warp() - 1);
-      if (newcomer < held) held = lane_in_warp() && newcomer < before ? before : newcomer;
+      const Key<A> newcomer = key.of_lane(lane), before = held.of_lane(lane_id() - 1);
+      if (newcomer < held) held = lane_id() && newcomer < before ? before : newcomer;
       worst = held.of_lane(places - 1);
-      is_wanted &= lane_in_warp() != lane && key < worst;
+      is_wanted &= lane_id() != lane && key < worst;
     }
   }
 
   // Writes what is held, and pads the rest if the cloud has no more.
   __device__ __forceinline__ void end_round(const Search<A>& search, int64_t query,
                                             int64_t first_row) {
-    const int lane = lane_in_warp();
+    const int lane = lane_id();
     const bool is_exhausted = !worst.exists();
-    const int end = is_exhausted ? search.wanted : min(search.wanted, written_ + kWarp);
-    if (written_ == 0 && search.is_ball) padding_ = from_lane(index(first_row), 0);
-    for (int i = written_ + lane; i < end; i += kWarp, held = Key<A>::none()) {
+    const int end = is_exhausted ? search.wanted : min(search.wanted, written_ + kWarpSize);
+    if (written_ == 0 && search.is_ball) padding_ = shuffle(index(first_row), 0);
+    for (int i = written_ + lane; i < end; i += kWarpSize, held = Key<A>::none()) {
       const int padding = i == 0 && search.clouds.ends ? -1 : padding_;
       search.indices[query * search.wanted + i] = held.exists() ? index(first_row) : padding;
       if (search.squares) search.squares[query * search.wanted + i] = number_of(held.square);
@@ -109,23 +109,23 @@ class Selection {
   }
 
   __device__ __forceinline__ static void exchange(Key<A>& key, int step, bool keeps_lower) {
-    const Key<A> other = key.of_lane(lane_in_warp() ^ step);
+    const Key<A> other = key.of_lane(lane_id() ^ step);
     if ((other < key) == keeps_lower) key = other;
   }
 
   // A bitonic sort, falling. The lanewise minimum with `held` then has the best of both, and needs
   // only the sort's last stage.
   __device__ __forceinline__ void merge(Key<A> key) {
-    const int lane = lane_in_warp();
+    const int lane = lane_id();
 #pragma unroll
-    for (int length = 2; length <= kWarp; length *= 2) {
+    for (int length = 2; length <= kWarpSize; length *= 2) {
 #pragma unroll
       for (int step = length / 2; step > 0; step /= 2)
         exchange(key, step, !(lane & step) != !(lane & length));
     }
     if (key < held) held = key;
 #pragma unroll
-    for (int step = kWarp / 2; step > 0; step /= 2) exchange(held, step, !(lane & step));
+    for (int step = kWarpSize / 2; step > 0; step /= 2) exchange(held, step, !(lane & step));
   }
 
   Key<A> least_ = {0, 0};  // lower keys were written in earlier rounds

@@ -6,7 +6,7 @@
 
 namespace cvops::cuda::sweep {
 
-constexpr int kQueries = 8, kPointsALane = 4, kTile = kPointsALane * kWarp, kWarps = 4;
+constexpr int kQueries = 8, kPointsALane = 4, kTile = kPointsALane * kWarpSize, kWarps = 4;
 
 template <typename A>
 struct Query {
@@ -45,11 +45,11 @@ __device__ __noinline__ A consider(const Search<A>& search, Query<A>& stored, Sq
 // `points` is (tile, column, lane), and `centres` (warp, column). Queries of equal clouds never
 // share a warp with another cloud's.
 template <typename A>
-__global__ __launch_bounds__(kWarps* kWarp) void compare(
+__global__ __launch_bounds__(kWarps* kWarpSize) void compare(
     const __grid_constant__ Search<A> search, const Several<A, kPointsALane>* __restrict__ points,
     const Several<A, kQueries>* __restrict__ centres, int64_t warps_a_batch) {
   const int64_t queries_a_batch = search.query_clouds.longest;
-  const int64_t warp = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarp;
+  const int64_t warp = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarpSize;
   const int64_t batch = warp / warps_a_batch, skipped = warp % warps_a_batch * kQueries;
   const int64_t first_query = batch * queries_a_batch + skipped;
   if (first_query >= search.query_clouds.rows) return;
@@ -72,12 +72,12 @@ __global__ __launch_bounds__(kWarps* kWarp) void compare(
     for (int q = 0; q < kQueries; ++q) reach[q] = reach_of(search, queries[q].selection);
     for (unsigned tile = first / kTile; first < last && tile * kTile < last && farthest >= 0;
          ++tile) {
-      const unsigned number = tile * kTile + lane_in_warp() * kPointsALane;
-      const auto* source = points + tile * search.columns * kWarp + lane_in_warp();
+      const unsigned number = tile * kTile + lane_id() * kPointsALane;
+      const auto* source = points + tile * search.columns * kWarpSize + lane_id();
       Squares<A> sums[kQueries] = {};
 #pragma unroll 4
       for (int64_t c = 0; c < search.columns; ++c) {
-        const auto values = source[c * kWarp];
+        const auto values = source[c * kWarpSize];
         const auto centre = centres[c];
         for (int q = 0; q < kQueries; ++q) {
           for (int i = 0; i < kPointsALane; ++i)
@@ -89,8 +89,7 @@ __global__ __launch_bounds__(kWarps* kWarp) void compare(
       for (int q = 0; q < kQueries; ++q) {
         A nearest = sums[q].of[0];
         for (int i = 1; i < kPointsALane; ++i) nearest = fmin(nearest, sums[q].of[i]);
-        if (lanes_where(nearest <= reach[q]))
-          reach[q] = consider(search, queries[q], sums[q], number);
+        if (ballot(nearest <= reach[q])) reach[q] = consider(search, queries[q], sums[q], number);
         farthest = fmax(farthest, reach[q]);
       }
     }
@@ -125,7 +124,7 @@ void search_in(const Context& context, const A* rows, const Search<A>& search) {
   const int64_t batches = search.query_clouds.rows / queries, columns = search.columns;
   const void* points = in_groups<kTile>(context, rows, 1, search.clouds.rows, columns);
   const void* centres = in_groups<kQueries>(context, search.queries, batches, queries, columns);
-  launch(context, compare<A>, {ceil_div(batches * warps, kWarps), kWarps * kWarp}, search,
+  launch(context, compare<A>, {ceil_div(batches * warps, kWarps), kWarps * kWarpSize}, search,
          static_cast<const Several<A, kPointsALane>*>(points),
          static_cast<const Several<A, kQueries>*>(centres), warps);
 }

@@ -7,7 +7,7 @@
 
 namespace cvops::cuda::tree {
 
-constexpr int kMostLevels = 6, kWarps = 4, kBitsALevel = 5;
+constexpr int kMaxLevels = 6, kWarps = 4, kBitsALevel = 5;
 
 template <typename A>
 struct alignas(16) Node {
@@ -20,7 +20,7 @@ struct Tree {
   const A* rows;
   curve::Entry<A>* entries;
   Node<A>* nodes;
-  int starts[kMostLevels + 1];  // of each level among the nodes
+  int starts[kMaxLevels + 1];  // of each level among the nodes
 
   CVOPS_INLINE int size_of(int level) const { return starts[level + 1] - starts[level]; }
 };
@@ -28,8 +28,8 @@ struct Tree {
 template <typename A>
 __device__ __forceinline__ void store_union(Node<A> node, Node<A>* target) {
   node.bounds.include_warp();
-  node.least_number = least_in_warp(node.least_number);
-  if (lane_in_warp() == 0) *target = node;
+  node.least_number = warp_reduce_min(node.least_number);
+  if (lane_id() == 0) *target = node;
 }
 
 template <typename A>
@@ -37,27 +37,28 @@ Tree<A> build(const Context& context, const A* rows, int columns, Clouds clouds)
   const int* order = curve::order_of(context, rows, columns, clouds);
   Tree<A> tree{rows};
   int levels = 0;
-  for (int64_t size = clouds.rows, own = clouds.longest; levels == 0 || own >= kWarp; ++levels) {
-    size = ceil_div(size, kWarp), own = ceil_div(own, kWarp);
+  for (int64_t size = clouds.rows, own = clouds.longest; levels == 0 || own >= kWarpSize;
+       ++levels) {
+    size = ceil_div(size, kWarpSize), own = ceil_div(own, kWarpSize);
     tree.starts[levels + 1] = tree.starts[levels] + size;
   }
   Tensor entries = Tensor::dense(Dtype::uint8, {clouds.rows, sizeof(curve::Entry<A>)});
   Tensor nodes = Tensor::dense(Dtype::uint8, {tree.starts[levels], sizeof(Node<A>)});
   context.allocate({&entries, &nodes});
   tree.entries = entries.data<curve::Entry<A>>(), tree.nodes = nodes.data<Node<A>>();
-  for_each(context, int64_t(tree.size_of(0)) * kWarp, [=] __device__(int64_t place) {
+  for_each(context, int64_t(tree.size_of(0)) * kWarpSize, [=] __device__(int64_t place) {
     Node<A> node;
     if (place < clouds.rows) {
       const auto entry = tree.entries[place] = curve::Entry<A>::read(rows, order[place], columns);
       node.bounds.include(entry.point, entry.point), node.least_number = entry.number;
     }
-    store_union(node, tree.nodes + place / kWarp);
+    store_union(node, tree.nodes + place / kWarpSize);
   });
   for (int level = 1; level < levels; ++level) {
     const int count = tree.size_of(level - 1);
     Node<A>*children = tree.nodes + tree.starts[level - 1], *parents = children + count;
-    for_each(context, tree.size_of(level) * kWarp, [=] __device__(int64_t child) {
-      store_union(child < count ? children[child] : Node<A>{}, parents + child / kWarp);
+    for_each(context, tree.size_of(level) * kWarpSize, [=] __device__(int64_t child) {
+      store_union(child < count ? children[child] : Node<A>{}, parents + child / kWarpSize);
     });
   }
   return tree;
@@ -65,19 +66,19 @@ Tree<A> build(const Context& context, const A* rows, int columns, Clouds clouds)
 
 // A warp for each query goes depth first, and into the most promising node first.
 template <typename A>
-__global__ __launch_bounds__(kWarps* kWarp) void walk(const Search<A> search,
-                                                      const __grid_constant__ Tree<A> tree) {
-  __shared__ Key<A> put_off[kMostLevels][kWarps * kWarp];
-  const int64_t query = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarp;
+__global__ __launch_bounds__(kWarps* kWarpSize) void walk(const Search<A> search,
+                                                          const __grid_constant__ Tree<A> tree) {
+  __shared__ Key<A> put_off[kMaxLevels][kWarps * kWarpSize];
+  const int64_t query = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarpSize;
   if (query >= search.query_clouds.rows) return;
-  const int lane = lane_in_warp();
+  const int lane = lane_id();
   const auto centre = Point<A>::read(search.queries, query, search.columns);
   const Range range = search.clouds.range(search.query_clouds.holding(query));
   const unsigned first = range.first, last = range.last - 1;
   const auto node_of = [](unsigned place, int level) { return place >> kBitsALevel * (level + 1); };
   const bool has_answer = range.first < range.last && centre.is_finite();
   int top = 0;
-  while (has_answer && node_of(last, top) - node_of(first, top) >= kWarp) ++top;
+  while (has_answer && node_of(last, top) - node_of(first, top) >= kWarpSize) ++top;
 
   const auto look_at = [&](int level, unsigned node) {
     if (node < node_of(first, level) || node > node_of(last, level)) return Key<A>::none();
@@ -93,23 +94,24 @@ __global__ __launch_bounds__(kWarps* kWarp) void walk(const Search<A> search,
       const Key<A> key =
           search.key_of(number <= last ? squared_distance(point, centre) : NAN, number);
       selection.offer(search, key);
-      selection.least_number() = number - lane + kWarp;
-      has_hits = lanes_where(key.exists());
+      selection.least_number() = number - lane + kWarpSize;
+      has_hits = ballot(key.exists());
     }
     if (selection.worst.exists()) continue;
     unsigned siblings = node_of(first, top);  // the first of the nodes that the lanes hold
     Key<A> key = look_at(top, siblings + lane);
     for (int level = top;;) {
       const bool is_eligible = key < selection.worst;
-      if (!lanes_where(is_eligible)) {
+      if (!ballot(is_eligible)) {
         if (level++ == top) break;
         key = put_off[level][threadIdx.x];
-        siblings = level == top ? node_of(first, top) : siblings / kWarp / kWarp * kWarp;
+        siblings =
+            level == top ? node_of(first, top) : siblings / kWarpSize / kWarpSize * kWarpSize;
         continue;
       }
       const int chosen = search.promising_lane(is_eligible, key);
       if (lane == chosen) key = Key<A>::none();
-      const unsigned child = (siblings + chosen) * kWarp + lane;
+      const unsigned child = (siblings + chosen) * kWarpSize + lane;
       if (level > 0) {
         put_off[level][threadIdx.x] = key;
         key = look_at(--level, child), siblings = child - lane;
@@ -125,7 +127,7 @@ __global__ __launch_bounds__(kWarps* kWarp) void walk(const Search<A> search,
 
 template <typename A>
 void search_in(const Context& context, const A* rows, const Search<A>& search) {
-  launch(context, walk<A>, {ceil_div(search.query_clouds.rows, kWarps), kWarps * kWarp}, search,
+  launch(context, walk<A>, {ceil_div(search.query_clouds.rows, kWarps), kWarps * kWarpSize}, search,
          build(context, rows, search.columns, search.clouds));
 }
 

@@ -50,7 +50,7 @@ void add_turned(const Context& context, const Tensor& filters, Indices indices,
   const int turns = turned.sizes[1], size = turned.sizes[2] * turned.sizes[3],
             taps = turned.sizes[3];
   for_each(context, filters.sizes[0], size,
-           [=, by_taps = Divisor(taps), plain = filters.data<T>(),
+           [=, by_taps = FastDivisor(taps), plain = filters.data<T>(),
             copies = turned.data<const T>()] __device__(int64_t filter, unsigned i) {
     const int tap = i % by_taps;
     const T* own = copies + filter * turns * size + (i - tap);
@@ -76,7 +76,8 @@ void turn(const Context& context, const Tensor& filters, Indices indices, const 
             taps = turned.sizes[3];
   const int apart = ceil_div(turned.sizes[2], kRun) * taps;
   for_each(context, filters.sizes[0] * turns, apart,
-           [=, by_taps = Divisor(taps), by_turns = Divisor(turns), plain = filters.data<const T>(),
+           [=, by_taps = FastDivisor(taps), by_turns = FastDivisor(turns),
+            plain = filters.data<const T>(),
             copies = turned.data<T>()] __device__(unsigned copy, unsigned i) {
     const int place = i % by_taps, turn = copy % by_turns;
     const T* source = plain + int64_t(copy / by_turns) * size;

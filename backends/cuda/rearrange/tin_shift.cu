@@ -12,20 +12,22 @@ __global__ __launch_bounds__(kThreads) void copy_pieces(const shifting::Blocks b
                                                         int64_t pieces,
                                                         const Word* __restrict__ input,
                                                         Word* __restrict__ output) {
-  const int64_t warp = (int64_t(blockIdx.x) * kThreads + threadIdx.x) / kWarp,
+  const int64_t warp = (int64_t(blockIdx.x) * kThreads + threadIdx.x) / kWarpSize,
                 block = warp / pieces;
   if (block >= blocks.count) return;
   const int64_t size = blocks.bytes / sizeof(Word), source = blocks.source_of(block);
-  const int64_t first = (warp - block * pieces) * kWarp * kWordsAThread + threadIdx.x % kWarp;
+  const int64_t first =
+      (warp - block * pieces) * kWarpSize * kWordsAThread + threadIdx.x % kWarpSize;
   Word words[kWordsAThread] = {};
 #pragma unroll
   for (int i = 0; i < kWordsAThread; ++i) {
-    if (source >= 0 && first + i * kWarp < size)
-      words[i] = __ldcs(input + source * size + first + i * kWarp);
+    if (source >= 0 && first + i * kWarpSize < size)
+      words[i] = __ldcs(input + source * size + first + i * kWarpSize);
   }
 #pragma unroll
   for (int i = 0; i < kWordsAThread; ++i) {
-    if (first + i * kWarp < size) __stcs(output + block * size + first + i * kWarp, words[i]);
+    if (first + i * kWarpSize < size)
+      __stcs(output + block * size + first + i * kWarpSize, words[i]);
   }
 }
 
@@ -34,8 +36,9 @@ CVOPS_KERNEL(tin_shift, const Context& context, Arg<kFloat, 4> input, Arg<kIndex
   const shifting::Blocks blocks(input, shift, direction);
   const auto copy_as = [&](auto word) {
     using Word = decltype(word);
-    const int64_t pieces = ceil_div<int64_t>(blocks.bytes / sizeof(Word), kWarp * kWordsAThread);
-    const Grid grid{ceil_div(blocks.count * pieces, kThreads / kWarp), kThreads};
+    const int64_t pieces =
+        ceil_div<int64_t>(blocks.bytes / sizeof(Word), kWarpSize * kWordsAThread);
+    const Grid grid{ceil_div(blocks.count * pieces, kThreads / kWarpSize), kThreads};
     launch(context, copy_pieces<Word>, grid, blocks, pieces, input.data<const Word>(),
            output.data<Word>());
   };

@@ -24,8 +24,8 @@ struct Share {
 };
 
 struct Crowds {
-  // A crowded tile has more octets than this, and more than 1 / kMostTiles of the coverage.
-  static constexpr int kFewOctets = 192, kMostTiles = 1024;
+  // A crowded tile has more octets than this, and more than 1 / kMaxTiles of the coverage.
+  static constexpr int kFewOctets = 192, kMaxTiles = 1024;
 
   // `arrivals` is (slices, slots) and `partial_sums` (slices, slots, a block's sums).
   int *count = nullptr, *tiles = nullptr, *arrivals = nullptr;
@@ -37,12 +37,12 @@ struct Crowds {
         tiles_a_set(ceil_div<int64_t>(index.tiles, index.sets)) {}
 
   int helpers(const BinIndex& index) const {
-    return slots ? std::clamp<int64_t>(index.tiles, slots, kMostTiles) : 0;
+    return slots ? std::clamp<int64_t>(index.tiles, slots, kMaxTiles) : 0;
   }
 
   __device__ bool is_crowded(const BinIndex& index, int octets) const {
     return octets > kFewOctets &&
-           double(octets) * kMostTiles > double(*index.coverage) * tiles_a_set;
+           double(octets) * kMaxTiles > double(*index.coverage) * tiles_a_set;
   }
 
   __device__ void list(int tile) const {

@@ -121,7 +121,8 @@ class DeepTile : public SmallTile {
       shared_.weights[threadIdx.x].weigh(problem_.bins[bins[threadIdx.x]], top_, left_);
     }
     __syncthreads();
-    for (int first = 0; first < count && threadIdx.x / kWarp * kWarp < channels_; first += kAhead) {
+    for (int first = 0; first < count && threadIdx.x / kWarpSize * kWarpSize < channels_;
+         first += kAhead) {
       Bits next[kAhead][kOwned];
       load_grads(bins + first + kAhead, count - first - kAhead, next);
 #pragma unroll
@@ -191,11 +192,11 @@ class DeepTile : public SmallTile {
   // With a few boxes this is all that most blocks do. False if the layout does not allow it.
   __device__ __forceinline__ bool write_wide_zeros() const {
     const roi::Map& target = problem_.target;
-    const int size = size_of(type().dtype), packs = kPixels * size / kWidestLoad,
+    const int size = size_of(type().dtype), packs = kPixels * size / kMaxLoadBytes,
               log2_packs = __ffs(packs) - 1;
     const int64_t strides = (target.row_stride | target.channel_stride | shape_.width) * size;
     char* first = static_cast<char*>(target.address) + corner() * size;
-    if (target.column_stride != 1 || (strides | reinterpret_cast<uintptr_t>(first)) % kWidestLoad)
+    if (target.column_stride != 1 || (strides | reinterpret_cast<uintptr_t>(first)) % kMaxLoadBytes)
       return false;
     const int pixel = (threadIdx.x * kPixels >> log2_packs) % kPixels, row = pixel / kWidth,
               column = pixel % kWidth;

@@ -11,9 +11,9 @@
 namespace cvops::cuda::tiling {
 
 // With more channels than this a plane, a deep tile has enough threads at work.
-constexpr int kMostFlatChannels = 64;
+constexpr int kMaxFlatChannels = 64;
 // Each slice of a shallow tile repeats the geometry, which a deep one works out once.
-constexpr int kMostShallowChannels = 8;
+constexpr int kMaxShallowChannels = 8;
 
 template <typename Tile, typename Problem>
 __global__ __launch_bounds__(Tile::kThreads, Tile::kBlocksAtOnce) void gather_tiles(
@@ -42,11 +42,11 @@ void with_tile(const roi::Problem& problem, Dtype dtype, const Body& body) {
     roi::with_boxes<decltype(number)>(problem, [&](auto boxes) {
       using Boxes = decltype(boxes);
       if constexpr (std::is_same_v<Boxes, roi::PositionSensitiveBoxes<float>>) {
-        if (shape.regions > 1 && shape.channels <= kMostFlatChannels) {
+        if (shape.regions > 1 && shape.channels <= kMaxFlatChannels) {
           return body(boxes, Type<FlatTile<Boxes>>{});
         }
       } else if constexpr (std::is_same_v<typename Boxes::Number, float>) {
-        if (shape.channels <= kMostShallowChannels) return body(boxes, Type<ShallowTile<Boxes>>{});
+        if (shape.channels <= kMaxShallowChannels) return body(boxes, Type<ShallowTile<Boxes>>{});
         using Narrow = DeepTile<Boxes, true>;
         if (shape.channels <= Narrow::kSlice) return body(boxes, Type<Narrow>{});
         if constexpr (!std::is_same_v<Boxes, roi::UprightBoxes<float, false>>) {  // which is rare
@@ -73,7 +73,7 @@ struct Layout {
         slices(ceil_div(shape.channels, Tile::kSlice)) {
     const auto take = [&](auto*& array, int64_t count) {
       array = reinterpret_cast<std::decay_t<decltype(array)>>(uintptr_t(room) + bytes);
-      bytes += ceil_div<int64_t>(count * sizeof(*array), kWidestLoad) * kWidestLoad;
+      bytes += ceil_div<int64_t>(count * sizeof(*array), kMaxLoadBytes) * kMaxLoadBytes;
     };
     const int64_t slots = int64_t(slices) * crowds.slots;
     take(index.words_of_images, shape.images), take(index.marks, int64_t(index.sets) * index.words);

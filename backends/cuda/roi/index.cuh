@@ -35,8 +35,8 @@ struct BinIndex {
         tiles_across(ceil_div(shape.width, tile_width)),
         tiles_down(ceil_div(shape.height, tile_height)),
         tiles(int64_t(shape.planes()) * tiles_down * tiles_across) {
-    constexpr int64_t kMostSets = 1 << 12, kMostWords = 1 << 23;
-    while (sets < std::min(tiles, kMostSets) && 2 * int64_t(sets) * words <= kMostWords) sets *= 2;
+    constexpr int64_t kMaxSets = 1 << 12, kMaxWords = 1 << 23;
+    while (sets < std::min(tiles, kMaxSets) && 2 * int64_t(sets) * words <= kMaxWords) sets *= 2;
   }
 
   __device__ Marks* marks_of(unsigned tile) const { return marks + (tile & (sets - 1)) * words; }
@@ -75,9 +75,9 @@ __global__ void index_bins(NumberedBins<Boxes> bins, BinIndex index) {
   const int64_t area =
       bounds.empty() ? 0 : int64_t(tiles.bottom - tiles.top) * (tiles.right - tiles.left);
   if (index.coverage) {
-    __shared__ cub::WarpReduce<int64_t>::TempStorage room[kIndexingThreads / kWarp];
-    const int64_t sum = cub::WarpReduce<int64_t>(room[threadIdx.x / kWarp]).Sum(area);
-    if (threadIdx.x % kWarp == 0) atomicAdd(index.coverage, sum);
+    __shared__ cub::WarpReduce<int64_t>::TempStorage room[kIndexingThreads / kWarpSize];
+    const int64_t sum = cub::WarpReduce<int64_t>(room[threadIdx.x / kWarpSize]).Sum(area);
+    if (threadIdx.x % kWarpSize == 0) atomicAdd(index.coverage, sum);
   }
   if (number >= shape.bins()) return;
   index.rects[number] = bounds.empty() ? roi::Rect{} : lowered(bounds, bin.plane * shape.height);

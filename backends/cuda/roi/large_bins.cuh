@@ -8,7 +8,7 @@ namespace cvops::cuda {
 
 constexpr int kLargeBin = 4096;
 // A warp with more large bins than this is evenly loaded as it is.
-constexpr int kMostSharedAWarp = 4;
+constexpr int kMaxSharedAWarp = 4;
 
 // float64 is for checking, and a position-sensitive bin's samples do not grow with its box.
 template <typename Boxes>
@@ -43,8 +43,8 @@ __device__ __forceinline__ void for_bins_of_block(const NumberedBins<Boxes>& bin
   const auto own = bins[min(first + group, last)];
   const bool exists = first + group <= last;
   bool is_shared = kSharesBins<Boxes> && exists && own.samples() > kLargeBin;
-  if (kSharesBins<Boxes> && kWarp / Lanes > kMostSharedAWarp) {
-    is_shared &= __popc(__ballot_sync(kWholeWarp, is_shared)) <= kMostSharedAWarp * Lanes;
+  if (kSharesBins<Boxes> && kWarpSize / Lanes > kMaxSharedAWarp) {
+    is_shared &= __popc(__ballot_sync(kFullMask, is_shared)) <= kMaxSharedAWarp * Lanes;
   }
   if (exists && !is_shared) finish(first + group, own, work(first + group, own, roi::Part{}));
   if (Lanes == 1 && !kSharesBins<Boxes>) return;

@@ -12,15 +12,15 @@ constexpr int kSpansABlock = 4, kParts = 64, kThreads = kSpansABlock * kParts;
 // One thread would be at such a box's bins long after the rest had ended.
 template <typename Box>
 __device__ __forceinline__ bool has_large_bins(const Box& box) {
-  constexpr float kMostPixels = 160;
+  constexpr float kMaxPixels = 160;
   const auto pixels = [](const auto& axis) { return fminf(axis.step + 2, axis.size); };
-  return box.is_usable && pixels(box.y) * pixels(box.x) > kMostPixels;
+  return box.is_usable && pixels(box.y) * pixels(box.x) > kMaxPixels;
 }
 
 // A block takes a few spans of one box, and cuts each bin into parts.
 template <typename A, typename Boxes, typename Add, typename Finish>
 __global__ __launch_bounds__(kThreads) void sum_large_bins(Boxes boxes, Add add, Finish finish) {
-  __shared__ A of_warps[kThreads / kWarp][kSpansABlock][kSpan];
+  __shared__ A of_warps[kThreads / kWarpSize][kSpansABlock][kSpan];
   const auto box = boxes[blockIdx.x];
   if (!has_large_bins(box)) return;
   const int bins = boxes.rows * boxes.columns, own = threadIdx.x % kSpansABlock;
@@ -32,13 +32,14 @@ __global__ __launch_bounds__(kThreads) void sum_large_bins(Boxes boxes, Add add,
     if (exists) add(box, place, bin, span, threadIdx.x / kSpansABlock, kParts, sums);
     __syncthreads();
     for (int c = 0; c < kSpan; ++c) {
-      for (int distance = kSpansABlock; distance < kWarp; distance *= 2)
-        sums[c] += __shfl_xor_sync(kWholeWarp, sums[c], distance);
-      if (threadIdx.x % kWarp < kSpansABlock) of_warps[threadIdx.x / kWarp][own][c] = sums[c];
+      for (int distance = kSpansABlock; distance < kWarpSize; distance *= 2)
+        sums[c] += __shfl_xor_sync(kFullMask, sums[c], distance);
+      if (threadIdx.x % kWarpSize < kSpansABlock)
+        of_warps[threadIdx.x / kWarpSize][own][c] = sums[c];
     }
     __syncthreads();
     if (threadIdx.x >= kSpansABlock || !exists) continue;
-    for (int warp = 1; warp < kThreads / kWarp; ++warp) {
+    for (int warp = 1; warp < kThreads / kWarpSize; ++warp) {
       for (int c = 0; c < kSpan; ++c) sums[c] += of_warps[warp][own][c];
     }
     finish(box, place, span, sums);

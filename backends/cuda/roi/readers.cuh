@@ -3,7 +3,7 @@
 
 #include "common/roi/boxes.h"
 #include "cuda/core/divisor.cuh"
-#include "cuda/core/either_width.cuh"
+#include "cuda/core/mixed_precision.cuh"
 #include "cuda/core/rows.cuh"
 
 namespace cvops::cuda {
@@ -15,7 +15,7 @@ struct NumberedBins {
       : boxes(boxes), bins_a_box(boxes.shape.bins_a_box()), columns(boxes.shape.columns) {}
 
   Boxes boxes;
-  Divisor bins_a_box, columns;
+  FastDivisor bins_a_box, columns;
 
   __device__ __forceinline__ typename Boxes::Bin operator[](unsigned number) const {
     const unsigned in_box = number % bins_a_box;
@@ -55,7 +55,7 @@ class BinGradients {
  private:
   AnyFloat<A> type_;
   const char* data_;
-  Divisor bins_a_box_;
+  FastDivisor bins_a_box_;
   unsigned bin_stride_, channel_stride_;  // in bytes
   int64_t box_gap_;
 };
@@ -134,10 +134,10 @@ struct Type {
 template <typename T, typename Body>
 void with_channel_reader(const Tensor& map, const roi::Shape& shape, const Body& body) {
   if constexpr (!std::is_same_v<T, double>) {
-    constexpr int width = kWidestLoad / sizeof(T);
+    constexpr int width = kMaxLoadBytes / sizeof(T);
     const int64_t strides = map.strides[0] | map.strides[2] | map.strides[3];
     if (map.strides[1] == 1 && shape.regions == 1 && shape.channels >= 2 * width &&
-        reinterpret_cast<uintptr_t>(map.address) % kWidestLoad == 0 && strides % width == 0 &&
+        reinterpret_cast<uintptr_t>(map.address) % kMaxLoadBytes == 0 && strides % width == 0 &&
         (shape.classes == 1 || shape.channels % width == 0)) {
       return body(Type<ChannelReader<T, 8, width, 2>>{});
     }

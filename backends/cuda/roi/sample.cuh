@@ -16,7 +16,7 @@ constexpr int kPoolingThreads = Boxes::Bin::kAverages ? kThreads : 2 * kThreads;
 // The mask of the lanes that share this thread's bin.
 template <int Lanes>
 __device__ __forceinline__ unsigned own_lanes() {
-  return ((1u << Lanes) - 1) << threadIdx.x % kWarp / Lanes * Lanes;
+  return ((1u << Lanes) - 1) << threadIdx.x % kWarpSize / Lanes * Lanes;
 }
 
 template <typename Reader>
@@ -78,7 +78,7 @@ __device__ __forceinline__ auto pooled(const Bin& bin, roi::Part part, const Rea
     for (auto& value : result.of) value = bin.samples() ? -INFINITY : 0;
     const auto offer = [&](const auto& values, int) {
       for (int i = 0; i < Reader::kChannels; ++i)
-        result.of[i] = greater_or_nan(result.of[i], values.of[i]);
+        result.of[i] = max_or_nan(result.of[i], values.of[i]);
     };
     bin.offer_backwards(read, offer, part);
     return result;
@@ -90,7 +90,7 @@ __device__ __forceinline__ auto pooled(const Bin& bin, roi::Part part, const Rea
 template <typename T, typename Reader, typename Boxes>
 constexpr int kThreadsAtOnce =
     Reader::kLanes == 1                             ? 0
-    : std::is_same_v<Boxes, roi::PixelBoxes<float>> ? std::min(1280, kMostResidentThreads)
+    : std::is_same_v<Boxes, roi::PixelBoxes<float>> ? std::min(1280, kMaxThreadsPerSm)
     : sizeof(T) == 4                                ? 1024
                                                     : 768;
 
@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(Threads, kThreadsAtOnce<T, Reader, Boxes> / Th
   const auto work = [&](unsigned, const Bin& bin, roi::Part part) {
     return pooled(bin, part, Reader(map, bin.plane, shape.channels, slice_of_block()));
   };
-  const auto merge = [](A a, A b) { return Bin::kAverages ? a + b : greater_or_nan(a, b); };
+  const auto merge = [](A a, A b) { return Bin::kAverages ? a + b : max_or_nan(a, b); };
   const auto finish = [&](unsigned number, const Bin& bin, const typename Reader::Read& result) {
     const auto value_of = [&](int i) { return T(bin.plane < 0 ? NAN : result.of[i]); };
     if constexpr (!kStages) {

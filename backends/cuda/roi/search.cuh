@@ -18,8 +18,8 @@ struct Gathering {
   int winners_pitch;
   roi::Map target;
   bool by_helpers = false;
-  Divisor tiles_across{index.tiles_across}, tiles_down{index.tiles_down};
-  Divisor planes_an_image{bins.boxes.shape.classes * bins.boxes.shape.regions};
+  FastDivisor tiles_across{index.tiles_across}, tiles_down{index.tiles_down};
+  FastDivisor planes_an_image{bins.boxes.shape.classes * bins.boxes.shape.regions};
 
   __device__ const int* winners_of(int bin) const { return winners + int64_t(bin) * winners_pitch; }
   __device__ int plane(unsigned tile) const { return tile / tiles_across / tiles_down; }

@@ -12,7 +12,7 @@ class ShallowTile : public SmallTile {
  public:
   using A = typename Boxes::Number;
   // Warps share out the bins, or the most crowded tile would finish long after the rest.
-  static constexpr int kWarps = 2, kThreads = kWarps * kWarp, kBlocksAtOnce = 16;
+  static constexpr int kWarps = 2, kThreads = kWarps * kWarpSize, kBlocksAtOnce = 16;
   static constexpr int kSlice = 4;  // a bin's gradients are one shared load
   static constexpr int kSumsAThread = kSlice;
   using Search = BinSearch<kThreads>;
@@ -34,7 +34,7 @@ class ShallowTile : public SmallTile {
   __device__ __forceinline__ void gather(Search& search) {
     for (int count; (count = search.next()) > 0;) {
       for (int first = first_of_warp(); first < count; first += kThreads) {
-        add(shared_.search.found + first, min(count - first, kWarp));
+        add(shared_.search.found + first, min(count - first, kWarpSize));
       }
     }
     const auto own_sum = [&](int i) -> A& { return sums_[i]; };
@@ -42,7 +42,7 @@ class ShallowTile : public SmallTile {
   }
 
  private:
-  __device__ __forceinline__ static int lane() { return threadIdx.x % kWarp; }
+  __device__ __forceinline__ static int lane() { return threadIdx.x % kWarpSize; }
   __device__ __forceinline__ static int first_of_warp() { return threadIdx.x - lane(); }
 
   // A lane beyond the last bin weighs that one again, for nobody.
@@ -96,9 +96,9 @@ class ShallowTile : public SmallTile {
     const roi::Map& target = problem_.target;
     const int64_t pixel = target.start_of(problem_.plane(share_.tile)) + y * target.row_stride +
                           x * target.column_stride;
-    for (int i = threadIdx.x / kWarp; i < channels_; i += kWarps) {
+    for (int i = threadIdx.x / kWarpSize; i < channels_; i += kWarps) {
       A sum = 0;
-      for (int warp = 0; warp < kWarps; ++warp) sum += shared_.grads[warp * kWarp + lane()][i];
+      for (int warp = 0; warp < kWarps; ++warp) sum += shared_.grads[warp * kWarpSize + lane()][i];
       AnyFloat<A>{target.dtype}.with_type([&](auto stored) {
         using T = decltype(stored);
         static_cast<T*>(target.address)[pixel + (first_channel_ + i) * target.channel_stride] =

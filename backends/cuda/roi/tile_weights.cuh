@@ -7,7 +7,7 @@ namespace cvops::cuda {
 
 // A row is 64 bytes of a float32 channel, which is enough to write at full speed.
 struct SmallTile {
-  static constexpr int kPixels = kWarp, kWidth = 16, kHeight = kPixels / kWidth;
+  static constexpr int kPixels = kWarpSize, kWidth = 16, kHeight = kPixels / kWidth;
   // A bin seldom touches more than two of the strips of this many pixels.
   static constexpr int kStrip = 8;
 

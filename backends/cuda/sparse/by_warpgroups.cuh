@@ -9,7 +9,7 @@
 namespace cvops::cuda::by_warpgroups {
 
 using namespace warpgroup;
-constexpr int kMostTaps = kWarp, kStages = 3;
+constexpr int kMaxTaps = kWarpSize, kStages = 3;
 
 // `weights` is (slab of Columns columns, tap, stage), each in panels.
 template <typename T, int Columns, int Groups = Columns / kSide>
@@ -20,7 +20,7 @@ __global__ __launch_bounds__(Groups* kThreads,
   constexpr int kStageBytes = 2 * Groups * kPanelBytes, kPacksAStage = Columns * kPacks;
   extern __shared__ uint4 memory[];
   unsigned* masks = reinterpret_cast<unsigned*>(memory);
-  const int warp = threadIdx.x / kWarp, lane = lane_in_warp();
+  const int warp = threadIdx.x / kWarpSize, lane = lane_id();
   int* table = reinterpret_cast<int*>(masks + 4 * Groups) + warp * 16 * p.taps;
   const unsigned stages = aligned_start(masks + 4 * Groups + Groups * kSide * p.taps);
   const int slabs = ceil_div(p.columns, Columns), slab = blockIdx.x % slabs,
@@ -31,7 +31,7 @@ __global__ __launch_bounds__(Groups* kThreads,
 
   int sources[16];
   for (int i = 0; i < 16; ++i) {
-    const int row = from_lane(own_row, i);
+    const int row = shuffle(own_row, i);
     sources[i] = row >= 0 && lane < p.taps ? __ldcs(in.table + int64_t(row) * p.taps + lane) : -1;
   }
   bool is_used = false;
@@ -40,12 +40,12 @@ __global__ __launch_bounds__(Groups* kThreads,
     if (lane < p.taps) table[i * p.taps + lane] = sources[i];
     is_used |= unsigned(sources[i]) < in.sources, bad_rows |= unsigned(sources[i] < -1) << i;
   }
-  bad_rows = p.is_mirrored ? 0 : __reduce_or_sync(kWholeWarp, bad_rows);
-  masks[warp] = lanes_where(is_used);
+  bad_rows = p.is_mirrored ? 0 : __reduce_or_sync(kFullMask, bad_rows);
+  masks[warp] = ballot(is_used);
   __syncthreads();
   const unsigned of_a_warp = masks[lane % (4 * Groups)];
-  const unsigned block_taps = __reduce_or_sync(kWholeWarp, of_a_warp);
-  const unsigned group_taps = __reduce_or_sync(kWholeWarp, lane / 4 == warp / 4 ? of_a_warp : 0);
+  const unsigned block_taps = __reduce_or_sync(kFullMask, of_a_warp);
+  const unsigned group_taps = __reduce_or_sync(kFullMask, lane / 4 == warp / 4 ? of_a_warp : 0);
 
   struct Cursor {
     unsigned taps;
@@ -63,29 +63,28 @@ __global__ __launch_bounds__(Groups* kThreads,
         const int row = 4 * i + lane / kPacks;
         const unsigned source = table[row * p.taps + tap];
         const bool exists = source < in.sources && pack < p.packs;
-        start_copy(stage + place_of(warp * 16 + row, lane % kPacks) * 16,
-                   in.features + (exists ? uint64_t(source) * unsigned(p.packs) + pack : 0),
-                   exists);
+        cp_async(stage + place_of(warp * 16 + row, lane % kPacks) * 16,
+                 in.features + (exists ? uint64_t(source) * unsigned(p.packs) + pack : 0), exists);
       }
       const uint4* own = weights +
                          ((int64_t(slab) * p.taps + tap) * depth + copied.part) * kPacksAStage +
                          threadIdx.x;
       for (int i = 0; i < kPacksAStage; i += Groups * kThreads)
-        start_copy(stage + Groups * kPanelBytes + (i + threadIdx.x) * 16, own + i, true);
+        cp_async(stage + Groups * kPanelBytes + (i + threadIdx.x) * 16, own + i, true);
       copied.advance(depth);
     }
-    end_batch_of_copies();
+    cp_async_commit();
   };
 
   float sums[Columns / 2] = {};
   CVOPS_ROLLED for (int i = 1; i < kStages; ++i) copy_next();
   CVOPS_ROLLED for (; multiplied.taps; multiplied.advance(depth)) {
-    await_copies<kStages - 2>();
+    cp_async_wait<kStages - 2>();
     const unsigned stage = stages + multiplied.stage * kStageBytes;
     if (group_taps & multiplied.taps & -multiplied.taps) {
-      start_product<T, false>(sums, stage + warp / 4 * kPanelBytes, stage + Groups * kPanelBytes);
+      wgmma_async<T, false>(sums, stage + warp / 4 * kPanelBytes, stage + Groups * kPanelBytes);
       copy_next();
-      await_products(sums);
+      wgmma_wait(sums);
     } else {
       copy_next();
     }
@@ -97,7 +96,7 @@ __global__ __launch_bounds__(Groups* kThreads,
     float biases[8] = {};
     for (int c = 0; c < 8 && p.bias; ++c) biases[c] = float(p.bias[min(first + c, p.columns - 1)]);
     for (int half = 0; half < 2; ++half) {
-      const int place = lane / 4 + 8 * half, row = from_lane(own_row, place);
+      const int place = lane / 4 + 8 * half, row = shuffle(own_row, place);
       float values[8];
       for (int c = 0; c < 8; ++c)
         values[c] =

@@ -13,12 +13,12 @@ void convolve(const Context& context, const Convolution<T>& p, Weights<T> weight
               int64_t busy_rows) {
   if constexpr (sizeof(T) < 8) {
     // Few deep rows would leave most of the GPU idle, and the rest waiting for each step's loads.
-    const int64_t tiles = ceil_div(busy_rows, kWarp) * ceil_div(p.columns, 32);
-    if (p.packs >= 16 && tiles <= 4 * multiprocessors(context))
+    const int64_t tiles = ceil_div(busy_rows, kWarpSize) * ceil_div(p.columns, 32);
+    if (p.packs >= 16 && tiles <= 4 * sm_count(context))
       return by_warps::run<4, true>(context, p, weights);
   }
   if constexpr (sizeof(T) == 2) {
-    if (p.packs > 4 && p.columns > 32 && p.taps <= by_warpgroups::kMostTaps &&
+    if (p.packs > 4 && p.columns > 32 && p.taps <= by_warpgroups::kMaxTaps &&
         warpgroup::are_available()) {
       return (p.columns > 64 ? by_warpgroups::run<128, T> : by_warpgroups::run<64, T>)(context, p,
                                                                                        weights);
@@ -100,7 +100,7 @@ CVOPS_KERNEL(sparse_conv, const Context& context, Arg<kFloat, 2> features, Arg<k
              OptionalArg<kIndex, 2> expected_indices, Arg<kSame, 2> output, bool is_mirrored,
              double busy_share) {
   if (output.numel() == 0) return;
-  const int packs = features.sizes[1] * size_of(features.dtype) / kWidestLoad;
+  const int packs = features.sizes[1] * size_of(features.dtype) / kMaxLoadBytes;
   with_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
     const Gathered in{features.data<uint4>(), table.data<int>(),
@@ -119,8 +119,8 @@ CVOPS_KERNEL(sparse_conv, const Context& context, Arg<kFloat, 2> features, Arg<k
     convolve<T>(context, p, {weight, is_mirrored}, output.sizes[0] * busy_share);
   });
   if (!indices) return;
-  const int64_t blocks = std::min<int64_t>(ceil_div(indices.numel(), 4 * kComparingThreads),
-                                           2 * multiprocessors(context));
+  const int64_t blocks =
+      std::min<int64_t>(ceil_div(indices.numel(), 4 * kComparingThreads), 2 * sm_count(context));
   launch(context, spoil_if_different, {blocks, kComparingThreads}, Indices(indices),
          Indices(expected_indices), indices.numel(), output.data<uint16_t>(), output.bytes() / 2);
 }

@@ -58,8 +58,8 @@ struct Weights {
 
   // Along the depth, with zeros beyond any side.
   __device__ __forceinline__ uint4 pack(int tap, int number, int column) const {
-    constexpr int kWidth = kWidestLoad / sizeof(T);
-    alignas(kWidestLoad) T own[kWidth];
+    constexpr int kWidth = kMaxLoadBytes / sizeof(T);
+    alignas(kMaxLoadBytes) T own[kWidth];
     for (int k = 0, input = number * kWidth; k < kWidth; ++k, ++input) {
       const bool exists = tap < taps && column < columns && input < depth;
       own[k] = exists ? at(tap, input, column) : T(0.f);
@@ -71,7 +71,7 @@ struct Weights {
 template <typename T, int Count>
 __device__ __forceinline__ void store_columns(T* row, int first, int columns,
                                               const Working<T> (&values)[Count]) {
-  constexpr int kWidth = Count * sizeof(T) < kWidestLoad ? Count : kWidestLoad / sizeof(T);
+  constexpr int kWidth = Count * sizeof(T) < kMaxLoadBytes ? Count : kMaxLoadBytes / sizeof(T);
   struct alignas(kWidth * sizeof(T)) Several {
     T of[kWidth];
   };

@@ -27,9 +27,9 @@ struct Lists {
   };
   __device__ Share share(int number, int pairs_a_step) const {
     int tap = 0;
-    for (int first = 0; first < taps; first += kWarp) {
-      const int own = first + lane_in_warp() + 1;
-      tap += __popc(lanes_where(own < taps && first_share(own) <= number));
+    for (int first = 0; first < taps; first += kWarpSize) {
+      const int own = first + lane_id() + 1;
+      tap += __popc(ballot(own < taps && first_share(own) <= number));
     }
     const int64_t own = number - first_share(tap), count = first_share(tap + 1) - first_share(tap);
     return {start_of(tap) + own * pairs_a_step, max(count, int64_t(1)) * pairs_a_step,
@@ -47,10 +47,10 @@ constexpr int kSegment = 256, kListers = 256;
 template <bool IsCounting>
 __global__ __launch_bounds__(kListers) void list_pairs(const int* table, int64_t rows,
                                                        unsigned sources, Lists lists) {
-  constexpr int kWarps = kListers / kWarp;
-  __shared__ int entries[kSegment][kWarp + 1];
-  const int warp = threadIdx.x / kWarp, lane = lane_in_warp(), first_tap = blockIdx.y * kWarp;
-  const int taps = min(lists.taps - first_tap, kWarp), first = blockIdx.x * kSegment;
+  constexpr int kWarps = kListers / kWarpSize;
+  __shared__ int entries[kSegment][kWarpSize + 1];
+  const int warp = threadIdx.x / kWarpSize, lane = lane_id(), first_tap = blockIdx.y * kWarpSize;
+  const int taps = min(lists.taps - first_tap, kWarpSize), first = blockIdx.x * kSegment;
   const int count = min(rows - first, int64_t(kSegment));
   table += int64_t(first) * lists.taps + first_tap + lane;
 #pragma unroll 16
@@ -59,10 +59,10 @@ __global__ __launch_bounds__(kListers) void list_pairs(const int* table, int64_t
   __syncthreads();
   for (int tap = warp; tap < taps; tap += kWarps) {
     int place = IsCounting ? 0 : lists.start_of(first_tap + tap, blockIdx.x);
-    for (int i = lane; i < kSegment; i += kWarp) {
-      const unsigned source = entries[i][tap], paired = lanes_where(source < sources);
+    for (int i = lane; i < kSegment; i += kWarpSize) {
+      const unsigned source = entries[i][tap], paired = ballot(source < sources);
       if (!IsCounting && source < sources)
-        lists.pairs[place + __popc(paired & earlier_lanes())] = {int(source), first + i};
+        lists.pairs[place + __popc(paired & lanemask_lt())] = {int(source), first + i};
       place += __popc(paired);
     }
     if (IsCounting && lane == 0)
@@ -79,11 +79,11 @@ inline Lists lists_of(const Context& context, const Tensor& table, int64_t sourc
   context.allocate({&pairs, &ends});
   const Lists lists{pairs.data<int2>(), ends.data<int>(), taps, segments, shares};
   const auto pass = [&](auto kernel) {
-    launch(context, kernel, {segments, kListers, 0, ceil_div(taps, kWarp)}, table.data<const int>(),
-           table.sizes[0], unsigned(sources), lists);
+    launch(context, kernel, {segments, kListers, 0, ceil_div(taps, kWarpSize)},
+           table.data<const int>(), table.sizes[0], unsigned(sources), lists);
   };
   pass(list_pairs<true>);
-  accumulate(context, lists.ends, ends.numel());
+  inclusive_scan(context, lists.ends, ends.numel());
   pass(list_pairs<false>);
   return lists;
 }

@@ -96,7 +96,7 @@ __global__ __launch_bounds__(kThreads) void add_and_finish(Sums<Sum> s, Finish f
 template <typename Finish>
 const int* add(const Context& context, const Tensor& rows, const Tensor& owners, void* room,
                Finish finish) {
-  const int64_t count = rows.sizes[0], blocks = multiprocessors(context);
+  const int64_t count = rows.sizes[0], blocks = sm_count(context);
   Tensor numbers = Tensor::dense(Dtype::int32, {count + 1 + blocks});
   context.allocate({&numbers});
   int *slots = numbers.data<int>(), *used = slots + count;

@@ -41,7 +41,7 @@ struct alignas(Width * sizeof(T) < 16 ? Width * sizeof(T) : 16) Channels {
 // One channel of a lane's four pairs.
 template <typename T, int Width>
 __device__ __forceinline__ void along_pairs(const Channels<T, Width> (&rows)[4], int c,
-                                            Factor<T> (&factors)[sizeof(T)]) {
+                                            MmaOperand<T> (&factors)[sizeof(T)]) {
   for (int i = 0; i < sizeof(T); ++i) {
     if constexpr (sizeof(T) == 4) {
       factors[i] = rows[i].words[c];
@@ -78,13 +78,13 @@ constexpr int kResidentBlocks = Width == 8                    ? 2
 // Lane 4 g + t has input channels Width g + i, and output channels Width (2 t + h) + j, in
 // sums[i / 2][j][2 (i % 2) + h].
 template <typename T, int Width>
-__global__ __launch_bounds__(kWarps* kWarp, kResidentBlocks<T, Width>) void by_warps(
+__global__ __launch_bounds__(kWarps* kWarpSize, kResidentBlocks<T, Width>) void by_warps(
     const __grid_constant__ Problem<T> p) {
   using C = Channels<T, Width>;
-  const int64_t task = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarp,
+  const int64_t task = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarpSize,
                 number = task / p.squares;
   if (number >= p.lists.shares) return;
-  const int square = task % p.squares, lane = lane_in_warp();
+  const int square = task % p.squares, lane = lane_id();
   const int input = (square / p.squares_across * 8 + lane / 4) * Width;
   const int corner = square % p.squares_across * 8 * Width, output = corner + lane % 4 * 2 * Width;
   const Lists::Share share = p.lists.share(number, kPairsAStep);
@@ -97,15 +97,15 @@ __global__ __launch_bounds__(kWarps* kWarp, kResidentBlocks<T, Width>) void by_w
     };
     const auto ask_for_rows = [&](int2 numbers) {
       for (int i = 0; i < 4; ++i) {
-        features[i] = C::read(p.features, from_lane(numbers.x, 4 * i + lane % 4), p.inputs, input);
-        grads[i] = C::read(p.grad, from_lane(numbers.y, 4 * i + lane % 4), p.outputs,
+        features[i] = C::read(p.features, shuffle(numbers.x, 4 * i + lane % 4), p.inputs, input);
+        grads[i] = C::read(p.grad, shuffle(numbers.y, 4 * i + lane % 4), p.outputs,
                            corner + lane / 4 * Width);
       }
     };
     ask_for_rows(numbers_at(share.first));
     int2 numbers = numbers_at(share.first + share.stride);
     CVOPS_ROLLED for (int64_t first = share.first; first < share.end; first += share.stride) {
-      Factor<T> left[Width][sizeof(T)], right[Width][sizeof(T)];
+      MmaOperand<T> left[Width][sizeof(T)], right[Width][sizeof(T)];
       for (int c = 0; c < Width; ++c)
         along_pairs(features, c, left[c]), along_pairs(grads, c, right[c]);
       ask_for_rows(numbers);
@@ -113,8 +113,7 @@ __global__ __launch_bounds__(kWarps* kWarp, kResidentBlocks<T, Width>) void by_w
       __syncwarp();  // or the compiler puts those loads after the products
 #pragma unroll
       for (int j = 0; j < Width; ++j) {
-        for (int i = 0; i < Width; i += 2)
-          add_product(sums[i / 2][j], left[i], left[i + 1], right[j]);
+        for (int i = 0; i < Width; i += 2) mma(sums[i / 2][j], left[i], left[i + 1], right[j]);
       }
     }
   } else {
@@ -147,7 +146,7 @@ __global__ __launch_bounds__(kWarps* kWarp, kResidentBlocks<T, Width>) void by_w
       for (const Working<T> value : row.of) total += value;
     }
   }
-  if constexpr (kSplitsOperands<T>) {
+  if constexpr (kUses3xTf32<T>) {
     CVOPS_ROLLED for (int i = 0; i < 2 * Width * Width && isnan(total); ++i)
         redo_nan(p, number, share, input + i % Width, output + i / Width);
   }
@@ -165,7 +164,7 @@ __global__ __launch_bounds__(Panels* warpgroup::kThreads) void by_warpgroups(
   extern __shared__ uint4 memory[];
   const unsigned stages = aligned_start(memory);
   const int64_t number = blockIdx.x / p.squares;
-  const int square = blockIdx.x % p.squares, lane = lane_in_warp(), warp = threadIdx.x / kWarp;
+  const int square = blockIdx.x % p.squares, lane = lane_id(), warp = threadIdx.x / kWarpSize;
   const int input = square / p.squares_across * Panels * kSide,
             output = square % p.squares_across * Panels * kSide;
   const Lists::Share share = p.lists.share(number, kSide);
@@ -177,32 +176,32 @@ __global__ __launch_bounds__(Panels* warpgroup::kThreads) void by_warpgroups(
     const int channel = warp / 4 * kSide + lane % kPacks * 8;
     const auto copy = [&](unsigned target, const T* rows, int row, int length, int first) {
       const bool exists = row >= 0 && first + channel < length;
-      start_copy(target,
-                 reinterpret_cast<const uint4*>(
-                     rows + (exists ? int64_t(row) * length + first + channel : 0)),
-                 exists);
+      cp_async(target,
+               reinterpret_cast<const uint4*>(
+                   rows + (exists ? int64_t(row) * length + first + channel : 0)),
+               exists);
     };
     for (int i = lane / kPacks; i < 16; i += 4) {
       const unsigned target =
           stages + stage * kStageBytes + place_of(warp * 16 + i, lane % kPacks) * 16;
-      copy(target, p.features, from_lane(numbers.x, i), p.inputs, input);
-      copy(target + Panels * kPanelBytes, p.grad, from_lane(numbers.y, i), p.outputs, output);
+      copy(target, p.features, shuffle(numbers.x, i), p.inputs, input);
+      copy(target + Panels * kPanelBytes, p.grad, shuffle(numbers.y, i), p.outputs, output);
     }
-    end_batch_of_copies();
+    cp_async_commit();
     numbers = p.lists.at(next += share.stride, share);
   };
   float sums[Panels * kSide / 2] = {};
   CVOPS_ROLLED for (int stage = 0; stage < kStages - 1; ++stage) copy_next(stage);
   int stage = 0, spare = kStages - 1;
   CVOPS_ROLLED for (int64_t first = share.first; first < share.end; first += share.stride) {
-    await_copies<kStages - 2>();
+    cp_async_wait<kStages - 2>();
     const unsigned start = stages + stage * kStageBytes;
-    start_product<T, true>(sums, start + warp / 4 * kPanelBytes, start + Panels * kPanelBytes);
+    wgmma_async<T, true>(sums, start + warp / 4 * kPanelBytes, start + Panels * kPanelBytes);
     copy_next(spare);
-    await_products(sums);
+    wgmma_wait(sums);
     spare = stage, stage = stage + 1 == kStages ? 0 : stage + 1;
   }
-  await_copies<0>();
+  cp_async_wait<0>();
 #pragma unroll
   for (int i = 0; i < Panels * kSide / 2; i += 2) {
     const int row = input + warp * 16 + lane / 4 + i % 4 * 4,
@@ -219,21 +218,20 @@ template <typename T>
 void add_shares(const Context& context, Problem<T> p, const Tensor& result) {
   const int64_t outputs = result.sizes[2], count = result.sizes[1] * outputs;
   const int64_t share_stride = int64_t(p.inputs) * p.outputs;
-  const int lanes = p.lists.shares > 32 * p.lists.taps ? 8 : 1, weights_a_warp = kWarp / lanes;
-  for_each(context, p.lists.taps, ceil_div(count, weights_a_warp) * kWarp,
+  const int lanes = p.lists.shares > 32 * p.lists.taps ? 8 : 1, weights_a_warp = kWarpSize / lanes;
+  for_each(context, p.lists.taps, ceil_div(count, weights_a_warp) * kWarpSize,
            [=, target = result.data<T>()] __device__(int tap, int64_t thread) {
     const int64_t i =
-        min(thread / kWarp * weights_a_warp + (lane_in_warp() & (weights_a_warp - 1)), count - 1);
+        min(thread / kWarpSize * weights_a_warp + (lane_id() & (weights_a_warp - 1)), count - 1);
     const Working<T>* own =
         p.sums + (outputs == p.outputs ? i : i / outputs * p.outputs + i % outputs);
-    const int bound = p.lists.first_share(tap + lane_in_warp() % 2), end = from_lane(bound, 1);
+    const int bound = p.lists.first_share(tap + lane_id() % 2), end = shuffle(bound, 1);
     Working<T> sum = 0;
 #pragma unroll 8
-    for (int share = from_lane(bound, 0) + lane_in_warp() / weights_a_warp; share < end;
-         share += lanes)
+    for (int share = shuffle(bound, 0) + lane_id() / weights_a_warp; share < end; share += lanes)
       sum += __ldg(own + share * share_stride);
-    for (int step = weights_a_warp; step < kWarp; step *= 2)
-      sum += __shfl_xor_sync(kWholeWarp, sum, step);
+    for (int step = weights_a_warp; step < kWarpSize; step *= 2)
+      sum += __shfl_xor_sync(kFullMask, sum, step);
     target[tap * count + i] = T(sum);
   });
 }
@@ -247,7 +245,7 @@ struct Variant {
 
 template <typename T, int Width>
 Variant<T> of_warps() {
-  return {by_warps<T, Width>, 8 * Width, kWarps, kResidentBlocks<T, Width>, kWarps * kWarp};
+  return {by_warps<T, Width>, 8 * Width, kWarps, kResidentBlocks<T, Width>, kWarps * kWarpSize};
 }
 
 template <typename T, int Panels>
@@ -287,7 +285,7 @@ CVOPS_KERNEL(sparse_weight_gradient, const Context& context, Arg<kFloat, 2> feat
     const int across = ceil_div(outputs, v.side), squares = ceil_div(inputs, v.side) * across;
     // Whole waves of tasks, with enough shares a tap to be fair, and enough pairs a share.
     constexpr int kFairShares = 5;
-    const int64_t wave = multiprocessors(context) * v.resident_blocks * v.tasks_a_block;
+    const int64_t wave = sm_count(context) * v.resident_blocks * v.tasks_a_block;
     const int64_t fair = ceil_div(kFairShares * int64_t(taps) * squares, wave) * wave / squares;
     const int shares = std::min(fair, taps + table.numel() / 512);
     Tensor sums = Tensor::dense(working_dtype(grad.dtype), {shares, inputs, outputs});

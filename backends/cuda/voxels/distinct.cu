@@ -8,21 +8,21 @@ namespace {
 
 // Each includes 0.
 std::vector<Span> spans_of(const Context& context, Rows rows) {
-  constexpr int kRowsAWarp = 8 * kWarp;
+  constexpr int kRowsAWarp = 8 * kWarpSize;
   Tensor scratch = Tensor::dense(Dtype::int64, {rows.columns, 2});
   context.allocate({&scratch});
   fill_with_zeros(context, scratch);
   auto* limits = scratch.data<long long>();
-  for_each(context, rows.columns, ceil_div(rows.count, kRowsAWarp) * kWarp,
+  for_each(context, rows.columns, ceil_div(rows.count, kRowsAWarp) * kWarpSize,
            [=] __device__(int64_t column, int64_t thread) {
-    const int64_t first = thread / kWarp * kRowsAWarp + thread % kWarp;
+    const int64_t first = thread / kWarpSize * kRowsAWarp + thread % kWarpSize;
     int64_t least = 0, greatest = 0;
-    for (int i = 0; i < kRowsAWarp; i += kWarp) {
+    for (int i = 0; i < kRowsAWarp; i += kWarpSize) {
       const int64_t value = rows.at(min(first + i, rows.count - 1), column);
       least = min(least, value), greatest = max(greatest, value);
     }
-    greatest = greatest_in_warp(greatest);
-    if (lane_in_warp() == 0) atomicMax(limits + 2 * column + 1, greatest);
+    greatest = warp_reduce_max(greatest);
+    if (lane_id() == 0) atomicMax(limits + 2 * column + 1, greatest);
     if (least < -1) atomicMin(limits + 2 * column, least);
   });
   std::vector<Span> spans(rows.columns);
@@ -47,7 +47,7 @@ CVOPS_KERNEL(distinct_rows, const Context& context, Arg<kIndex, 2> coors,
     const int row = order[place];
     runs[place] = !rows.is_dropped(row) && (place == 0 || !rows.are_equal(row, order[place - 1]));
   });
-  accumulate(context, runs, rows.count);
+  inclusive_scan(context, runs, rows.count);
   for_each(context, rows.count,
            [=, groups = group_of_row.data<int>(),
             firsts = first_rows.data<int>()] __device__(int64_t place) {

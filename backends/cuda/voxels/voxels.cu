@@ -46,7 +46,7 @@ CVOPS_KERNEL(sort_by_cell, const Context& context, Arg<kInt32, 2> cells, Arg<kIn
         rows.at(point, 0) >= 0 && (place == 0 || !rows.are_equal(point, sorted[place - 1]));
     opened[point] = opens, places[point] = opens ? place : -1;
   });
-  accumulate(context, opened, rows.count);
+  inclusive_scan(context, opened, rows.count);
   int count;
   copy_to_host(context, &count, opened + rows.count - 1, sizeof(count));
   voxels = count;

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cvops.backends.python import backend
 from cvops.backends.python.boxes import _boxes
-from cvops.registry.tensors import falling_order
+from cvops.registry.tensors import descending_argsort
 
 # Candidates settled at once.
 _CHUNK = math.isqrt(_boxes.PAIRS)
@@ -18,7 +18,7 @@ Removes = Callable[[Tensor, Tensor], Tensor]
 
 
 def visiting_order(scores: Tensor, score_threshold: float = 0) -> Tensor:
-    order = falling_order(scores)
+    order = descending_argsort(scores)
     if score_threshold <= 0:
         return order
     passes = scores.to(torch.promote_types(scores.dtype, torch.float32)) > score_threshold

@@ -6,9 +6,9 @@
 
 #include "cuda/core/warp.cuh"
 
-namespace cvops::cuda::resident_sort {
+namespace cvops::cuda::cooperative_sort {
 
-constexpr int kThreads = 1024, kWarps = kThreads / kWarp, kMostItems = 2;
+constexpr int kThreads = 1024, kWarps = kThreads / kWarpSize, kMaxItems = 2;
 constexpr int kWidestDigit = 9, kBins = 1 << kWidestDigit;
 
 struct Problem {
@@ -19,10 +19,10 @@ struct Problem {
   const int* is_needed = nullptr;  // if it is given and 0, nothing is sorted
 };
 
-__device__ __forceinline__ int sum_through_lane(int value) {
-  for (int step = 1; step < kWarp; step *= 2) {
-    const int earlier = __shfl_up_sync(kWholeWarp, value, step);
-    if (lane_in_warp() >= step) value += earlier;
+__device__ __forceinline__ int warp_inclusive_scan(int value) {
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    const int earlier = __shfl_up_sync(kFullMask, value, step);
+    if (lane_id() >= step) value += earlier;
   }
   return value;
 }
@@ -35,30 +35,31 @@ __global__ __launch_bounds__(kThreads) void sort(const __grid_constant__ Problem
   __shared__ int totals[kBins], starts[kBins], of_warps[kWarps];
   if (p.is_needed && !*p.is_needed) return;
   const auto grid = cooperative_groups::this_grid();
-  const int warp = threadIdx.x / kWarp, lane = lane_in_warp(), bin = threadIdx.x;
-  const int first = (blockIdx.x * kWarps + warp) * p.items * kWarp + lane;
+  const int warp = threadIdx.x / kWarpSize, lane = lane_id(), bin = threadIdx.x;
+  const int first = (blockIdx.x * kWarps + warp) * p.items * kWarpSize + lane;
   for (int pass = 0; pass < p.passes; ++pass) {
     const int shift = pass * p.digit_bits, width = min(p.digit_bits, p.bits - shift);
     const auto digit_of = [&](unsigned key) { return key >> shift & ((1 << width) - 1); };
-    const auto exists = [&](int i) { return i < p.items && first + i * kWarp < p.count; };
+    const auto exists = [&](int i) { return i < p.items && first + i * kWarpSize < p.count; };
     if (pass) grid.sync();
-    unsigned keys[kMostItems];
-    int values[kMostItems], ranks[kMostItems];
-    for (int i = 0; i < kMostItems; ++i) {
-      keys[i] = exists(i) ? __ldcg(p.keys[pass % 2] + first + i * kWarp) : 0;
-      values[i] = exists(i) ? __ldcg(p.values[pass % 2] + first + i * kWarp) : 0;
+    unsigned keys[kMaxItems];
+    int values[kMaxItems], ranks[kMaxItems];
+    for (int i = 0; i < kMaxItems; ++i) {
+      keys[i] = exists(i) ? __ldcg(p.keys[pass % 2] + first + i * kWarpSize) : 0;
+      values[i] = exists(i) ? __ldcg(p.values[pass % 2] + first + i * kWarpSize) : 0;
     }
-    for (int i = lane; i < kBins / 2; i += kWarp) reinterpret_cast<unsigned*>(in_warp[warp])[i] = 0;
+    for (int i = lane; i < kBins / 2; i += kWarpSize)
+      reinterpret_cast<unsigned*>(in_warp[warp])[i] = 0;
     if (bin < kBins) totals[bin] = starts[bin] = 0;
 #pragma unroll
-    for (int i = 0; i < kMostItems; ++i) {
+    for (int i = 0; i < kMaxItems; ++i) {
       if (i >= p.items) break;
       const unsigned digit = digit_of(keys[i]);
-      unsigned peers = lanes_where(exists(i));
+      unsigned peers = ballot(exists(i));
       for (int bit = 0; bit < kWidestDigit; ++bit)
-        peers &= lanes_where(digit >> bit & 1) ^ ((digit >> bit & 1) - 1);
+        peers &= ballot(digit >> bit & 1) ^ ((digit >> bit & 1) - 1);
       __syncwarp();
-      ranks[i] = in_warp[warp][digit] + __popc(peers & earlier_lanes());
+      ranks[i] = in_warp[warp][digit] + __popc(peers & lanemask_lt());
       __syncwarp();
       if (peers >> lane == 1) in_warp[warp][digit] = ranks[i] + 1;
     }
@@ -90,13 +91,13 @@ __global__ __launch_bounds__(kThreads) void sort(const __grid_constant__ Problem
     }
     __syncthreads();
     const auto held_at = [](int bin) { return bin % kBinsALoad * kLoadsARow + bin / kBinsALoad; };
-    const int total = bin < kBins ? totals[held_at(bin)] : 0, through = sum_through_lane(total);
-    if (lane == kWarp - 1) of_warps[warp] = through;
+    const int total = bin < kBins ? totals[held_at(bin)] : 0, through = warp_inclusive_scan(total);
+    if (lane == kWarpSize - 1) of_warps[warp] = through;
     __syncthreads();
-    const int lower = sum_in_warp(lane < warp ? of_warps[lane] : 0) + through - total;
+    const int lower = warp_reduce_sum(lane < warp ? of_warps[lane] : 0) + through - total;
     if (bin < kBins) starts[held_at(bin)] += lower;
     __syncthreads();
-    for (int i = 0; i < kMostItems; ++i) {
+    for (int i = 0; i < kMaxItems; ++i) {
       if (!exists(i)) continue;
       const unsigned digit = digit_of(keys[i]);
       const int place = starts[held_at(digit)] + in_warp[warp][digit] + ranks[i];
@@ -105,4 +106,4 @@ __global__ __launch_bounds__(kThreads) void sort(const __grid_constant__ Problem
   }
 }
 
-}  // namespace cvops::cuda::resident_sort
+}  // namespace cvops::cuda::cooperative_sort

@@ -8,9 +8,9 @@ namespace cvops::cuda {
 // Floats that are stored as the features are, in T, or in their working type. For those that are
 // read seldom, a branch costs less than twice the kernels.
 template <typename T>
-class EitherWidth {
+class MixedPrecisionView {
  public:
-  explicit EitherWidth(const Tensor& tensor)
+  explicit MixedPrecisionView(const Tensor& tensor)
       : address_(tensor.address),
         narrow_(tensor.dtype == Dtype::float16 || tensor.dtype == Dtype::bfloat16) {}
 
@@ -50,8 +50,8 @@ class EitherWidth {
     return value(pair.second);
   }
 
-  __device__ EitherWidth from(int64_t first) const {
-    EitherWidth rest = *this;
+  __device__ MixedPrecisionView from(int64_t first) const {
+    MixedPrecisionView rest = *this;
     const int size = sizeof(T) == 2 && narrow_ ? 2 : sizeof(Working<T>);
     rest.address_ = static_cast<char*>(address_) + first * size;
     return rest;
