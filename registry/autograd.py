@@ -48,7 +48,7 @@ class Derivatives:
         self.op, self.opaque = op, opaque
 
         def named(node: type) -> Any:
-            """torch appends "Backward", and shows that as a result's `grad_fn`."""
+            """Names the node after the op. torch appends "Backward" to show it as a `grad_fn`."""
             return type(f"cvops_{op.name}_", (node,), {})
 
         self._record = apply_plainly(named(_Forward))
@@ -86,7 +86,7 @@ class Derivatives:
         return self._record(self, backend, *args) if records else self.opaque.forward(args, backend)
 
     def backward(self, call: BackwardCall) -> Tensors:
-        """What the backward operator returns, differentiably."""
+        """Runs the backward pass so that it can itself be differentiated."""
         if inline_only_feature():
             with autocast_off():
                 return filled(python_gradients(self.op, call), call)
@@ -106,11 +106,15 @@ class Derivatives:
         return as_gradients(op, kernel.backward(*grads, *values, needs), values, needs)
 
     def double_backward(self, call: BackwardCall, cotangents: Tensors, wanted: list[int]) -> Any:
-        """By position in the flat call. Saved results follow the arguments: they are no inputs."""
+        """Differentiates the backward pass. Returns gradients by their position in `call.flat()`.
+
+        A saved result gets none, since it is a function of the arguments and not an input.
+        """
         op, flat, count = self.op, call.flat(), len(call.grads)
         places = [*range(count), *(count + i for i in op.differentiable)]
         wanted = [i for i in wanted if i in places]
-        # The kernel is no operator, so nothing may trace or differentiate it.
+        # The double-backward kernel is a plain function, so it can run only if nothing will trace
+        # or differentiate it.
         tensors = [x for x in (*cotangents, *flat) if isinstance(x, Tensor)]
         is_last = not (is_recorded(tensors) or inline_only_feature() or call.backend == AUTO)
         kernel = is_last and backend_named(call.backend).kernels[op.name].double_backward
@@ -152,7 +156,7 @@ def _restore(ctx: Any, tensors: Tensors) -> list[Any]:
 
 
 class _Forward(torch.autograd.Function):
-    """Takes a `Derivatives`, the backend's name and the op's arguments."""
+    """The op's autograd node. Its inputs are a `Derivatives`, a backend's name and the op's own."""
 
     @staticmethod
     def forward(ctx: Any, derivatives: Derivatives, backend: str, *args: Any) -> Any:
@@ -173,7 +177,8 @@ class _Forward(torch.autograd.Function):
         for i in op.tensors:
             if type(values[i]) is Outline:
                 values[i] = values[i].unset() if reaches_kernel else values[i].zeros()
-        # As in the forward pass, the kernel is called directly unless somebody is watching.
+        # As in the forward pass, the kernel is called directly unless a mode, tracer or profiler
+        # must see the operator.
         if reaches_kernel and not is_observed() and _forms(given) == ctx.forms:
             gradients: Gradients = derivatives.run_backward_kernel(backend, grads, values, needs)
         else:
@@ -203,12 +208,16 @@ def _remember(
 
 
 def _forms(tensors: Tensors) -> list[tuple[object, ...]]:
-    """All that an op's checks look at. A hook or an assignment to `data` can change it unseen."""
+    """Returns all that an op's checks look at.
+
+    A saved-tensor hook or an assignment to `data` can change these between the passes. The backward
+    pass then checks its arguments again.
+    """
     return [(x.shape, x.dtype, x.device) for x in tensors]
 
 
 class _TransformedForward(_Forward):
-    """The form that torch.func needs, in which torch inspects a signature on each call."""
+    """`_Forward` in the form that torch.func needs. It is slower, so only transforms use it."""
 
     @staticmethod
     def forward(derivatives: Derivatives, backend: str, *args: Any) -> Any:  # type: ignore[override]
@@ -228,7 +237,7 @@ class _TransformedForward(_Forward):
 
 
 class _Backward(torch.autograd.Function):
-    """Takes a `Derivatives` and a flat `BackwardCall`."""
+    """The autograd node of a backward pass. It takes a `Derivatives` and a flat `BackwardCall`."""
 
     @staticmethod
     def forward(derivatives: Derivatives, *flat: Any) -> Tensors:
@@ -271,7 +280,7 @@ def _map_over(
     def item(arg: Any, dim: Any, index: int) -> Any:
         if not isinstance(dim, int):
             return arg
-        # With no items, a made-up one of zeros gives the results' shapes.
+        # An empty batch has no item to select, so an item of zeros gives the results' shapes.
         return arg.select(dim, index) if info.batch_size else arg.sum(dim, dtype=arg.dtype)
 
     results = [

@@ -19,11 +19,33 @@ ENTRY_POINT_GROUP = "cvops.backends"
 
 
 class BackendError(RuntimeError):
-    """The backend that was asked for does not exist or cannot run the call."""
+    """Raised if the backend that was asked for does not exist, or cannot run the call.
+
+    Example:
+        >>> import cvops
+        >>> try:
+        ...     with cvops.use_backend("cuda"):
+        ...         cvops.bias_act(torch.ones(3))
+        ... except cvops.BackendError as error:
+        ...     print(error)
+        bias_act: the cuda backend was asked for, but it serves cuda tensors, not cpu
+    """
 
 
 class BackendWarning(RuntimeWarning):
-    """A backend that should serve a device is missing, so a slower one runs."""
+    """Given once if a backend that should serve a device cannot load, so that a slower one runs.
+
+    The message has the cause and the cure.
+
+    Example:
+        A program that must not run slowly can make the warning an error:
+
+        >>> import cvops
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", cvops.BackendWarning)
+        ...     cvops.bias_act(torch.ones(2))
+        tensor([1., 1.])
+    """
 
 
 @dataclass(frozen=True)
@@ -102,7 +124,7 @@ class Backend:
         return self.device_types is None or device_type in self.device_types
 
     def serves_device(self, device: torch.device) -> bool:
-        """Remembered, because a device takes long to name its type."""
+        """Like `serves`, but cached, because reading `device.type` is slow."""
         if (served := self._served.get(device)) is None:
             served = self._served[device] = self.serves(device.type)
         return served
@@ -122,7 +144,7 @@ class Backend:
 _backends: dict[str, Backend] = {}
 _plugin_lock = threading.RLock()
 _plugins_started = _plugins_finished = False
-# Each registers kernels. They run on first use, which keeps `import cvops` quick.
+# These functions register kernels. They run on first use, which keeps `import cvops` quick.
 kernel_loaders: list[Callable[[], object]] = []
 plugin_errors: dict[str, str] = {}
 
@@ -134,7 +156,7 @@ def add_backend(backend: Backend) -> None:
         raise TypeError(f"expected a cvops.registry.Backend, got {backend!r}")
     if _backends.get(backend.name, backend) is not backend:
         raise ValueError(f"another backend is already named {backend.name!r}")
-    # A new dictionary, because other threads may be walking the old one.
+    # The dictionary is replaced, because other threads may be iterating over the old one.
     ranked = sorted([*_backends.values(), backend], key=lambda each: -each.priority)
     _backends = {each.name: each for each in ranked}
 
@@ -161,14 +183,14 @@ def _load_plugins() -> None:
 
     global _plugins_started, _plugins_finished
     with _plugin_lock:
-        if _plugins_started:  # by another thread, or by this one and a plug-in has called back
+        if _plugins_started:  # Another thread has loaded them, or a plug-in has called back.
             return
         _plugins_started = True
         try:
             for load in kernel_loaders:
                 load()
         except BaseException:
-            _plugins_started = False  # or an interrupted import would leave ops without kernels
+            _plugins_started = False  # Otherwise an interrupt would leave ops without kernels.
             raise
         for entry in entry_points(group=ENTRY_POINT_GROUP):
             try:

@@ -14,7 +14,7 @@ INTEGER_DTYPES = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8
 
 
 class AssertedValueError(ValueError, AssertionError):
-    """For mistakes that mmcv catches with an `assert`, so that either `except` clause works."""
+    """Raised where mmcv has an `assert`, so that a program may catch either kind of error."""
 
 
 def asserted(check: Callable[..., object]) -> Callable[..., None]:
@@ -30,7 +30,7 @@ def asserted(check: Callable[..., object]) -> Callable[..., None]:
 
 
 def check_axes(name: str, values: Sequence[int], count: int, lowest: int, highest: int) -> None:
-    # Not by min and max, which would tie a compiled graph to the order of the values.
+    # Python's min and max would tie a compiled graph to the order of the values.
     for value in values:
         if not lowest <= value <= highest:
             break

@@ -135,7 +135,7 @@ class Declaration:
         if types not in self._exact_signatures:
             if len(types) != len(self._kinds) or not all(map(_is_exact, types, self._kinds)):
                 return False
-            self._exact_signatures.add(types)  # of which the schema allows only so many
+            self._exact_signatures.add(types)  # The schema bounds the size of this set.
         for i, item_types in self._lists:
             for item in args[i] or ():
                 if type(item) not in item_types:
@@ -143,7 +143,10 @@ class Declaration:
         return True
 
     def for_backward(self, needs: list[bool], result: Any, args: tuple[Any, ...]) -> list[Any]:
-        """The arguments, with an `Outline` for each whose values are not needed; saved results."""
+        """Returns what the backward pass needs: the arguments, and then the saved results.
+
+        A tensor whose values are not read is replaced by its `Outline`.
+        """
         if callable(self.saves):
             return list(self.saves(needs, result, *args))
         kept = list(args)
@@ -194,9 +197,10 @@ class Declaration:
     def validate_backward(
         self, grads: Sequence[Any], args: Sequence[Any], saved: Sequence[Tensor], needs: list[bool]
     ) -> None:
-        """Of arguments that have passed `validate`."""
+        """Checks the rest of a backward call, whose `args` have already passed `validate`."""
         first = args[0]
-        # A meta tensor takes longer to make, but no memory, and deterministic mode fills none.
+        # The shape rule allocates its results. On the meta device that is slower, but takes no
+        # memory, and deterministic mode has nothing to fill.
         is_large = any(x is not None and x.is_cuda and _is_large(x) for x in grads)
         if is_large or torch.are_deterministic_algorithms_enabled():
             first = first.new_empty(first.shape, device="meta")

@@ -16,7 +16,7 @@ from cvops.registry.torch_internals import is_transforming
 
 
 class BackwardCall(NamedTuple):
-    grads: Sequence[Any]  # one for each result; None for one that is not of floats
+    grads: Sequence[Any]  # one for each result, which is None for a result of integers
     args: Sequence[Any]
     saved_results: Sequence[Tensor]
     needs: list[bool]
@@ -29,14 +29,14 @@ class BackwardCall(NamedTuple):
         return cls(flat[:start], flat[start:end], flat[end:-2], flat[-2], flat[-1])
 
     def flat(self) -> tuple[Any, ...]:
-        """As the backward operator takes it. A kernel takes all but the last."""
+        """Returns the backward operator's arguments. A backward kernel takes all but the last."""
         return *self.grads, *self.args, *self.saved_results, self.needs, self.backend
 
 
 def as_gradients(
     op: Declaration, gradients: Sequence[Any], args: Sequence[Any], needs: Sequence[bool]
 ) -> list[Tensor | None]:
-    """What a kernel returned, dense and in the inputs' dtypes."""
+    """Converts what a backward kernel returned to each input's dtype and dense layout."""
     results: list[Tensor | None] = [None] * len(needs)
     for place, i in enumerate(op.differentiable):
         if needs[place]:
@@ -62,12 +62,12 @@ def with_native_layouts(op: Declaration, args: Sequence[Any]) -> list[Any]:
 def _laid_out(layout: torch.memory_format, gradient: Tensor | None) -> Tensor | None:
     if gradient is None or layout is torch.contiguous_format:
         return gradient if gradient is None else gradient.contiguous()
-    # Batched gradients cannot be made channels-last by name.
+    # Under vmap, `contiguous` refuses the channels-last memory format.
     return gradient.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def filled(gradients: Sequence[Tensor | None], call: BackwardCall) -> tuple[Tensor, ...]:
-    """An operator cannot return None, so it returns an empty tensor."""
+    """Replaces each None by an empty tensor, since an operator cannot return None."""
     like = next(each for each in call.grads if each is not None)
     return tuple(like.new_empty(0) if each is None else each for each in gradients)
 
@@ -108,7 +108,8 @@ def pull_back(
         return dict(zip(wanted, torch.func.vjp(of_wanted, *views)[1](given)))
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
-        # A view each, so that the derivative is partial even if one input was made from another.
+        # Each input gets a view of its own, so that the derivative is a partial one even if one
+        # input was computed from another.
         inputs = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
         live = [(y, g) for y, g in zip(of_wanted(*inputs), given) if y.requires_grad]
     if not live:

@@ -30,7 +30,10 @@ def is_exporting() -> bool:
 
 
 def export(op: str, is_traceable: bool, args: Sequence[Any], result: Any) -> Any:
-    """TorchScript's tracer runs the rest of the model on real values, and so needs `result`."""
+    """Traces the op's ONNX form.
+
+    TorchScript's tracer runs the rest of the model on real values, which `result` supplies.
+    """
     python = backend_named(PYTHON)  # which also loads the lowerings
     # The dynamo exporter cannot promote a CUDA leaf that has a gradient.
     prepare = _on_the_cpu if is_jit_tracing() else Tensor.detach
@@ -45,7 +48,7 @@ def export(op: str, is_traceable: bool, args: Sequence[Any], result: Any) -> Any
 
 
 def _on_the_cpu(tensor: Tensor) -> Tensor:
-    """TorchScript's exporter folds constants, and fails where a GPU's meet its own on the CPU."""
+    """TorchScript's exporter fails when it folds a GPU's constants with its own on the CPU."""
     return tensor if tensor.is_cpu else _UnfoldedCopy.apply(tensor)
 
 
@@ -94,7 +97,7 @@ class _Node(torch.autograd.Function):
 
 
 class _UnfoldedCopy(torch.autograd.Function):
-    """A plain copy would be folded back into the tensor on the GPU. Identity never is."""
+    """A copy to the CPU, exported as Identity so that constant folding cannot undo it."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:

@@ -82,7 +82,7 @@ class Opaque:
     # ---- Calling them
 
     def forward(self, args: Sequence[Any], backend: str) -> Any:
-        """Of arguments that passed the checks. Plain tensors go straight to the kernel."""
+        """Runs a call that has passed the checks. Plain tensors go straight to the kernel."""
         op = self._op
         if are_plain(args, op.tensors):
             op.validate_values(args)

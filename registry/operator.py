@@ -155,14 +155,15 @@ class Operator:
 
     @hidden_from_compiler
     def _can_skip_dispatcher(self, args: tuple[Any, ...]) -> bool:
-        """Whether it would have nothing to convert, and nobody to tell."""
+        """True if the dispatcher has no argument to convert, and no mode or tracer to tell."""
         if is_observed():
             self._opaque.flop_formulas.offer()
             # The public route has no kernel ahead of torch.func, so it goes around the dispatcher.
             return ON_PUBLIC_ROUTE and is_transforming() and self._op.has_exact_types(args)
         if not self._op.has_exact_types(args):
             return False
-        return args[0].is_cpu or args[0].is_cuda  # autocast on some others goes unreported
+        # On some other devices, only the dispatcher knows that autocast is on.
+        return args[0].is_cpu or args[0].is_cuda
 
     @hidden_from_compiler
     def _run(self, wanted: str, args: tuple[Any, ...]) -> Any:
@@ -228,7 +229,7 @@ class Operator:
 
     @hidden_from_compiler
     def _from_dispatcher(self, *args: Any) -> Any:
-        # It leaves out a last argument that has its default.
+        # The dispatcher leaves out the last argument, `backend`, if it has its default.
         count = len(self.argument_names)
         args, wanted = args[:count], args[count] if len(args) > count else state.backend
         return self._export(args) if onnx.is_exporting() else self._run(wanted, args)

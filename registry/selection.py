@@ -29,9 +29,9 @@ _DEFAULT = os.environ.get("CVOPS_BACKEND") or AUTO
 
 
 class _ThreadState(threading.local):
-    """Not a ContextVar, which torch.compile can neither set nor guard on."""
+    """The thread's choice of backend. torch.compile could neither set nor guard on a ContextVar."""
 
-    __slots__ = ()  # or torch 2.4's compiler misses the thread's own attributes
+    __slots__ = ()  # Without this, torch 2.4's compiler misses the thread's own attributes.
 
     def __init__(self) -> None:
         self.backend = _DEFAULT
@@ -49,7 +49,20 @@ Call = tuple[str, Sequence[Any], torch.device, bool, str | None]
 
 @dataclass(frozen=True)
 class Explanation:
-    """Which backend would run a call (None if it would raise), and why each other would not."""
+    """What `explain` returns. Printing it gives a line for each backend.
+
+    Attributes:
+        op: the op's name.
+        device: the device of the call's tensors.
+        backend: the name of the backend that would run the call, or None if the call would raise.
+        reasons: for each other backend, why it would not run the call.
+
+    Example:
+        >>> import cvops
+        >>> explanation = cvops.explain(cvops.bias_act, torch.ones(3))
+        >>> explanation.op, explanation.reasons["cuda"]
+        ('bias_act', 'it serves cuda tensors, not cpu')
+    """
 
     op: str
     device: torch.device
@@ -132,7 +145,10 @@ def choose(call: Call, wanted: str) -> Backend:
 
 
 def _objection(backend: Backend, call: Call) -> str | None:
-    """The one statement of what a backend cannot do: it filters, refuses and explains."""
+    """Returns why the backend cannot run the call, or None.
+
+    The automatic choice, a forced backend's error and `explain` all use this, so they agree.
+    """
     op, args, device, records_gradient, inline_only_feature = call
     kernel = backend.kernels.get(op)
     if kernel is None or device not in backend.working_on:

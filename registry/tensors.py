@@ -24,12 +24,12 @@ __all__ = [
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """In the dtype of coordinates and sums: at least float32."""
+    """Converts to the dtype of coordinates and sums, which is at least float32."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def common_dtype(first: Tensor, second: Tensor) -> torch.dtype:
-    """That in which two sets of coordinates meet, so that neither is rounded."""
+    """Returns the dtype that holds two sets of coordinates without rounding either."""
     return torch.float64 if torch.float64 in (first.dtype, second.dtype) else torch.float32
 
 
@@ -60,13 +60,13 @@ def in_nearest_format(tensor: Tensor) -> Tensor:
 
 
 def descending_argsort(scores: Tensor) -> Tensor:
-    """Indices by falling score. Of equals the lower comes first; NaN counts as minus infinity."""
+    """A stable sort, so ties keep their order. NaN counts as minus infinity."""
     keys = scores.detach().nan_to_num(-math.inf, math.inf, -math.inf)
     return keys.sort(stable=True, dim=0, descending=True)[1]
 
 
 def unknown_size() -> torch.SymInt:
-    """For the `output` of an op that is `sized_by_values`."""
+    """Returns a size that depends on the data, for the `output` of a `sized_by_values` op."""
     return torch.library.get_ctx().new_dynamic_size()
 
 
@@ -80,7 +80,7 @@ class Outline:
         self.channels_last = memory_format_of(tensor) is not torch.contiguous_format
 
     def unset(self) -> Tensor:
-        """A tensor like that one, in which one uninitialised pixel stands for all."""
+        """Returns a tensor of this outline. It takes the memory of one uninitialised pixel."""
         strides = [0] * len(self.shape)
         if self.channels_last:
             strides[1] = 1

@@ -10,10 +10,10 @@ _noted: set[tuple[str, str]] = set()
 
 
 def note(op: str, backend: str) -> None:
-    """At the first use, since a worker may be killed, or end without running its exit handlers."""
+    """Logs an op's first use at once, since a worker may end without running its exit handlers."""
     if (op, backend) in _noted:
         return
     _noted.add((op, backend))
-    # The log is gone once the command has ended, and was never on another machine.
+    # The log no longer exists once `cvops run` has ended, and never did on another machine.
     with suppress(OSError), open(os.open(LOG, os.O_WRONLY | os.O_APPEND), "w") as log:
         log.write(f"{backend} {op}\n")

@@ -12,8 +12,8 @@ from cvops.registry import operators, use_backend
 from cvops.testing.record import OpRecord
 from cvops.testing.spy import KernelCall, record_kernels
 
-# Sums in another order differ by some ulps of their terms. Those of 16-bit data are float32, so
-# such results are one rounding apart at most.
+# Adding in another order changes a sum by a few ulps of its terms. Sums of 16-bit data are kept in
+# float32, so two such results are at most one rounding apart.
 _TOLERANCES = {
     torch.float64: (1e-13, 1e-13),
     torch.float32: (2e-6, 5e-6),
@@ -53,7 +53,7 @@ def assert_matches(
 
 
 def results_of(record: OpRecord, args: Sequence[Any], gradients: bool = True) -> dict[str, Tensor]:
-    """The op's result, and by argument name its gradients under a fixed random upstream one."""
+    """Returns the op's result, and each argument's gradient for a fixed random output gradient."""
     if not (gradients and record.differentiable):
         result = record.function(*args)
         if isinstance(result, Tensor):

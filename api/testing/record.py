@@ -1,4 +1,4 @@
-"""One record an op describes its inputs; the generic tests and `cvops check` do the rest."""
+"""Each op has a record of its inputs, which the generic tests and `cvops check` consume."""
 
 from __future__ import annotations
 
@@ -96,7 +96,7 @@ class OpRecord:
         return operators()[self.op].differentiable
 
     def differentiable_in(self, args: Sequence[Any]) -> list[int]:
-        """Those of them that are given."""
+        """Returns the positions of the differentiable arguments that are not None."""
         return [i for i in self.differentiable if args[i] is not None]
 
     def slack(self, args: Sequence[Any]) -> float:
@@ -134,7 +134,7 @@ def layer_records() -> list[LayerRecord]:
 
 
 def _every(kind: type) -> list[Any]:
-    """That a module of records holds, alone or in a list."""
+    """Returns the records that the modules define, whether alone or in a list."""
     modules = import_families("cvops.testing.records")
     values = [value for module in modules for value in vars(module).values()]
     items = (item for value in values for item in (value if isinstance(value, list) else [value]))
