@@ -228,7 +228,7 @@ def test_chunks_do_not_show(tensor, monkeypatch, limits, case, images_a_chunk, s
     an_image = case.map[1] * math.prod(case.kernel) * args[1].shape[2:].numel()
     for limit in limits:
         monkeypatch.setattr(f"cvops.backends.{limit}", int(an_image * images_a_chunk))
-    for limit in "_backward._ALWAYS_SORTED", "deform_conv._WIDE_PRODUCT":
+    for limit in "_backward._ALWAYS_SORTED", "deform_conv._MIN_POSITIONS_PER_GEMM":
         monkeypatch.setattr(f"cvops.backends.cuda.convolution.{limit}", small_up_to)
     assert_all_match(results_of(RECORD, args), expected)
 

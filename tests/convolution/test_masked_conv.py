@@ -57,7 +57,7 @@ def test_a_large_table_is_made_in_pieces(tensor, monkeypatch):
         [tensor(torch.randn(x)).requires_grad_() for x in sizes],
         tensor(torch.randn(2, 17, 21)),
     )
-    monkeypatch.setattr("cvops.backends.common.convolution.masked_conv._LEAST_ENTRIES", 1)
+    monkeypatch.setattr("cvops.backends.common.convolution.masked_conv._MIN_TABLE_LIMIT", 1)
     found = masked_conv2d(inputs[0], mask, *inputs[1:], (2, 1))
     expected = F.conv2d(*(x.double() for x in inputs), padding=(2, 1)).float() * (mask[:, None] > 0)
     for pair in zip(*([y, *torch.autograd.grad(y.sin().sum(), inputs)] for y in (found, expected))):

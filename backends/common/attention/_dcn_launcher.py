@@ -42,7 +42,7 @@ def geometry(input: Tensor, offset: Tensor, mask: Tensor | None) -> tuple[Tensor
     return offset, mask
 
 
-def taps_a_pixel(options: dict[str, Any]) -> int:
+def taps_per_pixel(options: dict[str, Any]) -> int:
     rows, columns = options["kernel_size"]
     return options["groups"] * (rows * columns - options["remove_center"])
 
@@ -70,7 +70,7 @@ def backward(
         if need and tensor is not None:
             gradients[i] = new_output(tensor, tensor.shape)
     launch("dcn_backward", input, offset, mask, grad.contiguous(), *gradients, **options)
-    unused = offset.shape[3] - 3 * taps_a_pixel(options)
+    unused = offset.shape[3] - 3 * taps_per_pixel(options)
     if unused > 0 and gradients[1] is not None:
         gradients[1][..., -unused:].zero_()
     return gradients[: len(needs)]

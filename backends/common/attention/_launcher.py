@@ -88,19 +88,21 @@ def fused_backward(
         return [*fused(grad, value, shapes, starts, offsets, logits, needs[:3], references), None]
     locations, weights = points(working_dtype(value), shapes, offsets, logits, references)
     wanted = [needs[0], True, True]
-    of_value, of_places, of_weights = plain(grad, value, shapes, starts, locations, weights, wanted)
-    of_references = of_places.sum((2, 4))
+    grad_value, grad_locations, grad_weights = plain(
+        grad, value, shapes, starts, locations, weights, wanted
+    )
+    grad_references = grad_locations.sum((2, 4))
     if references.shape[3] == 2:
-        of_offsets = of_places / shapes.flip(1)[:, None].clamp(min=1)
+        grad_offsets = grad_locations / shapes.flip(1)[:, None].clamp(min=1)
     else:
-        of_steps = of_places / (2 * offsets.shape[4])
-        of_offsets = of_steps * references[:, :, None, :, None, 2:].nan_to_num(0, 0, 0)
-        of_sizes = (of_steps * offsets.nan_to_num(0, 0, 0)).sum((2, 4))
-        of_references = torch.cat([of_references, of_sizes], 3)
-    return [of_value, of_offsets, through_softmax(of_weights, weights), of_references]
+        grad_per_point = grad_locations / (2 * offsets.shape[4])
+        grad_offsets = grad_per_point * references[:, :, None, :, None, 2:].nan_to_num(0, 0, 0)
+        grad_sizes = (grad_per_point * offsets.nan_to_num(0, 0, 0)).sum((2, 4))
+        grad_references = torch.cat([grad_references, grad_sizes], 3)
+    return [grad_value, grad_offsets, softmax_backward(grad_weights, weights), grad_references]
 
 
-def through_softmax(slopes: Tensor, weights: Tensor) -> Tensor:
+def softmax_backward(grad_weights: Tensor, weights: Tensor) -> Tensor:
     """Turns the weights' gradient into their logits', in place."""
-    total = slopes.mul_(weights).sum((3, 4), keepdim=True)
-    return slopes.addcmul_(weights, total, value=-1)
+    total = grad_weights.mul_(weights).sum((3, 4), keepdim=True)
+    return grad_weights.addcmul_(weights, total, value=-1)

@@ -55,18 +55,18 @@ struct References {
 
   // Rows count queries and levels. This is at the row's x.
   template <typename A>
-  CVOPS_INLINE const A* row(int64_t number) const {
-    return static_cast<const A*>(address) + number * columns;
+  CVOPS_INLINE const A* row(int64_t index) const {
+    return static_cast<const A*>(address) + index * columns;
   }
 };
 
 // A location's x or y. `side` is the level's, and `size` the box's.
 template <typename A>
-CVOPS_INLINE A from_point(A centre, A offset, A side) {
+CVOPS_INLINE A location_from_point(A centre, A offset, A side) {
   return centre + offset / side;
 }
 template <typename A>
-CVOPS_INLINE A from_box(A centre, A offset, A size, A points) {
+CVOPS_INLINE A location_from_box(A centre, A offset, A size, A points) {
   return centre + rounded_product(offset / points, size) * A(0.5);
 }
 
@@ -76,9 +76,9 @@ struct InPixels {};
 // The square of four pixel centres in which a point lies.
 template <typename A>
 struct Cell {
-  bool inside;      // if not, the point adds nothing and has no gradient
-  int row, column;  // of the top left corner; from -1
-  A down, across;   // the point's offset from that corner, in [0, 1]
+  bool inside;       // if not, the point adds nothing and has no gradient
+  int row, column;   // of the top left corner; from -1
+  A frac_y, frac_x;  // the point's offset from that corner, in [0, 1]
 
   CVOPS_INLINE Cell(A x, A y, int height, int width)
       : Cell(InPixels{}, rounded_product(x, A(width)) - A(0.5),
@@ -90,11 +90,11 @@ struct Cell {
     y = zero_unless(inside, y);
     row = floor_to_int(y);
     column = floor_to_int(x);
-    down = y - A(row);
-    across = x - A(column);
+    frac_y = y - A(row);
+    frac_x = x - A(column);
   }
 
-  CVOPS_INLINE bool has(int corner, int height, int width) const {
+  CVOPS_INLINE bool has_corner(int corner, int height, int width) const {
     return inside & (unsigned(row + corner / 2) < unsigned(height)) &
            (unsigned(column + corner % 2) < unsigned(width));
   }
@@ -102,8 +102,8 @@ struct Cell {
 
 // A corner's part in the bilinear sample.
 template <typename A>
-CVOPS_INLINE A share(int corner, A down, A across) {
-  return (corner / 2 ? down : 1 - down) * (corner % 2 ? across : 1 - across);
+CVOPS_INLINE A bilinear_weight(int corner, A frac_y, A frac_x) {
+  return (corner / 2 ? frac_y : 1 - frac_y) * (corner % 2 ? frac_x : 1 - frac_x);
 }
 
 // A point adds weight * sum_c share_c * value_c to the result. So with dot_c = <grad, value_c>, the
@@ -115,13 +115,13 @@ struct PointGradient {
 
   CVOPS_INLINE PointGradient(const Cell<A>& cell, A y_scale, A x_scale, A point_weight,
                              const A* dots) {
-    const A down = cell.down, across = cell.across;
-    const A top = (1 - across) * dots[0] + across * dots[1];
-    const A bottom = (1 - across) * dots[2] + across * dots[3];
-    const A slope_across = (1 - down) * (dots[1] - dots[0]) + down * (dots[3] - dots[2]);
-    x = zero_unless(cell.inside, point_weight * x_scale * slope_across);
+    const A frac_y = cell.frac_y, frac_x = cell.frac_x;
+    const A top = (1 - frac_x) * dots[0] + frac_x * dots[1];
+    const A bottom = (1 - frac_x) * dots[2] + frac_x * dots[3];
+    const A derivative_x = (1 - frac_y) * (dots[1] - dots[0]) + frac_y * (dots[3] - dots[2]);
+    x = zero_unless(cell.inside, point_weight * x_scale * derivative_x);
     y = zero_unless(cell.inside, point_weight * y_scale * (bottom - top));
-    weight = zero_unless(cell.inside, (1 - down) * top + down * bottom);
+    weight = zero_unless(cell.inside, (1 - frac_y) * top + frac_y * bottom);
   }
 };
 

@@ -27,14 +27,16 @@ struct TapAxis {
         padding(options.padding[axis]) {}
 
   // The middle of the window of this row or column of the result.
-  CVOPS_INLINE int middle(int position) const { return position * stride - padding + centre; }
-  CVOPS_INLINE int from_middle(int tap) const { return tap * dilation - centre; }
+  CVOPS_INLINE int window_centre(int position) const {
+    return position * stride - padding + centre;
+  }
+  CVOPS_INLINE int from_centre(int tap) const { return tap * dilation - centre; }
 };
 
 // Where a tap samples, in pixels.
 template <typename A>
-CVOPS_INLINE A tap_position(A middle, A from_middle, A offset, A scale) {
-  return middle + rounded_product(scale, from_middle + offset);
+CVOPS_INLINE A tap_position(A window_centre, A from_centre, A offset, A scale) {
+  return window_centre + rounded_product(scale, from_centre + offset);
 }
 
 // How many elements apart the points of neighbouring queries, and of neighbouring heads, start.
@@ -44,10 +46,10 @@ struct PointStrides {
 
 struct Taps {
   TapAxis y, x;
-  int groups, count, left_out = INT_MAX;
+  int groups, count, removed_tap = INT_MAX;
   int64_t batch, channels;  // of a group
   Level level;
-  int result_height, result_width;
+  int output_height, output_width;
   double scale;
   bool is_packed;
   PointStrides offset_strides, mask_strides;
@@ -61,18 +63,18 @@ struct Taps {
         batch(input.sizes[0]),
         channels(input.sizes[3] / groups),
         level{int(input.sizes[1]), int(input.sizes[2]), 0},
-        result_height(offset.sizes[1]),
-        result_width(offset.sizes[2]),
+        output_height(offset.sizes[1]),
+        output_width(offset.sizes[2]),
         scale(options.offset_scale),
         is_packed(!mask),
         offset_strides{offset.sizes[3], (is_packed ? 3 : 2) * count},
         mask_strides(is_packed ? offset_strides : PointStrides{mask.sizes[3], count}) {
-    if (options.remove_center) left_out = x.taps / 2 * y.taps + y.taps / 2;
+    if (options.remove_center) removed_tap = x.taps / 2 * y.taps + y.taps / 2;
     if (level.area() == 0) level = {};
   }
 
   // A tap's place in the whole window, which is numbered down each column first.
-  CVOPS_INLINE int place(int tap) const { return tap + (tap >= left_out); }
+  CVOPS_INLINE int window_index(int tap) const { return tap + (tap >= removed_tap); }
 
   // The tensor that starts with the first mask. This serves their gradients too.
   Tensor masks(const Tensor& offset, const Tensor& mask) const {

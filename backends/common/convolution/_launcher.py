@@ -76,14 +76,14 @@ def _forward(convolve: Convolve, *args: Any) -> Tensor:
 
 
 def _backward(gradients: Gradients, grad: Tensor, *rest: Any) -> list[Tensor | None]:
-    *args, (*needs, of_bias) = rest
+    *args, (*needs, needs_bias) = rest
     problem = Problem(*args)
     if any(needs) and problem.input.numel() and problem.weight.numel():
         results = gradients(problem, grad, Needs(*needs))
     else:
         inputs: Any = problem.input, problem.offset, problem.mask, problem.weight
         results = [torch.zeros_like(x) if need else None for x, need in zip(inputs, needs)]
-    if not of_bias:
+    if not needs_bias:
         return [*results, None]
     return [*results, grad.sum((0, *range(2, grad.dim())), dtype=working_dtype(grad))]
 

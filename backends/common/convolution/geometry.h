@@ -7,7 +7,7 @@
 namespace cvops::conv {
 
 // An offset beyond this is off any map, and one within it can be added to a position in 32 bits.
-constexpr int kFarthest = 1 << 29;
+constexpr int kMaxOffset = 1 << 29;
 
 // What the tensors' sizes do not tell.
 CVOPS_OPTIONS(ShapeOptions, {
@@ -55,16 +55,16 @@ void with_shape(const Tensor& input, const Tensor& offset, const Tensor& weight,
 // Counts through a kernel's taps, keeping each one's distance from the first.
 template <int Rank>
 struct Tap {
-  int number = 0;
-  unsigned reach[Rank] = {};
+  int index = 0;
+  unsigned displacement[Rank] = {};
 
   CVOPS_INLINE void advance(const Shape<Rank>& shape) {
-    ++number;
+    ++index;
     bool carry = true;
     for (int axis = Rank - 1; axis >= 0; --axis) {
-      if (carry) reach[axis] += shape.dilation[axis];
-      carry = axis > 0 && reach[axis] == unsigned(shape.kernel[axis] * shape.dilation[axis]);
-      if (carry) reach[axis] = 0;
+      if (carry) displacement[axis] += shape.dilation[axis];
+      carry = axis > 0 && displacement[axis] == unsigned(shape.kernel[axis] * shape.dilation[axis]);
+      if (carry) displacement[axis] = 0;
     }
   }
 };
@@ -72,26 +72,26 @@ struct Tap {
 // The two pixels around a sample along one axis. One that is off the map stands on the other with
 // no weight, so that both can be read.
 template <typename A>
-struct Neighbours {
+struct AxisCorners {
   int cell;  // the lower one's true index, from -1
   int index[2];
-  A weight[2], slope[2];
+  A weight[2], derivative[2];
   bool inside;
 
-  Neighbours() = default;
+  AxisCorners() = default;
 
   // The shift is split before the tap's place is added, so no digit of it is rounded away.
-  CVOPS_INLINE Neighbours(int place, A shift, int side) {
-    const bool near = std::fabs(shift) < A(kFarthest);
-    shift = zero_unless(near, shift);
-    const int whole = floor_to_int(shift);
-    const A share = shift - A(whole);
-    cell = place + whole;
-    inside = near & (cell < side) & (cell + (share > 0) >= 0);
+  CVOPS_INLINE AxisCorners(int base, A offset, int side) {
+    const bool is_bounded = std::fabs(offset) < A(kMaxOffset);
+    offset = zero_unless(is_bounded, offset);
+    const int whole = floor_to_int(offset);
+    const A fraction = offset - A(whole);
+    cell = base + whole;
+    inside = is_bounded & (cell < side) & (cell + (fraction > 0) >= 0);
     const bool low = cell >= 0, high = cell + 1 < side;
     index[0] = max_of(cell, 0), index[1] = min_of(cell + 1, side - 1);
-    weight[0] = zero_unless(low, 1 - share), weight[1] = zero_unless(high, share);
-    slope[0] = zero_unless(low, A(-1)), slope[1] = zero_unless(high, A(1));
+    weight[0] = zero_unless(low, 1 - fraction), weight[1] = zero_unless(high, fraction);
+    derivative[0] = zero_unless(low, A(-1)), derivative[1] = zero_unless(high, A(1));
   }
 };
 
@@ -99,7 +99,7 @@ struct Neighbours {
 template <typename A, int Rank>
 struct Sample {
   static constexpr int kCorners = 1 << Rank;
-  Neighbours<A> along[Rank];
+  AxisCorners<A> along[Rank];
 
   CVOPS_INLINE static int step(int corner, int axis) { return corner >> (Rank - 1 - axis) & 1; }
 
@@ -128,7 +128,7 @@ struct Sample {
     A values[kCorners];
     for (int i = 0; i < kCorners; ++i) values[i] = corners[i];
     for (int axis = Rank - 1; axis >= 0; --axis) {
-      const A(&factor)[2] = axis == by_axis ? along[axis].slope : along[axis].weight;
+      const A(&factor)[2] = axis == by_axis ? along[axis].derivative : along[axis].weight;
       for (int i = 0; i < 1 << axis; ++i) {
         values[i] = values[2 * i] * factor[0] + values[2 * i + 1] * factor[1];
       }

@@ -14,21 +14,21 @@ CVOPS_OPTIONS(WindowOptions, {
 // Which pixel of a source map each tap brings to a pixel of a target map. Pixels are numbered
 // through all images.
 struct Window {
-  int height, width, source_height, source_width, across, top, left;
+  int height, width, source_height, source_width, kernel_width, top, left;
 
   explicit Window(const WindowOptions& options)
       : height(options.sides[0]),
         width(options.sides[1]),
         source_height(options.source_sides[0]),
         source_width(options.source_sides[1]),
-        across(options.across),
+        kernel_width(options.across),
         top(options.padding[0]),
         left(options.padding[1]) {}
 
   // -1 in the padding.
   CVOPS_INLINE int source(int pixel, int tap) const {
-    const int y = pixel / width % height + tap / across - top,
-              x = pixel % width + tap % across - left;
+    const int y = pixel / width % height + tap / kernel_width - top,
+              x = pixel % width + tap % kernel_width - left;
     if (y < 0 || y >= source_height || x < 0 || x >= source_width) return -1;
     return (pixel / width / height * source_height + y) * source_width + x;
   }

@@ -19,10 +19,10 @@ from cvops.backends.common.sparse.convolution import (
 )
 
 # Of the pixels, that a mask keeps. The host cannot know, and it only chooses a kernel.
-_USUAL_SHARE = 1 / 4
+_EXPECTED_MASK_DENSITY = 1 / 4
 # A table of pairs has as many entries as the input and the result together, or this many. A larger
 # one is made and used piece by piece.
-_LEAST_ENTRIES = 2**22
+_MIN_TABLE_LIMIT = 2**22
 
 
 class _Pixels(NamedTuple):
@@ -64,20 +64,20 @@ class _Pixels(NamedTuple):
         return maps
 
 
-class _Pairs(NamedTuple):
+class _Rulebook(NamedTuple):
     """Which source pixels the taps bring to each target pixel."""
 
     targets: _Pixels
     sources: _Pixels
     kernel: Sequence[int]
     padding: Sequence[int]
-    most_entries: int
+    max_entries: int
     whole_table: Tensor | None  # on CUDA, if it is small enough
 
-    def mirrored(self) -> _Pairs:
+    def mirrored(self) -> _Rulebook:
         """From the targets to the sources, with the taps in reverse order."""
         padding = [side - 1 - pad for side, pad in zip(self.kernel, self.padding)]
-        return _Pairs(self.sources, self.targets, self.kernel, padding, self.most_entries, None)
+        return _Rulebook(self.sources, self.targets, self.kernel, padding, self.max_entries, None)
 
     def table(self, pixels: Tensor, taps: range) -> Tensor:
         if self.whole_table is not None:
@@ -92,17 +92,17 @@ class _Pairs(NamedTuple):
     ) -> Tensor:
         """For a band of the targets at a time. `order` is used if there is one band."""
         pixels, taps = self.targets.numbers, range(len(matrices))
-        if len(pixels) <= (band := max(self.most_entries // len(taps), 1)):
+        if len(pixels) <= (band := max(self.max_entries // len(taps), 1)):
             return multiply(rows, matrices, bias, self.table(pixels, taps), order, **options)
         tables = (self.table(each, taps) for each in pixels.split(band))
         return torch.cat([multiply(rows, matrices, bias, x, None, **options) for x in tables])
 
-    def weight_gradient(self, rows: Tensor, upstream: Tensor, matrices: Tensor) -> Tensor:
+    def weight_gradient(self, rows: Tensor, grad_rows: Tensor, matrices: Tensor) -> Tensor:
         """For a few taps at a time, so that no sum is split."""
         pixels, taps = self.targets.numbers, range(len(matrices))
-        step = max(self.most_entries // max(len(pixels), 1), 1)
+        step = max(self.max_entries // max(len(pixels), 1), 1)
         tables = (self.table(pixels, taps[first : first + step]) for first in taps[::step])
-        return torch.cat([weight_gradient(rows, upstream, table, matrices) for table in tables])
+        return torch.cat([weight_gradient(rows, grad_rows, table, matrices) for table in tables])
 
 
 def _window(
@@ -111,23 +111,23 @@ def _window(
     return {"sides": sides, "source_sides": source_sides, "across": kernel[1], "padding": padding}
 
 
-def _pairs(
+def _rulebook(
     features: Tensor, mask: Tensor, weight: Tensor, padding: Sequence[int]
-) -> tuple[_Pairs, Tensor]:
+) -> tuple[_Rulebook, Tensor]:
     """From the input to the result; and CUDA's list of the wanted pixels."""
     (images, _, *sides), (outputs, _, *kernel) = features.shape, weight.shape
     out_sides = list(mask.shape[1:])
     sizes = images * math.prod(sides), mask.numel(), mask.numel() * mask.is_cuda + 1
     numbers = mask.new_empty(sum(sizes), dtype=torch.int32)
     wanted = (mask if mask.dtype is torch.bool else mask > 0).contiguous()
-    most_entries = min(max(features.numel() + outputs * sizes[1], _LEAST_ENTRIES), 2**31 - 1)
+    max_entries = min(max(features.numel() + outputs * sizes[1], _MIN_TABLE_LIMIT), 2**31 - 1)
     taps, window = math.prod(kernel), _window(out_sides, sides, kernel, padding)
-    is_whole = mask.is_cuda and sizes[1] * taps <= most_entries
+    is_whole = mask.is_cuda and sizes[1] * taps <= max_entries
     table = numbers.new_empty(size=(sizes[1], taps)) if is_whole else None
     launch("mark_masked_pixels", wanted, numbers, table, tap_count=taps, **window)
     read, written, listed = numbers.split_with_sizes(sizes)
     pixels = _Pixels.of(written, out_sides), _Pixels.of(read, sides)
-    return _Pairs(*pixels, kernel, padding, most_entries, table), listed
+    return _Rulebook(*pixels, kernel, padding, max_entries, table), listed
 
 
 def _in_one_dtype(features: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, Tensor, Any]:
@@ -143,10 +143,12 @@ def _in_one_dtype(features: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, 
 def _forward(
     features: Tensor, mask: Tensor, weight: Tensor, bias: Any, padding: Sequence[int]
 ) -> Tensor:
-    pairs, listed = _pairs(features, mask, weight, padding)
+    rulebook, listed = _rulebook(features, mask, weight, padding)
     maps, matrices, bias = _in_one_dtype(features, weight, bias)
-    rows = pairs.multiply(pairs.sources.rows(maps), matrices, bias, listed, busy_share=_USUAL_SHARE)
-    return pairs.targets.maps(rows, (len(maps), len(weight), *mask.shape[1:])).to(features.dtype)
+    rows = rulebook.multiply(
+        rulebook.sources.rows(maps), matrices, bias, listed, busy_share=_EXPECTED_MASK_DENSITY
+    )
+    return rulebook.targets.maps(rows, (len(maps), len(weight), *mask.shape[1:])).to(features.dtype)
 
 
 def _backward(
@@ -158,18 +160,20 @@ def _backward(
     padding: Sequence[int],
     needs: Sequence[bool],
 ) -> list[Tensor | None]:
-    pairs, _ = _pairs(features, mask, weight, padding)
+    rulebook, _ = _rulebook(features, mask, weight, padding)
     maps, matrices, bias = _in_one_dtype(features, weight, bias)
-    upstream = pairs.targets.rows(grad.to(maps.dtype), clears_others=True)
+    grad_rows = rulebook.targets.rows(grad.to(maps.dtype), clears_others=True)
     gradients: list[Tensor | None] = [None, None, None]
     if needs[1]:
-        of_matrices = pairs.weight_gradient(pairs.sources.rows(maps), upstream, matrices)
-        gradients[1] = of_matrices.permute(2, 1, 0).reshape(weight.shape)
+        grad_matrices = rulebook.weight_gradient(rulebook.sources.rows(maps), grad_rows, matrices)
+        gradients[1] = grad_matrices.permute(2, 1, 0).reshape(weight.shape)
     if needs[0]:
-        of_rows = pairs.mirrored().multiply(upstream, matrices.mT, None, None, mirrored=True)
-        gradients[0] = pairs.sources.maps(of_rows, features.shape)
+        grad_source_rows = rulebook.mirrored().multiply(
+            grad_rows, matrices.mT, None, None, mirrored=True
+        )
+        gradients[0] = rulebook.sources.maps(grad_source_rows, features.shape)
     if needs[2]:
-        gradients[2] = upstream.sum(0, dtype=working_dtype(upstream))[: len(weight)]
+        gradients[2] = grad_rows.sum(0, dtype=working_dtype(grad_rows))[: len(weight)]
     return gradients
 
 

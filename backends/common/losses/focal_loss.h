@@ -15,36 +15,36 @@
 namespace cvops::focal {
 
 // Stands for minus infinity, from which zero times, or itself less, would be NaN.
-constexpr float kFloor = -1e30f;
+constexpr float kLowestLogit = -1e30f;
 
 // The usual gamma, whose power needs no exponential.
-struct Two {};
+struct GammaIsTwo {};
 
 template <typename Math, typename V>
-struct Term {
-  V loss, slope;
+struct FocalTerm {
+  V loss, derivative;
 
   // `known` is any more that Logistic takes.
-  template <typename A, typename... Known>
-  CVOPS_INLINE Term(V z, A gamma, Known... known) {
-    const Logistic<Math, V> s(z < A(kFloor) ? V{} + A(kFloor) : z, known...);
-    const V damping = Math::exp(-gamma * s.mirrored_softplus);
-    loss = damping * s.softplus;
-    slope = damping * (s.p + gamma * s.q * s.softplus);
+  template <typename A, typename... Precomputed>
+  CVOPS_INLINE FocalTerm(V z, A gamma, Precomputed... precomputed) {
+    const Logistic<Math, V> s(z < A(kLowestLogit) ? V{} + A(kLowestLogit) : z, precomputed...);
+    const V modulating_factor = Math::exp(-gamma * s.mirrored_softplus);
+    loss = modulating_factor * s.softplus;
+    derivative = modulating_factor * (s.p + gamma * s.q * s.softplus);
   }
 
-  CVOPS_INLINE Term(V z, Two) {
+  CVOPS_INLINE FocalTerm(V z, GammaIsTwo) {
     const Logistic<Math, V> s(z);
     loss = s.p * s.p * s.softplus;
-    slope = s.p * s.p * (s.p + 2 * s.q * s.softplus);
+    derivative = s.p * s.p * (s.p + 2 * s.q * s.softplus);
   }
 };
 
 // `largest` is of the other logits and kFloor, and `sum` of their exponentials less that.
 template <typename Math, typename V>
-CVOPS_INLINE V odds_against(V logit, V largest, V& sum) {
+CVOPS_INLINE V log_odds_against(V logit, V max_logit, V& sum) {
   sum = sum < 1 ? V{} + 1 : sum;  // if there are none
-  return largest - logit + Math::log(sum);
+  return max_logit - logit + Math::log(sum);
 }
 
 // What the launcher passes first to each kernel.
@@ -61,7 +61,7 @@ struct Problem {
   const A* weights;
   int64_t rows;
   int classes;
-  A gamma, alpha, rest_of_alpha;
+  A gamma, alpha, one_minus_alpha;
   double scale;  // of the sum
 
   Problem(const Tensor& input, const Tensor& target, const Tensor& weight,
@@ -73,7 +73,7 @@ struct Problem {
         classes(input.sizes[1]),
         gamma(options.gamma),
         alpha(options.alpha),
-        rest_of_alpha(1 - options.alpha),
+        one_minus_alpha(1 - options.alpha),
         scale(options.scale) {}
 
   struct Row {
@@ -81,8 +81,8 @@ struct Problem {
     A weight;   // NaN for a label that is too large
   };
 
-  CVOPS_INLINE Row row(int64_t number, bool has_background) const {
-    const int64_t label = labels[number];
+  CVOPS_INLINE Row row(int64_t row_index, bool has_background) const {
+    const int64_t label = labels[row_index];
     if (label < 0) return {-1, 1};
     if (label >= classes) return {-1, has_background && label == classes ? 1 : A(NAN)};
     return {int(label), weights ? weights[label] : 1};

@@ -18,7 +18,7 @@ _PARTIAL_SUMS = 2**13
 
 def _launch(
     kernel: str,
-    ends: tuple[Tensor | None, Tensor],
+    buffers: tuple[Tensor | None, Tensor],
     input: Tensor,
     target: Tensor,
     gamma: float,
@@ -30,7 +30,7 @@ def _launch(
     weight = None if weight is None else as_dense(weight, working_dtype(input))
     scale = 1 / max(input.shape[0], 1) if reduction == "mean" else 1
     operands = as_aligned(input), target.contiguous(), weight
-    launch(kernel, *operands, *ends, gamma=gamma, alpha=alpha, scale=scale)
+    launch(kernel, *operands, *buffers, gamma=gamma, alpha=alpha, scale=scale)
 
 
 def _forward(

@@ -12,7 +12,7 @@ using attention::PointStrides;
 using attention::Taps;
 
 // In elements from the starts of the locations and of the weights.
-struct PointPlace {
+struct PointIndex {
   int64_t location, weight;
 };
 
@@ -48,7 +48,7 @@ struct Inputs {
         pixels(taps.level.area()),
         heads(taps.groups),
         channels(taps.channels),
-        queries(int64_t(taps.result_height) * taps.result_width),
+        queries(int64_t(taps.output_height) * taps.output_width),
         levels(1),
         points(taps.count),
         value(input),
@@ -59,7 +59,7 @@ struct Inputs {
         table({}, {}),
         taps(&taps) {}
 
-  Level level(int number) const { return taps ? taps->level : table[number]; }
+  Level level(int index) const { return taps ? taps->level : table[index]; }
   int64_t row_stride() const { return heads * channels; }
   int64_t value_offset(int64_t head) const {
     return (head / heads * pixels * heads + head % heads) * channels;
@@ -67,7 +67,7 @@ struct Inputs {
   int64_t query_row(int64_t head, int64_t query) const {
     return (head / heads * queries + query) * heads + head % heads;
   }
-  PointPlace first_point(int64_t head, int64_t query, int64_t level) const {
+  PointIndex first_point(int64_t head, int64_t query, int64_t level) const {
     const auto by = [&](PointStrides strides) {
       return (head / heads * queries + query) * strides.query + head % heads * strides.head;
     };

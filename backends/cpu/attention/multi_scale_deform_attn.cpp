@@ -10,13 +10,13 @@ namespace cvops::cpu {
 namespace {
 
 // Packing a head costs about as much as this many strided reads of each of its rows.
-constexpr int64_t kReadsWorthPacking = 8;
+constexpr int64_t kPackingCostInReads = 8;
 
 // Enough queries to reuse the rows that they bring into L2.
-constexpr int64_t kBatchOfQueries = 512;
+constexpr int64_t kQueriesPerTask = 512;
 
 bool worth_packing(const Inputs& in, int64_t readers) {
-  return readers * in.levels * in.points * kCorners >= kReadsWorthPacking * in.pixels;
+  return readers * in.levels * in.points * kCorners >= kPackingCostInReads * in.pixels;
 }
 
 // Gives a thread one head's rows, packed if they will be read often enough.
@@ -46,7 +46,7 @@ class HeadReader {
 };
 
 template <typename T>
-void read_tile(Tile<Working<T>>& tile, const Inputs& in, int64_t head, int64_t first,
+void read_tile(PointTile<Working<T>>& tile, const Inputs& in, int64_t head, int64_t first,
                int64_t last) {
   with_geometry_type<T>(in.locations.dtype, [&](auto type) {
     tile.template read<decltype(type)>(head, first, last - first);
@@ -54,7 +54,7 @@ void read_tile(Tile<Working<T>>& tile, const Inputs& in, int64_t head, int64_t f
 }
 
 template <typename Block, typename T>
-CVOPS_INLINE void prefetch_corners(StridedRows<T> rows, ByCorner<int> pixels) {
+CVOPS_INLINE void prefetch_corners(StridedRows<T> rows, CornerArrays<int> pixels) {
   for (int corner = 0; corner < kCorners; ++corner) {
     prefetch(rows[(pixels + kPointsAhead)[corner]], Block::kVectors * kLanes<T>);
   }
@@ -62,7 +62,7 @@ CVOPS_INLINE void prefetch_corners(StridedRows<T> rows, ByCorner<int> pixels) {
 
 // Packed rows are mostly in cache, and a right corner follows the left one, so less is faster.
 template <typename Block, typename A>
-CVOPS_INLINE void prefetch_corners(PackedRows<A> rows, ByCorner<int> pixels) {
+CVOPS_INLINE void prefetch_corners(PackedRows<A> rows, CornerArrays<int> pixels) {
   for (const int left : {0, 2}) {
     prefetch(rows[(pixels + kPointsAhead)[left]], Block::kVectors * kLanes<A>);
   }
@@ -70,21 +70,22 @@ CVOPS_INLINE void prefetch_corners(PackedRows<A> rows, ByCorner<int> pixels) {
 
 // output[query] = sum over points of weight * (sum over corners of share * row).
 template <typename T, typename Rows, typename Block>
-CVOPS_NOINLINE void attend(const Tile<Working<T>>& tile, Rows rows, Block block, T* output,
-                           int64_t stride) {
-  ByCorner<int> pixels = tile.pixels();
-  ByCorner<Working<T>> shares = tile.shares();
+CVOPS_NOINLINE void weighted_sum(const PointTile<Working<T>>& tile, Rows rows, Block block,
+                                 T* output, int64_t stride) {
+  CornerArrays<int> pixels = tile.pixels();
+  CornerArrays<Working<T>> bilinear_weights = tile.bilinear_weights();
   const Working<T>* weights = tile.weights();
   for (int64_t query = 0; query < tile.queries; ++query, output += stride) {
     prefetch(output + kRowsAhead * stride, Block::kVectors * kLanes<T>);
     Vector<T> sums[Block::kVectors] = {};
-    for (int64_t i = tile.points_per_query; i > 0; --i, ++pixels, ++shares) {
+    for (int64_t i = tile.points_per_query; i > 0; --i, ++pixels, ++bilinear_weights) {
       prefetch_corners<Block>(rows, pixels);
       Vector<T> samples[Block::kVectors] = {};
       for (int corner = 0; corner < kCorners; ++corner) {
         const auto* row = rows[pixels[corner]];
         for (int v = 0; v < Block::kVectors; ++v) {
-          samples[v] = multiply_add(broadcast(shares[corner]), block.read(row, v), samples[v]);
+          samples[v] =
+              multiply_add(broadcast(bilinear_weights[corner]), block.read(row, v), samples[v]);
         }
       }
       const Vector<T> weight = broadcast(*weights++);
@@ -96,9 +97,9 @@ CVOPS_NOINLINE void attend(const Tile<Working<T>>& tile, Rows rows, Block block,
 
 // dots[point][corner] += <grad[query], row>.
 template <typename T, typename Rows, typename Block>
-CVOPS_NOINLINE void correlate(const Tile<Working<T>>& tile, Rows rows, Block block, const T* grad,
-                              int64_t stride) {
-  ByCorner<int> pixels = tile.pixels();
+CVOPS_NOINLINE void corner_dots(const PointTile<Working<T>>& tile, Rows rows, Block block,
+                                const T* grad, int64_t stride) {
+  CornerArrays<int> pixels = tile.pixels();
   Working<T>* dots = tile.dots();
   for (int64_t query = 0; query < tile.queries; ++query, grad += stride) {
     prefetch(grad + kRowsAhead * stride, Block::kVectors * kLanes<T>);
@@ -120,21 +121,21 @@ CVOPS_NOINLINE void correlate(const Tile<Working<T>>& tile, Rows rows, Block blo
 
 // row += weight * share * grad[query]. Corners off the map land in a row that nobody reads.
 template <typename T, typename Block>
-CVOPS_NOINLINE void scatter(const Tile<Working<T>>& tile, PackedRows<Working<T>> sums, Block block,
-                            const T* grad, int64_t stride) {
-  ByCorner<int> pixels = tile.pixels();
-  ByCorner<Working<T>> shares = tile.shares();
+CVOPS_NOINLINE void scatter_gradient(const PointTile<Working<T>>& tile, PackedRows<Working<T>> sums,
+                                     Block block, const T* grad, int64_t stride) {
+  CornerArrays<int> pixels = tile.pixels();
+  CornerArrays<Working<T>> bilinear_weights = tile.bilinear_weights();
   const Working<T>* weights = tile.weights();
   for (int64_t query = 0; query < tile.queries; ++query, grad += stride) {
     prefetch(grad + kRowsAhead * stride, Block::kVectors * kLanes<T>);
     Vector<T> grads[Block::kVectors];
     for (int v = 0; v < Block::kVectors; ++v) grads[v] = block.read(grad, v);
-    for (int64_t i = tile.points_per_query; i > 0; --i, ++pixels, ++shares) {
+    for (int64_t i = tile.points_per_query; i > 0; --i, ++pixels, ++bilinear_weights) {
       prefetch_corners<Block>(sums, pixels);
       const Working<T> weight = *weights++;
       for (int corner = 0; corner < kCorners; ++corner) {
         Working<T>* row = sums[pixels[corner]];
-        const Vector<T> factor = broadcast(weight) * broadcast(shares[corner]);
+        const Vector<T> factor = broadcast(weight) * broadcast(bilinear_weights[corner]);
         for (int v = 0; v < Block::kVectors; ++v, row += kLanes<T>) {
           store(row, multiply_add(factor, grads[v], load(row)));
         }
@@ -144,26 +145,26 @@ CVOPS_NOINLINE void scatter(const Tile<Working<T>>& tile, PackedRows<Working<T>>
 }
 
 template <typename T, typename Rows>
-void attend_queries(const Inputs& in, Tile<Working<T>>& tile, Rows rows, int64_t head,
-                    int64_t first, int64_t last, T* output) {
+void forward_queries(const Inputs& in, PointTile<Working<T>>& tile, Rows rows, int64_t head,
+                     int64_t first, int64_t last, T* output) {
   for (int64_t query = first; query < last; query += tile.queries) {
     read_tile<T>(tile, in, head, query, last);
     T* target = output + in.query_row(head, query) * in.channels;
     for_each_block<T>(in.channels, [&](auto block, int64_t channel) {
-      attend(tile, rows.from_channel(channel), block, target + channel, in.row_stride());
+      weighted_sum(tile, rows.from_channel(channel), block, target + channel, in.row_stride());
     });
   }
 }
 
 // Threads share out the queries of all heads, and each packs what it reads.
 template <typename T>
-void forward_by_head(const Context& context, const Inputs& in, T* output) {
+void forward_with_private_packing(const Context& context, const Inputs& in, T* output) {
   in_parallel(context, in.batch * in.heads, in.queries, in.work(), [&](WorkQueue& queue) {
     HeadReader<T> reader(in);
-    Tile<Working<T>> tile(in, 0, in.levels);
+    PointTile<Working<T>> tile(in, 0, in.levels);
     queue.take([&](int64_t head, int64_t first, int64_t last) {
       reader.with_rows(head, 0, in.levels, last - first, [&](auto rows) {
-        attend_queries(in, tile, rows, head, first, last, output);
+        forward_queries(in, tile, rows, head, first, last, output);
       });
     });
   });
@@ -172,8 +173,8 @@ void forward_by_head(const Context& context, const Inputs& in, T* output) {
 // With few heads a thread, each would pack a whole one for a small share of its queries, and the
 // slowest would hold up the rest. So all heads are packed first, and queries go out in batches.
 template <typename T>
-void forward_by_batch(const Context& context, const Inputs& in, T* output) {
-  const int64_t heads = in.batch * in.heads, batches = ceil_div(in.queries, kBatchOfQueries);
+void forward_with_shared_packing(const Context& context, const Inputs& in, T* output) {
+  const int64_t heads = in.batch * in.heads, tasks_per_head = ceil_div(in.queries, kQueriesPerTask);
   std::vector<std::optional<PackedHead<Working<T>>>> packed(heads);
   for_each_in_parallel(context, heads, in.work(),
                        [&](int64_t head) { packed[head].emplace(in.pixels, in.channels); });
@@ -182,12 +183,12 @@ void forward_by_batch(const Context& context, const Inputs& in, T* output) {
       packed[head]->pack(first, last, in.value.data<T>() + in.value_offset(head), in.row_stride());
     });
   });
-  in_parallel(context, heads * batches, 1, in.work(), [&](WorkQueue& queue) {
-    Tile<Working<T>> tile(in, 0, in.levels);
-    queue.take([&](int64_t number, int64_t, int64_t) {
-      const int64_t head = number / batches, first = number % batches * kBatchOfQueries;
-      const int64_t last = std::min(first + kBatchOfQueries, in.queries);
-      attend_queries(in, tile, packed[head]->rows(), head, first, last, output);
+  in_parallel(context, heads * tasks_per_head, 1, in.work(), [&](WorkQueue& queue) {
+    PointTile<Working<T>> tile(in, 0, in.levels);
+    queue.take([&](int64_t task, int64_t, int64_t) {
+      const int64_t head = task / tasks_per_head, first = task % tasks_per_head * kQueriesPerTask;
+      const int64_t last = std::min(first + kQueriesPerTask, in.queries);
+      forward_queries(in, tile, packed[head]->rows(), head, first, last, output);
     });
   });
 }
@@ -197,10 +198,10 @@ void forward(const Context& context, const Inputs& in, const Tensor& output) {
   prepare_output(context, output);
   const bool few_heads =
       context.threads > 1 && !WorkQueue::balances(in.batch * in.heads, context.threads);
-  if (few_heads && in.queries >= 2 * kBatchOfQueries && worth_packing(in, in.queries)) {
-    return forward_by_batch(context, in, output.data<T>());
+  if (few_heads && in.queries >= 2 * kQueriesPerTask && worth_packing(in, in.queries)) {
+    return forward_with_shared_packing(context, in, output.data<T>());
   }
-  forward_by_head(context, in, output.data<T>());
+  forward_with_private_packing(context, in, output.data<T>());
 }
 
 struct Gradients {
@@ -218,7 +219,7 @@ class BackwardWorker {
     if (grad_.value) {
       for (int level = first_level; level < last_level; ++level) sums_.clear(in_.level(level));
     }
-    Tile<A> tile(in_, first_level, last_level);
+    PointTile<A> tile(in_, first_level, last_level);
     const int64_t reads = grad_.locations || grad_.weights ? in_.queries : 0;
     reader_.with_rows(head, first_level, last_level, reads, [&](auto rows) {
       for (int64_t query = 0; query < in_.queries; query += tile.queries) {
@@ -239,17 +240,18 @@ class BackwardWorker {
  private:
   using A = Working<T>;
 
-  void add_to_value_gradient(const Tile<A>& tile, const T* grad) const {
+  void add_to_value_gradient(const PointTile<A>& tile, const T* grad) const {
     for_each_block<T>(in_.channels, [&](auto block, int64_t channel) {
-      scatter(tile, sums_.rows().from_channel(channel), block, grad + channel, in_.row_stride());
+      scatter_gradient(tile, sums_.rows().from_channel(channel), block, grad + channel,
+                       in_.row_stride());
     });
   }
 
   template <typename Rows>
-  void write_point_gradients(Tile<A>& tile, Rows rows, const T* grad) const {
+  void write_point_gradients(PointTile<A>& tile, Rows rows, const T* grad) const {
     std::fill_n(tile.dots(), kCorners * tile.size(), A(0));
     for_each_block<T>(in_.channels, [&](auto block, int64_t channel) {
-      correlate(tile, rows.from_channel(channel), block, grad + channel, in_.row_stride());
+      corner_dots(tile, rows.from_channel(channel), block, grad + channel, in_.row_stride());
     });
     with_geometry_type<T>(in_.locations.dtype, [&](auto type) {
       using G = decltype(type);

@@ -10,7 +10,7 @@ from cvops.backends.common.attention._launcher import (
     backward,
     forward,
     fused_backward,
-    through_softmax,
+    softmax_backward,
 )
 from cvops.backends.common.core.native import working_dtype
 from cvops.backends.cpu import backend
@@ -43,8 +43,13 @@ def _backward_from_logits(
     references: Tensor,
 ) -> Gradients:
     weights = _weights(value, logits)
-    *others, slopes = backward(grad, value, shapes, starts, offsets, weights, needs, references)
-    return [*others, slopes if slopes is None else through_softmax(slopes, weights)]
+    *others, grad_weights = backward(
+        grad, value, shapes, starts, offsets, weights, needs, references
+    )
+    return [
+        *others,
+        grad_weights if grad_weights is None else softmax_backward(grad_weights, weights),
+    ]
 
 
 def _refuse(value: Tensor, *_: Tensor) -> str | None:

@@ -15,7 +15,7 @@ using attention::Cell;
 using attention::InPixels;
 
 // The pixel number of a corner that is off the map. Its row is all zeros.
-constexpr int kOffMap = -1;
+constexpr int kOutOfBounds = -1;
 
 // How many rows ahead to prefetch when walking with a stride, which the hardware does not follow.
 constexpr int kRowsAhead = 12;
@@ -31,7 +31,7 @@ struct StridedRows {
 
   CVOPS_INLINE const T* operator[](int pixel) const {
     const T* row = first + pixel * stride;
-    return pixel == kOffMap ? zeros : row;
+    return pixel == kOutOfBounds ? zeros : row;
   }
   StridedRows from_channel(int64_t channel) const { return {first + channel, stride, zeros}; }
 };
@@ -55,7 +55,7 @@ class PackedHead {
       : channels_(channels),
         stride_(ceil_div(channels, kLanes<A>) * kLanes<A>),
         buffer_((pixels + 1) * stride_) {
-    std::fill_n(rows()[kOffMap], stride_, A(0));
+    std::fill_n(rows()[kOutOfBounds], stride_, A(0));
   }
 
   PackedRows<A> rows() const { return {buffer_.data() + stride_, stride_}; }
@@ -87,19 +87,19 @@ class PackedHead {
 
 // A cursor over four arrays, one for each corner, that have an element for each point.
 template <typename Element>
-struct ByCorner {
+struct CornerArrays {
   Element* point;
   int64_t stride;
 
   CVOPS_INLINE Element& operator[](int corner) const { return point[corner * stride]; }
-  CVOPS_INLINE ByCorner operator+(int64_t points) const { return {point + points, stride}; }
+  CVOPS_INLINE CornerArrays operator+(int64_t points) const { return {point + points, stride}; }
   CVOPS_INLINE void operator++() { ++point; }
 };
 
 // The points that some consecutive queries of one head place on some consecutive levels. Their
 // geometry is worked out together, a vector at a time, whatever the numbers of levels and points.
 template <typename A>
-class Tile {
+class PointTile {
  public:
   // Long enough to prefetch within, and short enough for its arrays to leave most of L1 free.
   static constexpr int64_t kPoints = 256;
@@ -107,7 +107,7 @@ class Tile {
   const int64_t points_per_query, max_queries, capacity;
   int64_t queries = 0;
 
-  Tile(const Inputs& in, int first_level, int last_level)
+  PointTile(const Inputs& in, int first_level, int last_level)
       : points_per_query((last_level - first_level) * in.points),
         max_queries(std::max<int64_t>(
             1, std::min(in.queries, kPoints / std::max<int64_t>(points_per_query, 1)))),
@@ -115,11 +115,11 @@ class Tile {
         in_(in),
         first_level_(first_level),
         integers_(kIntegerArrays * capacity + kPointsAhead),
-        reals_(kRealArrays * capacity + (in.taps         ? 2 * points_per_query
-                                         : in.references ? 4 * capacity
-                                                         : 0)) {
+        floats_(kFloatArrays * capacity + (in.taps         ? 2 * points_per_query
+                                           : in.references ? 4 * capacity
+                                                           : 0)) {
     // Prefetching looks past the last point.
-    std::fill_n(pixels().point, kCorners * capacity + kPointsAhead, kOffMap);
+    std::fill_n(pixels().point, kCorners * capacity + kPointsAhead, kOutOfBounds);
     for (int64_t i = 0; i < points_per_query; ++i) {
       const Level level = in.level(first_level + i / in.points);
       for (int64_t point = i; point < capacity; point += points_per_query) {
@@ -129,8 +129,8 @@ class Tile {
         if (in.references) sizes()[2 * point] = level.width, sizes()[2 * point + 1] = level.height;
       }
       if (const Taps* taps = in.taps) {
-        from_middle()[2 * i] = taps->x.from_middle(taps->place(i) / taps->y.taps);
-        from_middle()[2 * i + 1] = taps->y.from_middle(taps->place(i) % taps->y.taps);
+        from_centre()[2 * i] = taps->x.from_centre(taps->window_index(i) / taps->y.taps);
+        from_centre()[2 * i + 1] = taps->y.from_centre(taps->window_index(i) % taps->y.taps);
       }
     }
   }
@@ -138,12 +138,12 @@ class Tile {
   int64_t size() const { return queries * points_per_query; }
 
   // One for each point; zero for a point outside its map.
-  A* weights() const { return &reals_[2 * capacity]; }
+  A* weights() const { return &floats_[2 * capacity]; }
   // Each corner's pixel or kOffMap, and its bilinear share.
-  ByCorner<int> pixels() const { return {&integers_[3 * capacity], capacity}; }
-  ByCorner<A> shares() const { return {&reals_[3 * capacity], capacity}; }
+  CornerArrays<int> pixels() const { return {&integers_[3 * capacity], capacity}; }
+  CornerArrays<A> bilinear_weights() const { return {&floats_[3 * capacity], capacity}; }
   // Room for <grad, row> of each corner, a point after another.
-  A* dots() const { return &reals_[(3 + kCorners) * capacity]; }
+  A* dots() const { return &floats_[(3 + kCorners) * capacity]; }
 
   // Takes the points of `count` queries of a head, or as many as fit. They are stored as G.
   template <typename G>
@@ -152,10 +152,10 @@ class Tile {
     first_ = in_.first_point(head, first_query, first_level_);
     copy_in(in_.locations.data<G>() + first_.location, in_.location_strides.query, locations(), 2);
     copy_in(in_.weights.data<G>() + first_.weight, in_.weight_strides.query, weights(), 1);
-    if (in_.references) place_offsets(head / in_.heads * in_.queries + first_query);
-    if (!in_.taps) return locate<false>();
-    place_taps(*in_.taps, first_query);
-    locate<true>();
+    if (in_.references) offsets_to_locations(head / in_.heads * in_.queries + first_query);
+    if (!in_.taps) return find_corners<false>();
+    offsets_to_tap_positions(*in_.taps, first_query);
+    find_corners<true>();
   }
 
   // Turns dots() into the points' gradients. Either target may be null.
@@ -171,23 +171,24 @@ class Tile {
   }
 
  private:
-  static constexpr int kIntegerArrays = 3 + kCorners, kRealArrays = 3 + 2 * kCorners;
+  static constexpr int kIntegerArrays = 3 + kCorners, kFloatArrays = 3 + 2 * kCorners;
 
   int* heights() const { return &integers_[0]; }
   int* widths() const { return &integers_[capacity]; }
   int* starts() const { return &integers_[2 * capacity]; }
-  A* locations() const { return &reals_[0]; }
+  A* locations() const { return &floats_[0]; }
 
   // Of one query's taps, as (x, y).
-  A* from_middle() const { return &reals_[kRealArrays * capacity]; }
+  A* from_centre() const { return &floats_[kFloatArrays * capacity]; }
 
   // For each offset, as (x, y): its reference's centre, and the size of its box or else its level.
-  A* centres() const { return &reals_[kRealArrays * capacity]; }
+  A* centres() const { return &floats_[kFloatArrays * capacity]; }
   A* sizes() const { return centres() + 2 * capacity; }
 
   template <typename G>
-  CVOPS_INLINE void copy_in(const G* source, int64_t stride, A* target, int values_a_point) const {
-    const int64_t length = values_a_point * points_per_query, ahead = max_queries * stride;
+  CVOPS_INLINE void copy_in(const G* source, int64_t stride, A* target,
+                            int values_per_point) const {
+    const int64_t length = values_per_point * points_per_query, ahead = max_queries * stride;
     for (int64_t query = queries; query > 0; --query, source += stride, target += length) {
       prefetch(source + ahead, length);
       convert(source, target, length);
@@ -195,8 +196,9 @@ class Tile {
   }
 
   template <typename G>
-  CVOPS_INLINE void copy_out(const A* source, G* target, int64_t stride, int values_a_point) const {
-    const int64_t length = values_a_point * points_per_query, ahead = max_queries * stride;
+  CVOPS_INLINE void copy_out(const A* source, G* target, int64_t stride,
+                             int values_per_point) const {
+    const int64_t length = values_per_point * points_per_query, ahead = max_queries * stride;
     for (int64_t query = queries; query > 0; --query, source += length, target += stride) {
       prefetch(target + ahead, length);
       convert(source, target, length);
@@ -204,31 +206,31 @@ class Tile {
   }
 
   // Replaces each offset by its tap's position.
-  CVOPS_NOINLINE void place_taps(const Taps& taps, int64_t first_query) {
-    int row = first_query / taps.result_width, column = first_query % taps.result_width;
-    const A scale = taps.scale, *grid = from_middle();
+  CVOPS_NOINLINE void offsets_to_tap_positions(const Taps& taps, int64_t first_query) {
+    int row = first_query / taps.output_width, column = first_query % taps.output_width;
+    const A scale = taps.scale, *grid = from_centre();
     const int64_t length = 2 * points_per_query;
     A* xy = locations();
     for (int64_t query = queries; query > 0; --query, xy += length) {
-      const A x = taps.x.middle(column), y = taps.y.middle(row);
+      const A x = taps.x.window_centre(column), y = taps.y.window_centre(row);
       CVOPS_INDEPENDENT_ITERATIONS
       for (int64_t i = 0; i < length; i += 2) {
         xy[i] = attention::tap_position(x, grid[i], xy[i], scale);
         xy[i + 1] = attention::tap_position(y, grid[i + 1], xy[i + 1], scale);
       }
-      if (++column == taps.result_width) column = 0, ++row;
+      if (++column == taps.output_width) column = 0, ++row;
     }
   }
 
   // Replaces each offset by its location. Queries are numbered through the batch.
-  CVOPS_NOINLINE void place_offsets(int64_t first_query) {
+  CVOPS_NOINLINE void offsets_to_locations(int64_t first_query) {
     const bool are_boxes = in_.references.columns == 4;
     const int64_t points = in_.points, count = 2 * size();
     A *xy = locations(), *centre = centres(), *extent = sizes();
     for (int64_t query = first_query, i = 0; i < count; ++query) {
       const A* row = in_.references.template row<A>(query * in_.levels + first_level_);
       for (const int64_t end = i + 2 * points_per_query; i < end; row += in_.references.columns) {
-        for (int64_t left = points; left > 0; --left, i += 2) {
+        for (int64_t remaining = points; remaining > 0; --remaining, i += 2) {
           std::memcpy(centre + i, row, 2 * sizeof(A));
           if (are_boxes) std::memcpy(extent + i, row + 2, 2 * sizeof(A));
         }
@@ -236,8 +238,8 @@ class Tile {
     }
     CVOPS_INDEPENDENT_ITERATIONS
     for (int64_t i = 0; i < count; ++i) {
-      xy[i] = are_boxes ? attention::from_box(centre[i], xy[i], extent[i], A(points))
-                        : attention::from_point(centre[i], xy[i], extent[i]);
+      xy[i] = are_boxes ? attention::location_from_box(centre[i], xy[i], extent[i], A(points))
+                        : attention::location_from_point(centre[i], xy[i], extent[i]);
     }
   }
 
@@ -259,12 +261,12 @@ class Tile {
   }
 
   template <bool AreInPixels>
-  CVOPS_NOINLINE void locate() {
+  CVOPS_NOINLINE void find_corners() {
     const int *height = heights(), *width = widths(), *start = starts();
     const A* xy = locations();
     A* weight = weights();
-    const ByCorner<A> share = shares();
-    const ByCorner<int> pixel = pixels();
+    const CornerArrays<A> bilinear_weight = bilinear_weights();
+    const CornerArrays<int> pixel = pixels();
     const int64_t count = size();
     CVOPS_INDEPENDENT_ITERATIONS
     for (int64_t i = 0; i < count; ++i) {
@@ -272,9 +274,11 @@ class Tile {
       const int top_left = start[i] + cell.row * width[i] + cell.column;
       weight[i] = zero_unless(cell.inside, weight[i]);
       for (int corner = 0; corner < kCorners; ++corner) {
-        const int number = top_left + corner / 2 * width[i] + corner % 2;
-        (pixel + i)[corner] = cell.has(corner, height[i], width[i]) ? number : kOffMap;
-        (share + i)[corner] = attention::share(corner, cell.down, cell.across);
+        const int corner_pixel = top_left + corner / 2 * width[i] + corner % 2;
+        (pixel + i)[corner] =
+            cell.has_corner(corner, height[i], width[i]) ? corner_pixel : kOutOfBounds;
+        (bilinear_weight + i)[corner] =
+            attention::bilinear_weight(corner, cell.frac_y, cell.frac_x);
       }
     }
   }
@@ -300,9 +304,9 @@ class Tile {
 
   const Inputs& in_;
   const int first_level_;
-  PointPlace first_{};
+  PointIndex first_{};
   Buffer<int> integers_;
-  Buffer<A> reals_;
+  Buffer<A> floats_;
 };
 
 }  // namespace cvops::cpu

@@ -5,57 +5,61 @@
 //   a corner's gradient   += its weight x that
 //   offset's and mask's    = the interpolation's derivatives, applied to <that, each corner>
 //   the weight's gradient += grad x columns
-#include "cpu/convolution/sums.h"
+#include "cpu/convolution/partial_gradients.h"
 
 namespace cvops::cpu::conv {
 namespace {
 
 template <typename A, int Rank>
-class Task {
+class BackwardWorker {
  public:
-  Task(const Sums<A, Rank>& sums, const Tensor& offset, const Tensor& mask, const Tensor& grad)
+  BackwardWorker(const PartialGradients<A, Rank>& sums, const Tensor& offset, const Tensor& mask,
+                 const Tensor& grad)
       : sums_(sums),
         shape_(sums.shape),
         wanted_(sums.wanted),
         grad_(grad),
         tile_(shape_, offset, mask),
-        pitch_(pitch_for<A>(sums.widest * shape_.taps)),
-        longest_(longest_tile(shape_)),
-        columns_(longest_ * pitch_),
-        upstream_(sums.outputs * longest_) {
-    std::fill_n(columns_.data(), longest_ * pitch_, A(0));  // stale subnormals would be slow
+        pitch_(pitch_for<A>(sums.max_width * shape_.taps)),
+        max_tile_size_(max_tile_size(shape_)),
+        columns_(max_tile_size_ * pitch_),
+        grad_tile_(sums.outputs * max_tile_size_) {
+    std::fill_n(columns_.data(), max_tile_size_ * pitch_, A(0));  // stale subnormals would be slow
   }
 
-  void run(const Images<A>& images, int64_t image, int64_t number, int64_t band, int64_t round) {
-    const Slice& slice = sums_.slices[number];
-    const Pixels<A> pixels = images.of(image, slice), of_pixels = sums_.of_pixels(slice, band);
+  void run(const Images<A>& images, int64_t image, int64_t slice_index, int64_t band,
+           int64_t phase) {
+    const ChannelSlice& slice = sums_.slices[slice_index];
+    const SlicePixels<A> pixels = images.of(image, slice),
+                         grad_input_sums = sums_.grad_input_sums(slice, band);
     const int outputs = sums_.outputs, depth = slice.width * shape_.taps;
     const int64_t pitch = sums_.pitch(slice);
-    if (wanted_.input && round == 0) sums_.start_image(number, band);
-    if (wanted_.weight && image == 0 && round == 0)
-      std::fill_n(sums_.of_weight(number, band), outputs * pitch, A(0));
-    const Span tiles = sums_.tiles_of(band, round);
+    if (wanted_.input && phase == 0) sums_.start_image(slice_index, band);
+    if (wanted_.weight && image == 0 && phase == 0)
+      std::fill_n(sums_.grad_weight_sums(slice_index, band), outputs * pitch, A(0));
+    const IndexRange tiles = sums_.tiles_of(band, phase);
     for (int tile = tiles.first; tile < tiles.end; ++tile) {
       tile_.move_to(image, tile);
       tile_.locate(slice.deform_group);
-      if (wanted_.input && band > 0) sums_.use_pixels(number, band, tile_.reach());
-      load_upstream(image, slice.group);
-      if (wanted_.of_samples()) {
-        gemm<A>({tile_.size(), depth, outputs, upstream_.data(), 1, longest_, sums_.weights(number),
-                 pitch, kPanelWidth<A>, columns_.data(), pitch_, false});
+      if (wanted_.input && band > 0) sums_.touch_pixels(slice_index, band, tile_.touched_pixels());
+      load_grad_tile(image, slice.group);
+      if (wanted_.needs_grad_columns()) {
+        gemm<A>({tile_.size(), depth, outputs, grad_tile_.data(), 1, max_tile_size_,
+                 sums_.weights(slice_index), pitch, kPanelWidth<A>, columns_.data(), pitch_,
+                 false});
       }
-      for (Tap<Rank> tap; tap.number < shape_.taps; tap.advance(shape_)) {
-        A* column = &columns_[tap.number * slice.width];
-        if (wanted_.input) scatter(tile_[tap.number], column, slice.width, of_pixels);
-        if (!wanted_.of_geometry()) continue;
-        resample(tile_[tap.number], column, slice.width, pixels);
-        const Strided<A> rows = sums_.of_geometry(number, band, tap.number);
-        write_slopes(tap, rows[0] + (tile - tiles.first) * kTile, rows.stride);
+      for (Tap<Rank> tap; tap.index < shape_.taps; tap.advance(shape_)) {
+        A* column = &columns_[tap.index * slice.width];
+        if (wanted_.input) col2im(tile_[tap.index], column, slice.width, grad_input_sums);
+        if (!wanted_.needs_geometry()) continue;
+        corner_dots_and_im2col(tile_[tap.index], column, slice.width, pixels);
+        const Strided<A> rows = sums_.grad_geometry_sums(slice_index, band, tap.index);
+        write_geometry_gradients(tap, rows[0] + (tile - tiles.first) * kTile, rows.stride);
       }
       if (!wanted_.weight) continue;
-      if (!wanted_.of_geometry()) tile_.sample(pixels, slice.width, columns_.data(), pitch_);
-      gemm<A>({outputs, depth, tile_.size(), upstream_.data(), longest_, 1, columns_.data(), pitch_,
-               kPanelWidth<A>, sums_.of_weight(number, band), pitch, true});
+      if (!wanted_.needs_geometry()) tile_.im2col(pixels, slice.width, columns_.data(), pitch_);
+      gemm<A>({outputs, depth, tile_.size(), grad_tile_.data(), max_tile_size_, 1, columns_.data(),
+               pitch_, kPanelWidth<A>, sums_.grad_weight_sums(slice_index, band), pitch, true});
     }
   }
 
@@ -63,24 +67,25 @@ class Task {
   static constexpr int kCorners = 1 << Rank;
   using Corners = typename Tile<A, Rank>::Corners;
 
-  void load_upstream(int64_t image, int group) {
+  void load_grad_tile(int64_t image, int group) {
     const int64_t positions = shape_.positions, outputs = sums_.outputs, size = tile_.size();
     with_stored_type<A>(grad_.dtype, [&](auto stored) {
       const auto* source = grad_.data<decltype(stored)>() + image * shape_.outputs * positions;
       if (grad_.strides[1] == 1) {
         source += int64_t(tile_.first()) * shape_.outputs + group * outputs;
-        return copy_transposed(source, shape_.outputs, upstream_.data(), longest_, size, outputs);
+        return copy_transposed(source, shape_.outputs, grad_tile_.data(), max_tile_size_, size,
+                               outputs);
       }
       source += group * outputs * positions + tile_.first();
       for (int64_t o = 0; o < outputs; ++o, source += positions) {
-        convert(source, &upstream_[o * longest_], size);
+        convert(source, &grad_tile_[o * max_tile_size_], size);
         prefetch(source + size, kTile);  // there are too many rows for the hardware to follow
       }
     });
   }
 
-  CVOPS_NOINLINE void scatter(const Corners& corners, const A* columns, int width,
-                              Pixels<A> sums) const {
+  CVOPS_NOINLINE void col2im(const Corners& corners, const A* columns, int width,
+                             SlicePixels<A> sums) const {
     const int64_t size = tile_.size(), pitch = pitch_;
     for_each_block<A>(width, [&](auto block, int64_t channel) CVOPS_INLINE_LAMBDA {
       for (int i = 0; i < size; ++i) {
@@ -102,7 +107,8 @@ class Task {
   }
 
   // Takes each corner's dot product with the column's gradient, and puts the column in its place.
-  CVOPS_NOINLINE void resample(const Corners& corners, A* columns, int width, Pixels<A> pixels) {
+  CVOPS_NOINLINE void corner_dots_and_im2col(const Corners& corners, A* columns, int width,
+                                             SlicePixels<A> pixels) {
     const int64_t size = tile_.size(), pitch = pitch_;
     std::fill_n(dots_[0], kTile * kCorners, A(0));
     for_each_block<A>(width, [&](auto block, int64_t channel) CVOPS_INLINE_LAMBDA {
@@ -128,7 +134,8 @@ class Task {
     });
   }
 
-  CVOPS_NOINLINE void write_slopes(const Tap<Rank>& tap, A* target, int64_t pitch) const {
+  CVOPS_NOINLINE void write_geometry_gradients(const Tap<Rank>& tap, A* target,
+                                               int64_t pitch) const {
     tile_.for_each_sample(tap,
                           [&](int i, const Sample<A, Rank>& sample, A mask) CVOPS_INLINE_LAMBDA {
 #pragma GCC unroll 3
@@ -140,13 +147,13 @@ class Task {
     });
   }
 
-  const Sums<A, Rank>& sums_;
+  const PartialGradients<A, Rank>& sums_;
   const Shape<Rank>& shape_;
   const Gradients& wanted_;
   const Tensor& grad_;
   Tile<A, Rank> tile_;
-  const int64_t pitch_, longest_;
-  const Buffer<A> columns_, upstream_;
+  const int64_t pitch_, max_tile_size_;
+  const Buffer<A> columns_, grad_tile_;
   A dots_[kTile][kCorners];
 };
 
@@ -160,12 +167,12 @@ CVOPS_KERNEL(deform_conv_backward, const Context& context, Arg<kFloat, 4, 5> inp
   with_problem(input, offset, weight, options, [&](auto working, const auto& shape) {
     using A = decltype(working);
     constexpr int kRank = std::decay_t<decltype(shape)>::kRank;
-    const Sums<A, kRank> sums(context, shape, wanted);
+    const PartialGradients<A, kRank> sums(context, shape, wanted);
     Images<A> images(input, shape, sums.slices, 1);
     const int64_t elements = int64_t(shape.channels) * shape.pixels,
                   work = shape.positions * weight.numel();
-    const int64_t runs = ceil_div(shape.pixels, kPixelsAtOnce);
-    if (wanted.of_samples()) {
+    const int64_t pixel_blocks = ceil_div(shape.pixels, kPixelsAtOnce);
+    if (wanted.needs_grad_columns()) {
       for_each_in_parallel(context, sums.count, 4 * weight.numel(),
                            [&](int64_t slice) { sums.pack_weights(weight, slice); });
     }
@@ -173,27 +180,29 @@ CVOPS_KERNEL(deform_conv_backward, const Context& context, Arg<kFloat, 4, 5> inp
     prepare_output(context, grad_offset);
     prepare_output(context, grad_mask);
     for (int64_t image = 0; image < input.sizes[0]; ++image) {
-      if (wanted.of_geometry() || wanted.weight) images.load(context, image, 1);
-      for (int64_t round = 0; round < sums.rounds(); ++round) {
+      if (wanted.needs_geometry() || wanted.weight) images.load(context, image, 1);
+      for (int64_t phase = 0; phase < sums.phases(); ++phase) {
         in_parallel(context, sums.count * sums.bands, 1, work, [&](WorkQueue& queue) {
-          Task<A, kRank> task(sums, offset, mask, grad);
+          BackwardWorker<A, kRank> task(sums, offset, mask, grad);
           queue.take([&](int64_t i, int64_t, int64_t) {
-            task.run(images, image, i % sums.count, i / sums.count, round);
+            task.run(images, image, i % sums.count, i / sums.count, phase);
           });
         });
-        const int64_t planes = wanted.of_geometry() ? shape.deform_groups * shape.taps : 0;
-        for_each_in_parallel(
-            context, planes, sums.count * shape.taps * shape.positions,
-            [&](int64_t i) { sums.write_geometry(image, i / shape.taps, i % shape.taps, round); });
+        const int64_t planes = wanted.needs_geometry() ? shape.deform_groups * shape.taps : 0;
+        for_each_in_parallel(context, planes, sums.count * shape.taps * shape.positions,
+                             [&](int64_t i) {
+          sums.write_grad_geometry(image, i / shape.taps, i % shape.taps, phase);
+        });
       }
-      for_each_in_parallel(context, wanted.input ? runs * sums.count : 0, elements, [&](int64_t i) {
+      for_each_in_parallel(context, wanted.input ? pixel_blocks * sums.count : 0, elements,
+                           [&](int64_t i) {
         const int first = i / sums.count * kPixelsAtOnce;
-        sums.write_pixels(image, i % sums.count, first,
-                          std::min(kPixelsAtOnce, shape.pixels - first));
+        sums.write_grad_input(image, i % sums.count, first,
+                              std::min(kPixelsAtOnce, shape.pixels - first));
       });
     }
     for_each_in_parallel(context, wanted.weight ? sums.count : 0, 4 * weight.numel(),
-                         [&](int64_t slice) { sums.write_weight(slice); });
+                         [&](int64_t slice) { sums.write_grad_weight(slice); });
   });
 }
 

@@ -6,19 +6,19 @@ namespace cvops::cpu::conv {
 namespace {
 
 // Two cache lines of float32: a sample's geometry is then read once for four AVX2 vectors.
-constexpr int kWidestSlice = 32;
+constexpr int kMaxSliceWidth = 32;
 // Narrow slices are multiplied together once they are this deep, to spare passes over the sums.
-constexpr int kDepthWorthMultiplying = 192;
+constexpr int kMinGemmDepth = 192;
 // Small images are taken together, so that all threads have tiles.
 constexpr int64_t kElementsAtOnce = 1 << 20;
 
 // For each group, panels of outputs whose rows follow the columns: by slice, tap and channel.
 template <typename A>
-class Panels {
+class PackedWeights {
  public:
   template <int Rank>
-  Panels(const Context& context, const Tensor& weight, const Shape<Rank>& shape,
-         const std::vector<Slice>& slices)
+  PackedWeights(const Context& context, const Tensor& weight, const Shape<Rank>& shape,
+                const std::vector<ChannelSlice>& slices)
       : taps_(shape.taps),
         inputs_(shape.channels / shape.groups),
         outputs_(shape.outputs / shape.groups),
@@ -35,12 +35,12 @@ class Panels {
   int64_t width() const { return width_; }
   int64_t stride() const { return inputs_ * taps_ * width_; }
 
-  A* of(const Slice& slice) const {
+  A* of(const ChannelSlice& slice) const {
     return &data_[slice.group * count_ * stride() + slice.first % inputs_ * taps_ * width_];
   }
 
  private:
-  void pack(const Tensor& weight, const Slice& slice, int64_t panel) const {
+  void pack(const Tensor& weight, const ChannelSlice& slice, int64_t panel) const {
     const int64_t output = slice.group * outputs_ + panel * width_;
     const int outputs = std::min<int64_t>(width_, outputs_ - panel * width_);
     const A* source = weight.data<A>() + (output * inputs_ + slice.first % inputs_) * taps_;
@@ -57,32 +57,33 @@ class Panels {
 };
 
 template <typename A, int Rank>
-class Forward {
+class ForwardWorker {
  public:
-  Forward(const Shape<Rank>& shape, const Tensor& offset, const Tensor& mask, int widest_slice)
+  ForwardWorker(const Shape<Rank>& shape, const Tensor& offset, const Tensor& mask,
+                int max_slice_width)
       : shape_(shape),
         tile_(shape, offset, mask),
-        columns_pitch_(pitch_for<A>(kDepthWorthMultiplying + widest_slice * shape.taps)),
+        columns_pitch_(pitch_for<A>(kMinGemmDepth + max_slice_width * shape.taps)),
         sums_pitch_(pitch_for<A>(shape.outputs + kLanes<A>)),
-        columns_(longest_tile(shape) * columns_pitch_),
-        sums_(longest_tile(shape) * sums_pitch_) {}
+        columns_(max_tile_size(shape) * columns_pitch_),
+        sums_(max_tile_size(shape) * sums_pitch_) {}
 
   // A group's last vector spills into the next group, which comes later and replaces it.
-  void convolve(const Images<A>& images, const Panels<A>& panels, const std::vector<Slice>& slices,
-                int64_t image, int tile) {
+  void convolve(const Images<A>& images, const PackedWeights<A>& panels,
+                const std::vector<ChannelSlice>& slices, int64_t image, int tile) {
     const int inputs = shape_.channels / shape_.groups, outputs = shape_.outputs / shape_.groups;
     tile_.move_to(image, tile);
-    const Slice* oldest = slices.data();
+    const ChannelSlice* first_pending = slices.data();
     int depth = 0;
-    for (const Slice& slice : slices) {
+    for (const ChannelSlice& slice : slices) {
       tile_.locate(slice.deform_group);
-      tile_.sample(images.of(image, slice), slice.width, &columns_[depth], columns_pitch_);
+      tile_.im2col(images.of(image, slice), slice.width, &columns_[depth], columns_pitch_);
       depth += slice.width * shape_.taps;
-      if (depth < kDepthWorthMultiplying && slice.end() % inputs != 0) continue;
-      gemm<A>({tile_.size(), outputs, depth, columns_.data(), columns_pitch_, 1, panels.of(*oldest),
-               panels.width(), panels.stride(), &sums_[slice.group * outputs], sums_pitch_,
-               oldest->first % inputs != 0});
-      oldest = &slice + 1, depth = 0;
+      if (depth < kMinGemmDepth && slice.end() % inputs != 0) continue;
+      gemm<A>({tile_.size(), outputs, depth, columns_.data(), columns_pitch_, 1,
+               panels.of(*first_pending), panels.width(), panels.stride(),
+               &sums_[slice.group * outputs], sums_pitch_, first_pending->first % inputs != 0});
+      first_pending = &slice + 1, depth = 0;
     }
   }
 
@@ -114,20 +115,23 @@ CVOPS_KERNEL(deform_conv_forward, const Context& context, Arg<kFloat, 4, 5> inpu
     constexpr int kRank = std::decay_t<decltype(shape)>::kRank;
     const int64_t batch = input.sizes[0], tiles = ceil_div(shape.positions, kTile);
     const int64_t at_once = std::clamp<int64_t>(kElementsAtOnce * batch / input.numel(), 1, batch);
-    const std::vector<Slice> slices = slices_of(shape, kWidestSlice);
-    const Panels<A> panels(context, weight, shape, slices);
+    const std::vector<ChannelSlice> slices = slices_of(shape, kMaxSliceWidth);
+    const PackedWeights<A> panels(context, weight, shape, slices);
     Images<A> images(input, shape, slices, at_once);
     prepare_output(context, output);
     for (int64_t first = 0; first < batch; first += at_once) {
       const int64_t count = std::min(at_once, batch - first);
       images.load(context, first, count);
       // Neighbouring tiles read the same pixels, so a thread takes several if there are plenty.
-      const int64_t run = std::clamp<int64_t>(count * tiles / (16 * context.threads), 1, 16);
+      const int64_t tiles_per_task =
+          std::clamp<int64_t>(count * tiles / (16 * context.threads), 1, 16);
       const int64_t work = count * shape.positions * weight.numel();
-      in_parallel(context, ceil_div(count * tiles, run), run, work, [&](WorkQueue& queue) {
-        Forward<A, kRank> forward(shape, offset, mask, widest_of(slices));
+      in_parallel(context, ceil_div(count * tiles, tiles_per_task), tiles_per_task, work,
+                  [&](WorkQueue& queue) {
+        ForwardWorker<A, kRank> forward(shape, offset, mask, max_width_of(slices));
         queue.take([&](int64_t row, int64_t begin, int64_t end) {
-          for (int64_t i = row * run + begin; i < std::min(row * run + end, count * tiles); ++i) {
+          for (int64_t i = row * tiles_per_task + begin;
+               i < std::min(row * tiles_per_task + end, count * tiles); ++i) {
             forward.convolve(images, panels, slices, first + i / tiles, i % tiles);
             forward.write(bias, output, first + i / tiles);
           }

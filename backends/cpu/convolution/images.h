@@ -21,32 +21,33 @@ void with_problem(const Tensor& input, const Tensor& offset, const Tensor& weigh
 }
 
 // Consecutive channels that share their group and their deformable group.
-struct Slice {
+struct ChannelSlice {
   int first, width, group, deform_group;
   int end() const { return first + width; }
 };
 
 template <int Rank>
-std::vector<Slice> slices_of(const Shape<Rank>& shape, int widest) {
-  const int of_group = shape.channels / shape.groups;
-  const int of_deform_group = shape.channels / shape.deform_groups;
-  std::vector<Slice> slices;
+std::vector<ChannelSlice> slices_of(const Shape<Rank>& shape, int max_width) {
+  const int group_width = shape.channels / shape.groups;
+  const int deform_group_width = shape.channels / shape.deform_groups;
+  std::vector<ChannelSlice> slices;
   for (int first = 0; first < shape.channels; first = slices.back().end()) {
-    const int left =
-        std::min(of_group - first % of_group, of_deform_group - first % of_deform_group);
-    slices.push_back({first, std::min(widest, left), first / of_group, first / of_deform_group});
+    const int remaining = std::min(group_width - first % group_width,
+                                   deform_group_width - first % deform_group_width);
+    slices.push_back(
+        {first, std::min(max_width, remaining), first / group_width, first / deform_group_width});
   }
   return slices;
 }
 
-inline int widest_of(const std::vector<Slice>& slices) {
-  int widest = 0;
-  for (const Slice& slice : slices) widest = std::max(widest, slice.width);
-  return widest;
+inline int max_width_of(const std::vector<ChannelSlice>& slices) {
+  int max_width = 0;
+  for (const ChannelSlice& slice : slices) max_width = std::max(max_width, slice.width);
+  return max_width;
 }
 
 template <typename A>
-using Pixels = Strided<A>;
+using SlicePixels = Strided<A>;
 
 // Pixels moved by one task, which then writes whole pages.
 constexpr int kPixelsAtOnce = 512;
@@ -56,40 +57,42 @@ template <typename A>
 class Images {
  public:
   template <int Rank>
-  Images(const Tensor& input, const Shape<Rank>& shape, const std::vector<Slice>& slices,
+  Images(const Tensor& input, const Shape<Rank>& shape, const std::vector<ChannelSlice>& slices,
          int64_t capacity)
       : input_(input),
         slices_(slices),
         channels_(shape.channels),
         pixels_(shape.pixels),
-        innermost_(input.strides[1] == 1),
-        in_place_(innermost_ && (input.dtype == Dtype::float32 || input.dtype == Dtype::float64)),
+        is_channels_last_(input.strides[1] == 1),
+        in_place_(is_channels_last_ &&
+                  (input.dtype == Dtype::float32 || input.dtype == Dtype::float64)),
         copy_(in_place_ ? 0 : capacity * channels_ * pixels_) {}
 
   void load(const Context& context, int64_t first, int64_t count) {
     first_ = first;
     if (in_place_) return;
-    const int64_t runs = ceil_div(pixels_, kPixelsAtOnce), slices = slices_.size();
-    in_parallel(context, count * slices, runs, count * channels_ * pixels_, [&](WorkQueue& queue) {
-      queue.take([&](int64_t row, int64_t first_run, int64_t last_run) {
-        const int begin = first_run * kPixelsAtOnce;
-        const int end = std::min(last_run * kPixelsAtOnce, pixels_);
+    const int64_t pixel_blocks = ceil_div(pixels_, kPixelsAtOnce), slices = slices_.size();
+    in_parallel(context, count * slices, pixel_blocks, count * channels_ * pixels_,
+                [&](WorkQueue& queue) {
+      queue.take([&](int64_t row, int64_t first_block, int64_t last_block) {
+        const int begin = first_block * kPixelsAtOnce;
+        const int end = std::min(last_block * kPixelsAtOnce, pixels_);
         copy(first + row / slices, slices_[row % slices], begin, end);
       });
     });
   }
 
-  Pixels<A> of(int64_t image, const Slice& slice) const {
+  SlicePixels<A> of(int64_t image, const ChannelSlice& slice) const {
     if (in_place_) return {input_.data<A>() + image * channels_ * pixels_ + slice.first, channels_};
     return {copy_.data() + ((image - first_) * channels_ + slice.first) * pixels_, slice.width};
   }
 
  private:
-  void copy(int64_t image, const Slice& slice, int begin, int end) const {
-    const Pixels<A> target = of(image, slice);
+  void copy(int64_t image, const ChannelSlice& slice, int begin, int end) const {
+    const SlicePixels<A> target = of(image, slice);
     with_stored_type<A>(input_.dtype, [&](auto stored) {
       const auto* source = input_.data<decltype(stored)>() + image * channels_ * pixels_;
-      if (innermost_) {
+      if (is_channels_last_) {
         for (int pixel = begin; pixel < end; ++pixel) {
           convert(source + pixel * channels_ + slice.first, target[pixel], slice.width);
         }
@@ -103,9 +106,9 @@ class Images {
   }
 
   const Tensor& input_;
-  const std::vector<Slice>& slices_;
+  const std::vector<ChannelSlice>& slices_;
   const int64_t channels_, pixels_;
-  const bool innermost_, in_place_;
+  const bool is_channels_last_, in_place_;
   const Buffer<A> copy_;
   int64_t first_ = 0;
 };

@@ -11,7 +11,7 @@ namespace {
 
 // Up to a vector's length of pixels, in as many channels.
 template <typename A>
-struct Square {
+struct TransposeTile {
   A *planes, *rows;  // at the first channel
   const int* slots;
   int pixels, channels;
@@ -19,24 +19,26 @@ struct Square {
 };
 
 template <typename A, typename Body>
-void for_each_square(const Context& context, const Tensor& maps, const Tensor& slots,
-                     const Tensor& rows, const Body& body) {
-  constexpr int64_t kSide = kLanes<A>, kSquares = 64;
+void for_each_tile(const Context& context, const Tensor& maps, const Tensor& slots,
+                   const Tensor& rows, const Body& body) {
+  constexpr int64_t kSide = kLanes<A>, kTilesPerTask = 64;
   const int64_t channels = maps.sizes[1], pixels = maps.sizes[2] * maps.sizes[3];
-  in_parallel(context, maps.sizes[0], ceil_div(pixels, kSquares * kSide), 4 * maps.numel(),
+  in_parallel(context, maps.sizes[0], ceil_div(pixels, kTilesPerTask * kSide), 4 * maps.numel(),
               [&](WorkQueue& queue) {
-    queue.take([&](int64_t image, int64_t stretch, int64_t last) {
-      for (; stretch < last; ++stretch) {
-        const int64_t first = stretch * kSquares * kSide;
-        const int count = std::min(kSquares * kSide, pixels - first);
-        const int* own = slots.data<int>() + image * pixels + first;
-        unsigned used[kSquares] = {};
-        for (int i = 0; i < count; ++i) used[i / kSide] |= unsigned(own[i] >= 0) << i % kSide;
+    queue.take([&](int64_t image, int64_t task, int64_t last) {
+      for (; task < last; ++task) {
+        const int64_t first = task * kTilesPerTask * kSide;
+        const int count = std::min(kTilesPerTask * kSide, pixels - first);
+        const int* task_slots = slots.data<int>() + image * pixels + first;
+        unsigned used[kTilesPerTask] = {};
+        for (int i = 0; i < count; ++i)
+          used[i / kSide] |= unsigned(task_slots[i] >= 0) << i % kSide;
         for (int64_t c = 0; c < channels; c += kSide) {
           A* planes = maps.data<A>() + (image * channels + c) * pixels + first;
           for (int i = 0; i < count; i += kSide)
-            body(Square<A>{planes + i, rows.data<A>() + c, own + i, std::min<int>(kSide, count - i),
-                           int(std::min(kSide, channels - c)), used[i / kSide]},
+            body(TransposeTile<A>{planes + i, rows.data<A>() + c, task_slots + i,
+                                  std::min<int>(kSide, count - i),
+                                  int(std::min(kSide, channels - c)), used[i / kSide]},
                  pixels, channels);
         }
       }
@@ -48,8 +50,8 @@ CVOPS_KERNEL(rows_of_pixels, const Context& context, Arg<kWideFloat, 4> maps, Ar
              Arg<kSame, 2> rows) {
   with_working_type(maps.dtype, [&](auto number) {
     using A = decltype(number);
-    for_each_square<A>(context, maps, slots, rows,
-                       [](const Square<A>& s, int64_t plane, int64_t pitch) {
+    for_each_tile<A>(context, maps, slots, rows,
+                     [](const TransposeTile<A>& s, int64_t plane, int64_t pitch) {
       if (!s.used) return;
       Vector<A> values[kLanes<A>];
       for (int c = 0; c < kLanes<A>; ++c) {
@@ -69,8 +71,8 @@ CVOPS_KERNEL(pixels_of_rows, const Context& context, Arg<kWideFloat, 2> rows, Ar
   prepare_output(context, maps);
   with_working_type(maps.dtype, [&](auto number) {
     using A = decltype(number);
-    for_each_square<A>(context, maps, slots, rows,
-                       [](const Square<A>& s, int64_t plane, int64_t pitch) {
+    for_each_tile<A>(context, maps, slots, rows,
+                     [](const TransposeTile<A>& s, int64_t plane, int64_t pitch) {
       Vector<A> values[kLanes<A>];
       for (int i = 0; i < kLanes<A>; ++i)
         values[i] = s.used >> i & 1 ? load(s.rows + s.slots[i] * pitch, s.channels) : Vector<A>{};

@@ -11,12 +11,12 @@ constexpr int kTile = 48;
 
 // Scratch is sized by this, as a small map may have very many channels.
 template <int Rank>
-int longest_tile(const Shape<Rank>& shape) {
+int max_tile_size(const Shape<Rank>& shape) {
   return std::min(kTile, shape.positions);
 }
 
 // Of pixels or tiles.
-struct Span {
+struct IndexRange {
   int first = 0, end = 0;
 
   int size() const { return std::max(end - first, 0); }
@@ -62,8 +62,8 @@ class Tile {
     deform_group_ = deform_group;
     int sides[Rank];
     std::copy_n(shape_.sides, Rank, sides);
-    for (Tap<Rank> tap; tap.number < shape_.taps; tap.advance(shape_)) {
-      Corners& corners = taps_[tap.number];
+    for (Tap<Rank> tap; tap.index < shape_.taps; tap.advance(shape_)) {
+      Corners& corners = taps_[tap.index];
       for_each_sample(tap, [&](int i, const Sample<A, Rank>& sample, A mask) CVOPS_INLINE_LAMBDA {
 #pragma GCC unroll 8
         for (int c = 0; c < kCorners; ++c) {
@@ -75,7 +75,7 @@ class Tile {
   }
 
   // The pixels that the located samples touch lie within this.
-  Span reach() const {
+  IndexRange touched_pixels() const {
     unsigned first = shape_.pixels;  // and so less than a -1
     int last = -1;
     for (int tap = 0; tap < shape_.taps; ++tap) {
@@ -92,9 +92,8 @@ class Tile {
   template <typename Body>
   CVOPS_INLINE void for_each_sample(const Tap<Rank> tap, const Body& body) const {
     const int64_t positions = shape_.positions, size = size_;
-    const int64_t plane =
-        (image_ * shape_.deform_groups + deform_group_) * shape_.taps + tap.number;
-    const A* shifts = offset_ + plane * Rank * positions + first_;
+    const int64_t plane = (image_ * shape_.deform_groups + deform_group_) * shape_.taps + tap.index;
+    const A* offsets = offset_ + plane * Rank * positions + first_;
     const A* masks = mask_ ? mask_ + plane * positions + first_ : ones_;
     int sides[Rank];
     std::copy_n(shape_.sides, Rank, sides);
@@ -103,27 +102,27 @@ class Tile {
       Sample<A, Rank> sample;
 #pragma GCC unroll 3
       for (int axis = 0; axis < Rank; ++axis) {
-        const int place = origin_[axis][i] + tap.reach[axis];
-        sample.along[axis] = {place, shifts[axis * positions + i], sides[axis]};
+        const int base = origin_[axis][i] + tap.displacement[axis];
+        sample.along[axis] = {base, offsets[axis * positions + i], sides[axis]};
       }
       body(i, sample, masks[i]);
     }
   }
 
   // Writes a row for each position: the slice's channels at the first tap, the second, and so on.
-  void sample(Pixels<A> pixels, int width, A* columns, int64_t row_stride) const {
+  void im2col(SlicePixels<A> pixels, int width, A* columns, int64_t row_stride) const {
     for_each_block<A>(width, [&](auto block, int64_t channel) {
       for (int tap = 0; tap < shape_.taps; ++tap) {
-        const Pixels<A> source{pixels.first + channel, pixels.stride};
-        sample_tap(block, taps_[tap], size_, source, columns + tap * width + channel, row_stride);
+        const SlicePixels<A> source{pixels.first + channel, pixels.stride};
+        im2col_tap(block, taps_[tap], size_, source, columns + tap * width + channel, row_stride);
       }
     });
   }
 
  private:
   template <typename Block>
-  CVOPS_NOINLINE static void sample_tap(Block block, const Corners& corners, int size,
-                                        Pixels<A> pixels, A* column, int64_t row_stride) {
+  CVOPS_NOINLINE static void im2col_tap(Block block, const Corners& corners, int size,
+                                        SlicePixels<A> pixels, A* column, int64_t row_stride) {
     for (int i = 0; i < size; ++i, column += row_stride) {
       Vector<A> sums[Block::kVectors] = {};
       if (corners.pixel[0][i] >= 0) {

@@ -15,26 +15,26 @@ using namespace focal;
 
 // Where a pass reads the upstream gradient and writes. Forward, a reduced loss has no `output`.
 template <typename T>
-struct Ends {
-  const T* upstream;  // for each loss
-  Working<T> factor;  // or for all
+struct PassBuffers {
+  const T* grad_output;    // for each loss
+  Working<T> scalar_grad;  // or for all
   T* output;
 };
 
-constexpr int kChunk = 1024;
+constexpr int kLogitsPerChunk = 1024;
 
 // Replaces each z by its loss or slope. As one loop this would be one long chain, of which the
 // processor cannot overlap enough turns.
 template <bool Backward, typename A>
 CVOPS_NOINLINE void apply_term(A* z, int count, A gamma) {
   using V = Vector<A>;
-  V decays[kChunk / kLanes<A>], logarithms[kChunk / kLanes<A>];
+  V decays[kLogitsPerChunk / kLanes<A>], logarithms[kLogitsPerChunk / kLanes<A>];
   const int vectors = ceil_div(count, kLanes<A>);
   for (int i = 0; i < vectors; ++i) decays[i] = Logistic<Math, V>::decay(load(z + i * kLanes<A>));
   for (int i = 0; i < vectors; ++i) logarithms[i] = Math::log1p(decays[i]);
   for (int i = 0; i < vectors; ++i) {
-    const Term<Math, V> term(load(z + i * kLanes<A>), gamma, decays[i], logarithms[i]);
-    store(z + i * kLanes<A>, Backward ? term.slope : term.loss);
+    const FocalTerm<Math, V> term(load(z + i * kLanes<A>), gamma, decays[i], logarithms[i]);
+    store(z + i * kLanes<A>, Backward ? term.derivative : term.loss);
   }
 }
 
@@ -43,13 +43,14 @@ template <typename T, bool Backward>
 class Sigmoid {
  public:
   using A = Working<T>;
-  Sigmoid(const Problem<T>& problem, const Ends<T>& ends) : problem_(problem), ends_(ends) {}
+  Sigmoid(const Problem<T>& problem, const PassBuffers<T>& buffers)
+      : problem_(problem), buffers_(buffers) {}
 
   double run(int64_t first_row, int64_t last_row) {
     double total = 0;
     const int64_t end = last_row * problem_.classes;
-    for (int64_t first = first_row * problem_.classes; first < end; first += kChunk) {
-      const int count = std::min<int64_t>(kChunk, end - first);
+    for (int64_t first = first_row * problem_.classes; first < end; first += kLogitsPerChunk) {
+      const int count = std::min<int64_t>(kLogitsPerChunk, end - first);
       read_labels(first, count);
       total += evaluate(first, count);
     }
@@ -59,11 +60,11 @@ class Sigmoid {
  private:
   void read_labels(int64_t first, int count) {
     const int classes = problem_.classes;
-    std::fill_n(signs_, kChunk, A(1));
-    int64_t number = first / classes;
+    std::fill_n(signs_, kLogitsPerChunk, A(1));
+    int64_t row_index = first / classes;
     for (int start = -(first % classes); start < count; start += classes) {
-      const auto row = problem_.row(number++, true);
-      const Vector<A> negative = broadcast(row.weight * problem_.rest_of_alpha);
+      const auto row = problem_.row(row_index++, true);
+      const Vector<A> negative = broadcast(row.weight * problem_.one_minus_alpha);
       for (int i = std::max(start, 0); i < std::min(start + classes, count); i += kLanes<A>) {
         store(factors_ + i, negative);
       }
@@ -74,7 +75,7 @@ class Sigmoid {
   }
 
   CVOPS_NOINLINE A evaluate(int64_t first, int count) {
-    const Ends<T> ends = ends_;
+    const PassBuffers<T> buffers = buffers_;
     convert(problem_.logits + first, results_, count);
     for (int i = 0; i < count; i += kLanes<A>)
       store(results_ + i, load(results_ + i) * load(signs_ + i));
@@ -83,19 +84,21 @@ class Sigmoid {
     for_each_vector<A>(count, [&](auto block, int64_t i) CVOPS_INLINE_LAMBDA {
       Vector<A> result = load(factors_ + i) * load(results_ + i);
       if (Backward) {
-        result *= load(signs_ + i) * (ends.upstream ? block.read(ends.upstream + first + i, 0)
-                                                    : broadcast(ends.factor));
+        result *=
+            load(signs_ + i) * (buffers.grad_output ? block.read(buffers.grad_output + first + i, 0)
+                                                    : broadcast(buffers.scalar_grad));
       } else {
         sum += block.partial_lanes ? first_lanes(result, block.partial_lanes) : result;
       }
-      if (ends.output) block.write(ends.output + first + i, 0, result);
+      if (buffers.output) block.write(buffers.output + first + i, 0, result);
     });
     return horizontal_sum(sum);
   }
 
   const Problem<T>& problem_;
-  const Ends<T>& ends_;
-  alignas(kCacheLine) A signs_[kChunk], results_[kChunk] = {}, factors_[kChunk + kLanes<A>] = {};
+  const PassBuffers<T>& buffers_;
+  alignas(kCacheLine) A signs_[kLogitsPerChunk], results_[kLogitsPerChunk] = {},
+                                                 factors_[kLogitsPerChunk + kLanes<A>] = {};
 };
 
 // Transposes a few rows, so that each has a lane and nothing is reduced across lanes.
@@ -103,9 +106,12 @@ template <typename T, bool Backward>
 class Softmax {
  public:
   using A = Working<T>;
-  Softmax(const Problem<T>& problem, const Ends<T>& ends)
-      : problem_(problem), ends_(ends), size_(int64_t(problem.classes) * kRows), by_class_(size_) {
-    std::fill_n(by_class_.data(), size_, A(0));
+  Softmax(const Problem<T>& problem, const PassBuffers<T>& buffers)
+      : problem_(problem),
+        buffers_(buffers),
+        size_(int64_t(problem.classes) * kRows),
+        transposed_(size_) {
+    std::fill_n(transposed_.data(), size_, A(0));
   }
 
   double run(int64_t first_row, int64_t last_row) {
@@ -118,9 +124,9 @@ class Softmax {
         const int64_t ahead = std::min(first + kRows + i, last_row);
         prefetch(problem_.logits + ahead * problem_.classes,
                  std::min(problem_.classes, 256) * kLanes<A>);
-        find_odds(i);
+        find_log_odds(i);
       }
-      apply_term<Backward>(odds_, count, problem_.gamma);
+      apply_term<Backward>(log_odds_, count, problem_.gamma);
       total += Backward ? write_gradients(first, count) : write_losses(first, count);
     }
     return total;
@@ -133,46 +139,48 @@ class Softmax {
   // Takes each label's logit out from among the others.
   void read(int64_t first, int count) {
     const int64_t classes = problem_.classes;
-    copy_transposed(problem_.logits + first * classes, classes, by_class_.data(), kRows, count,
+    copy_transposed(problem_.logits + first * classes, classes, transposed_.data(), kRows, count,
                     classes);
     for (int i = 0; i < count; ++i) {
       const auto row = problem_.row(first + i, false);
       labels_[i] = row.label, factors_[i] = row.weight * problem_.alpha;
-      counted_[i] = problem_.labels[first + i] >= 0;
-      odds_[i] =
-          row.label >= 0 ? std::exchange(by_class_[row.label * int64_t(kRows) + i], -INFINITY) : 0;
+      has_label_[i] = problem_.labels[first + i] >= 0;
+      log_odds_[i] = row.label >= 0
+                         ? std::exchange(transposed_[row.label * int64_t(kRows) + i], -INFINITY)
+                         : 0;
     }
-    std::fill(counted_ + count, counted_ + kRows, A(0));
+    std::fill(has_label_ + count, has_label_ + kRows, A(0));
   }
 
   // Backward, it leaves the others' exponentials in place of their logits.
-  CVOPS_INLINE void find_odds(int i) {
-    A *const others = &by_class_[i], *const end = others + size_;
-    Vector<A> largest = broadcast(A(kFloor)), sum{};
-    for (A* at = others; at < end; at += kRows) largest = load(at) > largest ? load(at) : largest;
+  CVOPS_INLINE void find_log_odds(int i) {
+    A *const others = &transposed_[i], *const end = others + size_;
+    Vector<A> max_logit = broadcast(A(kLowestLogit)), sum{};
+    for (A* at = others; at < end; at += kRows)
+      max_logit = load(at) > max_logit ? load(at) : max_logit;
     // In parts, so that thousands of classes do not pile up rounding.
     for (A* at = others; at < end;) {
       Vector<A> part{};
       for (int c = 0; c < 64 && at < end; ++c, at += kRows) {
-        const Vector<A> power = Math::exp(load(at) - largest);
-        if (Backward) store(at, power);
-        part += power;
+        const Vector<A> exponential = Math::exp(load(at) - max_logit);
+        if (Backward) store(at, exponential);
+        part += exponential;
       }
       sum += part;
     }
-    store(odds_ + i, odds_against<Math>(load(odds_ + i), largest, sum));
+    store(log_odds_ + i, log_odds_against<Math>(load(log_odds_ + i), max_logit, sum));
     store(sums_ + i, sum);
   }
 
-  CVOPS_INLINE Vector<A> if_counted(int i, Vector<A> values) const {
-    return load(counted_ + i) > 0 ? values : Vector<A>{};
+  CVOPS_INLINE Vector<A> if_labelled(int i, Vector<A> values) const {
+    return load(has_label_ + i) > 0 ? values : Vector<A>{};
   }
 
   A write_losses(int64_t first, int count) {
     Vector<A> total{};
     for_each_vector<A>(count, [&](auto block, int64_t i) {
-      const Vector<A> losses = if_counted(i, load(factors_ + i) * load(odds_ + i));
-      if (ends_.output) block.write(ends_.output + first + i, 0, losses);
+      const Vector<A> losses = if_labelled(i, load(factors_ + i) * load(log_odds_ + i));
+      if (buffers_.output) block.write(buffers_.output + first + i, 0, losses);
       total += losses;
     });
     return horizontal_sum(total);
@@ -180,29 +188,30 @@ class Softmax {
 
   A write_gradients(int64_t first, int count) {
     for_each_vector<A>(count, [&](auto block, int64_t i) {
-      const Vector<A> upstream =
-          ends_.upstream ? block.read(ends_.upstream + first + i, 0) : broadcast(ends_.factor);
-      const Vector<A> slope = upstream * load(factors_ + i) * load(odds_ + i),
-                      share = slope / load(sums_ + i);
-      store(odds_ + i, slope);
-      for (A *at = &by_class_[i], *end = at + size_; at < end; at += kRows)
-        store(at, if_counted(i, load(at) * share));
+      const Vector<A> grad_output = buffers_.grad_output
+                                        ? block.read(buffers_.grad_output + first + i, 0)
+                                        : broadcast(buffers_.scalar_grad);
+      const Vector<A> derivative = grad_output * load(factors_ + i) * load(log_odds_ + i),
+                      derivative_over_sum = derivative / load(sums_ + i);
+      store(log_odds_ + i, derivative);
+      for (A *at = &transposed_[i], *end = at + size_; at < end; at += kRows)
+        store(at, if_labelled(i, load(at) * derivative_over_sum));
     });
     for (int i = 0; i < count; ++i) {
-      if (labels_[i] >= 0) by_class_[labels_[i] * int64_t(kRows) + i] = -odds_[i];
+      if (labels_[i] >= 0) transposed_[labels_[i] * int64_t(kRows) + i] = -log_odds_[i];
     }
     const int64_t classes = problem_.classes;
-    copy_transposed(by_class_.data(), kRows, ends_.output + first * classes, classes, classes,
+    copy_transposed(transposed_.data(), kRows, buffers_.output + first * classes, classes, classes,
                     count);
     return 0;
   }
 
   const Problem<T>& problem_;
-  const Ends<T>& ends_;
+  const PassBuffers<T>& buffers_;
   const int64_t size_;
-  const Buffer<A> by_class_;
-  alignas(kCacheLine) A odds_[kRows] = {}, sums_[kRows] = {}, factors_[kRows] = {},
-                        counted_[kRows] = {};
+  const Buffer<A> transposed_;
+  alignas(kCacheLine) A log_odds_[kRows] = {}, sums_[kRows] = {}, factors_[kRows] = {},
+                        has_label_[kRows] = {};
   int labels_[kRows];
 };
 
@@ -211,9 +220,9 @@ template <typename T, bool Backward>
 class LongSoftmax {
  public:
   using A = Working<T>;
-  LongSoftmax(const Problem<T>& problem, const Ends<T>& ends)
+  LongSoftmax(const Problem<T>& problem, const PassBuffers<T>& buffers)
       : problem_(problem),
-        ends_(ends),
+        buffers_(buffers),
         size_(ceil_div(problem.classes, kLanes<A>) * kLanes<A>),
         others_(size_) {}
 
@@ -224,50 +233,53 @@ class LongSoftmax {
   }
 
  private:
-  A evaluate(int64_t number) {
+  A evaluate(int64_t row_index) {
     const int classes = problem_.classes;
-    const auto row = problem_.row(number, false);
-    convert(problem_.logits + number * classes, others_.data(), classes);
+    const auto row = problem_.row(row_index, false);
+    convert(problem_.logits + row_index * classes, others_.data(), classes);
     std::fill(&others_[classes], &others_[size_], -INFINITY);
     const A logit = row.label >= 0 ? std::exchange(others_[row.label], -INFINITY) : 0;
-    const Vector<A> largest = broadcast(largest_other());
-    Vector<A> sum = broadcast(exponentiate(largest));
-    const Term<Math, Vector<A>> term(odds_against<Math>(broadcast(logit), largest, sum),
-                                     problem_.gamma);
-    const bool counted = problem_.labels[number] >= 0;
+    const Vector<A> max_logit = broadcast(max_other_logit());
+    Vector<A> sum = broadcast(exponentiate(max_logit));
+    const FocalTerm<Math, Vector<A>> term(log_odds_against<Math>(broadcast(logit), max_logit, sum),
+                                          problem_.gamma);
+    const bool has_label = problem_.labels[row_index] >= 0;
     const A result =
-        counted ? row.weight * problem_.alpha * (Backward ? term.slope : term.loss)[0] : 0;
+        has_label ? row.weight * problem_.alpha * (Backward ? term.derivative : term.loss)[0] : 0;
     if (!Backward) {
-      if (ends_.output) convert(&result, ends_.output + number, 1);
+      if (buffers_.output) convert(&result, buffers_.output + row_index, 1);
       return result;
     }
-    const A slope = result * (ends_.upstream ? load(ends_.upstream + number, 1)[0] : ends_.factor);
-    T* gradient = ends_.output + number * classes;
-    const Vector<A> share = slope / sum;
+    const A derivative =
+        result * (buffers_.grad_output ? load(buffers_.grad_output + row_index, 1)[0]
+                                       : buffers_.scalar_grad);
+    T* gradient = buffers_.output + row_index * classes;
+    const Vector<A> derivative_over_sum = derivative / sum;
     for_each_vector<A>(classes, [&](auto block, int64_t i) {
-      block.write(gradient + i, 0, counted ? load(&others_[i]) * share : Vector<A>{});
+      block.write(gradient + i, 0,
+                  has_label ? load(&others_[i]) * derivative_over_sum : Vector<A>{});
     });
-    if (row.label >= 0) store(gradient + row.label, broadcast(-slope), 1);
+    if (row.label >= 0) store(gradient + row.label, broadcast(-derivative), 1);
     return 0;
   }
 
-  A largest_other() const {
-    Vector<A> lanes = broadcast(A(kFloor));
+  A max_other_logit() const {
+    Vector<A> lanes = broadcast(A(kLowestLogit));
     for (const A* at = others_.data(); at < &others_[size_]; at += kLanes<A>) {
       lanes = load(at) > lanes ? load(at) : lanes;
     }
-    A largest = lanes[0];
-    for (int lane = 1; lane < kLanes<A>; ++lane) largest = std::max(largest, lanes[lane]);
-    return largest;
+    A max_logit = lanes[0];
+    for (int lane = 1; lane < kLanes<A>; ++lane) max_logit = std::max(max_logit, lanes[lane]);
+    return max_logit;
   }
 
   // Leaves the exponentials in place of the logits, and returns their sum.
-  A exponentiate(Vector<A> largest) {
+  A exponentiate(Vector<A> max_logit) {
     double sum = 0;
     for (A *at = others_.data(), *end = at + size_; at < end;) {
       Vector<A> part{};
       for (int i = 0; i < 64 && at < end; ++i, at += kLanes<A>) {
-        store(at, Math::exp(load(at) - largest));
+        store(at, Math::exp(load(at) - max_logit));
         part += load(at);
       }
       sum += horizontal_sum(part);
@@ -276,25 +288,25 @@ class LongSoftmax {
   }
 
   const Problem<T>& problem_;
-  const Ends<T>& ends_;
+  const PassBuffers<T>& buffers_;
   const int64_t size_;
   const Buffer<A> others_;
 };
 
 // Enough logits to make a task's start and its sum negligible.
-constexpr int64_t kSmallestTask = 1 << 14;
+constexpr int64_t kMinLogitsPerTask = 1 << 14;
 constexpr int kLongRow = 512;
 
 // Returns the number of tasks, each of which leaves a sum if there is room for `most`.
 template <typename Kernel, typename T>
-int64_t run_tasks(const Context& context, const Problem<T>& problem, const Ends<T>& ends,
-                  double* sums, int64_t most) {
-  const int64_t fewest_rows = ceil_div(kSmallestTask, std::max(problem.classes, 1));
+int64_t run_tasks(const Context& context, const Problem<T>& problem, const PassBuffers<T>& buffers,
+                  double* sums, int64_t max_tasks) {
+  const int64_t min_rows = ceil_div(kMinLogitsPerTask, std::max(problem.classes, 1));
   const int64_t unit = problem.classes < kLongRow ? 16 : 1;
-  const int64_t rows = ceil_div(std::max(fewest_rows, ceil_div(problem.rows, most)), unit) * unit;
+  const int64_t rows = ceil_div(std::max(min_rows, ceil_div(problem.rows, max_tasks)), unit) * unit;
   const int64_t tasks = ceil_div(problem.rows, rows);
   in_parallel(context, 1, tasks, problem.rows * problem.classes * 16, [&](WorkQueue& queue) {
-    Kernel kernel(problem, ends);
+    Kernel kernel(problem, buffers);
     queue.take([&](int64_t, int64_t first, int64_t last) {
       for (int64_t task = first; task < last; ++task) {
         const double sum = kernel.run(task * rows, std::min(problem.rows, (task + 1) * rows));
@@ -312,11 +324,11 @@ void forward(const Context& context, const Tensor& input, const Tensor& target,
   with_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     const Problem<T> problem(input, target, weight, options);
-    const Ends<T> ends{nullptr, 0, sums ? nullptr : output.data<T>()};
+    const PassBuffers<T> buffers{nullptr, 0, sums ? nullptr : output.data<T>()};
     double* parts = sums.data<double>();
     const auto run = problem.classes < kLongRow ? run_tasks<Kernel<T, false>, T>
                                                 : run_tasks<ForLongRows<T, false>, T>;
-    const int64_t tasks = run(context, problem, ends, parts, sums ? sums.numel() : INT32_MAX);
+    const int64_t tasks = run(context, problem, buffers, parts, sums ? sums.numel() : INT32_MAX);
     if (!sums) return;
     const Working<T> total = std::accumulate(parts, parts + tasks, 0.0) * problem.scale;
     convert(&total, output.data<T>(), 1);
@@ -330,12 +342,12 @@ void backward(const Context& context, const Tensor& input, const Tensor& target,
   with_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     const Problem<T> problem(input, target, weight, options);
-    Ends<T> ends{grad.data<T>(), 0, grad_input.data<T>()};
+    PassBuffers<T> buffers{grad.data<T>(), 0, grad_input.data<T>()};
     if (grad.dims == 0)
-      ends.factor = load(std::exchange(ends.upstream, nullptr), 1)[0] * problem.scale;
+      buffers.scalar_grad = load(std::exchange(buffers.grad_output, nullptr), 1)[0] * problem.scale;
     const auto run = problem.classes < kLongRow ? run_tasks<Kernel<T, true>, T>
                                                 : run_tasks<ForLongRows<T, true>, T>;
-    run(context, problem, ends, nullptr, INT32_MAX);
+    run(context, problem, buffers, nullptr, INT32_MAX);
   });
 }
 

@@ -37,12 +37,12 @@ def value_gradient(
     tensors: list[Any] = [grad_value, locations, weights, references, grad]
     (images,) = launch("ms_deform_attn_images_at_once", grad_value, weights)
     for first in range(0, shape[0], images):
-        target, *points, upstream = (
+        target, *points, grad_output = (
             x if x is None or images >= shape[0] else x[first : first + images] for x in tensors
         )
         problem = target, shapes, starts, *points
         keys = target.new_empty(points[1].numel(), dtype=torch.int32)
         launch("ms_deform_attn_keys", *problem, keys, in_pixels=in_pixels)
         order = keys.argsort(stable=True)
-        launch("ms_deform_attn_gather", *problem, upstream, order, in_pixels=in_pixels)
+        launch("ms_deform_attn_gather", *problem, grad_output, order, in_pixels=in_pixels)
     return grad_value

@@ -33,7 +33,7 @@ def _sorted_input_gradient(
     """Spells the taps out as attention's points."""
     offset, mask = _dcn_launcher.geometry(input, offset, mask)
     (batch, height, width, channels), groups = input.shape, options["groups"]
-    taps = _dcn_launcher.taps_a_pixel(options) // groups
+    taps = _dcn_launcher.taps_per_pixel(options) // groups
     size, dtype = (batch, offset.shape[1] * offset.shape[2], groups, 1, taps), working_dtype(input)
     points = input.new_empty((*size, 2), dtype=dtype), input.new_empty(size, dtype=dtype)
     level = input.new_empty((1, 3), dtype=torch.int64)

@@ -7,7 +7,7 @@
 // it and is written once.
 #pragma once
 
-#include "cuda/attention/bins.cuh"
+#include "cuda/attention/counting_sort.cuh"
 
 namespace cvops::cuda::gathering {
 
@@ -17,24 +17,24 @@ using binning::Binning;
 constexpr int kThreads = 128, kBlocksPerMultiprocessor = 5;
 
 // A quad is 2 x 2 pixels. Gathering them together reads a point 2.25 times instead of 4.
-struct Quad {
+struct PixelTile {
   int top, left;
   bool exists;
 };
 
 // The records that can touch a quad: those of 3 x 3 cells, which are three runs, read as one.
-class Neighbours {
+class NearbyRecords {
  public:
-  __device__ Neighbours(const int* level_bins, Level level, Quad quad) {
-    const int left = max(quad.left - 1, 0), right = min(quad.left + 2, level.width);
+  __device__ NearbyRecords(const int* level_bins, Level level, PixelTile tile) {
+    const int left = max(tile.left - 1, 0), right = min(tile.left + 2, level.width);
     int count = 0;
-    for (int run = 0; run < 3; ++run) {
-      const int row = quad.top - 1 + run;
-      const bool exists = quad.exists && row >= 0 && row < level.height;
+    for (int cell_row = 0; cell_row < 3; ++cell_row) {
+      const int row = tile.top - 1 + cell_row;
+      const bool exists = tile.exists && row >= 0 && row < level.height;
       const int begin = exists ? __ldg(level_bins + row * level.width + left) : 0;
       const int end = exists ? __ldg(level_bins + row * level.width + right) : 0;
-      shifts_[run] = begin - count;
-      ends_[run] = count += end - begin;
+      shifts_[cell_row] = begin - count;
+      ends_[cell_row] = count += end - begin;
     }
   }
 
@@ -49,27 +49,27 @@ class Neighbours {
 
 // Adds every `step`th neighbour from `first` to the sums of the quad's four pixels.
 template <typename T, int Width, typename A>
-__device__ __forceinline__ void add_neighbours(A (&sums)[kCorners][Width], Quad quad,
-                                               const Neighbours& neighbours, int first, int step,
-                                               const Record<A>* __restrict__ records,
-                                               const T* grads, unsigned row_stride) {
+__device__ __forceinline__ void add_nearby_records(A (&sums)[kCorners][Width], PixelTile tile,
+                                                   const NearbyRecords& nearby, int first, int step,
+                                                   const PointRecord<A>* __restrict__ records,
+                                                   const T* grads, unsigned row_stride) {
   using Row = Pack<T, Width>;
   // Each row's address comes from a record, so several of each are loaded before any is used.
   constexpr int kInFlight = 3;
-  for (int i = first; i < neighbours.size(); i += kInFlight * step) {
-    Record<A> points[kInFlight];
+  for (int i = first; i < nearby.size(); i += kInFlight * step) {
+    PointRecord<A> points[kInFlight];
     Row rows[kInFlight];
     for (int k = 0; k < kInFlight; ++k) {
-      points[k] = records[neighbours[min(i + k * step, neighbours.size() - 1)]];
+      points[k] = records[nearby[min(i + k * step, nearby.size() - 1)]];
     }
     for (int k = 0; k < kInFlight; ++k) {
       rows[k] = Row::load(Row::at(grads, points[k].query * (row_stride / Width)));
     }
     for (int k = 0; k < kInFlight; ++k) {
-      const bool exists = i + k * step < neighbours.size();
+      const bool exists = i + k * step < nearby.size();
       for (int pixel = 0; pixel < kCorners; ++pixel) {
-        const A vertical = 1 - fabs(points[k].y - A(quad.top + pixel / 2));
-        const A horizontal = 1 - fabs(points[k].x - A(quad.left + pixel % 2));
+        const A vertical = 1 - fabs(points[k].y - A(tile.top + pixel / 2));
+        const A horizontal = 1 - fabs(points[k].x - A(tile.left + pixel % 2));
         // Skipped rather than multiplied by zero, which would spread a gradient's NaN.
         const bool touches = exists & (vertical > 0) & (horizontal > 0);
         const A factor = points[k].weight * vertical * horizontal;
@@ -84,7 +84,7 @@ __device__ __forceinline__ void add_neighbours(A (&sums)[kCorners][Width], Quad 
 // Coarse levels get as many points as fine ones on far fewer pixels, so several groups of lanes
 // share a quad there: enough to leave each a few dozen records.
 template <typename Layout>
-__device__ int groups_per_quad(const Binning& p, Level level) {
+__device__ int groups_per_tile(const Binning& p, Level level) {
   constexpr float kRecordsPerGroup = 48;
   // A quad's nine cells hold 9 * queries * points / area records on average.
   const float records = 9.0f * p.queries * p.points, enough = kRecordsPerGroup * level.area();
@@ -96,33 +96,35 @@ __device__ int groups_per_quad(const Binning& p, Level level) {
 // Gathers the quads of one level that fall to one warp. The pointers are at its image and head,
 // and `bins` at its level too.
 template <typename T, typename Layout>
-__device__ __forceinline__ void gather_quads(const Binning& p, Level level, int groups, int warp,
-                                             const int* bins, const Record<Working<T>>* records,
+__device__ __forceinline__ void gather_tiles(const Binning& p, Level level, int groups, int warp,
+                                             const int* bins,
+                                             const PointRecord<Working<T>>* records,
                                              const T* grad_output, T* grad_value) {
   using A = Working<T>;
   // A team is the groups that share a quad. Its size is a power of 2.
-  const int team = groups * Layout::kLanes, member = threadIdx.x % kWarpSize & (team - 1);
-  const unsigned number =
-      (warp * int64_t(kWarpSize) + threadIdx.x % kWarpSize) >> (__ffs(team) - 1);
-  const unsigned quads_across = ceil_div(level.width, 2);
-  const int top = number / quads_across * 2;
-  const Quad quad{top, int(number % quads_across * 2), top < level.height};
-  const Neighbours neighbours(bins, level, quad);
+  const int lanes_per_tile = groups * Layout::kLanes,
+            lane_in_tile = threadIdx.x % kWarpSize & (lanes_per_tile - 1);
+  const unsigned tile_index =
+      (warp * int64_t(kWarpSize) + threadIdx.x % kWarpSize) >> (__ffs(lanes_per_tile) - 1);
+  const unsigned tiles_per_row = ceil_div(level.width, 2);
+  const int top = tile_index / tiles_per_row * 2;
+  const PixelTile tile{top, int(tile_index % tiles_per_row * 2), top < level.height};
+  const NearbyRecords nearby(bins, level, tile);
   for (int base = 0; base < p.channels; base += Layout::kChannels) {
     const int channel = base + Layout::lane() * Layout::kWidth;
     A sums[kCorners][Layout::kWidth] = {};
     if (channel < p.channels) {
-      add_neighbours(sums, quad, neighbours, member / Layout::kLanes, groups, records,
-                     grad_output + channel, p.row_stride);
+      add_nearby_records(sums, tile, nearby, lane_in_tile / Layout::kLanes, groups, records,
+                         grad_output + channel, p.row_stride);
     }
-    for (int distance = Layout::kLanes; distance < team; distance *= 2) {
+    for (int distance = Layout::kLanes; distance < lanes_per_tile; distance *= 2) {
       for (auto& pixel_sums : sums) {
         for (A& sum : pixel_sums) sum += __shfl_xor_sync(kFullMask, sum, distance);
       }
     }
-    const bool writes = member < Layout::kLanes && channel < p.channels;
+    const bool writes = lane_in_tile < Layout::kLanes && channel < p.channels;
     for (int pixel = 0; pixel < kCorners; ++pixel) {
-      const int row = quad.top + pixel / 2, column = quad.left + pixel % 2;
+      const int row = tile.top + pixel / 2, column = tile.left + pixel % 2;
       if (!writes || row >= level.height || column >= level.width) continue;
       const unsigned offset = (level.start + row * level.width + column) * p.row_stride + channel;
       Pack<T, Layout::kWidth>::store(grad_value + offset, sums[pixel]);
@@ -135,7 +137,7 @@ __device__ __forceinline__ void gather_quads(const Binning& p, Level level, int 
 template <typename T, typename Layout>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     gather_points(Binning p, int blocks_per_head, const int* bins,
-                  const Record<Working<T>>* records, const T* grad_output, T* grad_value) {
+                  const PointRecord<Working<T>>* records, const T* grad_output, T* grad_value) {
   const unsigned head = blockIdx.x % p.by_all_heads;
   const int64_t image = head / p.by_heads;
   const int thread = blockIdx.x / p.by_all_heads * kThreads + threadIdx.x;
@@ -143,15 +145,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   if (!load_levels(p)) return fill_with_nan(p, grad_value);
   grad_output += (image * p.queries * p.heads + head % p.by_heads) * p.channels;
   grad_value += (image * p.pixels * p.heads + head % p.by_heads) * p.channels;
-  int warp = thread / kWarpSize, first_bin = (head + 1) * p.bins_a_head;
+  int warp = thread / kWarpSize, first_bin = (head + 1) * p.bins_per_head;
   for (int i = p.levels - 1; i >= 0; --i) {
     const Level level = shared_levels[i];
     first_bin -= level.area() + 1;
-    const int groups = groups_per_quad<Layout>(p, level);
-    const unsigned quads = (level.height + 1u) / 2 * ((level.width + 1u) / 2);
-    const int warps = ceil_div(quads * groups, kWarpSize / Layout::kLanes);
+    const int groups = groups_per_tile<Layout>(p, level);
+    const unsigned tiles = (level.height + 1u) / 2 * ((level.width + 1u) / 2);
+    const int warps = ceil_div(tiles * groups, kWarpSize / Layout::kLanes);
     for (; warp < warps; warp += threads / kWarpSize) {
-      gather_quads<T, Layout>(p, level, groups, warp, bins + first_bin, records, grad_output,
+      gather_tiles<T, Layout>(p, level, groups, warp, bins + first_bin, records, grad_output,
                               grad_value);
     }
     warp -= warps;
@@ -172,7 +174,7 @@ inline void write_value_gradient(const Context& context, const Inputs& in,
       const int blocks_per_head = ceil_div(groups * Layout::kLanes, kThreads);
       launch(context, gather_points<T, Layout>,
              {p.batch * p.heads * blocks_per_head, kThreads, p.shared_bytes()}, p, blocks_per_head,
-             bins.data<int>(), records.data<Record<Working<T>>>(), grad_output.data<T>(),
+             bins.data<int>(), records.data<PointRecord<Working<T>>>(), grad_output.data<T>(),
              grad_value.data<T>());
     });
   });

@@ -1,22 +1,22 @@
 // Deformable attention's two passes; common/attention/README.md is the map.
-#include "cuda/attention/attend.cuh"
 #include "cuda/attention/gather.cuh"
+#include "cuda/attention/per_query.cuh"
 #include "cuda/attention/scatter.cuh"
 
 namespace cvops::cuda {
 namespace {
 
 // From this many points a pixel, scattering beats binning them all.
-constexpr int kDense = 2;
+constexpr int kScatterPointsPerPixel = 2;
 // Up to this many points a level and head, a block can afford to look at all of them.
-constexpr int kFewALevel = 1 << 14;
+constexpr int kMaxPointsForSharedSort = 1 << 14;
 // Images are binned together up to this many points and pixels, which bounds the scratch.
-constexpr int64_t kBinnedAtOnce = 1 << 22;
+constexpr int64_t kMaxBinnedAtOnce = 1 << 22;
 
 CVOPS_CONSTANT(attention_max_levels, kMaxLevels);
 
-void by_scattering(const Context& context, const Inputs& in, const Tensor& grad) {
-  scattering::by_float_sums(context, in.value, [&](const Tensor& sums) {
+void scatter_value_gradient(const Context& context, const Inputs& in, const Tensor& grad) {
+  scattering::with_float32_accumulator(context, in.value, [&](const Tensor& sums) {
     scattering::add_value_gradient(context, in, grad, sums);
   });
 }
@@ -24,8 +24,8 @@ void by_scattering(const Context& context, const Inputs& in, const Tensor& grad)
 // How many images are binned together.
 int64_t images_at_once(const Tensor& value, const Tensor& weights) {
   const int64_t bins = (value.sizes[1] + weights.sizes[3]) * value.sizes[2];
-  const int64_t an_image = std::max(weights.numel() / value.sizes[0], bins);
-  return std::clamp<int64_t>(kBinnedAtOnce / an_image, 1, value.sizes[0]);
+  const int64_t per_image = std::max(weights.numel() / value.sizes[0], bins);
+  return std::clamp<int64_t>(kMaxBinnedAtOnce / per_image, 1, value.sizes[0]);
 }
 
 CVOPS_KERNEL(ms_deform_attn_images_at_once, const Context& context, Arg<kFloat, 4> value,
@@ -34,20 +34,22 @@ CVOPS_KERNEL(ms_deform_attn_images_at_once, const Context& context, Arg<kFloat, 
 }
 
 // With an `order`, all images must fit at once.
-void by_gathering(const Context& context, const Inputs& in, const Tensor& grad,
-                  const Tensor& order) {
+void gather_value_gradient(const Context& context, const Inputs& in, const Tensor& grad,
+                           const Tensor& order) {
   const binning::Binning p(in.images(0, images_at_once(in.value, in.weights)));
-  const bool are_few = !order && p.queries * p.points <= kFewALevel;
-  Tensor bins = Tensor::dense(Dtype::int32, {p.batch, p.heads * p.bins_a_head});
+  const bool fits_shared_sort = !order && p.queries * p.points <= kMaxPointsForSharedSort;
+  Tensor bins = Tensor::dense(Dtype::int32, {p.batch, p.heads * p.bins_per_head});
   Tensor records = Tensor::dense(working_dtype(grad.dtype), {p.point_count, 4});
-  Tensor room =
-      Tensor::dense(Dtype::uint8, {are_few ? 0 : int64_t(binning::add_up(context, bins, {}))});
-  context.allocate({&bins, &records, &room});
+  Tensor temp_storage = Tensor::dense(
+      Dtype::uint8,
+      {fits_shared_sort ? 0 : int64_t(binning::inclusive_scan_bins(context, bins, {}))});
+  context.allocate({&bins, &records, &temp_storage});
   for (int64_t first = 0; first < grad.sizes[0]; first += p.batch) {
     const int64_t count = std::min(p.batch, grad.sizes[0] - first);
     const Inputs part = in.images(first, count);
-    are_few ? binning::sort_few(context, part, bins, records)
-            : binning::sort_many(context, part, order, room, bins.narrow(0, 0, count), records);
+    fits_shared_sort ? binning::sort_in_shared_memory(context, part, bins, records)
+                     : binning::sort_in_global_memory(context, part, order, temp_storage,
+                                                      bins.narrow(0, 0, count), records);
     gathering::write_value_gradient(context, part, grad.narrow(0, first, count), bins, records);
   }
 }
@@ -57,7 +59,7 @@ CVOPS_KERNEL(ms_deform_attn_forward, const Context& context, Arg<kFloat, 4> valu
              Arg<kSameOrWorking, 5> weights, OptionalArg<kWorking, 4> references,
              Arg<kSame, 3> output) {
   const Inputs in{value, shapes, starts, locations, weights, references};
-  attending::write_result(context, softmax::with_normalizers(context, in), output);
+  per_query::write_output(context, softmax::with_normalizers(context, in), output);
 }
 
 // Any gradient may be absent. That of a float64 value must be.
@@ -71,13 +73,15 @@ CVOPS_KERNEL(ms_deform_attn_backward, const Context& context, Arg<kFloat, 4> val
   const Inputs in =
       softmax::with_normalizers(context, {value, shapes, starts, locations, weights, references});
   if (grad_value.numel() > 0) {
-    Inputs of_value = in;
-    of_value.value = grad_value;
-    const bool is_dense = weights.numel() >= kDense * (value.numel() / value.sizes[3]);
-    is_dense ? by_scattering(context, of_value, grad) : by_gathering(context, of_value, grad, {});
+    Inputs with_grad_value = in;
+    with_grad_value.value = grad_value;
+    const bool is_dense =
+        weights.numel() >= kScatterPointsPerPixel * (value.numel() / value.sizes[3]);
+    is_dense ? scatter_value_gradient(context, with_grad_value, grad)
+             : gather_value_gradient(context, with_grad_value, grad, {});
   }
   if (grad_locations || grad_weights)
-    attending::write_point_gradients(context, in, grad, grad_locations, grad_weights);
+    per_query::write_point_gradients(context, in, grad, grad_locations, grad_weights);
 }
 
 // For sums in a fixed order, the launcher sorts the points' keys between these two.
@@ -94,7 +98,7 @@ CVOPS_KERNEL(ms_deform_attn_gather, const Context& context, Arg<kFloat, 4> grad_
              Arg<kSameOrWorking, 5> weights, OptionalArg<kWorking, 4> references,
              Arg<kSame, 3, 4> grad, Arg<kInt64, 1> order, bool in_pixels) {
   const Inputs in{grad_value, shapes, starts, locations, weights, references, {}, in_pixels};
-  by_gathering(context, softmax::with_normalizers(context, in), grad, order);
+  gather_value_gradient(context, softmax::with_normalizers(context, in), grad, order);
 }
 
 }  // namespace

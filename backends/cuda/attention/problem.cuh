@@ -36,9 +36,11 @@ struct Point {
 // Of the logits of a query and head.
 template <typename A>
 struct alignas(2 * sizeof(A)) Normalizer {
-  A greatest, per_sum;
+  A max_logit, inverse_sum;
 
-  __device__ __forceinline__ A weight_of(A logit) const { return exp(logit - greatest) * per_sum; }
+  __device__ __forceinline__ A weight_of(A logit) const {
+    return exp(logit - max_logit) * inverse_sum;
+  }
 };
 
 // The launcher's limits keep each count within one image below 2^31.
@@ -75,34 +77,37 @@ struct Problem : Sizes {
 
   // The location and weight of a point as it is stored.
   template <typename A>
-  __device__ __forceinline__ Point<A> placed(Point<A> point, int64_t query, int head, int number,
-                                             Level level) const {
-    return references ? placed(point, query, normalizer<A>(query, head), number, level) : point;
+  __device__ __forceinline__ Point<A> resolve(Point<A> point, int64_t query, int head,
+                                              int level_index, Level level) const {
+    return references ? resolve(point, query, normalizer<A>(query, head), level_index, level)
+                      : point;
   }
 
   // With references, which start on a pair.
   template <typename A>
-  __device__ __forceinline__ Point<A> placed(Point<A> point, int64_t query,
-                                             Normalizer<A> normalizer, int number,
-                                             Level level) const {
+  __device__ __forceinline__ Point<A> resolve(Point<A> point, int64_t query,
+                                              Normalizer<A> normalizer, int level_index,
+                                              Level level) const {
     using Pair = std::conditional_t<sizeof(A) == 4, float2, double2>;
-    const auto* row = reinterpret_cast<const Pair*>(references.row<A>(query * levels + number));
+    const auto* row =
+        reinterpret_cast<const Pair*>(references.row<A>(query * levels + level_index));
     const Pair centre = __ldg(row);
     const A weight = normalizer.weight_of(point.weight);
     if (references.columns == 2) {
-      return {attention::from_point(centre.x, point.x, A(level.width)),
-              attention::from_point(centre.y, point.y, A(level.height)), weight};
+      return {attention::location_from_point(centre.x, point.x, A(level.width)),
+              attention::location_from_point(centre.y, point.y, A(level.height)), weight};
     }
     const Pair size = __ldg(row + 1);
-    return {attention::from_box(centre.x, point.x, size.x, A(points)),
-            attention::from_box(centre.y, point.y, size.y, A(points)), weight};
+    return {attention::location_from_box(centre.x, point.x, size.x, A(points)),
+            attention::location_from_box(centre.y, point.y, size.y, A(points)), weight};
   }
 
   // The pixels that a point moves for each unit of its stored x or y.
   template <typename A>
-  __device__ __forceinline__ A pace(int axis, int64_t query, int number, int side) const {
+  __device__ __forceinline__ A pixels_per_unit(int axis, int64_t query, int level_index,
+                                               int side) const {
     if (references.columns < 4) return references ? 1 : side;
-    return side * __ldg(references.row<A>(query * levels + number) + 2 + axis) / (2 * points);
+    return side * __ldg(references.row<A>(query * levels + level_index) + 2 + axis) / (2 * points);
   }
 };
 
@@ -151,13 +156,13 @@ __device__ void fill_with_nan(const Problem& p, T* grad_value) {
 
 // All that the gradient of value needs of a point, in one load.
 template <typename A>
-struct alignas(4 * sizeof(A)) Record {
+struct alignas(4 * sizeof(A)) PointRecord {
   A x, y;  // in pixels
   A weight;
   int query;
 
-  __device__ static Record of(const Cell<A>& cell, A weight, int query) {
-    return {cell.column + cell.across, cell.row + cell.down, weight, query};
+  __device__ static PointRecord of(const Cell<A>& cell, A weight, int query) {
+    return {cell.column + cell.frac_x, cell.row + cell.frac_y, weight, query};
   }
 };
 
@@ -187,7 +192,7 @@ struct Points {
   __device__ Point<Working<T>> operator[](unsigned i) const { return value(load(i)); }
 
   // `load` for float32, but leaving L1 to the rows.
-  __device__ Point<float> streamed(unsigned i) const {
+  __device__ Point<float> load_bypassing_l1(unsigned i) const {
     Point<float> point;
     asm("ld.global.nc.L1::no_allocate.v2.f32 {%0, %1}, [%3];"
         "ld.global.nc.L1::no_allocate.f32 %2, [%4];"

@@ -16,12 +16,12 @@ constexpr int kThreads = 512, kPointsPerThread = 5, kChunk = kThreads * kPointsP
 // Cells are binned by their coordinates modulo these. Two cells in a bin only cost more atomics.
 constexpr int kBinRows = 64, kBinColumns = 64, kBins = kBinRows * kBinColumns;
 // Of an encoder's queries, a chunk should take a patch that is about square.
-constexpr int kStripRows = 24;
+constexpr int kPatchRows = 24;
 
 struct Chunk {
   union {
     alignas(16) int bins[kBins];
-    Record<float> records[kChunk];
+    PointRecord<float> records[kChunk];
   };
   int size;
 };
@@ -42,22 +42,22 @@ __device__ inline int query_at(const Problem& p, int position) {
     const Level level = shared_levels[i];
     const unsigned offset = position - level.start;
     if (offset >= level.area()) continue;
-    const int top = offset / (level.width * kStripRows) * kStripRows;
-    const unsigned rows = min(kStripRows, level.height - top), within = offset - top * level.width;
+    const int top = offset / (level.width * kPatchRows) * kPatchRows;
+    const unsigned rows = min(kPatchRows, level.height - top), within = offset - top * level.width;
     return level.start + (top + within % rows) * level.width + within / rows;
   }
   return position;
 }
 
 // Turns each bin's count into its start.
-__device__ inline void allot_bins(Chunk& chunk) {
+__device__ inline void scan_bins(Chunk& chunk) {
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ Scan::TempStorage room;
+  __shared__ Scan::TempStorage temp_storage;
   constexpr int kBinsPerThread = kBins / kThreads;
   int* bins = chunk.bins + threadIdx.x * kBinsPerThread;
   int counts[kBinsPerThread], total;
   for (int i = 0; i < kBinsPerThread; ++i) counts[i] = bins[i];
-  Scan(room).ExclusiveSum(counts, counts, total);
+  Scan(temp_storage).ExclusiveSum(counts, counts, total);
   for (int i = 0; i < kBinsPerThread; ++i) bins[i] = counts[i];
   if (threadIdx.x == 0) chunk.size = total;
 }
@@ -71,17 +71,18 @@ struct QueryPoint {
 // A counting sort of the points of chunk `number` that are inside their level.
 // locate(position, point) gives that point of the query at that position in the walk.
 template <typename Locate>
-__device__ __forceinline__ void sort_chunk(Chunk& chunk, const Sizes& p, int number,
+__device__ __forceinline__ void sort_chunk(Chunk& chunk, const Sizes& p, int chunk_index,
                                            Locate locate) {
   for (int i = threadIdx.x; i < kBins; i += kThreads) chunk.bins[i] = 0;
-  Record<float> records[kPointsPerThread];
+  PointRecord<float> records[kPointsPerThread];
   int bins[kPointsPerThread], slots[kPointsPerThread];
 #pragma unroll
   for (int k = 0; k < kPointsPerThread; ++k) {
-    const int i = number * kChunk + k * kThreads + threadIdx.x, last = p.queries * p.points - 1;
+    const int i = chunk_index * kChunk + k * kThreads + threadIdx.x,
+              last = p.queries * p.points - 1;
     const auto [query, cell, weight] = locate(min(i, last) / p.by_points, i % p.by_points);
     const int bin = (cell.row + 1u) % kBinRows * kBinColumns + (cell.column + 1u) % kBinColumns;
-    records[k] = Record<float>::of(cell, weight, query);
+    records[k] = PointRecord<float>::of(cell, weight, query);
     bins[k] = cell.inside && i <= last ? bin : -1;
   }
   __syncthreads();
@@ -89,7 +90,7 @@ __device__ __forceinline__ void sort_chunk(Chunk& chunk, const Sizes& p, int num
     if (bins[k] >= 0) slots[k] = atomicAdd(&chunk.bins[bins[k]], 1);
   }
   __syncthreads();
-  allot_bins(chunk);
+  scan_bins(chunk);
   __syncthreads();
   for (int k = 0; k < kPointsPerThread; ++k) {
     if (bins[k] >= 0) slots[k] += chunk.bins[bins[k]];
@@ -110,30 +111,31 @@ class CellSums {
       : target_(target), step_(row_stride / Width), level_(level) {}
 
   template <typename T>
-  __device__ __forceinline__ void add(Record<float> point, Pack<T, Width> grad) {
+  __device__ __forceinline__ void add(PointRecord<float> point, Pack<T, Width> grad) {
     const float top = floorf(point.y), left = floorf(point.x);
     if (top != top_ || left != left_) move_to(top, left);
     for (int c = 0; c < kCorners; ++c) {
-      const float factor = point.weight * attention::share(c, point.y - top, point.x - left);
+      const float factor =
+          point.weight * attention::bilinear_weight(c, point.y - top, point.x - left);
       for (int i = 0; i < Width; ++i) sums_[c][i] += factor * grad[i];
     }
   }
 
-  __device__ __forceinline__ void finish() { move_to(kNowhere, kNowhere); }
+  __device__ __forceinline__ void finish() { move_to(kNoCell, kNoCell); }
 
  private:
-  static constexpr float kNowhere = -3;
+  static constexpr float kNoCell = -3;
 
   // One step to the right, the right corners become the left ones and need no atomics yet.
   __device__ __forceinline__ void move_to(float top, float left) {
-    const bool slides = top == top_ && left == left_ + 1;
+    const bool moves_right = top == top_ && left == left_ + 1;
     for (int c = 0; c < kCorners; ++c) {
       const unsigned row = int(top_) + c / 2, column = int(left_) + c % 2;
-      if (row < level_.height && column < level_.width && !(slides && c % 2)) {
+      if (row < level_.height && column < level_.width && !(moves_right && c % 2)) {
         atomic_add(Pack<float, Width>::at(target_, (row * level_.width + column) * step_),
                    sums_[c]);
       }
-      for (int i = 0; i < Width; ++i) sums_[c][i] = slides && c % 2 == 0 ? sums_[c + 1][i] : 0;
+      for (int i = 0; i < Width; ++i) sums_[c][i] = moves_right && c % 2 == 0 ? sums_[c + 1][i] : 0;
     }
     top_ = top;
     left_ = left;
@@ -142,7 +144,7 @@ class CellSums {
   float* target_;
   unsigned step_;
   Level level_;
-  float top_ = kNowhere, left_ = kNowhere;
+  float top_ = kNoCell, left_ = kNoCell;
   float sums_[kCorners][Width] = {};
 };
 
@@ -153,13 +155,14 @@ __device__ __forceinline__ void add_chunk(const Chunk& chunk, const Sizes& p, Le
   using Row = Pack<T, Layout::kWidth>;
   constexpr int kInFlight = 2;  // rows loaded before any is used
   // Odd, so that the groups of a warp read different banks.
-  const int stretch = ceil_div(chunk.size, kThreads / Layout::kLanes) | 1;
-  const int first = threadIdx.x / Layout::kLanes * stretch, end = min(first + stretch, chunk.size);
+  const int records_per_group = ceil_div(chunk.size, kThreads / Layout::kLanes) | 1;
+  const int first = threadIdx.x / Layout::kLanes * records_per_group,
+            end = min(first + records_per_group, chunk.size);
   for (int channel = Layout::lane() * Layout::kWidth; channel < p.channels;
        channel += Layout::kChannels) {
     CellSums<Layout::kWidth> sums(target + channel, p.row_stride, level);
     for (int i = first; i < end; i += kInFlight) {
-      Record<float> points[kInFlight];
+      PointRecord<float> points[kInFlight];
       Row rows[kInFlight];
       for (int k = 0; k < kInFlight; ++k) {
         points[k] = chunk.records[min(i + k, end - 1)];
@@ -186,10 +189,10 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int64_t image = rest / p.by_chunks, first_row = image * p.queries * p.heads + head;
   const Level level = shared_levels[level_number];
   points = points.from((first_row * p.levels + level_number) * p.points);
-  sort_chunk(chunk, p, rest % p.by_chunks, [&](int position, unsigned number) {
+  sort_chunk(chunk, p, rest % p.by_chunks, [&](int position, unsigned point_index) {
     const int query = query_at(p, position);
-    const auto point = p.placed(points[query * p.heads * p.points_per_query + number],
-                                image * p.queries + query, head, level_number, level);
+    const auto point = p.resolve(points[query * p.heads * p.points_per_query + point_index],
+                                 image * p.queries + query, head, level_number, level);
     return QueryPoint{query, {point.x, point.y, level.height, level.width}, point.weight};
   });
   add_chunk<T, Layout>(chunk, p, level, grad_output + first_row * p.channels,
@@ -198,14 +201,14 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 // Calls add(sums) with zeroed float32 sums for `target`, which is dense.
 template <typename Add>
-void by_float_sums(const Context& context, const Tensor& target, Add add) {
-  const bool is_narrow = target.dtype != Dtype::float32;
+void with_float32_accumulator(const Context& context, const Tensor& target, Add add) {
+  const bool is_16_bit = target.dtype != Dtype::float32;
   Tensor sums =
-      Tensor::dense(Dtype::float32, {target.numel()}, is_narrow ? nullptr : target.address);
+      Tensor::dense(Dtype::float32, {target.numel()}, is_16_bit ? nullptr : target.address);
   context.allocate({&sums});
   fill_with_zeros(context, sums);
   add(sums);
-  if (is_narrow) narrow_floats(context, sums, target);
+  if (is_16_bit) narrow_floats(context, sums, target);
 }
 
 // Adds to `sums`, which is float32 and shaped like value.

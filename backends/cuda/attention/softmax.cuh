@@ -8,17 +8,17 @@ namespace cvops::cuda::softmax {
 
 constexpr int kLanes = 4;
 
-template <typename A, typename Join>
-__device__ __forceinline__ A across_lanes(A value, Join join) {
+template <typename A, typename Combine>
+__device__ __forceinline__ A reduce_over_lanes(A value, Combine combine) {
   const unsigned lanes = ((1u << kLanes) - 1) << threadIdx.x % kWarpSize / kLanes * kLanes;
   for (int step = 1; step < kLanes; step *= 2)
-    value = join(value, __shfl_xor_sync(lanes, value, step));
+    value = combine(value, __shfl_xor_sync(lanes, value, step));
   return value;
 }
 
 // Calls body(i) for this lane's points of a row.
 template <typename Body>
-__device__ __forceinline__ void for_own_points(int64_t thread, int length, Body body) {
+__device__ __forceinline__ void for_each_point_of_lane(int64_t thread, int length, Body body) {
 #pragma unroll 4
   for (int i = thread % kLanes; i < length; i += kLanes) body(thread / kLanes * length + i);
 }
@@ -29,12 +29,13 @@ void find_normalizers(const Context& context, const Inputs& in) {
   for_each(context, in.normalizers.numel() / 2 * kLanes,
            [length = Problem(in).points_per_query, logits = MixedPrecisionView<T>(in.weights),
             all = in.normalizers.data<Normalizer<A>>()] __device__(int64_t thread) {
-    A greatest = -INFINITY, sum = 0;
-    for_own_points(thread, length, [&](int64_t i) { greatest = fmax(greatest, logits[i]); });
-    greatest = across_lanes(greatest, [](A a, A b) { return fmax(a, b); });
-    for_own_points(thread, length, [&](int64_t i) { sum += exp(logits[i] - greatest); });
-    sum = across_lanes(sum, [](A a, A b) { return a + b; });
-    if (thread % kLanes == 0) all[thread / kLanes] = {greatest, 1 / sum};
+    A max_logit = -INFINITY, sum = 0;
+    for_each_point_of_lane(thread, length,
+                           [&](int64_t i) { max_logit = fmax(max_logit, logits[i]); });
+    max_logit = reduce_over_lanes(max_logit, [](A a, A b) { return fmax(a, b); });
+    for_each_point_of_lane(thread, length, [&](int64_t i) { sum += exp(logits[i] - max_logit); });
+    sum = reduce_over_lanes(sum, [](A a, A b) { return a + b; });
+    if (thread % kLanes == 0) all[thread / kLanes] = {max_logit, 1 / sum};
   });
 }
 
@@ -51,19 +52,20 @@ inline Inputs with_normalizers(const Context& context, Inputs in) {
 
 // From `slopes`, the weights' gradient in the working dtype, which may be the target too.
 template <typename T>
-void write_gradient(const Context& context, const Inputs& in, const Working<T>* slopes,
+void write_gradient(const Context& context, const Inputs& in, const Working<T>* grad_softmax,
                     MixedPrecisionView<T> target) {
   using A = Working<T>;
   for_each(context, in.normalizers.numel() / 2 * kLanes,
            [=, length = Problem(in).points_per_query, logits = MixedPrecisionView<T>(in.weights),
             all = in.normalizers.data<const Normalizer<A>>()] __device__(int64_t thread) {
-    const Normalizer<A> own = all[thread / kLanes];
+    const Normalizer<A> normalizer = all[thread / kLanes];
     A mean = 0;
-    for_own_points(thread, length,
-                   [&](int64_t i) { mean += own.weight_of(logits[i]) * slopes[i]; });
-    mean = across_lanes(mean, [](A a, A b) { return a + b; });
-    for_own_points(thread, length, [&](int64_t i) {
-      target.set(i, own.weight_of(logits[i]) * (slopes[i] - mean));
+    for_each_point_of_lane(thread, length, [&](int64_t i) {
+      mean += normalizer.weight_of(logits[i]) * grad_softmax[i];
+    });
+    mean = reduce_over_lanes(mean, [](A a, A b) { return a + b; });
+    for_each_point_of_lane(thread, length, [&](int64_t i) {
+      target.set(i, normalizer.weight_of(logits[i]) * (grad_softmax[i] - mean));
     });
   });
 }

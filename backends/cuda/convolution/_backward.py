@@ -1,8 +1,8 @@
 """The gradients of a deformable convolution. For each chunk, with `upstream` its result's gradient:
 
-the columns' gradient     = upstream x weights
+the columns' gradient     = grad_rows x weights
 input's, offset's, mask's = pulled back from that, which leaves the columns in its place
-the weights' gradient    += columns' x upstream
+the weights' gradient    += columns' x grad_rows
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ def gradients(problem: Problem, grad: Tensor, needs: Needs) -> list[Tensor | Non
     backward = _Backward(problem, grad, needs)
     for chunk in backward.chunks:
         backward.add(chunk)
-    return [backward.of_input, backward.of_offset, backward.of_mask, backward.of_weight()]
+    return [backward.grad_input, backward.grad_offset, backward.grad_mask, backward.grad_weight()]
 
 
 class _Backward:
@@ -44,12 +44,12 @@ class _Backward:
             or torch.are_deterministic_algorithms_enabled()
         )
 
-        self.of_input = (
+        self.grad_input = (
             torch.empty_like(input, memory_format=chunks.layout) if needs.input else None
         )
-        self.of_offset = offset.new_empty(size=offset.shape) if needs.offset else None
-        self.of_mask = mask.new_empty(size=mask.shape) if needs.mask else None
-        self.of_weights: Tensor | None = None  # transposed, and in the order of the columns
+        self.grad_offset = offset.new_empty(size=offset.shape) if needs.offset else None
+        self.grad_mask = mask.new_empty(size=mask.shape) if needs.mask else None
+        self.grad_matrices: Tensor | None = None  # transposed, and in the order of the columns
 
         self.sums = chunks.new_pixels(working_dtype(input)) if needs.input else None
         self.pixels = chunks.new_pixels(input.dtype)
@@ -57,15 +57,15 @@ class _Backward:
 
     def add(self, chunk: Chunk) -> None:
         chunks = self.chunks
-        upstream = self._prepare(chunk)
+        grad_rows = self._prepare(chunk)
         columns = chunks.new_matrix(chunk, chunks.depth)
         if self.weights is not None:
-            torch.bmm(upstream, self.weights, out=columns)
+            torch.bmm(grad_rows, self.weights, out=columns)
         order = self._sort_by_cell(chunk) if self.is_sorted else (None, None)
         launch(
             "deform_conv_pull_back",
             *(*chunks.operands, self.pixels, columns, *order, self.sums),
-            *(self.of_input, self.of_offset, self.of_mask),
+            *(self.grad_input, self.grad_offset, self.grad_mask),
             leave_columns=self.needs.weight,
             channels_last=chunks.channels_last,
             **chunks.options,
@@ -73,8 +73,10 @@ class _Backward:
         )
         if self.needs.weight:
             # Transposed, for which cuBLAS has better kernels if there are few outputs.
-            term = _unrounded_product(columns.mT, upstream)
-            self.of_weights = term if self.of_weights is None else self.of_weights.add_(term)
+            term = _bmm_in_working_dtype(columns.mT, grad_rows)
+            self.grad_matrices = (
+                term if self.grad_matrices is None else self.grad_matrices.add_(term)
+            )
 
     def _prepare(self, chunk: Chunk) -> Tensor:
         """Lays out the chunk's operands, and returns its upstream gradient as a matrix."""
@@ -84,7 +86,7 @@ class _Backward:
             if grad.is_contiguous()
             else None
         )
-        tensors = chunks.input, chunks.weight, grad, self.of_input
+        tensors = chunks.input, chunks.weight, grad, self.grad_input
         launch("deform_conv_prepare", *tensors, self.pixels, self.weights, self.sums, copy, **chunk)
         return chunks.rows_of(grad, chunk) if copy is None else copy
 
@@ -102,18 +104,18 @@ class _Backward:
         every_cell = torch.arange(end + 1, dtype=torch.int32, device=cells.device)
         return samples, torch.searchsorted(cells, every_cell, out_int32=True)
 
-    def of_weight(self) -> Tensor | None:
-        if self.of_weights is None:
+    def grad_weight(self) -> Tensor | None:
+        if self.grad_matrices is None:
             return None
         weight, groups = self.chunks.weight, self.chunks.groups
         outputs, inputs = weight.shape[0] // groups, weight.shape[1]
         result = weight.new_empty(size=weight.shape)
-        by_tap = self.of_weights.view(groups, -1, inputs, outputs)
+        by_tap = self.grad_matrices.view(groups, -1, inputs, outputs)
         result.view(groups, outputs, inputs, -1).copy_(by_tap.transpose(1, 3))
         return result
 
 
-def _unrounded_product(left: Tensor, right: Tensor) -> Tensor:
+def _bmm_in_working_dtype(left: Tensor, right: Tensor) -> Tensor:
     """In the working dtype. Where torch cannot give that of 16-bit matrices, it rounds first."""
     if left.dtype == torch.float16:
         can_widen = not getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)

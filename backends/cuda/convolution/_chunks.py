@@ -44,11 +44,11 @@ class Chunks:
 
         self.images, self.band = self.batch, self.positions
         widest = max(self.groups * self.depth, self.outputs)
-        an_image = max(widest * self.positions, self.channels * self.pixels)
-        if self.batch * an_image > elements:
+        per_image = max(widest * self.positions, self.channels * self.pixels)
+        if self.batch * per_image > elements:
             row = offset.shape[-1]
-            self.images = _evenly(self.batch, elements // an_image)
-            self.band = row * _evenly(self.positions // row, elements // (widest * row))
+            self.images = _even_part_size(self.batch, elements // per_image)
+            self.band = row * _even_part_size(self.positions // row, elements // (widest * row))
 
     def __iter__(self) -> Iterator[Chunk]:
         for image in range(0, self.batch, self.images):
@@ -87,6 +87,6 @@ class Chunks:
         return (self.groups, rows, width), (width, self.groups * width, 1)
 
 
-def _evenly(count: int, most: int) -> int:
+def _even_part_size(count: int, limit: int) -> int:
     """The length of the fewest equal parts that are no longer than `most`, or 1."""
-    return math.ceil(count / math.ceil(count / max(1, most)))
+    return math.ceil(count / math.ceil(count / max(1, limit)))

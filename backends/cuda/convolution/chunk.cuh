@@ -19,8 +19,8 @@ using namespace cvops::conv;
 CVOPS_OPTIONS(PartOptions, { int64_t first_image, images, first_position, positions; });
 
 // A chunk's views of whole tensors.
-struct Part : PartOptions {
-  explicit Part(const PartOptions& options) : PartOptions(options) {}
+struct ChunkRange : PartOptions {
+  explicit ChunkRange(const PartOptions& options) : PartOptions(options) {}
 
   bool is_first() const { return first_image == 0 && first_position == 0; }
 
@@ -63,7 +63,7 @@ struct Planes : MixedPrecisionView<T> {
 // An output position of the chunk.
 template <int Rank>
 struct Position {
-  int image, number;  // within the chunk's part of that image
+  int image, index;  // within the chunk's part of that image
   int origin[Rank];
 };
 
@@ -72,9 +72,9 @@ struct Chunk {
   Shape<Rank> shape;
   Planes<T> offset, mask;
   // A row is a line of positions along the last axis; a volume's are counted through its depth.
-  int images, positions, first_row, rows_an_image, row_length;
+  int images, positions, first_row, rows_per_image, row_length;
   int group_width, deform_group_width;
-  FastDivisor by_rows_an_image, by_height, by_group_width;
+  FastDivisor by_rows_per_image, by_height, by_group_width;
 
   Chunk(const Shape<Rank>& shape, const Tensor& offset, const Tensor& mask, int64_t first_position)
       : shape(shape),
@@ -83,11 +83,11 @@ struct Chunk {
         images(offset.sizes[0]),
         positions(offset.sizes[2]),
         first_row(first_position / shape.output_sides[Rank - 1]),
-        rows_an_image(positions / shape.output_sides[Rank - 1]),
+        rows_per_image(positions / shape.output_sides[Rank - 1]),
         row_length(shape.output_sides[Rank - 1]),
         group_width(shape.channels / shape.groups),
         deform_group_width(shape.channels / shape.deform_groups),
-        by_rows_an_image(rows_an_image),
+        by_rows_per_image(rows_per_image),
         by_height(shape.output_sides[Rank - 2]),
         by_group_width(group_width) {}
 
@@ -99,9 +99,9 @@ struct Chunk {
 
   __device__ Position<Rank> position(int row, int column) const {
     Position<Rank> p;
-    p.image = row / by_rows_an_image;
-    row -= p.image * rows_an_image;
-    p.number = row * row_length + column;
+    p.image = row / by_rows_per_image;
+    row -= p.image * rows_per_image;
+    p.index = row * row_length + column;
     row += first_row;
     if constexpr (Rank == 3) {
       p.origin[0] = shape.origin(0, row / by_height);
@@ -113,9 +113,9 @@ struct Chunk {
   }
 
   // Where a channel's column is, at the first tap. The next tap's is group_width further.
-  __device__ int64_t column(int image, int position, int channel, int spare = 0) const {
+  __device__ int64_t column(int image, int position, int channel, int bias_columns = 0) const {
     const int group = channel / by_group_width;
-    return (int64_t(image) * positions + position) * (shape.channels * shape.taps + spare) +
+    return (int64_t(image) * positions + position) * (shape.channels * shape.taps + bias_columns) +
            (channel + group * group_width * (shape.taps - 1));
   }
 
@@ -126,26 +126,27 @@ struct Chunk {
 
 // Walks the taps of one position and deformable group, loading each one's offset a step ahead.
 template <typename T, int Rank>
-class Walk {
+class TapIterator {
  public:
   using A = Working<T>;
   Tap<Rank> tap;
   Sample<A, Rank> sample;
   A mask;
 
-  __device__ Walk(const Chunk<T, Rank>& chunk, const Position<Rank>& position, int deform_group)
+  __device__ TapIterator(const Chunk<T, Rank>& chunk, const Position<Rank>& position,
+                         int deform_group)
       : chunk_(chunk),
         position_(position),
         offset_at_(chunk.offset.at(position.image, deform_group * chunk.shape.taps * Rank,
-                                   position.number)),
-        mask_at_(chunk.mask.at(position.image, deform_group * chunk.shape.taps, position.number)) {
+                                   position.index)),
+        mask_at_(chunk.mask.at(position.image, deform_group * chunk.shape.taps, position.index)) {
     load();
     locate();
   }
 
   __device__ bool next() {
     tap.advance(chunk_.shape);
-    if (tap.number == chunk_.shape.taps) return false;
+    if (tap.index == chunk_.shape.taps) return false;
     locate();
     return true;
   }
@@ -153,7 +154,7 @@ class Walk {
  private:
   __device__ void load() {
     for (int axis = 0; axis < Rank; ++axis, offset_at_ += chunk_.offset.plane_stride) {
-      next_shift_[axis] = chunk_.offset[offset_at_];
+      next_offset_[axis] = chunk_.offset[offset_at_];
     }
     if (chunk_.mask) next_mask_ = chunk_.mask[mask_at_];
     mask_at_ += chunk_.mask.plane_stride;
@@ -161,60 +162,63 @@ class Walk {
 
   __device__ void locate() {
     for (int axis = 0; axis < Rank; ++axis) {
-      const int place = position_.origin[axis] + tap.reach[axis];
-      sample.along[axis] = {place, next_shift_[axis], chunk_.shape.sides[axis]};
+      const int base = position_.origin[axis] + tap.displacement[axis];
+      sample.along[axis] = {base, next_offset_[axis], chunk_.shape.sides[axis]};
     }
     mask = next_mask_;
-    if (tap.number + 1 < chunk_.shape.taps) load();
+    if (tap.index + 1 < chunk_.shape.taps) load();
   }
 
   const Chunk<T, Rank>& chunk_;
   const Position<Rank> position_;
   int64_t offset_at_, mask_at_;
-  A next_shift_[Rank], next_mask_ = 1;
+  A next_offset_[Rank], next_mask_ = 1;
 };
 
 // A block takes a patch of positions, whose samples then share the first-level cache, and a few
 // packs of channels for each. Lanes come in teams, each of which has a share of a deformable group.
 struct Tiling {
   static constexpr int kLanes = 8, kColumns = 8, kRows = 4, kThreads = kLanes * kColumns * kRows;
-  int team_bits = 0, packs, shares, slices, tiles_across;
-  FastDivisor by_shares, by_slices, by_tiles_across;
+  int lane_group_bits = 0, packs, splits, slices, tiles_per_row;
+  FastDivisor by_splits, by_slices, by_tiles_per_row;
   Grid grid;
 
   template <typename T, int Rank>
   Tiling(const Chunk<T, Rank>& chunk, int width) : packs(chunk.deform_group_width / width) {
-    while (team() < std::min(packs, kLanes)) ++team_bits;
-    shares = ceil_div(packs, team());
-    slices = ceil_div(chunk.shape.deform_groups * shares * team(), kLanes);
-    tiles_across = ceil_div(chunk.row_length, kColumns);
-    by_shares = FastDivisor(shares), by_slices = FastDivisor(slices),
-    by_tiles_across = FastDivisor(tiles_across);
-    grid = {int64_t(ceil_div(chunk.images * chunk.rows_an_image, kRows)) * tiles_across * slices,
+    while (lane_group_size() < std::min(packs, kLanes)) ++lane_group_bits;
+    splits = ceil_div(packs, lane_group_size());
+    slices = ceil_div(chunk.shape.deform_groups * splits * lane_group_size(), kLanes);
+    tiles_per_row = ceil_div(chunk.row_length, kColumns);
+    by_splits = FastDivisor(splits), by_slices = FastDivisor(slices),
+    by_tiles_per_row = FastDivisor(tiles_per_row);
+    grid = {int64_t(ceil_div(chunk.images * chunk.rows_per_image, kRows)) * tiles_per_row * slices,
             kThreads};
   }
 
-  CVOPS_INLINE int team() const { return 1 << team_bits; }
+  CVOPS_INLINE int lane_group_size() const { return 1 << lane_group_bits; }
 };
 
 // What falls to a thread. One that has nothing gets a valid place, so that it can join in shuffles.
 template <int Rank>
-struct Work {
+struct ThreadWork {
   Position<Rank> position;
-  int deform_group, share, channel;
+  int deform_group, split, channel;
   bool exists;
 
   template <typename T>
-  __device__ Work(const Chunk<T, Rank>& chunk, const Tiling& tiling, int width) {
-    const unsigned tile = blockIdx.x / tiling.by_slices, place = threadIdx.x / Tiling::kLanes;
+  __device__ ThreadWork(const Chunk<T, Rank>& chunk, const Tiling& tiling, int width) {
+    const unsigned tile = blockIdx.x / tiling.by_slices,
+                   index_in_patch = threadIdx.x / Tiling::kLanes;
     const unsigned lane =
         (blockIdx.x - tile * tiling.slices) * Tiling::kLanes + threadIdx.x % Tiling::kLanes;
-    const int row = tile / tiling.by_tiles_across * Tiling::kRows + place / Tiling::kColumns;
-    const int column = tile % tiling.by_tiles_across * Tiling::kColumns + place % Tiling::kColumns;
-    const unsigned team = lane >> tiling.team_bits;
-    deform_group = team / tiling.by_shares, share = team - deform_group * tiling.shares;
-    const int pack = (share << tiling.team_bits) + (lane & (tiling.team() - 1));
-    exists = row < chunk.images * chunk.rows_an_image && column < chunk.row_length &&
+    const int row =
+        tile / tiling.by_tiles_per_row * Tiling::kRows + index_in_patch / Tiling::kColumns;
+    const int column =
+        tile % tiling.by_tiles_per_row * Tiling::kColumns + index_in_patch % Tiling::kColumns;
+    const unsigned lane_group = lane >> tiling.lane_group_bits;
+    deform_group = lane_group / tiling.by_splits, split = lane_group - deform_group * tiling.splits;
+    const int pack = (split << tiling.lane_group_bits) + (lane & (tiling.lane_group_size() - 1));
+    exists = row < chunk.images * chunk.rows_per_image && column < chunk.row_length &&
              deform_group < chunk.shape.deform_groups && pack < tiling.packs;
     position = exists ? chunk.position(row, column) : chunk.position(0, 0);
     deform_group = exists ? deform_group : 0;
@@ -237,7 +241,7 @@ void with_pack(const Chunk<T, Rank>& chunk, const Tensor& input, const Body& bod
 // Offset and mask are contiguous.
 template <typename Body>
 void with_chunk(const Tensor& input, const Tensor& offset, const Tensor& mask, const Tensor& weight,
-                const ShapeOptions& options, const Part& part, const Body& body) {
+                const ShapeOptions& options, const ChunkRange& part, const Body& body) {
   with_float_type(input.dtype, [&](auto value) {
     with_shape(input, offset, weight, options, [&](const auto& shape) {
       using ShapeType = std::decay_t<decltype(shape)>;

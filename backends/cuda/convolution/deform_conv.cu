@@ -3,9 +3,9 @@
 //
 // `pixels` and `sums` are the launcher's channels-last copies of the chunk's images of the input
 // and its gradient. Without one, that tensor is channels-last itself and is used in place.
-#include "cuda/convolution/columns.cuh"
-#include "cuda/convolution/fused.cuh"
 #include "cuda/convolution/gather.cuh"
+#include "cuda/convolution/im2col.cuh"
+#include "cuda/convolution/implicit_gemm.cuh"
 #include "cuda/convolution/weights.cuh"
 #include "cuda/core/copy.h"
 
@@ -13,10 +13,10 @@ namespace cvops::cuda::conv {
 namespace {
 
 // The matrices serve all chunks, and the pixels all those of the same images.
-void load_operands(const Context& context, const Part& part, const Tensor& input,
+void load_operands(const Context& context, const ChunkRange& part, const Tensor& input,
                    const Tensor& weight, const Tensor& bias, const Tensor& pixels,
-                   const Tensor& matrices, int spare) {
-  if (matrices && part.is_first()) weights::arrange(context, weight, bias, matrices, spare);
+                   const Tensor& matrices, int bias_columns) {
+  if (matrices && part.is_first()) weights::arrange(context, weight, bias, matrices, bias_columns);
   if (pixels && part.first_position == 0) {
     transpose(context, part.planes_of(input), part.rows_of(input, pixels));
   }
@@ -34,17 +34,17 @@ CVOPS_KERNEL(deform_conv_sample, const Context& context, Arg<kFloat, 4, 5> input
              Arg<kSame, 4, 5> weight, OptionalArg<kSame, 1> bias, OptionalArg<kSame, 1> pixels,
              Arg<kSame, 3> matrices, Arg<kSame, 3> columns, int64_t spare_columns,
              ShapeOptions options, PartOptions part_options) {
-  const Part part(part_options);
-  const int spare = spare_columns;
-  load_operands(context, part, input, weight, bias, pixels, matrices, spare);
+  const ChunkRange part(part_options);
+  const int bias_columns = spare_columns;
+  load_operands(context, part, input, weight, bias, pixels, matrices, bias_columns);
   with_chunk(input, offset, mask, weight, options, part, [&](const auto& chunk) {
-    launch_sampling(context, chunk, part.rows_of(input, pixels), columns, spare);
+    launch_im2col(context, chunk, part.rows_of(input, pixels), columns, bias_columns);
   });
 }
 
 CVOPS_KERNEL(deform_conv_write, const Context& context, Arg<kFloat, 3> products,
              OptionalArg<kSame, 1> bias, Arg<kSame, 4, 5> output, PartOptions part_options) {
-  const Tensor band = Part(part_options).band_of(output);
+  const Tensor band = ChunkRange(part_options).band_of(output);
   transpose(context, as_rows(products, band), band, bias);
 }
 
@@ -52,32 +52,32 @@ CVOPS_KERNEL(deform_conv_fused, const Context& context, Arg<kFloat32, 4> input,
              Arg<kSame, 4> offset, OptionalArg<kSame, 4> mask, Arg<kSame, 4> weight,
              OptionalArg<kSame, 1> bias, Arg<kSame, 4> output, bool channels_last,
              ShapeOptions options) {
-  fused::convolve(context, Shape<2>(input, offset, weight, options), input, channels_last, offset,
-                  mask, weight, bias, output);
+  implicit::convolve(context, Shape<2>(input, offset, weight, options), input, channels_last,
+                     offset, mask, weight, bias, output);
 }
-CVOPS_CONSTANT(fused_conv_outputs, fused::kOutputs);
-CVOPS_CONSTANT(fused_conv_channels, fused::kOctet);
+CVOPS_CONSTANT(fused_conv_outputs, implicit::kOutputs);
+CVOPS_CONSTANT(fused_conv_channels, implicit::kBlockK);
 
 // ---- Backward
 
 // `upstream`, if given, gets the chunk's rows of `grad`.
 CVOPS_KERNEL(deform_conv_prepare, const Context& context, Arg<kFloat, 4, 5> input,
-             Arg<kSame, 4, 5> weight, Arg<kSame, 4, 5> grad, OptionalArg<kSame, 4, 5> of_input,
+             Arg<kSame, 4, 5> weight, Arg<kSame, 4, 5> grad, OptionalArg<kSame, 4, 5> grad_input,
              OptionalArg<kSame, 1> pixels, OptionalArg<kSame, 3> matrices,
-             OptionalArg<kWorking, 1> sums, OptionalArg<kSame, 3> upstream,
+             OptionalArg<kWorking, 1> sums, OptionalArg<kSame, 3> grad_rows,
              PartOptions part_options) {
-  const Part part(part_options);
+  const ChunkRange part(part_options);
   load_operands(context, part, input, weight, {}, pixels, matrices, 0);
-  if (part.first_position == 0) fill_with_zeros(context, part.rows_of(of_input, sums));
-  if (upstream) transpose(context, part.band_of(grad), as_rows(upstream, part.band_of(grad)));
+  if (part.first_position == 0) fill_with_zeros(context, part.rows_of(grad_input, sums));
+  if (grad_rows) transpose(context, part.band_of(grad), as_rows(grad_rows, part.band_of(grad)));
 }
 
 CVOPS_KERNEL(deform_conv_find_cells, const Context& context, Arg<kFloat, 4, 5> input,
              Arg<kSameOrWorking, 4, 5> offset, OptionalArg<kSameOrWorking, 4, 5> mask,
              Arg<kSame, 4, 5> weight, Arg<kInt32, 1> cells, ShapeOptions options,
              PartOptions part_options) {
-  with_chunk(input, offset, mask, weight, options, Part(part_options),
-             [&](const auto& chunk) { gathering::launch_finding(context, chunk, cells); });
+  with_chunk(input, offset, mask, weight, options, ChunkRange(part_options),
+             [&](const auto& chunk) { gathering::launch_find_cells(context, chunk, cells); });
 }
 
 // Passes on the columns' gradient, and if asked leaves the columns in its place. Given `samples`
@@ -86,27 +86,27 @@ CVOPS_KERNEL(deform_conv_pull_back, const Context& context, Arg<kFloat, 4, 5> in
              Arg<kSameOrWorking, 4, 5> offset, OptionalArg<kSameOrWorking, 4, 5> mask,
              Arg<kSame, 4, 5> weight, OptionalArg<kSame, 1> pixels, Arg<kSame, 3> columns,
              OptionalArg<kInt64, 1> samples, OptionalArg<kInt32, 1> starts,
-             OptionalArg<kWorking, 1> sums, OptionalArg<kSame, 4, 5> of_input,
-             OptionalArg<kSameOrWorking, 4, 5> of_offset, OptionalArg<kSameOrWorking, 4, 5> of_mask,
-             bool leave_columns, bool channels_last, ShapeOptions options,
-             PartOptions part_options) {
-  const Part part(part_options);
-  const Tensor rows = part.rows_of(input, pixels), totals = part.rows_of(of_input, sums);
+             OptionalArg<kWorking, 1> sums, OptionalArg<kSame, 4, 5> grad_input,
+             OptionalArg<kSameOrWorking, 4, 5> grad_offset,
+             OptionalArg<kSameOrWorking, 4, 5> grad_mask, bool leave_columns, bool channels_last,
+             ShapeOptions options, PartOptions part_options) {
+  const ChunkRange part(part_options);
+  const Tensor rows = part.rows_of(input, pixels), totals = part.rows_of(grad_input, sums);
   const Tensor scattered = samples ? Tensor{} : totals;
   bool is_last_band;
   with_chunk(input, offset, mask, weight, options, part, [&](const auto& chunk) {
     if (samples) gathering::launch_gathering(context, chunk, columns, samples, starts, totals);
-    if (scattered || of_offset || of_mask) {
-      launch_pull_back(context, chunk, rows, columns, scattered, part.band_of(of_offset),
-                       part.band_of(of_mask), leave_columns);
+    if (scattered || grad_offset || grad_mask) {
+      launch_col2im(context, chunk, rows, columns, scattered, part.band_of(grad_offset),
+                    part.band_of(grad_mask), leave_columns);
     } else if (leave_columns) {
-      launch_sampling(context, chunk, rows, columns, 0);
+      launch_im2col(context, chunk, rows, columns, 0);
     }
     is_last_band = part.first_position + part.positions == chunk.shape.positions;
   });
   if (!sums || !is_last_band) return;
-  channels_last ? narrow_floats(context, totals, part.rows_of(of_input, {}))
-                : transpose(context, totals, part.planes_of(of_input));
+  channels_last ? narrow_floats(context, totals, part.rows_of(grad_input, {}))
+                : transpose(context, totals, part.planes_of(grad_input));
 }
 
 }  // namespace

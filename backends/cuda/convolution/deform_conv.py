@@ -15,36 +15,43 @@ from cvops.registry.tensors import in_nearest_format
 # Elements of a chunk's columns.
 _CHUNK = 2**26
 # From this many positions, an image has a matrix product worth launching.
-_WIDE_PRODUCT = 1024
+_MIN_POSITIONS_PER_GEMM = 1024
 # A bias takes the first of so many more columns, which keep whole sectors.
 _BIAS_COLUMNS = 8
 # The fused kernel's blocks each walk the whole depth, so it needs many positions or little depth.
-_FILLS_THE_GPU, _SHALLOW = 2**15, 320
+_POSITIONS_TO_FILL_GPU, _SMALL_DEPTH = 2**15, 320
 
 
 def _convolve(problem: Problem, output: Tensor) -> None:
-    if _is_better_fused(problem):
-        return _fused(problem, output)
+    if _prefers_implicit_gemm(problem):
+        return _implicit_gemm(problem, output)
     chunks = Chunks(problem, _CHUNK)
     bias = None if problem.bias is None else problem.bias.contiguous()
     # Tensor cores want aligned rows, which the result's positions seldom are.
-    in_place = chunks.groups == 1 and chunks.band >= _WIDE_PRODUCT and output.dtype == torch.float32
+    in_place = (
+        chunks.groups == 1
+        and chunks.band >= _MIN_POSITIONS_PER_GEMM
+        and output.dtype == torch.float32
+    )
     weights = chunks.new_weights(_BIAS_COLUMNS if in_place and bias is not None else 0)
     pixels = chunks.new_pixels(output.dtype)
     multiply = _multiply_in_place if in_place else _multiply_and_transpose
     for chunk in chunks:
         multiply(
-            chunks, chunk, _columns(chunks, chunk, bias, pixels, weights), weights, bias, output
+            chunks, chunk, _im2col(chunks, chunk, bias, pixels, weights), weights, bias, output
         )
 
 
-def _columns(
+def _im2col(
     chunks: Chunks, chunk: Chunk, bias: Tensor | None, pixels: Tensor | None, weights: Tensor
 ) -> Tensor:
     """Also fills the weights and the pixels, when it comes to the first chunk that needs them."""
-    columns, spare = chunks.new_matrix(chunk, weights.shape[2]), weights.shape[2] - chunks.depth
+    columns, bias_columns = (
+        chunks.new_matrix(chunk, weights.shape[2]),
+        weights.shape[2] - chunks.depth,
+    )
     tensors = *chunks.operands, bias, pixels, weights, columns
-    launch("deform_conv_sample", *tensors, spare_columns=spare, **chunks.options, **chunk)
+    launch("deform_conv_sample", *tensors, spare_columns=bias_columns, **chunks.options, **chunk)
     return columns
 
 
@@ -72,7 +79,7 @@ def _multiply_and_transpose(
     launch("deform_conv_write", products, bias, output, **chunk)
 
 
-def _is_better_fused(problem: Problem) -> bool:
+def _prefers_implicit_gemm(problem: Problem) -> bool:
     input, weight, limits = problem.input, problem.weight, library().constants
     if input.dtype != torch.float32 or weight.shape[0] > limits["fused_conv_outputs"]:
         return False
@@ -80,7 +87,7 @@ def _is_better_fused(problem: Problem) -> bool:
     return (
         (input.dim(), problem.groups) == (4, 1)
         and input.shape[1] // problem.deform_groups % limits["fused_conv_channels"] == 0
-        and (positions >= _FILLS_THE_GPU or depth <= _SHALLOW)
+        and (positions >= _POSITIONS_TO_FILL_GPU or depth <= _SMALL_DEPTH)
         and depth < 2**26
         and not _allows_tf32()
     )
@@ -93,7 +100,7 @@ def _allows_tf32() -> bool:
     return settings.allow_tf32 if precision is None else precision == "tf32"
 
 
-def _fused(problem: Problem, output: Tensor) -> None:
+def _implicit_gemm(problem: Problem, output: Tensor) -> None:
     """See fused.cuh."""
     input = in_nearest_format(problem.input)
     tensors = problem.offset, problem.mask, problem.weight, problem.bias

@@ -17,29 +17,29 @@ __global__ void find_cells(const Chunk<T, Rank> chunk, int* cells) {
   const int plane = number / chunk.positions, index = number % chunk.positions;
   const int image = plane / chunk.shape.deform_groups;
   if (image >= chunk.images) return;
-  const auto position = chunk.position(image * chunk.rows_an_image + index / chunk.row_length,
+  const auto position = chunk.position(image * chunk.rows_per_image + index / chunk.row_length,
                                        index % chunk.row_length);
   cells += int64_t(plane) * chunk.shape.taps * chunk.positions + index;
-  Walk<T, Rank> walk(chunk, position, plane % chunk.shape.deform_groups);
+  TapIterator<T, Rank> iterator(chunk, position, plane % chunk.shape.deform_groups);
   do {
     unsigned cell = plane;
     for (int axis = 0; axis < Rank; ++axis) {
-      cell = cell * (chunk.shape.sides[axis] + 1) + walk.sample.along[axis].cell + 1;
+      cell = cell * (chunk.shape.sides[axis] + 1) + iterator.sample.along[axis].cell + 1;
     }
-    *cells = walk.sample.inside() ? cell : INT_MAX;
+    *cells = iterator.sample.inside() ? cell : INT_MAX;
     cells += chunk.positions;
-  } while (walk.next());
+  } while (iterator.next());
 }
 
-struct Sorted {
+struct SortedSamples {
   const int64_t* samples;
   const int* starts;  // of each cell's samples
   FastDivisor by_positions, by_taps;
 };
 
 template <int Width, typename T, int Rank>
-__global__ void gather_pixels(const Chunk<T, Rank> chunk, const Sorted sorted, const T* columns,
-                              Working<T>* sums) {
+__global__ void gather_pixels(const Chunk<T, Rank> chunk, const SortedSamples sorted,
+                              const T* columns, Working<T>* sums) {
   using A = Working<T>;
   const Shape<Rank>& shape = chunk.shape;
   const int64_t first = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * Width;
@@ -65,20 +65,20 @@ __global__ void gather_pixels(const Chunk<T, Rank> chunk, const Sorted sorted, c
                 plane = deform_group * shape.taps + tap;
       A weight = chunk.mask ? chunk.mask[chunk.mask.at(image, plane, position)] : 1;
       for (int axis = 0; axis < Rank; ++axis) {
-        const A shift = chunk.offset[chunk.offset.at(image, plane * Rank + axis, position)];
-        const A share = shift - floor(shift);
-        weight *= Sample<A, Rank>::step(corner, axis) ? share : 1 - share;
+        const A offset = chunk.offset[chunk.offset.at(image, plane * Rank + axis, position)];
+        const A fraction = offset - floor(offset);
+        weight *= Sample<A, Rank>::step(corner, axis) ? fraction : 1 - fraction;
       }
-      const auto upstream = Pack<T, Width>::load(columns + chunk.column(image, position, channel) +
-                                                 tap * chunk.group_width);
-      for (int c = 0; c < Width; ++c) totals[c] += weight * upstream[c];
+      const auto grad_column = Pack<T, Width>::load(
+          columns + chunk.column(image, position, channel) + tap * chunk.group_width);
+      for (int c = 0; c < Width; ++c) totals[c] += weight * grad_column[c];
     }
   }
   for (int c = 0; c < Width; ++c) sums[first + c] += totals[c];
 }
 
 template <typename T, int Rank>
-void launch_finding(const Context& context, const Chunk<T, Rank>& chunk, const Tensor& cells) {
+void launch_find_cells(const Context& context, const Chunk<T, Rank>& chunk, const Tensor& cells) {
   const Grid grid{ceil_div(cells.numel() / chunk.shape.taps, kThreads), kThreads};
   launch(context, find_cells<T, Rank>, grid, chunk, cells.data<int>());
 }
@@ -87,8 +87,8 @@ void launch_finding(const Context& context, const Chunk<T, Rank>& chunk, const T
 template <typename T, int Rank>
 void launch_gathering(const Context& context, const Chunk<T, Rank>& chunk, const Tensor& columns,
                       const Tensor& samples, const Tensor& starts, const Tensor& sums) {
-  const Sorted sorted{samples.data<int64_t>(), starts.data<int>(), FastDivisor(chunk.positions),
-                      FastDivisor(chunk.shape.taps)};
+  const SortedSamples sorted{samples.data<int64_t>(), starts.data<int>(),
+                             FastDivisor(chunk.positions), FastDivisor(chunk.shape.taps)};
   with_pack<8>(chunk, columns, [&](auto width) {
     const Grid grid{ceil_div(sums.numel() / width, kThreads), kThreads};
     launch(context, gather_pixels<width, T, Rank>, grid, chunk, sorted, columns.data<const T>(),

@@ -21,22 +21,22 @@ struct Maps {
 // Each lane reads a pixel, and each warp kPacks of its channels. They pass through shared memory,
 // because scattered stores of 16 bytes take three times as long.
 template <typename T>
-__global__ __launch_bounds__(kWarps* kWarpSize) void gather(Maps m, FastDivisor tiles_a_row,
-                                                            const T* maps, const int* slots,
-                                                            uint4* rows) {
+__global__ __launch_bounds__(kWarps* kWarpSize) void maps_to_rows(Maps m, FastDivisor tiles_per_row,
+                                                                  const T* maps, const int* slots,
+                                                                  uint4* rows) {
   constexpr int kWidth = kMaxLoadBytes / sizeof(T);
   const int lane = lane_id(), warp = threadIdx.x / kWarpSize;
-  const int64_t image = slice_of_block(), pixel = blockIdx.x / tiles_a_row * kWarpSize + lane;
+  const int64_t image = slice_of_block(), pixel = blockIdx.x / tiles_per_row * kWarpSize + lane;
   const int slot = image < m.images && pixel < m.pixels ? slots[image * m.pixels + pixel] : -1;
   if (!ballot(slot >= 0)) return;
 
-  const int64_t first_pack = int64_t(blockIdx.x % tiles_a_row) * kTilePacks;
+  const int64_t first_pack = int64_t(blockIdx.x % tiles_per_row) * kTilePacks;
   const int64_t channel = (first_pack + warp * kPacks) * kWidth;
-  const int left = slot < 0 ? 0 : min(m.channels - channel, int64_t(INT_MAX));
+  const int remaining = slot < 0 ? 0 : min(m.channels - channel, int64_t(INT_MAX));
   const T* source = maps + (image * m.channels + channel) * m.pixels + pixel;
   alignas(kMaxLoadBytes) T values[kPacks * kWidth];
   for (int c = 0; c < kPacks * kWidth; ++c, source += m.pixels)
-    values[c] = c < left ? __ldg(source) : T(0.f);
+    values[c] = c < remaining ? __ldg(source) : T(0.f);
   __shared__ uint4 tile[kWarpSize][kTilePacks + 1];
   for (int i = 0; i < kPacks; ++i)
     tile[lane][warp * kPacks + i] = reinterpret_cast<uint4*>(values)[i];
@@ -44,10 +44,10 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void gather(Maps m, FastDivisor 
 
   const int64_t packs = ceil_div(m.channels, kWidth);
   for (int i = 0; i < kPacks; ++i) {
-    const int place = i * kWarps * kWarpSize + threadIdx.x, pack = place % kTilePacks;
-    const int row = shuffle(slot, place / kTilePacks);
+    const int index = i * kWarps * kWarpSize + threadIdx.x, pack = index % kTilePacks;
+    const int row = shuffle(slot, index / kTilePacks);
     if (row >= 0 && first_pack + pack < packs)
-      rows[row * packs + first_pack + pack] = tile[place / kTilePacks][pack];
+      rows[row * packs + first_pack + pack] = tile[index / kTilePacks][pack];
   }
 }
 
@@ -56,31 +56,31 @@ CVOPS_KERNEL(rows_of_pixels, const Context& context, Arg<kFloat, 4> maps, Arg<kI
              Arg<kSame, 2> rows) {
   if (maps.numel() == 0) return;
   const Maps m(maps);
-  const int64_t tiles_a_row =
+  const int64_t tiles_per_row =
       ceil_div(m.channels * size_of(maps.dtype), kTilePacks * kMaxLoadBytes);
-  const Grid grid{ceil_div(m.pixels, kWarpSize) * tiles_a_row, kWarps * kWarpSize, 0,
+  const Grid grid{ceil_div(m.pixels, kWarpSize) * tiles_per_row, kWarps * kWarpSize, 0,
                   int(m.images)};
   with_float_type(maps.dtype, [&](auto stored) {
     using T = decltype(stored);
-    launch(context, gather<T>, grid, m, FastDivisor(tiles_a_row), maps.data<const T>(),
+    launch(context, maps_to_rows<T>, grid, m, FastDivisor(tiles_per_row), maps.data<const T>(),
            slots.data<const int>(), rows.data<uint4>());
   });
 }
 
 template <typename T>
-void scatter(const Context& context, Maps m, const T* rows, const int* slots, T* maps) {
+void rows_to_maps(const Context& context, Maps m, const T* rows, const int* slots, T* maps) {
   constexpr int kChannels = 16;  // of a thread
   const int64_t parts = ceil_div(m.channels, kChannels);
   for_each(context, m.images * parts, m.pixels, [=] __device__(int64_t part, int64_t pixel) {
     const int64_t image = part < parts ? 0 : part / parts;
-    const int64_t first = (part - image * parts) * kChannels, left = m.channels - first;
+    const int64_t first = (part - image * parts) * kChannels, remaining = m.channels - first;
     const int slot = slots[image * m.pixels + pixel];
     T values[kChannels];
     for (int c = 0; c < kChannels; ++c)
-      values[c] = slot >= 0 && c < left ? rows[slot * m.channels + first + c] : T(0.f);
+      values[c] = slot >= 0 && c < remaining ? rows[slot * m.channels + first + c] : T(0.f);
     T* target = maps + (image * m.channels + first) * m.pixels + pixel;
     for (int c = 0; c < kChannels; ++c) {
-      if (c < left) target[c * m.pixels] = values[c];
+      if (c < remaining) target[c * m.pixels] = values[c];
     }
   });
 }
@@ -90,7 +90,8 @@ CVOPS_KERNEL(pixels_of_rows, const Context& context, Arg<kFloat, 2> rows, Arg<kI
              Arg<kSame, 4> maps) {
   with_float_type(maps.dtype, [&](auto stored) {
     using T = decltype(stored);
-    scatter(context, Maps(maps), rows.data<const T>(), slots.data<const int>(), maps.data<T>());
+    rows_to_maps(context, Maps(maps), rows.data<const T>(), slots.data<const int>(),
+                 maps.data<T>());
   });
 }
 

@@ -12,28 +12,30 @@ template <typename T>
 __global__ __launch_bounds__(kThreads) void arrange_weights(const T* __restrict__ weight,
                                                             const T* __restrict__ bias,
                                                             T* __restrict__ matrices, int64_t pairs,
-                                                            int inputs, int taps, int spare) {
+                                                            int inputs, int taps,
+                                                            int bias_columns) {
   const int64_t pair = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   if (pair >= pairs) return;
   const int64_t output = pair / inputs, depth = int64_t(inputs) * taps;
   const int input = pair - output * inputs;
-  T* row = matrices + output * (depth + spare);
+  T* row = matrices + output * (depth + bias_columns);
 #pragma unroll 4
   for (int tap = 0; tap < taps; ++tap) row[tap * inputs + input] = weight[pair * taps + tap];
-  for (int i = input; i < spare; i += inputs) row[depth + i] = i == 0 ? bias[output] : T(0.f);
+  for (int i = input; i < bias_columns; i += inputs)
+    row[depth + i] = i == 0 ? bias[output] : T(0.f);
 }
 
 // `weight` is contiguous. A row of `matrices` is (taps, inputs); the spare columns after that get
 // the bias and zeros.
 inline void arrange(const Context& context, const Tensor& weight, const Tensor& bias,
-                    const Tensor& matrices, int spare) {
+                    const Tensor& matrices, int bias_columns) {
   const int64_t pairs = weight.sizes[0] * weight.sizes[1];
   const int inputs = weight.sizes[1], taps = weight.numel() / pairs;
   with_float_type(weight.dtype, [&](auto value) {
     using T = decltype(value);
     launch(context, arrange_weights<T>, {ceil_div(pairs, kThreads), kThreads},
            weight.data<const T>(), bias.data<const T>(), matrices.data<T>(), pairs, inputs, taps,
-           spare);
+           bias_columns);
   });
 }
 

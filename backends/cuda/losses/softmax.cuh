@@ -2,15 +2,15 @@
 // team of lanes takes each row. A row too long for that gets a whole block, and is read thrice.
 #pragma once
 
-#include "cuda/losses/passes.cuh"
+#include "cuda/losses/launchers.cuh"
 
 namespace cvops::cuda::focal {
 
 // Of a row in a tile, which so has at most 32 KiB.
-constexpr int kBytesALane = 128;
+constexpr int kBytesPerLane = 128;
 
 // Lanes of a warp, a power of two.
-struct Team {
+struct LaneGroup {
   int size;
   __device__ int rank() const { return threadIdx.x & (size - 1); }
 
@@ -24,7 +24,7 @@ struct Team {
   }
 };
 
-struct Larger {
+struct Maximum {
   template <typename Value>
   __device__ Value operator()(Value a, Value b) const {
     return fmax(a, b);
@@ -36,26 +36,28 @@ template <bool Backward, typename T>
 struct Row {
   using A = Working<T>;
   int label = -1;
-  bool counts = false;
-  A factor = 0, result = 0, share = 0;
+  bool has_label = false;
+  A factor = 0, result = 0, derivative_over_sum = 0;
 
   Row() = default;
 
-  __device__ Row(const Problem<T>& problem, const Ends<T>& ends, int64_t number) {
-    const auto row = problem.row(number, false);
-    label = row.label, counts = problem.labels[number] >= 0, factor = row.weight * problem.alpha;
-    if (Backward) factor *= A(ends.upstream[ends.one_upstream ? 0 : number]) * A(problem.scale);
+  __device__ Row(const Problem<T>& problem, const PassBuffers<T>& buffers, int64_t row_index) {
+    const auto row = problem.row(row_index, false);
+    label = row.label, has_label = problem.labels[row_index] >= 0,
+    factor = row.weight * problem.alpha;
+    if (Backward)
+      factor *= A(buffers.grad_output[buffers.is_scalar_grad ? 0 : row_index]) * A(problem.scale);
   }
 
   // `result` becomes the loss, or its slope in z.
-  __device__ __forceinline__ void settle(A own, A largest, A sum, A gamma) {
-    const Term<Math<T>, A> term(odds_against<Math<T>>(own, largest, sum), gamma);
-    result = counts ? factor * (Backward ? term.slope : term.loss) : 0;
-    share = Math<T>::divide(result, sum);
+  __device__ __forceinline__ void evaluate(A label_logit, A max_logit, A sum, A gamma) {
+    const FocalTerm<Math<T>, A> term(log_odds_against<Math<T>>(label_logit, max_logit, sum), gamma);
+    result = has_label ? factor * (Backward ? term.derivative : term.loss) : 0;
+    derivative_over_sum = Math<T>::divide(result, sum);
   }
 
-  __device__ __forceinline__ A gradient_of_other(A logit, A largest) const {
-    return counts ? share * Math<T>::exp(logit - largest) : 0;
+  __device__ __forceinline__ A gradient_of_other(A logit, A max_logit) const {
+    return has_label ? derivative_over_sum * Math<T>::exp(logit - max_logit) : 0;
   }
 };
 
@@ -63,15 +65,15 @@ template <typename T>
 __device__ __forceinline__ void copy_tile(const T* source, T* target, int count) {
   using Word = typename WidePack<T>::Word;
   const int packs = count / kPackWidth<T>, last = packs * kPackWidth<T> + threadIdx.x;
-  Word words[kBytesALane / sizeof(Word)];
+  Word words[kBytesPerLane / sizeof(Word)];
 #pragma unroll
-  for (int i = 0; i < kBytesALane / sizeof(Word); ++i) {
+  for (int i = 0; i < kBytesPerLane / sizeof(Word); ++i) {
     if (i * kThreads + threadIdx.x < packs)
       words[i] = reinterpret_cast<const Word*>(source)[i * kThreads + threadIdx.x];
   }
   if (last < count) target[last] = source[last];
 #pragma unroll
-  for (int i = 0; i < kBytesALane / sizeof(Word); ++i) {
+  for (int i = 0; i < kBytesPerLane / sizeof(Word); ++i) {
     if (i * kThreads + threadIdx.x < packs)
       reinterpret_cast<Word*>(target)[i * kThreads + threadIdx.x] = words[i];
   }
@@ -80,111 +82,119 @@ __device__ __forceinline__ void copy_tile(const T* source, T* target, int count)
 // Calls body with each of a lane's classes. With an even C, rows would start in the same few banks,
 // so each begins at its own class and wraps around.
 template <typename Body>
-__device__ __forceinline__ void for_own_classes(int classes, Team team, int start,
-                                                const Body& body) {
-  if (classes % 2 == 1 && team.size == 1) {
+__device__ __forceinline__ void for_each_class_of_lane(int classes, LaneGroup group, int start,
+                                                       const Body& body) {
+  if (classes % 2 == 1 && group.size == 1) {
 #pragma unroll 4
     for (int c = 0; c < classes; ++c) body(c);
   } else {
 #pragma unroll 4
-    for (int c = start; c < classes + start - team.rank(); c += team.size)
+    for (int c = start; c < classes + start - group.rank(); c += group.size)
       body(c < classes ? c : c - classes);
   }
 }
 
 template <bool Backward, typename T>
-__global__ __launch_bounds__(kThreads) void short_rows(const Problem<T> problem, const Ends<T> ends,
-                                                       const Team team) {
+__global__ __launch_bounds__(kThreads) void softmax_short_rows(const Problem<T> problem,
+                                                               const PassBuffers<T> buffers,
+                                                               const LaneGroup group) {
   using A = Working<T>;
   extern __shared__ uint4 shared[];
   T* const tile = reinterpret_cast<T*>(shared);
-  const int classes = problem.classes, rows = kThreads / team.size,
-            own_row = threadIdx.x / team.size;
+  const int classes = problem.classes, rows = kThreads / group.size,
+            tile_row = threadIdx.x / group.size;
   const int skew =
-      classes % 2 == 1 || classes == 0 ? 0 : (threadIdx.x % kWarpSize - team.rank()) % classes;
-  const int start = skew + team.rank();
-  T* const logits = tile + own_row * classes;
+      classes % 2 == 1 || classes == 0 ? 0 : (threadIdx.x % kWarpSize - group.rank()) % classes;
+  const int start = skew + group.rank();
+  T* const logits = tile + tile_row * classes;
   double total = 0;
   for (int64_t first = int64_t(blockIdx.x) * rows; first < problem.rows;
        first += int64_t(gridDim.x) * rows) {
-    const int present = min(problem.rows - first, int64_t(rows));
-    auto row =
-        own_row < present ? Row<Backward, T>(problem, ends, first + own_row) : Row<Backward, T>();
-    copy_tile(problem.logits + first * classes, tile, present * classes);
+    const int valid_rows = min(problem.rows - first, int64_t(rows));
+    auto row = tile_row < valid_rows ? Row<Backward, T>(problem, buffers, first + tile_row)
+                                     : Row<Backward, T>();
+    copy_tile(problem.logits + first * classes, tile, valid_rows * classes);
     __syncthreads();
-    A own = 0, largest = kFloor, sum = 0;
-    const bool leads = team.rank() == 0 && row.label >= 0;
-    if (leads) own = logits[row.label], logits[row.label] = T(-INFINITY);
+    A label_logit = 0, max_logit = kLowestLogit, sum = 0;
+    const bool holds_label = group.rank() == 0 && row.label >= 0;
+    if (holds_label) label_logit = logits[row.label], logits[row.label] = T(-INFINITY);
     __syncwarp();
-    for_own_classes(classes, team, start, [&](int c) { largest = fmax(largest, A(logits[c])); });
-    largest = team.reduce(largest, Larger{});
-    for_own_classes(classes, team, start,
-                    [&](int c) { sum += Math<T>::exp(A(logits[c]) - largest); });
-    row.settle(team.reduce(own, Add{}), largest, team.reduce(sum, Add{}), problem.gamma);
+    for_each_class_of_lane(classes, group, start,
+                           [&](int c) { max_logit = fmax(max_logit, A(logits[c])); });
+    max_logit = group.reduce(max_logit, Maximum{});
+    for_each_class_of_lane(classes, group, start,
+                           [&](int c) { sum += Math<T>::exp(A(logits[c]) - max_logit); });
+    row.evaluate(group.reduce(label_logit, Add{}), max_logit, group.reduce(sum, Add{}),
+                 problem.gamma);
     if constexpr (Backward) {
-      for_own_classes(classes, team, start,
-                      [&](int c) { logits[c] = T(row.gradient_of_other(logits[c], largest)); });
+      for_each_class_of_lane(classes, group, start, [&](int c) {
+        logits[c] = T(row.gradient_of_other(logits[c], max_logit));
+      });
       __syncwarp();
-      if (leads) logits[row.label] = T(-row.result);
+      if (holds_label) logits[row.label] = T(-row.result);
       __syncthreads();
-      copy_tile(tile, ends.output + first * classes, present * classes);
-    } else if (team.rank() == 0 && own_row < present) {
+      copy_tile(tile, buffers.output + first * classes, valid_rows * classes);
+    } else if (group.rank() == 0 && tile_row < valid_rows) {
       total += row.result;
-      if (ends.output) ends.output[first + own_row] = T(row.result);
+      if (buffers.output) buffers.output[first + tile_row] = T(row.result);
     }
     __syncthreads();
   }
-  if (!Backward) ends.leave_sum(total);
+  if (!Backward) buffers.write_block_sum(total);
 }
 
 template <bool Backward, typename T>
-__global__ __launch_bounds__(kThreads) void long_rows(const Problem<T> problem,
-                                                      const Ends<T> ends) {
+__global__ __launch_bounds__(kThreads) void softmax_long_rows(const Problem<T> problem,
+                                                              const PassBuffers<T> buffers) {
   using A = Working<T>;
   const int classes = problem.classes;
   double total = 0;
-  for (int64_t number = blockIdx.x; number < problem.rows; number += gridDim.x) {
-    const T* logits = problem.logits + number * classes;
-    Row<Backward, T> row(problem, ends, number);
+  for (int64_t row_index = blockIdx.x; row_index < problem.rows; row_index += gridDim.x) {
+    const T* logits = problem.logits + row_index * classes;
+    Row<Backward, T> row(problem, buffers, row_index);
     const auto other = [&](int c) { return c == row.label ? A(-INFINITY) : A(__ldg(logits + c)); };
-    A largest = kFloor, sum = 0;
+    A max_logit = kLowestLogit, sum = 0;
 #pragma unroll 4
-    for (int c = threadIdx.x; c < classes; c += kThreads) largest = fmax(largest, other(c));
-    largest = block_reduce<kThreads>(largest, Larger{});
+    for (int c = threadIdx.x; c < classes; c += kThreads) max_logit = fmax(max_logit, other(c));
+    max_logit = block_reduce<kThreads>(max_logit, Maximum{});
 #pragma unroll 4
-    for (int c = threadIdx.x; c < classes; c += kThreads) sum += Math<T>::exp(other(c) - largest);
-    row.settle(logits[max(row.label, 0)], largest, block_reduce<kThreads>(sum, Add{}),
-               problem.gamma);
+    for (int c = threadIdx.x; c < classes; c += kThreads) sum += Math<T>::exp(other(c) - max_logit);
+    row.evaluate(logits[max(row.label, 0)], max_logit, block_reduce<kThreads>(sum, Add{}),
+                 problem.gamma);
     if constexpr (Backward) {
 #pragma unroll 4
       for (int c = threadIdx.x; c < classes; c += kThreads) {
-        const A gradient = c == row.label ? -row.result : row.gradient_of_other(other(c), largest);
-        ends.output[number * classes + c] = T(gradient);
+        const A gradient =
+            c == row.label ? -row.result : row.gradient_of_other(other(c), max_logit);
+        buffers.output[row_index * classes + c] = T(gradient);
       }
     } else if (threadIdx.x == 0) {
       total += row.result;
-      if (ends.output) ends.output[number] = T(row.result);
+      if (buffers.output) buffers.output[row_index] = T(row.result);
     }
   }
-  if (!Backward) ends.leave_sum(total);
+  if (!Backward) buffers.write_block_sum(total);
 }
 
 struct Softmax {
   template <bool Backward, typename T>
-  static int run(const Context& context, const Problem<T>& problem, const Ends<T>& ends,
-                 int64_t most) {
-    Team team{1};
-    while (int64_t(team.size) * kBytesALane < problem.classes * int64_t(sizeof(T))) team.size *= 2;
-    if (team.size > kWarpSize) {
-      const int64_t blocks = std::min(problem.rows, most);
-      launch(context, long_rows<Backward, T>, {blocks, kThreads}, problem, ends);
+  static int run(const Context& context, const Problem<T>& problem, const PassBuffers<T>& buffers,
+                 int64_t max_blocks) {
+    LaneGroup group{1};
+    while (int64_t(group.size) * kBytesPerLane < problem.classes * int64_t(sizeof(T)))
+      group.size *= 2;
+    if (group.size > kWarpSize) {
+      const int64_t blocks = std::min(problem.rows, max_blocks);
+      launch(context, softmax_long_rows<Backward, T>, {blocks, kThreads}, problem, buffers);
       return blocks;
     }
-    const int rows = kThreads / team.size;
+    const int rows = kThreads / group.size;
     const size_t bytes = sizeof(T) * rows * problem.classes;
-    most = std::min(most, resident_blocks(context, short_rows<Backward, T>, bytes));
-    const int64_t blocks = std::min(ceil_div(problem.rows, rows), most);
-    launch(context, short_rows<Backward, T>, {blocks, kThreads, bytes}, problem, ends, team);
+    max_blocks =
+        std::min(max_blocks, resident_blocks(context, softmax_short_rows<Backward, T>, bytes));
+    const int64_t blocks = std::min(ceil_div(problem.rows, rows), max_blocks);
+    launch(context, softmax_short_rows<Backward, T>, {blocks, kThreads, bytes}, problem, buffers,
+           group);
     return blocks;
   }
 };

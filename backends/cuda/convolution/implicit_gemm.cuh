@@ -7,25 +7,26 @@
 #include "cuda/core/divisor.cuh"
 #include "cuda/core/rows.cuh"
 
-namespace cvops::cuda::conv::fused {
+namespace cvops::cuda::conv::implicit {
 
 using namespace cvops::conv;
-using Quad = Pack<float, 4>;
+using Float4 = Pack<float, 4>;
 
 // An octet of channels is one sector of memory. Each thread has 8 x 8 sums of the patch's.
-constexpr int kOctet = 8, kOutputs = 64, kRows = 8, kColumns = 16, kPositions = kRows * kColumns;
+constexpr int kBlockK = 8, kOutputs = 64, kRows = 8, kColumns = 16, kPositions = kRows * kColumns;
 constexpr int kThreads = 128;
 // Two lanes share a sample, so a thread has two positions, half a patch apart.
 constexpr int kSamples = 2, kHalfPatch = kPositions / 2;
 
 // (octets, pixels, 8): the samples of a patch then read few cache lines, and use all of each.
-__global__ void pack_octets(const float* input, int64_t channel_stride, int64_t pixel_stride,
-                            int64_t image_stride, int64_t pixels, int octets, int64_t count,
-                            float* packed) {
+__global__ void pack_input(const float* input, int64_t channel_stride, int64_t pixel_stride,
+                           int64_t image_stride, int64_t pixels, int channel_blocks, int64_t count,
+                           float* packed) {
   const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x, item = thread / 2;
   if (item >= count) return;
-  const int64_t plane = item / pixels, channel = plane % octets * kOctet + thread % 2 * 4;
-  input += plane / octets * image_stride + channel * channel_stride + item % pixels * pixel_stride;
+  const int64_t plane = item / pixels, channel = plane % channel_blocks * kBlockK + thread % 2 * 4;
+  input += plane / channel_blocks * image_stride + channel * channel_stride +
+           item % pixels * pixel_stride;
   float values[4];
   for (int i = 0; i < 4; ++i) values[i] = __ldcs(input + i * channel_stride);
   reinterpret_cast<float4*>(packed)[thread] = {values[0], values[1], values[2], values[3]};
@@ -36,8 +37,8 @@ __global__ void pack_weights(const float* weight, int outputs, int channels, int
                              int64_t count, float* packed) {
   const int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   if (i >= count) return;
-  const int output = i % kOutputs, row = i / kOutputs, step = row / kOctet;
-  const int channel = step / taps * kOctet + row % kOctet;
+  const int output = i % kOutputs, row = i / kOutputs, step = row / kBlockK;
+  const int channel = step / taps * kBlockK + row % kBlockK;
   packed[i] =
       output < outputs ? weight[(int64_t(output) * channels + channel) * taps + step % taps] : 0;
 }
@@ -46,28 +47,28 @@ struct Problem {
   Shape<2> shape;
   const float *packed, *offset, *mask, *weights, *bias;
   float* output;
-  FastDivisor by_patches_across, by_patches_down, by_octets_a_group;
+  FastDivisor by_patches_x, by_patches_y, by_blocks_per_deform_group;
 
-  __device__ int64_t image() const { return blockIdx.x / by_patches_across / by_patches_down; }
-  __device__ int top() const { return blockIdx.x / by_patches_across % by_patches_down * kRows; }
-  __device__ int left() const { return blockIdx.x % by_patches_across * kColumns; }
+  __device__ int64_t image() const { return blockIdx.x / by_patches_x / by_patches_y; }
+  __device__ int top() const { return blockIdx.x / by_patches_x % by_patches_y * kRows; }
+  __device__ int left() const { return blockIdx.x % by_patches_x * kColumns; }
 };
 
-struct alignas(16) Step {
-  float samples[kOctet][kPositions + 4];  // padded, so that two lanes of a sample differ in bank
-  float weights[kOctet][kOutputs];
+struct alignas(16) Stage {
+  float samples[kBlockK][kPositions + 4];  // padded, so that two lanes of a sample differ in bank
+  float weights[kBlockK][kOutputs];
 };
 
 // A thread's part in filling each step: by octet, and then by tap.
-class Sampler {
+class Im2colLoader {
  public:
-  __device__ __forceinline__ explicit Sampler(const Problem& p)
+  __device__ __forceinline__ explicit Im2colLoader(const Problem& p)
       : p_(p),
         pixels_(p.packed + p.image() * p.shape.channels * p.shape.pixels + threadIdx.x % 2 * 4) {
     for (int s = 0; s < kSamples; ++s) {
-      const int place = threadIdx.x / 2 + s * kHalfPatch;
-      row_[s] = min(p.top() + place / kColumns, p.shape.output_sides[0] - 1);
-      column_ = min(p.left() + place % kColumns, p.shape.output_sides[1] - 1);
+      const int index_in_patch = threadIdx.x / 2 + s * kHalfPatch;
+      row_[s] = min(p.top() + index_in_patch / kColumns, p.shape.output_sides[0] - 1);
+      column_ = min(p.left() + index_in_patch % kColumns, p.shape.output_sides[1] - 1);
     }
     load_offsets();
   }
@@ -76,63 +77,65 @@ class Sampler {
     const Shape<2>& shape = p_.shape;
     for (int s = 0; s < kSamples; ++s) {
       const Sample<float, 2> sample{
-          {{int(shape.origin(0, row_[s]) + tap_.reach[0]), shift_[s][0], shape.sides[0]},
-           {int(shape.origin(1, column_) + tap_.reach[1]), shift_[s][1], shape.sides[1]}}};
+          {{int(shape.origin(0, row_[s]) + tap_.displacement[0]), offsets_[s][0], shape.sides[0]},
+           {int(shape.origin(1, column_) + tap_.displacement[1]), offsets_[s][1], shape.sides[1]}}};
       for (int c = 0; c < 4; ++c) {
-        const float* pixel = Quad::at(pixels_, 2u * sample.pixel(c, shape.sides));
-        corners_[s][c] = Quad::load_if(sample.inside(), pixel);
-        shares_[s][c] = sample.weight(c, zero_unless(sample.inside(), mask_[s]));
+        const float* pixel = Float4::at(pixels_, 2u * sample.pixel(c, shape.sides));
+        corners_[s][c] = Float4::load_if(sample.inside(), pixel);
+        corner_weights_[s][c] = sample.weight(c, zero_unless(sample.inside(), mask_[s]));
       }
     }
-    weights_ = Quad::load(Quad::at(p_.weights, step * kThreads + threadIdx.x));
+    weights_ = Float4::load(Float4::at(p_.weights, step * kThreads + threadIdx.x));
     tap_.advance(shape);
-    if (tap_.number == shape.taps) tap_ = {}, ++octet_, pixels_ += int64_t(shape.pixels) * kOctet;
-    if (octet_ * kOctet < shape.channels) load_offsets();
+    if (tap_.index == shape.taps)
+      tap_ = {}, ++channel_block_, pixels_ += int64_t(shape.pixels) * kBlockK;
+    if (channel_block_ * kBlockK < shape.channels) load_offsets();
   }
 
-  __device__ __forceinline__ void finish(Step& step) const {
+  __device__ __forceinline__ void store_stage(Stage& stage) const {
     for (int s = 0; s < kSamples; ++s) {
       for (int i = 0; i < 4; ++i) {
         float sum = 0;
-        for (int c = 0; c < 4; ++c) sum += shares_[s][c] * corners_[s][c][i];
-        step.samples[threadIdx.x % 2 * 4 + i][threadIdx.x / 2 + s * kHalfPatch] = sum;
+        for (int c = 0; c < 4; ++c) sum += corner_weights_[s][c] * corners_[s][c][i];
+        stage.samples[threadIdx.x % 2 * 4 + i][threadIdx.x / 2 + s * kHalfPatch] = sum;
       }
     }
-    reinterpret_cast<Quad*>(step.weights)[threadIdx.x] = weights_;
+    reinterpret_cast<Float4*>(stage.weights)[threadIdx.x] = weights_;
   }
 
  private:
   __device__ __forceinline__ void load_offsets() {
     const Shape<2>& shape = p_.shape;
-    const int64_t group = p_.image() * shape.deform_groups + octet_ / p_.by_octets_a_group;
-    const int64_t first = (group * shape.taps + tap_.number) * shape.positions;
+    const int64_t group =
+        p_.image() * shape.deform_groups + channel_block_ / p_.by_blocks_per_deform_group;
+    const int64_t first = (group * shape.taps + tap_.index) * shape.positions;
     for (int s = 0; s < kSamples; ++s) {
       const int position = row_[s] * shape.output_sides[1] + column_;
-      shift_[s][0] = __ldcs(p_.offset + 2 * first + position);
-      shift_[s][1] = __ldcs(p_.offset + 2 * first + (position + shape.positions));
+      offsets_[s][0] = __ldcs(p_.offset + 2 * first + position);
+      offsets_[s][1] = __ldcs(p_.offset + 2 * first + (position + shape.positions));
       mask_[s] = p_.mask ? __ldcs(p_.mask + first + position) : 1;
     }
   }
 
   const Problem& p_;
   const float* pixels_;
-  int row_[kSamples], column_, octet_ = 0;
+  int row_[kSamples], column_, channel_block_ = 0;
   Tap<2> tap_;
-  float shift_[kSamples][2], mask_[kSamples], shares_[kSamples][4];
-  Quad corners_[kSamples][4], weights_;
+  float offsets_[kSamples][2], mask_[kSamples], corner_weights_[kSamples][4];
+  Float4 corners_[kSamples][4], weights_;
 };
 
 // Two runs of four positions, by two runs of four outputs. Each lane shares its positions with one
 // neighbour and its outputs with another, which halves the cost of reading shared memory.
-class Sums {
+class Accumulators {
  public:
-  __device__ __forceinline__ void add(const Step& step) {
+  __device__ __forceinline__ void add(const Stage& stage) {
 #pragma unroll
-    for (int k = 0; k < kOctet; ++k) {
-      Quad samples[2], weights[2];
-      for (int run = 0; run < 2; ++run) {
-        samples[run] = *reinterpret_cast<const Quad*>(&step.samples[k][position(run)]);
-        weights[run] = *reinterpret_cast<const Quad*>(&step.weights[k][output(4 * run)]);
+    for (int k = 0; k < kBlockK; ++k) {
+      Float4 samples[2], weights[2];
+      for (int half = 0; half < 2; ++half) {
+        samples[half] = *reinterpret_cast<const Float4*>(&stage.samples[k][position(half)]);
+        weights[half] = *reinterpret_cast<const Float4*>(&stage.weights[k][output(4 * half)]);
       }
       for (int o = 0; o < 8; ++o) {
         for (int i = 0; i < 8; ++i)
@@ -145,15 +148,16 @@ class Sums {
     const int height = p.shape.output_sides[0], width = p.shape.output_sides[1];
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      const int o = output(i / 2), place = position(i % 2);
-      const int row = p.top() + place / kColumns, column = p.left() + place % kColumns;
+      const int o = output(i / 2), index_in_patch = position(i % 2);
+      const int row = p.top() + index_in_patch / kColumns,
+                column = p.left() + index_in_patch % kColumns;
       if (o >= p.shape.outputs || row >= height) continue;
       float (&values)[4] = sums_[i / 2][i % 2];
       for (float& value : values) value += p.bias ? p.bias[o] : 0;
       float* target =
           p.output + ((p.image() * p.shape.outputs + o) * height + row) * width + column;
       if (width % 4 == 0) {
-        if (column < width) Quad::store(target, values);
+        if (column < width) Float4::store(target, values);
       } else {
         for (int j = 0; j < 4; ++j) {
           if (column + j < width) target[j] = values[j];
@@ -164,8 +168,8 @@ class Sums {
 
  private:
   // Bits 1, 2, 3 and 5 of the thread's number choose the positions, and the others the outputs.
-  __device__ static int position(int run) {
-    return 4 * (threadIdx.x / 2 % 8 + threadIdx.x / 32 % 2 * 8) + run * kHalfPatch;
+  __device__ static int position(int half) {
+    return 4 * (threadIdx.x / 2 % 8 + threadIdx.x / 32 % 2 * 8) + half * kHalfPatch;
   }
   __device__ static int output(int i) {
     const int first = threadIdx.x % 2 + threadIdx.x / 16 % 2 * 2 + threadIdx.x / 64 * 4;
@@ -176,22 +180,22 @@ class Sums {
 };
 
 // Three blocks leave a thread 168 registers, for its sums and a step's loads.
-__global__ __launch_bounds__(kThreads, 3) void convolve_patches(const __grid_constant__ Problem p) {
-  __shared__ Step steps[2];
-  Sampler sampler(p);
-  Sums sums;
-  const int count = p.shape.channels / kOctet * p.shape.taps;
-  sampler.start_loads(0);
-  sampler.finish(steps[0]);
+__global__ __launch_bounds__(kThreads, 3) void implicit_gemm(const __grid_constant__ Problem p) {
+  __shared__ Stage stages[2];
+  Im2colLoader loader(p);
+  Accumulators sums;
+  const int count = p.shape.channels / kBlockK * p.shape.taps;
+  loader.start_loads(0);
+  loader.store_stage(stages[0]);
   __syncthreads();
   CVOPS_ROLLED
   for (int step = 1; step < count; ++step) {
-    sampler.start_loads(step);
-    sums.add(steps[(step - 1) % 2]);
-    sampler.finish(steps[step % 2]);
+    loader.start_loads(step);
+    sums.add(stages[(step - 1) % 2]);
+    loader.store_stage(stages[step % 2]);
     __syncthreads();
   }
-  sums.add(steps[(count - 1) % 2]);
+  sums.add(stages[(count - 1) % 2]);
   sums.write(p);
 }
 
@@ -199,18 +203,19 @@ __global__ __launch_bounds__(kThreads, 3) void convolve_patches(const __grid_con
 inline void convolve(const Context& context, const Shape<2>& shape, const Tensor& input,
                      bool channels_last, const Tensor& offset, const Tensor& mask,
                      const Tensor& weight, const Tensor& bias, const Tensor& output) {
-  const int octets = shape.channels / kOctet, across = ceil_div(shape.output_sides[1], kColumns),
-            down = ceil_div(shape.output_sides[0], kRows);
+  const int channel_blocks = shape.channels / kBlockK,
+            patches_x = ceil_div(shape.output_sides[1], kColumns),
+            patches_y = ceil_div(shape.output_sides[0], kRows);
   Tensor packed = Tensor::dense(Dtype::float32, {input.numel()});
   Tensor weights = Tensor::dense(Dtype::float32, {shape.channels, shape.taps, kOutputs});
   context.allocate({&packed, &weights});
   launch(context, pack_weights, {ceil_div(weights.numel(), kThreads), kThreads},
          weight.data<const float>(), shape.outputs, shape.channels, shape.taps, weights.numel(),
          weights.data<float>());
-  const int64_t count = input.numel() / kOctet, pixels = shape.pixels, channels = shape.channels;
-  launch(context, pack_octets, {ceil_div(2 * count, kThreads), kThreads}, input.data<const float>(),
+  const int64_t count = input.numel() / kBlockK, pixels = shape.pixels, channels = shape.channels;
+  launch(context, pack_input, {ceil_div(2 * count, kThreads), kThreads}, input.data<const float>(),
          channels_last ? 1 : pixels, channels_last ? channels : 1, channels * pixels, pixels,
-         octets, count, packed.data<float>());
+         channel_blocks, count, packed.data<float>());
   const Problem problem{shape,
                         packed.data<float>(),
                         offset.data<float>(),
@@ -218,10 +223,10 @@ inline void convolve(const Context& context, const Shape<2>& shape, const Tensor
                         weights.data<float>(),
                         bias.data<float>(),
                         output.data<float>(),
-                        FastDivisor(across),
-                        FastDivisor(down),
-                        FastDivisor(octets / shape.deform_groups)};
-  launch(context, convolve_patches, {input.sizes[0] * down * across, kThreads}, problem);
+                        FastDivisor(patches_x),
+                        FastDivisor(patches_y),
+                        FastDivisor(channel_blocks / shape.deform_groups)};
+  launch(context, implicit_gemm, {input.sizes[0] * patches_y * patches_x, kThreads}, problem);
 }
 
-}  // namespace cvops::cuda::conv::fused
+}  // namespace cvops::cuda::conv::implicit

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/attention/taps.h"
-#include "cuda/attention/round.cuh"
+#include "cuda/attention/lane_group.cuh"
 #include "cuda/attention/schedule.cuh"
 
 namespace cvops::cuda {
@@ -14,24 +14,24 @@ struct Pixel {
 
 // Numbers a map's pixels in strips of Rows rows, column by column, so that a run makes a patch.
 template <int Rows>
-class Strips {
+class PatchOrder {
  public:
-  Strips(int height, int width)
+  PatchOrder(int height, int width)
       : width_(width),
-        in_whole_strips_(height / Rows * Rows),
-        by_strip_(int64_t(width) * Rows),
+        rows_in_full_bands_(height / Rows * Rows),
+        by_band_size_(int64_t(width) * Rows),
         by_last_rows_(height % Rows) {}
 
-  __device__ __forceinline__ Pixel operator[](unsigned number) const {
-    const int top = number / by_strip_ * Rows;
-    const unsigned within = number - top * width_;
-    if (top < in_whole_strips_) return {top + int(within % Rows), int(within / Rows)};
+  __device__ __forceinline__ Pixel operator[](unsigned index) const {
+    const int top = index / by_band_size_ * Rows;
+    const unsigned within = index - top * width_;
+    if (top < rows_in_full_bands_) return {top + int(within % Rows), int(within / Rows)};
     return {top + int(within % by_last_rows_), int(within / by_last_rows_)};
   }
 
  private:
-  int width_, in_whole_strips_;
-  FastDivisor by_strip_, by_last_rows_;
+  int width_, rows_in_full_bands_;
+  FastDivisor by_band_size_, by_last_rows_;
 };
 
 struct TapProblem : Sizes {
@@ -44,13 +44,13 @@ struct TapProblem : Sizes {
               taps.level.area(),
               taps.groups,
               int(taps.channels),
-              taps.result_height * taps.result_width,
+              taps.output_height * taps.output_width,
               1,
               taps.count},
         taps(taps) {}
 
   __device__ int query_at(Pixel pixel) const {
-    return pixel.row * taps.result_width + pixel.column;
+    return pixel.row * taps.output_width + pixel.column;
   }
 
   template <typename A>
@@ -60,13 +60,15 @@ struct TapProblem : Sizes {
 
   // From a tap's offset, its position in pixels.
   template <typename A>
-  __device__ __forceinline__ Point<A> placed(Point<A> point, Pixel pixel, int tap) const {
-    const unsigned place = taps.place(tap);
-    const A x = taps.x.from_middle(place / by_window_rows),
-            y = taps.y.from_middle(place % by_window_rows);
-    return {attention::tap_position<A>(taps.x.middle(pixel.column), x, point.x, offset_scale<A>()),
-            attention::tap_position<A>(taps.y.middle(pixel.row), y, point.y, offset_scale<A>()),
-            point.weight};
+  __device__ __forceinline__ Point<A> resolve(Point<A> point, Pixel pixel, int tap) const {
+    const unsigned window_index = taps.window_index(tap);
+    const A x = taps.x.from_centre(window_index / by_window_rows),
+            y = taps.y.from_centre(window_index % by_window_rows);
+    return {
+        attention::tap_position<A>(taps.x.window_centre(pixel.column), x, point.x,
+                                   offset_scale<A>()),
+        attention::tap_position<A>(taps.y.window_centre(pixel.row), y, point.y, offset_scale<A>()),
+        point.weight};
   }
 };
 
@@ -104,15 +106,15 @@ struct TapSchedule {
   int heads_per_block, queries_per_block;
   unsigned queries;  // of the whole batch
   FastDivisor by_heads_per_block, by_head_groups;
-  Strips<4> strips;
+  PatchOrder<4> patch_order;
 
-  TapSchedule(const TapProblem& p, int lanes, int bytes_a_head)
-      : heads_per_block(heads_for_a_block(p, bytes_a_head)),
+  TapSchedule(const TapProblem& p, int lanes, int bytes_per_head)
+      : heads_per_block(heads_per_cache_line(p, bytes_per_head)),
         queries_per_block(kTapThreads / lanes / heads_per_block),
         queries(p.batch * p.queries),
         by_heads_per_block(heads_per_block),
         by_head_groups(p.heads / heads_per_block),
-        strips(p.taps.result_height, p.taps.result_width) {}
+        patch_order(p.taps.output_height, p.taps.output_width) {}
 
   int64_t blocks(const TapProblem& p) const {
     return ceil_div<int64_t>(queries, queries_per_block) * (p.heads / heads_per_block);
@@ -121,20 +123,20 @@ struct TapSchedule {
 
 // A group of lanes has one query and head.
 template <typename Layout, typename T>
-class TapWalk {
+class TapIterator {
  public:
   bool active;           // a group past the last query stays, for its warp's shuffles
   unsigned head, query;  // the query counts through the whole batch
 
-  __device__ TapWalk(const TapProblem& p, const TapSchedule& s) : p_(p) {
+  __device__ TapIterator(const TapProblem& p, const TapSchedule& s) : p_(p) {
     const unsigned group = threadIdx.x / Layout::kLanes;
-    const unsigned number =
+    const unsigned index =
         blockIdx.x / s.by_head_groups * s.queries_per_block + group / s.by_heads_per_block;
-    const unsigned within = min(number, s.queries - 1);
-    active = number < s.queries;
+    const unsigned within = min(index, s.queries - 1);
+    active = index < s.queries;
     head = blockIdx.x % s.by_head_groups * s.heads_per_block + group % s.by_heads_per_block;
     image_ = within / p.by_queries;
-    pixel_ = s.strips[within - image_ * p.queries];
+    pixel_ = s.patch_order[within - image_ * p.queries];
     query = image_ * p.queries + p.query_at(pixel_);
   }
 
@@ -142,12 +144,12 @@ class TapWalk {
   __device__ int64_t value_offset() const {
     return uint64_t(image_) * (p_.pixels * p_.row_stride) + head * p_.channels;
   }
-  __device__ int64_t result_offset() const {
+  __device__ int64_t output_offset() const {
     return uint64_t(query) * p_.row_stride + head * p_.channels;
   }
 
   template <typename Body>
-  __device__ __forceinline__ void for_each_round(TapValues<T> values, Body body) const {
+  __device__ __forceinline__ void for_each_point_batch(TapValues<T> values, Body body) const {
     using A = Working<T>;
     if (p_.points == 0) return;
     values = values.from(p_, query, head);
@@ -155,12 +157,12 @@ class TapWalk {
 #pragma unroll 1
     for (int first = 0; first < p_.points; first += Layout::kLanes) {
       const int tap = first + Layout::lane();
-      const Point<A> point = p_.placed(values.value(next), pixel_, min(tap, p_.points - 1));
+      const Point<A> point = p_.resolve(values.value(next), pixel_, min(tap, p_.points - 1));
       next = values.load(min(tap + Layout::kLanes, p_.points - 1));
       const Level level = p_.taps.level;
       const Cell<A> cell(attention::InPixels{}, point.x, point.y, level.height,
                          tap < p_.points ? level.width : 0);
-      body(Round<A>{0, active, first, level, cell, zero_unless(cell.inside, point.weight)});
+      body(LanePoint<A>{0, active, first, level, cell, zero_unless(cell.inside, point.weight)});
     }
   }
 

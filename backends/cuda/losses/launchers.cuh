@@ -15,21 +15,21 @@ constexpr int kThreads = 256;
 
 // Where a pass reads the upstream gradient and writes. A reduced loss has `sums` and no `output`.
 template <typename T>
-struct Ends {
-  const T* upstream;
-  bool one_upstream;  // for all losses
+struct PassBuffers {
+  const T* grad_output;
+  bool is_scalar_grad;  // for all losses
   T* output;
   double* sums;
 
-  __device__ __forceinline__ void leave_sum(double of_thread) const {
+  __device__ __forceinline__ void write_block_sum(double thread_sum) const {
     if (!sums) return;
-    const double sum = block_reduce<kThreads>(of_thread, Add{});
+    const double sum = block_reduce<kThreads>(thread_sum, Add{});
     if (threadIdx.x == 0) sums[blockIdx.x] = sum;
   }
 };
 
 template <typename T>
-__global__ void finish(const double* sums, int count, double scale, T* total) {
+__global__ void sum_partials(const double* sums, int count, double scale, T* total) {
   double sum = 0;
   for (int i = threadIdx.x; i < count; i += kThreads) sum += sums[i];
   sum = block_reduce<kThreads>(sum, Add{});
@@ -52,11 +52,13 @@ void forward(const Context& context, const Tensor& input, const Tensor& target,
   with_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     const Problem<T> problem(input, target, weight, options);
-    const Ends<T> ends{nullptr, false, sums ? nullptr : output.data<T>(), sums.data<double>()};
+    const PassBuffers<T> buffers{nullptr, false, sums ? nullptr : output.data<T>(),
+                                 sums.data<double>()};
     const int blocks =
-        Loss::template run<false>(context, problem, ends, sums ? sums.numel() : INT_MAX);
+        Loss::template run<false>(context, problem, buffers, sums ? sums.numel() : INT_MAX);
     if (!sums) return;
-    launch(context, finish<T>, {1, kThreads}, ends.sums, blocks, problem.scale, output.data<T>());
+    launch(context, sum_partials<T>, {1, kThreads}, buffers.sums, blocks, problem.scale,
+           output.data<T>());
   });
 }
 
@@ -66,8 +68,8 @@ void backward(const Context& context, const Tensor& input, const Tensor& target,
               const LossOptions& options) {
   with_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
-    const Ends<T> ends{grad.data<T>(), grad.dims == 0, grad_input.data<T>(), nullptr};
-    Loss::template run<true>(context, Problem<T>(input, target, weight, options), ends, INT_MAX);
+    const PassBuffers<T> buffers{grad.data<T>(), grad.dims == 0, grad_input.data<T>(), nullptr};
+    Loss::template run<true>(context, Problem<T>(input, target, weight, options), buffers, INT_MAX);
   });
 }
 

@@ -15,7 +15,7 @@ struct Binning : Problem {
   explicit Binning(const Inputs& in) : Problem(in), in_pixels(in.in_pixels) {}
 
   bool in_pixels;
-  int bins_a_head = pixels + levels, point_count = batch * queries * heads * points_per_query;
+  int bins_per_head = pixels + levels, point_count = batch * queries * heads * points_per_query;
   FastDivisor by_points_per_query{points_per_query}, by_queries{queries},
       by_all_heads{batch * heads};
 };
@@ -25,14 +25,14 @@ constexpr int kNoBin = INT_MAX;
 template <typename A>
 struct BinnedPoint {
   int bin;  // within its level; kNoBin if it adds nothing
-  Record<A> record;
+  PointRecord<A> record;
 
   __device__ BinnedPoint(Point<A> point, Level level, int query, bool in_pixels = false) {
     const Cell<A> cell =
         in_pixels ? Cell<A>(attention::InPixels{}, point.x, point.y, level.height, level.width)
                   : Cell<A>(point.x, point.y, level.height, level.width);
     bin = cell.inside ? max(cell.row, 0) * level.width + max(cell.column, 0) : kNoBin;
-    record = Record<A>::of(cell, point.weight, query);
+    record = PointRecord<A>::of(cell, point.weight, query);
   }
 };
 
@@ -40,18 +40,19 @@ struct BinnedPoint {
 // head, and sorts the ones in its share of the bins. Each level has its own room for records.
 
 // An odd number a thread, so that their scans use different banks.
-constexpr int kShareThreads = 512, kBinsPerThread = 15, kShare = kShareThreads * kBinsPerThread;
+constexpr int kSortThreads = 512, kBinsPerThread = 15,
+              kBinsPerBlock = kSortThreads * kBinsPerThread;
 
 // Turns counts into starts. The first is the sum of all threads' `before`.
-__device__ inline void scan_share(int* counts, int before) {
-  using Scan = cub::BlockScan<int2, kShareThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ Scan::TempStorage room;
+__device__ inline void scan_bin_counts(int* counts, int before) {
+  using Scan = cub::BlockScan<int2, kSortThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage temp_storage;
   counts += threadIdx.x * kBinsPerThread;
-  int own = 0;
-  for (int i = 0; i < kBinsPerThread; ++i) own += counts[i];
+  int thread_count = 0;
+  for (int i = 0; i < kBinsPerThread; ++i) thread_count += counts[i];
   const auto add = [](int2 a, int2 b) { return int2{a.x + b.x, a.y + b.y}; };
   int2 earlier, total;
-  Scan(room).ExclusiveScan(int2{own, before}, earlier, int2{}, add, total);
+  Scan(temp_storage).ExclusiveScan(int2{thread_count, before}, earlier, int2{}, add, total);
   int start = earlier.x + total.y;
   for (int i = 0; i < kBinsPerThread; ++i) {
     const int count = counts[i];
@@ -60,66 +61,68 @@ __device__ inline void scan_share(int* counts, int before) {
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kShareThreads, 3)
-    sort_share(Binning p, Points<T> points, int* bins, Record<Working<T>>* records) {
-  __shared__ int starts[kShare];
-  for (int i = threadIdx.x; i < kShare; i += kShareThreads) starts[i] = 0;
+__global__ void __launch_bounds__(kSortThreads, 3)
+    sort_bin_range(Binning p, Points<T> points, int* bins, PointRecord<Working<T>>* records) {
+  __shared__ int starts[kBinsPerBlock];
+  for (int i = threadIdx.x; i < kBinsPerBlock; i += kSortThreads) starts[i] = 0;
   if (!load_levels(p)) return;
   const int head = blockIdx.x % p.by_all_heads;
-  int share = blockIdx.x / p.by_all_heads, number = 0;
-  bins += head * p.bins_a_head;
-  for (; number < p.levels && share > shared_levels[number].area() / kShare; ++number) {
-    share -= shared_levels[number].area() / kShare + 1, bins += shared_levels[number].area() + 1;
+  int range = blockIdx.x / p.by_all_heads, level_index = 0;
+  bins += head * p.bins_per_head;
+  for (; level_index < p.levels && range > shared_levels[level_index].area() / kBinsPerBlock;
+       ++level_index) {
+    range -= shared_levels[level_index].area() / kBinsPerBlock + 1,
+        bins += shared_levels[level_index].area() + 1;
   }
-  if (number == p.levels) return;
-  const Level level = shared_levels[number];
-  const int first = share * kShare, count = p.queries * p.points;
+  if (level_index == p.levels) return;
+  const Level level = shared_levels[level_index];
+  const int first = range * kBinsPerBlock, count = p.queries * p.points;
   const int first_row = head / p.by_heads * p.queries * p.heads + head % p.by_heads;
-  points = points.from((first_row * p.levels + number) * p.points);
+  points = points.from((first_row * p.levels + level_index) * p.points);
   const auto for_each_point = [&](auto visit) {
     constexpr int kInFlight = 4;
-    for (int base = threadIdx.x; base < count; base += kInFlight * kShareThreads) {
+    for (int base = threadIdx.x; base < count; base += kInFlight * kSortThreads) {
       typename Points<T>::Loaded loaded[kInFlight];
       for (int k = 0; k < kInFlight; ++k) {
-        const int i = min(base + k * kShareThreads, count - 1);
+        const int i = min(base + k * kSortThreads, count - 1);
         loaded[k] = points.load(i / p.by_points * p.heads * p.points_per_query + i % p.by_points);
       }
-      for (int k = 0, i = base; k < kInFlight; ++k, i += kShareThreads) {
+      for (int k = 0, i = base; k < kInFlight; ++k, i += kSortThreads) {
         if (i >= count) continue;
         const int query = i / p.by_points;
-        const auto point = p.placed(points.value(loaded[k]), head / p.by_heads * p.queries + query,
-                                    head % p.by_heads, number, level);
+        const auto point = p.resolve(points.value(loaded[k]), head / p.by_heads * p.queries + query,
+                                     head % p.by_heads, level_index, level);
         visit(BinnedPoint<Working<T>>(point, level, query));
       }
     }
   };
-  int before = threadIdx.x == 0 ? (head * p.levels + number) * count : 0;
+  int before = threadIdx.x == 0 ? (head * p.levels + level_index) * count : 0;
   for_each_point([&](const auto& point) {
     before += point.bin < first;
-    if (unsigned(point.bin - first) < kShare) atomicAdd(&starts[point.bin - first], 1);
+    if (unsigned(point.bin - first) < kBinsPerBlock) atomicAdd(&starts[point.bin - first], 1);
   });
   __syncthreads();
-  scan_share(starts, before);
+  scan_bin_counts(starts, before);
   __syncthreads();
-  for (int i = threadIdx.x; i < min(kShare, level.area() + 1 - first); i += kShareThreads)
+  for (int i = threadIdx.x; i < min(kBinsPerBlock, level.area() + 1 - first); i += kSortThreads)
     bins[first + i] = starts[i];
   __syncthreads();
   for_each_point([&](const auto& point) {
-    if (unsigned(point.bin - first) < kShare)
+    if (unsigned(point.bin - first) < kBinsPerBlock)
       records[atomicAdd(&starts[point.bin - first], 1)] = point.record;
   });
 }
 
-inline void sort_few(const Context& context, const Inputs& in, const Tensor& bins,
-                     const Tensor& records) {
+inline void sort_in_shared_memory(const Context& context, const Inputs& in, const Tensor& bins,
+                                  const Tensor& records) {
   const Binning p(in);
-  const int most_shares = p.pixels / kShare + p.levels;
+  const int max_ranges = p.pixels / kBinsPerBlock + p.levels;
   with_float_type(in.value.dtype, [&](auto feature) {
     using T = decltype(feature);
-    launch(context, sort_share<T>,
-           {p.batch * p.heads * most_shares, kShareThreads, p.shared_bytes()}, p,
+    launch(context, sort_bin_range<T>,
+           {p.batch * p.heads * max_ranges, kSortThreads, p.shared_bytes()}, p,
            Points<T>::of(in.locations, in.weights), bins.data<int>(),
-           records.data<Record<Working<T>>>());
+           records.data<PointRecord<Working<T>>>());
   });
 }
 
@@ -141,15 +144,16 @@ __device__ __forceinline__ void for_each_point(const Binning& p, Body body) {
 template <typename T>
 __device__ BinnedPoint<Working<T>> point_at(const Binning& p, Points<T> points, unsigned i) {
   const unsigned row = i / p.by_points_per_query, image_and_query = row / p.by_heads;
-  const int number = i % p.by_points_per_query / p.by_points;
-  const Level level = shared_levels[number];
+  const int level_index = i % p.by_points_per_query / p.by_points;
+  const Level level = shared_levels[level_index];
   BinnedPoint<Working<T>> point(
-      p.placed(points[i], image_and_query, row % p.by_heads, number, level), level,
+      p.resolve(points[i], image_and_query, row % p.by_heads, level_index, level), level,
       image_and_query % p.by_queries, p.in_pixels);
   if (point.bin == kNoBin) return point;
-  point.bin += (image_and_query / p.by_queries * p.heads + row % p.by_heads) * p.bins_a_head;
+  point.bin += (image_and_query / p.by_queries * p.heads + row % p.by_heads) * p.bins_per_head;
   CVOPS_ROLLED
-  for (int earlier = 0; earlier < number; ++earlier) point.bin += shared_levels[earlier].area() + 1;
+  for (int earlier = 0; earlier < level_index; ++earlier)
+    point.bin += shared_levels[earlier].area() + 1;
   return point;
 }
 
@@ -168,7 +172,7 @@ __global__ void count_points(Binning p, Points<T> points, int* bins, int* keys) 
 // sorted by bin. Then the sums, too, have a fixed order.
 template <typename T>
 __global__ void place_points(Binning p, Points<T> points, const int64_t* order, int* bins,
-                             Record<Working<T>>* records) {
+                             PointRecord<Working<T>>* records) {
   if (!load_levels(p)) return;
   for_each_point(p, [&](unsigned i) {
     const auto point = point_at(p, points, order ? order[i] : i);
@@ -193,24 +197,26 @@ inline void count(const Context& context, const Inputs& in, const Tensor& bins,
 }
 
 // Returns the bytes of `room` that it needs. With none, that is all that it does.
-inline size_t add_up(const Context& context, const Tensor& bins, const Tensor& room) {
-  size_t bytes = room.bytes();
-  check(cub::DeviceScan::InclusiveSum(room.address, bytes, bins.data<int>(), bins.data<int>(),
-                                      int(bins.numel()), stream_of(context)));
+inline size_t inclusive_scan_bins(const Context& context, const Tensor& bins,
+                                  const Tensor& temp_storage) {
+  size_t bytes = temp_storage.bytes();
+  check(cub::DeviceScan::InclusiveSum(temp_storage.address, bytes, bins.data<int>(),
+                                      bins.data<int>(), int(bins.numel()), stream_of(context)));
   return bytes;
 }
 
-inline void sort_many(const Context& context, const Inputs& in, const Tensor& order,
-                      const Tensor& room, const Tensor& bins, const Tensor& records) {
+inline void sort_in_global_memory(const Context& context, const Inputs& in, const Tensor& order,
+                                  const Tensor& temp_storage, const Tensor& bins,
+                                  const Tensor& records) {
   const Binning p(in);
   fill_with_zeros(context, bins);
   count(context, in, bins, {});
-  add_up(context, bins, room);
+  inclusive_scan_bins(context, bins, temp_storage);
   with_float_type(in.value.dtype, [&](auto feature) {
     using T = decltype(feature);
     launch(context, place_points<T>, grid_over_points(p), p,
            Points<T>::of(in.locations, in.weights), order.data<int64_t>(), bins.data<int>(),
-           records.data<Record<Working<T>>>());
+           records.data<PointRecord<Working<T>>>());
   });
 }
 

@@ -7,18 +7,18 @@
 // The two loops are written as one, so that the next round's points can always be loaded ahead.
 #pragma once
 
+#include "cuda/attention/lane_group.cuh"
 #include "cuda/attention/query_list.cuh"
-#include "cuda/attention/round.cuh"
 
 namespace cvops::cuda {
 
 template <typename Layout, typename T, bool MayBeFused>
-class Walk {
+class QueryIterator {
  public:
   bool valid;  // false for a bad level table
 
   // The whole block calls this.
-  __device__ Walk(const Problem& p, const Schedule& s, Points<T> points)
+  __device__ QueryIterator(const Problem& p, const Schedule& s, Points<T> points)
       : p_(p), s_(s), points_(points) {
     const unsigned rest = blockIdx.x / s.by_head_groups;
     valid = load_levels(p);
@@ -29,7 +29,7 @@ class Walk {
     list().fill(p, s, valid, rest % s.by_bands, [&](int query) {
       const auto point = points_[(query * p.heads + first_head) * p.points_per_query];
       if (!MayBeFused) return point.y;
-      return p.placed(point, int64_t(image_) * p.queries + query, first_head, 0, shared_levels[0])
+      return p.resolve(point, int64_t(image_) * p.queries + query, first_head, 0, shared_levels[0])
           .y;
     });
   }
@@ -49,15 +49,15 @@ class Walk {
   }
 
   // If Streamed, the points pass by L1.
-  template <bool Streamed = false, typename Body>
-  __device__ __forceinline__ void for_each_round(Body body) const {
+  template <bool BypassL1 = false, typename Body>
+  __device__ __forceinline__ void for_each_point_batch(Body body) const {
     using A = Working<T>;
     const int size = list().size;
     if (size == 0) return;
     int slot = group() / s_.by_heads_per_block, first = 0;
-    if (slot >= s_.queries_per_pass) slot = size;  // this group is spare
+    if (slot >= s_.queries_per_iteration) slot = size;  // this group is spare
     unsigned row = row_at(slot, size);
-    auto next = load<Streamed>(row, first);
+    auto next = load<BypassL1>(row, first);
     const bool is_fused = MayBeFused && p_.references;
     Normalizer<A> normalizer;
     if (is_fused) normalizer = p_.template normalizer<A>(query_of(row), head_);
@@ -66,22 +66,22 @@ class Walk {
       const Level level = level_of(first + Layout::lane());
       Point<A> point = points_.value(next);
       if (is_fused && level.width > 0)
-        point = p_.placed(point, query_of(row), normalizer, (first + Layout::lane()) / p_.by_points,
-                          level);
+        point = p_.resolve(point, query_of(row), normalizer,
+                           (first + Layout::lane()) / p_.by_points, level);
       const Cell<A> cell(point.x, point.y, level.height, level.width);
-      const Round<A> round{row,   slot < size, first,
-                           level, cell,        zero_unless(cell.inside, point.weight)};
+      const LanePoint<A> located{row,   slot < size, first,
+                                 level, cell,        zero_unless(cell.inside, point.weight)};
       first += Layout::kLanes;
       if (first >= p_.points_per_query) {
         first = 0;
-        row = row_at(slot += s_.queries_per_pass, size);
+        row = row_at(slot += s_.queries_per_iteration, size);
       }
-      next = load<Streamed>(row, first);
+      next = load<BypassL1>(row, first);
       if (is_fused && first == 0) {
         normalizer = p_.template normalizer<A>(query_of(row), head_);
         prefetch(p_.references.template row<A>(query_of(row) * p_.levels));
       }
-      body(round);
+      body(located);
     }
   }
 
@@ -95,12 +95,12 @@ class Walk {
     return point < p_.points_per_query && valid ? shared_levels[point / p_.by_points] : Level{};
   }
 
-  template <bool Streamed>
+  template <bool BypassL1>
   __device__ __forceinline__ typename Points<T>::Loaded load(unsigned row, int first) const {
     const int point = first + Layout::lane();
     if (point >= p_.points_per_query) return {};
-    if constexpr (Streamed) {
-      return points_.streamed(row * p_.points_per_query + point);
+    if constexpr (BypassL1) {
+      return points_.load_bypassing_l1(row * p_.points_per_query + point);
     } else {
       return points_.load(row * p_.points_per_query + point);
     }

@@ -1,0 +1,241 @@
+// The columns of a deformable convolution, and the way back from their gradient.
+#pragma once
+
+#include "cuda/convolution/chunk.cuh"
+
+namespace cvops::cuda::conv {
+
+template <int Width, typename T, int Rank>
+struct Corners {
+  using A = Working<T>;
+  static constexpr int kCount = 1 << Rank;
+  Pack<T, Width> of[kCount];
+
+  __device__ Corners(const T* pixels, const Shape<Rank>& shape, const Sample<A, Rank>& sample) {
+#pragma unroll
+    for (int c = 0; c < kCount; ++c) {
+      const unsigned packs = sample.pixel(c, shape.sides);
+      of[c] = Pack<T, Width>::load(pixels + uint64_t(packs) * unsigned(shape.channels));
+    }
+  }
+
+  __device__ void interpolate(const Sample<A, Rank>& sample, A mask, A (&sums)[Width]) const {
+#pragma unroll
+    for (int c = 0; c < kCount; ++c) {
+      const A weight = sample.weight(c, mask);
+#pragma unroll
+      for (int i = 0; i < Width; ++i) sums[i] += weight * of[c][i];
+    }
+  }
+};
+
+template <int Width, typename T, int Rank>
+__device__ __forceinline__ void sample(const Shape<Rank>& shape,
+                                       const TapIterator<T, Rank>& iterator, const T* pixels,
+                                       Working<T> (&sums)[Width]) {
+  if (!iterator.sample.inside()) return;
+  Corners<Width, T, Rank>(pixels, shape, iterator.sample)
+      .interpolate(iterator.sample, iterator.mask, sums);
+}
+
+template <int Width, typename T, int Rank>
+__global__ __launch_bounds__(Tiling::kThreads) void im2col(const Chunk<T, Rank> chunk,
+                                                           const Tiling tiling, const T* input,
+                                                           T* columns, int bias_columns) {
+  const ThreadWork<Rank> work(chunk, tiling, Width);
+  if (!work.exists) return;
+  input += chunk.first_pixel(work.position.image, work.channel);
+  columns += chunk.column(work.position.image, work.position.index, work.channel, bias_columns);
+  // Spare columns get a one and zeros, by which the product picks up a bias.
+  for (int i = work.channel; i < bias_columns; i += chunk.shape.channels) {
+    T* const first = columns + (chunk.shape.channels * chunk.shape.taps - work.channel);
+    Working<T> unit[Width] = {Working<T>(i == 0)};
+    Pack<T, Width>::store(first + i, unit);
+  }
+  TapIterator<T, Rank> iterator(chunk, work.position, work.deform_group);
+  do {
+    Working<T> sums[Width] = {};
+    sample(chunk.shape, iterator, input, sums);
+    Pack<T, Width>::store(columns, sums);
+    columns += chunk.group_width;
+  } while (iterator.next());
+}
+
+// For groups of one pack, which is less than a sector: stored tap by tap, each would make L2 fetch
+// the rest. The lanes of a position instead hand all their taps round, and store them in order.
+template <int Width, typename T, int Rank>
+__global__ __launch_bounds__(Tiling::kThreads) void im2col_narrow_groups(const Chunk<T, Rank> chunk,
+                                                                         const Tiling tiling,
+                                                                         const T* input,
+                                                                         T* columns) {
+  using Word = typename Pack<T, Width>::Word;
+  extern __shared__ uint4 shared_memory[];
+  const ThreadWork<Rank> work(chunk, tiling, Width);
+  if (!work.exists) return;
+  const int lane = threadIdx.x % Tiling::kLanes, taps = chunk.shape.taps;
+  Word* staged = reinterpret_cast<Word*>(shared_memory) + (threadIdx.x - lane) * taps;
+  input += chunk.first_pixel(work.position.image, work.channel);
+  TapIterator<T, Rank> iterator(chunk, work.position, work.deform_group);
+  do {
+    Working<T> sums[Width] = {};
+    sample(chunk.shape, iterator, input, sums);
+    Pack<T, Width> pack;
+    for (int i = 0; i < Width; ++i) reinterpret_cast<T*>(&pack)[i] = T(sums[i]);
+    staged[lane * taps + iterator.tap.index] = pack.word;
+  } while (iterator.next());
+  __syncwarp(((1u << Tiling::kLanes) - 1) << (threadIdx.x % kWarpSize - lane));
+  columns += chunk.column(work.position.image, work.position.index, work.channel - lane * Width);
+  for (int i = lane; i < Tiling::kLanes * taps; i += Tiling::kLanes)
+    __stcs(reinterpret_cast<Word*>(columns) + i, staged[i]);
+}
+
+template <typename T>
+struct Col2imOutputs {
+  Working<T>* grad_input;
+  // With a leading axis for the shares of a deformable group, which add_shares adds up.
+  Planes<T> grad_offset, grad_mask;
+  int64_t offset_split_stride, mask_split_stride;
+  bool columns;
+};
+
+template <int Width, typename T, int Rank>
+__device__ __forceinline__ void scatter(const Shape<Rank>& shape,
+                                        const TapIterator<T, Rank>& iterator,
+                                        const Pack<T, Width>& grad_column, float* sums) {
+#pragma unroll
+  for (int c = 0; c < 1 << Rank; ++c) {
+    const float weight = iterator.sample.weight(c, iterator.mask);
+    if (weight == 0) continue;  // three corners of four, while a Pack's offsets are whole
+    float terms[Width];
+#pragma unroll
+    for (int i = 0; i < Width; ++i) terms[i] = weight * grad_column[i];
+    const unsigned pixel = iterator.sample.pixel(c, shape.sides);
+    atomic_add(sums + uint64_t(pixel) * unsigned(shape.channels), terms);
+  }
+}
+
+// Reads the columns' gradient, passes it on to the input, offsets and mask, and leaves the columns
+// in its place for the weight's gradient.
+template <int Width, typename T, int Rank>
+__global__ __launch_bounds__(Tiling::kThreads) void col2im(const Chunk<T, Rank> chunk,
+                                                           const Tiling tiling, const T* input,
+                                                           T* columns,
+                                                           const Col2imOutputs<T> wanted) {
+  using A = Working<T>;
+  using Word = typename Pack<T, Width>::Word;
+  const ThreadWork<Rank> work(chunk, tiling, Width);
+  const int image = work.position.image, position = work.position.index;
+  const int64_t first_pixel = chunk.first_pixel(image, work.channel);
+  const int first_plane = work.deform_group * chunk.shape.taps;
+  const bool needs_geometry = bool(wanted.grad_offset) || bool(wanted.grad_mask);
+  const bool is_writer = work.exists && (threadIdx.x & (tiling.lane_group_size() - 1)) == 0;
+  int64_t offset_at = work.split * wanted.offset_split_stride +
+                      wanted.grad_offset.at(image, first_plane * Rank, position);
+  int64_t mask_at =
+      work.split * wanted.mask_split_stride + wanted.grad_mask.at(image, first_plane, position);
+  columns += chunk.column(image, position, work.channel);
+
+  TapIterator<T, Rank> iterator(chunk, work.position, work.deform_group);
+  do {
+    A sums[Width] = {}, derivatives[Rank + 1] = {};
+    if (work.exists && iterator.sample.inside()) {
+      const Pack<T, Width> grad_column{__ldcs(reinterpret_cast<const Word*>(columns))};
+      if (needs_geometry || wanted.columns) {
+        const Corners<Width, T, Rank> corners(input + first_pixel, chunk.shape, iterator.sample);
+        corners.interpolate(iterator.sample, iterator.mask, sums);
+        A dots[1 << Rank] = {};
+#pragma unroll
+        for (int c = 0; c < 1 << Rank; ++c) {
+#pragma unroll
+          for (int i = 0; i < Width; ++i) dots[c] += grad_column[i] * corners.of[c][i];
+        }
+#pragma unroll
+        for (int axis = 0; axis < Rank; ++axis) {
+          derivatives[axis] = iterator.mask * iterator.sample.interpolate(dots, axis);
+        }
+        derivatives[Rank] = iterator.sample.interpolate(dots);
+      }
+      if constexpr (std::is_same_v<A, float>) {
+        if (wanted.grad_input)
+          scatter(chunk.shape, iterator, grad_column, wanted.grad_input + first_pixel);
+      }
+    }
+    if (work.exists && wanted.columns) Pack<T, Width>::store(columns, sums);
+    columns += chunk.group_width;
+    if (!needs_geometry) continue;
+    CVOPS_ROLLED
+    for (int distance = 1; distance < tiling.lane_group_size(); distance *= 2) {
+#pragma unroll
+      for (A& derivative : derivatives)
+        derivative += __shfl_xor_sync(kFullMask, derivative, distance);
+    }
+#pragma unroll
+    for (int axis = 0; axis < Rank; ++axis, offset_at += wanted.grad_offset.plane_stride) {
+      if (is_writer && wanted.grad_offset) wanted.grad_offset.set(offset_at, derivatives[axis]);
+    }
+    if (is_writer && wanted.grad_mask) wanted.grad_mask.set(mask_at, derivatives[Rank]);
+    mask_at += wanted.grad_mask.plane_stride;
+  } while (iterator.next());
+}
+
+template <typename T, int Rank>
+void launch_im2col(const Context& context, const Chunk<T, Rank>& chunk, const Tensor& input,
+                   const Tensor& columns, int bias_columns) {
+  with_pack<8>(chunk, input, [&](auto width) {
+    const Tiling tiling(chunk, width);
+    if constexpr (width > 1 && Rank == 2) {
+      constexpr size_t kMaxShared = 48 << 10;
+      Grid grid = tiling.grid;
+      grid.shared_bytes = sizeof(T) * width * Tiling::kThreads * chunk.shape.taps;
+      if (chunk.group_width == width && tiling.packs % Tiling::kLanes == 0 &&
+          grid.shared_bytes <= kMaxShared) {
+        return launch(context, im2col_narrow_groups<width, T, Rank>, grid, chunk, tiling,
+                      input.data<const T>(), columns.data<T>());
+      }
+    }
+    launch(context, im2col<width, T, Rank>, tiling.grid, chunk, tiling, input.data<const T>(),
+           columns.data<T>(), bias_columns);
+  });
+}
+
+// `terms` is (shares, images, planes, positions).
+template <typename T>
+__global__ void sum_splits(const Working<T>* terms, int splits, int64_t count, int planes,
+                           int positions, const Planes<T> target) {
+  const int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, row = i / positions;
+  if (i >= count) return;
+  Working<T> sum = 0;
+  for (int split = 0; split < splits; ++split) sum += terms[split * count + i];
+  target.set(target.at(row / planes, row % planes, i - row * positions), sum);
+}
+
+// Any of the three gradients may be absent. That of the input is added to.
+template <typename T, int Rank>
+void launch_col2im(const Context& context, const Chunk<T, Rank>& chunk, const Tensor& input,
+                   const Tensor& columns, const Tensor& grad_input, const Tensor& grad_offset,
+                   const Tensor& grad_mask, bool leave_columns) {
+  // Packs of four in any dtype, so that the atomics of neighbouring lanes are contiguous.
+  with_pack<4>(chunk, input, [&](auto width) {
+    const Tiling tiling(chunk, width);
+    const auto terms_of = [&](const Tensor& target) {
+      if (!target || tiling.splits == 1) return target;
+      return Tensor::dense(working_dtype(input.dtype),
+                           {tiling.splits, target.sizes[0], target.sizes[1], target.sizes[2]});
+    };
+    Tensor offset_terms = terms_of(grad_offset), mask_terms = terms_of(grad_mask);
+    context.allocate({&offset_terms, &mask_terms});
+    const Col2imOutputs<T> wanted{grad_input.data<Working<T>>(), Planes<T>(offset_terms),
+                                  Planes<T>(mask_terms),         offset_terms.strides[0],
+                                  mask_terms.strides[0],         leave_columns};
+    launch(context, col2im<width, T, Rank>, tiling.grid, chunk, tiling, input.data<const T>(),
+           columns.data<T>(), wanted);
+    const auto sum_into = [&](const Tensor& terms, const Tensor& target) {
+      launch(context, sum_splits<T>, {ceil_div(target.numel(), Tiling::kThreads), Tiling::kThreads},
+             terms.data<const Working<T>>(), tiling.splits, target.numel(), int(target.sizes[1]),
+             chunk.positions, Planes<T>(target));
+    };
+    if (tiling.splits > 1) sum_into(offset_terms, grad_offset), sum_into(mask_terms, grad_mask);
+  });
+}
+
+}  // namespace cvops::cuda::conv
