@@ -1,4 +1,8 @@
-"""What the native backends' DCNv3 and DCNv4 share. To the kernels, DCNv4 is a call with no mask."""
+"""The launchers of DCNv3 and DCNv4 that both native backends share.
+
+The two ops run the same kernels. DCNv4 passes no `mask`, because its `offset` tensor holds each
+group's offsets followed by its masks.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ def _options(
     offset_scale: float,
     remove_center: bool,
 ) -> dict[str, Any]:
-    """`TapOptions` in taps.h, from the arguments that follow either op's tensors."""
+    """Returns `TapOptions` of taps.h, from the arguments that follow either op's tensors."""
     return {
         "kernel_size": kernel_size,
         "stride": stride,
@@ -36,6 +40,7 @@ def _options(
 
 
 def geometry(input: Tensor, offset: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Returns the offsets and masks, contiguous and in one dtype that the kernels accept."""
     if mask is None:
         return as_geometry(input, offset)[0], None
     offset, mask = as_geometry(input, offset, mask)
@@ -43,6 +48,7 @@ def geometry(input: Tensor, offset: Tensor, mask: Tensor | None) -> tuple[Tensor
 
 
 def taps_per_pixel(options: dict[str, Any]) -> int:
+    """Returns the number of sampling points of one output pixel, over all groups."""
     rows, columns = options["kernel_size"]
     return options["groups"] * (rows * columns - options["remove_center"])
 
@@ -63,13 +69,14 @@ def backward(
     needs: Sequence[bool],
 ) -> Gradients:
     offset, mask = geometry(input, offset, mask)
-    if any(needs[1:]):  # or it is not read
+    if any(needs[1:]):  # Only the offsets' and masks' gradients read the input's values.
         input = input.contiguous()
     gradients: Gradients = [None, None, None]
     for i, (tensor, need) in enumerate(zip((input, offset, mask), needs)):
         if need and tensor is not None:
             gradients[i] = new_output(tensor, tensor.shape)
     launch("dcn_backward", input, offset, mask, grad.contiguous(), *gradients, **options)
+    # DCNv4's last axis may end in padding, whose gradient the kernels do not write.
     unused = offset.shape[3] - 3 * taps_per_pixel(options)
     if unused > 0 and gradients[1] is not None:
         gradients[1][..., -unused:].zero_()
@@ -81,7 +88,11 @@ def register(
     backward: Callable[..., Sequence[Tensor | None]],
     refuse: Callable[[Tensor, Tensor, int], str | None],
 ) -> None:
-    """`backward` is called as the one above. `refuse` takes the input, offsets and groups."""
+    """Registers both ops with a backend.
+
+    `backward` has the signature of this module's `backward`. `refuse` takes the input, the offsets
+    and the number of groups, and returns why the backend cannot run them, or None.
+    """
 
     def with_options(
         grad: Tensor, input: Tensor, offset: Tensor, mask: Tensor | None, *rest: Any

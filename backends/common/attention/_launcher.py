@@ -1,6 +1,7 @@
-"""What the native backends' deformable attention shares.
+"""The launchers of multi-scale deformable attention that both native backends share.
 
-With `references`, locations are the fused op's offsets. On CUDA its weights are then logits.
+The fused op passes `references`. Its `locations` are then offsets from those, and on CUDA its
+`weights` are logits, whose softmax the kernels take.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ Gradients = list[Tensor | None]
 def as_points(
     value: Tensor, locations: Tensor, weights: Tensor, references: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """A location is read in one load, and so is a reference's centre."""
+    """Returns the tensors contiguous, and aligned so that a kernel can load (x, y) at once."""
     locations, weights = as_geometry(value, locations, weights)
     if references is not None:
         references = as_aligned(as_dense(references, working_dtype(value)))
@@ -59,7 +60,7 @@ def backward(
     needs: Sequence[bool],
     references: Tensor | None = None,
 ) -> Gradients:
-    if needs[1] or needs[2]:  # or it is not read
+    if needs[1] or needs[2]:  # Only the locations' and weights' gradients read the values.
         value = value.contiguous()
     locations, weights, references = as_points(value, locations, weights, references)
     gradients = [
@@ -83,7 +84,11 @@ def fused_backward(
     references: Tensor,
     needs: Sequence[bool],
 ) -> Gradients:
-    """The kernels have no gradient for the references, so that goes through the locations."""
+    """Returns the fused op's gradients. `plain` and `fused` are the two ops' backward launchers.
+
+    The kernels have no gradient for the references. If that is needed, this computes the locations
+    in PyTorch, runs the plain op's backward pass, and applies the chain rule.
+    """
     if not needs[3]:
         return [*fused(grad, value, shapes, starts, offsets, logits, needs[:3], references), None]
     locations, weights = points(working_dtype(value), shapes, offsets, logits, references)
@@ -103,6 +108,6 @@ def fused_backward(
 
 
 def softmax_backward(grad_weights: Tensor, weights: Tensor) -> Tensor:
-    """Turns the weights' gradient into their logits', in place."""
+    """Turns the gradient of a softmax's output into that of its logits, in place."""
     total = grad_weights.mul_(weights).sum((3, 4), keepdim=True)
     return grad_weights.addcmul_(weights, total, value=-1)

@@ -1,14 +1,20 @@
-// The geometry of deformable attention, and its derivative. Free of branches, so that loops over
-// points vectorise on the CPU.
+// The bilinear sampling of multi-scale deformable attention (Deformable DETR), and its derivative.
+// The code is free of branches, so that loops over points vectorise on the CPU.
+//
+// Shapes in this family use these letters: N images, S pixels over all levels, M heads, D channels
+// per head, Q queries, L levels, and P sampling points per query, head and level. A "row" of a
+// tensor is the D channels of one pixel (or query) and one head.
 #pragma once
 
 #include "common/core/arithmetic.h"
 
 namespace cvops::attention {
 
-// Corners are numbered top left, top right, bottom left, bottom right.
+// The four pixels around a sampling point are its corners, numbered top left, top right, bottom
+// left, bottom right.
 constexpr int kCorners = 4;
 
+// One level of the feature pyramid. `start` is the index of its first pixel along the S axis.
 struct Level {
   int height, width, start;
 
@@ -16,7 +22,8 @@ struct Level {
   CVOPS_INLINE int end() const { return start + area(); }
 };
 
-// The caller's (L, 2) shapes and (L,) starts, with any strides.
+// Reads the caller's spatial shapes (L, 2) and level start indices (L,), which may have any
+// strides.
 class LevelTable {
  public:
   LevelTable(const Tensor& shapes, const Tensor& starts)
@@ -32,7 +39,7 @@ class LevelTable {
   }
   CVOPS_INLINE int64_t start(int level) const { return starts_[level * start_stride_]; }
 
-  // A level without pixels comes back as all zeros.
+  // A level without pixels is returned as all zeros.
   CVOPS_INLINE Level operator[](int level) const {
     if (height(level) == 0 || width(level) == 0) return {};
     return {int(height(level)), int(width(level)), int(start(level))};
@@ -43,8 +50,8 @@ class LevelTable {
   int64_t shape_stride_, side_stride_, start_stride_;
 };
 
-// The fused op's reference points (N, Q, L, 2) or boxes (N, Q, L, 4), in the working dtype. Where
-// there are any, a kernel's locations are offsets from them.
+// The fused op's reference points (N, Q, L, 2) or reference boxes (N, Q, L, 4), in the working
+// dtype. If they are present, a kernel's `locations` hold offsets from them.
 struct References {
   const void* address;
   int columns;
@@ -53,14 +60,16 @@ struct References {
       : address(references.address), columns(references ? references.sizes[3] : 0) {}
   CVOPS_INLINE explicit operator bool() const { return columns > 0; }
 
-  // Rows count queries and levels. This is at the row's x.
+  // Returns the address of one reference. `index` counts through (N, Q, L).
   template <typename A>
   CVOPS_INLINE const A* row(int64_t index) const {
     return static_cast<const A*>(address) + index * columns;
   }
 };
 
-// A location's x or y. `side` is the level's, and `size` the box's.
+// These two turn an offset into a normalised location, along x or y. An offset from a point is in
+// pixels of the level, whose width or height is `side`. An offset from a box is scaled by half of
+// the box's `size`, divided by P.
 template <typename A>
 CVOPS_INLINE A location_from_point(A centre, A offset, A side) {
   return centre + offset / side;
@@ -70,22 +79,24 @@ CVOPS_INLINE A location_from_box(A centre, A offset, A size, A points) {
   return centre + rounded_product(offset / points, size) * A(0.5);
 }
 
-// Marks coordinates in which pixels lie at integers, not between 0 and 1.
+// This tag selects coordinates in pixels, with pixel centres at integers. Without it, coordinates
+// are normalised to [0, 1].
 struct InPixels {};
 
-// The square of four pixel centres in which a point lies.
+// The bilinear cell of a sampling point: the square between the four pixel centres around it.
 template <typename A>
 struct Cell {
-  bool inside;       // if not, the point adds nothing and has no gradient
-  int row, column;   // of the top left corner; from -1
-  A frac_y, frac_x;  // the point's offset from that corner, in [0, 1]
+  bool inside;       // If false, the point adds nothing and has no gradient.
+  int row, column;   // These locate the top left corner, and may be -1.
+  A frac_y, frac_x;  // This is the point's offset from that corner, in [0, 1].
 
   CVOPS_INLINE Cell(A x, A y, int height, int width)
       : Cell(InPixels{}, rounded_product(x, A(width)) - A(0.5),
              rounded_product(y, A(height)) - A(0.5), height, width) {}
 
   CVOPS_INLINE Cell(InPixels, A x, A y, int height, int width) {
-    inside = (width > 0) & (x > -1) & (x < A(width)) & (y > -1) & (y < A(height));  // not NaN
+    // A NaN fails these comparisons, and so counts as outside.
+    inside = (width > 0) & (x > -1) & (x < A(width)) & (y > -1) & (y < A(height));
     x = zero_unless(inside, x);
     y = zero_unless(inside, y);
     row = floor_to_int(y);
@@ -94,21 +105,25 @@ struct Cell {
     frac_x = x - A(column);
   }
 
+  // Returns whether a corner is a pixel of the map. The others are zero padding.
   CVOPS_INLINE bool has_corner(int corner, int height, int width) const {
     return inside & (unsigned(row + corner / 2) < unsigned(height)) &
            (unsigned(column + corner % 2) < unsigned(width));
   }
 };
 
-// A corner's part in the bilinear sample.
+// Returns the weight of one corner in the bilinear interpolation.
 template <typename A>
 CVOPS_INLINE A bilinear_weight(int corner, A frac_y, A frac_x) {
   return (corner / 2 ? frac_y : 1 - frac_y) * (corner % 2 ? frac_x : 1 - frac_x);
 }
 
-// A point adds weight * sum_c share_c * value_c to the result. So with dot_c = <grad, value_c>, the
-// loss changes as weight * sum_c share_c * dot_c: linear in the weight, and bilinear in (down,
-// across), which move by y_scale and x_scale for each unit of y and x.
+// The gradient of one sampling point's location and attention weight.
+//
+// With b_c the bilinear weight of corner c, a point adds weight * sum_c b_c * value_c to the
+// output. So, given dots[c] = <grad_output, value_c>, the loss varies as weight * sum_c b_c *
+// dots[c]. That is linear in the weight and bilinear in (frac_y, frac_x), which move by y_scale and
+// x_scale for each unit of the stored y and x.
 template <typename A>
 struct PointGradient {
   A x, y, weight;

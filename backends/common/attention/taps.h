@@ -1,5 +1,6 @@
-// DCNv3 and DCNv4 as attention: one level, a head for each group, a query for each pixel of the
-// result, and a point for each tap of a convolution's window.
+// DCNv3 and DCNv4 expressed as deformable attention. There is one level, a head for each group, a
+// query for each output pixel, and a sampling point for each tap, which is one element of the
+// convolution's window. The modulation mask is the attention weight.
 #pragma once
 
 #include <climits>
@@ -16,6 +17,7 @@ CVOPS_OPTIONS(TapOptions, {
   bool remove_center;
 });
 
+// The convolution's window along y or x.
 struct TapAxis {
   int taps, stride, dilation, centre, padding;
 
@@ -26,35 +28,38 @@ struct TapAxis {
         centre(dilation * (taps - 1) / 2),
         padding(options.padding[axis]) {}
 
-  // The middle of the window of this row or column of the result.
+  // Returns the input coordinate of the window's centre, for one row or column of the output.
   CVOPS_INLINE int window_centre(int position) const {
     return position * stride - padding + centre;
   }
+  // Returns a tap's distance from the window's centre, before its learned offset is added.
   CVOPS_INLINE int from_centre(int tap) const { return tap * dilation - centre; }
 };
 
-// Where a tap samples, in pixels.
+// Returns the coordinate at which a tap samples, in pixels.
 template <typename A>
 CVOPS_INLINE A tap_position(A window_centre, A from_centre, A offset, A scale) {
   return window_centre + rounded_product(scale, from_centre + offset);
 }
 
-// How many elements apart the points of neighbouring queries, and of neighbouring heads, start.
+// The distances, in elements, between the points of consecutive queries and of consecutive heads.
 struct PointStrides {
   int64_t query, head;
 };
 
+// The sizes and strides of one DCNv3 or DCNv4 call.
 struct Taps {
   TapAxis y, x;
   int groups, count, removed_tap = INT_MAX;
-  int64_t batch, channels;  // of a group
+  int64_t batch, channels;  // `channels` counts those of one group.
   Level level;
   int output_height, output_width;
   double scale;
-  bool is_packed;
+  bool is_packed;  // This is true for DCNv4, whose offsets and masks share one tensor.
   PointStrides offset_strides, mask_strides;
 
-  // All are dense. With no mask, `offset` is DCNv4's: each group's offsets, and then its masks.
+  // All tensors are contiguous. If `mask` is absent, `offset` is DCNv4's packed tensor, which holds
+  // each group's offsets followed by its masks.
   Taps(const Tensor& input, const Tensor& offset, const Tensor& mask, const TapOptions& options)
       : y(options, 0),
         x(options, 1),
@@ -73,10 +78,11 @@ struct Taps {
     if (level.area() == 0) level = {};
   }
 
-  // A tap's place in the whole window, which is numbered down each column first.
+  // Returns a tap's index in the full window, skipping the centre if that was removed. The window
+  // is numbered in column-major order.
   CVOPS_INLINE int window_index(int tap) const { return tap + (tap >= removed_tap); }
 
-  // The tensor that starts with the first mask. This serves their gradients too.
+  // Returns a view that starts at the first mask value. It works for the gradient tensors too.
   Tensor masks(const Tensor& offset, const Tensor& mask) const {
     return is_packed ? offset.narrow(3, 2 * count, count) : mask;
   }

@@ -1,4 +1,4 @@
-"""What the native backends' deformable convolutions share."""
+"""The checks and allocations of deformable convolution that both native backends share."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from cvops.backends.common.core.memory import new_output
 from cvops.backends.common.core.native import working_dtype
 from cvops.registry import Backend
 
-# A CPU thread keeps the samples of all taps for a tile of positions.
+# A CPU thread keeps the samples of all taps for a tile of positions, which this limit bounds.
 _MAX_TAPS = 2**12
 
 
 class Problem(NamedTuple):
-    """The op's arguments. No tensor is empty."""
+    """The op's arguments. A backend's functions get them only if input and weight have elements."""
 
     input: Tensor
     offset: Tensor
@@ -34,7 +34,7 @@ class Problem(NamedTuple):
 
     @property
     def options(self) -> dict[str, Any]:
-        """What `Shape` in geometry.h cannot tell from the tensors."""
+        """The kernels' options: what `Shape` in geometry.h cannot infer from the tensors."""
         return {
             "stride": self.stride,
             "padding": self.padding,
@@ -44,6 +44,8 @@ class Problem(NamedTuple):
 
 
 class Needs(NamedTuple):
+    """Says which gradients are wanted. The bias's gradient is a plain sum, taken in this module."""
+
     input: bool
     offset: bool
     mask: bool
@@ -52,7 +54,7 @@ class Needs(NamedTuple):
 
 # convolve(problem, output) fills the output.
 Convolve = Callable[[Problem, Tensor], None]
-# gradients(problem, grad, needs) returns one for each of `Needs`, or None.
+# gradients(problem, grad, needs) returns a gradient for each field of `Needs`, or None if unwanted.
 Gradients = Callable[[Problem, Tensor, Needs], Sequence[Tensor | None]]
 
 
@@ -89,7 +91,7 @@ def _backward(gradients: Gradients, grad: Tensor, *rest: Any) -> list[Tensor | N
 
 
 def _refuse(*, input: Tensor, offset: Tensor, weight: Tensor, deform_groups: int) -> str | None:
-    """Elements are counted in 64 bits; an image's pixels, positions and channels in 32."""
+    """The kernels index an image's pixels, positions and channels in 32 bits, elements in 64."""
     taps = math.prod(weight.shape[2:])
     cells = deform_groups * math.prod([side + 1 for side in input.shape[2:]])
     if cells >= 2**30 or math.prod(offset.shape[2:]) >= 2**30:

@@ -1,4 +1,9 @@
-// Where the samples of a deformable convolution lie, in two or three dimensions.
+// The sampling geometry of deformable convolution (DCNv1 and DCNv2), in two or three dimensions.
+//
+// In this family, a pixel belongs to the input and a position to the output. A tap is one element
+// of the kernel's window. A sample is the input interpolated at one position's tap, moved by the
+// learned offset. The columns are the im2col matrix of samples, which a GEMM multiplies by the
+// weights.
 #pragma once
 
 #include "common/core/arithmetic.h"
@@ -6,21 +11,23 @@
 
 namespace cvops::conv {
 
-// An offset beyond this is off any map, and one within it can be added to a position in 32 bits.
+// An offset beyond this is outside any map, and one within it can be added to a position in 32
+// bits.
 constexpr int kMaxOffset = 1 << 29;
 
-// What the tensors' sizes do not tell.
+// The options that the tensors' shapes do not determine.
 CVOPS_OPTIONS(ShapeOptions, {
   IntList<2, 3> stride, padding, dilation;
   int64_t deform_groups;
 });
 
+// The sizes of one image's convolution. `outputs` counts output channels.
 template <int Rank>
 struct Shape {
   static constexpr int kRank = Rank;
   int channels, outputs, groups, deform_groups;
   int sides[Rank], output_sides[Rank], kernel[Rank], stride[Rank], padding[Rank], dilation[Rank];
-  int pixels = 1, positions = 1, taps = 1;  // the products of the first three
+  int pixels = 1, positions = 1, taps = 1;  // These are the products of the first three arrays.
 
   Shape(const Tensor& input, const Tensor& offset, const Tensor& weight,
         const ShapeOptions& options)
@@ -39,12 +46,13 @@ struct Shape {
     }
   }
 
-  // Where the first tap of the output's `index`th position along an axis lies.
+  // Returns the input coordinate of the first tap, for the output's `index` along an axis.
   CVOPS_INLINE int origin(int axis, int index) const {
     return index * stride[axis] - padding[axis];
   }
 };
 
+// Calls body with a Shape<2> or a Shape<3>, according to the input's rank.
 template <typename Body>
 void with_shape(const Tensor& input, const Tensor& offset, const Tensor& weight,
                 const ShapeOptions& options, Body&& body) {
@@ -52,7 +60,8 @@ void with_shape(const Tensor& input, const Tensor& offset, const Tensor& weight,
   body(Shape<3>(input, offset, weight, options));
 }
 
-// Counts through a kernel's taps, keeping each one's distance from the first.
+// Counts through a kernel's taps in row-major order. It keeps the current tap's displacement from
+// the first, so that no division is needed.
 template <int Rank>
 struct Tap {
   int index = 0;
@@ -69,18 +78,20 @@ struct Tap {
   }
 };
 
-// The two pixels around a sample along one axis. One that is off the map stands on the other with
-// no weight, so that both can be read.
+// The two pixels around a sample along one axis, with their linear interpolation weights and those
+// weights' derivatives. A pixel outside the map gets the other's index and zero weight, so that
+// both can be loaded without a branch.
 template <typename A>
 struct AxisCorners {
-  int cell;  // the lower one's true index, from -1
+  int cell;  // This is the lower pixel's index before clamping, and may be -1.
   int index[2];
   A weight[2], derivative[2];
   bool inside;
 
   AxisCorners() = default;
 
-  // The shift is split before the tap's place is added, so no digit of it is rounded away.
+  // The offset is split into integer and fraction before the tap's integer `base` is added, so that
+  // none of the fraction's digits is rounded away.
   CVOPS_INLINE AxisCorners(int base, A offset, int side) {
     const bool is_bounded = std::fabs(offset) < A(kMaxOffset);
     offset = zero_unless(is_bounded, offset);
@@ -95,12 +106,14 @@ struct AxisCorners {
   }
 };
 
-// One sample. Nothing else about it means anything unless it is inside.
+// One bilinear or trilinear sample. Its corners and weights are meaningful only if inside() is
+// true.
 template <typename A, int Rank>
 struct Sample {
   static constexpr int kCorners = 1 << Rank;
   AxisCorners<A> along[Rank];
 
+  // Returns 0 if the corner is the lower pixel along this axis, and 1 if it is the upper.
   CVOPS_INLINE static int step(int corner, int axis) { return corner >> (Rank - 1 - axis) & 1; }
 
   CVOPS_INLINE bool inside() const {
@@ -109,7 +122,8 @@ struct Sample {
     return all;
   }
 
-  // Unsigned, because the garbage of a sample that is outside may overflow.
+  // Returns a corner's flat pixel index. The sum is unsigned, since it may overflow for a sample
+  // that is outside.
   CVOPS_INLINE int pixel(int corner, const int (&sides)[Rank]) const {
     unsigned number = 0;
     for (int axis = 0; axis < Rank; ++axis) {
@@ -118,12 +132,14 @@ struct Sample {
     return number;
   }
 
+  // Returns a corner's interpolation weight times the modulation mask.
   CVOPS_INLINE A weight(int corner, A mask) const {
     for (int axis = 0; axis < Rank; ++axis) mask *= along[axis].weight[step(corner, axis)];
     return mask;
   }
 
-  // The interpolation of the corners' values, or its derivative along an axis if one is given.
+  // Interpolates the corners' values. If `by_axis` is given, it returns the derivative along that
+  // axis.
   CVOPS_INLINE A interpolate(const A (&corners)[kCorners], int by_axis = -1) const {
     A values[kCorners];
     for (int i = 0; i < kCorners; ++i) values[i] = corners[i];

@@ -1,4 +1,6 @@
-// A masked convolution is a sparse one whose outputs are the wanted pixels. Both native backends.
+// A masked convolution runs as a sparse convolution whose output sites are the pixels that the mask
+// selects. These kernels build its rulebook: a table with the source of each output pixel and tap.
+// They are compiled for both native backends.
 #pragma once
 
 #include "common/core/portable.h"
@@ -8,11 +10,11 @@ namespace {
 
 CVOPS_OPTIONS(WindowOptions, {
   IntList<2> sides, source_sides, padding;
-  int64_t across;  // the kernel's width
+  int64_t across;  // This is the kernel's width.
 });
 
-// Which pixel of a source map each tap brings to a pixel of a target map. Pixels are numbered
-// through all images.
+// Maps a target pixel and a tap to the source pixel that the tap reads. Pixels are numbered through
+// all images.
 struct Window {
   int height, width, source_height, source_width, kernel_width, top, left;
 
@@ -25,7 +27,7 @@ struct Window {
         top(options.padding[0]),
         left(options.padding[1]) {}
 
-  // -1 in the padding.
+  // Returns -1 if the tap falls in the padding.
   CVOPS_INLINE int source(int pixel, int tap) const {
     const int y = pixel / width % height + tap / kernel_width - top,
               x = pixel % width + tap % kernel_width - left;
@@ -34,11 +36,15 @@ struct Window {
   }
 };
 
-// `numbers` has three parts, which are -1 where nothing else is said:
-// - for each pixel of the input, its own number if a wanted pixel reads it;
-// - the same for each pixel of the output, if it is wanted;
-// - on CUDA, the wanted pixels in any order, and in the last place a counter.
-// If there is a `table`, it gets the source of each pixel and tap, which saves a launch.
+// Marks the pixels that take part, given a contiguous mask (N, Ho, Wo). The flat `numbers` has
+// three parts, whose entries are otherwise -1:
+// - for each input pixel, its own index if a selected output pixel reads it;
+// - for each output pixel, its own index if it is selected;
+// - on CUDA, a list of the selected pixels in any order, and a counter in the last element.
+//
+// If `table` (N * Ho * Wo, taps) is given, it gets the source pixel of each output pixel and tap,
+// which saves a launch. There is then a work item for each pixel and tap, and otherwise one per
+// pixel.
 CVOPS_KERNEL(mark_masked_pixels, const Context& context, Arg<kBool, 3> mask, Arg<kInt32, 1> numbers,
              OptionalArg<kInt32, 2> table, int64_t tap_count, WindowOptions options) {
   const Window window(options);
@@ -67,8 +73,9 @@ CVOPS_KERNEL(mark_masked_pixels, const Context& context, Arg<kBool, 3> mask, Arg
   });
 }
 
-// A table with a row for each of `pixels`, which has no pairs if that is -1, and a column for each
-// tap from `first_tap` on. `slots` has the row of each source pixel, or -1.
+// Writes part of the rulebook to the contiguous `result` (len(pixels), taps), with a work item for
+// each entry. result[i, t] is the feature row that tap first_tap + t of target pixel pixels[i]
+// reads, or -1. `pixels` may hold -1, and `slots` holds each source pixel's feature row, or -1.
 CVOPS_KERNEL(masked_table, const Context& context, Arg<kInt32, 1> pixels, Arg<kInt32, 1> slots,
              Arg<kInt32, 2> result, int64_t first_tap, WindowOptions options) {
   const int taps = result.sizes[1];

@@ -1,4 +1,8 @@
-"""The launchers of the masked convolution, which runs on the sparse one's kernels."""
+"""The launchers of masked convolution, which runs on the sparse convolution's kernels.
+
+A pass marks the pixels that take part, copies them into rows of channels, runs a sparse convolution
+over a rulebook (a table of each output row's source row at each tap), and copies the rows back.
+"""
 
 from __future__ import annotations
 
@@ -18,26 +22,27 @@ from cvops.backends.common.sparse.convolution import (
     weight_gradient,
 )
 
-# Of the pixels, that a mask keeps. The host cannot know, and it only chooses a kernel.
+# The host cannot know what fraction of the pixels a mask keeps. This guess only selects a kernel.
 _EXPECTED_MASK_DENSITY = 1 / 4
-# A table of pairs has as many entries as the input and the result together, or this many. A larger
-# one is made and used piece by piece.
+# A rulebook may have as many entries as the input and output have elements together, or this many
+# if that is more. A larger one is built and used in pieces.
 _MIN_TABLE_LIMIT = 2**22
 
 
 class _Pixels(NamedTuple):
-    """The pixels that take part, as rows of channels.
+    """The mapping between the pixels that take part and rows of channels.
 
-    The CPU has rows for these alone. CUDA has one for every pixel, as counting would make it wait.
+    The CPU has rows for those pixels only. CUDA has a row for every pixel, because counting them
+    would synchronise.
     """
 
-    slots: Tensor  # each pixel's row, or -1
-    numbers: Tensor  # each row's pixel, or -1
+    slots: Tensor  # This holds each pixel's row, or -1.
+    numbers: Tensor  # This holds each row's pixel, or -1.
     sides: Sequence[int]
 
     @staticmethod
     def of(marks: Tensor, sides: Sequence[int]) -> _Pixels:
-        """From each pixel's own number, or -1."""
+        """`marks` holds each pixel's own index, or -1. On the CPU it is overwritten."""
         if marks.is_cuda:
             return _Pixels(marks, marks, sides)
         numbers = marks[marks >= 0]
@@ -45,7 +50,10 @@ class _Pixels(NamedTuple):
         return _Pixels(marks, numbers, sides)
 
     def rows(self, maps: Tensor, clears_others: bool = False) -> Tensor:
-        """In the form of `as_rows`."""
+        """Copies maps (N, C, H, W) to rows in the layout of `as_rows`.
+
+        With `clears_others`, CUDA's rows for the pixels that take no part are zeros.
+        """
         if (view := maps.permute(0, 2, 3, 1)).is_contiguous():
             rows = view.flatten(0, 2)
             if maps.is_cpu:
@@ -59,23 +67,24 @@ class _Pixels(NamedTuple):
         return rows
 
     def maps(self, rows: Tensor, shape: Sequence[int]) -> Tensor:
+        """Copies rows back to maps (N, C, H, W). A pixel without a row gets zeros."""
         maps = new_output(rows, shape)
         launch("pixels_of_rows", rows, self.slots, maps)
         return maps
 
 
 class _Rulebook(NamedTuple):
-    """Which source pixels the taps bring to each target pixel."""
+    """Says which source pixel each tap of each target pixel reads, and builds tables of that."""
 
     targets: _Pixels
     sources: _Pixels
     kernel: Sequence[int]
     padding: Sequence[int]
     max_entries: int
-    whole_table: Tensor | None  # on CUDA, if it is small enough
+    whole_table: Tensor | None  # CUDA builds the table up front if it is small enough.
 
     def mirrored(self) -> _Rulebook:
-        """From the targets to the sources, with the taps in reverse order."""
+        """Returns the transposed convolution's rulebook, whose taps are in reverse order."""
         padding = [side - 1 - pad for side, pad in zip(self.kernel, self.padding)]
         return _Rulebook(self.sources, self.targets, self.kernel, padding, self.max_entries, None)
 
@@ -90,7 +99,7 @@ class _Rulebook(NamedTuple):
     def multiply(
         self, rows: Tensor, matrices: Tensor, bias: Any, order: Tensor | None, **options: Any
     ) -> Tensor:
-        """For a band of the targets at a time. `order` is used if there is one band."""
+        """Convolves as many targets at a time as a table may hold. `order` is used if all fit."""
         pixels, taps = self.targets.numbers, range(len(matrices))
         if len(pixels) <= (band := max(self.max_entries // len(taps), 1)):
             return multiply(rows, matrices, bias, self.table(pixels, taps), order, **options)
@@ -98,7 +107,7 @@ class _Rulebook(NamedTuple):
         return torch.cat([multiply(rows, matrices, bias, x, None, **options) for x in tables])
 
     def weight_gradient(self, rows: Tensor, grad_rows: Tensor, matrices: Tensor) -> Tensor:
-        """For a few taps at a time, so that no sum is split."""
+        """Takes a few taps at a time, so that no sum over the pixels is split."""
         pixels, taps = self.targets.numbers, range(len(matrices))
         step = max(self.max_entries // max(len(pixels), 1), 1)
         tables = (self.table(pixels, taps[first : first + step]) for first in taps[::step])
@@ -114,7 +123,7 @@ def _window(
 def _rulebook(
     features: Tensor, mask: Tensor, weight: Tensor, padding: Sequence[int]
 ) -> tuple[_Rulebook, Tensor]:
-    """From the input to the result; and CUDA's list of the wanted pixels."""
+    """Returns the forward rulebook, and on CUDA the list of the selected pixels."""
     (images, _, *sides), (outputs, _, *kernel) = features.shape, weight.shape
     out_sides = list(mask.shape[1:])
     sizes = images * math.prod(sides), mask.numel(), mask.numel() * mask.is_cuda + 1
@@ -131,7 +140,7 @@ def _rulebook(
 
 
 def _in_one_dtype(features: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, Tensor, Any]:
-    """With the weight as a matrix for each tap."""
+    """Returns the operands in one dtype, with the weight as (taps, in_channels, out_channels)."""
     dtype = features.dtype
     if weight.dtype is not dtype or (bias is not None and bias.dtype is not dtype):
         dtype = working_dtype(features)

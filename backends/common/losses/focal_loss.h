@@ -1,10 +1,13 @@
-// Both focal losses are one function of z, the log-odds of being wrong:
+// The mathematics of the sigmoid and softmax focal losses, for both backends.
+//
+// The focal loss is -(1 - p_t)^gamma * log(p_t), where p_t is the probability of the right answer.
+// In terms of z = log((1 - p_t) / p_t), the log-odds of being wrong, that is
 //
 //   sigmoid(z)^gamma * softplus(z)
 //
-// For a binary class z is the logit, negated if the class is the label. For a softmax it is the
-// log-sum-exp of the other logits less the label's, whose slopes are the others' own softmax and
-// -1.
+// For the sigmoid loss, z is the logit, negated if its class is the label. For the softmax loss, z
+// is the log-sum-exp of the other logits minus the label's logit. Its derivative is then -1 for the
+// label's logit, and for the other logits it is their softmax among themselves.
 #pragma once
 
 #include <cmath>
@@ -14,17 +17,20 @@
 
 namespace cvops::focal {
 
-// Stands for minus infinity, from which zero times, or itself less, would be NaN.
+// This stands in for minus infinity, which would give NaN when multiplied by zero or subtracted
+// from itself.
 constexpr float kLowestLogit = -1e30f;
 
-// The usual gamma, whose power needs no exponential.
+// This tag selects gamma = 2, the usual value, whose power needs no exponential.
 struct GammaIsTwo {};
 
+// The loss before alpha and the class weight, and its derivative in z. V is a scalar on CUDA and a
+// SIMD vector on the CPU.
 template <typename Math, typename V>
 struct FocalTerm {
   V loss, derivative;
 
-  // `known` is any more that Logistic takes.
+  // `precomputed` is passed on to Logistic, for a caller that already has exp(-|z|) and its log1p.
   template <typename A, typename... Precomputed>
   CVOPS_INLINE FocalTerm(V z, A gamma, Precomputed... precomputed) {
     const Logistic<Math, V> s(z < A(kLowestLogit) ? V{} + A(kLowestLogit) : z, precomputed...);
@@ -40,17 +46,18 @@ struct FocalTerm {
   }
 };
 
-// `largest` is of the other logits and kFloor, and `sum` of their exponentials less that.
+// Returns z for the softmax loss. `max_logit` is the maximum of kLowestLogit and the logits other
+// than the label's, and `sum` is the sum of exp(logit - max_logit) over those logits.
 template <typename Math, typename V>
 CVOPS_INLINE V log_odds_against(V logit, V max_logit, V& sum) {
-  sum = sum < 1 ? V{} + 1 : sum;  // if there are none
+  sum = sum < 1 ? V{} + 1 : sum;  // The sum is 0 if there is no other class.
   return max_logit - logit + Math::log(sum);
 }
 
-// What the launcher passes first to each kernel.
+// The options of all four kernels.
 CVOPS_OPTIONS(LossOptions, {
   double gamma, alpha;
-  double scale;  // of the sum
+  double scale;  // This multiplies a reduced loss: 1 / N for a mean, and otherwise 1.
 });
 
 template <typename T>
@@ -62,7 +69,7 @@ struct Problem {
   int64_t rows;
   int classes;
   A gamma, alpha, one_minus_alpha;
-  double scale;  // of the sum
+  double scale;  // This multiplies a reduced loss.
 
   Problem(const Tensor& input, const Tensor& target, const Tensor& weight,
           const LossOptions& options)
@@ -77,10 +84,11 @@ struct Problem {
         scale(options.scale) {}
 
   struct Row {
-    int label;  // -1 for none
-    A weight;   // NaN for a label that is too large
+    int label;  // This is -1 if no class of the row is the label.
+    A weight;   // This is NaN if the label is out of range.
   };
 
+  // Looks up a row's label and class weight. With `has_background`, the label C is valid too.
   CVOPS_INLINE Row row(int64_t row_index, bool has_background) const {
     const int64_t label = labels[row_index];
     if (label < 0) return {-1, 1};

@@ -1,4 +1,4 @@
-"""The launchers of both focal losses."""
+"""The launchers of the sigmoid and softmax focal losses, for both native backends."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from cvops.backends.common.core.memory import new_output
 from cvops.backends.common.core.native import as_aligned, as_dense, launch, register, working_dtype
 
-# The kernels leave this many partial sums at most, each of the same rows on every run.
+# The kernels write at most this many partial sums. Each covers the same rows on every run.
 _PARTIAL_SUMS = 2**13
 
 
@@ -26,7 +26,11 @@ def _launch(
     weight: Tensor | None,
     reduction: str,
 ) -> None:
-    """`ends` are the partial sums and the result, or the result's gradient and the input's."""
+    """Runs one kernel.
+
+    `buffers` is (partial sums, output) in the forward pass, and (grad_output, grad_input) in the
+    backward pass.
+    """
     weight = None if weight is None else as_dense(weight, working_dtype(input))
     scale = 1 / max(input.shape[0], 1) if reduction == "mean" else 1
     operands = as_aligned(input), target.contiguous(), weight
@@ -43,6 +47,7 @@ def _forward(
     weight: Tensor | None,
     reduction: str,
 ) -> Tensor:
+    """`axes` is the rank of the unreduced loss: (N, C) for sigmoid, and (N,) for softmax."""
     reduces = reduction != "none"
     output = new_output(input, () if reduces else input.shape[:axes])
     sums = input.new_empty(_PARTIAL_SUMS, dtype=torch.float64) if reduces else None

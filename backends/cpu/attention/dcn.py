@@ -1,3 +1,5 @@
+"""Registers DCNv3 and DCNv4 with the CPU backend. They run on deformable attention's kernels."""
+
 from __future__ import annotations
 
 from torch import Tensor

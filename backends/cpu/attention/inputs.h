@@ -1,4 +1,5 @@
-// The inputs of deformable attention or of DCNv3, and where a head lies in them.
+// One description of the inputs of deformable attention and of DCNv3/v4, so that the same CPU
+// kernels serve both.
 #pragma once
 
 #include "common/attention/taps.h"
@@ -11,21 +12,21 @@ using attention::LevelTable;
 using attention::PointStrides;
 using attention::Taps;
 
-// In elements from the starts of the locations and of the weights.
+// The index of a point's first element in the locations, and in the weights.
 struct PointIndex {
   int64_t location, weight;
 };
 
-// Heads are numbered through the whole batch.
+// In these methods, `head` counts through the whole batch: it is image * M + the head in the image.
 struct Inputs {
   int64_t batch, pixels, heads, channels, queries, levels, points;
   Tensor value, locations, weights;
   PointStrides location_strides, weight_strides;
   LevelTable table;
   attention::References references{Tensor{}};
-  const Taps* taps = nullptr;  // if the locations are their offsets
+  const Taps* taps = nullptr;  // This is set for DCNv3/v4, where `locations` holds offsets.
 
-  // value is (N, S, M, D), and locations (N, Q, M, L, P, 2).
+  // For attention: value is (N, S, M, D), and locations is (N, Q, M, L, P, 2).
   Inputs(const Tensor& value, const Tensor& shapes, const Tensor& starts, const Tensor& locations,
          const Tensor& weights, const Tensor& references)
       : batch(value.sizes[0]),
@@ -43,6 +44,7 @@ struct Inputs {
         table(shapes, starts),
         references(references) {}
 
+  // For DCNv3 and DCNv4.
   Inputs(const Taps& taps, const Tensor& input, const Tensor& offset, const Tensor& mask)
       : batch(taps.batch),
         pixels(taps.level.area()),
@@ -73,6 +75,7 @@ struct Inputs {
     };
     return {by(location_strides) + 2 * level * points, by(weight_strides) + level * points};
   }
+  // Estimates the multiply-adds of a pass, for in_parallel.
   int64_t work() const {
     return batch * heads * (queries * levels * points * kCorners + pixels) * channels;
   }

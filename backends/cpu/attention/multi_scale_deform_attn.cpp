@@ -1,6 +1,10 @@
-// Deformable attention and DCNv3, a head at a time, so that the rows in use stay in cache. Vectors
-// run along points for the geometry and along channels for the sums. Each result has one owner that
-// sums in a fixed order, so it does not depend on the number of threads.
+// Multi-scale deformable attention, DCNv3 and DCNv4 on the CPU, forward and backward.
+//
+// A thread works on one head of one image at a time, so that the rows of `value` that it samples
+// stay in cache. It takes the head's sampling points a tile at a time (tile.h). SIMD lanes run
+// along the points to find corners and bilinear weights, and along the channels to sum. Each output
+// element is summed by one thread in a fixed order, so results do not depend on the number of
+// threads.
 #include <optional>
 
 #include "cpu/attention/tile.h"
@@ -12,20 +16,21 @@ namespace {
 // Packing a head costs about as much as this many strided reads of each of its rows.
 constexpr int64_t kPackingCostInReads = 8;
 
-// Enough queries to reuse the rows that they bring into L2.
+// A task has enough queries to reuse the rows that they bring into L2.
 constexpr int64_t kQueriesPerTask = 512;
 
+// Returns whether `readers` queries read each row often enough to repay packing the head.
 bool worth_packing(const Inputs& in, int64_t readers) {
   return readers * in.levels * in.points * kCorners >= kPackingCostInReads * in.pixels;
 }
 
-// Gives a thread one head's rows, packed if they will be read often enough.
+// Gives a thread the rows of one head: in place, or from a packed copy if they are read often.
 template <typename T>
 class HeadReader {
  public:
   explicit HeadReader(const Inputs& in) : in_(in), zeros_(in.channels) {}
 
-  // Calls body(rows), of which these levels will be sampled by this many queries.
+  // Calls body(rows). The body will sample levels [first_level, last_level) for `queries` queries.
   template <typename Body>
   void with_rows(int64_t head, int first_level, int last_level, int64_t queries, const Body& body) {
     const T* first = in_.value.data<T>() + in_.value_offset(head);
@@ -53,6 +58,7 @@ void read_tile(PointTile<Working<T>>& tile, const Inputs& in, int64_t head, int6
   });
 }
 
+// Prefetches the four corner rows of the point that is kPointsAhead further on.
 template <typename Block, typename T>
 CVOPS_INLINE void prefetch_corners(StridedRows<T> rows, CornerArrays<int> pixels) {
   for (int corner = 0; corner < kCorners; ++corner) {
@@ -60,7 +66,8 @@ CVOPS_INLINE void prefetch_corners(StridedRows<T> rows, CornerArrays<int> pixels
   }
 }
 
-// Packed rows are mostly in cache, and a right corner follows the left one, so less is faster.
+// Packed rows are mostly in cache, and a right corner follows the left one in memory, so it is
+// faster to prefetch only the left corners.
 template <typename Block, typename A>
 CVOPS_INLINE void prefetch_corners(PackedRows<A> rows, CornerArrays<int> pixels) {
   for (const int left : {0, 2}) {
@@ -68,7 +75,8 @@ CVOPS_INLINE void prefetch_corners(PackedRows<A> rows, CornerArrays<int> pixels)
   }
 }
 
-// output[query] = sum over points of weight * (sum over corners of share * row).
+// The forward inner loop, for one block of channels:
+//   output[query] = sum over points of weight * (sum over corners of bilinear weight * row)
 template <typename T, typename Rows, typename Block>
 CVOPS_NOINLINE void weighted_sum(const PointTile<Working<T>>& tile, Rows rows, Block block,
                                  T* output, int64_t stride) {
@@ -95,7 +103,8 @@ CVOPS_NOINLINE void weighted_sum(const PointTile<Working<T>>& tile, Rows rows, B
   }
 }
 
-// dots[point][corner] += <grad[query], row>.
+// Adds <grad[query], corner's row> to the tile's dots, for one block of channels. The gradients of
+// the locations and weights follow from those dot products.
 template <typename T, typename Rows, typename Block>
 CVOPS_NOINLINE void corner_dots(const PointTile<Working<T>>& tile, Rows rows, Block block,
                                 const T* grad, int64_t stride) {
@@ -119,7 +128,8 @@ CVOPS_NOINLINE void corner_dots(const PointTile<Working<T>>& tile, Rows rows, Bl
   }
 }
 
-// row += weight * share * grad[query]. Corners off the map land in a row that nobody reads.
+// Adds weight * bilinear weight * grad[query] to each corner's row of `sums`, for one block of
+// channels. Corners outside the map land in the spare row at kOutOfBounds, which is never read.
 template <typename T, typename Block>
 CVOPS_NOINLINE void scatter_gradient(const PointTile<Working<T>>& tile, PackedRows<Working<T>> sums,
                                      Block block, const T* grad, int64_t stride) {
@@ -144,6 +154,7 @@ CVOPS_NOINLINE void scatter_gradient(const PointTile<Working<T>>& tile, PackedRo
   }
 }
 
+// Computes the output of queries [first, last) of one head, a tile at a time.
 template <typename T, typename Rows>
 void forward_queries(const Inputs& in, PointTile<Working<T>>& tile, Rows rows, int64_t head,
                      int64_t first, int64_t last, T* output) {
@@ -156,7 +167,7 @@ void forward_queries(const Inputs& in, PointTile<Working<T>>& tile, Rows rows, i
   }
 }
 
-// Threads share out the queries of all heads, and each packs what it reads.
+// Threads divide the queries of all heads among them, and each packs the head that it reads.
 template <typename T>
 void forward_with_private_packing(const Context& context, const Inputs& in, T* output) {
   in_parallel(context, in.batch * in.heads, in.queries, in.work(), [&](WorkQueue& queue) {
@@ -170,8 +181,9 @@ void forward_with_private_packing(const Context& context, const Inputs& in, T* o
   });
 }
 
-// With few heads a thread, each would pack a whole one for a small share of its queries, and the
-// slowest would hold up the rest. So all heads are packed first, and queries go out in batches.
+// With few heads per thread, each thread would pack a whole head for a small part of its queries,
+// and the slowest would hold up the rest. So this packs every head once, and then hands out the
+// queries in small tasks.
 template <typename T>
 void forward_with_shared_packing(const Context& context, const Inputs& in, T* output) {
   const int64_t heads = in.batch * in.heads, tasks_per_head = ceil_div(in.queries, kQueriesPerTask);
@@ -205,16 +217,18 @@ void forward(const Context& context, const Inputs& in, const Tensor& output) {
 }
 
 struct Gradients {
-  const Tensor &output, &value, &locations, &weights;  // the last three may be absent
+  const Tensor &output, &value, &locations, &weights;  // The last three may be absent.
 };
 
-// One thread's part of the backward pass.
+// One thread's state in the backward pass. It holds up to two copies of one head in the working
+// dtype: the packed values, and the sums of their gradient.
 template <typename T>
 class BackwardWorker {
  public:
   BackwardWorker(const Inputs& in, const Gradients& grad)
       : in_(in), grad_(grad), reader_(in), sums_(grad.value ? in.pixels : 0, in.channels) {}
 
+  // Computes all wanted gradients for levels [first_level, last_level) of one head.
   void run(int64_t head, int first_level, int last_level) {
     if (grad_.value) {
       for (int level = first_level; level < last_level; ++level) sums_.clear(in_.level(level));
@@ -265,8 +279,8 @@ class BackwardWorker {
   PackedHead<A> sums_;
 };
 
-// Threads share out the levels of all heads. Levels have equally many points and no pixel in
-// common, so the work is even and needs no atomics.
+// Threads divide the levels of all heads among them. Levels have equally many points and no pixel
+// in common, so the work is even and needs no atomics. At most N * M * L threads have work.
 template <typename T>
 void backward(const Context& context, const Inputs& in, const Gradients& grad) {
   prepare_output(context, grad.value);
@@ -278,6 +292,9 @@ void backward(const Context& context, const Inputs& in, const Gradients& grad) {
   });
 }
 
+// Computes output (N, Q, M * D) from value (N, S, M, D), locations (N, Q, M, L, P, 2) and weights
+// (N, Q, M, L, P). With references (N, Q, L, 2 or 4), the locations are offsets from them. These
+// are all contiguous, while shapes (L, 2) and starts (L,) may have any strides.
 CVOPS_KERNEL(ms_deform_attn_forward, const Context& context, Arg<kFloat, 4> value,
              Arg<kInt64, 2> shapes, Arg<kInt64, 1> starts, Arg<kSameOrWorking, 6> locations,
              Arg<kSameOrWorking, 5> weights, OptionalArg<kWorking, 4> references,
@@ -286,6 +303,8 @@ CVOPS_KERNEL(ms_deform_attn_forward, const Context& context, Arg<kFloat, 4> valu
   with_float_type(value.dtype, [&](auto type) { forward<decltype(type)>(context, in, output); });
 }
 
+// The inputs are as in the forward kernel. Each gradient is contiguous and shaped like its tensor,
+// and the absent ones are not computed.
 CVOPS_KERNEL(ms_deform_attn_backward, const Context& context, Arg<kFloat, 4> value,
              Arg<kInt64, 2> shapes, Arg<kInt64, 1> starts, Arg<kSameOrWorking, 6> locations,
              Arg<kSameOrWorking, 5> weights, OptionalArg<kWorking, 4> references,
@@ -297,6 +316,9 @@ CVOPS_KERNEL(ms_deform_attn_backward, const Context& context, Arg<kFloat, 4> val
   with_float_type(value.dtype, [&](auto type) { backward<decltype(type)>(context, in, grad); });
 }
 
+// Computes output (N, Ho, Wo, G * D) from input (N, H, W, G * D), with K taps in each of G groups.
+// DCNv3 passes offset (N, Ho, Wo, G * K * 2) and mask (N, Ho, Wo, G * K). DCNv4 passes only offset,
+// whose last axis has at least G * K * 3 elements. All are contiguous.
 CVOPS_KERNEL(dcn_forward, const Context& context, Arg<kFloat, 4> input,
              Arg<kSameOrWorking, 4> offset, OptionalArg<kSameOrWorking, 4> mask,
              Arg<kSame, 4> output, attention::TapOptions options) {
@@ -305,6 +327,8 @@ CVOPS_KERNEL(dcn_forward, const Context& context, Arg<kFloat, 4> input,
   with_float_type(input.dtype, [&](auto type) { forward<decltype(type)>(context, in, output); });
 }
 
+// The inputs are as in dcn_forward. Each gradient is contiguous and shaped like its tensor, and the
+// absent ones are not computed.
 CVOPS_KERNEL(dcn_backward, const Context& context, Arg<kFloat, 4> input,
              Arg<kSameOrWorking, 4> offset, OptionalArg<kSameOrWorking, 4> mask,
              Arg<kSame, 4> grad_output, OptionalArg<kSame, 4> grad_input,

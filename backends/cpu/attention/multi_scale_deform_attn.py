@@ -1,3 +1,5 @@
+"""Registers multi-scale deformable attention, plain and fused, with the CPU backend."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -17,7 +19,7 @@ from cvops.backends.cpu import backend
 
 
 def _weights(value: Tensor, logits: Tensor) -> Tensor:
-    """A thread may have only some levels of a head, so the softmax is left to torch."""
+    """Takes the softmax in torch, because a kernel's thread may see only some levels of a head."""
     return logits.flatten(3).to(working_dtype(value)).softmax(-1).view(logits.shape)
 
 

@@ -1,4 +1,5 @@
-// What both passes of deformable attention work on: a head's feature rows, and a tile of points.
+// The data that both passes of deformable attention work on: the feature rows of one head, and a
+// tile of sampling points with their corners and bilinear weights.
 #pragma once
 
 #include <algorithm>
@@ -14,15 +15,15 @@ namespace cvops::cpu {
 using attention::Cell;
 using attention::InPixels;
 
-// The pixel number of a corner that is off the map. Its row is all zeros.
+// The pixel index of a corner outside the map. Its row reads as zeros, so no loop needs a branch.
 constexpr int kOutOfBounds = -1;
 
-// How many rows ahead to prefetch when walking with a stride, which the hardware does not follow.
+// Loops over strided rows prefetch this many rows ahead, since the hardware does not follow them.
 constexpr int kRowsAhead = 12;
-// How many points ahead to prefetch the corners' rows.
+// Loops over points prefetch the corners' rows this many points ahead.
 constexpr int kPointsAhead = 6;
 
-// One head's rows, read where they lie in value: a row of every head apart.
+// One head's rows, read in place from `value`, where they are M * D elements apart.
 template <typename T>
 struct StridedRows {
   const T* first;
@@ -36,8 +37,8 @@ struct StridedRows {
   StridedRows from_channel(int64_t channel) const { return {first + channel, stride, zeros}; }
 };
 
-// One head's rows side by side in the working dtype, each padded to whole vectors. Strided rows
-// share a few cache sets and span many pages; these use the whole cache.
+// One head's rows, copied next to each other in the working dtype and padded to whole vectors.
+// Strided rows compete for a few cache sets and span many pages, whereas these use the whole cache.
 template <typename A>
 struct PackedRows {
   A* first;
@@ -47,7 +48,7 @@ struct PackedRows {
   PackedRows from_channel(int64_t channel) const { return {first + channel, stride}; }
 };
 
-// The memory for PackedRows.
+// Owns the memory of PackedRows, with one extra row of zeros in front for kOutOfBounds.
 template <typename A>
 class PackedHead {
  public:
@@ -85,7 +86,8 @@ class PackedHead {
   Buffer<A> buffer_;
 };
 
-// A cursor over four arrays, one for each corner, that have an element for each point.
+// A cursor over four arrays, one per corner, each with an element per point (a structure of
+// arrays). `++` moves to the next point, and `[corner]` reads the current one.
 template <typename Element>
 struct CornerArrays {
   Element* point;
@@ -96,12 +98,12 @@ struct CornerArrays {
   CVOPS_INLINE void operator++() { ++point; }
 };
 
-// The points that some consecutive queries of one head place on some consecutive levels. Their
-// geometry is worked out together, a vector at a time, whatever the numbers of levels and points.
+// The sampling points of some consecutive queries of one head, on some consecutive levels. They are
+// copied into flat arrays, so that their geometry is computed in full SIMD vectors for any L and P.
 template <typename A>
 class PointTile {
  public:
-  // Long enough to prefetch within, and short enough for its arrays to leave most of L1 free.
+  // A tile is long enough to prefetch within, and short enough to leave most of L1 free.
   static constexpr int64_t kPoints = 256;
 
   const int64_t points_per_query, max_queries, capacity;
@@ -118,7 +120,7 @@ class PointTile {
         floats_(kFloatArrays * capacity + (in.taps         ? 2 * points_per_query
                                            : in.references ? 4 * capacity
                                                            : 0)) {
-    // Prefetching looks past the last point.
+    // The prefetches look past the last point, so every index must be initialised.
     std::fill_n(pixels().point, kCorners * capacity + kPointsAhead, kOutOfBounds);
     for (int64_t i = 0; i < points_per_query; ++i) {
       const Level level = in.level(first_level + i / in.points);
@@ -137,15 +139,16 @@ class PointTile {
 
   int64_t size() const { return queries * points_per_query; }
 
-  // One for each point; zero for a point outside its map.
+  // Each point's attention weight, which is zero if the point is outside its map.
   A* weights() const { return &floats_[2 * capacity]; }
-  // Each corner's pixel or kOffMap, and its bilinear share.
+  // Each corner's pixel index (or kOutOfBounds), and its bilinear weight.
   CornerArrays<int> pixels() const { return {&integers_[3 * capacity], capacity}; }
   CornerArrays<A> bilinear_weights() const { return {&floats_[3 * capacity], capacity}; }
-  // Room for <grad, row> of each corner, a point after another.
+  // The dot products <grad_output row, corner's row>, as (points, corners).
   A* dots() const { return &floats_[(3 + kCorners) * capacity]; }
 
-  // Takes the points of `count` queries of a head, or as many as fit. They are stored as G.
+  // Loads the points of `count` queries of a head, or of as many as fit, and finds their corners. G
+  // is the type in which the locations and weights are stored.
   template <typename G>
   CVOPS_NOINLINE void read(int64_t head, int64_t first_query, int64_t count) {
     queries = std::min(count, max_queries);
@@ -158,7 +161,7 @@ class PointTile {
     find_corners<true>();
   }
 
-  // Turns dots() into the points' gradients. Either target may be null.
+  // Turns dots() into the points' gradients and stores those. Either pointer may be null.
   template <typename G>
   CVOPS_NOINLINE void write_gradients(G* grad_locations, G* grad_weights) {
     in_.taps ? differentiate<true>(in_.taps->scale) : differentiate<false>(0);
@@ -178,10 +181,11 @@ class PointTile {
   int* starts() const { return &integers_[2 * capacity]; }
   A* locations() const { return &floats_[0]; }
 
-  // Of one query's taps, as (x, y).
+  // For DCNv3/v4: each tap's (x, y) distance from the centre of the window.
   A* from_centre() const { return &floats_[kFloatArrays * capacity]; }
 
-  // For each offset, as (x, y): its reference's centre, and the size of its box or else its level.
+  // For the fused op: the (x, y) centre of each point's reference, and the size of its box, or of
+  // its level if the reference is a point.
   A* centres() const { return &floats_[kFloatArrays * capacity]; }
   A* sizes() const { return centres() + 2 * capacity; }
 
@@ -205,7 +209,7 @@ class PointTile {
     }
   }
 
-  // Replaces each offset by its tap's position.
+  // For DCNv3/v4: replaces each offset by its tap's position in pixels.
   CVOPS_NOINLINE void offsets_to_tap_positions(const Taps& taps, int64_t first_query) {
     int row = first_query / taps.output_width, column = first_query % taps.output_width;
     const A scale = taps.scale, *grid = from_centre();
@@ -222,7 +226,7 @@ class PointTile {
     }
   }
 
-  // Replaces each offset by its location. Queries are numbered through the batch.
+  // For the fused op: replaces each offset by its location. Queries count through the whole batch.
   CVOPS_NOINLINE void offsets_to_locations(int64_t first_query) {
     const bool are_boxes = in_.references.columns == 4;
     const int64_t points = in_.points, count = 2 * size();
@@ -243,7 +247,8 @@ class PointTile {
     }
   }
 
-  // Replaces the gradient of each location by its offset's. A wild box leaves zeros.
+  // Replaces the gradient of each location by that of its offset. A zero stays zero, even if the
+  // box's size is infinite or NaN.
   CVOPS_NOINLINE void differentiate_offsets() {
     const bool are_boxes = in_.references.columns == 4;
     const int64_t count = 2 * size();
@@ -260,6 +265,7 @@ class PointTile {
     return {xy[0], xy[1], height, width};
   }
 
+  // Fills pixels() and bilinear_weights() from the locations.
   template <bool AreInPixels>
   CVOPS_NOINLINE void find_corners() {
     const int *height = heights(), *width = widths(), *start = starts();

@@ -1,15 +1,19 @@
-// The gradients of a deformable convolution. A task is one slice of channels over one band of an
-// image's positions, and has sums of its own, which are then added in a fixed order. For each tile:
+// The gradients of a deformable convolution on the CPU.
 //
-//   the columns' gradient  = grad' x weight
-//   a corner's gradient   += its weight x that
-//   offset's and mask's    = the interpolation's derivatives, applied to <that, each corner>
-//   the weight's gradient += grad x columns
+// A task takes one slice of channels over one band (a range of tiles) of an image's positions. It
+// adds to partial gradients of its own, which are then summed in a fixed order, so there are no
+// atomics. For each tile it computes:
+//
+//   grad_columns           = grad_output^T x weight                       (GEMM)
+//   grad_input[corner]    += corner's weight * grad_columns               (col2im)
+//   grad_offset, grad_mask   from <grad_columns, input[corner]> of each corner
+//   grad_weight           += grad_output x columns                        (GEMM)
 #include "cpu/convolution/partial_gradients.h"
 
 namespace cvops::cpu::conv {
 namespace {
 
+// One thread's scratch buffers, and the code of a task.
 template <typename A, int Rank>
 class BackwardWorker {
  public:
@@ -24,7 +28,7 @@ class BackwardWorker {
         max_tile_size_(max_tile_size(shape_)),
         columns_(max_tile_size_ * pitch_),
         grad_tile_(sums.outputs * max_tile_size_) {
-    std::fill_n(columns_.data(), max_tile_size_ * pitch_, A(0));  // stale subnormals would be slow
+    std::fill_n(columns_.data(), max_tile_size_ * pitch_, A(0));  // Stale subnormals would be slow.
   }
 
   void run(const Images<A>& images, int64_t image, int64_t slice_index, int64_t band,
@@ -67,6 +71,7 @@ class BackwardWorker {
   static constexpr int kCorners = 1 << Rank;
   using Corners = typename Tile<A, Rank>::Corners;
 
+  // Copies the tile's part of grad_output to grad_tile_, as (the group's outputs, positions).
   void load_grad_tile(int64_t image, int group) {
     const int64_t positions = shape_.positions, outputs = sums_.outputs, size = tile_.size();
     with_stored_type<A>(grad_.dtype, [&](auto stored) {
@@ -79,11 +84,12 @@ class BackwardWorker {
       source += group * outputs * positions + tile_.first();
       for (int64_t o = 0; o < outputs; ++o, source += positions) {
         convert(source, &grad_tile_[o * max_tile_size_], size);
-        prefetch(source + size, kTile);  // there are too many rows for the hardware to follow
+        prefetch(source + size, kTile);  // The hardware cannot follow this many rows.
       }
     });
   }
 
+  // Adds one tap's part of grad_columns to the input's gradient, at each sample's corners.
   CVOPS_NOINLINE void col2im(const Corners& corners, const A* columns, int width,
                              SlicePixels<A> sums) const {
     const int64_t size = tile_.size(), pitch = pitch_;
@@ -106,7 +112,8 @@ class BackwardWorker {
     });
   }
 
-  // Takes each corner's dot product with the column's gradient, and puts the column in its place.
+  // For one tap, takes the dot product of grad_columns with each corner. While the corners are
+  // loaded, it also overwrites grad_columns with the columns, for the weight's gradient.
   CVOPS_NOINLINE void corner_dots_and_im2col(const Corners& corners, A* columns, int width,
                                              SlicePixels<A> pixels) {
     const int64_t size = tile_.size(), pitch = pitch_;
@@ -134,6 +141,8 @@ class BackwardWorker {
     });
   }
 
+  // Writes one tap's gradients from dots_: a row for the offset along each axis, then one for the
+  // mask.
   CVOPS_NOINLINE void write_geometry_gradients(const Tap<Rank>& tap, A* target,
                                                int64_t pitch) const {
     tile_.for_each_sample(tap,
@@ -157,7 +166,10 @@ class BackwardWorker {
   A dots_[kTile][kCorners];
 };
 
-// Offset, mask, weight and their gradients are contiguous and in the working dtype.
+// The inputs are as in deform_conv_forward, and each gradient is shaped like its tensor and may be
+// absent. grad is contiguous or channels-last, as is grad_input. The other gradients are
+// contiguous. Images are processed one at a time, which keeps the scratch to a few copies of one
+// image.
 CVOPS_KERNEL(deform_conv_backward, const Context& context, Arg<kFloat, 4, 5> input,
              Arg<kWorking, 4, 5> offset, OptionalArg<kWorking, 4, 5> mask,
              Arg<kWorking, 4, 5> weight, Arg<kSame, 4, 5> grad, OptionalArg<kSame, 4, 5> grad_input,

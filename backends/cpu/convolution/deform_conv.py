@@ -1,3 +1,5 @@
+"""Registers deformable convolution with the CPU backend. Each pass is one native call."""
+
 from __future__ import annotations
 
 import torch
@@ -11,7 +13,7 @@ from cvops.registry.tensors import in_nearest_format, memory_format_of
 
 
 def _widened(problem: Problem, *more: Tensor | None) -> list[Tensor | None]:
-    """The offset, the mask, the weight and any more, in the working dtype."""
+    """Returns the offset, mask, weight and any more tensors, contiguous in the working dtype."""
     dtype, tensors = (
         working_dtype(problem.input),
         (problem.offset, problem.mask, problem.weight, *more),

@@ -1,18 +1,24 @@
-// Deformable convolution. A thread takes a tile of positions, samples a few channels for it, and
-// multiplies those by their weights while they are in cache. There is no column buffer.
+// The forward pass of deformable convolution on the CPU, as an implicit GEMM.
+//
+// A thread takes a tile of output positions. It runs im2col for a few channels of that tile, and
+// multiplies those columns by their weights while they are still in cache, so the full im2col
+// matrix never exists. SIMD lanes run along the input channels in im2col, and the output channels
+// in the GEMM.
 #include "cpu/convolution/tile.h"
 
 namespace cvops::cpu::conv {
 namespace {
 
-// Two cache lines of float32: a sample's geometry is then read once for four AVX2 vectors.
+// A slice is two cache lines of float32, so a sample's geometry is read once for four AVX2 vectors.
 constexpr int kMaxSliceWidth = 32;
-// Narrow slices are multiplied together once they are this deep, to spare passes over the sums.
+// Narrow slices are collected until the GEMM's depth (K) reaches this, to save passes over its
+// output.
 constexpr int kMinGemmDepth = 192;
-// Small images are taken together, so that all threads have tiles.
+// Small images are processed together up to this many elements, so that all threads have tiles.
 constexpr int64_t kElementsAtOnce = 1 << 20;
 
-// For each group, panels of outputs whose rows follow the columns: by slice, tap and channel.
+// The weights, packed as the GEMM's right-hand operand. Each group has panels of output channels,
+// whose rows are in the order of the im2col columns: by slice, then tap, then channel.
 template <typename A>
 class PackedWeights {
  public:
@@ -56,6 +62,7 @@ class PackedWeights {
   const Buffer<A> data_;
 };
 
+// One thread's scratch buffers, and the code for one tile.
 template <typename A, int Rank>
 class ForwardWorker {
  public:
@@ -68,7 +75,8 @@ class ForwardWorker {
         columns_(max_tile_size(shape) * columns_pitch_),
         sums_(max_tile_size(shape) * sums_pitch_) {}
 
-  // A group's last vector spills into the next group, which comes later and replaces it.
+  // Computes a tile's outputs into sums_, as (positions, output channels). A group's last vector
+  // may spill into the next group's channels, which are computed later and overwrite it.
   void convolve(const Images<A>& images, const PackedWeights<A>& panels,
                 const std::vector<ChannelSlice>& slices, int64_t image, int tile) {
     const int inputs = shape_.channels / shape_.groups, outputs = shape_.outputs / shape_.groups;
@@ -87,6 +95,7 @@ class ForwardWorker {
     }
   }
 
+  // Adds the bias, and transposes the tile into the output.
   void write(const Tensor& bias, const Tensor& output, int64_t image) const {
     const int64_t outputs = shape_.outputs, positions = shape_.positions;
     for (int i = 0; bias && i < tile_.size(); ++i) {
@@ -105,7 +114,10 @@ class ForwardWorker {
   const Buffer<A> columns_, sums_;
 };
 
-// Offset, mask, weight and bias are contiguous and in the working dtype.
+// Computes the contiguous output (N, O, *out) from input (N, C, *in), which is contiguous or
+// channels-last. With K taps, R spatial axes and G deformable groups, offset is (N, G * K * R,
+// *out) and mask is (N, G * K, *out). weight is (O, C / groups, *kernel) and bias is (O,). These
+// four are contiguous.
 CVOPS_KERNEL(deform_conv_forward, const Context& context, Arg<kFloat, 4, 5> input,
              Arg<kWorking, 4, 5> offset, OptionalArg<kWorking, 4, 5> mask,
              Arg<kWorking, 4, 5> weight, OptionalArg<kWorking, 1> bias, Arg<kSame, 4, 5> output,

@@ -1,4 +1,5 @@
-// The input of a deformable convolution, cut into slices of channels, with channels innermost.
+// The input of a deformable convolution, cut into slices of channels. Each slice is channels-last,
+// so that a sample's corner is a few contiguous SIMD vectors.
 #pragma once
 
 #include <vector>
@@ -11,7 +12,7 @@ namespace cvops::cpu::conv {
 
 using namespace cvops::conv;
 
-// Calls body with a value of the working type, and the shape.
+// Calls body(A{}, shape), where A is the working type.
 template <typename Body>
 void with_problem(const Tensor& input, const Tensor& offset, const Tensor& weight,
                   const ShapeOptions& options, const Body& body) {
@@ -20,7 +21,7 @@ void with_problem(const Tensor& input, const Tensor& offset, const Tensor& weigh
   });
 }
 
-// Consecutive channels that share their group and their deformable group.
+// A range of channels that lie in one convolution group and in one deformable group.
 struct ChannelSlice {
   int first, width, group, deform_group;
   int end() const { return first + width; }
@@ -46,13 +47,15 @@ inline int max_width_of(const std::vector<ChannelSlice>& slices) {
   return max_width;
 }
 
+// One slice of one image, as (pixels, the slice's channels).
 template <typename A>
 using SlicePixels = Strided<A>;
 
-// Pixels moved by one task, which then writes whole pages.
+// One task copies this many pixels, so that it writes whole pages.
 constexpr int kPixelsAtOnce = 512;
 
-// A few images at a time. A tensor that is not contiguous is channels-last.
+// Holds up to `capacity` images, by slice and in the working dtype. A channels-last input of that
+// dtype is read in place, and any other is copied. The input must be contiguous or channels-last.
 template <typename A>
 class Images {
  public:

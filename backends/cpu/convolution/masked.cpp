@@ -1,4 +1,6 @@
-// Copies between maps (N, C, H, W) and rows of channels. `slots` has each pixel's row, or -1.
+// The copies of masked convolution between maps (N, C, H, W) and rows of channels, on the CPU. A
+// task takes a range of one image's pixels, and transposes square tiles of them in SIMD registers.
+// Only pixels that have a row are stored to or loaded from the rows.
 #include "cpu/core/memory.h"
 #include "cpu/core/portable.h"
 #include "cpu/core/transpose.h"
@@ -9,13 +11,13 @@
 namespace cvops::cpu {
 namespace {
 
-// Up to a vector's length of pixels, in as many channels.
+// A tile of up to kLanes pixels by kLanes channels.
 template <typename A>
 struct TransposeTile {
-  A *planes, *rows;  // at the first channel
+  A *planes, *rows;  // Both point at the tile's first channel.
   const int* slots;
   int pixels, channels;
-  unsigned used;  // a bit for each pixel that has a row
+  unsigned used;  // This has a bit for each pixel that has a row.
 };
 
 template <typename A, typename Body>
@@ -46,6 +48,8 @@ void for_each_tile(const Context& context, const Tensor& maps, const Tensor& slo
   });
 }
 
+// Copies maps (N, C, H, W) to rows (R, C). slots (N * H * W) holds each pixel's row, or -1 to skip
+// it. All are contiguous.
 CVOPS_KERNEL(rows_of_pixels, const Context& context, Arg<kWideFloat, 4> maps, Arg<kInt32, 1> slots,
              Arg<kSame, 2> rows) {
   with_working_type(maps.dtype, [&](auto number) {
@@ -56,7 +60,7 @@ CVOPS_KERNEL(rows_of_pixels, const Context& context, Arg<kWideFloat, 4> maps, Ar
       Vector<A> values[kLanes<A>];
       for (int c = 0; c < kLanes<A>; ++c) {
         values[c] = c < s.channels ? load(s.planes + c * plane, s.pixels) : Vector<A>{};
-        prefetch(s.planes + (kLanes<A> + c) * plane, 1);  // the gaps defeat the processor's guesses
+        prefetch(s.planes + (kLanes<A> + c) * plane, 1);  // The hardware cannot predict these gaps.
       }
       transpose(values);
       for_each_bit(s.used,
@@ -65,7 +69,7 @@ CVOPS_KERNEL(rows_of_pixels, const Context& context, Arg<kWideFloat, 4> maps, Ar
   });
 }
 
-// A pixel with no row gets zeros.
+// Copies rows (R, C) to maps (N, C, H, W), with slots as above. A pixel without a row gets zeros.
 CVOPS_KERNEL(pixels_of_rows, const Context& context, Arg<kWideFloat, 2> rows, Arg<kInt32, 1> slots,
              Arg<kSame, 4> maps) {
   prepare_output(context, maps);

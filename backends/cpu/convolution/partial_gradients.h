@@ -1,16 +1,19 @@
-// The partial gradients of a deformable convolution, and how they are added in a fixed order.
+// The partial gradients of a deformable convolution's tasks, and their reduction in a fixed order.
 //
-// Each slice of channels has sums for each band of an image's tiles. Those of the offset and mask
-// would be many times the input, so they hold one round: the next few tiles of every band.
+// An image's tiles are split into bands, so that there are enough tasks for all threads, and each
+// (channel slice, band) has its own sums. For the offset and mask (the "geometry"), sums for a
+// whole image would be many times the size of the input. So the work goes in phases, each of which
+// covers the next few tiles of every band, and those sums are reduced after each phase.
 #pragma once
 
 #include "cpu/convolution/tile.h"
 
 namespace cvops::cpu::conv {
 
-// One cache line of float32, which keeps a slice's weights and their gradient in the second cache.
+// A slice is one cache line of float32, which keeps its weights and their gradient in L2.
 constexpr int kMaxSliceWidth = 16;
 
+// The gradient tensors to write. The absent ones are not computed.
 struct Gradients {
   const Tensor &input, &offset, &mask, &weight;
   bool needs_geometry() const { return bool(offset) || bool(mask); }
@@ -23,6 +26,7 @@ class PartialGradients {
   const Shape<Rank>& shape;
   const Gradients& wanted;
   const std::vector<ChannelSlice> slices;
+  // `count` is the number of slices. `outputs` and `inputs` are the channels of one group.
   const int64_t count, max_width, outputs, inputs, tiles, bands, tiles_per_phase;
 
   PartialGradients(const Context& context, const Shape<Rank>& shape, const Gradients& wanted)
@@ -51,7 +55,8 @@ class PartialGradients {
     return {int(first), int(std::min(first + tiles_per_phase, (band + 1) * tiles / bands))};
   }
 
-  // A slice's weights, and their gradient, have a row for each output, by tap and channel.
+  // A slice's weights, and their gradient, have a row for each output channel, ordered by tap and
+  // then by input channel. This is the distance between rows.
   int64_t pitch(const ChannelSlice& slice) const { return pitch_for<A>(slice.width * shape.taps); }
   A* weights(int64_t slice) const { return &weights_[slice * matrix_size_]; }
   A* grad_weight_sums(int64_t slice, int64_t band) const {
@@ -60,19 +65,21 @@ class PartialGradients {
   SlicePixels<A> grad_input_sums(const ChannelSlice& slice, int64_t band) const {
     return {&grad_input_sums_[(band * shape.channels + slice.first) * shape.pixels], slice.width};
   }
-  // A row of the round's positions for each axis, and one for the mask.
+  // Returns a row over the phase's positions for each axis of the offset, and one for the mask.
   Strided<A> grad_geometry_sums(int64_t slice, int64_t band, int tap) const {
     const int64_t row = tiles_per_phase * max_tile_size(shape);
     return {&grad_geometry_sums_[((slice * bands + band) * shape.taps + tap) * (Rank + 1) * row],
             row};
   }
 
-  // A band's samples seldom stray far, so only the pixels that they reach are zeroed and added.
+  // A band's samples seldom stray far from it, so only the range of pixels that they touch is
+  // zeroed and reduced. Band 0 is zeroed whole, because the other bands are added into it.
   void start_image(int64_t slice, int64_t band) const {
     touched_[slice * bands + band] = {};
     if (band == 0) touch_pixels(slice, band, {0, shape.pixels});
   }
 
+  // Extends a task's range of touched pixels to include `more`, and zeroes what is new.
   void touch_pixels(int64_t slice, int64_t band, IndexRange more) const {
     if (more.size() == 0) return;
     IndexRange& used = touched_[slice * bands + band];
@@ -94,6 +101,7 @@ class PartialGradients {
     }
   }
 
+  // The three write_ methods reduce the partial sums, and store them in the gradient's own layout.
   void write_grad_weight(int64_t slice_index) const {
     const ChannelSlice& slice = slices[slice_index];
     A* total = grad_weight_sums(slice_index, 0);
@@ -160,7 +168,7 @@ class PartialGradients {
     for (int64_t i = 0; i < count; ++i) totals[i] += terms[i];
   }
 
-  // The fewest with which the threads are busy for at least 85% of the time.
+  // Returns the fewest bands with which the threads are busy for at least 85% of the time.
   int64_t choose_bands(int threads) const {
     int64_t bands = 1;
     while (bands < tiles && count * bands * 100 < ceil_div(count * bands, threads) * threads * 85) {
@@ -173,7 +181,8 @@ class PartialGradients {
     return count * bands * shape.taps * (Rank + 1) * max_tile_size(shape);
   }
 
-  // In twice an image, or in the second-level cache.
+  // The geometry's sums may take twice an image's size, or 2^18 elements (about an L2 cache) if
+  // more.
   int64_t choose_tiles_per_phase() const {
     const int64_t all = ceil_div(tiles, bands);
     const int64_t budget = std::max<int64_t>(2 * int64_t(shape.channels) * shape.pixels, 1 << 18);
@@ -188,7 +197,8 @@ class PartialGradients {
 
   const int64_t matrix_size_;
   const Buffer<A> weights_, grad_weight_sums_, grad_input_sums_, grad_geometry_sums_;
-  mutable std::vector<IndexRange> touched_;  // of each task's of_pixels
+  // This holds the valid range of each task's grad_input_sums.
+  mutable std::vector<IndexRange> touched_;
 };
 
 }  // namespace cvops::cpu::conv

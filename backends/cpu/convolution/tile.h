@@ -1,4 +1,5 @@
-// The samples of consecutive output positions, for every tap of one deformable group.
+// A tile of consecutive output positions: the corners and weights of their samples, for every tap
+// of one deformable group, and the im2col that uses them. Both CPU passes work tile by tile.
 #pragma once
 
 #include "cpu/convolution/images.h"
@@ -6,16 +7,16 @@
 
 namespace cvops::cpu::conv {
 
-// A multiple of both the matrix block's rows and any vector's lanes.
+// This is a multiple of the GEMM microkernel's rows, and of the lanes of any SIMD vector.
 constexpr int kTile = 48;
 
-// Scratch is sized by this, as a small map may have very many channels.
+// Scratch is sized by this and not by kTile, because a small map may have very many channels.
 template <int Rank>
 int max_tile_size(const Shape<Rank>& shape) {
   return std::min(kTile, shape.positions);
 }
 
-// Of pixels or tiles.
+// A half-open range of pixels or tiles.
 struct IndexRange {
   int first = 0, end = 0;
 
@@ -27,9 +28,9 @@ class Tile {
  public:
   static constexpr int kCorners = 1 << Rank;
 
-  // One tap. Positions are innermost, so that the geometry is worked out in vectors.
+  // The samples of one tap. Positions are innermost, so that their geometry vectorises.
   struct Corners {
-    int pixel[kCorners][kTile];  // the first is -1 for a sample that is outside
+    int pixel[kCorners][kTile];  // Corner 0 is -1 for a sample outside the map.
     A weight[kCorners][kTile];
   };
 
@@ -57,6 +58,7 @@ class Tile {
     }
   }
 
+  // Computes the corners and weights of all taps, unless they are already those of this group.
   void locate(int deform_group) {
     if (deform_group == deform_group_) return;
     deform_group_ = deform_group;
@@ -74,9 +76,9 @@ class Tile {
     }
   }
 
-  // The pixels that the located samples touch lie within this.
+  // Returns a range that contains every pixel that the located samples touch.
   IndexRange touched_pixels() const {
-    unsigned first = shape_.pixels;  // and so less than a -1
+    unsigned first = shape_.pixels;  // As unsigned, the -1 of an outside sample never wins.
     int last = -1;
     for (int tap = 0; tap < shape_.taps; ++tap) {
       const auto& pixel = taps_[tap].pixel;
@@ -88,7 +90,8 @@ class Tile {
     return {int(first), last + 1};
   }
 
-  // Calls body(position, sample, mask) in a loop that the compiler vectorises.
+  // Calls body(index in the tile, sample, mask) for one tap, in a loop that the compiler
+  // vectorises.
   template <typename Body>
   CVOPS_INLINE void for_each_sample(const Tap<Rank> tap, const Body& body) const {
     const int64_t positions = shape_.positions, size = size_;
@@ -109,7 +112,8 @@ class Tile {
     }
   }
 
-  // Writes a row for each position: the slice's channels at the first tap, the second, and so on.
+  // Writes a row of `columns` for each position: the slice's channels at the first tap, then at the
+  // second, and so on.
   void im2col(SlicePixels<A> pixels, int width, A* columns, int64_t row_stride) const {
     for_each_block<A>(width, [&](auto block, int64_t channel) {
       for (int tap = 0; tap < shape_.taps; ++tap) {
@@ -148,7 +152,8 @@ class Tile {
   A ones_[kTile];
 };
 
-// An odd number of cache lines, so that the rows of a matrix spread over the cache's sets.
+// Rounds a row's length up to an odd number of cache lines, so that a matrix's rows spread over the
+// cache's sets.
 template <typename A>
 int64_t pitch_for(int64_t count) {
   constexpr int64_t line = kCacheLine / sizeof(A);

@@ -1,5 +1,8 @@
-// Both focal losses in one pass. A task is a stretch of rows with a sum of its own, so the total
-// does not depend on the number of threads.
+// The sigmoid and softmax focal losses on the CPU. One pass computes the losses and their sum.
+//
+// The rows are cut into tasks whose bounds do not depend on the number of threads. Each task writes
+// a partial sum, and those are added in order, so the total does not depend on it either. The three
+// classes below differ in what their SIMD lanes run along.
 #include "common/losses/focal_loss.h"
 
 #include <numeric>
@@ -13,18 +16,19 @@ namespace {
 
 using namespace focal;
 
-// Where a pass reads the upstream gradient and writes. Forward, a reduced loss has no `output`.
+// The buffers of one pass. `output` gets the losses in the forward pass, where it is null for a
+// reduced loss, and the logits' gradient in the backward pass.
 template <typename T>
 struct PassBuffers {
-  const T* grad_output;    // for each loss
-  Working<T> scalar_grad;  // or for all
+  const T* grad_output;    // This has a gradient for each loss, or is null.
+  Working<T> scalar_grad;  // If it is null, all losses have this gradient.
   T* output;
 };
 
 constexpr int kLogitsPerChunk = 1024;
 
-// Replaces each z by its loss or slope. As one loop this would be one long chain, of which the
-// processor cannot overlap enough turns.
+// Replaces each z by its loss or derivative. A single loop would be one long dependency chain, of
+// which the processor cannot overlap enough iterations, so there are three.
 template <bool Backward, typename A>
 CVOPS_NOINLINE void apply_term(A* z, int count, A gamma) {
   using V = Vector<A>;
@@ -38,7 +42,7 @@ CVOPS_NOINLINE void apply_term(A* z, int count, A gamma) {
   }
 }
 
-// Works through the logits as one flat array, so that few classes still fill vectors.
+// The sigmoid loss. It treats the logits as one flat array, so that vectors are full for any C.
 template <typename T, bool Backward>
 class Sigmoid {
  public:
@@ -58,6 +62,7 @@ class Sigmoid {
   }
 
  private:
+  // Fills signs_ (z = sign * logit) and factors_ (alpha times the row's weight) for one chunk.
   void read_labels(int64_t first, int count) {
     const int classes = problem_.classes;
     std::fill_n(signs_, kLogitsPerChunk, A(1));
@@ -101,7 +106,8 @@ class Sigmoid {
                                                  factors_[kLogitsPerChunk + kLanes<A>] = {};
 };
 
-// Transposes a few rows, so that each has a lane and nothing is reduced across lanes.
+// The softmax loss for short rows. It transposes kRows rows at a time, so that each row has a SIMD
+// lane of its own and the softmax needs no horizontal reduction.
 template <typename T, bool Backward>
 class Softmax {
  public:
@@ -133,10 +139,11 @@ class Softmax {
   }
 
  private:
-  // An odd number of cache lines, so that the classes spread over the cache's sets.
+  // A class then takes an odd number of cache lines in float32, so that the classes spread over the
+  // cache's sets.
   static constexpr int kRows = 80;
 
-  // Takes each label's logit out from among the others.
+  // Transposes the rows, moves each label's logit to log_odds_, and leaves -inf in its place.
   void read(int64_t first, int count) {
     const int64_t classes = problem_.classes;
     copy_transposed(problem_.logits + first * classes, classes, transposed_.data(), kRows, count,
@@ -152,13 +159,14 @@ class Softmax {
     std::fill(has_label_ + count, has_label_ + kRows, A(0));
   }
 
-  // Backward, it leaves the others' exponentials in place of their logits.
+  // Computes z for one vector of rows. In the backward pass, it also replaces the other classes'
+  // logits by their exponentials.
   CVOPS_INLINE void find_log_odds(int i) {
     A *const others = &transposed_[i], *const end = others + size_;
     Vector<A> max_logit = broadcast(A(kLowestLogit)), sum{};
     for (A* at = others; at < end; at += kRows)
       max_logit = load(at) > max_logit ? load(at) : max_logit;
-    // In parts, so that thousands of classes do not pile up rounding.
+    // Summing in blocks of 64 limits the rounding error over thousands of classes.
     for (A* at = others; at < end;) {
       Vector<A> part{};
       for (int c = 0; c < 64 && at < end; ++c, at += kRows) {
@@ -215,7 +223,8 @@ class Softmax {
   int labels_[kRows];
 };
 
-// For rows so long that a few of them, transposed, would leave the cache. Vectors run along a row.
+// The softmax loss for rows so long that kRows of them, transposed, would not stay in cache. It
+// takes one row at a time, with SIMD lanes along the classes.
 template <typename T, bool Backward>
 class LongSoftmax {
  public:
@@ -273,7 +282,7 @@ class LongSoftmax {
     return max_logit;
   }
 
-  // Leaves the exponentials in place of the logits, and returns their sum.
+  // Replaces each logit by exp(logit - max_logit), and returns the sum of those.
   A exponentiate(Vector<A> max_logit) {
     double sum = 0;
     for (A *at = others_.data(), *end = at + size_; at < end;) {
@@ -293,11 +302,13 @@ class LongSoftmax {
   const Buffer<A> others_;
 };
 
-// Enough logits to make a task's start and its sum negligible.
+// A task has enough logits to make the cost of starting it, and of its partial sum, negligible.
 constexpr int64_t kMinLogitsPerTask = 1 << 14;
+// From this many classes, the softmax loss uses LongSoftmax.
 constexpr int kLongRow = 512;
 
-// Returns the number of tasks, each of which leaves a sum if there is room for `most`.
+// Runs at most `max_tasks` tasks and returns their number. If `sums` is not null, each task writes
+// its partial sum there.
 template <typename Kernel, typename T>
 int64_t run_tasks(const Context& context, const Problem<T>& problem, const PassBuffers<T>& buffers,
                   double* sums, int64_t max_tasks) {
@@ -351,24 +362,29 @@ void backward(const Context& context, const Tensor& input, const Tensor& target,
   });
 }
 
+// input is (N, C), target (N,) and weight (C,), all contiguous. With `sums`, which is scratch for
+// the partial sums, output is a scalar. Without it, output is (N, C).
 CVOPS_KERNEL(sigmoid_focal_loss_forward, const Context& context, Arg<kFloat, 2> input,
              Arg<kInt64, 1> target, OptionalArg<kWorking, 1> weight, OptionalArg<kFloat64, 1> sums,
              Arg<kSame, 0, 2> output, LossOptions options) {
   forward<Sigmoid, Sigmoid>(context, input, target, weight, sums, output, options);
 }
 
+// grad is a scalar or (N, C), and grad_input is (N, C). All tensors are contiguous.
 CVOPS_KERNEL(sigmoid_focal_loss_backward, const Context& context, Arg<kFloat, 2> input,
              Arg<kInt64, 1> target, OptionalArg<kWorking, 1> weight, Arg<kSame, 0, 2> grad,
              Arg<kSame, 2> grad_input, LossOptions options) {
   backward<Sigmoid, Sigmoid>(context, input, target, weight, grad, grad_input, options);
 }
 
+// The tensors are as for the sigmoid loss, except that an unreduced output is (N,).
 CVOPS_KERNEL(softmax_focal_loss_forward, const Context& context, Arg<kFloat, 2> input,
              Arg<kInt64, 1> target, OptionalArg<kWorking, 1> weight, OptionalArg<kFloat64, 1> sums,
              Arg<kSame, 0, 1> output, LossOptions options) {
   forward<Softmax, LongSoftmax>(context, input, target, weight, sums, output, options);
 }
 
+// grad is a scalar or (N,), and grad_input is (N, C). All tensors are contiguous.
 CVOPS_KERNEL(softmax_focal_loss_backward, const Context& context, Arg<kFloat, 2> input,
              Arg<kInt64, 1> target, OptionalArg<kWorking, 1> weight, Arg<kSame, 0, 1> grad,
              Arg<kSame, 2> grad_input, LossOptions options) {

@@ -1,4 +1,8 @@
-"""The gradient of the sampled features, summed in an order that repeats."""
+"""The gradient of the sampled features on CUDA, summed in the same order on every run.
+
+It sorts the sampling points by bilinear cell with torch's stable sort, and gather.cuh then sums
+each pixel's terms in that order. Deformable attention and DCNv3/v4 both use it.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from torch import Tensor
 
 from cvops.backends.common.core.native import launch
 
-# Up to this many points, sums always have a fixed order, as gradcheck demands.
+# Up to this many points, the order is always fixed, because gradcheck requires repeatable results.
 _ALWAYS_SORTED = 2**13
 
 
@@ -32,7 +36,11 @@ def value_gradient(
     references: Tensor | None,
     in_pixels: bool,
 ) -> Tensor:
-    """`shape` is the value's, (N, S, M, D). The tensors are as the kernels read them."""
+    """Returns the gradient of a value of `shape`, which is (N, S, M, D).
+
+    The tensors must already have the dtypes and layouts that the kernels read. `in_pixels` says
+    that the locations are in pixels, as DCNv3's are, and not normalised.
+    """
     grad_value = grad.new_empty(size=shape)
     tensors: list[Any] = [grad_value, locations, weights, references, grad]
     (images,) = launch("ms_deform_attn_images_at_once", grad_value, weights)

@@ -1,4 +1,6 @@
-// Two counting sorts of the points by cell, into records. A bin holds the place of its first.
+// Counting sorts of the sampling points by bilinear cell, which prepare for gather.cuh. One counts
+// in shared memory and one in global memory. Both write the same layout, as in a CSR matrix:
+// `records` holds the sorted points, and `bins` holds the index of each bin's first record.
 #pragma once
 
 #include <cub/block/block_scan.cuh>
@@ -9,8 +11,9 @@
 
 namespace cvops::cuda::binning {
 
-// Bins are numbered by image, head, level and pixel. A point goes to its cell's top left pixel, or
-// to the nearest one if that is off the map. Each level has one bin more, which marks its end.
+// There is a bin for each (image, head, level, pixel), in that order. A point goes to the bin of
+// its cell's top left corner, or of the nearest pixel if that corner is outside the map. Each level
+// has one extra bin, which marks the end of its records.
 struct Binning : Problem {
   explicit Binning(const Inputs& in) : Problem(in), in_pixels(in.in_pixels) {}
 
@@ -24,7 +27,7 @@ constexpr int kNoBin = INT_MAX;
 
 template <typename A>
 struct BinnedPoint {
-  int bin;  // within its level; kNoBin if it adds nothing
+  int bin;  // This counts within the level, and is kNoBin for a point outside the map.
   PointRecord<A> record;
 
   __device__ BinnedPoint(Point<A> point, Level level, int query, bool in_pixels = false) {
@@ -36,14 +39,14 @@ struct BinnedPoint {
   }
 };
 
-// ---- In shared memory, for a decoder's few points. A block looks at all those of one level and
-// head, and sorts the ones in its share of the bins. Each level has its own room for records.
+// ---- The sort in shared memory, for few points, as in a decoder
 
-// An odd number a thread, so that their scans use different banks.
+// A thread scans an odd number of bins, which avoids shared memory bank conflicts.
 constexpr int kSortThreads = 512, kBinsPerThread = 15,
               kBinsPerBlock = kSortThreads * kBinsPerThread;
 
-// Turns counts into starts. The first is the sum of all threads' `before`.
+// Replaces the block's bin counts by their exclusive scan. The scan starts from the sum of `before`
+// over all threads.
 __device__ inline void scan_bin_counts(int* counts, int before) {
   using Scan = cub::BlockScan<int2, kSortThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage temp_storage;
@@ -60,6 +63,10 @@ __device__ inline void scan_bin_counts(int* counts, int before) {
   }
 }
 
+// Sorts in one launch, with no global atomics. A block owns a range of kBinsPerBlock bins of one
+// image, head and level. It reads all of that level's points twice: once to count those in and
+// before its range, and once to place those in its range. Each (image, head, level) has Q * P slots
+// of `records` to itself, so blocks need not communicate.
 template <typename T>
 __global__ void __launch_bounds__(kSortThreads, 3)
     sort_bin_range(Binning p, Points<T> points, int* bins, PointRecord<Working<T>>* records) {
@@ -116,6 +123,7 @@ __global__ void __launch_bounds__(kSortThreads, 3)
 inline void sort_in_shared_memory(const Context& context, const Inputs& in, const Tensor& bins,
                                   const Tensor& records) {
   const Binning p(in);
+  // The level table is on the device, so this is an upper bound. Surplus blocks exit at once.
   const int max_ranges = p.pixels / kBinsPerBlock + p.levels;
   with_float_type(in.value.dtype, [&](auto feature) {
     using T = decltype(feature);
@@ -126,10 +134,12 @@ inline void sort_in_shared_memory(const Context& context, const Inputs& in, cons
   });
 }
 
-// ---- In global memory, for many points or a fixed order. The running sum of the counts gives each
-// bin's end, and placing counts it down to its start.
+// ---- The sort in global memory, for many points or a fixed order
+//
+// It takes three steps. count_points makes a histogram, an inclusive scan turns that into each
+// bin's end, and place_points counts each end down to the bin's start.
 
-// Several points a thread, to spread the cost of load_levels.
+// A thread takes several points, to amortise load_levels.
 constexpr int kThreads = 128, kPointsPerThread = 4;
 
 template <typename Body>
@@ -140,7 +150,7 @@ __device__ __forceinline__ void for_each_point(const Binning& p, Body body) {
   }
 }
 
-// With its bin numbered among all.
+// Returns point i, with its bin numbered through all images, heads and levels.
 template <typename T>
 __device__ BinnedPoint<Working<T>> point_at(const Binning& p, Points<T> points, unsigned i) {
   const unsigned row = i / p.by_points_per_query, image_and_query = row / p.by_heads;
@@ -157,7 +167,8 @@ __device__ BinnedPoint<Working<T>> point_at(const Binning& p, Points<T> points, 
   return point;
 }
 
-// Either `bins` gets the counts, or `keys` each point's bin.
+// Finds each point's bin. It counts the point in `bins`, or writes the bin to `keys` for an
+// external sort, whichever is not null. A thread takes kPointsPerThread points.
 template <typename T>
 __global__ void count_points(Binning p, Points<T> points, int* bins, int* keys) {
   const bool valid = load_levels(p);
@@ -168,8 +179,9 @@ __global__ void count_points(Binning p, Points<T> points, int* bins, int* keys) 
   });
 }
 
-// Within a bin, points lie as their atomics happened to land, unless `order` lists all points
-// sorted by bin. Then the sums, too, have a fixed order.
+// Writes each point's record into its bin, with threads as in count_points. Within a bin, the order
+// is that in which the atomics land, unless `order` lists all points sorted by bin. In that case
+// the order is fixed, and so is the order of the gather's sums.
 template <typename T>
 __global__ void place_points(Binning p, Points<T> points, const int64_t* order, int* bins,
                              PointRecord<Working<T>>* records) {
@@ -196,7 +208,8 @@ inline void count(const Context& context, const Inputs& in, const Tensor& bins,
   });
 }
 
-// Returns the bytes of `room` that it needs. With none, that is all that it does.
+// Scans the counts in place, and returns the bytes of temporary storage that CUB needs. If
+// `temp_storage` is absent, it only returns that size.
 inline size_t inclusive_scan_bins(const Context& context, const Tensor& bins,
                                   const Tensor& temp_storage) {
   size_t bytes = temp_storage.bytes();

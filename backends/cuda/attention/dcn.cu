@@ -1,11 +1,15 @@
-// The two passes of DCNv3 and DCNv4, from attention's parts; common/attention/README.md is the map.
+// DCNv3 and DCNv4 on CUDA, built from deformable attention's parts. common/attention/README.md
+// shows which kernel runs when.
 #include "cuda/attention/scatter.cuh"
 #include "cuda/attention/tap_iterator.cuh"
 
 namespace cvops::cuda {
 namespace {
 
-// blockIdx.y picks the channels, for rows longer than a group covers.
+// Computes output[pixel, group] = sum over taps of mask * bilinear sample of input. A block takes a
+// patch of output pixels, so that their samples share L1, and a lane group takes one pixel and
+// group. If a group has more channels than its lanes cover, blockIdx.y selects the block of
+// channels.
 template <typename T, typename Layout>
 __global__ void __launch_bounds__(kTapThreads, 4)
     dcn_output(TapProblem p, TapSchedule schedule, const T* input, TapValues<T> taps, T* output) {
@@ -21,7 +25,9 @@ __global__ void __launch_bounds__(kTapThreads, 4)
     Pack<T, Layout::kWidth>::store(output + iterator.output_offset() + channel, sums);
 }
 
-// Either gradient may be absent.
+// Computes the gradients of the offsets and masks, either of which may be absent. The work is
+// divided as in dcn_output, except that a lane group loops over all channels. Each lane ends with
+// the four corner dot products of one tap, and writes that tap's gradients.
 template <typename T, typename Layout>
 __global__ void __launch_bounds__(kTapThreads, 4)
     dcn_offset_mask_gradients(TapProblem p, TapSchedule schedule, const T* input, TapValues<T> taps,
@@ -49,10 +55,12 @@ struct TapChunking : TapProblem {
   using TapProblem::TapProblem;
   int chunks = ceil_div(queries * points, scattering::kChunk);
   FastDivisor by_chunks{chunks};
-  PatchOrder<16> patch_order{taps.output_height,
-                             taps.output_width};  // a chunk of 3 x 3 taps is 16 x 18
+  // With 3 x 3 taps, this order makes a chunk a patch of about 16 x 18 pixels.
+  PatchOrder<16> patch_order{taps.output_height, taps.output_width};
 };
 
+// Adds the input's gradient to `sums`, by the method of scatter.cuh. A block takes one chunk of the
+// taps of one image and group, sorts it by cell in shared memory, and merges its atomics.
 template <typename T, typename Layout>
 __global__ void __launch_bounds__(scattering::kThreads, 2)
     dcn_input_gradient(TapChunking p, TapValues<T> taps, const T* grad_output, float* sums) {
@@ -75,7 +83,8 @@ __global__ void __launch_bounds__(scattering::kThreads, 2)
                                    sums + first_row(p.pixels));
 }
 
-// Attention's level table, locations in pixels and weights, for one query and head a thread.
+// Writes the taps out as deformable attention's inputs: a level table, locations in pixels, and
+// weights. A thread takes one output pixel and group.
 template <typename T>
 __global__ void taps_to_points(TapProblem p, TapValues<T> taps, int64_t* level,
                                Working<T>* locations, Working<T>* weights) {
@@ -92,7 +101,7 @@ __global__ void taps_to_points(TapProblem p, TapValues<T> taps, int64_t* level,
   }
 }
 
-// Calls body(T, Layout, schedule) for these tensors.
+// Calls body(T, Layout, schedule) with the template arguments that suit these tensors.
 template <typename Body>
 void with_variant(const TapProblem& p, const Tensor& input, const Tensor& rows, Body body) {
   with_float_type(input.dtype, [&](auto feature) {
@@ -117,6 +126,9 @@ void add_input_gradient(const Context& context, const attention::Taps& taps, con
   });
 }
 
+// Computes output (N, Ho, Wo, G * D) from input (N, H, W, G * D), with K taps in each of G groups.
+// DCNv3 passes offset (N, Ho, Wo, G * K * 2) and mask (N, Ho, Wo, G * K). DCNv4 passes only offset,
+// whose last axis has at least G * K * 3 elements. All are contiguous.
 CVOPS_KERNEL(dcn_forward, const Context& context, Arg<kFloat, 4> input,
              Arg<kSameOrWorking, 4> offset, OptionalArg<kSameOrWorking, 4> mask,
              Arg<kSame, 4> output, attention::TapOptions options) {
@@ -130,7 +142,9 @@ CVOPS_KERNEL(dcn_forward, const Context& context, Arg<kFloat, 4> input,
   });
 }
 
-// Any gradient may be absent. That of a float64 input must be.
+// The inputs are as in dcn_forward, and grad is like its output. Each gradient is contiguous,
+// shaped like its tensor, and may be absent. For float64, grad_input must be absent, because the
+// atomics add in float32. The launcher then uses dcn_points.
 CVOPS_KERNEL(dcn_backward, const Context& context, Arg<kFloat, 4> input,
              Arg<kSameOrWorking, 4> offset, OptionalArg<kSameOrWorking, 4> mask, Arg<kSame, 4> grad,
              OptionalArg<kSame, 4> grad_input, OptionalArg<kSameOrWorking, 4> grad_offset,
@@ -151,7 +165,10 @@ CVOPS_KERNEL(dcn_backward, const Context& context, Arg<kFloat, 4> input,
   });
 }
 
-// For sums in a fixed order, which attention's kernels then do.
+// Converts the taps to attention's points, so that its kernels can sum the input's gradient in a
+// fixed order. The inputs are as in dcn_forward. The contiguous outputs are level (1, 3), which
+// holds height, width and start, locations (N, Ho * Wo, G, 1, K, 2) and weights (N, Ho * Wo, G, 1,
+// K).
 CVOPS_KERNEL(dcn_points, const Context& context, Arg<kFloat, 4> input,
              Arg<kSameOrWorking, 4> offset, OptionalArg<kSameOrWorking, 4> mask,
              Arg<kInt64, 2> level, Arg<kWorking, 6> locations, Arg<kWorking, 5> weights,

@@ -1,3 +1,5 @@
+"""Registers DCNv3 and DCNv4 with the CUDA backend."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -30,7 +32,7 @@ def _backward(
 def _sorted_input_gradient(
     grad: Tensor, input: Tensor, offset: Tensor, mask: Tensor | None, options: dict[str, Any]
 ) -> Tensor:
-    """Spells the taps out as attention's points."""
+    """Sums the input's gradient in a fixed order, by converting the taps to attention's points."""
     offset, mask = _dcn_launcher.geometry(input, offset, mask)
     (batch, height, width, channels), groups = input.shape, options["groups"]
     taps = _dcn_launcher.taps_per_pixel(options) // groups
@@ -44,7 +46,7 @@ def _sorted_input_gradient(
 
 
 def _refuse(input: Tensor, offset: Tensor, groups: int) -> str | None:
-    """Counts within an image are 32-bit."""
+    """The kernels index within an image in 32 bits, which sets these limits."""
     (batch, height, width, channels), (_, rows, columns, offsets) = input.shape, offset.shape
     pixels, queries = height * width, rows * columns
     if pixels >= 2**28 or pixels * channels >= 2**32 or queries * channels >= 2**32:

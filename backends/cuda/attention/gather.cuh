@@ -1,10 +1,10 @@
-// The gradient of deformable attention's value where points are sparse, as in a decoder, or the
-// order of summation must be fixed. grad_value[pixel] is the sum, over the points within one pixel
-// of it, of weight * share * grad_output[query].
+// The gradient of deformable attention's `value` as a gather. It runs when there are few points per
+// pixel, as in a decoder, or when the order of summation must be fixed.
 //
-// Scattering those terms would take an atomic for each corner and channel, into a zeroed float32
-// copy of value. Instead the points are binned by cell, and each pixel gathers from the bins around
-// it and is written once.
+// grad_value[pixel] is the sum of weight * bilinear weight * grad_output[query] over the points
+// within one pixel of it. Scattering those terms would take an atomic for each corner and channel,
+// into a zeroed float32 copy of `value`. Instead the points are sorted by cell (counting_sort.cuh),
+// and each pixel sums the bins around it and is written once.
 #pragma once
 
 #include "cuda/attention/counting_sort.cuh"
@@ -13,16 +13,17 @@ namespace cvops::cuda::gathering {
 
 using binning::Binning;
 
-// Five small blocks a multiprocessor leave each thread the 96 registers that the gather needs.
+// Five small blocks per SM leave each thread the 96 registers that the gather needs.
 constexpr int kThreads = 128, kBlocksPerMultiprocessor = 5;
 
-// A quad is 2 x 2 pixels. Gathering them together reads a point 2.25 times instead of 4.
+// A tile of 2 x 2 pixels. Gathering them together reads each point 2.25 times instead of 4.
 struct PixelTile {
   int top, left;
   bool exists;
 };
 
-// The records that can touch a quad: those of 3 x 3 cells, which are three runs, read as one.
+// The indices of the records that can touch a tile, which are those in the 3 x 3 cells around it.
+// Each row of cells is a contiguous range of records, and this presents the three as one sequence.
 class NearbyRecords {
  public:
   __device__ NearbyRecords(const int* level_bins, Level level, PixelTile tile) {
@@ -47,14 +48,14 @@ class NearbyRecords {
   int ends_[3], shifts_[3];
 };
 
-// Adds every `step`th neighbour from `first` to the sums of the quad's four pixels.
+// Adds the nearby records first, first + step, ... to the sums of the tile's four pixels.
 template <typename T, int Width, typename A>
 __device__ __forceinline__ void add_nearby_records(A (&sums)[kCorners][Width], PixelTile tile,
                                                    const NearbyRecords& nearby, int first, int step,
                                                    const PointRecord<A>* __restrict__ records,
                                                    const T* grads, unsigned row_stride) {
   using Row = Pack<T, Width>;
-  // Each row's address comes from a record, so several of each are loaded before any is used.
+  // A row's address depends on a record, so several of each are loaded before any is used.
   constexpr int kInFlight = 3;
   for (int i = first; i < nearby.size(); i += kInFlight * step) {
     PointRecord<A> points[kInFlight];
@@ -70,7 +71,7 @@ __device__ __forceinline__ void add_nearby_records(A (&sums)[kCorners][Width], P
       for (int pixel = 0; pixel < kCorners; ++pixel) {
         const A vertical = 1 - fabs(points[k].y - A(tile.top + pixel / 2));
         const A horizontal = 1 - fabs(points[k].x - A(tile.left + pixel % 2));
-        // Skipped rather than multiplied by zero, which would spread a gradient's NaN.
+        // Other pixels are skipped, since multiplying by zero would spread a NaN in the gradient.
         const bool touches = exists & (vertical > 0) & (horizontal > 0);
         const A factor = points[k].weight * vertical * horizontal;
         for (int c = 0; c < Width; ++c) {
@@ -81,27 +82,27 @@ __device__ __forceinline__ void add_nearby_records(A (&sums)[kCorners][Width], P
   }
 }
 
-// Coarse levels get as many points as fine ones on far fewer pixels, so several groups of lanes
-// share a quad there: enough to leave each a few dozen records.
+// Returns how many lane groups share a tile. Coarse levels get as many points as fine ones on far
+// fewer pixels, so they get more groups, up to a warp, to leave each group a few dozen records.
 template <typename Layout>
 __device__ int groups_per_tile(const Binning& p, Level level) {
   constexpr float kRecordsPerGroup = 48;
-  // A quad's nine cells hold 9 * queries * points / area records on average.
+  // A tile's nine cells hold 9 * queries * points / area records on average.
   const float records = 9.0f * p.queries * p.points, enough = kRecordsPerGroup * level.area();
   int groups = 1;
   while (groups * Layout::kLanes < kWarpSize && records > groups * enough) groups *= 2;
   return groups;
 }
 
-// Gathers the quads of one level that fall to one warp. The pointers are at its image and head,
-// and `bins` at its level too.
+// Gathers the tiles of one level that fall to one warp. grad_output and grad_value point at the
+// image and head, and `bins` points at the level's first bin.
 template <typename T, typename Layout>
 __device__ __forceinline__ void gather_tiles(const Binning& p, Level level, int groups, int warp,
                                              const int* bins,
                                              const PointRecord<Working<T>>* records,
                                              const T* grad_output, T* grad_value) {
   using A = Working<T>;
-  // A team is the groups that share a quad. Its size is a power of 2.
+  // The number of lanes that share a tile is a power of two.
   const int lanes_per_tile = groups * Layout::kLanes,
             lane_in_tile = threadIdx.x % kWarpSize & (lanes_per_tile - 1);
   const unsigned tile_index =
@@ -132,8 +133,13 @@ __device__ __forceinline__ void gather_tiles(const Binning& p, Level level, int 
   }
 }
 
-// The host does not know the levels, so it guesses the blocks that a head needs, and their warps
-// take turns until all is done. The last levels go first: theirs are the longest sums.
+// Writes all of grad_value from the sorted records. A block serves one image and head. One or more
+// lane groups take a tile of 2 x 2 pixels, with lanes along the channels, and combine their sums
+// with shuffles.
+//
+// The level table is on the device, so the host can only estimate the blocks that a head needs, and
+// their warps stride over the tiles of all levels. The last levels go first, because they are
+// normally the coarsest and have the longest sums.
 template <typename T, typename Layout>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     gather_points(Binning p, int blocks_per_head, const int* bins,
@@ -169,7 +175,7 @@ inline void write_value_gradient(const Context& context, const Inputs& in,
     using T = decltype(feature);
     with_row_layout<T>(p.channels, {grad_value.address, grad_output.address}, [&](auto layout) {
       using Layout = decltype(layout);
-      // A few quads or a few dozen points for each group, to spread the cost of starting a block.
+      // Each lane group gets a few tiles or a few dozen points, to amortise a block's start.
       const int64_t groups = p.pixels / 12 + p.queries * p.points_per_query / 48 + 1;
       const int blocks_per_head = ceil_div(groups * Layout::kLanes, kThreads);
       launch(context, gather_points<T, Layout>,

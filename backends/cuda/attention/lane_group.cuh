@@ -1,26 +1,30 @@
-// What a group of lanes does in a round: each has located one point, and now they read the rows of
-// all those points together.
+// How a lane group processes one batch of sampling points.
+//
+// A lane group is the Layout::kLanes consecutive lanes that serve one query and head. Each lane
+// first locates a different point, so that no geometry is computed twice. The group then takes
+// those points in turn: the point's lane broadcasts it by shuffles, and all lanes load their
+// channels of its corners.
 #pragma once
 
 #include "cuda/attention/problem.cuh"
 
 namespace cvops::cuda {
 
-// One lane's part in a round.
+// The point that one lane has located in the current batch.
 template <typename A>
 struct LanePoint {
-  unsigned row;     // query * heads + head
-  bool active;      // a group with no query left stays, for its warp's shuffles
-  int first_point;  // the point of lane 0
-  Level level;      // empty for a lane without a point, which so adds nothing
+  unsigned row;     // This is query * heads + head, within the image.
+  bool active;      // A group with no query is inactive, but still joins its warp's shuffles.
+  int first_point;  // This is the index of lane 0's point within the query.
+  Level level;      // A lane without a point has an empty level, and so adds nothing.
   Cell<A> cell;
   A weight;
 };
 
-// Where a point's four rows are, in two words that are cheap to pass between lanes.
+// The addresses of a point's four corner rows, packed into two words that are cheap to shuffle.
 struct CornerOffsets {
-  unsigned top_left;        // in packs, from the head's first row
-  unsigned width_and_mask;  // a low bit for each corner that is on the map
+  unsigned top_left;        // This counts packs from the head's first row.
+  unsigned width_and_mask;  // The low four bits say which corners are inside the map.
 
   template <typename Layout, typename A>
   __device__ static CornerOffsets of(const Sizes& p, const LanePoint<A>& located) {
@@ -37,7 +41,7 @@ struct CornerOffsets {
     return {Layout::shuffle(top_left, lane), Layout::shuffle(width_and_mask, lane)};
   }
 
-  // Corners off the map read as zeros, and so does everything for a lane beyond the last channel.
+  // Corners outside the map read as zeros, as do all corners for a lane beyond the last channel.
   template <typename T, int Width>
   __device__ __forceinline__ void load(const Sizes& p, const T* first, bool has_channels,
                                        Pack<T, Width> (&rows)[kCorners]) const {
@@ -52,7 +56,8 @@ struct CornerOffsets {
   }
 };
 
-// sums += weight * sample. `top` and `bottom` are the weight's parts in the two rows of pixels.
+// Adds weight * bilinear sample to `sums`. `top` is weight * (1 - frac_y), and `bottom` is weight *
+// frac_y.
 template <typename Row, int Width>
 __device__ __forceinline__ void add_sample(const Row (&rows)[kCorners], float frac_x, float top,
                                            float bottom, float (&sums)[Width]) {
@@ -62,13 +67,14 @@ __device__ __forceinline__ void add_sample(const Row (&rows)[kCorners], float fr
   }
 }
 
-// Calls body(lane) for the lanes that have one of the `remaining` points, and perhaps for more.
-// EndsAtOnce is for a last round that often has one point, as of nine taps.
+// Calls body(lane) for each lane that has one of the `remaining` points. The loop is unrolled and
+// tests for the end only at some lanes, so it may also visit lanes without a point. ExitsEarly adds
+// a test after the first lane, since a 3 x 3 window leaves one tap for the last batch.
 template <typename Layout, bool ExitsEarly = false, typename Body>
 __device__ __forceinline__ void for_each_lane(int remaining, Body body) {
 #pragma unroll
   for (int lane = 0; lane < Layout::kLanes; ++lane) {
-    // In a long round, this also keeps more loads from moving ahead than there are registers.
+    // In a large group, the test also stops the compiler hoisting more loads than fit in registers.
     const bool checks_end =
         ExitsEarly ? lane == 1 || lane % 4 == 0 : Layout::kLanes > 4 && lane % 2 == 0;
     if (checks_end && lane >= remaining) break;
@@ -76,6 +82,7 @@ __device__ __forceinline__ void for_each_lane(int remaining, Body body) {
   }
 }
 
+// Adds the weighted samples of the group's current points to this lane's channels of `sums`.
 template <typename Layout, bool ExitsEarly = false, typename T, typename A>
 __device__ __forceinline__ void add_by_shuffles(const Sizes& p, const LanePoint<A>& located,
                                                 const T* value, bool has_channels,
@@ -86,7 +93,7 @@ __device__ __forceinline__ void add_by_shuffles(const Sizes& p, const LanePoint<
     corners.shuffle<Layout>(lane).load(p, value, has_channels, rows);
     const A frac_x = Layout::shuffle(located.cell.frac_x, lane);
     if constexpr (std::is_same_v<A, double>) {
-      // float64 is for checking, so it rounds step by step as plain PyTorch does.
+      // float64 serves to check results, so it rounds after each step as plain PyTorch does.
       const A frac_y = Layout::shuffle(located.cell.frac_y, lane);
       A sample = 0;
       for (int c = 0; c < kCorners; ++c) {
@@ -101,14 +108,16 @@ __device__ __forceinline__ void add_by_shuffles(const Sizes& p, const LanePoint<
   });
 }
 
+// The dot products of a query's grad_output row with the rows of a point's four corners.
 template <typename A>
 struct CornerDots {
   A of[kCorners] = {};
 };
 
-// Every lane has a part of the dots of each of Span points. Sums the parts so that lane i ends with
-// point i's: at each step two lanes swap the halves that the other will own. That takes Span - 1
-// shuffles a corner, where summing each point alone would take Span * log2(Span).
+// A butterfly reduce-scatter over Span lanes. part_of(i) returns this lane's partial dot products
+// for point i, and lane i ends with the complete ones. At each step, two lanes exchange the halves
+// that the other will keep. That takes Span - 1 shuffles per corner, where reducing each point
+// separately would take Span * log2(Span).
 template <int Span, typename PartOf>
 __device__ __forceinline__ auto reduce_scatter(int first, PartOf part_of) {
   if constexpr (Span == 1) {
@@ -126,7 +135,7 @@ __device__ __forceinline__ auto reduce_scatter(int first, PartOf part_of) {
   }
 }
 
-// For this lane's point, the dots of its corners' rows with the query's row of `grad_output`.
+// Returns the corner dot products of this lane's point, over all channels.
 template <typename Layout, bool ExitsEarly = false, typename T, typename A>
 __device__ __forceinline__ CornerDots<A> corner_dots(const Sizes& p, const LanePoint<A>& located,
                                                      const T* value, const T* grad_output) {

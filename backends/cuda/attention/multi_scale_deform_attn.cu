@@ -1,4 +1,5 @@
-// Deformable attention's two passes; common/attention/README.md is the map.
+// The entry points of multi-scale deformable attention on CUDA. common/attention/README.md shows
+// which kernel runs when, and common/attention/geometry.h explains the letters in the shapes.
 #include "cuda/attention/gather.cuh"
 #include "cuda/attention/per_query.cuh"
 #include "cuda/attention/scatter.cuh"
@@ -6,11 +7,11 @@
 namespace cvops::cuda {
 namespace {
 
-// From this many points a pixel, scattering beats binning them all.
+// From this many points per pixel, the scatter is faster than sorting all points for the gather.
 constexpr int kScatterPointsPerPixel = 2;
-// Up to this many points a level and head, a block can afford to look at all of them.
+// Up to this many points per level and head, each block of the sort can afford to read them all.
 constexpr int kMaxPointsForSharedSort = 1 << 14;
-// Images are binned together up to this many points and pixels, which bounds the scratch.
+// Images are sorted together up to this many points or bins, which bounds the scratch memory.
 constexpr int64_t kMaxBinnedAtOnce = 1 << 22;
 
 CVOPS_CONSTANT(attention_max_levels, kMaxLevels);
@@ -21,19 +22,21 @@ void scatter_value_gradient(const Context& context, const Inputs& in, const Tens
   });
 }
 
-// How many images are binned together.
+// Returns how many images are sorted together.
 int64_t images_at_once(const Tensor& value, const Tensor& weights) {
   const int64_t bins = (value.sizes[1] + weights.sizes[3]) * value.sizes[2];
   const int64_t per_image = std::max(weights.numel() / value.sizes[0], bins);
   return std::clamp<int64_t>(kMaxBinnedAtOnce / per_image, 1, value.sizes[0]);
 }
 
+// Gives the launcher that number. Only the shapes of value (N, S, M, D) and weights (N, Q, M, L, P)
+// are read.
 CVOPS_KERNEL(ms_deform_attn_images_at_once, const Context& context, Arg<kFloat, 4> value,
              Arg<kSameOrWorking, 5> weights, int64_t& images) {
   images = images_at_once(value, weights);
 }
 
-// With an `order`, all images must fit at once.
+// Sorts and gathers a few images at a time. If there is an `order`, all images must fit at once.
 void gather_value_gradient(const Context& context, const Inputs& in, const Tensor& grad,
                            const Tensor& order) {
   const binning::Binning p(in.images(0, images_at_once(in.value, in.weights)));
@@ -54,6 +57,10 @@ void gather_value_gradient(const Context& context, const Inputs& in, const Tenso
   }
 }
 
+// Computes output (N, Q, M * D) from value (N, S, M, D), locations (N, Q, M, L, P, 2) and weights
+// (N, Q, M, L, P). With references (N, Q, L, 2 or 4), the locations are offsets from them and the
+// weights are logits. These are all contiguous, with each (x, y) pair aligned to its size. shapes
+// (L, 2) and starts (L,) may have any strides.
 CVOPS_KERNEL(ms_deform_attn_forward, const Context& context, Arg<kFloat, 4> value,
              Arg<kInt64, 2> shapes, Arg<kInt64, 1> starts, Arg<kSameOrWorking, 6> locations,
              Arg<kSameOrWorking, 5> weights, OptionalArg<kWorking, 4> references,
@@ -62,7 +69,9 @@ CVOPS_KERNEL(ms_deform_attn_forward, const Context& context, Arg<kFloat, 4> valu
   per_query::write_output(context, softmax::with_normalizers(context, in), output);
 }
 
-// Any gradient may be absent. That of a float64 value must be.
+// The inputs are as in the forward kernel, and grad is like its output. Each gradient is
+// contiguous, shaped like its tensor, and may be absent. For float64, grad_value must be absent,
+// because the scatter adds in float32. The launcher then uses the two kernels below.
 CVOPS_KERNEL(ms_deform_attn_backward, const Context& context, Arg<kFloat, 4> value,
              Arg<kInt64, 2> shapes, Arg<kInt64, 1> starts, Arg<kSameOrWorking, 6> locations,
              Arg<kSameOrWorking, 5> weights, OptionalArg<kWorking, 4> references,
@@ -84,7 +93,9 @@ CVOPS_KERNEL(ms_deform_attn_backward, const Context& context, Arg<kFloat, 4> val
     per_query::write_point_gradients(context, in, grad, grad_locations, grad_weights);
 }
 
-// For sums in a fixed order, the launcher sorts the points' keys between these two.
+// The first step of grad_value in a fixed order: writes each point's bin to keys (N * Q * M * L *
+// P), for the launcher to sort. The inputs are as in the forward kernel. grad_value (N, S, M, D)
+// only supplies its shape and dtype.
 CVOPS_KERNEL(ms_deform_attn_keys, const Context& context, Arg<kFloat, 4> grad_value,
              Arg<kInt64, 2> shapes, Arg<kInt64, 1> starts, Arg<kSameOrWorking, 6> locations,
              Arg<kSameOrWorking, 5> weights, OptionalArg<kWorking, 4> references,
@@ -93,6 +104,8 @@ CVOPS_KERNEL(ms_deform_attn_keys, const Context& context, Arg<kFloat, 4> grad_va
   binning::count(context, softmax::with_normalizers(context, in), {}, keys);
 }
 
+// The second step: writes grad_value, given `order`, the stable argsort of the keys. grad is
+// contiguous, and is (N, Q, M * D) or DCNv3's (N, Ho, Wo, M * D).
 CVOPS_KERNEL(ms_deform_attn_gather, const Context& context, Arg<kFloat, 4> grad_value,
              Arg<kInt64, 2> shapes, Arg<kInt64, 1> starts, Arg<kSameOrWorking, 6> locations,
              Arg<kSameOrWorking, 5> weights, OptionalArg<kWorking, 4> references,

@@ -1,3 +1,5 @@
+"""Registers multi-scale deformable attention, plain and fused, with the CUDA backend."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -32,7 +34,7 @@ def _backward(
 def _refuse(
     value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, *_: Tensor
 ) -> str | None:
-    """Counts within an image are 32-bit, and the level table is kept in shared memory."""
+    """The kernels index within an image in 32 bits, and keep the level table in shared memory."""
     _batch, pixels, heads, channels = value.shape
     _batch, queries, _heads, levels, points, _xy = locations.shape
     if pixels >= 2**28 or max(pixels, queries, 2) * heads * channels >= 2**32:

@@ -1,4 +1,9 @@
-// Deformable attention's result, and the gradients of its locations and weights.
+// The two kernels of deformable attention that are parallel over queries: the forward pass, and the
+// gradients of the sampling locations and attention weights.
+//
+// A lane group (2, 4 or 8 consecutive lanes) serves one query and head, with its lanes along the
+// channels, so that each corner's row is one coalesced load. schedule.cuh divides the queries among
+// blocks, query_iterator.cuh is the loop over them, and lane_group.cuh is that loop's body.
 #pragma once
 
 #include "cuda/attention/query_iterator.cuh"
@@ -6,8 +11,9 @@
 
 namespace cvops::cuda::per_query {
 
-// Long float32 rows are bound by L1, in which shuffles take turns with loads. One wide read of
-// shared memory stands for four of them.
+// Does the same as add_by_shuffles, but passes most of each point through shared memory. Long
+// float32 rows are bound by L1, where shuffles compete with loads, and one 16-byte read of shared
+// memory replaces four shuffles.
 template <typename Layout>
 __device__ __forceinline__ void add_by_shared_memory(const Problem& p,
                                                      const LanePoint<float>& located,
@@ -33,7 +39,9 @@ __device__ __forceinline__ void add_by_shared_memory(const Problem& p,
   });
 }
 
-// blockIdx.y picks the channels, for rows longer than a group covers.
+// Computes output[query, head] = sum over points of weight * bilinear sample of value. A lane group
+// keeps the sums of its query in registers. If a row has more channels than a group covers,
+// blockIdx.y selects the block of channels.
 template <typename T, typename Layout, bool MayBeFused>
 __global__ void __launch_bounds__(kQueryThreads, 1)
     attention_forward(Problem p, Schedule schedule, const T* value, Points<T> points, T* output) {
@@ -52,8 +60,8 @@ __global__ void __launch_bounds__(kQueryThreads, 1)
     } else {
       add_by_shuffles<Layout>(p, located, value, has_channels, sums);
     }
-    if (p.points_per_query - located.first_point > Layout::kLanes)
-      return;  // the query has more rounds
+    // The sums are stored only after the query's last batch of points.
+    if (p.points_per_query - located.first_point > Layout::kLanes) return;
     for (A& sum : sums) sum = iterator.valid ? sum : NAN;
     if (located.active && has_channels)
       Row::store(output + (located.row * p.channels + channel), sums);
@@ -61,7 +69,10 @@ __global__ void __launch_bounds__(kQueryThreads, 1)
   });
 }
 
-// Either gradient may be absent.
+// Computes the gradients of the locations and weights, either of which may be absent. A lane group
+// takes the dot product of the query's grad_output row with each corner's row. Each lane ends with
+// the four dot products of its own point and writes that point's gradients, so no atomics are
+// needed.
 template <typename T, typename Layout, bool MayBeFused>
 __global__ void __launch_bounds__(kQueryThreads, 1)
     point_gradients(Problem p, Schedule schedule, const T* value, Points<T> points,
@@ -92,8 +103,9 @@ __global__ void __launch_bounds__(kQueryThreads, 1)
   });
 }
 
-// Calls body(T, Layout, MayBeFused, schedule, grid) for these tensors. Asking whether there are
-// references costs a tenth of the time, so the usual layouts have kernels that do not.
+// Calls body(T, Layout, MayBeFused, schedule, grid) with the template arguments that suit these
+// tensors. Testing for references at run time costs a tenth of the kernel's time, so the usual
+// layouts also have an instance without that test.
 template <typename Body>
 void with_variant(const Context& context, const Problem& p, const Tensor& value, const Tensor& rows,
                   Body body) {
@@ -123,6 +135,8 @@ inline void write_output(const Context& context, const Inputs& in, const Tensor&
   });
 }
 
+// For the fused op, the kernel leaves the gradient of the softmax's output in the working dtype,
+// and a second kernel turns that into the logits' gradient.
 inline void write_point_gradients(const Context& context, const Inputs& in, const Tensor& grad,
                                   const Tensor& grad_locations, const Tensor& grad_weights) {
   const Problem p(in);

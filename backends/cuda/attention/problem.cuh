@@ -1,4 +1,5 @@
-// What the kernels of deformable attention share: the problem, its levels and its points.
+// What all CUDA kernels of deformable attention share: the sizes, the level table and the loading
+// of sampling points.
 #pragma once
 
 #include "common/attention/geometry.h"
@@ -12,13 +13,14 @@ using attention::Cell;
 using attention::kCorners;
 using attention::Level;
 
-// For the gradient of value, that gradient stands in its place.
+// The kernels that compute the gradient of `value` get that gradient in the `value` member.
 struct Inputs {
   Tensor value, shapes, starts, locations, weights;
-  // With references the weights are logits, and softmax.cuh finds their normalizers.
+  // If there are references, the weights are logits, and softmax.cuh fills `normalizers`.
   Tensor references, normalizers;
-  bool in_pixels = false;  // only for gathering in a fixed order
+  bool in_pixels = false;  // Only the gather in a fixed order supports locations in pixels.
 
+  // Returns views of `count` consecutive images.
   Inputs images(int64_t first, int64_t count) const {
     Inputs part = *this;
     for (Tensor* each :
@@ -33,7 +35,7 @@ struct Point {
   A x, y, weight;
 };
 
-// Of the logits of a query and head.
+// The softmax statistics of one query and head: the largest logit, and 1 / the sum of exponentials.
 template <typename A>
 struct alignas(2 * sizeof(A)) Normalizer {
   A max_logit, inverse_sum;
@@ -49,7 +51,7 @@ struct Sizes {
   int pixels, heads, channels, queries, levels, points;
   int points_per_query = levels * points;
   FastDivisor by_points{points};
-  // From a head's row to its row of the next pixel or query.
+  // The distance between one head's rows at consecutive pixels or queries.
   unsigned row_stride = heads * channels;
 };
 
@@ -69,13 +71,14 @@ struct Problem : Sizes {
 
   size_t shared_bytes() const { return levels * sizeof(Level); }
 
-  // Queries are numbered through the batch.
+  // `query` counts through the whole batch.
   template <typename A>
   __device__ __forceinline__ Normalizer<A> normalizer(int64_t query, int head) const {
     return static_cast<const Normalizer<A>*>(normalizers)[query * heads + head];
   }
 
-  // The location and weight of a point as it is stored.
+  // Turns a stored point into its location and attention weight. For the fused op that applies the
+  // reference and the softmax, and otherwise the point is returned unchanged.
   template <typename A>
   __device__ __forceinline__ Point<A> resolve(Point<A> point, int64_t query, int head,
                                               int level_index, Level level) const {
@@ -83,7 +86,7 @@ struct Problem : Sizes {
                       : point;
   }
 
-  // With references, which start on a pair.
+  // This overload is for the fused op alone. The references must be aligned for loads of (x, y).
   template <typename A>
   __device__ __forceinline__ Point<A> resolve(Point<A> point, int64_t query,
                                               Normalizer<A> normalizer, int level_index,
@@ -102,7 +105,7 @@ struct Problem : Sizes {
             attention::location_from_box(centre.y, point.y, size.y, A(points)), weight};
   }
 
-  // The pixels that a point moves for each unit of its stored x or y.
+  // Returns how many pixels a point moves for each unit of its stored x (axis 0) or y (axis 1).
   template <typename A>
   __device__ __forceinline__ A pixels_per_unit(int axis, int64_t query, int level_index,
                                                int side) const {
@@ -111,12 +114,13 @@ struct Problem : Sizes {
   }
 };
 
-// The launcher refuses more, so that the table fits in shared memory beside the rest.
+// The launcher refuses more levels, so that the table fits in shared memory beside other data.
 constexpr int kMaxLevels = 512;
 extern __shared__ Level shared_levels[];
 
-// The whole block calls this to fill shared_levels. The host never sees the table, so each block
-// checks that the levels cover every pixel once; if not, nothing may be indexed by them.
+// Fills shared_levels, and returns whether the table is valid. All threads of the block must call
+// it. The host never reads the table, as that would synchronise, so each block checks that the
+// levels cover every pixel exactly once. If they do not, nothing may be indexed by them.
 __device__ inline bool load_levels(const Problem& p) {
   bool valid = p.levels > 0 || p.pixels == 0;
 #pragma unroll 1
@@ -145,7 +149,7 @@ __device__ inline bool load_levels(const Problem& p) {
   return __syncthreads_and(valid);
 }
 
-// The gradient of value when the level table is bad. The whole grid calls this.
+// Fills grad_value with NaN, to report an invalid level table. The whole grid must call this.
 template <typename T>
 __device__ void fill_with_nan(const Problem& p, T* grad_value) {
   const int64_t count = p.batch * p.pixels * p.row_stride, step = int64_t(gridDim.x) * blockDim.x;
@@ -154,10 +158,10 @@ __device__ void fill_with_nan(const Problem& p, T* grad_value) {
     grad_value[i] = T(NAN);
 }
 
-// All that the gradient of value needs of a point, in one load.
+// Everything that the gradient of `value` needs to know about a point, aligned for a vector load.
 template <typename A>
 struct alignas(4 * sizeof(A)) PointRecord {
-  A x, y;  // in pixels
+  A x, y;  // These are in pixels.
   A weight;
   int query;
 
@@ -166,10 +170,11 @@ struct alignas(4 * sizeof(A)) PointRecord {
   }
 };
 
-// Locations and weights, or their gradients, beside features of type T. Locations start on a pair.
+// The locations and weights, or their gradients, for features of type T. They are stored in T or in
+// its working type. The locations must be aligned for loads of (x, y).
 template <typename T>
 struct Points {
-  // A point on its way from memory.
+  // A point's raw bits. Converting them later, in `value`, lets other work hide the load's latency.
   using Loaded = Point<typename MixedPrecisionView<T>::Bits>;
   MixedPrecisionView<T> locations, weights;
 
@@ -191,7 +196,7 @@ struct Points {
   }
   __device__ Point<Working<T>> operator[](unsigned i) const { return value(load(i)); }
 
-  // `load` for float32, but leaving L1 to the rows.
+  // Does what `load` does, for float32 only, but without evicting the feature rows from L1.
   __device__ Point<float> load_bypassing_l1(unsigned i) const {
     Point<float> point;
     asm("ld.global.nc.L1::no_allocate.v2.f32 {%0, %1}, [%3];"

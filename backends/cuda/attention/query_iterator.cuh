@@ -1,10 +1,11 @@
-// A thread's way through its block's queries:
+// The loop that each thread of per_query.cuh's kernels runs:
 //
-//   for each pass                 the block's groups of lanes take the next queries of the list
-//     for each round of a query   each lane of its group locates one of the query's points
-//       body(round)
+//   for each iteration           each lane group takes the next query of the block's list
+//     for each batch of points   each lane of the group locates one of that query's points
+//       body(LanePoint)
 //
-// The two loops are written as one, so that the next round's points can always be loaded ahead.
+// The two loops are flattened into one, so that the next batch's points can always be loaded ahead,
+// even if they belong to the next query.
 #pragma once
 
 #include "cuda/attention/lane_group.cuh"
@@ -15,9 +16,9 @@ namespace cvops::cuda {
 template <typename Layout, typename T, bool MayBeFused>
 class QueryIterator {
  public:
-  bool valid;  // false for a bad level table
+  bool valid;  // This is false if the level table is invalid.
 
-  // The whole block calls this.
+  // All threads of the block must construct this together.
   __device__ QueryIterator(const Problem& p, const Schedule& s, Points<T> points)
       : p_(p), s_(s), points_(points) {
     const unsigned rest = blockIdx.x / s.by_head_groups;
@@ -34,28 +35,29 @@ class QueryIterator {
     });
   }
 
-  // To this image, in a tensor with `length` elements a row. Offsets from there take 32 bits.
+  // Returns this image's offset in a tensor with `length` elements per query and head. Offsets
+  // within the image fit in 32 bits.
   __device__ int64_t image_offset(int length) const {
     return int64_t(image_) * (p_.queries * p_.heads) * length;
   }
-  // To this head's first row.
+  // Returns the offset of this image's and head's first row in `value`.
   __device__ int64_t value_offset() const {
     return (int64_t(image_) * (p_.pixels * p_.heads) + head_) * p_.channels;
   }
 
-  // Among those of all images.
+  // Returns a row's query, counted through the whole batch.
   __device__ int64_t query_of(unsigned row) const {
     return int64_t(image_) * p_.queries + row / p_.by_heads;
   }
 
-  // If Streamed, the points pass by L1.
+  // With BypassL1, the points are loaded without being cached in L1.
   template <bool BypassL1 = false, typename Body>
   __device__ __forceinline__ void for_each_point_batch(Body body) const {
     using A = Working<T>;
     const int size = list().size;
     if (size == 0) return;
     int slot = group() / s_.by_heads_per_block, first = 0;
-    if (slot >= s_.queries_per_iteration) slot = size;  // this group is spare
+    if (slot >= s_.queries_per_iteration) slot = size;  // This group has no query in any iteration.
     unsigned row = row_at(slot, size);
     auto next = load<BypassL1>(row, first);
     const bool is_fused = MayBeFused && p_.references;
@@ -86,7 +88,7 @@ class QueryIterator {
   }
 
  private:
-  // Past the list's end, the last one again.
+  // Returns query * heads + head for a slot of the list. Past the end, it repeats the last query.
   __device__ __forceinline__ unsigned row_at(int slot, int size) const {
     return list().queries[min(slot, size - 1)] * p_.heads + head_;
   }

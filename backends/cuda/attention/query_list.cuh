@@ -1,5 +1,6 @@
-// A block's queries, in an order that sweeps across the image: a row is then read again soon or
-// never, and so comes from memory once. The order affects only speed.
+// The list of a block's queries, sorted so that they sweep across the image. A row of `value` is
+// then read again either soon or never, and so comes from memory once. The order affects only
+// speed.
 #pragma once
 
 #include <cub/warp/warp_scan.cuh>
@@ -8,20 +9,21 @@
 
 namespace cvops::cuda {
 
-// Kept in shared memory.
+// An instance lives in shared memory.
 struct QueryList {
   int size;
-  int queries[kQueriesPerBlock + kMaxLevels];  // a band's share of each level may be rounded up
+  int queries[kQueriesPerBlock + kMaxLevels];  // A band may be rounded up by one on each level.
   int bucket_ends[kWarpSize];
 
-  // The whole block calls this, after load_levels. first_y(query) is that of its first point.
+  // All threads of the block call this, after load_levels. first_y(query) returns the normalised y
+  // of the query's first point.
   template <typename FirstY>
   __device__ void fill(const Problem& p, const Schedule& s, bool valid, int band, FirstY first_y) {
     const int first = band_start(p.queries, band, s.bands),
               end = band_start(p.queries, band + 1, s.bands);
     if (valid && p.queries == p.pixels) {
-      // An encoder's query looks around its own pixel on every level. So take the same band of all
-      // levels, and go from left to right.
+      // In an encoder, each query is a pixel and samples near that pixel on every level. So the
+      // block takes the same horizontal band of all levels, from left to right.
       sort([&](auto visit) {
 #pragma unroll 1
         for (int level_index = 0; level_index < p.levels; ++level_index) {
@@ -33,7 +35,7 @@ struct QueryList {
         }
       });
     } else if (end - first > s.queries_per_iteration && p.points_per_query > 0) {
-      // Any other query's points are usually near its first. Go from top to bottom.
+      // Otherwise a query's points are usually near its first, so sort from top to bottom by that.
       sort([&](auto visit) { for_each(first, end, [&](int i) { visit(i, first_y(i)); }); });
     } else {
       for_each(first, end, [&](int i) { queries[i - first] = i; });
@@ -53,13 +55,13 @@ struct QueryList {
     for (int i = first + threadIdx.x; i < end; i += kQueryThreads) body(i);
   }
 
-  // By counting into a bucket a lane, since a rough order is enough.
-  // visit_all(visit) calls visit(query, position from 0 to 1) for each query.
+  // A counting sort into 32 buckets, which one warp can scan. A rough order is enough.
+  // visit_all(visit) must call visit(query, position in [0, 1]) for each query.
   template <typename VisitAll>
   __device__ void sort(VisitAll visit_all) {
     const auto bucket = [&](float position) {
       return &bucket_ends[min(int(__saturatef(position) * kWarpSize),
-                              kWarpSize - 1)];  // NaN gives 0
+                              kWarpSize - 1)];  // A NaN goes to bucket 0.
     };
     if (threadIdx.x < kWarpSize) bucket_ends[threadIdx.x] = 0;
     __syncthreads();

@@ -1,7 +1,10 @@
-// The gradient of deformable attention's value where points far outnumber pixels, as in an encoder.
-// Each point adds weight * share * grad_output[query] to its four corners, and atomics are the
-// limit. So a block first sorts a chunk of one level's points by cell, in shared memory. Walking
-// them in that order, it sums in registers and issues atomics only for the pixels it leaves behind.
+// The gradient of deformable attention's `value` as a scatter. It runs when there are at least two
+// points per pixel, as in an encoder.
+//
+// Each point adds weight * bilinear weight * grad_output[query] to its four corners, and the
+// atomics are the bottleneck. So a block first sorts a chunk of one level's points by cell, in
+// shared memory. Going through them in that order, it sums in registers and issues atomics only for
+// the pixels that it leaves behind.
 #pragma once
 
 #include <cub/block/block_scan.cuh>
@@ -11,13 +14,15 @@
 
 namespace cvops::cuda::scattering {
 
-// The longer the chunk, the more of its points share a cell. This one fills 40 of the 48 KiB.
+// The larger the chunk, the more of its points share a cell. This one fills 40 of the 48 KiB of
+// shared memory.
 constexpr int kThreads = 512, kPointsPerThread = 5, kChunk = kThreads * kPointsPerThread;
-// Cells are binned by their coordinates modulo these. Two cells in a bin only cost more atomics.
+// Cells are binned by their coordinates modulo these sizes. A collision only costs more atomics.
 constexpr int kBinRows = 64, kBinColumns = 64, kBins = kBinRows * kBinColumns;
-// Of an encoder's queries, a chunk should take a patch that is about square.
+// This height makes a chunk of an encoder's queries a roughly square patch. See query_at.
 constexpr int kPatchRows = 24;
 
+// A chunk in shared memory. It holds the bins during the sort, and the sorted records afterwards.
 struct Chunk {
   union {
     alignas(16) int bins[kBins];
@@ -32,9 +37,10 @@ struct Chunking : Problem {
   FastDivisor by_levels{levels}, by_chunks{chunks};
 };
 
-// With as many queries as pixels, as in an encoder, each query usually looks around its own pixel.
-// Walking a level in strips, column by column, then gives a chunk a patch instead of a line. It is
-// only an order: any queries give the right result.
+// Returns the query at a position in the order of processing. If there are as many queries as
+// pixels, as in an encoder, each query usually samples near its own pixel. The order then goes
+// column by column through bands of kPatchRows rows, so that a chunk covers a patch and not a thin
+// line. It affects only speed.
 __device__ inline int query_at(const Problem& p, int position) {
   if (p.queries != p.pixels) return position;
 #pragma unroll 1
@@ -49,7 +55,7 @@ __device__ inline int query_at(const Problem& p, int position) {
   return position;
 }
 
-// Turns each bin's count into its start.
+// Replaces the bins' counts by their exclusive scan, and sets the chunk's size.
 __device__ inline void scan_bins(Chunk& chunk) {
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage temp_storage;
@@ -68,8 +74,9 @@ struct QueryPoint {
   float weight;
 };
 
-// A counting sort of the points of chunk `number` that are inside their level.
-// locate(position, point) gives that point of the query at that position in the walk.
+// Sorts one chunk's points by cell with a counting sort, and drops those outside the map.
+// locate(position, point) returns a QueryPoint for the query at that position in the order of
+// processing. All threads of the block must call this.
 template <typename Locate>
 __device__ __forceinline__ void sort_chunk(Chunk& chunk, const Sizes& p, int chunk_index,
                                            Locate locate) {
@@ -95,18 +102,19 @@ __device__ __forceinline__ void sort_chunk(Chunk& chunk, const Sizes& p, int chu
   for (int k = 0; k < kPointsPerThread; ++k) {
     if (bins[k] >= 0) slots[k] += chunk.bins[bins[k]];
   }
-  __syncthreads();  // the records take the bins' place
+  __syncthreads();  // The records are about to overwrite the bins.
   for (int k = 0; k < kPointsPerThread; ++k) {
     if (bins[k] >= 0) chunk.records[slots[k]] = records[k];
   }
   __syncthreads();
 }
 
-// One lane's sums for the four corners of the current cell.
+// Accumulates one lane's channels for the four corners of the current cell, and flushes them with
+// atomics when the cell changes.
 template <int Width>
 class CellSums {
  public:
-  // `target` is at the lane's first channel of the level's first pixel.
+  // `target` points at the lane's first channel of the level's first pixel.
   __device__ CellSums(float* target, unsigned row_stride, Level level)
       : target_(target), step_(row_stride / Width), level_(level) {}
 
@@ -126,7 +134,7 @@ class CellSums {
  private:
   static constexpr float kNoCell = -3;
 
-  // One step to the right, the right corners become the left ones and need no atomics yet.
+  // After one step to the right, the right corners become the left ones, and are not flushed yet.
   __device__ __forceinline__ void move_to(float top, float left) {
     const bool moves_right = top == top_ && left == left_ + 1;
     for (int c = 0; c < kCorners; ++c) {
@@ -148,13 +156,14 @@ class CellSums {
   float sums_[kCorners][Width] = {};
 };
 
-// Each group of lanes takes an equal stretch of the sorted records.
+// Adds a sorted chunk's terms to `target`. Each lane group takes an equal range of the records,
+// with its lanes along the channels.
 template <typename T, typename Layout>
 __device__ __forceinline__ void add_chunk(const Chunk& chunk, const Sizes& p, Level level,
                                           const T* grads, float* target) {
   using Row = Pack<T, Layout::kWidth>;
-  constexpr int kInFlight = 2;  // rows loaded before any is used
-  // Odd, so that the groups of a warp read different banks.
+  constexpr int kInFlight = 2;  // This many rows are loaded before any is used.
+  // The count is odd, so that the groups of a warp read different shared memory banks.
   const int records_per_group = ceil_div(chunk.size, kThreads / Layout::kLanes) | 1;
   const int first = threadIdx.x / Layout::kLanes * records_per_group,
             end = min(first + records_per_group, chunk.size);
@@ -178,6 +187,8 @@ __device__ __forceinline__ void add_chunk(const Chunk& chunk, const Sizes& p, Le
   }
 }
 
+// Adds the gradient of `value` to `sums`. A block takes one chunk of the points of one image, head
+// and level.
 template <typename T, typename Layout>
 __global__ void __launch_bounds__(kThreads, 2)
     scatter_points(Chunking p, Points<T> points, const T* grad_output, float* sums) {
@@ -199,7 +210,8 @@ __global__ void __launch_bounds__(kThreads, 2)
                        sums + ((image * p.pixels + level.start) * p.heads + head) * p.channels);
 }
 
-// Calls add(sums) with zeroed float32 sums for `target`, which is dense.
+// Calls add(sums) with a zeroed float32 accumulator for the contiguous tensor `target`. A float32
+// target is its own accumulator. For a 16-bit one, the sums are rounded into it afterwards.
 template <typename Add>
 void with_float32_accumulator(const Context& context, const Tensor& target, Add add) {
   const bool is_16_bit = target.dtype != Dtype::float32;
@@ -211,14 +223,14 @@ void with_float32_accumulator(const Context& context, const Tensor& target, Add 
   if (is_16_bit) narrow_floats(context, sums, target);
 }
 
-// Adds to `sums`, which is float32 and shaped like value.
+// Adds to `sums`, which is float32 and has the layout of `value`.
 inline void add_value_gradient(const Context& context, const Inputs& in, const Tensor& grad_output,
                                const Tensor& sums) {
   const Chunking p(in);
   const Grid grid{p.batch * p.chunks * p.heads * p.levels, kThreads, p.shared_bytes()};
   with_stored_type<float>(grad_output.dtype, [&](auto feature) {
     using T = decltype(feature);
-    // Laid out for the sums, so that a group's atomics are contiguous.
+    // The layout is chosen for the float32 sums, so that a lane group's atomics are contiguous.
     with_row_layout<float>(p.channels, {sums.address, grad_output.address}, [&](auto layout) {
       launch(context, scatter_points<T, decltype(layout)>, grid, p,
              Points<T>::of(in.locations, in.weights), grad_output.data<T>(), sums.data<float>());

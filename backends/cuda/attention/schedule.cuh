@@ -1,7 +1,8 @@
-// How the kernels that go query by query share out the queries among blocks.
+// How the kernels of per_query.cuh divide the queries among thread blocks.
 //
-// They wait on L1 misses more than on anything else. So each multiprocessor runs one large block,
-// whose queries read the same rows: those of one head, and neighbours.
+// Those kernels wait on L1 misses more than on anything else. So each SM runs one large block whose
+// queries read the same rows of `value`: they belong to the same few heads, and lie near each
+// other.
 #pragma once
 
 #include <algorithm>
@@ -11,11 +12,12 @@
 namespace cvops::cuda {
 
 constexpr int kQueryThreads = 1024;
-// Bounds a block's list of queries. In an encoder this makes a band some ten rows high.
+// This bounds a block's list of queries. In an encoder it makes a band about ten pixel rows high.
 constexpr int kQueriesPerBlock = 3072;
 
-// A block takes one band of the queries of one image, for a few heads. In a pass, each of its
-// groups of lanes serves one query and head.
+// An image's queries are split into `bands` equal parts, which in an encoder are horizontal bands
+// of the image. A block takes one band, for a few heads. In each iteration, each of its lane groups
+// serves one query and head.
 struct Schedule {
   int heads_per_block, bands, queries_per_iteration;
   FastDivisor by_heads_per_block, by_head_groups, by_bands;
@@ -31,7 +33,7 @@ struct Schedule {
   int64_t blocks(const Problem& p) const { return p.batch * (p.heads / heads_per_block) * bands; }
 };
 
-// As many as share a cache line.
+// Returns how many heads a block takes: as many as share a cache line, in a power of two.
 inline int heads_per_cache_line(const Sizes& p, int bytes_per_head) {
   constexpr int kCacheLine = 128;
   int heads = 1;
@@ -39,11 +41,12 @@ inline int heads_per_cache_line(const Sizes& p, int bytes_per_head) {
   return heads;
 }
 
-// Blocks run in waves of one a multiprocessor, and the last wave should be nearly full.
+// Blocks run in waves of one per SM. This picks the number of bands with the lowest estimated time,
+// which is one whose last wave is nearly full.
 inline int choose_band_count(int queries, int64_t blocks_per_band, int64_t wave,
                              int per_iteration) {
   constexpr int kWavesTried = 6;
-  const auto cost = [&](int64_t bands) {  // starting a block costs about a pass
+  const auto cost = [&](int64_t bands) {  // Starting a block costs about one iteration.
     return ceil_div(blocks_per_band * bands, wave) *
            (ceil_div<int64_t>(queries, bands) + per_iteration);
   };
@@ -63,7 +66,7 @@ Schedule make_schedule(const Context& context, const Problem& p) {
   const int max_per_iteration = kQueryThreads / Layout::kLanes / heads;
   const int bands = choose_band_count(p.queries, p.batch * (p.heads / heads), sm_count(context),
                                       max_per_iteration);
-  // Even passes of whole warps: a last one with few would leave memory idle.
+  // The iterations are made equal, in whole warps, since a short last one would leave memory idle.
   const int band = ceil_div(p.queries, bands), groups_per_warp = kWarpSize / Layout::kLanes;
   const int per_iteration = ceil_div(band, ceil_div(band, max_per_iteration));
   return Schedule(p, heads, bands, ceil_div(per_iteration, groups_per_warp) * groups_per_warp);

@@ -1,4 +1,6 @@
-// The fused op's softmax over the points of a query and head, which a few lanes share.
+// The fused op's softmax over the L * P logits of each query and head, and its gradient. Four lanes
+// share those logits and reduce with shuffles. The softmax's output is never stored: the other
+// kernels recompute each weight from its logit and a Normalizer.
 #pragma once
 
 #include "cuda/attention/problem.cuh"
@@ -16,13 +18,14 @@ __device__ __forceinline__ A reduce_over_lanes(A value, Combine combine) {
   return value;
 }
 
-// Calls body(i) for this lane's points of a row.
+// Calls body(i) with the flat index of each logit that falls to this thread.
 template <typename Body>
 __device__ __forceinline__ void for_each_point_of_lane(int64_t thread, int length, Body body) {
 #pragma unroll 4
   for (int i = thread % kLanes; i < length; i += kLanes) body(thread / kLanes * length + i);
 }
 
+// Writes the Normalizer of each query and head.
 template <typename T>
 void find_normalizers(const Context& context, const Inputs& in) {
   using A = Working<T>;
@@ -39,7 +42,8 @@ void find_normalizers(const Context& context, const Inputs& in) {
   });
 }
 
-// Without references, they are as they were.
+// Returns the inputs with their normalizers computed. Without references, it returns them
+// unchanged.
 inline Inputs with_normalizers(const Context& context, Inputs in) {
   if (!in.references) return in;
   const int64_t* sizes = in.weights.sizes;
@@ -50,7 +54,8 @@ inline Inputs with_normalizers(const Context& context, Inputs in) {
   return in;
 }
 
-// From `slopes`, the weights' gradient in the working dtype, which may be the target too.
+// Writes the logits' gradient to `target`, given the weights' gradient in the working dtype. The
+// two may be the same memory.
 template <typename T>
 void write_gradient(const Context& context, const Inputs& in, const Working<T>* grad_softmax,
                     MixedPrecisionView<T> target) {

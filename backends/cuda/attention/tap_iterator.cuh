@@ -1,5 +1,6 @@
-// A thread's way through the taps of DCNv3. A query's place tells where it reads, so neighbours can
-// share a block with no list and no sort.
+// The loop over the taps of DCNv3 and DCNv4, and the division of output pixels among blocks. An
+// output pixel's position tells roughly where it samples, so a block can take neighbouring pixels
+// without the sorted list that attention needs.
 #pragma once
 
 #include "common/attention/taps.h"
@@ -12,7 +13,8 @@ struct Pixel {
   int row, column;
 };
 
-// Numbers a map's pixels in strips of Rows rows, column by column, so that a run makes a patch.
+// Numbers a map's pixels column by column within bands of `Rows` rows, so that consecutive numbers
+// form a compact patch.
 template <int Rows>
 class PatchOrder {
  public:
@@ -58,7 +60,7 @@ struct TapProblem : Sizes {
     return std::is_same_v<A, float> ? scale : A(taps.scale);
   }
 
-  // From a tap's offset, its position in pixels.
+  // Turns a tap's stored offset into its position in pixels.
   template <typename A>
   __device__ __forceinline__ Point<A> resolve(Point<A> point, Pixel pixel, int tap) const {
     const unsigned window_index = taps.window_index(tap);
@@ -72,7 +74,8 @@ struct TapProblem : Sizes {
   }
 };
 
-// Offsets and masks, or their gradients, beside features of type T. A pair need not be aligned.
+// The offsets and masks, or their gradients, for features of type T. Unlike attention's locations,
+// an (x, y) pair need not be aligned.
 template <typename T>
 struct TapValues {
   using Loaded = Point<typename MixedPrecisionView<T>::Bits>;
@@ -82,7 +85,7 @@ struct TapValues {
     return {MixedPrecisionView<T>(offset), MixedPrecisionView<T>(taps.masks(offset, mask))};
   }
 
-  // `query` counts through the whole batch.
+  // Returns the values of one query and head. `query` counts through the whole batch.
   __device__ __forceinline__ TapValues from(const TapProblem& p, unsigned query,
                                             unsigned head) const {
     const auto by = [&](attention::PointStrides strides) {
@@ -101,10 +104,11 @@ struct TapValues {
 
 constexpr int kTapThreads = 256;
 
-// A block takes a patch of queries, for as many heads as share a cache line.
+// A block takes a patch of output pixels (queries), for as many groups (heads) as share a cache
+// line.
 struct TapSchedule {
   int heads_per_block, queries_per_block;
-  unsigned queries;  // of the whole batch
+  unsigned queries;  // This counts the whole batch.
   FastDivisor by_heads_per_block, by_head_groups;
   PatchOrder<4> patch_order;
 
@@ -121,12 +125,12 @@ struct TapSchedule {
   }
 };
 
-// A group of lanes has one query and head.
+// Gives a lane group its one query and head, and loops over that query's taps.
 template <typename Layout, typename T>
 class TapIterator {
  public:
-  bool active;           // a group past the last query stays, for its warp's shuffles
-  unsigned head, query;  // the query counts through the whole batch
+  bool active;           // A group past the last query still joins its warp's shuffles.
+  unsigned head, query;  // The query counts through the whole batch.
 
   __device__ TapIterator(const TapProblem& p, const TapSchedule& s) : p_(p) {
     const unsigned group = threadIdx.x / Layout::kLanes;
@@ -140,7 +144,7 @@ class TapIterator {
     query = image_ * p.queries + p.query_at(pixel_);
   }
 
-  // To this head's first row of the input, and to its row of the result.
+  // These return the offsets of this head's first input row, and of its output row.
   __device__ int64_t value_offset() const {
     return uint64_t(image_) * (p_.pixels * p_.row_stride) + head * p_.channels;
   }
@@ -148,6 +152,7 @@ class TapIterator {
     return uint64_t(query) * p_.row_stride + head * p_.channels;
   }
 
+  // Calls body(LanePoint) for each batch of Layout::kLanes taps, loading the next batch ahead.
   template <typename Body>
   __device__ __forceinline__ void for_each_point_batch(TapValues<T> values, Body body) const {
     using A = Working<T>;

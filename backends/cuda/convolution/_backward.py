@@ -1,8 +1,12 @@
-"""The gradients of a deformable convolution. For each chunk, with `upstream` its result's gradient:
+"""The backward pass of deformable convolution on CUDA.
 
-the columns' gradient     = grad_rows x weights
-input's, offset's, mask's = pulled back from that, which leaves the columns in its place
-the weights' gradient    += columns' x grad_rows
+For each chunk, with `grad_rows` the output's gradient as a matrix with a row per position:
+
+    grad_columns = grad_rows @ weights                 (cuBLAS)
+    grad_input, grad_offset, grad_mask                 (col2im, from grad_columns)
+    grad_weight += columns.T @ grad_rows               (cuBLAS)
+
+The col2im kernel overwrites grad_columns with the columns, so one buffer serves both.
 """
 
 from __future__ import annotations
@@ -17,11 +21,11 @@ from cvops.backends.common.core.native import as_dense, launch, working_dtype
 from cvops.backends.cuda.convolution._chunks import Chunk, Chunks
 from cvops.registry.tensors import in_nearest_format
 
-# Elements of a chunk's columns: half the forward pass's, as there is more else to hold.
+# The most elements in a chunk's columns. It is half the forward pass's, as more else is held here.
 _CHUNK = 2**25
-# Up to this many samples, sums always have a fixed order, as gradcheck demands.
+# Up to this many samples, the order is always fixed, because gradcheck requires repeatable results.
 _ALWAYS_SORTED = 2**13
-# From torch 2.8.
+# torch.bmm has `out_dtype` from torch 2.8.
 _BMM_HAS_OUT_DTYPE = "dtype" in torch.ops.aten.bmm.overloads()
 
 
@@ -33,6 +37,8 @@ def gradients(problem: Problem, grad: Tensor, needs: Needs) -> list[Tensor | Non
 
 
 class _Backward:
+    """Holds the gradients and the scratch buffers while the chunks are added one by one."""
+
     def __init__(self, problem: Problem, grad: Tensor, needs: Needs) -> None:
         self.chunks = chunks = Chunks(problem, _CHUNK)
         input, offset, mask, _ = chunks.operands
@@ -49,7 +55,7 @@ class _Backward:
         )
         self.grad_offset = offset.new_empty(size=offset.shape) if needs.offset else None
         self.grad_mask = mask.new_empty(size=mask.shape) if needs.mask else None
-        self.grad_matrices: Tensor | None = None  # transposed, and in the order of the columns
+        self.grad_matrices: Tensor | None = None  # It is transposed, and in the columns' order.
 
         self.sums = chunks.new_pixels(working_dtype(input)) if needs.input else None
         self.pixels = chunks.new_pixels(input.dtype)
@@ -72,14 +78,14 @@ class _Backward:
             **chunk,
         )
         if self.needs.weight:
-            # Transposed, for which cuBLAS has better kernels if there are few outputs.
+            # The gradient is kept transposed, as cuBLAS then has better kernels for few outputs.
             term = _bmm_in_working_dtype(columns.mT, grad_rows)
             self.grad_matrices = (
                 term if self.grad_matrices is None else self.grad_matrices.add_(term)
             )
 
     def _prepare(self, chunk: Chunk) -> Tensor:
-        """Lays out the chunk's operands, and returns its upstream gradient as a matrix."""
+        """Lays out the chunk's operands, and returns its part of grad_output as a matrix."""
         chunks, grad = self.chunks, self.grad
         copy = (
             chunks.new_matrix(chunk, chunks.outputs // chunks.groups)
@@ -91,7 +97,7 @@ class _Backward:
         return chunks.rows_of(grad, chunk) if copy is None else copy
 
     def _sort_by_cell(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
-        """The chunk's samples in their cells' order, and each cell's start; see gather.cuh."""
+        """Returns the chunk's samples sorted by cell, and each cell's start. See gather.cuh."""
         chunks = self.chunks
         count = (
             self.samples // (chunks.batch * chunks.positions) * chunk["images"] * chunk["positions"]
@@ -105,6 +111,7 @@ class _Backward:
         return samples, torch.searchsorted(cells, every_cell, out_int32=True)
 
     def grad_weight(self) -> Tensor | None:
+        """Returns the accumulated gradient in the weight's own layout and dtype."""
         if self.grad_matrices is None:
             return None
         weight, groups = self.chunks.weight, self.chunks.groups
@@ -116,7 +123,10 @@ class _Backward:
 
 
 def _bmm_in_working_dtype(left: Tensor, right: Tensor) -> Tensor:
-    """In the working dtype. Where torch cannot give that of 16-bit matrices, it rounds first."""
+    """Returns the product in the working dtype.
+
+    Where torch cannot return float32 from 16-bit operands, the product is rounded to 16 bits first.
+    """
     if left.dtype == torch.float16:
         can_widen = not getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
     else:

@@ -1,4 +1,4 @@
-"""The pieces in which a deformable convolution is worked, which bound its scratch memory."""
+"""Cuts a deformable convolution into chunks, which bounds the memory of its im2col matrix."""
 
 from __future__ import annotations
 
@@ -12,22 +12,22 @@ from cvops.backends.common.convolution._launcher import Problem
 from cvops.backends.common.core.native import as_aligned, as_geometry
 from cvops.registry.tensors import memory_format_of
 
-# `PartOptions` in chunk.cuh.
+# A chunk is passed to the kernels as the options of `PartOptions` in chunk.cuh.
 Chunk = dict[str, int]
 
 
 class Chunks:
-    """Cuts the problem into blocks of images, or each image into bands of rows.
+    """Iterates over chunks of whole images or, if an image is too large, over bands of its rows.
 
-    A matrix has a row for each of a chunk's positions. For `torch.bmm` it is seen by group, as
-    (groups, rows, columns of a group).
+    A chunk's matrices have a row for each output position. `torch.bmm` sees them with the
+    convolution's groups as the batch: (groups, rows, columns of a group).
     """
 
     def __init__(self, problem: Problem, elements: int) -> None:
         input, offset, mask, weight = problem.input, problem.offset, problem.mask, problem.weight
         self.groups = problem.groups
         (self.batch, self.channels, *sides), self.outputs = input.shape, weight.shape[0]
-        self.depth = weight.numel() // self.outputs  # the columns of a group
+        self.depth = weight.numel() // self.outputs  # the GEMM's K, for one group
         self.pixels, self.positions = math.prod(sides), math.prod(offset.shape[2:])
 
         self.layout = memory_format_of(input)
@@ -38,7 +38,7 @@ class Chunks:
             if mask is None
             else as_geometry(input, offset, mask)
         )
-        # What most kernels take first.
+        # Most kernels take these four tensors first.
         self.operands = self.input, *geometry, self.weight
         self.options = problem.options
 
@@ -61,23 +61,23 @@ class Chunks:
                 }
 
     def new_pixels(self, dtype: torch.dtype) -> Tensor | None:
-        """Room for a chunk's images with channels last, unless the input is that already."""
+        """Allocates a channels-last copy of a chunk's images, or None if none is needed."""
         if self.channels_last and dtype == self.input.dtype:
             return None
         return self.input.new_empty(self.images * self.pixels * self.channels, dtype=dtype)
 
     def new_weights(self, spare_columns: int = 0) -> Tensor:
-        """Room for the weights in the order of the columns, as (groups, outputs, depth)."""
+        """Allocates the weights as the GEMM reads them: (groups, outputs of a group, depth)."""
         return self.input.new_empty(
             self.groups, self.outputs // self.groups, self.depth + spare_columns
         )
 
     def new_matrix(self, chunk: Chunk, width: int) -> Tensor:
-        """With `width` columns a group."""
+        """Allocates a matrix with a row for each position and `width` columns for each group."""
         return self.input.new_empty_strided(*self._by_group(chunk, width))
 
     def rows_of(self, maps: Tensor, chunk: Chunk) -> Tensor:
-        """The matrix within a channels-last tensor of the result's shape."""
+        """Views the chunk's part of a channels-last tensor of the output's shape as a matrix."""
         row = chunk["first_image"] * self.positions + chunk["first_position"]
         first = maps.storage_offset() + row * self.outputs
         return maps.as_strided(*self._by_group(chunk, self.outputs // self.groups), first)
@@ -88,5 +88,5 @@ class Chunks:
 
 
 def _even_part_size(count: int, limit: int) -> int:
-    """The length of the fewest equal parts that are no longer than `most`, or 1."""
+    """Returns the size of the fewest equal parts of `count` that fit `limit`, and at least 1."""
     return math.ceil(count / math.ceil(count / max(1, limit)))

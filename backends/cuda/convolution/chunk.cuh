@@ -1,6 +1,8 @@
-// What the kernels of deformable convolution share. They work on a chunk: some images, channels
-// last, and either all their output positions or a band of one image's rows. The columns of a
-// position are ordered by group, tap and channel.
+// What the im2col and col2im kernels of deformable convolution share: the description of a chunk,
+// the loop over taps, and the division of work among threads.
+//
+// A chunk is some whole images, or a band of one image's output rows. Its input is channels-last.
+// Its im2col matrix has a row for each position, with columns ordered by group, tap and channel.
 #pragma once
 
 #include <algorithm>
@@ -15,16 +17,16 @@ namespace cvops::cuda::conv {
 
 using namespace cvops::conv;
 
-// Which chunk it is.
+// The images and output positions that a chunk covers.
 CVOPS_OPTIONS(PartOptions, { int64_t first_image, images, first_position, positions; });
 
-// A chunk's views of whole tensors.
+// Cuts a chunk's views out of whole tensors.
 struct ChunkRange : PartOptions {
   explicit ChunkRange(const PartOptions& options) : PartOptions(options) {}
 
   bool is_first() const { return first_image == 0 && first_position == 0; }
 
-  // (images, channels, pixels) of contiguous maps.
+  // Views the chunk's images of contiguous maps as (images, channels, pixels).
   Tensor planes_of(const Tensor& maps) const {
     if (!maps) return {};
     const int64_t pixels = maps.numel() / maps.sizes[0] / maps.sizes[1];
@@ -32,12 +34,13 @@ struct ChunkRange : PartOptions {
         .narrow(0, first_image, images);
   }
 
-  // The same for maps of the result's size, with only the chunk's positions.
+  // Does the same for maps of the output's size, and keeps only the chunk's positions.
   Tensor band_of(const Tensor& maps) const {
     return planes_of(maps).narrow(2, first_position, positions);
   }
 
-  // (images, pixels, channels): in the launcher's copy, or with none in the channels-last maps.
+  // Views the chunk's images as (images, pixels, channels). The view is of the launcher's `copy` if
+  // there is one, and otherwise of the maps, which must then be channels-last.
   Tensor rows_of(const Tensor& maps, const Tensor& copy) const {
     if (!maps) return {};
     const Tensor planes = planes_of(maps), &holder = copy ? copy : planes;
@@ -45,7 +48,7 @@ struct ChunkRange : PartOptions {
   }
 };
 
-// Offsets, masks or their gradients: (images, planes, the chunk's positions).
+// A chunk's offsets, masks or their gradients, as (images, planes, the chunk's positions).
 template <typename T>
 struct Planes : MixedPrecisionView<T> {
   int64_t image_stride, plane_stride;
@@ -63,15 +66,16 @@ struct Planes : MixedPrecisionView<T> {
 // An output position of the chunk.
 template <int Rank>
 struct Position {
-  int image, index;  // within the chunk's part of that image
-  int origin[Rank];
+  int image, index;  // The index counts from the chunk's first position in that image.
+  int origin[Rank];  // This is the input coordinate of the first tap.
 };
 
 template <typename T, int Rank>
 struct Chunk {
   Shape<Rank> shape;
   Planes<T> offset, mask;
-  // A row is a line of positions along the last axis; a volume's are counted through its depth.
+  // A row is a line of output positions along the last axis. In 3-D, rows count through the depth
+  // too.
   int images, positions, first_row, rows_per_image, row_length;
   int group_width, deform_group_width;
   FastDivisor by_rows_per_image, by_height, by_group_width;
@@ -91,7 +95,8 @@ struct Chunk {
         by_height(shape.output_sides[Rank - 2]),
         by_group_width(group_width) {}
 
-  // Whether `width` consecutive channels always share both their groups, and are aligned.
+  // Returns whether vector loads of `width` channels are aligned, and never cross the boundary of a
+  // group or of a deformable group.
   bool has_packs_of(int width, const Tensor& input) const {
     return std::gcd(group_width, deform_group_width) % width == 0 &&
            reinterpret_cast<uintptr_t>(input.address) % (width * sizeof(T)) == 0;
@@ -112,7 +117,8 @@ struct Chunk {
     return p;
   }
 
-  // Where a channel's column is, at the first tap. The next tap's is group_width further.
+  // Returns the index in the im2col matrix of a channel's first tap. Each further tap is
+  // group_width elements later.
   __device__ int64_t column(int image, int position, int channel, int bias_columns = 0) const {
     const int group = channel / by_group_width;
     return (int64_t(image) * positions + position) * (shape.channels * shape.taps + bias_columns) +
@@ -124,7 +130,8 @@ struct Chunk {
   }
 };
 
-// Walks the taps of one position and deformable group, loading each one's offset a step ahead.
+// Iterates over the samples of one position and deformable group, tap by tap. It loads each tap's
+// offset and mask one iteration ahead, to hide their latency.
 template <typename T, int Rank>
 class TapIterator {
  public:
@@ -175,8 +182,13 @@ class TapIterator {
   A next_offset_[Rank], next_mask_ = 1;
 };
 
-// A block takes a patch of positions, whose samples then share the first-level cache, and a few
-// packs of channels for each. Lanes come in teams, each of which has a share of a deformable group.
+// The launch geometry of im2col and col2im.
+//
+// A block takes a patch of kRows x kColumns output positions, whose samples then share L1. Each
+// position has kLanes lanes, each with one pack (a vector load) of channels, and it takes `slices`
+// blocks to cover all channels. A lane group is the 1 to 8 consecutive lanes that lie in the same
+// deformable group, and so can reduce its offset's gradient with shuffles. A deformable group that
+// is wider than that is divided among `splits` lane groups.
 struct Tiling {
   static constexpr int kLanes = 8, kColumns = 8, kRows = 4, kThreads = kLanes * kColumns * kRows;
   int lane_group_bits = 0, packs, splits, slices, tiles_per_row;
@@ -198,7 +210,8 @@ struct Tiling {
   CVOPS_INLINE int lane_group_size() const { return 1 << lane_group_bits; }
 };
 
-// What falls to a thread. One that has nothing gets a valid place, so that it can join in shuffles.
+// The position and pack of channels that fall to this thread. A thread with no work gets valid
+// indices all the same, so that it can take part in shuffles.
 template <int Rank>
 struct ThreadWork {
   Position<Rank> position;
@@ -226,7 +239,7 @@ struct ThreadWork {
   }
 };
 
-// Calls body with the widest pack, of Widest channels at most, that the chunk allows.
+// Calls body with the widest pack that the chunk allows, of at most `Widest` channels.
 template <int Widest, typename T, int Rank, typename Body>
 void with_pack(const Chunk<T, Rank>& chunk, const Tensor& input, const Body& body) {
   if constexpr (sizeof(T) == 2 && Widest >= 8) {
@@ -238,7 +251,7 @@ void with_pack(const Chunk<T, Rank>& chunk, const Tensor& input, const Body& bod
   body(std::integral_constant<int, 1>{});
 }
 
-// Offset and mask are contiguous.
+// Calls body(chunk) with the Chunk of the input's dtype and rank. offset and mask are contiguous.
 template <typename Body>
 void with_chunk(const Tensor& input, const Tensor& offset, const Tensor& mask, const Tensor& weight,
                 const ShapeOptions& options, const ChunkRange& part, const Body& body) {

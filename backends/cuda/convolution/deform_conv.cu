@@ -1,8 +1,19 @@
-// The steps of a deformable convolution between torch's matrix products, for one chunk a call;
-// common/convolution/README.md is the map.
+// The entry points of deformable convolution on CUDA. Except for deform_conv_fused, each does one
+// step for one chunk, and the Python launcher calls cuBLAS between them.
+// common/convolution/README.md shows the sequence.
 //
-// `pixels` and `sums` are the launcher's channels-last copies of the chunk's images of the input
-// and its gradient. Without one, that tensor is channels-last itself and is used in place.
+// With K taps, R spatial axes and G deformable groups, the tensors are:
+//
+//   input     (N, C, *in), contiguous or channels-last, aligned to 16 bytes
+//   offset    (N, G * K * R, *out), contiguous
+//   mask      (N, G * K, *out), contiguous
+//   weight    (O, C / groups, *kernel), contiguous
+//   matrices  (groups, O / groups, depth), the weight in the order of the columns
+//   columns   (groups, the chunk's positions, depth), stored with positions outermost
+//
+// The depth is K * C / groups, plus any bias columns. `pixels` and `sums` are flat scratch for
+// channels-last copies of the chunk's images of the input and of its gradient. If one is absent,
+// that tensor is channels-last itself and is used in place.
 #include "cuda/convolution/gather.cuh"
 #include "cuda/convolution/im2col.cuh"
 #include "cuda/convolution/implicit_gemm.cuh"
@@ -12,7 +23,7 @@
 namespace cvops::cuda::conv {
 namespace {
 
-// The matrices serve all chunks, and the pixels all those of the same images.
+// Fills `matrices` at the first chunk, and `pixels` at the first chunk of each set of images.
 void load_operands(const Context& context, const ChunkRange& part, const Tensor& input,
                    const Tensor& weight, const Tensor& bias, const Tensor& pixels,
                    const Tensor& matrices, int bias_columns) {
@@ -22,13 +33,15 @@ void load_operands(const Context& context, const ChunkRange& part, const Tensor&
   }
 }
 
-// The chunk's part of the result or its gradient, in a matrix with a row for each position.
+// Views a matrix with a row for each of the chunk's positions as (images, positions, channels).
 Tensor as_rows(const Tensor& matrix, const Tensor& band) {
   return Tensor::dense(matrix.dtype, {band.sizes[0], band.sizes[2], band.sizes[1]}, matrix.address);
 }
 
 // ---- Forward
 
+// Runs im2col: writes the chunk's `columns`, and fills `pixels` and `matrices` when they are due.
+// If spare_columns > 0, those extra columns make the GEMM add bias (O,).
 CVOPS_KERNEL(deform_conv_sample, const Context& context, Arg<kFloat, 4, 5> input,
              Arg<kSameOrWorking, 4, 5> offset, OptionalArg<kSameOrWorking, 4, 5> mask,
              Arg<kSame, 4, 5> weight, OptionalArg<kSame, 1> bias, OptionalArg<kSame, 1> pixels,
@@ -42,12 +55,17 @@ CVOPS_KERNEL(deform_conv_sample, const Context& context, Arg<kFloat, 4, 5> input
   });
 }
 
+// Transposes the GEMM's `products` (groups, the chunk's positions, O / groups), stored as the
+// columns are, into the contiguous output (N, O, *out), and adds bias (O,).
 CVOPS_KERNEL(deform_conv_write, const Context& context, Arg<kFloat, 3> products,
              OptionalArg<kSame, 1> bias, Arg<kSame, 4, 5> output, PartOptions part_options) {
   const Tensor band = ChunkRange(part_options).band_of(output);
   transpose(context, as_rows(products, band), band, bias);
 }
 
+// Runs the whole forward pass as an implicit GEMM, into the contiguous output (N, O, Ho, Wo). It
+// needs one group, and the two constants below: O is at most the first, and the channels of a
+// deformable group are a multiple of the second. The input need not be aligned.
 CVOPS_KERNEL(deform_conv_fused, const Context& context, Arg<kFloat32, 4> input,
              Arg<kSame, 4> offset, OptionalArg<kSame, 4> mask, Arg<kSame, 4> weight,
              OptionalArg<kSame, 1> bias, Arg<kSame, 4> output, bool channels_last,
@@ -60,7 +78,9 @@ CVOPS_CONSTANT(fused_conv_channels, implicit::kBlockK);
 
 // ---- Backward
 
-// `upstream`, if given, gets the chunk's rows of `grad`.
+// Prepares a chunk's backward pass. When they are due, it fills `pixels` and `matrices`, and zeroes
+// the accumulator of grad_input. If grad_rows is given, grad (N, O, *out) is contiguous, and its
+// chunk is transposed into grad_rows, which is laid out like deform_conv_write's products.
 CVOPS_KERNEL(deform_conv_prepare, const Context& context, Arg<kFloat, 4, 5> input,
              Arg<kSame, 4, 5> weight, Arg<kSame, 4, 5> grad, OptionalArg<kSame, 4, 5> grad_input,
              OptionalArg<kSame, 1> pixels, OptionalArg<kSame, 3> matrices,
@@ -72,6 +92,8 @@ CVOPS_KERNEL(deform_conv_prepare, const Context& context, Arg<kFloat, 4, 5> inpu
   if (grad_rows) transpose(context, part.band_of(grad), as_rows(grad_rows, part.band_of(grad)));
 }
 
+// Writes each sample's bilinear cell to `cells` (the chunk's images * G * K * positions), for the
+// launcher to sort. See gather.cuh.
 CVOPS_KERNEL(deform_conv_find_cells, const Context& context, Arg<kFloat, 4, 5> input,
              Arg<kSameOrWorking, 4, 5> offset, OptionalArg<kSameOrWorking, 4, 5> mask,
              Arg<kSame, 4, 5> weight, Arg<kInt32, 1> cells, ShapeOptions options,
@@ -80,8 +102,13 @@ CVOPS_KERNEL(deform_conv_find_cells, const Context& context, Arg<kFloat, 4, 5> i
              [&](const auto& chunk) { gathering::launch_find_cells(context, chunk, cells); });
 }
 
-// Passes on the columns' gradient, and if asked leaves the columns in its place. Given `samples`
-// sorted by cell and each cell's start, the input's gradient is summed in a fixed order.
+// Runs col2im. `columns` holds the gradient of the im2col matrix, and with leave_columns it is
+// overwritten by that matrix itself. Each gradient is shaped like its tensor and may be absent.
+// grad_input has the input's layout, which `channels_last` gives, and the other two are contiguous.
+//
+// If `samples` (sorted by cell) and `starts` (each cell's first sample) are given, grad_input is
+// gathered in a fixed order. Otherwise it is scattered with atomics, which float64 does not
+// support.
 CVOPS_KERNEL(deform_conv_pull_back, const Context& context, Arg<kFloat, 4, 5> input,
              Arg<kSameOrWorking, 4, 5> offset, OptionalArg<kSameOrWorking, 4, 5> mask,
              Arg<kSame, 4, 5> weight, OptionalArg<kSame, 1> pixels, Arg<kSame, 3> columns,

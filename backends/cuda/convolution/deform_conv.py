@@ -1,4 +1,8 @@
-"""Columns for a chunk of positions at a time, and cuBLAS, which uses tensor cores for 16 bits."""
+"""The forward pass of deformable convolution on CUDA, and the op's registration.
+
+It runs im2col for one chunk of positions at a time and multiplies with cuBLAS, which uses tensor
+cores for 16-bit dtypes. Float32 layers with few outputs use one implicit GEMM kernel instead.
+"""
 
 from __future__ import annotations
 
@@ -12,13 +16,14 @@ from cvops.backends.cuda.convolution._backward import gradients
 from cvops.backends.cuda.convolution._chunks import Chunk, Chunks
 from cvops.registry.tensors import in_nearest_format
 
-# Elements of a chunk's columns.
+# The most elements in a chunk's im2col matrix.
 _CHUNK = 2**26
-# From this many positions, an image has a matrix product worth launching.
+# From this many positions, a GEMM for each image is large enough to be efficient.
 _MIN_POSITIONS_PER_GEMM = 1024
-# A bias takes the first of so many more columns, which keep whole sectors.
+# A bias adds this many columns. It needs only the first, but eight keep the rows in whole sectors.
 _BIAS_COLUMNS = 8
-# The fused kernel's blocks each walk the whole depth, so it needs many positions or little depth.
+# Each block of the implicit GEMM loops over the whole depth, so that kernel needs many positions or
+# a small depth.
 _POSITIONS_TO_FILL_GPU, _SMALL_DEPTH = 2**15, 320
 
 
@@ -27,7 +32,8 @@ def _convolve(problem: Problem, output: Tensor) -> None:
         return _implicit_gemm(problem, output)
     chunks = Chunks(problem, _CHUNK)
     bias = None if problem.bias is None else problem.bias.contiguous()
-    # Tensor cores want aligned rows, which the result's positions seldom are.
+    # Only float32 writes the output in place: tensor cores need aligned rows, and the output's
+    # planes seldom are aligned.
     in_place = (
         chunks.groups == 1
         and chunks.band >= _MIN_POSITIONS_PER_GEMM
@@ -45,7 +51,7 @@ def _convolve(problem: Problem, output: Tensor) -> None:
 def _im2col(
     chunks: Chunks, chunk: Chunk, bias: Tensor | None, pixels: Tensor | None, weights: Tensor
 ) -> Tensor:
-    """Also fills the weights and the pixels, when it comes to the first chunk that needs them."""
+    """Returns the chunk's im2col matrix. The first chunk to need `weights` or `pixels` fills it."""
     columns, bias_columns = (
         chunks.new_matrix(chunk, weights.shape[2]),
         weights.shape[2] - chunks.depth,
@@ -58,7 +64,7 @@ def _im2col(
 def _multiply_in_place(
     chunks: Chunks, chunk: Chunk, columns: Tensor, weights: Tensor, _: object, output: Tensor
 ) -> None:
-    """A product for each image, which is the result as laid out. Spare columns add the bias."""
+    """Runs a GEMM per image, straight into the output. The bias columns add the bias."""
     images, positions = chunk["images"], chunk["positions"]
     target = output.flatten(2).narrow(0, chunk["first_image"], images)
     target = target.narrow(2, chunk["first_position"], positions)
@@ -73,7 +79,7 @@ def _multiply_and_transpose(
     bias: Tensor | None,
     output: Tensor,
 ) -> None:
-    """A product for each group, over all the chunk's images."""
+    """Runs a GEMM per group over all the chunk's images, and transposes it into the output."""
     products = chunks.new_matrix(chunk, weights.shape[1])
     torch.bmm(columns, weights.mT, out=products)
     launch("deform_conv_write", products, bias, output, **chunk)
@@ -94,14 +100,14 @@ def _prefers_implicit_gemm(problem: Problem) -> bool:
 
 
 def _allows_tf32() -> bool:
-    """From torch 2.9, reading the older switch raises once the newer one has been set."""
+    """From torch 2.9, reading `allow_tf32` raises once `fp32_precision` has been set."""
     settings = torch.backends.cuda.matmul
     precision = getattr(settings, "fp32_precision", None)
     return settings.allow_tf32 if precision is None else precision == "tf32"
 
 
 def _implicit_gemm(problem: Problem, output: Tensor) -> None:
-    """See fused.cuh."""
+    """Runs the whole forward pass in one native call. See implicit_gemm.cuh."""
     input = in_nearest_format(problem.input)
     tensors = problem.offset, problem.mask, problem.weight, problem.bias
     others = (x if x is None else as_dense(x, input.dtype) for x in tensors)

@@ -1,8 +1,9 @@
-// The gradient of a deformable convolution's input in a fixed order. Samples are sorted by the cell
-// that they lie in, and each pixel adds up those of the cells that it is a corner of.
+// The gradient of a deformable convolution's input in a fixed order, without atomics. The launcher
+// sorts the samples by bilinear cell, and each pixel sums those of the cells that it is a corner
+// of.
 //
-// A sample's number counts (image, deformable group, tap, position). A cell's counts (image,
-// deformable group, index + 1 along each axis).
+// Samples are numbered by (image, deformable group, tap, position). Cells are numbered by (image,
+// deformable group, lower corner's index + 1 along each axis).
 #pragma once
 
 #include "cuda/convolution/chunk.cuh"
@@ -11,6 +12,8 @@ namespace cvops::cuda::conv::gathering {
 
 constexpr int kThreads = 256;
 
+// Writes each sample's cell as its sort key, or INT_MAX if the sample is outside the map. A thread
+// takes one position and deformable group, and loops over the taps.
 template <typename T, int Rank>
 __global__ void find_cells(const Chunk<T, Rank> chunk, int* cells) {
   const int64_t number = int64_t(blockIdx.x) * kThreads + threadIdx.x;
@@ -33,10 +36,12 @@ __global__ void find_cells(const Chunk<T, Rank> chunk, int* cells) {
 
 struct SortedSamples {
   const int64_t* samples;
-  const int* starts;  // of each cell's samples
+  const int* starts;  // This holds the index in `samples` at which each cell starts.
   FastDivisor by_positions, by_taps;
 };
 
+// Adds the input's gradient to `sums`, given the gradient of the im2col matrix in `columns`. A
+// thread takes one pack of channels of one pixel, and is the only one to write it.
 template <int Width, typename T, int Rank>
 __global__ void gather_pixels(const Chunk<T, Rank> chunk, const SortedSamples sorted,
                               const T* columns, Working<T>* sums) {
@@ -83,7 +88,7 @@ void launch_find_cells(const Context& context, const Chunk<T, Rank>& chunk, cons
   launch(context, find_cells<T, Rank>, grid, chunk, cells.data<int>());
 }
 
-// Adds to the sums, which are (images, pixels, channels).
+// Adds to `sums`, which is (images, pixels, channels).
 template <typename T, int Rank>
 void launch_gathering(const Context& context, const Chunk<T, Rank>& chunk, const Tensor& columns,
                       const Tensor& samples, const Tensor& starts, const Tensor& sums) {

@@ -1,10 +1,11 @@
-// The columns of a deformable convolution, and the way back from their gradient.
+// The deformable im2col and col2im kernels. Tiling in chunk.cuh describes how they divide the work.
 #pragma once
 
 #include "cuda/convolution/chunk.cuh"
 
 namespace cvops::cuda::conv {
 
+// Loads one pack of channels from each corner of a sample.
 template <int Width, typename T, int Rank>
 struct Corners {
   using A = Working<T>;
@@ -38,6 +39,9 @@ __device__ __forceinline__ void sample(const Shape<Rank>& shape,
       .interpolate(iterator.sample, iterator.mask, sums);
 }
 
+// Writes the chunk's im2col matrix. A thread takes one output position and one pack of channels,
+// and loops over the taps. The input is channels-last, so neighbouring lanes load and store
+// neighbouring addresses.
 template <int Width, typename T, int Rank>
 __global__ __launch_bounds__(Tiling::kThreads) void im2col(const Chunk<T, Rank> chunk,
                                                            const Tiling tiling, const T* input,
@@ -46,7 +50,7 @@ __global__ __launch_bounds__(Tiling::kThreads) void im2col(const Chunk<T, Rank> 
   if (!work.exists) return;
   input += chunk.first_pixel(work.position.image, work.channel);
   columns += chunk.column(work.position.image, work.position.index, work.channel, bias_columns);
-  // Spare columns get a one and zeros, by which the product picks up a bias.
+  // The bias columns get a one followed by zeros, so that the GEMM adds the bias.
   for (int i = work.channel; i < bias_columns; i += chunk.shape.channels) {
     T* const first = columns + (chunk.shape.channels * chunk.shape.taps - work.channel);
     Working<T> unit[Width] = {Working<T>(i == 0)};
@@ -61,8 +65,9 @@ __global__ __launch_bounds__(Tiling::kThreads) void im2col(const Chunk<T, Rank> 
   } while (iterator.next());
 }
 
-// For groups of one pack, which is less than a sector: stored tap by tap, each would make L2 fetch
-// the rest. The lanes of a position instead hand all their taps round, and store them in order.
+// Does the same as im2col, for convolution groups that are one pack wide. A pack is smaller than a
+// 32-byte sector, so storing tap by tap would make L2 fetch the rest of each sector. Instead the
+// lanes of a position stage all their taps in shared memory, and store them coalesced.
 template <int Width, typename T, int Rank>
 __global__ __launch_bounds__(Tiling::kThreads) void im2col_narrow_groups(const Chunk<T, Rank> chunk,
                                                                          const Tiling tiling,
@@ -89,15 +94,17 @@ __global__ __launch_bounds__(Tiling::kThreads) void im2col_narrow_groups(const C
     __stcs(reinterpret_cast<Word*>(columns) + i, staged[i]);
 }
 
+// What col2im writes. The absent gradients are not computed.
 template <typename T>
 struct Col2imOutputs {
   Working<T>* grad_input;
-  // With a leading axis for the shares of a deformable group, which add_shares adds up.
+  // These have a leading axis for the splits of a deformable group, which sum_splits reduces.
   Planes<T> grad_offset, grad_mask;
   int64_t offset_split_stride, mask_split_stride;
-  bool columns;
+  bool columns;  // If true, the columns overwrite their gradient.
 };
 
+// Adds one sample's gradient to its corners with atomics.
 template <int Width, typename T, int Rank>
 __device__ __forceinline__ void scatter(const Shape<Rank>& shape,
                                         const TapIterator<T, Rank>& iterator,
@@ -105,7 +112,7 @@ __device__ __forceinline__ void scatter(const Shape<Rank>& shape,
 #pragma unroll
   for (int c = 0; c < 1 << Rank; ++c) {
     const float weight = iterator.sample.weight(c, iterator.mask);
-    if (weight == 0) continue;  // three corners of four, while a Pack's offsets are whole
+    if (weight == 0) continue;  // Integer offsets, as in a new layer, zero three of four corners.
     float terms[Width];
 #pragma unroll
     for (int i = 0; i < Width; ++i) terms[i] = weight * grad_column[i];
@@ -114,8 +121,13 @@ __device__ __forceinline__ void scatter(const Shape<Rank>& shape,
   }
 }
 
-// Reads the columns' gradient, passes it on to the input, offsets and mask, and leaves the columns
-// in its place for the weight's gradient.
+// Turns the gradient of the im2col matrix into those of the input, offsets and mask. A thread takes
+// one output position and one pack of channels, and loops over the taps. It adds to the input's
+// gradient with float32 atomics. The offset's and mask's gradients are sums over channels, which a
+// lane group reduces with shuffles.
+//
+// The kernel has loaded the corners anyway, so it can also overwrite the gradient with the columns
+// themselves. That saves a second im2col for the weight's gradient.
 template <int Width, typename T, int Rank>
 __global__ __launch_bounds__(Tiling::kThreads) void col2im(const Chunk<T, Rank> chunk,
                                                            const Tiling tiling, const T* input,
@@ -198,7 +210,8 @@ void launch_im2col(const Context& context, const Chunk<T, Rank>& chunk, const Te
   });
 }
 
-// `terms` is (shares, images, planes, positions).
+// Sums `terms` (splits, images, planes, positions) over its first axis, with a thread per element
+// of the target.
 template <typename T>
 __global__ void sum_splits(const Working<T>* terms, int splits, int64_t count, int planes,
                            int positions, const Planes<T> target) {
@@ -209,12 +222,12 @@ __global__ void sum_splits(const Working<T>* terms, int splits, int64_t count, i
   target.set(target.at(row / planes, row % planes, i - row * positions), sum);
 }
 
-// Any of the three gradients may be absent. That of the input is added to.
+// Any of the three gradients may be absent. grad_input is added to, and the others are overwritten.
 template <typename T, int Rank>
 void launch_col2im(const Context& context, const Chunk<T, Rank>& chunk, const Tensor& input,
                    const Tensor& columns, const Tensor& grad_input, const Tensor& grad_offset,
                    const Tensor& grad_mask, bool leave_columns) {
-  // Packs of four in any dtype, so that the atomics of neighbouring lanes are contiguous.
+  // Packs have four channels even in 16 bits, so that neighbouring lanes' atomics are contiguous.
   with_pack<4>(chunk, input, [&](auto width) {
     const Tiling tiling(chunk, width);
     const auto terms_of = [&](const Tensor& target) {

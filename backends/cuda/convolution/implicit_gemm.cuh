@@ -1,6 +1,6 @@
-// A float32 deformable convolution with few outputs, whose columns would take longer to write and
-// read than to multiply. A block takes a patch of positions. In each step it samples eight channels
-// at one tap into shared memory, and multiplies those of the step before while the loads fly.
+// The float32 forward pass of a deformable convolution as an implicit GEMM, on CUDA cores. It
+// serves layers with few output channels, whose im2col matrix would take longer to write and read
+// than to multiply. Two small kernels first repack the input and the weights.
 #pragma once
 
 #include "common/convolution/geometry.h"
@@ -12,13 +12,16 @@ namespace cvops::cuda::conv::implicit {
 using namespace cvops::conv;
 using Float4 = Pack<float, 4>;
 
-// An octet of channels is one sector of memory. Each thread has 8 x 8 sums of the patch's.
+// A block's tile of the GEMM is kPositions x kOutputs, and advances kBlockK along the depth in each
+// step. kBlockK float32 channels are one 32-byte sector.
 constexpr int kBlockK = 8, kOutputs = 64, kRows = 8, kColumns = 16, kPositions = kRows * kColumns;
 constexpr int kThreads = 128;
-// Two lanes share a sample, so a thread has two positions, half a patch apart.
+// Two lanes share a sample, with four channels each. So a thread samples two positions, which are
+// half a patch apart.
 constexpr int kSamples = 2, kHalfPatch = kPositions / 2;
 
-// (octets, pixels, 8): the samples of a patch then read few cache lines, and use all of each.
+// Repacks the input as (images, channel blocks, pixels, 8), with four channels per thread. The
+// samples of a patch then read few cache lines, and use all of each.
 __global__ void pack_input(const float* input, int64_t channel_stride, int64_t pixel_stride,
                            int64_t image_stride, int64_t pixels, int channel_blocks, int64_t count,
                            float* packed) {
@@ -32,7 +35,8 @@ __global__ void pack_input(const float* input, int64_t channel_stride, int64_t p
   reinterpret_cast<float4*>(packed)[thread] = {values[0], values[1], values[2], values[3]};
 }
 
-// (octets, taps, 8, kOutputs), with zeros for the outputs that there are not.
+// Repacks the weights as (channel blocks, taps, 8, kOutputs), with one element per thread. Output
+// channels beyond the last are zeros.
 __global__ void pack_weights(const float* weight, int outputs, int channels, int taps,
                              int64_t count, float* packed) {
   const int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x;
@@ -54,12 +58,14 @@ struct Problem {
   __device__ int left() const { return blockIdx.x % by_patches_x * kColumns; }
 };
 
+// The operands of one step, in shared memory.
 struct alignas(16) Stage {
-  float samples[kBlockK][kPositions + 4];  // padded, so that two lanes of a sample differ in bank
+  float samples[kBlockK][kPositions + 4];  // The padding avoids bank conflicts between lanes.
   float weights[kBlockK][kOutputs];
 };
 
-// A thread's part in filling each step: by octet, and then by tap.
+// A thread's part in filling the stages. Steps go through all taps of one block of channels, and
+// then on to the next block.
 class Im2colLoader {
  public:
   __device__ __forceinline__ explicit Im2colLoader(const Problem& p)
@@ -73,6 +79,7 @@ class Im2colLoader {
     load_offsets();
   }
 
+  // Issues the global loads of a step's corners and weights, and of the next step's offsets.
   __device__ __forceinline__ void start_loads(int step) {
     const Shape<2>& shape = p_.shape;
     for (int s = 0; s < kSamples; ++s) {
@@ -92,6 +99,7 @@ class Im2colLoader {
     if (channel_block_ * kBlockK < shape.channels) load_offsets();
   }
 
+  // Interpolates the loaded corners, and stores the samples and weights to shared memory.
   __device__ __forceinline__ void store_stage(Stage& stage) const {
     for (int s = 0; s < kSamples; ++s) {
       for (int i = 0; i < 4; ++i) {
@@ -125,8 +133,9 @@ class Im2colLoader {
   Float4 corners_[kSamples][4], weights_;
 };
 
-// Two runs of four positions, by two runs of four outputs. Each lane shares its positions with one
-// neighbour and its outputs with another, which halves the cost of reading shared memory.
+// A thread's 8 x 8 register tile: two sets of four consecutive positions, by two sets of four
+// consecutive outputs. Each lane shares its positions with one neighbour and its outputs with
+// another, which halves the cost of reading shared memory.
 class Accumulators {
  public:
   __device__ __forceinline__ void add(const Stage& stage) {
@@ -167,7 +176,7 @@ class Accumulators {
   }
 
  private:
-  // Bits 1, 2, 3 and 5 of the thread's number choose the positions, and the others the outputs.
+  // Bits 1, 2, 3 and 5 of the thread's index choose the positions, and the others the outputs.
   __device__ static int position(int half) {
     return 4 * (threadIdx.x / 2 % 8 + threadIdx.x / 32 % 2 * 8) + half * kHalfPatch;
   }
@@ -179,7 +188,11 @@ class Accumulators {
   float sums_[8][2][4] = {};
 };
 
-// Three blocks leave a thread 168 registers, for its sums and a step's loads.
+// A block computes all output channels of a patch of 8 x 16 positions. In each step it samples
+// eight input channels at one tap into shared memory. That memory is double-buffered, so the block
+// multiplies the previous step's operands while this step's loads are in flight.
+//
+// Three blocks per SM leave a thread 168 registers, for its accumulators and one step's loads.
 __global__ __launch_bounds__(kThreads, 3) void implicit_gemm(const __grid_constant__ Problem p) {
   __shared__ Stage stages[2];
   Im2colLoader loader(p);
@@ -199,7 +212,7 @@ __global__ __launch_bounds__(kThreads, 3) void implicit_gemm(const __grid_consta
   sums.write(p);
 }
 
-// The input is dense in either layout, and the rest contiguous.
+// The input is contiguous or channels-last, and the other tensors are contiguous.
 inline void convolve(const Context& context, const Shape<2>& shape, const Tensor& input,
                      bool channels_last, const Tensor& offset, const Tensor& mask,
                      const Tensor& weight, const Tensor& bias, const Tensor& output) {

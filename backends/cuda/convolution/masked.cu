@@ -1,4 +1,5 @@
-// Copies between maps (N, C, H, W) and rows of channels. `slots` has each pixel's row, or -1.
+// The copies of masked convolution between maps (N, C, H, W) and rows of channels, on CUDA. `slots`
+// holds each pixel's row, or -1.
 #include "cuda/core/portable.cuh"
 #include "cuda/core/rows.cuh"
 #include "cuda/core/warp.cuh"
@@ -18,8 +19,9 @@ struct Maps {
       : images(maps.sizes[0]), channels(maps.sizes[1]), pixels(maps.sizes[2] * maps.sizes[3]) {}
 };
 
-// Each lane reads a pixel, and each warp kPacks of its channels. They pass through shared memory,
-// because scattered stores of 16 bytes take three times as long.
+// Transposes a tile of 32 pixels by kTilePacks 16-byte packs of channels per block. Each lane reads
+// one pixel, and each warp kPacks packs of its channels. The tile passes through shared memory so
+// that the stores are coalesced too, since scattered 16-byte stores take three times as long.
 template <typename T>
 __global__ __launch_bounds__(kWarps* kWarpSize) void maps_to_rows(Maps m, FastDivisor tiles_per_row,
                                                                   const T* maps, const int* slots,
@@ -51,7 +53,8 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void maps_to_rows(Maps m, FastDi
   }
 }
 
-// Rows are padded with zeros to whole packs.
+// Copies maps (N, C, H, W) to rows (R, C rounded up to 16 bytes), which it pads with zeros. slots
+// is (N * H * W). All are contiguous.
 CVOPS_KERNEL(rows_of_pixels, const Context& context, Arg<kFloat, 4> maps, Arg<kInt32, 1> slots,
              Arg<kSame, 2> rows) {
   if (maps.numel() == 0) return;
@@ -67,9 +70,11 @@ CVOPS_KERNEL(rows_of_pixels, const Context& context, Arg<kFloat, 4> maps, Arg<kI
   });
 }
 
+// A thread copies 16 channels of one pixel. Neighbouring threads have neighbouring pixels, so that
+// the stores are coalesced.
 template <typename T>
 void rows_to_maps(const Context& context, Maps m, const T* rows, const int* slots, T* maps) {
-  constexpr int kChannels = 16;  // of a thread
+  constexpr int kChannels = 16;
   const int64_t parts = ceil_div(m.channels, kChannels);
   for_each(context, m.images * parts, m.pixels, [=] __device__(int64_t part, int64_t pixel) {
     const int64_t image = part < parts ? 0 : part / parts;
@@ -85,7 +90,7 @@ void rows_to_maps(const Context& context, Maps m, const T* rows, const int* slot
   });
 }
 
-// A pixel with no row gets zeros.
+// Copies rows (R, C) to maps (N, C, H, W), with slots as above. A pixel without a row gets zeros.
 CVOPS_KERNEL(pixels_of_rows, const Context& context, Arg<kFloat, 2> rows, Arg<kInt32, 1> slots,
              Arg<kSame, 4> maps) {
   with_float_type(maps.dtype, [&](auto stored) {

@@ -1,4 +1,4 @@
-// A deformable convolution's weights, in the order of its columns.
+// Reorders a deformable convolution's weights to match the columns of its im2col matrix.
 #pragma once
 
 #include "cuda/core/launch.cuh"
@@ -7,7 +7,8 @@ namespace cvops::cuda::conv::weights {
 
 constexpr int kThreads = 256;
 
-// A thread moves all taps of one output and input, so a warp reads whole lines and writes them.
+// Transposes each filter from (inputs, taps) to (taps, inputs). A thread moves all taps of one
+// output and input channel, so that a warp reads and writes whole cache lines.
 template <typename T>
 __global__ __launch_bounds__(kThreads) void arrange_weights(const T* __restrict__ weight,
                                                             const T* __restrict__ bias,
@@ -25,8 +26,8 @@ __global__ __launch_bounds__(kThreads) void arrange_weights(const T* __restrict_
     row[depth + i] = i == 0 ? bias[output] : T(0.f);
 }
 
-// `weight` is contiguous. A row of `matrices` is (taps, inputs); the spare columns after that get
-// the bias and zeros.
+// `weight` is contiguous. Each row of `matrices` gets one filter, followed by `bias_columns` more
+// elements, which are the bias and then zeros.
 inline void arrange(const Context& context, const Tensor& weight, const Tensor& bias,
                     const Tensor& matrices, int bias_columns) {
   const int64_t pairs = weight.sizes[0] * weight.sizes[1];

@@ -1,4 +1,6 @@
-// What both focal losses share. Each block leaves a sum, and one more kernel adds those in order.
+// The host code and the reduction that both focal losses share. For a reduced loss, each block
+// writes a partial sum and a second kernel adds those in a fixed order. No atomics are used, so the
+// total is the same on every run.
 #pragma once
 
 #include <algorithm>
@@ -13,14 +15,16 @@ using namespace cvops::focal;
 
 constexpr int kThreads = 256;
 
-// Where a pass reads the upstream gradient and writes. A reduced loss has `sums` and no `output`.
+// The buffers of one pass. `output` gets the losses in the forward pass, and the logits' gradient
+// in the backward pass. The forward pass of a reduced loss has `sums` instead of `output`.
 template <typename T>
 struct PassBuffers {
   const T* grad_output;
-  bool is_scalar_grad;  // for all losses
+  bool is_scalar_grad;  // If true, grad_output is one value for all losses.
   T* output;
   double* sums;
 
+  // All threads of the block must call this.
   __device__ __forceinline__ void write_block_sum(double thread_sum) const {
     if (!sums) return;
     const double sum = block_reduce<kThreads>(thread_sum, Add{});
@@ -28,6 +32,7 @@ struct PassBuffers {
   }
 };
 
+// Adds the blocks' partial sums in float64 and scales the total. It runs as a single block.
 template <typename T>
 __global__ void sum_partials(const double* sums, int count, double scale, T* total) {
   double sum = 0;
@@ -36,7 +41,8 @@ __global__ void sum_partials(const double* sums, int count, double scale, T* tot
   if (threadIdx.x == 0) *total = T(Working<T>(sum * scale));
 }
 
-// As many as run at once, so that all take an equal share.
+// Returns how many blocks the GPU can run at once. A grid of that size has one wave, in which all
+// blocks get equal work.
 template <typename Kernel>
 int64_t resident_blocks(const Context& context, Kernel kernel, size_t shared_bytes = 0) {
   int blocks;
@@ -44,7 +50,8 @@ int64_t resident_blocks(const Context& context, Kernel kernel, size_t shared_byt
   return blocks * sm_count(context);
 }
 
-// Loss::run<Backward>(context, problem, ends, most blocks) launches, and returns its blocks.
+// Loss::run<Backward>(context, problem, buffers, max_blocks) launches the loss's kernel, and
+// returns its number of blocks.
 template <typename Loss>
 void forward(const Context& context, const Tensor& input, const Tensor& target,
              const Tensor& weight, const Tensor& sums, const Tensor& output,

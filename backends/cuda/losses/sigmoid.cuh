@@ -1,17 +1,21 @@
-// The sigmoid focal loss, over the logits as one flat array, so that loads are wide for any C.
+// The sigmoid focal loss on CUDA, forward and backward.
 #pragma once
 
 #include "cuda/losses/launchers.cuh"
 
 namespace cvops::cuda::focal {
 
-// The distance between a thread's packs, also as whole rows and further columns.
+// The distance between a thread's consecutive packs. It is also given as whole rows plus columns,
+// so that the loop tracks its row without dividing.
 struct GridStride {
   int64_t elements, rows;
   int columns;
 };
 
-// With Crossing, a pack may hold the end of one row and the start of others.
+// Computes the losses, or with Backward the logits' gradient. The logits are treated as one flat
+// array, so that loads are vectorised for any C. Each thread takes one pack (up to 16 bytes) per
+// iteration of a grid-stride loop. CrossesRows is set if C is no multiple of the pack's width, so
+// that a pack may span several rows.
 template <bool Backward, bool CrossesRows, typename T, typename Gamma>
 __global__ __launch_bounds__(kThreads) void sigmoid_losses(const Problem<T> problem,
                                                            const PassBuffers<T> buffers,
@@ -40,7 +44,7 @@ __global__ __launch_bounds__(kThreads) void sigmoid_losses(const Problem<T> prob
     auto row = next_row;
     int64_t current_row = row_index;
     int row_start = -column;
-    // The next pack's loads go out before this one's arithmetic.
+    // The next pack's loads are issued before this pack's arithmetic, which hides their latency.
     first += stride.elements, row_index += stride.rows, column += stride.columns;
     if (column >= problem.classes) column -= problem.classes, ++row_index;
     if (first < elements)

@@ -1,15 +1,15 @@
-// The softmax focal loss. A block copies a tile of rows to shared memory with wide loads, and a
-// team of lanes takes each row. A row too long for that gets a whole block, and is read thrice.
+// The softmax focal loss on CUDA, forward and backward. One kernel serves rows of up to 4 KiB,
+// which it stages in shared memory, and another serves longer rows.
 #pragma once
 
 #include "cuda/losses/launchers.cuh"
 
 namespace cvops::cuda::focal {
 
-// Of a row in a tile, which so has at most 32 KiB.
+// A lane handles at most this many bytes of a row, so a block's tile has at most 32 KiB.
 constexpr int kBytesPerLane = 128;
 
-// Lanes of a warp, a power of two.
+// The consecutive lanes of a warp that share a row. Their number is a power of two.
 struct LaneGroup {
   int size;
   __device__ int rank() const { return threadIdx.x & (size - 1); }
@@ -31,7 +31,7 @@ struct Maximum {
   }
 };
 
-// A row's label and factor, and what its logits come to.
+// One row's label and scale factor, and the loss or derivative that follows from its logits.
 template <bool Backward, typename T>
 struct Row {
   using A = Working<T>;
@@ -49,7 +49,7 @@ struct Row {
       factor *= A(buffers.grad_output[buffers.is_scalar_grad ? 0 : row_index]) * A(problem.scale);
   }
 
-  // `result` becomes the loss, or its slope in z.
+  // Sets `result` to the loss, or with Backward to its derivative in z.
   __device__ __forceinline__ void evaluate(A label_logit, A max_logit, A sum, A gamma) {
     const FocalTerm<Math<T>, A> term(log_odds_against<Math<T>>(label_logit, max_logit, sum), gamma);
     result = has_label ? factor * (Backward ? term.derivative : term.loss) : 0;
@@ -61,6 +61,8 @@ struct Row {
   }
 };
 
+// Copies `count` elements with the whole block, in wide loads that are all issued before the
+// stores.
 template <typename T>
 __device__ __forceinline__ void copy_tile(const T* source, T* target, int count) {
   using Word = typename WidePack<T>::Word;
@@ -79,8 +81,8 @@ __device__ __forceinline__ void copy_tile(const T* source, T* target, int count)
   }
 }
 
-// Calls body with each of a lane's classes. With an even C, rows would start in the same few banks,
-// so each begins at its own class and wraps around.
+// Calls body(c) for each class that falls to this lane. With an even C, all rows would start in the
+// same few shared memory banks, so each row begins at a different class and wraps around.
 template <typename Body>
 __device__ __forceinline__ void for_each_class_of_lane(int classes, LaneGroup group, int start,
                                                        const Body& body) {
@@ -94,6 +96,9 @@ __device__ __forceinline__ void for_each_class_of_lane(int classes, LaneGroup gr
   }
 }
 
+// Computes the losses, or with Backward the logits' gradient. In a grid-stride loop, a block copies
+// a tile of rows to shared memory with coalesced loads, and a lane group reduces each row with
+// shuffles. The gradient overwrites the tile, and is copied out in the same way.
 template <bool Backward, typename T>
 __global__ __launch_bounds__(kThreads) void softmax_short_rows(const Problem<T> problem,
                                                                const PassBuffers<T> buffers,
@@ -143,6 +148,9 @@ __global__ __launch_bounds__(kThreads) void softmax_short_rows(const Problem<T> 
   if (!Backward) buffers.write_block_sum(total);
 }
 
+// Computes the same for rows too long for a tile. A block takes one row at a time and reads it from
+// global memory for the maximum, again for the sum, and with Backward a third time for the
+// gradient.
 template <bool Backward, typename T>
 __global__ __launch_bounds__(kThreads) void softmax_long_rows(const Problem<T> problem,
                                                               const PassBuffers<T> buffers) {
