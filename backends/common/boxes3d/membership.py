@@ -16,7 +16,7 @@ def _operands(points: Tensor, boxes: Tensor) -> list[Tensor]:
     return [as_dense(each, common_dtype(points, boxes)) for each in (points, boxes)]
 
 
-def _planes_and_boxes(points: Tensor, boxes: Tensor) -> list[Tensor]:
+def _xyz_and_boxes(points: Tensor, boxes: Tensor) -> list[Tensor]:
     """The CPU's vectors need each axis dense. The CUDA kernels take any strides."""
     if points.is_cpu:
         return _operands(points.mT, boxes)
@@ -33,7 +33,7 @@ def _membership(points: Tensor, boxes: Tensor, every_box: bool) -> Tensor:
 
 def _points_of_boxes(points: Tensor, boxes: Tensor, count: int) -> Tensor:
     result = points.new_empty(*boxes.shape[:2], count, dtype=torch.int64)
-    launch("points_of_boxes", *_planes_and_boxes(points, boxes), result)
+    launch("points_of_boxes", *_xyz_and_boxes(points, boxes), result)
     return result
 
 
@@ -42,7 +42,7 @@ def _points_of_cells(
 ) -> tuple[Tensor, Tensor, Tensor]:
     counts = points.new_empty(len(boxes), *size, dtype=torch.int32)
     ends = points.new_empty(len(boxes), dtype=torch.int64)
-    operands = *_planes_and_boxes(points, boxes), counts, ends
+    operands = *_xyz_and_boxes(points, boxes), counts, ends
     launch("points_of_box_cells", *operands, None, None, most=capacity - 1)
     total = int(ends.cumsum_(0)[-1]) if len(ends) else 0
     members, cells = ends.new_empty(total), ends.new_empty(total)

@@ -17,7 +17,7 @@ from cvops.backends.common.core.native import (
 )
 
 
-def _narrowed(indices: Tensor) -> Tensor:
+def _as_int32(indices: Tensor) -> Tensor:
     """On a GPU nothing has checked them, and one beyond int32 must not wrap into range."""
     if indices.dtype is torch.int64 and indices.is_cuda:
         indices = indices.clamp(-1, 2**31 - 1)
@@ -26,7 +26,7 @@ def _narrowed(indices: Tensor) -> Tensor:
 
 def _terms(features: Tensor, indices: Tensor, weight: Tensor | None) -> tuple[Any, ...]:
     weight = weight if weight is None else as_dense(weight, working_dtype(features))
-    return _narrowed(indices), weight
+    return _as_int32(indices), weight
 
 
 def _forward(features: Tensor, indices: Tensor, weight: Tensor | None = None) -> Tensor:
@@ -47,7 +47,7 @@ def _feature_gradient(grad: Tensor, features: Tensor, indices: Tensor, weight: A
 def _weight_gradient(grad: Tensor, features: Tensor, indices: Tensor) -> Tensor:
     sums = features.new_empty(indices.shape, dtype=working_dtype(features))
     rows, upstream = features.mT.contiguous(), grad.mT.contiguous()
-    launch("weight_gradient", rows, _narrowed(indices), upstream, sums)
+    launch("weight_gradient", rows, _as_int32(indices), upstream, sums)
     return sums
 
 

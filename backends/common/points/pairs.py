@@ -6,26 +6,26 @@ import torch
 from torch import Tensor
 
 from cvops.backends.common.core.native import as_dense, as_indices, launch, register, working_dtype
-from cvops.backends.common.points.rows import reduced
+from cvops.backends.common.points.rows import scatter_reduce
 
 
 def _forward(queries: Tensor, points: Tensor, indices: Tensor) -> Tensor:
     clouds = [as_dense(x, working_dtype(queries)) for x in (queries, points)]
-    squares = clouds[0].new_empty(indices.shape)
-    launch("paired_distances", *clouds, as_indices(indices), None, squares, None)
-    return squares.to(queries.dtype)
+    distances = clouds[0].new_empty(indices.shape)
+    launch("paired_distances", *clouds, as_indices(indices), None, distances, None)
+    return distances.to(queries.dtype)
 
 
 def _backward(
     grad: Tensor, queries: Tensor, points: Tensor, indices: Tensor, needs: list[bool]
 ) -> list[Tensor | None]:
     *clouds, grad = (as_dense(x, working_dtype(queries)) for x in (queries, points, grad))
-    slopes, rows = grad.new_empty(queries.shape), grad.new_empty(grad.numel(), dtype=torch.int64)
-    launch("paired_distances", *clouds, as_indices(indices), grad, slopes, rows)
+    gradient, rows = grad.new_empty(queries.shape), grad.new_empty(grad.numel(), dtype=torch.int64)
+    launch("paired_distances", *clouds, as_indices(indices), grad, gradient, rows)
     if not needs[1]:
-        return [slopes, None]
-    sums = reduced(slopes.flatten(0, 1), rows, len(points) * points.shape[1], None, "sum")
-    return [slopes, sums.neg_().view(points.shape)]
+        return [gradient, None]
+    sums = scatter_reduce(gradient.flatten(0, 1), rows, len(points) * points.shape[1], None, "sum")
+    return [gradient, sums.neg_().view(points.shape)]
 
 
 register("paired_distances", _forward, _backward)

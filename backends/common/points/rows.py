@@ -22,7 +22,7 @@ def _gather(features: Tensor, indices: Tensor) -> Tensor:
     return output
 
 
-def reduced(
+def scatter_reduce(
     features: Tensor,
     groups: Tensor,
     count: int,
@@ -38,18 +38,20 @@ def reduced(
     like = features if is_narrowed else features.new_empty(0, dtype=working_dtype(features))
     output = new_output(like, (count, features.shape[1]))
     operands = features.contiguous(), as_indices(groups), divisors
-    is_fixed = are_deterministic_algorithms_enabled()
-    launch("reduce_rows", *operands, output, kind=kind, deterministic=is_fixed, wide=is_wide)
+    deterministic = are_deterministic_algorithms_enabled()
+    launch("reduce_rows", *operands, output, kind=kind, deterministic=deterministic, wide=is_wide)
     return output
 
 
 def _gather_backward(grad: Tensor, features: Tensor, indices: Tensor, _: Any) -> list[Tensor]:
-    return [reduced(grad, indices, len(features), None, "sum")]
+    return [scatter_reduce(grad, indices, len(features), None, "sum")]
 
 
 def _reduce(features: Tensor, groups: Tensor, counts: Tensor, kind: str) -> Tensor:
     divisors = as_indices(counts) if kind == "mean" else None
-    return reduced(features, groups, len(counts), divisors, kind, is_wide=True).to(features.dtype)
+    return scatter_reduce(features, groups, len(counts), divisors, kind, is_wide=True).to(
+        features.dtype
+    )
 
 
 def _reduce_backward(

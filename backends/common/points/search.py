@@ -11,24 +11,24 @@ from cvops.registry.tensors import common_dtype
 
 
 def _sample(points: Tensor, count: int) -> Tensor:
-    picks = points.new_empty(len(points), count, dtype=torch.int32)
-    launch("sample_points", as_dense(points, working_dtype(points)), picks)
-    return picks
+    samples = points.new_empty(len(points), count, dtype=torch.int32)
+    launch("sample_points", as_dense(points, working_dtype(points)), samples)
+    return samples
 
 
 def _sample_by_distances(distances: Tensor, count: int) -> Tensor:
-    picks = distances.new_empty(len(distances), count, dtype=torch.int32)
-    launch("sample_by_distances", distances.contiguous(), picks)
-    return picks
+    samples = distances.new_empty(len(distances), count, dtype=torch.int32)
+    launch("sample_by_distances", distances.contiguous(), samples)
+    return samples
 
 
 def _nearest(points: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
     dtype = common_dtype(points, queries)
     points, queries = (as_dense(x, dtype) for x in (points, queries))
-    squares = new_output(points, (*queries.shape[:2], k))
-    indices = torch.empty_like(squares, dtype=torch.int32)
-    launch("nearest_points", points, queries, indices, squares)
-    return indices, squares
+    distances = new_output(points, (*queries.shape[:2], k))
+    indices = torch.empty_like(distances, dtype=torch.int32)
+    launch("nearest_points", points, queries, indices, distances)
+    return indices, distances
 
 
 def _ball_query(

@@ -18,8 +18,12 @@ from cvops.backends.common.core.native import (
     register,
     working_dtype,
 )
-from cvops.backends.common.sparse._shared_sites import kernels_add_rows, may_share, sums_by_site
-from cvops.backends.common.sparse.tables import is_owner, order_of, reversed_table
+from cvops.backends.common.sparse._duplicate_sites import (
+    kernel_sums_duplicates,
+    may_have_duplicates,
+    sums_by_site,
+)
+from cvops.backends.common.sparse.rulebook import is_owner, reverse_rulebook, sort_by_tap_mask
 from cvops.registry.tensors import widened
 
 
@@ -97,22 +101,22 @@ def _features_gradient(
     symmetric: bool,
     owners: Tensor | None,
 ) -> Tensor:
-    if symmetric and (owners is None or kernels_add_rows(upstream)):
+    if symmetric and (owners is None or kernel_sums_duplicates(upstream)):
         owners = owners if owners is None else owners.contiguous()
         return multiply(upstream, weight.mT, None, table, order, mirrored=True, owners=owners)
-    if owners is not None and may_share(owners):
+    if owners is not None and may_have_duplicates(owners):
         # An owner was read by all rows at the neighbouring sites, so it gathers their sums, which
         # follow the rows. At the centre tap, each row was read by itself.
         rows = torch.arange(len(table), dtype=torch.int32, device=table.device)[:, None]
         is_centre = table == rows
-        of_sites = table.where(is_owner(owners)[:, None] & ~is_centre, -1)
-        of_sites = of_sites if symmetric else reversed_table(of_sites, features)
-        table = torch.where(is_centre, rows, of_sites + len(table) * (of_sites >= 0).int())
+        by_site = table.where(is_owner(owners)[:, None] & ~is_centre, -1)
+        by_site = by_site if symmetric else reverse_rulebook(by_site, features)
+        table = torch.where(is_centre, rows, by_site + len(table) * (by_site >= 0).int())
         upstream = torch.cat([upstream, sums_by_site(upstream, owners)])
     elif not symmetric:
-        table = reversed_table(table, features)
+        table = reverse_rulebook(table, features)
     if order is not None and table.is_cuda and not symmetric:
-        order = order_of(table)
+        order = sort_by_tap_mask(table)
     return multiply(upstream, weight.mT, None, table, order, mirrored=symmetric)
 
 
@@ -153,12 +157,16 @@ def _double_backward(
     owners: Tensor | None = None,
 ) -> list[Tensor | None] | None:
     """It is linear in the features and in the weight, so each cotangent takes the place of one."""
-    of_features, of_weight, of_bias = cotangents
+    features_cotangent, weight_cotangent, bias_cotangent = cotangents
     if grad.itemsize == 2:  # whose terms would be rounded before they are added
         return None
-    wanted = needs[1] and of_weight is not None, needs[2] and of_features is not None, False
-    rows = features if of_features is None else of_features
-    matrices = weight if of_weight is None else of_weight
+    wanted = (
+        needs[1] and weight_cotangent is not None,
+        needs[2] and features_cotangent is not None,
+        False,
+    )
+    rows = features if features_cotangent is None else features_cotangent
+    matrices = weight if weight_cotangent is None else weight_cotangent
     gradients = _backward(
         grad=grad,
         features=rows,
@@ -172,10 +180,10 @@ def _double_backward(
     if not needs[0]:
         return [None, *gradients]
     total = grad.new_zeros(grad.shape)
-    for rows, matrices in (of_features, weight), (features, of_weight):
+    for rows, matrices in (features_cotangent, weight), (features, weight_cotangent):
         if rows is not None and matrices is not None:
             total += _convolve(rows, matrices, None, table, order, symmetric)
-    return [total if of_bias is None else total + of_bias, *gradients]
+    return [total if bias_cotangent is None else total + bias_cotangent, *gradients]
 
 
 for _op in "sparse_conv", "sparse_conv_on_sites":

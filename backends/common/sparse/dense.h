@@ -7,17 +7,17 @@
 namespace CVOPS_BACKEND {
 namespace {
 
-struct Cells {
-  int64_t count, scene_stride, channel_stride, cell_stride;
+struct DenseLayout {
+  int64_t cell_count, batch_stride, channel_stride, cell_stride;
 
-  explicit Cells(const Tensor& grid)
-      : count(grid.sizes[2]),
-        scene_stride(grid.strides[0]),
+  explicit DenseLayout(const Tensor& grid)
+      : cell_count(grid.sizes[2]),
+        batch_stride(grid.strides[0]),
         channel_stride(grid.strides[1]),
         cell_stride(grid.strides[2]) {}
 
-  CVOPS_INLINE int64_t start_of(int64_t key) const {
-    return key / count * scene_stride + key % count * cell_stride;
+  CVOPS_INLINE int64_t offset_of(int64_t key) const {
+    return key / cell_count * batch_stride + key % cell_count * cell_stride;
   }
 };
 
@@ -28,31 +28,31 @@ void copy_cells(const Context& context, const sparse::Geometry& g, const Tensor&
                 const int* owners, const Tensor& grid) {
   constexpr int kRows = 32, kChannels = 32 / sizeof(Word);
   const int64_t channels = features.sizes[1];
-  const Cells cells(grid);
-  Tensor all_starts = Tensor::dense(Dtype::int64, {g.rows});
-  context.allocate({&all_starts});
-  int64_t* starts = all_starts.data<int64_t>();
+  const DenseLayout layout(grid);
+  Tensor offset_storage = Tensor::dense(Dtype::int64, {g.rows});
+  context.allocate({&offset_storage});
+  int64_t* offsets = offset_storage.data<int64_t>();
   for_each(context, g.rows, [=] CVOPS_DEVICE(int64_t row) {
     const int64_t key = g.key_of(g.site(row));
-    starts[row] = key < 0 || (owners && owners[row] != row) ? -1 : cells.start_of(key);
+    offsets[row] = key < 0 || (owners && owners[row] != row) ? -1 : layout.offset_of(key);
   });
   for_each(context, ceil_div(g.rows, kRows), ceil_div(channels, kChannels) * kRows,
            [=, rows = g.rows, sparse = features.data<Word>(),
-            dense = grid.data<Word>()] CVOPS_DEVICE(int64_t group, int64_t i) {
-    const int64_t row = group * kRows + i % kRows, first = i / kRows * kChannels;
+            dense = grid.data<Word>()] CVOPS_DEVICE(int64_t row_tile, int64_t i) {
+    const int64_t row = row_tile * kRows + i % kRows, first_channel = i / kRows * kChannels;
     if (row >= rows) return;
-    const int64_t start = starts[row];
+    const int64_t offset = offsets[row];
     const bool is_backward = !owners;
     Word values[kChannels] = {};
     for (int c = 0; c < kChannels; ++c) {
-      if (start >= 0 && first + c < channels)
-        values[c] = is_backward ? dense[start + (first + c) * cells.channel_stride]
-                                : sparse[row * channels + first + c];
+      if (offset >= 0 && first_channel + c < channels)
+        values[c] = is_backward ? dense[offset + (first_channel + c) * layout.channel_stride]
+                                : sparse[row * channels + first_channel + c];
     }
     for (int c = 0; c < kChannels; ++c) {
-      if (first + c < channels && (is_backward || start >= 0))
-        (is_backward ? sparse[row * channels + first + c]
-                     : dense[start + (first + c) * cells.channel_stride]) = values[c];
+      if (first_channel + c < channels && (is_backward || offset >= 0))
+        (is_backward ? sparse[row * channels + first_channel + c]
+                     : dense[offset + (first_channel + c) * layout.channel_stride]) = values[c];
     }
   });
 }

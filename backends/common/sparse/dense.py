@@ -15,11 +15,17 @@ from cvops.backends.common.core.native import (
     launch,
     register,
 )
-from cvops.backends.common.sparse._shared_sites import kernels_add_rows, may_share, sums_by_site
-from cvops.backends.common.sparse.tables import owners_of
+from cvops.backends.common.sparse._duplicate_sites import (
+    kernel_sums_duplicates,
+    may_have_duplicates,
+    sums_by_site,
+)
+from cvops.backends.common.sparse.rulebook import owners_of
 
 
-def _as_cells(grid: Tensor, channels: int, shape: Sequence[int], channels_first: bool) -> Tensor:
+def _flatten_spatial(
+    grid: Tensor, channels: int, shape: Sequence[int], channels_first: bool
+) -> Tensor:
     """(B, C, cells), of any strides."""
     if channels_first:
         return grid.reshape(len(grid), channels, math.prod(shape))
@@ -31,14 +37,14 @@ def _to_dense(
 ) -> Tensor:
     channels, indices = features.shape[1], as_indices(indices)
     grid = new_output(features, (batch, channels, *shape) if first else (batch, *shape, channels))
-    cells, owners = _as_cells(grid, channels, shape, first), owners_of(indices, batch, shape)
-    rows, is_left_to_kernel = features.contiguous(), kernels_add_rows(features)
-    if not is_left_to_kernel and may_share(owners):
+    cells, owners = _flatten_spatial(grid, channels, shape, first), owners_of(indices, batch, shape)
+    rows, is_summed_in_kernel = features.contiguous(), kernel_sums_duplicates(features)
+    if not is_summed_in_kernel and may_have_duplicates(owners):
         rows = sums_by_site(rows, owners)
     launch("copy_sparse_cells", rows, indices, owners, cells, batch=batch, shape=shape)
     if rows.is_cuda:
-        unadded = owners if is_left_to_kernel else None
-        launch("finish_sparse_cells", rows, indices, unadded, cells, batch=batch, shape=shape)
+        owners_to_sum = owners if is_summed_in_kernel else None
+        launch("finish_sparse_cells", rows, indices, owners_to_sum, cells, batch=batch, shape=shape)
     return grid
 
 
@@ -52,7 +58,7 @@ def _from_dense(
     _: Any,
 ) -> list[Tensor]:
     rows = new_output(features, features.shape)
-    cells = _as_cells(grad, features.shape[1], shape, first)
+    cells = _flatten_spatial(grad, features.shape[1], shape, first)
     launch("copy_sparse_cells", rows, as_indices(indices), None, cells, batch=batch, shape=shape)
     return [rows]
 

@@ -16,7 +16,7 @@ struct Axis {
   int size = 1, out_size = 1, kernel = 1, stride = 1, padding = 0, dilation = 1;
 
   // The output coordinate that a tap joins to this one, or -1.
-  CVOPS_INLINE int64_t reach(int x, int tap, bool is_transposed) const {
+  CVOPS_INLINE int64_t output_coordinate(int x, int tap, bool is_transposed) const {
     const int64_t shift = int64_t(tap) * dilation - padding;
     int64_t y = is_transposed ? int64_t(x) * stride + shift : x - shift;
     if (y < 0) return -1;
@@ -30,7 +30,7 @@ struct Axis {
 };
 
 struct Site {
-  int scene, at[kAxes];  // the scene is -1 if anything is out of range
+  int batch_index, coords[kAxes];  // the scene is -1 if anything is out of range
 };
 
 // The grid that the input's sites lie in.
@@ -47,13 +47,13 @@ CVOPS_OPTIONS(KernelOptions, {
 struct Geometry {
   Indices indices;
   int64_t rows;
-  int columns, scenes, taps = 1;
+  int columns, batch_size, taps = 1;
   bool is_transposed = false;
   Axis axes[kAxes];
 
   // With no kernel, only `site` and `key_of` mean anything.
   Geometry(const Tensor& sites, const GridOptions& grid)
-      : indices(sites), rows(sites.sizes[0]), columns(sites.sizes[1]), scenes(grid.batch) {
+      : indices(sites), rows(sites.sizes[0]), columns(sites.sizes[1]), batch_size(grid.batch) {
     for (int i = 0; i < columns - 1; ++i) axes[kAxes + 1 - columns + i].size = grid.shape[i];
   }
 
@@ -70,31 +70,32 @@ struct Geometry {
   }
 
   CVOPS_INLINE Site site(int64_t row) const {
-    const int64_t scene = indices[row * columns];
-    bool is_valid = uint64_t(scene) < uint64_t(scenes);
+    const int64_t batch_index = indices[row * columns];
+    bool is_valid = uint64_t(batch_index) < uint64_t(batch_size);
     Site site;
     for (int i = 0; i < kAxes; ++i) {
       const int column = i + columns - kAxes;
       const int64_t x = column > 0 ? indices[row * columns + column] : 0;
-      is_valid &= uint64_t(x) < uint64_t(axes[i].size), site.at[i] = x;
+      is_valid &= uint64_t(x) < uint64_t(axes[i].size), site.coords[i] = x;
     }
-    site.scene = is_valid ? scene : -1;
+    site.batch_index = is_valid ? batch_index : -1;
     return site;
   }
 
   // The key of the nearest site in range, or -1 if there are no scenes.
   CVOPS_INLINE int64_t nearest_key(int64_t row) const {
     const auto clamped = [](int64_t x, int size) { return x >= size ? size - 1 : x < 0 ? 0 : x; };
-    Site site{scenes ? int(clamped(indices[row * columns], scenes)) : -1};
+    Site site{batch_size ? int(clamped(indices[row * columns], batch_size)) : -1};
     for (int i = kAxes + 1 - columns; i < kAxes; ++i)
-      site.at[i] = clamped(indices[row * columns + i + columns - kAxes], axes[i].size);
+      site.coords[i] = clamped(indices[row * columns + i + columns - kAxes], axes[i].size);
     return key_of(site);
   }
 
   // A key is a site's place in the dense grid.
   CVOPS_INLINE int64_t key_of(const Site& site) const {
-    int64_t key = site.scene;
-    for (int i = 0; i < kAxes && site.scene >= 0; ++i) key = key * axes[i].size + site.at[i];
+    int64_t key = site.batch_index;
+    for (int i = 0; i < kAxes && site.batch_index >= 0; ++i)
+      key = key * axes[i].size + site.coords[i];
     return key;
   }
 
@@ -105,9 +106,9 @@ struct Geometry {
     if constexpr (I == kAxes) {
       body(tap, key);
     } else {
-      if (I == 0 && (key = site.scene) < 0) return;
+      if (I == 0 && (key = site.batch_index) < 0) return;
       CVOPS_ROLLED for (int a = 0; a < axes[I].kernel; ++a) {
-        const int64_t y = axes[I].reach(site.at[I], a, is_transposed);
+        const int64_t y = axes[I].output_coordinate(site.coords[I], a, is_transposed);
         if (y >= 0)
           for_each_pair<I + 1>(site, body, tap * axes[I].kernel + a, key * axes[I].out_size + y);
       }

@@ -12,45 +12,49 @@ namespace {
 
 // With `grad`, the table is the reversed one and `maxima` the forward pass's result.
 template <typename T>
-void pool(const Context& context, const T* features, const Tensor& pairs, int64_t others,
-          const T* maxima, const T* grad, const Tensor& result, Working<T> floor) {
+void max_pool(const Context& context, const T* features, const Tensor& rulebook_tensor,
+              int64_t other_rows, const T* maxima, const T* grad, const Tensor& result,
+              Working<T> floor) {
   using A = Working<T>;
-  const int64_t channels = result.sizes[1], taps = pairs.sizes[1];
+  const int64_t channels = result.sizes[1], taps = rulebook_tensor.sizes[1];
   for_each(context, result.sizes[0], ceil_div(channels, kSpan),
-           [=, table = pairs.data<const int>(), output = result.data<T>()] CVOPS_DEVICE(
-               int64_t row, int64_t span) {
-    const int64_t own = row * channels + span * kSpan, left = channels - span * kSpan;
+           [=, rulebook = rulebook_tensor.data<const int>(),
+            output = result.data<T>()] CVOPS_DEVICE(int64_t row, int64_t span) {
+    const int64_t offset = row * channels + span * kSpan, remaining = channels - span * kSpan;
     A values[kSpan];
-    for_span(left, [&](int c) { values[c] = grad ? 0 : floor; });
+    for_span(remaining, [&](int c) { values[c] = grad ? 0 : floor; });
     bool has_pairs = false, is_bad = false;
     for (int64_t tap = 0; tap < taps; ++tap) {
-      const int64_t other = table[row * taps + tap], place = other * channels + span * kSpan;
-      is_bad |= other < sparse::kNoPair;
-      if (other < 0 || other >= others) continue;
+      const int64_t other_row = rulebook[row * taps + tap],
+                    other_offset = other_row * channels + span * kSpan;
+      is_bad |= other_row < sparse::kNoPair;
+      if (other_row < 0 || other_row >= other_rows) continue;
       has_pairs = true;
       if (grad) {
-        for_span(left, [&](int c) {
-          const A value = A(features[own + c]), upstream = A(grad[place + c]);
-          const bool attains = (value == A(maxima[place + c])) & (std::fabs(value) < INFINITY);
-          values[c] += attains | (value != value) ? upstream : 0;
+        for_span(remaining, [&](int c) {
+          const A value = A(features[offset + c]), upstream = A(grad[other_offset + c]);
+          const bool is_maximum =
+              (value == A(maxima[other_offset + c])) & (std::fabs(value) < INFINITY);
+          values[c] += is_maximum | (value != value) ? upstream : 0;
         });
       } else {
-        for_span(left, [&](int c) { values[c] = max_or_nan(values[c], A(features[place + c])); });
+        for_span(remaining,
+                 [&](int c) { values[c] = max_or_nan(values[c], A(features[other_offset + c])); });
       }
     }
-    for_span(left, [&](int c) {
-      output[own + c] = T(is_bad ? A(NAN) : has_pairs ? values[c] : 0);
+    for_span(remaining, [&](int c) {
+      output[offset + c] = T(is_bad ? A(NAN) : has_pairs ? values[c] : 0);
     });
   });
 }
 
 CVOPS_KERNEL(sparse_max_pool, const Context& context, Arg<kPortable, 2> features,
-             Arg<kInt32, 2> table, OptionalArg<kSame, 2> maxima, OptionalArg<kSame, 2> grad,
+             Arg<kInt32, 2> rulebook, OptionalArg<kSame, 2> maxima, OptionalArg<kSame, 2> grad,
              Arg<kSame, 2> result, double floor) {
   with_portable_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
-    pool<T>(context, features.data<T>(), table, grad ? grad.sizes[0] : features.sizes[0],
-            maxima.data<T>(), grad.data<T>(), result, floor);
+    max_pool<T>(context, features.data<T>(), rulebook, grad ? grad.sizes[0] : features.sizes[0],
+                maxima.data<T>(), grad.data<T>(), result, floor);
   });
 }
 

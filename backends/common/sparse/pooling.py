@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cvops.backends.common.core.memory import new_output
 from cvops.backends.common.core.native import as_portable, launch, register
-from cvops.backends.common.sparse.tables import reversed_table
+from cvops.backends.common.sparse.rulebook import reverse_rulebook
 
 
 def _maxima(floor: float, rows: Tensor, table: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def _forward(floor: float, features: Tensor, table: Tensor) -> Tensor:
 def _backward(floor: float, grad: Tensor, features: Tensor, table: Tensor, _: Any) -> list[Tensor]:
     rows = as_portable(features)
     gradient = new_output(rows, rows.shape)
-    operands = reversed_table(table, rows), _maxima(floor, rows, table), as_portable(grad)
+    operands = reverse_rulebook(table, rows), _maxima(floor, rows, table), as_portable(grad)
     launch("sparse_max_pool", rows, *operands, gradient, floor=floor)
     return [gradient]
 

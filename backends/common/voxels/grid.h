@@ -27,8 +27,8 @@ struct VoxelGrid {
   // -1 outside. A true division: a product with the reciprocal would move points that lie on a
   // face.
   CVOPS_INLINE int cell(A value, int axis) const {
-    const A place = (value - low[axis]) / size[axis];
-    return (place >= 0) & (place < cells[axis]) ? place : A(-1);
+    const A position = (value - low[axis]) / size[axis];
+    return (position >= 0) & (position < cells[axis]) ? position : A(-1);
   }
 };
 

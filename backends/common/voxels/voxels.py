@@ -22,8 +22,8 @@ def cells_of(points: Tensor, size: Sequence[float], limits: Sequence[float]) -> 
 def _distinct(coors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     groups, first_rows, counts = (coors.new_empty(len(coors), dtype=torch.int32) for _ in range(3))
     rows = as_indices(coors) if coors.is_cuda else as_dense(coors, torch.int64)
-    count, is_signed = launch("distinct_rows", rows, groups, first_rows, counts)
-    if is_signed:  # which on a GPU nothing has checked yet
+    count, has_negative = launch("distinct_rows", rows, groups, first_rows, counts)
+    if has_negative:  # which on a GPU nothing has checked yet
         operators()["distinct_cells"].check_values(coors)
     distinct = coors.new_empty(count, coors.shape[1])
     launch(

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <vector>
 
-#include "common/boxes3d/frame.h"
+#include "common/boxes3d/box_frame.h"
 #include "cpu/core/parallel.h"
 #include "cpu/core/simd.h"
 
@@ -11,10 +11,10 @@ namespace {
 
 // Spare lanes have no size, and so hold nothing.
 template <typename A>
-std::vector<Frame<Vector<A>>> frames_of(const A* boxes, int64_t count) {
-  std::vector<Frame<Vector<A>>> frames(ceil_div(count, kLanes<A>));
+std::vector<BoxFrame<Vector<A>>> make_frame_vectors(const A* boxes, int64_t count) {
+  std::vector<BoxFrame<Vector<A>>> frames(ceil_div(count, kLanes<A>));
   for (int64_t i = 0; i < count; ++i) {
-    const Frame<A> one = frame_of(boxes + 7 * i);
+    const BoxFrame<A> one = make_frame(boxes + 7 * i);
     auto& all = frames[i / kLanes<A>];
     const int lane = i % kLanes<A>;
     all.x[lane] = one.x, all.y[lane] = one.y, all.bottom[lane] = one.bottom;
@@ -34,17 +34,18 @@ CVOPS_KERNEL(points_in_boxes, const Context& context, Arg<kWideFloat, 3> points,
     in_parallel(context, points.sizes[0], length, points.numel() * (count + 1),
                 [&](WorkQueue& queue) {
       queue.take([&](int64_t cloud, int64_t first, int64_t last) {
-        const auto frames = frames_of(boxes.data<A>() + 7 * cloud * count, count);
+        const auto frames = make_frame_vectors(boxes.data<A>() + 7 * cloud * count, count);
         for (int64_t i = cloud * length + first; i < cloud * length + last; ++i) {
           const A* p = points.data<A>() + 3 * i;
-          int* own = result.data<int>() + (every_box ? i * count : i);
-          every_box ? std::fill_n(own, count, 0) : std::fill_n(own, 1, -1);
+          int* output = result.data<int>() + (every_box ? i * count : i);
+          every_box ? std::fill_n(output, count, 0) : std::fill_n(output, 1, -1);
           for (size_t group = 0; group < frames.size(); ++group) {
-            const unsigned holders = movemask(frames[group].holds(p[0], p[1], p[2]));
+            const unsigned containing_boxes = movemask(frames[group].contains(p[0], p[1], p[2]));
             if (every_box) {
-              for_each_bit(holders, [&](int lane) { own[group * kLanes<A> + lane] = 1; });
-            } else if (holders) {
-              *own = group * kLanes<A> + __builtin_ctz(holders);
+              for_each_bit(containing_boxes,
+                           [&](int lane) { output[group * kLanes<A> + lane] = 1; });
+            } else if (containing_boxes) {
+              *output = group * kLanes<A> + __builtin_ctz(containing_boxes);
               break;
             }
           }
@@ -56,58 +57,58 @@ CVOPS_KERNEL(points_in_boxes, const Context& context, Arg<kWideFloat, 3> points,
 
 // Calls body(point) in order, for as long as it returns true. `planes` is (3, count).
 template <typename A, typename Body>
-void for_each_inside(const Frame<A>& frame, const A* planes, int64_t count, Body body) {
+void for_each_inside(const BoxFrame<A>& frame, const A* xyz, int64_t count, Body body) {
   for (int64_t first = 0; first < count; first += kLanes<A>) {
     const int lanes = std::min<int64_t>(kLanes<A>, count - first);
     const auto read = [&](int axis) {
-      const A* source = planes + axis * count + first;
+      const A* source = xyz + axis * count + first;
       return lanes == kLanes<A> ? load(source) : load(source, lanes);
     };
-    unsigned inside = movemask(frame.holds(read(0), read(1), read(2))) & ((1u << lanes) - 1);
+    unsigned inside = movemask(frame.contains(read(0), read(1), read(2))) & ((1u << lanes) - 1);
     for (; inside; inside &= inside - 1) {
       if (!body(first + __builtin_ctz(inside))) return;
     }
   }
 }
 
-CVOPS_KERNEL(points_of_boxes, const Context& context, Arg<kWideFloat, 3> planes,
-             Arg<kSame, 3> boxes, Arg<kInt64, 3> result) {
-  const int64_t length = planes.sizes[2], count = boxes.sizes[1], slots = result.sizes[2];
-  with_working_type(planes.dtype, [&](auto number) {
+CVOPS_KERNEL(points_of_boxes, const Context& context, Arg<kWideFloat, 3> xyz, Arg<kSame, 3> boxes,
+             Arg<kInt64, 3> result) {
+  const int64_t length = xyz.sizes[2], count = boxes.sizes[1], slots = result.sizes[2];
+  with_working_type(xyz.dtype, [&](auto number) {
     using A = decltype(number);
-    for_each_in_parallel(context, boxes.sizes[0] * count, planes.numel() * count, [&](int64_t box) {
-      int64_t* own = result.data<int64_t>() + box * slots;
+    for_each_in_parallel(context, boxes.sizes[0] * count, xyz.numel() * count, [&](int64_t box) {
+      int64_t* output = result.data<int64_t>() + box * slots;
       int64_t found = 0;
       for_each_inside(
-          frame_of(boxes.data<A>() + 7 * box), planes.data<A>() + box / count * 3 * length, length,
-          [&](int point) { return own[found++] = box / count * length + point, found < slots; });
-      for (int64_t i = found; i < slots; ++i) own[i] = found ? own[i - found] : -1;
+          make_frame(boxes.data<A>() + 7 * box), xyz.data<A>() + box / count * 3 * length, length,
+          [&](int point) { return output[found++] = box / count * length + point, found < slots; });
+      for (int64_t i = found; i < slots; ++i) output[i] = found ? output[i - found] : -1;
     });
   });
 }
 
 // Runs twice. Without `points` and `cells`, it gives each box's number of pairs in `ends`; with
 // them, `ends` has the running totals. `counts` is (K, x, y, z).
-CVOPS_KERNEL(points_of_box_cells, const Context& context, Arg<kWideFloat, 2> planes,
+CVOPS_KERNEL(points_of_box_cells, const Context& context, Arg<kWideFloat, 2> xyz,
              Arg<kSame, 2> boxes, Arg<kInt32, 4> counts, Arg<kInt64, 1> ends,
              OptionalArg<kInt64, 1> points, OptionalArg<kInt64, 1> cells, int64_t most) {
-  const int64_t length = planes.sizes[1], *size = counts.sizes + 1;
+  const int64_t length = xyz.sizes[1], *size = counts.sizes + 1;
   const int64_t volume = size[0] * size[1] * size[2];
-  with_working_type(planes.dtype, [&](auto number) {
+  with_working_type(xyz.dtype, [&](auto number) {
     using A = decltype(number);
-    const A *x = planes.data<A>(), *y = x + length, *z = y + length;
-    for_each_in_parallel(context, boxes.sizes[0], planes.numel() * boxes.sizes[0], [&](int64_t k) {
+    const A *x = xyz.data<A>(), *y = x + length, *z = y + length;
+    for_each_in_parallel(context, boxes.sizes[0], xyz.numel() * boxes.sizes[0], [&](int64_t k) {
       const A* box = boxes.data<A>() + 7 * k;
-      const Frame<A> frame = frame_of(box);
-      int* taken = counts.data<int>() + k * volume;
-      std::fill_n(taken, volume, 0);
+      const BoxFrame<A> frame = make_frame(box);
+      int* cell_counts = counts.data<int>() + k * volume;
+      std::fill_n(cell_counts, volume, 0);
       int64_t pair = points && k ? ends.data<int64_t>()[k - 1] : 0;
       for_each_inside(frame, x, length, [&](int64_t i) {
         const int64_t cell = cell_in_box(frame, box, x[i], y[i], z[i], size);
-        if (taken[cell] == most) return true;
+        if (cell_counts[cell] == most) return true;
         if (points)
           points.data<int64_t>()[pair] = i, cells.data<int64_t>()[pair] = k * volume + cell;
-        return ++taken[cell], ++pair, true;
+        return ++cell_counts[cell], ++pair, true;
       });
       if (!points) ends.data<int64_t>()[k] = pair;
     });

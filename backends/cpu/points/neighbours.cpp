@@ -1,7 +1,7 @@
 // Nearest neighbours and ball query. Both keep the k least keys: of a distance and a point's
 // number, or of the number alone among the points in a shell.
 #include "cpu/core/parallel.h"
-#include "cpu/points/tree.h"
+#include "cpu/points/bvh.h"
 
 namespace cvops::cpu {
 namespace {
@@ -13,8 +13,8 @@ struct Keys {
   using Key = std::conditional_t<sizeof(A) == 4, uint64_t, __uint128_t>;
 
   // Padding, numbered -1, gets the greatest key of all.
-  static Key of(A distance, int number) { return Key(read_as<Bits>(&distance)) << 32 | number; }
-  static int number(Key key) { return uint32_t(key); }
+  static Key of(A distance, int index) { return Key(read_as<Bits>(&distance)) << 32 | index; }
+  static int index(Key key) { return uint32_t(key); }
   static A distance(Key key) {
     const Bits bits = key >> 32;
     return read_as<A>(&bits);
@@ -26,11 +26,11 @@ constexpr int kLeafSize = 48;
 // The k least keys of those offered. They are thinned out now and then, not kept sorted: an
 // insertion would cost a mispredicted branch.
 template <typename Key>
-class Least {
+class TopK {
  public:
-  explicit Least(int64_t k) : k_(k), keys_(2 * k + 2 * kLeafSize), spare_(kFew) {}
+  explicit TopK(int64_t k) : k_(k), keys_(2 * k + 2 * kLeafSize), scratch_(kMaxRankSort) {}
 
-  void reset(Key limit) { count_ = 0, crowded_ = k_, limit_ = limit; }
+  void reset(Key limit) { count_ = 0, prune_at_ = k_, limit_ = limit; }
   Key limit() const { return limit_; }  // from here up, no key is wanted
 
   // Keys below the limit are written from here, at most a leaf's, and then accepted.
@@ -38,66 +38,73 @@ class Least {
 
   void accept_up_to(const Key* end) {
     count_ = end - keys_.data();
-    if (count_ < crowded_) return;
-    if (count_ <= kFew) {
-      sort_by_counting();
+    if (count_ < prune_at_) return;
+    if (count_ <= kMaxRankSort) {
+      rank_sort();
     } else {
       std::nth_element(keys_.begin(), keys_.begin() + k_ - 1, keys_.begin() + count_);
     }
-    count_ = k_, crowded_ = k_ + k_ / 2 + 1, limit_ = keys_[k_ - 1];
+    count_ = k_, prune_at_ = k_ + k_ / 2 + 1, limit_ = keys_[k_ - 1];
   }
 
   // Returns how many there are.
   int64_t sort() {
-    count_ <= kFew ? sort_by_counting() : std::sort(keys_.begin(), keys_.begin() + count_);
+    count_ <= kMaxRankSort ? rank_sort() : std::sort(keys_.begin(), keys_.begin() + count_);
     return std::min(count_, k_);
   }
-  Key operator[](int64_t place) const { return keys_[place]; }
+  Key operator[](int64_t rank) const { return keys_[rank]; }
 
  private:
-  static constexpr int kFew = 2 * kVectorBytes, kRun = kVectorBytes / 8;
-  typedef int64_t Run __attribute__((vector_size(kVectorBytes)));
+  static constexpr int kMaxRankSort = 2 * kVectorBytes, kKeysPerVector = kVectorBytes / 8;
+  typedef int64_t KeyVector __attribute__((vector_size(kVectorBytes)));
 
   // Keys differ, so a key's place is the number of those below it.
-  void sort_by_counting() {
+  void rank_sort() {
     if constexpr (sizeof(Key) == 8) {
       Key* keys = keys_.data();
       const int count = count_;
-      for (int first = 0; first < count; first += 2 * kRun) {
-        const Run low = read_as<Run>(keys + first), high = read_as<Run>(keys + first + kRun);
-        Run places[2] = {};
+      for (int first = 0; first < count; first += 2 * kKeysPerVector) {
+        const KeyVector low = read_as<KeyVector>(keys + first),
+                        high = read_as<KeyVector>(keys + first + kKeysPerVector);
+        KeyVector ranks[2] = {};
         for (int i = 0; i < count; ++i) {
           const int64_t key = keys[i];
-          places[0] = key < low ? places[0] + 1 : places[0];
-          places[1] = key < high ? places[1] + 1 : places[1];
+          ranks[0] = key < low ? ranks[0] + 1 : ranks[0];
+          ranks[1] = key < high ? ranks[1] + 1 : ranks[1];
         }
-        for (int i = 0; i < std::min(2 * kRun, count - first); ++i)
-          spare_[places[i / kRun][i % kRun]] = keys[first + i];
+        for (int i = 0; i < std::min(2 * kKeysPerVector, count - first); ++i)
+          scratch_[ranks[i / kKeysPerVector][i % kKeysPerVector]] = keys[first + i];
       }
-      std::copy_n(spare_.data(), count, keys);
+      std::copy_n(scratch_.data(), count, keys);
     } else {
       std::sort(keys_.begin(), keys_.begin() + count_);
     }
   }
 
-  int64_t k_, count_ = 0, crowded_ = 0;
+  int64_t k_, count_ = 0, prune_at_ = 0;
   Key limit_ = 0;
-  std::vector<Key> keys_, spare_;
+  std::vector<Key> keys_, scratch_;
 };
 
 template <typename A>
-struct ByDistance {
-  CVOPS_INLINE static A ranked(A distance) { return distance; }
-  CVOPS_INLINE auto may_hold(Vector<A> least, A limit) const { return least <= limit; }
-  CVOPS_INLINE auto may_want(Vector<A> distances, A limit) const { return distances <= limit; }
+struct KnnRule {
+  CVOPS_INLINE static A sort_distance(A distance) { return distance; }
+  CVOPS_INLINE auto box_may_match(Vector<A> box_distances, A limit) const {
+    return box_distances <= limit;
+  }
+  CVOPS_INLINE auto point_may_match(Vector<A> distances, A limit) const {
+    return distances <= limit;
+  }
 };
 
 template <typename A>
-struct InShell {
+struct BallRule {
   A inner, outer;  // squared
-  CVOPS_INLINE static A ranked(A) { return 0; }
-  CVOPS_INLINE auto may_hold(Vector<A> least, A) const { return least <= outer; }
-  CVOPS_INLINE auto may_want(Vector<A> distances, A) const {
+  CVOPS_INLINE static A sort_distance(A) { return 0; }
+  CVOPS_INLINE auto box_may_match(Vector<A> box_distances, A) const {
+    return box_distances <= outer;
+  }
+  CVOPS_INLINE auto point_may_match(Vector<A> distances, A) const {
     return (distances == 0) | ((distances >= inner) & (distances < outer));
   }
 };
@@ -105,17 +112,17 @@ struct InShell {
 template <typename A, typename Rule>
 struct Search {
   using Key = typename Keys<A>::Key;
-  const PointTree<A>& tree;
+  const PointBvh<A>& tree;
   const Rule rule;
   const A* query;
-  Least<Key>& best;
+  TopK<Key>& best;
 
   A limit() const { return Keys<A>::distance(best.limit()); }
 
-  void run(int64_t columns) const {
+  void run(int64_t num_dims) const {
     best.reset(Keys<A>::of(INFINITY, 0));
     const bool is_finite =
-        std::all_of(query, query + columns, [](A x) { return std::isfinite(x); });
+        std::all_of(query, query + num_dims, [](A x) { return std::isfinite(x); });
     if (is_finite && tree.level(0).boxes) visit(tree.height() - 1, 0);
   }
 
@@ -123,30 +130,31 @@ struct Search {
   void visit(int height, int64_t group) const {
     const auto& level = tree.level(height);
     const int64_t first = group * kLanes<A>;
-    const Vector<A> least = tree.least_distances(level, group, query);
-    unsigned open = (1u << std::min<int64_t>(level.boxes - first, kLanes<A>)) - 1;
-    while ((open &= movemask(rule.may_hold(least, limit())))) {
+    const Vector<A> box_distances = tree.min_distances(level, group, query);
+    unsigned unvisited = (1u << std::min<int64_t>(level.boxes - first, kLanes<A>)) - 1;
+    while ((unvisited &= movemask(rule.box_may_match(box_distances, limit())))) {
       Key lowest = ~Key(0);
       int next = 0;
-      for_each_bit(open, [&](int lane) {
-        const Key key = Keys<A>::of(Rule::ranked(least[lane]), level.first_number[first + lane]);
+      for_each_bit(unvisited, [&](int lane) {
+        const Key key =
+            Keys<A>::of(Rule::sort_distance(box_distances[lane]), level.min_index[first + lane]);
         next = key < lowest ? lane : next, lowest = std::min(key, lowest);
       });
       if (lowest >= best.limit()) return;
-      open &= ~(1u << next);
-      height ? visit(height - 1, first + next) : scan(first + next);
+      unvisited &= ~(1u << next);
+      height ? visit(height - 1, first + next) : scan_leaf(first + next);
     }
   }
 
-  CVOPS_INLINE void scan(int64_t leaf) const {
+  CVOPS_INLINE void scan_leaf(int64_t leaf) const {
     const Key bound = best.limit();
     Key* next = best.end();
-    for (int64_t block = tree.first_block(leaf), last = tree.first_block(leaf + 1); block < last;
-         ++block) {
-      const Vector<A> distances = tree.squared_distances(block, query);
-      const int* numbers = tree.numbers(block);
-      for_each_true_lane(rule.may_want(distances, Keys<A>::distance(bound)), [&](int lane) {
-        *next = Keys<A>::of(Rule::ranked(distances[lane]), numbers[lane]);
+    for (int64_t packet = tree.first_packet(leaf), last = tree.first_packet(leaf + 1);
+         packet < last; ++packet) {
+      const Vector<A> distances = tree.squared_distances(packet, query);
+      const int* indices = tree.indices(packet);
+      for_each_true_lane(rule.point_may_match(distances, Keys<A>::distance(bound)), [&](int lane) {
+        *next = Keys<A>::of(Rule::sort_distance(distances[lane]), indices[lane]);
         next += *next < bound;
       });
     }
@@ -155,7 +163,7 @@ struct Search {
 };
 
 // Where each cloud's rows start, and the last one's end: of (B, N, C), or of (N, C) and counts.
-std::vector<int64_t> starts_of(const Tensor& rows, const Tensor& counts) {
+std::vector<int64_t> cloud_offsets(const Tensor& rows, const Tensor& counts) {
   std::vector<int64_t> starts(1, 0);
   for (int64_t i = 0; i < (counts ? counts : rows).sizes[0]; ++i)
     starts.push_back(starts.back() + (counts ? counts.data<int64_t>()[i] : rows.sizes[1]));
@@ -166,54 +174,57 @@ struct Clouds {
   const Tensor &points, &queries;
   std::vector<int64_t> point_starts, query_starts;
 
-  int64_t columns() const { return points.sizes[points.dims - 1]; }
+  int64_t num_dims() const { return points.sizes[points.dims - 1]; }
   template <typename A>
   const A* query(int64_t row) const {
-    return queries.data<A>() + row * columns();
+    return queries.data<A>() + row * num_dims();
   }
 };
 
 // A cloud's tree, and its queries in an order in which each finds the last one's leaves in the
 // cache.
 template <typename A>
-struct Prepared {
-  PointTree<A> tree;
+struct PreparedCloud {
+  PointBvh<A> tree;
   std::vector<int> order;  // empty for the order given
 
   void build(const Clouds& clouds, int64_t cloud) {
-    const int64_t columns = clouds.columns(),
-                  asked = clouds.query_starts[cloud + 1] - clouds.query_starts[cloud];
+    const int64_t num_dims = clouds.num_dims(),
+                  query_count = clouds.query_starts[cloud + 1] - clouds.query_starts[cloud];
     const int64_t start = clouds.point_starts[cloud];
-    tree.build(clouds.points.data<A>() + start * columns, clouds.point_starts[cloud + 1] - start,
-               columns, kLeafSize, true);
+    tree.build(clouds.points.data<A>() + start * num_dims, clouds.point_starts[cloud + 1] - start,
+               num_dims, kLeafSize, true);
     order.clear();
-    if (tree.height() == 1 || asked > INT_MAX) return;
-    order = Splitting<A>(clouds.query<A>(clouds.query_starts[cloud]), asked, columns, 16).numbers;
+    if (tree.height() == 1 || query_count > INT_MAX) return;
+    order = KdPartition<A>(clouds.query<A>(clouds.query_starts[cloud]), query_count, num_dims, 16)
+                .indices;
   }
 };
 
 // Calls write(query, its keys, how many). Trees are built for a few clouds at a time.
 template <typename A, typename Rule, typename Write>
 void search(const Context& context, const Clouds& clouds, Rule rule, int64_t k, Write write) {
-  constexpr int kQueriesATask = 128;
+  constexpr int kQueriesPerTask = 128;
   const auto &points = clouds.point_starts, &queries = clouds.query_starts;
   const int64_t count = points.size() - 1;
-  std::vector<Prepared<A>> wave(std::min<int64_t>(count, 2 * context.threads));
-  for (int64_t first = 0; first < count; first += wave.size()) {
-    const int64_t last = std::min<int64_t>(first + wave.size(), count);
-    const int64_t held = points[last] - points[first], asked = queries[last] - queries[first];
-    for_each_in_parallel(context, last - first, 64 * held,
-                         [&](int64_t i) { wave[i].build(clouds, first + i); });
-    in_parallel(context, ceil_div(asked, kQueriesATask), 1, 1024 * asked, [&](WorkQueue& queue) {
-      Least<typename Keys<A>::Key> best(std::clamp<int64_t>(held, 1, k));
+  std::vector<PreparedCloud<A>> prepared(std::min<int64_t>(count, 2 * context.threads));
+  for (int64_t first = 0; first < count; first += prepared.size()) {
+    const int64_t last = std::min<int64_t>(first + prepared.size(), count);
+    const int64_t point_count = points[last] - points[first],
+                  query_count = queries[last] - queries[first];
+    for_each_in_parallel(context, last - first, 64 * point_count,
+                         [&](int64_t i) { prepared[i].build(clouds, first + i); });
+    in_parallel(context, ceil_div(query_count, kQueriesPerTask), 1, 1024 * query_count,
+                [&](WorkQueue& queue) {
+      TopK<typename Keys<A>::Key> best(std::clamp<int64_t>(point_count, 1, k));
       queue.take([&](int64_t task, int64_t, int64_t) {
-        const int64_t begin = queries[first] + task * kQueriesATask;
-        for (int64_t i = begin, cloud = first; i < std::min(begin + kQueriesATask, queries[last]);
+        const int64_t begin = queries[first] + task * kQueriesPerTask;
+        for (int64_t i = begin, cloud = first; i < std::min(begin + kQueriesPerTask, queries[last]);
              ++i) {
           while (i >= queries[cloud + 1]) ++cloud;
-          const auto& [tree, order] = wave[cloud - first];
+          const auto& [tree, order] = prepared[cloud - first];
           const int64_t query = order.empty() ? i : queries[cloud] + order[i - queries[cloud]];
-          Search<A, Rule>{tree, rule, clouds.query<A>(query), best}.run(clouds.columns());
+          Search<A, Rule>{tree, rule, clouds.query<A>(query), best}.run(clouds.num_dims());
           write(query, best, best.sort());
         }
       });
@@ -222,16 +233,16 @@ void search(const Context& context, const Clouds& clouds, Rule rule, int64_t k, 
 }
 
 CVOPS_KERNEL(nearest_points, const Context& context, Arg<kWideFloat, 3> points,
-             Arg<kSame, 3> queries, Arg<kInt32, 3> indices, Arg<kSame, 3> squares) {
-  const Clouds clouds{points, queries, starts_of(points, {}), starts_of(queries, {})};
+             Arg<kSame, 3> queries, Arg<kInt32, 3> indices, Arg<kSame, 3> distances) {
+  const Clouds clouds{points, queries, cloud_offsets(points, {}), cloud_offsets(queries, {})};
   const int64_t k = indices.sizes[2];
   with_working_type(points.dtype, [&](auto number) {
     using A = decltype(number);
-    search<A>(context, clouds, ByDistance<A>{}, k,
+    search<A>(context, clouds, KnnRule<A>{}, k,
               [&](int64_t query, const auto& best, int64_t found) {
       for (int64_t i = 0; i < k; ++i) {
-        indices.data<int>()[query * k + i] = i < found ? Keys<A>::number(best[i]) : 0;
-        squares.data<A>()[query * k + i] = i < found ? Keys<A>::distance(best[i]) : INFINITY;
+        indices.data<int>()[query * k + i] = i < found ? Keys<A>::index(best[i]) : 0;
+        distances.data<A>()[query * k + i] = i < found ? Keys<A>::distance(best[i]) : INFINITY;
       }
     });
   });
@@ -241,17 +252,17 @@ CVOPS_KERNEL(ball_query, const Context& context, Arg<kWideFloat, 2, 3> points,
              Arg<kSame, 2, 3> centres, OptionalArg<kInt64, 1> point_counts,
              OptionalArg<kInt64, 1> centre_counts, Arg<kInt32, 2, 3> hits, double inner,
              double outer) {
-  const Clouds clouds{points, centres, starts_of(points, point_counts),
-                      starts_of(centres, centre_counts)};
+  const Clouds clouds{points, centres, cloud_offsets(points, point_counts),
+                      cloud_offsets(centres, centre_counts)};
   const int64_t k = hits.sizes[hits.dims - 1];
   with_working_type(points.dtype, [&](auto number) {
     using A = decltype(number);
-    const InShell<A> shell{A(inner) * A(inner), A(outer) * A(outer)};
-    search<A>(context, clouds, shell, k, [&](int64_t centre, const auto& best, int64_t found) {
-      int* own = hits.data<int>() + centre * k;
-      for (int64_t i = 0; i < found; ++i) own[i] = Keys<A>::number(best[i]);
-      std::fill(own + found, own + k, found ? own[0] : 0);
-      if (!found && point_counts) own[0] = -1;
+    const BallRule<A> rule{A(inner) * A(inner), A(outer) * A(outer)};
+    search<A>(context, clouds, rule, k, [&](int64_t centre, const auto& best, int64_t found) {
+      int* row = hits.data<int>() + centre * k;
+      for (int64_t i = 0; i < found; ++i) row[i] = Keys<A>::index(best[i]);
+      std::fill(row + found, row + k, found ? row[0] : 0);
+      if (!found && point_counts) row[0] = -1;
     });
   });
 }

@@ -14,21 +14,21 @@ CVOPS_KERNEL(paired_distances, const Context& context, Arg<kWideFloat, 3> querie
   with_working_type(queries.dtype, [&](auto number) {
     using A = decltype(number);
     const PointPairs<A> pairs(queries, points, indices);
-    in_parallel(context, queries.sizes[0], pairs.queries_a_cloud, 8 * queries.numel(),
+    in_parallel(context, queries.sizes[0], pairs.queries_per_cloud, 8 * queries.numel(),
                 [&](WorkQueue& queue) {
       queue.take([&](int64_t cloud, int64_t first, int64_t last) {
-        const auto run = [&](int64_t columns) CVOPS_INLINE_LAMBDA {
-          PointPairs<A> own = pairs;
-          own.columns = columns;
-          const int64_t start = cloud * own.queries_a_cloud;
+        const auto run = [&](int64_t num_dims) CVOPS_INLINE_LAMBDA {
+          PointPairs<A> local = pairs;
+          local.num_dims = num_dims;
+          const int64_t start = cloud * local.queries_per_cloud;
           const A* upstream = grad.data<A>();
           A* target = results.data<A>();
-          int64_t* partners = rows.data<int64_t>();
+          int64_t* point_rows = rows.data<int64_t>();
           for (int64_t i = start + first; i < start + last; ++i)
-            upstream ? own.differentiate(i, cloud, upstream, target, partners)
-                     : void(target[i] = own.square(i, cloud));
+            upstream ? local.backward(i, cloud, upstream, target, point_rows)
+                     : void(target[i] = local.distance_of(i, cloud));
         };
-        pairs.columns == 3 ? run(3) : run(pairs.columns);  // a constant unrolls the loops
+        pairs.num_dims == 3 ? run(3) : run(pairs.num_dims);  // a constant unrolls the loops
       });
     });
   });

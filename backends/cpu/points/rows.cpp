@@ -16,16 +16,16 @@ CVOPS_KERNEL(gather_rows, const Context& context, Arg<kAnyDtype, 2> features,
   const int64_t count = features.sizes[0], bytes = features.sizes[1] * size_of(features.dtype);
   if (bytes == 0) return;
   // Short rows are cleared many at a time, since most of a voxel's slots are empty.
-  constexpr int64_t kCleared = 8192;
-  const int64_t run = bytes < 256 ? kCleared / bytes : 1;
+  constexpr int64_t kBytesPerMemset = 8192;
+  const int64_t rows_per_memset = bytes < 256 ? kBytesPerMemset / bytes : 1;
   in_parallel(context, 1, output.sizes[0], output.numel(), [&](WorkQueue& queue) {
     queue.take([&](int64_t, int64_t first, int64_t last) {
       const Indices rows(indices);
       const char* source = features.data<char>();
       char* target = output.data<char>();
-      for (; first < last; first += run) {
-        const int64_t end = std::min(first + run, last);
-        if (run > 1 || uint64_t(rows[first]) >= uint64_t(count))
+      for (; first < last; first += rows_per_memset) {
+        const int64_t end = std::min(first + rows_per_memset, last);
+        if (rows_per_memset > 1 || uint64_t(rows[first]) >= uint64_t(count))
           std::memset(target + first * bytes, 0, (end - first) * bytes);
         for (int64_t i = first; i < end; ++i) {
           if (uint64_t(rows[i]) < uint64_t(count))
@@ -52,8 +52,8 @@ void for_each_member(const Tensor& features, Indices groups, int64_t first, int6
 
 // Calls body(T, first group, last group).
 template <typename Body>
-void for_each_range(const Context& context, const Tensor& features, const Tensor& reduced,
-                    Body body) {
+void for_each_group_range(const Context& context, const Tensor& features, const Tensor& reduced,
+                          Body body) {
   with_float_type(features.dtype, [&](auto stored) {
     in_parallel(context, 1, reduced.sizes[0], features.numel() + reduced.numel(),
                 [&](WorkQueue& queue) {
@@ -66,7 +66,7 @@ void reduce(const Context& context, const Tensor& features, const Tensor& groups
             const Tensor& counts, const Tensor& reduced, Reduction kind) {
   const bool is_max = kind >= Reduction::max;
   const int64_t channels = features.sizes[1];
-  for_each_range(context, features, reduced, [&](auto stored, int64_t first, int64_t last) {
+  for_each_group_range(context, features, reduced, [&](auto stored, int64_t first, int64_t last) {
     using T = decltype(stored);
     using A = Working<T>;
     A* results = reduced.data<A>();
@@ -74,12 +74,12 @@ void reduce(const Context& context, const Tensor& features, const Tensor& groups
     for_each_member<T>(features, Indices(groups), first, last,
                        [&](auto part, int64_t from, int64_t to) {
       const Vector<T> values = part.read(features.data<T>() + from, 0),
-                      held = part.read(results + to, 0);
-      part.write(results + to, 0, is_max ? max_or_nan(values, held) : values + held);
+                      current = part.read(results + to, 0);
+      part.write(results + to, 0, is_max ? max_or_nan(values, current) : values + current);
     });
     if (kind == Reduction::max_or_zero) {
-      for (A* each = results + first * channels; each < results + last * channels; ++each)
-        *each = *each == -INFINITY ? 0 : *each;
+      for (A* value = results + first * channels; value < results + last * channels; ++value)
+        *value = *value == -INFINITY ? 0 : *value;
     }
     for (int64_t group = first; counts && group < last; ++group) {
       const A count = Indices(counts)[group];
@@ -89,13 +89,13 @@ void reduce(const Context& context, const Tensor& features, const Tensor& groups
 }
 
 // Sums or means of float32, added up in float64.
-void add_widely(const Context& context, const Tensor& features, Indices groups, Indices counts,
-                const Tensor& reduced) {
+void sum_in_float64(const Context& context, const Tensor& features, Indices groups, Indices counts,
+                    const Tensor& reduced) {
   const int64_t channels = features.sizes[1];
-  Tensor all_sums = Tensor::dense(Dtype::float64, {reduced.numel()});
-  context.allocate({&all_sums});
-  for_each_range(context, features, reduced, [&](auto, int64_t first, int64_t last) {
-    double* __restrict sums = all_sums.data<double>();
+  Tensor sum_storage = Tensor::dense(Dtype::float64, {reduced.numel()});
+  context.allocate({&sum_storage});
+  for_each_group_range(context, features, reduced, [&](auto, int64_t first, int64_t last) {
+    double* __restrict sums = sum_storage.data<double>();
     std::fill(sums + first * channels, sums + last * channels, 0);
     for (int64_t row = 0; row < features.sizes[0]; ++row) {
       const int64_t group = groups[row];
@@ -104,9 +104,9 @@ void add_widely(const Context& context, const Tensor& features, Indices groups, 
       for (int64_t c = 0; c < channels; ++c) sums[group * channels + c] += values[c];
     }
     for (int64_t group = first; group < last; ++group) {
-      const double share = counts && counts[group] > 1 ? 1.0 / counts[group] : 1;
+      const double scale = counts && counts[group] > 1 ? 1.0 / counts[group] : 1;
       for (int64_t i = group * channels; i < (group + 1) * channels; ++i)
-        reduced.data<float>()[i] = sums[i] * share;
+        reduced.data<float>()[i] = sums[i] * scale;
     }
   });
 }
@@ -116,7 +116,7 @@ CVOPS_KERNEL(reduce_rows, const Context& context, Arg<kFloat, 2> features, Arg<k
              OptionalArg<kIndex, 1> counts, Arg<kWorking, 2> reduced, ReductionOptions options) {
   const Reduction kind = options.kind;
   if (kind < Reduction::max && options.wide && features.dtype == Dtype::float32)
-    return add_widely(context, features, Indices(groups), Indices(counts), reduced);
+    return sum_in_float64(context, features, Indices(groups), Indices(counts), reduced);
   reduce(context, features, groups, counts, reduced, kind);
 }
 
@@ -130,23 +130,23 @@ CVOPS_KERNEL(route_to_maxima, const Context& context, Arg<kFloat, 2> features,
   reduce(context, features, groups, {}, maxima, Reduction::max);
   std::fill_n(grad_features.data<char>(), grad_features.bytes(), 0);
   const bool can_infinity_win = kind == Reduction::max;
-  for_each_range(context, features, maxima, [&](auto stored, int64_t first, int64_t last) {
+  for_each_group_range(context, features, maxima, [&](auto stored, int64_t first, int64_t last) {
     using T = decltype(stored);
     using A = Working<T>;
     const int64_t channels = grad.sizes[1];
-    const A loser = can_infinity_win ? NAN : -INFINITY;
+    const A excluded_value = can_infinity_win ? NAN : -INFINITY;
     std::copy(grad.data<T>() + first * channels, grad.data<T>() + last * channels,
               unclaimed.data<T>() + first * channels);
     for_each_member<T>(features, Indices(groups), first, last,
                        [&](auto part, int64_t row, int64_t group) {
       const Vector<T> values = part.read(features.data<T>() + row, 0),
-                      left = part.read(unclaimed.data<T>() + group, 0);
+                      unclaimed_grad = part.read(unclaimed.data<T>() + group, 0);
       const Vector<T> maximum = part.read(maxima.data<A>() + group, 0);
       // Zero where the row wins. It takes no joined conditions, of which GCC makes slow code.
       Vector<T> loses = values == maximum ? Vector<T>{} : broadcast(A(1));
-      loses = values == loser ? broadcast(A(1)) : values != values ? Vector<T>{} : loses;
-      part.write(grad_features.data<T>() + row, 0, loses == 0 ? left : Vector<T>{});
-      part.write(unclaimed.data<T>() + group, 0, loses == 0 ? Vector<T>{} : left);
+      loses = values == excluded_value ? broadcast(A(1)) : values != values ? Vector<T>{} : loses;
+      part.write(grad_features.data<T>() + row, 0, loses == 0 ? unclaimed_grad : Vector<T>{});
+      part.write(unclaimed.data<T>() + group, 0, loses == 0 ? Vector<T>{} : unclaimed_grad);
     });
   });
 }

@@ -1,8 +1,8 @@
 // Farthest point sampling. A pick changes only the leaves that it is nearer to than their farthest
 // point is to all earlier picks.
-#include "common/points/preference.h"
+#include "common/points/tie_break.h"
 #include "cpu/core/parallel.h"
-#include "cpu/points/tree.h"
+#include "cpu/points/bvh.h"
 
 namespace cvops::cpu {
 namespace {
@@ -14,18 +14,18 @@ constexpr int kLastRank = INT32_MAX;
 
 // Keeps the least rank among the lanes whose distance is that one.
 template <typename V>
-struct LeastRank {
-  Ranks<V> least = Ranks<V>{} + kLastRank;
+struct MinRank {
+  Ranks<V> lowest = Ranks<V>{} + kLastRank;
 
   template <typename A>
   CVOPS_INLINE void offer(V distances, A distance, Ranks<V> ranks) {
     const Ranks<V> offered = distances == distance ? ranks : Ranks<V>{} + kLastRank;
-    least = offered < least ? offered : least;
+    lowest = offered < lowest ? offered : lowest;
   }
   CVOPS_INLINE int result() const {
-    auto rank = least[0];
+    auto rank = lowest[0];
     for (size_t lane = 1; lane < sizeof(V) / sizeof(rank); ++lane)
-      rank = std::min(rank, least[lane]);
+      rank = std::min(rank, lowest[lane]);
     return rank;
   }
 };
@@ -33,32 +33,32 @@ struct LeastRank {
 template <typename A>
 class Sampler {
  public:
-  explicit Sampler(int count) : preference_(count) {}
+  explicit Sampler(int count) : tie_break_(count) {}
 
-  void start(const A* points, int count, int64_t columns) {
+  void start(const A* points, int count, int64_t num_dims) {
     // A pick tests every leaf's box and every point of a few leaves, so the two are balanced.
-    tree_.build(points, count, columns, std::max<int>(64, std::sqrt(count)));
+    tree_.build(points, count, num_dims, std::max<int>(64, std::sqrt(count)));
     const auto& leaves = tree_.level(0);
-    nearest_.resize(tree_.first_block(leaves.boxes)), ranks_.resize(nearest_.size());
-    for (size_t block = 0; block < nearest_.size(); ++block) {
+    min_distance_.resize(tree_.first_packet(leaves.boxes)), ranks_.resize(min_distance_.size());
+    for (size_t packet = 0; packet < min_distance_.size(); ++packet) {
       for (int lane = 0; lane < kWidth; ++lane) {
-        const int number = tree_.numbers(block)[lane];
-        nearest_[block][lane] = number < 0 ? 0 : INFINITY;
-        ranks_[block][lane] = preference_.rank_of(number);
+        const int index = tree_.indices(packet)[lane];
+        min_distance_[packet][lane] = index < 0 ? 0 : INFINITY;
+        ranks_[packet][lane] = tie_break_.rank_of(index);
       }
     }
-    farthest_.assign(leaves.groups(), V{});
+    leaf_max_.assign(leaves.groups(), V{});
     leaf_ranks_.assign(leaves.groups(), Ranks<V>{} + kUnknown);
     for (int64_t leaf = 0; leaf < leaves.boxes; ++leaf)
-      farthest_[leaf / kWidth][leaf % kWidth] = INFINITY;
+      leaf_max_[leaf / kWidth][leaf % kWidth] = INFINITY;
   }
 
   // The picks start as zeros, which is what remains once no point is at any distance.
-  void pick(int* picks, int64_t count) {
+  void sample(int* samples, int64_t count) {
     for (int64_t i = 1; i < count; ++i) {
-      const A distance = approach(tree_.row(picks[i - 1]));
+      const A distance = update_distances(tree_.row(samples[i - 1]));
       if (distance == 0) return;
-      picks[i] = preferred_at(distance);
+      samples[i] = break_tie(distance);
     }
   }
 
@@ -67,110 +67,116 @@ class Sampler {
   static constexpr int kWidth = kLanes<A>, kUnknown = -1;
 
   // Takes a new pick into account, and returns the greatest distance that is left.
-  A approach(const A* pick) {
+  A update_distances(const A* newest) {
     V greatest{};
-    for (size_t group = 0; group < farthest_.size(); ++group) {
-      const V least = tree_.least_distances(tree_.level(0), group, pick);
-      for_each_true_lane(least < farthest_[group], [&](int lane) {
+    for (size_t group = 0; group < leaf_max_.size(); ++group) {
+      const V box_distances = tree_.min_distances(tree_.level(0), group, newest);
+      for_each_true_lane(box_distances < leaf_max_[group], [&](int lane) {
         const int64_t leaf = group * kWidth + lane;
         V farthest{};
-        for (int64_t block = tree_.first_block(leaf); block < tree_.first_block(leaf + 1);
-             ++block) {
-          const V distances = tree_.squared_distances(block, pick), before = nearest_[block];
-          nearest_[block] = distances < before ? distances : before;
-          farthest = lanewise_max(nearest_[block], farthest);
+        for (int64_t packet = tree_.first_packet(leaf); packet < tree_.first_packet(leaf + 1);
+             ++packet) {
+          const V distances = tree_.squared_distances(packet, newest),
+                  before = min_distance_[packet];
+          min_distance_[packet] = distances < before ? distances : before;
+          farthest = lanewise_max(min_distance_[packet], farthest);
         }
-        farthest_[group][lane] = horizontal_max(farthest), leaf_ranks_[group][lane] = kUnknown;
+        leaf_max_[group][lane] = horizontal_max(farthest), leaf_ranks_[group][lane] = kUnknown;
       });
-      greatest = lanewise_max(farthest_[group], greatest);
+      greatest = lanewise_max(leaf_max_[group], greatest);
     }
     return horizontal_max(greatest);
   }
 
   // On a grid most leaves tie. Each is searched once, and again only after a pick came near it.
-  int preferred_at(A distance) {
-    LeastRank<V> best;
-    for (size_t group = 0; group < farthest_.size(); ++group) {
-      const Ranks<V> ranks = farthest_[group] == distance ? leaf_ranks_[group] : Ranks<V>{};
+  int break_tie(A distance) {
+    MinRank<V> best;
+    for (size_t group = 0; group < leaf_max_.size(); ++group) {
+      const Ranks<V> ranks = leaf_max_[group] == distance ? leaf_ranks_[group] : Ranks<V>{};
       for_each_true_lane(ranks == kUnknown, [&](int lane) {
         const int64_t leaf = group * kWidth + lane;
-        LeastRank<V> own;
-        for (int64_t block = tree_.first_block(leaf); block < tree_.first_block(leaf + 1); ++block)
-          own.offer(nearest_[block], distance, ranks_[block]);
-        leaf_ranks_[group][lane] = own.result();
+        MinRank<V> leaf_best;
+        for (int64_t packet = tree_.first_packet(leaf); packet < tree_.first_packet(leaf + 1);
+             ++packet)
+          leaf_best.offer(min_distance_[packet], distance, ranks_[packet]);
+        leaf_ranks_[group][lane] = leaf_best.result();
       });
-      best.offer(farthest_[group], distance, leaf_ranks_[group]);
+      best.offer(leaf_max_[group], distance, leaf_ranks_[group]);
     }
-    return preference_.index_of(best.result());
+    return tie_break_.index_of(best.result());
   }
 
-  const Preference preference_;
-  PointTree<A> tree_;
-  std::vector<V> nearest_;            // by block: each point's squared distance to the picks
-  std::vector<V> farthest_;           // by group of leaves: the greatest of those in each
+  const TieBreak tie_break_;
+  PointBvh<A> tree_;
+  std::vector<V> min_distance_;       // by block: each point's squared distance to the picks
+  std::vector<V> leaf_max_;           // by group of leaves: the greatest of those in each
   std::vector<Ranks<V>> ranks_;       // by block: each point's rank among ties
   std::vector<Ranks<V>> leaf_ranks_;  // by group of leaves: the least of those at the greatest
 };
 
 template <typename T>
-void pick_by_distances(const T* matrix, int count, int* picks, int64_t wanted) {
+void sample_from_matrix(const T* matrix, int count, int* samples, int64_t num_samples) {
   using A = Working<T>;
   constexpr int width = kLanes<T>;
-  const Preference preference(count);
-  std::vector<Vector<T>> nearest(ceil_div(count, width), broadcast(A(INFINITY)));
-  for (int lane = count % width; lane % width; ++lane) nearest.back()[lane] = NAN;
-  std::vector<Ranks<Vector<T>>> ranks(nearest.size());
-  for (int i = 0; i < count; ++i) ranks[i / width][i % width] = preference.rank_of(i);
-  for (int64_t i = 1; i < wanted; ++i) {
-    const T* row = matrix + int64_t(picks[i - 1]) * count;
+  const TieBreak tie_break(count);
+  std::vector<Vector<T>> min_distance(ceil_div(count, width), broadcast(A(INFINITY)));
+  for (int lane = count % width; lane % width; ++lane) min_distance.back()[lane] = NAN;
+  std::vector<Ranks<Vector<T>>> ranks(min_distance.size());
+  for (int i = 0; i < count; ++i) ranks[i / width][i % width] = tie_break.rank_of(i);
+  for (int64_t i = 1; i < num_samples; ++i) {
+    const T* row = matrix + int64_t(samples[i - 1]) * count;
     Vector<T> greatest = broadcast(A(-INFINITY));
     for_each_vector<T>(count, [&](auto part, int64_t first) {
-      Vector<T>& held = nearest[first / width];
+      Vector<T>& current = min_distance[first / width];
       const Vector<T> distances = part.read(row + first, 0);
-      held = distances < held ? distances : held, greatest = lanewise_max(held, greatest);
+      current = distances < current ? distances : current,
+      greatest = lanewise_max(current, greatest);
     });
     const A distance = horizontal_max(greatest);
-    LeastRank<Vector<T>> best;
-    for (size_t block = 0; block < nearest.size(); ++block)
-      best.offer(nearest[block], distance, ranks[block]);
-    picks[i] = preference.index_of(best.result());
+    MinRank<Vector<T>> best;
+    for (size_t packet = 0; packet < min_distance.size(); ++packet)
+      best.offer(min_distance[packet], distance, ranks[packet]);
+    samples[i] = tie_break.index_of(best.result());
   }
 }
 
 // Each thread calls its own copy of body(cloud, its picks), which start as zeros.
 template <typename Body>
-void for_each_cloud(const Context& context, const Tensor& points, const Tensor& picks, Body body) {
-  const int64_t count = picks.sizes[1], work = 64 * (points.numel() + picks.numel());
-  std::fill_n(picks.data<int>(), picks.numel(), 0);
+void for_each_cloud(const Context& context, const Tensor& points, const Tensor& samples,
+                    Body body) {
+  const int64_t count = samples.sizes[1], work = 64 * (points.numel() + samples.numel());
+  std::fill_n(samples.data<int>(), samples.numel(), 0);
   if (points.sizes[1] == 0 || count < 2) return;
-  in_parallel(context, picks.sizes[0], 1, work, [&](WorkQueue& queue) {
-    Body own = body;
-    queue.take(
-        [&](int64_t cloud, int64_t, int64_t) { own(cloud, picks.data<int>() + cloud * count); });
+  in_parallel(context, samples.sizes[0], 1, work, [&](WorkQueue& queue) {
+    Body thread_body = body;
+    queue.take([&](int64_t cloud, int64_t, int64_t) {
+      thread_body(cloud, samples.data<int>() + cloud * count);
+    });
   });
 }
 
 CVOPS_KERNEL(sample_points, const Context& context, Arg<kWideFloat, 3> points,
-             Arg<kInt32, 2> picks) {
-  const int64_t count = points.sizes[1], columns = points.sizes[2];
+             Arg<kInt32, 2> samples) {
+  const int64_t count = points.sizes[1], num_dims = points.sizes[2];
   with_working_type(points.dtype, [&](auto number) {
     using A = decltype(number);
-    const auto sample = [&, sampler = Sampler<A>(std::max<int64_t>(count, 1))](int64_t cloud,
-                                                                               int* own) mutable {
-      sampler.start(points.data<A>() + cloud * count * columns, count, columns);
-      sampler.pick(own, picks.sizes[1]);
+    const auto sample = [&, sampler = Sampler<A>(std::max<int64_t>(count, 1))](
+                            int64_t cloud, int* cloud_samples) mutable {
+      sampler.start(points.data<A>() + cloud * count * num_dims, count, num_dims);
+      sampler.sample(cloud_samples, samples.sizes[1]);
     };
-    for_each_cloud(context, points, picks, sample);
+    for_each_cloud(context, points, samples, sample);
   });
 }
 
 CVOPS_KERNEL(sample_by_distances, const Context& context, Arg<kFloat, 3> distances,
-             Arg<kInt32, 2> picks) {
+             Arg<kInt32, 2> samples) {
   const int64_t count = distances.sizes[1];
   with_float_type(distances.dtype, [&](auto stored) {
     using T = decltype(stored);
-    for_each_cloud(context, distances, picks, [&](int64_t cloud, int* own) {
-      pick_by_distances(distances.data<T>() + cloud * count * count, count, own, picks.sizes[1]);
+    for_each_cloud(context, distances, samples, [&](int64_t cloud, int* cloud_samples) {
+      sample_from_matrix(distances.data<T>() + cloud * count * count, count, cloud_samples,
+                         samples.sizes[1]);
     });
   });
 }

@@ -3,4 +3,4 @@
 // These kernels are written once for both backends, on what the header above supplies.
 #include "common/sparse/dense.h"
 #include "common/sparse/pooling.h"
-#include "common/sparse/tables.h"
+#include "common/sparse/rulebook.h"

@@ -13,15 +13,15 @@ struct Item {
   int row;
 };
 
-void sort_stably(std::vector<Item>& items, int bits) {
-  constexpr int kWidestDigit = 11;
+void radix_sort(std::vector<Item>& items, int bits) {
+  constexpr int kMaxDigitBits = 11;
   if (bits == 0) return;
-  const int digit = ceil_div(bits, ceil_div(bits, kWidestDigit));
+  const int digit_bits = ceil_div(bits, ceil_div(bits, kMaxDigitBits));
   std::vector<Item> sorted(items.size());
   std::vector<int> starts;
-  for (int shift = 0; shift < bits; shift += digit) {
-    const auto bin = [&](const Item& item) { return item.key >> shift & ((1 << digit) - 1); };
-    starts.assign((1 << digit) + 1, 0);
+  for (int shift = 0; shift < bits; shift += digit_bits) {
+    const auto bin = [&](const Item& item) { return item.key >> shift & ((1 << digit_bits) - 1); };
+    starts.assign((1 << digit_bits) + 1, 0);
     for (const Item& item : items) ++starts[bin(item) + 1];
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
     for (const Item& item : items) sorted[starts[bin(item)]++] = item;
@@ -33,7 +33,7 @@ void sort_stably(std::vector<Item>& items, int bits) {
 // `is_signed` says whether a cell is below -1.
 CVOPS_KERNEL(distinct_rows, const Context& context, Arg<kInt64, 2> rows,
              Arg<kInt32, 1> group_of_row, Arg<kInt32, 1> first_rows, Arg<kInt32, 1> counts,
-             int64_t& distinct, int64_t& is_signed) {
+             int64_t& distinct, int64_t& has_negative) {
   const int64_t columns = rows.sizes[1];
   const auto row = [&](int64_t i) { return rows.data<int64_t>() + i * columns; };
   std::vector<Item> items;
@@ -56,19 +56,19 @@ CVOPS_KERNEL(distinct_rows, const Context& context, Arg<kInt64, 2> rows,
       item.key = value(first);
       for (int64_t c = first + 1; c < last; ++c) item.key = item.key << width(c) | value(c);
     }
-    sort_stably(items, bits);
+    radix_sort(items, bits);
   }
   int groups = 0;
   for (size_t i = 0; i < items.size(); ++i) {
-    const int own = items[i].row;
+    const int row_index = items[i].row;
     if (i == 0 || items[i].key != items[i - 1].key ||
-        (keys > 1 && !std::equal(row(own), row(own + 1), row(items[i - 1].row)))) {
-      first_rows.data<int>()[groups] = own, counts.data<int>()[groups++] = 0;
+        (keys > 1 && !std::equal(row(row_index), row(row_index + 1), row(items[i - 1].row)))) {
+      first_rows.data<int>()[groups] = row_index, counts.data<int>()[groups++] = 0;
     }
-    group_of_row.data<int>()[own] = groups - 1, ++counts.data<int>()[groups - 1];
+    group_of_row.data<int>()[row_index] = groups - 1, ++counts.data<int>()[groups - 1];
   }
   distinct = groups;
-  is_signed = std::any_of(least.begin(), least.end(), [](int64_t x) { return x < 0; });
+  has_negative = std::any_of(least.begin(), least.end(), [](int64_t x) { return x < 0; });
 }
 
 }  // namespace

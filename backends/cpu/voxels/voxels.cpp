@@ -17,21 +17,21 @@ struct Cell {
 template <typename A>
 void find_cells(const A* points, int64_t stride, int64_t count, const VoxelGridOptions& options,
                 Cell* cells) {
-  constexpr int kRun = 256;
+  constexpr int kChunk = 256;
   const VoxelGrid<A> grid(options);
-  for (int64_t first = 0; first < count; first += kRun) {
-    const int length = std::min<int64_t>(kRun, count - first);
-    A values[3][kRun];
-    int places[3][kRun];
+  for (int64_t first = 0; first < count; first += kChunk) {
+    const int length = std::min<int64_t>(kChunk, count - first);
+    A values[3][kChunk];
+    int coords[3][kChunk];
     for (int i = 0; i < length; ++i) {
       for (int axis = 0; axis < 3; ++axis) values[axis][i] = points[(first + i) * stride + axis];
     }
     for (int axis = 0; axis < 3; ++axis) {
-      for (int i = 0; i < length; ++i) places[axis][i] = grid.cell(values[axis][i], axis);
+      for (int i = 0; i < length; ++i) coords[axis][i] = grid.cell(values[axis][i], axis);
     }
     for (int i = 0; i < length; ++i) {
-      const int outside = (places[0][i] | places[1][i] | places[2][i]) >> 31;
-      cells[first + i] = {places[2][i] | outside, places[1][i] | outside, places[0][i] | outside};
+      const int outside = (coords[0][i] | coords[1][i] | coords[2][i]) >> 31;
+      cells[first + i] = {coords[2][i] | outside, coords[1][i] | outside, coords[0][i] | outside};
     }
   }
 }
@@ -49,30 +49,30 @@ CVOPS_KERNEL(voxel_cells, const Context& context, Arg<kWideFloat, 2> points, Arg
   });
 }
 
-class OpenCells {
+class VoxelHash {
  public:
   struct Entry {
     Cell cell;
     int voxel;  // -1 while the entry is free
   };
 
-  explicit OpenCells(int64_t most)
-      : bits_(65 - __builtin_clzll(most | 1)), entries_(int64_t(1) << bits_) {
+  explicit VoxelHash(int64_t max_voxels)
+      : bits_(65 - __builtin_clzll(max_voxels | 1)), entries_(int64_t(1) << bits_) {
     std::memset(entries_.data(), -1, sizeof(Entry) << bits_);
   }
 
-  void expect(Cell cell) const { __builtin_prefetch(&entries_[home(cell)]); }
+  void prefetch_entry(Cell cell) const { __builtin_prefetch(&entries_[hash(cell)]); }
 
   // The cell's entry, or the free one that it would take.
   Entry& operator[](Cell cell) const {
-    uint64_t place = home(cell);
-    while ((entries_[place].voxel >= 0) & !(entries_[place].cell == cell))
-      place = (place + 1) & ((uint64_t(1) << bits_) - 1);
-    return entries_[place];
+    uint64_t position = hash(cell);
+    while ((entries_[position].voxel >= 0) & !(entries_[position].cell == cell))
+      position = (position + 1) & ((uint64_t(1) << bits_) - 1);
+    return entries_[position];
   }
 
  private:
-  uint64_t home(Cell cell) const {
+  uint64_t hash(Cell cell) const {
     const uint64_t mixed =
         cell.x * 0x9e3779b97f4a7c15 + cell.y * 0xc2b2ae3d27d4eb4f + cell.z * 0xd6e8feb86659fd93;
     return (mixed ^ mixed >> 32) * 0x9e3779b97f4a7c15 >> (64 - bits_);
@@ -85,18 +85,18 @@ class OpenCells {
 // Gives each point its voxel or -1, and counts the `voxels` that were opened, which are at most the
 // rows of `opened`.
 CVOPS_KERNEL(open_voxels, const Context& context, Arg<kInt32, 2> cells,
-             Arg<kInt32, 1> voxel_of_point, Arg<kInt32, 2> opened, int64_t& voxels) {
-  constexpr int kAhead = 16;
-  const int64_t points = cells.sizes[0], most = opened.sizes[0];
-  const Cell* each = cells.data<Cell>();
-  const OpenCells table(most);
+             Arg<kInt32, 1> voxel_of_point, Arg<kInt32, 2> cell_of_voxel, int64_t& voxels) {
+  constexpr int kPrefetchDistance = 16;
+  const int64_t points = cells.sizes[0], max_voxels = cell_of_voxel.sizes[0];
+  const Cell* point_cells = cells.data<Cell>();
+  const VoxelHash voxel_hash(max_voxels);
   int count = 0;
   for (int64_t i = 0; i < points; ++i) {
-    table.expect(each[std::min(i + kAhead, points - 1)]);
-    OpenCells::Entry& entry = table[each[i]];
-    if (entry.voxel < 0 && each[i].x >= 0 && count < most) {
-      opened.data<Cell>()[count] = each[i];
-      entry = {each[i], count++};
+    voxel_hash.prefetch_entry(point_cells[std::min(i + kPrefetchDistance, points - 1)]);
+    VoxelHash::Entry& entry = voxel_hash[point_cells[i]];
+    if (entry.voxel < 0 && point_cells[i].x >= 0 && count < max_voxels) {
+      cell_of_voxel.data<Cell>()[count] = point_cells[i];
+      entry = {point_cells[i], count++};
     }
     voxel_of_point.data<int>()[i] = entry.voxel;
   }
@@ -109,13 +109,13 @@ CVOPS_KERNEL(fill_slots, const Context& context, Arg<kInt32, 1> voxel_of_point,
   const int64_t width = slots.sizes[1], points = voxel_of_point.numel();
   in_parallel(context, 1, slots.sizes[0], slots.numel() / 8, [&](WorkQueue& queue) {
     queue.take([&](int64_t, int64_t first, int64_t last) {
-      int *taken = counts.data<int>(), *places = slots.data<int>();
-      std::fill(taken + first, taken + last, 0);
-      std::fill(places + first * width, places + last * width, -1);
+      int *filled = counts.data<int>(), *slot_data = slots.data<int>();
+      std::fill(filled + first, filled + last, 0);
+      std::fill(slot_data + first * width, slot_data + last * width, -1);
       for (int64_t i = 0; i < points; ++i) {
         const int voxel = voxel_of_point.data<int>()[i];
-        if (voxel >= first && voxel < last && taken[voxel] < width)
-          places[voxel * width + taken[voxel]++] = i;
+        if (voxel >= first && voxel < last && filled[voxel] < width)
+          slot_data[voxel * width + filled[voxel]++] = i;
       }
     });
   });

@@ -14,11 +14,11 @@ def _fill(
 ) -> tuple[Tensor, Tensor, Tensor]:
     cells = cells_of(points, size, limits)
     voxel_of_point = cells.new_empty(len(cells))
-    opened = cells.new_empty(min(max_voxels, len(cells)), 3)
-    (count,) = launch("open_voxels", cells, voxel_of_point, opened)
+    cell_of_voxel = cells.new_empty(min(max_voxels, len(cells)), 3)
+    (count,) = launch("open_voxels", cells, voxel_of_point, cell_of_voxel)
     slots, counts = cells.new_empty(count, max_points), cells.new_empty(count)
     launch("fill_slots", voxel_of_point, slots, counts)
-    return slots, opened[:count].clone(), counts
+    return slots, cell_of_voxel[:count].clone(), counts
 
 
 backend.register("fill_voxels", _fill)

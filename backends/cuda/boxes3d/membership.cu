@@ -1,5 +1,5 @@
 // Which boxes hold which points: a thread for each point, or a block for each box.
-#include "common/boxes3d/frame.h"
+#include "common/boxes3d/box_frame.h"
 #include "cuda/core/copy.h"
 #include "cuda/core/each.cuh"
 #include "cuda/core/warp.cuh"
@@ -11,36 +11,36 @@ template <typename A>
 void test_points(const Context& context, const Tensor& points, const Tensor& boxes,
                  const Tensor& result) {
   const int64_t clouds = points.sizes[0], length = points.sizes[1], count = boxes.sizes[1];
-  Tensor scratch = Tensor::dense(boxes.dtype, {clouds * count, sizeof(Frame<A>) / sizeof(A)});
+  Tensor scratch = Tensor::dense(boxes.dtype, {clouds * count, sizeof(BoxFrame<A>) / sizeof(A)});
   context.allocate({&scratch});
-  auto* frames = scratch.data<Frame<A>>();
+  auto* frames = scratch.data<BoxFrame<A>>();
   const A *rows = points.data<A>(), *box_rows = boxes.data<A>();
-  int* answers = result.data<int>();
+  int* output = result.data<int>();
   for_each(context, clouds * count,
-           [=] __device__(int64_t box) { frames[box] = frame_of(box_rows + 7 * box); });
+           [=] __device__(int64_t box) { frames[box] = make_frame(box_rows + 7 * box); });
   if (result.dims == 3) {
     // A thread keeps a box for a few points.
-    constexpr int kRun = 8;
-    const int64_t runs = ceil_div(length, kRun);
-    return for_each(context, clouds * runs, count, [=] __device__(int64_t run, int64_t box) {
-      const int64_t cloud = run / runs, first = run % runs * kRun;
-      const Frame<A> frame = frames[cloud * count + box];
-      for (int64_t i = first; i < min(first + kRun, length); ++i) {
+    constexpr int kPointsPerBox = 8;
+    const int64_t tiles = ceil_div(length, kPointsPerBox);
+    return for_each(context, clouds * tiles, count, [=] __device__(int64_t tile, int64_t box) {
+      const int64_t cloud = tile / tiles, first = tile % tiles * kPointsPerBox;
+      const BoxFrame<A> frame = frames[cloud * count + box];
+      for (int64_t i = first; i < min(first + kPointsPerBox, length); ++i) {
         const A* p = rows + 3 * (cloud * length + i);
-        answers[(cloud * length + i) * count + box] =
-            frame.holds(__ldg(p), __ldg(p + 1), __ldg(p + 2));
+        output[(cloud * length + i) * count + box] =
+            frame.contains(__ldg(p), __ldg(p + 1), __ldg(p + 2));
       }
     });
   }
   for_each(context, clouds, length, [=] __device__(int64_t cloud, int64_t i) {
     const A *p = rows + 3 * (cloud * length + i), x = p[0], y = p[1], z = p[2];
-    int holder = -1;
+    int first_box = -1;
 #pragma unroll 4
     for (int64_t box = count - 1; box >= 0; --box) {
-      const Frame<A> frame = frames[cloud * count + box];
-      if (frame.holds(x, y, z)) holder = box;
+      const BoxFrame<A> frame = frames[cloud * count + box];
+      if (frame.contains(x, y, z)) first_box = box;
     }
-    answers[cloud * length + i] = holder;
+    output[cloud * length + i] = first_box;
   });
 }
 
@@ -52,14 +52,14 @@ CVOPS_KERNEL(points_in_boxes, const Context& context, Arg<kWideFloat, 3> points,
   });
 }
 
-constexpr int kThreads = 1024, kPointsAThread = 8, kChunk = kThreads * kPointsAThread;
+constexpr int kThreads = 1024, kPointsPerThread = 8, kChunk = kThreads * kPointsPerThread;
 
 // Of a number that each warp has: the sum over the earlier warps, and over all.
-__device__ __forceinline__ int2 sum_over_warps(int of_warp) {
+__device__ __forceinline__ int2 scan_over_warps(int warp_total) {
   __shared__ int counts[kThreads / kWarpSize];
   const int warp = threadIdx.x / kWarpSize, lane = lane_id();
   __syncthreads();
-  if (lane == 0) counts[warp] = of_warp;
+  if (lane == 0) counts[warp] = warp_total;
   __syncthreads();
   return {warp_reduce_sum(lane < warp ? counts[lane] : 0), warp_reduce_sum(counts[lane])};
 }
@@ -67,66 +67,68 @@ __device__ __forceinline__ int2 sum_over_warps(int of_warp) {
 // The block lists in order, counted from `first`, the points of a chunk for which is_wanted(point)
 // holds, and returns how many there are.
 template <typename Test>
-__device__ __forceinline__ int list_chunk(int64_t first, int64_t count, uint16_t (&list)[kChunk],
-                                          Test is_wanted) {
-  const int own = threadIdx.x / kWarpSize * kWarpSize * kPointsAThread + lane_id();
-  first += own;
+__device__ __forceinline__ int compact_chunk(int64_t first, int64_t count, uint16_t (&list)[kChunk],
+                                             Test is_wanted) {
+  const int thread_offset = threadIdx.x / kWarpSize * kWarpSize * kPointsPerThread + lane_id();
+  first += thread_offset;
   unsigned wanted = 0;
 #pragma unroll
-  for (int i = 0; i < kPointsAThread; ++i)
+  for (int i = 0; i < kPointsPerThread; ++i)
     wanted |= (is_wanted(min(first + i * kWarpSize, count - 1)) & (first + i * kWarpSize < count))
               << i;
-  auto [place, total] = sum_over_warps(warp_reduce_sum(int(__popc(wanted))));
-  for (int i = 0; i < kPointsAThread; ++i) {
+  auto [position, total] = scan_over_warps(warp_reduce_sum(int(__popc(wanted))));
+  for (int i = 0; i < kPointsPerThread; ++i) {
     const unsigned lanes = ballot(wanted >> i & 1);
-    if (wanted >> i & 1) list[place + __popc(lanes & lanemask_lt())] = own + i * kWarpSize;
-    place += __popc(lanes);
+    if (wanted >> i & 1)
+      list[position + __popc(lanes & lanemask_lt())] = thread_offset + i * kWarpSize;
+    position += __popc(lanes);
   }
   __syncthreads();
   return total;
 }
 
 template <typename A>
-struct Scene {
+struct StridedPoints {
   const A* points;
   int64_t count, point_stride, axis_stride;
 
   // Of (..., 3, N) with any strides.
-  explicit Scene(const Tensor& planes)
-      : points(planes.data<A>()),
-        count(planes.sizes[planes.dims - 1]),
-        point_stride(planes.strides[planes.dims - 1]),
-        axis_stride(planes.strides[planes.dims - 2]) {}
+  explicit StridedPoints(const Tensor& xyz)
+      : points(xyz.data<A>()),
+        count(xyz.sizes[xyz.dims - 1]),
+        point_stride(xyz.strides[xyz.dims - 1]),
+        axis_stride(xyz.strides[xyz.dims - 2]) {}
 
   __device__ __forceinline__ A at(int64_t point, int axis) const {
     return __ldg(points + point * point_stride + axis * axis_stride);
   }
-  __device__ __forceinline__ bool is_in(const Frame<A>& frame, int64_t point) const {
-    return frame.holds(at(point, 0), at(point, 1), at(point, 2));
+  __device__ __forceinline__ bool is_in(const BoxFrame<A>& frame, int64_t point) const {
+    return frame.contains(at(point, 0), at(point, 1), at(point, 2));
   }
 };
 
 template <typename A>
-__device__ __forceinline__ Frame<A> frame_of_block(const A* box) {
-  __shared__ Frame<A> frame;
-  if (threadIdx.x == 0) frame = frame_of(box);
+__device__ __forceinline__ BoxFrame<A> frame_of_block(const A* box) {
+  __shared__ BoxFrame<A> frame;
+  if (threadIdx.x == 0) frame = make_frame(box);
   __syncthreads();
   return frame;
 }
 
 template <typename A>
-__global__ __launch_bounds__(kThreads) void list_points(Scene<A> scene, int64_t cloud_stride,
-                                                        const A* boxes, unsigned boxes_a_cloud,
-                                                        int64_t* result, int slots) {
+__global__ __launch_bounds__(kThreads) void list_points(StridedPoints<A> cloud,
+                                                        int64_t cloud_stride, const A* boxes,
+                                                        unsigned boxes_per_cloud, int64_t* result,
+                                                        int slots) {
   __shared__ uint16_t list[kChunk];
-  const Frame<A> frame = frame_of_block(boxes + 7 * int64_t(blockIdx.x));
-  scene.points += blockIdx.x / boxes_a_cloud * cloud_stride;
+  const BoxFrame<A> frame = frame_of_block(boxes + 7 * int64_t(blockIdx.x));
+  cloud.points += blockIdx.x / boxes_per_cloud * cloud_stride;
   result += int64_t(blockIdx.x) * slots;
-  const int64_t first_row = blockIdx.x / boxes_a_cloud * scene.count;
+  const int64_t first_row = blockIdx.x / boxes_per_cloud * cloud.count;
   int found = 0;
-  for (int64_t first = 0; first < scene.count && found < slots; first += kChunk) {
+  for (int64_t first = 0; first < cloud.count && found < slots; first += kChunk) {
     const int count =
-        list_chunk(first, scene.count, list, [&](int64_t i) { return scene.is_in(frame, i); });
+        compact_chunk(first, cloud.count, list, [&](int64_t i) { return cloud.is_in(frame, i); });
     for (int i = threadIdx.x; i < min(count, slots - found); i += kThreads)
       result[found + i] = first_row + first + list[i];
     found += count;
@@ -136,19 +138,19 @@ __global__ __launch_bounds__(kThreads) void list_points(Scene<A> scene, int64_t 
     result[i] = found ? result[i % found] : -1;
 }
 
-CVOPS_KERNEL(points_of_boxes, const Context& context, Arg<kWideFloat, 3> planes,
-             Arg<kSame, 3> boxes, Arg<kInt64, 3> result) {
-  with_working_type(planes.dtype, [&](auto number) {
+CVOPS_KERNEL(points_of_boxes, const Context& context, Arg<kWideFloat, 3> xyz, Arg<kSame, 3> boxes,
+             Arg<kInt64, 3> result) {
+  with_working_type(xyz.dtype, [&](auto number) {
     using A = decltype(number);
-    launch(context, list_points<A>, {boxes.sizes[0] * boxes.sizes[1], kThreads}, Scene<A>(planes),
-           planes.strides[0], boxes.data<const A>(), unsigned(boxes.sizes[1]),
+    launch(context, list_points<A>, {boxes.sizes[0] * boxes.sizes[1], kThreads},
+           StridedPoints<A>(xyz), xyz.strides[0], boxes.data<const A>(), unsigned(boxes.sizes[1]),
            result.data<int64_t>(), int(result.sizes[2]));
   });
 }
 
 template <typename A>
-struct Pooling {
-  Scene<A> scene;
+struct BoxCellParams {
+  StridedPoints<A> cloud;
   const A* boxes;
   int64_t size[3];
   int most;
@@ -159,36 +161,37 @@ struct Pooling {
   __device__ const A* box() const { return boxes + 7 * int64_t(blockIdx.x); }
 
   // Among the cells of all boxes.
-  __device__ int64_t cell_of(const Frame<A>& frame, int64_t i) const {
+  __device__ int64_t cell_of(const BoxFrame<A>& frame, int64_t i) const {
     return blockIdx.x * volume() +
-           cell_in_box(frame, box(), scene.at(i, 0), scene.at(i, 1), scene.at(i, 2), size);
+           cell_in_box(frame, box(), cloud.at(i, 0), cloud.at(i, 1), cloud.at(i, 2), size);
   }
 };
 
 // Into zeros. A crowded cell's count ends above the limit.
 template <typename A>
-__global__ __launch_bounds__(kThreads) void count_pairs(const __grid_constant__ Pooling<A> p) {
+__global__ __launch_bounds__(kThreads) void count_pairs(
+    const __grid_constant__ BoxCellParams<A> p) {
   __shared__ uint16_t list[kChunk];
   __shared__ int kept;
   if (threadIdx.x == 0) kept = 0;
-  const Frame<A> frame = frame_of_block(p.box());
-  int own = 0;
-  for (int64_t first = 0; first < p.scene.count; first += kChunk) {
-    const int count =
-        list_chunk(first, p.scene.count, list, [&](int64_t i) { return p.scene.is_in(frame, i); });
+  const BoxFrame<A> frame = frame_of_block(p.box());
+  int thread_kept = 0;
+  for (int64_t first = 0; first < p.cloud.count; first += kChunk) {
+    const int count = compact_chunk(first, p.cloud.count, list,
+                                    [&](int64_t i) { return p.cloud.is_in(frame, i); });
     for (int i = threadIdx.x; i < count; i += kThreads) {
-      int* taken = p.counts + p.cell_of(frame, first + list[i]);
-      if (__ldcg(taken) <= p.most) own += atomicAdd(taken, 1) < p.most;
+      int* cell_count = p.counts + p.cell_of(frame, first + list[i]);
+      if (__ldcg(cell_count) <= p.most) thread_kept += atomicAdd(cell_count, 1) < p.most;
     }
   }
-  if (own) atomicAdd(&kept, own);
+  if (thread_kept) atomicAdd(&kept, thread_kept);
   __syncthreads();
   if (threadIdx.x == 0) p.ends[blockIdx.x] = kept;
 }
 
 // Each thread brings a point's cell, or -1, and learns whether it has room after the earlier
 // threads' points. Order matters only in the one call in which a cell overflows.
-__device__ __forceinline__ bool take_room(int* counts, int64_t cell, int most) {
+__device__ __forceinline__ bool claim_slot(int* counts, int64_t cell, int most) {
   __shared__ int64_t cells[kThreads];
   int rank = cell < 0 ? most : __ldcg(counts + cell);
   cells[threadIdx.x] = cell;
@@ -204,52 +207,52 @@ __device__ __forceinline__ bool take_room(int* counts, int64_t cell, int most) {
 
 // A box with a crowded cell is counted again, in the order of the points.
 template <typename A>
-__global__ __launch_bounds__(kThreads) void list_pairs(const __grid_constant__ Pooling<A> p) {
+__global__ __launch_bounds__(kThreads) void list_pairs(const __grid_constant__ BoxCellParams<A> p) {
   __shared__ uint16_t list[kChunk];
-  const Frame<A> frame = frame_of_block(p.box());
+  const BoxFrame<A> frame = frame_of_block(p.box());
   const auto for_each_count = [&](auto body) {
     for (int64_t cell = threadIdx.x; cell < p.volume(); cell += kThreads)
       body(p.counts + blockIdx.x * p.volume() + cell);
   };
-  bool is_crowded = false;
-  for_each_count([&](int* count) { is_crowded |= *count > p.most; });
-  is_crowded = __syncthreads_or(is_crowded);
-  if (is_crowded) for_each_count([](int* count) { *count = 0; });
+  bool has_overflow = false;
+  for_each_count([&](int* count) { has_overflow |= *count > p.most; });
+  has_overflow = __syncthreads_or(has_overflow);
+  if (has_overflow) for_each_count([](int* count) { *count = 0; });
   int64_t pair = blockIdx.x ? p.ends[blockIdx.x - 1] : 0;
-  for (int64_t first = 0; first < p.scene.count; first += kChunk) {
-    const int count =
-        list_chunk(first, p.scene.count, list, [&](int64_t i) { return p.scene.is_in(frame, i); });
+  for (int64_t first = 0; first < p.cloud.count; first += kChunk) {
+    const int count = compact_chunk(first, p.cloud.count, list,
+                                    [&](int64_t i) { return p.cloud.is_in(frame, i); });
     for (int done = 0; done < count; done += kThreads) {
       const int i = done + threadIdx.x;
       const int64_t cell = i < count ? p.cell_of(frame, first + list[i]) : -1;
-      const bool stays = is_crowded ? take_room(p.counts, cell, p.most) : i < count;
-      const unsigned staying = ballot(stays);
-      const auto [earlier, all] = sum_over_warps(__popc(staying));
-      const int64_t place = pair + earlier + __popc(staying & lanemask_lt());
-      if (stays) p.points[place] = first + list[i], p.cells[place] = cell;
+      const bool is_kept = has_overflow ? claim_slot(p.counts, cell, p.most) : i < count;
+      const unsigned kept_lanes = ballot(is_kept);
+      const auto [earlier, all] = scan_over_warps(__popc(kept_lanes));
+      const int64_t position = pair + earlier + __popc(kept_lanes & lanemask_lt());
+      if (is_kept) p.points[position] = first + list[i], p.cells[position] = cell;
       pair += all;
     }
   }
-  if (is_crowded) for_each_count([&](int* count) { *count = min(__ldcg(count), p.most); });
+  if (has_overflow) for_each_count([&](int* count) { *count = min(__ldcg(count), p.most); });
 }
 
 // Runs twice. Without `points` and `cells`, it gives each box's number of pairs in `ends`; with
 // them, `ends` has the running totals. `counts` is (K, x, y, z).
-CVOPS_KERNEL(points_of_box_cells, const Context& context, Arg<kWideFloat, 2> planes,
+CVOPS_KERNEL(points_of_box_cells, const Context& context, Arg<kWideFloat, 2> xyz,
              Arg<kSame, 2> boxes, Arg<kInt32, 4> counts, Arg<kInt64, 1> ends,
              OptionalArg<kInt64, 1> points, OptionalArg<kInt64, 1> cells, int64_t most) {
   if (!points) fill_with_zeros(context, counts);
-  with_working_type(planes.dtype, [&](auto number) {
+  with_working_type(xyz.dtype, [&](auto number) {
     using A = decltype(number);
     launch(context, points ? list_pairs<A> : count_pairs<A>, {boxes.sizes[0], kThreads},
-           Pooling<A>{Scene<A>(planes),
-                      boxes.data<A>(),
-                      {counts.sizes[1], counts.sizes[2], counts.sizes[3]},
-                      int(most),
-                      counts.data<int>(),
-                      ends.data<int64_t>(),
-                      points.data<int64_t>(),
-                      cells.data<int64_t>()});
+           BoxCellParams<A>{StridedPoints<A>(xyz),
+                            boxes.data<A>(),
+                            {counts.sizes[1], counts.sizes[2], counts.sizes[3]},
+                            int(most),
+                            counts.data<int>(),
+                            ends.data<int64_t>(),
+                            points.data<int64_t>(),
+                            cells.data<int64_t>()});
   });
 }
 

@@ -15,9 +15,9 @@ struct Range {
 };
 
 struct Clouds {
-  int64_t count, rows, longest;
+  int64_t count, rows, max_points;
   const int64_t* ends;  // running totals, which rise; absent if the clouds are of one size
-  FastDivisor by_longest;
+  FastDivisor by_max_points;
 
   // Of (B, N, C), or of (N, C) and its ends.
   static Clouds of(const Tensor& points, const Tensor& ends = {}) {
@@ -28,8 +28,8 @@ struct Clouds {
   }
 
   // Wrong totals may leave rows over. They get `count`, whose range is empty.
-  __device__ __forceinline__ int64_t holding(int64_t row) const {
-    if (!ends) return row < INT_MAX ? unsigned(row) / by_longest : row / longest;
+  __device__ __forceinline__ int64_t cloud_of(int64_t row) const {
+    if (!ends) return row < INT_MAX ? unsigned(row) / by_max_points : row / max_points;
     int64_t low = 0, high = count;
     while (low < high) {
       const int64_t middle = (low + high) / 2;
@@ -40,7 +40,7 @@ struct Clouds {
 
   __device__ Range range(int64_t cloud) const {
     if (cloud >= count) return {0, 0};
-    if (!ends) return {cloud * longest, (cloud + 1) * longest};
+    if (!ends) return {cloud * max_points, (cloud + 1) * max_points};
     return {cloud ? min(ends[cloud - 1], rows) : 0, min(ends[cloud], rows)};
   }
 };
@@ -48,18 +48,19 @@ struct Clouds {
 // A row of up to three columns. The rest are zeros.
 template <typename A>
 struct Point {
-  A at[3];
+  A coords[3];
 
-  __device__ __forceinline__ static Point read(const A* rows, int64_t row, int columns) {
+  __device__ __forceinline__ static Point read(const A* rows, int64_t row, int num_dims) {
     Point point;
-    for (int c = 0; c < 3; ++c) point.at[c] = c < columns ? __ldg(rows + row * columns + c) : 0;
+    for (int c = 0; c < 3; ++c)
+      point.coords[c] = c < num_dims ? __ldg(rows + row * num_dims + c) : 0;
     return point;
   }
   __device__ __forceinline__ bool is_finite() const {
-    return isfinite(at[0]) && isfinite(at[1]) && isfinite(at[2]);
+    return isfinite(coords[0]) && isfinite(coords[1]) && isfinite(coords[2]);
   }
-  __device__ __forceinline__ Point of_lane(int lane) const {
-    return {{shuffle(at[0], lane), shuffle(at[1], lane), shuffle(at[2], lane)}};
+  __device__ __forceinline__ Point from_lane(int lane) const {
+    return {{shuffle(coords[0], lane), shuffle(coords[1], lane), shuffle(coords[2], lane)}};
   }
 };
 
@@ -70,7 +71,8 @@ __device__ __forceinline__ A squared(A value) {
 
 template <typename A>
 __device__ __forceinline__ A squared_distance(const Point<A>& a, const Point<A>& b) {
-  return squared(a.at[0] - b.at[0]) + squared(a.at[1] - b.at[1]) + squared(a.at[2] - b.at[2]);
+  return squared(a.coords[0] - b.coords[0]) + squared(a.coords[1] - b.coords[1]) +
+         squared(a.coords[2] - b.coords[2]);
 }
 
 template <typename A>
@@ -78,20 +80,22 @@ struct Bounds {
   Point<A> low = {{INFINITY, INFINITY, INFINITY}}, high = {{-INFINITY, -INFINITY, -INFINITY}};
 
   // NaN is passed over.
-  __device__ __forceinline__ void include(const Point<A>& lowest, const Point<A>& highest) {
+  __device__ __forceinline__ void extend(const Point<A>& lowest, const Point<A>& highest) {
     for (int c = 0; c < 3; ++c)
-      low.at[c] = fmin(low.at[c], lowest.at[c]), high.at[c] = fmax(high.at[c], highest.at[c]);
+      low.coords[c] = fmin(low.coords[c], lowest.coords[c]),
+      high.coords[c] = fmax(high.coords[c], highest.coords[c]);
   }
-  __device__ __forceinline__ void include_warp() {
+  __device__ __forceinline__ void warp_union() {
     for (int c = 0; c < 3; ++c)
-      low.at[c] = warp_reduce_min(low.at[c]), high.at[c] = warp_reduce_max(high.at[c]);
+      low.coords[c] = warp_reduce_min(low.coords[c]),
+      high.coords[c] = warp_reduce_max(high.coords[c]);
   }
 
   // Rounding is monotonic, so no point within has a smaller squared distance, to the last bit.
-  __device__ __forceinline__ A least_distance(const Point<A>& point) const {
+  __device__ __forceinline__ A min_distance(const Point<A>& point) const {
     A gaps[3];
     for (int c = 0; c < 3; ++c)
-      gaps[c] = fmax(fmax(low.at[c] - point.at[c], point.at[c] - high.at[c]), A(0));
+      gaps[c] = fmax(fmax(low.coords[c] - point.coords[c], point.coords[c] - high.coords[c]), A(0));
     return squared(gaps[0]) + squared(gaps[1]) + squared(gaps[2]);
   }
 };
@@ -103,8 +107,8 @@ __device__ __forceinline__ unsigned bits_of(float value) { return __float_as_uin
 __device__ __forceinline__ unsigned long long bits_of(double value) {
   return __double_as_longlong(value);
 }
-__device__ __forceinline__ float number_of(unsigned bits) { return __uint_as_float(bits); }
-__device__ __forceinline__ double number_of(unsigned long long bits) {
+__device__ __forceinline__ float float_of(unsigned bits) { return __uint_as_float(bits); }
+__device__ __forceinline__ double float_of(unsigned long long bits) {
   return __longlong_as_double(bits);
 }
 

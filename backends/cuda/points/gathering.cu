@@ -4,7 +4,7 @@
 
 #include "cuda/core/copy.h"
 #include "cuda/core/rows.cuh"
-#include "cuda/points/ordered_sum.cuh"
+#include "cuda/points/deterministic_sum.cuh"
 
 namespace cvops::cuda {
 namespace {
@@ -13,7 +13,7 @@ template <typename A>
 struct Terms {
   const int* indices;
   const A* weights;  // absent for a plain read, which has one term
-  int64_t channels, points, results, each;
+  int64_t channels, points, results, terms_per_result;
 
   Terms(const Tensor& features, const Tensor& indices, const Tensor& weight)
       : indices(indices.data<int>()),
@@ -21,7 +21,7 @@ struct Terms {
         channels(features.sizes[1]),
         points(features.sizes[2]),
         results(indices.sizes[1]),
-        each(weight ? weight.sizes[2] : 1) {}
+        terms_per_result(weight ? weight.sizes[2] : 1) {}
 
   // -1 if it is out of range.
   __device__ __forceinline__ int point(int64_t term) const {
@@ -35,126 +35,134 @@ struct Terms {
 
 // Of neighbouring channels.
 template <typename T>
-struct alignas(kMaxLoadBytes) Entry {
+struct alignas(kMaxLoadBytes) ChannelPack {
   static constexpr int kWidth = kMaxLoadBytes / sizeof(T);
-  T of[kWidth];
+  T elements[kWidth];
 
-  __device__ __forceinline__ static Entry not_a_number() {
-    Entry entry;
-    for (T& value : entry.of) value = T(NAN);
-    return entry;
+  __device__ __forceinline__ static ChannelPack not_a_number() {
+    ChannelPack pack;
+    for (T& value : pack.elements) value = T(NAN);
+    return pack;
   }
 };
 
 // Of one result's terms. read(point) gives an entry.
 template <typename T, typename Read>
-__device__ __forceinline__ Entry<T> weighted_sum(const Terms<Working<T>>& terms, int64_t result,
-                                                 const Read& read) {
+__device__ __forceinline__ ChannelPack<T> weighted_sum(const Terms<Working<T>>& terms,
+                                                       int64_t result, const Read& read) {
   using A = Working<T>;
-  A sums[Entry<T>::kWidth] = {};
+  A sums[ChannelPack<T>::kWidth] = {};
   const auto add = [&](int point, A weight) {
-    const Entry<T> entry = point >= 0 ? read(point) : Entry<T>::not_a_number();
-    for (int c = 0; c < entry.kWidth; ++c) sums[c] += A(entry.of[c]) * weight;
+    const ChannelPack<T> pack = point >= 0 ? read(point) : ChannelPack<T>::not_a_number();
+    for (int c = 0; c < pack.kWidth; ++c) sums[c] += A(pack.elements[c]) * weight;
   };
-  int64_t term = result * terms.each;
-  const int64_t end = term + terms.each;
+  int64_t term = result * terms.terms_per_result;
+  const int64_t end = term + terms.terms_per_result;
   CVOPS_ROLLED for (; term + 3 <= end; term += 3) {
     const int points[] = {terms.point(term), terms.point(term + 1), terms.point(term + 2)};
     const A weights[] = {terms.weight(term), terms.weight(term + 1), terms.weight(term + 2)};
     for (int k = 0; k < 3; ++k) add(points[k], weights[k]);
   }
   CVOPS_ROLLED for (; term < end; ++term) add(terms.point(term), terms.weight(term));
-  Entry<T> sum;
-  for (int c = 0; c < sum.kWidth; ++c) sum.of[c] = T(sums[c]);
+  ChannelPack<T> sum;
+  for (int c = 0; c < sum.kWidth; ++c) sum.elements[c] = T(sums[c]);
   return sum;
 }
 
-constexpr int kReaders = 512;
+constexpr int kGatherThreads = 512;
 
 // A block takes a strip of channels. If that is read often, it is first turned into a table in
 // shared memory with an entry for each point, so that an index moves 16 bytes.
 template <typename T, bool IsWeighted>
-__global__ __launch_bounds__(kReaders) void read_points(const T* __restrict__ features,
-                                                        const Terms<Working<T>> terms,
-                                                        T* __restrict__ output, unsigned strips,
-                                                        int64_t share, bool has_table) {
-  using Entry = Entry<T>;
-  constexpr int kWidth = Entry::kWidth;
+__global__ __launch_bounds__(kGatherThreads) void gather_channels_first(
+    const T* __restrict__ features, const Terms<Working<T>> terms, T* __restrict__ output,
+    unsigned channel_blocks, int64_t results_per_block, bool is_staged) {
+  using ChannelPack = ChannelPack<T>;
+  constexpr int kWidth = ChannelPack::kWidth;
   extern __shared__ uint4 memory[];
-  Entry* table = reinterpret_cast<Entry*>(memory);
-  const int64_t cloud = blockIdx.x / strips, channel = int64_t(blockIdx.x % strips) * kWidth;
+  ChannelPack* staged = reinterpret_cast<ChannelPack*>(memory);
+  const int64_t cloud = blockIdx.x / channel_blocks,
+                channel = int64_t(blockIdx.x % channel_blocks) * kWidth;
   const int width = min(terms.channels - channel, int64_t(kWidth));
   features += (cloud * terms.channels + channel) * terms.points;
   output += (cloud * terms.channels + channel) * terms.results;
   const auto fetch = [&](int point) {
-    Entry entry;
+    ChannelPack pack;
     for (int c = 0; c < kWidth; ++c)
-      entry.of[c] = features[min(c, width - 1) * terms.points + point];
-    return entry;
+      pack.elements[c] = features[min(c, width - 1) * terms.points + point];
+    return pack;
   };
-  if (has_table) {
-    for (int point = threadIdx.x; point < terms.points; point += kReaders)
-      table[point] = fetch(point);
+  if (is_staged) {
+    for (int point = threadIdx.x; point < terms.points; point += kGatherThreads)
+      staged[point] = fetch(point);
     __syncthreads();
   }
-  const auto read = [&](int point) { return has_table ? table[point] : fetch(point); };
-  const int64_t first = blockIdx.y * share, last = min(first + share, terms.results);
-  const int64_t before = cloud * terms.results;
-  int next =
-      IsWeighted || first + threadIdx.x >= last ? 0 : terms.point(before + first + threadIdx.x);
-  CVOPS_ROLLED for (int64_t i = first + threadIdx.x; i < last; i += kReaders) {
-    Entry result;
+  const auto read = [&](int point) { return is_staged ? staged[point] : fetch(point); };
+  const int64_t first = blockIdx.y * results_per_block,
+                last = min(first + results_per_block, terms.results);
+  const int64_t cloud_start = cloud * terms.results;
+  int next = IsWeighted || first + threadIdx.x >= last
+                 ? 0
+                 : terms.point(cloud_start + first + threadIdx.x);
+  CVOPS_ROLLED for (int64_t i = first + threadIdx.x; i < last; i += kGatherThreads) {
+    ChannelPack result;
     if constexpr (IsWeighted) {
-      result = weighted_sum<T>(terms, before + i, read);
+      result = weighted_sum<T>(terms, cloud_start + i, read);
     } else {
       const int point = next;
-      next = terms.point(before + min(i + kReaders, last - 1));
-      result = point >= 0 ? read(point) : Entry::not_a_number();
+      next = terms.point(cloud_start + min(i + kGatherThreads, last - 1));
+      result = point >= 0 ? read(point) : ChannelPack::not_a_number();
     }
     for (int c = 0; c < kWidth; ++c) {
-      if (c < width) __stcs(output + c * terms.results + i, result.of[c]);
+      if (c < width) __stcs(output + c * terms.results + i, result.elements[c]);
     }
   }
 }
 
-constexpr int kTileEntries = 8, kTileResults = 32;
+constexpr int kTilePacks = 8, kTileResults = 32;
 
 // For clouds too large for a table, turned into rows (B, N, entries). A block turns a tile back.
 template <typename T>
-__global__ __launch_bounds__(kTileEntries* kTileResults) void read_rows(
-    const Entry<T>* __restrict__ rows, const Terms<float> terms, T* __restrict__ output,
-    unsigned entries, unsigned strips, unsigned tiles) {
-  __shared__ Entry<T> tile[kTileResults][kTileEntries + 1];
-  const int64_t cloud = blockIdx.x / strips / tiles, strip = blockIdx.x % strips;
-  const int64_t first = int64_t(blockIdx.x / strips % tiles) * kTileResults;
-  const int result = threadIdx.x / kTileEntries, entry = threadIdx.x % kTileEntries;
-  if (first + result < terms.results && strip * kTileEntries + entry < entries) {
-    rows += cloud * terms.points * entries + strip * kTileEntries + entry;
-    tile[result][entry] = weighted_sum<T>(terms, cloud * terms.results + first + result,
-                                          [&](int64_t point) { return rows[point * entries]; });
+__global__ __launch_bounds__(kTilePacks* kTileResults) void gather_channels_last(
+    const ChannelPack<T>* __restrict__ rows, const Terms<float> terms, T* __restrict__ output,
+    unsigned packs, unsigned channel_blocks, unsigned tiles) {
+  __shared__ ChannelPack<T> tile[kTileResults][kTilePacks + 1];
+  const int64_t cloud = blockIdx.x / channel_blocks / tiles,
+                channel_block = blockIdx.x % channel_blocks;
+  const int64_t first = int64_t(blockIdx.x / channel_blocks % tiles) * kTileResults;
+  const int result = threadIdx.x / kTilePacks, pack = threadIdx.x % kTilePacks;
+  if (first + result < terms.results && channel_block * kTilePacks + pack < packs) {
+    rows += cloud * terms.points * packs + channel_block * kTilePacks + pack;
+    tile[result][pack] = weighted_sum<T>(terms, cloud * terms.results + first + result,
+                                         [&](int64_t point) { return rows[point * packs]; });
   }
   __syncthreads();
-  const Entry<T> own = tile[threadIdx.x % kTileResults][threadIdx.x / kTileResults];
-  const int64_t channel = (strip * kTileEntries + threadIdx.x / kTileResults) * own.kWidth;
+  const ChannelPack<T> transposed = tile[threadIdx.x % kTileResults][threadIdx.x / kTileResults];
+  const int64_t channel =
+      (channel_block * kTilePacks + threadIdx.x / kTileResults) * transposed.kWidth;
   const int64_t i = first + threadIdx.x % kTileResults;
   output += (cloud * terms.channels + channel) * terms.results + i;
-  for (int c = 0; c < own.kWidth; ++c) {
+  for (int c = 0; c < transposed.kWidth; ++c) {
     if (i < terms.results && channel + c < terms.channels)
-      __stcs(output + c * terms.results, own.of[c]);
+      __stcs(output + c * terms.results, transposed.elements[c]);
   }
 }
 
 template <typename T>
-void read_as_rows(const Context& context, const Tensor& features, Terms<float> terms, T* output) {
-  const int64_t clouds = features.sizes[0], entries = ceil_div(terms.channels, Entry<T>::kWidth);
-  const int64_t strips = ceil_div(entries, kTileEntries);
+void transpose_and_gather(const Context& context, const Tensor& features, Terms<float> terms,
+                          T* output) {
+  const int64_t clouds = features.sizes[0],
+                packs = ceil_div(terms.channels, ChannelPack<T>::kWidth);
+  const int64_t channel_blocks = ceil_div(packs, kTilePacks);
   const int64_t tiles = ceil_div(terms.results, kTileResults);
-  Tensor rows = Tensor::dense(features.dtype, {clouds, terms.points, entries * Entry<T>::kWidth});
+  Tensor rows =
+      Tensor::dense(features.dtype, {clouds, terms.points, packs * ChannelPack<T>::kWidth});
   context.allocate({&rows});
   transpose(context, features, rows.narrow(2, 0, terms.channels));
-  launch(context, read_rows<T>, {clouds * tiles * strips, kTileEntries * kTileResults},
-         rows.data<const Entry<T>>(), terms, output, unsigned(entries), unsigned(strips),
-         unsigned(tiles));
+  launch(context, gather_channels_last<T>,
+         {clouds * tiles * channel_blocks, kTilePacks * kTileResults},
+         rows.data<const ChannelPack<T>>(), terms, output, unsigned(packs),
+         unsigned(channel_blocks), unsigned(tiles));
 }
 
 CVOPS_KERNEL(gather_points, const Context& context, Arg<kFloat, 3> features,
@@ -163,70 +171,73 @@ CVOPS_KERNEL(gather_points, const Context& context, Arg<kFloat, 3> features,
   with_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
     const Terms<Working<T>> terms(features, indices, weight);
-    const int64_t strips = ceil_div(terms.channels, kMaxLoadBytes / sizeof(T));
-    const int64_t blocks = features.sizes[0] * strips, table_bytes = terms.points * kMaxLoadBytes;
-    const int64_t wanted = ceil_div<int64_t>(4 * sm_count(context), blocks);
-    int64_t parts = std::min(wanted, ceil_div(terms.results, kReaders));
-    const int64_t tables_worth_filling = terms.results * terms.each / (terms.points + 1);
-    const bool has_table =
-        table_bytes <= max_shared_bytes(context) && 8 * tables_worth_filling >= parts;
+    const int64_t channel_blocks = ceil_div(terms.channels, kMaxLoadBytes / sizeof(T));
+    const int64_t blocks = features.sizes[0] * channel_blocks,
+                  staged_bytes = terms.points * kMaxLoadBytes;
+    const int64_t wanted_parts = ceil_div<int64_t>(4 * sm_count(context), blocks);
+    int64_t parts = std::min(wanted_parts, ceil_div(terms.results, kGatherThreads));
+    const int64_t reads_per_point = terms.results * terms.terms_per_result / (terms.points + 1);
+    const bool is_staged =
+        staged_bytes <= max_shared_bytes(context) && 8 * reads_per_point >= parts;
     if constexpr (sizeof(T) < 8) {
-      if (!has_table && terms.points > 0 && tables_worth_filling > 0 && 2 * strips >= kTileEntries)
-        return read_as_rows(context, features, terms, output.data<T>());
+      if (!is_staged && terms.points > 0 && reads_per_point > 0 && 2 * channel_blocks >= kTilePacks)
+        return transpose_and_gather(context, features, terms, output.data<T>());
     }
-    if (has_table) parts = std::min(parts, tables_worth_filling);
-    const int64_t share = ceil_div(terms.results, parts * kWarpSize) * kWarpSize;
-    launch(context, weight ? read_points<T, true> : read_points<T, false>,
-           {blocks, kReaders, size_t(has_table ? table_bytes : 0), int(parts)},
-           features.data<const T>(), terms, output.data<T>(), unsigned(strips), share, has_table);
+    if (is_staged) parts = std::min(parts, reads_per_point);
+    const int64_t results_per_block = ceil_div(terms.results, parts * kWarpSize) * kWarpSize;
+    launch(context, weight ? gather_channels_first<T, true> : gather_channels_first<T, false>,
+           {blocks, kGatherThreads, size_t(is_staged ? staged_bytes : 0), int(parts)},
+           features.data<const T>(), terms, output.data<T>(), unsigned(channel_blocks),
+           results_per_block, is_staged);
   });
 }
 
-constexpr int kAdders = 256, kRun = 8, kMaxQuads = 16, kMaxResults = 512;
+constexpr int kScatterThreads = 256, kResultsPerThread = 8, kMaxVec4s = 16, kMaxResults = 512;
 
 // A block turns a tile of the gradient, so that an atomic adds a quad of channels to sums (B, N,
 // C'). A thread takes a run of results, and first joins those that read one point, as a ball's
 // padding does.
 template <typename T>
-__global__ __launch_bounds__(kAdders) void add_to_points(const T* __restrict__ grad,
-                                                         const Terms<float> terms, float4* sums,
-                                                         int quads, int length, unsigned tiles) {
+__global__ __launch_bounds__(kScatterThreads) void scatter_add_atomic(const T* __restrict__ grad,
+                                                                      const Terms<float> terms,
+                                                                      float4* sums, int vec4s,
+                                                                      int length, unsigned tiles) {
   extern __shared__ float4 tile[];
   const int64_t cloud = blockIdx.x / tiles, first = int64_t(blockIdx.x % tiles) * length;
-  const int64_t all_quads = ceil_div(terms.channels, 4),
-                first_quad = int64_t(slice_of_block()) * quads;
-  const int stride = quads | 1, count = min(terms.results - first, int64_t(length));
+  const int64_t total_vec4s = ceil_div(terms.channels, 4),
+                first_vec4 = int64_t(slice_of_block()) * vec4s;
+  const int stride = vec4s | 1, count = min(terms.results - first, int64_t(length));
   grad += cloud * terms.channels * terms.results + first;
 #pragma unroll 4
-  for (int i = threadIdx.x; i < quads * length; i += kAdders) {
-    const int result = i & (length - 1), quad = i >> (__ffs(length) - 1);
+  for (int i = threadIdx.x; i < vec4s * length; i += kScatterThreads) {
+    const int result = i & (length - 1), vec4 = i >> (__ffs(length) - 1);
     float values[4];
     for (int c = 0; c < 4; ++c) {
-      const int64_t channel = min((first_quad + quad) * 4 + c, terms.channels - 1);
+      const int64_t channel = min((first_vec4 + vec4) * 4 + c, terms.channels - 1);
       values[c] = float(__ldcs(grad + channel * terms.results + min(result, count - 1)));
     }
-    tile[result * stride + quad] = {values[0], values[1], values[2], values[3]};
+    tile[result * stride + vec4] = {values[0], values[1], values[2], values[3]};
   }
   __syncthreads();
-  const int quad = threadIdx.x & (quads - 1), start = threadIdx.x / quads * kRun;
-  if (first_quad + quad >= all_quads || start >= count) return;
-  sums += cloud * terms.points * all_quads + first_quad + quad;
-  for (int64_t k = 0; k < terms.each; ++k) {
-    int points[kRun];
-    float weights[kRun], joined[4] = {};
-    for (int i = 0; i < kRun; ++i) {
+  const int vec4 = threadIdx.x & (vec4s - 1), start = threadIdx.x / vec4s * kResultsPerThread;
+  if (first_vec4 + vec4 >= total_vec4s || start >= count) return;
+  sums += cloud * terms.points * total_vec4s + first_vec4 + vec4;
+  for (int64_t k = 0; k < terms.terms_per_result; ++k) {
+    int points[kResultsPerThread];
+    float weights[kResultsPerThread], partial[4] = {};
+    for (int i = 0; i < kResultsPerThread; ++i) {
       const int64_t term =
-          (cloud * terms.results + first + min(start + i, count - 1)) * terms.each + k;
+          (cloud * terms.results + first + min(start + i, count - 1)) * terms.terms_per_result + k;
       points[i] = start + i < count ? terms.point(term) : -1, weights[i] = terms.weight(term);
     }
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      const float4 value = tile[(start + i) * stride + quad];
-      joined[0] += value.x * weights[i], joined[1] += value.y * weights[i];
-      joined[2] += value.z * weights[i], joined[3] += value.w * weights[i];
-      if (i + 1 < kRun && points[i + 1] == points[i]) continue;
-      if (points[i] >= 0) atomic_add(&sums[points[i] * all_quads].x, joined);
-      for (float& each : joined) each = 0;
+    for (int i = 0; i < kResultsPerThread; ++i) {
+      const float4 value = tile[(start + i) * stride + vec4];
+      partial[0] += value.x * weights[i], partial[1] += value.y * weights[i];
+      partial[2] += value.z * weights[i], partial[3] += value.w * weights[i];
+      if (i + 1 < kResultsPerThread && points[i + 1] == points[i]) continue;
+      if (points[i] >= 0) atomic_add(&sums[points[i] * total_vec4s].x, partial);
+      for (float& sum : partial) sum = 0;
     }
   }
 }
@@ -239,10 +250,11 @@ struct OrderedTerms {
 
   __device__ int64_t group(int64_t term) const {
     const int point = terms.point(term);
-    return point < 0 ? -1 : term / (terms.results * terms.each) * terms.points + point;
+    return point < 0 ? -1 : term / (terms.results * terms.terms_per_result) * terms.points + point;
   }
   __device__ Working<T> value(int term, int64_t channel) const {
-    return Working<T>(rows[term / int(terms.each) * terms.channels + channel]) * terms.weight(term);
+    return Working<T>(rows[term / int(terms.terms_per_result) * terms.channels + channel]) *
+           terms.weight(term);
   }
 };
 
@@ -252,9 +264,9 @@ CVOPS_KERNEL(scatter_to_points, const Context& context, Arg<kFloat, 3> grad,
   if (result.numel() == 0 || indices.numel() == 0) return fill_with_zeros(context, result);
   const int64_t clouds = grad.sizes[0], channels = grad.sizes[1], points = result.sizes[2];
   const bool is_ordered = needs_fixed_order(deterministic, grad.dtype, indices.numel());
-  const int64_t all_quads = ceil_div(channels, 4);
+  const int64_t total_vec4s = ceil_div(channels, 4);
   Tensor sums = Tensor::dense(working_dtype(grad.dtype),
-                              {clouds, points, is_ordered ? channels : 4 * all_quads});
+                              {clouds, points, is_ordered ? channels : 4 * total_vec4s});
   Tensor rows =
       is_ordered ? Tensor::dense(grad.dtype, {clouds, grad.sizes[2], channels}) : Tensor{};
   context.allocate({&sums, &rows});
@@ -264,16 +276,16 @@ CVOPS_KERNEL(scatter_to_points, const Context& context, Arg<kFloat, 3> grad,
     const Terms<Working<T>> terms(result, indices, weight);
     if (is_ordered) {
       transpose(context, grad, rows);
-      add_in_order(context, OrderedTerms<T>{terms, rows.data<T>()}, indices.numel(),
-                   sums.data<Working<T>>(), clouds * points, channels);
+      deterministic_sum(context, OrderedTerms<T>{terms, rows.data<T>()}, indices.numel(),
+                        sums.data<Working<T>>(), clouds * points, channels);
     } else if constexpr (sizeof(T) < 8) {
-      const int quads = std::min<int64_t>(int64_t(1) << bits_for(all_quads - 1), kMaxQuads);
-      const int length = std::min(kAdders / quads * kRun, kMaxResults);
+      const int vec4s = std::min<int64_t>(int64_t(1) << bits_for(total_vec4s - 1), kMaxVec4s);
+      const int length = std::min(kScatterThreads / vec4s * kResultsPerThread, kMaxResults);
       const int64_t tiles = ceil_div(terms.results, length);
-      launch(context, add_to_points<T>,
-             {clouds * tiles, kAdders, length * (quads | 1) * sizeof(float4),
-              int(ceil_div(all_quads, quads))},
-             grad.data<const T>(), terms, sums.data<float4>(), quads, length, unsigned(tiles));
+      launch(context, scatter_add_atomic<T>,
+             {clouds * tiles, kScatterThreads, length * (vec4s | 1) * sizeof(float4),
+              int(ceil_div(total_vec4s, vec4s))},
+             grad.data<const T>(), terms, sums.data<float4>(), vec4s, length, unsigned(tiles));
     }
   });
   transpose(context, sums.narrow(2, 0, channels), result);
@@ -281,16 +293,16 @@ CVOPS_KERNEL(scatter_to_points, const Context& context, Arg<kFloat, 3> grad,
 
 // Here channels come last: features (B, N, C) and grad (B, M, C). A few lanes share a term.
 template <typename T>
-void multiply_rows(const Context& context, const Tensor& features, const Tensor& indices,
-                   const T* grad, Working<T>* sums) {
+void dot_rows(const Context& context, const Tensor& features, const Tensor& indices, const T* grad,
+              Working<T>* sums) {
   using A = Working<T>;
   constexpr int kLanes = 8;
   const int64_t points = features.sizes[1], channels = features.sizes[2];
-  const int64_t results = indices.sizes[1], each = indices.sizes[2];
-  for_each(
-      context, indices.numel() * kLanes,
-      [=, rows = features.data<const T>(), numbers = indices.data<int>()] __device__(int64_t i) {
-    const int64_t term = i / kLanes, result = term / each, point = numbers[term];
+  const int64_t results = indices.sizes[1], terms_per_result = indices.sizes[2];
+  for_each(context, indices.numel() * kLanes,
+           [=, rows = features.data<const T>(),
+            point_indices = indices.data<int>()] __device__(int64_t i) {
+    const int64_t term = i / kLanes, result = term / terms_per_result, point = point_indices[term];
     const bool is_valid = point >= 0 && point < points;
     const T* row = rows + (result / results * points + point) * channels;
     A sum = is_valid ? 0 : NAN;
@@ -306,7 +318,7 @@ CVOPS_KERNEL(weight_gradient, const Context& context, Arg<kFloat, 3> features,
              Arg<kInt32, 3> indices, Arg<kSame, 3> grad, Arg<kWorking, 3> sums) {
   with_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
-    multiply_rows(context, features, indices, grad.data<const T>(), sums.data<Working<T>>());
+    dot_rows(context, features, indices, grad.data<const T>(), sums.data<Working<T>>());
   });
 }
 

@@ -5,12 +5,12 @@ namespace cvops::cuda {
 namespace {
 
 template <typename A>
-void measure(const Context& context, PointPairs<A> pairs, const A* grad, A* results,
-             int64_t* rows) {
+void compute_pairs(const Context& context, PointPairs<A> pairs, const A* grad, A* results,
+                   int64_t* rows) {
   for_each(context, pairs.count, [=] __device__(int64_t i) {
-    const int64_t cloud = i / pairs.queries_a_cloud;
-    grad ? pairs.differentiate(i, cloud, grad, results, rows)
-         : void(results[i] = pairs.square(i, cloud));
+    const int64_t cloud = i / pairs.queries_per_cloud;
+    grad ? pairs.backward(i, cloud, grad, results, rows)
+         : void(results[i] = pairs.distance_of(i, cloud));
   });
 }
 
@@ -21,8 +21,8 @@ CVOPS_KERNEL(paired_distances, const Context& context, Arg<kWideFloat, 3> querie
              Arg<kSame, 2, 3> results, OptionalArg<kInt64, 1> rows) {
   with_working_type(queries.dtype, [&](auto number) {
     using A = decltype(number);
-    measure<A>(context, {queries, points, indices}, grad.data<A>(), results.data<A>(),
-               rows.data<int64_t>());
+    compute_pairs<A>(context, {queries, points, indices}, grad.data<A>(), results.data<A>(),
+                     rows.data<int64_t>());
   });
 }
 

@@ -3,7 +3,7 @@
 #include "common/core/indices.h"
 #include "common/points/reduction.h"
 #include "cuda/core/copy.h"
-#include "cuda/points/ordered_sum.cuh"
+#include "cuda/points/deterministic_sum.cuh"
 
 namespace cvops::cuda {
 namespace {
@@ -35,13 +35,13 @@ CVOPS_KERNEL(gather_rows, const Context& context, Arg<kAnyDtype, 2> features,
 }
 
 template <typename T>
-struct Members {
+struct GroupedRows {
   using A = Working<T>;
   const T* features;
   Indices groups;
   int64_t rows, channels, group_count;
 
-  Members(const Tensor& features, const Tensor& groups, const Tensor& reduced)
+  GroupedRows(const Tensor& features, const Tensor& groups, const Tensor& reduced)
       : features(features.data<T>()),
         groups(groups),
         rows(features.sizes[0]),
@@ -60,22 +60,22 @@ struct Members {
 template <typename A>
 struct Sum {
   using Value = A;
-  static constexpr A kNothing = 0;
-  __device__ static A of(A a, A b) { return a + b; }
-  __device__ static bool changes(const A*, A) { return true; }
-  __device__ static void join(A* target, A value) { atomicAdd(target, value); }
+  static constexpr A kIdentity = 0;
+  __device__ static A combine(A a, A b) { return a + b; }
+  __device__ static bool may_change(const A*, A) { return true; }
+  __device__ static void atomic_update(A* target, A value) { atomicAdd(target, value); }
 };
 
 // Of floats, among which NaN is the greatest, or of unsigned 64-bit integers.
 template <typename A>
 struct Maximum {
   using Value = A;
-  static constexpr A kNothing = std::is_integral_v<A> ? 0 : -INFINITY;
-  __device__ static A of(A a, A b) { return max_or_nan(a, b); }
+  static constexpr A kIdentity = std::is_integral_v<A> ? 0 : -INFINITY;
+  __device__ static A combine(A a, A b) { return max_or_nan(a, b); }
   // One zero may raise the other.
-  __device__ static bool changes(const A* target, A value) { return !(value < __ldcg(target)); }
+  __device__ static bool may_change(const A* target, A value) { return !(value < __ldcg(target)); }
 
-  __device__ static void join(A* target, A value) {
+  __device__ static void atomic_update(A* target, A value) {
     using Signed = std::conditional_t<sizeof(A) == 4, int, long long>;
     using Unsigned = std::make_unsigned_t<Signed>;
     Signed bits;
@@ -92,107 +92,109 @@ struct Maximum {
 
 // A thread takes a few rows of a channel, and joins those of one group. Such a group may be huge,
 // and reads of one place do not wait for each other as atomics do, so it then looks first.
-template <typename Join, typename T, typename Term>
-void reduce_atomically(const Context& context, Members<T> members, typename Join::Value* results,
+template <typename Op, typename T, typename Term>
+void reduce_atomically(const Context& context, GroupedRows<T> grouped, typename Op::Value* results,
                        Term term) {
-  constexpr int kRun = 8;
-  for_each(context, ceil_div(members.rows, kRun), members.channels,
-           [=] __device__(int64_t run, int64_t channel) {
-    int64_t groups[kRun];
-    typename Join::Value values[kRun];
+  constexpr int kRowsPerThread = 8;
+  for_each(context, ceil_div(grouped.rows, kRowsPerThread), grouped.channels,
+           [=] __device__(int64_t chunk, int64_t channel) {
+    int64_t groups[kRowsPerThread];
+    typename Op::Value values[kRowsPerThread];
     bool may_repeat = false;
-    for (int i = 0; i < kRun; ++i) {
-      const int64_t row = min(run * kRun + i, members.rows - 1);
-      groups[i] = run * kRun + i == row ? members.group(row) : -1;
-      values[i] = Join::of(Join::kNothing, term(row, channel));
+    for (int i = 0; i < kRowsPerThread; ++i) {
+      const int64_t row = min(chunk * kRowsPerThread + i, grouped.rows - 1);
+      groups[i] = chunk * kRowsPerThread + i == row ? grouped.group(row) : -1;
+      values[i] = Op::combine(Op::kIdentity, term(row, channel));
       for (int earlier = 0; earlier < i; ++earlier)
         may_repeat |= unsigned(groups[earlier]) == unsigned(groups[i]);
     }
-    const auto target = [&](int i) { return results + groups[i] * members.channels + channel; };
+    const auto target = [&](int i) { return results + groups[i] * grouped.channels + channel; };
 #pragma unroll
-    for (int i = 0; i < kRun && may_repeat; ++i) {
+    for (int i = 0; i < kRowsPerThread && may_repeat; ++i) {
       bool repeats = false;
-      for (int later = i + 1; later < kRun; ++later) {
+      for (int later = i + 1; later < kRowsPerThread; ++later) {
         if (groups[later] == groups[i])
-          values[i] = Join::of(values[i], values[later]), groups[later] = -1, repeats = true;
+          values[i] = Op::combine(values[i], values[later]), groups[later] = -1, repeats = true;
       }
-      if (repeats && groups[i] >= 0 && !Join::changes(target(i), values[i])) groups[i] = -1;
+      if (repeats && groups[i] >= 0 && !Op::may_change(target(i), values[i])) groups[i] = -1;
     }
-    for (int i = 0; i < kRun; ++i) {
-      if (groups[i] >= 0) Join::join(target(i), values[i]);
+    for (int i = 0; i < kRowsPerThread; ++i) {
+      if (groups[i] >= 0) Op::atomic_update(target(i), values[i]);
     }
   });
 }
 
-template <typename Join, typename T>
-void reduce_atomically(const Context& context, Members<T> members, typename Join::Value* results) {
-  reduce_atomically<Join>(context, members, results, [=] __device__(int64_t row, int64_t channel) {
-    return members.value(row, channel);
+template <typename Op, typename T>
+void reduce_atomically(const Context& context, GroupedRows<T> grouped,
+                       typename Op::Value* results) {
+  reduce_atomically<Op>(context, grouped, results, [=] __device__(int64_t row, int64_t channel) {
+    return grouped.value(row, channel);
   });
 }
 
 // Most groups may be empty, so only those with rows are visited after the zeros are written.
 template <typename T>
-void find_maxima_or_zeros(const Context& context, Members<T> members, const Tensor& reduced) {
+void find_maxima_or_zeros(const Context& context, GroupedRows<T> grouped, const Tensor& reduced) {
   using A = Working<T>;
   Tensor wide = Tensor::dense(working_dtype(reduced.dtype), {reduced.numel()},
                               sizeof(T) == sizeof(A) ? reduced.address : nullptr);
   context.allocate({&wide});
   A* maxima = wide.data<A>();
   fill_with_zeros(context, reduced);
-  for_each(context, members.rows, members.channels, [=] __device__(int64_t row, int64_t channel) {
-    const int64_t place = members.group(row) * members.channels + channel;
-    if (place >= 0) maxima[place] = -INFINITY;
+  for_each(context, grouped.rows, grouped.channels, [=] __device__(int64_t row, int64_t channel) {
+    const int64_t offset = grouped.group(row) * grouped.channels + channel;
+    if (offset >= 0) maxima[offset] = -INFINITY;
   });
-  reduce_atomically<Maximum<A>>(context, members, maxima);
-  for_each(context, members.rows, members.channels,
+  reduce_atomically<Maximum<A>>(context, grouped, maxima);
+  for_each(context, grouped.rows, grouped.channels,
            [=, results = reduced.data<T>()] __device__(int64_t row, int64_t channel) {
-    const int64_t place = members.group(row) * members.channels + channel;
-    if (place >= 0) results[place] = T(maxima[place] == -INFINITY ? 0 : maxima[place]);
+    const int64_t offset = grouped.group(row) * grouped.channels + channel;
+    if (offset >= 0) results[offset] = T(maxima[offset] == -INFINITY ? 0 : maxima[offset]);
   });
 }
 
 // Into `sums`, which may be the results themselves or wider. With counts, they become means.
 template <typename T, typename S>
-void add(const Context& context, Members<T> members, Indices counts, const Tensor& sums,
-         Working<T>* results, const ReductionOptions& options) {
-  const int64_t channels = members.channels;
+void sum_or_mean(const Context& context, GroupedRows<T> grouped, Indices counts, const Tensor& sums,
+                 Working<T>* results, const ReductionOptions& options) {
+  const int64_t channels = grouped.channels;
   S* totals = sums.data<S>();
   fill_with_zeros(context, sums);
   if (needs_fixed_order(options.deterministic, sizeof(T) == 8 ? Dtype::float64 : Dtype::float32,
-                        members.rows)) {
-    add_in_order(context, members, members.rows, totals, members.group_count, channels);
+                        grouped.rows)) {
+    deterministic_sum(context, grouped, grouped.rows, totals, grouped.group_count, channels);
   } else if constexpr (sizeof(T) < 8) {
-    reduce_atomically<Sum<S>>(context, members, totals);
+    reduce_atomically<Sum<S>>(context, grouped, totals);
   }
   const bool is_done = !counts && sums.address == results;
-  for_each<4>(context, is_done ? 0 : members.group_count, channels,
+  for_each<4>(context, is_done ? 0 : grouped.group_count, channels,
               [=] __device__(int64_t group, int64_t channel) {
-    const int64_t place = group * channels + channel;
-    results[place] = counts && counts[group] > 1 ? totals[place] / S(counts[group]) : totals[place];
+    const int64_t offset = group * channels + channel;
+    results[offset] =
+        counts && counts[group] > 1 ? totals[offset] / S(counts[group]) : totals[offset];
   });
 }
 
 template <typename T>
-void reduce(const Context& context, Members<T> members, Indices counts, const Tensor& reduced,
+void reduce(const Context& context, GroupedRows<T> grouped, Indices counts, const Tensor& reduced,
             const ReductionOptions& options) {
   using A = Working<T>;
   const Reduction kind = options.kind;
-  if (kind == Reduction::max_or_zero) return find_maxima_or_zeros(context, members, reduced);
+  if (kind == Reduction::max_or_zero) return find_maxima_or_zeros(context, grouped, reduced);
   A* results = reduced.data<A>();
   if (kind == Reduction::max) {
     for_each<4>(context, 1, reduced.numel(),
                 [=] __device__(int64_t, int64_t i) { results[i] = -INFINITY; });
-    return reduce_atomically<Maximum<A>>(context, members, results);
+    return reduce_atomically<Maximum<A>>(context, grouped, results);
   }
   if constexpr (std::is_same_v<T, float>) {
     if (options.wide) {
       Tensor sums = Tensor::dense(Dtype::float64, {reduced.numel()});
       context.allocate({&sums});
-      return add<T, double>(context, members, counts, sums, results, options);
+      return sum_or_mean<T, double>(context, grouped, counts, sums, results, options);
     }
   }
-  add<T, A>(context, members, counts, reduced, results, options);
+  sum_or_mean<T, A>(context, grouped, counts, reduced, results, options);
 }
 
 // `reduced` has the working dtype, but for max_or_zero the features'. With counts, sums become
@@ -205,48 +207,49 @@ CVOPS_KERNEL(reduce_rows, const Context& context, Arg<kFloat, 2> features, Arg<k
     reject("reduce_rows: reduced has the dtype of another kind of reduction");
   if (reduced.numel() == 0) return;
   with_float_type(features.dtype, [&](auto stored) {
-    const Members<decltype(stored)> members(features, groups, reduced);
-    reduce(context, members, Indices(counts), reduced, options);
+    const GroupedRows<decltype(stored)> grouped(features, groups, reduced);
+    reduce(context, grouped, Indices(counts), reduced, options);
   });
 }
 
 // One atomic finds both a maximum and its first row: the value's bits lie above the row's,
 // reversed. float64 has no room for that, so its maxima are found first.
 template <typename T>
-void route(const Context& context, Members<T> members, const T* grad, T* routed,
-           bool can_infinity_win) {
+void max_backward(const Context& context, GroupedRows<T> grouped, const T* grad, T* routed,
+                  bool can_infinity_win) {
   using A = Working<T>;
-  using Claim = unsigned long long;
+  using PackedArgmax = unsigned long long;
   constexpr bool kIsWide = sizeof(A) == 8;
-  const int64_t channels = members.channels;
-  Tensor scratch = Tensor::dense(Dtype::int64, {1 + kIsWide, members.group_count, channels});
+  const int64_t channels = grouped.channels;
+  Tensor scratch = Tensor::dense(Dtype::int64, {1 + kIsWide, grouped.group_count, channels});
   context.allocate({&scratch});
-  Claim* claims = scratch.data<Claim>();
-  A* maxima = reinterpret_cast<A*>(claims + scratch.strides[0]);
-  if (kIsWide || members.rows < members.group_count) {
-    for_each<4>(context, members.rows, channels, [=] __device__(int64_t row, int64_t channel) {
-      const int64_t group = members.group(row);
-      if (group >= 0) claims[group * channels + channel] = 0;
+  PackedArgmax* argmaxes = scratch.data<PackedArgmax>();
+  A* maxima = reinterpret_cast<A*>(argmaxes + scratch.strides[0]);
+  if (kIsWide || grouped.rows < grouped.group_count) {
+    for_each<4>(context, grouped.rows, channels, [=] __device__(int64_t row, int64_t channel) {
+      const int64_t group = grouped.group(row);
+      if (group >= 0) argmaxes[group * channels + channel] = 0;
       if (group >= 0 && kIsWide) maxima[group * channels + channel] = -INFINITY;
     });
   } else {
     fill_with_zeros(context, scratch);
   }
-  if constexpr (kIsWide) reduce_atomically<Maximum<A>>(context, members, maxima);
-  reduce_atomically<Maximum<Claim>>(context, members, claims,
-                                    [=] __device__(int64_t row, int64_t channel) -> Claim {
-    const A value = members.value(row, channel) + 0;  // which makes the two zeros one
-    const int64_t place = members.group(row) * channels + channel;
-    if (kIsWide && (place < 0 || (value != maxima[place] && !isnan(value)))) return 0;
+  if constexpr (kIsWide) reduce_atomically<Maximum<A>>(context, grouped, maxima);
+  reduce_atomically<Maximum<PackedArgmax>>(
+      context, grouped, argmaxes, [=] __device__(int64_t row, int64_t channel) -> PackedArgmax {
+    const A value = grouped.value(row, channel) + 0;  // which makes the two zeros one
+    const int64_t offset = grouped.group(row) * channels + channel;
+    if (kIsWide && (offset < 0 || (value != maxima[offset] && !isnan(value)))) return 0;
     if (value == -INFINITY && !can_infinity_win) return 0;
     const unsigned bits = kIsWide ? 0 : isnan(value) ? ~0u >> 1 : __float_as_uint(value);
-    return Claim(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~unsigned(row);
+    return PackedArgmax(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~unsigned(row);
   });
-  for_each<4>(context, members.rows, channels, [=] __device__(int64_t row, int64_t channel) {
-    const int64_t place = members.group(row) * channels + channel, safe = max(place, int64_t(0));
-    const Claim claim = __ldg(claims + safe);
-    const T upstream = __ldg(grad + safe);
-    const bool wins = place >= 0 && claim && unsigned(claim) == ~unsigned(row);
+  for_each<4>(context, grouped.rows, channels, [=] __device__(int64_t row, int64_t channel) {
+    const int64_t offset = grouped.group(row) * channels + channel,
+                  safe_offset = max(offset, int64_t(0));
+    const PackedArgmax argmax = __ldg(argmaxes + safe_offset);
+    const T upstream = __ldg(grad + safe_offset);
+    const bool wins = offset >= 0 && argmax && unsigned(argmax) == ~unsigned(row);
     routed[row * channels + channel] = wins ? upstream : T(0.f);
   });
 }
@@ -257,8 +260,8 @@ CVOPS_KERNEL(route_to_maxima, const Context& context, Arg<kFloat, 2> features,
   if (features.sizes[0] > UINT_MAX) reject("a maximum is of 2^32 rows or more; split the batch");
   with_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
-    route(context, Members<T>(features, groups, grad), grad.data<const T>(), routed.data<T>(),
-          kind == Reduction::max);
+    max_backward(context, GroupedRows<T>(features, groups, grad), grad.data<const T>(),
+                 routed.data<T>(), kind == Reduction::max);
   });
 }
 

@@ -1,38 +1,41 @@
 // Farthest point sampling. Each pick waits for the one before, so the kernels keep that chain
 // short: a warp's best is one instruction, and a block's is one barrier more.
-#include "cuda/points/sample_any.cuh"
-#include "cuda/points/sample_leaves.cuh"
-#include "cuda/points/sample_registers.cuh"
+#include "cuda/points/fps_buckets.cuh"
+#include "cuda/points/fps_generic.cuh"
+#include "cuda/points/fps_registers.cuh"
 
 namespace cvops::cuda {
 namespace {
 
 CVOPS_KERNEL(sample_points, const Context& context, Arg<kWideFloat, 3> cloud,
-             Arg<kInt32, 2> picks) {
-  const int64_t count = cloud.sizes[1], columns = cloud.sizes[2], rows = cloud.sizes[0] * count;
-  if (picks.numel() == 0 || count == 0) return fill_with_zeros(context, picks);
-  if (cloud.dtype == Dtype::float32 && columns <= 3) {
-    if (registers::run(context, cloud, picks)) return;
-    return curve::for_each_part(cloud, [&](int64_t first, int64_t clouds) {
-      leaves::run(context, cloud.narrow(0, first, clouds), picks.narrow(0, first, clouds));
+             Arg<kInt32, 2> samples) {
+  const int64_t count = cloud.sizes[1], num_dims = cloud.sizes[2], rows = cloud.sizes[0] * count;
+  if (samples.numel() == 0 || count == 0) return fill_with_zeros(context, samples);
+  if (cloud.dtype == Dtype::float32 && num_dims <= 3) {
+    if (fps_registers::run(context, cloud, samples)) return;
+    return hilbert::for_each_int32_batch(cloud, [&](int64_t first, int64_t clouds) {
+      fps_buckets::run(context, cloud.narrow(0, first, clouds), samples.narrow(0, first, clouds));
     });
   }
   with_working_type(cloud.dtype, [&](auto number) {
     using A = decltype(number);
-    Tensor planes = Tensor::dense(cloud.dtype, {1, columns, rows});
-    context.allocate({&planes});
-    transpose(context, Tensor::dense(cloud.dtype, {1, rows, columns}, cloud.address), planes);
-    any::run(context, any::Coordinates<A>{cloud.data<A>(), planes.data<A>(), columns, rows, count},
-             picks, any::team_for(context, cloud));
+    Tensor transposed = Tensor::dense(cloud.dtype, {1, num_dims, rows});
+    context.allocate({&transposed});
+    transpose(context, Tensor::dense(cloud.dtype, {1, rows, num_dims}, cloud.address), transposed);
+    fps_generic::run(context,
+                     fps_generic::CoordinateDistances<A>{cloud.data<A>(), transposed.data<A>(),
+                                                         num_dims, rows, count},
+                     samples, fps_generic::choose_blocks_per_cloud(context, cloud));
   });
 }
 
 CVOPS_KERNEL(sample_by_distances, const Context& context, Arg<kFloat, 3> distances,
-             Arg<kInt32, 2> picks) {
-  if (picks.numel() == 0 || distances.numel() == 0) return fill_with_zeros(context, picks);
+             Arg<kInt32, 2> samples) {
+  if (samples.numel() == 0 || distances.numel() == 0) return fill_with_zeros(context, samples);
   with_float_type(distances.dtype, [&](auto stored) {
     using T = decltype(stored);
-    any::run(context, any::Matrix<T>{distances.data<T>(), distances.sizes[1]}, picks);
+    fps_generic::run(
+        context, fps_generic::MatrixDistances<T>{distances.data<T>(), distances.sizes[1]}, samples);
   });
 }
 

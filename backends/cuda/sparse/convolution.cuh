@@ -8,17 +8,17 @@
 namespace cvops::cuda {
 
 // The rows to gather, each of so many packs, and the table that names them.
-struct Gathered {
+struct GatherSource {
   const uint4* features;
-  const int* table;
-  int sources;
+  const int* rulebook;
+  int in_rows;
 };
 
 template <typename T>
 struct Convolution {
   // The second is for when *shared_sites is not 0, and is written only then.
-  Gathered choices[2];
-  const int* shared_sites;
+  GatherSource gather_sources[2];
+  const int* duplicate_sites;
   const T* bias;
   const int* order;
   T* output;
@@ -26,13 +26,13 @@ struct Convolution {
   int packs, taps, columns;
   bool is_mirrored;
 
-  __device__ __forceinline__ const Gathered& gathered() const {
-    return choices[shared_sites && __ldg(shared_sites)];
+  __device__ __forceinline__ const GatherSource& gather_source() const {
+    return gather_sources[duplicate_sites && __ldg(duplicate_sites)];
   }
 
   // -1 past the end.
-  __device__ __forceinline__ int row_at(int64_t place) const {
-    const unsigned row = place >= rows ? ~0u : order ? order[place] : place;
+  __device__ __forceinline__ int row_at(int64_t position) const {
+    const unsigned row = position >= rows ? ~0u : order ? order[position] : position;
     return row < rows ? int(row) : -1;
   }
 };
@@ -41,12 +41,12 @@ struct Convolution {
 template <typename T>
 struct Weights {
   const T* values;
-  int64_t taps, depth, columns, tap_stride, depth_stride, column_stride;
+  int64_t taps, in_channels, columns, tap_stride, depth_stride, column_stride;
 
   Weights(const Tensor& weight, bool is_mirrored)
       : values(weight.data<T>() + (is_mirrored ? (weight.sizes[0] - 1) * weight.strides[0] : 0)),
         taps(weight.sizes[0]),
-        depth(weight.sizes[1]),
+        in_channels(weight.sizes[1]),
         columns(weight.sizes[2]),
         tap_stride(is_mirrored ? -weight.strides[0] : weight.strides[0]),
         depth_stride(weight.strides[1]),
@@ -57,14 +57,14 @@ struct Weights {
   }
 
   // Along the depth, with zeros beyond any side.
-  __device__ __forceinline__ uint4 pack(int tap, int number, int column) const {
+  __device__ __forceinline__ uint4 pack(int tap, int pack_index, int column) const {
     constexpr int kWidth = kMaxLoadBytes / sizeof(T);
-    alignas(kMaxLoadBytes) T own[kWidth];
-    for (int k = 0, input = number * kWidth; k < kWidth; ++k, ++input) {
-      const bool exists = tap < taps && column < columns && input < depth;
-      own[k] = exists ? at(tap, input, column) : T(0.f);
+    alignas(kMaxLoadBytes) T elements[kWidth];
+    for (int k = 0, input = pack_index * kWidth; k < kWidth; ++k, ++input) {
+      const bool exists = tap < taps && column < columns && input < in_channels;
+      elements[k] = exists ? at(tap, input, column) : T(0.f);
     }
-    return *reinterpret_cast<uint4*>(own);
+    return *reinterpret_cast<uint4*>(elements);
   }
 };
 
@@ -72,19 +72,19 @@ template <typename T, int Count>
 __device__ __forceinline__ void store_columns(T* row, int first, int columns,
                                               const Working<T> (&values)[Count]) {
   constexpr int kWidth = Count * sizeof(T) < kMaxLoadBytes ? Count : kMaxLoadBytes / sizeof(T);
-  struct alignas(kWidth * sizeof(T)) Several {
-    T of[kWidth];
+  struct alignas(kWidth * sizeof(T)) AlignedVector {
+    T elements[kWidth];
   };
 #pragma unroll
   for (int c = 0; c < Count; c += kWidth) {
-    Several several;
-    for (int i = 0; i < kWidth; ++i) several.of[i] = T(values[c + i]);
+    AlignedVector vector;
+    for (int i = 0; i < kWidth; ++i) vector.elements[i] = T(values[c + i]);
     if (columns % kWidth == 0) {
-      if (first + c < columns) *reinterpret_cast<Several*>(row + first + c) = several;
+      if (first + c < columns) *reinterpret_cast<AlignedVector*>(row + first + c) = vector;
       continue;
     }
     for (int i = 0; i < kWidth; ++i) {
-      if (first + c + i < columns) row[first + c + i] = several.of[i];
+      if (first + c + i < columns) row[first + c + i] = vector.elements[i];
     }
   }
 }

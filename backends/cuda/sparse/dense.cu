@@ -1,6 +1,6 @@
 // What a dense grid still lacks once the owners' rows are in it.
 #include "cuda/core/portable.cuh"
-#include "cuda/sparse/shared_sites.cuh"
+#include "cuda/sparse/duplicate_sites.cuh"
 
 // These kernels are written once for both backends, on what the portable header supplies.
 #include "common/sparse/dense.h"
@@ -10,15 +10,15 @@ namespace {
 
 struct WriteSums {
   sparse::Geometry g;
-  Cells cells;
+  DenseLayout layout;
   AnyFloats<float> grid;
 
   template <typename Sum>
-  __device__ void operator()(const shared_sites::Sums<Sum>& s) const {
-    shared_sites::for_share(s.count * s.channels, [&](int64_t i) {
+  __device__ void operator()(const duplicate_sites::SiteSums<Sum>& s) const {
+    duplicate_sites::grid_stride_loop(s.count * s.channels, [&](int64_t i) {
       const int64_t row = i / s.channels, channel = i % s.channels, slot = __ldcg(s.slots + row);
       if (slot < 0) return;
-      grid.set(cells.start_of(g.key_of(g.site(row))) + channel * cells.channel_stride,
+      grid.set(layout.offset_of(g.key_of(g.site(row))) + channel * layout.channel_stride,
                __ldcg(s.sums + slot * s.channels + channel));
     });
   }
@@ -31,19 +31,19 @@ CVOPS_KERNEL(finish_sparse_cells, const Context& context, Arg<kFloat, 2> feature
              sparse::GridOptions options) {
   if (features.numel() == 0 || grid.numel() == 0) return;
   const sparse::Geometry g(indices, options);
-  const Cells cells(grid);
+  const DenseLayout layout(grid);
   if (owners) {
-    Tensor room = Tensor::dense(Dtype::uint8, {features.bytes()});
-    context.allocate({&room});
-    shared_sites::add(context, features, owners, room.address,
-                      WriteSums{g, cells, AnyFloats<float>(grid)});
+    Tensor scratch = Tensor::dense(Dtype::uint8, {features.bytes()});
+    context.allocate({&scratch});
+    duplicate_sites::sum_duplicates(context, features, owners, scratch.address,
+                                    WriteSums{g, layout, AnyFloats<float>(grid)});
   }
   for_each(
       context, g.rows,
       [=, channels = features.sizes[1], values = AnyFloats<double>(grid)] __device__(int64_t row) {
-    if (g.site(row).scene >= 0) return;
-    const int64_t start = cells.start_of(g.nearest_key(row));
-    for (int64_t c = 0; c < channels; ++c) values.set(start + c * cells.channel_stride, NAN);
+    if (g.site(row).batch_index >= 0) return;
+    const int64_t offset = layout.offset_of(g.nearest_key(row));
+    for (int64_t c = 0; c < channels; ++c) values.set(offset + c * layout.channel_stride, NAN);
   });
 }
 

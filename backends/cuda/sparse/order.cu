@@ -8,48 +8,49 @@
 namespace cvops::cuda {
 namespace {
 
-struct TapOrder {
-  unsigned char of_bit[kWarpSize];
+struct TapBitOrder {
+  unsigned char tap_of_bit[kWarpSize];
 
-  explicit TapOrder(int bits) {
+  explicit TapBitOrder(int bits) {
     const auto off_centre = [](int tap) {
       return (tap % 3 != 1) + (tap / 3 % 3 != 1) + (tap / 9 % 3 != 1);
     };
-    for (int bit = 0; bit < kWarpSize; ++bit) of_bit[bit] = bit;
-    std::stable_sort(of_bit, of_bit + bits,
+    for (int bit = 0; bit < kWarpSize; ++bit) tap_of_bit[bit] = bit;
+    std::stable_sort(tap_of_bit, tap_of_bit + bits,
                      [&](int a, int b) { return off_centre(a) < off_centre(b); });
   }
 };
 
-__global__ void make_keys(const int* table, int64_t rows, int taps,
-                          const __grid_constant__ TapOrder order, unsigned* keys, int* numbers) {
+__global__ void make_tap_mask_keys(const int* rulebook, int64_t rows, int taps,
+                                   const __grid_constant__ TapBitOrder order, unsigned* keys,
+                                   int* row_indices) {
   const int lane = lane_id();
   const int64_t row = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
   if (row - lane >= rows) return;
   const int last = min(rows - (row - lane), int64_t(kWarpSize)) - 1;
-  table += (row - lane) * taps;
+  rulebook += (row - lane) * taps;
   unsigned mask = 0;
-  for (int first = 0, own = order.of_bit[lane]; first < taps; first += kWarpSize) {
+  for (int first = 0, lane_tap = order.tap_of_bit[lane]; first < taps; first += kWarpSize) {
 #pragma unroll 16
     for (int i = 0; i < kWarpSize; ++i) {
-      const int source = __ldg(table + min(i, last) * taps + min(first + own, taps - 1));
-      const unsigned lanes = ballot((first + own < taps) & (source >= 0));
+      const int in_row = __ldg(rulebook + min(i, last) * taps + min(first + lane_tap, taps - 1));
+      const unsigned lanes = ballot((first + lane_tap < taps) & (in_row >= 0));
       mask |= i == lane ? lanes : 0;
     }
   }
   for (int shift = 1; shift < kWarpSize; shift *= 2) mask ^= mask >> shift;
-  if (row < rows) keys[row] = mask, numbers[row] = row;
+  if (row < rows) keys[row] = mask, row_indices[row] = row;
 }
 
-CVOPS_KERNEL(order_sparse_rows, const Context& context, Arg<kInt32, 2> table,
+CVOPS_KERNEL(order_sparse_rows, const Context& context, Arg<kInt32, 2> rulebook,
              Arg<kInt32, 1> order) {
   constexpr int kThreads = 128;
-  const int64_t rows = table.sizes[0];
-  const int taps = table.sizes[1], bits = std::min(taps, kWarpSize);
+  const int64_t rows = rulebook.sizes[0];
+  const int taps = rulebook.sizes[1], bits = std::min(taps, kWarpSize);
   if (rows == 0) return;
   Pairs pairs(context, rows);
-  launch(context, make_keys, {ceil_div(rows, kThreads), kThreads}, table.data<const int>(), rows,
-         taps, TapOrder(bits), pairs.keys, pairs.values);
+  launch(context, make_tap_mask_keys, {ceil_div(rows, kThreads), kThreads},
+         rulebook.data<const int>(), rows, taps, TapBitOrder(bits), pairs.keys, pairs.values);
   pairs.sort(context, bits);
   check(cudaMemcpyAsync(order.address, pairs.values, order.bytes(), cudaMemcpyDeviceToDevice,
                         stream_of(context)));

@@ -2,4 +2,4 @@
 
 // These kernels are written once for both backends, on what the header above supplies.
 #include "common/sparse/pooling.h"
-#include "common/sparse/tables.h"
+#include "common/sparse/rulebook.h"

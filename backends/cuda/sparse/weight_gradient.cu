@@ -7,31 +7,32 @@
 #include "cuda/core/each.cuh"
 #include "cuda/core/tensor_cores.cuh"
 #include "cuda/core/warpgroup.cuh"
-#include "cuda/sparse/lists.cuh"
+#include "cuda/sparse/pair_lists.cuh"
 
 namespace cvops::cuda {
 namespace {
 
 template <typename T>
-struct Problem {
+struct WgradParams {
   const T *features, *grad;
-  int inputs, outputs;  // the rows' lengths, which are whole packs
-  Lists lists;
+  int in_channels, out_channels;  // the rows' lengths, which are whole packs
+  PairLists lists;
   Working<T>* sums;  // (share, inputs, outputs)
-  int squares_across, squares;
+  int tiles_per_row, tiles;
 };
 
-constexpr int kPairsAStep = 16;  // of `by_warps`
+constexpr int kPairsPerStep = 16;  // of `by_warps`
 
 // A lane's adjacent channels of one row.
 template <typename T, int Width>
-struct alignas(Width * sizeof(T) < 16 ? Width * sizeof(T) : 16) Channels {
+struct alignas(Width * sizeof(T) < 16 ? Width * sizeof(T) : 16) ChannelVector {
   unsigned words[Width * sizeof(T) / 4];
 
-  __device__ __forceinline__ static Channels read(const T* rows, int row, int stride, int first) {
+  __device__ __forceinline__ static ChannelVector read(const T* rows, int row, int stride,
+                                                       int first) {
     return row >= 0 && first < stride
-               ? *reinterpret_cast<const Channels*>(rows + int64_t(row) * stride + first)
-               : Channels{};
+               ? *reinterpret_cast<const ChannelVector*>(rows + int64_t(row) * stride + first)
+               : ChannelVector{};
   }
   __device__ __forceinline__ Working<T> operator[](int i) const {
     return Working<T>(reinterpret_cast<const T*>(words)[i]);
@@ -40,29 +41,32 @@ struct alignas(Width * sizeof(T) < 16 ? Width * sizeof(T) : 16) Channels {
 
 // One channel of a lane's four pairs.
 template <typename T, int Width>
-__device__ __forceinline__ void along_pairs(const Channels<T, Width> (&rows)[4], int c,
-                                            MmaOperand<T> (&factors)[sizeof(T)]) {
+__device__ __forceinline__ void transpose_to_fragment(const ChannelVector<T, Width> (&rows)[4],
+                                                      int c, MmaOperand<T> (&fragment)[sizeof(T)]) {
   for (int i = 0; i < sizeof(T); ++i) {
     if constexpr (sizeof(T) == 4) {
-      factors[i] = rows[i].words[c];
+      fragment[i] = rows[i].words[c];
     } else {
-      factors[i] = __byte_perm(rows[2 * i].words[c / 2], rows[2 * i + 1].words[c / 2],
-                               c % 2 ? 0x7632 : 0x5410);
+      fragment[i] = __byte_perm(rows[2 * i].words[c / 2], rows[2 * i + 1].words[c / 2],
+                                c % 2 ? 0x7632 : 0x5410);
     }
   }
 }
 
 // One of a share's sums by plain multiply-adds, for where 3xTF32 gave NaN.
-__device__ __forceinline__ void redo_nan(const Problem<float>& p, int64_t number,
-                                         const Lists::Share& share, int input, int output) {
-  float* result = p.sums + (number * p.inputs + input) * p.outputs + output;
-  if (input >= p.inputs || output >= p.outputs || !isnan(*result)) return;
+__device__ __forceinline__ void recompute_if_nan(const WgradParams<float>& p, int64_t split_index,
+                                                 const PairLists::Split& split, int in_channel,
+                                                 int out_channel) {
+  float* result =
+      p.sums + (split_index * p.in_channels + in_channel) * p.out_channels + out_channel;
+  if (in_channel >= p.in_channels || out_channel >= p.out_channels || !isnan(*result)) return;
   float sum = 0;
-  CVOPS_ROLLED for (int64_t at = share.first; at < share.end && !isnan(sum); at += share.stride) {
-    CVOPS_ROLLED for (int64_t k = at; k < min(at + kPairsAStep, share.end); ++k) {
+  CVOPS_ROLLED for (int64_t step_start = split.first; step_start < split.end && !isnan(sum);
+                    step_start += split.stride) {
+    CVOPS_ROLLED for (int64_t k = step_start; k < min(step_start + kPairsPerStep, split.end); ++k) {
       const int2 pair = p.lists.pairs[k];
-      sum = fmaf(p.features[int64_t(pair.x) * p.inputs + input],
-                 p.grad[int64_t(pair.y) * p.outputs + output], sum);
+      sum = fmaf(p.features[int64_t(pair.x) * p.in_channels + in_channel],
+                 p.grad[int64_t(pair.y) * p.out_channels + out_channel], sum);
     }
   }
   *result = sum;
@@ -78,77 +82,80 @@ constexpr int kResidentBlocks = Width == 8                    ? 2
 // Lane 4 g + t has input channels Width g + i, and output channels Width (2 t + h) + j, in
 // sums[i / 2][j][2 (i % 2) + h].
 template <typename T, int Width>
-__global__ __launch_bounds__(kWarps* kWarpSize, kResidentBlocks<T, Width>) void by_warps(
-    const __grid_constant__ Problem<T> p) {
-  using C = Channels<T, Width>;
+__global__ __launch_bounds__(kWarps* kWarpSize, kResidentBlocks<T, Width>) void wgrad_mma(
+    const __grid_constant__ WgradParams<T> p) {
+  using C = ChannelVector<T, Width>;
   const int64_t task = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarpSize,
-                number = task / p.squares;
-  if (number >= p.lists.shares) return;
-  const int square = task % p.squares, lane = lane_id();
-  const int input = (square / p.squares_across * 8 + lane / 4) * Width;
-  const int corner = square % p.squares_across * 8 * Width, output = corner + lane % 4 * 2 * Width;
-  const Lists::Share share = p.lists.share(number, kPairsAStep);
+                split_index = task / p.tiles;
+  if (split_index >= p.lists.splits) return;
+  const int tile = task % p.tiles, lane = lane_id();
+  const int in_channel = (tile / p.tiles_per_row * 8 + lane / 4) * Width;
+  const int tile_out_channel = tile % p.tiles_per_row * 8 * Width,
+            out_channel = tile_out_channel + lane % 4 * 2 * Width;
+  const PairLists::Split split = p.lists.split(split_index, kPairsPerStep);
   Working<T> sums[Width / 2][Width][4] = {};
   if constexpr (kHasTensorCores<T>) {
     // Rows are asked for one step ahead, and their numbers two.
     C features[4], grads[4];
-    const auto numbers_at = [&](int64_t first) {
-      return p.lists.at(first + lane % kPairsAStep, share);
+    const auto pair_at = [&](int64_t first) {
+      return p.lists.at(first + lane % kPairsPerStep, split);
     };
-    const auto ask_for_rows = [&](int2 numbers) {
+    const auto prefetch_rows = [&](int2 pair) {
       for (int i = 0; i < 4; ++i) {
-        features[i] = C::read(p.features, shuffle(numbers.x, 4 * i + lane % 4), p.inputs, input);
-        grads[i] = C::read(p.grad, shuffle(numbers.y, 4 * i + lane % 4), p.outputs,
-                           corner + lane / 4 * Width);
+        features[i] =
+            C::read(p.features, shuffle(pair.x, 4 * i + lane % 4), p.in_channels, in_channel);
+        grads[i] = C::read(p.grad, shuffle(pair.y, 4 * i + lane % 4), p.out_channels,
+                           tile_out_channel + lane / 4 * Width);
       }
     };
-    ask_for_rows(numbers_at(share.first));
-    int2 numbers = numbers_at(share.first + share.stride);
-    CVOPS_ROLLED for (int64_t first = share.first; first < share.end; first += share.stride) {
-      MmaOperand<T> left[Width][sizeof(T)], right[Width][sizeof(T)];
+    prefetch_rows(pair_at(split.first));
+    int2 next_pair = pair_at(split.first + split.stride);
+    CVOPS_ROLLED for (int64_t first = split.first; first < split.end; first += split.stride) {
+      MmaOperand<T> a[Width][sizeof(T)], b[Width][sizeof(T)];
       for (int c = 0; c < Width; ++c)
-        along_pairs(features, c, left[c]), along_pairs(grads, c, right[c]);
-      ask_for_rows(numbers);
-      numbers = numbers_at(first + 2 * share.stride);
+        transpose_to_fragment(features, c, a[c]), transpose_to_fragment(grads, c, b[c]);
+      prefetch_rows(next_pair);
+      next_pair = pair_at(first + 2 * split.stride);
       __syncwarp();  // or the compiler puts those loads after the products
 #pragma unroll
       for (int j = 0; j < Width; ++j) {
-        for (int i = 0; i < Width; i += 2) mma(sums[i / 2][j], left[i], left[i + 1], right[j]);
+        for (int i = 0; i < Width; i += 2) mma(sums[i / 2][j], a[i], a[i + 1], b[j]);
       }
     }
   } else {
-    for (int64_t first = share.first; first < share.end; first += share.stride) {
+    for (int64_t first = split.first; first < split.end; first += split.stride) {
 #pragma unroll 4
-      for (int k = 0; k < kPairsAStep; ++k) {
-        const int2 pair = p.lists.at(first + k, share);
-        const C left = C::read(p.features, pair.x, p.inputs, input);
+      for (int k = 0; k < kPairsPerStep; ++k) {
+        const int2 pair = p.lists.at(first + k, split);
+        const C a = C::read(p.features, pair.x, p.in_channels, in_channel);
         for (int h = 0; h < 2; ++h) {
-          const C right = C::read(p.grad, pair.y, p.outputs, output + h * Width);
+          const C b = C::read(p.grad, pair.y, p.out_channels, out_channel + h * Width);
           for (int i = 0; i < Width; ++i) {
-            for (int j = 0; j < Width; ++j) sums[i / 2][j][i % 2 * 2 + h] += left[i] * right[j];
+            for (int j = 0; j < Width; ++j) sums[i / 2][j][i % 2 * 2 + h] += a[i] * b[j];
           }
         }
       }
     }
   }
   struct alignas(Width * sizeof(Working<T>) < 16 ? 8 : 16) Row {
-    Working<T> of[Width];
+    Working<T> elements[Width];
   };
   Working<T> total = 0;
 #pragma unroll
   for (int i = 0; i < Width; ++i) {
     for (int h = 0; h < 2; ++h) {
       Row row;
-      for (int j = 0; j < Width; ++j) row.of[j] = sums[i / 2][j][i % 2 * 2 + h];
-      const int64_t place = (number * p.inputs + input + i) * p.outputs + output + h * Width;
-      if (input < p.inputs && output + h * Width < p.outputs)
-        *reinterpret_cast<Row*>(p.sums + place) = row;
-      for (const Working<T> value : row.of) total += value;
+      for (int j = 0; j < Width; ++j) row.elements[j] = sums[i / 2][j][i % 2 * 2 + h];
+      const int64_t position =
+          (split_index * p.in_channels + in_channel + i) * p.out_channels + out_channel + h * Width;
+      if (in_channel < p.in_channels && out_channel + h * Width < p.out_channels)
+        *reinterpret_cast<Row*>(p.sums + position) = row;
+      for (const Working<T> value : row.elements) total += value;
     }
   }
   if constexpr (kUses3xTf32<T>) {
     CVOPS_ROLLED for (int i = 0; i < 2 * Width * Width && isnan(total); ++i)
-        redo_nan(p, number, share, input + i % Width, output + i / Width);
+        recompute_if_nan(p, split_index, split, in_channel + i % Width, out_channel + i / Width);
   }
 }
 
@@ -156,23 +163,23 @@ constexpr int kStages = 3;
 
 // A square has so many panels a side, and a warpgroup for each of its panels of inputs.
 template <typename T, int Panels>
-__global__ __launch_bounds__(Panels* warpgroup::kThreads) void by_warpgroups(
-    const __grid_constant__ Problem<T> p) {
+__global__ __launch_bounds__(Panels* warpgroup::kThreads) void wgrad_wgmma(
+    const __grid_constant__ WgradParams<T> p) {
 #if CVOPS_HAS_WARPGROUPS
   using namespace warpgroup;
   constexpr int kStageBytes = 2 * Panels * kPanelBytes;
   extern __shared__ uint4 memory[];
   const unsigned stages = aligned_start(memory);
-  const int64_t number = blockIdx.x / p.squares;
-  const int square = blockIdx.x % p.squares, lane = lane_id(), warp = threadIdx.x / kWarpSize;
-  const int input = square / p.squares_across * Panels * kSide,
-            output = square % p.squares_across * Panels * kSide;
-  const Lists::Share share = p.lists.share(number, kSide);
+  const int64_t split_index = blockIdx.x / p.tiles;
+  const int tile = blockIdx.x % p.tiles, lane = lane_id(), warp = threadIdx.x / kWarpSize;
+  const int in_channel = tile / p.tiles_per_row * Panels * kSide,
+            out_channel = tile % p.tiles_per_row * Panels * kSide;
+  const PairLists::Split split = p.lists.split(split_index, kSide);
 
   // A warp copies 16 pairs' rows into its group's panel on either side.
-  int64_t next = share.first + warp % 4 * 16 + lane % 16;
-  int2 numbers = p.lists.at(next, share);
-  const auto copy_next = [&](int stage) {
+  int64_t next = split.first + warp % 4 * 16 + lane % 16;
+  int2 next_pair = p.lists.at(next, split);
+  const auto load_next_stage = [&](int stage) {
     const int channel = warp / 4 * kSide + lane % kPacks * 8;
     const auto copy = [&](unsigned target, const T* rows, int row, int length, int first) {
       const bool exists = row >= 0 && first + channel < length;
@@ -184,53 +191,56 @@ __global__ __launch_bounds__(Panels* warpgroup::kThreads) void by_warpgroups(
     for (int i = lane / kPacks; i < 16; i += 4) {
       const unsigned target =
           stages + stage * kStageBytes + place_of(warp * 16 + i, lane % kPacks) * 16;
-      copy(target, p.features, shuffle(numbers.x, i), p.inputs, input);
-      copy(target + Panels * kPanelBytes, p.grad, shuffle(numbers.y, i), p.outputs, output);
+      copy(target, p.features, shuffle(next_pair.x, i), p.in_channels, in_channel);
+      copy(target + Panels * kPanelBytes, p.grad, shuffle(next_pair.y, i), p.out_channels,
+           out_channel);
     }
     cp_async_commit();
-    numbers = p.lists.at(next += share.stride, share);
+    next_pair = p.lists.at(next += split.stride, split);
   };
   float sums[Panels * kSide / 2] = {};
-  CVOPS_ROLLED for (int stage = 0; stage < kStages - 1; ++stage) copy_next(stage);
-  int stage = 0, spare = kStages - 1;
-  CVOPS_ROLLED for (int64_t first = share.first; first < share.end; first += share.stride) {
+  CVOPS_ROLLED for (int stage = 0; stage < kStages - 1; ++stage) load_next_stage(stage);
+  int stage = 0, free_stage = kStages - 1;
+  CVOPS_ROLLED for (int64_t first = split.first; first < split.end; first += split.stride) {
     cp_async_wait<kStages - 2>();
     const unsigned start = stages + stage * kStageBytes;
     wgmma_async<T, true>(sums, start + warp / 4 * kPanelBytes, start + Panels * kPanelBytes);
-    copy_next(spare);
+    load_next_stage(free_stage);
     wgmma_wait(sums);
-    spare = stage, stage = stage + 1 == kStages ? 0 : stage + 1;
+    free_stage = stage, stage = stage + 1 == kStages ? 0 : stage + 1;
   }
   cp_async_wait<0>();
 #pragma unroll
   for (int i = 0; i < Panels * kSide / 2; i += 2) {
-    const int row = input + warp * 16 + lane / 4 + i % 4 * 4,
-              column = output + i / 4 * 8 + lane % 4 * 2;
-    if (row < p.inputs && column < p.outputs)
-      *reinterpret_cast<float2*>(p.sums + (number * p.inputs + row) * p.outputs + column) = {
-          sums[i], sums[i + 1]};
+    const int row = in_channel + warp * 16 + lane / 4 + i % 4 * 4,
+              column = out_channel + i / 4 * 8 + lane % 4 * 2;
+    if (row < p.in_channels && column < p.out_channels)
+      *reinterpret_cast<float2*>(p.sums + (split_index * p.in_channels + row) * p.out_channels +
+                                 column) = {sums[i], sums[i + 1]};
   }
 #endif
 }
 
 // A few lanes take each weight, as a tap may have hundreds of shares.
 template <typename T>
-void add_shares(const Context& context, Problem<T> p, const Tensor& result) {
-  const int64_t outputs = result.sizes[2], count = result.sizes[1] * outputs;
-  const int64_t share_stride = int64_t(p.inputs) * p.outputs;
-  const int lanes = p.lists.shares > 32 * p.lists.taps ? 8 : 1, weights_a_warp = kWarpSize / lanes;
-  for_each(context, p.lists.taps, ceil_div(count, weights_a_warp) * kWarpSize,
+void reduce_splits(const Context& context, WgradParams<T> p, const Tensor& result) {
+  const int64_t out_channels = result.sizes[2], count = result.sizes[1] * out_channels;
+  const int64_t split_stride = int64_t(p.in_channels) * p.out_channels;
+  const int lanes = p.lists.splits > 32 * p.lists.taps ? 8 : 1,
+            weights_per_warp = kWarpSize / lanes;
+  for_each(context, p.lists.taps, ceil_div(count, weights_per_warp) * kWarpSize,
            [=, target = result.data<T>()] __device__(int tap, int64_t thread) {
-    const int64_t i =
-        min(thread / kWarpSize * weights_a_warp + (lane_id() & (weights_a_warp - 1)), count - 1);
-    const Working<T>* own =
-        p.sums + (outputs == p.outputs ? i : i / outputs * p.outputs + i % outputs);
-    const int bound = p.lists.first_share(tap + lane_id() % 2), end = shuffle(bound, 1);
+    const int64_t i = min(
+        thread / kWarpSize * weights_per_warp + (lane_id() & (weights_per_warp - 1)), count - 1);
+    const Working<T>* partials =
+        p.sums +
+        (out_channels == p.out_channels ? i : i / out_channels * p.out_channels + i % out_channels);
+    const int bound = p.lists.first_split(tap + lane_id() % 2), end = shuffle(bound, 1);
     Working<T> sum = 0;
 #pragma unroll 8
-    for (int share = shuffle(bound, 0) + lane_id() / weights_a_warp; share < end; share += lanes)
-      sum += __ldg(own + share * share_stride);
-    for (int step = weights_a_warp; step < kWarpSize; step *= 2)
+    for (int split = shuffle(bound, 0) + lane_id() / weights_per_warp; split < end; split += lanes)
+      sum += __ldg(partials + split * split_stride);
+    for (int step = weights_per_warp; step < kWarpSize; step *= 2)
       sum += __shfl_xor_sync(kFullMask, sum, step);
     target[tap * count + i] = T(sum);
   });
@@ -238,20 +248,20 @@ void add_shares(const Context& context, Problem<T> p, const Tensor& result) {
 
 template <typename T>
 struct Variant {
-  void (*kernel)(Problem<T>);
-  int side, tasks_a_block, resident_blocks, threads;
+  void (*kernel)(WgradParams<T>);
+  int tile_size, tasks_per_block, resident_blocks, threads;
   size_t shared_bytes = 0;
 };
 
 template <typename T, int Width>
-Variant<T> of_warps() {
-  return {by_warps<T, Width>, 8 * Width, kWarps, kResidentBlocks<T, Width>, kWarps * kWarpSize};
+Variant<T> mma_variant() {
+  return {wgrad_mma<T, Width>, 8 * Width, kWarps, kResidentBlocks<T, Width>, kWarps * kWarpSize};
 }
 
 template <typename T, int Panels>
-Variant<T> of_warpgroups() {
+Variant<T> wgmma_variant() {
   using namespace warpgroup;
-  return {by_warpgroups<T, Panels>,
+  return {wgrad_wgmma<T, Panels>,
           Panels * kSide,
           1,
           4 / Panels,
@@ -260,47 +270,49 @@ Variant<T> of_warpgroups() {
 }
 
 template <typename T>
-Variant<T> variant_for(int inputs, int outputs) {
-  const int narrower = std::min(inputs, outputs);
+Variant<T> variant_for(int in_channels, int out_channels) {
+  const int narrower = std::min(in_channels, out_channels);
   if constexpr (sizeof(T) == 2) {
-    if (narrower > 16 && inputs + outputs > 64 && warpgroup::are_available())
-      return narrower > 64 ? of_warpgroups<T, 2>() : of_warpgroups<T, 1>();
-    if (narrower > 32) return of_warps<T, 8>();
+    if (narrower > 16 && in_channels + out_channels > 64 && warpgroup::are_available())
+      return narrower > 64 ? wgmma_variant<T, 2>() : wgmma_variant<T, 1>();
+    if (narrower > 32) return mma_variant<T, 8>();
   }
   if constexpr (sizeof(T) < 8) {
-    if (narrower > 16) return of_warps<T, 4>();
+    if (narrower > 16) return mma_variant<T, 4>();
   }
-  return of_warps<T, 2>();
+  return mma_variant<T, 2>();
 }
 
 // The rows of `features` and `grad` are whole, aligned packs, and may be longer than the result's
 // sides.
 CVOPS_KERNEL(sparse_weight_gradient, const Context& context, Arg<kFloat, 2> features,
-             Arg<kSame, 2> grad, Arg<kInt32, 2> table, Arg<kSame, 3> result) {
-  if (result.numel() == 0 || table.numel() == 0) return fill_with_zeros(context, result);
-  const int taps = table.sizes[1], inputs = features.sizes[1], outputs = grad.sizes[1];
+             Arg<kSame, 2> grad, Arg<kInt32, 2> rulebook, Arg<kSame, 3> result) {
+  if (result.numel() == 0 || rulebook.numel() == 0) return fill_with_zeros(context, result);
+  const int taps = rulebook.sizes[1], in_channels = features.sizes[1], out_channels = grad.sizes[1];
   with_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
-    const Variant<T> v = variant_for<T>(inputs, outputs);
-    const int across = ceil_div(outputs, v.side), squares = ceil_div(inputs, v.side) * across;
+    const Variant<T> v = variant_for<T>(in_channels, out_channels);
+    const int tiles_per_row = ceil_div(out_channels, v.tile_size),
+              tiles = ceil_div(in_channels, v.tile_size) * tiles_per_row;
     // Whole waves of tasks, with enough shares a tap to be fair, and enough pairs a share.
-    constexpr int kFairShares = 5;
-    const int64_t wave = sm_count(context) * v.resident_blocks * v.tasks_a_block;
-    const int64_t fair = ceil_div(kFairShares * int64_t(taps) * squares, wave) * wave / squares;
-    const int shares = std::min(fair, taps + table.numel() / 512);
-    Tensor sums = Tensor::dense(working_dtype(grad.dtype), {shares, inputs, outputs});
+    constexpr int kSplitsPerTap = 5;
+    const int64_t wave = sm_count(context) * v.resident_blocks * v.tasks_per_block;
+    const int64_t balanced_splits =
+        ceil_div(kSplitsPerTap * int64_t(taps) * tiles, wave) * wave / tiles;
+    const int splits = std::min(balanced_splits, taps + rulebook.numel() / 512);
+    Tensor sums = Tensor::dense(working_dtype(grad.dtype), {splits, in_channels, out_channels});
     context.allocate({&sums});
-    const Problem<T> p{features.data<T>(),
-                       grad.data<T>(),
-                       inputs,
-                       outputs,
-                       lists_of(context, table, features.sizes[0], shares),
-                       sums.data<Working<T>>(),
-                       across,
-                       squares};
+    const WgradParams<T> p{features.data<T>(),
+                           grad.data<T>(),
+                           in_channels,
+                           out_channels,
+                           build_pair_lists(context, rulebook, features.sizes[0], splits),
+                           sums.data<Working<T>>(),
+                           tiles_per_row,
+                           tiles};
     launch(context, v.kernel,
-           {ceil_div(int64_t(shares) * squares, v.tasks_a_block), v.threads, v.shared_bytes}, p);
-    add_shares(context, p, result);
+           {ceil_div(int64_t(splits) * tiles, v.tasks_per_block), v.threads, v.shared_bytes}, p);
+    reduce_splits(context, p, result);
   });
 }
 

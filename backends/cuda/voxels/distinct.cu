@@ -7,17 +7,17 @@ namespace cvops::cuda {
 namespace {
 
 // Each includes 0.
-std::vector<Span> spans_of(const Context& context, Rows rows) {
-  constexpr int kRowsAWarp = 8 * kWarpSize;
+std::vector<Span> column_spans(const Context& context, Rows rows) {
+  constexpr int kRowsPerWarp = 8 * kWarpSize;
   Tensor scratch = Tensor::dense(Dtype::int64, {rows.columns, 2});
   context.allocate({&scratch});
   fill_with_zeros(context, scratch);
   auto* limits = scratch.data<long long>();
-  for_each(context, rows.columns, ceil_div(rows.count, kRowsAWarp) * kWarpSize,
+  for_each(context, rows.columns, ceil_div(rows.count, kRowsPerWarp) * kWarpSize,
            [=] __device__(int64_t column, int64_t thread) {
-    const int64_t first = thread / kWarpSize * kRowsAWarp + thread % kWarpSize;
+    const int64_t first = thread / kWarpSize * kRowsPerWarp + thread % kWarpSize;
     int64_t least = 0, greatest = 0;
-    for (int i = 0; i < kRowsAWarp; i += kWarpSize) {
+    for (int i = 0; i < kRowsPerWarp; i += kWarpSize) {
       const int64_t value = rows.at(min(first + i, rows.count - 1), column);
       least = min(least, value), greatest = max(greatest, value);
     }
@@ -34,34 +34,38 @@ std::vector<Span> spans_of(const Context& context, Rows rows) {
 // `is_signed` says whether a cell is below -1.
 CVOPS_KERNEL(distinct_rows, const Context& context, Arg<kIndex, 2> coors,
              Arg<kInt32, 1> group_of_row, Arg<kInt32, 1> first_rows, Arg<kInt32, 1> counts,
-             int64_t& distinct, int64_t& is_signed) {
+             int64_t& distinct, int64_t& has_negative) {
   const Rows rows(coors);
   if (rows.count == 0) return;
-  const std::vector<Span> spans = spans_of(context, rows);
-  is_signed = std::any_of(spans.begin(), spans.end(), [](Span s) { return s.least; });
+  const std::vector<Span> spans = column_spans(context, rows);
+  has_negative = std::any_of(spans.begin(), spans.end(), [](Span s) { return s.least; });
   const int* order = lexicographic_order(context, rows, spans);
   Tensor scratch = Tensor::dense(Dtype::int32, {2, rows.count + 1});
   context.allocate({&scratch});
-  int *runs = scratch.data<int>(), *starts = runs + scratch.strides[0];
-  for_each(context, rows.count, [=] __device__(int64_t place) {
-    const int row = order[place];
-    runs[place] = !rows.is_dropped(row) && (place == 0 || !rows.are_equal(row, order[place - 1]));
+  int *groups_so_far = scratch.data<int>(), *starts = groups_so_far + scratch.strides[0];
+  for_each(context, rows.count, [=] __device__(int64_t position) {
+    const int row = order[position];
+    groups_so_far[position] =
+        !rows.is_dropped(row) && (position == 0 || !rows.are_equal(row, order[position - 1]));
   });
-  inclusive_scan(context, runs, rows.count);
+  inclusive_scan(context, groups_so_far, rows.count);
   for_each(context, rows.count,
            [=, groups = group_of_row.data<int>(),
-            firsts = first_rows.data<int>()] __device__(int64_t place) {
-    const int row = order[place], group = rows.is_dropped(row) ? -1 : runs[place] - 1;
+            firsts = first_rows.data<int>()] __device__(int64_t position) {
+    const int row = order[position],
+              group = rows.is_dropped(row) ? -1 : groups_so_far[position] - 1;
     groups[row] = group;
     if (group < 0) return;
-    if (place == 0 || runs[place - 1] == group) firsts[group] = row, starts[group] = place;
-    if (place + 1 == rows.count || rows.is_dropped(order[place + 1])) starts[group + 1] = place + 1;
+    if (position == 0 || groups_so_far[position - 1] == group)
+      firsts[group] = row, starts[group] = position;
+    if (position + 1 == rows.count || rows.is_dropped(order[position + 1]))
+      starts[group + 1] = position + 1;
   });
   for_each(context, rows.count, [=, lengths = counts.data<int>()] __device__(int64_t group) {
-    if (group < runs[rows.count - 1]) lengths[group] = starts[group + 1] - starts[group];
+    if (group < groups_so_far[rows.count - 1]) lengths[group] = starts[group + 1] - starts[group];
   });
   int count;
-  copy_to_host(context, &count, runs + rows.count - 1, sizeof(count));
+  copy_to_host(context, &count, groups_so_far + rows.count - 1, sizeof(count));
   distinct = count;
 }
 

@@ -10,10 +10,10 @@ template <typename A>
 void find_cells(const Context& context, const Tensor& points, int* cells, VoxelGrid<A> grid) {
   for_each(context, points.sizes[0],
            [=, rows = points.data<const A>(), stride = points.strides[0]] __device__(int64_t i) {
-    int places[3];
-    for (int axis = 0; axis < 3; ++axis) places[axis] = grid.cell(rows[i * stride + axis], axis);
-    const int outside = (places[0] | places[1] | places[2]) >> 31;
-    for (int axis = 0; axis < 3; ++axis) cells[3 * i + 2 - axis] = places[axis] | outside;
+    int coords[3];
+    for (int axis = 0; axis < 3; ++axis) coords[axis] = grid.cell(rows[i * stride + axis], axis);
+    const int outside = (coords[0] | coords[1] | coords[2]) >> 31;
+    for (int axis = 0; axis < 3; ++axis) cells[3 * i + 2 - axis] = coords[axis] | outside;
   });
 }
 
@@ -39,16 +39,17 @@ CVOPS_KERNEL(sort_by_cell, const Context& context, Arg<kInt32, 2> cells, Arg<kIn
     spans.push_back({0, std::max<int64_t>(count - 1, 0)});
   }
   const int* sorted = lexicographic_order(context, rows, spans);
-  int *order = state.data<int>(), *opened = order + rows.count, *places = opened + rows.count;
-  for_each(context, rows.count, [=] __device__(int64_t place) {
-    const int point = order[place] = sorted[place];
-    const bool opens =
-        rows.at(point, 0) >= 0 && (place == 0 || !rows.are_equal(point, sorted[place - 1]));
-    opened[point] = opens, places[point] = opens ? place : -1;
+  int *order = state.data<int>(), *voxels_so_far = order + rows.count,
+      *sorted_positions = voxels_so_far + rows.count;
+  for_each(context, rows.count, [=] __device__(int64_t position) {
+    const int point = order[position] = sorted[position];
+    const bool is_first =
+        rows.at(point, 0) >= 0 && (position == 0 || !rows.are_equal(point, sorted[position - 1]));
+    voxels_so_far[point] = is_first, sorted_positions[point] = is_first ? position : -1;
   });
-  inclusive_scan(context, opened, rows.count);
+  inclusive_scan(context, voxels_so_far, rows.count);
   int count;
-  copy_to_host(context, &count, opened + rows.count - 1, sizeof(count));
+  copy_to_host(context, &count, voxels_so_far + rows.count - 1, sizeof(count));
   voxels = count;
 }
 
@@ -57,25 +58,26 @@ CVOPS_KERNEL(fill_slots, const Context& context, Arg<kInt32, 2> cells, Arg<kInt3
              Arg<kInt32, 2> slots, Arg<kInt32, 2> voxel_cells, Arg<kInt32, 1> counts) {
   const Rows rows(cells);
   const int64_t voxels = slots.sizes[0], width = slots.sizes[1];
-  const int *order = state.data<int>(), *opened = order + rows.count, *places = opened + rows.count;
+  const int *order = state.data<int>(), *voxels_so_far = order + rows.count,
+            *sorted_positions = voxels_so_far + rows.count;
   Tensor scratch = Tensor::dense(Dtype::int32, {voxels});
   context.allocate({&scratch});
-  int *starts = scratch.data<int>(), *taken = counts.data<int>();
-  for_each(context, rows.count, [=, own = voxel_cells.data<int>()] __device__(int64_t point) {
-    const int64_t start = places[point], voxel = opened[point] - 1;
+  int *starts = scratch.data<int>(), *filled = counts.data<int>();
+  for_each(context, rows.count, [=, cell_data = voxel_cells.data<int>()] __device__(int64_t point) {
+    const int64_t start = sorted_positions[point], voxel = voxels_so_far[point] - 1;
     if (start < 0 || voxel >= voxels) return;
-    starts[voxel] = start, taken[voxel] = 0;
-    for (int c = 0; c < 3; ++c) own[3 * voxel + c] = rows.at(point, c);
+    starts[voxel] = start, filled[voxel] = 0;
+    for (int c = 0; c < 3; ++c) cell_data[3 * voxel + c] = rows.at(point, c);
   });
   for_each(context, voxels, width,
-           [=, each = slots.data<int>()] __device__(int64_t voxel, int64_t slot) {
+           [=, slot_data = slots.data<int>()] __device__(int64_t voxel, int64_t slot) {
     const int64_t start = starts[voxel];
-    const auto is_taken = [&](int64_t i) {
+    const auto is_filled = [&](int64_t i) {
       return i < width && start + i < rows.count && rows.are_equal(order[start], order[start + i]);
     };
-    const bool has_point = is_taken(slot);
-    each[voxel * width + slot] = has_point ? order[start + slot] : -1;
-    if (has_point && !is_taken(slot + 1)) taken[voxel] = slot + 1;
+    const bool has_point = is_filled(slot);
+    slot_data[voxel * width + slot] = has_point ? order[start + slot] : -1;
+    if (has_point && !is_filled(slot + 1)) filled[voxel] = slot + 1;
   });
 }
 

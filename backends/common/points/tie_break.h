@@ -18,10 +18,10 @@ CVOPS_INLINE unsigned reverse_bits(unsigned x) {
 }
 
 // mmcv's order among ties: by the reversed low bits of the index, and then by the rest.
-class Preference {
+class TieBreak {
  public:
-  explicit Preference(int64_t count)
-      : bits_(std::min(bits_for(count) - 1, kMaxBits)), turns_(((count - 1) >> bits_) + 1) {}
+  explicit TieBreak(int64_t count)
+      : bits_(std::min(bits_for(count) - 1, kMaxBits)), high_values_(((count - 1) >> bits_) + 1) {}
   CVOPS_INLINE unsigned rank_of(unsigned index) const {
     return reverse_bits(index & ((1u << bits_) - 1)) >> 1 | index >> bits_;
   }
@@ -31,17 +31,17 @@ class Preference {
   }
 
   // The same order as a list. At a few of its places the index is past the cloud's end.
-  int64_t places() const { return int64_t(turns_) << bits_; }
-  CVOPS_INLINE unsigned index_at(unsigned place) const {
-    const unsigned low_bits = place / turns_;
+  int64_t positions() const { return int64_t(high_values_) << bits_; }
+  CVOPS_INLINE unsigned index_at(unsigned position) const {
+    const unsigned low_bits = position / high_values_;
     if (low_bits >> bits_) return ~0u;
-    return reverse_bits(low_bits) >> 1 >> (31 - bits_) | place % turns_ << bits_;
+    return reverse_bits(low_bits) >> 1 >> (31 - bits_) | position % high_values_ << bits_;
   }
 
  private:
   static constexpr int kMaxBits = 10;
   int bits_;
-  unsigned turns_;
+  unsigned high_values_;
 };
 
 }  // namespace cvops

@@ -38,7 +38,7 @@ def _options(
     }
 
 
-def _new_table(like: Tensor, rows: int, taps: int) -> Tensor:
+def _new_rulebook(like: Tensor, rows: int, taps: int) -> Tensor:
     return new_output(
         like if like.dtype is torch.int32 else like.new_empty(0, dtype=torch.int32), (rows, taps)
     )
@@ -54,49 +54,49 @@ def is_owner(owners: Tensor) -> Tensor:
     return owners == torch.arange(len(owners), dtype=torch.int32, device=owners.device)
 
 
-def _neighbours(
+def _submanifold_rulebook(
     indices: Tensor, batch: int, shape: Ints, kernel: Ints, dilation: Ints
 ) -> tuple[Tensor, Tensor]:
-    table = _new_table(indices, len(indices), math.prod(kernel))
-    results = table, table.new_empty(len(indices))
+    rulebook = _new_rulebook(indices, len(indices), math.prod(kernel))
+    results = rulebook, rulebook.new_empty(len(indices))
     _, stride, padding, _ = submanifold_geometry(kernel, dilation)
     options = _options(batch, shape, shape, kernel, stride, padding, dilation, transposed=True)
     launch_packed("sparse_neighbours", (as_indices(indices), *results), options)
     return results
 
 
-def _sites(indices: Tensor, *geometry: Any) -> tuple[Tensor, ...]:
+def _regular_rulebook(indices: Tensor, *geometry: Any) -> tuple[Tensor, ...]:
     options = _options(*geometry)
     taps = math.prod(options["kernel"])
     words = options["batch"] * math.prod(options["out_shape"]) // 64 + 1
     if words > max(len(indices) * taps, 2**20):  # a bitmap would outgrow the pairs: sort those
         return find_sites(indices, *geometry)
     bitmap = indices.new_empty(words, dtype=torch.int64)
-    totals, owners = (indices.new_empty(n, dtype=torch.int32) for n in (words + 2, len(indices)))
-    operands = as_indices(indices), bitmap, totals, owners
-    count, repeats, bad_sites = launch_packed("mark_sparse_sites", operands, options)
+    prefix, owners = (indices.new_empty(n, dtype=torch.int32) for n in (words + 2, len(indices)))
+    operands = as_indices(indices), bitmap, prefix, owners
+    count, duplicates, bad_sites = launch_packed("mark_sparse_sites", operands, options)
     if bad_sites:
         operators()["sparse_site_map"].check_values(indices, *geometry)
-    results = _new_table(owners, count, indices.shape[1]), _new_table(owners, count, taps)
+    results = _new_rulebook(owners, count, indices.shape[1]), _new_rulebook(owners, count, taps)
     launch_packed("pair_sparse_sites", (*operands, *results), options)
-    if not repeats:
+    if not duplicates:
         return *results, owners, owners.new_empty(0)
-    return *results, owners, is_owner(owners).byte().argsort(stable=True)[:repeats].int()
+    return *results, owners, is_owner(owners).byte().argsort(stable=True)[:duplicates].int()
 
 
-def reversed_table(table: Tensor, sources: Tensor) -> Tensor:
-    reverse = _new_table(table, len(sources), table.shape[1])
+def reverse_rulebook(table: Tensor, sources: Tensor) -> Tensor:
+    reverse = _new_rulebook(table, len(sources), table.shape[1])
     launch("reverse_sparse_table", table.contiguous(), reverse)
     return reverse
 
 
-def order_of(table: Tensor) -> Tensor:
+def sort_by_tap_mask(table: Tensor) -> Tensor:
     order = table.new_empty(len(table))
     launch("order_sparse_rows", table.contiguous(), order)
     return order
 
 
-register("sparse_neighbour_map", _neighbours)
-register("sparse_site_map", _sites)
-register("sparse_reverse", reversed_table)
-cuda.backend.register("sparse_order", order_of)
+register("sparse_neighbour_map", _submanifold_rulebook)
+register("sparse_site_map", _regular_rulebook)
+register("sparse_reverse", reverse_rulebook)
+cuda.backend.register("sparse_order", sort_by_tap_mask)

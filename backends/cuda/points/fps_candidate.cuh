@@ -1,7 +1,7 @@
 // What the kernels of farthest point sampling compare.
 #pragma once
 
-#include "common/points/preference.h"
+#include "common/points/tie_break.h"
 #include "cuda/core/sort.h"
 #include "cuda/points/clouds.cuh"
 
@@ -15,7 +15,7 @@ struct Candidate {
   __device__ __forceinline__ bool beats(const Candidate& other) const {
     return distance > other.distance || (distance == other.distance && rank < other.rank);
   }
-  __device__ __forceinline__ Candidate of_lane(int lane) const {
+  __device__ __forceinline__ Candidate from_lane(int lane) const {
     return {shuffle(distance, lane), shuffle(rank, lane)};
   }
   __device__ __forceinline__ int best_lane() const {

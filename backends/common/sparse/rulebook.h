@@ -20,42 +20,42 @@ CVOPS_KERNEL(sparse_neighbours, const Context& context, Arg<kIndex, 2> indices,
   const Geometry g(indices, grid_options, kernel_options);
   const int taps = g.taps;
   const SiteHash hash = hash_sites(context, g, taps);
-  const uint64_t *keys = hash.keys, *steps = keys + g.rows;
-  int centre = 0, *table = result.data<int>(), *owners = owner_of_row.data<int>();
+  const uint64_t *keys = hash.keys, *tap_deltas = keys + g.rows;
+  int centre = 0, *rulebook = result.data<int>(), *owners = owner_of_row.data<int>();
   for (const Axis& axis : g.axes) centre = centre * axis.kernel + axis.kernel / 2;
 #ifdef __CUDACC__
   // The centre tap's search finds the row's owner.
   for_each(context, g.rows, taps, [=] CVOPS_DEVICE(int64_t row, int tap) {
-    const bool is_bad = keys[row] == kOutside;
-    const int found = is_bad ? kNoPair : hash.find(keys[row] + steps[tap]);
-    table[row * taps + tap] = tap != centre ? found : is_bad ? kBadSite : row;
+    const bool is_bad = keys[row] == kBadKey;
+    const int found = is_bad ? kNoPair : hash.find(keys[row] + tap_deltas[tap]);
+    rulebook[row * taps + tap] = tap != centre ? found : is_bad ? kBadSite : row;
     if (tap == centre) owners[row] = is_bad ? row : found;
   });
 #else
   // With odd kernels pairs come in twos. A GPU loses more by the scattered writes than it saves.
   fill_bytes(context, result, 0xff);
   for_each(context, g.rows, [=, rows = g.rows](int64_t row) {
-    const int searched = taps % 2 ? centre : taps;
+    const int taps_to_search = taps % 2 ? centre : taps;
     for (int tap = 0; tap <= centre && row + 4 < rows; ++tap)
-      __builtin_prefetch(hash.slots + hash.probe_for(keys[row + 4] + steps[tap]).place);
+      __builtin_prefetch(hash.slots + hash.probe_for(keys[row + 4] + tap_deltas[tap]).position);
     owners[row] = hash.owner_of(row);
-    table[row * taps + centre] = keys[row] == kOutside ? kBadSite : row;
-    for (int tap = 0; tap < searched && owners[row] == row && keys[row] != kOutside; ++tap) {
-      const int64_t other = hash.find(keys[row] + steps[tap]);
-      table[row * taps + tap] = other;
-      if (other >= 0 && taps % 2) table[(other + 1) * taps - 1 - tap] = row;
+    rulebook[row * taps + centre] = keys[row] == kBadKey ? kBadSite : row;
+    for (int tap = 0; tap < taps_to_search && owners[row] == row && keys[row] != kBadKey; ++tap) {
+      const int64_t neighbour = hash.find(keys[row] + tap_deltas[tap]);
+      rulebook[row * taps + tap] = neighbour;
+      if (neighbour >= 0 && taps % 2) rulebook[(neighbour + 1) * taps - 1 - tap] = row;
     }
   });
   for_each(context, g.rows, [=](int64_t row) {
     if (owners[row] == row) return;
-    std::copy_n(table + int64_t(owners[row]) * taps, taps, table + row * taps);
-    table[row * taps + centre] = row;
+    std::copy_n(rulebook + int64_t(owners[row]) * taps, taps, rulebook + row * taps);
+    rulebook[row * taps + centre] = row;
   });
 #endif
 }
 
 struct Counts {
-  int sites, repeats, bad_sites;
+  int sites, duplicates, bad_sites;
 };
 
 // Sets a bit for each output site, and finds each input row's owner. `totals` counts the sites
@@ -64,54 +64,55 @@ struct Counts {
 //
 // The results count the output sites, the rows that are not owners, and the sites out of range.
 CVOPS_KERNEL(mark_sparse_sites, const Context& context, Arg<kIndex, 2> indices,
-             Arg<kInt64, 1> bitmap, Arg<kInt32, 1> running_totals, Arg<kInt32, 1> owner_of_row,
+             Arg<kInt64, 1> bitmap, Arg<kInt32, 1> prefix_counts, Arg<kInt32, 1> owner_of_row,
              sparse::GridOptions grid_options, sparse::KernelOptions kernel_options, int64_t& sites,
-             int64_t& repeats, int64_t& bad_sites) {
+             int64_t& duplicates, int64_t& bad_sites) {
   Counts counts;
   const Geometry g(indices, grid_options, kernel_options);
   const SiteHash hash = hash_sites(context, Geometry(indices, grid_options), 0);
   const int64_t length = bitmap.numel();
   uint64_t* words = bitmap.data<uint64_t>();
-  int *totals = running_totals.data<int>(), *owners = owner_of_row.data<int>();
-  Counts* found = reinterpret_cast<Counts*>(totals + length - 1);
+  int *prefix = prefix_counts.data<int>(), *owners = owner_of_row.data<int>();
+  Counts* device_counts = reinterpret_cast<Counts*>(prefix + length - 1);
   fill_bytes(context, bitmap, 0);
-  fill_bytes(context, running_totals.narrow(0, length, 2), 0);
+  fill_bytes(context, prefix_counts.narrow(0, length, 2), 0);
   for_each(context, g.rows, [=] CVOPS_DEVICE(int64_t row) {
-    if (hash.keys[row] == kOutside) atomic_increment(&found->bad_sites);
-    if ((owners[row] = hash.owner_of(row)) != row) return void(atomic_increment(&found->repeats));
+    if (hash.keys[row] == kBadKey) atomic_increment(&device_counts->bad_sites);
+    if ((owners[row] = hash.owner_of(row)) != row)
+      return void(atomic_increment(&device_counts->duplicates));
     g.for_each_pair(g.site(row), [&](int, uint64_t key) {
       atomic_or(words + key / 64, uint64_t(1) << key % 64);
     });
   });
-  for_each(context, length, [=] CVOPS_DEVICE(int64_t i) { totals[i] = popcount(words[i]); });
-  inclusive_scan(context, totals, length);
-  copy_to_host(context, &counts, found, sizeof(counts));
-  sites = unsigned(counts.sites), repeats = counts.repeats, bad_sites = counts.bad_sites;
+  for_each(context, length, [=] CVOPS_DEVICE(int64_t i) { prefix[i] = popcount(words[i]); });
+  inclusive_scan(context, prefix, length);
+  copy_to_host(context, &counts, device_counts, sizeof(counts));
+  sites = unsigned(counts.sites), duplicates = counts.duplicates, bad_sites = counts.bad_sites;
 }
 
 CVOPS_KERNEL(pair_sparse_sites, const Context& context, Arg<kIndex, 2> indices,
-             Arg<kInt64, 1> bitmap, Arg<kInt32, 1> running_totals, Arg<kInt32, 1> owner_of_row,
+             Arg<kInt64, 1> bitmap, Arg<kInt32, 1> prefix_counts, Arg<kInt32, 1> owner_of_row,
              Arg<kInt32, 2> out_indices, Arg<kInt32, 2> result, sparse::GridOptions grid_options,
              sparse::KernelOptions kernel_options) {
   const Geometry g(indices, grid_options, kernel_options);
   const uint64_t* words = bitmap.data<uint64_t>();
-  const int* totals = running_totals.data<int>();
+  const int* prefix = prefix_counts.data<int>();
   Tensor out_keys = Tensor::dense(Dtype::int64, {result.sizes[0]});
   context.allocate({&out_keys});
   uint64_t* keys = out_keys.data<uint64_t>();
   fill_bytes(context, result, 0xff);
-  for_each(
-      context, g.rows,
-      [=, owners = owner_of_row.data<int>(), table = result.data<int>()] CVOPS_DEVICE(int64_t row) {
+  for_each(context, g.rows,
+           [=, owners = owner_of_row.data<int>(),
+            rulebook = result.data<int>()] CVOPS_DEVICE(int64_t row) {
     if (owners[row] != row) return;
     g.for_each_pair(g.site(row), [&](int tap, uint64_t key) {
-      const int64_t out_row = totals[key / 64] - popcount(words[key / 64] >> key % 64);
-      table[out_row * g.taps + tap] = row;
+      const int64_t out_row = prefix[key / 64] - popcount(words[key / 64] >> key % 64);
+      rulebook[out_row * g.taps + tap] = row;
     });
   });
   for_each(context, bitmap.numel(), [=] CVOPS_DEVICE(int64_t i) {
-    for (uint64_t left = words[i]; left; left &= left - 1)
-      keys[totals[i] - popcount(left)] = i * 64 + popcount(~left & (left - 1));
+    for (uint64_t bits = words[i]; bits; bits &= bits - 1)
+      keys[prefix[i] - popcount(bits)] = i * 64 + popcount(~bits & (bits - 1));
   });
   for_each(context, out_keys.numel(),
            [=, sites = out_indices.data<int>()] CVOPS_DEVICE(int64_t row) {
@@ -130,10 +131,10 @@ CVOPS_KERNEL(reverse_sparse_table, const Context& context, Arg<kIndex, 2> forwar
   const int64_t rows = result.sizes[0], taps = result.sizes[1];
   fill_bytes(context, result, 0xff);
   for_each<4>(context, forward.sizes[0], taps,
-              [=, table = Indices(forward), reverse = result.data<int>()] CVOPS_DEVICE(
+              [=, rulebook = Indices(forward), reverse = result.data<int>()] CVOPS_DEVICE(
                   int64_t row, int64_t tap) {
-    const int64_t other = table[row * taps + tap];
-    if (other >= 0 && other < rows) reverse[other * taps + tap] = row;
+    const int64_t in_row = rulebook[row * taps + tap];
+    if (in_row >= 0 && in_row < rows) reverse[in_row * taps + tap] = row;
   });
 }
 

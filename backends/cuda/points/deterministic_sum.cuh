@@ -15,30 +15,31 @@ inline bool needs_fixed_order(bool deterministic, Dtype dtype, int64_t terms) {
 // Into zeros, (groups, channels). terms.group(term) may be out of range, which drops the term;
 // terms.value(term, channel) is what it adds.
 template <typename A, typename Terms>
-void add_in_order(const Context& context, Terms terms, int64_t count, A* sums, int64_t groups,
-                  int64_t channels) {
+void deterministic_sum(const Context& context, Terms terms, int64_t count, A* sums, int64_t groups,
+                       int64_t channels) {
   constexpr int kChunk = 32;
   if (groups > INT_MAX) reject("a sum in a fixed order has 2^31 results or more; split the batch");
   Pairs pairs(context, count);
-  for_each(context, count, [=, keys = pairs.keys, numbers = pairs.values] __device__(int64_t term) {
-    keys[term] = min(uint64_t(terms.group(term)), uint64_t(groups)), numbers[term] = term;
+  for_each(context, count,
+           [=, keys = pairs.keys, term_indices = pairs.values] __device__(int64_t term) {
+    keys[term] = min(uint64_t(terms.group(term)), uint64_t(groups)), term_indices[term] = term;
   });
   pairs.sort(context, bits_for(groups));
   const unsigned* keys = pairs.keys;
   const int64_t chunks = ceil_div(count, kChunk);
   Tensor scratch = Tensor::dense(Dtype::uint8, {chunks, channels, sizeof(A)});
   context.allocate({&scratch});
-  A* carried = scratch.data<A>();  // a chunk's part of a group that began before it
+  A* carries = scratch.data<A>();  // a chunk's part of a group that began before it
 
   for_each(context, chunks, channels,
-           [=, numbers = pairs.values] __device__(int64_t chunk, int64_t channel) {
+           [=, term_indices = pairs.values] __device__(int64_t chunk, int64_t channel) {
     const int64_t first = chunk * kChunk, last = min(first + kChunk, count);
     for (int64_t i = first; i < last && keys[i] < groups;) {
       const unsigned group = keys[i];
       const bool is_carried = i == first && i > 0 && keys[i - 1] == group;
       A sum = 0;
-      for (; i < last && keys[i] == group; ++i) sum += terms.value(numbers[i], channel);
-      (is_carried ? carried + chunk * channels : sums + group * channels)[channel] = sum;
+      for (; i < last && keys[i] == group; ++i) sum += terms.value(term_indices[i], channel);
+      (is_carried ? carries + chunk * channels : sums + group * channels)[channel] = sum;
     }
   });
   for_each(context, chunks, channels, [=] __device__(int64_t chunk, int64_t channel) {
@@ -46,7 +47,7 @@ void add_in_order(const Context& context, Terms terms, int64_t count, A* sums, i
     if (group == groups || (chunk > 0 && keys[chunk * kChunk - 1] == group)) return;
     A sum = 0;
     for (int64_t i = chunk + 1; i < chunks && keys[i * kChunk] == group; ++i)
-      sum += carried[i * channels + channel];
+      sum += carries[i * channels + channel];
     sums[group * channels + channel] += sum;
   });
 }

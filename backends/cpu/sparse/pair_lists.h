@@ -6,19 +6,19 @@
 
 namespace cvops::cpu {
 
-class TapLists {
+class PairLists {
  public:
-  static constexpr int kMaxRows = 512, kMaxTaps = 32, kSpare = 16;
+  static constexpr int kMaxRows = 512, kMaxTaps = 32, kPadding = 16;
 
   struct Pair {
-    int source, row;  // the second within the tile
+    int in_row, row;  // the second within the tile
   };
 
-  TapLists(const Tensor& table, int64_t sources)
-      : table_(table.data<int>()),
-        taps_(table.sizes[1]),
-        sources_(sources),
-        pairs_(std::min<int64_t>(taps_, kMaxTaps) * kRoom) {}
+  PairLists(const Tensor& rulebook, int64_t in_rows)
+      : rulebook_(rulebook.data<int>()),
+        taps_(rulebook.sizes[1]),
+        in_rows_(in_rows),
+        pairs_(std::min<int64_t>(taps_, kMaxTaps) * kListStride) {}
 
   // Returns whether a row's site is bad.
   bool build(int64_t first_row, int rows, int64_t first_tap, int taps) {
@@ -26,11 +26,11 @@ class TapLists {
     std::fill_n(counts_, taps, 0);
     Ints lowest{};
     for (int row = 0; row < rows; ++row) {
-      const int* entries = table_ + (first_row + row) * taps_ + first_tap;
+      const int* entries = rulebook_ + (first_row + row) * taps_ + first_tap;
       unsigned paired = 0;
       for_each_vector<float>(taps, [&](auto part, int tap) {
         const Ints values = Ints(part.read(reinterpret_cast<const float*>(entries) + tap, 0));
-        paired |= movemask(Words(values) < sources_) << tap;
+        paired |= movemask(Words(values) < in_rows_) << tap;
         lowest = values < lowest ? values : lowest;
       });
       for_each_bit(paired & (~0u >> (32 - taps)),
@@ -40,14 +40,14 @@ class TapLists {
   }
 
   // Each has room for kSpare more.
-  Pair* operator[](int tap) const { return pairs_.data() + tap * kRoom; }
+  Pair* operator[](int tap) const { return pairs_.data() + tap * kListStride; }
   int count(int tap) const { return counts_[tap]; }
 
  private:
-  static constexpr int kRoom = kMaxRows + kSpare + 8;  // an odd number of cache lines
-  const int* table_;
+  static constexpr int kListStride = kMaxRows + kPadding + 8;  // an odd number of cache lines
+  const int* rulebook_;
   int64_t taps_;
-  uint32_t sources_;
+  uint32_t in_rows_;
   Buffer<Pair> pairs_;
   int counts_[kMaxTaps];
 };

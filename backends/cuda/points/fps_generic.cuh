@@ -1,0 +1,192 @@
+// Sampling by any distance: of wide rows, in float64, or from a matrix. A pick visits every point.
+#pragma once
+
+#include "cuda/core/copy.h"
+#include "cuda/points/fps_candidate.cuh"
+
+namespace cvops::cuda::fps_generic {
+
+template <typename A>
+struct CoordinateDistances {
+  using Scalar = A;
+  const A *rows, *transposed;
+  int64_t num_dims, dim_stride, count;
+
+  // Where each thread has one point, and there is room, the block keeps them in shared memory.
+  size_t bytes_to_cache(int threads, int blocks_per_cloud) const {
+    const size_t bytes = threads * num_dims * sizeof(A);
+    return count <= threads * blocks_per_cloud && bytes <= 40 * 1024 ? bytes : 0;
+  }
+  __device__ void cache_point(int64_t cloud, int64_t point) {
+    extern __shared__ uint4 memory[];
+    A* coordinate = reinterpret_cast<A*>(memory) + threadIdx.x;
+    for (int64_t c = 0; c < num_dims && point < count; ++c)
+      coordinate[c * blockDim.x] = transposed[c * dim_stride + cloud * count + point];
+    transposed = coordinate - (cloud * count + point), dim_stride = blockDim.x;
+  }
+
+  __device__ A initial_distance(int64_t cloud, int64_t point) const {
+    bool is_finite = true;
+    for (int64_t c = 0; c < num_dims; ++c)
+      is_finite &= isfinite(transposed[c * dim_stride + cloud * count + point]);
+    return is_finite ? INFINITY : 0;
+  }
+
+  // The block fetches the pick's row at once, where each thread would wait for it piece by piece.
+  __device__ __forceinline__ const A* row_of(int64_t cloud, int sample) const {
+    constexpr int kMaxStagedDims = 512;
+    __shared__ A staged[kMaxStagedDims];
+    const A* row = rows + (cloud * count + sample) * num_dims;
+    if (num_dims > kMaxStagedDims) return row;
+    for (int c = threadIdx.x; c < num_dims; c += blockDim.x) staged[c] = row[c];
+    __syncthreads();
+    return staged;
+  }
+  __device__ __forceinline__ A distance(const A* row, int64_t cloud, int64_t point) const {
+    constexpr int kUnroll = 16;
+    const A* coordinate = transposed + cloud * count + point;
+    A sum = 0;
+    int64_t remaining = num_dims;
+    CVOPS_ROLLED for (; remaining >= kUnroll; remaining -= kUnroll, row += kUnroll) {
+      A differences[kUnroll];
+      for (int c = 0; c < kUnroll; ++c, coordinate += dim_stride)
+        differences[c] = *coordinate - row[c];
+      for (const A difference : differences) sum += squared(difference);
+    }
+#pragma unroll 4
+    for (int c = 0; c < remaining; ++c, coordinate += dim_stride)
+      sum += squared(*coordinate - row[c]);
+    return sum;
+  }
+  __device__ __forceinline__ static Bits<A> sortable_bits(A value) { return bits_of(value); }
+};
+
+template <typename T>
+struct MatrixDistances {
+  using Scalar = Working<T>;
+  const T* distances;
+  int64_t count;
+
+  size_t bytes_to_cache(int, int) const { return 0; }
+  __device__ void cache_point(int64_t, int64_t) {}
+  __device__ Scalar initial_distance(int64_t, int64_t) const { return INFINITY; }
+  __device__ const T* row_of(int64_t cloud, int sample) const {
+    return distances + (cloud * count + sample) * count;
+  }
+  __device__ Scalar distance(const T* row, int64_t, int64_t point) const {
+    return Scalar(__ldg(row + point));
+  }
+  // These may be negative. Adding 0 makes the two zeros one.
+  __device__ static Bits<Scalar> sortable_bits(Scalar distance) {
+    constexpr Bits<Scalar> kSign = ~(~Bits<Scalar>(0) >> 1);
+    const Bits<Scalar> bits = bits_of(distance + 0);
+    return bits & kSign ? ~bits : bits | kSign;
+  }
+};
+
+// Blocks that share a cloud post their candidates, and read everyone's. A post carries a stamp
+// beside its 62 bits, so it needs no fence. Even and odd picks have boards of their own.
+__device__ __forceinline__ unsigned best_across_blocks(Candidate<float> candidate,
+                                                       int blocks_per_cloud, int iteration,
+                                                       volatile uint64_t* mailboxes) {
+  __shared__ unsigned best_rank;
+  if (threadIdx.x < kWarpSize) {
+    volatile uint64_t* mailbox =
+        mailboxes + (blockIdx.x / blocks_per_cloud * 2 + iteration % 2) * blocks_per_cloud;
+    const uint64_t stamp = iteration % 3 + 1;
+    if (threadIdx.x == 0)
+      mailbox[blockIdx.x % blocks_per_cloud] =
+          stamp << 62 | uint64_t(candidate.distance) << 31 | candidate.rank;
+    uint64_t message;
+    do message = mailbox[min(lane_id(), blocks_per_cloud - 1)];
+    while (ballot(message >> 62 != stamp));
+    candidate = {unsigned(message >> 31) & INT_MAX, unsigned(message) & INT_MAX};
+    if (lane_id() == candidate.best_lane()) best_rank = candidate.rank;
+  }
+  __syncthreads();
+  return best_rank;
+}
+
+// A thread keeps the distances of its first few points in registers, and the rest in `spilled`.
+template <typename Source, typename A = typename Source::Scalar>
+__global__ __launch_bounds__(1024) void fps_kernel(Source source, bool is_cached,
+                                                   TieBreak tie_break, A* spilled, int* samples,
+                                                   int num_samples, int blocks_per_cloud,
+                                                   uint64_t* mailboxes) {
+  constexpr int kRegisterPoints = std::is_same_v<Source, CoordinateDistances<A>> ? 1 : 4;
+  __shared__ Bits<A> distances[2][kWarpSize];
+  __shared__ unsigned ranks[2][kWarpSize];
+  const int64_t cloud = blockIdx.x / blocks_per_cloud;
+  const unsigned first = blockIdx.x % blocks_per_cloud * blockDim.x + threadIdx.x,
+                 step = blocks_per_cloud * blockDim.x;
+  spilled += cloud * source.count, samples += cloud * num_samples;
+  if (is_cached) source.cache_point(cloud, first);
+  A in_registers[kRegisterPoints];
+  const auto for_each_point = [&](auto body) {
+#pragma unroll
+    for (int k = 0; k < kRegisterPoints; ++k) {
+      if (first + k * step < source.count) body(first + k * step, in_registers[k]);
+    }
+    CVOPS_ROLLED for (unsigned i = first + kRegisterPoints * step; i < source.count; i += step)
+        body(i, spilled[i]);
+  };
+  for_each_point(
+      [&](unsigned i, A& min_distance) { min_distance = source.initial_distance(cloud, i); });
+  for (int iteration = 0, newest = 0;;) {
+    if (first == 0) samples[iteration] = newest;
+    if (++iteration == num_samples) return;
+    const auto* row = source.row_of(cloud, newest);
+    Candidate<A> best;
+    for_each_point([&](unsigned i, A& min_distance) {
+      A least = min_distance;
+      if (const A distance = source.distance(row, cloud, i); distance < least)
+        min_distance = least = distance;
+      const Candidate<A> candidate{Source::sortable_bits(least), tie_break.rank_of(i)};
+      if (candidate.beats(best)) best = candidate;
+    });
+    if (lane_id() == best.best_lane()) {
+      distances[iteration % 2][threadIdx.x / kWarpSize] = best.distance;
+      ranks[iteration % 2][threadIdx.x / kWarpSize] = best.rank;
+    }
+    __syncthreads();
+    best = {};
+    if (lane_id() < blockDim.x / kWarpSize)
+      best = {distances[iteration % 2][lane_id()], ranks[iteration % 2][lane_id()]};
+    best = best.from_lane(best.best_lane());
+    if constexpr (std::is_same_v<Source, CoordinateDistances<float>>) {
+      if (blocks_per_cloud > 1)
+        best.rank = best_across_blocks(best, blocks_per_cloud, iteration, mailboxes);
+    }
+    newest = tie_break.index_of(best.rank);
+  }
+}
+
+template <typename Source>
+void run(const Context& context, Source source, const Tensor& samples, int blocks_per_cloud = 1) {
+  using A = typename Source::Scalar;
+  const int64_t clouds = samples.sizes[0];
+  Tensor spilled = Tensor::dense(Dtype::uint8, {clouds * source.count * int(sizeof(A))});
+  Tensor mailboxes =
+      Tensor::dense(Dtype::int64, {blocks_per_cloud > 1 ? clouds : 0, 2, blocks_per_cloud});
+  context.allocate({&spilled, &mailboxes});
+  fill_with_zeros(context, mailboxes);
+  const int threads =
+      std::min<int64_t>(ceil_div(source.count, blocks_per_cloud * kWarpSize) * kWarpSize, 1024);
+  const size_t cached_bytes = source.bytes_to_cache(threads, blocks_per_cloud);
+  launch(context, fps_kernel<Source>,
+         {clouds * blocks_per_cloud, threads, cached_bytes, 1, blocks_per_cloud > 1}, source,
+         cached_bytes > 0, TieBreak(source.count), spilled.data<A>(), samples.data<int>(),
+         int(samples.sizes[1]), blocks_per_cloud, mailboxes.data<uint64_t>());
+}
+
+// How many blocks share a cloud. A meeting takes as long as one block takes over this many values.
+inline int choose_blocks_per_cloud(const Context& context, const Tensor& cloud) {
+  constexpr int64_t kValuesPerSync = 1 << 15;
+  const int64_t values = cloud.sizes[1] * cloud.sizes[2];
+  if (cloud.dtype != Dtype::float32 || values < 2 * kValuesPerSync) return 1;
+  const int64_t max_blocks =
+      std::min(sm_count(context) / cloud.sizes[0], ceil_div(cloud.sizes[1], kWarpSize));
+  return std::clamp<int64_t>(max_blocks, 1, kWarpSize);
+}
+
+}  // namespace cvops::cuda::fps_generic

@@ -1,0 +1,154 @@
+// Sampling a cloud of up to three columns that fits in the registers of a block, or from sm_90 on
+// of a cluster. Points lie in the order of preference, so the first of equals is always the right
+// one.
+#pragma once
+
+#include "cuda/points/fps_candidate.cuh"
+
+namespace cvops::cuda::fps_registers {
+
+constexpr int kWarps = 8, kThreads = kWarps * kWarpSize, kMaxSlots = 32, kLargestCluster = 8;
+constexpr int kSlotGroup = 4;
+
+// Each warp posts its best point, as (distance, x, y, z), to every block of its cluster. Even and
+// odd picks have boards of their own.
+struct Mailboxes {
+  float4 messages[2][kLargestCluster * kWarps];
+  uint64_t barriers[2];
+
+  __device__ static unsigned address_of(const void* data) { return __cvta_generic_to_shared(data); }
+
+  __device__ static void cluster_sync(int blocks) {
+#if __CUDA_ARCH__ >= 900
+    if (blocks > 1) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#endif
+    __syncthreads();
+  }
+
+  __device__ void init(int blocks) {
+    if (threadIdx.x < 2 * kLargestCluster * kWarps) (&messages[0][0])[threadIdx.x] = {};
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x < 2)
+      asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(address_of(barriers + threadIdx.x)));
+#endif
+    cluster_sync(blocks);
+  }
+
+  // Returns once all have posted.
+  __device__ __forceinline__ void exchange(int blocks, int iteration, int warp, float4 message) {
+    float4& destination = messages[iteration % 2][warp];
+    if (blocks == 1) {
+      if (lane_id() == 0) destination = message;
+      return __syncthreads();
+    }
+#if __CUDA_ARCH__ >= 900
+    const unsigned barrier = address_of(barriers + iteration % 2);
+    if (lane_id() < blocks) {
+      asm volatile(
+          "{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2;"
+          "  mapa.shared::cluster.u32 done, %1, %2;"
+          "  st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+          "      [to], {%3, %4, %5, %6}, [done]; }" ::"r"(address_of(&destination)),
+          "r"(barrier), "r"(lane_id()), "f"(message.x), "f"(message.y), "f"(message.z),
+          "f"(message.w)
+          : "memory");
+    }
+    if (threadIdx.x == 0) {
+      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier),
+                   "r"(blocks * kWarps * int(sizeof(message)))
+                   : "memory");
+    }
+    asm volatile(
+        "{ .reg .pred full; again: mbarrier.try_wait.parity.shared.b64 full, [%0], %1;"
+        "  @!full bra again; }" ::"r"(barrier),
+        "r"(iteration / 2 % 2)
+        : "memory");
+#endif
+  }
+};
+
+__device__ __forceinline__ int warp_argmax(unsigned bits) {
+  return __ffs(ballot(bits == warp_reduce_max(bits))) - 1;
+}
+
+// Shared memory has a copy of the points, which can be read by a slot's number.
+template <int MaxSlots>
+__global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int num_dims, int count,
+                                                       TieBreak tie_break, int slots, int blocks,
+                                                       int* samples, int num_samples) {
+  extern __shared__ float4 memory[];
+  Mailboxes& mailboxes = *reinterpret_cast<Mailboxes*>(memory);
+  auto* copies = reinterpret_cast<Point<float>*>(&mailboxes + 1);
+  const int64_t cloud = blockIdx.x / blocks;
+  const int thread = blockIdx.x % blocks * kThreads + threadIdx.x, lane = lane_id();
+  rows += cloud * count * num_dims, samples += cloud * num_samples;
+  Point<float> points[MaxSlots];
+  float min_distance[MaxSlots];
+#pragma unroll
+  for (int slot = 0; slot < MaxSlots; ++slot) {
+    const unsigned index = slot < slots ? tie_break.index_at(thread * slots + slot) : ~0u;
+    points[slot] = Point<float>::read(rows, index < count ? index : 0, num_dims);
+    min_distance[slot] = index < count && points[slot].is_finite() ? INFINITY : 0;
+    if (slot < slots) copies[slot * kThreads + threadIdx.x] = points[slot];
+  }
+  mailboxes.init(blocks);
+
+  auto newest = Point<float>::read(rows, 0, num_dims);
+  for (int iteration = 1; iteration < num_samples; ++iteration) {
+    float farthest = 0;
+    int best_slot = 0;
+#pragma unroll
+    for (int slot = 0; slot < MaxSlots; ++slot) {
+      if (slot && slot % kSlotGroup == 0 && slot >= slots) break;
+      min_distance[slot] = fminf(min_distance[slot], squared_distance(points[slot], newest));
+      best_slot = min_distance[slot] > farthest ? slot : best_slot;
+      farthest = fmaxf(farthest, min_distance[slot]);
+    }
+    const Point<float> thread_best = copies[best_slot * kThreads + threadIdx.x];
+    const int best_lane = warp_argmax(bits_of(farthest));
+    const Point<float> best = thread_best.from_lane(best_lane);
+    mailboxes.exchange(
+        blocks, iteration - 1, thread / kWarpSize,
+        {shuffle(farthest, best_lane), best.coords[0], best.coords[1], best.coords[2]});
+    const float4 *pair = mailboxes.messages[(iteration - 1) % 2] + 2 * lane, even = pair[0],
+                 odd = pair[1];
+    const float4 message = odd.x > even.x ? odd : even;
+    const int winner_lane = warp_argmax(bits_of(message.x));
+    newest = Point<float>{{message.y, message.z, message.w}}.from_lane(winner_lane);
+    if (shuffle(2 * lane + (odd.x > even.x), winner_lane) * kWarpSize + best_lane == thread)
+      samples[iteration] = thread * slots + best_slot;
+  }
+  mailboxes.cluster_sync(blocks);
+  for (int iteration = thread; iteration < num_samples; iteration += blocks * kThreads)
+    samples[iteration] = iteration ? tie_break.index_at(__ldcg(samples + iteration)) : 0;
+}
+
+// False if the clouds are too large.
+inline bool run(const Context& context, const Tensor& cloud, const Tensor& samples) {
+  // A meeting of blocks takes as long as this many slots.
+  constexpr int kSlotsPerSync = 4;
+  constexpr int kBytesPerSlot = kThreads * sizeof(Point<float>);
+  const TieBreak tie_break(cloud.sizes[1]);
+  const int64_t total_slots = ceil_div(tie_break.positions(), kThreads);
+  const int max_slots =
+      std::min<int>(kMaxSlots, (max_shared_bytes(context) - sizeof(Mailboxes)) / kBytesPerSlot);
+  cudaFuncAttributes compiled;
+  check(cudaFuncGetAttributes(&compiled, fps_kernel<kMaxSlots>));
+  const int max_cluster = compiled.ptxVersion >= 90 ? kLargestCluster : 1;
+  if (total_slots > max_slots * max_cluster) return false;
+  // Clusters leave a few multiprocessors over.
+  const int64_t sms_per_cloud = sm_count(context) * 7 / 8 / cloud.sizes[0];
+  const int useful_blocks =
+      total_slots > kSlotsPerSync + kSlotGroup ? ceil_div(total_slots, kSlotGroup) : 1;
+  const int blocks = std::max(ceil_div(total_slots, max_slots),
+                              std::min<int64_t>({sms_per_cloud, max_cluster, useful_blocks}));
+  const int slots = ceil_div(total_slots, blocks);
+  Grid grid{cloud.sizes[0] * blocks, kThreads, sizeof(Mailboxes) + slots * kBytesPerSlot};
+  grid.cluster = blocks;
+  launch(context, slots <= 8 ? fps_kernel<8> : fps_kernel<kMaxSlots>, grid,
+         cloud.data<const float>(), int(cloud.sizes[2]), int(cloud.sizes[1]), tie_break, slots,
+         blocks, samples.data<int>(), int(samples.sizes[1]));
+  return true;
+}
+
+}  // namespace cvops::cuda::fps_registers

@@ -1,0 +1,245 @@
+// Sorts each cloud along a Hilbert curve, so that any run of its points lies close together. Only
+// speed depends on that order, never a result.
+#pragma once
+
+#include <algorithm>
+#include <cub/block/block_radix_sort.cuh>
+
+#include "cuda/core/each.cuh"
+#include "cuda/core/sort.h"
+#include "cuda/points/clouds.cuh"
+
+namespace cvops::cuda::hilbert {
+
+constexpr int kBitsPerAxis = 10, kBits = 3 * kBitsPerAxis;
+
+// Maps a cloud into the curve's cube: evenly near its middle, and by the logarithm far from there,
+// so that neither outliers nor a clump take all the resolution.
+struct Quantizer {
+  double origin[3];  // a point of a float64 cloud, whose digits float32 would otherwise lose
+  float middle[3], inverse_radius, cells_per_octave;
+
+  __device__ float recentred(float value, int) const { return value; }
+  __device__ float recentred(double value, int axis) const { return value - origin[axis]; }
+
+  template <typename A>
+  __device__ unsigned cell(A value, int axis) const {
+    constexpr float kHalf = 1 << (kBitsPerAxis - 1);
+    const float offset = (recentred(value, axis) - middle[axis]) * inverse_radius;
+    const float cells = fminf(__log2f(1 + fabsf(offset)) * cells_per_octave, kHalf - 1);
+    return kHalf + copysignf(cells, offset);
+  }
+};
+
+// Of several values at once. Lanes that do not count bring NaN.
+template <int Count>
+__device__ __forceinline__ void warp_medians(const float (&values)[Count], float* medians) {
+  int lower[Count] = {};
+#pragma unroll 4
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    for (int i = 0; i < Count; ++i) lower[i] += shuffle(values[i], lane) < values[i];
+  }
+  const int half = __popc(ballot(!isnan(values[0]))) / 2;
+  for (int i = 0; i < Count; ++i) medians[i] = warp_reduce_max(lower[i] <= half ? values[i] : NAN);
+}
+
+// A warp looks at 32 points of a cloud. Repeats count once, since padding may be most of it. With
+// `order`, the range is of places in that.
+template <typename A>
+__device__ __forceinline__ Quantizer fit_quantizer(const A* rows, int num_dims, Range range,
+                                                   const int* order = nullptr) {
+  constexpr float kMaxOctaves = 12, kMargin = 4;
+  const int64_t position = range.first + (range.last - range.first) * lane_id() / kWarpSize;
+  const auto sample = Point<A>::read(rows, order ? order[position] : position, num_dims);
+  Quantizer quantizer{};
+  if constexpr (sizeof(A) == 8) {
+    const auto origin = sample.from_lane(__ffs(ballot(sample.is_finite())) - 1);
+    for (int c = 0; c < 3; ++c) quantizer.origin[c] = origin.is_finite() ? origin.coords[c] : 0;
+  }
+  Point<float> point;
+  for (int c = 0; c < 3; ++c) point.coords[c] = quantizer.recentred(sample.coords[c], c);
+  const float fingerprint = point.coords[0] + 1.618f * point.coords[1] + 2.718f * point.coords[2];
+  if ((__match_any_sync(kFullMask, fingerprint) & lanemask_lt()) || !isfinite(fingerprint))
+    point = {{NAN, NAN, NAN}};
+  warp_medians(point.coords, quantizer.middle);
+  float distance[] = {NAN}, radius;
+  for (int c = 0; c < 3; ++c)
+    distance[0] = fmaxf(distance[0], fabsf(point.coords[c] - quantizer.middle[c]));
+  warp_medians(distance, &radius);
+  quantizer.inverse_radius = radius > 0 ? __frcp_rn(radius) : 1;
+  const float octaves =
+      __log2f(2 + kMargin * warp_reduce_max(distance[0]) * quantizer.inverse_radius);
+  quantizer.cells_per_octave = __fdividef(1 << (kBitsPerAxis - 1), fminf(octaves, kMaxOctaves));
+  return quantizer;
+}
+
+// From the coarsest bit down, the cell is mirrored and turned into its octant's own frame. The
+// interleaved bits are then the Gray code of its place (Skilling, 2004).
+template <int Bits, typename A>
+__device__ __forceinline__ unsigned hilbert_index(const Point<A>& point,
+                                                  const Quantizer& quantizer) {
+  constexpr int kLevels = ceil_div(Bits, 3);
+  if (!point.is_finite()) return (1u << Bits) - 1;
+  unsigned code = 0, cell[3];
+  for (int c = 0; c < 3; ++c)
+    cell[c] = quantizer.cell(point.coords[c], c) >> (kBitsPerAxis - kLevels);
+  for (int bit = kLevels - 1; bit >= 0; --bit) {
+    const unsigned finer = (1u << bit) - 1;
+    for (unsigned& axis : cell) {
+      const bool is_upper = axis >> bit & 1;
+      const unsigned exchanged = is_upper ? 0 : (cell[0] ^ axis) & finer;
+      axis ^= exchanged, cell[0] ^= is_upper ? finer : exchanged;
+      code = 2 * code + is_upper;
+    }
+  }
+  for (int shift = 1; shift < kBits; shift *= 2) code ^= code >> shift;
+  return code >> (3 * kLevels - Bits);
+}
+
+// One block sorts a small cloud, by keys whose low bits are the points' numbers.
+constexpr int kThreads = 1024, kItems = 4, kIndexBits = bits_for(kThreads * kItems - 1);
+
+template <typename A>
+__global__ __launch_bounds__(kThreads) void sort_small(const A* rows, int num_dims, int count,
+                                                       int* order) {
+  using Sort = cub::BlockRadixSort<unsigned, kThreads, kItems>;
+  __shared__ typename Sort::TempStorage storage;
+  __shared__ Quantizer quantizer;
+  const int first = blockIdx.x * count;
+  Point<A> points[kItems];
+  for (int i = 0; i < kItems; ++i)
+    points[i] = Point<A>::read(rows, first + min(threadIdx.x * kItems + i, count - 1), num_dims);
+  if (threadIdx.x < kWarpSize) {
+    const Quantizer fitted = fit_quantizer(rows, num_dims, {first, first + count});
+    if (threadIdx.x == 0) quantizer = fitted;
+  }
+  __syncthreads();
+  unsigned keys[kItems];
+  for (int i = 0; i < kItems; ++i) {
+    const unsigned index = threadIdx.x * kItems + i;
+    keys[i] = index < count
+                  ? hilbert_index<32 - kIndexBits>(points[i], quantizer) << kIndexBits | index
+                  : ~0u;
+  }
+  Sort(storage).SortBlockedToStriped(keys, kIndexBits);
+  for (int i = 0; i < kItems; ++i) {
+    const int position = i * kThreads + threadIdx.x;
+    if (position < count) order[first + position] = first + keys[i] % (1 << kIndexBits);
+  }
+}
+
+// The places around `place`, within a tile, that have its sorted key.
+__device__ __forceinline__ Range equal_key_range(const unsigned* keys, int64_t position,
+                                                 Range tile) {
+  Range equal_keys{tile.first, position + 1};
+  for (int64_t end = position; equal_keys.first < end;) {
+    const int64_t middle = (equal_keys.first + end) / 2;
+    keys[middle] < keys[position] ? equal_keys.first = middle + 1 : end = middle;
+  }
+  for (int64_t end = tile.last; equal_keys.last < end;) {
+    const int64_t middle = (equal_keys.last + end) / 2;
+    keys[middle] > keys[position] ? end = middle : equal_keys.last = middle + 1;
+  }
+  return equal_keys;
+}
+
+// No lens suits every cloud: scans that lie far apart each fall into a few cells, in no order. So
+// the points of a crowded cell get a lens of their own, and are sorted again. A new key is a place
+// in the tile, with a fraction. `is_needed` starts as 0, and usually stays so.
+template <typename A>
+void refine_dense_cells(const Context& context, const A* rows, int num_dims, int64_t count,
+                        Pairs& pairs, int* is_needed) {
+  constexpr int kHalfDenseCell = 64;
+  const int tile_size = Pairs::tile_size(context), fraction_bits = 32 - bits_for(tile_size);
+  Tensor new_keys = Tensor::dense(Dtype::int32, {count});
+  context.allocate({&new_keys});
+  for_each(context, ceil_div(count, kWarpSize) * kWarpSize,
+           [=, keys = pairs.keys, order = pairs.values,
+            results = new_keys.data<unsigned>()] __device__(int64_t thread) {
+    const int64_t position = min(thread, count - 1),
+                  start = unsigned(position) / tile_size * tile_size;
+    const Range tile{start, min(start + tile_size, count)};
+    const auto has_same_key = [&](int64_t other) {
+      return other >= tile.first && other < tile.last && keys[other] == keys[position];
+    };
+    Range equal_keys{position, position + 1};
+    if (has_same_key(position - kHalfDenseCell) | has_same_key(position + kHalfDenseCell))
+      equal_keys = equal_key_range(keys, position, tile);
+    unsigned key = unsigned(position - start) << fraction_bits;
+    for (unsigned pending = ballot(equal_keys.last - equal_keys.first >= 2 * kHalfDenseCell);
+         pending;) {
+      const Range dense_cell{shuffle(equal_keys.first, __ffs(pending) - 1),
+                             shuffle(equal_keys.last, __ffs(pending) - 1)};
+      const Quantizer quantizer = fit_quantizer(rows, num_dims, dense_cell, order);
+      pending &= ~ballot(equal_keys.first == dense_cell.first);
+      if (equal_keys.first != dense_cell.first) continue;
+      const auto point = Point<A>::read(rows, order[position], num_dims);
+      const uint64_t key_range = uint64_t(equal_keys.last - equal_keys.first) << fraction_bits;
+      key = (unsigned(equal_keys.first - start) << fraction_bits) +
+            (hilbert_index<kBits>(point, quantizer) * key_range >> kBits);
+      const auto first = Point<A>::read(rows, order[equal_keys.first], num_dims);
+      if (point.is_finite() && squared_distance(point, first) != 0) *is_needed = 1;
+    }
+    if (thread < count) results[position] = key;
+  });
+  pairs.sort_tiles_if(context, is_needed, new_keys.data<unsigned>());
+}
+
+// The rows' numbers in that order. A cloud keeps its range, and equal points their order.
+template <typename A>
+const int* sorted_order(const Context& context, const A* rows, int num_dims, Clouds clouds) {
+  const bool is_small = !clouds.ends && clouds.max_points <= kThreads * kItems;
+  Tensor scratch = Tensor::dense(
+      Dtype::int32, {is_small ? clouds.rows : clouds.count * int(sizeof(Quantizer)) + 1});
+  context.allocate({&scratch});
+  if (is_small) {
+    launch(context, sort_small<A>, {clouds.count, kThreads}, rows, num_dims, int(clouds.max_points),
+           scratch.data<int>());
+    return scratch.data<int>();
+  }
+  Pairs pairs(context, clouds.rows);
+  Quantizer* quantizers = scratch.data<Quantizer>();
+  int* has_dense_cell = scratch.data<int>() + scratch.numel() - 1;
+  for_each(context, clouds.count * kWarpSize, [=] __device__(int64_t thread) {
+    const Range range = clouds.range(thread / kWarpSize);
+    if (range.first == range.last) return;
+    const Quantizer quantizer = fit_quantizer(rows, num_dims, range);
+    if (lane_id() == 0) quantizers[thread / kWarpSize] = quantizer;
+  });
+  const int cloud_bits = bits_for(clouds.count - !clouds.ends);
+  const int curve_bits = std::min(kBits, 32 - cloud_bits);
+  for_each(context, clouds.rows,
+           [=, keys = pairs.keys, indices = pairs.values] __device__(int64_t row) {
+    const auto point = Point<A>::read(rows, row, num_dims);
+    const int64_t cloud = clouds.cloud_of(row);
+    const unsigned code = cloud < clouds.count ? hilbert_index<kBits>(point, quantizers[cloud]) : 0;
+    keys[row] = unsigned(cloud) << curve_bits | code >> (kBits - curve_bits);
+    indices[row] = row;
+    if (row == 0) *has_dense_cell = 0;
+  });
+  pairs.sort(context, cloud_bits + curve_bits);
+  refine_dense_cells(context, rows, num_dims, clouds.rows, pairs, has_dense_cell);
+  return pairs.values;
+}
+
+// A point in that order. One that is not finite is all NaN.
+template <typename A>
+struct alignas(16) SortedPoint {
+  Point<A> point;
+  unsigned index;
+
+  __device__ __forceinline__ static SortedPoint read(const A* rows, int row, int num_dims) {
+    const auto point = Point<A>::read(rows, row, num_dims);
+    return {point.is_finite() ? point : Point<A>{{NAN, NAN, NAN}}, unsigned(row)};
+  }
+};
+
+// Calls body(first cloud, how many) on parts of (B, N, C) whose rows int32 can number.
+template <typename Body>
+void for_each_int32_batch(const Tensor& points, Body body) {
+  const int64_t max_clouds = INT_MAX / std::max<int64_t>(points.sizes[1], 1);
+  for (int64_t first = 0; first < points.sizes[0]; first += max_clouds)
+    body(first, std::min(max_clouds, points.sizes[0] - first));
+}
+
+}  // namespace cvops::cuda::hilbert

@@ -1,0 +1,279 @@
+// A warp makes 32 output rows of some columns. Its lanes gather their parts of the input rows
+// straight into the registers that tensor cores read, and it passes over taps that none of its rows
+// has.
+#pragma once
+
+#include "cuda/core/tensor_cores.cuh"
+#include "cuda/sparse/convolution.cuh"
+
+namespace cvops::cuda::implicit_gemm_mma {
+
+// A step has a pack of 16 bytes from each of a row's four lanes. If rows have only one or two
+// packs, it spans four or two taps.
+struct KSteps {
+  int packs, taps_per_step, steps_per_tap;
+
+  explicit KSteps(int packs)
+      : packs(packs),
+        taps_per_step(packs == 1   ? 4
+                      : packs == 2 ? 2
+                                   : 1),
+        steps_per_tap(ceil_div(packs, 4)) {}
+  __device__ __forceinline__ int tap_within_step(int lane_in_group) const {
+    return lane_in_group * taps_per_step / 4;
+  }
+  __device__ __forceinline__ int first_pack(int lane_in_group) const {
+    return lane_in_group & (3 >> taps_per_step / 2);
+  }
+  CVOPS_INLINE int64_t steps_before(int tap) const {
+    return int64_t(tap >> taps_per_step / 2) * steps_per_tap;
+  }
+};
+
+template <typename T>
+struct GemmParams : Convolution<T> {
+  Weights<T> unpacked;
+  KSteps steps;
+  const uint4* weights;
+  int64_t steps_per_n_tile;
+  int n_tiles, n_tiles_per_block;
+};
+
+// As (slab of columns, step, tile of 8 columns, lane). Columns are dealt so that a lane's are
+// adjacent.
+template <typename T>
+void pack_weights(const Context& context, Weights<T> weights, GemmParams<T> p, int tiles,
+                  uint4* packed) {
+  for_each(context, p.n_tiles * p.steps_per_n_tile, tiles * kWarpSize,
+           [=] __device__(int64_t n_tile_and_step, int i) {
+    const int n_tile = n_tile_and_step / p.steps_per_n_tile,
+              step = n_tile_and_step % p.steps_per_n_tile;
+    const int tile = i / kWarpSize, group = i % kWarpSize / 4, lane_in_group = i % 4;
+    packed[n_tile_and_step * tiles * kWarpSize + i] =
+        weights.pack(step / p.steps.steps_per_tap * p.steps.taps_per_step +
+                         p.steps.tap_within_step(lane_in_group),
+                     step % p.steps.steps_per_tap * 4 + p.steps.first_pack(lane_in_group),
+                     (n_tile * 4 + group / 2) * 2 * tiles + 2 * tile + group % 2);
+  });
+}
+
+// A lane's rows are g + 8 i, and sums[i / 2][tile] is in the order of tensor_cores.cuh.
+// If IsLoaded, `loaded` is this lane's part of the weights.
+template <typename T, bool IsPrefetched, int Tiles>
+__device__ __forceinline__ void mma_step(Working<T> (&sums)[2][Tiles][4], const uint4 (&rows)[4],
+                                         const uint4* weights, const uint4 (&prefetched)[Tiles]) {
+  const int lane = lane_id();
+  if constexpr (kHasTensorCores<T>) {
+    MmaOperand<T> a_fragments[4][4];
+    for (int i = 0; i < 4; ++i)
+      a_fragments[i][0] = rows[i].x, a_fragments[i][1] = rows[i].y, a_fragments[i][2] = rows[i].z,
+      a_fragments[i][3] = rows[i].w;
+#pragma unroll
+    for (int tile = 0; tile < Tiles; ++tile) {
+      const uint4 pack = IsPrefetched ? prefetched[tile] : __ldg(weights + tile * kWarpSize + lane);
+      const MmaOperand<T> b_fragment[] = {pack.x, pack.y, pack.z, pack.w};
+      for (int i = 0; i < 2; ++i)
+        mma(sums[i][tile], a_fragments[2 * i], a_fragments[2 * i + 1], b_fragment);
+    }
+  } else {
+    using P = Pack<T, kMaxLoadBytes / sizeof(T)>;
+    CVOPS_ROLLED for (int lane_in_group = 0; lane_in_group < 4; ++lane_in_group) {
+      const auto from_group_lane = [&](unsigned word) {
+        return shuffle(word, lane / 4 * 4 + lane_in_group);
+      };
+      P a_fragments[4];
+      for (int i = 0; i < 4; ++i)
+        a_fragments[i] = {{from_group_lane(rows[i].x), from_group_lane(rows[i].y),
+                           from_group_lane(rows[i].z), from_group_lane(rows[i].w)}};
+#pragma unroll
+      for (int c = 0; c < 2 * Tiles; ++c) {
+        const P b_fragment{
+            __ldg(weights + c / 2 * kWarpSize + (lane % 4 * 2 + c % 2) * 4 + lane_in_group)};
+        for (int i = 0; i < 4; ++i) {
+          for (int k = 0; k < kMaxLoadBytes / sizeof(T); ++k)
+            sums[i / 2][c / 2][i % 2 * 2 + c % 2] += a_fragments[i][k] * b_fragment[k];
+        }
+      }
+    }
+  }
+}
+
+constexpr int kWarps = 4, kSplitKWarps = 8, kRulebookStride = kWarpSize + 1;
+
+// Leaves the sums of all warps with the first.
+template <typename A, int Count>
+__device__ __forceinline__ void reduce_across_warps(A (&sums)[2][Count][4], void* scratch) {
+  static_assert(sizeof(sums) / 2 <= kRulebookStride * sizeof(int));
+  A* lane_scratch = static_cast<A*>(scratch) + lane_id();
+  const int warp = threadIdx.x / kWarpSize;
+#pragma unroll
+  for (auto& half : sums) {
+    __syncthreads();
+    if (warp > 0) {
+      for (int i = 0; i < 4 * Count; ++i)
+        lane_scratch[((warp - 1) * 4 * Count + i) * kWarpSize] = half[i / 4][i % 4];
+    }
+    __syncthreads();
+    CVOPS_ROLLED for (int other = 0; other < kSplitKWarps - 1 && warp == 0; ++other) {
+      for (int i = 0; i < 4 * Count; ++i)
+        half[i / 4][i % 4] += lane_scratch[(other * 4 * Count + i) * kWarpSize];
+    }
+  }
+}
+
+// 3xTF32 gives NaN where an operand is infinite, or so large that it rounds to infinity. So a
+// float32 result that came out as NaN is worked out again, by plain multiply-adds.
+__device__ __forceinline__ void recompute_if_nan(const GemmParams<float>& p, int64_t row,
+                                                 int column) {
+  float* result = p.output + row * p.columns + column;
+  if (column >= p.columns || !isnan(*result)) return;
+  const GatherSource& in = p.gather_source();
+  float sum = p.bias ? p.bias[column] : 0;
+  CVOPS_ROLLED for (int tap = 0; tap < p.taps && !isnan(sum); ++tap) {
+    const int in_row = in.rulebook[row * p.taps + tap];
+    if (in_row < -1 && !p.is_mirrored) return;
+    if (unsigned(in_row) >= in.in_rows) continue;
+    const auto* inputs = reinterpret_cast<const float*>(in.features + int64_t(in_row) * p.packs);
+    CVOPS_ROLLED for (int k = 0; k < p.unpacked.in_channels; ++k) sum =
+        fmaf(inputs[k], p.unpacked.at(tap, k, column), sum);
+  }
+  *result = sum;
+}
+
+// float32's halves need the registers of a fourth block. If IsSplit, a block's warps share their
+// rows and columns, and take turns at each tap's steps.
+template <typename T, int Tiles, bool IsSplitK>
+__global__ __launch_bounds__((IsSplitK ? kSplitKWarps : kWarps) * kWarpSize,
+                             IsSplitK     ? 2
+                             : Tiles == 2 ? 6
+                             : Tiles * sizeof(T) < 32
+                                 ? 4
+                                 : 3) void implicit_gemm(const __grid_constant__ GemmParams<T> p) {
+  __shared__ alignas(
+      8) int shared_rulebooks[(IsSplitK ? kSplitKWarps : kWarps) * kWarpSize * kRulebookStride];
+  const int warp = threadIdx.x / kWarpSize, lane = lane_id(), group = lane / 4,
+            lane_in_group = lane % 4;
+  const int blocks_along_n = ceil_div(p.n_tiles, p.n_tiles_per_block),
+            m_tiles_per_block = IsSplitK ? 1 : kWarps / p.n_tiles_per_block;
+  const int n_tile =
+      blockIdx.x % blocks_along_n * p.n_tiles_per_block + (IsSplitK ? 0 : warp / m_tiles_per_block);
+  const int64_t position =
+      (int64_t(blockIdx.x / blocks_along_n) * m_tiles_per_block + warp % m_tiles_per_block) *
+          kWarpSize +
+      lane;
+  const int first_step = IsSplitK ? warp : 0;
+  if (position - lane >= p.rows) return;
+  const GatherSource& in = p.gather_source();
+  const int out_row = p.row_at(position);
+  if (IsSplitK && !ballot(out_row >= 0)) return;
+  int* warp_rulebook = shared_rulebooks + warp * kWarpSize * kRulebookStride;
+  const int* lane_entries =
+      warp_rulebook + group * kRulebookStride + p.steps.tap_within_step(lane_in_group);
+  const int first_pack = p.steps.first_pack(lane_in_group);
+
+  Working<T> sums[2][Tiles][4] = {};
+  unsigned bad_rows = 0;
+  for (int first_tap = 0; first_tap < p.taps; first_tap += kWarpSize) {
+    bool is_used = false;
+    __syncwarp();
+#pragma unroll 16
+    for (int i = 0; i < kWarpSize; ++i) {
+      const int row = shuffle(out_row, i), tap = first_tap + lane;
+      const int in_row =
+          row >= 0 && tap < p.taps ? __ldcs(in.rulebook + int64_t(row) * p.taps + tap) : -1;
+      warp_rulebook[i * kRulebookStride + lane] = in_row;
+      is_used |= unsigned(in_row) < in.in_rows, bad_rows |= unsigned(in_row < -1) << i;
+    }
+    __syncwarp();
+    unsigned taps = ballot(is_used);
+    if (p.steps.taps_per_step > 1) taps = (taps | taps >> 1) & 0x55555555;
+    if (p.steps.taps_per_step > 2) taps = (taps | taps >> 2) & 0x11111111;
+
+    // Each step's rows are asked for one step ahead, and if no other warp shares them its weights.
+    uint4 next_rows[4], next_prefetched[Tiles] = {};
+    const uint4* next_weights;
+    int step = first_step;
+    const auto prefetch_step = [&] {
+      const int tap = __ffs(taps) - 1, pack = 4 * step + first_pack;
+      for (int i = 0; i < 4; ++i) {
+        const unsigned in_row = lane_entries[8 * i * kRulebookStride + tap];
+        const auto* address = reinterpret_cast<const float*>(
+            in.features + pack + uint64_t(in_row) * unsigned(p.steps.packs));
+        next_rows[i] =
+            Pack<float, 4>::load_if(in_row < in.in_rows && pack < p.steps.packs, address).word;
+      }
+      next_weights =
+          p.weights + (n_tile * p.steps_per_n_tile + p.steps.steps_before(first_tap + tap) + step) *
+                          Tiles * kWarpSize;
+      for (int i = 0; i < Tiles && IsSplitK; ++i)
+        next_prefetched[i] = __ldg(next_weights + i * kWarpSize + lane);
+      if ((step += IsSplitK ? kSplitKWarps : 1) >= p.steps.steps_per_tap)
+        step = first_step, taps &= taps - 1;
+    };
+    if (!taps || first_step >= p.steps.steps_per_tap) continue;
+    prefetch_step();
+    CVOPS_ROLLED for (bool has_more = true; has_more;) {
+      const uint4 rows[] = {next_rows[0], next_rows[1], next_rows[2], next_rows[3]},
+                  *weights = next_weights;
+      uint4 prefetched[Tiles];
+      for (int i = 0; i < Tiles; ++i) prefetched[i] = next_prefetched[i];
+      if ((has_more = taps)) prefetch_step();
+      mma_step<T, IsSplitK>(sums, rows, weights, prefetched);
+    }
+  }
+
+  if constexpr (IsSplitK) {
+    reduce_across_warps(sums, shared_rulebooks);
+    if (warp > 0) return;
+  }
+  if (ballot(bad_rows)) {
+    for (int step = 1; step < kWarpSize; step *= 2)
+      bad_rows |= __shfl_xor_sync(kFullMask, bad_rows, step);
+    if (p.is_mirrored) bad_rows = 0;
+  }
+  const int first = (n_tile * 4 + lane_in_group) * 2 * Tiles;
+  Working<T> biases[2 * Tiles] = {}, total = 0;
+  for (int c = 0; c < 2 * Tiles && p.bias; ++c)
+    biases[c] = Working<T>(p.bias[min(first + c, p.columns - 1)]);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int row = shuffle(out_row, group + 8 * i);
+    Working<T> values[2 * Tiles];
+    for (int c = 0; c < 2 * Tiles; ++c)
+      values[c] =
+          bad_rows >> (group + 8 * i) & 1 ? NAN : sums[i / 2][c / 2][i % 2 * 2 + c % 2] + biases[c];
+    if (row >= 0) store_columns(p.output + int64_t(row) * p.columns, first, p.columns, values);
+    for (const Working<T> value : values) total += value;
+  }
+  if constexpr (kUses3xTf32<T>) {
+    if (!ballot(isnan(total))) return;
+    CVOPS_ROLLED for (int i = 0; i < 4 * 2 * Tiles; ++i) {
+      const int row = shuffle(out_row, group + 8 * (i % 4));
+      if (row >= 0) recompute_if_nan(p, row, first + i / 4);
+    }
+  }
+}
+
+template <int Tiles, bool IsSplitK = false, typename T>
+void launch_gemm(const Context& context, const Convolution<T>& convolution, Weights<T> weights) {
+  const KSteps steps(convolution.packs);
+  GemmParams<T> p{convolution,
+                  weights,
+                  steps,
+                  nullptr,
+                  steps.steps_before(convolution.taps + steps.taps_per_step - 1),
+                  ceil_div(convolution.columns, 8 * Tiles)};
+  p.n_tiles_per_block = IsSplitK || p.n_tiles % 2 ? 1 : 2;
+  Tensor packed = Tensor::dense(
+      Dtype::uint8, {p.n_tiles * p.steps_per_n_tile * Tiles * kWarpSize * kMaxLoadBytes});
+  context.allocate({&packed});
+  pack_weights(context, weights, p, Tiles, packed.data<uint4>());
+  p.weights = packed.data<uint4>();
+  const int64_t blocks =
+      ceil_div(p.rows, (IsSplitK ? 1 : kWarps / p.n_tiles_per_block) * kWarpSize) *
+      (p.n_tiles / p.n_tiles_per_block);
+  launch(context, implicit_gemm<T, Tiles, IsSplitK>,
+         {blocks, (IsSplitK ? kSplitKWarps : kWarps) * kWarpSize}, p);
+}
+
+}  // namespace cvops::cuda::implicit_gemm_mma
