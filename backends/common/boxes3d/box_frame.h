@@ -1,12 +1,13 @@
-// A 3-D box as points are tested against it.
+// The point-in-box test for 3-D boxes that are rotated about z. A box is (x, y, bottom z, size x,
+// size y, size z, yaw).
 #pragma once
 
 #include "common/core/arithmetic.h"
 
 namespace cvops {
 
-// Of one box, or on the CPU of a vector of them. It is aligned so that a GPU takes it in wide
-// loads.
+// A box prepared for testing points in its local frame. S is a scalar, or on the CPU a SIMD vector
+// of several boxes. The struct is aligned so that a GPU reads it with vector loads.
 template <typename S>
 struct alignas(alignof(S) > 16 ? alignof(S) : 16) BoxFrame {
   S x, y, bottom, half_x, half_y, top, cos, sin;
@@ -20,6 +21,7 @@ struct alignas(alignof(S) > 16 ? alignof(S) : 16) BoxFrame {
     return times(py - y, cos) - times(px - x, sin);
   }
 
+  // The top and bottom faces count as inside, and the four sides do not.
   template <typename P>
   CVOPS_INLINE auto contains(P px, P py, P pz) const {
     const auto u = local_x(px, py), v = local_y(px, py);
@@ -38,20 +40,23 @@ struct alignas(alignof(S) > 16 ? alignof(S) : 16) BoxFrame {
   }
 };
 
-// The sines are rounded from float64, since float32's last bit differs between libraries.
+// The sine and cosine are computed in float64 and rounded, because the last bit of float32's
+// differs between maths libraries.
 template <typename A>
 CVOPS_INLINE BoxFrame<A> make_frame(const A* box) {
   const A cos = std::cos(double(box[6])), sin = std::sin(double(box[6]));
   return {box[0], box[1], box[2], box[3] / 2, box[4] / 2, box[2] + box[5], cos, sin};
 }
 
+// Returns which of `cells` equal parts of `side` contains `offset`, clamped to the valid ones.
 template <typename A>
 CVOPS_INLINE int64_t cell_along(A offset, A side, int64_t cells) {
   const A position = offset / (side / cells);
   return position > 0 ? min_of<A>(position, cells - 1) : 0;
 }
 
-// For a point inside, its cell in a grid of `size` over the box.
+// Returns the row-major index of a point's cell, in a grid of `size` cells over the box. The point
+// must be inside the box.
 template <typename A>
 CVOPS_INLINE int64_t cell_in_box(const BoxFrame<A>& frame, const A* box, A x, A y, A z,
                                  const int64_t* size) {

@@ -1,4 +1,4 @@
-"""The launchers of the ops that test points against 3-D boxes."""
+"""Launchers of the ops that test points against 3-D boxes."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ def _operands(points: Tensor, boxes: Tensor) -> list[Tensor]:
 
 
 def _xyz_and_boxes(points: Tensor, boxes: Tensor) -> list[Tensor]:
-    """The CPU's vectors need each axis dense. The CUDA kernels take any strides."""
+    """Returns the points as (..., 3, N), and the boxes, in one dtype.
+
+    The CPU's SIMD loads need that layout to be contiguous. The CUDA kernels take any strides.
+    """
     if points.is_cpu:
         return _operands(points.mT, boxes)
     dtype = common_dtype(points, boxes)
@@ -40,6 +43,7 @@ def _points_of_boxes(points: Tensor, boxes: Tensor, count: int) -> Tensor:
 def _points_of_cells(
     points: Tensor, boxes: Tensor, size: Sequence[int], capacity: int
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Lists the (point, cell) pairs in two passes: one counts them, and one writes them."""
     counts = points.new_empty(len(boxes), *size, dtype=torch.int32)
     ends = points.new_empty(len(boxes), dtype=torch.int64)
     operands = *_xyz_and_boxes(points, boxes), counts, ends

@@ -1,4 +1,4 @@
-"""The launchers of the ops that read features (B, C, N) at indices."""
+"""Launchers of the ops that read features (B, C, N) at indices: gather and interpolate."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from cvops.backends.common.core.native import (
 
 
 def _as_int32(indices: Tensor) -> Tensor:
-    """On a GPU nothing has checked them, and one beyond int32 must not wrap into range."""
+    """Converts to int32. Nothing has checked a GPU's indices, so they must not wrap into range."""
     if indices.dtype is torch.int64 and indices.is_cuda:
         indices = indices.clamp(-1, 2**31 - 1)
     return as_dense(indices, torch.int32)

@@ -1,5 +1,5 @@
-// The squared distance from each query (B, M, C) to one point (B, N, C) of its cloud, and its
-// slope.
+// The squared distance from each query (B, M, C) to one given point (B, N, C) of its cloud, and its
+// gradient. The chamfer distance finds the nearest points first, and then differentiates this.
 #pragma once
 
 #include "common/core/arithmetic.h"
@@ -22,7 +22,8 @@ struct PointPairs {
         queries_per_cloud(queries.sizes[1]),
         points_per_cloud(points.sizes[1]) {}
 
-  // Among all clouds' rows, or -1.
+  // Returns the row of the query's point among all clouds' rows, or -1 if its index is out of
+  // range.
   CVOPS_INLINE int64_t row_of(int64_t query, int64_t cloud) const {
     const int64_t index = indices[query];
     return index >= 0 && index < points_per_cloud ? cloud * points_per_cloud + index : -1;
@@ -31,13 +32,15 @@ struct PointPairs {
     return queries[query * num_dims + dim] - points[row * num_dims + dim];
   }
 
-  // The sum of a query's coordinates, each times 0: NaN if one is not finite, and otherwise 0.
+  // Returns NaN if a coordinate of the query is not finite, and otherwise 0.
   CVOPS_INLINE A nan_unless_finite(int64_t query) const {
     A sum = 0;
     for (int64_t c = 0; c < num_dims; ++c) sum += queries[query * num_dims + c] * 0;
     return sum;
   }
 
+  // Returns the squared distance. If there is no point or the distance is not finite, it returns
+  // infinity, or NaN if the query has a NaN.
   CVOPS_INLINE A distance_of(int64_t query, int64_t cloud) const {
     const int64_t row = row_of(query, cloud);
     A sum = 0;
@@ -49,7 +52,8 @@ struct PointPairs {
     return sum;
   }
 
-  // The point's gradient is the opposite of the query's, and goes to `rows`.
+  // Writes the query's gradient, and its point's row (or -1) to `rows`. The point's gradient is the
+  // negative of the query's, and the launcher scatters it to that row.
   CVOPS_INLINE void backward(int64_t query, int64_t cloud, const A* grad, A* grad_queries,
                              int64_t* rows) const {
     const int64_t row = rows[query] =

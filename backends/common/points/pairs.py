@@ -1,4 +1,4 @@
-"""The launchers of the distances that the chamfer distance differentiates."""
+"""Launchers of the paired distances, through which the chamfer distance is differentiated."""
 
 from __future__ import annotations
 

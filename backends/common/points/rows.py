@@ -1,4 +1,4 @@
-"""The launchers of the ops that move rows (N, C)."""
+"""Launchers of the ops that gather rows (N, C) by index, or reduce them by group."""
 
 from __future__ import annotations
 
@@ -30,9 +30,11 @@ def scatter_reduce(
     kind: str,
     is_wide: bool = False,
 ) -> Tensor:
-    """In the working dtype, unless the kernel narrows the few groups that have rows.
+    """Reduces the rows of each of `count` groups, and divides by `divisors` if they are given.
 
-    `is_wide` keeps the sums of float32 in float64, as a mean of map coordinates needs.
+    The result has the working dtype, except that CUDA's "max_or_zero" has the features', because
+    that kernel converts only the few groups that have rows. `is_wide` accumulates float32 in
+    float64, which a mean of large map coordinates needs.
     """
     is_narrowed = kind == "max_or_zero" and features.is_cuda
     like = features if is_narrowed else features.new_empty(0, dtype=working_dtype(features))

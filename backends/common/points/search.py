@@ -1,4 +1,4 @@
-"""The launchers of sampling and of the searches for neighbours."""
+"""Launchers of farthest point sampling, k nearest neighbours and ball query."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-// Which of several equally far points farthest point sampling picks: that of the least rank.
+// How farthest point sampling breaks ties: of equally far points, the one of lowest rank wins.
 #pragma once
 
 #include <algorithm>
@@ -17,7 +17,8 @@ CVOPS_INLINE unsigned reverse_bits(unsigned x) {
 #endif
 }
 
-// mmcv's order among ties: by the reversed low bits of the index, and then by the rest.
+// The ranks reproduce mmcv's order. Let T be the largest power of two that is at most `count` and
+// at most 1,024. Points are ordered by the bit reversal of index % T, and then by index / T.
 class TieBreak {
  public:
   explicit TieBreak(int64_t count)
@@ -30,7 +31,8 @@ class TieBreak {
                                                                     << bits_;
   }
 
-  // The same order as a list. At a few of its places the index is past the cloud's end.
+  // These two enumerate the indices in order of rank. At some positions the index is past the
+  // cloud's end, and the caller must skip it.
   int64_t positions() const { return int64_t(high_values_) << bits_; }
   CVOPS_INLINE unsigned index_at(unsigned position) const {
     const unsigned low_bits = position / high_values_;

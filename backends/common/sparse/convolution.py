@@ -1,4 +1,8 @@
-"""The launchers of convolution over a table of pairs."""
+"""Launchers of sparse convolution, an implicit GEMM over a rulebook.
+
+The operators' schemas call the rulebook `table`. It is (M, K) int32, and holds the input row that
+each output row reads at each kernel offset (tap), or -1.
+"""
 
 from __future__ import annotations
 
@@ -28,12 +32,16 @@ from cvops.registry.tensors import widened
 
 
 def spare_channels(tensor: Tensor) -> int:
-    """The zeros that `as_rows` adds to the second axis."""
+    """Returns how many channels of zeros `as_rows` appends to the second axis."""
     return 0 if tensor.is_cpu else -tensor.shape[1] % (16 // tensor.itemsize)
 
 
 def as_rows(rows: Tensor) -> Tensor:
-    """As the kernels read them: float32 on the CPU, and whole packs of 16 bytes on CUDA."""
+    """Returns features (N, C) in the layout that the kernels need.
+
+    The CPU needs contiguous float32 or float64. CUDA needs each row to be a whole number of aligned
+    16-byte packs, so the channels are padded with zeros.
+    """
     if rows.is_cpu:
         return as_portable(rows)
     spare = spare_channels(rows)
@@ -53,7 +61,15 @@ def multiply(
     indices: Tensor | None = None,
     expected_indices: Tensor | None = None,
 ) -> Tensor:
-    """`busy_share` guesses how much of `order` names rows. `owners` are for CUDA, if mirrored."""
+    """Runs the implicit GEMM: output[m] = bias + the sum over k of rows[table[m, k]] @ weight[k].
+
+    `rows` come from `as_rows`. `mirrored` reverses the weight's taps. If `indices` differ from
+    `expected_indices`, the rulebook is stale and the whole result is NaN.
+
+    The rest is for CUDA alone. `order` lists the output rows in the order in which to tile them.
+    `busy_share` estimates the fraction of its entries that name a row, and only chooses a kernel.
+    `owners` make a mirrored call allow for duplicate sites.
+    """
     output, table = new_output(rows, (len(table), weight.shape[2])), table.contiguous()
     bias = bias if bias is None else as_portable(bias)
     if indices is not None and expected_indices is not None:
@@ -86,7 +102,7 @@ def _convolve(
 
 
 def weight_gradient(rows: Tensor, upstream: Tensor, table: Tensor, weight: Tensor) -> Tensor:
-    """For the table's taps. The weight gives only the numbers of channels."""
+    """Returns the gradient (K, I, O) for the rulebook's K taps. `weight` gives only I and O."""
     gradient = new_output(upstream, (table.shape[1], *weight.shape[1:]))
     launch("sparse_weight_gradient", rows, upstream, table, gradient)
     return gradient
@@ -101,12 +117,17 @@ def _features_gradient(
     symmetric: bool,
     owners: Tensor | None,
 ) -> Tensor:
+    """Runs the same implicit GEMM over the reversed rulebook, with transposed weights.
+
+    A symmetric rulebook is its own reverse once the taps are mirrored, so it is used as it is.
+    """
     if symmetric and (owners is None or kernel_sums_duplicates(upstream)):
         owners = owners if owners is None else owners.contiguous()
         return multiply(upstream, weight.mT, None, table, order, mirrored=True, owners=owners)
     if owners is not None and may_have_duplicates(owners):
-        # An owner was read by all rows at the neighbouring sites, so it gathers their sums, which
-        # follow the rows. At the centre tap, each row was read by itself.
+        # Every row at a neighbouring site read the owner, so the owner must gather that site's
+        # summed gradient. Those sums are appended to `upstream`. At the centre tap each row read
+        # itself, so that entry still names a plain row.
         rows = torch.arange(len(table), dtype=torch.int32, device=table.device)[:, None]
         is_centre = table == rows
         by_site = table.where(is_owner(owners)[:, None] & ~is_centre, -1)
@@ -133,7 +154,7 @@ def _backward(
 ) -> list[Tensor | None]:
     gradients: list[Tensor | None] = [None, None, None]
     upstream, table = as_rows(grad), table.contiguous()
-    if needs[1]:  # first, so that its scratch is gone before the features' gradient comes
+    if needs[1]:  # This goes first, so its scratch is freed before the next gradient is allocated.
         gradients[1] = weight_gradient(as_rows(features), upstream, table, weight)
     if needs[0]:
         gradients[0] = _features_gradient(
@@ -156,9 +177,9 @@ def _double_backward(
     needs: Sequence[bool],
     owners: Tensor | None = None,
 ) -> list[Tensor | None] | None:
-    """It is linear in the features and in the weight, so each cotangent takes the place of one."""
+    """The op is linear in the features and in the weight, so a cotangent stands in for each."""
     features_cotangent, weight_cotangent, bias_cotangent = cotangents
-    if grad.itemsize == 2:  # whose terms would be rounded before they are added
+    if grad.itemsize == 2:  # Decline, as 16-bit terms would be rounded before they are added.
         return None
     wanted = (
         needs[1] and weight_cotangent is not None,

@@ -1,4 +1,5 @@
-// Copying between rows (N, C) and a grid (B, C, cells) of any strides, on both native backends.
+// Copies between sparse features (N, C) and a dense grid (B, C, cells) of any strides. Both native
+// backends compile this file.
 #pragma once
 
 #include "common/core/portable.h"
@@ -7,6 +8,7 @@
 namespace CVOPS_BACKEND {
 namespace {
 
+// The strides of the dense grid, whose spatial axes are flattened into one.
 struct DenseLayout {
   int64_t cell_count, batch_stride, channel_stride, cell_stride;
 
@@ -16,13 +18,18 @@ struct DenseLayout {
         channel_stride(grid.strides[1]),
         cell_stride(grid.strides[2]) {}
 
+  // Returns the offset of channel 0 of the site with this key.
   CVOPS_INLINE int64_t offset_of(int64_t key) const {
     return key / cell_count * batch_stride + key % cell_count * cell_stride;
   }
 };
 
-// Neighbouring calls take neighbouring rows, which are often neighbouring cells. With `owners`, it
-// copies the owners' rows into the grid; without, each row's cell out of it, or zeros.
+// With `owners`, this scatters each owner's row into the grid. Without, it gathers each row's cell
+// from the grid, or zeros if the site is out of range.
+//
+// A first loop finds each row's offset in the grid. In the second, one call (a thread on CUDA)
+// moves 32 bytes of one row. Adjacent calls take adjacent rows, which are often adjacent cells, so
+// accesses to a channels-first grid tend to coalesce.
 template <typename Word>
 void copy_cells(const Context& context, const sparse::Geometry& g, const Tensor& features,
                 const int* owners, const Tensor& grid) {
@@ -57,6 +64,9 @@ void copy_cells(const Context& context, const sparse::Geometry& g, const Tensor&
   });
 }
 
+// `features` (N, C) and `indices` (N, 1 + axes) are contiguous, and `grid` is (B, C, cells). With
+// `owners` (N), it zeroes `grid`, whose memory must then have no gaps, and writes the features into
+// it. Without, it reads `features` from `grid`, which is the backward pass.
 CVOPS_KERNEL(copy_sparse_cells, const Context& context, Arg<kFloat, 2> features,
              Arg<kIndex, 2> indices, OptionalArg<kInt32, 1> owners, Arg<kSame, 3> grid,
              sparse::GridOptions options) {

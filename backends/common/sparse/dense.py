@@ -1,4 +1,4 @@
-"""The launchers of a sparse tensor's dense form."""
+"""Launchers that turn a sparse tensor into a dense one, and the backward pass."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from cvops.backends.common.sparse.rulebook import owners_of
 def _flatten_spatial(
     grid: Tensor, channels: int, shape: Sequence[int], channels_first: bool
 ) -> Tensor:
-    """(B, C, cells), of any strides."""
+    """Returns the grid as (B, C, cells), with whatever strides that gives."""
     if channels_first:
         return grid.reshape(len(grid), channels, math.prod(shape))
     return grid.reshape(len(grid), math.prod(shape), channels).mT

@@ -1,4 +1,5 @@
-// Which sites a kernel's taps join. README.md is the map.
+// The geometry of a sparse convolution: which output site each kernel offset (tap) maps an input
+// site to. A site is an occupied cell of the grid. README.md gives an overview.
 #pragma once
 
 #include "common/core/indices.h"
@@ -6,16 +7,18 @@
 
 namespace cvops::sparse {
 
-// In a table: no pair; and a row whose site is out of range, so that its result is NaN.
+// The two special entries of a rulebook. kNoPair means that the tap has no input. kBadSite marks a
+// row whose site is out of range, and makes its result NaN.
 constexpr int kNoPair = -1, kBadSite = -2;
 
-// Fewer axes are the last of four, and the first have one cell.
+// Every grid is treated as 4-D. One with fewer axes gets leading axes of size 1.
 constexpr int kAxes = 4;
 
 struct Axis {
   int size = 1, out_size = 1, kernel = 1, stride = 1, padding = 0, dilation = 1;
 
-  // The output coordinate that a tap joins to this one, or -1.
+  // Returns the output coordinate that input coordinate `x` feeds through `tap`, or -1 if that is
+  // outside the output or falls between strides.
   CVOPS_INLINE int64_t output_coordinate(int x, int tap, bool is_transposed) const {
     const int64_t shift = int64_t(tap) * dilation - padding;
     int64_t y = is_transposed ? int64_t(x) * stride + shift : x - shift;
@@ -30,7 +33,7 @@ struct Axis {
 };
 
 struct Site {
-  int batch_index, coords[kAxes];  // the scene is -1 if anything is out of range
+  int batch_index, coords[kAxes];  // The batch index is -1 if any index is out of range.
 };
 
 // The grid that the input's sites lie in.
@@ -44,6 +47,8 @@ CVOPS_OPTIONS(KernelOptions, {
   bool transposed;
 });
 
+// The input's sites, as `indices` (rows, columns) with the batch index in column 0, and the layer's
+// window along each axis.
 struct Geometry {
   Indices indices;
   int64_t rows;
@@ -51,7 +56,7 @@ struct Geometry {
   bool is_transposed = false;
   Axis axes[kAxes];
 
-  // With no kernel, only `site` and `key_of` mean anything.
+  // This form has no kernel, so `for_each_pair` must not be used.
   Geometry(const Tensor& sites, const GridOptions& grid)
       : indices(sites), rows(sites.sizes[0]), columns(sites.sizes[1]), batch_size(grid.batch) {
     for (int i = 0; i < columns - 1; ++i) axes[kAxes + 1 - columns + i].size = grid.shape[i];
@@ -82,7 +87,7 @@ struct Geometry {
     return site;
   }
 
-  // The key of the nearest site in range, or -1 if there are no scenes.
+  // Returns the key of the nearest site in range, or -1 if the batch is empty.
   CVOPS_INLINE int64_t nearest_key(int64_t row) const {
     const auto clamped = [](int64_t x, int size) { return x >= size ? size - 1 : x < 0 ? 0 : x; };
     Site site{batch_size ? int(clamped(indices[row * columns], batch_size)) : -1};
@@ -91,7 +96,7 @@ struct Geometry {
     return key_of(site);
   }
 
-  // A key is a site's place in the dense grid.
+  // Returns the site's key, which is its row-major index in the dense grid, or -1 for a bad site.
   CVOPS_INLINE int64_t key_of(const Site& site) const {
     int64_t key = site.batch_index;
     for (int i = 0; i < kAxes && site.batch_index >= 0; ++i)
@@ -99,7 +104,8 @@ struct Geometry {
     return key;
   }
 
-  // Calls body(tap, key of the output site) for each tap that stays in the grid.
+  // Calls body(tap, key of the output site) for each tap that lands in the output grid. The
+  // template recursion makes one nested loop for each axis.
   template <int I = 0, typename Body>
   CVOPS_INLINE void for_each_pair(const Site& site, const Body& body, int tap = 0,
                                   int64_t key = 0) const {

@@ -1,4 +1,4 @@
-// Max pooling over a table, on both native backends.
+// Sparse max pooling over a rulebook, forward and backward. Both native backends compile this file.
 #pragma once
 
 #include <cmath>
@@ -10,7 +10,12 @@
 namespace CVOPS_BACKEND {
 namespace {
 
-// With `grad`, the table is the reversed one and `maxima` the forward pass's result.
+// One call (a thread on CUDA) makes kSpan channels of one row of `result`, and loops over the taps.
+// Both directions gather, so neither needs atomics.
+//
+// The forward pass takes the maximum of `floor` and the inputs, or 0 for a row with no input. The
+// backward pass has `grad`, the reversed rulebook, and the forward result in `maxima`. A finite
+// input gets the gradient of every output that it equals, and a NaN that of every output it feeds.
 template <typename T>
 void max_pool(const Context& context, const T* features, const Tensor& rulebook_tensor,
               int64_t other_rows, const T* maxima, const T* grad, const Tensor& result,
@@ -48,6 +53,9 @@ void max_pool(const Context& context, const T* features, const Tensor& rulebook_
   });
 }
 
+// All tensors are contiguous, and `features` is (N, C). In the forward pass `rulebook` is (M, K)
+// and `result` (M, C). In the backward pass `rulebook` is the reversed one (N, K), `maxima` and
+// `grad` are (M, C), and `result` is (N, C).
 CVOPS_KERNEL(sparse_max_pool, const Context& context, Arg<kPortable, 2> features,
              Arg<kInt32, 2> rulebook, OptionalArg<kSame, 2> maxima, OptionalArg<kSame, 2> grad,
              Arg<kSame, 2> result, double floor) {

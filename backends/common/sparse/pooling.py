@@ -1,4 +1,4 @@
-"""The launchers of max pooling over a table of pairs."""
+"""Launchers of sparse max pooling over a rulebook."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-// Building the tables of pairs, on both native backends.
+// Builds rulebooks (MinkowskiEngine's kernel maps). Both native backends compile this file.
+//
+// A rulebook is (M, K) int32. Entry (m, k) is the input row that output row m reads at kernel
+// offset (tap) k, or -1. In every kernel here `indices` is (N, 1 + axes), and all tensors are
+// contiguous. One call of a loop's body is a thread on CUDA.
 #pragma once
 
 #include "common/sparse/site_hash.h"
@@ -6,6 +10,7 @@
 namespace CVOPS_BACKEND {
 namespace {
 
+// Writes to `result` (N) each row's owner, the lowest row at the same site.
 CVOPS_KERNEL(sparse_owners, const Context& context, Arg<kIndex, 2> indices, Arg<kInt32, 1> result,
              sparse::GridOptions options) {
   const Geometry g(indices, options);
@@ -14,6 +19,9 @@ CVOPS_KERNEL(sparse_owners, const Context& context, Arg<kIndex, 2> indices, Arg<
                int64_t row) { owners[row] = hash.owner_of(row); });
 }
 
+// Builds a submanifold layer's rulebook in `result` (N, K) by hash lookups, and writes each row's
+// owner to `owner_of_row` (N). A row's centre tap names the row itself, or is kBadSite. Its other
+// taps name owners.
 CVOPS_KERNEL(sparse_neighbours, const Context& context, Arg<kIndex, 2> indices,
              Arg<kInt32, 2> result, Arg<kInt32, 1> owner_of_row, sparse::GridOptions grid_options,
              sparse::KernelOptions kernel_options) {
@@ -24,7 +32,7 @@ CVOPS_KERNEL(sparse_neighbours, const Context& context, Arg<kIndex, 2> indices,
   int centre = 0, *rulebook = result.data<int>(), *owners = owner_of_row.data<int>();
   for (const Axis& axis : g.axes) centre = centre * axis.kernel + axis.kernel / 2;
 #ifdef __CUDACC__
-  // The centre tap's search finds the row's owner.
+  // A thread looks up one (row, tap). The centre tap's lookup finds the row's owner.
   for_each(context, g.rows, taps, [=] CVOPS_DEVICE(int64_t row, int tap) {
     const bool is_bad = keys[row] == kBadKey;
     const int found = is_bad ? kNoPair : hash.find(keys[row] + tap_deltas[tap]);
@@ -32,7 +40,9 @@ CVOPS_KERNEL(sparse_neighbours, const Context& context, Arg<kIndex, 2> indices,
     if (tap == centre) owners[row] = is_bad ? row : found;
   });
 #else
-  // With odd kernels pairs come in twos. A GPU loses more by the scattered writes than it saves.
+  // A call takes a whole row. If the kernel's sides are odd the rulebook is symmetric, so it looks
+  // up half of the taps and writes each pair in both directions. A GPU would lose more by those
+  // scattered writes than it saves.
   fill_bytes(context, result, 0xff);
   for_each(context, g.rows, [=, rows = g.rows](int64_t row) {
     const int taps_to_search = taps % 2 ? centre : taps;
@@ -46,6 +56,7 @@ CVOPS_KERNEL(sparse_neighbours, const Context& context, Arg<kIndex, 2> indices,
       if (neighbour >= 0 && taps % 2) rulebook[(neighbour + 1) * taps - 1 - tap] = row;
     }
   });
+  // The other rows of a duplicate site copy their owner's neighbours.
   for_each(context, g.rows, [=](int64_t row) {
     if (owners[row] == row) return;
     std::copy_n(rulebook + int64_t(owners[row]) * taps, taps, rulebook + row * taps);
@@ -58,11 +69,14 @@ struct Counts {
   int sites, duplicates, bad_sites;
 };
 
-// Sets a bit for each output site, and finds each input row's owner. `totals` counts the sites
-// through each word of bits, which so numbers them in sorted order. It has two more entries, so
-// that one synchronisation brings the host all three counts.
+// The first half of building a regular or transposed layer's rulebook. It finds the output sites,
+// and synchronises to return their count so that the host can allocate.
 //
-// The results count the output sites, the rows that are not owners, and the sites out of range.
+// A call takes one input row, writes its owner to `owner_of_row` (N), and sets a bit in `bitmap`
+// (W) for each output cell that the row feeds. `prefix_counts` (W + 2) gets the inclusive scan of
+// the words' popcounts, which numbers the output sites in sorted order without a sort. Its last
+// three entries form a `Counts`, so one copy brings the host all three results: the number of
+// output sites, of rows that are not owners, and of rows whose site is out of range.
 CVOPS_KERNEL(mark_sparse_sites, const Context& context, Arg<kIndex, 2> indices,
              Arg<kInt64, 1> bitmap, Arg<kInt32, 1> prefix_counts, Arg<kInt32, 1> owner_of_row,
              sparse::GridOptions grid_options, sparse::KernelOptions kernel_options, int64_t& sites,
@@ -90,6 +104,8 @@ CVOPS_KERNEL(mark_sparse_sites, const Context& context, Arg<kIndex, 2> indices,
   sites = unsigned(counts.sites), duplicates = counts.duplicates, bad_sites = counts.bad_sites;
 }
 
+// The second half, which reads what mark_sparse_sites wrote. It fills `out_indices` (M, 1 + axes)
+// with the sorted output sites, and `result` (M, K) with the rulebook.
 CVOPS_KERNEL(pair_sparse_sites, const Context& context, Arg<kIndex, 2> indices,
              Arg<kInt64, 1> bitmap, Arg<kInt32, 1> prefix_counts, Arg<kInt32, 1> owner_of_row,
              Arg<kInt32, 2> out_indices, Arg<kInt32, 2> result, sparse::GridOptions grid_options,
@@ -101,6 +117,8 @@ CVOPS_KERNEL(pair_sparse_sites, const Context& context, Arg<kIndex, 2> indices,
   context.allocate({&out_keys});
   uint64_t* keys = out_keys.data<uint64_t>();
   fill_bytes(context, result, 0xff);
+  // Each owner writes itself into the output rows that it feeds. An output's row is the number of
+  // set bits before its own.
   for_each(context, g.rows,
            [=, owners = owner_of_row.data<int>(),
             rulebook = result.data<int>()] CVOPS_DEVICE(int64_t row) {
@@ -110,10 +128,12 @@ CVOPS_KERNEL(pair_sparse_sites, const Context& context, Arg<kIndex, 2> indices,
       rulebook[out_row * g.taps + tap] = row;
     });
   });
+  // Each word of the bitmap lists the keys of its set bits.
   for_each(context, bitmap.numel(), [=] CVOPS_DEVICE(int64_t i) {
     for (uint64_t bits = words[i]; bits; bits &= bits - 1)
       keys[prefix[i] - popcount(bits)] = i * 64 + popcount(~bits & (bits - 1));
   });
+  // Each key is unravelled into a batch index and coordinates.
   for_each(context, out_keys.numel(),
            [=, sites = out_indices.data<int>()] CVOPS_DEVICE(int64_t row) {
     uint64_t key = keys[row];
@@ -126,6 +146,8 @@ CVOPS_KERNEL(pair_sparse_sites, const Context& context, Arg<kIndex, 2> indices,
   });
 }
 
+// Inverts the rulebook `forward` (M, K) into `result` (N, K), which has the output row that each
+// input row feeds at each tap. No tap reads a row twice, so the scattered writes never collide.
 CVOPS_KERNEL(reverse_sparse_table, const Context& context, Arg<kIndex, 2> forward,
              Arg<kInt32, 2> result) {
   const int64_t rows = result.sizes[0], taps = result.sizes[1];

@@ -1,4 +1,4 @@
-"""The launchers of the ops that build tables of pairs."""
+"""Launchers of the ops that build rulebooks."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _options(
     dilation: Ints,
     transposed: bool,
 ) -> dict[str, Any]:
-    """`GridOptions` and `KernelOptions` in geometry.h."""
+    """Returns the members of `GridOptions` and `KernelOptions` in geometry.h."""
     return {
         "batch": batch,
         "shape": shape,
@@ -45,6 +45,7 @@ def _new_rulebook(like: Tensor, rows: int, taps: int) -> Tensor:
 
 
 def owners_of(indices: Tensor, batch: int, shape: Ints) -> Tensor:
+    """Returns for each row its owner, the lowest row at the same site."""
     owners = indices.new_empty(len(indices), dtype=torch.int32)
     launch("sparse_owners", as_indices(indices), owners, batch=batch, shape=shape)
     return owners
@@ -66,10 +67,11 @@ def _submanifold_rulebook(
 
 
 def _regular_rulebook(indices: Tensor, *geometry: Any) -> tuple[Tensor, ...]:
+    """Returns the output sites, the rulebook, the owners and the rows that are not owners."""
     options = _options(*geometry)
     taps = math.prod(options["kernel"])
     words = options["batch"] * math.prod(options["out_shape"]) // 64 + 1
-    if words > max(len(indices) * taps, 2**20):  # a bitmap would outgrow the pairs: sort those
+    if words > max(len(indices) * taps, 2**20):  # The bitmap would outgrow the pairs, so sort.
         return find_sites(indices, *geometry)
     bitmap = indices.new_empty(words, dtype=torch.int64)
     prefix, owners = (indices.new_empty(n, dtype=torch.int32) for n in (words + 2, len(indices)))
@@ -85,12 +87,14 @@ def _regular_rulebook(indices: Tensor, *geometry: Any) -> tuple[Tensor, ...]:
 
 
 def reverse_rulebook(table: Tensor, sources: Tensor) -> Tensor:
+    """Returns the output row that each of the len(sources) input rows feeds at each tap."""
     reverse = _new_rulebook(table, len(sources), table.shape[1])
     launch("reverse_sparse_table", table.contiguous(), reverse)
     return reverse
 
 
 def sort_by_tap_mask(table: Tensor) -> Tensor:
+    """Returns an order of the rows that puts those with the same taps together, on CUDA."""
     order = table.new_empty(len(table))
     launch("order_sparse_rows", table.contiguous(), order)
     return order

@@ -1,4 +1,5 @@
-// A hash table from a site to its owner, the lowest row at that site. Both native backends.
+// A hash table from a site's key to its owner, which is the lowest row at that site. Both native
+// backends compile this file.
 #pragma once
 
 #include <algorithm>
@@ -13,9 +14,12 @@ using namespace sparse;
 
 constexpr uint64_t kBadKey = ~uint64_t(0);  // the key of a row whose site is out of range
 
-// Eight cells along the last axis share a sector of slots. A slot has a row in its low bits and
-// more of the key's hash in the rest, so that a search reads a key only where it will almost surely
-// match.
+// The table uses open addressing, with a fixed probe stride. Eight consecutive keys, which are
+// neighbours along the last axis, start in the same 32-byte sector of slots, so nearby lookups
+// share memory traffic.
+//
+// A slot holds a row in its low bits, and a tag of further hash bits in the rest. A lookup reads
+// the row's full key only if the tag matches, and then the key almost always does.
 struct SiteHash {
   static constexpr unsigned kEmptySlot = ~0u, kProbeStride = 9;
   unsigned* slots;
@@ -35,6 +39,7 @@ struct SiteHash {
     return (slot ^ tag) <= row_mask && keys[slot & row_mask] == key;
   }
 
+  // Many threads may insert at once. Among rows with equal keys, atomic_min keeps the lowest.
   CVOPS_DEVICE void insert(unsigned row) const {
     for (auto [position, tag] = probe_for(keys[row]);;
          position = (position + kProbeStride) & slot_mask) {
@@ -44,6 +49,7 @@ struct SiteHash {
     }
   }
 
+  // Returns the owner of the site with this key, or kNoPair.
   CVOPS_INLINE int find(uint64_t key) const {
     for (auto [position, tag] = probe_for(key);; position = (position + kProbeStride) & slot_mask) {
       const unsigned slot = slots[position];
@@ -52,13 +58,16 @@ struct SiteHash {
     }
   }
 
-  // The key of the row must be among `keys`.
+  // Returns the owner of a row of the hashed tensor. A row with a bad site owns itself.
   CVOPS_INLINE int owner_of(int row) const { return keys[row] == kBadKey ? row : find(keys[row]); }
 };
 
-// Keys are places in a grid with a margin as wide as the padding. So a submanifold layer's tap
-// moves every key by the same step, and what falls off an edge finds no site. The steps of so many
-// taps follow the rows' keys.
+// Builds the table in scratch memory, with one loop for the keys and one for the insertions.
+//
+// Here a key is a row-major index in a grid that has a margin as wide as the padding on each axis.
+// So a submanifold layer's tap adds the same delta to every key, and a neighbour beyond an edge
+// lands in the margin, where it finds no site. The deltas of the `taps` taps are stored in `keys`
+// after the rows' keys.
 inline SiteHash hash_sites(const Context& context, const Geometry& g, int taps) {
   const int row_bits = bits_for(g.rows);
   Tensor key_storage = Tensor::dense(Dtype::int64, {g.rows + taps});
@@ -83,6 +92,7 @@ inline SiteHash hash_sites(const Context& context, const Geometry& g, int taps) 
     keys[i] = site.batch_index < 0 ? kBadKey : key;
   });
   for_each(context, g.rows, [=] CVOPS_DEVICE(int64_t row) {
+    // A row that repeats the previous row's site cannot be the owner, so it is skipped.
     if (keys[row] != kBadKey && (row == 0 || keys[row] != keys[row - 1])) hash.insert(row);
   });
   return hash;

@@ -1,4 +1,4 @@
-// The grid of a voxelization. Its numbers are rounded to the points' working type, A.
+// The grid of a voxelization. Its sizes and limits are rounded to the points' working type, A.
 #pragma once
 
 #include <cmath>
@@ -24,8 +24,8 @@ struct VoxelGrid {
     }
   }
 
-  // -1 outside. A true division: a product with the reciprocal would move points that lie on a
-  // face.
+  // Returns the cell of a coordinate along one axis, or -1 if it is outside. This must be a true
+  // division, because multiplying by the reciprocal would move points that lie on a cell's face.
   CVOPS_INLINE int cell(A value, int axis) const {
     const A position = (value - low[axis]) / size[axis];
     return (position >= 0) & (position < cells[axis]) ? position : A(-1);

@@ -1,4 +1,4 @@
-"""The launchers of the ops that sort points into cells."""
+"""Launchers that find each point's voxel cell, and the distinct cells among them."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from cvops.registry import operators
 
 
 def cells_of(points: Tensor, size: Sequence[float], limits: Sequence[float]) -> Tensor:
+    """Returns each point's cell as (z, y, x), or -1 in all three if it is outside the grid."""
     if points.stride(1) != 1 or points.itemsize == 2:
         points = as_dense(points[:, :3], working_dtype(points))
     cells = points.new_empty(len(points), 3, dtype=torch.int32)
@@ -20,10 +21,11 @@ def cells_of(points: Tensor, size: Sequence[float], limits: Sequence[float]) -> 
 
 
 def _distinct(coors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the sorted distinct rows, each input row's group, and each group's size."""
     groups, first_rows, counts = (coors.new_empty(len(coors), dtype=torch.int32) for _ in range(3))
     rows = as_indices(coors) if coors.is_cuda else as_dense(coors, torch.int64)
     count, has_negative = launch("distinct_rows", rows, groups, first_rows, counts)
-    if has_negative:  # which on a GPU nothing has checked yet
+    if has_negative:  # On a GPU nothing has checked the values yet, so this raises the error.
         operators()["distinct_cells"].check_values(coors)
     distinct = coors.new_empty(count, coors.shape[1])
     launch(

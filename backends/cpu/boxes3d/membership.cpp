@@ -1,4 +1,5 @@
-// Which boxes hold which points: a point against a vector of boxes, or a box against one of points.
+// Tests points against 3-D boxes on the CPU, by brute force. SIMD lanes hold several boxes where
+// the result is by point, and several points where it is by box.
 #include <cmath>
 #include <vector>
 
@@ -9,7 +10,7 @@
 namespace cvops::cpu {
 namespace {
 
-// Spare lanes have no size, and so hold nothing.
+// Packs the boxes' frames into SIMD vectors. Unused lanes have size zero, and so contain nothing.
 template <typename A>
 std::vector<BoxFrame<Vector<A>>> make_frame_vectors(const A* boxes, int64_t count) {
   std::vector<BoxFrame<Vector<A>>> frames(ceil_div(count, kLanes<A>));
@@ -24,7 +25,9 @@ std::vector<BoxFrame<Vector<A>>> make_frame_vectors(const A* boxes, int64_t coun
   return frames;
 }
 
-// The result is (B, N, K) for every box, or (B, N) for the first.
+// Tests `points` (B, N, 3) against `boxes` (B, K, 7). A `result` of (B, N, K) gets 1 or 0 for every
+// pair, and one of (B, N) gets the first box that contains each point, or -1. All are contiguous.
+// The threads divide the points.
 CVOPS_KERNEL(points_in_boxes, const Context& context, Arg<kWideFloat, 3> points,
              Arg<kSame, 3> boxes, Arg<kInt32, 2, 3> result) {
   const int64_t length = points.sizes[1], count = boxes.sizes[1];
@@ -55,7 +58,8 @@ CVOPS_KERNEL(points_in_boxes, const Context& context, Arg<kWideFloat, 3> points,
   });
 }
 
-// Calls body(point) in order, for as long as it returns true. `planes` is (3, count).
+// Calls body(point) in order for each point in the box, until it returns false. `xyz` is (3,
+// count).
 template <typename A, typename Body>
 void for_each_inside(const BoxFrame<A>& frame, const A* xyz, int64_t count, Body body) {
   for (int64_t first = 0; first < count; first += kLanes<A>) {
@@ -71,6 +75,9 @@ void for_each_inside(const BoxFrame<A>& frame, const A* xyz, int64_t count, Body
   }
 }
 
+// Writes to `result` (B, K, slots) the first points of `xyz` (B, 3, N) in each of `boxes`
+// (B, K, 7), as rows among all clouds' points. They repeat cyclically to fill the slots, and an
+// empty box gets -1. All are contiguous. The threads divide the boxes.
 CVOPS_KERNEL(points_of_boxes, const Context& context, Arg<kWideFloat, 3> xyz, Arg<kSame, 3> boxes,
              Arg<kInt64, 3> result) {
   const int64_t length = xyz.sizes[2], count = boxes.sizes[1], slots = result.sizes[2];
@@ -87,8 +94,13 @@ CVOPS_KERNEL(points_of_boxes, const Context& context, Arg<kWideFloat, 3> xyz, Ar
   });
 }
 
-// Runs twice. Without `points` and `cells`, it gives each box's number of pairs in `ends`; with
-// them, `ends` has the running totals. `counts` is (K, x, y, z).
+// Lists the (point, cell) pairs of RoI-aware pooling, for `xyz` (3, N) and `boxes` (K, 7). Each
+// cell keeps its first `most` points, and `counts` (K, x, y, z) gets their number. All are
+// contiguous. The threads divide the boxes.
+//
+// The launcher calls this twice. Without `points` and `cells`, it writes each box's number of pairs
+// to `ends` (K). With them, `ends` must hold the inclusive scan of those numbers, and it writes the
+// pairs.
 CVOPS_KERNEL(points_of_box_cells, const Context& context, Arg<kWideFloat, 2> xyz,
              Arg<kSame, 2> boxes, Arg<kInt32, 4> counts, Arg<kInt64, 1> ends,
              OptionalArg<kInt64, 1> points, OptionalArg<kInt64, 1> cells, int64_t most) {

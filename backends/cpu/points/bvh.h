@@ -1,5 +1,5 @@
-// A cloud in leaves of nearby points, under levels of bounding boxes that are tested a vector at a
-// time. common/points/README.md is the map.
+// A wide bounding volume hierarchy (BVH) over a point cloud. Its leaves come from a k-d partition.
+// A node has as many children as a SIMD vector has lanes, so one vector operation tests them all.
 #pragma once
 
 #include <algorithm>
@@ -18,17 +18,17 @@ class PointBvh {
   using V = Vector<A>;
   static constexpr int kWidth = kLanes<A>;
 
-  // A group is kWidth boxes. At level 0 each holds a leaf, and above that a group of the level
-  // below.
+  // A group is kWidth sibling boxes. A box of level 0 bounds a leaf, and a higher box bounds one
+  // group of the level below.
   struct Level {
     int64_t boxes = 0;
-    std::vector<V> bounds;       // by group and column: the lowest, and the highest
-    std::vector<int> min_index;  // by box
+    std::vector<V> bounds;       // by group and dimension: the lower, then the upper bounds
+    std::vector<int> min_index;  // by box: the smallest index of a point in it
     int64_t groups() const { return ceil_div(boxes, kWidth); }
   };
 
-  // Points that are not finite are left out. The memory of the last cloud is used again. Boxes
-  // overlap less if some `may_be_empty`.
+  // Builds the tree, reusing the previous cloud's memory. Points that are not finite are left out.
+  // `may_be_empty` allows empty leaves, which make the higher boxes overlap less.
   void build(const A* points, int count, int64_t num_dims, int leaf_size,
              bool may_be_empty = false) {
     points_ = points, num_dims_ = num_dims;
@@ -41,7 +41,8 @@ class PointBvh {
   const Level& level(int height) const { return levels_[height]; }
   const A* row(int index) const { return points_ + index * num_dims_; }
 
-  // A block is a vector of points. The last of a leaf is padded with NaN, numbered -1.
+  // A packet is kWidth points, stored as one vector for each dimension. A leaf's last packet is
+  // padded with NaN points of index -1.
   int64_t first_packet(int64_t leaf) const { return first_packet_[leaf]; }
   const int* indices(int64_t packet) const { return &indices_[packet * kWidth]; }
 
@@ -52,7 +53,8 @@ class PointBvh {
     return sums;
   }
 
-  // Rounding is monotonic, so no point of a box has a smaller squared distance, to the last bit.
+  // Returns the squared distance from the query to each box of a group. It is rounded in the same
+  // steps as squared_distances, and rounding is monotonic, so it is an exact lower bound.
   CVOPS_INLINE V min_distances(const Level& level, int64_t group, const A* query) const {
     const V* bounds = level.bounds.data() + 2 * group * num_dims_;
     V sums{};
@@ -121,9 +123,9 @@ class PointBvh {
 
   const A* points_ = nullptr;
   int64_t num_dims_ = 0;
-  std::vector<V> packets_;  // by block and column
+  std::vector<V> packets_;  // by packet and dimension
   std::vector<int> indices_;
-  std::vector<int64_t> first_packet_;  // by leaf, and one more
+  std::vector<int64_t> first_packet_;  // by leaf, and then the end of the last
   std::vector<Level> levels_;
 };
 

@@ -1,4 +1,9 @@
-// Reading features (B, C, N) at indices (B, M, K), with or without weights, and the adjoint.
+// Gathers features (B, C, N) at indices on the CPU, and scatter-adds the gradient back. A result is
+// either one point's features (gather, grouping) or a weighted sum of K terms (three_interpolate).
+//
+// A task is one block of channels of one cloud, in both directions, so the backward pass needs no
+// atomics. The thread transposes its block to channels-last, so that an index moves a whole SIMD
+// vector of channels. The indices must be in range.
 #include <optional>
 
 #include "cpu/core/memory.h"
@@ -7,8 +12,8 @@
 namespace cvops::cpu {
 namespace {
 
-// One channel, or a vector of them. A strip turns its channels' rows into a table with an entry for
-// each point, so that an index moves a whole entry.
+// One channel, or with IsVector a SIMD vector of them. `read` and `write` convert between the
+// channels' rows and an array with one Entry for each point.
 template <typename T, bool IsVector>
 struct ChannelBlock {
   using A = Working<T>;
@@ -29,12 +34,12 @@ struct ChannelBlock {
   }
 };
 
-constexpr int kChunk = 128;  // of results, which stay in the first cache
+constexpr int kChunk = 128;  // Results are made this many at a time, to stay in the L1 cache.
 
 template <typename A>
 struct Terms {
   const int* indices;
-  const A* weights;  // absent for a plain read, which has one term
+  const A* weights;  // null for a plain gather, which has one term for each result
   int64_t terms_per_result;
 };
 
@@ -76,7 +81,8 @@ void scatter_add_block(S channel_block, T* sums, int points, Terms<A> terms, con
   channel_block.write(channels_last, points, sums, points);
 }
 
-// Calls body(strip, its features, points, terms, its results, how many, table).
+// Calls body(block, its features, N, its terms, its results, M, scratch for N entries) for each
+// block of channels of each cloud, in parallel.
 template <typename T, bool IsVector, typename Body>
 void for_each_channel_block(const Context& context, const Tensor& features, const Tensor& indices,
                             const Tensor& weight, const Tensor& results, Body body) {
@@ -106,7 +112,8 @@ void dispatch_channel_blocks(const Context& context, const Tensor& features, con
                              const Tensor& weight, const Tensor& results, Body body) {
   with_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
-    // Turning the table pays if its vectors are half full, and are read about once each.
+    // The transpose pays if its vectors are at least half full, and there is at least one read for
+    // every two points.
     if (2 * features.sizes[1] >= kLanes<T> &&
         2 * indices.numel() >= features.sizes[0] * features.sizes[2])
       return for_each_channel_block<T, true>(context, features, indices, weight, results, body);
@@ -114,12 +121,16 @@ void dispatch_channel_blocks(const Context& context, const Tensor& features, con
   });
 }
 
+// Computes `output` (B, C, M) from `features` (B, C, N) and `indices` (B, M), or `indices` and
+// `weight` (B, M, K). All are contiguous.
 CVOPS_KERNEL(gather_points, const Context& context, Arg<kFloat, 3> features,
              Arg<kInt32, 2, 3> indices, OptionalArg<kWorking, 3> weight, Arg<kSame, 3> output) {
   dispatch_channel_blocks(context, features, indices, weight, output,
                           [](auto... args) { gather_block(args...); });
 }
 
+// The adjoint of gather_points: it computes `sums` (B, C, N) from `grad` (B, C, M). All are
+// contiguous. The CPU is always deterministic.
 CVOPS_KERNEL(scatter_to_points, const Context& context, Arg<kFloat, 3> grad,
              Arg<kInt32, 2, 3> indices, OptionalArg<kWorking, 3> weight, Arg<kSame, 3> sums,
              bool deterministic) {
@@ -127,7 +138,9 @@ CVOPS_KERNEL(scatter_to_points, const Context& context, Arg<kFloat, 3> grad,
                           [](auto... args) { scatter_add_block(args...); });
 }
 
-// Here channels come last: features (B, N, C) and grad (B, M, C).
+// The gradient of the interpolation weights. Each of `sums` (B, M, K) is the dot product of a row
+// of `features` (B, N, C), chosen by `indices` (B, M, K), and a row of `grad` (B, M, C). All are
+// contiguous, with channels last. Threads divide the terms, and SIMD lanes the channels.
 CVOPS_KERNEL(weight_gradient, const Context& context, Arg<kFloat, 3> features,
              Arg<kInt32, 3> indices, Arg<kSame, 3> grad, Arg<kWorking, 3> sums) {
   const int64_t points = features.sizes[1], channels = features.sizes[2];

@@ -1,4 +1,5 @@
-// Orders a cloud's points so that runs of them lie close together.
+// Splits a cloud recursively as a k-d tree does, for any number of dimensions. It keeps only the
+// leaves: an order of the points in which each leaf is a consecutive range of nearby ones.
 #pragma once
 
 #include <algorithm>
@@ -13,10 +14,12 @@ namespace cvops::cpu {
 template <typename A>
 class KdPartition {
  public:
-  std::vector<int> indices;  // leaf by leaf, and then the points that are not finite
-  std::vector<int> sizes;    // of the leaves
+  std::vector<int> indices;  // the points leaf by leaf, and then those that are not finite
+  std::vector<int> sizes;    // the number of points in each leaf
 
-  // With a `fan`, empty leaves are put in so that no run of fan^k leaves straddles a cut above it.
+  // With a `fanout`, empty leaves are inserted so that no aligned group of fanout^k leaves
+  // straddles a higher split. A tree that groups `fanout` consecutive nodes then follows the
+  // splits.
   KdPartition(const A* points, int count, int64_t num_dims, int leaf_size, int fanout = 0)
       : indices(count),
         points_(points),
@@ -39,8 +42,8 @@ class KdPartition {
 
   static constexpr int kSampleSize = 9;
 
-  // At the median of a sample along its widest column, which no outlier can move far.
-  // Returns the leaves in each of its runs.
+  // Splits at the median of a small sample, along the sample's widest dimension. No outlier can
+  // move that median far. Returns the number of leaves in each aligned group of this subtree.
   int64_t split(int* order, int* scratch, int count) {
     if (count <= leaf_size_) return sizes.push_back(count), 1;
     int left = count / 2;
@@ -50,7 +53,7 @@ class KdPartition {
       int below = partition(order, scratch, count, dim, pivot);
       if (!is_balanced(below))
         below = partition(order, scratch, count, dim, std::nextafter(pivot, A(INFINITY)));
-      if (is_balanced(below)) left = below;  // or else most are equal, and any cut will do
+      if (is_balanced(below)) left = below;  // Otherwise the range is simply halved.
     }
     const int64_t start = sizes.size(), left_group_size = split(order, scratch, left),
                   middle = sizes.size();
@@ -78,7 +81,8 @@ class KdPartition {
     return {widest, values[kSampleSize / 2]};
   }
 
-  // Stable, so that equal points stay in the order of their numbers; and with no branch.
+  // Moves the points below the pivot to the front, without branches, and returns their number. It
+  // is stable, so equal points stay in the order of their indices.
   int partition(int* order, int* scratch, int count, int64_t dim, A pivot) const {
     const A* values = points_ + dim;
     const int64_t stride = num_dims_;

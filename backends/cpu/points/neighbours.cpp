@@ -1,18 +1,23 @@
-// Nearest neighbours and ball query. Both keep the k least keys: of a distance and a point's
-// number, or of the number alone among the points in a shell.
+// k nearest neighbours and ball query on the CPU, by searching a bounding volume hierarchy (BVH).
+//
+// Both are a top-k search for the smallest keys. For knn a key is (squared distance, index), and
+// for ball query it is the index alone, among the points in range. One thread builds each cloud's
+// BVH, and then all threads take queries, 128 at a time. SIMD lanes test several boxes or points
+// against one query.
 #include "cpu/core/parallel.h"
 #include "cpu/points/bvh.h"
 
 namespace cvops::cpu {
 namespace {
 
-// A squared distance is not negative, so its bits rise with it. They go above the number's.
+// A key has the distance's bits above the index, so one integer comparison orders by distance and
+// breaks ties by index. That works because a squared distance is never negative.
 template <typename A>
 struct Keys {
   using Bits = std::conditional_t<sizeof(A) == 4, uint32_t, uint64_t>;
   using Key = std::conditional_t<sizeof(A) == 4, uint64_t, __uint128_t>;
 
-  // Padding, numbered -1, gets the greatest key of all.
+  // A padding lane has index -1, which sign-extends to the greatest key of all.
   static Key of(A distance, int index) { return Key(read_as<Bits>(&distance)) << 32 | index; }
   static int index(Key key) { return uint32_t(key); }
   static A distance(Key key) {
@@ -23,17 +28,17 @@ struct Keys {
 
 constexpr int kLeafSize = 48;
 
-// The k least keys of those offered. They are thinned out now and then, not kept sorted: an
-// insertion would cost a mispredicted branch.
+// Keeps the k smallest keys of those offered. They are appended unsorted and pruned now and then,
+// because a sorted insertion would cost a mispredicted branch.
 template <typename Key>
 class TopK {
  public:
   explicit TopK(int64_t k) : k_(k), keys_(2 * k + 2 * kLeafSize), scratch_(kMaxRankSort) {}
 
   void reset(Key limit) { count_ = 0, prune_at_ = k_, limit_ = limit; }
-  Key limit() const { return limit_; }  // from here up, no key is wanted
+  Key limit() const { return limit_; }  // Only keys below this are wanted.
 
-  // Keys below the limit are written from here, at most a leaf's, and then accepted.
+  // The caller writes up to one leaf's keys from here, and then calls accept_up_to.
   Key* end() { return keys_.data() + count_; }
 
   void accept_up_to(const Key* end) {
@@ -47,7 +52,7 @@ class TopK {
     count_ = k_, prune_at_ = k_ + k_ / 2 + 1, limit_ = keys_[k_ - 1];
   }
 
-  // Returns how many there are.
+  // Sorts the keys, and returns how many there are, up to k.
   int64_t sort() {
     count_ <= kMaxRankSort ? rank_sort() : std::sort(keys_.begin(), keys_.begin() + count_);
     return std::min(count_, k_);
@@ -58,7 +63,7 @@ class TopK {
   static constexpr int kMaxRankSort = 2 * kVectorBytes, kKeysPerVector = kVectorBytes / 8;
   typedef int64_t KeyVector __attribute__((vector_size(kVectorBytes)));
 
-  // Keys differ, so a key's place is the number of those below it.
+  // A SIMD sort for few keys. All keys differ, so a key's position is the number of smaller ones.
   void rank_sort() {
     if constexpr (sizeof(Key) == 8) {
       Key* keys = keys_.data();
@@ -86,6 +91,8 @@ class TopK {
   std::vector<Key> keys_, scratch_;
 };
 
+// A rule gives the distance that goes into a key, and says which boxes and points can still matter,
+// given the distance `limit` of the worst key that is kept.
 template <typename A>
 struct KnnRule {
   CVOPS_INLINE static A sort_distance(A distance) { return distance; }
@@ -97,6 +104,7 @@ struct KnnRule {
   }
 };
 
+// A point matches if it lies in [inner, outer), or exactly at the centre.
 template <typename A>
 struct BallRule {
   A inner, outer;  // squared
@@ -109,6 +117,7 @@ struct BallRule {
   }
 };
 
+// The search for one query.
 template <typename A, typename Rule>
 struct Search {
   using Key = typename Keys<A>::Key;
@@ -126,7 +135,8 @@ struct Search {
     if (is_finite && tree.level(0).boxes) visit(tree.height() - 1, 0);
   }
 
-  // Best box first. A box's key has its first number, so that a heap of equal points is cut short.
+  // Visits a group of sibling boxes depth first, starting with the lowest key. A box's key includes
+  // its smallest index, so that a search among many equal points still ends early.
   void visit(int height, int64_t group) const {
     const auto& level = tree.level(height);
     const int64_t first = group * kLanes<A>;
@@ -162,7 +172,8 @@ struct Search {
   }
 };
 
-// Where each cloud's rows start, and the last one's end: of (B, N, C), or of (N, C) and counts.
+// Returns each cloud's first row, and then the end of the last. `rows` is a batch (B, N, C), or
+// stacked clouds (N, C) with their `counts`.
 std::vector<int64_t> cloud_offsets(const Tensor& rows, const Tensor& counts) {
   std::vector<int64_t> starts(1, 0);
   for (int64_t i = 0; i < (counts ? counts : rows).sizes[0]; ++i)
@@ -181,12 +192,12 @@ struct Clouds {
   }
 };
 
-// A cloud's tree, and its queries in an order in which each finds the last one's leaves in the
-// cache.
+// A cloud's BVH, and an order for its queries that keeps nearby ones together, so that each finds
+// the previous one's leaves in the cache.
 template <typename A>
 struct PreparedCloud {
   PointBvh<A> tree;
-  std::vector<int> order;  // empty for the order given
+  std::vector<int> order;  // If this is empty, the queries keep their given order.
 
   void build(const Clouds& clouds, int64_t cloud) {
     const int64_t num_dims = clouds.num_dims(),
@@ -201,7 +212,8 @@ struct PreparedCloud {
   }
 };
 
-// Calls write(query, its keys, how many). Trees are built for a few clouds at a time.
+// Calls write(query, its sorted keys, their number) for every query. To bound memory, BVHs are
+// built for only two clouds a thread at a time.
 template <typename A, typename Rule, typename Write>
 void search(const Context& context, const Clouds& clouds, Rule rule, int64_t k, Write write) {
   constexpr int kQueriesPerTask = 128;
@@ -232,6 +244,9 @@ void search(const Context& context, const Clouds& clouds, Rule rule, int64_t k, 
   }
 }
 
+// For each of `queries` (B, M, C), finds the k nearest of `points` (B, N, C), and writes `indices`
+// and squared `distances` (B, M, k) in ascending order. A missing neighbour has index 0 and an
+// infinite distance. All are contiguous.
 CVOPS_KERNEL(nearest_points, const Context& context, Arg<kWideFloat, 3> points,
              Arg<kSame, 3> queries, Arg<kInt32, 3> indices, Arg<kSame, 3> distances) {
   const Clouds clouds{points, queries, cloud_offsets(points, {}), cloud_offsets(queries, {})};
@@ -248,6 +263,10 @@ CVOPS_KERNEL(nearest_points, const Context& context, Arg<kWideFloat, 3> points,
   });
 }
 
+// For each of `centres` (B, M, C), writes to `hits` (B, M, k) the first k of `points` (B, N, C)
+// that are in range, padded with the first hit. An empty ball gets zeros. Stacked clouds have no B
+// axis, but `point_counts` and `centre_counts` (B), and there an empty ball starts with -1. All are
+// contiguous.
 CVOPS_KERNEL(ball_query, const Context& context, Arg<kWideFloat, 2, 3> points,
              Arg<kSame, 2, 3> centres, OptionalArg<kInt64, 1> point_counts,
              OptionalArg<kInt64, 1> centre_counts, Arg<kInt32, 2, 3> hits, double inner,

@@ -1,3 +1,4 @@
+// Paired squared distances on the CPU. The threads divide the queries, which are independent.
 #include "common/points/pairs.h"
 
 #include "cpu/core/parallel.h"
@@ -6,8 +7,9 @@
 namespace cvops::cpu {
 namespace {
 
-// Without `grad` and `rows`, the results are the squares. With them, they are the queries'
-// gradient.
+// `queries` is (B, M, C), `points` (B, N, C) and `indices` (B, M), all contiguous. Without `grad`
+// and `rows`, `results` (B, M) gets the squared distances. With `grad` (B, M), `results` (B, M, C)
+// gets the queries' gradient, and `rows` (B * M) the row of each query's point.
 CVOPS_KERNEL(paired_distances, const Context& context, Arg<kWideFloat, 3> queries,
              Arg<kSame, 3> points, Arg<kIndex, 2> indices, OptionalArg<kSame, 2> grad,
              Arg<kSame, 2, 3> results, OptionalArg<kInt64, 1> rows) {
@@ -28,7 +30,7 @@ CVOPS_KERNEL(paired_distances, const Context& context, Arg<kWideFloat, 3> querie
             upstream ? local.backward(i, cloud, upstream, target, point_rows)
                      : void(target[i] = local.distance_of(i, cloud));
         };
-        pairs.num_dims == 3 ? run(3) : run(pairs.num_dims);  // a constant unrolls the loops
+        pairs.num_dims == 3 ? run(3) : run(pairs.num_dims);  // A constant unrolls the loops.
       });
     });
   });

@@ -1,5 +1,7 @@
-// Gathering and reducing rows (N, C). A thread owns a range of groups and reads every row's group,
-// so there are no atomics, and sums run in the order of the rows.
+// Gathers rows (N, C) by index, and reduces them by group (a scatter-reduce), on the CPU.
+//
+// In a reduction, a thread owns a range of groups and scans every row's group for its own. So there
+// are no atomics, and each sum runs in the order of the rows. SIMD lanes run along the channels.
 #include <cmath>
 
 #include "common/core/arithmetic.h"
@@ -11,6 +13,8 @@
 namespace cvops::cpu {
 namespace {
 
+// Copies to `output` (M, C) the rows of `features` (N, C) that `indices` (M) name, or zeros for an
+// index out of range. All are contiguous. The threads divide the output's rows.
 CVOPS_KERNEL(gather_rows, const Context& context, Arg<kAnyDtype, 2> features,
              Arg<kIndex, 1> indices, Arg<kSame, 2> output) {
   const int64_t count = features.sizes[0], bytes = features.sizes[1] * size_of(features.dtype);
@@ -36,7 +40,8 @@ CVOPS_KERNEL(gather_rows, const Context& context, Arg<kAnyDtype, 2> features,
   });
 }
 
-// Calls body(a vector's part, its place among the features, its place among the groups' rows).
+// For each row whose group is in [first, last) and each vector of its channels, calls body(part,
+// offset in the features, offset in the groups' rows). `part` is for_each_vector's accessor.
 template <typename T, typename Body>
 void for_each_member(const Tensor& features, Indices groups, int64_t first, int64_t last,
                      Body body) {
@@ -50,7 +55,8 @@ void for_each_member(const Tensor& features, Indices groups, int64_t first, int6
   }
 }
 
-// Calls body(T, first group, last group).
+// Divides the groups among the threads, and calls body(a value of the features' type, first group,
+// end group).
 template <typename Body>
 void for_each_group_range(const Context& context, const Tensor& features, const Tensor& reduced,
                           Body body) {
@@ -88,7 +94,7 @@ void reduce(const Context& context, const Tensor& features, const Tensor& groups
   });
 }
 
-// Sums or means of float32, added up in float64.
+// Computes sums or means of float32 rows, accumulating in float64.
 void sum_in_float64(const Context& context, const Tensor& features, Indices groups, Indices counts,
                     const Tensor& reduced) {
   const int64_t channels = features.sizes[1];
@@ -111,7 +117,8 @@ void sum_in_float64(const Context& context, const Tensor& features, Indices grou
   });
 }
 
-// `reduced` has the working dtype. With counts, sums become means.
+// Reduces `features` (N, C) by `groups` (N) into `reduced` (V, C), which has the working dtype.
+// With `counts` (V), sums become means. All are contiguous.
 CVOPS_KERNEL(reduce_rows, const Context& context, Arg<kFloat, 2> features, Arg<kIndex, 1> groups,
              OptionalArg<kIndex, 1> counts, Arg<kWorking, 2> reduced, ReductionOptions options) {
   const Reduction kind = options.kind;
@@ -120,7 +127,9 @@ CVOPS_KERNEL(reduce_rows, const Context& context, Arg<kFloat, 2> features, Arg<k
   reduce(context, features, groups, counts, reduced, kind);
 }
 
-// The first row that attains a maximum takes its gradient, which is then zero for the others.
+// The backward pass of a maximum, from `grad` (V, C) to `grad_features` (N, C). It recomputes the
+// maxima. The first row that equals one takes its gradient, and leaves zero in `unclaimed` for
+// later rows. All are contiguous.
 CVOPS_KERNEL(route_to_maxima, const Context& context, Arg<kFloat, 2> features,
              Arg<kIndex, 1> groups, Arg<kSame, 2> grad, Arg<kSame, 2> grad_features,
              Reduction kind) {
@@ -142,7 +151,8 @@ CVOPS_KERNEL(route_to_maxima, const Context& context, Arg<kFloat, 2> features,
       const Vector<T> values = part.read(features.data<T>() + row, 0),
                       unclaimed_grad = part.read(unclaimed.data<T>() + group, 0);
       const Vector<T> maximum = part.read(maxima.data<A>() + group, 0);
-      // Zero where the row wins. It takes no joined conditions, of which GCC makes slow code.
+      // `loses` is zero where the row wins. It is built from selects, because GCC makes slow code
+      // of combined vector conditions.
       Vector<T> loses = values == maximum ? Vector<T>{} : broadcast(A(1));
       loses = values == excluded_value ? broadcast(A(1)) : values != values ? Vector<T>{} : loses;
       part.write(grad_features.data<T>() + row, 0, loses == 0 ? unclaimed_grad : Vector<T>{});

@@ -1,5 +1,9 @@
-// Farthest point sampling. A pick changes only the leaves that it is nearer to than their farthest
-// point is to all earlier picks.
+// Farthest point sampling (FPS) on the CPU. Each sample depends on the one before, so a thread
+// takes a whole cloud, and SIMD lanes take its points.
+//
+// The points are bucketed into the leaves of a k-d partition. Each leaf records the largest
+// distance from any of its points to the samples so far. A new sample can only change a leaf whose
+// box is nearer than that, so most leaves are skipped. Distances are squared throughout.
 #include "common/points/tie_break.h"
 #include "cpu/core/parallel.h"
 #include "cpu/points/bvh.h"
@@ -7,12 +11,13 @@
 namespace cvops::cpu {
 namespace {
 
+// A vector of integers with as many lanes as V, for the ranks of TieBreak.
 template <typename V>
 using Ranks = decltype(V{} < V{});
 
 constexpr int kLastRank = INT32_MAX;
 
-// Keeps the least rank among the lanes whose distance is that one.
+// Finds the lowest rank among the offered lanes whose distance equals `distance`.
 template <typename V>
 struct MinRank {
   Ranks<V> lowest = Ranks<V>{} + kLastRank;
@@ -36,7 +41,8 @@ class Sampler {
   explicit Sampler(int count) : tie_break_(count) {}
 
   void start(const A* points, int count, int64_t num_dims) {
-    // A pick tests every leaf's box and every point of a few leaves, so the two are balanced.
+    // An iteration tests every leaf's box and every point of a few leaves. Leaves of about
+    // sqrt(count) points balance the two.
     tree_.build(points, count, num_dims, std::max<int>(64, std::sqrt(count)));
     const auto& leaves = tree_.level(0);
     min_distance_.resize(tree_.first_packet(leaves.boxes)), ranks_.resize(min_distance_.size());
@@ -53,7 +59,8 @@ class Sampler {
       leaf_max_[leaf / kWidth][leaf % kWidth] = INFINITY;
   }
 
-  // The picks start as zeros, which is what remains once no point is at any distance.
+  // `samples` must start as zeros. The first sample is point 0, and so is every sample after all
+  // distances have reached zero.
   void sample(int* samples, int64_t count) {
     for (int64_t i = 1; i < count; ++i) {
       const A distance = update_distances(tree_.row(samples[i - 1]));
@@ -66,7 +73,7 @@ class Sampler {
   using V = Vector<A>;
   static constexpr int kWidth = kLanes<A>, kUnknown = -1;
 
-  // Takes a new pick into account, and returns the greatest distance that is left.
+  // Updates the distances for a new sample, and returns the largest that remains.
   A update_distances(const A* newest) {
     V greatest{};
     for (size_t group = 0; group < leaf_max_.size(); ++group) {
@@ -88,7 +95,8 @@ class Sampler {
     return horizontal_max(greatest);
   }
 
-  // On a grid most leaves tie. Each is searched once, and again only after a pick came near it.
+  // Returns the point of lowest rank among those at `distance`. On a regular grid most leaves tie,
+  // so each leaf caches its best rank until a sample comes near it.
   int break_tie(A distance) {
     MinRank<V> best;
     for (size_t group = 0; group < leaf_max_.size(); ++group) {
@@ -108,12 +116,13 @@ class Sampler {
 
   const TieBreak tie_break_;
   PointBvh<A> tree_;
-  std::vector<V> min_distance_;       // by block: each point's squared distance to the picks
-  std::vector<V> leaf_max_;           // by group of leaves: the greatest of those in each
-  std::vector<Ranks<V>> ranks_;       // by block: each point's rank among ties
-  std::vector<Ranks<V>> leaf_ranks_;  // by group of leaves: the least of those at the greatest
+  std::vector<V> min_distance_;       // by packet: each point's distance to its nearest sample
+  std::vector<V> leaf_max_;           // by group of leaves: each leaf's largest such distance
+  std::vector<Ranks<V>> ranks_;       // by packet: each point's rank among ties
+  std::vector<Ranks<V>> leaf_ranks_;  // by group of leaves: each leaf's cached best rank
 };
 
+// FPS from a matrix of distances. It has no geometry to prune by, so each iteration reads a row.
 template <typename T>
 void sample_from_matrix(const T* matrix, int count, int* samples, int64_t num_samples) {
   using A = Working<T>;
@@ -140,7 +149,8 @@ void sample_from_matrix(const T* matrix, int count, int* samples, int64_t num_sa
   }
 }
 
-// Each thread calls its own copy of body(cloud, its picks), which start as zeros.
+// Zeroes the samples, and calls body(cloud, its samples) in parallel. Each thread has its own copy
+// of `body`, which may therefore hold scratch.
 template <typename Body>
 void for_each_cloud(const Context& context, const Tensor& points, const Tensor& samples,
                     Body body) {
@@ -155,6 +165,8 @@ void for_each_cloud(const Context& context, const Tensor& points, const Tensor& 
   });
 }
 
+// Writes to `samples` (B, M) the indices of the points sampled from `points` (B, N, C). Both are
+// contiguous.
 CVOPS_KERNEL(sample_points, const Context& context, Arg<kWideFloat, 3> points,
              Arg<kInt32, 2> samples) {
   const int64_t count = points.sizes[1], num_dims = points.sizes[2];
@@ -169,6 +181,7 @@ CVOPS_KERNEL(sample_points, const Context& context, Arg<kWideFloat, 3> points,
   });
 }
 
+// Writes to `samples` (B, M) the indices sampled by `distances` (B, N, N). Both are contiguous.
 CVOPS_KERNEL(sample_by_distances, const Context& context, Arg<kFloat, 3> distances,
              Arg<kInt32, 2> samples) {
   const int64_t count = distances.sizes[1];

@@ -1,5 +1,9 @@
-// A thread takes a tile of output rows. For each tap it multiplies just the rows that have a pair,
-// read where they lie, and adds them to sums that stay in its cache.
+// Sparse convolution on the CPU, as a fused gather-GEMM-scatter.
+//
+// A task is a tile of output rows, so no two threads write the same row. The thread turns the
+// tile's part of the rulebook into a list of pairs for each kernel offset (tap). It multiplies only
+// the input rows in that list, reading them in place, and adds the products to accumulators that
+// stay in its cache. SIMD lanes run along the output channels.
 #include <cmath>
 
 #include "cpu/core/matrix.h"
@@ -19,6 +23,9 @@ struct Operands {
   int64_t sums_stride;
 };
 
+// The GEMM microkernel. It multiplies kRows input rows at a time by one panel of a tap's weights,
+// with the sums in registers, and adds those to the rows' accumulators. It reads past `count`, so
+// the list must be padded.
 template <int Vectors, typename A>
 CVOPS_NOINLINE void gather_gemm_scatter(const Operands<A> o, const Pair* pairs, int count,
                                         const A* panel, bool should_prefetch) {
@@ -57,6 +64,7 @@ CVOPS_NOINLINE void gather_gemm_scatter(const Operands<A> o, const Pair* pairs, 
   }
 }
 
+// Calls the microkernel that is compiled for a panel of this many vectors.
 template <int Vectors = kBlockVectors, typename A, typename... Rest>
 void dispatch_panel_width(int vectors, const Operands<A>& operands, Rest... rest) {
   if constexpr (Vectors > 1) {
@@ -65,7 +73,8 @@ void dispatch_panel_width(int vectors, const Operands<A>& operands, Rest... rest
   gather_gemm_scatter<Vectors>(operands, rest...);
 }
 
-// (tap, panel, input channel, the panel's columns), padded with zeros to whole vectors.
+// Packs the weights as (tap, panel, input channel, output channel within the panel), so that the
+// microkernel reads them in sequence. The output channels are padded with zeros to whole vectors.
 template <typename A>
 Buffer<A> pack_weights(const Context& context, const Tensor& weight, bool is_mirrored) {
   const int64_t taps = weight.sizes[0], in_channels = weight.sizes[1],
@@ -108,7 +117,7 @@ void convolve(const Context& context, const Tensor& features, const Tensor& weig
   prepare_output(context, output);
   in_parallel(context, ceil_div(rows, tile_rows), 1, rows * weight.numel(), [&](WorkQueue& queue) {
     PairLists lists(rulebook, features.sizes[0]);
-    const Buffer<A> sums((tile_rows + 1) * padded_channels);  // the last row takes what pads a list
+    const Buffer<A> sums((tile_rows + 1) * padded_channels);  // The last row is for padding.
     queue.take([&](int64_t task, int64_t, int64_t) {
       const int64_t first = task * tile_rows;
       const int count = std::min<int64_t>(tile_rows, rows - first);
@@ -146,7 +155,10 @@ void convolve(const Context& context, const Tensor& features, const Tensor& weig
   });
 }
 
-// All of the working dtype. Mirrored, it is the gradient of a symmetric table's features.
+// Computes `output` (M, O) from `features` (N, I), `weight` (K, I, O), `bias` (O) and `rulebook`
+// (M, K). The weight may have any strides, and the rest are contiguous. `is_mirrored` reverses the
+// weight's taps, which is how the features' gradient reuses a symmetric rulebook. A kBadSite entry
+// makes its row NaN, unless the call is mirrored.
 CVOPS_KERNEL(sparse_conv, const Context& context, Arg<kWideFloat, 2> features, Arg<kSame, 3> weight,
              OptionalArg<kSame, 1> bias, Arg<kInt32, 2> rulebook, Arg<kSame, 2> output,
              bool is_mirrored) {

@@ -1,4 +1,5 @@
-// A tile of a table's rows, turned into a list of pairs for each tap.
+// Compacts a tile of a rulebook into a list of (input row, output row) pairs for each tap, so that
+// a GEMM spends no work on absent pairs.
 #pragma once
 
 #include "cpu/core/memory.h"
@@ -11,7 +12,7 @@ class PairLists {
   static constexpr int kMaxRows = 512, kMaxTaps = 32, kPadding = 16;
 
   struct Pair {
-    int in_row, row;  // the second within the tile
+    int in_row, row;  // `row` is the output row, counted from the tile's first.
   };
 
   PairLists(const Tensor& rulebook, int64_t in_rows)
@@ -20,7 +21,8 @@ class PairLists {
         in_rows_(in_rows),
         pairs_(std::min<int64_t>(taps_, kMaxTaps) * kListStride) {}
 
-  // Returns whether a row's site is bad.
+  // Lists the pairs of up to kMaxRows rows and kMaxTaps taps, testing a vector of entries at a
+  // time. Returns whether any of those entries is kBadSite.
   bool build(int64_t first_row, int rows, int64_t first_tap, int taps) {
     typedef int Ints __attribute__((vector_size(kVectorBytes)));
     std::fill_n(counts_, taps, 0);
@@ -39,7 +41,7 @@ class PairLists {
     return movemask(lowest < -1);
   }
 
-  // Each has room for kSpare more.
+  // Returns a tap's list. The caller may append kPadding pairs to it.
   Pair* operator[](int tap) const { return pairs_.data() + tap * kListStride; }
   int count(int tap) const { return counts_[tap]; }
 

@@ -1,5 +1,9 @@
-// For each tap, the product of the pairs' features and gradients. A task has a range of rows and as
-// many taps as its cache holds sums for.
+// The weight gradient of a sparse convolution on the CPU. For each kernel offset (tap) it is the
+// GEMM features^T x grad over that tap's pairs.
+//
+// A task takes a range of output rows, and as many taps as its cache can hold accumulators for. It
+// gathers up to 64 pairs' rows into two dense buffers and calls `gemm` on them. Each range has its
+// own partial sums, which a last pass adds in order, so no atomics are needed.
 #include "cpu/core/matrix.h"
 #include "cpu/sparse/pair_lists.h"
 
@@ -17,7 +21,7 @@ void compute_weight_gradient(const Context& context, const Tensor& features, con
   const int64_t padded_channels = whole_vectors<A>(out_channels), rows = rulebook.sizes[0],
                 sums_per_tap = in_channels * padded_channels;
   const int64_t tasks = 4 * context.threads, tiles = ceil_div(rows, PairLists::kMaxRows);
-  // The ranges' sums take no more memory than the gradient does.
+  // The number of ranges is capped so that their partial sums are no larger than `grad`.
   const int64_t max_ranges = std::max<int64_t>(std::min(tiles, rows / (taps * in_channels)), 1);
   const int taps_per_task = std::clamp<int64_t>(
       std::min(kMaxAccumulators / sums_per_tap, taps * max_ranges / tasks), 1, PairLists::kMaxTaps);
@@ -76,7 +80,8 @@ void compute_weight_gradient(const Context& context, const Tensor& features, con
   });
 }
 
-// All of the working dtype.
+// Computes `result` (K, I, O) from `features` (N, I), `grad` (M, O) and `rulebook` (M, K). All are
+// contiguous.
 CVOPS_KERNEL(sparse_weight_gradient, const Context& context, Arg<kWideFloat, 2> features,
              Arg<kSame, 2> grad, Arg<kInt32, 2> rulebook, Arg<kSame, 3> result) {
   if (result.numel() == 0) return;

@@ -1,4 +1,6 @@
-// The distinct rows of integers, by a radix sort. As many columns as fit are packed into one key.
+// Finds the distinct rows of an integer matrix on one CPU thread, like torch.unique(dim=0). It
+// packs as many columns as fit into each 64-bit key, using only the bits that their values need,
+// and radix-sorts by one key after another, from the last columns to the first.
 #include <algorithm>
 #include <numeric>
 #include <vector>
@@ -13,6 +15,7 @@ struct Item {
   int row;
 };
 
+// A stable least-significant-digit radix sort by the low `bits` bits of the keys.
 void radix_sort(std::vector<Item>& items, int bits) {
   constexpr int kMaxDigitBits = 11;
   if (bits == 0) return;
@@ -29,8 +32,10 @@ void radix_sort(std::vector<Item>& items, int bits) {
   }
 }
 
-// Fills the first entries of `first_rows` and `counts`, as many as are `distinct`.
-// `is_signed` says whether a cell is below -1.
+// `rows` is (N, D) and contiguous, and the other tensors are (N). `group_of_row` gets each row's
+// rank among the distinct rows, or -1 if the row contains -1. The first `distinct` entries of
+// `first_rows` and `counts` get each group's first row and size. `has_negative` reports a value
+// below -1.
 CVOPS_KERNEL(distinct_rows, const Context& context, Arg<kInt64, 2> rows,
              Arg<kInt32, 1> group_of_row, Arg<kInt32, 1> first_rows, Arg<kInt32, 1> counts,
              int64_t& distinct, int64_t& has_negative) {

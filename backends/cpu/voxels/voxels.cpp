@@ -1,5 +1,5 @@
-// Each point's cell, and voxels in the order in which points open them. A hash of the open cells
-// stands in for the grid, whose size so does not matter.
+// Voxelization on the CPU. Voxels are numbered in the order of their first points. A hash table of
+// the occupied cells stands in for a dense grid, so the grid's size does not matter.
 #include "common/voxels/grid.h"
 #include "cpu/core/memory.h"
 #include "cpu/core/simd.h"
@@ -14,6 +14,7 @@ struct Cell {
   }
 };
 
+// Transposes a chunk of points at a time, so that the compiler can vectorise the divisions.
 template <typename A>
 void find_cells(const A* points, int64_t stride, int64_t count, const VoxelGridOptions& options,
                 Cell* cells) {
@@ -36,7 +37,8 @@ void find_cells(const A* points, int64_t stride, int64_t count, const VoxelGridO
   }
 }
 
-// The points' columns are adjacent.
+// Writes to `cells` (N, 3) each point's cell as (z, y, x), or -1 in all three if it is outside.
+// `points` (N, 3 or more) needs a stride of 1 along its columns. The threads divide the points.
 CVOPS_KERNEL(voxel_cells, const Context& context, Arg<kWideFloat, 2> points, Arg<kInt32, 2> cells,
              VoxelGridOptions options) {
   with_working_type(points.dtype, [&](auto number) {
@@ -49,6 +51,7 @@ CVOPS_KERNEL(voxel_cells, const Context& context, Arg<kWideFloat, 2> points, Arg
   });
 }
 
+// A hash table from a cell to its voxel, with open addressing and linear probing.
 class VoxelHash {
  public:
   struct Entry {
@@ -63,7 +66,7 @@ class VoxelHash {
 
   void prefetch_entry(Cell cell) const { __builtin_prefetch(&entries_[hash(cell)]); }
 
-  // The cell's entry, or the free one that it would take.
+  // Returns the cell's entry, or the free one where it would be inserted.
   Entry& operator[](Cell cell) const {
     uint64_t position = hash(cell);
     while ((entries_[position].voxel >= 0) & !(entries_[position].cell == cell))
@@ -78,12 +81,13 @@ class VoxelHash {
     return (mixed ^ mixed >> 32) * 0x9e3779b97f4a7c15 >> (64 - bits_);
   }
 
-  int bits_;  // at most half of the entries are taken
+  int bits_;  // The table is at most half full.
   Buffer<Entry> entries_;
 };
 
-// Gives each point its voxel or -1, and counts the `voxels` that were opened, which are at most the
-// rows of `opened`.
+// Starts a new voxel at each new cell of `cells` (N, 3), until `cell_of_voxel` (V, 3) is full. It
+// writes each point's voxel, or -1, to `voxel_of_point` (N), and returns the number of `voxels`. It
+// runs on one thread, since the order of the points decides the numbering. All are contiguous.
 CVOPS_KERNEL(open_voxels, const Context& context, Arg<kInt32, 2> cells,
              Arg<kInt32, 1> voxel_of_point, Arg<kInt32, 2> cell_of_voxel, int64_t& voxels) {
   constexpr int kPrefetchDistance = 16;
@@ -103,7 +107,9 @@ CVOPS_KERNEL(open_voxels, const Context& context, Arg<kInt32, 2> cells,
   voxels = count;
 }
 
-// A thread owns a range of voxels.
+// Writes each voxel's first points to `slots` (V, max points), padded with -1, and their number to
+// `counts` (V). All are contiguous. A thread owns a range of voxels and scans all of
+// `voxel_of_point` (N), which keeps the points in order without atomics.
 CVOPS_KERNEL(fill_slots, const Context& context, Arg<kInt32, 1> voxel_of_point,
              Arg<kInt32, 2> slots, Arg<kInt32, 1> counts) {
   const int64_t width = slots.sizes[1], points = voxel_of_point.numel();

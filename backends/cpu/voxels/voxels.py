@@ -1,3 +1,5 @@
+"""The CPU's launcher of hard voxelization, which numbers the voxels through a hash table."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence

@@ -1,4 +1,6 @@
-// Which boxes hold which points: a thread for each point, or a block for each box.
+// Tests points against 3-D boxes on CUDA, by brute force. Where the result is by point, the threads
+// are independent. Where it is a list of each box's points, a block takes a box and compacts its
+// points in order, so the result is deterministic.
 #include "common/boxes3d/box_frame.h"
 #include "cuda/core/copy.h"
 #include "cuda/core/each.cuh"
@@ -7,6 +9,7 @@
 namespace cvops::cuda {
 namespace {
 
+// A first launch computes the boxes' frames, so that no test needs a sine or cosine.
 template <typename A>
 void test_points(const Context& context, const Tensor& points, const Tensor& boxes,
                  const Tensor& result) {
@@ -19,7 +22,8 @@ void test_points(const Context& context, const Tensor& points, const Tensor& box
   for_each(context, clouds * count,
            [=] __device__(int64_t box) { frames[box] = make_frame(box_rows + 7 * box); });
   if (result.dims == 3) {
-    // A thread keeps a box for a few points.
+    // A thread tests one box against eight points. Adjacent threads take adjacent boxes, so the
+    // stores coalesce.
     constexpr int kPointsPerBox = 8;
     const int64_t tiles = ceil_div(length, kPointsPerBox);
     return for_each(context, clouds * tiles, count, [=] __device__(int64_t tile, int64_t box) {
@@ -32,6 +36,7 @@ void test_points(const Context& context, const Tensor& points, const Tensor& box
       }
     });
   }
+  // A thread tests one point against all boxes, from the last down, so the first match remains.
   for_each(context, clouds, length, [=] __device__(int64_t cloud, int64_t i) {
     const A *p = rows + 3 * (cloud * length + i), x = p[0], y = p[1], z = p[2];
     int first_box = -1;
@@ -44,7 +49,8 @@ void test_points(const Context& context, const Tensor& points, const Tensor& box
   });
 }
 
-// The result is (B, N, K) for every box, or (B, N) for the first.
+// Tests `points` (B, N, 3) against `boxes` (B, K, 7). A `result` of (B, N, K) gets 1 or 0 for every
+// pair, and one of (B, N) gets the first box that contains each point, or -1. All are contiguous.
 CVOPS_KERNEL(points_in_boxes, const Context& context, Arg<kWideFloat, 3> points,
              Arg<kSame, 3> boxes, Arg<kInt32, 2, 3> result) {
   with_working_type(points.dtype, [&](auto number) {
@@ -54,7 +60,7 @@ CVOPS_KERNEL(points_in_boxes, const Context& context, Arg<kWideFloat, 3> points,
 
 constexpr int kThreads = 1024, kPointsPerThread = 8, kChunk = kThreads * kPointsPerThread;
 
-// Of a number that each warp has: the sum over the earlier warps, and over all.
+// Given one number from each warp, returns the sum over the earlier warps and the sum over all.
 __device__ __forceinline__ int2 scan_over_warps(int warp_total) {
   __shared__ int counts[kThreads / kWarpSize];
   const int warp = threadIdx.x / kWarpSize, lane = lane_id();
@@ -64,8 +70,8 @@ __device__ __forceinline__ int2 scan_over_warps(int warp_total) {
   return {warp_reduce_sum(lane < warp ? counts[lane] : 0), warp_reduce_sum(counts[lane])};
 }
 
-// The block lists in order, counted from `first`, the points of a chunk for which is_wanted(point)
-// holds, and returns how many there are.
+// A block-wide stream compaction. Of the kChunk points from `first` on, it lists in order those for
+// which is_wanted(point) holds, as offsets from `first`, and returns their number.
 template <typename Test>
 __device__ __forceinline__ int compact_chunk(int64_t first, int64_t count, uint16_t (&list)[kChunk],
                                              Test is_wanted) {
@@ -92,7 +98,7 @@ struct StridedPoints {
   const A* points;
   int64_t count, point_stride, axis_stride;
 
-  // Of (..., 3, N) with any strides.
+  // `xyz` is (..., 3, N), with any strides.
   explicit StridedPoints(const Tensor& xyz)
       : points(xyz.data<A>()),
         count(xyz.sizes[xyz.dims - 1]),
@@ -107,6 +113,7 @@ struct StridedPoints {
   }
 };
 
+// One thread computes the box's frame, and shares it with the block.
 template <typename A>
 __device__ __forceinline__ BoxFrame<A> frame_of_block(const A* box) {
   __shared__ BoxFrame<A> frame;
@@ -115,6 +122,7 @@ __device__ __forceinline__ BoxFrame<A> frame_of_block(const A* box) {
   return frame;
 }
 
+// A block takes one box, and compacts its cloud a chunk at a time until the slots are full.
 template <typename A>
 __global__ __launch_bounds__(kThreads) void list_points(StridedPoints<A> cloud,
                                                         int64_t cloud_stride, const A* boxes,
@@ -138,6 +146,9 @@ __global__ __launch_bounds__(kThreads) void list_points(StridedPoints<A> cloud,
     result[i] = found ? result[i % found] : -1;
 }
 
+// Writes to `result` (B, K, slots) the first points of `xyz` (B, 3, N) in each of `boxes`
+// (B, K, 7), as rows among all clouds' points. They repeat cyclically to fill the slots, and an
+// empty box gets -1. `xyz` may have any strides, and the others are contiguous.
 CVOPS_KERNEL(points_of_boxes, const Context& context, Arg<kWideFloat, 3> xyz, Arg<kSame, 3> boxes,
              Arg<kInt64, 3> result) {
   with_working_type(xyz.dtype, [&](auto number) {
@@ -148,6 +159,7 @@ CVOPS_KERNEL(points_of_boxes, const Context& context, Arg<kWideFloat, 3> xyz, Ar
   });
 }
 
+// The arguments of count_pairs and list_pairs, in which block k takes box k.
 template <typename A>
 struct BoxCellParams {
   StridedPoints<A> cloud;
@@ -160,14 +172,16 @@ struct BoxCellParams {
   __device__ int64_t volume() const { return size[0] * size[1] * size[2]; }
   __device__ const A* box() const { return boxes + 7 * int64_t(blockIdx.x); }
 
-  // Among the cells of all boxes.
+  // Returns the cell of point `i`, numbered among the cells of all boxes.
   __device__ int64_t cell_of(const BoxFrame<A>& frame, int64_t i) const {
     return blockIdx.x * volume() +
            cell_in_box(frame, box(), cloud.at(i, 0), cloud.at(i, 1), cloud.at(i, 2), size);
   }
 };
 
-// Into zeros. A crowded cell's count ends above the limit.
+// The first pass. It counts each cell's points by atomics into `counts`, which must start as zeros,
+// and writes the number of pairs that the box keeps to `ends`. A cell that overflows ends with a
+// count above `most`, which is how the second pass recognises it.
 template <typename A>
 __global__ __launch_bounds__(kThreads) void count_pairs(
     const __grid_constant__ BoxCellParams<A> p) {
@@ -189,8 +203,9 @@ __global__ __launch_bounds__(kThreads) void count_pairs(
   if (threadIdx.x == 0) p.ends[blockIdx.x] = kept;
 }
 
-// Each thread brings a point's cell, or -1, and learns whether it has room after the earlier
-// threads' points. Order matters only in the one call in which a cell overflows.
+// Each thread passes its point's cell, or -1, and learns whether the point is among the cell's
+// first `most`. Lanes with the same cell share one atomic. The order of the threads matters only in
+// the one call in which a cell overflows, and only then does a thread compute its exact rank.
 __device__ __forceinline__ bool claim_slot(int* counts, int64_t cell, int most) {
   __shared__ int64_t cells[kThreads];
   int rank = cell < 0 ? most : __ldcg(counts + cell);
@@ -205,7 +220,8 @@ __device__ __forceinline__ bool claim_slot(int* counts, int64_t cell, int most) 
   return rank < most;
 }
 
-// A box with a crowded cell is counted again, in the order of the points.
+// The second pass, which writes the box's pairs in the order of the points. If one of its cells
+// overflowed, the box is counted again in that order, so that each cell keeps its first points.
 template <typename A>
 __global__ __launch_bounds__(kThreads) void list_pairs(const __grid_constant__ BoxCellParams<A> p) {
   __shared__ uint16_t list[kChunk];
@@ -236,8 +252,13 @@ __global__ __launch_bounds__(kThreads) void list_pairs(const __grid_constant__ B
   if (has_overflow) for_each_count([&](int* count) { *count = min(__ldcg(count), p.most); });
 }
 
-// Runs twice. Without `points` and `cells`, it gives each box's number of pairs in `ends`; with
-// them, `ends` has the running totals. `counts` is (K, x, y, z).
+// Lists the (point, cell) pairs of RoI-aware pooling, for `xyz` (3, N) and `boxes` (K, 7). Each
+// cell keeps its first `most` points, and `counts` (K, x, y, z) gets their number. `xyz` may have
+// any strides, and the others are contiguous.
+//
+// The launcher calls this twice. Without `points` and `cells`, it writes each box's number of pairs
+// to `ends` (K). With them, `ends` must hold the inclusive scan of those numbers, `counts` must be
+// as the first call left it, and it writes the pairs.
 CVOPS_KERNEL(points_of_box_cells, const Context& context, Arg<kWideFloat, 2> xyz,
              Arg<kSame, 2> boxes, Arg<kInt32, 4> counts, Arg<kInt64, 1> ends,
              OptionalArg<kInt64, 1> points, OptionalArg<kInt64, 1> cells, int64_t most) {

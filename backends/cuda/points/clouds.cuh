@@ -1,5 +1,5 @@
-// Clouds whose rows follow one another, and the distances within them. common/points/README.md is
-// the map.
+// Batches of point clouds, and the points, boxes and distances that the CUDA searches and samplers
+// share. common/points/README.md gives an overview.
 #pragma once
 
 #include <algorithm>
@@ -10,16 +10,19 @@
 
 namespace cvops::cuda {
 
+// The half-open range [first, last).
 struct Range {
   int64_t first, last;
 };
 
+// Says which rows belong to which cloud. `count` clouds lie one after another in `rows` rows, and
+// none has more than `max_points`.
 struct Clouds {
   int64_t count, rows, max_points;
-  const int64_t* ends;  // running totals, which rise; absent if the clouds are of one size
+  const int64_t* ends;  // each stacked cloud's end row; null if all clouds have one size
   FastDivisor by_max_points;
 
-  // Of (B, N, C), or of (N, C) and its ends.
+  // Describes a batch (B, N, C), or stacked clouds (N, C) with their `ends`.
   static Clouds of(const Tensor& points, const Tensor& ends = {}) {
     const int64_t first = points.sizes[0], second = points.sizes[1];
     if (ends) return {ends.sizes[0], first, first, ends.data<int64_t>()};
@@ -27,7 +30,8 @@ struct Clouds {
             FastDivisor(std::min<int64_t>(second, INT_MAX))};
   }
 
-  // Wrong totals may leave rows over. They get `count`, whose range is empty.
+  // Returns the cloud that has this row. If the user's counts are too small, the rows left over get
+  // cloud `count`, whose range is empty.
   __device__ __forceinline__ int64_t cloud_of(int64_t row) const {
     if (!ends) return row < INT_MAX ? unsigned(row) / by_max_points : row / max_points;
     int64_t low = 0, high = count;
@@ -45,7 +49,7 @@ struct Clouds {
   }
 };
 
-// A row of up to three columns. The rest are zeros.
+// A point of up to three dimensions. Missing coordinates are zeros.
 template <typename A>
 struct Point {
   A coords[3];
@@ -75,23 +79,26 @@ __device__ __forceinline__ A squared_distance(const Point<A>& a, const Point<A>&
          squared(a.coords[2] - b.coords[2]);
 }
 
+// An axis-aligned bounding box, which starts empty.
 template <typename A>
 struct Bounds {
   Point<A> low = {{INFINITY, INFINITY, INFINITY}}, high = {{-INFINITY, -INFINITY, -INFINITY}};
 
-  // NaN is passed over.
+  // Grows the box to cover another. NaN coordinates are ignored.
   __device__ __forceinline__ void extend(const Point<A>& lowest, const Point<A>& highest) {
     for (int c = 0; c < 3; ++c)
       low.coords[c] = fmin(low.coords[c], lowest.coords[c]),
       high.coords[c] = fmax(high.coords[c], highest.coords[c]);
   }
+  // Gives every lane the union of all the lanes' boxes.
   __device__ __forceinline__ void warp_union() {
     for (int c = 0; c < 3; ++c)
       low.coords[c] = warp_reduce_min(low.coords[c]),
       high.coords[c] = warp_reduce_max(high.coords[c]);
   }
 
-  // Rounding is monotonic, so no point within has a smaller squared distance, to the last bit.
+  // Returns the squared distance from the point to the box. It is rounded in the same steps as
+  // squared_distance, and rounding is monotonic, so it is an exact lower bound.
   __device__ __forceinline__ A min_distance(const Point<A>& point) const {
     A gaps[3];
     for (int c = 0; c < 3; ++c)
@@ -100,7 +107,8 @@ struct Bounds {
   }
 };
 
-// Numbers that are not negative have the order of their bits, and NaN comes after infinity.
+// The bits of a float, as an unsigned integer. Floats that are not negative have the same order as
+// their bits, with NaN after infinity, so integer reductions and atomics can compare them.
 template <typename A>
 using Bits = std::conditional_t<sizeof(A) == 4, unsigned, unsigned long long>;
 __device__ __forceinline__ unsigned bits_of(float value) { return __float_as_uint(value); }

@@ -1,5 +1,6 @@
-// Adding rows into groups in an order that repeats. Terms are sorted by group and cut into chunks
-// of one length, so that a huge group is shared among many threads.
+// A deterministic scatter-add, as a stable sort by group and then a segmented sum. The sorted terms
+// are cut into chunks of equal length, with a thread for each chunk and channel, so that even one
+// huge group is spread over many threads.
 #pragma once
 
 #include "cuda/core/each.cuh"
@@ -7,13 +8,14 @@
 
 namespace cvops::cuda {
 
-// Small sums always have a fixed order, as gradcheck demands.
+// Float64 and small sums always take the fixed order, because gradcheck demands that a backward
+// pass repeats exactly.
 inline bool needs_fixed_order(bool deterministic, Dtype dtype, int64_t terms) {
   return deterministic || dtype == Dtype::float64 || terms <= 1 << 13;
 }
 
-// Into zeros, (groups, channels). terms.group(term) may be out of range, which drops the term;
-// terms.value(term, channel) is what it adds.
+// Adds `count` terms into `sums` (groups, channels), which must start as zeros. terms.group(term)
+// gives a term's group, and one out of range drops it. terms.value(term, channel) gives its value.
 template <typename A, typename Terms>
 void deterministic_sum(const Context& context, Terms terms, int64_t count, A* sums, int64_t groups,
                        int64_t channels) {
@@ -29,7 +31,7 @@ void deterministic_sum(const Context& context, Terms terms, int64_t count, A* su
   const int64_t chunks = ceil_div(count, kChunk);
   Tensor scratch = Tensor::dense(Dtype::uint8, {chunks, channels, sizeof(A)});
   context.allocate({&scratch});
-  A* carries = scratch.data<A>();  // a chunk's part of a group that began before it
+  A* carries = scratch.data<A>();  // each chunk's sum for a group that began in an earlier chunk
 
   for_each(context, chunks, channels,
            [=, term_indices = pairs.values] __device__(int64_t chunk, int64_t channel) {
@@ -42,6 +44,7 @@ void deterministic_sum(const Context& context, Terms terms, int64_t count, A* su
       (is_carried ? carries + chunk * channels : sums + group * channels)[channel] = sum;
     }
   });
+  // The chunk in which a group begins adds the carries of the chunks that the group runs on into.
   for_each(context, chunks, channels, [=] __device__(int64_t chunk, int64_t channel) {
     const unsigned group = keys[min((chunk + 1) * kChunk, count) - 1];
     if (group == groups || (chunk > 0 && keys[chunk * kChunk - 1] == group)) return;

@@ -1,4 +1,5 @@
-// Sampling a large cloud of up to three columns, in which a pick visits only the points near it.
+// Farthest point sampling for float32 clouds of up to three dimensions that are too large for
+// registers. The points are bucketed, so that an iteration visits only those near the new sample.
 #pragma once
 
 #include "cuda/points/fps_candidate.cuh"
@@ -8,8 +9,13 @@ namespace cvops::cuda::fps_buckets {
 
 constexpr int kThreads = 1024;
 
-// A thread keeps the bounds and the best point of a leaf, which is a run along the curve. Its warp
-// visits the leaf when a pick is near enough. Neighbouring leaves have different warps.
+// A block samples one cloud. The cloud's Hilbert order is cut into one bucket for each thread,
+// which keeps that bucket's bounding box and farthest point in registers.
+//
+// A new sample can only change a bucket whose box is nearer than the bucket's farthest point is to
+// the earlier samples. Each lane tests its own box, and the whole warp then updates each bucket
+// that passed. Consecutive buckets belong to different warps, which spreads that work. The block's
+// argmax goes through shared memory, which is double-buffered so that one barrier is enough.
 __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int num_dims, int count,
                                                        const int* order, TieBreak tie_break,
                                                        float4* points, unsigned* ranks,
@@ -29,7 +35,8 @@ __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int nu
     return min(first_of(owner_lane) + bucket_size, unsigned(count));
   };
 
-  // A point's fourth number is its distance to the nearest pick.
+  // The points are copied in sorted order. A point's `w` is its squared distance to the nearest
+  // sample.
   Bounds<float> bounds;
   for (int owner_lane = 0; owner_lane < kWarpSize; ++owner_lane) {
     Bounds<float> bucket;

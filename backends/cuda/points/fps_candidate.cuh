@@ -1,4 +1,4 @@
-// What the kernels of farthest point sampling compare.
+// The argmax that every farthest point sampling kernel performs.
 #pragma once
 
 #include "common/points/tie_break.h"
@@ -7,10 +7,12 @@
 
 namespace cvops::cuda {
 
+// A point that could be the next sample. The larger distance wins, and then the lower rank of
+// TieBreak. The default value loses to every real point.
 template <typename A>
 struct Candidate {
   Bits<A> distance = 0;
-  unsigned rank = ~0u >> 1;  // the last of 31 bits
+  unsigned rank = ~0u >> 1;  // the largest rank, as ranks have 31 bits
 
   __device__ __forceinline__ bool beats(const Candidate& other) const {
     return distance > other.distance || (distance == other.distance && rank < other.rank);
@@ -18,6 +20,7 @@ struct Candidate {
   __device__ __forceinline__ Candidate from_lane(int lane) const {
     return {shuffle(distance, lane), shuffle(rank, lane)};
   }
+  // Returns the lane with the warp's best candidate. Ranks are compared only if distances tie.
   __device__ __forceinline__ int best_lane() const {
     const bool is_farthest = distance == warp_reduce_max(distance);
     unsigned lanes = ballot(is_farthest);

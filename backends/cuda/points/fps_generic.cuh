@@ -1,4 +1,7 @@
-// Sampling by any distance: of wide rows, in float64, or from a matrix. A pick visits every point.
+// Farthest point sampling for the general cases: more than three dimensions, float64, or a given
+// matrix of distances. Every iteration visits every point.
+//
+// The kernel is a template over the source of its distances, which is one of the next two structs.
 #pragma once
 
 #include "cuda/core/copy.h"
@@ -6,17 +9,21 @@
 
 namespace cvops::cuda::fps_generic {
 
+// Computes squared distances from coordinates. `rows` is (points, dimensions). `transposed` is the
+// same data as (dimensions, points), so that a warp's loads coalesce.
 template <typename A>
 struct CoordinateDistances {
   using Scalar = A;
   const A *rows, *transposed;
   int64_t num_dims, dim_stride, count;
 
-  // Where each thread has one point, and there is room, the block keeps them in shared memory.
+  // Returns the shared memory in which a block can cache its points, or 0. It caches them if each
+  // thread has at most one, and they fit.
   size_t bytes_to_cache(int threads, int blocks_per_cloud) const {
     const size_t bytes = threads * num_dims * sizeof(A);
     return count <= threads * blocks_per_cloud && bytes <= 40 * 1024 ? bytes : 0;
   }
+  // Copies this thread's point to shared memory, and redirects `transposed` to the copy.
   __device__ void cache_point(int64_t cloud, int64_t point) {
     extern __shared__ uint4 memory[];
     A* coordinate = reinterpret_cast<A*>(memory) + threadIdx.x;
@@ -25,6 +32,7 @@ struct CoordinateDistances {
     transposed = coordinate - (cloud * count + point), dim_stride = blockDim.x;
   }
 
+  // A point that is not finite starts at distance 0, so that it never beats another.
   __device__ A initial_distance(int64_t cloud, int64_t point) const {
     bool is_finite = true;
     for (int64_t c = 0; c < num_dims; ++c)
@@ -32,7 +40,8 @@ struct CoordinateDistances {
     return is_finite ? INFINITY : 0;
   }
 
-  // The block fetches the pick's row at once, where each thread would wait for it piece by piece.
+  // The block stages the newest sample's row in shared memory with one parallel load. Otherwise
+  // each thread would wait for it piece by piece.
   __device__ __forceinline__ const A* row_of(int64_t cloud, int sample) const {
     constexpr int kMaxStagedDims = 512;
     __shared__ A staged[kMaxStagedDims];
@@ -61,6 +70,7 @@ struct CoordinateDistances {
   __device__ __forceinline__ static Bits<A> sortable_bits(A value) { return bits_of(value); }
 };
 
+// Reads distances from a matrix (B, N, N).
 template <typename T>
 struct MatrixDistances {
   using Scalar = Working<T>;
@@ -76,7 +86,8 @@ struct MatrixDistances {
   __device__ Scalar distance(const T* row, int64_t, int64_t point) const {
     return Scalar(__ldg(row + point));
   }
-  // These may be negative. Adding 0 makes the two zeros one.
+  // Returns bits with the same order as the distances, which here may be negative. Adding 0 turns
+  // -0 into +0.
   __device__ static Bits<Scalar> sortable_bits(Scalar distance) {
     constexpr Bits<Scalar> kSign = ~(~Bits<Scalar>(0) >> 1);
     const Bits<Scalar> bits = bits_of(distance + 0);
@@ -84,8 +95,12 @@ struct MatrixDistances {
   }
 };
 
-// Blocks that share a cloud post their candidates, and read everyone's. A post carries a stamp
-// beside its 62 bits, so it needs no fence. Even and odd picks have boards of their own.
+// Returns the rank of the best candidate among the blocks that share a cloud. Each block writes its
+// candidate to a mailbox in global memory, and its first warp spins until all have arrived.
+//
+// A message is one 64-bit word, with a 2-bit stamp of the iteration above the distance and the
+// rank, so it needs no fence. Even and odd iterations use separate mailboxes, so a fast block
+// cannot overwrite a message that a slow one has yet to read.
 __device__ __forceinline__ unsigned best_across_blocks(Candidate<float> candidate,
                                                        int blocks_per_cloud, int iteration,
                                                        volatile uint64_t* mailboxes) {
@@ -107,7 +122,9 @@ __device__ __forceinline__ unsigned best_across_blocks(Candidate<float> candidat
   return best_rank;
 }
 
-// A thread keeps the distances of its first few points in registers, and the rest in `spilled`.
+// One or several blocks sample a cloud, whose points are dealt to their threads in rotation. A
+// thread keeps the distances of its first few points in registers, and the rest in `spilled`. Each
+// iteration updates them, and takes the argmax over the warp, the block and then the blocks.
 template <typename Source, typename A = typename Source::Scalar>
 __global__ __launch_bounds__(1024) void fps_kernel(Source source, bool is_cached,
                                                    TieBreak tie_break, A* spilled, int* samples,
@@ -161,6 +178,7 @@ __global__ __launch_bounds__(1024) void fps_kernel(Source source, bool is_cached
   }
 }
 
+// Several blocks for a cloud need a cooperative launch, since they wait for each other.
 template <typename Source>
 void run(const Context& context, Source source, const Tensor& samples, int blocks_per_cloud = 1) {
   using A = typename Source::Scalar;
@@ -179,7 +197,8 @@ void run(const Context& context, Source source, const Tensor& samples, int block
          int(samples.sizes[1]), blocks_per_cloud, mailboxes.data<uint64_t>());
 }
 
-// How many blocks share a cloud. A meeting takes as long as one block takes over this many values.
+// Chooses how many blocks share a cloud. An exchange between blocks takes about as long as one
+// block takes over kValuesPerSync coordinates, so a small cloud gets a single block.
 inline int choose_blocks_per_cloud(const Context& context, const Tensor& cloud) {
   constexpr int64_t kValuesPerSync = 1 << 15;
   const int64_t values = cloud.sizes[1] * cloud.sizes[2];

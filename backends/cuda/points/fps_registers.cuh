@@ -1,17 +1,21 @@
-// Sampling a cloud of up to three columns that fits in the registers of a block, or from sm_90 on
-// of a cluster. Points lie in the order of preference, so the first of equals is always the right
-// one.
+// Farthest point sampling for float32 clouds of up to three dimensions that fit in the registers of
+// a thread block, or from sm_90 on, of a thread block cluster. The main loop then reads no global
+// memory.
+//
+// The points are dealt out in the order of TieBreak, so the first of several equal distances is
+// always the right one, and no ranks need to be compared.
 #pragma once
 
 #include "cuda/points/fps_candidate.cuh"
 
 namespace cvops::cuda::fps_registers {
 
+// A slot is the registers for one point of a thread. Slots are updated in groups of kSlotGroup.
 constexpr int kWarps = 8, kThreads = kWarps * kWarpSize, kMaxSlots = 32, kLargestCluster = 8;
 constexpr int kSlotGroup = 4;
 
-// Each warp posts its best point, as (distance, x, y, z), to every block of its cluster. Even and
-// odd picks have boards of their own.
+// Each warp sends its best point, as (distance, x, y, z), to the shared memory of every block in
+// its cluster. Even and odd iterations use separate buffers, so one wait in each is enough.
 struct Mailboxes {
   float4 messages[2][kLargestCluster * kWarps];
   uint64_t barriers[2];
@@ -34,7 +38,9 @@ struct Mailboxes {
     cluster_sync(blocks);
   }
 
-  // Returns once all have posted.
+  // Sends this warp's message, and returns once all warps' messages have arrived. A single block
+  // needs only __syncthreads. A cluster uses st.async to distributed shared memory, and an mbarrier
+  // that counts the bytes received.
   __device__ __forceinline__ void exchange(int blocks, int iteration, int warp, float4 message) {
     float4& destination = messages[iteration % 2][warp];
     if (blocks == 1) {
@@ -67,11 +73,15 @@ struct Mailboxes {
   }
 };
 
+// Returns the first lane that has the warp's largest value.
 __device__ __forceinline__ int warp_argmax(unsigned bits) {
   return __ffs(ballot(bits == warp_reduce_max(bits))) - 1;
 }
 
-// Shared memory has a copy of the points, which can be read by a slot's number.
+// A cluster of `blocks` blocks samples one cloud, and each thread holds `slots` points and their
+// distances. Each iteration takes the argmax over a thread's slots, over the warp, and then over
+// all warps' messages. Registers cannot be indexed by a variable, so shared memory has a copy of
+// the points, from which a thread reads its best one.
 template <int MaxSlots>
 __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int num_dims, int count,
                                                        TieBreak tie_break, int slots, int blocks,
@@ -110,6 +120,7 @@ __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int nu
     mailboxes.exchange(
         blocks, iteration - 1, thread / kWarpSize,
         {shuffle(farthest, best_lane), best.coords[0], best.coords[1], best.coords[2]});
+    // Every warp finds the winner for itself, with two of the up to 64 messages in each lane.
     const float4 *pair = mailboxes.messages[(iteration - 1) % 2] + 2 * lane, even = pair[0],
                  odd = pair[1];
     const float4 message = odd.x > even.x ? odd : even;
@@ -118,14 +129,15 @@ __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int nu
     if (shuffle(2 * lane + (odd.x > even.x), winner_lane) * kWarpSize + best_lane == thread)
       samples[iteration] = thread * slots + best_slot;
   }
+  // The loop stored positions in TieBreak's order, which now become indices.
   mailboxes.cluster_sync(blocks);
   for (int iteration = thread; iteration < num_samples; iteration += blocks * kThreads)
     samples[iteration] = iteration ? tie_break.index_at(__ldcg(samples + iteration)) : 0;
 }
 
-// False if the clouds are too large.
+// Runs the kernel and returns true, or returns false if the clouds are too large for it.
 inline bool run(const Context& context, const Tensor& cloud, const Tensor& samples) {
-  // A meeting of blocks takes as long as this many slots.
+  // An exchange between blocks takes about as long as updating this many slots.
   constexpr int kSlotsPerSync = 4;
   constexpr int kBytesPerSlot = kThreads * sizeof(Point<float>);
   const TieBreak tie_break(cloud.sizes[1]);
@@ -136,7 +148,7 @@ inline bool run(const Context& context, const Tensor& cloud, const Tensor& sampl
   check(cudaFuncGetAttributes(&compiled, fps_kernel<kMaxSlots>));
   const int max_cluster = compiled.ptxVersion >= 90 ? kLargestCluster : 1;
   if (total_slots > max_slots * max_cluster) return false;
-  // Clusters leave a few multiprocessors over.
+  // Clusters cannot use every SM, so only seven eighths of them are counted.
   const int64_t sms_per_cloud = sm_count(context) * 7 / 8 / cloud.sizes[0];
   const int useful_blocks =
       total_slots > kSlotsPerSync + kSlotGroup ? ceil_div(total_slots, kSlotGroup) : 1;

@@ -1,5 +1,9 @@
-// Reading features (B, C, N) at indices (B, M, K), with or without weights, and the adjoint. An
-// index out of range reads NaN, and adds nothing.
+// Gathers features (B, C, N) at indices on CUDA, and scatter-adds the gradient back. A result is
+// either one point's features (gather, grouping) or a weighted sum of K terms (three_interpolate).
+// An index out of range reads NaN, and adds nothing to the gradient.
+//
+// In this layout a point's channels lie far apart, so the kernels transpose to channels-last where
+// that pays. One index then moves 16 bytes.
 #include <algorithm>
 
 #include "cuda/core/copy.h"
@@ -9,10 +13,11 @@
 namespace cvops::cuda {
 namespace {
 
+// The indices and weights of all terms, with the problem's sizes.
 template <typename A>
 struct Terms {
   const int* indices;
-  const A* weights;  // absent for a plain read, which has one term
+  const A* weights;  // null for a plain gather, which has one term for each result
   int64_t channels, points, results, terms_per_result;
 
   Terms(const Tensor& features, const Tensor& indices, const Tensor& weight)
@@ -23,7 +28,7 @@ struct Terms {
         results(indices.sizes[1]),
         terms_per_result(weight ? weight.sizes[2] : 1) {}
 
-  // -1 if it is out of range.
+  // Returns the term's point, or -1 if its index is out of range.
   __device__ __forceinline__ int point(int64_t term) const {
     const int index = __ldg(indices + term);
     return unsigned(index) < unsigned(points) ? index : -1;
@@ -33,7 +38,7 @@ struct Terms {
   }
 };
 
-// Of neighbouring channels.
+// Sixteen bytes of adjacent channels of one point.
 template <typename T>
 struct alignas(kMaxLoadBytes) ChannelPack {
   static constexpr int kWidth = kMaxLoadBytes / sizeof(T);
@@ -46,7 +51,8 @@ struct alignas(kMaxLoadBytes) ChannelPack {
   }
 };
 
-// Of one result's terms. read(point) gives an entry.
+// Returns the weighted sum of one result's terms, where read(point) gives a ChannelPack. It takes
+// three terms at a time, so that three_interpolate's loads are in flight together.
 template <typename T, typename Read>
 __device__ __forceinline__ ChannelPack<T> weighted_sum(const Terms<Working<T>>& terms,
                                                        int64_t result, const Read& read) {
@@ -71,8 +77,9 @@ __device__ __forceinline__ ChannelPack<T> weighted_sum(const Terms<Working<T>>& 
 
 constexpr int kGatherThreads = 512;
 
-// A block takes a strip of channels. If that is read often, it is first turned into a table in
-// shared memory with an entry for each point, so that an index moves 16 bytes.
+// A block takes one pack of channels of one cloud (blockIdx.x) and a range of results (blockIdx.y),
+// with a thread for each result so that the stores coalesce. If `is_staged`, it first transposes
+// those channels of all points into shared memory, so that the random reads go there.
 template <typename T, bool IsWeighted>
 __global__ __launch_bounds__(kGatherThreads) void gather_channels_first(
     const T* __restrict__ features, const Terms<Working<T>> terms, T* __restrict__ output,
@@ -121,7 +128,9 @@ __global__ __launch_bounds__(kGatherThreads) void gather_channels_first(
 
 constexpr int kTilePacks = 8, kTileResults = 32;
 
-// For clouds too large for a table, turned into rows (B, N, entries). A block turns a tile back.
+// Gathers from features that were transposed to (B, N, packs), for clouds too large for shared
+// memory. A block makes a tile of 32 results by 8 packs. It reads with adjacent threads on adjacent
+// packs, and transposes the tile through shared memory so that the stores coalesce too.
 template <typename T>
 __global__ __launch_bounds__(kTilePacks* kTileResults) void gather_channels_last(
     const ChannelPack<T>* __restrict__ rows, const Terms<float> terms, T* __restrict__ output,
@@ -165,6 +174,8 @@ void transpose_and_gather(const Context& context, const Tensor& features, Terms<
          unsigned(channel_blocks), unsigned(tiles));
 }
 
+// Computes `output` (B, C, M) from `features` (B, C, N) and `indices` (B, M), or `indices` and
+// `weight` (B, M, K). All are contiguous.
 CVOPS_KERNEL(gather_points, const Context& context, Arg<kFloat, 3> features,
              Arg<kInt32, 2, 3> indices, OptionalArg<kWorking, 3> weight, Arg<kSame, 3> output) {
   if (output.numel() == 0) return;
@@ -176,6 +187,8 @@ CVOPS_KERNEL(gather_points, const Context& context, Arg<kFloat, 3> features,
                   staged_bytes = terms.points * kMaxLoadBytes;
     const int64_t wanted_parts = ceil_div<int64_t>(4 * sm_count(context), blocks);
     int64_t parts = std::min(wanted_parts, ceil_div(terms.results, kGatherThreads));
+    // Each block that stages the features reads all the points, which pays only if the results read
+    // them often enough.
     const int64_t reads_per_point = terms.results * terms.terms_per_result / (terms.points + 1);
     const bool is_staged =
         staged_bytes <= max_shared_bytes(context) && 8 * reads_per_point >= parts;
@@ -194,9 +207,11 @@ CVOPS_KERNEL(gather_points, const Context& context, Arg<kFloat, 3> features,
 
 constexpr int kScatterThreads = 256, kResultsPerThread = 8, kMaxVec4s = 16, kMaxResults = 512;
 
-// A block turns a tile of the gradient, so that an atomic adds a quad of channels to sums (B, N,
-// C'). A thread takes a run of results, and first joins those that read one point, as a ball's
-// padding does.
+// Adds the gradient (B, C, M) into channels-last `sums` (B, N, C padded to a multiple of 4).
+//
+// A block transposes a tile of `length` results by `vec4s` float4s of channels into shared memory.
+// A thread then takes one float4 of eight consecutive results. It sums consecutive results that
+// read the same point before it issues an atomic, because ball query pads with a repeated index.
 template <typename T>
 __global__ __launch_bounds__(kScatterThreads) void scatter_add_atomic(const T* __restrict__ grad,
                                                                       const Terms<float> terms,
@@ -242,7 +257,7 @@ __global__ __launch_bounds__(kScatterThreads) void scatter_add_atomic(const T* _
   }
 }
 
-// For add_in_order, over a gradient (B, M, C).
+// Presents the terms to deterministic_sum, for a gradient that was transposed to (B, M, C).
 template <typename T>
 struct OrderedTerms {
   Terms<Working<T>> terms;
@@ -258,6 +273,8 @@ struct OrderedTerms {
   }
 };
 
+// The adjoint of gather_points: it computes `result` (B, C, N) from `grad` (B, C, M). All are
+// contiguous. The sums are made channels-last, by atomics or in a fixed order, and then transposed.
 CVOPS_KERNEL(scatter_to_points, const Context& context, Arg<kFloat, 3> grad,
              Arg<kInt32, 2, 3> indices, OptionalArg<kWorking, 3> weight, Arg<kSame, 3> result,
              bool deterministic) {
@@ -291,7 +308,7 @@ CVOPS_KERNEL(scatter_to_points, const Context& context, Arg<kFloat, 3> grad,
   transpose(context, sums.narrow(2, 0, channels), result);
 }
 
-// Here channels come last: features (B, N, C) and grad (B, M, C). A few lanes share a term.
+// Eight lanes compute each term's dot product, and combine their parts by shuffles.
 template <typename T>
 void dot_rows(const Context& context, const Tensor& features, const Tensor& indices, const T* grad,
               Working<T>* sums) {
@@ -314,6 +331,9 @@ void dot_rows(const Context& context, const Tensor& features, const Tensor& indi
   });
 }
 
+// The gradient of the interpolation weights. Each of `sums` (B, M, K) is the dot product of a row
+// of `features` (B, N, C), chosen by `indices` (B, M, K), and a row of `grad` (B, M, C). All are
+// contiguous, with channels last.
 CVOPS_KERNEL(weight_gradient, const Context& context, Arg<kFloat, 3> features,
              Arg<kInt32, 3> indices, Arg<kSame, 3> grad, Arg<kWorking, 3> sums) {
   with_float_type(features.dtype, [&](auto stored) {

@@ -1,5 +1,6 @@
-// Sorts each cloud along a Hilbert curve, so that any run of its points lies close together. Only
-// speed depends on that order, never a result.
+// Sorts each cloud along a Hilbert curve, so that consecutive points lie close together. The BVH
+// search and the bucketed sampler cut that order into leaves. The order affects only their speed,
+// never a result.
 #pragma once
 
 #include <algorithm>
@@ -13,10 +14,11 @@ namespace cvops::cuda::hilbert {
 
 constexpr int kBitsPerAxis = 10, kBits = 3 * kBitsPerAxis;
 
-// Maps a cloud into the curve's cube: evenly near its middle, and by the logarithm far from there,
-// so that neither outliers nor a clump take all the resolution.
+// Maps coordinates to the curve's grid of 1,024 cells a side. The scale is linear near the cloud's
+// middle and logarithmic far from it, so that neither outliers nor a dense cluster take all the
+// resolution.
 struct Quantizer {
-  double origin[3];  // a point of a float64 cloud, whose digits float32 would otherwise lose
+  double origin[3];  // a point of a float64 cloud, subtracted before rounding to float32
   float middle[3], inverse_radius, cells_per_octave;
 
   __device__ float recentred(float value, int) const { return value; }
@@ -31,7 +33,7 @@ struct Quantizer {
   }
 };
 
-// Of several values at once. Lanes that do not count bring NaN.
+// Finds the median over the warp of each of several values. A lane abstains by passing NaN.
 template <int Count>
 __device__ __forceinline__ void warp_medians(const float (&values)[Count], float* medians) {
   int lower[Count] = {};
@@ -43,8 +45,9 @@ __device__ __forceinline__ void warp_medians(const float (&values)[Count], float
   for (int i = 0; i < Count; ++i) medians[i] = warp_reduce_max(lower[i] <= half ? values[i] : NAN);
 }
 
-// A warp looks at 32 points of a cloud. Repeats count once, since padding may be most of it. With
-// `order`, the range is of places in that.
+// A warp fits a quantizer to 32 evenly spaced points of a range, by their median and their median
+// distance from it. Repeated points count once, since padding may be most of a cloud. With `order`,
+// the range is of positions in that array.
 template <typename A>
 __device__ __forceinline__ Quantizer fit_quantizer(const A* rows, int num_dims, Range range,
                                                    const int* order = nullptr) {
@@ -73,8 +76,9 @@ __device__ __forceinline__ Quantizer fit_quantizer(const A* rows, int num_dims, 
   return quantizer;
 }
 
-// From the coarsest bit down, the cell is mirrored and turned into its octant's own frame. The
-// interleaved bits are then the Gray code of its place (Skilling, 2004).
+// Returns the top `Bits` bits of the point's position along the curve. A point that is not finite
+// goes last. From the coarsest bit down, the cell is reflected and rotated into its octant's own
+// frame. The interleaved bits are then the Gray code of the position (Skilling, 2004).
 template <int Bits, typename A>
 __device__ __forceinline__ unsigned hilbert_index(const Point<A>& point,
                                                   const Quantizer& quantizer) {
@@ -96,9 +100,11 @@ __device__ __forceinline__ unsigned hilbert_index(const Point<A>& point,
   return code >> (3 * kLevels - Bits);
 }
 
-// One block sorts a small cloud, by keys whose low bits are the points' numbers.
+// A cloud of up to kThreads * kItems points is sorted by one block, in a single launch.
 constexpr int kThreads = 1024, kItems = 4, kIndexBits = bits_for(kThreads * kItems - 1);
 
+// A block fits its cloud's quantizer and radix-sorts the points in shared memory. A key has the
+// Hilbert index above the point's index, so the sort needs no separate values.
 template <typename A>
 __global__ __launch_bounds__(kThreads) void sort_small(const A* rows, int num_dims, int count,
                                                        int* order) {
@@ -128,7 +134,8 @@ __global__ __launch_bounds__(kThreads) void sort_small(const A* rows, int num_di
   }
 }
 
-// The places around `place`, within a tile, that have its sorted key.
+// Returns the range of positions within `tile` that have the same key as `position`, by binary
+// search in the sorted keys.
 __device__ __forceinline__ Range equal_key_range(const unsigned* keys, int64_t position,
                                                  Range tile) {
   Range equal_keys{tile.first, position + 1};
@@ -143,9 +150,12 @@ __device__ __forceinline__ Range equal_key_range(const unsigned* keys, int64_t p
   return equal_keys;
 }
 
-// No lens suits every cloud: scans that lie far apart each fall into a few cells, in no order. So
-// the points of a crowded cell get a lens of their own, and are sorted again. A new key is a place
-// in the tile, with a fraction. `is_needed` starts as 0, and usually stays so.
+// No one quantizer suits every cloud. For example, scans that lie far apart each fall into a few
+// cells, within which their points are in no order. So a cell with 128 points or more in one tile
+// of the sort gets a quantizer of its own, and its points are sorted again.
+//
+// A thread makes one point's new key, which is its position in the tile as a fixed-point number.
+// `*is_needed` must start as 0. It usually stays so, and the second sort is then skipped.
 template <typename A>
 void refine_dense_cells(const Context& context, const A* rows, int num_dims, int64_t count,
                         Pairs& pairs, int* is_needed) {
@@ -185,7 +195,9 @@ void refine_dense_cells(const Context& context, const A* rows, int num_dims, int
   pairs.sort_tiles_if(context, is_needed, new_keys.data<unsigned>());
 }
 
-// The rows' numbers in that order. A cloud keeps its range, and equal points their order.
+// Returns the rows' indices in Hilbert order, in scratch memory. Each cloud keeps its range of
+// positions, and equal points keep their order. Large or stacked clouds share one radix sort, whose
+// keys have the cloud above the Hilbert index.
 template <typename A>
 const int* sorted_order(const Context& context, const A* rows, int num_dims, Clouds clouds) {
   const bool is_small = !clouds.ends && clouds.max_points <= kThreads * kItems;
@@ -222,7 +234,7 @@ const int* sorted_order(const Context& context, const A* rows, int num_dims, Clo
   return pairs.values;
 }
 
-// A point in that order. One that is not finite is all NaN.
+// A point with its row, aligned for vector loads. A point that is not finite becomes all NaN.
 template <typename A>
 struct alignas(16) SortedPoint {
   Point<A> point;
@@ -234,7 +246,8 @@ struct alignas(16) SortedPoint {
   }
 };
 
-// Calls body(first cloud, how many) on parts of (B, N, C) whose rows int32 can number.
+// Cuts a batch (B, N, C) into parts whose rows an int32 can index, and calls body(first cloud,
+// number of clouds) for each.
 template <typename Body>
 void for_each_int32_batch(const Tensor& points, Body body) {
   const int64_t max_clouds = INT_MAX / std::max<int64_t>(points.sizes[1], 1);

@@ -1,4 +1,5 @@
-// knn and ball_query, which differ only in how they rank a point.
+// The entry points of k nearest neighbours and ball query on CUDA. The two share their kernels, and
+// differ only in how they rank a point (see warp_top_k.cuh). This file chooses the kernel.
 #include "cuda/points/search_1nn.cuh"
 #include "cuda/points/search_brute_force.cuh"
 #include "cuda/points/search_bvh.cuh"
@@ -6,7 +7,7 @@
 namespace cvops::cuda {
 namespace {
 
-// Below this, sorting a cloud takes longer than comparing all of it.
+// Up to this many points, sorting a cloud takes longer than searching it by brute force.
 constexpr int kMinPointsForBvh = 128;
 
 template <typename A>
@@ -21,7 +22,8 @@ void search_in(const Context& context, const Tensor& points, const Search<A>& se
        : brute_force::search_in<A>)(context, points.data<const A>(), search);
 }
 
-// Without the two tensors of ends, the clouds are (B, N, C). Without squares, it is a ball.
+// Without `point_ends` and `query_ends`, the clouds are a batch (B, N, C). Without `distances`, the
+// search is a ball query.
 void search(const Context& context, const Tensor& points, const Tensor& queries,
             const Tensor& point_ends, const Tensor& query_ends, const Tensor& indices,
             const Tensor& distances, double inner, double outer) {
@@ -40,12 +42,17 @@ void search(const Context& context, const Tensor& points, const Tensor& queries,
   point_ends ? search_part(0, 0) : hilbert::for_each_int32_batch(points, search_part);
 }
 
+// For each of `queries` (B, M, C), finds the k nearest of `points` (B, N, C), and writes `indices`
+// and squared `distances` (B, M, k) in ascending order. A missing neighbour has index 0 and an
+// infinite distance. All are contiguous.
 CVOPS_KERNEL(nearest_points, const Context& context, Arg<kWideFloat, 3> points,
              Arg<kSame, 3> queries, Arg<kInt32, 3> indices, Arg<kSame, 3> distances) {
   search(context, points, queries, {}, {}, indices, distances, 0, 0);
 }
 
-// The running totals of counts that may be wrong, with a spare entry so that there is memory.
+// Returns the inclusive scan of the stacked clouds' sizes, which one warp computes. Nothing has
+// checked the sizes, so they are clamped and the sum saturates. A spare entry is allocated so that
+// the pointer is not null even with no clouds.
 Tensor cloud_ends(const Context& context, const Tensor& counts) {
   if (!counts) return {};
   const int64_t count = counts.sizes[0];
@@ -68,6 +75,10 @@ Tensor cloud_ends(const Context& context, const Tensor& counts) {
   return ends.narrow(0, 0, count);
 }
 
+// For each of `centres` (B, M, C), writes to `hits` (B, M, k) the first k of `points` (B, N, C)
+// that are in range, padded with the first hit. An empty ball gets zeros. Stacked clouds have no B
+// axis, but `point_counts` and `centre_counts` (B), and there an empty ball starts with -1. All are
+// contiguous.
 CVOPS_KERNEL(ball_query, const Context& context, Arg<kWideFloat, 2, 3> points,
              Arg<kSame, 2, 3> centres, OptionalArg<kInt64, 1> point_counts,
              OptionalArg<kInt64, 1> centre_counts, Arg<kInt32, 2, 3> hits, double inner,

@@ -1,3 +1,4 @@
+// Paired squared distances on CUDA, with a thread for each query.
 #include "common/points/pairs.h"
 #include "cuda/core/each.cuh"
 
@@ -14,8 +15,9 @@ void compute_pairs(const Context& context, PointPairs<A> pairs, const A* grad, A
   });
 }
 
-// Without `grad` and `rows`, the results are the squares. With them, they are the queries'
-// gradient.
+// `queries` is (B, M, C), `points` (B, N, C) and `indices` (B, M), all contiguous. Without `grad`
+// and `rows`, `results` (B, M) gets the squared distances. With `grad` (B, M), `results` (B, M, C)
+// gets the queries' gradient, and `rows` (B * M) the row of each query's point.
 CVOPS_KERNEL(paired_distances, const Context& context, Arg<kWideFloat, 3> queries,
              Arg<kSame, 3> points, Arg<kIndex, 2> indices, OptionalArg<kSame, 2> grad,
              Arg<kSame, 2, 3> results, OptionalArg<kInt64, 1> rows) {

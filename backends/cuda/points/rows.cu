@@ -1,4 +1,6 @@
-// Gathering and reducing rows (N, C).
+// Gathers rows (N, C) by index, and reduces them by group (a scatter-reduce), on CUDA. Adjacent
+// threads take adjacent channels, so their accesses coalesce. Reductions use atomics, except for
+// the sums that need a fixed order (deterministic_sum.cuh).
 #include "common/core/arithmetic.h"
 #include "common/core/indices.h"
 #include "common/points/reduction.h"
@@ -8,6 +10,7 @@
 namespace cvops::cuda {
 namespace {
 
+// Gathers in units of Word and returns true, or returns false if the rows are not aligned to it.
 template <typename Word>
 bool copy_as(const Context& context, const Tensor& features, Indices rows, const Tensor& output) {
   const int64_t count = features.sizes[0], bytes = features.sizes[1] * size_of(features.dtype);
@@ -25,6 +28,8 @@ bool copy_as(const Context& context, const Tensor& features, Indices rows, const
   return true;
 }
 
+// Copies to `output` (M, C) the rows of `features` (N, C) that `indices` (M) name, or zeros for an
+// index out of range. All are contiguous. It uses the widest word that their alignment allows.
 CVOPS_KERNEL(gather_rows, const Context& context, Arg<kAnyDtype, 2> features,
              Arg<kIndex, 1> indices, Arg<kSame, 2> output) {
   const Indices rows(indices);
@@ -34,6 +39,7 @@ CVOPS_KERNEL(gather_rows, const Context& context, Arg<kAnyDtype, 2> features,
       copy_as<uint8_t>(context, features, rows, output);
 }
 
+// The rows to reduce, with each one's group.
 template <typename T>
 struct GroupedRows {
   using A = Working<T>;
@@ -48,7 +54,7 @@ struct GroupedRows {
         channels(features.sizes[1]),
         group_count(reduced.sizes[0]) {}
 
-  // -1 if the row is dropped.
+  // Returns the row's group, or -1 if that is out of range and the row is dropped.
   __device__ __forceinline__ int64_t group(int64_t row) const {
     return uint64_t(groups[row]) < uint64_t(group_count) ? groups[row] : -1;
   }
@@ -57,6 +63,8 @@ struct GroupedRows {
   }
 };
 
+// Sum and Maximum are the operations of reduce_atomically. `may_change` says whether an atomic
+// update could change the target.
 template <typename A>
 struct Sum {
   using Value = A;
@@ -66,13 +74,14 @@ struct Sum {
   __device__ static void atomic_update(A* target, A value) { atomicAdd(target, value); }
 };
 
-// Of floats, among which NaN is the greatest, or of unsigned 64-bit integers.
+// A is a float type, in which NaN counts as the greatest value, or an unsigned 64-bit integer. CUDA
+// has no atomic maximum of floats, so theirs is done on their bits.
 template <typename A>
 struct Maximum {
   using Value = A;
   static constexpr A kIdentity = std::is_integral_v<A> ? 0 : -INFINITY;
   __device__ static A combine(A a, A b) { return max_or_nan(a, b); }
-  // One zero may raise the other.
+  // An equal value counts as a change, because +0 must replace -0.
   __device__ static bool may_change(const A* target, A value) { return !(value < __ldcg(target)); }
 
   __device__ static void atomic_update(A* target, A value) {
@@ -84,14 +93,16 @@ struct Maximum {
       atomicMax(target, value);
     } else if (bits >= 0 || isnan(value)) {
       atomicMax(reinterpret_cast<Signed*>(target), bits & Signed(~Unsigned(0) >> 1));
-    } else {  // floats with the sign bit have the reverse order of their bits
+    } else {  // Negative floats have the reverse order of their bits.
       atomicMin(reinterpret_cast<Unsigned*>(target), Unsigned(bits));
     }
   }
 };
 
-// A thread takes a few rows of a channel, and joins those of one group. Such a group may be huge,
-// and reads of one place do not wait for each other as atomics do, so it then looks first.
+// Reduces term(row, channel) into `results` (groups, channels). A thread takes one channel of eight
+// consecutive rows, and combines those of the same group before it issues atomics. A group that
+// repeats there may be huge, and atomics on one address serialise where reads do not. So for such a
+// group the thread first reads the target, and skips an atomic that would change nothing.
 template <typename Op, typename T, typename Term>
 void reduce_atomically(const Context& context, GroupedRows<T> grouped, typename Op::Value* results,
                        Term term) {
@@ -132,7 +143,8 @@ void reduce_atomically(const Context& context, GroupedRows<T> grouped,
   });
 }
 
-// Most groups may be empty, so only those with rows are visited after the zeros are written.
+// Computes max_or_zero. Most groups may be empty, so after zeroing the result it visits only the
+// groups that have rows: to set them to -infinity, to reduce, and to convert to the result's dtype.
 template <typename T>
 void find_maxima_or_zeros(const Context& context, GroupedRows<T> grouped, const Tensor& reduced) {
   using A = Working<T>;
@@ -153,7 +165,8 @@ void find_maxima_or_zeros(const Context& context, GroupedRows<T> grouped, const 
   });
 }
 
-// Into `sums`, which may be the results themselves or wider. With counts, they become means.
+// Accumulates in `sums`, which is either the memory of `results` or scratch of a wider dtype. With
+// `counts`, the sums are then divided to give means.
 template <typename T, typename S>
 void sum_or_mean(const Context& context, GroupedRows<T> grouped, Indices counts, const Tensor& sums,
                  Working<T>* results, const ReductionOptions& options) {
@@ -197,8 +210,9 @@ void reduce(const Context& context, GroupedRows<T> grouped, Indices counts, cons
   sum_or_mean<T, A>(context, grouped, counts, reduced, results, options);
 }
 
-// `reduced` has the working dtype, but for max_or_zero the features'. With counts, sums become
-// means.
+// Reduces `features` (N, C) by `groups` (N) into `reduced` (V, C). That has the working dtype,
+// except that for max_or_zero it has the features'. With `counts` (V), sums become means. All are
+// contiguous.
 CVOPS_KERNEL(reduce_rows, const Context& context, Arg<kFloat, 2> features, Arg<kIndex, 1> groups,
              OptionalArg<kIndex, 1> counts, Arg<kSameOrWorking, 2> reduced,
              ReductionOptions options) {
@@ -212,8 +226,10 @@ CVOPS_KERNEL(reduce_rows, const Context& context, Arg<kFloat, 2> features, Arg<k
   });
 }
 
-// One atomic finds both a maximum and its first row: the value's bits lie above the row's,
-// reversed. float64 has no room for that, so its maxima are found first.
+// Sends each maximum's gradient to the first row that attains it. One 64-bit atomic maximum finds
+// that argmax: its operand has the value's bits, made sortable, above the complement of the row. A
+// float64 value leaves no bits for the row, so there the maxima are found first, and only the rows
+// that equal them compete.
 template <typename T>
 void max_backward(const Context& context, GroupedRows<T> grouped, const T* grad, T* routed,
                   bool can_infinity_win) {
@@ -237,7 +253,7 @@ void max_backward(const Context& context, GroupedRows<T> grouped, const T* grad,
   if constexpr (kIsWide) reduce_atomically<Maximum<A>>(context, grouped, maxima);
   reduce_atomically<Maximum<PackedArgmax>>(
       context, grouped, argmaxes, [=] __device__(int64_t row, int64_t channel) -> PackedArgmax {
-    const A value = grouped.value(row, channel) + 0;  // which makes the two zeros one
+    const A value = grouped.value(row, channel) + 0;  // Adding 0 turns -0 into +0.
     const int64_t offset = grouped.group(row) * channels + channel;
     if (kIsWide && (offset < 0 || (value != maxima[offset] && !isnan(value)))) return 0;
     if (value == -INFINITY && !can_infinity_win) return 0;
@@ -254,6 +270,8 @@ void max_backward(const Context& context, GroupedRows<T> grouped, const T* grad,
   });
 }
 
+// The backward pass of a maximum, from `grad` (V, C) to `routed` (N, C), for `features` (N, C) and
+// `groups` (N). All are contiguous.
 CVOPS_KERNEL(route_to_maxima, const Context& context, Arg<kFloat, 2> features,
              Arg<kIndex, 1> groups, Arg<kSame, 2> grad, Arg<kSame, 2> routed, Reduction kind) {
   if (grad.numel() == 0) return fill_with_zeros(context, routed);

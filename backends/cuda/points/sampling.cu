@@ -1,5 +1,6 @@
-// Farthest point sampling. Each pick waits for the one before, so the kernels keep that chain
-// short: a warp's best is one instruction, and a block's is one barrier more.
+// The entry points of farthest point sampling (FPS) on CUDA. Each sample depends on the one before,
+// so latency decides the time, and the kernels keep an iteration short. From sm_80 on, a warp's
+// maximum is one instruction, and a block's takes one barrier more.
 #include "cuda/points/fps_buckets.cuh"
 #include "cuda/points/fps_generic.cuh"
 #include "cuda/points/fps_registers.cuh"
@@ -7,6 +8,8 @@
 namespace cvops::cuda {
 namespace {
 
+// Writes to `samples` (B, M) the indices of the points sampled from `cloud` (B, N, C). Both are
+// contiguous.
 CVOPS_KERNEL(sample_points, const Context& context, Arg<kWideFloat, 3> cloud,
              Arg<kInt32, 2> samples) {
   const int64_t count = cloud.sizes[1], num_dims = cloud.sizes[2], rows = cloud.sizes[0] * count;
@@ -29,6 +32,7 @@ CVOPS_KERNEL(sample_points, const Context& context, Arg<kWideFloat, 3> cloud,
   });
 }
 
+// Writes to `samples` (B, M) the indices sampled by `distances` (B, N, N). Both are contiguous.
 CVOPS_KERNEL(sample_by_distances, const Context& context, Arg<kFloat, 3> distances,
              Arg<kInt32, 2> samples) {
   if (samples.numel() == 0 || distances.numel() == 0) return fill_with_zeros(context, samples);

@@ -1,5 +1,5 @@
-// The one nearest point in two or three columns, as the chamfer distance wants. Up to a few
-// thousand points a cloud, comparing all pairs is over before a tree would be built.
+// Finds the single nearest neighbour in 2-D or 3-D by brute force, as the chamfer distance needs.
+// For clouds of up to a few thousand points, that finishes before a BVH could be built.
 #pragma once
 
 #include "cuda/points/warp_top_k.cuh"
@@ -8,8 +8,12 @@ namespace cvops::cuda::search_1nn {
 
 constexpr int kWarps = 16, kQueriesPerLane = 4, kQueries = kWarpSize * kQueriesPerLane, kChunk = 8;
 
-// The warps share a block's queries, and take turns at runs of points. Only the best run is
-// remembered, and it is searched again at the end.
+// A block copies its whole cloud to shared memory, and takes 128 queries. Every warp holds all of
+// those queries, four in each lane, and the warps take chunks of eight points in rotation.
+//
+// The inner loop tracks only the best chunk, not the best point, which keeps it short. The warps
+// combine by an atomic minimum of (distance, chunk). A thread for each query then searches the
+// winning chunk again, for the lowest index at that distance.
 template <int Columns>
 __global__ __launch_bounds__(kWarps* kWarpSize) void find_nearest(const float* rows,
                                                                   const Search<float> search,
@@ -70,7 +74,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void find_nearest(const float* r
                                search.distances[first_query + threadIdx.x] = nearest;
 }
 
-// False if the search is of another kind.
+// Runs the search and returns true, or returns false if this kernel does not suit it.
 inline bool search_in(const Context& context, const float* rows, const Search<float>& search) {
   const int64_t count = search.clouds.max_points;
   const size_t bytes = ceil_div(count, kChunk) * kChunk * search.num_dims * sizeof(float);

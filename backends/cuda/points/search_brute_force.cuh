@@ -1,4 +1,4 @@
-// Searching small or wide clouds. A warp compares a few queries with every point, a tile at a time.
+// Brute-force knn and ball query, for small clouds or more than three dimensions.
 #pragma once
 
 #include "cuda/core/each.cuh"
@@ -8,6 +8,7 @@ namespace cvops::cuda::brute_force {
 
 constexpr int kQueries = 8, kPointsPerLane = 4, kTile = kPointsPerLane * kWarpSize, kWarps = 4;
 
+// A query's results so far, and the rows [first, last) of its cloud.
 template <typename A>
 struct QueryState {
   WarpTopK<A> top_k;
@@ -21,14 +22,16 @@ struct alignas(16) AlignedVector {
 template <typename A>
 using Distances = AlignedVector<A, kPointsPerLane>;
 
-// The greatest square that can still matter. In a ball, later points never replace earlier ones.
+// Returns the largest squared distance that can still matter, or -1 if none can. Points come in the
+// order of their indices, so a ball that is full needs no more.
 template <typename A>
 __device__ __forceinline__ A search_radius(const Search<A>& search, const WarpTopK<A>& top_k) {
   if (top_k.is_done || (search.is_ball && top_k.worst.exists())) return -1;
   return search.is_ball ? search.outer : float_of(top_k.worst.distance);
 }
 
-// Few tiles get here, so it stays out of the sweep's code, and its state out of registers.
+// Offers a tile's points to one query, and returns its new search radius. Few tiles get here, so it
+// is not inlined, which keeps the main loop small and the top-k state out of its registers.
 template <typename A>
 __device__ __noinline__ A offer_tile(const Search<A>& search, QueryState<A>& stored,
                                      Distances<A> distances, unsigned index) {
@@ -42,8 +45,13 @@ __device__ __noinline__ A offer_tile(const Search<A>& search, QueryState<A>& sto
   return search_radius(search, query.top_k);
 }
 
-// `points` is (tile, column, lane), and `centres` (warp, column). Queries of equal clouds never
-// share a warp with another cloud's.
+// A warp compares eight queries with every point of their cloud, in tiles of 128 points. A lane
+// accumulates the distances of 8 queries by 4 points in registers, so each load is used several
+// times. A tile goes to a query's top-k only if it has a point within the search radius.
+//
+// `points` is (tile, dimension, lane), and `centres` is (warp, dimension). In a batch of equal
+// clouds, a warp's queries all belong to one cloud. Stacked clouds count as one batch, so a warp
+// may span several of them, and then covers all their rows.
 template <typename A>
 __global__ __launch_bounds__(kWarps* kWarpSize) void search_kernel(
     const __grid_constant__ Search<A> search,
@@ -104,7 +112,8 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void search_kernel(
   }
 }
 
-// Turns batches of rows into groups of Width, column by column. A batch's last row fills its group.
+// Transposes each batch of `length` rows to (group, dimension, Width rows), in scratch memory. A
+// batch's last group is padded by repeating its last row.
 template <int Width, typename A>
 const void* transpose_in_groups(const Context& context, const A* rows, int64_t batches,
                                 int64_t length, int64_t num_dims) {

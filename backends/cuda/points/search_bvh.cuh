@@ -1,5 +1,9 @@
-// Searching up to three columns. A leaf is 32 points along the curve, and a node of each higher
-// level is 32 of the level below. All clouds share one tree, and a query keeps to its own range.
+// knn and ball query in up to three dimensions, by searching a 32-ary bounding volume hierarchy
+// (BVH), so that a warp tests all of a node's children at once.
+//
+// A leaf is 32 consecutive points in Hilbert order, and a higher node is 32 consecutive nodes of
+// the level below. The tree is therefore implicit, and needs no pointers. All clouds share one
+// tree, and a query keeps to the range of its own cloud.
 #pragma once
 
 #include "cuda/points/hilbert_sort.cuh"
@@ -9,6 +13,7 @@ namespace cvops::cuda::bvh {
 
 constexpr int kMaxLevels = 6, kWarps = 4, kBitsPerLevel = 5;
 
+// A node has its points' bounding box and lowest row, which together bound their keys from below.
 template <typename A>
 struct alignas(16) Node {
   Bounds<A> bounds;
@@ -20,11 +25,12 @@ struct Bvh {
   const A* rows;
   hilbert::SortedPoint<A>* entries;
   Node<A>* nodes;
-  int starts[kMaxLevels + 1];  // of each level among the nodes
+  int starts[kMaxLevels + 1];  // where each level begins in `nodes`, from the leaves up
 
   CVOPS_INLINE int size_of(int level) const { return starts[level + 1] - starts[level]; }
 };
 
+// Stores the union of the nodes that the warp's lanes hold.
 template <typename A>
 __device__ __forceinline__ void store_union(Node<A> node, Node<A>* target) {
   node.bounds.warp_union();
@@ -32,6 +38,8 @@ __device__ __forceinline__ void store_union(Node<A> node, Node<A>* target) {
   if (lane_id() == 0) *target = node;
 }
 
+// Sorts the points, and builds the levels bottom up with one launch for each and a warp for each
+// node. It stops at the level where one cloud's nodes fit in a warp.
 template <typename A>
 Bvh<A> build(const Context& context, const A* rows, int num_dims, Clouds clouds) {
   const int* order = hilbert::sorted_order(context, rows, num_dims, clouds);
@@ -65,7 +73,9 @@ Bvh<A> build(const Context& context, const A* rows, int num_dims, Clouds clouds)
   return tree;
 }
 
-// A warp for each query goes depth first, and into the most promising node first.
+// A warp takes one query and searches depth first, entering the child with the lowest bound first.
+// Each lane holds the bound of one of 32 sibling nodes, or one point of a leaf. `stack` keeps, for
+// each level, the bounds of the siblings that are still to be visited.
 template <typename A>
 __global__ __launch_bounds__(kWarps* kWarpSize) void traverse(const Search<A> search,
                                                               const __grid_constant__ Bvh<A> tree) {
@@ -90,7 +100,9 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void traverse(const Search<A> se
   };
   for (WarpTopK<A> top_k; !top_k.is_done; top_k.finish_pass(search, query, first)) {
     if (!has_answer) continue;
-    // A crowded ball is filled sooner from the cloud's start than from all of its leaves.
+    // Ball query wants the lowest indices. If a ball holds much of the cloud, scanning from the
+    // cloud's start fills it sooner than visiting all its leaves. The scan stops at the first 32
+    // points that have no hit.
     for (bool has_hits = search.is_ball; has_hits && !top_k.worst.exists();) {
       const unsigned index = max(top_k.min_index(), first) + lane;
       const auto point = Point<A>::read(tree.rows, min(index, last), search.num_dims);
@@ -101,7 +113,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void traverse(const Search<A> se
       has_hits = ballot(key.exists());
     }
     if (top_k.worst.exists()) continue;
-    unsigned first_sibling = node_of(first, top);  // the first of the nodes that the lanes hold
+    unsigned first_sibling = node_of(first, top);  // the node that lane 0 holds
     Key<A> key = node_key(top, first_sibling + lane);
     for (int level = top;;) {
       const bool is_eligible = key < top_k.worst;

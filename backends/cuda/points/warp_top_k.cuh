@@ -1,11 +1,15 @@
-// How a warp keeps a query's best points, one in each lane. More than 32 take several rounds.
+// Warp-level top-k selection for knn and ball query. A warp keeps a query's best 32 points in
+// registers, sorted, with one in each lane. For k above 32 the search makes several passes, each of
+// which finds the next 32.
 #pragma once
 
 #include "cuda/points/clouds.cuh"
 
 namespace cvops::cuda {
 
-// The lower is the better, so one comparison also breaks ties. In a ball every hit's square is 0.
+// A key is (squared distance, row among all clouds' rows), and the lower key is the better, so one
+// comparison also breaks ties. Ball query gives every hit the distance 0, and so keeps the hits
+// with the lowest rows.
 template <typename A>
 struct Key {
   Bits<A> distance;
@@ -26,6 +30,8 @@ struct Key {
   }
 };
 
+// The arguments of a search. `indices` and `distances` are (queries, k), and ball query has no
+// `distances`.
 template <typename A>
 struct Search {
   const A* queries;
@@ -42,13 +48,14 @@ struct Search {
     return {bits_of(distance), index};
   }
 
-  // No point with at least this square and this number has a lower key.
+  // Returns a lower bound on the key of any point with at least this distance and this index.
   __device__ __forceinline__ Key<A> lower_bound(A distance, unsigned index) const {
     if (is_ball) distance = distance == 0 || distance < outer ? 0 : INFINITY;
     return {bits_of(distance), index};
   }
 
-  // Of the lanes that are eligible, one whose key is low. There must be one.
+  // Returns an eligible lane whose key is the lowest or nearly so, since only 32 of its bits are
+  // compared. At least one lane must be eligible.
   __device__ __forceinline__ int closest_lane(bool is_eligible, Key<A> key) const {
     const unsigned rank = is_ball ? key.index : key.distance >> (8 * sizeof(A) - 32);
     return __ffs(ballot(is_eligible & (rank == warp_reduce_min(is_eligible ? rank : ~0u)))) - 1;
@@ -58,18 +65,19 @@ struct Search {
 template <typename A>
 class WarpTopK {
  public:
-  Key<A> kept = Key<A>::none();   // rising from lane to lane
-  Key<A> worst = Key<A>::none();  // what a point must beat
+  Key<A> kept = Key<A>::none();   // ascending from lane to lane
+  Key<A> worst = Key<A>::none();  // the key that a new point must beat
   bool is_done = false;
 
   __device__ __forceinline__ bool wants(Key<A> key) const {
     return key < worst && !(key < min_key_);
   }
 
-  // For a ball, whose keys are numbers. Those below were offered or written.
+  // Ball query orders by index alone. Points below this index were already offered or written.
   __device__ __forceinline__ unsigned& min_index() { return min_key_.index; }
 
-  // Each lane brings a point.
+  // Each lane offers one point. If many of them qualify they are sorted and merged in, and
+  // otherwise they are inserted one at a time by shuffles.
   __device__ __forceinline__ void offer(const Search<A>& search, Key<A> key) {
     constexpr int kMinKeysToSort = 8;
     const int capacity = min(search.k - written_, kWarpSize);
@@ -88,7 +96,9 @@ class WarpTopK {
     }
   }
 
-  // Writes what is held, and pads the rest if the cloud has no more.
+  // Writes this pass's results, and resets for the next. If the cloud has no more points, it pads
+  // the rest: with index 0 for knn, and with the first hit for ball query. An empty ball of a
+  // stacked cloud starts with -1.
   __device__ __forceinline__ void finish_pass(const Search<A>& search, int64_t query,
                                               int64_t first_row) {
     const int lane = lane_id();
@@ -115,8 +125,8 @@ class WarpTopK {
     if ((other < key) == keeps_lower) key = other;
   }
 
-  // A bitonic sort, falling. The lanewise minimum with `held` then has the best of both, and needs
-  // only the sort's last stage.
+  // Sorts the new keys in descending order with a bitonic sort. Their lanewise minimum with `kept`
+  // then holds the best 32 of both as a bitonic sequence, which one bitonic merge sorts.
   __device__ __forceinline__ void merge(Key<A> key) {
     const int lane = lane_id();
 #pragma unroll
@@ -131,7 +141,7 @@ class WarpTopK {
       compare_exchange(kept, step, !(lane & step));
   }
 
-  Key<A> min_key_ = {0, 0};  // lower keys were written in earlier rounds
+  Key<A> min_key_ = {0, 0};  // Lower keys were written in earlier passes.
   int written_ = 0, padding_ = 0;
 };
 

@@ -1,3 +1,6 @@
+// The entry point of sparse convolution on CUDA, for the forward pass and the features' gradient.
+// It chooses an implicit GEMM kernel, and deals with duplicate sites and stale rulebooks without
+// synchronising. common/sparse/README.md has the decision tree.
 #include <algorithm>
 
 #include "common/core/indices.h"
@@ -12,7 +15,8 @@ template <typename T>
 void choose_and_launch(const Context& context, const Convolution<T>& p, Weights<T> weights,
                        int64_t busy_rows) {
   if constexpr (sizeof(T) < 8) {
-    // Few deep rows would leave most of the GPU idle, and the rest waiting for each step's loads.
+    // With few rows and many input channels, one warp for each tile would leave most of the GPU
+    // idle, and the rest waiting for each step's loads. Split-K gives each tile eight warps.
     const int64_t tiles = ceil_div(busy_rows, kWarpSize) * ceil_div(p.columns, 32);
     if (p.packs >= 16 && tiles <= 4 * sm_count(context))
       return implicit_gemm_mma::launch_gemm<4, true>(context, p, weights);
@@ -31,9 +35,13 @@ void choose_and_launch(const Context& context, const Convolution<T>& p, Weights<
   implicit_gemm_mma::launch_gemm<2>(context, p, weights);
 }
 
-// Makes the operands for the gradient of a submanifold layer's features, if sites are shared. An
-// owner was read by all rows at the neighbouring sites, so it gathers their sums, which follow a
-// copy of the rows. Any other row was read only by itself.
+// Builds the operands for the gradient of a submanifold layer's features when there are duplicate
+// sites. It runs as the last phase of duplicate_sites::sum_duplicates_kernel.
+//
+// Every row at a neighbouring site read the owner, so the owner must gather that site's summed
+// gradient. `new_rows` is therefore a copy of the rows followed by those sums, and `new_rulebook`
+// points at the sums where needed. A row that is not an owner was read only by itself, so it keeps
+// only its centre tap.
 struct BuildGradientOperands {
   const uint4* rows;
   const int* rulebook;
@@ -57,11 +65,13 @@ struct BuildGradientOperands {
       }
       new_rulebook[i] = in_row;
     });
-    cooperative_groups::this_grid().sync();  // the sums lay where the copy goes
+    cooperative_groups::this_grid().sync();  // The copy below overwrites the sums' scratch.
     grid_stride_loop(s.count * packs, [&](int64_t i) { new_rows[i] = rows[i]; });
   }
 };
 
+// Launches the search for duplicate sites, and gives `p` the second set of operands that the GEMM
+// reads if any is found.
 template <typename T>
 void handle_duplicate_sites(const Context& context, const Tensor& features, const Tensor& rulebook,
                             const Tensor& owners, Convolution<T>& p) {
@@ -78,8 +88,9 @@ void handle_duplicate_sites(const Context& context, const Tensor& features, cons
                             rows.data<uint4>(), AnyFloats<float>(rows), new_rulebook.data<int>()});
 }
 
-// Makes the whole output NaN if the two tensors of indices differ. Each block that sees a
-// difference writes all of it: that is slow, but needs no scratch in the usual case.
+// Makes the whole output NaN if the two tensors of indices differ, which means that a cached
+// rulebook is stale. The blocks compare them in a grid-stride loop. Each block that sees a
+// difference writes all of the output. That is slow, but the usual case then needs no scratch.
 constexpr int kCompareThreads = 512;
 __global__ __launch_bounds__(kCompareThreads) void fill_nan_if_different(
     Indices found, Indices expected, int64_t count, uint16_t* output, int64_t words) {
@@ -93,8 +104,15 @@ __global__ __launch_bounds__(kCompareThreads) void fill_nan_if_different(
   for (int64_t i = threadIdx.x; i < words; i += kCompareThreads) output[i] = 0xffff;
 }
 
-// The features' rows are whole, aligned packs. Mirrored, it is the gradient of a symmetric table's
-// features, whose rows may share sites if there are `owners`.
+// Computes `output` (M, O) from `features` (N, I), `weight` (K, I, O), `bias` (O) and `rulebook`
+// (M, K). The weight may have any strides, and the rest are contiguous. The rows of `features` are
+// padded with zeros to whole, aligned packs of 16 bytes.
+//
+// - `order` lists the M output rows in the order in which to tile them. An entry out of range is
+//   skipped, and `busy_share` estimates the fraction that is in range.
+// - `is_mirrored` reverses the weight's taps, which is how the features' gradient reuses a
+//   symmetric rulebook. With `owners` (N), that gradient allows for duplicate sites.
+// - If `indices` and `expected_indices` (N, 1 + axes) differ, the whole output is NaN.
 CVOPS_KERNEL(sparse_conv, const Context& context, Arg<kFloat, 2> features, Arg<kSame, 3> weight,
              OptionalArg<kSame, 1> bias, Arg<kInt32, 2> rulebook, OptionalArg<kInt32, 1> order,
              OptionalArg<kInt32, 1> owners, OptionalArg<kIndex, 2> indices,

@@ -1,4 +1,6 @@
-// What the kernels of the convolution share. common/sparse/README.md is the map.
+// The arguments and helpers that the two implicit GEMM kernels share. A pack is 16 bytes of one
+// row's channels, and `columns` counts the output channels. common/sparse/README.md gives an
+// overview.
 #pragma once
 
 #include "cuda/core/each.cuh"
@@ -7,7 +9,7 @@
 
 namespace cvops::cuda {
 
-// The rows to gather, each of so many packs, and the table that names them.
+// The GEMM's A operand: `in_rows` rows of features, and the rulebook that indexes them.
 struct GatherSource {
   const uint4* features;
   const int* rulebook;
@@ -16,7 +18,8 @@ struct GatherSource {
 
 template <typename T>
 struct Convolution {
-  // The second is for when *shared_sites is not 0, and is written only then.
+  // The kernel reads the second source if *duplicate_sites is not 0, and only then is it filled in.
+  // The choice is made on the device so that the host need not synchronise.
   GatherSource gather_sources[2];
   const int* duplicate_sites;
   const T* bias;
@@ -30,14 +33,15 @@ struct Convolution {
     return gather_sources[duplicate_sites && __ldg(duplicate_sites)];
   }
 
-  // -1 past the end.
+  // Returns the output row at this position of `order`, or -1 if there is none.
   __device__ __forceinline__ int row_at(int64_t position) const {
     const unsigned row = position >= rows ? ~0u : order ? order[position] : position;
     return row < rows ? int(row) : -1;
   }
 };
 
-// Weights (K, I, O) of any strides.
+// A view of weights (taps, input channels, output channels) with any strides. Mirroring the taps
+// only negates a stride.
 template <typename T>
 struct Weights {
   const T* values;
@@ -56,7 +60,8 @@ struct Weights {
     return values[tap * tap_stride + input * depth_stride + column * column_stride];
   }
 
-  // Along the depth, with zeros beyond any side.
+  // Returns one pack of input channels for a tap and an output channel. Whatever lies beyond the
+  // weights is zero.
   __device__ __forceinline__ uint4 pack(int tap, int pack_index, int column) const {
     constexpr int kWidth = kMaxLoadBytes / sizeof(T);
     alignas(kMaxLoadBytes) T elements[kWidth];
@@ -68,6 +73,8 @@ struct Weights {
   }
 };
 
+// Stores `values` to the channels from `first` on of an output row, as far as it has them. It uses
+// vector stores if the row's length keeps them aligned.
 template <typename T, int Count>
 __device__ __forceinline__ void store_columns(T* row, int first, int columns,
                                               const Working<T> (&values)[Count]) {

@@ -1,4 +1,6 @@
-// What a dense grid still lacks once the owners' rows are in it.
+// Finishes a dense grid on CUDA once copy_sparse_cells has written the owners' rows. The host
+// cannot tell whether a site is duplicated or out of range without synchronising, so these launches
+// always run, and usually leave the grid as it is.
 #include "cuda/core/portable.cuh"
 #include "cuda/sparse/duplicate_sites.cuh"
 
@@ -8,6 +10,7 @@
 namespace cvops::cuda {
 namespace {
 
+// Overwrites each duplicate site's cell with the sum of its rows.
 struct WriteSums {
   sparse::Geometry g;
   DenseLayout layout;
@@ -24,8 +27,9 @@ struct WriteSums {
   }
 };
 
-// With `owners`, a shared site's cell becomes the sum of its rows. A row whose site is out of range
-// makes the nearest cell NaN.
+// `features` (N, C) and `indices` (N, 1 + axes) are contiguous, and `grid` (B, C, cells) has any
+// strides. With `owners` (N), a duplicate site's cell becomes the sum of its rows. A row whose site
+// is out of range makes the nearest cell NaN.
 CVOPS_KERNEL(finish_sparse_cells, const Context& context, Arg<kFloat, 2> features,
              Arg<kIndex, 2> indices, OptionalArg<kInt32, 1> owners, Arg<kSame, 3> grid,
              sparse::GridOptions options) {

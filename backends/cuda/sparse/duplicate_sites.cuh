@@ -1,7 +1,9 @@
-// Adds up the rows of each site that several rows share.
+// Sums the rows of each duplicate site, which is a site that several rows have.
 //
-// Most tensors have no such site, but the host cannot know that without synchronising. So this is
-// one cooperative launch, whose blocks first look at the owners together and then usually end.
+// Most tensors have none, but the host cannot know that without synchronising. So this is one
+// cooperative launch with a block on each SM. The blocks first check the owners together, and
+// usually exit at once. Otherwise they go through several phases of grid-stride loops, with
+// grid-wide barriers between them.
 #pragma once
 
 #include <cooperative_groups.h>
@@ -13,25 +15,26 @@ namespace cvops::cuda::duplicate_sites {
 
 constexpr int kThreads = 512;
 
-// Sums are twice as wide as the rows' dtype, so their order rarely shows in a rounded result.
+// Each duplicate site gets a slot for its sum. `Sum` is twice as wide as the rows' dtype, so the
+// order of the atomics rarely shows in the rounded result.
 template <typename Sum>
 struct SiteSums {
   AnyFloats<float> rows;
   const int* owners;
   int64_t count, channels;
   Sum* sums;        // (slot, channel), for at most count / 2 slots
-  int* slots;       // of each row that owns a shared site, and -1 of the others
-  int* slot_count;  // how many slots there are: 0 if no site is shared
-  int* votes;       // of each block: whether it has seen a row that is not an owner
+  int* slots;       // for each row, its slot if it owns a duplicate site, or else -1
+  int* slot_count;  // the number of slots in use, which is 0 if there are no duplicates
+  int* votes;       // for each block, whether it has seen a row that is not an owner
 
-  // An entry out of range counts as the row itself.
+  // An invalid entry of `owners` counts as the row itself.
   __device__ int64_t owner_of(int64_t row) const {
     return unsigned(owners[row]) < row ? owners[row] : row;
   }
   __device__ int max_slots() const { return count / 2; }
 };
 
-// Calls body(i) for this thread's share of so many items.
+// Calls body(i) for this thread's part of [0, count).
 template <typename Body>
 __device__ __forceinline__ void grid_stride_loop(int64_t count, const Body& body) {
   const int64_t threads = int64_t(gridDim.x) * kThreads;
@@ -39,6 +42,7 @@ __device__ __forceinline__ void grid_stride_loop(int64_t count, const Body& body
       body(i);
 }
 
+// Returns, to every thread of the grid, whether any row is not its own owner.
 template <typename Sum>
 __device__ bool has_duplicates(const SiteSums<Sum>& s) {
   bool is_duplicate = false;
@@ -55,6 +59,7 @@ __device__ bool has_duplicates(const SiteSums<Sum>& s) {
   return __syncthreads_or(is_duplicate);
 }
 
+// Clears the scratch, gives each duplicate site a slot, and adds the sites' rows into the slots.
 template <typename Sum>
 __device__ void accumulate(const SiteSums<Sum>& s) {
   constexpr int kClaimed = -2, kRowsPerThread = 32;
@@ -66,10 +71,11 @@ __device__ void accumulate(const SiteSums<Sum>& s) {
     int* slot = s.slots + s.owner_of(row);
     if (s.owner_of(row) == row || __ldcg(slot) != -1 || atomicCAS(slot, -1, kClaimed) != -1) return;
     const int new_slot = atomicAdd(s.slot_count, 1);
-    atomicExch(slot, new_slot < s.max_slots() ? new_slot : kClaimed);  // beyond only for bad owners
+    atomicExch(slot, new_slot < s.max_slots() ? new_slot : kClaimed);  // Bad owners can overflow.
   });
   grid.sync();
-  // A thread joins neighbouring rows of one site first, since padding can be most of a tensor.
+  // A thread sums consecutive rows of one site before it issues an atomic, since padding rows on a
+  // single site can be most of a tensor.
   grid_stride_loop(ceil_div(s.count, kRowsPerThread) * s.channels, [&](int64_t i) {
     const int64_t first = i / s.channels * kRowsPerThread, channel = i % s.channels;
     int current_slot = -1;
@@ -93,8 +99,9 @@ __global__ __launch_bounds__(kThreads) void sum_duplicates_kernel(SiteSums<Sum> 
   finish(s);
 }
 
-// If a site is shared, every thread of the grid then calls finish(a Sums). The rows are dense, and
-// not float64. `room` has as many bytes as they have. Returns `Sums::used`.
+// Launches the kernel. If there are duplicates, every thread then calls finish(a SiteSums). `rows`
+// (N, C) is contiguous and not float64, and `scratch` has as many bytes as it does. Returns the
+// device address of `SiteSums::slot_count`.
 template <typename Finish>
 const int* sum_duplicates(const Context& context, const Tensor& rows, const Tensor& owners,
                           void* scratch, Finish finish) {

@@ -1,6 +1,11 @@
-// A warp makes 32 output rows of some columns. Its lanes gather their parts of the input rows
-// straight into the registers that tensor cores read, and it passes over taps that none of its rows
-// has.
+// Sparse convolution as an implicit GEMM on warp-level mma, for every GPU and dtype. Where tensor
+// cores cannot take the dtype, the same layout runs on plain multiply-adds.
+//
+// The GEMM's M is the output rows, its N the output channels, and its K runs over the kernel
+// offsets (taps) and the input channels. A warp computes 32 rows by 8 * Tiles channels (an N tile).
+// Its lanes gather input rows from global memory straight into mma fragments, so the features never
+// pass through shared memory. The warp skips the taps that none of its rows has. That pays because
+// order.cu puts rows with the same taps together.
 #pragma once
 
 #include "cuda/core/tensor_cores.cuh"
@@ -8,8 +13,9 @@
 
 namespace cvops::cuda::implicit_gemm_mma {
 
-// A step has a pack of 16 bytes from each of a row's four lanes. If rows have only one or two
-// packs, it spans four or two taps.
+// How the K dimension is cut into steps. Four lanes form a group that shares an input row, and in
+// one step each of them loads a pack of 16 bytes. If a row has only one or two packs, a step covers
+// four or two taps instead, so that no lane idles.
 struct KSteps {
   int packs, taps_per_step, steps_per_tap;
 
@@ -39,8 +45,9 @@ struct GemmParams : Convolution<T> {
   int n_tiles, n_tiles_per_block;
 };
 
-// As (slab of columns, step, tile of 8 columns, lane). Columns are dealt so that a lane's are
-// adjacent.
+// Packs the weights as (N tile, step, mma tile of 8 channels, lane), so that a lane's B fragment is
+// one coalesced 16-byte load. The output channels are permuted so that a lane's accumulators are
+// adjacent channels, which it can store as vectors.
 template <typename T>
 void pack_weights(const Context& context, Weights<T> weights, GemmParams<T> p, int tiles,
                   uint4* packed) {
@@ -57,8 +64,9 @@ void pack_weights(const Context& context, Weights<T> weights, GemmParams<T> p, i
   });
 }
 
-// A lane's rows are g + 8 i, and sums[i / 2][tile] is in the order of tensor_cores.cuh.
-// If IsLoaded, `loaded` is this lane's part of the weights.
+// Accumulates one step along K. For lane 4 g + t, rows[i] is a pack of the input that output row g
+// + 8 i reads, and sums[i / 2][tile] has the accumulator layout of tensor_cores.cuh. If
+// IsPrefetched, `prefetched` holds this lane's weights, and otherwise they are read from `weights`.
 template <typename T, bool IsPrefetched, int Tiles>
 __device__ __forceinline__ void mma_step(Working<T> (&sums)[2][Tiles][4], const uint4 (&rows)[4],
                                          const uint4* weights, const uint4 (&prefetched)[Tiles]) {
@@ -76,6 +84,7 @@ __device__ __forceinline__ void mma_step(Working<T> (&sums)[2][Tiles][4], const 
         mma(sums[i][tile], a_fragments[2 * i], a_fragments[2 * i + 1], b_fragment);
     }
   } else {
+    // Without tensor cores, each lane fetches its group's four packs by shuffles.
     using P = Pack<T, kMaxLoadBytes / sizeof(T)>;
     CVOPS_ROLLED for (int lane_in_group = 0; lane_in_group < 4; ++lane_in_group) {
       const auto from_group_lane = [&](unsigned word) {
@@ -98,9 +107,11 @@ __device__ __forceinline__ void mma_step(Working<T> (&sums)[2][Tiles][4], const 
   }
 }
 
+// The rulebook's rows are padded in shared memory to avoid bank conflicts.
 constexpr int kWarps = 4, kSplitKWarps = 8, kRulebookStride = kWarpSize + 1;
 
-// Leaves the sums of all warps with the first.
+// The split-K reduction. It adds all warps' sums into warp 0's, in a fixed order. They pass through
+// `scratch` half at a time, since that is all that fits.
 template <typename A, int Count>
 __device__ __forceinline__ void reduce_across_warps(A (&sums)[2][Count][4], void* scratch) {
   static_assert(sizeof(sums) / 2 <= kRulebookStride * sizeof(int));
@@ -122,7 +133,7 @@ __device__ __forceinline__ void reduce_across_warps(A (&sums)[2][Count][4], void
 }
 
 // 3xTF32 gives NaN where an operand is infinite, or so large that it rounds to infinity. So a
-// float32 result that came out as NaN is worked out again, by plain multiply-adds.
+// float32 result that came out as NaN is computed again, by plain multiply-adds.
 __device__ __forceinline__ void recompute_if_nan(const GemmParams<float>& p, int64_t row,
                                                  int column) {
   float* result = p.output + row * p.columns + column;
@@ -140,8 +151,12 @@ __device__ __forceinline__ void recompute_if_nan(const GemmParams<float>& p, int
   *result = sum;
 }
 
-// float32's halves need the registers of a fourth block. If IsSplit, a block's warps share their
-// rows and columns, and take turns at each tap's steps.
+// A block has four warps, which cover one or two N tiles and so four or two tiles of rows. With
+// IsSplitK it has eight warps that share one tile and take each tap's steps in rotation, which
+// keeps the GPU busy when there are few rows with many input channels.
+//
+// The launch bounds allow the widest float32 tile three blocks on an SM instead of four, because
+// the high and low halves of its 3xTF32 operands need the registers.
 template <typename T, int Tiles, bool IsSplitK>
 __global__ __launch_bounds__((IsSplitK ? kSplitKWarps : kWarps) * kWarpSize,
                              IsSplitK     ? 2
@@ -173,6 +188,8 @@ __global__ __launch_bounds__((IsSplitK ? kSplitKWarps : kWarps) * kWarpSize,
 
   Working<T> sums[2][Tiles][4] = {};
   unsigned bad_rows = 0;
+  // The taps are taken 32 at a time. The warp copies its rows' entries to shared memory, with a
+  // lane for each tap, and a ballot gives the mask of the taps that are used.
   for (int first_tap = 0; first_tap < p.taps; first_tap += kWarpSize) {
     bool is_used = false;
     __syncwarp();
@@ -186,10 +203,12 @@ __global__ __launch_bounds__((IsSplitK ? kSplitKWarps : kWarps) * kWarpSize,
     }
     __syncwarp();
     unsigned taps = ballot(is_used);
+    // If a step covers several taps, the first one's bit stands for them all.
     if (p.steps.taps_per_step > 1) taps = (taps | taps >> 1) & 0x55555555;
     if (p.steps.taps_per_step > 2) taps = (taps | taps >> 2) & 0x11111111;
 
-    // Each step's rows are asked for one step ahead, and if no other warp shares them its weights.
+    // Each step's rows are prefetched into registers one step ahead. With split-K so are its
+    // weights, since no other warp of the block reads them.
     uint4 next_rows[4], next_prefetched[Tiles] = {};
     const uint4* next_weights;
     int step = first_step;
@@ -226,6 +245,7 @@ __global__ __launch_bounds__((IsSplitK ? kSplitKWarps : kWarps) * kWarpSize,
     reduce_across_warps(sums, shared_rulebooks);
     if (warp > 0) return;
   }
+  // The epilogue adds the bias, makes the rows with a bad site NaN, and stores.
   if (ballot(bad_rows)) {
     for (int step = 1; step < kWarpSize; step *= 2)
       bad_rows |= __shfl_xor_sync(kFullMask, bad_rows, step);
@@ -254,6 +274,7 @@ __global__ __launch_bounds__((IsSplitK ? kSplitKWarps : kWarps) * kWarpSize,
   }
 }
 
+// Packs the weights and launches the kernel with N tiles of 8 * Tiles output channels.
 template <int Tiles, bool IsSplitK = false, typename T>
 void launch_gemm(const Context& context, const Convolution<T>& convolution, Weights<T> weights) {
   const KSteps steps(convolution.packs);

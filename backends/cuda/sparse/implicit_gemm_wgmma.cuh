@@ -1,6 +1,10 @@
-// For wide 16-bit layers on Hopper. A block gathers the input rows of a tap into shared memory, a
-// few stages ahead. Each warpgroup makes 64 output rows, and passes over the taps that none of
-// those has.
+// Sparse convolution as an implicit GEMM on Hopper's wgmma, for wide 16-bit layers.
+//
+// A thread block computes a square tile of 64 or 128 output rows and channels, and each of its
+// warpgroups 64 of the rows. The block gathers input rows and weights into shared memory with
+// cp.async, in a pipeline of three stages. One stage is 64 input channels (a K tile) of one kernel
+// offset (tap). The block skips the taps that none of its rows has, and a warpgroup those that none
+// of its own has. That pays because order.cu puts rows with the same taps together.
 #pragma once
 
 #include "cuda/core/warpgroup.cuh"
@@ -9,9 +13,12 @@
 namespace cvops::cuda::implicit_gemm_wgmma {
 
 using namespace warpgroup;
+// A set of taps is a 32-bit mask, which limits their number.
 constexpr int kMaxTaps = kWarpSize, kStages = 3;
 
-// `weights` is (slab of Columns columns, tap, stage), each in panels.
+// `weights` comes from pack_weights. Shared memory holds a mask of used taps for each warp, then
+// the tile's rows of the rulebook, then the stages. A stage has a panel of input rows for each
+// warpgroup, followed by the weights' panels.
 template <typename T, int Columns, int Groups = Columns / kSide>
 __global__ __launch_bounds__(Groups* kThreads, 4 / Groups) void implicit_gemm(
     const __grid_constant__ Convolution<T> p, const uint4* weights) {
@@ -28,6 +35,8 @@ __global__ __launch_bounds__(Groups* kThreads, 4 / Groups) void implicit_gemm(
   const int out_row =
       p.row_at(int64_t(blockIdx.x / n_tiles) * Groups * kSide + warp * 16 + lane % 16);
 
+  // Each warp copies the rulebook's entries for its 16 rows to shared memory, with a lane for each
+  // tap. It notes which taps are used, and which rows have a bad site.
   int entries[16];
   for (int i = 0; i < 16; ++i) {
     const int row = shuffle(out_row, i);
@@ -47,6 +56,8 @@ __global__ __launch_bounds__(Groups* kThreads, 4 / Groups) void implicit_gemm(
   const unsigned block_taps = __reduce_or_sync(kFullMask, warp_taps);
   const unsigned group_taps = __reduce_or_sync(kFullMask, lane / 4 == warp / 4 ? warp_taps : 0);
 
+  // A position in the sequence of (tap, K tile). `taps` has a bit for each tap that is left, and
+  // its lowest is the current one. The producer's loads run kStages - 1 ahead of the consumer.
   struct Cursor {
     unsigned taps;
     int k_tile = 0, stage = 0;
@@ -77,6 +88,7 @@ __global__ __launch_bounds__(Groups* kThreads, 4 / Groups) void implicit_gemm(
     cp_async_commit();
   };
 
+  // The main loop issues the next stage's loads while the current wgmma runs.
   float sums[Columns / 2] = {};
   CVOPS_ROLLED for (int i = 1; i < kStages; ++i) load_next_stage();
   CVOPS_ROLLED for (; consumer.taps; consumer.advance(k_tiles)) {
@@ -91,6 +103,7 @@ __global__ __launch_bounds__(Groups* kThreads, 4 / Groups) void implicit_gemm(
     }
   }
 
+// The epilogue adds the bias and stores eight adjacent channels from each lane.
 #pragma unroll
   for (int tile = 0; tile < Columns / 8; tile += 4) {
     const int first = n_tile * Columns + tile * 8 + lane % 4 * 8;
@@ -109,7 +122,9 @@ __global__ __launch_bounds__(Groups* kThreads, 4 / Groups) void implicit_gemm(
 #endif
 }
 
-// Columns are dealt so that a lane has eight adjacent ones.
+// Packs the weights as (N tile, tap, K tile), each a swizzled image of a stage's panels. The output
+// channels are permuted so that a lane's accumulators are eight adjacent channels, which it can
+// store as one vector.
 template <typename T>
 const uint4* pack_weights(const Context& context, Weights<T> weights, int k_tiles, int columns) {
   const int64_t stages = ceil_div(weights.columns, columns) * weights.taps * k_tiles;
@@ -125,6 +140,7 @@ const uint4* pack_weights(const Context& context, Weights<T> weights, int k_tile
   return panels.data<uint4>();
 }
 
+// Packs the weights and launches the kernel with tiles of `Columns` output channels.
 template <int Columns, typename T>
 void launch_gemm(const Context& context, const Convolution<T>& p, Weights<T> weights) {
   constexpr int kGroups = Columns / kSide;

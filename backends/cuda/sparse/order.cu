@@ -1,4 +1,6 @@
-// Sorts a table's rows by the taps that they have. The Python backend says how.
+// Sorts a rulebook's rows by the mask of the taps that they have, like spconv's mask sort. The rows
+// of a GEMM tile then lack mostly the same taps, and the tile can skip those. The order never
+// changes a result.
 #include <algorithm>
 
 #include "cuda/core/each.cuh"
@@ -8,6 +10,8 @@
 namespace cvops::cuda {
 namespace {
 
+// Assigns taps to the bits of the sort key. The corners of a 3x3x3 kernel are the rarest taps, so
+// they get the most significant bits, and the centre gets the least.
 struct TapBitOrder {
   unsigned char tap_of_bit[kWarpSize];
 
@@ -21,6 +25,9 @@ struct TapBitOrder {
   }
 };
 
+// Writes each row's sort key and index. A warp takes 32 rows. It reads one row at a time with a
+// lane for each tap, so the loads coalesce, and a ballot gives that row's mask. Taps beyond 32 fold
+// onto the same bits.
 __global__ void make_tap_mask_keys(const int* rulebook, int64_t rows, int taps,
                                    const __grid_constant__ TapBitOrder order, unsigned* keys,
                                    int* row_indices) {
@@ -38,10 +45,12 @@ __global__ void make_tap_mask_keys(const int* rulebook, int64_t rows, int taps,
       mask |= i == lane ? lanes : 0;
     }
   }
+  // The key is the mask's position in the Gray code, along which neighbouring masks differ least.
   for (int shift = 1; shift < kWarpSize; shift *= 2) mask ^= mask >> shift;
   if (row < rows) keys[row] = mask, row_indices[row] = row;
 }
 
+// Writes the sorted rows' indices to `order` (M), for a contiguous `rulebook` (M, K).
 CVOPS_KERNEL(order_sparse_rows, const Context& context, Arg<kInt32, 2> rulebook,
              Arg<kInt32, 1> order) {
   constexpr int kThreads = 128;

@@ -1,4 +1,5 @@
-// A table's pairs, listed by tap, and shared out in equal parts.
+// Compacts a rulebook into a list of (input row, output row) pairs for each tap, and divides the
+// lists into splits of about equal length for the weight gradient's split-K GEMM.
 #pragma once
 
 #include "cuda/core/sort.h"
@@ -7,24 +8,27 @@
 namespace cvops::cuda {
 
 struct PairLists {
-  int2* pairs;  // (source, row)
-  int* ends;    // (tap, segment of rows)
+  int2* pairs;  // (input row, output row), sorted by tap and then by output row
+  int* ends;    // where the pairs of each (tap, segment of rows) end
   int taps, segments, splits;
 
   __device__ __forceinline__ int start_of(int tap, int segment = 0) const {
     return tap || segment ? ends[int64_t(tap) * segments + segment - 1] : 0;
   }
 
-  // A tap has one share, and more in proportion to its pairs.
+  // Returns a tap's first split. Each tap has one split, and the rest are dealt out in proportion
+  // to the taps' pairs.
   __device__ int first_split(int tap) const {
     return tap + int64_t(splits - taps) * start_of(tap) / max(start_of(taps), 1);
   }
 
-  // A tap's shares take its steps in turn. So all go through the rows together, and meet in the
-  // cache.
+  // A split takes one step of pairs at `first`, and another every `stride` until `end`. A tap's
+  // splits are interleaved like this so that all splits move through the rows together, and find
+  // each other's rows in the cache.
   struct Split {
     int64_t first, stride, end;
   };
+  // The whole warp must call this, since the lanes search for the split's tap together.
   __device__ Split split(int split_index, int pairs_per_step) const {
     int tap = 0;
     for (int first = 0; first < taps; first += kWarpSize) {
@@ -37,6 +41,7 @@ struct PairLists {
             start_of(tap + 1)};
   }
 
+  // Returns the pair at a position, or (-1, -1) beyond the split's end.
   __device__ __forceinline__ int2 at(int64_t position, const Split& split) const {
     return position < split.end ? __ldg(pairs + position) : int2{-1, -1};
   }
@@ -44,7 +49,10 @@ struct PairLists {
 
 constexpr int kSegmentRows = 256, kListThreads = 256;
 
-// A block turns a segment's entries for up to 32 taps, and its warps then count or list them.
+// One pass of a stream compaction: it counts the pairs if IsCounting, and otherwise writes them at
+// the offsets that a scan of the counts gave. A block loads a segment of 256 rows by up to 32 taps
+// into shared memory, to transpose it. Each warp then takes a tap at a time, and ranks its pairs by
+// ballot.
 template <bool IsCounting>
 __global__ __launch_bounds__(kListThreads) void compact_pairs(const int* rulebook, int64_t rows,
                                                               unsigned in_rows, PairLists lists) {

@@ -1,6 +1,10 @@
-// For each tap, the product of the pairs' features and gradients. A warp, or on Hopper a block,
-// takes a square of the weights over a share of one tap's pairs. The shares' sums are added in a
-// fixed order.
+// The weight gradient (wgrad) of a sparse convolution. For each kernel offset (tap) it is the GEMM
+// features^T x grad, whose K dimension is that tap's pairs.
+//
+// The result is small and K is long, so this is a split-K GEMM. pair_lists.cuh lists the pairs and
+// divides them into splits. A task computes one square tile of (input, output) channels over one
+// split, and is a warp in wgrad_mma or a block in wgrad_wgmma. reduce_splits then adds the partial
+// sums in a fixed order, so the result is deterministic.
 #include <algorithm>
 
 #include "cuda/core/copy.h"
@@ -15,15 +19,15 @@ namespace {
 template <typename T>
 struct WgradParams {
   const T *features, *grad;
-  int in_channels, out_channels;  // the rows' lengths, which are whole packs
+  int in_channels, out_channels;  // the rows' lengths, padded to whole 16-byte packs
   PairLists lists;
-  Working<T>* sums;  // (share, inputs, outputs)
+  Working<T>* sums;  // (split, input channel, output channel)
   int tiles_per_row, tiles;
 };
 
-constexpr int kPairsPerStep = 16;  // of `by_warps`
+constexpr int kPairsPerStep = 16;  // in wgrad_mma
 
-// A lane's adjacent channels of one row.
+// The adjacent channels of one row that a lane loads. A row of -1 reads as zeros.
 template <typename T, int Width>
 struct alignas(Width * sizeof(T) < 16 ? Width * sizeof(T) : 16) ChannelVector {
   unsigned words[Width * sizeof(T) / 4];
@@ -39,7 +43,8 @@ struct alignas(Width * sizeof(T) < 16 ? Width * sizeof(T) : 16) ChannelVector {
   }
 };
 
-// One channel of a lane's four pairs.
+// Collects channel `c` of a lane's four pairs into an mma fragment, whose K dimension runs along
+// the pairs. Two 16-bit values share a word.
 template <typename T, int Width>
 __device__ __forceinline__ void transpose_to_fragment(const ChannelVector<T, Width> (&rows)[4],
                                                       int c, MmaOperand<T> (&fragment)[sizeof(T)]) {
@@ -53,7 +58,8 @@ __device__ __forceinline__ void transpose_to_fragment(const ChannelVector<T, Wid
   }
 }
 
-// One of a share's sums by plain multiply-adds, for where 3xTF32 gave NaN.
+// 3xTF32 gives NaN for an infinite operand. If this partial sum is NaN, it is computed again by
+// plain multiply-adds.
 __device__ __forceinline__ void recompute_if_nan(const WgradParams<float>& p, int64_t split_index,
                                                  const PairLists::Split& split, int in_channel,
                                                  int out_channel) {
@@ -79,8 +85,11 @@ constexpr int kResidentBlocks = Width == 8                    ? 2
                                 : Width == 4 || sizeof(T) > 2 ? 4
                                                               : 6;
 
-// Lane 4 g + t has input channels Width g + i, and output channels Width (2 t + h) + j, in
-// sums[i / 2][j][2 (i % 2) + h].
+// A warp computes a tile of 8 * Width channels a side, 16 pairs at a step, gathering the rows
+// straight into mma fragments. Without tensor cores for the dtype, it uses plain multiply-adds.
+//
+// Lane 4 g + t holds the sum for input channel Width g + i and output channel Width (2 t + h) + j
+// in sums[i / 2][j][2 (i % 2) + h].
 template <typename T, int Width>
 __global__ __launch_bounds__(kWarps* kWarpSize, kResidentBlocks<T, Width>) void wgrad_mma(
     const __grid_constant__ WgradParams<T> p) {
@@ -95,7 +104,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kResidentBlocks<T, Width>) void 
   const PairLists::Split split = p.lists.split(split_index, kPairsPerStep);
   Working<T> sums[Width / 2][Width][4] = {};
   if constexpr (kHasTensorCores<T>) {
-    // Rows are asked for one step ahead, and their numbers two.
+    // Rows are prefetched one step ahead, and the pairs that name them two steps ahead.
     C features[4], grads[4];
     const auto pair_at = [&](int64_t first) {
       return p.lists.at(first + lane % kPairsPerStep, split);
@@ -116,7 +125,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kResidentBlocks<T, Width>) void 
         transpose_to_fragment(features, c, a[c]), transpose_to_fragment(grads, c, b[c]);
       prefetch_rows(next_pair);
       next_pair = pair_at(first + 2 * split.stride);
-      __syncwarp();  // or the compiler puts those loads after the products
+      __syncwarp();  // This stops the compiler from moving those loads after the mma.
 #pragma unroll
       for (int j = 0; j < Width; ++j) {
         for (int i = 0; i < Width; i += 2) mma(sums[i / 2][j], a[i], a[i + 1], b[j]);
@@ -161,7 +170,9 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kResidentBlocks<T, Width>) void 
 
 constexpr int kStages = 3;
 
-// A square has so many panels a side, and a warpgroup for each of its panels of inputs.
+// The Hopper kernel for 16-bit dtypes. A block computes a tile of 64 * Panels channels a side, with
+// a warpgroup for each 64 input channels. It gathers 64 pairs' rows at a time into shared memory
+// with cp.async, in a pipeline of three stages, and multiplies them with wgmma.
 template <typename T, int Panels>
 __global__ __launch_bounds__(Panels* warpgroup::kThreads) void wgrad_wgmma(
     const __grid_constant__ WgradParams<T> p) {
@@ -176,7 +187,7 @@ __global__ __launch_bounds__(Panels* warpgroup::kThreads) void wgrad_wgmma(
             out_channel = tile % p.tiles_per_row * Panels * kSide;
   const PairLists::Split split = p.lists.split(split_index, kSide);
 
-  // A warp copies 16 pairs' rows into its group's panel on either side.
+  // Each warp copies 16 pairs' rows into its warpgroup's panels of features and of gradients.
   int64_t next = split.first + warp % 4 * 16 + lane % 16;
   int2 next_pair = p.lists.at(next, split);
   const auto load_next_stage = [&](int stage) {
@@ -221,7 +232,8 @@ __global__ __launch_bounds__(Panels* warpgroup::kThreads) void wgrad_wgmma(
 #endif
 }
 
-// A few lanes take each weight, as a tap may have hundreds of shares.
+// Adds each tap's partial sums into `result`, in a fixed order. A tap may have hundreds of splits,
+// so where there are many, eight lanes share each weight and combine by shuffles.
 template <typename T>
 void reduce_splits(const Context& context, WgradParams<T> p, const Tensor& result) {
   const int64_t out_channels = result.sizes[2], count = result.sizes[1] * out_channels;
@@ -246,6 +258,7 @@ void reduce_splits(const Context& context, WgradParams<T> p, const Tensor& resul
   });
 }
 
+// A kernel, with the figures that its launch needs.
 template <typename T>
 struct Variant {
   void (*kernel)(WgradParams<T>);
@@ -269,6 +282,7 @@ Variant<T> wgmma_variant() {
           kStages * 2 * Panels * kPanelBytes + kAlignment};
 }
 
+// Chooses the kernel and its tile, mainly by the smaller of the two channel counts.
 template <typename T>
 Variant<T> variant_for(int in_channels, int out_channels) {
   const int narrower = std::min(in_channels, out_channels);
@@ -283,8 +297,9 @@ Variant<T> variant_for(int in_channels, int out_channels) {
   return mma_variant<T, 2>();
 }
 
-// The rows of `features` and `grad` are whole, aligned packs, and may be longer than the result's
-// sides.
+// Computes `result` (K, I, O) from `features` (N, I), `grad` (M, O) and `rulebook` (M, K). All are
+// contiguous. The rows of `features` and `grad` are padded to whole, aligned packs of 16 bytes, so
+// they may be longer than I and O.
 CVOPS_KERNEL(sparse_weight_gradient, const Context& context, Arg<kFloat, 2> features,
              Arg<kSame, 2> grad, Arg<kInt32, 2> rulebook, Arg<kSame, 3> result) {
   if (result.numel() == 0 || rulebook.numel() == 0) return fill_with_zeros(context, result);
@@ -294,7 +309,8 @@ CVOPS_KERNEL(sparse_weight_gradient, const Context& context, Arg<kFloat, 2> feat
     const Variant<T> v = variant_for<T>(in_channels, out_channels);
     const int tiles_per_row = ceil_div(out_channels, v.tile_size),
               tiles = ceil_div(in_channels, v.tile_size) * tiles_per_row;
-    // Whole waves of tasks, with enough shares a tap to be fair, and enough pairs a share.
+    // The tasks should fill whole waves of the GPU, with at least five splits for each tap so that
+    // the load balances. A small rulebook gets fewer, so that each split still has enough pairs.
     constexpr int kSplitsPerTap = 5;
     const int64_t wave = sm_count(context) * v.resident_blocks * v.tasks_per_block;
     const int64_t balanced_splits =

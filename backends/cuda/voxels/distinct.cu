@@ -1,4 +1,6 @@
-// The distinct rows of integers, by sorting on only the bits that they use.
+// Finds the distinct rows of an integer matrix on CUDA, like torch.unique(dim=0). It radix-sorts
+// the rows by only the bits that their values need. A thread for each sorted row then flags whether
+// it starts a group, and a scan of the flags numbers the groups.
 #include "cuda/core/copy.h"
 #include "cuda/core/sorted_rows.cuh"
 #include "cuda/core/warp.cuh"
@@ -6,7 +8,8 @@
 namespace cvops::cuda {
 namespace {
 
-// Each includes 0.
+// Returns each column's range of values, widened to include 0, and synchronises to do so. The lower
+// limit ignores -1, which marks a dropped row. A warp reduces 256 rows of one column.
 std::vector<Span> column_spans(const Context& context, Rows rows) {
   constexpr int kRowsPerWarp = 8 * kWarpSize;
   Tensor scratch = Tensor::dense(Dtype::int64, {rows.columns, 2});
@@ -30,8 +33,10 @@ std::vector<Span> column_spans(const Context& context, Rows rows) {
   return spans;
 }
 
-// Fills the first entries of `first_rows` and `counts`, as many as are `distinct`.
-// `is_signed` says whether a cell is below -1.
+// `coors` is (N, D) and contiguous, and the other tensors are (N). `group_of_row` gets each row's
+// rank among the distinct rows, or -1 if the row contains -1. The first `distinct` entries of
+// `first_rows` and `counts` get each group's first row and size. `has_negative` reports a value
+// below -1.
 CVOPS_KERNEL(distinct_rows, const Context& context, Arg<kIndex, 2> coors,
              Arg<kInt32, 1> group_of_row, Arg<kInt32, 1> first_rows, Arg<kInt32, 1> counts,
              int64_t& distinct, int64_t& has_negative) {

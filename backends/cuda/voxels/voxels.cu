@@ -1,5 +1,7 @@
-// Points are sorted stably by cell. A run of equal cells is then a voxel, with its slots in order,
-// and a running count of the runs' first points, in the points' own order, numbers the voxels.
+// Voxelization on CUDA, by a stable sort of the points by cell. Consecutive points with equal cells
+// then form a voxel, already in the order of its slots. Each voxel's first point is flagged, and a
+// scan of the flags in the points' original order numbers the voxels as the CPU does. The result is
+// deterministic, and each step has a thread for each point or slot.
 #include "common/voxels/grid.h"
 #include "cuda/core/sorted_rows.cuh"
 
@@ -17,7 +19,8 @@ void find_cells(const Context& context, const Tensor& points, int* cells, VoxelG
   });
 }
 
-// The points' columns are adjacent.
+// Writes to `cells` (N, 3) each point's cell as (z, y, x), or -1 in all three if it is outside.
+// `points` (N, 3 or more) needs a stride of 1 along its columns.
 CVOPS_KERNEL(voxel_cells, const Context& context, Arg<kWideFloat, 2> points, Arg<kInt32, 2> cells,
              VoxelGridOptions options) {
   with_working_type(points.dtype, [&](auto number) {
@@ -25,15 +28,18 @@ CVOPS_KERNEL(voxel_cells, const Context& context, Arg<kWideFloat, 2> points, Arg
   });
 }
 
-// Counts the `voxels`. `state` is (3, N): the points by cell; for each point, how many
-// voxels it and those before it open; and for one that opens a voxel, its place in that order.
+// Sorts the contiguous `cells` (N, 3), and synchronises to return the number of occupied `voxels`.
+// It leaves three rows in `state` (3, N) for fill_slots:
+// - the points' indices, sorted by cell;
+// - for each point, how many voxels have their first point at or before it;
+// - for each voxel's first point, its position in the sorted order, and -1 for other points.
 CVOPS_KERNEL(sort_by_cell, const Context& context, Arg<kInt32, 2> cells, Arg<kInt32, 2> state,
              VoxelGridOptions options, int64_t& voxels) {
   const Rows rows(cells);
   if (rows.count == 0) return;
   std::vector<Span> spans;
   for (int axis = 2; axis >= 0; --axis) {
-    // The points were of one of these types, which may round the grid differently.
+    // The points were float32 or float64, which may round the grid's size differently.
     const int64_t count = std::max<double>(VoxelGrid<float>(options).cells[axis],
                                            VoxelGrid<double>(options).cells[axis]);
     spans.push_back({0, std::max<int64_t>(count - 1, 0)});
@@ -53,7 +59,9 @@ CVOPS_KERNEL(sort_by_cell, const Context& context, Arg<kInt32, 2> cells, Arg<kIn
   voxels = count;
 }
 
-// Of as many voxels as `slots` has rows.
+// Fills the first V voxels from sort_by_cell's `state`. `slots` (V, max points) gets their points,
+// padded with -1, `voxel_cells` (V, 3) their cells, and `counts` (V) the number of filled slots.
+// All are contiguous.
 CVOPS_KERNEL(fill_slots, const Context& context, Arg<kInt32, 2> cells, Arg<kInt32, 2> state,
              Arg<kInt32, 2> slots, Arg<kInt32, 2> voxel_cells, Arg<kInt32, 1> counts) {
   const Rows rows(cells);

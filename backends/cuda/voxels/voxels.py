@@ -1,3 +1,5 @@
+"""CUDA's launcher of hard voxelization, which numbers the voxels by sorting the points."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
