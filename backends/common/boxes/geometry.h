@@ -9,12 +9,12 @@
 namespace cvops::boxes {
 
 // A box that reaches further than this overlaps nothing. Its area could overflow float32.
-constexpr double kFarthest = 0x1p60;
+constexpr double kMaxCoordinate = 0x1p60;
 
 template <int Count, typename A>
-CVOPS_INLINE bool is_usable(const A* numbers) {
+CVOPS_INLINE bool is_valid(const A* numbers) {
   bool all = true;
-  for (int i = 0; i < Count; ++i) all &= std::fabs(numbers[i]) <= A(kFarthest);
+  for (int i = 0; i < Count; ++i) all &= std::fabs(numbers[i]) <= A(kMaxCoordinate);
   return all;
 }
 
@@ -45,23 +45,24 @@ CVOPS_INLINE V ratio(V intersection, V first, V second, bool of_union, A floor) 
 }
 
 template <typename Number>
-struct Upright {
+struct AxisAligned {
   using A = Number;
   using Compared = A;
   static constexpr int kColumns = 4;
   Bounds<A> bounds;
 
-  Upright() = default;
+  AxisAligned() = default;
 
   // One that is unusable is turned inside out.
-  CVOPS_INLINE Upright(const A* row, int offset) {
-    bounds = is_usable<4>(row) ? Bounds<A>{row[0], row[1], row[2], row[3]} : Bounds<A>{2, 2, 0, 0};
+  CVOPS_INLINE AxisAligned(const A* row, int offset) {
+    bounds = is_valid<4>(row) ? Bounds<A>{row[0], row[1], row[2], row[3]} : Bounds<A>{2, 2, 0, 0};
     bounds.area = rounded_product(bounds.x2 - bounds.x1 + offset, bounds.y2 - bounds.y1 + offset);
   }
 
   CVOPS_INLINE static A offset_of(int option) { return option; }
 
-  CVOPS_INLINE A overlap(const Upright& other, A offset, bool of_union = true, A floor = 0) const {
+  CVOPS_INLINE A overlap(const AxisAligned& other, A offset, bool of_union = true,
+                         A floor = 0) const {
     return ratio(bounds.intersection(other.bounds, offset), bounds.area, other.bounds.area,
                  of_union, floor);
   }
@@ -73,39 +74,41 @@ struct Rotated {
   using Compared = float;
   static constexpr int kColumns = 5;
   Bounds<A> bounds;  // never too small
-  double x, y, reach_x, reach_y, cos, sin, area;
+  double x, y, half_width, half_height, cos, sin, area;
 
   Rotated() = default;
 
   CVOPS_INLINE Rotated(const A* row, int clockwise) {
     *this = {};
-    if (!is_usable<5>(row) || double(row[2]) * row[3] < polygons::kSmallestArea) return;
+    if (!is_valid<5>(row) || double(row[2]) * row[3] < polygons::kMinArea) return;
     const double angle = clockwise ? row[4] : -row[4];
-    x = row[0], y = row[1], reach_x = std::fabs(row[2]) / 2.0, reach_y = std::fabs(row[3]) / 2.0;
+    x = row[0], y = row[1], half_width = std::fabs(row[2]) / 2.0,
+    half_height = std::fabs(row[3]) / 2.0;
     cos = std::cos(angle), sin = std::sin(angle), area = double(row[2]) * row[3];
-    const auto widened = [](double centre, double reach) {
-      return reach + (std::fabs(centre) + reach) * 0x1p-22;
+    const auto widened = [](double centre, double half_size) {
+      return half_size + (std::fabs(centre) + half_size) * 0x1p-22;
     };
-    const double across = widened(x, reach_x * std::fabs(cos) + reach_y * std::fabs(sin));
-    const double down = widened(y, reach_x * std::fabs(sin) + reach_y * std::fabs(cos));
-    bounds = {A(x - across), A(y - down), A(x + across), A(y + down), A(area)};
+    const double extent_x = widened(x, half_width * std::fabs(cos) + half_height * std::fabs(sin));
+    const double extent_y = widened(y, half_width * std::fabs(sin) + half_height * std::fabs(cos));
+    bounds = {A(x - extent_x), A(y - extent_y), A(x + extent_x), A(y + extent_y), A(area)};
   }
 
   CVOPS_INLINE static A offset_of(int) { return 0; }
 
   CVOPS_INLINE double overlap(const Rotated& other, A, bool of_union = true, A = 0) const {
     if (bounds.intersection(other.bounds, A(0)) == 0) return 0;
-    const double shared = area > other.area ? other.shared_with(*this) : shared_with(other);
-    return ratio(shared, area, other.area, of_union, 0.0);
+    const double inter_area =
+        area > other.area ? other.intersection_with(*this) : intersection_with(other);
+    return ratio(inter_area, area, other.area, of_union, 0.0);
   }
 
  private:
   // An intersection this close to none or all of the smaller box is rounding.
-  static constexpr double kNoise = 1e-12;
+  static constexpr double kRoundingError = 1e-12;
 
   // In this box's frame, the area under the other's edges, each clamped into this box. That is
   // continuous in every corner, so there is no case of touching or coinciding edges to get wrong.
-  CVOPS_INLINE double shared_with(const Rotated& other) const {
+  CVOPS_INLINE double intersection_with(const Rotated& other) const {
     const double dx = other.x - x, dy = other.y - y;
     const double centre_x = dx * cos + dy * sin, centre_y = dy * cos - dx * sin;
     const double c = other.cos * cos + other.sin * sin;
@@ -114,28 +117,29 @@ struct Rotated {
     double sum = 0, x0 = 0, y0 = 0;
     CVOPS_ROLLED
     for (int corner = 0; corner <= 4; ++corner) {
-      const double u = corner & 2 ? -other.reach_x : other.reach_x;
-      const double v = (corner + 1) & 2 ? -other.reach_y : other.reach_y;
+      const double u = corner & 2 ? -other.half_width : other.half_width;
+      const double v = (corner + 1) & 2 ? -other.half_height : other.half_height;
       const double x1 = centre_x + (u * c - v * s), y1 = centre_y + (u * s + v * c);
-      if (corner > 0) sum += under_edge(x0, y0, x1, y1);
+      if (corner > 0) sum += area_under_edge(x0, y0, x1, y1);
       x0 = x1, y0 = y1;
     }
-    return sum > area * (1 - kNoise) ? area : sum > area * kNoise ? sum : 0;
+    return sum > area * (1 - kRoundingError) ? area : sum > area * kRoundingError ? sum : 0;
   }
 
-  CVOPS_INLINE double under_edge(double x0, double y0, double x1, double y1) const {
-    const auto within = [](double value, double reach) {
-      return min_of(max_of(value, -reach), reach);
+  CVOPS_INLINE double area_under_edge(double x0, double y0, double x1, double y1) const {
+    const auto clamped = [](double value, double half_size) {
+      return min_of(max_of(value, -half_size), half_size);
     };
-    const double start = within(x0, reach_x), end = within(x1, reach_x);
+    const double start = clamped(x0, half_width), end = clamped(x1, half_width);
     if (start == end) return 0;
     const double slope = (y1 - y0) / (x1 - x0), first = y0 + slope * (start - x0),
                  last = y0 + slope * (end - x0);
     const double low = min_of(first, last), high = max_of(first, last);
-    const double bottom = within(low, reach_y), top = within(high, reach_y);
+    const double bottom = clamped(low, half_height), top = clamped(high, half_height);
     if (bottom == top) return (end - start) * top;
     const double outside = (high - top) - (bottom - low);
-    return (end - start) * ((top - bottom) * (top + bottom) / 2 + reach_y * outside) / (high - low);
+    return (end - start) * ((top - bottom) * (top + bottom) / 2 + half_height * outside) /
+           (high - low);
   }
 };
 
@@ -152,7 +156,7 @@ struct Quadri {
   CVOPS_INLINE Quadri(const A* row, int) {
     *this = {};
     const double area = polygons::quadrilateral_at(row, 0, {row[0], row[1]}).signed_area();
-    if (!is_usable<8>(row) || area < polygons::kSmallestArea) return;
+    if (!is_valid<8>(row) || area < polygons::kMinArea) return;
     bounds = {row[0], row[1], row[0], row[1], A(area)};
     for (int i = 0; i < 8; i += 2) {
       const A x = corners[i] = row[i], y = corners[i + 1] = row[i + 1];
@@ -169,7 +173,8 @@ struct Quadri {
     const auto a = polygons::quadrilateral_at(corners, 0, origin),
                b = polygons::quadrilateral_at(other.corners, 0, origin);
     return min_of(
-        ratio(polygons::shared_area(a, b), a.signed_area(), b.signed_area(), of_union, 0.0), 1.0);
+        ratio(polygons::intersection_area(a, b), a.signed_area(), b.signed_area(), of_union, 0.0),
+        1.0);
   }
 };
 
@@ -189,7 +194,7 @@ struct Criterion {
   A offset, lowered_threshold;
   // An area that the boxes must share more than. It spares looking at those that are apart or
   // empty, and at any if no overlap can pass the threshold.
-  A too_little;
+  A area_threshold;
 
   Criterion(double threshold, int option, bool inclusive)
       : threshold(threshold),
@@ -197,21 +202,22 @@ struct Criterion {
         inclusive(inclusive),
         offset(Box::offset_of(option)),
         lowered_threshold(min_of(max_of(threshold, 0.0), 2.0) * (1 - 0x1p-18)),
-        too_little(passes(0)   ? -1
-                   : passes(1) ? 0
-                               : INFINITY) {}
+        area_threshold(passes(0)   ? -1
+                       : passes(1) ? 0
+                                   : INFINITY) {}
 
   explicit Criterion(const CriterionOptions& options)
       : Criterion(options.threshold, options.box_option, options.inclusive) {}
 
   // True of every pair that passes `holds`, of few others, and needs no division.
   template <typename V>
-  CVOPS_INLINE auto may_hold(const Bounds<V>& a, const Bounds<V>& b) const {
-    const V shared = a.intersection(b, offset);
-    return (shared > too_little) & (shared >= lowered_threshold * (a.area + b.area - shared));
+  CVOPS_INLINE auto may_suppress(const Bounds<V>& a, const Bounds<V>& b) const {
+    const V inter_area = a.intersection(b, offset);
+    return (inter_area > area_threshold) &
+           (inter_area >= lowered_threshold * (a.area + b.area - inter_area));
   }
 
-  CVOPS_INLINE bool holds(const Box& earlier, const Box& later) const {
+  CVOPS_INLINE bool suppresses(const Box& earlier, const Box& later) const {
     return passes(earlier.overlap(later, offset));
   }
 
@@ -225,7 +231,7 @@ template <typename Body>
 void with_box_type(const Tensor& boxes, const Body& body) {
   with_working_type(boxes.dtype, [&](auto number) {
     if (boxes.sizes[1] == 8) return body(Quadri<decltype(number)>{});
-    boxes.sizes[1] == 4 ? body(Upright<decltype(number)>{}) : body(Rotated<decltype(number)>{});
+    boxes.sizes[1] == 4 ? body(AxisAligned<decltype(number)>{}) : body(Rotated<decltype(number)>{});
   });
 }
 

@@ -38,7 +38,7 @@ struct Activation {
   CVOPS_INLINE V at(V u) const {
     V derivatives[2] = {};
     if constexpr (Smooth) {
-      curve<Math>(u, derivatives);
+      evaluate_smooth<Math>(u, derivatives);
       for (V& each : derivatives) each *= gain;
     } else {
       derivatives[1] = u <= 0 ? V{} + gain_below_zero : V{} + gain;
@@ -53,23 +53,23 @@ struct Activation {
 
  private:
   template <typename Math, typename V>
-  CVOPS_INLINE void curve(V u, V (&f)[2]) const {
+  CVOPS_INLINE void evaluate_smooth(V u, V (&f)[2]) const {
     if (kind == Kind::tanh) {
       const V m = Math::expm1(-2 * Math::abs(u)), negative = Math::divide(m, m + 2);
       f[0] = u < 0 ? negative : -negative, f[1] = 1 - f[0] * f[0];
     } else if (kind == Kind::elu || kind == Kind::selu) {
       const A scale = kind == Kind::elu ? 1 : A(1.0507009873554805);
-      const A depth = kind == Kind::elu ? 1 : A(1.0507009873554805 * 1.6732632423543772);
-      f[0] = u < 0 ? depth * Math::expm1(u) : scale * u;
-      f[1] = u < 0 ? depth * Math::exp(u) : V{} + scale;
+      const A negative_scale = kind == Kind::elu ? 1 : A(1.0507009873554805 * 1.6732632423543772);
+      f[0] = u < 0 ? negative_scale * Math::expm1(u) : scale * u;
+      f[1] = u < 0 ? negative_scale * Math::exp(u) : V{} + scale;
     } else if (kind == Kind::softplus) {
       const Logistic<Math, V> s(u);
       f[0] = s.softplus, f[1] = s.p;
     } else {
       const Logistic<Math, V> s(u, Logistic<Math, V>::decay(u), V{});  // which needs no logarithm
-      const V bell = s.p * s.q;
+      const V sigmoid_slope = s.p * s.q;
       f[0] = kind == Kind::swish ? u * s.p : s.p;
-      f[1] = kind == Kind::swish ? s.p + u * bell : bell;
+      f[1] = kind == Kind::swish ? s.p + u * sigmoid_slope : sigmoid_slope;
     }
   }
 };
@@ -90,14 +90,14 @@ struct Schedule {
         span(options.span),
         repeats(options.repeats) {}
 
-  CVOPS_INLINE int64_t segments_a_run() const { return ceil_div(inner, span); }
-  int64_t segments() const { return elements / inner * segments_a_run(); }
-  int64_t slabs() const { return ceil_div(elements, span * repeats); }
+  CVOPS_INLINE int64_t segments_per_run() const { return ceil_div(inner, span); }
+  int64_t segments() const { return elements / inner * segments_per_run(); }
+  int64_t period_groups() const { return ceil_div(elements, span * repeats); }
 };
 
 // Calls body with the order and whether the activation is smooth, as constants.
 template <typename Body>
-void with_form(int order, bool smooth, const Body& body) {
+void with_variant(int order, bool smooth, const Body& body) {
   using std::integral_constant;
   const auto with_order = [&](auto order) {
     smooth ? body(order, std::true_type{}) : body(order, std::false_type{});

@@ -19,7 +19,7 @@ from cvops.backends.common.core.native import (
 )
 from cvops.registry.tensors import memory_format_of
 
-_STRAIGHT = "linear", "relu", "lrelu"
+_PIECEWISE_LINEAR = "linear", "relu", "lrelu"
 # From this many elements in a row with one bias, a task has a single channel.
 _LONG_RUN = 1024
 # The bytes of such a task. A GPU streams fastest when a thread takes two loads and ends.
@@ -53,13 +53,13 @@ def _apply(
         (bias,) = as_geometry(input, bias)
         inner = input.stride(dim) if bias.shape[0] > 1 else inner
     schedule, shape = _schedule(input, 1 if bias is None else bias.shape[0], inner)
-    terms = input.new_empty(size=shape, dtype=working_dtype(input)) if needs[1] else None
-    tensors = [input, bias, factor, output, terms]
+    partial_sums = input.new_empty(size=shape, dtype=working_dtype(input)) if needs[1] else None
+    tensors = [input, bias, factor, output, partial_sums]
     if input.dim() > 5:  # the kernel sees only a run of elements, and takes only so many axes
         tensors = [x if x is None else x.view(-1) for x in tensors]
     limit = math.inf if clamp is None else clamp
     launch("bias_act", *tensors, act=act, alpha=alpha, gain=gain, clamp=limit, **schedule)
-    return [output, None if terms is None else terms.sum((0, 2))]
+    return [output, None if partial_sums is None else partial_sums.sum((0, 2))]
 
 
 def _schedule(input: Tensor, channels: int, inner: int) -> tuple[dict[str, int], tuple[int, ...]]:
@@ -70,14 +70,14 @@ def _schedule(input: Tensor, channels: int, inner: int) -> tuple[dict[str, int],
         segment = (_CPU_SEGMENT if input.is_cpu else _GPU_SEGMENT) // input.itemsize
         schedule = {"channels": channels, "inner": inner, "span": segment, "repeats": 0}
         return schedule, (rows, channels, math.ceil(inner / segment))
-    rows_a_period = math.ceil(_PERIOD / (channels * inner))
-    rows_a_period += -rows_a_period % (_PACK // math.gcd(channels * inner, _PACK))
+    rows_per_period = math.ceil(_PERIOD / (channels * inner))
+    rows_per_period += -rows_per_period % (_PACK // math.gcd(channels * inner, _PACK))
     # More leave fewer sums to add up, and fewer tasks.
     repeats = min(max(elements >> 21, 4), 64)
-    slabs = math.ceil(rows / (rows_a_period * repeats))
-    period = rows_a_period * channels * inner
+    period_groups = math.ceil(rows / (rows_per_period * repeats))
+    period = rows_per_period * channels * inner
     schedule = {"channels": channels, "inner": inner, "span": period, "repeats": repeats}
-    return schedule, (slabs * rows_a_period, channels, inner)
+    return schedule, (period_groups * rows_per_period, channels, inner)
 
 
 def _forward(*args: Any) -> Any:
@@ -101,17 +101,21 @@ def _double_backward(
     clamp: float | None,
     needs: Sequence[bool],
 ) -> list[Tensor | None] | None:
-    if act not in _STRAIGHT and any(needs[1:]):
+    if act not in _PIECEWISE_LINEAR and any(needs[1:]):
         return None  # no model that takes second derivatives has a curved one
-    step, of_bias = cotangents
-    if of_bias is not None:
-        of_bias = of_bias.to(input.dtype).view(-1, *(1,) * (input.dim() - 1 - dim % input.dim()))
-        step = of_bias.expand_as(input) if step is None else step + of_bias
-    if step is None:
+    cotangent, bias_cotangent = cotangents
+    if bias_cotangent is not None:
+        bias_cotangent = bias_cotangent.to(input.dtype).view(
+            -1, *(1,) * (input.dim() - 1 - dim % input.dim())
+        )
+        cotangent = (
+            bias_cotangent.expand_as(input) if cotangent is None else cotangent + bias_cotangent
+        )
+    if cotangent is None:
         return [None] * 3
     args = input, bias, dim, act, alpha, gain, clamp
-    of_grad = _apply(step, (True, False), *args)[0] if needs[0] else None
-    return [of_grad, None, torch.zeros_like(bias) if needs[2] else None]
+    grad_of_grad = _apply(cotangent, (True, False), *args)[0] if needs[0] else None
+    return [grad_of_grad, None, torch.zeros_like(bias) if needs[2] else None]
 
 
 def _refuse(input: Tensor, bias: Tensor | None, *_: Any) -> str | None:

@@ -9,21 +9,21 @@
 
 namespace cvops {
 
-constexpr int kTapsAPhase = 6;
+constexpr int kTapsPerPhase = 6;
 
 template <typename A>
 struct ResamplingFilter {
   const A* taps;
   int factor;
-  bool is_square, is_reversed;
+  bool is_2d, is_reversed;
 
   ResamplingFilter(const Tensor& filter, bool is_reversed)
       : taps(filter.data<A>()),
-        factor(filter.sizes[0] / kTapsAPhase),
-        is_square(filter.dims == 2),
+        factor(filter.sizes[0] / kTapsPerPhase),
+        is_2d(filter.dims == 2),
         is_reversed(is_reversed) {}
 
-  CVOPS_INLINE int length() const { return factor * kTapsAPhase; }
+  CVOPS_INLINE int length() const { return factor * kTapsPerPhase; }
   // To correlate with.
   CVOPS_INLINE A operator()(int i) const { return taps[is_reversed ? length() - 1 - i : i]; }
   CVOPS_INLINE A operator()(int y, int x) const {
@@ -43,9 +43,9 @@ struct Upsampling {
   struct Phase {
     int tap, pixel;
   };
-  CVOPS_INLINE static Phase phase_at(int place, int padding, int factor) {
-    const int tap = (padding - place) & (factor - 1);
-    return {tap, (place + tap - padding) / factor};
+  CVOPS_INLINE static Phase phase_at(int position, int padding, int factor) {
+    const int tap = (padding - position) & (factor - 1);
+    return {tap, (position + tap - padding) / factor};
   }
 };
 
@@ -64,9 +64,9 @@ struct FilteredRelu {
   A slope, clamp;
 
   // With `upstream`, the result is the input's gradient.
-  static FilteredRelu of(const Tensor& maps, const Tensor& first, const Tensor& second,
-                         const Tensor& bias, const Tensor& upstream, const Tensor& result,
-                         const FilteredReluOptions& options) {
+  static FilteredRelu create(const Tensor& maps, const Tensor& first, const Tensor& second,
+                             const Tensor& bias, const Tensor& upstream, const Tensor& result,
+                             const FilteredReluOptions& options) {
     const bool is_reversed = !options.flip;
     const ResamplingFilter<A> up(first, is_reversed), down(second, is_reversed);
     const int left = options.padding[0], top = options.padding[2];
@@ -82,10 +82,12 @@ struct FilteredRelu {
                    A(options.slope),
                    A(options.clamp)};
     if (!upstream) return p;
-    const int reach = up.length() + down.length() - 2;
+    const int total_margin = up.length() + down.length() - 2;
     p.input.top = p.input.left = up.length() - 1, p.down = {first, !is_reversed};
-    p.grad = {upstream.address, nullptr,      int(upstream.sizes[2]), int(upstream.sizes[3]),
-              reach - top,      reach - left, {second, !is_reversed}, gain};
+    p.grad = {upstream.address,       nullptr,
+              int(upstream.sizes[2]), int(upstream.sizes[3]),
+              total_margin - top,     total_margin - left,
+              {second, !is_reversed}, gain};
     return p;
   }
 

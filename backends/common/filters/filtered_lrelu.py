@@ -27,7 +27,7 @@ class _Call(NamedTuple):
     flip: bool
 
 
-def _is_plain(input: Tensor) -> bool:
+def _uses_python_backend(input: Tensor) -> bool:
     """float64 is for checking, and its sums would not fit in registers."""
     return input.is_cuda and input.dtype is torch.float64
 
@@ -36,12 +36,12 @@ def _run(
     call: _Call, shape: Sequence[int], grad: Tensor | None, bias_grad: Tensor | None
 ) -> Tensor:
     maps, dtype = as_portable(call.input), working_dtype(call.input)
-    small = (
+    parameters = (
         x if x is None else as_dense(x, dtype)
         for x in (call.filter_up, call.filter_down, call.bias)
     )
     result = new_output(maps, shape)
-    operands = maps, *small, grad if grad is None else as_portable(grad), result
+    operands = maps, *parameters, grad if grad is None else as_portable(grad), result
     launch(
         "filtered_lrelu",
         *operands,
@@ -59,7 +59,7 @@ def _run(
 
 def _forward(*args: Any) -> Tensor:
     call = _Call(*args)
-    if _is_plain(input := call.input):
+    if _uses_python_backend(input := call.input):
         return plain.forward(*call)
     up, (left, right, top, bottom) = len(call.filter_up) // 6, call.padding
     sides = (
@@ -69,29 +69,31 @@ def _forward(*args: Any) -> Tensor:
     return _run(call, (*input.shape[:2], *sides), None, None).to(input.dtype)
 
 
-def _plain_backward(grad: Tensor, call: _Call, needs: list[bool]) -> list[Tensor | None]:
+def _python_backward(grad: Tensor, call: _Call, needs: list[bool]) -> list[Tensor | None]:
     """A kernel runs below autograd, so this spells the adjoint out."""
     input, filter_up, filter_down, bias, padding, gain, slope, clamp, flip = call
     if input.numel() == 0:
         return [torch.zeros_like(input), input.new_zeros(input.shape[1]) if needs[1] else None]
-    fine = plain.upsampled(input, filter_up, bias, padding, gain, flip)
-    up, to_fine, to_input = len(filter_up) // 6, [], []
+    upsampled = plain.upsampled(input, filter_up, bias, padding, gain, flip)
+    up, upsampling_padding, downsampling_padding = len(filter_up) // 6, [], []
     for axis, before in (3, padding[0]), (2, padding[2]):
-        to_fine += [len(filter_down) - 1, fine.shape[axis] - 2 * grad.shape[axis]]
-        after = (input.shape[axis] - 1) * up + before + 1 - fine.shape[axis]
-        to_input += [len(filter_up) - 1 - before, after]
-    slopes = upfirdn2d(grad, filter_down, (2, 2), (1, 1), to_fine, not flip, 1.0)
-    slopes = torch.where(fine < 0, slopes * slope, slopes)
-    slopes = slopes.masked_fill((fine > clamp) | (fine * slope < -clamp), 0)
-    slopes = upfirdn2d(slopes, filter_up, (1, 1), (up, up), to_input, not flip, gain * up * up)
+        upsampling_padding += [len(filter_down) - 1, upsampled.shape[axis] - 2 * grad.shape[axis]]
+        after = (input.shape[axis] - 1) * up + before + 1 - upsampled.shape[axis]
+        downsampling_padding += [len(filter_up) - 1 - before, after]
+    slopes = upfirdn2d(grad, filter_down, (2, 2), (1, 1), upsampling_padding, not flip, 1.0)
+    slopes = torch.where(upsampled < 0, slopes * slope, slopes)
+    slopes = slopes.masked_fill((upsampled > clamp) | (upsampled * slope < -clamp), 0)
+    slopes = upfirdn2d(
+        slopes, filter_up, (1, 1), (up, up), downsampling_padding, not flip, gain * up * up
+    )
     return [slopes, slopes.sum((0, 2, 3)) if needs[1] else None]
 
 
 def _backward(grad: Tensor, *rest: Any) -> list[Tensor | None]:
     *args, needs = rest
     call = _Call(*args)
-    if _is_plain(input := call.input):
-        return _plain_backward(grad, call, needs)
+    if _uses_python_backend(input := call.input):
+        return _python_backward(grad, call, needs)
     bias_grad = input.new_empty(input.shape[1], dtype=working_dtype(input)) if needs[1] else None
     return [_run(call, input.shape, grad, bias_grad), bias_grad]
 

@@ -11,7 +11,7 @@ struct Window {
 };
 
 // The part of a window that is on the map, and the tap that meets its first pixel.
-struct Covered {
+struct ClippedWindow {
   int begin, end, first_tap;
 };
 
@@ -38,7 +38,7 @@ struct Axis {
     return {pixel, pixel * up - start};
   }
 
-  CVOPS_INLINE Covered on_the_map(int output) const {
+  CVOPS_INLINE ClippedWindow clipped_window(int output) const {
     const auto [pixel, tap] = window(output);
     const int skipped = pixel < 0 ? -pixel : 0, end = pixel + ceil_div(taps - tap, up);
     return {pixel + skipped, end < pixels ? end : pixels,
@@ -57,7 +57,7 @@ struct Problem {
   const A* filter;
   Axis x, y;
   int64_t planes;
-  int unit;
+  int pixel_size;
   bool separable, flip;
   A gain;
 
@@ -69,23 +69,23 @@ struct Problem {
         x(options, 0, taps.sizes[taps.dims - 1], source.sizes[3], target.sizes[3]),
         y(options, 1, taps.sizes[0], source.sizes[2], target.sizes[2]),
         planes(source.sizes[0] * (options.channels_last ? 1 : source.sizes[1])),
-        unit(options.channels_last ? source.sizes[1] : 1),
+        pixel_size(options.channels_last ? source.sizes[1] : 1),
         separable(taps.dims == 1),
         flip(options.flip),
         gain(options.gain) {}
 
   // Taps count from the one that meets the lowest pixel.
-  CVOPS_INLINE A along_axis(int tap) const { return filter[flip ? tap : x.taps - 1 - tap]; }
+  CVOPS_INLINE A tap_1d(int tap) const { return filter[flip ? tap : x.taps - 1 - tap]; }
 
-  CVOPS_INLINE A ungained(int row, int column) const {
+  CVOPS_INLINE A tap_2d(int row, int column) const {
     const int tap = row * x.taps + column;
     return filter[flip ? tap : x.taps * y.taps - 1 - tap];
   }
 
-  CVOPS_INLINE A in_matrix(int row, int column) const { return gain * ungained(row, column); }
+  CVOPS_INLINE A scaled_tap_2d(int row, int column) const { return gain * tap_2d(row, column); }
 
   CVOPS_INLINE A weight(int row, int column) const {
-    return separable ? gain * along_axis(row) * along_axis(column) : in_matrix(row, column);
+    return separable ? gain * tap_1d(row) * tap_1d(column) : scaled_tap_2d(row, column);
   }
 };
 

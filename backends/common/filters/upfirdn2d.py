@@ -19,9 +19,9 @@ def _resample(source: Tensor, filter: Tensor, like: Tensor, *sides: int, **optio
     """The padding is that before the first pixel; what follows the last is implied by the sides."""
     layout = memory_format_of(like)
     result = new_output(source, (*source.shape[:2], *sides), layout)
-    taps, innermost = as_dense(filter, working_dtype(source)), layout == torch.channels_last
+    taps, is_channels_last = as_dense(filter, working_dtype(source)), layout == torch.channels_last
     source = in_format(source, layout)
-    launch("upfirdn2d", source, taps, result, channels_last=innermost, **options)
+    launch("upfirdn2d", source, taps, result, channels_last=is_channels_last, **options)
     return result
 
 
@@ -87,7 +87,7 @@ def _filter_gradient(
     rows, columns = filter.shape[0], filter.shape[-1]
     in_y, in_x = (
         [
-            _joined(tap - before, up[i], down[i], maps.shape[axis], grad.shape[axis])
+            _slices_for_tap(tap - before, up[i], down[i], maps.shape[axis], grad.shape[axis])
             for tap in range(taps)
         ]
         for axis, i, taps, before in ((2, 1, rows, padding[2]), (3, 0, columns, padding[0]))
@@ -101,7 +101,9 @@ def _filter_gradient(
     return by_tap if filter.dim() == 2 else ((by_tap + by_tap.T) * filter.to(dtype)).sum(1)
 
 
-def _joined(start: int, up: int, down: int, pixels: int, outputs: int) -> tuple[slice, slice]:
+def _slices_for_tap(
+    start: int, up: int, down: int, pixels: int, outputs: int
+) -> tuple[slice, slice]:
     """The pixels and the outputs for which start + output * down is pixel * up."""
     step, pixel_step = up // math.gcd(up, down), down // math.gcd(up, down)
     lowest, end = max(-(start // down), 0), min(((pixels - 1) * up - start) // down + 1, outputs)
@@ -116,10 +118,10 @@ def _double_backward(
     cotangents: Sequence[Tensor | None], grad: Tensor, *rest: Any
 ) -> list[Tensor | None] | None:
     _input, *others, (_, _, filter_is_trained) = rest
-    of_input, of_filter = cotangents
-    if of_filter is not None or filter_is_trained:
+    input_cotangent, filter_cotangent = cotangents
+    if filter_cotangent is not None or filter_is_trained:
         return None
-    return [None if of_input is None else _forward(of_input, *others), None, None]
+    return [None if input_cotangent is None else _forward(input_cotangent, *others), None, None]
 
 
 def _refuse(

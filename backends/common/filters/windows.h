@@ -26,8 +26,8 @@ struct Windows {
         scale(options.scale),
         dy(options.dilation[0]),
         dx(options.dilation[1]) {
-    const int64_t of_an_image = weights.sizes[1] / (size * size);
-    groups = fine.sizes[0] * of_an_image, channels = fine.sizes[1] / of_an_image;
+    const int64_t groups_per_image = weights.sizes[1] / (size * size);
+    groups = fine.sizes[0] * groups_per_image, channels = fine.sizes[1] / groups_per_image;
     height = fine.sizes[2] / scale, width = fine.sizes[3] / scale;
   }
 };

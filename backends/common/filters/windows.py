@@ -11,7 +11,7 @@ from cvops.backends.common.core.memory import new_output
 from cvops.backends.common.core.native import as_dense, launch, register, working_dtype
 
 
-class _Sum(NamedTuple):
+class _TrilinearSum(NamedTuple):
     """Its three factors. One that no wanted derivative reads need only have its shape."""
 
     fine: Tensor
@@ -55,26 +55,30 @@ def _on_the_cpu(given: list[Any], results: list[Any], options: dict[str, Any]) -
     return results
 
 
-def _shaped(like: Tensor, *shape: int) -> Tensor:
+def _placeholder(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(()).expand(shape)
 
 
 def _carafe(features: Tensor, masks: Tensor, size: int, _: int, scale: int) -> Tensor:
-    fine = _shaped(features, *features.shape[:2], *masks.shape[2:])
-    mixed = _Sum(fine, masks, features, size, scale).derivatives((True, False, False))[0]
+    fine = _placeholder(features, *features.shape[:2], *masks.shape[2:])
+    mixed = _TrilinearSum(fine, masks, features, size, scale).derivatives((True, False, False))[0]
     return mixed.to(features.dtype)
 
 
 def _carafe_backward(
     grad: Tensor, features: Tensor, masks: Tensor, size: int, _: int, scale: int, needs: list[bool]
 ) -> list[Tensor | None]:
-    return _Sum(grad, masks, features, size, scale).derivatives((False, *needs[::-1]))[:0:-1]
+    return _TrilinearSum(grad, masks, features, size, scale).derivatives((False, *needs[::-1]))[
+        :0:-1
+    ]
 
 
-def _correlation(first: Tensor, second: Tensor, reach: int, dilation: Sequence[int]) -> Tensor:
-    size = 2 * reach + 1
-    weights = _shaped(first, len(first), size * size, *first.shape[2:])
-    matched = _Sum(first, weights, second, size, 1, dilation).derivatives((False, True, False))[1]
+def _correlation(first: Tensor, second: Tensor, radius: int, dilation: Sequence[int]) -> Tensor:
+    size = 2 * radius + 1
+    weights = _placeholder(first, len(first), size * size, *first.shape[2:])
+    matched = _TrilinearSum(first, weights, second, size, 1, dilation).derivatives(
+        (False, True, False)
+    )[1]
     return matched.to(first.dtype)
 
 
@@ -82,11 +86,11 @@ def _correlation_backward(
     grad: Tensor,
     first: Tensor,
     second: Tensor,
-    reach: int,
+    radius: int,
     dilation: Sequence[int],
     needs: list[bool],
 ) -> list[Tensor | None]:
-    whole = _Sum(first, grad, second, 2 * reach + 1, 1, dilation)
+    whole = _TrilinearSum(first, grad, second, 2 * radius + 1, 1, dilation)
     return whole.derivatives((needs[0], False, needs[1]))[::2]
 
 

@@ -7,16 +7,16 @@
 namespace cvops::polygons {
 
 // A smaller shape overlaps nothing. Its area could underflow float32.
-constexpr double kSmallestArea = 0x1p-120;
+constexpr double kMinArea = 0x1p-120;
 // An area this small beside the terms that it is summed from is rounding.
-constexpr double kNoise = 1e-14;
+constexpr double kRoundingError = 1e-14;
 
 struct Point {
   double x, y;
   CVOPS_INLINE Point operator-(Point other) const { return {x - other.x, y - other.y}; }
   CVOPS_INLINE Point operator+(Point other) const { return {x + other.x, y + other.y}; }
   CVOPS_INLINE Point operator*(double factor) const { return {x * factor, y * factor}; }
-  CVOPS_INLINE Point turned(double cos, double sin) const {
+  CVOPS_INLINE Point rotated(double cos, double sin) const {
     return {rounded_product(x, cos) - rounded_product(y, sin),
             rounded_product(x, sin) + rounded_product(y, cos)};
   }
@@ -30,10 +30,10 @@ CVOPS_INLINE double dot(Point a, Point b) {
   return rounded_product(a.x, b.x) + rounded_product(a.y, b.y);
 }
 
-template <int Most>
+template <int MaxCorners>
 struct Polygon {
-  Point at[Most];
-  int count = Most;
+  Point at[MaxCorners];
+  int count = MaxCorners;
 
   CVOPS_INLINE int after(int i) const { return i + 1 == count ? 0 : i + 1; }
   CVOPS_INLINE double signed_area() const {
@@ -42,18 +42,19 @@ struct Polygon {
       const Point a = at[i] - at[0], b = at[i + 1] - at[0];
       sum += cross(a, b), terms += std::fabs(rounded_product(a.x, b.y));
     }
-    return std::fabs(sum) > terms * kNoise ? sum / 2 : 0;
+    return std::fabs(sum) > terms * kRoundingError ? sum / 2 : 0;
   }
 };
 
 using Quadrilateral = Polygon<4>;
 
 // Listed so that its area is not negative.
-template <typename Numbers>
-CVOPS_INLINE Quadrilateral quadrilateral_at(const Numbers& numbers, int64_t first, Point origin) {
+template <typename Coordinates>
+CVOPS_INLINE Quadrilateral quadrilateral_at(const Coordinates& coordinates, int64_t first,
+                                            Point origin) {
   Quadrilateral q;
   for (int i = 0; i < 4; ++i)
-    q.at[i] = Point{numbers[first + 2 * i], numbers[first + 2 * i + 1]} - origin;
+    q.at[i] = Point{coordinates[first + 2 * i], coordinates[first + 2 * i + 1]} - origin;
   const Point second = q.at[1];
   if (q.signed_area() < 0) q.at[1] = q.at[3], q.at[3] = second;
   return q;
@@ -62,8 +63,8 @@ CVOPS_INLINE Quadrilateral quadrilateral_at(const Numbers& numbers, int64_t firs
 // The integral of the product of two winding numbers. A polygon is the signed sum of the regions
 // under its edges, so this is a sum over pairs of edges, of the area between them. That is
 // continuous in every corner: touching, coinciding and concave shapes are no special cases.
-template <int Most>
-CVOPS_INLINE double shared_area(const Polygon<Most>& a, const Quadrilateral& b) {
+template <int MaxCorners>
+CVOPS_INLINE double intersection_area(const Polygon<MaxCorners>& a, const Quadrilateral& b) {
   double slopes[4], sum = 0, terms = 0;
   for (int j = 0; j < 4; ++j)
     slopes[j] = (b.at[(j + 1) % 4].y - b.at[j].y) / (b.at[(j + 1) % 4].x - b.at[j].x);
@@ -84,15 +85,16 @@ CVOPS_INLINE double shared_area(const Polygon<Most>& a, const Quadrilateral& b) 
       sum += (q.x > p.x) == (s.x > r.x) ? -between : between, terms += between;
     }
   }
-  return sum > terms * kNoise ? sum : 0;
+  return sum > terms * kRoundingError ? sum : 0;
 }
 
 // Calls add(corner, gradient) with the derivative of the area that `a` shares with `b`: an edge
 // sweeps area along the stretches of it that are inside. Those on b's boundary count if it
 // `is_closed`.
-template <int Most, typename Add>
-CVOPS_INLINE void differentiate_shared_area(const Polygon<Most>& a, const Quadrilateral& b,
-                                            bool is_closed, const Add& add) {
+template <int MaxCorners, typename Add>
+CVOPS_INLINE void differentiate_intersection_area(const Polygon<MaxCorners>& a,
+                                                  const Quadrilateral& b, bool is_closed,
+                                                  const Add& add) {
   CVOPS_ROLLED for (int i = 0; i < a.count; ++i) {
     const Point p = a.at[i], edge = a.at[a.after(i)] - p;
     if (dot(edge, edge) == 0) continue;
@@ -119,8 +121,8 @@ CVOPS_INLINE void differentiate_shared_area(const Polygon<Most>& a, const Quadri
 }
 
 // Calls add(corner, gradient) with the derivative of its area.
-template <int Most, typename Add>
-CVOPS_INLINE void differentiate_area(const Polygon<Most>& a, const Add& add) {
+template <int MaxCorners, typename Add>
+CVOPS_INLINE void differentiate_area(const Polygon<MaxCorners>& a, const Add& add) {
   for (int i = 0; i < a.count; ++i) {
     const Point edge = a.at[a.after(i)] - a.at[i], half{edge.y / 2, -edge.x / 2};
     add(i, half), add(a.after(i), half);
@@ -129,34 +131,34 @@ CVOPS_INLINE void differentiate_area(const Polygon<Most>& a, const Add& add) {
 
 // From the lowest point, by wrapping. A point within an edge is no corner, and of equal points the
 // first is.
-template <int Most>
-struct Hull : Polygon<Most> {
-  uint64_t numbers = 0;  // of the corners among the points, in four bits each
+template <int MaxCorners>
+struct Hull : Polygon<MaxCorners> {
+  uint64_t indices = 0;  // of the corners among the points, in four bits each
 
   Hull() = default;
-  CVOPS_INLINE explicit Hull(const Point (&points)[Most]) {
+  CVOPS_INLINE explicit Hull(const Point (&points)[MaxCorners]) {
     Point corner = points[0];
-    int number = 0;
-    for (int i = 1; i < Most; ++i) {
+    int index = 0;
+    for (int i = 1; i < MaxCorners; ++i) {
       if (points[i].y < corner.y || (points[i].y == corner.y && points[i].x < corner.x))
-        corner = points[i], number = i;
+        corner = points[i], index = i;
     }
     this->count = 0;
-    CVOPS_ROLLED for (unsigned seen = 0; !(seen >> number & 1);) {
-      seen |= 1u << number, numbers |= uint64_t(number) << 4 * this->count;
+    CVOPS_ROLLED for (unsigned seen = 0; !(seen >> index & 1);) {
+      seen |= 1u << index, indices |= uint64_t(index) << 4 * this->count;
       const Point from = this->at[this->count++] = corner;
       Point best{0, 0};
       double longest = 0;
-      for (int i = 0; i < Most; ++i) {
+      for (int i = 0; i < MaxCorners; ++i) {
         const Point step = points[i] - from;
         const double turn = cross(best, step), length = dot(step, step);
         if ((turn < 0) | ((turn == 0) & (length > longest)))
-          best = step, longest = length, corner = points[i], number = i;
+          best = step, longest = length, corner = points[i], index = i;
       }
     }
   }
 
-  CVOPS_INLINE int number_of(int corner) const { return numbers >> 4 * corner & 15; }
+  CVOPS_INLINE int index_of(int corner) const { return indices >> 4 * corner & 15; }
 };
 
 }  // namespace cvops::polygons

@@ -8,26 +8,27 @@ namespace CVOPS_BACKEND {
 namespace {
 
 using namespace polygons;
-using Numbers = AnyFloats<double>;
+using Coordinates = AnyFloats<double>;
 
 // About `origin`. Returns whether they are all usable.
 template <int Count>
-CVOPS_INLINE bool read_points(const Numbers& numbers, int64_t row, Point origin, Point* points) {
+CVOPS_INLINE bool read_points(const Coordinates& coordinates, int64_t row, Point origin,
+                              Point* points) {
   double values[2 * Count];
-  numbers.visit([&](const auto* data) {
+  coordinates.visit([&](const auto* data) {
     for (int i = 0; i < 2 * Count; ++i)
       values[i] = Working<std::decay_t<decltype(*data)>>(data[row * 2 * Count + i]);
   });
   for (int i = 0; i < Count; ++i) points[i] = Point{values[2 * i], values[2 * i + 1]} - origin;
-  return boxes::is_usable<2 * Count>(values);
+  return boxes::is_valid<2 * Count>(values);
 }
 
-CVOPS_INLINE Point first_point(const Numbers& sets, int64_t row) {
+CVOPS_INLINE Point first_point(const Coordinates& sets, int64_t row) {
   return {sets[18 * row], sets[18 * row + 1]};
 }
 
 // Of points, with a margin for rounding. It is inside out if they are not usable.
-struct alignas(16) Extent {
+struct alignas(16) BoundingBox {
   float left = INFINITY, top = INFINITY, right = -INFINITY, bottom = -INFINITY;
 
   CVOPS_INLINE void include(Point p) {
@@ -35,89 +36,91 @@ struct alignas(16) Extent {
     left = min_of<float>(left, p.x - x), right = max_of<float>(right, p.x + x);
     top = min_of<float>(top, p.y - y), bottom = max_of<float>(bottom, p.y + y);
   }
-  CVOPS_INLINE bool meets(const Extent& other) const {
+  CVOPS_INLINE bool intersects(const BoundingBox& other) const {
     return (left <= other.right) & (other.left <= right) & (top <= other.bottom) &
            (other.top <= bottom);
   }
 };
 
-CVOPS_INLINE double iou_of(double shared, double first, double second) {
-  const bool is_flat = first < kSmallestArea || second < kSmallestArea;
-  return is_flat ? 0 : min_of(boxes::ratio(shared, first, second, true, 0.0), 1.0);
+CVOPS_INLINE double iou_of(double inter_area, double first, double second) {
+  const bool is_flat = first < kMinArea || second < kMinArea;
+  return is_flat ? 0 : min_of(boxes::ratio(inter_area, first, second, true, 0.0), 1.0);
 }
 
 // Neighbouring calls take neighbouring sets, which mostly touch the same quadrilaterals.
 CVOPS_KERNEL(convex_iou, const Context& context, Arg<kPortable, 2> pointsets,
              Arg<kPortable, 2> polygons, Arg<kSame, 2> result) {
-  const Numbers sets(pointsets), corners(polygons), ious(result);
+  const Coordinates sets(pointsets), corners(polygons), ious(result);
   const int64_t rows = result.sizes[0], columns = result.sizes[1];
   Tensor all_hulls = Tensor::dense(Dtype::uint8, {rows, sizeof(Hull<9>)});
-  Tensor all_extents = Tensor::dense(Dtype::uint8, {rows + columns, sizeof(Extent)});
-  context.allocate({&all_hulls, &all_extents});
+  Tensor all_bounding_boxes = Tensor::dense(Dtype::uint8, {rows + columns, sizeof(BoundingBox)});
+  context.allocate({&all_hulls, &all_bounding_boxes});
   auto* hulls = all_hulls.data<Hull<9>>();
-  auto* extents = all_extents.data<Extent>();
+  auto* bounding_boxes = all_bounding_boxes.data<BoundingBox>();
   fill_bytes(context, result, 0);
   for_each_heavy(context, rows + columns, [=] CVOPS_DEVICE(int64_t i) {
     Point points[9], origin = i < rows ? first_point(sets, i) : Point{0, 0};
-    Extent extent;
+    BoundingBox box;
     if (i < rows ? read_points<9>(sets, i, origin, points)
                  : read_points<4>(corners, i - rows, origin, points)) {
-      for (int k = 0; k < 9; ++k) extent.include(points[i < rows || k < 4 ? k : 0] + origin);
+      for (int k = 0; k < 9; ++k) box.include(points[i < rows || k < 4 ? k : 0] + origin);
       if (i < rows) hulls[i] = Hull<9>(points);
     }
-    extents[i] = extent;
+    bounding_boxes[i] = box;
   });
   for_each(context, columns, rows, [=] CVOPS_DEVICE(int64_t column, int64_t row) {
-    if (!extents[row].meets(extents[rows + column])) return;
+    if (!bounding_boxes[row].intersects(bounding_boxes[rows + column])) return;
     const Quadrilateral q = quadrilateral_at(corners, 8 * column, first_point(sets, row));
     ious.set(row * columns + column,
-             iou_of(shared_area(hulls[row], q), hulls[row].signed_area(), q.signed_area()));
+             iou_of(intersection_area(hulls[row], q), hulls[row].signed_area(), q.signed_area()));
   });
 }
 
 CVOPS_KERNEL(convex_giou, const Context& context, Arg<kPortable, 2> pointsets,
              Arg<kPortable, 2> polygons, Arg<kSame, 1> result, Arg<kSame, 2> gradient) {
-  const Numbers sets(pointsets), corners(polygons), gious(result), slopes(gradient);
+  const Coordinates sets(pointsets), corners(polygons), gious(result), gradients(gradient);
   for_each_heavy(context, result.numel(), [=] CVOPS_DEVICE(int64_t row) {
     const Point origin = first_point(sets, row);
-    Point own[9], all[13], sums[13] = {};
+    Point set_points[9], all[13], sums[13] = {};
     double giou = 0;
-    if (read_points<9>(sets, row, origin, own) & read_points<4>(corners, row, origin, all + 9)) {
-      for (int i = 0; i < 9; ++i) all[i] = own[i];
-      const Hull<9> hull(own);
-      const Hull<13> around(all);
+    if (read_points<9>(sets, row, origin, set_points) &
+        read_points<4>(corners, row, origin, all + 9)) {
+      for (int i = 0; i < 9; ++i) all[i] = set_points[i];
+      const Hull<9> hull(set_points);
+      const Hull<13> enclosing_hull(all);
       const Quadrilateral q = quadrilateral_at(corners, 8 * row, origin);
       const double area = hull.signed_area(), other = q.signed_area(),
-                   shared = shared_area(hull, q);
-      const double united = area + other - shared, enclosing = around.signed_area();
+                   inter_area = intersection_area(hull, q);
+      const double union_area = area + other - inter_area, enclosing = enclosing_hull.signed_area();
       const double per_union =
-          area < kSmallestArea || other < kSmallestArea || united <= 0 ? 0 : 1 / united;
-      const double per_enclosing = enclosing < kSmallestArea ? 0 : 1 / enclosing;
-      giou = shared * per_union - (enclosing - united) * per_enclosing;
-      const double by_union = per_enclosing - shared * per_union * per_union;
+          area < kMinArea || other < kMinArea || union_area <= 0 ? 0 : 1 / union_area;
+      const double per_enclosing = enclosing < kMinArea ? 0 : 1 / enclosing;
+      giou = inter_area * per_union - (enclosing - union_area) * per_enclosing;
+      const double by_union = per_enclosing - inter_area * per_union * per_union;
       const auto adding = [&](const auto& polygon, double factor) {
         return [&, factor](int corner, Point g) {
-          Point& sum = sums[polygon.number_of(corner)];
+          Point& sum = sums[polygon.index_of(corner)];
           sum = sum + g * factor;
         };
       };
-      differentiate_shared_area(hull, q, true, adding(hull, per_union - by_union));
+      differentiate_intersection_area(hull, q, true, adding(hull, per_union - by_union));
       differentiate_area(hull, adding(hull, by_union));
-      differentiate_area(around, adding(around, -united * per_enclosing * per_enclosing));
+      differentiate_area(enclosing_hull,
+                         adding(enclosing_hull, -union_area * per_enclosing * per_enclosing));
     } else {  // a loss must not hide a prediction that is not finite, so that makes all NaN
       CVOPS_ROLLED for (int i = 0; i < 18; ++i) giou += sets[18 * row + i] * 0;
       CVOPS_ROLLED for (int i = 0; i < 8; ++i) giou += corners[8 * row + i] * 0;
       CVOPS_ROLLED for (int i = 0; i < 9; ++i) sums[i] = {giou, giou};
     }
     gious.set(row, giou);
-    CVOPS_ROLLED for (int i = 0; i < 9; ++i) slopes.set(18 * row + 2 * i, sums[i].x),
-        slopes.set(18 * row + 2 * i + 1, sums[i].y);
+    CVOPS_ROLLED for (int i = 0; i < 9; ++i) gradients.set(18 * row + 2 * i, sums[i].x),
+        gradients.set(18 * row + 2 * i + 1, sums[i].y);
   });
 }
 
 CVOPS_KERNEL(min_area_polygons, const Context& context, Arg<kPortable, 2> pointsets,
              Arg<kSame, 2> result) {
-  const Numbers sets(pointsets), corners(result);
+  const Coordinates sets(pointsets), corners(result);
   for_each_heavy(context, result.sizes[0], [=] CVOPS_DEVICE(int64_t row) {
     Point points[9], origin = first_point(sets, row), low{0, 0}, high = low, direction = low;
     if (!read_points<9>(sets, row, origin, points)) {
@@ -142,7 +145,7 @@ CVOPS_KERNEL(min_area_polygons, const Context& context, Arg<kPortable, 2> points
     }
     for (int i = 0; i < 4; ++i) {
       const Point corner =
-          Point{i % 3 ? low.x : high.x, i < 2 ? low.y : high.y}.turned(direction.x, direction.y) +
+          Point{i % 3 ? low.x : high.x, i < 2 ? low.y : high.y}.rotated(direction.x, direction.y) +
           origin;
       corners.set(8 * row + 2 * i, corner.x), corners.set(8 * row + 2 * i + 1, corner.y);
     }
@@ -167,8 +170,9 @@ CVOPS_INLINE bool is_within(const A (&corners)[8], Point p) {
 template <typename A>
 void test_points(const Context& context, const A* points, const A* polygons, const Tensor& result) {
   constexpr int kPoints = 8;
-  const int64_t rows = result.sizes[0], columns = result.sizes[1], apart = ceil_div(rows, kPoints);
-  for_each(context, apart, columns,
+  const int64_t rows = result.sizes[0], columns = result.sizes[1],
+                row_stride = ceil_div(rows, kPoints);
+  for_each(context, row_stride, columns,
            [=, answers = result.data<float>()] CVOPS_DEVICE(int64_t first, int64_t column) {
     A corners[8], xs[kPoints], ys[kPoints];
     for (int i = 0; i < 8; ++i) corners[i] = polygons[8 * column + i];
@@ -179,7 +183,9 @@ void test_points(const Context& context, const A* points, const A* polygons, con
       return max_of(max_of(corners[i], corners[i + 2]), max_of(corners[i + 4], corners[i + 6]));
     };
     // Rows past the last repeat the first.
-    const auto row_of = [&](int i) { return first + i * apart < rows ? first + i * apart : first; };
+    const auto row_of = [&](int i) {
+      return first + i * row_stride < rows ? first + i * row_stride : first;
+    };
     for (int i = 0; i < kPoints; ++i)
       xs[i] = points[2 * row_of(i)], ys[i] = points[2 * row_of(i) + 1];
     unsigned near = 0;
@@ -189,7 +195,7 @@ void test_points(const Context& context, const A* points, const A* polygons, con
           << i;
       answers[row_of(i) * columns + column] = 0;
     }
-    CVOPS_ROLLED for (; near && boxes::is_usable<8>(corners); near &= near - 1) {
+    CVOPS_ROLLED for (; near && boxes::is_valid<8>(corners); near &= near - 1) {
       const int64_t row = row_of(popcount(~near & (near - 1)));
       answers[row * columns + column] = is_within(corners, {points[2 * row], points[2 * row + 1]});
     }

@@ -10,9 +10,7 @@ from cvops.backends.common.core.memory import new_output
 from cvops.backends.common.core.native import as_portable, launch, register
 
 
-def _filled(
-    kernel: str, inputs: tuple[Tensor, ...], *shapes: tuple[int, ...]
-) -> tuple[Tensor, ...]:
+def _run(kernel: str, inputs: tuple[Tensor, ...], *shapes: tuple[int, ...]) -> tuple[Tensor, ...]:
     """The kernel's results, in the first input's dtype."""
     operands = [as_portable(each) for each in inputs]
     results = [new_output(operands[0], shape) for shape in shapes]
@@ -42,8 +40,8 @@ def _iou_backward(
     return gradients
 
 
-register("convex_iou", lambda a, b: _filled("convex_iou", (a, b), (len(a), len(b)))[0])
-register("convex_giou", lambda a, b: _filled("convex_giou", (a, b), (len(a),), a.shape))
-register("min_area_polygons", lambda sets: _filled("min_area_polygons", (sets,), (len(sets), 8))[0])
+register("convex_iou", lambda a, b: _run("convex_iou", (a, b), (len(a), len(b)))[0])
+register("convex_giou", lambda a, b: _run("convex_giou", (a, b), (len(a),), a.shape))
+register("min_area_polygons", lambda sets: _run("min_area_polygons", (sets,), (len(sets), 8))[0])
 register("points_in_polygons", _points_in_polygons)
 register("diff_iou_rotated", _iou, _iou_backward)

@@ -11,32 +11,32 @@ namespace {
 using namespace polygons;
 
 // A flat one has a length of 1.
-struct Solid {
+struct Box3d {
   enum { kX, kY, kZ, kWidth, kHeight, kLength, kAngle };
-  double of[7];
+  double values[7];
 
-  CVOPS_INLINE static int column_of(int field, bool is_flat) {
-    return !is_flat ? field : field % 3 == 2 ? -1 : field - field / 3;
+  CVOPS_INLINE static int column_of(int field, bool is_2d) {
+    return !is_2d ? field : field % 3 == 2 ? -1 : field - field / 3;
   }
-  CVOPS_INLINE Solid(const AnyFloats<double>& boxes, int64_t row, bool is_flat) {
+  CVOPS_INLINE Box3d(const AnyFloats<double>& boxes, int64_t row, bool is_2d) {
     for (int i = 0; i < 7; ++i) {
-      const int column = column_of(i, is_flat);
-      of[i] = column < 0 ? i == kLength : boxes[row * (is_flat ? 5 : 7) + column];
+      const int column = column_of(i, is_2d);
+      values[i] = column < 0 ? i == kLength : boxes[row * (is_2d ? 5 : 7) + column];
     }
   }
 
-  CVOPS_INLINE double area() const { return of[kWidth] * of[kHeight]; }
-  CVOPS_INLINE double top() const { return of[kZ] + of[kLength] / 2; }
-  CVOPS_INLINE double bottom() const { return of[kZ] - of[kLength] / 2; }
-  CVOPS_INLINE bool is_usable() const { return boxes::is_usable<7>(of) && area() >= kSmallestArea; }
+  CVOPS_INLINE double area() const { return values[kWidth] * values[kHeight]; }
+  CVOPS_INLINE double top() const { return values[kZ] + values[kLength] / 2; }
+  CVOPS_INLINE double bottom() const { return values[kZ] - values[kLength] / 2; }
+  CVOPS_INLINE bool is_valid() const { return boxes::is_valid<7>(values) && area() >= kMinArea; }
 
   // In its own frame, as a multiple of its sides.
   CVOPS_INLINE static Point corner(int i) { return {i % 3 ? -0.5 : 0.5, i < 2 ? 0.5 : -0.5}; }
   CVOPS_INLINE Quadrilateral outline(Point centre, double cos, double sin) const {
     Quadrilateral q;
     for (int i = 0; i < 4; ++i)
-      q.at[i] =
-          centre + Point{corner(i).x * of[kWidth], corner(i).y * of[kHeight]}.turned(cos, sin);
+      q.at[i] = centre + Point{corner(i).x * values[kWidth], corner(i).y * values[kHeight]}.rotated(
+                             cos, sin);
     return q;
   }
 };
@@ -47,58 +47,62 @@ CVOPS_KERNEL(diff_iou_rotated, const Context& context, Arg<kPortable, 3> boxes1,
              OptionalArg<kSame, 2, 3> result, OptionalArg<kPortable, 3> second_result) {
   const AnyFloats<double> firsts(boxes1), seconds(boxes2), upstream(grad), output(result),
       second_output(second_result);
-  const bool is_flat = boxes1.sizes[2] == 5;
+  const bool is_2d = boxes1.sizes[2] == 5;
   for_each(context, 1 + bool(second_result), boxes1.sizes[0] * boxes1.sizes[1],
            [=] CVOPS_DEVICE(int which, int64_t row) {
-    const Solid a(firsts, row, is_flat), b(seconds, row, is_flat);
+    const Box3d a(firsts, row, is_2d), b(seconds, row, is_2d);
     const double depth = min_of(a.top(), b.top()) - max_of(a.bottom(), b.bottom());
-    const double cos = std::cos(a.of[a.kAngle]), sin = std::sin(a.of[a.kAngle]),
-                 turn = b.of[b.kAngle] - a.of[a.kAngle];
-    const double turn_cos = std::cos(turn), turn_sin = std::sin(turn);
-    const Point centre = Point{b.of[b.kX] - a.of[a.kX], b.of[b.kY] - a.of[a.kY]}.turned(cos, -sin);
+    const double cos = std::cos(a.values[a.kAngle]), sin = std::sin(a.values[a.kAngle]),
+                 angle = b.values[b.kAngle] - a.values[a.kAngle];
+    const double angle_cos = std::cos(angle), angle_sin = std::sin(angle);
+    const Point centre =
+        Point{b.values[b.kX] - a.values[a.kX], b.values[b.kY] - a.values[a.kY]}.rotated(cos, -sin);
     const Quadrilateral first = a.outline({0, 0}, 1, 0),
-                        second = b.outline(centre, turn_cos, turn_sin);
+                        second = b.outline(centre, angle_cos, angle_sin);
     const double area =
-        a.is_usable() && b.is_usable() && depth > 0 ? shared_area(first, second) : 0;
-    const double shared = area > 0 ? area * depth : 0,
-                 volumes = a.area() * a.of[a.kLength] + b.area() * b.of[b.kLength];
+        a.is_valid() && b.is_valid() && depth > 0 ? intersection_area(first, second) : 0;
+    const double inter_area = area > 0 ? area * depth : 0,
+                 volumes = a.area() * a.values[a.kLength] + b.area() * b.values[b.kLength];
     // A loss must not hide a prediction that is not finite.
-    const double otherwise = boxes::are_finite<7>(a.of) && boxes::are_finite<7>(b.of) ? 0 : NAN;
+    const double zero_or_nan =
+        boxes::are_finite<7>(a.values) && boxes::are_finite<7>(b.values) ? 0 : NAN;
     if (!upstream)
-      return output.set(row, shared > 0 ? min_of(shared / (volumes - shared), 1.0) : otherwise);
+      return output.set(
+          row, inter_area > 0 ? min_of(inter_area / (volumes - inter_area), 1.0) : zero_or_nan);
 
     const AnyFloats<double> target = which ? second_output : output;
-    double slopes[7] = {};
+    double gradients[7] = {};
     if (!target) return;
-    if (shared > 0) {
-      const Solid own = which ? b : a, other = which ? a : b;
+    if (inter_area > 0) {
+      const Box3d box = which ? b : a, other = which ? a : b;
       const Quadrilateral outline = which ? second : first;
-      Point moved{0, 0}, stretched{0, 0};
-      double turned = 0;
-      differentiate_shared_area(outline, which ? first : second, !which, [&](int i, Point g) {
-        const Point local = which ? g.turned(turn_cos, -turn_sin) : g, unit = Solid::corner(i);
-        moved = moved + g, stretched = stretched + Point{local.x * unit.x, local.y * unit.y};
-        turned += cross({unit.x * own.of[own.kWidth], unit.y * own.of[own.kHeight]}, local);
+      Point by_centre{0, 0}, by_size{0, 0};
+      double by_angle = 0;
+      differentiate_intersection_area(outline, which ? first : second, !which, [&](int i, Point g) {
+        const Point local = which ? g.rotated(angle_cos, -angle_sin) : g, unit = Box3d::corner(i);
+        by_centre = by_centre + g, by_size = by_size + Point{local.x * unit.x, local.y * unit.y};
+        by_angle +=
+            cross({unit.x * box.values[box.kWidth], unit.y * box.values[box.kHeight]}, local);
       });
-      const double scale = upstream[row] / ((volumes - shared) * (volumes - shared));
+      const double scale = upstream[row] / ((volumes - inter_area) * (volumes - inter_area));
       const double by_area = scale * volumes * depth, by_depth = scale * volumes * area,
-                   by_volume = -scale * shared;
-      const auto share = [](double lead) { return lead > 0 ? 1 : lead == 0 ? 0.5 : 0; };
-      const double top = share(other.top() - own.top()),
-                   bottom = share(own.bottom() - other.bottom());
-      moved = moved.turned(cos, sin) * by_area;
-      slopes[own.kX] = moved.x, slopes[own.kY] = moved.y,
-      slopes[own.kZ] = by_depth * (top - bottom);
-      slopes[own.kWidth] =
-          by_area * stretched.x + by_volume * own.of[own.kHeight] * own.of[own.kLength];
-      slopes[own.kHeight] =
-          by_area * stretched.y + by_volume * own.of[own.kWidth] * own.of[own.kLength];
-      slopes[own.kLength] = by_depth * (top + bottom) / 2 + by_volume * own.area();
-      slopes[own.kAngle] = by_area * turned;
+                   by_volume = -scale * inter_area;
+      const auto step = [](double lead) { return lead > 0 ? 1 : lead == 0 ? 0.5 : 0; };
+      const double top = step(other.top() - box.top()),
+                   bottom = step(box.bottom() - other.bottom());
+      by_centre = by_centre.rotated(cos, sin) * by_area;
+      gradients[box.kX] = by_centre.x, gradients[box.kY] = by_centre.y,
+      gradients[box.kZ] = by_depth * (top - bottom);
+      gradients[box.kWidth] =
+          by_area * by_size.x + by_volume * box.values[box.kHeight] * box.values[box.kLength];
+      gradients[box.kHeight] =
+          by_area * by_size.y + by_volume * box.values[box.kWidth] * box.values[box.kLength];
+      gradients[box.kLength] = by_depth * (top + bottom) / 2 + by_volume * box.area();
+      gradients[box.kAngle] = by_area * by_angle;
     }
     for (int i = 0; i < 7; ++i) {
-      const int column = Solid::column_of(i, is_flat);
-      if (column >= 0) target.set(row * (is_flat ? 5 : 7) + column, slopes[i] + otherwise);
+      const int column = Box3d::column_of(i, is_2d);
+      if (column >= 0) target.set(row * (is_2d ? 5 : 7) + column, gradients[i] + zero_or_nan);
     }
   });
 }

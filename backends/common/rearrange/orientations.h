@@ -9,17 +9,18 @@ namespace cvops {
 template <typename A>
 struct Blend {
   int first;
-  A own, next;
+  A first_weight, next_weight;
 
   CVOPS_INLINE Blend(A angle, int count, bool is_backward) {
-    const A turns = rounded_product(angle, A(count / (2 * M_PI))), whole = std::floor(turns);
-    const A share = turns - whole;
+    const A steps = rounded_product(angle, A(count / (2 * M_PI))), whole = std::floor(steps);
+    const A fraction = steps - whole;
     const int shift = std::fabs(whole) < 1 << 30 ? int(whole) % count : 0;
     first = (is_backward ? count + shift - 1 : count - shift) % unsigned(count);
-    own = is_backward ? share : 1 - share, next = is_backward ? 1 - share : share;
+    first_weight = is_backward ? fraction : 1 - fraction,
+    next_weight = is_backward ? 1 - fraction : fraction;
   }
 
-  CVOPS_INLINE A of(A a, A b) const { return a * own + b * next; }
+  CVOPS_INLINE A apply(A a, A b) const { return a * first_weight + b * next_weight; }
 };
 
 }  // namespace cvops

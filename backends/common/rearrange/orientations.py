@@ -33,23 +33,23 @@ def _blend(input: Tensor, angles: Tensor, count: int, backward: bool = False) ->
     return output.to(input.dtype)
 
 
-def _turn(filters: Tensor, indices: Tensor, turned: Tensor, backward: bool) -> None:
+def _launch_rotation(filters: Tensor, indices: Tensor, rotated: Tensor, backward: bool) -> None:
     outputs, inputs, taps = *filters.shape[:2], math.prod(filters.shape[2:])
-    copies = turned.view(outputs, indices.shape[3], inputs, taps)
+    copies = rotated.view(outputs, indices.shape[3], inputs, taps)
     launch("active_rotated_filter", filters, as_indices(indices), copies, is_backward=backward)
 
 
 def _filter(input: Tensor, indices: Tensor) -> Tensor:
     filters, (outputs, inputs, count, *kernel) = as_portable(input), input.shape
-    turned = new_output(filters, (outputs * indices.shape[3], inputs * count, *kernel))
-    _turn(filters, indices, turned, False)
-    return turned.to(input.dtype)
+    rotated = new_output(filters, (outputs * indices.shape[3], inputs * count, *kernel))
+    _launch_rotation(filters, indices, rotated, False)
+    return rotated.to(input.dtype)
 
 
 def _filter_backward(grad: Tensor, input: Tensor, indices: Tensor, _: Any) -> list[Tensor]:
-    turned = as_portable(grad)
-    filters = new_output(turned, input.shape)
-    _turn(filters, indices, turned, True)
+    rotated = as_portable(grad)
+    filters = new_output(rotated, input.shape)
+    _launch_rotation(filters, indices, rotated, True)
     return [filters]
 
 

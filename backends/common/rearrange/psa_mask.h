@@ -28,12 +28,12 @@ struct Layout {
   CVOPS_INLINE int64_t middle_column() const { return (window_columns - 1) / 2; }
 
   // The start of a matrix by (window column, x), whose rows are positions() apart.
-  CVOPS_INLINE int64_t in_windows(int64_t image, int64_t window_row, int64_t y) const {
+  CVOPS_INLINE int64_t window_offset(int64_t image, int64_t window_row, int64_t y) const {
     return (image * window_rows + window_row) * window_columns * positions() + y * width;
   }
 
   // The same for one by (x', x), or if it distributes by (x, x').
-  CVOPS_INLINE int64_t in_result(int64_t image, int64_t y, int64_t other_y) const {
+  CVOPS_INLINE int64_t result_offset(int64_t image, int64_t y, int64_t other_y) const {
     const int64_t row = distributes ? y : other_y, column = distributes ? other_y : y;
     return (image * height + row) * width * positions() + column * width;
   }

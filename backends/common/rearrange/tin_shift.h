@@ -5,12 +5,12 @@
 
 namespace cvops::shifting {
 
-struct Blocks {
+struct Segments {
   const void* shifts;
   bool wide_shifts;
   int64_t frames, groups, direction, count, bytes;
 
-  Blocks(const Tensor& input, const Tensor& shift, int64_t direction)
+  Segments(const Tensor& input, const Tensor& shift, int64_t direction)
       : shifts(shift.address),
         wide_shifts(shift.dtype == Dtype::int64),
         frames(input.sizes[1]),
@@ -20,14 +20,14 @@ struct Blocks {
         bytes(input.sizes[2] / groups * input.sizes[3] * size_of(input.dtype)) {}
 
   // The block that this one is a copy of, or -1 for zeros.
-  CVOPS_INLINE int64_t source_of(int64_t block) const {
-    const int64_t frame = block / groups % frames,
-                  i = block / groups / frames * groups + block % groups;
+  CVOPS_INLINE int64_t source_of(int64_t segment) const {
+    const int64_t frame = segment / groups % frames,
+                  i = segment / groups / frames * groups + segment % groups;
     const int64_t shift = wide_shifts ? static_cast<const int64_t*>(shifts)[i]
                                       : static_cast<const int32_t*>(shifts)[i];
     if (shift <= -frames || shift >= frames) return -1;
     const int64_t source = frame - direction * shift;
-    return source < 0 || source >= frames ? -1 : block + (source - frame) * groups;
+    return source < 0 || source >= frames ? -1 : segment + (source - frame) * groups;
   }
 };
 

@@ -9,7 +9,7 @@ namespace {
 using namespace boxes;
 
 // Overlaps worked out before they are converted and stored.
-constexpr int64_t kPiece = 1024;
+constexpr int64_t kChunk = 1024;
 
 template <typename Box>
 class Overlaps {
@@ -29,26 +29,26 @@ class Overlaps {
     }
   }
 
-  void of_pairs(int64_t begin, int64_t end, A* results) const {
+  void compute_aligned(int64_t begin, int64_t end, A* results) const {
     for (int64_t i = begin; i < end; ++i) {
       *results++ = box(first_, i).overlap(box(second_, i), offset_, of_union_, offset_);
     }
   }
 
-  void of_row(int64_t row, int64_t begin, int64_t end, A* results) const {
-    const Box own = box(first_, row);
-    const auto bounds = repeated(own.bounds);
+  void compute_row(int64_t row, int64_t begin, int64_t end, A* results) const {
+    const Box row_box = box(first_, row);
+    const auto bounds = broadcast_bounds(row_box.bounds);
     const A offset = offset_;
     for (int64_t i = begin; i < end; i += kLanes<A>, results += kLanes<A>) {
       const auto& others = bounds_[i / kLanes<A>];
-      const Vector<A> shared = bounds.intersection(others, offset);
+      const Vector<A> inter_area = bounds.intersection(others, offset);
       if constexpr (Box::kColumns == 4) {
-        store(results, ratio(shared, bounds.area, others.area, of_union_, offset));
+        store(results, ratio(inter_area, bounds.area, others.area, of_union_, offset));
       } else {
         store(results, Vector<A>{});
-        for (unsigned touching = movemask(shared > 0); touching; touching &= touching - 1) {
+        for (unsigned touching = movemask(inter_area > 0); touching; touching &= touching - 1) {
           const int lane = __builtin_ctz(touching);
-          results[lane] = own.overlap(others_[i + lane], offset, of_union_);
+          results[lane] = row_box.overlap(others_[i + lane], offset, of_union_);
         }
       }
     }
@@ -72,7 +72,7 @@ void write(const A* results, T* target, int64_t count) {
   if constexpr (std::is_same_v<A, Working<T>>) {
     convert(results, target, count);
   } else {
-    Working<T> converted[kPiece];
+    Working<T> converted[kChunk];
     std::copy_n(results, count, converted);
     convert(converted, target, count);
   }
@@ -82,18 +82,18 @@ CVOPS_KERNEL(box_overlaps, const Context& context, Arg<kWideFloat, 2> first, Arg
              Arg<kFloat, 1, 2> output, int64_t box_option, bool of_union) {
   const int option = box_option;
   const bool aligned = output.dims == 1;
-  const int64_t length = second.sizes[0], pieces = ceil_div(length, kPiece),
+  const int64_t length = second.sizes[0], chunks = ceil_div(length, kChunk),
                 rows = aligned ? 1 : first.sizes[0];
   with_box_type(first, [&](auto box) {
     const Overlaps<decltype(box)> overlaps(first, second, option, of_union, aligned);
-    in_parallel(context, 1, rows * pieces, output.numel() * 8, [&](WorkQueue& queue) {
-      typename decltype(box)::A results[kPiece];
+    in_parallel(context, 1, rows * chunks, output.numel() * 8, [&](WorkQueue& queue) {
+      typename decltype(box)::A results[kChunk];
       queue.take([&](int64_t, int64_t task, int64_t last) {
         for (; task < last; ++task) {
-          const int64_t row = task / pieces, begin = task % pieces * kPiece,
-                        end = std::min(begin + kPiece, length);
-          aligned ? overlaps.of_pairs(begin, end, results)
-                  : overlaps.of_row(row, begin, end, results);
+          const int64_t row = task / chunks, begin = task % chunks * kChunk,
+                        end = std::min(begin + kChunk, length);
+          aligned ? overlaps.compute_aligned(begin, end, results)
+                  : overlaps.compute_row(row, begin, end, results);
           with_float_type(output.dtype, [&](auto value) {
             write(results, output.data<decltype(value)>() + row * length + begin, end - begin);
           });

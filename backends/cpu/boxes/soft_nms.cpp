@@ -2,7 +2,7 @@
 // place in a list, which is reordered just as mmcv does it.
 #include <algorithm>
 
-#include "cpu/boxes/tree.h"
+#include "cpu/boxes/kd_tree.h"
 
 namespace cvops::cpu {
 namespace {
@@ -19,45 +19,45 @@ CVOPS_OPTIONS(DecayOptions, {
 
 // The scores at the places of a list, and the earliest place with the highest.
 template <typename A>
-class Tournament {
+class TournamentTree {
  public:
-  Tournament(const A* scores, int64_t count) {
+  TournamentTree(const A* scores, int64_t count) {
     while (leaves_ < count) leaves_ *= 2;
-    nodes_.resize(2 * leaves_, kNobody);
-    for (int64_t place = 0; place < count; ++place)
-      nodes_[leaves_ + place] = {scores[place], place};
+    nodes_.resize(2 * leaves_, kEmpty);
+    for (int64_t position = 0; position < count; ++position)
+      nodes_[leaves_ + position] = {scores[position], position};
     for (int64_t node = leaves_ - 1; node > 0; --node) nodes_[node] = winner_below(node);
   }
 
-  int64_t best() const { return nodes_[1].place; }
-  A operator[](int64_t place) const { return nodes_[leaves_ + place].score; }
-  void set(int64_t place, A score) { replay(place, {score, place}); }
-  void vacate(int64_t place) { replay(place, kNobody); }
+  int64_t best() const { return nodes_[1].position; }
+  A operator[](int64_t position) const { return nodes_[leaves_ + position].score; }
+  void set(int64_t position, A score) { update(position, {score, position}); }
+  void erase(int64_t position) { update(position, kEmpty); }
 
  private:
-  struct Entrant {
+  struct Entry {
     A score;
-    int64_t place;
+    int64_t position;
   };
   // NaN beats nothing, not even minus infinity.
-  static constexpr Entrant kNobody{NAN, -1};
+  static constexpr Entry kEmpty{NAN, -1};
 
-  Entrant winner_below(int64_t node) const {
+  Entry winner_below(int64_t node) const {
     const A earlier = nodes_[2 * node].score, later = nodes_[2 * node + 1].score;
     return nodes_[2 * node + (later > earlier || std::isnan(earlier))];
   }
 
-  void replay(int64_t place, Entrant entrant) {
-    nodes_[leaves_ + place] = entrant;
-    for (int64_t node = (leaves_ + place) / 2; node > 0; node /= 2) {
-      const Entrant winner = winner_below(node);
-      if (winner.place == nodes_[node].place && winner.score == nodes_[node].score) break;
+  void update(int64_t position, Entry entry) {
+    nodes_[leaves_ + position] = entry;
+    for (int64_t node = (leaves_ + position) / 2; node > 0; node /= 2) {
+      const Entry winner = winner_below(node);
+      if (winner.position == nodes_[node].position && winner.score == nodes_[node].score) break;
       nodes_[node] = winner;
     }
   }
 
   int64_t leaves_ = 1;
-  std::vector<Entrant> nodes_;
+  std::vector<Entry> nodes_;
 };
 
 template <typename A>
@@ -73,55 +73,56 @@ class SoftSuppression {
         labels_(classes.data<int64_t>()),
         end_(scores.numel()),
         scores_(scores.data<A>(), end_),
-        waiting_(end_),
+        remaining_(end_),
         box_at_(end_),
-        place_of_(end_) {
-    waiting_.fill(
-        end_, [&](int64_t i) { return Upright<A>(boxes.data<A>() + 4 * i, criterion_.option); });
-    for (int64_t place = 0; place < end_; ++place) {
-      box_at_[place] = waiting_.slot_of(place), place_of_[box_at_[place]] = place;
-      if (is_weak(place)) weak_.push_back(box_at_[place]);
+        position_of_(end_) {
+    remaining_.fill(end_, [&](int64_t i) {
+      return AxisAligned<A>(boxes.data<A>() + 4 * i, criterion_.option);
+    });
+    for (int64_t position = 0; position < end_; ++position) {
+      box_at_[position] = remaining_.slot_of(position), position_of_[box_at_[position]] = position;
+      if (is_below_min_score(position)) to_drop_.push_back(box_at_[position]);
     }
   }
 
-  int64_t run(int64_t most, int64_t* kept, A* decayed) {
-    for (; begin_ < end_ && begin_ < most; ++begin_) {
-      const int64_t place = scores_.best(), winner = box_at_[place];
-      if (is_weak(place)) break;  // only the first can be
-      kept[begin_] = waiting_.number_at(winner), decayed[begin_] = scores_[place];
-      replace(place, begin_);
+  int64_t run(int64_t max_kept, int64_t* kept, A* decayed) {
+    for (; begin_ < end_ && begin_ < max_kept; ++begin_) {
+      const int64_t position = scores_.best(), winner = box_at_[position];
+      if (is_below_min_score(position)) break;  // only the first can be
+      kept[begin_] = remaining_.number_at(winner), decayed[begin_] = scores_[position];
+      replace(position, begin_);
       decay_around(winner);
-      drop_the_weak();
+      drop_low_scores();
     }
     return begin_;
   }
 
  private:
   // Below this, 1 - u is 1, and so is exp(-u * u / sigma) for any sigma in use.
-  static constexpr double kLeastOverlap = 1e-20;
+  static constexpr double kMinOverlap = 1e-20;
 
   double least_overlap_that_decays() const {
     if (method_ == Method::naive) return threshold_;
-    return std::max<double>(method_ == Method::linear ? threshold_ : 0, kLeastOverlap);
+    return std::max<double>(method_ == Method::linear ? threshold_ : 0, kMinOverlap);
   }
 
-  bool is_weak(int64_t place) const { return !(scores_[place] >= min_score_); }
+  bool is_below_min_score(int64_t position) const { return !(scores_[position] >= min_score_); }
 
   // The box at `place` leaves, and the one at an end of the list fills the gap.
-  void replace(int64_t place, int64_t from) {
-    waiting_.remove(box_at_[place]);
-    box_at_[place] = box_at_[from], place_of_[box_at_[from]] = place;
-    scores_.set(place, scores_[from]), scores_.vacate(from);
+  void replace(int64_t position, int64_t from) {
+    remaining_.remove(box_at_[position]);
+    box_at_[position] = box_at_[from], position_of_[box_at_[from]] = position;
+    scores_.set(position, scores_[from]), scores_.erase(from);
   }
 
   void decay_around(int64_t winner) {
-    waiting_.for_each_near(waiting_[winner], criterion_, [&](int64_t box) {
-      if (labels_ && labels_[waiting_.number_at(box)] != labels_[waiting_.number_at(winner)])
+    remaining_.for_each_near(remaining_[winner], criterion_, [&](int64_t box) {
+      if (labels_ && labels_[remaining_.number_at(box)] != labels_[remaining_.number_at(winner)])
         return;
-      const int64_t place = place_of_[box];
-      const A overlap = waiting_[winner].overlap(waiting_[box], criterion_.offset);
-      scores_.set(place, scores_[place] * factor(overlap));
-      if (is_weak(place)) weak_.push_back(box);
+      const int64_t position = position_of_[box];
+      const A overlap = remaining_[winner].overlap(remaining_[box], criterion_.offset);
+      scores_.set(position, scores_[position] * factor(overlap));
+      if (is_below_min_score(position)) to_drop_.push_back(box);
     });
   }
 
@@ -131,27 +132,28 @@ class SoftSuppression {
     return overlap < threshold_ ? 1 : method_ == Method::linear ? 1 - overlap : 0;
   }
 
-  void drop_the_weak() {
-    std::sort(weak_.begin(), weak_.end(),
-              [&](int64_t a, int64_t b) { return place_of_[a] < place_of_[b]; });
-    for (const int64_t box : weak_) {
-      if (!waiting_.has(box)) continue;
-      for (const int64_t place = place_of_[box]; place < end_ && is_weak(place);)
-        replace(place, --end_);
+  void drop_low_scores() {
+    std::sort(to_drop_.begin(), to_drop_.end(),
+              [&](int64_t a, int64_t b) { return position_of_[a] < position_of_[b]; });
+    for (const int64_t box : to_drop_) {
+      if (!remaining_.has(box)) continue;
+      for (const int64_t position = position_of_[box];
+           position < end_ && is_below_min_score(position);)
+        replace(position, --end_);
     }
-    weak_.clear();
+    to_drop_.clear();
   }
 
   const A threshold_;
   const double sigma_;
   const A min_score_;
   const Method method_;
-  const Criterion<Upright<A>> criterion_;
+  const Criterion<AxisAligned<A>> criterion_;
   const int64_t* labels_;
   int64_t begin_ = 0, end_;
-  Tournament<A> scores_;
-  BoxTree<Upright<A>> waiting_;
-  std::vector<int64_t> box_at_, place_of_, weak_;  // a box goes by its slot in the tree
+  TournamentTree<A> scores_;
+  KdTree<AxisAligned<A>> remaining_;
+  std::vector<int64_t> box_at_, position_of_, to_drop_;  // a box goes by its slot in the tree
 };
 
 // `count` is how many of `kept` and `decayed` it filled.

@@ -7,7 +7,7 @@
 namespace cvops::cpu {
 
 template <typename A>
-CVOPS_INLINE boxes::Bounds<Vector<A>> repeated(const boxes::Bounds<A>& b) {
+CVOPS_INLINE boxes::Bounds<Vector<A>> broadcast_bounds(const boxes::Bounds<A>& b) {
   return {broadcast(b.x1), broadcast(b.y1), broadcast(b.x2), broadcast(b.y2), broadcast(b.area)};
 }
 

@@ -6,18 +6,19 @@ namespace {
 
 // target[n, j, i] = source[n, i, j]. Both are dense, and of the working dtype.
 CVOPS_KERNEL(transposed, const Context& context, Arg<kWideFloat, 3> source, Arg<kSame, 3> target) {
-  constexpr int64_t kSide = 128;
-  const int64_t rows = source.sizes[1], columns = source.sizes[2], down = ceil_div(rows, kSide);
+  constexpr int64_t kTileSize = 128;
+  const int64_t rows = source.sizes[1], columns = source.sizes[2],
+                row_tiles = ceil_div(rows, kTileSize);
   with_working_type(source.dtype, [&](auto number) {
     using A = decltype(number);
-    in_parallel(context, source.sizes[0], down * ceil_div(columns, kSide), 4 * source.numel(),
-                [&](WorkQueue& queue) {
+    in_parallel(context, source.sizes[0], row_tiles * ceil_div(columns, kTileSize),
+                4 * source.numel(), [&](WorkQueue& queue) {
       queue.take([&](int64_t n, int64_t tile, int64_t last) {
         for (; tile < last; ++tile) {
-          const int64_t i = tile % down * kSide, j = tile / down * kSide;
+          const int64_t i = tile % row_tiles * kTileSize, j = tile / row_tiles * kTileSize;
           copy_transposed(source.data<A>() + (n * rows + i) * columns + j, columns,
                           target.data<A>() + (n * columns + j) * rows + i, rows,
-                          std::min(kSide, rows - i), std::min(kSide, columns - j));
+                          std::min(kTileSize, rows - i), std::min(kTileSize, columns - j));
         }
       });
     });

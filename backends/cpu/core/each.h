@@ -11,14 +11,14 @@ namespace cvops::cpu {
 // Calls body(row, column). Each thread has an equal stretch.
 template <int = 1, typename Body>
 void for_each(const Context& context, int64_t rows, int64_t width, const Body& body) {
-  constexpr int kWorkACall = 64;
-  in_parallel(context, 1, rows * width, rows * width * kWorkACall, [&](WorkQueue& queue) {
+  constexpr int kWorkPerCall = 64;
+  in_parallel(context, 1, rows * width, rows * width * kWorkPerCall, [&](WorkQueue& queue) {
     queue.take([&](int64_t, int64_t first, int64_t last) {
-      const Body own = body;  // whose captures no store can then alias
+      const Body local_body = body;  // whose captures no store can then alias
       for (int64_t row = first / width, column = first % width; first < last; ++row, column = 0) {
         const int64_t end = std::min(width, column + last - first);
         first += end - column;
-        for (; column < end; ++column) own(row, column);
+        for (; column < end; ++column) local_body(row, column);
       }
     });
   });
@@ -33,8 +33,8 @@ void for_each(const Context& context, int64_t count, const Body& body) {
 // The same for a long body, of which fewer calls are worth more threads.
 template <typename Body>
 void for_each_heavy(const Context& context, int64_t count, const Body& body) {
-  constexpr int kWorkACall = 2048;
-  in_parallel(context, 1, count, count * kWorkACall, [&](WorkQueue& queue) {
+  constexpr int kWorkPerCall = 2048;
+  in_parallel(context, 1, count, count * kWorkPerCall, [&](WorkQueue& queue) {
     queue.take([&](int64_t, int64_t first, int64_t last) {
       for (int64_t i = first; i < last; ++i) body(i);
     });

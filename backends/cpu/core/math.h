@@ -24,13 +24,13 @@ class Math {
 
   // Zero where it would be subnormal, which is slow, and at most 1.7e38.
   CVOPS_INLINE static Floats exp(Floats x) {
-    const Split split(x);
-    return x < -87.f ? Floats{} : multiply_add(split.power, split.excess, split.power);
+    const RangeReduction reduced(x);
+    return x < -87.f ? Floats{} : multiply_add(reduced.power, reduced.excess, reduced.power);
   }
 
   CVOPS_INLINE static Floats expm1(Floats x) {
-    const Split split(x);
-    return multiply_add(split.power, split.excess, split.power - 1);
+    const RangeReduction reduced(x);
+    return multiply_add(reduced.power, reduced.excess, reduced.power - 1);
   }
 
   // For x from 0 to 1.
@@ -51,10 +51,10 @@ class Math {
 
  private:
   // exp(x) = power * (1 + excess), where power is 2^n for the n nearest to x / ln 2.
-  struct Split {
+  struct RangeReduction {
     Floats power, excess;
 
-    CVOPS_INLINE explicit Split(Floats x) {
+    CVOPS_INLINE explicit RangeReduction(Floats x) {
       x = x < -87.f ? broadcast(-87.f) : x;
       x = x > 88.f ? broadcast(88.f) : x;
       // At this size a float's last bit is 1, so the addition rounds, and leaves n in the low bits.

@@ -15,15 +15,15 @@ class WorkQueue {
   WorkQueue(int64_t rows, int64_t length, int threads)
       : count_(rows * length),
         length_(length),
-        stretch_(length == 1 || balances(rows, threads) ? length : ceil_div(count_, threads)) {}
+        chunk_size_(length == 1 || balances(rows, threads) ? length : ceil_div(count_, threads)) {}
 
   static bool balances(int64_t rows, int threads) { return rows >= kRowsToBalance * threads; }
 
   // Calls body(row, first, last) for the part of each row that falls to this thread.
   template <typename Body>
   void take(const Body& body) {
-    for (int64_t begin; (begin = next_.fetch_add(stretch_)) < count_;) {
-      for (const int64_t end = std::min(begin + stretch_, count_); begin < end;) {
+    for (int64_t begin; (begin = next_.fetch_add(chunk_size_)) < count_;) {
+      for (const int64_t end = std::min(begin + chunk_size_, count_); begin < end;) {
         const int64_t first = begin % length_, last = std::min(length_, first + end - begin);
         body(begin / length_, first, last);
         begin += last - first;
@@ -33,7 +33,7 @@ class WorkQueue {
 
  private:
   static constexpr int kRowsToBalance = 4;
-  const int64_t count_, length_, stretch_;
+  const int64_t count_, length_, chunk_size_;
   std::atomic<int64_t> next_{0};
 };
 

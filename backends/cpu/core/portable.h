@@ -19,12 +19,12 @@ void with_portable_type(Dtype dtype, Body&& body) {
 constexpr int kSpan = 64;
 
 template <typename Integer>
-Integer load_relaxed(const Integer* place) {
-  return __atomic_load_n(place, __ATOMIC_RELAXED);
+Integer load_relaxed(const Integer* address) {
+  return __atomic_load_n(address, __ATOMIC_RELAXED);
 }
 
-inline void store_relaxed(int* place, int value) {
-  __atomic_store_n(place, value, __ATOMIC_RELAXED);
+inline void store_relaxed(int* address, int value) {
+  __atomic_store_n(address, value, __ATOMIC_RELAXED);
 }
 
 inline unsigned atomic_cas(unsigned* target, unsigned expected, unsigned value) {

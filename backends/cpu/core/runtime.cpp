@@ -38,8 +38,8 @@ void run_on_threads(const Context& context, int64_t rows, int64_t length, int64_
                     void (*call)(const void*, WorkQueue&), const void* body) {
   if (rows * length == 0) return;
   // About ten microseconds of multiply-adds: less does not pay for waking threads.
-  constexpr int64_t kWorkWorthSharing = 1 << 17;
-  if (context.threads > 1 && rows * length > 1 && work >= kWorkWorthSharing) {
+  constexpr int64_t kMinParallelWork = 1 << 17;
+  if (context.threads > 1 && rows * length > 1 && work >= kMinParallelWork) {
     Team team{call, body, WorkQueue(rows, length, context.threads)};
     // The whole team, as torch does: libgomp ends the threads that a smaller team leaves out.
     context.host->run_on_threads(context.host->user, context.threads, Team::work, &team);

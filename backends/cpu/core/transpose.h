@@ -14,7 +14,7 @@ CVOPS_INLINE void transpose(V (&rows)[N]) {
     // Interleaving each row with the one half the matrix below, four times over.
     const Words low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}, high = low + 8;
 #pragma GCC unroll 4
-    for (int round = 0; round < 4; ++round) {
+    for (int pass = 0; pass < 4; ++pass) {
       V mixed[N];
       for (int i = 0; i < N / 2; ++i) {
         mixed[2 * i] = _mm512_permutex2var_ps(rows[i], __m512i(low), rows[i + N / 2]);
@@ -27,18 +27,18 @@ CVOPS_INLINE void transpose(V (&rows)[N]) {
 #elif defined(__AVX2__)
   if constexpr (std::is_same_v<V, Floats>) {
     // Four 4 x 4 matrices within the halves of registers, and then the halves.
-    V quads[N];
+    V blocks[N];
     for (int i = 0; i < N; i += 4) {
       const V a = _mm256_unpacklo_ps(rows[i], rows[i + 1]),
               b = _mm256_unpacklo_ps(rows[i + 2], rows[i + 3]);
       const V c = _mm256_unpackhi_ps(rows[i], rows[i + 1]),
               d = _mm256_unpackhi_ps(rows[i + 2], rows[i + 3]);
-      quads[i] = _mm256_shuffle_ps(a, b, 0x44), quads[i + 1] = _mm256_shuffle_ps(a, b, 0xee);
-      quads[i + 2] = _mm256_shuffle_ps(c, d, 0x44), quads[i + 3] = _mm256_shuffle_ps(c, d, 0xee);
+      blocks[i] = _mm256_shuffle_ps(a, b, 0x44), blocks[i + 1] = _mm256_shuffle_ps(a, b, 0xee);
+      blocks[i + 2] = _mm256_shuffle_ps(c, d, 0x44), blocks[i + 3] = _mm256_shuffle_ps(c, d, 0xee);
     }
     for (int i = 0; i < 4; ++i) {
-      rows[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
-      rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+      rows[i] = _mm256_permute2f128_ps(blocks[i], blocks[i + 4], 0x20);
+      rows[i + 4] = _mm256_permute2f128_ps(blocks[i], blocks[i + 4], 0x31);
     }
     return;
   }
@@ -55,26 +55,26 @@ template <typename From, typename To>
 CVOPS_NOINLINE void copy_transposed(const From* source, int64_t source_stride, To* target,
                                     int64_t target_stride, int rows, int columns) {
   constexpr int side = kLanes<To>;
-  const int down = std::min(rows, side), across = std::min(columns, side);
+  const int tile_rows = std::min(rows, side), tile_columns = std::min(columns, side);
   // The last square of an axis overlaps the one before, which is faster than a partial one.
   for (int next_row = 0; next_row < rows; next_row += side) {
     for (int next_column = 0; next_column < columns; next_column += side) {
-      const int row = std::min(next_row, rows - down),
-                column = std::min(next_column, columns - across);
+      const int row = std::min(next_row, rows - tile_rows),
+                column = std::min(next_column, columns - tile_columns);
       const From* from = source + row * source_stride + column;
       To* to = target + column * target_stride + row;
-      if (down == side && across == side) {
-        Vector<To> square[side];
+      if (tile_rows == side && tile_columns == side) {
+        Vector<To> tile[side];
 #pragma GCC unroll 16
-        for (int i = 0; i < side; ++i) square[i] = load(from + i * source_stride);
-        transpose(square);
+        for (int i = 0; i < side; ++i) tile[i] = load(from + i * source_stride);
+        transpose(tile);
 #pragma GCC unroll 16
-        for (int i = 0; i < side; ++i) store(to + i * target_stride, square[i]);
+        for (int i = 0; i < side; ++i) store(to + i * target_stride, tile[i]);
       } else {
-        Vector<To> square[side] = {};
-        for (int i = 0; i < down; ++i) square[i] = load(from + i * source_stride, across);
-        transpose(square);
-        for (int i = 0; i < across; ++i) store(to + i * target_stride, square[i], down);
+        Vector<To> tile[side] = {};
+        for (int i = 0; i < tile_rows; ++i) tile[i] = load(from + i * source_stride, tile_columns);
+        transpose(tile);
+        for (int i = 0; i < tile_columns; ++i) store(to + i * target_stride, tile[i], tile_rows);
       }
     }
   }

@@ -32,31 +32,31 @@ struct Pass {
     });
   }
 
-  void segment(const Schedule& schedule, const A* biases, int64_t number, A* sums) const {
-    const int64_t run_number = number / schedule.segments_a_run();
-    const int64_t first = number % schedule.segments_a_run() * schedule.span;
-    const Vector<T> bias = broadcast(biases[run_number % schedule.channels]);
+  void segment(const Schedule& schedule, const A* biases, int64_t index, A* sums) const {
+    const int64_t run_index = index / schedule.segments_per_run();
+    const int64_t first = index % schedule.segments_per_run() * schedule.span;
+    const Vector<T> bias = broadcast(biases[run_index % schedule.channels]);
     Vector<T> sum{};
-    run(run_number * schedule.inner + first, std::min(schedule.span, schedule.inner - first),
+    run(run_index * schedule.inner + first, std::min(schedule.span, schedule.inner - first),
         [&](int64_t) { return bias; }, [&](int64_t, Vector<T> terms) { sum += terms; });
-    if (sums) sums[number] = horizontal_sum(sum);
+    if (sums) sums[index] = horizontal_sum(sum);
   }
 
   // Some places of each of a slab's periods. `biases` has one for each place of a period.
-  void slab(const Schedule& schedule, const A* biases, int64_t number, int64_t place,
-            int64_t places, A* sums) const {
-    A totals[kPlacesAtOnce] = {};
+  void period_group(const Schedule& schedule, const A* biases, int64_t index, int64_t offset,
+                    int64_t length, A* sums) const {
+    A totals[kMaxLength] = {};
     for (int64_t repeat = 0; repeat < schedule.repeats; ++repeat) {
-      const int64_t first = (number * schedule.repeats + repeat) * schedule.span + place;
+      const int64_t first = (index * schedule.repeats + repeat) * schedule.span + offset;
       if (first >= schedule.elements) break;
-      run(first, std::min(places, schedule.elements - first), [&](int64_t i) {
-        return load(biases + place + i);
+      run(first, std::min(length, schedule.elements - first), [&](int64_t i) {
+        return load(biases + offset + i);
       }, [&](int64_t i, Vector<T> terms) { store(totals + i, load(totals + i) + terms); });
     }
-    if (sums) std::copy_n(totals, places, sums + number * schedule.span + place);
+    if (sums) std::copy_n(totals, length, sums + index * schedule.span + offset);
   }
 
-  static constexpr int64_t kPlacesAtOnce = 2048;
+  static constexpr int64_t kMaxLength = 2048;
 };
 
 // One for each channel, or for each place of a period; then a vector's worth of zeros.
@@ -67,26 +67,26 @@ std::vector<Working<T>> biases_for(const Schedule& schedule, const Tensor& bias)
     if (bias) convert(bias.data<decltype(stored)>(), by_channel.data(), schedule.channels);
   });
   if (schedule.repeats == 0) return by_channel;
-  std::vector<Working<T>> by_place(std::min(schedule.span, schedule.elements) + kLanes<T>);
-  for (int64_t i = 0, channel = 0; i + kLanes<T> < int64_t(by_place.size()); i += schedule.inner) {
-    std::fill_n(&by_place[i], schedule.inner, by_channel[channel]);
+  std::vector<Working<T>> by_offset(std::min(schedule.span, schedule.elements) + kLanes<T>);
+  for (int64_t i = 0, channel = 0; i + kLanes<T> < int64_t(by_offset.size()); i += schedule.inner) {
+    std::fill_n(&by_offset[i], schedule.inner, by_channel[channel]);
     channel = channel + 1 == schedule.channels ? 0 : channel + 1;
   }
-  return by_place;
+  return by_offset;
 }
 
 template <typename T, int Order, bool Smooth>
 void run_all(const Context& context, const Pass<T, Order, Smooth>& pass, const Schedule& schedule,
              const Working<T>* biases, Working<T>* sums) {
-  const int64_t at_once = pass.kPlacesAtOnce, parts = ceil_div(schedule.span, at_once);
-  const int64_t tasks = schedule.repeats ? schedule.slabs() * parts : schedule.segments();
+  const int64_t max_length = pass.kMaxLength, parts = ceil_div(schedule.span, max_length);
+  const int64_t tasks = schedule.repeats ? schedule.period_groups() * parts : schedule.segments();
   in_parallel(context, 1, tasks, schedule.elements * (Smooth ? 16 : 2), [&](WorkQueue& queue) {
     queue.take([&](int64_t, int64_t first, int64_t last) {
       for (int64_t task = first; task < last; ++task) {
         if (schedule.repeats) {
-          const int64_t place = task % parts * at_once;
-          pass.slab(schedule, biases, task / parts, place, std::min(at_once, schedule.span - place),
-                    sums);
+          const int64_t offset = task % parts * max_length;
+          pass.period_group(schedule, biases, task / parts, offset,
+                            std::min(max_length, schedule.span - offset), sums);
         } else {
           pass.segment(schedule, biases, task, sums);
         }
@@ -105,7 +105,7 @@ CVOPS_KERNEL(bias_act, const Context& context, Arg<kFloat> input,
     using T = decltype(value);
     const Activation<Working<T>> activation(options);
     const auto biases = biases_for<T>(schedule, bias);
-    with_form(bool(factor), activation.is_smooth(), [&](auto order, auto smooth) {
+    with_variant(bool(factor), activation.is_smooth(), [&](auto order, auto smooth) {
       const Pass<T, order, smooth> pass{activation, input.data<T>(), factor.data<T>(),
                                         output.data<T>()};
       run_all(context, pass, schedule, biases.data(), sums.data<Working<T>>());

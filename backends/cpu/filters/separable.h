@@ -5,40 +5,40 @@
 #include <cmath>
 #include <optional>
 
-#include "cpu/filters/row_plan.h"
+#include "cpu/filters/polyphase.h"
 #include "cpu/filters/weighted_sum.h"
 
 namespace cvops::cpu {
 
 template <typename A>
-struct Factors {
-  std::vector<A> down, across;
+struct SeparableFilter {
+  std::vector<A> column_taps, row_taps;
 };
 
 // Of a 1-D filter, or of a matrix that is exactly such a product, as StyleGAN2's binomial one is.
 template <typename T, typename A = Working<T>>
-std::optional<Factors<A>> factors_of(const resampling::Problem<T>& p) {
-  Factors<A> factors;
-  auto& [down, across] = factors;
-  const auto tap = [&](int row, int column) { return p.ungained(row, column); };
+std::optional<SeparableFilter<A>> try_to_separate(const resampling::Problem<T>& p) {
+  SeparableFilter<A> factors;
+  auto& [column_taps, row_taps] = factors;
+  const auto tap = [&](int row, int column) { return p.tap_2d(row, column); };
   for (int row = 0; row < p.y.taps; ++row)
-    down.push_back(p.separable ? p.along_axis(row) : tap(row, 0) / tap(0, 0));
+    column_taps.push_back(p.separable ? p.tap_1d(row) : tap(row, 0) / tap(0, 0));
   for (int column = 0; column < p.x.taps; ++column)
-    across.push_back(p.separable ? p.along_axis(column) : tap(0, column));
+    row_taps.push_back(p.separable ? p.tap_1d(column) : tap(0, column));
   if (!p.separable) {
     A total = 0;
-    for (const A weight : down) total += std::abs(weight);
+    for (const A weight : column_taps) total += std::abs(weight);
     if (!std::isfinite(total)) return {};
     // A power of two changes no digit, and this one keeps the column's sums from overflowing.
     const A scale = std::ldexp(A(1), std::ilogb(total) + 1);
-    for (A& weight : down) weight /= scale;
-    for (A& weight : across) weight *= scale;
+    for (A& weight : column_taps) weight /= scale;
+    for (A& weight : row_taps) weight *= scale;
     for (int i = 0; i < p.y.taps * p.x.taps; ++i) {
       const int row = i / p.x.taps, column = i % p.x.taps;
-      if (down[row] * across[column] != tap(row, column)) return {};
+      if (column_taps[row] * row_taps[column] != tap(row, column)) return {};
     }
   }
-  for (A& weight : across) weight *= p.gain;
+  for (A& weight : row_taps) weight *= p.gain;
   return factors;
 }
 
@@ -47,48 +47,49 @@ class SeparableResampler {
  public:
   using A = Working<T>;
 
-  SeparableResampler(const resampling::Problem<T>& problem, const Factors<A>& factors)
+  SeparableResampler(const resampling::Problem<T>& problem, const SeparableFilter<A>& factors)
       : p_(problem),
-        down_(factors.down),
-        plan_(p_.x, p_.unit),
-        piles_(plan_.piles_size),
+        column_taps_(factors.column_taps),
+        plan_(p_.x, p_.pixel_size),
+        input_phases_(plan_.input_phases_size),
         phases_(plan_.phase_size * p_.x.up),
         along_y_(p_.y.longest_window()),
         along_x_(p_.x.up) {
-    std::fill_n(piles_.data(), plan_.piles_size, A(0));
+    std::fill_n(input_phases_.data(), plan_.input_phases_size, A(0));
     for (int phase = 0; phase < p_.x.up; ++phase) {
-      for (const auto& [place, number] : plan_.taps_of(phase))
-        along_x_[phase].push_back({&piles_[place], factors.across[number]});
+      for (const auto& [offset, tap_index] : plan_.taps_of(phase))
+        along_x_[phase].push_back({&input_phases_[offset], factors.row_taps[tap_index]});
     }
   }
 
   // Makes these rows of a plane's outputs.
   void run(int64_t plane, int first, int last) const {
-    const int64_t input_row = int64_t(p_.x.pixels) * p_.unit;
-    const int64_t output_row = int64_t(p_.x.outputs) * p_.unit;
+    const int64_t input_row = int64_t(p_.x.pixels) * p_.pixel_size;
+    const int64_t output_row = int64_t(p_.x.outputs) * p_.pixel_size;
     const T* input = p_.input + plane * p_.y.pixels * input_row;
-    const int64_t fresh = p_.y.down * input_row;  // elements, for each output row
+    const int64_t elements_per_step = p_.y.down * input_row;  // elements, for each output row
     for (int output = first; output < last; ++output) {
-      const auto [begin, end, first_tap] = p_.y.on_the_map(output);
+      const auto [begin, end, first_tap] = p_.y.clipped_window(output);
       Term<T>* term = along_y_.data();
       for (int row = begin, tap = first_tap; row < end; ++row, tap += p_.y.up)
-        *term++ = {input + row * input_row, down_[tap]};
-      plan_.deal(piles_.data(), [&](int64_t start, A* sums, int64_t count) {
-        add_up(along_y_.data(), term, start, sums, count);
+        *term++ = {input + row * input_row, column_taps_[tap]};
+      plan_.deinterleave(input_phases_.data(), [&](int64_t start, A* sums, int64_t count) {
+        weighted_sum(along_y_.data(), term, start, sums, count);
       });
       // Memory would stand idle while the row is filtered. A long one streams well unaided.
-      if (fresh <= kMaxAhead) prefetch(input + end * input_row + fresh, fresh);
+      if (elements_per_step <= kMaxPrefetch)
+        prefetch(input + end * input_row + elements_per_step, elements_per_step);
       filter_along_x(p_.output + (plane * p_.y.outputs + output) * output_row);
     }
   }
 
  private:
-  static constexpr int kMaxAhead = 4096;
+  static constexpr int kMaxPrefetch = 4096;
 
   void filter_along_x(T* target) const {
     const auto make_phase = [&](int phase, auto* sums) {
       const auto& terms = along_x_[phase];
-      add_up(terms.data(), terms.data() + terms.size(), 0, sums, plan_.phase_size);
+      weighted_sum(terms.data(), terms.data() + terms.size(), 0, sums, plan_.phase_size);
     };
     if (p_.x.up == 1) return make_phase(0, target);
     for (int phase = 0; phase < p_.x.up; ++phase)
@@ -97,9 +98,9 @@ class SeparableResampler {
   }
 
   const resampling::Problem<T> p_;
-  const std::vector<A>& down_;
-  const RowPlan<A> plan_;
-  const Buffer<A> piles_, phases_;
+  const std::vector<A>& column_taps_;
+  const PolyphasePlan<A> plan_;
+  const Buffer<A> input_phases_, phases_;
   const Buffer<Term<T>> along_y_;
   std::vector<std::vector<Term<A>>> along_x_;  // by phase
 };

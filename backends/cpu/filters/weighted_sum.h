@@ -13,8 +13,8 @@ struct Term {
 
 // target[i] = the sum over terms of weight * values[shift + i].
 template <typename T, typename To>
-CVOPS_NOINLINE void add_up(const Term<T>* terms, const Term<T>* end, int64_t shift, To* target,
-                           int64_t count) {
+CVOPS_NOINLINE void weighted_sum(const Term<T>* terms, const Term<T>* end, int64_t shift,
+                                 To* target, int64_t count) {
   using A = Working<T>;
   const auto add_block = [&](auto block, int64_t first) CVOPS_INLINE_LAMBDA {
     Vector<A> sums[block.kVectors] = {};

@@ -7,7 +7,7 @@
 namespace cvops::cpu {
 namespace {
 
-constexpr int kAtOnce = 8;  // channels or taps, each with a sum of its own
+constexpr int kChannelBlock = 8;  // channels or taps, each with a sum of its own
 
 // One row of a few channels, of the fine maps or if IsSpread of the coarse ones.
 template <bool IsSpread, typename A>
@@ -15,31 +15,32 @@ void gather_row(const Windows& w, const A* source, const A* weights, A* target, 
                 int channels) {
   const int64_t width = int64_t(w.width) * w.scale, coarse = w.height * width,
                 fine = coarse * w.scale;
-  int64_t planes[kAtOnce];
-  for (int c = 0; c < kAtOnce; ++c)
+  int64_t planes[kChannelBlock];
+  for (int c = 0; c < kChannelBlock; ++c)
     planes[c] = std::min(c, channels - 1) * (IsSpread ? fine : coarse);
   for_each_vector<A>(width, [&](auto part, int64_t x) {
-    Vector<A> sums[kAtOnce] = {};
+    Vector<A> sums[kChannelBlock] = {};
     for (int p = 0; p < w.size; ++p) {
       const int y = IsSpread ? row - (p - w.radius) * w.dy : row / w.scale + (p - w.radius) * w.dy;
       if (y < 0 || y >= w.height) continue;
-      for (int64_t line = IsSpread ? y * w.scale : y, end = line + (IsSpread ? w.scale : 1);
-           line < end; ++line) {
+      for (int64_t source_row = IsSpread ? y * w.scale : y,
+                   end = source_row + (IsSpread ? w.scale : 1);
+           source_row < end; ++source_row) {
         for (int q = 0; q < w.size; ++q) {
           const int64_t from = x + int64_t(IsSpread ? w.radius - q : q - w.radius) * w.dx * w.scale;
           const LaneRange<A> lanes(-from, width - std::max(x, from));
           if (lanes.is_empty()) continue;
-          const int64_t place = line * width + from;
+          const int64_t offset = source_row * width + from;
           const Vector<A> weight =
-              lanes.read(weights + (p * w.size + q) * fine + (IsSpread ? place : row * width + x));
+              lanes.read(weights + (p * w.size + q) * fine + (IsSpread ? offset : row * width + x));
 #pragma GCC unroll 8
-          for (int c = 0; c < kAtOnce; ++c)
-            sums[c] = multiply_add(weight, lanes.read(source + planes[c] + place), sums[c]);
+          for (int c = 0; c < kChannelBlock; ++c)
+            sums[c] = multiply_add(weight, lanes.read(source + planes[c] + offset), sums[c]);
         }
       }
     }
 #pragma GCC unroll 8
-    for (int c = 0; c < kAtOnce; ++c) {
+    for (int c = 0; c < kChannelBlock; ++c) {
       if (c < channels)
         part.write(target + c * (IsSpread ? coarse : fine) + row * width + x, 0, sums[c]);
     }
@@ -66,14 +67,14 @@ void match_row(const Windows& w, const A* fine_maps, const A* coarse_maps, A* we
             return LaneRange<A>(-from - i * step, q + i < w.size ? width - from - i * step : 0);
           };
           const LaneRange<A> lanes[kTaps] = {range(0), range(1), range(2), range(3), range(4)};
-          const A *own = fine_maps + first * fine + row * width + x,
-                  *other = coarse_maps + first * coarse + y * width + from;
+          const A *fine_data = fine_maps + first * fine + row * width + x,
+                  *coarse_data = coarse_maps + first * coarse + y * width + from;
           Vector<A> sums[kTaps] = {};
-          for (int c = 0; c < channels; ++c, own += fine, other += coarse) {
-            const Vector<A> value = part.read(own, 0);
+          for (int c = 0; c < channels; ++c, fine_data += fine, coarse_data += coarse) {
+            const Vector<A> value = part.read(fine_data, 0);
 #pragma GCC unroll 5
             for (int i = 0; i < kTaps; ++i)
-              sums[i] = multiply_add(value, lanes[i].read(other + i * step), sums[i]);
+              sums[i] = multiply_add(value, lanes[i].read(coarse_data + i * step), sums[i]);
           }
 #pragma GCC unroll 5
           for (int i = 0; i < kTaps; ++i) {
@@ -93,22 +94,24 @@ CVOPS_KERNEL(windows, const Context& context, Arg<kWideFloat, 4> fine, Arg<kSame
              Arg<kSame, 4> coarse, WindowPass work, WindowsOptions options) {
   const Windows w(fine, weights, options);
   const int64_t plane = fine.sizes[2] * fine.sizes[3], taps = w.size * w.size;
-  const int64_t blocks = work == WindowPass::match ? 1 : ceil_div(w.channels, kAtOnce);
+  const int64_t blocks = work == WindowPass::match ? 1 : ceil_div(w.channels, kChannelBlock);
   const int rows = work == WindowPass::spread ? coarse.sizes[2] : fine.sizes[2];
   with_working_type(fine.dtype, [&](auto number) {
     using A = decltype(number);
     in_parallel(context, w.groups * blocks, rows, fine.numel() * taps, [&](WorkQueue& queue) {
       queue.take([&](int64_t task, int64_t first, int64_t last) {
-        const int64_t group = task / blocks, skipped = task % blocks * kAtOnce,
+        const int64_t group = task / blocks, skipped = task % blocks * kChannelBlock,
                       channel = group * w.channels + skipped;
-        A *own = fine.data<A>() + channel * plane,
-          *other = coarse.data<A>() + channel * (plane / w.scale);
+        A *fine_data = fine.data<A>() + channel * plane,
+          *coarse_data = coarse.data<A>() + channel * (plane / w.scale);
         A* window = weights.data<A>() + group * taps * plane;
-        const int channels = std::min<int64_t>(kAtOnce, w.channels - skipped);
+        const int channels = std::min<int64_t>(kChannelBlock, w.channels - skipped);
         for (int row = first; row < last; ++row) {
-          if (work == WindowPass::mix) gather_row<false>(w, other, window, own, row, channels);
-          if (work == WindowPass::spread) gather_row<true>(w, own, window, other, row, channels);
-          if (work == WindowPass::match) match_row(w, own, other, window, row);
+          if (work == WindowPass::mix)
+            gather_row<false>(w, coarse_data, window, fine_data, row, channels);
+          if (work == WindowPass::spread)
+            gather_row<true>(w, fine_data, window, coarse_data, row, channels);
+          if (work == WindowPass::match) match_row(w, fine_data, coarse_data, window, row);
         }
       });
     });

@@ -23,11 +23,12 @@ CVOPS_KERNEL(blend_orientations, const Context& context, Arg<kWideFloat, 4> inpu
           const A* source = input.data<A>() + row * length;
           A* target = output.data<A>() + row * length;
           for (int64_t done = 0, count; done < length; done += count) {
-            const int64_t own = (blend.first * bins + done) % length, next = (own + bins) % length;
-            count = length - std::max({done, own, next});
+            const int64_t first_source = (blend.first * bins + done) % length,
+                          next_source = (first_source + bins) % length;
+            count = length - std::max({done, first_source, next_source});
             CVOPS_INDEPENDENT_ITERATIONS
             for (int64_t i = 0; i < count; ++i)
-              target[done + i] = blend.of(source[own + i], source[next + i]);
+              target[done + i] = blend.apply(source[first_source + i], source[next_source + i]);
           }
         }
       });
@@ -38,26 +39,26 @@ CVOPS_KERNEL(blend_orientations, const Context& context, Arg<kWideFloat, 4> inpu
 // Some filters of one output, and the same in its first turned copy.
 template <typename A>
 struct Filters {
-  A *plain, *turned;
-  int64_t count, taps, turns, turn_stride;
+  A *original, *turned;
+  int64_t count, taps, rotations, rotation_stride;
 };
 
 // `sources` is (R, L): the tap that each tap of the result reads.
 template <typename A>
-void turn_by_taps(const Filters<A> f, const uint32_t* sources, bool is_backward) {
-  if (is_backward) std::fill_n(f.plain, f.count * f.taps, A(0));
-  for (int64_t r = 0; r < f.turns; ++r, sources += f.taps) {
-    A* turned = f.turned + r * f.turn_stride;
+void rotate_scalar(const Filters<A> f, const uint32_t* sources, bool is_backward) {
+  if (is_backward) std::fill_n(f.original, f.count * f.taps, A(0));
+  for (int64_t r = 0; r < f.rotations; ++r, sources += f.taps) {
+    A* turned = f.turned + r * f.rotation_stride;
     for (int64_t i = 0; i < f.count * f.taps; i += f.taps) {
       for (int64_t tap = 0; tap < f.taps; ++tap) {
-        is_backward ? f.plain[i + tap] += turned[i + sources[tap]]
-                    : turned[i + tap] = f.plain[i + sources[tap]];
+        is_backward ? f.original[i + tap] += turned[i + sources[tap]]
+                    : turned[i + tap] = f.original[i + sources[tap]];
       }
     }
   }
 }
 
-constexpr int kShuffled = 16;  // taps, which one or two registers hold
+constexpr int kMaxShuffledTaps = 16;  // taps, which one or two registers hold
 
 #ifdef __AVX2__
 // Of up to kShuffled taps. It may read that many.
@@ -74,18 +75,18 @@ CVOPS_INLINE Floats shuffled(const float* taps, const uint32_t* sources) {
 
 // Each filter spills into the next ones, so the last few are left. Returns how many it did.
 template <bool IsBackward>
-int64_t turn_by_shuffles(const Filters<float> f, const uint32_t* sources) {
-  const int64_t count = std::max<int64_t>(f.count - (kShuffled - 1) / f.taps, 0);
+int64_t rotate_by_shuffles(const Filters<float> f, const uint32_t* sources) {
+  const int64_t count = std::max<int64_t>(f.count - (kMaxShuffledTaps - 1) / f.taps, 0);
   for (int64_t i = 0; i < count * f.taps; i += f.taps) {
-    for (int tap = 0; tap < kShuffled; tap += kLanes<float>) {
+    for (int tap = 0; tap < kMaxShuffledTaps; tap += kLanes<float>) {
       Floats sum{};
-      for (int64_t r = 0; r < f.turns; ++r) {
-        float* turned = f.turned + r * f.turn_stride + i;
+      for (int64_t r = 0; r < f.rotations; ++r) {
+        float* turned = f.turned + r * f.rotation_stride + i;
         const Floats moved =
-            shuffled(IsBackward ? turned : f.plain + i, sources + r * f.taps + tap);
+            shuffled(IsBackward ? turned : f.original + i, sources + r * f.taps + tap);
         IsBackward ? void(sum += moved) : store(turned + tap, moved);
       }
-      if (IsBackward) store(f.plain + i + tap, sum);
+      if (IsBackward) store(f.original + i + tap, sum);
     }
   }
   return count;
@@ -95,13 +96,14 @@ int64_t turn_by_shuffles(const Filters<float> f, const uint32_t* sources) {
 // Filters are (P, Q, L), their turned copies (P, R, Q, L), and indices (L, R).
 CVOPS_KERNEL(active_rotated_filter, const Context& context, Arg<kWideFloat, 5> filters,
              Arg<kIndex, 4> indices, Arg<kSame, 4> turned, bool is_backward) {
-  const int64_t turns = turned.sizes[1], inputs = turned.sizes[2], taps = turned.sizes[3];
+  const int64_t rotations = turned.sizes[1], inputs = turned.sizes[2], taps = turned.sizes[3];
   if (taps == 0) return;
-  std::vector<uint32_t> sources(turns * taps + kShuffled);
-  for (int64_t i = 0; i < taps * turns; ++i) {
-    const int64_t tap = i / turns, place = Indices(indices)[i] - 1;
-    if (place < 0 || place >= taps) reject("an index names no tap");
-    sources[i % turns * taps + (is_backward ? tap : place)] = is_backward ? place : tap;
+  std::vector<uint32_t> sources(rotations * taps + kMaxShuffledTaps);
+  for (int64_t i = 0; i < taps * rotations; ++i) {
+    const int64_t tap = i / rotations, target_tap = Indices(indices)[i] - 1;
+    if (target_tap < 0 || target_tap >= taps) reject("an index names no tap");
+    sources[i % rotations * taps + (is_backward ? tap : target_tap)] =
+        is_backward ? target_tap : tap;
   }
   with_working_type(filters.dtype, [&](auto number) {
     using A = decltype(number);
@@ -109,19 +111,19 @@ CVOPS_KERNEL(active_rotated_filter, const Context& context, Arg<kWideFloat, 5> f
       queue.take([&](int64_t output, int64_t first, int64_t last) {
         const auto rest = [&] {
           return Filters<A>{filters.data<A>() + (output * inputs + first) * taps,
-                            turned.data<A>() + (output * turns * inputs + first) * taps,
+                            turned.data<A>() + (output * rotations * inputs + first) * taps,
                             last - first,
                             taps,
-                            turns,
+                            rotations,
                             inputs * taps};
         };
 #ifdef __AVX2__
         if constexpr (std::is_same_v<A, float>) {
-          const auto turn = is_backward ? turn_by_shuffles<true> : turn_by_shuffles<false>;
-          if (taps <= kShuffled) first += turn(rest(), sources.data());
+          const auto rotate = is_backward ? rotate_by_shuffles<true> : rotate_by_shuffles<false>;
+          if (taps <= kMaxShuffledTaps) first += rotate(rest(), sources.data());
         }
 #endif
-        turn_by_taps(rest(), sources.data(), is_backward);
+        rotate_scalar(rest(), sources.data(), is_backward);
       });
     });
   });

@@ -12,57 +12,57 @@ using psa::Layout;
 
 // A row for each x of a strip, with a place for each x', and margins for the shear.
 template <typename T>
-class Strip {
+class Tile {
  public:
   using A = Working<T>;
   static constexpr int kRows = 32;
 
-  explicit Strip(const Layout& layout)
+  explicit Tile(const Layout& layout)
       : layout_(layout), pitch_(layout.width + 2 * kRows), rows_(kRows * pitch_) {
     std::fill_n(rows_.data(), kRows * pitch_, A(0));
   }
 
   void forward(const T* windows, T* result, int64_t x) {
-    const Band band = band_at(x);
+    const ColumnRange range = columns_at(x);
     const int64_t stride = layout_.positions(), width = layout_.width;
     if (layout_.window_columns < 2 * width - 1) std::fill_n(rows_.data(), kRows * pitch_, A(0));
     // No processor foresees so many streams. The next strip, or the next y, follows in each.
-    for (int c = 0; c < band.columns; ++c)
-      prefetch(windows + (band.first + c) * stride + x + band.xs, kRows);
-    copy_transposed(windows + band.first * stride + x, stride, band.sheared, pitch_ + 1,
-                    band.columns, band.xs);
+    for (int c = 0; c < range.columns; ++c)
+      prefetch(windows + (range.first + c) * stride + x + range.x_count, kRows);
+    copy_transposed(windows + range.first * stride + x, stride, range.sheared, pitch_ + 1,
+                    range.columns, range.x_count);
     if (!layout_.distributes)
-      return copy_transposed(row(0), pitch_, result + x, stride, band.xs, width);
-    for (int i = 0; i < band.xs; ++i) convert(row(i), result + (x + i) * stride, width);
+      return copy_transposed(row(0), pitch_, result + x, stride, range.x_count, width);
+    for (int i = 0; i < range.x_count; ++i) convert(row(i), result + (x + i) * stride, width);
   }
 
   // The margins stay zero. Window columns outside the band are the caller's to clear.
   void backward(T* windows, const T* result, int64_t x) {
-    const Band band = band_at(x);
+    const ColumnRange range = columns_at(x);
     const int64_t stride = layout_.positions(), width = layout_.width;
     if (layout_.distributes) {
-      for (int i = 0; i < band.xs; ++i) convert(result + (x + i) * stride, row(i), width);
+      for (int i = 0; i < range.x_count; ++i) convert(result + (x + i) * stride, row(i), width);
     } else {
-      copy_transposed(result + x, stride, row(0), pitch_, width, band.xs);
+      copy_transposed(result + x, stride, row(0), pitch_, width, range.x_count);
     }
-    copy_transposed(band.sheared, pitch_ + 1, windows + band.first * stride + x, stride, band.xs,
-                    band.columns);
+    copy_transposed(range.sheared, pitch_ + 1, windows + range.first * stride + x, stride,
+                    range.x_count, range.columns);
   }
 
  private:
   // The window columns that lead into the map from some x of a strip.
-  struct Band {
+  struct ColumnRange {
     int64_t first;
-    int columns, xs;
+    int columns, x_count;
     A* sheared;  // where the first of them leads from the first x
   };
 
-  Band band_at(int64_t x) const {
-    const int64_t xs = std::min<int64_t>(kRows, layout_.width - x),
+  ColumnRange columns_at(int64_t x) const {
+    const int64_t x_count = std::min<int64_t>(kRows, layout_.width - x),
                   middle = layout_.middle_column();
-    const int64_t first = std::max<int64_t>(0, middle - (x + xs - 1));
+    const int64_t first = std::max<int64_t>(0, middle - (x + x_count - 1));
     const int64_t end = std::min(layout_.window_columns, middle + layout_.width - x);
-    return {first, int(end - first), int(xs), row(0) + x + first - middle};
+    return {first, int(end - first), int(x_count), row(0) + x + first - middle};
   }
 
   A* row(int i) const { return &rows_[i * pitch_ + kRows]; }
@@ -78,9 +78,9 @@ void for_each_outer(const Context& context, const Layout& layout, int64_t outers
                     const Body& body) {
   const int64_t work = layout.images * layout.positions() * layout.positions();
   in_parallel(context, 1, layout.images * outers, work, [&](WorkQueue& queue) {
-    Strip<T> strip(layout);
+    Tile<T> tile(layout);
     queue.take([&](int64_t, int64_t first, int64_t last) {
-      for (int64_t i = first; i < last; ++i) body(strip, i / outers, i % outers);
+      for (int64_t i = first; i < last; ++i) body(tile, i / outers, i % outers);
     });
   });
 }
@@ -93,7 +93,7 @@ CVOPS_KERNEL(psa_mask_forward, const Context& context, Arg<kFloat, 4> input, Arg
   with_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     const int64_t height = layout.height, width = layout.width;
-    for_each_outer<T>(context, layout, height, [&](Strip<T>& strip, int64_t image, int64_t outer) {
+    for_each_outer<T>(context, layout, height, [&](Tile<T>& tile, int64_t image, int64_t outer) {
       if (window_rows < 2 * height - 1) {
         const int64_t size = width * layout.positions();
         std::fill_n(output.data<T>() + (image * height + outer) * size, size, T{});
@@ -101,9 +101,9 @@ CVOPS_KERNEL(psa_mask_forward, const Context& context, Arg<kFloat, 4> input, Arg
       for (int64_t inner = 0; inner < height; ++inner) {
         const int64_t y = distributes ? outer : inner, other_y = distributes ? inner : outer;
         const int64_t row = other_y - y + layout.middle_row();
-        for (int64_t x = 0; x < width && row >= 0 && row < window_rows; x += strip.kRows) {
-          strip.forward(input.data<T>() + layout.in_windows(image, row, y),
-                        output.data<T>() + layout.in_result(image, y, other_y), x);
+        for (int64_t x = 0; x < width && row >= 0 && row < window_rows; x += tile.kRows) {
+          tile.forward(input.data<T>() + layout.window_offset(image, row, y),
+                       output.data<T>() + layout.result_offset(image, y, other_y), x);
         }
       }
     });
@@ -117,15 +117,15 @@ CVOPS_KERNEL(psa_mask_backward, const Context& context, Arg<kFloat, 4> grad_inpu
     using T = decltype(value);
     T* windows = grad_input.data<T>();
     for_each_outer<T>(context, layout, layout.window_rows,
-                      [&](Strip<T>& strip, int64_t image, int64_t row) {
-      std::fill_n(windows + layout.in_windows(image, row, 0),
+                      [&](Tile<T>& tile, int64_t image, int64_t row) {
+      std::fill_n(windows + layout.window_offset(image, row, 0),
                   layout.window_columns * layout.positions(), T{});
       for (int64_t y = 0; y < layout.height; ++y) {
         const int64_t other_y = y + row - layout.middle_row();
         for (int64_t x = 0; x < layout.width && other_y >= 0 && other_y < layout.height;
-             x += strip.kRows) {
-          strip.backward(windows + layout.in_windows(image, row, y),
-                         grad.data<T>() + layout.in_result(image, y, other_y), x);
+             x += tile.kRows) {
+          tile.backward(windows + layout.window_offset(image, row, y),
+                        grad.data<T>() + layout.result_offset(image, y, other_y), x);
         }
       }
     });

@@ -9,15 +9,15 @@ namespace {
 
 CVOPS_KERNEL(tin_shift, const Context& context, Arg<kFloat, 4> input, Arg<kIndex, 2> shift,
              Arg<kSame, 4> output, int64_t direction) {
-  const shifting::Blocks blocks(input, shift, direction);
-  const int64_t size = blocks.bytes, total = blocks.count * size;
+  const shifting::Segments segments(input, shift, direction);
+  const int64_t size = segments.bytes, total = segments.count * size;
   // Each thread has one stretch of bytes, and so huge pages of its own.
   in_parallel(context, 1, total, total, [&](WorkQueue& queue) {
     queue.take([&](int64_t, int64_t first, int64_t last) {
       for (int64_t count; first < last; first += count) {
         count = std::min(last - first, size - first % size);
         char* target = output.data<char>() + first;
-        if (const int64_t source = blocks.source_of(first / size); source >= 0) {
+        if (const int64_t source = segments.source_of(first / size); source >= 0) {
           std::memcpy(target, input.data<char>() + source * size + first % size, count);
         } else {
           std::memset(target, 0, count);

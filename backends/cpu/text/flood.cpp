@@ -11,15 +11,15 @@ namespace {
 CVOPS_KERNEL(flood_labels, const Context& context, Arg<kInt32, 2> labels, Arg<kUint8, 2> seeds,
              Arg<kUint8, 2> open, OptionalArg<kFloat64, 3> embedding,
              OptionalArg<kFloat64, 2> means, double reach, bool rows_first) {
-  const int64_t height = labels.sizes[0], width = labels.sizes[1], depth = embedding.sizes[2];
+  const int64_t height = labels.sizes[0], width = labels.sizes[1], dimensions = embedding.sizes[2];
   const int first = rows_first ? 2 : 0;
   int* label = labels.data<int>();
-  const auto is_near = [&](int64_t pixel, int own) {
-    if (own >= means.sizes[0] || own < 0) return false;
+  const auto is_near = [&](int64_t pixel, int region) {
+    if (region >= means.sizes[0] || region < 0) return false;
     double sum = 0;
-    for (int64_t i = 0; i < depth; ++i) {
-      const double difference =
-          embedding.data<double>()[pixel * depth + i] - means.data<double>()[own * depth + i];
+    for (int64_t i = 0; i < dimensions; ++i) {
+      const double difference = embedding.data<double>()[pixel * dimensions + i] -
+                                means.data<double>()[region * dimensions + i];
       sum += difference * difference;
     }
     return std::sqrt(sum) < reach;

@@ -17,7 +17,7 @@ constexpr int kChunk = 1024, kWords = kChunk / kWarpSize, kThreads = 128;
 // With this many groups of kept boxes at once, the screen fills a large GPU.
 constexpr int kMaxGroups = 256;
 // Labels share a shelf if they are equal modulo this.
-constexpr int kShelves = kThreads;
+constexpr int kBuckets = kThreads;
 
 template <typename Box>
 struct alignas(16) Candidate {
@@ -27,17 +27,18 @@ struct alignas(16) Candidate {
 
 using Count = unsigned long long;
 
-struct Shelves {
-  Count room[kShelves], start[kShelves], filled[kShelves];
+struct Buckets {
+  Count capacity[kBuckets], start[kBuckets], filled[kBuckets];
 };
 
-__device__ __forceinline__ int shelf_of(int64_t label) { return uint64_t(label) % kShelves; }
+__device__ __forceinline__ int bucket_of(int64_t label) { return uint64_t(label) % kBuckets; }
 
 struct alignas(16) Workspace {
-  Shelves shelves;
-  unsigned removers[kWords][kChunk];  // for each candidate, a bit for each earlier one of the chunk
-  int removed[kChunk];                // by a box that was kept before
-  int64_t count;                      // of the kept boxes
+  Buckets buckets;
+  unsigned suppressors[kWords]
+                      [kChunk];  // for each candidate, a bit for each earlier one of the chunk
+  int suppressed[kChunk];        // by a box that was kept before
+  int64_t count;                 // of the kept boxes
 };
 
 template <typename Box>
@@ -46,71 +47,73 @@ struct State {
   Candidate<Box>*candidates, *kept;
   const int64_t* order;
   int64_t *kept_indices, *count;
-  int64_t size, most;
-  bool shelved;
+  int64_t size, max_kept;
+  bool has_classes;
 };
 
 // A shelf has room for all the candidates of its labels.
-__global__ void measure_shelves(Shelves* shelves, const int64_t* order, const int64_t* classes,
-                                int64_t size) {
-  __shared__ unsigned counts[kShelves];
+__global__ void count_buckets(Buckets* buckets, const int64_t* order, const int64_t* classes,
+                              int64_t size) {
+  __shared__ unsigned counts[kBuckets];
   counts[threadIdx.x] = 0;
   __syncthreads();
-  const int64_t place = int64_t(blockIdx.x) * kThreads + threadIdx.x;
-  if (place < size) atomicAdd(counts + shelf_of(classes[order[place]]), 1);
+  const int64_t position = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  if (position < size) atomicAdd(counts + bucket_of(classes[order[position]]), 1);
   __syncthreads();
-  if (counts[threadIdx.x]) atomicAdd(shelves->room + threadIdx.x, Count(counts[threadIdx.x]));
+  if (counts[threadIdx.x]) atomicAdd(buckets->capacity + threadIdx.x, Count(counts[threadIdx.x]));
 }
 
 template <typename Box>
-__global__ void line_up(const State<Box> s, const typename Box::A* boxes, const int64_t* classes,
-                        int option) {
-  const int64_t place = int64_t(blockIdx.x) * kThreads + threadIdx.x;
-  if (place == 0) *s.count = 0;
-  if (place < kChunk) s.work->removed[place] = 0;
-  if (s.shelved && place < kShelves) {
-    Shelves& shelves = s.work->shelves;
+__global__ void gather_candidates(const State<Box> s, const typename Box::A* boxes,
+                                  const int64_t* classes, int option) {
+  const int64_t position = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  if (position == 0) *s.count = 0;
+  if (position < kChunk) s.work->suppressed[position] = 0;
+  if (s.has_classes && position < kBuckets) {
+    Buckets& buckets = s.work->buckets;
     Count start = 0;
-    for (int i = 0; i < place; ++i) start += min(shelves.room[i], Count(s.most));
-    shelves.start[place] = start;
+    for (int i = 0; i < position; ++i) start += min(buckets.capacity[i], Count(s.max_kept));
+    buckets.start[position] = start;
   }
-  if (place >= s.size) return;
-  const int64_t index = s.order[place];
-  s.candidates[place] = {Box(boxes + index * Box::kColumns, option), classes ? classes[index] : 0};
+  if (position >= s.size) return;
+  const int64_t index = s.order[position];
+  s.candidates[position] = {Box(boxes + index * Box::kColumns, option),
+                            classes ? classes[index] : 0};
 }
 
 // A bit for each of up to 32 boxes that removes the candidate.
 template <typename Box>
-__device__ __forceinline__ unsigned removers_among(const Candidate<Box>* __restrict__ others,
-                                                   int count, const Candidate<Box>& own,
-                                                   const Criterion<Box>& criterion) {
-  unsigned suspects = 0, removers = 0;
+__device__ __forceinline__ unsigned suppressors_among(const Candidate<Box>* __restrict__ others,
+                                                      int count, const Candidate<Box>& candidate,
+                                                      const Criterion<Box>& criterion) {
+  unsigned possible = 0, suppressors = 0;
 #pragma unroll 8
   for (int i = 0; i < count; ++i) {
-    suspects |= unsigned(criterion.may_hold(others[i].box.bounds, own.box.bounds) &
-                         (others[i].label == own.label))
+    possible |= unsigned(criterion.may_suppress(others[i].box.bounds, candidate.box.bounds) &
+                         (others[i].label == candidate.label))
                 << i;
   }
   // Put off, the exact tests of different lanes run side by side.
-  for (; suspects; suspects &= suspects - 1) {
-    const int i = __ffs(suspects) - 1;
-    removers |= unsigned(criterion.holds(others[i].box, own.box)) << i;
+  for (; possible; possible &= possible - 1) {
+    const int i = __ffs(possible) - 1;
+    suppressors |= unsigned(criterion.suppresses(others[i].box, candidate.box)) << i;
   }
-  return removers;
+  return suppressors;
 }
 
 // The whole block tests one candidate against its shelf.
 template <typename Box>
-__device__ __forceinline__ void meet_shelf(const State<Box>& s, const Criterion<Box>& criterion,
-                                           int64_t first, int place) {
-  if (first + place >= s.size) return;
-  const Candidate<Box> own = s.candidates[first + place];
-  const int shelf = shelf_of(own.label);
-  const Candidate<Box>* others = s.kept + s.work->shelves.start[shelf];
-  for (Count i = threadIdx.x, end = s.work->shelves.filled[shelf]; i < end; i += kThreads) {
-    if (criterion.may_hold(others[i].box.bounds, own.box.bounds) && others[i].label == own.label &&
-        criterion.holds(others[i].box, own.box)) {
-      s.work->removed[place] = 1;
+__device__ __forceinline__ void test_against_bucket(const State<Box>& s,
+                                                    const Criterion<Box>& criterion, int64_t first,
+                                                    int position) {
+  if (first + position >= s.size) return;
+  const Candidate<Box> candidate = s.candidates[first + position];
+  const int bucket = bucket_of(candidate.label);
+  const Candidate<Box>* others = s.kept + s.work->buckets.start[bucket];
+  for (Count i = threadIdx.x, end = s.work->buckets.filled[bucket]; i < end; i += kThreads) {
+    if (criterion.may_suppress(others[i].box.bounds, candidate.box.bounds) &&
+        others[i].label == candidate.label && criterion.suppresses(others[i].box, candidate.box)) {
+      s.work->suppressed[position] = 1;
       return;
     }
   }
@@ -119,24 +122,25 @@ __device__ __forceinline__ void meet_shelf(const State<Box>& s, const Criterion<
 // The first kWords slices of the grid take the chunk's own groups of 32, and the rest the kept
 // boxes.
 template <typename Box>
-__global__ __launch_bounds__(kThreads) void screen(const State<Box> s,
-                                                   const Criterion<Box> criterion, int64_t first) {
-  const int place = blockIdx.x * kThreads + threadIdx.x, group = blockIdx.y;
+__global__ __launch_bounds__(kThreads) void test_chunk(const State<Box> s,
+                                                       const Criterion<Box> criterion,
+                                                       int64_t first) {
+  const int position = blockIdx.x * kThreads + threadIdx.x, group = blockIdx.y;
   const int64_t count = *s.count;
-  if (count >= s.most) return;
-  if (s.shelved && group >= kWords)
-    return meet_shelf(s, criterion, first, (group - kWords) * gridDim.x + blockIdx.x);
-  if (first + place >= s.size || (group < kWords && group > place / kWarpSize)) return;
-  const Candidate<Box> own = s.candidates[first + place];
+  if (count >= s.max_kept) return;
+  if (s.has_classes && group >= kWords)
+    return test_against_bucket(s, criterion, first, (group - kWords) * gridDim.x + blockIdx.x);
+  if (first + position >= s.size || (group < kWords && group > position / kWarpSize)) return;
+  const Candidate<Box> candidate = s.candidates[first + position];
   if (group < kWords) {
     const Candidate<Box>* others = s.candidates + first + group * kWarpSize;
-    s.work->removers[group][place] =
-        removers_among(others, min(place - group * kWarpSize, kWarpSize), own, criterion);
+    s.work->suppressors[group][position] = suppressors_among(
+        others, min(position - group * kWarpSize, kWarpSize), candidate, criterion);
     return;
   }
   for (int64_t i = (group - kWords) * kWarpSize; i < count; i += (gridDim.y - kWords) * kWarpSize) {
-    if (removers_among(s.kept + i, min(count - i, int64_t(kWarpSize)), own, criterion)) {
-      s.work->removed[place] = 1;
+    if (suppressors_among(s.kept + i, min(count - i, int64_t(kWarpSize)), candidate, criterion)) {
+      s.work->suppressed[position] = 1;
       return;
     }
   }
@@ -145,79 +149,74 @@ __global__ __launch_bounds__(kThreads) void screen(const State<Box> s,
 // A candidate stays if no earlier one that stays removes it. From any guess, each round of that
 // rule settles at least one more; real chains are a few boxes long.
 template <typename Box>
-__global__ __launch_bounds__(kChunk) void settle(const State<Box> s, int64_t first) {
-  __shared__ unsigned staying[kWords];
-  const int place = threadIdx.x, warp = place / kWarpSize, lane = place % kWarpSize;
+__global__ __launch_bounds__(kChunk) void resolve_chunk(const State<Box> s, int64_t first) {
+  __shared__ unsigned keep_mask[kWords];
+  const int position = threadIdx.x, warp = position / kWarpSize, lane = position % kWarpSize;
   const int64_t count = *s.count;
-  if (count >= s.most) return;
-  const bool exists = first + place < s.size;
-  unsigned removers[kWords];
+  if (count >= s.max_kept) return;
+  const bool exists = first + position < s.size;
+  unsigned suppressors[kWords];
 #pragma unroll
   for (int i = 0; i < kWords; ++i)
-    removers[i] = exists && i <= warp ? s.work->removers[i][place] : 0;
-  const bool eligible = exists && !s.work->removed[place];
-  s.work->removed[place] = 0;
+    suppressors[i] = exists && i <= warp ? s.work->suppressors[i][position] : 0;
+  const bool eligible = exists && !s.work->suppressed[position];
+  s.work->suppressed[position] = 0;
 
-  bool stays = eligible, changed;
+  bool is_kept = eligible, changed;
   do {
-    const unsigned word = __ballot_sync(kFullMask, stays);
-    if (lane == 0) staying[warp] = word;
+    const unsigned word = __ballot_sync(kFullMask, is_kept);
+    if (lane == 0) keep_mask[warp] = word;
     __syncthreads();
     unsigned hits = 0;
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) hits |= removers[i] & staying[i];
-    changed = stays != (eligible && !hits);
-    stays ^= changed;
+    for (int i = 0; i < kWords; ++i) hits |= suppressors[i] & keep_mask[i];
+    changed = is_kept != (eligible && !hits);
+    is_kept ^= changed;
   } while (__syncthreads_or(changed));
 
-  int through_warp = lane <= warp ? __popc(staying[lane]) : 0;
+  int through_warp = lane <= warp ? __popc(keep_mask[lane]) : 0;
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
     through_warp += __shfl_xor_sync(kFullMask, through_warp, distance);
   }
-  const int64_t rank = count + through_warp - __popc(staying[warp] >> lane);
-  if (stays && rank < s.most) {
-    const Candidate<Box> own = s.candidates[first + place];
-    Shelves& shelves = s.work->shelves;
-    const int shelf = shelf_of(own.label);
-    s.kept[s.shelved ? shelves.start[shelf] + atomicAdd(shelves.filled + shelf, 1) : rank] = own;
-    s.kept_indices[rank] = s.order[first + place];
+  const int64_t rank = count + through_warp - __popc(keep_mask[warp] >> lane);
+  if (is_kept && rank < s.max_kept) {
+    const Candidate<Box> candidate = s.candidates[first + position];
+    Buckets& buckets = s.work->buckets;
+    const int bucket = bucket_of(candidate.label);
+    s.kept[s.has_classes ? buckets.start[bucket] + atomicAdd(buckets.filled + bucket, 1) : rank] =
+        candidate;
+    s.kept_indices[rank] = s.order[first + position];
   }
-  if (place == kChunk - 1) *s.count = min(count + through_warp, s.most);
+  if (position == kChunk - 1) *s.count = min(count + through_warp, s.max_kept);
 }
 
 template <typename Box>
 int64_t suppress(const Context& context, const Tensor& boxes, const Tensor& order,
                  const Tensor& classes, const Criterion<Box>& criterion, const Tensor& kept) {
-  const int64_t size = order.numel(), most = kept.numel();
-  const int64_t room = classes ? std::min(size, most * kShelves) : most;
+  const int64_t size = order.numel(), max_kept = kept.numel();
+  const int64_t capacity = classes ? std::min(size, max_kept * kBuckets) : max_kept;
   Tensor workspace = Tensor::dense(Dtype::uint8, {sizeof(Workspace)});
-  Tensor lists = Tensor::dense(Dtype::uint8, {size + room, sizeof(Candidate<Box>)});
+  Tensor lists = Tensor::dense(Dtype::uint8, {size + capacity, sizeof(Candidate<Box>)});
   context.allocate({&workspace, &lists});
   Workspace* work = workspace.data<Workspace>();
   auto* candidates = lists.data<Candidate<Box>>();
-  const State<Box> state{work,
-                         candidates,
-                         candidates + size,
-                         order.data<int64_t>(),
-                         kept.data<int64_t>(),
-                         &work->count,
-                         size,
-                         most,
-                         bool(classes)};
+  const State<Box> state{
+      work,         candidates, candidates + size, order.data<int64_t>(), kept.data<int64_t>(),
+      &work->count, size,       max_kept,          bool(classes)};
   if (classes) {
-    check(cudaMemsetAsync(&work->shelves, 0, sizeof(Shelves), stream_of(context)));
-    launch(context, measure_shelves, {ceil_div(size, kThreads), kThreads}, &work->shelves,
+    check(cudaMemsetAsync(&work->buckets, 0, sizeof(Buckets), stream_of(context)));
+    launch(context, count_buckets, {ceil_div(size, kThreads), kThreads}, &work->buckets,
            state.order, classes.data<const int64_t>(), size);
   }
-  launch(context, line_up<Box>, {ceil_div(std::max<int64_t>(size, kChunk), kThreads), kThreads},
-         state, boxes.data<const typename Box::A>(), classes.data<const int64_t>(),
-         criterion.option);
+  launch(context, gather_candidates<Box>,
+         {ceil_div(std::max<int64_t>(size, kChunk), kThreads), kThreads}, state,
+         boxes.data<const typename Box::A>(), classes.data<const int64_t>(), criterion.option);
   for (int64_t first = 0; first < size; first += kChunk) {
-    int groups = std::min<int64_t>(ceil_div(std::min(first, most), kWarpSize), kMaxGroups);
+    int groups = std::min<int64_t>(ceil_div(std::min(first, max_kept), kWarpSize), kMaxGroups);
     if (classes && groups) groups = kThreads;  // a block for each candidate
-    launch(context, screen<Box>, {kChunk / kThreads, kThreads, 0, kWords + groups}, state,
+    launch(context, test_chunk<Box>, {kChunk / kThreads, kThreads, 0, kWords + groups}, state,
            criterion, first);
-    launch(context, settle<Box>, {1, kChunk}, state, first);
+    launch(context, resolve_chunk<Box>, {1, kChunk}, state, first);
   }
   int64_t count;
   copy_to_host(context, &count, state.count, sizeof(count));

@@ -43,40 +43,43 @@ struct Problem {
 };
 
 template <typename Box>
-__global__ __launch_bounds__(kThreads) void of_pairs(const Problem<Box> p) {
+__global__ __launch_bounds__(kThreads) void aligned_kernel(const Problem<Box> p) {
   const int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   if (i < p.rows) p.write(i, p.box(p.first, i), p.box(p.second, i));
 }
 
 template <typename Box>
-__global__ __launch_bounds__(kThreads) void of_tiles(const Problem<Box> p, unsigned tiles_across) {
-  __shared__ Box firsts[kRows];
+__global__ __launch_bounds__(kThreads) void pairwise_kernel(const Problem<Box> p,
+                                                            unsigned tiles_across) {
+  __shared__ Box row_boxes[kRows];
   const int64_t top = int64_t(blockIdx.x / tiles_across) * kRows;
   const int64_t column = int64_t(blockIdx.x % tiles_across) * kThreads + threadIdx.x;
   const int rows = min(p.rows - top, int64_t(kRows));
-  if (threadIdx.x < rows) firsts[threadIdx.x] = p.box(p.first, top + threadIdx.x);
+  if (threadIdx.x < rows) row_boxes[threadIdx.x] = p.box(p.first, top + threadIdx.x);
   __syncthreads();
   if (column >= p.columns) return;
-  const Box own = p.box(p.second, column);
+  const Box column_box = p.box(p.second, column);
   const int64_t corner = top * p.columns + column;
   // Few pairs touch. Put off, those of different rows are worked out side by side.
   unsigned touching = 0;
   for (int row = 0; row < rows; ++row) {
-    touching |= unsigned(firsts[row].bounds.intersection(own.bounds, Box::offset_of(p.option)) > 0)
+    touching |= unsigned(row_boxes[row].bounds.intersection(column_box.bounds,
+                                                            Box::offset_of(p.option)) > 0)
                 << row;
     p.store(corner + row * p.columns, 0);
   }
   for (; touching; touching &= touching - 1) {
     const int row = __ffs(touching) - 1;
-    p.write(corner + row * p.columns, firsts[row], own);
+    p.write(corner + row * p.columns, row_boxes[row], column_box);
   }
 }
 
 template <typename Box>
 void launch_overlaps(const Context& context, const Problem<Box>& p, bool aligned) {
   const int64_t across = ceil_div(p.columns, kThreads);
-  if (aligned) return launch(context, of_pairs<Box>, {across, kThreads}, p);
-  launch(context, of_tiles<Box>, {ceil_div(p.rows, kRows) * across, kThreads}, p, unsigned(across));
+  if (aligned) return launch(context, aligned_kernel<Box>, {across, kThreads}, p);
+  launch(context, pairwise_kernel<Box>, {ceil_div(p.rows, kRows) * across, kThreads}, p,
+         unsigned(across));
 }
 
 CVOPS_KERNEL(box_overlaps, const Context& context, Arg<kWideFloat, 2> first, Arg<kSame, 2> second,

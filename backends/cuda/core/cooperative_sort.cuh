@@ -30,9 +30,9 @@ __device__ __forceinline__ int warp_inclusive_scan(int value) {
 // An item's place is the sum of: all items in lower bins; and those of its bin in earlier blocks,
 // in earlier warps, and earlier in its warp.
 __global__ __launch_bounds__(kThreads) void sort(const __grid_constant__ Problem p) {
-  constexpr int kBinsALoad = 8, kLoadsARow = kBins / kBinsALoad;
-  __shared__ uint16_t in_warp[kWarps][kBins];
-  __shared__ int totals[kBins], starts[kBins], of_warps[kWarps];
+  constexpr int kBinsPerLoad = 8, kLoadsPerRow = kBins / kBinsPerLoad;
+  __shared__ uint16_t warp_counts[kWarps][kBins];
+  __shared__ int totals[kBins], starts[kBins], warp_totals[kWarps];
   if (p.is_needed && !*p.is_needed) return;
   const auto grid = cooperative_groups::this_grid();
   const int warp = threadIdx.x / kWarpSize, lane = lane_id(), bin = threadIdx.x;
@@ -49,7 +49,7 @@ __global__ __launch_bounds__(kThreads) void sort(const __grid_constant__ Problem
       values[i] = exists(i) ? __ldcg(p.values[pass % 2] + first + i * kWarpSize) : 0;
     }
     for (int i = lane; i < kBins / 2; i += kWarpSize)
-      reinterpret_cast<unsigned*>(in_warp[warp])[i] = 0;
+      reinterpret_cast<unsigned*>(warp_counts[warp])[i] = 0;
     if (bin < kBins) totals[bin] = starts[bin] = 0;
 #pragma unroll
     for (int i = 0; i < kMaxItems; ++i) {
@@ -59,49 +59,53 @@ __global__ __launch_bounds__(kThreads) void sort(const __grid_constant__ Problem
       for (int bit = 0; bit < kWidestDigit; ++bit)
         peers &= ballot(digit >> bit & 1) ^ ((digit >> bit & 1) - 1);
       __syncwarp();
-      ranks[i] = in_warp[warp][digit] + __popc(peers & lanemask_lt());
+      ranks[i] = warp_counts[warp][digit] + __popc(peers & lanemask_lt());
       __syncwarp();
-      if (peers >> lane == 1) in_warp[warp][digit] = ranks[i] + 1;
+      if (peers >> lane == 1) warp_counts[warp][digit] = ranks[i] + 1;
     }
     __syncthreads();
     if (bin < kBins) {
       int before = 0;
       for (int w = 0; w < kWarps; ++w) {
-        const int own = in_warp[w][bin];
-        in_warp[w][bin] = before, before += own;
+        const int bin_count = warp_counts[w][bin];
+        warp_counts[w][bin] = before, before += bin_count;
       }
       p.histograms[blockIdx.x * kBins + bin] = before;
     }
     grid.sync();
 
-    int all[kBinsALoad] = {}, earlier[kBinsALoad] = {};
+    int all[kBinsPerLoad] = {}, earlier[kBinsPerLoad] = {};
 #pragma unroll 4
-    for (int block = threadIdx.x / kLoadsARow; block < gridDim.x; block += kThreads / kLoadsARow) {
+    for (int block = threadIdx.x / kLoadsPerRow; block < gridDim.x;
+         block += kThreads / kLoadsPerRow) {
       const uint4 pack =
-          __ldcg(reinterpret_cast<uint4*>(p.histograms + block * kBins) + bin % kLoadsARow);
-      for (int i = 0; i < kBinsALoad; ++i) {
-        const int own = reinterpret_cast<const uint16_t*>(&pack)[i];
-        all[i] += own, earlier[i] += block < blockIdx.x ? own : 0;
+          __ldcg(reinterpret_cast<uint4*>(p.histograms + block * kBins) + bin % kLoadsPerRow);
+      for (int i = 0; i < kBinsPerLoad; ++i) {
+        const int bin_count = reinterpret_cast<const uint16_t*>(&pack)[i];
+        all[i] += bin_count, earlier[i] += block < blockIdx.x ? bin_count : 0;
       }
     }
     // Held by load and then by place in it, so that the lanes meet different banks.
-    for (int i = 0; i < kBinsALoad; ++i) {
-      atomicAdd(totals + i * kLoadsARow + bin % kLoadsARow, all[i]);
-      atomicAdd(starts + i * kLoadsARow + bin % kLoadsARow, earlier[i]);
+    for (int i = 0; i < kBinsPerLoad; ++i) {
+      atomicAdd(totals + i * kLoadsPerRow + bin % kLoadsPerRow, all[i]);
+      atomicAdd(starts + i * kLoadsPerRow + bin % kLoadsPerRow, earlier[i]);
     }
     __syncthreads();
-    const auto held_at = [](int bin) { return bin % kBinsALoad * kLoadsARow + bin / kBinsALoad; };
-    const int total = bin < kBins ? totals[held_at(bin)] : 0, through = warp_inclusive_scan(total);
-    if (lane == kWarpSize - 1) of_warps[warp] = through;
+    const auto swizzled = [](int bin) {
+      return bin % kBinsPerLoad * kLoadsPerRow + bin / kBinsPerLoad;
+    };
+    const int total = bin < kBins ? totals[swizzled(bin)] : 0,
+              inclusive_sum = warp_inclusive_scan(total);
+    if (lane == kWarpSize - 1) warp_totals[warp] = inclusive_sum;
     __syncthreads();
-    const int lower = warp_reduce_sum(lane < warp ? of_warps[lane] : 0) + through - total;
-    if (bin < kBins) starts[held_at(bin)] += lower;
+    const int lower = warp_reduce_sum(lane < warp ? warp_totals[lane] : 0) + inclusive_sum - total;
+    if (bin < kBins) starts[swizzled(bin)] += lower;
     __syncthreads();
     for (int i = 0; i < kMaxItems; ++i) {
       if (!exists(i)) continue;
       const unsigned digit = digit_of(keys[i]);
-      const int place = starts[held_at(digit)] + in_warp[warp][digit] + ranks[i];
-      p.keys[1 - pass % 2][place] = keys[i], p.values[1 - pass % 2][place] = values[i];
+      const int destination = starts[swizzled(digit)] + warp_counts[warp][digit] + ranks[i];
+      p.keys[1 - pass % 2][destination] = keys[i], p.values[1 - pass % 2][destination] = values[i];
     }
   }
 }

@@ -5,7 +5,7 @@ namespace cvops::cuda {
 namespace {
 
 // Each thread has 16 loads in flight. A tile is square, or for few rows twice as wide.
-constexpr int kThreads = 256, kLoads = 16, kSide = 64;
+constexpr int kThreads = 256, kLoads = 16, kTileSize = 64;
 
 struct Matrices {
   int64_t rows, columns;
@@ -17,8 +17,8 @@ template <typename From, typename To, int Rows>
 __global__ __launch_bounds__(kThreads) void transpose_tiles(const From* __restrict__ source,
                                                             const To* __restrict__ bias,
                                                             To* __restrict__ target, Matrices m) {
-  constexpr int kColumns = kSide * kSide / Rows;
-  constexpr int kRowsAtOnce = kThreads / kColumns, kColumnsAtOnce = kThreads / Rows;
+  constexpr int kColumns = kTileSize * kTileSize / Rows;
+  constexpr int kRowsPerStep = kThreads / kColumns, kColumnsPerStep = kThreads / Rows;
   // An odd number of banks from row to row, so that a column is read without conflicts.
   __shared__ To tile[Rows][kColumns + (sizeof(To) == 2 ? 2 : 1)];
   // The short axis goes first, so that blocks which share its cache lines run together.
@@ -37,8 +37,8 @@ __global__ __launch_bounds__(kThreads) void transpose_tiles(const From* __restri
             column;
   From values[kLoads];
 #pragma unroll
-  for (int i = 0; i < kLoads; ++i, source += kRowsAtOnce * m.source_row_stride) {
-    values[i] = column < columns && i * kRowsAtOnce + row < rows ? __ldcs(source) : From{};
+  for (int i = 0; i < kLoads; ++i, source += kRowsPerStep * m.source_row_stride) {
+    values[i] = column < columns && i * kRowsPerStep + row < rows ? __ldcs(source) : From{};
   }
   if (bias && column < columns) {
     const Working<To> addend = bias[first_column + column];
@@ -46,16 +46,16 @@ __global__ __launch_bounds__(kThreads) void transpose_tiles(const From* __restri
     for (From& value : values) value = From(Working<To>(value) + addend);
   }
 #pragma unroll
-  for (int i = 0; i < kLoads; ++i) tile[i * kRowsAtOnce + row][column] = To(values[i]);
+  for (int i = 0; i < kLoads; ++i) tile[i * kRowsPerStep + row][column] = To(values[i]);
   __syncthreads();
 
   row = threadIdx.x % Rows, column = threadIdx.x / Rows;
   target += batch * m.target_batch_stride + (first_column + column) * m.target_column_stride +
             first_row + row;
 #pragma unroll
-  for (int i = 0; i < kLoads; ++i, target += kColumnsAtOnce * m.target_column_stride) {
-    if (row < rows && i * kColumnsAtOnce + column < columns)
-      *target = tile[row][i * kColumnsAtOnce + column];
+  for (int i = 0; i < kLoads; ++i, target += kColumnsPerStep * m.target_column_stride) {
+    if (row < rows && i * kColumnsPerStep + column < columns)
+      *target = tile[row][i * kColumnsPerStep + column];
   }
 }
 
@@ -81,11 +81,11 @@ __global__ __launch_bounds__(kThreads) void narrow_packs(const float* source, T*
 void transpose(const Context& context, const Tensor& source, const Tensor& target,
                const Tensor& bias) {
   const int64_t rows = source.sizes[1], columns = source.sizes[2];
-  const bool has_few_rows = rows <= kSide / 2;
+  const bool has_few_rows = rows <= kTileSize / 2;
   const Matrices m{rows,
                    columns,
-                   unsigned(ceil_div(rows, kSide)),
-                   unsigned(ceil_div(columns, has_few_rows ? 2 * kSide : kSide)),
+                   unsigned(ceil_div(rows, kTileSize)),
+                   unsigned(ceil_div(columns, has_few_rows ? 2 * kTileSize : kTileSize)),
                    source.strides[0],
                    source.strides[1],
                    target.strides[0],
@@ -96,7 +96,8 @@ void transpose(const Context& context, const Tensor& source, const Tensor& targe
     with_geometry_type<To>(source.dtype, [&](auto from) {
       using From = decltype(from);
       launch(context,
-             has_few_rows ? transpose_tiles<From, To, kSide / 2> : transpose_tiles<From, To, kSide>,
+             has_few_rows ? transpose_tiles<From, To, kTileSize / 2>
+                          : transpose_tiles<From, To, kTileSize>,
              grid, source.data<const From>(), bias.data<const To>(), target.data<To>(), m);
     });
   });

@@ -56,17 +56,17 @@ void launch(const Context& context, void (*kernel)(Parameters...), Grid grid, Va
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                max_shared_bytes(context)));
   }
-  cudaLaunchAttribute together{cudaLaunchAttributeCooperative};
-  together.val.cooperative = 1;
+  cudaLaunchAttribute attribute{cudaLaunchAttributeCooperative};
+  attribute.val.cooperative = 1;
   if (grid.cluster > 1) {
-    together.id = cudaLaunchAttributeClusterDimension;
-    together.val.clusterDim = {unsigned(grid.cluster), 1, 1};
+    attribute.id = cudaLaunchAttributeClusterDimension;
+    attribute.val.clusterDim = {unsigned(grid.cluster), 1, 1};
   }
   const cudaLaunchConfig_t config{blocks,
                                   dim3(grid.threads),
                                   grid.shared_bytes,
                                   stream_of(context),
-                                  &together,
+                                  &attribute,
                                   grid.is_cooperative || grid.cluster > 1};
   check(cudaLaunchKernelEx(&config, kernel, values...));
 }

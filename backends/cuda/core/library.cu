@@ -48,12 +48,12 @@ class DeviceGuard {
   int device_, previous_;
 };
 
-__global__ void nothing() {}
+__global__ void empty_kernel() {}
 
 // Fails if the device cannot run this library. `architecture` is the one its code is for, as 90.
 CVOPS_KERNEL(probe, const Context& context, int64_t& architecture) {
   cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, nothing));
+  check(cudaFuncGetAttributes(&attributes, empty_kernel));
   architecture = attributes.ptxVersion;
 }
 

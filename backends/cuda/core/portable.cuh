@@ -20,11 +20,11 @@ void with_portable_type(Dtype dtype, Body&& body) {
 constexpr int kSpan = 4;
 
 template <typename Integer>
-__device__ inline Integer load_relaxed(const Integer* place) {
-  return __ldca(place);
+__device__ inline Integer load_relaxed(const Integer* address) {
+  return __ldca(address);
 }
 
-__device__ inline void store_relaxed(int* place, int value) { *place = value; }
+__device__ inline void store_relaxed(int* address, int value) { *address = value; }
 
 __device__ inline unsigned atomic_cas(unsigned* target, unsigned expected, unsigned value) {
   return atomicCAS(target, expected, value);

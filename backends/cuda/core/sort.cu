@@ -10,9 +10,9 @@ Pairs::Pairs(const Context& context, int64_t count) : count_(count) {
   if (count > INT_MAX) reject("it would sort 2^31 items or more; split the batch");
   using namespace cooperative_sort;
   const int items = ceil_div<int64_t>(count, sm_count(context) * kThreads);
-  resident_items_ = items <= kMaxItems ? items : 0;
+  items_per_thread_ = items <= kMaxItems ? items : 0;
   size_t bytes = sm_count(context) * kBins * sizeof(uint16_t);
-  if (!resident_items_) {
+  if (!items_per_thread_) {
     cub::DoubleBuffer<unsigned> no_keys;
     cub::DoubleBuffer<int> no_values;
     check(cub::DeviceRadixSort::SortPairs(nullptr, bytes, no_keys, no_values, count_));
@@ -26,16 +26,16 @@ Pairs::Pairs(const Context& context, int64_t count) : count_(count) {
 
 void Pairs::sort(const Context& context, int bits) {
   if (bits == 0 || count_ < 2) return;
-  if (resident_items_) {
+  if (items_per_thread_) {
     using namespace cooperative_sort;
     const int passes = ceil_div(bits, kWidestDigit);
     launch(context, cooperative_sort::sort,
-           {ceil_div(count_, resident_items_ * kThreads), kThreads, 0, 1, true},
+           {ceil_div(count_, items_per_thread_ * kThreads), kThreads, 0, 1, true},
            Problem{{keys, spare_keys_},
                    {values, spare_values_},
                    workspace_.data<uint16_t>(),
                    count_,
-                   resident_items_,
+                   items_per_thread_,
                    passes,
                    ceil_div(bits, passes),
                    bits});

@@ -21,7 +21,7 @@ class Pairs {
   int* values;
 
  private:
-  int count_, resident_items_;  // for each thread; 0 if CUB sorts
+  int count_, items_per_thread_;  // for each thread; 0 if CUB sorts
   unsigned* spare_keys_;
   int* spare_values_;
   Tensor workspace_;

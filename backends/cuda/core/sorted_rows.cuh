@@ -20,9 +20,9 @@ struct Rows {
     return entries[row * columns + column];
   }
   __device__ bool is_dropped(int64_t row) const {
-    bool has_mark = false;
-    for (int64_t c = 0; c < columns; ++c) has_mark |= at(row, c) == -1;
-    return has_mark;
+    bool has_minus_one = false;
+    for (int64_t c = 0; c < columns; ++c) has_minus_one |= at(row, c) == -1;
+    return has_minus_one;
   }
   __device__ bool are_equal(int64_t a, int64_t b) const {
     int64_t differences = 0;
@@ -40,22 +40,22 @@ struct Span {
 
 struct KeyLayout {
   static constexpr int kBits = 32;
-  struct Piece {
+  struct BitField {
     int column;  // -1 for whether the row is dropped
     short lowest_bit, bits;
     int64_t least;
-  } pieces[kBits];  // the least significant first
+  } fields[kBits];  // the least significant first
   int count = 0, bits = 0;
 };
 
-inline std::vector<KeyLayout> cut_into_keys(const std::vector<Span>& spans) {
+inline std::vector<KeyLayout> split_into_keys(const std::vector<Span>& spans) {
   std::vector<KeyLayout> keys(1);
   for (int column = spans.size() - 1; column >= -1; --column) {
     for (int bit = 0, width = column < 0 ? 1 : spans[column].bits(); bit < width;) {
       if (keys.back().bits == KeyLayout::kBits) keys.emplace_back();
       KeyLayout& key = keys.back();
       const int bits = std::min(width - bit, KeyLayout::kBits - key.bits);
-      key.pieces[key.count++] = {column, short(bit), short(bits),
+      key.fields[key.count++] = {column, short(bit), short(bits),
                                  column < 0 ? 0 : spans[column].least};
       key.bits += bits, bit += bits;
     }
@@ -69,20 +69,20 @@ inline const int* lexicographic_order(const Context& context, Rows rows,
                                       const std::vector<Span>& spans) {
   Pairs pairs(context, rows.count);
   bool is_first = true;
-  for (const KeyLayout& layout : cut_into_keys(spans)) {
+  for (const KeyLayout& layout : split_into_keys(spans)) {
     for_each(context, rows.count,
-             [=, keys = pairs.keys, numbers = pairs.values] __device__(int64_t place) {
-      const int row = is_first ? numbers[place] = place : numbers[place];
+             [=, keys = pairs.keys, row_indices = pairs.values] __device__(int64_t position) {
+      const int row = is_first ? row_indices[position] = position : row_indices[position];
       uint64_t key = 0;
 #pragma unroll
       for (int i = KeyLayout::kBits - 1; i >= 0; --i) {
         if (i >= layout.count) continue;
-        const auto [column, lowest_bit, bits, least] = layout.pieces[i];
+        const auto [column, lowest_bit, bits, least] = layout.fields[i];
         const uint64_t value =
             column < 0 ? rows.is_dropped(row) : uint64_t(rows.at(row, column)) - least;
         key = key << bits | (value >> lowest_bit & ((uint64_t(1) << bits) - 1));
       }
-      keys[place] = key;
+      keys[position] = key;
     });
     pairs.sort(context, layout.bits);
     is_first = false;

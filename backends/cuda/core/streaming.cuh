@@ -50,15 +50,15 @@ __device__ __forceinline__ PackPart<T> part_before(int64_t end, int64_t first) {
 // result.
 template <int Threads, typename Value, typename Combine>
 __device__ __forceinline__ Value block_reduce(Value value, Combine combine) {
-  __shared__ Value of_warps[Threads / kWarpSize];
+  __shared__ Value warp_results[Threads / kWarpSize];
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
     value = combine(value, __shfl_xor_sync(kFullMask, value, distance));
   }
   __syncthreads();  // for an earlier call
-  if (threadIdx.x % kWarpSize == 0) of_warps[threadIdx.x / kWarpSize] = value;
+  if (threadIdx.x % kWarpSize == 0) warp_results[threadIdx.x / kWarpSize] = value;
   __syncthreads();
-  value = of_warps[0];
-  for (int warp = 1; warp < Threads / kWarpSize; ++warp) value = combine(value, of_warps[warp]);
+  value = warp_results[0];
+  for (int warp = 1; warp < Threads / kWarpSize; ++warp) value = combine(value, warp_results[warp]);
   return value;
 }
 

@@ -37,9 +37,9 @@ __device__ __forceinline__ void cp_async(unsigned target, const uint4* source, b
 __device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commit_group;"); }
 
 // Of the whole block.
-template <int BatchesLeft>
+template <int PendingGroups>
 __device__ __forceinline__ void cp_async_wait() {
-  asm volatile("cp.async.wait_group %0; fence.proxy.async.shared::cta;" ::"n"(BatchesLeft)
+  asm volatile("cp.async.wait_group %0; fence.proxy.async.shared::cta;" ::"n"(PendingGroups)
                : "memory");
   __syncthreads();
 }
@@ -72,15 +72,16 @@ __device__ __forceinline__ void cp_async_wait() {
 // depth runs along the panels' rows, or with IsDepthByRows from row to row.
 template <typename T, bool IsDepthByRows, int Sums>
 __device__ __forceinline__ void wgmma_async(float (&s)[Sums], unsigned left, unsigned right) {
-  constexpr uint64_t kPermuted = uint64_t(1) << 62, kEightRows = uint64_t(8 * kRowBytes / 16) << 32;
-  constexpr uint64_t kLayout =
-      kPermuted | kEightRows | (IsDepthByRows ? kPanelBytes / 16 : 1) << 16;
+  constexpr uint64_t kSwizzle128Bytes = uint64_t(1) << 62,
+                     kStrideOffset = uint64_t(8 * kRowBytes / 16) << 32;
+  constexpr uint64_t kDescriptor =
+      kSwizzle128Bytes | kStrideOffset | (IsDepthByRows ? kPanelBytes / 16 : 1) << 16;
   constexpr int kStep = IsDepthByRows ? 16 * kRowBytes : 16 * sizeof(T);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const uint64_t a = kLayout | (left + i * kStep) % (1 << 18) / 16,
-                   b = kLayout | (right + i * kStep) % (1 << 18) / 16;
+    const uint64_t a = kDescriptor | (left + i * kStep) % (1 << 18) / 16,
+                   b = kDescriptor | (right + i * kStep) % (1 << 18) / 16;
     if constexpr (std::is_same_v<T, Half>) {
       CVOPS_WGMMA(".f16")
     } else {

@@ -49,10 +49,10 @@ struct Pass {
 };
 
 template <typename T, int Order, bool Smooth>
-__global__ __launch_bounds__(kThreads) void by_segment(const Pass<T, Order, Smooth> pass,
-                                                       const Schedule schedule,
-                                                       const FastDivisor by_segments,
-                                                       const FastDivisor by_channels) {
+__global__ __launch_bounds__(kThreads) void segment_kernel(const Pass<T, Order, Smooth> pass,
+                                                           const Schedule schedule,
+                                                           const FastDivisor by_segments,
+                                                           const FastDivisor by_channels) {
   using A = Working<T>;
   constexpr int width = kPackWidth<T>, step = kThreads * width;
   const int64_t run = blockIdx.x / by_segments, skipped = blockIdx.x % by_segments * schedule.span;
@@ -77,27 +77,29 @@ __global__ __launch_bounds__(kThreads) void by_segment(const Pass<T, Order, Smoo
 
 // A thread keeps one place of the period, and so its biases and sums, through a slab.
 template <typename T, int Order, bool Smooth>
-__global__ __launch_bounds__(kThreads) void by_place(const Pass<T, Order, Smooth> pass,
-                                                     const Schedule schedule,
-                                                     const FastDivisor by_inner,
-                                                     const FastDivisor by_channels) {
+__global__ __launch_bounds__(kThreads) void period_kernel(const Pass<T, Order, Smooth> pass,
+                                                          const Schedule schedule,
+                                                          const FastDivisor by_inner,
+                                                          const FastDivisor by_channels) {
   using A = Working<T>;
   constexpr int width = kPackWidth<T>;
   const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x,
                 packs = schedule.span / width;
-  const int64_t slab = thread / packs, start = slab * schedule.repeats * schedule.span;
-  const int place = (thread - slab * packs) * width, step = schedule.span;
+  const int64_t period_group = thread / packs,
+                start = period_group * schedule.repeats * schedule.span;
+  const int offset = (thread - period_group * packs) * width, step = schedule.span;
   if (start >= schedule.elements) return;
   const int64_t end = min(schedule.elements, start + schedule.repeats * step);
   A biases[width] = {}, totals[width] = {};
   for (int i = 0; i < width && pass.bias; ++i)
-    biases[i] = pass.bias[(place + i) / by_inner % by_channels];
+    biases[i] = pass.bias[(offset + i) / by_inner % by_channels];
   CVOPS_ROLLED
-  for (int64_t first = start + place; first < end; first += int64_t(pass.kPacks) * step) {
+  for (int64_t first = start + offset; first < end; first += int64_t(pass.kPacks) * step) {
     const int left = min(end - first, int64_t(INT_MAX));
     pass.run(first, step, [&](int p) { return PackPart<T>{0, left - p * step}; }, biases, totals);
   }
-  for (int i = 0; i < width && pass.sums; ++i) pass.sums[slab * step + place + i] = totals[i];
+  for (int i = 0; i < width && pass.sums; ++i)
+    pass.sums[period_group * step + offset + i] = totals[i];
 }
 
 template <typename T, int Order, bool Smooth>
@@ -105,12 +107,13 @@ void launch_pass(const Context& context, const Pass<T, Order, Smooth>& pass,
                  const Schedule& schedule) {
   const FastDivisor by_channels(schedule.channels);
   if (schedule.repeats == 0) {
-    launch(context, by_segment<T, Order, Smooth>, {schedule.segments(), kThreads}, pass, schedule,
-           FastDivisor(schedule.segments_a_run()), by_channels);
+    launch(context, segment_kernel<T, Order, Smooth>, {schedule.segments(), kThreads}, pass,
+           schedule, FastDivisor(schedule.segments_per_run()), by_channels);
   } else {
-    const Grid grid{ceil_div(schedule.slabs() * schedule.span / pass.kWidth, kThreads), kThreads};
-    launch(context, by_place<T, Order, Smooth>, grid, pass, schedule, FastDivisor(schedule.inner),
-           by_channels);
+    const Grid grid{ceil_div(schedule.period_groups() * schedule.span / pass.kWidth, kThreads),
+                    kThreads};
+    launch(context, period_kernel<T, Order, Smooth>, grid, pass, schedule,
+           FastDivisor(schedule.inner), by_channels);
   }
 }
 
@@ -122,7 +125,7 @@ CVOPS_KERNEL(bias_act, const Context& context, Arg<kFloat> input,
   with_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     const Activation<Working<T>> activation(options);
-    with_form(bool(factor), activation.is_smooth(), [&](auto order, auto smooth) {
+    with_variant(bool(factor), activation.is_smooth(), [&](auto order, auto smooth) {
       const Pass<T, decltype(order)::value, decltype(smooth)::value> pass{
           activation,
           input.data<T>(),

@@ -19,26 +19,27 @@ __device__ __forceinline__ float activated(const Problem& p, float u) {
 }
 
 // Forward, the first upsampling is the only one, and GradUp is 0.
-template <int Up, int GradUp, int Down, bool IsSquare>
-__global__ __launch_bounds__(kWarps* kWarpSize,
-                             GradUp&& IsSquare    ? 2
-                             : GradUp || IsSquare ? 3
-                                                  : 4) void run(const __grid_constant__ Problem p) {
+template <int Up, int GradUp, int Down, bool Is2d>
+__global__ __launch_bounds__(
+    kWarps* kWarpSize, GradUp&& Is2d ? 2
+                       : GradUp || Is2d
+                           ? 3
+                           : 4) void filtered_lrelu_kernel(const __grid_constant__ Problem p) {
   using Input = Upsampler<Up, false, 0>;
-  using Output = Downsampler<Down, IsSquare && !GradUp>;
-  constexpr int kStepsToFill = kTapsAPhase / Input::kNew;
+  using Output = Downsampler<Down, Is2d && !GradUp>;
+  constexpr int kStepsToFill = kTapsPerPhase / Input::kPerStep;
   const unsigned warp = blockIdx.x * kWarps + threadIdx.x / kWarpSize,
-                 number = warp % p.warps_a_plane;
-  const int64_t plane = warp / p.warps_a_plane;
+                 warp_in_plane = warp % p.warps_per_plane;
+  const int64_t plane = warp / p.warps_per_plane;
   if (plane >= p.planes) return;
-  const int top = number / p.across * p.rows_a_warp, left = number % p.across * Output::kColumns;
-  const int bottom = min(top + p.rows_a_warp, p.height), x = left + lane_id() * Output::kNew;
+  const int top = warp_in_plane / p.across * p.rows_per_warp,
+            left = warp_in_plane % p.across * Output::kColumns;
+  const int bottom = min(top + p.rows_per_warp, p.height), x = left + lane_id() * Output::kPerStep;
   const int columns = lane_id() < Output::kLanes ? p.width - x : 0;
   Input input(p, p.input, plane, top * Down, left * Down, kStepsToFill);
   auto grad = [&] {
     if constexpr (GradUp) {
-      return Upsampler<GradUp, IsSquare, 1>(p, p.grad, plane, top * Down, left * Down,
-                                            kStepsToFill);
+      return Upsampler<GradUp, Is2d, 1>(p, p.grad, plane, top * Down, left * Down, kStepsToFill);
     } else {
       return nullptr;
     }
@@ -50,29 +51,29 @@ __global__ __launch_bounds__(kWarps* kWarpSize,
     if constexpr (GradUp) grad.advance();
   };
   CVOPS_ROLLED for (int i = 0; i < kStepsToFill; ++i) advance();
-  int64_t place = (plane * p.height + top - Output::kLag) * p.width + x;
+  int64_t position = (plane * p.height + top - Output::kLag) * p.width + x;
   CVOPS_ROLLED for (int y = top - Output::kLag; y < bottom;
-                    y += Output::kNew, place += Output::kNew * p.width) {
+                    y += Output::kPerStep, position += Output::kPerStep * p.width) {
     advance();
-    Fine fine, slopes;
-    input.make(fine);
-    if constexpr (GradUp) grad.make(slopes);
-    for (int i = 0; i < kSide * kSide; ++i) {
-      float& u = fine[i / kSide][i % kSide];
+    LaneTile tile, grad_tile;
+    input.make(tile);
+    if constexpr (GradUp) grad.make(grad_tile);
+    for (int i = 0; i < kTileSize * kTileSize; ++i) {
+      float& u = tile[i / kTileSize][i % kTileSize];
       if constexpr (GradUp) {
-        const float g = slopes[i / kSide][i % kSide];
+        const float g = grad_tile[i / kTileSize][i % kTileSize];
         u = p.is_clamped(u) ? 0 : u < 0 ? g * p.slope : g;
       } else {
         u = activated(p, u);
       }
     }
-    float results[Output::kNew][Output::kNew];
-    output.add(fine, results);
+    float results[Output::kPerStep][Output::kPerStep];
+    output.add(tile, results);
     p.type.with_type([&](auto stored) {
-      for (int i = 0; i < Output::kNew; ++i) {
-        auto* target = static_cast<decltype(stored)*>(p.result) + place + i * p.width;
+      for (int i = 0; i < Output::kPerStep; ++i) {
+        auto* target = static_cast<decltype(stored)*>(p.result) + position + i * p.width;
         const int wanted = unsigned(y + i - top) < bottom - top ? columns : 0;
-        for (int j = 0; j < Output::kNew; ++j) {
+        for (int j = 0; j < Output::kPerStep; ++j) {
           store_if(j < wanted, target + j, decltype(stored)(results[i][j]));
           sum += j < wanted ? results[i][j] : 0;
         }
@@ -84,10 +85,10 @@ __global__ __launch_bounds__(kWarps* kWarpSize,
 
 // Each warp starts with some rows that give no result, so they are only as many as even out the
 // GPU's load.
-int rows_for_a_warp(const Context& context, int64_t strips, int height) {
-  constexpr int kWarpsWanted = 96, kFewestRows = 16;
+int choose_rows_per_warp(const Context& context, int64_t strips, int height) {
+  constexpr int kWarpsWanted = 96, kMinRows = 16;
   const int64_t bands = ceil_div<int64_t>(sm_count(context) * kWarpsWanted, strips);
-  return std::max<int>(ceil_div<int64_t>(height, bands), kFewestRows) | 1;
+  return std::max<int>(ceil_div<int64_t>(height, bands), kMinRows) | 1;
 }
 
 // With `grad`, `bias_grad` may be given too. Filters and biases are float32.
@@ -96,41 +97,43 @@ CVOPS_KERNEL(filtered_lrelu, const Context& context, Arg<kFloat & ~kFloat64, 4> 
              OptionalArg<kFloat32, 1> bias, OptionalArg<kSame, 4> grad, Arg<kSame, 4> result,
              OptionalArg<kFloat32, 1> bias_grad, FilteredReluOptions options) {
   if (result.numel() == 0) return fill_with_zeros(context, bias_grad);
-  const auto shared =
-      FilteredRelu<float>::of(input, filter_up, filter_down, bias, grad, result, options);
-  const bool is_by_four = shared.input.filter.factor == 4, is_square = filter_down.dims == 2;
+  const auto common =
+      FilteredRelu<float>::create(input, filter_up, filter_down, bias, grad, result, options);
+  const bool upsamples_by_four = common.input.filter.factor == 4, is_2d = filter_down.dims == 2;
   const int64_t across =
-      ceil_div(shared.width, is_by_four && grad ? Downsampler<4, false>::kColumns
-                                                : Downsampler<2, false>::kColumns);
+      ceil_div(common.width, upsamples_by_four && grad ? Downsampler<4, false>::kColumns
+                                                       : Downsampler<2, false>::kColumns);
   const int64_t images = input.sizes[0], channels = input.sizes[1], planes = images * channels;
-  const int rows = rows_for_a_warp(context, planes * across, shared.height);
-  const int64_t each = across * ceil_div(shared.height, rows);
-  if (planes * each > INT_MAX) fail("the input needs more than 2^31 warps");
-  Tensor parts = bias_grad ? Tensor::dense(Dtype::float32, {images, channels, each}) : Tensor{};
-  context.allocate({&parts});
-  const auto forward = is_by_four  ? run<4, 0, 2, false>
-                       : is_square ? run<2, 0, 2, true>
-                                   : run<2, 0, 2, false>;
-  const auto backward = is_by_four  ? run<4, 2, 4, false>
-                        : is_square ? run<2, 2, 2, true>
-                                    : run<2, 2, 2, false>;
-  launch(context, grad ? backward : forward, {ceil_div(planes * each, kWarps), kWarps * kWarpSize},
-         Problem{shared,
+  const int rows = choose_rows_per_warp(context, planes * across, common.height);
+  const int64_t warps_in_plane = across * ceil_div(common.height, rows);
+  if (planes * warps_in_plane > INT_MAX) fail("the input needs more than 2^31 warps");
+  Tensor partial_sums =
+      bias_grad ? Tensor::dense(Dtype::float32, {images, channels, warps_in_plane}) : Tensor{};
+  context.allocate({&partial_sums});
+  const auto forward = upsamples_by_four ? filtered_lrelu_kernel<4, 0, 2, false>
+                       : is_2d           ? filtered_lrelu_kernel<2, 0, 2, true>
+                                         : filtered_lrelu_kernel<2, 0, 2, false>;
+  const auto backward = upsamples_by_four ? filtered_lrelu_kernel<4, 2, 4, false>
+                        : is_2d           ? filtered_lrelu_kernel<2, 2, 2, true>
+                                          : filtered_lrelu_kernel<2, 2, 2, false>;
+  launch(context, grad ? backward : forward,
+         {ceil_div(planes * warps_in_plane, kWarps), kWarps * kWarpSize},
+         Problem{common,
                  {input.dtype},
                  result.address,
-                 parts.data<float>(),
+                 partial_sums.data<float>(),
                  rows,
                  FastDivisor(across),
-                 FastDivisor(each),
+                 FastDivisor(warps_in_plane),
                  planes});
-  for_each(
-      context, bias_grad.numel() * kWarpSize,
-      [=, sums = parts.data<float>(), totals = bias_grad.data<float>()] __device__(int64_t thread) {
+  for_each(context, bias_grad.numel() * kWarpSize,
+           [=, sums = partial_sums.data<float>(),
+            totals = bias_grad.data<float>()] __device__(int64_t thread) {
     double sum = 0;
     for (int64_t image = 0; image < images; ++image) {
 #pragma unroll 4
-      for (int64_t i = lane_id(); i < each; i += kWarpSize)
-        sum += sums[(image * channels + thread / kWarpSize) * each + i];
+      for (int64_t i = lane_id(); i < warps_in_plane; i += kWarpSize)
+        sum += sums[(image * channels + thread / kWarpSize) * warps_in_plane + i];
     }
     totals[thread / kWarpSize] = warp_reduce_sum(sum);
   });

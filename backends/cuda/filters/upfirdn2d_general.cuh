@@ -15,11 +15,11 @@ class Column {
 
   __device__ __forceinline__ Column(const Problem<T>& p, const T* plane, int64_t row_bytes, int y,
                                     int x)
-      : p_(p), pile_bytes_(p.y.down * row_bytes), across_(p.x.on_the_map(x)) {
+      : p_(p), phase_row_bytes_(p.y.down * row_bytes), x_window_(p.x.clipped_window(x)) {
     const Window window = p.y.window(y);
-    const int piles = min(p.y.down, ceil_div(p.y.taps - window.tap, p.y.up));
-    CVOPS_ROLLED for (int pile = 0; pile < piles; ++pile) {
-      int row = window.pixel + pile, tap = window.tap + pile * p.y.up;
+    const int input_phases = min(p.y.down, ceil_div(p.y.taps - window.tap, p.y.up));
+    CVOPS_ROLLED for (int input_phase = 0; input_phase < input_phases; ++input_phase) {
+      int row = window.pixel + input_phase, tap = window.tap + input_phase * p.y.up;
       CVOPS_ROLLED for (; tap < p.y.taps; row += kTaps * p.y.down, tap += kTaps * tap_step()) {
         add_taps(plus_bytes(plane, row * row_bytes), row, tap);
       }
@@ -37,11 +37,12 @@ class Column {
     for (int r = 0; r < kRows; ++r)
       inside |= unsigned(unsigned(row + r * p_.y.down) < unsigned(p_.y.pixels)) << r;
     if (!inside) return;
-    int tap = across_.first_tap;
-    CVOPS_ROLLED for (int column = across_.begin; column < across_.end; ++column, tap += p_.x.up) {
-      const T* source = first_row + column * p_.unit;
+    int tap = x_window_.first_tap;
+    CVOPS_ROLLED for (int column = x_window_.begin; column < x_window_.end;
+                      ++column, tap += p_.x.up) {
+      const T* source = first_row + column * p_.pixel_size;
       T pixels[kRows];
-      for (int r = 0; r < kRows; ++r, source = plus_bytes(source, pile_bytes_))
+      for (int r = 0; r < kRows; ++r, source = plus_bytes(source, phase_row_bytes_))
         pixels[r] = inside >> r & 1 ? __ldg(source) : T{};
 #pragma unroll
       for (int t = 0; t < kTaps; ++t) {
@@ -53,13 +54,13 @@ class Column {
   }
 
   const Problem<T>& p_;
-  int64_t pile_bytes_;
-  resampling::Covered across_;
+  int64_t phase_row_bytes_;
+  resampling::ClippedWindow x_window_;
 };
 
 template <typename T>
-__device__ __forceinline__ void fill_by_columns(const Problem<T>& p, const Bands& bands,
-                                                const Strip<T>& strip) {
+__device__ __forceinline__ void filter_strip_general(const Problem<T>& p, const Bands& bands,
+                                                     const Strip<T>& strip) {
   constexpr int kOutputs = Column<T>::kOutputs;
   CVOPS_ROLLED for (int top = strip.begin; top < strip.end; top += kOutputs * p.y.up) {
     CVOPS_ROLLED for (int y = top; y < min(top + p.y.up, strip.end); ++y) {

@@ -11,14 +11,15 @@ namespace cvops::cuda {
 // One output from the definition.
 template <typename T>
 __device__ __forceinline__ T output_at(const Problem<T>& p, const T* plane, int y, int x) {
-  const Window down = p.y.window(y);
-  const auto [first, end, first_tap] = p.x.on_the_map(x);
+  const Window y_window = p.y.window(y);
+  const auto [first, end, first_tap] = p.x.clipped_window(x);
   Working<T> sum = 0;
-  for (int row = down.pixel, row_tap = down.tap; row_tap < p.y.taps; ++row, row_tap += p.y.up) {
+  for (int row = y_window.pixel, row_tap = y_window.tap; row_tap < p.y.taps;
+       ++row, row_tap += p.y.up) {
     if (row < 0 || row >= p.y.pixels) continue;
-    const T* pixels = plane + int64_t(row) * p.x.pixels * p.unit;
+    const T* pixels = plane + int64_t(row) * p.x.pixels * p.pixel_size;
     for (int column = first, tap = first_tap; column < end; ++column, tap += p.x.up) {
-      sum += Working<T>(__ldg(pixels + column * p.unit)) * p.weight(row_tap, tap);
+      sum += Working<T>(__ldg(pixels + column * p.pixel_size)) * p.weight(row_tap, tap);
     }
   }
   return T(sum);
@@ -35,8 +36,8 @@ __device__ __forceinline__ T* plus_bytes(T* pointer, int64_t bytes) {
 // How one launch cuts its planes into bands of rows.
 struct Bands {
   int height;
-  int lead;  // outputs before the first, so that each band's first tap meets a pixel
-  FastDivisor by_bands, by_unit;
+  int lead_rows;  // outputs before the first, so that each band's first tap meets a pixel
+  FastDivisor by_bands, by_pixel_size;
   int64_t first_plane, input_row_bytes, output_row_bytes;
 };
 
@@ -49,19 +50,18 @@ struct Strip {
 
   __device__ Strip(const Problem<T>& p, const Bands& bands, unsigned band, unsigned element) {
     const int64_t plane = bands.first_plane + band / bands.by_bands;
-    x = element / bands.by_unit, top = band % bands.by_bands * bands.height - bands.lead;
+    x = element / bands.by_pixel_size, top = band % bands.by_bands * bands.height - bands.lead_rows;
     begin = max(top, 0), end = min(top + bands.height, p.y.outputs);
-    input =
-        plus_bytes(p.input, plane * p.y.pixels * bands.input_row_bytes) + element % bands.by_unit;
+    input = plus_bytes(p.input, plane * p.y.pixels * bands.input_row_bytes) +
+            element % bands.by_pixel_size;
     output = plus_bytes(p.output, plane * p.y.outputs * bands.output_row_bytes) + element;
   }
 };
 
 // It finds the strip anew, so that a fast kernel keeps no registers for it.
 template <typename T>
-__device__ __noinline__ void fill_from_the_definition(const Problem<T>& p, const Bands& bands,
-                                                      unsigned band, unsigned element,
-                                                      int columns) {
+__device__ __noinline__ void recompute_strip(const Problem<T>& p, const Bands& bands, unsigned band,
+                                             unsigned element, int columns) {
   const Strip<T> strip(p, bands, band, element);
   for (int y = strip.begin; y < strip.end; ++y) {
     T* target = plus_bytes(strip.output, y * bands.output_row_bytes);
@@ -74,14 +74,16 @@ __device__ __noinline__ void fill_from_the_definition(const Problem<T>& p, const
 // are wanted. `unit` is p.unit, or a constant. Returns false if the strip must be done again:
 // a zero that stands in for a missing tap turns an infinity beside the window into NaN.
 template <typename F, typename T, typename Store>
-__device__ __forceinline__ bool walk_down(const Problem<T>& p, const Bands& bands,
-                                          const Strip<T>& strip, int unit, const Store& store) {
+__device__ __forceinline__ bool filter_strip(const Problem<T>& p, const Bands& bands,
+                                             const Strip<T>& strip, int pixel_size,
+                                             const Store& store) {
   const Taps<F, T> taps(p, strip.x);
   // The next row to read and the next to write. Either may be outside, and is then not touched.
-  int row = (strip.top * F::kDown - p.y.padding) / F::kUp, output = strip.top - F::kOpen;
-  const T* source = plus_bytes(strip.input + taps.first_pixel * unit, row * bands.input_row_bytes);
+  int row = (strip.top * F::kDown - p.y.padding) / F::kUp, output = strip.top - F::kPending;
+  const T* source =
+      plus_bytes(strip.input + taps.first_pixel * pixel_size, row * bands.input_row_bytes);
   T* target = plus_bytes(strip.output, output * bands.output_row_bytes);
-  float sums[F::kOpen + F::kClosed][F::kColumns] = {}, check = 0;
+  float sums[F::kPending + F::kFinished][F::kColumns] = {}, checksum = 0;
 
   const auto step = [&](bool at_an_edge) __attribute__((always_inline)) {
     T pixels[F::kRows][F::kWindow];
@@ -90,18 +92,18 @@ __device__ __forceinline__ bool walk_down(const Problem<T>& p, const Bands& band
       const bool inside = !at_an_edge || unsigned(row + r) < unsigned(p.y.pixels);
 #pragma unroll
       for (int k = 0; k < F::kWindow; ++k)
-        pixels[r][k] = inside && taps.has(k) ? __ldg(source + k * unit) : T{};
+        pixels[r][k] = inside && taps.has(k) ? __ldg(source + k * pixel_size) : T{};
     }
 #pragma unroll
     for (int r = 0; r < F::kRows; ++r) taps.add(r, pixels[r], sums);
     store(sums, target, at_an_edge ? max(strip.begin - output, 0) : 0,
-          at_an_edge ? min(strip.end - output, F::kClosed) : F::kClosed);
-    target = plus_bytes(target, F::kClosed * bands.output_row_bytes);
+          at_an_edge ? min(strip.end - output, F::kFinished) : F::kFinished);
+    target = plus_bytes(target, F::kFinished * bands.output_row_bytes);
 #pragma unroll
-    for (int s = 0; s < F::kOpen + F::kClosed; ++s) {
+    for (int s = 0; s < F::kPending + F::kFinished; ++s) {
       for (int c = 0; c < F::kColumns; ++c) {
-        if (s < F::kClosed) check += sums[s][c];
-        sums[s][c] = s < F::kOpen ? sums[s + F::kClosed][c] : 0;
+        if (s < F::kFinished) checksum += sums[s][c];
+        sums[s][c] = s < F::kPending ? sums[s + F::kFinished][c] : 0;
       }
     }
   };
@@ -113,18 +115,18 @@ __device__ __forceinline__ bool walk_down(const Problem<T>& p, const Bands& band
       min(max(p.y.window(strip.end - 1).pixel + F::kWindow - F::kColumns + 1, 0), p.y.pixels);
   const int64_t bytes_ahead = ahead * bands.input_row_bytes;
   CVOPS_ROLLED
-  for (; output < strip.end; output += F::kClosed, row += F::kRows) {
+  for (; output < strip.end; output += F::kFinished, row += F::kRows) {
     if (unsigned(row + ahead) < end_row && taps.has(0)) {
       asm volatile("prefetch.global.L2 [%0];" ::"l"(plus_bytes(source, bytes_ahead)));
     }
     if (row >= 0 && row + F::kRows <= p.y.pixels && output >= strip.begin &&
-        output + F::kClosed <= strip.end) {
+        output + F::kFinished <= strip.end) {
       step(false);
     } else {
       step(true);
     }
   }
-  return !isnan(check);
+  return !isnan(checksum);
 }
 
 }  // namespace cvops::cuda

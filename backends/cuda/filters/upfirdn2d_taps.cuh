@@ -11,33 +11,33 @@ using resampling::Window;
 
 // The factors along y, of which one is 1; the largest filter; and the columns that a thread takes.
 template <int Up, int Down, int Taps, bool Separable, int Columns = 1>
-struct Form {
+struct FilterClass {
   static constexpr int kUp = Up, kDown = Down, kTaps = Taps, kColumns = Columns;
   static constexpr bool kSeparable = Separable;
   static constexpr int kWindow = ceil_div(Taps, Up) + Columns - 1;
   // A step reads some rows, all in flight at once. It closes some sums, and leaves some open.
   static constexpr int kRows = Separable || Down > 1 ? 4 : 8;
-  static constexpr int kClosed = kRows * Up / Down;
-  static constexpr int kOpen = ceil_div(ceil_div(Taps, Down) - 1, Up) * Up;
+  static constexpr int kFinished = kRows * Up / Down;
+  static constexpr int kPending = ceil_div(ceil_div(Taps, Down) - 1, Up) * Up;
   // Longer strips read fewer rows twice, but spread the GPU over more pages of memory at once.
   static constexpr int kLongestStrip = Separable ? 128 : 64;
 
   // Blocks of 128 that leave enough registers: left to choose, the compiler spills.
-  static constexpr int kBlocksAtOnce =
+  static constexpr int kMinBlocksPerSm =
       Taps > 12 ? 3 : (Separable ? 5 : 7) + (Up > 1 ? 2 : Down - 1);
 
   template <typename T>
-  static bool serves(const Problem<T>& p) {
+  static bool supports(const Problem<T>& p) {
     return p.y.up == Up && p.y.down == Down && p.y.taps <= Taps && p.separable == Separable &&
            p.x.longest_window() <= ceil_div(Taps, Up) && p.x.pixels >= kWindow &&
-           (Columns == 1 || (p.x.up == 1 && p.x.down == 1 && p.unit == 1));
+           (Columns == 1 || (p.x.up == 1 && p.x.down == 1 && p.pixel_size == 1));
   }
 };
 
 // A window is moved to lie within the row, and its taps with it, so loads need no test.
 template <typename F, typename T>
 struct ColumnTaps {
-  float across[F::kSeparable ? 1 : F::kTaps][F::kWindow], down[F::kTaps];
+  float x_taps[F::kSeparable ? 1 : F::kTaps][F::kWindow], y_taps[F::kTaps];
   int first_pixel;
 
   __device__ __forceinline__ ColumnTaps(const Problem<T>& p, int x) {
@@ -49,36 +49,36 @@ struct ColumnTaps {
       const int tap = window.tap + (shift + k) * p.x.up;
       const bool exists = tap >= 0 && tap < p.x.taps;
       if constexpr (F::kSeparable) {
-        across[0][k] = exists ? p.along_axis(tap) : 0;
+        x_taps[0][k] = exists ? p.tap_1d(tap) : 0;
       } else {
 #pragma unroll
         for (int t = 0; t < F::kTaps; ++t)
-          across[t][k] = exists && t < p.y.taps ? p.in_matrix(t, tap) : 0;
+          x_taps[t][k] = exists && t < p.y.taps ? p.scaled_tap_2d(t, tap) : 0;
       }
     }
 #pragma unroll
     for (int t = 0; t < F::kTaps && F::kSeparable; ++t)
-      down[t] = t < p.y.taps ? p.gain * p.along_axis(t) : 0;
+      y_taps[t] = t < p.y.taps ? p.gain * p.tap_1d(t) : 0;
   }
 
   __device__ __forceinline__ bool has(int) const { return true; }
 
   // Adds a step's `row`th row to each sum whose window holds it.
   __device__ __forceinline__ void add(int row, const T (&pixels)[F::kWindow],
-                                      float (&sums)[F::kOpen + F::kClosed][1]) const {
+                                      float (&sums)[F::kPending + F::kFinished][1]) const {
     float filtered = 0;
 #pragma unroll
     for (int k = 0; k < F::kWindow && F::kSeparable; ++k)
-      filtered += across[0][k] * float(pixels[k]);
+      filtered += x_taps[0][k] * float(pixels[k]);
 #pragma unroll
-    for (int s = 0; s < F::kOpen + F::kClosed; ++s) {
-      const int tap = row * F::kUp - (s - F::kOpen) * F::kDown;
+    for (int s = 0; s < F::kPending + F::kFinished; ++s) {
+      const int tap = row * F::kUp - (s - F::kPending) * F::kDown;
       if (tap < 0 || tap >= F::kTaps) continue;
       if constexpr (F::kSeparable) {
-        sums[s][0] += down[tap] * filtered;
+        sums[s][0] += y_taps[tap] * filtered;
       } else {
 #pragma unroll
-        for (int k = 0; k < F::kWindow; ++k) sums[s][0] += across[tap][k] * float(pixels[k]);
+        for (int k = 0; k < F::kWindow; ++k) sums[s][0] += x_taps[tap][k] * float(pixels[k]);
       }
     }
   }
@@ -95,7 +95,7 @@ struct PairTaps {
 #pragma unroll
     for (int i = 0; i < F::kTaps * F::kTaps; ++i) {
       const int t = i / F::kTaps, k = i % F::kTaps;
-      taps[t][k] = t < p.y.taps && k < p.x.taps ? p.in_matrix(t, k) : 0;
+      taps[t][k] = t < p.y.taps && k < p.x.taps ? p.scaled_tap_2d(t, k) : 0;
     }
     for (int k = 0; k < F::kWindow; ++k)
       in_row[k] = unsigned(first_pixel + k) < unsigned(p.x.pixels);
@@ -104,12 +104,12 @@ struct PairTaps {
   __device__ __forceinline__ bool has(int k) const { return in_row[k]; }
 
   __device__ __forceinline__ void add(int row, const T (&pixels)[F::kWindow],
-                                      float (&sums)[F::kOpen + F::kClosed][2]) const {
+                                      float (&sums)[F::kPending + F::kFinished][2]) const {
 #pragma unroll
     for (int t = 0; t < F::kTaps; ++t) {
       for (int k = 0; k < F::kTaps; ++k) {
         for (int c = 0; c < 2; ++c)
-          sums[row + F::kOpen - t][c] += taps[t][k] * float(pixels[k + c]);
+          sums[row + F::kPending - t][c] += taps[t][k] * float(pixels[k + c]);
       }
     }
   }

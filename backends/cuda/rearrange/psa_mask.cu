@@ -9,18 +9,18 @@ namespace {
 
 using psa::Layout;
 
-constexpr int kSide = 64, kThreads = 128, kLinesAtOnce = kThreads / kSide;
+constexpr int kTileSize = 64, kThreads = 128, kLinesPerStep = kThreads / kTileSize;
 // Loads in flight.
 constexpr int kBatch = 16;
 
 // Its lines are diagonals on one side and rows on the other. A thread has one place on each line.
-struct Square {
-  int xs, other_xs, place = threadIdx.x % kSide;
-  int64_t positions, in_windows, in_result;
+struct Tile {
+  int x_count, other_x_count, position = threadIdx.x % kTileSize;
+  int64_t positions, window_offset, result_offset;
   int column, columns;  // the window's column on the main diagonal, and how many it has
   bool distributes;
 
-  __device__ Square(const Layout& layout, unsigned across) : positions(layout.positions()) {
+  __device__ Tile(const Layout& layout, unsigned tiles_per_row) : positions(layout.positions()) {
     unsigned rest = blockIdx.x;
     const auto next = [&](unsigned count) {
       const unsigned digit = rest % count;
@@ -28,17 +28,19 @@ struct Square {
       return int(digit);
     };
     // Neighbouring blocks have one y' - y, and so neighbouring rows of the same windows.
-    const int x = next(across) * kSide, other_x = next(across) * kSide, height = layout.height;
+    const int x = next(tiles_per_row) * kTileSize, other_x = next(tiles_per_row) * kTileSize,
+              height = layout.height;
     const int y = next(height), ahead = y + next(height),
               other_y = ahead < height ? ahead : ahead - height;
     const int row = other_y - y + layout.middle_row();
     distributes = layout.distributes;
-    xs = min(int(layout.width) - x, kSide), other_xs = min(int(layout.width) - other_x, kSide);
+    x_count = min(int(layout.width) - x, kTileSize),
+    other_x_count = min(int(layout.width) - other_x, kTileSize);
     column = other_x - x + layout.middle_column();
     columns = row >= 0 && row < layout.window_rows ? layout.window_columns : 0;
-    in_windows = layout.in_windows(rest, row, y) + x + place;
-    in_result = layout.in_result(rest, y, other_y) + place +
-                (distributes ? x * positions + other_x : other_x * positions + x);
+    window_offset = layout.window_offset(rest, row, y) + x + position;
+    result_offset = layout.result_offset(rest, y, other_y) + position +
+                    (distributes ? x * positions + other_x : other_x * positions + x);
   }
 
   // Calls body(i, whether the window has it, its index, its cell) for a batch of lines. A diagonal
@@ -48,11 +50,12 @@ struct Square {
                                                   const Body& body) const {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int line = first_line + i * kLinesAtOnce, ahead = start + line;
-      const int other = ahead < other_xs ? ahead : ahead - other_xs, at = column + other - place;
-      if (line >= other_xs) break;
-      const int cell = distributes ? place * kPitch + other : other * kPitch + place;
-      body(i, unsigned(at) < unsigned(columns), in_windows + at * positions, cell);
+      const int line = first_line + i * kLinesPerStep, ahead = start + line;
+      const int other = ahead < other_x_count ? ahead : ahead - other_x_count,
+                at = column + other - position;
+      if (line >= other_x_count) break;
+      const int cell = distributes ? position * kPitch + other : other * kPitch + position;
+      body(i, unsigned(at) < unsigned(columns), window_offset + at * positions, cell);
     }
   }
 
@@ -60,53 +63,54 @@ struct Square {
   __device__ __forceinline__ void along_rows(int first_line, const Body& body) const {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int line = first_line + i * kLinesAtOnce;
+      const int line = first_line + i * kLinesPerStep;
       if (line >= rows()) break;
-      body(i, in_result + line * positions, line * kPitch + place);
+      body(i, result_offset + line * positions, line * kPitch + position);
     }
   }
 
-  __device__ int rows() const { return distributes ? xs : other_xs; }
-  __device__ int row_length() const { return distributes ? other_xs : xs; }
+  __device__ int rows() const { return distributes ? x_count : other_x_count; }
+  __device__ int row_length() const { return distributes ? other_x_count : x_count; }
 
   // A diagonal then steps by an odd number of banks.
-  static constexpr int kPitch = kSide;
+  static constexpr int kPitch = kTileSize;
 };
 
 template <bool Backward, typename Word>
-__global__ __launch_bounds__(kThreads) void move_squares(const Layout layout, unsigned across,
-                                                         Word* __restrict__ windows,
-                                                         Word* __restrict__ result) {
-  __shared__ Word tile[kSide * Square::kPitch];
-  const Square square(layout, across);
-  if (Backward && square.columns == 0) return;
-  const int first = threadIdx.x / kSide, step = kBatch * kLinesAtOnce,
-            start = square.place % square.other_xs;
-  const int diagonals = square.place < square.xs ? square.other_xs : 0;
-  const int rows = square.place < square.row_length() ? square.rows() : 0;
+__global__ __launch_bounds__(kThreads) void move_tiles(const Layout layout, unsigned tiles_per_row,
+                                                       Word* __restrict__ windows,
+                                                       Word* __restrict__ result) {
+  __shared__ Word tile[kTileSize * Tile::kPitch];
+  const Tile geometry(layout, tiles_per_row);
+  if (Backward && geometry.columns == 0) return;
+  const int first = threadIdx.x / kTileSize, step = kBatch * kLinesPerStep,
+            start = geometry.position % geometry.other_x_count;
+  const int diagonals = geometry.position < geometry.x_count ? geometry.other_x_count : 0;
+  const int rows = geometry.position < geometry.row_length() ? geometry.rows() : 0;
   Word words[kBatch];
   if constexpr (Backward) {
     for (int line = first; line < rows; line += step) {
-      square.along_rows(line, [&](int i, int64_t index, int) { words[i] = __ldg(result + index); });
-      square.along_rows(line, [&](int i, int64_t, int cell) { tile[cell] = words[i]; });
+      geometry.along_rows(line,
+                          [&](int i, int64_t index, int) { words[i] = __ldg(result + index); });
+      geometry.along_rows(line, [&](int i, int64_t, int cell) { tile[cell] = words[i]; });
     }
     __syncthreads();
     for (int line = first; line < diagonals; line += step) {
-      square.along_diagonals(line, start, [&](int, bool exists, int64_t index, int cell) {
+      geometry.along_diagonals(line, start, [&](int, bool exists, int64_t index, int cell) {
         if (exists) windows[index] = tile[cell];
       });
     }
   } else {
     for (int line = first; line < diagonals; line += step) {
-      square.along_diagonals(line, start, [&](int i, bool exists, int64_t index, int) {
+      geometry.along_diagonals(line, start, [&](int i, bool exists, int64_t index, int) {
         words[i] = exists ? __ldg(windows + index) : 0;
       });
-      square.along_diagonals(line, start,
-                             [&](int i, bool, int64_t, int cell) { tile[cell] = words[i]; });
+      geometry.along_diagonals(line, start,
+                               [&](int i, bool, int64_t, int cell) { tile[cell] = words[i]; });
     }
     __syncthreads();
     for (int line = first; line < rows; line += step) {
-      square.along_rows(line, [&](int, int64_t index, int cell) { result[index] = tile[cell]; });
+      geometry.along_rows(line, [&](int, int64_t index, int cell) { result[index] = tile[cell]; });
     }
   }
 }
@@ -116,13 +120,14 @@ void move(const Context& context, const Tensor& windows, const Tensor& result,
           const psa::LayoutOptions& options) {
   const Layout layout(windows, options);
   if (Backward) fill_with_zeros(context, windows);
-  const int64_t across = ceil_div(layout.width, kSide);
-  const Grid grid{layout.images * layout.height * layout.height * across * across, kThreads};
+  const int64_t tiles_per_row = ceil_div(layout.width, kTileSize);
+  const Grid grid{layout.images * layout.height * layout.height * tiles_per_row * tiles_per_row,
+                  kThreads};
   with_float_type(windows.dtype, [&](auto value) {
     using Word =
         std::conditional_t<sizeof(value) == 2, unsigned short,
                            std::conditional_t<sizeof(value) == 4, unsigned, unsigned long long>>;
-    launch(context, move_squares<Backward, Word>, grid, layout, unsigned(across),
+    launch(context, move_tiles<Backward, Word>, grid, layout, unsigned(tiles_per_row),
            windows.data<Word>(), result.data<Word>());
   });
 }

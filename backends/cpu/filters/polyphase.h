@@ -19,22 +19,24 @@ namespace cvops::cpu {
 
 // Copies between a row and its parts: pixel i of part p is pixel i * count + p of the row.
 template <bool ToParts, int Count = 0, typename A>
-void shuffle(A* __restrict__ row, A* __restrict__ parts, int count, int64_t length, int unit) {
+void copy_interleaved(A* __restrict__ row, A* __restrict__ parts, int count, int64_t length,
+                      int pixel_size) {
   const auto copy = [](A& in_row, A& in_part) { ToParts ? in_part = in_row : in_row = in_part; };
   if constexpr (Count > 0) {
     // With a constant count the compiler does this by shuffling vectors.
     for (int64_t i = 0; i < length; ++i) {
       for (int p = 0; p < Count; ++p) copy(row[i * Count + p], parts[p * length + i]);
     }
-  } else if (unit == 1 && count == 2) {
-    shuffle<ToParts, 2>(row, parts, count, length, unit);
-  } else if (unit == 1 && count == 4) {
-    shuffle<ToParts, 4>(row, parts, count, length, unit);
+  } else if (pixel_size == 1 && count == 2) {
+    copy_interleaved<ToParts, 2>(row, parts, count, length, pixel_size);
+  } else if (pixel_size == 1 && count == 4) {
+    copy_interleaved<ToParts, 4>(row, parts, count, length, pixel_size);
   } else {
     for (int64_t i = 0; i < length; ++i) {
       for (int p = 0; p < count; ++p) {
-        A *in_row = row + (i * count + p) * unit, *in_part = parts + (p * length + i) * unit;
-        for (int c = 0; c < unit; ++c) copy(in_row[c], in_part[c]);
+        A *in_row = row + (i * count + p) * pixel_size,
+          *in_part = parts + (p * length + i) * pixel_size;
+        for (int c = 0; c < pixel_size; ++c) copy(in_row[c], in_part[c]);
       }
     }
   }
@@ -42,35 +44,36 @@ void shuffle(A* __restrict__ row, A* __restrict__ parts, int count, int64_t leng
 
 // Lengths count pixels, and sizes count elements, of which a pixel has `unit`.
 template <typename A>
-class RowPlan {
+class PolyphasePlan {
   const resampling::Axis x_;
-  const int unit_, first_pixel_;
-  const int64_t phase_length_, pile_length_;
+  const int pixel_size_, first_pixel_;
+  const int64_t phase_length_, input_phase_length_;
 
  public:
   struct Tap {
-    int64_t place;  // in the piles, of the pixel that the phase's first output reads
-    int number;     // in a row of the filter
+    int64_t offset;  // in the piles, of the pixel that the phase's first output reads
+    int tap_index;   // in a row of the filter
   };
 
-  const int64_t piles_size, phase_size;
+  const int64_t input_phases_size, phase_size;
 
-  RowPlan(const resampling::Axis& x, int unit)
+  PolyphasePlan(const resampling::Axis& x, int pixel_size)
       : x_(x),
-        unit_(unit),
+        pixel_size_(pixel_size),
         first_pixel_(x.window(0).pixel),
         phase_length_(ceil_div(x.outputs, x.up)),
-        pile_length_(phase_length_ + x.longest_window() / x.down + 2),
-        piles_size(pile_length_ * x.down * unit),
-        phase_size(phase_length_ * unit),
-        padded_row_(piles_size),
+        input_phase_length_(phase_length_ + x.longest_window() / x.down + 2),
+        input_phases_size(input_phase_length_ * x.down * pixel_size),
+        phase_size(phase_length_ * pixel_size),
+        padded_row_(input_phases_size),
         output_row_(phase_size * x.up),
         taps_(x.up) {
-    std::fill_n(padded_row_.data(), piles_size, A(0));
+    std::fill_n(padded_row_.data(), input_phases_size, A(0));
     for (int phase = 0; phase < x.up; ++phase) {
       auto [pixel, tap] = x.window(phase);
       for (pixel -= first_pixel_; tap < x.taps; tap += x.up, ++pixel) {
-        taps_[phase].push_back({(pixel % x.down * pile_length_ + pixel / x.down) * unit, tap});
+        taps_[phase].push_back(
+            {(pixel % x.down * input_phase_length_ + pixel / x.down) * pixel_size, tap});
       }
     }
   }
@@ -80,22 +83,25 @@ class RowPlan {
   // read(first element, target, count) gives the row. With a single pile the padding is left
   // alone, so the caller zeroes it once.
   template <typename Read>
-  void deal(A* piles, const Read& read) const {
+  void deinterleave(A* input_phases, const Read& read) const {
     const int64_t begin = std::max(first_pixel_, 0);
-    const int64_t end = std::min<int64_t>(first_pixel_ + pile_length_ * x_.down, x_.pixels);
+    const int64_t end = std::min<int64_t>(first_pixel_ + input_phase_length_ * x_.down, x_.pixels);
     if (begin >= end) return;
-    A* padded = x_.down == 1 ? piles : padded_row_.data();
-    read(begin * unit_, padded + (begin - first_pixel_) * unit_, (end - begin) * unit_);
-    if (x_.down > 1) shuffle<true>(padded, piles, x_.down, pile_length_, unit_);
+    A* padded = x_.down == 1 ? input_phases : padded_row_.data();
+    read(begin * pixel_size_, padded + (begin - first_pixel_) * pixel_size_,
+         (end - begin) * pixel_size_);
+    if (x_.down > 1)
+      copy_interleaved<true>(padded, input_phases, x_.down, input_phase_length_, pixel_size_);
   }
 
   template <typename T>
   void interleave(A* phases, T* row) const {
     if constexpr (std::is_same_v<T, A>) {
-      if (x_.outputs % x_.up == 0) return shuffle<false>(row, phases, x_.up, phase_length_, unit_);
+      if (x_.outputs % x_.up == 0)
+        return copy_interleaved<false>(row, phases, x_.up, phase_length_, pixel_size_);
     }
-    shuffle<false>(output_row_.data(), phases, x_.up, phase_length_, unit_);
-    convert(output_row_.data(), row, int64_t(x_.outputs) * unit_);
+    copy_interleaved<false>(output_row_.data(), phases, x_.up, phase_length_, pixel_size_);
+    convert(output_row_.data(), row, int64_t(x_.outputs) * pixel_size_);
   }
 
  private:

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <vector>
 
-#include "cpu/boxes/sieve.h"
+#include "cpu/boxes/prefilter.h"
 #include "cpu/core/memory.h"
 
 namespace cvops::cpu {
@@ -14,15 +14,15 @@ namespace cvops::cpu {
 // other node the cell of a child. Nodes are numbered tier by tier, from the leaves to the root, and
 // a slot is a lane of a node.
 template <typename Box>
-class BoxTree {
+class KdTree {
   using A = typename Box::A;
   static constexpr int kWidth = kLanes<A>;
 
  public:
-  explicit BoxTree(int64_t capacity)
+  explicit KdTree(int64_t capacity)
       : entries_(2 * capacity),
         leaves_(ceil_div(capacity, kWidth)),
-        cells_(ceil_div(ceil_div(capacity, kWidth), kWidth - 1) + kMaxTiers),
+        cells_(ceil_div(ceil_div(capacity, kWidth), kWidth - 1) + kMaxLevels),
         slots_(capacity),
         found_(capacity + 1),
         nodes_(ceil_div(capacity, kWidth) + 1) {}
@@ -31,12 +31,12 @@ class BoxTree {
   template <typename BoxOf>
   void fill(int64_t count, const BoxOf& box_of) {
     for (int64_t i = 0; i < count; ++i) entries_[i] = {box_of(i), i};
-    arrange(entries_.data(), entries_.data() + count, count, true);
-    tiers_.clear(), present_.clear();
-    std::fill_n(leaves_.data(), add_tier(count), typename Sieve<Box>::Boxes{});
+    partition(entries_.data(), entries_.data() + count, count, true);
+    levels_.clear(), present_.clear();
+    std::fill_n(leaves_.data(), add_level(count), typename Prefilter<Box>::Boxes{});
     for (int64_t slot = 0; slot < count; ++slot) {
       slots_[entries_[slot].number] = slot;
-      Sieve<Box>::set(leaves_[slot / kWidth], slot % kWidth, entries_[slot].box);
+      Prefilter<Box>::set(leaves_[slot / kWidth], slot % kWidth, entries_[slot].box);
     }
     for (int64_t size = ceil_div(count, kWidth); size > 1;) size = add_cells(size);
   }
@@ -51,7 +51,7 @@ class BoxTree {
   }
 
   void remove(uint64_t slot) {
-    for (const int64_t first : tiers_) {
+    for (const int64_t first : levels_) {
       if (present_[first + slot / kWidth] &= ~(1u << slot % kWidth)) break;
       slot /= kWidth;
     }
@@ -60,20 +60,20 @@ class BoxTree {
   // Calls visit(slot) for each remaining box for which the criterion may hold. It may remove any.
   template <typename Visit>
   void for_each_near(const Box& box, const boxes::Criterion<Box>& criterion, const Visit& visit) {
-    const Sieve<Box> sieve(box, criterion);
+    const Prefilter<Box> prefilter(box, criterion);
     int64_t count = 1;
     found_[0] = 0;
-    for (size_t tier = tiers_.size() - 1; tier > 0; --tier)
-      count = descend(tier, count, sieve, cells_of(tier));
-    count = descend(0, count, sieve, leaves_.data());
+    for (size_t level = levels_.size() - 1; level > 0; --level)
+      count = descend(level, count, prefilter, cells_of(level));
+    count = descend(0, count, prefilter, leaves_.data());
     for (int64_t i = 0; i < count; ++i) visit(found_[i]);
   }
 
  private:
   using Bounds = boxes::Bounds<A>;
-  static constexpr int kMaxTiers = 64;
+  static constexpr int kMaxLevels = 64;
   // So few boxes are scanned sooner than sorted.
-  static constexpr int kFewBoxes = 128;
+  static constexpr int kMinBoxesToSort = 128;
   // A cut makes this many parts, along an axis that it picks from a sample.
   static constexpr int kParts = 4, kSample = 16, kMaxBuckets = 256;
 
@@ -82,28 +82,28 @@ class BoxTree {
     int64_t number;
   };
 
-  struct Passed {
+  struct Hit {
     int64_t node;
     unsigned lanes;
   };
 
   struct Axis {
     A Bounds::* side;
-    A least, most;
+    A lower, upper;
   };
 
   template <typename Node>
-  CVOPS_INLINE int64_t descend(int tier, int64_t count, const Sieve<Box>& sieve,
+  CVOPS_INLINE int64_t descend(int level, int64_t count, const Prefilter<Box>& prefilter,
                                const Node* nodes) {
     // The tests come first and without a branch, so that they and their loads overlap.
-    const uint16_t* present = &present_[tiers_[tier]];
-    Passed* end = nodes_.data();
+    const uint16_t* present = &present_[levels_[level]];
+    Hit* end = nodes_.data();
     for (int64_t i = 0; i < count; ++i) {
-      *end = {found_[i], sieve(nodes[found_[i]]) & present[found_[i]]};
+      *end = {found_[i], prefilter(nodes[found_[i]]) & present[found_[i]]};
       end += end->lanes != 0;
     }
     count = 0;
-    for (const Passed* each = nodes_.data(); each < end; ++each) {
+    for (const Hit* each = nodes_.data(); each < end; ++each) {
       for (unsigned lanes = each->lanes; lanes; lanes &= lanes - 1)
         found_[count++] = each->node * kWidth + __builtin_ctz(lanes);
     }
@@ -119,82 +119,83 @@ class BoxTree {
       widen(cell, {b, b}), widths += b.x2 - b.x1, heights += b.y2 - b.y1;
     }
     const auto spread = [&](A Bounds::* side) {
-      const bool across = side == &Bounds::x1 || side == &Bounds::x2;
-      return (cell.most.*side - cell.least.*side) * std::fabs(across ? heights : widths);
+      const bool is_horizontal = side == &Bounds::x1 || side == &Bounds::x2;
+      return (cell.upper.*side - cell.lower.*side) * std::fabs(is_horizontal ? heights : widths);
     };
     const auto side = std::max({&Bounds::x1, &Bounds::y1, &Bounds::x2, &Bounds::y2},
                                [&](auto a, auto b) { return spread(a) < spread(b); });
-    return {side, cell.least.*side, cell.most.*side};
+    return {side, cell.lower.*side, cell.upper.*side};
   }
 
   // Sorts by counting, from one array to the other. A rough order affects only speed.
-  static void arrange(Entry* from, Entry* to, int64_t count, bool ends_in_from, bool whole = true) {
-    if (count <= (whole ? kFewBoxes : kWidth)) {
+  static void partition(Entry* from, Entry* to, int64_t count, bool ends_in_from,
+                        bool is_root = true) {
+    if (count <= (is_root ? kMinBoxesToSort : kWidth)) {
       if (!ends_in_from) std::copy_n(from, count, to);
       return;
     }
     const Axis axis = widest_axis(from, count);
     const int buckets = std::min<int64_t>(count / 2, kMaxBuckets);
-    const A scale = buckets / max_of(axis.most - axis.least, A(1e-10));
+    const A scale = buckets / max_of(axis.upper - axis.lower, A(1e-10));
     const auto bucket = [&](const Entry& entry) {
       return int(
-          min_of(max_of((entry.box.bounds.*axis.side - axis.least) * scale, A(0)), A(buckets - 1)));
+          min_of(max_of((entry.box.bounds.*axis.side - axis.lower) * scale, A(0)), A(buckets - 1)));
     };
-    int64_t places[kMaxBuckets];
-    std::fill_n(places, buckets, 0);
-    for (int64_t i = 0; i < count; ++i) ++places[bucket(from[i])];
-    std::exclusive_scan(places, places + buckets, places, int64_t(0));
-    for (int64_t i = 0; i < count; ++i) to[places[bucket(from[i])]++] = from[i];
+    int64_t offsets[kMaxBuckets];
+    std::fill_n(offsets, buckets, 0);
+    for (int64_t i = 0; i < count; ++i) ++offsets[bucket(from[i])];
+    std::exclusive_scan(offsets, offsets + buckets, offsets, int64_t(0));
+    for (int64_t i = 0; i < count; ++i) to[offsets[bucket(from[i])]++] = from[i];
     int64_t part = kWidth;
     while (part * kParts < count) part *= kParts;
     for (int64_t first = 0; first < count; first += part)
-      arrange(to + first, from + first, std::min(part, count - first), !ends_in_from, false);
+      partition(to + first, from + first, std::min(part, count - first), !ends_in_from, false);
   }
 
   static void widen(BoxCell<A>& cell, const BoxCell<A>& other) {
     for (const auto side : {&Bounds::x1, &Bounds::y1, &Bounds::x2, &Bounds::y2, &Bounds::area}) {
-      cell.least.*side = min_of(cell.least.*side, other.least.*side);
-      cell.most.*side = max_of(cell.most.*side, other.most.*side);
+      cell.lower.*side = min_of(cell.lower.*side, other.lower.*side);
+      cell.upper.*side = max_of(cell.upper.*side, other.upper.*side);
     }
   }
 
-  BoxCell<Vector<A>>* cells_of(int tier) const { return &cells_[tiers_[tier] - tiers_[1]]; }
+  BoxCell<Vector<A>>* cells_of(int level) const { return &cells_[levels_[level] - levels_[1]]; }
 
-  BoxCell<A> cell_at(int tier, int64_t slot) const {
-    if (tier == 0) return {entries_[slot].box.bounds, entries_[slot].box.bounds};
-    const auto& [least, most] = cells_of(tier)[slot / kWidth];
-    return {lane_of<A>(least, slot % kWidth), lane_of<A>(most, slot % kWidth)};
+  BoxCell<A> cell_at(int level, int64_t slot) const {
+    if (level == 0) return {entries_[slot].box.bounds, entries_[slot].box.bounds};
+    const auto& [lower, upper] = cells_of(level)[slot / kWidth];
+    return {lane_of<A>(lower, slot % kWidth), lane_of<A>(upper, slot % kWidth)};
   }
 
   // Each of these two returns the number of nodes in its new tier.
-  int64_t add_tier(int64_t slots) {
-    tiers_.push_back(present_.size());
+  int64_t add_level(int64_t slots) {
+    levels_.push_back(present_.size());
     present_.insert(present_.end(), slots / kWidth, (1u << kWidth) - 1);
     if (slots % kWidth) present_.push_back((1u << slots % kWidth) - 1);
     return ceil_div(slots, kWidth);
   }
 
   int64_t add_cells(int64_t children) {
-    const int below = tiers_.size() - 1;
-    const int64_t size = add_tier(children);
+    const int below = levels_.size() - 1;
+    const int64_t size = add_level(children);
     auto* nodes = cells_of(below + 1);
     nodes[size - 1] = BoxCell<Vector<A>>{};
     for (int64_t child = 0; child < children; ++child) {
       BoxCell<A> cell = cell_at(below, child * kWidth);
-      for (int lane = 1; present_[tiers_[below] + child] >> lane; ++lane)
+      for (int lane = 1; present_[levels_[below] + child] >> lane; ++lane)
         widen(cell, cell_at(below, child * kWidth + lane));
-      set_lane(nodes[child / kWidth].least, child % kWidth, cell.least);
-      set_lane(nodes[child / kWidth].most, child % kWidth, cell.most);
+      set_lane(nodes[child / kWidth].lower, child % kWidth, cell.lower);
+      set_lane(nodes[child / kWidth].upper, child % kWidth, cell.upper);
     }
     return size;
   }
 
   Buffer<Entry> entries_;  // by slot, and as many again for sorting
-  Buffer<typename Sieve<Box>::Boxes> leaves_;
+  Buffer<typename Prefilter<Box>::Boxes> leaves_;
   Buffer<BoxCell<Vector<A>>> cells_;
   Buffer<int64_t> slots_, found_;
-  Buffer<Passed> nodes_;
-  std::vector<int64_t> tiers_;     // the first node of each
+  Buffer<Hit> nodes_;
+  std::vector<int64_t> levels_;    // the first node of each
   std::vector<uint16_t> present_;  // for each node, a bit for each lane with a box left in it
 };
 
