@@ -8,8 +8,9 @@
 
 namespace cvops {
 
-// A product that is rounded before anything is added to it. One ulp can move a coordinate into the
-// next cell, where the slope is another. (The host compiler is told never to fuse.)
+// Returns a * b, rounded, so that the compiler cannot fuse it with a later addition (FMA). A
+// difference of one ulp can move a coordinate into the next pixel, where the gradient is different.
+// The host compiler needs no help, because it is run with -ffp-contract=off.
 template <typename A>
 CVOPS_INLINE A rounded_product(A a, A b) {
 #ifdef __CUDA_ARCH__
@@ -23,7 +24,7 @@ CVOPS_INLINE A rounded_product(A a, A b) {
 #endif
 }
 
-// One instruction on either device. Neither argument may be NaN.
+// min_of and max_of compile to one instruction on either device. Neither argument may be NaN.
 template <typename A>
 CVOPS_INLINE A min_of(A a, A b) {
 #ifdef __CUDA_ARCH__
@@ -42,7 +43,7 @@ CVOPS_INLINE A max_of(A a, A b) {
 #endif
 }
 
-// The greater of two values, or NaN if either is. On the CPU they may be vectors.
+// Returns the greater of two values, or NaN if either is NaN. On the CPU they may be SIMD vectors.
 template <typename A>
 CVOPS_INLINE A max_or_nan(A a, A b) {
 #if __CUDA_ARCH__ >= 800
@@ -51,12 +52,13 @@ CVOPS_INLINE A max_or_nan(A a, A b) {
     return a;
   }
 #endif
-  // GCC makes slow AVX-512 code of two comparisons joined in one condition.
+  // These are two selects because GCC makes slow AVX-512 code from two comparisons in one
+  // condition.
   const A unless_a_is_nan = a > b ? a : b;
   return a != a ? a : unless_a_is_nan;
 }
 
-// The bilinear weight of a pixel at this distance from a sample.
+// Returns max(0, 1 - |distance|): the bilinear weight of a pixel at this distance from a sample.
 template <typename A>
 CVOPS_INLINE A tent(A distance) {
 #ifdef __CUDA_ARCH__
@@ -65,7 +67,8 @@ CVOPS_INLINE A tent(A distance) {
   return max_of(A(0), 1 - std::fabs(distance));
 }
 
-// keep ? value : 0. As a mask on the CPU, where GCC turns a run of selections into a branch.
+// Returns keep ? value : 0. The CPU uses a bit mask, because GCC turns a series of selects into a
+// branch.
 template <typename A>
 CVOPS_INLINE A zero_unless(bool keep, A value) {
 #ifdef __CUDA_ARCH__
@@ -79,7 +82,8 @@ CVOPS_INLINE A zero_unless(bool keep, A value) {
 #endif
 }
 
-// For a value within int's range. SSE2 has no floor, and a library call would not vectorise.
+// Returns floor(value), which must fit in an int. SSE2 has no floor instruction, and a library call
+// would not vectorise, so the baseline build truncates and corrects.
 template <typename A>
 CVOPS_INLINE int floor_to_int(A value) {
 #if defined(__CUDA_ARCH__) || defined(__AVX2__) || defined(__aarch64__)

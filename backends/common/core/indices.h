@@ -4,7 +4,8 @@
 
 namespace cvops {
 
-// A dense tensor of int32 or int64.
+// A read-only view of a contiguous int32 or int64 tensor. It tests the dtype at each access, so
+// that a kernel is compiled once for both.
 class Indices {
  public:
   explicit Indices(const Tensor& tensor)

@@ -1,4 +1,4 @@
-"""Moving the channels of maps to the end and back, several times as fast as torch copies them."""
+"""Conversions between NCHW and NHWC, several times as fast as torch's own copies."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from cvops.backends.common.core.native import as_portable, launch
 
 
 def _transposed(source: Tensor, rows: int, columns: int, shape: tuple[int, ...]) -> Tensor:
+    """Returns a new tensor of `shape` with each (rows, columns) matrix of `source` transposed."""
     target, count = new_output(source, shape), len(source)
     if target.numel():
         launch("transposed", source.view(count, rows, columns), target.view(count, columns, rows))
@@ -18,7 +19,10 @@ def _transposed(source: Tensor, rows: int, columns: int, shape: tuple[int, ...])
 
 
 def channels_last(maps: Tensor) -> Tensor:
-    """From (N, C, H, W) to a dense (N, H, W, C), in `as_portable`'s dtype. It may be a view."""
+    """Converts (N, C, H, W) to a contiguous (N, H, W, C), in the dtype that `as_portable` gives.
+
+    The result is a view if `maps` already has that layout and dtype.
+    """
     view = maps.permute(0, 2, 3, 1)
     if view.is_contiguous():
         return as_portable(view)
@@ -26,11 +30,17 @@ def channels_last(maps: Tensor) -> Tensor:
 
 
 def channels_first(rows: Tensor) -> Tensor:
-    """The reverse, of a dense tensor in such a dtype. It is always new."""
+    """Converts (N, H, W, C) to a new, contiguous (N, C, H, W).
+
+    The input must be contiguous and have a dtype that `as_portable` gives.
+    """
     images, height, width, channels = rows.shape
     return _transposed(rows, height * width, channels, (images, channels, height, width))
 
 
 def as_gradient_of(maps: Tensor, rows: Tensor) -> Tensor:
-    """The same, but no copy if those maps have their channels last."""
+    """Converts the (N, H, W, C) gradient `rows` to (N, C, H, W), in the layout of `maps`.
+
+    If `maps` is channels-last, the result is a view and costs no copy.
+    """
     return rows.permute(0, 3, 1, 2) if maps.stride(1) == 1 else channels_first(rows)

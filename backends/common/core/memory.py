@@ -1,4 +1,4 @@
-"""Allocating the tensors that native kernels fill."""
+"""Allocation of the tensors that native kernels fill."""
 
 from __future__ import annotations
 
@@ -17,19 +17,22 @@ _HAS_HUGE_PAGES = hasattr(mmap, "MADV_HUGEPAGE")
 def new_output(
     like: Tensor, shape: Sequence[int], layout: torch.memory_format = contiguous_format
 ) -> Tensor:
-    """What `torch.empty` gives for that tensor's dtype and device, but on huge pages if large.
+    """Returns an uninitialised tensor with the dtype and device of `like`, as `torch.empty` does.
 
-    Faulting in a tensor by 4 KiB pages takes longer than most kernels take to fill it.
+    A large CPU tensor is placed on transparent huge pages, because faulting it in by 4 KiB pages
+    takes longer than most kernels take to fill it.
     """
     if prod(shape) * like.itemsize >= 2 * _HUGE_PAGE and like.is_cpu and _HAS_HUGE_PAGES:
         return _on_huge_pages(like, shape, layout)
     if layout is contiguous_format:
-        return like.new_empty(size=shape)  # by name, it is parsed in two thirds of the time
+        # torch parses `size` in two thirds of the time when it is passed by keyword.
+        return like.new_empty(size=shape)
     return torch.empty(size=shape, dtype=like.dtype, device=like.device, memory_format=layout)
 
 
 def _on_huge_pages(like: Tensor, shape: Sequence[int], layout: torch.memory_format) -> Tensor:
-    # A bare storage, since in deterministic mode `torch.empty` would touch every page first.
+    # This starts from a bare storage because, in deterministic mode, `torch.empty` would touch
+    # every page before `madvise` is called.
     storage = torch.UntypedStorage(prod(shape) * like.itemsize, device="cpu")
     skipped = -storage.data_ptr() % _HUGE_PAGE
     start = ctypes.c_void_p(storage.data_ptr() + skipped)

@@ -1,4 +1,4 @@
-"""What the launchers of both native backends are written with."""
+"""Helpers for launchers: the Python functions that prepare tensors and call native kernels."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from cvops.registry.torch_internals import current_raw_stream
 
 
 def register(op: str, *kernels: Any, **named_kernels: Any) -> None:
-    """`Backend.register` for both native backends."""
+    """Registers the same launchers with the CPU and the CUDA backend. See `Backend.register`."""
     for package in cpu, cuda:
         package.backend.register(op, *kernels, **named_kernels)
 
@@ -22,7 +22,8 @@ def register(op: str, *kernels: Any, **named_kernels: Any) -> None:
 def launch(kernel: str, *tensors: Any, **options: Any) -> tuple[int, ...]:
     """Runs a native kernel on the first tensor's device, and returns its declared results.
 
-    On CUDA it is queued on the current stream, and on the CPU it has torch's number of threads.
+    On CUDA the kernel is queued on the current stream. On the CPU it uses torch's number of
+    threads.
     """
     return launch_packed(kernel, tensors, options)
 
@@ -30,7 +31,11 @@ def launch(kernel: str, *tensors: Any, **options: Any) -> tuple[int, ...]:
 def launch_packed(
     kernel: str, tensors: tuple[Any, ...], options: dict[str, Any], is_brief: bool = False
 ) -> tuple[int, ...]:
-    """`is_brief` says that the kernel will end within microseconds."""
+    """Does what `launch` does, given the tensors as a tuple and the options as a dict.
+
+    `is_brief` says that the kernel will end within microseconds. Such a call avoids AVX-512, which
+    lowers some processors' clock for much longer than that.
+    """
     first = tensors[0]
     if first.is_cuda:
         device = first.get_device()
@@ -44,33 +49,41 @@ def launch_packed(
 
 
 def working_dtype(features: Tensor) -> torch.dtype:
-    """That of coordinates and sums; `Working` in tensor.h."""
+    """Returns the dtype in which kernels keep coordinates and sums (`Working` in tensor.h)."""
     return float64 if features.dtype is float64 else float32
 
 
 def as_dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    # A needless `to` costs a microsecond.
+    """Returns the tensor contiguous and in `dtype`, with a copy only if one is needed."""
+    # The dtype is tested first because even a `to` that does nothing costs a microsecond.
     return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
 
 
 def as_indices(indices: Tensor) -> Tensor:
-    """For `Indices` in indices.h."""
+    """Returns a contiguous int32 or int64 tensor, as `Indices` in indices.h reads it."""
     return as_dense(indices, torch.int32 if indices.dtype is torch.int32 else torch.int64)
 
 
 def as_portable(tensor: Tensor) -> Tensor:
-    """Dense, in a dtype of portable.h's kernels."""
+    """Returns the tensor contiguous, and in a dtype that the kernels of portable.h take.
+
+    On the CPU, 16-bit floats become float32. On CUDA the dtype stays.
+    """
     return as_dense(tensor, working_dtype(tensor)) if tensor.is_cpu else tensor.contiguous()
 
 
 def as_aligned(tensor: Tensor, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
-    """Dense, and starting where a 16-byte load can."""
+    """Returns the tensor dense in `layout`, and aligned for 16-byte loads."""
     tensor = in_format(tensor, layout)
     return tensor.clone(memory_format=layout) if tensor.data_ptr() % 16 else tensor
 
 
 def as_geometry(features: Tensor, *tensors: Tensor) -> list[Tensor]:
-    """Contiguous tensors in one dtype that kernels take: the features', or their working dtype."""
+    """Returns `tensors` contiguous, and all in one dtype that a kernel takes beside `features`.
+
+    That is the features' dtype if they all have it already, and otherwise the working dtype, so
+    that float32 coordinates are not rounded to 16 bits.
+    """
     dtype = features.dtype
     for tensor in tensors:
         if tensor.dtype != dtype:
@@ -80,7 +93,10 @@ def as_geometry(features: Tensor, *tensors: Tensor) -> list[Tensor]:
 
 
 def double_backward_of_linear(forward: Callable[..., Tensor]) -> Callable[..., list[Tensor | None]]:
-    """For an op that is linear in its one differentiable argument, and so is its own."""
+    """Returns the double backward of an op that is linear in its one differentiable argument.
+
+    The backward pass of such an op is its transpose, so the derivative of that is the op itself.
+    """
 
     def double_backward(cotangents: Any, grad: Tensor, input: Tensor, *rest: Any) -> Any:
         *others, _needs = rest

@@ -1,18 +1,19 @@
-// For kernels that are written once and compiled by both native backends: loops whose turns are
-// independent, as lambdas marked CVOPS_DEVICE. A .cpp or .cu file includes its backend's
-// core/portable header, and then the header with such kernels.
+// Support for portable kernels, which are written once and compiled by both native backends. A
+// portable kernel is made of parallel loops with independent iterations, whose bodies are lambdas
+// marked CVOPS_DEVICE. A .cpp or .cu file includes its backend's core/portable header, and then the
+// header that holds such kernels.
 //
-// The backend supplies these, in the namespace CVOPS_BACKEND:
+// Each backend supplies these names, in the namespace CVOPS_BACKEND:
 //
-//   for_each, for_each_heavy           the loops, for short and for long bodies
-//   fill_bytes, inclusive_scan         a memset, and a prefix sum in place
+//   for_each, for_each_heavy           parallel loops, for cheap and for expensive bodies
+//   fill_bytes, inclusive_scan         a memset, and an in-place prefix sum
 //   copy_to_host                       a copy that waits for the loops before it
-//   kPortable, with_portable_type      the floats that it compiles such kernels for
-//   kSpan                              how many of a row's channels one call takes together
-//   load_relaxed, store_relaxed        atomic accesses with no ordering
-//   atomic_cas, atomic_increment       which return the old value
-//   atomic_min(target, value, guess)   where `guess` is the probable old value
-//   atomic_or, popcount
+//   kPortable, with_portable_type      the float dtypes that portable kernels are compiled for
+//   kSpan                              how many channels of a row one iteration handles
+//   load_relaxed, store_relaxed        atomic accesses with no memory ordering
+//   atomic_cas, atomic_increment       atomic updates that return the old value
+//   atomic_min(target, value, guess)   an atomic minimum, where `guess` is the probable old value
+//   atomic_or, popcount                an atomic OR, and a count of set bits
 #pragma once
 
 #ifndef CVOPS_BACKEND
@@ -23,14 +24,16 @@
 
 namespace CVOPS_BACKEND {
 
-// Calls body(c) for the channels of a span, of which so many are left in the row.
+// Calls body(c) for each c below min(left, kSpan), where `left` is the number of channels that
+// remain in the row.
 template <typename Body>
 CVOPS_INLINE void for_span(int64_t left, const Body& body) {
   if (left >= kSpan) {
     for (int c = 0; c < kSpan; ++c) body(c);
   } else {
 #ifdef __CUDACC__
-    for (int c = 0; c < kSpan; ++c) {  // unrolled, so that arrays stay in registers
+    // A constant bound lets nvcc unroll the loop, which keeps the body's arrays in registers.
+    for (int c = 0; c < kSpan; ++c) {
       if (c < left) body(c);
     }
 #else
@@ -39,7 +42,9 @@ CVOPS_INLINE void for_span(int64_t left, const Body& body) {
   }
 }
 
-// A dense tensor of any of `with_portable_type`'s dtypes, for kernels not worth compiling for each.
+// A view of a contiguous float tensor whose dtype is tested at each access, for kernels that are
+// not worth compiling once per dtype. It takes any of `with_portable_type`'s dtypes, and reads and
+// writes values of type A.
 template <typename A>
 class AnyFloats {
  public:

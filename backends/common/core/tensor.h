@@ -6,8 +6,9 @@
 #include <type_traits>
 
 #ifdef __CUDACC__
-// Before CUDA 12.2 bfloat16 has no operators below sm_80. Kernels work in float32 and need none, so
-// they are left out everywhere, and what builds with one toolkit builds with all.
+// Before CUDA 12.2, bfloat16 has no arithmetic operators below sm_80. Kernels compute in float32
+// and need none, so the operators are disabled everywhere. Code that builds with one toolkit then
+// builds with all.
 #define __CUDA_NO_HALF_OPERATORS__
 #define __CUDA_NO_HALF2_OPERATORS__
 #define __CUDA_NO_BFLOAT16_OPERATORS__
@@ -19,7 +20,7 @@
 #define CVOPS_INLINE inline __attribute__((always_inline))
 #endif
 
-// For a loop of a few turns, which nvcc would otherwise unroll at a cost in registers and branches.
+// Keeps nvcc from unrolling the next loop, where that would only cost registers and branches.
 #ifdef __CUDA_ARCH__
 #define CVOPS_ROLLED _Pragma("unroll 1")
 #else
@@ -28,8 +29,8 @@
 
 namespace cvops {
 
-// These end the call with CVOPS_INVALID_ARGUMENT and CVOPS_FAILED: in Python, with a ValueError and
-// a RuntimeError.
+// These end the kernel call with an error. `reject` reports CVOPS_INVALID_ARGUMENT, which Python
+// raises as ValueError. `fail` reports CVOPS_FAILED, which Python raises as RuntimeError.
 [[noreturn]] void reject(const char* message);
 [[noreturn]] void fail(const char* message);
 
@@ -45,14 +46,14 @@ struct BFloat16 {
 };
 #endif
 
-// float64 is for checking, so of the CPU's libraries only the baseline has it.
+// float64 serves for checking results, not for speed, so only the baseline CPU library has it.
 #ifdef CVOPS_WITHOUT_FLOAT64
 constexpr bool kHasFloat64 = false;
 #else
 constexpr bool kHasFloat64 = true;
 #endif
 
-// The type of coordinates and sums for data stored as T.
+// The working type: the type in which coordinates and sums are kept for data stored as T.
 template <typename T>
 using Working = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
@@ -67,6 +68,7 @@ constexpr Dtype working_dtype(Dtype dtype) {
   return dtype == Dtype::float64 ? dtype : Dtype::float32;
 }
 
+// A view of memory that the host owns. An absent optional tensor converts to false.
 struct Tensor {
   static constexpr int kMaxDims = 8;
 
@@ -76,6 +78,7 @@ struct Tensor {
   int64_t sizes[kMaxDims] = {};
   int64_t strides[kMaxDims] = {};  // in elements
 
+  // Describes a contiguous tensor. Context::allocate can give it memory if it has no address.
   static Tensor dense(Dtype dtype, std::initializer_list<int64_t> sizes, void* address = nullptr) {
     Tensor tensor{address, dtype, 0};
     for (const int64_t size : sizes) tensor.sizes[tensor.dims++] = size;
@@ -99,7 +102,7 @@ struct Tensor {
   }
   int64_t bytes() const { return numel() * size_of(dtype); }
 
-  // An absent tensor stays absent.
+  // Returns a slice along one axis, like torch.narrow. An absent tensor stays absent.
   Tensor narrow(int axis, int64_t first, int64_t length) const {
     Tensor part = *this;
     part.address = data<char>() + first * strides[axis] * size_of(dtype);
@@ -108,7 +111,8 @@ struct Tensor {
   }
 };
 
-// Calls body with a value of the dtype's working type.
+// The with_*_type functions dispatch on a dtype, like AT_DISPATCH. They call `body` with a value
+// whose type is the selected one. This one selects the dtype's working type.
 template <typename Body>
 void with_working_type(Dtype dtype, Body&& body) {
   if (dtype != Dtype::float64) return body(float{});
@@ -116,7 +120,7 @@ void with_working_type(Dtype dtype, Body&& body) {
   reject("this library has no float64 kernels");
 }
 
-// Calls body with a value of the dtype's C++ type, given its working type.
+// Selects the dtype's own C++ type, when its working type A is already known.
 template <typename A, typename Body>
 void with_stored_type(Dtype dtype, Body&& body) {
   if constexpr (std::is_same_v<A, float>) {
@@ -126,13 +130,14 @@ void with_stored_type(Dtype dtype, Body&& body) {
   body(A{});
 }
 
-// Calls body with a value of the dtype's C++ type.
+// Selects the C++ type of any float dtype.
 template <typename Body>
 void with_float_type(Dtype dtype, Body&& body) {
   with_working_type(dtype, [&](auto working) { with_stored_type<decltype(working)>(dtype, body); });
 }
 
-// The same for geometry, which is stored as the features' type T or as their working type.
+// Selects the C++ type of geometry (boxes, offsets, weights), which is stored either as the
+// features' type T or as their working type.
 template <typename T, typename Body>
 void with_geometry_type(Dtype dtype, Body&& body) {
   if constexpr (sizeof(T) == 2) {
@@ -141,6 +146,7 @@ void with_geometry_type(Dtype dtype, Body&& body) {
   body(Working<T>{});
 }
 
+// Returns how many bits it takes to write the numbers from 0 to `greatest`.
 constexpr int bits_for(uint64_t greatest) { return greatest ? 64 - __builtin_clzll(greatest) : 0; }
 
 template <typename Int>

@@ -1,10 +1,14 @@
+// A batched matrix transpose, which converts between NCHW and NHWC.
+
 #include "cpu/core/parallel.h"
 #include "cpu/core/transpose.h"
 
 namespace cvops::cpu {
 namespace {
 
-// target[n, j, i] = source[n, i, j]. Both are dense, and of the working dtype.
+// Computes target[n, j, i] = source[n, i, j]. `source` is (N, rows, columns) and `target` is (N,
+// columns, rows), both contiguous. Threads take square tiles, so that both the reads and the writes
+// use whole cache lines.
 CVOPS_KERNEL(transposed, const Context& context, Arg<kWideFloat, 3> source, Arg<kSame, 3> target) {
   constexpr int64_t kTileSize = 128;
   const int64_t rows = source.sizes[1], columns = source.sizes[2],

@@ -1,4 +1,4 @@
-// The CPU's loops for the kernels of common/core/portable.h.
+// The CPU's parallel loops for portable kernels (see common/core/portable.h).
 #pragma once
 
 #include <cstring>
@@ -8,13 +8,15 @@
 
 namespace cvops::cpu {
 
-// Calls body(row, column). Each thread has an equal stretch.
+// Calls body(row, column) for each element of a (rows, width) grid. Each thread takes one
+// contiguous range of equal length.
 template <int = 1, typename Body>
 void for_each(const Context& context, int64_t rows, int64_t width, const Body& body) {
   constexpr int kWorkPerCall = 64;
   in_parallel(context, 1, rows * width, rows * width * kWorkPerCall, [&](WorkQueue& queue) {
     queue.take([&](int64_t, int64_t first, int64_t last) {
-      const Body local_body = body;  // whose captures no store can then alias
+      // The compiler can see that no store aliases the captures of a local copy.
+      const Body local_body = body;
       for (int64_t row = first / width, column = first % width; first < last; ++row, column = 0) {
         const int64_t end = std::min(width, column + last - first);
         first += end - column;
@@ -24,13 +26,13 @@ void for_each(const Context& context, int64_t rows, int64_t width, const Body& b
   });
 }
 
-// Calls body(i).
+// Calls body(i) for each i below count.
 template <typename Body>
 void for_each(const Context& context, int64_t count, const Body& body) {
   for_each(context, 1, count, [body](int64_t, int64_t i) { body(i); });
 }
 
-// The same for a long body, of which fewer calls are worth more threads.
+// Like for_each, but for an expensive body, so that fewer iterations are enough to use threads.
 template <typename Body>
 void for_each_heavy(const Context& context, int64_t count, const Body& body) {
   constexpr int kWorkPerCall = 2048;
@@ -41,7 +43,7 @@ void for_each_heavy(const Context& context, int64_t count, const Body& body) {
   });
 }
 
-// Of a dense tensor.
+// Sets every byte of a contiguous tensor.
 inline void fill_bytes(const Context& context, const Tensor& tensor, int byte) {
   in_parallel(context, 1, tensor.bytes(), tensor.bytes() / 8, [&](WorkQueue& queue) {
     queue.take([&](int64_t, int64_t first, int64_t last) {

@@ -1,4 +1,5 @@
-// The CPU library, built once for each instruction set. A host asks the baseline which to load.
+// The CPU library's constants and entry hooks. The library is built once for each instruction set.
+// A host loads the baseline build first, and asks it which of the others the processor can run.
 #include "common/core/kernel.h"
 
 namespace cvops {
@@ -19,7 +20,7 @@ const char* supported_sets() {
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) {
     return "baseline avx2 avx512";
   }
-  // Every processor with these two also has F16C.
+  // F16C is not tested, because every processor with AVX2 and FMA has it.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return "baseline avx2";
 #endif
   return "baseline";

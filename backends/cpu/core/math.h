@@ -1,5 +1,5 @@
-// Elementary functions of vectors, good to an ulp or two. float64 is for checking, and calls the
-// library for each lane.
+// Elementary functions of SIMD vectors, accurate to an ulp or two. float64 is not tuned for speed,
+// and calls the standard library for each lane.
 #pragma once
 
 #include <cmath>
@@ -22,7 +22,8 @@ class Math {
 
   CVOPS_INLINE static Floats abs(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 
-  // Zero where it would be subnormal, which is slow, and at most 1.7e38.
+  // The result is at most 1.7e38. It is flushed to zero where it would be subnormal, because
+  // subnormal arithmetic is slow.
   CVOPS_INLINE static Floats exp(Floats x) {
     const RangeReduction reduced(x);
     return x < -87.f ? Floats{} : multiply_add(reduced.power, reduced.excess, reduced.power);
@@ -33,10 +34,10 @@ class Math {
     return multiply_add(reduced.power, reduced.excess, reduced.power - 1);
   }
 
-  // For x from 0 to 1.
+  // x must be from 0 to 1.
   CVOPS_INLINE static Floats log1p(Floats x) { return log1p_series<Math>(x); }
 
-  // For x of at least 1, or NaN.
+  // x must be at least 1, or NaN.
   CVOPS_INLINE static Floats log(Floats x) {
     const Floats mantissa = Floats((Words(x) & 0x7fffff) | 0x3f800000);
     const Floats exponent = Floats(Words(x) >> 23 | 0x4b000000) - (0x1p23f + 127);
@@ -50,18 +51,21 @@ class Math {
   static Doubles log(Doubles x) { return by_lane(x, std::log); }
 
  private:
-  // exp(x) = power * (1 + excess), where power is 2^n for the n nearest to x / ln 2.
+  // Writes exp(x) as power * (1 + excess), where power is 2^n for the integer n nearest to x / ln
+  // 2.
   struct RangeReduction {
     Floats power, excess;
 
     CVOPS_INLINE explicit RangeReduction(Floats x) {
       x = x < -87.f ? broadcast(-87.f) : x;
       x = x > 88.f ? broadcast(88.f) : x;
-      // At this size a float's last bit is 1, so the addition rounds, and leaves n in the low bits.
+      // Near 1.5 * 2^23 one ulp is 1, so the addition rounds to an integer and leaves n in the low
+      // bits.
       const Floats shifted = multiply_add(x, broadcast(1.44269504f), broadcast(0x1.8p23f));
       const Floats n = shifted - 0x1.8p23f;
       power = Floats((Words(shifted) + 127) << 23);
-      // ln 2 in two parts, the first so short that its product is exact.
+      // Cody-Waite reduction: ln 2 is split in two parts, and the first has so few bits that its
+      // product with n is exact.
       const Floats rest = multiply_add(n, broadcast(-0x1.62e4p-1f), x);
       const Floats r = multiply_add(n, broadcast(-1.42860682e-6f), rest);
       Floats series = broadcast(1.f / 5040);
@@ -86,7 +90,7 @@ CVOPS_INLINE auto horizontal_sum(V vector) {
   return sum;
 }
 
-// The vector with zeros from lane `count` on.
+// Returns the vector with its lanes from `count` on set to zero.
 template <typename V>
 CVOPS_INLINE V first_lanes(V vector, int count) {
   V numbers;

@@ -1,32 +1,36 @@
-// Products of matrices that fit in cache, for kernels that make their operands as they go.
+// A single-threaded GEMM for matrices that fit in cache, for kernels that produce their operands as
+// they go.
 #pragma once
 
 #include "cpu/core/simd.h"
 
 namespace cvops::cpu {
 
-// A block of the result lives in registers: 12 of AVX2's 16, or 24 of AVX-512's 32.
+// The microkernel keeps a tile of the result in registers: 12 of AVX2's 16, or 24 of AVX-512's 32.
 constexpr int kBlockRows = 6, kBlockVectors = kVectorBytes == 64 ? 4 : 2;
 template <typename A>
 constexpr int kPanelWidth = kBlockVectors * kLanes<A>;
 
+// Rounds a count of elements up to a multiple of the vector width.
 template <typename A>
 constexpr int64_t whole_vectors(int64_t count) {
   return ceil_div(count, kLanes<A>) * kLanes<A>;
 }
 
+// Describes result (rows, columns) = left (rows, depth) x right (depth, columns).
 template <typename A>
 struct GemmArgs {
   int rows, columns, depth;
-  // Read an element at a time, so with any strides.
+  // `left` is read one element at a time, so it may have any strides.
   const A* left;
   int64_t left_row_stride, left_depth_stride;
-  // In panels of kPanelWidth columns. Like the result, it is used to the end of its last vector.
+  // `right` is packed in panels of kPanelWidth columns. The rows of `right` and `result` are
+  // accessed in whole vectors, so they must be padded to a multiple of the vector width.
   const A* right;
   int64_t right_depth_stride, right_panel_stride;
   A* result;
   int64_t result_row_stride;
-  bool adds;  // to the result, instead of replacing it
+  bool adds;  // whether to add to the result instead of replacing it
 };
 
 template <int Rows, int Vectors, typename A>
@@ -58,7 +62,7 @@ CVOPS_NOINLINE void gemm_microkernel(const GemmArgs<A>& p, const A* left, const 
   }
 }
 
-// The block at an edge is smaller.
+// Selects the microkernel instance for a tile, which may be smaller at the matrix's edges.
 template <int Rows = kBlockRows, int Vectors = kBlockVectors, typename A>
 CVOPS_INLINE void gemm_edge_tile(int rows, int vectors, const GemmArgs<A>& p, const A* left,
                                  const A* right, A* result) {
@@ -73,7 +77,8 @@ CVOPS_INLINE void gemm_edge_tile(int rows, int vectors, const GemmArgs<A>& p, co
   gemm_microkernel<Rows, Vectors>(p, left, right, result);
 }
 
-// A panel of the right matrix stays in the first-level cache while the left one passes by.
+// The outer loop is over panels of `right`, so that one panel stays in the L1 cache while all rows
+// of `left` are multiplied by it.
 template <typename A>
 void gemm(const GemmArgs<A>& p) {
   const A* panel = p.right;

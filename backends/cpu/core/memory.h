@@ -1,4 +1,4 @@
-// Pages, cache lines, and a thread's scratch.
+// Scratch memory for CPU kernels, and helpers for pages and cache lines.
 #pragma once
 
 #include <cstdlib>
@@ -10,13 +10,15 @@ namespace cvops::cpu {
 
 constexpr int64_t kCacheLine = 64, kHugePage = 2 << 20;
 
-// Of sparse scratch, only the pages that are touched take memory.
+// How much of a scratch buffer will be touched. A sparse buffer avoids huge pages, so that only the
+// small pages that are touched take memory.
 enum class Use { dense, sparse };
 
 void* allocate(int64_t bytes, Use use);
 
-// Readies an uninitialised output that all threads will write all over. Left to meet at a new huge
-// page, each of them would clear one and all but one would throw theirs away.
+// Faults in the huge pages of an uninitialised output, each from one thread. Call it when all
+// threads will write all over the output. Otherwise several threads that fault on the same huge
+// page each clear a page of their own, and all but one are thrown away.
 void prepare_output(const Context& context, const Tensor& output);
 
 template <typename T>
@@ -26,7 +28,7 @@ CVOPS_INLINE void prefetch(const T* data, int64_t count) {
     __builtin_prefetch(bytes + i);
 }
 
-// An uninitialised array that starts on a cache line.
+// An owned, uninitialised array that is aligned to a cache line.
 template <typename T>
 class Buffer {
  public:
@@ -42,7 +44,7 @@ class Buffer {
   T* data_;
 };
 
-// Arrays that start at equal distances.
+// A series of arrays that start `stride` elements apart. Indexing gives a pointer to one of them.
 template <typename T>
 struct Strided {
   T* first;

@@ -1,4 +1,4 @@
-// Sharing work among the host's threads.
+// Parallel loops on the host's threads.
 #pragma once
 
 #include <algorithm>
@@ -8,8 +8,10 @@
 
 namespace cvops::cpu {
 
-// Rows of `length` items, which threads take as they become free, so that one held up by page
-// faults or by another process delays nobody. With few rows, each thread takes one equal stretch.
+// Hands out `rows` rows of `length` items to threads. With many rows, each thread takes the next
+// row when it becomes free (dynamic scheduling), so a thread that is held up by page faults or by
+// another process delays no other. With few rows, the items are cut into one equal chunk per
+// thread.
 class WorkQueue {
  public:
   WorkQueue(int64_t rows, int64_t length, int threads)
@@ -19,7 +21,7 @@ class WorkQueue {
 
   static bool balances(int64_t rows, int threads) { return rows >= kRowsToBalance * threads; }
 
-  // Calls body(row, first, last) for the part of each row that falls to this thread.
+  // Calls body(row, first, last) for the items [first, last) of each row that this thread is given.
   template <typename Body>
   void take(const Body& body) {
     for (int64_t begin; (begin = next_.fetch_add(chunk_size_)) < count_;) {
@@ -40,8 +42,9 @@ class WorkQueue {
 void run_on_threads(const Context& context, int64_t rows, int64_t length, int64_t work,
                     void (*call)(const void* body, WorkQueue& queue), const void* body);
 
-// Calls body(queue) once on each thread, which can so set up its scratch once. `work` is roughly
-// the multiply-adds of all items.
+// Calls body(queue) once on each thread, so that a thread can set up its scratch once and then call
+// queue.take. `work` is roughly the number of multiply-adds in all items. If it is small, only the
+// calling thread runs.
 template <typename Body>
 void in_parallel(const Context& context, int64_t rows, int64_t length, int64_t work,
                  const Body& body) {

@@ -1,4 +1,4 @@
-// What common/core/portable.h asks of a backend, on the CPU.
+// The CPU's implementation of the names that common/core/portable.h requires.
 #pragma once
 
 #include "cpu/core/each.h"
@@ -8,7 +8,7 @@
 
 namespace cvops::cpu {
 
-// The launcher's `as_portable` has widened 16-bit floats.
+// 16-bit floats are not needed, because the launcher's `as_portable` converts them to float32.
 constexpr Dtypes kPortable = kWideFloat;
 
 template <typename Body>

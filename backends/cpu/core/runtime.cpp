@@ -1,4 +1,5 @@
-// Threads and memory. Being out of line, they leave one copy of each kernel's body to compile.
+// The CPU's threading and allocation. These functions are out of line so that each kernel's body is
+// compiled only once.
 #include <cstdlib>
 #include <exception>
 #include <new>
@@ -13,8 +14,8 @@ namespace cvops::cpu {
 
 namespace {
 
-// What each of the host's threads runs. An exception must not pass through the host, so the first
-// one is kept for the calling thread.
+// The state that the threads of one parallel region share. An exception must not unwind through the
+// host's code, so the first one is saved and rethrown on the calling thread.
 struct Team {
   void (*call)(const void*, WorkQueue&);
   const void* body;
@@ -37,11 +38,12 @@ struct Team {
 void run_on_threads(const Context& context, int64_t rows, int64_t length, int64_t work,
                     void (*call)(const void*, WorkQueue&), const void* body) {
   if (rows * length == 0) return;
-  // About ten microseconds of multiply-adds: less does not pay for waking threads.
+  // This is about ten microseconds of multiply-adds. Less work does not pay for waking the threads.
   constexpr int64_t kMinParallelWork = 1 << 17;
   if (context.threads > 1 && rows * length > 1 && work >= kMinParallelWork) {
     Team team{call, body, WorkQueue(rows, length, context.threads)};
-    // The whole team, as torch does: libgomp ends the threads that a smaller team leaves out.
+    // This always asks for all threads, as torch does, because libgomp ends the threads that a
+    // smaller team leaves out.
     context.host->run_on_threads(context.host->user, context.threads, Team::work, &team);
     if (team.failure) std::rethrow_exception(team.failure);
     return;
@@ -50,7 +52,8 @@ void run_on_threads(const Context& context, int64_t rows, int64_t length, int64_
   call(body, queue);
 }
 
-// Large scratch gets whole huge pages, as threads that fault in small ones hold each other up.
+// A large buffer is rounded up to whole huge pages, because threads that fault in small pages hold
+// each other up.
 void* allocate(int64_t bytes, Use use) {
   const int64_t unit = bytes >= kHugePage / 2 ? kHugePage : kCacheLine;
   bytes = std::max<int64_t>(ceil_div(bytes, unit), 1) * unit;

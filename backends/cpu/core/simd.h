@@ -1,5 +1,6 @@
-// Vectors as wide as this build's instruction set, loaded from and stored to any float dtype.
-// They are GCC's and Clang's vector types, so +, - and * work on them, with scalars too.
+// SIMD vectors as wide as this build's instruction set, with loads and stores for every float
+// dtype. They are GCC's and Clang's vector extension types, so +, - and * work on them, also with a
+// scalar operand.
 #pragma once
 
 #include <cstring>
@@ -17,9 +18,9 @@
 #define CVOPS_INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
 #endif
 
-// For a function around a hot loop, which then has every register to itself.
+// Keeps a function with a hot loop out of line, so that the loop has every register to itself.
 #define CVOPS_NOINLINE __attribute__((noinline))
-// For the body of one.
+// Forces a lambda that is the body of a hot loop to be inlined.
 #define CVOPS_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace cvops::cpu {
@@ -38,7 +39,7 @@ typedef double Doubles __attribute__((vector_size(kVectorBytes)));
 typedef uint32_t Words __attribute__((vector_size(kVectorBytes)));
 typedef uint16_t HalfWords __attribute__((vector_size(kVectorBytes / 2)));
 
-// The vector in which data stored as T is worked on.
+// The vector type in which data stored as T is computed.
 template <typename T>
 using Vector = std::conditional_t<std::is_same_v<T, double>, Doubles, Floats>;
 template <typename T>
@@ -51,7 +52,7 @@ CVOPS_INLINE To read_as(const void* source) {
   return result;
 }
 
-// x - 0 is x for every x, -0 included, so this is a plain broadcast.
+// x - 0 is x for every x, including -0, so this compiles to a plain broadcast.
 template <typename A>
 CVOPS_INLINE Vector<A> broadcast(A value) {
   return value - Vector<A>{};
@@ -73,7 +74,7 @@ CVOPS_INLINE FourFloats multiply_add(FourFloats a, FourFloats b, FourFloats c) {
 }
 #endif
 
-// Never fused: float64 is for checking, and should round as plain PyTorch does.
+// This is never fused, because float64 serves for checking and should round as plain PyTorch does.
 CVOPS_INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return a * b + c; }
 
 // ---- Conversions between 16-bit floats and float32, rounding to nearest even
@@ -120,7 +121,8 @@ CVOPS_INLINE HalfWords encode(Half, Floats values) {
   const Words sign = Words(values) >> 16 & 0x8000, bits = Words(values) & 0x7fffffff;
   const Floats magnitude = Floats(bits);
   const Words normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
-  // One ulp of 0.5 is 2^-24, a subnormal half's unit, so the addition does the rounding.
+  // One ulp of 0.5 is 2^-24, the spacing of subnormal float16 values, so the addition does the
+  // rounding.
   const Words subnormal = Words(magnitude + 0.5f) - Words(broadcast(0.5f));
   const Words finite = magnitude < 0x1p-14f ? subnormal : normal;
   const Words special = magnitude == magnitude ? Words{} + 0x7c00 : Words{} + 0x7e00;
@@ -149,7 +151,7 @@ CVOPS_INLINE void store(T* target, Vector<T> values) {
   }
 }
 
-// The other lanes are zero.
+// Loads the first `count` lanes. The other lanes are zero.
 template <typename T>
 CVOPS_INLINE Vector<T> load(const T* source, int count) {
 #if defined(__AVX512F__)
@@ -176,7 +178,7 @@ CVOPS_INLINE void store(T* target, Vector<T> values, int count) {
   if constexpr (sizeof(T) == 4) return _mm512_mask_storeu_ps(target, mask, values);
 #elif defined(__AVX2__)
   if constexpr (sizeof(T) == 4) {
-    // In pieces, since AMD's processors take dozens of cycles for a masked store.
+    // This stores in pieces, because AMD's processors take dozens of cycles for a masked store.
     if (count == kLanes<T>) return store(target, values);
     __m128 rest = _mm256_castps256_ps128(values);
     if (count & 4) _mm_storeu_ps(target, rest), rest = _mm256_extractf128_ps(values, 1);
@@ -190,7 +192,7 @@ CVOPS_INLINE void store(T* target, Vector<T> values, int count) {
   std::memcpy(target, padded, count * sizeof(T));
 }
 
-// The lanes from `first` up to `last` of a row. The others are zero, and their memory is not
+// A masked load of the lanes [first, last). The other lanes are zero, and their memory is not
 // touched.
 template <typename A>
 class LaneRange {
@@ -222,7 +224,7 @@ class LaneRange {
   int first_, last_;
 };
 
-// Copies `count` elements, changing their dtype.
+// Copies `count` elements and converts their dtype.
 template <typename From, typename To>
 CVOPS_INLINE void convert(const From* source, To* target, int64_t count) {
   int64_t i = 0;
@@ -243,7 +245,7 @@ CVOPS_INLINE float horizontal_sum(Floats values) {
 }
 #endif
 
-// Adds the lanes of each of four vectors to its total.
+// Adds the horizontal sum of vectors[i] to totals[i], for four vectors at once.
 template <typename A>
 CVOPS_INLINE void add_lane_sums(const Vector<A> (&vectors)[4], A* totals) {
 #ifdef __AVX2__
@@ -256,7 +258,8 @@ CVOPS_INLINE void add_lane_sums(const Vector<A> (&vectors)[4], A* totals) {
       folded[i] = vectors[i];
 #endif
     }
-    // A transposition that adds as it goes; horizontal adds would take twice the instructions.
+    // This transposes and adds in the same steps. Horizontal adds would take twice the
+    // instructions.
     const auto& [a, b, c, d] = folded;
     const __m256 ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
     const __m256 cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
@@ -274,7 +277,7 @@ CVOPS_INLINE void add_lane_sums(const Vector<A> (&vectors)[4], A* totals) {
 
 // ---- Comparing lanes
 
-// A bit for each lane of a comparison.
+// Packs the result of a vector comparison into one bit per lane.
 template <typename Mask>
 CVOPS_INLINE unsigned movemask(Mask mask) {
   constexpr int lanes = sizeof(mask) / sizeof(mask[0]);
@@ -299,7 +302,7 @@ CVOPS_INLINE void for_each_true_lane(Mask mask, const Body& body) {
   for_each_bit(movemask(mask), body);
 }
 
-// Where either is NaN, it gives b.
+// In a lane where either value is NaN, the result is b's.
 template <typename V>
 CVOPS_INLINE V lanewise_max(V a, V b) {
   return a > b ? a : b;
@@ -320,9 +323,10 @@ CVOPS_INLINE auto horizontal_max(V values) {
   }
 }
 
-// ---- Walking a row of channels in pieces that fit in registers
+// ---- Register blocking over a row of channels
 
-// Consecutive channels of a row: a few vectors, of which the last may be partial and end the row.
+// A block of consecutive channels that fills `Vectors` vectors. If `Partial`, the block ends the
+// row and its last vector has only `partial_lanes` lanes.
 template <int Vectors, bool Partial = false>
 struct ChannelBlock {
   static constexpr int kVectors = Vectors;
@@ -343,7 +347,7 @@ struct ChannelBlock {
   }
 };
 
-// Calls body(block, first element) with one vector at a time.
+// Calls body(block, first element) for each vector of a row of `count` elements.
 template <typename T, typename Body>
 CVOPS_INLINE void for_each_vector(int64_t count, const Body& body) {
   int64_t first = 0;
@@ -351,7 +355,8 @@ CVOPS_INLINE void for_each_vector(int64_t count, const Body& body) {
   if (first < count) body(ChannelBlock<1, true>{int(count - first)}, first);
 }
 
-// Calls body(block, first channel) to cover a row. Four vectors leave registers for the operands.
+// Calls body(block, first channel) for blocks that cover a row. A block has at most four vectors,
+// which leaves registers for the operands.
 template <typename T, typename Body>
 CVOPS_INLINE void for_each_block(int64_t channels, const Body& body) {
   constexpr int lanes = kLanes<T>;

@@ -1,4 +1,4 @@
-// Swapping the axes of a small matrix in registers, with any change of dtype.
+// Transposes small matrices in SIMD registers, with an optional change of dtype.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +11,7 @@ template <typename V, int N>
 CVOPS_INLINE void transpose(V (&rows)[N]) {
 #if defined(__AVX512F__)
   if constexpr (std::is_same_v<V, Floats>) {
-    // Interleaving each row with the one half the matrix below, four times over.
+    // Each of four passes interleaves row i with row i + N / 2 (a perfect shuffle).
     const Words low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}, high = low + 8;
 #pragma GCC unroll 4
     for (int pass = 0; pass < 4; ++pass) {
@@ -26,7 +26,8 @@ CVOPS_INLINE void transpose(V (&rows)[N]) {
   }
 #elif defined(__AVX2__)
   if constexpr (std::is_same_v<V, Floats>) {
-    // Four 4 x 4 matrices within the halves of registers, and then the halves.
+    // This transposes four 4 x 4 blocks within the 128-bit halves of the registers, and then
+    // exchanges the halves.
     V blocks[N];
     for (int i = 0; i < N; i += 4) {
       const V a = _mm256_unpacklo_ps(rows[i], rows[i + 1]),
@@ -50,13 +51,13 @@ CVOPS_INLINE void transpose(V (&rows)[N]) {
   std::memcpy(rows, columns, sizeof(columns));
 }
 
-// target[column][row] = source[row][column]. Nothing else is read or written.
+// Computes target[column][row] = source[row][column]. No other memory is read or written.
 template <typename From, typename To>
 CVOPS_NOINLINE void copy_transposed(const From* source, int64_t source_stride, To* target,
                                     int64_t target_stride, int rows, int columns) {
   constexpr int side = kLanes<To>;
   const int tile_rows = std::min(rows, side), tile_columns = std::min(columns, side);
-  // The last square of an axis overlaps the one before, which is faster than a partial one.
+  // The last tile along an axis overlaps the one before it, which is faster than a partial tile.
   for (int next_row = 0; next_row < rows; next_row += side) {
     for (int next_column = 0; next_column < columns; next_column += side) {
       const int row = std::min(next_row, rows - tile_rows),

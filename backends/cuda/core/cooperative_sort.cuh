@@ -1,5 +1,5 @@
-// A radix sort in one launch, of as many pairs as the multiprocessors hold at once. At such sizes
-// CUB's ten launches take twice as long.
+// A stable LSD radix sort of (key, value) pairs in one cooperative launch. It takes as many pairs
+// as one block per SM can hold in registers. At such sizes CUB's ten launches take twice as long.
 #pragma once
 
 #include <cooperative_groups.h>
@@ -16,7 +16,8 @@ struct Problem {
   int* values[2];
   uint16_t* histograms;  // (block, bin)
   int count, items, passes, digit_bits, bits;
-  const int* is_needed = nullptr;  // if it is given and 0, nothing is sorted
+  // If this flag in device memory is given and is 0, nothing is sorted.
+  const int* is_needed = nullptr;
 };
 
 __device__ __forceinline__ int warp_inclusive_scan(int value) {
@@ -27,8 +28,12 @@ __device__ __forceinline__ int warp_inclusive_scan(int value) {
   return value;
 }
 
-// An item's place is the sum of: all items in lower bins; and those of its bin in earlier blocks,
-// in earlier warps, and earlier in its warp.
+// Each thread holds `p.items` pairs, and each pass sorts by one digit from one buffer to the other.
+// A pair's destination is the number of pairs in lower bins, plus the number in its own bin that
+// are in earlier blocks, in earlier warps of its block, and earlier in its warp.
+//
+// Ballots find the lanes with the same digit, which gives the rank within a warp. Each block then
+// writes its histogram to global memory, and after a grid-wide barrier reads those of all blocks.
 __global__ __launch_bounds__(kThreads) void sort(const __grid_constant__ Problem p) {
   constexpr int kBinsPerLoad = 8, kLoadsPerRow = kBins / kBinsPerLoad;
   __shared__ uint16_t warp_counts[kWarps][kBins];
@@ -85,7 +90,7 @@ __global__ __launch_bounds__(kThreads) void sort(const __grid_constant__ Problem
         all[i] += bin_count, earlier[i] += block < blockIdx.x ? bin_count : 0;
       }
     }
-    // Held by load and then by place in it, so that the lanes meet different banks.
+    // `totals` and `starts` are stored transposed (see `swizzled`) to avoid bank conflicts.
     for (int i = 0; i < kBinsPerLoad; ++i) {
       atomicAdd(totals + i * kLoadsPerRow + bin % kLoadsPerRow, all[i]);
       atomicAdd(starts + i * kLoadsPerRow + bin % kLoadsPerRow, earlier[i]);

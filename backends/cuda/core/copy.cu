@@ -1,10 +1,12 @@
+// The kernels behind copy.h: a tiled transpose, and a conversion from float32 to 16 bits.
+
 #include "cuda/core/copy.h"
 #include "cuda/core/streaming.cuh"
 
 namespace cvops::cuda {
 namespace {
 
-// Each thread has 16 loads in flight. A tile is square, or for few rows twice as wide.
+// Each thread has 16 loads in flight. A tile is 64 x 64, or 32 x 128 for a matrix with few rows.
 constexpr int kThreads = 256, kLoads = 16, kTileSize = 64;
 
 struct Matrices {
@@ -13,21 +15,24 @@ struct Matrices {
   int64_t source_batch_stride, source_row_stride, target_batch_stride, target_column_stride;
 };
 
+// A block transposes one tile through shared memory, so that both its loads and its stores are
+// coalesced. It also adds the bias and converts the dtype.
 template <typename From, typename To, int Rows>
 __global__ __launch_bounds__(kThreads) void transpose_tiles(const From* __restrict__ source,
                                                             const To* __restrict__ bias,
                                                             To* __restrict__ target, Matrices m) {
   constexpr int kColumns = kTileSize * kTileSize / Rows;
   constexpr int kRowsPerStep = kThreads / kColumns, kColumnsPerStep = kThreads / Rows;
-  // An odd number of banks from row to row, so that a column is read without conflicts.
+  // The padding puts rows an odd number of banks apart, so a column is read without bank conflicts.
   __shared__ To tile[Rows][kColumns + (sizeof(To) == 2 ? 2 : 1)];
-  // The short axis goes first, so that blocks which share its cache lines run together.
+  // Tiles are numbered along the short axis first, so that blocks which share cache lines run
+  // together.
   const unsigned tiles = m.row_tiles * m.column_tiles, number = blockIdx.x % tiles;
   const bool wide = m.row_tiles < m.column_tiles;
   const int64_t first_row = int64_t(wide ? number % m.row_tiles : number / m.column_tiles) * Rows;
   const int64_t first_column =
       int64_t(wide ? number / m.row_tiles : number % m.column_tiles) * kColumns;
-  // Last first: the next kernel starts on what is still in L2.
+  // The batch is taken in reverse, so that the next kernel starts on data that is still in L2.
   const int64_t batch = (gridDim.x - 1 - blockIdx.x) / tiles;
   const int rows = min(m.rows - first_row, int64_t(Rows));
   const int columns = min(m.columns - first_column, int64_t(kColumns));
@@ -59,6 +64,8 @@ __global__ __launch_bounds__(kThreads) void transpose_tiles(const From* __restri
   }
 }
 
+// Each thread converts eight floats, and writes them with one 16-byte store if the target is
+// aligned.
 template <typename T>
 __global__ __launch_bounds__(kThreads) void narrow_packs(const float* source, T* target,
                                                          int64_t count) {
@@ -119,6 +126,8 @@ void fill_bytes(const Context& context, const Tensor& tensor, int byte) {
 }
 
 namespace {
+// Computes target[n, j, i] = source[n, i, j]. `source` is (N, rows, columns) and `target` is (N,
+// columns, rows). The last axis of each is contiguous.
 CVOPS_KERNEL(transposed, const Context& context, Arg<kFloat, 3> source, Arg<kSame, 3> target) {
   transpose(context, source, target);
 }

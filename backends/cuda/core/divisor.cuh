@@ -4,9 +4,10 @@
 
 namespace cvops::cuda {
 
-// Divides numbers below 2^31 by a multiplication, where the GPU's division takes 20 instructions.
-// With 2^shift >= d and m = floor(2^(32 + shift) / d) + 1, floor(n * m / 2^(32 + shift)) is exact.
-// m has 33 bits, so its top bit is applied by adding n.
+// Divides numbers below 2^31 by a fixed divisor d with one multiplication, where the GPU's integer
+// division takes 20 instructions. With 2^shift >= d and m = floor(2^(32 + shift) / d) + 1, floor(n
+// * m / 2^(32 + shift)) is the exact quotient. m has 33 bits, so its top bit is applied by adding
+// n.
 class FastDivisor {
  public:
   FastDivisor() : FastDivisor(1) {}

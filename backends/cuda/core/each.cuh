@@ -1,4 +1,4 @@
-// Kernels whose threads do not work together, written as lambdas.
+// Parallel loops over a device lambda, for kernels whose threads do not cooperate.
 #pragma once
 
 #include <algorithm>
@@ -12,12 +12,15 @@ namespace each {
 constexpr int kThreads = 256;
 constexpr int64_t kLongRow = 1 << 30;
 
+// Each thread runs one iteration.
 template <typename Body>
 __global__ __launch_bounds__(kThreads) void for_each_1d(int64_t count, Body body) {
   const int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
   if (i < count) body(i);
 }
 
+// Each thread runs `Elements` iterations that are kThreads apart in the flattened (rows, width)
+// grid. Row and column come from a FastDivisor wherever the numbers fit in 31 bits.
 template <int Elements, typename Body>
 __global__ __launch_bounds__(kThreads) void for_each_2d(int64_t rows, int64_t width,
                                                         FastDivisor divisor, Body body) {
@@ -31,7 +34,8 @@ __global__ __launch_bounds__(kThreads) void for_each_2d(int64_t rows, int64_t wi
     if (in_bounds || first_row + row_offset < rows)
       body(first_row + row_offset, offset - row_offset * width);
   };
-  // With no branch between them, a thread's loads are in flight together.
+  // A full block needs no bounds check between iterations, so a thread's loads are in flight
+  // together.
   if (Elements > 1 && first + kThreads * Elements <= rows * width) {
 #pragma unroll
     for (int i = 0; i < Elements; ++i) visit(i, true);
@@ -42,14 +46,16 @@ __global__ __launch_bounds__(kThreads) void for_each_2d(int64_t rows, int64_t wi
 
 }  // namespace each
 
-// Calls body(i) on the device.
+// Calls body(i) on the device, for each i below count.
 template <typename Body>
 void for_each(const Context& context, int64_t count, Body body) {
   launch(context, each::for_each_1d<Body>, {ceil_div(count, each::kThreads), each::kThreads}, count,
          body);
 }
 
-// The same for a long body with many branches. Few calls get few to a warp, on all multiprocessors.
+// Like for_each, but for an expensive body with many branches. When there are few iterations the
+// blocks are small, even smaller than a warp, which limits divergence and spreads the work over all
+// SMs.
 template <typename Body>
 void for_each_heavy(const Context& context, int64_t count, Body body) {
   constexpr int kWarpsWanted = 8;
@@ -58,7 +64,7 @@ void for_each_heavy(const Context& context, int64_t count, Body body) {
   launch(context, each::for_each_1d<Body>, {ceil_div(count, threads), threads}, count, body);
 }
 
-// Calls body(row, column) on the device. Neighbouring threads have neighbouring columns.
+// Calls body(row, column) on the device. Consecutive threads have consecutive columns.
 template <int Elements = 1, typename Body>
 void for_each(const Context& context, int64_t rows, int64_t width, Body body) {
   launch(context, each::for_each_2d<Elements, Body>,

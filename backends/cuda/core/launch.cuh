@@ -1,4 +1,4 @@
-// Launching a kernel on the caller's stream.
+// Launches a kernel on the caller's stream.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -10,40 +10,44 @@
 namespace cvops::cuda {
 
 constexpr int kWarpSize = 32;
-constexpr int kSectorBytes = 32;  // the bytes that memory moves at once
+constexpr int kSectorBytes = 32;  // the smallest unit that global memory transfers
 constexpr unsigned kFullMask = 0xffffffff;
 constexpr int kMaxGridY = 65535;
 #if __CUDA_ARCH__ == 750
 constexpr int kMaxThreadsPerSm = 1024;
 #else
-constexpr int kMaxThreadsPerSm = 1536;  // that a multiprocessor of any later GPU holds
+constexpr int kMaxThreadsPerSm = 1536;  // an SM of any later GPU holds at least this many
 #endif
 
 void check(cudaError_t status);
 int sm_count(const Context& context);
 
-// Of a block. A kernel that takes more than the usual has no static shared memory.
+// The shared memory that a block may use by default, and the most that it can opt in to. A kernel
+// that uses more than the default must have no static shared memory.
 constexpr size_t kDefaultSharedBytes = 48 * 1024;
 int max_shared_bytes(const Context& context);
 
-// Waits for the stream.
+// Copies from the device, and synchronises the stream.
 void copy_to_host(const Context& context, void* target, const void* source, size_t bytes);
 
 inline cudaStream_t stream_of(const Context& context) {
   return reinterpret_cast<cudaStream_t>(context.stream);
 }
 
+// A launch configuration. `blocks` is gridDim.x, and `shared_bytes` is the dynamic shared memory.
 struct Grid {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
-  // blockIdx.y counts these, up to kMaxGridY. A kernel that may get more calls slice_of_block().
+  // The grid's second dimension. It is gridDim.y up to kMaxGridY, and beyond that it spills into
+  // gridDim.z. A kernel that may get so many slices reads its index from slice_of_block().
   int slices = 1;
-  bool is_cooperative = false;  // all blocks at once, so that they may wait for each other
-  int cluster = 1;              // blocks that reach each other's shared memory, from sm_90 on
+  bool is_cooperative = false;  // a cooperative launch, which allows grid-wide barriers
+  int cluster = 1;              // blocks per thread block cluster, from sm_90 on
 };
 
-// Beyond kMaxGridY slices, the grid is rounded up, and this may be past the last.
+// Returns this block's slice. Beyond kMaxGridY slices the grid is rounded up, so the caller must
+// check that the slice exists.
 __device__ __forceinline__ int slice_of_block() { return blockIdx.z * gridDim.y + blockIdx.y; }
 
 template <typename... Parameters, typename... Values>

@@ -1,4 +1,5 @@
-// The CUDA library. Loading it does not start CUDA.
+// The CUDA library's constants, error handling and device queries. Loading the library does not
+// initialise CUDA.
 #include <cstdio>
 
 #include "cuda/core/warpgroup.cuh"
@@ -8,7 +9,7 @@ namespace cuda {
 
 void check(cudaError_t status) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // or the next launch would report it again
+  cudaGetLastError();  // This clears the error, or the next launch would report it again.
   char message[256];
   std::snprintf(message, sizeof(message), "cvops: CUDA error: %s", cudaGetErrorString(status));
   fail(message);
@@ -33,7 +34,8 @@ void copy_to_host(const Context& context, void* target, const void* source, size
 
 namespace {
 
-// The current device is the thread's, so torch would see a change that was not undone.
+// Sets the current device and restores it. The current device belongs to the thread, so torch would
+// see a change that was not undone.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int device) : device_(device) {
@@ -48,9 +50,11 @@ class DeviceGuard {
   int device_, previous_;
 };
 
+// This kernel is never launched. `probe` only reads its attributes.
 __global__ void empty_kernel() {}
 
-// Fails if the device cannot run this library. `architecture` is the one its code is for, as 90.
+// Fails if the device cannot run this library. The result `architecture` is the compute capability
+// that the loaded code was compiled for, such as 90. The kernel takes no tensors.
 CVOPS_KERNEL(probe, const Context& context, int64_t& architecture) {
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, empty_kernel));
@@ -63,7 +67,8 @@ CVOPS_CONSTANT(architectures, CVOPS_ARCHITECTURES);
 
 }  // namespace
 
-// Its static shared memory tells the variants apart.
+// This kernel is never launched. It has static shared memory only when compiled with wgmma, so its
+// attributes tell the host which binary the device has loaded.
 __global__ void mark_warpgroups(int* sink) {
 #if CVOPS_HAS_WARPGROUPS
   __shared__ volatile int mark[kWarpSize];

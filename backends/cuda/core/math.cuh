@@ -1,4 +1,5 @@
-// Elementary functions for data stored as T; cpu/math.h is the counterpart.
+// Elementary functions, as accurate as data stored as T needs. cpu/core/math.h is the CPU's
+// version.
 #pragma once
 
 #include "common/core/logistic.h"
@@ -10,7 +11,7 @@ struct Math {
   using A = Working<T>;
   static constexpr bool kDouble = sizeof(T) == 8;
 
-  // For a divisor near 1, where two ulps are good enough.
+  // The divisor must be near 1. In float32 the result is accurate to two ulps.
   __device__ __forceinline__ static A divide(A a, A b) {
     if constexpr (kDouble) {
       return a / b;
@@ -20,7 +21,8 @@ struct Math {
     }
   }
 
-  // For 16 bits, one instruction, whose error of |x| ulps of float32 does not show.
+  // 16-bit data gets the hardware's approximate exp2. Its error, about |x| ulps of float32, is lost
+  // when the result is rounded to 16 bits.
   __device__ __forceinline__ static A exp(A x) {
     if constexpr (sizeof(T) == 2) {
       x *= 1.44269504f;
@@ -31,12 +33,13 @@ struct Math {
     }
   }
 
-  // For x from 0 to 1.
+  // x must be from 0 to 1.
   __device__ __forceinline__ static A log1p(A x) {
     if constexpr (kDouble) {
       return ::log1p(x);
     } else if constexpr (sizeof(T) == 2) {
-      // The best of its degree: within 1e-5 of the value, a fiftieth of a float16's rounding.
+      // This is the best polynomial of its degree. Its relative error is within 1e-5, a fiftieth of
+      // float16's rounding error.
       const A rest = 0.32622604f + x * (-0.21240408f + x * (0.10359248f - 0.024734472f * x));
       return x * (1 + x * (-0.49953947f + x * rest));
     } else {

@@ -1,12 +1,12 @@
-// Floats whose dtype is known only when the kernel runs.
+// Access to floats whose dtype is known only at run time.
 #pragma once
 
 #include "common/core/tensor.h"
 
 namespace cvops::cuda {
 
-// Floats that are stored as the features are, in T, or in their working type. For those that are
-// read seldom, a branch costs less than twice the kernels.
+// A view of floats that are stored either in the features' type T or in its working type. For data
+// that is read seldom, a branch on the dtype costs less than compiling each kernel twice.
 template <typename T>
 class MixedPrecisionView {
  public:
@@ -21,7 +21,8 @@ class MixedPrecisionView {
     return __ldg(static_cast<const Working<T>*>(address_) + i);
   }
 
-  // The same in two steps, so that other work can be done while the load is in flight.
+  // `load` and `value` split a read in two steps, so that other work can be done while the load is
+  // in flight.
   using Bits = std::conditional_t<sizeof(T) == 2, unsigned, T>;
   __device__ Bits load(uint64_t i) const {
     if (sizeof(T) == 2 && narrow_) return __ldg(static_cast<const uint16_t*>(address_) + i);
@@ -37,7 +38,7 @@ class MixedPrecisionView {
     }
   }
 
-  // Elements 2i and 2i + 1, of a tensor that starts on a pair.
+  // The bits of elements 2i and 2i + 1. The tensor must be aligned to a pair of elements.
   struct Pair {
     Bits first, second;
   };
@@ -71,7 +72,7 @@ class MixedPrecisionView {
   bool narrow_;
 };
 
-// Any of the dtypes whose working type is A.
+// Loads and decodes a value of any dtype whose working type is A.
 template <typename A>
 struct AnyFloat {
   using Bits = std::conditional_t<sizeof(A) == 4, unsigned, A>;

@@ -1,4 +1,4 @@
-// What common/core/portable.h asks of a backend, on CUDA.
+// CUDA's implementation of the names that common/core/portable.h requires.
 #pragma once
 
 #include "cuda/core/copy.h"

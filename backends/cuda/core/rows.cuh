@@ -1,4 +1,5 @@
-// Rows of channels, each shared by a group of neighbouring lanes that load 16 bytes apiece.
+// Vectorised access to rows of channels. A group of consecutive lanes shares a row, and each lane
+// loads up to 16 bytes of it.
 #pragma once
 
 #include "cuda/core/launch.cuh"
@@ -7,18 +8,20 @@ namespace cvops::cuda {
 
 constexpr int kMaxLoadBytes = 16;
 
-// Width consecutive channels as they are stored, moved by one instruction.
+// A pack: `Width` consecutive channels in their stored type, which one instruction loads or stores.
 template <typename T, int Width>
 struct alignas(sizeof(T) * Width) Pack {
-  // Whole words, so that the compiler keeps two 16-bit values in a register.
+  // The pack is held as whole words, so that the compiler keeps two 16-bit values in one register.
   using Word =
       std::conditional_t<Width == 1, T, std::conditional_t<sizeof(T) * Width == 8, uint2, uint4>>;
   Word word;
 
-  // Offsets count packs in 32 bits, which makes an address a single multiply-add.
+  // Returns the address `packs` packs after `first`. The offset has 32 bits, which makes the
+  // address a single multiply-add.
   template <typename Stored>
   __device__ __forceinline__ static Stored* at(Stored* first, unsigned packs) {
-    asm("" : "+l"(first));  // or the compiler takes `first` apart again
+    // The empty asm keeps the compiler from splitting `first` into a base and an offset again.
+    asm("" : "+l"(first));
     __builtin_assume(__isGlobal(first));
     return first + uint64_t(packs) * Width;
   }
@@ -27,10 +30,11 @@ struct alignas(sizeof(T) * Width) Pack {
     return {__ldg(reinterpret_cast<const Word*>(source))};
   }
 
-  // Zeros if not wanted.
+  // A predicated load, which returns zeros if `wanted` is false.
   __device__ __forceinline__ static Pack load_if(bool wanted, const T* source) {
     if constexpr (std::is_same_v<Word, uint4>) {
-      // In C++, the compiler moves the address arithmetic under the condition and triples it.
+      // This is PTX because, given C++, the compiler moves the address arithmetic under the
+      // condition and triples it.
       uint4 word = {};
       asm("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4]; }"
           : "+r"(word.x), "+r"(word.y), "+r"(word.z), "+r"(word.w)
@@ -41,7 +45,7 @@ struct alignas(sizeof(T) * Width) Pack {
     }
   }
 
-  // Streamed, so that results do not push the inputs out of L2.
+  // This is a streaming store, so that results do not evict the inputs from L2.
   __device__ __forceinline__ static void store(T* target, const Working<T> (&values)[Width]) {
     Pack pack;
     for (int i = 0; i < Width; ++i) reinterpret_cast<T*>(&pack)[i] = T(values[i]);
@@ -50,7 +54,7 @@ struct alignas(sizeof(T) * Width) Pack {
 
   __device__ __forceinline__ Working<T> operator[](int i) const {
     if constexpr (std::is_same_v<T, BFloat16> && Width > 1) {
-      // One instruction each; the library's conversion takes two for the upper half.
+      // Each half takes one instruction. The toolkit's conversion takes two for the upper half.
       const unsigned pair = reinterpret_cast<const unsigned*>(this)[i / 2];
       return __uint_as_float(i % 2 ? pair & 0xffff0000 : pair << 16);
     } else {
@@ -63,7 +67,8 @@ __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
-// These two move two or four bytes. In C++, the compiler branches around each, and waits for it.
+// A predicated load and store of two or four bytes. They are PTX because, given C++, the compiler
+// branches around each access and waits for it.
 template <typename T>
 __device__ __forceinline__ T load_if(bool wanted, const T* source) {
   std::conditional_t<sizeof(T) == 2, uint16_t, unsigned> bits = 0;
@@ -101,7 +106,8 @@ __device__ __forceinline__ void atomic_add(float* target, const float (&values)[
 }
 #endif
 
-// A group of Lanes lanes covers kChannels of a row at a time.
+// How lanes share a row: `Lanes` lanes load `Width` channels each, and so cover kChannels at a
+// time.
 template <int Width, int Lanes>
 struct RowLayout {
   static constexpr int kWidth = Width, kLanes = Lanes, kChannels = Width * Lanes;
@@ -114,8 +120,9 @@ struct RowLayout {
   }
 };
 
-// Calls body with the layout that suits these tensors' rows: wide loads if length and alignment
-// allow, and no more lanes than a row fills. float64 is for checking, and gets one layout.
+// Calls body with the RowLayout that suits these tensors. It has 16-byte loads if the row length
+// and the alignment allow them, and no more lanes than a row fills. float64 is not tuned for speed,
+// and gets a single layout.
 template <typename T, typename Body>
 void with_row_layout(int64_t channels, std::initializer_list<const void*> tensors, Body&& body) {
   if constexpr (!std::is_same_v<T, double>) {

@@ -1,3 +1,5 @@
+// Implements sort.h. Small sorts use cooperative_sort.cuh, and large sorts and all scans use CUB.
+
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_scan.cuh>
 
@@ -57,7 +59,8 @@ int Pairs::tile_size(const Context& context) {
 
 void Pairs::sort_tiles_if(const Context& context, const int* is_needed, unsigned* tile_keys) {
   using namespace cooperative_sort;
-  constexpr int kPasses = 4;  // an even number, which leaves the values where they were
+  // An even number of passes leaves the values in their original buffer.
+  constexpr int kPasses = 4;
   Tensor histograms = Tensor::dense(Dtype::int16, {sm_count(context), kBins});
   context.allocate({&histograms});
   for (int64_t first = 0, tile = tile_size(context); first < count_; first += tile) {

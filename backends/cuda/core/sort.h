@@ -1,19 +1,22 @@
-// Sorting and running totals of fewer than 2^31 items. CUB is slow to compile, so it is here once.
+// Radix sort and prefix sum, for fewer than 2^31 items. CUB is slow to compile, so only sort.cu
+// includes it.
 #pragma once
 
 #include "common/core/kernel.h"
 
 namespace cvops::cuda {
 
-// Keys and values in scratch memory, for the caller to fill.
+// Scratch arrays of keys and values. The caller fills them and then calls `sort`.
 class Pairs {
  public:
   Pairs(const Context& context, int64_t count);
 
-  // Stably, by the keys' lowest bits. Both pointers may change.
+  // Sorts stably by the lowest `bits` bits of the keys. The pointers `keys` and `values` may
+  // change.
   void sort(const Context& context, int bits);
 
-  // Sorts each tile of `values` by 32 bits of other keys, if *is_needed on the device is not 0.
+  // Sorts each tile of tile_size() values separately, by the 32-bit `tile_keys`. It does nothing if
+  // the flag `is_needed` in device memory is 0.
   void sort_tiles_if(const Context& context, const int* is_needed, unsigned* tile_keys);
   static int tile_size(const Context& context);
 
@@ -21,13 +24,14 @@ class Pairs {
   int* values;
 
  private:
-  int count_, items_per_thread_;  // for each thread; 0 if CUB sorts
+  // items_per_thread_ configures the cooperative sort. It is 0 if CUB sorts instead.
+  int count_, items_per_thread_;
   unsigned* spare_keys_;
   int* spare_values_;
   Tensor workspace_;
 };
 
-// In place, each becomes the sum of itself and those before it.
+// An in-place prefix sum: each value becomes the sum of itself and all values before it.
 void inclusive_scan(const Context& context, int* values, int64_t count);
 
 }  // namespace cvops::cuda

@@ -1,4 +1,6 @@
-// Sorting rows of integers. The bits that the columns use are strung together, and cut into keys.
+// A lexicographic argsort of rows of integers. The bits that each column actually uses are
+// concatenated and split into 32-bit keys, and the rows are radix-sorted by one key after another,
+// the least significant first.
 #pragma once
 
 #include <algorithm>
@@ -31,17 +33,18 @@ struct Rows {
   }
 };
 
-// The values of a column, in the rows that are not dropped.
+// The range of a column's values, over the rows that are not dropped.
 struct Span {
   int64_t least, greatest;
 
   int bits() const { return bits_for(uint64_t(greatest) - uint64_t(least)); }
 };
 
+// The bit fields that make up one 32-bit key.
 struct KeyLayout {
   static constexpr int kBits = 32;
   struct BitField {
-    int column;  // -1 for whether the row is dropped
+    int column;  // -1 for the bit that says whether the row is dropped
     short lowest_bit, bits;
     int64_t least;
   } fields[kBits];  // the least significant first
@@ -63,8 +66,8 @@ inline std::vector<KeyLayout> split_into_keys(const std::vector<Span>& spans) {
   return keys;
 }
 
-// The rows' numbers in stable lexicographic order, given each column's span. Rows with an
-// entry of -1 are dropped, and come last.
+// Returns the row indices in stable lexicographic order, given each column's range. A row with an
+// entry of -1 counts as dropped, and comes last.
 inline const int* lexicographic_order(const Context& context, Rows rows,
                                       const std::vector<Span>& spans) {
   Pairs pairs(context, rows.count);

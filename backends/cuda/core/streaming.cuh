@@ -1,4 +1,4 @@
-// For kernels that pass over dense, aligned memory once.
+// Helpers for bandwidth-bound kernels that pass once over dense, aligned memory.
 #pragma once
 
 #include "cuda/core/rows.cuh"
@@ -10,7 +10,8 @@ constexpr int kPackWidth = sizeof(T) == 8 ? 1 : kMaxLoadBytes / sizeof(T);
 template <typename T>
 using WidePack = Pack<T, kPackWidth<T>>;
 
-// The elements from `begin` to `end` of a pack, which is moved whole if they cover it.
+// The elements [begin, end) of a pack. If they cover the pack, it is moved by one instruction, and
+// otherwise element by element.
 template <typename T>
 struct PackPart {
   static constexpr int kWidth = kPackWidth<T>;
@@ -19,7 +20,7 @@ struct PackPart {
   __device__ __forceinline__ bool is_whole() const { return begin <= 0 && end >= kWidth; }
   __device__ __forceinline__ bool has(int i) const { return i >= begin && i < end; }
 
-  // The rest is zero.
+  // Elements outside the range are zero.
   __device__ __forceinline__ WidePack<T> load(const T* source) const {
     if (is_whole()) return WidePack<T>::load(source);
     WidePack<T> pack{};
@@ -40,21 +41,21 @@ struct PackPart {
   }
 };
 
-// The part of the pack at `first` that lies before `end`.
+// Returns the part of the pack at element `first` that lies before element `end`.
 template <typename T>
 __device__ __forceinline__ PackPart<T> part_before(int64_t end, int64_t first) {
   return {0, int(max(min(end - first, int64_t(kPackWidth<T>)), int64_t(0)))};
 }
 
-// Combines a value from each of a block's threads in a fixed order, and gives all of them the
-// result.
+// Reduces one value per thread over the block, and returns the result to every thread. The order is
+// fixed, so the result is deterministic.
 template <int Threads, typename Value, typename Combine>
 __device__ __forceinline__ Value block_reduce(Value value, Combine combine) {
   __shared__ Value warp_results[Threads / kWarpSize];
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
     value = combine(value, __shfl_xor_sync(kFullMask, value, distance));
   }
-  __syncthreads();  // for an earlier call
+  __syncthreads();  // An earlier call may still be reading warp_results.
   if (threadIdx.x % kWarpSize == 0) warp_results[threadIdx.x / kWarpSize] = value;
   __syncthreads();
   value = warp_results[0];

@@ -1,8 +1,9 @@
-// A warp's product of 16 rows by 8 columns, with float32 sums.
+// Warp-level matrix products on tensor cores (mma.sync): a tile of 16 rows by 8 columns,
+// accumulated in float32.
 //
-// Lane 4 g + t has the sums of rows g and g + 8 in columns 2 t and 2 t + 1. Of the depth it brings
-// two words for each of those rows and for column g. Any order of the depth will do that both sides
-// share.
+// Lane 4 g + t holds the accumulators of rows g and g + 8 in columns 2 t and 2 t + 1. For each step
+// along the depth (K), it supplies two 32-bit words for each of those rows, and two for column g.
+// The depth may be in any order, as long as both operands use the same one.
 #pragma once
 
 #include "cuda/core/launch.cuh"
@@ -16,13 +17,14 @@ constexpr bool kHasTensorCores = sizeof(T) < 8;
 constexpr bool kHasTensorCores = std::is_same_v<T, Half>;
 #endif
 
-// Whether products are 3xTF32. They are NaN if an operand is infinite or rounds to infinity, so
-// the caller must work such sums out again.
+// Whether products use 3xTF32. Such a product is NaN if an operand is infinite or rounds to
+// infinity, so the caller must recompute those sums without tensor cores.
 template <typename T>
 constexpr bool kUses3xTf32 = kHasTensorCores<T> && std::is_same_v<T, float>;
 
-// Two 16-bit values; or a float32 as the sum of two TF32 numbers, whose three largest products are
-// as exact as float32's own.
+// One register of an mma operand. For a 16-bit type, `high` holds two values. A float32 is split
+// into two TF32 numbers, high + low. Of the four partial products, 3xTF32 adds the three largest,
+// which is as accurate as a float32 product.
 template <typename T>
 struct MmaOperand {
   unsigned high, low;
@@ -43,7 +45,8 @@ struct MmaOperand {
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])        \
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
 
-// `upper` is row g's words, and `lower` row g + 8's.
+// Adds a product to this lane's accumulators. `upper` holds the words of row g, `lower` those of
+// row g + 8, and `column` those of column g.
 template <typename T, int Words>
 __device__ __forceinline__ void mma(float (&sums)[4], const MmaOperand<T> (&upper)[Words],
                                     const MmaOperand<T> (&lower)[Words],
@@ -53,7 +56,8 @@ __device__ __forceinline__ void mma(float (&sums)[4], const MmaOperand<T> (&uppe
   CVOPS_MMA(types, c, upper[i].a, lower[i].a, upper[i + 1].a, lower[i + 1].a, column[i].b, \
             column[i + 1].b)
   if constexpr (std::is_same_v<T, float>) {
-    // Tensor cores round their sums toward zero, so long ones are kept outside.
+    // Tensor cores round their sums toward zero, which would bias a long sum. So they compute only
+    // this short one, and ordinary additions accumulate it.
     float part[4] = {};
     for (int i = 0; i < Words; i += 2) {
       CVOPS_STEP("m16n8k8.row.col.f32.tf32.tf32", part, low, high);

@@ -1,4 +1,4 @@
-// What a whole warp works out together. Every lane gets the answer.
+// Warp-level ballots, shuffles and reductions. All 32 lanes must call them, and all get the result.
 #pragma once
 
 #include "cuda/core/launch.cuh"
@@ -14,7 +14,7 @@ __device__ __forceinline__ Value shuffle(Value value, int lane) {
   return __shfl_sync(kFullMask, value, lane);
 }
 
-// These two pass over NaN.
+// warp_reduce_min and warp_reduce_max ignore NaN.
 template <typename Value>
 __device__ __forceinline__ Value warp_reduce_min(Value value) {
   for (int step = 1; step < kWarpSize; step *= 2)

@@ -1,8 +1,10 @@
-// Hopper's products, which four warps make together from operands in shared memory.
+// Hopper's warpgroup matrix products (wgmma), which four warps compute together from operands in
+// shared memory.
 //
-// A panel has rows of 64 16-bit values. It starts on a multiple of 1,024 bytes, and within each row
-// the eight packs are permuted by the row's number. Warp w of a group has the sums of rows 16 w to
-// 16 w + 15, with each tile of 8 columns as in tensor_cores.cuh.
+// An operand is stored as panels of 64 x 64 16-bit values. A panel is aligned to 1,024 bytes and
+// uses the 128-byte swizzle: the eight 16-byte packs of a row are permuted by XOR with the row's
+// index. Warp w of the warpgroup holds the accumulators of rows 16 w to 16 w + 15, and each tile of
+// 8 columns is laid out as in tensor_cores.cuh.
 #pragma once
 
 #include "cuda/core/warp.cuh"
@@ -19,9 +21,10 @@ constexpr int kThreads = 4 * kWarpSize, kSide = 64, kRowBytes = 128, kPacks = 8,
               kPanelBytes = kSide * kRowBytes;
 constexpr int kAlignment = 1024;
 
-// Whether the device runs a binary of this module that has them.
+// Returns whether the binary that the current device has loaded was compiled with wgmma.
 bool are_available();
 
+// Returns the swizzled position of a row's pack within a panel, counted in packs.
 CVOPS_INLINE int place_of(int row, int pack) { return row * kPacks + (pack ^ row % kPacks); }
 
 #if CVOPS_HAS_WARPGROUPS
@@ -29,14 +32,15 @@ __device__ __forceinline__ unsigned aligned_start(const void* shared) {
   return ceil_div<unsigned>(__cvta_generic_to_shared(shared), kAlignment) * kAlignment;
 }
 
-// Zeros if it is not wanted.
+// Starts a copy of 16 bytes to shared memory. It writes zeros if `is_wanted` is false.
 __device__ __forceinline__ void cp_async(unsigned target, const uint4* source, bool is_wanted) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                "r"(is_wanted ? 16 : 0));
 }
 __device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commit_group;"); }
 
-// Of the whole block.
+// Waits until at most PendingGroups committed groups of copies are in flight, and then synchronises
+// the block.
 template <int PendingGroups>
 __device__ __forceinline__ void cp_async_wait() {
   asm volatile("cp.async.wait_group %0; fence.proxy.async.shared::cta;" ::"n"(PendingGroups)
@@ -68,8 +72,9 @@ __device__ __forceinline__ void cp_async_wait() {
                  : "l"(a), "l"(b), "n"(int(IsDepthByRows)));                                   \
   }
 
-// Starts adding the product, over a depth of 64, of one panel and one or two adjacent ones. The
-// depth runs along the panels' rows, or with IsDepthByRows from row to row.
+// Starts adding to `s` the product, over a depth of 64, of the panel at `left` and one or two
+// adjacent panels at `right`. The depth runs along each row of a panel (K-major), or with
+// IsDepthByRows from row to row (MN-major).
 template <typename T, bool IsDepthByRows, int Sums>
 __device__ __forceinline__ void wgmma_async(float (&s)[Sums], unsigned left, unsigned right) {
   constexpr uint64_t kSwizzle128Bytes = uint64_t(1) << 62,
@@ -94,7 +99,8 @@ __device__ __forceinline__ void wgmma_async(float (&s)[Sums], unsigned left, uns
 template <int Sums>
 __device__ __forceinline__ void wgmma_wait(float (&s)[Sums]) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  for (float& sum : s) asm volatile("" : "+f"(sum));  // or it could be read before that
+  // The empty asm keeps the compiler from reading an accumulator before the wait.
+  for (float& sum : s) asm volatile("" : "+f"(sum));
 }
 #undef CVOPS_WGMMA
 #undef CVOPS_LATER_SUMS
