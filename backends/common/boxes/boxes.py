@@ -1,4 +1,4 @@
-"""The launchers of overlaps and suppression."""
+"""The launchers of the IoU ops and of non-maximum suppression (NMS)."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from cvops.backends.python.boxes.nms import visiting_order
 
 
 def widened(*tensors: Tensor) -> list[Tensor]:
-    """Contiguous, and all float32 or all float64."""
+    """Returns the tensors contiguous, and all in float64 if any of them is, or else in float32."""
     wide = any(each.dtype == torch.float64 for each in tensors)
     return [as_dense(each, torch.float64 if wide else torch.float32) for each in tensors]
 
@@ -21,13 +21,14 @@ def as_classes(classes: Tensor | None) -> Tensor | None:
 
 
 def most_kept(count: int, max_num: int) -> int:
+    """Returns the most boxes that NMS can keep. A `max_num` of 0 or less sets no limit."""
     return min(count, max_num) if max_num > 0 else count
 
 
 def _overlaps(
     bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool, option: int = 0
 ) -> Tensor:
-    """The option is an upright box's offset, or whether a rotated one turns clockwise."""
+    """`option` is the offset of axis-aligned boxes, or whether angles are clockwise."""
     output = new_output(bboxes1, bboxes1.shape[:1] + (() if aligned else bboxes2.shape[:1]))
     launch(
         "box_overlaps",
@@ -48,7 +49,7 @@ def _nms(
     option: int = 0,
     score_threshold: float = 0,
 ) -> Tensor:
-    """The option is as in `_overlaps`. Only upright boxes have a score threshold."""
+    """`option` is as in `_overlaps`. Only the op for axis-aligned boxes has a score threshold."""
     order = visiting_order(scores, score_threshold)
     kept = order.new_empty(most_kept(order.shape[0], max_num))
     if order.shape[0] == 0:

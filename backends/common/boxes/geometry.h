@@ -1,5 +1,6 @@
-// Overlaps of boxes. Upright ones round exactly as backends/python/boxes/_boxes.py does. Rotated
-// ones are worked out in float64, whose last bits are lost before anything is compared.
+// The IoU of two boxes, and the test for suppression, for the CPU and CUDA. Axis-aligned boxes
+// round exactly as in backends/python/boxes/_boxes.py. Rotated boxes and quadrilaterals are
+// computed in float64, and their IoU is rounded to float32 before it is compared with a threshold.
 #pragma once
 
 #include "common/core/arithmetic.h"
@@ -8,9 +9,10 @@
 
 namespace cvops::boxes {
 
-// A box that reaches further than this overlaps nothing. Its area could overflow float32.
+// A box with a number larger than this overlaps nothing, because its area could overflow float32.
 constexpr double kMaxCoordinate = 0x1p60;
 
+// Returns whether all the numbers are within kMaxCoordinate, which NaN is not.
 template <int Count, typename A>
 CVOPS_INLINE bool is_valid(const A* numbers) {
   bool all = true;
@@ -25,7 +27,8 @@ CVOPS_INLINE bool are_finite(const A* numbers) {
   return all;
 }
 
-// An upright box, or on the CPU a vector of them. It is also the first test of a rotated one.
+// An axis-aligned box with its area, or on the CPU a SIMD vector of them. The other box types have
+// one as their bounding box, which rejects most pairs cheaply.
 template <typename V>
 struct Bounds {
   V x1, y1, x2, y2, area;
@@ -38,12 +41,16 @@ struct Bounds {
   }
 };
 
+// Returns the intersection over the union (IoU), or over the first area (IoF) if `of_union` is
+// false. The divisor is at least `floor`.
 template <typename V, typename A>
 CVOPS_INLINE V ratio(V intersection, V first, V second, bool of_union, A floor) {
   const V divisor = max_of(of_union ? first + second - intersection : first, V{} + floor);
   return intersection > 0 ? intersection / divisor : V{};
 }
 
+// A box (x1, y1, x2, y2). `offset`, which is 0 or 1, is added to each width and height. Rotated and
+// Quadri have the same interface, and the kernels are templates over the three.
 template <typename Number>
 struct AxisAligned {
   using A = Number;
@@ -53,7 +60,7 @@ struct AxisAligned {
 
   AxisAligned() = default;
 
-  // One that is unusable is turned inside out.
+  // An invalid box gets x2 < x1 and y2 < y1, so that it overlaps nothing.
   CVOPS_INLINE AxisAligned(const A* row, int offset) {
     bounds = is_valid<4>(row) ? Bounds<A>{row[0], row[1], row[2], row[3]} : Bounds<A>{2, 2, 0, 0};
     bounds.area = rounded_product(bounds.x2 - bounds.x1 + offset, bounds.y2 - bounds.y1 + offset);
@@ -68,12 +75,13 @@ struct AxisAligned {
   }
 };
 
+// A box (centre x, centre y, width, height, angle in radians).
 template <typename Number>
 struct Rotated {
   using A = Number;
   using Compared = float;
   static constexpr int kColumns = 5;
-  Bounds<A> bounds;  // never too small
+  Bounds<A> bounds;  // rounded outward, so that it always contains the box
   double x, y, half_width, half_height, cos, sin, area;
 
   Rotated() = default;
@@ -103,17 +111,19 @@ struct Rotated {
   }
 
  private:
-  // An intersection this close to none or all of the smaller box is rounding.
+  // An intersection within this fraction of none or all of the smaller box is snapped to that
+  // value.
   static constexpr double kRoundingError = 1e-12;
 
-  // In this box's frame, the area under the other's edges, each clamped into this box. That is
-  // continuous in every corner, so there is no case of touching or coinciding edges to get wrong.
+  // Returns the area of the intersection. It moves the other box into this box's frame, clamps each
+  // of its edges into this box, and sums the signed areas under the edges. The sum is continuous in
+  // every corner, so touching or coinciding edges are not special cases.
   CVOPS_INLINE double intersection_with(const Rotated& other) const {
     const double dx = other.x - x, dy = other.y - y;
     const double centre_x = dx * cos + dy * sin, centre_y = dy * cos - dx * sin;
     const double c = other.cos * cos + other.sin * sin;
     const double s =
-        rounded_product(other.sin, cos) - rounded_product(other.cos, sin);  // 0 if parallel
+        rounded_product(other.sin, cos) - rounded_product(other.cos, sin);  // exactly 0 if parallel
     double sum = 0, x0 = 0, y0 = 0;
     CVOPS_ROLLED
     for (int corner = 0; corner <= 4; ++corner) {
@@ -143,6 +153,7 @@ struct Rotated {
   }
 };
 
+// A quadrilateral, given by its four corners.
 template <typename Number>
 struct Quadri {
   using A = Number;
@@ -180,20 +191,20 @@ struct Quadri {
 
 CVOPS_OPTIONS(CriterionOptions, {
   double threshold;
-  int64_t box_option;  // an upright box's offset, or whether a rotated one turns clockwise
-  bool inclusive;      // An overlap that equals the threshold passes.
+  int64_t box_option;  // the offset of axis-aligned boxes, or whether angles are clockwise
+  bool inclusive;      // whether an IoU equal to the threshold suppresses
 });
 
-// Whether one box removes another.
+// Decides whether one box suppresses another in NMS.
 template <typename Box>
 struct Criterion {
   using A = typename Box::A;
   typename Box::Compared threshold;
-  int option;  // an upright box's offset, or whether a rotated one turns clockwise
+  int option;  // the offset of axis-aligned boxes, or whether angles are clockwise
   bool inclusive;
   A offset, lowered_threshold;
-  // An area that the boxes must share more than. It spares looking at those that are apart or
-  // empty, and at any if no overlap can pass the threshold.
+  // The intersection must be larger than this. Usually it is 0, which skips boxes that are disjoint
+  // or empty. It is -1 if even an IoU of 0 suppresses, and infinite if no IoU does.
   A area_threshold;
 
   Criterion(double threshold, int option, bool inclusive)
@@ -209,7 +220,8 @@ struct Criterion {
   explicit Criterion(const CriterionOptions& options)
       : Criterion(options.threshold, options.box_option, options.inclusive) {}
 
-  // True of every pair that passes `holds`, of few others, and needs no division.
+  // A conservative test that needs no division. It is true for every pair for which `suppresses`
+  // is, and for few others.
   template <typename V>
   CVOPS_INLINE auto may_suppress(const Bounds<V>& a, const Bounds<V>& b) const {
     const V inter_area = a.intersection(b, offset);
@@ -226,7 +238,8 @@ struct Criterion {
   }
 };
 
-// Calls body with a box of the kind that a float32 or float64 tensor holds.
+// Calls body with a value of the box type that a float32 or float64 tensor of 4, 5 or 8 columns
+// holds.
 template <typename Body>
 void with_box_type(const Tensor& boxes, const Body& body) {
   with_working_type(boxes.dtype, [&](auto number) {

@@ -1,4 +1,5 @@
-// The activations of bias_act with their derivatives, and how its work is shared out.
+// The activation functions of bias_act with their derivatives, and how its work is divided into
+// tasks.
 #pragma once
 
 #include <cmath>
@@ -30,10 +31,11 @@ struct Activation {
                                                              : options.alpha)),
         clamp(options.clamp) {}
 
+  // linear, relu and lrelu are piecewise linear. All the others are called smooth.
   bool is_smooth() const { return kind > Kind::lrelu; }
 
-  // The value (order 0) or the slope (order 1), with gain and clamp. Comparisons are such that NaN
-  // comes through.
+  // Returns the activation's value at u (Order 0) or its derivative (Order 1), with the gain and
+  // the clamp applied. The comparisons are written so that a NaN input gives a NaN value.
   template <int Order, bool Smooth, typename Math, typename V>
   CVOPS_INLINE V at(V u) const {
     V derivatives[2] = {};
@@ -42,7 +44,7 @@ struct Activation {
       for (V& each : derivatives) each *= gain;
     } else {
       derivatives[1] = u <= 0 ? V{} + gain_below_zero : V{} + gain;
-      // relu of minus infinity is 0, not a product.
+      // relu of minus infinity must be 0, but the product 0 * -inf would be NaN.
       const A lowest = kind == Kind::relu ? 0 : -A(INFINITY);
       derivatives[0] = derivatives[1] * (u < lowest ? V{} : u);
     }
@@ -66,7 +68,8 @@ struct Activation {
       const Logistic<Math, V> s(u);
       f[0] = s.softplus, f[1] = s.p;
     } else {
-      const Logistic<Math, V> s(u, Logistic<Math, V>::decay(u), V{});  // which needs no logarithm
+      // sigmoid and swish need no logarithm, so zero is passed in its place.
+      const Logistic<Math, V> s(u, Logistic<Math, V>::decay(u), V{});
       const V sigmoid_slope = s.p * s.q;
       f[0] = kind == Kind::swish ? u * s.p : s.p;
       f[1] = kind == Kind::swish ? s.p + u * sigmoid_slope : sigmoid_slope;
@@ -74,13 +77,19 @@ struct Activation {
   }
 };
 
-// In memory, `inner` elements in a row share a bias, and the channels repeat. Each task leaves its
-// own sums for the bias's gradient, so their order is fixed.
+// Divides the input, seen as a flat array, into tasks. A run of `inner` consecutive elements shares
+// one bias, and the runs cycle through the channels. Each task writes its own partial sums of the
+// bias's gradient, so the result is deterministic. `_schedule` in bias_act.py picks one of two
+// modes:
+//
+// With long runs, as in large NCHW maps, `repeats` is 0. A task is a segment of up to `span`
+// elements of one run, so it has one bias and one partial sum.
+//
+// With short runs, as in channels-last maps, `span` is a period: a length after which the pattern
+// of biases repeats. A period group is `repeats` consecutive periods, and it has one partial sum
+// for each offset within the period.
 struct Schedule {
   int64_t elements, channels, inner;
-  // With no repeats, a task is a segment of this length from one run of a channel, and has one sum.
-  // Otherwise this is a period of the biases, and a slab of `repeats` periods has a sum at each
-  // place.
   int64_t span, repeats;
 
   Schedule(const Tensor& input, const ScheduleOptions& options)
@@ -95,7 +104,7 @@ struct Schedule {
   int64_t period_groups() const { return ceil_div(elements, span * repeats); }
 };
 
-// Calls body with the order and whether the activation is smooth, as constants.
+// Calls body(order, smooth) with both as compile-time constants.
 template <typename Body>
 void with_variant(int order, bool smooth, const Body& body) {
   using std::integral_constant;

@@ -20,13 +20,13 @@ from cvops.backends.common.core.native import (
 from cvops.registry.tensors import memory_format_of
 
 _PIECEWISE_LINEAR = "linear", "relu", "lrelu"
-# From this many elements in a row with one bias, a task has a single channel.
+# If at least this many consecutive elements share a bias, each task stays within one channel.
 _LONG_RUN = 1024
-# The bytes of such a task. A GPU streams fastest when a thread takes two loads and ends.
+# The size of such a task, in bytes. A GPU streams fastest when a thread does two loads and ends.
 _CPU_SEGMENT, _GPU_SEGMENT = 2**14, 2**12
-# A period has at least this many elements, and whole packs of the narrowest dtype.
+# A period has at least _PERIOD elements, and is a multiple of _PACK: 16 bytes of a 16-bit dtype.
 _PERIOD, _PACK = 2048, 8
-# Up to this, a few periods are counted in 32 bits.
+# Below this many elements per row of channels, offsets across a few periods fit in 32 bits.
 _LONGEST_ROW = 2**24
 
 
@@ -41,7 +41,11 @@ def _apply(
     gain: float,
     clamp: float | None,
 ) -> list[Tensor | None]:
-    """The activation, or factor times its slope; and that summed for each channel, as needed."""
+    """Runs the kernel for either pass, and returns the result and its sum for each channel.
+
+    The result is the activation if `factor` is None, and otherwise `factor` times the activation's
+    derivative. `needs` says which of the two tensors to compute.
+    """
     layout = memory_format_of(input)
     output = new_output(input, input.shape, layout) if needs[0] else None
     if input.numel() == 0:
@@ -55,7 +59,8 @@ def _apply(
     schedule, shape = _schedule(input, 1 if bias is None else bias.shape[0], inner)
     partial_sums = input.new_empty(size=shape, dtype=working_dtype(input)) if needs[1] else None
     tensors = [input, bias, factor, output, partial_sums]
-    if input.dim() > 5:  # the kernel sees only a run of elements, and takes only so many axes
+    # The kernel takes a limited number of axes, and treats its tensors as flat anyway.
+    if input.dim() > 5:
         tensors = [x if x is None else x.view(-1) for x in tensors]
     limit = math.inf if clamp is None else clamp
     launch("bias_act", *tensors, act=act, alpha=alpha, gain=gain, clamp=limit, **schedule)
@@ -63,7 +68,7 @@ def _apply(
 
 
 def _schedule(input: Tensor, channels: int, inner: int) -> tuple[dict[str, int], tuple[int, ...]]:
-    """`Schedule` in activation.h, and the shape of the tasks' sums."""
+    """Returns the options of `Schedule` in activation.h, and the shape of the partial sums."""
     elements = input.numel()
     rows = elements // (channels * inner)
     if inner >= _LONG_RUN or channels * inner >= _LONGEST_ROW:
@@ -72,7 +77,7 @@ def _schedule(input: Tensor, channels: int, inner: int) -> tuple[dict[str, int],
         return schedule, (rows, channels, math.ceil(inner / segment))
     rows_per_period = math.ceil(_PERIOD / (channels * inner))
     rows_per_period += -rows_per_period % (_PACK // math.gcd(channels * inner, _PACK))
-    # More leave fewer sums to add up, and fewer tasks.
+    # More repeats leave fewer partial sums to add up, but also fewer tasks to run in parallel.
     repeats = min(max(elements >> 21, 4), 64)
     period_groups = math.ceil(rows / (rows_per_period * repeats))
     period = rows_per_period * channels * inner
@@ -102,7 +107,9 @@ def _double_backward(
     needs: Sequence[bool],
 ) -> list[Tensor | None] | None:
     if act not in _PIECEWISE_LINEAR and any(needs[1:]):
-        return None  # no model that takes second derivatives has a curved one
+        # The smooth activations have no native second derivative, because the models that take
+        # second derivatives do not use them.
+        return None
     cotangent, bias_cotangent = cotangents
     if bias_cotangent is not None:
         bias_cotangent = bias_cotangent.to(input.dtype).view(

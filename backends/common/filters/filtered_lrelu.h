@@ -1,8 +1,10 @@
-// Upsampling, a leaky ReLU and downsampling, with filters of six taps for each unit of their
-// factor.
+// StyleGAN3's filtered_lrelu as one fused kernel: add a bias, upsample, apply a leaky ReLU with a
+// clamp, and downsample. A filter for a factor f has 6 f taps, so each of its f polyphase
+// components has six.
 //
-// The backward pass is the same with the filters exchanged. It upsamples the input again on its own
-// grid, to learn the slopes, so nothing of the large map is ever stored.
+// The backward pass has the same structure with the two filters exchanged. It needs the
+// activation's derivative, and gets it by upsampling the input again. So the large upsampled map is
+// never stored.
 #pragma once
 
 #include "common/core/kernel.h"
@@ -11,6 +13,7 @@ namespace cvops {
 
 constexpr int kTapsPerPhase = 6;
 
+// A 1-D filter that is applied along both axes, or a square 2-D filter.
 template <typename A>
 struct ResamplingFilter {
   const A* taps;
@@ -24,22 +27,24 @@ struct ResamplingFilter {
         is_reversed(is_reversed) {}
 
   CVOPS_INLINE int length() const { return factor * kTapsPerPhase; }
-  // To correlate with.
+  // Returns tap i, in the order for a cross-correlation.
   CVOPS_INLINE A operator()(int i) const { return taps[is_reversed ? length() - 1 - i : i]; }
   CVOPS_INLINE A operator()(int y, int x) const {
     return taps[is_reversed ? length() * length() - 1 - (y * length() + x) : y * length() + x];
   }
 };
 
+// One upsampling step: its source maps, their bias, the padding, the filter and the gain.
 template <typename A>
 struct Upsampling {
   const void* maps;
   const A* bias;
-  int height, width, top, left;  // the last two are its padding
+  int height, width, top, left;  // `top` and `left` are the padding
   ResamplingFilter<A> filter;
   A gain;
 
-  // For a place on the fine grid: its first tap that meets a pixel, and that pixel.
+  // For a position on the upsampled grid: the first tap that falls on a source pixel, and that
+  // pixel.
   struct Phase {
     int tap, pixel;
   };
@@ -55,15 +60,18 @@ CVOPS_OPTIONS(FilteredReluOptions, {
   bool flip;
 });
 
+// The arguments of either pass. `input` upsamples the input. `grad` upsamples the output's
+// gradient, and only the backward pass uses it.
 template <typename A>
 struct FilteredRelu {
   Upsampling<A> input, grad;
   ResamplingFilter<A> down;
   int64_t channels;
-  int height, width;  // of the result
+  int height, width;  // the size of the result
   A slope, clamp;
 
-  // With `upstream`, the result is the input's gradient.
+  // Describes the forward pass, or the backward pass if `upstream`, the output's gradient, is
+  // given. The result is then the input's gradient.
   static FilteredRelu create(const Tensor& maps, const Tensor& first, const Tensor& second,
                              const Tensor& bias, const Tensor& upstream, const Tensor& result,
                              const FilteredReluOptions& options) {
@@ -91,7 +99,8 @@ struct FilteredRelu {
     return p;
   }
 
-  // These two take vectors too. NaN stays, and has a slope of 1.
+  // `activated` and `is_clamped` also take SIMD vectors. NaN passes through, with a derivative of
+  // 1.
   template <typename V>
   CVOPS_INLINE V activated(V u) const {
     const V v = u < 0 ? u * slope : u, limit = V{} + clamp;

@@ -1,3 +1,5 @@
+"""The launcher of `filtered_lrelu`."""
+
 from __future__ import annotations
 
 import math
@@ -28,13 +30,14 @@ class _Call(NamedTuple):
 
 
 def _uses_python_backend(input: Tensor) -> bool:
-    """float64 is for checking, and its sums would not fit in registers."""
+    """CUDA has no float64 kernel, because the accumulators would not fit in registers."""
     return input.is_cuda and input.dtype is torch.float64
 
 
 def _run(
     call: _Call, shape: Sequence[int], grad: Tensor | None, bias_grad: Tensor | None
 ) -> Tensor:
+    """Runs the forward pass, or the backward pass if `grad` is given."""
     maps, dtype = as_portable(call.input), working_dtype(call.input)
     parameters = (
         x if x is None else as_dense(x, dtype)
@@ -70,7 +73,10 @@ def _forward(*args: Any) -> Tensor:
 
 
 def _python_backward(grad: Tensor, call: _Call, needs: list[bool]) -> list[Tensor | None]:
-    """A kernel runs below autograd, so this spells the adjoint out."""
+    """Computes the gradients with the Python backend's `upfirdn2d`.
+
+    A launcher runs below autograd, so it has to spell out the adjoint of each step.
+    """
     input, filter_up, filter_down, bias, padding, gain, slope, clamp, flip = call
     if input.numel() == 0:
         return [torch.zeros_like(input), input.new_zeros(input.shape[1]) if needs[1] else None]

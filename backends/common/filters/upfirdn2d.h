@@ -1,16 +1,18 @@
-// Which pixels and taps make each output of upfirdn2d.
+// The index arithmetic of upfirdn2d (upsample, FIR filter, downsample): which input pixels and
+// which filter taps contribute to each output.
 #pragma once
 
 #include "common/core/kernel.h"
 
 namespace cvops::resampling {
 
-// The pixel `pixel + k` meets the tap `tap + k * up`, for each k at which both exist.
+// The window of one output along one axis. Input pixel `pixel + k` is multiplied by tap `tap + k *
+// up`, for each k at which both exist. The other taps fall on the zeros that upsampling inserts.
 struct Window {
   int pixel, tap;
 };
 
-// The part of a window that is on the map, and the tap that meets its first pixel.
+// The pixels [begin, end) of a window that lie inside the map, and the tap for the first of them.
 struct ClippedWindow {
   int begin, end, first_tap;
 };
@@ -48,7 +50,9 @@ struct Axis {
   CVOPS_INLINE int longest_window() const { return ceil_div(taps, up); }
 };
 
-// Planes of pixels that each have `unit` elements: all the channels, if those are innermost.
+// The arguments of a call. The input is seen as `planes` 2-D planes whose pixels have `pixel_size`
+// elements each. That is N * C planes with one element for NCHW, and N planes with C elements for
+// channels-last.
 template <typename T>
 struct Problem {
   using A = Working<T>;
@@ -74,7 +78,7 @@ struct Problem {
         flip(options.flip),
         gain(options.gain) {}
 
-  // Taps count from the one that meets the lowest pixel.
+  // Taps are numbered from the one that multiplies the first pixel of a window.
   CVOPS_INLINE A tap_1d(int tap) const { return filter[flip ? tap : x.taps - 1 - tap]; }
 
   CVOPS_INLINE A tap_2d(int row, int column) const {

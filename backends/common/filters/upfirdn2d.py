@@ -1,4 +1,4 @@
-"""The launcher of `upfirdn2d`. Its adjoint is itself, with the factors swapped."""
+"""The launcher of `upfirdn2d`. The input's gradient is the same op, with up and down swapped."""
 
 from __future__ import annotations
 
@@ -16,7 +16,11 @@ from cvops.registry.tensors import in_format, memory_format_of
 
 
 def _resample(source: Tensor, filter: Tensor, like: Tensor, *sides: int, **options: Any) -> Tensor:
-    """The padding is that before the first pixel; what follows the last is implied by the sides."""
+    """Runs the kernel, for a result of height and width `sides` in the memory format of `like`.
+
+    The `padding` option gives only the left and top padding. The right and bottom padding follow
+    from the size of the result.
+    """
     layout = memory_format_of(like)
     result = new_output(source, (*source.shape[:2], *sides), layout)
     taps, is_channels_last = as_dense(filter, working_dtype(source)), layout == torch.channels_last
@@ -81,7 +85,7 @@ def _filter_gradient(
     flip: bool,
     gain: float,
 ) -> Tensor:
-    """A pass for each tap: filters are seldom trained."""
+    """Computes the filter's gradient with one pass per tap. Filters are seldom trained."""
     dtype = summing_dtype(input, filter_is_trained=True)
     maps, grad = input.to(dtype), grad.to(dtype)
     rows, columns = filter.shape[0], filter.shape[-1]
@@ -92,7 +96,8 @@ def _filter_gradient(
         ]
         for axis, i, taps, before in ((2, 1, rows, padding[2]), (3, 0, columns, padding[0]))
     )
-    # A row at a time, since a tensor for every tap of a long filter would outweigh the maps.
+    # The sums are stacked one filter row at a time, because a separate tensor for every tap of a
+    # long filter would take more memory than the maps.
     sums = [
         torch.stack([(maps[..., y, x] * grad[..., v, u]).sum() for x, u in in_x]) for y, v in in_y
     ]
@@ -104,7 +109,7 @@ def _filter_gradient(
 def _slices_for_tap(
     start: int, up: int, down: int, pixels: int, outputs: int
 ) -> tuple[slice, slice]:
-    """The pixels and the outputs for which start + output * down is pixel * up."""
+    """Returns slices of the pixels and outputs for which start + output * down == pixel * up."""
     step, pixel_step = up // math.gcd(up, down), down // math.gcd(up, down)
     lowest, end = max(-(start // down), 0), min(((pixels - 1) * up - start) // down + 1, outputs)
     first = next((i for i in range(lowest, lowest + step) if (start + i * down) % up == 0), end)
@@ -127,7 +132,7 @@ def _double_backward(
 def _refuse(
     *, input: Tensor, filter: Tensor, up: Sequence[int], down: Sequence[int], padding: Sequence[int]
 ) -> str | None:
-    """Elements are counted in 64 bits; those of a row in 32."""
+    """Gives the reason to refuse a call. The kernels index within a row in 32 bits."""
     left, right, _, _ = padding
     row = input.shape[3] * up[0] + abs(left) + abs(right) + down[0] - 1
     if memory_format_of(input) == torch.channels_last:

@@ -1,9 +1,16 @@
-// CARAFE and correlation are one sum, over channels, pixels and the taps of a square window, of
+// CARAFE, correlation and their gradients are all derivatives of one trilinear sum. It runs over
+// the channels c, the fine pixels (Y, X) and the taps (p, q) of a square window:
 //
-//   fine[c, Y, X] * weights[p, q, Y, X] * coarse[c, Y / scale + (p - radius) dy, X / scale + (q -
-//   radius) dx]
+//   fine[c, Y, X] * weights[p, q, Y, X] *
+//       coarse[c, Y / scale + (p - radius) dy, X / scale + (q - radius) dx]
 //
-// To mix is to take its derivative by `fine`, to match by `weights`, and to spread by `coarse`.
+// The fine maps are `scale` times as large as the coarse maps. There is one pass for each factor,
+// which computes the derivative by that factor from the other two:
+//
+//   pass    result   what it computes                     in CARAFE           in correlation
+//   mix     fine     weighted sums over each window       output              first's gradient
+//   match   weights  dot products over the channels       masks' gradient     output
+//   spread  coarse   the transpose of mix                 features' gradient  second's gradient
 #pragma once
 
 #include "common/core/kernel.h"
@@ -16,8 +23,8 @@ CVOPS_OPTIONS(WindowsOptions, {
 });
 
 struct Windows {
-  int64_t groups, channels;  // of all images; and of each group
-  int height, width;         // of the coarse maps
+  int64_t groups, channels;  // groups in the whole batch, and channels per group
+  int height, width;         // the size of the coarse maps
   int size, radius, scale, dy, dx;
 
   Windows(const Tensor& fine, const Tensor& weights, const WindowsOptions& options)

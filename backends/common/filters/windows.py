@@ -1,4 +1,4 @@
-"""The launchers of CARAFE and of correlation, whose passes are those of windows.h."""
+"""The launchers of CARAFE and correlation. windows.h defines their passes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from cvops.backends.common.core.native import as_dense, launch, register, workin
 
 
 class _TrilinearSum(NamedTuple):
-    """Its three factors. One that no wanted derivative reads need only have its shape."""
+    """The factors of the sum. A factor that no wanted derivative reads needs only its shape."""
 
     fine: Tensor
     weights: Tensor
@@ -22,7 +22,10 @@ class _TrilinearSum(NamedTuple):
     dilation: Sequence[int] = (1, 1)
 
     def derivatives(self, wanted: Sequence[bool]) -> list[Any]:
-        """By each factor. Float32 masks beside 16-bit features are not rounded."""
+        """Returns the derivative by each factor for which `wanted` is true, and None for the rest.
+
+        Float32 masks beside 16-bit features are not rounded: all three are converted to float32.
+        """
         factors = self.fine, self.weights, self.coarse
         is_read = [any(wanted[:i]) or any(wanted[i + 1 :]) for i in range(3)]
         dtype = self.coarse.dtype
@@ -39,7 +42,11 @@ class _TrilinearSum(NamedTuple):
 
 
 def _on_the_cpu(given: list[Any], results: list[Any], options: dict[str, Any]) -> list[Any]:
-    """Its kernel takes each coarse pixel once for every fine one along a row."""
+    """Runs the CPU kernel once for each wanted result.
+
+    That kernel needs coarse rows as wide as the fine ones. So each coarse pixel is repeated `scale`
+    times along x, and the copies' gradients are added up afterwards.
+    """
     scale, spread = options["scale"], results[2]
     if scale > 1 and given[2] is not None:
         given[2] = given[2][..., None].expand(-1, -1, -1, -1, scale).flatten(3).contiguous()
@@ -56,6 +63,7 @@ def _on_the_cpu(given: list[Any], results: list[Any], options: dict[str, Any]) -
 
 
 def _placeholder(like: Tensor, *shape: int) -> Tensor:
+    """Returns a tensor that has this shape but only one element of memory."""
     return like.new_empty(()).expand(shape)
 
 

@@ -1,14 +1,16 @@
-// Areas, overlaps and hulls of polygons, in float64 and about a nearby origin. README.md is the
-// map.
+// Areas, intersections and convex hulls of polygons, with their derivatives. Everything is float64,
+// and callers give coordinates relative to a nearby origin to avoid cancellation. README.md has an
+// overview.
 #pragma once
 
 #include "common/core/arithmetic.h"
 
 namespace cvops::polygons {
 
-// A smaller shape overlaps nothing. Its area could underflow float32.
+// A shape with a smaller area overlaps nothing, because its area could underflow float32.
 constexpr double kMinArea = 0x1p-120;
-// An area this small beside the terms that it is summed from is rounding.
+// An area below this fraction of the terms that it is summed from is rounding error, and counts as
+// 0.
 constexpr double kRoundingError = 1e-14;
 
 struct Point {
@@ -22,7 +24,7 @@ struct Point {
   }
 };
 
-// Unfused, so that it is 0 for parallel vectors.
+// The products are not fused (no FMA), so that the result is exactly 0 for parallel vectors.
 CVOPS_INLINE double cross(Point a, Point b) {
   return rounded_product(a.x, b.y) - rounded_product(a.y, b.x);
 }
@@ -48,7 +50,7 @@ struct Polygon {
 
 using Quadrilateral = Polygon<4>;
 
-// Listed so that its area is not negative.
+// Reads four corners relative to `origin`, and reverses their order if the signed area is negative.
 template <typename Coordinates>
 CVOPS_INLINE Quadrilateral quadrilateral_at(const Coordinates& coordinates, int64_t first,
                                             Point origin) {
@@ -60,9 +62,10 @@ CVOPS_INLINE Quadrilateral quadrilateral_at(const Coordinates& coordinates, int6
   return q;
 }
 
-// The integral of the product of two winding numbers. A polygon is the signed sum of the regions
-// under its edges, so this is a sum over pairs of edges, of the area between them. That is
-// continuous in every corner: touching, coinciding and concave shapes are no special cases.
+// Returns the area of the intersection, as the integral of the product of the two winding numbers.
+// A polygon is the signed sum of the regions under its edges, so the integral is a sum, over pairs
+// of edges, of the area between them. It is continuous in every corner, so touching, coinciding and
+// concave shapes are not special cases.
 template <int MaxCorners>
 CVOPS_INLINE double intersection_area(const Polygon<MaxCorners>& a, const Quadrilateral& b) {
   double slopes[4], sum = 0, terms = 0;
@@ -88,9 +91,9 @@ CVOPS_INLINE double intersection_area(const Polygon<MaxCorners>& a, const Quadri
   return sum > terms * kRoundingError ? sum : 0;
 }
 
-// Calls add(corner, gradient) with the derivative of the area that `a` shares with `b`: an edge
-// sweeps area along the stretches of it that are inside. Those on b's boundary count if it
-// `is_closed`.
+// Calls add(corner, gradient) with contributions to the derivative of the intersection's area by
+// the corners of `a`. A moving edge changes the area only along its parts that are inside `b`.
+// Parts that lie on the boundary of `b` count as inside if `is_closed`.
 template <int MaxCorners, typename Add>
 CVOPS_INLINE void differentiate_intersection_area(const Polygon<MaxCorners>& a,
                                                   const Quadrilateral& b, bool is_closed,
@@ -120,7 +123,7 @@ CVOPS_INLINE void differentiate_intersection_area(const Polygon<MaxCorners>& a,
   }
 }
 
-// Calls add(corner, gradient) with the derivative of its area.
+// Calls add(corner, gradient) with contributions to the derivative of the polygon's area.
 template <int MaxCorners, typename Add>
 CVOPS_INLINE void differentiate_area(const Polygon<MaxCorners>& a, const Add& add) {
   for (int i = 0; i < a.count; ++i) {
@@ -129,11 +132,11 @@ CVOPS_INLINE void differentiate_area(const Polygon<MaxCorners>& a, const Add& ad
   }
 }
 
-// From the lowest point, by wrapping. A point within an edge is no corner, and of equal points the
-// first is.
+// The convex hull, by gift wrapping (Jarvis march) from the point with the smallest y. A point in
+// the middle of an edge is not a corner. Of several equal points, the first is the corner.
 template <int MaxCorners>
 struct Hull : Polygon<MaxCorners> {
-  uint64_t indices = 0;  // of the corners among the points, in four bits each
+  uint64_t indices = 0;  // each corner's index among the points, in four bits each
 
   Hull() = default;
   CVOPS_INLINE explicit Hull(const Point (&points)[MaxCorners]) {

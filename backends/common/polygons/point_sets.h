@@ -1,4 +1,5 @@
-// The ops on sets of nine points, and on points in quadrilaterals, for both native backends.
+// Portable kernels (see common/core/portable.h) for sets of nine points, as RepPoints predicts
+// them, and for points in quadrilaterals.
 #pragma once
 
 #include "common/boxes/geometry.h"
@@ -10,7 +11,7 @@ namespace {
 using namespace polygons;
 using Coordinates = AnyFloats<double>;
 
-// About `origin`. Returns whether they are all usable.
+// Reads one row's points relative to `origin`. Returns whether all the coordinates are valid.
 template <int Count>
 CVOPS_INLINE bool read_points(const Coordinates& coordinates, int64_t row, Point origin,
                               Point* points) {
@@ -27,7 +28,8 @@ CVOPS_INLINE Point first_point(const Coordinates& sets, int64_t row) {
   return {sets[18 * row], sets[18 * row + 1]};
 }
 
-// Of points, with a margin for rounding. It is inside out if they are not usable.
+// The bounding box of some points, with a margin for rounding. It starts empty, and stays empty for
+// invalid points.
 struct alignas(16) BoundingBox {
   float left = INFINITY, top = INFINITY, right = -INFINITY, bottom = -INFINITY;
 
@@ -47,7 +49,12 @@ CVOPS_INLINE double iou_of(double inter_area, double first, double second) {
   return is_flat ? 0 : min_of(boxes::ratio(inter_area, first, second, true, 0.0), 1.0);
 }
 
-// Neighbouring calls take neighbouring sets, which mostly touch the same quadrilaterals.
+// Computes the IoU of each point set's convex hull with each quadrilateral. `pointsets` is (N, 18),
+// `polygons` is (K, 8) and `result` is (N, K), all contiguous.
+//
+// The first loop builds every hull and bounding box once. The second has an iteration per pair, and
+// skips pairs whose bounding boxes are disjoint. Consecutive iterations take consecutive point
+// sets, which mostly touch the same quadrilaterals, so a warp diverges little.
 CVOPS_KERNEL(convex_iou, const Context& context, Arg<kPortable, 2> pointsets,
              Arg<kPortable, 2> polygons, Arg<kSame, 2> result) {
   const Coordinates sets(pointsets), corners(polygons), ious(result);
@@ -76,6 +83,9 @@ CVOPS_KERNEL(convex_iou, const Context& context, Arg<kPortable, 2> pointsets,
   });
 }
 
+// Computes the generalised IoU (GIoU) of each point set's convex hull with its own quadrilateral,
+// and the derivative by the points. `pointsets` and `gradient` are (N, 18), `polygons` is (N, 8)
+// and `result` is (N), all contiguous. Each iteration takes one pair.
 CVOPS_KERNEL(convex_giou, const Context& context, Arg<kPortable, 2> pointsets,
              Arg<kPortable, 2> polygons, Arg<kSame, 1> result, Arg<kSame, 2> gradient) {
   const Coordinates sets(pointsets), corners(polygons), gious(result), gradients(gradient);
@@ -107,7 +117,7 @@ CVOPS_KERNEL(convex_giou, const Context& context, Arg<kPortable, 2> pointsets,
       differentiate_area(hull, adding(hull, by_union));
       differentiate_area(enclosing_hull,
                          adding(enclosing_hull, -union_area * per_enclosing * per_enclosing));
-    } else {  // a loss must not hide a prediction that is not finite, so that makes all NaN
+    } else {  // A loss must not hide a non-finite prediction, so one makes all results NaN.
       CVOPS_ROLLED for (int i = 0; i < 18; ++i) giou += sets[18 * row + i] * 0;
       CVOPS_ROLLED for (int i = 0; i < 8; ++i) giou += corners[8 * row + i] * 0;
       CVOPS_ROLLED for (int i = 0; i < 9; ++i) sums[i] = {giou, giou};
@@ -118,6 +128,9 @@ CVOPS_KERNEL(convex_giou, const Context& context, Arg<kPortable, 2> pointsets,
   });
 }
 
+// Computes the minimum-area rectangle around each point set. `pointsets` is (N, 18) and `result` is
+// (N, 8), both contiguous. Each iteration takes one set. The best rectangle has a side along an
+// edge of the convex hull, so it tries each edge.
 CVOPS_KERNEL(min_area_polygons, const Context& context, Arg<kPortable, 2> pointsets,
              Arg<kSame, 2> result) {
   const Coordinates sets(pointsets), corners(result);
@@ -132,10 +145,11 @@ CVOPS_KERNEL(min_area_polygons, const Context& context, Arg<kPortable, 2> points
         Point e = hull.at[hull.after(i)] - hull.at[i];
         if (e.y < 0 || (e.y == 0 && e.x < 0)) e = e * -1;
         if (e.x <= 0) e = {e.y > 0 ? e.y : 1, -e.x};
-        Point from{0, 0}, to{0, 0};  // the first point is the origin
+        Point from{0, 0}, to{0, 0};  // The first point is the origin, so the loop skips it.
         for (int k = 1; k < 9; ++k) {
           const double u = dot(e, points[k]), v = cross(e, points[k]);
-          // A GPU's min and max of doubles spend four more instructions on NaN.
+          // These are selects because a GPU's min and max of doubles spend four more instructions
+          // on NaN.
           from = {u < from.x ? u : from.x, v < from.y ? v : from.y};
           to = {u > to.x ? u : to.x, v > to.y ? v : to.y};
         }
@@ -152,6 +166,7 @@ CVOPS_KERNEL(min_area_polygons, const Context& context, Arg<kPortable, 2> points
   });
 }
 
+// The even-odd (ray casting) test. A point on the boundary is outside.
 template <typename A>
 CVOPS_INLINE bool is_within(const A (&corners)[8], Point p) {
   bool is_inside = false;
@@ -165,8 +180,9 @@ CVOPS_INLINE bool is_within(const A (&corners)[8], Point p) {
   return is_inside;
 }
 
-// A call keeps a quadrilateral for a few points. They are far apart in the list, since neighbours
-// would all need the long test together.
+// Each iteration tests one quadrilateral against eight points: first by its bounding box, and then
+// exactly. The eight are far apart in the list, because neighbouring points would all need the
+// exact test in the same iteration.
 template <typename A>
 void test_points(const Context& context, const A* points, const A* polygons, const Tensor& result) {
   constexpr int kPoints = 8;
@@ -182,7 +198,7 @@ void test_points(const Context& context, const A* points, const A* polygons, con
     const auto most = [&](int i) {
       return max_of(max_of(corners[i], corners[i + 2]), max_of(corners[i + 4], corners[i + 6]));
     };
-    // Rows past the last repeat the first.
+    // A row past the end is replaced by the iteration's first row.
     const auto row_of = [&](int i) {
       return first + i * row_stride < rows ? first + i * row_stride : first;
     };
@@ -202,6 +218,8 @@ void test_points(const Context& context, const A* points, const A* polygons, con
   });
 }
 
+// `points` is (N, 2) and `polygons` is (K, 8). `result` is (N, K), with 1 where the point is inside
+// the quadrilateral and 0 elsewhere. All are contiguous.
 CVOPS_KERNEL(points_in_polygons, const Context& context, Arg<kWideFloat, 2> points,
              Arg<kSame, 2> polygons, Arg<kFloat32, 2> result) {
   with_working_type(points.dtype, [&](auto number) {

@@ -11,7 +11,7 @@ from cvops.backends.common.core.native import as_portable, launch, register
 
 
 def _run(kernel: str, inputs: tuple[Tensor, ...], *shapes: tuple[int, ...]) -> tuple[Tensor, ...]:
-    """The kernel's results, in the first input's dtype."""
+    """Runs a kernel on new results of `shapes`, and returns them in the first input's dtype."""
     operands = [as_portable(each) for each in inputs]
     results = [new_output(operands[0], shape) for shape in shapes]
     launch(kernel, *operands, *results)

@@ -1,5 +1,6 @@
-// The differentiable IoU of pairs of rotated boxes, for both native backends. It is worked out in
-// the first box's frame, where equal angles give exactly parallel edges.
+// The differentiable IoU of pairs of rotated 2-D or 3-D boxes, as a portable kernel (see
+// common/core/portable.h). It works in the first box's frame, where equal angles give exactly
+// parallel edges.
 #pragma once
 
 #include "common/boxes/geometry.h"
@@ -10,7 +11,8 @@ namespace {
 
 using namespace polygons;
 
-// A flat one has a length of 1.
+// A box that is rotated about the z axis. kLength is its size along z, and a 2-D box is given a
+// length of 1.
 struct Box3d {
   enum { kX, kY, kZ, kWidth, kHeight, kLength, kAngle };
   double values[7];
@@ -30,7 +32,7 @@ struct Box3d {
   CVOPS_INLINE double bottom() const { return values[kZ] - values[kLength] / 2; }
   CVOPS_INLINE bool is_valid() const { return boxes::is_valid<7>(values) && area() >= kMinArea; }
 
-  // In its own frame, as a multiple of its sides.
+  // Returns corner i in the box's own frame, as a multiple of its width and height.
   CVOPS_INLINE static Point corner(int i) { return {i % 3 ? -0.5 : 0.5, i < 2 ? 0.5 : -0.5}; }
   CVOPS_INLINE Quadrilateral outline(Point centre, double cos, double sin) const {
     Quadrilateral q;
@@ -41,7 +43,10 @@ struct Box3d {
   }
 };
 
-// With `grad`, the results are the two boxes' gradients, of which either may be absent.
+// `boxes1` and `boxes2` are (B, N, 5) for 2-D boxes or (B, N, 7) for 3-D boxes. Without `grad`,
+// `result` is the IoU, (B, N). With `grad`, which is (B, N), `result` and `second_result` are the
+// gradients of `boxes1` and `boxes2`, and either may be absent. All are contiguous. Each iteration
+// takes one pair, and in the backward pass one of its two boxes.
 CVOPS_KERNEL(diff_iou_rotated, const Context& context, Arg<kPortable, 3> boxes1,
              Arg<kPortable, 3> boxes2, OptionalArg<kPortable, 2> grad,
              OptionalArg<kSame, 2, 3> result, OptionalArg<kPortable, 3> second_result) {
@@ -63,7 +68,7 @@ CVOPS_KERNEL(diff_iou_rotated, const Context& context, Arg<kPortable, 3> boxes1,
         a.is_valid() && b.is_valid() && depth > 0 ? intersection_area(first, second) : 0;
     const double inter_area = area > 0 ? area * depth : 0,
                  volumes = a.area() * a.values[a.kLength] + b.area() * b.values[b.kLength];
-    // A loss must not hide a prediction that is not finite.
+    // A loss must not hide a non-finite prediction, so one makes the results NaN.
     const double zero_or_nan =
         boxes::are_finite<7>(a.values) && boxes::are_finite<7>(b.values) ? 0 : NAN;
     if (!upstream)

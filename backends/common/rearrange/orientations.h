@@ -1,11 +1,12 @@
-// How a box's angle turns its features' orientations.
+// How a box's angle rotates the orientation channels of its features, as in ReDet's RiRoIAlign.
 #pragma once
 
 #include "common/core/arithmetic.h"
 
 namespace cvops {
 
-// Orientation o of the result is a blend of first + o and the next, modulo their count.
+// Orientation o of the result is a linear blend of the input's orientations first + o and first + o
+// + 1, modulo their count. With `is_backward`, this is the transpose of that blend.
 template <typename A>
 struct Blend {
   int first;

@@ -1,3 +1,5 @@
+"""The launchers of `blend_orientations` (ReDet) and `active_rotated_filter` (S2ANet)."""
+
 from __future__ import annotations
 
 import math
@@ -34,6 +36,7 @@ def _blend(input: Tensor, angles: Tensor, count: int, backward: bool = False) ->
 
 
 def _launch_rotation(filters: Tensor, indices: Tensor, rotated: Tensor, backward: bool) -> None:
+    """Fills `rotated` from `filters`, or in the backward pass `filters` from `rotated`."""
     outputs, inputs, taps = *filters.shape[:2], math.prod(filters.shape[2:])
     copies = rotated.view(outputs, indices.shape[3], inputs, taps)
     launch("active_rotated_filter", filters, as_indices(indices), copies, is_backward=backward)
@@ -55,7 +58,8 @@ def _filter_backward(grad: Tensor, input: Tensor, indices: Tensor, _: Any) -> li
 
 def _refuse_filter(input: Tensor, indices: Tensor) -> str | None:
     counts = math.prod(input.shape[1:]), input.shape[0] * indices.shape[3], indices.numel()
-    # `len` would tie a compiled graph to one size, and `max` to the order of the counts.
+    # This avoids `len`, which would tie a compiled graph to one size, and `max`, which would tie it
+    # to the order of the counts.
     if any(count >= 2**28 for count in counts):
         return "it takes fewer than 2^28 weights a filter, copies or indices"
     return None

@@ -1,4 +1,12 @@
-// psa_mask pairs a position (y, x) with another, (y', x'), through a window around the first.
+// The index arithmetic of PSANet's psa_mask. The input has a window of values around each position
+// (y, x). The op moves the value for the position (y', x') in that window into a dense matrix of
+// all pairs of positions:
+//
+//   value = input[n, (y' - y + middle_row) * window_columns + (x' - x + middle_column), y, x]
+//   collect:     result[n, y' * width + x', y, x] = value
+//   distribute:  result[n, y * width + x, y', x'] = value
+//
+// Pairs that are outside each other's window get zero.
 #pragma once
 
 #include "common/core/kernel.h"
@@ -23,16 +31,18 @@ struct Layout {
         distributes(options.distributes) {}
 
   CVOPS_INLINE int64_t positions() const { return height * width; }
-  // The window's row for y' - y = 0, and its column for x' - x = 0.
+  // These return the window's row for y' = y, and its column for x' = x.
   CVOPS_INLINE int64_t middle_row() const { return (window_rows - 1) / 2; }
   CVOPS_INLINE int64_t middle_column() const { return (window_columns - 1) / 2; }
 
-  // The start of a matrix by (window column, x), whose rows are positions() apart.
+  // Returns where the input's matrix for one window row and one y starts. It is indexed by (window
+  // column, x), and its rows are positions() elements apart.
   CVOPS_INLINE int64_t window_offset(int64_t image, int64_t window_row, int64_t y) const {
     return (image * window_rows + window_row) * window_columns * positions() + y * width;
   }
 
-  // The same for one by (x', x), or if it distributes by (x, x').
+  // Returns where the result's matrix for y and y' starts. It is indexed by (x', x) to collect and
+  // by (x, x') to distribute, and its rows are positions() elements apart.
   CVOPS_INLINE int64_t result_offset(int64_t image, int64_t y, int64_t other_y) const {
     const int64_t row = distributes ? y : other_y, column = distributes ? other_y : y;
     return (image * height + row) * width * positions() + column * width;

@@ -1,4 +1,6 @@
-// tin_shift copies blocks: a group's channels of one frame, numbered by (clip, frame, group).
+// The index arithmetic of tin_shift, which shifts each group of channels along the time axis. A
+// segment is one group's channels in one frame. It is contiguous in memory and is copied whole.
+// Segments are numbered by (clip, frame, group).
 #pragma once
 
 #include "common/core/kernel.h"
@@ -19,7 +21,7 @@ struct Segments {
         count(input.sizes[0] * frames * groups),
         bytes(input.sizes[2] / groups * input.sizes[3] * size_of(input.dtype)) {}
 
-  // The block that this one is a copy of, or -1 for zeros.
+  // Returns the input segment that this output segment is a copy of, or -1 if it is zeros.
   CVOPS_INLINE int64_t source_of(int64_t segment) const {
     const int64_t frame = segment / groups % frames,
                   i = segment / groups / frames * groups + segment % groups;

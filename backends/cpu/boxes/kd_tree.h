@@ -1,4 +1,5 @@
-// The boxes that suppression has yet to settle, filed so that a winner meets only those like it.
+// A spatial index of the boxes that NMS has not yet kept or suppressed. It lets a kept box find the
+// boxes of similar position and size without testing all of them.
 #pragma once
 
 #include <algorithm>
@@ -10,9 +11,10 @@
 
 namespace cvops::cpu {
 
-// A k-d tree over (x1, y1, x2, y2), whose nodes are vectors. A leaf has a box in each lane, and any
-// other node the cell of a child. Nodes are numbered tier by tier, from the leaves to the root, and
-// a slot is a lane of a node.
+// A k-d tree over the points (x1, y1, x2, y2), with as many children per node as a SIMD vector has
+// lanes. A leaf holds a box in each lane, and an inner node holds a child's cell in each lane.
+// Nodes are numbered level by level, from the leaves to the root. A slot is one lane of one node,
+// and a box is identified by its slot among the leaves.
 template <typename Box>
 class KdTree {
   using A = typename Box::A;
@@ -27,7 +29,8 @@ class KdTree {
         found_(capacity + 1),
         nodes_(ceil_div(capacity, kWidth) + 1) {}
 
-  // Forgets all, and takes box_of(0) to box_of(count - 1), which keep those numbers.
+  // Rebuilds the tree from box_of(0) to box_of(count - 1). `slot_of` and `number_at` convert
+  // between those numbers and slots.
   template <typename BoxOf>
   void fill(int64_t count, const BoxOf& box_of) {
     for (int64_t i = 0; i < count; ++i) entries_[i] = {box_of(i), i};
@@ -57,7 +60,8 @@ class KdTree {
     }
   }
 
-  // Calls visit(slot) for each remaining box for which the criterion may hold. It may remove any.
+  // Calls visit(slot) for each remaining box that `box` may suppress. The search is breadth-first
+  // and ends before the first call, so `visit` may remove any box.
   template <typename Visit>
   void for_each_near(const Box& box, const boxes::Criterion<Box>& criterion, const Visit& visit) {
     const Prefilter<Box> prefilter(box, criterion);
@@ -72,9 +76,9 @@ class KdTree {
  private:
   using Bounds = boxes::Bounds<A>;
   static constexpr int kMaxLevels = 64;
-  // So few boxes are scanned sooner than sorted.
+  // Up to this many boxes, scanning them all is faster than sorting them.
   static constexpr int kMinBoxesToSort = 128;
-  // A cut makes this many parts, along an axis that it picks from a sample.
+  // Each split makes up to kParts parts, along an axis that is chosen from kSample boxes.
   static constexpr int kParts = 4, kSample = 16, kMaxBuckets = 256;
 
   struct Entry {
@@ -95,7 +99,8 @@ class KdTree {
   template <typename Node>
   CVOPS_INLINE int64_t descend(int level, int64_t count, const Prefilter<Box>& prefilter,
                                const Node* nodes) {
-    // The tests come first and without a branch, so that they and their loads overlap.
+    // All the tests come first, without a branch, so that they and their loads overlap in the
+    // pipeline.
     const uint16_t* present = &present_[levels_[level]];
     Hit* end = nodes_.data();
     for (int64_t i = 0; i < count; ++i) {
@@ -110,7 +115,8 @@ class KdTree {
     return count;
   }
 
-  // The side that varies most, measured in the boxes' own widths or heights.
+  // Returns the coordinate that varies most over a sample, relative to the boxes' own widths or
+  // heights.
   static Axis widest_axis(const Entry* entries, int64_t count) {
     BoxCell<A> cell{entries->box.bounds, entries->box.bounds};
     A widths = 0, heights = 0;
@@ -127,7 +133,8 @@ class KdTree {
     return {side, cell.lower.*side, cell.upper.*side};
   }
 
-  // Sorts by counting, from one array to the other. A rough order affects only speed.
+  // Orders the entries for the tree by recursive counting sorts, which alternate between the two
+  // arrays. The order is only approximate, which affects the speed but never the result.
   static void partition(Entry* from, Entry* to, int64_t count, bool ends_in_from,
                         bool is_root = true) {
     if (count <= (is_root ? kMinBoxesToSort : kWidth)) {
@@ -167,7 +174,7 @@ class KdTree {
     return {lane_of<A>(lower, slot % kWidth), lane_of<A>(upper, slot % kWidth)};
   }
 
-  // Each of these two returns the number of nodes in its new tier.
+  // add_level and add_cells return the number of nodes in the new level.
   int64_t add_level(int64_t slots) {
     levels_.push_back(present_.size());
     present_.insert(present_.end(), slots / kWidth, (1u << kWidth) - 1);
@@ -190,13 +197,13 @@ class KdTree {
     return size;
   }
 
-  Buffer<Entry> entries_;  // by slot, and as many again for sorting
+  Buffer<Entry> entries_;  // indexed by slot; the second half is scratch for sorting
   Buffer<typename Prefilter<Box>::Boxes> leaves_;
   Buffer<BoxCell<Vector<A>>> cells_;
   Buffer<int64_t> slots_, found_;
   Buffer<Hit> nodes_;
-  std::vector<int64_t> levels_;    // the first node of each
-  std::vector<uint16_t> present_;  // for each node, a bit for each lane with a box left in it
+  std::vector<int64_t> levels_;    // the first node of each level
+  std::vector<uint16_t> present_;  // for each node, a bit for each lane that still has a box
 };
 
 }  // namespace cvops::cpu

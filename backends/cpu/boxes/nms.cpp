@@ -1,4 +1,6 @@
-// Greedy suppression. Threads take whole classes, and each kept box removes those near it.
+// Greedy non-maximum suppression (NMS) on the CPU. Threads take whole classes, which are
+// independent. Within a class the boxes are visited by descending score. Each kept box finds the
+// boxes that it may suppress in a k-d tree, so it is not compared with all of them.
 #include <unordered_map>
 #include <vector>
 
@@ -9,11 +11,11 @@ namespace cvops::cpu {
 namespace {
 
 using namespace boxes;
-using Ranks = std::vector<int64_t>;  // in the visiting order
+using Ranks = std::vector<int64_t>;  // positions in `order`
 
-// The multiply-adds that settling a box is worth.
+// The rough cost of one box in multiply-adds, which decides whether to use threads.
 constexpr int64_t kWorkPerBox = 512;
-// How many places ahead a box is fetched.
+// How many boxes ahead of the current one to prefetch.
 constexpr int kPrefetchDistance = 8;
 
 std::vector<Ranks> ranks_by_class(const Tensor& order, const Tensor& classes) {
@@ -32,6 +34,7 @@ std::vector<Ranks> ranks_by_class(const Tensor& order, const Tensor& classes) {
   return groups;
 }
 
+// Runs NMS on one class, until it has kept `max_kept` boxes.
 template <typename Box>
 void suppress_class(KdTree<Box>& remaining, const Ranks& ranks, const Criterion<Box>& criterion,
                     int64_t max_kept, int64_t* keepers) {
@@ -48,8 +51,12 @@ void suppress_class(KdTree<Box>& remaining, const Ranks& ranks, const Criterion<
   }
 }
 
-// `count` is how many of `kept` it filled. `keepers` gets for each place that of the first
-// box which removed it, or its own. Once a class has filled `kept`, the rest of it is left alone.
+// `boxes` is (N, 4, 5 or 8) and `classes` is (N). `order` is (M), and lists the indices of the
+// candidates by descending score. All are contiguous. The indices of the kept boxes go to `kept`,
+// whose length limits them, and `count` is their number.
+//
+// `keepers` is (M). For each rank, it receives the rank of the first box that suppressed this one,
+// or its own rank if it was kept. Once a class alone has filled `kept`, its remaining boxes get -1.
 CVOPS_KERNEL(nms_with_keepers, const Context& context, Arg<kWideFloat, 2> boxes,
              Arg<kInt64, 1> order, OptionalArg<kInt64, 1> classes, Arg<kInt64, 1> kept,
              Arg<kInt64, 1> keepers, CriterionOptions options, int64_t& count) {
@@ -82,6 +89,7 @@ CVOPS_KERNEL(nms_with_keepers, const Context& context, Arg<kWideFloat, 2> boxes,
   count = total;
 }
 
+// Takes the same arguments as nms_with_keepers, for callers that do not need `keepers`.
 CVOPS_KERNEL(nms, const Context& context, Arg<kWideFloat, 2> boxes, Arg<kInt64, 1> order,
              OptionalArg<kInt64, 1> classes, Arg<kInt64, 1> kept, CriterionOptions options,
              int64_t& count) {

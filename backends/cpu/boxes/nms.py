@@ -1,4 +1,4 @@
-"""The kinds of suppression that are sequential, and so have no CUDA kernel."""
+"""The launchers of `nms_match` and `soft_nms`, which are sequential and have no CUDA kernel."""
 
 from __future__ import annotations
 

@@ -1,3 +1,8 @@
+// The IoU or IoF of boxes on the CPU. Threads take chunks of the result's rows. One box of the
+// first set is tested against a SIMD vector of the second set at a time. For axis-aligned boxes
+// that gives the result. For the other types it tests the bounding boxes, and only the pairs that
+// touch get the exact scalar computation.
+
 #include <vector>
 
 #include "cpu/boxes/vector.h"
@@ -8,7 +13,7 @@ namespace {
 
 using namespace boxes;
 
-// Overlaps worked out before they are converted and stored.
+// The number of results that are computed before they are converted and stored.
 constexpr int64_t kChunk = 1024;
 
 template <typename Box>
@@ -78,6 +83,8 @@ void write(const A* results, T* target, int64_t count) {
   }
 }
 
+// `first` is (N, K) and `second` is (M, K), where K is 4, 5 or 8. `output` is (N, M), or (N) to
+// pair row i of one with row i of the other. All are contiguous.
 CVOPS_KERNEL(box_overlaps, const Context& context, Arg<kWideFloat, 2> first, Arg<kSame, 2> second,
              Arg<kFloat, 1, 2> output, int64_t box_option, bool of_union) {
   const int option = box_option;

@@ -1,5 +1,6 @@
-// Quick tests of one box against a vector of boxes, or of cells that hold boxes. Each gives a bit
-// a lane, which is set wherever the criterion holds, and seldom elsewhere.
+// Conservative SIMD tests of one box against a vector of boxes, or against a vector of the k-d
+// tree's cells. A test returns one bit per lane. The bit is always set if the box suppresses that
+// lane's box, or any box in that lane's cell, and is seldom set otherwise.
 #pragma once
 
 #include <limits>
@@ -8,13 +9,13 @@
 
 namespace cvops::cpu {
 
-// The range of each bound over some boxes.
+// A cell of the k-d tree: the range of each coordinate, and of the area, over the boxes in it.
 template <typename V>
 struct BoxCell {
   boxes::Bounds<V> lower, upper;
 };
 
-// For any shape, by its bounds and its area.
+// The general prefilter, which uses only bounding boxes and areas. Quadrilaterals use it.
 template <typename Box>
 class Prefilter {
   using V = Vector<typename Box::A>;
@@ -57,15 +58,16 @@ class Prefilter<boxes::AxisAligned<A>> {
     return movemask(criterion_.may_suppress(query_, others));
   }
 
-  // Overlap falls as any side moves away from this box's, so the cell's nearest corner has the
-  // most.
+  // The IoU falls as any side moves away from the query's. So the best box that a cell could hold
+  // has each side as near to the query's as the cell's range allows.
   CVOPS_INLINE unsigned operator()(const BoxCell<V>& cells) const {
     const auto nearest = [&](V Boxes::* side) {
       return min_of(max_of(query_.*side, cells.lower.*side), cells.upper.*side);
     };
     const Boxes best{nearest(&Boxes::x1), nearest(&Boxes::y1), nearest(&Boxes::x2),
                      nearest(&Boxes::y2)};
-    // Raised by more than a box can gain from cancellation with the offset, or from underflow.
+    // The intersection is raised by more than a real box could gain from cancellation with the
+    // offset, or from underflow.
     const V raised = query_.intersection(best, criterion_.offset * A(1 + 0x1p-20));
     const V inter_area = raised + std::numeric_limits<A>::min();
     const V area = best.intersection(best, criterion_.offset);
@@ -108,8 +110,9 @@ class Prefilter<boxes::Rotated<A>> {
               broadcast(f.cos), broadcast(f.sin), broadcast(f.area)};
   }
 
-  // What two boxes share lies within each one's shadow on the other's axes, and where the strips
-  // that prolong them cross.
+  // This tests two upper bounds on the intersection. It lies within each box's projection onto the
+  // other's axes. It also lies within the parallelogram in which two infinite strips cross, each of
+  // which extends one of the boxes.
   CVOPS_INLINE unsigned operator()(const Boxes& others) const {
     const V c = absolute(others.cos * query_.cos + others.sin * query_.sin);
     const V s = absolute(others.sin * query_.cos - others.cos * query_.sin);
@@ -133,7 +136,7 @@ class Prefilter<boxes::Rotated<A>> {
   }
 
  private:
-  // Widened by more than turning it in the working type can lose.
+  // The box is enlarged by more than the rounding error of rotating it in the working type.
   static Frame<A> frame_of(const Box& box) {
     const double margin = (box.half_width + box.half_height) * 0x1p-19;
     return {
@@ -157,7 +160,9 @@ class Prefilter<boxes::Rotated<A>> {
   }
 
   const boxes::Bounds<V> bounds_;
-  const A min_fraction_;  // of the sum of two areas, which their intersection must reach
+  // The intersection must reach this fraction of the sum of the two areas: t / (1 + t) for an IoU
+  // of t.
+  const A min_fraction_;
   const A too_little_;
   Boxes query_;
 };

@@ -1,5 +1,9 @@
-// Soft suppression. A round touches only the boxes that its winner meets. Ties go to the earliest
-// place in a list, which is reordered just as mmcv does it.
+// Soft-NMS on the CPU. Each iteration keeps the box with the highest score and lowers the scores of
+// the boxes that overlap it, so one thread does all of it. A tournament tree finds the highest
+// score, and a k-d tree finds the overlapping boxes, so an iteration does not visit the others.
+//
+// Ties go to the earliest position in a list of the boxes. That list is reordered exactly as mmcv
+// reorders its own, so ties are broken the same way.
 #include <algorithm>
 
 #include "cpu/boxes/kd_tree.h"
@@ -17,7 +21,8 @@ CVOPS_OPTIONS(DecayOptions, {
   int64_t offset;
 });
 
-// The scores at the places of a list, and the earliest place with the highest.
+// Holds a score for each position in the list, and finds the earliest position with the highest
+// one. An update takes logarithmic time.
 template <typename A>
 class TournamentTree {
  public:
@@ -39,7 +44,7 @@ class TournamentTree {
     A score;
     int64_t position;
   };
-  // NaN beats nothing, not even minus infinity.
+  // An empty position has the score NaN, which loses even to minus infinity.
   static constexpr Entry kEmpty{NAN, -1};
 
   Entry winner_below(int64_t node) const {
@@ -88,7 +93,7 @@ class SoftSuppression {
   int64_t run(int64_t max_kept, int64_t* kept, A* decayed) {
     for (; begin_ < end_ && begin_ < max_kept; ++begin_) {
       const int64_t position = scores_.best(), winner = box_at_[position];
-      if (is_below_min_score(position)) break;  // only the first can be
+      if (is_below_min_score(position)) break;  // This can happen only in the first iteration.
       kept[begin_] = remaining_.number_at(winner), decayed[begin_] = scores_[position];
       replace(position, begin_);
       decay_around(winner);
@@ -98,7 +103,8 @@ class SoftSuppression {
   }
 
  private:
-  // Below this, 1 - u is 1, and so is exp(-u * u / sigma) for any sigma in use.
+  // For an IoU u below this, 1 - u rounds to 1, and so does exp(-u * u / sigma) for any sigma in
+  // use.
   static constexpr double kMinOverlap = 1e-20;
 
   double least_overlap_that_decays() const {
@@ -108,7 +114,8 @@ class SoftSuppression {
 
   bool is_below_min_score(int64_t position) const { return !(scores_[position] >= min_score_); }
 
-  // The box at `place` leaves, and the one at an end of the list fills the gap.
+  // Removes the box at `position`, and fills the gap with the box at `from`, which is an end of the
+  // list.
   void replace(int64_t position, int64_t from) {
     remaining_.remove(box_at_[position]);
     box_at_[position] = box_at_[from], position_of_[box_at_[from]] = position;
@@ -127,7 +134,7 @@ class SoftSuppression {
   }
 
   A factor(A overlap) const {
-    // Rounded from float64, since float32's last bit differs between libraries.
+    // This is computed in float64, because the last bit of float32's exp differs between libraries.
     if (method_ == Method::gaussian) return std::exp(-(double(overlap) * overlap) / sigma_);
     return overlap < threshold_ ? 1 : method_ == Method::linear ? 1 - overlap : 0;
   }
@@ -153,10 +160,12 @@ class SoftSuppression {
   int64_t begin_ = 0, end_;
   TournamentTree<A> scores_;
   KdTree<AxisAligned<A>> remaining_;
-  std::vector<int64_t> box_at_, position_of_, to_drop_;  // a box goes by its slot in the tree
+  std::vector<int64_t> box_at_, position_of_, to_drop_;  // These identify a box by its slot.
 };
 
-// `count` is how many of `kept` and `decayed` it filled.
+// `boxes` is (N, 4), and `scores` and `classes` are (N). All are contiguous. The indices of the
+// kept boxes go to `kept`, whose length limits them, and their final scores go to `decayed`.
+// `count` is their number.
 CVOPS_KERNEL(soft_nms, const Context& context, Arg<kWideFloat, 2> boxes, Arg<kSame, 1> scores,
              OptionalArg<kInt64, 1> classes, Arg<kInt64, 1> kept, Arg<kSame, 1> decayed,
              DecayOptions options, int64_t& count) {

@@ -1,4 +1,5 @@
-// The bounds of boxes, laid out so that one box is tested against a vector of them.
+// Bounding boxes in structure-of-arrays form, so that one box can be tested against a SIMD vector
+// of them.
 #pragma once
 
 #include "common/boxes/geometry.h"

@@ -1,4 +1,6 @@
-// bias_act and its derivative, in one pass that also adds up the bias's gradient.
+// bias_act on the CPU: output = clamp(gain * act(input + bias)), or its gradient. The backward pass
+// also sums the bias's gradient, so that each tensor is read once. Each thread takes a contiguous
+// range of the tasks that `Schedule` defines, and SIMD lanes take consecutive elements.
 #include <vector>
 
 #include "common/filters/activation.h"
@@ -10,6 +12,7 @@ namespace {
 
 using namespace activation;
 
+// The forward pass (Order 0) or the backward pass (Order 1).
 template <typename T, int Order, bool Smooth>
 struct Pass {
   using A = Working<T>;
@@ -17,10 +20,11 @@ struct Pass {
   const T *input, *factor;
   T* output;
 
-  // Calls add(place, vector) with each result. bias(place, lanes) gives the biases.
+  // Processes `count` elements from `first`. bias(i) returns the vector of biases at offset i. In
+  // the backward pass, add(i, vector) receives each result for the bias's gradient.
   template <typename Bias, typename Add>
   CVOPS_INLINE void run(int64_t first, int64_t count, const Bias& bias, const Add& add) const {
-    const Pass pass = *this;  // in registers, where no store can change it
+    const Pass pass = *this;  // A local copy stays in registers, where no store can alias it.
     for_each_vector<T>(count, [&](auto block, int64_t i) CVOPS_INLINE_LAMBDA {
       const Vector<T> u = block.read(pass.input + first + i, 0) + bias(i);
       Vector<T> result = pass.activation.template at<Order, Smooth, Math>(u);
@@ -32,6 +36,7 @@ struct Pass {
     });
   }
 
+  // Processes one segment of a run, all of which has the same bias.
   void segment(const Schedule& schedule, const A* biases, int64_t index, A* sums) const {
     const int64_t run_index = index / schedule.segments_per_run();
     const int64_t first = index % schedule.segments_per_run() * schedule.span;
@@ -42,7 +47,8 @@ struct Pass {
     if (sums) sums[index] = horizontal_sum(sum);
   }
 
-  // Some places of each of a slab's periods. `biases` has one for each place of a period.
+  // Processes the offsets [offset, offset + length) of each period in a period group. `biases` has
+  // one entry for each offset in a period.
   void period_group(const Schedule& schedule, const A* biases, int64_t index, int64_t offset,
                     int64_t length, A* sums) const {
     A totals[kMaxLength] = {};
@@ -59,7 +65,8 @@ struct Pass {
   static constexpr int64_t kMaxLength = 2048;
 };
 
-// One for each channel, or for each place of a period; then a vector's worth of zeros.
+// Returns the biases in the working type. For segments there is one per channel. For period groups
+// there is one per offset in a period, followed by a vector of zeros so that the last load is safe.
 template <typename T>
 std::vector<Working<T>> biases_for(const Schedule& schedule, const Tensor& bias) {
   std::vector<Working<T>> by_channel(schedule.channels);
@@ -95,7 +102,10 @@ void run_all(const Context& context, const Pass<T, Order, Smooth>& pass, const S
   });
 }
 
-// With a factor, the result is that times the activation's slope.
+// `input`, `factor` and `output` have the same shape and the same dense layout, and `bias` is
+// (channels). Without `factor`, `output` is the activation. With it, `output` is `factor` times the
+// activation's derivative, and `sums` receives the partial sums that `Schedule` describes. Either
+// result may then be absent.
 CVOPS_KERNEL(bias_act, const Context& context, Arg<kFloat> input,
              OptionalArg<kSameOrWorking, 1> bias, OptionalArg<kSame> factor,
              OptionalArg<kSame> output, OptionalArg<kWorking, 1, 3> sums, ActivationOptions options,

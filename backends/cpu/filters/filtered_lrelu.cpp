@@ -1,5 +1,7 @@
-// A thread takes a band of a map through every stage. A fine row is kept as one array for each
-// phase of its columns, so that every filter is a weighted sum of dense arrays.
+// filtered_lrelu on the CPU. A thread takes one tile of a map through all the stages, so the
+// upsampled values stay in its own scratch. An upsampled row is stored in polyphase form, as one
+// array for each phase of its columns. That makes every filter a weighted sum of contiguous arrays,
+// along which the SIMD lanes run.
 #include "common/filters/filtered_lrelu.h"
 
 #include "cpu/core/memory.h"
@@ -8,9 +10,10 @@
 namespace cvops::cpu {
 namespace {
 
-constexpr int kTileRows = 64, kTileColumns = 512;  // of the fine grid
+constexpr int kTileRows = 64, kTileColumns = 512;  // measured on the upsampled grid
 constexpr int kMaxTerms = 144;
 
+// A thread's scratch buffers, and the stages that fill them.
 template <typename A>
 class Tile {
  public:
@@ -28,6 +31,7 @@ class Tile {
 
   int columns() const { return columns_; }
 
+  // Computes the tile of `result` whose corner is (top, left).
   void run(int64_t plane, int top, int left, bool is_backward, A* result) {
     const int rows = std::min(rows_, p_.height - top),
               columns = std::min(columns_, p_.width - left);
@@ -54,9 +58,12 @@ class Tile {
  private:
   static constexpr int kMargin = 8;
 
+  // Returns how many upsampled rows or columns are needed for `count` results.
   int upsampled_size(int count) const { return (count - 1) * p_.down.factor + p_.down.length(); }
   int max_input_rows() const { return upsampled_size(rows_) / 2 + kMargin; }
 
+  // Fills `rows` rows of the upsampled grid from (top, left). It first copies the source pixels to
+  // `pixels_`, with the bias added and zeros outside the map.
   void upsample(const Upsampling<A>& s, int64_t plane, int top, int left, int rows, A* target) {
     const int up = s.filter.factor, parts = phases_ / up, part = length_ + kMargin;
     const int first_y = s.phase_at(top, s.top, up).pixel,
@@ -77,7 +84,7 @@ class Tile {
         for (int x = begin; x < end; ++x) staged_row[x % 2 * part + x / 2] = source[x] + bias;
       }
     }
-    // Adds the terms along x of one line, for one phase.
+    // Appends the terms that filter one input row along x, for one phase.
     const auto append_row_terms = [&](Term<A>* terms, int input_row, int phase, auto weight_of) {
       const auto [tap, pixel] = s.phase_at(left + phase, s.left, up);
       for (int m = 0, x = pixel - first_x; m < kTapsPerPhase; ++m, ++x)
@@ -113,6 +120,7 @@ class Tile {
     }
   }
 
+  // Computes one row of results from the upsampled rows that start at `rows`.
   void downsample(const A* rows, A* target, int columns) {
     const ResamplingFilter<A>& f = p_.down;
     const int parts = phases_ / f.factor, bits = phases_ / 2;
@@ -140,7 +148,9 @@ class Tile {
   const Buffer<A> pixels_, intermediate_, upsampled_, grad_;
 };
 
-// All dense, and of the working dtype.
+// `input` is (N, C, H, W) and `bias` is (C). `filter_up` is (12) or (24), and `filter_down` is (12)
+// or (12, 12). Without `grad`, `result` is the output, (N, C, H', W'). With `grad`, which has the
+// output's shape, `result` is the input's gradient. All tensors are contiguous.
 CVOPS_KERNEL(filtered_lrelu, const Context& context, Arg<kWideFloat, 4> input,
              Arg<kSame, 1> filter_up, Arg<kSame, 1, 2> filter_down, OptionalArg<kSame, 1> bias,
              OptionalArg<kSame, 4> grad, Arg<kSame, 4> result, FilteredReluOptions options) {

@@ -1,12 +1,13 @@
-// How upfirdn2d turns the strided accesses along a row into dense ones.
+// The polyphase decomposition, which turns upfirdn2d's strided accesses along a row into contiguous
+// ones.
 //
-// Every `up`th output uses the same taps. Those outputs are a phase, and from one to the next the
-// pixels that they read move `down` on. So the input row is dealt into `down` piles, like cards.
-// A tap of a phase then reads consecutive pixels of one pile, and the finished phases are
-// interleaved into the output row. With up = 2 and down = 3:
+// Every `up`th output uses the same taps. Those outputs form an output phase, and from one of them
+// to the next the window moves by `down` pixels. So the input row is deinterleaved into `down`
+// input phases. Each tap of an output phase then reads consecutive pixels of one input phase. At
+// the end, the output phases are interleaved into the output row. With up = 2 and down = 3:
 //
-//   row     a b c d e f     piles  a d | b e | c f
-//   phases  0 2 4 | 1 3 5   output 0 1 2 3 4 5
+//   input row      a b c d e f     ->  input phases  a d | b e | c f
+//   output phases  0 2 4 | 1 3 5   ->  output row    0 1 2 3 4 5
 #pragma once
 
 #include <vector>
@@ -17,13 +18,14 @@
 
 namespace cvops::cpu {
 
-// Copies between a row and its parts: pixel i of part p is pixel i * count + p of the row.
+// Deinterleaves a row into `count` parts if ToParts, and otherwise interleaves the parts into the
+// row. Pixel i of part p is pixel i * count + p of the row.
 template <bool ToParts, int Count = 0, typename A>
 void copy_interleaved(A* __restrict__ row, A* __restrict__ parts, int count, int64_t length,
                       int pixel_size) {
   const auto copy = [](A& in_row, A& in_part) { ToParts ? in_part = in_row : in_row = in_part; };
   if constexpr (Count > 0) {
-    // With a constant count the compiler does this by shuffling vectors.
+    // With a constant count, the compiler vectorises this loop with shuffles.
     for (int64_t i = 0; i < length; ++i) {
       for (int p = 0; p < Count; ++p) copy(row[i * Count + p], parts[p * length + i]);
     }
@@ -42,7 +44,8 @@ void copy_interleaved(A* __restrict__ row, A* __restrict__ parts, int count, int
   }
 }
 
-// Lengths count pixels, and sizes count elements, of which a pixel has `unit`.
+// The taps of each output phase, and the buffers to deinterleave and interleave a row. A "length"
+// counts pixels, and a "size" counts elements, of which a pixel has `pixel_size`.
 template <typename A>
 class PolyphasePlan {
   const resampling::Axis x_;
@@ -51,8 +54,9 @@ class PolyphasePlan {
 
  public:
   struct Tap {
-    int64_t offset;  // in the piles, of the pixel that the phase's first output reads
-    int tap_index;   // in a row of the filter
+    // Where in the input phases the first output of the phase reads this tap's pixel.
+    int64_t offset;
+    int tap_index;  // the tap's column in the filter
   };
 
   const int64_t input_phases_size, phase_size;
@@ -80,8 +84,8 @@ class PolyphasePlan {
 
   const std::vector<Tap>& taps_of(int phase) const { return taps_[phase]; }
 
-  // read(first element, target, count) gives the row. With a single pile the padding is left
-  // alone, so the caller zeroes it once.
+  // Fills `input_phases` from a row, which read(first element, target, count) supplies. If `down`
+  // is 1 the padding is not written, so the caller must zero the buffer once beforehand.
   template <typename Read>
   void deinterleave(A* input_phases, const Read& read) const {
     const int64_t begin = std::max(first_pixel_, 0);

@@ -1,5 +1,6 @@
-// upfirdn2d with a filter that is a column times a row. The column's taps meet the input where it
-// lies, and their sum is then filtered along itself, so only one row is ever stored.
+// upfirdn2d with a separable filter: the outer product of a column and a row. For each output row,
+// the vertical pass reads the input in place and produces one intermediate row, which the
+// horizontal pass then filters. So only one row is ever stored.
 #pragma once
 
 #include <cmath>
@@ -15,7 +16,8 @@ struct SeparableFilter {
   std::vector<A> column_taps, row_taps;
 };
 
-// Of a 1-D filter, or of a matrix that is exactly such a product, as StyleGAN2's binomial one is.
+// Returns the column and the row of a 1-D filter, or of a 2-D filter that is exactly an outer
+// product, as StyleGAN2's binomial filter is. Returns nothing for any other filter.
 template <typename T, typename A = Working<T>>
 std::optional<SeparableFilter<A>> try_to_separate(const resampling::Problem<T>& p) {
   SeparableFilter<A> factors;
@@ -29,7 +31,7 @@ std::optional<SeparableFilter<A>> try_to_separate(const resampling::Problem<T>& 
     A total = 0;
     for (const A weight : column_taps) total += std::abs(weight);
     if (!std::isfinite(total)) return {};
-    // A power of two changes no digit, and this one keeps the column's sums from overflowing.
+    // Scaling by a power of two is exact, and this one keeps the vertical pass from overflowing.
     const A scale = std::ldexp(A(1), std::ilogb(total) + 1);
     for (A& weight : column_taps) weight /= scale;
     for (A& weight : row_taps) weight *= scale;
@@ -62,12 +64,12 @@ class SeparableResampler {
     }
   }
 
-  // Makes these rows of a plane's outputs.
+  // Computes the output rows [first, last) of a plane.
   void run(int64_t plane, int first, int last) const {
     const int64_t input_row = int64_t(p_.x.pixels) * p_.pixel_size;
     const int64_t output_row = int64_t(p_.x.outputs) * p_.pixel_size;
     const T* input = p_.input + plane * p_.y.pixels * input_row;
-    const int64_t elements_per_step = p_.y.down * input_row;  // elements, for each output row
+    const int64_t elements_per_step = p_.y.down * input_row;  // new input elements per output row
     for (int output = first; output < last; ++output) {
       const auto [begin, end, first_tap] = p_.y.clipped_window(output);
       Term<T>* term = along_y_.data();
@@ -76,7 +78,8 @@ class SeparableResampler {
       plan_.deinterleave(input_phases_.data(), [&](int64_t start, A* sums, int64_t count) {
         weighted_sum(along_y_.data(), term, start, sums, count);
       });
-      // Memory would stand idle while the row is filtered. A long one streams well unaided.
+      // Memory would be idle during the horizontal pass, so the next rows are prefetched. Long rows
+      // stream well without that.
       if (elements_per_step <= kMaxPrefetch)
         prefetch(input + end * input_row + elements_per_step, elements_per_step);
       filter_along_x(p_.output + (plane * p_.y.outputs + output) * output_row);
@@ -102,7 +105,7 @@ class SeparableResampler {
   const PolyphasePlan<A> plan_;
   const Buffer<A> input_phases_, phases_;
   const Buffer<Term<T>> along_y_;
-  std::vector<std::vector<Term<A>>> along_x_;  // by phase
+  std::vector<std::vector<Term<A>>> along_x_;  // the terms of each output phase
 };
 
 }  // namespace cvops::cpu

@@ -1,5 +1,7 @@
-// upfirdn2d, a row of outputs at a time. For a filter that is not separable, each input row is
-// dealt into piles once, and kept in a ring for as long as the filter covers it.
+// upfirdn2d on the CPU. Each thread computes a contiguous range of output rows, one row at a time,
+// with SIMD lanes along the row. Separable filters go to separable.h. For any other filter, each
+// input row is deinterleaved once (see polyphase.h) and stays in a ring buffer for as long as the
+// filter covers it.
 #include "cpu/filters/separable.h"
 
 namespace cvops::cpu {
@@ -7,8 +9,9 @@ namespace {
 
 using namespace resampling;
 
-// Listing a row's terms costs as much as adding them up for 64 outputs. So narrow planes go in
-// bands that share the list, of up to this many elements a row and this many planes.
+// Listing the terms of a row costs as much as summing them for 64 outputs. So narrow planes are
+// processed in groups that share one list. These limit a group's total row length and its number of
+// planes.
 constexpr int kMaxGroupWidth = 256, kMaxPlanesPerGroup = 8;
 
 template <typename T>
@@ -17,11 +20,11 @@ int planes_per_group(const Problem<T>& problem) {
   return std::clamp<int64_t>(kMaxGroupWidth / row, 1, kMaxPlanesPerGroup);
 }
 
-// The same row of each plane of a band.
+// The same row of each plane in a group.
 template <typename T>
 using Rows = Strided<T>;
 
-// Room for the last few Rows, which starts as zeros.
+// Holds the last `length` rows of each plane in a group. It starts as zeros.
 template <typename A>
 class RingBuffer {
  public:
@@ -43,6 +46,7 @@ class RingBuffer {
   const Buffer<A> data_;
 };
 
+// Applies a 2-D filter that is not separable.
 template <typename T>
 class Resampler {
  public:
@@ -57,7 +61,7 @@ class Resampler {
         phases_(1, p_.x.up > 1 ? max_planes_ : 0, plan_.phase_size * p_.x.up),
         terms_(recent_.length * p_.x.longest_window()) {}
 
-  // Makes these rows of one band's outputs.
+  // Computes the output rows [first, last) of one group of planes.
   void run(int64_t group, int first, int last) {
     const Axis& y = p_.y;
     const int64_t plane = group * max_planes_;
@@ -79,7 +83,7 @@ class Resampler {
   }
 
  private:
-  // Makes a row of each plane.
+  // Computes one output row of each plane in the group.
   void filter(ClippedWindow rows, Rows<T> target) const {
     for (int phase = 0; phase < p_.x.up; ++phase) {
       Term<A>* term = terms_.data();
@@ -94,7 +98,7 @@ class Resampler {
     for (int i = 0; i < planes_; ++i) plan_.interleave(phases_[0][i], target[i]);
   }
 
-  // The terms are the first plane's.
+  // The terms point into the first plane's rows. Each other plane is at a fixed offset from them.
   template <typename To>
   CVOPS_INLINE void sum_each_plane(const Term<A>* end, Rows<To> target) const {
     for (int i = 0; i < planes_; ++i)
@@ -106,9 +110,12 @@ class Resampler {
   const PolyphasePlan<A> plan_;
   const RingBuffer<A> recent_, phases_;
   const Buffer<Term<A>> terms_;
-  int planes_ = 0;  // in this band
+  int planes_ = 0;  // the number of planes in the current group
 };
 
+// `input` is (N, C, H, W) and `output` is (N, C, H', W'). Both are contiguous, or both
+// channels-last if that option is set. `filter` is contiguous: (rows, columns), or (taps) to apply
+// along both axes.
 CVOPS_KERNEL(upfirdn2d, const Context& context, Arg<kFloat, 4> input, Arg<kWorking, 1, 2> filter,
              Arg<kSame, 4> output, ResamplingOptions options) {
   if (output.numel() == 0) return;

@@ -1,4 +1,5 @@
-// A weighted sum of dense arrays, which is all the arithmetic that upfirdn2d does.
+// A weighted sum of contiguous arrays. The CPU's upfirdn2d and filtered_lrelu do all their
+// filtering with it.
 #pragma once
 
 #include "cpu/core/simd.h"
@@ -11,7 +12,7 @@ struct Term {
   Working<T> weight;
 };
 
-// target[i] = the sum over terms of weight * values[shift + i].
+// Computes target[i] = the sum over the terms of weight * values[shift + i], for i below count.
 template <typename T, typename To>
 CVOPS_NOINLINE void weighted_sum(const Term<T>* terms, const Term<T>* end, int64_t shift,
                                  To* target, int64_t count) {
@@ -28,7 +29,7 @@ CVOPS_NOINLINE void weighted_sum(const Term<T>* terms, const Term<T>* end, int64
 #pragma GCC unroll 8
     for (int v = 0; v < block.kVectors; ++v) block.write(target + first, v, sums[v]);
   };
-  // Eight sums keep two multipliers of four cycles' latency busy.
+  // Eight independent accumulators keep two FMA units with a latency of four cycles busy.
   int64_t done = 0;
   for (; done + 8 * kLanes<A> <= count; done += 8 * kLanes<A>) add_block(ChannelBlock<8>{}, done);
   for_each_block<A>(count - done,

@@ -1,4 +1,7 @@
-// Vectors run along the fine rows. The coarse maps have each pixel repeated to the same width.
+// The mix, match and spread passes (see common/filters/windows.h) on the CPU. Threads take rows of
+// the result, and SIMD lanes run along a row. The launcher repeats each coarse pixel `scale` times
+// along x, so that both maps have the same width and every load is contiguous. Each pass gathers,
+// so no two threads write to the same element.
 #include "common/filters/windows.h"
 
 #include "cpu/core/memory.h"
@@ -7,9 +10,10 @@
 namespace cvops::cpu {
 namespace {
 
-constexpr int kChannelBlock = 8;  // channels or taps, each with a sum of its own
+constexpr int kChannelBlock = 8;  // channels that share each loaded weight
 
-// One row of a few channels, of the fine maps or if IsSpread of the coarse ones.
+// Computes one row of up to kChannelBlock channels: a fine row for mix, or a coarse row if
+// IsSpread.
 template <bool IsSpread, typename A>
 void gather_row(const Windows& w, const A* source, const A* weights, A* target, int row,
                 int channels) {
@@ -47,7 +51,8 @@ void gather_row(const Windows& w, const A* source, const A* weights, A* target, 
   });
 }
 
-// One fine row of every tap. Channels go a few at a time, whose rows then stay in the first cache.
+// Computes one fine row of the weights, for every tap. It takes 32 channels at a time, so that
+// their rows stay in the L1 cache.
 template <typename A>
 void match_row(const Windows& w, const A* fine_maps, const A* coarse_maps, A* weights, int row) {
   constexpr int kChannels = 32, kTaps = 5;
@@ -89,7 +94,9 @@ void match_row(const Windows& w, const A* fine_maps, const A* coarse_maps, A* we
   }
 }
 
-// All dense, and of the working dtype. `work` says which of the three is the result.
+// `fine` is (N, C, H * scale, W * scale), `weights` is (N, groups * size * size, H * scale, W *
+// scale), and `coarse` is (N, C, H, W * scale). All are contiguous. `work` says which of the three
+// is written.
 CVOPS_KERNEL(windows, const Context& context, Arg<kWideFloat, 4> fine, Arg<kSame, 4> weights,
              Arg<kSame, 4> coarse, WindowPass work, WindowsOptions options) {
   const Windows w(fine, weights, options);

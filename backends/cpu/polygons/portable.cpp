@@ -1,5 +1,5 @@
 #include "cpu/core/portable.h"
 
-// These kernels are written once for both backends, on what the header above supplies.
+// These headers hold portable kernels, which need the names that the header above defines.
 #include "common/polygons/point_sets.h"
 #include "common/polygons/rotated_iou.h"

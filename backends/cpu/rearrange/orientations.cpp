@@ -1,4 +1,4 @@
-// Turning the orientation channels of features and of filters.
+// Rotates the orientation channels of features (ReDet) and of filters (S2ANet) on the CPU.
 #include "common/rearrange/orientations.h"
 
 #include <vector>
@@ -10,7 +10,10 @@
 namespace cvops::cpu {
 namespace {
 
-// (K, features, O, bins). A feature's orientations are one array, read round its end in stretches.
+// `input` and `output` are contiguous (boxes, features, orientations, bins), and `angles` is
+// (boxes). Threads take features. A feature's orientations form one circular array, which is
+// blended in contiguous pieces between the points where an index wraps, so that the loop
+// vectorises.
 CVOPS_KERNEL(blend_orientations, const Context& context, Arg<kWideFloat, 4> input,
              Arg<kWorking, 1> angles, Arg<kSame, 4> output, bool is_backward) {
   const int64_t features = input.sizes[1], bins = input.sizes[3], length = input.sizes[2] * bins;
@@ -36,14 +39,15 @@ CVOPS_KERNEL(blend_orientations, const Context& context, Arg<kWideFloat, 4> inpu
   });
 }
 
-// Some filters of one output, and the same in its first turned copy.
+// `count` consecutive filters of one output channel, and the same filters in its first rotated
+// copy.
 template <typename A>
 struct Filters {
   A *original, *turned;
   int64_t count, taps, rotations, rotation_stride;
 };
 
-// `sources` is (R, L): the tap that each tap of the result reads.
+// `sources` is (rotations, taps), and gives the tap that each tap of the result reads.
 template <typename A>
 void rotate_scalar(const Filters<A> f, const uint32_t* sources, bool is_backward) {
   if (is_backward) std::fill_n(f.original, f.count * f.taps, A(0));
@@ -58,10 +62,10 @@ void rotate_scalar(const Filters<A> f, const uint32_t* sources, bool is_backward
   }
 }
 
-constexpr int kMaxShuffledTaps = 16;  // taps, which one or two registers hold
+constexpr int kMaxShuffledTaps = 16;  // this many taps fit in one or two registers
 
 #ifdef __AVX2__
-// Of up to kShuffled taps. It may read that many.
+// Permutes up to kMaxShuffledTaps taps. It may read that many, even from a shorter filter.
 CVOPS_INLINE Floats shuffled(const float* taps, const uint32_t* sources) {
 #ifdef __AVX512F__
   return _mm512_maskz_permutexvar_ps(0xffff, read_as<__m512i>(sources), load(taps));
@@ -73,7 +77,9 @@ CVOPS_INLINE Floats shuffled(const float* taps, const uint32_t* sources) {
 #endif
 }
 
-// Each filter spills into the next ones, so the last few are left. Returns how many it did.
+// Rotates small filters with register permutes. The whole-vector accesses for one filter run over
+// into the next filters, so the last few are left for rotate_scalar. Returns how many filters it
+// has done.
 template <bool IsBackward>
 int64_t rotate_by_shuffles(const Filters<float> f, const uint32_t* sources) {
   const int64_t count = std::max<int64_t>(f.count - (kMaxShuffledTaps - 1) / f.taps, 0);
@@ -93,7 +99,13 @@ int64_t rotate_by_shuffles(const Filters<float> f, const uint32_t* sources) {
 }
 #endif
 
-// Filters are (P, Q, L), their turned copies (P, R, Q, L), and indices (L, R).
+// `filters` is (outputs, inputs, orientations, height, width), and its last three axes are a
+// filter's taps. `indices` is (orientations, height, width, rotations), and says where each
+// rotation sends each tap, counting from 1. `turned` is (outputs, rotations, inputs, taps). All are
+// contiguous.
+//
+// The forward pass writes `turned`. The backward pass reads it, and writes the sum over the
+// rotations to `filters`. Threads take ranges of filters, so no two write to the same element.
 CVOPS_KERNEL(active_rotated_filter, const Context& context, Arg<kWideFloat, 5> filters,
              Arg<kIndex, 4> indices, Arg<kSame, 4> turned, bool is_backward) {
   const int64_t rotations = turned.sizes[1], inputs = turned.sizes[2], taps = turned.sizes[3];

@@ -1,5 +1,7 @@
-// A task is a pair of rows, y and y'. Between their matrix by (window column, x) and the one by
-// (x, x') lie a transposition and a shear, and the shear is only a choice of strides.
+// psa_mask on the CPU. For each pair of rows y and y', the input holds a matrix indexed by (window
+// column, x), and the result needs one indexed by (x, x'). One is a transpose and a shear of the
+// other. The transpose is done in SIMD registers, into a small tile. The shear costs nothing,
+// because it only adds one to the tile's row stride.
 #include "common/rearrange/psa_mask.h"
 
 #include "cpu/core/memory.h"
@@ -10,7 +12,8 @@ namespace {
 
 using psa::Layout;
 
-// A row for each x of a strip, with a place for each x', and margins for the shear.
+// A thread's scratch: a row for each of 32 consecutive x, with an element for each x' and margins
+// on both sides for the shear.
 template <typename T>
 class Tile {
  public:
@@ -26,7 +29,8 @@ class Tile {
     const ColumnRange range = columns_at(x);
     const int64_t stride = layout_.positions(), width = layout_.width;
     if (layout_.window_columns < 2 * width - 1) std::fill_n(rows_.data(), kRows * pitch_, A(0));
-    // No processor foresees so many streams. The next strip, or the next y, follows in each.
+    // No hardware prefetcher follows so many streams. In each of them, the data for the next tile
+    // or the next y comes right after this tile's.
     for (int c = 0; c < range.columns; ++c)
       prefetch(windows + (range.first + c) * stride + x + range.x_count, kRows);
     copy_transposed(windows + range.first * stride + x, stride, range.sheared, pitch_ + 1,
@@ -36,7 +40,7 @@ class Tile {
     for (int i = 0; i < range.x_count; ++i) convert(row(i), result + (x + i) * stride, width);
   }
 
-  // The margins stay zero. Window columns outside the band are the caller's to clear.
+  // The tile's margins stay zero. The caller must clear the window columns outside the range.
   void backward(T* windows, const T* result, int64_t x) {
     const ColumnRange range = columns_at(x);
     const int64_t stride = layout_.positions(), width = layout_.width;
@@ -50,11 +54,11 @@ class Tile {
   }
 
  private:
-  // The window columns that lead into the map from some x of a strip.
+  // The window columns that point inside the map from at least one x of the tile.
   struct ColumnRange {
     int64_t first;
     int columns, x_count;
-    A* sheared;  // where the first of them leads from the first x
+    A* sheared;  // where the first column's value for the first x lies in the tile
   };
 
   ColumnRange columns_at(int64_t x) const {
@@ -72,7 +76,8 @@ class Tile {
   const Buffer<A> rows_;
 };
 
-// Calls body(strip, image, i) for each i below `outers`, in one stretch a thread.
+// Calls body(tile, image, i) for each image and each i below `outers`. Each thread takes one
+// contiguous range.
 template <typename T, typename Body>
 void for_each_outer(const Context& context, const Layout& layout, int64_t outers,
                     const Body& body) {
@@ -85,6 +90,8 @@ void for_each_outer(const Context& context, const Layout& layout, int64_t outers
   });
 }
 
+// `input` is (N, window rows * window columns, H, W) and `output` is (N, H * W, H, W), both
+// contiguous. A task writes W consecutive channels of the output.
 CVOPS_KERNEL(psa_mask_forward, const Context& context, Arg<kFloat, 4> input, Arg<kSame, 4> output,
              psa::LayoutOptions options) {
   const Layout layout(input, options);
@@ -110,6 +117,8 @@ CVOPS_KERNEL(psa_mask_forward, const Context& context, Arg<kFloat, 4> input, Arg
   });
 }
 
+// `grad_input` is (N, window rows * window columns, H, W) and `grad` is (N, H * W, H, W), both
+// contiguous. A task writes the channels of one window row.
 CVOPS_KERNEL(psa_mask_backward, const Context& context, Arg<kFloat, 4> grad_input,
              Arg<kSame, 4> grad, psa::LayoutOptions options) {
   const Layout layout(grad_input, options);

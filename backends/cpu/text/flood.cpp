@@ -1,4 +1,5 @@
-// Growing labels first in, first out. The order decides the result, so one thread does it.
+// Grows labelled text regions by a breadth-first flood fill, as PSENet and PAN do. The order of the
+// queue decides which label gets a contested pixel, so one thread does all the work.
 #include <cmath>
 #include <vector>
 
@@ -7,7 +8,12 @@
 namespace cvops::cpu {
 namespace {
 
-// `labels` is changed in place. The embeddings and their means are float64, and may be absent.
+// `labels`, `seeds` and `open` are (H, W), and `labels` is changed in place. The fill starts from
+// the labelled pixels that are seeds, and spreads to their four neighbours where those are open and
+// unlabelled. `rows_first` visits the pixels above and below before those to the left and right.
+//
+// If `embedding` (H, W, D) and `means` (labels, D) are given, a pixel joins a region only if its
+// embedding is closer than `reach` to the region's mean. All tensors are contiguous.
 CVOPS_KERNEL(flood_labels, const Context& context, Arg<kInt32, 2> labels, Arg<kUint8, 2> seeds,
              Arg<kUint8, 2> open, OptionalArg<kFloat64, 3> embedding,
              OptionalArg<kFloat64, 2> means, double reach, bool rows_first) {

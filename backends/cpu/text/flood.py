@@ -1,3 +1,5 @@
+"""The launcher of `flood_labels`, which is sequential and has no CUDA kernel."""
+
 from __future__ import annotations
 
 import torch

@@ -1,7 +1,11 @@
-// Greedy suppression, a chunk of candidates at a time, in memory that is linear in their number.
-// `screen` tests the chunk against the boxes kept before it and against itself, all in parallel.
-// `settle` then finds which stay, and appends them. Both return at once when enough are kept.
-// With classes, the kept boxes lie on shelves by label, and a candidate meets only its own shelf.
+// Greedy non-maximum suppression (NMS) on CUDA. The candidates are taken by descending score in
+// chunks of 1,024, so memory is linear in their number and there is no N x N mask. Each chunk takes
+// two launches. `test_chunk` tests the chunk against the boxes kept so far and against itself, in
+// parallel. `resolve_chunk` then decides which candidates are kept, and appends them. Both return
+// at once when enough boxes are kept.
+//
+// With classes, the kept boxes are stored in hash buckets by label, and a candidate is tested only
+// against its own bucket.
 #include <algorithm>
 
 #include "common/boxes/geometry.h"
@@ -12,11 +16,12 @@ namespace {
 
 using namespace boxes;
 
-// The largest block, which has a thread for each candidate.
+// A chunk is as large as the largest thread block, because resolve_chunk has a thread per
+// candidate.
 constexpr int kChunk = 1024, kWords = kChunk / kWarpSize, kThreads = 128;
-// With this many groups of kept boxes at once, the screen fills a large GPU.
+// Testing this many groups of 32 kept boxes at once fills a large GPU.
 constexpr int kMaxGroups = 256;
-// Labels share a shelf if they are equal modulo this.
+// Labels that are equal modulo kBuckets share a bucket.
 constexpr int kBuckets = kThreads;
 
 template <typename Box>
@@ -35,10 +40,11 @@ __device__ __forceinline__ int bucket_of(int64_t label) { return uint64_t(label)
 
 struct alignas(16) Workspace {
   Buckets buckets;
-  unsigned suppressors[kWords]
-                      [kChunk];  // for each candidate, a bit for each earlier one of the chunk
-  int suppressed[kChunk];        // by a box that was kept before
-  int64_t count;                 // of the kept boxes
+  // For each candidate, this has a bit for each earlier candidate of the chunk that would suppress
+  // it.
+  unsigned suppressors[kWords][kChunk];
+  int suppressed[kChunk];  // whether a box kept from an earlier chunk suppresses the candidate
+  int64_t count;           // the number of boxes kept so far
 };
 
 template <typename Box>
@@ -51,7 +57,8 @@ struct State {
   bool has_classes;
 };
 
-// A shelf has room for all the candidates of its labels.
+// Counts the candidates in each bucket, which is the capacity that the bucket needs. Each thread
+// takes one candidate, and each block builds its histogram in shared memory first.
 __global__ void count_buckets(Buckets* buckets, const int64_t* order, const int64_t* classes,
                               int64_t size) {
   __shared__ unsigned counts[kBuckets];
@@ -63,6 +70,9 @@ __global__ void count_buckets(Buckets* buckets, const int64_t* order, const int6
   if (counts[threadIdx.x]) atomicAdd(buckets->capacity + threadIdx.x, Count(counts[threadIdx.x]));
 }
 
+// Each thread builds one candidate, in score order, so that a box's sine, cosine and bounding box
+// are computed only once. The first threads also reset the workspace and compute where each bucket
+// starts.
 template <typename Box>
 __global__ void gather_candidates(const State<Box> s, const typename Box::A* boxes,
                                   const int64_t* classes, int option) {
@@ -81,7 +91,7 @@ __global__ void gather_candidates(const State<Box> s, const typename Box::A* box
                             classes ? classes[index] : 0};
 }
 
-// A bit for each of up to 32 boxes that removes the candidate.
+// Returns a bit for each of up to 32 boxes that suppresses the candidate.
 template <typename Box>
 __device__ __forceinline__ unsigned suppressors_among(const Candidate<Box>* __restrict__ others,
                                                       int count, const Candidate<Box>& candidate,
@@ -93,7 +103,8 @@ __device__ __forceinline__ unsigned suppressors_among(const Candidate<Box>* __re
                          (others[i].label == candidate.label))
                 << i;
   }
-  // Put off, the exact tests of different lanes run side by side.
+  // The exact tests are deferred to this loop, so that the lanes run theirs together instead of
+  // diverging in the loop above.
   for (; possible; possible &= possible - 1) {
     const int i = __ffs(possible) - 1;
     suppressors |= unsigned(criterion.suppresses(others[i].box, candidate.box)) << i;
@@ -101,7 +112,7 @@ __device__ __forceinline__ unsigned suppressors_among(const Candidate<Box>* __re
   return suppressors;
 }
 
-// The whole block tests one candidate against its shelf.
+// The whole block tests one candidate against the kept boxes in its bucket.
 template <typename Box>
 __device__ __forceinline__ void test_against_bucket(const State<Box>& s,
                                                     const Criterion<Box>& criterion, int64_t first,
@@ -119,8 +130,10 @@ __device__ __forceinline__ void test_against_bucket(const State<Box>& s,
   }
 }
 
-// The first kWords slices of the grid take the chunk's own groups of 32, and the rest the kept
-// boxes.
+// Runs all the IoU tests for the chunk that starts at `first`. A thread tests one candidate against
+// groups of 32 boxes. For blockIdx.y below kWords, the group is part of the chunk itself, and the
+// result is one word of `suppressors`. The other blocks divide the kept boxes among them and set
+// `suppressed`. With classes, each of those blocks takes one candidate instead.
 template <typename Box>
 __global__ __launch_bounds__(kThreads) void test_chunk(const State<Box> s,
                                                        const Criterion<Box> criterion,
@@ -146,8 +159,11 @@ __global__ __launch_bounds__(kThreads) void test_chunk(const State<Box> s,
   }
 }
 
-// A candidate stays if no earlier one that stays removes it. From any guess, each round of that
-// rule settles at least one more; real chains are a few boxes long.
+// One block, with a thread per candidate, decides which of the chunk are kept. A candidate is kept
+// if no earlier kept candidate suppresses it. The block applies that rule to all candidates at once
+// until nothing changes. Each iteration makes at least one more candidate final, and real chains of
+// suppression are only a few boxes long. A prefix count of the kept candidates then gives their
+// positions in the output.
 template <typename Box>
 __global__ __launch_bounds__(kChunk) void resolve_chunk(const State<Box> s, int64_t first) {
   __shared__ unsigned keep_mask[kWords];
@@ -213,7 +229,7 @@ int64_t suppress(const Context& context, const Tensor& boxes, const Tensor& orde
          boxes.data<const typename Box::A>(), classes.data<const int64_t>(), criterion.option);
   for (int64_t first = 0; first < size; first += kChunk) {
     int groups = std::min<int64_t>(ceil_div(std::min(first, max_kept), kWarpSize), kMaxGroups);
-    if (classes && groups) groups = kThreads;  // a block for each candidate
+    if (classes && groups) groups = kThreads;  // This gives one block to each candidate.
     launch(context, test_chunk<Box>, {kChunk / kThreads, kThreads, 0, kWords + groups}, state,
            criterion, first);
     launch(context, resolve_chunk<Box>, {1, kChunk}, state, first);
@@ -223,7 +239,10 @@ int64_t suppress(const Context& context, const Tensor& boxes, const Tensor& orde
   return count;
 }
 
-// `count` is how many of `kept` it filled. Reading it is the one synchronisation.
+// `boxes` is (N, 4, 5 or 8) and `classes` is (N). `order` is (M), and lists the indices of the
+// candidates by descending score. All are contiguous. The indices of the kept boxes go to `kept`,
+// whose length limits them, and `count` is their number. Reading `count` is the only
+// synchronisation with the host.
 CVOPS_KERNEL(nms, const Context& context, Arg<kWideFloat, 2> boxes, Arg<kInt64, 1> order,
              OptionalArg<kInt64, 1> classes, Arg<kInt64, 1> kept, CriterionOptions options,
              int64_t& count) {

@@ -1,5 +1,4 @@
-// A block makes a tile of overlaps. Each thread keeps one box of the second set, and meets those of
-// the first in shared memory, so that a box's sine is taken once a tile.
+// The IoU or IoF of boxes on CUDA, for all pairs of two sets or for aligned pairs.
 #include "common/boxes/geometry.h"
 #include "cuda/core/launch.cuh"
 
@@ -42,12 +41,16 @@ struct Problem {
   }
 };
 
+// Each thread computes the overlap of one aligned pair.
 template <typename Box>
 __global__ __launch_bounds__(kThreads) void aligned_kernel(const Problem<Box> p) {
   const int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   if (i < p.rows) p.write(i, p.box(p.first, i), p.box(p.second, i));
 }
 
+// A block computes a 32 x 128 tile of the result. Each thread keeps one box of the second set in
+// registers, and the tile's boxes of the first set are in shared memory. So a box's sine and cosine
+// are computed once per tile, and the stores coalesce.
 template <typename Box>
 __global__ __launch_bounds__(kThreads) void pairwise_kernel(const Problem<Box> p,
                                                             unsigned tiles_across) {
@@ -60,7 +63,8 @@ __global__ __launch_bounds__(kThreads) void pairwise_kernel(const Problem<Box> p
   if (column >= p.columns) return;
   const Box column_box = p.box(p.second, column);
   const int64_t corner = top * p.columns + column;
-  // Few pairs touch. Put off, those of different rows are worked out side by side.
+  // Few pairs touch. Their exact overlaps are deferred to a second loop, so that the lanes compute
+  // them together even if they are in different rows.
   unsigned touching = 0;
   for (int row = 0; row < rows; ++row) {
     touching |= unsigned(row_boxes[row].bounds.intersection(column_box.bounds,
@@ -82,6 +86,8 @@ void launch_overlaps(const Context& context, const Problem<Box>& p, bool aligned
          unsigned(across));
 }
 
+// `first` is (N, K) and `second` is (M, K), where K is 4, 5 or 8. `output` is (N, M), or (N) to
+// pair row i of one with row i of the other. All are contiguous.
 CVOPS_KERNEL(box_overlaps, const Context& context, Arg<kWideFloat, 2> first, Arg<kSame, 2> second,
              Arg<kFloat, 1, 2> output, int64_t box_option, bool of_union) {
   const int option = box_option;

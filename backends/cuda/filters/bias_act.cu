@@ -1,4 +1,7 @@
-// bias_act and its derivative, in one pass that also adds up the bias's gradient.
+// bias_act on CUDA: output = clamp(gain * act(input + bias)), or its gradient. The backward pass
+// also sums the bias's gradient, so that each tensor is read once. Memory bandwidth is the limit,
+// so each thread keeps several 16-byte loads in flight. There is a kernel for each mode of
+// `Schedule`.
 #include "common/filters/activation.h"
 #include "cuda/core/divisor.cuh"
 #include "cuda/core/math.cuh"
@@ -12,11 +15,13 @@ using namespace activation;
 
 constexpr int kThreads = 128;
 
+// The forward pass (Order 0) or the backward pass (Order 1).
 template <typename T, int Order, bool Smooth>
 struct Pass {
   using A = Working<T>;
   static constexpr int kWidth = kPackWidth<T>;
-  // Loads in flight. Smooth activations have arithmetic to hide them behind, and long code.
+  // The number of packs that a thread loads at once. Smooth activations take fewer, because their
+  // arithmetic hides the latency and their code is long.
   static constexpr int kPacks = Smooth ? 2 : 4;
   Activation<A> activation;
   const T *input, *factor;
@@ -24,7 +29,8 @@ struct Pass {
   MixedPrecisionView<T> bias;
   A* sums;
 
-  // Takes kPacks packs, `step` elements apart. part(i) says how much of the ith exists.
+  // Processes kPacks packs that are `step` elements apart. part(i) says which elements of pack i
+  // exist. The backward pass adds its results to `totals`.
   template <typename Part>
   __device__ __forceinline__ void run(int64_t first, int step, const Part& part,
                                       const A (&biases)[kWidth], A (&totals)[kWidth]) const {
@@ -48,6 +54,8 @@ struct Pass {
   }
 };
 
+// The kernel for long runs. A block takes one segment, which has a single bias, and its threads
+// take consecutive packs. A block reduction gives the segment's partial sum.
 template <typename T, int Order, bool Smooth>
 __global__ __launch_bounds__(kThreads) void segment_kernel(const Pass<T, Order, Smooth> pass,
                                                            const Schedule schedule,
@@ -56,7 +64,7 @@ __global__ __launch_bounds__(kThreads) void segment_kernel(const Pass<T, Order, 
   using A = Working<T>;
   constexpr int width = kPackWidth<T>, step = kThreads * width;
   const int64_t run = blockIdx.x / by_segments, skipped = blockIdx.x % by_segments * schedule.span;
-  // Packs are aligned, so a segment may begin within its first.
+  // Packs are aligned to 16 bytes, so a segment may begin in the middle of its first pack.
   const int64_t start = run * schedule.inner + skipped, aligned = start / width * width;
   const int begin = start - aligned, end = begin + min(schedule.span, schedule.inner - skipped);
   const A bias = pass.bias ? pass.bias[unsigned(run) % by_channels] : 0;
@@ -75,7 +83,8 @@ __global__ __launch_bounds__(kThreads) void segment_kernel(const Pass<T, Order, 
   if (threadIdx.x == 0) pass.sums[blockIdx.x] = sum;
 }
 
-// A thread keeps one place of the period, and so its biases and sums, through a slab.
+// The kernel for short runs. A thread takes the pack at one offset in every period of a period
+// group. Its biases and partial sums therefore stay in registers, and no reduction is needed.
 template <typename T, int Order, bool Smooth>
 __global__ __launch_bounds__(kThreads) void period_kernel(const Pass<T, Order, Smooth> pass,
                                                           const Schedule schedule,
@@ -117,7 +126,10 @@ void launch_pass(const Context& context, const Pass<T, Order, Smooth>& pass,
   }
 }
 
-// With a factor, the result is that times the activation's slope.
+// `input`, `factor` and `output` have the same shape and the same dense layout, and are aligned to
+// 16 bytes. `bias` is (channels). Without `factor`, `output` is the activation. With it, `output`
+// is `factor` times the activation's derivative, and `sums` receives the partial sums that
+// `Schedule` describes. Either result may then be absent.
 CVOPS_KERNEL(bias_act, const Context& context, Arg<kFloat> input,
              OptionalArg<kSameOrWorking, 1> bias, OptionalArg<kSame> factor,
              OptionalArg<kSame> output, OptionalArg<kWorking, 1, 3> sums, ActivationOptions options,

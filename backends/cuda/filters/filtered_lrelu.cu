@@ -1,5 +1,7 @@
-// A warp walks down a strip of the fine grid, on which each lane has four columns. A step makes
-// four rows of it, activates them and adds them to the results' sums, all in registers.
+// filtered_lrelu on CUDA. A warp moves down a vertical strip of the upsampled grid, 128 columns
+// wide, of which each lane has four. At each step a lane upsamples a 4 x 4 tile, applies the
+// activation, and adds the tile to the downsampling filter's accumulators. The upsampled values
+// never reach global memory, and warps never wait for each other.
 #include "cuda/core/portable.cuh"
 #include "cuda/core/rows.cuh"
 #include "cuda/filters/filtered_lrelu.cuh"
@@ -18,7 +20,9 @@ __device__ __forceinline__ float activated(const Problem& p, float u) {
 #endif
 }
 
-// Forward, the first upsampling is the only one, and GradUp is 0.
+// One warp computes `rows_per_warp` rows of one strip of one plane. The template arguments are the
+// factors for upsampling the input, for upsampling the output's gradient, and for downsampling.
+// GradUp is 0 in the forward pass. Is2d says that the op's `filter_down` is 2-D.
 template <int Up, int GradUp, int Down, bool Is2d>
 __global__ __launch_bounds__(
     kWarps* kWarpSize, GradUp&& Is2d ? 2
@@ -83,15 +87,18 @@ __global__ __launch_bounds__(
   if (GradUp && p.sums) p.sums[warp] = warp_reduce_sum(sum);
 }
 
-// Each warp starts with some rows that give no result, so they are only as many as even out the
-// GPU's load.
+// A warp must fill its filters' history before it produces a result, so short pieces of a strip
+// waste work. This cuts the strips into only as many pieces as it takes to balance the GPU's load.
 int choose_rows_per_warp(const Context& context, int64_t strips, int height) {
   constexpr int kWarpsWanted = 96, kMinRows = 16;
   const int64_t bands = ceil_div<int64_t>(sm_count(context) * kWarpsWanted, strips);
   return std::max<int>(ceil_div<int64_t>(height, bands), kMinRows) | 1;
 }
 
-// With `grad`, `bias_grad` may be given too. Filters and biases are float32.
+// `input` is (N, C, H, W) and `bias` is (C). `filter_up` is (12) or (24), and `filter_down` is (12)
+// or (12, 12). Without `grad`, `result` is the output, (N, C, H', W'). With `grad`, which has the
+// output's shape, `result` is the input's gradient, and `bias_grad` (C) may be given too. All
+// tensors are contiguous.
 CVOPS_KERNEL(filtered_lrelu, const Context& context, Arg<kFloat & ~kFloat64, 4> input,
              Arg<kFloat32, 1> filter_up, Arg<kFloat32, 1, 2> filter_down,
              OptionalArg<kFloat32, 1> bias, OptionalArg<kSame, 4> grad, Arg<kSame, 4> result,
@@ -126,6 +133,7 @@ CVOPS_KERNEL(filtered_lrelu, const Context& context, Arg<kFloat & ~kFloat64, 4> 
                  FastDivisor(across),
                  FastDivisor(warps_in_plane),
                  planes});
+  // One warp per channel adds up the partial sums of the bias's gradient, in a fixed order.
   for_each(context, bias_grad.numel() * kWarpSize,
            [=, sums = partial_sums.data<float>(),
             totals = bias_grad.data<float>()] __device__(int64_t thread) {

@@ -1,4 +1,5 @@
-// The two filters of filtered_lrelu.cu, as a warp takes them down its strip step by step.
+// The upsampling and downsampling filters of filtered_lrelu.cu. Each is a sliding window that a
+// warp moves down its strip, one step of four upsampled rows at a time.
 #pragma once
 
 #include "common/filters/filtered_lrelu.h"
@@ -14,32 +15,39 @@ using LaneTile = float[kTileSize][kTileSize];
 struct Problem : FilteredRelu<float> {
   AnyFloat<float> type;
   void* result;
-  float* sums;  // of each warp's results, if wanted
+  float* sums;  // the sum of each warp's results, for the bias's gradient; may be null
   int rows_per_warp;
   FastDivisor across, warps_per_plane;
   int64_t planes;
 };
 
+// Returns this warp's own Value in shared memory. `Tag` separates two uses of the same type.
 template <typename Value, int Tag = 0>
 __device__ __forceinline__ Value& warp_shared() {
   __shared__ Value all[kWarps];
   return all[threadIdx.x / kWarpSize];
 }
 
-// Taps wait in shared memory, in the order of their use, and leave the registers to the sums.
+// Filter taps are kept in shared memory, in the order of their use, which leaves the registers to
+// the accumulators.
 template <int Count>
 struct alignas(16) Taps {
   float values[Count];
 };
 
-// Of seven pixels, a phase reads the middle five, and the first or else the last. Its taps are
-// rotated so that this one comes first.
+// Produces a lane's 4 x 4 tile of upsampled values at each step. `history_` holds the last input
+// rows in registers. With a 1-D filter, they are already filtered along x.
+//
+// The phases that lie between two input pixels together read seven pixels. Each phase reads the
+// middle five, and either the first or the last. Its taps are rotated so that the tap for that end
+// pixel comes first. Then only one operand is selected at run time, and all register indices are
+// constants.
 template <int Up, bool Is2d, int Tag>
 class Upsampler {
  public:
   static constexpr int kPerStep = kTileSize / Up, kWindow = kTapsPerPhase + kPerStep;
 
-  // At the fine grid's (top, left), and so many steps early.
+  // Starts at (top, left) of the upsampled grid, but `early` steps before it, to fill the history.
   __device__ __forceinline__ Upsampler(const Problem& p, const Upsampling<float>& s, int64_t plane,
                                        int top, int left, int early)
       : s_(s), type_(p.type), bias_(s.bias ? s.bias[plane % p.channels] : 0) {
@@ -75,11 +83,12 @@ class Upsampler {
     load_next_rows();
   }
 
-  // Takes in the next lines, and asks for those after.
+  // Moves the loaded input rows through shared memory into the history, and starts loading the next
+  // rows.
   __device__ __forceinline__ void advance() {
     const int lane = lane_id();
     __syncwarp();
-    // One branch on the dtype costs less than a choice for each pixel.
+    // One branch on the dtype costs less than a select for each pixel.
     const auto put = [&](AnyFloat<float> type) {
       for (int k = 0; k < kPerStep * kLoads; ++k)
         shared().input_rows[k / kLoads][k % kLoads * kWarpSize + lane] =
@@ -112,6 +121,7 @@ class Upsampler {
     }
   }
 
+  // Computes this lane's tile from the history.
   __device__ __forceinline__ void make(LaneTile& tile) const {
 #pragma unroll
     for (int r = 0; r < Up; ++r) {
@@ -148,14 +158,15 @@ class Upsampler {
   };
   __device__ static Shared& shared() { return warp_shared<Shared, Tag>(); }
 
-  // The nth pixel that fine column j reads.
+  // Returns the nth pixel that column j of the tile reads, in the rotated order of the taps.
   __device__ __forceinline__ static float pick(const float* pixels, int j, int n,
                                                const bool (&starts_later)[Up]) {
     return n == 0 && j % Up > 0 && starts_later[j % Up] ? pixels[j / Up + kTapsPerPhase]
                                                         : pixels[j / Up + n];
   }
 
-  // A row of the square; or else those across, and those down.
+  // Returns one row of a 2-D filter. For a 1-D filter, row 0 has the taps along x and row 1 those
+  // along y.
   __device__ __forceinline__ static Taps<kLength> taps_of(int row) {
     return reinterpret_cast<const Taps<kLength>*>(&shared().taps)[row];
   }
@@ -179,23 +190,26 @@ class Upsampler {
 
   const Upsampling<float>& s_;
   const AnyFloat<float>& type_;
-  const void* next_row_;  // at this lane's first pixel of row y_
+  const void* next_row_;  // points at this lane's first pixel of row y_
   float bias_, history_[kWindow][kRowWidth] = {};
   int y_;
-  unsigned columns_ = 0, on_map_;  // a bit for each load
+  unsigned columns_ = 0, on_map_;  // bit masks of the loads that fall inside the map
   bool starts_lower_[Up] = {}, starts_later_[Up] = {};
   unsigned loaded_[kPerStep * kLoads] = {};
 };
 
+// Takes a lane's 4 x 4 tile at each step, and returns the results that the tile completes. The
+// unfinished sums stay in registers, and neighbouring lanes exchange columns through shared memory.
 template <int Down, bool Is2d>
 class Downsampler {
  public:
-  // A lane's results start at its own first column, and read those of the next lanes.
+  // A lane's results start at its own first column, and also read the columns of the next lanes. So
+  // only the first kLanes lanes produce results.
   static constexpr int kLength = Down * kTapsPerPhase, kPerStep = kTileSize / Down,
                        kWindow = kLength + kTileSize - Down;
   static constexpr int kLanes = (kStripWidth - kWindow) / kTileSize + 1,
                        kColumns = kLanes * kPerStep;
-  static constexpr int kLag = kTapsPerPhase - 1;  // rows of results behind the step's own
+  static constexpr int kLag = kTapsPerPhase - 1;  // how many rows the results lag behind the input
 
   __device__ __forceinline__ explicit Downsampler(const ResamplingFilter<float>& filter) {
     CVOPS_ROLLED for (int i = lane_id(); i < kLength * (Is2d ? kLength : 1); i += kWarpSize)

@@ -1,5 +1,7 @@
-// The sums of windows.h for windows whose weights fit a thread's registers. They need no copies of
-// the maps. A block has a tile of coarse pixels, and goes through the channels in stages.
+// The mix, match and spread passes (see common/filters/windows.h) for the windows of CARAFE (5 x 5
+// at scale 2) and PWC-Net (9 x 9 at scale 1). Their weights fit in a thread's registers, so these
+// kernels read NCHW directly and need no channels-last copies. A block takes an 8 x 16 tile of
+// coarse pixels, and streams the channels through shared memory a few at a time.
 #pragma once
 
 #include <algorithm>
@@ -11,9 +13,10 @@
 namespace cvops::cuda::small_windows {
 
 constexpr int kTileRows = 8, kTileColumns = 16, kThreads = kTileRows * kTileColumns;
-constexpr int kCellFloats = 4;  // floats of each place in a tile
+constexpr int kCellFloats = 4;  // A cell of a tile in shared memory is one float4.
 
-// The fine pixels that a coarse one has along a row, as they are stored.
+// The `Scale` adjacent fine pixels of a row that belong to one coarse pixel, moved by one
+// instruction.
 template <typename T, int Scale>
 struct PixelPack {
   static constexpr int kBytes = Scale * sizeof(T);
@@ -36,13 +39,16 @@ struct PixelPack {
   }
 };
 
+// Divides the work into tiles, and divides the channels too if there are fewer tiles than
+// `blocks_wanted`.
 struct Plan : Windows {
   FastDivisor by_channel_blocks, by_across;
-  int64_t channel_block, tiles;  // the channels of a block; and the tiles of a group
+  int64_t channel_block, tiles;  // channels per block, and tiles per group
 
   Plan(const Windows& w, int64_t blocks_wanted)
       : Windows(w), by_across(ceil_div(width, kTileColumns)) {
-    constexpr int kMinChannels = 32;  // or reading the weights takes longer than using them
+    // With fewer channels than this, a block spends longer reading the weights than using them.
+    constexpr int kMinChannels = 32;
     tiles = int64_t(ceil_div(width, kTileColumns)) * ceil_div(height, kTileRows);
     const int64_t parts = ceil_div(blocks_wanted, tiles * groups);
     channel_block =
@@ -56,11 +62,12 @@ struct Plan : Windows {
   }
 };
 
+// The tile and the channels of this thread block.
 struct Block {
   const Plan& p;
   int64_t group, first_plane;
   int channels, top, left;
-  unsigned area;  // of a coarse map
+  unsigned area;  // the pixels in a coarse map
 
   __device__ explicit Block(const Plan& p) : p(p), group(slice_of_block()) {
     const unsigned tile = blockIdx.x / p.by_channel_blocks;
@@ -75,8 +82,9 @@ struct Block {
   }
 };
 
-// Brings the tile and its margin to shared memory, with zeros off the map. A place is a run of a
-// row, in as many channels as fill it. The next stage is in flight while this one is used.
+// Loads the block's tile and its halo into shared memory, with zeros outside the map. A cell holds
+// one PixelPack for each of kChannels channels. The tile is double-buffered, and the loads for the
+// next channels are in flight while the current ones are used.
 template <typename T, int Size, int Scale, int Threads = kThreads>
 class TileLoader {
  public:
@@ -120,13 +128,13 @@ class TileLoader {
     }
   }
 
-  unsigned plane_;  // in runs
+  unsigned plane_;  // the number of PixelPacks in one map
   const T* next_;
   int left_, buffer_ = 0, offsets_[kCellsPerThread];
   PixelPack<T, Scale> loaded_[kCellsPerThread][kChannels];
 };
 
-// Calls body(row, column, values) over a window.
+// Calls body(row, column, values) for each cell of a Rows x Columns window.
 template <int Rows, int Columns, int Pitch, typename Body>
 __device__ __forceinline__ void for_each_cell(const float4* first, const Body& body) {
 #pragma unroll
@@ -137,8 +145,8 @@ __device__ __forceinline__ void for_each_cell(const float4* first, const Body& b
   }
 }
 
-// A thread's part of the tile: some coarse pixels of a column, which share most of what they read,
-// and some columns of their windows.
+// A thread's share of the tile: `Pixels` vertically adjacent coarse pixels, whose windows mostly
+// overlap, and `Columns` columns of those windows.
 template <int Size, int Pixels, int Columns = Size>
 struct ThreadTile {
   static_assert(kTileRows % Pixels == 0 && Size % Columns == 0);
@@ -151,7 +159,7 @@ struct ThreadTile {
         first_tap(Columns == Size ? 0
                                   : threadIdx.x / (kTileRows / Pixels * kTileColumns) * Columns) {}
 
-  // Calls body(pixel, row of its window, column from the first tap's, values).
+  // Calls body(pixel, window row, window column - first_tap, values) for each of the thread's taps.
   template <typename Body>
   __device__ __forceinline__ void for_each_tap(const float4* tile, const Body& body) const {
     constexpr int kPitch = kTileColumns + Size - 1;
@@ -164,7 +172,9 @@ struct ThreadTile {
   }
 };
 
-// At a scale of 1, to spread is to mix with mirrored weights.
+// Computes the fine maps. A thread loads the weights of its fine pixels into registers once, and
+// then applies them to each of the block's channels. At a scale of 1, spread is the same
+// computation with mirrored weights, which `is_mirrored` selects.
 template <typename T, int Size, int Scale, int Pixels,
           int Threads = ThreadTile<Size, Pixels>::kThreads>
 __global__ __launch_bounds__(Threads, 3) void mix(const __grid_constant__ Plan p, const T* coarse,
@@ -182,7 +192,7 @@ __global__ __launch_bounds__(Threads, 3) void mix(const __grid_constant__ Plan p
     first += (Size * Size - 1) * plane - kRadius * (p.width + int64_t(1));
     down = p.width - down, across = 1 - across;
   }
-  // Here and below, `a` counts the thread's fine rows, and `b` its fine columns.
+  // In this kernel and the next, `a` indexes the thread's fine rows and `b` its fine columns.
   float taps[Size][Size][Pixels * Scale][Scale];
 #pragma unroll
   for (int t = 0; t < Size * Size; ++t) {
@@ -216,7 +226,8 @@ __global__ __launch_bounds__(Threads, 3) void mix(const __grid_constant__ Plan p
   }
 }
 
-// A block has all the channels.
+// Computes the weights. A thread keeps the dot products for its pixels and taps in registers. A
+// block takes all the channels, so no sum crosses blocks.
 template <typename T, int Size, int Scale, int Pixels, int Columns,
           int Threads = ThreadTile<Size, Pixels, Columns>::kThreads>
 __global__ __launch_bounds__(Threads,
@@ -274,8 +285,9 @@ __global__ __launch_bounds__(Threads,
   }
 }
 
-// At a scale of 2. A thread has two coarse pixels of a column, which share most of what they read,
-// and either the even or the odd fine rows.
+// Computes the coarse maps at a scale of 2. A thread takes two vertically adjacent coarse pixels,
+// whose windows mostly overlap, and either the even or the odd fine rows. A shuffle adds the two
+// parities.
 template <typename T, int Size>
 __global__ __launch_bounds__(kThreads, 3) void spread(const __grid_constant__ Plan p, const T* fine,
                                                       const T* weights, T* coarse) {
@@ -316,12 +328,14 @@ __global__ __launch_bounds__(kThreads, 3) void spread(const __grid_constant__ Pl
   }
 }
 
-// Makes the results that it can, and clears their arguments.
+// Runs the passes for which these kernels suit the call, and resets those results' arguments to
+// absent. The caller computes whichever results remain.
 template <typename T, int Size, int Scale>
 void run_passes(const Context& context, const Windows& w, const Tensor& fine, const Tensor& weights,
                 const Tensor& coarse, Tensor& mixed, Tensor& matched, Tensor& spread_out) {
   constexpr int kBlocksWanted = 8, kFewChannels = 64;
-  // With one fine pixel, a thread would use each value of shared memory only once.
+  // At a scale of 1 a thread takes two pixels. With one, it would use each value from shared memory
+  // only once.
   constexpr int kPixels = Scale == 1 ? 2 : 1, kColumns = Scale == 1 ? Size / 3 : Size;
   const auto is_aligned = [](const Tensor& maps) {
     return reinterpret_cast<uintptr_t>(maps.address) % (Scale * sizeof(T)) == 0;

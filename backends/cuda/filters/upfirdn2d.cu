@@ -1,4 +1,6 @@
-// upfirdn2d: how threads share out the strips of the result, and how they store them.
+// upfirdn2d on CUDA. Each plane of the output is cut into bands of rows. A thread computes a strip,
+// which is one or two columns of one band, and consecutive threads take consecutive columns so that
+// their accesses coalesce. This file has the three kernels, and chooses among them.
 #include <algorithm>
 
 #include "cuda/core/rows.cuh"
@@ -8,15 +10,17 @@ namespace cvops::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-// The most for which by_stretches stays within 48 KiB of shared memory.
+// This is the largest block for which staged_kernel stays within 48 KiB of shared memory.
 constexpr int kMaxThreads = 352;
 
-// Threads are numbered by band, and then along a row.
+// The threads of a launch are numbered along a row first, and then by band.
 struct Threads {
   unsigned count;
   FastDivisor by_row;
 };
 
+// The kernel for any filter, factors and dtype (see upfirdn2d_general.cuh). A thread takes one
+// strip.
 template <typename T>
 __global__ __launch_bounds__(kThreads) void general_kernel(const __grid_constant__ Problem<T> p,
                                                            const __grid_constant__ Bands bands,
@@ -27,7 +31,8 @@ __global__ __launch_bounds__(kThreads) void general_kernel(const __grid_constant
                        Strip<T>(p, bands, thread / threads.by_row, thread % threads.by_row));
 }
 
-// Each thread stores its own results.
+// The kernel for the filters of class F. A thread slides down one strip with its taps and sums in
+// registers (see upfirdn2d_strip.cuh), and stores its own results.
 template <typename F, bool ChannelsLast, typename T>
 __global__ __launch_bounds__(kThreads, F::kMinBlocksPerSm) void strip_kernel(
     const __grid_constant__ Problem<T> p, const __grid_constant__ Bands bands,
@@ -59,7 +64,8 @@ __device__ __forceinline__ int misalignment(const T* address) {
   return unsigned(reinterpret_cast<uintptr_t>(address)) / sizeof(T) % kPerStore<T>;
 }
 
-// By wide stores, but for the ends. The source and the target are equally misaligned.
+// The threads together copy `count` elements, with 16-byte stores except at the two ends. The
+// source and the target must be equally misaligned.
 template <typename T>
 __device__ __forceinline__ void copy_aligned(const T* source, T* target, int count, int thread,
                                              int threads) {
@@ -72,14 +78,15 @@ __device__ __forceinline__ void copy_aligned(const T* source, T* target, int cou
   if (i < count) target[i] = source[i];
 }
 
-// The elements of shared memory that one step of by_stretches may fill.
+// Returns how many elements of shared memory one step of staged_kernel may fill.
 template <typename F, typename T>
 __host__ __device__ int staging_size(int threads) {
   return F::kFinished * (threads * F::kColumns + kPerStore<T>);
 }
 
-// A store that covers part of a sector makes L2 fetch the rest. So if rows start anywhere, a block
-// takes a stretch of a row, and passes its results through shared memory to store them aligned.
+// Like strip_kernel, but for output rows that do not start on a 32-byte sector. A store that covers
+// only part of a sector makes L2 fetch the rest. So a block takes consecutive strips of one band,
+// stages each step's results in shared memory, and writes them with aligned stores.
 template <typename F, typename T>
 __global__ __launch_bounds__(kMaxThreads,
                              2) void staged_kernel(const __grid_constant__ Problem<T> p,
@@ -91,7 +98,7 @@ __global__ __launch_bounds__(kMaxThreads,
   const int pitch = length + (row - length) % kPerStore<T>,
             clamped_column = min(thread_column, length - 1);
   const Strip<T> strip(p, bands, blockIdx.x, start + clamped_column);
-  int buffer_offset = 0;  // the two take turns, which spares a barrier
+  int buffer_offset = 0;  // Double buffering saves a barrier per step.
   const auto store = [&](const auto& sums, T* target, int first, int last) {
     target -= clamped_column, buffer_offset ^= staging_size<F, T>(blockDim.x);
     T* staged = reinterpret_cast<T*>(staging) + buffer_offset + misalignment(target);
@@ -117,12 +124,14 @@ __global__ __launch_bounds__(kMaxThreads,
     recompute_strip(p, bands, blockIdx.x, start + thread_column, F::kColumns);
 }
 
-// A launch counts its threads in 31 bits, and a row has fewer than 2^24 elements.
+// A launch counts its threads in 31 bits. A row has fewer than 2^24 elements, so a plane may have
+// up to 2^7 bands.
 constexpr int kMaxBands = 128;
-// Shorter rows would leave too many threads of their last warp idle, and longer ones overflow.
+// staged_kernel takes rows within these lengths. Shorter rows would leave too many lanes of the
+// last warp idle, and longer ones would overflow its indices.
 constexpr int kMinStagedRow = 100, kMaxStagedRow = 1 << 23;
 
-// Calls body(bands, their number) for as many planes at a time as a launch can take.
+// Calls body(bands, number of bands) for as many planes at a time as one launch can take.
 template <typename T, typename Body>
 void for_each_launch(const Problem<T>& p, int height, int lead_rows, const Body& body) {
   const int64_t count = ceil_div(p.y.outputs + lead_rows, height),
@@ -156,6 +165,8 @@ void launch_staged(const Context& context, const Problem<T>& p, int height, int 
   });
 }
 
+// Chooses the rows per band: few enough to give the GPU enough threads, and rounded so that a strip
+// takes a whole number of steps.
 template <typename F, typename T>
 int band_height(const Context& context, const Problem<T>& p, int lead_rows) {
   const int64_t strips = ceil_div(p.planes * p.x.outputs * p.pixel_size, F::kColumns),
@@ -167,12 +178,14 @@ int band_height(const Context& context, const Problem<T>& p, int lead_rows) {
   return ceil_div(shortest + F::kPending, F::kFinished) * F::kFinished - F::kPending;
 }
 
+// Launches a kernel for the filter class F and returns true, or returns false if F does not fit.
 template <typename F, typename T>
 bool try_filter_class(const Context& context, const Problem<T>& p) {
   if (!F::supports(p)) return false;
   const int lead_rows = (F::kUp - p.y.padding % F::kUp) % F::kUp,
             height = band_height<F>(context, p, lead_rows);
-  // With more arithmetic a byte than these have, the barriers cost more than they save.
+  // The other classes do more arithmetic per byte, and there staging's barriers cost more than they
+  // save.
   if constexpr (!F::kSeparable && (sizeof(T) * F::kColumns == 4 || F::kUp * F::kDown > 1)) {
     if (p.pixel_size == 1 && p.x.outputs * sizeof(T) % kSectorBytes &&
         p.x.outputs >= kMinStagedRow && p.x.outputs < kMaxStagedRow) {
@@ -194,6 +207,9 @@ bool try_filter_classes(const Context& context, const Problem<T>& p) {
   return (try_filter_class<FilterClasses>(context, p) || ...);
 }
 
+// `input` is (N, C, H, W) and `output` is (N, C, H', W'). Both are contiguous, or both
+// channels-last if that option is set. `filter` is contiguous: (rows, columns), or (taps) to apply
+// along both axes.
 CVOPS_KERNEL(upfirdn2d, const Context& context, Arg<kFloat, 4> input, Arg<kWorking, 1, 2> filter,
              Arg<kSame, 4> output, resampling::ResamplingOptions options) {
   if (output.numel() == 0) return;
@@ -204,7 +220,7 @@ CVOPS_KERNEL(upfirdn2d, const Context& context, Arg<kFloat, 4> input, Arg<kWorki
       if (try_filter_class<FilterClass<1, 1, 4, false, 2>>(context, p)) return;
     }
     if constexpr (sizeof(T) < 8) {
-      // StyleGAN2's filters, and StyleGAN3's, which have six taps a unit of the factor.
+      // These are StyleGAN2's 4 x 4 filters, and StyleGAN3's separable filters of 12 and 24 taps.
       if (try_filter_classes<FilterClass<1, 1, 4, false>, FilterClass<2, 1, 4, false>,
                              FilterClass<1, 2, 4, false>, FilterClass<1, 1, 12, true>,
                              FilterClass<2, 1, 12, true>, FilterClass<1, 2, 12, true>,

@@ -1,12 +1,14 @@
-// upfirdn2d with any filter and factors. The outputs of one column and phase meet the same taps,
-// and within a pile of rows each shares all its pixels but one with the next.
+// upfirdn2d with any filter and any factors. The outputs of a column that are `up` rows apart use
+// the same taps, and their windows are `down` input rows apart. So within an input phase (every
+// `down`th row), each such output shares all its pixels but one with the next. A thread computes 16
+// of them together, and reuses each loaded pixel from a register.
 #pragma once
 
 #include "cuda/filters/upfirdn2d_strip.cuh"
 
 namespace cvops::cuda {
 
-// The outputs at x in the rows y, y + up, y + 2 up and so on.
+// Computes the kOutputs outputs at column x in the rows y, y + up, y + 2 up and so on.
 template <typename T>
 class Column {
  public:
@@ -31,7 +33,8 @@ class Column {
 
   __device__ __forceinline__ int tap_step() const { return p_.y.up * p_.y.down; }
 
-  // A few rows of the filter, from `row_tap` on, which the first output has at `row`.
+  // Applies up to kTaps rows of the filter, starting at `row_tap`. For the first output, that
+  // filter row multiplies the input row `row`.
   __device__ __forceinline__ void add_taps(const T* first_row, int row, int row_tap) {
     unsigned inside = 0;
     for (int r = 0; r < kRows; ++r)

@@ -1,5 +1,6 @@
-// A thread of upfirdn2d walks down a strip of outputs: it reads the pixels under its window in each
-// input row, and adds them to the few sums that are open.
+// The sliding window of upfirdn2d's fast kernels. A thread moves down a strip, which is one or two
+// columns of outputs within a band of rows. It reads the pixels under its window in each input row
+// once, and adds them to all the pending sums that need them.
 #pragma once
 
 #include "cuda/core/divisor.cuh"
@@ -8,7 +9,7 @@
 
 namespace cvops::cuda {
 
-// One output from the definition.
+// Computes one output directly from the definition.
 template <typename T>
 __device__ __forceinline__ T output_at(const Problem<T>& p, const T* plane, int y, int x) {
   const Window y_window = p.y.window(y);
@@ -25,7 +26,8 @@ __device__ __forceinline__ T output_at(const Problem<T>& p, const T* plane, int 
   return T(sum);
 }
 
-// Left in sight, the compiler works each address out anew, which triples its cost.
+// Advances a pointer. The addition is PTX because otherwise the compiler recomputes each address
+// from its base, which triples its cost.
 template <typename T>
 __device__ __forceinline__ T* plus_bytes(T* pointer, int64_t bytes) {
   asm("add.s64 %0, %0, %1;" : "+l"(pointer) : "l"(bytes));
@@ -36,12 +38,15 @@ __device__ __forceinline__ T* plus_bytes(T* pointer, int64_t bytes) {
 // How one launch cuts its planes into bands of rows.
 struct Bands {
   int height;
-  int lead_rows;  // outputs before the first, so that each band's first tap meets a pixel
+  // The first band starts this many rows above the output, so that the first tap of every band
+  // falls on an input row.
+  int lead_rows;
   FastDivisor by_bands, by_pixel_size;
   int64_t first_plane, input_row_bytes, output_row_bytes;
 };
 
-// The outputs at one element of each row of a band. Bands are numbered through the planes.
+// One thread's share: the outputs at one element of each row of a band. Bands are numbered
+// consecutively through all the planes.
 template <typename T>
 struct Strip {
   const T* input;
@@ -58,7 +63,8 @@ struct Strip {
   }
 };
 
-// It finds the strip anew, so that a fast kernel keeps no registers for it.
+// The slow path for a strip whose fast result had a NaN. It locates the strip again, so that the
+// fast kernel keeps no registers for it.
 template <typename T>
 __device__ __noinline__ void recompute_strip(const Problem<T>& p, const Bands& bands, unsigned band,
                                              unsigned element, int columns) {
@@ -70,15 +76,18 @@ __device__ __noinline__ void recompute_strip(const Problem<T>& p, const Bands& b
   }
 }
 
-// Calls store(sums, target, first, last) for each step, of whose rows those from `first` to `last`
-// are wanted. `unit` is p.unit, or a constant. Returns false if the strip must be done again:
-// a zero that stands in for a missing tap turns an infinity beside the window into NaN.
+// Computes a strip, and calls store(sums, target, first, last) at each step to write the finished
+// rows [first, last). `pixel_size` is p.pixel_size, or a constant where the caller knows it.
+//
+// Returns false if a result was NaN, and the caller must then recompute the strip. Missing taps are
+// stored as zeros, and a zero times an infinity next to the true window gives a false NaN.
 template <typename F, typename T, typename Store>
 __device__ __forceinline__ bool filter_strip(const Problem<T>& p, const Bands& bands,
                                              const Strip<T>& strip, int pixel_size,
                                              const Store& store) {
   const Taps<F, T> taps(p, strip.x);
-  // The next row to read and the next to write. Either may be outside, and is then not touched.
+  // These are the next row to read and the next row to write. Either may be outside the map, and is
+  // then skipped.
   int row = (strip.top * F::kDown - p.y.padding) / F::kUp, output = strip.top - F::kPending;
   const T* source =
       plus_bytes(strip.input + taps.first_pixel * pixel_size, row * bands.input_row_bytes);
@@ -108,8 +117,8 @@ __device__ __forceinline__ bool filter_strip(const Problem<T>& p, const Bands& b
     }
   };
 
-  // A thread has too few loads in flight to cover the memory's latency, so lanes take turns to
-  // prefetch the next step's rows. Further ahead, they would be evicted before their use.
+  // A thread has too few loads in flight to hide the memory latency, so each lane prefetches one of
+  // the next step's rows. Rows further ahead would be evicted before their use.
   const int ahead = F::kRows + threadIdx.x % F::kRows;
   const unsigned end_row =
       min(max(p.y.window(strip.end - 1).pixel + F::kWindow - F::kColumns + 1, 0), p.y.pixels);

@@ -1,5 +1,6 @@
-// The classes of upfirdn2d that have fast kernels, and the taps that a thread of theirs holds.
-// Along x the factors only decide where its window is, so only those along y are compiled in.
+// The classes of filters that have fast upfirdn2d kernels, and the taps that a thread keeps in
+// registers. Along x, the factors only decide where a thread's window lies, so only the factors
+// along y are template arguments.
 #pragma once
 
 #include "common/filters/upfirdn2d.h"
@@ -9,20 +10,24 @@ namespace cvops::cuda {
 using resampling::Problem;
 using resampling::Window;
 
-// The factors along y, of which one is 1; the largest filter; and the columns that a thread takes.
+// Up and Down are the factors along y, and at least one of them is 1. Taps is the longest filter in
+// the class. Columns is how many output columns a thread computes.
 template <int Up, int Down, int Taps, bool Separable, int Columns = 1>
 struct FilterClass {
   static constexpr int kUp = Up, kDown = Down, kTaps = Taps, kColumns = Columns;
   static constexpr bool kSeparable = Separable;
   static constexpr int kWindow = ceil_div(Taps, Up) + Columns - 1;
-  // A step reads some rows, all in flight at once. It closes some sums, and leaves some open.
+  // A step reads kRows input rows, with all their loads in flight at once. It finishes kFinished
+  // output rows, and leaves the sums of kPending more for the next step.
   static constexpr int kRows = Separable || Down > 1 ? 4 : 8;
   static constexpr int kFinished = kRows * Up / Down;
   static constexpr int kPending = ceil_div(ceil_div(Taps, Down) - 1, Up) * Up;
-  // Longer strips read fewer rows twice, but spread the GPU over more pages of memory at once.
+  // Longer strips read fewer rows twice, but spread the GPU's accesses over more memory pages at
+  // once.
   static constexpr int kLongestStrip = Separable ? 128 : 64;
 
-  // Blocks of 128 that leave enough registers: left to choose, the compiler spills.
+  // The launch bound, in blocks of 128 threads per SM, that leaves enough registers. Without it the
+  // compiler spills.
   static constexpr int kMinBlocksPerSm =
       Taps > 12 ? 3 : (Separable ? 5 : 7) + (Up > 1 ? 2 : Down - 1);
 
@@ -34,7 +39,8 @@ struct FilterClass {
   }
 };
 
-// A window is moved to lie within the row, and its taps with it, so loads need no test.
+// The taps for one output column. At the map's edges the window is shifted to lie inside the row,
+// and the taps are shifted with it, so the loads need no bounds check.
 template <typename F, typename T>
 struct ColumnTaps {
   float x_taps[F::kSeparable ? 1 : F::kTaps][F::kWindow], y_taps[F::kTaps];
@@ -63,7 +69,7 @@ struct ColumnTaps {
 
   __device__ __forceinline__ bool has(int) const { return true; }
 
-  // Adds a step's `row`th row to each sum whose window holds it.
+  // Adds the step's input row number `row` to each sum whose window contains it.
   __device__ __forceinline__ void add(int row, const T (&pixels)[F::kWindow],
                                       float (&sums)[F::kPending + F::kFinished][1]) const {
     float filtered = 0;
@@ -84,7 +90,8 @@ struct ColumnTaps {
   }
 };
 
-// A 16-bit blur is bound by its loads, and two neighbouring columns share all theirs but one.
+// The taps for two adjacent output columns. A 16-bit blur is limited by its loads, and the two
+// columns share all their pixels but one.
 template <typename F, typename T>
 struct PairTaps {
   float taps[F::kTaps][F::kTaps];

@@ -1,5 +1,10 @@
-// Tensor cores do the work. A band's zeros would spread what is not finite, so results that are not
-// are worked out again by the plain sums, which also serve where there are no tensor cores.
+// The mix, match and spread passes (see common/filters/windows.h) for any window, as banded matrix
+// products on tensor cores over channels-last copies of the maps. windows.cuh defines patches,
+// chunks and the band.
+//
+// An infinity or NaN times one of the zeros outside the band would reach results that do not depend
+// on it. So a warp that gets a non-finite result recomputes its results with scalar code. That code
+// also serves dtypes and GPUs without tensor cores.
 #include "cuda/core/copy.h"
 #include "cuda/core/tensor_cores.cuh"
 #include "cuda/filters/small_windows.cuh"
@@ -14,7 +19,7 @@ template <typename T>
 constexpr int kWidth = kMaxLoadBytes / sizeof(T);
 template <typename T>
 using Channels = Pack<T, kWidth<T>>;
-constexpr int kChannelBlock = 64;  // of channels, that a warp mixes or spreads
+constexpr int kChannelBlock = 64;  // channels per warp in mix and spread
 
 template <typename T>
 __device__ T scalar_dot(const uint4* first, const uint4* second, int packs) {
@@ -26,7 +31,9 @@ __device__ T scalar_dot(const uint4* first, const uint4* second, int packs) {
   return T(sum);
 }
 
-// A warp has one chunk, and goes through the channels.
+// Computes the weights. A warp takes one patch of fine pixels and one chunk of coarse pixels, and
+// multiplies them over all the channels. It stages the 32 x 64 dot products in shared memory, and
+// writes out those that lie inside the band.
 template <typename T>
 __global__ __launch_bounds__(kWarps* kWarpSize, 3) void match(const __grid_constant__ Problem p,
                                                               FastDivisor chunks_across,
@@ -44,7 +51,9 @@ __global__ __launch_bounds__(kWarps* kWarpSize, 3) void match(const __grid_const
   auto& tile = tiles[threadIdx.x / kWarpSize];
   bool is_finite = false;
   if constexpr (kHasTensorCores<T>) {
-    unsigned segment_mask = 0;  // of eight columns, that are in reach and on the map
+    // A segment is eight adjacent pixels of the chunk. This has a bit for each segment that some
+    // window covers and that is inside the map.
+    unsigned segment_mask = 0;
     for (int segment = 0; segment < 2 * kRows; ++segment) {
       const int row = top + segment / 2, column = left + segment % 2 * 8;
       segment_mask |= (row < rows.end && patch.y.has(row, false) && column > -8 &&
@@ -111,7 +120,8 @@ __global__ __launch_bounds__(kWarps* kWarpSize, 3) void match(const __grid_const
   }
 }
 
-// A lane has a pixel. `source` is at the group's rows, and `target` at the slab's first plane.
+// Mix or spread without tensor cores. Each lane computes one pixel of the patch. `source` points at
+// the group's channels-last data, and `target` at the first plane of the warp's channel block.
 template <typename T>
 __device__ __noinline__ void scalar_gather(const Problem& p, const uint4* source, const T* weights,
                                            T* target) {
@@ -146,8 +156,9 @@ __device__ __noinline__ void scalar_gather(const Problem& p, const uint4* source
   }
 }
 
-// The block's warps take turns at the window's columns. Their lanes are the patch's pixels, or in
-// two goes the chunk's.
+// Fills the tile with the weights that link the patch to the chunk at (top, left). The block's
+// warps divide the window's columns among them. Each lane takes a fine pixel: one of the patch's 32
+// for mix, or two of the chunk's 64 for spread.
 template <typename T>
 __device__ __forceinline__ void load_band(BandTile<T>& tile, const Patch& patch, int top, int left,
                                           const T* weights) {
@@ -195,8 +206,9 @@ __device__ __forceinline__ void load_band(BandTile<T>& tile, const Patch& patch,
   __syncthreads();
 }
 
-// Adds one row of the chunk. Lane 4 g + t brings its columns 2 t and 2 t + 1 of each eight, and
-// pack g of each eight packs of their channels.
+// Multiplies the band by one row of the chunk, and adds the product to `sums`. Lane 4 g + t
+// supplies columns 2 t and 2 t + 1 of every eight, and pack g of every eight packs of their
+// channels.
 template <typename T, int Packs>
 __device__ __forceinline__ void add_row(float (&sums)[8][2][4], const BandTile<T>& tile, int row,
                                         const uint4 (&packs)[4][Packs], int columns, int channels) {
@@ -204,7 +216,7 @@ __device__ __forceinline__ void add_row(float (&sums)[8][2][4], const BandTile<T
   const auto word = [](const uint4& pack, int i) {
     return reinterpret_cast<const unsigned*>(&pack)[i];
   };
-  // float32 takes eight columns at a time, and 16 bits take all.
+  // One mma covers eight columns in float32, and all sixteen in a 16-bit type.
 #pragma unroll
   for (int half = 0; half < Packs; ++half) {
     if (8 * half >= columns) break;
@@ -231,8 +243,9 @@ __device__ __forceinline__ void add_row(float (&sums)[8][2][4], const BandTile<T
   }
 }
 
-// Mixes, or spreads. A block has a patch, and goes through the chunks. Each warp has a slab of the
-// channels, which may lie past the last.
+// Computes mix or spread. A block takes one patch of the result and loops over the chunks that are
+// linked to it. Its warps share the band's tile, and each multiplies it by its own block of 64
+// channels. A warp whose channels lie past the last one still helps to load the tile.
 template <typename T>
 __global__ __launch_bounds__(kWarps* kWarpSize, 3) void gather(const __grid_constant__ Problem p,
                                                                const uint4* source,
@@ -281,7 +294,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize, 3) void gather(const __grid_cons
         }
       }
     }
-    int wanted[kRows];  // of this lane's channels
+    int wanted[kRows];  // this lane's channels below this bound are stored
     unsigned pixels[kRows];
     for (int i = 0; i < kRows; ++i) {
       wanted[i] = patch.has(patch.top + i, patch.left + g, p.patch_is_fine)
@@ -293,7 +306,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize, 3) void gather(const __grid_cons
     T* plane = target + 2 * t * kWidth<T> * area;
 #pragma unroll
     for (int k = 0; k < 16; ++k, plane += area) {
-      constexpr int kAdjacent = 2 * kWidth<T>;  // of neighbouring channels
+      constexpr int kAdjacent = 2 * kWidth<T>;  // adjacent channels that a lane holds
       const int n = k / kAdjacent * kWidth<T> + k % kWidth<T>,
                 channel = k / kAdjacent * 4 * kAdjacent + k % kAdjacent;
       if (k == kAdjacent) plane += 3 * kAdjacent * area;
@@ -304,13 +317,15 @@ __global__ __launch_bounds__(kWarps* kWarpSize, 3) void gather(const __grid_cons
       }
     }
     if (!ballot(!isfinite(checksum))) return;
-    asm volatile("" ::: "memory");  // which store_if does not say
+    // store_if declares no memory clobber, so this keeps its stores before those of scalar_gather.
+    asm volatile("" ::: "memory");
     __syncwarp();
   }
   scalar_gather(p, source, weights, target);
 }
 
-// As (groups, pixels, channels), padded with zeros to whole packs.
+// Copies the maps to scratch memory as (groups, pixels, channels), with the channels padded with
+// zeros to whole packs.
 const uint4* channels_last_copy(const Context& context, const Tensor& maps, const Windows& w,
                                 int packs) {
   const int64_t pixels = maps.sizes[2] * maps.sizes[3],
@@ -349,8 +364,10 @@ void run_passes(const Context& context, const Windows& w, const Tensor& fine, co
          matched.data<T>());
 }
 
-// All dense, and of the first's dtype. Each of the last three that is given is the derivative by
-// one of the three before, of which one that nothing reads may be absent.
+// `fine` and `mixed` are (N, C, H * scale, W * scale). `weights` and `matched` are (N, groups *
+// size * size, H * scale, W * scale). `coarse` and `spread` are (N, C, H, W). All are contiguous,
+// and `like` only gives their dtype and device. Each of the last three that is present is computed.
+// An input that none of them reads may be absent.
 CVOPS_KERNEL(window_sums, const Context& context, Arg<kFloat> like, OptionalArg<kSame, 4> fine,
              OptionalArg<kSame, 4> weights, OptionalArg<kSame, 4> coarse,
              OptionalArg<kSame, 4> mixed, OptionalArg<kSame, 4> matched,
@@ -365,8 +382,8 @@ CVOPS_KERNEL(window_sums, const Context& context, Arg<kFloat> like, OptionalArg<
       passes(context, w, fine, weights, coarse, left[0], left[1], left[2]);
     };
     if constexpr (sizeof(T) <= 4) {
-      run(small_windows::run_passes<T, 5, 2>);  // CARAFE's
-      run(small_windows::run_passes<T, 9, 1>);  // PWC-Net's
+      run(small_windows::run_passes<T, 5, 2>);  // CARAFE's window
+      run(small_windows::run_passes<T, 9, 1>);  // PWC-Net's window
     }
     run(run_passes<T>);
   });

@@ -1,6 +1,9 @@
-// The sums of windows.h as products of banded matrices. A warp has a patch of its own pixels, and
-// goes through the other map's pixels within reach in chunks. The band between a patch and a chunk
-// is laid out as a dense tile in shared memory.
+// The geometry for computing the passes of common/filters/windows.h as banded matrix products.
+//
+// A patch is 4 x 8 pixels of one map, one pixel per lane. The pixels of the other map that its
+// windows cover are visited in chunks of 4 x 16. The weights that link a patch to a chunk form a
+// banded 32 x 64 matrix, which is stored in shared memory as a dense tile with zeros outside the
+// band.
 #pragma once
 
 #include "common/filters/windows.h"
@@ -10,12 +13,14 @@
 
 namespace cvops::cuda::windows {
 
-constexpr int kRows = 4;  // of a patch, and of a chunk
+constexpr int kRows = 4;  // the height of both a patch and a chunk
 constexpr int kPatchColumns = 8, kChunkColumns = 16, kWarps = 4;
 
-// Pixels that are a dilation apart meet only each other, so each such lattice is a map of its own.
+// One axis of a sub-lattice. With dilation, a window links only pixels that are a multiple of the
+// dilation apart. So the pixels phase, phase + step, ... are treated as an undilated map of their
+// own.
 struct Axis {
-  int phase, step, scale, radius, coarse;  // the last counts the lattice's pixels
+  int phase, step, scale, radius, coarse;  // `coarse` is the lattice's length in coarse pixels
 
   __device__ Axis(int phase, int step, int side, const Windows& w)
       : phase(phase),
@@ -35,11 +40,11 @@ struct Range {
 
 struct Problem : Windows {
   FastDivisor by_scale, by_parts, by_x_phases, by_across, by_y_phases;
-  int packs;  // in a pixel's row of channels
+  int packs;  // 16-byte packs in one pixel's channels
   int64_t warps_per_group;
   bool patch_is_fine;
 
-  // So many warps share a patch.
+  // `parts` is the number of warps that share a patch.
   Problem(const Windows& w, bool patch_is_fine, int packs, int parts)
       : Windows(w), by_scale(w.scale), by_parts(parts), packs(packs), patch_is_fine(patch_is_fine) {
     const int times = patch_is_fine ? scale : 1, x_phases = std::min(dx, width),
@@ -60,11 +65,11 @@ struct Problem : Windows {
   }
 };
 
-// A warp's.
+// The patch that this warp works on. `part` says which of the patch's warps it is.
 struct Patch {
   const Problem& p;
   int64_t group;
-  unsigned warp_index, along_x, along_y;  // of the warp, its patch and its row of patches
+  unsigned warp_index, along_x, along_y;  // indices of the warp, its patch and its row of patches
   int part, top, left;
   Axis y, x;
 
@@ -91,7 +96,8 @@ struct Patch {
   }
   __device__ int coarse(unsigned fine) const { return fine / p.by_scale; }
 
-  // The other map's rows or columns that so many of the patch's reach, on the map or not.
+  // Returns the rows (or columns) of the other map that are linked to `count` rows (or columns) of
+  // the patch, starting at `first`. The range may extend outside the map.
   __device__ Range window_range(int first, int count) const {
     if (p.patch_is_fine)
       return {coarse(first) - p.radius, coarse(first + count - 1) + p.radius + 1};
@@ -102,7 +108,8 @@ struct Patch {
     return {max(span.first, 0), min(span.end, axis.count(!p.patch_is_fine))};
   }
 
-  // 16 bytes of a pixel's channels, or zeros. `rows` is at the group's.
+  // Loads 16 bytes of a pixel's channels, or zeros if they do not exist. `rows` points at the
+  // group's channels-last data.
   __device__ __forceinline__ uint4 pack(const uint4* rows, int row, int column, bool is_fine,
                                         int index, bool is_wanted = true) const {
     const uint4* source = rows + uint64_t(pixel(row, column, is_fine)) * unsigned(p.packs) + index;
@@ -112,16 +119,16 @@ struct Patch {
   }
 };
 
-// The taps that join a lane's fine pixel to a box of coarse pixels. All of a row's lanes take the
-// same column q of the window at once, and so reach the weights in whole sectors.
+// The taps that link a lane's fine pixel to a box of coarse pixels. All the lanes of a row take the
+// same window column q at the same time, so their accesses to the weights coalesce.
 struct TapRange {
-  Range window_columns;                      // over the whole warp
-  int shift;                                 // from q to the box's column
-  int columns;                               // of the box
-  unsigned rows;                             // a bit for each of the box's that is in reach
-  int64_t first, column_stride, row_stride;  // among the weights
+  Range window_columns;  // the values of q that any lane of the warp needs
+  int shift;             // q + shift is the column in the box
+  int columns;           // the width of the box
+  unsigned rows;         // a bit for each row of the box that is inside the window
+  int64_t first, column_stride, row_stride;  // the offset and the strides within the weights
 
-  // The warp's fine pixels lie in `among`.
+  // The fine pixels of the whole warp lie in `fine_columns`.
   __device__ __forceinline__ TapRange(const Patch& patch, int row, int column, Range fine_columns,
                                       int box_top, Range box) {
     const Problem& p = patch.p;
@@ -144,7 +151,8 @@ struct TapRange {
   }
 };
 
-// As (pixel of the patch, pixel of the chunk). The pitch spreads a quad's reads over the banks.
+// The banded matrix, indexed by [pixel of the patch][pixel of the chunk]. The padding spreads the
+// reads of an mma fragment over the banks.
 template <typename T>
 struct alignas(kMaxLoadBytes) BandTile {
   static constexpr int kPitch = kRows * kChunkColumns + 8;

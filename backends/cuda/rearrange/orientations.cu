@@ -1,4 +1,4 @@
-// Turning the orientation channels of features and of filters.
+// Rotates the orientation channels of features (ReDet) and of filters (S2ANet) on CUDA.
 #include "common/rearrange/orientations.h"
 
 #include "common/core/indices.h"
@@ -8,7 +8,8 @@
 namespace cvops::cuda {
 namespace {
 
-// (K, features, O, bins). A call takes one bin of a feature's orientations.
+// A thread takes one bin of one feature through all its orientations, so that each value it loads
+// serves two results. Consecutive threads take consecutive bins.
 template <typename T>
 void blend(const Context& context, const Tensor& input, const Working<T>* angles, T* output,
            bool is_backward) {
@@ -33,6 +34,8 @@ void blend(const Context& context, const Tensor& input, const Working<T>* angles
   });
 }
 
+// `input` and `output` are contiguous (boxes, features, orientations, bins), and `angles` is
+// (boxes).
 CVOPS_KERNEL(blend_orientations, const Context& context, Arg<kFloat, 4> input,
              Arg<kWorking, 1> angles, Arg<kSame, 4> output, bool is_backward) {
   with_float_type(input.dtype, [&](auto stored) {
@@ -41,8 +44,9 @@ CVOPS_KERNEL(blend_orientations, const Context& context, Arg<kFloat, 4> input,
   });
 }
 
-// Filters are (P, Q, L), their turned copies (P, R, Q, L), and indices (L, R). Real ones are small,
-// so what counts is the chain of loads that wait for each other.
+// A thread computes the gradient of one tap of one filter, by gathering from all the rotated
+// copies. Real filters are small, so the time is set by the chain of dependent loads. A thread
+// therefore loads eight indices together, and then their eight values.
 template <typename T>
 void rotate_backward(const Context& context, const Tensor& filters, Indices indices,
                      const Tensor& turned) {
@@ -68,7 +72,8 @@ void rotate_backward(const Context& context, const Tensor& filters, Indices indi
   });
 }
 
-// A place that not exactly one tap goes to gets NaN.
+// A thread takes one tap of one rotated copy, for eight filters. It searches `indices` for the
+// source tap that is sent there, and writes NaN unless there is exactly one.
 template <typename T>
 void rotate(const Context& context, const Tensor& filters, Indices indices, const Tensor& turned) {
   constexpr int kFiltersPerThread = 8, kTapsPerStep = 9;
@@ -101,6 +106,11 @@ void rotate(const Context& context, const Tensor& filters, Indices indices, cons
   });
 }
 
+// `filters` is (outputs, inputs, orientations, height, width), and its last three axes are a
+// filter's taps. `indices` is (orientations, height, width, rotations), and says where each
+// rotation sends each tap, counting from 1. `turned` is (outputs, rotations, inputs, taps). All are
+// contiguous. The forward pass writes `turned`. The backward pass reads it, and writes the sum over
+// the rotations to `filters`.
 CVOPS_KERNEL(active_rotated_filter, const Context& context, Arg<kFloat, 5> filters,
              Arg<kIndex, 4> indices, Arg<kSame, 4> turned, bool is_backward) {
   with_float_type(filters.dtype, [&](auto stored) {

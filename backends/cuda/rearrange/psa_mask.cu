@@ -1,5 +1,6 @@
-// A block takes a pair of rows, y and y', and a square of (x, x') through shared memory. The
-// windows are dense along the square's diagonals, and the result along its rows or columns.
+// psa_mask on CUDA. A block takes one pair of rows y and y', and moves a 64 x 64 tile of (x, x')
+// through shared memory. The input is contiguous along the tile's diagonals, and the result along
+// its rows or columns, so the accesses to both coalesce.
 #include "common/rearrange/psa_mask.h"
 #include "cuda/core/copy.h"
 #include "cuda/core/launch.cuh"
@@ -10,14 +11,17 @@ namespace {
 using psa::Layout;
 
 constexpr int kTileSize = 64, kThreads = 128, kLinesPerStep = kThreads / kTileSize;
-// Loads in flight.
+// The number of loads that a thread has in flight.
 constexpr int kBatch = 16;
 
-// Its lines are diagonals on one side and rows on the other. A thread has one place on each line.
+// This block's tile. It is accessed in lines, which are diagonals for the input and rows for the
+// result. A thread has the same position on every line.
 struct Tile {
   int x_count, other_x_count, position = threadIdx.x % kTileSize;
   int64_t positions, window_offset, result_offset;
-  int column, columns;  // the window's column on the main diagonal, and how many it has
+  // `column` is the window column on the tile's main diagonal. `columns` is the window's width, or
+  // 0 if the window does not reach from y to y'.
+  int column, columns;
   bool distributes;
 
   __device__ Tile(const Layout& layout, unsigned tiles_per_row) : positions(layout.positions()) {
@@ -27,7 +31,8 @@ struct Tile {
       rest /= count;
       return int(digit);
     };
-    // Neighbouring blocks have one y' - y, and so neighbouring rows of the same windows.
+    // Consecutive blocks have the same y' - y, so they access adjacent rows of the same input
+    // channels.
     const int x = next(tiles_per_row) * kTileSize, other_x = next(tiles_per_row) * kTileSize,
               height = layout.height;
     const int y = next(height), ahead = y + next(height),
@@ -43,8 +48,8 @@ struct Tile {
                     (distributes ? x * positions + other_x : other_x * positions + x);
   }
 
-  // Calls body(i, whether the window has it, its index, its cell) for a batch of lines. A diagonal
-  // wraps around, so that every line is full.
+  // Calls body(i, whether it is inside the window, index in the input, index in the tile) for a
+  // batch of diagonals. A diagonal wraps around the tile's edge, so that every line is full.
   template <typename Body>
   __device__ __forceinline__ void along_diagonals(int first_line, int start,
                                                   const Body& body) const {
@@ -59,6 +64,7 @@ struct Tile {
     }
   }
 
+  // Calls body(i, index in the result, index in the tile) for a batch of rows.
   template <typename Body>
   __device__ __forceinline__ void along_rows(int first_line, const Body& body) const {
 #pragma unroll
@@ -72,10 +78,13 @@ struct Tile {
   __device__ int rows() const { return distributes ? x_count : other_x_count; }
   __device__ int row_length() const { return distributes ? other_x_count : x_count; }
 
-  // A diagonal then steps by an odd number of banks.
+  // The tile needs no padding: with this pitch a diagonal steps by an odd number of elements, which
+  // avoids bank conflicts.
   static constexpr int kPitch = kTileSize;
 };
 
+// The forward pass reads diagonals and writes rows, and the backward pass does the reverse. Values
+// are only moved, so Word is an integer of the dtype's size.
 template <bool Backward, typename Word>
 __global__ __launch_bounds__(kThreads) void move_tiles(const Layout layout, unsigned tiles_per_row,
                                                        Word* __restrict__ windows,
@@ -132,11 +141,15 @@ void move(const Context& context, const Tensor& windows, const Tensor& result,
   });
 }
 
+// `input` is (N, window rows * window columns, H, W) and `output` is (N, H * W, H, W), both
+// contiguous.
 CVOPS_KERNEL(psa_mask_forward, const Context& context, Arg<kFloat, 4> input, Arg<kSame, 4> output,
              psa::LayoutOptions options) {
   move<false>(context, input, output, options);
 }
 
+// `grad_input` is (N, window rows * window columns, H, W) and `grad` is (N, H * W, H, W), both
+// contiguous.
 CVOPS_KERNEL(psa_mask_backward, const Context& context, Arg<kFloat, 4> grad_input,
              Arg<kSame, 4> grad, psa::LayoutOptions options) {
   move<true>(context, grad_input, grad, options);

@@ -1,3 +1,5 @@
+// tin_shift on CUDA: a copy of each segment, in the widest words that the alignment allows.
+
 #include "common/rearrange/tin_shift.h"
 #include "cuda/core/launch.cuh"
 
@@ -6,7 +8,8 @@ namespace {
 
 constexpr int kThreads = 128, kWordsPerThread = 4;
 
-// A warp copies one piece of a block, so that small blocks do not leave whole warps idle.
+// Each warp copies up to 128 words of one segment. The work is divided by warp, not by block, so
+// that small segments do not leave whole warps idle.
 template <typename Word>
 __global__ __launch_bounds__(kThreads) void copy_segments(const shifting::Segments segments,
                                                           int64_t warps_per_segment,
@@ -31,6 +34,8 @@ __global__ __launch_bounds__(kThreads) void copy_segments(const shifting::Segmen
   }
 }
 
+// `input` and `output` are (clips, frames, channels, H * W), and `shift` is (clips, groups). All
+// are contiguous. `direction` is 1 for the forward pass and -1 for the backward pass.
 CVOPS_KERNEL(tin_shift, const Context& context, Arg<kFloat, 4> input, Arg<kIndex, 2> shift,
              Arg<kSame, 4> output, int64_t direction) {
   const shifting::Segments segments(input, shift, direction);
