@@ -9,7 +9,7 @@ namespace cvops::roi {
 
 // Two pixels of an axis and their weights. A pair of each axis makes a patch of 2 x 2 pixels.
 template <typename A>
-struct Pair {
+struct PixelPair {
   int low, high;
   A low_weight, high_weight;
 };
@@ -20,19 +20,19 @@ CVOPS_INLINE A clamp_to_map(A position, int size) {
 }
 
 template <typename A>
-CVOPS_INLINE Pair<A> neighbours(A position, int size) {
+CVOPS_INLINE PixelPair<A> bilinear_pair(A position, int size) {
   const A clamped = clamp_to_map(position, size);
   const int low = static_cast<int>(clamped);
-  const A share = clamped - A(low);
-  return {low, min_of(low + 1, size - 1), 1 - share, share};
+  const A fraction = clamped - A(low);
+  return {low, min_of(low + 1, size - 1), 1 - fraction, fraction};
 }
 
 // The derivatives of those weights: zero where clamped, and the higher cell's at an integer.
 template <typename A>
-CVOPS_INLINE Pair<A> neighbour_slopes(A position, int size) {
-  const Pair<A> pair = neighbours(position, size);
-  const A slope = zero_unless((position >= 0) & (position < A(size - 1)), A(1));
-  return {pair.low, pair.high, -slope, slope};
+CVOPS_INLINE PixelPair<A> bilinear_pair_derivative(A position, int size) {
+  const PixelPair<A> pair = bilinear_pair(position, size);
+  const A derivative = zero_unless((position >= 0) & (position < A(size - 1)), A(1));
+  return {pair.low, pair.high, -derivative, derivative};
 }
 
 // Evenly spaced samples, of which those from `begin` up to `end` are in use.
@@ -81,8 +81,8 @@ class Axis {
     if (all.count() > 0 && size > 0) samples_ = all.within(-border, A(size - 1) + border);
     if (samples_.count() == 0) return;
     const A first = samples_.position(samples_.begin), last = samples_.position(samples_.end - 1);
-    first_pixel_ = neighbours(min_of(first, last), size).low;
-    end_pixel_ = neighbours(max_of(first, last), size).high + 1;
+    first_pixel_ = bilinear_pair(min_of(first, last), size).low;
+    end_pixel_ = bilinear_pair(max_of(first, last), size).high + 1;
   }
 
   CVOPS_INLINE int size() const { return size_; }
@@ -91,25 +91,27 @@ class Axis {
   CVOPS_INLINE int skipped_at_start() const { return samples_.begin; }
   CVOPS_INLINE int count() const { return samples_.count(); }
 
-  CVOPS_INLINE Pair<A> sample(int i) const { return neighbours(position(i), size_); }
-  CVOPS_INLINE Pair<A> sample_slopes(int i) const { return neighbour_slopes(position(i), size_); }
+  CVOPS_INLINE PixelPair<A> sample(int i) const { return bilinear_pair(position(i), size_); }
+  CVOPS_INLINE PixelPair<A> sample_derivative(int i) const {
+    return bilinear_pair_derivative(position(i), size_);
+  }
 
   // The sum of all samples, as few pairs. Samples that share pixels are merged, which about halves
   // the pixels to read along each axis.
   CVOPS_INLINE int pairs() const {
     return merges() ? (end_pixel_ - first_pixel_ + 1) / 2 : count();
   }
-  CVOPS_INLINE Pair<A> pair(int i) const {
+  CVOPS_INLINE PixelPair<A> pair(int i) const {
     if (!merges()) return sample(i);
     const int low = first_pixel_ + 2 * i;
     A weights[2];
-    weigh(low, weights);
+    compute_weights(low, weights);
     return {low, min_of(low + 1, end_pixel_ - 1), weights[0], weights[1]};
   }
 
   // The weights of N pixels in the sum of all samples.
   template <int N>
-  CVOPS_INLINE void weigh(int first, A (&weights)[N]) const {
+  CVOPS_INLINE void compute_weights(int first, A (&weights)[N]) const {
     const Samples<A> near = samples_near(first, N);
     for (int i = 0; i < N; ++i) weights[i] = 0;
     CVOPS_ROLLED
@@ -124,14 +126,15 @@ class Axis {
   CVOPS_INLINE void for_each_sample_near(int first, int pixels, const Visit& visit) const {
     const Samples<A> near = samples_near(first, pixels);
     CVOPS_ROLLED
-    for (int i = near.begin; i < near.end; ++i) visit(neighbours(near.position(i), size_));
+    for (int i = near.begin; i < near.end; ++i) visit(bilinear_pair(near.position(i), size_));
   }
 
  private:
-  static constexpr int kWorthBisecting = 12;
+  static constexpr int kMinSamplesToBisect = 12;
 
   CVOPS_INLINE Samples<A> samples_near(int first, int pixels) const {
-    return count() > kWorthBisecting ? samples_.within(A(first - 1), A(first + pixels)) : samples_;
+    return count() > kMinSamplesToBisect ? samples_.within(A(first - 1), A(first + pixels))
+                                         : samples_;
   }
   CVOPS_INLINE A position(int i) const { return samples_.position(samples_.begin + i); }
   // Samples more than two pixels apart leave gaps, which must not be read.

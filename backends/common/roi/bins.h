@@ -24,10 +24,10 @@ struct alignas(16) Rect {
 };
 
 // The winner of a bin with no candidates, or of one in which a zero from beyond the map won.
-constexpr int kNoWinner = -1;
+constexpr int kNoArgmax = -1;
 
 // One of 2^log2_count consecutive stretches.
-struct Part {
+struct RowSplit {
   int number = 0, log2_count = 0;
 
   CVOPS_INLINE int begin(int items) const { return int64_t(items) * number >> log2_count; }
@@ -51,10 +51,10 @@ struct UprightBin {
   }
 
   template <typename Visit>
-  CVOPS_INLINE void for_each_patch(const Visit& visit, Part part = {}) const {
+  CVOPS_INLINE void for_each_patch(const Visit& visit, RowSplit split = {}) const {
     CVOPS_ROLLED
-    for (int i = part.begin(y.pairs()); i < part.end(y.pairs()); ++i) {
-      const Pair<A> rows = y.pair(i);
+    for (int i = split.begin(y.pairs()); i < split.end(y.pairs()); ++i) {
+      const PixelPair<A> rows = y.pair(i);
       CVOPS_ROLLED
       for (int j = 0; j < x.pairs(); ++j) visit(rows, x.pair(j));
     }
@@ -62,35 +62,35 @@ struct UprightBin {
 
   // visit(y pair, x pair, y slopes, x slopes)
   template <typename Visit>
-  CVOPS_INLINE void for_each_sample(const Visit& visit, Part part = {}) const {
+  CVOPS_INLINE void for_each_sample(const Visit& visit, RowSplit split = {}) const {
     CVOPS_ROLLED
-    for (int i = part.begin(y.count()); i < part.end(y.count()); ++i) {
+    for (int i = split.begin(y.count()); i < split.end(y.count()); ++i) {
       CVOPS_ROLLED
       for (int j = 0; j < x.count(); ++j) {
-        visit(y.sample(i), x.sample(j), y.sample_slopes(i), x.sample_slopes(j));
+        visit(y.sample(i), x.sample(j), y.sample_derivative(i), x.sample_derivative(j));
       }
     }
   }
 
   template <int Rows, typename Add>
-  CVOPS_INLINE void weigh_window(int top, int left, int columns, const Add& add) const {
-    A of_rows[Rows];
-    y.weigh(top, of_rows);
-    x.for_each_sample_near(left, columns, [&](const Pair<A>& pair) {
+  CVOPS_INLINE void for_each_window_weight(int top, int left, int columns, const Add& add) const {
+    A y_weights[Rows];
+    y.compute_weights(top, y_weights);
+    x.for_each_sample_near(left, columns, [&](const PixelPair<A>& pair) {
       for (int row = 0; row < Rows; ++row) {
-        add(row, pair.low - left, of_rows[row] * pair.low_weight);
-        add(row, pair.high - left, of_rows[row] * pair.high_weight);
+        add(row, pair.low - left, y_weights[row] * pair.low_weight);
+        add(row, pair.high - left, y_weights[row] * pair.high_weight);
       }
     });
   }
 
   // The weights of N pixels of a row.
   template <int N>
-  CVOPS_INLINE void weigh_row(int row, int first, A (&weights)[N]) const {
-    A of_row[1];
-    y.weigh(row, of_row);
-    x.weigh(first, weights);
-    for (int i = 0; i < N; ++i) weights[i] *= of_row[0];
+  CVOPS_INLINE void row_weights(int row, int first, A (&weights)[N]) const {
+    A y_weight[1];
+    y.compute_weights(row, y_weight);
+    x.compute_weights(first, weights);
+    for (int i = 0; i < N; ++i) weights[i] *= y_weight[0];
   }
 };
 
@@ -104,7 +104,7 @@ template <typename A>
 struct Pose {
   A centre_y, centre_x, cos, sin;
 
-  CVOPS_INLINE Point<A> place(A down, A across) const {
+  CVOPS_INLINE Point<A> to_map_point(A down, A across) const {
     return {centre_y + (rounded_product(down, cos) - rounded_product(across, sin)),
             centre_x + (rounded_product(across, cos) + rounded_product(down, sin))};
   }
@@ -130,21 +130,21 @@ struct RotatedBin {
       left = min_of(left, point.x), right = max_of(right, point.x);
     }
     if (bottom < -1 || top > A(height) || right < -1 || left > A(width)) return {};
-    return {neighbours(top, height).low, neighbours(bottom, height).high + 1,
-            neighbours(left, width).low, neighbours(right, width).high + 1};
+    return {bilinear_pair(top, height).low, bilinear_pair(bottom, height).high + 1,
+            bilinear_pair(left, width).low, bilinear_pair(right, width).high + 1};
   }
 
   template <typename Visit>
-  CVOPS_INLINE void for_each_patch(const Visit& visit, Part part = {}) const {
-    for_each_point_near({0, height, 0, width}, part, [&](Point<A> point) {
-      visit(neighbours(point.y, height), neighbours(point.x, width));
+  CVOPS_INLINE void for_each_patch(const Visit& visit, RowSplit split = {}) const {
+    for_each_point_near({0, height, 0, width}, split, [&](Point<A> point) {
+      visit(bilinear_pair(point.y, height), bilinear_pair(point.x, width));
     });
   }
 
   template <int Rows, typename Add>
-  CVOPS_INLINE void weigh_window(int top, int left, int columns, const Add& add) const {
+  CVOPS_INLINE void for_each_window_weight(int top, int left, int columns, const Add& add) const {
     for_each_point_near({top, top + Rows, left, left + columns}, {}, [&](Point<A> point) {
-      const Pair<A> y = neighbours(point.y, height), x = neighbours(point.x, width);
+      const PixelPair<A> y = bilinear_pair(point.y, height), x = bilinear_pair(point.x, width);
       add(y.low - top, x.low - left, y.low_weight * x.low_weight);
       add(y.low - top, x.high - left, y.low_weight * x.high_weight);
       add(y.high - top, x.low - left, y.high_weight * x.low_weight);
@@ -153,17 +153,17 @@ struct RotatedBin {
   }
 
  private:
-  static constexpr int kWorthClipping = 12;
+  static constexpr int kMinSamplesToClip = 12;
 
   CVOPS_INLINE Point<A> at(int row, int column) const {
-    return pose.place(v.position(row), u.position(column));
+    return pose.to_map_point(v.position(row), u.position(column));
   }
 
   // The samples on the map; of a long grid, only those that may touch the window.
   template <typename Visit>
-  CVOPS_INLINE void for_each_point_near(Rect window, Part part, const Visit& visit) const {
+  CVOPS_INLINE void for_each_point_near(Rect window, RowSplit split, const Visit& visit) const {
     Samples<A> rows = v, columns = u;
-    if (max_of(v.count(), u.count()) > kWorthClipping) {
+    if (max_of(v.count(), u.count()) > kMinSamplesToClip) {
       const auto [centre_y, centre_x, cos, sin] = pose;
       const A to_y = A(window.top + window.bottom - 1) / 2 - centre_y;
       const A to_x = A(window.left + window.right - 1) / 2 - centre_x;
@@ -177,8 +177,8 @@ struct RotatedBin {
       columns = u.within(middle_u - reach_u, middle_u + reach_u);
     }
     CVOPS_ROLLED
-    for (int row = rows.begin + part.begin(rows.count()); row < rows.begin + part.end(rows.count());
-         ++row) {
+    for (int row = rows.begin + split.begin(rows.count());
+         row < rows.begin + split.end(rows.count()); ++row) {
       CVOPS_ROLLED
       for (int column = columns.begin; column < columns.end; ++column) {
         const Point<A> point = at(row, column);
@@ -192,7 +192,7 @@ struct RotatedBin {
 
 // The largest sample of an upright grid, in which those beyond the map are zeros.
 template <typename A>
-struct LargestSampleBin {
+struct MaxSampleBin {
   static constexpr bool kAverages = false;
   int plane;
   Axis<A> y, x;
@@ -204,30 +204,31 @@ struct LargestSampleBin {
   }
 
   // Nothing is fused, so that every backend sees the same ties.
-  template <typename Read, typename Offer>
-  CVOPS_INLINE void offer_backwards(const Read& read, const Offer& offer, Part part = {}) const {
+  template <typename Read, typename Consider>
+  CVOPS_INLINE void for_each_candidate_reversed(const Read& read, const Consider& consider,
+                                                RowSplit split = {}) const {
     const decltype(read(0, 0)) zeros{};
-    if (part.is_last() && y.skipped_at_start() + y.count() < rows) offer(zeros, kNoWinner);
+    if (split.is_last() && y.skipped_at_start() + y.count() < rows) consider(zeros, kNoArgmax);
     CVOPS_ROLLED
-    for (int i = part.end(y.count()) - 1; i >= part.begin(y.count()); --i) {
-      if (x.skipped_at_start() + x.count() < columns) offer(zeros, kNoWinner);
+    for (int i = split.end(y.count()) - 1; i >= split.begin(y.count()); --i) {
+      if (x.skipped_at_start() + x.count() < columns) consider(zeros, kNoArgmax);
       CVOPS_ROLLED
       for (int j = x.count() - 1; j >= 0; --j) {
-        const Pair<A> a = y.sample(i), b = x.sample(j);
-        offer(rounded_product(read(a.low, b.low), a.low_weight * b.low_weight) +
-                  rounded_product(read(a.low, b.high), a.low_weight * b.high_weight) +
-                  rounded_product(read(a.high, b.low), a.high_weight * b.low_weight) +
-                  rounded_product(read(a.high, b.high), a.high_weight * b.high_weight),
-              i * x.count() + j);
+        const PixelPair<A> a = y.sample(i), b = x.sample(j);
+        consider(rounded_product(read(a.low, b.low), a.low_weight * b.low_weight) +
+                     rounded_product(read(a.low, b.high), a.low_weight * b.high_weight) +
+                     rounded_product(read(a.high, b.low), a.high_weight * b.low_weight) +
+                     rounded_product(read(a.high, b.high), a.high_weight * b.high_weight),
+                 i * x.count() + j);
       }
     }
-    if (part.is_first() && (y.skipped_at_start() > 0 || x.skipped_at_start() > 0))
-      offer(zeros, kNoWinner);
+    if (split.is_first() && (y.skipped_at_start() > 0 || x.skipped_at_start() > 0))
+      consider(zeros, kNoArgmax);
   }
 
   template <typename Visit>
-  CVOPS_INLINE void for_each_tap_of(int winner, const Visit& visit) const {
-    const Pair<A> a = y.sample(winner / x.count()), b = x.sample(winner % x.count());
+  CVOPS_INLINE void for_each_tap_of(int argmax, const Visit& visit) const {
+    const PixelPair<A> a = y.sample(argmax / x.count()), b = x.sample(argmax % x.count());
     visit(a.low * x.size() + b.low, a.low_weight * b.low_weight);
     visit(a.low * x.size() + b.high, a.low_weight * b.high_weight);
     visit(a.high * x.size() + b.low, a.high_weight * b.low_weight);
@@ -237,7 +238,7 @@ struct LargestSampleBin {
 
 // The largest of some whole pixels.
 template <typename A>
-struct LargestPixelBin {
+struct MaxPixelBin {
   static constexpr bool kAverages = false;
   int plane, width;
   Rect pixels;
@@ -247,25 +248,26 @@ struct LargestPixelBin {
   }
   CVOPS_INLINE Rect bounds() const { return pixels; }
 
-  template <typename Read, typename Offer>
-  CVOPS_INLINE void offer_backwards(const Read& read, const Offer& offer, Part part = {}) const {
+  template <typename Read, typename Consider>
+  CVOPS_INLINE void for_each_candidate_reversed(const Read& read, const Consider& consider,
+                                                RowSplit split = {}) const {
     const int rows = pixels.bottom - pixels.top;
     CVOPS_ROLLED
-    for (int y = pixels.top + part.end(rows) - 1; y >= pixels.top + part.begin(rows); --y) {
+    for (int y = pixels.top + split.end(rows) - 1; y >= pixels.top + split.begin(rows); --y) {
       // Two at a time, to have more loads in flight. To offer one twice changes nothing.
       CVOPS_ROLLED
       for (int x = pixels.right - 1; x >= pixels.left; x -= 2) {
         const int before = max_of(x - 1, pixels.left);
         const auto later = read(y, x), earlier = read(y, before);
-        offer(later, y * width + x);
-        offer(earlier, y * width + before);
+        consider(later, y * width + x);
+        consider(earlier, y * width + before);
       }
     }
   }
 
   template <typename Visit>
-  CVOPS_INLINE void for_each_tap_of(int winner, const Visit& visit) const {
-    visit(winner, A(1));
+  CVOPS_INLINE void for_each_tap_of(int argmax, const Visit& visit) const {
+    visit(argmax, A(1));
   }
 };
 

@@ -23,7 +23,7 @@ struct Borders {
         A(step), (corners[2 - border / 2 * 2 + border % 2] - from[border % 2]) / steps);
     const A x = border % 2 ? from[0] : from[0] + moved, y = border % 2 ? from[1] + moved : from[1];
     if (!(y >= -1 && y <= height && x >= -1 && x <= width) || height == 0 || width == 0) return;
-    const auto rows = roi::neighbours(y, height), columns = roi::neighbours(x, width);
+    const auto rows = roi::bilinear_pair(y, height), columns = roi::bilinear_pair(x, width);
     for (int i = 0; i < 4; ++i) {
       const int64_t pixel = (image * height + (i / 2 ? rows.high : rows.low)) * width +
                             (i % 2 ? columns.high : columns.low);
@@ -35,19 +35,19 @@ struct Borders {
 
 // Either of the two results may be absent. The first sample wins ties, and NaN beats a number.
 template <typename A>
-void find_largest(const Context& context, Borders<A> b, int64_t images, const A* maps, A* largest,
-                  int* winners) {
+void find_border_maxima(const Context& context, Borders<A> b, int64_t images, const A* maps,
+                        A* maxima, int* argmaxes) {
   for_each(context, images * b.count * 4, ceil_div(b.channels, kSpan),
-           [=] CVOPS_DEVICE(int64_t place, int64_t span) {
-    const int64_t left = b.channels - span * kSpan, image = place / 4 / b.count,
-                  box = place / 4 % b.count;
+           [=] CVOPS_DEVICE(int64_t index, int64_t span) {
+    const int64_t remaining = b.channels - span * kSpan, image = index / 4 / b.count,
+                  box = index / 4 % b.count;
     A best[kSpan];
     int steps[kSpan];
     for (int c = 0; c < kSpan; ++c) best[c] = -INFINITY, steps[c] = 0;
     for (int step = 0; step <= b.steps; ++step) {
       A values[kSpan] = {};
-      b.sample(image, box, place % 4, step, [&](int64_t first, A weight) {
-        for_span(left, [&](int c) {
+      b.sample(image, box, index % 4, step, [&](int64_t first, A weight) {
+        for_span(remaining, [&](int c) {
           values[c] += rounded_product(maps[first + span * kSpan + c], weight);
         });
       });
@@ -56,34 +56,35 @@ void find_largest(const Context& context, Borders<A> b, int64_t images, const A*
         best[c] = wins ? values[c] : best[c], steps[c] = wins ? step : steps[c];
       }
     }
-    const int64_t own = place * b.channels + span * kSpan;
-    if (largest) for_span(left, [&](int c) { largest[own + c] = best[c]; });
-    if (winners) for_span(left, [&](int c) { winners[own + c] = steps[c]; });
+    const int64_t element = index * b.channels + span * kSpan;
+    if (maxima) for_span(remaining, [&](int c) { maxima[element + c] = best[c]; });
+    if (argmaxes) for_span(remaining, [&](int c) { argmaxes[element + c] = steps[c]; });
   });
 }
 
 // A call takes a run of boxes. If that is all of them, it owns its channels, and the order is
 // fixed.
 template <typename A>
-void route_to_winners(const Context& context, Borders<A> b, int64_t images, int64_t run,
-                      const int* winners, const A* grad, A* sums) {
+void scatter_to_argmax(const Context& context, Borders<A> b, int64_t images, int64_t boxes_per_task,
+                       const int* argmaxes, const A* grad, A* sums) {
 #ifdef __CUDACC__
   constexpr int kChannels = 1;
 #else
   constexpr int kChannels = kSpan;
 #endif
-  const int64_t runs = ceil_div(b.count, run);
-  for_each(context, images * runs * 4, ceil_div(b.channels, kChannels),
+  const int64_t tasks_per_border = ceil_div(b.count, boxes_per_task);
+  for_each(context, images * tasks_per_border * 4, ceil_div(b.channels, kChannels),
            [=] CVOPS_DEVICE(int64_t task, int64_t span) {
-    const int64_t image = task / 4 / runs, first = task / 4 % runs * run;
-    for (int64_t box = first; box < first + run && box < b.count; ++box) {
+    const int64_t image = task / 4 / tasks_per_border,
+                  first = task / 4 % tasks_per_border * boxes_per_task;
+    for (int64_t box = first; box < first + boxes_per_task && box < b.count; ++box) {
       for (int64_t c = span * kChannels; c < (span + 1) * kChannels && c < b.channels; ++c) {
-        const int64_t own = ((image * b.count + box) * 4 + task % 4) * b.channels + c;
-        b.sample(image, box, task % 4, winners[own], [&](int64_t place, A weight) {
+        const int64_t element = ((image * b.count + box) * 4 + task % 4) * b.channels + c;
+        b.sample(image, box, task % 4, argmaxes[element], [&](int64_t index, A weight) {
 #ifdef __CUDACC__
-          atomicAdd(sums + place + c, grad[own] * weight);
+          atomicAdd(sums + index + c, grad[element] * weight);
 #else
-          sums[place + c] += grad[own] * weight;
+          sums[index + c] += grad[element] * weight;
 #endif
         });
       }
@@ -95,17 +96,17 @@ void route_to_winners(const Context& context, Borders<A> b, int64_t images, int6
 CVOPS_KERNEL(border_align, const Context& context, Arg<kWideFloat, 4> maps, Arg<kSame, 3> boxes,
              Arg<kSame, 4> result, OptionalArg<kSame, 4> sums, int64_t steps, bool in_order) {
   if (result.numel() == 0) return;
-  Tensor winners = sums ? Tensor::dense(Dtype::int32, {result.numel()}) : Tensor{};
-  context.allocate({&winners});
+  Tensor argmaxes = sums ? Tensor::dense(Dtype::int32, {result.numel()}) : Tensor{};
+  context.allocate({&argmaxes});
   with_working_type(maps.dtype, [&](auto number) {
     using A = decltype(number);
     const Borders<A> b{boxes.data<A>(),    boxes.sizes[1],     maps.sizes[3] / 4,
                        int(maps.sizes[1]), int(maps.sizes[2]), int(steps)};
-    find_largest<A>(context, b, maps.sizes[0], maps.data<A>(), sums ? nullptr : result.data<A>(),
-                    winners.data<int>());
+    find_border_maxima<A>(context, b, maps.sizes[0], maps.data<A>(),
+                          sums ? nullptr : result.data<A>(), argmaxes.data<int>());
     if (!sums) return;
-    route_to_winners<A>(context, b, maps.sizes[0], in_order ? b.count : 1, winners.data<int>(),
-                        result.data<A>(), sums.data<A>());
+    scatter_to_argmax<A>(context, b, maps.sizes[0], in_order ? b.count : 1, argmaxes.data<int>(),
+                         result.data<A>(), sums.data<A>());
   });
 }
 

@@ -60,7 +60,7 @@ struct Shape {
   int boxes, rows, columns;
 
   CVOPS_INLINE int planes() const { return images * classes * regions; }
-  CVOPS_INLINE int bins_a_box() const { return rows * columns; }
+  CVOPS_INLINE int bins_per_box() const { return rows * columns; }
   CVOPS_INLINE int bins() const { return boxes * rows * columns; }
 };
 
@@ -70,19 +70,19 @@ struct Problem {
       : rois(rois), offset(offset), settings(options), shape(map, rois, offset, settings) {}
 
   // Rotated boxes need room for a Turn each, which would be too slow to work out for every bin.
-  Tensor shape_of_turns() const {
+  Tensor shape_of_rotations() const {
     return settings.kind == Kind::rotated ? Tensor::dense(rois.dtype, {shape.boxes, 2}) : Tensor{};
   }
 
   const Tensor &rois, &offset;
   Settings settings;
   Shape shape;
-  const void* turns = nullptr;
+  const void* rotations = nullptr;
 };
 
 // A tensor (N, C, H, W) of any strides and float dtype, as planes.
-struct Map {
-  Map(const Tensor& map, const Shape& shape)
+struct FeatureMap {
+  FeatureMap(const Tensor& map, const Shape& shape)
       : address(map.address),
         dtype(map.dtype),
         channel_stride(map.strides[1] * shape.regions),
@@ -120,7 +120,7 @@ template <typename A>
 struct SampleGrid {
   Samples<A> y, x;
 
-  CVOPS_INLINE A share_of_a_sample() const { return 1 / max_of(A(y.count()) * A(x.count()), A(1)); }
+  CVOPS_INLINE A sample_weight() const { return 1 / max_of(A(y.count()) * A(x.count()), A(1)); }
 };
 
 // What all ops' boxes share.
@@ -138,7 +138,7 @@ class Boxes {
         is_level_(problem.settings.is_level) {}
 
   using Number = A;
-  static constexpr bool kMovable = false;
+  static constexpr bool kHasOffsets = false;
   Shape shape;
 
   CVOPS_INLINE bool is_level() const { return is_level_; }
@@ -165,10 +165,10 @@ class Boxes {
   CVOPS_INLINE A to_map(A coordinate) const {
     return rounded_product(coordinate, scale_) - (aligned_ ? A(0.5) : A(0));
   }
-  CVOPS_INLINE A widened(A extent) const { return aligned_ ? extent : max_of(extent, A(1)); }
+  CVOPS_INLINE A with_min_size(A extent) const { return aligned_ ? extent : max_of(extent, A(1)); }
 
   // Samples at the middles of equal parts of bin `number`.
-  CVOPS_INLINE Samples<A> lay(A start, A extent, int bins, int number) const {
+  CVOPS_INLINE Samples<A> bin_samples(A start, A extent, int bins, int number) const {
     const A size = extent / A(bins);
     const int count = sampling_ratio_ > 0 ? sampling_ratio_ : max_of(-floor_to_int(-size), 0);
     return {start + rounded_product(A(number), size), size / A(max_of(count, 1)), A(0.5), 0, count};
@@ -184,50 +184,52 @@ class Boxes {
 template <typename A, bool Averages>
 struct UprightBoxes : Boxes<A> {
   using Boxes<A>::Boxes;
-  using Bin = std::conditional_t<Averages, UprightBin<A>, LargestSampleBin<A>>;
-  static constexpr bool kMovable = Averages;
+  using Bin = std::conditional_t<Averages, UprightBin<A>, MaxSampleBin<A>>;
+  static constexpr bool kHasOffsets = Averages;
 
   // What the bins of a box share.
-  struct Frame {
+  struct BoxGeometry {
     int box, image;
     bool usable;
     A top, left, height, width, y_gain, x_gain;
 
-    CVOPS_INLINE Point<A> place(A y, A x) const { return {y, x}; }
+    CVOPS_INLINE Point<A> to_map_point(A y, A x) const { return {y, x}; }
   };
 
-  CVOPS_INLINE Frame frame(int box) const {
+  CVOPS_INLINE BoxGeometry geometry(int box) const {
     const A* roi = this->rois_ + int64_t(box) * 5;
     const int image = this->image_of(roi[0]);
     const A left = this->to_map(roi[1]), top = this->to_map(roi[2]);
     const A right = this->to_map(roi[3]), bottom = this->to_map(roi[4]);
     const bool usable = this->has_pixels(image) && this->usable(left, top, right, bottom);
-    const A height = this->widened(bottom - top), width = this->widened(right - left);
+    const A height = this->with_min_size(bottom - top), width = this->with_min_size(right - left);
     const A gain = this->offset_gain_;
     return {box, image, usable, top, left, height, width, gain * height, gain * width};
   }
 
-  CVOPS_INLINE SampleGrid<A> grid(const Frame& frame, int row, int column) const {
+  CVOPS_INLINE SampleGrid<A> grid(const BoxGeometry& geometry, int row, int column) const {
     const Shape& shape = this->shape;
-    Samples<A> y = this->lay(frame.top, frame.height, shape.rows, row);
-    Samples<A> x = this->lay(frame.left, frame.width, shape.columns, column);
-    if (kMovable && this->offset_) {
-      const A* offset = this->offset_ + (int64_t(frame.box) * 2 * shape.rows + row) * shape.columns;
-      x.origin += rounded_product(frame.x_gain, offset[column]);
-      y.origin += rounded_product(frame.y_gain, offset[shape.bins_a_box() + column]);
+    Samples<A> y = this->bin_samples(geometry.top, geometry.height, shape.rows, row);
+    Samples<A> x = this->bin_samples(geometry.left, geometry.width, shape.columns, column);
+    if (kHasOffsets && this->offset_) {
+      const A* offset =
+          this->offset_ + (int64_t(geometry.box) * 2 * shape.rows + row) * shape.columns;
+      x.origin += rounded_product(geometry.x_gain, offset[column]);
+      y.origin += rounded_product(geometry.y_gain, offset[shape.bins_per_box() + column]);
     }
     return {y, x};
   }
 
   CVOPS_INLINE Bin bin(int box, int row, int column) const {
-    const Frame whole = frame(box);
-    if (!whole.usable) return {whole.image};
-    const SampleGrid<A> samples = grid(whole, row, column);
+    const BoxGeometry box_geometry = geometry(box);
+    if (!box_geometry.usable) return {box_geometry.image};
+    const SampleGrid<A> samples = grid(box_geometry, row, column);
     const Axis<A> y(samples.y, this->shape.height, 1), x(samples.x, this->shape.width, 1);
     if constexpr (Averages) {
-      return {whole.image, y, x, samples.share_of_a_sample(), whole.y_gain, whole.x_gain};
+      return {box_geometry.image, y, x, samples.sample_weight(), box_geometry.y_gain,
+              box_geometry.x_gain};
     } else {
-      return {whole.image, y, x, samples.y.count(), samples.x.count()};
+      return {box_geometry.image, y, x, samples.y.count(), samples.x.count()};
     }
   }
 };
@@ -235,52 +237,53 @@ struct UprightBoxes : Boxes<A> {
 // The cosine and sine of a box's angle. Rounded from float64, since float32's last bit differs
 // between libraries.
 template <typename A>
-struct Turn {
+struct Rotation {
   A cos, sin;
-  CVOPS_INLINE explicit Turn(double angle) : cos(std::cos(angle)), sin(std::sin(angle)) {}
+  CVOPS_INLINE explicit Rotation(double angle) : cos(std::cos(angle)), sin(std::sin(angle)) {}
 };
 
 template <typename A>
 struct RotatedBoxes : Boxes<A> {
   explicit RotatedBoxes(const Problem& problem)
       : Boxes<A>(problem),
-        turns_(static_cast<const Turn<A>*>(problem.turns)),
+        rotations_(static_cast<const Rotation<A>*>(problem.rotations)),
         direction_(problem.settings.clockwise ? -1 : 1) {}
   using Bin = RotatedBin<A>;
 
-  struct Frame : Pose<A> {
+  struct BoxGeometry : Pose<A> {
     int image;
     bool usable;
     A height, width;
   };
 
-  CVOPS_INLINE Frame frame(int box) const {
+  CVOPS_INLINE BoxGeometry geometry(int box) const {
     const A* roi = this->rois_ + int64_t(box) * 6;
     const int image = this->image_of(roi[0]);
     const A x = this->to_map(roi[1]), y = this->to_map(roi[2]);
     const A width = roi[3] * this->scale_, height = roi[4] * this->scale_;
     const bool usable = this->has_pixels(image) && this->usable(x, y, width, height) &&
                         std::fabs(roi[5]) < INFINITY;
-    const Pose<A> pose{y, x, turns_[box].cos, direction_ * turns_[box].sin};
-    return {pose, image, usable, this->widened(height), this->widened(width)};
+    const Pose<A> pose{y, x, rotations_[box].cos, direction_ * rotations_[box].sin};
+    return {pose, image, usable, this->with_min_size(height), this->with_min_size(width)};
   }
 
-  CVOPS_INLINE SampleGrid<A> grid(const Frame& frame, int row, int column) const {
-    return {this->lay(-frame.height / 2, frame.height, this->shape.rows, row),
-            this->lay(-frame.width / 2, frame.width, this->shape.columns, column)};
+  CVOPS_INLINE SampleGrid<A> grid(const BoxGeometry& geometry, int row, int column) const {
+    return {this->bin_samples(-geometry.height / 2, geometry.height, this->shape.rows, row),
+            this->bin_samples(-geometry.width / 2, geometry.width, this->shape.columns, column)};
   }
 
   CVOPS_INLINE Bin bin(int box, int row, int column) const {
     const Shape& shape = this->shape;
-    const Frame whole = frame(box);
-    if (!whole.usable) return {whole.image};
-    const SampleGrid<A> samples = grid(whole, row, column);
-    const A scale = samples.share_of_a_sample();
-    return {whole.image, shape.height, shape.width, samples.y, samples.x, whole, scale};
+    const BoxGeometry box_geometry = geometry(box);
+    if (!box_geometry.usable) return {box_geometry.image};
+    const SampleGrid<A> samples = grid(box_geometry, row, column);
+    const A scale = samples.sample_weight();
+    return {box_geometry.image, shape.height, shape.width, samples.y,
+            samples.x,          box_geometry, scale};
   }
 
  private:
-  const Turn<A>* turns_;
+  const Rotation<A>* rotations_;
   A direction_;
 };
 
@@ -289,7 +292,7 @@ template <typename A>
 struct PixelBoxes : Boxes<A> {
   explicit PixelBoxes(const Problem& problem)
       : Boxes<A>(problem), rounded_(problem.settings.rounded) {}
-  using Bin = LargestPixelBin<A>;
+  using Bin = MaxPixelBin<A>;
 
   CVOPS_INLINE Bin bin(int box, int row, int column) const {
     const Shape& shape = this->shape;
@@ -335,7 +338,7 @@ struct PositionSensitiveBoxes : Boxes<A> {
   explicit PositionSensitiveBoxes(const Problem& problem)
       : Boxes<A>(problem), groups_(problem.settings.group_size), parts_(problem.offset.sizes[2]) {}
   using Bin = UprightBin<A>;
-  static constexpr bool kMovable = true;
+  static constexpr bool kHasOffsets = true;
 
   CVOPS_INLINE Bin bin(int box, int row, int column) const {
     const Shape& shape = this->shape;
@@ -350,7 +353,8 @@ struct PositionSensitiveBoxes : Boxes<A> {
     const A bottom = this->to_map(std::round(roi[4]) + 1);
     if (!this->usable(left, top, right, bottom)) return {plane};
     const A height = max_of(bottom - top, A(0.1)), width = max_of(right - left, A(0.1));
-    Samples<A> y = this->lay(top, height, side, row), x = this->lay(left, width, side, column);
+    Samples<A> y = this->bin_samples(top, height, side, row),
+               x = this->bin_samples(left, width, side, column);
     y.phase = x.phase = 0;
     const A y_gain = this->offset_gain_ * height, x_gain = this->offset_gain_ * width;
     if (this->offset_) {

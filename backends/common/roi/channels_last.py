@@ -56,19 +56,19 @@ def _precise_backward(
         launch("prroi_pool", sums, boxes, bins, None, **options)
     if needs[1]:
         span = (cuda if grad.is_cuda else cpu).library().constants["channels_a_span"]
-        parts = bins.new_empty(len(rois), size[0] * size[1] * -(-channels // span), 4)
+        terms = bins.new_empty(len(rois), size[0] * size[1] * -(-channels // span), 4)
         launch(
             "prroi_pool",
             _channels_last(features),
             boxes,
             bins,
-            parts,
+            terms,
             scale=scale,
             into_maps=False,
             in_order=True,
         )
     gradients = [as_gradient_of(features, sums) if needs[0] else None]
-    return [*gradients, torch.nn.functional.pad(parts.sum(1), (1, 0)) if needs[1] else None]
+    return [*gradients, torch.nn.functional.pad(terms.sum(1), (1, 0)) if needs[1] else None]
 
 
 def _border(input: Tensor, boxes: Tensor, steps: int) -> Tensor:

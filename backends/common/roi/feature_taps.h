@@ -24,17 +24,17 @@ void find_taps(const Context& context, const Tensor& boxes, A scale, int points,
       x += rounded_product(cos, along) - rounded_product(sin, across);
     }
     const int64_t first = row * (1 + 4 * points), term = first + 1 + 4 * point;
-    const int own = row % pixels;
-    if (point == 0) indices[first] = own, weights[first] = 1;
-    const bool counts = y >= -1 && y <= height && x >= -1 && x <= width;
-    const auto rows = roi::neighbours(counts ? y : 0, height);
-    const auto columns = roi::neighbours(counts ? x : 0, width);
+    const int own_pixel = row % pixels;
+    if (point == 0) indices[first] = own_pixel, weights[first] = 1;
+    const bool is_inside = y >= -1 && y <= height && x >= -1 && x <= width;
+    const auto rows = roi::bilinear_pair(is_inside ? y : 0, height);
+    const auto columns = roi::bilinear_pair(is_inside ? x : 0, width);
     for (int i = 0; i < 4; ++i) {
       const int down = i / 2 && rows.high_weight > 0, right = i % 2 && columns.high_weight > 0;
       const A weight = (i / 2 ? rows.high_weight : rows.low_weight) *
                        (i % 2 ? columns.high_weight : columns.low_weight);
-      indices[term + i] = counts ? (rows.low + down) * width + columns.low + right : own;
-      weights[term + i] = counts ? weight : 0;
+      indices[term + i] = is_inside ? (rows.low + down) * width + columns.low + right : own_pixel;
+      weights[term + i] = is_inside ? weight : 0;
     }
   });
 }

@@ -18,12 +18,12 @@ void copy_to_levels(const Context& context, const A* rois, Indices given, A leas
            [=, all = copies.data<A>()] CVOPS_DEVICE(int64_t level, int64_t box) {
     const A* roi = rois + 5 * box;
     const A area = rounded_product(roi[3] - roi[1], roi[4] - roi[2]);
-    int64_t own = given ? given[box] : area >= 0 ? 0 : -1;
+    int64_t box_level = given ? given[box] : area >= 0 ? 0 : -1;
     for (int above = 1; above < levels && !given; ++above)
-      own += area >= least_area * A(1 << 2 * above);
-    const bool exists = own >= 0 && own < levels;
+      box_level += area >= least_area * A(1 << 2 * above);
+    const bool exists = box_level >= 0 && box_level < levels;
     A* copy = all + 5 * (level * count + box);
-    copy[0] = level != (exists ? own : 0) ? A(NAN) : roi[0] == roi[0] ? roi[0] : -1;
+    copy[0] = level != (exists ? box_level : 0) ? A(NAN) : roi[0] == roi[0] ? roi[0] : -1;
     for (int i = 1; i < 5; ++i) copy[i] = exists ? roi[i] : A(NAN);
   });
 }

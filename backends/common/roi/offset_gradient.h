@@ -15,7 +15,7 @@ class OffsetGradient {
         shape_(shape),
         terms_(terms.data<A>()),
         gradient_(grad_offset.data<A>()),
-        shares_(terms.sizes[0]),
+        chunks_(terms.sizes[0]),
         parts_down_(grad_offset.sizes[2]),
         parts_across_(grad_offset.sizes[3]) {}
 
@@ -32,8 +32,8 @@ class OffsetGradient {
       for (int column = ceil_div(across * columns, parts_across_);
            column * parts_across_ < (across + 1) * columns; ++column) {
         const A* term = terms_ + ((box * rows + row) * columns + column) * 2 + axis;
-        for (int share = 0; share < shares_; ++share)
-          sum += term[2 * int64_t(share) * shape_.bins()];
+        for (int chunk = 0; chunk < chunks_; ++chunk)
+          sum += term[2 * int64_t(chunk) * shape_.bins()];
       }
     }
     gradient_[element] = sum;
@@ -43,7 +43,7 @@ class OffsetGradient {
   Shape shape_;
   const A* terms_;
   A* gradient_;
-  int shares_, parts_down_, parts_across_;
+  int chunks_, parts_down_, parts_across_;
 };
 
 }  // namespace cvops::roi

@@ -78,7 +78,7 @@ struct PreciseBoxes {
 };
 
 template <typename A>
-void pool_precisely(const Context& context, PreciseBoxes<A> boxes, const A* maps, A* result) {
+void prroi_forward(const Context& context, PreciseBoxes<A> boxes, const A* maps, A* result) {
   using Box = typename PreciseBoxes<A>::Box;
   const auto add = [=] CVOPS_DEVICE(const Box& box, int64_t, int bin, int64_t span, int first,
                                     int step, A* sums) {
@@ -89,60 +89,61 @@ void pool_precisely(const Context& context, PreciseBoxes<A> boxes, const A* maps
     });
   };
   sum_over_bins(context, boxes, add,
-                [=] CVOPS_DEVICE(const Box& box, int64_t place, int64_t span, const A* sums) {
-    A* own = result + place * boxes.channels + span * kSpan;
-    for_span(boxes.channels - span * kSpan, [&](int c) { own[c] = box.image < 0 ? NAN : sums[c]; });
+                [=] CVOPS_DEVICE(const Box& box, int64_t bin_index, int64_t span, const A* sums) {
+    A* target = result + bin_index * boxes.channels + span * kSpan;
+    for_span(boxes.channels - span * kSpan,
+             [&](int c) { target[c] = box.image < 0 ? NAN : sums[c]; });
   });
 }
 
 // The result is (K, bin, span, 4): the parts of the coordinates' gradient.
 template <typename A>
-void find_precise_slopes(const Context& context, PreciseBoxes<A> boxes, const A* maps,
-                         const A* grad, A* result) {
+void prroi_box_gradient(const Context& context, PreciseBoxes<A> boxes, const A* maps, const A* grad,
+                        A* result) {
   using Box = typename PreciseBoxes<A>::Box;
-  const auto add = [=] CVOPS_DEVICE(const Box& box, int64_t place, int bin, int64_t span, int first,
-                                    int step, A* slopes) {
+  const auto add = [=] CVOPS_DEVICE(const Box& box, int64_t bin_index, int bin, int64_t span,
+                                    int first, int step, A* box_grad) {
     const auto along = [&](const PreciseAxis<A>& axis, int bin, int bins, int at, A weight,
-                           A factor, A* own) {
+                           A factor, A* target) {
       const A by_low = (weight - tent(axis.edge(bin) - at)) * factor,
               by_high = (tent(axis.edge(bin + 1) - at) - weight) * factor;
       const A scale = boxes.scale / (axis.step * bins);
-      own[0] += (by_low * (bins - bin) + by_high * (bins - bin - 1)) * scale;
-      own[2] += (by_low * bin + by_high * (bin + 1)) * scale;
+      target[0] += (by_low * (bins - bin) + by_high * (bins - bin - 1)) * scale;
+      target[2] += (by_low * bin + by_high * (bin + 1)) * scale;
     };
     const int i = bin / boxes.columns, j = bin % boxes.columns;
-    const A* upstream = grad + place * boxes.channels + span * kSpan;
+    const A* upstream = grad + bin_index * boxes.channels + span * kSpan;
     boxes.for_each_pixel(box, i, j, first, step,
                          [&](int y, int x, int64_t pixel, A down, A across) {
       A product = 0;
       for_span(boxes.channels - span * kSpan,
                [&](int c) { product += maps[pixel + span * kSpan + c] * upstream[c]; });
-      along(box.x, j, boxes.columns, x, across, down * product, slopes);
-      along(box.y, i, boxes.rows, y, down, across * product, slopes + 1);
+      along(box.x, j, boxes.columns, x, across, down * product, box_grad);
+      along(box.y, i, boxes.rows, y, down, across * product, box_grad + 1);
     });
   };
   sum_over_bins(context, boxes, add,
                 [=, spans = ceil_div(boxes.channels, kSpan)] CVOPS_DEVICE(
-                    const Box&, int64_t place, int64_t span, const A* slopes) {
-    for (int k = 0; k < 4; ++k) result[(place * spans + span) * 4 + k] = slopes[k];
+                    const Box&, int64_t bin_index, int64_t span, const A* box_grad) {
+    for (int k = 0; k < 4; ++k) result[(bin_index * spans + span) * 4 + k] = box_grad[k];
   });
 }
 
 // A call owns some channels of a row of the map, and goes through the boxes in order.
 template <typename A>
-void spread_precisely(const Context& context, PreciseBoxes<A> boxes, const A* grad, A* sums) {
+void prroi_input_gradient(const Context& context, PreciseBoxes<A> boxes, const A* grad, A* sums) {
   using Box = typename PreciseBoxes<A>::Box;
   Tensor scratch = Tensor::dense(Dtype::uint8, {boxes.count * int(sizeof(Box))});
   context.allocate({&scratch});
-  Box* ready = scratch.data<Box>();
-  for_each(context, boxes.count, [=] CVOPS_DEVICE(int64_t k) { ready[k] = boxes[k]; });
+  Box* decoded = scratch.data<Box>();
+  for_each(context, boxes.count, [=] CVOPS_DEVICE(int64_t k) { decoded[k] = boxes[k]; });
   const int64_t channels = boxes.channels;
   for_each(context, int64_t(boxes.images) * boxes.height, ceil_div(channels, kSpan),
-           [=] CVOPS_DEVICE(int64_t line, int64_t span) {
-    const int image = line / boxes.height, y = line % boxes.height;
+           [=] CVOPS_DEVICE(int64_t map_row, int64_t span) {
+    const int image = map_row / boxes.height, y = map_row % boxes.height;
     const int64_t left = channels - span * kSpan;
     for (int64_t k = 0; k < boxes.count; ++k) {
-      const Box box = ready[k];
+      const Box box = decoded[k];
       if (box.image != image || !box.is_usable || y + 1 <= box.y.start ||
           y - 1 >= box.y.edge(boxes.rows))
         continue;
@@ -157,7 +158,8 @@ void spread_precisely(const Context& context, PreciseBoxes<A> boxes, const A* gr
           for (int x = box.x.first_pixel(j); x < box.x.end_pixel(j); ++x) {
             const A weight = down * box.x.weight(j, x);
             for_span(left, [&](int c) {
-              sums[(line * boxes.width + x) * channels + span * kSpan + c] += upstream[c] * weight;
+              sums[(map_row * boxes.width + x) * channels + span * kSpan + c] +=
+                  upstream[c] * weight;
             });
           }
         }
@@ -169,23 +171,23 @@ void spread_precisely(const Context& context, PreciseBoxes<A> boxes, const A* gr
 // `bins` is the result, or its gradient if there are `slopes` to fill or the `maps` are to be
 // summed into.
 CVOPS_KERNEL(prroi_pool, const Context& context, Arg<kWideFloat, 4> maps, Arg<kSame, 2> rois,
-             Arg<kSame, 4> bins, OptionalArg<kSame, 3> slopes, double scale, bool into_maps,
+             Arg<kSame, 4> bins, OptionalArg<kSame, 3> box_grad, double scale, bool into_maps,
              bool in_order) {
   with_working_type(maps.dtype, [&](auto number) {
     using A = decltype(number);
     const PreciseBoxes<A> boxes{rois.data<A>(),     A(scale),           rois.sizes[0],
                                 maps.sizes[3],      int(maps.sizes[0]), int(maps.sizes[1]),
                                 int(maps.sizes[2]), int(bins.sizes[1]), int(bins.sizes[2])};
-    if (slopes)
-      return find_precise_slopes(context, boxes, maps.data<const A>(), bins.data<const A>(),
-                                 slopes.data<A>());
-    if (!into_maps) return pool_precisely(context, boxes, maps.data<const A>(), bins.data<A>());
+    if (box_grad)
+      return prroi_box_gradient(context, boxes, maps.data<const A>(), bins.data<const A>(),
+                                box_grad.data<A>());
+    if (!into_maps) return prroi_forward(context, boxes, maps.data<const A>(), bins.data<A>());
 #ifdef __CUDACC__
     if constexpr (std::is_same_v<A, float>) {
       if (!in_order) return scatter_from_bins(context, boxes, bins.data<const A>(), maps.data<A>());
     }
 #endif
-    spread_precisely<A>(context, boxes, bins.data<A>(), maps.data<A>());
+    prroi_input_gradient<A>(context, boxes, bins.data<A>(), maps.data<A>());
   });
 }
 

@@ -71,15 +71,15 @@ def _levels(call: _Call) -> Iterator[tuple[Tensor, Tensor, dict[str, Any]]]:
         aligned=call.aligned,
         is_level=True,
     )
-    for maps, own, scale in zip(call.maps(), copies.unbind(), call.spatial_scales):
-        yield maps, own, {**shared, "scale": scale}
+    for maps, level_rois, scale in zip(call.maps(), copies.unbind(), call.spatial_scales):
+        yield maps, level_rois, {**shared, "scale": scale}
 
 
 def _forward(*args: Any) -> Tensor:
     call = _Call(*args)
     output = new_output(call.map0, (call.rois.shape[0], call.map0.shape[1], *call.output_size))
-    for maps, own, options in _levels(call):
-        launch_packed("roi_forward", (addressable(maps), own, None, output), options)
+    for maps, level_rois, options in _levels(call):
+        launch_packed("roi_forward", (addressable(maps), level_rois, None, output), options)
     return output
 
 
@@ -89,10 +89,12 @@ def _backward(grad: Tensor, *rest: Any) -> list[Tensor | None]:
     if grad.is_cuda and grad.shape[1] >= _MANY_CHANNELS:  # or each level would make this copy
         grad = channels_last(grad).permute(0, 3, 1, 2)
     gradients: list[Tensor | None] = [None] * len(needs)
-    for level, (maps, own, options) in enumerate(_levels(_Call(*args))):
+    for level, (maps, level_rois, options) in enumerate(_levels(_Call(*args))):
         if needs[level]:
-            sums = gradients[level] = new_output(maps, maps.shape, memory_format_of(maps))
-            launch_packed("roi_backward", (sums, own, None, grad, sums, None), options)
+            gradient = gradients[level] = new_output(maps, maps.shape, memory_format_of(maps))
+            launch_packed(
+                "roi_backward", (gradient, level_rois, None, grad, gradient, None), options
+            )
     return gradients
 
 

@@ -129,16 +129,16 @@ def _refuse(input: Tensor, rois: Tensor, size: Sequence[int], *_: Any) -> str | 
 def _refuse_with_offset(describe: Callable[..., Boxes], input: Tensor, *args: Any) -> str | None:
     rois, offset, options = describe(*args)
     classes, (rows, columns) = _classes(offset), options["size"]
-    planes_an_image = classes * options["group_size"] ** 2
-    return beyond_32_bits(input.shape, rois.shape[0] * classes * rows * columns, planes_an_image)
+    planes_per_image = classes * options["group_size"] ** 2
+    return beyond_32_bits(input.shape, rois.shape[0] * classes * rows * columns, planes_per_image)
 
 
-def beyond_32_bits(shape: Sequence[int], bins: int, planes_an_image: int) -> str | None:
+def beyond_32_bits(shape: Sequence[int], bins: int, planes_per_image: int) -> str | None:
     """Elements are counted in 64 bits; bins, pixels and channels in 32."""
     images, channels, height, width = shape
     if bins >= 2**30 or channels >= 2**18:
         return "it takes fewer than 2^30 bins and 2^18 channels"
-    if height * width >= 2**30 or images * planes_an_image * (height + 1) >= 2**30:
+    if height * width >= 2**30 or images * planes_per_image * (height + 1) >= 2**30:
         return "it takes fewer than 2^30 pixels an image, and as many rows in all"
     return None
 

@@ -11,11 +11,11 @@ template <typename Boxes, typename Add, typename Finish>
 void sum_over_bins(const Context& context, Boxes boxes, Add add, Finish finish) {
   const int64_t bins = boxes.rows * boxes.columns;
   for_each(context, boxes.count * bins, ceil_div(boxes.channels, kSpan),
-           [=](int64_t place, int64_t span) {
-    const auto box = boxes[place / bins];
+           [=](int64_t bin_index, int64_t span) {
+    const auto box = boxes[bin_index / bins];
     decltype(boxes.scale) sums[kSpan] = {};
-    add(box, place, place % bins, span, 0, 1, sums);
-    finish(box, place, span, sums);
+    add(box, bin_index, bin_index % bins, span, 0, 1, sums);
+    finish(box, bin_index, span, sums);
   });
 }
 

@@ -5,9 +5,9 @@
 #include <optional>
 
 #include "common/roi/offset_gradient.h"
-#include "cpu/roi/largest.h"
-#include "cpu/roi/sheet.h"
-#include "cpu/roi/slab.h"
+#include "cpu/roi/max_pooling.h"
+#include "cpu/roi/packed_slice.h"
+#include "cpu/roi/vectorized_average.h"
 
 namespace cvops::cpu {
 namespace {
@@ -23,136 +23,142 @@ class Pass {
  public:
   Pass(const Context& context, const Tensor& input, const roi::Problem& given)
       : context_(context),
-        turns_(given.shape_of_turns().numel()),
-        problem_(with_turns(given)),
+        rotations_(given.shape_of_rotations().numel()),
+        problem_(with_rotations(given)),
         shape_(given.shape),
         input_(input, shape_),
-        depth_(by_quads() ? Quad::kChannels : kLine),
-        slices_(ceil_div(shape_.channels, depth_)),
+        slice_channels_(uses_four_channels() ? FourChannels::kChannels : kVectorChannels),
+        slices_(ceil_div(shape_.channels, slice_channels_)),
         tasks_(int64_t(shape_.planes()) * slices_),
-        work_(shape_.bins() * (kWorkOfABin + 16 * shape_.channels)),
+        work_(shape_.bins() * (kWorkPerBin + 16 * shape_.channels)),
         schedule_(context, problem_) {}
 
   void pool(const Tensor& output) const {
     if (!problem_.settings.is_level) prepare_output(context_, output);  // which writes in it
     const bool in_place = std::is_same_v<A, float> && input_.channel_stride == 1 &&
-                          shape_.channels >= kLine &&
+                          shape_.channels >= kVectorChannels &&
                           input_.row_stride == input_.column_stride * shape_.width;
     if (in_place) return pool_in_place(output);
     const auto pooling = choose_pooling({slices_, 0});
-    tasks_ < context_.threads ? pool_from_shared_slabs(*pooling, output)
-                              : pool_from_own_slabs(*pooling, output);
+    tasks_ < context_.threads ? pool_from_shared_copies(*pooling, output)
+                              : pool_from_private_copies(*pooling, output);
   }
 
   void differentiate(const Tensor& grad, const Tensor& grad_input,
                      const Tensor& grad_offset) const {
     const auto pooling = choose_pooling({grad_input ? slices_ : 0, grad_offset ? slices_ : 0});
-    if (grad_input) of_input(*pooling, grad, grad_input);
-    if (grad_offset) of_offset(*pooling, grad, grad_offset);
+    if (grad_input) input_gradient(*pooling, grad, grad_input);
+    if (grad_offset) offset_gradient(*pooling, grad, grad_offset);
   }
 
  private:
-  static constexpr int kLine = Line<A>::kChannels;
+  static constexpr int kVectorChannels = ChannelVector<A>::kChannels;
 
-  struct alignas(kCacheLine) LinesOfARun {
-    A values[Run::kLongest * kLine];
+  struct alignas(kCacheLine) RangeVectors {
+    A values[BinRange::kMaxBins * kVectorChannels];
   };
 
-  roi::Problem with_turns(roi::Problem problem) const {
-    auto* turns = reinterpret_cast<roi::Turn<A>*>(turns_.data());
+  roi::Problem with_rotations(roi::Problem problem) const {
+    auto* rotations = reinterpret_cast<roi::Rotation<A>*>(rotations_.data());
     for (int box = 0; problem.settings.kind == roi::Kind::rotated && box < problem.shape.boxes;
          ++box) {
-      turns[box] = roi::Turn<A>(problem.rois.data<A>()[int64_t(box) * 6 + 5]);
+      rotations[box] = roi::Rotation<A>(problem.rois.data<A>()[int64_t(box) * 6 + 5]);
     }
-    problem.turns = turns;
+    problem.rotations = rotations;
     return problem;
   }
 
-  bool by_quads() const {
+  bool uses_four_channels() const {
     return std::is_same_v<A, float> && shape_.channels <= kFewChannels &&
            problem_.settings.kind != roi::Kind::position_sensitive;
   }
 
-  std::unique_ptr<Pooling<A>> choose_pooling(Uses uses, bool in_place = false) const {
+  std::unique_ptr<Pooling<A>> choose_pooling(UseCounts uses, bool in_place = false) const {
     Pooling<A>* chosen = nullptr;
     roi::with_boxes<A>(problem_, [&](const auto& boxes) {
       using Boxes = std::decay_t<decltype(boxes)>;
       const auto choose_for = [&](auto channels) {
         if constexpr (!Boxes::Bin::kAverages) {
-          chosen = new ByWinners<Boxes, decltype(channels)>(boxes);
-        } else if constexpr (kHasSheets<Boxes>) {
-          if (!in_place) chosen = new BySheets<Boxes, decltype(channels)>(problem_);
+          chosen = new MaxPooling<Boxes, decltype(channels)>(boxes);
+        } else if constexpr (kVectorizesBins<Boxes>) {
+          if (!in_place) chosen = new VectorizedAveragePooling<Boxes, decltype(channels)>(problem_);
         }
       };
       if constexpr (std::is_same_v<A, float>) {
-        if (by_quads()) return choose_for(Quad{});
+        if (uses_four_channels()) return choose_for(FourChannels{});
       }
-      choose_for(Line<A>{});
+      choose_for(ChannelVector<A>{});
     });
-    return std::unique_ptr<Pooling<A>>(chosen ? chosen : new ByTaps<A>(context_, problem_, uses));
+    return std::unique_ptr<Pooling<A>>(chosen ? chosen
+                                              : new TapListPooling<A>(context_, problem_, uses));
   }
 
-  Slice slice(int64_t task) const { return Slice::numbered(task, shape_, depth_); }
-  Slab<A> new_slab() const { return {shape_, schedule_.footprint, depth_}; }
+  ChannelSlice slice(int64_t task) const {
+    return ChannelSlice::numbered(task, shape_, slice_channels_);
+  }
+  PackedSlice<A> new_packed_slice() const { return {shape_, schedule_.footprint, slice_channels_}; }
 
   // ---- The result
 
   // A plane's runs come in as many shares as there are threads.
-  void pool_shares(const Pooling<A>& pooling, const Slab<A>& slab, Slice slice, int64_t first,
-                   int64_t last, const Tensor& output) const {
-    const Run* runs = schedule_.begin(slice.plane);
-    const int64_t count = schedule_.end(slice.plane) - runs;
-    LinesOfARun results;
+  void pool_chunks(const Pooling<A>& pooling, const PackedSlice<A>& packed, ChannelSlice slice,
+                   int64_t first, int64_t last, const Tensor& output) const {
+    const BinRange* ranges = schedule_.begin(slice.plane);
+    const int64_t count = schedule_.end(slice.plane) - ranges;
+    RangeVectors results;
     for (int64_t i = first * count / context_.threads; i < last * count / context_.threads; ++i) {
-      pooling.pool(runs[i], slab.data(), results.values);
-      write(results.values, depth_, slice.bins_of(output, shape_, runs[i]), runs[i].count);
+      pooling.pool(ranges[i], packed.data(), results.values);
+      write(results.values, slice_channels_, slice.bins_of(output, shape_, ranges[i]),
+            ranges[i].count);
     }
   }
 
-  void read_rows(const Slab<A>& slab, Slice slice, int first, int last) const {
+  void read_rows(const PackedSlice<A>& packed, ChannelSlice slice, int first, int last) const {
     if (schedule_.begin(slice.plane) < schedule_.end(slice.plane))
-      slab.read(input_, slice, first, last);
+      packed.read(input_, slice, first, last);
   }
 
-  void pool_from_own_slabs(const Pooling<A>& pooling, const Tensor& output) const {
+  void pool_from_private_copies(const Pooling<A>& pooling, const Tensor& output) const {
     in_parallel(context_, tasks_, context_.threads, work_, [&](WorkQueue& queue) {
-      const Slab<A> slab = new_slab();
+      const PackedSlice<A> packed = new_packed_slice();
       queue.take([&](int64_t task, int64_t first, int64_t last) {
-        read_rows(slab, slice(task), 0, shape_.height);
-        pool_shares(pooling, slab, slice(task), first, last, output);
+        read_rows(packed, slice(task), 0, shape_.height);
+        pool_chunks(pooling, packed, slice(task), first, last, output);
       });
     });
   }
 
   // With fewer slices than threads, each thread would copy a whole one for a few of its bins.
-  void pool_from_shared_slabs(const Pooling<A>& pooling, const Tensor& output) const {
-    std::vector<Slab<A>> slabs;
-    for (int64_t task = 0; task < tasks_; ++task) slabs.push_back(new_slab());
+  void pool_from_shared_copies(const Pooling<A>& pooling, const Tensor& output) const {
+    std::vector<PackedSlice<A>> packed_slices;
+    for (int64_t task = 0; task < tasks_; ++task) packed_slices.push_back(new_packed_slice());
     in_parallel(context_, tasks_, shape_.height, work_, [&](WorkQueue& queue) {
       queue.take([&](int64_t task, int first, int last) {
-        read_rows(slabs[task], slice(task), first, last);
+        read_rows(packed_slices[task], slice(task), first, last);
       });
     });
     in_parallel(context_, tasks_, context_.threads, work_, [&](WorkQueue& queue) {
       queue.take([&](int64_t task, int64_t first, int64_t last) {
-        pool_shares(pooling, slabs[task], slice(task), first, last, output);
+        pool_chunks(pooling, packed_slices[task], slice(task), first, last, output);
       });
     });
   }
 
   void pool_in_place(const Tensor& output) const {
     const auto pooling = choose_pooling({ceil_div(shape_.channels, kChannelsInPlace), 0}, true);
-    const Run* runs = schedule_.begin(0);
-    in_parallel(context_, schedule_.begin(shape_.planes()) - runs, 1, work_, [&](WorkQueue& queue) {
-      const Buffer<A> results(std::min(shape_.bins_a_box(), Run::kLongest) * kChannelsInPlace);
+    const BinRange* ranges = schedule_.begin(0);
+    in_parallel(context_, schedule_.begin(shape_.planes()) - ranges, 1, work_,
+                [&](WorkQueue& queue) {
+      const Buffer<A> results(std::min(shape_.bins_per_box(), BinRange::kMaxBins) *
+                              kChannelsInPlace);
       queue.take([&](int64_t i, int64_t, int64_t) {
         for (int next = 0; next < shape_.channels; next += kChannelsInPlace) {
-          const int first = std::min(next, shape_.channels - kLine);
-          const Slice slice{runs[i].plane, first,
-                            std::min(shape_.channels - first, kChannelsInPlace)};
-          pooling->pool_in_place(runs[i], slice.row_of(input_, 0, 0), results.data());
-          write(results.data(), slice.channels, slice.bins_of(output, shape_, runs[i]),
-                runs[i].count);
+          const int first = std::min(next, shape_.channels - kVectorChannels);
+          const ChannelSlice slice{ranges[i].plane, first,
+                                   std::min(shape_.channels - first, kChannelsInPlace)};
+          pooling->pool_in_place(ranges[i], slice.row_of(input_, 0, 0), results.data());
+          write(results.data(), slice.channels, slice.bins_of(output, shape_, ranges[i]),
+                ranges[i].count);
         }
       });
     });
@@ -162,45 +168,51 @@ class Pass {
 
   // visit(run, a line of the result's gradient for each of its bins)
   template <typename Visit>
-  void for_each_run(const Tensor& grad, Slice slice, const Visit& visit) const {
-    LinesOfARun grads;
-    for (const Run* run = schedule_.begin(slice.plane); run < schedule_.end(slice.plane); ++run) {
-      read(slice.bins_of(grad, shape_, *run), grads.values, depth_, run->count);
-      visit(*run, grads.values);
+  void for_each_range(const Tensor& grad, ChannelSlice slice, const Visit& visit) const {
+    RangeVectors grads;
+    for (const BinRange* range = schedule_.begin(slice.plane); range < schedule_.end(slice.plane);
+         ++range) {
+      read(slice.bins_of(grad, shape_, *range), grads.values, slice_channels_, range->count);
+      visit(*range, grads.values);
     }
   }
 
-  void of_input(const Pooling<A>& pooling, const Tensor& grad, const Tensor& grad_input) const {
-    const roi::Map target(grad_input, shape_);
+  void input_gradient(const Pooling<A>& pooling, const Tensor& grad,
+                      const Tensor& grad_input) const {
+    const roi::FeatureMap target(grad_input, shape_);
     // A thread's channels are one stretch of memory unless channels are last.
     if (target.column_stride != 1) prepare_output(context_, grad_input);
     in_parallel(context_, tasks_, 1, work_ + grad_input.numel(), [&](WorkQueue& queue) {
-      std::optional<Slab<A>> sums, values;
+      std::optional<PackedSlice<A>> sums, values;
       queue.take([&](int64_t task, int64_t, int64_t) {
-        const Slice own = slice(task);
-        if (!sums) sums.emplace(new_slab());
-        if (!values && !problem_.settings.averages()) values.emplace(new_slab());
-        sums->clear(own.plane);
-        if (values) read_rows(*values, own, 0, shape_.height);
-        for_each_run(grad, own, [&](const Run& run, const A* grads) {
-          pooling.spread(run, values ? values->data() : nullptr, grads, own.channels, sums->data());
+        const ChannelSlice current = slice(task);
+        if (!sums) sums.emplace(new_packed_slice());
+        if (!values && !problem_.settings.averages()) values.emplace(new_packed_slice());
+        sums->clear(current.plane);
+        if (values) read_rows(*values, current, 0, shape_.height);
+        for_each_range(grad, current, [&](const BinRange& range, const A* grads) {
+          pooling.backward_input(range, values ? values->data() : nullptr, grads, current.channels,
+                                 sums->data());
         });
-        sums->write(target, own);
+        sums->write(target, current);
       });
     });
   }
 
-  void of_offset(const Pooling<A>& pooling, const Tensor& grad, const Tensor& grad_offset) const {
-    const Buffer<A> room(int64_t(slices_) * shape_.bins() * 2);
-    const Tensor terms = Tensor::dense(grad_offset.dtype, {slices_, shape_.bins(), 2}, room.data());
+  void offset_gradient(const Pooling<A>& pooling, const Tensor& grad,
+                       const Tensor& grad_offset) const {
+    const Buffer<A> scratch(int64_t(slices_) * shape_.bins() * 2);
+    const Tensor terms =
+        Tensor::dense(grad_offset.dtype, {slices_, shape_.bins(), 2}, scratch.data());
     in_parallel(context_, tasks_, 1, work_, [&](WorkQueue& queue) {
-      std::optional<Slab<A>> values;
+      std::optional<PackedSlice<A>> values;
       queue.take([&](int64_t task, int64_t, int64_t) {
-        if (!values) values.emplace(new_slab());
+        if (!values) values.emplace(new_packed_slice());
         read_rows(*values, slice(task), 0, shape_.height);
-        A* of_slice = &room[task % slices_ * terms.strides[0]];
-        for_each_run(grad, slice(task), [&](const Run& run, const A* grads) {
-          pooling.sum_slopes(run, values->data(), grads, of_slice + 2 * run.first_number(shape_));
+        A* slice_terms = &scratch[task % slices_ * terms.strides[0]];
+        for_each_range(grad, slice(task), [&](const BinRange& range, const A* grads) {
+          pooling.backward_offset(range, values->data(), grads,
+                                  slice_terms + 2 * range.first_number(shape_));
         });
       });
     });
@@ -213,11 +225,11 @@ class Pass {
   }
 
   const Context& context_;
-  const Buffer<A> turns_;
+  const Buffer<A> rotations_;
   const roi::Problem problem_;
   const roi::Shape shape_;
-  const roi::Map input_;
-  const int depth_, slices_;
+  const roi::FeatureMap input_;
+  const int slice_channels_, slices_;
   const int64_t tasks_, work_;
   const Schedule schedule_;
 };

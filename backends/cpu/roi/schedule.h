@@ -9,13 +9,13 @@
 namespace cvops::cpu {
 
 // Consecutive bins of one box that read one plane.
-struct Run {
-  static constexpr int kLongest = 256;  // so that their results fit in L1 until they are stored
+struct BinRange {
+  static constexpr int kMaxBins = 256;  // so that their results fit in L1 until they are stored
   int plane, box, first, count;
-  int64_t place;  // of its first bin, along a path that sweeps the map in bands
+  int64_t sort_key;  // of its first bin, along a path that sweeps the map in bands
 
   int64_t first_number(const roi::Shape& shape) const {
-    return int64_t(box) * shape.bins_a_box() + first;
+    return int64_t(box) * shape.bins_per_box() + first;
   }
 
   // visit(place in the run, row, column)
@@ -53,7 +53,7 @@ class Footprint {
 
   // How a slab will be used, once all is marked.
   Use use() const { return use_; }
-  void settle() {
+  void choose_use() {
     size_t count = 0;
     for (const auto& used : used_) count += used.load(std::memory_order_relaxed);
     use_ = count * kSparse < used_.size() ? Use::sparse : Use::dense;
@@ -61,8 +61,8 @@ class Footprint {
 
   // visit(y, first x, pixels, in use?) for stretches that together cover some rows of a plane.
   template <typename Visit>
-  CVOPS_INLINE void for_each_stretch(int plane, int first_row, int end_row,
-                                     const Visit& visit) const {
+  CVOPS_INLINE void for_each_interval(int plane, int first_row, int end_row,
+                                      const Visit& visit) const {
     for (int y = first_row; y < end_row; ++y) {
       const auto used = [row = used_.data() + first_of_row(plane, y)](int i) {
         return row[i].load(std::memory_order_relaxed);
@@ -88,7 +88,7 @@ class Footprint {
 };
 
 // Roughly the multiply-adds that working out one bin is worth.
-constexpr int64_t kWorkOfABin = 1024;
+constexpr int64_t kWorkPerBin = 1024;
 
 class Schedule {
  public:
@@ -97,79 +97,83 @@ class Schedule {
     const int64_t map_size =
         int64_t(shape.planes()) * shape.height * shape.width * std::max(shape.channels, 4);
     // Then the boxes probably cover the map, and to copy it all is quicker than to find out.
-    const bool crowded = shape.regions == 1 && map_size <= kElementsWorthABin * own_bins(problem);
-    for (int plane = 0; crowded && plane < shape.planes(); ++plane) {
+    const bool copies_whole_map =
+        shape.regions == 1 && map_size <= kCopiedElementsPerBin * bins_on_this_level(problem);
+    for (int plane = 0; copies_whole_map && plane < shape.planes(); ++plane) {
       footprint.mark(plane, {0, shape.height, 0, shape.width});
     }
-    std::vector<std::vector<Run>> of_batches(ceil_div(shape.boxes, kBoxesABatch));
+    std::vector<std::vector<BinRange>> batch_ranges(ceil_div(shape.boxes, kBoxesPerBatch));
     with_working_type(problem.rois.dtype, [&](auto number) {
       roi::with_boxes<decltype(number)>(problem, [&](const auto& boxes) {
-        const int64_t work = (crowded ? shape.boxes : shape.bins()) * kWorkOfABin;
-        for_each_in_parallel(context, of_batches.size(), work, [&](int batch) {
-          const int end = std::min(shape.boxes, (batch + 1) * kBoxesABatch);
-          for (int box = batch * kBoxesABatch; box < end; ++box) {
-            if (!boxes.is_on_another_level(box)) list_runs(boxes, box, !crowded, of_batches[batch]);
+        const int64_t work = (copies_whole_map ? shape.boxes : shape.bins()) * kWorkPerBin;
+        for_each_in_parallel(context, batch_ranges.size(), work, [&](int batch) {
+          const int end = std::min(shape.boxes, (batch + 1) * kBoxesPerBatch);
+          for (int box = batch * kBoxesPerBatch; box < end; ++box) {
+            if (!boxes.is_on_another_level(box))
+              list_ranges(boxes, box, !copies_whole_map, batch_ranges[batch]);
           }
         });
       });
     });
-    if (!crowded) footprint.settle();
-    for (const auto& runs : of_batches) runs_.insert(runs_.end(), runs.begin(), runs.end());
+    if (!copies_whole_map) footprint.choose_use();
+    for (const auto& ranges : batch_ranges)
+      ranges_.insert(ranges_.end(), ranges.begin(), ranges.end());
     // Neighbours in turn, so that pixels are found in L2. The order depends on the boxes alone.
-    std::sort(runs_.begin(), runs_.end(), [](const Run& a, const Run& b) {
+    std::sort(ranges_.begin(), ranges_.end(), [](const BinRange& a, const BinRange& b) {
       if (a.plane != b.plane) return a.plane < b.plane;
-      if (a.place != b.place) return a.place < b.place;
+      if (a.sort_key != b.sort_key) return a.sort_key < b.sort_key;
       return a.box != b.box ? a.box < b.box : a.first < b.first;
     });
     starts_.resize(shape.planes() + 1);
-    for (const Run& run : runs_) ++starts_[run.plane + 1];
+    for (const BinRange& range : ranges_) ++starts_[range.plane + 1];
     for (int plane = 0; plane < shape.planes(); ++plane) starts_[plane + 1] += starts_[plane];
   }
 
-  const Run* begin(int plane) const { return runs_.data() + starts_[plane]; }
-  const Run* end(int plane) const { return begin(plane + 1); }
+  const BinRange* begin(int plane) const { return ranges_.data() + starts_[plane]; }
+  const BinRange* end(int plane) const { return begin(plane + 1); }
 
   Footprint footprint;
 
  private:
-  static constexpr int kBand = 32, kBoxesABatch = 4;
+  static constexpr int kBandRows = 32, kBoxesPerBatch = 4;
   // A larger bin may have few samples, far apart.
-  static constexpr int kSurelyDense = 64;
+  static constexpr int kMaxRectPixels = 64;
   // Copying this many elements of the map costs about as much as finding a bin's pixels.
-  static constexpr int64_t kElementsWorthABin = 256;
+  static constexpr int64_t kCopiedElementsPerBin = 256;
 
-  static int64_t own_bins(const roi::Problem& problem) {
+  static int64_t bins_on_this_level(const roi::Problem& problem) {
     int64_t count = problem.shape.boxes;
     with_working_type(problem.rois.dtype, [&](auto number) {
       const roi::Boxes<decltype(number)> boxes(problem);
       for (int box = 0; boxes.is_level() && box < boxes.shape.boxes; ++box)
         count -= boxes.is_on_another_level(box);
     });
-    return count * problem.shape.bins_a_box();
+    return count * problem.shape.bins_per_box();
   }
 
   // A survey looks at every bin, and marks its pixels. Without one, all must read one plane.
   template <typename Boxes>
-  void list_runs(const Boxes& boxes, int box, bool survey, std::vector<Run>& runs) {
-    const int bins = boxes.shape.bins_a_box(), columns = boxes.shape.columns;
-    const int step = survey ? 1 : Run::kLongest;
+  void list_ranges(const Boxes& boxes, int box, bool marks_footprint,
+                   std::vector<BinRange>& ranges) {
+    const int bins = boxes.shape.bins_per_box(), columns = boxes.shape.columns;
+    const int step = marks_footprint ? 1 : BinRange::kMaxBins;
     for (int i = 0; i < bins; i += step) {
       const auto bin = boxes.bin(box, i / columns, i % columns);
       if (bin.plane < 0) reject("a box names no image");
       const roi::Rect rect = bin.bounds();
-      if (i == 0 || runs.back().plane != bin.plane || runs.back().count == Run::kLongest) {
-        runs.push_back(
-            {bin.plane, box, i, 0, int64_t(rect.top / kBand) << 32 | unsigned(rect.left)});
+      if (i == 0 || ranges.back().plane != bin.plane || ranges.back().count == BinRange::kMaxBins) {
+        ranges.push_back(
+            {bin.plane, box, i, 0, int64_t(rect.top / kBandRows) << 32 | unsigned(rect.left)});
       }
-      runs.back().count += std::min(step, bins - i);
-      if (survey && !rect.empty()) mark(bin, rect);
+      ranges.back().count += std::min(step, bins - i);
+      if (marks_footprint && !rect.empty()) mark(bin, rect);
     }
   }
 
   template <typename Bin>
   CVOPS_INLINE void mark(const Bin& bin, roi::Rect rect) {
     if constexpr (Bin::kAverages) {
-      if ((rect.bottom - rect.top) * (rect.right - rect.left) > kSurelyDense) {
+      if ((rect.bottom - rect.top) * (rect.right - rect.left) > kMaxRectPixels) {
         return bin.for_each_patch([&](const auto& y, const auto& x) {
           footprint.mark(bin.plane, {y.low, y.high + 1, x.low, x.high + 1});
         });
@@ -178,7 +182,7 @@ class Schedule {
     footprint.mark(bin.plane, rect);
   }
 
-  std::vector<Run> runs_;
+  std::vector<BinRange> ranges_;
   std::vector<int> starts_;
 };
 

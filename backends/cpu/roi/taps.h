@@ -9,27 +9,28 @@ namespace cvops::cpu {
 // Appends one bin's taps. Once they are many, one that names a recent pixel is merged with it, so
 // that a fine grid of samples takes memory as its pixels do.
 template <typename Entry>
-class Listing {
+class TapListBuilder {
  public:
-  explicit Listing(std::vector<Entry>& taps) : taps_(taps), many_(taps.size() + kMany) {}
+  explicit TapListBuilder(std::vector<Entry>& taps)
+      : taps_(taps), merge_from_(taps.size() + kUnmergedTaps) {}
 
   CVOPS_INLINE void add(const Entry& tap) {
-    taps_.size() < many_ ? taps_.push_back(tap) : merge(tap);
+    taps_.size() < merge_from_ ? taps_.push_back(tap) : merge(tap);
   }
 
  private:
-  static constexpr size_t kMany = 2048;
+  static constexpr size_t kUnmergedTaps = 2048;
 
   CVOPS_NOINLINE void merge(const Entry& tap) {
-    if (recent_.empty()) recent_.assign(256, many_ - 1);
-    size_t& place = recent_[uint32_t(tap.pixel) * 0x9e3779b1u >> 24];
-    if (taps_[place].pixel == tap.pixel) return taps_[place] += tap;
-    place = taps_.size();
+    if (recent_.empty()) recent_.assign(256, merge_from_ - 1);
+    size_t& index = recent_[uint32_t(tap.pixel) * 0x9e3779b1u >> 24];
+    if (taps_[index].pixel == tap.pixel) return taps_[index] += tap;
+    index = taps_.size();
     taps_.push_back(tap);
   }
 
   std::vector<Entry>& taps_;
-  const size_t many_;
+  const size_t merge_from_;
   std::vector<size_t> recent_;  // by a hash of the pixel
 };
 
@@ -38,7 +39,7 @@ template <typename A>
 struct Tap {
   using Number = A;
   template <typename Boxes>
-  static constexpr bool kServes = Boxes::Bin::kAverages;
+  static constexpr bool kAppliesTo = Boxes::Bin::kAverages;
 
   int pixel;
   A weight;
@@ -47,8 +48,8 @@ struct Tap {
 
   template <typename Bin>
   CVOPS_NOINLINE static void list(const Bin& bin, int width, std::vector<Tap>& all) {
-    Listing<Tap> taps(all);
-    bin.for_each_patch([&](const roi::Pair<A>& y, const roi::Pair<A>& x) {
+    TapListBuilder<Tap> taps(all);
+    bin.for_each_patch([&](const roi::PixelPair<A>& y, const roi::PixelPair<A>& x) {
       // Where a pair is one pixel twice, the second has no weight.
       const auto add_row = [&](int row, A weight) {
         taps.add({row * width + x.low, weight * x.low_weight});
@@ -62,24 +63,24 @@ struct Tap {
 
 // A pixel's weights in the derivatives of a bin's result by its offsets.
 template <typename A>
-struct SlopeTap {
+struct DerivativeTap {
   using Number = A;
   template <typename Boxes>
-  static constexpr bool kServes = Boxes::kMovable;
+  static constexpr bool kAppliesTo = Boxes::kHasOffsets;
 
   int pixel;
   A by_x, by_y;
 
-  void operator+=(const SlopeTap& other) { by_x += other.by_x, by_y += other.by_y; }
+  void operator+=(const DerivativeTap& other) { by_x += other.by_x, by_y += other.by_y; }
 
   template <typename Bin>
-  CVOPS_NOINLINE static void list(const Bin& bin, int width, std::vector<SlopeTap>& all) {
-    Listing<SlopeTap> taps(all);
+  CVOPS_NOINLINE static void list(const Bin& bin, int width, std::vector<DerivativeTap>& all) {
+    TapListBuilder<DerivativeTap> taps(all);
     const A x_gain = bin.scale * bin.x_gain, y_gain = bin.scale * bin.y_gain;
     bin.for_each_sample([&](const auto& y, const auto& x, const auto& dy, const auto& dx) {
-      const auto add_row = [&](int row, A weight, A slope) {
-        taps.add({row * width + x.low, weight * dx.low_weight, slope * x.low_weight});
-        taps.add({row * width + x.high, weight * dx.high_weight, slope * x.high_weight});
+      const auto add_row = [&](int row, A weight, A derivative) {
+        taps.add({row * width + x.low, weight * dx.low_weight, derivative * x.low_weight});
+        taps.add({row * width + x.high, weight * dx.high_weight, derivative * x.high_weight});
       };
       add_row(y.low, y.low_weight * x_gain, dy.low_weight * y_gain);
       add_row(y.high, y.high_weight * x_gain, dy.high_weight * y_gain);
@@ -93,7 +94,7 @@ CVOPS_NOINLINE void list_taps(const roi::Problem& problem, int box, int row, int
                               std::vector<Entry>& taps) {
   roi::with_boxes<typename Entry::Number>(problem, [&](const auto& boxes) {
     using Boxes = std::decay_t<decltype(boxes)>;
-    if constexpr (Entry::template kServes<Boxes>) {
+    if constexpr (Entry::template kAppliesTo<Boxes>) {
       Entry::list(boxes.bin(box, row, column), problem.shape.width, taps);
     }
   });
@@ -108,29 +109,30 @@ class TapTable {
 
   // `uses` is how often each bin will be asked for.
   TapTable(const Context& context, const roi::Problem& problem, int uses)
-      : problem_(problem), kept_(uses < 2 ? 0 : problem.shape.boxes) {
-    const int64_t work = problem.shape.bins() * kWorkOfABin;
-    in_parallel(context, kept_.size(), 1, work, [&](WorkQueue& queue) {
-      Kept box;
+      : problem_(problem), cache_(uses < 2 ? 0 : problem.shape.boxes) {
+    const int64_t work = problem.shape.bins() * kWorkPerBin;
+    in_parallel(context, cache_.size(), 1, work, [&](WorkQueue& queue) {
+      CachedBox box;
       queue.take([&](int64_t number, int64_t, int64_t) {
-        if (list_box(number, box)) kept_[number] = box;
+        if (list_box(number, box)) cache_[number] = box;
       });
     });
   }
 
   // visit(place in the run, its List)
   template <typename Visit>
-  CVOPS_INLINE void for_each_bin(const Run& run, const Visit& visit) const {
-    const Kept* box = kept_.empty() || kept_[run.box].starts.empty() ? nullptr : &kept_[run.box];
+  CVOPS_INLINE void for_each_bin(const BinRange& range, const Visit& visit) const {
+    const CachedBox* box =
+        cache_.empty() || cache_[range.box].starts.empty() ? nullptr : &cache_[range.box];
     std::vector<Entry> fresh;
-    run.for_each_bin(problem_.shape, [&](int i, int row, int column) CVOPS_INLINE_LAMBDA {
+    range.for_each_bin(problem_.shape, [&](int i, int row, int column) CVOPS_INLINE_LAMBDA {
       List list;
       if (box) {
-        const size_t* start = &box->starts[run.first + i];
+        const size_t* start = &box->starts[range.first + i];
         list = {box->taps.data() + start[0], box->taps.data() + start[1]};
       } else {
         fresh.clear();
-        list_taps(problem_, run.box, row, column, fresh);
+        list_taps(problem_, range.box, row, column, fresh);
         list = {fresh.data(), fresh.data() + fresh.size()};
       }
       visit(i, list);
@@ -139,21 +141,21 @@ class TapTable {
 
  private:
   // Bounds the table's size. Larger boxes are listed anew each time.
-  static constexpr size_t kMaxTapsABin = 256;
+  static constexpr size_t kMaxTapsPerBin = 256;
 
-  struct Kept {
+  struct CachedBox {
     std::vector<Entry> taps;
     std::vector<size_t> starts;
   };
 
-  bool list_box(int number, Kept& box) const {
+  bool list_box(int number, CachedBox& box) const {
     const roi::Shape& shape = problem_.shape;
     box.taps.clear();
     box.starts.assign(1, 0);
     for (int row = 0; row < shape.rows; ++row) {
       for (int column = 0; column < shape.columns; ++column) {
         list_taps(problem_, number, row, column, box.taps);
-        if (box.taps.size() > kMaxTapsABin * shape.bins_a_box()) return false;
+        if (box.taps.size() > kMaxTapsPerBin * shape.bins_per_box()) return false;
         box.starts.push_back(box.taps.size());
       }
     }
@@ -161,59 +163,63 @@ class TapTable {
   }
 
   const roi::Problem& problem_;
-  std::vector<Kept> kept_;
+  std::vector<CachedBox> cache_;
 };
 
 // How often each bin will be pooled or spread, and how often its slopes will be summed.
-struct Uses {
-  int of_taps, of_slopes;
+struct UseCounts {
+  int taps, derivatives;
 };
 
 template <typename A>
-class ByTaps : public Pooling<A> {
+class TapListPooling : public Pooling<A> {
  public:
-  ByTaps(const Context& context, const roi::Problem& problem, Uses uses)
-      : taps_(context, problem, uses.of_taps), slopes_(context, problem, uses.of_slopes) {}
+  TapListPooling(const Context& context, const roi::Problem& problem, UseCounts uses)
+      : taps_(context, problem, uses.taps), derivatives_(context, problem, uses.derivatives) {}
 
-  void pool(const Run& run, const A* slab, A* results) const override {
-    taps_.for_each_bin(run, [&](int i, auto taps) {
-      weighted_sum(taps, Pixels<Line<A>>{slab, kDepth}).write_to(results + i * kDepth);
+  void pool(const BinRange& range, const A* packed, A* results) const override {
+    taps_.for_each_bin(range, [&](int i, auto taps) {
+      weighted_sum(taps, Pixels<ChannelVector<A>>{packed, kSliceChannels})
+          .write_to(results + i * kSliceChannels);
     });
   }
 
-  void pool_in_place(const Run& run, const Stored& stored, A* results) const override {
-    const Stored plane = stored;  // in registers, where no store can change it
+  void pool_in_place(const BinRange& range, const StridedChannels& stored,
+                     A* results) const override {
+    const StridedChannels plane = stored;  // in registers, where no store can change it
     with_stored_type<A>(plane.dtype, [&](auto type) {
-      taps_.for_each_bin(run, [&](int i, auto taps) {
-        for_each_line<decltype(type)>(
+      taps_.for_each_bin(range, [&](int i, auto taps) {
+        for_each_vector<decltype(type)>(
             plane, 0, results + i * plane.channels,
             [&](const auto& pixels) { return weighted_sum(taps, pixels); });
       });
     });
   }
 
-  void spread(const Run& run, const A*, const A* grads, int, A* sums) const override {
-    taps_.for_each_bin(run, [&](int i, auto taps) {
-      const auto grad = Line<A>::from(grads + i * kDepth);
+  void backward_input(const BinRange& range, const A*, const A* grads, int,
+                      A* sums) const override {
+    taps_.for_each_bin(range, [&](int i, auto taps) {
+      const auto grad = ChannelVector<A>::from(grads + i * kSliceChannels);
       for (const Tap<A>* tap = taps.begin; tap < taps.end; ++tap) {
-        A* pixel = sums + int64_t(tap->pixel) * kDepth;
-        auto sum = Line<A>::from(pixel);
+        A* pixel = sums + int64_t(tap->pixel) * kSliceChannels;
+        auto sum = ChannelVector<A>::from(pixel);
         sum.add(grad, tap->weight);
         sum.write_to(pixel);
       }
     });
   }
 
-  void sum_slopes(const Run& run, const A* slab, const A* grads, A* terms) const override {
-    const Pixels<Line<A>> pixels{slab, kDepth};
-    slopes_.for_each_bin(run, [&](int i, auto taps) {
-      Line<A> by_x{}, by_y{};
-      for (const SlopeTap<A>* tap = taps.begin; tap < taps.end; ++tap) {
-        const Line<A> line = pixels[tap->pixel];
-        by_x.add(line, tap->by_x), by_y.add(line, tap->by_y);
+  void backward_offset(const BinRange& range, const A* packed, const A* grads,
+                       A* terms) const override {
+    const Pixels<ChannelVector<A>> pixels{packed, kSliceChannels};
+    derivatives_.for_each_bin(range, [&](int i, auto taps) {
+      ChannelVector<A> by_x{}, by_y{};
+      for (const DerivativeTap<A>* tap = taps.begin; tap < taps.end; ++tap) {
+        const ChannelVector<A> block = pixels[tap->pixel];
+        by_x.add(block, tap->by_x), by_y.add(block, tap->by_y);
       }
-      const auto grad = Line<A>::from(grads + i * kDepth);
-      const Vector<A> products[4] = {by_x.times(grad), by_y.times(grad)};
+      const auto grad = ChannelVector<A>::from(grads + i * kSliceChannels);
+      const Vector<A> products[4] = {by_x.partial_dot(grad), by_y.partial_dot(grad)};
       A totals[4] = {};
       add_lane_sums<A>(products, totals);
       terms[2 * i] = totals[0], terms[2 * i + 1] = totals[1];
@@ -221,12 +227,12 @@ class ByTaps : public Pooling<A> {
   }
 
  private:
-  static constexpr int kDepth = Line<A>::kChannels;
+  static constexpr int kSliceChannels = ChannelVector<A>::kChannels;
 
   template <typename Source>
-  CVOPS_INLINE static Line<A> weighted_sum(typename TapTable<Tap<A>>::List taps,
-                                           const Source& pixels) {
-    Line<A> even{}, odd{};
+  CVOPS_INLINE static ChannelVector<A> weighted_sum(typename TapTable<Tap<A>>::List taps,
+                                                    const Source& pixels) {
+    ChannelVector<A> even{}, odd{};
     const Tap<A>* tap = taps.begin;
     for (; tap + 1 < taps.end; tap += 2) {
       even.add(pixels[tap[0].pixel], tap[0].weight);
@@ -237,7 +243,7 @@ class ByTaps : public Pooling<A> {
   }
 
   const TapTable<Tap<A>> taps_;
-  const TapTable<SlopeTap<A>> slopes_;
+  const TapTable<DerivativeTap<A>> derivatives_;
 };
 
 }  // namespace cvops::cpu

@@ -9,9 +9,9 @@
 
 namespace cvops::cuda {
 
-using Marks = unsigned long long;
+using BitmapWord = unsigned long long;
 // A bit a bin would take longer to clear than it saves.
-constexpr int kOctet = 8, kOctetsAWord = 64, kBinsAWord = kOctet * kOctetsAWord;
+constexpr int kBinsPerGroup = 8, kGroupsPerWord = 64, kBinsPerWord = kBinsPerGroup * kGroupsPerWord;
 
 struct BinIndex {
   // Rows of pixels are counted through all planes, so a bin's rectangle also names its plane.
@@ -20,26 +20,30 @@ struct BinIndex {
   unsigned long long* coverage = nullptr;
   // For each image, its first word counted from the end, and its last word plus 1. Both are then
   // maxima that start at zero.
-  int2* words_of_images = nullptr;
-  Marks* marks = nullptr;
+  int2* image_word_ranges = nullptr;
+  BitmapWord* bitmaps = nullptr;
   int words;
   // A power of two. Tiles so far apart share a set, which bounds the memory.
-  unsigned sets = 1;
+  unsigned bitmap_count = 1;
   int tile_rows_log2, tile_columns_log2, tiles_across, tiles_down;
   int64_t tiles;
 
   BinIndex(const roi::Shape& shape, int tile_height, int tile_width)
-      : words(std::max(ceil_div(shape.bins(), kBinsAWord), 1)),
+      : words(std::max(ceil_div(shape.bins(), kBinsPerWord), 1)),
         tile_rows_log2(__builtin_ctz(tile_height)),
         tile_columns_log2(__builtin_ctz(tile_width)),
         tiles_across(ceil_div(shape.width, tile_width)),
         tiles_down(ceil_div(shape.height, tile_height)),
         tiles(int64_t(shape.planes()) * tiles_down * tiles_across) {
-    constexpr int64_t kMaxSets = 1 << 12, kMaxWords = 1 << 23;
-    while (sets < std::min(tiles, kMaxSets) && 2 * int64_t(sets) * words <= kMaxWords) sets *= 2;
+    constexpr int64_t kMaxBitmaps = 1 << 12, kMaxWords = 1 << 23;
+    while (bitmap_count < std::min(tiles, kMaxBitmaps) &&
+           2 * int64_t(bitmap_count) * words <= kMaxWords)
+      bitmap_count *= 2;
   }
 
-  __device__ Marks* marks_of(unsigned tile) const { return marks + (tile & (sets - 1)) * words; }
+  __device__ BitmapWord* bitmap_of(unsigned tile) const {
+    return bitmaps + (tile & (bitmap_count - 1)) * words;
+  }
 
   __device__ roi::Rect tiles_under(roi::Rect pixels) const {
     return {pixels.top >> tile_rows_log2, ((pixels.bottom - 1) >> tile_rows_log2) + 1,
@@ -47,19 +51,19 @@ struct BinIndex {
   }
 
   __device__ void mark(unsigned bin, unsigned plane, roi::Rect tiles) const {
-    const Marks bit = Marks(1) << (bin / kOctet % kOctetsAWord);
+    const BitmapWord bit = BitmapWord(1) << (bin / kBinsPerGroup % kGroupsPerWord);
     CVOPS_ROLLED
     for (int row = tiles.top; row < tiles.bottom; ++row) {
       CVOPS_ROLLED
       for (int column = tiles.left; column < tiles.right; ++column) {
         const unsigned tile = (plane * tiles_down + row) * tiles_across + column;
-        atomicOr(marks_of(tile) + bin / kBinsAWord, bit);
+        atomicOr(bitmap_of(tile) + bin / kBinsPerWord, bit);
       }
     }
   }
 };
 
-__device__ __forceinline__ roi::Rect lowered(roi::Rect rect, int rows) {
+__device__ __forceinline__ roi::Rect shifted_down(roi::Rect rect, int rows) {
   return {rect.top + rows, rect.bottom + rows, rect.left, rect.right};
 }
 
@@ -75,16 +79,17 @@ __global__ void index_bins(NumberedBins<Boxes> bins, BinIndex index) {
   const int64_t area =
       bounds.empty() ? 0 : int64_t(tiles.bottom - tiles.top) * (tiles.right - tiles.left);
   if (index.coverage) {
-    __shared__ cub::WarpReduce<int64_t>::TempStorage room[kIndexingThreads / kWarpSize];
-    const int64_t sum = cub::WarpReduce<int64_t>(room[threadIdx.x / kWarpSize]).Sum(area);
+    __shared__ cub::WarpReduce<int64_t>::TempStorage temp_storage[kIndexingThreads / kWarpSize];
+    const int64_t sum = cub::WarpReduce<int64_t>(temp_storage[threadIdx.x / kWarpSize]).Sum(area);
     if (threadIdx.x % kWarpSize == 0) atomicAdd(index.coverage, sum);
   }
   if (number >= shape.bins()) return;
-  index.rects[number] = bounds.empty() ? roi::Rect{} : lowered(bounds, bin.plane * shape.height);
-  if (number % bins.bins_a_box == 0 && bin.plane >= 0) {
-    int2& range = index.words_of_images[bin.plane / (shape.classes * shape.regions)];
-    atomicMax(&range.x, index.words - number / kBinsAWord);
-    atomicMax(&range.y, (number + shape.bins_a_box() - 1) / kBinsAWord + 1);
+  index.rects[number] =
+      bounds.empty() ? roi::Rect{} : shifted_down(bounds, bin.plane * shape.height);
+  if (number % bins.bins_per_box == 0 && bin.plane >= 0) {
+    int2& range = index.image_word_ranges[bin.plane / (shape.classes * shape.regions)];
+    atomicMax(&range.x, index.words - number / kBinsPerWord);
+    atomicMax(&range.y, (number + shape.bins_per_box() - 1) / kBinsPerWord + 1);
   }
   if (bounds.empty()) return;
   if constexpr (Boxes::Bin::kAverages) {

@@ -7,7 +7,7 @@
 namespace cvops::cuda {
 namespace precise {
 
-constexpr int kSpansABlock = 4, kParts = 64, kThreads = kSpansABlock * kParts;
+constexpr int kSpansPerBlock = 4, kSplits = 64, kThreads = kSpansPerBlock * kSplits;
 
 // One thread would be at such a box's bins long after the rest had ended.
 template <typename Box>
@@ -20,29 +20,29 @@ __device__ __forceinline__ bool has_large_bins(const Box& box) {
 // A block takes a few spans of one box, and cuts each bin into parts.
 template <typename A, typename Boxes, typename Add, typename Finish>
 __global__ __launch_bounds__(kThreads) void sum_large_bins(Boxes boxes, Add add, Finish finish) {
-  __shared__ A of_warps[kThreads / kWarpSize][kSpansABlock][kSpan];
+  __shared__ A warp_sums[kThreads / kWarpSize][kSpansPerBlock][kSpan];
   const auto box = boxes[blockIdx.x];
   if (!has_large_bins(box)) return;
-  const int bins = boxes.rows * boxes.columns, own = threadIdx.x % kSpansABlock;
-  const int64_t span = int64_t(slice_of_block()) * kSpansABlock + own;
+  const int bins = boxes.rows * boxes.columns, span_in_block = threadIdx.x % kSpansPerBlock;
+  const int64_t span = int64_t(slice_of_block()) * kSpansPerBlock + span_in_block;
   const bool exists = span * kSpan < boxes.channels;
   for (int bin = 0; bin < bins; ++bin) {
-    const int64_t place = int64_t(blockIdx.x) * bins + bin;
+    const int64_t bin_index = int64_t(blockIdx.x) * bins + bin;
     A sums[kSpan] = {};
-    if (exists) add(box, place, bin, span, threadIdx.x / kSpansABlock, kParts, sums);
+    if (exists) add(box, bin_index, bin, span, threadIdx.x / kSpansPerBlock, kSplits, sums);
     __syncthreads();
     for (int c = 0; c < kSpan; ++c) {
-      for (int distance = kSpansABlock; distance < kWarpSize; distance *= 2)
+      for (int distance = kSpansPerBlock; distance < kWarpSize; distance *= 2)
         sums[c] += __shfl_xor_sync(kFullMask, sums[c], distance);
-      if (threadIdx.x % kWarpSize < kSpansABlock)
-        of_warps[threadIdx.x / kWarpSize][own][c] = sums[c];
+      if (threadIdx.x % kWarpSize < kSpansPerBlock)
+        warp_sums[threadIdx.x / kWarpSize][span_in_block][c] = sums[c];
     }
     __syncthreads();
-    if (threadIdx.x >= kSpansABlock || !exists) continue;
+    if (threadIdx.x >= kSpansPerBlock || !exists) continue;
     for (int warp = 1; warp < kThreads / kWarpSize; ++warp) {
-      for (int c = 0; c < kSpan; ++c) sums[c] += of_warps[warp][own][c];
+      for (int c = 0; c < kSpan; ++c) sums[c] += warp_sums[warp][span_in_block][c];
     }
-    finish(box, place, span, sums);
+    finish(box, bin_index, span, sums);
   }
 }
 
@@ -54,15 +54,15 @@ template <typename Boxes, typename Add, typename Finish>
 void sum_over_bins(const Context& context, Boxes boxes, Add add, Finish finish) {
   using A = decltype(boxes.scale);
   const int64_t bins = boxes.rows * boxes.columns, spans = ceil_div(boxes.channels, kSpan);
-  for_each(context, boxes.count * bins, spans, [=] __device__(int64_t place, int64_t span) {
-    const auto box = boxes[place / bins];
+  for_each(context, boxes.count * bins, spans, [=] __device__(int64_t bin_index, int64_t span) {
+    const auto box = boxes[bin_index / bins];
     if (precise::has_large_bins(box)) return;
     A sums[kSpan] = {};
-    add(box, place, place % bins, span, 0, 1, sums);
-    finish(box, place, span, sums);
+    add(box, bin_index, bin_index % bins, span, 0, 1, sums);
+    finish(box, bin_index, span, sums);
   });
   launch(context, precise::sum_large_bins<A, Boxes, Add, Finish>,
-         {boxes.count, precise::kThreads, 0, int(ceil_div(spans, precise::kSpansABlock))}, boxes,
+         {boxes.count, precise::kThreads, 0, int(ceil_div(spans, precise::kSpansPerBlock))}, boxes,
          add, finish);
 }
 
@@ -70,11 +70,12 @@ void sum_over_bins(const Context& context, Boxes boxes, Add add, Finish finish) 
 template <typename Boxes>
 void scatter_from_bins(const Context& context, Boxes boxes, const float* grad, float* maps) {
   using Box = typename Boxes::Box;
-  const auto add = [=] __device__(const Box& box, int64_t place, int bin, int64_t span, int first,
-                                  int step, float*) {
+  const auto add = [=] __device__(const Box& box, int64_t bin_index, int bin, int64_t span,
+                                  int first, int step, float*) {
     const int64_t left = boxes.channels - span * kSpan;
     float upstream[kSpan] = {};
-    for_span(left, [&](int c) { upstream[c] = grad[place * boxes.channels + span * kSpan + c]; });
+    for_span(left,
+             [&](int c) { upstream[c] = grad[bin_index * boxes.channels + span * kSpan + c]; });
     boxes.for_each_pixel(box, bin / boxes.columns, bin % boxes.columns, first, step,
                          [&](int, int, int64_t pixel, float down, float across) {
       float terms[kSpan], *target = maps + pixel + span * kSpan;

@@ -12,14 +12,14 @@ namespace cvops::cuda {
 template <typename Boxes>
 struct NumberedBins {
   explicit NumberedBins(const Boxes& boxes)
-      : boxes(boxes), bins_a_box(boxes.shape.bins_a_box()), columns(boxes.shape.columns) {}
+      : boxes(boxes), bins_per_box(boxes.shape.bins_per_box()), columns(boxes.shape.columns) {}
 
   Boxes boxes;
-  FastDivisor bins_a_box, columns;
+  FastDivisor bins_per_box, columns;
 
   __device__ __forceinline__ typename Boxes::Bin operator[](unsigned number) const {
-    const unsigned in_box = number % bins_a_box;
-    return boxes.bin(number / bins_a_box, in_box / columns, in_box % columns);
+    const unsigned in_box = number % bins_per_box;
+    return boxes.bin(number / bins_per_box, in_box / columns, in_box % columns);
   }
 };
 
@@ -30,8 +30,8 @@ class BinGradients {
   using Bits = typename AnyFloat<A>::Bits;
 
   BinGradients(const Tensor& grad, const roi::Shape& shape)
-      : type_{grad.dtype}, data_(grad.data<char>()), bins_a_box_(shape.bins_a_box()) {
-    const int64_t size = size_of(grad.dtype), bins = shape.bins_a_box();
+      : type_{grad.dtype}, data_(grad.data<char>()), bins_per_box_(shape.bins_per_box()) {
+    const int64_t size = size_of(grad.dtype), bins = shape.bins_per_box();
     bin_stride_ = size * (grad.strides[1] == 1 ? shape.channels : 1);
     channel_stride_ = size * (grad.strides[1] == 1 ? 1 : bins);
     box_gap_ = bins * (size * shape.channels - bin_stride_);
@@ -39,7 +39,7 @@ class BinGradients {
 
   // A bin's first channel.
   __device__ __forceinline__ const char* operator[](unsigned number) const {
-    return data_ + uint64_t(number) * bin_stride_ + number / bins_a_box_ * box_gap_;
+    return data_ + uint64_t(number) * bin_stride_ + number / bins_per_box_ * box_gap_;
   }
   __device__ __forceinline__ const char* at(const char* bin, unsigned channel) const {
     return bin + uint64_t(channel) * channel_stride_;
@@ -55,7 +55,7 @@ class BinGradients {
  private:
   AnyFloat<A> type_;
   const char* data_;
-  FastDivisor bins_a_box_;
+  FastDivisor bins_per_box_;
   unsigned bin_stride_, channel_stride_;  // in bytes
   int64_t box_gap_;
 };
@@ -89,7 +89,8 @@ class ChannelReader {
                        kSlice = Lanes * kChannels;
   using Read = Values<Working<T>, kChannels>;
 
-  __device__ __forceinline__ ChannelReader(const roi::Map& map, int plane, int channels, int slice)
+  __device__ __forceinline__ ChannelReader(const roi::FeatureMap& map, int plane, int channels,
+                                           int slice)
       : row_stride_(map.row_stride), column_stride_(map.column_stride) {
     const int64_t stride = Lanes == 1 ? map.channel_stride : 1;
     const T* first = map.plane<const T>(max(plane, 0));

@@ -12,42 +12,42 @@ constexpr int kPack = 8;
 // With fewer channels than this, moving them innermost gains nothing.
 constexpr int kFewChannels = 32;
 // The bytes a channel that can be transposed in the time that this saves on a row of a box's bins.
-constexpr int kBytesARowOfBins = 128;
+constexpr int kBytesPerRowOfBins = 128;
 // Fewer gradients than this are read sooner with a stride than they are transposed.
 constexpr int64_t kFewGradients = 1 << 18;
 
 int padded(int channels) { return ceil_div(channels, kPack) * kPack; }
 
 template <typename A>
-__global__ void find_turns(const A* rois, int count, roi::Turn<A>* turns) {
+__global__ void compute_rotations(const A* rois, int count, roi::Rotation<A>* rotations) {
   const int64_t box = int64_t(blockIdx.x) * kThreads + threadIdx.x;
-  if (box < count) turns[box] = roi::Turn<A>(rois[box * 6 + 5]);
+  if (box < count) rotations[box] = roi::Rotation<A>(rois[box * 6 + 5]);
 }
 
-void write_turns(const Context& context, roi::Problem& problem, const Tensor& turns) {
-  if (!turns) return;
-  problem.turns = turns.address;
-  with_working_type(turns.dtype, [&](auto number) {
+void write_rotations(const Context& context, roi::Problem& problem, const Tensor& rotations) {
+  if (!rotations) return;
+  problem.rotations = rotations.address;
+  with_working_type(rotations.dtype, [&](auto number) {
     using A = decltype(number);
-    launch(context, find_turns<A>, {ceil_div(problem.shape.boxes, kThreads), kThreads},
-           problem.rois.data<const A>(), problem.shape.boxes, turns.data<roi::Turn<A>>());
+    launch(context, compute_rotations<A>, {ceil_div(problem.shape.boxes, kThreads), kThreads},
+           problem.rois.data<const A>(), problem.shape.boxes, rotations.data<roi::Rotation<A>>());
   });
 }
 
 template <typename A>
-__global__ void add_up_offset_terms(const roi::OffsetGradient<A> gradient) {
+__global__ void reduce_offset_terms(const roi::OffsetGradient<A> gradient) {
   const int64_t element = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   if (element < gradient.size) gradient.write(element);
 }
 
 // ---- Channels-last copies, as (N, pixels, pitch). None where one would not pay.
 
-Tensor shape_of_input_rows(const Tensor& input, const roi::Problem& problem) {
+Tensor shape_of_input_copy(const Tensor& input, const roi::Problem& problem) {
   const roi::Shape& shape = problem.shape;
   const int64_t pixels = int64_t(shape.height) * shape.width, pitch = padded(input.sizes[1]);
   // The host does not know a level's share. The finest, which costs most to copy, gets about half.
   const double boxes = problem.settings.is_level ? shape.boxes / 2 : shape.boxes;
-  const double gain = boxes * std::sqrt(shape.bins_a_box()) * kBytesARowOfBins;
+  const double gain = boxes * std::sqrt(shape.bins_per_box()) * kBytesPerRowOfBins;
   const bool is_planar =
       input.strides[1] != 1 && input.strides[2] == shape.width && input.strides[3] == 1;
   const bool pays = gain >= double(shape.images) * pixels * size_of(input.dtype) &&
@@ -59,23 +59,23 @@ Tensor shape_of_input_rows(const Tensor& input, const roi::Problem& problem) {
              : Tensor{};
 }
 
-Tensor shape_of_grad_rows(const Tensor& grad, const roi::Shape& shape) {
+Tensor shape_of_grad_copy(const Tensor& grad, const roi::Shape& shape) {
   if (grad.strides[1] == 1 || shape.channels < kFewChannels / 2 || grad.numel() < kFewGradients)
     return {};
-  return Tensor::dense(grad.dtype, {shape.boxes, shape.bins_a_box(), shape.channels});
+  return Tensor::dense(grad.dtype, {shape.boxes, shape.bins_per_box(), shape.channels});
 }
 
 // Fills the rows, and returns them as maps. With none, returns the maps.
-Tensor through_rows(const Context& context, const Tensor& maps, const Tensor& rows) {
-  if (!rows) return maps;
+Tensor to_channels_last(const Context& context, const Tensor& maps, const Tensor& nhwc) {
+  if (!nhwc) return maps;
   Tensor planes =
-      Tensor::dense(maps.dtype, {maps.sizes[0], maps.sizes[1], rows.sizes[1]}, maps.address);
+      Tensor::dense(maps.dtype, {maps.sizes[0], maps.sizes[1], nhwc.sizes[1]}, maps.address);
   planes.strides[0] = maps.strides[0], planes.strides[1] = maps.strides[1];
-  transpose(context, planes, rows);
+  transpose(context, planes, nhwc);
   Tensor copy = maps;
-  copy.address = rows.address;
-  copy.strides[0] = rows.strides[0], copy.strides[1] = 1;
-  copy.strides[2] = maps.sizes[3] * rows.strides[1], copy.strides[3] = rows.strides[1];
+  copy.address = nhwc.address;
+  copy.strides[0] = nhwc.strides[0], copy.strides[1] = 1;
+  copy.strides[2] = maps.sizes[3] * nhwc.strides[1], copy.strides[3] = nhwc.strides[1];
   return copy;
 }
 
@@ -84,16 +84,16 @@ Tensor through_rows(const Context& context, const Tensor& maps, const Tensor& ro
 CVOPS_KERNEL(roi_forward, const Context& context, Arg<kFloat, 4> input, Arg<kWorking, 2> rois,
              OptionalArg<kWorking, 4> offset, Arg<kSame, 4> output, roi::Options options) {
   roi::Problem problem(input, rois, offset, options);
-  Tensor turns = problem.shape_of_turns(), rows = shape_of_input_rows(input, problem);
-  context.allocate({&turns, &rows});
-  write_turns(context, problem, turns);
-  sampling::write_result(context, through_rows(context, input, rows), problem, output);
+  Tensor rotations = problem.shape_of_rotations(), nhwc = shape_of_input_copy(input, problem);
+  context.allocate({&rotations, &nhwc});
+  write_rotations(context, problem, rotations);
+  sampling::write_result(context, to_channels_last(context, input, nhwc), problem, output);
 }
 
 // A thread block's share of the channels makes one term.
-Tensor shape_of_offset_terms(const Tensor& input, bool has_rows, const roi::Shape& shape) {
-  const int shares = ceil_div(shape.channels, has_rows || input.strides[1] == 1 ? 64 : 4);
-  return Tensor::dense(working_dtype(input.dtype), {std::min(shares, 1024), shape.bins(), 2});
+Tensor shape_of_offset_terms(const Tensor& input, bool has_copy, const roi::Shape& shape) {
+  const int chunks = ceil_div(shape.channels, has_copy || input.strides[1] == 1 ? 64 : 4);
+  return Tensor::dense(working_dtype(input.dtype), {std::min(chunks, 1024), shape.bins(), 2});
 }
 
 CVOPS_KERNEL(roi_backward, const Context& context, Arg<kFloat, 4> input, Arg<kWorking, 2> rois,
@@ -102,8 +102,8 @@ CVOPS_KERNEL(roi_backward, const Context& context, Arg<kFloat, 4> input, Arg<kWo
              roi::Options options) {
   roi::Problem problem(input, rois, offset, options);
   const roi::Shape& shape = problem.shape;
-  const bool of_input = grad_input.numel() > 0,
-             by_winners = of_input && !problem.settings.averages();
+  const bool needs_input_grad = grad_input.numel() > 0,
+             needs_argmax = needs_input_grad && !problem.settings.averages();
   // Each box counts once a class.
   const Tensor by_class =
       shape.classes == 1 ? given_grad
@@ -111,29 +111,30 @@ CVOPS_KERNEL(roi_backward, const Context& context, Arg<kFloat, 4> input, Arg<kWo
                                          {shape.boxes, shape.channels, shape.rows, shape.columns},
                                          given_grad.address);
 
-  Tensor turns = problem.shape_of_turns(), grad_rows = shape_of_grad_rows(by_class, shape);
-  Tensor rows, terms, winners, room;
-  if (by_winners || grad_offset) rows = shape_of_input_rows(input, problem);
+  Tensor rotations = problem.shape_of_rotations(), grad_copy = shape_of_grad_copy(by_class, shape);
+  Tensor nhwc, terms, argmaxes, workspace;
+  if (needs_argmax || grad_offset) nhwc = shape_of_input_copy(input, problem);
   // The input is read before its gradient is written.
-  if (rows && rows.numel() == grad_input.numel()) rows.address = grad_input.address;
-  if (grad_offset) terms = shape_of_offset_terms(input, bool(rows), shape);
-  if (by_winners) winners = Tensor::dense(Dtype::int32, {shape.bins(), padded(shape.channels)});
-  if (of_input) room = tiling::shape_of_room(problem, input.dtype);
-  context.allocate({&turns, &grad_rows, &rows, &terms, &winners, &room});
+  if (nhwc && nhwc.numel() == grad_input.numel()) nhwc.address = grad_input.address;
+  if (grad_offset) terms = shape_of_offset_terms(input, bool(nhwc), shape);
+  if (needs_argmax) argmaxes = Tensor::dense(Dtype::int32, {shape.bins(), padded(shape.channels)});
+  if (needs_input_grad) workspace = tiling::shape_of_workspace(problem, input.dtype);
+  context.allocate({&rotations, &grad_copy, &nhwc, &terms, &argmaxes, &workspace});
 
-  write_turns(context, problem, turns);
-  const Tensor grad = through_rows(context, by_class, grad_rows),
-               maps = through_rows(context, input, rows);
-  if (by_winners) sampling::write_winners(context, maps, problem, winners);
+  write_rotations(context, problem, rotations);
+  const Tensor grad = to_channels_last(context, by_class, grad_copy),
+               maps = to_channels_last(context, input, nhwc);
+  if (needs_argmax) sampling::write_argmax(context, maps, problem, argmaxes);
   if (grad_offset) {
-    sampling::write_slopes(context, maps, problem, grad, terms);
+    sampling::write_offset_terms(context, maps, problem, grad, terms);
     with_working_type(terms.dtype, [&](auto number) {
       using A = decltype(number);
-      launch(context, add_up_offset_terms<A>, {ceil_div(grad_offset.numel(), kThreads), kThreads},
+      launch(context, reduce_offset_terms<A>, {ceil_div(grad_offset.numel(), kThreads), kThreads},
              roi::OffsetGradient<A>(shape, terms, grad_offset));
     });
   }
-  if (of_input) tiling::write_input_gradient(context, problem, grad, winners, room, grad_input);
+  if (needs_input_grad)
+    tiling::write_input_gradient(context, problem, grad, argmaxes, workspace, grad_input);
 }
 
 }  // namespace

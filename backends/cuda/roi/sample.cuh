@@ -15,7 +15,7 @@ constexpr int kPoolingThreads = Boxes::Bin::kAverages ? kThreads : 2 * kThreads;
 
 // The mask of the lanes that share this thread's bin.
 template <int Lanes>
-__device__ __forceinline__ unsigned own_lanes() {
+__device__ __forceinline__ unsigned bin_lane_mask() {
   return ((1u << Lanes) - 1) << threadIdx.x % kWarpSize / Lanes * Lanes;
 }
 
@@ -26,46 +26,47 @@ Grid grid_for(const roi::Shape& shape, int threads = kThreads) {
 }
 
 template <int Lanes, typename Bin, typename Visit>
-__device__ __forceinline__ void for_each_patch(const Bin& bin, roi::Part part, const Visit& visit) {
-  bin.for_each_patch(visit, part);
+__device__ __forceinline__ void for_each_patch(const Bin& bin, roi::RowSplit split,
+                                               const Visit& visit) {
+  bin.for_each_patch(visit, split);
 }
 
 // Weighing an upright bin's pairs takes longer than reading them. So the lanes that share the bin
 // weigh one each, half of them along x and half along y, for a square of patches at a time.
 template <int Lanes, typename Visit, std::enable_if_t<(Lanes > 1), bool> = true>
-__device__ __forceinline__ void for_each_patch(const roi::UprightBin<float>& bin, roi::Part part,
-                                               const Visit& visit) {
-  struct alignas(16) Pair : roi::Pair<float> {};
-  __shared__ Pair of_lanes[kThreads];
+__device__ __forceinline__ void for_each_patch(const roi::UprightBin<float>& bin,
+                                               roi::RowSplit split, const Visit& visit) {
+  struct alignas(16) PixelPair : roi::PixelPair<float> {};
+  __shared__ PixelPair lane_pairs[kThreads];
   constexpr int kSide = Lanes / 2;
-  const int lane = threadIdx.x % Lanes, bottom = part.end(bin.y.pairs()), right = bin.x.pairs();
+  const int lane = threadIdx.x % Lanes, bottom = split.end(bin.y.pairs()), right = bin.x.pairs();
   roi::Axis<float> axis = bin.y;
   if (lane < kSide) axis = bin.x;
   CVOPS_ROLLED
-  for (int top = part.begin(bin.y.pairs()), left = 0; top < bottom && left < right;) {
+  for (int top = split.begin(bin.y.pairs()), left = 0; top < bottom && left < right;) {
     const int rows = min(bottom - top, kSide), columns = min(right - left, kSide);
     const int pair = (lane < kSide ? left : top) + lane % kSide;
-    if (pair < axis.pairs()) of_lanes[threadIdx.x] = {axis.pair(pair)};
-    __syncwarp(own_lanes<Lanes>());
-    const Pair *of_x = of_lanes + threadIdx.x - lane, *of_y = of_x + kSide;
+    if (pair < axis.pairs()) lane_pairs[threadIdx.x] = {axis.pair(pair)};
+    __syncwarp(bin_lane_mask<Lanes>());
+    const PixelPair *x_pairs = lane_pairs + threadIdx.x - lane, *y_pairs = x_pairs + kSide;
     // One loop, so that the bins of a warp stay in step whatever their shapes.
     CVOPS_ROLLED
     for (int patches = rows * columns, column = 0; patches > 0; --patches) {
-      const Pair y = *of_y, x = of_x[column];
-      if (++column == columns) column = 0, ++of_y;
+      const PixelPair y = *y_pairs, x = x_pairs[column];
+      if (++column == columns) column = 0, ++y_pairs;
       visit(y, x);
     }
-    __syncwarp(own_lanes<Lanes>());
+    __syncwarp(bin_lane_mask<Lanes>());
     if ((left += kSide) >= right) left = 0, top += kSide;
   }
 }
 
 // The maximum of an empty bin is 0.
 template <typename Bin, typename Reader>
-__device__ __forceinline__ auto pooled(const Bin& bin, roi::Part part, const Reader& read) {
+__device__ __forceinline__ auto pooled(const Bin& bin, roi::RowSplit split, const Reader& read) {
   typename Reader::Read result{};
   if constexpr (Bin::kAverages) {
-    for_each_patch<Reader::kLanes>(bin, part, [&](const auto& y, const auto& x) {
+    for_each_patch<Reader::kLanes>(bin, split, [&](const auto& y, const auto& x) {
       const auto a = read(y.low, x.low), b = read(y.low, x.high);
       const auto c = read(y.high, x.low), d = read(y.high, x.high);
       result.add(a, y.low_weight * x.low_weight);
@@ -76,11 +77,11 @@ __device__ __forceinline__ auto pooled(const Bin& bin, roi::Part part, const Rea
     return rounded_product(result, bin.scale);
   } else {
     for (auto& value : result.of) value = bin.samples() ? -INFINITY : 0;
-    const auto offer = [&](const auto& values, int) {
+    const auto consider = [&](const auto& values, int) {
       for (int i = 0; i < Reader::kChannels; ++i)
         result.of[i] = max_or_nan(result.of[i], values.of[i]);
     };
-    bin.offer_backwards(read, offer, part);
+    bin.for_each_candidate_reversed(read, consider, split);
     return result;
   }
 }
@@ -88,40 +89,41 @@ __device__ __forceinline__ auto pooled(const Bin& bin, roi::Part part, const Rea
 // Left alone, the compiler would save registers by waiting for each load, or spend them on the code
 // for large bins.
 template <typename T, typename Reader, typename Boxes>
-constexpr int kThreadsAtOnce =
+constexpr int kMinThreadsPerSm =
     Reader::kLanes == 1                             ? 0
     : std::is_same_v<Boxes, roi::PixelBoxes<float>> ? std::min(1280, kMaxThreadsPerSm)
     : sizeof(T) == 4                                ? 1024
                                                     : 768;
 
 template <typename T, typename Reader, typename Boxes, int Threads = kPoolingThreads<Boxes>>
-__global__ void __launch_bounds__(Threads, kThreadsAtOnce<T, Reader, Boxes> / Threads)
-    pool_bins(roi::Map map, NumberedBins<Boxes> bins, T* output) {
+__global__ void __launch_bounds__(Threads, kMinThreadsPerSm<T, Reader, Boxes> / Threads)
+    pool_bins(roi::FeatureMap map, NumberedBins<Boxes> bins, T* output) {
   using A = Working<T>;
   using Bin = typename Boxes::Bin;
   const roi::Shape& shape = bins.boxes.shape;
   constexpr int kLanes = Reader::kLanes, kBins = Threads / kLanes;
   // Lanes run along channels to read, and must run along bins to store whole sectors.
-  constexpr bool kStages = kLanes > 1 || kSharesBins<Boxes>;
+  constexpr bool kStages = kLanes > 1 || kSplitsLargeBins<Boxes>;
   __shared__ T staged[kStages ? Reader::kSlice : 1][kBins + 4 / sizeof(T)];
-  const auto is_foreign = [&](unsigned number) {
+  const auto is_on_another_level = [&](unsigned number) {
     return std::is_same_v<Boxes, roi::UprightBoxes<A, true>> &&
-           bins.boxes.is_on_another_level(min(number, shape.bins() - 1) / bins.bins_a_box);
+           bins.boxes.is_on_another_level(min(number, shape.bins() - 1) / bins.bins_per_box);
   };
   if (bins.boxes.is_level() &&
-      __syncthreads_and(is_foreign(blockIdx.x * kBins + threadIdx.x % kBins)))
+      __syncthreads_and(is_on_another_level(blockIdx.x * kBins + threadIdx.x % kBins)))
     return;
   const auto store = [&](unsigned number, int first_channel, const auto& value_of) {
-    if (is_foreign(number)) return;
+    if (is_on_another_level(number)) return;
     const int first = slice_of_block() * Reader::kSlice + first_channel;
-    T* target = output + number % bins.bins_a_box +
-                (int64_t(number / bins.bins_a_box) * shape.channels + first) * shape.bins_a_box();
-    for (int i = 0; i < Reader::kChannels; ++i, target += int64_t(kLanes) * shape.bins_a_box()) {
+    T* target =
+        output + number % bins.bins_per_box +
+        (int64_t(number / bins.bins_per_box) * shape.channels + first) * shape.bins_per_box();
+    for (int i = 0; i < Reader::kChannels; ++i, target += int64_t(kLanes) * shape.bins_per_box()) {
       if (first + i * kLanes < shape.channels) __stcs(target, value_of(i));
     }
   };
-  const auto work = [&](unsigned, const Bin& bin, roi::Part part) {
-    return pooled(bin, part, Reader(map, bin.plane, shape.channels, slice_of_block()));
+  const auto work = [&](unsigned, const Bin& bin, roi::RowSplit split) {
+    return pooled(bin, split, Reader(map, bin.plane, shape.channels, slice_of_block()));
   };
   const auto merge = [](A a, A b) { return Bin::kAverages ? a + b : max_or_nan(a, b); };
   const auto finish = [&](unsigned number, const Bin& bin, const typename Reader::Read& result) {
@@ -134,38 +136,40 @@ __global__ void __launch_bounds__(Threads, kThreadsAtOnce<T, Reader, Boxes> / Th
     }
   };
   for_bins_of_block<kLanes, Threads>(bins, work, merge, finish);
-  const unsigned place = threadIdx.x % kBins, channel = threadIdx.x / kBins;
-  if (const unsigned number = blockIdx.x * kBins + place; kStages && number < shape.bins()) {
-    store(number, channel, [&](int i) { return staged[channel + i * kLanes][place]; });
+  const unsigned bin_in_block = threadIdx.x % kBins, channel = threadIdx.x / kBins;
+  if (const unsigned number = blockIdx.x * kBins + bin_in_block; kStages && number < shape.bins()) {
+    store(number, channel, [&](int i) { return staged[channel + i * kLanes][bin_in_block]; });
   }
 }
 
 template <typename A>
 struct Best {
   A value;
-  int winner;
+  int argmax;
 
-  __device__ bool is_unset() const { return value == -INFINITY && winner == roi::kNoWinner; }
+  __device__ bool is_unset() const { return value == -INFINITY && argmax == roi::kNoArgmax; }
 };
 
 // `winners` is (bins, pitch), and its rows hold the channels rounded up to a multiple of 8.
 template <typename T, typename Reader, typename Boxes>
-__global__ __launch_bounds__(kThreads) void find_winners(roi::Map map, NumberedBins<Boxes> bins,
-                                                         int* winners, int pitch) {
+__global__ __launch_bounds__(kThreads) void find_argmax(roi::FeatureMap map,
+                                                        NumberedBins<Boxes> bins, int* argmaxes,
+                                                        int pitch) {
   using One = Best<Working<T>>;
   using Bests = Values<One, Reader::kChannels>;
   using Bin = typename Boxes::Bin;
   const int channels = bins.boxes.shape.channels;
-  const auto work = [&](unsigned, const Bin& bin, roi::Part part) {
+  const auto work = [&](unsigned, const Bin& bin, roi::RowSplit split) {
     Bests best;
-    for (One& each : best.of) each = {-INFINITY, roi::kNoWinner};
-    const auto offer = [&](const auto& values, int candidate) {
+    for (One& each : best.of) each = {-INFINITY, roi::kNoArgmax};
+    const auto consider = [&](const auto& values, int candidate) {
       for (int i = 0; i < Reader::kChannels; ++i) {
         if (values.of[i] >= best.of[i].value || isnan(values.of[i]))
           best.of[i] = {values.of[i], candidate};
       }
     };
-    bin.offer_backwards(Reader(map, bin.plane, channels, slice_of_block()), offer, part);
+    bin.for_each_candidate_reversed(Reader(map, bin.plane, channels, slice_of_block()), consider,
+                                    split);
     return best;
   };
   const auto merge = [](One a, One b) {
@@ -176,12 +180,12 @@ __global__ __launch_bounds__(kThreads) void find_winners(roi::Map map, NumberedB
     for (int i = 0; i < Reader::kChannels; i += in_fours ? 4 : 1) {
       const int channel = Reader::channel(slice_of_block(), i);
       if (channel >= channels) continue;
-      int* target = winners + int64_t(number) * pitch + channel;
+      int* target = argmaxes + int64_t(number) * pitch + channel;
       if constexpr (in_fours) {
-        *reinterpret_cast<int4*>(target) = {best.of[i].winner, best.of[i + 1].winner,
-                                            best.of[i + 2].winner, best.of[i + 3].winner};
+        *reinterpret_cast<int4*>(target) = {best.of[i].argmax, best.of[i + 1].argmax,
+                                            best.of[i + 2].argmax, best.of[i + 3].argmax};
       } else {
-        *target = best.of[i].winner;
+        *target = best.of[i].argmax;
       }
     }
   };
@@ -193,22 +197,22 @@ template <typename T, typename Reader, typename Boxes>
 __global__ __launch_bounds__(kThreads, Reader::kLanes == 1 ? 0
                                        : sizeof(T) == 4
                                            ? 7
-                                           : 6) void sum_slopes(roi::Map map,
-                                                                NumberedBins<Boxes> bins,
-                                                                BinGradients<Working<T>> grad,
-                                                                Working<T>* terms) {
+                                           : 6) void sum_offset_terms(roi::FeatureMap map,
+                                                                      NumberedBins<Boxes> bins,
+                                                                      BinGradients<Working<T>> grad,
+                                                                      Working<T>* terms) {
   using A = Working<T>;
   using Bin = typename Boxes::Bin;
   const roi::Shape& shape = bins.boxes.shape;
-  const auto work = [&](unsigned number, const Bin& bin, roi::Part part) {
-    const char* own = grad[number];
+  const auto work = [&](unsigned number, const Bin& bin, roi::RowSplit split) {
+    const char* bin_grad = grad[number];
     A by_y = 0, by_x = 0;
     for (int slice = blockIdx.y; slice * Reader::kSlice < shape.channels; slice += gridDim.y) {
       const Reader read(map, bin.plane, shape.channels, slice);
       const auto exists = [&](int i) { return Reader::channel(slice, i) < shape.channels; };
       typename Reader::Read upstream;
       for (int i = 0; i < Reader::kChannels; ++i) {
-        const T* element = reinterpret_cast<const T*>(grad.at(own, Reader::channel(slice, i)));
+        const T* element = reinterpret_cast<const T*>(grad.at(bin_grad, Reader::channel(slice, i)));
         upstream.of[i] = exists(i) ? A(__ldg(element)) : 0;
       }
       const auto dot = [&](int y, int x) {
@@ -225,13 +229,13 @@ __global__ __launch_bounds__(kThreads, Reader::kLanes == 1 ? 0
         by_y += dy.high_weight * (x.low_weight * (c - a) + x.high_weight * (d - b));
         by_x += dx.high_weight * (y.low_weight * (b - a) + y.high_weight * (d - c));
       };
-      bin.for_each_sample(add, part);
+      bin.for_each_sample(add, split);
     }
     return Values<A, 2>{by_x, by_y};
   };
   const auto write = [&](unsigned number, const Bin& bin, Values<A, 2> sums) {
     for (int distance = Reader::kLanes / 2; distance > 0; distance /= 2) {
-      for (A& sum : sums.of) sum += __shfl_xor_sync(own_lanes<Reader::kLanes>(), sum, distance);
+      for (A& sum : sums.of) sum += __shfl_xor_sync(bin_lane_mask<Reader::kLanes>(), sum, distance);
     }
     if (threadIdx.x % Reader::kLanes > 0) return;
     A* target = terms + (int64_t(blockIdx.y) * shape.bins() + number) * 2;
@@ -260,34 +264,37 @@ inline void write_result(const Context& context, const Tensor& input, const roi:
     using Reader = typename decltype(reader)::type;
     using Boxes = decltype(bins.boxes);
     launch(context, pool_bins<T, Reader, Boxes>,
-           grid_for<Reader>(problem.shape, kPoolingThreads<Boxes>), roi::Map(input, problem.shape),
-           bins, output.data<T>());
+           grid_for<Reader>(problem.shape, kPoolingThreads<Boxes>),
+           roi::FeatureMap(input, problem.shape), bins, output.data<T>());
   });
 }
 
-inline void write_winners(const Context& context, const Tensor& input, const roi::Problem& problem,
-                          const Tensor& winners) {
+inline void write_argmax(const Context& context, const Tensor& input, const roi::Problem& problem,
+                         const Tensor& argmaxes) {
   with_bins(input, problem, [&](auto value, auto reader, auto bins) {
     using Reader = typename decltype(reader)::type;
     using Boxes = decltype(bins.boxes);
     if constexpr (!Boxes::Bin::kAverages) {
-      launch(context, find_winners<decltype(value), Reader, Boxes>, grid_for<Reader>(problem.shape),
-             roi::Map(input, problem.shape), bins, winners.data<int>(), int(winners.sizes[1]));
+      launch(context, find_argmax<decltype(value), Reader, Boxes>, grid_for<Reader>(problem.shape),
+             roi::FeatureMap(input, problem.shape), bins, argmaxes.data<int>(),
+             int(argmaxes.sizes[1]));
     }
   });
 }
 
 // `terms` is (any number of shares, bins, 2).
-inline void write_slopes(const Context& context, const Tensor& input, const roi::Problem& problem,
-                         const Tensor& grad, const Tensor& terms) {
+inline void write_offset_terms(const Context& context, const Tensor& input,
+                               const roi::Problem& problem, const Tensor& grad,
+                               const Tensor& terms) {
   with_bins(input, problem, [&](auto value, auto reader, auto bins) {
     using T = decltype(value);
     using Reader = typename decltype(reader)::type;
     using Boxes = decltype(bins.boxes);
-    if constexpr (Boxes::kMovable) {
+    if constexpr (Boxes::kHasOffsets) {
       Grid grid = grid_for<Reader>(problem.shape);
       grid.slices = terms.sizes[0];
-      launch(context, sum_slopes<T, Reader, Boxes>, grid, roi::Map(input, problem.shape), bins,
+      launch(context, sum_offset_terms<T, Reader, Boxes>, grid,
+             roi::FeatureMap(input, problem.shape), bins,
              BinGradients<Working<T>>(grad, problem.shape), terms.data<Working<T>>());
     }
   });

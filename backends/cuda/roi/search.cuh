@@ -3,25 +3,27 @@
 
 #include <cub/block/block_scan.cuh>
 
-#include "cuda/roi/crowds.cuh"
+#include "cuda/roi/hot_tiles.cuh"
 
 namespace cvops::cuda {
 
 // What a kernel needs to gather the gradient of the input, a tile to a block.
 template <typename Boxes>
-struct Gathering {
+struct GatherParams {
   NumberedBins<Boxes> bins;
   BinIndex index;
-  Crowds crowds;
+  HotTiles hot_tiles;
   BinGradients<typename Boxes::Number> grad;
-  const int* winners;  // (bins, winners_pitch), for a maximum
-  int winners_pitch;
-  roi::Map target;
-  bool by_helpers = false;
+  const int* argmaxes;  // (bins, winners_pitch), for a maximum
+  int argmax_pitch;
+  roi::FeatureMap target;
+  bool is_split_launch = false;
   FastDivisor tiles_across{index.tiles_across}, tiles_down{index.tiles_down};
-  FastDivisor planes_an_image{bins.boxes.shape.classes * bins.boxes.shape.regions};
+  FastDivisor planes_per_image{bins.boxes.shape.classes * bins.boxes.shape.regions};
 
-  __device__ const int* winners_of(int bin) const { return winners + int64_t(bin) * winners_pitch; }
+  __device__ const int* argmaxes_of(int bin) const {
+    return argmaxes + int64_t(bin) * argmax_pitch;
+  }
   __device__ int plane(unsigned tile) const { return tile / tiles_across / tiles_down; }
   __device__ int top(unsigned tile) const {
     return (tile / tiles_across % tiles_down) << index.tile_rows_log2;
@@ -37,32 +39,32 @@ class BinSearch {
  public:
   using Scan = cub::BlockScan<int, Threads, cub::BLOCK_SCAN_WARP_SCANS>;
   struct Shared {
-    int octets[Threads], found[2 * Threads];
+    int groups[Threads], found[2 * Threads];
     typename Scan::TempStorage scan;
   };
 
   template <typename Problem>
-  __device__ BinSearch(Shared& shared, const Problem& problem, const Share& share, int height,
+  __device__ BinSearch(Shared& shared, const Problem& problem, const TileTask& task, int height,
                        int width)
       : shared_(shared),
         index_(problem.index),
-        share_(share),
+        task_(task),
         bins_(problem.bins.boxes.shape.bins()) {
-    const int rows = problem.bins.boxes.shape.height, plane = problem.plane(share.tile);
-    const int top = problem.top(share.tile), left = problem.left(share.tile);
-    tile_ = lowered({top, min(top + height, rows), left, left + width}, plane * rows);
-    const int2 range = index_.words_of_images[plane / problem.planes_an_image];
+    const int rows = problem.bins.boxes.shape.height, plane = problem.plane(task.tile);
+    const int top = problem.top(task.tile), left = problem.left(task.tile);
+    tile_ = shifted_down({top, min(top + height, rows), left, left + width}, plane * rows);
+    const int2 range = index_.image_word_ranges[plane / problem.planes_per_image];
     next_word_ = index_.words - range.x, end_word_ = range.y;
   }
 
   // Of the whole tile, before the search starts.
-  __device__ __forceinline__ int count_octets() const {
+  __device__ __forceinline__ int count_groups() const {
     int own = 0;
     CVOPS_ROLLED
     for (int word = next_word_ + threadIdx.x; word < end_word_; word += Threads) {
-      own += __popcll(index_.marks_of(share_.tile)[word]);
+      own += __popcll(index_.bitmap_of(task_.tile)[word]);
     }
-    const int total = allot(own).total;
+    const int total = exclusive_scan(own).total;
     __syncthreads();
     return total;
   }
@@ -71,44 +73,46 @@ class BinSearch {
   __device__ __forceinline__ int next() {
     int count = 0;
     for (; count <= Threads; next_candidate_ += Threads) {
-      if (next_candidate_ >= candidates_) next_candidate_ = 0, candidates_ = list_octets() * kOctet;
+      if (next_candidate_ >= candidates_)
+        next_candidate_ = 0, candidates_ = list_groups() * kBinsPerGroup;
       if (candidates_ == 0) break;
       const int candidate = next_candidate_ + threadIdx.x;
       const int bin = candidate < candidates_
-                          ? shared_.octets[candidate / kOctet] * kOctet + candidate % kOctet
+                          ? shared_.groups[candidate / kBinsPerGroup] * kBinsPerGroup +
+                                candidate % kBinsPerGroup
                           : bins_;
       const bool wanted = bin < bins_ && touches(index_.rects[bin]);
-      const Places places = allot(wanted);
-      if (wanted) shared_.found[count + places.own] = bin;
-      count += places.total;
+      const PrefixSum prefix = exclusive_scan(wanted);
+      if (wanted) shared_.found[count + prefix.before] = bin;
+      count += prefix.total;
       __syncthreads();
     }
     return count;
   }
 
  private:
-  struct Places {
-    int own, total;
+  struct PrefixSum {
+    int before, total;
   };
 
   // Each thread holds a word of marks, and keeps those for which the list has no room yet.
-  __device__ __forceinline__ int list_octets() {
-    while (marks_remain_ || next_word_ < end_word_) {
-      if (!marks_remain_) {
+  __device__ __forceinline__ int list_groups() {
+    while (bits_remain_ || next_word_ < end_word_) {
+      if (!bits_remain_) {
         const int word = next_word_ + threadIdx.x;
-        marks_ = word < end_word_ ? index_.marks_of(share_.tile)[word] : 0;
-        if (share_.parts > 1) marks_ &= share_.octets();
+        word_ = word < end_word_ ? index_.bitmap_of(task_.tile)[word] : 0;
+        if (task_.splits > 1) word_ &= task_.groups();
         next_word_ += Threads;
       }
-      const Places places = allot(__popcll(marks_));
-      const int first = (next_word_ - Threads + threadIdx.x) * kOctetsAWord;
+      const PrefixSum prefix = exclusive_scan(__popcll(word_));
+      const int first = (next_word_ - Threads + threadIdx.x) * kGroupsPerWord;
       CVOPS_ROLLED
-      for (int place = places.own; marks_ && place < Threads; ++place, marks_ &= marks_ - 1) {
-        shared_.octets[place] = first + __ffsll(marks_) - 1;
+      for (int slot = prefix.before; word_ && slot < Threads; ++slot, word_ &= word_ - 1) {
+        shared_.groups[slot] = first + __ffsll(word_) - 1;
       }
       __syncthreads();
-      marks_remain_ = places.total > Threads;
-      if (places.total > 0) return min(places.total, Threads);
+      bits_remain_ = prefix.total > Threads;
+      if (prefix.total > 0) return min(prefix.total, Threads);
     }
     return 0;
   }
@@ -119,19 +123,19 @@ class BinSearch {
   }
 
   // Consecutive places in a list, in the order of the threads. A barrier must part two calls.
-  __device__ __forceinline__ Places allot(int count) const {
-    Places places;
-    Scan(shared_.scan).ExclusiveSum(count, places.own, places.total);
-    return places;
+  __device__ __forceinline__ PrefixSum exclusive_scan(int count) const {
+    PrefixSum prefix;
+    Scan(shared_.scan).ExclusiveSum(count, prefix.before, prefix.total);
+    return prefix;
   }
 
   Shared& shared_;
   const BinIndex& index_;
-  const Share& share_;
+  const TileTask& task_;
   const int bins_;
   roi::Rect tile_;
-  Marks marks_ = 0;
-  bool marks_remain_ = false;
+  BitmapWord word_ = 0;
+  bool bits_remain_ = false;
   int next_word_, end_word_, next_candidate_ = 0, candidates_ = 0;
 };
 

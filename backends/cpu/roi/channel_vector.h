@@ -7,61 +7,63 @@
 namespace cvops::cpu {
 
 template <typename A, int Bytes = kCacheLine>
-struct Line {
+struct ChannelVector {
   using Element = A;
-  using Part = std::conditional_t<Bytes == sizeof(FourFloats), FourFloats, Vector<A>>;
-  static constexpr int kChannels = Bytes / sizeof(A), kVectors = Bytes / sizeof(Part);
-  Part of[kVectors];
+  using Register = std::conditional_t<Bytes == sizeof(FourFloats), FourFloats, Vector<A>>;
+  static constexpr int kChannels = Bytes / sizeof(A), kVectors = Bytes / sizeof(Register);
+  Register of[kVectors];
 
   template <typename T>
-  CVOPS_INLINE static Line from(const T* source) {
-    Line line;
+  CVOPS_INLINE static ChannelVector from(const T* source) {
+    ChannelVector block;
     for (int i = 0; i < kVectors; ++i) {
       if constexpr (std::is_same_v<T, A>) {
-        line.of[i] = read_as<Part>(source + i * kLanes<A>);
+        block.of[i] = read_as<Register>(source + i * kLanes<A>);
       } else {
-        line.of[i] = load(source + i * kLanes<A>);
+        block.of[i] = load(source + i * kLanes<A>);
       }
     }
-    return line;
+    return block;
   }
 
-  CVOPS_INLINE static Line filled(A value) {
-    Line line;
-    for (auto& vector : line.of) vector = value - Part{};
-    return line;
+  CVOPS_INLINE static ChannelVector filled(A value) {
+    ChannelVector block;
+    for (auto& vector : block.of) vector = value - Register{};
+    return block;
   }
 
   CVOPS_INLINE void write_to(A* target) const {
-    for (int i = 0; i < kVectors; ++i) std::memcpy(target + i * kLanes<A>, &of[i], sizeof(Part));
+    for (int i = 0; i < kVectors; ++i)
+      std::memcpy(target + i * kLanes<A>, &of[i], sizeof(Register));
   }
 
-  CVOPS_INLINE void add(const Line& other, A weight) {
-    for (int i = 0; i < kVectors; ++i) of[i] = multiply_add(other.of[i], weight - Part{}, of[i]);
+  CVOPS_INLINE void add(const ChannelVector& other, A weight) {
+    for (int i = 0; i < kVectors; ++i)
+      of[i] = multiply_add(other.of[i], weight - Register{}, of[i]);
   }
 
   // The lanes of the result add up to the dot product.
-  CVOPS_INLINE Part times(const Line& other) const {
-    Part sums = of[0] * other.of[0];
+  CVOPS_INLINE Register partial_dot(const ChannelVector& other) const {
+    Register sums = of[0] * other.of[0];
     for (int i = 1; i < kVectors; ++i) sums = multiply_add(of[i], other.of[i], sums);
     return sums;
   }
 
-  CVOPS_INLINE friend Line operator+(const Line& a, const Line& b) {
-    Line sum;
+  CVOPS_INLINE friend ChannelVector operator+(const ChannelVector& a, const ChannelVector& b) {
+    ChannelVector sum;
     for (int i = 0; i < kVectors; ++i) sum.of[i] = a.of[i] + b.of[i];
     return sum;
   }
 
-  CVOPS_INLINE friend Line rounded_product(const Line& a, A factor) {
-    Line product;
+  CVOPS_INLINE friend ChannelVector rounded_product(const ChannelVector& a, A factor) {
+    ChannelVector product;
     for (int i = 0; i < kVectors; ++i) product.of[i] = a.of[i] * factor;
     return product;
   }
 };
 
 // Four channels of float32, for maps with so few that a line would be mostly empty.
-using Quad = Line<float, sizeof(FourFloats)>;
+using FourChannels = ChannelVector<float, sizeof(FourFloats)>;
 
 // The lines of pixels that lie `stride` elements apart: a slab's, or a channels-last map's.
 template <typename Channels, typename T = typename Channels::Element>

@@ -8,49 +8,50 @@ namespace cvops::cuda {
 
 // A narrow one has a quarter of the channels. Its time goes into the search, which waits on memory,
 // so its blocks are small and many run at once. One for float32 alone is a tenth faster.
-template <typename Boxes, bool Narrow, bool OfFloat32 = false>
-class DeepTile : public SmallTile {
+template <typename Boxes, bool Narrow, bool Float32Only = false>
+class ManyChannelTile : public SmallTile {
  public:
   using A = typename Boxes::Number;
   // These leave a thread 96 or 128 registers.
-  static constexpr int kThreads = Narrow ? 64 : 128, kBlocksAtOnce = Narrow ? 10 : 4;
+  static constexpr int kThreads = Narrow ? 64 : 128, kMinBlocksPerSm = Narrow ? 10 : 4;
   // Channels a thread, whose sums fill half of those.
-  static constexpr int kOwned = Narrow ? 1 : 8 / sizeof(A), kSlice = kThreads * kOwned;
-  static constexpr int kSumsAThread = kOwned * kPixels;
+  static constexpr int kChannelsPerThread = Narrow ? 1 : 8 / sizeof(A),
+                       kSlice = kThreads * kChannelsPerThread;
+  static constexpr int kSumsPerThread = kChannelsPerThread * kPixels;
   // As many as fit in shared memory beside the sums.
-  static constexpr int kWeighedAtOnce = 256 / sizeof(A);
+  static constexpr int kBinsPerStep = 256 / sizeof(A);
   // Bins whose gradients are loaded before the first is used.
-  static constexpr int kAhead = sizeof(A) == 8                              ? 1
-                                : std::is_same_v<Boxes, roi::PixelBoxes<A>> ? 8
-                                                                            : 4;
+  static constexpr int kPrefetchBins = sizeof(A) == 8                              ? 1
+                                       : std::is_same_v<Boxes, roi::PixelBoxes<A>> ? 8
+                                                                                   : 4;
 
   using Search = BinSearch<kThreads>;
   struct Shared {
-    TileWeights<A> weights[kWeighedAtOnce];
+    TileWeights<A> weights[kBinsPerStep];
     A sums[kSlice][kPixels + 1];
     typename Search::Shared search;
   };
 
-  __device__ __forceinline__ DeepTile(const Gathering<Boxes>& problem, Shared& shared,
-                                      const Share& share)
+  __device__ __forceinline__ ManyChannelTile(const GatherParams<Boxes>& problem, Shared& shared,
+                                             const TileTask& task)
       : problem_(problem),
         shape_(problem.bins.boxes.shape),
         shared_(shared),
-        share_(share),
-        plane_(problem.plane(share.tile)),
-        top_(problem.top(share.tile)),
-        left_(problem.left(share.tile)),
+        task_(task),
+        plane_(problem.plane(task.tile)),
+        top_(problem.top(task.tile)),
+        left_(problem.left(task.tile)),
         first_channel_(blockIdx.y * kSlice),
         channels_(min(shape_.channels - first_channel_, kSlice)) {}
 
   __device__ __forceinline__ void gather(Search& search) {
     const int count = search.next();
-    const bool is_empty = count == 0 && share_.parts == 1;
+    const bool is_empty = count == 0 && task_.splits == 1;
     if (is_empty && write_wide_zeros()) return;
     if (!is_empty) {
-      add_up(search, count);
+      accumulate(search, count);
       const auto own_sum = [&](int i) -> A& { return own_sums(i / kPixels)[i % kPixels]; };
-      if (!problem_.crowds.template merge<A, kThreads, kSumsAThread>(share_, own_sum)) return;
+      if (!problem_.hot_tiles.template merge<A, kThreads, kSumsPerThread>(task_, own_sum)) return;
       __syncthreads();
     }
     type().with_type([&](auto stored) { write<decltype(stored)>(is_empty); });
@@ -61,22 +62,22 @@ class DeepTile : public SmallTile {
 
   // Of both gradients.
   __device__ __forceinline__ AnyFloat<A> type() const {
-    return {OfFloat32 ? Dtype::float32 : problem_.target.dtype};
+    return {Float32Only ? Dtype::float32 : problem_.target.dtype};
   }
 
   // The search has found its first `count` bins.
-  __device__ __forceinline__ void add_up(Search& search, int count) {
+  __device__ __forceinline__ void accumulate(Search& search, int count) {
     for_each_sum([&](int i, int pixel) { own_sums(i)[pixel] = 0; });
     if constexpr (Boxes::Bin::kAverages) {
-      A sums[kOwned][kPixels] = {};
+      A sums[kChannelsPerThread][kPixels] = {};
       for (; count > 0; count = search.next()) {
-        for (int first = 0; first < count; first += kWeighedAtOnce) {
-          add_weighted(shared_.search.found + first, min(count - first, kWeighedAtOnce), sums);
+        for (int first = 0; first < count; first += kBinsPerStep) {
+          add_weighted(shared_.search.found + first, min(count - first, kBinsPerStep), sums);
         }
       }
       for_each_sum([&](int i, int pixel) { own_sums(i)[pixel] += sums[i][pixel]; });
     } else {
-      for (; count > 0; count = search.next()) add_to_winners(shared_.search.found, count);
+      for (; count > 0; count = search.next()) add_at_argmax(shared_.search.found, count);
     }
   }
 
@@ -86,7 +87,7 @@ class DeepTile : public SmallTile {
   template <typename Body>
   __device__ __forceinline__ static void for_each_sum(const Body& body) {
 #pragma unroll
-    for (int i = 0; i < kOwned * kPixels; ++i) body(i / kPixels, i % kPixels);
+    for (int i = 0; i < kChannelsPerThread * kPixels; ++i) body(i / kPixels, i % kPixels);
   }
 
   // Channels beyond the last are read as the last, and never written.
@@ -95,50 +96,50 @@ class DeepTile : public SmallTile {
   }
 
   // This thread's channels of the next kAhead bins.
-  __device__ __forceinline__ void load_grads(const int* bins, int count,
-                                             Bits (&grads)[kAhead][kOwned]) const {
-    for (int b = 0; b < kAhead; ++b) {
+  __device__ __forceinline__ void load_grads(
+      const int* bins, int count, Bits (&grads)[kPrefetchBins][kChannelsPerThread]) const {
+    for (int b = 0; b < kPrefetchBins; ++b) {
       const char* bin = problem_.grad[bins[min(b, count - 1)]];
-      for (int i = 0; i < kOwned; ++i)
+      for (int i = 0; i < kChannelsPerThread; ++i)
         grads[b][i] = type().load(problem_.grad.at(bin, channel_to_read(i)));
     }
   }
 
-  __device__ __forceinline__ void load_winners(const int* bins, int count,
-                                               int (&winners)[kAhead][kOwned]) const {
-    for (int b = 0; b < kAhead; ++b) {
-      const int* bin = problem_.winners_of(bins[min(b, count - 1)]);
-      for (int i = 0; i < kOwned; ++i) winners[b][i] = __ldg(bin + channel_to_read(i));
+  __device__ __forceinline__ void load_argmaxes(
+      const int* bins, int count, int (&argmaxes)[kPrefetchBins][kChannelsPerThread]) const {
+    for (int b = 0; b < kPrefetchBins; ++b) {
+      const int* bin = problem_.argmaxes_of(bins[min(b, count - 1)]);
+      for (int i = 0; i < kChannelsPerThread; ++i) argmaxes[b][i] = __ldg(bin + channel_to_read(i));
     }
   }
 
   // A small matrix product: (channels x bins) by (bins x pixels).
   __device__ __forceinline__ void add_weighted(const int* bins, int count,
-                                               A (&sums)[kOwned][kPixels]) {
-    Bits grad[kAhead][kOwned];
+                                               A (&sums)[kChannelsPerThread][kPixels]) {
+    Bits grad[kPrefetchBins][kChannelsPerThread];
     load_grads(bins, count, grad);
     if (threadIdx.x < count) {
-      shared_.weights[threadIdx.x].weigh(problem_.bins[bins[threadIdx.x]], top_, left_);
+      shared_.weights[threadIdx.x].compute_weights(problem_.bins[bins[threadIdx.x]], top_, left_);
     }
     __syncthreads();
     for (int first = 0; first < count && threadIdx.x / kWarpSize * kWarpSize < channels_;
-         first += kAhead) {
-      Bits next[kAhead][kOwned];
-      load_grads(bins + first + kAhead, count - first - kAhead, next);
+         first += kPrefetchBins) {
+      Bits next[kPrefetchBins][kChannelsPerThread];
+      load_grads(bins + first + kPrefetchBins, count - first - kPrefetchBins, next);
 #pragma unroll
-      for (int b = 0; b < kAhead; ++b) {
+      for (int b = 0; b < kPrefetchBins; ++b) {
         if (first + b < count) add_bin(shared_.weights[first + b], grad[b], sums);
-        for (int i = 0; i < kOwned; ++i) grad[b][i] = next[b][i];
+        for (int i = 0; i < kChannelsPerThread; ++i) grad[b][i] = next[b][i];
       }
     }
     __syncthreads();
   }
 
   __device__ __forceinline__ void add_bin(const TileWeights<A>& weights,
-                                          const Bits (&loaded)[kOwned],
-                                          A (&sums)[kOwned][kPixels]) {
-    A grad[kOwned];
-    for (int i = 0; i < kOwned; ++i) {
+                                          const Bits (&loaded)[kChannelsPerThread],
+                                          A (&sums)[kChannelsPerThread][kPixels]) {
+    A grad[kChannelsPerThread];
+    for (int i = 0; i < kChannelsPerThread; ++i) {
       grad[i] = type().value(loaded[i]);
       if (isfinite(grad[i])) continue;
       // Times a zero, it would spread to pixels that the bin does not touch.
@@ -148,33 +149,34 @@ class DeepTile : public SmallTile {
       }
       grad[i] = 0;
     }
-    const unsigned strips = weights.strips;
+    const unsigned segment_mask = weights.segment_mask;
 #pragma unroll
-    for (int first = 0; first < kPixels; first += kStrip) {
-      if (!(strips >> first / kStrip & 1)) continue;
-      for (int pixel = first; pixel < first + kStrip; ++pixel) {
-        for (int i = 0; i < kOwned; ++i) sums[i][pixel] += weights.of[pixel] * grad[i];
+    for (int first = 0; first < kPixels; first += kSegment) {
+      if (!(segment_mask >> first / kSegment & 1)) continue;
+      for (int pixel = first; pixel < first + kSegment; ++pixel) {
+        for (int i = 0; i < kChannelsPerThread; ++i) sums[i][pixel] += weights.of[pixel] * grad[i];
       }
     }
   }
 
-  __device__ __forceinline__ void add_to_winners(const int* bins, int count) {
+  __device__ __forceinline__ void add_at_argmax(const int* bins, int count) {
     const int first_pixel = top_ * shape_.width + left_;
-    for (int first = 0; first < count; first += kAhead) {
-      Bits grad[kAhead][kOwned];
-      int winners[kAhead][kOwned];
+    for (int first = 0; first < count; first += kPrefetchBins) {
+      Bits grad[kPrefetchBins][kChannelsPerThread];
+      int argmaxes[kPrefetchBins][kChannelsPerThread];
       load_grads(bins + first, count - first, grad);
-      load_winners(bins + first, count - first, winners);
+      load_argmaxes(bins + first, count - first, argmaxes);
 #pragma unroll
-      for (int b = 0; b < kAhead; ++b) {
+      for (int b = 0; b < kPrefetchBins; ++b) {
         if (first + b >= count) break;
         const auto bin = problem_.bins[bins[first + b]];
-        for (int i = 0; i < kOwned; ++i) {
-          if (winners[b][i] == roi::kNoWinner) continue;
+        for (int i = 0; i < kChannelsPerThread; ++i) {
+          if (argmaxes[b][i] == roi::kNoArgmax) continue;
           const A upstream = type().value(grad[b][i]);
-          bin.for_each_tap_of(winners[b][i], [&](int pixel, A weight) {
-            for_each_place(pixel - first_pixel, shape_.width,
-                           [&](int place) { own_sums(i)[place] += weight * upstream; });
+          bin.for_each_tap_of(argmaxes[b][i], [&](int pixel, A weight) {
+            for_each_tile_pixel(pixel - first_pixel, shape_.width, [&](int tile_pixel) {
+              own_sums(i)[tile_pixel] += weight * upstream;
+            });
           });
         }
       }
@@ -184,14 +186,14 @@ class DeepTile : public SmallTile {
 
   // In the target's elements.
   __device__ __forceinline__ int64_t corner() const {
-    const roi::Map& target = problem_.target;
+    const roi::FeatureMap& target = problem_.target;
     return target.start_of(plane_) + first_channel_ * target.channel_stride +
            top_ * target.row_stride + left_ * target.column_stride;
   }
 
   // With a few boxes this is all that most blocks do. False if the layout does not allow it.
   __device__ __forceinline__ bool write_wide_zeros() const {
-    const roi::Map& target = problem_.target;
+    const roi::FeatureMap& target = problem_.target;
     const int size = size_of(type().dtype), packs = kPixels * size / kMaxLoadBytes,
               log2_packs = __ffs(packs) - 1;
     const int64_t strides = (target.row_stride | target.channel_stride | shape_.width) * size;
@@ -212,7 +214,7 @@ class DeepTile : public SmallTile {
   // Lanes run along whichever of channels and pixels are dense.
   template <typename T>
   __device__ __forceinline__ void write(bool zeros) const {
-    const roi::Map& target = problem_.target;
+    const roi::FeatureMap& target = problem_.target;
     T* const first = static_cast<T*>(target.address) + corner();
     const auto sum = [&](int channel, int pixel) {
       return zeros ? A(0) : shared_.sums[channel][pixel];
@@ -243,10 +245,10 @@ class DeepTile : public SmallTile {
     }
   }
 
-  const Gathering<Boxes>& problem_;
+  const GatherParams<Boxes>& problem_;
   const roi::Shape& shape_;
   Shared& shared_;
-  const Share& share_;
+  const TileTask& task_;
   const int plane_, top_, left_, first_channel_, channels_;
 };
 

@@ -7,30 +7,30 @@
 namespace cvops::cuda {
 
 template <typename Boxes>
-class FlatTile {
+class ManyPlaneTile {
  public:
   using A = typename Boxes::Number;
   // Large, so that the search for bins is paid for many pixels. A thread's sums fill 64 registers.
-  static constexpr int kThreads = 128, kStrip = 4, kWidth = 32,
-                       kHeight = kThreads * kStrip / kWidth;
-  static constexpr int kSlice = 64 / sizeof(A), kSumsAThread = kSlice * kStrip;
-  static constexpr int kBlocksAtOnce = 4;  // which leave each thread 128 registers
+  static constexpr int kThreads = 128, kSegment = 4, kWidth = 32,
+                       kHeight = kThreads * kSegment / kWidth;
+  static constexpr int kSlice = 64 / sizeof(A), kSumsPerThread = kSlice * kSegment;
+  static constexpr int kMinBlocksPerSm = 4;  // which leave each thread 128 registers
   using Search = BinSearch<kThreads>;
   struct Shared {
     typename Search::Shared search;
   };
 
-  __device__ __forceinline__ FlatTile(const Gathering<Boxes>& problem, Shared& shared,
-                                      const Share& share)
+  __device__ __forceinline__ ManyPlaneTile(const GatherParams<Boxes>& problem, Shared& shared,
+                                           const TileTask& task)
       : problem_(problem),
         shape_(problem.bins.boxes.shape),
         shared_(shared),
-        share_(share),
-        plane_(problem.plane(share.tile)),
-        top_(problem.top(share.tile)),
-        left_(problem.left(share.tile)),
-        y_(top_ + threadIdx.x * kStrip / kWidth),
-        x_(left_ + threadIdx.x * kStrip % kWidth),
+        task_(task),
+        plane_(problem.plane(task.tile)),
+        top_(problem.top(task.tile)),
+        left_(problem.left(task.tile)),
+        y_(top_ + threadIdx.x * kSegment / kWidth),
+        x_(left_ + threadIdx.x * kSegment % kWidth),
         first_channel_(blockIdx.y * kSlice),
         channels_(min(shape_.channels - first_channel_, kSlice)) {}
 
@@ -40,12 +40,12 @@ class FlatTile {
       for (int i = 0; i < count; ++i) {
         const int bin = shared_.search.found[i];
         const roi::Rect rect = problem_.index.rects[bin];
-        if (rect.top <= row && row < rect.bottom && rect.left < x_ + kStrip && x_ < rect.right)
+        if (rect.top <= row && row < rect.bottom && rect.left < x_ + kSegment && x_ < rect.right)
           add(bin);
       }
     }
-    const auto own_sum = [&](int i) -> A& { return sums_[i / kStrip][i % kStrip]; };
-    if (!problem_.crowds.template merge<A, kThreads, kSumsAThread>(share_, own_sum)) return;
+    const auto own_sum = [&](int i) -> A& { return sums_[i / kSegment][i % kSegment]; };
+    if (!problem_.hot_tiles.template merge<A, kThreads, kSumsPerThread>(task_, own_sum)) return;
     AnyFloat<A>{problem_.target.dtype}.with_type([&](auto stored) { write<decltype(stored)>(); });
   }
 
@@ -53,15 +53,15 @@ class FlatTile {
   __device__ __forceinline__ void add(int number) {
     const auto bin = problem_.bins[number];
     const char* grad = problem_.grad[number];
-    A weights[kStrip];
-    bin.weigh_row(y_, x_, weights);
+    A weights[kSegment];
+    bin.row_weights(y_, x_, weights);
     for (A& weight : weights) weight *= bin.scale;
 #pragma unroll
     for (int channel = 0; channel < kSlice; ++channel) {
       if (channel >= channels_) break;
       const A upstream = problem_.grad.value(problem_.grad.load(grad, first_channel_ + channel));
       // An infinite gradient times a zero would spread to pixels that the bin does not touch.
-      for (int i = 0; i < kStrip; ++i) {
+      for (int i = 0; i < kSegment; ++i) {
         if (weights[i] != 0) sums_[channel][i] += weights[i] * upstream;
       }
     }
@@ -70,34 +70,34 @@ class FlatTile {
   template <typename T>
   __device__ __forceinline__ void write() const {
     if (y_ >= shape_.height) return;
-    const roi::Map& target = problem_.target;
-    T* strip = target.plane<T>(plane_) + first_channel_ * target.channel_stride +
-               y_ * target.row_stride + x_ * target.column_stride;
-    struct alignas(sizeof(T) * kStrip) Strip {
-      T of[kStrip];
+    const roi::FeatureMap& target = problem_.target;
+    T* segment = target.plane<T>(plane_) + first_channel_ * target.channel_stride +
+                 y_ * target.row_stride + x_ * target.column_stride;
+    struct alignas(sizeof(T) * kSegment) Segment {
+      T of[kSegment];
     };
 #pragma unroll
-    for (int channel = 0; channel < kSlice; ++channel, strip += target.channel_stride) {
+    for (int channel = 0; channel < kSlice; ++channel, segment += target.channel_stride) {
       if (channel >= channels_) break;
-      Strip values;
-      for (int i = 0; i < kStrip; ++i) values.of[i] = T(sums_[channel][i]);
-      if (target.column_stride == 1 && x_ + kStrip <= shape_.width &&
-          reinterpret_cast<uintptr_t>(strip) % sizeof(Strip) == 0) {
-        *reinterpret_cast<Strip*>(strip) = values;
+      Segment values;
+      for (int i = 0; i < kSegment; ++i) values.of[i] = T(sums_[channel][i]);
+      if (target.column_stride == 1 && x_ + kSegment <= shape_.width &&
+          reinterpret_cast<uintptr_t>(segment) % sizeof(Segment) == 0) {
+        *reinterpret_cast<Segment*>(segment) = values;
       } else {
-        for (int i = 0; i < kStrip; ++i) {
-          if (x_ + i < shape_.width) strip[i * target.column_stride] = values.of[i];
+        for (int i = 0; i < kSegment; ++i) {
+          if (x_ + i < shape_.width) segment[i * target.column_stride] = values.of[i];
         }
       }
     }
   }
 
-  const Gathering<Boxes>& problem_;
+  const GatherParams<Boxes>& problem_;
   const roi::Shape& shape_;
   Shared& shared_;
-  const Share& share_;
+  const TileTask& task_;
   const int plane_, top_, left_, y_, x_, first_channel_, channels_;
-  A sums_[kSlice][kStrip] = {};
+  A sums_[kSlice][kSegment] = {};
 };
 
 }  // namespace cvops::cuda

@@ -3,12 +3,12 @@
 #pragma once
 
 #include "cpu/core/transpose.h"
-#include "cpu/roi/line.h"
+#include "cpu/roi/channel_vector.h"
 
 namespace cvops::cpu {
 
 // Some channels of consecutive pixels or bins, as a tensor stores them.
-struct Stored {
+struct StridedChannels {
   void* address;
   Dtype dtype;
   int64_t first, channel_stride, stride;
@@ -21,50 +21,50 @@ struct Stored {
 };
 
 // Whole vectors change dtype, so quads pass through a buffer of the stored one.
-constexpr int kQuadsAtOnce = 128;
+constexpr int kItemsPerBatch = 128;
 
 template <typename T>
-void read_quads(const Stored& source, float* values, int count) {
-  constexpr int kWidth = Quad::kChannels;
+void read_four_channels(const StridedChannels& source, float* values, int count) {
+  constexpr int kWidth = FourChannels::kChannels;
   const auto in_use = FourFloats{0, 1, 2, 3} < float(source.channels);
   const int64_t stride = source.stride;
-  for (int start = 0; start < count; start += kQuadsAtOnce) {
-    const int size = std::min(count - start, kQuadsAtOnce);
+  for (int start = 0; start < count; start += kItemsPerBatch) {
+    const int size = std::min(count - start, kItemsPerBatch);
     const T* rows[kWidth];
-    T piece[kQuadsAtOnce * kWidth];
+    T buffer[kItemsPerBatch * kWidth];
     for (int c = 0; c < kWidth; ++c)
       rows[c] = source.at<T>(std::min(c, source.channels - 1), start);
     for (int i = 0; i < size; ++i) {
-      for (int c = 0; c < kWidth; ++c) piece[i * kWidth + c] = rows[c][i * stride];
+      for (int c = 0; c < kWidth; ++c) buffer[i * kWidth + c] = rows[c][i * stride];
     }
-    convert(piece, values + start * kWidth, size * kWidth);
-    FourFloats* quads = reinterpret_cast<FourFloats*>(values) + start;
-    for (int i = 0; i < size; ++i) quads[i] = in_use ? quads[i] : FourFloats{};
+    convert(buffer, values + start * kWidth, size * kWidth);
+    FourFloats* items = reinterpret_cast<FourFloats*>(values) + start;
+    for (int i = 0; i < size; ++i) items[i] = in_use ? items[i] : FourFloats{};
   }
 }
 
 template <typename T>
-void write_quads(const float* values, const Stored& target, int count) {
-  constexpr int kWidth = Quad::kChannels;
+void write_four_channels(const float* values, const StridedChannels& target, int count) {
+  constexpr int kWidth = FourChannels::kChannels;
   const int64_t stride = target.stride;
-  for (int start = 0; start < count; start += kQuadsAtOnce) {
-    const int size = std::min(count - start, kQuadsAtOnce);
-    T piece[kQuadsAtOnce * kWidth];
-    convert(values + start * kWidth, piece, size * kWidth);
+  for (int start = 0; start < count; start += kItemsPerBatch) {
+    const int size = std::min(count - start, kItemsPerBatch);
+    T buffer[kItemsPerBatch * kWidth];
+    convert(values + start * kWidth, buffer, size * kWidth);
     for (int c = 0; c < target.channels; ++c) {
       T* row = target.at<T>(c, start);
-      for (int i = 0; i < size; ++i) row[i * stride] = piece[i * kWidth + c];
+      for (int i = 0; i < size; ++i) row[i * stride] = buffer[i * kWidth + c];
     }
   }
 }
 
 // Each of `count` items gets `pitch` values, of which those beyond its channels are zeros.
 template <typename A>
-CVOPS_NOINLINE void read(const Stored source, A* values, int pitch, int count) {
+CVOPS_NOINLINE void read(const StridedChannels source, A* values, int pitch, int count) {
   with_stored_type<A>(source.dtype, [&](auto type) {
     using T = decltype(type);
     if constexpr (std::is_same_v<A, float>) {
-      if (pitch == Quad::kChannels) return read_quads<T>(source, values, count);
+      if (pitch == FourChannels::kChannels) return read_four_channels<T>(source, values, count);
     }
     if (source.channels < pitch) std::fill_n(values, int64_t(count) * pitch, A(0));
     if (source.stride == 1) {
@@ -72,32 +72,33 @@ CVOPS_NOINLINE void read(const Stored source, A* values, int pitch, int count) {
                              source.channels, count);
     }
     for (int i = 0; i < count; ++i, values += pitch) {
-      T gathered[Line<A>::kChannels];
-      const T* line = source.channel_stride == 1 ? source.at<T>(0, i) : gathered;
-      for (int c = 0; line == gathered && c < source.channels; ++c)
+      T gathered[ChannelVector<A>::kChannels];
+      const T* block = source.channel_stride == 1 ? source.at<T>(0, i) : gathered;
+      for (int c = 0; block == gathered && c < source.channels; ++c)
         gathered[c] = *source.at<T>(c, i);
-      convert(line, values, source.channels);
+      convert(block, values, source.channels);
     }
   });
 }
 
 // With a pitch of 0, all items get the same values.
 template <typename A>
-CVOPS_NOINLINE void write(const A* values, int pitch, const Stored target, int count) {
+CVOPS_NOINLINE void write(const A* values, int pitch, const StridedChannels target, int count) {
   with_stored_type<A>(target.dtype, [&](auto type) {
     using T = decltype(type);
     if constexpr (std::is_same_v<A, float>) {
-      if (pitch == Quad::kChannels) return write_quads<T>(values, target, count);
+      if (pitch == FourChannels::kChannels) return write_four_channels<T>(values, target, count);
     }
     if (target.stride == 1) {
       return copy_transposed(values, pitch, target.at<T>(0, 0), target.channel_stride, count,
                              target.channels);
     }
     for (int i = 0; i < count; ++i, values += pitch) {
-      T converted[Line<A>::kChannels];
-      T* line = target.channel_stride == 1 ? target.at<T>(0, i) : converted;
-      convert(values, line, target.channels);
-      for (int c = 0; line == converted && c < target.channels; ++c) *target.at<T>(c, i) = line[c];
+      T converted[ChannelVector<A>::kChannels];
+      T* block = target.channel_stride == 1 ? target.at<T>(0, i) : converted;
+      convert(values, block, target.channels);
+      for (int c = 0; block == converted && c < target.channels; ++c)
+        *target.at<T>(c, i) = block[c];
     }
   });
 }

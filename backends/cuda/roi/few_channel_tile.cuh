@@ -8,13 +8,13 @@
 namespace cvops::cuda {
 
 template <typename Boxes>
-class ShallowTile : public SmallTile {
+class FewChannelTile : public SmallTile {
  public:
   using A = typename Boxes::Number;
   // Warps share out the bins, or the most crowded tile would finish long after the rest.
-  static constexpr int kWarps = 2, kThreads = kWarps * kWarpSize, kBlocksAtOnce = 16;
+  static constexpr int kWarps = 2, kThreads = kWarps * kWarpSize, kMinBlocksPerSm = 16;
   static constexpr int kSlice = 4;  // a bin's gradients are one shared load
-  static constexpr int kSumsAThread = kSlice;
+  static constexpr int kSumsPerThread = kSlice;
   using Search = BinSearch<kThreads>;
   struct Shared {
     TileWeights<A> weights[kThreads];
@@ -22,12 +22,12 @@ class ShallowTile : public SmallTile {
     typename Search::Shared search;
   };
 
-  __device__ __forceinline__ ShallowTile(const Gathering<Boxes>& problem, Shared& shared,
-                                         const Share& share)
+  __device__ __forceinline__ FewChannelTile(const GatherParams<Boxes>& problem, Shared& shared,
+                                            const TileTask& task)
       : problem_(problem),
         shape_(problem.bins.boxes.shape),
         shared_(shared),
-        share_(share),
+        task_(task),
         first_channel_(blockIdx.y * kSlice),
         channels_(min(shape_.channels - first_channel_, kSlice)) {}
 
@@ -38,7 +38,7 @@ class ShallowTile : public SmallTile {
       }
     }
     const auto own_sum = [&](int i) -> A& { return sums_[i]; };
-    if (problem_.crowds.template merge<A, kThreads, kSumsAThread>(share_, own_sum)) write();
+    if (problem_.hot_tiles.template merge<A, kThreads, kSumsPerThread>(task_, own_sum)) write();
   }
 
  private:
@@ -55,18 +55,19 @@ class ShallowTile : public SmallTile {
     TileWeights<A>& weights = shared_.weights[threadIdx.x];
     const auto bin = problem_.bins[number];
     if constexpr (Boxes::Bin::kAverages) {
-      weights.weigh(bin, problem_.top(share_.tile), problem_.left(share_.tile));
+      weights.compute_weights(bin, problem_.top(task_.tile), problem_.left(task_.tile));
       for (int i = 0; i < kSlice; ++i)
         shared_.grads[threadIdx.x][i] = problem_.grad.value(grads[i]);
       add_weighted(count, 0, kSlice);
     } else {
-      int winners[kSlice];
-      for (int i = 0; i < kSlice; ++i) winners[i] = __ldg(problem_.winners_of(number) + channel(i));
-      const int corner = problem_.top(share_.tile) * shape_.width + problem_.left(share_.tile);
+      int argmaxes[kSlice];
+      for (int i = 0; i < kSlice; ++i)
+        argmaxes[i] = __ldg(problem_.argmaxes_of(number) + channel(i));
+      const int corner = problem_.top(task_.tile) * shape_.width + problem_.left(task_.tile);
 #pragma unroll
       for (int i = 0; i < kSlice; ++i) {
         if (i >= channels_) break;
-        weights.weigh_winner(bin, winners[i], corner, shape_.width);
+        weights.compute_argmax_weights(bin, argmaxes[i], corner, shape_.width);
         shared_.grads[threadIdx.x][i] = problem_.grad.value(grads[i]);
         add_weighted(count, i, i + 1);
       }
@@ -90,11 +91,11 @@ class ShallowTile : public SmallTile {
   __device__ __forceinline__ void write() const {
     for (int i = 0; i < kSlice; ++i) shared_.grads[threadIdx.x][i] = sums_[i];
     __syncthreads();
-    const int y = problem_.top(share_.tile) + lane() / kWidth,
-              x = problem_.left(share_.tile) + lane() % kWidth;
+    const int y = problem_.top(task_.tile) + lane() / kWidth,
+              x = problem_.left(task_.tile) + lane() % kWidth;
     if (y >= shape_.height || x >= shape_.width) return;
-    const roi::Map& target = problem_.target;
-    const int64_t pixel = target.start_of(problem_.plane(share_.tile)) + y * target.row_stride +
+    const roi::FeatureMap& target = problem_.target;
+    const int64_t pixel = target.start_of(problem_.plane(task_.tile)) + y * target.row_stride +
                           x * target.column_stride;
     for (int i = threadIdx.x / kWarpSize; i < channels_; i += kWarps) {
       A sum = 0;
@@ -107,10 +108,10 @@ class ShallowTile : public SmallTile {
     }
   }
 
-  const Gathering<Boxes>& problem_;
+  const GatherParams<Boxes>& problem_;
   const roi::Shape& shape_;
   Shared& shared_;
-  const Share& share_;
+  const TileTask& task_;
   const int first_channel_, channels_;
   A sums_[kSlice] = {};
 };

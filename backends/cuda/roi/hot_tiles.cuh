@@ -1,0 +1,88 @@
+// Tiles that far more bins touch than is usual, as under padding or many copies of one box.
+//
+// One block would work on such a tile long after the rest had ended. So it only lists the tile, and
+// in a second launch several helpers take a part each: every nth octet of bins. The last to finish
+// adds up the parts in their order. Which tiles are crowded, and in how many parts, depends on the
+// boxes alone, so results still repeat bit for bit.
+#pragma once
+
+#include "cuda/roi/index.cuh"
+
+namespace cvops::cuda {
+
+// What a block gathers.
+struct TileTask {
+  int tile, split, splits;
+  int list_index;  // of the tile in the list
+
+  // The octets of each word that are this part's.
+  __device__ BitmapWord groups() const {
+    BitmapWord every_nth = 1;
+    for (int width = splits; width < kGroupsPerWord; width *= 2) every_nth |= every_nth << width;
+    return every_nth << split;
+  }
+};
+
+struct HotTiles {
+  // A crowded tile has more octets than this, and more than 1 / kMaxTiles of the coverage.
+  static constexpr int kMinHotGroups = 192, kMaxTiles = 1024;
+
+  // `arrivals` is (slices, slots) and `partial_sums` (slices, slots, a block's sums).
+  int *count = nullptr, *tiles = nullptr, *arrivals = nullptr;
+  void* partial_sums = nullptr;
+  int slots, tiles_per_bitmap;
+
+  HotTiles(const roi::Shape& shape, const BinIndex& index)
+      : slots(shape.bins() > kMinHotGroups * kBinsPerGroup ? std::min(shape.bins() / 64, 256) : 0),
+        tiles_per_bitmap(ceil_div<int64_t>(index.tiles, index.bitmap_count)) {}
+
+  int split_blocks(const BinIndex& index) const {
+    return slots ? std::clamp<int64_t>(index.tiles, slots, kMaxTiles) : 0;
+  }
+
+  __device__ bool is_hot(const BinIndex& index, int groups) const {
+    return groups > kMinHotGroups &&
+           double(groups) * kMaxTiles > double(*index.coverage) * tiles_per_bitmap;
+  }
+
+  __device__ void list(int tile) const {
+    if (blockIdx.y == 0 && threadIdx.x == 0) tiles[atomicAdd(count, 1)] = tile;
+  }
+
+  // The tile is -1 for a helper that is not needed.
+  __device__ TileTask task_of_split_block() const {
+    const int listed = *count;
+    if (listed == 0) return {-1};
+    int splits = 1;
+    while (splits < kGroupsPerWord && 2 * splits * listed <= slots) splits *= 2;
+    const int list_index = blockIdx.x / splits;
+    return {list_index < listed ? tiles[list_index] : -1, int(blockIdx.x % splits), splits,
+            list_index};
+  }
+
+  // Each thread has Count sums, sum(i). Returns whether they are now the whole tile's.
+  template <typename A, int Threads, int Count, typename Sum>
+  __device__ __forceinline__ bool merge(const TileTask& task, const Sum& sum) const {
+    if (task.splits == 1) return true;
+    const int64_t first_slot = blockIdx.y * slots + task.list_index * task.splits;
+    A* thread_sums = static_cast<A*>(partial_sums) + first_slot * Count * Threads + threadIdx.x;
+#pragma unroll
+    for (int i = 0; i < Count; ++i)
+      thread_sums[(task.split * Count + i) * Threads] = sum(i), sum(i) = 0;
+    __threadfence();
+    __syncthreads();
+    if (!__syncthreads_or(threadIdx.x == 0 &&
+                          atomicAdd(arrivals + first_slot, 1) == task.splits - 1)) {
+      return false;
+    }
+    __threadfence();
+#pragma unroll 1
+    for (int split = 0; split < task.splits; ++split, thread_sums += Count * Threads) {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) sum(i) += __ldcg(thread_sums + i * Threads);
+    }
+    return true;
+  }
+};
+
+}  // namespace cvops::cuda
