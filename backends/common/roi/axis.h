@@ -1,13 +1,17 @@
-// The samples of one RoI bin along y or x, and the pixels that they touch.
-// Coordinates are rounded step by step as in python/roi/_roi.py, so that all backends keep the
-// same samples.
+// The samples of one RoI bin along one axis, y or x, and their bilinear weights.
+//
+// Bilinear interpolation is separable, so an upright bin is described by one Axis for y and one for
+// x. Coordinates are rounded at the same steps as in python/roi/_roi.py, so that all backends agree
+// on which samples lie on the map. Throughout the RoI kernels, A is the working type: float, or
+// double for float64 tensors.
 #pragma once
 
 #include "common/core/arithmetic.h"
 
 namespace cvops::roi {
 
-// Two pixels of an axis and their weights. A pair of each axis makes a patch of 2 x 2 pixels.
+// The two pixels that a sample interpolates between along one axis, and their weights. A pair along
+// y and a pair along x make a patch: the four corners of a bilinear sample.
 template <typename A>
 struct PixelPair {
   int low, high;
@@ -27,7 +31,8 @@ CVOPS_INLINE PixelPair<A> bilinear_pair(A position, int size) {
   return {low, min_of(low + 1, size - 1), 1 - fraction, fraction};
 }
 
-// The derivatives of those weights: zero where clamped, and the higher cell's at an integer.
+// The derivatives of bilinear_pair's weights with respect to the position. They are zero where the
+// position is clamped. At an integer position they are those of the cell above it.
 template <typename A>
 CVOPS_INLINE PixelPair<A> bilinear_pair_derivative(A position, int size) {
   const PixelPair<A> pair = bilinear_pair(position, size);
@@ -35,7 +40,7 @@ CVOPS_INLINE PixelPair<A> bilinear_pair_derivative(A position, int size) {
   return {pair.low, pair.high, -derivative, derivative};
 }
 
-// Evenly spaced samples, of which those from `begin` up to `end` are in use.
+// Evenly spaced samples. Sample i lies at origin + (i + phase) * step, for begin <= i < end.
 template <typename A>
 struct Samples {
   A origin = 0, step = 0, phase = 0;
@@ -45,11 +50,12 @@ struct Samples {
   CVOPS_INLINE A from_origin(int sample) const { return rounded_product(A(sample) + phase, step); }
   CVOPS_INLINE A position(int sample) const { return origin + from_origin(sample); }
 
-  // Those from low to high, by bisection, so that work depends on the map and not on the box.
+  // Returns the samples that lie in [low, high]. It uses binary search, so that a huge box costs no
+  // more than the part of it that lies on the map.
   CVOPS_INLINE Samples within(A low, A high) const {
     const A first = position(begin), last = position(end - 1);
     if (first >= low && first <= high && last >= low && last <= high) return *this;
-    // Mirrored if need be, so that positions rise. NaN is before everything.
+    // A negative step is mirrored, so that positions increase. NaN counts as below the interval.
     const A sign = step < 0 ? -1 : 1, entry = step < 0 ? -high : low, exit = step < 0 ? -low : high;
     Samples kept = *this;
     for (int after = end; kept.begin < after;) {
@@ -72,7 +78,7 @@ struct Samples {
   }
 };
 
-// The samples that lie on a map of `size` pixels, or within `border` of it.
+// The samples of a bin that lie on an axis of `size` pixels, or within `border` of its end pixels.
 template <typename A>
 class Axis {
  public:
@@ -96,8 +102,8 @@ class Axis {
     return bilinear_pair_derivative(position(i), size_);
   }
 
-  // The sum of all samples, as few pairs. Samples that share pixels are merged, which about halves
-  // the pixels to read along each axis.
+  // The sum of all samples can be read as pairs() pixel pairs, pair(0) onwards. Where samples share
+  // pixels, their weights are merged, which about halves the reads along each axis.
   CVOPS_INLINE int pairs() const {
     return merges() ? (end_pixel_ - first_pixel_ + 1) / 2 : count();
   }
@@ -109,7 +115,7 @@ class Axis {
     return {low, min_of(low + 1, end_pixel_ - 1), weights[0], weights[1]};
   }
 
-  // The weights of N pixels in the sum of all samples.
+  // Computes the weights that the N pixels from `first` onwards have in the sum of all samples.
   template <int N>
   CVOPS_INLINE void compute_weights(int first, A (&weights)[N]) const {
     const Samples<A> near = samples_near(first, N);
@@ -121,7 +127,8 @@ class Axis {
     }
   }
 
-  // visit(pair) for the samples that touch some pixels, and perhaps for others.
+  // Calls visit(pair) for every sample that touches the `pixels` pixels from `first` onwards. It
+  // may visit other samples too.
   template <typename Visit>
   CVOPS_INLINE void for_each_sample_near(int first, int pixels, const Visit& visit) const {
     const Samples<A> near = samples_near(first, pixels);
@@ -137,7 +144,8 @@ class Axis {
                                          : samples_;
   }
   CVOPS_INLINE A position(int i) const { return samples_.position(samples_.begin + i); }
-  // Samples more than two pixels apart leave gaps, which must not be read.
+  // Merging reads every pixel from the first to the last. Samples more than two pixels apart skip
+  // some pixels, which must not be read, since they might hold a NaN.
   CVOPS_INLINE bool merges() const {
     return std::fabs(samples_.step) <= 2 && end_pixel_ - first_pixel_ < 2 * count() - 1;
   }

@@ -1,32 +1,40 @@
-// The kinds of RoI bin. Each has a `plane`, which is -1 if its box names no image, and `bounds()`.
+// The kinds of RoI bin. A bin is one cell of a box's output grid, and yields one value per channel.
 //
-// A bin that averages is `scale` times a weighted sum of pixels, and lists the weights both ways:
-//   for_each_patch(visit)         visit(y pair, x pair), for kernels that start from the bin
-//   weigh_window<Rows>(top, left, columns, add)
-//                                 add(row, column, term) for the pixels of a window and some near
-//                                 it, counted from its corner, for kernels that start from the map
-// A bin that takes a maximum numbers its candidates:
-//   offer_backwards(read, offer)  offer(read(y, x) or a mix of them, number) for each, last first
-//   for_each_tap_of(number, visit)
-//                                 visit(y * W + x, weight) for the pixels of one
-// Where threads share a bin, each walks a Part of its rows.
+// Every bin has `plane`, the feature map that it reads (see Shape in boxes.h), which is -1 if its
+// box has an invalid image index. `bounds()` is the rectangle of pixels that it may read.
+//
+// An averaging bin is `scale` times a weighted sum of pixels. It can list the weights in two ways:
+//   for_each_patch(visit)
+//       calls visit(y pair, x pair) for each 2 x 2 patch. Kernels that loop over bins use it.
+//   for_each_window_weight<Rows>(top, left, columns, add)
+//       calls add(row, column, weight) for the pixels of a window, and perhaps some near it,
+//       relative to its top left corner. Kernels that loop over tiles of the map use it.
+//
+// A max bin gives each candidate, a sample or a pixel, an index. The largest one's is the argmax.
+//   for_each_candidate_reversed(read, consider)
+//       calls consider(value, index) for each candidate from last to first, so that a comparison
+//       by >= leaves the first of equal values. It gets pixels from read(y, x).
+//   for_each_tap_of(index, visit)
+//       calls visit(y * W + x, weight) for each tap of a candidate: each pixel that it reads.
+//
+// When several threads work on one bin, each passes a RowSplit, which selects some of its rows.
 #pragma once
 
 #include "common/roi/axis.h"
 
 namespace cvops::roi {
 
-// Pixels from (top, left) up to but excluding (bottom, right).
+// The pixels with top <= y < bottom and left <= x < right.
 struct alignas(16) Rect {
   int top = 0, bottom = 0, left = 0, right = 0;
 
   CVOPS_INLINE bool empty() const { return top >= bottom || left >= right; }
 };
 
-// The winner of a bin with no candidates, or of one in which a zero from beyond the map won.
+// The argmax of a bin that has no candidates, or whose maximum is the zero of a sample off the map.
 constexpr int kNoArgmax = -1;
 
-// One of 2^log2_count consecutive stretches.
+// Selects chunk `number` out of 2^log2_count consecutive chunks of rows. The default selects all.
 struct RowSplit {
   int number = 0, log2_count = 0;
 
@@ -36,14 +44,16 @@ struct RowSplit {
   CVOPS_INLINE bool is_last() const { return number + 1 == 1 << log2_count; }
 };
 
-// An upright grid of samples, whose weights are a product of one factor an axis.
+// The average of an axis-aligned grid of samples. A pixel's weight is its y weight times its x
+// weight.
 template <typename A>
 struct UprightBin {
   static constexpr bool kAverages = true;
   int plane;
   Axis<A> y, x;
   A scale;
-  A y_gain, x_gain;  // pixels that it moves for an offset of 1
+  // How many pixels the bin moves for a learned offset of 1.
+  A y_gain, x_gain;
 
   CVOPS_INLINE int64_t samples() const { return int64_t(y.count()) * x.count(); }
   CVOPS_INLINE Rect bounds() const {
@@ -60,7 +70,7 @@ struct UprightBin {
     }
   }
 
-  // visit(y pair, x pair, y slopes, x slopes)
+  // Calls visit(y pair, x pair, y derivatives, x derivatives) for each sample, with no merging.
   template <typename Visit>
   CVOPS_INLINE void for_each_sample(const Visit& visit, RowSplit split = {}) const {
     CVOPS_ROLLED
@@ -84,7 +94,7 @@ struct UprightBin {
     });
   }
 
-  // The weights of N pixels of a row.
+  // Computes the weights of the N pixels of a row from column `first` onwards.
   template <int N>
   CVOPS_INLINE void row_weights(int row, int first, A (&weights)[N]) const {
     A y_weight[1];
@@ -99,7 +109,7 @@ struct Point {
   A y, x;
 };
 
-// Where a rotated box's centre is, and how it is turned.
+// A rotated box's centre and orientation, which map the box's own coordinates to the feature map's.
 template <typename A>
 struct Pose {
   A centre_y, centre_x, cos, sin;
@@ -110,7 +120,8 @@ struct Pose {
   }
 };
 
-// A grid in its box's own frame (u, v), turned about the box's centre.
+// The average of a grid that is laid out in its box's coordinates (u across, v down), and rotated
+// about the box's centre.
 template <typename A>
 struct RotatedBin {
   static constexpr bool kAverages = true;
@@ -159,7 +170,8 @@ struct RotatedBin {
     return pose.to_map_point(v.position(row), u.position(column));
   }
 
-  // The samples on the map; of a long grid, only those that may touch the window.
+  // Visits the samples that lie on the map. A large grid is first clipped to the window's bounding
+  // box in the box's coordinates, so that the cost follows the window's size.
   template <typename Visit>
   CVOPS_INLINE void for_each_point_near(Rect window, RowSplit split, const Visit& visit) const {
     Samples<A> rows = v, columns = u;
@@ -190,20 +202,21 @@ struct RotatedBin {
   }
 };
 
-// The largest sample of an upright grid, in which those beyond the map are zeros.
+// The maximum over an axis-aligned grid of bilinear samples. Samples off the map count as zeros.
 template <typename A>
 struct MaxSampleBin {
   static constexpr bool kAverages = false;
   int plane;
   Axis<A> y, x;
-  int rows, columns;  // of the whole grid
+  // The size of the whole grid, including the samples off the map.
+  int rows, columns;
 
   CVOPS_INLINE int64_t samples() const { return int64_t(y.count()) * x.count(); }
   CVOPS_INLINE Rect bounds() const {
     return {y.first_pixel(), y.end_pixel(), x.first_pixel(), x.end_pixel()};
   }
 
-  // Nothing is fused, so that every backend sees the same ties.
+  // No multiply and add are fused here, so that every backend sees the same ties.
   template <typename Read, typename Consider>
   CVOPS_INLINE void for_each_candidate_reversed(const Read& read, const Consider& consider,
                                                 RowSplit split = {}) const {
@@ -236,7 +249,7 @@ struct MaxSampleBin {
   }
 };
 
-// The largest of some whole pixels.
+// The maximum over a rectangle of pixels, with no interpolation.
 template <typename A>
 struct MaxPixelBin {
   static constexpr bool kAverages = false;
@@ -254,7 +267,8 @@ struct MaxPixelBin {
     const int rows = pixels.bottom - pixels.top;
     CVOPS_ROLLED
     for (int y = pixels.top + split.end(rows) - 1; y >= pixels.top + split.begin(rows); --y) {
-      // Two at a time, to have more loads in flight. To offer one twice changes nothing.
+      // Two pixels per iteration keep more loads in flight. At the left edge one pixel may be
+      // considered twice, which does not change the maximum.
       CVOPS_ROLLED
       for (int x = pixels.right - 1; x >= pixels.left; x -= 2) {
         const int before = max_of(x - 1, pixels.left);

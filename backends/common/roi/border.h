@@ -1,5 +1,8 @@
-// The largest sample along each border of a box, for both native backends. Maps are (N, H, W, 4,
-// C), and results (N, K, 4, C).
+// BorderAlign, for the CPU and CUDA: the maximum over evenly spaced bilinear samples along each of
+// a box's four borders. Each border reads its own group of C channels.
+//
+// A work item takes one border of one box, and kSpan consecutive channels, which are contiguous
+// since the map is channels-last. The backward pass finds the argmax again instead of saving it.
 #pragma once
 
 #include "common/core/portable.h"
@@ -14,7 +17,8 @@ struct Borders {
   int64_t count, channels;
   int height, width, steps;
 
-  // Calls body(place among the maps, weight) for the pixels of a sample, unless it is outside.
+  // Calls body(offset of the pixel's first channel in the maps, weight) for the four bilinear
+  // corners of a sample. It does nothing for a sample off the map.
   template <typename Body>
   CVOPS_INLINE void sample(int64_t image, int64_t box, int border, int step,
                            const Body& body) const {
@@ -33,7 +37,8 @@ struct Borders {
   }
 };
 
-// Either of the two results may be absent. The first sample wins ties, and NaN beats a number.
+// Writes each border's maximum and its argmax. Either output may be null. The first sample wins a
+// tie, and NaN counts as larger than any number.
 template <typename A>
 void find_border_maxima(const Context& context, Borders<A> b, int64_t images, const A* maps,
                         A* maxima, int* argmaxes) {
@@ -62,8 +67,9 @@ void find_border_maxima(const Context& context, Borders<A> b, int64_t images, co
   });
 }
 
-// A call takes a run of boxes. If that is all of them, it owns its channels, and the order is
-// fixed.
+// Adds each gradient to the bilinear corners of its argmax sample. A work item takes one border and
+// some channels of `boxes_per_task` boxes. If those are all of an image's boxes, no other item
+// writes the same elements, so the order of summation is fixed.
 template <typename A>
 void scatter_to_argmax(const Context& context, Borders<A> b, int64_t images, int64_t boxes_per_task,
                        const int* argmaxes, const A* grad, A* sums) {
@@ -92,7 +98,10 @@ void scatter_to_argmax(const Context& context, Borders<A> b, int64_t images, int
   });
 }
 
-// With `sums`, which are zeros, `result` is its gradient.
+// All tensors are contiguous. `maps` is (N, H, W, 4 * C), `boxes` is (N, K, 4), and `result` is (N,
+// K, 4, C). Without `sums`, this is the forward pass. With it, `result` holds the output's
+// gradient, and the maps' gradient is added to `sums`, which has their shape and must be zeroed.
+// `in_order` asks for a fixed order of summation.
 CVOPS_KERNEL(border_align, const Context& context, Arg<kWideFloat, 4> maps, Arg<kSame, 3> boxes,
              Arg<kSame, 4> result, OptionalArg<kSame, 4> sums, int64_t steps, bool in_order) {
   if (result.numel() == 0) return;

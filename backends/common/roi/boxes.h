@@ -1,4 +1,7 @@
-// How each RoI op lays its bins over a box. Kernels are written once, for any of these.
+// The geometry of each RoI op: how it divides a box into bins.
+//
+// Each op is a Boxes class, whose bin(box, row, column) returns one of the bins of bins.h. The CPU
+// and CUDA kernels are templates over that class, so they are written once for all of the ops.
 #pragma once
 
 #include "common/core/kernel.h"
@@ -8,6 +11,7 @@ namespace cvops::roi {
 
 CVOPS_CHOICES(Kind, avg, max, rotated, pool, position_sensitive);
 
+// The keywords that roi.py passes to roi_forward and roi_backward.
 CVOPS_OPTIONS(Options, {
   Kind kind;
   IntList<2> size;
@@ -16,6 +20,7 @@ CVOPS_OPTIONS(Options, {
   bool aligned, clockwise, rounded, is_level;
 });
 
+// The options, narrowed to the types that the kernels use.
 struct Settings {
   explicit Settings(const Options& options)
       : kind(options.kind),
@@ -35,15 +40,20 @@ struct Settings {
   double scale;
   int sampling_ratio;
   bool aligned, clockwise, rounded;
-  bool is_level;  // of a pyramid. Boxes whose image index is NaN are another level's
+  // Whether the map is one level of a feature pyramid. If so, a NaN image index marks a box that
+  // belongs to another level.
+  bool is_level;
   double offset_gain;
   int group_size;
 
   bool averages() const { return kind != Kind::max && kind != Kind::pool; }
 };
 
-// A bin reads `channels` channels of one plane, which is an image. In position-sensitive pooling
-// each class and region of an image is a plane of its own, and each box counts once a class.
+// The sizes of a call. A plane is the feature map that one bin reads, and has `channels` channels.
+//
+// For most ops a plane is an image. Position-sensitive pooling divides each box into `regions`,
+// which read different channels, and may have separate offsets for each of `classes`. There, each
+// (image, class, region) is a plane of its own, and `boxes` counts each box once per class.
 struct Shape {
   Shape(const Tensor& map, const Tensor& rois, const Tensor& offset, const Settings& settings)
       : images(map.sizes[0]),
@@ -64,12 +74,13 @@ struct Shape {
   CVOPS_INLINE int bins() const { return boxes * rows * columns; }
 };
 
-// `rois` and `offset` are contiguous, and of the map's working dtype.
+// The arguments of a call. `rois` and `offset` are contiguous, and have the map's working dtype.
 struct Problem {
   Problem(const Tensor& map, const Tensor& rois, const Tensor& offset, const Options& options)
       : rois(rois), offset(offset), settings(options), shape(map, rois, offset, settings) {}
 
-  // Rotated boxes need room for a Turn each, which would be too slow to work out for every bin.
+  // Describes the scratch for one Rotation per rotated box. Computing a sine and a cosine for every
+  // bin would be too slow.
   Tensor shape_of_rotations() const {
     return settings.kind == Kind::rotated ? Tensor::dense(rois.dtype, {shape.boxes, 2}) : Tensor{};
   }
@@ -80,7 +91,7 @@ struct Problem {
   const void* rotations = nullptr;
 };
 
-// A tensor (N, C, H, W) of any strides and float dtype, as planes.
+// Views an (N, C, H, W) tensor of any strides and any float dtype as planes.
 struct FeatureMap {
   FeatureMap(const Tensor& map, const Shape& shape)
       : address(map.address),
@@ -98,7 +109,7 @@ struct FeatureMap {
   Dtype dtype;
   int64_t channel_stride, row_stride, column_stride;
 
-  // In elements.
+  // Returns the offset of a plane's first channel, in elements.
   CVOPS_INLINE int64_t start_of(int plane) const {
     if (classes_ * regions_ == 1) return plane * image_stride_;
     return plane / regions_ / classes_ * image_stride_ +
@@ -115,7 +126,7 @@ struct FeatureMap {
   int classes_, regions_;
 };
 
-// All the samples of a bin, on the map or not.
+// All the samples of a bin, including those off the map.
 template <typename A>
 struct SampleGrid {
   Samples<A> y, x;
@@ -123,7 +134,7 @@ struct SampleGrid {
   CVOPS_INLINE A sample_weight() const { return 1 / max_of(A(y.count()) * A(x.count()), A(1)); }
 };
 
-// What all ops' boxes share.
+// The base of every op's geometry.
 template <typename A>
 class Boxes {
  public:
@@ -142,13 +153,13 @@ class Boxes {
   Shape shape;
 
   CVOPS_INLINE bool is_level() const { return is_level_; }
-  // Then its result is left alone.
+  // The kernels leave the output of such a box untouched, since another level's call writes it.
   CVOPS_INLINE bool is_on_another_level(int64_t box) const {
     return is_level_ && rois_[box * 5] != rois_[box * 5];
   }
 
  protected:
-  // A box that reaches further, or is not finite, is ignored.
+  // A box with a coordinate that is not finite, or beyond 2^22 pixels, pools to zeros.
   CVOPS_INLINE static bool usable(A a, A b, A c, A d) {
     constexpr A limit = 1 << 22;
     return std::fabs(a) <= limit && std::fabs(b) <= limit && std::fabs(c) <= limit &&
@@ -167,7 +178,7 @@ class Boxes {
   }
   CVOPS_INLINE A with_min_size(A extent) const { return aligned_ ? extent : max_of(extent, A(1)); }
 
-  // Samples at the middles of equal parts of bin `number`.
+  // Divides bin `number` of `bins` into equal intervals, and puts a sample at the middle of each.
   CVOPS_INLINE Samples<A> bin_samples(A start, A extent, int bins, int number) const {
     const A size = extent / A(bins);
     const int count = sampling_ratio_ > 0 ? sampling_ratio_ : max_of(-floor_to_int(-size), 0);
@@ -180,14 +191,14 @@ class Boxes {
   bool aligned_, is_level_;
 };
 
-// roi_align and deform_roi_pool.
+// The geometry of roi_align and deform_roi_pool.
 template <typename A, bool Averages>
 struct UprightBoxes : Boxes<A> {
   using Boxes<A>::Boxes;
   using Bin = std::conditional_t<Averages, UprightBin<A>, MaxSampleBin<A>>;
   static constexpr bool kHasOffsets = Averages;
 
-  // What the bins of a box share.
+  // The values that are the same for all bins of a box.
   struct BoxGeometry {
     int box, image;
     bool usable;
@@ -234,14 +245,15 @@ struct UprightBoxes : Boxes<A> {
   }
 };
 
-// The cosine and sine of a box's angle. Rounded from float64, since float32's last bit differs
-// between libraries.
+// The cosine and sine of a box's angle. They are computed in float64 and then rounded, because the
+// last bit of float32's sine differs between math libraries.
 template <typename A>
 struct Rotation {
   A cos, sin;
   CVOPS_INLINE explicit Rotation(double angle) : cos(std::cos(angle)), sin(std::sin(angle)) {}
 };
 
+// The geometry of roi_align_rotated.
 template <typename A>
 struct RotatedBoxes : Boxes<A> {
   explicit RotatedBoxes(const Problem& problem)
@@ -287,7 +299,7 @@ struct RotatedBoxes : Boxes<A> {
   A direction_;
 };
 
-// roi_pool and roi_pool_rounded.
+// The geometry of roi_pool and roi_pool_rounded.
 template <typename A>
 struct PixelBoxes : Boxes<A> {
   explicit PixelBoxes(const Problem& problem)
@@ -324,7 +336,8 @@ struct PixelBoxes : Boxes<A> {
     return {start, (end < start && end > -INFINITY ? start : end) + 1};
   }
 
-  // Rounds down for a `sign` of 1, and up for -1. A whole start is added after that, exactly.
+  // Returns a bin's edge, rounded down if `sign` is 1 and up if it is -1. A rounded box's start is
+  // an integer, and is added afterwards so that it causes no rounding error.
   CVOPS_INLINE int edge(A start, int number, A size, int sign) const {
     const A inside = (rounded_ ? 0 : start) + rounded_product(A(number), size);
     return sign * floor_to_int(sign * inside) + (rounded_ ? static_cast<int>(start) : 0);
@@ -333,6 +346,8 @@ struct PixelBoxes : Boxes<A> {
   bool rounded_;
 };
 
+// The geometry of deform_psroi_pool. A bin reads the plane of the region that it lies in, is moved
+// by the offset of the part that it lies in, and averages only its samples on the map.
 template <typename A>
 struct PositionSensitiveBoxes : Boxes<A> {
   explicit PositionSensitiveBoxes(const Problem& problem)
@@ -371,7 +386,7 @@ struct PositionSensitiveBoxes : Boxes<A> {
   int groups_, parts_;
 };
 
-// Calls body with the problem's boxes.
+// Calls body(boxes) with the geometry class of the problem's op.
 template <typename A, typename Body>
 void with_boxes(const Problem& problem, const Body& body) {
   switch (problem.settings.kind) {

@@ -1,4 +1,4 @@
-"""The launchers of the RoI ops whose kernels work on maps with their channels last."""
+"""The launchers of prroi_pool and border_align, whose kernels need channels-last maps."""
 
 from __future__ import annotations
 
@@ -19,8 +19,9 @@ def _channels_last(maps: Tensor) -> Tensor:
 
 
 def _needs_order(sums: Tensor, boxes: int) -> bool:
-    """Otherwise a GPU adds with atomics."""
-    is_small = boxes <= 64 or sums.dtype is torch.float64  # as gradcheck demands
+    """Whether to sum the gradient in a fixed order. If not, a GPU uses atomic adds."""
+    # gradcheck, which uses float64, requires two backward passes to agree exactly.
+    is_small = boxes <= 64 or sums.dtype is torch.float64
     return sums.is_cpu or is_small or torch.are_deterministic_algorithms_enabled()
 
 

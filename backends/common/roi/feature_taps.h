@@ -1,4 +1,6 @@
-// The terms of rotated_feature_align's sums, for both native backends.
+// The gather indices and weights of rotated_feature_align, for the CPU and CUDA. That op adds to
+// each pixel the bilinear samples at the centre, and optionally the corners, of the pixel's own
+// box. So each output is a weighted sum of 1 + 4 * points pixels, which this kernel lists.
 #pragma once
 
 #include "common/core/portable.h"
@@ -7,7 +9,8 @@
 namespace CVOPS_BACKEND {
 namespace {
 
-// A call takes one sample of a box (y, x, w, h, angle): its centre, or a corner.
+// A work item takes one sample of one box (y, x, w, h, angle), and writes its four bilinear
+// corners. A sample off the map points at the box's own pixel, with a weight of zero.
 template <typename A>
 void find_taps(const Context& context, const Tensor& boxes, A scale, int points, int* indices,
                A* weights) {
@@ -39,6 +42,8 @@ void find_taps(const Context& context, const Tensor& boxes, A scale, int points,
   });
 }
 
+// All tensors are contiguous. `boxes` is (N, H, W, 5). The outputs `indices` and `weights` are (N,
+// H * W, 1 + 4 * points).
 CVOPS_KERNEL(feature_taps, const Context& context, Arg<kWideFloat, 4> boxes, Arg<kInt32, 3> indices,
              Arg<kSame, 3> weights, double scale) {
   with_working_type(boxes.dtype, [&](auto number) {

@@ -1,3 +1,5 @@
+"""The launcher of feature_taps.h, which lists the pixels that rotated_feature_align sums."""
+
 from __future__ import annotations
 
 import torch

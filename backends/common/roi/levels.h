@@ -1,4 +1,6 @@
-// Sharing boxes out among the levels of a pyramid, for both native backends.
+// Assigns boxes to the levels of a feature pyramid, for the CPU and CUDA. Every level gets a copy
+// of all the boxes, in which those of other levels are masked. No size then depends on the data, so
+// a GPU needs no synchronisation. A work item writes one box of one level's copy.
 #pragma once
 
 #include "common/core/arithmetic.h"
@@ -8,8 +10,8 @@
 namespace CVOPS_BACKEND {
 namespace {
 
-// `copies` is (levels, K, 5). A box's image index is NaN on all levels but its own. One with no
-// level goes to the first with corners of NaN, so that its result is written too.
+// A box's image index is NaN on every level but its own. A box with no valid level goes to level 0
+// with NaN corners, so that its output is still written.
 template <typename A>
 void copy_to_levels(const Context& context, const A* rois, Indices given, A least_area,
                     const Tensor& copies) {
@@ -28,6 +30,9 @@ void copy_to_levels(const Context& context, const A* rois, Indices given, A leas
   });
 }
 
+// All tensors are contiguous. `rois` is (K, 5), and the output `copies` is (levels, K, 5). `levels`
+// is (K,). If it is absent, a box goes to the highest level i for which its area is at least
+// least_area * 4^i, or else to level 0.
 CVOPS_KERNEL(rois_by_level, const Context& context, Arg<kWideFloat, 2> rois,
              OptionalArg<kIndex, 1> levels, Arg<kSame, 3> copies, double least_area) {
   with_working_type(rois.dtype, [&](auto number) {

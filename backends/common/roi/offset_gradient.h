@@ -1,12 +1,15 @@
-// The last step of the offsets' gradient: adding up its terms, in a fixed order.
+// The final reduction of the offsets' gradient, for the CPU and CUDA. An earlier step has written
+// one term for each bin and chunk of channels. Here one thread sums all the terms of one element of
+// the gradient, in a fixed order, so that the result is deterministic.
 #pragma once
 
 #include "common/roi/boxes.h"
 
 namespace cvops::roi {
 
-// The terms are (shares of the channels, bins, 2), as (x, y). The gradient is (boxes, 2, rows of
-// parts, columns of parts), and a part has the bins that it covers, which may be none.
+// `terms` is (chunks of channels, bins, 2), with x before y. `grad_offset` is (boxes, 2, rows of
+// parts, columns of parts). A part is the area of a box that shares one offset, and sums the terms
+// of the bins that lie in it, of which there may be none.
 template <typename A>
 class OffsetGradient {
  public:

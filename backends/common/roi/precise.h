@@ -1,5 +1,9 @@
-// Precise RoI pooling, for both native backends. Maps and bins have their channels last. The
-// backend's precise_bins header supplies `sum_over_bins`, and is included before this one.
+// Precise RoI pooling (PrRoI), for the CPU and CUDA: the exact integral of the bilinearly
+// interpolated map over each bin, divided by the bin's area.
+//
+// The integral is separable, so a pixel's weight is a y weight times an x weight. Maps and outputs
+// are channels-last, and a work item takes one bin and one span of kSpan consecutive channels. The
+// backend's precise_bins header supplies that loop, `sum_over_bins`, and must be included first.
 #pragma once
 
 #include "common/core/arithmetic.h"
@@ -24,7 +28,8 @@ struct PreciseAxis {
     return min_of(max_of(std::ceil(edge(bin + 1)) + 1, A(0)), A(size));
   }
 
-  // The mean of a pixel's tent over a bin, from its two sides apart so that nothing cancels.
+  // Returns the mean over a bin of a pixel's bilinear tent function. The tent's two sides are
+  // integrated separately, which avoids cancellation.
   CVOPS_INLINE A weight(int bin, int pixel) const {
     const A low = edge(bin) - pixel, high = edge(bin + 1) - pixel;
     const auto side = [](A from, A to) {
@@ -43,7 +48,8 @@ struct PreciseBoxes {
   int images, height, width, rows, columns;
 
   struct Box {
-    int image;  // -1 if it names none
+    // This is -1 if the box's image index is invalid.
+    int image;
     bool is_usable;
     PreciseAxis<A> y, x;
   };
@@ -61,7 +67,8 @@ struct PreciseBoxes {
             box.y, box.x};
   }
 
-  // Calls body(y, x, the pixel's first element, its two weights) for every `step`th pixel of a bin.
+  // Calls body(y, x, offset of the pixel's first channel, y weight, x weight) for every `step`th
+  // pixel of bin (i, j), beginning with pixel number `first`.
   template <typename Body>
   CVOPS_INLINE void for_each_pixel(const Box& box, int i, int j, int first, int step,
                                    const Body& body) const {
@@ -96,7 +103,8 @@ void prroi_forward(const Context& context, PreciseBoxes<A> boxes, const A* maps,
   });
 }
 
-// The result is (K, bin, span, 4): the parts of the coordinates' gradient.
+// Writes the gradient with respect to (x1, y1, x2, y2) as one term for each bin and span. `result`
+// is (K, bins, spans, 4), and the launcher sums it.
 template <typename A>
 void prroi_box_gradient(const Context& context, PreciseBoxes<A> boxes, const A* maps, const A* grad,
                         A* result) {
@@ -129,7 +137,8 @@ void prroi_box_gradient(const Context& context, PreciseBoxes<A> boxes, const A* 
   });
 }
 
-// A call owns some channels of a row of the map, and goes through the boxes in order.
+// Computes the maps' gradient without atomics. A work item owns one span of one row of the map, and
+// loops over all boxes in order, so the result is deterministic.
 template <typename A>
 void prroi_input_gradient(const Context& context, PreciseBoxes<A> boxes, const A* grad, A* sums) {
   using Box = typename PreciseBoxes<A>::Box;
@@ -168,8 +177,12 @@ void prroi_input_gradient(const Context& context, PreciseBoxes<A> boxes, const A
   });
 }
 
-// `bins` is the result, or its gradient if there are `slopes` to fill or the `maps` are to be
-// summed into.
+// All tensors are contiguous. `maps` is (N, H, W, C), `rois` is (K, 5), `bins` is (K, ph, pw, C),
+// and `box_grad` is (K, ph * pw * spans, 4). The kernel does one of three jobs:
+//   - By default, it writes the output to `bins`.
+//   - Given `box_grad`, it reads the output's gradient from `bins` and fills `box_grad`.
+//   - With `into_maps`, it reads the output's gradient from `bins` and adds the input's gradient
+//     to `maps`, which must be zeroed. `in_order` forbids atomics.
 CVOPS_KERNEL(prroi_pool, const Context& context, Arg<kWideFloat, 4> maps, Arg<kSame, 2> rois,
              Arg<kSame, 4> bins, OptionalArg<kSame, 3> box_grad, double scale, bool into_maps,
              bool in_order) {

@@ -1,4 +1,7 @@
-"""The launchers of RoI align over a pyramid: roi.py's kernels, once a level, on one result."""
+"""The launchers of RoI align over a feature pyramid.
+
+They run roi.py's kernels once per level. Each run writes only its own boxes' rows of the output.
+"""
 
 from __future__ import annotations
 
@@ -58,7 +61,7 @@ class _Call(NamedTuple):
 
 
 def _levels(call: _Call) -> Iterator[tuple[Tensor, Tensor, dict[str, Any]]]:
-    """Each one's maps, boxes and options."""
+    """Yields each level's feature maps, boxes and kernel options."""
     rois = as_dense(call.rois, working_dtype(call.map0))
     copies = rois.new_empty(len(call.spatial_scales), *rois.shape)
     given = None if call.levels is None else as_indices(call.levels)
@@ -86,7 +89,8 @@ def _forward(*args: Any) -> Tensor:
 def _backward(grad: Tensor, *rest: Any) -> list[Tensor | None]:
     *args, needs = rest
     grad = in_nearest_format(grad)
-    if grad.is_cuda and grad.shape[1] >= _MANY_CHANNELS:  # or each level would make this copy
+    # Without this, the CUDA kernel would make the same channels-last copy for every level.
+    if grad.is_cuda and grad.shape[1] >= _MANY_CHANNELS:
         grad = channels_last(grad).permute(0, 3, 1, 2)
     gradients: list[Tensor | None] = [None] * len(needs)
     for level, (maps, level_rois, options) in enumerate(_levels(_Call(*args))):

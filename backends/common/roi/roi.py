@@ -1,4 +1,7 @@
-"""The launchers of every RoI op. The kernels take them all in one form, which boxes.h reads."""
+"""The launchers of the RoI ops that share the roi_forward and roi_backward kernels.
+
+Each op has a function that translates its arguments into the `Options` of boxes.h.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +15,14 @@ from cvops.backends.common.core.memory import new_output
 from cvops.backends.common.core.native import as_dense, launch_packed, register
 from cvops.registry.tensors import in_nearest_format, memory_format_of
 
-# Elements of a map and its result that take a few microseconds.
+# A call whose input and output have fewer elements than this takes only a few microseconds.
 _BRIEF = 2**13
 
-# An op's arguments after the input, as (rois, offset, roi::Options in boxes.h).
+# An op's arguments after the input, in the kernels' form: (rois, offset, options).
 Boxes = tuple[Tensor, Tensor | None, dict[str, Any]]
 
 
-# The options that only some kinds of pooling have, switched off.
+# Neutral values for the options that only some of the ops have.
 NO_EXTRAS = {
     "sampling_ratio": 0,
     "aligned": False,
@@ -79,9 +82,10 @@ def _position_sensitive(
 
 
 def addressable(input: Tensor) -> Tensor:
+    """Copies a map whose strides overflow the 32-bit pixel offsets of the CUDA kernels."""
     if not input.is_contiguous() and input.is_cuda:
         (_, _, height, width), (_, _, row_stride, column_stride) = input.shape, input.stride()
-        if height * row_stride + width * column_stride >= 2**32:  # a pixel is found in 32 bits
+        if height * row_stride + width * column_stride >= 2**32:
             return input.contiguous()
     return input
 
@@ -118,7 +122,7 @@ def _backward(
 
 
 def _classes(offset: Tensor | None) -> int:
-    """Each has boxes and planes of its own."""
+    """Counts the classes that have their own offsets, and so their own bins and planes."""
     return 1 if offset is None else offset.shape[1] // 2
 
 
@@ -134,7 +138,7 @@ def _refuse_with_offset(describe: Callable[..., Boxes], input: Tensor, *args: An
 
 
 def beyond_32_bits(shape: Sequence[int], bins: int, planes_per_image: int) -> str | None:
-    """Elements are counted in 64 bits; bins, pixels and channels in 32."""
+    """Says why a call is too large, if it is: bins, pixels and channels have 32-bit indices."""
     images, channels, height, width = shape
     if bins >= 2**30 or channels >= 2**18:
         return "it takes fewer than 2^30 bins and 2^18 channels"

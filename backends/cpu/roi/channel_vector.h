@@ -1,4 +1,5 @@
-// A cache line of channels in the working type: what the RoI kernels hold of a pixel or a bin.
+// The SIMD unit of the CPU's RoI kernels. They vectorise along channels, because all channels of a
+// bin read the same pixels with the same weights.
 #pragma once
 
 #include "cpu/core/memory.h"
@@ -6,6 +7,8 @@
 
 namespace cvops::cpu {
 
+// Consecutive channels of one pixel or bin, in the working type. By default they fill one cache
+// line, which is one or more SIMD registers.
 template <typename A, int Bytes = kCacheLine>
 struct ChannelVector {
   using Element = A;
@@ -42,7 +45,7 @@ struct ChannelVector {
       of[i] = multiply_add(other.of[i], weight - Register{}, of[i]);
   }
 
-  // The lanes of the result add up to the dot product.
+  // Returns a register whose lanes add up to the dot product.
   CVOPS_INLINE Register partial_dot(const ChannelVector& other) const {
     Register sums = of[0] * other.of[0];
     for (int i = 1; i < kVectors; ++i) sums = multiply_add(of[i], other.of[i], sums);
@@ -62,10 +65,11 @@ struct ChannelVector {
   }
 };
 
-// Four channels of float32, for maps with so few that a line would be mostly empty.
+// For float32 maps with so few channels that a whole cache line would be mostly padding.
 using FourChannels = ChannelVector<float, sizeof(FourFloats)>;
 
-// The lines of pixels that lie `stride` elements apart: a slab's, or a channels-last map's.
+// Loads the channel vectors of pixels that lie `stride` elements apart, either in a PackedSlice or
+// in a channels-last map.
 template <typename Channels, typename T = typename Channels::Element>
 struct Pixels {
   const T* first;

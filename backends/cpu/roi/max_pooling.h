@@ -1,12 +1,13 @@
-// Pooling for bins that take a maximum.
+// The pooling strategy for bins that take a maximum. It handles one bin at a time, with one channel
+// in each SIMD lane.
 #pragma once
 
 #include "cpu/roi/pooling.h"
 
 namespace cvops::cpu {
 
-// For each channel of a Line, the largest candidate and its number. Of equals, the first; and
-// a NaN is larger than any number.
+// The maximum and argmax of each channel of a ChannelVector. The first of equal candidates wins,
+// and NaN counts as larger than any number.
 template <typename Channels>
 class RunningMax {
  public:
@@ -21,7 +22,7 @@ class RunningMax {
     return found;
   }
 
-  // Without their numbers. An empty bin gives zeros.
+  // Returns the maxima alone, which is all that the forward pass needs. An empty bin gives zeros.
   template <typename Bin, typename Read>
   CVOPS_INLINE static Channels values_of(const Bin& bin, const Read& read) {
     Channels best = Channels::filled(bin.samples() ? -INFINITY : 0);
@@ -31,7 +32,7 @@ class RunningMax {
     return best;
   }
 
-  // Adds each channel's gradient to its winner's pixels in `sums`, which has a line for each.
+  // Adds each channel's gradient to the pixels of its argmax. `sums` has one vector per pixel.
   template <typename Bin>
   CVOPS_INLINE void scatter(const Bin& bin, const A* grad, int channels, A* sums) const {
     std::conditional_t<sizeof(A) == 4, int32_t, int64_t> argmaxes[Channels::kChannels];
@@ -66,7 +67,8 @@ class MaxPooling : public Pooling<A> {
   explicit MaxPooling(const Boxes& boxes) : boxes_(boxes) {}
 
   void pool(const BinRange& range, const A* packed, A* __restrict results) const override {
-    const Boxes boxes = boxes_;  // in registers, where no store can change it
+    // A local copy can stay in registers, since no store can alias it.
+    const Boxes boxes = boxes_;
     const Pixels<Channels> pixels{packed, kSliceChannels, boxes.shape.width};
     range.for_each_bin(boxes.shape, [&](int i, int row, int column) {
       const auto bin = boxes.bin(range.box, row, column);
@@ -86,7 +88,7 @@ class MaxPooling : public Pooling<A> {
     }
   }
 
-  // The winners are found again, which costs about as much as to store and load them.
+  // The argmax is computed again, which costs about as much as storing and loading it would.
   void backward_input(const BinRange& range, const A* packed, const A* grads, int channels,
                       A* __restrict sums) const override {
     const Boxes boxes = boxes_;

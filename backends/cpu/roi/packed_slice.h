@@ -1,4 +1,5 @@
-// A copy of one slice of a map, in the working type and with channels innermost.
+// A packed copy of a few channels of a feature map: in the working type, and channels-last, so that
+// reading a pixel is one vector load. It plays the part of a GEMM's packed panel.
 #pragma once
 
 #include "cpu/roi/packing.h"
@@ -6,7 +7,8 @@
 
 namespace cvops::cpu {
 
-// Some channels of one plane: as many as a slab is deep, or the rest.
+// The unit of work of a thread: one channel vector's worth of a plane's channels. A plane's last
+// slice may have fewer.
 struct ChannelSlice {
   int plane, first_channel, channels;
 
@@ -22,7 +24,7 @@ struct ChannelSlice {
     return {map.address, map.dtype, first, map.channel_stride, map.column_stride, channels};
   }
 
-  // In the result or its gradient, which is contiguous or channels-last.
+  // Locates a range's bins in the output or its gradient, which is contiguous or channels-last.
   StridedChannels bins_of(const Tensor& result, const roi::Shape& shape,
                           const BinRange& range) const {
     const bool channels_last = result.strides[1] == 1;
@@ -34,8 +36,8 @@ struct ChannelSlice {
   }
 };
 
-// Only the footprint's pixels are ever read or written, and one after the last, which a sheet's
-// samples off the map use.
+// Only the pixels in the footprint are ever read or written. One extra pixel of zeros follows the
+// last, and SampleCorners points the samples that lie off the map at it.
 template <typename A>
 class PackedSlice {
  public:
@@ -63,7 +65,7 @@ class PackedSlice {
     });
   }
 
-  // Writes the whole slice of a dense tensor, with zeros outside the footprint.
+  // Unpacks the whole slice into a dense tensor, and writes zeros outside the footprint.
   void write(const roi::FeatureMap& map, ChannelSlice slice) const {
     const bool planar = map.column_stride == 1;
     int64_t written = 0;
@@ -79,7 +81,8 @@ class PackedSlice {
   }
 
  private:
-  // Whole, however many rows it spans: long fills are much the fastest.
+  // Zeroes the pixels from `first` up to `end` with one memset per channel, however many rows they
+  // span, because long fills are much faster than short ones.
   static void zero_gap(const roi::FeatureMap& map, ChannelSlice slice, int64_t first, int64_t end) {
     if (first == end) return;
     const int64_t size = size_of(map.dtype), start = slice.row_of(map, 0, 0).first + first;

@@ -1,5 +1,6 @@
-// Moving pixels or bins between a tensor of any dtype and lines of the working type. These are the
-// only RoI loops that are compiled for each dtype, but for those that read a map in place.
+// Packs pixels or bins from a tensor of any dtype and layout into channel vectors of the working
+// type, and unpacks them again. This keeps the build small: apart from the loops that read a
+// channels-last map in place, these are the only RoI loops compiled for each dtype.
 #pragma once
 
 #include "cpu/core/transpose.h"
@@ -7,7 +8,8 @@
 
 namespace cvops::cpu {
 
-// Some channels of consecutive pixels or bins, as a tensor stores them.
+// Some channels of consecutive items, which are pixels or bins, as a tensor stores them. `stride`
+// is the distance between items. `first` and both strides count elements.
 struct StridedChannels {
   void* address;
   Dtype dtype;
@@ -20,7 +22,8 @@ struct StridedChannels {
   }
 };
 
-// Whole vectors change dtype, so quads pass through a buffer of the stored one.
+// Dtype conversion works on whole SIMD registers, so FourChannels items are first interleaved in a
+// buffer of the tensor's dtype, this many at a time.
 constexpr int kItemsPerBatch = 128;
 
 template <typename T>
@@ -58,7 +61,7 @@ void write_four_channels(const float* values, const StridedChannels& target, int
   }
 }
 
-// Each of `count` items gets `pitch` values, of which those beyond its channels are zeros.
+// Packs `count` items into `pitch` values each. Values past the source's channels are zeros.
 template <typename A>
 CVOPS_NOINLINE void read(const StridedChannels source, A* values, int pitch, int count) {
   with_stored_type<A>(source.dtype, [&](auto type) {
@@ -81,7 +84,7 @@ CVOPS_NOINLINE void read(const StridedChannels source, A* values, int pitch, int
   });
 }
 
-// With a pitch of 0, all items get the same values.
+// Unpacks `count` items that lie `pitch` values apart. A pitch of 0 gives all the same values.
 template <typename A>
 CVOPS_NOINLINE void write(const A* values, int pitch, const StridedChannels target, int count) {
   with_stored_type<A>(target.dtype, [&](auto type) {

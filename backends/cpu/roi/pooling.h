@@ -1,4 +1,5 @@
-// What the RoI kernels ask of a kind of bin, a run at a time.
+// The interface between the CPU's RoI driver (roi.cpp) and its three pooling strategies. A call
+// handles a whole BinRange, which makes the cost of the virtual call negligible.
 #pragma once
 
 #include "cpu/roi/packing.h"
@@ -6,7 +7,8 @@
 
 namespace cvops::cpu {
 
-// Slabs, gradients and results have a line for each pixel or bin. All threads share one of these.
+// `packed` and `sums` hold one channel vector per pixel, and `results` and `grads` one per bin. All
+// threads share one instance.
 template <typename A>
 class Pooling {
  public:
@@ -14,22 +16,24 @@ class Pooling {
 
   virtual void pool(const BinRange& range, const A* packed, A* results) const = 0;
 
-  // From a channels-last plane with a line of channels or more, which is also the results' pitch.
+  // Pools straight from a channels-last plane that has at least one vector of channels. Each bin's
+  // results take as many values as the plane has channels.
   virtual void pool_in_place(const BinRange&, const StridedChannels&, A*) const {
     fail("it needs a slab");
   }
 
-  // Adds to `sums` each pixel's share of the gradients. Only a maximum reads the slab.
+  // Adds the bins' contributions to the input's gradient, `sums`. Only max pooling reads `packed`.
   virtual void backward_input(const BinRange& range, const A* packed, const A* grads, int channels,
                               A* sums) const = 0;
 
-  // `terms` gets each bin's derivatives by its offsets, as (x, y).
+  // Writes to `terms` each bin's gradient with respect to its offset, as (x, y).
   virtual void backward_offset(const BinRange&, const A*, const A*, A*) const {
     fail("its bins are fixed");
   }
 };
 
-// Stores pooled(pixels) for each line of a plane's channels. The last may overlap the one before.
+// Stores pooled(pixels) for each vector of a plane's channels. The last vector may overlap the one
+// before it, which avoids a scalar tail.
 template <typename T, typename Pooled>
 CVOPS_INLINE void for_each_vector(const StridedChannels& plane, int width, Working<T>* results,
                                   const Pooled& pooled) {

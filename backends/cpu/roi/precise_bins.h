@@ -1,12 +1,13 @@
-// How the CPU shares out the bins of common/roi/precise.h: a thread takes all of each bin.
+// The CPU's loop over the bins of common/roi/precise.h. One thread sums all pixels of a bin.
 #pragma once
 
 #include "cpu/core/portable.h"
 
 namespace cvops::cpu {
 
-// For each bin and span, add(box, place, bin, span, first, step, sums) adds every `step`th pixel,
-// and finish(box, place, span, sums) gets the whole. A place counts the bins of all boxes.
+// For each bin and span of channels, add(box, bin_index, bin, span, first, step, sums) accumulates
+// every `step`th pixel, and finish(box, bin_index, span, sums) receives the total. `bin` counts
+// within the box, and `bin_index` across all boxes.
 template <typename Boxes, typename Add, typename Finish>
 void sum_over_bins(const Context& context, Boxes boxes, Add add, Finish finish) {
   const int64_t bins = boxes.rows * boxes.columns;

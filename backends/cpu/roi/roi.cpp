@@ -1,6 +1,10 @@
-// Every RoI op and its gradients; common/roi/README.md is the map. A thread copies a slice of the
-// input into a slab, and visits all its plane's bins. It owns the same slice of the gradient, so
-// there are no atomics, and results do not depend on the number of threads.
+// The CPU's forward and backward kernels for every op in common/roi/boxes.h. See
+// common/roi/README.md for an overview.
+//
+// A task is one slice of channels of one plane. A thread packs that slice into a channels-last
+// buffer, and then pools every bin that reads the plane, with one channel in each SIMD lane. In the
+// backward pass the thread owns the same slice of the input's gradient. So it needs no atomics, and
+// the results do not depend on the number of threads.
 #include <memory>
 #include <optional>
 
@@ -12,12 +16,12 @@
 namespace cvops::cpu {
 namespace {
 
-// Up to this many channels, quads are faster than a line that is mostly empty.
+// Up to this many channels, FourChannels is faster than a ChannelVector that is mostly padding.
 constexpr int kFewChannels = 8;
-// Of a channels-last map, as many as a thread pools at once.
+// How many channels a thread pools at once when it reads a channels-last map in place.
 constexpr int kChannelsInPlace = 256;
 
-// What both passes settle before they start.
+// One forward or backward pass. The constructor does the planning that both need.
 template <typename A>
 class Pass {
  public:
@@ -34,7 +38,8 @@ class Pass {
         schedule_(context, problem_) {}
 
   void pool(const Tensor& output) const {
-    if (!problem_.settings.is_level) prepare_output(context_, output);  // which writes in it
+    // prepare_output writes to the output, which would destroy the results of other pyramid levels.
+    if (!problem_.settings.is_level) prepare_output(context_, output);
     const bool in_place = std::is_same_v<A, float> && input_.channel_stride == 1 &&
                           shape_.channels >= kVectorChannels &&
                           input_.row_stride == input_.column_stride * shape_.width;
@@ -98,9 +103,9 @@ class Pass {
   }
   PackedSlice<A> new_packed_slice() const { return {shape_, schedule_.footprint, slice_channels_}; }
 
-  // ---- The result
+  // ---- The forward pass
 
-  // A plane's runs come in as many shares as there are threads.
+  // A plane's ranges are divided into one chunk per thread. This pools chunks [first, last).
   void pool_chunks(const Pooling<A>& pooling, const PackedSlice<A>& packed, ChannelSlice slice,
                    int64_t first, int64_t last, const Tensor& output) const {
     const BinRange* ranges = schedule_.begin(slice.plane);
@@ -128,7 +133,8 @@ class Pass {
     });
   }
 
-  // With fewer slices than threads, each thread would copy a whole one for a few of its bins.
+  // With fewer slices than threads, each thread would pack a whole slice for only a few bins. So
+  // the threads first pack all slices together, and then share them.
   void pool_from_shared_copies(const Pooling<A>& pooling, const Tensor& output) const {
     std::vector<PackedSlice<A>> packed_slices;
     for (int64_t task = 0; task < tasks_; ++task) packed_slices.push_back(new_packed_slice());
@@ -144,6 +150,7 @@ class Pass {
     });
   }
 
+  // A channels-last map needs no packing, so the threads divide the ranges among themselves.
   void pool_in_place(const Tensor& output) const {
     const auto pooling = choose_pooling({ceil_div(shape_.channels, kChannelsInPlace), 0}, true);
     const BinRange* ranges = schedule_.begin(0);
@@ -164,9 +171,9 @@ class Pass {
     });
   }
 
-  // ---- The gradients
+  // ---- The backward pass
 
-  // visit(run, a line of the result's gradient for each of its bins)
+  // Calls visit(range, grads), where `grads` holds the output's gradient as one vector per bin.
   template <typename Visit>
   void for_each_range(const Tensor& grad, ChannelSlice slice, const Visit& visit) const {
     RangeVectors grads;
@@ -180,7 +187,7 @@ class Pass {
   void input_gradient(const Pooling<A>& pooling, const Tensor& grad,
                       const Tensor& grad_input) const {
     const roi::FeatureMap target(grad_input, shape_);
-    // A thread's channels are one stretch of memory unless channels are last.
+    // Only in a channels-last gradient do the threads' writes interleave within the same pages.
     if (target.column_stride != 1) prepare_output(context_, grad_input);
     in_parallel(context_, tasks_, 1, work_ + grad_input.numel(), [&](WorkQueue& queue) {
       std::optional<PackedSlice<A>> sums, values;
@@ -234,6 +241,9 @@ class Pass {
   const Schedule schedule_;
 };
 
+// `input` is (N, C, H, W), with any strides. The other tensors are contiguous: `rois` is (K, 5), or
+// (K, 6) if rotated, `offset` is (K, 2 * classes, rows of parts, columns of parts), and `output` is
+// (K, C / regions, ph, pw).
 CVOPS_KERNEL(roi_forward, const Context& context, Arg<kFloat, 4> input, Arg<kWorking, 2> rois,
              OptionalArg<kWorking, 4> offset, Arg<kSame, 4> output, roi::Options options) {
   with_working_type(input.dtype, [&](auto number) {
@@ -241,6 +251,9 @@ CVOPS_KERNEL(roi_forward, const Context& context, Arg<kFloat, 4> input, Arg<kWor
   });
 }
 
+// The first three tensors are as in roi_forward. `grad` has the output's shape and `grad_input` the
+// input's, and each is contiguous or channels-last. With several classes, `grad` must be
+// contiguous. `grad_offset` is laid out as `offset` is. The gradients need not be zeroed.
 CVOPS_KERNEL(roi_backward, const Context& context, Arg<kFloat, 4> input, Arg<kWorking, 2> rois,
              OptionalArg<kWorking, 4> offset, Arg<kSame, 4> grad, OptionalArg<kSame, 4> grad_input,
              OptionalArg<kWorking, 4> grad_offset, roi::Options options) {

@@ -1,4 +1,5 @@
-// Which bins read each plane, in what order to visit them, and which pixels they touch.
+// The plan of a CPU pass: which bins read each plane, in what order to visit them, and which pixels
+// they touch. It is made once, and all threads and channel slices share it.
 #pragma once
 
 #include <vector>
@@ -8,17 +9,19 @@
 
 namespace cvops::cpu {
 
-// Consecutive bins of one box that read one plane.
+// Consecutive bins of one box that read the same plane.
 struct BinRange {
-  static constexpr int kMaxBins = 256;  // so that their results fit in L1 until they are stored
+  // This limit lets a range's results stay in L1 until they are stored.
+  static constexpr int kMaxBins = 256;
   int plane, box, first, count;
-  int64_t sort_key;  // of its first bin, along a path that sweeps the map in bands
+  // The position of the first bin, along a path that sweeps the map in horizontal bands.
+  int64_t sort_key;
 
   int64_t first_number(const roi::Shape& shape) const {
     return int64_t(box) * shape.bins_per_box() + first;
   }
 
-  // visit(place in the run, row, column)
+  // Calls visit(index in the range, row, column) for each bin.
   template <typename Visit>
   CVOPS_INLINE void for_each_bin(const roi::Shape& shape, const Visit& visit) const {
     int row = first / shape.columns, column = first % shape.columns;
@@ -29,8 +32,8 @@ struct BinRange {
   }
 };
 
-// The segments of rows that hold a pixel in use. Only those are copied, so a few boxes on a large
-// map cost what they cover.
+// Marks each segment of kSegment pixels of a row that some bin touches. Only those segments are
+// packed, so a few boxes on a large map cost only as much as the area that they cover.
 class Footprint {
  public:
   static constexpr int kSegment = 16;
@@ -51,7 +54,7 @@ class Footprint {
     }
   }
 
-  // How a slab will be used, once all is marked.
+  // Says how to allocate a PackedSlice. Call choose_use() first, once everything is marked.
   Use use() const { return use_; }
   void choose_use() {
     size_t count = 0;
@@ -59,7 +62,8 @@ class Footprint {
     use_ = count * kSparse < used_.size() ? Use::sparse : Use::dense;
   }
 
-  // visit(y, first x, pixels, in use?) for stretches that together cover some rows of a plane.
+  // Cuts some rows of a plane into intervals that are wholly marked or wholly unmarked, and calls
+  // visit(y, first x, length, is marked) for each.
   template <typename Visit>
   CVOPS_INLINE void for_each_interval(int plane, int first_row, int end_row,
                                       const Visit& visit) const {
@@ -87,16 +91,17 @@ class Footprint {
   Use use_ = Use::dense;
 };
 
-// Roughly the multiply-adds that working out one bin is worth.
+// The rough cost of computing one bin's geometry, in multiply-adds.
 constexpr int64_t kWorkPerBin = 1024;
 
+// The BinRanges of each plane in visiting order, and their footprint.
 class Schedule {
  public:
   Schedule(const Context& context, const roi::Problem& problem) : footprint(problem.shape) {
     const roi::Shape& shape = problem.shape;
     const int64_t map_size =
         int64_t(shape.planes()) * shape.height * shape.width * std::max(shape.channels, 4);
-    // Then the boxes probably cover the map, and to copy it all is quicker than to find out.
+    // So many boxes probably cover the map, and packing all of it is faster than finding out.
     const bool copies_whole_map =
         shape.regions == 1 && map_size <= kCopiedElementsPerBin * bins_on_this_level(problem);
     for (int plane = 0; copies_whole_map && plane < shape.planes(); ++plane) {
@@ -118,7 +123,8 @@ class Schedule {
     if (!copies_whole_map) footprint.choose_use();
     for (const auto& ranges : batch_ranges)
       ranges_.insert(ranges_.end(), ranges.begin(), ranges.end());
-    // Neighbours in turn, so that pixels are found in L2. The order depends on the boxes alone.
+    // Visiting nearby bins together keeps their pixels in L2. The order depends only on the boxes,
+    // so results do not depend on the number of threads.
     std::sort(ranges_.begin(), ranges_.end(), [](const BinRange& a, const BinRange& b) {
       if (a.plane != b.plane) return a.plane < b.plane;
       if (a.sort_key != b.sort_key) return a.sort_key < b.sort_key;
@@ -136,9 +142,10 @@ class Schedule {
 
  private:
   static constexpr int kBandRows = 32, kBoxesPerBatch = 4;
-  // A larger bin may have few samples, far apart.
+  // A bin with a larger bounding rectangle may have only a few samples, far apart, so its patches
+  // are marked one by one.
   static constexpr int kMaxRectPixels = 64;
-  // Copying this many elements of the map costs about as much as finding a bin's pixels.
+  // Packing this many elements of the map costs about as much as finding one bin's pixels.
   static constexpr int64_t kCopiedElementsPerBin = 256;
 
   static int64_t bins_on_this_level(const roi::Problem& problem) {
@@ -151,7 +158,8 @@ class Schedule {
     return count * problem.shape.bins_per_box();
   }
 
-  // A survey looks at every bin, and marks its pixels. Without one, all must read one plane.
+  // Appends the ranges of one box. With `marks_footprint`, it examines every bin and marks its
+  // pixels. Otherwise it examines one bin per range, so all the box's bins must read one plane.
   template <typename Boxes>
   void list_ranges(const Boxes& boxes, int box, bool marks_footprint,
                    std::vector<BinRange>& ranges) {

@@ -1,13 +1,17 @@
-// Pooling by a list of pixels and weights for each bin, worked out once for all slices. It is for
-// what sheets do not cover: float64, position-sensitive pooling, and a map read in place.
+// The general pooling strategy for bins that average. It lists each bin's taps, the pixels that it
+// reads and their weights, and then takes their weighted sum with one channel in each SIMD lane.
+// The lists are cached when several channel slices will use them.
+//
+// It serves what vectorized_average.h does not: float64, position-sensitive pooling, and a
+// channels-last map that is read in place.
 #pragma once
 
 #include "cpu/roi/pooling.h"
 
 namespace cvops::cpu {
 
-// Appends one bin's taps. Once they are many, one that names a recent pixel is merged with it, so
-// that a fine grid of samples takes memory as its pixels do.
+// Appends one bin's taps to a list. After the first kUnmergedTaps, a tap on a recently listed pixel
+// is merged into that entry, so that memory follows a bin's pixels and not its samples.
 template <typename Entry>
 class TapListBuilder {
  public:
@@ -31,10 +35,11 @@ class TapListBuilder {
 
   std::vector<Entry>& taps_;
   const size_t merge_from_;
-  std::vector<size_t> recent_;  // by a hash of the pixel
+  // A hash table from a pixel to the index of its latest tap.
+  std::vector<size_t> recent_;
 };
 
-// A pixel's weight in a bin's result.
+// A pixel and its weight in a bin's result.
 template <typename A>
 struct Tap {
   using Number = A;
@@ -50,7 +55,7 @@ struct Tap {
   CVOPS_NOINLINE static void list(const Bin& bin, int width, std::vector<Tap>& all) {
     TapListBuilder<Tap> taps(all);
     bin.for_each_patch([&](const roi::PixelPair<A>& y, const roi::PixelPair<A>& x) {
-      // Where a pair is one pixel twice, the second has no weight.
+      // At the map's edge a pair holds the same pixel twice, and its second weight is zero.
       const auto add_row = [&](int row, A weight) {
         taps.add({row * width + x.low, weight * x.low_weight});
         if (x.high > x.low) taps.add({row * width + x.high, weight * x.high_weight});
@@ -61,7 +66,7 @@ struct Tap {
   }
 };
 
-// A pixel's weights in the derivatives of a bin's result by its offsets.
+// A pixel and its weights in the derivatives of a bin's result with respect to the x and y offsets.
 template <typename A>
 struct DerivativeTap {
   using Number = A;
@@ -88,7 +93,7 @@ struct DerivativeTap {
   }
 };
 
-// Appends the taps of one bin of any averaging kind.
+// Appends the taps of one bin, for any op that averages.
 template <typename Entry>
 CVOPS_NOINLINE void list_taps(const roi::Problem& problem, int box, int row, int column,
                               std::vector<Entry>& taps) {
@@ -100,6 +105,7 @@ CVOPS_NOINLINE void list_taps(const roi::Problem& problem, int box, int row, int
   });
 }
 
+// Supplies each bin's taps, from a cache if they are needed more than once.
 template <typename Entry>
 class TapTable {
  public:
@@ -107,7 +113,7 @@ class TapTable {
     const Entry *begin, *end;
   };
 
-  // `uses` is how often each bin will be asked for.
+  // `uses` is how many times each bin's taps will be requested.
   TapTable(const Context& context, const roi::Problem& problem, int uses)
       : problem_(problem), cache_(uses < 2 ? 0 : problem.shape.boxes) {
     const int64_t work = problem.shape.bins() * kWorkPerBin;
@@ -119,7 +125,7 @@ class TapTable {
     });
   }
 
-  // visit(place in the run, its List)
+  // Calls visit(index in the range, the bin's List) for each bin.
   template <typename Visit>
   CVOPS_INLINE void for_each_bin(const BinRange& range, const Visit& visit) const {
     const CachedBox* box =
@@ -140,7 +146,7 @@ class TapTable {
   }
 
  private:
-  // Bounds the table's size. Larger boxes are listed anew each time.
+  // This bounds the cache. A box with more taps per bin, on average, is listed again on each use.
   static constexpr size_t kMaxTapsPerBin = 256;
 
   struct CachedBox {
@@ -166,7 +172,7 @@ class TapTable {
   std::vector<CachedBox> cache_;
 };
 
-// How often each bin will be pooled or spread, and how often its slopes will be summed.
+// How many times each bin's Taps, and its DerivativeTaps, will be requested.
 struct UseCounts {
   int taps, derivatives;
 };
@@ -186,7 +192,8 @@ class TapListPooling : public Pooling<A> {
 
   void pool_in_place(const BinRange& range, const StridedChannels& stored,
                      A* results) const override {
-    const StridedChannels plane = stored;  // in registers, where no store can change it
+    // A local copy can stay in registers, since no store can alias it.
+    const StridedChannels plane = stored;
     with_stored_type<A>(plane.dtype, [&](auto type) {
       taps_.for_each_bin(range, [&](int i, auto taps) {
         for_each_vector<decltype(type)>(

@@ -1,22 +1,25 @@
-// Pooling for averaging bins, with geometry on vectors that run along the bins. All bins of a box
-// have the same grid of samples, and a sheet is one sample of each. Working it out finds a tap
-// sooner than it could be read from a table.
+// The fast pooling strategy for bins that average, which vectorises the geometry as well.
+//
+// All bins of a box have the same grid of samples. So for each position in that grid, it first
+// computes that sample's bilinear corners in all bins of a range, with one bin in each SIMD lane.
+// It then accumulates them, with one channel in each lane. Computing a corner in this way is faster
+// than reading it from a cached list.
 #pragma once
 
 #include "cpu/roi/taps.h"
 
 namespace cvops::cpu {
 
-// Sheets are of float32, and for boxes whose bins all read one plane.
+// This strategy needs float32, and boxes whose bins all read one plane.
 template <typename Boxes>
 constexpr bool kVectorizesBins = std::is_same_v<Boxes, roi::UprightBoxes<float, true>> ||
                                  std::is_same_v<Boxes, roi::RotatedBoxes<float>>;
 
-// What the taps add up to: a bin's result, or its derivative by one of its offsets.
+// The quantity to accumulate: a bin's result, or its derivative with respect to its x or y offset.
 enum class Sum { result, by_x, by_y };
 
-// The corners of the samples of one sheet of a run. Those off the map name the pixel after the
-// last.
+// The four bilinear corners of one sample in each bin of a range. The corners of a sample off the
+// map point at the zero pixel that follows the last one of a PackedSlice.
 template <typename Boxes>
 class SampleCorners {
  public:
@@ -24,7 +27,8 @@ class SampleCorners {
   alignas(kCacheLine) float weights[kCorners][BinRange::kMaxBins];
   alignas(kCacheLine) int pixels[kCorners][BinRange::kMaxBins];
 
-  // Takes copies, which the stores cannot alias, so that the box's divisions leave the loop.
+  // The arguments are copies, which the stores cannot alias, so that the compiler can hoist the
+  // box's divisions out of the loop.
   CVOPS_NOINLINE void set_origins(const Boxes boxes, const typename Boxes::BoxGeometry geometry,
                                   const BinRange range) {
     height_ = boxes.shape.height, width_ = boxes.shape.width, count_ = range.count;
@@ -36,7 +40,7 @@ class SampleCorners {
     });
   }
 
-  // Moves to the sample at this row and column of each bin's grid.
+  // Computes the corners of the sample at this row and column of each bin's grid.
   template <Sum Of>
   CVOPS_NOINLINE void locate(const typename Boxes::BoxGeometry geometry,
                              const roi::SampleGrid<float> grid, int row, int column) {
@@ -103,7 +107,7 @@ class VectorizedAveragePooling : public Pooling<float> {
   }
 
  private:
-  // Samples are summed in batches, or the rounding errors of a large bin would pile up.
+  // Samples are summed in batches of this many, which limits the rounding error of a large bin.
   static constexpr int kBatch = 64;
 
   static const Channels* vectors(const float* values) {
@@ -133,7 +137,7 @@ class VectorizedAveragePooling : public Pooling<float> {
     for_each_tap<Sum::result>(range, add, [] {});
   }
 
-  // visit(place in the run, pixel, weight)
+  // Calls visit(index in the range, pixel, weight) for every corner of every sample.
   template <Sum Of, typename Visit, typename EndBatch>
   CVOPS_INLINE void for_each_tap(const BinRange& range, const Visit& visit,
                                  const EndBatch& end_batch) const {
@@ -156,7 +160,7 @@ class VectorizedAveragePooling : public Pooling<float> {
     }
   }
 
-  // Then most samples are off the map or share their pixels, and a bin's own list is far shorter.
+  // If so, most samples lie off the map or share their pixels, and a bin's tap list is far shorter.
   bool has_too_many_samples(const roi::SampleGrid<float>& grid) const {
     const roi::Shape& shape = boxes_.shape;
     const int64_t pixels_per_bin = shape.height * shape.width / shape.bins_per_box();

@@ -1,5 +1,8 @@
-// Gathering a few channels, as of an image or a mask, where all the time goes into the geometry.
-// The lanes of a warp each weigh a bin, and then each sum a pixel.
+// The input gradient of a tile with few channels, such as an image's or a mask's.
+//
+// Here the geometry takes nearly all of the time, so it is what the lanes divide. A warp takes 32
+// bins at a time. First each lane computes one bin's weights into shared memory, and then each lane
+// sums those bins for one of the tile's 32 pixels.
 #pragma once
 
 #include "cuda/roi/search.cuh"
@@ -11,9 +14,10 @@ template <typename Boxes>
 class FewChannelTile : public SmallTile {
  public:
   using A = typename Boxes::Number;
-  // Warps share out the bins, or the most crowded tile would finish long after the rest.
+  // Two warps divide the bins, or else the busiest tile would finish long after the others.
   static constexpr int kWarps = 2, kThreads = kWarps * kWarpSize, kMinBlocksPerSm = 16;
-  static constexpr int kSlice = 4;  // a bin's gradients are one shared load
+  // With four channels, a bin's gradients are one 16-byte load from shared memory.
+  static constexpr int kSlice = 4;
   static constexpr int kSumsPerThread = kSlice;
   using Search = BinSearch<kThreads>;
   struct Shared {
@@ -45,7 +49,7 @@ class FewChannelTile : public SmallTile {
   __device__ __forceinline__ static int lane() { return threadIdx.x % kWarpSize; }
   __device__ __forceinline__ static int first_of_warp() { return threadIdx.x - lane(); }
 
-  // A lane beyond the last bin weighs that one again, for nobody.
+  // Lanes past the last bin repeat that bin's weights, which are then not used.
   __device__ __forceinline__ void add(const int* bins, int count) {
     const int number = bins[min(lane(), count - 1)];
     const auto channel = [&](int i) { return first_channel_ + min(i, channels_ - 1); };
@@ -80,7 +84,8 @@ class FewChannelTile : public SmallTile {
     for (int bin = first_of_warp(); bin < first_of_warp() + count; ++bin) {
       const A weight = shared_.weights[bin].of[lane()];
       for (int i = first_channel; i < end_channel; ++i) {
-        // An infinite gradient times a zero would spread to pixels that the bin does not touch.
+        // An infinity or NaN times a zero weight would put NaN in pixels that the bin does not
+        // touch.
         const A sum = sums_[i] + weight * shared_.grads[bin][i];
         sums_[i] = weight != 0 ? sum : sums_[i];
       }

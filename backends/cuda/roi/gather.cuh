@@ -1,6 +1,9 @@
-// The gradient of an RoI op's input. A block owns a tile of the map and a slice of the channels,
-// finds the bins that touch it, and adds them up in their order. So there are no atomics, results
-// repeat bit for bit, and each pixel is written once, in its own dtype and layout.
+// The gradient of an RoI op's input, computed by gathering instead of scattering.
+//
+// A thread block owns one tile of the map and one slice of the channels. It looks up the bins that
+// touch the tile, and adds their contributions in the order of the bins. So no floats are added
+// atomically, results repeat bit for bit, and each pixel is written once, directly in the
+// gradient's dtype and layout. The three tile classes differ in how a block divides its work.
 #pragma once
 
 #include "cuda/core/copy.h"
@@ -10,16 +13,19 @@
 
 namespace cvops::cuda::tiling {
 
-// With more channels than this a plane, a deep tile has enough threads at work.
+// With more channels per plane than this, a ManyChannelTile keeps enough of its threads busy.
 constexpr int kMaxManyPlaneChannels = 64;
-// Each slice of a shallow tile repeats the geometry, which a deep one works out once.
+// A FewChannelTile repeats the geometry for each slice of four channels, so with more channels than
+// this a ManyChannelTile is faster.
 constexpr int kMaxFewChannels = 8;
 
+// This is launched twice. In the first launch blockIdx.x is a tile, and hot tiles are only listed.
+// The second launch computes those (see hot_tiles.cuh). blockIdx.y is the slice of channels.
 template <typename Tile, typename Problem>
 __global__ __launch_bounds__(Tile::kThreads, Tile::kMinBlocksPerSm) void gather_tiles(
     const __grid_constant__ Problem problem) {
   __shared__ typename Tile::Shared shared;
-  // In registers it would crowd out the sums.
+  // The task is in shared memory because the sums need the registers.
   __shared__ TileTask task;
   if (threadIdx.x == 0) {
     task = problem.is_split_launch ? problem.hot_tiles.task_of_split_block()
@@ -35,7 +41,7 @@ __global__ __launch_bounds__(Tile::kThreads, Tile::kMinBlocksPerSm) void gather_
   Tile(problem, shared, task).gather(search);
 }
 
-// Calls body(the boxes, the kind of tile that suits the channels).
+// Calls body(boxes, Type<Tile>) with the tile class that suits the op and its number of channels.
 template <typename Body>
 void with_tile(const roi::Problem& problem, Dtype dtype, const Body& body) {
   const roi::Shape& shape = problem.shape;
@@ -50,7 +56,8 @@ void with_tile(const roi::Problem& problem, Dtype dtype, const Body& body) {
         if (shape.channels <= kMaxFewChannels) return body(boxes, Type<FewChannelTile<Boxes>>{});
         using Narrow = ManyChannelTile<Boxes, true>;
         if (shape.channels <= Narrow::kSlice) return body(boxes, Type<Narrow>{});
-        if constexpr (!std::is_same_v<Boxes, roi::UprightBoxes<float, false>>) {  // which is rare
+        // roi_align's max mode is too rare to be worth a float32-only instance.
+        if constexpr (!std::is_same_v<Boxes, roi::UprightBoxes<float, false>>) {
           if (dtype == Dtype::float32)
             return body(boxes, Type<ManyChannelTile<Boxes, false, true>>{});
         }
@@ -60,14 +67,15 @@ void with_tile(const roi::Problem& problem, Dtype dtype, const Body& body) {
   });
 }
 
-// The index and the crowds, laid out in one block of scratch whose start is zeroed.
+// Places the arrays of BinIndex and HotTiles in one workspace. Those that must be zeroed come
+// first.
 struct Layout {
   BinIndex index;
   HotTiles hot_tiles;
   int slices;
   int64_t zeroed_bytes, bytes = 0;
 
-  // With no `room`, only the sizes mean anything.
+  // With a null `workspace`, this only computes the sizes.
   template <typename Tile>
   Layout(Type<Tile>, const roi::Shape& shape, char* workspace)
       : index(shape, Tile::kHeight, Tile::kWidth),
@@ -96,7 +104,7 @@ inline Tensor shape_of_workspace(const roi::Problem& problem, Dtype dtype) {
   return Tensor::dense(Dtype::uint8, {bytes});
 }
 
-// `winners` is (bins, pitch).
+// Builds the index, and then gathers. `argmaxes` is (bins, pitch), or absent for an average.
 inline void write_input_gradient(const Context& context, const roi::Problem& problem,
                                  const Tensor& grad, const Tensor& argmaxes,
                                  const Tensor& workspace, const Tensor& grad_input) {

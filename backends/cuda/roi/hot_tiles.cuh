@@ -1,21 +1,24 @@
-// Tiles that far more bins touch than is usual, as under padding or many copies of one box.
+// Load balancing for hot tiles: those that far more bins touch than is usual, as happens under
+// padding boxes or many copies of one box.
 //
-// One block would work on such a tile long after the rest had ended. So it only lists the tile, and
-// in a second launch several helpers take a part each: every nth octet of bins. The last to finish
-// adds up the parts in their order. Which tiles are crowded, and in how many parts, depends on the
-// boxes alone, so results still repeat bit for bit.
+// One block would still be working on such a tile long after the others had finished. So it only
+// adds the tile to a list. A second launch splits each listed tile among n blocks, much as split-K
+// does in a GEMM: each takes every nth group of bins, and the last to finish adds up the partial
+// sums in a fixed order. Which tiles are hot, and n, depend only on the boxes, so results still
+// repeat bit for bit.
 #pragma once
 
 #include "cuda/roi/index.cuh"
 
 namespace cvops::cuda {
 
-// What a block gathers.
+// The work of one block: split number `split` out of `splits` of a tile.
 struct TileTask {
   int tile, split, splits;
-  int list_index;  // of the tile in the list
+  // The tile's position in the list of hot tiles.
+  int list_index;
 
-  // The octets of each word that are this part's.
+  // Returns the mask of the bits in each bitmap word that belong to this split.
   __device__ BitmapWord groups() const {
     BitmapWord every_nth = 1;
     for (int width = splits; width < kGroupsPerWord; width *= 2) every_nth |= every_nth << width;
@@ -24,10 +27,12 @@ struct TileTask {
 };
 
 struct HotTiles {
-  // A crowded tile has more octets than this, and more than 1 / kMaxTiles of the coverage.
+  // A tile is hot if it has more than kMinHotGroups groups of bins, and they are more than 1 /
+  // kMaxTiles of the index's coverage. So there are at most kMaxTiles hot tiles.
   static constexpr int kMinHotGroups = 192, kMaxTiles = 1024;
 
-  // `arrivals` is (slices, slots) and `partial_sums` (slices, slots, a block's sums).
+  // `tiles` lists the `count` hot tiles. `arrivals` is (slices, slots) and counts finished blocks,
+  // and `partial_sums` is (slices, slots, the sums of one block).
   int *count = nullptr, *tiles = nullptr, *arrivals = nullptr;
   void* partial_sums = nullptr;
   int slots, tiles_per_bitmap;
@@ -49,7 +54,7 @@ struct HotTiles {
     if (blockIdx.y == 0 && threadIdx.x == 0) tiles[atomicAdd(count, 1)] = tile;
   }
 
-  // The tile is -1 for a helper that is not needed.
+  // Returns this block's task in the second launch. The tile is -1 if the block is not needed.
   __device__ TileTask task_of_split_block() const {
     const int listed = *count;
     if (listed == 0) return {-1};
@@ -60,7 +65,8 @@ struct HotTiles {
             list_index};
   }
 
-  // Each thread has Count sums, sum(i). Returns whether they are now the whole tile's.
+  // Combines the splits of a tile. Each thread has Count sums, and sum(i) is a reference to one. It
+  // returns true in the one block that then holds the whole tile's sums.
   template <typename A, int Threads, int Count, typename Sum>
   __device__ __forceinline__ bool merge(const TileTask& task, const Sum& sum) const {
     if (task.splits == 1) return true;

@@ -1,5 +1,8 @@
-// An index from the tiles of the map to the bins that may touch them. Each tile has a set of bits,
-// one for each octet of consecutive bins. Bits can be set in any order and are read in one.
+// A spatial index from each tile of the map to the bins that may touch it, for gather.cuh.
+//
+// Each tile has a bitmap, with one bit for each group of eight consecutive bins. Threads set the
+// bits with atomicOr in any order. Unlike a list that is appended to, a bitmap is then always read
+// in the same order, which makes the gradient deterministic without a sort.
 #pragma once
 
 #include <algorithm>
@@ -10,20 +13,22 @@
 namespace cvops::cuda {
 
 using BitmapWord = unsigned long long;
-// A bit a bin would take longer to clear than it saves.
+// One bit per bin would take longer to clear than it would save in the search.
 constexpr int kBinsPerGroup = 8, kGroupsPerWord = 64, kBinsPerWord = kBinsPerGroup * kGroupsPerWord;
 
 struct BinIndex {
-  // Rows of pixels are counted through all planes, so a bin's rectangle also names its plane.
+  // Each bin's bounding rectangle. Rows are numbered through all planes, as if the planes were
+  // stacked vertically, so a rectangle also identifies its plane.
   roi::Rect* rects = nullptr;
-  // The tiles under each bin, summed over the bins. It is null if nobody asks.
+  // The number of tiles under each bin, summed over all bins. It is null unless HotTiles needs it.
   unsigned long long* coverage = nullptr;
-  // For each image, its first word counted from the end, and its last word plus 1. Both are then
-  // maxima that start at zero.
+  // For each image, the range of bitmap words that hold its bins, as (words - first, last + 1). In
+  // that form both ends start at zero and are found by atomicMax.
   int2* image_word_ranges = nullptr;
   BitmapWord* bitmaps = nullptr;
   int words;
-  // A power of two. Tiles so far apart share a set, which bounds the memory.
+  // A power of two. Tiles whose indices are equal modulo it share a bitmap, which bounds the
+  // memory.
   unsigned bitmap_count = 1;
   int tile_rows_log2, tile_columns_log2, tiles_across, tiles_down;
   int64_t tiles;
@@ -67,9 +72,10 @@ __device__ __forceinline__ roi::Rect shifted_down(roi::Rect rect, int rows) {
   return {rect.top + rows, rect.bottom + rows, rect.left, rect.right};
 }
 
-// A thread for each bin.
 constexpr int kIndexingThreads = 128;
 
+// Builds the index. A thread takes one bin, stores its rectangle, and sets its bit in the bitmap of
+// each tile under it.
 template <typename Boxes>
 __global__ void index_bins(NumberedBins<Boxes> bins, BinIndex index) {
   const roi::Shape& shape = bins.boxes.shape;
@@ -93,7 +99,8 @@ __global__ void index_bins(NumberedBins<Boxes> bins, BinIndex index) {
   }
   if (bounds.empty()) return;
   if constexpr (Boxes::Bin::kAverages) {
-    // The few samples of a large bin miss most of the tiles under it.
+    // A large bin with few samples misses most of the tiles under it, so only its patches are
+    // marked.
     if (2 * bin.samples() < area) {
       return bin.for_each_patch([&](const auto& y, const auto& x) {
         index.mark(number, bin.plane, index.tiles_under({y.low, y.high + 1, x.low, x.high + 1}));

@@ -1,21 +1,26 @@
-// Bins with so many samples that their own lanes would end long after all other threads, as under
-// one huge box. All of the block works on such a bin, each group of lanes on a part of its rows.
+// A thread block's loop over its bins, with load balancing for very large bins.
+//
+// Normally one group of lanes handles a bin. Under a huge box, that group would still be working
+// long after all other threads had finished. So the whole block works on such a bin: each group
+// takes some of its rows, and the results are reduced through shared memory.
 #pragma once
 
 #include "cuda/roi/readers.cuh"
 
 namespace cvops::cuda {
 
+// A bin with more samples than this is split.
 constexpr int kLargeBin = 4096;
-// A warp with more large bins than this is evenly loaded as it is.
+// A warp with more large bins than this is already evenly loaded, and splits none.
 constexpr int kMaxSplitBinsPerWarp = 4;
 
-// float64 is for checking, and a position-sensitive bin's samples do not grow with its box.
+// float64 is mainly for gradient checks, and a position-sensitive bin's samples do not grow with
+// its box, so neither is worth the extra code.
 template <typename Boxes>
 constexpr bool kSplitsLargeBins = std::is_same_v<typename Boxes::Number, float> &&
                                   !std::is_same_v<Boxes, roi::PositionSensitiveBoxes<float>>;
 
-// Leaves the merged Values of all parts with the first group of lanes.
+// Reduces `result` over the block's groups of lanes, in order. The first group gets the total.
 template <int Lanes, int Threads, typename Result, typename Merge>
 __device__ __forceinline__ void merge_splits(Result& result, const Merge& merge) {
   __shared__ typename Result::Item thread_values[Threads];
@@ -31,9 +36,10 @@ __device__ __forceinline__ void merge_splits(Result& result, const Merge& merge)
   }
 }
 
-// The block takes Threads / Lanes consecutive bins. The Values that work(number, bin, part) returns
-// are joined by merge(earlier, later), and one group of lanes calls finish(number, bin, Values).
-// What `finish` leaves in shared memory is ready on return.
+// The block takes Threads / Lanes consecutive bins. work(number, bin, split) returns the Values of
+// some rows of a bin, and merge(earlier, later) combines two of their elements. One group of lanes
+// then calls finish(number, bin, Values). If Lanes > 1 or kSplitsLargeBins holds, a barrier
+// follows, so what `finish` wrote to shared memory can be read on return.
 template <int Lanes, int Threads, typename Boxes, typename Work, typename Merge, typename Finish>
 __device__ __forceinline__ void for_bins_of_block(const NumberedBins<Boxes>& bins, const Work& work,
                                                   const Merge& merge, const Finish& finish) {

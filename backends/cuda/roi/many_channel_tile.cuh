@@ -1,4 +1,9 @@
-// Gathering many channels: a tile of a few pixels, of which each thread owns some channels.
+// The input gradient of a tile with many channels, which is the usual case in a detector.
+//
+// Each thread owns one or two channels of all 32 pixels. For an average, the work is a small GEMM
+// of gradients (channels x bins) by weights (bins x pixels). One thread per bin computes the
+// weights into shared memory, so all channels share the cost of the geometry, and the sums stay in
+// registers. For a maximum, a thread adds each gradient at its argmax, in shared memory.
 #pragma once
 
 #include "cuda/roi/search.cuh"
@@ -6,21 +11,22 @@
 
 namespace cvops::cuda {
 
-// A narrow one has a quarter of the channels. Its time goes into the search, which waits on memory,
-// so its blocks are small and many run at once. One for float32 alone is a tenth faster.
+// A Narrow tile has a quarter as many channels. It spends its time in the search, waiting for
+// memory, so its blocks are small and many are resident at once. A Float32Only tile fixes the dtype
+// at compile time, which makes it about a tenth faster.
 template <typename Boxes, bool Narrow, bool Float32Only = false>
 class ManyChannelTile : public SmallTile {
  public:
   using A = typename Boxes::Number;
-  // These leave a thread 96 or 128 registers.
+  // These launch bounds leave a thread 96 registers if Narrow, and otherwise 128.
   static constexpr int kThreads = Narrow ? 64 : 128, kMinBlocksPerSm = Narrow ? 10 : 4;
-  // Channels a thread, whose sums fill half of those.
+  // A thread's sums take up to half of its registers.
   static constexpr int kChannelsPerThread = Narrow ? 1 : 8 / sizeof(A),
                        kSlice = kThreads * kChannelsPerThread;
   static constexpr int kSumsPerThread = kChannelsPerThread * kPixels;
-  // As many as fit in shared memory beside the sums.
+  // The weights of this many bins fit in shared memory beside the sums.
   static constexpr int kBinsPerStep = 256 / sizeof(A);
-  // Bins whose gradients are loaded before the first is used.
+  // The gradients of this many bins are loaded ahead of their use, to hide the latency.
   static constexpr int kPrefetchBins = sizeof(A) == 8                              ? 1
                                        : std::is_same_v<Boxes, roi::PixelBoxes<A>> ? 8
                                                                                    : 4;
@@ -60,12 +66,12 @@ class ManyChannelTile : public SmallTile {
  private:
   using Bits = typename BinGradients<A>::Bits;
 
-  // Of both gradients.
+  // The dtype of the output's gradient and of the input's, which are the same.
   __device__ __forceinline__ AnyFloat<A> type() const {
     return {Float32Only ? Dtype::float32 : problem_.target.dtype};
   }
 
-  // The search has found its first `count` bins.
+  // Sums all the tile's bins into shared memory. The search has already found the first `count`.
   __device__ __forceinline__ void accumulate(Search& search, int count) {
     for_each_sum([&](int i, int pixel) { own_sums(i)[pixel] = 0; });
     if constexpr (Boxes::Bin::kAverages) {
@@ -90,12 +96,12 @@ class ManyChannelTile : public SmallTile {
     for (int i = 0; i < kChannelsPerThread * kPixels; ++i) body(i / kPixels, i % kPixels);
   }
 
-  // Channels beyond the last are read as the last, and never written.
+  // Channels past the end are clamped to the last one. Their sums are never stored.
   __device__ __forceinline__ int channel_to_read(int i) const {
     return first_channel_ + min(own_channel(i), channels_ - 1);
   }
 
-  // This thread's channels of the next kAhead bins.
+  // Loads this thread's channels of the next kPrefetchBins bins.
   __device__ __forceinline__ void load_grads(
       const int* bins, int count, Bits (&grads)[kPrefetchBins][kChannelsPerThread]) const {
     for (int b = 0; b < kPrefetchBins; ++b) {
@@ -113,7 +119,7 @@ class ManyChannelTile : public SmallTile {
     }
   }
 
-  // A small matrix product: (channels x bins) by (bins x pixels).
+  // One step of the GEMM, over at most kBinsPerStep bins.
   __device__ __forceinline__ void add_weighted(const int* bins, int count,
                                                A (&sums)[kChannelsPerThread][kPixels]) {
     Bits grad[kPrefetchBins][kChannelsPerThread];
@@ -142,7 +148,7 @@ class ManyChannelTile : public SmallTile {
     for (int i = 0; i < kChannelsPerThread; ++i) {
       grad[i] = type().value(loaded[i]);
       if (isfinite(grad[i])) continue;
-      // Times a zero, it would spread to pixels that the bin does not touch.
+      // An infinity or NaN times a zero weight would put NaN in pixels that the bin does not touch.
 #pragma unroll 1
       for (int pixel = 0; pixel < kPixels; ++pixel) {
         if (weights.of[pixel] != 0) own_sums(i)[pixel] += weights.of[pixel] * grad[i];
@@ -184,14 +190,15 @@ class ManyChannelTile : public SmallTile {
     __syncthreads();
   }
 
-  // In the target's elements.
+  // Returns the offset of the tile's first element in the input's gradient, in elements.
   __device__ __forceinline__ int64_t corner() const {
     const roi::FeatureMap& target = problem_.target;
     return target.start_of(plane_) + first_channel_ * target.channel_stride +
            top_ * target.row_stride + left_ * target.column_stride;
   }
 
-  // With a few boxes this is all that most blocks do. False if the layout does not allow it.
+  // Zeroes the tile with 16-byte stores, or returns false if the layout does not allow them. When
+  // there are few boxes, this is all that most blocks do.
   __device__ __forceinline__ bool write_wide_zeros() const {
     const roi::FeatureMap& target = problem_.target;
     const int size = size_of(type().dtype), packs = kPixels * size / kMaxLoadBytes,
@@ -211,7 +218,7 @@ class ManyChannelTile : public SmallTile {
     return true;
   }
 
-  // Lanes run along whichever of channels and pixels are dense.
+  // Adjacent lanes take adjacent pixels or adjacent channels, whichever makes the stores coalesce.
   template <typename T>
   __device__ __forceinline__ void write(bool zeros) const {
     const roi::FeatureMap& target = problem_.target;

@@ -1,5 +1,8 @@
-// Gathering many planes with few channels and few bins each, as in position-sensitive pooling: a
-// tile of many pixels, of which each thread owns a strip.
+// The input gradient of a tile in position-sensitive pooling, where there are many planes, each
+// with few channels and few bins.
+//
+// The tile is large, 16 x 32 pixels, so that one search for bins serves many pixels. Each thread
+// owns a segment of four pixels of a row, and computes the weights of the bins that overlap it.
 #pragma once
 
 #include "cuda/roi/search.cuh"
@@ -10,11 +13,12 @@ template <typename Boxes>
 class ManyPlaneTile {
  public:
   using A = typename Boxes::Number;
-  // Large, so that the search for bins is paid for many pixels. A thread's sums fill 64 registers.
+  // A thread's sums, for kSlice channels of kSegment pixels, fill 64 registers.
   static constexpr int kThreads = 128, kSegment = 4, kWidth = 32,
                        kHeight = kThreads * kSegment / kWidth;
   static constexpr int kSlice = 64 / sizeof(A), kSumsPerThread = kSlice * kSegment;
-  static constexpr int kMinBlocksPerSm = 4;  // which leave each thread 128 registers
+  // This launch bound leaves each thread 128 registers.
+  static constexpr int kMinBlocksPerSm = 4;
   using Search = BinSearch<kThreads>;
   struct Shared {
     typename Search::Shared search;
@@ -60,7 +64,7 @@ class ManyPlaneTile {
     for (int channel = 0; channel < kSlice; ++channel) {
       if (channel >= channels_) break;
       const A upstream = problem_.grad.value(problem_.grad.load(grad, first_channel_ + channel));
-      // An infinite gradient times a zero would spread to pixels that the bin does not touch.
+      // An infinity or NaN times a zero weight would put NaN in pixels that the bin does not touch.
       for (int i = 0; i < kSegment; ++i) {
         if (weights[i] != 0) sums_[channel][i] += weights[i] * upstream;
       }

@@ -1,4 +1,5 @@
-// How a GPU shares out the bins of common/roi/precise.h.
+// The GPU's loop over the bins of common/roi/precise.h. A thread sums one bin for one span of
+// channels. Boxes with large bins are left to a second kernel, in which a block shares each bin.
 #pragma once
 
 #include "cuda/core/portable.cuh"
@@ -9,7 +10,7 @@ namespace precise {
 
 constexpr int kSpansPerBlock = 4, kSplits = 64, kThreads = kSpansPerBlock * kSplits;
 
-// One thread would be at such a box's bins long after the rest had ended.
+// A single thread would still be working on such a bin long after all other threads had finished.
 template <typename Box>
 __device__ __forceinline__ bool has_large_bins(const Box& box) {
   constexpr float kMaxPixels = 160;
@@ -17,7 +18,9 @@ __device__ __forceinline__ bool has_large_bins(const Box& box) {
   return box.is_usable && pixels(box.y) * pixels(box.x) > kMaxPixels;
 }
 
-// A block takes a few spans of one box, and cuts each bin into parts.
+// A block takes one box and kSpansPerBlock spans, and exits at once unless the box has large bins.
+// Each bin's pixels are interleaved among kSplits threads per span, whose sums are reduced by warp
+// shuffles and then through shared memory.
 template <typename A, typename Boxes, typename Add, typename Finish>
 __global__ __launch_bounds__(kThreads) void sum_large_bins(Boxes boxes, Add add, Finish finish) {
   __shared__ A warp_sums[kThreads / kWarpSize][kSpansPerBlock][kSpan];
@@ -48,8 +51,9 @@ __global__ __launch_bounds__(kThreads) void sum_large_bins(Boxes boxes, Add add,
 
 }  // namespace precise
 
-// For each bin and span, add(box, place, bin, span, first, step, sums) adds every `step`th pixel,
-// and finish(box, place, span, sums) gets the whole. A place counts the bins of all boxes.
+// For each bin and span of channels, add(box, bin_index, bin, span, first, step, sums) accumulates
+// every `step`th pixel, and finish(box, bin_index, span, sums) receives the total. `bin` counts
+// within the box, and `bin_index` across all boxes.
 template <typename Boxes, typename Add, typename Finish>
 void sum_over_bins(const Context& context, Boxes boxes, Add add, Finish finish) {
   using A = decltype(boxes.scale);
@@ -66,7 +70,7 @@ void sum_over_bins(const Context& context, Boxes boxes, Add add, Finish finish) 
          add, finish);
 }
 
-// The maps' gradient, in any order.
+// Computes the maps' gradient with atomic adds, so the order of summation is not fixed.
 template <typename Boxes>
 void scatter_from_bins(const Context& context, Boxes boxes, const float* grad, float* maps) {
   using Box = typename Boxes::Box;

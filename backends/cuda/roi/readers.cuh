@@ -1,4 +1,5 @@
-// What the RoI kernels share: the numbering of bins, and a thread's channels of a pixel.
+// What the CUDA RoI kernels share: finding a bin from its index, and loading a thread's channels of
+// the feature map and of the output's gradient.
 #pragma once
 
 #include "common/roi/boxes.h"
@@ -8,7 +9,7 @@
 
 namespace cvops::cuda {
 
-// Bins are numbered box by box, row by row.
+// Indexes the bins of all boxes, box by box and then row by row.
 template <typename Boxes>
 struct NumberedBins {
   explicit NumberedBins(const Boxes& boxes)
@@ -23,7 +24,8 @@ struct NumberedBins {
   }
 };
 
-// The result's gradient, which is contiguous or channels-last.
+// Reads the output's gradient, which is contiguous or channels-last. Its dtype is a run-time value,
+// so that kernels need no template instance for each dtype.
 template <typename A>
 class BinGradients {
  public:
@@ -37,7 +39,7 @@ class BinGradients {
     box_gap_ = bins * (size * shape.channels - bin_stride_);
   }
 
-  // A bin's first channel.
+  // Returns the address of a bin's first channel.
   __device__ __forceinline__ const char* operator[](unsigned number) const {
     return data_ + uint64_t(number) * bin_stride_ + number / bins_per_box_ * box_gap_;
   }
@@ -56,10 +58,12 @@ class BinGradients {
   AnyFloat<A> type_;
   const char* data_;
   FastDivisor bins_per_box_;
-  unsigned bin_stride_, channel_stride_;  // in bytes
+  // These and box_gap_ count bytes.
+  unsigned bin_stride_, channel_stride_;
   int64_t box_gap_;
 };
 
+// A small array that a thread keeps in registers, usually with one value per channel.
 template <typename A, int N>
 struct Values {
   using Item = A;
@@ -79,9 +83,10 @@ struct Values {
   }
 };
 
-// Lanes neighbouring lanes share a bin, and each reads Packs packs of Width channels. Together they
-// cover a slice of the channels, and the grid's last axis counts slices: the GPU then works through
-// one slice of the map at a time, which stays in L2.
+// Loads a thread's channels of a pixel. A group of `Lanes` adjacent lanes shares a bin, and each
+// lane makes `Packs` vector loads of `Width` channels. Together the group covers one slice of the
+// channels. The slice is the grid's slowest axis, so the GPU works through one slice of the map at
+// a time, which stays in L2.
 template <typename T, int Lanes, int Width, int Packs>
 class ChannelReader {
  public:
@@ -94,14 +99,14 @@ class ChannelReader {
       : row_stride_(map.row_stride), column_stride_(map.column_stride) {
     const int64_t stride = Lanes == 1 ? map.channel_stride : 1;
     const T* first = map.plane<const T>(max(plane, 0));
-    // Channels beyond the last are read as the last, and never written.
+    // Channels past the end are clamped to the last ones. Their results are never stored.
     for (int pack = 0; pack < Packs; ++pack) {
       first_[pack] =
           first + min(channel(slice, pack * Width), (channels - 1) / Width * Width) * stride;
     }
   }
 
-  // This thread's ith.
+  // Returns the index of this thread's ith channel in a slice.
   __device__ __forceinline__ static int channel(int slice, int i) {
     return slice * kSlice + (i / Width * Lanes + threadIdx.x % Lanes) * Width + i % Width;
   }
@@ -121,7 +126,7 @@ class ChannelReader {
   unsigned row_stride_, column_stride_;
 };
 
-// About as many threads as a large GPU holds.
+// About as many threads as a large GPU keeps resident.
 constexpr int64_t kThreadsInFlight = 1 << 18;
 
 // Passes a type to a generic lambda.
@@ -130,8 +135,9 @@ struct Type {
   using type = Named;
 };
 
-// Calls body with the reader that suits the map's layout. float64 is for checking, and gets one.
-// More channels a thread would share the geometry's cost, but crowd each other out of L1.
+// Calls body with the ChannelReader that suits the map's layout. float64 is mainly for gradient
+// checks, so it gets only the simplest. More channels per thread would amortise the geometry
+// further, but they would evict each other from L1.
 template <typename T, typename Body>
 void with_channel_reader(const Tensor& map, const roi::Shape& shape, const Body& body) {
   if constexpr (!std::is_same_v<T, double>) {
@@ -142,7 +148,7 @@ void with_channel_reader(const Tensor& map, const roi::Shape& shape, const Body&
         (shape.classes == 1 || shape.channels % width == 0)) {
       return body(Type<ChannelReader<T, 8, width, 2>>{});
     }
-    // The bins of a box with regions read many planes, of which L2 holds only one channel.
+    // With regions, a box's bins read many planes, and L2 holds only one channel of them all.
     if (shape.regions == 1 && int64_t(shape.bins()) * shape.channels > kThreadsInFlight) {
       return body(Type<ChannelReader<T, 1, 1, 4>>{});
     }

@@ -1,4 +1,9 @@
-// The two passes of every RoI op; common/roi/README.md is the map.
+// The CUDA forward and backward passes for every op in common/roi/boxes.h. See common/roi/README.md
+// for an overview.
+//
+// This file allocates the scratch, makes channels-last copies where they pay off, and launches the
+// kernels. Those of sample.cuh divide the work by bins, and those of gather.cuh by tiles of the
+// map.
 #include "common/roi/offset_gradient.h"
 #include "cuda/roi/gather.cuh"
 #include "cuda/roi/sample.cuh"
@@ -7,17 +12,19 @@ namespace cvops::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-// Channels in 16 bytes of the narrowest dtype: rows padded to this can be read by wide loads.
+// This many 16-bit channels fill 16 bytes. Padding the channels to a multiple allows vector loads.
 constexpr int kPack = 8;
-// With fewer channels than this, moving them innermost gains nothing.
+// With fewer channels than this, a channels-last copy gains nothing.
 constexpr int kFewChannels = 32;
-// The bytes a channel that can be transposed in the time that this saves on a row of a box's bins.
+// The cost model for copying the input. Channels-last reads save, on each row of a box's bins, the
+// time that it takes to transpose this many bytes of a channel.
 constexpr int kBytesPerRowOfBins = 128;
-// Fewer gradients than this are read sooner with a stride than they are transposed.
+// A gradient with fewer elements than this is faster to read with a stride than to transpose.
 constexpr int64_t kFewGradients = 1 << 18;
 
 int padded(int channels) { return ceil_div(channels, kPack) * kPack; }
 
+// A thread computes the cosine and sine of one box, which all of its bins then share.
 template <typename A>
 __global__ void compute_rotations(const A* rois, int count, roi::Rotation<A>* rotations) {
   const int64_t box = int64_t(blockIdx.x) * kThreads + threadIdx.x;
@@ -34,18 +41,22 @@ void write_rotations(const Context& context, roi::Problem& problem, const Tensor
   });
 }
 
+// A thread sums the terms of one element of the offsets' gradient.
 template <typename A>
 __global__ void reduce_offset_terms(const roi::OffsetGradient<A> gradient) {
   const int64_t element = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   if (element < gradient.size) gradient.write(element);
 }
 
-// ---- Channels-last copies, as (N, pixels, pitch). None where one would not pay.
+// ---- Channels-last copies
 
+// Describes a copy of the input as (N, pixels, padded channels). The tensor is absent if a copy
+// would not pay off.
 Tensor shape_of_input_copy(const Tensor& input, const roi::Problem& problem) {
   const roi::Shape& shape = problem.shape;
   const int64_t pixels = int64_t(shape.height) * shape.width, pitch = padded(input.sizes[1]);
-  // The host does not know a level's share. The finest, which costs most to copy, gets about half.
+  // The host does not know how many boxes a pyramid level has. The finest level, which costs the
+  // most to copy, gets about half of them.
   const double boxes = problem.settings.is_level ? shape.boxes / 2 : shape.boxes;
   const double gain = boxes * std::sqrt(shape.bins_per_box()) * kBytesPerRowOfBins;
   const bool is_planar =
@@ -59,13 +70,15 @@ Tensor shape_of_input_copy(const Tensor& input, const roi::Problem& problem) {
              : Tensor{};
 }
 
+// Describes a copy of the output's gradient as (boxes, bins, channels), on the same terms.
 Tensor shape_of_grad_copy(const Tensor& grad, const roi::Shape& shape) {
   if (grad.strides[1] == 1 || shape.channels < kFewChannels / 2 || grad.numel() < kFewGradients)
     return {};
   return Tensor::dense(grad.dtype, {shape.boxes, shape.bins_per_box(), shape.channels});
 }
 
-// Fills the rows, and returns them as maps. With none, returns the maps.
+// Transposes `maps` into `nhwc`, and returns an (N, C, H, W) view of that. If `nhwc` is absent, it
+// returns `maps`.
 Tensor to_channels_last(const Context& context, const Tensor& maps, const Tensor& nhwc) {
   if (!nhwc) return maps;
   Tensor planes =
@@ -81,6 +94,9 @@ Tensor to_channels_last(const Context& context, const Tensor& maps, const Tensor
 
 // ---- The passes
 
+// `input` is (N, C, H, W), with any strides that keep a pixel's offset within 32 bits. The other
+// tensors are contiguous: `rois` is (K, 5), or (K, 6) if rotated, `offset` is (K, 2 * classes, rows
+// of parts, columns of parts), and `output` is (K, C / regions, ph, pw).
 CVOPS_KERNEL(roi_forward, const Context& context, Arg<kFloat, 4> input, Arg<kWorking, 2> rois,
              OptionalArg<kWorking, 4> offset, Arg<kSame, 4> output, roi::Options options) {
   roi::Problem problem(input, rois, offset, options);
@@ -90,12 +106,16 @@ CVOPS_KERNEL(roi_forward, const Context& context, Arg<kFloat, 4> input, Arg<kWor
   sampling::write_result(context, to_channels_last(context, input, nhwc), problem, output);
 }
 
-// A thread block's share of the channels makes one term.
+// Each thread block sums over a chunk of the channels, and writes one term per bin.
 Tensor shape_of_offset_terms(const Tensor& input, bool has_copy, const roi::Shape& shape) {
   const int chunks = ceil_div(shape.channels, has_copy || input.strides[1] == 1 ? 64 : 4);
   return Tensor::dense(working_dtype(input.dtype), {std::min(chunks, 1024), shape.bins(), 2});
 }
 
+// The first three tensors are as in roi_forward. `given_grad` has the output's shape and
+// `grad_input` the input's, and each is contiguous or channels-last. With several classes,
+// `given_grad` must be contiguous. `grad_offset` is laid out as `offset` is. The gradients need not
+// be zeroed.
 CVOPS_KERNEL(roi_backward, const Context& context, Arg<kFloat, 4> input, Arg<kWorking, 2> rois,
              OptionalArg<kWorking, 4> offset, Arg<kSame, 4> given_grad,
              OptionalArg<kSame, 4> grad_input, OptionalArg<kWorking, 4> grad_offset,
@@ -104,7 +124,7 @@ CVOPS_KERNEL(roi_backward, const Context& context, Arg<kFloat, 4> input, Arg<kWo
   const roi::Shape& shape = problem.shape;
   const bool needs_input_grad = grad_input.numel() > 0,
              needs_argmax = needs_input_grad && !problem.settings.averages();
-  // Each box counts once a class.
+  // The kernels count each box once per class, so the gradient is viewed in the same way.
   const Tensor by_class =
       shape.classes == 1 ? given_grad
                          : Tensor::dense(given_grad.dtype,
@@ -114,7 +134,7 @@ CVOPS_KERNEL(roi_backward, const Context& context, Arg<kFloat, 4> input, Arg<kWo
   Tensor rotations = problem.shape_of_rotations(), grad_copy = shape_of_grad_copy(by_class, shape);
   Tensor nhwc, terms, argmaxes, workspace;
   if (needs_argmax || grad_offset) nhwc = shape_of_input_copy(input, problem);
-  // The input is read before its gradient is written.
+  // The copy can borrow grad_input's memory, since it is last read before that is written.
   if (nhwc && nhwc.numel() == grad_input.numel()) nhwc.address = grad_input.address;
   if (grad_offset) terms = shape_of_offset_terms(input, bool(nhwc), shape);
   if (needs_argmax) argmaxes = Tensor::dense(Dtype::int32, {shape.bins(), padded(shape.channels)});

@@ -1,5 +1,9 @@
-// The RoI kernels that start from the bins: the result, the winners of a maximum, and the
-// derivative by a bin's offset. A thread takes one bin and some channels.
+// The CUDA RoI kernels that divide the work by bins: the forward pass, the argmax of max pooling,
+// and the gradient with respect to each bin's offset.
+//
+// A thread takes one bin and a few channels. In a channels-last map, eight adjacent lanes share a
+// bin, so that their loads coalesce. In any other layout each lane has its own bin, and adjacent
+// lanes read nearby pixels. blockIdx.x selects the bins, and the other axes a slice of channels.
 #pragma once
 
 #include <algorithm>
@@ -9,11 +13,12 @@
 namespace cvops::cuda::sampling {
 
 constexpr int kThreads = 128;
-// The bins of a maximum share their edge pixels and do little else, so more of them meet in L1.
+// Max pooling's bins share their edge pixels and do little arithmetic, so larger blocks get more
+// hits in L1.
 template <typename Boxes>
 constexpr int kPoolingThreads = Boxes::Bin::kAverages ? kThreads : 2 * kThreads;
 
-// The mask of the lanes that share this thread's bin.
+// Returns the mask of the lanes that share this thread's bin.
 template <int Lanes>
 __device__ __forceinline__ unsigned bin_lane_mask() {
   return ((1u << Lanes) - 1) << threadIdx.x % kWarpSize / Lanes * Lanes;
@@ -31,8 +36,9 @@ __device__ __forceinline__ void for_each_patch(const Bin& bin, roi::RowSplit spl
   bin.for_each_patch(visit, split);
 }
 
-// Weighing an upright bin's pairs takes longer than reading them. So the lanes that share the bin
-// weigh one each, half of them along x and half along y, for a square of patches at a time.
+// Computing an upright bin's weights takes longer than loading its pixels. So each lane that shares
+// the bin computes one pixel pair, half of them along x and half along y. They exchange the pairs
+// through shared memory, and then all visit that square of patches.
 template <int Lanes, typename Visit, std::enable_if_t<(Lanes > 1), bool> = true>
 __device__ __forceinline__ void for_each_patch(const roi::UprightBin<float>& bin,
                                                roi::RowSplit split, const Visit& visit) {
@@ -49,7 +55,7 @@ __device__ __forceinline__ void for_each_patch(const roi::UprightBin<float>& bin
     if (pair < axis.pairs()) lane_pairs[threadIdx.x] = {axis.pair(pair)};
     __syncwarp(bin_lane_mask<Lanes>());
     const PixelPair *x_pairs = lane_pairs + threadIdx.x - lane, *y_pairs = x_pairs + kSide;
-    // One loop, so that the bins of a warp stay in step whatever their shapes.
+    // A single flat loop keeps the warp converged even if its bins have different shapes.
     CVOPS_ROLLED
     for (int patches = rows * columns, column = 0; patches > 0; --patches) {
       const PixelPair y = *y_pairs, x = x_pairs[column];
@@ -61,7 +67,7 @@ __device__ __forceinline__ void for_each_patch(const roi::UprightBin<float>& bin
   }
 }
 
-// The maximum of an empty bin is 0.
+// Pools this thread's channels over some rows of a bin. The maximum of an empty bin is 0.
 template <typename Bin, typename Reader>
 __device__ __forceinline__ auto pooled(const Bin& bin, roi::RowSplit split, const Reader& read) {
   typename Reader::Read result{};
@@ -86,8 +92,8 @@ __device__ __forceinline__ auto pooled(const Bin& bin, roi::RowSplit split, cons
   }
 }
 
-// Left alone, the compiler would save registers by waiting for each load, or spend them on the code
-// for large bins.
+// The occupancy that pool_bins asks for in __launch_bounds__. Without it, the compiler would either
+// save registers by waiting for each load in turn, or spend them on the code for large bins.
 template <typename T, typename Reader, typename Boxes>
 constexpr int kMinThreadsPerSm =
     Reader::kLanes == 1                             ? 0
@@ -95,6 +101,7 @@ constexpr int kMinThreadsPerSm =
     : sizeof(T) == 4                                ? 1024
                                                     : 768;
 
+// The forward pass. A block pools Threads / kLanes consecutive bins for one slice of channels.
 template <typename T, typename Reader, typename Boxes, int Threads = kPoolingThreads<Boxes>>
 __global__ void __launch_bounds__(Threads, kMinThreadsPerSm<T, Reader, Boxes> / Threads)
     pool_bins(roi::FeatureMap map, NumberedBins<Boxes> bins, T* output) {
@@ -102,7 +109,8 @@ __global__ void __launch_bounds__(Threads, kMinThreadsPerSm<T, Reader, Boxes> / 
   using Bin = typename Boxes::Bin;
   const roi::Shape& shape = bins.boxes.shape;
   constexpr int kLanes = Reader::kLanes, kBins = Threads / kLanes;
-  // Lanes run along channels to read, and must run along bins to store whole sectors.
+  // Loads coalesce along channels but stores along bins, so results are transposed in shared
+  // memory.
   constexpr bool kStages = kLanes > 1 || kSplitsLargeBins<Boxes>;
   __shared__ T staged[kStages ? Reader::kSlice : 1][kBins + 4 / sizeof(T)];
   const auto is_on_another_level = [&](unsigned number) {
@@ -142,6 +150,7 @@ __global__ void __launch_bounds__(Threads, kMinThreadsPerSm<T, Reader, Boxes> / 
   }
 }
 
+// The running maximum and argmax of one channel.
 template <typename A>
 struct Best {
   A value;
@@ -150,7 +159,8 @@ struct Best {
   __device__ bool is_unset() const { return value == -INFINITY && argmax == roi::kNoArgmax; }
 };
 
-// `winners` is (bins, pitch), and its rows hold the channels rounded up to a multiple of 8.
+// Finds the argmax of each bin and channel for the backward pass, so that the forward pass need not
+// save it. `argmaxes` is (bins, pitch), where pitch is the channels rounded up to a multiple of 8.
 template <typename T, typename Reader, typename Boxes>
 __global__ __launch_bounds__(kThreads) void find_argmax(roi::FeatureMap map,
                                                         NumberedBins<Boxes> bins, int* argmaxes,
@@ -192,7 +202,9 @@ __global__ __launch_bounds__(kThreads) void find_argmax(roi::FeatureMap map,
   for_bins_of_block<Reader::kLanes, kThreads>(bins, work, merge, write);
 }
 
-// `terms` is (gridDim.y, bins, 2), and gets each block's share as (x, y).
+// Computes each bin's gradient with respect to its offset. A block sums over every gridDim.y-th
+// slice of channels, and the lanes of a bin reduce by shuffles. `terms` is (gridDim.y, bins, 2),
+// with x before y, and reduce_offset_terms adds it up.
 template <typename T, typename Reader, typename Boxes>
 __global__ __launch_bounds__(kThreads, Reader::kLanes == 1 ? 0
                                        : sizeof(T) == 4
@@ -245,7 +257,7 @@ __global__ __launch_bounds__(kThreads, Reader::kLanes == 1 ? 0
   for_bins_of_block<Reader::kLanes, kThreads>(bins, work, [](A a, A b) { return a + b; }, write);
 }
 
-// Calls body(a value of the map's type, the reader's type, the bins).
+// Calls body(a value of the map's dtype, Type<ChannelReader>, NumberedBins).
 template <typename Body>
 void with_bins(const Tensor& input, const roi::Problem& problem, const Body& body) {
   with_float_type(input.dtype, [&](auto value) {
@@ -282,7 +294,7 @@ inline void write_argmax(const Context& context, const Tensor& input, const roi:
   });
 }
 
-// `terms` is (any number of shares, bins, 2).
+// `terms` is (chunks of channels, bins, 2), with any number of chunks.
 inline void write_offset_terms(const Context& context, const Tensor& input,
                                const roi::Problem& problem, const Tensor& grad,
                                const Tensor& terms) {

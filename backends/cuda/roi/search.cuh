@@ -1,4 +1,4 @@
-// Finding the bins that touch a tile of the map, always in the same order.
+// Lists the bins that touch a tile of the map, in increasing order, from the index of index.cuh.
 #pragma once
 
 #include <cub/block/block_scan.cuh>
@@ -7,14 +7,15 @@
 
 namespace cvops::cuda {
 
-// What a kernel needs to gather the gradient of the input, a tile to a block.
+// The parameters of the gather_tiles kernel.
 template <typename Boxes>
 struct GatherParams {
   NumberedBins<Boxes> bins;
   BinIndex index;
   HotTiles hot_tiles;
   BinGradients<typename Boxes::Number> grad;
-  const int* argmaxes;  // (bins, winners_pitch), for a maximum
+  // This is (bins, argmax_pitch), and only max pooling has it.
+  const int* argmaxes;
   int argmax_pitch;
   roi::FeatureMap target;
   bool is_split_launch = false;
@@ -33,7 +34,9 @@ struct GatherParams {
   }
 };
 
-// A block of Threads threads lists the octets that are marked for its tile, and looks through them.
+// A search by a whole block, in two steps of stream compaction. It expands the set bits of the
+// tile's bitmap into a list of bin groups, and then keeps those of their bins whose rectangles
+// overlap the tile. Block-wide prefix sums keep both lists in order.
 template <int Threads>
 class BinSearch {
  public:
@@ -57,7 +60,7 @@ class BinSearch {
     next_word_ = index_.words - range.x, end_word_ = range.y;
   }
 
-  // Of the whole tile, before the search starts.
+  // Counts the bin groups of the whole tile. Call it before next().
   __device__ __forceinline__ int count_groups() const {
     int own = 0;
     CVOPS_ROLLED
@@ -69,7 +72,7 @@ class BinSearch {
     return total;
   }
 
-  // Lists more bins in shared.found, and returns how many; 0 when there are no more.
+  // Puts the next batch of bins in shared.found, and returns their number, which is 0 at the end.
   __device__ __forceinline__ int next() {
     int count = 0;
     for (; count <= Threads; next_candidate_ += Threads) {
@@ -95,7 +98,8 @@ class BinSearch {
     int before, total;
   };
 
-  // Each thread holds a word of marks, and keeps those for which the list has no room yet.
+  // Fills shared.groups, and returns its length. Each thread holds one word of the bitmap, and
+  // keeps for the next call any bits that do not fit in the list.
   __device__ __forceinline__ int list_groups() {
     while (bits_remain_ || next_word_ < end_word_) {
       if (!bits_remain_) {
@@ -122,7 +126,7 @@ class BinSearch {
            (tile_.left < rect.right);
   }
 
-  // Consecutive places in a list, in the order of the threads. A barrier must part two calls.
+  // A prefix sum over the block's threads. There must be a barrier between two calls.
   __device__ __forceinline__ PrefixSum exclusive_scan(int count) const {
     PrefixSum prefix;
     Scan(shared_.scan).ExclusiveSum(count, prefix.before, prefix.total);

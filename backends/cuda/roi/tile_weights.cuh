@@ -1,18 +1,21 @@
-// What a bin gives each pixel of a small tile, worked out by one thread.
+// The tile shape that ManyChannelTile and FewChannelTile share, and a bin's weights on its pixels.
 #pragma once
 
 #include "cuda/roi/readers.cuh"
 
 namespace cvops::cuda {
 
-// A row is 64 bytes of a float32 channel, which is enough to write at full speed.
+// A tile of 2 x 16 pixels. A row of one float32 channel is 64 bytes, which is enough to write at
+// full bandwidth.
 struct SmallTile {
   static constexpr int kPixels = kWarpSize, kWidth = 16, kHeight = kPixels / kWidth;
-  // A bin seldom touches more than two of the strips of this many pixels.
+  // Rows are divided into segments of this many pixels. A bin seldom touches more than two
+  // segments, so the others can be skipped.
   static constexpr int kSegment = 8;
 
-  // visit(place in the tile) for the pixel so far past its corner, if it is inside. A pixel can
-  // also match a column past the map's edge, which is never written.
+  // Calls visit(index in the tile) if the pixel that lies `offset` pixels after the tile's top left
+  // corner, in a map `width` wide, is inside the tile. A pixel can also match a column past the
+  // map's right edge, which is harmless, since such columns are never written.
   template <typename Visit>
   __device__ __forceinline__ static void for_each_tile_pixel(int offset, int width,
                                                              const Visit& visit) {
@@ -23,11 +26,13 @@ struct SmallTile {
   }
 };
 
-// Kept in shared memory. Its size puts those of neighbouring threads in different banks.
+// One bin's weight on each pixel of a tile, which one thread computes in shared memory. The
+// struct's size puts adjacent threads' copies in different banks.
 template <typename A>
 struct alignas(16) TileWeights : SmallTile {
   A of[kPixels];
-  unsigned segment_mask;  // a bit for each that may have a weight
+  // A bit is set for each segment that may have a nonzero weight.
+  unsigned segment_mask;
 
   template <typename Bin>
   __device__ __forceinline__ void compute_weights(const Bin& bin, int top, int left) {
@@ -43,7 +48,7 @@ struct alignas(16) TileWeights : SmallTile {
     segment_mask = touched;
   }
 
-  // For one channel of a maximum. This leaves `strips` alone.
+  // Computes the weights of one channel's argmax. It does not update segment_mask.
   template <typename Bin>
   __device__ __forceinline__ void compute_argmax_weights(const Bin& bin, int argmax, int corner,
                                                          int width) {
