@@ -125,7 +125,7 @@ struct Rotated {
     const double s =
         rounded_product(other.sin, cos) - rounded_product(other.cos, sin);  // exactly 0 if parallel
     double sum = 0, x0 = 0, y0 = 0;
-    CVOPS_ROLLED
+    CVOPS_NO_UNROLL
     for (int corner = 0; corner <= 4; ++corner) {
       const double u = corner & 2 ? -other.half_width : other.half_width;
       const double v = (corner + 1) & 2 ? -other.half_height : other.half_height;
@@ -242,7 +242,7 @@ struct Criterion {
 // holds.
 template <typename Body>
 void with_box_type(const Tensor& boxes, const Body& body) {
-  with_working_type(boxes.dtype, [&](auto number) {
+  dispatch_working_type(boxes.dtype, [&](auto number) {
     if (boxes.sizes[1] == 8) return body(Quadri<decltype(number)>{});
     boxes.sizes[1] == 4 ? body(AxisAligned<decltype(number)>{}) : body(Rotated<decltype(number)>{});
   });

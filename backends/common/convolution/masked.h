@@ -10,7 +10,7 @@ namespace {
 
 CVOPS_OPTIONS(WindowOptions, {
   IntList<2> sides, source_sides, padding;
-  int64_t across;  // This is the kernel's width.
+  int64_t kernel_width;  // This is the kernel's width.
 });
 
 // Maps a target pixel and a tap to the source pixel that the tap reads. Pixels are numbered through
@@ -23,7 +23,7 @@ struct Window {
         width(options.sides[1]),
         source_height(options.source_sides[0]),
         source_width(options.source_sides[1]),
-        kernel_width(options.across),
+        kernel_width(options.kernel_width),
         top(options.padding[0]),
         left(options.padding[1]) {}
 

@@ -117,7 +117,12 @@ class _Rulebook(NamedTuple):
 def _window(
     sides: Sequence[int], source_sides: Sequence[int], kernel: Sequence[int], padding: Sequence[int]
 ) -> dict[str, Any]:
-    return {"sides": sides, "source_sides": source_sides, "across": kernel[1], "padding": padding}
+    return {
+        "sides": sides,
+        "source_sides": source_sides,
+        "kernel_width": kernel[1],
+        "padding": padding,
+    }
 
 
 def _rulebook(

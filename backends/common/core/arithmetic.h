@@ -60,7 +60,7 @@ CVOPS_INLINE A max_or_nan(A a, A b) {
 
 // Returns max(0, 1 - |distance|): the bilinear weight of a pixel at this distance from a sample.
 template <typename A>
-CVOPS_INLINE A tent(A distance) {
+CVOPS_INLINE A linear_weight(A distance) {
 #ifdef __CUDA_ARCH__
   if constexpr (std::is_same_v<A, float>) return __saturatef(1 - fabsf(distance));
 #endif

@@ -19,8 +19,8 @@ constexpr Dtypes only(Dtype dtype) { return 1u << int(dtype); }
 constexpr Dtypes kFloat64 = only(Dtype::float64), kFloat32 = only(Dtype::float32);
 constexpr Dtypes kInt64 = only(Dtype::int64), kInt32 = only(Dtype::int32);
 constexpr Dtypes kBool = only(Dtype::boolean), kUint8 = only(Dtype::uint8);
-constexpr Dtypes kWideFloat = kFloat64 | kFloat32;
-constexpr Dtypes kFloat = kWideFloat | only(Dtype::float16) | only(Dtype::bfloat16);
+constexpr Dtypes kFloat32Or64 = kFloat64 | kFloat32;
+constexpr Dtypes kFloat = kFloat32Or64 | only(Dtype::float16) | only(Dtype::bfloat16);
 constexpr Dtypes kIndex = kInt64 | kInt32;
 constexpr Dtypes kAnyDtype = (1u << kDtypeCount) - 1;
 

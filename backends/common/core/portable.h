@@ -8,7 +8,7 @@
 //   for_each, for_each_heavy           parallel loops, for cheap and for expensive bodies
 //   fill_bytes, inclusive_scan         a memset, and an in-place prefix sum
 //   copy_to_host                       a copy that waits for the loops before it
-//   kPortable, with_portable_type      the float dtypes that portable kernels are compiled for
+//   kPortable, dispatch_portable_type      the float dtypes that portable kernels are compiled for
 //   kSpan                              how many channels of a row one iteration handles
 //   load_relaxed, store_relaxed        atomic accesses with no memory ordering
 //   atomic_cas, atomic_increment       atomic updates that return the old value
@@ -43,13 +43,13 @@ CVOPS_INLINE void for_span(int64_t left, const Body& body) {
 }
 
 // A view of a contiguous float tensor whose dtype is tested at each access, for kernels that are
-// not worth compiling once per dtype. It takes any of `with_portable_type`'s dtypes, and reads and
-// writes values of type A.
+// not worth compiling once per dtype. It takes any of `dispatch_portable_type`'s dtypes, and reads
+// and writes values of type A.
 template <typename A>
-class AnyFloats {
+class DynamicFloatView {
  public:
-  explicit AnyFloats(const Tensor& tensor) : data_(tensor.address), dtype_(tensor.dtype) {}
-  CVOPS_INLINE AnyFloats(const void* data, Dtype dtype)
+  explicit DynamicFloatView(const Tensor& tensor) : data_(tensor.address), dtype_(tensor.dtype) {}
+  CVOPS_INLINE DynamicFloatView(const void* data, Dtype dtype)
       : data_(const_cast<void*>(data)), dtype_(dtype) {}
   CVOPS_INLINE explicit operator bool() const { return data_; }
 

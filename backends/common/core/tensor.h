@@ -22,9 +22,9 @@
 
 // Keeps nvcc from unrolling the next loop, where that would only cost registers and branches.
 #ifdef __CUDA_ARCH__
-#define CVOPS_ROLLED _Pragma("unroll 1")
+#define CVOPS_NO_UNROLL _Pragma("unroll 1")
 #else
-#define CVOPS_ROLLED
+#define CVOPS_NO_UNROLL
 #endif
 
 namespace cvops {
@@ -114,7 +114,7 @@ struct Tensor {
 // The with_*_type functions dispatch on a dtype, like AT_DISPATCH. They call `body` with a value
 // whose type is the selected one. This one selects the dtype's working type.
 template <typename Body>
-void with_working_type(Dtype dtype, Body&& body) {
+void dispatch_working_type(Dtype dtype, Body&& body) {
   if (dtype != Dtype::float64) return body(float{});
   if constexpr (kHasFloat64) return body(double{});
   reject("this library has no float64 kernels");
@@ -122,7 +122,7 @@ void with_working_type(Dtype dtype, Body&& body) {
 
 // Selects the dtype's own C++ type, when its working type A is already known.
 template <typename A, typename Body>
-void with_stored_type(Dtype dtype, Body&& body) {
+void dispatch_stored_type(Dtype dtype, Body&& body) {
   if constexpr (std::is_same_v<A, float>) {
     if (dtype == Dtype::float16) return body(Half{});
     if (dtype == Dtype::bfloat16) return body(BFloat16{});
@@ -132,14 +132,15 @@ void with_stored_type(Dtype dtype, Body&& body) {
 
 // Selects the C++ type of any float dtype.
 template <typename Body>
-void with_float_type(Dtype dtype, Body&& body) {
-  with_working_type(dtype, [&](auto working) { with_stored_type<decltype(working)>(dtype, body); });
+void dispatch_float_type(Dtype dtype, Body&& body) {
+  dispatch_working_type(
+      dtype, [&](auto working) { dispatch_stored_type<decltype(working)>(dtype, body); });
 }
 
 // Selects the C++ type of geometry (boxes, offsets, weights), which is stored either as the
 // features' type T or as their working type.
 template <typename T, typename Body>
-void with_geometry_type(Dtype dtype, Body&& body) {
+void dispatch_geometry_type(Dtype dtype, Body&& body) {
   if constexpr (sizeof(T) == 2) {
     if (dtype != Dtype::float32) return body(T{});
   }

@@ -12,7 +12,7 @@ from cvops.registry.tensors import common_dtype
 
 def _sample(points: Tensor, count: int) -> Tensor:
     samples = points.new_empty(len(points), count, dtype=torch.int32)
-    launch("sample_points", as_dense(points, working_dtype(points)), samples)
+    launch("furthest_point_sample", as_dense(points, working_dtype(points)), samples)
     return samples
 
 

@@ -71,7 +71,7 @@ CVOPS_INLINE double intersection_area(const Polygon<MaxCorners>& a, const Quadri
   double slopes[4], sum = 0, terms = 0;
   for (int j = 0; j < 4; ++j)
     slopes[j] = (b.at[(j + 1) % 4].y - b.at[j].y) / (b.at[(j + 1) % 4].x - b.at[j].x);
-  CVOPS_ROLLED for (int i = 0; i < a.count; ++i) {
+  CVOPS_NO_UNROLL for (int i = 0; i < a.count; ++i) {
     const Point p = a.at[i], q = a.at[a.after(i)];
     const double slope = (q.y - p.y) / (q.x - p.x);
     for (int j = 0; j < 4; ++j) {
@@ -98,7 +98,7 @@ template <int MaxCorners, typename Add>
 CVOPS_INLINE void differentiate_intersection_area(const Polygon<MaxCorners>& a,
                                                   const Quadrilateral& b, bool is_closed,
                                                   const Add& add) {
-  CVOPS_ROLLED for (int i = 0; i < a.count; ++i) {
+  CVOPS_NO_UNROLL for (int i = 0; i < a.count; ++i) {
     const Point p = a.at[i], edge = a.at[a.after(i)] - p;
     if (dot(edge, edge) == 0) continue;
     double sides[4], along[4], length = 0, moment = 0;
@@ -147,7 +147,7 @@ struct Hull : Polygon<MaxCorners> {
         corner = points[i], index = i;
     }
     this->count = 0;
-    CVOPS_ROLLED for (unsigned seen = 0; !(seen >> index & 1);) {
+    CVOPS_NO_UNROLL for (unsigned seen = 0; !(seen >> index & 1);) {
       seen |= 1u << index, indices |= uint64_t(index) << 4 * this->count;
       const Point from = this->at[this->count++] = corner;
       Point best{0, 0};

@@ -9,7 +9,7 @@ namespace CVOPS_BACKEND {
 namespace {
 
 using namespace polygons;
-using Coordinates = AnyFloats<double>;
+using Coordinates = DynamicFloatView<double>;
 
 // Reads one row's points relative to `origin`. Returns whether all the coordinates are valid.
 template <int Count>
@@ -118,12 +118,12 @@ CVOPS_KERNEL(convex_giou, const Context& context, Arg<kPortable, 2> pointsets,
       differentiate_area(enclosing_hull,
                          adding(enclosing_hull, -union_area * per_enclosing * per_enclosing));
     } else {  // A loss must not hide a non-finite prediction, so one makes all results NaN.
-      CVOPS_ROLLED for (int i = 0; i < 18; ++i) giou += sets[18 * row + i] * 0;
-      CVOPS_ROLLED for (int i = 0; i < 8; ++i) giou += corners[8 * row + i] * 0;
-      CVOPS_ROLLED for (int i = 0; i < 9; ++i) sums[i] = {giou, giou};
+      CVOPS_NO_UNROLL for (int i = 0; i < 18; ++i) giou += sets[18 * row + i] * 0;
+      CVOPS_NO_UNROLL for (int i = 0; i < 8; ++i) giou += corners[8 * row + i] * 0;
+      CVOPS_NO_UNROLL for (int i = 0; i < 9; ++i) sums[i] = {giou, giou};
     }
     gious.set(row, giou);
-    CVOPS_ROLLED for (int i = 0; i < 9; ++i) gradients.set(18 * row + 2 * i, sums[i].x),
+    CVOPS_NO_UNROLL for (int i = 0; i < 9; ++i) gradients.set(18 * row + 2 * i, sums[i].x),
         gradients.set(18 * row + 2 * i + 1, sums[i].y);
   });
 }
@@ -141,7 +141,7 @@ CVOPS_KERNEL(min_area_polygons, const Context& context, Arg<kPortable, 2> points
     } else {
       const Hull<9> hull(points);
       double least = INFINITY;
-      CVOPS_ROLLED for (int i = 0; i < hull.count; ++i) {
+      CVOPS_NO_UNROLL for (int i = 0; i < hull.count; ++i) {
         Point e = hull.at[hull.after(i)] - hull.at[i];
         if (e.y < 0 || (e.y == 0 && e.x < 0)) e = e * -1;
         if (e.x <= 0) e = {e.y > 0 ? e.y : 1, -e.x};
@@ -211,7 +211,7 @@ void test_points(const Context& context, const A* points, const A* polygons, con
           << i;
       answers[row_of(i) * columns + column] = 0;
     }
-    CVOPS_ROLLED for (; near && boxes::is_valid<8>(corners); near &= near - 1) {
+    CVOPS_NO_UNROLL for (; near && boxes::is_valid<8>(corners); near &= near - 1) {
       const int64_t row = row_of(popcount(~near & (near - 1)));
       answers[row * columns + column] = is_within(corners, {points[2 * row], points[2 * row + 1]});
     }
@@ -220,9 +220,9 @@ void test_points(const Context& context, const A* points, const A* polygons, con
 
 // `points` is (N, 2) and `polygons` is (K, 8). `result` is (N, K), with 1 where the point is inside
 // the quadrilateral and 0 elsewhere. All are contiguous.
-CVOPS_KERNEL(points_in_polygons, const Context& context, Arg<kWideFloat, 2> points,
+CVOPS_KERNEL(points_in_polygons, const Context& context, Arg<kFloat32Or64, 2> points,
              Arg<kSame, 2> polygons, Arg<kFloat32, 2> result) {
-  with_working_type(points.dtype, [&](auto number) {
+  dispatch_working_type(points.dtype, [&](auto number) {
     test_points(context, points.data<const decltype(number)>(),
                 polygons.data<const decltype(number)>(), result);
   });

@@ -20,7 +20,7 @@ struct Box3d {
   CVOPS_INLINE static int column_of(int field, bool is_2d) {
     return !is_2d ? field : field % 3 == 2 ? -1 : field - field / 3;
   }
-  CVOPS_INLINE Box3d(const AnyFloats<double>& boxes, int64_t row, bool is_2d) {
+  CVOPS_INLINE Box3d(const DynamicFloatView<double>& boxes, int64_t row, bool is_2d) {
     for (int i = 0; i < 7; ++i) {
       const int column = column_of(i, is_2d);
       values[i] = column < 0 ? i == kLength : boxes[row * (is_2d ? 5 : 7) + column];
@@ -50,7 +50,7 @@ struct Box3d {
 CVOPS_KERNEL(diff_iou_rotated, const Context& context, Arg<kPortable, 3> boxes1,
              Arg<kPortable, 3> boxes2, OptionalArg<kPortable, 2> grad,
              OptionalArg<kSame, 2, 3> result, OptionalArg<kPortable, 3> second_result) {
-  const AnyFloats<double> firsts(boxes1), seconds(boxes2), upstream(grad), output(result),
+  const DynamicFloatView<double> firsts(boxes1), seconds(boxes2), upstream(grad), output(result),
       second_output(second_result);
   const bool is_2d = boxes1.sizes[2] == 5;
   for_each(context, 1 + bool(second_result), boxes1.sizes[0] * boxes1.sizes[1],
@@ -75,7 +75,7 @@ CVOPS_KERNEL(diff_iou_rotated, const Context& context, Arg<kPortable, 3> boxes1,
       return output.set(
           row, inter_area > 0 ? min_of(inter_area / (volumes - inter_area), 1.0) : zero_or_nan);
 
-    const AnyFloats<double> target = which ? second_output : output;
+    const DynamicFloatView<double> target = which ? second_output : output;
     double gradients[7] = {};
     if (!target) return;
     if (inter_area > 0) {

@@ -120,10 +120,10 @@ class Axis {
   CVOPS_INLINE void compute_weights(int first, A (&weights)[N]) const {
     const Samples<A> near = samples_near(first, N);
     for (int i = 0; i < N; ++i) weights[i] = 0;
-    CVOPS_ROLLED
+    CVOPS_NO_UNROLL
     for (int sample = near.begin; sample < near.end; ++sample) {
       const A from_first = clamp_to_map(near.position(sample), size_) - A(first);
-      for (int i = 0; i < N; ++i) weights[i] += tent(from_first - A(i));
+      for (int i = 0; i < N; ++i) weights[i] += linear_weight(from_first - A(i));
     }
   }
 
@@ -132,7 +132,7 @@ class Axis {
   template <typename Visit>
   CVOPS_INLINE void for_each_sample_near(int first, int pixels, const Visit& visit) const {
     const Samples<A> near = samples_near(first, pixels);
-    CVOPS_ROLLED
+    CVOPS_NO_UNROLL
     for (int i = near.begin; i < near.end; ++i) visit(bilinear_pair(near.position(i), size_));
   }
 

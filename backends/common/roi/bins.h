@@ -62,10 +62,10 @@ struct UprightBin {
 
   template <typename Visit>
   CVOPS_INLINE void for_each_patch(const Visit& visit, RowSplit split = {}) const {
-    CVOPS_ROLLED
+    CVOPS_NO_UNROLL
     for (int i = split.begin(y.pairs()); i < split.end(y.pairs()); ++i) {
       const PixelPair<A> rows = y.pair(i);
-      CVOPS_ROLLED
+      CVOPS_NO_UNROLL
       for (int j = 0; j < x.pairs(); ++j) visit(rows, x.pair(j));
     }
   }
@@ -73,9 +73,9 @@ struct UprightBin {
   // Calls visit(y pair, x pair, y derivatives, x derivatives) for each sample, with no merging.
   template <typename Visit>
   CVOPS_INLINE void for_each_sample(const Visit& visit, RowSplit split = {}) const {
-    CVOPS_ROLLED
+    CVOPS_NO_UNROLL
     for (int i = split.begin(y.count()); i < split.end(y.count()); ++i) {
-      CVOPS_ROLLED
+      CVOPS_NO_UNROLL
       for (int j = 0; j < x.count(); ++j) {
         visit(y.sample(i), x.sample(j), y.sample_derivative(i), x.sample_derivative(j));
       }
@@ -188,10 +188,10 @@ struct RotatedBin {
       rows = v.within(middle_v - reach_v, middle_v + reach_v);
       columns = u.within(middle_u - reach_u, middle_u + reach_u);
     }
-    CVOPS_ROLLED
+    CVOPS_NO_UNROLL
     for (int row = rows.begin + split.begin(rows.count());
          row < rows.begin + split.end(rows.count()); ++row) {
-      CVOPS_ROLLED
+      CVOPS_NO_UNROLL
       for (int column = columns.begin; column < columns.end; ++column) {
         const Point<A> point = at(row, column);
         if (point.y >= -1 && point.y <= A(height) && point.x >= -1 && point.x <= A(width)) {
@@ -222,10 +222,10 @@ struct MaxSampleBin {
                                                 RowSplit split = {}) const {
     const decltype(read(0, 0)) zeros{};
     if (split.is_last() && y.skipped_at_start() + y.count() < rows) consider(zeros, kNoArgmax);
-    CVOPS_ROLLED
+    CVOPS_NO_UNROLL
     for (int i = split.end(y.count()) - 1; i >= split.begin(y.count()); --i) {
       if (x.skipped_at_start() + x.count() < columns) consider(zeros, kNoArgmax);
-      CVOPS_ROLLED
+      CVOPS_NO_UNROLL
       for (int j = x.count() - 1; j >= 0; --j) {
         const PixelPair<A> a = y.sample(i), b = x.sample(j);
         consider(rounded_product(read(a.low, b.low), a.low_weight * b.low_weight) +
@@ -265,11 +265,11 @@ struct MaxPixelBin {
   CVOPS_INLINE void for_each_candidate_reversed(const Read& read, const Consider& consider,
                                                 RowSplit split = {}) const {
     const int rows = pixels.bottom - pixels.top;
-    CVOPS_ROLLED
+    CVOPS_NO_UNROLL
     for (int y = pixels.top + split.end(rows) - 1; y >= pixels.top + split.begin(rows); --y) {
       // Two pixels per iteration keep more loads in flight. At the left edge one pixel may be
       // considered twice, which does not change the maximum.
-      CVOPS_ROLLED
+      CVOPS_NO_UNROLL
       for (int x = pixels.right - 1; x >= pixels.left; x -= 2) {
         const int before = max_of(x - 1, pixels.left);
         const auto later = read(y, x), earlier = read(y, before);

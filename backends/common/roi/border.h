@@ -102,12 +102,12 @@ void scatter_to_argmax(const Context& context, Borders<A> b, int64_t images, int
 // K, 4, C). Without `sums`, this is the forward pass. With it, `result` holds the output's
 // gradient, and the maps' gradient is added to `sums`, which has their shape and must be zeroed.
 // `in_order` asks for a fixed order of summation.
-CVOPS_KERNEL(border_align, const Context& context, Arg<kWideFloat, 4> maps, Arg<kSame, 3> boxes,
+CVOPS_KERNEL(border_align, const Context& context, Arg<kFloat32Or64, 4> maps, Arg<kSame, 3> boxes,
              Arg<kSame, 4> result, OptionalArg<kSame, 4> sums, int64_t steps, bool in_order) {
   if (result.numel() == 0) return;
   Tensor argmaxes = sums ? Tensor::dense(Dtype::int32, {result.numel()}) : Tensor{};
   context.allocate({&argmaxes});
-  with_working_type(maps.dtype, [&](auto number) {
+  dispatch_working_type(maps.dtype, [&](auto number) {
     using A = decltype(number);
     const Borders<A> b{boxes.data<A>(),    boxes.sizes[1],     maps.sizes[3] / 4,
                        int(maps.sizes[1]), int(maps.sizes[2]), int(steps)};

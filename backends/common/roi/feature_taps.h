@@ -44,9 +44,9 @@ void find_taps(const Context& context, const Tensor& boxes, A scale, int points,
 
 // All tensors are contiguous. `boxes` is (N, H, W, 5). The outputs `indices` and `weights` are (N,
 // H * W, 1 + 4 * points).
-CVOPS_KERNEL(feature_taps, const Context& context, Arg<kWideFloat, 4> boxes, Arg<kInt32, 3> indices,
-             Arg<kSame, 3> weights, double scale) {
-  with_working_type(boxes.dtype, [&](auto number) {
+CVOPS_KERNEL(feature_taps, const Context& context, Arg<kFloat32Or64, 4> boxes,
+             Arg<kInt32, 3> indices, Arg<kSame, 3> weights, double scale) {
+  dispatch_working_type(boxes.dtype, [&](auto number) {
     using A = decltype(number);
     find_taps<A>(context, boxes, scale, indices.sizes[2] / 4, indices.data<int>(),
                  weights.data<A>());

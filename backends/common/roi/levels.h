@@ -33,9 +33,9 @@ void copy_to_levels(const Context& context, const A* rois, Indices given, A leas
 // All tensors are contiguous. `rois` is (K, 5), and the output `copies` is (levels, K, 5). `levels`
 // is (K,). If it is absent, a box goes to the highest level i for which its area is at least
 // least_area * 4^i, or else to level 0.
-CVOPS_KERNEL(rois_by_level, const Context& context, Arg<kWideFloat, 2> rois,
+CVOPS_KERNEL(rois_by_level, const Context& context, Arg<kFloat32Or64, 2> rois,
              OptionalArg<kIndex, 1> levels, Arg<kSame, 3> copies, double least_area) {
-  with_working_type(rois.dtype, [&](auto number) {
+  dispatch_working_type(rois.dtype, [&](auto number) {
     using A = decltype(number);
     copy_to_levels<A>(context, rois.data<A>(), Indices(levels), least_area, copies);
   });

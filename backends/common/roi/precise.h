@@ -113,8 +113,8 @@ void prroi_box_gradient(const Context& context, PreciseBoxes<A> boxes, const A* 
                                     int first, int step, A* box_grad) {
     const auto along = [&](const PreciseAxis<A>& axis, int bin, int bins, int at, A weight,
                            A factor, A* target) {
-      const A by_low = (weight - tent(axis.edge(bin) - at)) * factor,
-              by_high = (tent(axis.edge(bin + 1) - at) - weight) * factor;
+      const A by_low = (weight - linear_weight(axis.edge(bin) - at)) * factor,
+              by_high = (linear_weight(axis.edge(bin + 1) - at) - weight) * factor;
       const A scale = boxes.scale / (axis.step * bins);
       target[0] += (by_low * (bins - bin) + by_high * (bins - bin - 1)) * scale;
       target[2] += (by_low * bin + by_high * (bin + 1)) * scale;
@@ -183,10 +183,10 @@ void prroi_input_gradient(const Context& context, PreciseBoxes<A> boxes, const A
 //   - Given `box_grad`, it reads the output's gradient from `bins` and fills `box_grad`.
 //   - With `into_maps`, it reads the output's gradient from `bins` and adds the input's gradient
 //     to `maps`, which must be zeroed. `in_order` forbids atomics.
-CVOPS_KERNEL(prroi_pool, const Context& context, Arg<kWideFloat, 4> maps, Arg<kSame, 2> rois,
+CVOPS_KERNEL(prroi_pool, const Context& context, Arg<kFloat32Or64, 4> maps, Arg<kSame, 2> rois,
              Arg<kSame, 4> bins, OptionalArg<kSame, 3> box_grad, double scale, bool into_maps,
              bool in_order) {
-  with_working_type(maps.dtype, [&](auto number) {
+  dispatch_working_type(maps.dtype, [&](auto number) {
     using A = decltype(number);
     const PreciseBoxes<A> boxes{rois.data<A>(),     A(scale),           rois.sizes[0],
                                 maps.sizes[3],      int(maps.sizes[0]), int(maps.sizes[1]),

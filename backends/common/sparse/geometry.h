@@ -113,7 +113,7 @@ struct Geometry {
       body(tap, key);
     } else {
       if (I == 0 && (key = site.batch_index) < 0) return;
-      CVOPS_ROLLED for (int a = 0; a < axes[I].kernel; ++a) {
+      CVOPS_NO_UNROLL for (int a = 0; a < axes[I].kernel; ++a) {
         const int64_t y = axes[I].output_coordinate(site.coords[I], a, is_transposed);
         if (y >= 0)
           for_each_pair<I + 1>(site, body, tap * axes[I].kernel + a, key * axes[I].out_size + y);

@@ -59,7 +59,7 @@ void max_pool(const Context& context, const T* features, const Tensor& rulebook_
 CVOPS_KERNEL(sparse_max_pool, const Context& context, Arg<kPortable, 2> features,
              Arg<kInt32, 2> rulebook, OptionalArg<kSame, 2> maxima, OptionalArg<kSame, 2> grad,
              Arg<kSame, 2> result, double floor) {
-  with_portable_type(features.dtype, [&](auto stored) {
+  dispatch_portable_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
     max_pool<T>(context, features.data<T>(), rulebook, grad ? grad.sizes[0] : features.sizes[0],
                 maxima.data<T>(), grad.data<T>(), result, floor);

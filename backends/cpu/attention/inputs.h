@@ -75,7 +75,7 @@ struct Inputs {
     };
     return {by(location_strides) + 2 * level * points, by(weight_strides) + level * points};
   }
-  // Estimates the multiply-adds of a pass, for in_parallel.
+  // Estimates the multiply-adds of a pass, for parallel_region.
   int64_t work() const {
     return batch * heads * (queries * levels * points * kCorners + pixels) * channels;
   }

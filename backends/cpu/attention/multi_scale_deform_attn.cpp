@@ -53,7 +53,7 @@ class HeadReader {
 template <typename T>
 void read_tile(PointTile<Working<T>>& tile, const Inputs& in, int64_t head, int64_t first,
                int64_t last) {
-  with_geometry_type<T>(in.locations.dtype, [&](auto type) {
+  dispatch_geometry_type<T>(in.locations.dtype, [&](auto type) {
     tile.template read<decltype(type)>(head, first, last - first);
   });
 }
@@ -170,10 +170,10 @@ void forward_queries(const Inputs& in, PointTile<Working<T>>& tile, Rows rows, i
 // Threads divide the queries of all heads among them, and each packs the head that it reads.
 template <typename T>
 void forward_with_private_packing(const Context& context, const Inputs& in, T* output) {
-  in_parallel(context, in.batch * in.heads, in.queries, in.work(), [&](WorkQueue& queue) {
+  parallel_region(context, in.batch * in.heads, in.queries, in.work(), [&](WorkQueue& queue) {
     HeadReader<T> reader(in);
     PointTile<Working<T>> tile(in, 0, in.levels);
-    queue.take([&](int64_t head, int64_t first, int64_t last) {
+    queue.for_each_range([&](int64_t head, int64_t first, int64_t last) {
       reader.with_rows(head, 0, in.levels, last - first, [&](auto rows) {
         forward_queries(in, tile, rows, head, first, last, output);
       });
@@ -188,16 +188,16 @@ template <typename T>
 void forward_with_shared_packing(const Context& context, const Inputs& in, T* output) {
   const int64_t heads = in.batch * in.heads, tasks_per_head = ceil_div(in.queries, kQueriesPerTask);
   std::vector<std::optional<PackedHead<Working<T>>>> packed(heads);
-  for_each_in_parallel(context, heads, in.work(),
-                       [&](int64_t head) { packed[head].emplace(in.pixels, in.channels); });
-  in_parallel(context, heads, in.pixels, in.work(), [&](WorkQueue& queue) {
-    queue.take([&](int64_t head, int first, int last) {
+  parallel_for(context, heads, in.work(),
+               [&](int64_t head) { packed[head].emplace(in.pixels, in.channels); });
+  parallel_region(context, heads, in.pixels, in.work(), [&](WorkQueue& queue) {
+    queue.for_each_range([&](int64_t head, int first, int last) {
       packed[head]->pack(first, last, in.value.data<T>() + in.value_offset(head), in.row_stride());
     });
   });
-  in_parallel(context, heads * tasks_per_head, 1, in.work(), [&](WorkQueue& queue) {
+  parallel_region(context, heads * tasks_per_head, 1, in.work(), [&](WorkQueue& queue) {
     PointTile<Working<T>> tile(in, 0, in.levels);
-    queue.take([&](int64_t task, int64_t, int64_t) {
+    queue.for_each_range([&](int64_t task, int64_t, int64_t) {
       const int64_t head = task / tasks_per_head, first = task % tasks_per_head * kQueriesPerTask;
       const int64_t last = std::min(first + kQueriesPerTask, in.queries);
       forward_queries(in, tile, packed[head]->rows(), head, first, last, output);
@@ -207,7 +207,7 @@ void forward_with_shared_packing(const Context& context, const Inputs& in, T* ou
 
 template <typename T>
 void forward(const Context& context, const Inputs& in, const Tensor& output) {
-  prepare_output(context, output);
+  prefault_output(context, output);
   const bool few_heads =
       context.threads > 1 && !WorkQueue::balances(in.batch * in.heads, context.threads);
   if (few_heads && in.queries >= 2 * kQueriesPerTask && worth_packing(in, in.queries)) {
@@ -267,7 +267,7 @@ class BackwardWorker {
     for_each_block<T>(in_.channels, [&](auto block, int64_t channel) {
       corner_dots(tile, rows.from_channel(channel), block, grad + channel, in_.row_stride());
     });
-    with_geometry_type<T>(in_.locations.dtype, [&](auto type) {
+    dispatch_geometry_type<T>(in_.locations.dtype, [&](auto type) {
       using G = decltype(type);
       tile.write_gradients(grad_.locations.data<G>(), grad_.weights.data<G>());
     });
@@ -283,12 +283,12 @@ class BackwardWorker {
 // in common, so the work is even and needs no atomics. At most N * M * L threads have work.
 template <typename T>
 void backward(const Context& context, const Inputs& in, const Gradients& grad) {
-  prepare_output(context, grad.value);
-  prepare_output(context, grad.locations);
-  if (!(in.taps && in.taps->is_packed)) prepare_output(context, grad.weights);
-  in_parallel(context, in.batch * in.heads, in.levels, 2 * in.work(), [&](WorkQueue& queue) {
+  prefault_output(context, grad.value);
+  prefault_output(context, grad.locations);
+  if (!(in.taps && in.taps->is_packed)) prefault_output(context, grad.weights);
+  parallel_region(context, in.batch * in.heads, in.levels, 2 * in.work(), [&](WorkQueue& queue) {
     BackwardWorker<T> worker(in, grad);
-    queue.take([&](int64_t head, int first, int last) { worker.run(head, first, last); });
+    queue.for_each_range([&](int64_t head, int first, int last) { worker.run(head, first, last); });
   });
 }
 
@@ -300,7 +300,8 @@ CVOPS_KERNEL(ms_deform_attn_forward, const Context& context, Arg<kFloat, 4> valu
              Arg<kSameOrWorking, 5> weights, OptionalArg<kWorking, 4> references,
              Arg<kSame, 3> output) {
   const Inputs in(value, shapes, starts, locations, weights, references);
-  with_float_type(value.dtype, [&](auto type) { forward<decltype(type)>(context, in, output); });
+  dispatch_float_type(value.dtype,
+                      [&](auto type) { forward<decltype(type)>(context, in, output); });
 }
 
 // The inputs are as in the forward kernel. Each gradient is contiguous and shaped like its tensor,
@@ -313,7 +314,7 @@ CVOPS_KERNEL(ms_deform_attn_backward, const Context& context, Arg<kFloat, 4> val
              OptionalArg<kSameOrWorking, 5> grad_weights) {
   const Inputs in(value, shapes, starts, locations, weights, references);
   const Gradients grad{grad_output, grad_value, grad_locations, grad_weights};
-  with_float_type(value.dtype, [&](auto type) { backward<decltype(type)>(context, in, grad); });
+  dispatch_float_type(value.dtype, [&](auto type) { backward<decltype(type)>(context, in, grad); });
 }
 
 // Computes output (N, Ho, Wo, G * D) from input (N, H, W, G * D), with K taps in each of G groups.
@@ -324,7 +325,8 @@ CVOPS_KERNEL(dcn_forward, const Context& context, Arg<kFloat, 4> input,
              Arg<kSame, 4> output, attention::TapOptions options) {
   const Taps taps(input, offset, mask, options);
   const Inputs in(taps, input, offset, mask);
-  with_float_type(input.dtype, [&](auto type) { forward<decltype(type)>(context, in, output); });
+  dispatch_float_type(input.dtype,
+                      [&](auto type) { forward<decltype(type)>(context, in, output); });
 }
 
 // The inputs are as in dcn_forward. Each gradient is contiguous and shaped like its tensor, and the
@@ -338,7 +340,7 @@ CVOPS_KERNEL(dcn_backward, const Context& context, Arg<kFloat, 4> input,
   const Inputs in(taps, input, offset, mask);
   const Tensor grad_weights = taps.masks(grad_offset, grad_mask);
   const Gradients grad{grad_output, grad_input, grad_offset, grad_weights};
-  with_float_type(input.dtype, [&](auto type) { backward<decltype(type)>(context, in, grad); });
+  dispatch_float_type(input.dtype, [&](auto type) { backward<decltype(type)>(context, in, grad); });
 }
 
 }  // namespace

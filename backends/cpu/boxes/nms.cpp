@@ -57,7 +57,7 @@ void suppress_class(KdTree<Box>& remaining, const Ranks& ranks, const Criterion<
 //
 // `keepers` is (M). For each rank, it receives the rank of the first box that suppressed this one,
 // or its own rank if it was kept. Once a class alone has filled `kept`, its remaining boxes get -1.
-CVOPS_KERNEL(nms_with_keepers, const Context& context, Arg<kWideFloat, 2> boxes,
+CVOPS_KERNEL(nms_with_keepers, const Context& context, Arg<kFloat32Or64, 2> boxes,
              Arg<kInt64, 1> order, OptionalArg<kInt64, 1> classes, Arg<kInt64, 1> kept,
              Arg<kInt64, 1> keepers, CriterionOptions options, int64_t& count) {
   const std::vector<Ranks> groups = ranks_by_class(order, classes);
@@ -70,9 +70,9 @@ CVOPS_KERNEL(nms_with_keepers, const Context& context, Arg<kWideFloat, 2> boxes,
     using Box = decltype(kind);
     const Criterion<Box> criterion(options);
     const auto* rows = boxes.data<typename Box::A>();
-    in_parallel(context, groups.size(), 1, size * kWorkPerBox, [&](WorkQueue& queue) {
+    parallel_region(context, groups.size(), 1, size * kWorkPerBox, [&](WorkQueue& queue) {
       KdTree<Box> remaining(largest);
-      queue.take([&](int64_t group, int64_t, int64_t) {
+      queue.for_each_range([&](int64_t group, int64_t, int64_t) {
         const Ranks& ranks = groups[group];
         remaining.fill(ranks.size(), [&](int64_t i) {
           return Box(rows + indices[ranks[i]] * Box::kColumns, criterion.option);
@@ -90,7 +90,7 @@ CVOPS_KERNEL(nms_with_keepers, const Context& context, Arg<kWideFloat, 2> boxes,
 }
 
 // Takes the same arguments as nms_with_keepers, for callers that do not need `keepers`.
-CVOPS_KERNEL(nms, const Context& context, Arg<kWideFloat, 2> boxes, Arg<kInt64, 1> order,
+CVOPS_KERNEL(nms, const Context& context, Arg<kFloat32Or64, 2> boxes, Arg<kInt64, 1> order,
              OptionalArg<kInt64, 1> classes, Arg<kInt64, 1> kept, CriterionOptions options,
              int64_t& count) {
   const Buffer<int64_t> scratch(order.numel());

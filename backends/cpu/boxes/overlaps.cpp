@@ -85,7 +85,7 @@ void write(const A* results, T* target, int64_t count) {
 
 // `first` is (N, K) and `second` is (M, K), where K is 4, 5 or 8. `output` is (N, M), or (N) to
 // pair row i of one with row i of the other. All are contiguous.
-CVOPS_KERNEL(box_overlaps, const Context& context, Arg<kWideFloat, 2> first, Arg<kSame, 2> second,
+CVOPS_KERNEL(box_overlaps, const Context& context, Arg<kFloat32Or64, 2> first, Arg<kSame, 2> second,
              Arg<kFloat, 1, 2> output, int64_t box_option, bool of_union) {
   const int option = box_option;
   const bool aligned = output.dims == 1;
@@ -93,15 +93,15 @@ CVOPS_KERNEL(box_overlaps, const Context& context, Arg<kWideFloat, 2> first, Arg
                 rows = aligned ? 1 : first.sizes[0];
   with_box_type(first, [&](auto box) {
     const Overlaps<decltype(box)> overlaps(first, second, option, of_union, aligned);
-    in_parallel(context, 1, rows * chunks, output.numel() * 8, [&](WorkQueue& queue) {
+    parallel_region(context, 1, rows * chunks, output.numel() * 8, [&](WorkQueue& queue) {
       typename decltype(box)::A results[kChunk];
-      queue.take([&](int64_t, int64_t task, int64_t last) {
+      queue.for_each_range([&](int64_t, int64_t task, int64_t last) {
         for (; task < last; ++task) {
           const int64_t row = task / chunks, begin = task % chunks * kChunk,
                         end = std::min(begin + kChunk, length);
           aligned ? overlaps.compute_aligned(begin, end, results)
                   : overlaps.compute_row(row, begin, end, results);
-          with_float_type(output.dtype, [&](auto value) {
+          dispatch_float_type(output.dtype, [&](auto value) {
             write(results, output.data<decltype(value)>() + row * length + begin, end - begin);
           });
         }

@@ -166,10 +166,10 @@ class SoftSuppression {
 // `boxes` is (N, 4), and `scores` and `classes` are (N). All are contiguous. The indices of the
 // kept boxes go to `kept`, whose length limits them, and their final scores go to `decayed`.
 // `count` is their number.
-CVOPS_KERNEL(soft_nms, const Context& context, Arg<kWideFloat, 2> boxes, Arg<kSame, 1> scores,
+CVOPS_KERNEL(soft_nms, const Context& context, Arg<kFloat32Or64, 2> boxes, Arg<kSame, 1> scores,
              OptionalArg<kInt64, 1> classes, Arg<kInt64, 1> kept, Arg<kSame, 1> decayed,
              DecayOptions options, int64_t& count) {
-  with_working_type(boxes.dtype, [&](auto number) {
+  dispatch_working_type(boxes.dtype, [&](auto number) {
     using A = decltype(number);
     SoftSuppression<A> suppression(boxes, scores, classes, options);
     count = suppression.run(kept.numel(), kept.data<int64_t>(), decayed.data<A>());

@@ -28,15 +28,15 @@ std::vector<BoxFrame<Vector<A>>> make_frame_vectors(const A* boxes, int64_t coun
 // Tests `points` (B, N, 3) against `boxes` (B, K, 7). A `result` of (B, N, K) gets 1 or 0 for every
 // pair, and one of (B, N) gets the first box that contains each point, or -1. All are contiguous.
 // The threads divide the points.
-CVOPS_KERNEL(points_in_boxes, const Context& context, Arg<kWideFloat, 3> points,
+CVOPS_KERNEL(points_in_boxes, const Context& context, Arg<kFloat32Or64, 3> points,
              Arg<kSame, 3> boxes, Arg<kInt32, 2, 3> result) {
   const int64_t length = points.sizes[1], count = boxes.sizes[1];
   const bool every_box = result.dims == 3;
-  with_working_type(points.dtype, [&](auto number) {
+  dispatch_working_type(points.dtype, [&](auto number) {
     using A = decltype(number);
-    in_parallel(context, points.sizes[0], length, points.numel() * (count + 1),
-                [&](WorkQueue& queue) {
-      queue.take([&](int64_t cloud, int64_t first, int64_t last) {
+    parallel_region(context, points.sizes[0], length, points.numel() * (count + 1),
+                    [&](WorkQueue& queue) {
+      queue.for_each_range([&](int64_t cloud, int64_t first, int64_t last) {
         const auto frames = make_frame_vectors(boxes.data<A>() + 7 * cloud * count, count);
         for (int64_t i = cloud * length + first; i < cloud * length + last; ++i) {
           const A* p = points.data<A>() + 3 * i;
@@ -78,12 +78,12 @@ void for_each_inside(const BoxFrame<A>& frame, const A* xyz, int64_t count, Body
 // Writes to `result` (B, K, slots) the first points of `xyz` (B, 3, N) in each of `boxes`
 // (B, K, 7), as rows among all clouds' points. They repeat cyclically to fill the slots, and an
 // empty box gets -1. All are contiguous. The threads divide the boxes.
-CVOPS_KERNEL(points_of_boxes, const Context& context, Arg<kWideFloat, 3> xyz, Arg<kSame, 3> boxes,
+CVOPS_KERNEL(points_of_boxes, const Context& context, Arg<kFloat32Or64, 3> xyz, Arg<kSame, 3> boxes,
              Arg<kInt64, 3> result) {
   const int64_t length = xyz.sizes[2], count = boxes.sizes[1], slots = result.sizes[2];
-  with_working_type(xyz.dtype, [&](auto number) {
+  dispatch_working_type(xyz.dtype, [&](auto number) {
     using A = decltype(number);
-    for_each_in_parallel(context, boxes.sizes[0] * count, xyz.numel() * count, [&](int64_t box) {
+    parallel_for(context, boxes.sizes[0] * count, xyz.numel() * count, [&](int64_t box) {
       int64_t* output = result.data<int64_t>() + box * slots;
       int64_t found = 0;
       for_each_inside(
@@ -101,15 +101,15 @@ CVOPS_KERNEL(points_of_boxes, const Context& context, Arg<kWideFloat, 3> xyz, Ar
 // The launcher calls this twice. Without `points` and `cells`, it writes each box's number of pairs
 // to `ends` (K). With them, `ends` must hold the inclusive scan of those numbers, and it writes the
 // pairs.
-CVOPS_KERNEL(points_of_box_cells, const Context& context, Arg<kWideFloat, 2> xyz,
+CVOPS_KERNEL(points_of_box_cells, const Context& context, Arg<kFloat32Or64, 2> xyz,
              Arg<kSame, 2> boxes, Arg<kInt32, 4> counts, Arg<kInt64, 1> ends,
              OptionalArg<kInt64, 1> points, OptionalArg<kInt64, 1> cells, int64_t most) {
   const int64_t length = xyz.sizes[1], *size = counts.sizes + 1;
   const int64_t volume = size[0] * size[1] * size[2];
-  with_working_type(xyz.dtype, [&](auto number) {
+  dispatch_working_type(xyz.dtype, [&](auto number) {
     using A = decltype(number);
     const A *x = xyz.data<A>(), *y = x + length, *z = y + length;
-    for_each_in_parallel(context, boxes.sizes[0], xyz.numel() * boxes.sizes[0], [&](int64_t k) {
+    parallel_for(context, boxes.sizes[0], xyz.numel() * boxes.sizes[0], [&](int64_t k) {
       const A* box = boxes.data<A>() + 7 * k;
       const BoxFrame<A> frame = make_frame(box);
       int* cell_counts = counts.data<int>() + k * volume;

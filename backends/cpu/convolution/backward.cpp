@@ -74,7 +74,7 @@ class BackwardWorker {
   // Copies the tile's part of grad_output to grad_tile_, as (the group's outputs, positions).
   void load_grad_tile(int64_t image, int group) {
     const int64_t positions = shape_.positions, outputs = sums_.outputs, size = tile_.size();
-    with_stored_type<A>(grad_.dtype, [&](auto stored) {
+    dispatch_stored_type<A>(grad_.dtype, [&](auto stored) {
       const auto* source = grad_.data<decltype(stored)>() + image * shape_.outputs * positions;
       if (grad_.strides[1] == 1) {
         source += int64_t(tile_.first()) * shape_.outputs + group * outputs;
@@ -185,36 +185,34 @@ CVOPS_KERNEL(deform_conv_backward, const Context& context, Arg<kFloat, 4, 5> inp
                   work = shape.positions * weight.numel();
     const int64_t pixel_blocks = ceil_div(shape.pixels, kPixelsAtOnce);
     if (wanted.needs_grad_columns()) {
-      for_each_in_parallel(context, sums.count, 4 * weight.numel(),
-                           [&](int64_t slice) { sums.pack_weights(weight, slice); });
+      parallel_for(context, sums.count, 4 * weight.numel(),
+                   [&](int64_t slice) { sums.pack_weights(weight, slice); });
     }
-    prepare_output(context, grad_input);
-    prepare_output(context, grad_offset);
-    prepare_output(context, grad_mask);
+    prefault_output(context, grad_input);
+    prefault_output(context, grad_offset);
+    prefault_output(context, grad_mask);
     for (int64_t image = 0; image < input.sizes[0]; ++image) {
       if (wanted.needs_geometry() || wanted.weight) images.load(context, image, 1);
       for (int64_t phase = 0; phase < sums.phases(); ++phase) {
-        in_parallel(context, sums.count * sums.bands, 1, work, [&](WorkQueue& queue) {
+        parallel_region(context, sums.count * sums.bands, 1, work, [&](WorkQueue& queue) {
           BackwardWorker<A, kRank> task(sums, offset, mask, grad);
-          queue.take([&](int64_t i, int64_t, int64_t) {
+          queue.for_each_range([&](int64_t i, int64_t, int64_t) {
             task.run(images, image, i % sums.count, i / sums.count, phase);
           });
         });
         const int64_t planes = wanted.needs_geometry() ? shape.deform_groups * shape.taps : 0;
-        for_each_in_parallel(context, planes, sums.count * shape.taps * shape.positions,
-                             [&](int64_t i) {
+        parallel_for(context, planes, sums.count * shape.taps * shape.positions, [&](int64_t i) {
           sums.write_grad_geometry(image, i / shape.taps, i % shape.taps, phase);
         });
       }
-      for_each_in_parallel(context, wanted.input ? pixel_blocks * sums.count : 0, elements,
-                           [&](int64_t i) {
+      parallel_for(context, wanted.input ? pixel_blocks * sums.count : 0, elements, [&](int64_t i) {
         const int first = i / sums.count * kPixelsAtOnce;
         sums.write_grad_input(image, i % sums.count, first,
                               std::min(kPixelsAtOnce, shape.pixels - first));
       });
     }
-    for_each_in_parallel(context, wanted.weight ? sums.count : 0, 4 * weight.numel(),
-                         [&](int64_t slice) { sums.write_grad_weight(slice); });
+    parallel_for(context, wanted.weight ? sums.count : 0, 4 * weight.numel(),
+                 [&](int64_t slice) { sums.write_grad_weight(slice); });
   });
 }
 

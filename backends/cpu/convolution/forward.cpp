@@ -28,11 +28,11 @@ class PackedWeights {
       : taps_(shape.taps),
         inputs_(shape.channels / shape.groups),
         outputs_(shape.outputs / shape.groups),
-        width_(std::min<int64_t>(kPanelWidth<A>, whole_vectors<A>(outputs_))),
+        width_(std::min<int64_t>(kPanelWidth<A>, round_up_to_lanes<A>(outputs_))),
         count_(ceil_div(outputs_, width_)),
         data_(shape.groups * count_ * stride()) {
-    in_parallel(context, slices.size(), count_, 4 * weight.numel(), [&](WorkQueue& queue) {
-      queue.take([&](int64_t slice, int64_t first, int64_t last) {
+    parallel_region(context, slices.size(), count_, 4 * weight.numel(), [&](WorkQueue& queue) {
+      queue.for_each_range([&](int64_t slice, int64_t first, int64_t last) {
         for (int64_t panel = first; panel < last; ++panel) pack(weight, slices[slice], panel);
       });
     });
@@ -101,7 +101,7 @@ class ForwardWorker {
     for (int i = 0; bias && i < tile_.size(); ++i) {
       for (int64_t o = 0; o < outputs; ++o) sums_[i * sums_pitch_ + o] += bias.data<A>()[o];
     }
-    with_stored_type<A>(output.dtype, [&](auto stored) {
+    dispatch_stored_type<A>(output.dtype, [&](auto stored) {
       auto* target = output.data<decltype(stored)>() + image * outputs * positions + tile_.first();
       copy_transposed(sums_.data(), sums_pitch_, target, positions, tile_.size(), outputs);
     });
@@ -130,7 +130,7 @@ CVOPS_KERNEL(deform_conv_forward, const Context& context, Arg<kFloat, 4, 5> inpu
     const std::vector<ChannelSlice> slices = slices_of(shape, kMaxSliceWidth);
     const PackedWeights<A> panels(context, weight, shape, slices);
     Images<A> images(input, shape, slices, at_once);
-    prepare_output(context, output);
+    prefault_output(context, output);
     for (int64_t first = 0; first < batch; first += at_once) {
       const int64_t count = std::min(at_once, batch - first);
       images.load(context, first, count);
@@ -138,10 +138,10 @@ CVOPS_KERNEL(deform_conv_forward, const Context& context, Arg<kFloat, 4, 5> inpu
       const int64_t tiles_per_task =
           std::clamp<int64_t>(count * tiles / (16 * context.threads), 1, 16);
       const int64_t work = count * shape.positions * weight.numel();
-      in_parallel(context, ceil_div(count * tiles, tiles_per_task), tiles_per_task, work,
-                  [&](WorkQueue& queue) {
+      parallel_region(context, ceil_div(count * tiles, tiles_per_task), tiles_per_task, work,
+                      [&](WorkQueue& queue) {
         ForwardWorker<A, kRank> forward(shape, offset, mask, max_width_of(slices));
-        queue.take([&](int64_t row, int64_t begin, int64_t end) {
+        queue.for_each_range([&](int64_t row, int64_t begin, int64_t end) {
           for (int64_t i = row * tiles_per_task + begin;
                i < std::min(row * tiles_per_task + end, count * tiles); ++i) {
             forward.convolve(images, panels, slices, first + i / tiles, i % tiles);

@@ -17,7 +17,7 @@ template <typename Body>
 void with_problem(const Tensor& input, const Tensor& offset, const Tensor& weight,
                   const ShapeOptions& options, const Body& body) {
   with_shape(input, offset, weight, options, [&](const auto& shape) {
-    with_working_type(input.dtype, [&](auto working) { body(working, shape); });
+    dispatch_working_type(input.dtype, [&](auto working) { body(working, shape); });
   });
 }
 
@@ -75,9 +75,9 @@ class Images {
     first_ = first;
     if (in_place_) return;
     const int64_t pixel_blocks = ceil_div(pixels_, kPixelsAtOnce), slices = slices_.size();
-    in_parallel(context, count * slices, pixel_blocks, count * channels_ * pixels_,
-                [&](WorkQueue& queue) {
-      queue.take([&](int64_t row, int64_t first_block, int64_t last_block) {
+    parallel_region(context, count * slices, pixel_blocks, count * channels_ * pixels_,
+                    [&](WorkQueue& queue) {
+      queue.for_each_range([&](int64_t row, int64_t first_block, int64_t last_block) {
         const int begin = first_block * kPixelsAtOnce;
         const int end = std::min(last_block * kPixelsAtOnce, pixels_);
         copy(first + row / slices, slices_[row % slices], begin, end);
@@ -93,7 +93,7 @@ class Images {
  private:
   void copy(int64_t image, const ChannelSlice& slice, int begin, int end) const {
     const SlicePixels<A> target = of(image, slice);
-    with_stored_type<A>(input_.dtype, [&](auto stored) {
+    dispatch_stored_type<A>(input_.dtype, [&](auto stored) {
       const auto* source = input_.data<decltype(stored)>() + image * channels_ * pixels_;
       if (is_channels_last_) {
         for (int pixel = begin; pixel < end; ++pixel) {

@@ -25,9 +25,9 @@ void for_each_tile(const Context& context, const Tensor& maps, const Tensor& slo
                    const Tensor& rows, const Body& body) {
   constexpr int64_t kSide = kLanes<A>, kTilesPerTask = 64;
   const int64_t channels = maps.sizes[1], pixels = maps.sizes[2] * maps.sizes[3];
-  in_parallel(context, maps.sizes[0], ceil_div(pixels, kTilesPerTask * kSide), 4 * maps.numel(),
-              [&](WorkQueue& queue) {
-    queue.take([&](int64_t image, int64_t task, int64_t last) {
+  parallel_region(context, maps.sizes[0], ceil_div(pixels, kTilesPerTask * kSide), 4 * maps.numel(),
+                  [&](WorkQueue& queue) {
+    queue.for_each_range([&](int64_t image, int64_t task, int64_t last) {
       for (; task < last; ++task) {
         const int64_t first = task * kTilesPerTask * kSide;
         const int count = std::min(kTilesPerTask * kSide, pixels - first);
@@ -50,9 +50,9 @@ void for_each_tile(const Context& context, const Tensor& maps, const Tensor& slo
 
 // Copies maps (N, C, H, W) to rows (R, C). slots (N * H * W) holds each pixel's row, or -1 to skip
 // it. All are contiguous.
-CVOPS_KERNEL(rows_of_pixels, const Context& context, Arg<kWideFloat, 4> maps, Arg<kInt32, 1> slots,
-             Arg<kSame, 2> rows) {
-  with_working_type(maps.dtype, [&](auto number) {
+CVOPS_KERNEL(rows_of_pixels, const Context& context, Arg<kFloat32Or64, 4> maps,
+             Arg<kInt32, 1> slots, Arg<kSame, 2> rows) {
+  dispatch_working_type(maps.dtype, [&](auto number) {
     using A = decltype(number);
     for_each_tile<A>(context, maps, slots, rows,
                      [](const TransposeTile<A>& s, int64_t plane, int64_t pitch) {
@@ -70,10 +70,10 @@ CVOPS_KERNEL(rows_of_pixels, const Context& context, Arg<kWideFloat, 4> maps, Ar
 }
 
 // Copies rows (R, C) to maps (N, C, H, W), with slots as above. A pixel without a row gets zeros.
-CVOPS_KERNEL(pixels_of_rows, const Context& context, Arg<kWideFloat, 2> rows, Arg<kInt32, 1> slots,
-             Arg<kSame, 4> maps) {
-  prepare_output(context, maps);
-  with_working_type(maps.dtype, [&](auto number) {
+CVOPS_KERNEL(pixels_of_rows, const Context& context, Arg<kFloat32Or64, 2> rows,
+             Arg<kInt32, 1> slots, Arg<kSame, 4> maps) {
+  prefault_output(context, maps);
+  dispatch_working_type(maps.dtype, [&](auto number) {
     using A = decltype(number);
     for_each_tile<A>(context, maps, slots, rows,
                      [](const TransposeTile<A>& s, int64_t plane, int64_t pitch) {

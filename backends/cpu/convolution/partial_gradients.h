@@ -122,7 +122,7 @@ class PartialGradients {
       const IndexRange part{std::max(used.first, first), std::min(used.end, first + pixels)};
       add(grad_input_sums(slice, band)[part.first], total[part.first], part.size() * slice.width);
     }
-    with_stored_type<A>(wanted.input.dtype, [&](auto stored) {
+    dispatch_stored_type<A>(wanted.input.dtype, [&](auto stored) {
       const int64_t channels = shape.channels, plane = shape.pixels;
       auto* target = wanted.input.template data<decltype(stored)>() + image * channels * plane;
       if (wanted.input.strides[1] != 1) {

@@ -13,8 +13,8 @@ namespace cvops::cpu {
 template <int = 1, typename Body>
 void for_each(const Context& context, int64_t rows, int64_t width, const Body& body) {
   constexpr int kWorkPerCall = 64;
-  in_parallel(context, 1, rows * width, rows * width * kWorkPerCall, [&](WorkQueue& queue) {
-    queue.take([&](int64_t, int64_t first, int64_t last) {
+  parallel_region(context, 1, rows * width, rows * width * kWorkPerCall, [&](WorkQueue& queue) {
+    queue.for_each_range([&](int64_t, int64_t first, int64_t last) {
       // The compiler can see that no store aliases the captures of a local copy.
       const Body local_body = body;
       for (int64_t row = first / width, column = first % width; first < last; ++row, column = 0) {
@@ -36,8 +36,8 @@ void for_each(const Context& context, int64_t count, const Body& body) {
 template <typename Body>
 void for_each_heavy(const Context& context, int64_t count, const Body& body) {
   constexpr int kWorkPerCall = 2048;
-  in_parallel(context, 1, count, count * kWorkPerCall, [&](WorkQueue& queue) {
-    queue.take([&](int64_t, int64_t first, int64_t last) {
+  parallel_region(context, 1, count, count * kWorkPerCall, [&](WorkQueue& queue) {
+    queue.for_each_range([&](int64_t, int64_t first, int64_t last) {
       for (int64_t i = first; i < last; ++i) body(i);
     });
   });
@@ -45,8 +45,8 @@ void for_each_heavy(const Context& context, int64_t count, const Body& body) {
 
 // Sets every byte of a contiguous tensor.
 inline void fill_bytes(const Context& context, const Tensor& tensor, int byte) {
-  in_parallel(context, 1, tensor.bytes(), tensor.bytes() / 8, [&](WorkQueue& queue) {
-    queue.take([&](int64_t, int64_t first, int64_t last) {
+  parallel_region(context, 1, tensor.bytes(), tensor.bytes() / 8, [&](WorkQueue& queue) {
+    queue.for_each_range([&](int64_t, int64_t first, int64_t last) {
       std::memset(tensor.data<char>() + first, byte, last - first);
     });
   });

@@ -20,7 +20,7 @@ class Math {
     return cpu::multiply_add(a, b, c);
   }
 
-  CVOPS_INLINE static Floats abs(Floats x) { return Floats(Words(x) & 0x7fffffff); }
+  CVOPS_INLINE static Floats abs(Floats x) { return Floats(Uint32s(x) & 0x7fffffff); }
 
   // The result is at most 1.7e38. It is flushed to zero where it would be subnormal, because
   // subnormal arithmetic is slow.
@@ -39,8 +39,8 @@ class Math {
 
   // x must be at least 1, or NaN.
   CVOPS_INLINE static Floats log(Floats x) {
-    const Floats mantissa = Floats((Words(x) & 0x7fffff) | 0x3f800000);
-    const Floats exponent = Floats(Words(x) >> 23 | 0x4b000000) - (0x1p23f + 127);
+    const Floats mantissa = Floats((Uint32s(x) & 0x7fffff) | 0x3f800000);
+    const Floats exponent = Floats(Uint32s(x) >> 23 | 0x4b000000) - (0x1p23f + 127);
     return exponent * 0.69314718f + log1p(mantissa - 1) + (x - x);
   }
 
@@ -63,7 +63,7 @@ class Math {
       // bits.
       const Floats shifted = multiply_add(x, broadcast(1.44269504f), broadcast(0x1.8p23f));
       const Floats n = shifted - 0x1.8p23f;
-      power = Floats((Words(shifted) + 127) << 23);
+      power = Floats((Uint32s(shifted) + 127) << 23);
       // Cody-Waite reduction: ln 2 is split in two parts, and the first has so few bits that its
       // product with n is exact.
       const Floats rest = multiply_add(n, broadcast(-0x1.62e4p-1f), x);

@@ -13,7 +13,7 @@ constexpr int kPanelWidth = kBlockVectors * kLanes<A>;
 
 // Rounds a count of elements up to a multiple of the vector width.
 template <typename A>
-constexpr int64_t whole_vectors(int64_t count) {
+constexpr int64_t round_up_to_lanes(int64_t count) {
   return ceil_div(count, kLanes<A>) * kLanes<A>;
 }
 

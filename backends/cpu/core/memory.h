@@ -19,7 +19,7 @@ void* allocate(int64_t bytes, Use use);
 // Faults in the huge pages of an uninitialised output, each from one thread. Call it when all
 // threads will write all over the output. Otherwise several threads that fault on the same huge
 // page each clear a page of their own, and all but one are thrown away.
-void prepare_output(const Context& context, const Tensor& output);
+void prefault_output(const Context& context, const Tensor& output);
 
 template <typename T>
 CVOPS_INLINE void prefetch(const T* data, int64_t count) {

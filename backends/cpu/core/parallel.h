@@ -23,7 +23,7 @@ class WorkQueue {
 
   // Calls body(row, first, last) for the items [first, last) of each row that this thread is given.
   template <typename Body>
-  void take(const Body& body) {
+  void for_each_range(const Body& body) {
     for (int64_t begin; (begin = next_.fetch_add(chunk_size_)) < count_;) {
       for (const int64_t end = std::min(begin + chunk_size_, count_); begin < end;) {
         const int64_t first = begin % length_, last = std::min(length_, first + end - begin);
@@ -46,8 +46,8 @@ void run_on_threads(const Context& context, int64_t rows, int64_t length, int64_
 // queue.take. `work` is roughly the number of multiply-adds in all items. If it is small, only the
 // calling thread runs.
 template <typename Body>
-void in_parallel(const Context& context, int64_t rows, int64_t length, int64_t work,
-                 const Body& body) {
+void parallel_region(const Context& context, int64_t rows, int64_t length, int64_t work,
+                     const Body& body) {
   const auto call = [](const void* erased, WorkQueue& queue) {
     (*static_cast<const Body*>(erased))(queue);
   };
@@ -56,9 +56,10 @@ void in_parallel(const Context& context, int64_t rows, int64_t length, int64_t w
 
 // Calls body(i) for each i below count.
 template <typename Body>
-void for_each_in_parallel(const Context& context, int64_t count, int64_t work, const Body& body) {
-  in_parallel(context, count, 1, work,
-              [&](WorkQueue& queue) { queue.take([&](int64_t i, int64_t, int64_t) { body(i); }); });
+void parallel_for(const Context& context, int64_t count, int64_t work, const Body& body) {
+  parallel_region(context, count, 1, work, [&](WorkQueue& queue) {
+    queue.for_each_range([&](int64_t i, int64_t, int64_t) { body(i); });
+  });
 }
 
 }  // namespace cvops::cpu

@@ -9,11 +9,11 @@
 namespace cvops::cpu {
 
 // 16-bit floats are not needed, because the launcher's `as_portable` converts them to float32.
-constexpr Dtypes kPortable = kWideFloat;
+constexpr Dtypes kPortable = kFloat32Or64;
 
 template <typename Body>
-void with_portable_type(Dtype dtype, Body&& body) {
-  with_working_type(dtype, body);
+void dispatch_portable_type(Dtype dtype, Body&& body) {
+  dispatch_working_type(dtype, body);
 }
 
 constexpr int kSpan = 64;

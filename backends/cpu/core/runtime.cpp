@@ -65,9 +65,9 @@ void* allocate(int64_t bytes, Use use) {
   return data;
 }
 
-void prepare_output(const Context& context, const Tensor& output) {
-  for_each_in_parallel(context, output.bytes() / kHugePage, output.numel(),
-                       [&](int64_t page) { output.data<char>()[page * kHugePage] = 0; });
+void prefault_output(const Context& context, const Tensor& output) {
+  parallel_for(context, output.bytes() / kHugePage, output.numel(),
+               [&](int64_t page) { output.data<char>()[page * kHugePage] = 0; });
 }
 
 }  // namespace cvops::cpu

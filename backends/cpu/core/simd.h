@@ -36,8 +36,8 @@ constexpr int kVectorBytes = 16;
 typedef float Floats __attribute__((vector_size(kVectorBytes)));
 typedef float FourFloats __attribute__((vector_size(16)));
 typedef double Doubles __attribute__((vector_size(kVectorBytes)));
-typedef uint32_t Words __attribute__((vector_size(kVectorBytes)));
-typedef uint16_t HalfWords __attribute__((vector_size(kVectorBytes / 2)));
+typedef uint32_t Uint32s __attribute__((vector_size(kVectorBytes)));
+typedef uint16_t Uint16s __attribute__((vector_size(kVectorBytes / 2)));
 
 // The vector type in which data stored as T is computed.
 template <typename T>
@@ -79,54 +79,54 @@ CVOPS_INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return a * 
 
 // ---- Conversions between 16-bit floats and float32, rounding to nearest even
 
-CVOPS_INLINE Words widen(HalfWords bits) {
+CVOPS_INLINE Uint32s widen(Uint16s bits) {
 #if defined(__AVX512F__)
-  return Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(bits)));
+  return Uint32s(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(bits)));
 #elif defined(__AVX2__)
-  return Words(_mm256_cvtepu16_epi32(__m128i(bits)));
+  return Uint32s(_mm256_cvtepu16_epi32(__m128i(bits)));
 #else
-  return __builtin_convertvector(bits, Words);
+  return __builtin_convertvector(bits, Uint32s);
 #endif
 }
 
-CVOPS_INLINE Floats decode(BFloat16, HalfWords bits) { return Floats(widen(bits) << 16); }
+CVOPS_INLINE Floats decode(BFloat16, Uint16s bits) { return Floats(widen(bits) << 16); }
 
-CVOPS_INLINE HalfWords encode(BFloat16, Floats values) {
-  const Words bits = Words(values);
-  const Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  return __builtin_convertvector(values == values ? rounded : Words{} + 0x7fc0, HalfWords);
+CVOPS_INLINE Uint16s encode(BFloat16, Floats values) {
+  const Uint32s bits = Uint32s(values);
+  const Uint32s rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return __builtin_convertvector(values == values ? rounded : Uint32s{} + 0x7fc0, Uint16s);
 }
 
-CVOPS_INLINE Floats decode(Half, HalfWords bits) {
+CVOPS_INLINE Floats decode(Half, Uint16s bits) {
 #if defined(__AVX512F__)
   return _mm512_maskz_cvtph_ps(0xffff, __m256i(bits));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(__m128i(bits));
 #else
   // Exponents are biased by 15 and by 127, and float32 has 13 more bits of fraction.
-  const Words sign = (widen(bits) & 0x8000) << 16, magnitude = widen(bits) & 0x7fff;
-  const Words normal = (magnitude << 13) + (112 << 23);
-  const Words subnormal = Words(Floats(normal + (1 << 23)) - 0x1p-14f);
-  const Words finite = magnitude < 0x400 ? subnormal : normal;
+  const Uint32s sign = (widen(bits) & 0x8000) << 16, magnitude = widen(bits) & 0x7fff;
+  const Uint32s normal = (magnitude << 13) + (112 << 23);
+  const Uint32s subnormal = Uint32s(Floats(normal + (1 << 23)) - 0x1p-14f);
+  const Uint32s finite = magnitude < 0x400 ? subnormal : normal;
   return Floats(sign | (magnitude >= 0x7c00 ? normal | 0x7f800000 : finite));
 #endif
 }
 
-CVOPS_INLINE HalfWords encode(Half, Floats values) {
+CVOPS_INLINE Uint16s encode(Half, Floats values) {
 #if defined(__AVX512F__)
-  return HalfWords(_mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
+  return Uint16s(_mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__)
-  return HalfWords(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  return Uint16s(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 #else
-  const Words sign = Words(values) >> 16 & 0x8000, bits = Words(values) & 0x7fffffff;
+  const Uint32s sign = Uint32s(values) >> 16 & 0x8000, bits = Uint32s(values) & 0x7fffffff;
   const Floats magnitude = Floats(bits);
-  const Words normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  const Uint32s normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
   // One ulp of 0.5 is 2^-24, the spacing of subnormal float16 values, so the addition does the
   // rounding.
-  const Words subnormal = Words(magnitude + 0.5f) - Words(broadcast(0.5f));
-  const Words finite = magnitude < 0x1p-14f ? subnormal : normal;
-  const Words special = magnitude == magnitude ? Words{} + 0x7c00 : Words{} + 0x7e00;
-  return __builtin_convertvector(sign | (magnitude < 0x1p16f ? finite : special), HalfWords);
+  const Uint32s subnormal = Uint32s(magnitude + 0.5f) - Uint32s(broadcast(0.5f));
+  const Uint32s finite = magnitude < 0x1p-14f ? subnormal : normal;
+  const Uint32s special = magnitude == magnitude ? Uint32s{} + 0x7c00 : Uint32s{} + 0x7e00;
+  return __builtin_convertvector(sign | (magnitude < 0x1p16f ? finite : special), Uint16s);
 #endif
 }
 
@@ -135,7 +135,7 @@ CVOPS_INLINE HalfWords encode(Half, Floats values) {
 template <typename T>
 CVOPS_INLINE Vector<T> load(const T* source) {
   if constexpr (sizeof(T) == 2) {
-    return decode(T{}, read_as<HalfWords>(source));
+    return decode(T{}, read_as<Uint16s>(source));
   } else {
     return read_as<Vector<T>>(source);
   }
@@ -144,7 +144,7 @@ CVOPS_INLINE Vector<T> load(const T* source) {
 template <typename T>
 CVOPS_INLINE void store(T* target, Vector<T> values) {
   if constexpr (sizeof(T) == 2) {
-    const HalfWords bits = encode(T{}, values);
+    const Uint16s bits = encode(T{}, values);
     std::memcpy(target, &bits, sizeof(bits));
   } else {
     std::memcpy(target, &values, sizeof(values));
@@ -156,12 +156,11 @@ template <typename T>
 CVOPS_INLINE Vector<T> load(const T* source, int count) {
 #if defined(__AVX512F__)
   const __mmask16 mask = (1u << count) - 1;
-  if constexpr (sizeof(T) == 2)
-    return decode(T{}, HalfWords(_mm256_maskz_loadu_epi16(mask, source)));
+  if constexpr (sizeof(T) == 2) return decode(T{}, Uint16s(_mm256_maskz_loadu_epi16(mask, source)));
   if constexpr (sizeof(T) == 4) return _mm512_maskz_loadu_ps(mask, source);
 #elif defined(__AVX2__)
   if constexpr (sizeof(T) == 4) {
-    return _mm256_maskload_ps(source, __m256i(Words{0, 1, 2, 3, 4, 5, 6, 7} < uint32_t(count)));
+    return _mm256_maskload_ps(source, __m256i(Uint32s{0, 1, 2, 3, 4, 5, 6, 7} < uint32_t(count)));
   }
 #endif
   T padded[kLanes<T>] = {};
@@ -210,7 +209,7 @@ class LaneRange {
 #if defined(__AVX512F__)
     return _mm512_maskz_loadu_ps((1u << last_) - (1u << first_), source);
 #elif defined(__AVX2__)
-    const Words lanes{0, 1, 2, 3, 4, 5, 6, 7};
+    const Uint32s lanes{0, 1, 2, 3, 4, 5, 6, 7};
     return _mm256_maskload_ps(source, __m256i(lanes - first_ < uint32_t(last_ - first_)));
 #else
     if (last_ - first_ == kLanes<A>) return load(source);

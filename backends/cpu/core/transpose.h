@@ -12,7 +12,7 @@ CVOPS_INLINE void transpose(V (&rows)[N]) {
 #if defined(__AVX512F__)
   if constexpr (std::is_same_v<V, Floats>) {
     // Each of four passes interleaves row i with row i + N / 2 (a perfect shuffle).
-    const Words low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}, high = low + 8;
+    const Uint32s low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23}, high = low + 8;
 #pragma GCC unroll 4
     for (int pass = 0; pass < 4; ++pass) {
       V mixed[N];

@@ -70,7 +70,7 @@ struct Pass {
 template <typename T>
 std::vector<Working<T>> biases_for(const Schedule& schedule, const Tensor& bias) {
   std::vector<Working<T>> by_channel(schedule.channels);
-  with_geometry_type<T>(bias.dtype, [&](auto stored) {
+  dispatch_geometry_type<T>(bias.dtype, [&](auto stored) {
     if (bias) convert(bias.data<decltype(stored)>(), by_channel.data(), schedule.channels);
   });
   if (schedule.repeats == 0) return by_channel;
@@ -87,8 +87,8 @@ void run_all(const Context& context, const Pass<T, Order, Smooth>& pass, const S
              const Working<T>* biases, Working<T>* sums) {
   const int64_t max_length = pass.kMaxLength, parts = ceil_div(schedule.span, max_length);
   const int64_t tasks = schedule.repeats ? schedule.period_groups() * parts : schedule.segments();
-  in_parallel(context, 1, tasks, schedule.elements * (Smooth ? 16 : 2), [&](WorkQueue& queue) {
-    queue.take([&](int64_t, int64_t first, int64_t last) {
+  parallel_region(context, 1, tasks, schedule.elements * (Smooth ? 16 : 2), [&](WorkQueue& queue) {
+    queue.for_each_range([&](int64_t, int64_t first, int64_t last) {
       for (int64_t task = first; task < last; ++task) {
         if (schedule.repeats) {
           const int64_t offset = task % parts * max_length;
@@ -111,7 +111,7 @@ CVOPS_KERNEL(bias_act, const Context& context, Arg<kFloat> input,
              OptionalArg<kSame> output, OptionalArg<kWorking, 1, 3> sums, ActivationOptions options,
              ScheduleOptions schedule_options) {
   const Schedule schedule(input, schedule_options);
-  with_float_type(input.dtype, [&](auto value) {
+  dispatch_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     const Activation<Working<T>> activation(options);
     const auto biases = biases_for<T>(schedule, bias);

@@ -151,19 +151,19 @@ class Tile {
 // `input` is (N, C, H, W) and `bias` is (C). `filter_up` is (12) or (24), and `filter_down` is (12)
 // or (12, 12). Without `grad`, `result` is the output, (N, C, H', W'). With `grad`, which has the
 // output's shape, `result` is the input's gradient. All tensors are contiguous.
-CVOPS_KERNEL(filtered_lrelu, const Context& context, Arg<kWideFloat, 4> input,
+CVOPS_KERNEL(filtered_lrelu, const Context& context, Arg<kFloat32Or64, 4> input,
              Arg<kSame, 1> filter_up, Arg<kSame, 1, 2> filter_down, OptionalArg<kSame, 1> bias,
              OptionalArg<kSame, 4> grad, Arg<kSame, 4> result, FilteredReluOptions options) {
   if (result.numel() == 0) return;
-  with_working_type(input.dtype, [&](auto number) {
+  dispatch_working_type(input.dtype, [&](auto number) {
     using A = decltype(number);
     const auto p =
         FilteredRelu<A>::create(input, filter_up, filter_down, bias, grad, result, options);
     const int rows = kTileRows / p.down.factor;
-    in_parallel(context, result.sizes[0] * p.channels, ceil_div(p.height, rows),
-                100 * result.numel(), [&](WorkQueue& queue) {
+    parallel_region(context, result.sizes[0] * p.channels, ceil_div(p.height, rows),
+                    100 * result.numel(), [&](WorkQueue& queue) {
       Tile<A> tile(p);
-      queue.take([&](int64_t plane, int64_t first, int64_t last) {
+      queue.for_each_range([&](int64_t plane, int64_t first, int64_t last) {
         for (; first < last; ++first) {
           for (int left = 0; left < p.width; left += tile.columns())
             tile.run(plane, first * rows, left, bool(grad), result.data<A>());

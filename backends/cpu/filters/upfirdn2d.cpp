@@ -119,13 +119,13 @@ class Resampler {
 CVOPS_KERNEL(upfirdn2d, const Context& context, Arg<kFloat, 4> input, Arg<kWorking, 1, 2> filter,
              Arg<kSame, 4> output, ResamplingOptions options) {
   if (output.numel() == 0) return;
-  with_float_type(input.dtype, [&](auto value) {
+  dispatch_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     const Problem<T> problem(input, filter, output, options);
     const int64_t height = problem.y.outputs, work = output.numel() * filter.numel();
     const auto run = [&](int64_t groups, const auto& new_resampler) {
-      in_parallel(context, 1, groups * height, work, [&](WorkQueue& queue) {
-        queue.take([&](int64_t, int64_t first, int64_t last) {
+      parallel_region(context, 1, groups * height, work, [&](WorkQueue& queue) {
+        queue.for_each_range([&](int64_t, int64_t first, int64_t last) {
           auto resampler = new_resampler();  // Only a thread that has rows pays for its scratch.
           for (int64_t group = first / height; group * height < last; ++group) {
             resampler.run(group, std::max<int64_t>(first - group * height, 0),

@@ -97,16 +97,16 @@ void match_row(const Windows& w, const A* fine_maps, const A* coarse_maps, A* we
 // `fine` is (N, C, H * scale, W * scale), `weights` is (N, groups * size * size, H * scale, W *
 // scale), and `coarse` is (N, C, H, W * scale). All are contiguous. `work` says which of the three
 // is written.
-CVOPS_KERNEL(windows, const Context& context, Arg<kWideFloat, 4> fine, Arg<kSame, 4> weights,
+CVOPS_KERNEL(windows, const Context& context, Arg<kFloat32Or64, 4> fine, Arg<kSame, 4> weights,
              Arg<kSame, 4> coarse, WindowPass work, WindowsOptions options) {
   const Windows w(fine, weights, options);
   const int64_t plane = fine.sizes[2] * fine.sizes[3], taps = w.size * w.size;
   const int64_t blocks = work == WindowPass::match ? 1 : ceil_div(w.channels, kChannelBlock);
   const int rows = work == WindowPass::spread ? coarse.sizes[2] : fine.sizes[2];
-  with_working_type(fine.dtype, [&](auto number) {
+  dispatch_working_type(fine.dtype, [&](auto number) {
     using A = decltype(number);
-    in_parallel(context, w.groups * blocks, rows, fine.numel() * taps, [&](WorkQueue& queue) {
-      queue.take([&](int64_t task, int64_t first, int64_t last) {
+    parallel_region(context, w.groups * blocks, rows, fine.numel() * taps, [&](WorkQueue& queue) {
+      queue.for_each_range([&](int64_t task, int64_t first, int64_t last) {
         const int64_t group = task / blocks, skipped = task % blocks * kChannelBlock,
                       channel = group * w.channels + skipped;
         A *fine_data = fine.data<A>() + channel * plane,

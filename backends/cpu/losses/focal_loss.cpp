@@ -316,9 +316,9 @@ int64_t run_tasks(const Context& context, const Problem<T>& problem, const PassB
   const int64_t unit = problem.classes < kLongRow ? 16 : 1;
   const int64_t rows = ceil_div(std::max(min_rows, ceil_div(problem.rows, max_tasks)), unit) * unit;
   const int64_t tasks = ceil_div(problem.rows, rows);
-  in_parallel(context, 1, tasks, problem.rows * problem.classes * 16, [&](WorkQueue& queue) {
+  parallel_region(context, 1, tasks, problem.rows * problem.classes * 16, [&](WorkQueue& queue) {
     Kernel kernel(problem, buffers);
-    queue.take([&](int64_t, int64_t first, int64_t last) {
+    queue.for_each_range([&](int64_t, int64_t first, int64_t last) {
       for (int64_t task = first; task < last; ++task) {
         const double sum = kernel.run(task * rows, std::min(problem.rows, (task + 1) * rows));
         if (sums) sums[task] = sum;
@@ -332,7 +332,7 @@ template <template <typename, bool> class Kernel, template <typename, bool> clas
 void forward(const Context& context, const Tensor& input, const Tensor& target,
              const Tensor& weight, const Tensor& sums, const Tensor& output,
              const LossOptions& options) {
-  with_float_type(input.dtype, [&](auto value) {
+  dispatch_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     const Problem<T> problem(input, target, weight, options);
     const PassBuffers<T> buffers{nullptr, 0, sums ? nullptr : output.data<T>()};
@@ -350,7 +350,7 @@ template <template <typename, bool> class Kernel, template <typename, bool> clas
 void backward(const Context& context, const Tensor& input, const Tensor& target,
               const Tensor& weight, const Tensor& grad, const Tensor& grad_input,
               const LossOptions& options) {
-  with_float_type(input.dtype, [&](auto value) {
+  dispatch_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     const Problem<T> problem(input, target, weight, options);
     PassBuffers<T> buffers{grad.data<T>(), 0, grad_input.data<T>()};

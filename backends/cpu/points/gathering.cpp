@@ -92,9 +92,9 @@ void for_each_channel_block(const Context& context, const Tensor& features, cons
   const int64_t channel_blocks = ceil_div(channels, S::kChannels),
                 terms_per_result = weight ? weight.sizes[2] : 1;
   const int64_t work = 4 * (features.numel() + results.numel());
-  in_parallel(context, features.sizes[0] * channel_blocks, 1, work, [&](WorkQueue& queue) {
+  parallel_region(context, features.sizes[0] * channel_blocks, 1, work, [&](WorkQueue& queue) {
     std::optional<Buffer<typename S::Entry>> channels_last;
-    queue.take([&](int64_t task, int64_t, int64_t) {
+    queue.for_each_range([&](int64_t task, int64_t, int64_t) {
       if (!channels_last) channels_last.emplace(points);
       const int64_t cloud = task / channel_blocks, channel = task % channel_blocks * S::kChannels;
       const int64_t row = cloud * channels + channel, term = cloud * count * terms_per_result;
@@ -110,7 +110,7 @@ void for_each_channel_block(const Context& context, const Tensor& features, cons
 template <typename Body>
 void dispatch_channel_blocks(const Context& context, const Tensor& features, const Tensor& indices,
                              const Tensor& weight, const Tensor& results, Body body) {
-  with_float_type(features.dtype, [&](auto stored) {
+  dispatch_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
     // The transpose pays if its vectors are at least half full, and there is at least one read for
     // every two points.
@@ -145,11 +145,11 @@ CVOPS_KERNEL(weight_gradient, const Context& context, Arg<kFloat, 3> features,
              Arg<kInt32, 3> indices, Arg<kSame, 3> grad, Arg<kWorking, 3> sums) {
   const int64_t points = features.sizes[1], channels = features.sizes[2];
   const int64_t count = indices.sizes[1], terms_per_result = indices.sizes[2];
-  with_float_type(features.dtype, [&](auto stored) {
+  dispatch_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
-    in_parallel(context, indices.sizes[0], count * terms_per_result, indices.numel() * channels,
-                [&](WorkQueue& queue) {
-      queue.take([&](int64_t cloud, int64_t first, int64_t last) {
+    parallel_region(context, indices.sizes[0], count * terms_per_result, indices.numel() * channels,
+                    [&](WorkQueue& queue) {
+      queue.for_each_range([&](int64_t cloud, int64_t first, int64_t last) {
         for (int64_t i = cloud * count * terms_per_result + first;
              i < cloud * count * terms_per_result + last; ++i) {
           const T* row = features.data<T>() + (cloud * points + indices.data<int>()[i]) * channels;

@@ -224,12 +224,12 @@ void search(const Context& context, const Clouds& clouds, Rule rule, int64_t k, 
     const int64_t last = std::min<int64_t>(first + prepared.size(), count);
     const int64_t point_count = points[last] - points[first],
                   query_count = queries[last] - queries[first];
-    for_each_in_parallel(context, last - first, 64 * point_count,
-                         [&](int64_t i) { prepared[i].build(clouds, first + i); });
-    in_parallel(context, ceil_div(query_count, kQueriesPerTask), 1, 1024 * query_count,
-                [&](WorkQueue& queue) {
+    parallel_for(context, last - first, 64 * point_count,
+                 [&](int64_t i) { prepared[i].build(clouds, first + i); });
+    parallel_region(context, ceil_div(query_count, kQueriesPerTask), 1, 1024 * query_count,
+                    [&](WorkQueue& queue) {
       TopK<typename Keys<A>::Key> best(std::clamp<int64_t>(point_count, 1, k));
-      queue.take([&](int64_t task, int64_t, int64_t) {
+      queue.for_each_range([&](int64_t task, int64_t, int64_t) {
         const int64_t begin = queries[first] + task * kQueriesPerTask;
         for (int64_t i = begin, cloud = first; i < std::min(begin + kQueriesPerTask, queries[last]);
              ++i) {
@@ -247,11 +247,11 @@ void search(const Context& context, const Clouds& clouds, Rule rule, int64_t k, 
 // For each of `queries` (B, M, C), finds the k nearest of `points` (B, N, C), and writes `indices`
 // and squared `distances` (B, M, k) in ascending order. A missing neighbour has index 0 and an
 // infinite distance. All are contiguous.
-CVOPS_KERNEL(nearest_points, const Context& context, Arg<kWideFloat, 3> points,
+CVOPS_KERNEL(nearest_points, const Context& context, Arg<kFloat32Or64, 3> points,
              Arg<kSame, 3> queries, Arg<kInt32, 3> indices, Arg<kSame, 3> distances) {
   const Clouds clouds{points, queries, cloud_offsets(points, {}), cloud_offsets(queries, {})};
   const int64_t k = indices.sizes[2];
-  with_working_type(points.dtype, [&](auto number) {
+  dispatch_working_type(points.dtype, [&](auto number) {
     using A = decltype(number);
     search<A>(context, clouds, KnnRule<A>{}, k,
               [&](int64_t query, const auto& best, int64_t found) {
@@ -267,14 +267,14 @@ CVOPS_KERNEL(nearest_points, const Context& context, Arg<kWideFloat, 3> points,
 // that are in range, padded with the first hit. An empty ball gets zeros. Stacked clouds have no B
 // axis, but `point_counts` and `centre_counts` (B), and there an empty ball starts with -1. All are
 // contiguous.
-CVOPS_KERNEL(ball_query, const Context& context, Arg<kWideFloat, 2, 3> points,
+CVOPS_KERNEL(ball_query, const Context& context, Arg<kFloat32Or64, 2, 3> points,
              Arg<kSame, 2, 3> centres, OptionalArg<kInt64, 1> point_counts,
              OptionalArg<kInt64, 1> centre_counts, Arg<kInt32, 2, 3> hits, double inner,
              double outer) {
   const Clouds clouds{points, centres, cloud_offsets(points, point_counts),
                       cloud_offsets(centres, centre_counts)};
   const int64_t k = hits.sizes[hits.dims - 1];
-  with_working_type(points.dtype, [&](auto number) {
+  dispatch_working_type(points.dtype, [&](auto number) {
     using A = decltype(number);
     const BallRule<A> rule{A(inner) * A(inner), A(outer) * A(outer)};
     search<A>(context, clouds, rule, k, [&](int64_t centre, const auto& best, int64_t found) {

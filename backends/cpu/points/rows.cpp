@@ -22,8 +22,8 @@ CVOPS_KERNEL(gather_rows, const Context& context, Arg<kAnyDtype, 2> features,
   // Short rows are cleared many at a time, since most of a voxel's slots are empty.
   constexpr int64_t kBytesPerMemset = 8192;
   const int64_t rows_per_memset = bytes < 256 ? kBytesPerMemset / bytes : 1;
-  in_parallel(context, 1, output.sizes[0], output.numel(), [&](WorkQueue& queue) {
-    queue.take([&](int64_t, int64_t first, int64_t last) {
+  parallel_region(context, 1, output.sizes[0], output.numel(), [&](WorkQueue& queue) {
+    queue.for_each_range([&](int64_t, int64_t first, int64_t last) {
       const Indices rows(indices);
       const char* source = features.data<char>();
       char* target = output.data<char>();
@@ -60,10 +60,11 @@ void for_each_member(const Tensor& features, Indices groups, int64_t first, int6
 template <typename Body>
 void for_each_group_range(const Context& context, const Tensor& features, const Tensor& reduced,
                           Body body) {
-  with_float_type(features.dtype, [&](auto stored) {
-    in_parallel(context, 1, reduced.sizes[0], features.numel() + reduced.numel(),
-                [&](WorkQueue& queue) {
-      queue.take([&](int64_t, int64_t first, int64_t last) { body(stored, first, last); });
+  dispatch_float_type(features.dtype, [&](auto stored) {
+    parallel_region(context, 1, reduced.sizes[0], features.numel() + reduced.numel(),
+                    [&](WorkQueue& queue) {
+      queue.for_each_range(
+          [&](int64_t, int64_t first, int64_t last) { body(stored, first, last); });
     });
   });
 }

@@ -157,9 +157,9 @@ void for_each_cloud(const Context& context, const Tensor& points, const Tensor& 
   const int64_t count = samples.sizes[1], work = 64 * (points.numel() + samples.numel());
   std::fill_n(samples.data<int>(), samples.numel(), 0);
   if (points.sizes[1] == 0 || count < 2) return;
-  in_parallel(context, samples.sizes[0], 1, work, [&](WorkQueue& queue) {
+  parallel_region(context, samples.sizes[0], 1, work, [&](WorkQueue& queue) {
     Body thread_body = body;
-    queue.take([&](int64_t cloud, int64_t, int64_t) {
+    queue.for_each_range([&](int64_t cloud, int64_t, int64_t) {
       thread_body(cloud, samples.data<int>() + cloud * count);
     });
   });
@@ -167,10 +167,10 @@ void for_each_cloud(const Context& context, const Tensor& points, const Tensor& 
 
 // Writes to `samples` (B, M) the indices of the points sampled from `points` (B, N, C). Both are
 // contiguous.
-CVOPS_KERNEL(sample_points, const Context& context, Arg<kWideFloat, 3> points,
+CVOPS_KERNEL(furthest_point_sample, const Context& context, Arg<kFloat32Or64, 3> points,
              Arg<kInt32, 2> samples) {
   const int64_t count = points.sizes[1], num_dims = points.sizes[2];
-  with_working_type(points.dtype, [&](auto number) {
+  dispatch_working_type(points.dtype, [&](auto number) {
     using A = decltype(number);
     const auto sample = [&, sampler = Sampler<A>(std::max<int64_t>(count, 1))](
                             int64_t cloud, int* cloud_samples) mutable {
@@ -185,7 +185,7 @@ CVOPS_KERNEL(sample_points, const Context& context, Arg<kWideFloat, 3> points,
 CVOPS_KERNEL(sample_by_distances, const Context& context, Arg<kFloat, 3> distances,
              Arg<kInt32, 2> samples) {
   const int64_t count = distances.sizes[1];
-  with_float_type(distances.dtype, [&](auto stored) {
+  dispatch_float_type(distances.dtype, [&](auto stored) {
     using T = decltype(stored);
     for_each_cloud(context, distances, samples, [&](int64_t cloud, int* cloud_samples) {
       sample_from_matrix(distances.data<T>() + cloud * count * count, count, cloud_samples,

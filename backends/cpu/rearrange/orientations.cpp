@@ -14,13 +14,13 @@ namespace {
 // (boxes). Threads take features. A feature's orientations form one circular array, which is
 // blended in contiguous pieces between the points where an index wraps, so that the loop
 // vectorises.
-CVOPS_KERNEL(blend_orientations, const Context& context, Arg<kWideFloat, 4> input,
+CVOPS_KERNEL(blend_orientations, const Context& context, Arg<kFloat32Or64, 4> input,
              Arg<kWorking, 1> angles, Arg<kSame, 4> output, bool is_backward) {
   const int64_t features = input.sizes[1], bins = input.sizes[3], length = input.sizes[2] * bins;
-  with_working_type(input.dtype, [&](auto number) {
+  dispatch_working_type(input.dtype, [&](auto number) {
     using A = decltype(number);
-    in_parallel(context, input.sizes[0], features, 2 * input.numel(), [&](WorkQueue& queue) {
-      queue.take([&](int64_t box, int64_t first, int64_t last) {
+    parallel_region(context, input.sizes[0], features, 2 * input.numel(), [&](WorkQueue& queue) {
+      queue.for_each_range([&](int64_t box, int64_t first, int64_t last) {
         const Blend<A> blend(angles.data<A>()[box], input.sizes[2], is_backward);
         for (int64_t row = box * features + first; row < box * features + last; ++row) {
           const A* source = input.data<A>() + row * length;
@@ -73,7 +73,7 @@ CVOPS_INLINE Floats shuffled(const float* taps, const uint32_t* sources) {
   const auto half = [&](int first) {
     return Floats(_mm256_permutevar8x32_ps(load(taps + first), read_as<__m256i>(sources)));
   };
-  return read_as<Words>(sources) < 8 ? half(0) : half(8);
+  return read_as<Uint32s>(sources) < 8 ? half(0) : half(8);
 #endif
 }
 
@@ -106,7 +106,7 @@ int64_t rotate_by_shuffles(const Filters<float> f, const uint32_t* sources) {
 //
 // The forward pass writes `turned`. The backward pass reads it, and writes the sum over the
 // rotations to `filters`. Threads take ranges of filters, so no two write to the same element.
-CVOPS_KERNEL(active_rotated_filter, const Context& context, Arg<kWideFloat, 5> filters,
+CVOPS_KERNEL(active_rotated_filter, const Context& context, Arg<kFloat32Or64, 5> filters,
              Arg<kIndex, 4> indices, Arg<kSame, 4> turned, bool is_backward) {
   const int64_t rotations = turned.sizes[1], inputs = turned.sizes[2], taps = turned.sizes[3];
   if (taps == 0) return;
@@ -117,10 +117,10 @@ CVOPS_KERNEL(active_rotated_filter, const Context& context, Arg<kWideFloat, 5> f
     sources[i % rotations * taps + (is_backward ? tap : target_tap)] =
         is_backward ? target_tap : tap;
   }
-  with_working_type(filters.dtype, [&](auto number) {
+  dispatch_working_type(filters.dtype, [&](auto number) {
     using A = decltype(number);
-    in_parallel(context, filters.sizes[0], inputs, 2 * turned.numel(), [&](WorkQueue& queue) {
-      queue.take([&](int64_t output, int64_t first, int64_t last) {
+    parallel_region(context, filters.sizes[0], inputs, 2 * turned.numel(), [&](WorkQueue& queue) {
+      queue.for_each_range([&](int64_t output, int64_t first, int64_t last) {
         const auto rest = [&] {
           return Filters<A>{filters.data<A>() + (output * inputs + first) * taps,
                             turned.data<A>() + (output * rotations * inputs + first) * taps,

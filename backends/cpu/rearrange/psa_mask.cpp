@@ -82,9 +82,9 @@ template <typename T, typename Body>
 void for_each_outer(const Context& context, const Layout& layout, int64_t outers,
                     const Body& body) {
   const int64_t work = layout.images * layout.positions() * layout.positions();
-  in_parallel(context, 1, layout.images * outers, work, [&](WorkQueue& queue) {
+  parallel_region(context, 1, layout.images * outers, work, [&](WorkQueue& queue) {
     Tile<T> tile(layout);
-    queue.take([&](int64_t, int64_t first, int64_t last) {
+    queue.for_each_range([&](int64_t, int64_t first, int64_t last) {
       for (int64_t i = first; i < last; ++i) body(tile, i / outers, i % outers);
     });
   });
@@ -97,7 +97,7 @@ CVOPS_KERNEL(psa_mask_forward, const Context& context, Arg<kFloat, 4> input, Arg
   const Layout layout(input, options);
   const int64_t window_rows = layout.window_rows;
   const bool distributes = layout.distributes;
-  with_float_type(input.dtype, [&](auto value) {
+  dispatch_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     const int64_t height = layout.height, width = layout.width;
     for_each_outer<T>(context, layout, height, [&](Tile<T>& tile, int64_t image, int64_t outer) {
@@ -122,7 +122,7 @@ CVOPS_KERNEL(psa_mask_forward, const Context& context, Arg<kFloat, 4> input, Arg
 CVOPS_KERNEL(psa_mask_backward, const Context& context, Arg<kFloat, 4> grad_input,
              Arg<kSame, 4> grad, psa::LayoutOptions options) {
   const Layout layout(grad_input, options);
-  with_float_type(grad.dtype, [&](auto value) {
+  dispatch_float_type(grad.dtype, [&](auto value) {
     using T = decltype(value);
     T* windows = grad_input.data<T>();
     for_each_outer<T>(context, layout, layout.window_rows,

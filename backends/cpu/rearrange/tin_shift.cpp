@@ -16,8 +16,8 @@ CVOPS_KERNEL(tin_shift, const Context& context, Arg<kFloat, 4> input, Arg<kIndex
   const shifting::Segments segments(input, shift, direction);
   const int64_t size = segments.bytes, total = segments.count * size;
   // Each thread writes one contiguous range of bytes, so that it faults in huge pages of its own.
-  in_parallel(context, 1, total, total, [&](WorkQueue& queue) {
-    queue.take([&](int64_t, int64_t first, int64_t last) {
+  parallel_region(context, 1, total, total, [&](WorkQueue& queue) {
+    queue.for_each_range([&](int64_t, int64_t first, int64_t last) {
       for (int64_t count; first < last; first += count) {
         count = std::min(last - first, size - first % size);
         char* target = output.data<char>() + first;

@@ -81,7 +81,7 @@ class MaxPooling : public Pooling<A> {
     if constexpr (kSliceChannels == ChannelVector<float>::kChannels) {
       range.for_each_bin(boxes_.shape, [&](int i, int row, int column) {
         const auto bin = boxes_.bin(range.box, row, column);
-        with_stored_type<A>(plane.dtype, [&](auto type) {
+        dispatch_stored_type<A>(plane.dtype, [&](auto type) {
           pool_bin<decltype(type)>(bin, plane, results + i * plane.channels);
         });
       });

@@ -64,7 +64,7 @@ void write_four_channels(const float* values, const StridedChannels& target, int
 // Packs `count` items into `pitch` values each. Values past the source's channels are zeros.
 template <typename A>
 CVOPS_NOINLINE void read(const StridedChannels source, A* values, int pitch, int count) {
-  with_stored_type<A>(source.dtype, [&](auto type) {
+  dispatch_stored_type<A>(source.dtype, [&](auto type) {
     using T = decltype(type);
     if constexpr (std::is_same_v<A, float>) {
       if (pitch == FourChannels::kChannels) return read_four_channels<T>(source, values, count);
@@ -87,7 +87,7 @@ CVOPS_NOINLINE void read(const StridedChannels source, A* values, int pitch, int
 // Unpacks `count` items that lie `pitch` values apart. A pitch of 0 gives all the same values.
 template <typename A>
 CVOPS_NOINLINE void write(const A* values, int pitch, const StridedChannels target, int count) {
-  with_stored_type<A>(target.dtype, [&](auto type) {
+  dispatch_stored_type<A>(target.dtype, [&](auto type) {
     using T = decltype(type);
     if constexpr (std::is_same_v<A, float>) {
       if (pitch == FourChannels::kChannels) return write_four_channels<T>(values, target, count);

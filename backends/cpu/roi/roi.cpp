@@ -38,8 +38,9 @@ class Pass {
         schedule_(context, problem_) {}
 
   void pool(const Tensor& output) const {
-    // prepare_output writes to the output, which would destroy the results of other pyramid levels.
-    if (!problem_.settings.is_level) prepare_output(context_, output);
+    // prefault_output writes to the output, which would destroy the results of other pyramid
+    // levels.
+    if (!problem_.settings.is_level) prefault_output(context_, output);
     const bool in_place = std::is_same_v<A, float> && input_.channel_stride == 1 &&
                           shape_.channels >= kVectorChannels &&
                           input_.row_stride == input_.column_stride * shape_.width;
@@ -124,9 +125,9 @@ class Pass {
   }
 
   void pool_from_private_copies(const Pooling<A>& pooling, const Tensor& output) const {
-    in_parallel(context_, tasks_, context_.threads, work_, [&](WorkQueue& queue) {
+    parallel_region(context_, tasks_, context_.threads, work_, [&](WorkQueue& queue) {
       const PackedSlice<A> packed = new_packed_slice();
-      queue.take([&](int64_t task, int64_t first, int64_t last) {
+      queue.for_each_range([&](int64_t task, int64_t first, int64_t last) {
         read_rows(packed, slice(task), 0, shape_.height);
         pool_chunks(pooling, packed, slice(task), first, last, output);
       });
@@ -138,13 +139,13 @@ class Pass {
   void pool_from_shared_copies(const Pooling<A>& pooling, const Tensor& output) const {
     std::vector<PackedSlice<A>> packed_slices;
     for (int64_t task = 0; task < tasks_; ++task) packed_slices.push_back(new_packed_slice());
-    in_parallel(context_, tasks_, shape_.height, work_, [&](WorkQueue& queue) {
-      queue.take([&](int64_t task, int first, int last) {
+    parallel_region(context_, tasks_, shape_.height, work_, [&](WorkQueue& queue) {
+      queue.for_each_range([&](int64_t task, int first, int last) {
         read_rows(packed_slices[task], slice(task), first, last);
       });
     });
-    in_parallel(context_, tasks_, context_.threads, work_, [&](WorkQueue& queue) {
-      queue.take([&](int64_t task, int64_t first, int64_t last) {
+    parallel_region(context_, tasks_, context_.threads, work_, [&](WorkQueue& queue) {
+      queue.for_each_range([&](int64_t task, int64_t first, int64_t last) {
         pool_chunks(pooling, packed_slices[task], slice(task), first, last, output);
       });
     });
@@ -154,11 +155,11 @@ class Pass {
   void pool_in_place(const Tensor& output) const {
     const auto pooling = choose_pooling({ceil_div(shape_.channels, kChannelsInPlace), 0}, true);
     const BinRange* ranges = schedule_.begin(0);
-    in_parallel(context_, schedule_.begin(shape_.planes()) - ranges, 1, work_,
-                [&](WorkQueue& queue) {
+    parallel_region(context_, schedule_.begin(shape_.planes()) - ranges, 1, work_,
+                    [&](WorkQueue& queue) {
       const Buffer<A> results(std::min(shape_.bins_per_box(), BinRange::kMaxBins) *
                               kChannelsInPlace);
-      queue.take([&](int64_t i, int64_t, int64_t) {
+      queue.for_each_range([&](int64_t i, int64_t, int64_t) {
         for (int next = 0; next < shape_.channels; next += kChannelsInPlace) {
           const int first = std::min(next, shape_.channels - kVectorChannels);
           const ChannelSlice slice{ranges[i].plane, first,
@@ -188,10 +189,10 @@ class Pass {
                       const Tensor& grad_input) const {
     const roi::FeatureMap target(grad_input, shape_);
     // Only in a channels-last gradient do the threads' writes interleave within the same pages.
-    if (target.column_stride != 1) prepare_output(context_, grad_input);
-    in_parallel(context_, tasks_, 1, work_ + grad_input.numel(), [&](WorkQueue& queue) {
+    if (target.column_stride != 1) prefault_output(context_, grad_input);
+    parallel_region(context_, tasks_, 1, work_ + grad_input.numel(), [&](WorkQueue& queue) {
       std::optional<PackedSlice<A>> sums, values;
-      queue.take([&](int64_t task, int64_t, int64_t) {
+      queue.for_each_range([&](int64_t task, int64_t, int64_t) {
         const ChannelSlice current = slice(task);
         if (!sums) sums.emplace(new_packed_slice());
         if (!values && !problem_.settings.averages()) values.emplace(new_packed_slice());
@@ -211,9 +212,9 @@ class Pass {
     const Buffer<A> scratch(int64_t(slices_) * shape_.bins() * 2);
     const Tensor terms =
         Tensor::dense(grad_offset.dtype, {slices_, shape_.bins(), 2}, scratch.data());
-    in_parallel(context_, tasks_, 1, work_, [&](WorkQueue& queue) {
+    parallel_region(context_, tasks_, 1, work_, [&](WorkQueue& queue) {
       std::optional<PackedSlice<A>> values;
-      queue.take([&](int64_t task, int64_t, int64_t) {
+      queue.for_each_range([&](int64_t task, int64_t, int64_t) {
         if (!values) values.emplace(new_packed_slice());
         read_rows(*values, slice(task), 0, shape_.height);
         A* slice_terms = &scratch[task % slices_ * terms.strides[0]];
@@ -224,8 +225,8 @@ class Pass {
       });
     });
     const roi::OffsetGradient<A> gradient(shape_, terms, grad_offset);
-    in_parallel(context_, 1, gradient.size, 4 * terms.numel(), [&](WorkQueue& queue) {
-      queue.take([&](int64_t, int64_t first, int64_t last) {
+    parallel_region(context_, 1, gradient.size, 4 * terms.numel(), [&](WorkQueue& queue) {
+      queue.for_each_range([&](int64_t, int64_t first, int64_t last) {
         for (int64_t i = first; i < last; ++i) gradient.write(i);
       });
     });
@@ -246,7 +247,7 @@ class Pass {
 // (K, C / regions, ph, pw).
 CVOPS_KERNEL(roi_forward, const Context& context, Arg<kFloat, 4> input, Arg<kWorking, 2> rois,
              OptionalArg<kWorking, 4> offset, Arg<kSame, 4> output, roi::Options options) {
-  with_working_type(input.dtype, [&](auto number) {
+  dispatch_working_type(input.dtype, [&](auto number) {
     Pass<decltype(number)>(context, input, {input, rois, offset, options}).pool(output);
   });
 }
@@ -257,7 +258,7 @@ CVOPS_KERNEL(roi_forward, const Context& context, Arg<kFloat, 4> input, Arg<kWor
 CVOPS_KERNEL(roi_backward, const Context& context, Arg<kFloat, 4> input, Arg<kWorking, 2> rois,
              OptionalArg<kWorking, 4> offset, Arg<kSame, 4> grad, OptionalArg<kSame, 4> grad_input,
              OptionalArg<kWorking, 4> grad_offset, roi::Options options) {
-  with_working_type(input.dtype, [&](auto number) {
+  dispatch_working_type(input.dtype, [&](auto number) {
     const Pass<decltype(number)> pass(context, input, {input, rois, offset, options});
     pass.differentiate(grad, grad_input, grad_offset);
   });

@@ -108,10 +108,10 @@ class Schedule {
       footprint.mark(plane, {0, shape.height, 0, shape.width});
     }
     std::vector<std::vector<BinRange>> batch_ranges(ceil_div(shape.boxes, kBoxesPerBatch));
-    with_working_type(problem.rois.dtype, [&](auto number) {
+    dispatch_working_type(problem.rois.dtype, [&](auto number) {
       roi::with_boxes<decltype(number)>(problem, [&](const auto& boxes) {
         const int64_t work = (copies_whole_map ? shape.boxes : shape.bins()) * kWorkPerBin;
-        for_each_in_parallel(context, batch_ranges.size(), work, [&](int batch) {
+        parallel_for(context, batch_ranges.size(), work, [&](int batch) {
           const int end = std::min(shape.boxes, (batch + 1) * kBoxesPerBatch);
           for (int box = batch * kBoxesPerBatch; box < end; ++box) {
             if (!boxes.is_on_another_level(box))
@@ -150,7 +150,7 @@ class Schedule {
 
   static int64_t bins_on_this_level(const roi::Problem& problem) {
     int64_t count = problem.shape.boxes;
-    with_working_type(problem.rois.dtype, [&](auto number) {
+    dispatch_working_type(problem.rois.dtype, [&](auto number) {
       const roi::Boxes<decltype(number)> boxes(problem);
       for (int box = 0; boxes.is_level() && box < boxes.shape.boxes; ++box)
         count -= boxes.is_on_another_level(box);

@@ -117,9 +117,9 @@ class TapTable {
   TapTable(const Context& context, const roi::Problem& problem, int uses)
       : problem_(problem), cache_(uses < 2 ? 0 : problem.shape.boxes) {
     const int64_t work = problem.shape.bins() * kWorkPerBin;
-    in_parallel(context, cache_.size(), 1, work, [&](WorkQueue& queue) {
+    parallel_region(context, cache_.size(), 1, work, [&](WorkQueue& queue) {
       CachedBox box;
-      queue.take([&](int64_t number, int64_t, int64_t) {
+      queue.for_each_range([&](int64_t number, int64_t, int64_t) {
         if (list_box(number, box)) cache_[number] = box;
       });
     });
@@ -194,7 +194,7 @@ class TapListPooling : public Pooling<A> {
                      A* results) const override {
     // A local copy can stay in registers, since no store can alias it.
     const StridedChannels plane = stored;
-    with_stored_type<A>(plane.dtype, [&](auto type) {
+    dispatch_stored_type<A>(plane.dtype, [&](auto type) {
       taps_.for_each_bin(range, [&](int i, auto taps) {
         for_each_vector<decltype(type)>(
             plane, 0, results + i * plane.channels,

@@ -79,9 +79,9 @@ template <typename A>
 Buffer<A> pack_weights(const Context& context, const Tensor& weight, bool is_mirrored) {
   const int64_t taps = weight.sizes[0], in_channels = weight.sizes[1],
                 out_channels = weight.sizes[2];
-  const int64_t padded_channels = whole_vectors<A>(out_channels), *strides = weight.strides;
+  const int64_t padded_channels = round_up_to_lanes<A>(out_channels), *strides = weight.strides;
   Buffer<A> panels(taps * in_channels * padded_channels);
-  for_each_in_parallel(context, taps, 4 * weight.numel(), [&](int64_t tap) {
+  parallel_for(context, taps, 4 * weight.numel(), [&](int64_t tap) {
     const A* source = weight.data<A>() + (is_mirrored ? taps - 1 - tap : tap) * strides[0];
     A* target = panels.data() + tap * in_channels * padded_channels;
     for (int64_t first = 0; first < padded_channels; first += kPanelWidth<A>) {
@@ -109,16 +109,17 @@ void convolve(const Context& context, const Tensor& features, const Tensor& weig
   constexpr int64_t kMaxAccumulators = 1 << 16;
   const int64_t taps = weight.sizes[0], in_channels = weight.sizes[1],
                 out_channels = weight.sizes[2];
-  const int64_t padded_channels = whole_vectors<A>(out_channels), rows = output.sizes[0];
+  const int64_t padded_channels = round_up_to_lanes<A>(out_channels), rows = output.sizes[0];
   const int tile_rows = std::clamp<int64_t>(
       std::min(kMaxAccumulators / padded_channels, ceil_div(rows, 2 * context.threads)),
       std::min<int64_t>(rows, 48), PairLists::kMaxRows);
   const Buffer<A> panels = pack_weights<A>(context, weight, is_mirrored);
-  prepare_output(context, output);
-  in_parallel(context, ceil_div(rows, tile_rows), 1, rows * weight.numel(), [&](WorkQueue& queue) {
+  prefault_output(context, output);
+  parallel_region(context, ceil_div(rows, tile_rows), 1, rows * weight.numel(),
+                  [&](WorkQueue& queue) {
     PairLists lists(rulebook, features.sizes[0]);
     const Buffer<A> sums((tile_rows + 1) * padded_channels);  // The last row is for padding.
-    queue.take([&](int64_t task, int64_t, int64_t) {
+    queue.for_each_range([&](int64_t task, int64_t, int64_t) {
       const int64_t first = task * tile_rows;
       const int count = std::min<int64_t>(tile_rows, rows - first);
       bool has_bad_site = false;
@@ -159,11 +160,11 @@ void convolve(const Context& context, const Tensor& features, const Tensor& weig
 // (M, K). The weight may have any strides, and the rest are contiguous. `is_mirrored` reverses the
 // weight's taps, which is how the features' gradient reuses a symmetric rulebook. A kBadSite entry
 // makes its row NaN, unless the call is mirrored.
-CVOPS_KERNEL(sparse_conv, const Context& context, Arg<kWideFloat, 2> features, Arg<kSame, 3> weight,
-             OptionalArg<kSame, 1> bias, Arg<kInt32, 2> rulebook, Arg<kSame, 2> output,
-             bool is_mirrored) {
+CVOPS_KERNEL(sparse_conv, const Context& context, Arg<kFloat32Or64, 2> features,
+             Arg<kSame, 3> weight, OptionalArg<kSame, 1> bias, Arg<kInt32, 2> rulebook,
+             Arg<kSame, 2> output, bool is_mirrored) {
   if (output.numel() == 0) return;
-  with_working_type(features.dtype, [&](auto number) {
+  dispatch_working_type(features.dtype, [&](auto number) {
     using A = decltype(number);
     convolve<A>(context, features, weight, bias.data<A>(), rulebook, output, is_mirrored);
   });

@@ -32,7 +32,7 @@ class PairLists {
       unsigned paired = 0;
       for_each_vector<float>(taps, [&](auto part, int tap) {
         const Ints values = Ints(part.read(reinterpret_cast<const float*>(entries) + tap, 0));
-        paired |= movemask(Words(values) < in_rows_) << tap;
+        paired |= movemask(Uint32s(values) < in_rows_) << tap;
         lowest = values < lowest ? values : lowest;
       });
       for_each_bit(paired & (~0u >> (32 - taps)),

@@ -18,7 +18,7 @@ void compute_weight_gradient(const Context& context, const Tensor& features, con
   constexpr int64_t kMaxAccumulators = 1 << 16, kPrefetchDistance = 8;
   const int64_t taps = result.sizes[0], in_channels = result.sizes[1],
                 out_channels = result.sizes[2];
-  const int64_t padded_channels = whole_vectors<A>(out_channels), rows = rulebook.sizes[0],
+  const int64_t padded_channels = round_up_to_lanes<A>(out_channels), rows = rulebook.sizes[0],
                 sums_per_tap = in_channels * padded_channels;
   const int64_t tasks = 4 * context.threads, tiles = ceil_div(rows, PairLists::kMaxRows);
   // The number of ranges is capped so that their partial sums are no larger than `grad`.
@@ -28,14 +28,15 @@ void compute_weight_gradient(const Context& context, const Tensor& features, con
   const int64_t tap_groups = ceil_div(taps, taps_per_task);
   const int64_t ranges = std::min(ceil_div(tasks, tap_groups), max_ranges);
   const Buffer<A> sums(ranges * taps * sums_per_tap);
-  in_parallel(context, ranges * tap_groups, 1, (rows + 1) * result.numel(), [&](WorkQueue& queue) {
+  parallel_region(context, ranges * tap_groups, 1, (rows + 1) * result.numel(),
+                  [&](WorkQueue& queue) {
     PairLists lists(rulebook, features.sizes[0]);
     const int pairs_per_gemm = std::clamp<int64_t>(rows, 1, kPairsPerGemm);
-    const int64_t features_stride = whole_vectors<A>(in_channels) | kLanes<A>;
+    const int64_t features_stride = round_up_to_lanes<A>(in_channels) | kLanes<A>;
     const Buffer<A> gathered_features(pairs_per_gemm * features_stride),
         gathered_grad(pairs_per_gemm * padded_channels);
     const int64_t panel = std::min<int64_t>(kPanelWidth<A>, padded_channels);
-    queue.take([&](int64_t task, int64_t, int64_t) {
+    queue.for_each_range([&](int64_t task, int64_t, int64_t) {
       const int64_t range = task / tap_groups, first_tap = task % tap_groups * taps_per_task;
       const int tap_count = std::min<int64_t>(taps_per_task, taps - first_tap);
       A* task_sums = sums.data() + (range * taps + first_tap) * sums_per_tap;
@@ -70,7 +71,7 @@ void compute_weight_gradient(const Context& context, const Tensor& features, con
       }
     });
   });
-  for_each_in_parallel(context, taps * in_channels, ranges * result.numel(), [&](int64_t row) {
+  parallel_for(context, taps * in_channels, ranges * result.numel(), [&](int64_t row) {
     for_each_vector<A>(out_channels, [&](auto part, int64_t c) {
       Vector<A> total{};
       for (int64_t range = 0; range < ranges; ++range)
@@ -82,10 +83,10 @@ void compute_weight_gradient(const Context& context, const Tensor& features, con
 
 // Computes `result` (K, I, O) from `features` (N, I), `grad` (M, O) and `rulebook` (M, K). All are
 // contiguous.
-CVOPS_KERNEL(sparse_weight_gradient, const Context& context, Arg<kWideFloat, 2> features,
+CVOPS_KERNEL(sparse_weight_gradient, const Context& context, Arg<kFloat32Or64, 2> features,
              Arg<kSame, 2> grad, Arg<kInt32, 2> rulebook, Arg<kSame, 3> result) {
   if (result.numel() == 0) return;
-  with_working_type(features.dtype, [&](auto number) {
+  dispatch_working_type(features.dtype, [&](auto number) {
     compute_weight_gradient<decltype(number)>(context, features, grad, rulebook, result);
   });
 }

@@ -39,11 +39,11 @@ void find_cells(const A* points, int64_t stride, int64_t count, const VoxelGridO
 
 // Writes to `cells` (N, 3) each point's cell as (z, y, x), or -1 in all three if it is outside.
 // `points` (N, 3 or more) needs a stride of 1 along its columns. The threads divide the points.
-CVOPS_KERNEL(voxel_cells, const Context& context, Arg<kWideFloat, 2> points, Arg<kInt32, 2> cells,
+CVOPS_KERNEL(voxel_cells, const Context& context, Arg<kFloat32Or64, 2> points, Arg<kInt32, 2> cells,
              VoxelGridOptions options) {
-  with_working_type(points.dtype, [&](auto number) {
-    in_parallel(context, 1, points.sizes[0], 8 * points.sizes[0], [&](WorkQueue& queue) {
-      queue.take([&](int64_t, int64_t first, int64_t last) {
+  dispatch_working_type(points.dtype, [&](auto number) {
+    parallel_region(context, 1, points.sizes[0], 8 * points.sizes[0], [&](WorkQueue& queue) {
+      queue.for_each_range([&](int64_t, int64_t first, int64_t last) {
         find_cells(points.data<decltype(number)>() + first * points.strides[0], points.strides[0],
                    last - first, options, cells.data<Cell>() + first);
       });
@@ -113,8 +113,8 @@ CVOPS_KERNEL(open_voxels, const Context& context, Arg<kInt32, 2> cells,
 CVOPS_KERNEL(fill_slots, const Context& context, Arg<kInt32, 1> voxel_of_point,
              Arg<kInt32, 2> slots, Arg<kInt32, 1> counts) {
   const int64_t width = slots.sizes[1], points = voxel_of_point.numel();
-  in_parallel(context, 1, slots.sizes[0], slots.numel() / 8, [&](WorkQueue& queue) {
-    queue.take([&](int64_t, int64_t first, int64_t last) {
+  parallel_region(context, 1, slots.sizes[0], slots.numel() / 8, [&](WorkQueue& queue) {
+    queue.for_each_range([&](int64_t, int64_t first, int64_t last) {
       int *filled = counts.data<int>(), *slot_data = slots.data<int>();
       std::fill(filled + first, filled + last, 0);
       std::fill(slot_data + first * width, slot_data + last * width, -1);

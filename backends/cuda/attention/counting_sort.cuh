@@ -125,7 +125,7 @@ inline void sort_in_shared_memory(const Context& context, const Inputs& in, cons
   const Binning p(in);
   // The level table is on the device, so this is an upper bound. Surplus blocks exit at once.
   const int max_ranges = p.pixels / kBinsPerBlock + p.levels;
-  with_float_type(in.value.dtype, [&](auto feature) {
+  dispatch_float_type(in.value.dtype, [&](auto feature) {
     using T = decltype(feature);
     launch(context, sort_bin_range<T>,
            {p.batch * p.heads * max_ranges, kSortThreads, p.shared_bytes()}, p,
@@ -161,7 +161,7 @@ __device__ BinnedPoint<Working<T>> point_at(const Binning& p, Points<T> points, 
       image_and_query % p.by_queries, p.in_pixels);
   if (point.bin == kNoBin) return point;
   point.bin += (image_and_query / p.by_queries * p.heads + row % p.by_heads) * p.bins_per_head;
-  CVOPS_ROLLED
+  CVOPS_NO_UNROLL
   for (int earlier = 0; earlier < level_index; ++earlier)
     point.bin += shared_levels[earlier].area() + 1;
   return point;
@@ -201,7 +201,7 @@ inline Grid grid_over_points(const Binning& p) {
 inline void count(const Context& context, const Inputs& in, const Tensor& bins,
                   const Tensor& keys) {
   const Binning p(in);
-  with_float_type(in.value.dtype, [&](auto feature) {
+  dispatch_float_type(in.value.dtype, [&](auto feature) {
     using T = decltype(feature);
     launch(context, count_points<T>, grid_over_points(p), p,
            Points<T>::of(in.locations, in.weights), bins.data<int>(), keys.data<int>());
@@ -225,7 +225,7 @@ inline void sort_in_global_memory(const Context& context, const Inputs& in, cons
   fill_with_zeros(context, bins);
   count(context, in, bins, {});
   inclusive_scan_bins(context, bins, temp_storage);
-  with_float_type(in.value.dtype, [&](auto feature) {
+  dispatch_float_type(in.value.dtype, [&](auto feature) {
     using T = decltype(feature);
     launch(context, place_points<T>, grid_over_points(p), p,
            Points<T>::of(in.locations, in.weights), order.data<int64_t>(), bins.data<int>(),

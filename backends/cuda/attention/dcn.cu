@@ -104,7 +104,7 @@ __global__ void taps_to_points(TapProblem p, TapValues<T> taps, int64_t* level,
 // Calls body(T, Layout, schedule) with the template arguments that suit these tensors.
 template <typename Body>
 void with_variant(const TapProblem& p, const Tensor& input, const Tensor& rows, Body body) {
-  with_float_type(input.dtype, [&](auto feature) {
+  dispatch_float_type(input.dtype, [&](auto feature) {
     using T = decltype(feature);
     with_row_layout<T>(p.channels, {input.address, rows.address}, [&](auto layout) {
       using Layout = decltype(layout);
@@ -116,7 +116,7 @@ void with_variant(const TapProblem& p, const Tensor& input, const Tensor& rows, 
 void add_input_gradient(const Context& context, const attention::Taps& taps, const Tensor& offset,
                         const Tensor& mask, const Tensor& grad, const Tensor& sums) {
   const TapChunking p(taps);
-  with_stored_type<float>(grad.dtype, [&](auto feature) {
+  dispatch_stored_type<float>(grad.dtype, [&](auto feature) {
     using T = decltype(feature);
     with_row_layout<float>(p.channels, {sums.address, grad.address}, [&](auto layout) {
       launch(context, dcn_input_gradient<T, decltype(layout)>,
@@ -175,7 +175,7 @@ CVOPS_KERNEL(dcn_points, const Context& context, Arg<kFloat, 4> input,
              attention::TapOptions options) {
   const TapProblem p(attention::Taps{input, offset, mask, options});
   const Grid grid{ceil_div(p.batch * p.queries * p.heads, kTapThreads), kTapThreads};
-  with_float_type(input.dtype, [&](auto feature) {
+  dispatch_float_type(input.dtype, [&](auto feature) {
     using T = decltype(feature);
     launch(context, taps_to_points<T>, grid, p, TapValues<T>::of(p.taps, offset, mask),
            level.data<int64_t>(), locations.data<Working<T>>(), weights.data<Working<T>>());

@@ -171,7 +171,7 @@ inline void write_value_gradient(const Context& context, const Inputs& in,
                                  const Tensor& records) {
   const Binning p(in);
   const Tensor& grad_value = in.value;
-  with_float_type(grad_value.dtype, [&](auto feature) {
+  dispatch_float_type(grad_value.dtype, [&](auto feature) {
     using T = decltype(feature);
     with_row_layout<T>(p.channels, {grad_value.address, grad_output.address}, [&](auto layout) {
       using Layout = decltype(layout);

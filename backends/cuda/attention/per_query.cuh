@@ -110,7 +110,7 @@ template <typename Body>
 void with_variant(const Context& context, const Problem& p, const Tensor& value, const Tensor& rows,
                   Body body) {
   if (p.batch == 0 || p.queries == 0 || p.heads == 0) return;
-  with_float_type(value.dtype, [&](auto feature) {
+  dispatch_float_type(value.dtype, [&](auto feature) {
     using T = decltype(feature);
     with_row_layout<T>(p.channels, {value.address, rows.address}, [&](auto layout) {
       using Layout = decltype(layout);

@@ -220,7 +220,7 @@ void with_float32_accumulator(const Context& context, const Tensor& target, Add 
   context.allocate({&sums});
   fill_with_zeros(context, sums);
   add(sums);
-  if (is_16_bit) narrow_floats(context, sums, target);
+  if (is_16_bit) convert_to_16_bits(context, sums, target);
 }
 
 // Adds to `sums`, which is float32 and has the layout of `value`.
@@ -228,7 +228,7 @@ inline void add_value_gradient(const Context& context, const Inputs& in, const T
                                const Tensor& sums) {
   const Chunking p(in);
   const Grid grid{p.batch * p.chunks * p.heads * p.levels, kThreads, p.shared_bytes()};
-  with_stored_type<float>(grad_output.dtype, [&](auto feature) {
+  dispatch_stored_type<float>(grad_output.dtype, [&](auto feature) {
     using T = decltype(feature);
     // The layout is chosen for the float32 sums, so that a lane group's atomics are contiguous.
     with_row_layout<float>(p.channels, {sums.address, grad_output.address}, [&](auto layout) {

@@ -49,8 +49,8 @@ inline Inputs with_normalizers(const Context& context, Inputs in) {
   const int64_t* sizes = in.weights.sizes;
   in.normalizers = Tensor::dense(in.references.dtype, {sizes[0], sizes[1], sizes[2], 2});
   context.allocate({&in.normalizers});
-  with_float_type(in.value.dtype,
-                  [&](auto type) { find_normalizers<decltype(type)>(context, in); });
+  dispatch_float_type(in.value.dtype,
+                      [&](auto type) { find_normalizers<decltype(type)>(context, in); });
   return in;
 }
 

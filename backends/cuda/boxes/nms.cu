@@ -243,7 +243,7 @@ int64_t suppress(const Context& context, const Tensor& boxes, const Tensor& orde
 // candidates by descending score. All are contiguous. The indices of the kept boxes go to `kept`,
 // whose length limits them, and `count` is their number. Reading `count` is the only
 // synchronisation with the host.
-CVOPS_KERNEL(nms, const Context& context, Arg<kWideFloat, 2> boxes, Arg<kInt64, 1> order,
+CVOPS_KERNEL(nms, const Context& context, Arg<kFloat32Or64, 2> boxes, Arg<kInt64, 1> order,
              OptionalArg<kInt64, 1> classes, Arg<kInt64, 1> kept, CriterionOptions options,
              int64_t& count) {
   with_box_type(boxes, [&](auto box) {

@@ -88,7 +88,7 @@ void launch_overlaps(const Context& context, const Problem<Box>& p, bool aligned
 
 // `first` is (N, K) and `second` is (M, K), where K is 4, 5 or 8. `output` is (N, M), or (N) to
 // pair row i of one with row i of the other. All are contiguous.
-CVOPS_KERNEL(box_overlaps, const Context& context, Arg<kWideFloat, 2> first, Arg<kSame, 2> second,
+CVOPS_KERNEL(box_overlaps, const Context& context, Arg<kFloat32Or64, 2> first, Arg<kSame, 2> second,
              Arg<kFloat, 1, 2> output, int64_t box_option, bool of_union) {
   const int option = box_option;
   with_box_type(first, [&](auto box) {

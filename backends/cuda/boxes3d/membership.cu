@@ -51,9 +51,9 @@ void test_points(const Context& context, const Tensor& points, const Tensor& box
 
 // Tests `points` (B, N, 3) against `boxes` (B, K, 7). A `result` of (B, N, K) gets 1 or 0 for every
 // pair, and one of (B, N) gets the first box that contains each point, or -1. All are contiguous.
-CVOPS_KERNEL(points_in_boxes, const Context& context, Arg<kWideFloat, 3> points,
+CVOPS_KERNEL(points_in_boxes, const Context& context, Arg<kFloat32Or64, 3> points,
              Arg<kSame, 3> boxes, Arg<kInt32, 2, 3> result) {
-  with_working_type(points.dtype, [&](auto number) {
+  dispatch_working_type(points.dtype, [&](auto number) {
     test_points<decltype(number)>(context, points, boxes, result);
   });
 }
@@ -149,9 +149,9 @@ __global__ __launch_bounds__(kThreads) void list_points(StridedPoints<A> cloud,
 // Writes to `result` (B, K, slots) the first points of `xyz` (B, 3, N) in each of `boxes`
 // (B, K, 7), as rows among all clouds' points. They repeat cyclically to fill the slots, and an
 // empty box gets -1. `xyz` may have any strides, and the others are contiguous.
-CVOPS_KERNEL(points_of_boxes, const Context& context, Arg<kWideFloat, 3> xyz, Arg<kSame, 3> boxes,
+CVOPS_KERNEL(points_of_boxes, const Context& context, Arg<kFloat32Or64, 3> xyz, Arg<kSame, 3> boxes,
              Arg<kInt64, 3> result) {
-  with_working_type(xyz.dtype, [&](auto number) {
+  dispatch_working_type(xyz.dtype, [&](auto number) {
     using A = decltype(number);
     launch(context, list_points<A>, {boxes.sizes[0] * boxes.sizes[1], kThreads},
            StridedPoints<A>(xyz), xyz.strides[0], boxes.data<const A>(), unsigned(boxes.sizes[1]),
@@ -259,11 +259,11 @@ __global__ __launch_bounds__(kThreads) void list_pairs(const __grid_constant__ B
 // The launcher calls this twice. Without `points` and `cells`, it writes each box's number of pairs
 // to `ends` (K). With them, `ends` must hold the inclusive scan of those numbers, `counts` must be
 // as the first call left it, and it writes the pairs.
-CVOPS_KERNEL(points_of_box_cells, const Context& context, Arg<kWideFloat, 2> xyz,
+CVOPS_KERNEL(points_of_box_cells, const Context& context, Arg<kFloat32Or64, 2> xyz,
              Arg<kSame, 2> boxes, Arg<kInt32, 4> counts, Arg<kInt64, 1> ends,
              OptionalArg<kInt64, 1> points, OptionalArg<kInt64, 1> cells, int64_t most) {
   if (!points) fill_with_zeros(context, counts);
-  with_working_type(xyz.dtype, [&](auto number) {
+  dispatch_working_type(xyz.dtype, [&](auto number) {
     using A = decltype(number);
     launch(context, points ? list_pairs<A> : count_pairs<A>, {boxes.sizes[0], kThreads},
            BoxCellParams<A>{StridedPoints<A>(xyz),

@@ -69,7 +69,7 @@ class _Backward:
             torch.bmm(grad_rows, self.weights, out=columns)
         order = self._sort_by_cell(chunk) if self.is_sorted else (None, None)
         launch(
-            "deform_conv_pull_back",
+            "deform_conv_col2im",
             *(*chunks.operands, self.pixels, columns, *order, self.sums),
             *(self.grad_input, self.grad_offset, self.grad_mask),
             leave_columns=self.needs.weight,

@@ -255,7 +255,7 @@ void with_pack(const Chunk<T, Rank>& chunk, const Tensor& input, const Body& bod
 template <typename Body>
 void with_chunk(const Tensor& input, const Tensor& offset, const Tensor& mask, const Tensor& weight,
                 const ShapeOptions& options, const ChunkRange& part, const Body& body) {
-  with_float_type(input.dtype, [&](auto value) {
+  dispatch_float_type(input.dtype, [&](auto value) {
     with_shape(input, offset, weight, options, [&](const auto& shape) {
       using ShapeType = std::decay_t<decltype(shape)>;
       body(Chunk<decltype(value), ShapeType::kRank>(shape, part.band_of(offset), part.band_of(mask),

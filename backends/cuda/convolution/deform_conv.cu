@@ -42,7 +42,7 @@ Tensor as_rows(const Tensor& matrix, const Tensor& band) {
 
 // Runs im2col: writes the chunk's `columns`, and fills `pixels` and `matrices` when they are due.
 // If spare_columns > 0, those extra columns make the GEMM add bias (O,).
-CVOPS_KERNEL(deform_conv_sample, const Context& context, Arg<kFloat, 4, 5> input,
+CVOPS_KERNEL(deform_conv_im2col, const Context& context, Arg<kFloat, 4, 5> input,
              Arg<kSameOrWorking, 4, 5> offset, OptionalArg<kSameOrWorking, 4, 5> mask,
              Arg<kSame, 4, 5> weight, OptionalArg<kSame, 1> bias, OptionalArg<kSame, 1> pixels,
              Arg<kSame, 3> matrices, Arg<kSame, 3> columns, int64_t spare_columns,
@@ -109,7 +109,7 @@ CVOPS_KERNEL(deform_conv_find_cells, const Context& context, Arg<kFloat, 4, 5> i
 // If `samples` (sorted by cell) and `starts` (each cell's first sample) are given, grad_input is
 // gathered in a fixed order. Otherwise it is scattered with atomics, which float64 does not
 // support.
-CVOPS_KERNEL(deform_conv_pull_back, const Context& context, Arg<kFloat, 4, 5> input,
+CVOPS_KERNEL(deform_conv_col2im, const Context& context, Arg<kFloat, 4, 5> input,
              Arg<kSameOrWorking, 4, 5> offset, OptionalArg<kSameOrWorking, 4, 5> mask,
              Arg<kSame, 4, 5> weight, OptionalArg<kSame, 1> pixels, Arg<kSame, 3> columns,
              OptionalArg<kInt64, 1> samples, OptionalArg<kInt32, 1> starts,
@@ -132,7 +132,7 @@ CVOPS_KERNEL(deform_conv_pull_back, const Context& context, Arg<kFloat, 4, 5> in
     is_last_band = part.first_position + part.positions == chunk.shape.positions;
   });
   if (!sums || !is_last_band) return;
-  channels_last ? narrow_floats(context, totals, part.rows_of(grad_input, {}))
+  channels_last ? convert_to_16_bits(context, totals, part.rows_of(grad_input, {}))
                 : transpose(context, totals, part.planes_of(grad_input));
 }
 

@@ -57,7 +57,7 @@ def _im2col(
         weights.shape[2] - chunks.depth,
     )
     tensors = *chunks.operands, bias, pixels, weights, columns
-    launch("deform_conv_sample", *tensors, spare_columns=bias_columns, **chunks.options, **chunk)
+    launch("deform_conv_im2col", *tensors, spare_columns=bias_columns, **chunks.options, **chunk)
     return columns
 
 

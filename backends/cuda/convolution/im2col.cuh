@@ -175,7 +175,7 @@ __global__ __launch_bounds__(Tiling::kThreads) void col2im(const Chunk<T, Rank> 
     if (work.exists && wanted.columns) Pack<T, Width>::store(columns, sums);
     columns += chunk.group_width;
     if (!needs_geometry) continue;
-    CVOPS_ROLLED
+    CVOPS_NO_UNROLL
     for (int distance = 1; distance < tiling.lane_group_size(); distance *= 2) {
 #pragma unroll
       for (A& derivative : derivatives)

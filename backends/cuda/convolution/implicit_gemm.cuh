@@ -201,7 +201,7 @@ __global__ __launch_bounds__(kThreads, 3) void implicit_gemm(const __grid_consta
   loader.start_loads(0);
   loader.store_stage(stages[0]);
   __syncthreads();
-  CVOPS_ROLLED
+  CVOPS_NO_UNROLL
   for (int step = 1; step < count; ++step) {
     loader.start_loads(step);
     sums.add(stages[(step - 1) % 2]);

@@ -63,7 +63,7 @@ CVOPS_KERNEL(rows_of_pixels, const Context& context, Arg<kFloat, 4> maps, Arg<kI
       ceil_div(m.channels * size_of(maps.dtype), kTilePacks * kMaxLoadBytes);
   const Grid grid{ceil_div(m.pixels, kWarpSize) * tiles_per_row, kWarps * kWarpSize, 0,
                   int(m.images)};
-  with_float_type(maps.dtype, [&](auto stored) {
+  dispatch_float_type(maps.dtype, [&](auto stored) {
     using T = decltype(stored);
     launch(context, maps_to_rows<T>, grid, m, FastDivisor(tiles_per_row), maps.data<const T>(),
            slots.data<const int>(), rows.data<uint4>());
@@ -93,7 +93,7 @@ void rows_to_maps(const Context& context, Maps m, const T* rows, const int* slot
 // Copies rows (R, C) to maps (N, C, H, W), with slots as above. A pixel without a row gets zeros.
 CVOPS_KERNEL(pixels_of_rows, const Context& context, Arg<kFloat, 2> rows, Arg<kInt32, 1> slots,
              Arg<kSame, 4> maps) {
-  with_float_type(maps.dtype, [&](auto stored) {
+  dispatch_float_type(maps.dtype, [&](auto stored) {
     using T = decltype(stored);
     rows_to_maps(context, Maps(maps), rows.data<const T>(), slots.data<const int>(),
                  maps.data<T>());

@@ -32,7 +32,7 @@ inline void arrange(const Context& context, const Tensor& weight, const Tensor& 
                     const Tensor& matrices, int bias_columns) {
   const int64_t pairs = weight.sizes[0] * weight.sizes[1];
   const int inputs = weight.sizes[1], taps = weight.numel() / pairs;
-  with_float_type(weight.dtype, [&](auto value) {
+  dispatch_float_type(weight.dtype, [&](auto value) {
     using T = decltype(value);
     launch(context, arrange_weights<T>, {ceil_div(pairs, kThreads), kThreads},
            weight.data<const T>(), bias.data<const T>(), matrices.data<T>(), pairs, inputs, taps,

@@ -98,9 +98,9 @@ void transpose(const Context& context, const Tensor& source, const Tensor& targe
                    target.strides[0],
                    target.strides[1]};
   const Grid grid{source.sizes[0] * m.row_tiles * m.column_tiles, kThreads};
-  with_float_type(target.dtype, [&](auto to) {
+  dispatch_float_type(target.dtype, [&](auto to) {
     using To = decltype(to);
-    with_geometry_type<To>(source.dtype, [&](auto from) {
+    dispatch_geometry_type<To>(source.dtype, [&](auto from) {
       using From = decltype(from);
       launch(context,
              has_few_rows ? transpose_tiles<From, To, kTileSize / 2>
@@ -110,7 +110,7 @@ void transpose(const Context& context, const Tensor& source, const Tensor& targe
   });
 }
 
-void narrow_floats(const Context& context, const Tensor& source, const Tensor& target) {
+void convert_to_16_bits(const Context& context, const Tensor& source, const Tensor& target) {
   const auto narrow_to = [&](auto* first) {
     using T = std::remove_pointer_t<decltype(first)>;
     launch(context, narrow_packs<T>, {ceil_div(source.numel(), kThreads * kPackWidth<T>), kThreads},

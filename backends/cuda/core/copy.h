@@ -13,7 +13,7 @@ void transpose(const Context& context, const Tensor& source, const Tensor& targe
 
 // Converts float32 to float16 or bfloat16. Both tensors are dense with the same layout, and the
 // source is aligned to 16 bytes.
-void narrow_floats(const Context& context, const Tensor& source, const Tensor& target);
+void convert_to_16_bits(const Context& context, const Tensor& source, const Tensor& target);
 
 // Sets every byte of a dense tensor.
 void fill_bytes(const Context& context, const Tensor& tensor, int byte);

@@ -40,7 +40,7 @@ __global__ __launch_bounds__(kThreads) void for_each_2d(int64_t rows, int64_t wi
 #pragma unroll
     for (int i = 0; i < Elements; ++i) visit(i, true);
   } else {
-    CVOPS_ROLLED for (int i = 0; i < Elements; ++i) visit(i, false);
+    CVOPS_NO_UNROLL for (int i = 0; i < Elements; ++i) visit(i, false);
   }
 }
 

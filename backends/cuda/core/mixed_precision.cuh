@@ -74,7 +74,7 @@ class MixedPrecisionView {
 
 // Loads and decodes a value of any dtype whose working type is A.
 template <typename A>
-struct AnyFloat {
+struct FloatDecoder {
   using Bits = std::conditional_t<sizeof(A) == 4, unsigned, A>;
   Dtype dtype;
 

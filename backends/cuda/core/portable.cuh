@@ -13,8 +13,8 @@ namespace cvops::cuda {
 constexpr Dtypes kPortable = kFloat;
 
 template <typename Body>
-void with_portable_type(Dtype dtype, Body&& body) {
-  with_float_type(dtype, body);
+void dispatch_portable_type(Dtype dtype, Body&& body) {
+  dispatch_float_type(dtype, body);
 }
 
 constexpr int kSpan = 4;

@@ -8,7 +8,7 @@
 
 namespace cvops::cuda {
 
-Pairs::Pairs(const Context& context, int64_t count) : count_(count) {
+RadixSorter::RadixSorter(const Context& context, int64_t count) : count_(count) {
   if (count > INT_MAX) reject("it would sort 2^31 items or more; split the batch");
   using namespace cooperative_sort;
   const int items = ceil_div<int64_t>(count, sm_count(context) * kThreads);
@@ -26,7 +26,7 @@ Pairs::Pairs(const Context& context, int64_t count) : count_(count) {
   values = lists.data<int>() + 2 * lists.strides[0], spare_values_ = values + lists.strides[0];
 }
 
-void Pairs::sort(const Context& context, int bits) {
+void RadixSorter::sort(const Context& context, int bits) {
   if (bits == 0 || count_ < 2) return;
   if (items_per_thread_) {
     using namespace cooperative_sort;
@@ -53,11 +53,11 @@ void Pairs::sort(const Context& context, int bits) {
   values = both_values.Current(), spare_values_ = both_values.Alternate();
 }
 
-int Pairs::tile_size(const Context& context) {
+int RadixSorter::tile_size(const Context& context) {
   return sm_count(context) * cooperative_sort::kThreads * cooperative_sort::kMaxItems;
 }
 
-void Pairs::sort_tiles_if(const Context& context, const int* is_needed, unsigned* tile_keys) {
+void RadixSorter::sort_tiles_if(const Context& context, const int* is_needed, unsigned* tile_keys) {
   using namespace cooperative_sort;
   // An even number of passes leaves the values in their original buffer.
   constexpr int kPasses = 4;

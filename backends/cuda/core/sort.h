@@ -7,9 +7,9 @@
 namespace cvops::cuda {
 
 // Scratch arrays of keys and values. The caller fills them and then calls `sort`.
-class Pairs {
+class RadixSorter {
  public:
-  Pairs(const Context& context, int64_t count);
+  RadixSorter(const Context& context, int64_t count);
 
   // Sorts stably by the lowest `bits` bits of the keys. The pointers `keys` and `values` may
   // change.

@@ -12,11 +12,12 @@
 
 namespace cvops::cuda {
 
-struct Rows {
+struct IntegerRows {
   Indices entries;
   int64_t count, columns;
 
-  explicit Rows(const Tensor& rows) : entries(rows), count(rows.sizes[0]), columns(rows.sizes[1]) {}
+  explicit IntegerRows(const Tensor& rows)
+      : entries(rows), count(rows.sizes[0]), columns(rows.sizes[1]) {}
 
   __device__ __forceinline__ int64_t at(int64_t row, int64_t column) const {
     return entries[row * columns + column];
@@ -34,7 +35,7 @@ struct Rows {
 };
 
 // The range of a column's values, over the rows that are not dropped.
-struct Span {
+struct ValueRange {
   int64_t least, greatest;
 
   int bits() const { return bits_for(uint64_t(greatest) - uint64_t(least)); }
@@ -51,7 +52,7 @@ struct KeyLayout {
   int count = 0, bits = 0;
 };
 
-inline std::vector<KeyLayout> split_into_keys(const std::vector<Span>& spans) {
+inline std::vector<KeyLayout> split_into_keys(const std::vector<ValueRange>& spans) {
   std::vector<KeyLayout> keys(1);
   for (int column = spans.size() - 1; column >= -1; --column) {
     for (int bit = 0, width = column < 0 ? 1 : spans[column].bits(); bit < width;) {
@@ -68,9 +69,9 @@ inline std::vector<KeyLayout> split_into_keys(const std::vector<Span>& spans) {
 
 // Returns the row indices in stable lexicographic order, given each column's range. A row with an
 // entry of -1 counts as dropped, and comes last.
-inline const int* lexicographic_order(const Context& context, Rows rows,
-                                      const std::vector<Span>& spans) {
-  Pairs pairs(context, rows.count);
+inline const int* lexicographic_order(const Context& context, IntegerRows rows,
+                                      const std::vector<ValueRange>& spans) {
+  RadixSorter pairs(context, rows.count);
   bool is_first = true;
   for (const KeyLayout& layout : split_into_keys(spans)) {
     for_each(context, rows.count,

@@ -17,15 +17,15 @@
 
 namespace cvops::cuda::warpgroup {
 
-constexpr int kThreads = 4 * kWarpSize, kSide = 64, kRowBytes = 128, kPacks = 8,
-              kPanelBytes = kSide * kRowBytes;
+constexpr int kThreads = 4 * kWarpSize, kPanelSize = 64, kRowBytes = 128, kPacks = 8,
+              kPanelBytes = kPanelSize * kRowBytes;
 constexpr int kAlignment = 1024;
 
 // Returns whether the binary that the current device has loaded was compiled with wgmma.
 bool are_available();
 
 // Returns the swizzled position of a row's pack within a panel, counted in packs.
-CVOPS_INLINE int place_of(int row, int pack) { return row * kPacks + (pack ^ row % kPacks); }
+CVOPS_INLINE int swizzled_index(int row, int pack) { return row * kPacks + (pack ^ row % kPacks); }
 
 #if CVOPS_HAS_WARPGROUPS
 __device__ __forceinline__ unsigned aligned_start(const void* shared) {

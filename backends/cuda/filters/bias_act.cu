@@ -70,7 +70,7 @@ __global__ __launch_bounds__(kThreads) void segment_kernel(const Pass<T, Order, 
   const A bias = pass.bias ? pass.bias[unsigned(run) % by_channels] : 0;
   A biases[width], totals[width] = {};
   for (A& each : biases) each = bias;
-  CVOPS_ROLLED
+  CVOPS_NO_UNROLL
   for (int first = threadIdx.x * width; first < end; first += pass.kPacks * step) {
     const auto part = [&](int p) {
       return PackPart<T>{begin - first - p * step, end - first - p * step};
@@ -102,7 +102,7 @@ __global__ __launch_bounds__(kThreads) void period_kernel(const Pass<T, Order, S
   A biases[width] = {}, totals[width] = {};
   for (int i = 0; i < width && pass.bias; ++i)
     biases[i] = pass.bias[(offset + i) / by_inner % by_channels];
-  CVOPS_ROLLED
+  CVOPS_NO_UNROLL
   for (int64_t first = start + offset; first < end; first += int64_t(pass.kPacks) * step) {
     const int left = min(end - first, int64_t(INT_MAX));
     pass.run(first, step, [&](int p) { return PackPart<T>{0, left - p * step}; }, biases, totals);
@@ -134,7 +134,7 @@ CVOPS_KERNEL(bias_act, const Context& context, Arg<kFloat> input,
              OptionalArg<kSameOrWorking, 1> bias, OptionalArg<kSame> factor,
              OptionalArg<kSame> output, OptionalArg<kWorking, 1, 3> sums, ActivationOptions options,
              ScheduleOptions schedule_options) {
-  with_float_type(input.dtype, [&](auto value) {
+  dispatch_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     const Activation<Working<T>> activation(options);
     with_variant(bool(factor), activation.is_smooth(), [&](auto order, auto smooth) {

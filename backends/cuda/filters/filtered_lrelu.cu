@@ -54,10 +54,10 @@ __global__ __launch_bounds__(
     input.advance();
     if constexpr (GradUp) grad.advance();
   };
-  CVOPS_ROLLED for (int i = 0; i < kStepsToFill; ++i) advance();
+  CVOPS_NO_UNROLL for (int i = 0; i < kStepsToFill; ++i) advance();
   int64_t position = (plane * p.height + top - Output::kLag) * p.width + x;
-  CVOPS_ROLLED for (int y = top - Output::kLag; y < bottom;
-                    y += Output::kPerStep, position += Output::kPerStep * p.width) {
+  CVOPS_NO_UNROLL for (int y = top - Output::kLag; y < bottom;
+                       y += Output::kPerStep, position += Output::kPerStep * p.width) {
     advance();
     LaneTile tile, grad_tile;
     input.make(tile);

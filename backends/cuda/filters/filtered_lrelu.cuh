@@ -13,7 +13,7 @@ constexpr int kWarps = 4, kTileSize = 4, kStripWidth = kWarpSize * kTileSize;
 using LaneTile = float[kTileSize][kTileSize];
 
 struct Problem : FilteredRelu<float> {
-  AnyFloat<float> type;
+  FloatDecoder<float> type;
   void* result;
   float* sums;  // the sum of each warp's results, for the bias's gradient; may be null
   int rows_per_warp;
@@ -69,7 +69,7 @@ class Upsampler {
       const auto phase = s.phase_at(position, padding, Up);
       return phase.tap + Up * (phase.pixel > first ? (n + kTapsPerPhase - 1) % kTapsPerPhase : n);
     };
-    CVOPS_ROLLED for (int i = lane_id(); i < kTaps; i += kWarpSize) {
+    CVOPS_NO_UNROLL for (int i = lane_id(); i < kTaps; i += kWarpSize) {
       const int down =
           tap(top + i / kLength / kTapsPerPhase, s.top, first_y, i / kLength % kTapsPerPhase);
       const int across =
@@ -89,7 +89,7 @@ class Upsampler {
     const int lane = lane_id();
     __syncwarp();
     // One branch on the dtype costs less than a select for each pixel.
-    const auto put = [&](AnyFloat<float> type) {
+    const auto put = [&](FloatDecoder<float> type) {
       for (int k = 0; k < kPerStep * kLoads; ++k)
         shared().input_rows[k / kLoads][k % kLoads * kWarpSize + lane] =
             on_map_ >> k & 1 ? type.value(loaded_[k]) + bias_ : 0;
@@ -189,7 +189,7 @@ class Upsampler {
   }
 
   const Upsampling<float>& s_;
-  const AnyFloat<float>& type_;
+  const FloatDecoder<float>& type_;
   const void* next_row_;  // points at this lane's first pixel of row y_
   float bias_, history_[kWindow][kRowWidth] = {};
   int y_;
@@ -212,7 +212,7 @@ class Downsampler {
   static constexpr int kLag = kTapsPerPhase - 1;  // how many rows the results lag behind the input
 
   __device__ __forceinline__ explicit Downsampler(const ResamplingFilter<float>& filter) {
-    CVOPS_ROLLED for (int i = lane_id(); i < kLength * (Is2d ? kLength : 1); i += kWarpSize)
+    CVOPS_NO_UNROLL for (int i = lane_id(); i < kLength * (Is2d ? kLength : 1); i += kWarpSize)
         warp_shared<Filter>()
             .rows[i / kLength]
             .values[i % kLength] = Is2d ? filter(i / kLength, i % kLength) : filter(i);

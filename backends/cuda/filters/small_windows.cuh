@@ -206,7 +206,7 @@ __global__ __launch_bounds__(Threads, 3) void mix(const __grid_constant__ Plan p
     }
   }
   int64_t offset = block.first_plane * plane + pixel;
-  CVOPS_ROLLED for (int left = block.channels; left > 0; left -= kCellFloats) {
+  CVOPS_NO_UNROLL for (int left = block.channels; left > 0; left -= kCellFloats) {
     float sums[kCellFloats][Pixels * Scale][Scale] = {};
     thread_tile.for_each_tap(loader.advance(),
                              [&](int pixel_row, int i, int j, const float* values) {
@@ -252,7 +252,7 @@ __global__ __launch_bounds__(Threads,
   };
   load_next(block.channels);
   float sums[Size][Columns][Pixels * Scale][Scale] = {};
-  CVOPS_ROLLED for (int left = block.channels; left > 0; left -= kCellFloats) {
+  CVOPS_NO_UNROLL for (int left = block.channels; left > 0; left -= kCellFloats) {
     float factors[kCellFloats][Pixels * Scale][Scale];
     for (int c = 0; c < kCellFloats; ++c) {
       for (int k = 0; k < Pixels * Scale * Scale; ++k)
@@ -309,7 +309,7 @@ __global__ __launch_bounds__(kThreads, 3) void spread(const __grid_constant__ Pl
     for (int b = 0; b < 2; ++b) taps[pixel_row][i][j][b] = pack[b];
   }
   int64_t offset = block.first_plane * block.area + (y + parity) * int64_t(p.width) + x;
-  CVOPS_ROLLED for (int left = block.channels; left > 0; left -= 2) {
+  CVOPS_NO_UNROLL for (int left = block.channels; left > 0; left -= 2) {
     float sums[2][2][2] = {};
     for_each_cell<Size + 1, Size, 2 * loader.kColumns>(
         loader.advance() + (2 * row + parity) * loader.kColumns + column,

@@ -71,7 +71,7 @@ __device__ __forceinline__ void copy_aligned(const T* source, T* target, int cou
                                              int threads) {
   const int head = min((kPerStore<T> - misalignment(target)) % kPerStore<T>, count);
   const int tail = head + ((count - head) & -kPerStore<T>);
-  CVOPS_ROLLED
+  CVOPS_NO_UNROLL
   for (int i = head + thread * kPerStore<T>; i < tail; i += threads * kPerStore<T>)
     *reinterpret_cast<uint4*>(target + i) = *reinterpret_cast<const uint4*>(source + i);
   const int i = thread < head ? thread : tail + thread - head;
@@ -113,7 +113,7 @@ __global__ __launch_bounds__(kMaxThreads,
       return copy_aligned(staged + first * row, target + first * row, (last - first) * row,
                           threadIdx.x, blockDim.x);
     }
-    CVOPS_ROLLED
+    CVOPS_NO_UNROLL
     for (int s = first + threadIdx.x / kWarpSize; s < last; s += blockDim.x / kWarpSize)
       copy_aligned(staged + s * pitch, target + s * row, length, threadIdx.x % kWarpSize,
                    kWarpSize);
@@ -213,7 +213,7 @@ bool try_filter_classes(const Context& context, const Problem<T>& p) {
 CVOPS_KERNEL(upfirdn2d, const Context& context, Arg<kFloat, 4> input, Arg<kWorking, 1, 2> filter,
              Arg<kSame, 4> output, resampling::ResamplingOptions options) {
   if (output.numel() == 0) return;
-  with_float_type(input.dtype, [&](auto value) {
+  dispatch_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     const Problem<T> p(input, filter, output, options);
     if constexpr (sizeof(T) == 2) {

@@ -20,9 +20,9 @@ class Column {
       : p_(p), phase_row_bytes_(p.y.down * row_bytes), x_window_(p.x.clipped_window(x)) {
     const Window window = p.y.window(y);
     const int input_phases = min(p.y.down, ceil_div(p.y.taps - window.tap, p.y.up));
-    CVOPS_ROLLED for (int input_phase = 0; input_phase < input_phases; ++input_phase) {
+    CVOPS_NO_UNROLL for (int input_phase = 0; input_phase < input_phases; ++input_phase) {
       int row = window.pixel + input_phase, tap = window.tap + input_phase * p.y.up;
-      CVOPS_ROLLED for (; tap < p.y.taps; row += kTaps * p.y.down, tap += kTaps * tap_step()) {
+      CVOPS_NO_UNROLL for (; tap < p.y.taps; row += kTaps * p.y.down, tap += kTaps * tap_step()) {
         add_taps(plus_bytes(plane, row * row_bytes), row, tap);
       }
     }
@@ -41,8 +41,8 @@ class Column {
       inside |= unsigned(unsigned(row + r * p_.y.down) < unsigned(p_.y.pixels)) << r;
     if (!inside) return;
     int tap = x_window_.first_tap;
-    CVOPS_ROLLED for (int column = x_window_.begin; column < x_window_.end;
-                      ++column, tap += p_.x.up) {
+    CVOPS_NO_UNROLL for (int column = x_window_.begin; column < x_window_.end;
+                         ++column, tap += p_.x.up) {
       const T* source = first_row + column * p_.pixel_size;
       T pixels[kRows];
       for (int r = 0; r < kRows; ++r, source = plus_bytes(source, phase_row_bytes_))
@@ -65,8 +65,8 @@ template <typename T>
 __device__ __forceinline__ void filter_strip_general(const Problem<T>& p, const Bands& bands,
                                                      const Strip<T>& strip) {
   constexpr int kOutputs = Column<T>::kOutputs;
-  CVOPS_ROLLED for (int top = strip.begin; top < strip.end; top += kOutputs * p.y.up) {
-    CVOPS_ROLLED for (int y = top; y < min(top + p.y.up, strip.end); ++y) {
+  CVOPS_NO_UNROLL for (int top = strip.begin; top < strip.end; top += kOutputs * p.y.up) {
+    CVOPS_NO_UNROLL for (int y = top; y < min(top + p.y.up, strip.end); ++y) {
       const Column<T> column(p, strip.input, bands.input_row_bytes, y, strip.x);
       T* target = plus_bytes(strip.output, y * bands.output_row_bytes);
       for (int s = 0; s < kOutputs; ++s) {

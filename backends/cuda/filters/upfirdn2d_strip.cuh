@@ -123,7 +123,7 @@ __device__ __forceinline__ bool filter_strip(const Problem<T>& p, const Bands& b
   const unsigned end_row =
       min(max(p.y.window(strip.end - 1).pixel + F::kWindow - F::kColumns + 1, 0), p.y.pixels);
   const int64_t bytes_ahead = ahead * bands.input_row_bytes;
-  CVOPS_ROLLED
+  CVOPS_NO_UNROLL
   for (; output < strip.end; output += F::kFinished, row += F::kRows) {
     if (unsigned(row + ahead) < end_row && taps.has(0)) {
       asm volatile("prefetch.global.L2 [%0];" ::"l"(plus_bytes(source, bytes_ahead)));

@@ -24,7 +24,7 @@ constexpr int kChannelBlock = 64;  // channels per warp in mix and spread
 template <typename T>
 __device__ T scalar_dot(const uint4* first, const uint4* second, int packs) {
   Working<T> sum = 0;
-  CVOPS_ROLLED for (int i = 0; i < packs; ++i) {
+  CVOPS_NO_UNROLL for (int i = 0; i < packs; ++i) {
     const Channels<T> a{__ldg(first + i)}, b{__ldg(second + i)};
     for (int c = 0; c < kWidth<T>; ++c) sum += a[c] * b[c];
   }
@@ -61,7 +61,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize, 3) void match(const __grid_const
                       << segment;
     }
     float sums[2 * kRows][2][4] = {};
-    CVOPS_ROLLED for (int index = t; segment_mask && index - t < p.packs; index += 4) {
+    CVOPS_NO_UNROLL for (int index = t; segment_mask && index - t < p.packs; index += 4) {
       uint4 patch_data[kRows], chunk_data[2 * kRows];
       for (int i = 0; i < kRows; ++i)
         patch_data[i] = patch.pack(fine, patch.top + i, patch.left + g, true, index);
@@ -107,9 +107,9 @@ __global__ __launch_bounds__(kWarps* kWarpSize, 3) void match(const __grid_const
         store_if(taps.rows_at(q) >> i & 1, weight, patch_data[i * kChunkColumns]);
     }
   }
-  CVOPS_ROLLED for (int q = taps.window_columns.first; !is_finite && q < taps.window_columns.end;
-                    ++q) {
-    CVOPS_ROLLED for (int i = 0; i < kRows; ++i) {
+  CVOPS_NO_UNROLL for (int q = taps.window_columns.first; !is_finite && q < taps.window_columns.end;
+                       ++q) {
+    CVOPS_NO_UNROLL for (int i = 0; i < kRows; ++i) {
       if (!(taps.rows_at(q) >> i & 1)) continue;
       const int y = top + i, x = left + q + taps.shift;
       weights[taps.index(i, q)] =
@@ -135,10 +135,10 @@ __device__ __noinline__ void scalar_gather(const Problem& p, const uint4* source
       min(p.channels - int64_t(patch.part) * kChannelBlock, int64_t(kChannelBlock));
   weights += patch.group * p.size * p.size * p.area(true);
   target += patch.pixel(row, column, p.patch_is_fine);
-  CVOPS_ROLLED for (int first = 0; first < channels; first += kWidth<T>) {
+  CVOPS_NO_UNROLL for (int first = 0; first < channels; first += kWidth<T>) {
     Working<T> sums[kWidth<T>] = {};
-    CVOPS_ROLLED for (int y = rows.first; y < rows.end; ++y) {
-      CVOPS_ROLLED for (int x = columns.first; x < columns.end; ++x) {
+    CVOPS_NO_UNROLL for (int y = rows.first; y < rows.end; ++y) {
+      CVOPS_NO_UNROLL for (int x = columns.first; x < columns.end; ++x) {
         const int down = p.patch_is_fine ? y - patch.coarse(row) : row - patch.coarse(y);
         const int across = p.patch_is_fine ? x - patch.coarse(column) : column - patch.coarse(x);
         const unsigned pixel =
@@ -173,16 +173,16 @@ __device__ __forceinline__ void load_band(BandTile<T>& tile, const Patch& patch,
       chunk_range{left, left + kChunkColumns};
   const int step = patch_is_fine ? 1 : tile.kPitch,
             row_step = patch_is_fine ? kChunkColumns : kPatchColumns * step;
-  CVOPS_ROLLED for (int pixel = lane; pixel < (patch_is_fine ? kWarpSize : 2 * kWarpSize);
-                    pixel += kWarpSize) {
+  CVOPS_NO_UNROLL for (int pixel = lane; pixel < (patch_is_fine ? kWarpSize : 2 * kWarpSize);
+                       pixel += kWarpSize) {
     const TapRange taps(
         patch, patch_is_fine ? patch.top + pixel / kPatchColumns : top + pixel / kChunkColumns,
         patch_is_fine ? patch.left + pixel % kPatchColumns : left + pixel % kChunkColumns,
         patch_is_fine ? patch_range : chunk_range, patch_is_fine ? top : patch.top,
         patch_is_fine ? chunk_range : patch_range);
     T* start = (patch_is_fine ? tile.values[lane] : tile.values[0] + pixel) + taps.shift * step;
-    CVOPS_ROLLED for (int first = taps.window_columns.first + threadIdx.x / kWarpSize;
-                      first < taps.window_columns.end; first += kInFlight * warps) {
+    CVOPS_NO_UNROLL for (int first = taps.window_columns.first + threadIdx.x / kWarpSize;
+                         first < taps.window_columns.end; first += kInFlight * warps) {
       T values[kInFlight][kRows];
       const auto for_each_column = [&](const auto& body) {
 #pragma unroll
@@ -274,12 +274,12 @@ __global__ __launch_bounds__(kWarps* kWarpSize, 3) void gather(const __grid_cons
     };
     __shared__ BandTile<T> tile;
     float sums[8][2][4] = {};
-    CVOPS_ROLLED for (int top = rows.first; top < rows.end; top += kRows) {
-      CVOPS_ROLLED for (int left = columns.first; left < columns.end; left += kChunkColumns) {
+    CVOPS_NO_UNROLL for (int top = rows.first; top < rows.end; top += kRows) {
+      CVOPS_NO_UNROLL for (int left = columns.first; left < columns.end; left += kChunkColumns) {
         prefetch_chunk(top, left);
         load_band(tile, patch, top, left, weights);
-        CVOPS_ROLLED for (int first = 0; first < kRows && top + first < rows.end;
-                          first += kRowsPerStep) {
+        CVOPS_NO_UNROLL for (int first = 0; first < kRows && top + first < rows.end;
+                             first += kRowsPerStep) {
           uint4 packs[kRowsPerStep][4][kPacks];
           for (int i = 0; i < kRowsPerStep; ++i) {
             for (int k = 0; k < 4 * kPacks; ++k) {
@@ -375,7 +375,7 @@ CVOPS_KERNEL(window_sums, const Context& context, Arg<kFloat> like, OptionalArg<
   if (!(mixed || matched || spread)) return;
   const Windows w(fine ? fine : mixed, weights ? weights : matched, options);
   if (w.groups == 0 || w.height == 0 || w.width == 0) return;
-  with_float_type(like.dtype, [&](auto stored) {
+  dispatch_float_type(like.dtype, [&](auto stored) {
     using T = decltype(stored);
     Tensor left[] = {mixed, matched, spread};
     const auto run = [&](auto passes) {

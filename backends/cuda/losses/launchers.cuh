@@ -56,7 +56,7 @@ template <typename Loss>
 void forward(const Context& context, const Tensor& input, const Tensor& target,
              const Tensor& weight, const Tensor& sums, const Tensor& output,
              const LossOptions& options) {
-  with_float_type(input.dtype, [&](auto value) {
+  dispatch_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     const Problem<T> problem(input, target, weight, options);
     const PassBuffers<T> buffers{nullptr, false, sums ? nullptr : output.data<T>(),
@@ -73,7 +73,7 @@ template <typename Loss>
 void backward(const Context& context, const Tensor& input, const Tensor& target,
               const Tensor& weight, const Tensor& grad, const Tensor& grad_input,
               const LossOptions& options) {
-  with_float_type(input.dtype, [&](auto value) {
+  dispatch_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     const PassBuffers<T> buffers{grad.data<T>(), grad.dims == 0, grad_input.data<T>(), nullptr};
     Loss::template run<true>(context, Problem<T>(input, target, weight, options), buffers, INT_MAX);

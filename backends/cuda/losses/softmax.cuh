@@ -16,7 +16,7 @@ struct LaneGroup {
 
   template <typename Value, typename Combine>
   __device__ __forceinline__ Value reduce(Value value, Combine combine) const {
-    CVOPS_ROLLED
+    CVOPS_NO_UNROLL
     for (int distance = size / 2; distance > 0; distance /= 2) {
       value = combine(value, __shfl_xor_sync(kFullMask, value, distance));
     }

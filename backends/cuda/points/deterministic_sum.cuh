@@ -21,7 +21,7 @@ void deterministic_sum(const Context& context, Terms terms, int64_t count, A* su
                        int64_t channels) {
   constexpr int kChunk = 32;
   if (groups > INT_MAX) reject("a sum in a fixed order has 2^31 results or more; split the batch");
-  Pairs pairs(context, count);
+  RadixSorter pairs(context, count);
   for_each(context, count,
            [=, keys = pairs.keys, term_indices = pairs.values] __device__(int64_t term) {
     keys[term] = min(uint64_t(terms.group(term)), uint64_t(groups)), term_indices[term] = term;

@@ -56,7 +56,7 @@ struct CoordinateDistances {
     const A* coordinate = transposed + cloud * count + point;
     A sum = 0;
     int64_t remaining = num_dims;
-    CVOPS_ROLLED for (; remaining >= kUnroll; remaining -= kUnroll, row += kUnroll) {
+    CVOPS_NO_UNROLL for (; remaining >= kUnroll; remaining -= kUnroll, row += kUnroll) {
       A differences[kUnroll];
       for (int c = 0; c < kUnroll; ++c, coordinate += dim_stride)
         differences[c] = *coordinate - row[c];
@@ -144,7 +144,7 @@ __global__ __launch_bounds__(1024) void fps_kernel(Source source, bool is_cached
     for (int k = 0; k < kRegisterPoints; ++k) {
       if (first + k * step < source.count) body(first + k * step, in_registers[k]);
     }
-    CVOPS_ROLLED for (unsigned i = first + kRegisterPoints * step; i < source.count; i += step)
+    CVOPS_NO_UNROLL for (unsigned i = first + kRegisterPoints * step; i < source.count; i += step)
         body(i, spilled[i]);
   };
   for_each_point(

@@ -64,12 +64,12 @@ __device__ __forceinline__ ChannelPack<T> weighted_sum(const Terms<Working<T>>& 
   };
   int64_t term = result * terms.terms_per_result;
   const int64_t end = term + terms.terms_per_result;
-  CVOPS_ROLLED for (; term + 3 <= end; term += 3) {
+  CVOPS_NO_UNROLL for (; term + 3 <= end; term += 3) {
     const int points[] = {terms.point(term), terms.point(term + 1), terms.point(term + 2)};
     const A weights[] = {terms.weight(term), terms.weight(term + 1), terms.weight(term + 2)};
     for (int k = 0; k < 3; ++k) add(points[k], weights[k]);
   }
-  CVOPS_ROLLED for (; term < end; ++term) add(terms.point(term), terms.weight(term));
+  CVOPS_NO_UNROLL for (; term < end; ++term) add(terms.point(term), terms.weight(term));
   ChannelPack<T> sum;
   for (int c = 0; c < sum.kWidth; ++c) sum.elements[c] = T(sums[c]);
   return sum;
@@ -111,7 +111,7 @@ __global__ __launch_bounds__(kGatherThreads) void gather_channels_first(
   int next = IsWeighted || first + threadIdx.x >= last
                  ? 0
                  : terms.point(cloud_start + first + threadIdx.x);
-  CVOPS_ROLLED for (int64_t i = first + threadIdx.x; i < last; i += kGatherThreads) {
+  CVOPS_NO_UNROLL for (int64_t i = first + threadIdx.x; i < last; i += kGatherThreads) {
     ChannelPack result;
     if constexpr (IsWeighted) {
       result = weighted_sum<T>(terms, cloud_start + i, read);
@@ -179,7 +179,7 @@ void transpose_and_gather(const Context& context, const Tensor& features, Terms<
 CVOPS_KERNEL(gather_points, const Context& context, Arg<kFloat, 3> features,
              Arg<kInt32, 2, 3> indices, OptionalArg<kWorking, 3> weight, Arg<kSame, 3> output) {
   if (output.numel() == 0) return;
-  with_float_type(features.dtype, [&](auto stored) {
+  dispatch_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
     const Terms<Working<T>> terms(features, indices, weight);
     const int64_t channel_blocks = ceil_div(terms.channels, kMaxLoadBytes / sizeof(T));
@@ -288,7 +288,7 @@ CVOPS_KERNEL(scatter_to_points, const Context& context, Arg<kFloat, 3> grad,
       is_ordered ? Tensor::dense(grad.dtype, {clouds, grad.sizes[2], channels}) : Tensor{};
   context.allocate({&sums, &rows});
   fill_with_zeros(context, sums);
-  with_float_type(grad.dtype, [&](auto stored) {
+  dispatch_float_type(grad.dtype, [&](auto stored) {
     using T = decltype(stored);
     const Terms<Working<T>> terms(result, indices, weight);
     if (is_ordered) {
@@ -336,7 +336,7 @@ void dot_rows(const Context& context, const Tensor& features, const Tensor& indi
 // contiguous, with channels last.
 CVOPS_KERNEL(weight_gradient, const Context& context, Arg<kFloat, 3> features,
              Arg<kInt32, 3> indices, Arg<kSame, 3> grad, Arg<kWorking, 3> sums) {
-  with_float_type(features.dtype, [&](auto stored) {
+  dispatch_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
     dot_rows(context, features, indices, grad.data<const T>(), sums.data<Working<T>>());
   });

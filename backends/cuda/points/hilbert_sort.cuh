@@ -158,9 +158,9 @@ __device__ __forceinline__ Range equal_key_range(const unsigned* keys, int64_t p
 // `*is_needed` must start as 0. It usually stays so, and the second sort is then skipped.
 template <typename A>
 void refine_dense_cells(const Context& context, const A* rows, int num_dims, int64_t count,
-                        Pairs& pairs, int* is_needed) {
+                        RadixSorter& pairs, int* is_needed) {
   constexpr int kHalfDenseCell = 64;
-  const int tile_size = Pairs::tile_size(context), fraction_bits = 32 - bits_for(tile_size);
+  const int tile_size = RadixSorter::tile_size(context), fraction_bits = 32 - bits_for(tile_size);
   Tensor new_keys = Tensor::dense(Dtype::int32, {count});
   context.allocate({&new_keys});
   for_each(context, ceil_div(count, kWarpSize) * kWarpSize,
@@ -209,7 +209,7 @@ const int* sorted_order(const Context& context, const A* rows, int num_dims, Clo
            scratch.data<int>());
     return scratch.data<int>();
   }
-  Pairs pairs(context, clouds.rows);
+  RadixSorter pairs(context, clouds.rows);
   Quantizer* quantizers = scratch.data<Quantizer>();
   int* has_dense_cell = scratch.data<int>() + scratch.numel() - 1;
   for_each(context, clouds.count * kWarpSize, [=] __device__(int64_t thread) {

@@ -29,7 +29,7 @@ void search(const Context& context, const Tensor& points, const Tensor& queries,
             const Tensor& distances, double inner, double outer) {
   const auto search_part = [&](int64_t first, int64_t count) {
     const auto part = [&](const Tensor& x) { return point_ends ? x : x.narrow(0, first, count); };
-    with_working_type(points.dtype, [&](auto number) {
+    dispatch_working_type(points.dtype, [&](auto number) {
       using A = decltype(number);
       search_in(context, part(points),
                 Search<A>{part(queries).template data<A>(), Clouds::of(part(points), point_ends),
@@ -45,7 +45,7 @@ void search(const Context& context, const Tensor& points, const Tensor& queries,
 // For each of `queries` (B, M, C), finds the k nearest of `points` (B, N, C), and writes `indices`
 // and squared `distances` (B, M, k) in ascending order. A missing neighbour has index 0 and an
 // infinite distance. All are contiguous.
-CVOPS_KERNEL(nearest_points, const Context& context, Arg<kWideFloat, 3> points,
+CVOPS_KERNEL(nearest_points, const Context& context, Arg<kFloat32Or64, 3> points,
              Arg<kSame, 3> queries, Arg<kInt32, 3> indices, Arg<kSame, 3> distances) {
   search(context, points, queries, {}, {}, indices, distances, 0, 0);
 }
@@ -79,7 +79,7 @@ Tensor cloud_ends(const Context& context, const Tensor& counts) {
 // that are in range, padded with the first hit. An empty ball gets zeros. Stacked clouds have no B
 // axis, but `point_counts` and `centre_counts` (B), and there an empty ball starts with -1. All are
 // contiguous.
-CVOPS_KERNEL(ball_query, const Context& context, Arg<kWideFloat, 2, 3> points,
+CVOPS_KERNEL(ball_query, const Context& context, Arg<kFloat32Or64, 2, 3> points,
              Arg<kSame, 2, 3> centres, OptionalArg<kInt64, 1> point_counts,
              OptionalArg<kInt64, 1> centre_counts, Arg<kInt32, 2, 3> hits, double inner,
              double outer) {

@@ -220,7 +220,7 @@ CVOPS_KERNEL(reduce_rows, const Context& context, Arg<kFloat, 2> features, Arg<k
   if (reduced.dtype != (is_narrowed ? features.dtype : working_dtype(features.dtype)))
     reject("reduce_rows: reduced has the dtype of another kind of reduction");
   if (reduced.numel() == 0) return;
-  with_float_type(features.dtype, [&](auto stored) {
+  dispatch_float_type(features.dtype, [&](auto stored) {
     const GroupedRows<decltype(stored)> grouped(features, groups, reduced);
     reduce(context, grouped, Indices(counts), reduced, options);
   });
@@ -276,7 +276,7 @@ CVOPS_KERNEL(route_to_maxima, const Context& context, Arg<kFloat, 2> features,
              Arg<kIndex, 1> groups, Arg<kSame, 2> grad, Arg<kSame, 2> routed, Reduction kind) {
   if (grad.numel() == 0) return fill_with_zeros(context, routed);
   if (features.sizes[0] > UINT_MAX) reject("a maximum is of 2^32 rows or more; split the batch");
-  with_float_type(features.dtype, [&](auto stored) {
+  dispatch_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
     max_backward(context, GroupedRows<T>(features, groups, grad), grad.data<const T>(),
                  routed.data<T>(), kind == Reduction::max);

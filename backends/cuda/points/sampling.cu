@@ -10,7 +10,7 @@ namespace {
 
 // Writes to `samples` (B, M) the indices of the points sampled from `cloud` (B, N, C). Both are
 // contiguous.
-CVOPS_KERNEL(sample_points, const Context& context, Arg<kWideFloat, 3> cloud,
+CVOPS_KERNEL(furthest_point_sample, const Context& context, Arg<kFloat32Or64, 3> cloud,
              Arg<kInt32, 2> samples) {
   const int64_t count = cloud.sizes[1], num_dims = cloud.sizes[2], rows = cloud.sizes[0] * count;
   if (samples.numel() == 0 || count == 0) return fill_with_zeros(context, samples);
@@ -20,7 +20,7 @@ CVOPS_KERNEL(sample_points, const Context& context, Arg<kWideFloat, 3> cloud,
       fps_buckets::run(context, cloud.narrow(0, first, clouds), samples.narrow(0, first, clouds));
     });
   }
-  with_working_type(cloud.dtype, [&](auto number) {
+  dispatch_working_type(cloud.dtype, [&](auto number) {
     using A = decltype(number);
     Tensor transposed = Tensor::dense(cloud.dtype, {1, num_dims, rows});
     context.allocate({&transposed});
@@ -36,7 +36,7 @@ CVOPS_KERNEL(sample_points, const Context& context, Arg<kWideFloat, 3> cloud,
 CVOPS_KERNEL(sample_by_distances, const Context& context, Arg<kFloat, 3> distances,
              Arg<kInt32, 2> samples) {
   if (samples.numel() == 0 || distances.numel() == 0) return fill_with_zeros(context, samples);
-  with_float_type(distances.dtype, [&](auto stored) {
+  dispatch_float_type(distances.dtype, [&](auto stored) {
     using T = decltype(stored);
     fps_generic::run(
         context, fps_generic::MatrixDistances<T>{distances.data<T>(), distances.sizes[1]}, samples);

@@ -36,7 +36,7 @@ template <typename A>
 __device__ __noinline__ A offer_tile(const Search<A>& search, QueryState<A>& stored,
                                      Distances<A> distances, unsigned index) {
   QueryState<A> query = stored;
-  CVOPS_ROLLED for (int i = 0; i < kPointsPerLane; ++i, ++index) {
+  CVOPS_NO_UNROLL for (int i = 0; i < kPointsPerLane; ++i, ++index) {
     const A distance = index >= query.first && index < query.last ? distances.elements[0] : NAN;
     query.top_k.offer(search, search.key_of(distance, index));
     for (int j = 1; j < kPointsPerLane; ++j) distances.elements[j - 1] = distances.elements[j];
@@ -67,7 +67,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void search_kernel(
 
   QueryState<A> queries[kQueries];
   unsigned first = ~0u, last = 0;
-  CVOPS_ROLLED for (int q = 0; q < kQueries; ++q) {
+  CVOPS_NO_UNROLL for (int q = 0; q < kQueries; ++q) {
     queries[q].top_k.is_done = q >= count;
     if (q >= count) continue;
     const bool is_stacked = search.clouds.ends;
@@ -104,7 +104,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void search_kernel(
       }
     }
     is_done = true;
-    CVOPS_ROLLED for (int q = 0; q < count; ++q) {
+    CVOPS_NO_UNROLL for (int q = 0; q < count; ++q) {
       WarpTopK<A>& top_k = queries[q].top_k;
       if (!top_k.is_done) top_k.finish_pass(search, first_query + q, queries[q].first);
       is_done &= top_k.is_done;

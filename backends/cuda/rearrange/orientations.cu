@@ -38,7 +38,7 @@ void blend(const Context& context, const Tensor& input, const Working<T>* angles
 // (boxes).
 CVOPS_KERNEL(blend_orientations, const Context& context, Arg<kFloat, 4> input,
              Arg<kWorking, 1> angles, Arg<kSame, 4> output, bool is_backward) {
-  with_float_type(input.dtype, [&](auto stored) {
+  dispatch_float_type(input.dtype, [&](auto stored) {
     using T = decltype(stored);
     blend<T>(context, input, angles.data<Working<T>>(), output.data<T>(), is_backward);
   });
@@ -59,7 +59,7 @@ void rotate_backward(const Context& context, const Tensor& filters, Indices indi
     const int tap = i % by_taps;
     const T* source = copies + filter * rotations * size + (i - tap);
     Working<T> sum = 0;
-    CVOPS_ROLLED for (int first = 0; first < rotations; first += kRotationsPerStep) {
+    CVOPS_NO_UNROLL for (int first = 0; first < rotations; first += kRotationsPerStep) {
       uint64_t target_taps[kRotationsPerStep];
       for (int k = 0; k < kRotationsPerStep; ++k)
         target_taps[k] = indices[tap * rotations + min(first + k, rotations - 1)] - 1;
@@ -89,7 +89,7 @@ void rotate(const Context& context, const Tensor& filters, Indices indices, cons
     for (unsigned k = 0; k < kFiltersPerThread; ++k)
       prefetch(source + min(i + k * stride, size - 1));
     int tap = 0, found = 0;
-    CVOPS_ROLLED for (int first = 0; first < taps; first += kTapsPerStep) {
+    CVOPS_NO_UNROLL for (int first = 0; first < taps; first += kTapsPerStep) {
       for (int k = 0; k < kTapsPerStep; ++k) {
         const int l = min(first + k, taps - 1);
         const bool arrives =
@@ -113,7 +113,7 @@ void rotate(const Context& context, const Tensor& filters, Indices indices, cons
 // the rotations to `filters`.
 CVOPS_KERNEL(active_rotated_filter, const Context& context, Arg<kFloat, 5> filters,
              Arg<kIndex, 4> indices, Arg<kSame, 4> turned, bool is_backward) {
-  with_float_type(filters.dtype, [&](auto stored) {
+  dispatch_float_type(filters.dtype, [&](auto stored) {
     const auto run = is_backward ? rotate_backward<decltype(stored)> : rotate<decltype(stored)>;
     run(context, filters, Indices(indices), turned);
   });

@@ -132,7 +132,7 @@ void move(const Context& context, const Tensor& windows, const Tensor& result,
   const int64_t tiles_per_row = ceil_div(layout.width, kTileSize);
   const Grid grid{layout.images * layout.height * layout.height * tiles_per_row * tiles_per_row,
                   kThreads};
-  with_float_type(windows.dtype, [&](auto value) {
+  dispatch_float_type(windows.dtype, [&](auto value) {
     using Word =
         std::conditional_t<sizeof(value) == 2, unsigned short,
                            std::conditional_t<sizeof(value) == 4, unsigned, unsigned long long>>;

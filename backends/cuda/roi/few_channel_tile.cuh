@@ -105,7 +105,7 @@ class FewChannelTile : public SmallTile {
     for (int i = threadIdx.x / kWarpSize; i < channels_; i += kWarps) {
       A sum = 0;
       for (int warp = 0; warp < kWarps; ++warp) sum += shared_.grads[warp * kWarpSize + lane()][i];
-      AnyFloat<A>{target.dtype}.with_type([&](auto stored) {
+      FloatDecoder<A>{target.dtype}.with_type([&](auto stored) {
         using T = decltype(stored);
         static_cast<T*>(target.address)[pixel + (first_channel_ + i) * target.channel_stride] =
             T(sum);

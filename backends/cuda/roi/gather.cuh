@@ -45,7 +45,7 @@ __global__ __launch_bounds__(Tile::kThreads, Tile::kMinBlocksPerSm) void gather_
 template <typename Body>
 void with_tile(const roi::Problem& problem, Dtype dtype, const Body& body) {
   const roi::Shape& shape = problem.shape;
-  with_working_type(problem.rois.dtype, [&](auto number) {
+  dispatch_working_type(problem.rois.dtype, [&](auto number) {
     roi::with_boxes<decltype(number)>(problem, [&](auto boxes) {
       using Boxes = decltype(boxes);
       if constexpr (std::is_same_v<Boxes, roi::PositionSensitiveBoxes<float>>) {

@@ -57,9 +57,9 @@ struct BinIndex {
 
   __device__ void mark(unsigned bin, unsigned plane, roi::Rect tiles) const {
     const BitmapWord bit = BitmapWord(1) << (bin / kBinsPerGroup % kGroupsPerWord);
-    CVOPS_ROLLED
+    CVOPS_NO_UNROLL
     for (int row = tiles.top; row < tiles.bottom; ++row) {
-      CVOPS_ROLLED
+      CVOPS_NO_UNROLL
       for (int column = tiles.left; column < tiles.right; ++column) {
         const unsigned tile = (plane * tiles_down + row) * tiles_across + column;
         atomicOr(bitmap_of(tile) + bin / kBinsPerWord, bit);

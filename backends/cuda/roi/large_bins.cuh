@@ -29,7 +29,7 @@ __device__ __forceinline__ void merge_splits(Result& result, const Merge& merge)
     __syncthreads();
     thread_values[threadIdx.x] = result.of[i];
     __syncthreads();
-    CVOPS_ROLLED
+    CVOPS_NO_UNROLL
     for (int later = threadIdx.x + Lanes; threadIdx.x < Lanes && later < Threads; later += Lanes) {
       result.of[i] = merge(result.of[i], thread_values[later]);
     }
@@ -56,7 +56,7 @@ __device__ __forceinline__ void for_bins_of_block(const NumberedBins<Boxes>& bin
     finish(first + group, own_bin, work(first + group, own_bin, roi::RowSplit{}));
   if (Lanes == 1 && !kSplitsLargeBins<Boxes>) return;
   if (!__syncthreads_or(is_split) || !kSplitsLargeBins<Boxes>) return;
-  CVOPS_ROLLED
+  CVOPS_NO_UNROLL
   for (int bin_in_block = 0; bin_in_block < kBins; ++bin_in_block) {
     if (!__syncthreads_or(is_split && group == bin_in_block)) continue;
     const auto bin = bins[first + bin_in_block];

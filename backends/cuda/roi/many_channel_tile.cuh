@@ -67,7 +67,7 @@ class ManyChannelTile : public SmallTile {
   using Bits = typename BinGradients<A>::Bits;
 
   // The dtype of the output's gradient and of the input's, which are the same.
-  __device__ __forceinline__ AnyFloat<A> type() const {
+  __device__ __forceinline__ FloatDecoder<A> type() const {
     return {Float32Only ? Dtype::float32 : problem_.target.dtype};
   }
 

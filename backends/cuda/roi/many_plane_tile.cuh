@@ -50,7 +50,8 @@ class ManyPlaneTile {
     }
     const auto own_sum = [&](int i) -> A& { return sums_[i / kSegment][i % kSegment]; };
     if (!problem_.hot_tiles.template merge<A, kThreads, kSumsPerThread>(task_, own_sum)) return;
-    AnyFloat<A>{problem_.target.dtype}.with_type([&](auto stored) { write<decltype(stored)>(); });
+    FloatDecoder<A>{problem_.target.dtype}.with_type(
+        [&](auto stored) { write<decltype(stored)>(); });
   }
 
  private:

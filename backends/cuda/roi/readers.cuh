@@ -29,7 +29,7 @@ struct NumberedBins {
 template <typename A>
 class BinGradients {
  public:
-  using Bits = typename AnyFloat<A>::Bits;
+  using Bits = typename FloatDecoder<A>::Bits;
 
   BinGradients(const Tensor& grad, const roi::Shape& shape)
       : type_{grad.dtype}, data_(grad.data<char>()), bins_per_box_(shape.bins_per_box()) {
@@ -55,7 +55,7 @@ class BinGradients {
   }
 
  private:
-  AnyFloat<A> type_;
+  FloatDecoder<A> type_;
   const char* data_;
   FastDivisor bins_per_box_;
   // These and box_gap_ count bytes.

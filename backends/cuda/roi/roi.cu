@@ -34,7 +34,7 @@ __global__ void compute_rotations(const A* rois, int count, roi::Rotation<A>* ro
 void write_rotations(const Context& context, roi::Problem& problem, const Tensor& rotations) {
   if (!rotations) return;
   problem.rotations = rotations.address;
-  with_working_type(rotations.dtype, [&](auto number) {
+  dispatch_working_type(rotations.dtype, [&](auto number) {
     using A = decltype(number);
     launch(context, compute_rotations<A>, {ceil_div(problem.shape.boxes, kThreads), kThreads},
            problem.rois.data<const A>(), problem.shape.boxes, rotations.data<roi::Rotation<A>>());
@@ -147,7 +147,7 @@ CVOPS_KERNEL(roi_backward, const Context& context, Arg<kFloat, 4> input, Arg<kWo
   if (needs_argmax) sampling::write_argmax(context, maps, problem, argmaxes);
   if (grad_offset) {
     sampling::write_offset_terms(context, maps, problem, grad, terms);
-    with_working_type(terms.dtype, [&](auto number) {
+    dispatch_working_type(terms.dtype, [&](auto number) {
       using A = decltype(number);
       launch(context, reduce_offset_terms<A>, {ceil_div(grad_offset.numel(), kThreads), kThreads},
              roi::OffsetGradient<A>(shape, terms, grad_offset));

@@ -48,7 +48,7 @@ __device__ __forceinline__ void for_each_patch(const roi::UprightBin<float>& bin
   const int lane = threadIdx.x % Lanes, bottom = split.end(bin.y.pairs()), right = bin.x.pairs();
   roi::Axis<float> axis = bin.y;
   if (lane < kSide) axis = bin.x;
-  CVOPS_ROLLED
+  CVOPS_NO_UNROLL
   for (int top = split.begin(bin.y.pairs()), left = 0; top < bottom && left < right;) {
     const int rows = min(bottom - top, kSide), columns = min(right - left, kSide);
     const int pair = (lane < kSide ? left : top) + lane % kSide;
@@ -56,7 +56,7 @@ __device__ __forceinline__ void for_each_patch(const roi::UprightBin<float>& bin
     __syncwarp(bin_lane_mask<Lanes>());
     const PixelPair *x_pairs = lane_pairs + threadIdx.x - lane, *y_pairs = x_pairs + kSide;
     // A single flat loop keeps the warp converged even if its bins have different shapes.
-    CVOPS_ROLLED
+    CVOPS_NO_UNROLL
     for (int patches = rows * columns, column = 0; patches > 0; --patches) {
       const PixelPair y = *y_pairs, x = x_pairs[column];
       if (++column == columns) column = 0, ++y_pairs;
@@ -260,7 +260,7 @@ __global__ __launch_bounds__(kThreads, Reader::kLanes == 1 ? 0
 // Calls body(a value of the map's dtype, Type<ChannelReader>, NumberedBins).
 template <typename Body>
 void with_bins(const Tensor& input, const roi::Problem& problem, const Body& body) {
-  with_float_type(input.dtype, [&](auto value) {
+  dispatch_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     roi::with_boxes<Working<T>>(problem, [&](const auto& boxes) {
       with_channel_reader<T>(input, problem.shape,

@@ -63,7 +63,7 @@ class BinSearch {
   // Counts the bin groups of the whole tile. Call it before next().
   __device__ __forceinline__ int count_groups() const {
     int own = 0;
-    CVOPS_ROLLED
+    CVOPS_NO_UNROLL
     for (int word = next_word_ + threadIdx.x; word < end_word_; word += Threads) {
       own += __popcll(index_.bitmap_of(task_.tile)[word]);
     }
@@ -110,7 +110,7 @@ class BinSearch {
       }
       const PrefixSum prefix = exclusive_scan(__popcll(word_));
       const int first = (next_word_ - Threads + threadIdx.x) * kGroupsPerWord;
-      CVOPS_ROLLED
+      CVOPS_NO_UNROLL
       for (int slot = prefix.before; word_ && slot < Threads; ++slot, word_ &= word_ - 1) {
         shared_.groups[slot] = first + __ffsll(word_) - 1;
       }

@@ -47,7 +47,7 @@ struct BuildGradientOperands {
   const int* rulebook;
   int64_t packs, taps;
   uint4* new_rows;
-  AnyFloats<float> new_values;
+  DynamicFloatView<float> new_values;
   int* new_rulebook;
 
   template <typename Sum>
@@ -85,7 +85,8 @@ void handle_duplicate_sites(const Context& context, const Tensor& features, cons
   p.duplicate_sites = duplicate_sites::sum_duplicates(
       context, features, owners, rows.address,
       BuildGradientOperands{features.data<uint4>(), rulebook.data<int>(), p.packs, p.taps,
-                            rows.data<uint4>(), AnyFloats<float>(rows), new_rulebook.data<int>()});
+                            rows.data<uint4>(), DynamicFloatView<float>(rows),
+                            new_rulebook.data<int>()});
 }
 
 // Makes the whole output NaN if the two tensors of indices differ, which means that a cached
@@ -120,7 +121,7 @@ CVOPS_KERNEL(sparse_conv, const Context& context, Arg<kFloat, 2> features, Arg<k
              double busy_share) {
   if (output.numel() == 0) return;
   const int packs = features.sizes[1] * size_of(features.dtype) / kMaxLoadBytes;
-  with_float_type(features.dtype, [&](auto stored) {
+  dispatch_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
     const GatherSource in{features.data<uint4>(), rulebook.data<int>(),
                           packs ? int(features.sizes[0]) : 0};

@@ -14,7 +14,7 @@ namespace {
 struct WriteSums {
   sparse::Geometry g;
   DenseLayout layout;
-  AnyFloats<float> grid;
+  DynamicFloatView<float> grid;
 
   template <typename Sum>
   __device__ void operator()(const duplicate_sites::SiteSums<Sum>& s) const {
@@ -40,11 +40,11 @@ CVOPS_KERNEL(finish_sparse_cells, const Context& context, Arg<kFloat, 2> feature
     Tensor scratch = Tensor::dense(Dtype::uint8, {features.bytes()});
     context.allocate({&scratch});
     duplicate_sites::sum_duplicates(context, features, owners, scratch.address,
-                                    WriteSums{g, layout, AnyFloats<float>(grid)});
+                                    WriteSums{g, layout, DynamicFloatView<float>(grid)});
   }
-  for_each(
-      context, g.rows,
-      [=, channels = features.sizes[1], values = AnyFloats<double>(grid)] __device__(int64_t row) {
+  for_each(context, g.rows,
+           [=, channels = features.sizes[1],
+            values = DynamicFloatView<double>(grid)] __device__(int64_t row) {
     if (g.site(row).batch_index >= 0) return;
     const int64_t offset = layout.offset_of(g.nearest_key(row));
     for (int64_t c = 0; c < channels; ++c) values.set(offset + c * layout.channel_stride, NAN);

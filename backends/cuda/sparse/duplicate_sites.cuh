@@ -19,7 +19,7 @@ constexpr int kThreads = 512;
 // order of the atomics rarely shows in the rounded result.
 template <typename Sum>
 struct SiteSums {
-  AnyFloats<float> rows;
+  DynamicFloatView<float> rows;
   const int* owners;
   int64_t count, channels;
   Sum* sums;        // (slot, channel), for at most count / 2 slots
@@ -38,7 +38,7 @@ struct SiteSums {
 template <typename Body>
 __device__ __forceinline__ void grid_stride_loop(int64_t count, const Body& body) {
   const int64_t threads = int64_t(gridDim.x) * kThreads;
-  CVOPS_ROLLED for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < count; i += threads)
+  CVOPS_NO_UNROLL for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < count; i += threads)
       body(i);
 }
 
@@ -80,7 +80,7 @@ __device__ void accumulate(const SiteSums<Sum>& s) {
     const int64_t first = i / s.channels * kRowsPerThread, channel = i % s.channels;
     int current_slot = -1;
     Sum sum = 0;
-    CVOPS_ROLLED for (int64_t row = first; row < min(first + kRowsPerThread, s.count); ++row) {
+    CVOPS_NO_UNROLL for (int64_t row = first; row < min(first + kRowsPerThread, s.count); ++row) {
       const int slot = __ldcg(s.slots + s.owner_of(row));
       if (slot < 0) continue;
       if (slot != current_slot && current_slot >= 0)
@@ -112,8 +112,8 @@ const int* sum_duplicates(const Context& context, const Tensor& rows, const Tens
   const auto run = [&](auto* sums) {
     using Sum = std::remove_pointer_t<decltype(sums)>;
     launch(context, sum_duplicates_kernel<Sum, Finish>, {blocks, kThreads, 0, 1, true},
-           SiteSums<Sum>{AnyFloats<float>(rows), owners.data<int>(), count, rows.sizes[1], sums,
-                         slots, slot_count, slot_count + 1},
+           SiteSums<Sum>{DynamicFloatView<float>(rows), owners.data<int>(), count, rows.sizes[1],
+                         sums, slots, slot_count, slot_count + 1},
            finish);
   };
   rows.dtype == Dtype::float32 ? run(static_cast<double*>(scratch))

@@ -86,7 +86,7 @@ __device__ __forceinline__ void mma_step(Working<T> (&sums)[2][Tiles][4], const 
   } else {
     // Without tensor cores, each lane fetches its group's four packs by shuffles.
     using P = Pack<T, kMaxLoadBytes / sizeof(T)>;
-    CVOPS_ROLLED for (int lane_in_group = 0; lane_in_group < 4; ++lane_in_group) {
+    CVOPS_NO_UNROLL for (int lane_in_group = 0; lane_in_group < 4; ++lane_in_group) {
       const auto from_group_lane = [&](unsigned word) {
         return shuffle(word, lane / 4 * 4 + lane_in_group);
       };
@@ -125,7 +125,7 @@ __device__ __forceinline__ void reduce_across_warps(A (&sums)[2][Count][4], void
         lane_scratch[((warp - 1) * 4 * Count + i) * kWarpSize] = half[i / 4][i % 4];
     }
     __syncthreads();
-    CVOPS_ROLLED for (int other = 0; other < kSplitKWarps - 1 && warp == 0; ++other) {
+    CVOPS_NO_UNROLL for (int other = 0; other < kSplitKWarps - 1 && warp == 0; ++other) {
       for (int i = 0; i < 4 * Count; ++i)
         half[i / 4][i % 4] += lane_scratch[(other * 4 * Count + i) * kWarpSize];
     }
@@ -140,12 +140,12 @@ __device__ __forceinline__ void recompute_if_nan(const GemmParams<float>& p, int
   if (column >= p.columns || !isnan(*result)) return;
   const GatherSource& in = p.gather_source();
   float sum = p.bias ? p.bias[column] : 0;
-  CVOPS_ROLLED for (int tap = 0; tap < p.taps && !isnan(sum); ++tap) {
+  CVOPS_NO_UNROLL for (int tap = 0; tap < p.taps && !isnan(sum); ++tap) {
     const int in_row = in.rulebook[row * p.taps + tap];
     if (in_row < -1 && !p.is_mirrored) return;
     if (unsigned(in_row) >= in.in_rows) continue;
     const auto* inputs = reinterpret_cast<const float*>(in.features + int64_t(in_row) * p.packs);
-    CVOPS_ROLLED for (int k = 0; k < p.unpacked.in_channels; ++k) sum =
+    CVOPS_NO_UNROLL for (int k = 0; k < p.unpacked.in_channels; ++k) sum =
         fmaf(inputs[k], p.unpacked.at(tap, k, column), sum);
   }
   *result = sum;
@@ -231,7 +231,7 @@ __global__ __launch_bounds__((IsSplitK ? kSplitKWarps : kWarps) * kWarpSize,
     };
     if (!taps || first_step >= p.steps.steps_per_tap) continue;
     prefetch_step();
-    CVOPS_ROLLED for (bool has_more = true; has_more;) {
+    CVOPS_NO_UNROLL for (bool has_more = true; has_more;) {
       const uint4 rows[] = {next_rows[0], next_rows[1], next_rows[2], next_rows[3]},
                   *weights = next_weights;
       uint4 prefetched[Tiles];
@@ -267,7 +267,7 @@ __global__ __launch_bounds__((IsSplitK ? kSplitKWarps : kWarps) * kWarpSize,
   }
   if constexpr (kUses3xTf32<T>) {
     if (!ballot(isnan(total))) return;
-    CVOPS_ROLLED for (int i = 0; i < 4 * 2 * Tiles; ++i) {
+    CVOPS_NO_UNROLL for (int i = 0; i < 4 * 2 * Tiles; ++i) {
       const int row = shuffle(out_row, group + 8 * (i % 4));
       if (row >= 0) recompute_if_nan(p, row, first + i / 4);
     }

@@ -19,7 +19,7 @@ constexpr int kMaxTaps = kWarpSize, kStages = 3;
 // `weights` comes from pack_weights. Shared memory holds a mask of used taps for each warp, then
 // the tile's rows of the rulebook, then the stages. A stage has a panel of input rows for each
 // warpgroup, followed by the weights' panels.
-template <typename T, int Columns, int Groups = Columns / kSide>
+template <typename T, int Columns, int Groups = Columns / kPanelSize>
 __global__ __launch_bounds__(Groups* kThreads, 4 / Groups) void implicit_gemm(
     const __grid_constant__ Convolution<T> p, const uint4* weights) {
 #if CVOPS_HAS_WARPGROUPS
@@ -28,12 +28,12 @@ __global__ __launch_bounds__(Groups* kThreads, 4 / Groups) void implicit_gemm(
   unsigned* tap_masks = reinterpret_cast<unsigned*>(memory);
   const int warp = threadIdx.x / kWarpSize, lane = lane_id();
   int* warp_rulebook = reinterpret_cast<int*>(tap_masks + 4 * Groups) + warp * 16 * p.taps;
-  const unsigned stages = aligned_start(tap_masks + 4 * Groups + Groups * kSide * p.taps);
+  const unsigned stages = aligned_start(tap_masks + 4 * Groups + Groups * kPanelSize * p.taps);
   const int n_tiles = ceil_div(p.columns, Columns), n_tile = blockIdx.x % n_tiles,
             k_tiles = ceil_div(p.packs, kPacks);
   const GatherSource& in = p.gather_source();
   const int out_row =
-      p.row_at(int64_t(blockIdx.x / n_tiles) * Groups * kSide + warp * 16 + lane % 16);
+      p.row_at(int64_t(blockIdx.x / n_tiles) * Groups * kPanelSize + warp * 16 + lane % 16);
 
   // Each warp copies the rulebook's entries for its 16 rows to shared memory, with a lane for each
   // tap. It notes which taps are used, and which rows have a bad site.
@@ -74,7 +74,7 @@ __global__ __launch_bounds__(Groups* kThreads, 4 / Groups) void implicit_gemm(
         const int row = 4 * i + lane / kPacks;
         const unsigned in_row = warp_rulebook[row * p.taps + tap];
         const bool exists = in_row < in.in_rows && pack < p.packs;
-        cp_async(stage + place_of(warp * 16 + row, lane % kPacks) * 16,
+        cp_async(stage + swizzled_index(warp * 16 + row, lane % kPacks) * 16,
                  in.features + (exists ? uint64_t(in_row) * unsigned(p.packs) + pack : 0), exists);
       }
       const uint4* weight_packs =
@@ -90,8 +90,8 @@ __global__ __launch_bounds__(Groups* kThreads, 4 / Groups) void implicit_gemm(
 
   // The main loop issues the next stage's loads while the current wgmma runs.
   float sums[Columns / 2] = {};
-  CVOPS_ROLLED for (int i = 1; i < kStages; ++i) load_next_stage();
-  CVOPS_ROLLED for (; consumer.taps; consumer.advance(k_tiles)) {
+  CVOPS_NO_UNROLL for (int i = 1; i < kStages; ++i) load_next_stage();
+  CVOPS_NO_UNROLL for (; consumer.taps; consumer.advance(k_tiles)) {
     cp_async_wait<kStages - 2>();
     const unsigned stage = stages + consumer.stage * kStageBytes;
     if (group_taps & consumer.taps & -consumer.taps) {
@@ -134,7 +134,7 @@ const uint4* pack_weights(const Context& context, Weights<T> weights, int k_tile
            [=, target = panels.data<uint4>()] __device__(int64_t stage, int i) {
     const int row = i / kPacks, tile = row / 8, n_tile = stage / k_tiles / weights.taps;
     const int column = n_tile * columns + tile / 4 * 32 + row % 8 / 2 * 8 + tile % 4 * 2 + row % 2;
-    target[stage * columns * kPacks + place_of(row, i % kPacks)] =
+    target[stage * columns * kPacks + swizzled_index(row, i % kPacks)] =
         weights.pack(stage / k_tiles % weights.taps, stage % k_tiles * kPacks + i % kPacks, column);
   });
   return panels.data<uint4>();
@@ -143,13 +143,13 @@ const uint4* pack_weights(const Context& context, Weights<T> weights, int k_tile
 // Packs the weights and launches the kernel with tiles of `Columns` output channels.
 template <int Columns, typename T>
 void launch_gemm(const Context& context, const Convolution<T>& p, Weights<T> weights) {
-  constexpr int kGroups = Columns / kSide;
+  constexpr int kGroups = Columns / kPanelSize;
   const size_t bytes = kStages * 2 * kGroups * kPanelBytes + kAlignment +
-                       kGroups * (4 + kSide * p.taps) * sizeof(int);
-  launch(
-      context, implicit_gemm<T, Columns>,
-      {ceil_div(p.rows, kGroups * kSide) * ceil_div(p.columns, Columns), kGroups * kThreads, bytes},
-      p, pack_weights(context, weights, ceil_div(p.packs, kPacks), Columns));
+                       kGroups * (4 + kPanelSize * p.taps) * sizeof(int);
+  launch(context, implicit_gemm<T, Columns>,
+         {ceil_div(p.rows, kGroups * kPanelSize) * ceil_div(p.columns, Columns), kGroups * kThreads,
+          bytes},
+         p, pack_weights(context, weights, ceil_div(p.packs, kPacks), Columns));
 }
 
 }  // namespace cvops::cuda::implicit_gemm_wgmma

@@ -57,7 +57,7 @@ CVOPS_KERNEL(order_sparse_rows, const Context& context, Arg<kInt32, 2> rulebook,
   const int64_t rows = rulebook.sizes[0];
   const int taps = rulebook.sizes[1], bits = std::min(taps, kWarpSize);
   if (rows == 0) return;
-  Pairs pairs(context, rows);
+  RadixSorter pairs(context, rows);
   launch(context, make_tap_mask_keys, {ceil_div(rows, kThreads), kThreads},
          rulebook.data<const int>(), rows, taps, TapBitOrder(bits), pairs.keys, pairs.values);
   pairs.sort(context, bits);

@@ -67,9 +67,10 @@ __device__ __forceinline__ void recompute_if_nan(const WgradParams<float>& p, in
       p.sums + (split_index * p.in_channels + in_channel) * p.out_channels + out_channel;
   if (in_channel >= p.in_channels || out_channel >= p.out_channels || !isnan(*result)) return;
   float sum = 0;
-  CVOPS_ROLLED for (int64_t step_start = split.first; step_start < split.end && !isnan(sum);
-                    step_start += split.stride) {
-    CVOPS_ROLLED for (int64_t k = step_start; k < min(step_start + kPairsPerStep, split.end); ++k) {
+  CVOPS_NO_UNROLL for (int64_t step_start = split.first; step_start < split.end && !isnan(sum);
+                       step_start += split.stride) {
+    CVOPS_NO_UNROLL for (int64_t k = step_start; k < min(step_start + kPairsPerStep, split.end);
+                         ++k) {
       const int2 pair = p.lists.pairs[k];
       sum = fmaf(p.features[int64_t(pair.x) * p.in_channels + in_channel],
                  p.grad[int64_t(pair.y) * p.out_channels + out_channel], sum);
@@ -119,7 +120,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kResidentBlocks<T, Width>) void 
     };
     prefetch_rows(pair_at(split.first));
     int2 next_pair = pair_at(split.first + split.stride);
-    CVOPS_ROLLED for (int64_t first = split.first; first < split.end; first += split.stride) {
+    CVOPS_NO_UNROLL for (int64_t first = split.first; first < split.end; first += split.stride) {
       MmaOperand<T> a[Width][sizeof(T)], b[Width][sizeof(T)];
       for (int c = 0; c < Width; ++c)
         transpose_to_fragment(features, c, a[c]), transpose_to_fragment(grads, c, b[c]);
@@ -163,7 +164,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kResidentBlocks<T, Width>) void 
     }
   }
   if constexpr (kUses3xTf32<T>) {
-    CVOPS_ROLLED for (int i = 0; i < 2 * Width * Width && isnan(total); ++i)
+    CVOPS_NO_UNROLL for (int i = 0; i < 2 * Width * Width && isnan(total); ++i)
         recompute_if_nan(p, split_index, split, in_channel + i % Width, out_channel + i / Width);
   }
 }
@@ -183,15 +184,15 @@ __global__ __launch_bounds__(Panels* warpgroup::kThreads) void wgrad_wgmma(
   const unsigned stages = aligned_start(memory);
   const int64_t split_index = blockIdx.x / p.tiles;
   const int tile = blockIdx.x % p.tiles, lane = lane_id(), warp = threadIdx.x / kWarpSize;
-  const int in_channel = tile / p.tiles_per_row * Panels * kSide,
-            out_channel = tile % p.tiles_per_row * Panels * kSide;
-  const PairLists::Split split = p.lists.split(split_index, kSide);
+  const int in_channel = tile / p.tiles_per_row * Panels * kPanelSize,
+            out_channel = tile % p.tiles_per_row * Panels * kPanelSize;
+  const PairLists::Split split = p.lists.split(split_index, kPanelSize);
 
   // Each warp copies 16 pairs' rows into its warpgroup's panels of features and of gradients.
   int64_t next = split.first + warp % 4 * 16 + lane % 16;
   int2 next_pair = p.lists.at(next, split);
   const auto load_next_stage = [&](int stage) {
-    const int channel = warp / 4 * kSide + lane % kPacks * 8;
+    const int channel = warp / 4 * kPanelSize + lane % kPacks * 8;
     const auto copy = [&](unsigned target, const T* rows, int row, int length, int first) {
       const bool exists = row >= 0 && first + channel < length;
       cp_async(target,
@@ -201,7 +202,7 @@ __global__ __launch_bounds__(Panels* warpgroup::kThreads) void wgrad_wgmma(
     };
     for (int i = lane / kPacks; i < 16; i += 4) {
       const unsigned target =
-          stages + stage * kStageBytes + place_of(warp * 16 + i, lane % kPacks) * 16;
+          stages + stage * kStageBytes + swizzled_index(warp * 16 + i, lane % kPacks) * 16;
       copy(target, p.features, shuffle(next_pair.x, i), p.in_channels, in_channel);
       copy(target + Panels * kPanelBytes, p.grad, shuffle(next_pair.y, i), p.out_channels,
            out_channel);
@@ -209,10 +210,10 @@ __global__ __launch_bounds__(Panels* warpgroup::kThreads) void wgrad_wgmma(
     cp_async_commit();
     next_pair = p.lists.at(next += split.stride, split);
   };
-  float sums[Panels * kSide / 2] = {};
-  CVOPS_ROLLED for (int stage = 0; stage < kStages - 1; ++stage) load_next_stage(stage);
+  float sums[Panels * kPanelSize / 2] = {};
+  CVOPS_NO_UNROLL for (int stage = 0; stage < kStages - 1; ++stage) load_next_stage(stage);
   int stage = 0, free_stage = kStages - 1;
-  CVOPS_ROLLED for (int64_t first = split.first; first < split.end; first += split.stride) {
+  CVOPS_NO_UNROLL for (int64_t first = split.first; first < split.end; first += split.stride) {
     cp_async_wait<kStages - 2>();
     const unsigned start = stages + stage * kStageBytes;
     wgmma_async<T, true>(sums, start + warp / 4 * kPanelBytes, start + Panels * kPanelBytes);
@@ -222,7 +223,7 @@ __global__ __launch_bounds__(Panels* warpgroup::kThreads) void wgrad_wgmma(
   }
   cp_async_wait<0>();
 #pragma unroll
-  for (int i = 0; i < Panels * kSide / 2; i += 2) {
+  for (int i = 0; i < Panels * kPanelSize / 2; i += 2) {
     const int row = in_channel + warp * 16 + lane / 4 + i % 4 * 4,
               column = out_channel + i / 4 * 8 + lane % 4 * 2;
     if (row < p.in_channels && column < p.out_channels)
@@ -275,7 +276,7 @@ template <typename T, int Panels>
 Variant<T> wgmma_variant() {
   using namespace warpgroup;
   return {wgrad_wgmma<T, Panels>,
-          Panels * kSide,
+          Panels * kPanelSize,
           1,
           4 / Panels,
           Panels * kThreads,
@@ -304,7 +305,7 @@ CVOPS_KERNEL(sparse_weight_gradient, const Context& context, Arg<kFloat, 2> feat
              Arg<kSame, 2> grad, Arg<kInt32, 2> rulebook, Arg<kSame, 3> result) {
   if (result.numel() == 0 || rulebook.numel() == 0) return fill_with_zeros(context, result);
   const int taps = rulebook.sizes[1], in_channels = features.sizes[1], out_channels = grad.sizes[1];
-  with_float_type(features.dtype, [&](auto stored) {
+  dispatch_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
     const Variant<T> v = variant_for<T>(in_channels, out_channels);
     const int tiles_per_row = ceil_div(out_channels, v.tile_size),

@@ -10,7 +10,7 @@ namespace {
 
 // Returns each column's range of values, widened to include 0, and synchronises to do so. The lower
 // limit ignores -1, which marks a dropped row. A warp reduces 256 rows of one column.
-std::vector<Span> column_spans(const Context& context, Rows rows) {
+std::vector<ValueRange> column_spans(const Context& context, IntegerRows rows) {
   constexpr int kRowsPerWarp = 8 * kWarpSize;
   Tensor scratch = Tensor::dense(Dtype::int64, {rows.columns, 2});
   context.allocate({&scratch});
@@ -28,7 +28,7 @@ std::vector<Span> column_spans(const Context& context, Rows rows) {
     if (lane_id() == 0) atomicMax(limits + 2 * column + 1, greatest);
     if (least < -1) atomicMin(limits + 2 * column, least);
   });
-  std::vector<Span> spans(rows.columns);
+  std::vector<ValueRange> spans(rows.columns);
   copy_to_host(context, spans.data(), limits, scratch.bytes());
   return spans;
 }
@@ -40,10 +40,10 @@ std::vector<Span> column_spans(const Context& context, Rows rows) {
 CVOPS_KERNEL(distinct_rows, const Context& context, Arg<kIndex, 2> coors,
              Arg<kInt32, 1> group_of_row, Arg<kInt32, 1> first_rows, Arg<kInt32, 1> counts,
              int64_t& distinct, int64_t& has_negative) {
-  const Rows rows(coors);
+  const IntegerRows rows(coors);
   if (rows.count == 0) return;
-  const std::vector<Span> spans = column_spans(context, rows);
-  has_negative = std::any_of(spans.begin(), spans.end(), [](Span s) { return s.least; });
+  const std::vector<ValueRange> spans = column_spans(context, rows);
+  has_negative = std::any_of(spans.begin(), spans.end(), [](ValueRange s) { return s.least; });
   const int* order = lexicographic_order(context, rows, spans);
   Tensor scratch = Tensor::dense(Dtype::int32, {2, rows.count + 1});
   context.allocate({&scratch});

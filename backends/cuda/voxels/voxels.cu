@@ -21,9 +21,9 @@ void find_cells(const Context& context, const Tensor& points, int* cells, VoxelG
 
 // Writes to `cells` (N, 3) each point's cell as (z, y, x), or -1 in all three if it is outside.
 // `points` (N, 3 or more) needs a stride of 1 along its columns.
-CVOPS_KERNEL(voxel_cells, const Context& context, Arg<kWideFloat, 2> points, Arg<kInt32, 2> cells,
+CVOPS_KERNEL(voxel_cells, const Context& context, Arg<kFloat32Or64, 2> points, Arg<kInt32, 2> cells,
              VoxelGridOptions options) {
-  with_working_type(points.dtype, [&](auto number) {
+  dispatch_working_type(points.dtype, [&](auto number) {
     find_cells(context, points, cells.data<int>(), VoxelGrid<decltype(number)>(options));
   });
 }
@@ -35,9 +35,9 @@ CVOPS_KERNEL(voxel_cells, const Context& context, Arg<kWideFloat, 2> points, Arg
 // - for each voxel's first point, its position in the sorted order, and -1 for other points.
 CVOPS_KERNEL(sort_by_cell, const Context& context, Arg<kInt32, 2> cells, Arg<kInt32, 2> state,
              VoxelGridOptions options, int64_t& voxels) {
-  const Rows rows(cells);
+  const IntegerRows rows(cells);
   if (rows.count == 0) return;
-  std::vector<Span> spans;
+  std::vector<ValueRange> spans;
   for (int axis = 2; axis >= 0; --axis) {
     // The points were float32 or float64, which may round the grid's size differently.
     const int64_t count = std::max<double>(VoxelGrid<float>(options).cells[axis],
@@ -64,7 +64,7 @@ CVOPS_KERNEL(sort_by_cell, const Context& context, Arg<kInt32, 2> cells, Arg<kIn
 // All are contiguous.
 CVOPS_KERNEL(fill_slots, const Context& context, Arg<kInt32, 2> cells, Arg<kInt32, 2> state,
              Arg<kInt32, 2> slots, Arg<kInt32, 2> voxel_cells, Arg<kInt32, 1> counts) {
-  const Rows rows(cells);
+  const IntegerRows rows(cells);
   const int64_t voxels = slots.sizes[0], width = slots.sizes[1];
   const int *order = state.data<int>(), *voxels_so_far = order + rows.count,
             *sorted_positions = voxels_so_far + rows.count;
