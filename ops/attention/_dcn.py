@@ -58,13 +58,13 @@ def check_window(
     check_finite("offset_scale", offset_scale)
     pixels = [shape[0]]
     for side, k, s, p, d in zip(shape[1:3], kernel_size, stride, padding, dilation):
-        padded, reach = side + 2 * p, d * (k - 1) + 1
-        if padded < reach or padded > MAX_SIDE:
+        padded, kernel_extent = side + 2 * p, d * (k - 1) + 1
+        if padded < kernel_extent or padded > MAX_SIDE:
             raise ValueError(
                 f"a side of the padded input is {padded}; "
-                f"expected from the dilated kernel's {reach} to {MAX_SIDE}"
+                f"expected from the dilated kernel's {kernel_extent} to {MAX_SIDE}"
             )
-        pixels.append((padded - reach) // s + 1)
+        pixels.append((padded - kernel_extent) // s + 1)
     return pixels, count_taps(kernel_size, groups, remove_center)
 
 
@@ -124,10 +124,10 @@ class Layer(nn.Module):
         if not self.center_feature_scale:
             return sampled
         weight, bias = self.center_feature_scale_proj_weight, self.center_feature_scale_proj_bias
-        own = F.linear(query, weight, bias).sigmoid().unsqueeze(-1)
+        gate = F.linear(query, weight, bias).sigmoid().unsqueeze(-1)
         by_group = self.group, self.group_channels
         sampled, value = sampled.unflatten(-1, by_group), value.unflatten(-1, by_group)
-        return ((1 - own) * sampled + own * value).flatten(-2)
+        return ((1 - gate) * sampled + gate * value).flatten(-2)
 
     def extra_repr(self) -> str:
         names = "channels", "kernel_size", "stride", "pad", "dilation", "group", "offset_scale"

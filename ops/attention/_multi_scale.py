@@ -32,9 +32,9 @@ def check(
 
 def check_levels(value: Tensor, shapes: Tensor, starts: Tensor, *_: Tensor) -> None:
     """The levels must cover value's S positions exactly, in any order."""
-    sides, offsets, pixels = shapes.tolist(), starts.tolist(), value.shape[1]
+    sides, first_pixels, pixels = shapes.tolist(), starts.tolist(), value.shape[1]
     end = 0
-    for (height, width), start in zip(sides, offsets):
+    for (height, width), start in zip(sides, first_pixels):
         if start != end or height < 0 or width < 0:
             break
         end += height * width
@@ -48,10 +48,10 @@ def check_levels(value: Tensor, shapes: Tensor, starts: Tensor, *_: Tensor) -> N
             f"whose areas add up to value's S={pixels}"
         )
     end = 0
-    for start, area in sorted(zip(offsets, areas)):
+    for start, area in sorted(zip(first_pixels, areas)):
         if area and start != end:
             raise ValueError(
-                f"value_level_start_index is {offsets}; expected levels that neither overlap nor "
+                f"value_level_start_index is {first_pixels}; expected levels that neither overlap nor "
                 f"leave gaps, as with {[sum(areas[:i]) for i in range(len(areas))]}"
             )
         end += area
@@ -91,12 +91,17 @@ operator = Operator(
 
 
 def _check_fused(
-    value: Tensor, shapes: Tensor, starts: Tensor, offsets: Tensor, logits: Tensor, anchors: Tensor
+    value: Tensor,
+    shapes: Tensor,
+    starts: Tensor,
+    offsets: Tensor,
+    logits: Tensor,
+    references: Tensor,
 ) -> None:
     check(value, shapes, starts, offsets, logits, ("sampling_offsets", "attention_logits"))
     batch, queries, _, levels, _ = logits.shape
-    sizes = batch, queries, levels, 4 if anchors.dim() == 4 and anchors.shape[3] == 4 else 2
-    check_tensor("reference_points", anchors, FLOAT_DTYPES, "N, Q, L, 2", *sizes)
+    sizes = batch, queries, levels, 4 if references.dim() == 4 and references.shape[3] == 4 else 2
+    check_tensor("reference_points", references, FLOAT_DTYPES, "N, Q, L, 2", *sizes)
 
 
 fused = Operator(

@@ -281,8 +281,8 @@ def _operands(
             raise ValueError("MultiScaleDeformableAttention: got both identity and residual")
         warnings.warn("residual is deprecated; pass identity", DeprecationWarning, stacklevel=3)
         identity = keywords["residual"]
-    placed = query if position is None else query + position
-    return placed, query if value is None else value, query if identity is None else identity
+    with_position = query if position is None else query + position
+    return with_position, query if value is None else value, query if identity is None else identity
 
 
 @fx.wrap

@@ -73,13 +73,13 @@ class DeformConvLayer(nn.Module):
         offsets = predicted.shape[1] // (self.rank + 1) * self.rank
         return self._convolve(input, predicted[:, :offsets], predicted[:, offsets:].sigmoid())
 
-    def _offset_layer(self, values_a_tap: int, **geometry: Any) -> nn.Conv2d | nn.Conv3d:
+    def _offset_layer(self, values_per_tap: int, **geometry: Any) -> nn.Conv2d | nn.Conv3d:
         """A convolution that starts at zero, by default with this layer's geometry."""
         names = ["kernel_size", "stride", "padding"]
         names += [] if self._has_undilated_offsets else ["dilation"]
         layer = (nn.Conv2d if self.rank == 2 else nn.Conv3d)(
             self.in_channels,
-            values_a_tap * self.deform_groups * self.weight.shape[2:].numel(),
+            values_per_tap * self.deform_groups * self.weight.shape[2:].numel(),
             **(geometry or {name: getattr(self, name) for name in names}),
         )
         set_to_zero(layer)

@@ -241,11 +241,14 @@ class DeformConv3dPack(DeformConv3d):
             raise ValueError(f"DeformConv3dPack: dim_mask is {dim_mask}; expected three factors")
         factors = torch.tensor([float(each) for each in dim_mask])
         self.register_buffer("dim_mask", factors, persistent=False)
-        own = {}
+        offset_geometry = {}
         if offset_kernel_size is not None:
             sides = per_axis(offset_kernel_size, 3)
-            own = {"kernel_size": sides, "padding": tuple((side - 1) // 2 for side in sides)}
-        self.conv_offset = _with_lr_mult(self._offset_layer(3, **own), lr_mult)
+            offset_geometry = {
+                "kernel_size": sides,
+                "padding": tuple((side - 1) // 2 for side in sides),
+            }
+        self.conv_offset = _with_lr_mult(self._offset_layer(3, **offset_geometry), lr_mult)
 
     def init_offset(self) -> None:
         set_to_zero(self.conv_offset)

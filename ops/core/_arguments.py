@@ -47,10 +47,10 @@ def old_keywords(**new_names: str) -> Callable[[Function], Function]:
         owner = function.__qualname__.removesuffix(".__init__")
 
         @functools.wraps(function)
-        def renaming(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
             return function(*args, **renamed(owner, kwargs, new_names))
 
-        return cast(Function, renaming)
+        return cast(Function, wrapper)
 
     return decorate
 

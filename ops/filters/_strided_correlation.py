@@ -24,8 +24,8 @@ class Axis(NamedTuple):
     step: int  # of the displacements, in pixels
 
 
-def phases_of(stride: int, step: int, reach: int) -> int:
-    return min(stride // math.gcd(stride, step), 2 * reach + 1)
+def phases_of(stride: int, step: int, radius: int) -> int:
+    return min(stride // math.gcd(stride, step), 2 * radius + 1)
 
 
 class _Lattice(NamedTuple):
@@ -39,25 +39,32 @@ class _Lattice(NamedTuple):
     is_inside: Tensor  # (displacement, output): whether both of its pixels are in the maps
 
 
-def _lattice(axis: Axis, reach: int, short_reach: int, device: torch.device) -> _Lattice:
-    phases = phases_of(axis.stride, axis.step, reach)
+def _lattice(axis: Axis, radius: int, lattice_radius: int, device: torch.device) -> _Lattice:
+    phases = phases_of(axis.stride, axis.step, radius)
     step = axis.step // math.gcd(axis.stride, axis.step)
     # No point farther from the outputs than this lies in the map.
     farthest = (axis.side + abs(axis.start) + axis.step * phases) // axis.stride + 1
-    margin: Any = short_reach * step
+    margin: Any = lattice_radius * step
     if not torch.jit.is_tracing():  # whose sizes are tensors
         margin = torch.sym_min(margin, farthest)
     first = axis.start + axis.stride * (
         torch.arange(axis.outputs + 2 * margin, device=device) - margin
     )
     second = first + axis.step * (torch.arange(phases, device=device)[:, None] - phases // 2)
-    displacements = torch.arange(-reach, reach + 1, device=device)
-    laps = (displacements + phases // 2 + phases * short_reach) // phases
-    phase = displacements + phases // 2 + phases * (short_reach - laps)
-    own = first[margin : margin + axis.outputs]
-    other = own + axis.step * displacements[:, None]
-    is_inside = (own >= 0) & (own < axis.side) & (other >= 0) & (other < axis.side)
-    return _Lattice(first, second, margin, step, phase * (2 * short_reach + 1) + laps, is_inside)
+    displacements = torch.arange(-radius, radius + 1, device=device)
+    lattice_shift = (displacements + phases // 2 + phases * lattice_radius) // phases
+    phase = displacements + phases // 2 + phases * (lattice_radius - lattice_shift)
+    first_pixel = first[margin : margin + axis.outputs]
+    second_pixel = first_pixel + axis.step * displacements[:, None]
+    is_inside = (
+        (first_pixel >= 0)
+        & (first_pixel < axis.side)
+        & (second_pixel >= 0)
+        & (second_pixel < axis.side)
+    )
+    return _Lattice(
+        first, second, margin, step, phase * (2 * lattice_radius + 1) + lattice_shift, is_inside
+    )
 
 
 def _subsampled(maps: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
@@ -71,20 +78,20 @@ def strided_costs(
     correlate: Callable[..., Tensor],
     input1: Tensor,
     input2: Tensor,
-    reach: int,
+    radius: int,
     axes: Sequence[Axis],
 ) -> Tensor:
     """(N, 2 reach + 1, 2 reach + 1, outputs, outputs), with zeros where a pixel is outside."""
-    counts = [phases_of(axis.stride, axis.step, reach) for axis in axes]
-    short_reach = max((reach + phases // 2) // phases for phases in counts)
-    down, across = (_lattice(axis, reach, short_reach, input1.device) for axis in axes)
+    counts = [phases_of(axis.stride, axis.step, radius) for axis in axes]
+    lattice_radius = max((radius + phases // 2) // phases for phases in counts)
+    down, across = (_lattice(axis, radius, lattice_radius, input1.device) for axis in axes)
     second = _subsampled(input2, down.second, across.second)
     first = _subsampled(input1, down.first[None], across.first[None]).expand_as(second)
     costs = correlate(
-        first.flatten(0, 2), second.flatten(0, 2), short_reach, (down.step, across.step)
+        first.flatten(0, 2), second.flatten(0, 2), lattice_radius, (down.step, across.step)
     )
     costs = costs.narrow(2, down.margin, axes[0].outputs).narrow(3, across.margin, axes[1].outputs)
-    images, side, outputs = input1.shape[0], 2 * short_reach + 1, costs.shape[2:]
+    images, side, outputs = input1.shape[0], 2 * lattice_radius + 1, costs.shape[2:]
     costs = costs.view(images, *counts, side, side, *outputs).transpose(2, 3)
     costs = costs.reshape(images, counts[0] * side, counts[1] * side, *outputs)
     costs = costs.index_select(1, down.channels).index_select(2, across.channels)

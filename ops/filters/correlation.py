@@ -26,7 +26,7 @@ from cvops.registry.tensors import reshaped, widened
 
 __all__ = ["Correlation", "CorrelationFunction"]
 
-_FARTHEST, _LONGEST_STEP, _WIDEST_KERNEL, _LONGEST_STRIDE = 2**9, 2**10, 2**10, 2**28
+_MAX_DISPLACEMENT, _MAX_STEP, _MAX_KERNEL, _MAX_STRIDE = 2**9, 2**10, 2**10, 2**28
 
 
 def _check(
@@ -34,8 +34,8 @@ def _check(
 ) -> None:
     shape = check_tensor("input1", input1, FLOAT_DTYPES, "N, C, H, W", None, None, None, None)
     check_tensor("input2", input2, (input1.dtype,), "N, C, H, W", *shape)
-    check_range("max_displacement", max_displacement, 0, _FARTHEST)
-    check_axes("dilation_patch", dilation_patch, 2, 1, _LONGEST_STEP)
+    check_range("max_displacement", max_displacement, 0, _MAX_DISPLACEMENT)
+    check_axes("dilation_patch", dilation_patch, 2, 1, _MAX_STEP)
 
 
 # Of single pixels: (N, displacement, H, W).
@@ -63,10 +63,10 @@ class _Patches(NamedTuple):
     dilation: Sequence[int]
 
     def check(self) -> None:
-        check_axes("correlation: kernel_size", self.kernel_size, 2, 1, _WIDEST_KERNEL)
-        check_axes("correlation: stride", self.stride, 2, 1, _LONGEST_STRIDE)
-        check_axes("correlation: padding", self.padding, 2, 0, _LONGEST_STRIDE)
-        check_axes("correlation: dilation", self.dilation, 2, 1, _LONGEST_STRIDE)
+        check_axes("correlation: kernel_size", self.kernel_size, 2, 1, _MAX_KERNEL)
+        check_axes("correlation: stride", self.stride, 2, 1, _MAX_STRIDE)
+        check_axes("correlation: padding", self.padding, 2, 0, _MAX_STRIDE)
+        check_axes("correlation: dilation", self.dilation, 2, 1, _MAX_STRIDE)
 
     def spans(self, sides: Sequence[int]) -> list[int]:
         """Along each axis, the places in the padded map at which a patch may start."""
@@ -82,32 +82,32 @@ class _Patches(NamedTuple):
     def taps(self) -> list[tuple[int, ...]]:
         return list(product(*(range(0, k * d, d) for k, d in zip(self.kernel_size, self.dilation))))
 
-    def are_sparse(self, channels: int, reach: int, steps: Sequence[int]) -> bool:
+    def should_subsample(self, channels: int, radius: int, steps: Sequence[int]) -> bool:
         """Whether subsampled maps take less memory than the costs of every pixel."""
-        if self.padding[0] > _LONGEST_STEP or self.padding[1] > _LONGEST_STEP:
+        if self.padding[0] > _MAX_STEP or self.padding[1] > _MAX_STEP:
             return True
         if math.prod(self.stride) <= math.prod(self.kernel_size):
             return False
         if any(step > 16 * math.gcd(stride, step) for stride, step in zip(self.stride, steps)):
             return False  # their margins would be wide
-        phases = math.prod([phases_of(*axis, reach) for axis in zip(self.stride, steps)])
-        costs, taps = (2 * reach + 1) ** 2, math.prod(self.kernel_size)
+        phases = math.prod([phases_of(*axis, radius) for axis in zip(self.stride, steps)])
+        costs, taps = (2 * radius + 1) ** 2, math.prod(self.kernel_size)
         return taps * (2 * channels * phases + costs) < math.prod(self.stride) * costs
 
 
-def _summed(
-    input1: Tensor, input2: Tensor, reach: int, steps: Sequence[int], patches: _Patches
+def _sum_over_patches(
+    input1: Tensor, input2: Tensor, radius: int, steps: Sequence[int], patches: _Patches
 ) -> Tensor:
     sides, stride, (top, left) = input1.shape[2:], patches.stride, patches.padding
     spans = patches.spans(sides)
-    if patches.are_sparse(input1.shape[1], reach, steps) and sides[0] * sides[1]:
+    if patches.should_subsample(input1.shape[1], radius, steps) and sides[0] * sides[1]:
         outputs = [(span - 1) // step + 1 for span, step in zip(spans, stride)]
         starts = ((y - top, x - left) for y, x in patches.taps())
         axes = ([Axis(*x) for x in zip(sides, outputs, start, stride, steps)] for start in starts)
-        terms = [strided_costs(operator, input1, input2, reach, each) for each in axes]
+        terms = [strided_costs(operator, input1, input2, radius, each) for each in axes]
     else:
-        costs = F.pad(operator(input1, input2, reach, steps), (left, left, top, top))
-        costs = split_axis(costs, 1, (2 * reach + 1,) * 2)
+        costs = F.pad(operator(input1, input2, radius, steps), (left, left, top, top))
+        costs = split_axis(costs, 1, (2 * radius + 1,) * 2)
         terms = [
             costs[..., y : y + spans[0] : stride[0], x : x + spans[1] : stride[1]]
             for y, x in patches.taps()
@@ -133,7 +133,7 @@ def _correlate(
         costs, side = operator(input1, input2, *options), 2 * max_displacement + 1
         return reshaped(costs, (costs.shape[0], side, side, *costs.shape[2:]))
     _check(input1, input2, *options)
-    sums = _summed(widened(input1), widened(input2), *options, patches)
+    sums = _sum_over_patches(widened(input1), widened(input2), *options, patches)
     return sums.to(input1.dtype, copy=True, memory_format=torch.contiguous_format)
 
 

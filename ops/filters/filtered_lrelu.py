@@ -24,8 +24,8 @@ from cvops.registry.tensors import widened
 __all__ = ["filtered_lrelu"]
 
 # The shapes of StyleGAN3's filters, which have six taps for each unit of their factor.
-_FUSED = ((12,), (12,)), ((24,), (12,)), ((12,), (12, 12))
-_WIDEST_MARGIN = 2**12  # of the fused kernel; `upfirdn2d` serves wider ones
+_FUSED_SHAPES = ((12,), (12,)), ((24,), (12,)), ((12,), (12, 12))
+_MAX_FUSED_PADDING = 2**12  # of the fused kernel; `upfirdn2d` serves wider ones
 
 
 def _check_options(
@@ -41,11 +41,11 @@ def _check_options(
         )
 
 
-def _sides(input: Tensor, filter_up: Tensor, padding: Any) -> list[int]:
+def _output_sides(input: Tensor, filter_up: Tensor, padding: Any) -> list[int]:
     up, (left, right, top, bottom) = filter_up.shape[0] // 6, padding
     return [
-        (n * up + more - 6 * up - 9) // 2
-        for n, more in zip(input.shape[2:], (top + bottom, left + right))
+        (n * up + pad - 6 * up - 9) // 2
+        for n, pad in zip(input.shape[2:], (top + bottom, left + right))
     ]
 
 
@@ -62,14 +62,14 @@ def _check(
     flip_filter: bool,
 ) -> None:
     _check_options(input, bias, gain, slope, clamp)
-    check_axes("padding", padding, 4, -_WIDEST_MARGIN, _WIDEST_MARGIN)
+    check_axes("padding", padding, 4, -_MAX_FUSED_PADDING, _MAX_FUSED_PADDING)
     for name, taps in ("filter_up", filter_up), ("filter_down", filter_down):
         check_tensor(name, taps, FLOAT_DTYPES, ", ".join("F" * taps.dim()), *[None] * taps.dim())
-    if (shapes := (tuple(filter_up.shape), tuple(filter_down.shape))) not in _FUSED:
+    if (shapes := (tuple(filter_up.shape), tuple(filter_down.shape))) not in _FUSED_SHAPES:
         raise ValueError(
-            f"filter_up and filter_down have shapes {shapes}; expected one of {_FUSED}"
+            f"filter_up and filter_down have shapes {shapes}; expected one of {_FUSED_SHAPES}"
         )
-    height, width = _sides(input, filter_up, padding)
+    height, width = _output_sides(input, filter_up, padding)
     if height < 1 or width < 1:
         raise ValueError(
             f"with padding {tuple(padding)}, the result's size would be {(height, width)}"
@@ -77,7 +77,7 @@ def _check(
 
 
 def _output(*, input: Tensor, filter_up: Tensor, padding: Sequence[int]) -> Tensor:
-    return input.new_empty(*input.shape[:2], *_sides(input, filter_up, padding))
+    return input.new_empty(*input.shape[:2], *_output_sides(input, filter_up, padding))
 
 
 operator = Operator(
@@ -93,7 +93,10 @@ operator = Operator(
 def _is_fused(first: Tensor | None, second: Tensor | None, up: int, down: int) -> bool:
     if first is None or second is None or first.requires_grad or second.requires_grad:
         return False
-    return (tuple(first.shape), tuple(second.shape)) in _FUSED and (first.shape[0], down) == (
+    return (tuple(first.shape), tuple(second.shape)) in _FUSED_SHAPES and (
+        first.shape[0],
+        down,
+    ) == (
         6 * up,
         2,
     )
@@ -140,7 +143,7 @@ def filtered_lrelu(
     margins: Any = tuple(int(x) for x in margins_of(padding))
     numbers = float(gain), float(slope), math.inf if clamp is None else float(clamp)
     if _is_fused(filter_up, filter_down, up, down) and all(
-        abs(x) <= _WIDEST_MARGIN for x in margins
+        abs(x) <= _MAX_FUSED_PADDING for x in margins
     ):
         return operator(input, filter_up, filter_down, bias, margins, *numbers, bool(flip_filter))
     asserted(_check_options)(input, bias, *numbers)

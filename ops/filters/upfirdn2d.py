@@ -136,7 +136,7 @@ def upfirdn2d_v1(
 
 def _in_either_form(function: Function) -> Function:
     @functools.wraps(function)
-    def choosing(*args: Any, **kwargs: Any) -> Tensor:
+    def wrapper(*args: Any, **kwargs: Any) -> Tensor:
         if "kernel" in kwargs or "pad" in kwargs:
             return upfirdn2d_v1(*args, **kwargs)
         if len(args) == 5 and not kwargs and not torch.compiler.is_compiling():
@@ -150,7 +150,7 @@ def _in_either_form(function: Function) -> Function:
                 )
         return function(*args, **kwargs)
 
-    return cast(Function, choosing)
+    return cast(Function, wrapper)
 
 
 @_in_either_form
@@ -190,15 +190,15 @@ def upfirdn2d(
     return _resample(input, filter, up, down, padding, flip_filter, gain)
 
 
-def _centred(filter: Tensor | None, padding: Size, up: Size, down: Size) -> list[int]:
+def _centred_padding(filter: Tensor | None, padding: Size, up: Size, down: Size) -> list[int]:
     """The padding, plus that which makes the result's size the input's times up over down."""
     margins, factors = list(margins_of(padding)), (per_axis(up), per_axis(down))
     if len(margins) != 4 or len(factors[0]) != 2 or len(factors[1]) != 2:
         return margins  # for the operator to refuse
     lengths = (1, 1) if filter is None or not filter.dim() else (filter.shape[-1], filter.shape[0])
-    for axis, (length, more, fewer) in enumerate(zip(lengths, *factors)):
-        margins[2 * axis] += (length + more - fewer) // 2
-        margins[2 * axis + 1] += (length - more - fewer + 1) // 2
+    for axis, (length, up_factor, down_factor) in enumerate(zip(lengths, *factors)):
+        margins[2 * axis] += (length + up_factor - down_factor) // 2
+        margins[2 * axis + 1] += (length - up_factor - down_factor + 1) // 2
     return margins
 
 
@@ -216,7 +216,9 @@ def filter2d(
         >>> filter2d(torch.ones(1, 1, 1, 3), torch.ones(1, 3))
         tensor([[[[2., 3., 2.]]]])
     """
-    return _resample(input, filter, 1, 1, _centred(filter, padding, 1, 1), flip_filter, gain)
+    return _resample(
+        input, filter, 1, 1, _centred_padding(filter, padding, 1, 1), flip_filter, gain
+    )
 
 
 def upsample2d(
@@ -237,7 +239,9 @@ def upsample2d(
     """
     for factor in per_axis(up):
         gain = gain * factor
-    return _resample(input, filter, up, 1, _centred(filter, padding, up, 1), flip_filter, gain)
+    return _resample(
+        input, filter, up, 1, _centred_padding(filter, padding, up, 1), flip_filter, gain
+    )
 
 
 def downsample2d(
@@ -255,4 +259,6 @@ def downsample2d(
         >>> downsample2d(torch.arange(8.0).view(1, 1, 2, 4), torch.tensor([0.5, 0.5]))
         tensor([[[[2.5000, 4.5000]]]])
     """
-    return _resample(input, filter, 1, down, _centred(filter, padding, 1, down), flip_filter, gain)
+    return _resample(
+        input, filter, 1, down, _centred_padding(filter, padding, 1, down), flip_filter, gain
+    )

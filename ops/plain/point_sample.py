@@ -83,14 +83,16 @@ class SimpleRoIAlign(nn.Module):
         y, x = (
             (torch.arange(n, device=rois.device).to(rois.dtype) + 0.5) / n for n in self.output_size
         )
-        middles = torch.cartesian_prod(y, x).flip(1)[None]
-        points = rel_roi_point_to_rel_img_point(rois, middles, features, self.spatial_scale).to(
+        centres = torch.cartesian_prod(y, x).flip(1)[None]
+        points = rel_roi_point_to_rel_img_point(rois, centres, features, self.spatial_scale).to(
             features.dtype
         )
-        pooled = features.new_full((len(rois), features.shape[1], middles.shape[1]), torch.nan)
+        pooled = features.new_full((len(rois), features.shape[1], centres.shape[1]), torch.nan)
         for image, maps in enumerate(features.split(1)):
-            own = (rois[:, 0].long() == image).nonzero()[:, 0]
-            pooled[own] = point_sample(maps, points[None, own], not self.aligned)[0].transpose(0, 1)
+            members = (rois[:, 0].long() == image).nonzero()[:, 0]
+            pooled[members] = point_sample(maps, points[None, members], not self.aligned)[
+                0
+            ].transpose(0, 1)
         return reshaped(pooled, (*pooled.shape[:2], *self.output_size))
 
     def extra_repr(self) -> str:

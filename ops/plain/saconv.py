@@ -62,9 +62,12 @@ class SAConv2d(nn.Conv2d):
             if name not in ("weight", "bias"):
                 nn.init.constant_(parameter, float(name == "switch.bias"))
 
-    def _convolve(self, x: Tensor, weight: Tensor, times: int, offsets: Tensor | None) -> Tensor:
+    def _convolve(
+        self, x: Tensor, weight: Tensor, dilation_factor: int, offsets: Tensor | None
+    ) -> Tensor:
         padding, dilation = (
-            tuple(times * int(n) for n in sizes) for sizes in (self.padding, self.dilation)
+            tuple(dilation_factor * int(n) for n in sizes)
+            for sizes in (self.padding, self.dilation)
         )
         if offsets is None:
             return F.conv2d(x, weight, None, self.stride, padding, dilation, self.groups)

@@ -54,13 +54,13 @@ def _statistics(values: Tensor, layer: Any, ranks: int) -> tuple[Tensor, Tensor,
         rows = _SumOverRanks.apply(F.pad(rows, (0, 0, rank, ranks - 1 - rank)), layer.group)
     means, variances, counts = rows.split([len(mean), len(mean), 1], 1)
     total = counts.detach().sum()
-    shares = counts.detach() / total.clamp(min=1)
-    mean = (shares * means).sum(0)
-    return mean, (shares * (variances + (means - mean).square())).sum(0), total
+    rank_weights = counts.detach() / total.clamp(min=1)
+    mean = (rank_weights * means).sum(0)
+    return mean, (rank_weights * (variances + (means - mean).square())).sum(0), total
 
 
 @torch.no_grad()
-def _track(layer: Any, mean: Tensor, variance: Tensor, count: Tensor) -> None:
+def _update_running_stats(layer: Any, mean: Tensor, variance: Tensor, count: Tensor) -> None:
     layer.num_batches_tracked += 1
     rate = (count > 0) * (
         1 / layer.num_batches_tracked if layer.momentum is None else layer.momentum
@@ -126,10 +126,10 @@ class SyncBatchNorm(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """The copy is in the same process group."""
-        twin = memo[id(self)] = type(self).__new__(type(self))
+        duplicate = memo[id(self)] = type(self).__new__(type(self))
         state = {**nn.Module.__getstate__(self), "group": None}
-        twin.__setstate__(copy.deepcopy(state, memo) | {"group": self.group})
-        return twin
+        duplicate.__setstate__(copy.deepcopy(state, memo) | {"group": self.group})
+        return duplicate
 
     def reset_running_stats(self) -> None:
         for buffer, value in zip(self.buffers(recurse=False), (0, 1, 0)):
@@ -152,12 +152,12 @@ class SyncBatchNorm(nn.Module):
             return F.batch_norm(
                 input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps
             )
-        is_shared = distributed.is_available() and distributed.is_initialized()
-        ranks = distributed.get_world_size(self.group) if is_shared else 1
+        is_distributed = distributed.is_available() and distributed.is_initialized()
+        ranks = distributed.get_world_size(self.group) if is_distributed else 1
         values = widened(input)[..., None].flatten(2)
         mean, variance, count = _statistics(values, self, ranks)
         if self.track_running_stats:
-            _track(self, mean, variance, count)
+            _update_running_stats(self, mean, variance, count)
         scale, shift = (variance + self.eps).rsqrt(), torch.zeros_like(mean)
         if self.affine:
             both = torch.stack([self.weight, self.bias]).to(mean.dtype)

@@ -18,14 +18,14 @@ def _check(input: Tensor, indices: Tensor) -> None:
 
 def _check_permutations(_: Tensor, indices: Tensor) -> None:
     """In plain Python, which for a real table is several times as fast as torch."""
-    for turn, taps in enumerate(indices.flatten(0, 2).T.tolist()):
+    for rotation, taps in enumerate(indices.flatten(0, 2).T.tolist()):
         if sorted(taps) != list(range(1, len(taps) + 1)):
-            raise ValueError(f"indices[..., {turn}] is no permutation of 1 to {len(taps)}")
+            raise ValueError(f"indices[..., {rotation}] is no permutation of 1 to {len(taps)}")
 
 
 def _output(input: Tensor, indices: Tensor) -> Tensor:
-    outputs, inputs, count, *kernel = input.shape
-    return input.new_empty(outputs * indices.shape[3], inputs * count, *kernel)
+    outputs, inputs, orientations, *kernel = input.shape
+    return input.new_empty(outputs * indices.shape[3], inputs * orientations, *kernel)
 
 
 _operator = Operator(

@@ -46,9 +46,9 @@ def bezier_align(
     beziers = beziers.detach().to(torch.promote_types(input.dtype, torch.float32))
     points = (beziers[:, 1:] * spatial_scale).view(count, 1, 1, 8, 2)
     v, u = (torch.arange(n, device=input.device).to(points.dtype)[:, None] / n for n in size)
-    shares = (1 - u) ** 3, 3 * u * (1 - u) ** 2, 3 * u**2 * (1 - u), u**3
+    bernstein = (1 - u) ** 3, 3 * u * (1 - u) ** 2, 3 * u**2 * (1 - u), u**3
     top, bottom = (
-        sum(x * points[..., i, :] for i, x in zip(order, shares))
+        sum(x * points[..., i, :] for i, x in zip(order, bernstein))
         for order in (range(4), range(7, 3, -1))
     )
     centres = (1 - v[..., None]) * top + v[..., None] * bottom + (0 if aligned else 0.5)

@@ -12,8 +12,8 @@ from cvops.registry import Operator
 from cvops.registry.checks import INTEGER_DTYPES, check_finite, check_tensor
 
 # The registry takes tensors one by one, so the op has a slot for each map.
-_MOST_LEVELS = 8
-_MAPS = tuple(f"map{i}" for i in range(_MOST_LEVELS))
+_MAX_LEVELS = 8
+_MAPS = tuple(f"map{i}" for i in range(_MAX_LEVELS))
 
 
 def _check(
@@ -100,11 +100,11 @@ def pyramid_roi_align(
         >>> pyramid_roi_align(features, rois, 1, (1 / 4, 1 / 8), 2).flatten()
         tensor([2., 1.])
     """
-    if isinstance(features, Tensor) or not 1 <= len(features) <= _MOST_LEVELS:
+    if isinstance(features, Tensor) or not 1 <= len(features) <= _MAX_LEVELS:
         given = "a tensor" if isinstance(features, Tensor) else f"{len(features)} maps"
         raise ValueError(
-            f"pyramid_roi_align: features is {given}; expected a list of 1 to {_MOST_LEVELS}"
+            f"pyramid_roi_align: features is {given}; expected a list of 1 to {_MAX_LEVELS}"
         )
-    others = *features[1:], *[None] * (_MOST_LEVELS - len(features))
+    others = *features[1:], *[None] * (_MAX_LEVELS - len(features))
     options = per_axis(output_size), spatial_scales, sampling_ratio, aligned, finest_scale
     return operator(features[0], rois, levels, *others, *options)

@@ -32,12 +32,12 @@ def weighted_samples(
     head = torch.arange(heads, device=value.device).view(heads, 1, 1)
 
     samples = table.new_zeros(())
-    for row, row_share in rows:
-        for column, column_share in columns:
+    for row, row_weight in rows:
+        for column, column_weight in columns:
             on_map = inside & (row >= 0) & (row < height) & (column >= 0) & (column < width)
             pixel = image * pixels + start + row * width + column
             index = torch.where(on_map, pixel * heads + head, zero_row)
             corner = table.index_select(0, index.flatten()).view(*index.shape, channels)
-            samples = samples + corner * (row_share * column_share)[..., None]
+            samples = samples + corner * (row_weight * column_weight)[..., None]
 
     return (samples * weights[..., None]).sum((3, 4))

@@ -25,9 +25,11 @@ def _dcnv3(
     _, rows, columns, _ = offset.shape
     dtype, device = torch.promote_types(input.dtype, torch.float32), input.device
     taps = kernel_size[0] * kernel_size[1] - remove_center
-    places = torch.arange(taps, device=device)  # in the window, down each column first
+    tap_index = torch.arange(taps, device=device)  # in the window, down each column first
     if remove_center:
-        places = places + (places >= kernel_size[1] // 2 * kernel_size[0] + kernel_size[0] // 2)
+        tap_index = tap_index + (
+            tap_index >= kernel_size[1] // 2 * kernel_size[0] + kernel_size[0] // 2
+        )
     offset = offset.to(dtype).reshape(batch, rows, columns, groups, taps, 2)
 
     def positions(axis: int, tap: Tensor, pixel: Tensor) -> Tensor:
@@ -38,11 +40,13 @@ def _dcnv3(
         return position.reshape(batch, rows * columns, groups, 1, taps)
 
     y = positions(
-        0, places % kernel_size[0], torch.arange(rows, device=device)[:, None, None, None]
+        0, tap_index % kernel_size[0], torch.arange(rows, device=device)[:, None, None, None]
     )
-    x = positions(1, places // kernel_size[0], torch.arange(columns, device=device)[:, None, None])
+    x = positions(
+        1, tap_index // kernel_size[0], torch.arange(columns, device=device)[:, None, None]
+    )
     value = input.reshape(batch, height * width, groups, channels // groups)
-    zero = places.new_zeros(1, 1)
+    zero = tap_index.new_zeros(1, 1)
     level = torch.cat([zero + height, zero + width, zero], 1)
     sums = weighted_samples(value, x, y, mask.reshape(x.shape), level, None)
     return sums.reshape(batch, rows, columns, channels).to(input.dtype).contiguous()

@@ -12,7 +12,7 @@ def forward(
 ) -> Tensor:
     batch, pixels, heads, channels = value.shape
     dtype = torch.promote_types(value.dtype, torch.float32)
-    valid = _levels_tile(shapes, starts, pixels)
+    valid = _levels_are_valid(shapes, starts, pixels)
     x = locations[..., 0].to(dtype) * shapes[:, 1:] - 0.5
     y = locations[..., 1].to(dtype) * shapes[:, :1] - 0.5
     sums = weighted_samples(value, x, y, weights, torch.cat([shapes, starts[:, None]], 1), valid)
@@ -20,16 +20,14 @@ def forward(
     return output.view(batch, locations.shape[1], heads * channels).to(value.dtype)
 
 
-def _levels_tile(shapes: Tensor, starts: Tensor, pixels: int) -> Tensor:
+def _levels_are_valid(shapes: Tensor, starts: Tensor, pixels: int) -> Tensor:
     """Whether the levels cover all pixels exactly once."""
     areas = shapes[:, 0] * shapes[:, 1]
     ends, used = starts + areas, (shapes != 0).all(1)
     within = (shapes <= pixels).all(1) & (starts >= 0) & (starts <= pixels - areas)
     overlaps = used & used[:, None] & (starts < ends[:, None]) & (starts[:, None] < ends)
-    each_meets_itself_alone = overlaps.sum() == used.sum()
-    return (
-        (shapes >= 0).all() & (within | ~used).all() & (areas.sum() == pixels)
-    ) & each_meets_itself_alone
+    are_disjoint = overlaps.sum() == used.sum()
+    return ((shapes >= 0).all() & (within | ~used).all() & (areas.sum() == pixels)) & are_disjoint
 
 
 def points(
@@ -46,8 +44,8 @@ def points(
         count = torch.full((), offsets.shape[4], dtype=dtype, device=offsets.device)
         steps = offsets / count * references[..., 2:] * 0.5
     locations = torch.where(is_usable[0] & is_usable[1], references[..., :2] + steps, -2)
-    batch, queries, heads, levels, each = logits.shape
-    rows = logits.to(dtype).reshape(batch * queries * heads, levels * each)
+    batch, queries, heads, levels, num_points = logits.shape
+    rows = logits.to(dtype).reshape(batch * queries * heads, levels * num_points)
     return locations, rows.softmax(-1).view(logits.shape)
 
 

@@ -20,7 +20,7 @@ from cvops.registry.torch_internals import is_transforming
 # Elements of the columns that exist at once, in each of a few tensors.
 _CHUNK = 2**22
 # An offset beyond this is off any map. Equal to kFarthest in common/deform_conv.h.
-_FARTHEST = 2**29
+_MAX_OFFSET = 2**29
 
 
 class _Geometry(NamedTuple):
@@ -37,8 +37,8 @@ class _Geometry(NamedTuple):
 class _Neighbour(NamedTuple):
     """One of the two pixels around each sample along an axis."""
 
-    place: Tensor
-    share: Tensor
+    pixel: Tensor
+    weight: Tensor
     exists: Tensor
 
 
@@ -61,36 +61,40 @@ def forward(
     addend = None if bias is None else bias.to(dtype)
     convolve: Callable[..., Tensor] = partial(_convolve, geometry, input.dtype)
     images, positions = input.shape[0], math.prod(geometry.output_sides)
-    column = input.shape[1] * filters.shape[2]
+    column_length = input.shape[1] * filters.shape[2]
     offset, mask = offset.flatten(2), None if mask is None else mask.flatten(2)
 
     # A loop would fix symbolic sizes.
-    if not isinstance(size := images * positions * column, int) or size <= _CHUNK:
-        result = convolve(_table(input, geometry, dtype), offset, mask, filters, addend, 0)
+    if not isinstance(size := images * positions * column_length, int) or size <= _CHUNK:
+        result = convolve(_pixel_table(input, geometry, dtype), offset, mask, filters, addend, 0)
         return result.unflatten(2, geometry.output_sides)
 
     if can_read(input) and not is_transforming():
         # Or autograd would keep every chunk's samples.
         convolve = partial(checkpoint, convolve, use_reentrant=False, preserve_rng_state=False)
-    band = max(1, _CHUNK // column)
+    chunk_positions = max(1, _CHUNK // column_length)
     blocks = []
-    for maps, *block in _pieces(max(1, band // positions), 0, input, offset, mask):
-        table = _table(maps, geometry, dtype)
-        bands = enumerate(_pieces(band, 2, *block))
+    for maps, *block in _split_together(
+        max(1, chunk_positions // positions), 0, input, offset, mask
+    ):
+        table = _pixel_table(maps, geometry, dtype)
+        chunks = enumerate(_split_together(chunk_positions, 2, *block))
         blocks.append(
-            torch.cat([convolve(table, *x, filters, addend, i * band) for i, x in bands], 2)
+            torch.cat(
+                [convolve(table, *x, filters, addend, i * chunk_positions) for i, x in chunks], 2
+            )
         )
     return torch.cat(blocks).unflatten(2, geometry.output_sides)
 
 
-def _pieces(length: int, axis: int, first: Tensor, *rest: Tensor | None) -> Any:
+def _split_together(length: int, axis: int, first: Tensor, *rest: Tensor | None) -> Any:
     pieces = first.split(length, axis)
     return zip(
         pieces, *([None] * len(pieces) if x is None else x.split(length, axis) for x in rest)
     )
 
 
-def _table(maps: Tensor, geometry: _Geometry, dtype: torch.dtype) -> Tensor:
+def _pixel_table(maps: Tensor, geometry: _Geometry, dtype: torch.dtype) -> Tensor:
     """A row for each (image, pixel, deformable group), and a last one of zeros."""
     count = maps.shape[0] * math.prod(geometry.sides) * geometry.deform_groups
     rows = maps.movedim(1, -1).reshape(count, maps.shape[1] // geometry.deform_groups).to(dtype)
@@ -126,27 +130,27 @@ def _sample(
     """Each sample's channels, times its mask."""
     images, _, positions = offset.shape
     rank, groups, taps = len(geometry.sides), geometry.deform_groups, math.prod(geometry.kernel)
-    count = partial(torch.arange, device=offset.device)
-    position = first_position + count(positions)[:, None, None]
+    arange = partial(torch.arange, device=offset.device)
+    position = first_position + arange(positions)[:, None, None]
     shifts = offset.to(table.dtype).reshape(images, groups, taps, rank, positions)
     shifts = shifts.permute(3, 0, 4, 2, 1)
     axes = [
-        _neighbours(geometry, axis, position, count(taps)[:, None], shifts[axis])
+        _neighbours(geometry, axis, position, arange(taps)[:, None], shifts[axis])
         for axis in range(rank)
     ]
-    live = torch.stack([low.exists | high.exists for low, high in axes]).all(0)
-    factor = live.to(table.dtype)
+    in_bounds = torch.stack([low.exists | high.exists for low, high in axes]).all(0)
+    factor = in_bounds.to(table.dtype)
     if mask is not None:
         factor = mask.to(table.dtype).reshape(images, groups, taps, positions).permute(0, 3, 2, 1)
-        factor = torch.where(live, factor, 0)
+        factor = torch.where(in_bounds, factor, 0)
 
     zero_row, samples = table.shape[0] - 1, table.new_zeros(1)
     for corner in product(*axes):
-        pixel, weight, exists = count(images)[:, None, None, None], factor, live
+        pixel, weight, exists = arange(images)[:, None, None, None], factor, in_bounds
         for side, neighbour in zip(geometry.sides, corner):
-            pixel = pixel * side + neighbour.place
-            weight, exists = weight * neighbour.share, exists & neighbour.exists
-        row = torch.where(exists, pixel * groups + count(groups), zero_row)
+            pixel = pixel * side + neighbour.pixel
+            weight, exists = weight * neighbour.weight, exists & neighbour.exists
+        row = torch.where(exists, pixel * groups + arange(groups), zero_row)
         # As in _roi.Planes.read.
         pixels = F.embedding(row, table) if table.shape[1] else table[row]
         samples = torch.addcmul(samples, pixels, weight[..., None])
@@ -158,24 +162,24 @@ def _neighbours(
 ) -> tuple[_Neighbour, _Neighbour]:
     """The shift is split before the tap's place is added, so no digit of it is rounded away."""
 
-    def along(number: Tensor, sides: Sequence[int]) -> Tensor:
-        return number // math.prod(sides[axis + 1 :]) % sides[axis]
+    def coordinate(flat_index: Tensor, sides: Sequence[int]) -> Tensor:
+        return flat_index // math.prod(sides[axis + 1 :]) % sides[axis]
 
-    near = shift.detach().abs() < _FARTHEST
-    shift = torch.where(near, shift, 0)
+    is_moderate = shift.detach().abs() < _MAX_OFFSET
+    shift = torch.where(is_moderate, shift, 0)
     whole = shift.detach().floor()
-    share = shift - whole
+    fraction = shift - whole
     low = (
-        along(position, geometry.output_sides) * geometry.stride[axis]
-        + along(tap, geometry.kernel) * geometry.dilation[axis]
+        coordinate(position, geometry.output_sides) * geometry.stride[axis]
+        + coordinate(tap, geometry.kernel) * geometry.dilation[axis]
         - geometry.padding[axis]
         + whole.long()
     )
     side = geometry.sides[axis]
-    inside = near & (low < side) & ((low >= 0) | ((low == -1) & (share > 0)))
+    inside = is_moderate & (low < side) & ((low >= 0) | ((low == -1) & (fraction > 0)))
     return (
-        _Neighbour(low, 1 - share, inside & (low >= 0)),
-        _Neighbour(low + 1, share, inside & (low + 1 < side)),
+        _Neighbour(low, 1 - fraction, inside & (low >= 0)),
+        _Neighbour(low + 1, fraction, inside & (low + 1 < side)),
     )
 
 

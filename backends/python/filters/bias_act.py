@@ -9,12 +9,12 @@ from torch import Tensor
 from cvops.backends.python import backend
 from cvops.backends.python.core._layout import like
 
-_SELU_SCALE, _SELU_DEPTH = 1.0507009873554805, 1.6732632423543772
+_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
 
-def _elu(u: Tensor, depth: float = 1) -> Tensor:
+def _elu(u: Tensor, alpha: float = 1) -> Tensor:
     """The inner selection keeps an overflow on the unused side out of the gradient."""
-    return torch.where(u < 0, depth * torch.where(u < 0, u, 0).expm1(), u)
+    return torch.where(u < 0, alpha * torch.where(u < 0, u, 0).expm1(), u)
 
 
 # Selections fix the slope at zero, and let NaN through.
@@ -25,7 +25,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "tanh": lambda u, _: u.tanh(),
     "sigmoid": lambda u, _: u.sigmoid(),
     "elu": lambda u, _: _elu(u),
-    "selu": lambda u, _: _SELU_SCALE * _elu(u, _SELU_DEPTH),
+    "selu": lambda u, _: _SELU_SCALE * _elu(u, _SELU_ALPHA),
     "softplus": lambda u, _: F.softplus(u, threshold=40),  # at 20, float64 would show the step
     "swish": lambda u, _: u * u.sigmoid(),
 }

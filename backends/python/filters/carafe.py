@@ -33,8 +33,8 @@ def _in_chunks(pixels: Tensor, weights: Tensor, kernel_size: int) -> Tensor:
     channels = max(1, _CHUNK // weights[0, :, 0].numel())
     images = max(1, channels // pixels.shape[2])
     blocks = [
-        torch.cat([_reassembled(x, of_maps, kernel_size) for x in maps.split(channels, 2)], 2)
-        for maps, of_maps in zip(pixels.split(images), weights.split(images))
+        torch.cat([_reassembled(x, map_weights, kernel_size) for x in maps.split(channels, 2)], 2)
+        for maps, map_weights in zip(pixels.split(images), weights.split(images))
     ]
     return torch.cat(blocks)
 

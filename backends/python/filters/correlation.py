@@ -11,15 +11,17 @@ from cvops.backends.python import backend
 from cvops.registry.tensors import widened
 
 
-def forward(input1: Tensor, input2: Tensor, reach: int, dilation: Sequence[int]) -> Tensor:
+def forward(
+    input1: Tensor, input2: Tensor, max_displacement: int, dilation: Sequence[int]
+) -> Tensor:
     (height, width), (dy, dx), first = input1.shape[2:], dilation, widened(input1)
-    margins = [reach * dx] * 2 + [reach * dy] * 2
+    margins = [max_displacement * dx] * 2 + [max_displacement * dy] * 2
     second, is_inside = (
         F.pad(widened(input2), margins),
         F.pad(first.new_ones(1, height, width), margins) > 0,
     )
     planes = []
-    for p, q in product(range(2 * reach + 1), repeat=2):
+    for p, q in product(range(2 * max_displacement + 1), repeat=2):
         window = ..., slice(p * dy, p * dy + height), slice(q * dx, q * dx + width)
         planes.append(torch.where(is_inside[window], (first * second[window]).sum(1), 0))
     return torch.stack(planes, 1).to(input1.dtype).clone(memory_format=torch.contiguous_format)

@@ -16,9 +16,9 @@ def spread(input: Tensor, up: Sequence[int], padding: Sequence[int]) -> Tensor:
     if up[1] > 1:  # not by padding, which older torch refuses across an empty axis
         cells = torch.cat([cells, *[torch.zeros_like(cells)] * (up[1] - 1)], 3)
     # Two products: onnxruntime would turn a lone one into -1, which an empty batch cannot resolve.
-    images, channels, height, tall, width, wide = cells.shape
+    images, channels, height, up_y, width, up_x = cells.shape
     padded = F.pad(
-        cells.reshape(images, channels, height * tall, width * wide),
+        cells.reshape(images, channels, height * up_y, width * up_x),
         [max(margin, 0) for margin in padding],
     )
     left, right, top, bottom = (max(-margin, 0) for margin in padding)

@@ -13,11 +13,13 @@ from cvops.backends.python import backend
 from cvops.registry.tensors import widened
 
 # Stands for minus infinity, from which zero times, or itself less, would be NaN.
-_FLOOR = -1e30
+_LOWEST_LOGIT = -1e30
 
 
 def _focal(z: Tensor, gamma: float) -> Tensor:
-    z = torch.where(z < _FLOOR, _FLOOR, z)  # `clamp` would give NaN a gradient of zero
+    z = torch.where(
+        z < _LOWEST_LOGIT, _LOWEST_LOGIT, z
+    )  # `clamp` would give NaN a gradient of zero
     return (-gamma * F.softplus(-z, threshold=40)).exp() * F.softplus(z, threshold=40)
 
 
@@ -55,14 +57,14 @@ def sigmoid(
 def softmax(
     input: Tensor, target: Tensor, gamma: float, alpha: float, weight: Tensor | None, reduction: str
 ) -> Tensor:
-    counts, is_label = target >= 0, _is_label(input, target)
-    logits = torch.where(counts[:, None], widened(input), 0)
-    others = F.pad(torch.where(is_label, _FLOOR, logits), (0, 1), value=_FLOOR)
+    is_counted, is_label = target >= 0, _is_label(input, target)
+    logits = torch.where(is_counted[:, None], widened(input), 0)
+    others = F.pad(torch.where(is_label, _LOWEST_LOGIT, logits), (0, 1), value=_LOWEST_LOGIT)
     # Differences come first, so that large logits lose no digits.
     largest = others.detach().amax(1)
     z = largest - torch.where(is_label, logits, 0).sum(1) + (others - largest[:, None]).logsumexp(1)
     losses = alpha * _row_weights(logits, target, weight, input.shape[1]) * _focal(z, gamma)
-    return _reduce(torch.where(counts, losses, 0), reduction, input.dtype)
+    return _reduce(torch.where(is_counted, losses, 0), reduction, input.dtype)
 
 
 backend.register("sigmoid_focal_loss", sigmoid)

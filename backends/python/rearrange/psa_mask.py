@@ -8,18 +8,22 @@ from torch import Tensor
 from cvops.backends.python import backend
 
 
-def _places(side: int, window: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def _window_indices(side: int, window: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """By (position referred to, own position): the place in the window, and whether it has one."""
     positions = torch.arange(side, device=device)
-    place = positions[:, None] - positions + (window - 1) // 2
-    return place.clamp(0, window - 1), (place >= 0) & (place < window)
+    index = positions[:, None] - positions + (window - 1) // 2
+    return index.clamp(0, window - 1), (index >= 0) & (index < window)
 
 
 def forward(input: Tensor, psa_type: int, mask_size: Sequence[int]) -> Tensor:
     images, _, height, width = input.shape
     positions = height * width
-    row, has_row = (x[:, None, :, None] for x in _places(height, mask_size[0], input.device))
-    column, has_column = (x[None, :, None, :] for x in _places(width, mask_size[1], input.device))
+    row, has_row = (
+        x[:, None, :, None] for x in _window_indices(height, mask_size[0], input.device)
+    )
+    column, has_column = (
+        x[None, :, None, :] for x in _window_indices(width, mask_size[1], input.device)
+    )
     channel = (row * mask_size[1] + column).reshape(1, positions, height, width)
     matrix = input.gather(1, channel.expand(images, -1, -1, -1))
     matrix = torch.where((has_row & has_column).reshape(positions, height, width), matrix, 0)

@@ -65,8 +65,8 @@ def _neighbours(position: Tensor, keep: Tensor, size: int) -> list[tuple[Tensor,
     position = torch.where(keep & (position >= 0), position, 0)
     position = torch.where(position < size - 1, position, size - 1)
     low = position.detach().floor()
-    share, pixel = position - low, low.long()
-    return [(pixel, 1 - share), (torch.where(pixel < size - 1, pixel + 1, pixel), share)]
+    fraction, pixel = position - low, low.long()
+    return [(pixel, 1 - fraction), (torch.where(pixel < size - 1, pixel + 1, pixel), fraction)]
 
 
 def columns_of(rois: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:
@@ -149,9 +149,11 @@ def largest(candidates: Tensor, exists: Tensor) -> Tensor:
     is_nan = exists & values.isnan()
     best = torch.where(exists & ~is_nan, values, -math.inf).amax(samples, keepdim=True)
     has_nan = is_nan.to(values.dtype).amax(samples, keepdim=True) > 0
-    places = torch.arange(rows * columns, device=values.device).view(rows, columns, 1)
-    tied = torch.where(is_nan | (exists & (values == best) & ~has_nan), places, rows * columns)
-    return torch.where(places == tied.amin(samples, keepdim=True), candidates, 0).sum(samples)
+    sample_index = torch.arange(rows * columns, device=values.device).view(rows, columns, 1)
+    tied = torch.where(
+        is_nan | (exists & (values == best) & ~has_nan), sample_index, rows * columns
+    )
+    return torch.where(sample_index == tied.amin(samples, keepdim=True), candidates, 0).sum(samples)
 
 
 def in_chunks(pool: Callable[..., Tensor], planes: Planes, *tensors: Tensor) -> Tensor:
@@ -179,10 +181,10 @@ def by_size(
     rows, columns = (
         x.any(1).any(1).sum((1, 2)).clamp(min=1).log2().ceil().long() for x in (in_y, in_x)
     )
-    kinds, order, results = (rows * 64 + columns).cpu(), [], []
-    for kind in map(int, kinds.unique()):
-        order.append(members := (kinds == kind).nonzero()[:, 0].to(in_y.device))
-        group = (x[:, :, :, : 2 ** (kind // 64), : 2 ** (kind % 64)] for x in tensors)
+    buckets, order, results = (rows * 64 + columns).cpu(), [], []
+    for bucket in map(int, buckets.unique()):
+        order.append(members := (buckets == bucket).nonzero()[:, 0].to(in_y.device))
+        group = (x[:, :, :, : 2 ** (bucket // 64), : 2 ** (bucket % 64)] for x in tensors)
         results.append(in_chunks(pool, planes, *(x.index_select(0, members) for x in group)))
     return torch.cat(results).index_select(0, torch.cat(order).argsort())
 

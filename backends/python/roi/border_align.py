@@ -12,16 +12,16 @@ def forward(input: Tensor, boxes: Tensor, steps: int) -> Tensor:
     images, channels, height, width = input.shape
     planes = _roi.Planes(input.reshape(images * 4, channels // 4, height, width))
     x1, y1, x2, y2 = (boxes.detach().to(planes.dtype)[:, :, i, None, None, None] for i in range(4))
-    numbers = _roi.count_along(4, steps + 1, x1)
+    step_index = _roi.count_along(4, steps + 1, x1)
 
-    def walk(start: Tensor, end: Tensor) -> Tensor:
-        return start + numbers * _roi.divide(end - start, steps)
+    def linspace(start: Tensor, end: Tensor) -> Tensor:
+        return start + step_index * _roi.divide(end - start, steps)
 
-    x = torch.cat([walk(x1, x2), x1 + numbers * 0, walk(x2, x1), x2 + numbers * 0], 2)
-    y = torch.cat([y1 + numbers * 0, walk(y1, y2), y2 + numbers * 0, walk(y2, y1)], 2)
+    x = torch.cat([linspace(x1, x2), x1 + step_index * 0, linspace(x2, x1), x2 + step_index * 0], 2)
+    y = torch.cat([y1 + step_index * 0, linspace(y1, y2), y2 + step_index * 0, linspace(y2, y1)], 2)
     plane = torch.arange(images * 4, device=input.device).view(images, 1, 4, 1, 1)
     samples = planes.interpolate(plane, y, x, planes.covers(y, x))
-    largest = _roi.largest(samples, numbers >= 0)
+    largest = _roi.largest(samples, step_index >= 0)
     return largest.permute(0, 3, 1, 2).to(input.dtype).clone(memory_format=torch.contiguous_format)
 
 

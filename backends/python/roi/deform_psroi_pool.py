@@ -31,7 +31,7 @@ def forward(
     x1, y1, x2, y2 = map(_roi.round_away_from_zero, corners)
     left, top, right, bottom = (corner * scale - 0.5 for corner in (x1, y1, x2 + 1, y2 + 1))
     image = _roi.image_of(index, images)
-    live = _roi.usable(image, left, top, right, bottom)
+    is_valid = _roi.usable(image, left, top, right, bottom)
 
     row, column = _roi.count_along(1, side, image), _roi.count_along(2, side, image)
     plane = image * classes + _roi.count_along(0, boxes * classes, image) % classes
@@ -41,20 +41,22 @@ def forward(
         offset = offset.to(planes.dtype).index_select(2, part).index_select(3, part)
         offset = offset.reshape(boxes * classes, 2, side, side, 1, 1)
 
-    def lay(axis: int, start: Tensor, end: Tensor) -> Tensor:
-        extent = torch.where(live, end - start, 0).clamp(min=0.1)
+    def sample_axis(axis: int, start: Tensor, end: Tensor) -> Tensor:
+        extent = torch.where(is_valid, end - start, 0).clamp(min=0.1)
         bin_size = _roi.divide(extent, side)
         origin = start + _roi.count_along(axis, side, start) * bin_size
         if offset is not None:
             origin = origin + trans_std * extent * offset[:, 2 - axis]
         return origin + _roi.count_along(axis + 2, samples, start) * _roi.divide(bin_size, samples)
 
-    def pool(plane: Tensor, live: Tensor, y: Tensor, x: Tensor) -> Tensor:
-        keep = live & planes.covers(y, x, border=0.5)
+    def pool(plane: Tensor, is_valid: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        keep = is_valid & planes.covers(y, x, border=0.5)
         kept = keep.sum((3, 4)).clamp(min=1)[..., None]
         return planes.interpolate(plane, y, x, keep).sum((3, 4)) / kept
 
-    pooled = _roi.in_chunks(pool, planes, plane, live, lay(1, top, bottom), lay(2, left, right))
+    pooled = _roi.in_chunks(
+        pool, planes, plane, is_valid, sample_axis(1, top, bottom), sample_axis(2, left, right)
+    )
     return _roi.as_result(pooled, image, input.dtype).view(boxes, output_dim, side, side)
 
 

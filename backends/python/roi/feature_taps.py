@@ -9,7 +9,7 @@ from cvops.backends.python import backend
 from cvops.registry.tensors import widened
 
 
-def _places(boxes: Tensor, scale: float, points: int) -> Tensor:
+def _sample_points(boxes: Tensor, scale: float, points: int) -> Tensor:
     """(N, H, W, points, 2) as (y, x)."""
     scaled = boxes[..., :4] * scale
     if points == 1:
@@ -24,26 +24,26 @@ def _places(boxes: Tensor, scale: float, points: int) -> Tensor:
 def forward(boxes: Tensor, scale: float, points: int) -> tuple[Tensor, Tensor]:
     """A sample outside the map reads its own pixel with no weight."""
     images, height, width, _ = boxes.shape
-    places = _places(widened(boxes), scale, points)
-    y, x = places[..., 0], places[..., 1]
-    counts = (y >= -1) & (y <= height) & (x >= -1) & (x <= width)
-    own = torch.arange(height * width, device=boxes.device).view(height, width)
-    own = own + torch.zeros_like(boxes[..., 0], dtype=torch.int64)
-    indices, weights = [own], [torch.ones_like(own, dtype=y.dtype)]
+    positions = _sample_points(widened(boxes), scale, points)
+    y, x = positions[..., 0], positions[..., 1]
+    in_bounds = (y >= -1) & (y <= height) & (x >= -1) & (x <= width)
+    own_pixel = torch.arange(height * width, device=boxes.device).view(height, width)
+    own_pixel = own_pixel + torch.zeros_like(boxes[..., 0], dtype=torch.int64)
+    indices, weights = [own_pixel], [torch.ones_like(own_pixel, dtype=y.dtype)]
     for i in range(points):
         rows, columns = _neighbours(y[..., i], height), _neighbours(x[..., i], width)
         for (row, a), (column, b) in product(rows, columns):
-            indices.append(torch.where(counts[..., i], row * width + column, own))
-            weights.append(torch.where(counts[..., i], a * b, 0))
+            indices.append(torch.where(in_bounds[..., i], row * width + column, own_pixel))
+            weights.append(torch.where(in_bounds[..., i], a * b, 0))
     shape = images, height * width, 1 + 4 * points
     return torch.stack(indices, 3).reshape(shape).int(), torch.stack(weights, 3).reshape(shape)
 
 
-def _neighbours(place: Tensor, side: int) -> list[tuple[Tensor, Tensor]]:
-    clamped = torch.where(place > 0, place, 0)
+def _neighbours(position: Tensor, side: int) -> list[tuple[Tensor, Tensor]]:
+    clamped = torch.where(position > 0, position, 0)
     clamped = torch.where(clamped < side - 1, clamped, side - 1)  # a traced side is on the CPU
-    share = clamped - clamped.floor()
-    return [(clamped.long(), 1 - share), (clamped.ceil().long(), share)]
+    fraction = clamped - clamped.floor()
+    return [(clamped.long(), 1 - fraction), (clamped.ceil().long(), fraction)]
 
 
 backend.register("feature_taps", forward)

@@ -10,18 +10,18 @@ from cvops.backends.python.roi import _roi
 from cvops.registry.tensors import can_read, widened
 
 
-def _within(x: Tensor, low: float) -> Tensor:
+def _clamp_up_to_one(x: Tensor, low: float) -> Tensor:
     """Up to 1. The ONNX optimiser breaks a graph whose clamps share their input."""
     return torch.where(x < low, low, torch.where(x > 1, 1, x))
 
 
-def _side(start: Tensor, end: Tensor) -> Tensor:
-    start, end = _within(start, 0), _within(end, 0)
+def _half_tent_integral(start: Tensor, end: Tensor) -> Tensor:
+    start, end = _clamp_up_to_one(start, 0), _clamp_up_to_one(end, 0)
     return (end - start) * (1 - (start + end) / 2)
 
 
-def _integral(t: Tensor) -> Tensor:
-    t = _within(t, -1)
+def _tent_antiderivative(t: Tensor) -> Tensor:
+    t = _clamp_up_to_one(t, -1)
     return t - t * t.abs() / 2
 
 
@@ -33,7 +33,10 @@ def _weights(start: Tensor, step: Tensor, bins: int, size: int) -> Tensor:
     edges = (start + numbers * step)[..., None] - pixels
     low, high = edges[:, :-1], edges[:, 1:]
     # The value is from the tent's two sides, so that nothing cancels; the other form is smooth.
-    exact, smooth = _side(low, high) + _side(-high, -low), _integral(high) - _integral(low)
+    exact, smooth = (
+        _half_tent_integral(low, high) + _half_tent_integral(-high, -low),
+        _tent_antiderivative(high) - _tent_antiderivative(low),
+    )
     return (exact.detach() + (smooth - smooth.detach())) / step[..., None]
 
 

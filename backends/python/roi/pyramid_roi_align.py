@@ -43,8 +43,8 @@ def by_levels(
     slots, pooled = (map0, map1, map2, map3, map4, map5, map6, map7), []
     for level, (maps, scale) in enumerate(zip(slots, spatial_scales)):
         corners = torch.where((levels == level)[:, None], rois[:, 1:], torch.nan)
-        own = torch.cat([rois[:, :1], corners], 1)
-        pooled.append(align(maps, own, output_size, scale, sampling_ratio, "avg", aligned))
+        level_rois = torch.cat([rois[:, :1], corners], 1)
+        pooled.append(align(maps, level_rois, output_size, scale, sampling_ratio, "avg", aligned))
     return sum(pooled[1:], pooled[0])
 
 

@@ -26,17 +26,17 @@ def forward(
     index, *corners = _roi.columns_of(rois, planes.dtype)
     left, top, right, bottom = (corner * scale - 0.5 * aligned for corner in corners)
     image = _roi.image_of(index, planes.count)
-    live = _roi.usable(image, left, top, right, bottom)
+    is_valid = _roi.usable(image, left, top, right, bottom)
 
-    def lay(axis: int, start: Tensor, end: Tensor, size: int) -> _roi.Axis:
-        extent = torch.where(live, end - start, 0)
+    def sample_axis(axis: int, start: Tensor, end: Tensor, size: int) -> _roi.Axis:
+        extent = torch.where(is_valid, end - start, 0)
         extent = extent if aligned else extent.clamp(min=1)
         shift = None
         if offset is not None:
             shift = gamma * extent * offset[:, 2 - axis, :, :, None, None].to(planes.dtype)
         bins = output_size[axis - 1]
         return _roi.lay_samples(
-            axis, start, extent, bins, sampling_ratio, live, -1, size + 2, shift
+            axis, start, extent, bins, sampling_ratio, is_valid, -1, size + 2, shift
         )
 
     def pool(in_y: Tensor, in_x: Tensor, image: Tensor, y: Tensor, x: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def forward(
         samples = planes.interpolate(image, y, x, exists & planes.covers(y, x))
         return _roi.largest(samples, exists) if pool_mode == "max" else samples.sum((3, 4))
 
-    y, x = lay(1, top, bottom, planes.height), lay(2, left, right, planes.width)
+    y, x = sample_axis(1, top, bottom, planes.height), sample_axis(2, left, right, planes.width)
     pooled = _roi.by_size(pool, planes, y.exists, x.exists, image, y.positions, x.positions)
     if pool_mode == "avg":
         pooled = pooled / (y.samples * x.samples).clamp(min=1)[..., 0]

@@ -35,18 +35,18 @@ def forward(
     centre_x, centre_y = (each * scale - 0.5 * aligned for each in (centre_x, centre_y))
     width, height = width * scale, height * scale
     image = _roi.image_of(index, planes.count)
-    live = _roi.usable(image, centre_x, centre_y, width, height) & angle.isfinite()
+    is_valid = _roi.usable(image, centre_x, centre_y, width, height) & angle.isfinite()
     cos, sin = _cos_and_sin(-angle if clockwise else angle)
 
     # In the box's own frame (u, v), the map lies within half of this from its middle.
-    reach = planes.height + planes.width + 2
+    map_span = planes.height + planes.width + 2
     to_x, to_y = (planes.width - 1) / 2 - centre_x, (planes.height - 1) / 2 - centre_y
 
-    def lay(axis: int, extent: Tensor, middle: Tensor) -> _roi.Axis:
+    def sample_axis(axis: int, extent: Tensor, middle: Tensor) -> _roi.Axis:
         extent = extent if aligned else extent.clamp(min=1)
-        bins, map_start = output_size[axis - 1], middle - reach / 2
+        bins, map_start = output_size[axis - 1], middle - map_span / 2
         return _roi.lay_samples(
-            axis, -extent / 2, extent, bins, sampling_ratio, live, map_start, reach
+            axis, -extent / 2, extent, bins, sampling_ratio, is_valid, map_start, map_span
         )
 
     def pool(
@@ -56,7 +56,10 @@ def forward(
         x, y = centre_x + (u * cos + v * sin), centre_y + (v * cos - u * sin)
         return planes.interpolate(image, y, x, in_v & in_u & planes.covers(y, x)).sum((3, 4))
 
-    v, u = lay(1, height, to_x * sin + to_y * cos), lay(2, width, to_x * cos - to_y * sin)
+    v, u = (
+        sample_axis(1, height, to_x * sin + to_y * cos),
+        sample_axis(2, width, to_x * cos - to_y * sin),
+    )
     grid = v.exists, u.exists, image, v.positions, u.positions
     sums = _roi.by_size(pool, planes, *grid, centre_x, centre_y, cos, sin)
     return _roi.as_result(sums / (v.samples * u.samples).clamp(min=1)[..., 0], image, input.dtype)

@@ -11,14 +11,14 @@ from cvops.backends.python import backend
 from cvops.backends.python.roi import _roi
 
 
-def _side(first: Tensor, last: Tensor, scale: float, rounded: bool) -> tuple[Tensor, Tensor]:
+def _box_span(first: Tensor, last: Tensor, scale: float, rounded: bool) -> tuple[Tensor, Tensor]:
     if not rounded:
         return first * scale, (last + 1) * scale
     start, end = (_roi.round_away_from_zero(each * scale) for each in (first, last))
     return start, torch.maximum(start, end) + 1
 
 
-def _edges(
+def _bin_edges(
     axis: int, bins: int, side: tuple[Tensor, Tensor], rounded: bool
 ) -> tuple[Tensor, Tensor]:
     start, end = side
@@ -33,13 +33,13 @@ def bins(
 ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
     """Each box's image, and the first and past-the-last row and column of each of its bins."""
     index, x1, y1, x2, y2 = _roi.columns_of(rois, working_dtype(input))
-    across, down = _side(x1, x2, scale, rounded), _side(y1, y2, scale, rounded)
+    across, down = _box_span(x1, x2, scale, rounded), _box_span(y1, y2, scale, rounded)
     image = _roi.image_of(index, input.shape[0])
-    live = _roi.usable(image, *across, *down) & (across[1] > across[0]) & (down[1] > down[0])
+    is_valid = _roi.usable(image, *across, *down) & (across[1] > across[0]) & (down[1] > down[0])
 
     def on_the_map(axis: int, side: tuple[Tensor, Tensor]) -> list[Tensor]:
-        edges = _edges(axis, output_size[axis - 1], side, rounded)
-        return [torch.where(live, edge, 0).clamp(0, input.shape[axis + 1]) for edge in edges]
+        edges = _bin_edges(axis, output_size[axis - 1], side, rounded)
+        return [torch.where(is_valid, edge, 0).clamp(0, input.shape[axis + 1]) for edge in edges]
 
     return image, on_the_map(1, down), on_the_map(2, across)
 
@@ -50,7 +50,7 @@ def forward(
     planes = _roi.Planes(input)
     image, down, across = bins(input, rois, output_size, scale, rounded)
 
-    def lay(axis: int, edges: list[Tensor], size: int) -> tuple[Tensor, Tensor]:
+    def pixels_along(axis: int, edges: list[Tensor], size: int) -> tuple[Tensor, Tensor]:
         """Each bin's pixels along an axis, padded to one length, and which are not padding."""
         first, last = (edge.long() for edge in edges)
         pixels = first + _roi.count_along(axis, _roi.longest(last - first, size + 1), first)
@@ -59,7 +59,10 @@ def forward(
     def pool(in_y: Tensor, in_x: Tensor, image: Tensor, row: Tensor, column: Tensor) -> Tensor:
         return _roi.largest(planes.read(image, row, column, in_y & in_x), in_y & in_x)
 
-    (rows, in_y), (columns, in_x) = lay(3, down, planes.height), lay(4, across, planes.width)
+    (rows, in_y), (columns, in_x) = (
+        pixels_along(3, down, planes.height),
+        pixels_along(4, across, planes.width),
+    )
     pooled = _roi.by_size(pool, planes, in_y, in_x, image, rows, columns)
     return _roi.as_result(pooled, image, input.dtype)
 
