@@ -1,4 +1,4 @@
-"""What DCNv3 and DCNv4 share: a window of taps on a channels-last map, and their layers' blend."""
+"""What DCNv3 and DCNv4 share: the checks of the sampling window, and the layers' base class."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from cvops.registry.checks import (
 )
 from cvops.registry.tensors import Outline
 
-# Of a padded side and of each option. Beyond this float32 cannot place a sample within a pixel.
+# MAX_SIDE limits a padded side, a stride, a padding and a dilation. Beyond it, float32 cannot place
+# a sample within a pixel.
 MAX_SIDE = 2**22
 MAX_KERNEL_SIDE = 2**10
 
@@ -34,7 +35,7 @@ def window(kernel_size: Size, stride: Size, padding: Size, dilation: Size) -> tu
 
 
 def count_taps(kernel_size: Sequence[int], groups: int, remove_center: bool) -> int:
-    """Of all groups."""
+    """Returns the number of taps for one output pixel, over all groups."""
     return groups * (kernel_size[0] * kernel_size[1] - remove_center)
 
 
@@ -48,7 +49,7 @@ def check_window(
     offset_scale: float,
     remove_center: bool,
 ) -> tuple[list[int], int]:
-    """Returns the result's (N, Ho, Wo), and the taps of a pixel."""
+    """Checks the input and the options. Returns (N, Ho, Wo) and the taps per output pixel."""
     shape = check_tensor("input", input, FLOAT_DTYPES, "N, H, W, C", None, None, None, None)
     check_axes("kernel_size", kernel_size, 2, 1, MAX_KERNEL_SIDE)
     check_axes("stride", stride, 2, 1, MAX_SIDE)
@@ -73,19 +74,20 @@ def output(input: Tensor, offset: Tensor) -> Tensor:
 
 
 def saved(needs: list[bool], _: Tensor, input: Tensor, *rest: Any) -> tuple[Any, ...]:
+    """Keeps the input's values only if the offsets or masks need a gradient."""
     return input if any(needs[1:]) else Outline(input), *rest
 
 
 def multiply_adds(
     input: Tensor, offset: Tensor, kernel_size: Sequence[int], remove_center: bool
 ) -> int:
-    """Four corners and a mask, for each tap and channel."""
+    """Counts five for each tap and channel: four bilinear corners and the mask."""
     images, rows, columns, _ = offset.shape
     return 5 * images * rows * columns * input.shape[3] * count_taps(kernel_size, 1, remove_center)
 
 
 class Layer(nn.Module):
-    """Holds the window, and the parameters that blend each pixel's own value into its result."""
+    """The base of both layers, which holds the window and the `center_feature_scale` gate."""
 
     def __init__(
         self,
@@ -121,6 +123,7 @@ class Layer(nn.Module):
         return nn.Conv2d(channels, channels, size, padding=(size - 1) // 2, groups=channels)
 
     def _blend(self, sampled: Tensor, value: Tensor, query: Tensor) -> Tensor:
+        """Mixes each pixel's own value into its result, by a gate predicted from `query`."""
         if not self.center_feature_scale:
             return sampled
         weight, bias = self.center_feature_scale_proj_weight, self.center_feature_scale_proj_bias
@@ -135,6 +138,7 @@ class Layer(nn.Module):
 
 
 def reset(predictors: Iterable[nn.Linear], projections: Iterable[nn.Linear]) -> None:
+    """Zeroes the layers that predict offsets and masks, and Xavier-initialises the projections."""
     for layer in predictors:
         nn.init.zeros_(layer.weight)
         nn.init.zeros_(layer.bias)

@@ -31,15 +31,16 @@ def check(
 
 
 def check_levels(value: Tensor, shapes: Tensor, starts: Tensor, *_: Tensor) -> None:
-    """The levels must cover value's S positions exactly, in any order."""
-    sides, first_pixels, pixels = shapes.tolist(), starts.tolist(), value.shape[1]
+    """Checks that the levels cover the S pixels of `value` exactly once, in any order."""
+    sides, firsts, pixels = shapes.tolist(), starts.tolist(), value.shape[1]
     end = 0
-    for (height, width), start in zip(sides, first_pixels):
+    for (height, width), start in zip(sides, firsts):
         if start != end or height < 0 or width < 0:
             break
         end += height * width
     else:
-        if end == pixels:  # in order, as they nearly always are
+        # The levels are stored in order, which is the usual case.
+        if end == pixels:
             return
     areas = [height * width for height, width in sides]
     if sum(areas) != pixels or (sides and min(map(min, sides)) < 0):
@@ -48,17 +49,17 @@ def check_levels(value: Tensor, shapes: Tensor, starts: Tensor, *_: Tensor) -> N
             f"whose areas add up to value's S={pixels}"
         )
     end = 0
-    for start, area in sorted(zip(first_pixels, areas)):
+    for start, area in sorted(zip(firsts, areas)):
         if area and start != end:
             raise ValueError(
-                f"value_level_start_index is {first_pixels}; expected levels that neither overlap nor "
+                f"value_level_start_index is {firsts}; expected levels that neither overlap nor "
                 f"leave gaps, as with {[sum(areas[:i]) for i in range(len(areas))]}"
             )
         end += area
 
 
 def starts_in_order(shapes: Tensor) -> Tensor:
-    """Each level's first position, for levels stored one after another."""
+    """Returns the index of each level's first pixel, for levels stored one after another."""
     areas = shapes.prod(-1)
     return areas.cumsum(0) - areas
 
@@ -73,7 +74,7 @@ def _saved(needs: list[bool], _: Tensor, value: Tensor, *rest: Tensor) -> tuple[
 
 
 def _multiply_adds(value: Tensor, weights: Tensor) -> int:
-    """Four corners and a weight, for each point and channel."""
+    """Counts five for each point and channel: four bilinear corners and the attention weight."""
     return 5 * weights.numel() * value.shape[3]
 
 

@@ -126,7 +126,8 @@ def multi_scale_deformable_attn_pytorch(
         size = location.new_tensor([width, height])
         position = location * size - 0.5
         inside = ((position > -1) & (position < size)).all(-1)
-        # grid_sample would give a slope at -1 and NaN for NaN, so send those points far away.
+        # `grid_sample` would give a gradient at pixel -1, and NaN for a NaN location, so such
+        # points are moved far off the map.
         grid = torch.where(inside[..., None], 2 * location - 1, -5)
         samples = F.grid_sample(image, grid, align_corners=False)
         terms = samples * torch.where(inside, weight, 0)[:, None]
@@ -258,12 +259,14 @@ class MultiScaleDeformableAttention(nn.Module):
         return self.dropout(output if self.batch_first else output.transpose(0, 1)) + identity
 
 
+# The layer accepts the deprecated `residual`, and ignores the rest of these, which mmdetection
+# passes to every attention layer.
 _OTHER_KEYWORDS = (
     *("residual", "key_pos", "query_key_padding_mask", "valid_ratios", "reg_branches"),
     *("cls_branches", "self_attn_mask"),
 )
 
-# The layer's steps that branch on their arguments, which torch.fx must therefore keep whole.
+# The helpers below branch on their arguments, so torch.fx must record each as a single call.
 fx.wrap("split_axis")
 
 
@@ -275,6 +278,7 @@ def _operands(
     position: Tensor | None,
     keywords: dict[str, Any],
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns (query + position, value, identity), with the defaults filled in."""
     check_keywords("MultiScaleDeformableAttention", keywords, _OTHER_KEYWORDS)
     if "residual" in keywords:
         if identity is not None:
@@ -292,7 +296,7 @@ def _without_padding(value: Tensor, is_padding: Tensor | None) -> Tensor:
 
 @fx.wrap
 def _widened(offsets: Tensor) -> Tensor:
-    """In 16 bits, a location on a map 200 pixels wide would be off by up to half a pixel."""
+    """Casts to at least float32. In 16 bits, a location could be half a pixel off on a wide map."""
     return offsets.to(torch.promote_types(offsets.dtype, torch.float32))
 
 
@@ -305,7 +309,11 @@ def _starts(given: Tensor | None, shapes: Any) -> Tensor:
 def _attend(
     value: Tensor, shapes: Any, starts: Tensor, offsets: Tensor, logits: Tensor, references: Any
 ) -> Tensor:
-    """Where the references learn, as a decoder's few may, autograd's own way to them is quicker."""
+    """Runs the fused op, unless the reference points need a gradient.
+
+    A decoder may learn its reference points. It has few queries, and there it is faster to compute
+    the locations in PyTorch and let autograd differentiate them.
+    """
     references = _expanded(references, offsets, shapes)
     if not (references.requires_grad and torch.is_grad_enabled()):
         return fused(value, shapes, starts, offsets, logits, references)
@@ -315,6 +323,7 @@ def _attend(
 
 
 def _expanded(references: Tensor | None, offsets: Tensor, shapes: Tensor | None) -> Tensor:
+    """Checks the reference points, and broadcasts them to (N, Q, L, 2 or 4)."""
     if references is None or shapes is None:
         raise ValueError(
             "MultiScaleDeformableAttention: reference_points and spatial_shapes are required"

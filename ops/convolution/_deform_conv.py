@@ -1,4 +1,4 @@
-"""The one operator under every published form of deformable convolution."""
+"""The single operator that every published form of deformable convolution calls."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, check_axes, check_divides, check_tensor
 from cvops.registry.tensors import Outline
 
-# Of a padded side and of each option, so that a position plus an offset fits in 32 bits.
+# This limits a padded side, a stride, a padding and a dilation, so that a position plus an offset
+# fits in 32 bits.
 MAX_SIDE = 2**28
-# Of input, weight, offset and mask.
+# For each rank, these are the axes of input, weight, offset and mask, as errors name them.
 _AXES = {
     2: ("N, C, H, W", "O, C/groups, kh, kw", "N, 2*G*K, Ho, Wo", "N, G*K, Ho, Wo"),
     3: ("N, C, D, H, W", "O, C/groups, kd, kh, kw", "N, 3*G*K, Do, Ho, Wo", "N, G*K, Do, Ho, Wo"),
@@ -103,7 +104,7 @@ def _saved(
 
 
 def _multiply_adds(*, input: Tensor, offset: Tensor, weight: Tensor) -> int:
-    """The matrix product, and the corners of each sample."""
+    """Counts the GEMM, and the interpolation corners of each sample."""
     samples, corners = input.shape[1] * math.prod(weight.shape[2:]), 2 ** (input.dim() - 2)
     return input.shape[0] * math.prod(offset.shape[2:]) * (weight.numel() + samples * corners)
 
@@ -134,9 +135,9 @@ def convolve(
     groups: int,
     deform_groups: int,
 ) -> Tensor:
-    """The operator in the offset's dtype, which is how mixed precision reaches mmcv's models.
+    """Calls the operator after casting the input, weight and bias to the offset's dtype.
 
-    A float64 input is never narrowed.
+    mmcv's models rely on that cast for mixed precision. A float64 input is never narrowed.
     """
     stride = per_axis(stride, rank)
     if len(stride) != rank:
@@ -149,7 +150,10 @@ def convolve(
 
 @fx.wrap
 def _like(model: Any, tensor: Any, keeps_float64: bool = False) -> Any:
-    """Anything but two float tensors is left for the operator to refuse by name."""
+    """Casts `tensor` to the dtype of `model`, if both are floating-point tensors.
+
+    Anything else is returned unchanged, so that the operator can reject it by name.
+    """
     if not isinstance(tensor, Tensor) or not isinstance(model, Tensor):
         return tensor
     if tensor.dtype == model.dtype or (keeps_float64 and tensor.dtype == torch.float64):

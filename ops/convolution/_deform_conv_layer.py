@@ -16,12 +16,13 @@ fx.wrap("as_read")
 
 
 class DeformConvLayer(nn.Module):
-    """Holds the geometry, and parameters that a subclass initialises."""
+    """The base class that holds the options, and parameters that a subclass must initialise."""
 
     rank = 2
     # Tools that count or fold convolutions read these.
     transposed, output_padding = False, (0,)
-    # The DCNv2 extension's Packs do not dilate their offset layers, and checkpoints depend on it.
+    # The DCNv2 extension's Pack layers predict their offsets with an undilated convolution,
+    # whatever their own dilation, and checkpoints depend on that.
     _has_undilated_offsets = False
     bias: nn.Parameter | None
 
@@ -69,12 +70,12 @@ class DeformConvLayer(nn.Module):
         )
 
     def _convolve_modulated(self, input: Tensor, predicted: Tensor) -> Tensor:
-        """From an offset layer's result: the offsets, and then the mask's logits."""
+        """Convolves with `predicted`, whose channels are the offsets, then the mask's logits."""
         offsets = predicted.shape[1] // (self.rank + 1) * self.rank
         return self._convolve(input, predicted[:, :offsets], predicted[:, offsets:].sigmoid())
 
     def _offset_layer(self, values_per_tap: int, **geometry: Any) -> nn.Conv2d | nn.Conv3d:
-        """A convolution that starts at zero, by default with this layer's geometry."""
+        """Returns a zeroed convolution that predicts offsets, by default shaped like this one."""
         names = ["kernel_size", "stride", "padding"]
         names += [] if self._has_undilated_offsets else ["dilation"]
         layer = (nn.Conv2d if self.rank == 2 else nn.Conv3d)(

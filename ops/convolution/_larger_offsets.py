@@ -1,7 +1,8 @@
-"""Offsets and masks that are larger than the result, as the original kernels read them.
+"""Reads offsets and masks that are larger than the result, as the original kernels do.
 
-Those check no shape, and take what they need from the start of each image's memory, which is no
-crop. DyHead, GLIP and every dilated Pack of the DCNv2 extension were trained so.
+Those kernels check no shapes. They read as many elements as they need from the start of each
+image's memory, which is not the same as cropping each channel. DyHead, GLIP and every dilated Pack
+layer of the DCNv2 extension were trained that way.
 """
 
 from __future__ import annotations
@@ -21,7 +22,10 @@ Sizes = Sequence[int]
 def as_read(
     planes: Any, input: Tensor, weight: Tensor, stride: Sizes, padding: Sizes, dilation: Sizes
 ) -> Any:
-    """The part that is read. Planes that are too small are left for the operator to refuse."""
+    """Returns the part of an offset or mask that the original kernels read, in the right shape.
+
+    A tensor that is too small is returned unchanged, so that the operator rejects it.
+    """
     if not isinstance(planes, Tensor) or not planes.dim() == input.dim() == weight.dim():
         return planes
     if min(stride) < 1:
@@ -34,7 +38,7 @@ def as_read(
 
 
 def gradient_of_whole(gradient: Tensor, planes: Tensor) -> Tensor:
-    """From the gradient of `as_read(planes, ...)`. What was not read gets zeros."""
+    """Pads the gradient of `as_read(planes, ...)` with zeros to the shape of `planes`."""
     if gradient.shape == planes.shape:
         return gradient
     unread = math.prod(planes.shape[1:]) - math.prod(gradient.shape[1:])

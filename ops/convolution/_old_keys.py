@@ -1,4 +1,8 @@
-"""Checkpoints from before mmcv 1.0, where a Pack's offset layer is beside it, as `NAME_offset`."""
+"""Loads checkpoints from before mmcv 1.0, which name a Pack layer's offset convolution otherwise.
+
+A Pack is a deformable convolution that predicts its own offsets. For a Pack called `NAME`, old
+checkpoints have `NAME_offset.weight` where new ones have `NAME.conv_offset.weight`.
+"""
 
 from __future__ import annotations
 
@@ -40,11 +44,11 @@ def claim_old_keys(
     unexpected_keys: list[str],
     error_msgs: list[str],
 ) -> None:
-    """Gives the Pack that is being loaded its old entries, under their new keys.
+    """Moves the old entries of the Pack that is being loaded to their new keys.
 
-    mmcv 1's loader shows a layer every key. torch's and mmengine's show it only those under its own
-    prefix, which the old ones are not. The parent loads first, though, and lists them in
-    `unexpected_keys`, unless it has a module of that name to which they belong.
+    mmcv 1's loader shows a layer every key. The loaders of torch and mmengine show it only the keys
+    under its own prefix, which excludes the old ones. But they load the parent first, and it lists
+    the old keys in `unexpected_keys`, unless it really has a submodule called `NAME_offset`.
     """
     for old, new in _renamings(state_dict, prefix[:-1], local_metadata):
         if old in state_dict:
@@ -66,7 +70,7 @@ def claim_old_keys(
 def _renamings(
     state_dict: Mapping[str, Any], pack: str, metadata: Mapping[str, Any]
 ) -> Iterator[tuple[str, str]]:
-    """The old and the new key of each entry that the Pack lacks, if the checkpoint may be old."""
+    """Yields (old key, new key) for each entry that a Pack lacks in a possibly old checkpoint."""
     if (metadata.get("version") or 0) < ReadsOldKeys._version:
         for name in "weight", "bias":
             old, new = f"{pack}_offset.{name}", f"{pack}.conv_offset.{name}".lstrip(".")

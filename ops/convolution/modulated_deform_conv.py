@@ -103,7 +103,8 @@ class ModulatedDeformConv2dPack(ModulatedDeformConv2d, ReadsOldKeys):
 
     def init_weights(self) -> None:
         super().init_weights()
-        if hasattr(self, "conv_offset"):  # not yet, when the parent's constructor calls this
+        # The parent's constructor calls this method before `conv_offset` exists.
+        if hasattr(self, "conv_offset"):
             set_to_zero(self.conv_offset)
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]

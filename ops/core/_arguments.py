@@ -17,13 +17,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def per_axis(size: Size, axes: int = 2) -> tuple[int, ...]:
-    if type(size) is int:  # an abstract class takes long to turn it down
+    """Repeats a single size for each axis, and turns a sequence into a tuple."""
+    # An int is tested first, because `isinstance` with the abstract `Sequence` is slow.
+    if type(size) is int:
         return (size,) * axes
     return tuple(size) if isinstance(size, (tuple, list, Sequence)) else (size,) * axes
 
 
 def renamed(owner: str, keywords: dict[str, Any], new_names: Mapping[str, str]) -> dict[str, Any]:
-    """Changes the keywords in place, with a warning to the caller's caller."""
+    """Replaces deprecated keywords by their new names, in place, and warns the caller's caller."""
     for old, new in new_names.items():
         if old in keywords:
             if new in keywords:
@@ -34,7 +36,10 @@ def renamed(owner: str, keywords: dict[str, Any], new_names: Mapping[str, str]) 
 
 
 def check_keywords(owner: str, keywords: Mapping[str, Any], harmless: Collection[str]) -> None:
-    """For a `**kwargs` that exists because other projects pass the harmless ones."""
+    """Raises `TypeError` for a keyword that is not listed in `harmless`, unless its value is None.
+
+    Some layers take `**kwargs` only because other projects pass them keywords that have no effect.
+    """
     for name, value in keywords.items():
         if name not in harmless and value is not None:
             raise TypeError(f"{owner} got an unexpected keyword argument {name!r}")
@@ -56,22 +61,26 @@ def old_keywords(**new_names: str) -> Callable[[Function], Function]:
 
 
 def function_form(function: Callable[..., Any]) -> type:
-    """The function as mmcv also spells it: an autograd Function's `apply`."""
+    """Returns a class whose `apply` is `function`, since mmcv also exposes ops as `X.apply`."""
     return type("Function", (), {"apply": staticmethod(function)})
 
 
 def linear_in_first(needs: list[bool], _: Tensor, first: Tensor, *rest: Any) -> tuple[Any, ...]:
-    """For `saves`, where only the second gradient reads the first argument."""
+    """A `saves` rule for an op that is linear in its first argument.
+
+    Only the gradient of the second differentiable argument reads the first argument's values. If
+    that gradient is not needed, the backward pass keeps just an `Outline` of the first argument.
+    """
     return first if needs[1] else Outline(first), *rest
 
 
 def split_axis(tensor: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
-    """`unflatten`, for which TorchScript's ONNX exporter would fix the other axes' sizes."""
+    """Like `unflatten`, which TorchScript's ONNX exporter would export with fixed sizes."""
     return tensor.reshape(*tensor.shape[:axis], *sizes, *tensor.shape[axis + 1 :])
 
 
 def joined(tensors: Sequence[Tensor], dim: int) -> Tensor:
-    """`torch.cat`, which under the CPU's autocast refuses the other 16-bit dtype."""
+    """Like `torch.cat`, but under CPU autocast it accepts float16 and bfloat16 alike."""
     if not (tensors[0].is_cpu and torch.is_autocast_enabled("cpu")):
         return torch.cat(list(tensors), dim)
     with torch.autocast("cpu", enabled=False):
@@ -79,4 +88,5 @@ def joined(tensors: Sequence[Tensor], dim: int) -> Tensor:
 
 
 def describe(module: nn.Module, *attributes: str) -> str:
+    """Formats attributes as `name=value` for a module's `extra_repr`."""
     return ", ".join(f"{name}={getattr(module, name)!r}" for name in attributes)

@@ -1,4 +1,4 @@
-"""Some functions have torchvision's names but mmcv's arguments."""
+"""Error hints for the functions that have torchvision's names but take mmcv's arguments."""
 
 from __future__ import annotations
 
@@ -12,7 +12,11 @@ from cvops.ops.core._arguments import Function
 def points_to_torchvision(
     is_torchvision_call: Callable[..., bool],
 ) -> Callable[[Function], Function]:
-    """A call that fails, and for whose arguments `is_its_form` holds, says where to go."""
+    """Returns a decorator that adds a hint to the error of a call written for torchvision.
+
+    If the call fails and `is_torchvision_call` accepts its arguments, the error names the function
+    in `cvops.compat.torchvision` that takes them.
+    """
 
     def decorate(function: Function) -> Function:
         name = function.__name__

@@ -1,9 +1,10 @@
-"""A cost volume at every few pixels, from the operator that makes one at every pixel.
+"""Computes a strided cost volume with the operator that computes one at every pixel.
 
-Along an axis, output y needs the second map at start + stride * y + step * i, for displacements i.
-With P = stride / gcd(stride, step), displacements that are equal modulo P all fall on one lattice
-of that stride. So each of these phases is a plain correlation of two subsampled maps, with a P-th
-of the reach. The phases are stacked along the batch, and take one call.
+Along an axis, output y and displacement i read the second map at start + stride * y + step * i. Let
+P = stride / gcd(stride, step). Displacements that are equal modulo P form a phase, and read the
+same lattice of pixels, spaced `stride` apart. So each phase is an unstrided correlation of two
+subsampled maps, whose radius (the largest displacement) is P times smaller. The phases are stacked
+along the batch, so that one call computes them all.
 """
 
 from __future__ import annotations
@@ -19,9 +20,11 @@ from torch import Tensor
 class Axis(NamedTuple):
     side: int
     outputs: int
-    start: int  # the first output's pixel, which may lie in the padding
+    # This is the first output's pixel, which may lie in the padding.
+    start: int
     stride: int
-    step: int  # of the displacements, in pixels
+    # This is the distance between neighbouring displacements, in pixels.
+    step: int
 
 
 def phases_of(stride: int, step: int, radius: int) -> int:
@@ -31,12 +34,15 @@ def phases_of(stride: int, step: int, radius: int) -> int:
 class _Lattice(NamedTuple):
     """An axis of the subsampled maps, which has `margin` points before and after the outputs."""
 
-    first: Tensor  # (points,): the first map's pixels
-    second: Tensor  # (phases, points): the second map's
+    # The first map's pixels have shape (points,), and the second map's (phases, points).
+    first: Tensor
+    second: Tensor
     margin: int
     step: int
-    channels: Tensor  # of each displacement, its place among (phase, displacement in the lattice)
-    is_inside: Tensor  # (displacement, output): whether both of its pixels are in the maps
+    # This holds each displacement's flat index in (phase, displacement within the lattice).
+    channels: Tensor
+    # This says for each (displacement, output) whether both pixels are inside the maps.
+    is_inside: Tensor
 
 
 def _lattice(axis: Axis, radius: int, lattice_radius: int, device: torch.device) -> _Lattice:
@@ -45,7 +51,8 @@ def _lattice(axis: Axis, radius: int, lattice_radius: int, device: torch.device)
     # No point farther from the outputs than this lies in the map.
     farthest = (axis.side + abs(axis.start) + axis.step * phases) // axis.stride + 1
     margin: Any = lattice_radius * step
-    if not torch.jit.is_tracing():  # whose sizes are tensors
+    # Under the tracer, sizes are tensors, which `sym_min` does not take.
+    if not torch.jit.is_tracing():
         margin = torch.sym_min(margin, farthest)
     first = axis.start + axis.stride * (
         torch.arange(axis.outputs + 2 * margin, device=device) - margin
@@ -68,7 +75,10 @@ def _lattice(axis: Axis, radius: int, lattice_radius: int, device: torch.device)
 
 
 def _subsampled(maps: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """(N, phase, phase, C, rows, columns). A pixel outside reads the nearest, until masked."""
+    """Gathers the lattices, as (N, row phase, column phase, C, rows, columns).
+
+    A point outside the map reads the nearest pixel, and the caller masks its costs.
+    """
     maps = maps.index_select(2, rows.flatten().clamp(0, maps.shape[2] - 1))
     maps = maps.index_select(3, columns.flatten().clamp(0, maps.shape[3] - 1))
     return maps.view(*maps.shape[:2], *rows.shape, *columns.shape).permute(0, 2, 4, 1, 3, 5)
@@ -81,7 +91,7 @@ def strided_costs(
     radius: int,
     axes: Sequence[Axis],
 ) -> Tensor:
-    """(N, 2 reach + 1, 2 reach + 1, outputs, outputs), with zeros where a pixel is outside."""
+    """Returns costs (N, 2 radius + 1, 2 radius + 1, Ho, Wo), zero where a pixel is outside."""
     counts = [phases_of(axis.stride, axis.step, radius) for axis in axes]
     lattice_radius = max((radius + phases // 2) // phases for phases in counts)
     down, across = (_lattice(axis, radius, lattice_radius, input1.device) for axis in axes)

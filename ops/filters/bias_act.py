@@ -1,4 +1,4 @@
-"""A bias, an activation, a gain and a clamp in one pass, as StyleGAN2-ADA's layers end."""
+"""The fused bias, activation, gain and clamp that ends each layer of StyleGAN2-ADA."""
 
 from __future__ import annotations
 
@@ -65,11 +65,11 @@ def _saved(
     gain: float,
     clamp: float | None,
 ) -> tuple[Any, ...]:
-    """Where it can, the result in place of the input, since the next layer holds that anyway."""
+    """Saves the result in place of the input where it can, as the next layer saves that anyway."""
     options = dim, act, alpha, gain, clamp
     if clamp is None and act == "linear":
         return Outline(input), bias if bias is None else Outline(bias), *options
-    # These slopes follow the sum's sign, which is then the result's.
+    # These derivatives depend only on the sign of input + bias, which the result shares.
     if clamp is None and gain > 0 and (act == "relu" or (act == "lrelu" and alpha >= 0)):
         return result, bias if bias is None else torch.zeros_like(bias), *options
     return input, bias, *options

@@ -38,7 +38,8 @@ def _check(
     check_axes("dilation_patch", dilation_patch, 2, 1, _MAX_STEP)
 
 
-# Of single pixels: (N, displacement, H, W).
+# The operator correlates single pixels, and returns (N, displacements, H, W). `_correlate` adds
+# patches, strides and padding around it.
 operator = Operator(
     "correlation",
     "Tensor input1, Tensor input2, int max_displacement, int[2] dilation_patch",
@@ -69,7 +70,7 @@ class _Patches(NamedTuple):
         check_axes("correlation: dilation", self.dilation, 2, 1, _MAX_STRIDE)
 
     def spans(self, sides: Sequence[int]) -> list[int]:
-        """Along each axis, the places in the padded map at which a patch may start."""
+        """Returns, for each axis, how many positions of the padded map a patch can start at."""
         axes = zip(sides, self.kernel_size, self.padding, self.dilation)
         spans = [side + 2 * pad - d * (k - 1) for side, k, pad, d in axes]
         if spans[0] < 1 or spans[1] < 1:
@@ -83,13 +84,14 @@ class _Patches(NamedTuple):
         return list(product(*(range(0, k * d, d) for k, d in zip(self.kernel_size, self.dilation))))
 
     def should_subsample(self, channels: int, radius: int, steps: Sequence[int]) -> bool:
-        """Whether subsampled maps take less memory than the costs of every pixel."""
+        """Returns whether subsampled maps take less memory than the costs of every pixel."""
         if self.padding[0] > _MAX_STEP or self.padding[1] > _MAX_STEP:
             return True
         if math.prod(self.stride) <= math.prod(self.kernel_size):
             return False
         if any(step > 16 * math.gcd(stride, step) for stride, step in zip(self.stride, steps)):
-            return False  # their margins would be wide
+            # The subsampled maps would need wide margins.
+            return False
         phases = math.prod([phases_of(*axis, radius) for axis in zip(self.stride, steps)])
         costs, taps = (2 * radius + 1) ** 2, math.prod(self.kernel_size)
         return taps * (2 * channels * phases + costs) < math.prod(self.stride) * costs

@@ -23,9 +23,11 @@ from cvops.registry.tensors import widened
 
 __all__ = ["filtered_lrelu"]
 
-# The shapes of StyleGAN3's filters, which have six taps for each unit of their factor.
+# These are the shapes of StyleGAN3's (up, down) filters, which have six taps per unit of their
+# factor.
 _FUSED_SHAPES = ((12,), (12,)), ((24,), (12,)), ((12,), (12, 12))
-_MAX_FUSED_PADDING = 2**12  # of the fused kernel; `upfirdn2d` serves wider ones
+# A call with more padding than this goes through `upfirdn2d`.
+_MAX_FUSED_PADDING = 2**12
 
 
 def _check_options(

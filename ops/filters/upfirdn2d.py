@@ -17,7 +17,7 @@ from cvops.registry.tensors import memory_format_of
 
 __all__ = ["downsample2d", "filter2d", "upfirdn2d", "upsample2d"]
 
-# Far above any real use, and low enough that positions fit in 32 bits.
+# These limits are far above any real use, and low enough that positions fit in 32 bits.
 _MAX_FACTOR = 2**10
 _MAX_SIDE = 2**28
 
@@ -72,7 +72,7 @@ def _output(
 def _multiply_adds(
     *, input: Tensor, filter: Tensor, up: Sequence[int], down: Sequence[int], padding: Sequence[int]
 ) -> int:
-    """Without the taps that meet inserted zeros."""
+    """Counts only the taps that meet real pixels, and not those that meet inserted zeros."""
     height, width = _output_sides(input, filter, up, down, padding)
     taps_y, taps_x = -(-filter.shape[0] // up[1]), -(-filter.shape[-1] // up[0])
     if filter.dim() == 2:
@@ -96,6 +96,7 @@ _operator = Operator(
 
 
 def margins_of(padding: Size) -> tuple[int, ...]:
+    """Expands an int or (x, y) to (x0, x1, y0, y1)."""
     given = per_axis(padding)
     return (given[0], given[0], given[1], given[1]) if len(given) == 2 else given
 
@@ -135,6 +136,8 @@ def upfirdn2d_v1(
 
 
 def _in_either_form(function: Function) -> Function:
+    """Sends a call with mmcv 1's keywords to `upfirdn2d_v1`, and warns of an ambiguous call."""
+
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Tensor:
         if "kernel" in kwargs or "pad" in kwargs:
@@ -191,10 +194,11 @@ def upfirdn2d(
 
 
 def _centred_padding(filter: Tensor | None, padding: Size, up: Size, down: Size) -> list[int]:
-    """The padding, plus that which makes the result's size the input's times up over down."""
+    """Adds to `padding` what makes the result's size the input's size times `up` over `down`."""
     margins, factors = list(margins_of(padding)), (per_axis(up), per_axis(down))
     if len(margins) != 4 or len(factors[0]) != 2 or len(factors[1]) != 2:
-        return margins  # for the operator to refuse
+        # The operator will reject these, and name the argument.
+        return margins
     lengths = (1, 1) if filter is None or not filter.dim() else (filter.shape[-1], filter.shape[0])
     for axis, (length, up_factor, down_factor) in enumerate(zip(lengths, *factors)):
         margins[2 * axis] += (length + up_factor - down_factor) // 2

@@ -1,4 +1,4 @@
-"""torch's convolutions, whose weights' gradients can be skipped while a penalty is taken."""
+"""torch's convolutions, with a switch that drops weight gradients during a gradient penalty."""
 
 from __future__ import annotations
 
@@ -17,7 +17,11 @@ weight_gradients_disabled = False
 
 @contextmanager
 def no_weight_gradients(disable: bool = True) -> Iterator[None]:
-    """Backward passes within it give these two functions' weights no gradient."""
+    """Within it, backward passes give no gradient to `conv2d` and `conv_transpose2d` weights.
+
+    Args:
+        disable: if false, the context changes nothing.
+    """
     global weight_gradients_disabled
     before, weight_gradients_disabled = (
         weight_gradients_disabled,
@@ -30,6 +34,8 @@ def no_weight_gradients(disable: bool = True) -> Iterator[None]:
 
 
 class _Gate(torch.autograd.Function):
+    """The identity, whose backward pass returns None inside `no_weight_gradients`."""
+
     @staticmethod
     def forward(ctx: Any, weight: Tensor) -> Tensor:
         return weight.view_as(weight)

@@ -31,7 +31,8 @@ def point_sample(
         tensor([[[2.]]])
     """
     grid = 2 * (points[:, :, None] if points.dim() == 3 else points) - 1
-    if input.is_cuda and torch.is_autocast_enabled():  # which refuses the other 16-bit dtype
+    # CUDA autocast rejects a 16-bit dtype other than its own, so such a tensor is widened first.
+    if input.is_cuda and torch.is_autocast_enabled():
         lowest = torch.get_autocast_dtype("cuda")
         input, grid = (x if x.dtype == lowest else widened(x) for x in (input, grid))
     samples = F.grid_sample(input, grid, align_corners=align_corners, **kwargs)
@@ -79,7 +80,8 @@ class SimpleRoIAlign(nn.Module):
     def forward(self, features: Tensor, rois: Tensor) -> Tensor:
         """From (N, C, H, W) and (K, 5), gives (K, C, ph, pw) in the order of the boxes."""
         if rois.is_cpu and can_read(rois):
-            check_images(features, rois)  # elsewhere, a box that names no image stays NaN
+            # Where the indices cannot be checked, a box that names no image keeps its NaN fill.
+            check_images(features, rois)
         y, x = (
             (torch.arange(n, device=rois.device).to(rois.dtype) + 0.5) / n for n in self.output_size
         )

@@ -17,6 +17,8 @@ __all__ = ["SyncBatchNorm"]
 
 
 class _SumOverRanks(torch.autograd.Function):
+    """A differentiable all-reduce."""
+
     @staticmethod
     def forward(ctx: Any, values: Tensor, group: Any) -> Tensor:
         ctx.group, total = group, values.clone(memory_format=torch.contiguous_format)
@@ -29,6 +31,8 @@ class _SumOverRanks(torch.autograd.Function):
 
 
 class _WithMeanGradient(torch.autograd.Function):
+    """The identity, whose backward pass averages the gradient over the ranks."""
+
     @staticmethod
     def forward(ctx: Any, values: Tensor, group: Any) -> Tensor:
         ctx.group = group
@@ -40,16 +44,21 @@ class _WithMeanGradient(torch.autograd.Function):
 
 
 def _statistics(values: Tensor, layer: Any, ranks: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Of (N, C, L): the mean, the variance, and the values of a channel. It never synchronises."""
+    """Returns each channel's mean and biased variance over all ranks, and the values per channel.
+
+    `values` is (N, C, L). The count stays a tensor, so the host never waits for the device.
+    """
     count = values.shape[0] * values.shape[2]
     if not torch.compiler.is_compiling() and count:
         variance, mean = torch.var_mean(values, (0, 2), correction=0)
-    else:  # a graph may not know whether there are values
+    # This form also works for an empty batch, which a compiled graph cannot rule out.
+    else:
         divisor: Any = torch.sym_max(count, 1)
         mean = values.sum((0, 2)) / divisor
         variance = (values - mean[:, None]).square().sum((0, 2)) / divisor
     rows = torch.cat([mean, variance, mean.new_full((1,), count)])[None]
     if ranks > 1:
+        # Each rank fills its own row and leaves the others zero, so the sum is an all-gather.
         rank = distributed.get_rank(layer.group)
         rows = _SumOverRanks.apply(F.pad(rows, (0, 0, rank, ranks - 1 - rank)), layer.group)
     means, variances, counts = rows.split([len(mean), len(mean), 1], 1)
@@ -120,12 +129,12 @@ class SyncBatchNorm(nn.Module):
         self.reset_parameters()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A process group cannot be pickled, but None stands for that of all ranks."""
+        """Stores the default process group as None, since a group cannot be pickled."""
         is_world = distributed.is_available() and self.group is distributed.group.WORLD
         return {**nn.Module.__getstate__(self), "group": None if is_world else self.group}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """The copy is in the same process group."""
+        """Copies everything but the process group, which the copy shares."""
         duplicate = memo[id(self)] = type(self).__new__(type(self))
         state = {**nn.Module.__getstate__(self), "group": None}
         duplicate.__setstate__(copy.deepcopy(state, memo) | {"group": self.group})

@@ -1,4 +1,4 @@
-"""Turned copies of a filter (Zhou et al., "Oriented Response Networks", 2017)."""
+"""Rotated copies of a filter (Zhou et al., "Oriented Response Networks", 2017)."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def _check(input: Tensor, indices: Tensor) -> None:
 
 
 def _check_permutations(_: Tensor, indices: Tensor) -> None:
-    """In plain Python, which for a real table is several times as fast as torch."""
+    """Checks in plain Python, which for tables of the usual size is faster than torch."""
     for rotation, taps in enumerate(indices.flatten(0, 2).T.tolist()):
         if sorted(taps) != list(range(1, len(taps) + 1)):
             raise ValueError(f"indices[..., {rotation}] is no permutation of 1 to {len(taps)}")

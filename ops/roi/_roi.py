@@ -16,10 +16,10 @@ from cvops.registry.checks import FLOAT_DTYPES, check_finite, check_tensor
 
 # Beyond this float32 cannot place a sample within a pixel.
 MAX_MAP_SIDE = 2**22
-# Far above any real use, and low enough that a mistake is refused and not computed for hours.
+# These limits are far above any real use. They turn a mistake into an error, and not hours of work.
 MAX_OUTPUT_SIDE = 2**14
 MAX_SAMPLING_RATIO = 2**10
-# Up to this many boxes, Python reads their image indices sooner than torch reduces them.
+# For up to this many boxes, checking the image indices in Python is faster than a torch reduction.
 _FEW_BOXES = 32
 
 accepts_old_keywords = old_keywords(out_size="output_size", sample_num="sampling_ratio")
@@ -28,7 +28,11 @@ accepts_old_keywords = old_keywords(out_size="output_size", sample_num="sampling
 def check_boxes(
     input: Tensor, rois: Tensor, output_size: Sequence[int], spatial_scale: float, columns: int = 5
 ) -> None:
-    """A detector calls this hundreds of times a step, so helpers run only to word an error."""
+    """Checks the arguments that all RoI ops have.
+
+    A detector calls this hundreds of times a step, so the tests are inline, and the slower helpers
+    run only to raise an error.
+    """
     shape, boxes = input.shape, rois.shape
     if len(shape) != 4 or input.dtype not in FLOAT_DTYPES:
         check_tensor("input", input, FLOAT_DTYPES, "N, C, H, W", None, None, None, None)
@@ -58,7 +62,7 @@ class ImageIndexError(ValueError):
 
 
 def check_images(input: Tensor, rois: Tensor, *_: Any) -> None:
-    """An index is truncated, so anything above -1 and below N names an image."""
+    """Checks the boxes' image indices. They are truncated, so any value in (-1, N) is valid."""
     images = input.shape[0]
     if rois.shape[0] > _FEW_BOXES:
         lowest, highest = torch.aminmax(rois.detach()[:, 0])
@@ -78,7 +82,7 @@ def pooled_output(*, input: Tensor, rois: Tensor, output_size: Sequence[int]) ->
 
 
 def multiply_adds(rois: Tensor, channels: int, output_size: Sequence[int], ratio: int) -> int:
-    """Four for each sample. A bin whose samples depend on its box counts as 2 x 2."""
+    """Counts four for each sample. With adaptive sampling, a bin counts as 2 x 2 samples."""
     samples = ratio**2 if ratio > 0 else 4
     return rois.shape[0] * channels * output_size[0] * output_size[1] * samples * 4
 
@@ -90,7 +94,7 @@ def aligned_multiply_adds(
 
 
 def perceptron(*widths: int) -> torch.nn.Sequential:
-    """Linear layers with ReLUs between. The last starts at zero, and so moves nothing at first."""
+    """Returns an MLP with ReLUs. Its last layer starts at zero, so its first offsets are zero."""
     linears = [torch.nn.Linear(a, b) for a, b in pairwise(widths)]
     for parameter in linears[-1].parameters():
         torch.nn.init.zeros_(parameter)
@@ -109,7 +113,7 @@ def _is_torchvisions(
     *_: Any,
     **keywords: Any,
 ) -> bool:
-    """A list of boxes, its keyword for them, or its `aligned` in the place of `pool_mode`."""
+    """Recognises torchvision's form by a list of boxes, `boxes=`, or a bool for `pool_mode`."""
     return isinstance(rois, (list, tuple)) or "boxes" in keywords or isinstance(pool_mode, bool)
 
 

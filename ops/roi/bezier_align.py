@@ -55,9 +55,10 @@ def bezier_align(
     spans = torch.maximum(
         *((points[..., a, :] - points[..., b, :]).abs() for a, b in ((0, 3), (7, 4)))
     )
-    # However thin, a bin has a sample.
+    # The sides are kept above zero, so that even a flat bin has a sample.
     sides = [spans[..., i : i + 1].clamp(min=1e-20 if aligned else 1) for i in range(2)]
     sides = [x / torch.full_like(x, n) for x, n in zip(sides, (columns, rows))]
+    # Each bin becomes an unrotated box of its own, which is pooled to a single value.
     parts = beziers[:, None, None, :1], centres, *sides, torch.zeros_like(sides[0])
     bins = torch.cat([x.expand(count, rows, columns, -1) for x in parts], 3).flatten(0, 2)
     pooled = roi_align_rotated(input, bins, 1, 1.0, sampling_ratio)

@@ -88,7 +88,11 @@ def deform_roi_pool(
 def _unless_a_placeholder(
     offset: Tensor | None, rois: Tensor, size: Sequence[int]
 ) -> Tensor | None:
-    """The offsets of no boxes stay in the graph, so that the layers behind them get gradients."""
+    """Returns None for the empty tensor that mmcv's callers pass to mean no offsets.
+
+    Offsets of the right shape for zero boxes are kept, so that the layers that predicted them still
+    get gradients.
+    """
     if offset is not None and offset.shape != (rois.shape[0], 2, *size) and offset.numel() == 0:
         return None
     return offset

@@ -11,7 +11,7 @@ from cvops.ops.roi import _roi
 from cvops.registry import Operator
 from cvops.registry.checks import INTEGER_DTYPES, check_finite, check_tensor
 
-# The registry takes tensors one by one, so the op has a slot for each map.
+# An operator cannot be declared with a list of tensors, so this one has an argument for each map.
 _MAX_LEVELS = 8
 _MAPS = tuple(f"map{i}" for i in range(_MAX_LEVELS))
 

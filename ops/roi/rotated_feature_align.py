@@ -30,7 +30,8 @@ def _output(boxes: Tensor, _: float, points: int) -> tuple[Tensor, Tensor]:
     return boxes.new_empty(shape, dtype=torch.int32), boxes.new_empty(shape, dtype=dtype)
 
 
-# The pixels that each pixel adds up, and their weights: itself, then four for each sample.
+# For each output pixel, this op lists the pixels to add up and their weights: first the pixel
+# itself, then the four bilinear corners of each sample.
 feature_taps = Operator(
     "feature_taps",
     "Tensor boxes, float spatial_scale, int points",

@@ -20,7 +20,8 @@ def _deform_conv(
     groups: int,
     deform_groups: int,
 ) -> Tensor:
-    if len(stride) != 2:  # runtimes have DeformConv in two dimensions only
+    # Runtimes implement DeformConv only in 2-D, so 3-D is traced from the Python backend.
+    if len(stride) != 2:
         return python.backend.kernels["deform_conv"].forward(
             input, offset, mask, weight, bias, stride, padding, dilation, groups, deform_groups
         )

@@ -28,7 +28,7 @@ def _upfirdn2d(
 
 
 def _correlate(maps: Tensor, taps: Tensor, *strides: int) -> Tensor:
-    """Not `conv2d`, which TorchScript's exporter refuses for a weight of computed shape."""
+    """Emits a Conv node, since TorchScript's exporter rejects `conv2d` with a computed shape."""
     with untraced():
         channels = int(maps.shape[1])
     sides = [(n - k) // s + 1 for n, k, s in zip(maps.shape[2:], taps.shape, strides)]

@@ -25,7 +25,8 @@ def _roi_align(
     pool_mode: str,
     aligned: bool,
 ) -> Tensor:
-    if pool_mode == "max":  # RoiAlign's is the largest weighted corner, not the largest sample
+    # ONNX's RoiAlign in max mode takes the largest weighted corner, not the largest sample.
+    if pool_mode == "max":
         _require_fixed_grid(sampling_ratio)
         return python.backend.kernels["roi_align"].forward(
             input, rois, output_size, spatial_scale, sampling_ratio, pool_mode, aligned
@@ -49,7 +50,7 @@ def _roi_align(
 
 
 def _require_fixed_grid(sampling_ratio: int) -> None:
-    """A graph cannot size the grid by the boxes, and the largest would not fit in memory."""
+    """Rejects adaptive sampling, since a graph would have to pad every box to the largest grid."""
     if sampling_ratio <= 0:
         raise NoOnnxForm("it needs a positive sampling_ratio")
 
@@ -87,7 +88,7 @@ def _deform_roi_pool(
 def _roi_pool(
     input: Tensor, rois: Tensor, output_size: Sequence[int], spatial_scale: float, *, rounded: bool
 ) -> Tensor:
-    """MaxRoiPool would round a box and cut it in its own way, so each bin is a box to it."""
+    """Passes each bin to MaxRoiPool as a box of its own, since that op rounds bins differently."""
     image, (top, bottom), (left, right) = roi_pool.bins(
         input, rois, output_size, spatial_scale, rounded
     )
@@ -95,7 +96,8 @@ def _roi_pool(
     columns = image.clamp(min=0), left, top, right - 1, bottom - 1
     boxes = torch.cat([x[..., 0].float().expand_as(has_pixels) for x in columns], 3).view(-1, 5)
     planes, channels = input.float(), input.shape[1]
-    is_nan = planes.isnan()  # which the runtime passes over, so a second pooling looks for it
+    # The runtime's maximum skips NaN, so extra channels that flag NaN are pooled too.
+    is_nan = planes.isnan()
     inputs = torch.cat([torch.where(is_nan, -math.inf, planes), is_nan.float()], 1), boxes
     shape = boxes.shape[0], 2 * channels, 1, 1
     both = node("MaxRoiPool", 1, inputs, shape, torch.float32, pooled_shape=[1, 1])

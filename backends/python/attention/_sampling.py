@@ -9,22 +9,25 @@ from torch import Tensor
 def weighted_samples(
     value: Tensor, x: Tensor, y: Tensor, weights: Tensor, levels: Tensor, valid: Tensor | None
 ) -> Tensor:
-    """From (N, S, M, D) and points (N, Q, M, L, P), gives (N, Q, M, D) in the dtype of x.
+    """Samples `value` bilinearly at (x, y), and sums the weighted samples over levels and points.
 
-    `levels` is (L, 3), as height, width and start. If `valid` is false, nothing is read.
+    `value` is (N, S, M, D), and `x`, `y` and `weights` are (N, Q, M, L, P). Each row of `levels`
+    (L, 3) holds a level's height, width and first pixel. If `valid` is false, no pixel is read. The
+    result is (N, Q, M, D) in the dtype of `x`.
     """
     batch, pixels, heads, channels = value.shape
     height, width, start, dtype = levels[:, :1], levels[:, 1:2], levels[:, 2:], x.dtype
     inside = (height * width > 0) & (x > -1) & (x < width) & (y > -1) & (y < height)
     if valid is not None:
         inside = inside & valid
-    # Selected, not multiplied by a mask, so that NaN reaches neither results nor gradients.
+    # `where` keeps NaN out of results and gradients, which multiplying by a mask would not.
     x, y, weights = (torch.where(inside, each, 0) for each in (x, y, weights.to(dtype)))
     left, top = x.detach().floor(), y.detach().floor()
     columns = (left.long(), 1 - (x - left)), (left.long() + 1, x - left)
     rows = (top.long(), 1 - (y - top)), (top.long() + 1, y - top)
 
-    # One row for each image, pixel and head, and then one of zeros for all that lies outside.
+    # The table has a row for each (image, pixel, head), and a last row of zeros that is read by
+    # every corner outside the map.
     zero_row = batch * pixels * heads
     table = value.reshape(zero_row, channels).to(dtype)
     table = torch.cat([table, table.new_zeros(1, channels)])

@@ -1,3 +1,5 @@
+"""DCNv3 and DCNv4 in plain PyTorch, as deformable attention over a single level."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -25,7 +27,8 @@ def _dcnv3(
     _, rows, columns, _ = offset.shape
     dtype, device = torch.promote_types(input.dtype, torch.float32), input.device
     taps = kernel_size[0] * kernel_size[1] - remove_center
-    tap_index = torch.arange(taps, device=device)  # in the window, down each column first
+    # Taps are numbered in column-major order within the window.
+    tap_index = torch.arange(taps, device=device)
     if remove_center:
         tap_index = tap_index + (
             tap_index >= kernel_size[1] // 2 * kernel_size[0] + kernel_size[0] // 2

@@ -16,16 +16,18 @@ def forward(
     x = locations[..., 0].to(dtype) * shapes[:, 1:] - 0.5
     y = locations[..., 1].to(dtype) * shapes[:, :1] - 0.5
     sums = weighted_samples(value, x, y, weights, torch.cat([shapes, starts[:, None]], 1), valid)
+    # An invalid level table makes the result NaN, since raising would have to synchronise.
     output = sums * torch.where(valid, 1.0, torch.nan).to(dtype)
     return output.view(batch, locations.shape[1], heads * channels).to(value.dtype)
 
 
 def _levels_are_valid(shapes: Tensor, starts: Tensor, pixels: int) -> Tensor:
-    """Whether the levels cover all pixels exactly once."""
+    """Returns whether the levels cover each of the `pixels` exactly once, as a 0-D tensor."""
     areas = shapes[:, 0] * shapes[:, 1]
     ends, used = starts + areas, (shapes != 0).all(1)
     within = (shapes <= pixels).all(1) & (starts >= 0) & (starts <= pixels - areas)
     overlaps = used & used[:, None] & (starts < ends[:, None]) & (starts[:, None] < ends)
+    # Each non-empty level overlaps itself, so any further overlap is between two levels.
     are_disjoint = overlaps.sum() == used.sum()
     return ((shapes >= 0).all() & (within | ~used).all() & (areas.sum() == pixels)) & are_disjoint
 
@@ -33,8 +35,11 @@ def _levels_are_valid(shapes: Tensor, starts: Tensor, pixels: int) -> Tensor:
 def points(
     dtype: torch.dtype, shapes: Tensor, offsets: Tensor, logits: Tensor, references: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The fused op's locations and weights. What is not finite goes off the map, and spoils no
-    gradient."""
+    """Computes the fused op's sampling locations and attention weights.
+
+    A point whose offset or reference is not finite is moved off the map, so that it adds nothing
+    and puts no NaN into a gradient.
+    """
     offsets, references = offsets.to(dtype), references.to(dtype)[:, :, None, :, None]
     is_usable = [(each.abs() < torch.inf).all(-1, keepdim=True) for each in (offsets, references)]
     offsets, references = (torch.where(*each, 0) for each in zip(is_usable, (offsets, references)))

@@ -1,4 +1,8 @@
-"""Tensors over samples have the axes (image, position, tap, deformable group)."""
+"""Deformable convolution in plain PyTorch: a bilinear im2col, followed by a batched GEMM.
+
+A position is one pixel of the result, and a tap is one element of the kernel. Tensors over samples
+have the axes (image, position, tap, deformable group).
+"""
 
 from __future__ import annotations
 
@@ -17,9 +21,9 @@ from cvops.backends.python import backend
 from cvops.registry.tensors import can_read
 from cvops.registry.torch_internals import is_transforming
 
-# Elements of the columns that exist at once, in each of a few tensors.
+# A large call is split into chunks, each with about this many elements of the im2col matrix.
 _CHUNK = 2**22
-# An offset beyond this is off any map. Equal to kFarthest in common/deform_conv.h.
+# An offset this large is off any map. backends/common/convolution/geometry.h has the same limit.
 _MAX_OFFSET = 2**29
 
 
@@ -64,13 +68,13 @@ def forward(
     column_length = input.shape[1] * filters.shape[2]
     offset, mask = offset.flatten(2), None if mask is None else mask.flatten(2)
 
-    # A loop would fix symbolic sizes.
+    # Symbolic sizes take one chunk, since a loop over chunks would specialise the graph to them.
     if not isinstance(size := images * positions * column_length, int) or size <= _CHUNK:
         result = convolve(_pixel_table(input, geometry, dtype), offset, mask, filters, addend, 0)
         return result.unflatten(2, geometry.output_sides)
 
     if can_read(input) and not is_transforming():
-        # Or autograd would keep every chunk's samples.
+        # Without checkpointing, autograd would keep the samples of every chunk.
         convolve = partial(checkpoint, convolve, use_reentrant=False, preserve_rng_state=False)
     chunk_positions = max(1, _CHUNK // column_length)
     blocks = []
@@ -88,6 +92,7 @@ def forward(
 
 
 def _split_together(length: int, axis: int, first: Tensor, *rest: Tensor | None) -> Any:
+    """Splits the tensors alike, and yields a tuple for each piece. None stays None."""
     pieces = first.split(length, axis)
     return zip(
         pieces, *([None] * len(pieces) if x is None else x.split(length, axis) for x in rest)
@@ -95,7 +100,7 @@ def _split_together(length: int, axis: int, first: Tensor, *rest: Tensor | None)
 
 
 def _pixel_table(maps: Tensor, geometry: _Geometry, dtype: torch.dtype) -> Tensor:
-    """A row for each (image, pixel, deformable group), and a last one of zeros."""
+    """Returns a row of channels for each (image, pixel, deformable group), then a row of zeros."""
     count = maps.shape[0] * math.prod(geometry.sides) * geometry.deform_groups
     rows = maps.movedim(1, -1).reshape(count, maps.shape[1] // geometry.deform_groups).to(dtype)
     return torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
@@ -111,7 +116,7 @@ def _convolve(
     bias: Tensor | None,
     first_position: int,
 ) -> Tensor:
-    """The result, as (images, O, positions), at consecutive positions."""
+    """Returns (images, O, positions) for consecutive positions from `first_position` on."""
     (images, _, positions), (outputs, inputs, taps) = offset.shape, filters.shape
     groups = geometry.groups
     samples = _sample(geometry, table, offset, mask, first_position)
@@ -127,7 +132,7 @@ def _convolve(
 def _sample(
     geometry: _Geometry, table: Tensor, offset: Tensor, mask: Tensor | None, first_position: int
 ) -> Tensor:
-    """Each sample's channels, times its mask."""
+    """Returns the interpolated channels of each sample, multiplied by its mask."""
     images, _, positions = offset.shape
     rank, groups, taps = len(geometry.sides), geometry.deform_groups, math.prod(geometry.kernel)
     arange = partial(torch.arange, device=offset.device)
@@ -151,7 +156,8 @@ def _sample(
             pixel = pixel * side + neighbour.pixel
             weight, exists = weight * neighbour.weight, exists & neighbour.exists
         row = torch.where(exists, pixel * groups + arange(groups), zero_row)
-        # As in _roi.Planes.read.
+        # The gradient of `embedding` sums in a fixed order, unlike that of indexing. On CUDA it
+        # writes out of bounds if there are no channels, so that case uses indexing.
         pixels = F.embedding(row, table) if table.shape[1] else table[row]
         samples = torch.addcmul(samples, pixels, weight[..., None])
     return samples
@@ -160,7 +166,11 @@ def _sample(
 def _neighbours(
     geometry: _Geometry, axis: int, position: Tensor, tap: Tensor, shift: Tensor
 ) -> tuple[_Neighbour, _Neighbour]:
-    """The shift is split before the tap's place is added, so no digit of it is rounded away."""
+    """Returns the lower and the upper pixel around each sample along one axis.
+
+    The offset's fraction is taken before the tap's integer position is added, so that it loses no
+    precision on a large map.
+    """
 
     def coordinate(flat_index: Tensor, sides: Sequence[int]) -> Tensor:
         return flat_index // math.prod(sides[axis + 1 :]) % sides[axis]

@@ -13,9 +13,9 @@ from cvops.backends.python import backend
 def forward(
     features: Tensor, mask: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequence[int]
 ) -> Tensor:
-    """It computes every position."""
+    """Convolves at every position, and then zeroes those that the mask leaves out."""
     dtype = torch.promote_types(features.dtype, torch.float32)
-    # `conv2d` refuses these empty tensors, and off the CPU it would use TF32 unasked.
+    # `conv2d` rejects these empty tensors, and on a GPU it would use TF32 by default.
     is_empty = 0 in (*features.shape[2:], *weight.shape)
     convolve = F.conv2d if features.is_cpu and not is_empty else _by_taps
     sums = convolve(features.to(dtype), weight.to(dtype), padding=list(padding))
@@ -26,6 +26,7 @@ def forward(
 
 
 def _by_taps(features: Tensor, weight: Tensor, padding: list[int]) -> Tensor:
+    """Convolves with one matrix product for each tap of the kernel."""
     pixels = F.pad(features, [padding[1]] * 2 + [padding[0]] * 2).permute(0, 2, 3, 1)
     matrices, (rows, columns) = weight.permute(2, 3, 1, 0), weight.shape[2:]
     height, width = pixels.shape[1] - rows + 1, pixels.shape[2] - columns + 1

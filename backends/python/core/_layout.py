@@ -7,9 +7,9 @@ from cvops.registry.tensors import memory_format_of
 
 
 def like(input: Tensor, result: Tensor) -> Tensor:
-    """The result in the input's dtype, and channels-last if that is."""
+    """Returns `result` in the dtype of `input`, and channels-last if `input` is."""
     result = result.to(input.dtype)
     if memory_format_of(input) == torch.contiguous_format:
         return result.contiguous()
-    # vmap cannot make a tensor channels-last by name.
+    # Under vmap, `contiguous(memory_format=torch.channels_last)` is not supported.
     return result.movedim(1, -1).contiguous().movedim(-1, 1)

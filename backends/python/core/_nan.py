@@ -1,4 +1,4 @@
-"""Keeping what is not finite in sight of a gradient scaler, where a selection would hide it."""
+"""Passes NaN to gradients that `torch.where` would zero, so that a gradient scaler sees it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,11 @@ from torch import Tensor
 
 
 def nan_where(is_bad: Tensor, rows: Tensor) -> Tensor:
-    """For rows (..., C) and flags (...): 0 with no slope, or NaN with a NaN slope to its row."""
+    """Returns a term (...) to add to a result that was computed from `rows` (..., C).
+
+    Where `is_bad` is false the term and its gradient are 0. Where it is true the term is NaN, and
+    so is the gradient of that row.
+    """
     factors = torch.where(is_bad, torch.nan, 0.0).to(rows.dtype)[..., None]
-    # onnxruntime leaves a negative axis of an empty tensor unreduced.
+    # The axis is positive, since onnxruntime does not reduce a negative axis of an empty tensor.
     return (torch.where(is_bad[..., None], rows, 0) * factors).sum(rows.dim() - 1)

@@ -13,11 +13,11 @@ _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
 
 def _elu(u: Tensor, alpha: float = 1) -> Tensor:
-    """The inner selection keeps an overflow on the unused side out of the gradient."""
+    """Computes ELU. The inner `where` keeps overflow in the unused branch out of the gradient."""
     return torch.where(u < 0, alpha * torch.where(u < 0, u, 0).expm1(), u)
 
 
-# Selections fix the slope at zero, and let NaN through.
+# These use `where`, which pins down the derivative at zero and passes NaN through.
 ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "linear": lambda u, _: u,
     "relu": lambda u, _: torch.where(u <= 0, 0, u),
@@ -26,7 +26,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "sigmoid": lambda u, _: u.sigmoid(),
     "elu": lambda u, _: _elu(u),
     "selu": lambda u, _: _SELU_SCALE * _elu(u, _SELU_ALPHA),
-    "softplus": lambda u, _: F.softplus(u, threshold=40),  # at 20, float64 would show the step
+    # At the default threshold of 20, the switch to the identity would be visible in float64.
+    "softplus": lambda u, _: F.softplus(u, threshold=40),
     "swish": lambda u, _: u * u.sigmoid(),
 }
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from cvops.backends.python import backend
 from cvops.registry.tensors import can_read
 
-# Elements of the result made at once on the CPU, where each tap's pass then stays in cache.
+# The CPU computes this many elements of the result at once, so that each tap's pass stays in cache.
 _CHUNK = 2**20
 
 
@@ -23,7 +23,7 @@ def forward(features: Tensor, masks: Tensor, kernel_size: int, groups: int, scal
     weights = masks.to(dtype).reshape(
         images, groups, kernel_size**2, 1, height, scale, width, scale
     )
-    # In a trace, the loop would fix the sizes.
+    # A trace takes one chunk, since a loop over chunks would specialise it to the sizes.
     in_chunks = features.is_cpu and can_read(features) and features.numel() * scale**2 > _CHUNK
     sums = (_in_chunks if in_chunks else _reassembled)(pixels, weights, kernel_size)
     return sums.reshape(images, channels, *masks.shape[2:]).to(features.dtype).contiguous()
@@ -40,7 +40,7 @@ def _in_chunks(pixels: Tensor, weights: Tensor, kernel_size: int) -> Tensor:
 
 
 def _reassembled(pixels: Tensor, weights: Tensor, kernel_size: int) -> Tensor:
-    """Tap by tap, so that nothing k * k times the result's size is made or kept."""
+    """Accumulates one tap at a time, so that no tensor is k * k times the result's size."""
     height, width = weights.shape[4], weights.shape[6]
     sums = pixels.new_zeros(1)
     for row, column in product(range(kernel_size), repeat=2):

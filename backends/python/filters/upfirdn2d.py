@@ -11,11 +11,13 @@ from cvops.backends.python.core._layout import like
 
 
 def spread(input: Tensor, up: Sequence[int], padding: Sequence[int]) -> Tensor:
-    """The input with zeros after each pixel, padded and cropped."""
+    """Upsamples by inserting zeros after each pixel, and then pads or crops."""
     cells = F.pad(input[:, :, :, None, :, None], (0, up[0] - 1))
-    if up[1] > 1:  # not by padding, which older torch refuses across an empty axis
+    # Rows are concatenated, because older torch cannot pad a tensor that has an empty axis.
+    if up[1] > 1:
         cells = torch.cat([cells, *[torch.zeros_like(cells)] * (up[1] - 1)], 3)
-    # Two products: onnxruntime would turn a lone one into -1, which an empty batch cannot resolve.
+    # Both axes are reshaped at once. With a single computed size, onnxruntime would replace it by
+    # -1, which is ambiguous for an empty batch.
     images, channels, height, up_y, width, up_x = cells.shape
     padded = F.pad(
         cells.reshape(images, channels, height * up_y, width * up_x),
@@ -26,7 +28,11 @@ def spread(input: Tensor, up: Sequence[int], padding: Sequence[int]) -> Tensor:
 
 
 def summing_dtype(input: Tensor, filter_is_trained: bool) -> torch.dtype:
-    """A tap's gradient sums every pixel, so it takes float64 where that is cheap."""
+    """Chooses the dtype of the sums.
+
+    A trained tap's gradient sums over every pixel, so it takes float64 on the CPU, where that is
+    cheap.
+    """
     if filter_is_trained and input.is_cpu:
         return torch.float64
     return torch.promote_types(input.dtype, torch.float32)
@@ -40,7 +46,10 @@ def filtered(
     flip_filter: bool,
     gain: float,
 ) -> Tensor:
-    """By `correlate(maps, 2-D taps, row stride, column stride)`; twice for a 1-D filter."""
+    """Filters and downsamples with `correlate(maps, 2-D taps, row stride, column stride)`.
+
+    A 1-D filter is separable, and takes one call for each axis.
+    """
     taps = filter if flip_filter else filter.flip(list(range(filter.dim())))
     if taps.dim() == 2:
         return correlate(maps, taps * gain, down[1], down[0])
@@ -57,7 +66,8 @@ def forward(
     gain: float,
 ) -> Tensor:
     dtype = summing_dtype(input, filter.requires_grad)
-    # With a spare channel it is always a depthwise convolution, which CUDA never runs in TF32.
+    # An extra channel makes this a depthwise convolution even for C = 1, and CUDA never runs those
+    # in TF32.
     maps = F.pad(spread(input.to(dtype), up, padding), (0, 0, 0, 0, 0, 1))
     maps = filtered(_correlate, maps, filter.to(dtype), down, flip_filter, gain)
     return like(input, maps[:, :-1].clone(memory_format=torch.contiguous_format))

@@ -1,4 +1,8 @@
-"""Both losses are one function of z, the log-odds of being wrong. See common/focal_loss.h."""
+"""The focal losses in plain PyTorch.
+
+Both are the same function of z = ln((1 - p) / p), the log-odds of being wrong, where p is the
+probability given to the right answer. The native kernels use the same form.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +16,18 @@ from torch import Tensor
 from cvops.backends.python import backend
 from cvops.registry.tensors import widened
 
-# Stands for minus infinity, from which zero times, or itself less, would be NaN.
+# This stands in for minus infinity, for which 0 * x and x - x would be NaN.
 _LOWEST_LOGIT = -1e30
 
 
 def _focal(z: Tensor, gamma: float) -> Tensor:
+    """Computes -(1 - p)^gamma ln p, from ln(1 - p) = -softplus(-z) and ln p = -softplus(z)."""
     z = torch.where(
-        z < _LOWEST_LOGIT, _LOWEST_LOGIT, z
-    )  # `clamp` would give NaN a gradient of zero
+        z < _LOWEST_LOGIT,
+        _LOWEST_LOGIT,
+        z,
+        # `clamp` would give a NaN logit a gradient of zero, and hide it from a gradient scaler.
+    )
     return (-gamma * F.softplus(-z, threshold=40)).exp() * F.softplus(z, threshold=40)
 
 
@@ -28,7 +36,7 @@ def _is_label(input: Tensor, target: Tensor) -> Tensor:
 
 
 def _row_weights(logits: Tensor, target: Tensor, weight: Tensor | None, labels: int) -> Tensor:
-    """1 for a row that has no class, and NaN for a label that is too large."""
+    """Returns each row's class weight: 1 if it has no class, and NaN if its label is too large."""
     classes = logits.shape[1]
     table = logits.new_ones(classes) if weight is None else weight.detach().to(logits.dtype)
     index = torch.where((target >= 0) & (target < classes), target, classes)
@@ -60,7 +68,7 @@ def softmax(
     is_counted, is_label = target >= 0, _is_label(input, target)
     logits = torch.where(is_counted[:, None], widened(input), 0)
     others = F.pad(torch.where(is_label, _LOWEST_LOGIT, logits), (0, 1), value=_LOWEST_LOGIT)
-    # Differences come first, so that large logits lose no digits.
+    # The largest logit is subtracted before the logsumexp, so that large logits lose no precision.
     largest = others.detach().amax(1)
     z = largest - torch.where(is_label, logits, 0).sum(1) + (others - largest[:, None]).logsumexp(1)
     losses = alpha * _row_weights(logits, target, weight, input.shape[1]) * _focal(z, gamma)

@@ -10,6 +10,7 @@ from cvops.registry.tensors import widened
 
 
 def _blend_orientations(input: Tensor, angles: Tensor, orientations: int) -> Tensor:
+    """Rolls each feature's orientation channels by its box's angle. See `riroi_align_rotated`."""
     boxes, channels, height, width = input.shape
     groups = widened(input).reshape(boxes, channels // orientations, orientations, height * width)
     shift = angles.detach().to(groups.dtype)[:, None, None, None] * (orientations / (2 * math.pi))
@@ -26,6 +27,10 @@ def _blend_orientations(input: Tensor, angles: Tensor, orientations: int) -> Ten
 
 
 def _active_rotated_filter(input: Tensor, indices: Tensor) -> Tensor:
+    """Inverts each permutation in `indices`, and gathers the taps by the inverse.
+
+    A tap that does not have exactly one source reads an extra column of NaN.
+    """
     (outputs, inputs, orientations, height, width), rotations = input.shape, indices.shape[3]
     taps = orientations * height * width
     tap_index = torch.arange(taps, device=input.device)

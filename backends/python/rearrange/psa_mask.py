@@ -9,7 +9,11 @@ from cvops.backends.python import backend
 
 
 def _window_indices(side: int, window: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """By (position referred to, own position): the place in the window, and whether it has one."""
+    """Returns two (side, side) tables for one axis, indexed by (other position, window's centre).
+
+    The first holds the other position's index in the window, and the second whether it lies in the
+    window at all.
+    """
     positions = torch.arange(side, device=device)
     index = positions[:, None] - positions + (window - 1) // 2
     return index.clamp(0, window - 1), (index >= 0) & (index < window)

@@ -1,8 +1,11 @@
-"""The sampling that the RoI ops share. common/roi/*.h round each coordinate just as this does.
+"""The sampling that the RoI ops share.
 
-Tensors over samples have the axes (box, bin row, bin column, sample row, sample column), each of
-length 1 where nothing depends on it. Nothing here uses `split` or `unbind`, whose results torch's
-lazy device cannot differentiate.
+The headers in backends/common/roi round each coordinate in the same steps as this file does, so
+that all backends choose the same samples.
+
+Tensors over samples have the axes (box, bin row, bin column, sample row, sample column). An axis
+has length 1 where the values do not depend on it. Nothing here uses `split` or `unbind`, whose
+results torch's lazy device cannot differentiate.
 """
 
 from __future__ import annotations
@@ -19,11 +22,11 @@ from cvops.registry.tensors import can_read
 
 # A box that reaches further than this, in pixels of the map, is ignored.
 MAX_COORDINATE = 2**22
-# Samples added at each end of the part of a bin that lies on the map, to cover rounding.
+# Where a long bin is trimmed to the map, this many extra samples at each end allow for rounding.
 _MARGIN = 6
-# Elements gathered at once, which bounds the memory of a forward pass.
+# At most about this many elements are gathered at once, which bounds a forward pass's memory.
 _CHUNK = 2**25
-# For each bin of all boxes together. So few are not worth sorting by size.
+# If boxes times samples per bin is at most this, grouping the boxes by size does not pay.
 _FEW_SAMPLES = 2**11
 
 
@@ -38,21 +41,21 @@ class Planes:
         self._table = torch.cat([rows, rows.new_zeros(1, self.channels)])
 
     def read(self, plane: Tensor, row: Tensor, column: Tensor, keep: Tensor) -> Tensor:
-        """Pixels, with channels last. Selected, not multiplied by `keep`, so no NaN spreads."""
+        """Gathers pixels, with channels last. Where `keep` is false it reads zeros, never NaN."""
         index = ((plane * self.height + row) * self.width + column).clamp(min=0)
-        # Not by `clamp`, which on CUDA refuses a size that is being traced.
+        # The upper bound uses `where`, because on CUDA `clamp` rejects a size that is being traced.
         index = torch.where(keep & (index < self._zero_row), index, self._zero_row)
-        # Unlike plain indexing, its gradient has a fixed order of summation on any device. On
-        # CUDA that gradient writes out of bounds if there are no channels.
+        # The gradient of `embedding` sums in a fixed order on any device, unlike that of indexing.
+        # On CUDA it writes out of bounds if there are no channels, so that case uses indexing.
         return F.embedding(index, self._table) if self.channels else self._table[index]
 
     def covers(self, y: Tensor, x: Tensor, border: float = 1) -> Tensor:
-        """Whether points are within `border` of the outermost pixels."""
+        """Returns whether each point is within `border` of the outermost pixels."""
         bottom, right = self.height - 1 + border, self.width - 1 + border
         return (y >= -border) & (y <= bottom) & (x >= -border) & (x <= right)
 
     def interpolate(self, plane: Tensor, y: Tensor, x: Tensor, keep: Tensor) -> Tensor:
-        """Bilinear samples at points that are clamped into the map."""
+        """Clamps the points into the map, and samples it bilinearly there."""
         rows, columns = _neighbours(y, keep, self.height), _neighbours(x, keep, self.width)
         corners = [(row, column, a * b) for row, a in rows for column, b in columns]
         row, column, weight = map(torch.stack, zip(*corners))
@@ -61,7 +64,10 @@ class Planes:
 
 
 def _neighbours(position: Tensor, keep: Tensor, size: int) -> list[tuple[Tensor, Tensor]]:
-    """The two pixels and their shares. At an integer the slope is that of the higher cell."""
+    """Returns the two pixels around each position along one axis, with their bilinear weights.
+
+    At an integer position i, the derivative is that of the interval from i to i + 1.
+    """
     position = torch.where(keep & (position >= 0), position, 0)
     position = torch.where(position < size - 1, position, size - 1)
     low = position.detach().floor()
@@ -70,16 +76,18 @@ def _neighbours(position: Tensor, keep: Tensor, size: int) -> list[tuple[Tensor,
 
 
 def columns_of(rois: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:
+    """Splits the boxes into detached columns of shape (K, 1, 1, 1, 1)."""
     rois = rois.detach().to(dtype)
     return [rois[:, i, None, None, None, None] for i in range(rois.shape[1])]
 
 
 def image_of(index: Tensor, images: int) -> Tensor:
-    """The truncated index, or -1 for one that names no image."""
+    """Truncates each box's image index, and returns -1 for one that is out of range."""
     return torch.where((index > -1) & (index < images), index, -1).long()
 
 
 def usable(image: Tensor, *coordinates: Tensor) -> Tensor:
+    """Returns whether each box has a valid image and coordinates within `MAX_COORDINATE`."""
     return (image >= 0) & (torch.stack(coordinates).abs() <= MAX_COORDINATE).all(0)
 
 
@@ -89,17 +97,18 @@ def round_away_from_zero(x: Tensor) -> Tensor:
 
 
 def divide(dividend: Tensor, divisor: int) -> Tensor:
-    """Rounded correctly. Given a number, CUDA would multiply by its reciprocal."""
+    """Divides with correct rounding. With a scalar divisor, CUDA multiplies by the reciprocal."""
     return dividend / torch.full_like(dividend, divisor)
 
 
 def count_along(axis: int, count: int, like: Tensor) -> Tensor:
+    """Returns `arange(count)` along one of the five sample axes."""
     numbers = torch.arange(count, dtype=like.dtype, device=like.device)
     return numbers.view([count if i == axis else 1 for i in range(5)])
 
 
 def longest(lengths: Tensor, bound: int) -> int:
-    """How many places hold each of these lengths, or `bound` of any that is longer."""
+    """Returns the largest length, clamped to 1..`bound`, or `bound` if values cannot be read."""
     if not can_read(lengths):
         return bound
     return max(1, min(bound, int(lengths.max()))) if lengths.numel() else 1
@@ -109,8 +118,10 @@ class Axis(NamedTuple):
     """The samples of every bin along y or x."""
 
     positions: Tensor
-    exists: Tensor  # false for the padding of a box with fewer samples than others
-    samples: Tensor  # of a whole bin, including any that `positions` leaves out
+    # This is false for the padding of a box that has fewer samples than others.
+    exists: Tensor
+    # This counts the samples of a whole bin, including any that `positions` leaves out.
+    samples: Tensor
 
 
 def lay_samples(
@@ -124,7 +135,11 @@ def lay_samples(
     map_length: int,
     shift: Tensor | None = None,
 ) -> Axis:
-    """Along y (axis 1) or x (axis 2). A long bin keeps only the samples near the map."""
+    """Places the samples of every bin along y (axis 1) or x (axis 2).
+
+    `live` marks the valid boxes. With adaptive sampling, a bin that is longer than the map keeps
+    only the samples near the map, since the others are zero.
+    """
     bin_size = divide(torch.where(live, extent, 0), bins)
     origin = torch.where(live, start, 0) + count_along(axis, bins, start) * bin_size
     if shift is not None:
@@ -143,7 +158,7 @@ def lay_samples(
 
 
 def largest(candidates: Tensor, exists: Tensor) -> Tensor:
-    """The first largest in each bin. A NaN wins, and a bin with no candidate gives 0."""
+    """Returns each bin's first maximum. NaN beats every number, and an empty bin gives 0."""
     values, (rows, columns), samples = candidates.detach(), candidates.shape[3:5], (3, 4)
     exists = exists[..., None]
     is_nan = exists & values.isnan()
@@ -157,7 +172,7 @@ def largest(candidates: Tensor, exists: Tensor) -> Tensor:
 
 
 def in_chunks(pool: Callable[..., Tensor], planes: Planes, *tensors: Tensor) -> Tensor:
-    """`pool(*tensors)`, a few boxes at a time."""
+    """Computes `pool(*tensors)` a few boxes at a time, to bound its memory."""
     if not can_read(tensors[0]):
         return pool(*tensors)
     samples = math.prod(torch.broadcast_shapes(*(each.shape[1:] for each in tensors)))
@@ -169,15 +184,15 @@ def in_chunks(pool: Callable[..., Tensor], planes: Planes, *tensors: Tensor) -> 
 def by_size(
     pool: Callable[..., Tensor], planes: Planes, in_y: Tensor, in_x: Tensor, *rest: Tensor
 ) -> Tensor:
-    """`in_chunks` for boxes of like size together, so that few are padded to a large one's samples.
+    """Runs `in_chunks` on buckets of similar boxes, so that small boxes need little padding.
 
-    `in_y` and `in_x` say which samples exist, and those come first along their axis.
+    `in_y` and `in_x` mark the samples that exist, which come first along their axis.
     """
     tensors = in_y, in_x, *rest
     boxes, longest_y, longest_x = in_y.shape[0], in_y.shape[3], in_x.shape[4]
     if not can_read(in_y) or boxes * longest_y * longest_x <= _FEW_SAMPLES:
         return in_chunks(pool, planes, *tensors)
-    # The powers of 2 that hold each box's samples.
+    # A box's bucket is given by its sample counts along y and x, rounded up to powers of 2.
     rows, columns = (
         x.any(1).any(1).sum((1, 2)).clamp(min=1).log2().ceil().long() for x in (in_y, in_x)
     )
@@ -190,6 +205,6 @@ def by_size(
 
 
 def as_result(pooled: Tensor, image: Tensor, dtype: torch.dtype) -> Tensor:
-    """From (K, ph, pw, C), with NaN for a box that names no image."""
+    """Turns (K, ph, pw, C) into (K, C, ph, pw), with NaN for a box whose image is out of range."""
     pooled = torch.where(image[..., 0] >= 0, pooled, math.nan)
     return pooled.permute(0, 3, 1, 2).to(dtype).clone(memory_format=torch.contiguous_format)

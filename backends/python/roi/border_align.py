@@ -8,7 +8,7 @@ from cvops.backends.python.roi import _roi
 
 
 def forward(input: Tensor, boxes: Tensor, steps: int) -> Tensor:
-    """Its samples have the axes (image, box, border, 1, step)."""
+    """Samples along the axes (image, box, border, 1, step), and takes the maximum over steps."""
     images, channels, height, width = input.shape
     planes = _roi.Planes(input.reshape(images * 4, channels // 4, height, width))
     x1, y1, x2, y2 = (boxes.detach().to(planes.dtype)[:, :, i, None, None, None] for i in range(4))

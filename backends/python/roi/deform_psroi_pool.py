@@ -19,7 +19,8 @@ def forward(
     samples: int,
     trans_std: float,
 ) -> Tensor:
-    # Each class and region of an image is a plane of its own, and each box counts once a class.
+    # Each (image, class, region) becomes a plane of its own, and each box is repeated for each
+    # class.
     images, _, height, width = input.shape
     boxes, classes = rois.shape[0], 1 if offset is None else offset.shape[1] // 2
     channels = output_dim // classes

@@ -1,3 +1,5 @@
+"""The pixels and bilinear weights that `rotated_feature_align` sums for each output pixel."""
+
 from __future__ import annotations
 
 from itertools import product
@@ -10,7 +12,7 @@ from cvops.registry.tensors import widened
 
 
 def _sample_points(boxes: Tensor, scale: float, points: int) -> Tensor:
-    """(N, H, W, points, 2) as (y, x)."""
+    """Returns each box's centre, then any corners, as (y, x) in a tensor (N, H, W, points, 2)."""
     scaled = boxes[..., :4] * scale
     if points == 1:
         return scaled[..., None, :2]
@@ -22,7 +24,7 @@ def _sample_points(boxes: Tensor, scale: float, points: int) -> Tensor:
 
 
 def forward(boxes: Tensor, scale: float, points: int) -> tuple[Tensor, Tensor]:
-    """A sample outside the map reads its own pixel with no weight."""
+    """Returns indices and weights. A sample off the map reads the output's pixel with weight 0."""
     images, height, width, _ = boxes.shape
     positions = _sample_points(widened(boxes), scale, points)
     y, x = positions[..., 0], positions[..., 1]
@@ -41,7 +43,8 @@ def forward(boxes: Tensor, scale: float, points: int) -> tuple[Tensor, Tensor]:
 
 def _neighbours(position: Tensor, side: int) -> list[tuple[Tensor, Tensor]]:
     clamped = torch.where(position > 0, position, 0)
-    clamped = torch.where(clamped < side - 1, clamped, side - 1)  # a traced side is on the CPU
+    # This uses `where` and not `clamp`, because a traced `side` is a tensor on the CPU.
+    clamped = torch.where(clamped < side - 1, clamped, side - 1)
     fraction = clamped - clamped.floor()
     return [(clamped.long(), 1 - fraction), (clamped.ceil().long(), fraction)]
 

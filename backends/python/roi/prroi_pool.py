@@ -1,3 +1,9 @@
+"""Precise RoI pooling in plain PyTorch.
+
+The bilinear surface is a sum of tent functions, max(0, 1 - |t|) along each axis, one for each
+pixel. Its mean over a bin is therefore separable, and takes one matrix product for each axis.
+"""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -11,11 +17,12 @@ from cvops.registry.tensors import can_read, widened
 
 
 def _clamp_up_to_one(x: Tensor, low: float) -> Tensor:
-    """Up to 1. The ONNX optimiser breaks a graph whose clamps share their input."""
+    """Clamps to [low, 1] by `where`, as the ONNX optimiser breaks clamps that share an input."""
     return torch.where(x < low, low, torch.where(x > 1, 1, x))
 
 
 def _half_tent_integral(start: Tensor, end: Tensor) -> Tensor:
+    """Integrates the tent's right half, 1 - t for t in [0, 1], from `start` to `end`."""
     start, end = _clamp_up_to_one(start, 0), _clamp_up_to_one(end, 0)
     return (end - start) * (1 - (start + end) / 2)
 
@@ -26,13 +33,14 @@ def _tent_antiderivative(t: Tensor) -> Tensor:
 
 
 def _weights(start: Tensor, step: Tensor, bins: int, size: int) -> Tensor:
-    """(K, bins, size): the mean of each pixel's tent over each bin."""
+    """Returns the mean of each pixel's tent function over each bin, as (K, bins, size)."""
     numbers, pixels = (
         torch.arange(x, device=start.device).to(start.dtype) for x in (bins + 1, size)
     )
     edges = (start + numbers * step)[..., None] - pixels
     low, high = edges[:, :-1], edges[:, 1:]
-    # The value is from the tent's two sides, so that nothing cancels; the other form is smooth.
+    # The value comes from the tent's two halves, which avoids cancellation. The gradient comes from
+    # the antiderivative, which is smooth.
     exact, smooth = (
         _half_tent_integral(low, high) + _half_tent_integral(-high, -low),
         _tent_antiderivative(high) - _tent_antiderivative(low),

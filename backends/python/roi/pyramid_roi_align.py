@@ -11,7 +11,11 @@ from cvops.backends.python.roi import roi_align
 
 
 def least_area(finest_scale: float) -> float:
-    """Of level 0, if one lay below. The slack keeps 112 x 112 on its level after rounding."""
+    """Returns the area A for which a box of area at least A * 4**k reaches level k.
+
+    A is lowered by a millionth, so that rounding cannot push a box that lies exactly on a
+    threshold, such as 112 x 112, to the level below.
+    """
     return finest_scale * finest_scale * (1 - 1e-6)
 
 
@@ -33,7 +37,10 @@ def by_levels(
     aligned: bool,
     finest_scale: float,
 ) -> Tensor:
-    """Every level takes every box. Those of the others are not finite, and so pool to zeros."""
+    """Pools every box on every level, and adds up the results.
+
+    On the levels that a box does not belong to, its corners are set to NaN, so it pools to zeros.
+    """
     rois = rois.detach().to(torch.promote_types(map0.dtype, torch.float32))
     if levels is None:
         area = (rois[:, 3] - rois[:, 1]) * (rois[:, 4] - rois[:, 2])

@@ -11,12 +11,14 @@ from cvops.registry.tensors import can_read
 
 
 def _cos_and_sin(angle: Tensor) -> list[Tensor]:
-    """Rounded from float64, since float32's last bit differs between libraries."""
-    if onnx.is_exporting():  # runtimes lack these in float64
+    """Computes both in float64 and rounds, since float32's last bit differs between libraries."""
+    # ONNX runtimes have no float64 Cos and Sin.
+    if onnx.is_exporting():
         wide = angle.float()
     elif angle.device.type in ("cpu", "cuda", "lazy"):
         wide = angle.double()
-    else:  # it may have no float64
+    # Other devices may have no float64.
+    else:
         wide = angle.cpu().double() if can_read(angle) else angle
     return [each.to(angle.dtype).to(angle.device) for each in (wide.cos(), wide.sin())]
 
@@ -38,7 +40,7 @@ def forward(
     is_valid = _roi.usable(image, centre_x, centre_y, width, height) & angle.isfinite()
     cos, sin = _cos_and_sin(-angle if clockwise else angle)
 
-    # In the box's own frame (u, v), the map lies within half of this from its middle.
+    # In the box's own frame (u, v), the whole map lies within `map_span / 2` of the map's centre.
     map_span = planes.height + planes.width + 2
     to_x, to_y = (planes.width - 1) / 2 - centre_x, (planes.height - 1) / 2 - centre_y
 

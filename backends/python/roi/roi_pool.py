@@ -23,7 +23,9 @@ def _bin_edges(
 ) -> tuple[Tensor, Tensor]:
     start, end = side
     bin_size, number = _roi.divide(end - start, bins), _roi.count_along(axis, bins, start)
-    before, after = (0, start) if rounded else (start, 0)  # a whole start is added exactly
+    # A rounded start is an integer, so it is added after the floor and ceiling, where that is
+    # exact.
+    before, after = (0, start) if rounded else (start, 0)
     first, last = (number * bin_size + before).floor(), ((number + 1) * bin_size + before).ceil()
     return first + after, last + after
 
@@ -31,7 +33,7 @@ def _bin_edges(
 def bins(
     input: Tensor, rois: Tensor, output_size: Sequence[int], scale: float, rounded: bool
 ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-    """Each box's image, and the first and past-the-last row and column of each of its bins."""
+    """Returns each box's image, and each bin's [first, last) range of rows and of columns."""
     index, x1, y1, x2, y2 = _roi.columns_of(rois, working_dtype(input))
     across, down = _box_span(x1, x2, scale, rounded), _box_span(y1, y2, scale, rounded)
     image = _roi.image_of(index, input.shape[0])
@@ -51,7 +53,7 @@ def forward(
     image, down, across = bins(input, rois, output_size, scale, rounded)
 
     def pixels_along(axis: int, edges: list[Tensor], size: int) -> tuple[Tensor, Tensor]:
-        """Each bin's pixels along an axis, padded to one length, and which are not padding."""
+        """Returns each bin's pixels along an axis, padded to one length, and which are real."""
         first, last = (edge.long() for edge in edges)
         pixels = first + _roi.count_along(axis, _roi.longest(last - first, size + 1), first)
         return pixels, pixels < last
