@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal
 
 from torch import Tensor, nn
 
@@ -58,20 +59,27 @@ def dcnv3(
     offset_scale: float = 1.0,
     remove_center: bool = False,
 ) -> Tensor:
-    """For each pixel and group, a weighted sum of bilinear samples at a window's moved taps.
+    """Computes DCNv3, a weighted sum of bilinear samples for each output pixel and group.
+
+    The samples are taken at the taps of a convolution's window, each moved by its own offset. A
+    window has T = kh * kw taps, or one fewer with `remove_center`.
 
     Args:
-        input: (N, H, W, C), in G consecutive groups of channels. It is zero beyond the map.
-        offset: (N, Ho, Wo, G * T * 2), as (dx, dy) in pixels. Ho and Wo are a convolution's. The T
-            taps run down each column of the window first.
-        mask: (N, Ho, Wo, G * T), used as given.
-        kernel_size: an int or (height, width); so are `stride`, `padding` and `dilation`.
-        groups: G.
-        offset_scale: stretches the offsets, and also the window about its middle.
-        remove_center: leaves out the tap at row kh // 2 and column kw // 2.
+        input: (N, H, W, C), in G groups of consecutive channels. It counts as zero beyond its
+            borders.
+        offset: (N, Ho, Wo, G * T * 2), as (dx, dy) in pixels. Ho and Wo are the output size of a
+            convolution with this window. The taps are in column-major order.
+        mask: (N, Ho, Wo, G * T), the samples' weights. No softmax is applied.
+        kernel_size: the window's size, as an int or (height, width).
+        stride: the step between windows, as an int or (height, width).
+        padding: the zeros added to each side, as an int or (height, width).
+        dilation: the spacing of the window's taps, as an int or (height, width).
+        groups: G, the number of channel groups. Each has its own offsets and masks.
+        offset_scale: multiplies the offsets, and also each tap's distance from the window's centre.
+        remove_center: whether to leave out the tap at row kh // 2 and column kw // 2.
 
     Returns:
-        (N, Ho, Wo, C) in input's dtype. Coordinates and sums are at least float32.
+        (N, Ho, Wo, C) in the input's dtype. Coordinates and sums are at least float32.
 
     Example:
         >>> import torch
@@ -89,15 +97,49 @@ class _ChannelsLast(nn.Module):
 
 
 class DCNv3(_dcn.Layer):
-    """InternImage's layer, with its arguments and state-dict keys, from (N, H, W, C) to the same.
+    """InternImage's DCNv3 layer, with its arguments and state-dict keys.
 
-    A depthwise convolution, a norm ("LN" or "BN") and an activation ("GELU", "ReLU" or "SiLU")
-    predict the offsets and masks. They do so at the input's size, so the window must keep it.
+    The layer projects its input, samples it with `dcnv3`, and projects the result. A depthwise
+    convolution, a norm, an activation and two linear layers predict the offsets and the masks, and
+    the masks get a softmax over each group's taps. Both are predicted at the input's size, so
+    `kernel_size`, `stride`, `pad` and `dilation` must keep that size. A new layer has zero offsets
+    and uniform masks.
+
+    Args:
+        channels: C, the channels of the input and of the result.
+        kernel_size: the side of the square sampling window.
+        dw_kernel_size: the side of the depthwise convolution's kernel, by default `kernel_size`.
+        stride: the step between windows.
+        pad: the zeros added to each side of the map.
+        dilation: the spacing of the window's taps.
+        group: G, the number of channel groups, which must divide C.
+        offset_scale: multiplies the offsets, and also each tap's distance from the window's centre.
+        act_layer: the activation after the norm: "GELU", "ReLU" or "SiLU".
+        norm_layer: the norm after the depthwise convolution: "LN" for LayerNorm, or "BN" for
+            BatchNorm.
+        center_feature_scale: whether to mix each pixel's own value into its result, by a learned
+            gate for each group.
+        remove_center: whether to leave out the window's central tap.
+
+    Shape:
+        - Input: (N, H, W, C).
+        - Output: (N, H, W, C).
+
+    State dict:
+        - `weight` and `bias` of `input_proj`, `output_proj`, `offset`, `mask` and the depthwise
+            convolution `dw_conv.0`.
+        - With "LN": `dw_conv.1.1.weight` and `dw_conv.1.1.bias`.
+        - With "BN": BatchNorm's five keys, under `dw_conv.1.0`.
+        - With `center_feature_scale`: `center_feature_scale_proj_weight` (G, C) and
+            `center_feature_scale_proj_bias` (G,).
 
     Example:
         >>> import torch
-        >>> DCNv3(32, group=2)(torch.randn(1, 5, 6, 32)).shape
+        >>> layer = DCNv3(32, group=2)
+        >>> layer(torch.randn(1, 5, 6, 32)).shape
         torch.Size([1, 5, 6, 32])
+        >>> layer.offset.out_features  # (dx, dy) for 9 taps in each of 2 groups
+        36
     """
 
     def __init__(
@@ -110,8 +152,8 @@ class DCNv3(_dcn.Layer):
         dilation: int = 1,
         group: int = 4,
         offset_scale: float = 1.0,
-        act_layer: str = "GELU",
-        norm_layer: str = "LN",
+        act_layer: Literal["GELU", "ReLU", "SiLU"] = "GELU",
+        norm_layer: Literal["LN", "BN"] = "LN",
         center_feature_scale: bool = False,
         remove_center: bool = False,
     ) -> None:

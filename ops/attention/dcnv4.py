@@ -60,17 +60,26 @@ def dcnv4(
     offset_scale: float = 1.0,
     remove_center: bool = False,
 ) -> Tensor:
-    """`dcnv3`, which explains the other arguments, with its offsets and masks in one tensor.
+    """Computes `dcnv3` with its offsets and masks packed into one tensor, as DCNv4 has them.
 
     Args:
-        input: (N, H, W, C).
-        offset_mask: (N, Ho, Wo, E), where E is 3 * G * T rounded up to a multiple of 8. Each group
-            has its 2 * T offsets and then its T masks. The rest is not read.
+        input: (N, H, W, C), in G groups of consecutive channels.
+        offset_mask: (N, Ho, Wo, E), where E is 3 * G * T rounded up to a multiple of 8, and T is
+            the number of taps in a window. Each group has its T offsets (dx, dy) and then its T
+            masks. The padding at the end is not read.
+        kernel_size: the window's size, as an int or (height, width).
+        stride: the step between windows, as an int or (height, width).
+        padding: the zeros added to each side, as an int or (height, width).
+        dilation: the spacing of the window's taps, as an int or (height, width).
+        groups: G, the number of channel groups. Each has its own offsets and masks.
+        offset_scale: multiplies the offsets, and also each tap's distance from the window's centre.
+        remove_center: whether to leave out the tap at row kh // 2 and column kw // 2.
 
     Returns:
-        (N, Ho, Wo, C) in input's dtype.
+        (N, Ho, Wo, C) in the input's dtype.
 
     Example:
+        >>> import torch
         >>> input, packed = torch.tensor([[[[2.0], [4.0]]]]), torch.tensor([0.5, 0, 1, *[0] * 5])
         >>> dcnv4(input, packed.expand(1, 1, 2, 8), 1, 1, 0).flatten()
         tensor([3., 2.])
@@ -80,16 +89,51 @@ def dcnv4(
 
 
 class DCNv4(_dcn.Layer):
-    """FlashInternImage's layer, with its arguments and state-dict keys.
+    """FlashInternImage's DCNv4 layer, with its arguments and state-dict keys.
 
-    Of other keywords it takes only DCNv3's `act_layer` and `norm_layer`, for parts that it lacks.
+    The layer projects its input, samples it with `dcnv4`, and projects the result. One linear layer
+    predicts the offsets and the masks. It does so at the input's size, so `kernel_size`, `stride`,
+    `pad` and `dilation` must keep that size. Unlike DCNv3's, the masks have no softmax. They start
+    at zero, as the offsets do.
 
-    It predicts offsets and masks at the input's size, so the window must keep it. The masks start
-    at zero, and have no softmax.
+    Args:
+        channels: C, the channels of the input and of the result.
+        kernel_size: the side of the square sampling window.
+        stride: the step between windows.
+        pad: the zeros added to each side of the map.
+        dilation: the spacing of the window's taps.
+        group: G, the number of channel groups, which must divide C.
+        offset_scale: multiplies the offsets, and also each tap's distance from the window's centre.
+        dw_kernel_size: the side of a depthwise convolution before the layer that predicts offsets
+            and masks, or None for no such convolution.
+        center_feature_scale: whether to mix each pixel's own value into its result, by a learned
+            gate for each group.
+        remove_center: whether to leave out the window's central tap.
+        output_bias: whether the output projection has a bias.
+        without_pointwise: whether to leave out both projections.
+        **ignored: DCNv3's `act_layer` and `norm_layer` are accepted and have no effect, since this
+            layer has no activation or norm. Any other keyword must be None.
+
+    Shape:
+        - Input: (N, H * W, C), and `shape`, which is (H, W). Without `shape` the map must be
+            square.
+        - Output: (N, H * W, C).
+
+    State dict:
+        - `weight` and `bias` of `offset_mask`.
+        - Unless `without_pointwise`: `weight` and `bias` of `value_proj` and `output_proj`. The
+            last bias is absent if `output_bias` is false.
+        - With `dw_kernel_size`: `weight` and `bias` of `offset_mask_dw`.
+        - With `center_feature_scale`: `center_feature_scale_proj_weight` (G, C) and
+            `center_feature_scale_proj_bias` (G,).
 
     Example:
-        >>> DCNv4(32, group=2)(torch.randn(1, 30, 32), shape=(5, 6)).shape
+        >>> import torch
+        >>> layer = DCNv4(32, group=2)
+        >>> layer(torch.randn(1, 30, 32), shape=(5, 6)).shape
         torch.Size([1, 30, 32])
+        >>> layer.offset_mask.out_features  # 3 * 2 groups * 9 taps, rounded up
+        56
     """
 
     def __init__(
@@ -126,7 +170,7 @@ class DCNv4(_dcn.Layer):
         _dcn.reset([self.offset_mask], projections)
 
     def forward(self, input: Tensor, shape: Sequence[int] | None = None) -> Tensor:
-        """From (N, H * W, C) to the same. Without `shape`, (H, W), the map is square."""
+        """Maps (N, H * W, C) to the same shape. `shape` is (H, W), or None for a square map."""
         query = maps = _as_maps(input, shape)
         value = maps if self.without_pointwise else self.value_proj(maps)
         if self.dw_kernel_size is not None:

@@ -31,21 +31,26 @@ def ms_deform_attn(
     attention_weights: Tensor,
     im2col_step: int = 64,
 ) -> Tensor:
-    """For each query and head, a weighted sum of bilinear samples from a pyramid of feature maps.
+    """Computes multi-scale deformable attention over the L levels of a feature pyramid.
+
+    Each of Q queries takes, for each of M heads, a weighted sum of P bilinear samples from every
+    level.
 
     Args:
-        value: (N, S, M, D): M heads of D channels at the S pixels of all levels, each row-major.
+        value: (N, S, M, D): M heads of D channels, at the S pixels of all levels. Each level's
+            pixels are in row-major order.
         value_spatial_shapes: (L, 2) int64, each level's (H, W).
-        value_level_start_index: (L,) int64, each level's first position in S.
-        sampling_locations: (N, Q, M, L, P, 2) as (x, y); 0 and 1 are a map's outer edges, and
-            it is zero beyond them. A location that is not finite adds nothing.
-        attention_weights: (N, Q, M, L, P), used as given.
-        im2col_step: ignored; mmcv's callers pass it.
+        value_level_start_index: (L,) int64, the index in S of each level's first pixel.
+        sampling_locations: (N, Q, M, L, P, 2) as (x, y), where 0 and 1 are a map's outer edges. A
+            map counts as zero beyond them. A location that is not finite adds nothing.
+        attention_weights: (N, Q, M, L, P). No softmax is applied.
+        im2col_step: ignored. It is accepted because mmcv's callers pass it.
 
     Returns:
-        (N, Q, M * D) in value's dtype. Coordinates and sums are at least float32.
+        (N, Q, M * D) in the dtype of `value`. Coordinates and sums are at least float32.
 
     Example:
+        >>> import torch
         >>> value = torch.tensor([1.0, 3.0]).view(1, 2, 1, 1)  # one level, of 1 x 2 pixels
         >>> shapes, starts = torch.tensor([[1, 2]]), torch.tensor([0])
         >>> centre = torch.full((1, 1, 1, 1, 1, 2), 0.5)
@@ -65,15 +70,28 @@ def fused_ms_deform_attn(
     attention_logits: Tensor,
     reference_points: Tensor,
 ) -> Tensor:
-    """`ms_deform_attn` from what a layer predicts, with no tensor of locations or of weights.
+    """Computes `ms_deform_attn` directly from reference points, offsets and logits.
+
+    These are what an attention layer predicts, so the caller need not build tensors of sampling
+    locations and attention weights.
 
     Args:
-        sampling_offsets: (N, Q, M, L, P, 2) as (x, y): from a point in pixels of the level, and
-            from a box's centre in units of its side / 2P.
+        value: (N, S, M, D): M heads of D channels, at the S pixels of all levels. Each level's
+            pixels are in row-major order.
+        value_spatial_shapes: (L, 2) int64, each level's (H, W).
+        value_level_start_index: (L,) int64, the index in S of each level's first pixel.
+        sampling_offsets: (N, Q, M, L, P, 2) as (x, y). With reference points, an offset is in
+            pixels of its level. With reference boxes, it is measured from the box's centre, in
+            units of the box's width or height divided by 2P.
         attention_logits: (N, Q, M, L, P). The weights are their softmax over L and P together.
-        reference_points: (N, Q, L, 2) as (x, y), or (N, Q, L, 4) as (cx, cy, w, h).
+        reference_points: points (N, Q, L, 2) as (x, y), or boxes (N, Q, L, 4) as (cx, cy, w, h). 0
+            and 1 are a map's outer edges.
+
+    Returns:
+        (N, Q, M * D) in the dtype of `value`.
 
     Example:
+        >>> import torch
         >>> value = torch.tensor([1.0, 3.0]).view(1, 2, 1, 1)  # one level, of 1 x 2 pixels
         >>> levels = torch.tensor([[1, 2]]), torch.tensor([0])
         >>> right, centre = torch.tensor([0.5, 0]), torch.full((1, 1, 1, 2), 0.5)
@@ -86,7 +104,27 @@ def fused_ms_deform_attn(
 
 
 class MultiScaleDeformableAttnFunction:
-    """`ms_deform_attn` as mmcv spells it: `MultiScaleDeformableAttnFunction.apply(...)`."""
+    """mmcv's class form of `ms_deform_attn`.
+
+    `apply` is that function, and takes the same arguments. This class is not a
+    `torch.autograd.Function` or a module, and is never instantiated.
+
+    Shape:
+        - Input: `value` (N, S, M, D), `value_spatial_shapes` (L, 2), `value_level_start_index`
+            (L,), `sampling_locations` (N, Q, M, L, P, 2) and `attention_weights` (N, Q, M, L, P).
+        - Output: (N, Q, M * D).
+
+    State dict:
+        None.
+
+    Example:
+        >>> import torch
+        >>> value = torch.tensor([1.0, 3.0]).view(1, 2, 1, 1)  # one level, of 1 x 2 pixels
+        >>> levels = torch.tensor([[1, 2]]), torch.tensor([0])
+        >>> centre, weight = torch.full((1, 1, 1, 1, 1, 2), 0.5), torch.ones(1, 1, 1, 1, 1)
+        >>> MultiScaleDeformableAttnFunction.apply(value, *levels, centre, weight, 64)
+        tensor([[[2.]]])
+    """
 
     apply = staticmethod(ms_deform_attn)
 
@@ -97,12 +135,21 @@ def multi_scale_deformable_attn_pytorch(
     sampling_locations: Tensor,
     attention_weights: Tensor,
 ) -> Tensor:
-    """`ms_deform_attn` by `grid_sample`, for levels stored in order: an independent reference.
+    """Computes `ms_deform_attn` with `grid_sample`, as an independent reference.
 
-    It takes (N, S, M, D), (L, 2), (N, Q, M, L, P, 2) and (N, Q, M, L, P), and returns
-    (N, Q, M * D). It is slow, and reads the shapes on the host.
+    It is slow, and it copies the shapes to the host.
+
+    Args:
+        value: (N, S, M, D), with the levels stored one after another.
+        value_spatial_shapes: each level's (H, W), as a tensor (L, 2) or a list of pairs.
+        sampling_locations: (N, Q, M, L, P, 2) as (x, y), where 0 and 1 are a map's outer edges.
+        attention_weights: (N, Q, M, L, P).
+
+    Returns:
+        (N, Q, M * D) in the dtype of `value`.
 
     Example:
+        >>> import torch
         >>> value, centre = torch.tensor([1.0, 3.0]).view(1, 2, 1, 1), torch.full((2,), 0.5)
         >>> weight = torch.ones(1, 1, 1, 1, 1)
         >>> multi_scale_deformable_attn_pytorch(value, [(1, 2)], weight[..., None] * centre, weight)
@@ -140,11 +187,35 @@ def multi_scale_deformable_attn_pytorch(
 class MultiScaleDeformableAttention(nn.Module):
     """Deformable DETR's attention layer, with mmcv's arguments and state-dict keys.
 
-    Each query predicts `num_points` offsets from its reference point, and their weights, for each
-    head and level. `im2col_step` changes no result. `norm_cfg` and `init_cfg` must be None, since
-    the layer has no norm and `init_weights` follows the paper.
+    For each head and level, a query predicts `num_points` offsets from its reference point, and a
+    weight for each. The layer samples the projected values there, projects the weighted sum,
+    applies dropout, and adds the residual. `forward` describes the arguments of a call.
+
+    Args:
+        embed_dims: E, the channels of the queries, the values and the result.
+        num_heads: M, the attention heads. It must divide E and the projected value's channels.
+        num_levels: L, the levels of the feature pyramid.
+        num_points: P, the samples for each query, head and level.
+        im2col_step: ignored.
+        dropout: the probability of dropout, before the residual is added.
+        batch_first: whether the batch axis comes before the sequence axis.
+        norm_cfg: must be None, since the layer has no norm.
+        init_cfg: must be None. `init_weights` initialises the layer as the paper does.
+        value_proj_ratio: the projected value has `int(E * value_proj_ratio)` channels.
+
+    Shape:
+        - `query`: (Q, N, E), or (N, Q, E) with `batch_first`.
+        - `value`: (S, N, E), or (N, S, E) with `batch_first`. S counts the pixels of all levels.
+        - `reference_points`: (N, Q, L, 2) or (N, Q, L, 4).
+        - `spatial_shapes`: (L, 2).
+        - Output: the shape of `query`.
+
+    State dict:
+        `weight` and `bias` of four linear layers: `sampling_offsets`, `attention_weights`,
+        `value_proj` and `output_proj`.
 
     Example:
+        >>> import torch
         >>> layer = MultiScaleDeformableAttention(32, num_heads=4, num_levels=2, batch_first=True)
         >>> layer(
         ...     torch.randn(1, 7, 32),
@@ -201,7 +272,7 @@ class MultiScaleDeformableAttention(nn.Module):
 
     @torch.no_grad()
     def init_weights(self) -> None:
-        """Each head starts by looking 1, 2, ... pixels along its own direction, evenly weighted."""
+        """Starts each head's points 1, 2, ... pixels along its own direction, equally weighted."""
         angles = torch.arange(self.num_heads, dtype=torch.float32) * (2 * math.pi / self.num_heads)
         directions = torch.stack([angles.cos(), angles.sin()], -1)
         directions /= directions.abs().amax(-1, keepdim=True)
@@ -228,19 +299,27 @@ class MultiScaleDeformableAttention(nn.Module):
         level_start_index: Tensor | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        """Returns `identity` plus the attended values, in query's shape.
+        """Attends to `value`, and adds the residual.
 
         Args:
-            query: (Q, N, E), or (N, Q, E) with `batch_first`; so are `identity` and `query_pos`.
-            key: has no part in deformable attention. Nor have `key_pos` and the few other keywords
-                that mmdetection gives every attention layer. Any other must be None.
-            value: (S, N, E), or (N, S, E) with `batch_first`. Defaults to query.
-            identity: the residual. Defaults to query. `residual` is its deprecated name.
-            query_pos: added to query.
-            key_padding_mask: (N, S) bool, True where value is padding.
-            reference_points: (N, Q, L or 1, 2) as (x, y), or (N, Q, L or 1, 4) as (cx, cy, w, h).
-            spatial_shapes: (L, 2) int64, each level's (H, W).
-            level_start_index: (L,) int64. Defaults to the levels in order.
+            query: (Q, N, E), or (N, Q, E) with `batch_first`.
+            key: ignored, since deformable attention has no keys.
+            value: (S, N, E), or (N, S, E) with `batch_first`. It defaults to `query`.
+            identity: the residual, in the shape of `query`, to which it defaults.
+            query_pos: a positional encoding that is added to `query`, in its shape.
+            key_padding_mask: (N, S) bool, true where `value` is padding.
+            reference_points: points (N, Q, L, 2) as (x, y), or boxes (N, Q, L, 4) as (cx, cy, w,
+                h), where 0 and 1 are a map's outer edges. N, Q or L may be 1, and is then
+                broadcast. It is required.
+            spatial_shapes: (L, 2) int64, each level's (H, W). It is required.
+            level_start_index: (L,) int64, the index in S of each level's first pixel. By default
+                the levels are stored one after another.
+            **kwargs: `residual` is a deprecated name for `identity`. `key_pos` and the few other
+                keywords that mmdetection gives every attention layer are ignored. Any other keyword
+                must be None.
+
+        Returns:
+            `identity` plus the attended values, in the shape of `query`.
         """
         query, value, identity = _operands(query, value, identity, query_pos, kwargs)
         if not self.batch_first:

@@ -104,11 +104,18 @@ def _move_old_keys_of_children(*_: Any) -> None:
 
 
 def convert_old_dcn_keys(model: nn.Module, state_dict: StateDict) -> StateDict:
-    """Returns a copy of an old checkpoint with the keys that the model's Packs have now.
+    """Renames the deformable convolutions' keys in a checkpoint from before mmcv 1.0.
 
-    For a Pack named `a.conv2`, `a.conv2_offset.weight` becomes `a.conv2.conv_offset.weight`, and
-    likewise the bias. A key moves only if the new one is missing and the stored version is below 2.
-    Tensors are shared with the original, which is not changed.
+    For a `DeformConv2dPack` or `ModulatedDeformConv2dPack` named `a.conv2`, the key
+    `a.conv2_offset.weight` becomes `a.conv2.conv_offset.weight`, and likewise the bias. A key is
+    renamed only if the new one is missing and the checkpoint's version for that layer is below 2.
+
+    Args:
+        model: the model that will load the checkpoint.
+        state_dict: the checkpoint, which is not changed.
+
+    Returns:
+        A copy of `state_dict` with the new keys. It shares its tensors with the original.
 
     Example:
         >>> import torch

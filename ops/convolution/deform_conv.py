@@ -41,7 +41,7 @@ def _is_torchvisions(
     *_: Any,
     **keywords: Any,
 ) -> bool:
-    """torchvision's form has a bias in the place of `stride`, and may have a mask."""
+    """Recognises torchvision's form by a bias in the place of `stride`, or by a mask."""
     is_bias = stride is None or isinstance(stride, Tensor)
     return is_bias or isinstance(keywords.get("bias"), Tensor) or "mask" in keywords
 
@@ -59,20 +59,28 @@ def deform_conv2d(
     bias: bool = False,
     im2col_step: int = 32,
 ) -> Tensor:
-    """A convolution each of whose K = kh * kw taps samples bilinearly at its own offset.
+    """Computes a convolution in which each tap samples the input bilinearly at its own offset.
+
+    The arguments are mmcv's. For torchvision's, call `cvops.compat.torchvision.deform_conv2d`.
 
     Args:
         input: (N, C, H, W), which counts as zero beyond its borders.
-        offset: (N, G * K * 2, Ho, Wo) in pixels: (dy, dx) for each tap of each deformable group.
+        offset: (N, G * K * 2, Ho, Wo), in pixels: (dy, dx) for each of the K = kh * kw taps, in
+            row-major order, for each of G deformable groups. Ho and Wo are the output size of the
+            ordinary convolution.
         weight: (O, C / groups, kh, kw).
-        stride, padding, dilation: as in `conv2d`; an int or (height, width).
-        groups: as in `conv2d`.
-        deform_groups: G. Each takes C / G consecutive channels, whatever `groups` is.
-        bias: must be False.
+        stride: the convolution's stride, as an int or (height, width).
+        padding: the zeros added to each side, as an int or (height, width).
+        dilation: the spacing of the kernel's taps, as an int or (height, width).
+        groups: the groups of a grouped convolution, as in torch.
+        deform_groups: G, the number of sets of offsets. Each set moves C / G consecutive channels,
+            whatever `groups` is.
+        bias: must be False. `modulated_deform_conv2d` takes a bias.
         im2col_step: ignored.
 
     Returns:
-        (N, O, Ho, Wo) in the offset's dtype, to which input and weight are cast.
+        (N, O, Ho, Wo) in the offset's dtype, to which the input and weight are cast. A float64
+        input stays float64.
 
     Example:
         >>> import torch
@@ -82,7 +90,8 @@ def deform_conv2d(
         tensor([[[[ 5., 15., 10.]]]])
     """
     _refuse_bias("deform_conv2d", bias)
-    # torch would round a bias of one channel, and take it for the stride.
+    # Without this check, a one-channel bias in torchvision's position would be rounded and used as
+    # the stride.
     if isinstance(stride, Tensor) and stride.dim() and stride.is_floating_point():
         raise ValueError("deform_conv2d: stride is a tensor of floats; expected integers")
     geometry = stride, padding, dilation, groups, deform_groups
@@ -101,19 +110,25 @@ def deform_conv3d(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """`deform_conv2d` for volumes: each of K = kd * kh * kw taps samples trilinearly.
+    """Computes a 3-D convolution in which each tap samples trilinearly at its own offset.
 
     Args:
-        input: (N, C, D, H, W).
-        offset: (N, G * K * 3, Do, Ho, Wo): (depth, height, width) for each tap of each group.
+        input: (N, C, D, H, W), which counts as zero beyond its borders.
+        offset: (N, G * K * 3, Do, Ho, Wo), in voxels: (dz, dy, dx) for each of the K = kd * kh * kw
+            taps, for each of G deformable groups.
         weight: (O, C / groups, kd, kh, kw).
-        stride, padding, dilation, groups: as in `conv3d`.
-        deform_groups: G.
-        bias: (O,).
-        mask: (N, G * K, Do, Ho, Wo), which multiplies each sample as given.
+        stride: the convolution's stride, as an int or (depth, height, width).
+        padding: the zeros added to each side, as an int or (depth, height, width).
+        dilation: the spacing of the kernel's taps, as an int or (depth, height, width).
+        groups: the groups of a grouped convolution, as in torch.
+        deform_groups: G, the number of sets of offsets. Each set moves C / G consecutive channels,
+            whatever `groups` is.
+        bias: (O,), or None.
+        mask: (N, G * K, Do, Ho, Wo), which multiplies the samples, or None. No sigmoid is applied.
 
     Returns:
-        (N, O, Do, Ho, Wo) in the offset's dtype, to which input, weight and bias are cast.
+        (N, O, Do, Ho, Wo) in the offset's dtype, to which the input, weight and bias are cast. A
+        float64 input stays float64.
 
     Example:
         >>> import torch
@@ -126,13 +141,62 @@ def deform_conv3d(
 
 
 class DeformConv2dFunction:
-    """`deform_conv2d` as mmcv spells it: `DeformConv2dFunction.apply(...)`."""
+    """mmcv's class form of `deform_conv2d`.
+
+    `apply` is that function, and takes the same arguments. This class is not a
+    `torch.autograd.Function` or a module, and is never instantiated.
+
+    Shape:
+        - Input: `input` (N, C, H, W), `offset` (N, G * K * 2, Ho, Wo) and `weight`
+            (O, C / groups, kh, kw).
+        - Output: (N, O, Ho, Wo).
+
+    State dict:
+        None.
+
+    Example:
+        >>> import torch
+        >>> ones = torch.ones(1, 1, 3, 3)
+        >>> DeformConv2dFunction.apply(ones, torch.zeros(1, 18, 1, 1), ones)
+        tensor([[[[9.]]]])
+    """
 
     apply = staticmethod(deform_conv2d)
 
 
 class DeformConv2d(DeformConvLayer):
-    """`deform_conv2d` as a layer. It has no bias."""
+    """A deformable convolution (DCNv1) whose offsets the caller supplies.
+
+    Each tap of the kernel samples the input bilinearly at its usual place plus an offset.
+    `deform_conv2d` gives the details, and `DeformConv2dPack` predicts the offsets itself.
+
+    Args:
+        in_channels: C, the input's channels.
+        out_channels: O, the result's channels.
+        kernel_size: an int or (height, width). The kernel has K taps in all.
+        stride: the convolution's stride, as an int or (height, width).
+        padding: the zeros added to each side, as an int or (height, width).
+        dilation: the spacing of the kernel's taps, as an int or (height, width).
+        groups: the groups of a grouped convolution, as in torch.
+        deform_groups: G, the number of sets of offsets. Each set moves C / G consecutive channels.
+            `deformable_groups` is its deprecated name.
+        bias: must be False. `ModulatedDeformConv2d` has a bias.
+        im2col_step: ignored.
+
+    Shape:
+        - Input: `x` (N, C, H, W), and `offset` (N, G * K * 2, Ho, Wo) as (dy, dx) in pixels.
+        - Output: (N, O, Ho, Wo), the output size of the ordinary convolution.
+
+    State dict:
+        `weight` (O, C / groups, kh, kw).
+
+    Example:
+        >>> import torch
+        >>> layer, x = DeformConv2d(4, 8, 3, padding=1), torch.randn(1, 4, 5, 6)
+        >>> ordinary = torch.nn.functional.conv2d(x, layer.weight, padding=1)
+        >>> torch.allclose(layer(x, torch.zeros(1, 18, 5, 6)), ordinary, atol=1e-4)
+        True
+    """
 
     @old_keywords(deformable_groups="deform_groups")
     def __init__(
@@ -162,7 +226,34 @@ class DeformConv2d(DeformConvLayer):
 
 
 class DeformConv2dPack(DeformConv2d, ReadsOldKeys):
-    """Predicts its own offsets with `conv_offset`, which starts at zero. mmcv's "DCN"."""
+    """A deformable convolution that predicts its own offsets. mmcv's configs call it "DCN".
+
+    The offsets come from `conv_offset`, an ordinary convolution with the same kernel size, stride,
+    padding and dilation. It starts at zero, so a new layer computes an ordinary convolution.
+    `convert_old_dcn_keys` describes the keys of checkpoints from before mmcv 1.0.
+
+    Args:
+        *args: the arguments of `DeformConv2d`, starting with `in_channels`, `out_channels` and
+            `kernel_size`.
+        **kwargs: the same arguments, by name.
+
+    Shape:
+        - Input: (N, C, H, W).
+        - Output: (N, O, Ho, Wo), the output size of the ordinary convolution.
+
+    State dict:
+        - `weight` (O, C / groups, kh, kw).
+        - `conv_offset.weight` (G * K * 2, C, kh, kw) and `conv_offset.bias`, for G deformable
+            groups and K = kh * kw taps.
+
+    Example:
+        >>> import torch
+        >>> layer = DeformConv2dPack(4, 8, 3, stride=2, padding=1)
+        >>> layer(torch.randn(1, 4, 10, 12)).shape
+        torch.Size([1, 8, 5, 6])
+        >>> list(layer.state_dict())
+        ['weight', 'conv_offset.weight', 'conv_offset.bias']
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -176,7 +267,38 @@ class DeformConv2dPack(DeformConv2d, ReadsOldKeys):
 
 
 class DeformConv3d(DeformConvLayer):
-    """`deform_conv3d` as a layer."""
+    """A 3-D deformable convolution whose offsets, and optional mask, the caller supplies.
+
+    Each tap of the kernel samples the input trilinearly at its usual place plus an offset.
+    `deform_conv3d` gives the details.
+
+    Args:
+        in_channels: C, the input's channels.
+        out_channels: O, the result's channels.
+        kernel_size: an int or (depth, height, width). The kernel has K taps in all.
+        stride: the convolution's stride, as an int or (depth, height, width).
+        padding: the zeros added to each side, as an int or (depth, height, width).
+        dilation: the spacing of the kernel's taps, as an int or (depth, height, width).
+        groups: the groups of a grouped convolution, as in torch.
+        deform_groups: G, the number of sets of offsets. Each set moves C / G consecutive channels,
+            whatever `groups` is.
+        bias: whether to add a learned bias, which starts at zero.
+
+    Shape:
+        - Input: `x` (N, C, D, H, W), `offset` (N, G * K * 3, Do, Ho, Wo) as (dz, dy, dx) in voxels,
+            and optionally `mask` (N, G * K, Do, Ho, Wo).
+        - Output: (N, O, Do, Ho, Wo), the output size of the ordinary convolution.
+
+    State dict:
+        `weight` (O, C / groups, kd, kh, kw), and `bias` (O,) if the layer has one.
+
+    Example:
+        >>> import torch
+        >>> layer, x = DeformConv3d(2, 4, 3), torch.randn(1, 2, 4, 4, 4)
+        >>> ordinary = torch.nn.functional.conv3d(x, layer.weight)
+        >>> torch.allclose(layer(x, torch.zeros(1, 81, 2, 2, 2)), ordinary, atol=1e-4)
+        True
+    """
 
     rank = 3
 

@@ -60,20 +60,21 @@ def masked_conv2d(
     padding: Size = 0,
     stride: Size = 1,
 ) -> Tensor:
-    """`conv2d` where the mask is positive, and zero elsewhere.
+    """Computes `conv2d` at the output pixels where the mask is positive, and zero elsewhere.
 
     Args:
         features: (N, C, H, W).
-        mask: (N, Ho, Wo), of any real dtype. It gets no gradient.
+        mask: (N, Ho, Wo), as bools, integers or floats. It gets no gradient.
         weight: (O, C, kh, kw).
-        bias: (O,), or None.
-        padding: an int or (height, width).
+        bias: (O,), or None. It is added only where the mask is positive.
+        padding: the zeros added to each side, as an int or (height, width).
         stride: must be 1.
 
     Returns:
-        (N, O, Ho, Wo) in the features' dtype.
+        (N, O, Ho, Wo) in the dtype of `features`.
 
     Example:
+        >>> import torch
         >>> mask = torch.tensor([[[True, False]]])
         >>> masked_conv2d(torch.ones(1, 2, 1, 2), mask, torch.ones(1, 2, 1, 1), torch.ones(1))
         tensor([[[[3., 0.]]]])
@@ -84,13 +85,59 @@ def masked_conv2d(
 
 
 class MaskedConv2dFunction:
-    """`masked_conv2d` as mmcv spells it: `MaskedConv2dFunction.apply(...)`."""
+    """mmcv's class form of `masked_conv2d`.
+
+    `apply` is that function, and takes the same arguments. This class is not a
+    `torch.autograd.Function` or a module, and is never instantiated.
+
+    Shape:
+        - Input: `features` (N, C, H, W), `mask` (N, Ho, Wo), `weight` (O, C, kh, kw), and `bias`
+            (O,) or None.
+        - Output: (N, O, Ho, Wo).
+
+    State dict:
+        None.
+
+    Example:
+        >>> import torch
+        >>> features, mask = torch.ones(1, 2, 1, 2), torch.tensor([[[True, False]]])
+        >>> MaskedConv2dFunction.apply(features, mask, torch.ones(1, 2, 1, 1), None)
+        tensor([[[[2., 0.]]]])
+    """
 
     apply = staticmethod(masked_conv2d)
 
 
 class MaskedConv2d(nn.Conv2d):
-    """`nn.Conv2d`, which with a mask is `masked_conv2d`."""
+    """A convolution that can be restricted to the output pixels where a mask is positive.
+
+    Called without a mask, it is `torch.nn.Conv2d`. With a mask it is `masked_conv2d`, and the other
+    pixels of the result are zero.
+
+    Args:
+        in_channels: C, the input's channels.
+        out_channels: O, the result's channels.
+        kernel_size: an int or (kh, kw).
+        stride: as in `torch.nn.Conv2d`. A call with a mask needs 1.
+        padding: as in `torch.nn.Conv2d`. A call with a mask needs numbers, not a string.
+        dilation: as in `torch.nn.Conv2d`. A call with a mask needs 1.
+        groups: as in `torch.nn.Conv2d`. A call with a mask needs 1.
+        bias: whether to add a learned bias.
+
+    Shape:
+        - Input: `input` (N, C, H, W), and optionally `mask` (N, Ho, Wo).
+        - Output: (N, O, Ho, Wo).
+
+    State dict:
+        `weight` (O, C / groups, kh, kw), and `bias` (O,) if the layer has one.
+
+    Example:
+        >>> import torch
+        >>> layer, x = MaskedConv2d(2, 4, 3, padding=1), torch.randn(1, 2, 5, 5)
+        >>> mask = torch.eye(5)[None]
+        >>> torch.allclose(layer(x, mask), layer(x) * mask, atol=1e-4)
+        True
+    """
 
     def __init__(
         self,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -90,29 +90,36 @@ def bias_act(
     input: Tensor,
     bias: Tensor | None = None,
     dim: int = 1,
-    act: str = "linear",
+    act: Literal[
+        "linear", "relu", "lrelu", "tanh", "sigmoid", "elu", "selu", "softplus", "swish"
+    ] = "linear",
     alpha: float | None = None,
     gain: float | None = None,
     clamp: float | None = None,
     use_custom_op: bool = True,
 ) -> Tensor:
-    """Computes `clip(gain * act(input + bias), -clamp, clamp)`.
+    """Computes `clip(gain * act(input + bias), -clamp, clamp)` in one pass.
 
     Args:
-        input: of any shape.
-        bias: 1-D, of any float dtype, running along `dim`.
-        dim: an axis of input; it may be negative.
-        act: linear, relu, lrelu, tanh, sigmoid, elu, selu, softplus or swish.
-        alpha: lrelu's slope below zero, by default 0.2.
-        gain: by default the square root of 2 for relu, lrelu and swish, and otherwise 1.
-        clamp: None for no limit. There is no gradient where the limit is reached.
-        use_custom_op: ignored; see `cvops.use_backend`.
+        input: a tensor of any shape.
+        bias: a 1-D tensor of any float dtype, as long as axis `dim` of the input, or None.
+        dim: the axis along which the bias runs. It may be negative.
+        act: "linear", "relu", "lrelu" (leaky ReLU), "tanh", "sigmoid", "elu", "selu", "softplus" or
+            "swish".
+        alpha: the negative slope of "lrelu", by default 0.2.
+        gain: multiplies the activation. The default is the square root of 2 for "relu", "lrelu" and
+            "swish", and otherwise 1.
+        clamp: the largest magnitude of the result, or None for no limit. The gradient is zero where
+            the limit is reached.
+        use_custom_op: ignored. `cvops.use_backend` chooses a backend.
 
     Returns:
-        A tensor of input's shape and dtype, which is channels-last if input is. The backward pass
-        of relu and lrelu reads it, so it must not be changed in place before then.
+        A tensor of the input's shape and dtype, which is channels-last if the input is. The
+        backward pass of "relu" and "lrelu" reads it, so it must not be changed in place before
+        then.
 
     Example:
+        >>> import torch
         >>> input, bias = torch.tensor([[-3.0, 1, 9]]), torch.tensor([1.0, 1, 1])
         >>> bias_act(input, bias, act="lrelu", alpha=0.5, gain=2, clamp=10)
         tensor([[-2.,  4., 10.]])

@@ -56,17 +56,20 @@ _operator = Operator(
 def carafe(
     features: Tensor, masks: Tensor, kernel_size: int, group_size: int, scale_factor: int
 ) -> Tensor:
-    """Makes each pixel of a larger map as its own weighted sum of the pixels around its source.
+    """Upsamples a map with a different filter for each output pixel.
+
+    An output pixel is a weighted sum of the k x k input pixels around the one that it lies in.
 
     Args:
         features: (N, C, H, W), which counts as zero beyond its borders.
-        masks: (N, G * k * k, H * s, W * s): each group's weights, row by row, used as given.
-        kernel_size: k, which is odd.
-        group_size: G, the number of groups. Each takes C / G consecutive channels.
-        scale_factor: s.
+        masks: (N, G * k * k, H * s, W * s): for each group, the window's weights in row-major
+            order. No softmax is applied.
+        kernel_size: k, the side of the window of source pixels. It must be odd.
+        group_size: G, the number of groups. Each has C / G consecutive channels and its own masks.
+        scale_factor: s, the integer upsampling factor.
 
     Returns:
-        (N, C, H * s, W * s) in the features' dtype.
+        (N, C, H * s, W * s) in the dtype of `features`.
 
     Example:
         >>> import torch
@@ -79,13 +82,55 @@ def carafe(
 
 
 class CARAFEFunction:
-    """`carafe` as mmcv spells it: `CARAFEFunction.apply(...)`."""
+    """mmcv's class form of `carafe`.
+
+    `apply` is that function, and takes the same arguments. This class is not a
+    `torch.autograd.Function` or a module, and is never instantiated.
+
+    Shape:
+        - Input: `features` (N, C, H, W), and `masks` (N, G * k * k, H * s, W * s).
+        - Output: (N, C, H * s, W * s).
+
+    State dict:
+        None.
+
+    Example:
+        >>> import torch
+        >>> features, masks = torch.tensor([[[[1.0, 2]]]]), torch.ones(1, 1, 2, 4)
+        >>> CARAFEFunction.apply(features, masks, 1, 1, 2)
+        tensor([[[[1., 1., 2., 2.],
+                  [1., 1., 2., 2.]]]])
+    """
 
     apply = staticmethod(carafe)
 
 
 class CARAFE(nn.Module):
-    """`carafe` as a layer."""
+    """Content-aware upsampling, whose masks the caller supplies.
+
+    Each output pixel is a weighted sum of the k x k input pixels around the one that it lies in,
+    and the masks hold the weights. This is `carafe` as a layer. `CARAFEPack` predicts the masks
+    itself.
+
+    Args:
+        kernel_size: k, the side of the window of source pixels. It must be odd.
+        group_size: G, the number of groups. Each has C / G consecutive channels and its own masks.
+        scale_factor: s, the integer upsampling factor.
+
+    Shape:
+        - Input: `features` (N, C, H, W), and `masks` (N, G * k * k, H * s, W * s).
+        - Output: (N, C, H * s, W * s).
+
+    State dict:
+        None. The layer has no parameters or buffers.
+
+    Example:
+        >>> import torch
+        >>> features, masks = torch.tensor([[[[1.0, 2]]]]), torch.ones(1, 1, 2, 4)
+        >>> CARAFE(kernel_size=1, group_size=1, scale_factor=2)(features, masks)
+        tensor([[[[1., 1., 2., 2.],
+                  [1., 1., 2., 2.]]]])
+    """
 
     def __init__(self, kernel_size: int, group_size: int, scale_factor: int) -> None:
         super().__init__()
@@ -98,16 +143,66 @@ class CARAFE(nn.Module):
         return describe(self, "kernel_size", "group_size", "scale_factor")
 
 
-# mmcv has a second kernel for the same op.
+# mmcv has a second, naive kernel for the same op. Here both names run the same code.
 carafe_naive, CARAFENaiveFunction = carafe, CARAFEFunction
 
 
 class CARAFENaive(CARAFE):
-    """`CARAFE`, by the name of mmcv's other kernel."""
+    """Another name for `CARAFE`, the content-aware upsampling whose masks the caller supplies.
+
+    In mmcv this name selects a simpler kernel. Here both layers run the same code.
+
+    Args:
+        kernel_size: k, the side of the window of source pixels. It must be odd.
+        group_size: G, the number of groups. Each has C / G consecutive channels and its own masks.
+        scale_factor: s, the integer upsampling factor.
+
+    Shape:
+        - Input: `features` (N, C, H, W), and `masks` (N, G * k * k, H * s, W * s).
+        - Output: (N, C, H * s, W * s).
+
+    State dict:
+        None. The layer has no parameters or buffers.
+
+    Example:
+        >>> import torch
+        >>> features, masks = torch.randn(1, 4, 3, 3), torch.rand(1, 9, 6, 6)
+        >>> torch.equal(CARAFENaive(3, 1, 2)(features, masks), CARAFE(3, 1, 2)(features, masks))
+        True
+    """
 
 
 class CARAFEPack(nn.Module):
-    """Upsamples with masks that it predicts, which start out nearly uniform."""
+    """Content-aware upsampling that predicts its own masks.
+
+    A 1 x 1 convolution compresses the channels, and a second convolution predicts the logits of
+    each output pixel's window. Their softmax is the mask for `carafe`. A new layer's masks are
+    nearly uniform.
+
+    Args:
+        channels: C, the channels of the input and of the result.
+        scale_factor: s, the integer upsampling factor.
+        up_kernel: the side of the window of source pixels. It must be odd.
+        up_group: the number of channel groups, each with its own masks. It must divide C.
+        encoder_kernel: the kernel size of the convolution that predicts the logits.
+        encoder_dilation: the dilation of that convolution.
+        compressed_channels: the channels between the two convolutions.
+
+    Shape:
+        - Input: (N, C, H, W).
+        - Output: (N, C, H * s, W * s).
+
+    State dict:
+        `weight` and `bias` of `channel_compressor` and `content_encoder`.
+
+    Example:
+        >>> import torch
+        >>> upsampled = CARAFEPack(8, scale_factor=2)(torch.ones(1, 8, 5, 5))
+        >>> upsampled.shape
+        torch.Size([1, 8, 10, 10])
+        >>> round(upsampled[0, 0, 5, 5].item(), 4)  # a window's weights add up to 1
+        1.0
+    """
 
     def __init__(
         self,
@@ -142,10 +237,10 @@ class CARAFEPack(nn.Module):
                 nn.init.zeros_(bias)
 
     def kernel_normalizer(self, mask: Tensor) -> Tensor:
-        """From the content encoder's logits to `carafe`'s masks, whose taps add up to 1."""
+        """Turns the content encoder's logits into masks, whose weights add up to 1 in a window."""
         scale, taps = self.scale_factor, self.up_kernel**2
         weights = mask.unflatten(1, (self.up_group, taps, scale, scale)).softmax(2)
-        # A pixel shuffle, spelled out: torch's has no gradient for an empty batch.
+        # This is a pixel shuffle. torch's own has no gradient for an empty batch.
         return weights.permute(0, 1, 2, 5, 3, 6, 4).flatten(5).flatten(3, 4).flatten(1, 2)
 
     def feature_reassemble(self, x: Tensor, mask: Tensor) -> Tensor:

@@ -14,7 +14,6 @@ from torch import Tensor, fx, nn
 from cvops.ops.core._arguments import (
     Size,
     describe,
-    function_form,
     linear_in_first,
     per_axis,
     split_axis,
@@ -139,16 +138,49 @@ def _correlate(
     return sums.to(input1.dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-CorrelationFunction = function_form(_correlate)
+class CorrelationFunction:
+    """mmcv's class form of `Correlation`.
+
+    `apply` takes the two maps, and then the arguments of that layer's constructor. Its `padding`
+    defaults to 1, where the layer's defaults to 0.
+    """
+
+    apply = staticmethod(_correlate)
 
 
 class Correlation(nn.Module):
-    """Sums the products of two maps' channels, with the second shifted by every displacement.
+    """FlowNet's correlation layer, which computes the cost volume between two feature maps.
+
+    For each pixel of the first map and each displacement, it takes the dot product of that pixel's
+    channels with those of the displaced pixel in the second map. It then sums these over a patch.
+    Pixels outside a map count as zero, and nothing is normalised.
+
+    Options other than `max_displacement` are an int or (height, width).
 
     Args:
-        kernel_size, stride, padding, dilation: of the patch that is summed over, as for `conv2d`.
-        max_displacement: D, the steps to each side.
-        dilation_patch: the pixels of a step.
+        kernel_size: the size of the patch.
+        max_displacement: D. The displacements run from -D to D steps along each axis.
+        stride: the step between patches.
+        padding: the zeros added to each side of the maps.
+        dilation: the spacing of the pixels within a patch.
+        dilation_patch: the pixels in one step of displacement.
+
+    Shape:
+        - Input: `input1` and `input2`, both (N, C, H, W) and of the same dtype.
+        - Output: (N, 2D + 1, 2D + 1, Ho, Wo), with the vertical displacement before the horizontal
+            one. Ho and Wo are the output size of a convolution with the patch as its kernel.
+
+    State dict:
+        None. The layer has no parameters or buffers.
+
+    Example:
+        >>> import torch
+        >>> first, second = torch.tensor([[[[1.0, 0, 0]]]]), torch.tensor([[[[0.0, 1, 0]]]])
+        >>> costs = Correlation(max_displacement=1)(first, second)
+        >>> costs[0, :, :, 0, 0]  # the first pixel matches one step to the right
+        tensor([[0., 0., 0.],
+                [0., 0., 1.],
+                [0., 0., 0.]])
     """
 
     def __init__(
@@ -165,7 +197,7 @@ class Correlation(nn.Module):
         self.padding, self.dilation, self.dilation_patch = padding, dilation, dilation_patch
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
-        """From two (N, C, H, W), gives (N, 2D + 1, 2D + 1, Ho, Wo). Nothing is normalised."""
+        """Correlates two maps (N, C, H, W), and returns costs (N, 2D + 1, 2D + 1, Ho, Wo)."""
         steps = self.stride, self.padding, self.dilation, self.dilation_patch
         return _correlate(input1, input2, self.kernel_size, self.max_displacement, *steps)
 

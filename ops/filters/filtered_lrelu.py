@@ -120,21 +120,31 @@ def filtered_lrelu(
 ) -> Tensor:
     """Adds a bias, upsamples, applies a scaled and clamped leaky ReLU, and downsamples.
 
-    With StyleGAN3's fixed filters it is one kernel, which never stores the large map: 12 taps up by
-    2 and 12 or 12 x 12 down by 2, or 24 up by 4 and 12 down by 2. Others go through `upfirdn2d`.
+    StyleGAN3's fixed filters run as one kernel, which never stores the upsampled map. These are 12
+    taps with `up=2` followed by 12 or 12 x 12 taps with `down=2`, and 24 taps with `up=4` followed
+    by 12 taps with `down=2`. Other filters go through `upfirdn2d`.
 
     Args:
         input: (N, C, H, W).
-        filter_up, filter_down, up, down, flip_filter: as for `upfirdn2d`. The first has a gain of
-            `up` squared.
-        bias: (C,), added before the padding.
-        padding: of the upsampled map.
-        gain: multiplies that map.
-        slope: for its negative values. At 0 the derivative is 1.
-        clamp: the largest magnitude that is kept.
-        use_custom_op: ignored; see `cvops.use_backend`.
+        filter_up: the upsampling filter, in any form that `upfirdn2d` takes. Its result is
+            multiplied by `up` squared, to make up for the inserted zeros.
+        filter_down: the downsampling filter, in any form that `upfirdn2d` takes.
+        bias: (C,) or None. It is added before the padding.
+        up: the integer upsampling factor.
+        down: the integer downsampling factor.
+        padding: the zeros added around the upsampled map, as an int, (x, y) or (x0, x1, y0, y1).
+            Negative values crop.
+        gain: multiplies the upsampled map.
+        slope: the leaky ReLU's negative slope. At exactly 0 the derivative is 1.
+        clamp: the largest magnitude after the activation, or None for no limit.
+        flip_filter: whether to correlate with both filters, and not convolve.
+        use_custom_op: ignored. `cvops.use_backend` chooses a backend.
+
+    Returns:
+        (N, C, Ho, Wo) in the input's dtype, with the size that the two `upfirdn2d` steps give.
 
     Example:
+        >>> import torch
         >>> filtered_lrelu(torch.tensor([[[[-5.0, 1, 9]]]]), gain=2, clamp=4)
         tensor([[[[-2.,  2.,  4.]]]])
     """

@@ -48,13 +48,50 @@ def bias_leakyrelu_ref(
 
 
 class FusedBiasLeakyReLUFunction:
-    """`fused_bias_leakyrelu` as mmcv spells it: `FusedBiasLeakyReLUFunction.apply(...)`."""
+    """mmcv's class form of `fused_bias_leakyrelu`.
+
+    `apply` is that function, and takes the same arguments. This class is not a
+    `torch.autograd.Function` or a module, and is never instantiated.
+
+    Shape:
+        - Input: `input` (N, C, ...), and `bias` (C,) or None.
+        - Output: the shape of `input`.
+
+    State dict:
+        None.
+
+    Example:
+        >>> import torch
+        >>> FusedBiasLeakyReLUFunction.apply(torch.tensor([[-3.0, 1]]), torch.ones(2), 0.5, 3)
+        tensor([[-3.,  6.]])
+    """
 
     apply = staticmethod(fused_bias_leakyrelu)
 
 
 class FusedBiasLeakyReLU(nn.Module):
-    """`fused_bias_leakyrelu` as a layer, whose bias starts at zero."""
+    """StyleGAN2's activation: `scale * leaky_relu(input + bias, negative_slope)`.
+
+    The bias is learned, and starts at zero. The backward pass reads the result, so that must not be
+    changed in place before then.
+
+    Args:
+        num_channels: C, the input's channels.
+        negative_slope: the slope below zero and at zero, before scaling.
+        scale: multiplies the result.
+
+    Shape:
+        - Input: (N, C, ...).
+        - Output: the same shape.
+
+    State dict:
+        `bias` (C,).
+
+    Example:
+        >>> import torch
+        >>> FusedBiasLeakyReLU(2, negative_slope=0.5, scale=2)(torch.tensor([[-3.0, 1]])).tolist()
+        [[-3.0, 2.0]]
+    """
 
     def __init__(
         self, num_channels: int, negative_slope: float = 0.2, scale: float = 2**0.5

@@ -119,12 +119,21 @@ def _resample(
 def upfirdn2d_v1(
     input: Tensor, kernel: Tensor, up: Size = 1, down: Size = 1, pad: Sequence[int] = (0, 0)
 ) -> Tensor:
-    """`cvops.upfirdn2d` as mmcv 1.x and StyleGAN2's ports call it.
+    """Computes `cvops.upfirdn2d` with the arguments of mmcv 1.x and of StyleGAN2's ports.
 
-    `input` is (N, C, H, W), and `kernel` (fh, fw). `pad` is (before, after) for both axes, or
-    (x0, x1, y0, y1).
+    Args:
+        input: (N, C, H, W).
+        kernel: the filter, (fh, fw).
+        up: the integer upsampling factor, as an int or (x, y).
+        down: the integer downsampling factor, as an int or (x, y).
+        pad: the zeros around the upsampled map, as (before, after) for both axes, or as (x0, x1,
+            y0, y1). Negative values crop.
+
+    Returns:
+        (N, C, Ho, Wo), as from `cvops.upfirdn2d`.
 
     Example:
+        >>> import torch
         >>> upfirdn2d_v1(torch.ones(1, 1, 1, 2), torch.ones(2, 2), pad=(1, 0))
         tensor([[[[1., 2.]]]])
     """
@@ -167,25 +176,30 @@ def upfirdn2d(
     gain: float = 1,
     use_custom_op: bool = True,
 ) -> Tensor:
-    """Puts zeros after each pixel, pads, convolves every channel with one filter, and subsamples.
+    """Upsamples, applies an FIR filter, and downsamples, in one pass.
 
-    The keyword `kernel=` or `pad=` selects mmcv 1's form, `cvops.compat.stylegan2.upfirdn2d`.
+    It inserts `up - 1` zeros after each pixel, pads, convolves every channel with the same filter,
+    and keeps every `down`-th pixel. The keyword `kernel=` or `pad=` selects mmcv 1's form, which is
+    `cvops.compat.stylegan2.upfirdn2d`.
 
     Args:
         input: (N, C, H, W).
-        filter: (fh, fw), of any float dtype and not normalised. A 1-D one stands for its outer
-            product with itself, and None for [[1]].
-        up, down: whole factors, as an int or (x, y).
-        padding: of the upsampled image: an int, (x, y) or (x0, x1, y0, y1). Negative values crop.
-        flip_filter: whether to correlate instead.
+        filter: (fh, fw), of any float dtype. It is not normalised. A 1-D filter stands for its
+            outer product with itself, and None for a single tap of 1.
+        up: the integer upsampling factor, as an int or (x, y).
+        down: the integer downsampling factor, as an int or (x, y).
+        padding: the zeros around the upsampled map, as an int, (x, y) or (x0, x1, y0, y1). Negative
+            values crop.
+        flip_filter: whether to correlate with the filter, and not convolve.
         gain: multiplies the result.
-        use_custom_op: ignored; see `cvops.use_backend`.
+        use_custom_op: ignored. `cvops.use_backend` chooses a backend.
 
     Returns:
-        (N, C, Ho, Wo) with Ho = (H * up_y + y0 + y1 - fh) // down_y + 1, in input's dtype and
-        channels-last if input is.
+        (N, C, Ho, Wo), where `Ho = (H * up_y + y0 + y1 - fh) // down_y + 1`, and Wo likewise. It
+        has the input's dtype, and is channels-last if the input is.
 
     Example:
+        >>> import torch
         >>> input, filter = torch.tensor([[[[2.0, 4]]]]), torch.tensor([[0.5, 1, 0.5]])
         >>> upfirdn2d(input, filter, up=(2, 1), padding=(1, 0))
         tensor([[[[2., 3., 4., 2.]]]])
@@ -214,9 +228,23 @@ def filter2d(
     gain: float = 1,
     use_custom_op: bool = True,
 ) -> Tensor:
-    """`upfirdn2d`, padded so that (N, C, H, W) keeps its size when `padding` is 0.
+    """Filters every channel with `upfirdn2d`, padded so that the map keeps its size.
+
+    Args:
+        input: (N, C, H, W).
+        filter: (fh, fw), of any float dtype. It is not normalised. A 1-D filter stands for its
+            outer product with itself, and None for a single tap of 1.
+        padding: further zeros around the map, as an int, (x, y) or (x0, x1, y0, y1). Negative
+            values crop.
+        flip_filter: whether to correlate with the filter, and not convolve.
+        gain: multiplies the result.
+        use_custom_op: ignored. `cvops.use_backend` chooses a backend.
+
+    Returns:
+        (N, C, H, W) if `padding` is 0, in the input's dtype.
 
     Example:
+        >>> import torch
         >>> filter2d(torch.ones(1, 1, 1, 3), torch.ones(1, 3))
         tensor([[[[2., 3., 2.]]]])
     """
@@ -234,9 +262,26 @@ def upsample2d(
     gain: float = 1,
     use_custom_op: bool = True,
 ) -> Tensor:
-    """`upfirdn2d`, padded to give (N, C, H * up, W * up), with the gain that offsets the zeros.
+    """Upsamples with `upfirdn2d`, padded so that the map's size is multiplied by `up`.
+
+    The result is also multiplied by the factors of both axes, to make up for the inserted zeros.
+
+    Args:
+        input: (N, C, H, W).
+        filter: (fh, fw), of any float dtype. It is not normalised. A 1-D filter stands for its
+            outer product with itself, and None for a single tap of 1.
+        up: the integer upsampling factor, as an int or (x, y).
+        padding: further zeros around the upsampled map, as an int, (x, y) or (x0, x1, y0, y1).
+            Negative values crop.
+        flip_filter: whether to correlate with the filter, and not convolve.
+        gain: multiplies the result.
+        use_custom_op: ignored. `cvops.use_backend` chooses a backend.
+
+    Returns:
+        (N, C, H * up_y, W * up_x) if `padding` is 0, in the input's dtype.
 
     Example:
+        >>> import torch
         >>> upsample2d(torch.tensor([[[[1.0, 2]]]]), torch.tensor([0.5, 0.5]))
         tensor([[[[1., 1., 2., 2.],
                   [1., 1., 2., 2.]]]])
@@ -257,9 +302,24 @@ def downsample2d(
     gain: float = 1,
     use_custom_op: bool = True,
 ) -> Tensor:
-    """`upfirdn2d`, padded to give (N, C, H // down, W // down).
+    """Downsamples with `upfirdn2d`, padded so that the map's size is divided by `down`.
+
+    Args:
+        input: (N, C, H, W).
+        filter: (fh, fw), of any float dtype. It is not normalised. A 1-D filter stands for its
+            outer product with itself, and None for a single tap of 1.
+        down: the integer downsampling factor, as an int or (x, y).
+        padding: further zeros around the input, as an int, (x, y) or (x0, x1, y0, y1). Negative
+            values crop.
+        flip_filter: whether to correlate with the filter, and not convolve.
+        gain: multiplies the result.
+        use_custom_op: ignored. `cvops.use_backend` chooses a backend.
+
+    Returns:
+        (N, C, H // down_y, W // down_x) if `padding` is 0, in the input's dtype.
 
     Example:
+        >>> import torch
         >>> downsample2d(torch.arange(8.0).view(1, 1, 2, 4), torch.tensor([0.5, 0.5]))
         tensor([[[[2.5000, 4.5000]]]])
     """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -72,26 +73,29 @@ def sigmoid_focal_loss(
     gamma: float = 2.0,
     alpha: float = 0.25,
     weight: Tensor | None = None,
-    reduction: str = "mean",
+    reduction: Literal["none", "mean", "sum"] = "mean",
 ) -> Tensor:
-    """Binary cross entropy for each class, damped where the prediction is already right.
+    """Computes the focal loss with an independent sigmoid for each class.
 
-    With p the sigmoid of a logit, the labelled class costs -alpha (1 - p)^gamma ln p, and each
-    other class -(1 - alpha) p^gamma ln(1 - p).
+    This is binary cross entropy, scaled down where the prediction is already right. With p the
+    sigmoid of a logit, the labelled class costs -alpha (1 - p)^gamma ln p, and each other class
+    costs -(1 - alpha) p^gamma ln(1 - p).
 
     Args:
         input: (N, C) logits.
-        target: (N,) int64 classes. C, or any negative label, is background; it is not ignored.
-        gamma: the exponent of the damping.
-        alpha: the share of positives.
-        weight: (C,). That of a row's label scales the whole row; background has 1. It gets no
-            gradient.
-        reduction: "none", "sum", or "mean", which divides the sum by N and is 0 if N is.
+        target: (N,) int64 labels. C or a negative label means background, for which every class is
+            a negative. Such a row is not ignored.
+        gamma: the focusing exponent. A larger one gives easy examples less weight.
+        alpha: the weight of the labelled class. The other classes get 1 - alpha.
+        weight: (C,) class weights, or None. The weight of a row's label scales the whole row, and
+            background rows have weight 1. It gets no gradient.
+        reduction: "none", "sum" or "mean". The mean is the sum divided by N, or 0 if N is 0.
 
     Returns:
-        (N, C) or a scalar, in input's dtype.
+        (N, C) with `reduction="none"`, and otherwise a scalar, in the input's dtype.
 
     Example:
+        >>> import torch
         >>> sigmoid_focal_loss(torch.tensor([[20.0]]), torch.tensor([1]), reduction="sum")
         tensor(15.)
     """
@@ -104,24 +108,28 @@ def softmax_focal_loss(
     gamma: float = 2.0,
     alpha: float = 0.25,
     weight: Tensor | None = None,
-    reduction: str = "mean",
+    reduction: Literal["none", "mean", "sum"] = "mean",
 ) -> Tensor:
-    """Cross entropy, damped where the prediction is already right.
+    """Computes the focal loss with a softmax over the classes.
 
-    With p the softmax at a row's label, the row costs -alpha (1 - p)^gamma ln p.
+    This is cross entropy, scaled down where the prediction is already right. With p the softmax at
+    a row's label, the row costs -alpha (1 - p)^gamma ln p.
 
     Args:
         input: (N, C) logits.
-        target: (N,) int64 classes. A negative one is ignored, though its row counts in N.
-        gamma: the exponent of the damping.
+        target: (N,) int64 labels. A row with a negative label costs 0, but still counts in the
+            mean's N.
+        gamma: the focusing exponent. A larger one gives easy examples less weight.
         alpha: multiplies every row alike.
-        weight: (C,). That of a row's label scales the row. It gets no gradient.
-        reduction: "none", "sum", or "mean", which divides the sum by N and is 0 if N is.
+        weight: (C,) class weights, or None. The weight of a row's label scales that row. It gets no
+            gradient.
+        reduction: "none", "sum" or "mean". The mean is the sum divided by N, or 0 if N is 0.
 
     Returns:
-        (N,) or a scalar, in input's dtype.
+        (N,) with `reduction="none"`, and otherwise a scalar, in the input's dtype.
 
     Example:
+        >>> import torch
         >>> softmax_focal_loss(torch.zeros(2, 2), torch.tensor([1, -1]), 1, 2, reduction="none")
         tensor([0.6931, 0.0000])
     """
@@ -129,13 +137,47 @@ def softmax_focal_loss(
 
 
 class SigmoidFocalLossFunction:
-    """`sigmoid_focal_loss` as mmcv spells it: `SigmoidFocalLossFunction.apply(...)`."""
+    """mmcv's class form of `sigmoid_focal_loss`.
+
+    `apply` is that function, and takes the same arguments. This class is not a
+    `torch.autograd.Function` or a module, and is never instantiated.
+
+    Shape:
+        - Input: logits `input` (N, C), and int64 labels `target` (N,).
+        - Output: (N, C) with `reduction="none"`, and otherwise a scalar.
+
+    State dict:
+        None.
+
+    Example:
+        >>> import torch
+        >>> logits, background = torch.tensor([[20.0]]), torch.tensor([1])
+        >>> SigmoidFocalLossFunction.apply(logits, background, 2.0, 0.25, None, "sum")
+        tensor(15.)
+    """
 
     apply = staticmethod(sigmoid_focal_loss)
 
 
 class SoftmaxFocalLossFunction:
-    """`softmax_focal_loss` as mmcv spells it: `SoftmaxFocalLossFunction.apply(...)`."""
+    """mmcv's class form of `softmax_focal_loss`.
+
+    `apply` is that function, and takes the same arguments. This class is not a
+    `torch.autograd.Function` or a module, and is never instantiated.
+
+    Shape:
+        - Input: logits `input` (N, C), and int64 labels `target` (N,).
+        - Output: (N,) with `reduction="none"`, and otherwise a scalar.
+
+    State dict:
+        None.
+
+    Example:
+        >>> import torch
+        >>> logits, labels = torch.zeros(1, 2), torch.tensor([1])
+        >>> SoftmaxFocalLossFunction.apply(logits, labels, 0.0, 1.0, None, "sum")  # ln 2
+        tensor(0.6931)
+    """
 
     apply = staticmethod(softmax_focal_loss)
 
@@ -144,7 +186,11 @@ class _FocalLoss(nn.Module):
     weight: Tensor | None
 
     def __init__(
-        self, gamma: float, alpha: float, weight: Tensor | None = None, reduction: str = "mean"
+        self,
+        gamma: float,
+        alpha: float,
+        weight: Tensor | None = None,
+        reduction: Literal["none", "mean", "sum"] = "mean",
     ) -> None:
         super().__init__()
         self.gamma, self.alpha, self.reduction = gamma, alpha, reduction
@@ -158,14 +204,60 @@ class _FocalLoss(nn.Module):
 
 
 class SigmoidFocalLoss(_FocalLoss):
-    """`sigmoid_focal_loss` as a layer. `weight` is a buffer."""
+    """The focal loss with an independent sigmoid for each class, as RetinaNet uses it.
+
+    `sigmoid_focal_loss` gives the formula. A label of C, or a negative one, means background.
+
+    Args:
+        gamma: the focusing exponent. A larger one gives easy examples less weight.
+        alpha: the weight of the labelled class. The other classes get 1 - alpha.
+        weight: (C,) class weights, or None. The weight of a row's label scales the whole row, and
+            background rows have weight 1. It gets no gradient.
+        reduction: "none", "sum" or "mean". The mean is the sum divided by N, or 0 if N is 0.
+
+    Shape:
+        - Input: logits `input` (N, C), and int64 labels `target` (N,).
+        - Output: (N, C) with `reduction="none"`, and otherwise a scalar.
+
+    State dict:
+        The buffer `weight` (C,), if one was given. Otherwise there are no keys.
+
+    Example:
+        >>> import torch
+        >>> loss = SigmoidFocalLoss(gamma=2.0, alpha=0.25, reduction="none")
+        >>> loss(torch.zeros(1, 2), torch.tensor([0]))  # 0.25 and 0.75 times ln(2) / 4
+        tensor([[0.0433, 0.1300]])
+    """
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return self._compute(sigmoid_focal_loss, input, target)
 
 
 class SoftmaxFocalLoss(_FocalLoss):
-    """`softmax_focal_loss` as a layer. `weight` is a buffer."""
+    """The focal loss with a softmax over the classes.
+
+    `softmax_focal_loss` gives the formula. A row with a negative label costs 0.
+
+    Args:
+        gamma: the focusing exponent. A larger one gives easy examples less weight.
+        alpha: multiplies every row alike.
+        weight: (C,) class weights, or None. The weight of a row's label scales that row. It gets no
+            gradient.
+        reduction: "none", "sum" or "mean". The mean is the sum divided by N, or 0 if N is 0.
+
+    Shape:
+        - Input: logits `input` (N, C), and int64 labels `target` (N,).
+        - Output: (N,) with `reduction="none"`, and otherwise a scalar.
+
+    State dict:
+        The buffer `weight` (C,), if one was given. Otherwise there are no keys.
+
+    Example:
+        >>> import torch
+        >>> loss = SoftmaxFocalLoss(gamma=2.0, alpha=1.0, reduction="none")
+        >>> loss(torch.zeros(2, 2), torch.tensor([1, -1]))  # ln(2) / 4, and an ignored row
+        tensor([0.1733, 0.0000])
+    """
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return self._compute(softmax_focal_loss, input, target)

@@ -18,7 +18,29 @@ class _Scale(nn.Module):
 
 
 class CrissCrossAttention(nn.Module):
-    """Adds to (N, C, H, W) what each pixel attends to, times a factor that starts at 0."""
+    """CCNet's attention, in which each pixel attends to the pixels of its own row and column.
+
+    Three 1 x 1 convolutions make the queries, keys and values. The attended values are multiplied
+    by a learned factor and added to the input. That factor starts at 0, so a new layer is the
+    identity.
+
+    Args:
+        in_channels: C, the channels of the input and of the result. Queries and keys have C // 8.
+
+    Shape:
+        - Input: (N, C, H, W).
+        - Output: (N, C, H, W).
+
+    State dict:
+        `weight` and `bias` of `query_conv`, `key_conv` and `value_conv`, and the scalar
+        `gamma.scale`.
+
+    Example:
+        >>> import torch
+        >>> x = torch.randn(1, 16, 4, 5)
+        >>> torch.equal(CrissCrossAttention(16)(x), x)
+        True
+    """
 
     def __init__(self, in_channels: int) -> None:
         super().__init__()
@@ -31,6 +53,7 @@ class CrissCrossAttention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = self.query_conv(x), self.key_conv(x), self.value_conv(x)
         rows = torch.arange(x.shape[2], device=x.device)
+        # A pixel lies in both its row and its column, so the column leaves it out.
         is_itself = rows[:, None, None] == rows
         down = torch.einsum("ncyx,ncvx->nyxv", query, key).masked_fill(is_itself, -torch.inf)
         across = torch.einsum("ncyx,ncyu->nyxu", query, key)

@@ -46,9 +46,22 @@ class _Gate(torch.autograd.Function):
 
 
 def conv2d(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """`torch.nn.functional.conv2d`, which heeds `no_weight_gradients`.
+    """Computes `torch.nn.functional.conv2d`, with a weight gradient that can be dropped.
+
+    The weight gets no gradient from a backward pass that runs inside
+    `cvops.conv2d_gradfix.no_weight_gradients()`. StyleGAN2 uses that for its gradient penalties.
+
+    Args:
+        input: (N, C, H, W).
+        weight: (O, C / groups, kh, kw).
+        *args: the remaining arguments of torch's function, starting with `bias`.
+        **kwargs: the same arguments, by name.
+
+    Returns:
+        (N, O, Ho, Wo), as from torch's function.
 
     Example:
+        >>> import torch
         >>> conv2d(torch.ones(1, 1, 1, 2), torch.ones(1, 1, 1, 2))
         tensor([[[[2.]]]])
     """
@@ -56,9 +69,22 @@ def conv2d(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def conv_transpose2d(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """`torch.nn.functional.conv_transpose2d`, which heeds `no_weight_gradients`.
+    """Computes `torch.nn.functional.conv_transpose2d`, with a weight gradient that can be dropped.
+
+    The weight gets no gradient from a backward pass that runs inside
+    `cvops.conv2d_gradfix.no_weight_gradients()`. StyleGAN2 uses that for its gradient penalties.
+
+    Args:
+        input: (N, C, H, W).
+        weight: (C, O / groups, kh, kw).
+        *args: the remaining arguments of torch's function, starting with `bias`.
+        **kwargs: the same arguments, by name.
+
+    Returns:
+        (N, O, Ho, Wo), as from torch's function.
 
     Example:
+        >>> import torch
         >>> conv_transpose2d(torch.ones(1, 1, 1, 1), torch.ones(1, 1, 1, 2))
         tensor([[[[1., 1.]]]])
     """

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from torch import Tensor, nn
 
 from cvops.ops.core._arguments import describe
@@ -13,9 +15,26 @@ _AXES = {"top": 2, "bottom": 2, "left": 3, "right": 3}
 
 
 class CornerPool(nn.Module):
-    """A running maximum over (N, C, H, W), toward the "top", "bottom", "left" or "right"."""
+    """CornerNet's corner pooling, a running maximum along the rows or the columns of a map.
 
-    def __init__(self, mode: str) -> None:
+    Args:
+        mode: the direction in which values spread: "top", "bottom", "left" or "right". With "left",
+            each pixel becomes the maximum of itself and all pixels to its right.
+
+    Shape:
+        - Input: (N, C, H, W).
+        - Output: (N, C, H, W).
+
+    State dict:
+        None. The layer has no parameters or buffers.
+
+    Example:
+        >>> import torch
+        >>> CornerPool("left")(torch.tensor([[[[1.0, 3, 0, 2]]]]))
+        tensor([[[[3., 3., 2., 2.]]]])
+    """
+
+    def __init__(self, mode: Literal["top", "bottom", "left", "right"]) -> None:
         super().__init__()
         if mode not in _AXES:
             raise AssertedValueError(f"mode is {mode!r}; expected one of {list(_AXES)}")

@@ -1,4 +1,4 @@
-"""What built the native backends."""
+"""Reports the compilers that built the native backends."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def _fact(backend: str, name: str) -> str:
 
 
 def get_compiler_version() -> str:
-    """The C++ compiler, or "not available".
+    """Returns the C++ compiler that built the CPU backend, or "not available" without one.
 
     Example:
         >>> isinstance(get_compiler_version(), str)
@@ -25,7 +25,7 @@ def get_compiler_version() -> str:
 
 
 def get_compiling_cuda_version() -> str:
-    """The CUDA toolkit's version, or "not available".
+    """Returns the CUDA toolkit version that built the CUDA backend, or "not available".
 
     Example:
         >>> isinstance(get_compiling_cuda_version(), str)

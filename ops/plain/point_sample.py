@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -24,9 +25,20 @@ __all__ = [
 def point_sample(
     input: Tensor, points: Tensor, align_corners: bool = False, **kwargs: Any
 ) -> Tensor:
-    """`grid_sample` at (x, y) from 0 to 1: (N, P, 2) gives (N, C, P), and (N, h, w, 2) four axes.
+    """Samples a map at points whose coordinates run from 0 to 1, by `grid_sample`.
+
+    Args:
+        input: (N, C, H, W).
+        points: (N, P, 2) or a grid (N, h, w, 2), as (x, y).
+        align_corners: if false, 0 and 1 are the map's outer edges. If true, they are the centres of
+            its outermost pixels.
+        **kwargs: passed to `grid_sample`, such as `mode` and `padding_mode`.
+
+    Returns:
+        (N, C, P), or (N, C, h, w) for a grid.
 
     Example:
+        >>> import torch
         >>> point_sample(torch.tensor([[[[1.0, 3]]]]), torch.tensor([[[0.5, 0.5]]]))
         tensor([[[2.]]])
     """
@@ -40,26 +52,53 @@ def point_sample(
 
 
 def rel_roi_point_to_abs_img_point(rois: Tensor, rel_roi_points: Tensor) -> Tensor:
-    """From points (K, P, 2) within boxes (K, 4), or (K, 5) with the index first, to pixels."""
+    """Converts points relative to their boxes into the image's pixels.
+
+    Args:
+        rois: (K, 4) as (x1, y1, x2, y2), or (K, 5) with the image index first.
+        rel_roi_points: (K, P, 2) as (x, y), where 0 and 1 are the edges of the point's box.
+
+    Returns:
+        (K, P, 2) as (x, y), detached from autograd.
+    """
     low, high = rois[:, None, -4:-2], rois[:, None, -2:]
     return (low + rel_roi_points * (high - low)).detach()
 
 
 def abs_img_point_to_rel_img_point(
-    abs_img_points: Tensor, img: Any, spatial_scale: float = 1.0
+    abs_img_points: Tensor, img: Tensor | Sequence[int], spatial_scale: float = 1.0
 ) -> Tensor:
-    """`img` is the maps (N, C, H, W), or (H, W)."""
+    """Converts points in the image's pixels into the 0 to 1 coordinates of `point_sample`.
+
+    Args:
+        abs_img_points: (K, P, 2) as (x, y).
+        img: the feature map (N, C, H, W), or its (H, W).
+        spatial_scale: the map's pixels per image pixel.
+
+    Returns:
+        (K, P, 2) as (x, y).
+    """
     height, width = img.shape[2:] if isinstance(img, Tensor) else img
     x, y = abs_img_points[..., :1] / width, abs_img_points[..., 1:2] / height
     return joined([x, y], -1) * spatial_scale
 
 
 def rel_roi_point_to_rel_img_point(
-    rois: Tensor, rel_roi_points: Tensor, img: Any, spatial_scale: float = 1.0
+    rois: Tensor, rel_roi_points: Tensor, img: Tensor | Sequence[int], spatial_scale: float = 1.0
 ) -> Tensor:
-    """From points (K, P, 2) within boxes to `point_sample`'s, for maps `img` or of that (H, W).
+    """Converts points relative to their boxes into the 0 to 1 coordinates of `point_sample`.
+
+    Args:
+        rois: (K, 4) as (x1, y1, x2, y2), or (K, 5) with the image index first.
+        rel_roi_points: (K, P, 2) as (x, y), where 0 and 1 are the edges of the point's box.
+        img: the feature map (N, C, H, W), or its (H, W).
+        spatial_scale: the map's pixels per image pixel.
+
+    Returns:
+        (K, P, 2) as (x, y), detached from autograd.
 
     Example:
+        >>> import torch
         >>> box, middle = torch.tensor([[0.0, 0, 4, 2]]), torch.full((1, 1, 2), 0.5)
         >>> rel_roi_point_to_rel_img_point(box, middle, (4, 4))
         tensor([[[0.5000, 0.2500]]])
@@ -70,7 +109,31 @@ def rel_roi_point_to_rel_img_point(
 
 
 class SimpleRoIAlign(nn.Module):
-    """One `point_sample` at the middle of each bin. Outside the map it fades to zero."""
+    """PointRend's RoI align, which takes one bilinear sample at the centre of each bin.
+
+    It is built on `point_sample`, so the map counts as zero beyond its borders, where `RoIAlign`
+    would clamp a sample that is just outside. The results are in the order of the boxes.
+
+    Args:
+        output_size: the bins of a box, as an int or (ph, pw).
+        spatial_scale: multiplies the boxes' coordinates to give the map's, such as 1 / 16 for a map
+            of stride 16.
+        aligned: if true, `point_sample` is called with `align_corners=False`, so that pixel i
+            covers the interval from i to i + 1. If false, it is called with `align_corners=True`.
+
+    Shape:
+        - Input: `features` (N, C, H, W), and `rois` (K, 5) as (image index, x1, y1, x2, y2).
+        - Output: (K, C, ph, pw).
+
+    State dict:
+        None. The layer has no parameters or buffers.
+
+    Example:
+        >>> import torch
+        >>> features = torch.arange(8.0).view(1, 1, 2, 4)
+        >>> SimpleRoIAlign((1, 2), 1.0)(features, torch.tensor([[0.0, 0, 0, 4, 2]]))
+        tensor([[[[2.5000, 4.5000]]]])
+    """
 
     def __init__(self, output_size: Size, spatial_scale: float, aligned: bool = True) -> None:
         super().__init__()
@@ -78,7 +141,7 @@ class SimpleRoIAlign(nn.Module):
         self.aligned, self.use_torchvision = aligned, False
 
     def forward(self, features: Tensor, rois: Tensor) -> Tensor:
-        """From (N, C, H, W) and (K, 5), gives (K, C, ph, pw) in the order of the boxes."""
+        """Pools `features` (N, C, H, W) in `rois` (K, 5), and returns (K, C, ph, pw)."""
         if rois.is_cpu and can_read(rois):
             # Where the indices cannot be checked, a box that names no image keeps its NaN fill.
             check_images(features, rois)

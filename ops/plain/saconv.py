@@ -21,10 +21,45 @@ def _mean_and_deviation(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class SAConv2d(nn.Conv2d):
-    """Blends a convolution with one of three times its dilation, by a learned switch at each pixel.
+    """DetectoRS's switchable atrous convolution, which blends two dilations at each pixel.
 
-    Its weight is standardised, and with `use_deform` both are deformable. A plain convolution's
-    checkpoint loads into it, and gives the same result. mmcv's layer never adds its `bias`.
+    One convolution uses the standardised weight. A second uses that weight plus `weight_diff`, with
+    three times the dilation and padding. A learned switch blends their results, and global context
+    is added before and after.
+
+    An ordinary convolution's checkpoint loads with `strict=False`, and a new layer then computes
+    what that convolution did. This layer adds its bias, which mmcv's never does.
+
+    Args:
+        in_channels: C, the input's channels.
+        out_channels: O, the result's channels.
+        kernel_size: an int or (kh, kw). With `use_deform` it must be 3.
+        stride: as in `torch.nn.Conv2d`.
+        padding: the zeros added to each side. It must be `dilation * (kernel_size - 1) / 2`, so
+            that both convolutions and the switch have the same size.
+        dilation: the dilation of the first convolution.
+        groups: as in `torch.nn.Conv2d`.
+        bias: whether to add a learned bias.
+        use_deform: whether both convolutions are deformable, with offsets that the layer predicts.
+
+    Shape:
+        - Input: (N, C, H, W), with H and W at least 3.
+        - Output: (N, O, Ho, Wo), the output size of the ordinary convolution.
+
+    State dict:
+        - `weight` and `weight_diff` (O, C / groups, kh, kw), and `bias` (O,) if the layer has one.
+        - The buffers `weight_gamma` and `weight_beta` (O, 1, 1, 1), which scale and shift the
+            standardised weight.
+        - `weight` and `bias` of `switch`, `pre_context` and `post_context`.
+        - With `use_deform`: `weight` and `bias` of `offset_s` and `offset_l`.
+
+    Example:
+        >>> import torch
+        >>> ordinary, layer = torch.nn.Conv2d(2, 4, 3, padding=1), SAConv2d(2, 4, 3, padding=1)
+        >>> _ = layer.load_state_dict(ordinary.state_dict(), strict=False)
+        >>> x = torch.randn(1, 2, 8, 8)
+        >>> torch.allclose(layer(x), ordinary(x), atol=1e-4)
+        True
     """
 
     weight_gamma: Tensor

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -80,12 +80,40 @@ def _update_running_stats(layer: Any, mean: Tensor, variance: Tensor, count: Ten
 
 
 class SyncBatchNorm(nn.Module):
-    """`BatchNorm` for (N, C, ...) over a process group, on any device. Its weight starts uniform.
+    """Batch normalisation whose statistics cover every rank of a process group, on any device.
+
+    Every value counts equally, as if all ranks' inputs were one batch. The gradients of `weight`
+    and `bias` are averaged over the ranks. As in mmcv, `weight` starts uniformly random between 0
+    and 1, where torch's starts at 1.
 
     Args:
-        group: by default all ranks, or with none this process alone.
-        stats_mode: "default" or "N", mmcv's two ways to weigh the ranks. With either, every value
-            counts equally, as if all ranks' inputs were one batch.
+        num_features: C, the input's channels.
+        eps: added to the variance before its square root is taken.
+        momentum: the weight of a new batch in the running statistics, or None for a cumulative
+            average.
+        affine: whether to learn a scale and a shift for each channel.
+        track_running_stats: whether to keep running statistics, and use them in evaluation mode.
+        group: the process group, by default all ranks. If `torch.distributed` is not initialised,
+            the layer uses this process's batch alone.
+        stats_mode: "default" or "N". In mmcv it chooses how the ranks are weighted. Here both give
+            the same result.
+
+    Shape:
+        - Input: (N, C, ...).
+        - Output: the same shape.
+
+    State dict:
+        - With `affine`: `weight` and `bias`, each (C,).
+        - With `track_running_stats`: `running_mean` and `running_var`, each (C,), and the scalar
+            `num_batches_tracked`.
+
+    Example:
+        >>> import torch
+        >>> layer = SyncBatchNorm(1, affine=False)
+        >>> layer(torch.tensor([[1.0], [3.0]])).flatten().round()
+        tensor([-1.,  1.])
+        >>> layer.running_mean  # a tenth of the way from 0 to the batch's mean
+        tensor([0.2000])
     """
 
     running_mean: Tensor | None
@@ -99,8 +127,8 @@ class SyncBatchNorm(nn.Module):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        group: Any = None,
-        stats_mode: str = "default",
+        group: distributed.ProcessGroup | None = None,
+        stats_mode: Literal["default", "N"] = "default",
     ) -> None:
         super().__init__()
         if stats_mode not in ("default", "N"):
@@ -133,7 +161,7 @@ class SyncBatchNorm(nn.Module):
         is_world = distributed.is_available() and self.group is distributed.group.WORLD
         return {**nn.Module.__getstate__(self), "group": None if is_world else self.group}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, Any]) -> SyncBatchNorm:
         """Copies everything but the process group, which the copy shares."""
         duplicate = memo[id(self)] = type(self).__new__(type(self))
         state = {**nn.Module.__getstate__(self), "group": None}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from cvops.ops.core._arguments import function_form
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, check_tensor
 
@@ -40,14 +39,15 @@ _operator = Operator(
 
 
 def active_rotated_filter(input: Tensor, indices: Tensor) -> Tensor:
-    """R copies of each filter, with their taps permuted.
+    """Makes R rotated copies of each filter of a convolution, by permuting its taps.
 
     Args:
-        input: (P, Q, O, kh, kw).
-        indices: (O, kh, kw, R): where each tap goes in each copy, counted from 1.
+        input: (P, Q, O, kh, kw): P filters, over Q input features of O orientations each.
+        indices: (O, kh, kw, R) integers that say where each tap goes in each copy. For each copy
+            they are a permutation of 1 to O * kh * kw.
 
     Returns:
-        (P * R, Q * O, kh, kw).
+        (P * R, Q * O, kh, kw), a weight for `conv2d`, in the input's dtype.
 
     Example:
         >>> import torch
@@ -58,4 +58,11 @@ def active_rotated_filter(input: Tensor, indices: Tensor) -> Tensor:
     return _operator(input, indices)
 
 
-ActiveRotatedFilterFunction = function_form(active_rotated_filter)
+class ActiveRotatedFilterFunction:
+    """mmcv's class form of `active_rotated_filter`.
+
+    `apply` is that function, and takes the same arguments. This class is not a
+    `torch.autograd.Function` or a module, and is never instantiated.
+    """
+
+    apply = staticmethod(active_rotated_filter)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal
 
 from torch import Tensor, nn
 
@@ -56,18 +57,20 @@ def _type_number(owner: str, psa_type: int | str) -> int:
     return _TYPES.index(psa_type)
 
 
-def psa_mask(input: Tensor, psa_type: int | str, mask_size: Size | None) -> Tensor:
-    """Turns a window around each position into a matrix between all positions.
+def psa_mask(
+    input: Tensor, psa_type: int | Literal["collect", "distribute"], mask_size: Size | None
+) -> Tensor:
+    """Expands a window of weights around each pixel into a matrix between all pairs of pixels.
 
     Args:
-        input: (N, mh * mw, H, W). At (y, x), channel a * mw + b refers to the position
-            (y + a - (mh - 1) // 2, x + b - (mw - 1) // 2).
-        psa_type: 0 or "collect" for the position referred to as the result's channel; 1 or
-            "distribute" for the transpose.
-        mask_size: an int or (mh, mw).
+        input: (N, mh * mw, H, W). At pixel (y, x), channel `a * mw + b` refers to the position
+            `(y + a - (mh - 1) // 2, x + b - (mw - 1) // 2)`.
+        psa_type: with 0 or "collect", the result's pixel is the window's centre, and its channel is
+            the position that the window refers to. With 1 or "distribute", the two are swapped.
+        mask_size: the window's size, as an int or (mh, mw). None is an error.
 
     Returns:
-        (N, H * W, H, W), contiguous, in input's dtype; zero where no window reaches.
+        (N, H * W, H, W), contiguous and in the input's dtype. Pairs that no window covers are zero.
 
     Example:
         >>> import torch
@@ -81,15 +84,56 @@ def psa_mask(input: Tensor, psa_type: int | str, mask_size: Size | None) -> Tens
 
 
 class PSAMaskFunction:
-    """`psa_mask` as mmcv spells it: `PSAMaskFunction.apply(...)`."""
+    """mmcv's class form of `psa_mask`.
+
+    `apply` is that function, and takes the same arguments. This class is not a
+    `torch.autograd.Function` or a module, and is never instantiated.
+
+    Shape:
+        - Input: (N, mh * mw, H, W).
+        - Output: (N, H * W, H, W).
+
+    State dict:
+        None.
+
+    Example:
+        >>> import torch
+        >>> windows = torch.arange(1.0, 7).view(1, 3, 1, 2)
+        >>> PSAMaskFunction.apply(windows, 0, (1, 3)).view(2, 2).tolist()
+        [[3.0, 2.0], [5.0, 4.0]]
+    """
 
     apply = staticmethod(psa_mask)
 
 
 class PSAMask(nn.Module):
-    """`psa_mask` as a layer. `mask_size` must be set before it is called."""
+    """Expands PSANet's window of weights around each pixel into a full attention map.
 
-    def __init__(self, psa_type: int | str, mask_size: Size | None = None) -> None:
+    `psa_mask` gives the order of the channels.
+
+    Args:
+        psa_type: with 0 or "collect", the result's pixel is the window's centre, and its channel is
+            the position that the window refers to. With 1 or "distribute", the two are swapped.
+        mask_size: the window's size, as an int or (mh, mw). If it is None, the attribute
+            `mask_size` must be set before the first call.
+
+    Shape:
+        - Input: (N, mh * mw, H, W).
+        - Output: (N, H * W, H, W).
+
+    State dict:
+        None. The layer has no parameters or buffers.
+
+    Example:
+        >>> import torch
+        >>> windows = torch.arange(1.0, 7).view(1, 3, 1, 2)  # 1 x 3 weights at each of 2 pixels
+        >>> PSAMask("collect", (1, 3))(windows).view(2, 2).tolist()
+        [[3.0, 2.0], [5.0, 4.0]]
+    """
+
+    def __init__(
+        self, psa_type: int | Literal["collect", "distribute"], mask_size: Size | None = None
+    ) -> None:
         super().__init__()
         self.psa_type, self.psa_type_enum = psa_type, _type_number("PSAMask", psa_type)
         self.mask_size = mask_size

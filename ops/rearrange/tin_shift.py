@@ -30,15 +30,15 @@ _operator = Operator(
 
 
 def tin_shift(input: Tensor, shift: Tensor) -> Tensor:
-    """Moves each group of channels through time, and fills with zeros.
+    """Shifts each group of channels along the time axis, and fills the gap with zeros.
 
     Args:
-        input: (N, T, C, HW).
-        shift: (N, G) integers, one for each C / G consecutive channels. A positive one moves
-            frames later.
+        input: (N, T, C, HW): N clips of T frames, with each frame's pixels flattened.
+        shift: (N, G) integers, one for each group of C / G consecutive channels. A positive shift
+            moves frames later.
 
     Returns:
-        (N, T, C, HW) in input's dtype.
+        (N, T, C, HW) in the input's dtype.
 
     Example:
         >>> import torch
@@ -49,13 +49,47 @@ def tin_shift(input: Tensor, shift: Tensor) -> Tensor:
 
 
 class TINShiftFunction:
-    """`tin_shift` as mmcv spells it: `TINShiftFunction.apply(...)`."""
+    """mmcv's class form of `tin_shift`.
+
+    `apply` is that function, and takes the same arguments. This class is not a
+    `torch.autograd.Function` or a module, and is never instantiated.
+
+    Shape:
+        - Input: `input` (N, T, C, HW), and integers `shift` (N, G), where G divides C.
+        - Output: (N, T, C, HW).
+
+    State dict:
+        None.
+
+    Example:
+        >>> import torch
+        >>> clip = torch.tensor([1.0, 2, 3]).view(1, 3, 1, 1)
+        >>> TINShiftFunction.apply(clip, torch.tensor([[1]])).flatten()
+        tensor([0., 1., 2.])
+    """
 
     apply = staticmethod(tin_shift)
 
 
 class TINShift(nn.Module):
-    """`tin_shift` as a layer."""
+    """Shifts each group of channels along the time axis, and fills the gap with zeros.
+
+    This is `tin_shift` as a layer, and its constructor takes no arguments. A positive shift moves
+    frames later.
+
+    Shape:
+        - Input: `input` (N, T, C, HW), and integers `shift` (N, G), where G divides C.
+        - Output: (N, T, C, HW).
+
+    State dict:
+        None. The layer has no parameters or buffers.
+
+    Example:
+        >>> import torch
+        >>> clip = torch.tensor([1.0, 2, 3]).view(1, 3, 1, 1)
+        >>> TINShift()(clip, torch.tensor([[-1]])).flatten()
+        tensor([2., 3., 0.])
+    """
 
     def forward(self, input: Tensor, shift: Tensor) -> Tensor:
         return tin_shift(input, shift)

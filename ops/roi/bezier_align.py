@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, fx, nn
 
-from cvops.ops.core._arguments import Size, describe, function_form, per_axis
+from cvops.ops.core._arguments import Size, describe, per_axis
 from cvops.ops.roi import _roi
 from cvops.ops.roi.roi_align_rotated import roi_align_rotated
 from cvops.registry.checks import asserted
@@ -22,19 +22,30 @@ def bezier_align(
     sampling_ratio: int = 0,
     aligned: bool = True,
 ) -> Tensor:
-    """Averages an upright bin around each point of a grid between two cubic Bezier curves.
+    """Straightens the region between two cubic Bezier curves, such as a curved line of text.
 
-    A bin's height is a share of how far the curves climb, not of their distance, as in mmcv.
+    The op lays a grid of points between the top and the bottom curve, and averages an upright bin
+    around each point. As in mmcv, a bin's size comes from the curves' end points: its width is
+    their distance in x divided by pw, and its height is their distance in y divided by ph. So the
+    height does not depend on the gap between the curves.
 
     Args:
         input: (N, C, H, W).
-        beziers: (K, 17): the image index, the top's control points, and the bottom's backwards.
-        output_size, spatial_scale, sampling_ratio, aligned: as for `roi_align`.
+        beziers: (K, 17): the image index, the top curve's four control points (x, y) from start to
+            end, and the bottom curve's four from end to start. They get no gradient.
+        output_size: the bins of a box, as an int or (ph, pw).
+        spatial_scale: multiplies the boxes' coordinates to give the map's, such as 1 / 16 for a map
+            of stride 16.
+        sampling_ratio: the samples along each side of a bin. If it is 0 or negative, each side
+            takes its length in pixels, rounded up.
+        aligned: if true, pixel i covers the interval from i to i + 1, so its centre is at i + 0.5.
+            If false, its centre is at i, and boxes are widened to at least one pixel.
 
     Returns:
-        (K, C, ph, pw) in input's dtype.
+        (K, C, ph, pw) in the dtype of `input`.
 
     Example:
+        >>> import torch
         >>> top, bottom = [0.0, 0, 1, 0, 2, 0, 3, 0], [3.0, 1, 2, 1, 1, 1, 0, 1]
         >>> ramp = torch.arange(4.0).expand(1, 1, 2, 4)
         >>> bezier_align(ramp, torch.tensor([[0, *top, *bottom]]), (1, 3), aligned=False)
@@ -66,11 +77,45 @@ def bezier_align(
     return pooled.permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format)
 
 
-BezierAlignFunction = function_form(bezier_align)
+class BezierAlignFunction:
+    """mmcv's class form of `bezier_align`.
+
+    `apply` is that function, and takes the same arguments. This class is not a
+    `torch.autograd.Function` or a module, and is never instantiated.
+    """
+
+    apply = staticmethod(bezier_align)
 
 
 class BezierAlign(nn.Module):
-    """`bezier_align` as a layer."""
+    """ABCNet's Bezier align, which straightens the region between two cubic Bezier curves.
+
+    This is `bezier_align` as a layer, and that function says how the bins are placed.
+
+    Args:
+        output_size: the bins of a box, as an int or (ph, pw).
+        spatial_scale: multiplies the boxes' coordinates to give the map's, such as 1 / 16 for a map
+            of stride 16.
+        sampling_ratio: the samples along each side of a bin. If it is 0 or negative, each side
+            takes its length in pixels, rounded up.
+        aligned: if true, pixel i covers the interval from i to i + 1, so its centre is at i + 0.5.
+            If false, its centre is at i, and boxes are widened to at least one pixel.
+
+    Shape:
+        - Input: `input` (N, C, H, W), and `beziers` (K, 17): the image index, the top curve's four
+            control points (x, y), and the bottom curve's four in reverse order.
+        - Output: (K, C, ph, pw).
+
+    State dict:
+        None. The layer has no parameters or buffers.
+
+    Example:
+        >>> import torch
+        >>> top, bottom = [0.0, 0, 1, 0, 2, 0, 3, 0], [3.0, 1, 2, 1, 1, 1, 0, 1]
+        >>> ramp = torch.arange(4.0).expand(1, 1, 2, 4)
+        >>> BezierAlign((1, 3), 1.0, 0, aligned=False)(ramp, torch.tensor([[0, *top, *bottom]]))
+        tensor([[[[0., 1., 2.]]]])
+    """
 
     def __init__(
         self, output_size: Size, spatial_scale: float, sampling_ratio: int, aligned: bool = True

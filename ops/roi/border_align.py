@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from cvops.ops.core._arguments import describe, function_form
+from cvops.ops.core._arguments import describe
 from cvops.ops.roi import _roi
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, asserted, check_range, check_tensor
@@ -37,15 +37,18 @@ _operator = Operator(
 
 
 def border_align(input: Tensor, boxes: Tensor, pool_size: int) -> Tensor:
-    """The largest of `pool_size + 1` samples along the top, left, bottom and right of each box.
+    """Takes the largest bilinear sample along the top, left, bottom and right of each box.
+
+    Of equal samples, the first gets the gradient. NaN beats every number.
 
     Args:
-        input: (N, 4 * C, H, W), with C channels for each border in that order.
-        boxes: (N, K, 4) as (x1, y1, x2, y2), in the map's pixels.
-        pool_size: the steps from corner to corner. The first sample wins a tie; NaN beats all.
+        input: (N, 4 * C, H, W), with C channels each for the top, left, bottom and right border.
+        boxes: (N, K, 4) as (x1, y1, x2, y2), in the map's pixels. They get no gradient.
+        pool_size: the number of equal steps from one corner to the next. A border has
+            `pool_size + 1` samples, both corners included.
 
     Returns:
-        (N, C, K, 4) in input's dtype.
+        (N, C, K, 4) in the dtype of `input`, with the borders in the same order.
 
     Example:
         >>> import torch
@@ -56,11 +59,40 @@ def border_align(input: Tensor, boxes: Tensor, pool_size: int) -> Tensor:
     return _operator(input, boxes, pool_size)
 
 
-BorderAlignFunction = function_form(border_align)
+class BorderAlignFunction:
+    """mmcv's class form of `border_align`.
+
+    `apply` is that function, and takes the same arguments. This class is not a
+    `torch.autograd.Function` or a module, and is never instantiated.
+    """
+
+    apply = staticmethod(border_align)
 
 
 class BorderAlign(nn.Module):
-    """`border_align` as a layer."""
+    """BorderDet's border align, which max-pools along each of the four borders of a box.
+
+    Each border reads its own quarter of the channels, in the order top, left, bottom, right. This
+    is `border_align` as a layer.
+
+    Args:
+        pool_size: the number of equal steps from one corner to the next. A border has
+            `pool_size + 1` samples, both corners included.
+
+    Shape:
+        - Input: `input` (N, 4 * C, H, W), and `boxes` (N, K, 4) as (x1, y1, x2, y2) in the map's
+            pixels.
+        - Output: (N, C, K, 4).
+
+    State dict:
+        None. The layer has no parameters or buffers.
+
+    Example:
+        >>> import torch
+        >>> input = torch.tensor([[1.0, 2], [3, 4]]).repeat(1, 4, 1, 1)
+        >>> BorderAlign(pool_size=2)(input, torch.tensor([[[0.0, 0, 1, 1]]]))
+        tensor([[[[2., 3., 4., 4.]]]])
+    """
 
     def __init__(self, pool_size: int) -> None:
         super().__init__()

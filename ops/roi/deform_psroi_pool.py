@@ -85,20 +85,22 @@ def _DeformRoIPooling(
 
     Args:
         input: (N, output_dim * G * G, H, W).
-        rois: (K, 5) as (image index, x1, y1, x2, y2). Corners are rounded, half away from zero.
-        offset: (K, 2 * classes, T, T), x before y. Each class moves an equal share of the output's
-            channels.
-        spatial_scale: turns the boxes' coordinates into the map's.
+        rois: (K, 5) as (image index, x1, y1, x2, y2). Corners are rounded, with halves away from
+            zero.
+        offset: (K, 2 * classes, T, T), with x before y, or None. Each class moves an equal share of
+            the result's channels.
+        spatial_scale: multiplies the boxes' coordinates to give the map's.
         pooled_size: P, the bins along each side of a box.
         output_dim: the result's channels.
-        no_trans: whether to ignore `offset`.
-        group_size: G. Each of a box's G x G regions reads other channels.
-        part_size: T, by default P. Each of a box's T x T parts has its own offset.
-        sample_per_part: samples along each side of a bin. Those off the map are not counted.
+        no_trans: whether to leave the bins where they are, and use no offsets.
+        group_size: G. A box is divided into G x G regions, and each reads its own channels.
+        part_size: T, by default P. A box is divided into T x T parts, and each has its own offset.
+        sample_per_part: the samples along each side of a bin. Those more than half a pixel off the
+            map are not counted.
         trans_std: an offset of 1 moves a bin by this fraction of its box's width or height.
 
     Returns:
-        (K, output_dim, P, P) in input's dtype.
+        (K, output_dim, P, P) in the dtype of `input`.
 
     Example:
         >>> import torch
@@ -114,7 +116,37 @@ def _DeformRoIPooling(
 
 
 class DeformRoIPooling(nn.Module):
-    """`_DeformRoIPooling` as a layer."""
+    """The DCNv2 extension's position-sensitive RoI pooling, whose offsets the caller supplies.
+
+    Each bin is moved by an offset, and averages bilinear samples of its own group of channels. This
+    is `_DeformRoIPooling` as a layer.
+
+    Args:
+        spatial_scale: multiplies the boxes' coordinates to give the map's.
+        pooled_size: P, the bins along each side of a box.
+        output_dim: the result's channels.
+        no_trans: whether to leave the bins where they are, and use no offsets.
+        group_size: G. A box is divided into G x G regions, and each reads its own channels.
+        part_size: T, by default P. A box is divided into T x T parts, and each has its own offset.
+        sample_per_part: the samples along each side of a bin. Those more than half a pixel off the
+            map are not counted.
+        trans_std: an offset of 1 moves a bin by this fraction of its box's width or height.
+
+    Shape:
+        - Input: `input` (N, output_dim * G * G, H, W), `rois` (K, 5) as (image index, x1, y1, x2,
+            y2), and `offset` (K, 2 * classes, T, T) or None.
+        - Output: (K, output_dim, P, P).
+
+    State dict:
+        None. The layer has no parameters or buffers.
+
+    Example:
+        >>> import torch
+        >>> input = torch.arange(4.0).view(1, 4, 1, 1).expand(1, 4, 6, 6)
+        >>> layer = DeformRoIPooling(1.0, 2, output_dim=1, no_trans=True, group_size=2)
+        >>> layer(input, torch.tensor([[0.0, 1, 1, 4, 4]]), None).flatten()
+        tensor([0., 1., 2., 3.])
+    """
 
     def __init__(
         self,
@@ -144,7 +176,40 @@ class DeformRoIPooling(nn.Module):
 
 
 class DeformRoIPoolingPack(DeformRoIPooling):
-    """Unless `no_trans`: pools, predicts each bin's offset and weight, and pools again."""
+    """The DCNv2 extension's position-sensitive RoI pooling that predicts its own offsets.
+
+    The layer pools once without offsets, predicts an offset and a weight for each bin from the
+    result, and pools again. So `part_size` must equal `pooled_size`. With `no_trans` it only pools
+    once.
+
+    Args:
+        spatial_scale: multiplies the boxes' coordinates to give the map's.
+        pooled_size: P, the bins along each side of a box.
+        output_dim: the result's channels.
+        no_trans: whether to leave the bins where they are, and use no offsets.
+        group_size: G. A box is divided into G x G regions, and each reads its own channels.
+        part_size: T, by default P. A box is divided into T x T parts, and each has its own offset.
+        sample_per_part: the samples along each side of a bin. Those more than half a pixel off the
+            map are not counted.
+        trans_std: an offset of 1 moves a bin by this fraction of its box's width or height.
+        deform_fc_dim: the width of the two hidden layers that predict the offsets and weights.
+
+    Shape:
+        - Input: `input` (N, output_dim * G * G, H, W), and `rois` (K, 5) as (image index, x1, y1,
+            x2, y2).
+        - Output: (K, output_dim, P, P).
+
+    State dict:
+        `weight` and `bias` of `offset_mask_fc.0`, `offset_mask_fc.2` and `offset_mask_fc.4`. With
+        `no_trans` there are no keys.
+
+    Example:
+        >>> import torch
+        >>> layer = DeformRoIPoolingPack(1.0, 2, output_dim=1, no_trans=False, deform_fc_dim=8)
+        >>> pooled = layer(torch.ones(1, 1, 6, 6), torch.tensor([[0.0, 1, 1, 4, 4]]))
+        >>> pooled.flatten().tolist()  # a new layer weights each bin by 0.5
+        [0.5, 0.5, 0.5, 0.5]
+    """
 
     def __init__(
         self,

@@ -60,17 +60,21 @@ def deform_roi_pool(
     sampling_ratio: int = 0,
     gamma: float = 0.1,
 ) -> Tensor:
-    """Aligned, averaging `roi_align`, with each bin moved by its own offset.
+    """Computes the aligned average of `roi_align`, with each bin moved by its own offset.
 
     Args:
         input: (N, C, H, W).
-        rois: (K, 5) as (image index, x1, y1, x2, y2).
-        offset: (K, 2, ph, pw), x before y. None or an empty tensor moves nothing.
-        output_size, spatial_scale, sampling_ratio: as for `roi_align`.
+        rois: (K, 5) as (image index, x1, y1, x2, y2). They get no gradient.
+        offset: (K, 2, ph, pw), with x before y. None or an empty tensor moves nothing.
+        output_size: the bins of a box, as an int or (ph, pw).
+        spatial_scale: multiplies the boxes' coordinates to give the map's, such as 1 / 16 for a map
+            of stride 16.
+        sampling_ratio: the samples along each side of a bin. If it is 0 or negative, each side
+            takes its length in pixels, rounded up.
         gamma: an offset of 1 moves a bin by this fraction of its box's width or height.
 
     Returns:
-        (K, C, ph, pw) in input's dtype.
+        (K, C, ph, pw) in the dtype of `input`.
 
     Example:
         >>> import torch
@@ -99,13 +103,60 @@ def _unless_a_placeholder(
 
 
 class DeformRoIPoolFunction:
-    """`deform_roi_pool` as mmcv spells it: `DeformRoIPoolFunction.apply(...)`."""
+    """mmcv's class form of `deform_roi_pool`.
+
+    `apply` is that function, and takes the same arguments. This class is not a
+    `torch.autograd.Function` or a module, and is never instantiated.
+
+    Shape:
+        - Input: `input` (N, C, H, W), `rois` (K, 5) as (image index, x1, y1, x2, y2), and `offset`
+            (K, 2, ph, pw) with x before y, or None.
+        - Output: (K, C, ph, pw).
+
+    State dict:
+        None.
+
+    Example:
+        >>> import torch
+        >>> input, box = torch.arange(4.0).view(1, 1, 1, 4), torch.tensor([[0.0, 0, 0, 2, 1]])
+        >>> rightwards = torch.tensor([1.0, 0.0]).view(1, 2, 1, 1)
+        >>> DeformRoIPoolFunction.apply(input, box, rightwards, 1, 1.0, 0, 0.5)
+        tensor([[[[1.5000]]]])
+    """
 
     apply = staticmethod(deform_roi_pool)
 
 
 class DeformRoIPool(nn.Module):
-    """`deform_roi_pool` as a layer."""
+    """Deformable RoI pooling, whose offsets the caller supplies.
+
+    It averages as `RoIAlign` does with `aligned=True`, after moving each bin by its offset. This is
+    `deform_roi_pool` as a layer.
+
+    Args:
+        output_size: the bins of a box, as an int or (ph, pw).
+        spatial_scale: multiplies the boxes' coordinates to give the map's, such as 1 / 16 for a map
+            of stride 16.
+        sampling_ratio: the samples along each side of a bin. If it is 0 or negative, each side
+            takes its length in pixels, rounded up.
+        gamma: an offset of 1 moves a bin by this fraction of its box's width or height.
+
+    Shape:
+        - Input: `input` (N, C, H, W), `rois` (K, 5) as (image index, x1, y1, x2, y2), and `offset`
+            (K, 2, ph, pw) with x before y, or None.
+        - Output: (K, C, ph, pw).
+
+    State dict:
+        None. The layer has no parameters or buffers.
+
+    Example:
+        >>> import torch
+        >>> input, box = torch.arange(4.0).view(1, 1, 1, 4), torch.tensor([[0.0, 0, 0, 2, 1]])
+        >>> rightwards = torch.tensor([1.0, 0.0]).view(1, 2, 1, 1)
+        >>> layer = DeformRoIPool(1, gamma=0.5)
+        >>> layer(input, box).item(), layer(input, box, rightwards).item()
+        (0.5, 1.5)
+    """
 
     def __init__(
         self,
@@ -136,13 +187,34 @@ def _check_channels(owner: str, input: Tensor, channels: int) -> None:
 
 
 class DeformRoIPoolPack(DeformRoIPool):
-    """Pools, predicts offsets from the result, and pools again. C must be `output_channels`.
+    """Deformable RoI pooling that predicts its own offsets.
+
+    The layer pools once without offsets, predicts each bin's offset from the result with three
+    linear layers, and pools again. The last linear layer starts at zero, so a new layer computes
+    `RoIAlign`.
+
+    Args:
+        output_size: the bins of a box, as an int or (ph, pw).
+        output_channels: C, the channels of the input and of the result.
+        deform_fc_channels: the width of the hidden layers.
+        spatial_scale: multiplies the boxes' coordinates to give the map's.
+        sampling_ratio: the samples along each side of a bin. If it is 0 or negative, each side
+            takes its length in pixels, rounded up.
+        gamma: an offset of 1 moves a bin by this fraction of its box's width or height.
+
+    Shape:
+        - Input: `input` (N, C, H, W), and `rois` (K, 5) as (image index, x1, y1, x2, y2).
+        - Output: (K, C, ph, pw).
+
+    State dict:
+        `weight` and `bias` of `offset_fc.0`, `offset_fc.2` and `offset_fc.4`.
 
     Example:
         >>> import torch
-        >>> layer = DeformRoIPoolPack(7, output_channels=8, deform_fc_channels=32)
-        >>> layer(torch.randn(1, 8, 20, 30), torch.tensor([[0.0, 2, 3, 18, 15]])).shape
-        torch.Size([1, 8, 7, 7])
+        >>> input, box = torch.arange(8.0).view(1, 1, 2, 4), torch.tensor([[0.0, 0, 0, 4, 2]])
+        >>> layer = DeformRoIPoolPack((1, 2), output_channels=1, deform_fc_channels=8)
+        >>> layer(input, box).flatten().tolist()
+        [2.5, 4.5]
     """
 
     def __init__(
@@ -172,7 +244,35 @@ class DeformRoIPoolPack(DeformRoIPool):
 
 
 class ModulatedDeformRoIPoolPack(DeformRoIPoolPack):
-    """`DeformRoIPoolPack` that also predicts a weight from 0 to 1 for each bin."""
+    """Deformable RoI pooling that predicts an offset and a weight for each bin (DCNv2).
+
+    It computes what `DeformRoIPoolPack` does, and multiplies each bin by a weight from 0 to 1. Two
+    linear layers and a sigmoid predict the weights, which start at 0.5.
+
+    Args:
+        output_size: the bins of a box, as an int or (ph, pw).
+        output_channels: C, the channels of the input and of the result.
+        deform_fc_channels: the width of the hidden layers.
+        spatial_scale: multiplies the boxes' coordinates to give the map's.
+        sampling_ratio: the samples along each side of a bin. If it is 0 or negative, each side
+            takes its length in pixels, rounded up.
+        gamma: an offset of 1 moves a bin by this fraction of its box's width or height.
+
+    Shape:
+        - Input: `input` (N, C, H, W), and `rois` (K, 5) as (image index, x1, y1, x2, y2).
+        - Output: (K, C, ph, pw).
+
+    State dict:
+        `weight` and `bias` of `offset_fc.0`, `offset_fc.2`, `offset_fc.4`, `mask_fc.0` and
+        `mask_fc.2`.
+
+    Example:
+        >>> import torch
+        >>> input, box = torch.arange(8.0).view(1, 1, 2, 4), torch.tensor([[0.0, 0, 0, 4, 2]])
+        >>> layer = ModulatedDeformRoIPoolPack((1, 2), output_channels=1, deform_fc_channels=8)
+        >>> layer(input, box).flatten().tolist()  # half of each bin's mean
+        [1.25, 2.25]
+    """
 
     def __init__(
         self,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from cvops.ops.core._arguments import Size, describe, function_form, linear_in_first, per_axis
+from cvops.ops.core._arguments import Size, describe, linear_in_first, per_axis
 from cvops.ops.roi import _roi
 from cvops.registry import Operator
 
@@ -25,15 +25,19 @@ _operator = Operator(
 def prroi_pool(
     features: Tensor, rois: Tensor, output_size: Size, spatial_scale: float = 1.0
 ) -> Tensor:
-    """The exact mean over each bin of the bilinear surface, which is zero outside the map.
+    """Computes each bin's exact mean of the bilinearly interpolated map, without sampling.
 
     Args:
-        features: (N, C, H, W), with pixel (r, c) at y = r and x = c.
-        rois: (K, 5) as (image index, x1, y1, x2, y2), with gradients. One with no area gives 0.
-        output_size, spatial_scale: as for `roi_align`.
+        features: (N, C, H, W), with pixel (r, c) at y = r and x = c. It counts as zero beyond its
+            borders.
+        rois: (K, 5) as (image index, x1, y1, x2, y2). The corners get gradients. A box with no area
+            gives zeros.
+        output_size: the bins of a box, as an int or (ph, pw).
+        spatial_scale: multiplies the boxes' coordinates to give the map's, such as 1 / 16 for a map
+            of stride 16.
 
     Returns:
-        (K, C, ph, pw) in the features' dtype.
+        (K, C, ph, pw) in the dtype of `features`.
 
     Example:
         >>> import torch
@@ -43,11 +47,43 @@ def prroi_pool(
     return _operator(features, rois, per_axis(output_size), spatial_scale)
 
 
-PrRoIPoolFunction = function_form(prroi_pool)
+class PrRoIPoolFunction:
+    """mmcv's class form of `prroi_pool`.
+
+    `apply` is that function, and takes the same arguments. This class is not a
+    `torch.autograd.Function` or a module, and is never instantiated.
+    """
+
+    apply = staticmethod(prroi_pool)
 
 
 class PrRoIPool(nn.Module):
-    """`prroi_pool` as a layer."""
+    """IoU-Net's precise RoI pooling, which is differentiable in the boxes too.
+
+    Each bin is the exact mean of the bilinearly interpolated map over it. This is `prroi_pool` as a
+    layer.
+
+    Args:
+        output_size: the bins of a box, as an int or (ph, pw).
+        spatial_scale: multiplies the boxes' coordinates to give the map's, such as 1 / 16 for a map
+            of stride 16.
+
+    Shape:
+        - Input: `features` (N, C, H, W), and `rois` (K, 5) as (image index, x1, y1, x2, y2).
+        - Output: (K, C, ph, pw).
+
+    State dict:
+        None. The layer has no parameters or buffers.
+
+    Example:
+        >>> import torch
+        >>> ramp = torch.arange(4.0).expand(1, 1, 4, 4)  # each pixel holds its x
+        >>> box = torch.tensor([[0.0, 0, 0, 2, 2]], requires_grad=True)
+        >>> mean = PrRoIPool(1)(ramp, box)  # (x1 + x2) / 2
+        >>> mean.backward()
+        >>> round(mean.item(), 4), round(box.grad[0, 3].item(), 4)
+        (1.0, 0.5)
+    """
 
     def __init__(self, output_size: Size, spatial_scale: float = 1.0) -> None:
         super().__init__()

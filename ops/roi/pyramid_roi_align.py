@@ -83,15 +83,26 @@ def pyramid_roi_align(
     finest_scale: float = 56.0,
     levels: Tensor | None = None,
 ) -> Tensor:
-    """`roi_align`'s average, of each box on the level that suits its size. It never synchronises.
+    """Computes the average of `roi_align` for each box, on the pyramid level that suits its size.
+
+    It replaces a loop over the levels, and never synchronises with the GPU.
 
     Args:
-        features: up to eight maps (N, C, H, W), finest first, alike but for H and W.
-        rois: (K, 5) as (image index, x1, y1, x2, y2).
-        spatial_scales: one for each map.
-        finest_scale: a box goes to level floor(log2(sqrt(area) / finest_scale)), or the nearest
-            that there is. One whose area is negative or NaN pools to zeros.
-        levels: (K,) integers, in place of that rule. A box with no such level pools to zeros.
+        features: up to eight maps (N, C, H, W), finest first, which differ only in H and W.
+        rois: (K, 5) as (image index, x1, y1, x2, y2). They get no gradient.
+        output_size: the bins of a box, as an int or (ph, pw).
+        spatial_scales: for each map, the factor that turns the boxes' coordinates into the map's.
+        sampling_ratio: the samples along each side of a bin. If it is 0 or negative, each side
+            takes its length in pixels, rounded up.
+        aligned: if true, pixel i covers the interval from i to i + 1, so its centre is at i + 0.5.
+            If false, its centre is at i, and boxes are widened to at least one pixel.
+        finest_scale: a box goes to level `floor(log2(sqrt(area) / finest_scale))`, or to the
+            nearest level that exists. A box whose area is negative or NaN gives zeros.
+        levels: (K,) integers that choose each box's level, in place of that rule. A box whose level
+            does not exist gives zeros.
+
+    Returns:
+        (K, C, ph, pw) in the maps' dtype, in the order of the boxes.
 
     Example:
         >>> import torch

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from cvops.ops.core._arguments import Size, describe, function_form
+from cvops.ops.core._arguments import Size, describe
 from cvops.ops.roi.roi_align_rotated import roi_align_rotated
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, check_divides, check_tensor
@@ -42,10 +42,28 @@ def riroi_align_rotated(
     num_orientations: int = 8,
     clockwise: bool = False,
 ) -> Tensor:
-    """`roi_align_rotated`, not aligned, with each feature's orientations turned by the box's angle.
+    """Pools rotated boxes, and rolls each feature's orientation channels by the box's angle.
 
-    With O orientations, t = angle * O / 2 pi, k = floor(t) and f = t - k, orientation o becomes
-    1 - f of o - k and f of o - k + 1. That jumps where t is whole, but trained weights need it.
+    The pooling is `roi_align_rotated` with `aligned=False`. Then let t = angle * O / (2 pi), k =
+    floor(t) and f = t - k. Orientation o of the result is 1 - f times orientation o - k, plus f
+    times orientation o - k + 1, both modulo O. This blend jumps where t is an integer, but ReDet's
+    trained weights depend on it.
+
+    Args:
+        features: (N, C, H, W).
+        rois: (K, 6) as (image index, centre x, centre y, width, height, angle in radians). They get
+            no gradient.
+        out_size: the bins of a box, as an int or (ph, pw).
+        spatial_scale: multiplies the boxes' coordinates to give the map's.
+        num_samples: the samples along each side of a bin. If it is 0 or negative, each side takes
+            its length in pixels, rounded up.
+        num_orientations: O, which must divide C. Each run of O consecutive channels holds one
+            feature at O orientations.
+        clockwise: whether a positive angle rotates a box clockwise, on an image whose y axis points
+            down.
+
+    Returns:
+        (K, C, ph, pw) in the dtype of `features`.
 
     Example:
         >>> import torch
@@ -59,11 +77,47 @@ def riroi_align_rotated(
     return blend_orientations(pooled, rois[:, 5].detach(), num_orientations)
 
 
-RiRoIAlignRotatedFunction = function_form(riroi_align_rotated)
+class RiRoIAlignRotatedFunction:
+    """mmcv's class form of `riroi_align_rotated`.
+
+    `apply` is that function, and takes the same arguments. This class is not a
+    `torch.autograd.Function` or a module, and is never instantiated.
+    """
+
+    apply = staticmethod(riroi_align_rotated)
 
 
 class RiRoIAlignRotated(nn.Module):
-    """`riroi_align_rotated` as a layer."""
+    """ReDet's rotation-invariant RoI align, for the features of a rotation-equivariant network.
+
+    It pools rotated boxes, and rolls each feature's orientation channels by the box's angle. This
+    is `riroi_align_rotated` as a layer, and that function gives the formula.
+
+    Args:
+        out_size: the bins of a box, as an int or (ph, pw).
+        spatial_scale: multiplies the boxes' coordinates to give the map's.
+        num_samples: the samples along each side of a bin. If it is 0 or negative, each side takes
+            its length in pixels, rounded up.
+        num_orientations: O, which must divide C. Each run of O consecutive channels holds one
+            feature at O orientations.
+        clockwise: whether a positive angle rotates a box clockwise, on an image whose y axis points
+            down.
+
+    Shape:
+        - Input: `features` (N, C, H, W), and `rois` (K, 6) as (image index, centre x, centre y,
+            width, height, angle in radians).
+        - Output: (K, C, ph, pw).
+
+    State dict:
+        None. The layer has no parameters or buffers.
+
+    Example:
+        >>> import torch
+        >>> features = torch.arange(4.0).view(1, 4, 1, 1)  # one feature at four orientations
+        >>> box = torch.tensor([[0, 0, 0, 1, 1, 1.6]])  # just over a quarter turn
+        >>> RiRoIAlignRotated(1, 1.0, num_orientations=4)(features, box).flatten().round()
+        tensor([3., 0., 1., 2.])
+    """
 
     def __init__(
         self,

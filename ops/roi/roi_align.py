@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -66,23 +66,28 @@ def roi_align(
     output_size: Size,
     spatial_scale: float = 1.0,
     sampling_ratio: int = 0,
-    pool_mode: str = "avg",
+    pool_mode: Literal["avg", "max"] = "avg",
     aligned: bool = True,
 ) -> Tensor:
-    """Divides each box into bins, and pools a grid of bilinear samples in each.
+    """Divides each box into bins, and pools a grid of bilinear samples in each bin.
+
+    The arguments are mmcv's. For torchvision's, call `cvops.compat.torchvision.roi_align`.
 
     Args:
         input: (N, C, H, W).
         rois: (K, 5) as (image index, x1, y1, x2, y2). They get no gradient.
         output_size: the bins of a box, as an int or (ph, pw).
-        spatial_scale: turns the boxes' coordinates into the map's.
-        sampling_ratio: samples along each side of a bin; if not positive, about one a pixel.
-        pool_mode: "avg" or "max". Samples more than a pixel off the map count as zeros.
-        aligned: whether pixel i covers [i, i + 1). If not, it is the point i, and boxes are at
-            least one pixel in size.
+        spatial_scale: multiplies the boxes' coordinates to give the map's, such as 1 / 16 for a map
+            of stride 16.
+        sampling_ratio: the samples along each side of a bin. If it is 0 or negative, each side
+            takes its length in pixels, rounded up.
+        pool_mode: "avg" for the average of a bin's samples, or "max" for the largest. Samples more
+            than a pixel off the map count as zeros.
+        aligned: if true, pixel i covers the interval from i to i + 1, so its centre is at i + 0.5.
+            If false, its centre is at i, and boxes are widened to at least one pixel.
 
     Returns:
-        (K, C, ph, pw) in input's dtype. Coordinates and sums are at least float32.
+        (K, C, ph, pw) in the dtype of `input`. Coordinates and sums are at least float32.
 
     Example:
         >>> import torch
@@ -95,13 +100,61 @@ def roi_align(
 
 
 class RoIAlignFunction:
-    """`roi_align` as mmcv spells it: `RoIAlignFunction.apply(...)`."""
+    """mmcv's class form of `roi_align`.
+
+    `apply` is that function, and takes the same arguments. This class is not a
+    `torch.autograd.Function` or a module, and is never instantiated.
+
+    Shape:
+        - Input: `input` (N, C, H, W), and `rois` (K, 5) as (image index, x1, y1, x2, y2).
+        - Output: (K, C, ph, pw).
+
+    State dict:
+        None.
+
+    Example:
+        >>> import torch
+        >>> input, box = torch.arange(8.0).view(1, 1, 2, 4), torch.tensor([[0.0, 0, 0, 4, 2]])
+        >>> RoIAlignFunction.apply(input, box, (1, 2), 1.0, 0, "avg", True)
+        tensor([[[[2.5000, 4.5000]]]])
+    """
 
     apply = staticmethod(roi_align)
 
 
 class RoIAlign(nn.Module):
-    """`roi_align` as a layer. `use_torchvision` picks another kernel in mmcv, and none here."""
+    """Mask R-CNN's RoI align, which pools each box of a feature map to a fixed size.
+
+    Each box is divided into bins, and each bin pools a grid of bilinear samples. This is
+    `roi_align` as a layer.
+
+    `out_size` and `sample_num` are deprecated names for `output_size` and `sampling_ratio`.
+
+    Args:
+        output_size: the bins of a box, as an int or (ph, pw).
+        spatial_scale: multiplies the boxes' coordinates to give the map's, such as 1 / 16 for a map
+            of stride 16.
+        sampling_ratio: the samples along each side of a bin. If it is 0 or negative, each side
+            takes its length in pixels, rounded up.
+        pool_mode: "avg" for the average of a bin's samples, or "max" for the largest. Samples more
+            than a pixel off the map count as zeros.
+        aligned: if true, pixel i covers the interval from i to i + 1, so its centre is at i + 0.5.
+            If false, its centre is at i, and boxes are widened to at least one pixel.
+        use_torchvision: ignored. In mmcv it selects torchvision's kernel.
+
+    Shape:
+        - Input: `input` (N, C, H, W), and `rois` (K, 5) as (image index, x1, y1, x2, y2).
+        - Output: (K, C, ph, pw).
+
+    State dict:
+        None. The layer has no parameters or buffers.
+
+    Example:
+        >>> import torch
+        >>> input, box = torch.arange(8.0).view(1, 1, 2, 4), torch.tensor([[0.0, 0, 0, 8, 4]])
+        >>> RoIAlign((1, 2), spatial_scale=0.5)(input, box)  # the means of the map's two halves
+        tensor([[[[2.5000, 4.5000]]]])
+    """
 
     @_roi.accepts_old_keywords
     def __init__(
@@ -109,7 +162,7 @@ class RoIAlign(nn.Module):
         output_size: Size,
         spatial_scale: float = 1.0,
         sampling_ratio: int = 0,
-        pool_mode: str = "avg",
+        pool_mode: Literal["avg", "max"] = "avg",
         aligned: bool = True,
         use_torchvision: bool = False,
     ) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor, fx
 
-from cvops.ops.core._arguments import function_form
 from cvops.ops.points.three_interpolate import three_interpolate
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, AssertedValueError, check_tensor
@@ -46,16 +45,21 @@ feature_taps = Operator(
 def rotated_feature_align(
     features: Tensor, best_rbboxes: Tensor, spatial_scale: float = 1 / 8, points: int = 1
 ) -> Tensor:
-    """Adds to each pixel the samples at its box's centre and, if `points` is 5, at its corners.
+    """Adds to each pixel the bilinear samples at its own box's centre, and optionally corners.
 
     Args:
         features: (N, C, H, W).
-        best_rbboxes: (N, H, W, 5) or (N * H * W, 5), as (y, x, w, h, angle). mmrotate passes x
-            first, so its models read the mirrored place, and were trained so.
-        spatial_scale: multiplies the first four.
-        points: 1 or 5.
+        best_rbboxes: one box for each pixel, (N, H, W, 5) or (N * H * W, 5), as (y, x, w, h, angle
+            in radians). Note that y comes first. mmrotate passes x first, so its models sample the
+            transposed position, and were trained that way.
+        spatial_scale: multiplies y, x, w and h to give the map's pixels.
+        points: 1 to sample the centre, or 5 to sample the centre and the four corners.
+
+    Returns:
+        (N, C, H, W) in the dtype of `features`.
 
     Example:
+        >>> import torch
         >>> boxes = torch.tensor([[0.0, 1, 1, 1, 0], [0, 9, 1, 1, 0]])
         >>> rotated_feature_align(torch.tensor([[[[1.0, 10]]]]), boxes, 1.0)
         tensor([[[[11., 10.]]]])
@@ -74,4 +78,11 @@ def rotated_feature_align(
     return reshaped(three_interpolate(features.flatten(2), *terms), features.shape)
 
 
-RotatedFeatureAlignFunction = function_form(rotated_feature_align)
+class RotatedFeatureAlignFunction:
+    """mmcv's class form of `rotated_feature_align`.
+
+    `apply` is that function, and takes the same arguments. This class is not a
+    `torch.autograd.Function` or a module, and is never instantiated.
+    """
+
+    apply = staticmethod(rotated_feature_align)
