@@ -10,7 +10,7 @@ namespace {
 
 CVOPS_OPTIONS(WindowOptions, {
   IntList<2> sides, source_sides, padding;
-  int64_t kernel_width;  // This is the kernel's width.
+  int64_t kernel_width;
 });
 
 // Maps a target pixel and a tap to the source pixel that the tap reads. Pixels are numbered through
