@@ -9,12 +9,16 @@ import pytest
 import torch
 from support import RECORDS, elements_in, kind_of, running_on, runs_on, skip_without, some
 
+from cvops.testing import why_unavailable
+
+LACKING_A_GPU = pytest.StashKey[int]()
+
 
 def pytest_addoption(parser):
     parser.addoption(
         "--slow", action="store_true", help="run every test, on every op and every sample"
     )
-    parser.addoption("--examples", type=int, help="that each property test draws")
+    parser.addoption("--examples", type=int, help="how many examples each property test draws")
 
 
 def pytest_configure():
@@ -23,6 +27,16 @@ def pytest_configure():
         threads = max(torch.get_num_threads() // int(workers), 1)
         torch.set_num_threads(threads)
         os.environ["OMP_NUM_THREADS"] = str(threads)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Pauses the garbage collector, since nearly all that collection allocates stays alive."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
 
 
 def pytest_generate_tests(metafunc):
@@ -47,30 +61,59 @@ def applies(item):
     return all(each(*map(given.get, inspect.signature(each).parameters)) for each in conditions)
 
 
-def reason_to_skip(item):
-    if item.get_closest_marker("slow") and not item.config.option.slow:
-        return "needs --slow"
-    return next((x.kwargs["reason"] for x in item.iter_markers("skipif") if x.args[0]), None)
+def reasons_to_skip(item):
+    is_left_out = item.get_closest_marker("slow") and not item.config.option.slow
+    marks = (mark for mark in item.iter_markers("skipif") if mark.args[0])
+    return ["needs --slow"] * bool(is_left_out) + [mark.kwargs["reason"] for mark in marks]
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """Drops cases that do not exist. Of those that cannot run, one is left for each reason."""
-    kept, reasons = [], set()
-    for item in filter(applies, items):
-        if reason := reason_to_skip(item):
-            if reason in reasons:
+    """Drops the cases that do not exist, such as an op on a backend that has no kernel for it."""
+    items[:] = filter(applies, items)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_finish(session):
+    """Counts the tests that lack only a GPU, and keeps one skipped test for each reason to skip.
+
+    By now `-k`, `-m` and `--last-failed` have made their choice, and no xdist worker has yet
+    reported its tests.
+    """
+    kept, seen, lacking_a_gpu = [], set(), 0
+    for item in session.items:
+        if reasons := reasons_to_skip(item):
+            lacking_a_gpu += set(reasons) == {why_unavailable("cuda")}
+            if reasons[0] in seen:
                 continue
-            reasons.add(reason)
-            item.add_marker(pytest.mark.skip(reason=reason))
+            seen.add(reasons[0])
+            item.add_marker(pytest.mark.skip(reason=reasons[0]))
         kept.append(item)
-    items[:] = kept
-
-
-def pytest_collection_finish():
-    """Or the collector walks all of torch and every test, again and again, while graphs compile."""
+    session.items[:] = kept
+    session.config.stash[LACKING_A_GPU] = lacking_a_gpu
+    if hasattr(session.config, "workeroutput"):
+        session.config.workeroutput["lacking_a_gpu"] = lacking_a_gpu
+    # Otherwise the garbage collector walks all of torch and every test while graphs compile.
     gc.freeze()
     gc.set_threshold(50_000)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    """xdist's controller collects nothing. Each worker collects every test, so all counts agree."""
+    if count := getattr(node, "workeroutput", {}).get("lacking_a_gpu"):
+        node.config.stash[LACKING_A_GPU] = count
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_terminal_summary(terminalreporter, config):
+    """Prints the count after pytest's own summary, so that it stands just above the last line."""
+    result = yield
+    if count := config.stash.get(LACKING_A_GPU, 0):
+        tests = "1 test" if count == 1 else f"{count:,} tests"
+        message = f"{tests} did not run for want of a GPU: {why_unavailable('cuda')}"
+        terminalreporter.write_line(message, yellow=True, bold=True)
+    return result
 
 
 @pytest.fixture

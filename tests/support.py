@@ -26,8 +26,9 @@ from cvops.testing.devices import float_dtypes
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 
-# core/test_devices.py says why the others are absent.
-DEVICES = [each for each in DEVICE_TYPES if why_unavailable(each) is None]
+# CUDA's cases are generated even without a GPU, so that conftest.py can count those that did not
+# run. Any other absent device shows only in core/test_devices.py, with the reason.
+DEVICES = [each for each in DEVICE_TYPES if each == "cuda" or why_unavailable(each) is None]
 REAL_DEVICES = [each for each in DEVICES if each != "lazy"]
 RECORDS = {op: replace(x, samples=cache(x.samples)) for op, x in op_records().items()}
 
