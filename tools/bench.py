@@ -16,7 +16,7 @@ from torch import Tensor
 
 from cvops import explain, use_backend
 from cvops.testing import record_kernels
-from cvops.tools.bench_tables import YARDSTICKS, Row, print_rows, print_summary
+from cvops.tools.bench_tables import REFERENCE_ROWS, Row, print_rows, print_summary
 from cvops.tools.floor import floor_calls, tensor_bytes
 from cvops.tools.info import device_name, versions
 from cvops.tools.terminal import (
@@ -32,7 +32,7 @@ from cvops.tools.timing import busy_ms, forward_and_step, peak_mib, wall_ms
 from cvops.tools.workloads import Function, Workload, all_workloads
 
 # `--quick` does not wait for torch.compile.
-_NOT_QUICK = "compiled", *YARDSTICKS
+_NOT_QUICK = "compiled", *REFERENCE_ROWS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from cvops.tools.terminal import print_table
 Row = dict[str, Any]
 
 # Rows that are timed for reference, and do not compute the op.
-YARDSTICKS = "floor", "clone", "ordinary convolution"
+REFERENCE_ROWS = "floor", "clone", "ordinary convolution"
 
 _HEADINGS = {
     "forward_ms": "forward ms",

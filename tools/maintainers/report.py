@@ -1,4 +1,12 @@
-"""Turns the output of `cvops bench --json` into the chart, table or raw rows of docs/."""
+"""Turns the output of `cvops bench --json` into the figures of the documentation.
+
+It prints one of four forms:
+
+    chart      docs/benchmarks/speed.svg
+    headline   the speed-ups and the memory of the headline ops, in docs/benchmarks.md
+    table      the long tables of docs/benchmarks/tables.md, then of neighbours.md beside it
+    rows       the raw rows, as in docs/benchmarks/h100_bench.tsv
+"""
 
 from __future__ import annotations
 
@@ -8,16 +16,17 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from html import escape
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from cvops.tools.bench_tables import YARDSTICKS, Row
+from cvops.tools.bench_tables import REFERENCE_ROWS, Row
 
 Run = dict[str, Any]
 
-_NOT_RIVALS = "cvops", "python", *YARDSTICKS
+_NOT_RIVALS = "cvops", "python", *REFERENCE_ROWS
 _FIGURES = "forward_ms", "step_ms", "forward_busy_ms", "step_busy_ms", "peak_mib"
-_CHARTED = {
+_HEADLINE_WORKLOADS = {
     "attn_encoder": "Deformable attention",
     "roi_align_box": "RoI align",
     "roi_pool": "RoI pool",
@@ -27,11 +36,15 @@ _CHARTED = {
     "focal_sigmoid": "Focal loss",
     "nms": "NMS",
 }
-_PANEL_WIDTH, _LABEL_WIDTH, _LONGEST_BAR, _BAR, _ROW = 460, 150, 170, 13, 36
+# Each figure stands in one place, so the long tables link to the headline speed-ups.
+_HEADLINE_LINK = "[headline](../benchmarks.md#single-ops)"
+# The chart's dimensions, in pixels.
+_PANEL_WIDTH, _LABEL_WIDTH, _LONGEST_BAR, _BAR_HEIGHT, _ROW_HEIGHT = 460, 150, 170, 13, 36
 _COLOURS = {"forward": "#2a6fbb", "step": "#d9822b"}
 
 
 def _find(run: Run, workload: str, dtype: str = "float32") -> dict[str, Row]:
+    """Returns a workload's rows, by the name of the implementation."""
     rows = (row for row in run["results"] if (row["workload"], row["dtype"]) == (workload, dtype))
     return {row["implementation"]: row for row in rows}
 
@@ -45,7 +58,7 @@ def _time_key(run: Run, phase: str) -> str:
 
 
 def _add_recorded(run: Run, path: Path) -> None:
-    """Adds rivals that were timed apart, unless the run has timed them itself."""
+    """Adds rivals that were timed in another run, unless this run has timed them itself."""
     with path.open(encoding="utf-8-sig", newline="") as file:
         for row in csv.DictReader(file, delimiter="\t"):
             timed = _find(run, row["workload"], row["dtype"])
@@ -59,14 +72,14 @@ def _add_recorded(run: Run, path: Path) -> None:
 
 
 def _fastest_rival(rows: dict[str, Row], key: str) -> tuple[float, str] | None:
-    """How many times as long as cvops it takes, and its name."""
+    """Returns cvops' speed-up over the fastest rival, and that rival's name."""
     rivals = [name for name in rows if name not in _NOT_RIVALS and key in rows[name]]
     return min(((rows[name][key] / rows["cvops"][key], name) for name in rivals), default=None)
 
 
 def chart(runs: Sequence[Run]) -> str:
-    """A panel for each run, of speed-ups in float32 on a logarithmic scale."""
-    width, height = _PANEL_WIDTH * len(runs), _ROW * len(_CHARTED) + 62
+    """Returns an SVG with one panel of float32 speed-ups for each run, on a logarithmic scale."""
+    width, height = _PANEL_WIDTH * len(runs), _ROW_HEIGHT * len(_HEADLINE_WORKLOADS) + 62
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
         'font-family="sans-serif" font-size="12">',
@@ -84,20 +97,51 @@ def _panel(run: Run) -> Iterator[str]:
     title = run["machine"]["device"]
     title += ", busy time" if _on_a_gpu(run) else f", {run['machine']['threads']} threads"
     yield f'<text x="8" y="20" font-weight="bold">{escape(title)}</text>'
-    for number, (workload, label) in enumerate(_CHARTED.items()):
-        top = 34 + number * _ROW
-        yield f'<text x="8" y="{top + _BAR + 4}">{label}</text>'
-        for y, (phase, colour) in zip((top, top + _BAR + 1), _COLOURS.items()):
+    for number, (workload, label) in enumerate(_HEADLINE_WORKLOADS.items()):
+        top = 34 + number * _ROW_HEIGHT
+        yield f'<text x="8" y="{top + _BAR_HEIGHT + 4}">{label}</text>'
+        for y, (phase, colour) in zip((top, top + _BAR_HEIGHT + 1), _COLOURS.items()):
             if rival := _fastest_rival(_find(run, workload), _time_key(run, phase)):
                 length = round(max(1, _LONGEST_BAR * math.log(rival[0], 50)))
-                size = f'width="{length}" height="{_BAR}"'
+                size = f'width="{length}" height="{_BAR_HEIGHT}"'
                 yield f'<rect x="{_LABEL_WIDTH}" y="{y}" {size} fill="{colour}"/>'
-                place = f'x="{_LABEL_WIDTH + length + 4}" y="{y + _BAR - 2}"'
+                place = f'x="{_LABEL_WIDTH + length + 4}" y="{y + _BAR_HEIGHT - 2}"'
                 yield f"<text {place}>{rival[0]:.1f}× {escape(rival[1])}</text>"
 
 
+def headline(runs: Sequence[Run]) -> str:
+    """Returns Markdown tables: the headline ops' speed-ups, then each GPU run's peak memory."""
+    speed_ups = []
+    for workload, label in _HEADLINE_WORKLOADS.items():
+        cells = {"Op": label, "Workload": f"`{workload}`"}
+        for run, phase in product(runs, _COLOURS):
+            if rival := _fastest_rival(_find(run, workload), _time_key(run, phase)):
+                cells[f"{'GPU' if _on_a_gpu(run) else 'CPU'}, {phase}"] = _speed_up(*rival)
+        if any(_find(run, workload) for run in runs):
+            speed_ups.append(cells)
+    parts = speed_ups, *(list(_peak_memory(run)) for run in runs if _on_a_gpu(run))
+    return "\n\n".join(_markdown(part) for part in parts if part)
+
+
+def _peak_memory(run: Run) -> Iterator[dict[str, str]]:
+    for workload, label in _HEADLINE_WORKLOADS.items():
+        rows = _find(run, workload)
+        peaks = {name: row["peak_mib"] for name, row in rows.items() if "peak_mib" in row}
+        if "cvops" in peaks:
+            rivals = sorted((peak, name) for name, peak in peaks.items() if name not in _NOT_RIVALS)
+            yield {
+                "Op": label,
+                "cvops": _three_digits(peaks["cvops"]),
+                "Rivals": "; ".join(f"{name} {_three_digits(peak)}" for peak, name in rivals),
+            }
+
+
+def _speed_up(ratio: float, rival: str) -> str:
+    return f"{ratio:.1f}× {rival}"
+
+
 def tables(run: Run) -> str:
-    """In Markdown: the workloads from real models, and then the neighbours that vary them."""
+    """Returns Markdown tables: the workloads from real models, then their neighbours."""
     workloads = dict.fromkeys(row["workload"] for row in run["results"])
     lines = [_cells(run, workload) for workload in workloads]
     neighbours = [line for line in lines if "Cost per unit" in line]
@@ -123,7 +167,8 @@ def _cells(run: Run, workload: str) -> dict[str, str]:
             cells[f"{phase} over floor"] = f"{rows['cvops'][key] / rows['floor'][key]:.2f}"
     for phase, key in keys.items():
         if rival := _fastest_rival(rows, key):
-            cells[f"{phase} speed-up"] = f"{rival[0]:.1f}× {rival[1]}"
+            is_headline = workload in _HEADLINE_WORKLOADS
+            cells[f"{phase} speed-up"] = _HEADLINE_LINK if is_headline else _speed_up(*rival)
     return cells
 
 
@@ -147,10 +192,16 @@ def raw_rows(run: Run) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("form", choices=["chart", "table", "rows"])
-    parser.add_argument("runs", nargs="+", type=Path, metavar="JSON")
-    parser.add_argument("--recorded", type=Path, metavar="TSV", help="more rivals for GPU runs")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("form", choices=["chart", "headline", "table", "rows"])
+    parser.add_argument(
+        "runs", nargs="+", type=Path, metavar="JSON", help="the output of `cvops bench --json`"
+    )
+    parser.add_argument(
+        "--recorded", type=Path, metavar="TSV", help="add these rivals' rows to the GPU runs"
+    )
     options = parser.parse_args(argv)
     runs = [json.loads(path.read_bytes()) for path in options.runs]
     if options.recorded:
@@ -158,6 +209,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             _add_recorded(run, options.recorded)
     if options.form == "chart":
         print(chart(runs))
+    elif options.form == "headline":
+        print(headline(runs))
     else:
         print("\n\n".join(map(tables if options.form == "table" else raw_rows, runs)))
 
