@@ -1,1 +1,1 @@
-"""The `cvops` command. Its flags are public; these modules are not."""
+"""The `cvops` command. Its options are public, but these modules are not."""

@@ -1,4 +1,4 @@
-"""Time each op, forward and with its backward pass, beside the Python backend and any peers."""
+"""Time each op, forward and with its backward pass, beside the Python backend and any rivals."""
 
 from __future__ import annotations
 
@@ -31,39 +31,58 @@ from cvops.tools.terminal import (
 from cvops.tools.timing import busy_ms, forward_and_step, peak_mib, wall_ms
 from cvops.tools.workloads import Function, Workload, all_workloads
 
-# `--quick` does not wait for torch.compile.
-_NOT_QUICK = "compiled", *REFERENCE_ROWS
+# `--quick` skips the reference rows, and the compiled rival because torch.compile takes long.
+_SKIPPED_WHEN_QUICK = "compiled", *REFERENCE_ROWS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    breadth = parser.add_mutually_exclusive_group()
-    breadth.add_argument(
-        "--quick", action="store_true", help="one line an op, beside its best rival"
+    scope = parser.add_mutually_exclusive_group()
+    scope.add_argument(
+        "--quick", action="store_true", help="print one line for each op, beside its fastest rival"
     )
-    breadth.add_argument(
-        "--all", action="store_true", help="also neighbouring shapes, and their relative cost"
+    scope.add_argument(
+        "--all", action="store_true", help="also time neighbouring shapes and degenerate inputs"
     )
     parser.add_argument(
-        "--only", nargs="+", default=[], metavar="NAME", help="prefixes of workload names"
+        "--only",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="time only the workloads whose names start with one of these",
     )
     parser.add_argument(
         "--without",
         nargs="+",
         default=[],
         metavar="NAME",
-        help="rivals to leave out, such as python",
+        help="leave out these rivals, such as python",
     )
     parser.add_argument(
-        "--deterministic", action="store_true", help="compare with deterministic mode, not rivals"
+        "--deterministic",
+        action="store_true",
+        help="compare with deterministic mode instead of with rivals",
     )
     parser.add_argument(
-        "--scale", type=int, metavar="N", help="compare with N times the input, not rivals"
+        "--scale",
+        type=int,
+        metavar="N",
+        help="compare with an input N times as large instead of with rivals",
     )
     parser.add_argument(
-        "--floor", action="store_true", help="also time a copy of the bytes, or the matrix product"
+        "--floor",
+        action="store_true",
+        help="also time a lower bound: a copy of the op's bytes, or a convolution's matrix product",
     )
-    parser.add_argument("--device", help="default: an accelerator if there is one, else cpu")
-    parser.add_argument("--dtype", nargs="+", choices=DTYPES, default=["float32"])
+    parser.add_argument(
+        "--device", help="the device to time (default: an accelerator if there is one, else cpu)"
+    )
+    parser.add_argument(
+        "--dtype",
+        nargs="+",
+        choices=DTYPES,
+        default=["float32"],
+        help="the dtypes to time (default: float32)",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
@@ -76,18 +95,19 @@ def run(options: argparse.Namespace) -> int:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     workloads = all_workloads()
-    cases = list(product(_chosen(workloads, options), options.dtype))
+    cases = list(product(_chosen_workloads(workloads, options), options.dtype))
     rows: list[Row] = []
 
-    @lru_cache(2)  # drawing takes longer than timing, and each dtype can have the same
-    def drawn(name: str, scale: int) -> list[Any]:
+    # Generating the inputs takes longer than timing them, so all dtypes share one set.
+    @lru_cache(2)
+    def make_arguments(name: str, scale: int) -> list[Any]:
         torch.manual_seed(0)
         return workloads[name].enlarged(scale)
 
-    with redirect_stdout(sys.stderr):  # some peers print, which would spoil the JSON
+    with redirect_stdout(sys.stderr):  # Some rivals print, which would spoil the JSON.
         for number, (name, dtype) in enumerate(cases, 1):
             measurements = _measurements(
-                workloads[name], partial(drawn, name), device, dtype, options
+                workloads[name], partial(make_arguments, name), device, dtype, options
             )
             for implementation, measure in measurements:
                 show_progress(f"[{number}/{len(cases)}] {name} {dtype} {implementation}")
@@ -109,8 +129,12 @@ def _is_summary(options: argparse.Namespace) -> bool:
     return options.quick and not asks_for_more
 
 
-def _chosen(workloads: dict[str, Workload], options: argparse.Namespace) -> list[str]:
-    """A neighbour runs with `--all` or by its whole name, with the workload that it varies."""
+def _chosen_workloads(workloads: dict[str, Workload], options: argparse.Namespace) -> list[str]:
+    """Returns the names of the workloads to time.
+
+    A neighbour runs only with `--all`, or if `--only` gives its whole name. The workload that it
+    varies then runs too.
+    """
     names = select(workloads, options.only)
     if options.quick and not options.only:
         return [name for name in names if workloads[name].quick]
@@ -122,26 +146,29 @@ def _chosen(workloads: dict[str, Workload], options: argparse.Namespace) -> list
 
 
 def _add_relative_costs(rows: list[Row], workloads: dict[str, Workload]) -> None:
-    """A neighbour's time over its workload's: a byte or a multiply-add, whichever is less."""
+    """Adds to each neighbour's row its time relative to that of the workload that it varies.
+
+    Times are taken per byte or per multiply-add, whichever gives the lower ratio.
+    """
     ours = {(row["workload"], row["dtype"]): row for row in rows if "bytes" in row}
     for (name, dtype), row in ours.items():
         if near := workloads[name].near:
-            usual = ours[near, dtype]
-            size = max(row[key] / usual[key] for key in ("bytes", "multiply_adds") if key in row)
+            original = ours[near, dtype]
+            size = max(row[key] / original[key] for key in ("bytes", "multiply_adds") if key in row)
             for phase in "forward", "step":
                 key = f"{phase}_busy_ms" if "forward_busy_ms" in row else f"{phase}_ms"
                 if key in row:
-                    row[f"{phase}_cost"] = row[key] / usual[key] / size
+                    row[f"{phase}_cost"] = row[key] / original[key] / size
 
 
 def _measurements(
     workload: Workload,
-    drawn: Callable[[int], list[Any]],
+    make_arguments: Callable[[int], list[Any]],
     device: torch.device,
     dtype: str,
     options: argparse.Namespace,
 ) -> Iterator[tuple[str, Callable[[], Row]]]:
-    args = _converted(drawn(1), device, DTYPES[dtype])
+    args = _converted(make_arguments(1), device, DTYPES[dtype])
     if _is_summary(options):
         args = [x.detach() if isinstance(x, Tensor) else x for x in args]
     sizes: Row = {"bytes": tensor_bytes(workload, args)}
@@ -153,13 +180,13 @@ def _measurements(
     if options.deterministic:
         yield "cvops, deterministic", partial(_measure_deterministic, workload.function, args)
     if options.scale:
-        larger = _converted(drawn(options.scale), device, DTYPES[dtype])
+        larger = _converted(make_arguments(options.scale), device, DTYPES[dtype])
         yield (
             f"cvops, {options.scale}x the input",
             partial(_measure_cvops, workload.function, larger),
         )
     if not (options.deterministic or options.scale or workload.near):
-        without = {*options.without, *(_NOT_QUICK if options.quick else ())}
+        without = {*options.without, *(_SKIPPED_WHEN_QUICK if options.quick else ())}
         for name, function in _rivals(workload, args, without):
             yield name, partial(_measure_rival, function, args)
 
@@ -199,7 +226,7 @@ def _measure_deterministic(function: Function, args: list[Any]) -> Row:
 
 
 def _measure_rival(function: Function, args: list[Any]) -> Row:
-    """A rival may refuse the input or its backward pass. A failure of cvops is an error."""
+    """A rival may refuse the input or its backward pass, so its error is recorded, not raised."""
     try:
         return _measure(function, args)
     except RuntimeError as error:

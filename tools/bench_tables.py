@@ -9,7 +9,7 @@ from cvops.tools.terminal import print_table
 
 Row = dict[str, Any]
 
-# Rows that are timed for reference, and do not compute the op.
+# These rows are timed for comparison. They do not compute the op, so they are not rivals.
 REFERENCE_ROWS = "floor", "clone", "ordinary convolution"
 
 _HEADINGS = {
@@ -25,7 +25,7 @@ _COMPARED = "forward_ms", "step_ms", "peak_mib"
 
 
 def print_summary(rows: list[Row]) -> None:
-    """One line for each op's workload."""
+    """Prints one line for each op, with its speed-up over the fastest rival."""
     table = [["op", "dtype", "backend", "best rival", "cvops ms", "rival ms", "speed-up"]]
     for _, (ours, *others) in groupby(rows, lambda row: (row["workload"], row["dtype"])):
         timed = [row for row in others if "forward_ms" in row]
@@ -50,7 +50,7 @@ def _ratio(row: Row, ours: Row, key: str) -> str:
 def print_rows(rows: list[Row]) -> None:
     columns = [key for key in _HEADINGS if any(key in row for row in rows)]
     headings = ["workload", "dtype", "implementation", *(_HEADINGS[key] for key in columns)]
-    table = [[*headings, "times cvops'"]]
+    table = [[*headings, "relative to cvops"]]
     for row in rows:
         name, ratios = row["implementation"], ""
         if name == "cvops":
@@ -63,7 +63,7 @@ def print_rows(rows: list[Row]) -> None:
     print_table(table, right_aligned_from=3)
     print("\nA step is the forward and backward pass. Ratios are of forward, step and peak memory.")
     if "forward_cost" in columns:
-        print("A neighbour's cost is its time a byte or multiply-add, over that of its workload.")
+        print("Cost is the time per byte or multiply-add, relative to the workload that is varied.")
     for row in rows:
         if "error" in row:
             print("{implementation} failed on {workload} in {dtype}: {error}".format(**row))

@@ -1,4 +1,4 @@
-"""Compare each backend with the Python one on this machine. Exits with 1 on any failure."""
+"""Compare each backend with the Python backend, and exit with 1 if any result differs."""
 
 from __future__ import annotations
 
@@ -21,8 +21,16 @@ from cvops.tools.terminal import (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", nargs="+", help="default: every device that is present")
-    parser.add_argument("--only", nargs="+", default=[], metavar="OP", help="prefixes of op names")
+    parser.add_argument(
+        "--device", nargs="+", help="the devices to check (default: all that are present)"
+    )
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        default=[],
+        metavar="OP",
+        help="check only the ops whose names start with one of these",
+    )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -55,7 +63,7 @@ def run(options: argparse.Namespace) -> int:
 def _check(
     record: OpRecord, device: torch.device, backend: Backend, dtype: torch.dtype
 ) -> tuple[str, list[str]]:
-    """A summary, and the details of each failure."""
+    """Checks the op's samples. Returns a summary, and a message for each failure."""
     gradients = backend.name == "python" or backend.kernels[record.op].backward is not None
     passed, declined, errors = 0, 0, []
     for sample in record.samples():

@@ -1,4 +1,4 @@
-"""Inspect, check and time cvops on this machine, or run a program on it."""
+"""Inspect, check and time cvops on this machine, or run a program on cvops' kernels."""
 
 from __future__ import annotations
 
@@ -25,8 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         status = options.run(options)
         sys.stdout.flush()
         return status
-    except BrokenPipeError:  # the reader has had enough, as `head` does
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+    except BrokenPipeError:  # The reader has closed the pipe, as `head` does.
+        # Python flushes stdout again at exit, which must not fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (UsageError, cvops.BackendError) as error:
         print(f"cvops: {error}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""What a workload would take if it only moved its bytes, or only multiplied matrices."""
+"""A lower bound on a workload's time: that of copying its bytes, or of its matrix product."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from cvops.tools.workloads import Workload
 
 
 def tensor_bytes(workload: Workload, args: list[Any]) -> int:
-    """Of the arguments and the results."""
+    """Returns the total size of the arguments and the results."""
     with torch.no_grad():
         results = workload.function(*args)
     results = [results] if isinstance(results, Tensor) else results
@@ -20,14 +20,15 @@ def tensor_bytes(workload: Workload, args: list[Any]) -> int:
 
 
 def floor_calls(workload: Workload, args: list[Any]) -> dict[str, Callable[[], object]]:
-    """For the forward pass and, if there are gradients, the step."""
+    """Returns the calls that bound the forward pass and, if there are gradients, the step."""
     if workload.product:
-        return _products(args[0], *workload.product(*args))
+        return _matrix_products(args[0], *workload.product(*args))
     forward, backward = tensor_bytes(workload, args), 0
     if inputs := [x for x in args if isinstance(x, Tensor) and x.requires_grad]:
         result = workload.function(*args)
         gradients = torch.autograd.grad(result, inputs, torch.rand_like(result) + 1)
-        # An element without a gradient need not be read. No input counts as read twice.
+        # An element whose gradient is zero does not affect the result, so it need not be read.
+        # The backward pass is not charged for reading the inputs again.
         forward -= sum(int((x == 0).sum()) * x.itemsize for x in gradients if result.dim())
         backward = sum(x.nbytes for x in (result, *gradients))
     sizes = {"forward": forward, "step": forward + backward} if inputs else {"forward": forward}
@@ -39,7 +40,7 @@ def _copy(bytes_moved: int, device: torch.device) -> Callable[[], object]:
     return lambda: target.copy_(source)
 
 
-def _products(like: Tensor, *sizes: int) -> dict[str, Callable[[], object]]:
+def _matrix_products(like: Tensor, *sizes: int) -> dict[str, Callable[[], object]]:
     groups, positions, depth, outputs = sizes
     columns = torch.randn(groups, positions, depth, dtype=like.dtype, device=like.device)
     weights = torch.randn(groups, outputs, depth, dtype=like.dtype, device=like.device)

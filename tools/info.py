@@ -87,7 +87,7 @@ def _describe(backend: Backend) -> dict[str, str]:
 
 
 def _crash_on_loading(backend: Backend) -> str | None:
-    """A truncated binary kills the process that maps it, so another process tries it first."""
+    """A truncated library kills the process that loads it, so a child process tries it first."""
     package = sys.modules.get(f"cvops.backends.{backend.name}")
     for binary in Path(package.__path__[0]).glob("libcvops_*.so") if package else ():
         probe = [
@@ -98,7 +98,7 @@ def _crash_on_loading(backend: Backend) -> str | None:
             str(binary),
         ]
         status = subprocess.run(probe, capture_output=True).returncode
-        # An illegal instruction only means a variant for another processor.
+        # An illegal instruction means only that this library was built for a newer processor.
         if status < 0 and status != -signal.SIGILL:
             return f"{binary} is damaged: loading it crashes. Reinstall cvops."
     return None

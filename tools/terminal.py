@@ -1,4 +1,4 @@
-"""What the commands share: common options, progress and tables."""
+"""Helpers that the subcommands share: parsing options, showing progress and printing tables."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ DTYPES = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}
 
 
 def present_device_types() -> list[str]:
-    """The CPU and then any accelerators."""
+    """Returns "cpu", followed by the types of any accelerators."""
     return [each for each in DEVICE_TYPES if each != "lazy" and why_unavailable(each) is None]
 
 
@@ -37,7 +37,7 @@ def parse_device(text: str) -> torch.device:
 
 
 def select(names: Iterable[str], prefixes: Sequence[str]) -> list[str]:
-    """The names that start with any prefix; all of them if there is no prefix."""
+    """Returns the names that start with one of the prefixes, or all if there are no prefixes."""
     names = list(names)
     for prefix in prefixes:
         if not any(name.startswith(prefix) for name in names):
@@ -50,7 +50,7 @@ def first_line(error: BaseException) -> str:
 
 
 def show_progress(text: str) -> None:
-    """On standard error. A terminal gets one line that is rewritten, and "" clears it."""
+    """Writes to standard error. On a terminal the text replaces the last, and "" clears it."""
     if sys.stderr.isatty():
         print(f"\r\033[K{text}", end="", file=sys.stderr, flush=True)
     elif text:

@@ -1,4 +1,4 @@
-"""The time and memory that a call takes."""
+"""Measures the time and the memory that a call takes."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _PEAK_RESET = Path("/proc/self/clear_refs")
 def forward_and_step(
     function: Callable[..., Any], args: list[Any]
 ) -> dict[str, Callable[[], object]]:
-    """The calls to time. A step adds the backward pass, if there is one."""
+    """Returns the calls to time: "forward", and "step" too if there is a backward pass."""
     inputs = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
     phases: dict[str, Callable[[], object]] = {"forward": torch.no_grad()(lambda: function(*args))}
     if inputs and (result := function(*args)).requires_grad:
@@ -34,7 +34,7 @@ def forward_and_step(
 
 
 def wall_ms(call: Callable[[], object], device: torch.device) -> float:
-    """The median time from the call until the device has finished, after one call to warm up."""
+    """Returns the median time until the device has finished, after one call to warm up."""
     synchronize = getattr(torch, device.type).synchronize
     call()
     synchronize()
@@ -48,10 +48,11 @@ def wall_ms(call: Callable[[], object], device: torch.device) -> float:
 
 
 def busy_ms(call: Callable[[], object]) -> float:
-    """The mean time that a CUDA device spends in the call's kernels and copies."""
+    """Returns the mean time that a CUDA device spends in the call's kernels and copies."""
     activities = [torch.profiler.ProfilerActivity.CUDA]
     profile = torch.profiler.profile(activities=activities)
-    profile.acc_events = True  # or it warns; older torch has no such argument
+    # This silences a warning. It is set here because older torch has no such argument.
+    profile.acc_events = True
     with profile:
         for _ in range(_PROFILED_CALLS):
             call()
@@ -61,7 +62,7 @@ def busy_ms(call: Callable[[], object]) -> float:
 
 
 def peak_mib(call: Callable[[], object], device: torch.device) -> float | None:
-    """The most memory that the call holds at once, where that can be measured."""
+    """Returns the most memory that the call holds at once, or None if that cannot be measured."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
@@ -69,8 +70,9 @@ def peak_mib(call: Callable[[], object], device: torch.device) -> float | None:
         return (torch.cuda.max_memory_allocated(device) - before) / 2**20
     if device.type != "cpu" or platform.libc_ver()[0] != "glibc" or not _PEAK_RESET.exists():
         return None
-    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse pages that count already
-    _PEAK_RESET.write_text("5")
+    # Freed pages go back to the system first. Reusing them would not raise the resident size.
+    ctypes.CDLL(None).malloc_trim(0)
+    _PEAK_RESET.write_text("5")  # This is Linux's code for resetting the peak resident size.
     before = _resident_peak_kib()
     call()
     return (_resident_peak_kib() - before) / 2**10

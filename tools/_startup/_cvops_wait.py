@@ -1,4 +1,7 @@
-"""Runs a command, passes signals on to it, and ends as it did, so that Python reports at exit."""
+"""Runs a command as a child process, so that this Python can print the report when it exits.
+
+It passes signals on to the command, and ends with the command's exit status or signal.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +14,10 @@ from contextlib import suppress
 
 
 def _came_from_the_terminal(number: int) -> bool:
-    """Then the command has got it too, and a second Ctrl-C would cut its cleaning up short."""
+    """The terminal signals the command too, and a second Ctrl-C would interrupt its cleanup."""
     with suppress(OSError), open("/dev/tty") as terminal:
-        is_in_front = os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-        return is_in_front and number in (signal.SIGINT, signal.SIGQUIT)
+        is_in_foreground = os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+        return is_in_foreground and number in (signal.SIGINT, signal.SIGQUIT)
     return False
 
 
@@ -34,7 +37,7 @@ def main(command: list[str]) -> int:
     status = child.wait()
     if status < 0:
         atexit._run_exitfuncs()
-        with suppress(OSError):  # SIGKILL has no handler
+        with suppress(OSError):  # SIGKILL has no handler to reset.
             signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
     return status

@@ -1,7 +1,7 @@
-"""Python imports this as it starts, in a program run by `cvops run` and in all that it starts.
+"""Installs the hooks as Python starts, in a program under `cvops run` and in its child processes.
 
-It imports neither cvops nor torch before a package that it hooks, so a program can still set the
-variables that torch reads at import, and helper processes start as fast as ever.
+cvops and torch are not imported until the program imports a package that has a hook. So a program
+can still set the variables that torch reads at import, and helper processes start no slower.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ def _install_hooks() -> None:
     cvops = find_spec("cvops")
     folder = os.path.join(os.path.dirname(cvops.origin), "compat") if cvops and cvops.origin else ""
     if not folder or not os.path.exists(os.path.join(folder, "_table.py")):
-        return  # this is a Python of another environment
-    # Under their own names, so that cvops shares them if it is imported.
+        return  # This Python belongs to an environment without cvops.
+    # These modules are loaded under their real names, so that `import cvops` later reuses them.
     table, _, hook = (_load(folder, name) for name in ("_table", "_stand_in", "_import_hook"))
     without = os.environ.get("CVOPS_RUN_WITHOUT", "").split(",")
     hook.replacing.update(os.environ.get("CVOPS_RUN_REPLACE", "").split())
@@ -35,7 +35,7 @@ def _load(folder: str, name: str) -> Any:
 
 
 def _report(log: str, pid: int) -> None:
-    """From the lines that every process has added for its first use of an op on a backend."""
+    """Prints which ops ran. Each process logs its first use of an op on each backend."""
     if os.getpid() != pid or not os.path.exists(log):
         return
     with open(log) as lines:
@@ -48,7 +48,7 @@ def _report(log: str, pid: int) -> None:
     print(f"cvops: {'; '.join(ran) or 'no op ran'}", file=sys.__stderr__, flush=True)
 
 
-def _run_the_one_that_this_hides() -> None:
+def _run_shadowed_sitecustomize() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     elsewhere = [folder for folder in sys.path if os.path.abspath(folder) != here]
     spec = PathFinder.find_spec("sitecustomize", elsewhere)
@@ -61,4 +61,4 @@ if __name__ == "sitecustomize":
     if os.environ.get("CVOPS_RUN_PID") == str(os.getpid()):
         atexit.register(_report, os.environ["CVOPS_RUN_LOG"], os.getpid())
     _install_hooks()
-    _run_the_one_that_this_hides()
+    _run_shadowed_sitecustomize()

@@ -1,4 +1,7 @@
-"""Each dtype's error against float64: `python -m cvops.tools.maintainers.accuracy [DEVICE]`."""
+"""Prints each op's error against float64, in each narrower dtype.
+
+python -m cvops.tools.maintainers.accuracy [DEVICE]
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from cvops.tools.terminal import dtype_name, print_table
 _DTYPES = torch.float32, torch.float16, torch.bfloat16
 
 
-def _widened(arg: Any) -> Any:
+def _as_float64_on_cpu(arg: Any) -> Any:
     if not isinstance(arg, Tensor):
         return arg
     return arg.cpu().double() if arg.is_floating_point() else arg.cpu()
@@ -28,26 +31,31 @@ def _relative_error(actual: Tensor, exact: Tensor) -> float:
 
 
 def largest_errors(record: OpRecord, device: str, dtype: torch.dtype) -> tuple[float, float]:
-    """Of the result and of any gradient, over the samples, relative to the largest element."""
+    """Returns the largest error of the results and that of the gradients, over all samples.
 
-    def rounding_upstream(*args: Any) -> Any:
+    An error is relative to the largest element of its tensor.
+    """
+
+    def with_rounded_upstream(*args: Any) -> Any:
         result = record.function(*args)
         if isinstance(result, Tensor) and result.requires_grad:
             result.register_hook(lambda upstream: upstream.to(dtype).double())
         return result
 
-    of_results, of_gradients = [0.0], [0.0]
+    result_errors, gradient_errors = [0.0], [0.0]
     for sample in record.samples():
-        if "wild" in sample.name:  # a sample point at 1e9 has no fraction left in float32
+        if "wild" in sample.name:  # A coordinate of 1e9 has no fractional part in float32.
             continue
         args = record.arguments(sample, device, dtype, torch.float32)
         with use_backend("python"):
-            exact = results_of(replace(record, function=rounding_upstream), [*map(_widened, args)])
+            exact = results_of(
+                replace(record, function=with_rounded_upstream), [*map(_as_float64_on_cpu, args)]
+            )
         for name, actual in results_of(record, args).items():
             if actual.is_floating_point() and actual.numel():
-                errors = of_results if name.startswith("result") else of_gradients
+                errors = result_errors if name.startswith("result") else gradient_errors
                 errors.append(_relative_error(actual, exact[name]))
-    return max(of_results), max(of_gradients)
+    return max(result_errors), max(gradient_errors)
 
 
 def main() -> None:
@@ -56,7 +64,8 @@ def main() -> None:
     device = parser.parse_args().device
     rows = [["op: result / gradients", *map(dtype_name, _DTYPES)]]
     for op, record in op_records().items():
-        if not record.sized_by_values:  # which select, and have no error to measure
+        # Ops whose size depends on the data only select items, so they have no rounding error.
+        if not record.sized_by_values:
             pairs = [largest_errors(record, device, dtype) for dtype in _DTYPES]
             shown = 2 if record.differentiable else 1
             rows.append([op, *(" / ".join(f"{x:.1e}" for x in pair[:shown]) for pair in pairs)])

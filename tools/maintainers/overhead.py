@@ -1,4 +1,4 @@
-"""What a call costs beside its kernel, and beside torchvision's, which this needs.
+"""Times tiny calls beside torchvision's, to show the host's overhead. It needs torchvision.
 
 python -m cvops.tools.maintainers.overhead
 """
@@ -22,7 +22,7 @@ from torchvision import ops as torchvision
 import cvops
 from cvops.tools.terminal import present_device_types
 
-_IMPORTS = """from time import perf_counter as now
+_TIME_THE_IMPORTS = """from time import perf_counter as now
 start = now(); import torch
 middle = now(); import cvops
 print(middle - start, now() - middle)"""
@@ -32,7 +32,7 @@ Op = Callable[[Tensor, Tensor], Tensor]
 
 
 def _tiny_problems(device: str) -> Iterator[tuple[str, Op, Op, list[Tensor]]]:
-    """An op, cvops' and torchvision's call of it, and second arguments of changing sizes."""
+    """Yields an op's name, cvops' and torchvision's functions, and a list of second arguments."""
     box = torch.tensor([[0.0, 1, 1, 5, 5]], device=device)
     boxes = [box.repeat(count, 1) for count in range(1, 9)]
     yield (
@@ -68,7 +68,7 @@ def _step(op: Op, image: Tensor, others: list[Tensor]) -> Callable[[], object]:
 
 
 def _microseconds(*calls: Callable[[], object]) -> list[float]:
-    """The best of interleaved rounds, so that a busy moment hurts no call more than another."""
+    """Returns each call's best time. The calls take turns, so a busy machine slows all alike."""
     rounds = [[timeit.timeit(call, number=_CALLS) for call in calls] for _ in range(_ROUNDS)]
     return [min(times) / _CALLS * 1e6 for times in zip(*rounds)]
 
@@ -76,17 +76,17 @@ def _microseconds(*calls: Callable[[], object]) -> list[float]:
 def _report_tiny_calls(device: str) -> None:
     image = torch.randn(1, 4, 8, 8, device=device)
     for name, ours, theirs, others in _tiny_problems(device):
-        ways: dict[str, tuple[Any, ...]] = {
+        cases: dict[str, tuple[Any, ...]] = {
             "call": (_call, others[:1], nullcontext),
             "step": (_step, others[:1], nullcontext),
             "call under autocast": (_call, others[:1], partial(torch.autocast, device)),
         }
         if len(others) > 1:
-            ways["call, 1 to 8 boxes"] = (_call, others, nullcontext)
-        for way, (make, given, context) in ways.items():
+            cases["call, 1 to 8 boxes"] = (_call, others, nullcontext)
+        for case, (make, given, context) in cases.items():
             with context():
                 mine, rival = _microseconds(make(ours, image, given), make(theirs, image, given))
-            print(f"{device:5}{name:15}{way:21}{mine:7.1f}{rival:13.1f}{mine / rival:8.2f}")
+            print(f"{device:5}{name:15}{case:21}{mine:7.1f}{rival:13.1f}{mine / rival:8.2f}")
 
 
 def main() -> None:
@@ -94,9 +94,12 @@ def main() -> None:
     print(f"{'Microseconds, on one thread':41}{'cvops':>7}{'torchvision':>13}{'ratio':>8}")
     for device in present_device_types():
         _report_tiny_calls(device)
-    runs = [subprocess.check_output([sys.executable, "-c", _IMPORTS]).split() for _ in range(3)]
-    of_torch, of_cvops = (statistics.median(map(float, times)) for times in zip(*runs))
-    print(f"import cvops: {of_cvops * 1e3:.0f} ms, {of_cvops / of_torch:.1%} of import torch")
+    runs = [
+        subprocess.check_output([sys.executable, "-c", _TIME_THE_IMPORTS]).split() for _ in range(3)
+    ]
+    torch_seconds, cvops_seconds = (statistics.median(map(float, times)) for times in zip(*runs))
+    share = cvops_seconds / torch_seconds
+    print(f"import cvops: {cvops_seconds * 1e3:.0f} ms, {share:.1%} of import torch")
 
 
 if __name__ == "__main__":

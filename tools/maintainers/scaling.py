@@ -1,4 +1,7 @@
-"""How one image's work scales to all CPU threads: `python -m cvops.tools.maintainers.scaling`."""
+"""Prints how much faster all CPU threads are than one, for a batch of one image.
+
+python -m cvops.tools.maintainers.scaling
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ _ROUNDS = 3
 
 
 def first_image(args: list[Any]) -> list[Any]:
-    """Of the tensors that have a row an image, and of boxes, which begin with their image."""
+    """Cuts the batch down to its first image, and keeps only the boxes of that image."""
 
     def cut(arg: Any) -> Any:
         if not isinstance(arg, Tensor) or not arg.is_floating_point():
@@ -35,10 +38,11 @@ def _ms_on(threads: int, call: Callable[[], object]) -> float:
 
 
 def _report(name: str, call: Callable[[], object], threads: int) -> None:
-    """The best of interleaved rounds, so that a busy moment hurts neither count more."""
+    """Prints the best times. The two thread counts take turns, so a busy machine slows both."""
     rounds = [(_ms_on(1, call), _ms_on(threads, call)) for _ in range(_ROUNDS)]
-    alone, shared = (min(times) for times in zip(*rounds))
-    print(f"{name}: {alone:.1f} ms, and {shared:.2f} on {threads} threads: {alone / shared:.1f}x")
+    serial, threaded = (min(times) for times in zip(*rounds))
+    speed_up = serial / threaded
+    print(f"{name}: {serial:.1f} ms, and {threaded:.2f} on {threads} threads: {speed_up:.1f}x")
 
 
 def main() -> None:

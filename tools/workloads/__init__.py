@@ -1,4 +1,8 @@
-"""The inputs on which speed is judged. Each module in a family folder has `WORKLOADS`."""
+"""The workloads that `cvops bench` times. Each module in a family's folder has `WORKLOADS`.
+
+Most workloads come from a real model. A neighbour is a variation of one of those, with another
+shape or with degenerate data, which shows whether a kernel is fast only on the model's exact input.
+"""
 
 from __future__ import annotations
 
@@ -25,14 +29,17 @@ class Workload:
     """An op on inputs of a real model's size.
 
     Args:
-        function: cvops' function.
-        make_arguments: on the CPU. Those that require a gradient take the dtype under test.
-        peers: by name, what returns a function of the same arguments, or raises `ImportError`.
-        quick: whether `--quick` runs it; true for one workload an op.
-        near: for a neighbour, which `--all` runs: the workload that it varies.
-        work: `work(*args)` counts the multiply-adds, by which neighbours are compared.
-        product: `product(*args)` gives the (groups, positions, depth, outputs) of a matrix product
-            that is a higher floor than the bytes.
+        function: the cvops function to time.
+        make_arguments: returns the arguments, on the CPU. Tensors that require a gradient are
+            later converted to the dtype under test, and the others keep their own.
+        peers: the rival implementations, by name. Each value is a loader, which returns a function
+            of the same arguments, or raises `ImportError` if its library is not installed.
+        quick: whether `--quick` runs this workload. Each op has exactly one that it runs.
+        near: if this is a neighbour, the name of the workload that it varies.
+        work: `work(*args)` returns the number of multiply-adds, by which a neighbour's time is
+            scaled when it is compared with the original's.
+        product: `product(*args)` returns the sizes (groups, positions, depth, outputs) of the op's
+            matrix product. If it is given, `--floor` times that product instead of a copy.
     """
 
     function: Function
@@ -44,23 +51,23 @@ class Workload:
     product: Callable[..., tuple[int, ...]] | None = None
 
     def enlarged(self, times: int) -> list[Any]:
-        """Arguments with so many times the images, rows or boxes, each share drawn afresh."""
-        shares = [self.make_arguments() for _ in range(times)]
+        """Returns arguments with `times` as many images, rows or boxes, all newly generated."""
+        parts = [self.make_arguments() for _ in range(times)]
         if times == 1:
-            return list(shares[0])
-        op = explain(self.function, *shares[0]).op
+            return list(parts[0])
+        op = explain(self.function, *parts[0]).op
         names, batched = operators()[op].argument_names, op_records()[op].batched
         grows = [name in batched or not batched for name in names]
         return [
             torch.cat(each) if grow and isinstance(each[0], Tensor) else each[0]
-            for grow, each in zip(grows, zip(*shares))
+            for grow, each in zip(grows, zip(*parts))
         ]
 
 
 def neighbours(
     workloads: Mapping[str, Workload], name: str, **makers: Callable[[], tuple[Any, ...]]
 ) -> dict[str, Workload]:
-    """The named workload's op on other arguments."""
+    """Returns a neighbour of the named workload for each function that makes other arguments."""
     return {
         f"{name}_{variant}": replace(
             workloads[name], make_arguments=make, peers={}, quick=False, near=name
@@ -69,34 +76,36 @@ def neighbours(
     }
 
 
-def oddities(
+def edited_neighbours(
     workloads: Mapping[str, Workload],
     name: str,
     *arguments: str,
     **edits: Callable[[Tensor], object],
 ) -> dict[str, Workload]:
-    """Neighbours in which the named arguments of the function have been edited in place."""
+    """Returns a neighbour for each edit, which changes the named arguments in place."""
     function = workloads[name].function
     if isinstance(function, Operator):
         names = list(function.argument_names)
     else:
         names = list(inspect.signature(function).parameters)
-    places = [names.index(argument) for argument in arguments]
+    positions = [names.index(argument) for argument in arguments]
 
     def edited(edit: Callable[[Tensor], object]) -> tuple[Any, ...]:
         args = workloads[name].make_arguments()
-        for place in places:
-            edit(args[place].detach())
+        for position in positions:
+            edit(args[position].detach())
         return args
 
     return neighbours(workloads, name, **{x: partial(edited, edit) for x, edit in edits.items()})
 
 
 def zero_half(rows: Tensor) -> None:
+    """Zeroes every other row, as in a batch that is padded to a fixed size."""
     rows[..., ::2, :] = 0
 
 
 def repeat_one(rows: Tensor) -> None:
+    """Makes every other row a copy of row 1."""
     rows[..., ::2, :] = rows[..., 1:2, :]
 
 

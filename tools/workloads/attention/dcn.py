@@ -1,3 +1,5 @@
+"""DCNv3 and DCNv4 at the four stages of InternImage-T."""
+
 from __future__ import annotations
 
 from functools import partial
@@ -35,7 +37,7 @@ def _by_grid_sample(
     dilation: int,
     groups: int,
 ) -> Tensor:
-    """For a 3 x 3 window that keeps the size of a square map."""
+    """Computes DCNv3 in plain PyTorch, for a square map and a 3 x 3 window with stride 1."""
     batch, side, _, _ = input.shape
     steps = torch.arange(side, device=input.device), torch.arange(-1, 2, device=input.device)
     pixels = torch.cartesian_prod(steps[0], steps[0]).flip(1)[:, None, None]
@@ -47,7 +49,7 @@ def _by_grid_sample(
     return (samples * weights).sum(-1).view(batch, -1, side, side).permute(0, 2, 3, 1).contiguous()
 
 
-def _their_dcnv4() -> Function:
+def _dcnv4_extension() -> Function:
     from DCNv4.functions import DCNv4Function
 
     return lambda input, packed, kernel_size, stride, padding, dilation, groups: (
@@ -55,17 +57,17 @@ def _their_dcnv4() -> Function:
     )
 
 
-def _v3(side: int, groups: int, *sizes: Any, **marks: Any) -> Workload:
+def _v3(side: int, groups: int, *sizes: Any, **fields: Any) -> Workload:
     arguments = partial(_arguments, side, groups, False, *sizes)
-    return Workload(dcnv3, arguments, {"grid_sample": lambda: _by_grid_sample}, **marks)
+    return Workload(dcnv3, arguments, {"grid_sample": lambda: _by_grid_sample}, **fields)
 
 
-def _v4(side: int, groups: int, *sizes: Any, **marks: Any) -> Workload:
+def _v4(side: int, groups: int, *sizes: Any, **fields: Any) -> Workload:
     arguments = partial(_arguments, side, groups, True, *sizes)
-    return Workload(dcnv4, arguments, {"dcnv4": _their_dcnv4}, **marks)
+    return Workload(dcnv4, arguments, {"dcnv4": _dcnv4_extension}, **fields)
 
 
-# InternImage-T's four stages on images of 224 x 224, as a map's side and its groups.
+# Each stage has the side of its feature map and its number of groups, for images of 224 x 224.
 _STAGES = {1: (56, 4), 2: (28, 8), 3: (14, 16), 4: (7, 32)}
 
 WORKLOADS = {

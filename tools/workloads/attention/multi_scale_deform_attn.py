@@ -1,3 +1,5 @@
+"""Multi-scale deformable attention in Deformable DETR and RT-DETR."""
+
 from __future__ import annotations
 
 from functools import partial
@@ -18,7 +20,7 @@ def _arguments(
     points: int = 4,
     uniform: bool = False,
 ) -> tuple[Tensor, ...]:
-    """`queries=None` is an encoder, in which each pixel samples a few pixels around itself."""
+    """`queries=None` gives an encoder, in which every pixel is a query and samples near itself."""
     heads = 8
     shapes = torch.tensor(levels)
     areas = shapes.prod(1)
@@ -40,15 +42,15 @@ def _arguments(
 
 
 def _padded(*sizes: Any) -> tuple[Tensor, ...]:
-    """Every other query is the same, as are those that fill up a batch."""
+    """Makes every other query sample the same points, as the queries that pad a batch do."""
     value, shapes, starts, locations, weights = _arguments(*sizes)
     points = locations.detach()
     points[:, ::2] = points[:, points.shape[1] // 6 * 2 + 1, None].clone()
     return value, shapes, starts, locations, weights
 
 
-def _predicted(*sizes: Any) -> tuple[Tensor, ...]:
-    """What a layer makes those points of."""
+def _fused_arguments(*sizes: Any) -> tuple[Tensor, ...]:
+    """Returns the fused op's arguments: offsets, logits and references for the same samples."""
     value, shapes, starts, locations, weights = _arguments(*sizes)
     references = locations.detach().mean((2, 4))
     offsets = (locations.detach() - references[:, :, None, :, None]) * shapes.flip(1)[:, None]
@@ -88,7 +90,7 @@ def _mmcv() -> Function:
 
 
 _PEERS = {"grid_sample": _grid_sample, "torch_ms_deform_attn": _torch_ms_deform_attn, "mmcv": _mmcv}
-_DETR = [(100, 167), (50, 84), (25, 42), (13, 21)]  # of an 800 x 1333 image
+_DETR = [(100, 167), (50, 84), (25, 42), (13, 21)]  # the levels of an 800 x 1333 image
 _RT_DETR = [(80, 80), (40, 40), (20, 20)]
 
 
@@ -98,12 +100,12 @@ def _multiply_adds(
     return 4 * weights.numel() * value.shape[3]
 
 
-def _workload(*sizes: Any, **marks: Any) -> Workload:
+def _workload(*sizes: Any, **fields: Any) -> Workload:
     arguments = partial(_arguments, *sizes)
-    return Workload(ms_deform_attn, arguments, _PEERS, work=_multiply_adds, **marks)
+    return Workload(ms_deform_attn, arguments, _PEERS, work=_multiply_adds, **fields)
 
 
-def _near_the_encoder(levels: list[tuple[int, int]] = _DETR, *sizes: Any) -> Workload:
+def _encoder_neighbour(levels: list[tuple[int, int]] = _DETR, *sizes: Any) -> Workload:
     return _workload(2, levels, None, *sizes, near="attn_encoder")
 
 
@@ -111,20 +113,20 @@ WORKLOADS = {
     "attn_encoder": _workload(2, _DETR, None),
     "attn_decoder": _workload(2, _DETR, 900, quick=True),
     "attn_rtdetr": _workload(16, _RT_DETR, 300),
-    **{f"attn_head_{size}": _near_the_encoder(_DETR, size) for size in (16, 24, 64)},
+    **{f"attn_head_{size}": _encoder_neighbour(_DETR, size) for size in (16, 24, 64)},
     **{
         f"attn_fused_{name}": Workload(
             fused_ms_deform_attn,
-            partial(_predicted, 2, _DETR, count),
+            partial(_fused_arguments, 2, _DETR, count),
             {"unfused": lambda: _unfused},
             quick=bool(count),
         )
         for name, count in (("encoder", None), ("decoder", 900))
     },
-    "attn_1_level": _near_the_encoder(_DETR[:1]),
-    "attn_5_levels": _near_the_encoder([*_DETR, (7, 11)]),
-    "attn_8_points": _near_the_encoder(_DETR, 32, 8),
-    "attn_uniform": _near_the_encoder(_DETR, 32, 4, True),
+    "attn_1_level": _encoder_neighbour(_DETR[:1]),
+    "attn_5_levels": _encoder_neighbour([*_DETR, (7, 11)]),
+    "attn_8_points": _encoder_neighbour(_DETR, 32, 8),
+    "attn_uniform": _encoder_neighbour(_DETR, 32, 4, True),
     **{
         f"{name}_padded": Workload(ms_deform_attn, partial(_padded, 2, _DETR, count), {}, near=name)
         for name, count in (("attn_encoder", None), ("attn_decoder", 900))

@@ -1,4 +1,4 @@
-"""Proposals that crowd around 300 objects in an 800 x 1344 image."""
+"""NMS and IoU of proposals that cluster around 300 objects in an 800 x 1344 image."""
 
 from __future__ import annotations
 
@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 
 from cvops import batched_nms, bbox_overlaps, box_iou_rotated, nms, nms_match, nms_rotated, soft_nms
-from cvops.tools.workloads import Function, Workload, neighbours, oddities, repeat_one, zero_half
+from cvops.tools.workloads import (
+    Function,
+    Workload,
+    edited_neighbours,
+    neighbours,
+    repeat_one,
+    zero_half,
+)
 from cvops.tools.workloads.core import _peers
 
 
@@ -34,11 +41,11 @@ def _scored(boxes: Callable[[int], Tensor], count: int, threshold: float) -> tup
     return boxes(count), torch.randperm(count) / count, threshold
 
 
-def _classed(count: int) -> tuple[Any, ...]:
+def _with_classes(count: int) -> tuple[Any, ...]:
     return *_scored(_upright, count, 0)[:2], torch.randint(80, (count,)), {"iou_threshold": 0.5}
 
 
-def _to_match(count: int) -> tuple[Any, ...]:
+def _nms_match_arguments(count: int) -> tuple[Any, ...]:
     return torch.cat([_upright(count), torch.rand(count, 1)], 1), 0.5
 
 
@@ -70,17 +77,19 @@ def _at_threshold_0(make: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
 
 WORKLOADS = {
     "nms": _workload(nms, partial(_scored, _upright, 10_000, 0.7), "nms"),
-    "nms_batched": _workload(batched_nms, partial(_classed, 30_000), "batched_nms", quick=False),
+    "nms_batched": _workload(
+        batched_nms, partial(_with_classes, 30_000), "batched_nms", quick=False
+    ),
     "nms_rotated": _workload(nms_rotated, partial(_scored, _rotated, 2_000, 0.5)),
     "nms_soft": _workload(soft_nms, partial(_scored, _upright, 2_000, 0.3)),
-    "nms_match": _workload(nms_match, partial(_to_match, 2_000)),
+    "nms_match": _workload(nms_match, partial(_nms_match_arguments, 2_000)),
     "overlaps": _workload(bbox_overlaps, lambda: (_upright(100), _upright(200_000)), "box_iou"),
     "overlaps_rotated": _workload(box_iou_rotated, lambda: (_rotated(100), _rotated(20_000))),
 }
 for _name, _boxes in ("nms", "boxes"), ("nms_rotated", "dets"), ("nms_soft", "boxes"):
     _make = partial(_at_threshold_0, WORKLOADS[_name].make_arguments)
     WORKLOADS |= neighbours(WORKLOADS, _name, threshold_0=_make)
-    WORKLOADS |= oddities(
+    WORKLOADS |= edited_neighbours(
         WORKLOADS,
         _name,
         _boxes,

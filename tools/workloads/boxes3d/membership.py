@@ -10,7 +10,7 @@ from torch import Tensor
 from cvops import points_in_boxes_part
 from cvops.ops.boxes3d.roiaware_pool3d import points_of_box_cells
 from cvops.ops.boxes3d.roipoint_pool3d import points_of_boxes
-from cvops.tools.workloads import Workload, oddities, repeat_one, zero_half
+from cvops.tools.workloads import Workload, edited_neighbours, repeat_one, zero_half
 from cvops.tools.workloads.points._scenes import streets
 
 
@@ -39,7 +39,7 @@ for _name, _points, _boxes in (
     ("box3d_points", "points", "boxes"),
     ("box3d_cells", "pts", "rois"),
 ):
-    WORKLOADS |= oddities(
+    WORKLOADS |= edited_neighbours(
         WORKLOADS, _name, _points, _boxes, padded=zero_half, duplicated=repeat_one
     )
-    WORKLOADS |= oddities(WORKLOADS, _name, _boxes, outsized=_enclose_all)
+    WORKLOADS |= edited_neighbours(WORKLOADS, _name, _boxes, outsized=_enclose_all)

@@ -27,7 +27,7 @@ def _arguments(
     dilation: int = 1,
     groups: int = 1,
 ) -> tuple[Any, ...]:
-    """Offsets are about two pixels."""
+    """The offsets have a standard deviation of two pixels."""
     images, channels, *sides = size
     rank, inputs = len(sides), channels // groups
     taps, sides = deform_groups * kernel**rank, [math.ceil(side / stride) for side in sides]
@@ -44,7 +44,7 @@ def _arguments(
 
 
 def _multiply_adds(input: Tensor, offset: Tensor, mask: Any, weight: Tensor, *_: Any) -> float:
-    """Those of the product, and one for each corner of each sample."""
+    """Counts those of the GEMM, plus one for each interpolation corner of each sample."""
     samples = input.shape[1] * weight[0, 0].numel()
     return offset[:, 0].numel() * (weight.numel() + 2 ** (input.dim() - 2) * samples)
 
@@ -104,7 +104,7 @@ def _ordinary(
     groups: int,
     deform_groups: int,
 ) -> Tensor:
-    """No peer, but the limit: the convolution without offsets."""
+    """Runs the same convolution without offsets. It is timed for comparison, not as a rival."""
     convolve = F.conv2d if input.dim() == 4 else F.conv3d
     return convolve(input, weight, bias, stride, padding, dilation, groups)
 
@@ -123,7 +123,7 @@ def _workload(
     return Workload(operator, arguments, peers, quick, work=_multiply_adds, product=_product)
 
 
-def _near_c4(**changes: int) -> Workload:
+def _c4_neighbour(**changes: int) -> Workload:
     arguments = partial(_arguments, _C4, 1, True, **changes)
     return Workload(
         operator, arguments, {}, near="dcn_v2_c4", work=_multiply_adds, product=_product
@@ -136,9 +136,9 @@ WORKLOADS = {
     "dcn_v2_c5": _workload((1, 512, 25, 42), quick=True),
     "dcn_v2_video": _workload((4, 64, 180, 320), deform_groups=8),
     "dcn_3d": _workload((2, 64, 7, 64, 64), modulated=False),
-    "dcn_stride_2": _near_c4(stride=2),
-    "dcn_dilation_2": _near_c4(dilation=2),
-    "dcn_groups_32": _near_c4(groups=32),
-    "dcn_1x1": _near_c4(kernel=1),
-    "dcn_5x5": _near_c4(kernel=5),
+    "dcn_stride_2": _c4_neighbour(stride=2),
+    "dcn_dilation_2": _c4_neighbour(dilation=2),
+    "dcn_groups_32": _c4_neighbour(groups=32),
+    "dcn_1x1": _c4_neighbour(kernel=1),
+    "dcn_5x5": _c4_neighbour(kernel=5),
 }

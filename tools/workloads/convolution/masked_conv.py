@@ -1,4 +1,4 @@
-"""Guided anchoring's classifier on one level, where a tenth of the positions are wanted."""
+"""Guided anchoring's classifier on one level, with a mask that selects a tenth of the pixels."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cvops import masked_conv2d
-from cvops.tools.workloads import Workload, neighbours, oddities
+from cvops.tools.workloads import Workload, edited_neighbours, neighbours
 from cvops.tools.workloads.core import _peers
 
 
@@ -23,6 +23,6 @@ _PEERS = {"mmcv": partial(_peers.mmcv, "masked_conv2d")}
 
 WORKLOADS = {"masked_conv": Workload(masked_conv2d, _arguments, _PEERS, quick=True)}
 WORKLOADS |= neighbours(WORKLOADS, "masked_conv", three_channels=partial(_arguments, 3))
-WORKLOADS |= oddities(
+WORKLOADS |= edited_neighbours(
     WORKLOADS, "masked_conv", "mask", nowhere=Tensor.zero_, everywhere=lambda x: x.fill_(True)
 )

@@ -1,4 +1,4 @@
-"""One ONNX operator on onnxruntime's CPU kernels, as a peer. It has no backward pass."""
+"""Runs one ONNX operator on onnxruntime's CPU kernels, as a rival. It has no backward pass."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def operator(name: str, **attributes: Any) -> Function:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    # Or its idle threads would slow whatever is timed next.
+    # Otherwise its idle threads would spin, and slow whatever is timed next.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     session = None
 

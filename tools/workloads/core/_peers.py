@@ -1,4 +1,4 @@
-"""Rivals that several families of workloads have."""
+"""The rivals that several families of workloads share."""
 
 from __future__ import annotations
 
@@ -21,5 +21,5 @@ def plain_pytorch(formula: Function) -> dict[str, Callable[[], Function]]:
 
 
 def clone(input: torch.Tensor, *_: object) -> torch.Tensor:
-    """No rival, but what a copy costs. It has no backward pass."""
+    """Shows what a copy costs, for comparison. It has no backward pass."""
     return input.detach().clone()

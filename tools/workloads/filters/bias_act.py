@@ -25,11 +25,11 @@ def _formula(input: Tensor, bias: Tensor, dim: int, act: str) -> Tensor:
 
 
 def _workload(
-    side: int, act: str, layout: torch.memory_format = torch.contiguous_format, **marks: Any
+    side: int, act: str, layout: torch.memory_format = torch.contiguous_format, **fields: Any
 ) -> Workload:
     peers: Peers = {**_peers.plain_pytorch(_formula), "mmcv": partial(_peers.mmcv, "bias_act")}
     arguments = partial(_arguments, side, act, layout)
-    return Workload(bias_act, arguments, peers, **marks)
+    return Workload(bias_act, arguments, peers, **fields)
 
 
 WORKLOADS = {

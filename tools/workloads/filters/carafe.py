@@ -1,4 +1,4 @@
-"""The last step up the feature pyramid of two 800 x 1344 images."""
+"""CARAFE as the last upsampling in the feature pyramid of two 800 x 1344 images."""
 
 from __future__ import annotations
 

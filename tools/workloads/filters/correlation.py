@@ -11,8 +11,8 @@ from cvops.ops.filters.correlation import operator
 from cvops.tools.workloads import Workload, neighbours
 
 
-def _maps(shape: tuple[int, ...], reach: int, step: int) -> tuple[Any, ...]:
-    return *(torch.randn(shape).requires_grad_() for _ in range(2)), reach, (step, step)
+def _maps(shape: tuple[int, ...], displacement: int, step: int) -> tuple[Any, ...]:
+    return *(torch.randn(shape).requires_grad_() for _ in range(2)), displacement, (step, step)
 
 
 WORKLOADS = {

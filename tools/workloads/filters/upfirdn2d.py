@@ -50,10 +50,10 @@ def _channels_last(*sizes: int) -> tuple[Any, ...]:
 
 
 def _workload(
-    *sizes: int, arguments: Callable[..., tuple[Any, ...]] = _arguments, **marks: Any
+    *sizes: int, arguments: Callable[..., tuple[Any, ...]] = _arguments, **fields: Any
 ) -> Workload:
     peers: Peers = {"eager": lambda: _eager, "mmcv": partial(_peers.mmcv, "upfirdn2d")}
-    return Workload(upfirdn2d, partial(arguments, *sizes), peers, **marks)
+    return Workload(upfirdn2d, partial(arguments, *sizes), peers, **fields)
 
 
 _STYLEGAN2 = {

@@ -1,4 +1,4 @@
-"""RetinaNet's anchors for two images, and the pixels of a street scene."""
+"""The focal losses, on RetinaNet's anchors for two images and on the pixels of a street scene."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from cvops import furthest_point_sample, furthest_point_sample_with_dist
 from cvops.ops.points.ball_query import operator as ball_query
 from cvops.ops.points.knn import nearest as knn
 from cvops.tools.workloads import Function, Workload, neighbours
-from cvops.tools.workloads.points._scenes import rooms, spread, streets
+from cvops.tools.workloads.points._scenes import rooms, streets, subsample
 
 
 def _fpsample() -> Function:
@@ -42,7 +42,7 @@ def _tree_ball(
     max_radius: float,
     k: int,
 ) -> list[Any]:
-    """It keeps the nearest hits and not the first."""
+    """This keeps the k nearest points in the ball, where `ball_query` keeps the first k."""
     return [
         tree(x).query(y.numpy(), k, distance_upper_bound=max_radius)
         for x, y in zip(clouds, centres)
@@ -54,30 +54,30 @@ def _distances() -> tuple[Any, ...]:
     return torch.cdist(points, points).square(), 512
 
 
-def _balls(change: Callable[[Tensor], object]) -> tuple[Any, ...]:
+def _ball_arguments(change: Callable[[Tensor], object]) -> tuple[Any, ...]:
     change(clouds := rooms(8, 40_000))
-    return clouds, spread(clouds, 2048), None, None, 0.0, 0.2, 64
+    return clouds, subsample(clouds, 2048), None, None, 0.0, 0.2, 64
 
 
-def _neighbours(change: Callable[[Tensor], object], batch: int = 32) -> tuple[Any, ...]:
+def _knn_arguments(change: Callable[[Tensor], object], batch: int = 32) -> tuple[Any, ...]:
     change(clouds := rooms(batch, 4096))
     return clouds, clouds, 20
 
 
-def _picks(change: Callable[[Tensor], object]) -> tuple[Any, ...]:
+def _sampling_arguments(change: Callable[[Tensor], object]) -> tuple[Any, ...]:
     change(clouds := rooms(8, 40_000))
     return clouds, 2048
 
 
-_ODDITIES: dict[str, Callable[[Tensor], object]] = {
+_DEGENERATE: dict[str, Callable[[Tensor], object]] = {
     "padded": lambda clouds: clouds[:, clouds.shape[1] // 2 :].zero_(),
     "outliers": lambda clouds: clouds[:, 1::100].mul_(1e6),
     "clumped": lambda clouds: clouds[:, ::2].mul_(1e-3),
 }
 _MODELS: dict[str, Any] = {
-    "fps_votenet": (furthest_point_sample, _picks, {"fpsample": _fpsample}),
-    "ball_votenet": (ball_query, _balls, {"pykdtree": partial(_pykdtree, _tree_ball)}),
-    "knn_dgcnn": (knn, _neighbours, {"pykdtree": partial(_pykdtree, _tree_knn)}),
+    "fps_votenet": (furthest_point_sample, _sampling_arguments, {"fpsample": _fpsample}),
+    "ball_votenet": (ball_query, _ball_arguments, {"pykdtree": partial(_pykdtree, _tree_ball)}),
+    "knn_dgcnn": (knn, _knn_arguments, {"pykdtree": partial(_pykdtree, _tree_knn)}),
 }
 
 WORKLOADS = {
@@ -91,12 +91,12 @@ WORKLOADS = {
     "fps_distances": Workload(furthest_point_sample_with_dist, _distances, {}, True),
     "ball_small": Workload(
         ball_query,
-        lambda: (x := rooms(2, 2048), spread(x, 512), None, None, 0.0, 0.4, 32),
+        lambda: (x := rooms(2, 2048), subsample(x, 512), None, None, 0.0, 0.4, 32),
         _MODELS["ball_votenet"][2],
         True,
     ),
-    "knn_small": Workload(knn, partial(_neighbours, id, 1), _MODELS["knn_dgcnn"][2], True),
+    "knn_small": Workload(knn, partial(_knn_arguments, id, 1), _MODELS["knn_dgcnn"][2], True),
 }
 for _name, (_, _make, _) in _MODELS.items():
-    _makers = {oddity: partial(_make, change) for oddity, change in _ODDITIES.items()}
+    _makers = {variant: partial(_make, change) for variant, change in _DEGENERATE.items()}
     WORKLOADS |= neighbours(WORKLOADS, _name, **_makers)

@@ -8,22 +8,22 @@ import torch
 from torch import Tensor
 
 import cvops
-from cvops.tools.workloads import Workload, oddities, repeat_one, zero_half
+from cvops.tools.workloads import Workload, edited_neighbours, repeat_one, zero_half
 
 _LOCATIONS = 21_824
 _SQUARE = [[-0.5, -0.5], [0.5, -0.5], [0.5, 0.5], [-0.5, 0.5]]
 
 
 def _boxes(count: int) -> Tensor:
-    """Row by row, as a map's predictions are."""
-    places = torch.arange(count) * (1024**2 / 8 / count)
-    centres = torch.stack([places % 1024, places // 1024 * 8], 1)
+    """Returns rotated boxes in row-major order over the tile, as a dense head predicts them."""
+    pixels = torch.arange(count) * (1024**2 / 8 / count)
+    centres = torch.stack([pixels % 1024, pixels // 1024 * 8], 1)
     return torch.cat(
         [centres, 12 + 90 * torch.rand(count, 2) ** 2, math.pi * torch.rand(count, 1)], 1
     )
 
 
-def _placed(boxes: Tensor, offsets: Tensor) -> Tensor:
+def _to_image_coordinates(boxes: Tensor, offsets: Tensor) -> Tensor:
     (u, v), cos, sin = (
         (offsets * boxes[:, None, 2:4]).unbind(2),
         boxes[:, 4:].cos(),
@@ -33,11 +33,11 @@ def _placed(boxes: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _corners(boxes: Tensor) -> Tensor:
-    return _placed(boxes, torch.tensor(_SQUARE))
+    return _to_image_coordinates(boxes, torch.tensor(_SQUARE))
 
 
-def _sets(boxes: Tensor) -> Tensor:
-    return _placed(boxes, torch.rand(len(boxes), 9, 2) - 0.5)
+def _point_sets(boxes: Tensor) -> Tensor:
+    return _to_image_coordinates(boxes, torch.rand(len(boxes), 9, 2) - 0.5)
 
 
 def _objects() -> Tensor:
@@ -46,7 +46,7 @@ def _objects() -> Tensor:
 
 def _positives() -> tuple[Tensor, Tensor]:
     boxes = _boxes(2000)
-    return _sets(boxes), _corners(boxes)
+    return _point_sets(boxes), _corners(boxes)
 
 
 def _predictions() -> tuple[Tensor, Tensor]:
@@ -68,11 +68,11 @@ WORKLOADS = {
         cvops.nms_quadri, lambda: (_corners(_boxes(2000)), torch.rand(2000), 0.1), {}, True
     ),
     "convex_iou": Workload(
-        cvops.convex_iou, lambda: (_sets(_boxes(_LOCATIONS)), _objects()), {}, True
+        cvops.convex_iou, lambda: (_point_sets(_boxes(_LOCATIONS)), _objects()), {}, True
     ),
     "convex_giou": Workload(cvops.convex_giou, _positives, {}, True),
     "min_area_polygons": Workload(
-        cvops.min_area_polygons, lambda: (_sets(_boxes(_LOCATIONS)),), {}, True
+        cvops.min_area_polygons, lambda: (_point_sets(_boxes(_LOCATIONS)),), {}, True
     ),
     "points_in_polygons": Workload(
         cvops.points_in_polygons, lambda: (_boxes(_LOCATIONS)[:, :2], _objects()), {}, True
@@ -88,10 +88,12 @@ for _name, _edited in {
     "points_in_polygons": ("polygons",),
     "rotated_iou_loss": ("box1", "box2"),
 }.items():
-    WORKLOADS |= oddities(WORKLOADS, _name, *_edited, padded=zero_half, duplicated=repeat_one)
+    WORKLOADS |= edited_neighbours(
+        WORKLOADS, _name, *_edited, padded=zero_half, duplicated=repeat_one
+    )
 for _name, _enlarged in (
     ("quadri_iou", "bboxes1"),
     ("quadri_nms", "dets"),
     ("convex_iou", "polygons"),
 ):
-    WORKLOADS |= oddities(WORKLOADS, _name, _enlarged, outsized=_enlarge_one)
+    WORKLOADS |= edited_neighbours(WORKLOADS, _name, _enlarged, outsized=_enlarge_one)

@@ -1,4 +1,4 @@
-"""Eight clips of eight frames, 256 x 56 x 56 each."""
+"""The temporal shift of eight clips of eight frames, each frame of shape (256, 56, 56)."""
 
 from __future__ import annotations
 

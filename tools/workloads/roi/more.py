@@ -11,7 +11,7 @@ from torch import Tensor
 import cvops
 from cvops.ops.roi.riroi_align_rotated import blend_orientations
 from cvops.ops.roi.rotated_feature_align import feature_taps
-from cvops.tools.workloads import Workload, neighbours, oddities, repeat_one, zero_half
+from cvops.tools.workloads import Workload, edited_neighbours, neighbours, repeat_one, zero_half
 
 
 def _corners(*count: int, side: float) -> Tensor:
@@ -19,12 +19,12 @@ def _corners(*count: int, side: float) -> Tensor:
     return torch.cat([low, low + 1 + torch.rand(*count, 2) * side / 2], -1)
 
 
-def _precise(channels: int = 256) -> tuple[Any, ...]:
+def _prroi_arguments(channels: int = 256) -> tuple[Any, ...]:
     rois = torch.cat([torch.arange(32.0).repeat_interleave(16)[:, None], _corners(512, side=36)], 1)
     return torch.randn(32, channels, 36, 36).requires_grad_(), rois, (5, 5), 1.0
 
 
-def _borders(channels: int = 512) -> tuple[Any, ...]:
+def _border_arguments(channels: int = 512) -> tuple[Any, ...]:
     return torch.randn(2, channels, 50, 84).requires_grad_(), _corners(2, 50 * 84, side=50), 10
 
 
@@ -44,8 +44,8 @@ def _enlarge_one(boxes: Tensor) -> None:
 
 WORKLOADS = {
     "feature_taps": Workload(feature_taps, _refined_boxes, {}, True),
-    "prroi_pool": Workload(cvops.prroi_pool, _precise, {}, True),
-    "border_align": Workload(cvops.border_align, _borders, {}, True),
+    "prroi_pool": Workload(cvops.prroi_pool, _prroi_arguments, {}, True),
+    "border_align": Workload(cvops.border_align, _border_arguments, {}, True),
     "blend_orientations": Workload(
         blend_orientations,
         lambda: (torch.randn(1024, 256, 7, 7).requires_grad_(), torch.randn(1024), 8),
@@ -54,8 +54,11 @@ WORKLOADS = {
     ),
     "rotated_filter": Workload(cvops.active_rotated_filter, _filters, {}, True),
 }
-for _name, _make, _boxes in ("prroi_pool", _precise, "rois"), ("border_align", _borders, "boxes"):
+for _name, _make, _boxes in (
+    ("prroi_pool", _prroi_arguments, "rois"),
+    ("border_align", _border_arguments, "boxes"),
+):
     WORKLOADS |= neighbours(WORKLOADS, _name, four_channels=partial(_make, 4))
-    WORKLOADS |= oddities(
+    WORKLOADS |= edited_neighbours(
         WORKLOADS, _name, _boxes, padded=zero_half, duplicated=repeat_one, outsized=_enlarge_one
     )

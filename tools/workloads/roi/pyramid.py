@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import cvops
-from cvops.tools.workloads import Workload, oddities, repeat_one, zero_half
+from cvops.tools.workloads import Workload, edited_neighbours, repeat_one, zero_half
 
 _SCALES = 1 / 4, 1 / 8, 1 / 16, 1 / 32
 
@@ -27,13 +27,13 @@ def _fused(rois: Tensor, bins: int, *maps: Tensor) -> Tensor:
 
 
 def _level_by_level(rois: Tensor, bins: int, *maps: Tensor) -> Tensor:
-    """What detectors do, on cvops' own `roi_align`."""
+    """Pools each level in turn, as detectors do, with cvops' own `roi_align`."""
     sizes = (rois[:, 3:] - rois[:, 1:3]).prod(1).sqrt()
     levels = (sizes / 56 + 1e-6).log2().floor().clamp(0, len(maps) - 1)
     pooled = maps[0].new_zeros(len(rois), maps[0].shape[1], bins, bins)
     for level, (features, scale) in enumerate(zip(maps, _SCALES)):
-        (own,) = torch.where(levels == level)
-        pooled[own] = cvops.roi_align(features, rois[own], bins, scale)
+        (on_level,) = torch.where(levels == level)
+        pooled[on_level] = cvops.roi_align(features, rois[on_level], bins, scale)
     return pooled
 
 
@@ -42,7 +42,7 @@ WORKLOADS = {
     "pyramid_box": Workload(_fused, partial(_arguments, 1024, 7), _PEERS, True),
     "pyramid_mask": Workload(_fused, partial(_arguments, 200, 14), _PEERS),
 }
-WORKLOADS |= oddities(
+WORKLOADS |= edited_neighbours(
     WORKLOADS,
     "pyramid_box",
     "rois",

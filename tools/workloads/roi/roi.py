@@ -94,7 +94,7 @@ def _align_peers(side: int = 7) -> dict[str, Callable[[], Function]]:
 
 
 def _multiply_adds(function: Function, input: Tensor, rois: Tensor, *_: Any) -> float:
-    """One for each pixel of each box, or for each corner of 2 x 2 samples in 7 x 7 bins."""
+    """Counts one for each pixel of a box, or for each bilinear corner if sampling is fixed."""
     reads: float = len(rois) * 49 * 16
     if function in (roi_align, roi_pool, roi_pool_rounded):
         reads = float(((rois[:, 3:] - rois[:, 1:3]) * _SCALE + 1).prod(1).sum())
@@ -107,7 +107,7 @@ def _with_boxes(change: Callable[[Tensor], object], arguments: Callable[..., Any
     return input, rois, *options
 
 
-# Ordinary in a batch that is filled up to a fixed size.
+# Such boxes are common in a batch that is padded to a fixed size.
 _DEGENERATE: dict[str, Callable[[Tensor], object]] = {
     "padded": lambda rois: rois[::2].zero_(),
     "duplicated": lambda rois: rois[::2].copy_(rois[1]),
@@ -138,7 +138,7 @@ def _many_and_few(
     arguments: Callable[[int], tuple[Any, ...]],
     peers: Mapping[str, Callable[[], Function]],
 ) -> dict[str, Workload]:
-    """A detector makes one call a pyramid level, and some levels get a handful of boxes."""
+    """A detector makes one call for each pyramid level, and some levels get only a few boxes."""
     return {
         name: Workload(
             function, partial(arguments, 1024), peers, work=partial(_multiply_adds, function)

@@ -1,4 +1,7 @@
-"""Layers of SECOND on streets and of a segmentation network on rooms, with their pairs' search."""
+"""Layers of SECOND on streets, and of a segmentation network on rooms.
+
+The time of a whole layer includes building its rulebook.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from torch import Tensor
 import cvops
 from cvops.ops.sparse import _moving, _tables
 from cvops.ops.sparse._pairs import Sites
-from cvops.tools.workloads import Workload, neighbours, oddities, repeat_one
+from cvops.tools.workloads import Workload, edited_neighbours, neighbours, repeat_one
 from cvops.tools.workloads.points._scenes import room, street
 
 _CUBE, _ONES, _TWOS = (3, 3, 3), (1, 1, 1), (2, 2, 2)
@@ -39,12 +42,12 @@ def _in_a_huge_grid(size: float = 0.1) -> Sites:
 
 
 def _solid() -> Sites:
-    """One scene, with every cell taken."""
+    """Returns one scene in which every cell is occupied."""
     indices = torch.cartesian_prod(*map(torch.arange, (1, 50, 60, 70))).int()
     return Sites(indices, 1, [50, 60, 70])
 
 
-def _halved(sites: Sites) -> tuple[Any, ...]:
+def _stride_2_arguments(sites: Sites) -> tuple[Any, ...]:
     return *sites, [(side + 1) // 2 for side in sites.shape], _CUBE, _TWOS, _ONES, _ONES, False
 
 
@@ -57,14 +60,14 @@ def _layer(make: Callable[[], Sites], inputs: int, outputs: int) -> tuple[Any, .
     return _features(sites, inputs), weight.requires_grad_(), *sites
 
 
-def _through(package: str, stride: int) -> Callable[..., Tensor]:
+def _layer_function(package: str, stride: int) -> Callable[..., Tensor]:
     spconv: Any = importlib.import_module(package)
 
     @cache
     def build(inputs: int, outputs: int) -> Any:
         kind = spconv.SubMConv3d if stride == 1 else spconv.SparseConv3d
         layer = kind(inputs, outputs, 3, stride, 1, bias=False)
-        del layer.weight  # each call brings it
+        del layer.weight  # Each call supplies the weight.
         return layer
 
     def call(features: Tensor, weight: Tensor, indices: Tensor, batch: int, shape: Any) -> Tensor:
@@ -76,15 +79,17 @@ def _through(package: str, stride: int) -> Callable[..., Tensor]:
 
 
 def _convolution(make: Callable[[], Sites], inputs: int, outputs: int, stride: int = 1) -> Workload:
-    peers = {"spconv": partial(_through, "spconv.pytorch", stride)}
+    peers = {"spconv": partial(_layer_function, "spconv.pytorch", stride)}
     return Workload(
-        _through("cvops.compat.spconv", stride), partial(_layer, make, inputs, outputs), peers
+        _layer_function("cvops.compat.spconv", stride),
+        partial(_layer, make, inputs, outputs),
+        peers,
     )
 
 
 def _pooling() -> tuple[Any, ...]:
     sites = _streets(0.2)
-    return _features(sites, 32), _tables.sparse_site_map(*_halved(sites))[1]
+    return _features(sites, 32), _tables.sparse_site_map(*_stride_2_arguments(sites))[1]
 
 
 def _products_on_sites() -> tuple[Any, ...]:
@@ -116,7 +121,7 @@ def _dense() -> tuple[Any, ...]:
 
 def _reverse() -> tuple[Any, ...]:
     sites = _streets(0.2)
-    return _tables.sparse_site_map(*_halved(sites))[1], sites.indices
+    return _tables.sparse_site_map(*_stride_2_arguments(sites))[1], sites.indices
 
 
 WORKLOADS = {
@@ -132,7 +137,9 @@ WORKLOADS = {
     "sparse_neighbours": Workload(
         _tables.sparse_neighbour_map, lambda: (*_streets(0.1), _CUBE, _ONES), {}, True
     ),
-    "sparse_sites": Workload(_tables.sparse_site_map, lambda: _halved(_streets(0.2)), {}, True),
+    "sparse_sites": Workload(
+        _tables.sparse_site_map, lambda: _stride_2_arguments(_streets(0.2)), {}, True
+    ),
     "sparse_reverse": Workload(_tables.sparse_reverse, _reverse, {}, True),
     "sparse_order": Workload(_tables.sparse_order, lambda: _reverse()[:1], {}, True),
     "sparse_max_pool": Workload(_moving.sparse_max_pool, _pooling, {}, True),
@@ -150,7 +157,7 @@ WORKLOADS |= neighbours(
     WORKLOADS, "sparse_down_64", huge_grid=partial(_layer, partial(_in_a_huge_grid, 0.2), 32, 64)
 )
 for _name in "sparse_subm_16", "sparse_down_64":
-    WORKLOADS |= oddities(
+    WORKLOADS |= edited_neighbours(
         WORKLOADS,
         _name,
         "indices",

@@ -1,4 +1,4 @@
-"""PointPillars on a scan, CenterPoint on ten, and dynamic pillars on six."""
+"""Voxelization for PointPillars (one scan), CenterPoint (ten) and dynamic pillars (six)."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cvops.ops.voxels.scatter_points import distinct_cells
 from cvops.ops.voxels.voxelize import fill_voxels, voxel_cells, voxelization
-from cvops.tools.workloads import Function, Workload, oddities, zero_half
+from cvops.tools.workloads import Function, Workload, edited_neighbours, zero_half
 from cvops.tools.workloads.points._scenes import street
 
 _PILLARS = (0.16, 0.16, 4.0), (0.0, -39.68, -3.0, 69.12, 39.68, 1.0)
@@ -28,7 +28,7 @@ def _by_unique(cells: Tensor) -> Any:
 
 
 def _spconv() -> Function:
-    """Its voxeliser, which keeps its grid between calls."""
+    """Returns spconv's voxelizer, which keeps its grid between calls."""
     utils: Any = importlib.import_module("spconv.pytorch.utils")
     build = cache(utils.PointToVoxel)
 
@@ -51,7 +51,7 @@ WORKLOADS = {
     "voxel_dynamic": Workload(voxel_cells, lambda: (street(270_000, 5), *_CENTERPOINT), {}, True),
     "voxel_distinct": Workload(distinct_cells, _cells, {"eager": lambda: _by_unique}, True),
 }
-WORKLOADS |= oddities(
+WORKLOADS |= edited_neighbours(
     WORKLOADS,
     "voxel_centerpoint",
     "points",
@@ -59,4 +59,4 @@ WORKLOADS |= oddities(
     clumped=lambda x: x[::2].mul_(1e-3),
     outliers=lambda x: x[::100].mul_(1e6),
 )
-WORKLOADS |= oddities(WORKLOADS, "voxel_distinct", "coors", padded=zero_half)
+WORKLOADS |= edited_neighbours(WORKLOADS, "voxel_distinct", "coors", padded=zero_half)
