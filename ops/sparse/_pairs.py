@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -148,6 +148,19 @@ class Pairs:
         """Any order of the rows gives the same result, so one made for other sites does no harm."""
         if other.table.shape == self.table.shape and other.table.device == self.table.device:
             self._order = other._order if other._was_captured == self._was_captured else None
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> Pairs:
+        """Returns the same rulebook with `move` applied to its tensors, and without its caches."""
+        inputs, outputs = (x._replace(indices=move(x.indices)) for x in (self.inputs, self.outputs))
+        pairs = Pairs(move(self.table), inputs, outputs, self.geometry, self.is_submanifold)
+        pairs.owners = None if self.owners is None else move(self.owners)
+        pairs._was_captured = self._was_captured
+        if self.snapshot is not None:
+            pairs.snapshot = move(self.snapshot)
+            # The copy has a new version counter, which must not hide an edit made before the move.
+            # No counter is ever -1.
+            pairs._version = _version(outputs.indices) if self.may_serve(self.outputs) else -1
+        return pairs
 
     def reversed(self) -> Pairs:
         """From the outputs to the owners among the inputs."""

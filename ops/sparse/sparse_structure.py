@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -71,6 +71,26 @@ def _add_by_site(x: Sparse, y: SparseConvTensor) -> Sparse:
     return successor(x, sums, sites._replace(indices=union))
 
 
+def _mover(device: torch.device, non_blocking: bool, copy: bool) -> Callable[[Any], Any]:
+    """Returns a function that moves a tensor, a rulebook, or a dictionary of them to `device`.
+
+    It moves each object once. That saves copies, and on a GPU a layer reuses a rulebook only if
+    its input's indices are the very tensor that the rulebook holds.
+    """
+    moved: dict[int, Any] = {}
+
+    def move(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: move(each) for key, each in value.items()}
+        if isinstance(value, Pairs) and id(value) not in moved:
+            moved[id(value)] = value.moved(move)
+        if isinstance(value, Tensor) and id(value) not in moved:
+            moved[id(value)] = value.to(device, non_blocking=non_blocking, copy=copy)
+        return moved.get(id(value), value)
+
+    return move
+
+
 class SparseConvTensor:
     """The input and result of sparse layers. Its arguments are attributes, and may be changed.
 
@@ -96,6 +116,53 @@ class SparseConvTensor:
         self.spatial_shape = [int(side) for side in spatial_shape]
         self.batch_size, self.grid = batch_size, grid
         self.indice_dict: dict[Any, Any] = {}
+
+    def __repr__(self) -> str:
+        # It reads no values, so it is short and works on meta and fake tensors.
+        parts = [
+            f"features={tuple(self.features.shape)}",
+            f"spatial_shape={[int(side) for side in self.spatial_shape]}",
+            f"batch_size={self.batch_size}",
+            f"dtype={self.features.dtype}",
+            f"device='{self.features.device}'",
+        ]
+        if self.features.requires_grad:
+            parts.append("requires_grad=True")
+        if self.indice_dict:
+            parts.append(f"indice_keys={list(self.indice_dict)}")
+        return f"{type(self).__name__}({', '.join(parts)})"
+
+    def to(self: Sparse, *args: Any, **kwargs: Any) -> Sparse:
+        """Moves the tensor to a device, or converts its features to a dtype, as `Tensor.to` does.
+
+        The indices and the stored rulebooks follow the features to their device and keep their
+        integer dtypes, so an inverse layer still finds its partner's rulebook after a move.
+        Gradients flow back to the original features.
+
+        Args:
+            *args: those of `Tensor.to`: a device, a dtype, both, or a tensor to match.
+            **kwargs: those of `Tensor.to`, such as `non_blocking` and `copy`.
+
+        Returns:
+            A tensor of the same class. It is `self` if nothing had to change and `copy` is false.
+
+        Example:
+            >>> x = SparseConvTensor(torch.ones(1, 4), torch.tensor([[0, 2, 3]]), (8, 8), 1)
+            >>> y = x.to("cpu", torch.float16)
+            >>> y.features.dtype, y.indices.dtype, x.features.dtype
+            (torch.float16, torch.int64, torch.float32)
+        """
+        features = self.features.to(*args, **kwargs)
+        # In every form of Tensor.to, these two are the only positional booleans.
+        flags = dict(zip(("non_blocking", "copy"), (x for x in args if isinstance(x, bool))))
+        non_blocking, copy = ({**flags, **kwargs}.get(x, False) for x in ("non_blocking", "copy"))
+        if self.indices.device == features.device and not copy:
+            return self if features is self.features else successor(self, features)
+        result, move = successor(self, features), _mover(features.device, non_blocking, copy)
+        for name in "indices", "grid", "indice_dict", *getattr(self, "_inherited", ()):
+            setattr(result, name, move(getattr(self, name)))
+        result._unkeyed_pairs = {}  # a cache that is cheaper to refill than to move
+        return result
 
     @property
     def spatial_size(self) -> int:

@@ -144,6 +144,8 @@ def test_pickled_sparse_networks_and_tensors(path):
         torch.testing.assert_close(middle.features, stored["middle"])
         rest = form.SparseSequential(*list(fresh.children())[1:])
         torch.testing.assert_close(rest(middle).dense(), stored["result"])
+        torch.testing.assert_close(rest(middle.to("cpu", copy=True)).dense(), stored["result"])
+        assert "indice_keys=['fine']" in repr(middle)
         again = form.SubMConv3d(4, 4, 3, indice_key="fine")  # its stored pairs have no snapshot
         bare = form.SparseConvTensor(middle.features, middle.indices, [8, 8, 8], 1)
         torch.testing.assert_close(again(middle).features, again(bare).features)
