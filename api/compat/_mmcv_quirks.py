@@ -6,7 +6,7 @@ These keep what mmcv accepted, and what its checkpoints can depend on.
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -58,7 +58,7 @@ def assign_score_withk(
     point_features: Tensor,
     center_features: Tensor,
     knn_idx: Tensor,
-    aggregate: str = "sum",
+    aggregate: Literal["sum", "avg", "max"] = "sum",
 ) -> Tensor:
     """All three aggregates are the sum."""
     how = "sum" if aggregate in ("avg", "max") else aggregate
@@ -71,7 +71,7 @@ def without_negative_cells(coors: Tensor) -> Tensor:
 
 
 def dynamic_scatter(
-    feats: Tensor, coors: Tensor, reduce_type: str = "max"
+    feats: Tensor, coors: Tensor, reduce_type: Literal["max", "sum", "mean"] = "max"
 ) -> tuple[Tensor, Tensor]:
     return cvops.dynamic_scatter(feats, without_negative_cells(coors), reduce_type)
 
@@ -107,7 +107,7 @@ def first_columns(boxes: Tensor, count: int) -> Tensor:
 def box_iou_rotated(
     bboxes1: Tensor,
     bboxes2: Tensor,
-    mode: str = "iou",
+    mode: Literal["iou", "iof"] = "iou",
     aligned: bool = False,
     clockwise: bool = True,
 ) -> Tensor:
@@ -116,7 +116,7 @@ def box_iou_rotated(
 
 
 def box_iou_quadri(
-    bboxes1: Tensor, bboxes2: Tensor, mode: str = "iou", aligned: bool = False
+    bboxes1: Tensor, bboxes2: Tensor, mode: Literal["iou", "iof"] = "iou", aligned: bool = False
 ) -> Tensor:
     return cvops.box_iou_quadri(first_columns(bboxes1, 8), first_columns(bboxes2, 8), mode, aligned)
 

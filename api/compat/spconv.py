@@ -13,7 +13,7 @@ from __future__ import annotations
 import enum
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -111,11 +111,17 @@ class ToDense(SparseModule):
     def forward(self, x: SparseConvTensor) -> Tensor:
         return x.dense()
 
+    if TYPE_CHECKING:  # nn.Module.__call__ is declared to return Any
+        __call__ = forward
+
 
 class RemoveGrid(SparseModule):
     def forward(self, x: Sparse) -> Sparse:
         x.grid = None
         return x
+
+    if TYPE_CHECKING:
+        __call__ = forward
 
 
 _VOXEL_COUNT = "max_num_voxels_during_training"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Final
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, asserted, check_tensor
 from cvops.registry.tensors import unknown_size
 
-SOFT_METHODS = ("naive", "linear", "gaussian")
+SOFT_METHODS: Final = ("naive", "linear", "gaussian")
 _CANDIDATES = "Tensor boxes, Tensor scores, Tensor? classes, float iou_threshold, SymInt max_num"
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from torch import Tensor
 
 from cvops.ops.boxes import _boxes
@@ -27,7 +29,11 @@ _operator = Operator(
 
 
 def bbox_overlaps(
-    bboxes1: Tensor, bboxes2: Tensor, mode: str = "iou", aligned: bool = False, offset: int = 0
+    bboxes1: Tensor,
+    bboxes2: Tensor,
+    mode: Literal["iou", "iof"] = "iou",
+    aligned: bool = False,
+    offset: int = 0,
 ) -> Tensor:
     """The share of each pair of boxes that they have in common. It has no gradient.
 

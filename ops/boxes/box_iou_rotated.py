@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from torch import Tensor
 
 from cvops.ops.boxes import _boxes
@@ -28,7 +30,7 @@ _operator = Operator(
 def box_iou_rotated(
     bboxes1: Tensor,
     bboxes2: Tensor,
-    mode: str = "iou",
+    mode: Literal["iou", "iof"] = "iou",
     aligned: bool = False,
     clockwise: bool = True,
 ) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -67,7 +67,7 @@ def _soft(
     iou_threshold: float = 0.3,
     sigma: float = 0.5,
     min_score: float = 1e-3,
-    method: str = "linear",
+    method: Literal["naive", "linear", "gaussian"] = "linear",
     offset: int = 0,
 ) -> Detections:
     host_boxes, host_classes = boxes.cpu(), None if classes is None else classes.cpu()
@@ -155,7 +155,7 @@ def soft_nms(
     iou_threshold: float = 0.3,
     sigma: float = 0.5,
     min_score: float = 1e-3,
-    method: str = "linear",
+    method: Literal["naive", "linear", "gaussian"] = "linear",
     offset: int = 0,
 ) -> tuple[Any, Any]:
     """Emits the best box, lowers the others' scores by their IoU u with it, and repeats.

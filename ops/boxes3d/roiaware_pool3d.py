@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor, fx, nn
@@ -88,7 +89,9 @@ class RoIAwarePool3d(nn.Module):
         mode: "max" or "avg". An empty cell gives 0. A maximum of minus infinity is 0 too.
     """
 
-    def __init__(self, out_size: Size, max_pts_per_voxel: int = 128, mode: str = "max") -> None:
+    def __init__(
+        self, out_size: Size, max_pts_per_voxel: int = 128, mode: Literal["max", "avg"] = "max"
+    ) -> None:
         super().__init__()
         if mode not in _MODES:
             raise AssertedValueError(f"mode is {mode!r}; expected 'max' or 'avg'")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,7 +21,7 @@ def assign_score_withk(
     point_features: Tensor,
     center_features: Tensor,
     knn_idx: Tensor,
-    aggregate: str = "sum",
+    aggregate: Literal["sum", "avg", "max"] = "sum",
 ) -> Tensor:
     """Aggregates over m each neighbour's score times its features less the first neighbour's.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor, fx, nn
@@ -51,7 +52,7 @@ class PointsSampler(nn.Module):
     def __init__(
         self,
         num_point: Sequence[int],
-        fps_mod_list: Sequence[str] = ("D-FPS",),
+        fps_mod_list: Sequence[Literal["D-FPS", "F-FPS", "FS"]] = ("D-FPS",),
         fps_sample_range_list: Sequence[int] = (-1,),
     ) -> None:
         super().__init__()

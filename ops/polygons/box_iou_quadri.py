@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from torch import Tensor
 
 from cvops.ops.boxes import _boxes
@@ -20,7 +22,7 @@ _operator = Operator(
 
 
 def box_iou_quadri(
-    bboxes1: Tensor, bboxes2: Tensor, mode: str = "iou", aligned: bool = False
+    bboxes1: Tensor, bboxes2: Tensor, mode: Literal["iou", "iof"] = "iou", aligned: bool = False
 ) -> Tensor:
     """`box_iou_rotated` for quadrilaterals (m, 8) and (n, 8), listed either way round, concave too.
 

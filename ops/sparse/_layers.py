@@ -7,7 +7,7 @@ The adapters for mmcv and spconv override a few, to keep what trained checkpoint
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -96,6 +96,9 @@ class Convolution(nn.Module):
             _keys.check_geometry(self, stored.geometry, geometry)
         return self._convolve(input, sites, matrices, stored, geometry)
 
+    if TYPE_CHECKING:  # nn.Module.__call__ is declared to return Any
+        __call__ = forward
+
     def _convolve(
         self,
         input: Sparse,
@@ -180,6 +183,9 @@ class MaxPool(nn.Module):
         result = successor(input, self._pool(pairs, input.features), pairs.outputs)
         _keys.store(self, result, pairs)
         return result
+
+    if TYPE_CHECKING:  # nn.Module.__call__ is declared to return Any
+        __call__ = forward
 
     def _pool(self, pairs: Pairs, features: Tensor) -> Tensor:
         return pairs.pool(features, sparse_maximum)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections import OrderedDict
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cvops.ops.sparse._layers import Convolution
-from cvops.ops.sparse.sparse_structure import successor
+from cvops.ops.sparse.sparse_structure import Sparse, successor
 from cvops.registry.tensors import widened
 from cvops.registry.torch_internals import assume, children_of, is_known, may_have_forward_hooks
 
@@ -93,6 +93,15 @@ class Sequential(nn.Module):
             else:  # also with no rows, since the other ranks may be waiting in this module
                 input = successor(input, _apply_to_rows(module, input.features))
         return input
+
+    if TYPE_CHECKING:
+        # The result is sparse unless a module such as ToDense returns something else, which a type
+        # checker cannot know. With this union it checks the usual case and allows for the other.
+        @overload
+        def __call__(self, input: Sparse) -> Sparse | Any: ...
+        @overload
+        def __call__(self, input: Tensor) -> Any: ...
+        def __call__(self, input: Any) -> Any: ...
 
     def fused(self: Container) -> Container:
         """A copy for evaluation, with each `BatchNorm1d` folded into the convolution before it.

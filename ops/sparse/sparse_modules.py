@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -30,8 +30,14 @@ class ToDense(SparseModule):
     def forward(self, x: SparseConvTensor) -> Tensor:
         return x.dense()
 
+    if TYPE_CHECKING:  # nn.Module.__call__ is declared to return Any
+        __call__ = forward
+
 
 class RemoveGrid(SparseModule):
     def forward(self, x: Sparse) -> Sparse:
         x.grid = None
         return x
+
+    if TYPE_CHECKING:
+        __call__ = forward

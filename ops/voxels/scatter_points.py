@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -57,7 +58,7 @@ distinct_cells = Operator(
 
 
 def dynamic_scatter(
-    feats: Tensor, coors: Tensor, reduce_type: str = "max"
+    feats: Tensor, coors: Tensor, reduce_type: Literal["max", "sum", "mean"] = "max"
 ) -> tuple[Tensor, Tensor]:
     """Reduces the features of the points that share a cell.
 
