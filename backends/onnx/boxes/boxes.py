@@ -1,3 +1,5 @@
+"""NMS and box overlaps as standard ONNX operators."""
+
 from __future__ import annotations
 
 import math
@@ -19,7 +21,7 @@ def _nms(
     offset: int,
     score_threshold: float,
 ) -> Tensor:
-    """The operator gets ranks for scores, so ties and NaN fall as they do here."""
+    """Gives NonMaxSuppression ranks in place of scores, to keep our order of ties and NaN."""
     if iou_threshold < 0:
         raise NoOnnxForm("it needs an iou_threshold of at least 0")
     scores = scores.to(working_dtype(scores))
@@ -35,17 +37,17 @@ def _nms(
 
     corners = _boxes.upright(boxes, boxes.dtype).index_select(0, order).float()
     starts = corners[:, :2]
-    # The operator would turn an inverted box around.
+    # NonMaxSuppression would swap an inverted box's corners, so such a box is made empty first.
     corners = torch.cat([starts, torch.maximum(starts, corners[:, 2:] + offset)], 1)
-    most = order.new_tensor([max_num if max_num > 0 else 2**31 - 1])
-    limits = most, ranks.new_tensor([min(iou_threshold, 1)]), ranks.new_tensor([0.5])
+    max_boxes = order.new_tensor([max_num if max_num > 0 else 2**31 - 1])
+    limits = max_boxes, ranks.new_tensor([min(iou_threshold, 1)]), ranks.new_tensor([0.5])
     inputs = corners[None], by_class[None], *limits
-    places = node("NonMaxSuppression", 11, inputs, [None, 3], torch.int64)[:, 2]
+    selected = node("NonMaxSuppression", 11, inputs, [None, 3], torch.int64)[:, 2]
 
-    stays = torch.zeros_like(order).scatter(0, places, torch.ones_like(places))
+    is_kept = torch.zeros_like(order).scatter(0, selected, torch.ones_like(selected))
     if max_num > 0:
-        stays = stays * (stays.cumsum(0) <= max_num)
-    return order.index_select(0, stays.nonzero()[:, 0])
+        is_kept = is_kept * (is_kept.cumsum(0) <= max_num)
+    return order.index_select(0, is_kept.nonzero()[:, 0])
 
 
 def _bbox_overlaps(first: Tensor, second: Tensor, mode: str, aligned: bool, offset: int) -> Tensor:

@@ -1,3 +1,5 @@
+"""Greedy non-maximum suppression in plain PyTorch, a chunk of candidates at a time."""
+
 from __future__ import annotations
 
 import math
@@ -10,11 +12,12 @@ from cvops.backends.python import backend
 from cvops.backends.python.boxes import _boxes
 from cvops.registry.tensors import descending_argsort
 
-# Candidates settled at once.
+# This many candidates are decided at once.
 _CHUNK = math.isqrt(_boxes.PAIRS)
 
-# From indices of earlier and later boxes, a matrix of which would remove which.
-Removes = Callable[[Tensor, Tensor], Tensor]
+# Such a function takes the indices of earlier and of later boxes, and returns a boolean matrix of
+# which earlier box would suppress which later one.
+Suppresses = Callable[[Tensor, Tensor], Tensor]
 
 
 def visiting_order(scores: Tensor, score_threshold: float = 0) -> Tensor:
@@ -25,9 +28,9 @@ def visiting_order(scores: Tensor, score_threshold: float = 0) -> Tensor:
     return order[: int(passes.sum())]
 
 
-def greedy(removes: Removes, order: Tensor, classes: Tensor | None, max_num: int) -> Tensor:
+def greedy(suppresses: Suppresses, order: Tensor, classes: Tensor | None, max_num: int) -> Tensor:
     def within_class(earlier: Tensor, later: Tensor) -> Tensor:
-        hits = removes(earlier, later)
+        hits = suppresses(earlier, later)
         return hits if classes is None else hits & (classes[earlier, None] == classes[later])
 
     kept = order[:0]
@@ -37,18 +40,21 @@ def greedy(removes: Removes, order: Tensor, classes: Tensor | None, max_num: int
         chunk = order[first : first + _CHUNK]
         for i in range(0, len(kept), _CHUNK):
             chunk = chunk[~within_class(kept[i : i + _CHUNK], chunk).any(0)]
-        # A box stays if no earlier one that stays removes it. Each round settles at least one more.
+        # A box is kept if no earlier kept box suppresses it. This iterates to that fixed point, and
+        # each iteration decides at least one more box.
         hits = within_class(chunk, chunk).triu(1)
-        stays = torch.ones_like(chunk, dtype=torch.bool)
-        while not torch.equal(stays, again := ~(hits & stays[:, None]).any(0)):
-            stays = again
-        kept = torch.cat([kept, chunk[stays]])
+        is_kept = torch.ones_like(chunk, dtype=torch.bool)
+        while not torch.equal(is_kept, updated := ~(hits & is_kept[:, None]).any(0)):
+            is_kept = updated
+        kept = torch.cat([kept, chunk[is_kept]])
     return kept[: max_num if max_num > 0 else None].clone()
 
 
-def _upright_iou(boxes: Tensor, offset: int) -> Removes:
-    ready = _boxes.upright(boxes, boxes.dtype)
-    return lambda i, j: _boxes.ratio(*_boxes.intersect_upright(ready[i, None], ready[j], offset))
+def _upright_iou(boxes: Tensor, offset: int) -> Suppresses:
+    prepared = _boxes.upright(boxes, boxes.dtype)
+    return lambda i, j: _boxes.ratio(
+        *_boxes.intersect_upright(prepared[i, None], prepared[j], offset)
+    )
 
 
 def upright(
@@ -72,25 +78,30 @@ def rotated(
     max_num: int,
     clockwise: bool,
 ) -> Tensor:
-    ready = _boxes.rotated(boxes, clockwise)
+    prepared = _boxes.rotated(boxes, clockwise)
 
-    def removes(i: Tensor, j: Tensor) -> Tensor:
+    def suppresses(i: Tensor, j: Tensor) -> Tensor:
         # float32 hides the last bits of float64, in which sines differ between devices.
-        return _boxes.ratio(*_boxes.intersect_rotated(ready[i, None], ready[j])).float() > threshold
+        return (
+            _boxes.ratio(*_boxes.intersect_rotated(prepared[i, None], prepared[j])).float()
+            > threshold
+        )
 
-    order = visiting_order(scores).to(ready.device)
-    classes = None if classes is None else classes.to(ready.device)
-    return greedy(removes, order, classes, max_num).to(boxes.device)
+    order = visiting_order(scores).to(prepared.device)
+    classes = None if classes is None else classes.to(prepared.device)
+    return greedy(suppresses, order, classes, max_num).to(boxes.device)
 
 
 def match(dets: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
     order = visiting_order(dets[:, 4])
-    iou, places = _upright_iou(dets[order, :4], 0), torch.arange(len(order), device=dets.device)
-    kept, keepers = greedy(lambda i, j: iou(i, j) >= threshold, places, None, -1), places
-    step = max(1, _boxes.PAIRS // max(1, len(places)))
+    iou, positions = _upright_iou(dets[order, :4], 0), torch.arange(len(order), device=dets.device)
+    kept, keepers = greedy(lambda i, j: iou(i, j) >= threshold, positions, None, -1), positions
+    step = max(1, _boxes.PAIRS // max(1, len(positions)))
     for i in range(0, len(kept), step):
-        some = kept[i : i + step]
-        first = torch.where(iou(some, places) >= threshold, some[:, None], len(places)).amin(0)
+        kept_chunk = kept[i : i + step]
+        first = torch.where(
+            iou(kept_chunk, positions) >= threshold, kept_chunk[:, None], len(positions)
+        ).amin(0)
         keepers = torch.minimum(keepers, first)
     return order, keepers
 

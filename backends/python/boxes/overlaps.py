@@ -1,3 +1,5 @@
+"""The IoU and IoF of boxes in plain PyTorch, a bounded number of pairs at a time."""
+
 from __future__ import annotations
 
 from functools import partial

@@ -1,3 +1,5 @@
+"""Soft-NMS in plain PyTorch, one kept box at a time."""
+
 from __future__ import annotations
 
 import math
@@ -20,23 +22,23 @@ def forward(
     min_score: float,
     method: str,
 ) -> tuple[Tensor, Tensor]:
-    """Ties go to the earliest place in a list, which is reordered just as mmcv reorders it."""
+    """Breaks ties as mmcv does, by position in a list that is reordered just as mmcv's is."""
     device, dtype = boxes.device, scores.dtype
-    ready = _boxes.upright(boxes.cpu(), torch.promote_types(boxes.dtype, dtype))
-    scores = scores.cpu().to(ready.dtype).nan_to_num(-math.inf, math.inf, -math.inf)
+    prepared = _boxes.upright(boxes.cpu(), torch.promote_types(boxes.dtype, dtype))
+    scores = scores.cpu().to(prepared.dtype).nan_to_num(-math.inf, math.inf, -math.inf)
     classes = None if classes is None else classes.cpu()
-    waiting = torch.arange(len(ready))
+    waiting = torch.arange(len(prepared))
     emitted: list[int] = []
     while len(waiting) and not 0 < max_num <= len(emitted):
-        place = int(scores[waiting].argmax())
-        if not scores[waiting[place]] >= min_score:  # only the first can be
+        position = int(scores[waiting].argmax())
+        if not scores[waiting[position]] >= min_score:  # only in the first iteration
             break
-        emitted.append(best := int(waiting[place]))
-        waiting[place] = int(waiting[0])
+        emitted.append(best := int(waiting[position]))
+        waiting[position] = int(waiting[0])
         waiting = waiting[1:]
-        iou = _boxes.ratio(*_boxes.intersect_upright(ready[best], ready[waiting], offset))
+        iou = _boxes.ratio(*_boxes.intersect_upright(prepared[best], prepared[waiting], offset))
         if method == "gaussian":
-            # Rounded from float64, since float32's last bit differs between libraries.
+            # This is computed in float64, since float32's last bit differs between libraries.
             factors = (-iou.double().square() / sigma).exp().to(iou.dtype)
         else:
             factors = torch.where(iou >= threshold, 1 - iou if method == "linear" else 0, 1)

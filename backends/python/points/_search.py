@@ -11,13 +11,14 @@ from torch import Tensor
 _PAIRS_AT_A_TIME = 2**22
 
 
-def pieces(count: int, pairs_each: int) -> Iterator[slice]:
+def chunks(count: int, pairs_each: int) -> Iterator[slice]:
+    """Yields slices of `count` items, each few enough that its pairs fit the bound."""
     step = max(_PAIRS_AT_A_TIME // max(pairs_each, 1), 1)
     return (slice(first, first + step) for first in range(0, count, step))
 
 
 def squared_distances(points: Tensor, queries: Tensor) -> Tensor:
-    """(B, M, N), summed column by column, so that every backend rounds alike."""
+    """Returns (B, M, N), summed column by column so that every backend rounds alike."""
     sums = points.new_zeros(*queries.shape[:2], points.shape[1])
     for column in range(points.shape[2]):
         differences = points[:, None, :, column] - queries[:, :, None, column].to(points.dtype)
@@ -25,9 +26,11 @@ def squared_distances(points: Tensor, queries: Tensor) -> Tensor:
     return sums
 
 
-def first_places(mask: Tensor, count: int) -> Tensor:
-    """Where the last axis is true, rising, and padded to so many with -1."""
+def first_true_indices(mask: Tensor, count: int) -> Tensor:
+    """Returns the first `count` indices at which the last axis is true, padded with -1."""
     length = mask.shape[-1]
-    places = torch.where(mask, torch.arange(length, device=mask.device), length)
-    places = F.pad(places, (0, max(count - length, 0)), value=length).topk(count, largest=False)[0]
-    return torch.where(places < length, places, -1)
+    indices = torch.where(mask, torch.arange(length, device=mask.device), length)
+    indices = F.pad(indices, (0, max(count - length, 0)), value=length).topk(count, largest=False)[
+        0
+    ]
+    return torch.where(indices < length, indices, -1)

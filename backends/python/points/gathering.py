@@ -1,3 +1,5 @@
+"""Gathering and interpolating points' features in plain PyTorch."""
+
 from __future__ import annotations
 
 import torch
@@ -9,7 +11,7 @@ from cvops.registry.tensors import widened
 
 
 def read_points(features: Tensor, indices: Tensor) -> Tensor:
-    """For indices (B, M, K), gives (B, M, K, C) in the dtype of sums. A bad index gives NaN."""
+    """Gathers (B, M, K, C) by indices (B, M, K), in at least float32. A bad index gives NaN."""
     batch, channels, count = features.shape
     table = widened(features).transpose(1, 2).reshape(batch * count, channels)
     table, indices = with_spare_row(table, torch.nan), indices.long()

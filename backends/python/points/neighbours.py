@@ -1,3 +1,5 @@
+"""k nearest neighbours and ball query in plain PyTorch, by brute force."""
+
 from __future__ import annotations
 
 from itertools import accumulate
@@ -6,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cvops.backends.python import backend
-from cvops.backends.python.points._search import first_places, pieces, squared_distances
+from cvops.backends.python.points._search import chunks, first_true_indices, squared_distances
 from cvops.registry.tensors import common_dtype
 
 
@@ -14,12 +16,15 @@ def _nearest(points: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
     points, (batch, count, _) = points.to(common_dtype(points, queries)), points.shape
     indices = points.new_zeros(*queries.shape[:2], k, dtype=torch.int32)
     squares, found = points.new_full(indices.shape, torch.inf), min(k, count)
-    numbers = torch.arange(count, device=points.device)
-    for part in pieces(queries.shape[1] if found else 0, batch * count):
+    point_ids = torch.arange(count, device=points.device)
+    for part in chunks(queries.shape[1] if found else 0, batch * count):
         distances = squared_distances(points, queries[:, part]).nan_to_num(torch.inf, torch.inf)
-        # topk breaks ties as it likes, so it only tells the last distance.
+        # topk breaks ties arbitrarily, so it only supplies the k-th distance. A second topk then
+        # takes all nearer points, and the lowest indices at that distance.
         last = distances.topk(found, largest=False)[0][..., -1:]
-        ranks = torch.where(distances < last, numbers - count, numbers + count * (distances > last))
+        ranks = torch.where(
+            distances < last, point_ids - count, point_ids + count * (distances > last)
+        )
         chosen = ranks.topk(found, largest=False)[1]
         least, order = distances.gather(2, chosen).sort(stable=True, dim=2)
         indices[:, part, :found] = torch.where(least < torch.inf, chosen.gather(2, order), 0).int()
@@ -28,15 +33,15 @@ def _nearest(points: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def _hits(points: Tensor, centres: Tensor, inner: float, outer: float, count: int) -> Tensor:
-    """Padded with -1."""
+    """Returns the first `count` points in each centre's shell, padded with -1."""
     points = points.to(common_dtype(points, centres))
     radii = torch.tensor([max(inner, 0), outer], dtype=points.dtype, device="cpu")
     inner, outer = radii.square().tolist()
     hits = points.new_empty(*centres.shape[:2], count, dtype=torch.int32)
-    for part in pieces(centres.shape[1], len(points) * (points.shape[1] + count)):
+    for part in chunks(centres.shape[1], len(points) * (points.shape[1] + count)):
         distances = squared_distances(points, centres[:, part])
         is_hit = (distances == 0) | ((distances >= inner) & (distances < outer))
-        hits[:, part] = first_places(is_hit, count).int()
+        hits[:, part] = first_true_indices(is_hit, count).int()
     return hits
 
 
@@ -58,8 +63,10 @@ def _ball_query(
         hits = _hits(points, centres, inner, outer, count)
         return torch.where(hits < 0, hits[..., :1].clamp(min=0), hits)
     hits = points.new_full((len(centres), count), -1, dtype=torch.int32)
-    for cloud, own in zip(_slices(point_counts), _slices(centre_counts)):
-        hits[own] = _hits(points[None, cloud], centres[None, own], inner, outer, count)[0]
+    for cloud, its_centres in zip(_slices(point_counts), _slices(centre_counts)):
+        hits[its_centres] = _hits(
+            points[None, cloud], centres[None, its_centres], inner, outer, count
+        )[0]
     first, rest = hits[:, :1], hits[:, 1:]
     return torch.cat([first, torch.where(rest < 0, first.clamp(min=0), rest)], 1)
 

@@ -1,3 +1,5 @@
+"""The differentiable half of the Chamfer distance, given each point's nearest neighbour."""
+
 from __future__ import annotations
 
 import torch
@@ -10,16 +12,18 @@ from cvops.registry.tensors import widened
 
 
 def _distances(queries: Tensor, points: Tensor, indices: Tensor) -> Tensor:
-    own = widened(queries)
-    differences = own - read_points(points.transpose(1, 2), indices[..., None])[:, :, 0].to(
-        own.dtype
-    )
+    wide_queries = widened(queries)
+    differences = wide_queries - read_points(points.transpose(1, 2), indices[..., None])[
+        :, :, 0
+    ].to(wide_queries.dtype)
     is_found = differences.detach().square().sum(2) < torch.inf
     is_found = is_found & (indices >= 0) & (indices.long() < points.shape[1])
     squares = torch.where(is_found[..., None], differences, 0).square().sum(2)
     squares = torch.where(is_found, squares, torch.inf)
-    spoilt = nan_where(~own.isfinite().all(2), own)
-    squares = squares + torch.where(own.isinf().any(2) & ~own.isnan().any(2), 0, spoilt)
+    nans = nan_where(~wide_queries.isfinite().all(2), wide_queries)
+    squares = squares + torch.where(
+        wide_queries.isinf().any(2) & ~wide_queries.isnan().any(2), 0, nans
+    )
     return squares.to(queries.dtype).contiguous()
 
 

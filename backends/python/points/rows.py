@@ -1,3 +1,5 @@
+"""Gathering and reducing rows in plain PyTorch. Invalid indices go to an extra, spare row."""
+
 from __future__ import annotations
 
 import torch
@@ -21,30 +23,34 @@ def _gather(features: Tensor, indices: Tensor) -> Tensor:
     return table.index_select(0, _or_spare(indices, features.shape[0])).to(features.dtype)
 
 
-def _maxima(rows: Tensor, places: Tensor, shape: tuple[int, int]) -> Tensor:
-    """Read from their first rows, so that no gradient is shared."""
+def _maxima(rows: Tensor, groups_by_channel: Tensor, shape: tuple[int, int]) -> Tensor:
+    """Gathers each maximum from the first row with it, so that row gets the whole gradient."""
     values, count = rows.detach(), rows.shape[0]
-    numbers = torch.where(values.isnan(), -torch.inf, values)
-    maxima = values.new_full(shape, -torch.inf).scatter_reduce(0, places, numbers, "amax")
-    own = torch.arange(count, device=rows.device)[:, None]
-    attaining = torch.where(values == maxima.gather(0, places), own, count)
-    ranks = torch.where(values.isnan(), own - count, attaining)  # a NaN comes before any number
-    winners = (places.new_zeros(shape) + count).scatter_reduce(0, places, ranks, "amin")
+    without_nan = torch.where(values.isnan(), -torch.inf, values)
+    maxima = values.new_full(shape, -torch.inf).scatter_reduce(
+        0, groups_by_channel, without_nan, "amax"
+    )
+    row_ids = torch.arange(count, device=rows.device)[:, None]
+    attaining = torch.where(values == maxima.gather(0, groups_by_channel), row_ids, count)
+    ranks = torch.where(values.isnan(), row_ids - count, attaining)  # a NaN comes before any number
+    winners = (groups_by_channel.new_zeros(shape) + count).scatter_reduce(
+        0, groups_by_channel, ranks, "amin"
+    )
     winners = torch.where(winners < 0, winners + count, winners)
     return with_spare_row(rows, -torch.inf).gather(0, winners[:-1])
 
 
 def _reduce(features: Tensor, groups: Tensor, counts: Tensor, reduce_type: str) -> Tensor:
     rows, shape = widened(features), (counts.shape[0] + 1, features.shape[1])
-    places = _or_spare(groups, counts.shape[0])[:, None].expand(-1, shape[1])
+    groups_by_channel = _or_spare(groups, counts.shape[0])[:, None].expand(-1, shape[1])
     if reduce_type == "max":
-        reduced = _maxima(rows, places, shape)
+        reduced = _maxima(rows, groups_by_channel, shape)
     elif reduce_type == "max_or_zero":
-        reduced = _maxima(rows, places, shape)
+        reduced = _maxima(rows, groups_by_channel, shape)
         reduced = torch.where(reduced == -torch.inf, 0, reduced)
     else:
         rows = rows.double() if rows.is_cpu or rows.is_cuda else rows
-        reduced = rows.new_zeros(shape).scatter_add(0, places, rows)[:-1]
+        reduced = rows.new_zeros(shape).scatter_add(0, groups_by_channel, rows)[:-1]
         if reduce_type == "mean":
             reduced = reduced / torch.where(counts > 0, counts, 1).to(rows.dtype)[:, None]
     return reduced.to(features.dtype, copy=True, memory_format=torch.contiguous_format)

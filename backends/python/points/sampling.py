@@ -1,3 +1,5 @@
+"""Farthest point sampling in plain PyTorch, one pick at a time."""
+
 from __future__ import annotations
 
 from collections.abc import Callable
@@ -10,8 +12,8 @@ from cvops.backends.python.points._search import squared_distances
 from cvops.registry.tensors import widened
 
 
-def _by_preference(count: int, device: torch.device) -> Tensor:
-    """mmcv's order among ties: by the reversed low bits of the index, and then by the index."""
+def _tie_order(count: int, device: torch.device) -> Tensor:
+    """Returns mmcv's order among ties: by the index's reversed low bits, and then by the index."""
     indices = torch.arange(count, device=device)
     ranks = torch.zeros_like(indices)
     for bit in range(min(count, 1024).bit_length() - 1):
@@ -24,7 +26,7 @@ def _sample(nearest: Tensor, count: int, distances_from: Callable[[Tensor], Tens
     picks = [nearest.new_zeros(len(nearest), dtype=torch.int64)]
     if nearest.numel() == 0 or count == 0:
         return nearest.new_zeros(len(nearest), count, dtype=torch.int32)
-    order = _by_preference(nearest.shape[1], nearest.device)
+    order = _tie_order(nearest.shape[1], nearest.device)
     for _ in range(count - 1):
         distances = distances_from(picks[-1])
         nearest = torch.where(distances < nearest, distances, nearest)

@@ -1,3 +1,5 @@
+"""The differentiable IoU of rotated 2-D and 3-D boxes in plain PyTorch."""
+
 from __future__ import annotations
 
 import torch
@@ -11,8 +13,8 @@ from cvops.registry.tensors import common_dtype
 _GAUSS_NODES = 0.5 - 12**-0.5, 0.5 + 12**-0.5
 
 
-def _solids(boxes: Tensor) -> list[Tensor]:
-    """x, y, z, w, h, l and the angle, each (B, N, 1). An unusable box has no size."""
+def _as_3d_boxes(boxes: Tensor) -> list[Tensor]:
+    """Returns x, y, z, dx, dy, dz and the angle, each (B, N, 1). An unusable box has no size."""
     rows = g.usable(boxes)[0]
     columns = [rows[..., i : i + 1] for i in range(boxes.shape[2])]
     if len(columns) == 5:
@@ -28,9 +30,11 @@ def _outline(width: Tensor, height: Tensor) -> Tensor:
 
 
 def _shared_area(a: Tensor, b: Tensor) -> Tensor:
-    """The value, plus the integral of its gradient over a move of zero.
+    """Returns the intersection's area, in a form that autograd differentiates correctly.
 
-    Autograd so finds the gradient that holds on coinciding edges, and the next three derivatives.
+    To the detached area it adds the integral of the analytic gradient from the detached corners to
+    the live ones, by Gauss quadrature. That term is zero, but from it autograd gets the gradient
+    that holds on coinciding edges, and the next three derivatives.
     """
     (start_a, start_b), area = (a.detach(), b.detach()), g.shared_area(a.detach(), b.detach())
     for node in _GAUSS_NODES:
@@ -42,12 +46,12 @@ def _shared_area(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
-    (x, y, z, width, height, length, angle), other = _solids(boxes1), _solids(boxes2)
-    centre = g.turned(torch.stack([other[0] - x, other[1] - y], 3), angle.cos(), -angle.sin())
-    turn = other[6] - angle
+    (x, y, z, width, height, length, angle), other = _as_3d_boxes(boxes1), _as_3d_boxes(boxes2)
+    centre = g.rotate(torch.stack([other[0] - x, other[1] - y], 3), angle.cos(), -angle.sin())
+    relative_angle = other[6] - angle
     area = _shared_area(
         _outline(width, height),
-        centre + g.turned(_outline(other[3], other[4]), turn.cos(), turn.sin()),
+        centre + g.rotate(_outline(other[3], other[4]), relative_angle.cos(), relative_angle.sin()),
     )
     top = torch.minimum(z + length / 2, other[2] + other[5] / 2)
     depth = top - torch.maximum(z - length / 2, other[2] - other[5] / 2)
@@ -55,8 +59,8 @@ def _iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
     overlaps = (
         (area > 0) & (depth > 0) & (areas[0] >= g.SMALLEST_AREA) & (areas[1] >= g.SMALLEST_AREA)
     )
-    united = torch.where(overlaps, areas[0] * length + areas[1] * other[5] - area * depth, 1)
-    iou = torch.where(overlaps, area * depth / united, 0)
+    union = torch.where(overlaps, areas[0] * length + areas[1] * other[5] - area * depth, 1)
+    iou = torch.where(overlaps, area * depth / union, 0)
     iou = iou - (iou.detach() - 1).clamp(min=0)
     both = torch.cat([x.to(common_dtype(boxes1, boxes2)) for x in (boxes1, boxes2)], 2)
     result = iou[..., 0].to(boxes1.dtype).to(boxes1.device)

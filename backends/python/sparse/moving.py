@@ -1,3 +1,5 @@
+"""Sparse convolution and pooling in plain PyTorch, as one gather per tap of the rulebook."""
+
 from __future__ import annotations
 
 import math
@@ -14,7 +16,7 @@ from cvops.registry.tensors import widened
 
 
 def _by_tap(features: Tensor, table: Tensor, otherwise: float = 0) -> Iterator[Tensor]:
-    """Each output's input row."""
+    """Yields for each tap the input row of every output, or `otherwise` where there is none."""
     rows, count = with_spare_row(widened(features), otherwise), features.shape[0]
     sources = torch.where((table >= 0) & (table < count), table, count).long()
     return (rows.index_select(0, sources[:, tap]) for tap in range(table.shape[1]))
@@ -63,7 +65,7 @@ def _pool(floor: float, features: Tensor, table: Tensor) -> Tensor:
         maxima = torch.maximum(maxima, rows.detach())
     has_pairs = ((table >= 0) & (table < features.shape[0])).any(1, keepdim=True)
     result = torch.where(has_pairs, maxima, 0)
-    for rows in taps:  # adds zeros, through which every winner gets the whole gradient
+    for rows in taps:  # each term is zero, but gives every maximal input the whole gradient
         winners = torch.where(((rows == maxima) & rows.isfinite()) | rows.isnan(), rows, 0)
         result = result + (winners - winners.detach())
     result = result + _nan_if((table < NO_PAIR).any(1, keepdim=True), result.dtype)
@@ -77,7 +79,8 @@ def _to_dense(
     nearest = keys_of(torch.stack(columns, 1), batch, shape)
     is_bad = keys_of(indices, batch, shape)[:, None] < 0
     rows = torch.where(is_bad, torch.nan, widened(features))
-    # Row 0 is spare: with no scenes, a site has no nearest cell.
+    # Row 0 is a dummy that is sliced off. It takes the rows of an empty batch, which has no nearest
+    # cell.
     cells = rows.new_zeros(1 + batch * math.prod(shape), rows.shape[1])
     cells = cells.scatter_add(0, (nearest + 1)[:, None].expand_as(rows), rows)[1:]
     grid = cells.view(batch, *shape, rows.shape[1])

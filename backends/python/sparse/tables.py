@@ -1,3 +1,5 @@
+"""Rulebooks in plain PyTorch, by sorting the sites' linear indices and searching them."""
+
 from __future__ import annotations
 
 import math
@@ -14,7 +16,7 @@ NO_PAIR, BAD_SITE = -1, -2
 
 
 def keys_of(indices: Tensor, batch: int, shape: Ints) -> Tensor:
-    """Each site's place in the dense grid, or -1 if it is out of range."""
+    """Returns each site's key, its linear index in the dense grid, or -1 if it is out of range."""
     keys = indices[:, 0].long()
     is_valid = (keys >= 0) & (keys < batch)
     for axis, size in enumerate(shape, 1):
@@ -26,7 +28,7 @@ def keys_of(indices: Tensor, batch: int, shape: Ints) -> Tensor:
 def _reached(
     indices: Tensor, keys: Tensor, out_shape: Ints, geometry: Sequence[Ints], is_transposed: bool
 ) -> Tensor:
-    """(N, K): the key of the output site that each tap joins to each input site, or -1."""
+    """Returns (N, K): the key of the output site that each tap joins to each input, or -1."""
     reached, is_valid = indices[:, :1].long(), keys[:, None] >= 0
     for axis, (size, kernel, stride, padding, dilation) in enumerate(zip(out_shape, *geometry), 1):
         x = indices[:, axis].long()
@@ -41,13 +43,14 @@ def _reached(
 
 
 def _lowest_rows(keys: Tensor, wanted: Tensor) -> Tensor:
-    rising, rows = keys.sort(stable=True, dim=0)
-    places = torch.searchsorted(rising, wanted.contiguous()).clamp(max=len(keys) - 1)
-    return torch.where((rising[places] == wanted) & (wanted >= 0), rows[places], NO_PAIR)
+    """Returns the lowest row that has each wanted key, or NO_PAIR."""
+    sorted_keys, rows = keys.sort(stable=True, dim=0)
+    positions = torch.searchsorted(sorted_keys, wanted.contiguous()).clamp(max=len(keys) - 1)
+    return torch.where((sorted_keys[positions] == wanted) & (wanted >= 0), rows[positions], NO_PAIR)
 
 
 def submanifold_geometry(kernel: Ints, dilation: Ints) -> tuple[Ints, ...]:
-    """The transposed one that leads from an output to its inputs."""
+    """Returns the transposed geometry that leads from a submanifold output to its inputs."""
     return kernel, [1] * len(kernel), [k // 2 * d for k, d in zip(kernel, dilation)], dilation
 
 
@@ -112,7 +115,8 @@ def _reversed(table: Tensor, sources: Tensor) -> Tensor:
 
 def _order(table: Tensor) -> Tensor:
     keys, bits = table.new_zeros(len(table), dtype=torch.int64), min(table.shape[1], 32)
-    # A cube's corners are rarest, and so count most. Along a Gray code, neighbours differ least.
+    # The sort key is a row's mask of taps, read as a Gray code so that adjacent rows differ in few
+    # taps. The corners of a 3x3x3 kernel are the rarest taps, so they get the highest bits.
     off_centre = [sum(tap // 3**i % 3 != 1 for i in range(3)) for tap in range(bits)]
     parity = torch.zeros_like(keys, dtype=torch.bool)
     for bit, tap in reversed(list(enumerate(sorted(range(bits), key=off_centre.__getitem__)))):

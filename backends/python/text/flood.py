@@ -1,3 +1,5 @@
+"""The breadth-first flood fill, on Python lists."""
+
 from __future__ import annotations
 
 import math

@@ -1,3 +1,5 @@
+"""Voxelization in plain PyTorch, by sorting the points by cell."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -15,14 +17,19 @@ def _cells(points: Tensor, voxel_size: Sequence[float], coors_range: Sequence[fl
     numbers = torch.tensor([*voxel_size, *coors_range], dtype=xyz.dtype, device="cpu")
     size, low, high = numbers.view(3, 3)
     grid = (((high - low) / size).double() + 0.5).floor()
-    # By a tensor: CUDA turns a division by a number into a product, which moves points on a face.
+    # The divisor is a tensor because on CUDA torch divides by a number by multiplying with its
+    # reciprocal, which can move a point on a cell's face into another cell.
     cells = ((xyz - low.to(xyz)) / size.to(xyz)).floor()
     is_inside = ((cells >= 0) & (cells < grid.to(xyz))).all(1, keepdim=True)
     return torch.where(is_inside, cells, -1).int().flip(1).contiguous()
 
 
-def _runs(coors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The valid rows in stable lexicographic order; the run of each; and where each run starts."""
+def _segments(coors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Sorts the valid rows stably, which splits them into segments of equal rows.
+
+    It returns the rows' indices in lexicographic order, the segment of each, and where each segment
+    starts.
+    """
     order = (coors.long() != -1).all(1).nonzero()[:, 0]
     for column in reversed(coors.unbind(1)):
         order = order[column[order].sort(stable=True, dim=0)[1]]
@@ -37,8 +44,8 @@ def _lengths(starts: Tensor, total: int) -> Tensor:
 
 def _distinct(coors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     operators()["distinct_cells"].check_values(coors)  # on every device, as it synchronises anyway
-    order, runs, starts = _runs(coors)
-    voxel_of_point = runs.new_full((len(coors),), -1).scatter(0, order, runs)
+    order, segments, starts = _segments(coors)
+    voxel_of_point = segments.new_full((len(coors),), -1).scatter(0, order, segments)
     return (
         coors[order[starts]].contiguous(),
         voxel_of_point.int(),
@@ -54,7 +61,7 @@ def _fill(
     max_voxels: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     cells = _cells(points, voxel_size, coors_range)
-    order, _, starts = _runs(cells)
+    order, _, starts = _segments(cells)
     opened = order[starts].argsort()[: min(max_voxels, len(starts))]
     counts = _lengths(starts, len(order))[opened].clamp(max=max_points)
     starts, slots = starts[opened], torch.arange(max_points, device=points.device)
