@@ -21,11 +21,20 @@ if not TYPE_CHECKING:
 def install(
     without: Collection[str] = (), replace: Collection[str] = (), add: Collection[str] = ()
 ) -> None:
-    """Applies the hooks of `cvops run` to this process, but for those named in `without`.
+    """Applies the hooks of `cvops run` to this process.
 
-    Call it before importing a project whose extension is not built. It imports none of them.
-    With `replace=["spconv"]`, an installed spconv is passed over too. With
-    `add=["mmcv-onnx"]`, mmcv's ops are exported as mmcv's own ONNX nodes.
+    Call it before you import a project whose extension is not built. It imports none of the
+    projects that it hooks.
+
+    Args:
+        without: the names of hooks to leave out.
+        replace: packages to stand in for even if they are installed. Only "spconv" is allowed.
+        add: optional hooks to apply too. The only one is "mmcv-onnx", which exports mmcv's ops as
+            mmcv's own ONNX nodes.
+
+    Raises:
+        ValueError: if a name is not one of those offered.
+        RuntimeError: if a package to replace has been imported already.
     """
     _check_choice("without", without, _table.HOOKS)
     _check_choice("replace", replace, _table.REPLACEABLE)

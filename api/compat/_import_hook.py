@@ -1,4 +1,4 @@
-"""The one import hook, which applies the table's rows to modules imported already or later."""
+"""The import hook, which applies the rows of _table.py to modules imported earlier or later."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from cvops.compat._table import ROWS, Row
 
 _BUILDER = "torch.utils.cpp_extension"
 _installed: set[str] = set()
-# The hooks whose packages give way even where they are installed.
+# These hooks stand in for their packages even where those are installed.
 replacing: set[str] = set()
 
 
 def install(*hooks: str) -> None:
-    """A second call with the same hooks is harmless."""
+    """Turns the hooks on. A second call with the same hooks is harmless."""
     new = set(hooks) - _installed
     _installed.update(new)
     if _FINDER not in sys.meta_path:
@@ -36,7 +36,7 @@ def install(*hooks: str) -> None:
 
 
 def uninstall(hook: str) -> None:
-    """For modules imported from now on."""
+    """Turns the hook off for modules imported from now on. It undoes no patch."""
     _installed.discard(hook)
 
 
@@ -48,7 +48,7 @@ def _rows(name: str, *kinds: str) -> list[Row]:
 
 
 class _Finder:
-    """Loads nothing: torch looks for other packages while it is half imported."""
+    """A meta path finder that imports nothing, as torch may call it while only half imported."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None

@@ -1,7 +1,7 @@
-"""The `forward` of each of mmcv's layers that has a fault in its Python.
+"""Replacements for the `forward` of those mmcv layers that have a bug in their Python code.
 
-mmcv's classes borrow these under the hook. No checkpoint can want the faults: they are crashes,
-lost rows, cancelled digits and ignored arguments.
+The hook copies these onto mmcv's classes. No checkpoint can depend on the bugs, which are crashes,
+lost rows, cancellation errors and ignored arguments.
 """
 
 from __future__ import annotations
@@ -16,12 +16,12 @@ from cvops.ops.core._arguments import joined
 
 
 def _function(module: str, name: str) -> Any:
-    """As mmcv's layer would find it, since an exporter or another hook may have replaced it."""
+    """Looks a function up in mmcv's module, where an exporter or a hook may have replaced it."""
     return getattr(sys.modules[f"mmcv.ops.{module}"], name)
 
 
 def roi_align(self: Any, input: Tensor, rois: Tensor) -> Tensor:
-    """With `use_torchvision`, mmcv's ignores `pool_mode`."""
+    """mmcv's version ignores `pool_mode` when `use_torchvision` is set."""
     grid = self.output_size, self.spatial_scale, self.sampling_ratio
     if self.use_torchvision and self.pool_mode == "avg":
         from torchvision.ops import roi_align as average
@@ -31,7 +31,7 @@ def roi_align(self: Any, input: Tensor, rois: Tensor) -> Tensor:
 
 
 def deform_roi_pool_pack(self: Any, input: Tensor, rois: Tensor) -> Tensor:
-    """Of both Packs. mmcv's fail with no boxes."""
+    """Serves the plain and the modulated Pack. mmcv's versions fail when there are no boxes."""
     pool = _function("deform_roi_pool", "deform_roi_pool")
     options = self.output_size, self.spatial_scale, self.sampling_ratio, self.gamma
     features, count = pool(input, rois, None, *options).flatten(1), rois.shape[0]
@@ -42,26 +42,26 @@ def deform_roi_pool_pack(self: Any, input: Tensor, rois: Tensor) -> Tensor:
 
 
 def deform_conv(self: Any, x: Tensor, offset: Tensor) -> Tensor:
-    """mmcv's pads an input that is smaller than the kernel, wrongly if there is a stride."""
+    """mmcv's version pads an input smaller than the kernel, and does so wrongly with a stride."""
     geometry = self.stride, self.padding, self.dilation, self.groups, self.deform_groups
     convolve = _function("deform_conv", "deform_conv2d")
     return convolve(x, offset, self.weight, *geometry, False, self.im2col_step)
 
 
 def dynamic_scatter(self: Any, points: Tensor, coors: Tensor) -> tuple[Tensor, Tensor]:
-    """mmcv's takes the last row's cloud to be the highest, and loses those above it."""
+    """mmcv's version takes the batch size from the last row, and loses any higher clouds."""
     return self.forward_single(points, coors)
 
 
 def sample_by_features(self: Any, points: Tensor, features: Tensor | None, npoint: int) -> Tensor:
-    """mmcv's distances are differences of large squares, and far from the origin all noise."""
+    """mmcv's version subtracts large squares, so its distances are noise far from the origin."""
     if features is None:
         raise AssertionError("features is None; expected a tensor for 'F-FPS'")
     return cvops.furthest_point_sample(joined([points, features.mT], 2), npoint)
 
 
 def masked_conv(self: Any, input: Tensor, mask: Tensor | None = None) -> Tensor:
-    """With a mask, mmcv's ignores its dilation."""
+    """mmcv's version ignores the dilation when there is a mask."""
     if mask is None:
         return nn.Conv2d.forward(self, input)
     cvops.MaskedConv2d._check_for_mask(self)

@@ -1,6 +1,6 @@
-"""What mmcv's ops become under the hook, where that is not cvops' function of the same name.
+"""The replacements for those mmcv ops that must differ from cvops' function of the same name.
 
-These keep what mmcv accepted, and what its checkpoints can depend on.
+They accept what mmcv accepted, and keep the quirks that its checkpoints can depend on.
 """
 
 from __future__ import annotations
@@ -16,7 +16,10 @@ from cvops.ops.core._arguments import Size, joined
 
 
 def as_triples(cloud: Tensor) -> Tensor:
-    """The searches read any (B, N, C) as if C were 3. mmdetection3d's DGCNN was trained so."""
+    """Reads the memory of (B, N, C) as if C were 3, as mmcv's searches do.
+
+    mmdetection3d's DGCNN was trained with that quirk.
+    """
     if cloud.dim() != 3 or cloud.shape[2] <= 3:
         return cloud
     shape = *cloud.shape[:2], 3
@@ -38,7 +41,7 @@ def ball_query(
     xyz_batch_cnt: Tensor | None = None,
     center_xyz_batch_cnt: Tensor | None = None,
 ) -> Tensor:
-    """The stacked form has no inner radius."""
+    """mmcv's stacked form ignores the inner radius."""
     inner = min_radius if xyz_batch_cnt is None else 0
     clouds = as_triples(xyz), as_triples(center_xyz)
     counts = xyz_batch_cnt, center_xyz_batch_cnt
@@ -60,13 +63,13 @@ def assign_score_withk(
     knn_idx: Tensor,
     aggregate: Literal["sum", "avg", "max"] = "sum",
 ) -> Tensor:
-    """All three aggregates are the sum."""
+    """mmcv computes the sum, whichever of the three aggregates is asked for."""
     how = "sum" if aggregate in ("avg", "max") else aggregate
     return cvops.assign_score_withk(scores, point_features, center_features, knn_idx, how)
 
 
 def without_negative_cells(coors: Tensor) -> Tensor:
-    """Every negative cell is outside."""
+    """mmcv drops every point with a negative coordinate, so those are marked with -1."""
     return coors.clamp(min=-1) if coors.is_signed() else coors
 
 
@@ -77,7 +80,7 @@ def dynamic_scatter(
 
 
 class RoIAwarePool3dFunction:
-    """A cell keeps one point fewer than `max_pts_per_voxel`."""
+    """In mmcv a cell keeps one point fewer than `max_pts_per_voxel`."""
 
     @staticmethod
     def apply(
@@ -95,12 +98,12 @@ class RoIAwarePool3dFunction:
 def contour_expand(
     kernel_mask: Any, internal_kernel_label: Any, min_kernel_area: int, kernel_num: int
 ) -> list[list[int]]:
-    """Labels fill the first mask at once."""
+    """In mmcv the labels flood the largest mask at once, skipping the masks in between."""
     return cvops.contour_expand(kernel_mask[:2], internal_kernel_label, min_kernel_area, kernel_num)
 
 
 def first_columns(boxes: Tensor, count: int) -> Tensor:
-    """The CPU's kernels read so many numbers of each row. mmrotate's mAP has scores after them."""
+    """Drops extra columns, which mmcv's CPU kernels ignore. mmrotate's mAP passes scores there."""
     return boxes[:, :count] if boxes.dim() == 2 and boxes.shape[1] > count else boxes
 
 

@@ -27,7 +27,7 @@ from cvops.registry.torch_internals import (
 
 
 def rebind(module: ModuleType, replacements: Mapping[str, Any]) -> None:
-    """In the module, and in every other that has imported those names from it."""
+    """Replaces names in the module, and in every module that has imported them from it."""
     by_identity = {
         id(vars(module)[name]): (vars(module)[name], new) for name, new in replacements.items()
     }
@@ -39,7 +39,10 @@ def rebind(module: ModuleType, replacements: Mapping[str, Any]) -> None:
 
 
 def holds_an_extension(module: ModuleType) -> bool:
-    """Which tells a project's wrapper from any other module that happens to have its name."""
+    """Whether the module has imported an extension that cvops serves.
+
+    That tells a project's wrapper apart from any other module that happens to have its name.
+    """
     return any(map(is_served, vars(module).values()))
 
 
@@ -53,8 +56,9 @@ def has_arguments(function: Any, names: str) -> bool:
 def instead_of(
     original: Callable[..., Any], ours: Callable[..., Any], lenient: bool = False
 ) -> Any:
-    """Ours, but for what is stored: a script, trace or export must still run without cvops.
+    """Returns a function that calls `ours`, except while a program is being recorded.
 
+    Scripting, tracing and exporting get `original`, since their results must run without cvops.
     With `lenient`, the original also gets the calls that ours refuses, and those for which cvops
     has no native kernel.
     """
@@ -66,7 +70,7 @@ def instead_of(
         try:
             return ours(*args, **kwargs)
         except (AttributeError, IndexError, TypeError, ValueError) as error:
-            # The original would read outside the batch.
+            # A bad image index is raised anyway, since the original would read outside the batch.
             if not lenient or isinstance(error, ImageIndexError):
                 raise
         return original(*args, **kwargs)
@@ -76,7 +80,7 @@ def instead_of(
 
 
 def replace_forward(kind: Any, arguments: str, ours: Callable[..., Any]) -> None:
-    """A lenient `instead_of` for a layer, unless its `forward` has other arguments."""
+    """Applies a lenient `instead_of` to a class's `forward`, if that has the expected arguments."""
     if not has_arguments(original := kind.forward, arguments):
         return
     choosing = instead_of(original, ours, lenient=True)
@@ -92,7 +96,7 @@ def replace_forward(kind: Any, arguments: str, ours: Callable[..., Any]) -> None
 
 
 def _first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """After a method's layer; of a list, its first."""
+    """Returns a call's first input, skipping `self`. For a list, it returns the first item."""
     if args and isinstance(args[0], nn.Module):
         args = args[1:]
     first = args[0] if args else next((x for x in kwargs.values() if isinstance(x, Tensor)), None)

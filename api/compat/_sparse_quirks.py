@@ -1,4 +1,4 @@
-"""cvops' sparse layers with the quirks that checkpoints of mmcv, and some of spconv, depend on."""
+"""cvops' sparse layers, plus the quirks that mmcv's and spconv's checkpoints depend on."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from cvops.ops.sparse.sparse_structure import Sparse, successor
 
 def cropping_padding(kernel_size: Ints, dilation: Ints, output_padding: Ints) -> list[int]:
     """mmcv and spconv leave the dilation out of a transposed layer's size, which crops it."""
-    return [more - (k - 1) * (d - 1) for k, d, more in zip(kernel_size, dilation, output_padding)]
+    return [extra - (k - 1) * (d - 1) for k, d, extra in zip(kernel_size, dilation, output_padding)]
 
 
 def _keys_of_branches(x: Any) -> dict[Any, Pairs]:
-    """The latest pairs under each key, of every layer that descends from one first input.
+    """Returns the latest rulebook under each key, from all layers that descend from one input.
 
-    In mmcv a layer also sees the keys of a branch beside its own, and Cylinder3D relies on that.
-    Only an inverse layer uses these pairs, after checking them. The others read their geometry.
+    In mmcv a layer also sees the keys of a parallel branch, and Cylinder3D relies on that. Only an
+    inverse layer uses these rulebooks, after checking them. Other layers read only their geometry.
     """
     if not hasattr(x, "_keys_of_branches"):
         x._keys_of_branches, x._inherited = {}, ("_keys_of_branches", "_inherited")
@@ -34,7 +34,11 @@ def _keys_of_branches(x: Any) -> dict[Any, Pairs]:
 
 
 class Convolution(_layers.Convolution):
-    """The first layer with a key fixes its geometry, and later layers' first taps meet its taps."""
+    """mmcv's convolution, in which the first layer with a key fixes that key's geometry.
+
+    A later layer with the key and a larger kernel uses only its first taps, as many as the first
+    layer has.
+    """
 
     def forward(self, input: Sparse) -> Sparse:
         matrices, key = self._matrices(self.weight), self.indice_key
@@ -64,7 +68,7 @@ class Convolution(_layers.Convolution):
         return result
 
     def _is_pointwise(self) -> bool:
-        """Whatever its stride and padding."""
+        """mmcv treats a kernel of one tap as pointwise, whatever its stride and padding."""
         return math.prod(self.kernel_size) == 1
 
     def _geometry(self) -> Geometry:
@@ -74,28 +78,28 @@ class Convolution(_layers.Convolution):
 def cropped(geometry: Geometry) -> Geometry:
     if geometry.output_padding is None:
         return geometry
-    more = cropping_padding(geometry.kernel_size, geometry.dilation, geometry.output_padding)
-    return geometry._replace(output_padding=more)
+    extra = cropping_padding(geometry.kernel_size, geometry.dilation, geometry.output_padding)
+    return geometry._replace(output_padding=extra)
 
 
 def _off_centre(
     features: Tensor, matrices: Tensor, bias: Tensor | None, sites: Sites, geometry: Geometry
 ) -> Tensor:
-    """mmcv's dilated submanifold layer, which is padded as if it had no dilation.
+    """Computes mmcv's dilated submanifold layer, which is padded as if it had no dilation.
 
-    Its tap with the most pairs is taken to be the centre, and reads each site itself.
+    mmcv takes the tap with the most pairs to be the centre, and has it read each site itself.
     """
     indices, rows = sites.indices, sites.indices.shape[0]
     shifts = [k // 2 * (d - 1) for k, d in zip(geometry.kernel_size, geometry.dilation)]
-    moved = torch.stack([x + shift for x, shift in zip(indices.unbind(1), [0, *shifts])], 1)
+    shifted = torch.stack([x + shift for x, shift in zip(indices.unbind(1), [0, *shifts])], 1)
     table, owners = sparse_neighbour_map(
-        torch.cat([indices, moved]),
+        torch.cat([indices, shifted]),
         sites.batch_size,
         [side + shift for side, shift in zip(sites.shape, shifts)],
         geometry.kernel_size,
         geometry.dilation,
     )
-    # The moved rows are only places to search from, so an entry that names one is no pair.
+    # The shifted rows serve only as centres to search from, so entries that name them are dropped.
     table = torch.where(table[rows:] < rows, table[rows:], -1).clone()
     centre = 0
     for side in geometry.kernel_size:
@@ -107,7 +111,7 @@ def _off_centre(
 
 
 class MaxPool(_layers.MaxPool):
-    """The maximum is at least 0."""
+    """Max pooling whose result is at least 0, as mmcv's and spconv's is."""
 
     def _pool(self, pairs: Pairs, features: Tensor) -> Tensor:
         return pairs.pool(features, sparse_max_pool)
@@ -140,8 +144,8 @@ def get_indice_pairs(
 ) -> tuple[Tensor, Tensor, Tensor]:
     given = {"ksize": ksize, "dilation": dilation, "out_padding": out_padding}
     sizes = (_layers.per_axis(name, x, len(spatial_shape)) for name, x in given.items())
-    more = cropping_padding(*sizes) if transpose else 0
-    steps = 1 if subm else stride, padding, dilation, more
+    extra = cropping_padding(*sizes) if transpose else 0
+    steps = 1 if subm else stride, padding, dilation, extra
     return sparse_ops.get_indice_pairs(
         indices, batch_size, spatial_shape, ksize, *steps, subm, transpose
     )

@@ -30,7 +30,11 @@ def is_stand_in(module: object) -> bool:
 
 
 def fill(module: ModuleType, row: Row, missing: Callable[[str], Any] | None = None) -> None:
-    """A name that cvops lacks raises at the call: projects ask at import for all that they know."""
+    """Fills a stand-in module with the functions of the row's target.
+
+    A function that cvops lacks raises only when it is called, because projects look up every name
+    that they know of at import.
+    """
 
     def look_up(name: str) -> Any:
         if name.startswith("_") or row.kind in ("package", "replacement"):
@@ -45,7 +49,7 @@ def fill(module: ModuleType, row: Row, missing: Callable[[str], Any] | None = No
 
 
 def overlay(module: ModuleType, row: Row) -> None:
-    """A compiled extension keeps the functions that cvops lacks, and gains no name."""
+    """Puts cvops' functions into a compiled extension, under only the names that it already has."""
     if is_served(module):
         return
     target = target_of(row)
@@ -63,7 +67,7 @@ def _refuse(module: str, name: str, /, *_: Any, **__: Any) -> NoReturn:
 
 
 def instead_of_build(name: str, row: Row, build: Callable[[], ModuleType]) -> ModuleType:
-    """The build runs only if the program asks for a function that cvops lacks."""
+    """Returns a stand-in that runs the build only if asked for a function that cvops lacks."""
     built = cache(build)
 
     def missing(function: str) -> Any:

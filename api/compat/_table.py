@@ -1,7 +1,7 @@
-"""Every foreign name that cvops answers to, and the module of `cvops.compat` that translates it.
+"""Every foreign module that cvops hooks, and the module of `cvops.compat` that serves it.
 
-Python loads this, `_stand_in` and `_import_hook` as it starts under `cvops run`, so the three
-import neither torch nor the rest of cvops.
+Under `cvops run`, Python loads this module, `_stand_in` and `_import_hook` as it starts. So these
+three import neither torch nor the rest of cvops.
 """
 
 from __future__ import annotations
@@ -10,12 +10,15 @@ from typing import Literal, NamedTuple
 
 
 class Row(NamedTuple):
-    """What to do about a name.
+    """What to do when a matching module is imported or built. `kind` is one of these:
 
-    - "extension": a compiled module gets the target's `__all__`. An absent one gets a stand-in.
-    - "common name": the same for an absent one, but any other module of that name is left alone.
-    - "package": an absent package is the target, and so is one that the user asks to replace.
-    - "replacement": the module is the target, even if it is there.
+    - "extension": a compiled module gets the functions in the target's `__all__`. If the module is
+      absent, a stand-in gets them.
+    - "common name": an absent module gets a stand-in, but an existing one is left alone, since it
+      may be unrelated.
+    - "package": the target stands in for a package that is absent, or that the user asks to
+      replace.
+    - "replacement": the target stands in for the module, even if that exists.
     - "build": `torch.utils.cpp_extension.load` of that name returns a stand-in.
     - "patch": once the module has run, the target's `_patch` is called with it.
     """
@@ -30,7 +33,7 @@ _ANYWHERE = r"(.*\.)?"  # projects copy these modules into packages of their own
 _TORCHVISION = r"torchvision\.ops\.(boxes|deform_conv|poolers|roi_align|roi_pool)"
 _NVIDIA = _ANYWHERE + r"torch_utils\.ops\.(bias_act|filtered_lrelu|upfirdn2d)"
 _DEFORM_CONV = r"(?!mmcv\.|torchvision\.|detectron2\.)" + _ANYWHERE + "deform_conv"
-# Importing it needs a GPU of capability 7.0 to 9.0.
+# This module is always replaced, since importing the original needs a GPU of capability 7.0 to 9.0.
 _FLASH_ATTENTION = r"DCNv4\.functions\.flash_deform_attn_func"
 _SPCONV = r"spconv(\.(constants|core|utils|pytorch(\.(conv|core|modules|pool))?))?"
 

@@ -17,7 +17,8 @@ from cvops.registry import operators
 
 __all__ = ["install"]
 
-# Each counter's module, and its table of formulas by the kinds of a TorchScript trace's nodes.
+# This maps each counter's module to the name of its table of formulas, whose keys are the node
+# kinds of a TorchScript trace.
 _TABLES = {
     "fvcore.nn.flop_count": "_DEFAULT_SUPPORTED_OPS",
     "mmengine.analysis.complexity_analysis": "_DEFAULT_SUPPORTED_FLOP_OPS",
@@ -25,7 +26,10 @@ _TABLES = {
 
 
 def install() -> None:
-    """For counters made from now on. It imports neither package, and a second call is harmless."""
+    """Teaches cvops' ops to the FLOP counters that are created from now on.
+
+    It imports neither package, and a second call is harmless.
+    """
     _import_hook.install("flops")
 
 
@@ -42,7 +46,7 @@ def _count(multiply_adds: Callable[..., int], inputs: list[Any], outputs: list[A
 
 
 def _argument(value: Any) -> Any:
-    """A tensor becomes one of its shape, with no memory."""
+    """Converts a traced value to an argument. A tensor becomes a meta tensor of its shape."""
     if value.isCompleteTensor():
         return torch.empty(value.type().sizes(), device="meta")
     if value.node().kind() == "prim::ListConstruct":

@@ -1,7 +1,7 @@
-"""Runs programs written for mmcv on cvops, given the pure-Python package mmcv-lite.
+"""Runs programs written for mmcv on cvops. It needs the pure-Python package mmcv-lite.
 
-mmcv's layers stay, since models find them by class and by registry. The functions that they call
-become cvops'.
+mmcv's layer classes stay in place, since models find them by class and through registries. The
+functions that those layers call are replaced with cvops'.
 """
 
 from __future__ import annotations
@@ -27,15 +27,17 @@ from cvops.ops.filters.upfirdn2d import upfirdn2d_v1
 
 __all__ = ["install"]
 
-# For each module that is patched, what its rebound names were.
+# This holds the original values of the replaced names, for each patched module.
 _originals: dict[str, dict[str, Any]] = {}
 
 
 def install() -> list[str]:
-    """Supplies `mmcv._ext` if it is missing, and puts cvops under each op that it has.
+    """Supplies `mmcv._ext` if it is missing, and routes every mmcv op that cvops has to cvops.
 
-    It may be called before or after mmcv is imported. A second call does nothing. Returns the
-    full names rebound so far.
+    It may be called before or after mmcv is imported. A second call does nothing.
+
+    Returns:
+        The full names of what has been replaced so far.
     """
     _import_hook.install("mmcv", "flops")
     return sorted(f"{module}.{name}" for module, names in _originals.items() for name in names)
@@ -60,10 +62,11 @@ def _all_but_layers(name: str) -> dict[str, Any]:
 
 
 def _with_class(name: str, class_name: str, owner: Any = cvops) -> dict[str, Any]:
-    """A function, and the autograd Function whose `apply` it is in mmcv."""
+    """Returns replacements for a function, and for the autograd Function behind it in mmcv."""
     return {name: getattr(owner, name), class_name: function_form(getattr(owner, name))}
 
 
+# In these modules of mmcv.ops, every public name but the layers is replaced.
 _WHOLE = (
     "active_rotated_filter",
     "bezier_align",
@@ -79,7 +82,7 @@ _WHOLE = (
     "riroi_align_rotated",
     "rotated_feature_align",
 )
-# For each module of mmcv.ops that cvops covers, what its names become.
+# This maps each module of mmcv.ops that cvops covers to the replacements for its names.
 REBINDINGS: dict[str, dict[str, Any]] = {
     "assign_score_withk": _with_class("assign_score_withk", "AssignScoreWithK", _mmcv_quirks),
     "ball_query": _with_class("ball_query", "BallQuery", _mmcv_quirks),
@@ -151,7 +154,8 @@ REBINDINGS: dict[str, dict[str, Any]] = {
     "tin_shift": _same("tin_shift", "TINShiftFunction"),
     "upfirdn2d": _same("upfirdn2d", "filter2d", "upsample2d", "downsample2d"),
 }
-# Where the mathematics is in a class itself: for each module and class, what its attributes become.
+# Some of mmcv's classes do the computing in their own methods. This maps each such module and class
+# to the replacements for its attributes.
 BORROWED: dict[str, dict[str, dict[str, Any]]] = {
     "deform_conv": {"DeformConv2d": {"forward": _mmcv_layers.deform_conv}},
     "deform_roi_pool": {
@@ -203,7 +207,7 @@ def _patch(module: ModuleType) -> None:
 
 
 def _read_old_keys(pack: Any) -> None:
-    """mmcv's Packs look for their old keys, but torch's and mmengine's loaders hide those."""
+    """Makes a Pack load its old state-dict keys, which torch's and mmengine's loaders hide."""
     original = pack._load_from_state_dict
 
     def _load_from_state_dict(
@@ -224,20 +228,26 @@ def _read_old_keys(pack: Any) -> None:
 
 
 def _fuse_attention(kind: Any) -> None:
-    """mmcv's own synchronises to check the levels. It still gets the calls that ours refuses."""
+    """Replaces mmcv's attention `forward`, which synchronises to check the levels' sizes.
+
+    The original still gets the calls that ours refuses.
+    """
     ours = cvops.MultiScaleDeformableAttention.forward
     names = inspect.signature(ours).parameters
     known = {*names, "residual"}
 
     def forward(*args: Any, **keywords: Any) -> Any:
-        """mmcv's layers pass on whatever keywords they are given, and its own ignores them."""
+        """Drops unknown keywords, which mmcv's layers pass on and its attention ignores."""
         return ours(*args, **{name: x for name, x in keywords.items() if name in known})
 
     replace_forward(kind, " ".join(names), forward)
 
 
 def _repair_transformer_bricks() -> None:
-    """That module tries once to import the attention layer, which also registers it."""
+    """Imports the attention layer for mmcv's transformer module, if its one attempt failed.
+
+    That import also adds the layer to mmcv's registry.
+    """
     bricks, name = sys.modules.get("mmcv.cnn.bricks.transformer"), "MultiScaleDeformableAttention"
     if bricks and name not in vars(bricks):
         vars(bricks)[name] = getattr(importlib.import_module("mmcv.ops"), name)

@@ -1,4 +1,4 @@
-"""The `op` package that PyTorch ports of StyleGAN2 carry: `from op import ...` becomes this."""
+"""The `op` package of PyTorch ports of StyleGAN2. Import from here in place of `from op`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,16 @@ __all__ = ["FusedLeakyReLU", "fused_leaky_relu", "upfirdn2d"]
 def fused_leaky_relu(
     input: Tensor, bias: Tensor | None = None, negative_slope: float = 0.2, scale: float = 2**0.5
 ) -> Tensor:
-    """`cvops.fused_bias_leakyrelu` of (N, C, ...), with an optional bias (C,).
+    """Computes `leaky_relu(input + bias) * scale` in one pass, as `cvops.fused_bias_leakyrelu`.
+
+    Args:
+        input: (N, C, ...).
+        bias: (C,), or None for no bias.
+        negative_slope: the slope below zero.
+        scale: the gain that multiplies the result.
+
+    Returns:
+        A tensor of the input's shape.
 
     Example:
         >>> fused_leaky_relu(torch.tensor([[-4.0, 1]]), negative_slope=0.5, scale=1)
@@ -24,7 +33,26 @@ def fused_leaky_relu(
 
 
 class FusedLeakyReLU(nn.Module):
-    """`fused_leaky_relu` as a layer, whose bias starts at zero."""
+    """Adds a learned bias to each channel, applies a leaky ReLU, and scales the result.
+
+    Args:
+        channel: the number of channels, C.
+        bias: whether to have a bias. It starts at zero.
+        negative_slope: the slope below zero.
+        scale: the gain that multiplies the result.
+
+    Shape:
+        - Input: (N, C, ...).
+        - Output: the same.
+
+    State dict:
+        - `bias`: (C,), unless `bias=False`.
+
+    Example:
+        >>> layer = FusedLeakyReLU(2, negative_slope=0.5, scale=2)
+        >>> layer(torch.tensor([[-4.0, 1]])).tolist(), list(layer.state_dict())
+        ([[-4.0, 2.0]], ['bias'])
+    """
 
     bias: nn.Parameter | None
 

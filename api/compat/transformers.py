@@ -20,7 +20,7 @@ from cvops.ops.attention._multi_scale import starts_in_order
 __all__ = ["install", "uninstall"]
 
 _CLASS = "MultiScaleDeformableAttention"
-# By the full name of what was patched: how to undo that.
+# This maps the full name of each patched thing to a function that undoes the patch.
 _patched: dict[str, Callable[[], None]] = {}
 
 
@@ -75,12 +75,12 @@ def _attend_v2(
     points: Sequence[int],
     method: str,
 ) -> Tensor:
-    """The points of all levels share an axis, and levels may have different numbers of them."""
+    """Handles the form in which all levels' points share an axis, in any number per level."""
     if method != "default" or locations.dim() != 5:  # "discrete" takes the nearest pixel
         return original(value, sizes, locations, weights, points, method)
     most = max(points)
     if min(points) < most:
-        # Padded with a point off the map, which costs no load.
+        # Shorter levels are padded with a point outside the map, which reads no memory.
         firsts = accumulate([0, *points])
         places = [
             first + i if i < n else sum(points)
@@ -93,8 +93,9 @@ def _attend_v2(
     return _attend(original, value, sizes, *by_level)
 
 
-# A built model may hold the function itself, so each keeps its identity and gets the code of one of
-# these, which then finds `_cvops_attend` among the globals of transformers' module.
+# A model that is already built may hold a reference to transformers' function. So that function
+# object stays, and its code is replaced with that of one of the two below. The code then finds
+# `_cvops_attend` among the globals of transformers' module.
 _cvops_attend: Any = None
 
 

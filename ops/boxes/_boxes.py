@@ -10,7 +10,7 @@ from cvops.registry.checks import FLOAT_DTYPES, check_tensor
 
 
 def check_boxes(name: str, boxes: Tensor, columns: int, rows: str = "n", count: Any = None) -> Any:
-    """Returns their number."""
+    """Checks that `boxes` is a float matrix with so many columns, and returns its row count."""
     return check_tensor(name, boxes, FLOAT_DTYPES, f"{rows}, {columns}", count, columns)[0]
 
 
@@ -31,6 +31,6 @@ def overlaps_like(*, bboxes1: Tensor, bboxes2: Tensor, aligned: bool) -> Tensor:
 
 
 def with_columns(boxes: Tensor, columns: int) -> Tensor:
-    """`torch.tensor([])` is no boxes."""
+    """Reads `torch.tensor([])`, which has one axis, as an empty set of boxes."""
     is_bare = isinstance(boxes, Tensor) and boxes.dim() == 1 and boxes.shape[0] == 0
     return boxes.view(0, columns) if is_bare else boxes

@@ -1,4 +1,4 @@
-"""The operators under non-maximum suppression. Boxes of different classes never meet."""
+"""The operators behind non-maximum suppression. A box suppresses only boxes of its own class."""
 
 from __future__ import annotations
 
@@ -128,7 +128,7 @@ quadri = Operator(
     output=_some_indices,
     sized_by_values=True,
 )
-# And this one their decayed scores too.
+# This returns the kept boxes' indices, and their decayed scores.
 soft = Operator(
     "soft_nms",
     f"{_CANDIDATES}, int offset, float sigma, float min_score, str method",
@@ -138,7 +138,8 @@ soft = Operator(
     sized_by_values=True,
     returns="(Tensor, Tensor)",
 )
-# By falling score: each box's index, and the place in that order of the kept box that it matches.
+# This returns the boxes' indices by descending score, and for each of them the position in that
+# order of the kept box that it matches.
 match = Operator(
     "nms_match",
     "Tensor dets, float iou_threshold",

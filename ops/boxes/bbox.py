@@ -1,4 +1,4 @@
-"""Overlaps of upright boxes."""
+"""Overlaps of axis-aligned boxes."""
 
 from __future__ import annotations
 
@@ -35,17 +35,17 @@ def bbox_overlaps(
     aligned: bool = False,
     offset: int = 0,
 ) -> Tensor:
-    """The share of each pair of boxes that they have in common. It has no gradient.
+    """Computes the IoU, or the IoF, of pairs of axis-aligned boxes. It has no gradient.
 
     Args:
         bboxes1: (m, 4) as (x1, y1, x2, y2).
         bboxes2: (n, 4).
         mode: "iou" divides the intersection by the union, and "iof" by the first box's area.
-        aligned: whether to pair only boxes of the same index; m must then equal n.
-        offset: 0 or 1, added to every width and height. It is also the smallest divisor.
+        aligned: whether to pair only boxes of the same index. m must then equal n.
+        offset: 0 or 1, added to every width and height. The divisor is also at least this.
 
     Returns:
-        (m, n), or (m,) if aligned, in bboxes1's dtype. Boxes with no area give 0.
+        (m, n), or (m,) if aligned, in the dtype of `bboxes1`. Boxes with no area give 0.
 
     Example:
         >>> import torch

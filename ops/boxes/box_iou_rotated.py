@@ -34,17 +34,17 @@ def box_iou_rotated(
     aligned: bool = False,
     clockwise: bool = True,
 ) -> Tensor:
-    """`bbox_overlaps` for rotated boxes. It is worked out in float64, and has no gradient.
+    """Computes the IoU, or the IoF, of pairs of rotated boxes, in float64 and with no gradient.
 
     Args:
         bboxes1: (m, 5) as (cx, cy, w, h, angle in radians).
         bboxes2: (n, 5).
         mode: "iou" divides the intersection by the union, and "iof" by the first box's area.
-        aligned: whether to pair only boxes of the same index; m must then equal n.
+        aligned: whether to pair only boxes of the same index. m must then equal n.
         clockwise: whether a positive angle turns clockwise when y points down.
 
     Returns:
-        (m, n), or (m,) if aligned, in bboxes1's dtype. A box with no area gives 0.
+        (m, n), or (m,) if aligned, in the dtype of `bboxes1`. A box with no area gives 0.
 
     Example:
         >>> import torch

@@ -1,4 +1,4 @@
-"""Non-maximum suppression. Of equal scores the lower index comes first, and NaN comes last."""
+"""Non-maximum suppression. Among equal scores the lower index comes first. NaN comes last."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _accepts_iou_thr = old_keywords(**_NEW_NAMES)
 
 
 def _as_tensor(array: Array) -> Tensor:
-    # A copy, since torch takes neither read-only arrays nor negative strides.
+    # The array is copied, since torch takes neither read-only arrays nor negative strides.
     return torch.from_numpy(array.copy()) if isinstance(array, np.ndarray) else array
 
 
@@ -78,7 +78,7 @@ def _soft(
 
 
 def _with_labels(boxes: Tensor, classes: Tensor | None, labels: Tensor | None) -> Tensor | None:
-    """Labels are whole numbers of any dtype, as mmcv takes them."""
+    """Returns the classes, from `labels` if given. As in mmcv, those may have any dtype."""
     if labels is None:
         return classes
     if classes is not None:
@@ -123,18 +123,18 @@ def nms(
     score_threshold: float = 0,
     max_num: int = -1,
 ) -> tuple[Any, Any]:
-    """Visits boxes by falling score, and keeps each unless a kept one overlaps it too much.
+    """Visits boxes by descending score, and keeps each unless a kept one overlaps it too much.
 
     Args:
-        boxes: (n, 4) as (x1, y1, x2, y2); a tensor, or a NumPy array for NumPy results.
+        boxes: (n, 4) as (x1, y1, x2, y2). A NumPy array gives NumPy results.
         scores: (n,).
-        iou_threshold: an IoU strictly above this suppresses.
+        iou_threshold: an IoU strictly above this suppresses a box.
         offset: 0 or 1, added to every width and height.
         score_threshold: if positive, only scores strictly above it take part.
         max_num: if positive, the work stops when this many are kept.
 
     Returns:
-        The kept boxes with their scores, (k, 5), which carry gradients; and their indices, (k,).
+        The kept boxes with their scores, (k, 5), which carry gradients, and their indices (k,).
         `cvops.compat.torchvision.nms` returns the indices alone, as torchvision does.
 
     Example:
@@ -158,21 +158,21 @@ def soft_nms(
     method: Literal["naive", "linear", "gaussian"] = "linear",
     offset: int = 0,
 ) -> tuple[Any, Any]:
-    """Emits the best box, lowers the others' scores by their IoU u with it, and repeats.
+    """Keeps the best box, lowers the others' scores by their IoU u with it, and repeats.
 
-    It is sequential, so it runs on the CPU; results go back to the boxes' device.
+    This is Soft-NMS. It is sequential, so it runs on the CPU and copies its results back.
 
     Args:
-        boxes: (n, 4) as (x1, y1, x2, y2); a tensor, or a NumPy array for NumPy results.
+        boxes: (n, 4) as (x1, y1, x2, y2). A NumPy array gives NumPy results.
         scores: (n,).
-        iou_threshold: from this u on, "naive" multiplies a score by 0 and "linear" by 1 - u.
+        iou_threshold: if u is at least this, "naive" multiplies a score by 0 and "linear" by 1 - u.
         sigma: "gaussian" multiplies every score by exp(-u * u / sigma).
         min_score: a box whose score is or falls strictly below this is dropped.
         method: "naive", "linear" or "gaussian".
         offset: 0 or 1, added to every width and height.
 
     Returns:
-        The emitted boxes with their lowered scores, (k, 5), without gradients; and their indices.
+        The kept boxes with their lowered scores, (k, 5), without gradients, and their indices (k,).
 
     Example:
         >>> boxes = torch.tensor([[0.0, 0, 4, 4], [0, 0, 4, 3]])
@@ -191,17 +191,17 @@ def nms_rotated(
     labels: Tensor | None = None,
     clockwise: bool = True,
 ) -> Detections:
-    """`nms` by the IoU of `box_iou_rotated`.
+    """Non-maximum suppression of rotated boxes, by the IoU of `box_iou_rotated`.
 
     Args:
         dets: (n, 5) as (cx, cy, w, h, angle in radians).
         scores: (n,).
-        iou_threshold: an IoU strictly above this suppresses. The two are compared in float32.
-        labels: (n,) classes, as whole numbers. Boxes of different classes never meet.
+        iou_threshold: an IoU strictly above this suppresses a box. It is compared in float32.
+        labels: (n,) classes, as whole numbers. A box suppresses only boxes of its own class.
         clockwise: whether a positive angle turns clockwise when y points down.
 
     Returns:
-        The kept boxes with their scores, (k, 6), which carry gradients; and their indices, (k,).
+        The kept boxes with their scores, (k, 6), which carry gradients, and their indices (k,).
 
     Example:
         >>> boxes = torch.tensor([[0, 0, 8, 1, 0], [0, 0, 8, 1, 0.05], [0, 0, 8, 1, 1]])
@@ -214,7 +214,16 @@ def nms_rotated(
 def nms_quadri(
     dets: Tensor, scores: Tensor, iou_threshold: float, labels: Tensor | None = None
 ) -> Detections:
-    """`nms_rotated` for quadrilaterals (n, 8), by the IoU of `box_iou_quadri`.
+    """Non-maximum suppression of quadrilaterals, by the IoU of `box_iou_quadri`.
+
+    Args:
+        dets: (n, 8), the four corners as (x, y) in order around the shape.
+        scores: (n,).
+        iou_threshold: an IoU strictly above this suppresses a box. It is compared in float32.
+        labels: (n,) classes, as whole numbers. A box suppresses only boxes of its own class.
+
+    Returns:
+        The kept boxes with their scores, (k, 9), which carry gradients, and their indices (k,).
 
     Example:
         >>> dets = torch.tensor([[0.0, 0, 4, 0, 4, 4, 0, 4], [0, 0, 4, 0, 3, 3, 0, 4]])
@@ -225,16 +234,18 @@ def nms_quadri(
 
 
 def nms_match(dets: Array, iou_threshold: float) -> list[Any]:
-    """Groups boxes under those that `nms` keeps, where an IoU equal to the threshold also counts.
+    """Runs non-maximum suppression, and groups each kept box with the boxes that it suppressed.
 
-    It runs on the CPU; results go back to the boxes' device.
+    Unlike in `nms`, an IoU equal to the threshold suppresses too. It runs on the CPU, and copies
+    its results back to the boxes' device.
 
     Args:
-        dets: (n, 5) as (x1, y1, x2, y2, score); a tensor, or a NumPy array for NumPy results.
+        dets: (n, 5) as (x1, y1, x2, y2, score). A NumPy array gives NumPy results.
         iou_threshold: the least IoU of a match.
 
     Returns:
-        For each kept box, by falling score: its index, then those that it removed, likewise.
+        One tensor of indices for each kept box: the box itself, and then those that it suppressed.
+        The groups, and the boxes within each, are in order of descending score.
 
     Example:
         >>> dets = torch.tensor([[0, 0, 4, 4, 0.5], [0, 0, 4, 8, 0.9], [9, 9, 10, 10, 0.1]])
@@ -265,9 +276,10 @@ class NMSop:
 
 
 class SoftNMSop:
-    """mmcv's `SoftNMSop.apply(...)`: `soft_nms` with a numbered method, and results on the CPU.
+    """mmcv's `SoftNMSop.apply(...)`, which is `soft_nms` with its results on the CPU.
 
-    The detections have a row for every box, and those after the emitted ones are zeros.
+    `method` is 0 for "naive", 1 for "linear" or 2 for "gaussian". The detections have as many rows
+    as there are boxes, and those after the kept ones are zeros.
     """
 
     @staticmethod
@@ -282,8 +294,10 @@ class SoftNMSop:
     ) -> Detections:
         if method not in range(len(_nms.SOFT_METHODS)):
             raise ValueError(f"soft_nms: method is {method!r}; expected 0, 1 or 2")
-        options = iou_threshold, sigma, min_score, _nms.SOFT_METHODS[method], offset
-        detections, kept = soft_nms(boxes.cpu(), scores.cpu(), *options)
+        options = iou_threshold, sigma, min_score
+        detections, kept = soft_nms(
+            boxes.cpu(), scores.cpu(), *options, _nms.SOFT_METHODS[method], offset
+        )
         return torch.nn.functional.pad(detections, (0, 0, 0, len(boxes) - len(kept))), kept
 
 
@@ -304,7 +318,7 @@ def _is_torchvisions(
     *_: Any,
     **keywords: Any,
 ) -> bool:
-    """torchvision's form has a threshold in the place of `nms_cfg`."""
+    """Detects a call in torchvision's form, which has a threshold in place of `nms_cfg`."""
     return "iou_threshold" in keywords or isinstance(nms_cfg, (int, float))
 
 
@@ -316,20 +330,27 @@ def batched_nms(
     nms_cfg: Mapping[str, Any] | None,
     class_agnostic: bool = False,
 ) -> Detections:
-    """Suppression within each class, in one kernel call at any size.
+    """Non-maximum suppression within each class, in one kernel call for all classes.
+
+    `nms_cfg` may have these keys. Any others are passed to the chosen function as keywords, such as
+    `iou_threshold`.
+
+    - `type`: "nms" (the default), "soft_nms", "nms_rotated" or "nms_quadri". It may also be a
+      function like those, which is then called once per class.
+    - `max_num`: the most boxes to keep, over all classes.
+    - `class_agnostic`: overrides the argument of that name.
+    - `split_thr`: mmcv's bound on memory, which is ignored.
 
     Args:
         boxes: (n, 4), or (n, 5) if rotated, or (n, 8) for quadrilaterals.
         scores: (n,).
         idxs: (n,) classes, as whole numbers of any dtype.
-        nms_cfg: None only sorts. Otherwise `type` is "nms" (the default), "soft_nms",
-            "nms_rotated", "nms_quadri" or a function like them, which is called once a class;
-            `max_num` limits the total; `class_agnostic` overrides the argument; `split_thr`,
-            mmcv's bound on memory, changes nothing; and the rest are that function's keywords.
+        nms_cfg: the options above. With None, the boxes are only sorted by score.
         class_agnostic: whether all boxes count as one class.
 
     Returns:
-        The kept boxes with their final scores appended, by falling score; and their indices.
+        The kept boxes by descending score, with their final scores as a last column, and their
+        indices.
 
     Example:
         >>> boxes, scores = torch.tensor([[0.0, 0, 4, 4]] * 3), torch.tensor([0.7, 0.8, 0.9])
@@ -377,12 +398,12 @@ def _class_by_class(
     classes: Tensor | None,
     max_num: int,
 ) -> Detections:
-    everyone = torch.arange(len(boxes), device=boxes.device)
+    all_indices = torch.arange(len(boxes), device=boxes.device)
     if len(boxes) == 0:
-        return _detections(boxes, scores, everyone)
-    final, survives = scores.clone(), torch.zeros_like(everyone, dtype=torch.bool)
+        return _detections(boxes, scores, all_indices)
+    final, survives = scores.clone(), torch.zeros_like(all_indices, dtype=torch.bool)
     for members in (
-        [everyone] if classes is None else (everyone[classes == c] for c in classes.unique())
+        [all_indices] if classes is None else (all_indices[classes == c] for c in classes.unique())
     ):
         detections, kept = suppress(boxes[members], scores[members])
         final[members[kept]], survives[members[kept]] = detections[:, -1].to(final.dtype), True

@@ -28,8 +28,8 @@ def _checked(name: str, boxes: Tensor, columns: int) -> Tensor:
     return widened(boxes.detach())
 
 
-def _exact(boxes: Tensor) -> Tensor:
-    """For a change between centres and corners, which in float32 loses a distant box's size."""
+def _as_float64(boxes: Tensor) -> Tensor:
+    """Widens to float64, since float32 corners would lose the size of a distant box."""
     return boxes if boxes.device.type == "mps" else boxes.double()
 
 
@@ -38,12 +38,19 @@ def _footprints(boxes: Tensor) -> Tensor:
 
 
 def _shared_area(a: Tensor, b: Tensor) -> Tensor:
-    shares = box_iou_rotated(_footprints(a), _footprints(b), "iof")
-    return torch.where(shares > 0, shares * (a[:, 3] * a[:, 4])[:, None], 0)
+    iof = box_iou_rotated(_footprints(a), _footprints(b), "iof")
+    return torch.where(iof > 0, iof * (a[:, 3] * a[:, 4])[:, None], 0)
 
 
 def boxes_overlap_bev(boxes_a: Tensor, boxes_b: Tensor) -> Tensor:
-    """The area (m, n) that the footprints of boxes (m, 7) and (n, 7) share. It has no gradient.
+    """Computes the area that pairs of 3-D boxes share in the bird's-eye view, with no gradient.
+
+    Args:
+        boxes_a: (m, 7) as (x, y, z, dx, dy, dz, angle in radians). z and dz are ignored.
+        boxes_b: (n, 7).
+
+    Returns:
+        The areas (m, n), in the dtype of `boxes_a`.
 
     Example:
         >>> a, b = torch.tensor([[[0.0, 0, 0, 4, 2, 1, 0]], [[2, 0, 9, 4, 2, 1, 0]]])
@@ -55,7 +62,15 @@ def boxes_overlap_bev(boxes_a: Tensor, boxes_b: Tensor) -> Tensor:
 
 
 def boxes_iou3d(boxes_a: Tensor, boxes_b: Tensor) -> Tensor:
-    """The IoU (m, n) of volumes, with no gradient. Here a box's z is its centre.
+    """Computes the IoU of the volumes of pairs of 3-D boxes, with no gradient.
+
+    Args:
+        boxes_a: (m, 7) as (x, y, z, dx, dy, dz, angle in radians). Here z is the box's centre,
+            whereas the `points_in_boxes` functions take its bottom.
+        boxes_b: (n, 7).
+
+    Returns:
+        The IoUs (m, n), in the dtype of `boxes_a`.
 
     Example:
         >>> a, b = torch.tensor([[[0.0, 0, 0, 4, 2, 2, 0]], [[0, 0, 0.5, 4, 2, 1, 0]]])
@@ -63,18 +78,26 @@ def boxes_iou3d(boxes_a: Tensor, boxes_b: Tensor) -> Tensor:
         tensor([[0.5000]])
     """
     a, b = _checked("boxes_a", boxes_a, 7), _checked("boxes_b", boxes_b, 7)
-    shares, a = box_iou_rotated(_footprints(a), _footprints(b), "iof"), a[:, None]
-    # In units of the first box's volume, and from the centres' distance, so that neither small nor
-    # distant boxes lose digits.
+    iof, a = box_iou_rotated(_footprints(a), _footprints(b), "iof"), a[:, None]
+    # Volumes are in units of the first box's, and the shared height comes from the distance between
+    # the centres, so that neither small nor distant boxes lose precision.
     depth = (a[..., 5] + b[:, 5]) / 2 - (a[..., 2] - b[:, 2]).abs()
     depth = torch.minimum(depth, torch.minimum(a[..., 5], b[:, 5]))
-    shared = shares * (depth / a[..., 5])
+    shared = iof * (depth / a[..., 5])
     union = 1 + (b[:, 3:6] / a[..., 3:6]).prod(2) - shared
     return torch.where((shared > 0) & (depth > 0), shared / union, 0).to(boxes_a.dtype)
 
 
 def nms3d(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    """`nms_rotated`'s indices for the footprints of boxes (n, 7). Heights are ignored.
+    """Non-maximum suppression of 3-D boxes, by the IoU of their rotated footprints.
+
+    Args:
+        boxes: (n, 7) as (x, y, z, dx, dy, dz, angle in radians). z and dz are ignored.
+        scores: (n,).
+        iou_threshold: an IoU strictly above this suppresses a box.
+
+    Returns:
+        The kept boxes' indices, by descending score.
 
     Example:
         >>> boxes = torch.tensor([[0.0, 0, 0, 4, 1, 1, 0], [0, 0, 9, 4, 1, 1, 1.5]])
@@ -87,14 +110,22 @@ def nms3d(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
 
 
 def nms3d_normal(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    """`nms3d` with every angle taken as 0.
+    """`nms3d` with every angle taken as 0, so that the footprints are axis-aligned.
+
+    Args:
+        boxes: (n, 7) as (x, y, z, dx, dy, dz, angle). z, dz and the angle are ignored.
+        scores: (n,).
+        iou_threshold: an IoU strictly above this suppresses a box.
+
+    Returns:
+        The kept boxes' indices, by descending score.
 
     Example:
         >>> boxes = torch.tensor([[0.0, 0, 0, 4, 1, 1, 0], [0, 0, 9, 4, 1, 1, 1.5]])
         >>> nms3d_normal(boxes, torch.tensor([0.5, 0.9]), 0.5)
         tensor([1])
     """
-    boxes = _exact(_checked("boxes", boxes, 7))
+    boxes = _as_float64(_checked("boxes", boxes, 7))
     centres, halves = boxes[:, :2], boxes[:, 3:5] / 2
     corners = torch.cat([centres - halves, centres + halves], 1)
     return _nms.upright(corners, scores, None, iou_threshold, -1, 0, 0.0)
@@ -105,12 +136,20 @@ def _deprecated(old: str, new: str) -> None:
 
 
 def _centred(name: str, boxes: Tensor) -> Tensor:
-    low, high, angles = _exact(_checked(name, boxes, 5)).split(2, 1)
+    low, high, angles = _as_float64(_checked(name, boxes, 5)).split(2, 1)
     return torch.cat([(low + high) / 2, high - low, angles], 1)
 
 
 def boxes_iou_bev(boxes_a: Tensor, boxes_b: Tensor) -> Tensor:
-    """Deprecated: `box_iou_rotated` of boxes (x1, y1, x2, y2, angle), turned about the centre.
+    """Computes the IoU of rotated boxes given by corners. Deprecated: use `box_iou_rotated`.
+
+    Args:
+        boxes_a: (m, 5) as (x1, y1, x2, y2, angle in radians). The axis-aligned box is rotated about
+            its centre.
+        boxes_b: (n, 5).
+
+    Returns:
+        The IoUs (m, n), in the dtype of `boxes_a`.
 
     Example:
         >>> boxes = torch.tensor([[0.0, 0, 4, 1, 0], [0, 0, 4, 1, torch.pi / 2]])
@@ -129,7 +168,17 @@ def nms_bev(
     pre_max_size: int | None = None,
     post_max_size: int | None = None,
 ) -> Tensor:
-    """Deprecated: `nms_rotated`'s indices for such boxes, with limits on those tried and kept.
+    """Non-maximum suppression of rotated boxes given by corners. Deprecated: use `nms_rotated`.
+
+    Args:
+        boxes: (n, 5) as (x1, y1, x2, y2, angle in radians), as for `boxes_iou_bev`.
+        scores: (n,).
+        thresh: an IoU strictly above this suppresses a box.
+        pre_max_size: if given, only this many of the best boxes take part.
+        post_max_size: if given, at most this many are returned.
+
+    Returns:
+        The kept boxes' indices, by descending score.
 
     Example:
         >>> boxes = torch.tensor([[0.0, 0, 4, 1, 0], [0, 0, 4, 1, torch.pi / 2]])
@@ -144,7 +193,15 @@ def nms_bev(
 
 
 def nms_normal_bev(boxes: Tensor, scores: Tensor, thresh: float) -> Tensor:
-    """Deprecated: `nms`'s indices for the first four columns of such boxes.
+    """Non-maximum suppression that ignores the boxes' angles. Deprecated: use `nms`.
+
+    Args:
+        boxes: (n, 5) as (x1, y1, x2, y2, angle).
+        scores: (n,).
+        thresh: an IoU strictly above this suppresses a box.
+
+    Returns:
+        The kept boxes' indices, by descending score.
 
     Example:
         >>> boxes = torch.tensor([[0.0, 0, 4, 1, 0], [0, 0, 4, 1, torch.pi / 2]])

@@ -33,14 +33,16 @@ operator = Operator(
 
 
 def points_in_boxes_part(points: Tensor, boxes: Tensor) -> Tensor:
-    """The first box that holds each point. A box's top and bottom are inside it, and its sides not.
+    """Finds the first 3-D box that contains each point.
+
+    A point on a box's top or bottom face is inside it, and a point on a side face is not.
 
     Args:
         points: (B, N, 3).
         boxes: (B, K, 7) as (x, y, z of the bottom, dx, dy, dz, angle in radians).
 
     Returns:
-        (B, N) int32, with -1 for none.
+        The boxes' indices, (B, N) int32, with -1 for a point in no box.
 
     Example:
         >>> box = torch.tensor([[[0.0, 0, 0, 2, 2, 1, 0]]])
@@ -51,7 +53,16 @@ def points_in_boxes_part(points: Tensor, boxes: Tensor) -> Tensor:
 
 
 def points_in_boxes_all(points: Tensor, boxes: Tensor) -> Tensor:
-    """`points_in_boxes_part` for every pair: (B, N, K) int32, of ones and zeros.
+    """Tests every point against every 3-D box, by the rule of `points_in_boxes_part`.
+
+    `points_in_boxes_cpu` is another name for this function. Both run on any device.
+
+    Args:
+        points: (B, N, 3).
+        boxes: (B, K, 7) as (x, y, z of the bottom, dx, dy, dz, angle in radians).
+
+    Returns:
+        (B, N, K) int32, with 1 where the box contains the point and 0 elsewhere.
 
     Example:
         >>> points_in_boxes_all(torch.zeros(1, 1, 3), torch.tensor([[[0.0, 0, 0, 2, 2, 1, 0]]]))

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, check_tensor
 
-# Of picks, neighbours or slots.
+# This limits the samples per cloud, the neighbours per centre, and the points per voxel or box.
 MAX_COUNT = 2**28
 
 
 def check_numbering(name: str, count: Any) -> None:
-    """A symbolic count is checked when the graph runs."""
+    """Checks that int32 can index `count` rows. A symbolic count is checked when the graph runs."""
     if isinstance(count, int) and count >= 2**31:
         raise ValueError(f"{name} has {count} points; expected fewer than 2^31, for int32 indices")
 
@@ -26,7 +26,7 @@ def check_cloud(name: str, points: Tensor, batch: Any = None, columns: Any = Non
 
 
 def check_counts(name: str, counts: Tensor | None, batch: Any = None) -> int:
-    """Of the stacked forms, in which clouds of any sizes follow one another."""
+    """Checks the clouds' sizes in the stacked form, which concatenates clouds, and returns B."""
     if counts is None:
         raise ValueError(f"{name} is None; expected both tensors of counts, or neither")
     return check_tensor(name, counts, INTEGER_DTYPES, "B", batch)[0]

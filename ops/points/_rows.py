@@ -1,4 +1,4 @@
-"""Moving whole rows by index, for the ops whose features are (N, C)."""
+"""Gathering and reducing whole rows by index, for the ops whose features are (N, C)."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _saved(
     return kept, groups, counts, reduce_type
 
 
-# An index outside [0, N) gives zeros.
+# Returns `features[indices]`, with a row of zeros for an index outside [0, N).
 gather_rows = Operator(
     "gather_rows",
     "Tensor features, Tensor indices",
@@ -40,9 +40,11 @@ gather_rows = Operator(
     output=lambda features, indices: features.new_empty(indices.shape[0], features.shape[1]),
     saves=("indices",),
 )
-# A row whose group is outside [0, V) is dropped. A mean divides by the group's count, or by 1. Sums
-# of float32 are kept in float64. A maximum starts at minus infinity, counts NaN as the greatest
-# value, and has the gradient of the first row with it. "max_or_zero" gives 0 for minus infinity.
+# Reduces the rows of each of V groups, where V is the length of `counts`. A row whose group is
+# outside [0, V) is dropped. A mean divides by the group's count, or by 1 if that is 0. Sums of
+# float32 accumulate in float64. A maximum starts at minus infinity and treats NaN as the greatest
+# value, and its gradient goes to the first row that attains it. "max_or_zero" is a maximum that
+# gives 0 in place of minus infinity.
 reduce_rows = Operator(
     "reduce_rows",
     "Tensor features, Tensor groups, Tensor counts, str reduce_type",

@@ -23,17 +23,22 @@ def assign_score_withk(
     knn_idx: Tensor,
     aggregate: Literal["sum", "avg", "max"] = "sum",
 ) -> Tensor:
-    """Aggregates over m each neighbour's score times its features less the first neighbour's.
+    """Mixes M transformed copies of each neighbour's features by predicted scores, as in PAConv.
+
+    For neighbour k of centre i, term m is `scores[i, k, m]` times
+    `point_features[knn_idx[i, k], m] - center_features[knn_idx[i, 0], m]`. The first neighbour is
+    taken to be the centre itself.
 
     Args:
-        scores: (B, n, K, M).
-        point_features: (B, N, M, O), read at each neighbour.
-        center_features: (B, N, M, O), read at the first.
-        knn_idx: (B, n, K) integers. Where either of the two is outside [0, N), the result is 0.
-        aggregate: "sum", "avg" or "max" of the M terms.
+        scores: (B, n, K, M), for n centres with K neighbours each.
+        point_features: (B, N, M, O), which is read at each neighbour.
+        center_features: (B, N, M, O), which is read at the first neighbour.
+        knn_idx: (B, n, K) integers. The result is 0 where a neighbour, or the first neighbour of
+            its centre, is outside [0, N).
+        aggregate: whether to take the "sum", "avg" or "max" of the M terms.
 
     Returns:
-        (B, O, n, K) in point_features' dtype.
+        (B, O, n, K), in the dtype of `point_features`.
 
     Example:
         >>> bank = torch.tensor([1.0, 4]).view(1, 2, 1, 1)
@@ -51,14 +56,14 @@ def assign_score_withk(
     is_valid = (neighbours >= 0) & (neighbours < count)
     is_valid = is_valid & is_valid[:, :, :1]
     weight = torch.where(is_valid, scores, 0).flatten(1, 2)
-    if aggregate == "max":  # each term is then a sum of its own
+    if aggregate == "max":  # the terms must stay apart, so each is a sum of one
         weight = weight.flatten(1)[..., None]
 
     def mixed(features: Tensor, points: Tensor) -> Tensor:
-        # The last column is zeros, for what is not valid.
+        # Invalid neighbours read an extra column of zeros.
         table = F.pad(widened(features).flatten(1, 2).transpose(1, 2), (0, 1))
-        places = points * bank + torch.arange(bank, device=points.device)
-        indices = torch.where(is_valid, places, count * bank)
+        columns = points * bank + torch.arange(bank, device=points.device)
+        indices = torch.where(is_valid, columns, count * bank)
         return three_interpolate(table, indices.reshape(weight.shape), weight)
 
     sums = mixed(point_features, neighbours) - mixed(center_features, neighbours[:, :, :1])

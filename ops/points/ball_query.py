@@ -77,18 +77,25 @@ def ball_query(
     xyz_batch_cnt: Tensor | None = None,
     center_xyz_batch_cnt: Tensor | None = None,
 ) -> Tensor:
-    """For each centre, the lowest indices of the points in its shell, or exactly on it.
+    """Finds, for each centre, the first points in index order that lie within a radius of it.
+
+    A point counts if `min_radius <= distance < max_radius`, or if its distance is exactly 0. Clouds
+    of different sizes can be stacked: concatenate their rows and give both counts.
 
     Args:
-        min_radius, max_radius: the shell includes the first and not the second.
-        sample_num: how many indices. Too few hits are padded with the first.
-        xyz: (B, N, C), with any number of columns; or with the counts, all clouds' rows (N, C).
-        center_xyz: (B, M, C), or with the counts (M, C).
-        xyz_batch_cnt, center_xyz_batch_cnt: (B,), the points and the centres of each cloud.
+        min_radius: the inner radius, usually 0.
+        max_radius: the outer radius.
+        sample_num: how many indices to return for each centre. If it has fewer neighbours, the
+            first is repeated.
+        xyz: the points (B, N, C), with any number of coordinates C, or (N, C) if stacked.
+        center_xyz: the centres (B, M, C), or (M, C) if stacked.
+        xyz_batch_cnt: (B,), the number of points in each stacked cloud.
+        center_xyz_batch_cnt: (B,), the number of centres in each stacked cloud.
 
     Returns:
-        (B, M, sample_num) or (M, sample_num) int32, counted within a cloud. With no hit they are
-        zeros, after a -1 in the stacked form.
+        int32 indices (B, M, sample_num), or (M, sample_num) if stacked, counted from the start of
+        each cloud. A centre with no neighbour gets zeros. In the stacked form, its first index is
+        -1.
 
     Example:
         >>> xyz = torch.tensor([[[0.0, 0], [3, 0], [1, 0]]])

@@ -20,9 +20,10 @@ def _check(queries: Tensor, points: Tensor, indices: Tensor) -> None:
     check_tensor("indices", indices, INTEGER_DTYPES, "B, M", batch, count)
 
 
-# Squared, from each query to the point that it names. If there is no such point, or the square is
-# not finite, it is infinity with no gradient. But a query that is not finite has a gradient of NaN,
-# and with a NaN coordinate a distance of NaN.
+# Returns the squared distance from each query to the point that its index names. If there is no
+# such point, or the square is not finite, the result is infinity and has no gradient. The exception
+# is a query that is not finite: its gradient is NaN, and so is its distance if it has a NaN
+# coordinate.
 paired_distances = Operator(
     "paired_distances",
     "Tensor queries, Tensor points, Tensor indices",
@@ -38,13 +39,19 @@ def _one_way(queries: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def chamfer_distance(xyz1: Tensor, xyz2: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Between sets (B, N, C) and (B, M, C), with any number of columns.
+    """Finds each point's squared distance to the nearest point of the other set, both ways.
+
+    A point with no partner at a finite distance gets infinity and the index 0, with no gradient. A
+    point that is not finite is never chosen as a partner. Its own gradient is NaN, and so is its
+    distance if it has a NaN coordinate.
+
+    Args:
+        xyz1: (B, N, C), with any number of coordinates C.
+        xyz2: (B, M, C).
 
     Returns:
-        Each point's squared distance to the nearest of the other set, (B, N) and (B, M), with
-        gradients to both sets; and that point's int32 index, the lowest of equals. With none at a
-        finite distance they are infinity and 0, with no gradient. A point that is not finite is
-        nobody's nearest. Its gradient is NaN, and so is its distance if it has a NaN.
+        The squared distances (B, N) and (B, M), with gradients to both sets, and then the nearest
+        points' int32 indices (B, N) and (B, M). A tie goes to the lowest index.
 
     Example:
         >>> import torch

@@ -48,11 +48,12 @@ def furthest_point_sample(points_xyz: Tensor, num_points: int) -> Tensor:
     """Picks point 0, and then each time the point that is farthest from all picks so far.
 
     Args:
-        points_xyz: (B, N, C), with any number of columns.
-        num_points: how many to pick. Once every distinct, finite point is taken, the rest are 0.
+        points_xyz: (B, N, C), with any number of coordinates C.
+        num_points: how many to pick. Once every distinct, finite point is taken, the remaining
+            indices are 0.
 
     Returns:
-        (B, num_points) int32. Ties fall as in mmcv.
+        The picks' indices, (B, num_points) int32. Ties are broken as in mmcv.
 
     Example:
         >>> furthest_point_sample(torch.tensor([[[0.0], [1], [5], [3]]]), 3)
@@ -62,7 +63,15 @@ def furthest_point_sample(points_xyz: Tensor, num_points: int) -> Tensor:
 
 
 def furthest_point_sample_with_dist(points_dist: Tensor, num_points: int) -> Tensor:
-    """`furthest_point_sample` where (B, N, N) has at [b, p, i] the distance from pick p to point i.
+    """`furthest_point_sample` by a given matrix of distances.
+
+    Args:
+        points_dist: (B, N, N), where `points_dist[b, p, i]` is the distance from a picked point p
+            to point i.
+        num_points: how many to pick.
+
+    Returns:
+        The picks' indices, (B, num_points) int32.
 
     Example:
         >>> furthest_point_sample_with_dist(torch.tensor([[[0.0, 1, 5], [1, 0, 4], [5, 4, 0]]]), 3)

@@ -30,7 +30,14 @@ _operator = Operator(
 
 
 def gather_points(features: Tensor, indices: Tensor) -> Tensor:
-    """From features (B, C, N) and integers (B, M) in [0, N), gives (B, C, M).
+    """Takes the features of the chosen points of each cloud.
+
+    Args:
+        features: (B, C, N).
+        indices: (B, M) integers in [0, N).
+
+    Returns:
+        (B, C, M), with gradients to the features.
 
     Example:
         >>> import torch

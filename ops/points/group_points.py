@@ -26,16 +26,19 @@ def grouping_operation(
     features_batch_cnt: Tensor | None = None,
     indices_batch_cnt: Tensor | None = None,
 ) -> Tensor:
-    """`gather_points` for K neighbours of each of M centres.
+    """Gathers the features of the K neighbours of each of M centres.
+
+    Clouds of different sizes can be stacked: concatenate their rows and give both counts.
 
     Args:
-        features: (B, C, N); or with the counts, all clouds' rows (N, C).
-        indices: (B, M, K) in [0, N); or with the counts (M, K), counted within a cloud, where one
-            outside it gives zeros.
-        features_batch_cnt, indices_batch_cnt: (B,), the points and the centres of each cloud.
+        features: (B, C, N), or (N, C) if stacked.
+        indices: (B, M, K) integers in [0, N), or (M, K) if stacked. Stacked indices count from the
+            start of their cloud, and one outside its cloud gives zeros.
+        features_batch_cnt: (B,), the number of points in each stacked cloud.
+        indices_batch_cnt: (B,), the number of centres in each stacked cloud.
 
     Returns:
-        (B, C, M, K), or with the counts (M, C, K).
+        (B, C, M, K), or (M, C, K) if stacked.
 
     Example:
         >>> grouping_operation(torch.tensor([[[5.0, 6, 7]]]), torch.tensor([[[2, 0]]]))
@@ -61,22 +64,22 @@ def _stacked(features: Tensor, indices: Tensor, points: Any, centres: Any) -> Te
     sizes = torch.cat([points, points.new_zeros(1)]).long()  # a row beyond the counts has no cloud
     starts = sizes.cumsum(0) - sizes
     is_inside = (indices >= 0) & (indices < sizes[cloud, None])
-    places = torch.where(is_inside, indices + starts[cloud, None], -1)
-    gathered = gather_rows(features, places.flatten()).view(rows, neighbours, channels)
+    global_rows = torch.where(is_inside, indices + starts[cloud, None], -1)
+    gathered = gather_rows(features, global_rows.flatten()).view(rows, neighbours, channels)
     return gathered.transpose(1, 2).clone(memory_format=torch.contiguous_format)
 
 
 @fx.wrap
-def _evened_out(indices: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's distinct indices, rising, and then random draws from them; and their count."""
-    rising = indices.sort(2).values
-    is_repeat = rising.diff(dim=2, prepend=rising[..., :1] - 1) == 0
-    distinct = rising.gather(2, is_repeat.byte().argsort(dim=2, stable=True))
+def _resample_uniformly(indices: Tensor) -> tuple[Tensor, Tensor]:
+    """Sorts each group's distinct indices, pads it with random draws from them, and counts them."""
+    ascending = indices.sort(2).values
+    is_repeat = ascending.diff(dim=2, prepend=ascending[..., :1] - 1) == 0
+    distinct = ascending.gather(2, is_repeat.byte().argsort(dim=2, stable=True))
     counts = (~is_repeat).sum(2, keepdim=True)
     slots = torch.arange(indices.shape[2], device=indices.device)
     draws = torch.randint(2**62, indices.shape, device=indices.device) % counts
-    evened = distinct.gather(2, torch.where(slots < counts, slots, draws))
-    return evened, counts[..., 0].to("cpu", torch.float32)
+    resampled = distinct.gather(2, torch.where(slots < counts, slots, draws))
+    return resampled, counts[..., 0].to("cpu", torch.float32)
 
 
 @fx.wrap
@@ -92,14 +95,40 @@ def _joined(offsets: Tensor, features: Tensor | None, indices: Tensor, use_xyz: 
 class QueryAndGroup(nn.Module):
     """Finds each centre's neighbours, and gathers their offsets from it and their features.
 
+    This is the grouping step of a PointNet++ set abstraction layer. Below, K is `sample_num`.
+
     Args:
-        max_radius, sample_num, min_radius: `ball_query`'s. With no max_radius, it is `knn`.
-        use_xyz: whether the result starts with the offsets.
-        normalize_xyz: whether they are divided by max_radius.
-        uniform_sample: whether random draws from the hits pad a group, and not the first hit.
-        return_grouped_xyz, return_unique_cnt, return_grouped_idx: each adds a result, in this
-            order: coordinates (B, 3, M, K); the distinct hits (B, M), as float32 on the CPU; and
-            indices (B, M, K).
+        max_radius: the outer radius of `ball_query`. With None, the neighbours are the K nearest
+            points instead.
+        sample_num: the number of neighbours of each centre.
+        min_radius: the inner radius of `ball_query`.
+        use_xyz: whether the result's first three channels are the neighbours' offsets from their
+            centre. It must be true if there are no features.
+        return_grouped_xyz: whether to return the neighbours' coordinates too.
+        normalize_xyz: whether to divide the offsets by `max_radius`.
+        uniform_sample: whether a group with too few neighbours is padded with random draws from
+            them. Otherwise its first neighbour is repeated.
+        return_unique_cnt: whether to return each group's number of distinct neighbours too. It
+            needs `uniform_sample`.
+        return_grouped_idx: whether to return the neighbours' indices too.
+
+    Shape:
+        - Input: `points_xyz` (B, N, 3), `center_xyz` (B, M, 3), and optionally `features`
+          (B, C, N).
+        - Output: (B, 3 + C, M, K), or (B, C, M, K) without `use_xyz`.
+        - With any `return_` option, the output is a tuple of that and those asked for, in this
+          order: coordinates (B, 3, M, K), counts (B, M) as float32 on the CPU, and indices
+          (B, M, K).
+
+    State dict:
+        It has no keys.
+
+    Example:
+        >>> points = torch.tensor([[[0.0, 0, 0], [5, 0, 0], [6, 0, 0]]])
+        >>> features = torch.tensor([[[10.0, 20, 30]]])
+        >>> groups = QueryAndGroup(max_radius=2, sample_num=2)(points, points[:, 1:2], features)
+        >>> groups[0, :, 0].tolist()  # the offsets in x, y and z, and then the feature
+        [[0.0, 1.0], [0.0, 0.0], [0.0, 0.0], [20.0, 30.0]]
     """
 
     def __init__(
@@ -131,14 +160,14 @@ class QueryAndGroup(nn.Module):
     def forward(
         self, points_xyz: Tensor, center_xyz: Tensor, features: Tensor | None = None
     ) -> Tensor | tuple[Tensor, ...]:
-        """From (B, N, 3), (B, M, 3) and (B, C, N), gives (B, 3 + C, M, K)."""
+        """Groups points (B, N, 3) and features (B, C, N) around centres (B, M, 3)."""
         radius, count = self.max_radius, self.sample_num
         if radius is None:
             indices = nearest(points_xyz, center_xyz, count)[0]
         else:
             indices = ball_query(self.min_radius, radius, count, points_xyz, center_xyz)
         if self.uniform_sample:
-            indices, distinct = _evened_out(indices)
+            indices, distinct = _resample_uniformly(indices)
         grouped_xyz = grouping_operation(points_xyz.mT, indices)
         offsets = grouped_xyz - center_xyz.mT[..., None]
         if self.normalize_xyz and radius:
@@ -164,7 +193,26 @@ def _as_one_group(xyz: Tensor, features: Tensor | None, use_xyz: bool) -> Tensor
 
 
 class GroupAll(nn.Module):
-    """Makes each cloud one group. Beside features, its coordinates are kept only with `use_xyz`."""
+    """Makes one group of each whole cloud, for the last set abstraction layer of PointNet++.
+
+    It is called as `QueryAndGroup` is, but ignores the centres and keeps absolute coordinates.
+
+    Args:
+        use_xyz: whether the coordinates come before the features in the result. With no features,
+            the result is the coordinates either way.
+
+    Shape:
+        - Input: `xyz` (B, N, 3), `new_xyz` (ignored), and optionally `features` (B, C, N).
+        - Output: (B, 3 + C, 1, N), or (B, C, 1, N) without `use_xyz`.
+
+    State dict:
+        It has no keys.
+
+    Example:
+        >>> xyz, features = torch.tensor([[[1.0, 2, 3], [4, 5, 6]]]), torch.tensor([[[7.0, 8]]])
+        >>> GroupAll()(xyz, None, features)[0, :, 0].tolist()
+        [[1.0, 4.0], [2.0, 5.0], [3.0, 6.0], [7.0, 8.0]]
+    """
 
     def __init__(self, use_xyz: bool = True) -> None:
         super().__init__()
@@ -173,7 +221,7 @@ class GroupAll(nn.Module):
     def forward(
         self, xyz: Tensor, new_xyz: Tensor | None, features: Tensor | None = None
     ) -> Tensor:
-        """From (B, N, 3) and (B, C, N), gives (B, 3 + C, 1, N). `new_xyz` is ignored."""
+        """Joins points (B, N, 3) and features (B, C, N) into one group. `new_xyz` is ignored."""
         return _as_one_group(xyz, features, self.use_xyz)
 
     def extra_repr(self) -> str:

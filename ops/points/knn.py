@@ -26,7 +26,8 @@ def _neighbours(points: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor
     return points.new_empty(shape, dtype=torch.int32), points.new_empty(shape, dtype=dtype)
 
 
-# Indices and squared distances, (B, M, k), nearest first. A spare slot has 0 and infinity.
+# Returns the indices and the squared distances, each (B, M, k), nearest first. If there are too few
+# points, the remaining entries have the index 0 and an infinite distance.
 nearest = Operator(
     "knn",
     "Tensor points, Tensor queries, SymInt k",
@@ -38,16 +39,17 @@ nearest = Operator(
 
 
 def knn(k: int, xyz: Tensor, center_xyz: Tensor | None = None, transposed: bool = False) -> Tensor:
-    """The k points nearest to each centre, nearest first; of equals, the lower index.
+    """Finds the k points nearest to each centre, nearest first. A tie goes to the lower index.
 
     Args:
-        k: any number from 1. If too few points are at a finite distance, the last slots are 0.
-        xyz: (B, N, C), with any number of columns.
-        center_xyz: (B, M, C). Defaults to xyz.
-        transposed: whether the two are (B, C, N) and (B, C, M).
+        k: the number of neighbours, at least 1. If too few points are at a finite distance, the
+            remaining indices are 0.
+        xyz: the points (B, N, C), with any number of coordinates C.
+        center_xyz: the centres (B, M, C). It defaults to `xyz`.
+        transposed: whether the two are (B, C, N) and (B, C, M) instead.
 
     Returns:
-        (B, k, M) int32.
+        The neighbours' indices, (B, k, M) int32.
 
     Example:
         >>> knn(2, torch.tensor([[[0.0], [3], [1]]]))

@@ -15,7 +15,7 @@ from cvops.registry.checks import FLOAT_DTYPES, AssertedValueError, check_tensor
 
 __all__ = ["PointsSampler"]
 
-# For each pass of a mode, whether features count toward distances.
+# Each mode samples once per entry, which says whether the features count toward the distances.
 _PASSES = {"D-FPS": (False,), "F-FPS": (True,), "FS": (True, False)}
 
 
@@ -40,13 +40,31 @@ def _sample(xyz: Tensor, features: Tensor | None, stages: Sequence[tuple[int, st
 
 
 class PointsSampler(nn.Module):
-    """Samples consecutive slices of each cloud, and joins the picks into (B, all of them) int32.
+    """Farthest point sampling by coordinates, by features or by both, as in 3DSSD.
+
+    Each cloud is cut into consecutive slices, and each slice is sampled in its own way. The three
+    lists have one entry per slice.
 
     Args:
-        num_point: the picks of each stage.
-        fps_mod_list: "D-FPS" goes by coordinates, "F-FPS" by those and features, and "FS" by each
-            of the two in turn, and so picks twice as many.
-        fps_sample_range_list: where each stage's slice ends. The last may be -1, the cloud's end.
+        num_point: how many points to pick from each slice.
+        fps_mod_list: how each slice measures distance. "D-FPS" uses the coordinates, and "F-FPS"
+            the coordinates and features together. "FS" samples by "F-FPS" and then by "D-FPS", so
+            it picks twice as many points.
+        fps_sample_range_list: the index at which each slice ends. The last may be -1, for the end
+            of the cloud.
+
+    Shape:
+        - Input: `points_xyz` (B, N, 3), and `features` (B, C, N), which "D-FPS" does not need.
+        - Output: (B, total picks) int32 indices into the whole cloud, slice after slice.
+
+    State dict:
+        It has no keys.
+
+    Example:
+        >>> xyz = torch.tensor([[[0.0, 0, 0], [1, 0, 0], [5, 0, 0]]])
+        >>> features = torch.tensor([[[0.0, 9, 0]]])
+        >>> PointsSampler([2], ["FS"])(xyz, features)  # two by features, then two by coordinates
+        tensor([[0, 1, 0, 2]], dtype=torch.int32)
     """
 
     def __init__(
@@ -73,7 +91,7 @@ class PointsSampler(nn.Module):
         self.fps_sample_range_list = fps_sample_range_list
 
     def forward(self, points_xyz: Tensor, features: Tensor | None = None) -> Tensor:
-        """Takes coordinates (B, N, 3) and features (B, C, N)."""
+        """Returns the indices picked from points (B, N, 3) with features (B, C, N)."""
         stages = list(zip(self.num_point, self.fps_mod_list, self.fps_sample_range_list))
         return _sample(points_xyz, features, stages)
 

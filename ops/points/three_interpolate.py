@@ -32,15 +32,15 @@ _operator = Operator(
 
 
 def three_interpolate(features: Tensor, indices: Tensor, weight: Tensor) -> Tensor:
-    """Sums the features of a few points, each times its weight.
+    """Interpolates features at M new points, each as a weighted sum over K known points.
 
     Args:
-        features: (B, C, N).
-        indices: (B, M, K) integers in [0, N). K is usually 3.
-        weight: (B, M, K). It gets a gradient too.
+        features: (B, C, N), the features of the known points.
+        indices: (B, M, K) integers in [0, N), usually from `three_nn`, where K is 3.
+        weight: (B, M, K). It gets a gradient, as the features do.
 
     Returns:
-        (B, C, M) in features' dtype.
+        (B, C, M), in the dtype of `features`.
 
     Example:
         >>> import torch

@@ -11,11 +11,16 @@ __all__ = ["three_nn"]
 
 
 def three_nn(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
-    """For each target (B, n, C), the three nearest of source (B, m, C), as `knn` finds them.
+    """Finds the three source points nearest to each target point, as `knn` does.
+
+    Args:
+        target: (B, n, C), the points to search from.
+        source: (B, m, C), the points to search among.
 
     Returns:
-        Distances in target's dtype, with no gradient, and int32 indices; each (B, n, 3). A spare
-        slot has infinity and 0.
+        The distances (not squared) in the dtype of `target`, and int32 indices. Both are (B, n, 3),
+        nearest first, with no gradient. If there are too few source points, the remaining entries
+        have an infinite distance and the index 0.
 
     Example:
         >>> import torch

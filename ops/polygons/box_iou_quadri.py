@@ -24,7 +24,17 @@ _operator = Operator(
 def box_iou_quadri(
     bboxes1: Tensor, bboxes2: Tensor, mode: Literal["iou", "iof"] = "iou", aligned: bool = False
 ) -> Tensor:
-    """`box_iou_rotated` for quadrilaterals (m, 8) and (n, 8), listed either way round, concave too.
+    """Computes the IoU, or the IoF, of pairs of quadrilaterals. It has no gradient.
+
+    Args:
+        bboxes1: (m, 8), the four corners as (x, y), clockwise or anticlockwise. A quadrilateral may
+            be concave.
+        bboxes2: (n, 8).
+        mode: "iou" divides the intersection by the union, and "iof" by the first shape's area.
+        aligned: whether to pair only shapes of the same index. m must then equal n.
+
+    Returns:
+        (m, n), or (m,) if aligned, in the dtype of `bboxes1`.
 
     Example:
         >>> import torch

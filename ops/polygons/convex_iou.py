@@ -33,7 +33,14 @@ _giou = Operator(
 
 
 def convex_iou(pointsets: Tensor, polygons: Tensor) -> Tensor:
-    """The IoU (N, K) of the hull of each nine points (N, 18) with each quadrilateral (K, 8).
+    """Computes the IoU of point sets' convex hulls with quadrilaterals. It has no gradient.
+
+    Args:
+        pointsets: (N, 18), nine points as (x, y) in each row.
+        polygons: (K, 8), four corners as (x, y) in each row.
+
+    Returns:
+        The IoUs (N, K).
 
     Example:
         >>> import torch
@@ -45,10 +52,17 @@ def convex_iou(pointsets: Tensor, polygons: Tensor) -> Tensor:
 
 
 def convex_giou(pointsets: Tensor, polygons: Tensor) -> tuple[Tensor, Tensor]:
-    """Row by row, the IoU less the share of both shapes' hull that neither covers.
+    """Computes the generalized IoU of each point set's convex hull with its own quadrilateral.
+
+    The GIoU is the IoU minus the fraction of the two shapes' joint convex hull that neither covers.
+
+    Args:
+        pointsets: (N, 18), nine points as (x, y) in each row.
+        polygons: (N, 8), four corners as (x, y) in each row.
 
     Returns:
-        That (N,), and as a plain tensor its derivative by the points, (N, 18).
+        The GIoUs (N,), and their derivatives with respect to the points (N, 18). As in mmcv,
+        autograd tracks neither, so a loss must apply the derivatives itself.
 
     Example:
         >>> import torch

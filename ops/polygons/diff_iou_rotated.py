@@ -32,7 +32,15 @@ operator = Operator(
 
 
 def diff_iou_rotated_2d(box1: Tensor, box2: Tensor) -> Tensor:
-    """The IoU (B, N) of pairs of boxes (B, N, 5) as (x, y, w, h, angle), with gradients to both.
+    """Computes the IoU of corresponding rotated boxes, with gradients to both.
+
+    Args:
+        box1: (B, N, 5) as (cx, cy, w, h, angle in radians). A positive angle turns from +x toward
+            +y.
+        box2: (B, N, 5).
+
+    Returns:
+        The IoUs (B, N).
 
     Example:
         >>> small, large = torch.tensor([[[[0, 0, 2, 2, 0.7]]], [[[0, 0, 4, 4, 0]]]])
@@ -44,7 +52,15 @@ def diff_iou_rotated_2d(box1: Tensor, box2: Tensor) -> Tensor:
 
 
 def diff_iou_rotated_3d(box3d1: Tensor, box3d2: Tensor) -> Tensor:
-    """The same for (B, N, 7) as (x, y, z of the centre, w, h, extent along z, angle).
+    """Computes the IoU of corresponding 3-D boxes, with gradients to both.
+
+    Args:
+        box3d1: (B, N, 7) as (x, y, z of the centre, dx, dy, dz, angle in radians). The angle is
+            about the z axis, from +x toward +y.
+        box3d2: (B, N, 7).
+
+    Returns:
+        The IoUs of the volumes, (B, N).
 
     Example:
         >>> low, high = torch.tensor([[[[0.0, 0, 0, 2, 2, 3, 0]]], [[[0, 0, 1, 2, 2, 3, 0]]]])
@@ -56,7 +72,7 @@ def diff_iou_rotated_3d(box3d1: Tensor, box3d2: Tensor) -> Tensor:
 
 
 def box2corners(box: Tensor) -> Tensor:
-    """From (B, N, 5) to (B, N, 4, 2), starting at half the width and half the height."""
+    """Returns the corners (B, N, 4, 2) of boxes (B, N, 5), from (w/2, h/2) in the box's frame."""
     x, y, width, height, angle = box.split(1, -1)
     u, v = (
         torch.cat([width, -width, -width, width], -1) / 2,
@@ -71,31 +87,37 @@ def _cross(a: Tensor, b: Tensor) -> Tensor:
     return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
 
 
-def _candidates(a: Tensor, b: Tensor, close: Tensor) -> tuple[Tensor, Tensor]:
-    """The corners and the crossings of edges, (B, N, 24, 2); and which lie in both shapes."""
-    steps_a, steps_b = a.roll(-1, 2) - a, b.roll(-1, 2) - b
-    turn = _cross(steps_a[:, :, :, None], steps_b[:, :, None])
-    along = _cross(b[:, :, None] - a[:, :, :, None], steps_b[:, :, None]) / torch.where(
-        turn == 0, 1, turn
+def _candidates(a: Tensor, b: Tensor, tolerance: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns all corners and edge crossings (B, N, 24, 2), and which lie in both shapes."""
+    edges_a, edges_b = a.roll(-1, 2) - a, b.roll(-1, 2) - b
+    determinant = _cross(edges_a[:, :, :, None], edges_b[:, :, None])
+    along = _cross(b[:, :, None] - a[:, :, :, None], edges_b[:, :, None]) / torch.where(
+        determinant == 0, 1, determinant
     )
-    crossings = a[:, :, :, None] + along.clamp(0, 1)[..., None] * steps_a[:, :, :, None]
+    crossings = a[:, :, :, None] + along.clamp(0, 1)[..., None] * edges_a[:, :, :, None]
     points, is_inside = torch.cat([a, b, crossings.flatten(2, 3)], 2), []
-    for corners, steps in (a, steps_a), (b, steps_b):
-        sides = _cross(steps[:, :, None], points[:, :, :, None] - corners[:, :, None])
-        is_inside.append((sides >= -close).all(3) | (sides <= close).all(3))
+    for corners, edges in (a, edges_a), (b, edges_b):
+        sides = _cross(edges[:, :, None], points[:, :, :, None] - corners[:, :, None])
+        is_inside.append((sides >= -tolerance).all(3) | (sides <= tolerance).all(3))
     return points, is_inside[0] & is_inside[1]
 
 
 def oriented_box_intersection_2d(corners1: Tensor, corners2: Tensor) -> tuple[Tensor, Tensor]:
-    """For convex shapes (B, N, 4, 2): their shared area (B, N), and its outline (B, N, 9, 2).
+    """Intersects corresponding convex quadrilaterals.
 
-    The outline has the vertices by rising angle about their mean, the first again, and then zeros.
+    Args:
+        corners1: (B, N, 4, 2), as from `box2corners`.
+        corners2: (B, N, 4, 2).
+
+    Returns:
+        The intersection's area (B, N), and its outline (B, N, 9, 2). The outline lists the vertices
+        by ascending angle about their mean, then the first vertex again, and then zeros.
     """
     origin = corners1[:, :, :1].detach().double()
     a, b = corners1 - origin, corners2 - origin
-    close = 1e-12 * torch.cat([a, b], 2).detach().square().amax((2, 3), keepdim=True)
-    points, is_kept = _candidates(a, b, close)
-    is_same = (points[:, :, :, None] - points[:, :, None]).square().sum(4) <= close
+    tolerance = 1e-12 * torch.cat([a, b], 2).detach().square().amax((2, 3), keepdim=True)
+    points, is_kept = _candidates(a, b, tolerance)
+    is_same = (points[:, :, :, None] - points[:, :, None]).square().sum(4) <= tolerance
     is_kept = is_kept & ~(is_same & is_kept[:, :, None]).tril(-1).any(3)
     count = is_kept.sum(2, keepdim=True)
     offsets = points - (points * is_kept[..., None]).sum(2, keepdim=True) / count[..., None].clamp(

@@ -19,7 +19,13 @@ _operator = Operator(
 
 
 def min_area_polygons(pointsets: Tensor) -> Tensor:
-    """For each nine points (N, 18), its corners (N, 8). They are 0 if a point is not finite.
+    """Finds the rotated rectangle of least area around each set of nine points.
+
+    Args:
+        pointsets: (N, 18), nine points as (x, y) in each row.
+
+    Returns:
+        The rectangles' corners (N, 8), with no gradient. They are zeros if a point is not finite.
 
     Example:
         >>> import torch

@@ -28,7 +28,15 @@ _operator = Operator(
 
 
 def points_in_polygons(points: Tensor, polygons: Tensor) -> Tensor:
-    """For (B, 2) and (M, 8), float32 (B, M): 1 inside by the even-odd rule, and 0 on an edge.
+    """Tests every point against every quadrilateral, by the even-odd rule.
+
+    Args:
+        points: (B, 2) as (x, y).
+        polygons: (M, 8), four corners as (x, y) in each row.
+
+    Returns:
+        (B, M) float32, with 1 where the point is inside and 0 elsewhere. A point on an edge is
+        outside.
 
     Example:
         >>> square = torch.tensor([[0.0, 0, 2, 0, 2, 2, 0, 2]])

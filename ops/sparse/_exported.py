@@ -1,7 +1,7 @@
-"""Two operators that programs exported with format version 2 name, in terms of today's.
+"""Two operators that programs exported with format version 2 call, built on the current ones.
 
-Their tables give a row that is not its site's owner nothing but its centre tap, which the
-`sparse_conv` that follows in such a program relies on.
+Where rows share a site, the rulebooks of these two leave every row but the owner (see _tables.py)
+with only its centre tap. The `sparse_conv` that follows in such a program relies on that.
 """
 
 from __future__ import annotations

@@ -1,7 +1,8 @@
-"""Which pairs a layer takes from its input, and which it leaves with its result.
+"""Looking up and storing rulebooks by `indice_key`.
 
-Pairs travel with results alone: nothing is written into an input. Before they are used again, the
-indices are compared with a snapshot, by the host where that is free and otherwise by the device.
+A layer stores its rulebook in its result, and never writes into its input. Before a later layer
+reuses the rulebook, its indices are compared with a snapshot of those that the rulebook was built
+for. The host compares them where that needs no synchronisation, and otherwise the kernel does.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ def check_geometry(layer: Any, stored: Geometry, geometry: Geometry) -> None:
 
 
 def partner_of(layer: Any, x: Any, stored: Pairs | None, sites: Sites) -> Pairs:
-    """The pairs that an inverse layer undoes."""
+    """Returns the rulebook that an inverse layer reverses, after checking that it fits `sites`."""
     if stored is None:
         raise AssertedValueError(
             f"{type(layer).__name__}: indice_key is {layer.indice_key!r}; expected that of an "
@@ -59,15 +60,20 @@ def partner_of(layer: Any, x: Any, stored: Pairs | None, sites: Sites) -> Pairs:
 
 
 def unkeyed_pairs(x: Any, sites: Sites, geometry: Geometry) -> tuple[Pairs, dict[Any, Pairs]]:
-    """For a submanifold layer whose input has nothing under its key; and what its result keeps.
+    """Returns a rulebook for a submanifold layer that found none to reuse under its key.
 
-    Layers with no key, or with different keys, often run on the same sites. They share pairs only
-    if the host can prove that, since editing the indices between them is no mistake.
+    The second result is the cache of recent rulebooks, which the layer's result keeps. Layers with
+    no key, or with different keys, often run on the same sites. They share a rulebook only if the
+    host can prove that the indices are equal, since a model is free to edit the indices between
+    such layers.
     """
     if is_compiling():
         return Pairs.find(sites, geometry, True), {}
-    recent, name = getattr(x, "_unkeyed_pairs", {}), (*geometry.kernel_size, *geometry.dilation)
-    earlier, can_prove = recent.get(name), can_compare(sites.indices)
+    recent, cache_key = (
+        getattr(x, "_unkeyed_pairs", {}),
+        (*geometry.kernel_size, *geometry.dilation),
+    )
+    earlier, can_prove = recent.get(cache_key), can_compare(sites.indices)
     if earlier is not None and can_prove and earlier.may_serve(sites):
         return earlier, recent
     pairs = Pairs.find(sites, geometry, True)
@@ -75,7 +81,7 @@ def unkeyed_pairs(x: Any, sites: Sites, geometry: Geometry) -> tuple[Pairs, dict
         pairs.take_snapshot()
     if earlier is not None:
         pairs.borrow_order(earlier)
-    return pairs, {**recent, name: pairs}
+    return pairs, {**recent, cache_key: pairs}
 
 
 def store(layer: Any, result: Any, pairs: Pairs) -> None:

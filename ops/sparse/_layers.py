@@ -1,7 +1,8 @@
-"""What mmcv's and spconv's forms of the layers share.
+"""The implementation that cvops', mmcv's and spconv's sparse layers share.
 
-The hook lends these methods to mmcv's own classes, so they use only attributes that those have.
-The adapters for mmcv and spconv override a few, to keep what trained checkpoints depend on.
+The mmcv hook copies these methods onto mmcv's own classes, so they may use only attributes that
+those classes have. The adapters for mmcv and spconv override a few of them, to keep the quirks that
+trained checkpoints depend on.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ def per_axis(name: str, size: Any, axes: int) -> list[int]:
 
 
 def check_unused(owner: str, kind: str, default: int, **options: list[int]) -> None:
-    """Refuses the options that a kind of layer could only ignore."""
+    """Raises if an option that this kind of layer cannot honour differs from its default."""
     for name, sizes in options.items():
         if any(size != default for size in sizes):
             raise ValueError(f"{owner}: {name} is {sizes}; expected {default} in {kind}")
@@ -110,14 +111,15 @@ class Convolution(nn.Module):
         if self.subm and stored is not None:
             _keys.check_count(self, stored.inputs, sites)
             if stored.may_serve(sites):
-                unproven = None if can_compare(sites.indices) else sites.indices
-                features = stored.convolve(input.features, matrices, self.bias, unproven)
+                unchecked_indices = None if can_compare(sites.indices) else sites.indices
+                features = stored.convolve(input.features, matrices, self.bias, unchecked_indices)
                 return successor(input, features)
         if self.subm:
             pairs, unkeyed = _keys.unkeyed_pairs(input, sites, geometry)
             result = successor(input, pairs.convolve(input.features, matrices, self.bias))
             result._unkeyed_pairs = unkeyed
-            result.batch_size = sites.batch_size  # a tensor's would be read again in every layer
+            # If batch_size was given as a tensor, this spares later layers reading it again.
+            result.batch_size = sites.batch_size
         else:
             pairs = Pairs.find(sites, geometry, False)
             features = pairs.convolve(input.features, matrices, self.bias)
@@ -131,8 +133,8 @@ class Convolution(nn.Module):
         pairs = _keys.partner_of(self, input, stored, sites)
         geometry = pairs.geometry._replace(kernel_size=self.kernel_size)
         _keys.check_geometry(self, pairs.geometry, geometry)
-        unproven = None if can_compare(sites.indices) else sites.indices
-        features = pairs.convolve_back(input.features, matrices, self.bias, unproven)
+        unchecked_indices = None if can_compare(sites.indices) else sites.indices
+        features = pairs.convolve_back(input.features, matrices, self.bias, unchecked_indices)
         return successor(input, features, pairs.inputs)
 
     def _stored_pairs(self, input: Any) -> Pairs | None:
@@ -142,7 +144,7 @@ class Convolution(nn.Module):
         return *self.kernel_size, self.in_channels, self.out_channels
 
     def _matrices(self, weight: Tensor) -> Tensor:
-        """A weight of this layer's shape, viewed as (K, I, O)."""
+        """Views the weight as one matrix per tap: (taps, in_channels, out_channels)."""
         return weight.flatten(0, -3)
 
     def _is_pointwise(self) -> bool:
@@ -155,8 +157,8 @@ class Convolution(nn.Module):
     def _geometry(self) -> Geometry:
         if self.subm:
             return Geometry(self.kernel_size, [], [], self.dilation)
-        more = self.output_padding if self.transposed else None
-        return Geometry(self.kernel_size, self.stride, self.padding, self.dilation, more)
+        output_padding = self.output_padding if self.transposed else None
+        return Geometry(self.kernel_size, self.stride, self.padding, self.dilation, output_padding)
 
     def extra_repr(self) -> str:
         steps = [] if self.subm or self.inverse else ["stride", "padding"]

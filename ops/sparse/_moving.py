@@ -1,4 +1,4 @@
-"""The ops that move features by the tables of _tables.py."""
+"""The differentiable operators that convolve and pool features by the rulebooks of _tables.py."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, check_range, check_tensor
 from cvops.registry.tensors import Outline
 
-_MOST_CHANNELS = 2**24
+_MAX_CHANNELS = 2**24
 _CONVOLUTION = (
     "Tensor features, Tensor weight, Tensor? bias, Tensor table, Tensor? order, bool symmetric"
 )
@@ -33,8 +33,8 @@ def _check_convolution(
     rows, taps = check_table(table)
     inputs, dtypes = _check_features(features, rows if symmetric else None), (features.dtype,)
     outputs = check_tensor("weight", weight, dtypes, "K, I, O", taps, inputs, None)[2]
-    check_range("I, the channels of features,", inputs, 0, _MOST_CHANNELS)
-    check_range("O, the last axis of weight,", outputs, 0, _MOST_CHANNELS)
+    check_range("I, the channels of features,", inputs, 0, _MAX_CHANNELS)
+    check_range("O, the last axis of weight,", outputs, 0, _MAX_CHANNELS)
     if bias is not None:
         check_tensor("bias", bias, dtypes, "O", outputs)
     if order is not None:
@@ -77,7 +77,7 @@ def _saved_on_sites(
     indices: Tensor | None,
     expected_indices: Tensor | None,
 ) -> tuple[Any, ...]:
-    """Not the indices, which a model may edit in place before the backward pass."""
+    """Saves only the indices' shapes, since a model may edit them in place before the backward."""
     outlines = (x if x is None else Outline(x) for x in (indices, expected_indices))
     kept = linear_in_first(needs, result, features, weight, bias, table, order, symmetric, owners)
     return *kept, *outlines
@@ -124,24 +124,26 @@ _convolution = partial(
     multiply_adds=_multiply_adds,
 )
 
-# A tap must read no row twice. An entry below -1 makes its row NaN. `order` is sparse_order's.
-# `symmetric` says that the table is its own reverse with the taps mirrored, as an odd submanifold
-# kernel's is.
+# Each output row is the bias plus the sum over taps of `features[table[row, tap]] @ weight[tap]`.
+# No tap may read a row twice. An entry below -1 makes its output row NaN. `order` comes from
+# sparse_order. `symmetric` promises that mirroring the taps reverses the rulebook, as it does for a
+# submanifold kernel with odd sides.
 sparse_conv = _convolution(
     "sparse_conv", _CONVOLUTION, check=_check_convolution, saves=linear_in_first
 )
-# sparse_conv, for what the host cannot find out about the sites without synchronising:
-# - With `owners`, the table is sparse_neighbour_map's, and rows may share a site.
-# - The table was made for `expected_indices`. If `indices` differ, the whole result is NaN.
+# This is sparse_conv for two cases that the host cannot rule out without synchronising:
+# - Rows may share a site. `owners` is then given, and the rulebook is sparse_neighbour_map's.
+# - The rulebook was built for `expected_indices`, and may be stale. If `indices` differ from those,
+#   the whole result is NaN.
 sparse_conv_on_sites = _convolution(
     "sparse_conv_on_sites",
     f"{_CONVOLUTION}, Tensor? owners, Tensor? indices, Tensor? expected_indices",
     check=_check_convolution_on_sites,
     saves=_saved_on_sites,
 )
-# The greatest of an output's inputs, or 0 if it has none. A NaN among them, or an entry below -1,
-# gives NaN. Its gradient goes to every finite input that equals it, and to every NaN. A tap must
-# read no row twice.
+# Each output is the maximum of its inputs, or 0 if it has none. A NaN among them, or an entry below
+# -1, gives NaN. The gradient goes to every finite input that equals the maximum, and to every NaN.
+# No tap may read a row twice.
 sparse_maximum = Operator(
     "sparse_maximum",
     "Tensor features, Tensor table",
@@ -149,7 +151,7 @@ sparse_maximum = Operator(
     check=_check_pooling,
     output=_pooled,
 )
-# The same, but at least 0, as mmcv and spconv pool.
+# This is sparse_maximum with a floor of 0, which is how mmcv and spconv pool.
 sparse_max_pool = Operator(
     "sparse_max_pool",
     "Tensor features, Tensor table",
@@ -157,7 +159,7 @@ sparse_max_pool = Operator(
     check=_check_pooling,
     output=_pooled,
 )
-# A cell is the sum of its rows. A row out of range makes the nearest cell NaN.
+# Each cell of the result is the sum of its rows. A row out of range makes the nearest cell NaN.
 sparse_to_dense = Operator(
     "sparse_to_dense",
     f"Tensor features, {SITES}, bool channels_first",

@@ -1,4 +1,4 @@
-"""A layer's pairs with both sets of sites, as an `indice_key` stores them."""
+"""A layer's rulebook with its input and output sites, which is what an `indice_key` stores."""
 
 from __future__ import annotations
 
@@ -23,8 +23,9 @@ from cvops.registry import Operator
 from cvops.registry.declaration import CHECK_VALUES_EVERYWHERE
 from cvops.registry.torch_internals import can_read, version_of
 
-# From this many bytes of weights a tap, the taps that ordered rows skip make up for ordering them.
-# A submanifold table serves several passes.
+# Sorting the rows by which taps they have lets the CUDA kernels skip taps. The sort pays off once a
+# tap's weights take this many bytes. The bar is lower for a submanifold rulebook, which several
+# passes share.
 _WORTH_ORDERING, _WORTH_ORDERING_SUBMANIFOLD = 4096, 1024
 
 
@@ -35,7 +36,7 @@ class Sites(NamedTuple):
 
     @staticmethod
     def of(indices: Tensor, batch_size: Any, shape: Sequence[Any]) -> Sites:
-        """Callers bring NumPy's integers, and tensors."""
+        """Converts the sizes to ints, since callers also pass NumPy integers and tensors."""
         return Sites(indices, int(batch_size), [int(side) for side in shape])
 
 
@@ -47,20 +48,20 @@ class Geometry(NamedTuple):
     output_padding: Ints | None = None  # None unless it is transposed
 
     def numbers(self) -> tuple[int, ...]:
-        """To compare by: torch.compile cannot compare nested lists in all versions."""
-        more = self.output_padding or ()
-        return *self.kernel_size, *self.stride, *self.padding, *self.dilation, *more
+        """Flattens it for comparison, as not every torch.compile can compare nested lists."""
+        extra = self.output_padding or ()
+        return *self.kernel_size, *self.stride, *self.padding, *self.dilation, *extra
 
     def out_shape(self, shape: Ints) -> list[int]:
         axes = list(zip(shape, self.kernel_size, self.stride, self.padding, self.dilation))
         if self.output_padding is None:
             return [(side + 2 * p - d * (k - 1) - 1) // s + 1 for side, k, s, p, d in axes]
         sides = [(side - 1) * s - 2 * p + d * (k - 1) + 1 for side, k, s, p, d in axes]
-        return [side + more for side, more in zip(sides, self.output_padding)]
+        return [side + extra for side, extra in zip(sides, self.output_padding)]
 
 
 def can_compare(indices: Tensor) -> bool:
-    """Whether the host may look at the values, which on an accelerator would synchronise."""
+    """Whether the host may read the indices, which on an accelerator would synchronise."""
     return (indices.is_cpu or CHECK_VALUES_EVERYWHERE) and can_read(indices)
 
 
@@ -73,15 +74,20 @@ def _version(indices: Tensor) -> int | None:
 
 
 class Pairs:
-    """A layer's kernel map. A submanifold layer's `geometry` has no stride or padding.
+    """A layer's rulebook, or kernel map: the input row that each tap brings to each output row.
 
     Attributes:
-        owners: for each input row, the lowest row at its site. None if no site is shared.
-        snapshot: a private copy of the outputs' indices as they were when the pairs were found. A
-            later layer that reuses the pairs compares its own input with it. None if no layer can.
+        table: the rulebook itself, (output rows, taps) int32, with -1 where there is no input.
+        geometry: the layer's kernel. A submanifold layer's has no stride or padding.
+        owners: for each input row, the lowest row at its site. It is None if the host knows that no
+            site is shared.
+        snapshot: a private copy of the output indices, as they were when the rulebook was built. A
+            later layer that reuses the rulebook compares its own input with it. It is None if no
+            layer can reuse the rulebook.
     """
 
-    # A pickle of format version 2 lacks these. With no snapshot, its pairs are found again.
+    # A pickle of format version 2 lacks these attributes. As it then has no snapshot, its rulebook
+    # is built again when a layer needs it.
     owners: Tensor | None = None
     snapshot: Tensor | None = None
     _was_captured: bool = False
@@ -122,9 +128,10 @@ class Pairs:
         self._version = _version(self.outputs.indices)
 
     def may_serve(self, sites: Sites) -> bool:
-        """Whether a submanifold layer on these sites may reuse the pairs.
+        """Whether a submanifold layer on these sites may reuse the rulebook.
 
-        If the host cannot compare, this is only a guess, which `convolve` has the device confirm.
+        If the host cannot compare the indices, this is only a guess, and `convolve` has the device
+        confirm it.
         """
         indices, snapshot = sites.indices, self.snapshot
         if snapshot is None or (sites.batch_size, sites.shape) != self.outputs[1:]:
@@ -134,7 +141,7 @@ class Pairs:
         return (
             indices is self.outputs.indices
             and self._version == _version(indices)
-            # A CUDA graph must hold its own search, to follow new indices when it is replayed.
+            # A CUDA graph must build its own rulebook, so that a replay follows new indices.
             and self._was_captured == is_capturing(indices)
         )
 
@@ -145,7 +152,7 @@ class Pairs:
         return snapshot.shape == indices.shape and not (snapshot != indices).any()
 
     def borrow_order(self, other: Pairs) -> None:
-        """Any order of the rows gives the same result, so one made for other sites does no harm."""
+        """Reuses another rulebook's row order. That is safe, as order affects only speed."""
         if other.table.shape == self.table.shape and other.table.device == self.table.device:
             self._order = other._order if other._was_captured == self._was_captured else None
 
@@ -163,7 +170,7 @@ class Pairs:
         return pairs
 
     def reversed(self) -> Pairs:
-        """From the outputs to the owners among the inputs."""
+        """Returns the rulebook that leads from the outputs back to the owners among the inputs."""
         if self._reverse is not None:
             return self._reverse
         table = self.table
@@ -171,7 +178,7 @@ class Pairs:
             table = of_owners(table, self.owners)
         table = sparse_reverse(table, self.inputs.indices)
         reverse = Pairs(table, self.outputs, self.inputs, self.geometry, False)
-        if not is_capturing(table):  # or it would have no values until the graph is replayed
+        if not is_capturing(table):  # a captured table has no values until the graph is replayed
             self._reverse = reverse
         return reverse
 
@@ -180,7 +187,7 @@ class Pairs:
     def convolve(
         self, features: Tensor, weight: Tensor, bias: Tensor | None, indices: Tensor | None = None
     ) -> Tensor:
-        """If `indices` are given and differ from the snapshot, the result is NaN."""
+        """Convolves the features. The result is NaN if `indices` differ from the snapshot."""
         order = self._order_for(weight)
         if not self.is_submanifold:
             return sparse_conv(
@@ -195,7 +202,7 @@ class Pairs:
     def convolve_back(
         self, features: Tensor, weight: Tensor, bias: Tensor | None, indices: Tensor | None
     ) -> Tensor:
-        """The inverse layer's `convolve`. Every input row gets the result of its site."""
+        """Convolves as an inverse layer does. Rows that shared a site all get its result."""
         reverse, snapshot = self.reversed(), None if indices is None else self.snapshot
         table, order = reverse.table, reverse._order_for(weight)
         result = sparse_conv_on_sites(
@@ -210,16 +217,16 @@ class Pairs:
         return gather_rows(maximum(merged, of_owners(self.table, self.owners)), self.owners)
 
     def _merged(self, features: Tensor, reduce_type: str) -> Tensor:
-        """Each owner's row takes in the other rows of its site."""
+        """Reduces the rows of each shared site into the row of its owner."""
         if self.owners is None:
             return features
-        # Of the counts, only a mean reads more than the length.
+        # `owners` also stands in for the counts, of which a sum or maximum reads only the length.
         return reduce_rows(features, self.owners, self.owners, reduce_type)
 
     def _order_for(self, weight: Tensor) -> Tensor | None:
         taps, inputs, outputs = weight.shape
-        least = _WORTH_ORDERING_SUBMANIFOLD if self.is_submanifold else _WORTH_ORDERING
-        if not (weight.is_cuda and taps > 3 and inputs * outputs * weight.itemsize >= least):
+        min_bytes = _WORTH_ORDERING_SUBMANIFOLD if self.is_submanifold else _WORTH_ORDERING
+        if not (weight.is_cuda and taps > 3 and inputs * outputs * weight.itemsize >= min_bytes):
             return None
         if self._order is not None:
             return self._order
@@ -230,6 +237,6 @@ class Pairs:
 
 
 def of_owners(table: Tensor, owners: Tensor) -> Tensor:
-    """A submanifold table in which only the owners have pairs, so no tap reads a row twice."""
+    """Clears the non-owners' rows of a submanifold rulebook, so that no tap reads a row twice."""
     is_owner = owners == torch.arange(owners.shape[0], device=owners.device)
     return torch.where(is_owner[:, None], table, -1)

@@ -1,4 +1,4 @@
-"""The container that both forms share. As in _layers.py, mmcv's class borrows from it."""
+"""The implementation of `SparseSequential`, for cvops', mmcv's and spconv's classes alike."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Container = TypeVar("Container", bound=nn.Module)
 
 
 def takes_sparse_tensors(module: nn.Module) -> bool:
-    """Whether it is a `SparseModule`, of any form."""
+    """Whether it is a `SparseModule` of cvops, mmcv or spconv."""
     return getattr(module, "_takes_sparse_tensors", False)
 
 
@@ -28,7 +28,7 @@ def is_convolution(module: nn.Module) -> bool:
 
 
 def _can_fold(layer: Any, norm: Any) -> bool:
-    """Only if both are known to compute what their classes say, from their stored weights."""
+    """Whether these are a convolution and a batch norm with no hook or override to lose."""
     if not (is_convolution(layer) and isinstance(norm, nn.BatchNorm1d)):
         return False
     parameters = dict(layer.named_parameters(recurse=False))
@@ -51,7 +51,11 @@ def _fold(layer: Convolution, norm: Any) -> None:
 
 
 def _apply_to_rows(module: nn.Module, features: Tensor) -> Tensor:
-    """torch's batch norm branches on the number of rows, which a graph may not yet know."""
+    """Calls a plain module on the features, also in a graph that does not know their row count.
+
+    torch's batch norm branches on whether it has fewer than two rows. So in a graph we assume two
+    rows where it needs batch statistics, and otherwise add two rows and remove them again.
+    """
     is_norm = isinstance(module, (nn.BatchNorm1d, nn.SyncBatchNorm))
     if not (is_norm and torch.compiler.is_compiling()):
         return module(features)
@@ -81,6 +85,7 @@ class Sequential(nn.Module):
         return list(children_of(self).values())[idx]
 
     def add(self, module: nn.Module, name: str | None = None) -> None:
+        """Appends a module under `name`, which defaults to its position."""
         if name is None and str(len(self)) in children_of(self):
             raise KeyError(f"{type(self).__name__}: it already has a module named '{len(self)}'")
         self.add_module(str(len(self)) if name is None else name, module)
@@ -90,7 +95,7 @@ class Sequential(nn.Module):
         for module in children_of(self).values():
             if takes_sparse_tensors(module) or not hasattr(input, "indice_dict"):
                 input = module(input)
-            else:  # also with no rows, since the other ranks may be waiting in this module
+            else:  # even with no rows, since other ranks may be waiting in a SyncBatchNorm
                 input = successor(input, _apply_to_rows(module, input.features))
         return input
 
@@ -104,9 +109,10 @@ class Sequential(nn.Module):
         def __call__(self, input: Any) -> Any: ...
 
     def fused(self: Container) -> Container:
-        """A copy for evaluation, with each `BatchNorm1d` folded into the convolution before it.
+        """Returns a copy for evaluation, with each `BatchNorm1d` folded into the layer before it.
 
-        A pair stays apart if either has hooks or its own `forward`, or the weight is computed.
+        Only a sparse convolution takes in a batch norm. The two stay apart if either has hooks or
+        its own `forward`, or if the weight is computed, as by a parametrization.
         """
         kept: list[Any] = []
         for module in map(copy.deepcopy, children_of(self).values()):

@@ -1,8 +1,10 @@
-"""The ops that find a layer's pairs.
+"""The operators that build rulebooks.
 
-A table is (outputs, K) int32, and has the input row that each tap brings to each output row, or -1.
-Several rows may share a site. The lowest of them is its owner, and stands for it in a table. A row
-whose site is out of range is its own owner.
+A rulebook, called `table` in the schemas, is (output rows, K) int32 for a kernel of K taps. An
+entry is the input row that the tap brings to the output row, or -1 if there is none.
+
+Several rows may share a site. The lowest of them is the site's owner, and represents it in a
+rulebook. A row whose site is out of range is its own owner.
 """
 
 from __future__ import annotations
@@ -21,24 +23,24 @@ from cvops.registry.tensors import unknown_size
 
 Ints = Sequence[int]
 
-_LONGEST_SIDE, _MOST_TAPS, _LONGEST_STEP = 2**30, 2**16, 2**14
+_MAX_SIDE, _MAX_TAPS, _MAX_STEP = 2**30, 2**16, 2**14
 
 
 def check_sites(indices: Tensor, batch_size: int, spatial_shape: Ints) -> int:
-    """Returns the number of axes."""
+    """Checks the indices' shape and dtype and the grid's size, and returns the number of axes."""
     axes = len(spatial_shape)
     check_range("the length of spatial_shape", axes, 1, 4)
     shape = check_tensor(
         "indices", indices, (torch.int32, torch.int64), "N, 1 + axes", None, 1 + axes
     )
     check_numbering("indices", shape[0])
-    check_range("batch_size", batch_size, 0, _LONGEST_SIDE)
+    check_range("batch_size", batch_size, 0, _MAX_SIDE)
     _check_grid("spatial_shape", batch_size, spatial_shape, axes)
     return axes
 
 
 def _check_grid(name: str, batch_size: int, shape: Ints, axes: int) -> None:
-    check_axes(name, shape, axes, 1, _LONGEST_SIDE)
+    check_axes(name, shape, axes, 1, _MAX_SIDE)
     if batch_size * math.prod(shape) >= 2**62:
         raise ValueError(
             f"{name} is {tuple(shape)} and batch_size {batch_size}; expected fewer than 2^62 cells"
@@ -57,9 +59,9 @@ def check_coordinates(indices: Tensor, batch_size: int, spatial_shape: Ints, *_:
 
 
 def _check_kernel(kernel_size: Ints, dilation: Ints, axes: int) -> None:
-    check_axes("kernel_size", kernel_size, axes, 1, _MOST_TAPS)
-    check_range("the product of kernel_size", math.prod(kernel_size), 1, _MOST_TAPS)
-    check_axes("dilation", dilation, axes, 1, _LONGEST_STEP)
+    check_axes("kernel_size", kernel_size, axes, 1, _MAX_TAPS)
+    check_range("the product of kernel_size", math.prod(kernel_size), 1, _MAX_TAPS)
+    check_axes("dilation", dilation, axes, 1, _MAX_STEP)
 
 
 def _check_neighbours(
@@ -88,15 +90,15 @@ def _check_new_sites(
 ) -> None:
     axes = check_sites(indices, batch_size, spatial_shape)
     _check_kernel(kernel_size, dilation, axes)
-    check_axes("stride", stride, axes, 1, _LONGEST_STEP)
-    check_axes("padding", padding, axes, 0, _LONGEST_STEP)
+    check_axes("stride", stride, axes, 1, _MAX_STEP)
+    check_axes("padding", padding, axes, 0, _MAX_STEP)
     _check_grid("out_shape", batch_size, out_shape, axes)
 
 
 def check_table(table: Tensor, taps: Any = None) -> torch.Size:
     shape = check_tensor("table", table, (torch.int32,), "M, K", None, taps)
     check_numbering("table", shape[0])
-    check_range("K, the taps of table,", shape[1], 1, _MOST_TAPS)
+    check_range("K, the taps of table,", shape[1], 1, _MAX_TAPS)
     return shape
 
 
@@ -125,8 +127,9 @@ STRIDED_SEARCH = (
     "int[] dilation, bool transposed"
 )
 
-# A submanifold layer's table, and each row's owner. Every row has its site's neighbours, and at the
-# centre tap itself. A row whose site is out of range has -2 there, and no neighbours.
+# Returns a submanifold layer's rulebook, and each row's owner. A row's entry is the row itself at
+# the centre tap, and the owners of the neighbouring sites at the others. A row whose site is out of
+# range has -2 at the centre tap, and no neighbours.
 sparse_neighbour_map = Operator(
     "sparse_neighbour_map",
     SUBMANIFOLD_SEARCH,
@@ -136,9 +139,10 @@ sparse_neighbour_map = Operator(
     output=_neighbour_map,
     returns="(Tensor table, Tensor owners)",
 )
-# A regular or transposed layer's output sites, sorted; its table; each input row's owner; and the
-# rows that are not owners. The length of the last tells the host whether any site is shared. Since
-# it synchronises to count, it raises for a site out of range on every device.
+# Returns a regular or transposed layer's sorted output sites, its rulebook, each input row's owner,
+# and the rows that are not owners. The length of the last tells the host whether any site is
+# shared. It has to synchronise to count the outputs, so it raises for a site out of range on every
+# device.
 sparse_site_map = Operator(
     "sparse_site_map",
     STRIDED_SEARCH,
@@ -149,7 +153,8 @@ sparse_site_map = Operator(
     returns="(Tensor out_indices, Tensor table, Tensor owners, Tensor repeats)",
     sized_by_values=True,
 )
-# The same pairs from the other side, with a row for each input. A tap must read no row twice.
+# Reverses a rulebook, so that it has a row for each input and names output rows. No tap may read a
+# row twice.
 sparse_reverse = Operator(
     "sparse_reverse",
     "Tensor table, Tensor sources",
@@ -157,7 +162,8 @@ sparse_reverse = Operator(
     check=_check_reverse,
     output=lambda table, sources: table.new_empty(sources.shape[0], table.shape[1]),
 )
-# The rows, with those that have the same taps together. It saves a GPU work, and changes no result.
+# Returns an order of the rulebook's rows in which rows with the same taps are adjacent. It lets the
+# GPU skip work, and changes no result.
 sparse_order = Operator(
     "sparse_order",
     "Tensor table",

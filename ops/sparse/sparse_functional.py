@@ -1,4 +1,4 @@
-"""Convolution and pooling over `sparse_ops.get_indice_pairs`' lists."""
+"""Convolution and pooling by a rulebook in mmcv's format, from `sparse_ops.get_indice_pairs`."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ __all__ = [
 ]
 
 
-def _listed(pairs: Tensor, counts: Tensor, sources: int, rows: int) -> tuple[Tensor, Tensor]:
-    """The input and the output row of each pair, as (N, K) each, with -1 where there is none."""
+def _pair_rows(pairs: Tensor, counts: Tensor, sources: int, rows: int) -> tuple[Tensor, Tensor]:
+    """Returns the input and the output row of each pair, each (N, K), with -1 for padding."""
     taps, _, length = check_tensor("indice_pairs", pairs, INTEGER_DTYPES, "K, 2, N", None, 2, None)
     check_tensor("indice_pair_num", counts, INTEGER_DTYPES, "K", taps)
     inputs, outputs = pairs.long().permute(1, 2, 0)
@@ -38,13 +38,16 @@ def _listed(pairs: Tensor, counts: Tensor, sources: int, rows: int) -> tuple[Ten
     return torch.where(is_listed, inputs, -1), torch.where(is_listed, outputs, -1)
 
 
-def _scattered(values: Tensor, places: Tensor, rows: int) -> Tensor:
-    spare_row = torch.where(places < 0, rows, places)
+def _scattered(values: Tensor, targets: Tensor, rows: int) -> Tensor:
+    spare_row = torch.where(targets < 0, rows, targets)
     return values.new_full((rows + 1, values.shape[1]), -1).scatter_(0, spare_row, values)[:rows]
 
 
-def _table(inputs: Tensor, outputs: Tensor, sources: int, rows: int) -> Tensor | None:
-    """None unless each tap is known to name no row twice, as it does where rows share a site."""
+def _as_rulebook(inputs: Tensor, outputs: Tensor, sources: int, rows: int) -> Tensor | None:
+    """Converts the lists to cvops' rulebook, or returns None if a tap may name a row twice.
+
+    A tap does so where rows share a site. In a traced graph the host cannot tell.
+    """
     if not can_read(inputs):
         return None
     table, reverse = _scattered(inputs, outputs, rows), _scattered(outputs, inputs, sources)
@@ -59,11 +62,23 @@ def indice_conv(
     indice_pair_num: Tensor,
     num_activate_out: int,
 ) -> Tensor:
+    """Convolves sparse features by a rulebook in mmcv's format.
+
+    Args:
+        features: (N, I).
+        filters: `(*kernel_size, I, O)`.
+        indice_pairs: (K, 2, N), each tap's input and output rows.
+        indice_pair_num: (K,), each tap's number of pairs.
+        num_activate_out: the number of output rows, M.
+
+    Returns:
+        The output features (M, O).
+    """
     sizes, matrices = (features.shape[0], num_activate_out), filters.flatten(0, -3)
-    inputs, outputs = _listed(indice_pairs, indice_pair_num, *sizes)
-    if (table := _table(inputs, outputs, *sizes)) is not None:
+    inputs, outputs = _pair_rows(indice_pairs, indice_pair_num, *sizes)
+    if (table := _as_rulebook(inputs, outputs, *sizes)) is not None:
         return sparse_conv(features, matrices, None, table, None, False)
-    counts = inputs.new_empty(num_activate_out)  # of which a sum reads only the length
+    counts = inputs.new_empty(num_activate_out)  # a sum reads only the length of this
     total = widened(features.new_zeros(()))
     for tap in range(inputs.shape[1]):
         products = gather_rows(features, inputs[:, tap]) @ matrices[tap]
@@ -78,26 +93,29 @@ def indice_inverse_conv(
     indice_pair_num: Tensor,
     num_activate_out: int,
 ) -> Tensor:
+    """`indice_conv` with the input and output row of each pair exchanged."""
     return indice_conv(features, filters, indice_pairs.flip(1), indice_pair_num, num_activate_out)
 
 
 def pool_lists(
     maximum: Operator, features: Tensor, pairs: Tensor, counts: Tensor, rows: int
 ) -> Tensor:
-    inputs, outputs = _listed(pairs, counts, features.shape[0], rows)
-    if (table := _table(inputs, outputs, features.shape[0], rows)) is not None:
+    inputs, outputs = _pair_rows(pairs, counts, features.shape[0], rows)
+    if (table := _as_rulebook(inputs, outputs, features.shape[0], rows)) is not None:
         return maximum(features, table)
-    # Each tap's greatest input becomes a row of its own, and those are pooled.
+    # A tap may bring several inputs to one output. So each (output, tap) is first reduced to a row
+    # of its own, and then those rows are pooled.
     taps = inputs.shape[1]
-    places = torch.where(outputs < 0, -1, outputs * taps + torch.arange(taps, device=pairs.device))
-    table = _scattered(places, outputs, rows).int()
-    of_pairs = gather_rows(features, inputs.flatten())
-    return maximum(reduce_rows(of_pairs, places.flatten(), table.flatten(), "max"), table)
+    targets = torch.where(outputs < 0, -1, outputs * taps + torch.arange(taps, device=pairs.device))
+    table = _scattered(targets, outputs, rows).int()
+    pair_features = gather_rows(features, inputs.flatten())
+    return maximum(reduce_rows(pair_features, targets.flatten(), table.flatten(), "max"), table)
 
 
 def indice_maxpool(
     features: Tensor, indice_pairs: Tensor, indice_pair_num: Tensor, num_activate_out: int
 ) -> Tensor:
+    """Takes each output's maximum over its inputs. The arguments are those of `indice_conv`."""
     return pool_lists(sparse_maximum, features, indice_pairs, indice_pair_num, num_activate_out)
 
 

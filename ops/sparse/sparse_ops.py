@@ -1,4 +1,4 @@
-"""mmcv's lists of pairs, for code below its layers. The layers themselves use tables."""
+"""Rulebooks in mmcv's format, a list of pairs per tap, for code that bypasses the layers."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ __all__ = ["get_conv_output_size", "get_deconv_output_size", "get_indice_pairs"]
 def get_conv_output_size(
     input_size: Ints, kernel_size: Ints, stride: Ints, padding: Ints, dilation: Ints
 ) -> list[int]:
+    """Returns the grid of a regular convolution's result. Each argument has one entry per axis."""
     return Geometry(kernel_size, stride, padding, dilation).out_shape(input_size)
 
 
@@ -29,6 +30,7 @@ def get_deconv_output_size(
     dilation: Ints,
     output_padding: Ints,
 ) -> list[int]:
+    """Returns the grid of a transposed convolution's result, as `conv_transpose` sizes it."""
     return Geometry(kernel_size, stride, padding, dilation, output_padding).out_shape(input_size)
 
 
@@ -45,7 +47,25 @@ def get_indice_pairs(
     transpose: bool = False,
     grid: Any = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The output sites; each tap's input and output rows (K, 2, N), padded with -1; the counts."""
+    """Builds a layer's rulebook in mmcv's format, for the functions of `sparse_functional`.
+
+    Args:
+        indices: (N, 1 + n) integers: each row's batch index, and then its n coordinates.
+        batch_size: the number of scenes.
+        spatial_shape: the n sides of the grid.
+        ksize: the kernel's sides, whose product is the number of taps, K.
+        stride: the kernel's step. It must be 1 with `subm`.
+        padding: the empty cells added at both ends of each axis.
+        dilation: the spacing of the taps.
+        out_padding: the cells added at the far end of each axis of a transposed layer's result.
+        subm: whether the layer is a submanifold one.
+        transpose: whether it is a transposed one.
+        grid: mmcv's scratch memory, which is ignored.
+
+    Returns:
+        Three int32 tensors. They are the output sites (M, 1 + n), each tap's input and output rows
+        (K, 2, N) padded with -1, and each tap's number of pairs (K,).
+    """
     given = {"ksize": ksize, "stride": stride, "padding": padding, "dilation": dilation}
     given |= {"out_padding": out_padding} if transpose else {}
     geometry = Geometry(*(per_axis(name, x, len(spatial_shape)) for name, x in given.items()))
@@ -55,8 +75,9 @@ def get_indice_pairs(
         more = per_axis("out_padding", out_padding, len(spatial_shape))
         check_unused("get_indice_pairs", "a layer that is not transposed", 0, out_padding=more)
     found = Pairs.find(Sites.of(indices, batch_size, spatial_shape), geometry, subm)
-    # Rows may share a site. A tap then still has one input for each output of a submanifold
-    # layer, and one output for each input of the others.
+    # Even where rows share a site, a tap has at most one input for each output of a submanifold
+    # layer, and at most one output for each input of another layer. The lists are built from that
+    # side.
     partners = found.table if subm else found.reversed().table
     if not subm and found.owners is not None:
         partners = partners[found.owners]

@@ -1,4 +1,4 @@
-"""Max pooling at a few sites of a grid."""
+"""Max pooling of sparse tensors."""
 
 from __future__ import annotations
 
@@ -10,7 +10,35 @@ __all__ = ["SparseMaxPool", "SparseMaxPool2d", "SparseMaxPool3d"]
 
 
 class SparseMaxPool(SparseModule, MaxPool):
-    """The base of the pooling layers. Every input that equals a result gets its whole gradient."""
+    """Sparse max pooling in any number of dimensions, and the base of the 2-D and 3-D layers.
+
+    An output is each channel's maximum over the input sites under the kernel. Every input that
+    equals the maximum gets the whole gradient.
+
+    Args:
+        ndim: the number of spatial axes, from 1 to 4.
+        kernel_size: the kernel's sides. Like the other sizes, it is one number or one per axis.
+        stride: the step of the kernel between neighbouring outputs.
+        padding: the empty cells added at both ends of each axis.
+        dilation: the spacing of the kernel's taps.
+        subm: whether to keep the input's sites and centre the kernel. The stride must then be 1.
+
+    Shape:
+        - Input: features (N, C) and indices (N, 1 + ndim).
+        - Output: features (M, C) and sorted indices (M, 1 + ndim), or with `subm` the input's
+          indices.
+
+    State dict:
+        It has no keys.
+
+    Example:
+        >>> import torch
+        >>> from cvops import SparseConvTensor
+        >>> features, sites = torch.tensor([[-1.0], [-3]]), torch.tensor([[0, 2], [0, 3]])
+        >>> x = SparseConvTensor(features, sites, [8], batch_size=1)
+        >>> SparseMaxPool(1, kernel_size=2, stride=2)(x).features.tolist()
+        [[-1.0]]
+    """
 
     def __init__(
         self,
@@ -35,12 +63,66 @@ class _MaxPool(SparseMaxPool):
 
 
 class SparseMaxPool2d(_MaxPool):
-    """The greatest of the inputs under its kernel, at a regular convolution's sites."""
+    """Sparse max pooling in 2-D.
+
+    It has an output site wherever its kernel covers at least one input site, and takes each
+    channel's maximum over those sites. Empty cells do not count, so a maximum can be negative.
+    Every input that equals the maximum gets the whole gradient.
+
+    Args:
+        kernel_size: the kernel's sides. Like the other sizes, it is one number or one per axis.
+        stride: the step of the kernel. Unlike in torch's pooling, the default is 1.
+        padding: the empty cells added at both ends of each axis.
+        dilation: the spacing of the kernel's taps.
+
+    Shape:
+        - Input: features (N, C) and indices (N, 3), on a grid (H, W).
+        - Output: features (M, C) and sorted indices (M, 3). Each side of the grid becomes
+          `(side + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1`.
+
+    State dict:
+        It has no keys.
+
+    Example:
+        >>> import torch
+        >>> from cvops import SparseConvTensor
+        >>> sites = torch.tensor([[0, 0, 0], [0, 0, 1], [0, 0, 3]])
+        >>> x = SparseConvTensor(torch.tensor([[1.0], [5], [-2]]), sites, [4, 4], batch_size=1)
+        >>> SparseMaxPool2d(kernel_size=2, stride=2)(x).features.tolist()
+        [[5.0], [-2.0]]
+    """
 
     ndim = 2
 
 
 class SparseMaxPool3d(_MaxPool):
-    """The greatest of the inputs under its kernel, at a regular convolution's sites."""
+    """Sparse max pooling in 3-D.
+
+    It has an output site wherever its kernel covers at least one input site, and takes each
+    channel's maximum over those sites. Empty cells do not count, so a maximum can be negative.
+    Every input that equals the maximum gets the whole gradient.
+
+    Args:
+        kernel_size: the kernel's sides. Like the other sizes, it is one number or one per axis.
+        stride: the step of the kernel. Unlike in torch's pooling, the default is 1.
+        padding: the empty cells added at both ends of each axis.
+        dilation: the spacing of the kernel's taps.
+
+    Shape:
+        - Input: features (N, C) and indices (N, 4), on a grid (D, H, W).
+        - Output: features (M, C) and sorted indices (M, 4). Each side of the grid becomes
+          `(side + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1`.
+
+    State dict:
+        It has no keys.
+
+    Example:
+        >>> import torch
+        >>> from cvops import SparseConvTensor
+        >>> sites = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, 0, 0, 3]])
+        >>> x = SparseConvTensor(torch.tensor([[1.0], [5], [-2]]), sites, [4, 4, 4], batch_size=1)
+        >>> SparseMaxPool3d(kernel_size=2, stride=2)(x).features.tolist()
+        [[5.0], [-2.0]]
+    """
 
     ndim = 3

@@ -1,4 +1,4 @@
-"""Features at a few sites of a grid."""
+"""The sparse tensor, which holds features at the active sites of a grid."""
 
 from __future__ import annotations
 
@@ -23,20 +23,28 @@ Sparse = TypeVar("Sparse", bound="SparseConvTensor")
 
 
 def scatter_nd(indices: Tensor, updates: Tensor, shape: Sequence[int]) -> Tensor:
-    """Zeros of a shape, with `updates` (..., rest) added at the leading indices (..., n).
+    """Adds values into a tensor of zeros, at the given indices.
+
+    Args:
+        indices: (..., n) integers, which index the first n axes of the result.
+        updates: `(..., *shape[n:])`. Updates with the same index are summed.
+        shape: the shape of the result.
+
+    Returns:
+        A tensor of that shape, in the dtype of `updates`.
 
     Example:
         >>> scatter_nd(torch.tensor([[0, 1]]), torch.tensor([5.0]), (2, 2))
         tensor([[0., 5.],
                 [0., 0.]])
     """
-    places, sizes = indices.reshape(-1, indices.shape[-1]).long(), [int(x) for x in shape]
-    values = updates.reshape(places.shape[0], *sizes[places.shape[1] :])
-    return updates.new_zeros(sizes).index_put_(places.unbind(1), values, accumulate=True)
+    row_in_union, sizes = indices.reshape(-1, indices.shape[-1]).long(), [int(x) for x in shape]
+    values = updates.reshape(row_in_union.shape[0], *sizes[row_in_union.shape[1] :])
+    return updates.new_zeros(sizes).index_put_(row_in_union.unbind(1), values, accumulate=True)
 
 
 def successor(x: Sparse, features: Tensor, sites: Sites | None = None) -> Sparse:
-    """A tensor of x's class and with its stored pairs. By default it has x's sites."""
+    """Returns a tensor of x's class with x's stored rulebooks, at x's sites or else at `sites`."""
     if sites is None:
         result = type(x)(features, x.indices, x.spatial_shape, x.batch_size, x.grid)
         result._unkeyed_pairs = getattr(x, "_unkeyed_pairs", {})
@@ -59,15 +67,16 @@ def _add_by_site(x: Sparse, y: SparseConvTensor) -> Sparse:
     if x.indices is y.indices:
         return successor(x, x.features + y.features)
     if is_capturing(x.indices) or not can_read(x.indices):
-        # A graph cannot count new sites only at times, so there they must be the same.
+        # In a traced or captured graph, the number of rows cannot depend on whether the indices are
+        # equal. So they must be equal there, and otherwise the sum is NaN.
         is_same = (x.indices == y.indices).all()
         return successor(x, torch.where(is_same, x.features + y.features, torch.nan))
     if x.indices.shape == y.indices.shape and (x.indices == y.indices).all():
         return successor(x, x.features + y.features)
     indices = torch.cat([x.indices, y.indices])
     check_coordinates(indices, sites.batch_size, sites.shape)
-    union, places, counts = distinct_cells(indices)
-    sums = reduce_rows(torch.cat([x.features, y.features]), places, counts, "sum")
+    union, row_in_union, counts = distinct_cells(indices)
+    sums = reduce_rows(torch.cat([x.features, y.features]), row_in_union, counts, "sum")
     return successor(x, sums, sites._replace(indices=union))
 
 
@@ -92,14 +101,35 @@ def _mover(device: torch.device, non_blocking: bool, copy: bool) -> Callable[[An
 
 
 class SparseConvTensor:
-    """The input and result of sparse layers. Its arguments are attributes, and may be changed.
+    """A batch of mostly empty grids, stored as the features and coordinates of its active sites.
+
+    Sparse layers take and return this type. Each argument becomes an attribute of the same name,
+    which you may change. `x + y` adds two sparse tensors site by site.
 
     Args:
-        features: (N, C).
-        indices: (N, 1 + n) int32 or int64: each row's scene, and then its n coordinates.
-        spatial_shape: the n sides of a scene's grid. It is kept as a list of ints.
-        batch_size: the number of scenes.
-        grid: mmcv's scratch memory, which cvops does not need.
+        features: (N, C), one row for each active site.
+        indices: (N, 1 + n) int32 or int64: each row's batch index, and then its n coordinates. The
+            rows may be in any order, and several may share a site.
+        spatial_shape: the n sides of the grid, in the order of the coordinates. It is kept as a
+            list of ints.
+        batch_size: the number of scenes in the batch.
+        grid: mmcv's scratch memory, which is passed on and never used.
+
+    Attributes:
+        indice_dict: the rulebooks that earlier layers stored, by their `indice_key`.
+
+    State dict:
+        It is not a module, and has none. It can be pickled.
+
+    Example:
+        >>> sites = torch.tensor([[0, 0, 1], [0, 1, 2]])  # batch index, y, x
+        >>> x = SparseConvTensor(torch.tensor([[5.0], [7]]), sites, (2, 3), batch_size=1)
+        >>> x  # doctest: +NORMALIZE_WHITESPACE
+        SparseConvTensor(features=(2, 1), spatial_shape=[2, 3], batch_size=1,
+                         dtype=torch.float32, device='cpu')
+        >>> x.dense()
+        tensor([[[[0., 5., 0.],
+                  [0., 0., 7.]]]])
     """
 
     _unkeyed_pairs: dict[Any, Pairs]  # of earlier submanifold layers, by kernel and dilation
@@ -166,18 +196,20 @@ class SparseConvTensor:
 
     @property
     def spatial_size(self) -> int:
+        """The number of cells in one scene's grid."""
         return math.prod(int(side) for side in self.spatial_shape)
 
     @property
     def sparity(self) -> float:
-        """The share of the cells that have a row."""
+        """The number of rows divided by the number of cells in the batch (mmcv's spelling)."""
         return self.indices.shape[0] / self.spatial_size / int(self.batch_size)
 
     def find_indice_pair(self, key: Any) -> Any:
+        """Returns the rulebook stored under an `indice_key`, or None."""
         return self.indice_dict.get(key)
 
     def replace_feature(self: Sparse, feature: Tensor) -> Sparse:
-        """A new tensor with the same sites and stored pairs."""
+        """Returns a tensor with the features (N, any C), and the same sites and rulebooks."""
         return successor(self, feature)
 
     def __add__(self: Sparse, other: SparseConvTensor | Tensor) -> Sparse:
@@ -193,12 +225,20 @@ class SparseConvTensor:
     __radd__ = __add__
 
     def dense(self, channels_first: bool = True) -> Tensor:
-        """(B, C, *spatial_shape) or (B, *spatial_shape, C). A cell is the sum of its rows, or 0."""
+        """Returns the whole grid as a plain tensor, with zeros in the empty cells.
+
+        Args:
+            channels_first: whether the channels come before the spatial axes.
+
+        Returns:
+            `(B, C, *spatial_shape)`, or else `(B, *spatial_shape, C)`. Rows that share a site are
+            summed.
+        """
         sites = Sites.of(self.indices, self.batch_size, self.spatial_shape)
         return sparse_to_dense(self.features, *sites, bool(channels_first))
 
     @classmethod
     def from_dense(cls: type[Sparse], x: Tensor) -> Sparse:
-        """The cells of (B, *spatial_shape, C) that have a value other than zero."""
+        """Makes a sparse tensor of the cells of `(B, *spatial_shape, C)` that are not all zeros."""
         indices = (x != 0).any(-1).nonzero()
         return cls(x[indices.unbind(1)], indices.to(torch.int32), list(x.shape[1:-1]), x.shape[0])

@@ -1,4 +1,4 @@
-"""The flood that grows text instances from their kernels."""
+"""The flood fill that grows text instances from their kernels, which are their shrunken cores."""
 
 from __future__ import annotations
 
@@ -31,8 +31,10 @@ def _check(
         check_tensor("means", means, FLOAT_DTYPES, "labels, E", None, depth)
 
 
-# First in, first out, from the labelled seeds. A pixel gives its label to each open neighbour that
-# has none, if that one's embedding is within reach of the label's mean.
+# This is a breadth-first flood fill from the labelled pixels where `seeds` is set. A pixel passes
+# its label to each of its four neighbours that is `open` and has no label yet. With an embedding,
+# the neighbour's must also be closer than `reach` to the label's mean. `rows_first` visits the
+# neighbours above and below before those to the left and right.
 flood_labels = Operator(
     "flood_labels",
     "Tensor labels, Tensor seeds, Tensor open, Tensor? embedding, Tensor? means, float reach, "

@@ -14,13 +14,20 @@ __all__ = ["contour_expand"]
 def contour_expand(
     kernel_mask: Any, internal_kernel_label: Any, min_kernel_area: int, kernel_num: int
 ) -> list[list[int]]:
-    """Grows the labels that have at least min_kernel_area pixels. It runs on the CPU.
+    """Grows text instances from their kernels, by PSENet's progressive scale expansion.
 
-    The last mask holds the labels' own pixels. They fill each earlier mask in turn.
+    The masks are nested predictions of the text, and the last and smallest holds the labelled
+    pixels. The labels flood each larger mask in turn. It runs on the CPU.
 
     Args:
-        kernel_mask: a tensor or array (K, H, W), largest region first. With K = 1 nothing grows.
-        internal_kernel_label: (H, W), at most kernel_num; 0 is none.
+        kernel_mask: a tensor or NumPy array (K, H, W), largest mask first. With K = 1 nothing
+            grows.
+        internal_kernel_label: (H, W), the label of each pixel of the smallest mask, or 0 for none.
+        min_kernel_area: labels with fewer pixels than this are removed first.
+        kernel_num: the highest label allowed.
+
+    Returns:
+        Each pixel's label, as H lists of W ints.
 
     Example:
         >>> contour_expand(torch.ones(2, 1, 5), torch.tensor([[1, 0, 0, 0, 2]]), 1, 2)

@@ -18,17 +18,24 @@ def pixel_group(
     kernel_region_num: int,
     distance_threshold: float,
 ) -> list[list[float]]:
-    """Grows each kernel over the pixels whose embeddings are near its mean. It runs on the CPU.
+    """Grows text instances from their kernels, by PAN's pixel aggregation.
+
+    Each labelled kernel floods the text pixels whose embeddings are near its own mean embedding.
+    The inputs may be tensors or NumPy arrays. It runs on the CPU.
 
     Args:
-        score, mask: (H, W): each pixel's score, and whether it is text. Arrays serve as tensors.
-        embedding: (H, W, E), of any strides.
-        kernel_label: (H, W), below kernel_region_num; 0 is none.
+        score: (H, W), each pixel's text score.
+        mask: (H, W), not zero where a pixel is text.
+        embedding: (H, W, E), with any strides.
+        kernel_label: (H, W), each pixel's kernel, or 0 for none.
         kernel_contour: (H, W), not zero at the labelled pixels from which growth starts.
-        kernel_region_num, distance_threshold: the number of labels, and the distance to stay below.
+        kernel_region_num: the number of labels, including 0. Every label must be below it.
+        distance_threshold: a pixel joins a kernel only if its embedding is closer than this to the
+            kernel's mean.
 
     Returns:
-        For each label, [mean score, count, x, y, x, y, ...].
+        A list for each label, `[mean score, pixel count, x, y, x, y, ...]`. That of label 0 has no
+        pixels.
 
     Example:
         >>> import torch
@@ -44,19 +51,21 @@ def pixel_group(
             f"pixel_group: score, embedding and kernel_label have shapes {tuple(scores.shape)}, "
             f"{tuple(vectors.shape)} and {tuple(labels.shape)}; expected (H, W), (H, W, E), (H, W)"
         )
-    own = labels[labels > 0]
-    sums = vectors.new_zeros(count, vectors.shape[2]).index_add_(0, own, vectors[labels > 0])
-    means = sums / own.bincount(minlength=count)[:, None]
+    pixel_labels = labels[labels > 0]
+    sums = vectors.new_zeros(count, vectors.shape[2]).index_add_(
+        0, pixel_labels, vectors[labels > 0]
+    )
+    means = sums / pixel_labels.bincount(minlength=count)[:, None]
     masks = ((on_the_host(x) != 0).byte() for x in (kernel_contour, mask))
     grown = flood_labels(
         labels.int(), *masks, vectors, means, float(distance_threshold), False
     ).long()
-    own, places = grown[grown > 0], grown.nonzero().flip(1).float()
-    sizes = own.bincount(minlength=count)
+    pixel_labels, xy = grown[grown > 0], grown.nonzero().flip(1).float()
+    sizes = pixel_labels.bincount(minlength=count)
     averages = (
-        scores.new_zeros(count).index_add_(0, own, scores[grown > 0]) / sizes.clamp(min=1)
+        scores.new_zeros(count).index_add_(0, pixel_labels, scores[grown > 0]) / sizes.clamp(min=1)
     ).float()
-    groups = places[own.argsort(stable=True)].split(sizes.tolist())
+    groups = xy[pixel_labels.argsort(stable=True)].split(sizes.tolist())
     return [
         [x, float(len(group)), *group.flatten().tolist()]
         for x, group in zip(averages.tolist(), groups)

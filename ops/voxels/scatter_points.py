@@ -25,7 +25,11 @@ def _check(coors: Tensor) -> None:
 
 
 def _check_marks(coors: Tensor) -> None:
-    """Among signed cells, -1 may be a cell too. Only `voxelization`'s whole mark is clear then."""
+    """Rejects a -1 that could mean either a real cell or a point to drop.
+
+    If some coordinates are below -1, then -1 may be a real coordinate too. Only a row with -1 in
+    all of its last three columns, as `voxelization` marks it, is then clearly one to drop.
+    """
     if not (coors.numel() and coors.is_signed() and int(coors.min()) < OUTSIDE):
         return
     is_mark = coors == OUTSIDE
@@ -44,7 +48,8 @@ def _distinct(coors: Tensor) -> tuple[Tensor, ...]:
     return coors.new_empty(count, coors.shape[1]), *numbers
 
 
-# The distinct rows with no entry of -1, in order; each row's place there or -1; their counts.
+# Returns the sorted distinct rows that have no entry of -1, each input row's index among those
+# (or -1), and the number of input rows in each.
 distinct_cells = Operator(
     "distinct_cells",
     "Tensor coors",
@@ -60,18 +65,19 @@ distinct_cells = Operator(
 def dynamic_scatter(
     feats: Tensor, coors: Tensor, reduce_type: Literal["max", "sum", "mean"] = "max"
 ) -> tuple[Tensor, Tensor]:
-    """Reduces the features of the points that share a cell.
+    """Reduces the features of the points that share a cell, however many there are.
 
     Args:
-        feats: (N, C).
-        coors: (N, D) integers. A row with an entry of -1 is outside, as from `voxelization`, and
-            is dropped. Lower cells are kept. Beside those, a row with -1 in only some of its last
-            three columns might be a cell, and is an error.
-        reduce_type: "max", "sum" or "mean". The maximum's gradient goes to the first point that
+        feats: the points' features (N, C).
+        coors: the points' cells, (N, D) integers. A row with an entry of -1 is dropped, since that
+            is how `voxelization` marks a point outside the grid. Coordinates below -1 are real
+            cells. If there are any, a row with a -1 but not -1 in all of its last three columns is
+            ambiguous, and raises a `ValueError`.
+        reduce_type: "max", "sum" or "mean". A maximum's gradient goes to the first point that
             attains it, and a NaN gives NaN.
 
     Returns:
-        (V, C), and the distinct cells (V, D) in lexicographic order.
+        The reduced features (V, C), and the V distinct cells (V, D) in lexicographic order.
 
     Example:
         >>> feats, coors = torch.tensor([[1.0], [2], [4]]), torch.tensor([[7], [3], [7]])
@@ -83,9 +89,29 @@ def dynamic_scatter(
 
 
 class DynamicScatter(nn.Module):
-    """`dynamic_scatter`'s mean or maximum as a layer.
+    """Pools the features of all the points in each voxel, as `dynamic_scatter` does.
 
-    `voxel_size` and `point_cloud_range` are for other code: `coors` already names the cells.
+    Use it after a `Voxelization` with `max_num_points=-1`, which gives each point's cell.
+
+    Args:
+        voxel_size: kept as an attribute for other code. The layer itself does not use it.
+        point_cloud_range: likewise kept and not used, since `coors` already names the cells.
+        average_points: whether to take the mean. Otherwise it takes the maximum.
+
+    Shape:
+        - Input: `points` (N, C), and integer `coors` (N, 3), or (N, 4) with the batch index first.
+          The rows may be in any order, and those with a -1 are dropped.
+        - Output: the voxels' features (V, C), and their sorted cells (V, 3) or (V, 4).
+
+    State dict:
+        It has no keys.
+
+    Example:
+        >>> layer = DynamicScatter((1, 1, 1), (0, 0, 0, 4, 4, 4), average_points=True)
+        >>> coors = torch.tensor([[0, 0, 3], [0, 0, 1], [0, 0, 3], [-1, -1, -1]])
+        >>> features, cells = layer(torch.tensor([[1.0], [2], [4], [9]]), coors)
+        >>> features.tolist(), cells.tolist()
+        ([[2.0], [2.5]], [[0, 0, 1], [0, 0, 3]])
     """
 
     def __init__(
@@ -96,7 +122,7 @@ class DynamicScatter(nn.Module):
         self.average_points = average_points
 
     def forward(self, points: Tensor, coors: Tensor) -> tuple[Tensor, Tensor]:
-        """`coors` is (N, 3), or (N, 4) with the cloud's number first, in any order."""
+        """Returns the pooled features (V, C) of points (N, C), and the V distinct cells."""
         return dynamic_scatter(points, coors, "mean" if self.average_points else "max")
 
     forward_single = forward

@@ -19,7 +19,7 @@ from cvops.registry.tensors import can_read, reshaped, unknown_size, widened
 __all__ = ["Voxelization", "voxelization"]
 
 _GRID = "Tensor points, float[] voxel_size, float[] coors_range"
-_MOST_CELLS = 2**30  # along an axis
+_MAX_CELLS = 2**30  # along an axis
 _FLOAT32 = torch.finfo(torch.float32)
 
 Numbers = Sequence[float] | Tensor
@@ -31,7 +31,7 @@ def _check_grid(voxel_size: Sequence[float], coors_range: Sequence[float]) -> No
     if len(coors_range) != 6 or not all(abs(x) <= _FLOAT32.max / 2 for x in coors_range):
         raise ValueError(f"coors_range is {tuple(coors_range)}; expected 6 finite numbers")
     for size, low, high in zip(voxel_size, coors_range, coors_range[3:]):
-        if not 0 < (high - low) / size <= _MOST_CELLS:
+        if not 0 < (high - low) / size <= _MAX_CELLS:
             raise ValueError(
                 f"coors_range is {tuple(coors_range)}; expected each upper limit above its lower "
                 f"one, by at most 2^30 times voxel_size={tuple(voxel_size)}"
@@ -72,7 +72,8 @@ voxel_cells = Operator(
     check=_check_cells,
     output=lambda *, points: points.new_empty(points.shape[0], 3, dtype=torch.int32),
 )
-# Of each voxel: the point in each slot or -1, its cell, and how many slots are taken.
+# Returns three things for each voxel: the index of the point in each of its slots (or -1), its
+# cell, and its number of points.
 fill_voxels = Operator(
     "fill_voxels",
     f"{_GRID}, int max_points, int max_voxels",
@@ -100,7 +101,11 @@ def _is_traced(numbers: Any) -> bool:
 
 
 def _on_a_unit_grid(points: Tensor, voxel_size: Any, coors_range: Any) -> Tensor:
-    """The points' cells as coordinates, or -1, for a graph in which the grid is a tensor."""
+    """Maps the points to a grid of unit cells, for a graph in which the real grid is a tensor.
+
+    The operators take the grid as plain numbers, which such a graph cannot read. A point outside
+    the real grid gets a negative coordinate.
+    """
     xyz = widened(points.detach()[:, :3])
     size, limits = (
         torch.as_tensor(x, dtype=xyz.dtype, device=xyz.device) for x in (voxel_size, coors_range)
@@ -118,20 +123,26 @@ def voxelization(
     max_voxels: int = 20000,
     deterministic: bool = True,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-    """Visits points in order. Each takes the next slot of its cell's voxel, which it may open.
+    """Groups the points of one cloud into the voxels of a regular grid.
+
+    Points are taken in order. A point joins the voxel of its cell, and the first point in a cell
+    creates that voxel. Points that exceed either limit are dropped. If either limit is -1, the op
+    only finds each point's cell, which is called dynamic voxelization.
 
     Args:
-        points: (N, C), starting with x, y and z.
-        voxel_size: (x, y, z), or one number for all three.
-        coors_range: (x0, y0, z0, x1, y1, z1). Points outside, or not finite, are dropped.
-        max_points: the slots of a voxel.
-        max_voxels: how many may be opened.
-        deterministic: false would permit results that vary. They never do.
+        points: (N, C), whose first three columns are x, y and z.
+        voxel_size: a cell's size as (x, y, z), or one number for all three.
+        coors_range: the grid's bounds (x0, y0, z0, x1, y1, z1). Points that are outside them, or
+            not finite, are dropped.
+        max_points: the most points that a voxel keeps.
+        max_voxels: the most voxels to create.
+        deterministic: accepted and ignored, since the results never vary.
 
     Returns:
-        Voxels (V, max_points, C), padded with zeros and with gradients to the points; their cells
-        (V, 3) as int32 (z, y, x); and their numbers of points (V,). If either limit is -1, only
-        each point's cell (N, 3), which is -1 outside.
+        The voxels' points (V, max_points, C), their int32 cells (V, 3) as (z, y, x), and their
+        numbers of points (V,). The first is padded with zeros, and has gradients to the points.
+        Dynamic voxelization returns only each point's cell (N, 3), with -1 in all three columns for
+        a dropped point.
 
     Example:
         >>> points = torch.tensor([[1.5, 0, 0], [0.5, 0, 0], [1.25, 0, 0]])
@@ -139,14 +150,14 @@ def voxelization(
         >>> voxels[..., 0].tolist(), cells.tolist(), counts.tolist()
         ([[1.5, 1.25], [0.5, 0.0]], [[0, 0, 1], [0, 0, 0]], [2, 1])
     """
-    places = points
+    positions = points
     if _is_traced(voxel_size) or _is_traced(coors_range):
-        places = _on_a_unit_grid(points, voxel_size, coors_range)
-        voxel_size, coors_range = 1, (0, 0, 0, *[_MOST_CELLS] * 3)
+        positions = _on_a_unit_grid(points, voxel_size, coors_range)
+        voxel_size, coors_range = 1, (0, 0, 0, *[_MAX_CELLS] * 3)
     grid = _grid(voxel_size, coors_range)
     if max_points == -1 or max_voxels == -1:
-        return voxel_cells(places, *grid)
-    slots, cells, counts = fill_voxels(places, *grid, max_points, max_voxels)
+        return voxel_cells(positions, *grid)
+    slots, cells, counts = fill_voxels(positions, *grid, max_points, max_voxels)
     voxels = reshaped(gather_rows(points, slots.flatten()), (*slots.shape, points.shape[1]))
     return voxels, cells, counts
 
@@ -156,7 +167,34 @@ def _plain(numbers: Any) -> Any:
 
 
 class Voxelization(nn.Module):
-    """`voxelization` as a layer. `max_voxels` may be a pair, for training and for evaluation."""
+    """Groups the points of one cloud into voxels, as `voxelization` does.
+
+    Args:
+        voxel_size: a cell's size as (x, y, z), or one number for all three.
+        point_cloud_range: the grid's bounds (x0, y0, z0, x1, y1, z1).
+        max_num_points: the most points that a voxel keeps, or -1 for dynamic voxelization.
+        max_voxels: the most voxels to create, or a pair of such limits for training and for
+            evaluation. A limit of -1 also means dynamic voxelization.
+        deterministic: accepted and ignored, since the results never vary.
+
+    Attributes:
+        grid_size: the number of cells along (x, y, z), as an int64 tensor on the CPU.
+        pcd_shape: the list `[1, cells along y, cells along x]`.
+
+    Shape:
+        - Input: points (N, C), whose first three columns are x, y and z.
+        - Output: voxels (V, max_num_points, C), their cells (V, 3) as (z, y, x), and their numbers
+          of points (V,). Dynamic voxelization returns only each point's cell (N, 3).
+
+    State dict:
+        It has no keys.
+
+    Example:
+        >>> layer = Voxelization(1, (0, 0, 0, 4, 2, 1), max_num_points=5)
+        >>> voxels, cells, counts = layer(torch.tensor([[3.5, 1, 0], [3.2, 1, 0], [9, 0, 0]]))
+        >>> voxels.shape, cells.tolist(), counts.tolist(), layer.grid_size.tolist()
+        (torch.Size([1, 5, 3]), [[0, 1, 3]], [2], [4, 2, 1])
+    """
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
-"""One module for each foreign interface. They translate arguments, and hold no mathematics.
+"""One adapter for each foreign interface. They translate arguments, and compute nothing.
 
-`__all__` is what the extension exports, `complete(module)` adds to it what is no function, and
-`_patch(module)` lifts a wrapper's refusal of the CPU. Steps and scratch tensors are ignored.
+In each, `__all__` lists the functions that the extension exports, `complete(module)` adds anything
+else that it has, and `_patch(module)` changes the project's Python wrapper, usually so that it
+accepts CPU tensors. Arguments such as `im2col_step` and scratch tensors are ignored.
 """

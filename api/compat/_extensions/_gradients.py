@@ -13,7 +13,10 @@ from cvops.registry.selection import state
 
 
 def gradients(op: str, grad: Tensor, *args: Any, needs: Sequence[bool] = ()) -> list[Tensor]:
-    """One for each differentiable argument, and empty where `needs` is false. No forward runs."""
+    """Runs an op's backward pass without its forward pass.
+
+    It returns a gradient for each differentiable argument, which is empty where `needs` is false.
+    """
     wanted = list(needs) or [args[i] is not None for i in operators()[op].differentiable]
     backward = getattr(torch.ops.cvops, f"_{op}_backward").default
     results = backward(grad, *args, wanted, state.backend)
@@ -21,5 +24,5 @@ def gradients(op: str, grad: Tensor, *args: Any, needs: Sequence[bool] = ()) -> 
 
 
 def write_into(out: Tensor, result: Tensor) -> None:
-    """Callers allocate the result, some of them with no elements."""
+    """Copies a result into the caller's tensor, which some callers pass with no elements."""
     (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)

@@ -65,7 +65,7 @@ def dynamic_point_to_voxel_backward(
 def iou3d_nms3d_forward(
     boxes: Tensor, keep: Tensor, num_out: Tensor, nms_overlap_thresh: float
 ) -> None:
-    """The boxes come best first, and equal scores keep their order."""
+    """The caller has sorted the boxes best first, so giving all one score keeps that order."""
     kept = cvops.nms3d(boxes, boxes.new_zeros(len(boxes)), nms_overlap_thresh)
     keep[: len(kept)] = kept
     num_out.fill_(len(kept))

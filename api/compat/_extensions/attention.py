@@ -35,7 +35,7 @@ def attend_in_order(
     sampling_locations: Tensor,
     attention_weights: Tensor,
 ) -> Tensor:
-    """With the arguments of the plain PyTorch version, which projects run off CUDA."""
+    """Replaces the plain PyTorch attention, which projects use off CUDA, with its arguments."""
     shapes = value_spatial_shapes.to(value.device).long()
     starts = starts_in_order(shapes)
     return ms_deform_attn(value, shapes, starts, sampling_locations, attention_weights)

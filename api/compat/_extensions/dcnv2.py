@@ -71,7 +71,7 @@ def dcn_v2_psroi_pooling_forward(
     sample_per_part: int,
     trans_std: float,
 ) -> tuple[Tensor, Tensor]:
-    """The second result, the samples' count, is only handed back to the backward pass."""
+    """The second result, the sample counts, is empty, since only the backward pass is given it."""
     sizes = pooled_size, output_dim, group_size, part_size, sample_per_part
     args = input, bbox, None if no_trans else trans, spatial_scale, *sizes, trans_std
     pooled = deform_psroi_pool(*args)

@@ -63,7 +63,7 @@ def dcnv3_backward(
 
 
 def complete(module: ModuleType) -> None:
-    """InternImage asks pkg_resources for the extension's version."""
+    """Registers a version for the extension, since InternImage asks pkg_resources for it."""
     if is_stand_in(module) and find_spec("pkg_resources"):
         import pkg_resources
 

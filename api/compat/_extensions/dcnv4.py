@@ -22,7 +22,7 @@ __all__ = [
 
 
 def _unpack(packed: Tensor) -> tuple[Tensor, Tensor]:
-    """A head has all its (x, y), and then the logits of their weights."""
+    """Splits each head's values, which are its points' (x, y) and then their weights' logits."""
     points = packed.shape[-1] // 3
     wide = torch.promote_types(packed.dtype, torch.float32)
     return packed[..., : 2 * points], packed[..., 2 * points :].softmax(-1, wide)

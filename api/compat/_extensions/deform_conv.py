@@ -55,7 +55,7 @@ def modulated_gradients(
     groups: int,
     deform_groups: int,
 ) -> list[Tensor]:
-    """The gradients of `modulated` for its five tensors."""
+    """Returns the gradients of `modulated` with respect to its five tensors."""
     read = (as_read(each, x, weight, *geometry) for each in (offset, mask))
     of_x, of_offset, of_mask, of_weight, of_bias = gradients(
         "deform_conv", grad, x, *read, weight, bias, *geometry, groups, deform_groups
@@ -155,7 +155,8 @@ def deform_conv_backward_parameters(
     im2col_step: int,
 ) -> None:
     options = (dH, dW), (padH, padW), (dilationH, dilationW), group, deformable_group
-    # The weight is not passed, and its own gradient reads only its shape.
+    # The caller passes no weight. Its gradient needs only its shape, so gradWeight stands in for
+    # it.
     args = input, offset, None, gradWeight, None, *options
     _of_input, _of_offset, _of_mask, of_weight, _of_bias = gradients(
         "deform_conv", gradOutput, *args, needs=(False, False, False, True, False)
@@ -254,7 +255,7 @@ _WRAPPERS: dict[str, tuple[Any, str]] = {
 
 
 def _patch(module: ModuleType) -> None:
-    """Each of the two names is the `apply` of a Function that raises off CUDA."""
+    """Replaces the wrapper's two functions, each the `apply` of a Function that needs CUDA."""
     if not holds_an_extension(module):
         return
     for name, (ours, arguments) in _WRAPPERS.items():

@@ -99,12 +99,12 @@ def complete(module: ModuleType) -> None:
             _library.impl(name, function, "CompositeImplicitAutograd")
         _registered.add(name)
     if is_stand_in(module):
-        # With has_cuda(), collect_env would take the module's file apart.
+        # If has_cuda() were true, collect_env would inspect the module's binary, and there is none.
         versions = {"get_compiler_version": _versions.compiler, "get_cuda_version": _versions.cuda}
         vars(module).update(versions, has_cuda=lambda: False)
 
 
 def _patch(module: ModuleType) -> None:
-    """The extension also holds a faster COCO evaluation, whose results are pycocotools'."""
+    """Falls back to pycocotools, which gives the results of the extension's COCO evaluation."""
     if is_stand_in(sys.modules.get("detectron2._C")):
         rebind(module, {"COCOeval_opt": module.COCOeval})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from types import ModuleType
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -49,7 +50,7 @@ __all__ = [
     "sigmoid_focal_loss_forward",
 ]
 
-_MODES = "iou", "iof"
+_MODES: tuple[Literal["iou", "iof"], ...] = "iou", "iof"
 
 
 def ms_deform_attn_backward(
@@ -100,7 +101,7 @@ def sigmoid_focal_loss_forward(
 def sigmoid_focal_loss_backward(
     input: Tensor, target: Tensor, weight: Tensor, grad_input: Tensor, gamma: float, alpha: float
 ) -> None:
-    """Each loss's own slope, which the caller multiplies by its gradient."""
+    """Writes each loss's derivative, which the caller multiplies by the incoming gradient."""
     args = input, target, gamma, alpha, weight if weight.numel() else None, "none"
     write_into(grad_input, gradients("sigmoid_focal_loss", torch.ones_like(input), *args)[0])
 

@@ -19,7 +19,7 @@ from cvops.compat.mmcv import _originals
 from cvops.registry import onnx
 from cvops.registry.torch_internals import is_jit_tracing, untraced
 
-# These call a Function of their module, and nothing else that is compiled.
+# These functions call a Function of their own module, and no other compiled code.
 _CALLERS = ("rotated_feature_align", "soft_nms")
 
 
@@ -38,7 +38,7 @@ def _patch(module: ModuleType) -> None:
 
 
 def _default_to_torchscript() -> None:
-    """As before torch 2.9. The dynamo exporter never reads `symbolic`."""
+    """Makes TorchScript the default exporter, as before torch 2.9. Only it reads `symbolic`."""
     if "dynamo" in (defaults := torch.onnx.export.__kwdefaults__ or {}):
         defaults["dynamo"] = False
 
@@ -53,7 +53,7 @@ def _exportable(theirs: type[Function], ours: Callable[..., Any]) -> Any:
         def forward(ctx: Any, *args: Any) -> Any:
             with untraced():
                 results = ours(*args)
-            # The tracer must see each result made.
+            # The results are cloned, since the tracer must see an op create each of them.
             return tuple(map(torch.clone, results)) if type(results) is tuple else results.clone()
 
         @classmethod
@@ -76,7 +76,7 @@ def _theirs_in_an_export(theirs: Callable[..., Any], ours: Callable[..., Any]) -
 
 
 def _set(module: ModuleType, name: str, value: Any) -> None:
-    """Not by `rebind`: the name holds cvops' own function by now, which others may want."""
+    """Replaces a name in mmcv only. `rebind` would also replace other users' cvops function."""
     old = vars(module)[name]
     for holder in module, sys.modules["mmcv.ops"]:
         if vars(holder).get(name) is old:

@@ -1,6 +1,6 @@
 """`torch_utils.ops`, of NVIDIA's StyleGAN2-ADA and StyleGAN3.
 
-Its loader discards what a build returns, so the functions above the plugins are replaced instead.
+Its loader discards what a build returns, so the plugins' Python callers are replaced instead.
 """
 
 from __future__ import annotations
@@ -83,6 +83,6 @@ def _patch(module: ModuleType) -> None:
         if has_arguments(vars(module).get(name), arguments):
             theirs = vars(module)[name]
             rebind(module, {name: instead_of(theirs, partial(ours, theirs))})
-    # So that the originals, where they still run, build no plugin.
+    # This keeps the original functions, where they still run, from building a plugin.
     if "_init" in vars(module):
         vars(module)["_init"] = lambda: False

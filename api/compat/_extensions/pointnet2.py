@@ -24,11 +24,11 @@ __all__ = [
     "three_nn",
 ]
 
-_PADDING_NORM = 1e-3  # squared
+_PADDING_NORM = 1e-3  # the original treats a point with at most this squared norm as padding
 
 
 def furthest_point_sampling(points: Tensor, count: int) -> Tensor:
-    """It passes over points at the origin: as copies of the first pick, they never win."""
+    """Skips points at the origin, as the original does, by making them copies of the first pick."""
     points = as_triples(points)
     is_padding = points.square().sum(2, keepdim=True) <= _PADDING_NORM
     return cvops.furthest_point_sample(torch.where(is_padding, points[:, :1], points), count)

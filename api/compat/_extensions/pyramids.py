@@ -1,6 +1,6 @@
-"""Detectors' loops over the levels of a pyramid, as one `pyramid_roi_align`.
+"""Replaces detectors' loops over the levels of a feature pyramid with one `pyramid_roi_align`.
 
-Each raises `ValueError` for a pooler that it cannot stand for, and the original then runs.
+Each replacement raises `ValueError` for a pooler that it cannot match, and the original then runs.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from cvops.registry.torch_internals import may_have_hooks
 
 
 def _options(layers: Sequence[Any], home: str) -> tuple[Any, list[float], int, bool]:
-    """`pyramid_roi_align`'s, for layers that differ only in scale, and that nobody watches."""
+    """Returns `pyramid_roi_align`'s options, for layers with no hooks that differ only in scale."""
     settings = {(tuple(x.output_size), x.sampling_ratio, x.aligned) for x in layers}
     for layer in layers:
         is_average = getattr(layer, "pool_mode", "avg") == "avg"
@@ -31,7 +31,10 @@ def _options(layers: Sequence[Any], home: str) -> tuple[Any, list[float], int, b
 
 
 def _is_wide(maps: Tensor) -> bool:
-    """In 16 bits the projects round their boxes, and only their own rule gives their levels."""
+    """Whether the maps are float32 or float64.
+
+    With 16-bit maps the projects round their boxes, so only their own rule gives the same levels.
+    """
     return maps.dtype is torch.float32 or maps.dtype is torch.float64
 
 

@@ -18,7 +18,7 @@ __all__: list[str] = []
 
 
 class View:
-    """cumm's tensor."""
+    """A stand-in for cumm's tensor, which only wraps a NumPy array."""
 
     def __init__(self, array: np.ndarray) -> None:
         self._array = array
@@ -30,6 +30,8 @@ class View:
 
 
 class Point2VoxelCPU3d:
+    """spconv's CPU voxel generator, which runs `cvops.voxelization`."""
+
     def __init__(
         self,
         vsize_xyz: Sequence[float],

@@ -22,7 +22,7 @@ _LINEAR, _LEAKY_RELU = 1, 3
 def fused_bias_act(
     x: Tensor, bias: Tensor, result: Tensor, act: int, order: int, alpha: float, scale: float
 ) -> Tensor:
-    """At order 1, `x` is a gradient and `result` the forward pass's. Empty tensors are absent."""
+    """At order 1, `x` is a gradient and `result` the forward output. Empty tensors mean None."""
     if act not in (_LINEAR, _LEAKY_RELU) or order not in (0, 1, 2):
         raise ValueError(
             f"fused_bias_act: act is {act} and order {order}; expected 1 or 3, and 0 to 2"
@@ -55,7 +55,7 @@ def upfirdn2d(
 
 
 def _patch(module: ModuleType) -> None:
-    """These two run plain PyTorch on the CPU, or refuse it."""
+    """Replaces the two wrappers, which on the CPU either run plain PyTorch or raise."""
     wrappers: list[tuple[str, Any, str]] = [
         ("fused_leaky_relu", fused_leaky_relu, "input bias negative_slope scale"),
         ("upfirdn2d", upfirdn2d_v1, "input kernel up down pad"),
