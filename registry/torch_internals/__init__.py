@@ -1,4 +1,4 @@
-"""Every private interface of torch that cvops uses, and what it does without them.
+"""The private interfaces of torch that cvops calls, and what it does without them.
 
     lookup.py        finds each interface by name, and warns once if any is missing
     private_api.py   the quick answers, which let a call skip the dispatcher
@@ -7,6 +7,9 @@
 
 The route is chosen once, at import, and for all of the answers together. So there are only two
 combinations to reason about and to test.
+
+Two names that torch documents for subclasses are used elsewhere, by the layers that convert old
+checkpoints: `Module._load_from_state_dict` and `Module._version`.
 """
 
 from __future__ import annotations
