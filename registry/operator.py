@@ -48,6 +48,9 @@ from cvops.registry.torch_internals import (
     unviewed,
 )
 
+# In this file, a backend's "kernel" is the Python function that it registered for an op. The
+# "public operator" is cvops::NAME. The "public route" is unrelated: it is the fallback that uses
+# only torch's public interfaces (torch_internals/).
 _AUTOCAST_KEYS = autocast_keys()
 _operators: dict[str, Operator] = {}
 
@@ -174,10 +177,12 @@ class Operator:
                 return self._run(wanted, lowered)
 
         device, requires_grad = op.validate(args)
+        # This names a feature of torch, such as forward mode, that needs the Python backend.
         feature = inline_only_feature()
         if not op.differentiable and (feature or requires_grad):
             args = tuple(x.detach() if isinstance(x, Tensor) else x for x in args)
             feature, requires_grad = None, False
+        # This says whether autograd records the call.
         records = requires_grad and torch.is_grad_enabled()
         backend = choose((op.name, args, device, records, feature), wanted)
 
@@ -186,6 +191,7 @@ class Operator:
             if records and not feature and has_values(args[0]) and not is_making_graph():
                 args = tuple(with_native_layouts(op, args))
             return self._run_inline(backend.kernels[op.name].forward, args)
+        # Plain tensors with no gradient to record and no transform go straight to the kernel.
         if not records and are_plain(args, op.tensors) and not is_transforming():
             op.validate_values(args)
             return backend.kernels[op.name].forward(*args)

@@ -47,6 +47,7 @@ def _points_of_cells(
     counts = points.new_empty(len(boxes), *size, dtype=torch.int32)
     ends = points.new_empty(len(boxes), dtype=torch.int64)
     operands = *_xyz_and_boxes(points, boxes), counts, ends
+    # A cell keeps one point fewer than `capacity`, as in mmcv, whose first slot holds the count.
     launch("points_of_box_cells", *operands, None, None, most=capacity - 1)
     total = int(ends.cumsum_(0)[-1]) if len(ends) else 0
     members, cells = ends.new_empty(total), ends.new_empty(total)

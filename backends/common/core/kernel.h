@@ -7,8 +7,12 @@
 //
 // That defines the function `scale`, which Python calls as
 // launch("scale", input, gain, output, power=2). Hosts pass tensors by position and options by
-// name, and every call is checked against the declaration before the function runs. A parameter of
-// type int64_t& is a result. parameters.h has the other types.
+// name, and every call is checked against the declaration before the function runs. The macro keeps
+// the parameters as text, which is how their names are known.
+//
+// A kernel writes its output tensors in place, so the caller allocates and passes them. A parameter
+// of type int64_t& is a "result": it is not passed, and launch() returns its value. parameters.h
+// has the other types.
 #pragma once
 
 #include "common/core/parameters.h"
@@ -22,7 +26,7 @@ struct Context {
   const CvopsHost* host;
 
   // Gives each of these tensors uninitialised memory until the kernel returns, from one block of
-  // the host's allocator. It passes over absent tensors, and those that have memory.
+  // the host's allocator. It skips absent tensors, and those that already have memory.
   void allocate(std::initializer_list<Tensor*> tensors) const;
 };
 

@@ -78,6 +78,7 @@ struct FilteredRelu {
     const bool is_reversed = !options.flip;
     const ResamplingFilter<A> up(first, is_reversed), down(second, is_reversed);
     const int left = options.padding[0], top = options.padding[2];
+    // The gain is positive, so it commutes with the leaky ReLU and is applied while upsampling.
     const A gain = options.gain * up.factor * up.factor;
     const Upsampling<A> input{
         maps.address, bias.data<A>(), int(maps.sizes[2]), int(maps.sizes[3]), top, left, up, gain};
@@ -90,6 +91,8 @@ struct FilteredRelu {
                    A(options.slope),
                    A(options.clamp)};
     if (!upstream) return p;
+    // The backward pass shifts the upsampled grid, so that it starts with the first value that the
+    // input's first pixel contributes to. Both paddings are relative to that grid.
     const int total_margin = up.length() + down.length() - 2;
     p.input.top = p.input.left = up.length() - 1, p.down = {first, !is_reversed};
     p.grad = {upstream.address,       nullptr,

@@ -6,8 +6,8 @@
 //   sigmoid(z)^gamma * softplus(z)
 //
 // For the sigmoid loss, z is the logit, negated if its class is the label. For the softmax loss, z
-// is the log-sum-exp of the other logits minus the label's logit. Its derivative is then -1 for the
-// label's logit, and for the other logits it is their softmax among themselves.
+// is the log-sum-exp of the other logits minus the label's logit. The derivative of that z is -1
+// for the label's logit, and for the other logits it is their softmax among themselves.
 #pragma once
 
 #include <cmath>

@@ -63,9 +63,14 @@ CVOPS_INLINE Quadrilateral quadrilateral_at(const Coordinates& coordinates, int6
 }
 
 // Returns the area of the intersection, as the integral of the product of the two winding numbers.
-// A polygon is the signed sum of the regions under its edges, so the integral is a sum, over pairs
-// of edges, of the area between them. It is continuous in every corner, so touching, coinciding and
-// concave shapes are not special cases.
+// A polygon is the signed sum of the regions under its edges, so the integral is a signed sum, over
+// pairs of edges at heights f(x) and g(x), of the area under min(f, g) = (f + g) / 2 - |f - g| / 2.
+// The terms (f + g) / 2 cancel, because at each x a polygon has as many edges that run left as
+// right. What remains is half the area between the two edges, which is subtracted if they run the
+// same way along x, and otherwise added.
+//
+// The sum is continuous in every corner, so touching, coinciding and concave shapes are not special
+// cases. Both polygons must have the same orientation.
 template <int MaxCorners>
 CVOPS_INLINE double intersection_area(const Polygon<MaxCorners>& a, const Quadrilateral& b) {
   double slopes[4], sum = 0, terms = 0;
@@ -94,6 +99,10 @@ CVOPS_INLINE double intersection_area(const Polygon<MaxCorners>& a, const Quadri
 // Calls add(corner, gradient) with contributions to the derivative of the intersection's area by
 // the corners of `a`. A moving edge changes the area only along its parts that are inside `b`.
 // Parts that lie on the boundary of `b` count as inside if `is_closed`.
+//
+// With t running from 0 to 1 along an edge, `length` is the integral of 1 over those parts and
+// `moment` that of t. They divide the edge's normal between its two corners. enter(t, 1) records
+// that the edge's line enters `b` at t, and enter(t, -1) that it leaves.
 template <int MaxCorners, typename Add>
 CVOPS_INLINE void differentiate_intersection_area(const Polygon<MaxCorners>& a,
                                                   const Quadrilateral& b, bool is_closed,

@@ -11,7 +11,8 @@ namespace {
 using namespace polygons;
 using Coordinates = DynamicFloatView<double>;
 
-// Reads one row's points relative to `origin`. Returns whether all the coordinates are valid.
+// Reads one row's points relative to `origin`. Returns whether all the coordinates are valid, which
+// means that they are within boxes::kMaxCoordinate, and not NaN.
 template <int Count>
 CVOPS_INLINE bool read_points(const Coordinates& coordinates, int64_t row, Point origin,
                               Point* points) {
@@ -106,6 +107,7 @@ CVOPS_KERNEL(convex_giou, const Context& context, Arg<kPortable, 2> pointsets,
           area < kMinArea || other < kMinArea || union_area <= 0 ? 0 : 1 / union_area;
       const double per_enclosing = enclosing < kMinArea ? 0 : 1 / enclosing;
       giou = inter_area * per_union - (enclosing - union_area) * per_enclosing;
+      // This is the GIoU's derivative by the union's area. The names with `per_` are reciprocals.
       const double by_union = per_enclosing - inter_area * per_union * per_union;
       const auto adding = [&](const auto& polygon, double factor) {
         return [&, factor](int corner, Point g) {
@@ -117,7 +119,9 @@ CVOPS_KERNEL(convex_giou, const Context& context, Arg<kPortable, 2> pointsets,
       differentiate_area(hull, adding(hull, by_union));
       differentiate_area(enclosing_hull,
                          adding(enclosing_hull, -union_area * per_enclosing * per_enclosing));
-    } else {  // A loss must not hide a non-finite prediction, so one makes all results NaN.
+    } else {
+      // A loss must not hide a non-finite coordinate, so multiplying by 0 makes this pair's GIoU
+      // and gradient NaN. A finite coordinate that is too large makes them 0.
       CVOPS_NO_UNROLL for (int i = 0; i < 18; ++i) giou += sets[18 * row + i] * 0;
       CVOPS_NO_UNROLL for (int i = 0; i < 8; ++i) giou += corners[8 * row + i] * 0;
       CVOPS_NO_UNROLL for (int i = 0; i < 9; ++i) sums[i] = {giou, giou};

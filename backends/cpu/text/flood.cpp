@@ -13,7 +13,8 @@ namespace {
 // unlabelled. `rows_first` visits the pixels above and below before those to the left and right.
 //
 // If `embedding` (H, W, D) and `means` (labels, D) are given, a pixel joins a region only if its
-// embedding is closer than `reach` to the region's mean. All tensors are contiguous.
+// embedding is closer than `reach` to the region's mean, which is the row of `means` at its label.
+// A region without such a row does not grow. All tensors are contiguous.
 CVOPS_KERNEL(flood_labels, const Context& context, Arg<kInt32, 2> labels, Arg<kUint8, 2> seeds,
              Arg<kUint8, 2> open, OptionalArg<kFloat64, 3> embedding,
              OptionalArg<kFloat64, 2> means, double reach, bool rows_first) {
@@ -36,6 +37,8 @@ CVOPS_KERNEL(flood_labels, const Context& context, Arg<kInt32, 2> labels, Arg<kU
   }
   for (size_t next = 0; next < queue.size(); ++next) {
     const int64_t pixel = queue[next], y = pixel / width, x = pixel % width;
+    // The steps go left, right, up and down. One that would leave the image is 0, and so finds this
+    // pixel, which is already labelled.
     const int64_t steps[] = {x > 0 ? -1 : 0, x + 1 < width, y > 0 ? -width : 0,
                              y + 1 < height ? width : 0};
     for (int i = 0; i < 4; ++i) {

@@ -17,12 +17,14 @@ namespace cvops::cuda::scattering {
 // The larger the chunk, the more of its points share a cell. This one fills 40 of the 48 KiB of
 // shared memory.
 constexpr int kThreads = 512, kPointsPerThread = 5, kChunk = kThreads * kPointsPerThread;
-// Cells are binned by their coordinates modulo these sizes. A collision only costs more atomics.
+// A cell is the square between four pixel centres. Its bin in the counting sort is given by its
+// coordinates modulo these sizes. Cells that share a bin may interleave, which only costs atomics.
 constexpr int kBinRows = 64, kBinColumns = 64, kBins = kBinRows * kBinColumns;
 // This height makes a chunk of an encoder's queries a roughly square patch. See query_at.
 constexpr int kPatchRows = 24;
 
-// A chunk in shared memory. It holds the bins during the sort, and the sorted records afterwards.
+// A chunk in shared memory. It holds the bins during the sort, and afterwards a record for each
+// point, in sorted order. `size` counts those records.
 struct Chunk {
   union {
     alignas(16) int bins[kBins];
@@ -132,6 +134,7 @@ class CellSums {
   __device__ __forceinline__ void finish() { move_to(kNoCell, kNoCell); }
 
  private:
+  // A cell at this row and column has no corner on the map, so leaving it flushes nothing.
   static constexpr float kNoCell = -3;
 
   // After one step to the right, the right corners become the left ones, and are not flushed yet.

@@ -2,7 +2,7 @@
 // chunks of 1,024, so memory is linear in their number and there is no N x N mask. Each chunk takes
 // two launches. `test_chunk` tests the chunk against the boxes kept so far and against itself, in
 // parallel. `resolve_chunk` then decides which candidates are kept, and appends them. Both return
-// at once when enough boxes are kept.
+// immediately if enough boxes are already kept.
 //
 // With classes, the kept boxes are stored in hash buckets by label, and a candidate is tested only
 // against its own bucket.
@@ -32,6 +32,8 @@ struct alignas(16) Candidate {
 
 using Count = unsigned long long;
 
+// Each bucket is a range of State::kept. `capacity` counts the candidates that fall in it, `start`
+// is where its range begins, and `filled` counts the boxes kept in it so far.
 struct Buckets {
   Count capacity[kBuckets], start[kBuckets], filled[kBuckets];
 };
@@ -72,7 +74,7 @@ __global__ void count_buckets(Buckets* buckets, const int64_t* order, const int6
 
 // Each thread builds one candidate, in score order, so that a box's sine, cosine and bounding box
 // are computed only once. The first threads also reset the workspace and compute where each bucket
-// starts.
+// starts. `option` is the offset of axis-aligned boxes, or whether angles are clockwise.
 template <typename Box>
 __global__ void gather_candidates(const State<Box> s, const typename Box::A* boxes,
                                   const int64_t* classes, int option) {
@@ -190,6 +192,7 @@ __global__ __launch_bounds__(kChunk) void resolve_chunk(const State<Box> s, int6
     is_kept ^= changed;
   } while (__syncthreads_or(changed));
 
+  // This counts the chunk's kept candidates in this warp and the earlier ones.
   int through_warp = lane <= warp ? __popc(keep_mask[lane]) : 0;
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
     through_warp += __shfl_xor_sync(kFullMask, through_warp, distance);

@@ -1,6 +1,6 @@
-// Tests points against 3-D boxes on CUDA, by brute force. Where the result is by point, the threads
-// are independent. Where it is a list of each box's points, a block takes a box and compacts its
-// points in order, so the result is deterministic.
+// Tests points against 3-D boxes on CUDA, by brute force. Where the result says which boxes contain
+// each point, the threads are independent. Where it is a list of each box's points, a block takes a
+// box and compacts its points in order, so the result is deterministic.
 #include "common/boxes3d/box_frame.h"
 #include "cuda/core/copy.h"
 #include "cuda/core/each.cuh"
@@ -159,7 +159,9 @@ CVOPS_KERNEL(points_of_boxes, const Context& context, Arg<kFloat32Or64, 3> xyz, 
   });
 }
 
-// The arguments of count_pairs and list_pairs, in which block k takes box k.
+// The arguments of count_pairs and list_pairs, in which block k takes box k. A box is divided into
+// a grid of `size` cells, each of which keeps its first `most` points. A pair is a kept point and
+// its cell. points_of_box_cells, below, describes the arrays.
 template <typename A>
 struct BoxCellParams {
   StridedPoints<A> cloud;

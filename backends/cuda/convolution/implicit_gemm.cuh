@@ -1,6 +1,9 @@
 // The float32 forward pass of a deformable convolution as an implicit GEMM, on CUDA cores. It
 // serves layers with few output channels, whose im2col matrix would take longer to write and read
 // than to multiply. Two small kernels first repack the input and the weights.
+//
+// A position is a pixel of the output, and a patch is a block's kRows x kColumns positions. The
+// "outputs" are the output channels. The GEMM's depth (K) runs over input channels and taps.
 #pragma once
 
 #include "common/convolution/geometry.h"
@@ -17,7 +20,7 @@ using Float4 = Pack<float, 4>;
 constexpr int kBlockK = 8, kOutputs = 64, kRows = 8, kColumns = 16, kPositions = kRows * kColumns;
 constexpr int kThreads = 128;
 // Two lanes share a sample, with four channels each. So a thread samples two positions, which are
-// half a patch apart.
+// half a patch apart. That is a whole number of rows, so the two are in the same column.
 constexpr int kSamples = 2, kHalfPatch = kPositions / 2;
 
 // Repacks the input as (images, channel blocks, pixels, 8), with four channels per thread. The
@@ -73,6 +76,7 @@ class Im2colLoader {
         pixels_(p.packed + p.image() * p.shape.channels * p.shape.pixels + threadIdx.x % 2 * 4) {
     for (int s = 0; s < kSamples; ++s) {
       const int index_in_patch = threadIdx.x / 2 + s * kHalfPatch;
+      // Positions beyond the output's edge are clamped. Their sums are never written.
       row_[s] = min(p.top() + index_in_patch / kColumns, p.shape.output_sides[0] - 1);
       column_ = min(p.left() + index_in_patch % kColumns, p.shape.output_sides[1] - 1);
     }

@@ -1,7 +1,8 @@
 // filtered_lrelu on CUDA. A warp moves down a vertical strip of the upsampled grid, 128 columns
 // wide, of which each lane has four. At each step a lane upsamples a 4 x 4 tile, applies the
 // activation, and adds the tile to the downsampling filter's accumulators. The upsampled values
-// never reach global memory, and warps never wait for each other.
+// never reach global memory, and warps never wait for each other. Neighbouring strips overlap,
+// because each result reads a whole filter's width of columns.
 #include "cuda/core/portable.cuh"
 #include "cuda/core/rows.cuh"
 #include "cuda/filters/filtered_lrelu.cuh"
@@ -13,6 +14,7 @@ using namespace resampling;
 
 __device__ __forceinline__ float activated(const Problem& p, float u) {
 #if __CUDA_ARCH__ >= 860
+  // This clamps in one instruction. It takes the smaller magnitude, and keeps the sign and NaN.
   asm("min.NaN.xorsign.abs.f32 %0, %1, %2;" : "=f"(u) : "f"(u < 0 ? u * p.slope : u), "f"(p.clamp));
   return u;
 #else
@@ -22,7 +24,8 @@ __device__ __forceinline__ float activated(const Problem& p, float u) {
 
 // One warp computes `rows_per_warp` rows of one strip of one plane. The template arguments are the
 // factors for upsampling the input, for upsampling the output's gradient, and for downsampling.
-// GradUp is 0 in the forward pass. Is2d says that the op's `filter_down` is 2-D.
+// GradUp is 0 in the forward pass. Is2d says that the op's `filter_down` is 2-D. That filter
+// downsamples in the forward pass, and upsamples the output's gradient in the backward pass.
 template <int Up, int GradUp, int Down, bool Is2d>
 __global__ __launch_bounds__(
     kWarps* kWarpSize, GradUp&& Is2d ? 2
@@ -92,6 +95,8 @@ __global__ __launch_bounds__(
 int choose_rows_per_warp(const Context& context, int64_t strips, int height) {
   constexpr int kWarpsWanted = 96, kMinRows = 16;
   const int64_t bands = ceil_div<int64_t>(sm_count(context) * kWarpsWanted, strips);
+  // A warp also steps through kLag rows, which is odd. So an odd count makes whole steps of two
+  // rows.
   return std::max<int>(ceil_div<int64_t>(height, bands), kMinRows) | 1;
 }
 

@@ -17,6 +17,7 @@ struct Problem : FilteredRelu<float> {
   void* result;
   float* sums;  // the sum of each warp's results, for the bias's gradient; may be null
   int rows_per_warp;
+  // `across` is the number of strips in a plane.
   FastDivisor across, warps_per_plane;
   int64_t planes;
 };
@@ -38,10 +39,11 @@ struct alignas(16) Taps {
 // Produces a lane's 4 x 4 tile of upsampled values at each step. `history_` holds the last input
 // rows in registers. With a 1-D filter, they are already filtered along x.
 //
-// The phases that lie between two input pixels together read seven pixels. Each phase reads the
-// middle five, and either the first or the last. Its taps are rotated so that the tap for that end
-// pixel comes first. Then only one operand is selected at run time, and all register indices are
-// constants.
+// Along an axis, `Up` consecutive upsampled values use the filter's `Up` phases, and each reads six
+// consecutive input pixels. Call the first value's pixels 0 to 5. Each other value reads either
+// those or 1 to 6, depending on the padding (`starts_later_` along x, `starts_lower_` along y). In
+// the second case its taps are rotated, so that it reads 6, 1, 2, 3, 4, 5. Then only the first
+// operand is selected at run time, and all register indices are constants.
 template <int Up, bool Is2d, int Tag>
 class Upsampler {
  public:

@@ -36,6 +36,8 @@ template <bool Backward, typename T>
 struct Row {
   using A = Working<T>;
   int label = -1;
+  // This is false for a negative label, whose row is ignored. It is true for a label that is too
+  // large: `label` is then -1 too, but `factor` is NaN.
   bool has_label = false;
   A factor = 0, result = 0, derivative_over_sum = 0;
 
@@ -121,6 +123,8 @@ __global__ __launch_bounds__(kThreads) void softmax_short_rows(const Problem<T> 
     copy_tile(problem.logits + first * classes, tile, valid_rows * classes);
     __syncthreads();
     A label_logit = 0, max_logit = kLowestLogit, sum = 0;
+    // The label's logit is set aside and replaced by -inf, so that the maximum and the sum cover
+    // only the other classes.
     const bool holds_label = group.rank() == 0 && row.label >= 0;
     if (holds_label) label_logit = logits[row.label], logits[row.label] = T(-INFINITY);
     __syncwarp();

@@ -2,8 +2,8 @@
 // a thread block, or from sm_90 on, of a thread block cluster. The main loop then reads no global
 // memory.
 //
-// The points are dealt out in the order of TieBreak, so the first of several equal distances is
-// always the right one, and no ranks need to be compared.
+// Each thread holds a consecutive range of the points, in the order of TieBreak. So among equal
+// distances the first slot, lane and warp always wins, and no ranks need to be compared.
 #pragma once
 
 #include "cuda/points/fps_candidate.cuh"
@@ -15,7 +15,7 @@ constexpr int kWarps = 8, kThreads = kWarps * kWarpSize, kMaxSlots = 32, kLarges
 constexpr int kSlotGroup = 4;
 
 // Each warp sends its best point, as (distance, x, y, z), to the shared memory of every block in
-// its cluster. Even and odd iterations use separate buffers, so one wait in each is enough.
+// its cluster. Even and odd iterations use separate buffers, so an iteration waits only once.
 struct Mailboxes {
   float4 messages[2][kLargestCluster * kWarps];
   uint64_t barriers[2];
@@ -73,7 +73,8 @@ struct Mailboxes {
   }
 };
 
-// Returns the first lane that has the warp's largest value.
+// Returns the first lane that has the warp's largest value. Distances are not negative, so their
+// bits have the same order as their values.
 __device__ __forceinline__ int warp_argmax(unsigned bits) {
   return __ffs(ballot(bits == warp_reduce_max(bits))) - 1;
 }
@@ -98,6 +99,7 @@ __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int nu
   for (int slot = 0; slot < MaxSlots; ++slot) {
     const unsigned index = slot < slots ? tie_break.index_at(thread * slots + slot) : ~0u;
     points[slot] = Point<float>::read(rows, index < count ? index : 0, num_dims);
+    // Unused slots and non-finite points get the distance 0, so they never beat the first point.
     min_distance[slot] = index < count && points[slot].is_finite() ? INFINITY : 0;
     if (slot < slots) copies[slot * kThreads + threadIdx.x] = points[slot];
   }
@@ -126,6 +128,7 @@ __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int nu
     const float4 message = odd.x > even.x ? odd : even;
     const int winner_lane = warp_argmax(bits_of(message.x));
     newest = Point<float>{{message.y, message.z, message.w}}.from_lane(winner_lane);
+    // Only the thread that holds the winner knows its slot, so that thread records the sample.
     if (shuffle(2 * lane + (odd.x > even.x), winner_lane) * kWarpSize + best_lane == thread)
       samples[iteration] = thread * slots + best_slot;
   }

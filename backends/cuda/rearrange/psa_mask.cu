@@ -1,6 +1,7 @@
 // psa_mask on CUDA. A block takes one pair of rows y and y', and moves a 64 x 64 tile of (x, x')
 // through shared memory. The input is contiguous along the tile's diagonals, and the result along
-// its rows or columns, so the accesses to both coalesce.
+// its rows or columns, so the accesses to both coalesce. That is because x' - x, which is constant
+// on a diagonal, selects the input's channel. The code calls x' and y' `other_x` and `other_y`.
 #include "common/rearrange/psa_mask.h"
 #include "cuda/core/copy.h"
 #include "cuda/core/launch.cuh"
@@ -15,7 +16,8 @@ constexpr int kTileSize = 64, kThreads = 128, kLinesPerStep = kThreads / kTileSi
 constexpr int kBatch = 16;
 
 // This block's tile. It is accessed in lines, which are diagonals for the input and rows for the
-// result. A thread has the same position on every line.
+// result. The tile is stored as (x, x') to distribute and as (x', x) to collect, so that this holds
+// for both. A thread has the same `position` on every line, whereas `positions` is the map's H * W.
 struct Tile {
   int x_count, other_x_count, position = threadIdx.x % kTileSize;
   int64_t positions, window_offset, result_offset;
@@ -128,6 +130,7 @@ template <bool Backward>
 void move(const Context& context, const Tensor& windows, const Tensor& result,
           const psa::LayoutOptions& options) {
   const Layout layout(windows, options);
+  // The kernel never writes the gradient of the parts of a window that lie outside the map.
   if (Backward) fill_with_zeros(context, windows);
   const int64_t tiles_per_row = ceil_div(layout.width, kTileSize);
   const Grid grid{layout.images * layout.height * layout.height * tiles_per_row * tiles_per_row,

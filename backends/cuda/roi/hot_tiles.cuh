@@ -27,14 +27,18 @@ struct TileTask {
 };
 
 struct HotTiles {
-  // A tile is hot if it has more than kMinHotGroups groups of bins, and they are more than 1 /
-  // kMaxTiles of the index's coverage. So there are at most kMaxTiles hot tiles.
+  // A tile is hot if it has more than kMinHotGroups groups of bins, and more than the
+  // fraction tiles_per_bitmap / kMaxTiles of the index's coverage. Tiles that share a bitmap count
+  // each other's groups, so all tiles' counts add up to at most tiles_per_bitmap times the
+  // coverage. There are therefore at most kMaxTiles hot tiles.
   static constexpr int kMinHotGroups = 192, kMaxTiles = 1024;
 
   // `tiles` lists the `count` hot tiles. `arrivals` is (slices, slots) and counts finished blocks,
   // and `partial_sums` is (slices, slots, the sums of one block).
   int *count = nullptr, *tiles = nullptr, *arrivals = nullptr;
   void* partial_sums = nullptr;
+  // A slot is the room for one block's partial sums, so `slots` limits the splits of all hot tiles
+  // together. It is 0 if there are too few bins for any tile to be hot.
   int slots, tiles_per_bitmap;
 
   HotTiles(const roi::Shape& shape, const BinIndex& index)

@@ -3,8 +3,9 @@
 // A thread block computes a square tile of 64 or 128 output rows and channels, and each of its
 // warpgroups 64 of the rows. The block gathers input rows and weights into shared memory with
 // cp.async, in a pipeline of three stages. One stage is 64 input channels (a K tile) of one kernel
-// offset (tap). The block skips the taps that none of its rows has, and a warpgroup those that none
-// of its own has. That pays because order.cu puts rows with the same taps together.
+// offset (tap). A row has a tap if the rulebook names an input row for it. The block skips the taps
+// that none of its rows has, and a warpgroup those that none of its own has. That pays because
+// order.cu puts rows with the same taps together.
 #pragma once
 
 #include "cuda/core/warpgroup.cuh"
@@ -18,7 +19,8 @@ constexpr int kMaxTaps = kWarpSize, kStages = 3;
 
 // `weights` comes from pack_weights. Shared memory holds a mask of used taps for each warp, then
 // the tile's rows of the rulebook, then the stages. A stage has a panel of input rows for each
-// warpgroup, followed by the weights' panels.
+// warpgroup, followed by the weights' panels. `Groups` counts the warpgroups. `p.packs` counts the
+// packs in a whole row of features, and kPacks those in one K tile.
 template <typename T, int Columns, int Groups = Columns / kPanelSize>
 __global__ __launch_bounds__(Groups* kThreads, 4 / Groups) void implicit_gemm(
     const __grid_constant__ Convolution<T> p, const uint4* weights) {
@@ -57,7 +59,8 @@ __global__ __launch_bounds__(Groups* kThreads, 4 / Groups) void implicit_gemm(
   const unsigned group_taps = __reduce_or_sync(kFullMask, lane / 4 == warp / 4 ? warp_taps : 0);
 
   // A position in the sequence of (tap, K tile). `taps` has a bit for each tap that is left, and
-  // its lowest is the current one. The producer's loads run kStages - 1 ahead of the consumer.
+  // its lowest is the current one. The warps are not specialised: every thread has a `producer`
+  // for its loads, which runs kStages - 1 stages ahead of the `consumer` for its products.
   struct Cursor {
     unsigned taps;
     int k_tile = 0, stage = 0;

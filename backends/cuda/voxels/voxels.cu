@@ -14,6 +14,7 @@ void find_cells(const Context& context, const Tensor& points, int* cells, VoxelG
            [=, rows = points.data<const A>(), stride = points.strides[0]] __device__(int64_t i) {
     int coords[3];
     for (int axis = 0; axis < 3; ++axis) coords[axis] = grid.cell(rows[i * stride + axis], axis);
+    // This is -1 if any coordinate is negative, and otherwise 0.
     const int outside = (coords[0] | coords[1] | coords[2]) >> 31;
     for (int axis = 0; axis < 3; ++axis) cells[3 * i + 2 - axis] = coords[axis] | outside;
   });
@@ -71,12 +72,14 @@ CVOPS_KERNEL(fill_slots, const Context& context, Arg<kInt32, 2> cells, Arg<kInt3
   Tensor scratch = Tensor::dense(Dtype::int32, {voxels});
   context.allocate({&scratch});
   int *starts = scratch.data<int>(), *filled = counts.data<int>();
+  // Each voxel's first point records the voxel's cell, and where it starts in the sorted order.
   for_each(context, rows.count, [=, cell_data = voxel_cells.data<int>()] __device__(int64_t point) {
     const int64_t start = sorted_positions[point], voxel = voxels_so_far[point] - 1;
     if (start < 0 || voxel >= voxels) return;
     starts[voxel] = start, filled[voxel] = 0;
     for (int c = 0; c < 3; ++c) cell_data[3 * voxel + c] = rows.at(point, c);
   });
+  // A thread fills one slot. That of the last filled slot also writes the voxel's count.
   for_each(context, voxels, width,
            [=, slot_data = slots.data<int>()] __device__(int64_t voxel, int64_t slot) {
     const int64_t start = starts[voxel];
