@@ -48,10 +48,10 @@ def _points_of_cells(
     ends = points.new_empty(len(boxes), dtype=torch.int64)
     operands = *_xyz_and_boxes(points, boxes), counts, ends
     # A cell keeps one point fewer than `capacity`, as in mmcv, whose first slot holds the count.
-    launch("points_of_box_cells", *operands, None, None, most=capacity - 1)
+    launch("points_of_box_cells", *operands, None, None, max_points=capacity - 1)
     total = int(ends.cumsum_(0)[-1]) if len(ends) else 0
     members, cells = ends.new_empty(total), ends.new_empty(total)
-    launch("points_of_box_cells", *operands, members, cells, most=capacity - 1)
+    launch("points_of_box_cells", *operands, members, cells, max_points=capacity - 1)
     return members, cells, reshaped(counts, (counts.numel(),))
 
 

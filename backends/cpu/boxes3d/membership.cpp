@@ -95,7 +95,7 @@ CVOPS_KERNEL(points_of_boxes, const Context& context, Arg<kFloat32Or64, 3> xyz, 
 }
 
 // Lists the (point, cell) pairs of RoI-aware pooling, for `xyz` (3, N) and `boxes` (K, 7). Each
-// cell keeps its first `most` points, and `counts` (K, x, y, z) gets their number. All are
+// cell keeps its first `max_points` points, and `counts` (K, x, y, z) gets their number. All are
 // contiguous. The threads divide the boxes.
 //
 // The launcher calls this twice. Without `points` and `cells`, it writes each box's number of pairs
@@ -103,7 +103,7 @@ CVOPS_KERNEL(points_of_boxes, const Context& context, Arg<kFloat32Or64, 3> xyz, 
 // pairs.
 CVOPS_KERNEL(points_of_box_cells, const Context& context, Arg<kFloat32Or64, 2> xyz,
              Arg<kSame, 2> boxes, Arg<kInt32, 4> counts, Arg<kInt64, 1> ends,
-             OptionalArg<kInt64, 1> points, OptionalArg<kInt64, 1> cells, int64_t most) {
+             OptionalArg<kInt64, 1> points, OptionalArg<kInt64, 1> cells, int64_t max_points) {
   const int64_t length = xyz.sizes[1], *size = counts.sizes + 1;
   const int64_t volume = size[0] * size[1] * size[2];
   dispatch_working_type(xyz.dtype, [&](auto number) {
@@ -117,7 +117,7 @@ CVOPS_KERNEL(points_of_box_cells, const Context& context, Arg<kFloat32Or64, 2> x
       int64_t pair = points && k ? ends.data<int64_t>()[k - 1] : 0;
       for_each_inside(frame, x, length, [&](int64_t i) {
         const int64_t cell = cell_in_box(frame, box, x[i], y[i], z[i], size);
-        if (cell_counts[cell] == most) return true;
+        if (cell_counts[cell] == max_points) return true;
         if (points)
           points.data<int64_t>()[pair] = i, cells.data<int64_t>()[pair] = k * volume + cell;
         return ++cell_counts[cell], ++pair, true;

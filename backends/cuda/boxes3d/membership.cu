@@ -24,12 +24,12 @@ void test_points(const Context& context, const Tensor& points, const Tensor& box
   if (result.dims == 3) {
     // A thread tests one box against eight points. Adjacent threads take adjacent boxes, so the
     // stores coalesce.
-    constexpr int kPointsPerBox = 8;
-    const int64_t tiles = ceil_div(length, kPointsPerBox);
+    constexpr int kPointsPerThread = 8;
+    const int64_t tiles = ceil_div(length, kPointsPerThread);
     return for_each(context, clouds * tiles, count, [=] __device__(int64_t tile, int64_t box) {
-      const int64_t cloud = tile / tiles, first = tile % tiles * kPointsPerBox;
+      const int64_t cloud = tile / tiles, first = tile % tiles * kPointsPerThread;
       const BoxFrame<A> frame = frames[cloud * count + box];
-      for (int64_t i = first; i < min(first + kPointsPerBox, length); ++i) {
+      for (int64_t i = first; i < min(first + kPointsPerThread, length); ++i) {
         const A* p = rows + 3 * (cloud * length + i);
         output[(cloud * length + i) * count + box] =
             frame.contains(__ldg(p), __ldg(p + 1), __ldg(p + 2));
@@ -160,14 +160,14 @@ CVOPS_KERNEL(points_of_boxes, const Context& context, Arg<kFloat32Or64, 3> xyz, 
 }
 
 // The arguments of count_pairs and list_pairs, in which block k takes box k. A box is divided into
-// a grid of `size` cells, each of which keeps its first `most` points. A pair is a kept point and
-// its cell. points_of_box_cells, below, describes the arrays.
+// a grid of `size` cells, each of which keeps its first `max_points` points. A pair is a kept point
+// and its cell. points_of_box_cells, below, describes the arrays.
 template <typename A>
 struct BoxCellParams {
   StridedPoints<A> cloud;
   const A* boxes;
   int64_t size[3];
-  int most;
+  int max_points;
   int* counts;
   int64_t *ends, *points, *cells;
 
@@ -183,7 +183,7 @@ struct BoxCellParams {
 
 // The first pass. It counts each cell's points by atomics into `counts`, which must start as zeros,
 // and writes the number of pairs that the box keeps to `ends`. A cell that overflows ends with a
-// count above `most`, which is how the second pass recognises it.
+// count above `max_points`, which is how the second pass recognises it.
 template <typename A>
 __global__ __launch_bounds__(kThreads) void count_pairs(
     const __grid_constant__ BoxCellParams<A> p) {
@@ -197,7 +197,8 @@ __global__ __launch_bounds__(kThreads) void count_pairs(
                                     [&](int64_t i) { return p.cloud.is_in(frame, i); });
     for (int i = threadIdx.x; i < count; i += kThreads) {
       int* cell_count = p.counts + p.cell_of(frame, first + list[i]);
-      if (__ldcg(cell_count) <= p.most) thread_kept += atomicAdd(cell_count, 1) < p.most;
+      if (__ldcg(cell_count) <= p.max_points)
+        thread_kept += atomicAdd(cell_count, 1) < p.max_points;
     }
   }
   if (thread_kept) atomicAdd(&kept, thread_kept);
@@ -206,20 +207,21 @@ __global__ __launch_bounds__(kThreads) void count_pairs(
 }
 
 // Each thread passes its point's cell, or -1, and learns whether the point is among the cell's
-// first `most`. Lanes with the same cell share one atomic. The order of the threads matters only in
-// the one call in which a cell overflows, and only then does a thread compute its exact rank.
-__device__ __forceinline__ bool claim_slot(int* counts, int64_t cell, int most) {
+// first `max_points`. Lanes with the same cell share one atomic. The order of the threads matters
+// only in the one call in which a cell overflows, and only then does a thread compute its exact
+// rank.
+__device__ __forceinline__ bool claim_slot(int* counts, int64_t cell, int max_points) {
   __shared__ int64_t cells[kThreads];
-  int rank = cell < 0 ? most : __ldcg(counts + cell);
+  int rank = cell < 0 ? max_points : __ldcg(counts + cell);
   cells[threadIdx.x] = cell;
   __syncthreads();
   const unsigned peers = __match_any_sync(kFullMask, cell);
-  if (rank < most && !(peers & lanemask_lt())) atomicAdd(counts + cell, __popc(peers));
+  if (rank < max_points && !(peers & lanemask_lt())) atomicAdd(counts + cell, __popc(peers));
   __syncthreads();
-  if (rank >= most || __ldcg(counts + cell) <= most) return rank < most;
+  if (rank >= max_points || __ldcg(counts + cell) <= max_points) return rank < max_points;
 #pragma unroll 8
   for (int earlier = 0; earlier < threadIdx.x; ++earlier) rank += cells[earlier] == cell;
-  return rank < most;
+  return rank < max_points;
 }
 
 // The second pass, which writes the box's pairs in the order of the points. If one of its cells
@@ -233,7 +235,7 @@ __global__ __launch_bounds__(kThreads) void list_pairs(const __grid_constant__ B
       body(p.counts + blockIdx.x * p.volume() + cell);
   };
   bool has_overflow = false;
-  for_each_count([&](int* count) { has_overflow |= *count > p.most; });
+  for_each_count([&](int* count) { has_overflow |= *count > p.max_points; });
   has_overflow = __syncthreads_or(has_overflow);
   if (has_overflow) for_each_count([](int* count) { *count = 0; });
   int64_t pair = blockIdx.x ? p.ends[blockIdx.x - 1] : 0;
@@ -243,7 +245,7 @@ __global__ __launch_bounds__(kThreads) void list_pairs(const __grid_constant__ B
     for (int done = 0; done < count; done += kThreads) {
       const int i = done + threadIdx.x;
       const int64_t cell = i < count ? p.cell_of(frame, first + list[i]) : -1;
-      const bool is_kept = has_overflow ? claim_slot(p.counts, cell, p.most) : i < count;
+      const bool is_kept = has_overflow ? claim_slot(p.counts, cell, p.max_points) : i < count;
       const unsigned kept_lanes = ballot(is_kept);
       const auto [earlier, all] = scan_over_warps(__popc(kept_lanes));
       const int64_t position = pair + earlier + __popc(kept_lanes & lanemask_lt());
@@ -251,19 +253,19 @@ __global__ __launch_bounds__(kThreads) void list_pairs(const __grid_constant__ B
       pair += all;
     }
   }
-  if (has_overflow) for_each_count([&](int* count) { *count = min(__ldcg(count), p.most); });
+  if (has_overflow) for_each_count([&](int* count) { *count = min(__ldcg(count), p.max_points); });
 }
 
 // Lists the (point, cell) pairs of RoI-aware pooling, for `xyz` (3, N) and `boxes` (K, 7). Each
-// cell keeps its first `most` points, and `counts` (K, x, y, z) gets their number. `xyz` may have
-// any strides, and the others are contiguous.
+// cell keeps its first `max_points` points, and `counts` (K, x, y, z) gets their number. `xyz` may
+// have any strides, and the others are contiguous.
 //
 // The launcher calls this twice. Without `points` and `cells`, it writes each box's number of pairs
 // to `ends` (K). With them, `ends` must hold the inclusive scan of those numbers, `counts` must be
 // as the first call left it, and it writes the pairs.
 CVOPS_KERNEL(points_of_box_cells, const Context& context, Arg<kFloat32Or64, 2> xyz,
              Arg<kSame, 2> boxes, Arg<kInt32, 4> counts, Arg<kInt64, 1> ends,
-             OptionalArg<kInt64, 1> points, OptionalArg<kInt64, 1> cells, int64_t most) {
+             OptionalArg<kInt64, 1> points, OptionalArg<kInt64, 1> cells, int64_t max_points) {
   if (!points) fill_with_zeros(context, counts);
   dispatch_working_type(xyz.dtype, [&](auto number) {
     using A = decltype(number);
@@ -271,7 +273,7 @@ CVOPS_KERNEL(points_of_box_cells, const Context& context, Arg<kFloat32Or64, 2> x
            BoxCellParams<A>{StridedPoints<A>(xyz),
                             boxes.data<A>(),
                             {counts.sizes[1], counts.sizes[2], counts.sizes[3]},
-                            int(most),
+                            int(max_points),
                             counts.data<int>(),
                             ends.data<int64_t>(),
                             points.data<int64_t>(),

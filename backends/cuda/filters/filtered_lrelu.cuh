@@ -41,7 +41,7 @@ struct alignas(16) Taps {
 //
 // Along an axis, `Up` consecutive upsampled values use the filter's `Up` phases, and each reads six
 // consecutive input pixels. Call the first value's pixels 0 to 5. Each other value reads either
-// those or 1 to 6, depending on the padding (`starts_later_` along x, `starts_lower_` along y). In
+// those or 1 to 6, depending on the padding (`is_shifted_x_` along x, `is_shifted_y_` along y). In
 // the second case its taps are rotated, so that it reads 6, 1, 2, 3, 4, 5. Then only the first
 // operand is selected at run time, and all register indices are constants.
 template <int Up, bool Is2d, int Tag>
@@ -64,8 +64,8 @@ class Upsampler {
           ((k < kPerStep || lane_id() < kTapsPerPhase) && unsigned(x + k * kWarpSize) < s.width)
           << k;
     for (int r = 1; r < Up; ++r) {
-      starts_lower_[r] = s.phase_at(top + r, s.top, Up).pixel > first_y;
-      starts_later_[r] = s.phase_at(left + r, s.left, Up).pixel > first_x;
+      is_shifted_y_[r] = s.phase_at(top + r, s.top, Up).pixel > first_y;
+      is_shifted_x_[r] = s.phase_at(left + r, s.left, Up).pixel > first_x;
     }
     const auto tap = [&](int position, int padding, int first, int n) {
       const auto phase = s.phase_at(position, padding, Up);
@@ -118,7 +118,7 @@ class Upsampler {
         history_[input_row][j] = Is2d ? window.values[j % kWindow] : 0;
         for (int n = 0; n < kTapsPerPhase && !Is2d; ++n)
           history_[input_row][j] +=
-              across.values[j % Up * kTapsPerPhase + n] * pick(window.values, j, n, starts_later_);
+              across.values[j % Up * kTapsPerPhase + n] * pick(window.values, j, n, is_shifted_x_);
       }
     }
   }
@@ -134,14 +134,14 @@ class Upsampler {
         for (int i = r; i < kTileSize; i += Up) {
           float input_row[kRowWidth];
           for (int j = 0; j < kRowWidth; ++j)
-            input_row[j] = m == 0 && r > 0 && starts_lower_[r] ? history_[i / Up + kTapsPerPhase][j]
+            input_row[j] = m == 0 && r > 0 && is_shifted_y_[r] ? history_[i / Up + kTapsPerPhase][j]
                                                                : history_[i / Up + m][j];
           for (int j = 0; j < kTileSize; ++j) {
             if (m == 0) tile[i][j] = 0;
             if constexpr (Is2d) {
               for (int n = 0; n < kTapsPerPhase; ++n)
                 tile[i][j] +=
-                    taps.values[j % Up * kTapsPerPhase + n] * pick(input_row, j, n, starts_later_);
+                    taps.values[j % Up * kTapsPerPhase + n] * pick(input_row, j, n, is_shifted_x_);
             } else {
               tile[i][j] += taps.values[r * kTapsPerPhase + m] * input_row[j];
             }
@@ -196,7 +196,7 @@ class Upsampler {
   float bias_, history_[kWindow][kRowWidth] = {};
   int y_;
   unsigned columns_ = 0, on_map_;  // bit masks of the loads that fall inside the map
-  bool starts_lower_[Up] = {}, starts_later_[Up] = {};
+  bool is_shifted_y_[Up] = {}, is_shifted_x_[Up] = {};
   unsigned loaded_[kPerStep * kLoads] = {};
 };
 
