@@ -1,69 +1,87 @@
-"""The examples in docstrings, README.md and docs/ run as they are printed."""
+"""The examples in docstrings and on every page run as printed, and the reference is complete."""
 
 import doctest
 import importlib
+import inspect
 import re
+from functools import partial
 
 import pytest
-from support import (
-    ROOT,
-    slow,
-    some,
-)
+import torch
+from support import RECORDS, ROOT, some
 
 import cvops
-from cvops.compat import dcnv2, stylegan2, torchvision
+from cvops.tools.maintainers.manual import reference
+from cvops.tools.maintainers.manual.op_table import op_table
+from cvops.tools.maintainers.manual.sources import Sources
 
 
 def code_blocks(page, language="python"):
     return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
-FUNCTIONS = {
-    f"{module.__name__}.{name}": getattr(module, name)
-    for module in (cvops, dcnv2, stylegan2, torchvision)
-    for name in module.__all__
-    if not isinstance(getattr(module, name), type) and not name.endswith("install")
+API_PAGES = [*reference.family_pages(), *reference.module_pages()]
+PUBLIC = {
+    f"{page.module.__name__}.{name}": getattr(page.module, name)
+    for page in API_PAGES
+    for name in page.names
 }
+# An example of `install` would patch other libraries for the rest of the test run. The interfaces
+# for extending cvops have their examples in the guides.
+NEED_AN_EXAMPLE = [
+    name
+    for name in PUBLIC
+    if not name.endswith("install") and not name.startswith(("cvops.registry.", "cvops.testing."))
+]
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_each_public_function_has_an_example(name):
-    assert ">>> " in FUNCTIONS[name].__doc__
+@pytest.mark.parametrize("name", NEED_AN_EXAMPLE)
+def test_each_public_function_and_class_has_an_example(name):
+    assert ">>> " in (PUBLIC[name].__doc__ or "")
 
 
-@pytest.mark.parametrize("name", sorted({each.__module__ for each in FUNCTIONS.values()}))
+def modules_with_examples():
+    """A class's documented methods may be defined in the module of a base class."""
+    owners = (y for x in PUBLIC.values() if callable(x) for y in getattr(x, "__mro__", [x]))
+    names = {each.__module__ for each in owners if each.__module__.startswith("cvops.")}
+    names |= {page.module.__name__ for page in API_PAGES}
+    return sorted(x for x in names if ">>> " in inspect.getsource(importlib.import_module(x)))
+
+
+@pytest.mark.parametrize("name", modules_with_examples())
 def test_docstrings(name):
     failed, attempted = doctest.testmod(importlib.import_module(name))
     assert attempted
     assert not failed
 
 
-# Those two change the registry, so they run in a process of their own.
-PAGES = [
-    x
-    for x in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
-    if code_blocks(x) and "adding-" not in x.name
-]
+def pages_with_examples():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("backends/**/*.md")]
+    # The two guides to extending cvops change the registry, so they have tests of their own below.
+    for page in sorted(x for x in pages if code_blocks(x) and "adding-" not in x.name):
+        yield pytest.param(page, id=page.relative_to(ROOT).as_posix())
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(x, id=x.name, marks=[slow] * (x.stem in ("attention", "exporting")))
-        for x in sorted(PAGES)
-    ],
-)
-def test_page(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", list(pages_with_examples()))
+def test_page(page, tmp_path, monkeypatch, compile_cache, request):
+    if not request.config.option.slow:  # Inductor takes half a minute to compile one small model.
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     monkeypatch.chdir(tmp_path)
     exec("\n".join(code_blocks(page)), {"__name__": "__main__"})
+
+
+def test_no_example_escapes_by_its_fence():
+    """Only blocks that are marked `python` are run."""
+    for page in some([ROOT / "README.md", *ROOT.glob("docs/**/*.md")]):
+        assert not re.search(r"```(py|pycon|python3)\n|^ *>>> ", page.read_text("utf-8"), re.M), (
+            page
+        )
 
 
 def test_adding_an_op(run_python):
     run_python("\n".join(some(code_blocks("docs/adding-an-op.md"))))
 
 
-@slow
 def test_adding_a_backend(run_python, install_plugin):
     page = "docs/adding-a-backend.md"
     source, usage = code_blocks(page)
@@ -76,3 +94,38 @@ def test_adding_a_backend(run_python, install_plugin):
     check = ["-m", "cvops", "check", "--device", "cpu", "--only", "ms_deform_attn", "tin_shift"]
     report = run_python(check, path=site).stdout
     assert re.search(r"acme +float32 +\d+ ok", report)
+
+
+def test_the_reference_has_every_name_once():
+    names = [name for page in reference.family_pages() for name in page.names]
+    assert sorted(names) == sorted(cvops.__all__)
+    modules = {page.module.__name__ for page in reference.module_pages()}
+    assert {"cvops.compat.spconv", "cvops.registry", "cvops.testing"} <= modules
+
+
+def test_the_table_of_ops_has_a_row_for_each_record():
+    """test_export.py holds each op to its record's `has_onnx_form`."""
+    rows = [line.strip("| ").split(" | ") for line in op_table().splitlines() if line[:3] == "| `"]
+    assert sorted(row[0].strip("`") for row in rows) == sorted(RECORDS)
+    for op, _, dtypes, gradients, _, onnx in rows:
+        record = RECORDS[op.strip("`")]
+        assert dtypes in ("f64, f32, f16, bf16", "integers")
+        assert (gradients != "none") == bool(record.differentiable)
+        assert (onnx == "yes") == record.has_onnx_form
+
+
+def test_links_that_leave_docs_reach_a_copy_in_the_site(tmp_path):
+    (tmp_path / "docs/guides").mkdir(parents=True)
+    page = tmp_path / "docs/guides/page.md"
+    page.write_text("[a](../../NOTES.md#top) [b](../../absent.c) [c](https://example.org/x)")
+    (tmp_path / "NOTES.md").write_text("[code](host.c) [back](docs/guides/page.md)")
+    (tmp_path / "host.c").write_text("int main;\n")
+    sources = Sources(tmp_path / "docs")
+    assert sources.linked_from([page]) == [tmp_path / "NOTES.md", tmp_path / "host.c"]
+    assert sources.markdown_of(page) == (
+        "[a](../source/NOTES.md#top) [b](../../absent.c) [c](https://example.org/x)"
+    )
+    assert (
+        sources.markdown_of(tmp_path / "NOTES.md") == "[code](host.c.md) [back](../guides/page.md)"
+    )
+    assert "int main;" in sources.markdown_of(tmp_path / "host.c")
