@@ -4,7 +4,7 @@ site_description: Fast, exact computer-vision operators for PyTorch, on any devi
 use_directory_urls: false # so that the pages also open from the file system
 
 nav:
-  - Getting started:
+  - Start:
       - index.md
       - install.md
       - Changelog: source/CHANGELOG.md
@@ -79,7 +79,6 @@ plugins:
               returns_multiple_items: false
               returns_named_value: false
             docstring_section_style: list
-            inherited_members: true
             members_order: source
             merge_init_into_class: true
             separate_signature: true

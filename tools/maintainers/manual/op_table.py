@@ -55,7 +55,7 @@ def cells_of(record: OpRecord) -> list[str]:
 
 def records_by_family() -> dict[str, list[OpRecord]]:
     """An op's family is the folder that holds its record."""
-    families = defaultdict(list)
+    families: dict[str, list[OpRecord]] = defaultdict(list)
     for module in import_families("cvops.testing.records"):
         for value in vars(module).values():
             items = value if isinstance(value, list) else [value]
