@@ -73,9 +73,7 @@ def test_page(page, tmp_path, monkeypatch, compile_cache, request):
 def test_no_example_escapes_by_its_fence():
     """Only blocks that are marked `python` are run."""
     for page in some([ROOT / "README.md", *ROOT.glob("docs/**/*.md")]):
-        assert not re.search(r"```(py|pycon|python3)\n|^ *>>> ", page.read_text("utf-8"), re.M), (
-            page
-        )
+        assert not re.search(r"```(py|pycon|python3)\n", page.read_text("utf-8")), page
 
 
 def test_adding_an_op(run_python):

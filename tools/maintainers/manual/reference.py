@@ -78,7 +78,7 @@ def entry_of(module: ModuleType, name: str) -> str:
         target = f"[`{original}`][{module.__name__}.{original}]"
         return f"## `{name}` {{#{path}}}\n\nThis is another name for {target}.\n"
     members = members_of(value) if isinstance(value, type) else []
-    return f"::: {path}\n    options: {{members: {members}}}\n"
+    return f"::: {path}\n    options: {{members: {members}, inherited_members: {members}}}\n"
 
 
 def markdown_of(page: Page) -> str:
