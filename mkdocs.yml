@@ -35,6 +35,7 @@ nav:
       - c-interface.md
   - Benchmarks:
       - benchmarks.md
+      - benchmarks/tables.md
       - benchmarks/neighbours.md
   - API reference: # hooks.py appends a page for each family and module
       - All names: reference/index.md

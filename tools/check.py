@@ -56,7 +56,12 @@ def run(options: argparse.Namespace) -> int:
     print_table(rows)
     for failure in failures:
         print(f"\n{failure}")
-    print(f"\n{len(failures)} failed" if failures else "\nevery backend matches the Python backend")
+    if failures:
+        print(f"\n{len(failures)} failed")
+    elif len(rows) == 1:
+        print("\nnothing was compared: only the Python backend has these ops on these devices")
+    else:
+        print("\nevery backend matches the Python backend")
     return int(bool(failures))
 
 

@@ -18,6 +18,7 @@ from cvops.registry.torch_internals import start_lazy_device
 _KNOWN_TYPES = ("cpu", "cuda", "npu", "musa", "xpu", "mps", "lazy")
 _SERVED_TYPES = [each for backend in backends().values() for each in backend.device_types or ()]
 DEVICE_TYPES = tuple(dict.fromkeys([*_KNOWN_TYPES, *_SERVED_TYPES]))
+"""The device types that cvops knows of, and those that an installed backend serves."""
 _VENDOR_PACKAGES = {"npu": "torch_npu", "musa": "torch_musa"}
 
 
@@ -56,16 +57,20 @@ def requires_device(device_type: str) -> Any:
 
 
 def device_params(device_types: Sequence[str] = DEVICE_TYPES) -> list[Any]:
-    """For `pytest.mark.parametrize("device", ...)`."""
+    """Returns the values for `pytest.mark.parametrize("device", ...)`.
+
+    A device that this machine lacks is skipped, with the reason.
+    """
     import pytest
 
     return [pytest.param(each, marks=requires_device(each)) for each in device_types]
 
 
 def backend_params(device_types: Sequence[str] = DEVICE_TYPES) -> list[Any]:
-    """For `pytest.mark.parametrize("device, backend", ...)`: each backend of each device.
+    """Returns the values for `pytest.mark.parametrize("device, backend", ...)`.
 
-    A backend that fails to load on a device that is present is not skipped: its tests fail.
+    There is one for each backend of each device. A backend that fails to load on a device that is
+    present is not skipped: its tests fail.
     """
     import pytest
 

@@ -217,3 +217,9 @@ def test_scaling_keeps_the_first_image_and_its_boxes():
     pooled = cvops.roi_align(*scaling.first_image([features, boxes, 2]))
     assert pooled.requires_grad
     torch.testing.assert_close(pooled, cvops.roi_align(features, boxes, 2)[::2])
+
+
+def test_check_claims_no_match_if_it_compared_nothing(capsys, monkeypatch):
+    monkeypatch.delitem(backends()["cpu"].kernels, "tin_shift")
+    assert main(["check", "--device", "cpu", "--only", "tin_shift"]) == 0
+    assert "nothing was compared" in capsys.readouterr().out

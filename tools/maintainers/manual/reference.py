@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import inspect
 import pkgutil
+import sys
 from collections import defaultdict
 from types import ModuleType
 from typing import NamedTuple
@@ -81,12 +82,23 @@ def entry_of(module: ModuleType, name: str) -> str:
     return f"::: {path}\n    options: {{members: {members}, inherited_members: {members}}}\n"
 
 
+def cited_bases(page: Page) -> list[type]:
+    """The base classes that the page's docstrings refer to, and that it does not list itself."""
+    classes = [x for name in page.names if isinstance(x := getattr(page.module, name), type)]
+    bases = {
+        base for cls in classes for base in cls.__mro__ if f"`{base.__name__}`" in str(cls.__doc__)
+    }
+    own = (x for x in bases if x.__module__.startswith("cvops.") and x.__name__ not in page.names)
+    return sorted(own, key=lambda base: base.__name__)
+
+
 def markdown_of(page: Page) -> str:
     if page.module is cvops:
         opening = "Import these names from `cvops`."
     else:
         opening = inspect.getdoc(page.module) or ""
     entries = [entry_of(page.module, name) for name in sorted(page.names, key=str.lower)]
+    entries += [entry_of(sys.modules[x.__module__], x.__name__) for x in cited_bases(page)]
     return "\n".join([f"# {page.title}\n", f"{opening}\n", *entries])
 
 
