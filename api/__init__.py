@@ -118,6 +118,8 @@ from cvops.ops.roi.deform_roi_pool import (
     deform_roi_pool,
 )
 from cvops.ops.roi.prroi_pool import PrRoIPool, prroi_pool
+from cvops.ops.roi.ps_roi_align import PSRoIAlign, ps_roi_align
+from cvops.ops.roi.ps_roi_pool import PSRoIPool, ps_roi_pool
 from cvops.ops.roi.pyramid_roi_align import pyramid_roi_align
 from cvops.ops.roi.riroi_align_rotated import RiRoIAlignRotated, riroi_align_rotated
 from cvops.ops.roi.roi_align import RoIAlign, RoIAlignFunction, roi_align
@@ -192,6 +194,8 @@ __all__ = [
     "MultiScaleDeformableAttnFunction",
     "PSAMask",
     "PSAMaskFunction",
+    "PSRoIAlign",
+    "PSRoIPool",
     "PointsSampler",
     "PrRoIPool",
     "QueryAndGroup",
@@ -292,6 +296,8 @@ __all__ = [
     "points_in_boxes_part",
     "points_in_polygons",
     "prroi_pool",
+    "ps_roi_align",
+    "ps_roi_pool",
     "psa_mask",
     "pyramid_roi_align",
     "rel_roi_point_to_rel_img_point",

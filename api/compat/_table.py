@@ -30,7 +30,7 @@ class Row(NamedTuple):
 
 
 _ANYWHERE = r"(.*\.)?"  # projects copy these modules into packages of their own
-_TORCHVISION = r"torchvision\.ops\.(boxes|deform_conv|poolers|roi_align|roi_pool)"
+_TORCHVISION = r"torchvision\.ops\.(boxes|deform_conv|poolers|(ps_)?roi_align|(ps_)?roi_pool)"
 _NVIDIA = _ANYWHERE + r"torch_utils\.ops\.(bias_act|filtered_lrelu|upfirdn2d)"
 _DEFORM_CONV = r"(?!mmcv\.|torchvision\.|detectron2\.)" + _ANYWHERE + "deform_conv"
 # This module is always replaced, since importing the original needs a GPU of capability 7.0 to 9.0.

@@ -60,6 +60,103 @@ def test_pooling(device, name, options):
     agree(name, device, [tied], lambda pool, x: pool(x, boxes, *options))
 
 
+def per_bin_maps(size, channels=3):
+    rows, columns = (size, size) if isinstance(size, int) else size
+    return torch.randn(3, channels * rows * columns, 14, 16, dtype=torch.float64)
+
+
+def values_and_gradient(pool, maps, *arguments):
+    leaf = maps.clone().requires_grad_()
+    result = pool(leaf, *arguments)
+    grad = torch.arange(result.numel()).sin().view_as(result).to(result)
+    return result, torch.autograd.grad(result, leaf, grad)[0]
+
+
+every_output_size = pytest.mark.parametrize("size", [1, 3, (2, 5), [7, 3]], ids=str)
+
+
+@every_real_device
+@every_output_size
+@pytest.mark.parametrize("options", [(), (0.5, 0), (1.0, 2), (0.7, 3)], ids=str)
+def test_position_sensitive_align(device, size, options):
+    boxes = [boxes_of(40, device), boxes_of(0, device), boxes_of(25, device)]
+    if not options or options[1] <= 0:
+        # torchvision divides by zero where a box has no samples.
+        boxes = [each[(each[:, 2:] > each[:, :2]).all(1)] for each in boxes]
+    maps = per_bin_maps(size)
+    agree("ps_roi_align", device, [maps], lambda pool, x: pool(x, boxes, size, *options))
+
+
+@every_real_device
+def test_position_sensitive_align_gives_zero_for_torchvisions_nan(device):
+    arguments = per_bin_maps(2).to(device), torch.full((1, 5), 2.0, device=device).double(), 2
+    assert theirs.ps_roi_align(*arguments).isnan().all()
+    assert (ours.ps_roi_align(*arguments) == 0).all()
+
+
+@every_real_device
+@every_output_size
+@pytest.mark.parametrize("scale", [1.0, 0.5])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_position_sensitive_pool(device, size, scale, dtype):
+    """torchvision's values leave out the last row and column, and its gradient does not."""
+    boxes = [boxes_of(count, device, dtype) * 1.5 for count in (40, 0, 25)]
+    maps, grid = per_bin_maps(size).to(device, dtype), (size, scale)
+    values, gradient = values_and_gradient(theirs.ps_roi_pool, maps, boxes, *grid)
+
+    def reading_everything(x, *arguments):
+        return theirs.ps_roi_pool(torch.nn.functional.pad(x, (0, 1, 0, 1)), *arguments)
+
+    def whole(x):
+        return cvops.ps_roi_pool(x, ours.as_rois(boxes), *grid)
+
+    assert_all_match(
+        values_and_gradient(whole, maps), (reading_everything(maps, boxes, *grid), gradient)
+    )
+    cropped = values_and_gradient(lambda x: whole(x[:, :, :-1, :-1]), maps)
+    assert_all_match(
+        values_and_gradient(ours.ps_roi_pool, maps, boxes, *grid), (values, cropped[1])
+    )
+
+
+@every_real_device
+@pytest.mark.parametrize(
+    ("name", "options"), [("PSRoIAlign", ((2, 3), 0.5, 2)), ("PSRoIPool", ((2, 3), 1.0))], ids=str
+)
+def test_the_hook_keeps_position_sensitive_values_and_gradients(device, name, options):
+    layer, maps = getattr(theirs, name)(*options), per_bin_maps((2, 3)).to(device)
+    boxes = [boxes_of(count, device) for count in (40, 0, 25)]
+    expected = values_and_gradient(layer, maps, boxes)
+    assert_matches(getattr(ours, name)(*options)(maps, boxes), expected[0])
+    ours.install()
+    try:
+        with record_kernels() as calls:
+            assert_all_match(values_and_gradient(layer, maps, boxes), expected)
+            assert_matches(layer(maps, boxes), expected[0])
+    finally:
+        ours.uninstall()
+    assert {call.backend for call in calls} == {device}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("way", ["compile", "script"])
+def test_the_hooked_position_sensitive_pool_compiles(way, fresh_compiler):
+    layer, maps = theirs.PSRoIPool(2, 1.0), per_bin_maps(2)
+    rois = ours.as_rois([boxes_of(30)])
+    expected = values_and_gradient(layer, maps, rois)
+    ours.install()
+    try:
+        if way == "script":
+            compiled = torch.jit.script(layer)
+        else:
+            compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+        with record_kernels() as calls:
+            assert_all_match(values_and_gradient(compiled, maps, rois), expected)
+    finally:
+        ours.uninstall()
+    assert bool(calls) == (way == "compile")
+
+
 @every_real_device
 @pytest.mark.parametrize("is_modulated", [False, True])
 def test_convolution(device, is_modulated):
@@ -249,6 +346,8 @@ ROI, OFFSET = torch.nn.functional.pad(BOX, (1, 0)), torch.zeros(1, 18, 1, 1)
         ("roi_align", (X,), {"boxes": ROI, "output_size": 2}),
         ("roi_align", (X, ROI, 2, 1.0, -1, True), {}),
         ("roi_pool", (X, [BOX], 2), {}),
+        ("ps_roi_align", (X, [BOX], 1), {}),
+        ("ps_roi_pool", (X,), {"boxes": ROI, "output_size": 1}),
         ("batched_nms", (BOX, BOX[:, 0], BOX[:, 0].long(), 0.5), {}),
         ("batched_nms", (BOX, BOX[:, 0], BOX[:, 0].long()), {"iou_threshold": 0.5}),
         ("deform_conv2d", (X, OFFSET, X, torch.ones(1)), {}),

@@ -213,7 +213,17 @@ def test_the_largest_sample_exports(device, dynamo, tmp_path):
 @slow
 @pytest.mark.parametrize(
     "op",
-    ["roi_align", "roi_pool", "roi_pool_rounded", "deform_conv", "upfirdn2d", "bias_act", "nms"],
+    [
+        "roi_align",
+        "roi_pool",
+        "roi_pool_rounded",
+        "ps_roi_align",
+        "ps_roi_pool",
+        "deform_conv",
+        "upfirdn2d",
+        "bias_act",
+        "nms",
+    ],
 )
 def test_every_option_reaches_onnx(op, tmp_path):
     record = op_records()[op]

@@ -9,14 +9,16 @@
 
 namespace cvops::roi {
 
-CVOPS_CHOICES(Kind, avg, max, rotated, pool, position_sensitive);
+// The position-sensitive kinds come last.
+CVOPS_CHOICES(Kind, avg, max, rotated, pool, position_sensitive, ps_align, ps_pool,
+              ps_pool_skip_last);
 
 // The keywords that roi.py passes to roi_forward and roi_backward.
 CVOPS_OPTIONS(Options, {
   Kind kind;
   IntList<2> size;
   double scale, offset_gain;
-  int64_t sampling_ratio, group_size;
+  int64_t sampling_ratio, regions;
   bool aligned, clockwise, rounded, is_level;
 });
 
@@ -33,7 +35,7 @@ struct Settings {
         rounded(options.rounded),
         is_level(options.is_level),
         offset_gain(options.offset_gain),
-        group_size(options.group_size) {}
+        regions(options.regions) {}
 
   Kind kind;
   int rows, columns;
@@ -44,9 +46,10 @@ struct Settings {
   // belongs to another level.
   bool is_level;
   double offset_gain;
-  int group_size;
+  int regions;
 
   bool averages() const { return kind != Kind::max && kind != Kind::pool; }
+  bool is_position_sensitive() const { return kind >= Kind::position_sensitive; }
 };
 
 // The sizes of a call. A plane is the feature map that one bin reads, and has `channels` channels.
@@ -60,7 +63,7 @@ struct Shape {
         height(map.sizes[2]),
         width(map.sizes[3]),
         classes(offset ? offset.sizes[1] / 2 : 1),
-        regions(settings.group_size * settings.group_size),
+        regions(settings.regions),
         channels(map.sizes[1] / classes / regions),
         boxes(rois.sizes[0] * classes),
         rows(settings.rows),
@@ -351,7 +354,9 @@ struct PixelBoxes : Boxes<A> {
 template <typename A>
 struct PositionSensitiveBoxes : Boxes<A> {
   explicit PositionSensitiveBoxes(const Problem& problem)
-      : Boxes<A>(problem), groups_(problem.settings.group_size), parts_(problem.offset.sizes[2]) {}
+      : Boxes<A>(problem),
+        groups_(std::lround(std::sqrt(problem.settings.regions))),
+        parts_(problem.offset.sizes[2]) {}
   using Bin = UprightBin<A>;
   static constexpr bool kHasOffsets = true;
 
@@ -386,6 +391,62 @@ struct PositionSensitiveBoxes : Boxes<A> {
   int groups_, parts_;
 };
 
+// The geometry of ps_roi_align and ps_roi_pool. Every bin is a region of its own, so it reads a
+// plane that no other bin of its box reads.
+template <typename A>
+struct RegionPerBinBoxes : Boxes<A> {
+  explicit RegionPerBinBoxes(const Problem& problem)
+      : Boxes<A>(problem),
+        interpolates_(problem.settings.kind == Kind::ps_align),
+        skipped_(problem.settings.kind == Kind::ps_pool_skip_last) {}
+  using Bin = UprightBin<A>;
+
+  CVOPS_INLINE Bin bin(int box, int row, int column) const {
+    const Shape& shape = this->shape;
+    const A* roi = this->rois_ + int64_t(box) * 5;
+    const int image = this->image_of(roi[0]);
+    if (image < 0) return {image};
+    const int plane = image * shape.regions + row * shape.columns + column;
+    const A left = corner(roi[1]), top = corner(roi[2]);
+    const A right = corner(roi[3]), bottom = corner(roi[4]);
+    if (!this->usable(left, top, right, bottom)) return {plane};
+    const Side y = side(top, bottom, shape.rows, row, shape.height);
+    const Side x = side(left, right, shape.columns, column, shape.width);
+    return {plane, Axis<A>(y.samples, y.end_pixel, 1), Axis<A>(x.samples, x.end_pixel, 1),
+            SampleGrid<A>{y.samples, x.samples}.sample_weight()};
+  }
+
+ private:
+  // A bin's samples along y or x, which read only the pixels before end_pixel.
+  struct Side {
+    Samples<A> samples;
+    int end_pixel;
+  };
+
+  CVOPS_INLINE A corner(A coordinate) const {
+    return interpolates_ ? this->to_map(coordinate) : std::round(this->to_map(coordinate));
+  }
+
+  // ps_roi_pool averages whole pixels, which is the same as putting one sample on each. Its axis
+  // ends where the bin does. Otherwise the last sample would read the next pixel with a weight of
+  // zero, and a NaN there would reach the result.
+  CVOPS_INLINE Side side(A start, A end, int bins, int number, int pixels) const {
+    const A extent = this->with_min_size(end - start);
+    if (interpolates_) return {this->bin_samples(start, extent, bins, number), pixels};
+    const A size = extent / A(bins);
+    const auto on_map = [&](int from_start) {
+      return max_of(min_of(static_cast<int>(start) + from_start, pixels - skipped_), 0);
+    };
+    const int first = on_map(floor_to_int(rounded_product(A(number), size)));
+    const int after = on_map(-floor_to_int(-rounded_product(A(number + 1), size)));
+    return {{A(first), 1, 0, 0, after - first}, after};
+  }
+
+  bool interpolates_;
+  // How many of the map's last rows and columns are left out: 0 or 1.
+  int skipped_;
+};
+
 // Calls body(boxes) with the geometry class of the problem's op.
 template <typename A, typename Body>
 void with_boxes(const Problem& problem, const Body& body) {
@@ -400,6 +461,10 @@ void with_boxes(const Problem& problem, const Body& body) {
       return body(PixelBoxes<A>(problem));
     case Kind::position_sensitive:
       return body(PositionSensitiveBoxes<A>(problem));
+    case Kind::ps_align:
+    case Kind::ps_pool:
+    case Kind::ps_pool_skip_last:
+      return body(RegionPerBinBoxes<A>(problem));
   }
 }
 

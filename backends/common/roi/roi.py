@@ -30,7 +30,7 @@ NO_EXTRAS = {
     "rounded": False,
     "is_level": False,
     "offset_gain": 0,
-    "group_size": 1,
+    "regions": 1,
 }
 
 
@@ -78,7 +78,17 @@ def _position_sensitive(
 ) -> Boxes:
     size = pooled_size, pooled_size
     _, _, options = _align(rois, size, scale, sample_per_part, "position_sensitive", aligned=True)
-    return rois, offset, options | {"offset_gain": trans_std, "group_size": group_size}
+    return rois, offset, options | {"offset_gain": trans_std, "regions": group_size**2}
+
+
+def _ps_align(rois: Tensor, size: Sequence[int], scale: float, ratio: int) -> Boxes:
+    _, _, options = _align(rois, size, scale, ratio, "ps_align", aligned=True)
+    return rois, None, options | {"regions": size[0] * size[1]}
+
+
+def _ps_pool(rois: Tensor, size: Sequence[int], scale: float, skip_last: bool) -> Boxes:
+    kind = "ps_pool_skip_last" if skip_last else "ps_pool"
+    return rois, None, dict(NO_EXTRAS, kind=kind, size=size, scale=scale, regions=size[0] * size[1])
 
 
 def addressable(input: Tensor) -> Tensor:
@@ -99,7 +109,7 @@ def _operands(input: Tensor, rois: Tensor, offset: Tensor | None) -> tuple[Tenso
 
 def _forward(describe: Callable[..., Boxes], input: Tensor, *args: Any) -> Tensor:
     rois, offset, options = describe(*args)
-    channels, (rows, columns) = input.shape[1] // options["group_size"] ** 2, options["size"]
+    channels, (rows, columns) = input.shape[1] // options["regions"], options["size"]
     output = new_output(input, (rois.shape[0], channels, rows, columns))
     input, rois, offset = _operands(input, rois, offset)
     is_brief = input.numel() + output.numel() < _BRIEF
@@ -130,10 +140,10 @@ def _refuse(input: Tensor, rois: Tensor, size: Sequence[int], *_: Any) -> str | 
     return beyond_32_bits(input.shape, rois.shape[0] * size[0] * size[1], 1)
 
 
-def _refuse_with_offset(describe: Callable[..., Boxes], input: Tensor, *args: Any) -> str | None:
+def _refuse_by_planes(describe: Callable[..., Boxes], input: Tensor, *args: Any) -> str | None:
     rois, offset, options = describe(*args)
     classes, (rows, columns) = _classes(offset), options["size"]
-    planes_per_image = classes * options["group_size"] ** 2
+    planes_per_image = classes * options["regions"]
     return beyond_32_bits(input.shape, rois.shape[0] * classes * rows * columns, planes_per_image)
 
 
@@ -155,5 +165,10 @@ _register("roi_align", _align, _refuse)
 _register("roi_align_rotated", _rotated, _refuse)
 _register("roi_pool", _pool, _refuse)
 _register("roi_pool_rounded", _rounded_pool, _refuse)
-for _op, _describe in ("deform_roi_pool", _deformable), ("deform_psroi_pool", _position_sensitive):
-    _register(_op, _describe, partial(_refuse_with_offset, _describe))
+for _op, _describe in (
+    ("deform_roi_pool", _deformable),
+    ("deform_psroi_pool", _position_sensitive),
+    ("ps_roi_align", _ps_align),
+    ("ps_roi_pool", _ps_pool),
+):
+    _register(_op, _describe, partial(_refuse_by_planes, _describe))

@@ -76,7 +76,7 @@ class Pass {
 
   bool uses_four_channels() const {
     return std::is_same_v<A, float> && shape_.channels <= kFewChannels &&
-           problem_.settings.kind != roi::Kind::position_sensitive;
+           !problem_.settings.is_position_sensitive();
   }
 
   std::unique_ptr<Pooling<A>> choose_pooling(UseCounts uses, bool in_place = false) const {

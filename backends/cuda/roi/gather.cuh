@@ -48,7 +48,8 @@ void with_tile(const roi::Problem& problem, Dtype dtype, const Body& body) {
   dispatch_working_type(problem.rois.dtype, [&](auto number) {
     roi::with_boxes<decltype(number)>(problem, [&](auto boxes) {
       using Boxes = decltype(boxes);
-      if constexpr (std::is_same_v<Boxes, roi::PositionSensitiveBoxes<float>>) {
+      if constexpr (std::is_same_v<Boxes, roi::PositionSensitiveBoxes<float>> ||
+                    std::is_same_v<Boxes, roi::RegionPerBinBoxes<float>>) {
         if (shape.regions > 1 && shape.channels <= kMaxManyPlaneChannels) {
           return body(boxes, Type<ManyPlaneTile<Boxes>>{});
         }

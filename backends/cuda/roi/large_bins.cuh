@@ -14,7 +14,7 @@ constexpr int kLargeBin = 4096;
 // A warp with more large bins than this is already evenly loaded, and splits none.
 constexpr int kMaxSplitBinsPerWarp = 4;
 
-// float64 is mainly for gradient checks, and a position-sensitive bin's samples do not grow with
+// float64 is mainly for gradient checks, and deform_psroi_pool's samples do not grow with
 // its box, so neither is worth the extra code.
 template <typename Boxes>
 constexpr bool kSplitsLargeBins = std::is_same_v<typename Boxes::Number, float> &&

@@ -138,9 +138,11 @@ struct Type {
 // Calls body with the ChannelReader that suits the map's layout. float64 is mainly for gradient
 // checks, so it gets only the simplest. More channels per thread would amortise the geometry
 // further, but they would evict each other from L1.
-template <typename T, typename Body>
+template <typename T, typename Boxes, typename Body>
 void with_channel_reader(const Tensor& map, const roi::Shape& shape, const Body& body) {
-  if constexpr (!std::is_same_v<T, double>) {
+  // The wider readers need a single region, which RegionPerBinBoxes has only for a 1 x 1 output.
+  if constexpr (!std::is_same_v<T, double> &&
+                !std::is_same_v<Boxes, roi::RegionPerBinBoxes<float>>) {
     constexpr int width = kMaxLoadBytes / sizeof(T);
     const int64_t strides = map.strides[0] | map.strides[2] | map.strides[3];
     if (map.strides[1] == 1 && shape.regions == 1 && shape.channels >= 2 * width &&

@@ -263,8 +263,8 @@ void with_bins(const Tensor& input, const roi::Problem& problem, const Body& bod
   dispatch_float_type(input.dtype, [&](auto value) {
     using T = decltype(value);
     roi::with_boxes<Working<T>>(problem, [&](const auto& boxes) {
-      with_channel_reader<T>(input, problem.shape,
-                             [&](auto reader) { body(value, reader, NumberedBins(boxes)); });
+      const auto with_reader = [&](auto reader) { body(value, reader, NumberedBins(boxes)); };
+      with_channel_reader<T, std::decay_t<decltype(boxes)>>(input, problem.shape, with_reader);
     });
   });
 }

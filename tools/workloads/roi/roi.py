@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cvops import deform_roi_pool, roi_align, roi_align_rotated, roi_pool
+from cvops import deform_roi_pool, ps_roi_align, ps_roi_pool, roi_align, roi_align_rotated, roi_pool
 from cvops.ops.roi.deform_psroi_pool import deform_psroi_pool
 from cvops.ops.roi.roi_pool import roi_pool_rounded
 from cvops.tools.workloads import Function, Workload
@@ -60,6 +60,11 @@ def _position_sensitive(count: int) -> tuple[Any, ...]:
     """As in Light-Head R-CNN: 10 channels for each of 7 x 7 regions."""
     offset = torch.randn(count, 2, 7, 7, requires_grad=True)
     return _map(490), _boxes(count), offset, _SCALE, 7, 10, 7, 7, 4, 0.1
+
+
+def _per_bin(count: int) -> tuple[Any, ...]:
+    """Gives each of 7 x 7 bins 10 channels of its own, as Light-Head R-CNN does."""
+    return _align(count, channels=490)
 
 
 def _torchvision(name: str, **options: Any) -> Function:
@@ -115,6 +120,17 @@ _DEGENERATE: dict[str, Callable[[Tensor], object]] = {
 }
 
 
+def _degenerate(
+    name: str, function: Function, arguments: Callable[..., tuple[Any, ...]]
+) -> dict[str, Workload]:
+    return {
+        f"{name}_{suffix}": Workload(
+            function, partial(_with_boxes, change, arguments), {}, near=name
+        )
+        for suffix, change in _DEGENERATE.items()
+    }
+
+
 def _neighbours(
     name: str, function: Function, arguments: Callable[..., tuple[Any, ...]]
 ) -> dict[str, Workload]:
@@ -122,14 +138,12 @@ def _neighbours(
     work = partial(_multiply_adds, function)
     changes["spanning"] = {"spanning": True}
     resized = {
-        suffix: Workload(function, partial(arguments, 1024, **change), {}, near=name, work=work)
+        f"{name}_{suffix}": Workload(
+            function, partial(arguments, 1024, **change), {}, near=name, work=work
+        )
         for suffix, change in changes.items()
     }
-    degenerate = {
-        suffix: Workload(function, partial(_with_boxes, change, arguments), {}, near=name)
-        for suffix, change in _DEGENERATE.items()
-    }
-    return {f"{name}_{suffix}": each for suffix, each in (resized | degenerate).items()}
+    return resized | _degenerate(name, function, arguments)
 
 
 def _many_and_few(
@@ -166,6 +180,17 @@ WORKLOADS = {
         "roi_deform", deform_roi_pool, _deformable, {"mmcv": partial(_mmcv, "deform_roi_pool")}
     ),
     **_many_and_few("roi_position_sensitive", deform_psroi_pool, _position_sensitive, {}),
+    **_many_and_few(
+        "ps_roi_align",
+        ps_roi_align,
+        _per_bin,
+        {"torchvision": partial(_torchvision, "ps_roi_align")},
+    ),
+    **_many_and_few(
+        "ps_roi_pool", ps_roi_pool, _per_bin, {"torchvision": partial(_torchvision, "ps_roi_pool")}
+    ),
+    **_degenerate("ps_roi_align", ps_roi_align, _per_bin),
+    **_degenerate("ps_roi_pool", ps_roi_pool, _per_bin),
     **_neighbours("roi_align_box", roi_align, _align),
     **_neighbours("roi_rotated", roi_align_rotated, _rotated),
     **_neighbours("roi_pool", roi_pool, _align),

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from random import Random
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 import cvops
-from cvops import deform_roi_pool, roi_align, roi_align_rotated, roi_pool
+from cvops import deform_roi_pool, ps_roi_align, ps_roi_pool, roi_align, roi_align_rotated, roi_pool
 from cvops.compat import dcnv2, torchvision
 from cvops.ops.roi.deform_psroi_pool import deform_psroi_pool
 from cvops.ops.roi.roi_pool import roi_pool_rounded
@@ -112,6 +113,20 @@ def _position_sensitive(case: Case) -> tuple[Any, ...]:
     return *tensors, _SCALE, side, output_dim, case.groups, parts, case.ratio or 2, 0.125
 
 
+def _with_channels_per_bin(case: Case) -> Case:
+    """Makes `case.map` count the output's channels, of which each bin needs its own."""
+    images, channels, height, width = case.map
+    return replace(case, map=(images, channels * case.size[0] * case.size[1], height, width))
+
+
+def _ps_align(case: Case) -> tuple[Any, ...]:
+    return *_pool(_with_channels_per_bin(case)), case.ratio
+
+
+def _ps_pool(case: Case) -> tuple[Any, ...]:
+    return *_pool(_with_channels_per_bin(case)), case.boxes % 2 == 1
+
+
 _COMMON = {
     "plain": Case(),
     "one of everything": Case((1, 1, 1, 1), 1, (1, 1), extents=(1, 2)),
@@ -155,6 +170,15 @@ _GROUPED = {
     "more parts than bins": Case((1, 80, 6, 7), groups=2, parts=4, channels_last=True),
     "classes, channels last": Case((2, 72, 6, 7), classes=4, channels_last=True),
 }
+# Here the map grows with the number of bins, so the cases with the most bins are scaled down.
+_PER_BIN = _FIXED | {
+    "many bins": Case((1, 2, 12, 12), 2, (17, 19), ratio=1),
+    "detector": Case((2, 10, 21, 35), 14, (7, 7), extents=(2, 16)),
+    "few channels, many bins": Case((2, 1, 35, 68), 31, (9, 8), ratio=1, extents=(1, 30)),
+    "one bin": Case((2, 5, 9, 13), 7, (1, 1)),
+    "huge bins, many boxes": Case((1, 2, 70, 75), 140, (1, 1), extents=(5, 90)),
+    "crowded, few planes": Case((1, 3, 9, 13), 1700, (1, 2), ratio=1, equal_boxes=True),
+}
 _SMOOTH = {
     "small": Case((2, 3, 4, 5), 3, (2, 2), ratio=2, extents=(1.5, 4)),
     "larger": Case((3, 3, 6, 7), 5, (2, 2), ratio=2, extents=(1.5, 4)),
@@ -183,6 +207,11 @@ _EXTREME = {
     "most bins in a row": replace(_TINY, size=(1, 2**14)),
     "most samples": Case((1, 1, 40, 40), 1, (1, 1), ratio=2**10, extents=(20, 30)),
     "a photograph": Case((1, 3, 1000, 1000), 20, (7, 7), ratio=2, extents=(50, 300)),
+}
+_PER_BIN_EXTREME = _EXTREME | {
+    "most rows": replace(_TINY, map=(1, 1, 2**22, 1), size=(1, 1)),
+    "most columns": replace(_TINY, map=(1, 1, 1, 2**22), size=(1, 1)),
+    "a photograph": Case((1, 1, 1000, 1000), 20, (2, 2), ratio=2, extents=(50, 300)),
 }
 
 
@@ -217,6 +246,13 @@ def _draw_grouped_case(random: Random) -> Case:
     )
 
 
+def _draw_per_bin_case(random: Random) -> Case:
+    case = _draw_case(random)
+    images, channels, height, width = case.map
+    most = max(1, 300 // (case.size[0] * case.size[1]))
+    return replace(case, map=(images, min(channels, most), height, width))
+
+
 def _record(
     op: str,
     function: Callable[..., Tensor],
@@ -224,11 +260,12 @@ def _record(
     cases: dict[str, Case],
     own_mistakes: Callable[..., dict[str, Change]],
     draw_case: Callable[[Random], Case] = _draw_case,
+    extreme: dict[str, Case] = _EXTREME,
 ) -> OpRecord:
     def invalid() -> list[Invalid]:
         input, rois, *_ = args = arguments(Case())
         changes: dict[str, Change] = {
-            r"input has shape \(5, 9, 13\); expected \(N, C, H, W\)": {0: input[0]},
+            r"input has shape \((5|30), 9, 13\); expected \(N, C, H, W\)": {0: input[0]},
             "input has dtype torch.int64; expected": {0: input.long()},
             "expected H and W up to 4194304": {0: input.new_empty(2, 5, 0, 2**22 + 1)},
             r"rois has shape \(6, [45]\); expected \(K, [56]\)": {1: rois[:, 1:]},
@@ -256,7 +293,7 @@ def _record(
         bad_values,
         draw,
         ("rois", "offset"),
-        extreme=extremes(_EXTREME, arguments),
+        extreme=extremes(extreme, arguments),
     )
 
 
@@ -308,6 +345,11 @@ def _position_sensitive_mistakes(
     }
 
 
+def _per_bin_mistakes(input: Tensor, *_: Any, has_ratio: bool = True) -> dict[str, Change]:
+    message = r"input has 29 channels; expected a multiple of the 6 bins of output_size=\(3, 2\)"
+    return {**_grid_mistakes(2, has_ratio), message: {0: input[:, 1:]}}
+
+
 align = _record("roi_align", roi_align, _align, _FIXED | _MAXIMUM, _align_mistakes)
 rotated = _record(
     "roi_align_rotated", roi_align_rotated, _rotated, _FIXED, lambda *_: _grid_mistakes(2)
@@ -322,6 +364,24 @@ position_sensitive = _record(
     _COMMON | _GROUPED,
     _position_sensitive_mistakes,
     _draw_grouped_case,
+)
+ps_align = _record(
+    "ps_roi_align",
+    ps_roi_align,
+    _ps_align,
+    _PER_BIN,
+    _per_bin_mistakes,
+    _draw_per_bin_case,
+    _PER_BIN_EXTREME,
+)
+ps_pool = _record(
+    "ps_roi_pool",
+    ps_roi_pool,
+    _ps_pool,
+    _PER_BIN,
+    partial(_per_bin_mistakes, has_ratio=False),
+    _draw_per_bin_case,
+    _PER_BIN_EXTREME,
 )
 
 
@@ -341,6 +401,10 @@ layers = [
     LayerRecord(cvops.RoIPool, (2,), _boxes()),
     LayerRecord(torchvision.RoIAlign, (2, 1.0, 2), _boxes()),
     LayerRecord(torchvision.RoIPool, (2, 1.0), _boxes()),
+    LayerRecord(cvops.PSRoIAlign, (2,), _boxes()),
+    LayerRecord(cvops.PSRoIPool, (2,), _boxes()),
+    LayerRecord(torchvision.PSRoIAlign, (2, 1.0, 2), _boxes()),
+    LayerRecord(torchvision.PSRoIPool, (2, 1.0), _boxes()),
     LayerRecord(cvops.DeformRoIPool, (2,), _boxes(2, 2, 2)),
     LayerRecord(cvops.DeformRoIPoolPack, (2, 4, 8), _boxes()),
     LayerRecord(cvops.ModulatedDeformRoIPoolPack, (2, 4, 8), _boxes()),
