@@ -60,6 +60,12 @@ def test_pooling(device, name, options):
     agree(name, device, [tied], lambda pool, x: pool(x, boxes, *options))
 
 
+def off_the_grid(device):
+    """A sample exactly on the map's border could be rounded to either side of it."""
+    boxes = (boxes_of(count, device) for count in (40, 0, 25))
+    return [each + torch.rand_like(each) / 10 for each in boxes]
+
+
 def per_bin_maps(size, channels=3):
     rows, columns = (size, size) if isinstance(size, int) else size
     return torch.randn(3, channels * rows * columns, 14, 16, dtype=torch.float64)
@@ -79,7 +85,7 @@ every_output_size = pytest.mark.parametrize("size", [1, 3, (2, 5), [7, 3]], ids=
 @every_output_size
 @pytest.mark.parametrize("options", [(), (0.5, 0), (1.0, 2), (0.7, 3)], ids=str)
 def test_position_sensitive_align(device, size, options):
-    boxes = [boxes_of(40, device), boxes_of(0, device), boxes_of(25, device)]
+    boxes = off_the_grid(device)
     if not options or options[1] <= 0:
         # torchvision divides by zero where a box has no samples.
         boxes = [each[(each[:, 2:] > each[:, :2]).all(1)] for each in boxes]
@@ -125,7 +131,7 @@ def test_position_sensitive_pool(device, size, scale, dtype):
 )
 def test_the_hook_keeps_position_sensitive_values_and_gradients(device, name, options):
     layer, maps = getattr(theirs, name)(*options), per_bin_maps((2, 3)).to(device)
-    boxes = [boxes_of(count, device) for count in (40, 0, 25)]
+    boxes = off_the_grid(device)
     expected = values_and_gradient(layer, maps, boxes)
     assert_matches(getattr(ours, name)(*options)(maps, boxes), expected[0])
     ours.install()

@@ -9,7 +9,7 @@
 
 namespace cvops::roi {
 
-// The position-sensitive kinds come last.
+// Settings relies on the order: the position-sensitive kinds come last.
 CVOPS_CHOICES(Kind, avg, max, rotated, pool, position_sensitive, ps_align, ps_pool,
               ps_pool_skip_last);
 
@@ -50,6 +50,7 @@ struct Settings {
 
   bool averages() const { return kind != Kind::max && kind != Kind::pool; }
   bool is_position_sensitive() const { return kind >= Kind::position_sensitive; }
+  bool has_region_per_bin() const { return kind >= Kind::ps_align; }
 };
 
 // The sizes of a call. A plane is the feature map that one bin reads, and has `channels` channels.

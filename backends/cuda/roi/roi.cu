@@ -62,8 +62,8 @@ Tensor shape_of_input_copy(const Tensor& input, const roi::Problem& problem) {
   const bool is_planar =
       input.strides[1] != 1 && input.strides[2] == shape.width && input.strides[3] == 1;
   const bool pays = gain >= double(shape.images) * pixels * size_of(input.dtype) &&
-                    shape.regions == 1 && shape.channels >= kFewChannels &&
-                    input.dtype != Dtype::float64;
+                    shape.regions == 1 && !problem.settings.has_region_per_bin() &&
+                    shape.channels >= kFewChannels && input.dtype != Dtype::float64;
   const bool fits_32_bits = (pixels + shape.width) * pitch >> 32 == 0;
   return is_planar && pays && fits_32_bits
              ? Tensor::dense(input.dtype, {shape.images, pixels, pitch})
