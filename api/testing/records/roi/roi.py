@@ -209,6 +209,7 @@ _EXTREME = {
     "a photograph": Case((1, 3, 1000, 1000), 20, (7, 7), ratio=2, extents=(50, 300)),
 }
 _PER_BIN_EXTREME = _EXTREME | {
+    "channels last": replace(_EXTREME["channels last"], size=(1, 2)),
     "most rows": replace(_TINY, map=(1, 1, 2**22, 1), size=(1, 1)),
     "most columns": replace(_TINY, map=(1, 1, 1, 2**22), size=(1, 1)),
     "a photograph": Case((1, 1, 1000, 1000), 20, (2, 2), ratio=2, extents=(50, 300)),
