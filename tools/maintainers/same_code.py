@@ -24,8 +24,8 @@ def _functions(path: Path) -> Iterator[tuple[str, str]]:
     """Yields the name and the instructions of each function in an object file."""
     listing = _output_of("objdump", "--disassemble", "--no-addresses", "--no-show-raw-insn", path)
     for name, body in re.findall(r"^<(\S+)>:\n((?:\t.*\n)+)", listing, re.MULTILINE):
-        # A comment names whatever symbol precedes an address, and a jump names its own function.
-        yield name, re.sub(r"#.*|<[^+>]*", "", body)
+        # Symbols have been renamed, and the distances to them follow the order of the functions.
+        yield name, re.sub(r"(?<=call).*|#.*|<[^+>]*|-?0x\w+(?=\(%rip)", "", body)
     if ".nv_fatbin" in _output_of("objdump", "--section-headers", path):
         for function in _output_of("cuobjdump", "--dump-sass", path).split("Function : ")[1:]:
             yield function.split()[0], "".join(re.findall(r"/\* (0x[0-9a-f]{16}) \*/", function))
