@@ -86,6 +86,7 @@ class Operator:
         saves: the tensors whose values the backward pass reads; by default all arguments. Either
             names of arguments and results, or `saves(needs, result, *args)`, which returns
             arguments that have the same gradients, with an `Outline` for each that is not read.
+            Import that class from `cvops.registry.tensors`.
         multiply_adds: `multiply_adds(*args)` counts those of the forward pass, from shapes alone.
         sized_by_values: whether `output` uses `unknown_size()`. Such an op has no gradients.
     """
