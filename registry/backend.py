@@ -97,11 +97,11 @@ class Backend:
         Args:
             op: the op's name in `torch.ops.cvops`.
             forward: `forward(*args)` returns a new tensor.
-            backward: `backward(grad, *args, needs)` returns a new tensor for each differentiable
-                argument, or None where its flag in `needs` is false. With several results there
-                is a `grad` for each, and results that the op saves follow `args`. Of an argument
-                that it does not save, only the shape, dtype and layout mean anything. Without
-                `backward`, the backend declines calls that record a gradient.
+            backward: `backward(grad, *args, needs)` returns a list with a new tensor for each
+                differentiable argument, or None where its flag in `needs` is false. With several
+                results there is a `grad` for each, and results that the op saves follow `args`. Of
+                an argument that it does not save, only the shape, dtype and layout mean anything.
+                Without `backward`, the backend declines calls that record a gradient.
             refuse: `refuse(*args)` returns a sentence for a call that the kernels cannot serve.
                 It must read no tensor's values.
             double_backward: `double_backward(cotangents, grad, *args, needs)` differentiates
