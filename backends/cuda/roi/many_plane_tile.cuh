@@ -61,13 +61,24 @@ class ManyPlaneTile {
     A weights[kSegment];
     bin.row_weights(y_, x_, weights);
     for (A& weight : weights) weight *= bin.scale;
+    // A block visits its bins one after another, so it waits for every round trip to memory. The
+    // loads of a batch of channels have no branch between them, and so are in flight together.
+    constexpr int kBatch = 8;
 #pragma unroll
-    for (int channel = 0; channel < kSlice; ++channel) {
-      if (channel >= channels_) break;
-      const A upstream = problem_.grad.value(problem_.grad.load(grad, first_channel_ + channel));
-      // An infinity or NaN times a zero weight would put NaN in pixels that the bin does not touch.
-      for (int i = 0; i < kSegment; ++i) {
-        if (weights[i] != 0) sums_[channel][i] += weights[i] * upstream;
+    for (int first = 0; first < kSlice; first += kBatch) {
+      if (first >= channels_) break;
+      typename FloatDecoder<A>::Bits loaded[kBatch];
+#pragma unroll
+      for (int k = 0; k < kBatch; ++k)
+        loaded[k] = problem_.grad.load(grad, first_channel_ + min(first + k, channels_ - 1));
+#pragma unroll
+      for (int k = 0; k < kBatch; ++k) {
+        const A upstream = problem_.grad.value(loaded[k]);
+        // An infinity or NaN times a zero weight would put NaN in pixels that the bin does not
+        // touch.
+        for (int i = 0; i < kSegment; ++i) {
+          if (weights[i] != 0) sums_[first + k][i] += weights[i] * upstream;
+        }
       }
     }
   }
