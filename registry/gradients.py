@@ -37,6 +37,8 @@ def as_gradients(
     op: Declaration, gradients: Sequence[Any], args: Sequence[Any], needs: Sequence[bool]
 ) -> list[Tensor | None]:
     """Converts what a backward kernel returned to each input's dtype and dense layout."""
+    if type(gradients) is Tensor:  # Indexing it would take its rows for the gradients.
+        raise TypeError(f"{op.name}: a backward kernel returned a tensor; expected a list of them")
     results: list[Tensor | None] = [None] * len(needs)
     for place, i in enumerate(op.differentiable):
         if needs[place]:

@@ -7,7 +7,7 @@ from itertools import product
 
 import torch
 
-from cvops.registry import Backend, BackendError, backends
+from cvops.registry import Backend, BackendError, backends, operators
 from cvops.testing import OpRecord, check_parity, op_records
 from cvops.testing.devices import backends_for, float_dtypes
 from cvops.tools.terminal import (
@@ -45,6 +45,10 @@ def run(options: argparse.Namespace) -> int:
                 failures.append(f"the {backend.name} backend failed to load: {error}")
             if error or (backend.name, device.type) == ("python", "cpu"):
                 continue
+            failures += [
+                f"the {backend.name} backend has a kernel for {op!r}, but no op has that name"
+                for op in sorted(backend.kernels.keys() - operators().keys())
+            ]
             served = [op for op in ops if op in backend.kernels]
             for op, dtype in product(served, float_dtypes(device.type)):
                 case = [op, str(device), backend.name, dtype_name(dtype)]

@@ -49,7 +49,9 @@ def load_library(path: Path, toolchain: str) -> Library:
     except (ImportError, OSError) as error:
         raise ImportError(f"{error}. {cure}") from error
     if library.interface_version() != _expected_version():
-        raise ImportError(f"{path} is from another version of cvops. {cure}")
+        raise ImportError(
+            f"{path} is from another version of cvops. To rebuild it, reinstall cvops."
+        )
     return Library(path, library.constants(), library.launch)
 
 

@@ -21,6 +21,8 @@ def per_axis(size: Size, axes: int = 2) -> tuple[int, ...]:
     # An int is tested first, because `isinstance` with the abstract `Sequence` is slow.
     if type(size) is int:
         return (size,) * axes
+    if type(size) is str:  # It is a Sequence too, but of letters.
+        raise ValueError(f"a size is {size!r}; expected an integer, or one for each axis")
     return tuple(size) if isinstance(size, (tuple, list, Sequence)) else (size,) * axes
 
 

@@ -288,3 +288,8 @@ def test_names_are_in_mmcvs_modules():
 
     assert DeformConv2dFunction.apply is cvops.deform_conv2d
     assert ModulatedDeformConv2dFunction.apply is cvops.modulated_deform_conv2d
+
+
+def test_a_padding_given_by_name_is_refused():
+    with pytest.raises(ValueError, match="a size is 'same'; expected an integer"):
+        cvops.ModulatedDeformConv2dPack(3, 4, 3, padding="same")

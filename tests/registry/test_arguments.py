@@ -1,5 +1,7 @@
 """Checks, shape rules and kernels that take their arguments by name."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from support import running_on
@@ -67,3 +69,11 @@ def test_a_misspelt_name_is_refused_when_the_kernel_is_registered():
     with pytest.raises(ValueError, match="test_raised's forward takes 'exponent'"):
         backends()["cuda"].register("test_raised", lambda *, x, exponent: x)
     assert "test_raised" not in backends()["cuda"].kernels
+
+
+def test_a_backward_kernel_must_return_a_list(monkeypatch):
+    kernels = backends()["cpu"].kernels
+    bare = replace(kernels["test_raised"], backward=lambda grad, *_: grad)
+    monkeypatch.setitem(kernels, "test_raised", bare)
+    with pytest.raises(TypeError, match="test_raised: a backward kernel returned a tensor"):
+        raised(torch.ones(1, 1, requires_grad=True), 2, 1.0).sum().backward()

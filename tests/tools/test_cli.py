@@ -223,3 +223,10 @@ def test_check_claims_no_match_if_it_compared_nothing(capsys, monkeypatch):
     monkeypatch.delitem(backends()["cpu"].kernels, "tin_shift")
     assert main(["check", "--device", "cpu", "--only", "tin_shift"]) == 0
     assert "nothing was compared" in capsys.readouterr().out
+
+
+def test_check_reports_a_kernel_of_no_op(capsys, monkeypatch):
+    kernels = backends()["cpu"].kernels
+    monkeypatch.setitem(kernels, "tinshift", kernels["tin_shift"])
+    assert main(["check", "--device", "cpu", "--only", "tin_shift"]) == 1
+    assert "a kernel for 'tinshift', but no op has that name" in capsys.readouterr().out

@@ -23,7 +23,7 @@ def _bias_act(
     x: Tensor,
     b: Tensor | None = None,
     dim: int = 1,
-    act: str = "linear",
+    act: Any = "linear",
     alpha: float | None = None,
     gain: float | None = None,
     clamp: float | None = None,

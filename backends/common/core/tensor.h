@@ -111,7 +111,7 @@ struct Tensor {
   }
 };
 
-// The with_*_type functions dispatch on a dtype, like AT_DISPATCH. They call `body` with a value
+// The dispatch_* functions switch on a dtype, like AT_DISPATCH. They call `body` with a value
 // whose type is the selected one. This one selects the dtype's working type.
 template <typename Body>
 void dispatch_working_type(Dtype dtype, Body&& body) {
