@@ -93,14 +93,16 @@ def test_data_loader_workers(method, run_python):
 
 @requires_device("cuda")
 @needs_cuda_kernel
-def test_input_produced_late_on_a_side_stream(record):
+def test_input_produced_late_on_a_side_stream_of_cuda(record):
     args = record.arguments(record.smooth()[0], "cuda")
-    graded = record.differentiable
+    graded = record.differentiable_in(args)
 
     def step(args):
         inputs = [args[i].requires_grad_() for i in graded]
         result = record.function(*args)
-        return [result, *(torch.autograd.grad(result, inputs, result.detach()) if graded else ())]
+        if not graded:
+            return result if isinstance(result, tuple) else [result]
+        return [result, *torch.autograd.grad(result, inputs, result.detach())]
 
     late = map_tensors(torch.zeros_like, args)
     with running_on("cuda"):
