@@ -80,8 +80,10 @@ class Derivatives:
         ):
             torch.library.register_autograd(operator, derivatives, setup_context=save, lib=library)
 
-    def forward(self, args: Sequence[Any], backend: str, records: bool) -> Any:
-        if is_transforming():
+    def forward(
+        self, args: Sequence[Any], backend: str, records: bool, is_transformed: bool
+    ) -> Any:
+        if is_transformed:
             return self._record_for_transforms(self, backend, *args)
         return self._record(self, backend, *args) if records else self.opaque.forward(args, backend)
 
@@ -173,13 +175,15 @@ class _Forward(torch.autograd.Function):
         op, tensors = derivatives.op, ctx.saved_tensors
         values, given, count = _restore(ctx, tensors), (*grads, *tensors), len(op.names)
         is_last = not (torch.is_grad_enabled() or inline_only_feature())
-        reaches_kernel = is_last and are_plain(given, range(len(given))) and not is_transforming()
+        observed = is_observed()  # which is true under every transform
+        is_transformed = observed and is_transforming()
+        reaches_kernel = is_last and not is_transformed and are_plain(given, range(len(given)))
         for i in op.tensors:
             if type(values[i]) is Outline:
                 values[i] = values[i].unset() if reaches_kernel else values[i].zeros()
         # As in the forward pass, the kernel is called directly unless a mode, tracer or profiler
         # must see the operator.
-        if reaches_kernel and not is_observed() and _forms(given) == ctx.forms:
+        if reaches_kernel and not observed and _forms(given) == ctx.forms:
             gradients: Gradients = derivatives.run_backward_kernel(backend, grads, values, needs)
         else:
             floats = [x if x.is_floating_point() else None for x in grads]
@@ -230,7 +234,9 @@ class _TransformedForward(_Forward):
     @staticmethod
     def vmap(info: Any, in_dims: Any, derivatives: Derivatives, backend: str, *args: Any) -> Any:
         def of_one(*item: Any) -> Tensors:
-            return as_tuple(derivatives.forward(item, backend, is_recorded(item)))
+            return as_tuple(
+                derivatives.forward(item, backend, is_recorded(item), is_transforming())
+            )
 
         results = _map_over(of_one, info, in_dims[2:], args)
         return results if len(results) > 1 else results[0], 0

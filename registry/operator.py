@@ -152,7 +152,7 @@ class Operator:
     def __call__(self, *args: Any) -> Any:
         wanted = state.backend  # read here, in Python, so that torch.compile guards on it
         if not is_dynamo_compiling() and self._can_skip_dispatcher(args):
-            return self._run(wanted, args)
+            return self._run(wanted, args, ON_PUBLIC_ROUTE)
         if onnx.is_exporting():  # TorchScript's tracer would record the public operator whole
             return self._export(args)
         return self._public(*args) if wanted == AUTO else self._public(*args, wanted)
@@ -170,12 +170,13 @@ class Operator:
         return args[0].is_cpu or args[0].is_cuda
 
     @hidden_from_compiler
-    def _run(self, wanted: str, args: tuple[Any, ...]) -> Any:
+    def _run(self, wanted: str, args: tuple[Any, ...], may_be_transformed: bool = True) -> Any:
+        """A direct call has already ruled out torch.func, and so spares torch the question."""
         op = self._op
         if is_autocast_on():
             lowered = self._lowered(args) if op.lowered else args
             with autocast_off():
-                return self._run(wanted, lowered)
+                return self._run(wanted, lowered, may_be_transformed)
 
         device, requires_grad = op.validate(args)
         # This names a feature of torch, such as forward mode, that needs the Python backend.
@@ -193,13 +194,14 @@ class Operator:
                 args = tuple(with_native_layouts(op, args))
             return self._run_inline(backend.kernels[op.name].forward, args)
         # Plain tensors with no gradient to record and no transform go straight to the kernel.
-        if not records and are_plain(args, op.tensors) and not is_transforming():
+        is_transformed = may_be_transformed and is_transforming()
+        if not (records or is_transformed) and are_plain(args, op.tensors):
             op.validate_values(args)
             return backend.kernels[op.name].forward(*args)
         if dispatch_modes() and wanted == AUTO and is_making_graph() and not can_compile_again():
             name = AUTO  # the graph may be stored, and run on another machine
         if op.differentiable:
-            return self._derivatives.forward(args, name, records)
+            return self._derivatives.forward(args, name, records, is_transformed)
         return self._opaque.forward(args, name)
 
     def _run_inline(self, kernel: Callable[..., Any], args: tuple[Any, ...]) -> Any:

@@ -22,7 +22,7 @@ def new_output(
     A large CPU tensor is placed on transparent huge pages, because faulting it in by 4 KiB pages
     takes longer than most kernels take to fill it.
     """
-    if prod(shape) * like.itemsize >= 2 * _HUGE_PAGE and like.is_cpu and _HAS_HUGE_PAGES:
+    if like.is_cpu and prod(shape) * like.itemsize >= 2 * _HUGE_PAGE and _HAS_HUGE_PAGES:
         return _on_huge_pages(like, shape, layout)
     if layout is contiguous_format:
         # torch parses `size` in two thirds of the time when it is passed by keyword.

@@ -70,6 +70,7 @@ struct Parameter {
 union Value {
   const Tensor* tensor;
   const CvopsOption* option;
+  int choice;  // the place of a string among an enum's names
   int64_t* result;
 };
 
@@ -94,14 +95,6 @@ constexpr int count_names(std::string_view text) {
   int count = 0;
   while (!take_name(text).empty()) ++count;
   return count;
-}
-
-// Returns the place of `name` among the choices, or -1.
-constexpr int find_choice(std::string_view choices, std::string_view name) {
-  for (int place = 0; !choices.empty(); ++place) {
-    if (take_name(choices) == name) return place;
-  }
-  return -1;
 }
 
 // signature.h defines it. Both functions take the next name from the kernel's declaration.
@@ -175,9 +168,7 @@ struct ParameterTraits<Enum, std::enable_if_t<std::is_enum_v<Enum>>> {
   static void declare(Signature& signature) {
     add_parameter(signature, {Parameter::Kind::choice, 1 << 1, 0, false, choices_of(Enum{})});
   }
-  static Enum read(const Value* value) {
-    return Enum(find_choice(choices_of(Enum{}), value->option->value.text));
-  }
+  static Enum read(const Value* value) { return Enum(value->choice); }
 };
 
 template <>

@@ -75,6 +75,8 @@ void add_parameter(Signature& signature, const Parameter& parameter) {
                : parameter.kind == Kind::result ? signature.results_
                                                 : signature.options_;
   list.push_back({parameter, std::string(name), place});
+  for (std::string_view choices = parameter.choices ? parameter.choices : ""; !choices.empty();)
+    list.back().choice_names.push_back(take_name(choices));
   if (signature.tensors_.size() > CVOPS_MAX_TENSORS ||
       signature.options_.size() > CVOPS_MAX_OPTIONS ||
       signature.results_.size() > CVOPS_MAX_RESULTS)
@@ -148,24 +150,24 @@ Tensor Signature::read_tensor(const Named& parameter, const DLTensor& given, Dty
 }
 
 void Signature::bind_options(const CvopsOption* options, int count, Arguments& arguments) const {
-  for (const Named& parameter : options_) arguments.values[parameter.place].option = nullptr;
+  unsigned given = 0;  // a bit for each of options_
   for (const CvopsOption* option = options; option < options + count; ++option) {
     const std::string_view name = option->name;
     const auto parameter = std::find_if(options_.begin(), options_.end(),
                                         [&](const Named& each) { return each.name == name; });
     if (parameter == options_.end())
       refuse("there is no option " + std::string(name) + "; expected " + names_of(options_));
-    check_option(*parameter, *option);
-    if (std::exchange(arguments.values[parameter->place].option, option))
-      refuse("the option " + parameter->name + " is given twice");
+    const int index = parameter - options_.begin();
+    if (has_bit(given, index)) refuse("the option " + parameter->name + " is given twice");
+    given |= 1u << index;
+    arguments.values[parameter->place] = read_option(*parameter, *option);
   }
-  for (const Named& parameter : options_) {
-    if (!arguments.values[parameter.place].option)
-      refuse("the option " + parameter.name + " is missing");
+  for (size_t i = 0; i < options_.size(); ++i) {
+    if (!has_bit(given, i)) refuse("the option " + options_[i].name + " is missing");
   }
 }
 
-void Signature::check_option(const Named& parameter, const CvopsOption& option) const {
+Value Signature::read_option(const Named& parameter, const CvopsOption& option) const {
   constexpr const char* kTypes[] = {"a flag", "an integer", "a number", "text"};
   const CvopsOptionType expected = parameter.kind == Kind::flag       ? CVOPS_FLAG
                                    : parameter.kind == Kind::integers ? CVOPS_INTEGERS
@@ -179,10 +181,16 @@ void Signature::check_option(const Named& parameter, const CvopsOption& option) 
     refuse(parameter.name + " has " + std::to_string(option.length) + " items; expected " +
            lengths_in(parameter.lengths, CVOPS_MAX_LIST_LENGTH));
   }
-  if (parameter.choices && find_choice(parameter.choices, option.value.text) < 0) {
+  Value value;
+  value.option = &option;
+  if (!parameter.choices) return value;
+  const auto& names = parameter.choice_names;
+  value.choice = std::find(names.begin(), names.end(), option.value.text) - names.begin();
+  if (value.choice == int(names.size())) {
     refuse(parameter.name + " is '" + option.value.text + "'; expected one of " +
            parameter.choices);
   }
+  return value;
 }
 
 void Signature::bind_results(CvopsOutcome& outcome, Arguments& arguments) const {

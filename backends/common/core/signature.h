@@ -32,13 +32,14 @@ class Signature {
   struct Named : Parameter {
     std::string name;
     int place;  // among Arguments::values
+    std::vector<std::string_view> choice_names;
   };
 
   friend void add_parameter(Signature&, const Parameter&);
   friend void expand_group(Signature&, const char*);
 
   [[noreturn]] void refuse(const std::string& complaint) const;
-  void check_option(const Named& parameter, const CvopsOption& option) const;
+  Value read_option(const Named& parameter, const CvopsOption& option) const;
   Tensor read_tensor(const Named& parameter, const DLTensor& given, Dtypes accepted,
                      int device) const;
 

@@ -112,7 +112,7 @@ def _forward(describe: Callable[..., Boxes], input: Tensor, *args: Any) -> Tenso
     channels, (rows, columns) = input.shape[1] // options["regions"], options["size"]
     output = new_output(input, (rois.shape[0], channels, rows, columns))
     input, rois, offset = _operands(input, rois, offset)
-    is_brief = input.numel() + output.numel() < _BRIEF
+    is_brief = input.is_cpu and input.numel() + output.numel() < _BRIEF
     launch_packed("roi_forward", (input, rois, offset, output), options, is_brief)
     return output
 
@@ -127,7 +127,8 @@ def _backward(
     grad_offset = offset.new_empty(size=offset.shape) if len(needs) > 1 and needs[1] else None
     grad = grad.contiguous() if _classes(offset) > 1 else in_nearest_format(grad)
     tensors = input, rois, offset, grad, grad_input, grad_offset
-    launch_packed("roi_backward", tensors, options, input.numel() + grad.numel() < _BRIEF)
+    is_brief = input.is_cpu and input.numel() + grad.numel() < _BRIEF
+    launch_packed("roi_backward", tensors, options, is_brief)
     return [grad_input, grad_offset][: len(needs)]
 
 
