@@ -125,7 +125,7 @@ class Pairs:
 
     def take_snapshot(self) -> None:
         self.snapshot = self.outputs.indices.clone()
-        self._version = _version(self.outputs.indices)
+        self._indices_version = _version(self.outputs.indices)
 
     def may_serve(self, sites: Sites) -> bool:
         """Whether a submanifold layer on these sites may reuse the rulebook.
@@ -140,7 +140,7 @@ class Pairs:
             return self.has_snapshot_of(indices)
         return (
             indices is self.outputs.indices
-            and self._version == _version(indices)
+            and self._indices_version == _version(indices)
             # A CUDA graph must build its own rulebook, so that a replay follows new indices.
             and self._was_captured == is_capturing(indices)
         )
@@ -166,7 +166,9 @@ class Pairs:
             pairs.snapshot = move(self.snapshot)
             # The copy has a new version counter, which must not hide an edit made before the move.
             # No counter is ever -1.
-            pairs._version = _version(outputs.indices) if self.may_serve(self.outputs) else -1
+            pairs._indices_version = (
+                _version(outputs.indices) if self.may_serve(self.outputs) else -1
+            )
         return pairs
 
     def reversed(self) -> Pairs:
