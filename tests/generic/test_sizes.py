@@ -50,6 +50,13 @@ def elements_an_item(record, args):
     return max(x.numel() // items for x in tensors)
 
 
+def up_to_a_nonzero_item(record, args):
+    """Drops items from the end until the last one's result is not all zeros."""
+    batched, result = batched_in(record, args), as_tuple(record.function(*args))[0]
+    items = result.reshape(len(args[batched[0]]), -1).ne(0).any(1).nonzero().max().item() + 1
+    return [x[:items] if i in batched else x for i, x in enumerate(args)]
+
+
 def first_repeated_then_last(tensor, count):
     items = tensor[:1].expand(count, *tensor.shape[1:]).clone()
     items[-1] = tensor[-1]
@@ -71,12 +78,15 @@ def last_results(record, args, count):
 @pytest.mark.slow
 @pytest.mark.parametrize("device", device_params(["cpu", "cuda"]))
 @only_if(lambda record: record.batched)
+# Its rows refer to each other, so none can stand alone. sparse_conv runs the same GEMM kernels.
+@only_if(lambda record: record.op != "sparse_conv_on_sites")
 # The Python backend's float32 intermediates take 40 GiB.
 @only_if(lambda record, device: device != "cpu" or runs_on(record, "cpu"))
 def test_the_last_item_equals_that_item_alone(record, device, all_the_memory):
     calls = [record.arguments(x, device, torch.half, torch.float32) for x in record.samples()]
     args = max(calls, key=lambda args: elements_an_item(record, args))
     count = LIMIT // elements_an_item(record, args) + 2
+    args = up_to_a_nonzero_item(record, args)
     with running_on(device if runs_on(record, device) else "python"):
         every, alone = last_results(record, args, count), last_results(record, args, 1)
     assert any(each.any() for each in alone)
