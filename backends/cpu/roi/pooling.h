@@ -19,7 +19,7 @@ class Pooling {
   // Pools straight from a channels-last plane that has at least one vector of channels. Each bin's
   // results take as many values as the plane has channels.
   virtual void pool_in_place(const BinRange&, const StridedChannels&, A*) const {
-    fail("it needs a slab");
+    fail("this pooling needs a packed slice of the map");
   }
 
   // Adds the bins' contributions to the input's gradient, `sums`. Only max pooling reads `packed`.
