@@ -160,7 +160,8 @@ def test_the_hooked_position_sensitive_pool_compiles(way, fresh_compiler):
             assert_all_match(values_and_gradient(compiled, maps, rois), expected)
     finally:
         ours.uninstall()
-    assert bool(calls) == (way == "compile")
+    # Older torch cannot tell a compilation from an export, so the hook leaves both to torchvision.
+    assert bool(calls) == (way == "compile" and torch.__version__ >= "2.7")
 
 
 @every_real_device

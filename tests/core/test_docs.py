@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 import torch
-from support import RECORDS, ROOT, some
+from support import RECORDS, ROOT, needs_torch, some
 
 import cvops
 from cvops.tools.maintainers.manual import reference
@@ -59,7 +59,8 @@ def pages_with_examples():
     pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("backends/**/*.md")]
     # The two guides to extending cvops change the registry, so they have tests of their own below.
     for page in sorted(x for x in pages if code_blocks(x) and "adding-" not in x.name):
-        yield pytest.param(page, id=page.relative_to(ROOT).as_posix())
+        marks = [needs_torch("2.9", "ONNX has no dynamo exporter")] * (page.stem == "exporting")
+        yield pytest.param(page, marks=marks, id=page.relative_to(ROOT).as_posix())
 
 
 @pytest.mark.parametrize("page", list(pages_with_examples()))
