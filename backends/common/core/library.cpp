@@ -83,7 +83,13 @@ void Context::allocate(std::initializer_list<Tensor*> tensors) const {
 
 }  // namespace cvops
 
-extern "C" __attribute__((visibility("default"))) const CvopsLibrary* cvops_library() {
+#ifdef _WIN32
+#define CVOPS_EXPORT __declspec(dllexport)
+#else
+#define CVOPS_EXPORT __attribute__((visibility("default")))
+#endif
+
+extern "C" CVOPS_EXPORT const CvopsLibrary* cvops_library() {
   static const CvopsLibrary library{CVOPS_INTERFACE_VERSION, cvops::constants().data(),
                                     int32_t(cvops::constants().size()), cvops::launch};
   return &library;

@@ -1,7 +1,6 @@
 // Scratch memory for CPU kernels, and helpers for pages and cache lines.
 #pragma once
 
-#include <cstdlib>
 #include <utility>
 
 #include "cpu/core/parallel.h"
@@ -15,6 +14,7 @@ constexpr int64_t kCacheLine = 64, kHugePage = 2 << 20;
 enum class Use { dense, sparse };
 
 void* allocate(int64_t bytes, Use use);
+void release(void* data);
 
 // Faults in the huge pages of an uninitialised output, each from one thread. Call it when all
 // threads will write all over the output. Otherwise several threads that fault on the same huge
@@ -35,7 +35,7 @@ class Buffer {
   explicit Buffer(int64_t count, Use use = Use::dense)
       : data_(static_cast<T*>(allocate(count * sizeof(T), use))) {}
   Buffer(Buffer&& other) noexcept : data_(std::exchange(other.data_, nullptr)) {}
-  ~Buffer() { std::free(data_); }
+  ~Buffer() { release(data_); }
 
   T* data() const { return data_; }
   T& operator[](int64_t i) const { return data_[i]; }

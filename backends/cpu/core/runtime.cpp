@@ -6,6 +6,8 @@
 
 #ifdef __linux__
 #include <sys/mman.h>
+#elif defined(_WIN32)
+#include <malloc.h>
 #endif
 
 #include "cpu/core/memory.h"
@@ -52,12 +54,20 @@ void run_on_threads(const Context& context, int64_t rows, int64_t length, int64_
   call(body, queue);
 }
 
+#ifdef _WIN32
+static void* allocate_aligned(size_t bytes, size_t unit) { return _aligned_malloc(bytes, unit); }
+void release(void* data) { _aligned_free(data); }
+#else
+static void* allocate_aligned(size_t bytes, size_t unit) { return std::aligned_alloc(unit, bytes); }
+void release(void* data) { std::free(data); }
+#endif
+
 // A large buffer is rounded up to whole huge pages, because threads that fault in small pages hold
 // each other up.
 void* allocate(int64_t bytes, Use use) {
   const int64_t unit = bytes >= kHugePage / 2 ? kHugePage : kCacheLine;
   bytes = std::max<int64_t>(ceil_div(bytes, unit), 1) * unit;
-  void* data = std::aligned_alloc(unit, bytes);
+  void* data = allocate_aligned(bytes, unit);
   if (!data) throw std::bad_alloc();
 #ifdef MADV_HUGEPAGE
   if (unit == kHugePage) madvise(data, bytes, use == Use::dense ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
