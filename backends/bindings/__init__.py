@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import importlib
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -12,6 +13,12 @@ from types import ModuleType
 from typing import Any
 
 from cvops.backends.bindings.interface import interface_version
+
+LIBRARY_SUFFIX = ".dll" if sys.platform == "win32" else ".so"
+# Without these options, pip would keep what is installed, or reuse a wheel that it built before.
+REINSTALL = (
+    "reinstall cvops from source, with pip's options --force-reinstall --no-deps --no-cache-dir"
+)
 
 
 @dataclass(frozen=True)
@@ -39,19 +46,14 @@ def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def load_library(path: Path, toolchain: str) -> Library:
-    """Loads a library, or raises an `ImportError` that gives the cause and the cure."""
-    cure = f"Install {toolchain}, then reinstall cvops with `pip install --no-cache-dir`."
-    if not path.exists():
-        raise ImportError(f"cvops was installed without it. {cure}")
+def load_library(path: Path) -> Library:
+    """Loads a library that was built, or raises an `ImportError` that gives the cause and cure."""
     try:
         library = host().Library(address_of(ctypes.CDLL(str(path)).cvops_library))
     except (ImportError, OSError) as error:
-        raise ImportError(f"{error}. {cure}") from error
+        raise ImportError(f"{error}. To build it for this system, {REINSTALL}.") from error
     if library.interface_version() != _expected_version():
-        raise ImportError(
-            f"{path} is from another version of cvops. To rebuild it, reinstall cvops."
-        )
+        raise ImportError(f"{path} is from another version of cvops. To rebuild it, {REINSTALL}.")
     return Library(path, library.constants(), library.launch)
 
 

@@ -3,19 +3,34 @@
 from __future__ import annotations
 
 import os
+import platform
+import sysconfig
 from functools import cache
 from pathlib import Path
 
 import torch
 
-from cvops.backends.bindings import Library, load_library
+from cvops.backends.bindings import LIBRARY_SUFFIX, REINSTALL, Library, load_library
 from cvops.backends.bindings.openmp import borrow_threads
 from cvops.registry import Backend
 
 
+def _how_to_build() -> str:
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        package = f"python{sysconfig.get_python_version()}-dev"
+        return f"Install Python's headers (the package {package} or -devel), then {REINSTALL}."
+    return (
+        f"To build it, {REINSTALL}. The build fetches a compiler if there is none; with "
+        "--no-build-isolation, first run `pip install ziglang`."
+    )
+
+
 @cache
 def library_for(isa: str) -> Library:
-    loaded = load_library(Path(__file__).with_name(f"libcvops_{isa}.so"), "GCC or Clang")
+    path = Path(__file__).with_name(f"libcvops_{isa}{LIBRARY_SUFFIX}")
+    if not path.exists():
+        raise ImportError(f"cvops was installed without it. {_how_to_build()}")
+    loaded = load_library(path)
     borrow_threads()
     return loaded
 
@@ -44,8 +59,10 @@ def library_for_brief_calls() -> Library:
 
 def _describe() -> dict[str, str]:
     facts = library().constants
+    is_arm = platform.machine().lower() in ("aarch64", "arm64")
+    others = "NEON" if is_arm else f"of {', '.join(instruction_sets())}"
     return {
-        "instruction set": f"{facts['isa']} (of {', '.join(instruction_sets())})",
+        "instruction set": f"{facts['isa']} ({others})",
         "threads": str(torch.get_num_threads()) if borrow_threads() else "1 (torch has no OpenMP)",
         "compiler": facts["compiler"],
     }

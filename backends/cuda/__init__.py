@@ -2,37 +2,83 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import torch
 
-from cvops.backends.bindings import Library, load_library
+from cvops.backends.bindings import REINSTALL, Library, load_library
 from cvops.registry import Backend
+
+_OLDEST_GPU = (7, 5)
 
 
 @cache
 def library() -> Library:
     if torch.version.hip:
         raise ImportError("this torch is for ROCm, whose GPUs the Python backend serves.")
-    toolchain = "GCC and the CUDA toolkit (or set CVOPS_BUILD_CUDA=pypi to have it fetched)"
-    return load_library(Path(__file__).with_name("libcvops_cuda.so"), toolchain)
+    if sys.platform != "linux":
+        cure = " For the CUDA kernels, run under WSL 2." if sys.platform == "win32" else ""
+        raise ImportError(f"it exists only for Linux. Here the Python backend serves GPUs.{cure}")
+    path = Path(__file__).with_name("libcvops_cuda.so")
+    if not path.exists():
+        raise ImportError(f"cvops was installed without it. {_how_to_build()}")
+    return load_library(path)
+
+
+def _driver_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver supports, or None if there is no driver."""
+    version = ctypes.c_int()
+    with suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return (version.value // 1000, version.value % 1000 // 10) if version.value else None
+
+
+def _how_to_build() -> str:
+    """PyPI has only CUDA 13's nvcc, and a toolkit's kernels need a driver of its major version."""
+    driver = _driver_version()
+    if driver is None or driver >= (13, 0):
+        return f"Install g++, set CVOPS_BUILD_CUDA=pypi to have nvcc fetched, and {REINSTALL}."
+    cure = "Update the NVIDIA driver to release 580 or later"
+    if driver >= (12, 0):
+        toolkit = "{}.{}".format(*max(driver, (12, 1)))
+        cure += f", or install CUDA {toolkit}'s nvcc (from NVIDIA, or conda-forge's cuda-nvcc)"
+    return f"{cure}. Then, with g++ installed, {REINSTALL}."
 
 
 def _load(device: torch.device) -> None:
-    facts = _describe_build()
     if torch.version.cuda is None or not torch.cuda.is_available():
+        library()  # Its error, if it has one, says more.
         raise RuntimeError("torch sees no NVIDIA GPU.")
     index = torch.cuda.current_device() if device.index is None else device.index
+    capability = torch.cuda.get_device_capability(index)
+    if capability < _OLDEST_GPU:
+        raise RuntimeError(
+            "it needs compute capability {}.{} (Turing) or later, and this GPU has {}.{}. No build "
+            "of cvops changes that, and the Python backend serves this GPU. To hide the warning, "
+            "filter cvops.BackendWarning.".format(*_OLDEST_GPU, *capability)
+        )
+    loaded = library()
     try:
-        library().launch("probe", 1, index, 0, (), {})
+        loaded.launch("probe", 1, index, 0, (), {})
     except RuntimeError as error:
-        major, minor = torch.cuda.get_device_capability(index)
+        facts = _describe_build()
         raise RuntimeError(
             f"{str(error).removeprefix('cvops: ').rstrip('.')}. It was built with CUDA "
-            f"{facts['toolkit']} for {facts['architectures']}. Update the driver, or reinstall "
-            f"cvops with TORCH_CUDA_ARCH_LIST={major}.{minor} and a toolkit that it supports."
+            f"{facts['toolkit']} for {facts['architectures']}. {_how_to_mend(capability)}"
         ) from None
+
+
+def _how_to_mend(capability: tuple[int, int]) -> str:
+    """For a library that loads, but has no kernels that this driver can run on this GPU."""
+    driver = _driver_version()
+    if driver and driver[0] < library().constants["toolkit_major"]:
+        return _how_to_build()
+    # This also mends PTX that is too new for the driver, since the build then has a binary.
+    return "Set TORCH_CUDA_ARCH_LIST={}.{}, and {}.".format(*capability, REINSTALL)
 
 
 def _describe_build() -> dict[str, str]:
@@ -52,12 +98,12 @@ def _has_binary_for(major: int, minor: int) -> bool:
 def _describe() -> dict[str, str]:
     facts = _describe_build()
     gpus = {torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
-    has_binaries = "sm_" in library().constants["architectures"]
-    if not has_binaries or not all(_has_binary_for(*gpu) for gpu in gpus):
-        wanted = ";".join(f"{major}.{minor}" for major, minor in sorted(gpus)) or "9.0"
+    supported = sorted(gpu for gpu in gpus if gpu >= _OLDEST_GPU)
+    if not all(_has_binary_for(*gpu) for gpu in supported):
+        wanted = ";".join(f"{major}.{minor}" for major, minor in supported)
         facts["portable build"] = (
             "the driver compiles each family of kernels at its first use, and caches it; the "
-            "kernels lack the instructions of newer GPUs, so some are slower"
+            "kernels may lack this GPU's newest instructions"
         )
         facts["for a tuned one"] = (
             f'reinstall with TORCH_CUDA_ARCH_LIST="{wanted}", or with "all" for every GPU'

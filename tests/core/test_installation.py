@@ -2,13 +2,11 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from support import (
-    slow,
-    some,
-)
+from support import slow, some
 
 import cvops
 import cvops.tools
@@ -77,7 +75,7 @@ def copy_of_cvops(tmp_path):
     ids=["missing", "garbage"],
 )
 def test_a_broken_binary_warns_once_and_python_runs(run_python, copy_of_cvops, damage, cause):
-    for binary in copy_of_cvops.glob("backends/cpu/*.so"):
+    for binary in copy_of_cvops.glob("backends/cpu/libcvops_*"):
         damage(binary)
     site = copy_of_cvops.parent
     commands = (
@@ -95,7 +93,7 @@ def test_a_broken_binary_warns_once_and_python_runs(run_python, copy_of_cvops, d
 
 @slow
 def test_info_survives_a_binary_that_crashes_on_loading(run_python, copy_of_cvops):
-    (binary,) = copy_of_cvops.glob("backends/cpu/libcvops_baseline.so")
+    (binary,) = copy_of_cvops.glob("backends/cpu/libcvops_baseline.*")
     binary.write_bytes(binary.read_bytes()[:5000])
     report = run_python(["-m", "cvops", "info"], path=copy_of_cvops.parent).stdout
     assert f"{binary} is damaged" in report
@@ -106,9 +104,10 @@ def test_info_survives_a_binary_that_crashes_on_loading(run_python, copy_of_cvop
 def pretend(monkeypatch):
     """A CUDA library built for some architectures, beside one GPU."""
 
-    def set_up(architectures, capability, launch=None):
+    def set_up(architectures, capability, launch=None, driver=(13, 0)):
         facts = {"toolkit_major": 13, "toolkit_minor": 0, "architectures": architectures}
         monkeypatch.setattr(cuda, "library", lambda: Library(Path(), facts, launch))
+        monkeypatch.setattr(cuda, "_driver_version", lambda: driver)
         monkeypatch.setattr(torch.version, "cuda", "13.0")
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
@@ -117,13 +116,40 @@ def pretend(monkeypatch):
     return set_up
 
 
-def test_a_gpu_that_the_binary_does_not_cover_gets_the_cure(pretend):
+@pytest.mark.parametrize(
+    ("capability", "driver", "message"),
+    [
+        ((8, 6), (13, 0), r"image\. It .* sm_100.* Set TORCH_CUDA_ARCH_LIST=8\.6, and reinstall"),
+        ((8, 6), (12, 4), r"driver to release 580 or later, or install CUDA 12\.4's nvcc"),
+        ((8, 6), (11, 8), r"driver to release 580 or later\. Then"),
+        ((7, 0), (13, 0), r"^it needs compute capability 7\.5 .* has 7\.0\. No build"),
+    ],
+)
+def test_a_gpu_that_the_binary_does_not_cover_gets_the_cure(pretend, capability, driver, message):
     def launch(*_):
         raise RuntimeError("cvops: CUDA error: no kernel image.")
 
-    pretend("sm_100 compute_100", (8, 6), launch)
-    with pytest.raises(RuntimeError, match=r"image\. It .* sm_100.*TORCH_CUDA_ARCH_LIST=8\.6"):
+    pretend("sm_100 compute_100", capability, launch, driver)
+    with pytest.raises(RuntimeError, match=message):
         cuda.backend.load(torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize(
+    ("system", "driver", "message"),
+    [
+        ("linux", (13, 1), r"without it\. Install g\+\+, set CVOPS_BUILD_CUDA=pypi"),
+        ("linux", (12, 8), r"without it\. Update .* or install CUDA 12\.8's nvcc"),
+        ("win32", (13, 1), r"only for Linux\..* WSL 2\.$"),
+    ],
+)
+def test_the_cure_for_a_missing_cuda_library_suits_the_system(
+    monkeypatch, tmp_path, system, driver, message
+):
+    monkeypatch.setattr(cuda, "__file__", str(tmp_path / "__init__.py"))
+    monkeypatch.setattr(cuda, "sys", SimpleNamespace(platform=system))
+    monkeypatch.setattr(cuda, "_driver_version", lambda: driver)
+    with pytest.raises(ImportError, match=message):
+        cuda.library.__wrapped__()
 
 
 @pytest.mark.parametrize(

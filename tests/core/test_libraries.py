@@ -96,7 +96,7 @@ def test_a_library_of_another_version_is_refused(tmp_path):
     version, stale = bindings.host().interface_version.encode(), tmp_path / "libcvops_stale.so"
     stale.write_bytes(cpu.library().path.read_bytes().replace(version, b"0" * len(version)))
     with pytest.raises(ImportError, match=r"stale\.so is from another version.*reinstall cvops"):
-        bindings.load_library(stale, "a compiler")
+        bindings.load_library(stale)
 
 
 def test_common_code_includes_no_backend():
