@@ -210,7 +210,7 @@ def install_plugin(tmp_path):
             "Metadata-Version: 2.1\nName: acme-cvops\nVersion: 1.0\n"
         )
         (metadata / "entry_points.txt").write_text(entry_points)
-        (metadata.parent / "acme_cvops.py").write_text(textwrap.dedent(source))
+        (metadata.parent / "acme_cvops.py").write_text(textwrap.dedent(source), "utf-8")
         return metadata.parent
 
     return install

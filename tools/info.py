@@ -20,6 +20,9 @@ from cvops.registry.torch_internals import ON_PUBLIC_ROUTE, missing
 from cvops.testing import why_unavailable
 from cvops.tools.terminal import present_device_types, print_table
 
+# On Windows, a process that crashes exits with the NTSTATUS code of its fault.
+_FIRST_WINDOWS_ERROR, _WINDOWS_ILLEGAL_INSTRUCTION = 0xC0000000, 0xC000001D
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     pass
@@ -31,10 +34,23 @@ def device_name(device: torch.device) -> str:
         return f"{torch.cuda.get_device_name(device)} (sm_{major}{minor})"
     if device.type != "cpu":
         return device.type
+    return _processor_name().strip() or platform.machine()
+
+
+def _processor_name() -> str:
+    """Returns the maker's name for the model. Linux on Arm has none."""
+    if sys.platform == "win32":
+        import winreg
+
+        path = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
+        with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, path) as key:
+            return winreg.QueryValueEx(key, "ProcessorNameString")[0]
+    if sys.platform == "darwin":
+        query = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+        return subprocess.run(query, capture_output=True, text=True).stdout
     cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(models, platform.machine())
+    lines = cpuinfo.read_text("utf-8").splitlines() if cpuinfo.exists() else []
+    return next((line.partition(":")[2] for line in lines if line.startswith("model name")), "")
 
 
 def versions() -> dict[str, str]:
@@ -89,7 +105,7 @@ def _describe(backend: Backend) -> dict[str, str]:
 def _crash_on_loading(backend: Backend) -> str | None:
     """A truncated library kills the process that loads it, so a child process tries it first."""
     package = sys.modules.get(f"cvops.backends.{backend.name}")
-    for binary in Path(package.__path__[0]).glob("libcvops_*.so") if package else ():
+    for binary in Path(package.__path__[0]).glob("libcvops_*") if package else ():
         probe = [
             sys.executable,
             "-S",
@@ -97,8 +113,16 @@ def _crash_on_loading(backend: Backend) -> str | None:
             "import ctypes, sys; ctypes.CDLL(sys.argv[1])",
             str(binary),
         ]
-        status = subprocess.run(probe, capture_output=True).returncode
-        # An illegal instruction means only that this library was built for a newer processor.
-        if status < 0 and status != -signal.SIGILL:
+        if _means_damage(subprocess.run(probe, capture_output=True).returncode):
             return f"{binary} is damaged: loading it crashes. Reinstall cvops."
     return None
+
+
+def _means_damage(status: int) -> bool:
+    """Whether an exit status is that of a crash.
+
+    An illegal instruction means only that the library was built for a newer processor.
+    """
+    if sys.platform == "win32":
+        return status >= _FIRST_WINDOWS_ERROR and status != _WINDOWS_ILLEGAL_INSTRUCTION
+    return status < 0 and status != -signal.SIGILL

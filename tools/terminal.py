@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -52,7 +53,9 @@ def first_line(error: BaseException) -> str:
 def show_progress(text: str) -> None:
     """Writes to standard error. On a terminal the text replaces the last, and "" clears it."""
     if sys.stderr.isatty():
-        print(f"\r\033[K{text}", end="", file=sys.stderr, flush=True)
+        # Spaces erase the last text, because Windows' console would print an escape sequence.
+        width = shutil.get_terminal_size().columns - 1
+        print(f"\r{text[:width]:<{width}}\r", end="", file=sys.stderr, flush=True)
     elif text:
         print(text, file=sys.stderr, flush=True)
 

@@ -8,6 +8,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+import torch
 from support import ROOT, some
 
 import cvops.backends
@@ -15,7 +16,7 @@ from cvops.backends import bindings, cpu
 from cvops.backends.bindings.interface import interface_version
 
 INSTALLED = Path(cvops.backends.__path__[0])
-LIBRARIES = sorted(INSTALLED.glob("*/libcvops_*.so"))
+LIBRARIES = sorted(INSTALLED.glob("*/libcvops_*"))
 
 
 def needs(*programs):
@@ -49,7 +50,19 @@ def test_only_the_host_is_tied_to_a_python():
     assert cpu.library().path.name in [path.name for path in LIBRARIES]
 
 
+def test_the_best_instruction_set_of_this_processor_is_chosen(monkeypatch):
+    """torch asks the processor for itself. test_results.py compares each variant's results."""
+    variants = {"AVX512": ["baseline", "avx2", "avx512"], "AVX2": ["baseline", "avx2"]}
+    expected = variants.get(torch.backends.cpu.get_cpu_capability(), ["baseline"])
+    available = cpu.instruction_sets()
+    assert available[: len(expected)] == expected
+    assert [cpu.library_for(isa).constants["isa"] for isa in available] == available
+    monkeypatch.delenv("CVOPS_CPU_ISA", raising=False)
+    assert cpu.library.__wrapped__().constants["isa"] == available[-1]
+
+
 @needs("cc")
+@pytest.mark.skipif(sys.platform == "win32", reason="the example uses POSIX threads")
 def test_a_c_program_calls_kernels(tmp_path):
     program, source = tmp_path / "host", Path(__file__).with_name("c_host.c")
     flags = "-std=c11", "-pedantic", "-Wall", "-Werror", "-pthread", f"-I{INSTALLED / 'include'}"

@@ -1,8 +1,7 @@
 """Every op: from several threads, in worker processes, and on a side stream."""
 
 import ctypes
-import multiprocessing
-import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Barrier
@@ -78,14 +77,21 @@ def compare_workers_with_their_parent(method, settings):
             assert_all_match(results, wanted)
 
 
-@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=slow)])
+# Windows cannot fork, and macOS' own libraries do not survive a fork.
+START_METHODS = (
+    ["fork", pytest.param("spawn", marks=slow)] if sys.platform == "linux" else ["spawn"]
+)
+
+
+def can_pause_openmp():
+    """With older OpenMP, as in torch 2.4's wheel, torch's own ops hang on a fork's threads."""
+    return hasattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all")
+
+
+@pytest.mark.parametrize("method", START_METHODS)
 def test_data_loader_workers(method, run_python):
     """In a child with a time limit: OpenMP hangs in a fork whose parent still has its threads."""
-    if method not in multiprocessing.get_all_start_methods():
-        pytest.skip(f"{os.name} cannot {method}")
-    # With older OpenMP, as in torch 2.4's wheel, torch's own ops hang on a fork's threads.
-    can_pause = hasattr(ctypes.CDLL(None), "omp_pause_resource_all")
-    arguments = method, 2 if can_pause or method == "spawn" else 1
+    arguments = method, 2 if method == "spawn" or can_pause_openmp() else 1
     program = f"import {__name__}; {__name__}.compare_workers_with_their_parent{arguments}"
     # torch refuses a backward pass in the fork of a process that has threads for a GPU's.
     run_python(program, path=[TESTS, Path(__file__).parent], CUDA_VISIBLE_DEVICES="")

@@ -1,11 +1,11 @@
 """Every op, beyond 2^31 elements. That takes `--slow`, and 20 GiB, or 70 GiB on a GPU."""
 
-import fcntl
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock  # which torch requires
 from support import (
     assert_all_match,
     only_if,
@@ -25,8 +25,7 @@ def all_the_memory(device):
     """Parallel workers take turns."""
     if device == "cuda" and torch.cuda.mem_get_info()[1] < 70 * 2**30:
         pytest.skip("needs 70 GiB of GPU memory")
-    with (Path(tempfile.gettempdir()) / "cvops-large-tests.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileLock(Path(tempfile.gettempdir()) / "cvops-large-tests.lock"):
         yield
         torch.cuda.empty_cache()
 

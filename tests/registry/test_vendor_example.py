@@ -19,7 +19,8 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture
 def run_with_toy(install_plugin, run_python):
-    declared = re.search(r'\."(.+)"]\n(\w+) = "(.+)"', (EXAMPLE / "pyproject.toml").read_text())
+    metadata = (EXAMPLE / "pyproject.toml").read_text("utf-8")
+    declared = re.search(r'\."(.+)"]\n(\w+) = "(.+)"', metadata)
     site = install_plugin("", "[{}]\n{} = {}\n".format(*declared.groups()))
     for module in EXAMPLE.glob("*.py"):
         shutil.copy(module, site)

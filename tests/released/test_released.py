@@ -35,7 +35,7 @@ every_release = pytest.mark.parametrize(
 
 
 def surface(release, part):
-    return some(json.loads((release / "surface.json").read_text())[part].items())
+    return some(json.loads((release / "surface.json").read_text("utf-8"))[part].items())
 
 
 def parameters(thing):
@@ -70,7 +70,7 @@ def test_schemas(release):
 
 @every_release
 def test_forward_methods(release):
-    for line in some((release / "forwards.txt").read_text().splitlines()):
+    for line in some((release / "forwards.txt").read_text("utf-8").splitlines()):
         module, name, then = re.fullmatch(r"([\w.]+)\.(\w+)\.forward\((.*)\)", line).groups()
         forward = getattr(importlib.import_module(module), name).forward
         assert_begins_with(parameters(forward), then.replace("*", "").split(", "), line)

@@ -14,6 +14,7 @@ import argparse
 import csv
 import json
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from html import escape
 from itertools import product
@@ -216,4 +217,6 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    # The output goes into the manual, and Windows would write a file in its legacy code page.
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     main()

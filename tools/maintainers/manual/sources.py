@@ -11,6 +11,7 @@ from pathlib import Path
 
 LINK = re.compile(r"(?<=\]\()[^()\s#:]+(?=[#)])")
 LANGUAGES = {".h": "cpp", ".cuh": "cuda", ".cu": "cuda", ".py": "python", "": "bash"}
+BINARIES = ".so", ".dylib", ".dll", ".pyd", ".pyc"
 
 
 class Sources:
@@ -56,7 +57,7 @@ class Sources:
         title = f"# `{path.relative_to(self.root).as_posix()}`\n"
         if path.is_file():
             return f"{title}\n{_listing(path)}"
-        files = sorted(x for x in path.iterdir() if x.is_file() and x.suffix not in (".so", ".pyc"))
+        files = sorted(x for x in path.iterdir() if x.is_file() and x.suffix not in BINARIES)
         return "\n".join([title, *(f"## `{x.name}`\n\n{_listing(x)}" for x in files)])
 
 
