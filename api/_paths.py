@@ -7,8 +7,6 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 
-from cvops.registry.families import import_families
-
 # Release 6ec6303 had no family folders, so its pickles name layers and functions by these modules,
 # as `cvops.ops.NAME`. Later pickles name `cvops.ops.FAMILY.NAME`, so this list never grows.
 _NAMED_BY_OLD_PICKLES = (
@@ -40,6 +38,9 @@ def declare_ops() -> None:
 
     One that has `__all__` is the counterpart of `mmcv.ops.NAME`, and also becomes `cvops.NAME`.
     """
+    # The registry imports torch, which the other users of this module must do without.
+    from cvops.registry.families import import_families
+
     for module in import_families("cvops.ops"):
         name = module.__name__.rpartition(".")[2]
         if name in _NAMED_BY_OLD_PICKLES:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cvops.registry import usage
+from cvops import _usage
 from cvops.registry.backend import (
     PYTHON,
     Backend,
@@ -129,19 +129,33 @@ def choose(call: Call, wanted: str) -> Backend:
         backend = backend_named(wanted)
         if reason := _objection(backend, call):
             raise BackendError(f"{call[0]}: the {wanted} backend was asked for, but {reason}")
-        if usage.LOG:
-            usage.note(call[0], wanted)
+        if _usage.FOLDERS:
+            _usage.record("ran", call[0], wanted)
         return backend
     op, device = call[0], call[2]
+    passed_over = None
     for backend in backends().values():
         if device in backend.working_on or backend.serves_device(device):
-            if not _objection(backend, call):
-                if usage.LOG:
-                    usage.note(op, backend.name)
+            if not (objection := _objection(backend, call)):
+                if _usage.FOLDERS:
+                    _record_choice(op, device, backend.name, passed_over)
                 return backend
+            passed_over = backend.name, objection
             if op in backend.kernels:
                 _warn_if_broken(backend, device)
     raise BackendError(str(_explanation(call, wanted)))
+
+
+def _record_choice(
+    op: str, device: torch.device, chosen: str, passed_over: tuple[str, str] | None
+) -> None:
+    """Tells `cvops run` what ran. `passed_over` is a better backend's name, and its objection."""
+    _usage.record("ran", op, chosen)
+    if chosen == PYTHON and passed_over:
+        name, objection = passed_over
+        _usage.record("fell", op, f"the {name} backend was passed over: {objection}")
+    elif chosen == PYTHON and device.type != "meta":
+        _usage.record("fell", op, f"no other backend serves {device.type} tensors")
 
 
 def _objection(backend: Backend, call: Call) -> str | None:

@@ -8,12 +8,15 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
-from typing import NoReturn
 
-from cvops import _cores
 from cvops.compat._table import HOOKS, OPTIONAL, REPLACEABLE
-from cvops.tools import _startup
-from cvops.tools.terminal import UsageError
+from cvops.tools import UsageError, _startup
+from cvops.tools.wrapper import settings
+
+if sys.platform == "win32":
+    from cvops.tools.wrapper.windows import launch
+else:
+    from cvops.tools.wrapper.posix import launch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "cvops run [--quiet] [--without HOOK] [--replace spconv] [--add mmcv-onnx] "
         "(COMMAND | SCRIPT | -m MODULE) [ARGUMENT ...]"
     )
-    parser.add_argument("--quiet", "-q", action="store_true", help="do not list the ops that ran")
+    parser.add_argument("--quiet", "-q", action="store_true", help="print no closing report")
     parser.add_argument(
         "--without",
         action="append",
@@ -52,40 +55,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(options: argparse.Namespace) -> NoReturn:
-    """Replaces this process with the program, so signals, streams and exit status are its own."""
-    startup = os.path.dirname(_startup.__file__)
-    program, is_command = _command_line(options)
-    folders = [startup, *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(folders),
-        "CVOPS_RUN_WITHOUT": ",".join(options.without),
-        "CVOPS_RUN_REPLACE": " ".join(options.replace),
-        "CVOPS_RUN_ADD": " ".join(options.add),
-    }
-    if not options.quiet:
-        log, environment["CVOPS_RUN_LOG"] = tempfile.mkstemp(prefix="cvops-run-")
-        os.close(log)
-        environment["CVOPS_RUN_PID"] = str(os.getpid())
-        # The closing report is an exit handler of Python's, so other commands need a Python parent.
-        if is_command:
-            program = [sys.executable, os.path.join(startup, "_cvops_wait.py"), *program]
-    _cores.restore()
-    os.execvpe(program[0], program, environment)
+def run(options: argparse.Namespace) -> int:
+    program = _command_line(options)
+    environment = dict(os.environ)
+    _prepend(environment, "PYTHONPATH", os.path.dirname(_startup.__file__))
+    # A run within a run keeps the outer one's options.
+    for option, variable in settings.LISTS.items():
+        environment[variable] = ",".join([*settings.read_list(option), *getattr(options, option)])
+    log = None
+    # If this process is itself the program of an outer run, that run's report is enough.
+    if not options.quiet and not settings.is_the_program():
+        log = _make_log()
+        _prepend(environment, settings.LOG, log)
+    try:
+        return launch(program, environment, log)
+    except OSError as error:
+        if log:
+            shutil.rmtree(log)
+        print(f"cvops: run: cannot start {program[0]}: {error.strerror}", file=sys.stderr)
+        return 126
 
 
-def _command_line(options: argparse.Namespace) -> tuple[list[str], bool]:
-    """Returns the command line, and whether it is a command and not a script or module."""
+def _prepend(environment: dict[str, str], variable: str, folder: str) -> None:
+    others = environment[variable].split(os.pathsep) if environment.get(variable) else []
+    environment[variable] = os.pathsep.join([folder, *(x for x in others if x != folder)])
+
+
+def _make_log() -> str:
+    try:
+        return tempfile.mkdtemp(prefix="cvops-run-")
+    except OSError as error:
+        raise UsageError(
+            f"run: the report needs a temporary folder ({error}); set TMPDIR, or use --quiet"
+        ) from error
+
+
+def _command_line(options: argparse.Namespace) -> list[str]:
     if options.module:  # argparse ends a module's arguments at "--".
-        return [sys.executable, "-m", *options.module, *options.script], False
+        return [sys.executable, "-m", *options.module, *options.script]
     words = options.script[1:] if options.script[:1] == ["--"] else options.script
     if not words:
         raise UsageError("run needs a script, a command, or -m and a module")
     if _is_python_script(Path(words[0])) or words[0] == "-":
-        return [sys.executable, *options.script], False
+        return [sys.executable, *options.script]
     if not shutil.which(words[0]):
         raise UsageError(f"run: {words[0]} is neither a Python file nor a command")
-    return words, True
+    return words
 
 
 def _is_python_script(path: Path) -> bool:

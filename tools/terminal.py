@@ -9,10 +9,7 @@ import torch
 
 from cvops.registry.checks import FLOAT_DTYPES
 from cvops.testing import DEVICE_TYPES, why_unavailable
-
-
-class UsageError(Exception):
-    """The options ask for something that this machine cannot do."""
+from cvops.tools import UsageError
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -1,64 +1,58 @@
-"""Installs the hooks as Python starts, in a program under `cvops run` and in its child processes.
+"""Starts cvops' hooks in each Python of a program under `cvops run`.
 
-cvops and torch are not imported until the program imports a package that has a hook. So a program
-can still set the variables that torch reads at import, and helper processes start no slower.
+That Python may be an old one, or belong to another environment. So this file uses no recent syntax,
+and leaves the work to whichever cvops that Python has.
 """
 
-from __future__ import annotations
-
-import atexit
 import os
 import sys
+from importlib import import_module
 from importlib.machinery import PathFinder
-from importlib.util import find_spec, module_from_spec, spec_from_file_location
-from typing import Any
+from importlib.util import find_spec, module_from_spec
 
 
-def _install_hooks() -> None:
-    cvops = find_spec("cvops")
-    folder = os.path.join(os.path.dirname(cvops.origin), "compat") if cvops and cvops.origin else ""
-    if not folder or not os.path.exists(os.path.join(folder, "_table.py")):
-        return  # This Python belongs to an environment without cvops.
-    # These modules are loaded under their real names, so that `import cvops` later reuses them.
-    table, _, hook = (_load(folder, name) for name in ("_table", "_stand_in", "_import_hook"))
-    without = os.environ.get("CVOPS_RUN_WITHOUT", "").split(",")
-    hook.replacing.update(os.environ.get("CVOPS_RUN_REPLACE", "").split())
-    added = os.environ.get("CVOPS_RUN_ADD", "").split()
-    hook.install(*(name for name in table.HOOKS if name not in without), *added)
-
-
-def _load(folder: str, name: str) -> Any:
-    spec: Any = spec_from_file_location(f"cvops.compat.{name}", os.path.join(folder, f"{name}.py"))
-    sys.modules[spec.name] = module = module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _report(log: str, pid: int) -> None:
-    """Prints which ops ran. Each process logs its first use of an op on each backend."""
-    if os.getpid() != pid or not os.path.exists(log):
+def _start_cvops() -> None:
+    spec = find_spec("cvops")
+    folder = os.path.dirname(spec.origin or "") if spec else ""
+    if not (spec and folder and os.path.exists(os.path.join(folder, "_usage.py"))):
+        _record_that_cvops_is_absent()
         return
-    with open(log) as lines:
-        uses = sorted({tuple(line.split()) for line in lines})
-    os.remove(log)
-    ops: dict[str, list[str]] = {}
-    for backend, op in uses:
-        ops.setdefault(backend, []).append(op)
-    ran = [f"{', '.join(names)} ran on the {backend} backend" for backend, names in ops.items()]
-    print(f"cvops: {'; '.join(ran) or 'no op ran'}", file=sys.__stderr__, flush=True)
+    # The package's __init__.py imports torch. An empty package lets its torch-free modules be
+    # imported first, and the program's own `import cvops` later finds them in sys.modules.
+    empty = module_from_spec(spec)
+    sys.modules.setdefault("cvops", empty)
+    try:
+        import_module("cvops.tools.wrapper.inside").start(empty)
+    finally:
+        if sys.modules["cvops"] is empty:
+            del sys.modules["cvops"]
+
+
+def _record_that_cvops_is_absent() -> None:
+    for folder in filter(os.path.isdir, os.environ.get("CVOPS_RUN_LOG", "").split(os.pathsep)):
+        if os.access(folder, os.W_OK):
+            with open(os.path.join(folder, str(os.getpid()) + ".log"), "a") as log:
+                log.write(ascii(("unhooked", sys.executable)) + "\n")
 
 
 def _run_shadowed_sitecustomize() -> None:
-    here = os.path.dirname(os.path.abspath(__file__))
-    elsewhere = [folder for folder in sys.path if os.path.abspath(folder) != here]
-    spec = PathFinder.find_spec("sitecustomize", elsewhere)
-    if spec and spec.loader:
-        sys.modules["sitecustomize"] = module = module_from_spec(spec)
-        spec.loader.exec_module(module)
+    """Hides every cvops' start-up folder meanwhile, since that module may look for the next too."""
+    ending = os.path.join("tools", "_startup")
+    ours = [(i, x) for i, x in enumerate(sys.path) if os.path.normpath(x).endswith(ending)]
+    for index, _ in reversed(ours):
+        del sys.path[index]
+    try:
+        spec = PathFinder.find_spec("sitecustomize")
+        if spec and spec.loader:
+            sys.modules["sitecustomize"] = module = module_from_spec(spec)
+            spec.loader.exec_module(module)
+    finally:
+        for index, folder in ours:
+            sys.path.insert(index, folder)
 
 
 if __name__ == "sitecustomize":
-    if os.environ.get("CVOPS_RUN_PID") == str(os.getpid()):
-        atexit.register(_report, os.environ["CVOPS_RUN_LOG"], os.getpid())
-    _install_hooks()
-    _run_shadowed_sitecustomize()
+    try:
+        _start_cvops()
+    finally:
+        _run_shadowed_sitecustomize()
