@@ -28,7 +28,7 @@ struct VoxelGrid {
   // division, because multiplying by the reciprocal would move points that lie on a cell's face.
   CVOPS_INLINE int cell(A value, int axis) const {
     const A position = (value - low[axis]) / size[axis];
-    return (position >= 0) & (position < cells[axis]) ? position : A(-1);
+    return ((position >= 0) & (position < cells[axis])) ? position : A(-1);
   }
 };
 

@@ -69,7 +69,7 @@ class VoxelHash {
   // Returns the cell's entry, or the free one where it would be inserted.
   Entry& operator[](Cell cell) const {
     uint64_t position = hash(cell);
-    while ((entries_[position].voxel >= 0) & !(entries_[position].cell == cell))
+    while (int(entries_[position].voxel >= 0) & !(entries_[position].cell == cell))
       position = (position + 1) & ((uint64_t(1) << bits_) - 1);
     return entries_[position];
   }
