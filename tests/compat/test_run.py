@@ -122,9 +122,11 @@ def test_a_shell_script_and_the_ops_of_its_children(run_python, write, tmp_path)
     """
     write("main.py", program)
     shell = ["cmd", "/c", "train.bat"] if sys.platform == "win32" else ["sh", "train.sh"]
-    write(shell[-1], f'"{sys.executable}" main.py')
+    write("train.sh", '"$1" main.py')
+    write("train.bat", "%1 main.py")  # A batch file's code page could not spell every path.
     (tmp_path / "temporary").mkdir()
-    result = run_python([*RUN, *shell], status=3, TMPDIR=str(tmp_path / "temporary"))
+    command = [*RUN, *shell, sys.executable]
+    result = run_python(command, status=3, TMPDIR=str(tmp_path / "temporary"))
     assert result.stderr.splitlines()[-1] == (
         "cvops: bias_act, nms ran on the cpu backend; upfirdn2d ran on the python backend"
     )
