@@ -92,8 +92,8 @@ CVOPS_NOINLINE void weighted_sum(const PointTile<Working<T>>& tile, Rows rows, B
       for (int corner = 0; corner < kCorners; ++corner) {
         const auto* row = rows[pixels[corner]];
         for (int v = 0; v < Block::kVectors; ++v) {
-          samples[v] =
-              multiply_add(broadcast(bilinear_weights[corner]), block.read(row, v), samples[v]);
+          samples[v] = add_product(corner == 0, broadcast(bilinear_weights[corner]),
+                                   block.read(row, v), samples[v]);
         }
       }
       const Vector<T> weight = broadcast(*weights++);
@@ -120,7 +120,7 @@ CVOPS_NOINLINE void corner_dots(const PointTile<Working<T>>& tile, Rows rows, Bl
       for (int corner = 0; corner < kCorners; ++corner) {
         const auto* row = rows[pixels[corner]];
         for (int v = 0; v < Block::kVectors; ++v) {
-          products[corner] = multiply_add(grads[v], block.read(row, v), products[corner]);
+          products[corner] = add_product(v == 0, grads[v], block.read(row, v), products[corner]);
         }
       }
       add_lane_sums(products, dots);

@@ -44,7 +44,7 @@ struct PackedRows {
   A* first;
   int64_t stride;
 
-  CVOPS_INLINE A* operator[](int pixel) const { return first + pixel * stride; }
+  CVOPS_INLINE A* operator[](int pixel) const { return as_base_address(first + pixel * stride); }
   PackedRows from_channel(int64_t channel) const { return {first + channel, stride}; }
 };
 

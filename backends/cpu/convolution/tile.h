@@ -132,10 +132,10 @@ class Tile {
       if (corners.pixel[0][i] >= 0) {
 #pragma GCC unroll 8
         for (int c = 0; c < kCorners; ++c) {
-          const A* pixel = pixels[corners.pixel[c][i]];
+          const A* pixel = as_base_address(pixels[corners.pixel[c][i]]);
           const Vector<A> weight = broadcast(corners.weight[c][i]);
           for (int v = 0; v < Block::kVectors; ++v) {
-            sums[v] = multiply_add(block.read(pixel, v), weight, sums[v]);
+            sums[v] = add_product(c == 0, block.read(pixel, v), weight, sums[v]);
           }
         }
       }

@@ -57,8 +57,12 @@ class Math {
     Floats power, excess;
 
     CVOPS_INLINE explicit RangeReduction(Floats x) {
+#ifdef __aarch64__
+      x = vminq_f32(vmaxq_f32(x, broadcast(-87.f)), broadcast(88.f));  // These also keep a NaN.
+#else
       x = x < -87.f ? broadcast(-87.f) : x;
       x = x > 88.f ? broadcast(88.f) : x;
+#endif
       // Near 1.5 * 2^23 one ulp is 1, so the addition rounds to an integer and leaves n in the low
       // bits.
       const Floats shifted = multiply_add(x, broadcast(1.44269504f), broadcast(0x1.8p23f));

@@ -1,134 +1,11 @@
-// SIMD vectors as wide as this build's instruction set, with loads and stores for every float
-// dtype. They are GCC's and Clang's vector extension types, so +, - and * work on them, also with a
-// scalar operand.
+// Loads and stores of SIMD vectors for every float dtype, and operations across their lanes.
 #pragma once
 
-#include <cstring>
-
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
-
-#include "common/core/tensor.h"
-
-// Lets the compiler vectorise the next loop without proving that its arrays are distinct.
-#ifdef __clang__
-#define CVOPS_INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety)")
-#else
-#define CVOPS_INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
-#endif
-
-// Keeps a function with a hot loop out of line, so that the loop has every register to itself.
-#define CVOPS_NOINLINE __attribute__((noinline))
-// Forces a lambda that is the body of a hot loop to be inlined.
-#define CVOPS_INLINE_LAMBDA __attribute__((always_inline))
+#include "common/core/arithmetic.h"
+#include "cpu/core/float16.h"
+#include "cpu/core/vector_types.h"
 
 namespace cvops::cpu {
-
-#if defined(__AVX512F__)
-constexpr int kVectorBytes = 64;
-#elif defined(__AVX2__)
-constexpr int kVectorBytes = 32;
-#else
-constexpr int kVectorBytes = 16;
-#endif
-
-typedef float Floats __attribute__((vector_size(kVectorBytes)));
-typedef float FourFloats __attribute__((vector_size(16)));
-typedef double Doubles __attribute__((vector_size(kVectorBytes)));
-typedef uint32_t Uint32s __attribute__((vector_size(kVectorBytes)));
-typedef uint16_t Uint16s __attribute__((vector_size(kVectorBytes / 2)));
-
-// The vector type in which data stored as T is computed.
-template <typename T>
-using Vector = std::conditional_t<std::is_same_v<T, double>, Doubles, Floats>;
-template <typename T>
-constexpr int kLanes = kVectorBytes / sizeof(Working<T>);
-
-template <typename To>
-CVOPS_INLINE To read_as(const void* source) {
-  To result;
-  std::memcpy(&result, source, sizeof(To));
-  return result;
-}
-
-// x - 0 is x for every x, including -0, so this compiles to a plain broadcast.
-template <typename A>
-CVOPS_INLINE Vector<A> broadcast(A value) {
-  return value - Vector<A>{};
-}
-
-CVOPS_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
-#if defined(__AVX512F__)
-  return _mm512_fmadd_ps(a, b, c);
-#elif defined(__AVX2__)
-  return _mm256_fmadd_ps(a, b, c);
-#else
-  return a * b + c;
-#endif
-}
-
-#ifdef __AVX2__
-CVOPS_INLINE FourFloats multiply_add(FourFloats a, FourFloats b, FourFloats c) {
-  return _mm_fmadd_ps(a, b, c);
-}
-#endif
-
-// This is never fused, because float64 serves for checking and should round as plain PyTorch does.
-CVOPS_INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return a * b + c; }
-
-// ---- Conversions between 16-bit floats and float32, rounding to nearest even
-
-CVOPS_INLINE Uint32s widen(Uint16s bits) {
-#if defined(__AVX512F__)
-  return Uint32s(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(bits)));
-#elif defined(__AVX2__)
-  return Uint32s(_mm256_cvtepu16_epi32(__m128i(bits)));
-#else
-  return __builtin_convertvector(bits, Uint32s);
-#endif
-}
-
-CVOPS_INLINE Floats decode(BFloat16, Uint16s bits) { return Floats(widen(bits) << 16); }
-
-CVOPS_INLINE Uint16s encode(BFloat16, Floats values) {
-  const Uint32s bits = Uint32s(values);
-  const Uint32s rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  return __builtin_convertvector(values == values ? rounded : Uint32s{} + 0x7fc0, Uint16s);
-}
-
-CVOPS_INLINE Floats decode(Half, Uint16s bits) {
-#if defined(__AVX512F__)
-  return _mm512_maskz_cvtph_ps(0xffff, __m256i(bits));
-#elif defined(__AVX2__)
-  return _mm256_cvtph_ps(__m128i(bits));
-#else
-  // Exponents are biased by 15 and by 127, and float32 has 13 more bits of fraction.
-  const Uint32s sign = (widen(bits) & 0x8000) << 16, magnitude = widen(bits) & 0x7fff;
-  const Uint32s normal = (magnitude << 13) + (112 << 23);
-  const Uint32s subnormal = Uint32s(Floats(normal + (1 << 23)) - 0x1p-14f);
-  const Uint32s finite = magnitude < 0x400 ? subnormal : normal;
-  return Floats(sign | (magnitude >= 0x7c00 ? normal | 0x7f800000 : finite));
-#endif
-}
-
-CVOPS_INLINE Uint16s encode(Half, Floats values) {
-#if defined(__AVX512F__)
-  return Uint16s(_mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
-#elif defined(__AVX2__)
-  return Uint16s(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
-#else
-  const Uint32s sign = Uint32s(values) >> 16 & 0x8000, bits = Uint32s(values) & 0x7fffffff;
-  const Floats magnitude = Floats(bits);
-  const Uint32s normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
-  // One ulp of 0.5 is 2^-24, the spacing of subnormal float16 values, so the addition does the
-  // rounding.
-  const Uint32s subnormal = Uint32s(magnitude + 0.5f) - Uint32s(broadcast(0.5f));
-  const Uint32s finite = magnitude < 0x1p-14f ? subnormal : normal;
-  const Uint32s special = magnitude == magnitude ? Uint32s{} + 0x7c00 : Uint32s{} + 0x7e00;
-  return __builtin_convertvector(sign | (magnitude < 0x1p16f ? finite : special), Uint16s);
-#endif
-}
 
 // ---- Loads and stores, of whole vectors and of their first `count` lanes
 
@@ -146,10 +23,40 @@ CVOPS_INLINE void store(T* target, Vector<T> values) {
   if constexpr (sizeof(T) == 2) {
     const Uint16s bits = encode(T{}, values);
     std::memcpy(target, &bits, sizeof(bits));
+#ifdef __aarch64__
+  } else if constexpr (sizeof(T) == 4) {
+    // GCC treats a memcpy of 16 bytes as an integer's, and may route it through two X registers.
+    vst1q_f32(target, values);
+#endif
   } else {
     std::memcpy(target, &values, sizeof(values));
   }
 }
+
+#ifdef __aarch64__
+// NEON has no masked loads or stores, so these move the lanes [first, last) one at a time. A lane's
+// number must be a constant, or the vector would take a detour through the stack.
+template <typename V>
+CVOPS_INLINE V load_lanes(const void* source, int first, int last) {
+  V values{};
+  using Lane = std::decay_t<decltype(values[0])>;
+#pragma GCC unroll 4
+  for (int i = 0; i < int(sizeof(V) / sizeof(Lane)); ++i) {
+    if (i >= first && i < last) values[i] = read_as<Lane>(static_cast<const Lane*>(source) + i);
+  }
+  return values;
+}
+
+template <typename V>
+CVOPS_INLINE void store_lanes(void* target, V values, int last) {
+  using Lane = std::decay_t<decltype(values[0])>;
+#pragma GCC unroll 4
+  for (int i = 0; i < int(sizeof(V) / sizeof(Lane)); ++i) {
+    const Lane value = values[i];
+    if (i < last) std::memcpy(static_cast<Lane*>(target) + i, &value, sizeof(Lane));
+  }
+}
+#endif
 
 // Loads the first `count` lanes. The other lanes are zero.
 template <typename T>
@@ -162,6 +69,9 @@ CVOPS_INLINE Vector<T> load(const T* source, int count) {
   if constexpr (sizeof(T) == 4) {
     return _mm256_maskload_ps(source, __m256i(Uint32s{0, 1, 2, 3, 4, 5, 6, 7} < uint32_t(count)));
   }
+#elif defined(__aarch64__)
+  if constexpr (sizeof(T) == 2) return decode(T{}, load_lanes<Uint16s>(source, 0, count));
+  if constexpr (sizeof(T) == 4) return load_lanes<Floats>(source, 0, count);
 #endif
   T padded[kLanes<T>] = {};
   std::memcpy(padded, source, count * sizeof(T));
@@ -185,6 +95,9 @@ CVOPS_INLINE void store(T* target, Vector<T> values, int count) {
     if (count & 1) _mm_store_ss(target + (count & 6), rest);
     return;
   }
+#elif defined(__aarch64__)
+  if constexpr (sizeof(T) == 2) return store_lanes(target, encode(T{}, values), count);
+  if constexpr (sizeof(T) == 4) return store_lanes(target, values, count);
 #endif
   T padded[kLanes<T>];
   store(padded, values);
@@ -211,6 +124,9 @@ class LaneRange {
 #elif defined(__AVX2__)
     const Uint32s lanes{0, 1, 2, 3, 4, 5, 6, 7};
     return _mm256_maskload_ps(source, __m256i(lanes - first_ < uint32_t(last_ - first_)));
+#elif defined(__aarch64__)
+    if (__builtin_expect(last_ - first_ == kLanes<A>, true)) return load(source);
+    return load_lanes<Vector<A>>(source, first_, last_);
 #else
     if (last_ - first_ == kLanes<A>) return load(source);
     Vector<A> values{};
@@ -232,7 +148,11 @@ CVOPS_INLINE void convert(const From* source, To* target, int64_t count) {
 }
 
 CVOPS_INLINE float horizontal_sum(FourFloats values) {
+#ifdef __aarch64__
+  return vaddv_f32(vget_low_f32(values) + vget_high_f32(values));
+#else
   return (values[0] + values[2]) + (values[1] + values[3]);
+#endif
 }
 
 #ifdef __AVX2__
@@ -247,7 +167,7 @@ CVOPS_INLINE float horizontal_sum(Floats values) {
 // Adds the horizontal sum of vectors[i] to totals[i], for four vectors at once.
 template <typename A>
 CVOPS_INLINE void add_lane_sums(const Vector<A> (&vectors)[4], A* totals) {
-#ifdef __AVX2__
+#if defined(__AVX2__)
   if constexpr (std::is_same_v<A, float>) {
     __m256 folded[4];
     for (int i = 0; i < 4; ++i) {
@@ -265,6 +185,11 @@ CVOPS_INLINE void add_lane_sums(const Vector<A> (&vectors)[4], A* totals) {
     const __m256 sums = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xee);
     const __m128 total = _mm256_castps256_ps128(sums) + _mm256_extractf128_ps(sums, 1);
     return _mm_storeu_ps(totals, _mm_loadu_ps(totals) + total);
+  }
+#elif defined(__aarch64__)
+  if constexpr (std::is_same_v<A, float>) {
+    const auto& [a, b, c, d] = vectors;
+    return store(totals, load(totals) + Floats(vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d))));
   }
 #endif
   for (int i = 0; i < 4; ++i) {
@@ -284,6 +209,9 @@ CVOPS_INLINE unsigned movemask(Mask mask) {
   return lanes == 16 ? _mm512_movepi32_mask(__m512i(mask)) : _mm512_movepi64_mask(__m512i(mask));
 #elif defined(__AVX2__)
   return lanes == 8 ? _mm256_movemask_ps(__m256(mask)) : _mm256_movemask_pd(__m256d(mask));
+#elif defined(__aarch64__)
+  return lanes == 4 ? vaddvq_u32(uint32x4_t(mask) & uint32x4_t{1, 2, 4, 8})
+                    : vaddvq_u64(uint64x2_t(mask) & uint64x2_t{1, 2});
 #else
   unsigned bits = 0;
   for (int i = 0; i < lanes; ++i) bits |= mask[i] & (1 << i);
@@ -307,6 +235,13 @@ CVOPS_INLINE V lanewise_max(V a, V b) {
   return a > b ? a : b;
 }
 
+#ifdef __aarch64__
+// NEON's maximum propagates NaN by itself, so one instruction replaces two comparisons and two
+// selects. It differs from them only in preferring 0 to -0.
+using cvops::max_or_nan;
+CVOPS_INLINE Floats max_or_nan(Floats a, Floats b) { return vmaxq_f32(a, b); }
+#endif
+
 // No lane may be NaN.
 template <typename V>
 CVOPS_INLINE auto horizontal_max(V values) {
@@ -316,13 +251,27 @@ CVOPS_INLINE auto horizontal_max(V values) {
     for (const FourFloats part : parts) parts[0] = lanewise_max(part, parts[0]);
     return horizontal_max(parts[0]);
   } else if constexpr (sizeof(values[0]) == 4) {
+#ifdef __aarch64__
+    return vmaxvq_f32(values);
+#else
     return lanewise_max(lanewise_max(values[0], values[2]), lanewise_max(values[1], values[3]));
+#endif
   } else {
     return lanewise_max(values[0], values[1]);
   }
 }
 
 // ---- Register blocking over a row of channels
+
+// Returns the pointer, but on Arm hides how it was computed. GCC then addresses a block's vectors
+// by constant offsets from it, two to an LDP, where it would otherwise spend a register on each.
+template <typename T>
+CVOPS_INLINE T* as_base_address(T* pointer) {
+#ifdef __aarch64__
+  asm("" : "+r"(pointer));
+#endif
+  return pointer;
+}
 
 // A block of consecutive channels that fills `Vectors` vectors. If `Partial`, the block ends the
 // row and its last vector has only `partial_lanes` lanes.
@@ -354,13 +303,24 @@ CVOPS_INLINE void for_each_vector(int64_t count, const Body& body) {
   if (first < count) body(ChannelBlock<1, true>{int(count - first)}, first);
 }
 
-// Calls body(block, first channel) for blocks that cover a row. A block has at most four vectors,
-// which leaves registers for the operands.
+// The most vectors in a block, which leaves registers for the operands. NEON has many narrow
+// registers, so it takes eight to spread a block's scalar work over as many channels as AVX2 does.
+#ifdef __aarch64__
+constexpr int kMaxBlockVectors = 8;
+#else
+constexpr int kMaxBlockVectors = 4;
+#endif
+
+// Calls body(block, first channel) for blocks that cover a row.
 template <typename T, typename Body>
 CVOPS_INLINE void for_each_block(int64_t channels, const Body& body) {
   constexpr int lanes = kLanes<T>;
   int64_t first = 0;
-  for (; first + 4 * lanes <= channels; first += 4 * lanes) body(ChannelBlock<4>{}, first);
+  for (; first + kMaxBlockVectors * lanes <= channels; first += kMaxBlockVectors * lanes)
+    body(ChannelBlock<kMaxBlockVectors>{}, first);
+  if constexpr (kMaxBlockVectors > 4) {
+    if (first + 4 * lanes <= channels) body(ChannelBlock<4>{}, first), first += 4 * lanes;
+  }
   const int vectors = (channels - first) / lanes, rest = channels % lanes;
   // A block of one vector costs nearly as much as one of two.
   if (vectors == 1 && rest) return body(ChannelBlock<2, true>{rest}, first);

@@ -43,6 +43,15 @@ CVOPS_INLINE void transpose(V (&rows)[N]) {
     }
     return;
   }
+#elif defined(__aarch64__)
+  if constexpr (std::is_same_v<V, Floats>) {
+    // Each of two passes interleaves row i with row i + 2 (a perfect shuffle).
+    const V a = vzip1q_f32(rows[0], rows[2]), b = vzip2q_f32(rows[0], rows[2]);
+    const V c = vzip1q_f32(rows[1], rows[3]), d = vzip2q_f32(rows[1], rows[3]);
+    rows[0] = vzip1q_f32(a, c), rows[1] = vzip2q_f32(a, c);
+    rows[2] = vzip1q_f32(b, d), rows[3] = vzip2q_f32(b, d);
+    return;
+  }
 #endif
   std::decay_t<decltype(rows[0][0])> columns[N][N];
   for (int i = 0; i < N; ++i) {

@@ -1,6 +1,12 @@
 // bias_act on the CPU: output = clamp(gain * act(input + bias)), or its gradient. The backward pass
 // also sums the bias's gradient, so that each tensor is read once. Each thread takes a contiguous
 // range of the tasks that `Schedule` defines, and SIMD lanes take consecutive elements.
+
+// Without traps, GCC inverts `x < 0 ? 0 : x` into a comparison that takes NEON seven instructions.
+#if defined(__aarch64__) && __GNUC__ >= 12
+#pragma GCC optimize("trapping-math")
+#endif
+
 #include <vector>
 
 #include "common/filters/activation.h"

@@ -2,6 +2,12 @@
 // upsampled values stay in its own scratch. An upsampled row is stored in polyphase form, as one
 // array for each phase of its columns. That makes every filter a weighted sum of contiguous arrays,
 // along which the SIMD lanes run.
+
+// Without traps, GCC inverts `x < 0 ? 0 : x` into a comparison that takes NEON seven instructions.
+#if defined(__aarch64__) && __GNUC__ >= 12
+#pragma GCC optimize("trapping-math")
+#endif
+
 #include "common/filters/filtered_lrelu.h"
 
 #include "cpu/core/memory.h"

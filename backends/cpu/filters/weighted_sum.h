@@ -21,17 +21,21 @@ CVOPS_NOINLINE void weighted_sum(const Term<T>* terms, const Term<T>* end, int64
     Vector<A> sums[block.kVectors] = {};
     for (const Term<T>* term = terms; term < end; ++term) {
       const Vector<A> weight = broadcast(term->weight);
-#pragma GCC unroll 8
+      const T* values = as_base_address(term->values + shift + first);
+#pragma GCC unroll 16
       for (int v = 0; v < block.kVectors; ++v) {
-        sums[v] = multiply_add(block.read(term->values + shift + first, v), weight, sums[v]);
+        sums[v] = multiply_add(block.read(values, v), weight, sums[v]);
       }
     }
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int v = 0; v < block.kVectors; ++v) block.write(target + first, v, sums[v]);
   };
-  // Eight independent accumulators keep two FMA units with a latency of four cycles busy.
+  // An FMA has a latency of four cycles. So it takes eight independent accumulators to keep x86's
+  // two FMA units busy, and sixteen for the four of a large Arm core.
+  constexpr int kVectors = 2 * kMaxBlockVectors;
   int64_t done = 0;
-  for (; done + 8 * kLanes<A> <= count; done += 8 * kLanes<A>) add_block(ChannelBlock<8>{}, done);
+  for (; done + kVectors * kLanes<A> <= count; done += kVectors * kLanes<A>)
+    add_block(ChannelBlock<kVectors>{}, done);
   for_each_block<A>(count - done,
                     [&](auto block, int64_t first) { add_block(block, done + first); });
 }

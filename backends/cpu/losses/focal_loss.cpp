@@ -3,6 +3,12 @@
 // The rows are cut into tasks whose bounds do not depend on the number of threads. Each task writes
 // a partial sum, and those are added in order, so the total does not depend on it either. The three
 // classes below differ in what their SIMD lanes run along.
+
+// Without traps, GCC inverts `x < 0 ? 0 : x` into a comparison that takes NEON seven instructions.
+#if defined(__aarch64__) && __GNUC__ >= 12
+#pragma GCC optimize("trapping-math")
+#endif
+
 #include "common/losses/focal_loss.h"
 
 #include <numeric>

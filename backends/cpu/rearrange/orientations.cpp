@@ -62,13 +62,17 @@ void rotate_scalar(const Filters<A> f, const uint32_t* sources, bool is_backward
   }
 }
 
-constexpr int kMaxShuffledTaps = 16;  // this many taps fit in one or two registers
+constexpr int kMaxShuffledTaps = 16;  // this many taps fit in at most four registers
 
-#ifdef __AVX2__
+#if defined(__AVX2__) || defined(__aarch64__)
 // Permutes up to kMaxShuffledTaps taps. It may read that many, even from a shorter filter.
 CVOPS_INLINE Floats shuffled(const float* taps, const uint32_t* sources) {
-#ifdef __AVX512F__
+#if defined(__AVX512F__)
   return _mm512_maskz_permutexvar_ps(0xffff, read_as<__m512i>(sources), load(taps));
+#elif defined(__aarch64__)
+  // TBL selects bytes, so each tap's index becomes the indices of its four bytes.
+  const Uint32s bytes = read_as<Uint32s>(sources) * 0x04040404 + 0x03020100;
+  return Floats(vqtbl4q_u8(vld1q_u8_x4(reinterpret_cast<const uint8_t*>(taps)), uint8x16_t(bytes)));
 #else
   const auto half = [&](int first) {
     return Floats(_mm256_permutevar8x32_ps(load(taps + first), read_as<__m256i>(sources)));
@@ -129,7 +133,7 @@ CVOPS_KERNEL(active_rotated_filter, const Context& context, Arg<kFloat32Or64, 5>
                             rotations,
                             inputs * taps};
         };
-#ifdef __AVX2__
+#if defined(__AVX2__) || defined(__aarch64__)
         if constexpr (std::is_same_v<A, float>) {
           const auto rotate = is_backward ? rotate_by_shuffles<true> : rotate_by_shuffles<false>;
           if (taps <= kMaxShuffledTaps) first += rotate(rest(), sources.data());

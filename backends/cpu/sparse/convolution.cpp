@@ -42,8 +42,15 @@ CVOPS_NOINLINE void gather_gemm_scatter(const Operands<A> o, const Pair* pairs, 
       for (int j = 0; j < Vectors; ++j) sums[i][j] = Vector<A>{};
     }
     const A* weights = panel;
+    int64_t k = 0;
+#ifdef __aarch64__
+    if constexpr (std::is_same_v<A, float>) {
+      for (; k + 4 <= o.in_channels; k += 4, weights += 4 * Vectors * kLanes<A>)
+        multiply_four_steps(sums, rows, k, weights, Vectors * kLanes<A>);
+    }
+#endif
 #pragma GCC unroll 4
-    for (int64_t k = 0; k < o.in_channels; ++k, weights += Vectors * kLanes<A>) {
+    for (; k < o.in_channels; ++k, weights += Vectors * kLanes<A>) {
       Vector<A> weight_vectors[Vectors];
 #pragma GCC unroll 4
       for (int j = 0; j < Vectors; ++j) weight_vectors[j] = load(weights + j * kLanes<A>);
@@ -56,7 +63,7 @@ CVOPS_NOINLINE void gather_gemm_scatter(const Operands<A> o, const Pair* pairs, 
     }
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) {
-      A* target = o.sums + pairs[i].row * o.sums_stride;
+      A* target = as_base_address(o.sums + pairs[i].row * o.sums_stride);
 #pragma GCC unroll 4
       for (int j = 0; j < Vectors; ++j)
         store(target + j * kLanes<A>, load(target + j * kLanes<A>) + sums[i][j]);
