@@ -18,6 +18,7 @@ nav:
       - Add an op: adding-an-op.md
       - Add a backend: adding-a-backend.md
       - Work on the manual: guides/manual.md
+      - Build and test the wheels: guides/releasing.md
   - Operators:
       - reference/ops.md
       - attention.md
