@@ -63,7 +63,9 @@ def test_the_best_instruction_set_of_this_processor_is_chosen(monkeypatch):
 
 @needs("cc")
 @pytest.mark.skipif(sys.platform == "win32", reason="the example uses POSIX threads")
-def test_a_c_program_calls_kernels(tmp_path):
+def test_a_c_program_calls_kernels(tmp_path, monkeypatch):
+    # macOS records the library's own name for itself in the program, and not the path given here.
+    monkeypatch.setenv("DYLD_LIBRARY_PATH", str(INSTALLED / "cpu"))
     program, source = tmp_path / "host", Path(__file__).with_name("c_host.c")
     flags = "-std=c11", "-pedantic", "-Wall", "-Werror", "-pthread", f"-I{INSTALLED / 'include'}"
     for isa in cpu.instruction_sets():

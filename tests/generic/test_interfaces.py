@@ -3,7 +3,6 @@
 import inspect
 import io
 
-import onnxruntime
 import pytest
 import torch
 from calls import CALLS, WITHOUT_A_CALL
@@ -106,6 +105,8 @@ def test_it_exports(name):
 @needs_torch("2.5", "the exporter has no `dynamo` argument")
 @pytest.mark.filterwarnings("ignore")
 def test_onnx_at_another_size_or_a_refusal_by_name(name, device, monkeypatch):
+    pytest.importorskip("onnx")
+    onnxruntime = pytest.importorskip("onnxruntime")
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     module, file = module_of(name, device), io.BytesIO()
     inputs, others = inputs_of(name, device, 3), inputs_of(name, device, 5)

@@ -2,8 +2,8 @@
 
 import ast
 import inspect
-import os
 import re
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -49,7 +49,7 @@ def test_a_build_without_cuda_does_not_warn(run_python):
 # ---- Without them
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks after a backward pass")
 def test_without_each_one_alone(run_python, tmp_path):
     torch.save(results_on_the_cpu_backend(), tmp_path / "expected.pt")
     program = f"""
