@@ -107,4 +107,7 @@ def fetched_compiler() -> Compiler | None:
     if package is None or target is None:
         return None
     zig = package.locate_file("ziglang/zig.exe" if sys.platform == "win32" else "ziglang/zig")
-    return examine([str(zig), "c++", "-target", target])
+    try:
+        return examine([str(zig), "c++", "-target", target])
+    except Unusable as problem:
+        sys.exit(f"cvops: {problem}\nInstall a wheel, or set CXX to another Clang.")
