@@ -37,6 +37,7 @@ nav:
       - benchmarks.md
       - benchmarks/tables.md
       - benchmarks/neighbours.md
+      - benchmarks/arm.md
   - API reference: # hooks.py appends a page for each family and module
       - All names: reference/index.md
 not_in_nav: /source/
