@@ -34,7 +34,7 @@ X86_VARIANTS = {
 # A library exports one symbol, so that none of its C++ functions stands in for another library's.
 EXPORTS = {
     "linux": [f"-Wl,--version-script={BACKENDS}/common/core/exports.map"],
-    "darwin": ["-Wl,-exported_symbol,_cvops_library"],
+    "darwin": [f"-Wl,-exported_symbols_list,{BACKENDS}/common/core/exports.list"],
     "win32": [],  # A DLL exports only what its source marks.
 }
 
@@ -127,13 +127,16 @@ def python_host(cxx: Compiler) -> Binary:
     headers = python_headers()
     suffix = os.environ.get("SETUPTOOLS_EXT_SUFFIX") or sysconfig.get_config_var("EXT_SUFFIX")
     flags = ["-O2", "-DNDEBUG", f"-I{headers}", f"-I{pybind11.get_include()}", _version_flag()]
-    link_flags, libraries = [], []
+    link_flags, libraries, units = [], [], []
     if cxx.system == "darwin":
-        link_flags = ["-undefined", "dynamic_lookup", "-Wl,-exported_symbol,_PyInit__host"]
+        # The loader merges exception types of the same name, but torch has another C++ library.
+        flags += ["-Dpybind11=cvops_pybind11"]
+        link_flags = ["-undefined", "dynamic_lookup"]
+        units = [unit for unit in _c_interface("common", cxx) if unit.source.stem == "private_new"]
     elif cxx.system == "win32":
         abi = suffix.removeprefix(".cp").partition("-")[0]  # such as 312, or 314t without the GIL
         # Python's headers for Windows leave these to the compiler's command line.
         flags += ["-DMS_WIN64=", *(["-DPy_GIL_DISABLED=1"] if abi.endswith("t") else [])]
         libraries = [str(headers.parent / f"libs/python{abi}.lib")]
-    units = _units("bindings", f"host{suffix}", _compiling(cxx, *flags))
+    units += _units("bindings", f"host{suffix}", _compiling(cxx, *flags))
     return Binary(f"bindings/_host{suffix}", units, _linking(cxx, *link_flags), tuple(libraries))
