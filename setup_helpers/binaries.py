@@ -78,15 +78,15 @@ def cpu_libraries(cxx: Compiler) -> list[Binary]:
     # On Arm, GCC's first scheduling pass hoists loads until the accumulators spill.
     arm_flags = ["-O3"] if "__clang__" in cxx.macros else ["-O3", "-fno-schedule-insns"]
     variants = X86_VARIANTS if cxx.is_for_x86 else {"baseline": arm_flags}
-    suffix = ".dll" if cxx.system == "win32" else ".so"
-    return [
-        Binary(
-            f"cpu/libcvops_{isa}{suffix}",
-            _units("cpu", isa, _compiling(cxx, *CPU_FLAGS, *flags)) + _c_interface("common", cxx),
-            _linking(cxx, *EXPORTS[cxx.system]),
-        )
-        for isa, flags in variants.items()
-    ]
+    libraries = []
+    for isa, flags in variants.items():
+        name = f"libcvops_{isa}{'.dll' if cxx.system == 'win32' else '.so'}"
+        # On macOS, a program that links the library would otherwise seek it in the build folder.
+        own_name = [f"-Wl,-install_name,@rpath/{name}"] if cxx.system == "darwin" else []
+        kernels = _units("cpu", isa, _compiling(cxx, *CPU_FLAGS, *flags))
+        linker = _linking(cxx, *EXPORTS[cxx.system], *own_name)
+        libraries.append(Binary(f"cpu/{name}", kernels + _c_interface("common", cxx), linker))
+    return libraries
 
 
 def _for_the_host_compiler(flags: list[str]) -> list[str]:

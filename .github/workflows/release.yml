@@ -56,7 +56,7 @@ jobs:
       - uses: actions/download-artifact@v4
         with: { pattern: wheels-*, merge-multiple: true, path: dist }
       - run: pip install torch numpy && pip install --no-index --find-links dist cvops
-      - run: cvops info && cvops check --device cpu && cvops bench --quick
+      - run: cvops info && cvops check --device cpu && cvops bench --quick --device cpu
 
   test:
     needs: build
@@ -64,7 +64,7 @@ jobs:
       fail-fast: false
       matrix:
         runner: [ubuntu-24.04, ubuntu-24.04-arm, windows-2025, macos-15]
-        source: [wheel, sdist]
+        source: [wheel, git]
     runs-on: ${{ matrix.runner }}
     steps:
       - uses: actions/checkout@v4
@@ -75,11 +75,12 @@ jobs:
         with: { merge-multiple: true, path: dist }
       - if: matrix.source == 'wheel'
         run: pip install --no-index --no-deps --find-links dist cvops
-      - if: matrix.source == 'sdist'
-        run: pip install --no-deps dist/*.tar.gz
+      - if: matrix.source == 'git'
+        run: pip install --no-deps "git+$(python -c 'import pathlib; print(pathlib.Path.cwd().as_uri())')"
       # pip keeps the installed cvops, and adds what its tests need.
       - run: pip install "cvops[test]"
-      - run: cvops check --device cpu && pytest -n auto
+      # GitHub's Macs list an MPS device that cannot allocate memory.
+      - run: cvops check --device cpu && pytest -n auto -k "not mps"
 
   test-cuda:
     needs: build

@@ -51,7 +51,8 @@ def load_library(path: Path) -> Library:
     try:
         library = host().Library(address_of(ctypes.CDLL(str(path)).cvops_library))
     except (ImportError, OSError) as error:
-        raise ImportError(f"{error}. To build it for this system, {REINSTALL}.") from error
+        cause = str(error) if str(path) in str(error) else f"{path}: {error}"
+        raise ImportError(f"{cause}. To build it for this system, {REINSTALL}.") from error
     if library.interface_version() != _expected_version():
         raise ImportError(f"{path} is from another version of cvops. To rebuild it, {REINSTALL}.")
     return Library(path, library.constants(), library.launch)

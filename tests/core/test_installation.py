@@ -1,6 +1,7 @@
 """Importing, the environment, and binaries that are missing or damaged. Each in a new process."""
 
 import shutil
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -96,7 +97,8 @@ def test_info_survives_a_binary_that_crashes_on_loading(run_python, copy_of_cvop
     (binary,) = copy_of_cvops.glob("backends/cpu/libcvops_baseline.*")
     binary.write_bytes(binary.read_bytes()[:5000])
     report = run_python(["-m", "cvops", "info"], path=copy_of_cvops.parent).stdout
-    assert f"{binary} is damaged" in report
+    # Windows refuses such a file, and does not crash.
+    assert (f"{binary}: " if sys.platform == "win32" else f"{binary} is damaged") in report
     assert "backend python" in report
 
 
