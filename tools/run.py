@@ -21,8 +21,13 @@ else:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "cvops run [--quiet] [--without HOOK] [--replace spconv] [--add mmcv-onnx] "
+        "cvops run [--device TYPE] [--quiet] [--without HOOK] [--replace HOOK] [--add HOOK] "
         "(COMMAND | SCRIPT | -m MODULE) [ARGUMENT ...]"
+    )
+    parser.add_argument(
+        "--device",
+        metavar="TYPE",
+        help="run a program that hard-codes CUDA on another device, such as cpu, mps or xpu",
     )
     parser.add_argument("--quiet", "-q", action="store_true", help="print no closing report")
     parser.add_argument(
@@ -62,6 +67,8 @@ def run(options: argparse.Namespace) -> int:
     # A run within a run keeps the outer one's options.
     for option, variable in settings.LISTS.items():
         environment[variable] = ",".join([*settings.read_list(option), *getattr(options, option)])
+    if options.device is not None:
+        environment[settings.DEVICE] = _checked_device(options.device)
     log = None
     # If this process is itself the program of an outer run, that run's report is enough.
     if not options.quiet and not settings.is_the_program():
@@ -74,6 +81,16 @@ def run(options: argparse.Namespace) -> int:
             shutil.rmtree(log)
         print(f"cvops: run: cannot start {program[0]}: {error.strerror}", file=sys.stderr)
         return 126
+
+
+def _checked_device(device: str) -> str:
+    from cvops.compat.device import check
+
+    try:
+        check(device)
+    except ValueError as error:
+        raise UsageError(f"run: {error}") from error
+    return device
 
 
 def _prepend(environment: dict[str, str], variable: str, folder: str) -> None:

@@ -29,6 +29,10 @@ def start(empty_package: ModuleType) -> None:
         # The first handler to be registered is the last to run.
         atexit.register(_report, empty_package)
     install(**{option: settings.read_list(option) for option in settings.LISTS})
+    if device := os.environ.get(settings.DEVICE):
+        from cvops.compat.device import install as redirect_cuda
+
+        redirect_cuda(device)
 
 
 def _report(empty_package: ModuleType) -> None:

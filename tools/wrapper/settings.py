@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 LISTS = {"without": "CVOPS_RUN_WITHOUT", "replace": "CVOPS_RUN_REPLACE", "add": "CVOPS_RUN_ADD"}
+DEVICE = "CVOPS_RUN_DEVICE"
 LOG = "CVOPS_RUN_LOG"  # the folders that `cvops._usage` writes to, the innermost run's first
 # These two hold process ids. Windows has neither, since there `cvops run` outlives the program.
 PROGRAM = "CVOPS_RUN_PID"
