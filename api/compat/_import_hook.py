@@ -1,111 +1,155 @@
-"""The import hook, which applies the rows of _table.py to modules imported earlier or later."""
+"""The import hook, which applies the installed adapters to modules imported earlier or later."""
 
 from __future__ import annotations
 
 import copy
-import re
+import os
 import sys
-import warnings
 from collections.abc import Callable, Sequence
-from functools import partial, wraps
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
+from functools import partial
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
+from types import FrameType, ModuleType
+from typing import TYPE_CHECKING, Any
 
-from cvops.compat._stand_in import StandInLoader, instead_of_build, overlay, target_of
-from cvops.compat._table import ROWS, Row
+from cvops.compat._fingerprint import fingerprint
+from cvops.compat._rule import Rule
+from cvops.compat._stand_in import StandInLoader, answer_builds, overlay
+
+if TYPE_CHECKING:
+    from cvops.compat._adapter import Adapter
 
 _BUILDER = "torch.utils.cpp_extension"
-_installed: set[str] = set()
-# These hooks stand in for their packages even where those are installed.
-replacing: set[str] = set()
+installed: list[Adapter] = []
 
 
-def install(*hooks: str) -> None:
-    """Turns the hooks on. A second call with the same hooks is harmless."""
-    new = set(hooks) - _installed
-    _installed.update(new)
+def add(adapter: Adapter) -> None:
+    installed.append(adapter)
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
     for name, module in list(sys.modules.items()):
-        if isinstance(module, ModuleType) and _WATCHED.fullmatch(name):
-            for row in _rows(name, "extension"):
-                if row.hook in new:
-                    overlay(module, row)
-            _patch(module, name, [row for row in _rows(name, "patch") if row.hook in new])
+        if _concerns(adapter, name) and isinstance(module, ModuleType):
+            if _is_compiled(vars(module).get("__file__")):
+                for rule in adapter.rules_for(name, "extension"):
+                    overlay(adapter, rule, module)
+            _patch(adapter, name, module)
 
 
-def uninstall(hook: str) -> None:
-    """Turns the hook off for modules imported from now on. It undoes no patch."""
-    _installed.discard(hook)
+def remove(adapter: Adapter) -> None:
+    installed.remove(adapter)
+    if not installed and _FINDER in sys.meta_path:
+        sys.meta_path.remove(_FINDER)
 
 
-def _rows(name: str, *kinds: str) -> list[Row]:
-    if name.startswith("cvops."):
-        return []
-    rows = (row for row in ROWS if row.kind in kinds and row.hook in _installed)
-    return [row for row in rows if re.fullmatch(row.name, name)]
+def _concerns(adapter: Adapter, name: str) -> bool:
+    if name == _BUILDER and any(rule.kind == "build" for rule in adapter.rules):
+        return True
+    return not name.startswith("cvops.") and any(rule.matches(name) for rule in adapter.rules)
+
+
+def _patch(adapter: Adapter, name: str, module: ModuleType) -> None:
+    if name == _BUILDER and any(rule.kind == "build" for rule in adapter.rules):
+        answer_builds(adapter, module)
+    for patch in dict.fromkeys(rule.patch for rule in adapter.rules_for(name) if rule.patch):
+        with adapter.attempt(name):
+            patch(module)
 
 
 class _Finder:
-    """A meta path finder that imports nothing, as torch may call it while only half imported."""
+    """A meta path finder. It must not import torch, which calls it while only half imported."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if not _WATCHED.fullmatch(name):
+        concerned = [adapter for adapter in installed if _concerns(adapter, name)]
+        if not concerned:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (x.find_spec(name, path, target) for x in later if hasattr(x, "find_spec"))
         found = next(filter(None, specs), None)
-        # A bare folder, such as a repository's clone, is found as a namespace package.
-        real = found if found and found.loader and found.origin else None
-        for row in _rows(name, "extension"):
-            return _stand_in_spec(name, row, real)
-        is_unwanted = any(row.hook in replacing for row in _rows(name, "package"))
-        is_due = {"common name": not found, "package": not real or is_unwanted, "replacement": True}
-        for row in _rows(name, *filter(is_due.get, is_due)):
-            return _stand_in_spec(name, row, None)
-        rows = _rows(name, "patch")
-        if real and (rows or name == _BUILDER):
-            real.loader = loader = copy.copy(real.loader)
-            vars(loader)["exec_module"] = partial(_execute, loader.exec_module, name, rows)  # type: ignore[union-attr]
-        return found
+        stand_ins = (
+            _stand_in_spec(adapter, rule, name, found)
+            for adapter in concerned
+            for rule in adapter.rules_for(name, "extension", "package")
+            if _is_due(adapter, rule, found)
+        )
+        spec: Any = next(stand_ins, found)
+        if spec and spec.loader:
+            spec.loader = copy.copy(spec.loader)  # One loader may serve many modules.
+            spec.loader.exec_module = partial(_run_and_patch, spec.loader.exec_module, name)
+        return spec
 
 
-def _stand_in_spec(name: str, row: Row, compiled: ModuleSpec | None) -> ModuleSpec:
-    loader: Any = StandInLoader(row, compiled)
-    spec = copy.copy(compiled) or ModuleSpec(name, None, is_package=row.kind == "package")
-    spec.loader = loader
+def _run_and_patch(run: Callable[[ModuleType], None], name: str, module: ModuleType) -> None:
+    run(module)
+    for adapter in list(installed):
+        _patch(adapter, name, module)
+
+
+def _is_due(adapter: Adapter, rule: Rule, found: ModuleSpec | None) -> bool:
+    """Whether the rule applies, given what Python would import without cvops."""
+    if rule.if_importer_uses and not _importer_uses(*rule.if_importer_uses):
+        return False
+    if rule.part_of and not _is_supplied(rule.part_of):
+        return False
+    origin = (found and found.origin) or ""
+    if rule.in_place_of:
+        is_source = origin.endswith(".py") and os.path.isfile(origin)
+        return is_source and fingerprint(origin) in rule.in_place_of
+    if adapter.is_replacing if rule.kind == "package" else _is_compiled(origin):
+        return True
+    return found is None or _is_bare_folder(found)
+
+
+def _is_compiled(path: str | None) -> bool:
+    return (path or "").endswith(tuple(EXTENSION_SUFFIXES))
+
+
+def _is_bare_folder(found: ModuleSpec) -> bool:
+    """Whether Python found only a folder that is not meant as a package, such as a clone."""
+    folders = found.submodule_search_locations
+    if found.origin or not folders:
+        return False
+    listings = [os.listdir(folder) for folder in folders if os.path.isdir(folder)]
+    return all("setup.py" in x or not any(name.endswith(".py") for name in x) for x in listings)
+
+
+def _is_supplied(package: str) -> bool:
+    from importlib.util import find_spec
+
+    spec = find_spec(package)
+    return spec is not None and isinstance(spec.loader, StandInLoader)
+
+
+def _importer_uses(*words: str) -> bool:
+    """Whether the code that asked for the import in progress contains one of the words."""
+    import linecache
+    import marshal
+
+    frame: FrameType | None = sys._getframe()
+    for is_importlib in False, True:  # The finders' frames come first, and then importlib's.
+        while frame and _is_importlib(frame) == is_importlib:
+            frame = frame.f_back
+    if frame is None:
+        return False
+    source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
+    code = marshal.dumps(frame.f_code)  # `python -c` has no source.
+    return any(word in source or word.encode() in code for word in words)
+
+
+def _is_importlib(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith(("importlib", "_frozen_importlib"))
+
+
+def _stand_in_spec(adapter: Adapter, rule: Rule, name: str, found: ModuleSpec | None) -> ModuleSpec:
+    if found and rule.kind == "extension" and _is_compiled(found.origin):
+        spec: Any = copy.copy(found)
+        spec.loader = StandInLoader(adapter, rule, found)
+        return spec
+    spec = ModuleSpec(name, None, is_package=rule.kind == "package")
+    spec.loader = StandInLoader(adapter, rule, None)
+    if found and _is_bare_folder(found):  # What lies deeper in the folder stays importable.
+        spec.submodule_search_locations = list(found.submodule_search_locations or ())
     return spec
 
 
-def _execute(run: Callable[[ModuleType], None], name: str, rows: list[Row], module: Any) -> None:
-    run(module)
-    _patch(module, name, rows)
-
-
-def _patch(module: ModuleType, name: str, rows: list[Row]) -> None:
-    if name == _BUILDER and not hasattr(module.load, "__cvops__"):
-        vars(module)["load"] = _answering_builds(module.load)
-    for row in rows:
-        try:
-            target_of(row)._patch(module)
-        except Exception as error:  # a hook never breaks what worked
-            warnings.warn(f"cvops could not hook {name}: {error!r}", stacklevel=2)
-
-
-def _answering_builds(load: Callable[..., ModuleType]) -> Callable[..., ModuleType]:
-    @wraps(load)
-    def answering(name: str, *args: Any, **kwargs: Any) -> ModuleType:
-        build = partial(load, name, *args, **kwargs)
-        # A library that registers torch.ops has no module to stand in for.
-        rows = _rows(name, "build") if kwargs.get("is_python_module", True) else []
-        return instead_of_build(name, rows[0], build) if rows else build()
-
-    vars(answering)["__cvops__"] = True
-    return answering
-
-
-_WATCHED = re.compile("|".join([_BUILDER, *(row.name for row in ROWS if row.kind != "build")]))
 _FINDER = _Finder()

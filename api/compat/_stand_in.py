@@ -1,111 +1,164 @@
-"""Modules that take the place of compiled extensions."""
+"""Modules that take the place of compiled extensions and absent packages."""
 
 from __future__ import annotations
 
 import importlib
+import os
+import sys
 import warnings
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Collection
+from functools import cache, partial, wraps
 from importlib.machinery import ModuleSpec
-from importlib.util import module_from_spec
-from types import ModuleType
-from typing import Any, NoReturn
+from types import FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from cvops.compat._table import Row
+from cvops.compat._events import Declined, missing_kernel, notify
+from cvops.compat._rule import Rule, matches
 
-_MARK = "__cvops__"
+if TYPE_CHECKING:
+    from cvops.compat._adapter import Adapter
 
-
-def target_of(row: Row) -> ModuleType:
-    return importlib.import_module(f"cvops.compat.{row.target}")
-
-
-def is_served(module: object) -> bool:
-    """Whether it is a stand-in, or a compiled extension that cvops has put its functions in."""
-    return isinstance(module, ModuleType) and _MARK in vars(module)
+_SERVER, _IS_STAND_IN = "__cvops_adapter__", "__cvops_stand_in__"
 
 
 def is_stand_in(module: object) -> bool:
-    return is_served(module) and vars(module)[_MARK] == "stand-in"
+    """Whether the module is one that an adapter supplied, and not a real extension or package."""
+    return type(module) is ModuleType and _IS_STAND_IN in vars(module)
 
 
-def fill(module: ModuleType, row: Row, missing: Callable[[str], Any] | None = None) -> None:
-    """Fills a stand-in module with the functions of the row's target.
-
-    A function that cvops lacks raises only when it is called, because projects look up every name
-    that they know of at import.
-    """
-
-    def look_up(name: str) -> Any:
-        if name.startswith("_") or row.kind in ("package", "replacement"):
-            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
-        return missing(name) if missing else partial(_refuse, module.__name__, name)
-
-    target = target_of(row)
-    vars(module).update({name: getattr(target, name) for name in target.__all__})
-    vars(module).update({_MARK: "stand-in", "__getattr__": look_up})
-    if hasattr(target, "complete"):
-        target.complete(module)
-
-
-def overlay(module: ModuleType, row: Row) -> None:
-    """Puts cvops' functions into a compiled extension, under only the names that it already has."""
-    if is_served(module):
-        return
-    target = target_of(row)
-    vars(module).update({x: getattr(target, x) for x in target.__all__ if hasattr(module, x)})
-    vars(module)[_MARK] = "overlay"
-    if hasattr(target, "complete"):
-        target.complete(module)
-
-
-def _refuse(module: str, name: str, /, *_: Any, **__: Any) -> NoReturn:
-    raise NotImplementedError(
-        f"cvops has no kernel behind {module}.{name}; that needs a compiled "
-        f"{module.partition('.')[0]}. See docs/migrating.md for what cvops covers."
-    )
-
-
-def instead_of_build(name: str, row: Row, build: Callable[[], ModuleType]) -> ModuleType:
-    """Returns a stand-in that runs the build only if asked for a function that cvops lacks."""
-    built = cache(build)
-
-    def missing(function: str) -> Any:
-        try:
-            return getattr(built(), function)
-        except (ImportError, OSError, RuntimeError) as error:
-            warnings.warn(
-                f"cvops lacks {function}, and {name} fails to build: {error}", stacklevel=3
-            )
-            return partial(_refuse, name, function)
-
-    module = module_from_spec(ModuleSpec(name, None))
-    fill(module, row, missing)
-    return module
+def server_of(module: object) -> str | None:
+    """Returns the name of the adapter whose functions a stand-in or a compiled extension holds."""
+    return vars(module).get(_SERVER) if type(module) is ModuleType else None
 
 
 class StandInLoader:
     """Loads the compiled extension if there is one that works, and otherwise a stand-in."""
 
-    def __init__(self, row: Row, compiled: ModuleSpec | None = None) -> None:
-        self._row, self._compiled = row, compiled
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_compiled") and self._compiled.loader, name)  # type: ignore[union-attr]
+    def __init__(self, adapter: Adapter, rule: Rule, compiled: ModuleSpec | None) -> None:
+        self._adapter, self._rule, self._compiled = adapter, rule, compiled
 
     def create_module(self, spec: ModuleSpec) -> ModuleType | None:
-        return self._try("create_module", self._compiled)
+        return self._load_compiled("create_module", self._compiled)
 
     def exec_module(self, module: ModuleType) -> None:
-        self._try("exec_module", module)
-        (overlay if self._compiled else fill)(module, self._row)
+        self._load_compiled("exec_module", module)
+        if self._compiled:
+            overlay(self._adapter, self._rule, module)
+        else:
+            _fill(self._adapter, self._rule, module, None)
+            self._adapter.on_uninstall(partial(_forget, module))
 
-    def _try(self, step: str, argument: Any) -> Any:
+    def _load_compiled(self, step: str, argument: Any) -> Any:
         if self._compiled is None:
             return None
         try:
             return getattr(self._compiled.loader, step)(argument)
-        except Exception as error:
+        except ImportError as error:  # It was built for another torch, or another CUDA.
             name, self._compiled = self._compiled.name, None
             warnings.warn(f"cvops stands in for {name}, which fails to load: {error}", stacklevel=2)
             return None
+
+
+def overlay(adapter: Adapter, rule: Rule, module: ModuleType) -> None:
+    """Puts cvops' functions into a compiled extension, under only the names that it already has."""
+    if server_of(module):
+        return
+    shared = {name: ours for name, ours in rule.load().items() if name in vars(module)}
+    for name, ours in shared.items():
+        subject = f"{module.__name__}.{name}"
+        adapter.replace(module, name, _or_else(adapter, subject, ours, vars(module)[name]))
+    if shared:
+        adapter.replace(module, _SERVER, adapter.name)
+        notify("applied", adapter.name, module.__name__)
+
+
+def answer_builds(adapter: Adapter, builder: ModuleType) -> None:
+    """Makes `torch.utils.cpp_extension.load` return stand-ins for the adapter's builds."""
+    original = builder.load
+
+    @wraps(original)
+    def load(name: str, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        build = partial(original, name, sources, *args, **kwargs)
+        # A library that registers torch.ops has no module to stand in for.
+        is_wanted = adapter.is_installed and kwargs.get("is_python_module", True)
+        for rule in adapter.rules_for(name, "build") if is_wanted else ():
+            if _may_define(sources, rule.load()):
+                module = ModuleType(name)
+                _fill(adapter, rule, module, cache(build))
+                if rule.importable:
+                    adapter.replace(sys.modules, name, module)
+                return module
+        return build()
+
+    adapter.replace(builder, "load", load)
+
+
+def _may_define(sources: Any, functions: Collection[str]) -> bool:
+    """Tells the extension from another of the same name, whose sources lack all its functions."""
+    for path in [sources] if isinstance(sources, str) else sources:
+        if not os.path.isfile(path):
+            return True
+        with open(path, "rb") as file:
+            text = file.read()
+        if any(name.encode() in text for name in functions):
+            return True
+    return not sources
+
+
+def _fill(
+    adapter: Adapter, rule: Rule, module: ModuleType, build: Callable[[], ModuleType] | None
+) -> None:
+    def look_up(name: str) -> Any:
+        subject = f"{module.__name__}.{name}"
+        if rule.kind == "package" and any(x.pattern == subject for x in adapter.rules):
+            return importlib.import_module(subject)
+        if rule.kind == "package" or name.startswith("_"):
+            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+        if build:
+            return getattr(build(), name)
+        if any(matches(pattern, name) for pattern in rule.import_only):
+            return partial(_refuse, adapter.name, subject, "")
+        raise missing_kernel(subject)
+
+    def call_built(name: str, /, *args: Any, **kwargs: Any) -> Any:
+        return look_up(name)(*args, **kwargs)
+
+    for name, ours in rule.load().items():
+        if rule.kind != "package":
+            original = partial(call_built, name) if build else None
+            ours = _or_else(adapter, f"{module.__name__}.{name}", ours, original)
+        vars(module)[name] = ours
+    vars(module).update({_SERVER: adapter.name, _IS_STAND_IN: True, "__getattr__": look_up})
+    notify("applied", adapter.name, module.__name__)
+
+
+def _or_else(adapter: Adapter, subject: str, ours: Any, original: Any) -> Any:
+    """Returns `ours`, with the calls that it declines going to the extension's own function."""
+    if not isinstance(ours, FunctionType):
+        return ours
+
+    @wraps(ours)
+    def serving(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return ours(*args, **kwargs)
+        except Declined as declined:
+            reason = declined.reason
+        if original is None:
+            _refuse(adapter.name, subject, reason)
+        notify("declined", adapter.name, subject, reason)
+        return original(*args, **kwargs)
+
+    return serving
+
+
+def _refuse(adapter: str, subject: str, reason: str, /, *_: Any, **__: Any) -> NoReturn:
+    notify("lacking", adapter, subject, reason)
+    raise missing_kernel(subject, reason)
+
+
+def _forget(module: ModuleType) -> None:
+    parent, _, name = module.__name__.rpartition(".")
+    if sys.modules.get(module.__name__) is module:
+        del sys.modules[module.__name__]
+    if parent in sys.modules and vars(sys.modules[parent]).get(name) is module:
+        del vars(sys.modules[parent])[name]

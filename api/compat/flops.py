@@ -7,22 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import torch
 
-from cvops.compat import _import_hook
+from cvops.compat._adapters.libraries.flops import adapter
 from cvops.registry import operators
 
 __all__ = ["install"]
-
-# This maps each counter's module to the name of its table of formulas, whose keys are the node
-# kinds of a TorchScript trace.
-_TABLES = {
-    "fvcore.nn.flop_count": "_DEFAULT_SUPPORTED_OPS",
-    "mmengine.analysis.complexity_analysis": "_DEFAULT_SUPPORTED_FLOP_OPS",
-}
 
 
 def install() -> None:
@@ -30,14 +22,16 @@ def install() -> None:
 
     It imports neither package, and a second call is harmless.
     """
-    _import_hook.install("flops")
+    adapter.install()
 
 
-def _patch(module: ModuleType) -> None:
-    table = getattr(module, _TABLES[module.__name__])
-    for name, op in operators().items():
-        if op.multiply_adds:
-            table.setdefault(f"cvops::{name}", partial(_count, op.multiply_adds))
+def _formulas() -> dict[str, Callable[..., int]]:
+    """Returns a formula for each kind of node that the ops leave in a TorchScript trace."""
+    return {
+        f"cvops::{name}": partial(_count, op.multiply_adds)
+        for name, op in operators().items()
+        if op.multiply_adds
+    }
 
 
 def _count(multiply_adds: Callable[..., int], inputs: list[Any], outputs: list[Any]) -> int:

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 import cvops
-from cvops.compat import _import_hook
+from cvops.compat._adapters.libraries.torchvision import adapter
 from cvops.ops.boxes import _nms
 from cvops.ops.convolution._deform_conv import operator as deform_conv
 from cvops.ops.convolution._deform_conv_layer import DeformConvLayer
@@ -44,26 +44,20 @@ def install() -> list[str]:
     """Makes the functions of `torchvision.ops` run on cvops, before or after it is imported.
 
     torchvision's own code still runs for scripting, tracing and export, for quantized tensors and
-    tensor subclasses, on devices where cvops has no native kernel, and for arguments that cvops
-    refuses.
+    tensor subclasses, on devices where cvops has no native kernel, and for dtypes and sizes that
+    cvops does not take.
 
     Returns:
         The full names of the functions patched so far. The list is empty if torchvision has not
         been imported yet.
     """
-    from cvops.compat._extensions.torchvision import patched
-
-    _import_hook.install("torchvision")
-    return sorted(patched)
+    adapter.install()
+    return sorted(adapter.originals)
 
 
 def uninstall() -> None:
     """Undoes `install()`, and restores torchvision's own functions."""
-    from cvops.compat._extensions.torchvision import patched
-
-    _import_hook.uninstall("torchvision")
-    while patched:
-        patched.popitem()[1]()
+    adapter.uninstall()
 
 
 @fx.wrap

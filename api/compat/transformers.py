@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
@@ -14,14 +13,13 @@ import torch
 from torch import Tensor
 
 from cvops import ms_deform_attn
-from cvops.compat import _import_hook
+from cvops.compat import Declined
+from cvops.compat._adapters.libraries.transformers import adapter
 from cvops.ops.attention._multi_scale import starts_in_order
 
 __all__ = ["install", "uninstall"]
 
 _CLASS = "MultiScaleDeformableAttention"
-# This maps the full name of each patched thing to a function that undoes the patch.
-_patched: dict[str, Callable[[], None]] = {}
 
 
 def install() -> list[str]:
@@ -30,15 +28,13 @@ def install() -> list[str]:
     It covers models that are built already and those imported later, and imports nothing itself.
     Calling it again is harmless. Returns the full names of what is patched so far.
     """
-    _import_hook.install("transformers")
-    return sorted(_patched)
+    adapter.install()
+    return sorted(adapter.originals)
 
 
 def uninstall() -> None:
     """Gives every model transformers' own code back."""
-    _import_hook.uninstall("transformers")
-    while _patched:
-        _patched.popitem()[1]()
+    adapter.uninstall()
 
 
 def _forward(
@@ -124,23 +120,19 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Tensor]]] = {
 }
 
 
-def _is_known(name: str, theirs: Callable[..., Any], ours: Callable[..., Any]) -> bool:
-    if list(inspect.signature(theirs).parameters) == list(inspect.signature(ours).parameters):
-        return True
-    warnings.warn(f"cvops does not know the arguments of {name}, and leaves it alone", stacklevel=3)
-    return False
+def _check_arguments(name: str, theirs: Callable[..., Any], ours: Callable[..., Any]) -> None:
+    if list(inspect.signature(theirs).parameters) != list(inspect.signature(ours).parameters):
+        raise Declined(f"cvops does not know the arguments of {name}")
 
 
 def _patch(module: ModuleType) -> None:
-    cls, name = vars(module).get(_CLASS), f"{module.__name__}.{_CLASS}"
-    if cls and cls.forward is not _forward and _is_known(name, cls.forward, _forward):
-        _patched[name] = partial(setattr, cls, "forward", cls.forward)
-        cls.forward = _forward
-    for short_name, (code, attend) in _FUNCTIONS.items():
-        theirs, name = vars(module).get(short_name), f"{module.__name__}.{short_name}"
-        is_own = isinstance(theirs, FunctionType) and theirs.__globals__ is vars(module)
-        if theirs and is_own and name not in _patched and _is_known(name, theirs, code):
+    if cls := vars(module).get(_CLASS):
+        _check_arguments(_CLASS, cls.forward, _forward)
+        adapter.replace(cls, "forward", _forward)
+    for name, (code, attend) in _FUNCTIONS.items():
+        theirs = vars(module).get(name)
+        if isinstance(theirs, FunctionType) and theirs.__globals__ is vars(module):
+            _check_arguments(name, theirs, code)
             original = FunctionType(theirs.__code__, theirs.__globals__)
-            _patched[name] = partial(setattr, theirs, "__code__", theirs.__code__)
-            vars(module)["_cvops_attend"] = partial(attend, original)
-            theirs.__code__ = code.__code__
+            adapter.replace(module, "_cvops_attend", partial(attend, original), in_importers=False)
+            adapter.replace(theirs, "__code__", code.__code__)

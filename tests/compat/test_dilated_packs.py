@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import cvops
 from cvops.compat import dcnv2
-from cvops.compat._extensions import dcnv2 as extension
+from cvops.compat._adapters.images.dcn import dcnv2 as extension
 
 
 def as_trained(layer, x, predicted):

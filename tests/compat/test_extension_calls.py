@@ -9,17 +9,12 @@ from support import assert_all_match, every_real_device
 
 import cvops
 from cvops.compat import dcnv2 as dcnv2_layers
-from cvops.compat._extensions import (
-    attention,
-    dcnv2,
-    dcnv3,
-    dcnv4,
-    dcnv4_package,
-    deform_conv,
-    detectron2,
-    mmcv,
-    stylegan2,
-)
+from cvops.compat._adapters._shared import attention, deform_conv
+from cvops.compat._adapters.images.dcn import dcnv2, dcnv3, dcnv4
+from cvops.compat._adapters.images.detectron2 import extension as detectron2
+from cvops.compat._adapters.images.stylegan import rosinality as stylegan2
+from cvops.compat._adapters.libraries.mmcv import extension as mmcv
+from cvops.compat._extensions import dcnv4_package
 from cvops.testing import assert_matches, record_kernels
 
 pytestmark = every_real_device
@@ -249,7 +244,7 @@ def test_fused_bias_act(device, draw):
     expected = [(x + bias[:, None]) * slope, grad * slope, (grad + bias[:, None]) * slope]
     assert_all_match([result, first, second], expected)
     assert_matches(stylegan2.fused_bias_act(x, absent, absent, 1, 0, 0.25, 2), 2 * x)
-    with pytest.raises(ValueError, match="act is 2"):
+    with pytest.raises(cvops.compat.Declined):
         stylegan2.fused_bias_act(x, bias, absent, 2, 0, 0.25, 1.5)
 
 
@@ -264,8 +259,9 @@ def test_upfirdn2d(device, draw, channels):
 
 
 @pytest.fixture
-def operators():
-    detectron2.complete(detectron2)
+def operators(project):
+    project.write("detectron2.__init__", "from . import _C")
+    project.run("import detectron2")
     return torch.ops.detectron2
 
 

@@ -4,6 +4,7 @@ import ast
 import inspect
 from collections import OrderedDict
 from importlib import import_module
+from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from support import assert_all_match, every_real_device, some
 
 import cvops
 from cvops.compat import mmcv as hook
+from cvops.compat._adapters.libraries.mmcv.ops import BORROWED, REBINDINGS
 from cvops.testing import assert_matches, record_kernels
 
 pytestmark = pytest.mark.skipif(not find_spec("mmcv"), reason='needs the "mmdet" extra')
@@ -105,7 +107,7 @@ def test_every_name_of_mmcv_is_here_and_layers_take_the_same_arguments(ops):
         assert theirs == ours, name
 
 
-@pytest.mark.parametrize("name", hook.REBINDINGS)
+@pytest.mark.parametrize("name", REBINDINGS)
 def test_a_covered_module_has_mmcvs_functions_classes_and_methods(ops, name):
     ours = import_module(f"cvops.{name}")
     source = ast.parse(inspect.getsource(import_module(f"mmcv.ops.{name}")))
@@ -263,9 +265,17 @@ def test_importing_cvops_patches_nothing_and_a_late_call_repairs(run_python):
 
 
 def with_an_extension(tmp_path, source):
-    """The start of a program in which `mmcv._ext` is a module with this source."""
-    (tmp_path / "_ext.py").write_text(source)
-    return f"import mmcv, torch, cvops.compat.mmcv; mmcv.__path__.append({str(tmp_path)!r})\n"
+    """The start of a program in which `mmcv._ext` is a binary's file name with Python inside."""
+    (binary := tmp_path / f"_ext{EXTENSION_SUFFIXES[-1]}").write_text(source)
+    return f"""
+import importlib.machinery, importlib.util, sys, mmcv, torch, cvops.compat.mmcv
+class Finder:
+    def find_spec(self, name, *_):
+        if name == "mmcv._ext":
+            loader = importlib.machinery.SourceFileLoader(name, {str(binary)!r})
+            return importlib.util.spec_from_loader(name, loader)
+sys.meta_path.append(Finder())
+"""
 
 
 def test_a_compiled_mmcv_keeps_the_raw_kernels_that_cvops_lacks(run_python, tmp_path):
@@ -297,4 +307,4 @@ def test_a_compiled_mmcv_that_no_longer_loads_is_replaced(run_python, tmp_path):
 def test_no_module_of_mmcv_is_left_on_its_own_kernels(ops):
     modules = Path(ops.__path__[0]).glob("*.py")
     compiled = {x.stem for x in modules if "load_ext(" in x.read_text("utf-8")}
-    assert set(some(compiled)) <= {*hook.REBINDINGS, *hook.BORROWED, "info"}
+    assert set(some(compiled)) <= {*REBINDINGS, *BORROWED, "info"}

@@ -5,8 +5,8 @@ import torch
 from support import every_real_device
 
 import cvops
-from cvops.compat._extensions import _mmcv_points as mmcv
-from cvops.compat._extensions import pointnet2
+from cvops.compat._adapters.libraries.mmcv import extension_points as mmcv
+from cvops.compat._adapters.points.pointnet2 import extension as pointnet2
 
 pytestmark = every_real_device
 

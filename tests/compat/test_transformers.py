@@ -181,7 +181,7 @@ def test_install_before_transformers_is_imported(run_python):
         assert install() == [] and "transformers" not in sys.modules
         from transformers.models.rt_detr import modeling_rt_detr as module
         assert module.MultiScaleDeformableAttention.forward.__module__ == install.__module__
-        assert install() == [f"{module.__name__}.MultiScaleDeformableAttention"]
+        assert install() == [f"{module.__name__}.MultiScaleDeformableAttention.forward"]
     """)
 
 
@@ -199,8 +199,7 @@ def test_a_class_with_other_arguments_is_left_alone(monkeypatch):
     module = ModuleType("transformers.models.future.modeling_future")
     module.MultiScaleDeformableAttention = torch.nn.Identity
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    with pytest.warns(UserWarning, match="modeling_future.* leaves it alone"):
-        assert not any("Identity" in name for name in hook.install())
+    assert not any("Identity" in name for name in hook.install())
 
 
 @pytest.mark.parametrize("from_checkpoint", [False, pytest.param(True, marks=pytest.mark.slow)])

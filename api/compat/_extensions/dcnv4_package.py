@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cvops.compat._extensions.dcnv4 import flash_deform_attn_forward
+from cvops.compat._adapters.images.dcn.dcnv4 import flash_deform_attn_forward
 from cvops.ops.attention.dcnv4 import DCNv4 as _DCNv4
 from cvops.ops.attention.dcnv4 import dcnv4
 from cvops.ops.attention.multi_scale_deform_attn import MultiScaleDeformableAttention

@@ -1,10 +1,8 @@
-"""The packages `spconv` and `cumm`, as far as mmdetection3d, OpenPCDet and Pointcept use them."""
+"""What the stand-ins for the modules of `spconv` and `cumm` hold."""
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,8 +11,6 @@ import torch
 from cvops.compat import spconv
 from cvops.ops.sparse._sequential import takes_sparse_tensors
 from cvops.ops.voxels.voxelize import voxelization
-
-__all__: list[str] = []
 
 
 class View:
@@ -53,24 +49,8 @@ class Point2VoxelCPU3d:
         return tuple(View(each.numpy()) for each in voxelization(cloud, *self._options))
 
 
-_LAYERS = {name: getattr(spconv, name) for name in spconv.__all__ if name != "convert_state_dict"}
-_CONTENTS: dict[str, dict[str, Any]] = {
-    "cumm": {},
-    "cumm.tensorview": {"from_numpy": View, "Tensor": View},
-    "spconv": {"__version__": "2.3.8", "ConvAlgo": spconv.ConvAlgo},
-    "spconv.constants": {"SPCONV_USE_DIRECT_TABLE": True},
-    "spconv.core": {"ConvAlgo": spconv.ConvAlgo},
-    "spconv.pytorch": _LAYERS,
-    "spconv.pytorch.conv": _LAYERS,
-    "spconv.pytorch.core": _LAYERS,
-    "spconv.pytorch.modules": {**_LAYERS, "is_spconv_module": takes_sparse_tensors},
-    "spconv.pytorch.pool": _LAYERS,
-    "spconv.utils": {"Point2VoxelCPU3d": Point2VoxelCPU3d},
-}
-
-
-def complete(module: ModuleType) -> None:
-    vars(module).update(_CONTENTS[module.__name__])
-    for name in _CONTENTS:
-        if name.rpartition(".")[0] == module.__name__:
-            importlib.import_module(name)
+LAYERS = {name: getattr(spconv, name) for name in spconv.__all__ if name != "convert_state_dict"}
+MODULES = {**LAYERS, "is_spconv_module": takes_sparse_tensors}
+TOP_LEVEL = {"__version__": "2.3.8", "ConvAlgo": spconv.ConvAlgo}
+UTILS = {"Point2VoxelCPU3d": Point2VoxelCPU3d}
+TENSORVIEW = {"from_numpy": View, "Tensor": View}

@@ -1,0 +1,5 @@
+"""cvops' own adapters, by family. Each is a file or a folder with a top-level `adapter`.
+
+They translate arguments, and compute nothing. Arguments such as `im2col_step` and scratch tensors
+are ignored. The fingerprints are those of versions whose code was read; see docs/adapters.md.
+"""

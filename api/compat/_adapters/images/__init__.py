@@ -1,0 +1,1 @@
+"""Adapters for the repositories of image and video models."""

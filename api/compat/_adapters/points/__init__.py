@@ -1,0 +1,1 @@
+"""Adapters for the repositories of point-cloud models."""

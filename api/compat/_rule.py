@@ -1,0 +1,51 @@
+"""One thing that an adapter does when a module is imported or built."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from collections.abc import Callable, Collection, Mapping
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
+
+Kind = Literal["extension", "package", "build", "patch"]
+Contents = str | Mapping[str, Any]
+
+
+class Rule(NamedTuple):
+    """The method of `Adapter` that is named by `kind` describes the other fields."""
+
+    kind: Kind
+    pattern: str
+    contents: Contents = ""
+    patch: Callable[[ModuleType], None] | None = None
+    if_importer_uses: Collection[str] = ()
+    import_only: Collection[str] = ()
+    part_of: str | None = None
+    in_place_of: Collection[str] = ()
+    importable: bool = False
+
+    def matches(self, name: str) -> bool:
+        return matches(self.pattern, name)
+
+    def load(self) -> Mapping[str, Any]:
+        """Imports the contents, which usually imports torch."""
+        if not isinstance(self.contents, str):
+            return self.contents
+        path, _, attribute = self.contents.partition(":")
+        module = importlib.import_module(path)
+        if attribute:
+            return getattr(module, attribute)
+        return {name: getattr(module, name) for name in module.__all__}
+
+
+def matches(pattern: str, name: str) -> bool:
+    """`*` stands for any characters, and a leading `*.` for any package or none."""
+    # Every import is compared with every pattern, so the usual answer must be quick.
+    if "*" not in pattern:
+        return name == pattern
+    pieces = pattern.removeprefix("*.").split("*")
+    if not all(piece in name for piece in pieces):
+        return False
+    package = r"(.*\.)?" if pattern.startswith("*.") else ""
+    return re.fullmatch(package + ".*".join(map(re.escape, pieces)), name) is not None
