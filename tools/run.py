@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from cvops.compat._table import HOOKS, OPTIONAL, REPLACEABLE
+from cvops.compat import adapters
 from cvops.tools import UsageError, _startup
 from cvops.tools.wrapper import settings
 
@@ -17,6 +17,10 @@ if sys.platform == "win32":
     from cvops.tools.wrapper.windows import launch
 else:
     from cvops.tools.wrapper.posix import launch
+
+HOOKS = [name for name, adapter in adapters().items() if not adapter.optional]
+OPTIONAL = [name for name, adapter in adapters().items() if adapter.optional]
+REPLACEABLE = [name for name, adapter in adapters().items() if adapter.replaceable]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
