@@ -18,6 +18,7 @@ _COMMANDS = {
     "info": "show versions and backends, and why a backend is missing",
     "check": "compare each backend with the Python backend",
     "bench": "time each op, beside the Python backend and any rivals",
+    "scan": "say whether a repository will run on cvops, without running it",
     "run": "run an unmodified program on cvops' kernels",
 }
 
