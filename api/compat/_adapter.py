@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from cvops.compat._fingerprint import fingerprint
 from cvops.compat._rule import Contents, Kind, Rule
 
 Patch = TypeVar("Patch", bound=Callable[[ModuleType], None])
+Surrounding = TypeVar("Surrounding", bound=Callable[[ModuleType], AbstractContextManager[None]])
 _NAMED = ModuleType, type, FunctionType
 
 
@@ -136,6 +137,21 @@ class Adapter:
 
         return declare
 
+    def during(self, *names: str) -> Callable[[Surrounding], Surrounding]:
+        """Returns a decorator for a context manager that is entered while a module runs.
+
+        It is for a module whose import would fail. It is given the module, which is still empty.
+
+        Args:
+            *names: the modules' full names.
+        """
+
+        def declare(function: Surrounding) -> Surrounding:
+            self.rules += [Rule("patch", name, during=function) for name in names]
+            return function
+
+        return declare
+
     def rules_for(self, name: str, *kinds: Kind) -> list[Rule]:
         """Returns the declarations for a module's full name, of the given kinds or of all."""
         return [x for x in self.rules if (not kinds or x.kind in kinds) and x.matches(name)]
@@ -178,7 +194,7 @@ class Adapter:
     def require_known(
         self,
         module: ModuleType,
-        names: Collection[str],
+        names: Collection[str] | None,
         known: Collection[str],
         ignore: Collection[str] = (),
     ) -> None:
@@ -193,7 +209,7 @@ class Adapter:
         Raises:
             Declined: if the definitions differ from every known version.
         """
-        path, listed = vars(module).get("__file__") or "", " and ".join(names)
+        path, listed = vars(module).get("__file__") or "", " and ".join(names or ["the file"])
         if not (path.endswith(".py") and os.path.isfile(path)):
             raise Declined(f"there is no source by which to recognise {listed}")
         if fingerprint(path, names, ignore) not in known:

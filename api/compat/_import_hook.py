@@ -6,6 +6,7 @@ import copy
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 from types import FrameType, ModuleType
@@ -80,7 +81,11 @@ class _Finder:
 
 
 def _run_and_patch(run: Callable[[ModuleType], None], name: str, module: ModuleType) -> None:
-    run(module)
+    with ExitStack() as stack:
+        for rule in (rule for adapter in installed for rule in adapter.rules_for(name)):
+            if rule.during:
+                stack.enter_context(rule.during(module))
+        run(module)
     for adapter in list(installed):
         _patch(adapter, name, module)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import re
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
@@ -19,6 +20,7 @@ class Rule(NamedTuple):
     pattern: str
     contents: Contents = ""
     patch: Callable[[ModuleType], None] | None = None
+    during: Callable[[ModuleType], AbstractContextManager[None]] | None = None
     if_importer_uses: Collection[str] = ()
     import_only: Collection[str] = ()
     part_of: str | None = None

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import sys
-from functools import partial
+from functools import partial, wraps
 from types import ModuleType
 
 from cvops.compat import Adapter, is_stand_in
 
-adapter = Adapter("detectron2", "`detectron2._C` and `torch.ops.detectron2`.")
+adapter = Adapter(
+    "detectron2",
+    "`detectron2._C`, `torch.ops.detectron2`, and the configurations of the model zoo.",
+)
 adapter.extension("detectron2._C", contents=f"{__name__}.extension")
 
 # These are the latest versions in detectron2's history.
@@ -18,6 +22,7 @@ _KNOWN_FUNCTIONS = {
     "modulated_deform_conv": {"135ded743997", "297b01559a86", "6e96effb60a7"},
 }
 _KNOWN_LAYERS = {"978c64b41dea", "7c42f699987b"}
+_KNOWN_LOOKUPS = {"9107e82414b0"}
 _KNOWN_POOLERS = {
     "add372c83af8",
     "f3a5ac469450",
@@ -74,3 +79,21 @@ def _pyramid(module: ModuleType) -> None:
 
     ours = partial(of_detectron2, module, layers.ROIAlign)
     adapter.divert(module.ROIPooler, "forward", ours, needs_native=True)
+
+
+@adapter.patch("detectron2.model_zoo.model_zoo")
+def _configurations(module: ModuleType) -> None:
+    """The build step links the clone's `configs` folder into the package, where the zoo looks."""
+    package = os.path.dirname(os.path.realpath(module.__file__ or ""))
+    folder = os.path.normpath(os.path.join(package, "..", "..", "configs"))
+    if os.path.isdir(os.path.join(package, "configs")) or not os.path.isdir(folder):
+        return
+    adapter.require_known(module, ["get_config_file"], _KNOWN_LOOKUPS)
+    original = module.get_config_file
+
+    @wraps(original)
+    def get_config_file(config_path: str) -> str:
+        path = os.path.join(folder, config_path)
+        return path if os.path.exists(path) else original(config_path)
+
+    adapter.replace(module, "get_config_file", get_config_file)

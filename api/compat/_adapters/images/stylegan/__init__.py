@@ -49,9 +49,11 @@ _NVIDIAS = {
 @adapter.patch("*.fused_act", "*.upfirdn2d")
 def _rosinalitys_wrappers(module: ModuleType) -> None:
     """On the CPU these run plain PyTorch, and never reach the extension."""
-    if not any(map(adapter.serves, vars(module).values())):
-        return
     name = "fused_leaky_relu" if module.__name__.endswith("fused_act") else "upfirdn2d"
+    defines_it = getattr(vars(module).get(name), "__module__", None) == module.__name__
+    is_nvidias = "torch_utils.ops." in module.__name__
+    if is_nvidias or not (defines_it and any(map(adapter.serves, vars(module).values()))):
+        return
     adapter.require_known(module, [name], _ROSINALITYS[name])
     from cvops.compat import stylegan2
 

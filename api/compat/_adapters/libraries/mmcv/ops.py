@@ -18,6 +18,7 @@ from cvops.compat import _mmcv_quirks, _sparse_quirks
 from cvops.compat._adapters._shared.attention import attend_in_order
 from cvops.compat._adapters._shared.deform_conv import modulated_deform_conv2d
 from cvops.compat._adapters.libraries.mmcv import adapter, layers
+from cvops.compat._adapters.libraries.mmcv.known import KNOWN
 from cvops.ops.boxes.nms import NMSop, SoftNMSop
 from cvops.ops.boxes3d import iou3d
 from cvops.ops.convolution._old_keys import claim_old_keys
@@ -161,6 +162,27 @@ BORROWED: dict[str, dict[str, dict[str, Any]]] = {
         "SyncBatchNorm": _from(cvops.SyncBatchNorm, "forward", "__getstate__", "__deepcopy__")
     },
 }
+_ATTENTION = "MultiScaleDeformableAttention"
+
+
+def parts(stem: str) -> dict[str, list[str] | None]:
+    """Returns each function or class to replace in a module, with the definitions that it rests on.
+
+    Researchers edit their copy of mmcv. Each part is recognised by itself, so that an edited part
+    stays, and still finds cvops beneath it. None stands for the whole file.
+    """
+    found: dict[str, list[str] | None] = {name: [name] for name in REBINDINGS.get(stem, {})}
+    for kind, attributes in BORROWED.get(stem, {}).items():
+        found[kind] = [f"{kind}.{name}" for name in attributes]
+    if stem == "multi_scale_deform_attn":
+        found[_ATTENTION] = [f"{_ATTENTION}.forward"]
+    elif stem == "bias_act":
+        found["bias_act"] = ["bias_act", "activation_funcs"]
+    elif stem == "sparse_modules":
+        found["SparseModule"] = ["SparseModule"]  # It only gains an attribute.
+    elif stem == "nms":
+        found["batched_nms"] = None  # It can call any function of its module by name.
+    return found
 
 
 def replace_ops(module: ModuleType) -> None:
@@ -168,16 +190,24 @@ def replace_ops(module: ModuleType) -> None:
         if vars(module)[name].__module__ == module.__name__:
             _read_old_keys(vars(module)[name])
     stem = module.__name__.removeprefix("mmcv.ops.")
-    for kind, attributes in BORROWED.get(stem, {}).items():
-        for name, attribute in attributes.items() if kind in vars(module) else ():
-            adapter.replace(vars(module)[kind], name, attribute)
-    if stem == "multi_scale_deform_attn":
-        _fuse_attention(module.MultiScaleDeformableAttention)
-    for name, ours in REBINDINGS.get(stem, {}).items():
+    for name, definitions in parts(stem).items():
         if name in vars(module):
-            is_v1 = name == "upfirdn2d" and "pad" in inspect.signature(module.upfirdn2d).parameters
-            # mmcv 1 reads a pair of paddings differently.
-            adapter.replace(module, name, upfirdn2d_v1 if is_v1 else ours)
+            with adapter.attempt(module.__name__):
+                adapter.require_known(module, definitions, KNOWN)
+                _replace(module, stem, name)
+
+
+def _replace(module: ModuleType, stem: str, name: str) -> None:
+    theirs = vars(module)[name]
+    if name == _ATTENTION:
+        adapter.divert(theirs, "forward", layers.attention, needs_native=True)
+    elif name in BORROWED.get(stem, {}):
+        for attribute, ours in BORROWED[stem][name].items():
+            adapter.replace(theirs, attribute, ours)
+    elif name == "upfirdn2d" and "pad" in inspect.signature(theirs).parameters:
+        adapter.replace(module, name, upfirdn2d_v1)  # mmcv 1 reads a pair of paddings differently.
+    else:
+        adapter.replace(module, name, REBINDINGS[stem][name])
 
 
 def _read_old_keys(pack: Any) -> None:
@@ -199,8 +229,3 @@ def _read_old_keys(pack: Any) -> None:
         original(self, state_dict, prefix, local_metadata, strict, *reports)
 
     adapter.replace(pack, "_load_from_state_dict", _load_from_state_dict)
-
-
-def _fuse_attention(kind: Any) -> None:
-    """Replaces mmcv's attention `forward`, which synchronises to check the levels' sizes."""
-    adapter.divert(kind, "forward", layers.attention, needs_native=True)
