@@ -1,5 +1,7 @@
 import importlib
+import inspect
 import pickle
+import re
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -128,6 +130,8 @@ def mask2former():
     "make", [deformable_detr, rt_detr, grounding_dino, rt_detr_v2, d_fine, mask2former]
 )
 def test_a_built_model_gives_the_same_outputs_and_gradients(make, device, monkeypatch):
+    if backends_for(device) == ["python"]:
+        pytest.skip("transformers' own code runs where cvops has no native kernel")
     # A later convolution in TF32 would turn a last bit's difference into a thousandth.
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model, inputs = make()
@@ -180,26 +184,120 @@ def test_install_before_transformers_is_imported(run_python):
         from cvops.compat.transformers import install
         assert install() == [] and "transformers" not in sys.modules
         from transformers.models.rt_detr import modeling_rt_detr as module
-        assert module.MultiScaleDeformableAttention.forward.__module__ == install.__module__
-        assert install() == [f"{module.__name__}.MultiScaleDeformableAttention.forward"]
+        assert f"{module.__name__}.MultiScaleDeformableAttention.forward" in install()
     """)
 
 
-def test_every_copy_of_the_class_is_patched():
+def test_every_copy_in_the_installed_transformers_is_known():
     hook.install()
     files = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
-    copies = [f for f in files if b"\nclass MultiScaleDeformableAttention(" in f.read_bytes()]
+    pattern = rb"\nclass (MultiScaleDeformableAttention)\(|\ndef (multi_scale_deformable_\w+)"
+    copies = [(file, b"".join(x)) for file in files for x in re.findall(pattern, file.read_bytes())]
     assert len(copies) >= 3
-    for file in copies:
+    for file, name in copies:
         module = importlib.import_module(f"transformers.models.{file.parent.name}.{file.stem}")
-        assert module.MultiScaleDeformableAttention.forward.__module__ == hook.__name__
+        assert any(x.startswith(f"{module.__name__}.{name.decode()}") for x in hook.install())
 
 
-def test_a_class_with_other_arguments_is_left_alone(monkeypatch):
+def test_an_edited_class_is_left_alone(tmp_path, monkeypatch):
     module = ModuleType("transformers.models.future.modeling_future")
-    module.MultiScaleDeformableAttention = torch.nn.Identity
+    module.__file__ = str(tmp_path / "modeling_future.py")
+    source = inspect.getsource(deformable_detr_layer().attn.forward.__func__)
+    source = "class MultiScaleDeformableAttention:\n" + source.replace('"zeros"', '"border"')
+    Path(module.__file__).write_text(source)
+    exec(f"from __future__ import annotations\n{source}", vars(module))
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    assert not any("Identity" in name for name in hook.install())
+    assert not any(module.__name__ in name for name in hook.install())
+
+
+def deformable_detr_layer():
+    from transformers.models.deformable_detr import modeling_deformable_detr as module
+
+    config = transformers.DeformableDetrConfig(
+        backbone_config=backbone(transformers.ResNetConfig), num_feature_levels=2, **SMALL
+    )
+    return module.DeformableDetrMultiscaleDeformableAttention(config, 4, 3)
+
+
+def mask2former_layer():
+    from transformers.models.mask2former import modeling_mask2former as module
+
+    return module.Mask2FormerPixelDecoderEncoderMultiscaleDeformableAttention(32, 4, 2, 3)
+
+
+def oneformer_layer():
+    from transformers.models.oneformer import modeling_oneformer as module
+
+    return module.OneFormerPixelDecoderEncoderMultiscaleDeformableAttention(32, 4, 2, 3)
+
+
+def layer_arguments(layer, coordinates=2):
+    sizes = [(5, 4), (2, 3)]
+    arguments = {
+        "hidden_states": torch.randn(2, 7, 32),
+        "attention_mask": torch.rand(2, 26) < 0.7,
+        "encoder_hidden_states": torch.randn(2, 26, 32),
+        "position_embeddings": torch.randn(2, 7, 32),
+        "reference_points": torch.rand(2, 7, 2 if coordinates == 2 else 1, coordinates),
+        "spatial_shapes": torch.tensor(sizes),
+        "spatial_shapes_list": sizes,
+    }
+    return {k: v for k, v in arguments.items() if k in inspect.signature(layer.forward).parameters}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(("coordinates", "learnt"), [(2, False), (4, False), (4, True)])
+@pytest.mark.parametrize("make", [deformable_detr_layer, mask2former_layer, oneformer_layer])
+def test_a_layer_is_fused_unless_it_learns_its_references(make, coordinates, learnt, autocast):
+    layer = make()
+    arguments = layer_arguments(layer, coordinates)
+    leaves = [*layer.parameters(), *[arguments["reference_points"].requires_grad_(learnt)] * learnt]
+
+    def run():
+        with record_kernels() as calls, torch.autocast("cpu", enabled=autocast):
+            output, weights = layer(**arguments)
+        # In 16 bits the original rounds its locations, some of them into another pixel's slope.
+        loss = output.sin().sum() + weights.square().sum()
+        return calls, [output, weights, *([] if autocast else torch.autograd.grad(loss, leaves))]
+
+    _, expected = run()
+    hook.install()
+    calls, actual = run()
+    op = "ms_deform_attn" if learnt else "fused_ms_deform_attn"
+    assert (calls[0].op, calls[0].backend) == (op, "cpu")
+    for ours, theirs in zip(actual, expected):
+        tolerance = torch.finfo(theirs.dtype).eps * (4 if autocast else 64) * theirs.abs().max()
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance.item())
+
+
+def test_a_hook_still_sees_the_sampling_locations():
+    layer, seen = deformable_detr_layer(), []
+    layer.attn.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[4].shape))
+    hook.install()
+    with record_kernels() as calls:
+        layer(**layer_arguments(layer))
+    assert (seen, [call.op for call in calls]) == ([(2, 7, 4, 2, 3, 2)], ["ms_deform_attn"])
+
+
+@pytest.mark.parametrize("make", [deformable_detr_layer, mask2former_layer])
+def test_an_exported_layer_needs_no_cvops(make):
+    layer = make()
+    hook.install()
+    graph = str(torch.export.export(layer, (), layer_arguments(layer)).graph)
+    assert "grid_sampler" in graph and "cvops" not in graph
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [deformable_detr_layer, mask2former_layer])
+def test_a_compiled_layer_is_fused_in_one_graph(make):
+    layer = make()
+    arguments = layer_arguments(layer)
+    expected = layer(**arguments)
+    hook.install()
+    with record_kernels() as calls:
+        actual = torch.compile(layer, fullgraph=True, backend="aot_eager")(**arguments)
+    assert [call.op for call in calls] == ["fused_ms_deform_attn"]
+    torch.testing.assert_close(actual, expected)
 
 
 @pytest.mark.parametrize("from_checkpoint", [False, pytest.param(True, marks=pytest.mark.slow)])
