@@ -1,7 +1,7 @@
 """Records what cvops did in this process, for the closing report of `cvops run`.
 
-This module imports neither torch nor the rest of cvops, so that the hooks can use it as Python
-starts. Outside `cvops run`, and with `--quiet`, its functions do nothing.
+This module imports neither torch nor the rest of cvops, so that it can be used as Python starts.
+Outside `cvops run`, and with `--quiet`, it records nothing.
 """
 
 from __future__ import annotations
@@ -13,22 +13,6 @@ FOLDERS = [folder for folder in os.environ.get("CVOPS_RUN_LOG", "").split(os.pat
 # A reason may quote sizes, so a long program could otherwise give no end of them.
 _MOST_REASONS = 5
 _recorded: dict[tuple[str, str], set[tuple[str, ...]]] = {}
-
-
-def applied(adapter: str, subject: str) -> None:
-    """Records that an adapter has stood in for, or patched, the module or function `subject`."""
-    record("applied", subject, adapter)
-
-
-def declined(adapter: str, subject: str, reason: str) -> None:
-    """Records that an adapter has left a module or a call to the program's own code.
-
-    Args:
-        adapter: the adapter's name, as `--without` spells it.
-        subject: the module or function, as in "torchvision.ops.nms".
-        reason: a clause in lower case, as in "its boxes are quantized".
-    """
-    record("declined", subject, adapter, reason)
 
 
 def record(kind: str, subject: str, *details: str) -> None:

@@ -50,7 +50,7 @@ def started(program):
 
 
 @pytest.mark.parametrize(
-    "arguments", [["run", sys.executable, "-c", ""], ["--help"], ["--version"]]
+    "arguments", [["run", sys.executable, "-c", ""], ["scan", "--help"], ["--help"]]
 )
 @pytest.mark.parametrize("command", [["-m", "cvops"], ["bin/cvops"]], ids=["module", "script"])
 def test_the_command_does_not_import_torch(run_python, tmp_path, command, arguments):
@@ -205,6 +205,11 @@ def test_a_run_within_a_run(run_python, tmp_path, shell):
     assert result.stdout == "None None\n"
     reports = 2 if shell or ON_WINDOWS else 1
     assert result.stderr == "cvops: nms ran on the cpu backend\n" * reports
+
+
+def test_a_malformed_device_is_refused_before_the_program_starts(run_python):
+    result = run_python([*RUN, "--device", "cpu:0", sys.executable, "-c", "print(1)"], status=2)
+    assert result.stdout == "" and "'cpu:0'" in result.stderr
 
 
 def test_a_python_without_cvops_runs_and_is_named(run_python, tmp_path):

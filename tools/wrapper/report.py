@@ -43,16 +43,20 @@ def lines(facts: Collection[Fact]) -> Iterator[str]:
 
     if ran := _grouped(of_kind("ran")):
         yield "; ".join(f"{', '.join(ops)} ran on the {name} backend" for (name,), ops in ran)
-    elif served := sorted({subject for subject, _ in of_kind("applied")}):
+    elif served := sorted({subject for subject, *_ in of_kind("applied")}):
         yield f"no op ran, though cvops served {_some(served)}"
-    else:
+    elif not of_kind("failed"):
         yield "no op ran"
         for (python,) in of_kind("unhooked"):
             yield f"{python} got no hooks, because cvops is not installed in its environment"
     for (reason,), ops in _grouped(of_kind("fell")):
-        yield f"{', '.join(ops)} fell to the slow python backend, because {reason}"
+        yield f"{', '.join(ops)} fell to the python backend, because {reason}"
     for (adapter, reason), subjects in _grouped(of_kind("declined")):
         yield f"the {adapter} hook declined {_some(subjects)}: {reason}"
+    if not of_kind("failed"):  # So the program has caught the error, and may have gone on.
+        for (adapter, reason), functions in _grouped(of_kind("lacking")):
+            when = f" when {reason}" if reason else ""
+            yield f"the {adapter} hook has no kernel behind {_some(functions)}{when}"
     for (cause, cure), programs in _grouped(of_kind("failed")):
         yield f"{_some(programs)} failed because {cause}.\n       {cure}"
 
