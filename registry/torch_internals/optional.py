@@ -171,3 +171,27 @@ def start_lazy_device() -> bool:
     except RuntimeError:  # not started yet; starting it twice is an error too
         start()
     return True
+
+
+# ---- Redirecting CUDA to another device
+
+# The method of DistributedDataParallel that refuses a model on the CPU if it has a SyncBatchNorm.
+SYNC_BATCH_NORM_CHECK = "_passing_sync_batchnorm_handle"
+
+
+def default_device_context() -> Any:
+    """The class behind `with torch.device(...)` and `torch.set_default_device`, or None."""
+    return find("torch.utils._device.DeviceContext")
+
+
+def script_like(wrapper: object, builtin: object) -> None:
+    """Has TorchScript compile a call of the wrapper as one of torch's own function."""
+    lookup = find("torch.jit._builtins._find_builtin")
+    register = find("torch.jit._builtins._register_builtin")
+    if lookup and register and (operator := lookup(builtin)):
+        register(wrapper, operator)
+        _scripted_wrappers.append(wrapper)
+
+
+# TorchScript knows them by their id, which another object must therefore never get.
+_scripted_wrappers: list[object] = []
