@@ -1,0 +1,97 @@
+"""Runs the recipes for the clones that are given, and prints what came of each."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
+
+from cvops.tools.maintainers import projects
+from cvops.tools.maintainers.projects.recipes import RECIPES, Run
+
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "disabled", "YOLO_OFFLINE": "1"}
+
+
+def ops_by_backend(output: str) -> dict[str, set[str]]:
+    """Reads the closing report of `cvops run`."""
+    found: dict[str, set[str]] = {}
+    for line in re.findall(r"^cvops: (.*)", output, re.MULTILINE):
+        for ops, backend in re.findall(r"(\w+(?:, \w+)*) ran on the (\w+) backend", line):
+            found.setdefault(backend, set()).update(ops.split(", "))
+    return found
+
+
+def shortcomings(run: Run, output: str, backend: str) -> list[str]:
+    """What is missing from the output of a run whose commands all succeeded."""
+    ran = ops_by_backend(output)
+    found = [
+        f"{op} did not run on the {backend} backend"
+        for op in run.ops
+        if op not in ran.get(backend, ())
+    ]
+    if not re.search(run.last_words, output):
+        found.append(f"the output has nothing like {run.last_words!r}")
+    return found
+
+
+def execute(run: Run, folder: Path, device: str) -> list[str]:
+    """Runs the commands in `folder`, with their output in its log.txt. Returns what went wrong."""
+    paths = [*map(str, run.python_path), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | _OFFLINE | run.environment
+    environment |= {"PYTHONPATH": os.pathsep.join(paths), "PYTHONDONTWRITEBYTECODE": "1"}
+    # On a GPU, the projects run as their authors meant them to, with no redirection.
+    redirection = [] if device == "cuda" else ["--device", device]
+    log = folder / "log.txt"
+    for command in run.commands:
+        words = [sys.executable, "-m", "cvops", "run", *redirection, *map(str, command)]
+        with log.open("a", encoding="utf-8") as file:
+            print("$", shlex.join(words), file=file, flush=True)
+            status = subprocess.call(words, cwd=folder, env=environment, stdout=file, stderr=file)
+        if status:
+            return [f"a command ended with status {status}"]
+    # Only the last command counts, since those before it prepare its input.
+    output = log.read_text("utf-8", "replace").rpartition(shlex.join(words))[2]
+    for backend, ops in ops_by_backend(output).items():
+        print(f"  {backend} backend: {', '.join(sorted(ops))}")
+    return shortcomings(run, output, device)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog=f"python -m {projects.__name__}",
+        description=projects.__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("clones", nargs="+", type=Path, metavar="CLONE", help=", ".join(RECIPES))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the data and logs there")
+    options = parser.parse_args(arguments)
+    clones = [clone.resolve() for clone in options.clones]
+    for clone in clones:
+        if clone.name not in RECIPES or not clone.is_dir():
+            parser.error(f"{clone} is not a folder with one of the names {', '.join(RECIPES)}")
+        if options.keep and (options.keep / clone.name).exists():
+            parser.error(f"{options.keep / clone.name} exists already")
+    failures = 0
+    with nullcontext(options.keep) if options.keep else tempfile.TemporaryDirectory() as root:
+        for clone in clones:
+            print(clone.name, flush=True)
+            folder = Path(root, clone.name).resolve()
+            folder.mkdir(parents=True)
+            if faults := execute(RECIPES[clone.name](clone, folder), folder, options.device):
+                failures += 1
+                print(
+                    *(folder / "log.txt").read_text("utf-8", "replace").splitlines()[-30:], sep="\n"
+                )
+            print(f"  FAILED: {'; '.join(faults)}" if faults else "  passed", flush=True)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

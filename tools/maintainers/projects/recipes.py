@@ -1,0 +1,240 @@
+"""Each project's own command, with the smallest settings that its options allow.
+
+A recipe is given the clone and an empty working folder. It writes its data into that folder, where
+the project's configuration looks for it, and returns what to run there.
+"""
+
+from __future__ import annotations
+
+import json
+import shlex
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from cvops.tools.maintainers.projects import datasets
+
+Command = Sequence[str | Path]
+
+
+@dataclass
+class Run:
+    """What to run, and how to tell that it worked.
+
+    Attributes:
+        commands: the words that follow `cvops run`. The last is the project's entry point, and
+            any before it prepare its input.
+        ops: those that the last command must run on the device's native backend.
+        last_words: a regular expression for what it prints once it has done all of its work.
+    """
+
+    commands: list[Command]
+    ops: list[str]
+    last_words: str
+    python_path: list[Path] = field(default_factory=list)
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+def _torchrun() -> list[str]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    return ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
+
+
+def deformable_detr(clone: Path, folder: Path) -> Run:
+    import torchvision
+
+    # The project scales each image to 800 x 1,333 at the most, so a thin one costs least.
+    datasets.coco(folder / "data/coco", height=48, width=480)
+    # It has no option against downloading its backbone, so random weights go into torch's cache.
+    cache = folder / "torch/hub/checkpoints"
+    cache.mkdir(parents=True)
+    weights = torchvision.models.resnet50(zero_init_residual=True).state_dict()
+    torch.save(weights, cache / Path(torchvision.models.ResNet50_Weights.IMAGENET1K_V1.url).name)
+    options = "--epochs 1 --batch_size 1 --enc_layers 1 --dec_layers 1 --lr_backbone 0"
+    return Run(
+        [[clone / "main.py", *shlex.split(options), "--num_workers=1"]],
+        ops=["ms_deform_attn"],
+        last_words=r"Average Precision[\s\S]*Training time",
+        environment={"TORCH_HOME": str(folder / "torch")},
+    )
+
+
+_DETECTRON2_OPTIONS = """
+    MODEL.WEIGHTS '' MODEL.RESNETS.NORM GN DATALOADER.NUM_WORKERS 1 SOLVER.IMS_PER_BATCH 1
+    SOLVER.MAX_ITER 2 INPUT.MIN_SIZE_TEST 96
+"""
+
+
+def detectron2(clone: Path, folder: Path) -> Run:
+    datasets.coco(folder / "datasets/coco")
+    config = clone / "configs/Misc/mask_rcnn_R_50_FPN_1x_dconv_c3-c5.yaml"
+    options = f"""{_DETECTRON2_OPTIONS} INPUT.MIN_SIZE_TRAIN (96,)
+        MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE 16 MODEL.RPN.POST_NMS_TOPK_TEST 16
+        MODEL.ROI_HEADS.SCORE_THRESH_TEST 0.0 TEST.DETECTIONS_PER_IMAGE 8
+    """
+    return Run(
+        [[clone / "tools/train_net.py", "--config-file", config, *shlex.split(options)]],
+        ops=["deform_conv", "nms", "pyramid_roi_align"],
+        last_words="copypaste: Task: segm",
+        python_path=[clone],
+    )
+
+
+def mask2former(clone: Path, folder: Path) -> Run:
+    """It needs detectron2, which is installed or is a clone beside this one."""
+    datasets.coco(folder / "datasets/coco")
+    config = clone / "configs/coco/instance-segmentation/maskformer2_R50_bs16_50ep.yaml"
+    options = f"""{_DETECTRON2_OPTIONS} INPUT.IMAGE_SIZE 128 INPUT.MIN_SCALE 1.0
+        MODEL.SEM_SEG_HEAD.TRANSFORMER_ENC_LAYERS 1 MODEL.MASK_FORMER.DEC_LAYERS 2
+        MODEL.MASK_FORMER.TRAIN_NUM_POINTS 256
+    """
+    return Run(
+        [[clone / "train_net.py", "--config-file", config, *shlex.split(options)]],
+        ops=["ms_deform_attn"],
+        last_words="copypaste: Task: segm",
+        python_path=[clone.parent / "detectron2"],
+    )
+
+
+_PICKLE_A_GENERATOR = """
+import pickle
+from training import networks_stylegan2, networks_stylegan3
+
+sizes = dict(img_resolution=64, img_channels=3, channel_base=1024, channel_max=32)
+G = networks_stylegan3.Generator(z_dim=32, c_dim=0, w_dim=32, **sizes).requires_grad_(False)
+D = networks_stylegan2.Discriminator(c_dim=0, **sizes)
+with open("network.pkl", "wb") as file:
+    pickle.dump(dict(G=G, D=D, G_ema=G.eval()), file)
+"""
+
+
+def stylegan3(clone: Path, folder: Path) -> Run:
+    datasets.write_text(folder / "make_network.py", _PICKLE_A_GENERATOR)
+    options = "--network=network.pkl --seeds=1,2 --outdir=images"
+    return Run(
+        [["make_network.py"], [clone / "gen_images.py", *shlex.split(options)]],
+        ops=["bias_act", "filtered_lrelu"],
+        last_words="Generating image for seed 2",
+        python_path=[clone],
+    )
+
+
+def basicsr(clone: Path, folder: Path) -> Run:
+    datasets.reds(folder / "datasets/REDS")
+    config = clone / "options/train/EDVR/train_EDVR_M_x4_SR_REDS.yml"
+    options = """
+        num_gpu=1 path:pretrain_network_g=~ path:experiments_root=experiments
+        logger:use_tb_logger=false logger:print_freq=1 train:total_iter=3 train:tsa_iter=2
+        network_g:num_extract_block=1 network_g:num_reconstruct_block=1
+        datasets:train:meta_info_file=datasets/REDS/train.txt datasets:train:gt_size=64
+        datasets:train:batch_size_per_gpu=1 datasets:train:num_worker_per_gpu=0
+        datasets:train:prefetch_mode=cuda datasets:train:pin_memory=true
+        datasets:val:meta_info_file=datasets/REDS/val.txt
+    """
+    script = clone / "basicsr/train.py"
+    return Run(
+        [
+            [
+                *_torchrun(),
+                script,
+                "-opt",
+                config,
+                "--launcher=pytorch",
+                "--force_yml",
+                *options.split(),
+            ]
+        ],
+        ops=["deform_conv"],
+        last_words=r"End of training[\s\S]*psnr: \d",
+        python_path=[clone],
+    )
+
+
+def d_fine(clone: Path, folder: Path) -> Run:
+    datasets.coco(folder / "coco", images=4)
+    resize = {"type": "Resize", "size": [256, 256]}
+    to_tensor = {"type": "ConvertPILImage", "dtype": "float32", "scale": True}
+    to_centers = {"type": "ConvertBoxes", "fmt": "cxcywh", "normalize": True}
+
+    def loader(split: str, transforms: list[object]) -> dict[str, object]:
+        files = {
+            "img_folder": f"coco/{split}",
+            "ann_file": f"coco/annotations/instances_{split}.json",
+        }
+        dataset = files | {"transforms": {"ops": transforms}}
+        return {"dataset": dataset, "total_batch_size": 2, "num_workers": 0}
+
+    config = {
+        "__include__": [str(clone / "configs/dfine/dfine_hgnetv2_n_coco.yml")],
+        "epochs": 1,
+        "eval_spatial_size": [256, 256],
+        "HGNetv2": {"pretrained": False},
+        "train_dataloader": loader("train2017", [resize, to_tensor, to_centers])
+        | {"collate_fn": {"base_size": 256}},
+        "val_dataloader": loader("val2017", [resize, to_tensor]),
+    }
+    datasets.write_text(folder / "tiny.yml", json.dumps(config))  # JSON is also YAML.
+    return Run(
+        [[*_torchrun(), clone / "train.py", "-c", "tiny.yml", "--use-amp", "--seed=0"]],
+        ops=["ms_deform_attn"],
+        last_words=r"Average Precision[\s\S]*Training time",
+    )
+
+
+_OPENMMLAB_OPTIONS = """
+    train_cfg.max_epochs=1 train_cfg.val_interval=1 randomness.seed=0
+    train_dataloader.batch_size=1 train_dataloader.num_workers=1 val_dataloader.num_workers=1
+"""
+
+
+def mmrotate(clone: Path, folder: Path) -> Run:
+    """It needs the branch dev-1.x."""
+    datasets.dota(folder / "data/split_ss_dota")
+    config = clone / "configs/oriented_rcnn/oriented-rcnn-le90_r50_fpn_1x_dota.py"
+    options = f"""{_OPENMMLAB_OPTIONS} model.backbone.init_cfg=None
+        train_dataloader.dataset.pipeline.3.scale=(128,128)
+        val_dataloader.dataset.pipeline.1.scale=(128,128)
+        model.train_cfg.rcnn.sampler.num=32 model.test_cfg.rpn.max_per_img=32
+        model.test_cfg.rcnn.score_thr=0.0
+    """
+    return Run(
+        [[clone / "tools/train.py", config, "--cfg-options", *options.split()]],
+        ops=["box_iou_rotated", "nms", "nms_rotated", "roi_align_rotated"],
+        last_words=r"dota/mAP: \d",
+        python_path=[clone],
+    )
+
+
+def mmdetection3d(clone: Path, folder: Path) -> Run:
+    datasets.kitti(folder / "data/kitti")
+    config = clone / "configs/second/second_hv_secfpn_8xb6-80e_kitti-3d-3class.py"
+    options = f"""{_OPENMMLAB_OPTIONS} model.backbone.layer_nums=[1,1]
+        model.test_cfg.score_thr=0.0 model.test_cfg.nms_pre=1000
+    """
+    folders = "--root-path=data/kitti", "--out-dir=data/kitti"
+    return Run(
+        [
+            [clone / "tools/create_data.py", "kitti", *folders, "--extra-tag=kitti"],
+            [clone / "tools/train.py", config, "--cfg-options", *options.split()],
+        ],
+        ops=["box_iou_rotated", "fill_voxels", "nms_rotated", "sparse_conv"],
+        last_words=r"Car_3D_AP40_moderate_strict: \d",
+        python_path=[clone],
+    )
+
+
+RECIPES: dict[str, Callable[[Path, Path], Run]] = {
+    "BasicSR": basicsr,
+    "D-FINE": d_fine,
+    "Deformable-DETR": deformable_detr,
+    "detectron2": detectron2,
+    "Mask2Former": mask2former,
+    "mmdetection3d": mmdetection3d,
+    "mmrotate": mmrotate,
+    "stylegan3": stylegan3,
+}
