@@ -22,9 +22,9 @@ _NAMED = ModuleType, type, FunctionType
 class Adapter:
     """Serves one foreign interface: it holds the modules' names, the translations, and their undo.
 
-    An adapter is declared by `extension`, `package`, `build` and `patch`. Every Python under
-    `cvops run` runs the declaration as it starts, so that must not import torch. A patch then works
-    through `require_known`, `divert` and `replace`.
+    An adapter is declared by `extension`, `package`, `build`, `patch` and `during`, before it is
+    installed. Every Python under `cvops run` runs the declaration as it starts, so that must not
+    import torch. A patch then works through `require_known`, `divert` and `replace`.
 
     In a module's name, `*` stands for any characters, and a leading `*.` for any package or none.
 
@@ -207,13 +207,17 @@ class Adapter:
             ignore: as for `fingerprint`.
 
         Raises:
-            Declined: if the definitions differ from every known version.
+            Declined: if the definitions differ from every known version, or if the program has
+                already put a function of its own in the place of one.
         """
         path, listed = vars(module).get("__file__") or "", " and ".join(names or ["the file"])
         if not (path.endswith(".py") and os.path.isfile(path)):
             raise Declined(f"there is no source by which to recognise {listed}")
         if fingerprint(path, names, ignore) not in known:
             raise Declined(f"cvops does not know this version of {listed}")
+        for name in names or ():
+            if _is_from_elsewhere(module, name):
+                raise Declined(f"the program has replaced {name}")
 
     def serves(self, module: object) -> bool:
         """Whether it is a stand-in of this adapter's, or an extension that holds its functions."""
@@ -270,6 +274,17 @@ class Adapter:
         else:
             if len(self._undo) > changes:
                 notify("applied", self.name, subject)
+
+
+def _is_from_elsewhere(module: ModuleType, name: str) -> bool:
+    """Whether the name now holds a function that the module's own source did not make."""
+    import inspect
+
+    value: Any = module
+    for part in name.split("."):
+        value = getattr(value, "__dict__", {}).get(part)
+    function = inspect.unwrap(value)
+    return inspect.isfunction(function) and function.__globals__ is not vars(module)
 
 
 def _full_name(owner: Any, name: str) -> str:

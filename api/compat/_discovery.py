@@ -23,6 +23,10 @@ def adapters() -> dict[str, Adapter]:
     Raises:
         TypeError: if an entry point is not an `Adapter`.
         ValueError: if two adapters have one name.
+
+    Example:
+        >>> [name for name, adapter in adapters().items() if adapter.rules_for("DCNv3")]
+        ['dcn']
     """
     found: dict[str, Adapter] = {}
     for adapter in sorted([*_built_in(), *_plugged_in()], key=lambda each: each.optional):

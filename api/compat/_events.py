@@ -19,6 +19,10 @@ class Declined(Exception):
 
     Args:
         reason: a clause for the closing report, such as "its activation is 'gelu'".
+
+    Example:
+        >>> Declined("its activation is 'gelu'").reason
+        "its activation is 'gelu'"
     """
 
     def __init__(self, reason: str) -> None:
@@ -30,6 +34,10 @@ class MissingKernel(AttributeError, NotImplementedError):
 
     Its `name` is the module's and the function's. As it is also an `AttributeError`, a program that
     looks for an optional function finds it absent.
+
+    Example:
+        >>> issubclass(MissingKernel, NotImplementedError)
+        True
     """
 
 

@@ -30,6 +30,11 @@ def fingerprint(
 
     Returns:
         Twelve hexadecimal digits.
+
+    Example:
+        >>> import textwrap
+        >>> len(fingerprint(textwrap.__file__, ["dedent", "TextWrapper.wrap"]))
+        12
     """
     import hashlib
 
@@ -99,6 +104,8 @@ def _canonical(node: Any) -> str:
         return f"[{','.join(_canonical(each) for each in node if not _is_docstring(each))}]"
     if not hasattr(node, "_fields"):
         return ascii(node)
+    if type(node).__name__ == "JoinedStr":  # Python 3.12 leaves empty pieces in some f-strings.
+        node = type(node)([each for each in node.values if getattr(each, "value", None) != ""])
     fields = ((x, getattr(node, x, None)) for x in sorted(node._fields) if x not in _IGNORED_FIELDS)
     given = (f"{name}={_canonical(value)}" for name, value in fields if value not in (None, []))
     return f"{type(node).__name__}({','.join(given)})"

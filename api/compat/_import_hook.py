@@ -21,9 +21,12 @@ if TYPE_CHECKING:
 
 _BUILDER = "torch.utils.cpp_extension"
 installed: list[Adapter] = []
+# Every import is shown to every adapter. A name that contains none of these is dismissed at once.
+_keywords: dict[Adapter, set[str]] = {}
 
 
 def add(adapter: Adapter) -> None:
+    _keywords[adapter] = {_BUILDER if x.kind == "build" else x.keyword() for x in adapter.rules}
     installed.append(adapter)
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
@@ -42,9 +45,9 @@ def remove(adapter: Adapter) -> None:
 
 
 def _concerns(adapter: Adapter, name: str) -> bool:
-    if name == _BUILDER and any(rule.kind == "build" for rule in adapter.rules):
-        return True
-    return not name.startswith("cvops.") and any(rule.matches(name) for rule in adapter.rules)
+    if not any(map(name.__contains__, _keywords[adapter])) or name.startswith("cvops."):
+        return False
+    return name == _BUILDER or any(rule.matches(name) for rule in adapter.rules)
 
 
 def _patch(adapter: Adapter, name: str, module: ModuleType) -> None:

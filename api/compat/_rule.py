@@ -30,6 +30,10 @@ class Rule(NamedTuple):
     def matches(self, name: str) -> bool:
         return matches(self.pattern, name)
 
+    def keyword(self) -> str:
+        """Returns some text that every matching name contains."""
+        return max(self.pattern.removeprefix("*.").split("*"), key=len)
+
     def load(self) -> Mapping[str, Any]:
         """Imports the contents, which usually imports torch."""
         if not isinstance(self.contents, str):
@@ -43,11 +47,10 @@ class Rule(NamedTuple):
 
 def matches(pattern: str, name: str) -> bool:
     """`*` stands for any characters, and a leading `*.` for any package or none."""
-    # Every import is compared with every pattern, so the usual answer must be quick.
     if "*" not in pattern:
         return name == pattern
     pieces = pattern.removeprefix("*.").split("*")
-    if not all(piece in name for piece in pieces):
+    if not all(piece in name for piece in pieces):  # This spares compiling the expression.
         return False
     package = r"(.*\.)?" if pattern.startswith("*.") else ""
     return re.fullmatch(package + ".*".join(map(re.escape, pieces)), name) is not None

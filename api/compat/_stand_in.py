@@ -22,7 +22,12 @@ _SERVER, _IS_STAND_IN = "__cvops_adapter__", "__cvops_stand_in__"
 
 
 def is_stand_in(module: object) -> bool:
-    """Whether the module is one that an adapter supplied, and not a real extension or package."""
+    """Whether the module is one that an adapter supplied, and not a real extension or package.
+
+    Example:
+        >>> is_stand_in(os)
+        False
+    """
     return type(module) is ModuleType and _IS_STAND_IN in vars(module)
 
 

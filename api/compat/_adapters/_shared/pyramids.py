@@ -75,7 +75,7 @@ def of_mmdet(
 
 
 def of_detectron2(
-    module: Any, layer: type, /, self: Any, x: list[Tensor], box_lists: list[Any]
+    module: Any, layer: type, known_rule: Any, /, self: Any, x: list[Tensor], box_lists: list[Any]
 ) -> Tensor:
     layers = list(self.level_poolers)
     _check_maps(x, layers)
@@ -83,7 +83,8 @@ def of_detectron2(
     if not box_lists or len(box_lists) != len(x[0]):
         raise Declined("it has no images, or boxes for another number of them")
     rule = self.min_level, self.max_level, self.canonical_box_size, self.canonical_level
-    levels = None if _is_wide(x[0]) else module.assign_boxes_to_levels(box_lists, *rule)
+    is_usual = module.assign_boxes_to_levels is known_rule and _is_wide(x[0])
+    levels = None if is_usual else module.assign_boxes_to_levels(box_lists, *rule)
     rois = as_rois([boxes.tensor for boxes in box_lists]).to(x[0].dtype)
     finest = self.canonical_box_size * 2.0 ** (self.min_level - self.canonical_level)
     return pyramid_roi_align(x, rois, *options, finest, levels)

@@ -1,4 +1,4 @@
-"""Declines the calls of torchvision's RoI ops that lie outside what cvops' ops take."""
+"""Declines the calls of torchvision's ops that lie outside what cvops' ops take."""
 
 from __future__ import annotations
 
@@ -21,6 +21,12 @@ def is_float_matrix(value: Any, columns: int) -> bool:
     )
 
 
+def check_not_arrays(*sizes: Any) -> None:
+    for size in sizes:
+        if getattr(size, "ndim", 0):
+            raise Declined("a size is given as an array")
+
+
 def check_pooling(
     input: Tensor, boxes: Any, output_size: Any, spatial_scale: Any, sampling_ratio: Any = 0
 ) -> None:
@@ -33,6 +39,7 @@ def check_pooling(
         are_boxes = is_float_matrix(boxes, 5)
     if not are_boxes:
         raise Declined("its boxes are not floating-point rows of coordinates")
+    check_not_arrays(output_size)
     sides = output_size if isinstance(output_size, (list, tuple)) else (output_size, output_size)
     if not (
         len(sides) == 2

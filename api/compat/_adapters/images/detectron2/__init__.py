@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 from functools import partial, wraps
@@ -67,6 +68,8 @@ def _deformable_functions(module: ModuleType) -> None:
         return
     from cvops.compat._adapters._shared.deform_conv import divert_functions
 
+    # If the adapter was uninstalled since this module ran, this brings the operators back.
+    importlib.import_module("detectron2._C")
     divert_functions(adapter, module, _KNOWN_FUNCTIONS)
 
 
@@ -77,7 +80,7 @@ def _pyramid(module: ModuleType) -> None:
     adapter.require_known(layers, ["ROIAlign.forward"], _KNOWN_LAYERS)
     from cvops.compat._adapters._shared.pyramids import of_detectron2
 
-    ours = partial(of_detectron2, module, layers.ROIAlign)
+    ours = partial(of_detectron2, module, layers.ROIAlign, module.assign_boxes_to_levels)
     adapter.divert(module.ROIPooler, "forward", ours, needs_native=True)
 
 

@@ -42,7 +42,7 @@ def bias_act(
     """A program may edit the module's table of activations, so each call reads that."""
     _check_impl(impl)
     spec = module.activation_funcs[act]
-    if act not in _ACTIVATIONS or spec["func"] is not known_functions[act]:
+    if act not in _ACTIVATIONS or spec["func"] is not known_functions.get(act):
         raise Declined(f"the program has its own activation {act}")
     alpha = spec["def_alpha"] if alpha is None else alpha
     return cvops.bias_act(x, b, dim, act, alpha, spec["def_gain"] if gain is None else gain, clamp)

@@ -15,7 +15,11 @@ from torch import Tensor
 
 import cvops
 from cvops.compat import Declined, torchvision
-from cvops.compat._adapters._shared.roi_limits import check_pooling, is_float_matrix
+from cvops.compat._adapters._shared.roi_limits import (
+    check_not_arrays,
+    check_pooling,
+    is_float_matrix,
+)
 from cvops.ops.core._arguments import Size
 from cvops.registry.checks import FLOAT_DTYPES
 
@@ -116,6 +120,7 @@ def deform_conv2d(
 ) -> Tensor:
     if input.dim() != 4 or input.dtype not in FLOAT_DTYPES:
         raise Declined("its input is not a batch of floating-point maps")
+    check_not_arrays(stride, padding, dilation)
     if bias is not None and (bias.dtype != weight.dtype or bias.shape != weight.shape[:1]):
         raise Declined("its bias has another dtype or shape than the filters call for")
     return torchvision.deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
