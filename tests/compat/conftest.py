@@ -20,7 +20,7 @@ class Project:
         self.root.mkdir()
         self._binaries.mkdir()
         self.build = mock.Mock(spec=[], side_effect=RuntimeError("no nvcc"))
-        self.events = []
+        self.events, self.trusted = [], []
 
     def write(self, name, *texts):
         """Writes a module by its full name, with its parent packages, and returns its path."""
@@ -46,6 +46,11 @@ class Project:
         file = self._binaries / f"{name}{EXTENSION_SUFFIXES[-1]}"
         loader = SourceFileLoader(name, str(file))
         return spec_from_file_location(name, file, loader=loader) if file.exists() else None
+
+    def trust(self, known, path, names=None, ignore=()):
+        """Adds a mock's fingerprint to an adapter's set, as the tests hold no project's code."""
+        known.add(digest := cvops.compat.fingerprint(path, names, ignore))
+        self.trusted.append((known, digest))
 
     def observe(self, event, adapter, subject, reason):
         self.events.append((event, adapter, subject, reason))
@@ -77,6 +82,8 @@ def project(tmp_path, monkeypatch):
             adapter.uninstall()
         cvops.compat.observers.remove(project.observe)
         sys.meta_path.remove(project)
+        for known, digest in project.trusted:
+            known.discard(digest)
         own = {x.name.partition(".")[0] for x in tmp_path.glob("*/*")} - {"__pycache__"}
         for name in set(sys.modules) - imported:
             if name.partition(".")[0] in own:

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import shutil
 from collections import OrderedDict
 from importlib import import_module
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -13,8 +14,10 @@ import torch
 from support import assert_all_match, every_real_device, some
 
 import cvops
+from cvops.compat import fingerprint
 from cvops.compat import mmcv as hook
-from cvops.compat._adapters.libraries.mmcv.ops import BORROWED, REBINDINGS
+from cvops.compat._adapters.libraries.mmcv.known import KNOWN
+from cvops.compat._adapters.libraries.mmcv.ops import BORROWED, REBINDINGS, parts
 from cvops.testing import assert_matches, record_kernels
 
 pytestmark = pytest.mark.skipif(not find_spec("mmcv"), reason='needs the "mmdet" extra')
@@ -242,6 +245,43 @@ def test_versions_and_mmengine(ops):
     assert cvops.__version__ in ops.get_compiler_version()
     assert ops.get_compiling_cuda_version()
     assert mmcv_full_available()
+
+
+def test_every_part_of_the_installed_mmcv_is_known(ops):
+    for stem in some([*REBINDINGS, *BORROWED]):
+        module = import_module(f"mmcv.ops.{stem}")
+        for name, definitions in parts(stem).items():
+            assert name not in vars(module) or fingerprint(module.__file__, definitions) in KNOWN
+
+
+def test_an_edited_copy_keeps_its_edits_and_uninstalling_restores_the_rest(run_python, tmp_path):
+    source = Path(find_spec("mmcv").origin).parent
+    shutil.copytree(source, tmp_path / "mmcv", ignore=shutil.ignore_patterns("csrc"))
+    with (tmp_path / "mmcv/ops/nms.py").open("a") as file:
+        file.write("def soft_nms(*_, **__): raise KeyError('the edited one')")
+    (tmp_path / "theirs.py").write_text("from mmcv.ops import roi_align")
+    (tmp_path / "own.py").write_text("from cvops import roi_align")
+    run_python("""
+        import pytest, torch, cvops
+        cvops.compat.install()
+        import mmcv.ops, own, theirs
+        boxes = torch.tensor([[0.0, 0, 1, 1]] * 2), torch.ones(2), torch.zeros(2)
+        assert mmcv.ops.nms is cvops.nms and theirs.roi_align is cvops.roi_align
+        assert mmcv.ops.batched_nms(*boxes, {"iou_threshold": 0.5})[1].tolist() == [0]
+        with pytest.raises(KeyError, match="the edited one"):
+            mmcv.ops.batched_nms(*boxes, {"type": "soft_nms"})
+        cvops.compat.uninstall()
+        assert mmcv.ops.nms.__module__ == "mmcv.ops.nms"
+        assert mmcv.ops.RoIAlign.forward.__module__ == "mmcv.ops.roi_align"
+        assert theirs.roi_align is mmcv.ops.roi_align is not cvops.roi_align is own.roi_align
+    """)
+
+
+def test_the_attention_layer_leaves_unusual_levels_to_mmcvs_code(ops):
+    layer, inputs = ops.MultiScaleDeformableAttention(8, 2, 2, 3).eval(), attention_inputs()
+    with record_kernels() as calls:
+        assert_matches(layer(*inputs[:-1], inputs[-1].tolist()), layer(*inputs))
+    assert [call.op for call in calls] == ["ms_deform_attn", "fused_ms_deform_attn"]
 
 
 def test_a_second_call_does_nothing(ops):

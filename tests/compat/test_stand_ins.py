@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 import cvops
-from cvops.compat import MissingKernel, adapters, fingerprint, is_stand_in
+from cvops.compat import MissingKernel, adapters, is_stand_in
 
 
 def is_cvops(function):
@@ -141,11 +141,8 @@ def test_a_file_that_cannot_be_imported_is_replaced_only_if_it_is_the_known_one(
     with pytest.raises(RuntimeError, match="no GPU"):
         importlib.import_module(name)
     (known,) = [rule.in_place_of for rule in adapters()["dcn"].rules if rule.in_place_of]
-    known.add(digest := fingerprint(path))
-    try:
-        assert is_cvops(importlib.import_module(name).FlashDeformAttnFunction)
-    finally:
-        known.remove(digest)
+    project.trust(known, path)
+    assert is_cvops(importlib.import_module(name).FlashDeformAttnFunction)
 
 
 @pytest.mark.filterwarnings("ignore:pkg_resources")

@@ -327,6 +327,24 @@ def test_the_hook_leaves_torchvision_its_errors_and_other_devices(hooked):
     assert theirs.roi_align(x.to("meta"), rois.to("meta"), 2).shape == (3, 2, 2, 2)
 
 
+def test_the_hook_accepts_what_only_torchvision_does(hooked):
+    (x, rois), none = head_and_inputs()[1], torch.tensor([])
+    with record_kernels() as calls:
+        assert theirs.roi_align(x, rois, torch.tensor([2, 3])).shape == (3, 2, 2, 3)
+        assert theirs.roi_align(x, rois[:1], 1, 1.0, 1025).isfinite().all()
+        assert theirs.batched_nms(none, none, none, 0.5).tolist() == []
+        assert theirs.nms(rois[:, 1:], rois[:, 3], torch.nan).numel() == 3
+        weight, stride = torch.ones(1, 2, 1, 1), torch.tensor([1, 1])
+        assert theirs.deform_conv2d(x, x, weight, stride=stride).shape == (1, 1, 9, 9)
+    assert not calls
+
+
+def test_an_error_inside_cvops_is_not_hidden(hooked, monkeypatch):
+    monkeypatch.setattr(ours, "as_rois", lambda boxes: boxes.misspelt)
+    with pytest.raises(AttributeError, match="misspelt"):
+        theirs.roi_align(*head_and_inputs()[1], 2)
+
+
 @slow
 @pytest.mark.filterwarnings("ignore")
 def test_mask_rcnn_runs_on_cvops_and_still_scripts(hooked):
