@@ -10,6 +10,7 @@ nav:
       - Changelog: source/CHANGELOG.md
   - Guides:
       - Run someone's repository: migrating.md
+      - Will it run?: scan.md
       - Move from mmcv: mmcv.md
       - Move from spconv: guides/spconv.md
       - Move from torchvision: torchvision.md
@@ -17,6 +18,7 @@ nav:
       - Deploy a model: exporting.md
       - Add an op: adding-an-op.md
       - Add a backend: adding-a-backend.md
+      - Add an adapter: adding-an-adapter.md
       - Work on the manual: guides/manual.md
   - Operators:
       - reference/ops.md
