@@ -3,7 +3,7 @@
 import os
 import sys
 
-_NEED_NO_OPS = ([], ["run"], ["scan"], ["-h"], ["--help"], ["--version"])
+_NEED_NO_OPS = ("", "run", "scan", "-h", "--help", "--version")
 
 
 def needs_no_ops() -> bool:
@@ -16,4 +16,4 @@ def needs_no_ops() -> bool:
         is_command = sys.orig_argv[-len(sys.argv)] in ("cvops", "-mcvops")
     else:
         is_command = os.path.basename("".join(sys.argv[:1])).lower() in ("cvops", "cvops.exe")
-    return is_command and sys.argv[1:2] in _NEED_NO_OPS
+    return is_command and "".join(sys.argv[1:2]) in _NEED_NO_OPS

@@ -141,5 +141,19 @@ def test_no_op_ran_and_a_hook_left_out(run_python, write):
     assert (result.stdout, result.stderr) == ("None True\n", "cvops: no op ran\n")
 
 
+@slow
+def test_the_device_reaches_a_child_and_cures_what_the_report_says(run_python, write):
+    program = """
+        import subprocess, sys
+        child = "import torch; print(torch.ones(1).cuda().device)"
+        sys.exit(subprocess.call([sys.executable, "-c", child]))
+    """
+    write("main.py", program)
+    failure = run_python([*RUN, "main.py"], status=1, CUDA_VISIBLE_DEVICES="")
+    assert failure.stderr.endswith("use `cvops run --device cpu`.\n")
+    cured = run_python([*RUN, "--device", "cpu", "main.py"], CUDA_VISIBLE_DEVICES="")
+    assert cured.stdout == "cpu\n" and cured.stderr.endswith("cvops: no op ran\n")
+
+
 def test_the_hooks_need_no_import_but_cvops(run_python):
     run_python("import cvops; cvops.compat.install(); cvops.compat.spconv.SubMConv3d(1, 1, 3)")

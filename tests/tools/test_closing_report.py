@@ -114,10 +114,12 @@ def test_reasons_that_quote_sizes_do_not_flood_the_report(closing_lines):
 
 def test_a_script_that_runs_several_pythons_ends_with_all_of_their_ops(run_python, write):
     write("op.py", "import sys; from cvops._usage import record; record('ran', sys.argv[1], 'cpu')")
-    steps = "".join(f'"{sys.executable}" op.py {op}\n' for op in ("nms", "nms", "knn"))
+    python = "%1" if sys.platform == "win32" else '"$1"'
+    steps = "".join(f"{python} op.py {op}\n" for op in ("nms", "nms", "knn"))
     shell = ["cmd", "/c", "all.bat"] if sys.platform == "win32" else ["sh", "all.sh"]
     write(shell[-1], f"{steps}echo done >&2\n")
-    lines = [line.strip() for line in run_python([*RUN, *shell]).stderr.splitlines()]
+    errors = run_python([*RUN, *shell, sys.executable]).stderr
+    lines = [line.strip() for line in errors.splitlines()]
     first, both = "cvops: nms ran on the cpu backend", "cvops: knn, nms ran on the cpu backend"
     assert lines == (["done", both] if sys.platform == "win32" else [first, both, "done"])
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cvops.compat import adapters
+from cvops.compat._rule import Kind
 from cvops.tools.scan import describe_missing
 from cvops.tools.scan.packages import compiled_package, has_usual_name
 from cvops.tools.wrapper import settings
@@ -258,7 +259,7 @@ def _of_a_missing_extension(module: str) -> Diagnosis | None:
     )
 
 
-def _of_a_hook_turned_off(name: str, *kinds: str) -> Diagnosis | None:
+def _of_a_hook_turned_off(name: str, *kinds: Kind) -> Diagnosis | None:
     for adapter in map(adapters().get, settings.read_list("without")):
         rules = adapter.rules_for(name, *kinds) if adapter else []
         if adapter and any(not rule.if_importer_uses for rule in rules):
