@@ -12,17 +12,15 @@ from cvops.tools.cli import main
 RUN = ["-m", "cvops", "run"]
 REPORT = """
     def report(*_):
-        from mmcv.ops.nms import nms
-        return nms.__module__
+        import mmcv._ext
+        return mmcv._ext.nms.__module__.partition(".")[0]
 """
 
 
 @pytest.fixture
 def write(tmp_path):
-    (tmp_path / "mmcv/ops").mkdir(parents=True)
-    for name in "mmcv/__init__.py", "mmcv/ops/__init__.py":
-        (tmp_path / name).touch()
-    (tmp_path / "mmcv/ops/nms.py").write_text("import mmcv._ext\ndef nms(): ...")
+    (tmp_path / "mmcv").mkdir()
+    (tmp_path / "mmcv/__init__.py").touch()
     return lambda name, *parts: (tmp_path / name).write_text("".join(map(textwrap.dedent, parts)))
 
 
@@ -35,9 +33,7 @@ def test_arguments_status_and_late_imports(run_python, write, program):
     """
     write("main.py", REPORT, text)
     result = run_python([*RUN, *program, "-m", "x y", "--help", "--", "z"], status=7)
-    assert (
-        result.stdout == "__main__ ['-m', 'x y', '--help', '--', 'z'] False cvops.ops.boxes.nms\n"
-    )
+    assert result.stdout == "__main__ ['-m', 'x y', '--help', '--', 'z'] False cvops\n"
 
 
 @slow
@@ -51,7 +47,7 @@ def test_workers_that_are_spawned_or_forked(run_python, write):
                 print(*DataLoader([0], num_workers=1, **options))
     """
     write("main.py", REPORT, program)
-    assert run_python([*RUN, "main.py"]).stdout.split() == ["cvops.ops.boxes.nms"] * 2
+    assert run_python([*RUN, "main.py"]).stdout.split() == ["cvops"] * 2
 
 
 @slow
@@ -65,7 +61,7 @@ def test_torchruns_ranks(run_python, write, tmp_path):
         "--local-addr=localhost",
     ]
     run_python([*RUN, *launcher, "--nproc-per-node=2", "main.py"])
-    assert [(tmp_path / f"rank{i}").read_text() for i in (0, 1)] == ["cvops.ops.boxes.nms"] * 2
+    assert [(tmp_path / f"rank{i}").read_text() for i in (0, 1)] == ["cvops"] * 2
 
 
 def test_the_users_own_sitecustomize_still_runs(run_python, write, tmp_path):
@@ -78,12 +74,10 @@ def test_the_users_own_sitecustomize_still_runs(run_python, write, tmp_path):
 @slow
 def test_transformers_is_hooked_too(run_python, write):
     pytest.importorskip("transformers")
-    program = """
-        from transformers.models.rt_detr.modeling_rt_detr import MultiScaleDeformableAttention
-        print(MultiScaleDeformableAttention.forward.__module__)
-    """
-    write("main.py", program)
-    assert run_python([*RUN, "main.py"]).stdout == "cvops.compat.transformers\n"
+    module = "transformers.models.rt_detr.modeling_rt_detr"
+    write("main.py", f"import {module}")
+    report = run_python([*RUN, "--without", "torchvision", "main.py"]).stderr.splitlines()[-1]
+    assert report == f"cvops: no op ran, though cvops served {module}"
 
 
 @slow
@@ -94,7 +88,7 @@ def test_looking_for_a_package_installs_nothing(run_python, write):
         print(report())
     """
     write("main.py", REPORT, text)
-    assert run_python([*RUN, "main.py"]).stdout == "cvops.ops.boxes.nms\n"
+    assert run_python([*RUN, "main.py"]).stdout == "cvops\n"
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux's affinity")

@@ -256,6 +256,7 @@ def missing(module):
         (missing("pkg_resources"), 'pip install "setuptools<81"'),
         ("import torch._six", "`math.inf` for inf"),
         ("np.int", "write `int`"),
+        (raising(AttributeError("module 'numpy' has no attribute 'long'")), "numpy>=2"),
         (raising(ImportError("/a/b.so: undefined symbol: _ZN3c104cuda")), "b.so was compiled for"),
         (raising(AssertionError("Torch not compiled with CUDA enabled")), "run --device cpu"),
         *(

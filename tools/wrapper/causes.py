@@ -167,6 +167,13 @@ def _numpy_1_24(name: str) -> Diagnosis:
     )
 
 
+@_known_by(*_no_name("numpy", "long"))
+def _numpy_long(name: str) -> Diagnosis:
+    return Diagnosis(
+        f"it uses np.{name}, which NumPy 1.24 to 1.26 lack", 'Run `pip install "numpy>=2"`.'
+    )
+
+
 _GONE_FROM_NUMPY_2 = (
     "Inf|Infinity|NINF|NaN|PINF|alltrue|asfarray|cumproduct|float_|in1d|infty|mat|product|round_|"
     "sometrue|string_|trapz|unicode_|VisibleDeprecationWarning"
