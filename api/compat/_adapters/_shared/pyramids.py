@@ -30,7 +30,7 @@ def _check_maps(maps: Sequence[Tensor], scales: Sequence[Any] | None) -> None:
         raise Declined("its levels differ in dtype, batch or channels")
 
 
-def _options(layers: Sequence[Any], kind: type | None) -> tuple[Any, list[float], int, bool]:
+def _options(layers: Sequence[Any], kind: Any) -> tuple[Any, list[float], int, bool]:
     """Returns `pyramid_roi_align`'s options, for layers with no hooks that differ only in scale."""
     for layer in layers:
         if type(layer) is not kind or getattr(layer, "pool_mode", "avg") != "avg":
@@ -91,7 +91,7 @@ def of_detectron2(
 
 
 def of_torchvision(
-    known_mapper: type,
+    known_mapper: Any,
     /,
     x_filtered: list[Tensor],
     boxes: list[Tensor],
