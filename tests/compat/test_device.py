@@ -116,9 +116,9 @@ def test_a_move_to_the_gpu_is_a_copy(move):
 
 @redirected
 def test_a_move_to_the_host_is_a_copy():
-    weights = torch.zeros(2, device="cuda")
-    snapshots = weights.cpu(), weights.to("cpu")
-    weights += 1
+    weights = nn.LayerNorm(2).cuda().bias
+    snapshots = weights.cpu(), weights.detach().to("cpu")
+    weights.data += 1
     assert not torch.cat(snapshots).any()
 
 
@@ -491,7 +491,7 @@ def test_a_malformed_device(name):
     [("gpu", "knows no such device"), ("nn", "knows no such device"), ("xpu", "finds no xpu")],
 )
 def test_an_absent_device(name, message, monkeypatch):
-    monkeypatch.setattr(torch.xpu, "is_available", lambda: False)
+    monkeypatch.setattr(torch.xpu, "device_count", lambda: 0)
     try:
         with pytest.raises(RuntimeError, match=f"--device {name}: .*{message}"):
             device.install(name)

@@ -2,15 +2,15 @@
 
 The program is told that it has a GPU, and whatever it sends there goes to the other device. torch
 and cvops are still told the truth, and so is whoever asks a tensor where it is.
-
-    _target.py        the other device, and which arguments name CUDA
-    _tensors.py       making, moving and loading tensors
-    _cuda_module.py   what the program finds in `torch.cuda`
-    _amp.py           autocast and GradScaler
-    _parallel.py      DataParallel, DistributedDataParallel and process groups
-
-This file does not import torch, since it is loaded as Python starts.
 """
+
+# Python loads this file as it starts, so it does not import torch. The others do:
+#
+#   _target.py        the other device, and which arguments name CUDA
+#   _tensors.py       making, moving and loading tensors
+#   _cuda_module.py   what the program finds in `torch.cuda`
+#   _amp.py           autocast and GradScaler
+#   _parallel.py      DataParallel, DistributedDataParallel and process groups
 
 from __future__ import annotations
 
@@ -27,7 +27,13 @@ _device_type = "cpu"
 
 
 def check(device: str) -> None:
-    """Raises ValueError unless `device` has the form of a device type. It does not import torch."""
+    """Raises ValueError unless `device` has the form of a device type. It does not import torch.
+
+    Example:
+        >>> check("xpu:1")
+        Traceback (most recent call last):
+        ValueError: the device must be a type without an index, such as cpu, mps or xpu, not 'xpu:1'
+    """
     if not re.fullmatch("[a-z][a-z_]*", device):
         raise ValueError(
             f"the device must be a type without an index, such as cpu, mps or xpu, not {device!r}"

@@ -31,13 +31,13 @@ class Target:
 
     def __init__(self, device_type: str) -> None:
         self.type = device_type
-        self.module: Any = getattr(torch, device_type, None)
-        if not hasattr(self.module, "is_available") or not hasattr(self.module, "device_count"):
+        if not hasattr(getattr(torch, device_type, None), "device_count"):
             raise RuntimeError(
                 f"cvops: --device {device_type}: torch knows no such device. Name cpu, mps or xpu, "
                 "or install the package that adds this device to torch."
             )
-        if not self.module.is_available():
+        self.module = getattr(torch, device_type)
+        if not self.module.device_count():
             raise RuntimeError(
                 f"cvops: --device {device_type}: torch {torch.__version__} finds no "
                 f"{device_type} device on this machine. --device cpu works everywhere."

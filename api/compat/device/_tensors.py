@@ -117,14 +117,14 @@ def _arrived(source: object, result: Tensor, on_the_gpu: bool) -> Tensor:
     """Returns the result of a move, with memory of its own as it would have with a real GPU.
 
     Otherwise `batch = data[:8].cuda(); batch -= mean` would edit the data. No copy is made of a
-    tensor that is known to be on "the GPU" already, nor of one that autograd is tracking: such a
-    tensor is nearly always there, and the copy of a leaf would not receive its gradient.
+    tensor that is known to be on "the GPU" already. Nor is one made if autograd tracks a tensor
+    whose place is unknown, since the copy of a leaf would not receive its gradient.
     """
     storage = _storage_on_the_cpu(result)
     if storage is None or (on_the_gpu and storage in _on_the_gpu):
         return result
     if result is source or not storage.resizable():  # The latter may be a numpy array's memory.
-        if result.requires_grad and torch.is_grad_enabled():
+        if result.requires_grad and torch.is_grad_enabled() and storage not in _on_the_gpu:
             return result
         result = result.clone()
     if on_the_gpu:
