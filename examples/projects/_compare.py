@@ -1,5 +1,8 @@
 """What these scripts share: a model's results, gradients and time, with cvops and without.
 
+They are the method behind the whole models in docs/benchmarks.md, and time a model alone. To check
+that a project runs by its own entry point, use `python -m cvops.tools.maintainers.projects`.
+
 Each runs from a clone of its project, with random weights: `cvops run python PATH/NAME.py`.
 Add `--time` for the median times, and `--cuda` for a GPU. Started without `cvops run`, a script
 only times the project on the extension that it has built itself.

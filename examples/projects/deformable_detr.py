@@ -6,10 +6,6 @@ from unittest import mock
 import torch
 import torchvision
 from _compare import DEVICE, compare, unsettle
-
-# The project reads "0.29" as 0.2, and no torchvision for torch 2 has a version that it reads right.
-torchvision.__version__ = "0.9"
-
 from models import backbone, deformable_detr, deformable_transformer, position_encoding
 from models.ops.functions.ms_deform_attn_func import ms_deform_attn_core_pytorch as core
 from models.ops.modules import ms_deform_attn

@@ -13,9 +13,9 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from cvops.tools.maintainers import projects
-from cvops.tools.maintainers.projects.recipes import RECIPES, Run
+from cvops.tools.maintainers.projects.recipes import INSTALLED, RECIPES, Run
 
-_OFFLINE = {"HF_HUB_OFFLINE": "1", "WANDB_MODE": "disabled", "YOLO_OFFLINE": "1"}
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
 
 
 def ops_by_backend(output: str) -> dict[str, set[str]]:
@@ -42,7 +42,8 @@ def shortcomings(run: Run, output: str, backend: str) -> list[str]:
 
 def execute(run: Run, folder: Path, device: str) -> list[str]:
     """Runs the commands in `folder`, with their output in its log.txt. Returns what went wrong."""
-    paths = [*map(str, run.python_path), *filter(None, [os.environ.get("PYTHONPATH")])]
+    inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    paths = [os.path.abspath(path) for path in (*map(str, run.python_path), *inherited)]
     environment = os.environ | _OFFLINE | run.environment
     environment |= {"PYTHONPATH": os.pathsep.join(paths), "PYTHONDONTWRITEBYTECODE": "1"}
     # On a GPU, the projects run as their authors meant them to, with no redirection.
@@ -74,7 +75,7 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     clones = [clone.resolve() for clone in options.clones]
     for clone in clones:
-        if clone.name not in RECIPES or not clone.is_dir():
+        if clone.name not in RECIPES or not (clone.name in INSTALLED or clone.is_dir()):
             parser.error(f"{clone} is not a folder with one of the names {', '.join(RECIPES)}")
         if options.keep and (options.keep / clone.name).exists():
             parser.error(f"{options.keep / clone.name} exists already")

@@ -11,6 +11,7 @@ import shlex
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -228,6 +229,55 @@ def mmdetection3d(clone: Path, folder: Path) -> Run:
     )
 
 
+def mmdet(name: Path, folder: Path) -> Run:
+    """Its package includes its tools and configurations."""
+    datasets.coco(folder / "data/coco")
+    root = Path(str(metadata.distribution("mmdet").locate_file("mmdet/.mim")))
+    config = root / "configs/dcn/mask-rcnn_r50-dconv-c3-c5_fpn_1x_coco.py"
+    options = f"""{_OPENMMLAB_OPTIONS} model.backbone.init_cfg=None
+        train_dataloader.dataset.pipeline.2.scale=(128,96)
+        val_dataloader.dataset.pipeline.1.scale=(128,96)
+        model.train_cfg.rcnn.sampler.num=16 model.test_cfg.rpn.max_per_img=16
+        model.test_cfg.rcnn.score_thr=0.0 model.test_cfg.rcnn.max_per_img=8
+    """
+    return Run(
+        [[root / "tools/train.py", config, "--cfg-options", *options.split()]],
+        ops=["deform_conv", "nms", "pyramid_roi_align"],
+        last_words=r"coco/segm_mAP: \d",
+    )
+
+
+def rfdetr(name: Path, folder: Path) -> Run:
+    """It has no command for prediction. Its larger models download a backbone."""
+    datasets.write_image(folder / "image.png", 240, 320)
+    program = (
+        "from rfdetr import RFDETRNano\n"
+        "found = RFDETRNano(pretrain_weights=None).predict('image.png', threshold=0)\n"
+        "print(len(found), 'detections')\n"
+    )
+    datasets.write_text(folder / "predict.py", program)
+    return Run(
+        [["predict.py"]],
+        ops=["ms_deform_attn"],
+        last_words="300 detections",
+        environment={"RF_HOME": str(folder)},
+    )
+
+
+def ultralytics(name: Path, folder: Path) -> Run:
+    datasets.write_image(folder / "image.png", 240, 320)
+    settings = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "YOLO_CONFIG_DIR": str(folder)}
+    return Run(
+        # A model that is named by its .yaml file has random weights.
+        [shlex.split("yolo predict model=rtdetr-l.yaml source=image.png imgsz=320 save=False")],
+        ops=["ms_deform_attn"],
+        last_words="image 1/1",
+        environment=settings,
+    )
+
+
+# These run from their installed packages, and need no clone.
+INSTALLED = {"mmdet": mmdet, "rfdetr": rfdetr, "ultralytics": ultralytics}
 RECIPES: dict[str, Callable[[Path, Path], Run]] = {
     "BasicSR": basicsr,
     "D-FINE": d_fine,
@@ -237,4 +287,5 @@ RECIPES: dict[str, Callable[[Path, Path], Run]] = {
     "mmdetection3d": mmdetection3d,
     "mmrotate": mmrotate,
     "stylegan3": stylegan3,
+    **INSTALLED,
 }
