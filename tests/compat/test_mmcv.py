@@ -2,8 +2,10 @@
 
 import ast
 import inspect
+import shutil
 from collections import OrderedDict
 from importlib import import_module
+from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,7 +14,10 @@ import torch
 from support import assert_all_match, every_real_device, some
 
 import cvops
+from cvops.compat import fingerprint
 from cvops.compat import mmcv as hook
+from cvops.compat._adapters.libraries.mmcv.known import KNOWN
+from cvops.compat._adapters.libraries.mmcv.ops import BORROWED, REBINDINGS, parts
 from cvops.testing import assert_matches, record_kernels
 
 pytestmark = pytest.mark.skipif(not find_spec("mmcv"), reason='needs the "mmdet" extra')
@@ -105,7 +110,7 @@ def test_every_name_of_mmcv_is_here_and_layers_take_the_same_arguments(ops):
         assert theirs == ours, name
 
 
-@pytest.mark.parametrize("name", hook.REBINDINGS)
+@pytest.mark.parametrize("name", REBINDINGS)
 def test_a_covered_module_has_mmcvs_functions_classes_and_methods(ops, name):
     ours = import_module(f"cvops.{name}")
     source = ast.parse(inspect.getsource(import_module(f"mmcv.ops.{name}")))
@@ -242,6 +247,43 @@ def test_versions_and_mmengine(ops):
     assert mmcv_full_available()
 
 
+def test_every_part_of_the_installed_mmcv_is_known(ops):
+    for stem in some([*REBINDINGS, *BORROWED]):
+        module = import_module(f"mmcv.ops.{stem}")
+        for name, definitions in parts(stem).items():
+            assert name not in vars(module) or fingerprint(module.__file__, definitions) in KNOWN
+
+
+def test_an_edited_copy_keeps_its_edits_and_uninstalling_restores_the_rest(run_python, tmp_path):
+    source = Path(find_spec("mmcv").origin).parent
+    shutil.copytree(source, tmp_path / "mmcv", ignore=shutil.ignore_patterns("csrc"))
+    with (tmp_path / "mmcv/ops/nms.py").open("a") as file:
+        file.write("def soft_nms(*_, **__): raise KeyError('the edited one')")
+    (tmp_path / "theirs.py").write_text("from mmcv.ops import roi_align")
+    (tmp_path / "own.py").write_text("from cvops import roi_align")
+    run_python("""
+        import pytest, torch, cvops
+        cvops.compat.install()
+        import mmcv.ops, own, theirs
+        boxes = torch.tensor([[0.0, 0, 1, 1]] * 2), torch.ones(2), torch.zeros(2)
+        assert mmcv.ops.nms is cvops.nms and theirs.roi_align is cvops.roi_align
+        assert mmcv.ops.batched_nms(*boxes, {"iou_threshold": 0.5})[1].tolist() == [0]
+        with pytest.raises(KeyError, match="the edited one"):
+            mmcv.ops.batched_nms(*boxes, {"type": "soft_nms"})
+        cvops.compat.uninstall()
+        assert mmcv.ops.nms.__module__ == "mmcv.ops.nms"
+        assert mmcv.ops.RoIAlign.forward.__module__ == "mmcv.ops.roi_align"
+        assert theirs.roi_align is mmcv.ops.roi_align is not cvops.roi_align is own.roi_align
+    """)
+
+
+def test_the_attention_layer_leaves_unusual_levels_to_mmcvs_code(ops):
+    layer, inputs = ops.MultiScaleDeformableAttention(8, 2, 2, 3).eval(), attention_inputs()
+    with record_kernels() as calls:
+        assert_matches(layer(*inputs[:-1], inputs[-1].tolist()), layer(*inputs))
+    assert [call.op for call in calls] == ["ms_deform_attn", "fused_ms_deform_attn"]
+
+
 def test_a_second_call_does_nothing(ops):
     before = dict(vars(ops))
     assert "mmcv.ops.nms.batched_nms" in hook.install()
@@ -263,9 +305,17 @@ def test_importing_cvops_patches_nothing_and_a_late_call_repairs(run_python):
 
 
 def with_an_extension(tmp_path, source):
-    """The start of a program in which `mmcv._ext` is a module with this source."""
-    (tmp_path / "_ext.py").write_text(source)
-    return f"import mmcv, torch, cvops.compat.mmcv; mmcv.__path__.append({str(tmp_path)!r})\n"
+    """The start of a program in which `mmcv._ext` is a binary's file name with Python inside."""
+    (binary := tmp_path / f"_ext{EXTENSION_SUFFIXES[-1]}").write_text(source)
+    return f"""
+import importlib.machinery, importlib.util, sys, mmcv, torch, cvops.compat.mmcv
+class Finder:
+    def find_spec(self, name, *_):
+        if name == "mmcv._ext":
+            loader = importlib.machinery.SourceFileLoader(name, {str(binary)!r})
+            return importlib.util.spec_from_loader(name, loader)
+sys.meta_path.append(Finder())
+"""
 
 
 def test_a_compiled_mmcv_keeps_the_raw_kernels_that_cvops_lacks(run_python, tmp_path):
@@ -297,4 +347,4 @@ def test_a_compiled_mmcv_that_no_longer_loads_is_replaced(run_python, tmp_path):
 def test_no_module_of_mmcv_is_left_on_its_own_kernels(ops):
     modules = Path(ops.__path__[0]).glob("*.py")
     compiled = {x.stem for x in modules if "load_ext(" in x.read_text("utf-8")}
-    assert set(some(compiled)) <= {*hook.REBINDINGS, *hook.BORROWED, "info"}
+    assert set(some(compiled)) <= {*REBINDINGS, *BORROWED, "info"}
