@@ -92,6 +92,7 @@ if not _needs_no_ops():
     from cvops.ops.points.assign_score_withk import assign_score_withk
     from cvops.ops.points.ball_query import ball_query
     from cvops.ops.points.chamfer_distance import chamfer_distance
+    from cvops.ops.points.cylinder_query import cylinder_query
     from cvops.ops.points.furthest_point_sample import (
         furthest_point_sample,
         furthest_point_sample_with_dist,
@@ -100,8 +101,10 @@ if not _needs_no_ops():
     from cvops.ops.points.group_points import GroupAll, QueryAndGroup, grouping_operation
     from cvops.ops.points.knn import knn
     from cvops.ops.points.points_sampler import PointsSampler
+    from cvops.ops.points.ragged import ragged_ball_query, ragged_furthest_point_sample, ragged_knn
     from cvops.ops.points.three_interpolate import three_interpolate
     from cvops.ops.points.three_nn import three_nn
+    from cvops.ops.points.voxel_query import voxel_query
     from cvops.ops.polygons.box_iou_quadri import box_iou_quadri
     from cvops.ops.polygons.convex_iou import convex_giou, convex_iou
     from cvops.ops.polygons.diff_iou_rotated import diff_iou_rotated_2d, diff_iou_rotated_3d
@@ -258,6 +261,7 @@ __all__ = [
     "convert_old_dcn_keys",
     "convex_giou",
     "convex_iou",
+    "cylinder_query",
     "dcnv3",
     "dcnv4",
     "deform_conv2d",
@@ -303,6 +307,9 @@ __all__ = [
     "ps_roi_pool",
     "psa_mask",
     "pyramid_roi_align",
+    "ragged_ball_query",
+    "ragged_furthest_point_sample",
+    "ragged_knn",
     "rel_roi_point_to_rel_img_point",
     "riroi_align_rotated",
     "roi_align",
@@ -319,5 +326,6 @@ __all__ = [
     "upfirdn2d",
     "upsample2d",
     "use_backend",
+    "voxel_query",
     "voxelization",
 ]

@@ -25,6 +25,11 @@ def check_cloud(name: str, points: Tensor, batch: Any = None, columns: Any = Non
     return shape
 
 
+def check_radius(radius: float) -> None:
+    if not radius > 0:
+        raise ValueError(f"radius is {radius}; expected a positive number")
+
+
 def check_counts(name: str, counts: Tensor | None, batch: Any = None) -> int:
     """Checks the clouds' sizes in the stacked form, which concatenates clouds, and returns B."""
     if counts is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,12 @@ def chunks(count: int, pairs_each: int) -> Iterator[slice]:
     """Yields slices of `count` items, each few enough that its pairs fit the bound."""
     step = max(_PAIRS_AT_A_TIME // max(pairs_each, 1), 1)
     return (slice(first, first + step) for first in range(0, count, step))
+
+
+def cloud_slices(offsets: Tensor) -> list[slice]:
+    """Returns the rows of each cloud. Offsets that nothing has checked are first made to rise."""
+    ends = list(accumulate([0, *offsets.tolist()[1:]], max))
+    return list(map(slice, ends, ends[1:]))
 
 
 def squared_distances(points: Tensor, queries: Tensor) -> Tensor:

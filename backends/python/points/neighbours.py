@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 
 from cvops.backends.python import backend
-from cvops.backends.python.points._search import chunks, first_true_indices, squared_distances
+from cvops.backends.python.points._search import (
+    chunks,
+    cloud_slices,
+    first_true_indices,
+    squared_distances,
+)
 from cvops.registry.tensors import common_dtype
 
 
@@ -71,5 +76,38 @@ def _ball_query(
     return torch.cat([first, torch.where(rest < 0, first.clamp(min=0), rest)], 1)
 
 
+def _ragged_knn(
+    points: Tensor, offsets: Tensor, k: int, queries: Tensor | None, query_offsets: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if queries is None or query_offsets is None:
+        queries, query_offsets = points, offsets
+    indices = points.new_full((len(queries), k), -1, dtype=torch.int32)
+    squares = points.new_full(indices.shape, torch.inf, dtype=common_dtype(points, queries))
+    for cloud, part in zip(cloud_slices(offsets), cloud_slices(query_offsets)):
+        found, least = _nearest(points[None, cloud], queries[None, part], k)
+        indices[part] = torch.where(least[0] < torch.inf, found[0] + cloud.start, -1)
+        squares[part] = least[0]
+    return indices, squares
+
+
+def _ragged_ball_query(
+    points: Tensor,
+    offsets: Tensor,
+    radius: float,
+    count: int,
+    queries: Tensor | None,
+    query_offsets: Tensor | None,
+) -> Tensor:
+    if queries is None or query_offsets is None:
+        queries, query_offsets = points, offsets
+    hits = points.new_full((len(queries), count), -1, dtype=torch.int32)
+    for cloud, part in zip(cloud_slices(offsets), cloud_slices(query_offsets)):
+        found = _hits(points[None, cloud], queries[None, part], 0, radius, count)[0]
+        hits[part] = torch.where(found < 0, -1, found + cloud.start)
+    return hits
+
+
 backend.register("knn", _nearest)
 backend.register("ball_query", _ball_query)
+backend.register("ragged_knn", _ragged_knn)
+backend.register("ragged_ball_query", _ragged_ball_query)
