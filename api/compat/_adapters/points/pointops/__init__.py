@@ -1,0 +1,6 @@
+"""Pointcept's package `pointops`, whose Python gets that name only when it is built."""
+
+from cvops.compat import Adapter
+
+adapter = Adapter("pointops", "Pointcept's `pointops`, if it is not installed.", replaceable=True)
+adapter.package("pointops", contents=f"{__name__}.functions")
