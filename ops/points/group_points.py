@@ -51,6 +51,17 @@ def grouping_operation(
     return reshaped(gathered, (*gathered.shape[:2], *indices.shape[1:]))
 
 
+def stacked_rows(indices: Tensor, point_counts: Tensor, centre_counts: Tensor) -> Tensor:
+    """Turns indices (M, K) within their clouds into rows of the batch, or -1 outside the cloud."""
+    centres = torch.arange(indices.shape[0], device=indices.device)
+    cloud = torch.searchsorted(centre_counts.cumsum(0), centres, right=True)
+    # A centre beyond the counts has no cloud.
+    sizes = torch.cat([point_counts, point_counts.new_zeros(1)]).long()
+    starts = sizes.cumsum(0) - sizes
+    is_inside = (indices >= 0) & (indices < sizes[cloud, None])
+    return torch.where(is_inside, indices + starts[cloud, None], -1)
+
+
 def _stacked(features: Tensor, indices: Tensor, points: Any, centres: Any) -> Tensor:
     check_counts("indices_batch_cnt", centres, check_counts("features_batch_cnt", points))
     count, channels = check_tensor("features", features, FLOAT_DTYPES, "N, C", None, None)
@@ -58,13 +69,7 @@ def _stacked(features: Tensor, indices: Tensor, points: Any, centres: Any) -> Te
     if points.is_cpu and can_read(points):
         check_total("features_batch_cnt", points, count)
         check_total("indices_batch_cnt", centres, rows)
-    cloud = torch.searchsorted(
-        centres.cumsum(0), torch.arange(rows, device=indices.device), right=True
-    )
-    sizes = torch.cat([points, points.new_zeros(1)]).long()  # a row beyond the counts has no cloud
-    starts = sizes.cumsum(0) - sizes
-    is_inside = (indices >= 0) & (indices < sizes[cloud, None])
-    global_rows = torch.where(is_inside, indices + starts[cloud, None], -1)
+    global_rows = stacked_rows(indices, points, centres)
     gathered = gather_rows(features, global_rows.flatten()).view(rows, neighbours, channels)
     return gathered.transpose(1, 2).clone(memory_format=torch.contiguous_format)
 

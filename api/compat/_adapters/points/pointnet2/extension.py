@@ -1,4 +1,4 @@
-"""`pointnet2_ops._ext`, of erikwijmans/Pointnet2_PyTorch."""
+"""`pointnet2_ops._ext` of erikwijmans/Pointnet2_PyTorch, and its copies named `pointnet2._ext`."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from cvops.ops.points.knn import nearest
 
 __all__ = [
     "ball_query",
+    "cylinder_query",
     "furthest_point_sampling",
     "gather_points",
     "gather_points_grad",
@@ -36,6 +37,26 @@ def furthest_point_sampling(points: Tensor, count: int) -> Tensor:
 
 def ball_query(centres: Tensor, points: Tensor, radius: float, count: int) -> Tensor:
     return cvops.ball_query(0.0, radius, count, as_triples(points), as_triples(centres))
+
+
+def padded_with_first(found: Tensor) -> Tensor:
+    """Fills the slots that hold -1 with their row's first index, or with 0 if it has none."""
+    return torch.where(found < 0, found[..., :1].clamp(min=0), found)
+
+
+def cylinder_query(
+    centres: Tensor,
+    points: Tensor,
+    rotations: Tensor,
+    radius: float,
+    min_height: float,
+    max_height: float,
+    count: int,
+) -> Tensor:
+    """Only GraspNet's copy has this function."""
+    matrices = rotations.reshape(*centres.shape[:2], 3, 3)
+    cylinder = radius, min_height, max_height
+    return padded_with_first(cvops.cylinder_query(points, centres, matrices, *cylinder, count))
 
 
 def three_nn(queries: Tensor, points: Tensor) -> list[Tensor]:
