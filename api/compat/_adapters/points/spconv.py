@@ -15,6 +15,7 @@ _part("spconv.core", contents=f"{_NAMES}:TOP_LEVEL")
 _part("spconv.pytorch", contents=f"{_NAMES}:LAYERS")
 _part(*(f"spconv.pytorch.{x}" for x in ("conv", "core", "pool")), contents=f"{_NAMES}:LAYERS")
 _part("spconv.pytorch.modules", contents=f"{_NAMES}:MODULES")
+_part("spconv.pytorch.ops", contents={})  # CenterPoint imports it, and uses nothing of it.
 _part("spconv.utils", contents=f"{_NAMES}:UTILS")
 _part("cumm", contents={})
 adapter.package("cumm.tensorview", contents=f"{_NAMES}:TENSORVIEW", part_of="cumm")

@@ -1,4 +1,4 @@
-"""`kitti_utils.rotate_iou`."""
+"""The module `rotate_iou` of KITTI's metric."""
 
 from __future__ import annotations
 
