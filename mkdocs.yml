@@ -31,6 +31,7 @@ nav:
       - boxes.md
       - polygons.md
       - points.md
+      - segments.md
       - sparse.md
   - How it works:
       - promises.md

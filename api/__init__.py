@@ -135,6 +135,8 @@ if not _needs_no_ops():
     )
     from cvops.ops.roi.roi_pool import RoIPool, RoIPoolFunction, roi_pool
     from cvops.ops.roi.rotated_feature_align import rotated_feature_align
+    from cvops.ops.segments.reduce import scatter_reduce, segment_reduce
+    from cvops.ops.segments.softmax import scatter_softmax, segment_softmax
     from cvops.ops.sparse.sparse_conv import (
         SparseConv2d,
         SparseConv3d,
@@ -317,6 +319,10 @@ __all__ = [
     "roi_pool",
     "rotated_feature_align",
     "scatter_nd",
+    "scatter_reduce",
+    "scatter_softmax",
+    "segment_reduce",
+    "segment_softmax",
     "sigmoid_focal_loss",
     "soft_nms",
     "softmax_focal_loss",

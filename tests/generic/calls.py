@@ -72,6 +72,14 @@ def with_filter(n):
     return maps(n), rand(3)
 
 
+def by_index(n):
+    return randn(n + 4, 2), torch.randint(-1, 3, (n + 4,))
+
+
+def by_offsets(n):
+    return randn(n + 4, 2), torch.randint(n + 5, (n,)).sort()[0]
+
+
 def in_boxes(n):
     return rand(2, n + 2, 3) * 3, solids(2, n)
 
@@ -125,6 +133,10 @@ EXPORTED = {
         lambda n: (maps(n), rotated(n, 7, 9)),
         {"spatial_scale": 0.5, "points": 5},
     ),
+    "scatter_reduce": (by_index, {"reduce": "max", "num_groups": 3}),
+    "scatter_softmax": (by_index, {"num_groups": 3}),
+    "segment_reduce": (by_offsets, {"reduce": "mean"}),
+    "segment_softmax": (by_offsets, {}),
     "upsample2d": (with_filter, {"gain": 0.5}),
 }
 NOT_EXPORTED = {

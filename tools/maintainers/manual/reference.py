@@ -20,6 +20,7 @@ TITLES = {
     "points": "Point clouds",
     "rearrange": "Rearranging",
     "roi": "RoI operators",
+    "segments": "Reductions of groups",
     "selection": "Choosing a backend",
     "sparse": "Sparse convolution",
     "text": "Text detection",
