@@ -22,7 +22,8 @@ _QUERIES = "Tensor? queries, Tensor? query_offsets"
 def _check_clouds(points: Tensor, offsets: Tensor) -> None:
     count, _ = check_tensor("points", points, FLOAT_DTYPES, "N, C", None, None)
     check_numbering("points", count)
-    if check_tensor("offsets", offsets, INTEGER_DTYPES, "B + 1", None)[0] == 0:
+    (length,) = check_tensor("offsets", offsets, INTEGER_DTYPES, "B + 1", None)
+    if isinstance(length, int) and length == 0:  # A symbolic length is checked when the graph runs.
         raise ValueError("offsets is empty; expected B + 1 entries, of which the first is 0")
 
 

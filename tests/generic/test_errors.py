@@ -102,7 +102,7 @@ def test_bad_values_give_nan_on_an_accelerator(record, device, backend):
                 record.function(*record.arguments(case, device))
             continue
         with use_backend(backend):
-            result = results_of(record, record.arguments(case, device))["result"]
+            result, *_ = results_of(record, record.arguments(case, device)).values()
         if result.is_floating_point():
             assert result.isnan().any()
         else:  # indices, which at least stay within the points

@@ -23,17 +23,22 @@ class TieBreak {
  public:
   explicit TieBreak(int64_t count)
       : bits_(std::min(bits_for(count) - 1, kMaxBits)), high_values_(((count - 1) >> bits_) + 1) {}
+  // A cloud of fewer than 1,024 points has the same order with T = 1,024 as with its own T, so the
+  // clouds of a ragged batch all use that. T = 1 orders them by index.
+  CVOPS_INLINE TieBreak(int count, bool lowest_index_wins)
+      : bits_(lowest_index_wins ? 0 : kMaxBits), high_values_(((count - 1) >> bits_) + 1) {}
+
   CVOPS_INLINE unsigned rank_of(unsigned index) const {
     return reverse_bits(index & ((1u << bits_) - 1)) >> 1 | index >> bits_;
   }
   CVOPS_INLINE unsigned index_of(unsigned rank) const {
-    return (reverse_bits(rank << 1) & ((1u << kMaxBits) - 1)) | (rank & (~0u >> (kMaxBits + 1)))
-                                                                    << bits_;
+    // The shift by bits_ leaves only one of the reversed bits, at the top.
+    return (reverse_bits(rank << 1) & ((1u << bits_) - 1)) | (rank << bits_ & ~0u >> 1);
   }
 
   // These two enumerate the indices in order of rank. At some positions the index is past the
   // cloud's end, and the caller must skip it.
-  int64_t positions() const { return int64_t(high_values_) << bits_; }
+  CVOPS_INLINE int64_t positions() const { return int64_t(high_values_) << bits_; }
   CVOPS_INLINE unsigned index_at(unsigned position) const {
     const unsigned low_bits = position / high_values_;
     if (low_bits >> bits_) return ~0u;

@@ -6,6 +6,7 @@
 // against one query.
 #include "cpu/core/parallel.h"
 #include "cpu/points/bvh.h"
+#include "cpu/points/offsets.h"
 
 namespace cvops::cpu {
 namespace {
@@ -212,8 +213,8 @@ struct PreparedCloud {
   }
 };
 
-// Calls write(query, its sorted keys, their number) for every query. To bound memory, BVHs are
-// built for only two clouds a thread at a time.
+// Calls write(query, its cloud's first row, its sorted keys, their number) for every query. To
+// bound memory, BVHs are built for only two clouds a thread at a time.
 template <typename A, typename Rule, typename Write>
 void search(const Context& context, const Clouds& clouds, Rule rule, int64_t k, Write write) {
   constexpr int kQueriesPerTask = 128;
@@ -237,7 +238,7 @@ void search(const Context& context, const Clouds& clouds, Rule rule, int64_t k, 
           const auto& [tree, order] = prepared[cloud - first];
           const int64_t query = order.empty() ? i : queries[cloud] + order[i - queries[cloud]];
           Search<A, Rule>{tree, rule, clouds.query<A>(query), best}.run(clouds.num_dims());
-          write(query, best, best.sort());
+          write(query, points[cloud], best, best.sort());
         }
       });
     });
@@ -254,7 +255,7 @@ CVOPS_KERNEL(nearest_points, const Context& context, Arg<kFloat32Or64, 3> points
   dispatch_working_type(points.dtype, [&](auto number) {
     using A = decltype(number);
     search<A>(context, clouds, KnnRule<A>{}, k,
-              [&](int64_t query, const auto& best, int64_t found) {
+              [&](int64_t query, int64_t, const auto& best, int64_t found) {
       for (int64_t i = 0; i < k; ++i) {
         indices.data<int>()[query * k + i] = i < found ? Keys<A>::index(best[i]) : 0;
         distances.data<A>()[query * k + i] = i < found ? Keys<A>::distance(best[i]) : INFINITY;
@@ -277,11 +278,58 @@ CVOPS_KERNEL(ball_query, const Context& context, Arg<kFloat32Or64, 2, 3> points,
   dispatch_working_type(points.dtype, [&](auto number) {
     using A = decltype(number);
     const BallRule<A> rule{A(inner) * A(inner), A(outer) * A(outer)};
-    search<A>(context, clouds, rule, k, [&](int64_t centre, const auto& best, int64_t found) {
+    search<A>(context, clouds, rule, k,
+              [&](int64_t centre, int64_t, const auto& best, int64_t found) {
       int* row = hits.data<int>() + centre * k;
       for (int64_t i = 0; i < found; ++i) row[i] = Keys<A>::index(best[i]);
       std::fill(row + found, row + k, found ? row[0] : 0);
       if (!found && point_counts) row[0] = -1;
+    });
+  });
+}
+
+Clouds ragged_clouds(const Tensor& points, const Tensor& offsets, const Tensor& queries,
+                     const Tensor& query_offsets) {
+  if (offsets.sizes[0] != query_offsets.sizes[0]) reject("offsets must have B + 1 entries");
+  return {points, queries, read_offsets(offsets, points.sizes[0]),
+          read_offsets(query_offsets, queries.sizes[0])};
+}
+
+// For each of `queries` (M, C), finds the k nearest of `points` (N, C) in its own cloud, and writes
+// their rows to `indices` and their squared `distances` (M, k), in ascending order. An empty slot
+// has -1 and an infinite distance. The offsets are (B + 1). All are contiguous.
+CVOPS_KERNEL(ragged_knn, const Context& context, Arg<kFloat32Or64, 2> points,
+             Arg<kIndex, 1> offsets, Arg<kSame, 2> queries, Arg<kIndex, 1> query_offsets,
+             Arg<kInt32, 2> indices, Arg<kSame, 2> distances) {
+  const Clouds clouds = ragged_clouds(points, offsets, queries, query_offsets);
+  const int64_t k = indices.sizes[1];
+  dispatch_working_type(points.dtype, [&](auto number) {
+    using A = decltype(number);
+    search<A>(context, clouds, KnnRule<A>{}, k,
+              [&](int64_t query, int64_t first_row, const auto& best, int64_t found) {
+      for (int64_t i = 0; i < k; ++i) {
+        indices.data<int>()[query * k + i] = i < found ? first_row + Keys<A>::index(best[i]) : -1;
+        distances.data<A>()[query * k + i] = i < found ? Keys<A>::distance(best[i]) : INFINITY;
+      }
+    });
+  });
+}
+
+// For each of `queries` (M, C), writes to `hits` (M, k) the first k rows of `points` (N, C) that
+// are in its own cloud and nearer than `radius`. Empty slots get -1. The offsets are (B + 1). All
+// are contiguous.
+CVOPS_KERNEL(ragged_ball_query, const Context& context, Arg<kFloat32Or64, 2> points,
+             Arg<kIndex, 1> offsets, Arg<kSame, 2> queries, Arg<kIndex, 1> query_offsets,
+             Arg<kInt32, 2> hits, double radius) {
+  const Clouds clouds = ragged_clouds(points, offsets, queries, query_offsets);
+  const int64_t k = hits.sizes[1];
+  dispatch_working_type(points.dtype, [&](auto number) {
+    using A = decltype(number);
+    search<A>(context, clouds, BallRule<A>{0, A(radius) * A(radius)}, k,
+              [&](int64_t query, int64_t first_row, const auto& best, int64_t found) {
+      int* row = hits.data<int>() + query * k;
+      for (int64_t i = 0; i < found; ++i) row[i] = first_row + Keys<A>::index(best[i]);
+      std::fill(row + found, row + k, -1);
     });
   });
 }

@@ -1,12 +1,13 @@
 // Farthest point sampling (FPS) on the CPU. Each sample depends on the one before, so a thread
 // takes a whole cloud, and SIMD lanes take its points.
 //
-// The points are bucketed into the leaves of a k-d partition. Each leaf records the largest
-// distance from any of its points to the samples so far. A new sample can only change a leaf whose
-// box is nearer than that, so most leaves are skipped. Distances are squared throughout.
+// The points are put in a bounding volume hierarchy. Each box records the largest distance from any
+// of its points to the samples so far. A new sample can only change a box that is nearer than that,
+// so it visits few paths through the tree. Distances are squared throughout.
 #include "common/points/tie_break.h"
 #include "cpu/core/parallel.h"
 #include "cpu/points/bvh.h"
+#include "cpu/points/offsets.h"
 
 namespace cvops::cpu {
 namespace {
@@ -38,88 +39,106 @@ struct MinRank {
 template <typename A>
 class Sampler {
  public:
-  explicit Sampler(int count) : tie_break_(count) {}
-
-  void start(const A* points, int count, int64_t num_dims) {
-    // An iteration tests every leaf's box and every point of a few leaves. Leaves of about
-    // sqrt(count) points balance the two.
-    tree_.build(points, count, num_dims, std::max<int>(64, std::sqrt(count)));
-    const auto& leaves = tree_.level(0);
-    min_distance_.resize(tree_.first_packet(leaves.boxes)), ranks_.resize(min_distance_.size());
-    for (size_t packet = 0; packet < min_distance_.size(); ++packet) {
-      for (int lane = 0; lane < kWidth; ++lane) {
-        const int index = tree_.indices(packet)[lane];
-        min_distance_[packet][lane] = index < 0 ? 0 : INFINITY;
-        ranks_[packet][lane] = tie_break_.rank_of(index);
-      }
+  // Writes the indices of up to `wanted` samples, of which the first is point 0. It stops when all
+  // distances have reached zero, and returns how many it has written.
+  int64_t sample(const A* points, int count, int64_t num_dims, TieBreak tie_break, int* samples,
+                 int64_t wanted) {
+    if (count == 0 || wanted == 0) return 0;
+    samples[0] = 0;
+    if (wanted > 1) start(points, count, num_dims, tie_break);
+    for (int64_t i = 1; i < wanted; ++i) {
+      const int top = tree_.height() - 1;
+      if (tree_.level(top).boxes == 0) return i;  // No point is finite.
+      const A distance = update_distances(top, 0, tree_.row(samples[i - 1]));
+      if (distance == 0) return i;
+      samples[i] = tie_break.index_of(best_rank(top, 0, distance));
     }
-    leaf_max_.assign(leaves.groups(), V{});
-    leaf_ranks_.assign(leaves.groups(), Ranks<V>{} + kUnknown);
-    for (int64_t leaf = 0; leaf < leaves.boxes; ++leaf)
-      leaf_max_[leaf / kWidth][leaf % kWidth] = INFINITY;
-  }
-
-  // `samples` must start as zeros. The first sample is point 0, and so is every sample after all
-  // distances have reached zero.
-  void sample(int* samples, int64_t count) {
-    for (int64_t i = 1; i < count; ++i) {
-      const A distance = update_distances(tree_.row(samples[i - 1]));
-      if (distance == 0) return;
-      samples[i] = break_tie(distance);
-    }
+    return wanted;
   }
 
  private:
   using V = Vector<A>;
-  static constexpr int kWidth = kLanes<A>, kUnknown = -1;
+  static constexpr int kWidth = kLanes<A>, kLeafSize = 128, kUnknown = -1;
 
-  // Updates the distances for a new sample, and returns the largest that remains.
-  A update_distances(const A* newest) {
-    V greatest{};
-    for (size_t group = 0; group < leaf_max_.size(); ++group) {
-      const V box_distances = tree_.min_distances(tree_.level(0), group, newest);
-      for_each_true_lane(box_distances < leaf_max_[group], [&](int lane) {
-        const int64_t leaf = group * kWidth + lane;
-        V farthest{};
-        for (int64_t packet = tree_.first_packet(leaf); packet < tree_.first_packet(leaf + 1);
-             ++packet) {
-          const V distances = tree_.squared_distances(packet, newest),
-                  before = min_distance_[packet];
-          min_distance_[packet] = distances < before ? distances : before;
-          farthest = lanewise_max(min_distance_[packet], farthest);
-        }
-        leaf_max_[group][lane] = horizontal_max(farthest), leaf_ranks_[group][lane] = kUnknown;
-      });
-      greatest = lanewise_max(leaf_max_[group], greatest);
+  // For each box of a group: the largest distance of its points, and the lowest rank among those
+  // at that distance, if it is known.
+  struct Farthest {
+    V distances;
+    Ranks<V> ranks;
+  };
+
+  void start(const A* points, int count, int64_t num_dims, TieBreak tie_break) {
+    tree_.build(points, count, num_dims, kLeafSize, true);
+    min_distance_.resize(tree_.first_packet(tree_.level(0).boxes));
+    ranks_.resize(min_distance_.size());
+    for (size_t packet = 0; packet < min_distance_.size(); ++packet) {
+      for (int lane = 0; lane < kWidth; ++lane) {
+        const int index = tree_.indices(packet)[lane];
+        min_distance_[packet][lane] = index < 0 ? 0 : INFINITY;
+        ranks_[packet][lane] = tie_break.rank_of(index);
+      }
     }
-    return horizontal_max(greatest);
+    farthest_.resize(tree_.height());
+    for (int height = 0; height < tree_.height(); ++height) {
+      const auto& level = tree_.level(height);
+      farthest_[height].assign(level.groups(), {V{}, Ranks<V>{} + kUnknown});
+      for (int64_t box = 0; box < level.boxes; ++box) {
+        const bool has_points = level.min_index[box] != INT_MAX;
+        farthest_[height][box / kWidth].distances[box % kWidth] = has_points ? INFINITY : 0;
+      }
+    }
   }
 
-  // Returns the point of lowest rank among those at `distance`. On a regular grid most leaves tie,
-  // so each leaf caches its best rank until a sample comes near it.
-  int break_tie(A distance) {
+  // Updates the distances under a group of boxes for a new sample, and returns the largest.
+  A update_distances(int height, int64_t group, const A* newest) {
+    Farthest& boxes = farthest_[height][group];
+    const V box_distances = tree_.min_distances(tree_.level(height), group, newest);
+    for_each_true_lane(box_distances < boxes.distances, [&](int lane) {
+      const int64_t box = group * kWidth + lane;
+      boxes.distances[lane] =
+          height ? update_distances(height - 1, box, newest) : update_leaf(box, newest);
+      boxes.ranks[lane] = kUnknown;
+    });
+    return horizontal_max(boxes.distances);
+  }
+
+  CVOPS_INLINE A update_leaf(int64_t leaf, const A* newest) {
+    V farthest{};
+    for (int64_t packet = tree_.first_packet(leaf), last = tree_.first_packet(leaf + 1);
+         packet < last; ++packet) {
+      const V distances = tree_.squared_distances(packet, newest), before = min_distance_[packet];
+      const V after = distances < before ? distances : before;
+      min_distance_[packet] = after, farthest = lanewise_max(after, farthest);
+    }
+    return horizontal_max(farthest);
+  }
+
+  // Returns the lowest rank among the points at `distance`, the largest under a group of boxes. On
+  // a regular grid most boxes tie, so each caches its rank until a sample comes near it.
+  int best_rank(int height, int64_t group, A distance) {
+    Farthest& boxes = farthest_[height][group];
+    int lowest = kLastRank;
+    for_each_true_lane(boxes.distances == distance, [&](int lane) {
+      const int64_t box = group * kWidth + lane;
+      int rank = boxes.ranks[lane];
+      if (rank == kUnknown)
+        rank = height ? best_rank(height - 1, box, distance) : best_rank_in_leaf(box, distance);
+      boxes.ranks[lane] = rank, lowest = std::min(rank, lowest);
+    });
+    return lowest;
+  }
+
+  CVOPS_INLINE int best_rank_in_leaf(int64_t leaf, A distance) const {
     MinRank<V> best;
-    for (size_t group = 0; group < leaf_max_.size(); ++group) {
-      const Ranks<V> ranks = leaf_max_[group] == distance ? leaf_ranks_[group] : Ranks<V>{};
-      for_each_true_lane(ranks == kUnknown, [&](int lane) {
-        const int64_t leaf = group * kWidth + lane;
-        MinRank<V> leaf_best;
-        for (int64_t packet = tree_.first_packet(leaf); packet < tree_.first_packet(leaf + 1);
-             ++packet)
-          leaf_best.offer(min_distance_[packet], distance, ranks_[packet]);
-        leaf_ranks_[group][lane] = leaf_best.result();
-      });
-      best.offer(leaf_max_[group], distance, leaf_ranks_[group]);
-    }
-    return tie_break_.index_of(best.result());
+    for (int64_t packet = tree_.first_packet(leaf); packet < tree_.first_packet(leaf + 1); ++packet)
+      best.offer(min_distance_[packet], distance, ranks_[packet]);
+    return best.result();
   }
 
-  const TieBreak tie_break_;
   PointBvh<A> tree_;
-  std::vector<V> min_distance_;       // by packet: each point's distance to its nearest sample
-  std::vector<V> leaf_max_;           // by group of leaves: each leaf's largest such distance
-  std::vector<Ranks<V>> ranks_;       // by packet: each point's rank among ties
-  std::vector<Ranks<V>> leaf_ranks_;  // by group of leaves: each leaf's cached best rank
+  std::vector<V> min_distance_;  // by packet: each point's distance to its nearest sample
+  std::vector<Ranks<V>> ranks_;  // by packet: each point's rank among ties
+  std::vector<std::vector<Farthest>> farthest_;  // by level and group
 };
 
 // FPS from a matrix of distances. It has no geometry to prune by, so each iteration reads a row.
@@ -172,12 +191,37 @@ CVOPS_KERNEL(furthest_point_sample, const Context& context, Arg<kFloat32Or64, 3>
   const int64_t count = points.sizes[1], num_dims = points.sizes[2];
   dispatch_working_type(points.dtype, [&](auto number) {
     using A = decltype(number);
-    const auto sample = [&, sampler = Sampler<A>(std::max<int64_t>(count, 1))](
-                            int64_t cloud, int* cloud_samples) mutable {
-      sampler.start(points.data<A>() + cloud * count * num_dims, count, num_dims);
-      sampler.sample(cloud_samples, samples.sizes[1]);
+    const auto sample = [&, sampler = Sampler<A>()](int64_t cloud, int* cloud_samples) mutable {
+      sampler.sample(points.data<A>() + cloud * count * num_dims, count, num_dims, TieBreak(count),
+                     cloud_samples, samples.sizes[1]);
     };
     for_each_cloud(context, points, samples, sample);
+  });
+}
+
+// Writes to `samples` (M) the rows sampled from the clouds of `points` (N, C), and -1 where a cloud
+// has no distinct point left. The offsets are (B + 1). All are contiguous.
+CVOPS_KERNEL(ragged_sample, const Context& context, Arg<kFloat32Or64, 2> points,
+             Arg<kIndex, 1> offsets, Arg<kIndex, 1> sample_offsets, Arg<kInt32, 1> samples,
+             bool lowest_index_wins) {
+  if (offsets.sizes[0] != sample_offsets.sizes[0]) reject("offsets must have B + 1 entries");
+  const auto rows = read_offsets(offsets, points.sizes[0]),
+             slots = read_offsets(sample_offsets, samples.sizes[0]);
+  const int64_t num_dims = points.sizes[1], work = 64 * (points.numel() + samples.numel());
+  dispatch_working_type(points.dtype, [&](auto number) {
+    using A = decltype(number);
+    parallel_region(context, rows.size() - 1, 1, work, [&](WorkQueue& queue) {
+      Sampler<A> sampler;
+      queue.for_each_range([&](int64_t cloud, int64_t, int64_t) {
+        const int count = rows[cloud + 1] - rows[cloud];
+        const int64_t wanted = slots[cloud + 1] - slots[cloud];
+        int* picks = samples.data<int>() + slots[cloud];
+        const int64_t found =
+            sampler.sample(points.data<A>() + rows[cloud] * num_dims, count, num_dims,
+                           TieBreak(count, lowest_index_wins), picks, wanted);
+        for (int64_t i = 0; i < wanted; ++i) picks[i] = i < found ? rows[cloud] + picks[i] : -1;
+      });
+    });
   });
 }
 

@@ -53,7 +53,8 @@ def _voxel_query(
     window = math.prod(min(2 * reach + 1, size) for reach, size in zip(max_range, table.shape[1:]))
     for part in chunks(len(queries), 4 * window + count):
         rows = _rows_in_windows(table, cells[part].long(), max_range)
-        x, y, z = (points[rows.clamp(0, len(points) - 1)] - queries[part, None]).unbind(2)
+        differences = points[rows.clamp(0, len(points) - 1)] - queries[part, None]
+        x, y, z = (differences[..., c] for c in range(3))
         is_hit = (rows >= 0) & (rows < len(points)) & (x * x + y * y + z * z <= limit)
         places = first_true_indices(is_hit, count)
         hits[part] = F.pad(rows, (1, 0), value=-1).gather(1, places + 1).int()
@@ -77,9 +78,9 @@ def _cylinder_query(
     for part in chunks(centres.shape[1], len(points) * (4 * points.shape[1] + count)):
         # The product is written out, so that every backend rounds alike.
         x, y, z = (points[:, None, :, c] - centres[:, part, c, None] for c in range(3))
+        r = rotations[:, part, :, :, None]
         u, v, w = (
-            x * axis[:, :, :1] + y * axis[:, :, 1:2] + z * axis[:, :, 2:]
-            for axis in rotations[:, part].unbind(3)
+            x * r[:, :, 0, c] + y * r[:, :, 1, c] + z * r[:, :, 2, c] for c in range(3)
         )
         is_hit = (v * v + w * w < limit) & (u > low) & (u < high)
         hits[:, part] = first_true_indices(is_hit, count).int()

@@ -13,6 +13,7 @@ from cvops.testing.records.points._clouds import SMOOTH, Case, search_record
 # Here `stacked` makes the points their own queries, or lets the lowest index win a sampling tie.
 _CASES = {
     "one leaf": Case(),
+    "no points": Case(points=0),
     "one point": Case(1, 1),
     "empty clouds": Case(40, 2, 2, count=3),
     "many small clouds": Case(37, 20, 3, whole=True, stacked=True),
@@ -25,7 +26,7 @@ _CASES = {
     "far apart": Case(2, 6000, 50, count=9, apart=1e5),
     "wide and long": Case(2, 2100, 9, 33),
 }
-_EMPTY = {"no clouds": Case(batch=0), "no points": Case(points=0), "no queries": Case(others=0)}
+_EMPTY = {"no clouds": Case(batch=0), "no queries": Case(others=0)}
 _EXTREME = {
     "clouds": Case(1100, 2, 2, count=2),
     "points": Case(1, LONG, 9),

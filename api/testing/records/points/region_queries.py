@@ -10,6 +10,7 @@ from cvops.testing.records.points._clouds import SMOOTH, Case, search_record
 
 _CASES = {
     "few": Case(),
+    "no points": Case(points=0),
     "one point": Case(points=1),
     "more wanted than there are": Case(2, 300, 9, count=150),
     "fewer wanted than there are": Case(2, 1500, 40, count=5),
@@ -17,7 +18,7 @@ _CASES = {
     "far-reaching": Case(2, 500, 20, 19, 70, stacked=True),
     "wild": Case(2, 300, 40, count=9, wild=True),
 }
-_EMPTY = {"no clouds": Case(batch=0), "no points": Case(points=0), "no queries": Case(others=0)}
+_EMPTY = {"no clouds": Case(batch=0), "no queries": Case(others=0)}
 _EXTREME = {
     "clouds": Case(LONG, 2, 1, 0, 2),
     "points": Case(1, LONG, 9, count=2**10),
