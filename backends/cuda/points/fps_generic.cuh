@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cuda/core/copy.h"
-#include "cuda/points/fps_candidate.cuh"
+#include "cuda/points/fps_batches.cuh"
 
 namespace cvops::cuda::fps_generic {
 
@@ -24,36 +24,36 @@ struct CoordinateDistances {
     return count <= threads * blocks_per_cloud && bytes <= 40 * 1024 ? bytes : 0;
   }
   // Copies this thread's point to shared memory, and redirects `transposed` to the copy.
-  __device__ void cache_point(int64_t cloud, int64_t point) {
+  __device__ void cache_point(int64_t first_row, int64_t point) {
     extern __shared__ uint4 memory[];
     A* coordinate = reinterpret_cast<A*>(memory) + threadIdx.x;
     for (int64_t c = 0; c < num_dims && point < count; ++c)
-      coordinate[c * blockDim.x] = transposed[c * dim_stride + cloud * count + point];
-    transposed = coordinate - (cloud * count + point), dim_stride = blockDim.x;
+      coordinate[c * blockDim.x] = transposed[c * dim_stride + first_row + point];
+    transposed = coordinate - (first_row + point), dim_stride = blockDim.x;
   }
 
   // A point that is not finite starts at distance 0, so that it never beats another.
-  __device__ A initial_distance(int64_t cloud, int64_t point) const {
+  __device__ A initial_distance(int64_t first_row, int64_t point) const {
     bool is_finite = true;
     for (int64_t c = 0; c < num_dims; ++c)
-      is_finite &= isfinite(transposed[c * dim_stride + cloud * count + point]);
+      is_finite &= isfinite(transposed[c * dim_stride + first_row + point]);
     return is_finite ? INFINITY : 0;
   }
 
   // The block stages the newest sample's row in shared memory with one parallel load. Otherwise
   // each thread would wait for it piece by piece.
-  __device__ __forceinline__ const A* row_of(int64_t cloud, int sample) const {
+  __device__ __forceinline__ const A* row_of(int64_t first_row, int sample) const {
     constexpr int kMaxStagedDims = 512;
     __shared__ A staged[kMaxStagedDims];
-    const A* row = rows + (cloud * count + sample) * num_dims;
+    const A* row = rows + (first_row + sample) * num_dims;
     if (num_dims > kMaxStagedDims) return row;
     for (int c = threadIdx.x; c < num_dims; c += blockDim.x) staged[c] = row[c];
     __syncthreads();
     return staged;
   }
-  __device__ __forceinline__ A distance(const A* row, int64_t cloud, int64_t point) const {
+  __device__ __forceinline__ A distance(const A* row, int64_t first_row, int64_t point) const {
     constexpr int kUnroll = 16;
-    const A* coordinate = transposed + cloud * count + point;
+    const A* coordinate = transposed + first_row + point;
     A sum = 0;
     int64_t remaining = num_dims;
     CVOPS_NO_UNROLL for (; remaining >= kUnroll; remaining -= kUnroll, row += kUnroll) {
@@ -80,8 +80,8 @@ struct MatrixDistances {
   size_t bytes_to_cache(int, int) const { return 0; }
   __device__ void cache_point(int64_t, int64_t) {}
   __device__ Scalar initial_distance(int64_t, int64_t) const { return INFINITY; }
-  __device__ const T* row_of(int64_t cloud, int sample) const {
-    return distances + (cloud * count + sample) * count;
+  __device__ const T* row_of(int64_t first_row, int sample) const {
+    return distances + (first_row + sample) * count;
   }
   __device__ Scalar distance(const T* row, int64_t, int64_t point) const {
     return Scalar(__ldg(row + point));
@@ -125,19 +125,22 @@ __device__ __forceinline__ unsigned best_across_blocks(Candidate<float> candidat
 // One or several blocks sample a cloud, whose points are dealt to their threads in rotation. A
 // thread keeps the distances of its first few points in registers, and the rest in `spilled`. Each
 // iteration updates them, and takes the argmax over the warp, the block and then the blocks.
-template <typename Source, typename A = typename Source::Scalar>
-__global__ __launch_bounds__(1024) void fps_kernel(Source source, bool is_cached,
-                                                   TieBreak tie_break, A* spilled, int* samples,
-                                                   int num_samples, int blocks_per_cloud,
+template <typename Source, typename Batch, typename A = typename Source::Scalar>
+__global__ __launch_bounds__(1024) void fps_kernel(Source source, bool is_cached, Batch batch,
+                                                   A* spilled, int* samples, int blocks_per_cloud,
                                                    uint64_t* mailboxes) {
   constexpr int kRegisterPoints = std::is_same_v<Source, CoordinateDistances<A>> ? 1 : 4;
   __shared__ Bits<A> distances[2][kWarpSize];
   __shared__ unsigned ranks[2][kWarpSize];
-  const int64_t cloud = blockIdx.x / blocks_per_cloud;
+  const SamplingJob job = batch.job(blockIdx.x / blocks_per_cloud);
+  if constexpr (Batch::kIsRagged) {
+    if (job.num_samples == 0) return;
+    source.count = job.count;
+  }
   const unsigned first = blockIdx.x % blocks_per_cloud * blockDim.x + threadIdx.x,
                  step = blocks_per_cloud * blockDim.x;
-  spilled += cloud * source.count, samples += cloud * num_samples;
-  if (is_cached) source.cache_point(cloud, first);
+  spilled += job.first_row, samples += job.first_sample;
+  if (is_cached) source.cache_point(job.first_row, first);
   A in_registers[kRegisterPoints];
   const auto for_each_point = [&](auto body) {
 #pragma unroll
@@ -147,18 +150,19 @@ __global__ __launch_bounds__(1024) void fps_kernel(Source source, bool is_cached
     CVOPS_NO_UNROLL for (unsigned i = first + kRegisterPoints * step; i < source.count; i += step)
         body(i, spilled[i]);
   };
-  for_each_point(
-      [&](unsigned i, A& min_distance) { min_distance = source.initial_distance(cloud, i); });
+  for_each_point([&](unsigned i, A& min_distance) {
+    min_distance = source.initial_distance(job.first_row, i);
+  });
   for (int iteration = 0, newest = 0;;) {
     if (first == 0) samples[iteration] = newest;
-    if (++iteration == num_samples) return;
-    const auto* row = source.row_of(cloud, newest);
+    if (++iteration == job.num_samples) return;
+    const auto* row = source.row_of(job.first_row, newest);
     Candidate<A> best;
     for_each_point([&](unsigned i, A& min_distance) {
       A least = min_distance;
-      if (const A distance = source.distance(row, cloud, i); distance < least)
+      if (const A distance = source.distance(row, job.first_row, i); distance < least)
         min_distance = least = distance;
-      const Candidate<A> candidate{Source::sortable_bits(least), tie_break.rank_of(i)};
+      const Candidate<A> candidate{Source::sortable_bits(least), job.tie_break.rank_of(i)};
       if (candidate.beats(best)) best = candidate;
     });
     if (lane_id() == best.best_lane()) {
@@ -174,38 +178,59 @@ __global__ __launch_bounds__(1024) void fps_kernel(Source source, bool is_cached
       if (blocks_per_cloud > 1)
         best.rank = best_across_blocks(best, blocks_per_cloud, iteration, mailboxes);
     }
-    newest = tie_break.index_of(best.rank);
+    newest = job.tie_break.index_of(best.rank);
   }
 }
 
-// Several blocks for a cloud need a cooperative launch, since they wait for each other.
-template <typename Source>
-void run(const Context& context, Source source, const Tensor& samples, int blocks_per_cloud = 1) {
+// Several blocks for a cloud need a cooperative launch, since they wait for each other. The blocks
+// are sized for clouds of `count` points, and `source.count` must be at least the largest size.
+template <typename Source, typename Batch>
+void run(const Context& context, Source source, Clouds clouds, Batch batch, int64_t count,
+         int* samples, int blocks_per_cloud = 1) {
   using A = typename Source::Scalar;
-  const int64_t clouds = samples.sizes[0];
-  Tensor spilled = Tensor::dense(Dtype::uint8, {clouds * source.count * int(sizeof(A))});
+  Tensor spilled = Tensor::dense(Dtype::uint8, {clouds.rows * int(sizeof(A))});
   Tensor mailboxes =
-      Tensor::dense(Dtype::int64, {blocks_per_cloud > 1 ? clouds : 0, 2, blocks_per_cloud});
+      Tensor::dense(Dtype::int64, {blocks_per_cloud > 1 ? clouds.count : 0, 2, blocks_per_cloud});
   context.allocate({&spilled, &mailboxes});
   fill_with_zeros(context, mailboxes);
   const int threads =
-      std::min<int64_t>(ceil_div(source.count, blocks_per_cloud * kWarpSize) * kWarpSize, 1024);
+      std::min<int64_t>(ceil_div(count, blocks_per_cloud * kWarpSize) * kWarpSize, 1024);
   const size_t cached_bytes = source.bytes_to_cache(threads, blocks_per_cloud);
-  launch(context, fps_kernel<Source>,
-         {clouds * blocks_per_cloud, threads, cached_bytes, 1, blocks_per_cloud > 1}, source,
-         cached_bytes > 0, TieBreak(source.count), spilled.data<A>(), samples.data<int>(),
-         int(samples.sizes[1]), blocks_per_cloud, mailboxes.data<uint64_t>());
+  launch(context, fps_kernel<Source, Batch>,
+         {clouds.count * blocks_per_cloud, threads, cached_bytes, 1, blocks_per_cloud > 1}, source,
+         cached_bytes > 0, batch, spilled.data<A>(), samples, blocks_per_cloud,
+         mailboxes.data<uint64_t>());
 }
 
 // Chooses how many blocks share a cloud. An exchange between blocks takes about as long as one
 // block takes over kValuesPerSync coordinates, so a small cloud gets a single block.
-inline int choose_blocks_per_cloud(const Context& context, const Tensor& cloud) {
+inline int choose_blocks_per_cloud(const Context& context, int64_t clouds, int64_t count,
+                                   int64_t num_dims) {
   constexpr int64_t kValuesPerSync = 1 << 15;
-  const int64_t values = cloud.sizes[1] * cloud.sizes[2];
-  if (cloud.dtype != Dtype::float32 || values < 2 * kValuesPerSync) return 1;
-  const int64_t max_blocks =
-      std::min(sm_count(context) / cloud.sizes[0], ceil_div(cloud.sizes[1], kWarpSize));
+  if (count * num_dims < 2 * kValuesPerSync) return 1;
+  const int64_t max_blocks = std::min(sm_count(context) / clouds, ceil_div(count, kWarpSize));
   return std::clamp<int64_t>(max_blocks, 1, kWarpSize);
+}
+
+// Samples `points`, whose last axis has the coordinates, with blocks sized for `count` points.
+template <typename Batch>
+void run_on_coordinates(const Context& context, const Tensor& points, Clouds clouds, Batch batch,
+                        int64_t count, int* samples) {
+  const int64_t num_dims = points.sizes[points.dims - 1];
+  Tensor transposed = Tensor::dense(points.dtype, {1, num_dims, clouds.rows});
+  context.allocate({&transposed});
+  transpose(context, Tensor::dense(points.dtype, {1, clouds.rows, num_dims}, points.address),
+            transposed);
+  dispatch_working_type(points.dtype, [&](auto number) {
+    using A = decltype(number);
+    // Only a float32 distance fits in a message between blocks.
+    const int blocks =
+        sizeof(A) == 4 ? choose_blocks_per_cloud(context, clouds.count, count, num_dims) : 1;
+    run(context,
+        CoordinateDistances<A>{points.data<A>(), transposed.data<A>(), num_dims, clouds.rows,
+                               clouds.max_points},
+        clouds, batch, count, samples, blocks);
+  });
 }
 
 }  // namespace cvops::cuda::fps_generic

@@ -6,7 +6,7 @@
 // distances the first slot, lane and warp always wins, and no ranks need to be compared.
 #pragma once
 
-#include "cuda/points/fps_candidate.cuh"
+#include "cuda/points/fps_batches.cuh"
 
 namespace cvops::cuda::fps_registers {
 
@@ -83,16 +83,20 @@ __device__ __forceinline__ int warp_argmax(unsigned bits) {
 // distances. Each iteration takes the argmax over a thread's slots, over the warp, and then over
 // all warps' messages. Registers cannot be indexed by a variable, so shared memory has a copy of
 // the points, from which a thread reads its best one.
-template <int MaxSlots>
-__global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int num_dims, int count,
-                                                       TieBreak tie_break, int slots, int blocks,
-                                                       int* samples, int num_samples) {
+template <int MaxSlots, typename Batch>
+__global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int num_dims, Batch batch,
+                                                       int slots, int blocks, int* samples) {
   extern __shared__ float4 memory[];
   Mailboxes& mailboxes = *reinterpret_cast<Mailboxes*>(memory);
   auto* copies = reinterpret_cast<Point<float>*>(&mailboxes + 1);
-  const int64_t cloud = blockIdx.x / blocks;
+  const auto [first_row, first_sample, count, num_samples, tie_break] =
+      batch.job(blockIdx.x / blocks);
+  if constexpr (Batch::kIsRagged) {
+    if (num_samples == 0) return;
+    slots = ceil_div<int>(tie_break.positions(), blocks * kThreads);
+  }
   const int thread = blockIdx.x % blocks * kThreads + threadIdx.x, lane = lane_id();
-  rows += cloud * count * num_dims, samples += cloud * num_samples;
+  rows += first_row * num_dims, samples += first_sample;
   Point<float> points[MaxSlots];
   float min_distance[MaxSlots];
 #pragma unroll
@@ -138,32 +142,75 @@ __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int nu
     samples[iteration] = iteration ? tie_break.index_at(__ldcg(samples + iteration)) : 0;
 }
 
+// How the clouds are spread over this GPU's blocks.
+class Layout {
+ public:
+  explicit Layout(const Context& context)
+      : max_slots(std::min<int>(kMaxSlots,
+                                (max_shared_bytes(context) - sizeof(Mailboxes)) / kBytesPerSlot)),
+        // Clusters cannot use every SM, so only seven eighths of them are counted.
+        sms_(sm_count(context) * 7 / 8) {
+    cudaFuncAttributes compiled;
+    check(cudaFuncGetAttributes(&compiled, fps_kernel<kMaxSlots, EqualBatch>));
+    max_cluster_ = compiled.ptxVersion >= 90 ? kLargestCluster : 1;
+  }
+
+  // Returns how many blocks should share each of `clouds` clouds of `total_slots` times kThreads
+  // positions, or 0 if they are too large.
+  int blocks_for(int64_t clouds, int64_t total_slots) const {
+    // An exchange between blocks takes about as long as updating this many slots.
+    constexpr int kSlotsPerSync = 4;
+    if (total_slots > max_slots * max_cluster_) return 0;
+    const int useful_blocks =
+        total_slots > kSlotsPerSync + kSlotGroup ? ceil_div(total_slots, kSlotGroup) : 1;
+    return std::max(ceil_div(total_slots, max_slots),
+                    std::min<int64_t>({sms_ / clouds, max_cluster_, useful_blocks}));
+  }
+
+  static Grid grid(int64_t clouds, int blocks, int slots) {
+    Grid grid{clouds * blocks, kThreads, sizeof(Mailboxes) + slots * kBytesPerSlot};
+    grid.cluster = blocks;
+    return grid;
+  }
+
+  const int max_slots;
+
+ private:
+  static constexpr int kBytesPerSlot = kThreads * sizeof(Point<float>);
+  int sms_, max_cluster_;
+};
+
 // Runs the kernel and returns true, or returns false if the clouds are too large for it.
 inline bool run(const Context& context, const Tensor& cloud, const Tensor& samples) {
-  // An exchange between blocks takes about as long as updating this many slots.
-  constexpr int kSlotsPerSync = 4;
-  constexpr int kBytesPerSlot = kThreads * sizeof(Point<float>);
-  const TieBreak tie_break(cloud.sizes[1]);
-  const int64_t total_slots = ceil_div(tie_break.positions(), kThreads);
-  const int max_slots =
-      std::min<int>(kMaxSlots, (max_shared_bytes(context) - sizeof(Mailboxes)) / kBytesPerSlot);
-  cudaFuncAttributes compiled;
-  check(cudaFuncGetAttributes(&compiled, fps_kernel<kMaxSlots>));
-  const int max_cluster = compiled.ptxVersion >= 90 ? kLargestCluster : 1;
-  if (total_slots > max_slots * max_cluster) return false;
-  // Clusters cannot use every SM, so only seven eighths of them are counted.
-  const int64_t sms_per_cloud = sm_count(context) * 7 / 8 / cloud.sizes[0];
-  const int useful_blocks =
-      total_slots > kSlotsPerSync + kSlotGroup ? ceil_div(total_slots, kSlotGroup) : 1;
-  const int blocks = std::max(ceil_div(total_slots, max_slots),
-                              std::min<int64_t>({sms_per_cloud, max_cluster, useful_blocks}));
+  const EqualBatch batch(cloud.sizes[1], samples.sizes[1]);
+  const int64_t total_slots = ceil_div(batch.tie_break.positions(), kThreads);
+  const int blocks = Layout(context).blocks_for(cloud.sizes[0], total_slots);
+  if (blocks == 0) return false;
   const int slots = ceil_div(total_slots, blocks);
-  Grid grid{cloud.sizes[0] * blocks, kThreads, sizeof(Mailboxes) + slots * kBytesPerSlot};
-  grid.cluster = blocks;
-  launch(context, slots <= 8 ? fps_kernel<8> : fps_kernel<kMaxSlots>, grid,
-         cloud.data<const float>(), int(cloud.sizes[2]), int(cloud.sizes[1]), tie_break, slots,
-         blocks, samples.data<int>(), int(samples.sizes[1]));
+  launch(context, slots <= 8 ? fps_kernel<8, EqualBatch> : fps_kernel<kMaxSlots, EqualBatch>,
+         Layout::grid(cloud.sizes[0], blocks, slots), cloud.data<const float>(),
+         int(cloud.sizes[2]), batch, slots, blocks, samples.data<int>());
   return true;
+}
+
+// Samples the clouds of up to some size, and returns that size. If the largest clouds are likely
+// not to fit, it samples none and returns 0, because a second kernel would have to wait for it.
+inline int64_t run(const Context& context, const Tensor& points, RaggedBatch batch, int* samples) {
+  // TieBreak rounds a cloud's positions up to a multiple of this.
+  constexpr int kRounding = 1024;
+  const auto slots_for = [](int64_t count) {
+    return ceil_div(count, kRounding) * (kRounding / kThreads);
+  };
+  const Layout layout(context);
+  const int blocks = layout.blocks_for(batch.clouds.count, slots_for(batch.likely_max_count()));
+  if (blocks == 0) return 0;
+  const int slots =
+      std::min<int64_t>(layout.max_slots, ceil_div(slots_for(batch.clouds.rows), blocks));
+  batch.max_count = slots * blocks * kThreads / kRounding * kRounding;
+  launch(context, fps_kernel<kMaxSlots, RaggedBatch>,
+         Layout::grid(batch.clouds.count, blocks, slots), points.data<const float>(),
+         int(points.sizes[1]), batch, slots, blocks, samples);
+  return batch.max_count;
 }
 
 }  // namespace cvops::cuda::fps_registers

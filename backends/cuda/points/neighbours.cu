@@ -1,5 +1,6 @@
 // The entry points of k nearest neighbours and ball query on CUDA. The two share their kernels, and
 // differ only in how they rank a point (see warp_top_k.cuh). This file chooses the kernel.
+#include "cuda/points/offsets.cuh"
 #include "cuda/points/search_1nn.cuh"
 #include "cuda/points/search_brute_force.cuh"
 #include "cuda/points/search_bvh.cuh"
@@ -26,7 +27,7 @@ void search_in(const Context& context, const Tensor& points, const Search<A>& se
 // search is a ball query.
 void search(const Context& context, const Tensor& points, const Tensor& queries,
             const Tensor& point_ends, const Tensor& query_ends, const Tensor& indices,
-            const Tensor& distances, double inner, double outer) {
+            const Tensor& distances, double inner, double outer, bool is_ragged = false) {
   const auto search_part = [&](int64_t first, int64_t count) {
     const auto part = [&](const Tensor& x) { return point_ends ? x : x.narrow(0, first, count); };
     dispatch_working_type(points.dtype, [&](auto number) {
@@ -36,7 +37,7 @@ void search(const Context& context, const Tensor& points, const Tensor& queries,
                           Clouds::of(part(queries), query_ends), points.sizes[points.dims - 1],
                           int(indices.sizes[indices.dims - 1]), !distances, A(inner) * A(inner),
                           A(outer) * A(outer), part(indices).template data<int>(),
-                          part(distances).template data<A>()});
+                          part(distances).template data<A>(), is_ragged});
     });
   };
   point_ends ? search_part(0, 0) : hilbert::for_each_int32_batch(points, search_part);
@@ -85,6 +86,26 @@ CVOPS_KERNEL(ball_query, const Context& context, Arg<kFloat32Or64, 2, 3> points,
              double outer) {
   search(context, points, centres, cloud_ends(context, point_counts),
          cloud_ends(context, centre_counts), hits, {}, inner, outer);
+}
+
+// For each of `queries` (M, C), finds the k nearest of `points` (N, C) in its own cloud, and writes
+// their rows to `indices` and their squared `distances` (M, k), in ascending order. An empty slot
+// has -1 and an infinite distance. The offsets are (B + 1). All are contiguous.
+CVOPS_KERNEL(ragged_knn, const Context& context, Arg<kFloat32Or64, 2> points,
+             Arg<kIndex, 1> offsets, Arg<kSame, 2> queries, Arg<kIndex, 1> query_offsets,
+             Arg<kInt32, 2> indices, Arg<kSame, 2> distances) {
+  const auto [ends, query_ends] = ends_of(context, offsets, query_offsets);
+  search(context, points, queries, ends, query_ends, indices, distances, 0, 0, true);
+}
+
+// For each of `queries` (M, C), writes to `hits` (M, k) the first k rows of `points` (N, C) that
+// are in its own cloud and nearer than `radius`. Empty slots get -1. The offsets are (B + 1). All
+// are contiguous.
+CVOPS_KERNEL(ragged_ball_query, const Context& context, Arg<kFloat32Or64, 2> points,
+             Arg<kIndex, 1> offsets, Arg<kSame, 2> queries, Arg<kIndex, 1> query_offsets,
+             Arg<kInt32, 2> hits, double radius) {
+  const auto [ends, query_ends] = ends_of(context, offsets, query_offsets);
+  search(context, points, queries, ends, query_ends, hits, {}, 0, radius, true);
 }
 
 }  // namespace

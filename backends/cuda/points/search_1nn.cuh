@@ -78,7 +78,9 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void find_nearest(const float* r
 inline bool search_in(const Context& context, const float* rows, const Search<float>& search) {
   const int64_t count = search.clouds.max_points;
   const size_t bytes = ceil_div(count, kChunk) * kChunk * search.num_dims * sizeof(float);
-  if (search.is_ball || search.k > 1 || search.num_dims / 2 != 1 || bytes > 48 * 1024) return false;
+  if (search.is_ball || search.is_ragged || search.k > 1 || search.num_dims / 2 != 1 ||
+      bytes > 48 * 1024)
+    return false;
   const int64_t blocks = ceil_div(search.query_clouds.max_points, kQueries);
   launch(context, search.num_dims == 2 ? find_nearest<2> : find_nearest<3>,
          {search.clouds.count * blocks, kWarps * kWarpSize, bytes + kQueries * sizeof(uint64_t)},

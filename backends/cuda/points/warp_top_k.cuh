@@ -42,6 +42,7 @@ struct Search {
   A inner, outer;  // squared
   int* indices;
   A* distances;
+  bool is_ragged;  // If so, indices count from the first row of all, and empty slots have -1.
 
   __device__ __forceinline__ Key<A> key_of(A distance, unsigned index) const {
     if (is_ball) distance = distance == 0 || (distance >= inner && distance < outer) ? 0 : INFINITY;
@@ -98,15 +99,16 @@ class WarpTopK {
 
   // Writes this pass's results, and resets for the next. If the cloud has no more points, it pads
   // the rest: with index 0 for knn, and with the first hit for ball query. An empty ball of a
-  // stacked cloud starts with -1.
+  // stacked cloud starts with -1, and a ragged search pads with -1 throughout.
   __device__ __forceinline__ void finish_pass(const Search<A>& search, int64_t query,
                                               int64_t first_row) {
     const int lane = lane_id();
     const bool is_exhausted = !worst.exists();
     const int end = is_exhausted ? search.k : min(search.k, written_ + kWarpSize);
+    if (search.is_ragged) first_row = 0;
     if (written_ == 0 && search.is_ball) padding_ = shuffle(kept_index(first_row), 0);
     for (int i = written_ + lane; i < end; i += kWarpSize, kept = Key<A>::none()) {
-      const int padding = i == 0 && search.clouds.ends ? -1 : padding_;
+      const int padding = search.is_ragged || (i == 0 && search.clouds.ends) ? -1 : padding_;
       search.indices[query * search.k + i] = kept.exists() ? kept_index(first_row) : padding;
       if (search.distances) search.distances[query * search.k + i] = float_of(kept.distance);
     }
