@@ -79,9 +79,7 @@ def _cylinder_query(
         # The product is written out, so that every backend rounds alike.
         x, y, z = (points[:, None, :, c] - centres[:, part, c, None] for c in range(3))
         r = rotations[:, part, :, :, None]
-        u, v, w = (
-            x * r[:, :, 0, c] + y * r[:, :, 1, c] + z * r[:, :, 2, c] for c in range(3)
-        )
+        u, v, w = (x * r[:, :, 0, c] + y * r[:, :, 1, c] + z * r[:, :, 2, c] for c in range(3))
         is_hit = (v * v + w * w < limit) & (u > low) & (u < high)
         hits[:, part] = first_true_indices(is_hit, count).int()
     return hits
