@@ -15,6 +15,7 @@ import cvops.compat
 
 # A family that is not listed here takes its folder's name as its title.
 TITLES = {
+    "bev": "Bird's-eye pooling",
     "boxes3d": "Boxes in 3-D",
     "plain": "Plain PyTorch layers",
     "points": "Point clouds",
