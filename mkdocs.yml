@@ -33,6 +33,7 @@ nav:
       - points.md
       - segments.md
       - sparse.md
+      - driving.md
   - How it works:
       - promises.md
       - backends.md

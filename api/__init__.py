@@ -10,6 +10,7 @@ if not _needs_no_ops():
     import cvops.backends  # noqa: F401 (adds the built-in backends)
     from cvops.ops.attention.dcnv3 import DCNv3, dcnv3
     from cvops.ops.attention.dcnv4 import DCNv4, dcnv4
+    from cvops.ops.attention.deformable_aggregation import deformable_aggregation
     from cvops.ops.attention.multi_scale_deform_attn import (
         MultiScaleDeformableAttention,
         MultiScaleDeformableAttnFunction,
@@ -17,6 +18,7 @@ if not _needs_no_ops():
         ms_deform_attn,
         multi_scale_deformable_attn_pytorch,
     )
+    from cvops.ops.bev.bev_pool import bev_pool
     from cvops.ops.boxes.bbox import bbox_overlaps
     from cvops.ops.boxes.box_iou_rotated import box_iou_rotated
     from cvops.ops.boxes.nms import batched_nms, nms, nms_match, nms_quadri, nms_rotated, soft_nms
@@ -246,6 +248,7 @@ __all__ = [
     "ball_query",
     "batched_nms",
     "bbox_overlaps",
+    "bev_pool",
     "bezier_align",
     "bias_act",
     "border_align",
@@ -269,6 +272,7 @@ __all__ = [
     "deform_conv2d",
     "deform_conv3d",
     "deform_roi_pool",
+    "deformable_aggregation",
     "diff_iou_rotated_2d",
     "diff_iou_rotated_3d",
     "downsample2d",

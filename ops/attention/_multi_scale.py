@@ -69,7 +69,7 @@ def _output(value: Tensor, points: Tensor) -> Tensor:
     return value.new_empty(batch, points.shape[1], heads * channels)
 
 
-def _saved(needs: list[bool], _: Tensor, value: Tensor, *rest: Tensor) -> tuple[Any, ...]:
+def saved(needs: list[bool], _: Tensor, value: Tensor, *rest: Tensor) -> tuple[Any, ...]:
     return value if any(needs[1:]) else Outline(value), *rest
 
 
@@ -86,7 +86,7 @@ operator = Operator(
     check=check,
     check_values=check_levels,
     output=lambda *, value, sampling_locations: _output(value, sampling_locations),
-    saves=_saved,
+    saves=saved,
     multiply_adds=lambda *, value, attention_weights: _multiply_adds(value, attention_weights),
 )
 
@@ -113,6 +113,6 @@ fused = Operator(
     check=_check_fused,
     check_values=check_levels,
     output=lambda *, value, sampling_offsets: _output(value, sampling_offsets),
-    saves=_saved,
+    saves=saved,
     multiply_adds=lambda *, value, attention_logits: _multiply_adds(value, attention_logits),
 )
