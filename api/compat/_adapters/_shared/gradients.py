@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,18 @@ def gradients(op: str, grad: Tensor, *args: Any, needs: Sequence[bool] = ()) -> 
     backward = getattr(torch.ops.cvops, f"_{op}_backward").default
     results = backward(grad, *args, wanted, state.backend)
     return [results] if isinstance(results, Tensor) else list(results)
+
+
+def recomputed_gradients(
+    function: Callable[..., Tensor], grad: Tensor, inputs: Sequence[Tensor], *rest: Any
+) -> list[Tensor]:
+    """Returns the gradients of `inputs` by running `function(*inputs, *rest)` again.
+
+    It is for a function that is made of several ops, and so has no backward pass of its own.
+    """
+    with torch.enable_grad():
+        leaves = [each.detach().requires_grad_() for each in inputs]
+        return list(torch.autograd.grad(function(*leaves, *rest), leaves, grad))
 
 
 def write_into(out: Tensor, result: Tensor) -> None:
