@@ -75,13 +75,13 @@ def _for_winners(case: Case) -> Args:
     return (_for_integers if case.groups % 5 == 1 else _for_floats)(case)
 
 
-# The kernels cut a group of more than 64 rows into pieces, and merge those 32 at a time.
+# The kernels cut a group of over 64 rows into chunks, and merge over 256 chunks in two rounds.
 _SHAPES = {
     "one channel": Case((90,), 31, 0),
     "three channels": Case((150, 3), 40, 0, skips_nan=True),
     "packs, and long groups": Case((700, 20), 33, -2, skew=6),
     "a middle axis": Case((3, 2, 200, 5, 7), 6, 2, skew=2),
-    "two rounds of merging": Case((9000, 4), 3, 0, skew=3, skips_nan=True),
+    "two rounds of merging": Case((17_000, 4), 3, 0, skew=3, skips_nan=True),
 }
 _VARIANTS = [(False, "sum"), (True, "max"), (False, "min"), (True, "mean")]
 _CASES = {
@@ -111,6 +111,7 @@ _EXTREME = {
     "groups": Case((300, 3), LONG, 0),
     "channels": Case((5, LONG), 2, 0, "sum"),
     "batch": Case((LONG, 5), 2, 1, "min", by_offsets=True),
+    "beyond 8 axes": Case((1,) * 8 + (5,), 2, -1),
 }
 
 
