@@ -79,6 +79,7 @@ if not _needs_no_ops():
         sigmoid_focal_loss,
         softmax_focal_loss,
     )
+    from cvops.ops.masks.components import connected_components
     from cvops.ops.plain.cc_attention import CrissCrossAttention
     from cvops.ops.plain.conv2d_gradfix import conv2d, conv_transpose2d
     from cvops.ops.plain.corner_pool import CornerPool
@@ -260,6 +261,7 @@ __all__ = [
     "carafe",
     "carafe_naive",
     "chamfer_distance",
+    "connected_components",
     "contour_expand",
     "conv2d",
     "conv_transpose2d",

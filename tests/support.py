@@ -163,7 +163,7 @@ def misaligned(x):
 
 
 def lazily_negated(x):
-    return torch._neg_view(-x)
+    return x if x.dtype == torch.bool else torch._neg_view(-x)
 
 
 LAYOUTS = reversed_axes, every_other_element, misaligned, lazily_negated
