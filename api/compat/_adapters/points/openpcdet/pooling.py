@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 import cvops
-from cvops.compat._adapters._shared.gradients import gradients
 from cvops.ops.boxes3d.roiaware_pool3d import points_of_box_cells
 from cvops.ops.boxes3d.roipoint_pool3d import RoIPointPool3dFunction
-from cvops.ops.points._rows import gather_rows, reduce_rows
+from cvops.ops.points._rows import gather_rows
 
 __all__ = ["backward", "forward", "points_in_boxes_cpu", "points_in_boxes_gpu"]
 
@@ -68,15 +68,14 @@ def pool_cells(
     table[:, 0] = counts
     table[cell, 1 + _ranks(cell)] = point.to(table.dtype)
     values = gather_rows(features.detach(), point)
-    reduced = reduce_rows(values, cell, counts, "max_or_zero" if mode == _MAXIMUM else "mean")
-    pooled.copy_(reduced.view(pooled.shape))
     if mode == _MAXIMUM:
-        # The lowest point that attains a cell's maximum wins.
-        absent = len(features)
-        rivals = torch.where(values == reduced[cell], point[:, None], absent).to(argmax.dtype)
-        winners = argmax.fill_(absent).view(reduced.shape)
-        winners.scatter_reduce_(0, cell[:, None].expand_as(rivals), rivals, "amin")
-        winners.masked_fill_(winners == absent, -1)
+        reduced, winners = cvops.scatter_reduce(
+            values, cell, "max", len(table), return_indices=True
+        )
+        argmax.copy_(pad(point, (0, 1), value=-1)[winners].view(argmax.shape))  # -1 stays -1.
+    else:
+        reduced = cvops.scatter_reduce(values, cell, "mean", len(table))
+    pooled.copy_(reduced.view(pooled.shape))
 
 
 def forward(
@@ -104,9 +103,8 @@ def backward(
         slots = torch.arange(1, table.shape[1], device=table.device)
         cell, slot = (slots <= table[:, :1]).nonzero().unbind(1)
         shares = gather_rows(grad / table[:, :1], cell)
-        features_grad.add_(
-            gradients("gather_rows", shares, features_grad, table[cell, slot + 1])[0]
-        )
+        points = table[cell, slot + 1]
+        features_grad.add_(cvops.scatter_reduce(shares, points, "sum", len(features_grad)))
 
 
 def _pool_points(
