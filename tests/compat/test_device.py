@@ -72,6 +72,15 @@ def test_the_device_of_a_tensor_is_accepted_as_a_gpu():
 
 
 @redirected
+def test_a_histogram_of_integers_as_on_cuda():
+    labels = torch.tensor([-1, 0, 2, 2, 19, 20]).cuda()
+    counts = labels[1:5].bincount()
+    torch.testing.assert_close(torch.histc(labels, bins=20, min=0, max=19), counts)
+    torch.testing.assert_close(labels.int().histc(20, 0, 19), counts.int())
+    torch.testing.assert_close(torch.histc(labels.float(), 20, 0, 19), counts.float())
+
+
+@redirected
 def test_other_devices_and_arguments_are_left_alone():
     assert torch.ones(1, device="meta").is_meta and torch.ones(1).to("meta").is_meta
     assert torch.ones(1).to(torch.float64).dtype is torch.float64

@@ -1,4 +1,4 @@
-"""Making, moving and loading tensors that are meant for a GPU.
+"""Making, moving and loading tensors that are meant for a GPU, and what only a GPU accepts.
 
 The functions are wrapped one by one. A TorchFunctionMode would miss other threads and the backward
 pass, slow every op, and turn off torch's fused transformer layers.
@@ -56,6 +56,7 @@ def install(adapter: Adapter, target: Target) -> None:
     _redirect_legacy_types(adapter, target)
     _redirect_generators(adapter, target)
     _redirect_loading(adapter, target)
+    _accept_integer_histograms(adapter)
 
 
 # ---- Wrappers that torch's own tables cannot tell from the originals
@@ -315,3 +316,19 @@ def _redirect_loading(adapter: Adapter, target: Target) -> None:
     )
     adapter.replace(torch.UntypedStorage, "cuda", storage_to_cuda)
     rewrite_arguments(adapter, torch.jit, "load", translate)
+
+
+def _accept_integer_histograms(adapter: Adapter) -> None:
+    """Only CUDA's `histc` takes integers, and segmentation code counts its classes with it."""
+    original = torch.histc
+
+    def histc(input: Tensor, *args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
+        if input.is_floating_point() or input.is_complex():
+            return original(input, *args, out=out, **kwargs)
+        counts = original(input.to("cpu", torch.float64), *args, **kwargs).to(input)
+        return counts if out is None else out.resize_(counts.shape).copy_(counts)
+
+    wrapper = _Function(original, histc, "torch")
+    script_like(wrapper, original)
+    adapter.replace(torch, "histc", wrapper, in_importers=False)
+    _replace_method(adapter, "histc", histc)
