@@ -46,3 +46,11 @@ def test_an_unknown_clone(tmp_path, capsys):
     with pytest.raises(SystemExit):
         script.main([str(tmp_path)])
     assert "is not a folder with one of the names BasicSR" in capsys.readouterr().err
+
+
+def test_choosing_a_model_keeps_the_preparation():
+    runs = [Run([], [], "", model=model) for model in ("", "second", "pv_rcnn")]
+    assert script.chosen(runs, None) == runs
+    assert script.chosen(runs, ["pv_rcnn", "another project's"]) == runs[::2]
+    with pytest.raises(SystemExit, match="second, pv_rcnn"):
+        script.chosen(runs, ["third"])

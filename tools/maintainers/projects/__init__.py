@@ -1,6 +1,7 @@
 """Runs other people's projects by their own entry points, and checks that cvops' kernels ran.
 
     python -m cvops.tools.maintainers.projects CLONE [CLONE ...] [--device cuda] [--keep FOLDER]
+        [--model NAME]
 
 A clone is recognised by the name of its folder, which is the one that `git clone` gives it. mmdet,
 rfdetr and ultralytics run from their installed packages, so for these give just the name.

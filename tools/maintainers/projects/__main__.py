@@ -48,12 +48,12 @@ def execute(run: Run, folder: Path, device: str) -> list[str]:
     environment |= {"PYTHONPATH": os.pathsep.join(paths), "PYTHONDONTWRITEBYTECODE": "1"}
     # On a GPU, the projects run as their authors meant them to, with no redirection.
     redirection = [] if device == "cuda" else ["--device", device]
-    log = folder / "log.txt"
+    log, start = folder / "log.txt", folder / run.subfolder
     for command in run.commands:
         words = [sys.executable, "-m", "cvops", "run", *redirection, *map(str, command)]
         with log.open("a", encoding="utf-8") as file:
             print("$", shlex.join(words), file=file, flush=True)
-            status = subprocess.call(words, cwd=folder, env=environment, stdout=file, stderr=file)
+            status = subprocess.call(words, cwd=start, env=environment, stdout=file, stderr=file)
         if status:
             return [f"a command ended with status {status}"]
     # Only the last command counts, since those before it prepare its input.
@@ -61,6 +61,15 @@ def execute(run: Run, folder: Path, device: str) -> list[str]:
     for backend, ops in ops_by_backend(output).items():
         print(f"  {backend} backend: {', '.join(sorted(ops))}")
     return shortcomings(run, output, device)
+
+
+def chosen(runs: Run | list[Run], models: list[str] | None) -> list[Run]:
+    """Keeps the runs of the given models, and those that belong to none, such as a preparation."""
+    runs = runs if isinstance(runs, list) else [runs]
+    known = [run.model for run in runs if run.model]
+    if models and known and not set(models) & set(known):
+        sys.exit(f"--model names none of this project's models: {', '.join(known)}")
+    return [run for run in runs if not (models and run.model) or run.model in models]
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -72,6 +81,9 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("clones", nargs="+", type=Path, metavar="CLONE", help=", ".join(RECIPES))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the data and logs there")
+    parser.add_argument(
+        "--model", action="append", help="of a project with several models, run only this one"
+    )
     options = parser.parse_args(arguments)
     clones = [clone.resolve() for clone in options.clones]
     for clone in clones:
@@ -85,12 +97,13 @@ def main(arguments: list[str] | None = None) -> int:
             print(clone.name, flush=True)
             folder = Path(root, clone.name).resolve()
             folder.mkdir(parents=True)
-            if faults := execute(RECIPES[clone.name](clone, folder), folder, options.device):
-                failures += 1
-                print(
-                    *(folder / "log.txt").read_text("utf-8", "replace").splitlines()[-30:], sep="\n"
-                )
-            print(f"  FAILED: {'; '.join(faults)}" if faults else "  passed", flush=True)
+            for run in chosen(RECIPES[clone.name](clone, folder), options.model):
+                if faults := execute(run, folder, options.device):
+                    failures += 1
+                    log = (folder / "log.txt").read_text("utf-8", "replace")
+                    print(*log.splitlines()[-30:], sep="\n")
+                verdict = f"FAILED: {'; '.join(faults)}" if faults else "passed"
+                print(f"  {run.model}: {verdict}" if run.model else f"  {verdict}", flush=True)
     return 1 if failures else 0
 
 

@@ -1,4 +1,4 @@
-"""Tiny generated data sets, in the layouts of COCO, DOTA, REDS and KITTI."""
+"""Tiny generated data sets, in the layouts of COCO, DOTA, REDS, KITTI and ScanNet."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _COCO_NAMES = (
     "potted plant,bed,dining table,toilet,tv,laptop,mouse,remote,keyboard,cell phone,microwave,"
     "oven,toaster,sink,refrigerator,book,clock,vase,scissors,teddy bear,hair drier,toothbrush"
 )
+_GROUND = -1.7  # the height of the road in a KITTI scan
 
 
 def write_text(path: Path, text: str) -> None:
@@ -72,15 +73,27 @@ def reds(root: Path) -> None:
             write_image(root / f"train_sharp_bicubic/{clip}/{frame:08}.png", 16, 16)
 
 
-def kitti(root: Path) -> None:
-    """The raw layout, with a scan for each split. A scan has flat ground and one of each class."""
+def _kitti_scan(generator: np.random.Generator, shift: float) -> tuple[np.ndarray, str]:
+    """Flat ground and an object of each class, moved `shift` ahead. Returns points and labels."""
     # Each has its height, width and length, and then where it stands, ahead and to the left.
     objects = {
-        "Car": (1.5, 1.6, 3.9, 12.0, 1.0),
-        "Pedestrian": (1.7, 0.6, 0.8, 9.0, -2.0),
-        "Cyclist": (1.7, 0.6, 1.8, 15.0, -3.0),
+        "Car": (1.5, 1.6, 3.9, 12.0 + shift, 1.0),
+        "Pedestrian": (1.7, 0.6, 0.8, 9.0 + shift, -2.0),
+        "Cyclist": (1.7, 0.6, 1.8, 15.0 + shift, -3.0),
     }
-    ground = -1.7
+    clouds, labels = [generator.uniform([5, -8, _GROUND - 0.1], [25, 8, _GROUND], (1500, 3))], []
+    for name, (height, width, length, x, y) in objects.items():
+        low = np.array([x - length / 2, y - width / 2, _GROUND])
+        clouds.append(low + generator.random((200, 3)) * [length, width, height])
+        in_camera = f"{height} {width} {length} {-y} {-_GROUND} {x} -1.57"
+        labels.append(f"{name} 0 0 -1.57 500 150 620 290 {in_camera}\n")
+    points = np.concatenate(clouds)
+    scan = np.column_stack([points, generator.random(len(points))])
+    return scan.astype(np.float32), "".join(labels)
+
+
+def kitti(root: Path, scans: int = 1) -> None:
+    """The raw layout, with this many scans in each split."""
     camera = "700 0 620 0 0 700 190 0 0 0 1 0"
     calibration = [
         *(f"P{number}: {camera}" for number in range(4)),
@@ -88,20 +101,36 @@ def kitti(root: Path) -> None:
         "Tr_velo_to_cam: 0 -1 0 0 0 0 -1 0 1 0 0 0",
         "Tr_imu_to_velo: 1 0 0 0 0 1 0 0 0 0 1 0",
     ]
+    plane = f"# Plane\nWidth 4\nHeight 1\n0 -1 0 {-_GROUND}\n"
     generator = np.random.default_rng(0)
-    clouds, labels = [generator.uniform([5, -8, ground - 0.1], [25, 8, ground], (1500, 3))], []
-    for name, (height, width, length, x, y) in objects.items():
-        low = np.array([x - length / 2, y - width / 2, ground])
-        clouds.append(low + generator.random((200, 3)) * [length, width, height])
-        in_camera = f"{height} {width} {length} {-y} {-ground} {x} -1.57"
-        labels.append(f"{name} 0 0 -1.57 500 150 620 290 {in_camera}\n")
-    points = np.concatenate(clouds)
-    scan = np.column_stack([points, generator.random(len(points))]).astype(np.float32)
     for number, split in enumerate(["train", "val", "test"]):
-        folder, name = root / ("testing" if split == "test" else "training"), f"{number:06}"
-        write_text(root / f"ImageSets/{split}.txt", f"{name}\n")
-        write_text(folder / f"calib/{name}.txt", "\n".join(calibration) + "\n")
-        write_text(folder / f"label_2/{name}.txt", "".join(labels))
-        write_image(folder / f"image_2/{name}.png", 375, 1242)
-        (folder / "velodyne").mkdir(exist_ok=True)
-        scan.tofile(folder / f"velodyne/{name}.bin")
+        folder = root / ("testing" if split == "test" else "training")
+        names = [f"{number * scans + scan:06}" for scan in range(scans)]
+        write_text(root / f"ImageSets/{split}.txt", "".join(f"{name}\n" for name in names))
+        for scan, name in enumerate(names):
+            points, labels = _kitti_scan(generator, shift=5.0 * scan)
+            write_text(folder / f"calib/{name}.txt", "\n".join(calibration) + "\n")
+            write_text(folder / f"label_2/{name}.txt", labels)
+            write_text(folder / f"planes/{name}.txt", plane)
+            write_image(folder / f"image_2/{name}.png", 375, 1242)
+            (folder / "velodyne").mkdir(exist_ok=True)
+            points.tofile(folder / f"velodyne/{name}.bin")
+
+
+def scannet(root: Path) -> None:
+    """Rooms of unequal size as Pointcept stores them. Each has a wall, class 0, and a floor."""
+    generator = np.random.default_rng(0)
+    for split, sizes in ("train", (700, 500, 600, 400)), ("val", (600,)):
+        for number, size in enumerate(sizes):
+            is_floor = generator.random((size, 1)) < 0.5
+            normals = np.where(is_floor, [0.0, 0, 1], [1.0, 0, 0])
+            arrays = {
+                "coord": generator.uniform(0, 2, (size, 3)) * (1 - 0.99 * normals),
+                "color": generator.integers(0, 256, (size, 3)),
+                "normal": normals,
+                "segment20": is_floor[:, 0].astype(np.int16),
+            }
+            folder = root / f"{split}/scene{number:04}_00"
+            folder.mkdir(parents=True)
+            for name, array in arrays.items():
+                np.save(folder / f"{name}.npy", array)

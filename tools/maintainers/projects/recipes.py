@@ -1,13 +1,15 @@
 """Each project's own command, with the smallest settings that its options allow.
 
 A recipe is given the clone and an empty working folder. It writes its data into that folder, where
-the project's configuration looks for it, and returns what to run there.
+the project's configuration looks for it, and returns what to run there. That is one run, or a
+list of them if the project has several models to try.
 """
 
 from __future__ import annotations
 
 import json
 import shlex
+import shutil
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -30,6 +32,8 @@ class Run:
             any before it prepare its input.
         ops: those that the last command must run on the device's native backend.
         last_words: a regular expression for what it prints once it has done all of its work.
+        model: which of the project's models this is, if the recipe has several.
+        subfolder: where the commands start, within the working folder.
     """
 
     commands: list[Command]
@@ -37,6 +41,8 @@ class Run:
     last_words: str
     python_path: list[Path] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)
+    model: str = ""
+    subfolder: str = ""
 
 
 def _torchrun() -> list[str]:
@@ -229,6 +235,80 @@ def mmdetection3d(clone: Path, folder: Path) -> Run:
     )
 
 
+_SECOND_STAGE = """
+    MODEL.ROI_HEAD.TARGET_CONFIG.ROI_PER_IMAGE 16 MODEL.ROI_HEAD.NMS_CONFIG.TEST.NMS_POST_MAXSIZE 16
+"""
+
+
+def openpcdet(clone: Path, folder: Path) -> list[Run]:
+    # It reads and writes in the folder that holds its package, so it runs from a copy.
+    for part in "pcdet", "tools":
+        shutil.copytree(clone / part, folder / part)
+    datasets.kitti(folder / "data/kitti", scans=2)
+    preparation = """
+        -m pcdet.datasets.kitti.kitti_dataset create_kitti_infos
+        tools/cfgs/dataset_configs/kitti_dataset.yaml
+    """
+    runs = [Run([preparation.split()], ["points_in_boxes"], "Data preparation Done")]
+    sparse_ops = ["sparse_conv", "gather_rows"]
+    models = {
+        "pointpillar": ("", []),
+        "second": ("", sparse_ops),
+        "pv_rcnn": (
+            f"{_SECOND_STAGE} MODEL.PFE.NUM_KEYPOINTS 256",
+            [*sparse_ops, "ball_query", "furthest_point_sample", "points_in_boxes"],
+        ),
+        "voxel_rcnn_car": (_SECOND_STAGE, [*sparse_ops, "voxel_query"]),
+    }
+    for model, (options, ops) in models.items():
+        command = f"""
+            train.py --cfg_file cfgs/kitti_models/{model}.yaml --epochs 3 --batch_size 2
+            --workers 1 --fix_random_seed --wo_gpu_stat
+            --set DATA_CONFIG.POINT_CLOUD_RANGE [0,-12.8,-3,25.6,12.8,1]
+            MODEL.POST_PROCESSING.SCORE_THRESH 0.0 {options}
+        """
+        run = Run(
+            [command.split()],
+            ops=["box_iou_rotated", "nms_rotated", *ops],
+            last_words=r"Loss: \d[\s\S]*Car AP_R40[\s\S]*End evaluation",
+            # It evaluates the checkpoint that it has just written, which holds numpy's scalars.
+            environment={"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"},
+            model=model,
+            subfolder="tools",
+        )
+        runs.append(run)
+    return runs
+
+
+def pointcept(clone: Path, folder: Path) -> list[Run]:
+    datasets.scannet(folder / "data/scannet")
+    models = {
+        "pt-v3m1": (
+            "enable_flash=False enc_depths=(1,1,1,1,1) dec_depths=(1,1,1,1)",
+            ["sparse_conv", "reduce_groups"],
+        ),
+        "pt-v2m2": ("enc_depths=(1,1,1,1)", ["ragged_knn", "reduce_groups"]),
+        "spunet-v1m1": ("layers=(1,1,1,1,1,1,1,1)", ["sparse_conv"]),
+    }
+    runs = []
+    for model, (backbone, ops) in models.items():
+        config = clone / f"configs/scannet/semseg-{model}-0-base.py"
+        options = f"""
+            save_path=exp/{model} enable_wandb=False seed=0 epoch=1 eval_epoch=1 batch_size=2
+            num_worker=1 data.test.test_cfg.aug_transform=[[]]
+        """.split()
+        options += [f"model.backbone.{option}" for option in backbone.split()]
+        run = Run(
+            [[clone / "tools/train.py", "--config-file", config, "--options", *options]],
+            ops=ops,
+            last_words=r"Train result: loss: \d[\s\S]*Precise Evaluation[\s\S]*End Evaluation",
+            python_path=[clone],
+            model=model,
+        )
+        runs.append(run)
+    return runs
+
+
 def mmdet(name: Path, folder: Path) -> Run:
     """Its package includes its tools and configurations."""
     datasets.coco(folder / "data/coco")
@@ -278,7 +358,7 @@ def ultralytics(name: Path, folder: Path) -> Run:
 
 # These run from their installed packages, and need no clone.
 INSTALLED = {"mmdet": mmdet, "rfdetr": rfdetr, "ultralytics": ultralytics}
-RECIPES: dict[str, Callable[[Path, Path], Run]] = {
+RECIPES: dict[str, Callable[[Path, Path], Run | list[Run]]] = {
     "BasicSR": basicsr,
     "D-FINE": d_fine,
     "Deformable-DETR": deformable_detr,
@@ -286,6 +366,8 @@ RECIPES: dict[str, Callable[[Path, Path], Run]] = {
     "Mask2Former": mask2former,
     "mmdetection3d": mmdetection3d,
     "mmrotate": mmrotate,
+    "OpenPCDet": openpcdet,
+    "Pointcept": pointcept,
     "stylegan3": stylegan3,
     **INSTALLED,
 }
