@@ -12,7 +12,7 @@ from torch import Tensor
 from cvops.backends.common.core.memory import new_output
 from cvops.backends.common.core.native import as_aligned, as_indices, launch, register
 from cvops.backends.common.points.rows import scatter_reduce
-from cvops.registry.tensors import reshaped
+from cvops.registry.tensors import reshaped, widened
 
 _MAX_ROWS, _MAX_AXES = 2**30, 8
 
@@ -72,9 +72,20 @@ def _as_matrix(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 2 else tensor.reshape(len(tensor), prod(tensor.shape[1:]))
 
 
-def _sum_rows(input: Tensor, index: Tensor, num_groups: int) -> Tensor:
-    """A sum is the one reduction that needs no sort, since its terms can be added in any order."""
-    sums = scatter_reduce(_as_matrix(input), index, num_groups, None, "sum")
+def _needs_no_sort(input: Tensor, dim: int, reduce: str) -> bool:
+    """A sum's terms can be added in any order. On CUDA a mean is sorted, which also counts them."""
+    is_additive = reduce == "sum" or (reduce == "mean" and input.is_cpu)
+    return is_additive and dim == 0 and input.is_floating_point()
+
+
+def _group_sizes(index: Tensor, num_groups: int) -> Tensor:
+    return (as_indices(index) + 1).bincount(minlength=num_groups + 1)[1:]
+
+
+def _sum_rows(input: Tensor, index: Tensor, num_groups: int, reduce: str) -> Tensor:
+    is_mean = reduce == "mean"
+    sizes = _group_sizes(index, num_groups) if is_mean else None
+    sums = scatter_reduce(_as_matrix(input), index, num_groups, sizes, reduce, is_wide=is_mean)
     if sums.is_cuda:
         launch("mark_bad_index", sums, as_indices(index))
     sums = _in_dtype(sums, input.dtype)
@@ -91,8 +102,8 @@ def _reduce(
     skips_nan: bool,
 ) -> Tensor:
     dim %= input.dim()
-    if reduce == "sum" and index is not None and dim == 0 and input.is_floating_point():
-        return _sum_rows(input, index, num_groups)
+    if index is not None and _needs_no_sort(input, dim, reduce):
+        return _sum_rows(input, index, num_groups, reduce)
     rows, options = _operand(input, dim), _options(input, num_groups, dim, reduce, skips_nan)
     output = new_output(rows, _reduced_shape(input, num_groups, dim))
     launch("reduce_groups", rows, *_grouping(index, offsets), output, None, **options)
@@ -111,9 +122,12 @@ def _reduce_backward(
     _: Any,
 ) -> list[Tensor]:
     dim %= input.dim()
-    if reduce == "sum" and index is not None and dim == 0:
-        output = new_output(grad, input.shape)
-        launch("gather_rows", _as_matrix(grad).contiguous(), as_indices(index), _as_matrix(output))
+    if index is not None and _needs_no_sort(input, dim, reduce):
+        output, shares = new_output(grad, input.shape), _as_matrix(grad)
+        if reduce == "mean":
+            sizes = _group_sizes(index, num_groups).clamp_(min=1)
+            shares = (widened(shares) / sizes[:, None]).to(grad.dtype)
+        launch("gather_rows", shares.contiguous(), as_indices(index), _as_matrix(output))
         return [output]
     grad, options = _operand(grad, dim), _options(input, num_groups, dim, reduce, skips_nan)
     rows = _operand(input, dim) if reduce in ("min", "max") else None

@@ -47,11 +47,13 @@ void dispatch_lanes(Dtype dtype, int64_t, const Body& body) {
   });
 }
 
-// The processor runs ahead by itself, but it cannot foresee the rows of a sorted index.
-constexpr int kRowsInFlight = 1, kPrefetchDistance = 16;
+// The processor runs ahead by itself. But it cannot foresee the rows of a sorted index, and it
+// follows the passes over a chunk's packs less well than one pass through memory.
+constexpr int kRowsInFlight = 1, kPrefetchDistance = 16, kRowsAhead = 64;
 
 CVOPS_INLINE void prefetch_row(const char* first, int64_t stride, const int* order, int position) {
-  if (order) __builtin_prefetch(first + order[position + kPrefetchDistance] * stride);
+  const int row = order ? order[position + kPrefetchDistance] : position + kRowsAhead;
+  __builtin_prefetch(first + row * stride);
 }
 
 const int* sort_by_group(const Context& context, const Tensor& index, int64_t count,
