@@ -56,6 +56,8 @@ def diverted(
 
     if not isinstance(owner, type):
         vars(choosing)["__prepare_scriptable__"] = lambda: original
+        # pickle looks a function up by these two, and the original may be some Function's `apply`.
+        choosing.__module__, choosing.__qualname__ = owner.__name__, name
         return choosing
 
     def method(*args: Any, **kwargs: Any) -> Any:

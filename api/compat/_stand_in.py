@@ -7,8 +7,9 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Collection
-from functools import cache, partial, wraps
+from functools import cache, partial, update_wrapper, wraps
 from importlib.machinery import ModuleSpec
+from operator import getitem
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -138,22 +139,36 @@ def _fill(
 
 
 def _or_else(adapter: Adapter, subject: str, ours: Any, original: Any) -> Any:
-    """Returns `ours`, with the calls that it declines going to the extension's own function."""
-    if not isinstance(ours, FunctionType):
-        return ours
+    return _Served(adapter, subject, ours, original) if isinstance(ours, FunctionType) else ours
 
-    @wraps(ours)
-    def serving(*args: Any, **kwargs: Any) -> Any:
+
+class _Served:
+    """Calls `ours`, and sends the calls that it declines to the extension's own function.
+
+    Like a compiled function, it does not become a method when a class holds it.
+    """
+
+    def __init__(self, adapter: Adapter, subject: str, ours: Any, original: Any) -> None:
+        update_wrapper(self, ours)
+        self._adapter, self._subject = adapter.name, subject
+        self._ours, self._original = ours, original
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return ours(*args, **kwargs)
+            return self._ours(*args, **kwargs)
         except Declined as declined:
             reason = declined.reason
-        if original is None:
-            _refuse(adapter.name, subject, reason)
-        notify("declined", adapter.name, subject, reason)
-        return original(*args, **kwargs)
+        if self._original is None:
+            _refuse(self._adapter, self._subject, reason)
+        notify("declined", self._adapter, self._subject, reason)
+        return self._original(*args, **kwargs)
 
-    return serving
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle stores only `ours`, since neither a build nor a binary can be stored."""
+        return getitem, ([self._ours], 0)
+
+    def __deepcopy__(self, memo: object) -> _Served:
+        return self
 
 
 def _refuse(adapter: str, subject: str, reason: str, /, *_: Any, **__: Any) -> NoReturn:

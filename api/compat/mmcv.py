@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from cvops.compat._adapters._shared.deform_conv import modulated_deform_conv2d
 from cvops.compat._adapters.libraries import flops, mmcv
 
 __all__ = ["install"]
+
+# Pickles of release c222840 know `mmcv.ops.modulated_deform_conv2d` by this name.
+_modulated_deform_conv2d = modulated_deform_conv2d
 
 
 def install() -> list[str]:

@@ -7,6 +7,7 @@ Each folder here is named after a released commit, and holds what that release w
     layers.pt        whole pickled layers, with their state dicts, inputs and results
     sparse.pt        the same for sparse networks, with a pickled tensor from their middle
     nested_packs.pt  a pickled model with deformable Packs, whose parent has a load hook
+    hooked.pt        modules that hold a function of a hook, and all that hooks gave to programs
     *.pt2            an exported program and its decomposed twin, with program_io.pt
 
 The schemas are those that an exported program can name. The backward operators are in no file.
@@ -117,6 +118,13 @@ def test_a_pickled_parent_of_packs_still_loads_old_keys():
     new = {key: torch.randn_like(x) for key, x in model.state_dict().items()}
     model.load_state_dict({key.replace(".conv_offset", "_offset"): x for key, x in new.items()})
     torch.testing.assert_close(dict(model.state_dict()), new, rtol=0, atol=0)
+
+
+def test_pickled_functions_of_hooks_and_stand_ins():
+    stored = torch.load(Path(__file__).parent / "c222840/hooked.pt", weights_only=False)
+    assert all(map(callable, some(stored["callables"])))
+    for module, arguments, result in some(stored["calls"]):
+        torch.testing.assert_close(module.op(*arguments), result)
 
 
 def sparse_network(form):
