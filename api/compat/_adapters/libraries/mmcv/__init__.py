@@ -11,7 +11,7 @@ from cvops.compat._rebinding import is_being_imported
 
 adapter = Adapter("mmcv", "`mmcv.ops` and `mmcv._ext`, with the point-cloud ops and sparse layers.")
 # Each module of mmcv.ops asserts at import that the extension has all its functions.
-adapter.extension("mmcv._ext", contents=f"{__name__}.extension", import_only=["*"])
+adapter.extension("mmcv._ext", contents=f"{__name__}.extension:FUNCTIONS", import_only=["*"])
 
 # These are the versions from mmdetection 2.14 to 3.3, and that of its onedl fork.
 _KNOWN_EXTRACTORS = {"afdfee1bb55e", "2208d6433e67", "ca31aa602acb", "b5327b835a4f"}

@@ -1,8 +1,8 @@
-"""`mmcv._ext`, for code that calls it directly, as BEVFormer does."""
+"""`mmcv._ext`, for code that calls it directly, as BEVFormer and edited copies of mmcv do."""
 
 from __future__ import annotations
 
-from typing import Literal
+import sys
 
 import torch
 from torch import Tensor
@@ -18,6 +18,12 @@ from cvops.compat._adapters._shared.deform_conv import (
     modulated_deform_conv_forward,
 )
 from cvops.compat._adapters._shared.gradients import gradients, write_into
+from cvops.compat._adapters.libraries.mmcv import (
+    extension_boxes,
+    extension_maps,
+    extension_pointnet,
+)
+from cvops.compat._adapters.libraries.mmcv.extension_boxes import MODES
 from cvops.compat._adapters.libraries.mmcv.extension_points import (
     dynamic_point_to_voxel_backward,
     dynamic_point_to_voxel_forward,
@@ -47,8 +53,6 @@ __all__ = [
     "sigmoid_focal_loss_forward",
 ]
 
-_MODES: tuple[Literal["iou", "iof"], ...] = "iou", "iof"
-
 
 def ms_deform_attn_backward(
     value: Tensor,
@@ -77,14 +81,14 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Ten
 def bbox_overlaps(
     bboxes1: Tensor, bboxes2: Tensor, ious: Tensor, mode: int, aligned: bool, offset: int
 ) -> None:
-    ious.copy_(cvops.bbox_overlaps(bboxes1, bboxes2, _MODES[mode], aligned, offset).view_as(ious))
+    ious.copy_(cvops.bbox_overlaps(bboxes1, bboxes2, MODES[mode], aligned, offset).view_as(ious))
 
 
 def box_iou_rotated(
     boxes1: Tensor, boxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool
 ) -> None:
     ious.copy_(
-        _mmcv_quirks.box_iou_rotated(boxes1, boxes2, _MODES[mode_flag], aligned).view_as(ious)
+        _mmcv_quirks.box_iou_rotated(boxes1, boxes2, MODES[mode_flag], aligned).view_as(ious)
     )
 
 
@@ -101,3 +105,10 @@ def sigmoid_focal_loss_backward(
     """Writes each loss's derivative, which the caller multiplies by the incoming gradient."""
     args = input, target, gamma, alpha, weight if weight.numel() else None, "none"
     write_into(grad_input, gradients("sigmoid_focal_loss", torch.ones_like(input), *args)[0])
+
+
+FUNCTIONS = {
+    name: getattr(module, name)
+    for module in (sys.modules[__name__], extension_boxes, extension_maps, extension_pointnet)
+    for name in module.__all__
+}
