@@ -9,6 +9,7 @@ import time
 import zipfile
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -356,6 +357,41 @@ def test_autocast_mixes_dtypes_and_does_not_overflow(autocast):
 
 
 @redirected
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LayerNorm(3),
+        lambda: nn.GroupNorm(1, 2),
+        lambda: nn.BatchNorm1d(2),
+        lambda: nn.InstanceNorm1d(2, affine=True, track_running_stats=True),
+    ],
+)
+def test_a_half_precision_norm_under_autocast(make):
+    wide, narrow, x = make(), make().half().cuda(), torch.randn(4, 2, 3)
+    with torch.autocast("cuda"):
+        result = narrow(x)
+    assert torch.equal(result, wide(x))
+    assert torch.autograd.grad(result.sum(), narrow.bias)[0].sum() == 24
+    torch.testing.assert_close(narrow.state_dict(), wide.half().state_dict(), rtol=0, atol=0)
+    for tool in torch.jit.script, partial(torch.compile, backend="eager", fullgraph=True):
+        torch.testing.assert_close(tool(wide.float())(x), result)
+
+
+@redirected
+def test_a_tensor_on_the_host_is_not_copied_to_it():
+    for buffer in torch.zeros(2, device="cpu"), torch.zeros(2).cuda().cpu():
+        assert buffer.cpu() is buffer.to("cpu") is buffer
+        assert buffer.cuda().add_(1).sum() == 2 and not buffer.any()
+
+
+@redirected
+def test_the_generator_states_of_a_machine_without_a_gpu():
+    before = torch.get_rng_state()
+    torch.cuda.set_rng_state_all([])
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@redirected
 def test_the_cpus_own_autocast_is_left_alone():
     with torch.autocast("cpu"):
         assert (torch.ones(1, 1) @ torch.ones(1, 1)).dtype is torch.bfloat16
@@ -463,7 +499,7 @@ def test_it_can_be_undone(undo):
     assert state() == before
 
 
-@pytest.mark.parametrize("first", ["torch", "cvops"])
+@pytest.mark.parametrize("first", ["torch", pytest.param("cvops", marks=slow)])
 def test_it_reaches_a_child_process(first, run_python):
     child = f"import {first}, torch; print(torch.ones(1).cuda().device)"
     parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"

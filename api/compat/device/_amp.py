@@ -6,9 +6,11 @@ from functools import wraps
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from cvops.compat import Adapter
 from cvops.compat.device._target import Target, names_cuda, rewrite_arguments
+from cvops.compat.device._tensors import wrap_builtin
 
 
 def install(adapter: Adapter, target: Target) -> None:
@@ -21,6 +23,9 @@ def install(adapter: Adapter, target: Target) -> None:
     rewrite_arguments(adapter, torch.amp, "custom_fwd", translate)
     rewrite_arguments(adapter, torch.amp, "custom_bwd", translate)
     _redirect_autocast(adapter, target)
+    if target.is_cpu:
+        for name in "batch_norm", "group_norm", "instance_norm", "layer_norm":
+            wrap_builtin(adapter, torch, name, _normalize_in_float32)
 
 
 def _redirect_autocast(adapter: Adapter, target: Target) -> None:
@@ -53,3 +58,22 @@ def _redirect_autocast(adapter: Adapter, target: Target) -> None:
             self.fast_dtype = torch.float32
 
     adapter.replace(torch.autocast, "__init__", initialize)
+
+
+def _normalize_in_float32(original: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    """The CPU's autocast passes these by, so a 16-bit layer would refuse its float32 input."""
+    if not (torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") is torch.float32):
+        return original(*args, **kwargs)
+
+    def widen(value: Any) -> Any:
+        is_narrow = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+        return value.float() if is_narrow else value
+
+    wide = [widen(each) for each in args]
+    result = original(*wide, **{name: widen(each) for name, each in kwargs.items()})
+    if original.__name__ in ("batch_norm", "instance_norm"):
+        # After the input, weight and bias come the running statistics, which the op has updated.
+        for statistic, updated in zip(args[3:5], wide[3:5]):
+            if updated is not statistic:
+                statistic.data.copy_(updated)
+    return result

@@ -11,9 +11,10 @@ import os
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial, wraps
+from itertools import islice
 from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -270,6 +271,10 @@ def _random_numbers(target: Target) -> dict[str, Callable[..., Any]]:
         else:  # It was stored from a real GPU, whose seed and offset no other generator can use.
             manual_seed(hash(tuple(new_state.tolist())))
 
+    def set_rng_state_all(new_states: Iterable[Tensor]) -> None:
+        for state in islice(new_states, 1):  # A machine without a GPU has stored an empty list.
+            set_rng_state(state)
+
     return {
         "manual_seed": manual_seed,
         "manual_seed_all": manual_seed,
@@ -279,5 +284,5 @@ def _random_numbers(target: Target) -> dict[str, Callable[..., Any]]:
         "get_rng_state": lambda device="cuda": random.get_rng_state(),
         "get_rng_state_all": lambda: [random.get_rng_state()],
         "set_rng_state": set_rng_state,
-        "set_rng_state_all": lambda new_states: set_rng_state(next(iter(new_states))),
+        "set_rng_state_all": set_rng_state_all,
     }

@@ -48,6 +48,8 @@ LEGACY_DTYPES = {
 
 # The storages of the CPU tensors that the program has made on "the GPU" or has moved there.
 _on_the_gpu: WeakSet[Any] = WeakSet()
+# The same for those that it has put on the host by name. The place of any other tensor is unknown.
+_on_the_host: WeakSet[Any] = WeakSet()
 
 
 def install(adapter: Adapter, target: Target) -> None:
@@ -98,6 +100,14 @@ class _Method:
         return self.call(*args, **kwargs)
 
 
+def wrap_builtin(adapter: Adapter, module: Any, name: str, call: Callable[..., Any]) -> None:
+    """Sends the calls of one of torch's built-in functions to `call(original, ...)`."""
+    original = getattr(module, name)
+    wrapper = _Function(original, partial(call, original), module.__name__)
+    script_like(wrapper, original)
+    adapter.replace(module, name, wrapper, in_importers=False)
+
+
 def _replace_method(adapter: Adapter, name: str, call: Callable[..., Any]) -> None:
     adapter.replace(Tensor, name, _Method(getattr(Tensor, name), call))
 
@@ -117,19 +127,23 @@ def _arrived(source: object, result: Tensor, on_the_gpu: bool) -> Tensor:
     """Returns the result of a move, with memory of its own as it would have with a real GPU.
 
     Otherwise `batch = data[:8].cuda(); batch -= mean` would edit the data. No copy is made of a
-    tensor that is known to be on "the GPU" already. Nor is one made if autograd tracks a tensor
-    whose place is unknown, since the copy of a leaf would not receive its gradient.
+    tensor that is known to be there already. Nor is one made if autograd tracks a tensor whose
+    place is unknown, since the copy of a leaf would not receive its gradient.
     """
-    storage = _storage_on_the_cpu(result)
-    if storage is None or (on_the_gpu and storage in _on_the_gpu):
+    storage, place = _storage_on_the_cpu(result), _on_the_gpu if on_the_gpu else _on_the_host
+    if storage is None or storage in place:
         return result
     if result is source or not storage.resizable():  # The latter may be a numpy array's memory.
         if result.requires_grad and torch.is_grad_enabled() and storage not in _on_the_gpu:
             return result
         result = result.clone()
-    if on_the_gpu:
-        _on_the_gpu.add(result.untyped_storage())
+    place.add(result.untyped_storage())
     return result
+
+
+def _is_the_host(device: object) -> bool:
+    """A `torch.device` of the CPU may be `other.device`, of a tensor on "the GPU"."""
+    return isinstance(device, str) and device == "cpu"
 
 
 # ---- The replacements
@@ -140,7 +154,11 @@ def _redirect_factories(adapter: Adapter, target: Target) -> None:
         if not target.is_like_cuda:
             kwargs.pop("pin_memory", None)
         if not names_cuda(kwargs.get("device")):
-            return original(*args, **kwargs)
+            result = original(*args, **kwargs)
+            storage = _storage_on_the_cpu(result) if _is_the_host(kwargs.get("device")) else None
+            if storage is not None and storage not in _on_the_gpu:
+                _on_the_host.add(storage)
+            return result
         result = original(*args, **kwargs | {"device": target.translate(kwargs["device"])})
         if kwargs.get("out") is not None or kwargs.get("copy") is False:
             return result
@@ -148,10 +166,7 @@ def _redirect_factories(adapter: Adapter, target: Target) -> None:
 
     for module, names in (torch, FACTORIES), (torch.fft, ("fftfreq", "rfftfreq")):
         for name in names:
-            original = getattr(module, name)
-            wrapper = _Function(original, partial(make, original), module.__name__)
-            script_like(wrapper, original)
-            adapter.replace(module, name, wrapper, in_importers=False)
+            wrap_builtin(adapter, module, name, make)
     for name in FACTORY_METHODS:
         _replace_method(adapter, name, partial(make, getattr(Tensor, name)))
 
@@ -176,8 +191,7 @@ def _redirect_moves(adapter: Adapter, target: Target) -> None:
             args, kwargs = with_device(target.translate, args, kwargs)
             return _arrived(tensor, tensor_to(tensor, *args, **kwargs), on_the_gpu=True)
         result = tensor_to(tensor, *args, **kwargs)
-        # A `torch.device` of the CPU may be `other.device`, of a tensor on "the GPU".
-        is_leaving = target.is_cpu and isinstance(device, str) and device == "cpu"
+        is_leaving = target.is_cpu and _is_the_host(device)
         return _arrived(tensor, result, on_the_gpu=False) if is_leaving else result
 
     def cuda(
