@@ -255,6 +255,7 @@ def missing(module):
         (missing("mmcv"), "pip install mmcv-lite"),
         (missing("pkg_resources"), 'pip install "setuptools<81"'),
         ("import torch._six", "`math.inf` for inf"),
+        ("def make_grid(): ...\nmake_grid(range=(-1, 1))", "`value_range`"),
         ("np.int", "write `int`"),
         (raising(AttributeError("module 'numpy' has no attribute 'long'")), "numpy>=2"),
         (raising(ImportError("/a/b.so: undefined symbol: _ZN3c104cuda")), "b.so was compiled for"),

@@ -215,6 +215,14 @@ def _functional_tensor(name: str) -> Diagnosis:
     )
 
 
+@_known_by(r"TypeError: make_grid\(\) got an unexpected keyword argument 'range'")
+def _value_range() -> Diagnosis:
+    return Diagnosis(
+        "it passes `range` to save_image or make_grid, which torchvision has renamed",
+        "No torchvision that goes with cvops takes it. Edit that argument to `value_range`.",
+    )
+
+
 @_known_by(_no_module(r"torch\._six"))
 def _six(name: str) -> Diagnosis:
     return Diagnosis(
