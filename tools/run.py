@@ -54,7 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         choices=OPTIONAL,
-        help="export mmcv's ops as its own ONNX nodes, as mmdeploy needs",
+        help="turn on an optional hook. "
+        + " ".join(f"{x}: {adapters()[x].summary}" for x in OPTIONAL).replace("%", "%%"),
     )
     parser.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does"
@@ -69,8 +70,10 @@ def run(options: argparse.Namespace) -> int:
     environment = dict(os.environ)
     _prepend(environment, "PYTHONPATH", os.path.dirname(_startup.__file__))
     # A run within a run keeps the outer one's options.
-    for option, variable in settings.LISTS.items():
-        environment[variable] = ",".join([*settings.read_list(option), *getattr(options, option)])
+    chosen = {x: [*settings.read_list(x), *getattr(options, x)] for x in settings.LISTS}
+    if both := sorted({*chosen["without"]} & {*chosen["replace"]}):
+        raise UsageError(f"run: --replace {both[0]} needs the hook that --without turns off")
+    environment |= {settings.LISTS[option]: ",".join(names) for option, names in chosen.items()}
     if options.device is not None:
         environment[settings.DEVICE] = _checked_device(options.device)
     log = None

@@ -58,13 +58,15 @@ def install(
             mmcv's own ONNX nodes.
 
     Raises:
-        ValueError: if a name is not one of those offered.
+        ValueError: if a name is not one of those offered, or is both left out and replaced.
         RuntimeError: if a package to replace has been imported already.
     """
     known = adapters().values()
     _check_choice("without", without, [each.name for each in known if not each.optional])
     _check_choice("replace", replace, [each.name for each in known if each.replaceable])
     _check_choice("add", add, [each.name for each in known if each.optional])
+    if both := sorted({*without} & {*replace}):
+        raise ValueError(f"install: {both} are in both without and replace; expected only one")
     for adapter in known:
         if adapter.name in add if adapter.optional else adapter.name not in without:
             adapter.install(replace=adapter.name in replace)

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from cvops.compat import _import_hook, _rebinding, _stand_in
 from cvops.compat._events import Declined, notify
-from cvops.compat._fingerprint import fingerprint
-from cvops.compat._rule import Contents, Kind, Rule
+from cvops.compat._fingerprint import fingerprint_if_defined
+from cvops.compat._rule import Contents, Kind, Rule, check_not_strings
 
 Patch = TypeVar("Patch", bound=Callable[[ModuleType], None])
 Surrounding = TypeVar("Surrounding", bound=Callable[[ModuleType], AbstractContextManager[None]])
@@ -80,6 +80,7 @@ class Adapter:
             import_only: functions that must exist for the project to be imported, and that raise
                 `MissingKernel` if they are called. These names may contain `*`.
         """
+        check_not_strings("extension", if_importer_uses=if_importer_uses, import_only=import_only)
         for name in names:
             rule = Rule("extension", name, contents)
             self.rules.append(
@@ -103,6 +104,7 @@ class Adapter:
             in_place_of: fingerprints of whole files. The module is then supplied only instead of
                 such a file, which is for one that cannot even be imported.
         """
+        check_not_strings("package", in_place_of=in_place_of)
         for name in names:
             self.rules.append(
                 Rule("package", name, contents, part_of=part_of, in_place_of=in_place_of)
@@ -210,14 +212,14 @@ class Adapter:
             Declined: if the definitions differ from every known version, or if the program has
                 already put a function of its own in the place of one.
         """
+        check_not_strings("require_known", names=names, known=known)
         path, listed = vars(module).get("__file__") or "", " and ".join(names or ["the file"])
         if not (path.endswith(".py") and os.path.isfile(path)):
             raise Declined(f"there is no source by which to recognise {listed}")
-        if fingerprint(path, names, ignore) not in known:
+        if fingerprint_if_defined(path, names, ignore) not in known:
             raise Declined(f"cvops does not know this version of {listed}")
         for name in names or ():
-            if _is_from_elsewhere(module, name):
-                raise Declined(f"the program has replaced {name}")
+            _rebinding.require_own(module, name)
 
     def serves(self, module: object) -> bool:
         """Whether it is a stand-in of this adapter's, or an extension that holds its functions."""
@@ -274,17 +276,6 @@ class Adapter:
         else:
             if len(self._undo) > changes:
                 notify("applied", self.name, subject)
-
-
-def _is_from_elsewhere(module: ModuleType, name: str) -> bool:
-    """Whether the name now holds a function that the module's own source did not make."""
-    import inspect
-
-    value: Any = module
-    for part in name.split("."):
-        value = getattr(value, "__dict__", {}).get(part)
-    function = inspect.unwrap(value)
-    return inspect.isfunction(function) and function.__globals__ is not vars(module)
 
 
 def _full_name(owner: Any, name: str) -> str:

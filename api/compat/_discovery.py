@@ -5,8 +5,10 @@ from __future__ import annotations
 import importlib
 import os
 import sys
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from functools import cache
+from typing import Any
 
 from cvops.compat._adapter import Adapter
 
@@ -18,21 +20,34 @@ def adapters() -> dict[str, Adapter]:
     """Returns every adapter by its name, in the order in which `install` installs them.
 
     Other packages' adapters follow cvops' own, and optional ones come last, so that they can build
-    on the rest. It imports neither torch nor any project.
-
-    Raises:
-        TypeError: if an entry point is not an `Adapter`.
-        ValueError: if two adapters have one name.
+    on the rest. It imports neither torch nor any project. A package's adapter that fails to load
+    is left out, with a warning.
 
     Example:
         >>> [name for name, adapter in adapters().items() if adapter.rules_for("DCNv3")]
         ['dcn']
     """
     found: dict[str, Adapter] = {}
-    for adapter in sorted([*_built_in(), *_plugged_in()], key=lambda each: each.optional):
-        if found.setdefault(adapter.name, adapter) is not adapter:
-            raise ValueError(f"two of cvops' adapters are named {adapter.name!r}")
-    return found
+    for adapter in _built_in():
+        _add(found, adapter)
+    for entry in _entry_points():
+        try:
+            _add(found, entry.load())
+        except Exception as error:  # Otherwise one broken package would turn off every hook.
+            warnings.warn(
+                f"cvops: the adapter {entry.name!r} of the package {entry.dist.name} failed to "
+                f"load and is left out ({type(error).__name__}: {error}). Reinstall or remove "
+                "that package.",
+                stacklevel=2,
+            )
+    return {each.name: each for each in sorted(found.values(), key=lambda each: each.optional)}
+
+
+def _add(found: dict[str, Adapter], adapter: object) -> None:
+    if not isinstance(adapter, Adapter):
+        raise TypeError(f"it is {adapter!r}; expected a cvops.compat.Adapter")
+    if found.setdefault(adapter.name, adapter) is not adapter:
+        raise ValueError(f"another adapter is named {adapter.name!r}")
 
 
 def _built_in() -> Iterator[Adapter]:
@@ -51,19 +66,14 @@ def _public_modules(folder: str) -> list[str]:
     )
 
 
-def _plugged_in() -> Iterator[Adapter]:
+def _entry_points() -> Iterable[Any]:
     # importlib.metadata takes several times as long as the rest of Python's start, in every process
     # under `cvops run`. So it is imported only if some package has such an entry point.
     if not any(ENTRY_POINT_GROUP.encode() in text for text in _entry_point_files()):
-        return
+        return ()
     from importlib.metadata import entry_points
 
-    for entry in entry_points(group=ENTRY_POINT_GROUP):
-        if not isinstance(adapter := entry.load(), Adapter):
-            raise TypeError(
-                f"the entry point {entry.value} is {adapter!r}; expected a cvops.compat.Adapter"
-            )
-        yield adapter
+    return entry_points(group=ENTRY_POINT_GROUP)
 
 
 def _entry_point_files() -> Iterator[bytes]:

@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterator
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+from cvops.compat._rule import check_not_strings
+
 if TYPE_CHECKING:
     import ast
 
@@ -31,17 +33,29 @@ def fingerprint(
     Returns:
         Twelve hexadecimal digits.
 
+    Raises:
+        ValueError: if the file defines none of the names, since any other file would then match.
+
     Example:
         >>> import textwrap
         >>> len(fingerprint(textwrap.__file__, ["dedent", "TextWrapper.wrap"]))
         12
     """
+    if (digest := fingerprint_if_defined(path, names, ignore)) is None:
+        raise ValueError(f"fingerprint: {path} defines none of {names}")
+    return digest
+
+
+def fingerprint_if_defined(
+    path: str | os.PathLike[str], names: Collection[str] | None, ignore: Collection[str] = ()
+) -> str | None:
     import hashlib
 
+    check_not_strings("fingerprint", names=names, ignore=ignore)
     with open(path, "rb") as file:
         tree, bindings = _parsed(file.read())
     parts = [tree] if names is None else _definitions(bindings, names, ignore)
-    return hashlib.sha256(_canonical(parts).encode()).hexdigest()[:12]
+    return hashlib.sha256(_canonical(parts).encode()).hexdigest()[:12] if parts else None
 
 
 @lru_cache(maxsize=1)  # An adapter often asks for several definitions of one file in a row.
@@ -106,7 +120,9 @@ def _canonical(node: Any) -> str:
         return ascii(node)
     if type(node).__name__ == "JoinedStr":  # Python 3.12 leaves empty pieces in some f-strings.
         node = type(node)([each for each in node.values if getattr(each, "value", None) != ""])
-    fields = ((x, getattr(node, x, None)) for x in sorted(node._fields) if x not in _IGNORED_FIELDS)
+    # Python 3.15 gives every import the field `is_lazy`, which is 0 for an ordinary one.
+    ignored = _IGNORED_FIELDS if getattr(node, "is_lazy", 0) else _IGNORED_FIELDS | {"is_lazy"}
+    fields = ((x, getattr(node, x, None)) for x in sorted(node._fields) if x not in ignored)
     given = (f"{name}={_canonical(value)}" for name, value in fields if value not in (None, []))
     return f"{type(node).__name__}({','.join(given)})"
 

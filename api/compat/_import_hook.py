@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from cvops.compat._fingerprint import fingerprint
 from cvops.compat._rule import Rule
-from cvops.compat._stand_in import StandInLoader, answer_builds, overlay
+from cvops.compat._stand_in import StandInLoader, answer_builds, is_stand_in, overlay
 
 if TYPE_CHECKING:
     from cvops.compat._adapter import Adapter
@@ -124,6 +124,8 @@ def _is_bare_folder(found: ModuleSpec) -> bool:
 def _is_supplied(package: str) -> bool:
     from importlib.util import find_spec
 
+    if package in sys.modules:  # `find_spec` raises for a stub that the program has put there.
+        return is_stand_in(sys.modules[package])
     spec = find_spec(package)
     return spec is not None and isinstance(spec.loader, StandInLoader)
 

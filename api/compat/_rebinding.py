@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
+from cvops.compat._events import Declined
+
 ABSENT: Any = object()
 
 
@@ -37,6 +39,18 @@ def rebind(owner: Any, name: str, new: Any, in_importers: bool) -> Callable[[], 
                 _store(*place, old)
 
     return undo
+
+
+def require_own(module: ModuleType, name: str) -> None:
+    """Declines if the name now holds a function that the module's own source did not make."""
+    import inspect
+
+    value: Any = module
+    for part in name.split("."):
+        value = getattr(value, "__dict__", {}).get(part)
+    function = inspect.unwrap(value)
+    if inspect.isfunction(function) and function.__globals__ is not vars(module):
+        raise Declined(f"the program has replaced {name}")
 
 
 def is_being_imported(module: ModuleType) -> bool:

@@ -54,3 +54,10 @@ def matches(pattern: str, name: str) -> bool:
         return False
     package = r"(.*\.)?" if pattern.startswith("*.") else ""
     return re.fullmatch(package + ".*".join(map(re.escape, pieces)), name) is not None
+
+
+def check_not_strings(function: str, **lists: Collection[str] | None) -> None:
+    """A string is a collection of strings too, so it would be read letter by letter."""
+    for name, value in lists.items():
+        if isinstance(value, str):
+            raise TypeError(f"{function}: {name} is {value!r}; expected a list of strings")

@@ -1,5 +1,6 @@
 """The adapter type: how one is found, what it may catch, and how it is undone."""
 
+import copy
 import functools
 import importlib
 import pickle
@@ -9,9 +10,10 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from support import ROOT, needs_torch
+from support import ROOT, needs_torch, slow
 
-from cvops.compat import Adapter, Declined, fingerprint
+from cvops.compat import Adapter, Declined, fingerprint, install
+from cvops.tools.cli import main
 
 X = torch.tensor(3.0)
 SOURCE = """
@@ -113,6 +115,53 @@ def test_a_fingerprint_is_the_same_on_every_python(project):
             return {**others, "a": [y for y in x[1:, ...] if y is not None]}, lambda: b"0"
     """
     assert fingerprint(project.write("acme", source), ["Layer"]) == "39bede35e152"
+    assert fingerprint(project.write("other", "import os\nfrom os import path")) == "257d14591c15"
+
+
+def test_a_misspelt_name_has_no_fingerprint_that_every_file_would_match(adapter, project):
+    path = project.write("acme", SOURCE)
+    with pytest.raises(ValueError, match=r"defines none of \['stpe'\]"):
+        fingerprint(path, ["stpe"])
+    with pytest.raises(Declined, match="this version of stpe"):
+        adapter.require_known(importlib.import_module("acme"), ["stpe"], {"0123456789ab"})
+
+
+def test_a_string_is_no_list_of_names(adapter, project):
+    with pytest.raises(TypeError, match="names is 'step'; expected a list"):
+        fingerprint(project.write("acme", SOURCE), "step")
+    with pytest.raises(TypeError, match="if_importer_uses is 'acme_'; expected a list"):
+        adapter.extension("_C", contents={}, if_importer_uses="acme_")
+
+
+def test_a_hook_cannot_be_both_left_out_and_replace_its_package(capsys):
+    with pytest.raises(ValueError, match="both without and replace"):
+        install(without=["spconv"], replace=["spconv"])
+    assert main(["run", "--without", "spconv", "--replace", "spconv", "-m", "pip"]) == 2
+    assert "--replace spconv needs the hook" in capsys.readouterr().err
+
+
+def test_a_model_can_hold_a_diverted_apply(adapter, project):
+    source = """
+        class Step:
+            apply = classmethod(lambda _, x: x)
+        step = Step.apply
+    """
+    project.write("acme", source)
+    adapter.install()
+    adapter.divert(module := importlib.import_module("acme"), "step", negate)
+    assert pickle.loads(pickle.dumps(module.step))(X) == -3
+
+
+def test_a_model_can_hold_a_stand_ins_function(adapter, project, fresh_compiler):
+    adapter.extension("acme", contents={"negate": negate})
+    adapter.install()
+
+    class Layer:
+        op = importlib.import_module("acme").negate
+
+    assert Layer().op(X) == pickle.loads(pickle.dumps(Layer.op))(X) == -3
+    assert copy.deepcopy(Layer.op) is Layer.op
+    assert torch.compile(lambda x: Layer.op(x), backend="eager", fullgraph=True)(X) == -3
 
 
 def test_a_function_that_the_program_has_replaced_stays(adapter, project):
@@ -166,6 +215,7 @@ def test_a_diverted_method_leaves_scripts_to_the_original(adapter):
     assert torch.jit.script(Layer())(X, Step(2.0)) == 5
 
 
+@slow
 def test_everything_is_undone(run_python):
     pytest.importorskip("torchvision")
     run_python("""
@@ -212,7 +262,39 @@ def test_the_guides_package(run_python, install_plugin, project):
         box = torch.tensor([[0.0, 0, 2, 2]])
         assert overlaps(box, box).item() == 1 and overlaps(box, box, "giou") == "giou"
     """
-    main = project.write("main", check, usage)
-    assert "it asks for giou" in run_python(["-m", "cvops", "run", main], path=site).stderr
+    script = project.write("main", check, usage)
+    assert "it asks for giou" in run_python(["-m", "cvops", "run", script], path=site).stderr
     absent = project.write("absent", "import acme_nms_cuda")
     run_python(["-m", "cvops", "run", "--without", "acme", absent], status=1, path=site)
+
+
+ENTRY_POINT = "[cvops.adapters]\nacme = acme_cvops:adapter\n"
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import absent", "ModuleNotFoundError: No module named 'absent'"),
+        ("adapter = 7", "TypeError: it is 7; expected a cvops.compat.Adapter"),
+        ("import cvops.compat as x; adapter = x.Adapter('dcn', '')", "another adapter is named"),
+    ],
+)
+def test_a_broken_package_is_left_out(run_python, install_plugin, project, source, cause):
+    script = project.write("main", "import importlib.util as x; print(bool(x.find_spec('DCNv3')))")
+    result = run_python(["-m", "cvops", "run", script], path=install_plugin(source, ENTRY_POINT))
+    assert result.stdout == "True\n" and "Traceback" not in result.stderr
+    assert "of the package acme-cvops failed to load" in result.stderr and cause in result.stderr
+
+
+@slow
+def test_an_adapter_may_keep_the_cvops_that_it_imported(run_python, install_plugin, project):
+    source = """
+        import cvops.compat
+        adapter = cvops.compat.Adapter("acme", "A mock.")
+        adapter.extension("acme", contents={"find": lambda: cvops.nms})
+    """
+    script = project.write(
+        "main", "import acme; found = acme.find(); import cvops; print(found is cvops.nms)"
+    )
+    result = run_python(["-m", "cvops", "run", script], path=install_plugin(source, ENTRY_POINT))
+    assert result.stdout == "True\n"

@@ -122,8 +122,9 @@ def load(project, monkeypatch):
         for module, parts in texts.items():
             path = project.write(module, *parts)
             for function, known in detectors._KNOWN.items():
-                digest = cvops.compat.fingerprint(path, [function])
-                monkeypatch.setitem(detectors._KNOWN, function, known | {digest})
+                if f"def {function}(" in parts[-1]:
+                    digest = cvops.compat.fingerprint(path, [function])
+                    monkeypatch.setitem(detectors._KNOWN, function, known | {digest})
             project.write(module, *(part.replace(old, new) for part in parts))
         return importlib.import_module(name)
 

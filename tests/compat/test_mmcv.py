@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import assert_all_match, every_real_device, some
+from support import assert_all_match, every_real_device, slow, some
 
 import cvops
 from cvops.compat import fingerprint
@@ -254,6 +254,7 @@ def test_every_part_of_the_installed_mmcv_is_known(ops):
             assert name not in vars(module) or fingerprint(module.__file__, definitions) in KNOWN
 
 
+@slow
 def test_an_edited_copy_keeps_its_edits_and_uninstalling_restores_the_rest(run_python, tmp_path):
     source = Path(find_spec("mmcv").origin).parent
     shutil.copytree(source, tmp_path / "mmcv", ignore=shutil.ignore_patterns("csrc"))

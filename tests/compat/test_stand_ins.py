@@ -127,6 +127,12 @@ def test_a_function_that_cvops_lacks_can_be_looked_for(project):
     assert not hasattr(importlib.import_module("MultiScaleDeformableAttention"), "faster_forward")
 
 
+def test_a_programs_own_stub_brings_no_stand_ins(project, monkeypatch):
+    monkeypatch.setitem(sys.modules, "spconv", type(sys)("spconv"))
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("cumm")
+
+
 def test_an_installed_spconv_1_stays_in_use(project):
     project.write("spconv.__init__", "class SubMConv3d: ...")
     for name in "spconv.pytorch", "spconv.utils", "cumm":

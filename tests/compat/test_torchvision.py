@@ -267,6 +267,14 @@ def test_the_hook_pools_a_pyramid_at_once(device, dtype):
     assert [(call.op, call.backend) for call in calls] == [("pyramid_roi_align", device)] * 2
 
 
+def test_the_hook_keeps_a_function_that_the_program_has_replaced(monkeypatch):
+    monkeypatch.setattr(theirs.boxes, "nms", lambda *_: "the program's")
+    patched = ours.install()
+    result = theirs.boxes.nms(torch.ones(1, 4), torch.ones(1), 0.5)
+    ours.uninstall()
+    assert result == "the program's" and "torchvision.ops.boxes.batched_nms" in patched
+
+
 def test_the_hook_reaches_built_models_and_can_be_undone():
     (head, inputs), original = head_and_inputs(), theirs.nms
     with record_kernels() as calls:

@@ -1,7 +1,7 @@
 """The maintainers' script that runs projects by their own entry points."""
 
 import pytest
-from support import RECORDS, runs_on
+from support import RECORDS, runs_on, slow
 
 from cvops.tools.maintainers.projects import __main__ as script
 from cvops.tools.maintainers.projects.recipes import RECIPES, Run
@@ -23,6 +23,7 @@ def run_toy_project(tmp_path, monkeypatch, program):
 
 
 @pytest.mark.skipif(not runs_on(RECORDS["bias_act"], "cpu"), reason="needs the cpu backend")
+@slow
 def test_it_reads_the_closing_report_of_a_real_run(tmp_path, monkeypatch, capsys):
     assert run_toy_project(tmp_path, monkeypatch, TRAIN) == 0
     assert capsys.readouterr().out == "toy\n  cpu backend: bias_act\n  passed\n"

@@ -121,7 +121,13 @@ def test_ctrl_c_arrives_once_and_the_report_follows(tmp_path):
 @posix_only
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_a_program_that_dies_of_a_signal_is_still_reported_on(temporary, name):
-    with started("import time; print(flush=True); time.sleep(60)") as (process, _):
+    program = """
+        import signal, time
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+        print(flush=True)
+        time.sleep(60)
+    """
+    with started(program) as (process, _):
         os.killpg(process.pid, getattr(signal, name))
         assert process.communicate(timeout=60)[1].endswith(NOTHING)
     assert process.returncode == -getattr(signal, name)

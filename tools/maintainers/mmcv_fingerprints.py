@@ -11,8 +11,8 @@ import argparse
 import textwrap
 from pathlib import Path
 
-from cvops.compat import fingerprint
 from cvops.compat._adapters.libraries.mmcv import known, ops
+from cvops.compat._fingerprint import fingerprint_if_defined
 
 
 def main() -> None:
@@ -21,9 +21,9 @@ def main() -> None:
     digests = set(known.KNOWN)
     for folder in parser.parse_args().folders:
         for path in sorted(folder.glob("*.py")):
-            nothing = fingerprint(path, [])  # A version that lacks a part has this for it.
             for name, definitions in ops.parts(path.stem).items():
-                if (digest := fingerprint(path, definitions)) not in {*digests, nothing}:
+                digest = fingerprint_if_defined(path, definitions)
+                if digest and digest not in digests:
                     print(f"{path}: {name}")
                     digests.add(digest)
     target = Path(known.__file__)

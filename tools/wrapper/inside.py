@@ -11,6 +11,7 @@ import os
 import sys
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -25,6 +26,7 @@ def start(empty_package: ModuleType) -> None:
     Args:
         empty_package: a `cvops` whose `__init__.py` has not run, and so has not imported torch.
     """
+    vars(empty_package)["__getattr__"] = partial(_from_the_real_package, empty_package)
     if FOLDERS:
         if os.environ.get(settings.OUTERMOST_PYTHON) == "":
             os.environ[settings.OUTERMOST_PYTHON] = str(os.getpid())
@@ -43,6 +45,14 @@ def start(empty_package: ModuleType) -> None:
         from cvops.compat.device import install as redirect_cuda
 
         redirect_cuda(device)
+
+
+def _from_the_real_package(empty_package: ModuleType, name: str) -> Any:
+    """An adapter's file that begins with `import cvops.compat` keeps the empty package."""
+    package = import_module("cvops")
+    if package is empty_package:
+        raise AttributeError(f"cvops.{name} is not available while Python starts")
+    return getattr(package, name)
 
 
 def _record_event(event: str, adapter: str, subject: str, reason: str) -> None:

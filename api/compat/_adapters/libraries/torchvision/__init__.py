@@ -6,6 +6,7 @@ from functools import partial
 from types import ModuleType
 
 from cvops.compat import Adapter
+from cvops.compat._rebinding import require_own
 
 adapter = Adapter("torchvision", "torchvision's RoI ops, NMS and deformable convolution.")
 
@@ -27,7 +28,9 @@ def _public_functions(module: ModuleType) -> None:
 
     for name in _FUNCTIONS[module.__name__]:
         if name in vars(module):
-            adapter.divert(module, name, getattr(ops, name), needs_native=True)
+            with adapter.attempt(module.__name__):
+                require_own(module, name)
+                adapter.divert(module, name, getattr(ops, name), needs_native=True)
 
 
 @adapter.patch("torchvision.ops.poolers")

@@ -7,7 +7,8 @@ from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
-from cvops.compat import Adapter, fingerprint
+from cvops.compat import Adapter
+from cvops.compat._fingerprint import fingerprint_if_defined
 
 adapter = Adapter("transformers", "The deformable attention of Hugging Face transformers.")
 
@@ -53,8 +54,8 @@ def _attention(module: ModuleType) -> None:
         adapter.divert(core, "forward", layers.core, needs_native=True)
     for name, layer in list(vars(module).items()):
         if name.endswith("MultiscaleDeformableAttention") and isinstance(layer, type):
-            kind = _FUSED_LAYERS.get(fingerprint(str(module.__file__), [f"{name}.forward"]))
-            if kind:
+            digest = fingerprint_if_defined(str(module.__file__), [f"{name}.forward"])
+            if kind := _FUSED_LAYERS.get(digest or ""):
                 inner = vars(module)[_CORE].forward if has_core else vars(module)[_FUNCTION]
                 ours = partial(getattr(layers, kind), module, inner)
                 adapter.divert(layer, "forward", ours, needs_native=True)
