@@ -245,6 +245,17 @@ def layer_arguments(layer, coordinates=2):
     return {k: v for k, v in arguments.items() if k in inspect.signature(layer.forward).parameters}
 
 
+def test_oneformers_layer_needs_no_list_of_sizes():
+    arguments = layer_arguments(layer := oneformer_layer())
+    expected = layer(**arguments)
+    arguments.pop("spatial_shapes_list", None)
+    hook.install()
+    with record_kernels() as calls:
+        torch.testing.assert_close(layer(**arguments), expected)
+    hook.uninstall()
+    assert [call.op for call in calls] == ["fused_ms_deform_attn"]
+
+
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize(("coordinates", "learnt"), [(2, False), (4, False), (4, True)])
 @pytest.mark.parametrize("make", [deformable_detr_layer, mask2former_layer, oneformer_layer])

@@ -20,12 +20,12 @@ _KNOWN_FUNCTIONS = {
     _FUNCTION: {"72c59e8f51d4"},
     f"{_FUNCTION}_v2": {"cfeffcfeaa94", "d250dac42468"},
 }
-# These layers, from version 5.2, build their locations as the fused op does. Any other layer still
+# These layers, from version 5.1, build their locations as the fused op does. Any other layer still
 # reaches cvops through the class or the function that it calls.
 _FUSED_LAYERS = {
     **dict.fromkeys(["7234d37b2ec0", "2a76960bd695", "5ec6b09a1ca9"], "deformable_detr"),
     "8c4a398cd2fe": "mask2former",
-    "4fc2dd08cf16": "oneformer",
+    **dict.fromkeys(["dab91ad3103c", "4fc2dd08cf16"], "oneformer"),
 }
 
 

@@ -99,6 +99,7 @@ def oneformer(
     output_attentions: bool = False,
     spatial_shapes_list: Any = None,
 ) -> tuple[Tensor, Tensor]:
+    """Before version 5.18, this layer has its levels' sizes only as a tensor."""
     return mask2former(
         module,
         inner,
@@ -108,7 +109,7 @@ def oneformer(
         encoder_hidden_states,
         position_embeddings=position_embeddings,
         reference_points=reference_points,
-        spatial_shapes_list=spatial_shapes_list,
+        spatial_shapes_list=spatial_shapes if spatial_shapes_list is None else spatial_shapes_list,
     )
 
 
