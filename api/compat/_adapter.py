@@ -93,6 +93,7 @@ class Adapter:
         contents: Contents,
         part_of: str | None = None,
         in_place_of: Collection[str] = (),
+        if_importer_uses: Collection[str] = (),
     ) -> None:
         """Declares a Python package or module that the adapter supplies where it is absent.
 
@@ -103,12 +104,12 @@ class Adapter:
                 is grafted onto an installed version.
             in_place_of: fingerprints of whole files. The module is then supplied only instead of
                 such a file, which is for one that cannot even be imported.
+            if_importer_uses: as for `extension`.
         """
-        check_not_strings("package", in_place_of=in_place_of)
+        check_not_strings("package", in_place_of=in_place_of, if_importer_uses=if_importer_uses)
         for name in names:
-            self.rules.append(
-                Rule("package", name, contents, part_of=part_of, in_place_of=in_place_of)
-            )
+            rule = Rule("package", name, contents, part_of=part_of, in_place_of=in_place_of)
+            self.rules.append(rule._replace(if_importer_uses=if_importer_uses))
 
     def build(self, *names: str, contents: Contents, importable: bool = False) -> None:
         """Declares an extension that a project builds with `torch.utils.cpp_extension.load`.

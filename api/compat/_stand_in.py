@@ -152,9 +152,13 @@ class _Served:
         update_wrapper(self, ours)
         self._adapter, self._subject = adapter.name, subject
         self._ours, self._original = ours, original
+        self._counts = _argument_counts(ours)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
+            # A fork may have kept the function's name, and changed its arguments.
+            if self._original is not None and len(args) + len(kwargs) not in self._counts:
+                raise Declined(f"it is given {len(args) + len(kwargs)} arguments")
             return self._ours(*args, **kwargs)
         except Declined as declined:
             reason = declined.reason
@@ -169,6 +173,15 @@ class _Served:
 
     def __deepcopy__(self, memo: object) -> _Served:
         return self
+
+
+def _argument_counts(function: FunctionType) -> range:
+    import inspect
+
+    parameters = inspect.signature(function).parameters.values()
+    named = [x for x in parameters if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
+    most = len(named) if len(named) == len(parameters) else sys.maxsize - 1
+    return range(sum(x.default is x.empty for x in named), most + 1)
 
 
 def _refuse(adapter: str, subject: str, reason: str, /, *_: Any, **__: Any) -> NoReturn:

@@ -152,6 +152,24 @@ def test_a_model_can_hold_a_diverted_apply(adapter, project):
     assert pickle.loads(pickle.dumps(module.step))(X) == -3
 
 
+def test_a_compiled_fork_with_other_arguments_keeps_its_calls(adapter, project):
+    project.compile("acme", "def negate(*args): return len(args)")
+    adapter.extension("acme", contents={"negate": negate})
+    adapter.install()
+    from acme import negate as served
+
+    assert (served(X), served(X, scale=2), served(X, 2, "more"), served()) == (-3, -3, 3, 0)
+    assert project.declined()[0] == ("acme.negate", "it is given 3 arguments")
+
+
+def test_a_package_with_a_common_name_is_supplied_only_to_its_users(adapter, project):
+    adapter.package("acme", contents={"answer": 42}, if_importer_uses=["acme.answer"])
+    adapter.install()
+    with pytest.raises(ModuleNotFoundError):
+        project.run("import acme")
+    assert project.run("import acme; found = acme.answer").found == 42
+
+
 def test_a_model_can_hold_a_stand_ins_function(adapter, project, fresh_compiler):
     adapter.extension("acme", contents={"negate": negate})
     adapter.install()

@@ -183,8 +183,8 @@ def _as_logits(probabilities: Tensor) -> Tensor:
 def softmax_focal_loss_forward(
     input: Tensor, target: Tensor, weight: Tensor, output: Tensor, gamma: float, alpha: float
 ) -> None:
-    args = _as_logits(input), target, gamma, alpha, weight if weight.numel() else None, "none"
-    write_into(output, cvops.softmax_focal_loss(*args))
+    args = _as_logits(input), target, gamma, alpha, weight if weight.numel() else None
+    write_into(output, cvops.softmax_focal_loss(*args, "none"))
 
 
 def softmax_focal_loss_backward(
