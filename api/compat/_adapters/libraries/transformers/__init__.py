@@ -7,7 +7,8 @@ from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
-from cvops.compat import Adapter, fingerprint
+from cvops.compat import Adapter
+from cvops.compat._fingerprint import fingerprint_if_defined
 
 adapter = Adapter("transformers", "The deformable attention of Hugging Face transformers.")
 
@@ -19,12 +20,12 @@ _KNOWN_FUNCTIONS = {
     _FUNCTION: {"72c59e8f51d4"},
     f"{_FUNCTION}_v2": {"cfeffcfeaa94", "d250dac42468"},
 }
-# These layers, from version 5.2, build their locations as the fused op does. Any other layer still
+# These layers, from version 5.1, build their locations as the fused op does. Any other layer still
 # reaches cvops through the class or the function that it calls.
 _FUSED_LAYERS = {
     **dict.fromkeys(["7234d37b2ec0", "2a76960bd695", "5ec6b09a1ca9"], "deformable_detr"),
     "8c4a398cd2fe": "mask2former",
-    "4fc2dd08cf16": "oneformer",
+    **dict.fromkeys(["dab91ad3103c", "4fc2dd08cf16"], "oneformer"),
 }
 
 
@@ -53,8 +54,8 @@ def _attention(module: ModuleType) -> None:
         adapter.divert(core, "forward", layers.core, needs_native=True)
     for name, layer in list(vars(module).items()):
         if name.endswith("MultiscaleDeformableAttention") and isinstance(layer, type):
-            kind = _FUSED_LAYERS.get(fingerprint(str(module.__file__), [f"{name}.forward"]))
-            if kind:
+            digest = fingerprint_if_defined(str(module.__file__), [f"{name}.forward"])
+            if kind := _FUSED_LAYERS.get(digest or ""):
                 inner = vars(module)[_CORE].forward if has_core else vars(module)[_FUNCTION]
                 ours = partial(getattr(layers, kind), module, inner)
                 adapter.divert(layer, "forward", ours, needs_native=True)
