@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from functools import partial
+from importlib import import_module
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,8 +27,7 @@ def _serpentine() -> tuple[Tensor]:
 
 
 def _scipy() -> Function:
-    import numpy as np
-    from scipy.ndimage import label
+    label = import_module("scipy.ndimage").label
 
     def on_the_host(masks: Tensor) -> tuple[Tensor, ...]:
         labels = [label(mask, np.ones((3, 3)))[0] for mask in masks[:, 0].cpu().numpy()]

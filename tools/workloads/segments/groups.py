@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -45,8 +46,7 @@ def _winners() -> tuple[Any, ...]:
 
 
 def _torch_scatter(call: Callable[..., Any]) -> Function:
-    import torch_scatter
-
+    torch_scatter = import_module("torch_scatter")
     if is_stand_in(torch_scatter):
         raise ImportError("torch_scatter is cvops' own stand-in")
     return partial(call, torch_scatter)
@@ -127,9 +127,11 @@ WORKLOADS = {
         True,
     ),
 }
-for _name in "segment_max_ptv3", "scatter_max_pillars", "scatter_softmax_edges":
+for _name, _make in {
+    "segment_max_ptv3": partial(_by_offsets, *_ROOMS, 64, "max"),
+    "scatter_max_pillars": partial(_by_index, *_PILLARS, 64, "max"),
+    "scatter_softmax_edges": partial(_by_index, *_EDGES, 8),
+}.items():
     WORKLOADS |= neighbours(
-        WORKLOADS,
-        _name,
-        one_large_group=partial(WORKLOADS[_name].make_arguments, in_first_group=150_000),
+        WORKLOADS, _name, one_large_group=partial(_make, in_first_group=150_000)
     )

@@ -18,6 +18,7 @@ from cvops.testing.record import OpRecord
 from cvops.testing.records.core._inputs import (
     LONG,
     Args,
+    Change,
     drawn,
     extremes,
     flag,
@@ -126,10 +127,10 @@ def _record(operator: Operator, arguments: Callable[[Case], Args]) -> OpRecord:
     # Every result is then 0, or a position in the first axis.
     zeros = torch.zeros_like(arguments(_SMALL)[0][0])
 
-    def grouped_by(index: Tensor | None, offsets: Tensor | None) -> dict[int, object]:
+    def grouped_by(index: Tensor | None, offsets: Tensor | None) -> Change:
         return {0: zeros, 1: index, 2: offsets, 4: 0}
 
-    invalid = {
+    invalid: dict[str, Change] = {
         "input has dtype torch.bool": {0: zeros.bool()},
         r"index has shape \(3,\); expected \(N=7\)": {1: torch.arange(3)},
         r"offsets has shape \(3,\); expected \(num_groups \+ 1=5\)": {1: None, 2: torch.arange(3)},

@@ -18,7 +18,7 @@ def broadcast(src: Tensor, other: Tensor, dim: int) -> Tensor:
     return src.reshape((*[1] * leading, *src.shape, *[1] * trailing)).expand_as(other)
 
 
-def size_of(index: Tensor, dim: int, out: Tensor | None, dim_size: Any) -> int:
+def size_of(index: Tensor, dim: int, out: Tensor | None, dim_size: Any) -> Any:
     """Returns the number of groups. Programs also give `dim_size` as a tensor or a NumPy number."""
     if out is not None:
         return out.shape[dim]
@@ -81,7 +81,9 @@ def by_index(src: Tensor, index: Tensor, dim: int, size: int) -> Grouped:
     varying = [axis for axis in others if index.stride(axis) and index.shape[axis] != 1]
     shared = [axis for axis in others if axis not in varying]
     axes = *varying, dim, *shared
-    index = index.permute(axes)[(..., *[0] * len(shared))]
+    index = index.permute(axes)
+    for _ in shared:
+        index = index[..., 0]
     if not varying:
         return by_index(src, index, dim, size)
     problems = tuple(index.shape[:-1])
