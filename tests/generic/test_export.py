@@ -54,6 +54,16 @@ class Model(torch.nn.Module):
         return (tuple({0: sizes[axis]} if axis else None for axis in self.axes),)
 
 
+def with_offsets_that_fit(function):
+    """Lets a ragged batch have any number of points."""
+
+    def fitted(points, offsets, *rest):
+        end = offsets.new_full((1,), points.shape[0])
+        return function(points, torch.cat([offsets[:-1].minimum(end), end]), *rest)
+
+    return fitted
+
+
 def model_of(record, sample, device="cpu", dtype=torch.float32):
     names = operators()[record.op].argument_names
     axes = ["items" if name in record.batched or not record.batched else None for name in names]
@@ -61,7 +71,10 @@ def model_of(record, sample, device="cpu", dtype=torch.float32):
         axes[1] = "sources"
     if "rois" in names:
         axes = ["images" if i == 0 or x.startswith("map") else axes[i] for i, x in enumerate(names)]
-    return Model(record.function, record.arguments(sample, device, dtype), axes)
+    function = record.function
+    if record.op.startswith("ragged_"):
+        function, axes = with_offsets_that_fit(function), ["items", *[None] * len(names)]
+    return Model(function, record.arguments(sample, device, dtype), axes)
 
 
 @every_real_device

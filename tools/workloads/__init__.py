@@ -58,10 +58,23 @@ class Workload:
         op = explain(self.function, *parts[0]).op
         names, batched = operators()[op].argument_names, op_records()[op].batched
         grows = [name in batched or not batched for name in names]
-        return [
-            torch.cat(each) if grow and isinstance(each[0], Tensor) else each[0]
-            for grow, each in zip(grows, zip(*parts))
-        ]
+        args = {
+            name: _joined(name, each) if grow else each[0]
+            for name, grow, each in zip(names, grows, zip(*parts))
+        }
+        if "sample_offsets" in args:
+            args["num_samples"] *= times
+        return list(args.values())
+
+
+def _joined(name: str, parts: tuple[Any, ...]) -> Any:
+    """Joins one argument of several calls. The offsets of a ragged batch continue each other."""
+    first = parts[0]
+    if not isinstance(first, Tensor):
+        return first
+    if name.endswith("offsets") and not first.is_floating_point():
+        return torch.cat([first[:1], *(x.diff() for x in parts)]).cumsum(0, dtype=first.dtype)
+    return torch.cat(parts)
 
 
 def neighbours(

@@ -65,6 +65,7 @@ records = [
         cases=_CASES,
         empty=_EMPTY,
         extreme={**_EXTREME, "range": Case(1, 900, 9, 1024, 2**10)},
+        batched=("queries", "cells"),
         bad_values=lambda: mistakes(
             _for_voxels(SMOOTH["small"]),
             {
