@@ -14,6 +14,12 @@ from cvops.testing import requires_device, results_of
 native = only_if(lambda backend: backend != "python")
 # These kernels see only a run of elements, and so take any rank.
 ANY_RANK = {"bias_act": (0, 2, 3), "window_sums": (0,)}
+# These are told which axis to reduce, and take the others as one.
+ANY_RANK |= {
+    "reduce_groups": (0, 3, 4),
+    "reduce_groups_backward": (0, 1, 4),
+    "group_softmax": (0, 1, 4),
+}
 
 
 def roi_call(device, **changes):

@@ -19,7 +19,7 @@ from cvops.tools.wrapper import report, settings
 from cvops.tools.wrapper.failures import diagnose
 
 RUN = ["-m", "cvops", "run"]
-LACKS = "it imports torch_scatter, which is compiled code that cvops does not supply"
+LACKS = "it imports torch_sparse, which is compiled code that cvops does not supply"
 without_a_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 
 
@@ -130,7 +130,7 @@ WORKER = """
     import multiprocessing, sys
 
     def work():
-        import torch_scatter
+        import torch_sparse
 
     if __name__ == "__main__":
         worker = multiprocessing.get_context({!r}).Process(target=work)
@@ -143,8 +143,8 @@ WORKER = """
 @pytest.mark.parametrize(
     "program",
     [
-        pytest.param("import torch_scatter", id="itself"),
-        pytest.param("import sys; sys.excepthook = print; import torch_scatter", id="own hook"),
+        pytest.param("import torch_sparse", id="itself"),
+        pytest.param("import sys; sys.excepthook = print; import torch_sparse", id="own hook"),
         pytest.param(WORKER.format("spawn"), id="spawned"),
         pytest.param(
             WORKER.format("fork"),
@@ -155,7 +155,7 @@ WORKER = """
             """
             import subprocess, sys
             if sys.argv[1:]:
-                import torch_scatter
+                import torch_sparse
             sys.exit(max(subprocess.call([sys.executable, "main.py", x]) for x in "01"))
             """,
             id="two children",
@@ -164,7 +164,7 @@ WORKER = """
 )
 def test_a_failure_in_any_process_is_explained_once(run_python, write, program):
     write("main.py", program)
-    write("torch_scatter.py", "raise ModuleNotFoundError(\"No module named 'torch_scatter'\")")
+    write("torch_sparse.py", "raise ModuleNotFoundError(\"No module named 'torch_sparse'\")")
     errors = run_python([*RUN, "main.py"], status=1).stderr
     assert errors.splitlines()[-2] == f"cvops: main.py failed because {LACKS}."
     assert errors.count("cvops: ") == 1
