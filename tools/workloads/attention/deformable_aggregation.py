@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ def _grid_sample(
 
 
 def _original() -> Function:
-    import deformable_aggregation_ext as extension
+    extension = import_module("deformable_aggregation_ext")
 
     class Aggregate(torch.autograd.Function):
         @staticmethod

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -54,7 +55,7 @@ def _original() -> Function:
 
     Its backward pass needs the points sorted by pixel, which BEVDet does in every step.
     """
-    import bev_pool_v2_ext as extension
+    extension = import_module("bev_pool_v2_ext")
 
     class Pool(torch.autograd.Function):
         @staticmethod

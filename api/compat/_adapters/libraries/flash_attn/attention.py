@@ -30,14 +30,16 @@ def _attend_in_batch(
     queries, keys, mask = q.shape[1], kv.shape[1], None
     if causal and aligns_ends and queries != keys:
         mask = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-    operands = (each.transpose(1, 2) for each in (q, *kv.unbind(2)))
+    q, k, v = (each.transpose(1, 2) for each in (q, *kv.unbind(2)))
     output = nn.functional.scaled_dot_product_attention(
-        *operands,
+        q,
+        k,
+        v,
         attn_mask=mask,
         dropout_p=dropout,
         is_causal=causal and mask is None,
         scale=scale,
-        enable_gqa=q.shape[2] != kv.shape[3],
+        enable_gqa=q.shape[1] != k.shape[1],
     )
     return output.transpose(1, 2).flatten(0, 1)
 
