@@ -185,6 +185,11 @@ def test_graspnets_cylinders(project, device, has_folder):
     assert found.tolist() == [[first_hits(row, 4) for row in rows] for rows in hits]
 
 
+def test_an_unrelated_import_of_pointnet2_still_fails(project, device):
+    with pytest.raises(ImportError):
+        project.run("import pointnet2")
+
+
 def test_the_python_half_of_pointnet2_ops(project, device):
     utils = project.run("from pointnet2_ops import pointnet2_utils").pointnet2_utils
     points = torch.rand(1, 12, 3, device=device) + 1

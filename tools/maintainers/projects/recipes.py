@@ -249,7 +249,8 @@ def openpcdet(clone: Path, folder: Path) -> list[Run]:
         -m pcdet.datasets.kitti.kitti_dataset create_kitti_infos
         tools/cfgs/dataset_configs/kitti_dataset.yaml
     """
-    runs = [Run([preparation.split()], ["points_in_boxes"], "Data preparation Done")]
+    # The preparation runs on the CPU whatever the device, so no op is required of it.
+    runs = [Run([preparation.split()], ops=[], last_words="Data preparation Done")]
     sparse_ops = ["sparse_conv", "gather_rows"]
     models = {
         "pointpillar": ("", []),
@@ -285,7 +286,7 @@ def pointcept(clone: Path, folder: Path) -> list[Run]:
     models = {
         "pt-v3m1": (
             "enable_flash=False enc_depths=(1,1,1,1,1) dec_depths=(1,1,1,1)",
-            ["sparse_conv", "reduce_groups"],
+            ["sparse_conv_on_sites", "reduce_groups"],
         ),
         "pt-v2m2": ("enc_depths=(1,1,1,1)", ["ragged_knn", "reduce_groups"]),
         "spunet-v1m1": ("layers=(1,1,1,1,1,1,1,1)", ["sparse_conv"]),

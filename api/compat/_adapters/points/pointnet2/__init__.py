@@ -13,7 +13,7 @@ adapter.package(
 
 # This is the name in VoteNet, GraspNet and Mask3D. Only their build steps create its parent.
 adapter.extension("pointnet2._ext", contents=f"{__name__}.extension")
-adapter.package("pointnet2", contents={})
+adapter.package("pointnet2", contents={}, if_importer_uses=["pointnet2._ext"])
 
 adapter.extension("*.pointnet2_batch_cuda", contents=f"{__name__}.batch")
 # Only PV-RCNN++ calls the functions that are import-only.
