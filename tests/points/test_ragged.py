@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise, product
 
 import pytest
 import torch
-from support import every_real_backend
+from support import every_real_backend, only_if
 
 import cvops
 
@@ -87,6 +87,24 @@ def test_equal_clouds_are_sampled_as_in_a_batch(tensor, size):
     ragged = cvops.ragged_furthest_point_sample(points.flatten(0, 1), steps * size, steps * 6)
     expected = cvops.furthest_point_sample(points, 6) + steps[:2, None] * size
     assert ragged.view(2, 6).tolist() == expected.tolist()
+
+
+@only_if(lambda backend: backend != "python")  # It is such a loop, and would take minutes.
+@pytest.mark.parametrize("kind", ["distinct", "ties", "exhausted", "not finite", "huge"])
+def test_large_clouds_are_sampled_as_one_by_one(tensor, kind):
+    """On a GPU this compares two kernels, of which the ragged one takes many samples at a time."""
+    sizes, count = [2**20 + 77, 33] if kind == "huge" else [70_001, 45, 90_000], 3000
+    points = torch.rand(sum(sizes), 3, generator=torch.Generator().manual_seed(0))
+    if kind in ("ties", "exhausted"):
+        points = points.mul(40 if kind == "ties" else 9).round()
+    if kind == "not finite":
+        points[::7, 0], points[1::9, 1], points[2::999] = NAN, INF, 1e30
+    points, offsets = tensor(points), offsets_of(*sizes)
+    both = tensor(offsets, torch.int64), tensor(offsets_of(*[count] * len(sizes)), torch.int64)
+    found = cvops.ragged_furthest_point_sample(points, *both).view(-1, count)
+    for picks, (first, last) in zip(found.tolist(), pairwise(offsets.tolist())):
+        _, *rest = cvops.furthest_point_sample(points[None, first:last], count)[0].tolist()
+        assert picks == [first, *(first + pick if pick else -1 for pick in rest)]
 
 
 def test_voxel_query(tensor):
