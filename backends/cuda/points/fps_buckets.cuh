@@ -2,7 +2,7 @@
 // registers. The points are bucketed, so that an iteration visits only those near the new sample.
 #pragma once
 
-#include "cuda/points/fps_batches.cuh"
+#include "cuda/points/fps_candidate.cuh"
 #include "cuda/points/hilbert_sort.cuh"
 
 namespace cvops::cuda::fps_buckets {
@@ -16,24 +16,23 @@ constexpr int kThreads = 1024;
 // the earlier samples. Each lane tests its own box, and the whole warp then updates each bucket
 // that passed. Consecutive buckets belong to different warps, which spreads that work. The block's
 // argmax goes through shared memory, which is double-buffered so that one barrier is enough.
-template <typename Batch>
-__global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int num_dims, Batch batch,
-                                                       const int* order, float4* points,
-                                                       unsigned* ranks, int* samples) {
+__global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int num_dims, int count,
+                                                       const int* order, TieBreak tie_break,
+                                                       float4* points, unsigned* ranks,
+                                                       int* samples, int num_samples) {
   using P = Point<float>;
   __shared__ uint2 keys[2][kWarpSize];
   __shared__ float4 best_points[2][kWarpSize];
   const int lane = lane_id(), warp = threadIdx.x / kWarpSize;
-  const SamplingJob job = batch.job(blockIdx.x);
-  if (Batch::kIsRagged && job.num_samples == 0) return;
-  const int64_t first_row = job.first_row;
-  order += first_row, points += first_row, ranks += first_row, samples += job.first_sample;
-  const unsigned bucket_size = ceil_div<unsigned>(job.count, kThreads * kWarpSize) * kWarpSize;
+  const int64_t first_row = int64_t(blockIdx.x) * count;
+  order += first_row, points += first_row, ranks += first_row,
+      samples += int64_t(blockIdx.x) * num_samples;
+  const unsigned bucket_size = ceil_div<unsigned>(count, kThreads * kWarpSize) * kWarpSize;
   const auto first_of = [&](int owner_lane) {
     return (owner_lane * (kThreads / kWarpSize) + warp) * bucket_size;
   };
   const auto end_of = [&](int owner_lane) {
-    return min(first_of(owner_lane) + bucket_size, unsigned(job.count));
+    return min(first_of(owner_lane) + bucket_size, unsigned(count));
   };
 
   // The points are copied in sorted order. A point's `w` is its squared distance to the nearest
@@ -45,7 +44,7 @@ __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int nu
       const auto [point, row] = hilbert::SortedPoint<float>::read(rows, order[i], num_dims);
       points[i] = {point.coords[0], point.coords[1], point.coords[2],
                    point.is_finite() ? INFINITY : 0};
-      ranks[i] = job.tie_break.rank_of(row - first_row);
+      ranks[i] = tie_break.rank_of(row - first_row);
       bucket.extend(point, point);
     }
     bucket.warp_union();
@@ -56,7 +55,7 @@ __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int nu
   P best_point{}, newest = P::read(rows, first_row, num_dims);
   bool is_best_of_warp = false;
   if (threadIdx.x == 0) samples[0] = 0;
-  for (int iteration = 1; iteration < job.num_samples; ++iteration) {
+  for (int iteration = 1; iteration < num_samples; ++iteration) {
     const unsigned near_buckets =
         ballot(iteration == 1 || bounds.min_distance(newest) < float_of(best.distance));
     for (unsigned pending = near_buckets; pending; pending &= pending - 1) {
@@ -88,19 +87,20 @@ __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int nu
     const int winner = Candidate<float>{key.x, key.y}.best_lane();
     const float4 winner_point = best_points[iteration % 2][winner];
     newest = {{winner_point.x, winner_point.y, winner_point.z}};
-    if (threadIdx.x == winner) samples[iteration] = job.tie_break.index_of(key.y);
+    if (threadIdx.x == winner) samples[iteration] = tie_break.index_of(key.y);
   }
 }
 
-template <typename Batch>
-void run(const Context& context, const float* rows, int num_dims, Clouds clouds, Batch batch,
-         int* samples) {
-  const int* order = hilbert::sorted_order(context, rows, num_dims, clouds);
+inline void run(const Context& context, const Tensor& cloud, const Tensor& samples) {
+  const Clouds clouds = Clouds::of(cloud);
+  const int count = cloud.sizes[1], num_dims = cloud.sizes[2];
+  const int* order = hilbert::sorted_order(context, cloud.data<const float>(), num_dims, clouds);
   Tensor points = Tensor::dense(Dtype::float32, {clouds.rows, 4});
   Tensor ranks = Tensor::dense(Dtype::int32, {clouds.rows});
   context.allocate({&points, &ranks});
-  launch(context, fps_kernel<Batch>, {clouds.count, kThreads}, rows, num_dims, batch, order,
-         points.data<float4>(), ranks.data<unsigned>(), samples);
+  launch(context, fps_kernel, {clouds.count, kThreads}, cloud.data<const float>(), num_dims, count,
+         order, TieBreak(count), points.data<float4>(), ranks.data<unsigned>(), samples.data<int>(),
+         int(samples.sizes[1]));
 }
 
 }  // namespace cvops::cuda::fps_buckets

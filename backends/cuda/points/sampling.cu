@@ -4,6 +4,7 @@
 #include "cuda/points/fps_buckets.cuh"
 #include "cuda/points/fps_generic.cuh"
 #include "cuda/points/fps_registers.cuh"
+#include "cuda/points/fps_rounds.cuh"
 #include "cuda/points/offsets.cuh"
 
 namespace cvops::cuda {
@@ -21,9 +22,7 @@ CVOPS_KERNEL(furthest_point_sample, const Context& context, Arg<kFloat32Or64, 3>
                                            samples.data<int>());
   if (fps_registers::run(context, cloud, samples)) return;
   hilbert::for_each_int32_batch(cloud, [&](int64_t first, int64_t clouds) {
-    const Tensor part = cloud.narrow(0, first, clouds);
-    fps_buckets::run(context, part.data<const float>(), num_dims, Clouds::of(part), batch,
-                     samples.narrow(0, first, clouds).data<int>());
+    fps_buckets::run(context, cloud.narrow(0, first, clouds), samples.narrow(0, first, clouds));
   });
 }
 
@@ -49,7 +48,7 @@ void sample_ragged(const Context& context, const Tensor& points, RaggedBatch bat
   }
   batch.min_count = fps_registers::run(context, points, batch, samples) + 1;
   if (batch.min_count <= batch.clouds.rows)
-    fps_buckets::run(context, points.data<const float>(), num_dims, batch.clouds, batch, samples);
+    fps_rounds::run(context, points.data<const float>(), num_dims, batch, samples);
 }
 
 // Writes to `samples` (M) the rows sampled from the clouds of `points` (N, C), and -1 where a cloud
