@@ -221,6 +221,16 @@ def test_builds_at_run_time(scanned):
     assert all(each["jit"] for each in found["extensions"].values())
 
 
+def test_the_extension_inside_a_supplied_package_need_not_be_built(scanned):
+    files = {
+        "train.py": "import pointops",
+        "libs/pointops/setup.py": 'setup(ext_modules=[CUDAExtension("pointops._C", ["a.cu"])])',
+        "libs/pointops/functions/query.py": "from pointops._C import knn_query_cuda",
+    }
+    found = scanned(files)
+    assert (found["verdict"], summary(found)["pointops._C"][1]) == ("runs", "served")
+
+
 def test_a_fallback_is_not_needed_where_the_import_is_served(scanned):
     code = """
         from torch.utils.cpp_extension import load

@@ -4,3 +4,6 @@ from cvops.compat import Adapter
 
 adapter = Adapter("pointops", "Pointcept's `pointops`, if it is not installed.", replaceable=True)
 adapter.package("pointops", contents=f"{__name__}.functions")
+# Only the Python that is replaced here imports this extension. Declaring it tells `cvops scan` that
+# it need not be built.
+adapter.package("pointops._C", contents={}, part_of="pointops")
