@@ -84,12 +84,7 @@ struct MatrixDistances {
     return distances + (first_row + sample) * count;
   }
   __device__ Scalar distance(const T* row, int64_t, int64_t point) const {
-    // Before CUDA 12.2, bfloat16 has no __ldg below sm_80.
-    if constexpr (std::is_same_v<T, BFloat16>) {
-      return Scalar(row[point]);
-    } else {
-      return Scalar(__ldg(row + point));
-    }
+    return Scalar(__ldg(row + point));
   }
   // Returns bits with the same order as the distances, which here may be negative. Adding 0 turns
   // -0 into +0.
