@@ -17,8 +17,8 @@ from pathlib import Path
 from setup_helpers import cxx, gpus
 from setup_helpers.cxx import Compiler, Unusable
 
-# 12.0 crashes on these sources, and earlier toolkits lack Hopper's instructions.
-OLDEST_TOOLKIT = (12, 1)
+# Before 12.2, bfloat16 has no cached loads on Turing. 12.0 also crashes on these sources.
+OLDEST_TOOLKIT = (12, 2)
 # PyPI has no nvcc before CUDA 13, whose kernels need this release of the driver.
 DRIVER_FOR_CUDA_13 = 580
 

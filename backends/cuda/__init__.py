@@ -44,7 +44,7 @@ def _how_to_build() -> str:
         return f"Install g++, set CVOPS_BUILD_CUDA=pypi to have nvcc fetched, and {REINSTALL}."
     cure = "Update the NVIDIA driver to release 580 or later"
     if driver >= (12, 0):
-        toolkit = "{}.{}".format(*max(driver, (12, 1)))
+        toolkit = "{}.{}".format(*max(driver, (12, 2)))
         cure += f", or install CUDA {toolkit}'s nvcc (from NVIDIA, or conda-forge's cuda-nvcc)"
     return f"{cure}. Then, with g++ installed, {REINSTALL}."
 

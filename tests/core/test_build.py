@@ -138,7 +138,7 @@ def test_a_named_compiler_that_is_missing_is_an_error(machine, monkeypatch, vari
     [
         ("8.6", "580.1", None, "", True),
         ("8.6", "580.1", "11.8", "", True),
-        ("8.6", "580.1", "12.0", "1", True),
+        ("8.6", "580.1", "12.1", "1", True),
         ("8.6", "580.1", "12.4", "", False),
         ("8.6", "580.1", None, "0", False),
         ("8.6", "550.1", None, "", False),  # PyPI's toolkit is too new for this driver.
