@@ -71,6 +71,8 @@ def model_of(record, sample, device="cpu", dtype=torch.float32):
         axes[1] = "sources"
     if "rois" in names:
         axes = ["images" if i == 0 or x.startswith("map") else axes[i] for i, x in enumerate(names)]
+    if "cell_indices" in names:
+        axes[:2] = "pixels", "scores"
     function = record.function
     if record.op.startswith("ragged_"):
         function, axes = with_offsets_that_fit(function), ["items", *[None] * len(names)]

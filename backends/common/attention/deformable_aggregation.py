@@ -87,7 +87,8 @@ def _refuse_on_cuda(
     if pixels >= 2**28 or pixels * channels >= 2**32 or channels >= 2**20:
         return "it takes fewer than 2^28 pixels an image, 2^20 channels, and 2^32 of their product"
     _, queries, points, cameras, _ = locations.shape
-    if max(_corners_per_image(weights), 4 * points * cameras, batch * queries) >= 2**31:
+    counts = _corners_per_image(weights), 4 * points * cameras, batch * queries
+    if any(count >= 2**31 for count in counts):
         return "it takes fewer than 2^29 samples an image, and 2^31 queries in all"
     if starts.numel() > (most := cuda.library().constants["attention_max_levels"]):
         return f"it takes up to {most} levels over all cameras"

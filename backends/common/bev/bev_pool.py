@@ -67,7 +67,9 @@ def _backward(
 
 
 def _refuse(features: Tensor, depth: Tensor, feature_indices: Tensor, *_: Any) -> str | None:
-    if max(math.prod(features.shape[:-1]), depth.numel(), feature_indices.shape[0]) >= 2**31 - 1:
+    # `max` would make a compiled graph depend on which of these is the largest.
+    counts = math.prod(features.shape[:-1]), depth.numel(), feature_indices.shape[0]
+    if any(count >= 2**31 - 1 for count in counts):
         return "it takes fewer than 2^31 - 1 points, depth scores and rows of features"
     return None
 

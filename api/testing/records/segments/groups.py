@@ -95,7 +95,7 @@ _CASES = {
 # Where sums and means are beside the point, one variant of each form is enough.
 _FEWER_CASES = {name: x for name, x in _CASES.items() if (x.by_offsets, x.reduce) in _VARIANTS[1:3]}
 _SMALL = Case()
-_SMOOTH = {"small": _SMALL, "larger": Case((3, 9, 5))}
+_SMOOTH = {"small": _SMALL, "larger": Case((3, 9, 6))}
 _EMPTY = {
     "no groups": Case(groups=0),
     "no segments": Case(groups=0, by_offsets=True, reduce="max"),
