@@ -71,7 +71,7 @@ def examine(nvcc: str, host: Compiler) -> Toolkit:
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "trial.cu")
         source.write_text("#include <cmath>\n", encoding="utf-8")
-        trial = [*toolkit.command, "-std=c++17", "-c", source, "-o", source.with_suffix(".o")]
+        trial = [*toolkit.command, "-std=c++17", "-c", str(source), "-o", f"{source}.o"]
         outcome = subprocess.run(trial, capture_output=True, text=True, errors="replace")
     if outcome.returncode:
         raise Mismatched(
