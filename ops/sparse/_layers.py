@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from cvops.ops.core._arguments import Size, describe
 from cvops.ops.sparse import _keys
+from cvops.ops.sparse._grouped import pointwise
 from cvops.ops.sparse._moving import sparse_maximum
 from cvops.ops.sparse._pairs import Geometry, Pairs, Sites, can_compare
 from cvops.ops.sparse.sparse_structure import Sparse, successor
@@ -64,8 +65,11 @@ class Convolution(nn.Module):
         inverse: bool,
         indice_key: str | None,
     ) -> None:
-        if groups != 1:
-            raise AssertedValueError(f"groups is {groups}; expected 1")
+        if groups < 1 or in_channels % groups or out_channels % groups:
+            raise AssertedValueError(
+                f"groups is {groups}; expected a positive divisor of in_channels={in_channels} and "
+                f"out_channels={out_channels}"
+            )
         self.ndim, self.groups, self.indice_key = ndim, groups, indice_key
         self.in_channels, self.out_channels = in_channels, out_channels
         self.subm, self.transposed, self.inverse = subm, transposed, inverse
@@ -80,14 +84,14 @@ class Convolution(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        bound = max(math.prod(self.kernel_size) * self.in_channels, 1) ** -0.5
+        bound = max(math.prod(self.kernel_size) * self.in_channels // self.groups, 1) ** -0.5
         for parameter in self.parameters(recurse=False):
             nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, input: Sparse) -> Sparse:
         matrices, stored = self._matrices(self.weight), self._stored_pairs(input)
         if self._is_pointwise() and (stored is None or not self.inverse):
-            return successor(input, nn.functional.linear(input.features, matrices[0].T, self.bias))
+            return successor(input, pointwise(input.features, matrices, self.bias, self.groups))
         sites = sites_of(self, input)
         if self.inverse:
             return self._convolve_back(input, sites, matrices, stored)
@@ -112,17 +116,20 @@ class Convolution(nn.Module):
             _keys.check_count(self, stored.inputs, sites)
             if stored.may_serve(sites):
                 unchecked_indices = None if can_compare(sites.indices) else sites.indices
-                features = stored.convolve(input.features, matrices, self.bias, unchecked_indices)
+                features = stored.convolve(
+                    input.features, matrices, self.bias, unchecked_indices, self.groups
+                )
                 return successor(input, features)
         if self.subm:
             pairs, unkeyed = _keys.unkeyed_pairs(input, sites, geometry)
-            result = successor(input, pairs.convolve(input.features, matrices, self.bias))
+            features = pairs.convolve(input.features, matrices, self.bias, None, self.groups)
+            result = successor(input, features)
             result._unkeyed_pairs = unkeyed
             # If batch_size was given as a tensor, this spares later layers reading it again.
             result.batch_size = sites.batch_size
         else:
             pairs = Pairs.find(sites, geometry, False)
-            features = pairs.convolve(input.features, matrices, self.bias)
+            features = pairs.convolve(input.features, matrices, self.bias, None, self.groups)
             result = successor(input, features, pairs.outputs)
         _keys.store(self, result, pairs)
         return result
@@ -134,17 +141,19 @@ class Convolution(nn.Module):
         geometry = pairs.geometry._replace(kernel_size=self.kernel_size)
         _keys.check_geometry(self, pairs.geometry, geometry)
         unchecked_indices = None if can_compare(sites.indices) else sites.indices
-        features = pairs.convolve_back(input.features, matrices, self.bias, unchecked_indices)
+        features = pairs.convolve_back(
+            input.features, matrices, self.bias, unchecked_indices, self.groups
+        )
         return successor(input, features, pairs.inputs)
 
     def _stored_pairs(self, input: Any) -> Pairs | None:
         return None if self.indice_key is None else input.indice_dict.get(self.indice_key)
 
     def _weight_shape(self) -> tuple[int, ...]:
-        return *self.kernel_size, self.in_channels, self.out_channels
+        return *self.kernel_size, self.in_channels // self.groups, self.out_channels
 
     def _matrices(self, weight: Tensor) -> Tensor:
-        """Views the weight as one matrix per tap: (taps, in_channels, out_channels)."""
+        """Views the weight as one matrix per tap: (taps, in_channels / groups, out_channels)."""
         return weight.flatten(0, -3)
 
     def _is_pointwise(self) -> bool:
@@ -162,7 +171,8 @@ class Convolution(nn.Module):
 
     def extra_repr(self) -> str:
         steps = [] if self.subm or self.inverse else ["stride", "padding"]
-        options = describe(self, "kernel_size", *steps, "dilation", "indice_key")
+        groups = [] if self.groups == 1 else ["groups"]
+        options = describe(self, "kernel_size", *steps, "dilation", *groups, "indice_key")
         return f"{self.in_channels}, {self.out_channels}, {options}, bias={self.bias is not None}"
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from cvops.ops.points._rows import gather_rows, reduce_rows
+from cvops.ops.sparse._grouped import sparse_grouped_conv
 from cvops.ops.sparse._moving import sparse_conv, sparse_conv_on_sites
 from cvops.ops.sparse._tables import (
     Ints,
@@ -187,29 +188,42 @@ class Pairs:
     # ---- Moving features
 
     def convolve(
-        self, features: Tensor, weight: Tensor, bias: Tensor | None, indices: Tensor | None = None
+        self,
+        features: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        indices: Tensor | None = None,
+        groups: int = 1,
     ) -> Tensor:
         """Convolves the features. The result is NaN if `indices` differ from the snapshot."""
-        order = self._order_for(weight)
         if not self.is_submanifold:
-            return sparse_conv(
-                self._merged(features, "sum"), weight, bias, self.table, order, False
-            )
+            operands = self._merged(features, "sum"), weight, bias, self.table
+            if groups > 1:
+                return sparse_grouped_conv(*operands, groups, False, None, None, None)
+            return sparse_conv(*operands, self._order_for(weight), False)
         is_symmetric = math.prod(self.geometry.kernel_size) % 2 == 1
         snapshot = None if indices is None else self.snapshot
-        return sparse_conv_on_sites(
-            features, weight, bias, self.table, order, is_symmetric, self.owners, indices, snapshot
-        )
+        operands = features, weight, bias, self.table
+        on_sites = is_symmetric, self.owners, indices, snapshot
+        if groups > 1:
+            return sparse_grouped_conv(*operands, groups, *on_sites)
+        return sparse_conv_on_sites(*operands, self._order_for(weight), *on_sites)
 
     def convolve_back(
-        self, features: Tensor, weight: Tensor, bias: Tensor | None, indices: Tensor | None
+        self,
+        features: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        indices: Tensor | None,
+        groups: int = 1,
     ) -> Tensor:
         """Convolves as an inverse layer does. Rows that shared a site all get its result."""
         reverse, snapshot = self.reversed(), None if indices is None else self.snapshot
-        table, order = reverse.table, reverse._order_for(weight)
-        result = sparse_conv_on_sites(
-            features, weight, bias, table, order, False, None, indices, snapshot
-        )
+        operands, on_sites = (features, weight, bias, reverse.table), (None, indices, snapshot)
+        if groups > 1:
+            result = sparse_grouped_conv(*operands, groups, False, *on_sites)
+        else:
+            result = sparse_conv_on_sites(*operands, reverse._order_for(weight), False, *on_sites)
         return result if self.owners is None else gather_rows(result, self.owners)
 
     def pool(self, features: Tensor, maximum: Operator) -> Tensor:

@@ -31,6 +31,9 @@ class SparseConvolution(SparseModule, Convolution):
     inputs, each multiplied by its tap's matrix. The layer is a regular one unless `subm`,
     `transposed` or `inverse` is set, and at most one of them may be.
 
+    With `groups`, the input and output channels are each cut into that many equal runs, as in
+    torch's dense convolution. A layer with `groups=in_channels` is a depthwise one.
+
     A submanifold layer's stride must be 1, and its kernel is centred whatever the padding. An
     inverse layer takes its stride, padding and dilation from the layer with its `indice_key`.
 
@@ -42,7 +45,7 @@ class SparseConvolution(SparseModule, Convolution):
         stride: the step of the kernel between neighbouring outputs.
         padding: the empty cells added at both ends of each axis.
         dilation: the spacing of the kernel's taps.
-        groups: must be 1.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
         bias: whether to add a learned bias at each output site.
         subm: whether it is a submanifold layer, which keeps the input's sites.
         output_padding: the cells added at the far end of each axis of a transposed layer's result.
@@ -57,7 +60,7 @@ class SparseConvolution(SparseModule, Convolution):
           the M sites.
 
     State dict:
-        - `weight`: `(*kernel_size, in_channels, out_channels)`, which is mmcv's layout.
+        - `weight`: `(*kernel_size, in_channels / groups, out_channels)`, which is mmcv's layout.
         - `bias`: (out_channels,), unless `bias=False`.
 
     Example:
@@ -141,9 +144,10 @@ class _Inverse(SparseConvolution):
         kernel_size: Size,
         indice_key: str | None = None,
         bias: bool = True,
+        groups: int = 1,
     ) -> None:
-        sizes = in_channels, out_channels, kernel_size
-        super().__init__(self.ndim, *sizes, bias=bias, inverse=True, indice_key=indice_key)
+        sizes = self.ndim, in_channels, out_channels, kernel_size
+        super().__init__(*sizes, groups=groups, bias=bias, inverse=True, indice_key=indice_key)
 
 
 class SparseConv2d(_Regular):
@@ -159,7 +163,7 @@ class SparseConv2d(_Regular):
         stride: the step of the kernel between neighbouring outputs.
         padding: the empty cells added at both ends of each axis.
         dilation: the spacing of the kernel's taps.
-        groups: must be 1.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
         bias: whether to add a learned bias at each output site.
         indice_key: a name under which to store the rulebook, for an inverse layer to use.
 
@@ -169,7 +173,7 @@ class SparseConv2d(_Regular):
           becomes `(side + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1`.
 
     State dict:
-        - `weight`: (kH, kW, in_channels, out_channels).
+        - `weight`: (kH, kW, in_channels / groups, out_channels).
         - `bias`: (out_channels,), unless `bias=False`.
 
     Example:
@@ -200,7 +204,7 @@ class SparseConv3d(_Regular):
         stride: the step of the kernel between neighbouring outputs.
         padding: the empty cells added at both ends of each axis.
         dilation: the spacing of the kernel's taps.
-        groups: must be 1.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
         bias: whether to add a learned bias at each output site.
         indice_key: a name under which to store the rulebook, for an inverse layer to use.
 
@@ -210,7 +214,7 @@ class SparseConv3d(_Regular):
           becomes `(side + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1`.
 
     State dict:
-        - `weight`: (kD, kH, kW, in_channels, out_channels).
+        - `weight`: (kD, kH, kW, in_channels / groups, out_channels).
         - `bias`: (out_channels,), unless `bias=False`.
 
     Example:
@@ -241,7 +245,7 @@ class SparseConv4d(_Regular):
         stride: the step of the kernel between neighbouring outputs.
         padding: the empty cells added at both ends of each axis.
         dilation: the spacing of the kernel's taps.
-        groups: must be 1.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
         bias: whether to add a learned bias at each output site.
         indice_key: a name under which to store the rulebook, for an inverse layer to use.
 
@@ -251,7 +255,7 @@ class SparseConv4d(_Regular):
           becomes `(side + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1`.
 
     State dict:
-        - `weight`: (kT, kD, kH, kW, in_channels, out_channels).
+        - `weight`: (kT, kD, kH, kW, in_channels / groups, out_channels).
         - `bias`: (out_channels,), unless `bias=False`.
 
     Example:
@@ -282,7 +286,7 @@ class SubMConv2d(_Submanifold):
         stride: must be 1.
         padding: has no effect, since the kernel is always centred.
         dilation: the spacing of the kernel's taps.
-        groups: must be 1.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
         bias: whether to add a learned bias at each output site.
         indice_key: a name for the rulebook. Layers that have the same key, sites, kernel size and
             dilation build it only once.
@@ -292,7 +296,7 @@ class SubMConv2d(_Submanifold):
         - Output: features (N, out_channels), with the input's indices and grid.
 
     State dict:
-        - `weight`: (kH, kW, in_channels, out_channels).
+        - `weight`: (kH, kW, in_channels / groups, out_channels).
         - `bias`: (out_channels,), unless `bias=False`.
 
     Example:
@@ -323,7 +327,7 @@ class SubMConv3d(_Submanifold):
         stride: must be 1.
         padding: has no effect, since the kernel is always centred.
         dilation: the spacing of the kernel's taps.
-        groups: must be 1.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
         bias: whether to add a learned bias at each output site.
         indice_key: a name for the rulebook. Layers that have the same key, sites, kernel size and
             dilation build it only once.
@@ -333,7 +337,7 @@ class SubMConv3d(_Submanifold):
         - Output: features (N, out_channels), with the input's indices and grid.
 
     State dict:
-        - `weight`: (kD, kH, kW, in_channels, out_channels).
+        - `weight`: (kD, kH, kW, in_channels / groups, out_channels).
         - `bias`: (out_channels,), unless `bias=False`.
 
     Example:
@@ -364,7 +368,7 @@ class SubMConv4d(_Submanifold):
         stride: must be 1.
         padding: has no effect, since the kernel is always centred.
         dilation: the spacing of the kernel's taps.
-        groups: must be 1.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
         bias: whether to add a learned bias at each output site.
         indice_key: a name for the rulebook. Layers that have the same key, sites, kernel size and
             dilation build it only once.
@@ -374,7 +378,7 @@ class SubMConv4d(_Submanifold):
         - Output: features (N, out_channels), with the input's indices and grid.
 
     State dict:
-        - `weight`: (kT, kD, kH, kW, in_channels, out_channels).
+        - `weight`: (kT, kD, kH, kW, in_channels / groups, out_channels).
         - `bias`: (out_channels,), unless `bias=False`.
 
     Example:
@@ -406,7 +410,7 @@ class SparseConvTranspose2d(_Transposed):
         stride: the step in the result between neighbouring inputs.
         padding: the cells removed from both ends of each axis of the result.
         dilation: the spacing of the kernel's taps.
-        groups: must be 1.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
         bias: whether to add a learned bias at each output site.
         indice_key: a name under which to store the rulebook, for an inverse layer to use.
 
@@ -416,7 +420,7 @@ class SparseConvTranspose2d(_Transposed):
           becomes `(side - 1) * stride - 2 * padding + dilation * (kernel_size - 1) + 1`.
 
     State dict:
-        - `weight`: (kH, kW, in_channels, out_channels).
+        - `weight`: (kH, kW, in_channels / groups, out_channels).
         - `bias`: (out_channels,), unless `bias=False`.
 
     Example:
@@ -446,7 +450,7 @@ class SparseConvTranspose3d(_Transposed):
         stride: the step in the result between neighbouring inputs.
         padding: the cells removed from both ends of each axis of the result.
         dilation: the spacing of the kernel's taps.
-        groups: must be 1.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
         bias: whether to add a learned bias at each output site.
         indice_key: a name under which to store the rulebook, for an inverse layer to use.
 
@@ -456,7 +460,7 @@ class SparseConvTranspose3d(_Transposed):
           becomes `(side - 1) * stride - 2 * padding + dilation * (kernel_size - 1) + 1`.
 
     State dict:
-        - `weight`: (kD, kH, kW, in_channels, out_channels).
+        - `weight`: (kD, kH, kW, in_channels / groups, out_channels).
         - `bias`: (out_channels,), unless `bias=False`.
 
     Example:
@@ -485,6 +489,7 @@ class SparseInverseConv2d(_Inverse):
         kernel_size: must equal the partner's.
         indice_key: the partner's key.
         bias: whether to add a learned bias at each output site.
+        groups: how many groups the channels form. It need not equal the partner's.
 
     Shape:
         - Input: features (M, in_channels) and indices (M, 3), at the partner's output sites.
@@ -492,7 +497,7 @@ class SparseInverseConv2d(_Inverse):
           partner's input.
 
     State dict:
-        - `weight`: (kH, kW, in_channels, out_channels).
+        - `weight`: (kH, kW, in_channels / groups, out_channels).
         - `bias`: (out_channels,), unless `bias=False`.
 
     Example:
@@ -522,6 +527,7 @@ class SparseInverseConv3d(_Inverse):
         kernel_size: must equal the partner's.
         indice_key: the partner's key.
         bias: whether to add a learned bias at each output site.
+        groups: how many groups the channels form. It need not equal the partner's.
 
     Shape:
         - Input: features (M, in_channels) and indices (M, 4), at the partner's output sites.
@@ -529,7 +535,7 @@ class SparseInverseConv3d(_Inverse):
           partner's input.
 
     State dict:
-        - `weight`: (kD, kH, kW, in_channels, out_channels).
+        - `weight`: (kD, kH, kW, in_channels / groups, out_channels).
         - `bias`: (out_channels,), unless `bias=False`.
 
     Example:

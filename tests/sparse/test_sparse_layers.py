@@ -340,8 +340,8 @@ def test_mistakes():
         cvops.SparseConv3d(3, 3, 6)(x)
     with pytest.raises(ValueError, match=r"SubMConv2d: got .* 2 axes"):
         cvops.SubMConv2d(3, 3, 3)(x)
-    with pytest.raises(AssertionError, match="groups is 3"):
-        cvops.SubMConv3d(3, 3, 3, groups=3)
+    with pytest.raises(AssertionError, match="groups is 3; expected a positive divisor"):
+        cvops.SubMConv3d(3, 4, 3, groups=3)
     with pytest.raises(ValueError, match=r"stride is \(1, 2\); expected one number, or 3"):
         cvops.SparseConv3d(3, 3, 3, (1, 2))
 
