@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cvops.backends.python.sparse.tables import find_neighbours
-from cvops.ops.sparse import _moving, _tables
+from cvops.ops.sparse import _moving, _sum_pool, _tables
 from cvops.testing.record import OpRecord
 from cvops.testing.records.core._cases import Cases, record_of
 from cvops.testing.records.core._inputs import (
@@ -258,6 +258,12 @@ records = [
     *(
         _record(op, _for_pooling, {"table has dtype torch.int64": {1: _WIDE_TABLE}}, _ON_LAYERS)
         for op in (_moving.sparse_maximum, _moving.sparse_max_pool)
+    ),
+    _record(
+        _sum_pool.sparse_sum_pool,
+        lambda x: (*_for_pooling(x), not x.whole),
+        {"table has dtype torch.int64": {1: _WIDE_TABLE}},
+        _ON_LAYERS,
     ),
     _record(
         _moving.sparse_conv_on_sites,
