@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 import cvops
-from cvops.ops.sparse import _moving, _tables
+from cvops.ops.sparse import _moving, _sum_pool, _tables
 from cvops.ops.sparse._pairs import Sites
 from cvops.tools.workloads import Workload, edited_neighbours, neighbours, repeat_one
 from cvops.tools.workloads.points._scenes import room, street
@@ -144,6 +144,7 @@ WORKLOADS = {
     "sparse_order": Workload(_tables.sparse_order, lambda: _reverse()[:1], {}, True),
     "sparse_max_pool": Workload(_moving.sparse_max_pool, _pooling, {}, True),
     "sparse_maximum": Workload(_moving.sparse_maximum, _pooling, {}, True),
+    "sparse_mean_pool": Workload(_sum_pool.sparse_sum_pool, lambda: (*_pooling(), True), {}, True),
     "sparse_to_dense": Workload(_moving.sparse_to_dense, _dense, {}, True),
 }
 WORKLOADS |= neighbours(
