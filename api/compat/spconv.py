@@ -306,7 +306,7 @@ class SparseConvolution(SparseModule, _layers.Convolution):
         stride: the step of the kernel between neighbouring outputs.
         padding: the empty cells added at both ends of each axis.
         dilation: the spacing of the kernel's taps.
-        groups: must be 1.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
         bias: whether to add a learned bias at each output site.
         subm: whether it is a submanifold layer, which keeps the input's sites.
         output_padding: the cells added at the far end of each axis of a transposed layer's result.
@@ -326,7 +326,7 @@ class SparseConvolution(SparseModule, _layers.Convolution):
           the M sites.
 
     State dict:
-        - `weight`: `(out_channels, *kernel_size, in_channels)`.
+        - `weight`: `(out_channels, *kernel_size, in_channels / groups)`.
         - `bias`: (out_channels,), unless `bias=False`.
         - `max_num_voxels_during_training`: (1,) int32, only with `record_voxel_count`.
 
@@ -370,10 +370,10 @@ class SparseConvolution(SparseModule, _layers.Convolution):
             _record_voxel_count(self)
 
     def _weight_shape(self) -> tuple[int, ...]:
-        return self.out_channels, *self.kernel_size, self.in_channels
+        return self.out_channels, *self.kernel_size, self.in_channels // self.groups
 
     def _matrices(self, weight: Tensor) -> Tensor:
-        if self._is_pointwise():
+        if self._is_pointwise() and self.groups == 1:
             return weight.reshape(1, weight.shape[-1], weight.shape[0])
         return weight.flatten(1, -2).permute(1, 2, 0)
 
@@ -457,11 +457,10 @@ class _Inverse(SparseConvolution):
         fp32_accum: bool | None = None,
         large_kernel_fast_algo: bool = False,
         name: str | None = None,
+        groups: int = 1,
     ) -> None:
-        sizes = self.ndim, in_channels, out_channels, kernel_size
-        super().__init__(
-            *sizes, bias=bias, inverse=True, indice_key=indice_key, algo=algo, name=name
-        )
+        sizes = self.ndim, in_channels, out_channels, kernel_size, 1, 0, 1, groups
+        super().__init__(*sizes, bias, inverse=True, indice_key=indice_key, algo=algo, name=name)
 
 
 class SparseMaxPool(SparseModule, _sparse_quirks.MaxPool):
@@ -550,7 +549,7 @@ class SparseConv1d(_Regular):
         stride: the step of the kernel between neighbouring outputs.
         padding: the empty cells added at both ends of each axis.
         dilation: the spacing of the kernel's taps.
-        groups: must be 1.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
         bias: whether to add a learned bias at each output site.
         indice_key: a name under which to store the rulebook, for an inverse layer to use.
         algo: accepted and ignored.
@@ -565,7 +564,7 @@ class SparseConv1d(_Regular):
           becomes `(side + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1`.
 
     State dict:
-        - `weight`: (out_channels, kL, in_channels).
+        - `weight`: (out_channels, kL, in_channels / groups).
         - `bias`: (out_channels,), unless `bias=False`.
         - `max_num_voxels_during_training`: (1,) int32, only with `record_voxel_count`.
 
@@ -596,7 +595,7 @@ class SparseConv2d(_Regular):
         stride: the step of the kernel between neighbouring outputs.
         padding: the empty cells added at both ends of each axis.
         dilation: the spacing of the kernel's taps.
-        groups: must be 1.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
         bias: whether to add a learned bias at each output site.
         indice_key: a name under which to store the rulebook, for an inverse layer to use.
         algo: accepted and ignored.
@@ -611,7 +610,7 @@ class SparseConv2d(_Regular):
           becomes `(side + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1`.
 
     State dict:
-        - `weight`: (out_channels, kH, kW, in_channels).
+        - `weight`: (out_channels, kH, kW, in_channels / groups).
         - `bias`: (out_channels,), unless `bias=False`.
         - `max_num_voxels_during_training`: (1,) int32, only with `record_voxel_count`.
 
@@ -642,7 +641,7 @@ class SparseConv3d(_Regular):
         stride: the step of the kernel between neighbouring outputs.
         padding: the empty cells added at both ends of each axis.
         dilation: the spacing of the kernel's taps.
-        groups: must be 1.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
         bias: whether to add a learned bias at each output site.
         indice_key: a name under which to store the rulebook, for an inverse layer to use.
         algo: accepted and ignored.
@@ -657,7 +656,7 @@ class SparseConv3d(_Regular):
           becomes `(side + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1`.
 
     State dict:
-        - `weight`: (out_channels, kD, kH, kW, in_channels).
+        - `weight`: (out_channels, kD, kH, kW, in_channels / groups).
         - `bias`: (out_channels,), unless `bias=False`.
         - `max_num_voxels_during_training`: (1,) int32, only with `record_voxel_count`.
 
@@ -688,7 +687,7 @@ class SparseConv4d(_Regular):
         stride: the step of the kernel between neighbouring outputs.
         padding: the empty cells added at both ends of each axis.
         dilation: the spacing of the kernel's taps.
-        groups: must be 1.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
         bias: whether to add a learned bias at each output site.
         indice_key: a name under which to store the rulebook, for an inverse layer to use.
         algo: accepted and ignored.
@@ -703,7 +702,7 @@ class SparseConv4d(_Regular):
           becomes `(side + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1`.
 
     State dict:
-        - `weight`: (out_channels, kT, kD, kH, kW, in_channels).
+        - `weight`: (out_channels, kT, kD, kH, kW, in_channels / groups).
         - `bias`: (out_channels,), unless `bias=False`.
         - `max_num_voxels_during_training`: (1,) int32, only with `record_voxel_count`.
 
@@ -734,7 +733,7 @@ class SubMConv1d(_Submanifold):
         stride: ignored, as in spconv.
         padding: has no effect, since the kernel is always centred.
         dilation: the spacing of the kernel's taps.
-        groups: must be 1.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
         bias: whether to add a learned bias at each output site.
         indice_key: a name for the rulebook. Layers that have the same key, sites, kernel size and
             dilation build it only once.
@@ -748,7 +747,7 @@ class SubMConv1d(_Submanifold):
         - Output: features (N, out_channels), with the input's indices and grid.
 
     State dict:
-        - `weight`: (out_channels, kL, in_channels).
+        - `weight`: (out_channels, kL, in_channels / groups).
         - `bias`: (out_channels,), unless `bias=False`.
 
     Example:
@@ -778,7 +777,7 @@ class SubMConv2d(_Submanifold):
         stride: ignored, as in spconv.
         padding: has no effect, since the kernel is always centred.
         dilation: the spacing of the kernel's taps.
-        groups: must be 1.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
         bias: whether to add a learned bias at each output site.
         indice_key: a name for the rulebook. Layers that have the same key, sites, kernel size and
             dilation build it only once.
@@ -792,7 +791,7 @@ class SubMConv2d(_Submanifold):
         - Output: features (N, out_channels), with the input's indices and grid.
 
     State dict:
-        - `weight`: (out_channels, kH, kW, in_channels).
+        - `weight`: (out_channels, kH, kW, in_channels / groups).
         - `bias`: (out_channels,), unless `bias=False`.
 
     Example:
@@ -822,7 +821,7 @@ class SubMConv3d(_Submanifold):
         stride: ignored, as in spconv.
         padding: has no effect, since the kernel is always centred.
         dilation: the spacing of the kernel's taps.
-        groups: must be 1.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
         bias: whether to add a learned bias at each output site.
         indice_key: a name for the rulebook. Layers that have the same key, sites, kernel size and
             dilation build it only once.
@@ -836,7 +835,7 @@ class SubMConv3d(_Submanifold):
         - Output: features (N, out_channels), with the input's indices and grid.
 
     State dict:
-        - `weight`: (out_channels, kD, kH, kW, in_channels).
+        - `weight`: (out_channels, kD, kH, kW, in_channels / groups).
         - `bias`: (out_channels,), unless `bias=False`.
 
     Example:
@@ -866,7 +865,7 @@ class SubMConv4d(_Submanifold):
         stride: ignored, as in spconv.
         padding: has no effect, since the kernel is always centred.
         dilation: the spacing of the kernel's taps.
-        groups: must be 1.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
         bias: whether to add a learned bias at each output site.
         indice_key: a name for the rulebook. Layers that have the same key, sites, kernel size and
             dilation build it only once.
@@ -880,7 +879,7 @@ class SubMConv4d(_Submanifold):
         - Output: features (N, out_channels), with the input's indices and grid.
 
     State dict:
-        - `weight`: (out_channels, kT, kD, kH, kW, in_channels).
+        - `weight`: (out_channels, kT, kD, kH, kW, in_channels / groups).
         - `bias`: (out_channels,), unless `bias=False`.
 
     Example:
@@ -911,7 +910,7 @@ class SparseConvTranspose1d(_Transposed):
         stride: the step in the result between neighbouring inputs.
         padding: the cells removed from both ends of each axis of the result.
         dilation: the spacing of the kernel's taps.
-        groups: must be 1.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
         bias: whether to add a learned bias at each output site.
         indice_key: a name under which to store the rulebook, for an inverse layer to use.
         algo: accepted and ignored.
@@ -927,7 +926,7 @@ class SparseConvTranspose1d(_Transposed):
           spconv.
 
     State dict:
-        - `weight`: (out_channels, kL, in_channels).
+        - `weight`: (out_channels, kL, in_channels / groups).
         - `bias`: (out_channels,), unless `bias=False`.
         - `max_num_voxels_during_training`: (1,) int32, only with `record_voxel_count`.
 
@@ -957,7 +956,7 @@ class SparseConvTranspose2d(_Transposed):
         stride: the step in the result between neighbouring inputs.
         padding: the cells removed from both ends of each axis of the result.
         dilation: the spacing of the kernel's taps.
-        groups: must be 1.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
         bias: whether to add a learned bias at each output site.
         indice_key: a name under which to store the rulebook, for an inverse layer to use.
         algo: accepted and ignored.
@@ -973,7 +972,7 @@ class SparseConvTranspose2d(_Transposed):
           spconv.
 
     State dict:
-        - `weight`: (out_channels, kH, kW, in_channels).
+        - `weight`: (out_channels, kH, kW, in_channels / groups).
         - `bias`: (out_channels,), unless `bias=False`.
         - `max_num_voxels_during_training`: (1,) int32, only with `record_voxel_count`.
 
@@ -1003,7 +1002,7 @@ class SparseConvTranspose3d(_Transposed):
         stride: the step in the result between neighbouring inputs.
         padding: the cells removed from both ends of each axis of the result.
         dilation: the spacing of the kernel's taps.
-        groups: must be 1.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
         bias: whether to add a learned bias at each output site.
         indice_key: a name under which to store the rulebook, for an inverse layer to use.
         algo: accepted and ignored.
@@ -1019,7 +1018,7 @@ class SparseConvTranspose3d(_Transposed):
           spconv.
 
     State dict:
-        - `weight`: (out_channels, kD, kH, kW, in_channels).
+        - `weight`: (out_channels, kD, kH, kW, in_channels / groups).
         - `bias`: (out_channels,), unless `bias=False`.
         - `max_num_voxels_during_training`: (1,) int32, only with `record_voxel_count`.
 
@@ -1049,7 +1048,7 @@ class SparseConvTranspose4d(_Transposed):
         stride: the step in the result between neighbouring inputs.
         padding: the cells removed from both ends of each axis of the result.
         dilation: the spacing of the kernel's taps.
-        groups: must be 1.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
         bias: whether to add a learned bias at each output site.
         indice_key: a name under which to store the rulebook, for an inverse layer to use.
         algo: accepted and ignored.
@@ -1065,7 +1064,7 @@ class SparseConvTranspose4d(_Transposed):
           spconv.
 
     State dict:
-        - `weight`: (out_channels, kT, kD, kH, kW, in_channels).
+        - `weight`: (out_channels, kT, kD, kH, kW, in_channels / groups).
         - `bias`: (out_channels,), unless `bias=False`.
         - `max_num_voxels_during_training`: (1,) int32, only with `record_voxel_count`.
 
@@ -1098,6 +1097,7 @@ class SparseInverseConv1d(_Inverse):
         fp32_accum: accepted and ignored.
         large_kernel_fast_algo: accepted and ignored.
         name: a label, kept as the attribute `name`.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
 
     Shape:
         - Input: features (M, in_channels) and indices (M, 2), at the partner's output sites.
@@ -1105,7 +1105,7 @@ class SparseInverseConv1d(_Inverse):
           partner's input.
 
     State dict:
-        - `weight`: (out_channels, kL, in_channels).
+        - `weight`: (out_channels, kL, in_channels / groups).
         - `bias`: (out_channels,), unless `bias=False`.
 
     Example:
@@ -1138,6 +1138,7 @@ class SparseInverseConv2d(_Inverse):
         fp32_accum: accepted and ignored.
         large_kernel_fast_algo: accepted and ignored.
         name: a label, kept as the attribute `name`.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
 
     Shape:
         - Input: features (M, in_channels) and indices (M, 3), at the partner's output sites.
@@ -1145,7 +1146,7 @@ class SparseInverseConv2d(_Inverse):
           partner's input.
 
     State dict:
-        - `weight`: (out_channels, kH, kW, in_channels).
+        - `weight`: (out_channels, kH, kW, in_channels / groups).
         - `bias`: (out_channels,), unless `bias=False`.
 
     Example:
@@ -1178,6 +1179,7 @@ class SparseInverseConv3d(_Inverse):
         fp32_accum: accepted and ignored.
         large_kernel_fast_algo: accepted and ignored.
         name: a label, kept as the attribute `name`.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
 
     Shape:
         - Input: features (M, in_channels) and indices (M, 4), at the partner's output sites.
@@ -1185,7 +1187,7 @@ class SparseInverseConv3d(_Inverse):
           partner's input.
 
     State dict:
-        - `weight`: (out_channels, kD, kH, kW, in_channels).
+        - `weight`: (out_channels, kD, kH, kW, in_channels / groups).
         - `bias`: (out_channels,), unless `bias=False`.
 
     Example:
@@ -1218,6 +1220,7 @@ class SparseInverseConv4d(_Inverse):
         fp32_accum: accepted and ignored.
         large_kernel_fast_algo: accepted and ignored.
         name: a label, kept as the attribute `name`.
+        groups: how many groups the channels form. An output reads only its own group's inputs.
 
     Shape:
         - Input: features (M, in_channels) and indices (M, 5), at the partner's output sites.
@@ -1225,7 +1228,7 @@ class SparseInverseConv4d(_Inverse):
           the partner's input.
 
     State dict:
-        - `weight`: (out_channels, kT, kD, kH, kW, in_channels).
+        - `weight`: (out_channels, kT, kD, kH, kW, in_channels / groups).
         - `bias`: (out_channels,), unless `bias=False`.
 
     Example:
@@ -1418,16 +1421,14 @@ def convert_state_dict(model: nn.Module, state_dict: Mapping[str, Any]) -> dict[
         if key not in converted or not _sequential.is_convolution(layer):
             continue
         is_ours, weight = isinstance(layer, SparseConvolution), converted[key]
-        ours, mmcvs = (
-            (layer.out_channels, *layer.kernel_size, layer.in_channels),
-            (*layer.kernel_size, layer.in_channels, layer.out_channels),
-        )
+        taps = *layer.kernel_size, layer.in_channels // layer.groups
+        ours, mmcvs = (layer.out_channels, *taps), (*taps, layer.out_channels)
         if weight.shape != (mmcvs if is_ours else ours):
             raise ValueError(
                 f"convert_state_dict: {key} has shape {tuple(weight.shape)}; "
                 f"expected the other form's, {mmcvs if is_ours else ours}"
             )
-        if not layer._is_pointwise():
+        if not layer._is_pointwise() or layer.groups > 1:
             weight = weight.movedim(-1, 0) if is_ours else weight.movedim(0, -1)
         converted[key] = weight.reshape(ours if is_ours else mmcvs).clone(
             memory_format=torch.contiguous_format
