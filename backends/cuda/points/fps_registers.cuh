@@ -4,6 +4,11 @@
 //
 // Each thread holds a consecutive range of the points, in the order of TieBreak. So among equal
 // distances the first slot, lane and warp always wins, and no ranks need to be compared.
+//
+// An exchange between the warps costs several times what a sample does, so one exchange serves a
+// round of samples. Each of up to 64 groups of lanes nominates its farthest point, and the warps
+// agree on a bound for all other points. Every warp then samples among the nominees alone, for as
+// long as the winner exceeds that bound. Distances only shrink, so no other point could have won.
 #pragma once
 
 #include "cuda/points/fps_batches.cuh"
@@ -13,11 +18,22 @@ namespace cvops::cuda::fps_registers {
 // A slot is the registers for one point of a thread. Slots are updated in groups of kSlotGroup.
 constexpr int kWarps = 8, kThreads = kWarps * kWarpSize, kMaxSlots = 32, kLargestCluster = 8;
 constexpr int kSlotGroup = 4;
+constexpr int kMaxNominees = kLargestCluster * kWarps;
 
-// Each warp sends its best point, as (distance, x, y, z), to the shared memory of every block in
-// its cluster. Even and odd iterations use separate buffers, so an iteration waits only once.
+struct alignas(16) Nominee {
+  Point<float> point;
+  float distance;  // squared, to the nearest sample
+
+  __device__ __forceinline__ void apply(const Point<float>& sample) {
+    distance = fminf(distance, squared_distance(point, sample));
+  }
+};
+
+// Each warp sends its nominees and its bound to the shared memory of every block in its cluster.
+// Even and odd rounds use separate buffers, so a round waits only once.
 struct Mailboxes {
-  float4 messages[2][kLargestCluster * kWarps];
+  Nominee nominees[2][kMaxNominees];
+  unsigned bounds[2][kLargestCluster * kWarps];
   uint64_t barriers[2];
 
   __device__ static unsigned address_of(const void* data) { return __cvta_generic_to_shared(data); }
@@ -30,7 +46,8 @@ struct Mailboxes {
   }
 
   __device__ void init(int blocks) {
-    if (threadIdx.x < 2 * kLargestCluster * kWarps) (&messages[0][0])[threadIdx.x] = {};
+    if (threadIdx.x < 2 * kMaxNominees)
+      (&nominees[0][0])[threadIdx.x] = {}, (&bounds[0][0])[threadIdx.x] = 0;
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x < 2)
       asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(address_of(barriers + threadIdx.x)));
@@ -38,51 +55,99 @@ struct Mailboxes {
     cluster_sync(blocks);
   }
 
-  // Sends this warp's message, and returns once all warps' messages have arrived. A single block
-  // needs only __syncthreads. A cluster uses st.async to distributed shared memory, and an mbarrier
-  // that counts the bytes received.
-  __device__ __forceinline__ void exchange(int blocks, int iteration, int warp, float4 message) {
-    float4& destination = messages[iteration % 2][warp];
+  // Sends each group's nominee and the warp's bound, and returns once all warps' have arrived. A
+  // group has 2^group_bits lanes, which is more than there are blocks. A single block needs only
+  // __syncthreads. A cluster uses st.async to distributed shared memory, and an mbarrier that
+  // counts the bytes received.
+  __device__ __forceinline__ void exchange(int blocks, int round, int thread, int group_bits,
+                                           const Nominee& nominee, unsigned bound) {
+    Nominee& nominee_box = nominees[round % 2][thread >> group_bits];
+    unsigned& bound_box = bounds[round % 2][thread / kWarpSize];
+    const int lane_in_group = thread & ((1 << group_bits) - 1);
     if (blocks == 1) {
-      if (lane_id() == 0) destination = message;
+      if (lane_in_group == 0) nominee_box = nominee;
+      if (lane_id() == 0) bound_box = bound;
       return __syncthreads();
     }
 #if __CUDA_ARCH__ >= 900
-    const unsigned barrier = address_of(barriers + iteration % 2);
+    const unsigned barrier = address_of(barriers + round % 2);
+    const auto in_block = [&](unsigned address) {
+      asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(lane_in_group));
+      return address;
+    };
+    if (lane_in_group < blocks) {
+      const float* xyz = nominee.point.coords;
+      asm volatile(
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+          "    [%0], {%2, %3, %4, %5}, [%1];" ::"r"(in_block(address_of(&nominee_box))),
+          "r"(in_block(barrier)), "f"(xyz[0]), "f"(xyz[1]), "f"(xyz[2]), "f"(nominee.distance)
+          : "memory");
+    }
     if (lane_id() < blocks) {
       asm volatile(
-          "{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2;"
-          "  mapa.shared::cluster.u32 done, %1, %2;"
-          "  st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-          "      [to], {%3, %4, %5, %6}, [done]; }" ::"r"(address_of(&destination)),
-          "r"(barrier), "r"(lane_id()), "f"(message.x), "f"(message.y), "f"(message.z),
-          "f"(message.w)
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %2, [%1];" ::"r"(
+              in_block(address_of(&bound_box))),
+          "r"(in_block(barrier)), "r"(bound)
           : "memory");
     }
     if (threadIdx.x == 0) {
+      const int bytes_per_block =
+          (kThreads >> group_bits) * sizeof(nominee) + kWarps * sizeof(bound);
       asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier),
-                   "r"(blocks * kWarps * int(sizeof(message)))
+                   "r"(blocks * bytes_per_block)
                    : "memory");
     }
     asm volatile(
         "{ .reg .pred full; again: mbarrier.try_wait.parity.shared.b64 full, [%0], %1;"
         "  @!full bra again; }" ::"r"(barrier),
-        "r"(iteration / 2 % 2)
+        "r"(round / 2 % 2)
         : "memory");
 #endif
   }
 };
 
-// Returns the first lane that has the warp's largest value. Distances are not negative, so their
-// bits have the same order as their values.
-__device__ __forceinline__ int warp_argmax(unsigned bits) {
-  return __ffs(ballot(bits == warp_reduce_max(bits))) - 1;
+// Returns the first lane that has the largest distance in this lane's group of 2^group_bits lanes.
+// Distances are not negative, so their bits have the same order as their values.
+__device__ __forceinline__ int farthest_lane(float distance, int group_bits) {
+  const int group_size = 1 << group_bits, first_lane = lane_id() & -group_size;
+  unsigned largest = bits_of(distance);
+  if (group_size == kWarpSize) {
+    largest = warp_reduce_max(largest);
+  } else {
+    for (int step = 1; step < group_size; step *= 2)
+      largest = max(largest, __shfl_xor_sync(kFullMask, largest, step));
+  }
+  return first_lane + __ffs(ballot(bits_of(distance) == largest) >> first_lane) - 1;
 }
 
+// All the nominees of a round, two in each lane. The first are in the last lane, because finding a
+// ballot's highest bit takes one instruction less than finding its lowest.
+struct Election {
+  struct Winner {
+    Point<float> point;
+    unsigned distance_bits;
+    int group;
+  };
+
+  Nominee even, odd;
+
+  __device__ static int first_group() { return 2 * (kWarpSize - 1 - lane_id()); }
+
+  __device__ __forceinline__ Winner winner() const {
+    const bool is_odd = odd.distance > even.distance;
+    const unsigned own = max(bits_of(even.distance), bits_of(odd.distance));
+    const unsigned largest = warp_reduce_max(own);
+    const int lane = kWarpSize - 1 - __clz(ballot(own == largest));
+    Point<float> point;
+    for (int c = 0; c < 3; ++c)
+      point.coords[c] = is_odd ? odd.point.coords[c] : even.point.coords[c];
+    return {point.from_lane(lane), largest, shuffle(first_group() + is_odd, lane)};
+  }
+};
+
 // A cluster of `blocks` blocks samples one cloud, and each thread holds `slots` points and their
-// distances. Each iteration takes the argmax over a thread's slots, over the warp, and then over
-// all warps' messages. Registers cannot be indexed by a variable, so shared memory has a copy of
-// the points, from which a thread reads its best one.
+// distances. Registers cannot be indexed by a variable, so shared memory has a copy of the points,
+// from which a thread reads its farthest one.
 template <int MaxSlots, typename Batch>
 __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int num_dims, Batch batch,
                                                        int slots, int blocks, int* samples) {
@@ -109,37 +174,57 @@ __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int nu
   }
   mailboxes.init(blocks);
 
-  auto newest = Point<float>::read(rows, 0, num_dims);
-  for (int iteration = 1; iteration < num_samples; ++iteration) {
-    float farthest = 0;
-    int best_slot = 0;
+  const auto for_each_slot = [&](auto body) {
 #pragma unroll
     for (int slot = 0; slot < MaxSlots; ++slot) {
       if (slot && slot % kSlotGroup == 0 && slot >= slots) break;
-      min_distance[slot] = fminf(min_distance[slot], squared_distance(points[slot], newest));
-      best_slot = min_distance[slot] > farthest ? slot : best_slot;
-      farthest = fmaxf(farthest, min_distance[slot]);
+      body(slot);
     }
-    const Point<float> thread_best = copies[best_slot * kThreads + threadIdx.x];
-    const int best_lane = warp_argmax(bits_of(farthest));
-    const Point<float> best = thread_best.from_lane(best_lane);
-    mailboxes.exchange(
-        blocks, iteration - 1, thread / kWarpSize,
-        {shuffle(farthest, best_lane), best.coords[0], best.coords[1], best.coords[2]});
-    // Every warp finds the winner for itself, with two of the up to 64 messages in each lane.
-    const float4 *pair = mailboxes.messages[(iteration - 1) % 2] + 2 * lane, even = pair[0],
-                 odd = pair[1];
-    const float4 message = odd.x > even.x ? odd : even;
-    const int winner_lane = warp_argmax(bits_of(message.x));
-    newest = Point<float>{{message.y, message.z, message.w}}.from_lane(winner_lane);
-    // Only the thread that holds the winner knows its slot, so that thread records the sample.
-    if (shuffle(2 * lane + (odd.x > even.x), winner_lane) * kWarpSize + best_lane == thread)
-      samples[iteration] = thread * slots + best_slot;
+  };
+  const auto apply = [&](const Point<float>& sample) {
+    for_each_slot([&](int slot) {
+      min_distance[slot] = fminf(min_distance[slot], squared_distance(points[slot], sample));
+    });
+  };
+  // The groups are the smallest of which there are at most kMaxNominees.
+  const int group_bits = 32 - __clz(blocks * (kThreads / kMaxNominees) - 1);
+  apply(Point<float>::read(rows, 0, num_dims));
+  int taken = 1;
+  for (int round = 0; taken < num_samples; ++round) {
+    float farthest = 0, runner_up = 0;
+    int best_slot = 0;
+    for_each_slot([&](int slot) {
+      best_slot = min_distance[slot] > farthest ? slot : best_slot;
+      runner_up = fmaxf(runner_up, fminf(farthest, min_distance[slot]));
+      farthest = fmaxf(farthest, min_distance[slot]);
+    });
+    const Point<float> own_best = copies[best_slot * kThreads + threadIdx.x];
+    const int best_lane = farthest_lane(farthest, group_bits);
+    const int nominated_group = lane == best_lane ? thread >> group_bits : -1;
+    mailboxes.exchange(blocks, round, thread, group_bits,
+                       {own_best.from_lane(best_lane), shuffle(farthest, best_lane)},
+                       warp_reduce_max(bits_of(lane == best_lane ? runner_up : farthest)));
+
+    const Nominee* pair = mailboxes.nominees[round % 2] + Election::first_group();
+    Election election{pair[0], pair[1]};
+    Election::Winner winner = election.winner();
+    const unsigned* bounds = mailboxes.bounds[round % 2];
+    const unsigned bound = warp_reduce_max(max(bounds[lane], bounds[lane + kWarpSize]));
+    if (winner.distance_bits == 0) break;
+    do {
+      // Only the thread that holds the winner knows its slot, so that thread records the sample.
+      if (winner.group == nominated_group) samples[taken] = thread * slots + best_slot;
+      const Point<float> sample = winner.point;
+      election.even.apply(sample), election.odd.apply(sample);
+      winner = election.winner();
+      apply(sample);
+    } while (++taken < num_samples && winner.distance_bits > bound);
   }
-  // The loop stored positions in TieBreak's order, which now become indices.
+  // The loop stored positions in TieBreak's order, which now become indices. If it stopped because
+  // all distances were 0, point 0 fills the rest.
   mailboxes.cluster_sync(blocks);
-  for (int iteration = thread; iteration < num_samples; iteration += blocks * kThreads)
-    samples[iteration] = iteration ? tie_break.index_at(__ldcg(samples + iteration)) : 0;
+  for (int i = thread; i < num_samples; i += blocks * kThreads)
+    samples[i] = i > 0 && i < taken ? tie_break.index_at(__ldcg(samples + i)) : 0;
 }
 
 // How the clouds are spread over this GPU's blocks.

@@ -4,6 +4,7 @@
 #include "cuda/points/search_1nn.cuh"
 #include "cuda/points/search_brute_force.cuh"
 #include "cuda/points/search_bvh.cuh"
+#include "cuda/points/search_scan.cuh"
 
 namespace cvops::cuda {
 namespace {
@@ -16,6 +17,8 @@ void search_in(const Context& context, const Tensor& points, const Search<A>& se
   if (search.query_clouds.rows == 0) return;
   if constexpr (std::is_same_v<A, float>) {
     if (search_1nn::search_in(context, points.data<const A>(), search)) return;
+    if (search.num_dims <= 3 && search_scan::search_in(context, points.data<const A>(), search))
+      return;
   }
   const bool is_large = search.clouds.max_points > kMinPointsForBvh;
   (is_large && search.num_dims <= 3
