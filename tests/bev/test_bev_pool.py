@@ -20,8 +20,14 @@ def frustums(images, depths, pixels, channels, cells, device):
 
 
 @every_real_backend
-def test_it_equals_lifting_and_splatting(device, backend):
-    features, depth, _, _, targets, cells = args = frustums(2, 7, 30, 12, 20, device)
+@pytest.mark.parametrize("is_deterministic", [False, True])  # CUDA has a kernel for each.
+@pytest.mark.parametrize(("channels", "cells"), [(12, 20), (3, 1)])
+def test_it_equals_lifting_and_splatting(
+    device, backend, is_deterministic, channels, cells, request
+):
+    if is_deterministic:
+        request.getfixturevalue("deterministic")
+    features, depth, _, _, targets, _ = args = frustums(2, 11, 30, channels, cells, device)
     lifted = (depth[..., None] * features[:, None]).flatten(0, 2)
     membership = torch.arange(cells, device=device)[:, None] == targets
     expected = (membership[..., None] * lifted).sum(1)

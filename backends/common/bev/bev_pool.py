@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, are_deterministic_algorithms_enabled
 
 from cvops.backends.common.core.memory import new_output
 from cvops.backends.common.core.native import (
@@ -39,7 +39,9 @@ def _forward(
     rows = _as_rows(as_portable(features))
     indices = map(as_indices, (feature_indices, depth_indices, cell_indices))
     output = new_output(rows, (num_cells, rows.shape[1]))
-    launch("bev_pool_sums", rows, _as_scores(depth, rows), *indices, output, transposed=False)
+    operands = rows, _as_scores(depth, rows), *indices, output
+    fixed_order = are_deterministic_algorithms_enabled()
+    launch("bev_pool_sums", *operands, transposed=False, fixed_order=fixed_order)
     return as_dense(output, features.dtype)
 
 
@@ -57,8 +59,8 @@ def _backward(
     pixels, scores, cells = map(as_indices, (feature_indices, depth_indices, cell_indices))
     if needs[0]:
         grad_features = new_output(grad, features.shape)
-        operands = grad, _as_scores(depth, grad), pixels, scores, cells
-        launch("bev_pool_sums", *operands, _as_rows(grad_features), transposed=True)
+        operands = grad, _as_scores(depth, grad), pixels, scores, cells, _as_rows(grad_features)
+        launch("bev_pool_sums", *operands, transposed=True, fixed_order=True)
     if needs[1]:
         dots = grad.new_empty(size=(len(cells), 1), dtype=working_dtype(grad))
         launch("bev_pool_dots", _as_rows(as_portable(features)), grad, pixels, cells, dots)

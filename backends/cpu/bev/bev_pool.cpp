@@ -64,10 +64,11 @@ void add_own_points(const bev::Points<A> points, int part, int parts, const Tens
 }
 
 // Sums weighted rows of `input` into `output`: the features into the cells, or if `transposed` the
-// cells' gradient into the features'. All tensors are contiguous.
+// cells' gradient into the features'. All tensors are contiguous. The sums have a fixed order
+// even without `fixed_order`.
 CVOPS_KERNEL(bev_pool_sums, const Context& context, Arg<kFloat32Or64, 2> input, Arg<kSame, 1> depth,
              Arg<kIndex, 1> feature_indices, Arg<kIndex, 1> depth_indices,
-             Arg<kIndex, 1> cell_indices, Arg<kSame, 2> output, bool transposed) {
+             Arg<kIndex, 1> cell_indices, Arg<kSame, 2> output, bool transposed, bool fixed_order) {
   if (output.numel() == 0) return;
   fill_bytes(context, output, 0);
   constexpr int64_t kWorkPerThread = 1 << 16;

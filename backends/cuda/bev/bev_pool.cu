@@ -110,6 +110,75 @@ void write_sums(const Context& context, SortedPoints<Working<T>> sorted, int64_t
   });
 }
 
+constexpr int kTile = 256, kSegment = 16, kPacksPerBlock = 256;
+
+// A block takes a tile of consecutive points, and sorts it by target unless it is sorted already.
+// A thread then sums one pack of channels over a segment of the tile, with one atomic add for each
+// run of equal targets. `sums` must start as zeros.
+template <typename T, int Width>
+__global__ void __launch_bounds__(kTile)
+    add_tiles(bev::Points<float> points, const T* input, float* sums, int64_t channels) {
+  __shared__ unsigned targets[kTile];
+  __shared__ bev::Term<float> terms[kTile];
+  const int64_t point = int64_t(blockIdx.x) * kTile + threadIdx.x;
+  const unsigned dropped = points.target_count;
+  const unsigned target = point < points.count ? points.target(point) : dropped;
+  const auto term = target < dropped ? points.term(point) : bev::Term<float>{-1, 0};
+  targets[threadIdx.x] = target, terms[threadIdx.x] = term;
+  __syncthreads();
+  if (__syncthreads_or(threadIdx.x > 0 && targets[threadIdx.x - 1] > target)) {
+    int rank = 0;
+#pragma unroll 16
+    for (int other = 0; other < kTile; ++other)
+      rank += targets[other] < target + (other < threadIdx.x);
+    __syncthreads();
+    targets[rank] = target, terms[rank] = term;
+    __syncthreads();
+  }
+
+  const int64_t first_pack = int64_t(slice_of_block()) * kPacksPerBlock;
+  const int packs = min(channels / Width - first_pack, int64_t(kPacksPerBlock));
+  for (int item = threadIdx.x; item < packs * (kTile / kSegment); item += kTile) {
+    const int64_t channel = (first_pack + item % packs) * Width;
+    const int start = item / packs * kSegment, end = start + kSegment;
+    float run[Width] = {};
+#pragma unroll 1
+    for (int first = start; first < end && targets[first] < dropped; first += kLoadsInFlight) {
+      Pack<T, Width> rows[kLoadsInFlight];
+#pragma unroll
+      for (int j = 0; j < kLoadsInFlight; ++j) {
+        const int source = terms[first + j].source;
+        rows[j] = Pack<T, Width>::load_if(source >= 0, input + source * channels + channel);
+      }
+#pragma unroll
+      for (int j = 0; j < kLoadsInFlight; ++j) {
+        const int i = first + j;
+        for (int c = 0; c < Width; ++c) run[c] += terms[i].weight * rows[j][c];
+        if (targets[i] == dropped || (i + 1 < end && targets[i + 1] == targets[i])) continue;
+        atomic_add(sums + targets[i] * channels + channel, run);
+        for (float& sum : run) sum = 0;
+      }
+    }
+  }
+}
+
+template <typename T, int Width>
+void write_sums_by_atomics(const Context& context, bev::Points<float> points, const T* input,
+                           const Tensor& output) {
+  constexpr bool kIsNarrow = sizeof(T) < sizeof(float);
+  const int64_t channels = output.sizes[1];
+  Tensor sums = output;
+  if (kIsNarrow) {
+    sums = Tensor::dense(Dtype::float32, {points.target_count, channels});
+    context.allocate({&sums});
+  }
+  fill_with_zeros(context, sums);
+  launch(context, add_tiles<T, Width>,
+         {ceil_div(points.count, kTile), kTile, 0, int(ceil_div(channels / Width, kPacksPerBlock))},
+         points, input, sums.data<float>(), channels);
+  if (kIsNarrow) convert_to_16_bits(context, sums, output);
+}
+
 constexpr int kDotThreads = 256, kDotLanes = 8;
 
 struct DotProblem {
@@ -148,10 +217,11 @@ __global__ void __launch_bounds__(kDotThreads)
 namespace {
 
 // Sums weighted rows of `input` into `output`: the features into the cells, or if `transposed` the
-// cells' gradient into the features'. All tensors are contiguous.
+// cells' gradient into the features'. All tensors are contiguous. With `fixed_order`, the sums
+// repeat bit for bit.
 CVOPS_KERNEL(bev_pool_sums, const Context& context, Arg<kFloat, 2> input, Arg<kWorking, 1> depth,
              Arg<kIndex, 1> feature_indices, Arg<kIndex, 1> depth_indices,
-             Arg<kIndex, 1> cell_indices, Arg<kSame, 2> output, bool transposed) {
+             Arg<kIndex, 1> cell_indices, Arg<kSame, 2> output, bool transposed, bool fixed_order) {
   if (output.numel() == 0) return;
   if (cell_indices.sizes[0] == 0) return fill_with_zeros(context, output);
   const int64_t channels = output.sizes[1];
@@ -160,7 +230,13 @@ CVOPS_KERNEL(bev_pool_sums, const Context& context, Arg<kFloat, 2> input, Arg<kW
     using T = decltype(stored);
     const bev::Points<Working<T>> points(input, depth, feature_indices, depth_indices, cell_indices,
                                          output, transposed);
-    bev_pooling::write_sums<T, decltype(width)::value>(
+    constexpr int kWidth = decltype(width)::value;
+    if constexpr (sizeof(T) < sizeof(double)) {
+      if (!fixed_order)
+        return bev_pooling::write_sums_by_atomics<T, kWidth>(context, points, input.data<T>(),
+                                                             output);
+    }
+    bev_pooling::write_sums<T, kWidth>(
         context, bev_pooling::sort_by_target(context, points, channels), points.count,
         input.data<T>(), output.data<T>(), points.target_count, channels);
   });
