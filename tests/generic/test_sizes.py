@@ -13,6 +13,7 @@ from support import (
     runs_on,
 )
 
+import cvops
 from cvops.registry import operators
 from cvops.registry.declaration import as_tuple
 from cvops.testing import device_params
@@ -105,3 +106,96 @@ def test_the_best_boxes_are_found_at_the_end(record, device, all_the_memory):
         boxes = torch.cat([boxes[:1].expand(filler, -1), boxes])
         scores = torch.cat([scores.new_full((filler,), -1), scores])
         assert torch.equal(record.function(boxes, scores, *options), alone + filler)
+
+
+def on_a_large_gpu(test):
+    """Marks a test of an op whose items refer to each other, which a record cannot enlarge."""
+    marks = pytest.mark.slow, pytest.mark.usefixtures("all_the_memory")
+    for mark in (*marks, pytest.mark.parametrize("device", device_params(["cuda"]))):
+        test = mark(test)
+    return test
+
+
+@on_a_large_gpu
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_bev_pool_reaches_the_last_pixel_and_cell(device, is_deterministic, request):
+    if is_deterministic:
+        request.getfixturevalue("deterministic")
+    rows, channels = 2**28, 9
+    features = torch.zeros(rows, channels, dtype=torch.half, device=device)
+    features[-1] = torch.arange(channels)
+    depth = torch.tensor([3.0], device=device, requires_grad=True)
+    last = torch.full((2,), rows - 1, device=device)
+    with running_on(device):
+        pooled = cvops.bev_pool(features.requires_grad_(), depth, last, last * 0, last, rows)
+        grad_features, grad_depth = torch.autograd.grad(pooled, (features, depth), features)
+    assert pooled[-1].tolist() == grad_features[-1].tolist() == list(range(0, 6 * channels, 6))
+    assert not pooled[:-1].any() and not grad_features[:-1].any()
+    assert grad_depth.item() == 2 * sum(x * x for x in range(channels))
+
+
+@on_a_large_gpu
+def test_bev_pool_reaches_the_last_point(device):
+    zeros = torch.zeros(LIMIT - 2, dtype=torch.int32, device=device)
+    cells, one = zeros - 1, torch.ones(1, 1, device=device)
+    cells[-300:] = 1
+    with running_on(device):
+        assert cvops.bev_pool(one, one, zeros, zeros, cells, 2).tolist() == [[0], [300]]
+
+
+@on_a_large_gpu
+def test_aggregation_reaches_the_last_pixel_of_the_largest_image(device):
+    side, channels = 2**12, 255
+    value = torch.zeros(1, side * side, channels, dtype=torch.half, device=device)
+    value[0, -1] = 5
+    levels = torch.tensor([[[side, side]]], device=device), torch.tensor([[0]], device=device)
+    locations = torch.full((1, 1, 1, 1, 2), 1 - 0.5 / side, device=device)
+    weights = torch.ones(1, 1, 1, 1, 1, 1, device=device, requires_grad=True)
+    with running_on(device):
+        output = cvops.deformable_aggregation(value.requires_grad_(), *levels, locations, weights)
+        output.sum().backward()
+    assert output.eq(5).all() and weights.grad.item() == 5 * channels
+    assert value.grad[0, -1].eq(1).all() and not value.grad[0, :-1].any()
+
+
+@on_a_large_gpu
+def test_searches_fill_the_most_slots(device):
+    slots, queries = 2**28, 9
+    points, offsets = torch.zeros(queries, 3, device=device), torch.tensor([0, queries]).to(device)
+    table = torch.arange(queries, device=device).view(1, 1, 1, -1)
+    cells, rotations = points.new_zeros(queries, 4).int(), torch.eye(3).repeat(1, queries, 1, 1)
+    for search in (
+        lambda: cvops.ragged_knn(points, offsets, slots)[0],
+        lambda: cvops.ragged_ball_query(points, offsets, 1, slots),
+        lambda: cvops.voxel_query(points, table, points, cells, 1, 512, slots),
+        lambda: cvops.cylinder_query(*[points[None]] * 2, rotations.to(device), 1, -1, 1, slots)[0],
+        lambda: cvops.ragged_furthest_point_sample(
+            points + table.view(-1, 1), offsets, offsets.sign() * slots
+        )[None],
+    ):
+        with running_on(device):
+            last = search()[-1].clone()
+        assert sorted(last[:queries].tolist()) == list(range(queries))
+        assert len(last) == slots and last[queries:].eq(-1).all()
+
+
+@on_a_large_gpu
+def test_searches_reach_the_last_point(device):
+    count = LIMIT // 3 + 1000
+    points = torch.rand(count, 3, device=device)
+    points[-1] = 9
+    last, offsets = points[-1:].clone(), torch.tensor([0, count], device=device)
+    rotation = torch.eye(3, device=device)[None, None]
+    for search in (
+        lambda: cvops.ragged_knn(points, offsets, 1, last, offsets.sign())[0],
+        lambda: cvops.ragged_ball_query(points, offsets, 1, 1, last, offsets.sign()),
+        lambda: cvops.ragged_furthest_point_sample(points, offsets, 2 * offsets.sign())[1],
+        lambda: cvops.cylinder_query(points[None], last[None], rotation, 1, -1, 1, 1),
+    ):
+        with running_on(device):
+            assert search().item() == count - 1
+    table = torch.full((3, 2**10, 2**10, 2**10), -1, dtype=torch.int32, device=device)
+    table[-1, -1, -1, -1] = count - 1
+    cell = torch.tensor([table.shape], device=device) - 1
+    with running_on(device):
+        assert cvops.voxel_query(points, table, last, cell, 1, 4, 1).item() == count - 1
