@@ -111,9 +111,15 @@ def test_long_runs_of_samples_are_exact(tensor, kind, batch, size):
         points[:, 3::7, 0], points[:, 1::9, 1], points[:, 2::99] = NAN, INF, 1e30
     if kind == "sorted":
         points[..., 0] = points[..., 0].sort(1)[0] * 50
-    with cvops.use_backend("python"):
-        expected = cvops.furthest_point_sample(points[-1:], 300)
-    assert cvops.furthest_point_sample(tensor(points), 300)[-1:].tolist() == expected.tolist()
+    order = sorted(range(size), key=lambda i: (f"{i % 1024:010b}"[::-1], i))
+    cloud, places = points[-1, order], [0]
+    nearest = torch.where(cloud.isfinite().all(1), INF, 0)
+    for _ in range(299):
+        x, y, z = (cloud - cloud[places[-1]]).square().unbind(1)
+        nearest = nearest.fmin(x + y + z)
+        places.append(int(nearest.argmax()))  # The first in `order` wins a tie.
+    picks = cvops.furthest_point_sample(tensor(points), 300)[-1]
+    assert picks.tolist() == [order[place] for place in places]
 
 
 @only_if(lambda backend: backend != "python")
