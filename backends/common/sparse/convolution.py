@@ -108,22 +108,16 @@ def weight_gradient(rows: Tensor, upstream: Tensor, table: Tensor, weight: Tenso
     return gradient
 
 
-def _features_gradient(
-    upstream: Tensor,
-    features: Tensor,
-    weight: Tensor,
-    table: Tensor,
-    order: Tensor | None,
-    symmetric: bool,
-    owners: Tensor | None,
-) -> Tensor:
-    """Runs the same implicit GEMM over the reversed rulebook, with transposed weights.
+def gradient_operands(
+    upstream: Tensor, features: Tensor, table: Tensor, symmetric: bool, owners: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Returns the rows and the rulebook whose convolution is the features' gradient.
 
-    A symmetric rulebook is its own reverse once the taps are mirrored, so it is used as it is.
+    A symmetric rulebook is its own reverse once the taps are mirrored, so it is used as it is. The
+    third result is `owners` if the kernel is left to allow for duplicate sites, and otherwise None.
     """
     if symmetric and (owners is None or kernel_sums_duplicates(upstream)):
-        owners = owners if owners is None else owners.contiguous()
-        return multiply(upstream, weight.mT, None, table, order, mirrored=True, owners=owners)
+        return upstream, table, owners if owners is None else owners.contiguous()
     if owners is not None and may_have_duplicates(owners):
         # Every row at a neighbouring site read the owner, so the owner must gather that site's
         # summed gradient. Those sums are appended to `upstream`. At the centre tap each row read
@@ -136,9 +130,23 @@ def _features_gradient(
         upstream = torch.cat([upstream, sums_by_site(upstream, owners)])
     elif not symmetric:
         table = reverse_rulebook(table, features)
+    return upstream, table, None
+
+
+def _features_gradient(
+    upstream: Tensor,
+    features: Tensor,
+    weight: Tensor,
+    table: Tensor,
+    order: Tensor | None,
+    symmetric: bool,
+    owners: Tensor | None,
+) -> Tensor:
+    """Runs the same implicit GEMM over the reversed rulebook, with transposed weights."""
+    upstream, table, owners = gradient_operands(upstream, features, table, symmetric, owners)
     if order is not None and table.is_cuda and not symmetric:
         order = sort_by_tap_mask(table)
-    return multiply(upstream, weight.mT, None, table, order, mirrored=symmetric)
+    return multiply(upstream, weight.mT, None, table, order, mirrored=symmetric, owners=owners)
 
 
 def _backward(
