@@ -141,12 +141,20 @@ def test_softmax_of_non_finite_values_is_torchs(tensor, repeats):
 
 @every_real_backend
 def test_a_segment_that_needs_three_rounds_of_merging(tensor):
-    rows = 257 * 64 * 64 + 100
+    rows = 64**3 + 100
     input, offsets = tensor(torch.ones(rows)), tensor([5, rows - 7, rows], torch.int64)
     assert segment_reduce(input, offsets).tolist() == [rows - 12, 7]
     input[rows - 9 :] = 2
     winners = segment_reduce(input, offsets, "max", return_indices=True)[1]
     assert winners.tolist() == [rows - 9, rows - 7]
+
+
+@every_real_backend
+def test_a_mean_of_map_coordinates_keeps_its_digits(tensor):
+    points = tensor(torch.rand(100_000, 3) + 500_000)
+    index = tensor(torch.arange(100_000) % 100, torch.int64)
+    expected = points.double().view(1000, 100, 3).mean(0)
+    assert (scatter_reduce(points, index, "mean") - expected).abs().max() <= 1 / 16
 
 
 @every_real_backend
@@ -189,8 +197,10 @@ def test_only_an_extreme_has_a_position():
 
 def test_the_result_does_not_depend_on_the_number_of_threads():
     input, offsets = torch.randn(5000, 20), torch.tensor([0, 3, 4000, 5000])
+    points, index = torch.randn(50_000, 3), torch.randint(-1, 1000, (50_000,))
     results = []
     for count in 1, 3:
         with on_threads(count):
             results.append([segment_reduce(input, offsets), segment_softmax(input, offsets)])
+            results[-1].append(scatter_reduce(points, index, "mean"))
     torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -40,6 +40,8 @@ class Workload:
             scaled when it is compared with the original's.
         product: `product(*args)` returns the sizes (groups, positions, depth, outputs) of the op's
             matrix product. If it is given, `--floor` times that product instead of a copy.
+        joined: `joined(calls)` returns the arguments of one call that does the work of several. It
+            is needed if their tensors cannot simply be concatenated.
     """
 
     function: Function
@@ -49,12 +51,15 @@ class Workload:
     near: str | None = None
     work: Callable[..., float] | None = None
     product: Callable[..., tuple[int, ...]] | None = None
+    joined: Callable[[list[tuple[Any, ...]]], list[Any]] | None = None
 
     def enlarged(self, times: int) -> list[Any]:
         """Returns arguments with `times` as many images, rows or boxes, all newly generated."""
         parts = [self.make_arguments() for _ in range(times)]
         if times == 1:
             return list(parts[0])
+        if self.joined:
+            return self.joined(parts)
         op = explain(self.function, *parts[0]).op
         names, batched = operators()[op].argument_names, op_records()[op].batched
         grows = [name in batched or not batched for name in names]

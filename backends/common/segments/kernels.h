@@ -1,12 +1,18 @@
 // The kernels that reduce groups of rows, or take their softmax. ops/segments/_groups.py defines
 // what they compute. All tensors are contiguous, and exactly one of `index` and `offsets` is given.
 //
-// Besides what schedule.h needs, the backend supplies:
+// The backend supplies:
 //
-//   dispatch_lanes(dtype, channels, body)           calls body with the Lanes for a float dtype
-//   sort_by_group(context, index, count, offsets)   fills `offsets` and returns a stable order of
-//                                                   the rows, with those in no group last
-//   mark_errors(context, output, index, offsets, ...)  makes bad indices and offsets show as NaN
+//   dispatch_lanes(dtype, channels, body)
+//       calls body with the Lanes for a float dtype
+//   sort_by_group(context, index, count, offsets)
+//       fills `offsets` and returns a stable order of the rows, with those in no group last
+//   run_pass(context, segments, pass)
+//       checks the offsets, and calls `run_rounds` of schedule.h
+//   sum_without_sorting(context, shape, input, index, output, is_mean, deterministic)
+//       computes a sum or a mean by index, or returns false where a sort serves better
+//   repeat_by_index(context, shape, grad, index, grad_input, is_mean)
+//       computes the gradient of a sum or a mean by index
 #pragma once
 
 #include <limits>
@@ -28,8 +34,8 @@ CVOPS_OPTIONS(GroupReductionOptions, {
 // This keeps every sum of positions within an int.
 constexpr int64_t kMaxRows = 1 << 30;
 
-Segments segments_of(const Context& context, const Tensor& input, const Tensor& index,
-                     Tensor offsets, int64_t count, int64_t dim) {
+GroupedShape shape_of(const Tensor& input, const Tensor& index, const Tensor& offsets,
+                      int64_t count, int64_t dim) {
   if (bool(index) == bool(offsets)) reject("exactly one of index and offsets must be given");
   if (dim < 0 || dim >= input.dims) reject("dim is not an axis of the input");
   const int64_t rows = input.sizes[dim];
@@ -39,8 +45,13 @@ Segments segments_of(const Context& context, const Tensor& input, const Tensor& 
   for (int axis = 0; axis < input.dims; ++axis) {
     if (axis != dim) (axis < dim ? batch : channels) *= input.sizes[axis];
   }
-  const int* order = index ? sort_by_group(context, index, count, offsets) : nullptr;
-  return {Indices(offsets), order, batch, channels, int(rows), int(count)};
+  return {batch, channels, int(rows), int(count)};
+}
+
+Segments segments_of(const Context& context, const GroupedShape& shape, const Tensor& index,
+                     Tensor offsets) {
+  const int* order = index ? sort_by_group(context, index, shape.count, offsets) : nullptr;
+  return {shape, Indices(offsets), order};
 }
 
 template <typename L>
@@ -59,17 +70,20 @@ Extreme<L> extreme_of(const Tensor& input, bool by_offsets, const GroupReduction
 // rows instead, or as well.
 CVOPS_KERNEL(reduce_groups, const Context& context, Arg<kFloat | kInt64> input,
              OptionalArg<kIndex, 1> index, OptionalArg<kIndex, 1> offsets,
-             OptionalArg<kSame> output, OptionalArg<kInt64> winners,
-             GroupReductionOptions options) {
+             OptionalArg<kSame> output, OptionalArg<kInt64> winners, GroupReductionOptions options,
+             bool deterministic) {
   const bool is_extreme = options.reduce >= GroupReduction::min;
+  const bool is_mean = options.reduce == GroupReduction::mean;
   if (!is_extreme && (winners || !output)) reject("a sum or a mean has an output and no winners");
-  const Segments segments =
-      segments_of(context, input, index, offsets, options.num_groups, options.dim);
+  const GroupedShape shape = shape_of(input, index, offsets, options.num_groups, options.dim);
+  if (index && !is_extreme &&
+      sum_without_sorting(context, shape, input, index, output, is_mean, deterministic))
+    return;
+  const Segments segments = segments_of(context, shape, index, offsets);
   const auto reduce = [&](auto lanes) {
     using L = decltype(lanes);
     using T = typename L::Stored;
     if (!is_extreme) {
-      const bool is_mean = options.reduce == GroupReduction::mean;
       return run_pass(context, segments, Sum<L>{input.data<T>(), output.data<T>(), is_mean});
     }
     Extreme<L> pass = extreme_of<L>(input, bool(offsets), options);
@@ -78,7 +92,6 @@ CVOPS_KERNEL(reduce_groups, const Context& context, Arg<kFloat | kInt64> input,
   };
   if (input.dtype == Dtype::int64) return reduce(ScalarLanes<int64_t>{});
   dispatch_lanes(input.dtype, segments.channels, reduce);
-  mark_errors(context, output, index, offsets, segments.rows, segments.count, options.dim);
 }
 
 // Computes `grad_input` from the result's `grad`. Only a minimum or a maximum needs `input`.
@@ -86,14 +99,16 @@ CVOPS_KERNEL(reduce_groups_backward, const Context& context, Arg<kFloat> grad,
              OptionalArg<kSame> input, OptionalArg<kIndex, 1> index, OptionalArg<kIndex, 1> offsets,
              Arg<kSame> grad_input, GroupReductionOptions options) {
   const bool is_extreme = options.reduce >= GroupReduction::min;
+  const bool is_mean = options.reduce == GroupReduction::mean;
   if (is_extreme && !input) reject("the gradient of a minimum or a maximum needs the input");
-  const Segments segments =
-      segments_of(context, grad_input, index, offsets, options.num_groups, options.dim);
+  const GroupedShape shape = shape_of(grad_input, index, offsets, options.num_groups, options.dim);
+  if (index && !is_extreme)
+    return repeat_by_index(context, shape, grad, index, grad_input, is_mean);
+  const Segments segments = segments_of(context, shape, index, offsets);
   dispatch_lanes(grad.dtype, segments.channels, [&](auto lanes) {
     using L = decltype(lanes);
     using T = typename L::Stored;
     if (!is_extreme) {
-      const bool is_mean = options.reduce == GroupReduction::mean;
       return run_pass(context, segments, Repeat<L>{grad.data<T>(), grad_input.data<T>(), is_mean});
     }
     Extreme<L> pass = extreme_of<L>(input, bool(offsets), options);
@@ -107,7 +122,8 @@ CVOPS_KERNEL(reduce_groups_backward, const Context& context, Arg<kFloat> grad,
 CVOPS_KERNEL(group_softmax, const Context& context, Arg<kFloat> input, OptionalArg<kSame> grad,
              OptionalArg<kIndex, 1> index, OptionalArg<kIndex, 1> offsets, Arg<kSame> output,
              int64_t num_groups, int64_t dim) {
-  const Segments segments = segments_of(context, input, index, offsets, num_groups, dim);
+  const GroupedShape shape = shape_of(input, index, offsets, num_groups, dim);
+  const Segments segments = segments_of(context, shape, index, offsets);
   dispatch_lanes(input.dtype, segments.channels, [&](auto lanes) {
     using L = decltype(lanes);
     using T = typename L::Stored;
@@ -115,7 +131,6 @@ CVOPS_KERNEL(group_softmax, const Context& context, Arg<kFloat> input, OptionalA
     if (grad) return run_pass(context, segments, Softmax<L, true>{x, g, output.data<T>()});
     run_pass(context, segments, Softmax<L, false>{x, g, output.data<T>()});
   });
-  if (!grad) mark_errors(context, output, index, offsets, segments.rows, segments.count, dim);
 }
 
 }  // namespace

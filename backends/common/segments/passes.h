@@ -4,7 +4,8 @@
 //   reduce(span)           which returns the summary of those rows
 //   merge(state, later)    which extends a summary by that of the rows after it
 //   finish(state, slot)    which turns a whole segment's summary into its result
-//   by_row                 the output that has a row for each of the input's, if there is one
+//   output, winners        the outputs that have a row for each segment, or null
+//   by_row                 the output that has a row for each of the input's, or null
 //   spread(state, span)    which writes that output from a finished summary
 //
 // A pass that is not kReduces reads no rows, and so needs no merging.
@@ -43,6 +44,7 @@ struct Sum {
   using State = typename L::Values;
   static constexpr bool kReduces = true, kIsInteger = std::is_integral_v<Scalar>;
   static constexpr T* by_row = nullptr;
+  static constexpr int64_t* winners = nullptr;
 
   const T* input;
   T* output;
@@ -80,6 +82,8 @@ struct Repeat {
   using T = typename L::Stored;
   using State = typename L::Values;
   static constexpr bool kReduces = false;
+  static constexpr T* output = nullptr;
+  static constexpr int64_t* winners = nullptr;
 
   const T* grad;
   T* by_row;
@@ -168,6 +172,8 @@ struct Softmax {
   using Scalar = typename L::Scalar;
   using Values = typename L::Values;
   static constexpr bool kReduces = true;
+  static constexpr T* output = nullptr;
+  static constexpr int64_t* winners = nullptr;
   // A finite start keeps a chunk with only minus infinity from making its segment NaN.
   static constexpr Scalar kLowest = sizeof(Scalar) == 4 ? -FLT_MAX : -DBL_MAX;
   struct State {

@@ -1,16 +1,16 @@
-// Runs a pass of passes.h over segments of any lengths, without atomics or a look at their lengths
-// from the host.
+// Runs a pass of passes.h over segments of any lengths, without atomics.
 //
 // A short segment is one task. A long one is cut at the multiples of kChunk, and each such chunk of
 // rows is a task that finds its segment by bisection and leaves a partial result. Later rounds
-// merge those in a fixed order. If no segment is long, each thread of those rounds only reads one
-// flag.
+// merge those in a fixed order. If no segment is long, there is only the first round.
 //
 // The backend supplies:
 //
 //   kRowsInFlight, prefetch_row   how it hides the latency of loads
-//   for_each_task(context, batch, items, packs, job)
+//   a type Team                   the threads that share the work, with these methods:
+//     for_each_task(batch, items, packs, job)
 //                                 calls job.run(job.find(item), b, pack), unless the task is idle
+//     sync()                      waits until all threads have done their tasks
 #pragma once
 
 #include "common/core/arithmetic.h"
@@ -21,22 +21,30 @@ namespace CVOPS_BACKEND {
 namespace {
 
 constexpr int kChunk = 64;
-constexpr int kFanIn = 64;       // the partial results that one thread merges in a round
-constexpr int kLastFanIn = 256;  // the most that it merges in the last round
+constexpr int kFanIn = 64;  // the partial results that one thread merges in a round
+constexpr unsigned kBadLength = ~0u;
 
-// The groups of a contiguous tensor (batch, rows, channels). Group v is at the positions from
-// bound(v) up to bound(v + 1), and `order`, if there is one, gives the row at each position.
-struct Segments {
-  Indices offsets;
-  const int* order;
+// A contiguous tensor seen as (batch, rows, channels), whose rows form `count` groups.
+struct GroupedShape {
   int64_t batch, channels;
   int rows, count;
+};
 
-  // The clamp keeps bad offsets from leading outside the tensor.
-  CVOPS_DEVICE_INLINE int bound(int segment) const {
-    const int64_t offset = offsets[segment];
-    return offset < 0 ? 0 : offset > rows ? rows : int(offset);
+// Group v is at the positions from bound(v) up to bound(v + 1), and `order`, if there is one, gives
+// the row at each position.
+struct Segments : GroupedShape {
+  Indices offsets;
+  const int* order;
+
+  // Returns the length of the segment that ends at an entry of the offsets, which is 0 for the
+  // first entry. It is kBadLength if the offsets fall there, or leave the rows. The backend checks
+  // all entries before it calls any other method.
+  CVOPS_DEVICE_INLINE unsigned length_before(int entry) const {
+    const uint64_t begin = offsets[max_of(entry - 1, 0)], end = offsets[entry];
+    return begin > end || end > uint64_t(rows) ? kBadLength : unsigned(end - begin);
   }
+
+  CVOPS_DEVICE_INLINE int bound(int segment) const { return offsets[segment]; }
 
   // Returns the segment that holds a position, or -1.
   CVOPS_DEVICE_INLINE int segment_at(int position) const {
@@ -105,8 +113,24 @@ struct Plan {
   Pass pass;
   int chunks;
   int64_t packs;
-  int* owners;      // the long segment in which each chunk begins, or -1
-  State* partials;  // (batch, chunks, packs)
+  int* owners = nullptr;      // the long segment in which each chunk begins, or -1
+  State* partials = nullptr;  // (batch, chunks, packs)
+
+  Plan(const Segments& segments, const Pass& pass)
+      : segments(segments),
+        pass(pass),
+        chunks(ceil_div(segments.rows, kChunk)),
+        packs(ceil_div(segments.channels, Lanes::kChannels)) {}
+
+  // Allocates what long segments need. The backend's own `scratch` comes from the same block.
+  void allocate(const Context& context, Tensor* scratch) {
+    const int64_t count = Pass::kReduces && chunks > 1 ? chunks : 0;
+    Tensor owner_memory = Tensor::dense(Dtype::int32, {count});
+    Tensor partial_memory =
+        Tensor::dense(Dtype::uint8, {segments.batch, count, packs, sizeof(State)});
+    context.allocate({&owner_memory, &partial_memory, scratch});
+    if (count) owners = owner_memory.data<int>(), partials = partial_memory.data<State>();
+  }
 
   CVOPS_DEVICE_INLINE Task task_of(int chunk, int segment) const {
     if (segment < 0) return {true, chunk, -1, 0, 0};
@@ -136,15 +160,20 @@ struct Plan {
   }
 };
 
-// The items are the chunks and then the segments, so that the bisections start first.
+// The items are the chunks, if any are needed, and then the segments. So the bisections start
+// first.
 template <typename Pass>
 struct FirstRound : Plan<Pass> {
+  static constexpr bool kHasShortSegments = true;
+  int chunk_items;
+
+  CVOPS_DEVICE_INLINE Task short_segment(int segment) const {
+    const int begin = this->segments.bound(segment), end = this->segments.bound(segment + 1);
+    return {end - begin > kChunk, -1, segment, begin, end};
+  }
+
   CVOPS_DEVICE_INLINE Task find(int item) const {
-    if (item >= this->chunks) {
-      Task task = this->task_of(-1, item - this->chunks);
-      task.is_idle = task.end - task.begin > kChunk;
-      return task;
-    }
+    if (item >= chunk_items) return short_segment(item - chunk_items);
     Task task = this->task_of(item, this->segments.segment_at(item * kChunk));
     if (task.end - task.begin <= kChunk) task.segment = -1;
     if (this->owners) this->owners[item] = task.segment;
@@ -191,6 +220,7 @@ enum class Step { merge, finish, spread };
 // The items are the chunks. Of a long segment's partial results, every `stride`th is still live.
 template <typename Pass>
 struct LaterRound : Plan<Pass> {
+  static constexpr bool kHasShortSegments = false;
   Step step;
   int stride;
 
@@ -210,12 +240,13 @@ struct LaterRound : Plan<Pass> {
     int end = ceil_div(task.end, kChunk);
     if (step == Step::merge) end = min_of(end, task.chunk + stride * kFanIn);
     typename Pass::State state = this->partial(task.chunk, b, pack);
-    CVOPS_NO_UNROLL for (int next = task.chunk + stride; next < end;
-                         next += kRowsInFlight * stride) {
-      typename Pass::State later[kRowsInFlight];
-      for (int i = 0; i < kRowsInFlight; ++i)
+    // A GPU's thread has no registers for more than two large states.
+    constexpr int kInFlight = sizeof(state) > 16 ? ceil_div(kRowsInFlight, 2) : kRowsInFlight;
+    CVOPS_NO_UNROLL for (int next = task.chunk + stride; next < end; next += kInFlight * stride) {
+      typename Pass::State later[kInFlight];
+      for (int i = 0; i < kInFlight; ++i)
         later[i] = this->partial(next + i * stride < end ? next + i * stride : next, b, pack);
-      for (int i = 0; i < kRowsInFlight; ++i) {
+      for (int i = 0; i < kInFlight; ++i) {
         if (next + i * stride < end) Pass::merge(state, later[i]);
       }
     }
@@ -224,26 +255,31 @@ struct LaterRound : Plan<Pass> {
   }
 };
 
-template <typename Pass>
-void run_pass(const Context& context, const Segments& segments, const Pass& pass) {
-  using State = typename Pass::State;
-  const int chunks = ceil_div(segments.rows, kChunk);
-  const int64_t batch = segments.batch, packs = ceil_div(segments.channels, Pass::Lanes::kChannels);
-  const bool has_partials = Pass::kReduces && chunks > 1;
-  Tensor owners = Tensor::dense(Dtype::int32, {chunks});
-  Tensor partials = Tensor::dense(Dtype::uint8, {batch, chunks, packs, sizeof(State)});
-  if (has_partials) context.allocate({&owners, &partials});
-  const Plan<Pass> plan{segments, pass, chunks, packs, owners.data<int>(), partials.data<State>()};
-  for_each_task(context, batch, chunks + segments.count, packs, FirstRound<Pass>{plan});
+// `longest` is the length of the longest segment.
+template <typename Team, typename Pass>
+CVOPS_DEVICE_INLINE void run_rounds(const Team& team, const Plan<Pass>& plan, int longest) {
+  const Segments& all = plan.segments;
+  const bool has_long = longest > kChunk;
+  const bool clears = plan.pass.by_row && (all.bound(0) > 0 || all.bound(all.count) < all.rows);
+  const int chunk_items = has_long || clears ? plan.chunks : 0;
+  team.for_each_task(all.batch, chunk_items + all.count, plan.packs,
+                     FirstRound<Pass>{plan, chunk_items});
   if constexpr (Pass::kReduces) {
-    if (!has_partials) return;
-    const auto run = [&](Step step, int stride) {
-      for_each_task(context, batch, chunks, packs, LaterRound<Pass>{plan, step, stride});
-    };
-    int stride = 1;
-    for (; chunks / stride > kLastFanIn; stride *= kFanIn) run(Step::merge, stride);
-    run(Step::finish, stride);
-    if (pass.by_row) run(Step::spread, stride);
+    if (!has_long) return;
+    const int most_chunks = ceil_div(longest, kChunk);
+    Step step = Step::merge;
+    for (int stride = 1;;) {
+      if (step == Step::merge && most_chunks <= stride * kFanIn) step = Step::finish;
+      team.sync();
+      team.for_each_task(all.batch, plan.chunks, plan.packs, LaterRound<Pass>{plan, step, stride});
+      if (step == Step::merge) {
+        stride *= kFanIn;
+      } else if (step == Step::finish && plan.pass.by_row) {
+        step = Step::spread;
+      } else {
+        return;
+      }
+    }
   }
 }
 

@@ -1,60 +1,11 @@
-// The CPU's part of common/segments/kernels.h: SIMD packs, a counting sort, and the loop of tasks.
-#include "cpu/core/portable.h"
+// The CPU's part of common/segments/kernels.h: a counting sort, and the loop of tasks.
+#include "cpu/segments/unsorted.h"
 
-// Some of these headers need the names that the header above defines.
-#include "common/core/indices.h"
-#include "common/segments/lanes.h"
-#include "cpu/core/math.h"
+// This header needs the names that the one above defines.
+#include "common/segments/passes.h"
 
 namespace cvops::cpu {
 namespace {
-
-typedef int32_t Int32s __attribute__((vector_size(kVectorBytes)));
-
-// T is float or one of the 16-bit floats.
-template <typename T>
-struct VectorLanes {
-  using Stored = T;
-  using Scalar = float;
-  using Values = Floats;
-  using Rows = Int32s;
-  static constexpr int kChannels = kLanes<T>;
-
-  CVOPS_INLINE static Floats load(const T* source, int count) {
-    return count == kChannels ? cpu::load(source) : cpu::load(source, count);
-  }
-  CVOPS_INLINE static void store(T* target, Floats values, int count) {
-    count == kChannels ? cpu::store(target, values) : cpu::store(target, values, count);
-  }
-  CVOPS_INLINE static void store_rows(int64_t* target, Int32s rows, int count) {
-    int lanes[kChannels];
-    std::memcpy(lanes, &rows, sizeof(rows));
-    count == kChannels ? std::copy_n(lanes, kChannels, target) : std::copy_n(lanes, count, target);
-  }
-  CVOPS_INLINE static Floats exp(Floats values) { return Math::exp(values); }
-
-  template <typename Mask, typename V>
-  CVOPS_INLINE static V select(Mask condition, V chosen, V otherwise) {
-    return condition ? chosen : otherwise;
-  }
-};
-
-template <typename Body>
-void dispatch_lanes(Dtype dtype, int64_t, const Body& body) {
-  dispatch_float_type(dtype, [&](auto stored) {
-    using T = decltype(stored);
-    body(std::conditional_t<std::is_same_v<T, double>, ScalarLanes<T>, VectorLanes<T>>{});
-  });
-}
-
-// The processor runs ahead by itself. But it cannot foresee the rows of a sorted index, and it
-// follows the passes over a chunk's packs less well than one pass through memory.
-constexpr int kRowsInFlight = 1, kPrefetchDistance = 16, kRowsAhead = 64;
-
-CVOPS_INLINE void prefetch_row(const char* first, int64_t stride, const int* order, int position) {
-  const int row = order ? order[position + kPrefetchDistance] : position + kRowsAhead;
-  __builtin_prefetch(first + row * stride);
-}
 
 const int* sort_by_group(const Context& context, const Tensor& index, int64_t count,
                          Tensor& offsets) {
@@ -75,32 +26,98 @@ const int* sort_by_group(const Context& context, const Tensor& index, int64_t co
   return order;
 }
 
-// On the CPU, the op has already refused bad indices and offsets.
-void mark_errors(const Context&, const Tensor&, const Tensor&, const Tensor&, int, int, int) {}
+// Runs the items [first, last) of a round for one entry of the batch. A task is found once for all
+// its packs.
+template <typename Round>
+CVOPS_NOINLINE void run_items(const Round& round, int64_t b, int first, int last,
+                              int64_t first_pack, int64_t last_pack) {
+  const Round job = round;  // The compiler can see that no store aliases a local copy's members.
+  for (int item = first; item < last; ++item) {
+    if (const Task task = job.find(item); !task.is_idle) {
+      for (int64_t pack = first_pack; pack < last_pack; ++pack) job.run(task, b, pack);
+    }
+  }
+}
 
-// Threads take blocks of items as they become free, since tasks differ in length. A task is found
-// once for all its packs.
-template <typename Job>
-void for_each_task(const Context& context, int64_t batch, int items, int64_t packs,
-                   const Job& job) {
-  constexpr int kWorkPerTask = 256;
-  const int64_t tasks = batch * items;
-  const int64_t block = std::clamp<int64_t>(tasks / (16 * context.threads), 1, 256);
-  parallel_region(context, ceil_div(tasks, block), packs, tasks * packs * kWorkPerTask,
-                  [&](WorkQueue& queue) {
-    queue.for_each_range([&](int64_t number, int64_t first_pack, int64_t last_pack) {
-      // The compiler can see that no store aliases the members of a local copy.
-      const Job local_job = job;
-      int64_t b = number * block / items;
-      int item = number * block % items;
-      for (int64_t left = std::min(block, tasks - number * block); left > 0; --left) {
-        if (const auto task = local_job.find(item); !task.is_idle) {
-          for (int64_t pack = first_pack; pack < last_pack; ++pack) local_job.run(task, b, pack);
+constexpr int kMaxBlock = 256;  // the most items that a thread takes at a time
+
+// With a few rows of one pack, as in coordinates and labels, most of the time would go to
+// mispredicting where each segment ends. So segments of the same length are run together.
+template <typename Pass>
+CVOPS_NOINLINE void run_narrow_segments(const FirstRound<Pass>& round, int64_t b, int first,
+                                        int last) {
+  constexpr int kLengths = 16;  // The last list also takes all longer segments.
+  FirstRound<Pass> job = round;
+  job.segments.order = nullptr;  // It is null already, but now the compiler knows.
+  int counts[kLengths] = {};
+  uint8_t lists[kLengths][kMaxBlock];
+  for (int segment = first; segment < last; ++segment) {
+    const Task task = job.short_segment(segment);
+    const int list = std::min(task.end - task.begin, kLengths - 1);
+    lists[list][counts[list]++] = segment - first;
+  }
+  for (int list = 0; list < kLengths; ++list) {
+    for (int i = 0; i < counts[list]; ++i) {
+      if (const Task task = job.short_segment(first + lists[list][i]); !task.is_idle)
+        job.run(task, b, 0);
+    }
+  }
+}
+
+template <typename Round>
+void run_block(const Round& round, int64_t b, int first, int last, int64_t first_pack,
+               int64_t last_pack) {
+  if constexpr (Round::kHasShortSegments) {
+    if (round.packs == 1 && !round.segments.order && first >= round.chunk_items)
+      return run_narrow_segments(round, b, first - round.chunk_items, last - round.chunk_items);
+  }
+  run_items(round, b, first, last, first_pack, last_pack);
+}
+
+struct Team {
+  const Context& context;
+
+  // Each call of for_each_task already waits for its threads.
+  void sync() const {}
+
+  // Threads take blocks of items as they become free, since tasks differ in length.
+  template <typename Job>
+  void for_each_task(int64_t batch, int items, int64_t packs, const Job& job) const {
+    constexpr int kWorkPerTask = 256;
+    const int64_t tasks = batch * items;
+    const int64_t block = std::clamp<int64_t>(tasks / (16 * context.threads), 1, kMaxBlock);
+    parallel_region(context, ceil_div(tasks, block), packs, tasks * packs * kWorkPerTask,
+                    [&](WorkQueue& queue) {
+      queue.for_each_range([&](int64_t number, int64_t first_pack, int64_t last_pack) {
+        const int64_t end = std::min((number + 1) * block, tasks);
+        for (int64_t task = number * block; task < end;) {
+          const int first = task % items, last = std::min<int64_t>(items, first + end - task);
+          run_block(job, task / items, first, last, first_pack, last_pack);
+          task += last - first;
         }
-        if (++item == items) item = 0, ++b;
-      }
+      });
     });
-  });
+  }
+};
+
+template <typename Pass>
+void run_pass(const Context& context, const Segments& segments, const Pass& pass) {
+  unsigned longest = 0;
+  for (int entry = 0; entry <= segments.count; ++entry)
+    longest = std::max(longest, segments.length_before(entry));
+  if (longest == kBadLength) reject("the offsets fall, or leave the rows");
+  Plan<Pass> plan(segments, pass);
+  Tensor no_scratch;
+  if (longest > kChunk) plan.allocate(context, &no_scratch);
+  run_rounds(Team{context}, plan, longest);
+}
+
+// A sum waits only for memory, which is faster when whole rows are read in their order.
+void run_pass(const Context& context, const Segments& segments,
+              const Sum<VectorLanes<float>>& sum) {
+  if (segments.order || segments.channels % WideLanes::kChannels)
+    return run_pass<Sum<VectorLanes<float>>>(context, segments, sum);
+  run_pass(context, segments, Sum<WideLanes>{sum.input, sum.output, sum.is_mean});
 }
 
 }  // namespace

@@ -1,93 +1,11 @@
-// CUDA's part of common/segments/kernels.h: packs of four channels, a radix sort, and a thread for
-// each task and pack. Adjacent threads take adjacent packs, so their accesses coalesce.
-#include "cuda/core/portable.cuh"
-
-// Some of these headers need the names that the header above defines.
-#include "common/core/indices.h"
-#include "common/segments/lanes.h"
-#include "cuda/core/math.cuh"
-#include "cuda/core/rows.cuh"
+// CUDA's part of common/segments/kernels.h: a radix sort, and a kernel that runs all rounds of a
+// pass.
+#include "cuda/segments/unsorted.cuh"
 
 namespace cvops::cuda {
 namespace {
 
-// Four values with elementwise operators. A scalar converts to four copies of itself.
-template <typename A>
-struct alignas(4 * sizeof(A)) Quad {
-  A lanes[4];
-
-  Quad() = default;
-  __device__ __forceinline__ Quad(A value) : lanes{value, value, value, value} {}
-
-#define CVOPS_QUAD_OPERATOR(Result, symbol)                                                 \
-  [[maybe_unused]] __device__ __forceinline__ friend Quad<Result> operator symbol(Quad a,   \
-                                                                                  Quad b) { \
-    Quad<Result> result;                                                                    \
-    for (int i = 0; i < 4; ++i) result.lanes[i] = a.lanes[i] symbol b.lanes[i];             \
-    return result;                                                                          \
-  }
-  CVOPS_QUAD_OPERATOR(A, +)
-  CVOPS_QUAD_OPERATOR(A, -)
-  CVOPS_QUAD_OPERATOR(A, *)
-  CVOPS_QUAD_OPERATOR(A, /)
-  CVOPS_QUAD_OPERATOR(int, <)
-  CVOPS_QUAD_OPERATOR(int, <=)
-  CVOPS_QUAD_OPERATOR(int, ==)
-#undef CVOPS_QUAD_OPERATOR
-};
-
-// T is float or one of the 16-bit floats. Every pack is whole and aligned.
-template <typename T>
-struct QuadLanes {
-  using Stored = T;
-  using Scalar = float;
-  using Values = Quad<float>;
-  using Rows = Quad<int>;
-  static constexpr int kChannels = 4;
-
-  __device__ __forceinline__ static Values load(const T* source, int) {
-    const auto pack = Pack<T, 4>::load(source);
-    Values values;
-    for (int i = 0; i < 4; ++i) values.lanes[i] = pack[i];
-    return values;
-  }
-  __device__ __forceinline__ static void store(T* target, Values values, int) {
-    Pack<T, 4>::store(target, values.lanes);
-  }
-  __device__ __forceinline__ static void store_rows(int64_t* target, Rows rows, int) {
-    for (int i = 0; i < 4; i += 2)
-      *reinterpret_cast<longlong2*>(target + i) = make_longlong2(rows.lanes[i], rows.lanes[i + 1]);
-  }
-  __device__ __forceinline__ static Values exp(Values values) {
-    for (int i = 0; i < 4; ++i) values.lanes[i] = Math<T>::exp(values.lanes[i]);
-    return values;
-  }
-
-  template <typename V>
-  __device__ __forceinline__ static V select(Quad<int> condition, V chosen, V otherwise) {
-    for (int i = 0; i < 4; ++i)
-      chosen.lanes[i] = condition.lanes[i] ? chosen.lanes[i] : otherwise.lanes[i];
-    return chosen;
-  }
-};
-
-// The launcher aligns every tensor to 16 bytes.
-template <typename Body>
-void dispatch_lanes(Dtype dtype, int64_t channels, const Body& body) {
-  if (dtype == Dtype::float64) return body(ScalarLanes<double>{});
-  if (channels % 4 == 0) {
-    return dispatch_stored_type<float>(dtype,
-                                       [&](auto stored) { body(QuadLanes<decltype(stored)>{}); });
-  }
-  if (dtype != Dtype::float32) reject("16-bit rows need a multiple of 4 channels; pass float32");
-  body(ScalarLanes<float>{});
-}
-
-// A thread issues the loads of this many rows before it uses the first.
-constexpr int kRowsInFlight = 4;
-
-__device__ __forceinline__ void prefetch_row(const char*, int64_t, const int*, int) {}
-
+// A bad index sorts last, behind the rows in no group. It then makes the first offset bad.
 const int* sort_by_group(const Context& context, const Tensor& index, int64_t count,
                          Tensor& offsets) {
   const int rows = index.sizes[0];
@@ -97,9 +15,11 @@ const int* sort_by_group(const Context& context, const Tensor& index, int64_t co
   for_each(context, rows,
            [=, groups = Indices(index), keys = pairs.keys,
             order = pairs.values] __device__(int64_t row) {
-    keys[row] = min(uint64_t(groups[row]), uint64_t(count)), order[row] = row;
+    const int64_t group = groups[row];
+    keys[row] = group == -1 ? count : group < 0 || group >= count ? count + 1 : group;
+    order[row] = row;
   });
-  pairs.sort(context, bits_for(count));
+  pairs.sort(context, bits_for(count + 1));
   for_each(context, count + 1,
            [=, keys = pairs.keys, starts = offsets.data<int>()] __device__(int64_t group) {
     int low = 0;
@@ -108,51 +28,48 @@ const int* sort_by_group(const Context& context, const Tensor& index, int64_t co
       const bool is_before = keys[middle] < group;
       low = is_before ? middle + 1 : low, high = is_before ? high : middle;
     }
-    starts[group] = low;
+    starts[group] = group == 0 && rows > 0 && keys[rows - 1] > count ? -1 : low;
   });
   return pairs.values;
 }
 
-// Fills the first row of `output` with NaN if any index or offset is bad.
-void mark_errors(const Context& context, const Tensor& output, const Tensor& index,
-                 const Tensor& offsets, int rows, int count, int dim) {
-  if (output.numel() == 0) return;
-  int64_t channels = 1;
-  for (int axis = dim + 1; axis < output.dims; ++axis) channels *= output.sizes[axis];
-  const int64_t size = output.numel(), stride = output.sizes[dim] * channels;
-  const bool by_index = bool(index);
-  const Indices entries(by_index ? index : offsets);
-  const DynamicFloatView<double> results(output);
-  for_each(context, by_index ? rows : count + 1, [=] __device__(int64_t i) {
-    const int64_t lowest = by_index ? -1 : i > 0 ? entries[i - 1] : 0;
-    if (entries[i] >= lowest && entries[i] <= (by_index ? count - 1 : rows)) return;
-    for (int64_t first = 0; first < size; first += stride) {
-      CVOPS_NO_UNROLL for (int64_t c = 0; c < channels; ++c) results.set(first + c, NAN);
-    }
-  });
-}
+template <typename Pass>
+struct AllRounds {
+  using T = typename Pass::T;
 
-// This serves the sum by index, which points/rows.cu computes. `sums` is (V, C) and contiguous.
-CVOPS_KERNEL(mark_bad_index, const Context& context, Arg<kFloat, 2> sums, Arg<kIndex, 1> index) {
-  mark_errors(context, sums, index, {}, index.sizes[0], sums.sizes[0], 0);
-}
+  Plan<Pass> plan;
+  unsigned* longest_of_blocks;
 
-template <typename Job>
-struct TaskOfThread {
-  Job job;
-  int items;
+  __device__ __forceinline__ void run() const {
+    const Segments& all = plan.segments;
+    unsigned longest = 0;
+    Team::for_each(all.count + 1,
+                   [&](int entry) { longest = max(longest, all.length_before(entry)); });
+    longest = Team::maximum(longest, longest_of_blocks);
+    longest == kBadLength ? mark_as_bad() : run_rounds(Team{}, plan, longest);
+  }
 
-  __device__ __forceinline__ void operator()(int64_t row, int64_t pack) const {
-    const int64_t b = row < items ? 0 : row / items;
-    const auto task = job.find(row - b * items);
-    if (!task.is_idle) job.run(task, b, pack);
+  // Floats become NaN, integers 0, and the winners' rows -1.
+  __device__ __forceinline__ void mark_as_bad() const {
+    const Segments& all = plan.segments;
+    const Pass& pass = plan.pass;
+    T* values = pass.by_row ? pass.by_row : pass.output;
+    Team::for_each(all.batch * (pass.by_row ? all.rows : all.count) * all.channels, [&](int64_t i) {
+      if (values) values[i] = T(std::is_integral_v<T> ? 0 : NAN);
+      if (pass.winners) pass.winners[i] = -1;
+    });
   }
 };
 
-template <typename Job>
-void for_each_task(const Context& context, int64_t batch, int items, int64_t packs,
-                   const Job& job) {
-  for_each(context, batch * items, packs, TaskOfThread<Job>{job, items});
+template <typename Pass>
+void run_pass(const Context& context, const Segments& segments, const Pass& pass) {
+  Plan<Pass> plan(segments, pass);
+  const int64_t tasks = segments.batch * (plan.chunks + segments.count) * plan.packs;
+  if (tasks == 0) return;
+  const int blocks = Team::blocks_for(context, tasks);
+  Tensor longest_of_blocks = Tensor::dense(Dtype::int32, {blocks});
+  plan.allocate(context, &longest_of_blocks);
+  launch_team(context, blocks, AllRounds<Pass>{plan, longest_of_blocks.data<unsigned>()});
 }
 
 }  // namespace

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from cvops import scatter_reduce, scatter_softmax, segment_reduce, segment_softmax
 from cvops.compat import is_stand_in
-from cvops.ops.segments._groups import group_winners
 from cvops.tools.workloads import Function, Peers, Workload, neighbours
 
 
@@ -40,9 +39,21 @@ def _labels() -> tuple[Any, ...]:
     return torch.randint(20, (_ROOMS[0], 1)), _by_offsets(*_ROOMS, 1)[1], "max"
 
 
-def _winners() -> tuple[Any, ...]:
-    input, index, groups = _by_index(*_PILLARS, 64)
-    return input.detach(), index, None, groups, 0, "max", False
+def _joined(calls: list[tuple[Any, ...]]) -> list[Any]:
+    """Numbers the groups of several calls in sequence. An index comes with their number last."""
+    inputs, groupings = [call[0] for call in calls], [call[1] for call in calls]
+    options = list(calls[0][2:])
+    if len(groupings[0]) != len(inputs[0]):
+        sizes = torch.cat([offsets.diff() for offsets in groupings])
+        return [torch.cat(inputs), torch.nn.functional.pad(sizes.cumsum(0), (1, 0)), *options]
+    groups = options.pop()
+    index = torch.cat([index + i * groups for i, index in enumerate(groupings)])
+    return [torch.cat(inputs), index, *options, groups * len(calls)]
+
+
+def _max_with_rows(input: Tensor, index: Tensor, groups: int) -> Tensor:
+    """OpenPCDet calls `scatter_max`, which finds the rows too, and uses only the maxima."""
+    return scatter_reduce(input, index, "max", groups, return_indices=True)[0]
 
 
 def _torch_scatter(call: Callable[..., Any]) -> Function:
@@ -87,38 +98,36 @@ def _segment_csr(package: ModuleType, input: Tensor, offsets: Tensor, reduce: st
 _ROOMS, _PILLARS, _EDGES = (300_000, 80_000), (200_000, 24_000), (800_000, 50_000)
 _INDEX_PEERS = _peers(_torch_by_index, _scatter)
 _OFFSET_PEERS = _peers(_torch_by_offsets, _segment_csr)
+_Workload = partial(Workload, joined=_joined)
 
 WORKLOADS = {
-    "segment_max_ptv3": Workload(
+    "segment_max_ptv3": _Workload(
         segment_reduce, partial(_by_offsets, *_ROOMS, 64, "max"), _OFFSET_PEERS, True
     ),
-    "segment_mean_coordinates": Workload(
+    "segment_mean_coordinates": _Workload(
         segment_reduce, partial(_by_offsets, *_ROOMS, 3, "mean"), _OFFSET_PEERS
     ),
-    "segment_mean_scenes": Workload(
+    "segment_mean_scenes": _Workload(
         segment_reduce, partial(_by_offsets, _ROOMS[0], 3, 64, "mean"), _OFFSET_PEERS
     ),
-    "segment_max_labels": Workload(segment_reduce, _labels, _peers(None, _segment_csr), True),
-    "segment_softmax_edges": Workload(segment_softmax, partial(_by_offsets, *_EDGES, 8), {}),
-    "scatter_sum_pillars": Workload(
+    "segment_max_labels": _Workload(segment_reduce, _labels, _peers(None, _segment_csr), True),
+    "segment_softmax_edges": _Workload(segment_softmax, partial(_by_offsets, *_EDGES, 8), {}),
+    "scatter_sum_pillars": _Workload(
         scatter_reduce, partial(_by_index, *_PILLARS, 64, "sum"), _INDEX_PEERS
     ),
-    "scatter_max_pillars": Workload(
+    "scatter_max_pillars": _Workload(
         scatter_reduce, partial(_by_index, *_PILLARS, 64, "max"), _INDEX_PEERS
     ),
-    "scatter_mean_coordinates": Workload(
+    "scatter_mean_coordinates": _Workload(
         scatter_reduce, partial(_by_index, *_PILLARS, 3, "mean"), _INDEX_PEERS
     ),
-    "scatter_argmax_pillars": Workload(
-        group_winners,
-        _winners,
-        _peers(
-            None,
-            lambda x, input, index, _, size, *__: x.scatter_max(input, index, 0, None, size)[1],
-        ),
+    "scatter_argmax_pillars": _Workload(
+        _max_with_rows,
+        partial(_by_index, *_PILLARS, 64),
+        _peers(None, lambda x, input, index, size: x.scatter_max(input, index, 0, None, size)[0]),
         True,
     ),
-    "scatter_softmax_edges": Workload(
+    "scatter_softmax_edges": _Workload(
         scatter_softmax,
         partial(_by_index, *_EDGES, 8),
         _peers(
@@ -129,6 +138,8 @@ WORKLOADS = {
 }
 for _name, _make in {
     "segment_max_ptv3": partial(_by_offsets, *_ROOMS, 64, "max"),
+    "scatter_sum_pillars": partial(_by_index, *_PILLARS, 64, "sum"),
+    "scatter_mean_coordinates": partial(_by_index, *_PILLARS, 3, "mean"),
     "scatter_max_pillars": partial(_by_index, *_PILLARS, 64, "max"),
     "scatter_softmax_edges": partial(_by_index, *_EDGES, 8),
 }.items():

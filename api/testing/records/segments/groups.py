@@ -76,11 +76,13 @@ def _for_winners(case: Case) -> Args:
     return (_for_integers if case.groups % 5 == 1 else _for_floats)(case)
 
 
-# The kernels cut a group of over 64 rows into chunks, and merge over 256 chunks in two rounds.
+# The kernels cut a group of over 64 rows into chunks, and merge over 64 chunks in two rounds.
 _SHAPES = {
     "one channel": Case((90,), 31, 0),
     "three channels": Case((150, 3), 40, 0, skips_nan=True),
     "packs, and long groups": Case((700, 20), 33, -2, skew=6),
+    "wide rows": Case((300, 64), 20, 0, skew=4),
+    "a batch of narrow rows": Case((3, 300, 2), 50, 1, skew=2),
     "a middle axis": Case((3, 2, 200, 5, 7), 6, 2, skew=2),
     "two rounds of merging": Case((17_000, 4), 3, 0, skew=3, skips_nan=True),
 }
@@ -89,8 +91,8 @@ _CASES = {
     f"{name}, {reduce} by {'offsets' if by_offsets else 'index'}": replace(
         case, by_offsets=by_offsets, reduce=reduce
     )
-    for i, (name, case) in enumerate(_SHAPES.items())
-    for by_offsets, reduce in [*_VARIANTS, (False, _REDUCTIONS[1 + i % 2 * 2])]
+    for name, case in _SHAPES.items()
+    for by_offsets, reduce in [*_VARIANTS, (False, "mean")]
 }
 # Where sums and means are beside the point, one variant of each form is enough.
 _FEWER_CASES = {name: x for name, x in _CASES.items() if (x.by_offsets, x.reduce) in _VARIANTS[1:3]}
