@@ -46,9 +46,7 @@ def scatter_reduce(
         (tensor([5., 0., 3.]), tensor([ 1, -1,  2]))
     """
     num_groups = count_groups(index) if num_groups is None else num_groups
-    args = input, index, None, num_groups, dim, reduce, False
-    values = reduction_for(input)(*args)
-    return (values, group_winners(*args)) if return_indices else values
+    return _reduced((input, index, None, num_groups, dim, reduce, False), return_indices)
 
 
 def segment_reduce(
@@ -79,5 +77,11 @@ def segment_reduce(
         tensor([9, 0, 2])
     """
     args = input, None, offsets, count_segments(offsets), dim, reduce, False
-    values = reduction_for(input)(*args)
-    return (values, group_winners(*args)) if return_indices else values
+    return _reduced(args, return_indices)
+
+
+def _reduced(args: tuple[Any, ...], return_indices: bool) -> Any:
+    if not return_indices:
+        return reduction_for(args[0])(*args)
+    winners = group_winners(*args)  # This comes first, since it refuses a sum or a mean.
+    return reduction_for(args[0])(*args), winners

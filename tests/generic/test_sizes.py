@@ -1,6 +1,7 @@
 """Every op, beyond 2^31 elements. That takes `--slow`, and 20 GiB, or 70 GiB on a GPU."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -199,3 +200,59 @@ def test_searches_reach_the_last_point(device):
     cell = torch.tensor([table.shape], device=device) - 1
     with running_on(device):
         assert cvops.voxel_query(points, table, last, cell, 1, 4, 1).item() == count - 1
+
+
+@on_a_large_gpu
+@pytest.mark.parametrize("by_offsets", [False, True], ids=["index", "offsets"])
+@pytest.mark.parametrize(("rows", "channels"), [(2**25 + 200, 64), (2**30, 1)])
+def test_reductions_reach_the_last_row(device, by_offsets, rows, channels):
+    """One group has all rows but the last 100, which form groups of ten."""
+    small = 100
+    groups, options = 1 + small // 10, {"device": device, "dtype": torch.int32}
+    input = torch.zeros(rows, channels, device=device, dtype=torch.half if channels > 1 else None)
+    input[-small - 1], input[-1] = 2, 5
+    if by_offsets:
+        grouping = torch.tensor([0, *range(rows - small, rows + 1, 10)], **options)
+        reduce, softmax = cvops.segment_reduce, cvops.segment_softmax
+    else:
+        grouping = torch.zeros(rows, **options)
+        grouping[-small:] = 1 + torch.arange(small) // 10
+        # Many spare groups make the average group small, which a sum takes as a cue for atomics.
+        reduce = partial(cvops.scatter_reduce, num_groups=rows // 1000)
+        softmax = cvops.scatter_softmax
+    input.requires_grad_()
+    with running_on(device):
+        for kind, last, slope in ("sum", 5, 1), ("mean", 0.5, 0.1), ("max", 5, 1):
+            result = reduce(input, grouping, kind)[:groups]
+            assert result[-1].eq(last).all() and (kind == "mean" or result[0].eq(2).all())
+            assert torch.autograd.grad(result.sum(), input)[0][-1].eq(slope).all()
+        winners = reduce(input.detach(), grouping, "max", return_indices=True)[1]
+        assert winners[0].eq(rows - small - 1).all() and winners[groups - 1].eq(rows - 1).all()
+        assert_all_match([softmax(input.detach(), grouping)[-10:]], [input[-10:].softmax(0)])
+
+
+@on_a_large_gpu
+def test_reductions_reach_the_last_group(device):
+    groups = 2**29
+    input = torch.ones(2, 4, dtype=torch.half, device=device, requires_grad=True)
+    index = torch.full((2,), groups - 1, device=device)
+    for kind, value, slopes in ("sum", 2, [1, 1]), ("mean", 1, [0.5, 0.5]), ("max", 1, [1, 0]):
+        with running_on(device):
+            result = cvops.scatter_reduce(input, index, kind, groups)
+            (grad,) = torch.autograd.grad(result[-1].sum(), input)
+        assert result[-1].eq(value).all() and not result[:-1].any()
+        assert grad[:, -1].tolist() == slopes
+
+
+@on_a_large_gpu
+@pytest.mark.parametrize(
+    "shape", [(1, 46_340, 46_340), (2**11 + 1, 2**10, 2**10), (1, 1, LIMIT - 1)]
+)
+def test_components_reach_the_last_pixel(device, shape):
+    masks = torch.ones(shape, dtype=torch.bool, device=device)
+    masks[-1, -2:, -2:] = False
+    masks[-1, -1, -1] = True
+    with running_on(device):
+        labels, areas = cvops.connected_components(masks)
+    rest = shape[1] * shape[2] - 2 * min(shape[1], 2)
+    assert labels[-1, -1, -3:].tolist() == [1, 0, 2] and areas[-1, -1, -3:].tolist() == [rest, 0, 1]
