@@ -13,7 +13,13 @@ import torch
 from torch import Tensor
 
 from cvops.backends.common.core.memory import new_output
-from cvops.backends.common.core.native import as_indices, launch, register, working_dtype
+from cvops.backends.common.core.native import (
+    as_indices,
+    as_portable,
+    launch,
+    register,
+    working_dtype,
+)
 from cvops.backends.common.sparse.convolution import (
     as_rows,
     gradient_operands,
@@ -28,7 +34,6 @@ TUNE: dict[str, Any] = {
     "wgrad": {"max_lanes": 8, "waves": 1},
     "direct": None,
     "order": True,
-    "bundle": 128,
 }
 
 
@@ -48,7 +53,10 @@ def _is_narrow(rows: Tensor, weight: Tensor) -> bool:
     if inputs == 0:
         return False
     if rows.is_cpu:
-        return inputs * outputs == 1 or (inputs * outputs <= 64 and groups >= 8)
+        # The groups fill the SIMD lanes there, so wider groups need to be more.
+        if min(inputs, outputs) == 1:
+            return inputs == outputs or groups >= 8
+        return inputs * outputs <= 16 and groups >= 32
     if inputs > 32 or len(rows) * taps > 2**30:
         return False
     return min(inputs, outputs) == 1 or inputs * outputs <= 4 * rows.itemsize**2
@@ -120,21 +128,20 @@ def _multiply(
             ]
             return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
-        output = in_bundles(TUNE["bundle"])
+        output = in_bundles(64 if rows.is_cpu else 128)
         # The zeros between the blocks spread one group's infinity or NaN to the others.
         return in_bundles(1) if rows.is_cpu and output.sum().isnan() else output
     output = new_output(rows, (len(table), groups * outputs))
+    bias = bias if bias is None else as_portable(bias)
     if indices is not None and expected_indices is not None:
         indices, expected_indices = as_indices(indices), as_indices(expected_indices)
         if rows.is_cpu and (indices != expected_indices).any():
             return output.fill_(torch.nan)
     if rows.is_cpu:
         weight = widened(weight).permute(0, 3, 1, 2).contiguous()
-        bias = bias if bias is None else widened(bias).reshape(groups, outputs).T.contiguous()
         operands = _groups_last(rows, groups), weight, bias, table.contiguous()
         launch("sparse_grouped_conv", *operands, output, is_mirrored=mirrored)
         return output
-    bias = bias if bias is None else bias.contiguous()
     launch(
         "sparse_grouped_conv",
         *(rows, weight, bias, *_row_lists(table, len(rows))),
@@ -155,7 +162,7 @@ def _parameter_gradients(
     if not gradient.numel():
         return gradient, None
     if not _is_narrow(rows, weight):
-        for run, sources, targets in _bundles(weight, TUNE["bundle"]):
+        for run, sources, targets in _bundles(weight, 64 if rows.is_cpu else 128):
             size = run.stop - run.start
             like = weight.new_empty(0, size * inputs, size * outputs)
             operands = as_rows(rows[:, sources]), as_rows(upstream[:, targets])
