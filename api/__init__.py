@@ -150,6 +150,7 @@ if not _needs_no_ops():
         SubMConv2d,
         SubMConv3d,
     )
+    from cvops.ops.sparse.sparse_conv_onto import SparseConvOnto
     from cvops.ops.sparse.sparse_modules import SparseModule, SparseSequential
     from cvops.ops.sparse.sparse_pool import SparseMaxPool2d, SparseMaxPool3d
     from cvops.ops.sparse.sparse_structure import SparseConvTensor, scatter_nd
@@ -229,6 +230,7 @@ __all__ = [
     "SoftmaxFocalLossFunction",
     "SparseConv2d",
     "SparseConv3d",
+    "SparseConvOnto",
     "SparseConvTensor",
     "SparseConvTranspose2d",
     "SparseConvTranspose3d",

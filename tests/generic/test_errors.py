@@ -93,7 +93,8 @@ def test_bad_values_raise_on_the_cpu(record, backend):
 
 @pytest.mark.parametrize(("device", "backend"), backend_params([*REAL_DEVICES[1:], "lazy"]))
 @has_bad_values
-@only_if(lambda record: record.op != "sparse_neighbour_map")  # whose layers give the NaN
+# These two mark the rows in a rulebook, and their layers give the NaN.
+@only_if(lambda record: record.op not in ("sparse_neighbour_map", "sparse_map_between"))
 def test_bad_values_give_nan_on_an_accelerator(record, device, backend):
     """An op that synchronises anyway raises."""
     for case in some(record.bad_values()):
