@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from scenes import at, either_form, ops_run, scattered, with_gradients
+from support import every_real_backend
 
 from cvops import SparseConvOnto, SparseConvTensor
 from cvops.ops.sparse._given_sites import sparse_distinct, sparse_lookup
@@ -33,6 +34,7 @@ def by_dense(layer, x, target):
     return at(convolve(grid, weight, layer.bias, **options), target)
 
 
+@every_real_backend
 @pytest.mark.parametrize("seed", range(12))
 def test_it_is_a_dense_convolution_at_the_targets(tensor, seed):
     random, axes = Random(seed), (1, 2, 2, 3)[seed % 4]
@@ -50,6 +52,7 @@ def test_it_is_a_dense_convolution_at_the_targets(tensor, seed):
     torch.testing.assert_close(with_gradients(result.features, *inputs), expected)
 
 
+@every_real_backend
 @either_form
 def test_the_result_keeps_the_targets_rulebooks(tensor, form):
     x = scattered(tensor, form)
@@ -60,6 +63,7 @@ def test_the_result_keeps_the_targets_rulebooks(tensor, form):
     assert "sparse_neighbour_map" not in ops_run(lambda: after(result))
 
 
+@every_real_backend
 def test_a_side_may_be_empty(tensor):
     some, none = drawn(tensor, 5, [4], 2), drawn(tensor, 0, [4], 2)
     layer = SparseConvOnto(1, 2, 3, 3).to(some.features)
@@ -68,10 +72,12 @@ def test_a_side_may_be_empty(tensor):
     assert not layer.weight.grad.any() and not some.features.grad.any()
 
 
+@every_real_backend
 @pytest.mark.parametrize("is_input", [True, False])
 def test_a_site_out_of_range(tensor, is_input):
     x, target = drawn(tensor, 9, [4], 2), drawn(tensor, 3, [4], 2)
     layer = SparseConvOnto(1, 2, 3, 3).to(x.features)
+    assert layer(x, target).features.isfinite().all()
     (x if is_input else target).indices[1, 1] = 4
     if x.features.is_cpu:
         with pytest.raises(ValueError, match=r"4\] in row 1"):
@@ -114,6 +120,7 @@ def test_on_cuda_it_does_not_synchronise():
         torch.cuda.set_sync_debug_mode("default")
 
 
+@every_real_backend
 @pytest.mark.parametrize("centre", [0, 2**31 - 4, 4 - 2**31])
 def test_lookup_agrees_with_a_dictionary(tensor, centre):
     sites, queries = (torch.randint(-4, 4, (rows, 3)) + centre for rows in (300, 90))
@@ -125,6 +132,7 @@ def test_lookup_agrees_with_a_dictionary(tensor, centre):
     assert table.tolist() == expected
 
 
+@every_real_backend
 def test_distinct_sites_are_numbered_as_they_first_appear(tensor):
     sites = tensor(torch.tensor([[1, 5], [0, -1], [1, 3], [0, -3], [0, -4]]), torch.int32)
     results = sparse_distinct(sites, tensor(torch.tensor([1, 3]), torch.int32))

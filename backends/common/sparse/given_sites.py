@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cvops.backends.common.core.memory import new_output
-from cvops.backends.common.core.native import as_indices, launch, register
+from cvops.backends.common.core.native import as_indices, launch, launch_packed, register
 from cvops.backends.python.sparse.tables import Ints
 
 
@@ -27,20 +27,17 @@ def _rulebook_between(
     owners, out_owners = (x.new_empty(len(x), dtype=torch.int32) for x in (indices, out_indices))
     results = new_output(owners, (len(out_indices), math.prod(kernel_size))), owners, out_owners
     # The kernel walks from each output back to its inputs, so the two grids change places.
-    launch(
-        "pair_given_sites",
-        as_indices(indices),
-        as_indices(out_indices),
-        *results,
-        batch=batch_size,
-        shape=out_shape,
-        out_shape=spatial_shape,
-        kernel=kernel_size,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        transposed=not transposed,
-    )
+    options = {
+        "batch": batch_size,
+        "shape": out_shape,
+        "out_shape": spatial_shape,
+        "kernel": kernel_size,
+        "stride": stride,
+        "padding": padding,
+        "dilation": dilation,
+        "transposed": not transposed,
+    }
+    launch_packed("pair_given_sites", (*map(as_indices, (indices, out_indices)), *results), options)
     return results
 
 

@@ -69,7 +69,7 @@ _CLOUDS = Cases(
         "many rows": Cloud(5000, 3000, 27, 4, 12, step=4),
     },
     {"small": Cloud(6, 4, 2), "larger": Cloud(10, 7, 5)},
-    {"no sites": Cloud(0), "nothing": Cloud(0, 0)},
+    {"no sites": Cloud(0, 0)},
     {
         "rows": Cloud(LONG, LONG, side=60),
         "one site": Cloud(LONG, side=0),
