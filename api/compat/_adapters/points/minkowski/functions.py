@@ -142,7 +142,8 @@ def spmm(
     is_sorted: bool = False,
     cuda_spmm_alg: int = 1,
 ) -> Tensor:
-    return add_weighted(mat.index_select(0, cols), rows[:, None], vals.detach()[:, None], size[0])
+    sources, targets = mat.index_select(0, cols.long()), rows.long()[:, None]
+    return add_weighted(sources, targets, vals.detach()[:, None], size[0])
 
 
 # ---- The original's autograd functions, which take their arguments by position
@@ -236,4 +237,4 @@ class MinkowskiSPMMFunction:
 class MinkowskiSPMMAverageFunction:
     @staticmethod
     def apply(rows: Tensor, cols: Tensor, size: Any, mat: Tensor, _: int = 1) -> Tensor:
-        return scatter_reduce(mat.index_select(0, cols), rows, "mean", size[0])
+        return scatter_reduce(mat.index_select(0, cols.long()), rows.long(), "mean", size[0])

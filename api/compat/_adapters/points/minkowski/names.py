@@ -43,6 +43,8 @@ BACKEND = {
     **_public(options),
     **{name: _lacking(name, "Run `cvops info`.") for name in _ABOUT_THE_BUILD},
     "CoordinateMapKey": manager.CoordinateMapKey,
+    **dict.fromkeys(("quantize_np", "quantize_th"), utils.quantize),
+    **dict.fromkeys(("quantize_label_np", "quantize_label_th"), utils.quantize_label),
     "get_gpu_memory_info": torch.cuda.mem_get_info,
     "is_cuda_available": torch.cuda.is_available,
 }
