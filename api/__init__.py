@@ -151,6 +151,7 @@ if not _needs_no_ops():
         SubMConv3d,
     )
     from cvops.ops.sparse.sparse_conv_onto import SparseConvOnto
+    from cvops.ops.sparse.sparse_fusion import fused_sparse_conv
     from cvops.ops.sparse.sparse_modules import SparseModule, SparseSequential
     from cvops.ops.sparse.sparse_pool import SparseMaxPool2d, SparseMaxPool3d
     from cvops.ops.sparse.sparse_structure import SparseConvTensor, scatter_nd
@@ -288,6 +289,7 @@ __all__ = [
     "furthest_point_sample_with_dist",
     "fused_bias_leakyrelu",
     "fused_ms_deform_attn",
+    "fused_sparse_conv",
     "gather_points",
     "get_compiler_version",
     "get_compiling_cuda_version",

@@ -11,8 +11,9 @@ from torch import Tensor
 from cvops.ops.core._arguments import Size, function_form
 from cvops.ops.points._rows import gather_rows
 from cvops.ops.sparse import _keys, _layers, sparse_functional, sparse_ops
+from cvops.ops.sparse._epilogue import Epilogue
 from cvops.ops.sparse._moving import sparse_conv, sparse_max_pool
-from cvops.ops.sparse._pairs import Geometry, Pairs, Sites, of_owners
+from cvops.ops.sparse._pairs import Filters, Geometry, Pairs, Sites, of_owners
 from cvops.ops.sparse._tables import Ints, sparse_neighbour_map
 from cvops.ops.sparse.sparse_structure import Sparse, successor
 
@@ -40,16 +41,16 @@ class Convolution(_layers.Convolution):
     layer has.
     """
 
-    def forward(self, input: Sparse) -> Sparse:
-        matrices, key = self._matrices(self.weight), self.indice_key
+    def _forward_with(self, input: Sparse, epilogue: Epilogue | None) -> Sparse:
         if self._is_pointwise():
-            features = torch.nn.functional.linear(input.features, matrices[0].T, self.bias)
-            return successor(input, features)
+            return self._convolve_rows(input, epilogue)
+        matrices, key = self._matrices(self.weight), self.indice_key
+        filters = Filters(matrices, self.bias, epilogue=epilogue)
         sites, stored = _layers.sites_of(self, input), self._stored_pairs(input)
         branches = {} if key is None else _keys_of_branches(input)
         first = branches.get(key) if stored is None else stored
         if self.inverse:
-            return self._convolve_back(input, sites, matrices, first)
+            return self._convolve_back(input, sites, filters, first)
         geometry = self._geometry()
         if first is not None:
             _keys.check_kind(self, first)
@@ -57,12 +58,12 @@ class Convolution(_layers.Convolution):
                 _keys.check_geometry(self, first.geometry, geometry)
             geometry = first.geometry
             if len(matrices) > taps:
-                matrices = matrices[:taps]
+                filters = filters._replace(weight=matrices[:taps])
         axes = zip(geometry.kernel_size, geometry.dilation)
         if self.subm and any(k > 1 and d > 1 for k, d in axes):
-            features = _off_centre(input.features, matrices, self.bias, sites, geometry)
-            return successor(input, features)
-        result = self._convolve(input, sites, matrices, stored, geometry)
+            features = _off_centre(input.features, filters.weight, self.bias, sites, geometry)
+            return successor(input, features if epilogue is None else epilogue(features))
+        result = self._convolve(input, sites, filters, stored, geometry)
         if key is not None:
             branches[key] = result.indice_dict[key]
         return result

@@ -369,6 +369,8 @@ class SparseConvolution(SparseModule, _layers.Convolution):
         if record_voxel_count and not (subm or inverse):
             _record_voxel_count(self)
 
+    _outputs_first = True
+
     def _weight_shape(self) -> tuple[int, ...]:
         return self.out_channels, *self.kernel_size, self.in_channels // self.groups
 

@@ -34,6 +34,8 @@ def check_kind(layer: Any, stored: Pairs) -> None:
 
 
 def check_geometry(layer: Any, stored: Geometry, geometry: Geometry) -> None:
+    if not is_compiling() and geometry == stored:  # the quick test, which usually passes
+        return
     if geometry.numbers() != stored.numbers():
         raise key_error(
             layer,

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from cvops.ops.core._arguments import Size, describe
 from cvops.ops.sparse import _keys
+from cvops.ops.sparse._epilogue import Epilogue
 from cvops.ops.sparse._grouped import pointwise
 from cvops.ops.sparse._moving import sparse_maximum
-from cvops.ops.sparse._pairs import Geometry, Pairs, Sites, can_compare
+from cvops.ops.sparse._pairs import Filters, Geometry, Pairs, Sites, can_compare
 from cvops.ops.sparse.sparse_structure import Sparse, successor
 from cvops.registry.checks import AssertedValueError
 
@@ -48,6 +49,8 @@ def sites_of(layer: Any, x: Any) -> Sites:
 
 
 class Convolution(nn.Module):
+    _outputs_first = False  # whether the weight's first axis is the output channels, or its last
+
     def _set_up(
         self,
         ndim: int,
@@ -89,26 +92,38 @@ class Convolution(nn.Module):
             nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, input: Sparse) -> Sparse:
-        matrices, stored = self._matrices(self.weight), self._stored_pairs(input)
-        if self._is_pointwise() and (stored is None or not self.inverse):
-            return successor(input, pointwise(input.features, matrices, self.bias, self.groups))
+        return self._forward_with(input, None)
+
+    if TYPE_CHECKING:  # nn.Module.__call__ is declared to return Any
+        __call__ = forward
+
+    def _forward_with(self, input: Sparse, epilogue: Epilogue | None) -> Sparse:
+        weight, stored = self.weight, self._stored_pairs(input)
+        is_pointwise = self._is_pointwise()
+        if is_pointwise and (stored is None or not self.inverse):
+            return self._convolve_rows(input, epilogue)
+        if is_pointwise or self.groups > 1:
+            filters = Filters(self._matrices(weight), self.bias, self.groups, False, epilogue)
+        else:
+            filters = Filters(weight, self.bias, 1, self._outputs_first, epilogue)
         sites = sites_of(self, input)
         if self.inverse:
-            return self._convolve_back(input, sites, matrices, stored)
+            return self._convolve_back(input, sites, filters, stored)
         geometry = self._geometry()
         if stored is not None:
             _keys.check_kind(self, stored)
             _keys.check_geometry(self, stored.geometry, geometry)
-        return self._convolve(input, sites, matrices, stored, geometry)
+        return self._convolve(input, sites, filters, stored, geometry)
 
-    if TYPE_CHECKING:  # nn.Module.__call__ is declared to return Any
-        __call__ = forward
+    def _convolve_rows(self, input: Sparse, epilogue: Epilogue | None) -> Sparse:
+        features = pointwise(input.features, self._matrices(self.weight), self.bias, self.groups)
+        return successor(input, features if epilogue is None else epilogue(features))
 
     def _convolve(
         self,
         input: Sparse,
         sites: Sites,
-        matrices: Tensor,
+        filters: Filters,
         stored: Pairs | None,
         geometry: Geometry,
     ) -> Sparse:
@@ -116,34 +131,27 @@ class Convolution(nn.Module):
             _keys.check_count(self, stored.inputs, sites)
             if stored.may_serve(sites):
                 unchecked_indices = None if can_compare(sites.indices) else sites.indices
-                features = stored.convolve(
-                    input.features, matrices, self.bias, unchecked_indices, self.groups
-                )
-                return successor(input, features)
+                return successor(input, stored.convolve(input.features, filters, unchecked_indices))
         if self.subm:
             pairs, unkeyed = _keys.unkeyed_pairs(input, sites, geometry)
-            features = pairs.convolve(input.features, matrices, self.bias, None, self.groups)
-            result = successor(input, features)
+            result = successor(input, pairs.convolve(input.features, filters))
             result._unkeyed_pairs = unkeyed
             # If batch_size was given as a tensor, this spares later layers reading it again.
             result.batch_size = sites.batch_size
         else:
             pairs = Pairs.find(sites, geometry, False)
-            features = pairs.convolve(input.features, matrices, self.bias, None, self.groups)
-            result = successor(input, features, pairs.outputs)
+            result = successor(input, pairs.convolve(input.features, filters), pairs.outputs)
         _keys.store(self, result, pairs)
         return result
 
     def _convolve_back(
-        self, input: Sparse, sites: Sites, matrices: Tensor, stored: Pairs | None
+        self, input: Sparse, sites: Sites, filters: Filters, stored: Pairs | None
     ) -> Sparse:
         pairs = _keys.partner_of(self, input, stored, sites)
         geometry = pairs.geometry._replace(kernel_size=self.kernel_size)
         _keys.check_geometry(self, pairs.geometry, geometry)
         unchecked_indices = None if can_compare(sites.indices) else sites.indices
-        features = pairs.convolve_back(
-            input.features, matrices, self.bias, unchecked_indices, self.groups
-        )
+        features = pairs.convolve_back(input.features, filters, unchecked_indices)
         return successor(input, features, pairs.inputs)
 
     def _stored_pairs(self, input: Any) -> Pairs | None:

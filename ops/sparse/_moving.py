@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
+import math
 from typing import Any
 
 import torch
@@ -13,12 +13,12 @@ from cvops.ops.points._clouds import check_numbering
 from cvops.ops.sparse._tables import SITES, Ints, check_coordinates, check_sites, check_table
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, check_range, check_tensor
-from cvops.registry.tensors import Outline
 
 _MAX_CHANNELS = 2**24
 _CONVOLUTION = (
     "Tensor features, Tensor weight, Tensor? bias, Tensor table, Tensor? order, bool symmetric"
 )
+_INDEX_DTYPES = torch.int32, torch.int64
 
 
 def _check_features(features: Tensor, rows: Any = None) -> int:
@@ -30,18 +30,33 @@ def _check_features(features: Tensor, rows: Any = None) -> int:
 def _check_convolution(
     features: Tensor, weight: Tensor, bias: Any, table: Tensor, order: Any, symmetric: bool
 ) -> None:
-    rows, taps = check_table(table)
-    inputs, dtypes = _check_features(features, rows if symmetric else None), (features.dtype,)
+    taps, inputs, dtypes = check_table(table)[1], _check_features(features), (features.dtype,)
     outputs = check_tensor("weight", weight, dtypes, "K, I, O", taps, inputs, None)[2]
-    check_range("I, the channels of features,", inputs, 0, _MAX_CHANNELS)
-    check_range("O, the last axis of weight,", outputs, 0, _MAX_CHANNELS)
     if bias is not None:
         check_tensor("bias", bias, dtypes, "O", outputs)
-    if order is not None:
-        check_tensor("order", order, (torch.int32,), "M", rows)
+    check_layer(features, weight, bias, table, order, symmetric, None, None, None, False)
 
 
-def _check_convolution_on_sites(
+def _check_weight(
+    weight: Tensor, dtypes: tuple[torch.dtype, ...], taps: int, inputs: int, outputs_first: bool
+) -> int:
+    """Returns the number of output channels."""
+    if weight.dtype not in dtypes:
+        raise ValueError(f"weight has dtype {weight.dtype}; expected {dtypes[0]}")
+    if 3 <= weight.ndim <= 6:
+        if outputs_first:
+            outputs, *kernel, depth = weight.shape
+        else:
+            *kernel, depth, outputs = weight.shape
+        if depth == inputs and math.prod(kernel) == taps:
+            return outputs
+    axes = f"O, *kernel, I={inputs}" if outputs_first else f"*kernel, I={inputs}, O"
+    raise ValueError(
+        f"weight has shape {tuple(weight.shape)}; expected ({axes}) for a kernel of {taps} taps"
+    )
+
+
+def check_layer(
     features: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -51,17 +66,28 @@ def _check_convolution_on_sites(
     owners: Tensor | None,
     indices: Tensor | None,
     expected_indices: Tensor | None,
-) -> None:
-    _check_convolution(features, weight, bias, table, order, symmetric)
+    outputs_first: bool,
+) -> tuple[int, int]:
+    """Checks the arguments of sparse_conv_on_sites, and returns the shape of its result."""
+    rows, taps = check_table(table)
+    inputs = _check_features(features, rows if symmetric or owners is not None else None)
+    dtypes = FLOAT_DTYPES[:3] if features.itemsize == 2 else (features.dtype,)
+    outputs = _check_weight(weight, dtypes, taps, inputs, outputs_first)
+    check_range("I, the channels of features,", inputs, 0, _MAX_CHANNELS)
+    check_range("O, the output channels of weight,", outputs, 0, _MAX_CHANNELS)
+    if bias is not None:
+        check_tensor("bias", bias, dtypes, "O", outputs)
+    if order is not None:
+        check_tensor("order", order, (torch.int32,), "M", rows)
     if owners is not None:
-        _check_features(features, table.shape[0])
-        check_tensor("owners", owners, (torch.int32,), "N", table.shape[0])
-    if (indices is None) != (expected_indices is None):
-        raise ValueError("one of indices and expected_indices is None; expected both or neither")
+        check_tensor("owners", owners, (torch.int32,), "N", rows)
     if indices is not None and expected_indices is not None:
-        dtypes, axes = (torch.int32, torch.int64), "N, 1 + axes"
-        shape = check_tensor("indices", indices, dtypes, axes, features.shape[0], None)
-        check_tensor("expected_indices", expected_indices, dtypes, axes, *shape)
+        axes = "N, 1 + axes"
+        shape = check_tensor("indices", indices, _INDEX_DTYPES, axes, features.shape[0], None)
+        check_tensor("expected_indices", expected_indices, _INDEX_DTYPES, axes, *shape)
+    elif indices is not expected_indices:
+        raise ValueError("one of indices and expected_indices is None; expected both or neither")
+    return rows, outputs
 
 
 def _saved_on_sites(
@@ -76,18 +102,20 @@ def _saved_on_sites(
     owners: Tensor | None,
     indices: Tensor | None,
     expected_indices: Tensor | None,
+    outputs_first: bool,
 ) -> tuple[Any, ...]:
-    """Saves only the indices' shapes, since a model may edit them in place before the backward."""
-    outlines = (x if x is None else Outline(x) for x in (indices, expected_indices))
+    """Leaves out the indices, which change no gradient, and which a model may edit in place."""
     kept = linear_in_first(needs, result, features, weight, bias, table, order, symmetric, owners)
-    return *kept, *outlines
+    return *kept, None, None, outputs_first
 
 
-def _convolved(*, features: Tensor, weight: Tensor, table: Tensor) -> Tensor:
-    return features.new_empty(table.shape[0], weight.shape[2])
+def convolved(
+    *, features: Tensor, weight: Tensor, table: Tensor, outputs_first: bool = False
+) -> Tensor:
+    return features.new_empty(table.shape[0], weight.shape[0 if outputs_first else -1])
 
 
-def _multiply_adds(*, weight: Tensor, table: Tensor) -> int:
+def multiply_adds(*, weight: Tensor, table: Tensor) -> int:
     return table.shape[0] * weight.numel()
 
 
@@ -116,30 +144,39 @@ def _grid(
     )
 
 
-_convolution = partial(
-    Operator,
-    differentiable=("features", "weight", "bias"),
-    output=_convolved,
-    autocast=("features", "weight", "bias"),
-    multiply_adds=_multiply_adds,
-)
-
 # Each output row is the bias plus the sum over taps of `features[table[row, tap]] @ weight[tap]`.
 # No tap may read a row twice. An entry below -1 makes its output row NaN. `order` comes from
 # sparse_order. `symmetric` promises that mirroring the taps reverses the rulebook, as it does for a
 # submanifold kernel with odd sides.
-sparse_conv = _convolution(
-    "sparse_conv", _CONVOLUTION, check=_check_convolution, saves=linear_in_first
+sparse_conv = Operator(
+    "sparse_conv",
+    _CONVOLUTION,
+    differentiable=("features", "weight", "bias"),
+    check=_check_convolution,
+    output=convolved,
+    autocast=("features", "weight", "bias"),
+    saves=linear_in_first,
+    multiply_adds=multiply_adds,
 )
-# This is sparse_conv for two cases that the host cannot rule out without synchronising:
+# This is sparse_conv as the layers call it. It takes their parameters as they are stored, which
+# spares a view, a cast and their gradients:
+# - `weight` is (*kernel, I, O), or with `outputs_first` (O, *kernel, I).
+# - Beside 16-bit features, `weight` and `bias` may have another dtype. They are then rounded to the
+#   features', as autocast would round them.
+# It also allows for two cases that the host cannot rule out without synchronising:
 # - Rows may share a site. `owners` is then given, and the rulebook is sparse_neighbour_map's.
 # - The rulebook was built for `expected_indices`, and may be stale. If `indices` differ from those,
 #   the whole result is NaN.
-sparse_conv_on_sites = _convolution(
+sparse_conv_on_sites = Operator(
     "sparse_conv_on_sites",
-    f"{_CONVOLUTION}, Tensor? owners, Tensor? indices, Tensor? expected_indices",
-    check=_check_convolution_on_sites,
+    f"{_CONVOLUTION}, Tensor? owners, Tensor? indices, Tensor? expected_indices, "
+    "bool outputs_first",
+    differentiable=("features", "weight", "bias"),
+    check=check_layer,
+    output=convolved,
+    autocast=("features",),
     saves=_saved_on_sites,
+    multiply_adds=multiply_adds,
 )
 # Each output is the maximum of its inputs, or 0 if it has none. A NaN among them, or an entry below
 # -1, gives NaN. The gradient goes to every finite input that equals the maximum, and to every NaN.

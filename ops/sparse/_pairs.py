@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from cvops.ops.points._rows import gather_rows, reduce_rows
+from cvops.ops.sparse._epilogue import Epilogue, autocast_dtype, sparse_conv_fused
 from cvops.ops.sparse._grouped import sparse_grouped_conv
-from cvops.ops.sparse._moving import sparse_conv, sparse_conv_on_sites
+from cvops.ops.sparse._moving import sparse_conv_on_sites
 from cvops.ops.sparse._tables import (
     Ints,
     sparse_neighbour_map,
@@ -21,6 +22,7 @@ from cvops.ops.sparse._tables import (
     sparse_site_map,
 )
 from cvops.registry import Operator
+from cvops.registry.constants import declare_constant
 from cvops.registry.declaration import CHECK_VALUES_EVERYWHERE
 from cvops.registry.torch_internals import can_read, version_of
 
@@ -28,6 +30,9 @@ from cvops.registry.torch_internals import can_read, version_of
 # tap's weights take this many bytes. The bar is lower for a submanifold rulebook, which several
 # passes share.
 _WORTH_ORDERING, _WORTH_ORDERING_SUBMANIFOLD = 4096, 1024
+# Nor does it pay for a small product, whose time is less than that of launching the sort. This is a
+# number of multiply-adds, times the square of their operands' bytes.
+_SMALLEST_ORDERED_PRODUCT = 2**34
 
 
 class Sites(NamedTuple):
@@ -38,7 +43,7 @@ class Sites(NamedTuple):
     @staticmethod
     def of(indices: Tensor, batch_size: Any, shape: Sequence[Any]) -> Sites:
         """Converts the sizes to ints, since callers also pass NumPy integers and tensors."""
-        return Sites(indices, int(batch_size), [int(side) for side in shape])
+        return Sites(indices, int(batch_size), list(map(int, shape)))
 
 
 class Geometry(NamedTuple):
@@ -59,6 +64,20 @@ class Geometry(NamedTuple):
             return [(side + 2 * p - d * (k - 1) - 1) // s + 1 for side, k, s, p, d in axes]
         sides = [(side - 1) * s - 2 * p + d * (k - 1) + 1 for side, k, s, p, d in axes]
         return [side + extra for side, extra in zip(sides, self.output_padding)]
+
+
+class Filters(NamedTuple):
+    """What a layer brings to a rulebook.
+
+    `weight` and `outputs_first` are as sparse_conv_on_sites takes them. With groups, the weight is
+    as sparse_grouped_conv takes it.
+    """
+
+    weight: Tensor
+    bias: Tensor | None
+    groups: int = 1
+    outputs_first: bool = False
+    epilogue: Epilogue | None = None
 
 
 def can_compare(indices: Tensor) -> bool:
@@ -100,6 +119,10 @@ class Pairs:
         self.geometry, self.is_submanifold = geometry, is_submanifold
         self._order: Tensor | None = None
         self._reverse: Pairs | None = None
+        if can_read(table):
+            self._was_captured = is_capturing(table)
+            if not self._was_captured:  # A CUDA graph writes its rulebook again at each replay.
+                declare_constant(table)
 
     @staticmethod
     def find(sites: Sites, geometry: Geometry, is_submanifold: bool) -> Pairs:
@@ -107,7 +130,7 @@ class Pairs:
         if is_submanifold:
             table, owners = sparse_neighbour_map(*sites, kernel, dilation)
             pairs = Pairs(table, sites, sites, geometry, True)
-            pairs.owners, pairs._was_captured = owners, is_capturing(sites.indices)
+            pairs.owners = owners
             return pairs
         if min(stride) < 1 or min(shape := geometry.out_shape(sites.shape), default=1) < 1:
             raise ValueError(
@@ -118,7 +141,7 @@ class Pairs:
             *sites, shape, kernel, stride, padding, dilation, output_padding is not None
         )
         pairs = Pairs(table, sites, Sites(indices, sites.batch_size, shape), geometry, False)
-        if not can_read(repeats) or len(repeats):
+        if not can_read(repeats) or repeats.shape[0]:
             pairs.owners = owners
         return pairs
 
@@ -187,44 +210,52 @@ class Pairs:
 
     # ---- Moving features
 
-    def convolve(
-        self,
-        features: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        indices: Tensor | None = None,
-        groups: int = 1,
-    ) -> Tensor:
+    def convolve(self, features: Tensor, filters: Filters, indices: Tensor | None = None) -> Tensor:
         """Convolves the features. The result is NaN if `indices` differ from the snapshot."""
         if not self.is_submanifold:
-            operands = self._merged(features, "sum"), weight, bias, self.table
-            if groups > 1:
-                return sparse_grouped_conv(*operands, groups, False, None, None, None)
-            return sparse_conv(*operands, self._order_for(weight), False)
-        is_symmetric = math.prod(self.geometry.kernel_size) % 2 == 1
-        snapshot = None if indices is None else self.snapshot
-        operands = features, weight, bias, self.table
-        on_sites = is_symmetric, self.owners, indices, snapshot
-        if groups > 1:
-            return sparse_grouped_conv(*operands, groups, *on_sites)
-        return sparse_conv_on_sites(*operands, self._order_for(weight), *on_sites)
+            features = self._merged(features, "sum")
+        return self._multiply(
+            features, filters, indices, None if indices is None else self.snapshot
+        )
 
     def convolve_back(
-        self,
-        features: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        indices: Tensor | None,
-        groups: int = 1,
+        self, features: Tensor, filters: Filters, indices: Tensor | None = None
     ) -> Tensor:
         """Convolves as an inverse layer does. Rows that shared a site all get its result."""
-        reverse, snapshot = self.reversed(), None if indices is None else self.snapshot
-        operands, on_sites = (features, weight, bias, reverse.table), (None, indices, snapshot)
+        reverse, expected = self.reversed(), None if indices is None else self.snapshot
+        if self.owners is None:
+            return reverse._multiply(features, filters, indices, expected)
+        result = reverse._multiply(features, filters._replace(epilogue=None), indices, expected)
+        result = gather_rows(result, self.owners)
+        return result if filters.epilogue is None else filters.epilogue(result)
+
+    def _multiply(
+        self, features: Tensor, filters: Filters, indices: Tensor | None, expected: Tensor | None
+    ) -> Tensor:
+        weight, bias, groups, outputs_first, epilogue = filters
+        if weight.dtype is not features.dtype and autocast_dtype(features) is None:
+            raise ValueError(
+                f"a sparse layer's weight has dtype {weight.dtype}; expected {features.dtype}, as "
+                "its features have, unless autocast is on"
+            )
+        table, owners, is_symmetric = self.table, None, False
+        if self.is_submanifold:
+            owners, is_symmetric = self.owners, math.prod(self.geometry.kernel_size) % 2 == 1
         if groups > 1:
-            result = sparse_grouped_conv(*operands, groups, False, *on_sites)
-        else:
-            result = sparse_conv_on_sites(*operands, reverse._order_for(weight), False, *on_sites)
-        return result if self.owners is None else gather_rows(result, self.owners)
+            result = sparse_grouped_conv(
+                features, weight, bias, table, groups, is_symmetric, owners, indices, expected
+            )
+            return result if epilogue is None else epilogue(result)
+        operands = features, weight, bias, table, self._order_for(features, weight)
+        if epilogue is not None:
+            outputs = weight.shape[0 if outputs_first else -1]
+            if epilogue.fits(features, table.shape[0], outputs):
+                steps = epilogue.arguments()
+                return sparse_conv_fused(*operands, indices, expected, outputs_first, *steps)
+        result = sparse_conv_on_sites(
+            *operands, is_symmetric, owners, indices, expected, outputs_first
+        )
+        return result if epilogue is None else epilogue(result)
 
     def pool(self, features: Tensor, maximum: Operator) -> Tensor:
         merged = self._merged(features, "max")
@@ -239,13 +270,17 @@ class Pairs:
         # `owners` also stands in for the counts, of which a sum or maximum reads only the length.
         return reduce_rows(features, self.owners, self.owners, reduce_type)
 
-    def _order_for(self, weight: Tensor) -> Tensor | None:
-        taps, inputs, outputs = weight.shape
-        min_bytes = _WORTH_ORDERING_SUBMANIFOLD if self.is_submanifold else _WORTH_ORDERING
-        if not (weight.is_cuda and taps > 3 and inputs * outputs * weight.itemsize >= min_bytes):
-            return None
-        if self._order is not None:
+    def _order_for(self, features: Tensor, weight: Tensor) -> Tensor | None:
+        if self._order is not None or not weight.is_cuda:
             return self._order
+        (rows, taps), weight_bytes = self.table.shape, weight.numel() * features.itemsize
+        min_bytes = _WORTH_ORDERING_SUBMANIFOLD if self.is_submanifold else _WORTH_ORDERING
+        if taps <= 3 or weight_bytes < taps * min_bytes:
+            return None
+        # A graph must not depend on the number of rows.
+        if type(rows) is int and not is_compiling():
+            if rows * weight_bytes * features.itemsize < _SMALLEST_ORDERED_PRODUCT:
+                return None
         order = sparse_order(self.table)
         if self._was_captured == is_capturing(order):
             self._order = order

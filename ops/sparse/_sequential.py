@@ -10,6 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cvops.ops.sparse._epilogue import (
+    Epilogue,
+    is_fixed_norm,
+    may_bypass,
+    may_fuse,
+    negative_slope_of,
+)
 from cvops.ops.sparse._layers import Convolution
 from cvops.ops.sparse.sparse_structure import Sparse, successor
 from cvops.registry.tensors import widened
@@ -25,6 +32,25 @@ def takes_sparse_tensors(module: nn.Module) -> bool:
 
 def is_convolution(module: nn.Module) -> bool:
     return takes_sparse_tensors(module) and hasattr(module, "conv1x1")
+
+
+def takes_epilogue(layer: nn.Module, input: Any) -> bool:
+    """Whether the layer's `_forward_with` may stand in for a call of it on this input."""
+    kind = type(layer)
+    return (
+        hasattr(kind, "_forward_with")
+        and kind.forward.__module__.startswith("cvops.")
+        and may_bypass(layer)
+        and isinstance(getattr(input, "features", None), Tensor)
+    )
+
+
+def _epilogue_from(modules: list[Any]) -> Epilogue | None:
+    """Takes a batch norm and an activation off the end of the list, as far as they can be fused."""
+    norm = modules.pop() if modules and is_fixed_norm(modules[-1]) else None
+    if modules and negative_slope_of(modules[-1]) is not None:
+        return Epilogue(norm, None, modules.pop())
+    return None if norm is None else Epilogue(norm)
 
 
 def _can_fold(layer: Any, norm: Any) -> bool:
@@ -50,7 +76,7 @@ def _fold(layer: Convolution, norm: Any) -> None:
     layer.bias = nn.Parameter((shift * scale + (norm.bias if norm.affine else 0)).to(layer.weight))
 
 
-def _apply_to_rows(module: nn.Module, features: Tensor) -> Tensor:
+def apply_to_rows(module: nn.Module, features: Tensor) -> Tensor:
     """Calls a plain module on the features, also in a graph that does not know their row count.
 
     torch's batch norm branches on whether it has fewer than two rows. So in a graph we assume two
@@ -91,12 +117,15 @@ class Sequential(nn.Module):
         self.add_module(str(len(self)) if name is None else name, module)
 
     def forward(self, input: Any) -> Any:
-        module: Any
-        for module in children_of(self).values():
-            if takes_sparse_tensors(module) or not hasattr(input, "indice_dict"):
+        remaining, fuses = list(children_of(self).values())[::-1], may_fuse()
+        while remaining:
+            module = remaining.pop()
+            if fuses and takes_epilogue(module, input):
+                input = module._forward_with(input, _epilogue_from(remaining))
+            elif takes_sparse_tensors(module) or not hasattr(input, "indice_dict"):
                 input = module(input)
             else:  # even with no rows, since other ranks may be waiting in a SyncBatchNorm
-                input = successor(input, _apply_to_rows(module, input.features))
+                input = successor(input, apply_to_rows(module, input.features))
         return input
 
     if TYPE_CHECKING:

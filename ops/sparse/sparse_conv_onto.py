@@ -12,7 +12,7 @@ from cvops.ops.core._arguments import Size, describe
 from cvops.ops.points._rows import gather_rows
 from cvops.ops.sparse._given_sites import sparse_map_between
 from cvops.ops.sparse._layers import per_axis, sites_of
-from cvops.ops.sparse._pairs import Geometry, Pairs, Sites
+from cvops.ops.sparse._pairs import Filters, Geometry, Pairs, Sites
 from cvops.ops.sparse.sparse_modules import SparseModule
 from cvops.ops.sparse.sparse_structure import Sparse, SparseConvTensor, successor
 from cvops.registry.checks import check_divides
@@ -114,7 +114,7 @@ class SparseConvOnto(SparseModule):
         pairs = Pairs(table, sites, wanted, geometry, False)
         pairs.owners = owners
         matrices = self.weight.flatten(0, -3)
-        features = pairs.convolve(input.features, matrices, self.bias, None, self.groups)
+        features = pairs.convolve(input.features, Filters(matrices, self.bias, self.groups))
         return successor(target, gather_rows(features, out_owners))
 
     if TYPE_CHECKING:  # nn.Module.__call__ is declared to return Any

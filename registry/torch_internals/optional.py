@@ -125,6 +125,16 @@ def may_have_forward_hooks(module: nn.Module) -> bool:
     return not _lists_hooks or bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+_global_hook_tables = [
+    require(f"torch.nn.modules.module._global_forward_{name}") for name in ("hooks", "pre_hooks")
+]
+
+
+def may_have_global_hooks() -> bool:
+    """Whether a forward hook is registered for all modules."""
+    return None in _global_hook_tables or any(_global_hook_tables)
+
+
 def may_have_hooks(module: nn.Module) -> bool:
     return may_have_forward_hooks(module) or bool(module._backward_hooks)
 

@@ -184,8 +184,9 @@ ADAPTED = {
         [x, x[..., ::2, ::2]], boxes, 2, spatial_scales=(0.5, 0.25)
     ),
 }
-# These return lists or text, are deprecated, or are a slow reference.
+# These take modules, return lists or text, are deprecated, or are a slow reference.
 WITHOUT_A_CALL = {
+    "fused_sparse_conv",
     *("contour_expand", "nms_match", "pixel_group", "convert_old_dcn_keys", "explain"),
     *("get_compiler_version", "get_compiling_cuda_version", "use_backend"),
     *("boxes_iou_bev", "nms_bev", "nms_normal_bev", "multi_scale_deformable_attn_pytorch"),

@@ -80,7 +80,7 @@ def last_results(record, args, count):
 @pytest.mark.parametrize("device", device_params(["cpu", "cuda"]))
 @only_if(lambda record: record.batched)
 # Its rows refer to each other, so none can stand alone. sparse_conv runs the same GEMM kernels.
-@only_if(lambda record: record.op != "sparse_conv_on_sites")
+@only_if(lambda record: record.op not in ("sparse_conv_on_sites", "sparse_conv_fused"))
 # The Python backend's float32 intermediates take 40 GiB.
 @only_if(lambda record, device: device != "cpu" or runs_on(record, "cpu"))
 def test_the_last_item_equals_that_item_alone(record, device, all_the_memory):

@@ -73,10 +73,11 @@ struct Counts {
 // and synchronises to return their count so that the host can allocate.
 //
 // A call takes one input row, writes its owner to `owner_of_row` (N), and sets a bit in `bitmap`
-// (W) for each output cell that the row feeds. `prefix_counts` (W + 2) gets the inclusive scan of
-// the words' popcounts, which numbers the output sites in sorted order without a sort. Its last
-// three entries form a `Counts`, so one copy brings the host all three results: the number of
-// output sites, of rows that are not owners, and of rows whose site is out of range.
+// (W + 1) for each output cell that the row feeds. The bitmap's last word is scratch.
+// `prefix_counts` (W + 2) gets the inclusive scan of the words' popcounts, which numbers the output
+// sites in sorted order without a sort. Its last three entries form a `Counts`, so one copy brings
+// the host all three results: the number of output sites, of rows that are not owners, and of rows
+// whose site is out of range.
 CVOPS_KERNEL(mark_sparse_sites, const Context& context, Arg<kIndex, 2> indices,
              Arg<kInt64, 1> bitmap, Arg<kInt32, 1> prefix_counts, Arg<kInt32, 1> owner_of_row,
              sparse::GridOptions grid_options, sparse::KernelOptions kernel_options, int64_t& sites,
@@ -84,21 +85,23 @@ CVOPS_KERNEL(mark_sparse_sites, const Context& context, Arg<kIndex, 2> indices,
   Counts counts;
   const Geometry g(indices, grid_options, kernel_options);
   const SiteHash hash = hash_sites(context, Geometry(indices, grid_options), 0);
-  const int64_t length = bitmap.numel();
+  const int64_t length = bitmap.numel() - 1;
   uint64_t* words = bitmap.data<uint64_t>();
   int *prefix = prefix_counts.data<int>(), *owners = owner_of_row.data<int>();
   Counts* device_counts = reinterpret_cast<Counts*>(prefix + length - 1);
+  int *duplicate_count = reinterpret_cast<int*>(words + length), *bad_count = duplicate_count + 1;
   fill_bytes(context, bitmap, 0);
-  fill_bytes(context, prefix_counts.narrow(0, length, 2), 0);
   for_each(context, g.rows, [=] CVOPS_DEVICE(int64_t row) {
-    if (hash.keys[row] == kBadKey) atomic_increment(&device_counts->bad_sites);
-    if ((owners[row] = hash.owner_of(row)) != row)
-      return void(atomic_increment(&device_counts->duplicates));
+    if (hash.keys[row] == kBadKey) atomic_increment(bad_count);
+    if ((owners[row] = hash.owner_of(row)) != row) return void(atomic_increment(duplicate_count));
     g.for_each_pair(g.site(row), [&](int, uint64_t key) {
       atomic_or(words + key / 64, uint64_t(1) << key % 64);
     });
   });
-  for_each(context, length, [=] CVOPS_DEVICE(int64_t i) { prefix[i] = popcount(words[i]); });
+  for_each(context, length, [=] CVOPS_DEVICE(int64_t i) {
+    prefix[i] = popcount(words[i]);
+    if (i == 0) device_counts->duplicates = *duplicate_count, device_counts->bad_sites = *bad_count;
+  });
   inclusive_scan(context, prefix, length);
   copy_to_host(context, &counts, device_counts, sizeof(counts));
   sites = unsigned(counts.sites), duplicates = counts.duplicates, bad_sites = counts.bad_sites;
@@ -129,7 +132,7 @@ CVOPS_KERNEL(pair_sparse_sites, const Context& context, Arg<kIndex, 2> indices,
     });
   });
   // Each word of the bitmap lists the keys of its set bits.
-  for_each(context, bitmap.numel(), [=] CVOPS_DEVICE(int64_t i) {
+  for_each(context, bitmap.numel() - 1, [=] CVOPS_DEVICE(int64_t i) {
     for (uint64_t bits = words[i]; bits; bits &= bits - 1)
       keys[prefix[i] - popcount(bits)] = i * 64 + popcount(~bits & (bits - 1));
   });

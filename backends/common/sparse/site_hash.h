@@ -73,11 +73,15 @@ inline SiteHash hash_sites(const Context& context, const Geometry& g, int taps) 
   Tensor key_storage = Tensor::dense(Dtype::int64, {g.rows + taps});
   Tensor slots = Tensor::dense(Dtype::int32, {int64_t(1) << std::min(row_bits + 2, 32)});
   context.allocate({&key_storage, &slots});
-  fill_bytes(context, slots, 0xff);
   uint64_t* keys = key_storage.data<uint64_t>();
   const SiteHash hash{slots.data<unsigned>(), keys, unsigned(slots.numel() - 1),
                       (1u << row_bits) - 1};
-  for_each(context, g.rows + taps, [=] CVOPS_DEVICE(int64_t i) {
+  const int64_t key_count = key_storage.numel(), slot_count = slots.numel();
+  for_each(context, std::max(key_count, slot_count / 4), [=] CVOPS_DEVICE(int64_t i) {
+    // Clearing the slots here saves CUDA a launch.
+    for (int64_t slot = 4 * i; slot < 4 * i + 4 && slot < slot_count; ++slot)
+      hash.slots[slot] = SiteHash::kEmptySlot;
+    if (i >= key_count) return;
     const Site site = i < g.rows ? g.site(i) : Site{};
     uint64_t key = site.batch_index;
     int tap_divisor = taps;

@@ -110,9 +110,26 @@ Buffer<A> pack_weights(const Context& context, const Tensor& weight, bool is_mir
   return panels;
 }
 
+// What happens to a sum before it is stored. Each pointer may be null.
 template <typename A>
-void convolve(const Context& context, const Tensor& features, const Tensor& weight, const A* bias,
-              const Tensor& rulebook, const Tensor& output, bool is_mirrored) {
+struct Epilogue {
+  const A *scales, *shifts, *residual;
+  A negative_slope;
+
+  template <typename Part>
+  Vector<A> apply(Vector<A> sums, Part part, int64_t row_start, int64_t channel) const {
+    if (scales) sums *= part.read(scales + channel, 0);
+    if (shifts) sums += part.read(shifts + channel, 0);
+    if (residual) sums += part.read(residual + row_start + channel, 0);
+    if (negative_slope == 1) return sums;
+    return sums < 0 ? negative_slope == 0 ? Vector<A>{} : sums * negative_slope : sums;
+  }
+};
+
+template <typename A>
+void convolve(const Context& context, const Tensor& features, const Tensor& weight,
+              Epilogue<A> epilogue, const Tensor& rulebook, const Tensor& output,
+              bool is_mirrored) {
   constexpr int64_t kMaxAccumulators = 1 << 16;
   const int64_t taps = weight.sizes[0], in_channels = weight.sizes[1],
                 out_channels = weight.sizes[2];
@@ -153,8 +170,8 @@ void convolve(const Context& context, const Tensor& features, const Tensor& weig
         const bool is_bad =
             has_bad_site && !is_mirrored && *std::min_element(entries, entries + taps) < -1;
         for_each_vector<A>(out_channels, [&](auto part, int64_t c) {
-          Vector<A> values = load(sums.data() + (row - first) * padded_channels + c);
-          if (bias) values += part.read(bias + c, 0);
+          const Vector<A> values = epilogue.apply(
+              load(sums.data() + (row - first) * padded_channels + c), part, row * out_channels, c);
           part.write(output.data<A>() + row * out_channels + c, 0,
                      is_bad ? broadcast(A(NAN)) : values);
         });
@@ -163,17 +180,21 @@ void convolve(const Context& context, const Tensor& features, const Tensor& weig
   });
 }
 
-// Computes `output` (M, O) from `features` (N, I), `weight` (K, I, O), `bias` (O) and `rulebook`
-// (M, K). The weight may have any strides, and the rest are contiguous. `is_mirrored` reverses the
-// weight's taps, which is how the features' gradient reuses a symmetric rulebook. A kBadSite entry
-// makes its row NaN, unless the call is mirrored.
+// Computes `output` (M, O) from `features` (N, I), `weight` (K, I, O) and `rulebook` (M, K). It is
+// leaky_relu(the sums * `scales` (O) + `shifts` (O) + `residual` (M, O)). The weight may have any
+// strides, and the rest are contiguous. `is_mirrored` reverses the weight's taps, which is how the
+// features' gradient reuses a symmetric rulebook. A kBadSite entry makes its row NaN, unless the
+// call is mirrored.
 CVOPS_KERNEL(sparse_conv, const Context& context, Arg<kFloat32Or64, 2> features,
-             Arg<kSame, 3> weight, OptionalArg<kSame, 1> bias, Arg<kInt32, 2> rulebook,
-             Arg<kSame, 2> output, bool is_mirrored) {
+             Arg<kSame, 3> weight, Arg<kInt32, 2> rulebook, OptionalArg<kSame, 1> scales,
+             OptionalArg<kSame, 1> shifts, OptionalArg<kSame, 2> residual, Arg<kSame, 2> output,
+             bool is_mirrored, double negative_slope) {
   if (output.numel() == 0) return;
   dispatch_working_type(features.dtype, [&](auto number) {
     using A = decltype(number);
-    convolve<A>(context, features, weight, bias.data<A>(), rulebook, output, is_mirrored);
+    const Epilogue<A> epilogue{scales.data<A>(), shifts.data<A>(), residual.data<A>(),
+                               A(negative_slope)};
+    convolve<A>(context, features, weight, epilogue, rulebook, output, is_mirrored);
   });
 }
 

@@ -8,7 +8,7 @@
 
 namespace cvops::cuda::cooperative_sort {
 
-constexpr int kThreads = 1024, kWarps = kThreads / kWarpSize, kMaxItems = 2;
+constexpr int kThreads = 1024, kWarps = kThreads / kWarpSize, kMaxItems = 5;
 constexpr int kWidestDigit = 9, kBins = 1 << kWidestDigit;
 
 struct Problem {

@@ -26,6 +26,7 @@ int sm_count(const Context& context);
 // that uses more than the default must have no static shared memory.
 constexpr size_t kDefaultSharedBytes = 48 * 1024;
 int max_shared_bytes(const Context& context);
+void allow_max_shared_bytes(const Context& context, const void* kernel);
 
 // Copies from the device, and synchronises the stream.
 void copy_to_host(const Context& context, void* target, const void* source, size_t bytes);
@@ -56,10 +57,8 @@ void launch(const Context& context, void (*kernel)(Parameters...), Grid grid, Va
   if (grid.blocks > INT_MAX) fail("the input needs more than 2^31 blocks");
   const int layers = ceil_div(grid.slices, kMaxGridY);
   const dim3 blocks(grid.blocks, ceil_div(grid.slices, layers), layers);
-  if (grid.shared_bytes > kDefaultSharedBytes) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               max_shared_bytes(context)));
-  }
+  if (grid.shared_bytes > kDefaultSharedBytes)
+    allow_max_shared_bytes(context, reinterpret_cast<const void*>(kernel));
   cudaLaunchAttribute attribute{cudaLaunchAttributeCooperative};
   attribute.val.cooperative = 1;
   if (grid.cluster > 1) {

@@ -1,6 +1,8 @@
 // The CUDA library's constants, error handling and device queries. Loading the library does not
 // initialise CUDA.
 #include <cstdio>
+#include <map>
+#include <set>
 
 #include "cuda/core/warpgroup.cuh"
 
@@ -25,6 +27,15 @@ int max_shared_bytes(const Context& context) {
   int bytes;
   check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, context.device));
   return bytes;
+}
+
+// The call to the runtime takes as long as a launch, so each thread makes it once.
+void allow_max_shared_bytes(const Context& context, const void* kernel) {
+  thread_local std::set<std::pair<int, const void*>> allowed;
+  if (allowed.count({context.device, kernel})) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             max_shared_bytes(context)));
+  allowed.insert({context.device, kernel});
 }
 
 void copy_to_host(const Context& context, void* target, const void* source, size_t bytes) {
@@ -76,10 +87,13 @@ __global__ void mark_warpgroups(int* sink) {
 #endif
 }
 
-bool warpgroup::are_available() {
+bool warpgroup::are_available(const Context& context) {
+  thread_local std::map<int, bool> by_device;
+  if (const auto known = by_device.find(context.device); known != by_device.end())
+    return known->second;
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, mark_warpgroups));
-  return attributes.sharedSizeBytes > 0;
+  return by_device[context.device] = attributes.sharedSizeBytes > 0;
 }
 
 }  // namespace cuda

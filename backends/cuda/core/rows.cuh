@@ -100,7 +100,7 @@ __device__ __forceinline__ void atomic_add(float* target, const float (&values)[
   for (int i = 0; i < Width; ++i) atomicAdd(target + i, values[i]);
 }
 
-#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
+#if __CUDA_ARCH__ >= 900
 __device__ __forceinline__ void atomic_add(float* target, const float (&values)[4]) {
   atomicAdd(reinterpret_cast<float4*>(target), {values[0], values[1], values[2], values[3]});
 }

@@ -4,6 +4,7 @@
 #include <cub/device/device_scan.cuh>
 
 #include "cuda/core/cooperative_sort.cuh"
+#include "cuda/core/knob.h"
 #include "cuda/core/sort.h"
 
 namespace cvops::cuda {
@@ -12,7 +13,7 @@ RadixSorter::RadixSorter(const Context& context, int64_t count) : count_(count) 
   if (count > INT_MAX) reject("it would sort 2^31 items or more; split the batch");
   using namespace cooperative_sort;
   const int items = ceil_div<int64_t>(count, sm_count(context) * kThreads);
-  items_per_thread_ = items <= kMaxItems ? items : 0;
+  items_per_thread_ = items <= knob("SORT_ITEMS", kMaxItems) ? items : 0;
   size_t bytes = sm_count(context) * kBins * sizeof(uint16_t);
   if (!items_per_thread_) {
     cub::DoubleBuffer<unsigned> no_keys;
@@ -53,8 +54,10 @@ void RadixSorter::sort(const Context& context, int bits) {
   values = both_values.Current(), spare_values_ = both_values.Alternate();
 }
 
+constexpr int kTileItems = 2;  // for each thread
+
 int RadixSorter::tile_size(const Context& context) {
-  return sm_count(context) * cooperative_sort::kThreads * cooperative_sort::kMaxItems;
+  return sm_count(context) * cooperative_sort::kThreads * kTileItems;
 }
 
 void RadixSorter::sort_tiles_if(const Context& context, const int* is_needed, unsigned* tile_keys) {
@@ -66,12 +69,12 @@ void RadixSorter::sort_tiles_if(const Context& context, const int* is_needed, un
   for (int64_t first = 0, tile = tile_size(context); first < count_; first += tile) {
     const int count = std::min(tile, count_ - first);
     launch(context, cooperative_sort::sort,
-           {ceil_div(count, kMaxItems * kThreads), kThreads, 0, 1, true},
+           {ceil_div(count, kTileItems * kThreads), kThreads, 0, 1, true},
            Problem{{tile_keys + first, spare_keys_ + first},
                    {values + first, spare_values_ + first},
                    histograms.data<uint16_t>(),
                    count,
-                   kMaxItems,
+                   kTileItems,
                    kPasses,
                    32 / kPasses,
                    32,

@@ -1,5 +1,5 @@
-// The arguments and helpers that the two implicit GEMM kernels share. A pack is 16 bytes of one
-// row's channels, and `columns` counts the output channels. common/sparse/README.md gives an
+// The arguments and the epilogue that the two implicit GEMM kernels share. A pack is 16 bytes of
+// one row's channels, and `columns` counts the output channels. common/sparse/README.md gives an
 // overview.
 #pragma once
 
@@ -16,18 +16,48 @@ struct GatherSource {
   int in_rows;
 };
 
+// Launches the search for duplicate sites, for the gradient of a submanifold layer's features. It
+// returns a flag in device memory. If that is not 0, the gradient must gather from `second_source`.
+const int* handle_duplicate_sites(const Context& context, const Tensor& features,
+                                  const Tensor& rulebook, const Tensor& owners,
+                                  GatherSource& second_source);
+
+// What happens to a sum before it is stored: leaky_relu(sum * scale + shift + residual). Each
+// pointer may be null. prepare.cuh fills in the scales, the shifts and the votes.
+template <typename T>
+struct Epilogue {
+  const T* residual = nullptr;  // Its rows are padded to whole, aligned packs.
+  int residual_stride = 0;
+  Working<T> negative_slope = 1;
+  const Working<T>*scales = nullptr, *shifts = nullptr;  // These are padded to whole tiles.
+  // A byte for each block that has compared indices, which is set if it saw a difference.
+  const uint4* stale_votes = nullptr;
+  int vote_packs = 0;
+
+  // Whether the rulebook was built for other indices. The whole warp must call this.
+  __device__ __forceinline__ bool is_stale() const {
+    const uint4 votes = lane_id() < vote_packs ? __ldg(stale_votes + lane_id()) : uint4{};
+    return ballot(votes.x | votes.y | votes.z | votes.w);
+  }
+
+  __device__ __forceinline__ Working<T> activated(Working<T> value) const {
+    return !(value < 0) ? value : negative_slope == 0 ? 0 : value * negative_slope;
+  }
+};
+
 template <typename T>
 struct Convolution {
   // The kernel reads the second source if *duplicate_sites is not 0, and only then is it filled in.
   // The choice is made on the device so that the host need not synchronise.
   GatherSource gather_sources[2];
   const int* duplicate_sites;
-  const T* bias;
   const int* order;
   T* output;
   int64_t rows;
   int packs, taps, columns;
   bool is_mirrored;
+  Epilogue<T> epilogue;
+  const uint4* weights;  // in the layout of the kernel, from prepare.cuh
 
   __device__ __forceinline__ const GatherSource& gather_source() const {
     return gather_sources[duplicate_sites && __ldg(duplicate_sites)];
@@ -35,65 +65,61 @@ struct Convolution {
 
   // Returns the output row at this position of `order`, or -1 if there is none.
   __device__ __forceinline__ int row_at(int64_t position) const {
-    const unsigned row = position >= rows ? ~0u : order ? order[position] : position;
+    const unsigned row = position >= rows ? ~0u : order ? __ldg(order + position) : position;
     return row < rows ? int(row) : -1;
   }
-};
 
-// A view of weights (taps, input channels, output channels) with any strides. Mirroring the taps
-// only negates a stride.
-template <typename T>
-struct Weights {
-  const T* values;
-  int64_t taps, in_channels, columns, tap_stride, depth_stride, column_stride;
-
-  Weights(const Tensor& weight, bool is_mirrored)
-      : values(weight.data<T>() + (is_mirrored ? (weight.sizes[0] - 1) * weight.strides[0] : 0)),
-        taps(weight.sizes[0]),
-        in_channels(weight.sizes[1]),
-        columns(weight.sizes[2]),
-        tap_stride(is_mirrored ? -weight.strides[0] : weight.strides[0]),
-        depth_stride(weight.strides[1]),
-        column_stride(weight.strides[2]) {}
-
-  __device__ __forceinline__ T at(int tap, int input, int column) const {
-    return values[tap * tap_stride + input * depth_stride + column * column_stride];
-  }
-
-  // Returns one pack of input channels for a tap and an output channel. Whatever lies beyond the
-  // weights is zero.
-  __device__ __forceinline__ uint4 pack(int tap, int pack_index, int column) const {
-    constexpr int kWidth = kMaxLoadBytes / sizeof(T);
-    alignas(kMaxLoadBytes) T elements[kWidth];
-    for (int k = 0, input = pack_index * kWidth; k < kWidth; ++k, ++input) {
-      const bool exists = tap < taps && column < columns && input < in_channels;
-      elements[k] = exists ? at(tap, input, column) : T(0.f);
-    }
-    return *reinterpret_cast<uint4*>(elements);
-  }
-};
-
-// Stores `values` to the channels from `first` on of an output row, as far as it has them. It uses
-// vector stores if the row's length keeps them aligned.
-template <typename T, int Count>
-__device__ __forceinline__ void store_columns(T* row, int first, int columns,
-                                              const Working<T> (&values)[Count]) {
-  constexpr int kWidth = Count * sizeof(T) < kMaxLoadBytes ? Count : kMaxLoadBytes / sizeof(T);
-  struct alignas(kWidth * sizeof(T)) AlignedVector {
-    T elements[kWidth];
-  };
+  // Applies the epilogue to a lane's sums for one row, and stores those that the row has channels
+  // for. They are `Vectors` runs of `Width` channels, which start `Spacing` apart from `first` on.
+  template <int Spacing, int Vectors, int Width>
+  __device__ __forceinline__ void finish_row(int row, int first,
+                                             Working<T> (&sums)[Vectors][Width]) const {
+    struct alignas(Width * sizeof(T)) Stored {
+      T at[Width];
+    };
+    struct alignas(kMaxLoadBytes) Factors {
+      Working<T> at[Width];
+    };
+    if (epilogue.scales) {
 #pragma unroll
-  for (int c = 0; c < Count; c += kWidth) {
-    AlignedVector vector;
-    for (int i = 0; i < kWidth; ++i) vector.elements[i] = T(values[c + i]);
-    if (columns % kWidth == 0) {
-      if (first + c < columns) *reinterpret_cast<AlignedVector*>(row + first + c) = vector;
-      continue;
+      for (int v = 0; v < Vectors; ++v) {
+        const int column = first + v * Spacing;
+        const Factors scales = *reinterpret_cast<const Factors*>(epilogue.scales + column),
+                      shifts = *reinterpret_cast<const Factors*>(epilogue.shifts + column);
+        for (int i = 0; i < Width; ++i) sums[v][i] = fma(sums[v][i], scales.at[i], shifts.at[i]);
+      }
     }
-    for (int i = 0; i < kWidth; ++i) {
-      if (first + c + i < columns) row[first + c + i] = vector.elements[i];
+    if (epilogue.residual) {
+      const T* residual = epilogue.residual + int64_t(row) * epilogue.residual_stride;
+#pragma unroll
+      for (int v = 0; v < Vectors; ++v) {
+        // The clamp keeps a branch from coming between the loads.
+        const int column = min(first + v * Spacing, epilogue.residual_stride - Width);
+        const Stored terms = *reinterpret_cast<const Stored*>(residual + column);
+        for (int i = 0; i < Width; ++i) sums[v][i] += Working<T>(terms.at[i]);
+      }
+    }
+    if (epilogue.negative_slope != 1) {
+#pragma unroll
+      for (auto& vector : sums) {
+        for (Working<T>& sum : vector) sum = epilogue.activated(sum);
+      }
+    }
+    T* target = output + int64_t(row) * columns + first;
+#pragma unroll
+    for (int v = 0; v < Vectors; ++v) {
+      const int left = columns - first - v * Spacing;
+      Stored vector;
+      for (int i = 0; i < Width; ++i) vector.at[i] = T(sums[v][i]);
+      if (columns % Width == 0) {
+        if (left > 0) *reinterpret_cast<Stored*>(target + v * Spacing) = vector;
+        continue;
+      }
+      for (int i = 0; i < Width; ++i) {
+        if (i < left) target[v * Spacing + i] = vector.at[i];
+      }
     }
   }
-}
+};
 
 }  // namespace cvops::cuda

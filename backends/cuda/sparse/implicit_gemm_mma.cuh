@@ -9,7 +9,7 @@
 #pragma once
 
 #include "cuda/core/tensor_cores.cuh"
-#include "cuda/sparse/convolution.cuh"
+#include "cuda/sparse/prepare.cuh"
 
 namespace cvops::cuda::implicit_gemm_mma {
 
@@ -38,31 +38,32 @@ struct KSteps {
 
 template <typename T>
 struct GemmParams : Convolution<T> {
-  Weights<T> unpacked;
+  Weights unpacked;
   KSteps steps;
-  const uint4* weights;
   int64_t steps_per_n_tile;
   int n_tiles, n_tiles_per_block;
 };
 
-// Packs the weights as (N tile, step, mma tile of 8 channels, lane), so that a lane's B fragment is
-// one coalesced 16-byte load. The output channels are permuted so that a lane's accumulators are
-// adjacent channels, which it can store as vectors.
-template <typename T>
-void pack_weights(const Context& context, Weights<T> weights, GemmParams<T> p, int tiles,
-                  uint4* packed) {
-  for_each(context, p.n_tiles * p.steps_per_n_tile, tiles * kWarpSize,
-           [=] __device__(int64_t n_tile_and_step, int i) {
-    const int n_tile = n_tile_and_step / p.steps_per_n_tile,
-              step = n_tile_and_step % p.steps_per_n_tile;
-    const int tile = i / kWarpSize, group = i % kWarpSize / 4, lane_in_group = i % 4;
-    packed[n_tile_and_step * tiles * kWarpSize + i] =
-        weights.pack(step / p.steps.steps_per_tap * p.steps.taps_per_step +
-                         p.steps.tap_within_step(lane_in_group),
-                     step % p.steps.steps_per_tap * 4 + p.steps.first_pack(lane_in_group),
-                     (n_tile * 4 + group / 2) * 2 * tiles + 2 * tile + group % 2);
-  });
-}
+// The weights are packed as (N tile, step, mma tile of 8 channels, lane), so that a lane's B
+// fragment is one coalesced 16-byte load. The output channels are permuted so that a lane's
+// accumulators are adjacent channels, which it can store as vectors.
+struct WeightLayout {
+  int64_t packs, steps_per_n_tile;
+  int padded_columns, tiles;
+  KSteps steps;
+
+  __device__ __forceinline__ WeightPosition position(int64_t index) const {
+    const int64_t n_tile_and_step = index / (tiles * kWarpSize);
+    const int n_tile = n_tile_and_step / steps_per_n_tile;
+    const int64_t step = n_tile_and_step - n_tile * steps_per_n_tile;
+    const int tile = index / kWarpSize - n_tile_and_step * tiles, group = index % kWarpSize / 4,
+              lane_in_group = index % 4, tap_step = step / steps.steps_per_tap;
+    return {
+        tap_step * steps.taps_per_step + steps.tap_within_step(lane_in_group),
+        int(step - int64_t(tap_step) * steps.steps_per_tap) * 4 + steps.first_pack(lane_in_group),
+        (n_tile * 4 + group / 2) * 2 * tiles + 2 * tile + group % 2};
+  }
+};
 
 // Accumulates one step along K. For lane 4 g + t, rows[i] is a pack of the input that output row g
 // + 8 i reads, and sums[i / 2][tile] has the accumulator layout of tensor_cores.cuh. If
@@ -139,16 +140,20 @@ __device__ __forceinline__ void recompute_if_nan(const GemmParams<float>& p, int
   float* result = p.output + row * p.columns + column;
   if (column >= p.columns || !isnan(*result)) return;
   const GatherSource& in = p.gather_source();
-  float sum = p.bias ? p.bias[column] : 0;
+  const Epilogue<float>& epilogue = p.epilogue;
+  const float* weights = static_cast<const float*>(p.unpacked.address);
+  float sum = 0;
   CVOPS_NO_UNROLL for (int tap = 0; tap < p.taps && !isnan(sum); ++tap) {
     const int in_row = in.rulebook[row * p.taps + tap];
     if (in_row < -1 && !p.is_mirrored) return;
     if (unsigned(in_row) >= in.in_rows) continue;
     const auto* inputs = reinterpret_cast<const float*>(in.features + int64_t(in_row) * p.packs);
-    CVOPS_NO_UNROLL for (int k = 0; k < p.unpacked.in_channels; ++k) sum =
-        fmaf(inputs[k], p.unpacked.at(tap, k, column), sum);
+    CVOPS_NO_UNROLL for (int k = 0; k < p.unpacked.depth; ++k) sum =
+        fmaf(inputs[k], weights[p.unpacked.index(tap, k, column)], sum);
   }
-  *result = sum;
+  if (epilogue.scales) sum = fmaf(sum, epilogue.scales[column], epilogue.shifts[column]);
+  if (epilogue.residual) sum += epilogue.residual[row * epilogue.residual_stride + column];
+  *result = epilogue.activated(sum);
 }
 
 // A block has four warps, which cover one or two N tiles and so four or two tiles of rows. With
@@ -245,28 +250,30 @@ __global__ __launch_bounds__((IsSplitK ? kSplitKWarps : kWarps) * kWarpSize,
     reduce_across_warps(sums, shared_rulebooks);
     if (warp > 0) return;
   }
-  // The epilogue adds the bias, makes the rows with a bad site NaN, and stores.
+  // A row with a bad site becomes NaN, and with a stale rulebook all rows do.
   if (ballot(bad_rows)) {
     for (int step = 1; step < kWarpSize; step *= 2)
       bad_rows |= __shfl_xor_sync(kFullMask, bad_rows, step);
     if (p.is_mirrored) bad_rows = 0;
   }
+  const bool is_stale = p.epilogue.is_stale();
+  if (is_stale) bad_rows = ~0u;
+  constexpr int kWidth =
+      2 * Tiles * sizeof(T) < kMaxLoadBytes ? 2 * Tiles : kMaxLoadBytes / sizeof(T);
   const int first = (n_tile * 4 + lane_in_group) * 2 * Tiles;
-  Working<T> biases[2 * Tiles] = {}, total = 0;
-  for (int c = 0; c < 2 * Tiles && p.bias; ++c)
-    biases[c] = Working<T>(p.bias[min(first + c, p.columns - 1)]);
+  Working<T> total = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int row = shuffle(out_row, group + 8 * i);
-    Working<T> values[2 * Tiles];
-    for (int c = 0; c < 2 * Tiles; ++c)
-      values[c] =
-          bad_rows >> (group + 8 * i) & 1 ? NAN : sums[i / 2][c / 2][i % 2 * 2 + c % 2] + biases[c];
-    if (row >= 0) store_columns(p.output + int64_t(row) * p.columns, first, p.columns, values);
-    for (const Working<T> value : values) total += value;
+    Working<T> values[2 * Tiles / kWidth][kWidth];
+    for (int c = 0; c < 2 * Tiles; ++c) {
+      total += values[c / kWidth][c % kWidth] =
+          bad_rows >> (group + 8 * i) & 1 ? NAN : sums[i / 2][c / 2][i % 2 * 2 + c % 2];
+    }
+    if (row >= 0) p.template finish_row<kWidth>(row, first, values);
   }
   if constexpr (kUses3xTf32<T>) {
-    if (!ballot(isnan(total))) return;
+    if (is_stale || !ballot(isnan(total))) return;
     CVOPS_NO_UNROLL for (int i = 0; i < 4 * 2 * Tiles; ++i) {
       const int row = shuffle(out_row, group + 8 * (i % 4));
       if (row >= 0) recompute_if_nan(p, row, first + i / 4);
@@ -274,22 +281,19 @@ __global__ __launch_bounds__((IsSplitK ? kSplitKWarps : kWarps) * kWarpSize,
   }
 }
 
-// Packs the weights and launches the kernel with N tiles of 8 * Tiles output channels.
+// Launches the kernel with N tiles of 8 * Tiles output channels.
 template <int Tiles, bool IsSplitK = false, typename T>
-void launch_gemm(const Context& context, const Convolution<T>& convolution, Weights<T> weights) {
+void launch_gemm(const Context& context, const Convolution<T>& convolution,
+                 const Preparation<T>& preparation) {
   const KSteps steps(convolution.packs);
-  GemmParams<T> p{convolution,
-                  weights,
-                  steps,
-                  nullptr,
+  GemmParams<T> p{convolution, preparation.weights, steps,
                   steps.steps_before(convolution.taps + steps.taps_per_step - 1),
                   ceil_div(convolution.columns, 8 * Tiles)};
   p.n_tiles_per_block = IsSplitK || p.n_tiles % 2 ? 1 : 2;
-  Tensor packed = Tensor::dense(
-      Dtype::uint8, {p.n_tiles * p.steps_per_n_tile * Tiles * kWarpSize * kMaxLoadBytes});
-  context.allocate({&packed});
-  pack_weights(context, weights, p, Tiles, packed.data<uint4>());
-  p.weights = packed.data<uint4>();
+  prepare_for<T>(context, preparation,
+                 WeightLayout{p.n_tiles * p.steps_per_n_tile * Tiles * kWarpSize,
+                              p.steps_per_n_tile, p.n_tiles * 8 * Tiles, Tiles, steps},
+                 p);
   const int64_t blocks =
       ceil_div(p.rows, (IsSplitK ? 1 : kWarps / p.n_tiles_per_block) * kWarpSize) *
       (p.n_tiles / p.n_tiles_per_block);

@@ -1,158 +1,350 @@
-// Sparse convolution as an implicit GEMM on Hopper's wgmma, for wide 16-bit layers.
+// Sparse convolution as an implicit GEMM on Hopper's wgmma, for 16-bit layers.
 //
-// A thread block computes a square tile of 64 or 128 output rows and channels, and each of its
-// warpgroups 64 of the rows. The block gathers input rows and weights into shared memory with
-// cp.async, in a pipeline of three stages. One stage is 64 input channels (a K tile) of one kernel
-// offset (tap). A row has a tap if the rulebook names an input row for it. The block skips the taps
-// that none of its rows has, and a warpgroup those that none of its own has. That pays because
-// order.cu puts rows with the same taps together.
+// A tile is one to four panels of 64 output rows, by 32 to 128 output channels. Each SM has one
+// block, which stays for many tiles. One of its warpgroups gathers input rows and weights into a
+// ring of stages, and runs ahead from one tile into the next. The two others multiply.
+//
+// The depth is cut into slabs of 32 input channels of one kernel offset (tap), and a stage is the
+// next two slabs. So a width such as 96 is not padded. A row has a tap if the rulebook names an
+// input row for it. A tile skips the taps that none of its rows has, and a panel those that none of
+// its own has. That pays because order.cu puts rows with the same taps together.
 #pragma once
 
-#include "cuda/core/warpgroup.cuh"
-#include "cuda/sparse/convolution.cuh"
+#include "cuda/core/knob.h"
+#include "cuda/core/stage_ring.cuh"
+#include "cuda/sparse/prepare.cuh"
 
 namespace cvops::cuda::implicit_gemm_wgmma {
 
 using namespace warpgroup;
 // A set of taps is a 32-bit mask, which limits their number.
-constexpr int kMaxTaps = kWarpSize, kStages = 3;
+constexpr int kMaxTaps = kWarpSize, kMaxPanels = 4, kMaxStages = 7, kConsumers = 2;
+constexpr int kSlabPacks = 4, kSlabRowBytes = kSlabPacks * kMaxLoadBytes;
+// In each warpgroup, a warp serves 16 rows of every panel.
+constexpr int kWarps = kThreads / kWarpSize, kWarpRows = kPanelSize / kWarps;
+// A producer warp keeps its rows' entries of the rulebook by tap, padded against bank conflicts.
+constexpr int kEntriesPerTap = kMaxPanels * kWarpRows + 4;
 
-// `weights` comes from pack_weights. Shared memory holds a mask of used taps for each warp, then
-// the tile's rows of the rulebook, then the stages. A stage has a panel of input rows for each
-// warpgroup, followed by the weights' panels. `Groups` counts the warpgroups. `p.packs` counts the
-// packs in a whole row of features, and kPacks those in one K tile.
-template <typename T, int Columns, int Groups = Columns / kPanelSize>
-__global__ __launch_bounds__(Groups* kThreads, 4 / Groups) void implicit_gemm(
-    const __grid_constant__ Convolution<T> p, const uint4* weights) {
+// What the producers tell the consumers of a tile. Both arrays are (panel, warp).
+struct alignas(16) TileSummary {
+  unsigned taps[kMaxPanels][kWarps], bad_rows[kMaxPanels][kWarps];
+
+  __device__ __forceinline__ unsigned taps_of(int panel) const {
+    const uint4 masks = *reinterpret_cast<const uint4*>(taps[panel]);
+    return masks.x | masks.y | masks.z | masks.w;
+  }
+};
+
+// The start of shared memory. The producers' entries follow it, and then the stages. A stage has a
+// panel of input rows for each panel of the tile, and then two slabs of weights.
+struct Header {
+  // Every tile takes a stage, so the producers are never more than kMaxStages tiles ahead.
+  TileSummary summaries[kMaxStages + 1];
+  char barriers[kMaxStages * kBarrierBytesPerStage];
+};
+
+struct Tiling {
+  int columns, panels, n_tiles, slabs_per_tap, stages;
+  int64_t tiles;
+
+  CVOPS_INLINE int stage_bytes() const {
+    return panels * kPanelBytes + 2 * columns * kSlabRowBytes;
+  }
+
+  struct Tile {
+    bool exists;
+    int n_tile;
+    int64_t first_position;  // in the order of the rows
+  };
+  // The last rows of the order have the most taps, so they go first. Every second wave is dealt to
+  // the blocks backwards, which evens out their shares.
+  __device__ __forceinline__ Tile tile_in(int wave) const {
+    const int64_t index = tiles - 1 - int64_t(wave) * gridDim.x -
+                          (wave % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    const unsigned row_tile = unsigned(index) / n_tiles;
+    return {index >= 0, int(unsigned(index) - row_tile * n_tiles),
+            int64_t(row_tile) * panels * kPanelSize};
+  }
+};
+
+// A position in a tile's sequence of slabs. `taps` has a bit for each tap that is left, and its
+// lowest is the current one.
+struct Cursor {
+  unsigned taps;
+  int slab = 0;
+
+  __device__ __forceinline__ unsigned tap_bit() const { return taps & -taps; }
+  __device__ __forceinline__ int tap() const { return __ffs(taps) - 1; }
+  __device__ __forceinline__ Cursor next(int slabs_per_tap) const {
+    return slab + 1 == slabs_per_tap ? Cursor{taps & (taps - 1)} : Cursor{taps, slab + 1};
+  }
+};
+
 #if CVOPS_HAS_WARPGROUPS
-  constexpr int kStageBytes = 2 * Groups * kPanelBytes, kPacksPerStage = Columns * kPacks;
-  extern __shared__ uint4 memory[];
-  unsigned* tap_masks = reinterpret_cast<unsigned*>(memory);
-  const int warp = threadIdx.x / kWarpSize, lane = lane_id();
-  int* warp_rulebook = reinterpret_cast<int*>(tap_masks + 4 * Groups) + warp * 16 * p.taps;
-  const unsigned stages = aligned_start(tap_masks + 4 * Groups + Groups * kPanelSize * p.taps);
-  const int n_tiles = ceil_div(p.columns, Columns), n_tile = blockIdx.x % n_tiles,
-            k_tiles = ceil_div(p.packs, kPacks);
-  const GatherSource& in = p.gather_source();
-  const int out_row =
-      p.row_at(int64_t(blockIdx.x / n_tiles) * Groups * kPanelSize + warp * 16 + lane % 16);
+// Returns the output row for this lane's position among the warp's 16 rows of a panel, or -1.
+template <typename T>
+__device__ __forceinline__ int row_in(const Convolution<T>& p, const Tiling& tiling,
+                                      const Tiling::Tile& tile, int panel) {
+  const int row = panel * kPanelSize + threadIdx.x / kWarpSize % kWarps * kWarpRows;
+  return tile.exists && panel < tiling.panels
+             ? p.row_at(tile.first_position + row + lane_id() % kWarpRows)
+             : -1;
+}
 
-  // Each warp copies the rulebook's entries for its 16 rows to shared memory, with a lane for each
-  // tap. It notes which taps are used, and which rows have a bad site.
-  int entries[16];
-  for (int i = 0; i < 16; ++i) {
-    const int row = shuffle(out_row, i);
-    entries[i] =
-        row >= 0 && lane < p.taps ? __ldcs(in.rulebook + int64_t(row) * p.taps + lane) : -1;
-  }
-  bool is_used = false;
-  unsigned bad_rows = 0;
-  for (int i = 0; i < 16; ++i) {
-    if (lane < p.taps) warp_rulebook[i * p.taps + lane] = entries[i];
-    is_used |= unsigned(entries[i]) < in.in_rows, bad_rows |= unsigned(entries[i] < -1) << i;
-  }
-  bad_rows = p.is_mirrored ? 0 : __reduce_or_sync(kFullMask, bad_rows);
-  tap_masks[warp] = ballot(is_used);
-  __syncthreads();
-  const unsigned warp_taps = tap_masks[lane % (4 * Groups)];
-  const unsigned block_taps = __reduce_or_sync(kFullMask, warp_taps);
-  const unsigned group_taps = __reduce_or_sync(kFullMask, lane / 4 == warp / 4 ? warp_taps : 0);
-
-  // A position in the sequence of (tap, K tile). `taps` has a bit for each tap that is left, and
-  // its lowest is the current one. The warps are not specialised: every thread has a `producer`
-  // for its loads, which runs kStages - 1 stages ahead of the `consumer` for its products.
-  struct Cursor {
-    unsigned taps;
-    int k_tile = 0, stage = 0;
-    __device__ void advance(int k_tiles) {
-      stage = stage + 1 == kStages ? 0 : stage + 1;
-      if (++k_tile == k_tiles) k_tile = 0, taps &= taps - 1;
+// The loop of the producer warpgroup. It holds the next tile's entries in registers, with a lane
+// for each tap, and the rows of the tile after that. So it never waits for those loads.
+template <typename T>
+__device__ __forceinline__ void produce(const Convolution<T>& p, const Tiling& tiling,
+                                        Header& header, unsigned stages, StageRing ring) {
+  const int warp = threadIdx.x / kWarpSize % kWarps, lane = lane_id();
+  const GatherSource in = p.gather_source();
+  int* warp_entries = reinterpret_cast<int*>(&header + 1) + warp * p.taps * kEntriesPerTap;
+  int rows[kMaxPanels];
+  alignas(16) int entries[kMaxPanels][kWarpRows];
+  const auto load_rows = [&](int wave) {
+    const Tiling::Tile tile = tiling.tile_in(wave);
+    for (int panel = 0; panel < kMaxPanels; ++panel) rows[panel] = row_in(p, tiling, tile, panel);
+  };
+  const auto load_entries = [&] {
+#pragma unroll
+    for (int i = 0; i < kMaxPanels * kWarpRows; ++i) {
+      const int row = shuffle(rows[i / kWarpRows], i % kWarpRows);
+      entries[i / kWarpRows][i % kWarpRows] =
+          row >= 0 && lane < p.taps ? __ldcs(in.rulebook + lane + int64_t(row) * p.taps) : -1;
     }
-  } producer{block_taps}, consumer{block_taps};
-  const auto load_next_stage = [&] {
-    if (producer.taps) {
-      const int tap = __ffs(producer.taps) - 1, pack = producer.k_tile * kPacks + lane % kPacks;
-      const unsigned stage = stages + producer.stage * kStageBytes;
-      for (int i = 0; i < 4 && group_taps >> tap & 1; ++i) {
-        const int row = 4 * i + lane / kPacks;
-        const unsigned in_row = warp_rulebook[row * p.taps + tap];
-        const bool exists = in_row < in.in_rows && pack < p.packs;
-        cp_async(stage + swizzled_index(warp * 16 + row, lane % kPacks) * 16,
-                 in.features + (exists ? uint64_t(in_row) * unsigned(p.packs) + pack : 0), exists);
-      }
-      const uint4* weight_packs =
-          weights +
-          ((int64_t(n_tile) * p.taps + tap) * k_tiles + producer.k_tile) * kPacksPerStage +
-          threadIdx.x;
-      for (int i = 0; i < kPacksPerStage; i += Groups * kThreads)
-        cp_async(stage + Groups * kPanelBytes + (i + threadIdx.x) * 16, weight_packs + i, true);
-      producer.advance(k_tiles);
-    }
-    cp_async_commit();
   };
 
-  // The main loop issues the next stage's loads while the current wgmma runs.
-  float sums[Columns / 2] = {};
-  CVOPS_NO_UNROLL for (int i = 1; i < kStages; ++i) load_next_stage();
-  CVOPS_NO_UNROLL for (; consumer.taps; consumer.advance(k_tiles)) {
-    cp_async_wait<kStages - 2>();
-    const unsigned stage = stages + consumer.stage * kStageBytes;
-    if (group_taps & consumer.taps & -consumer.taps) {
-      wgmma_async<T, false>(sums, stage + warp / 4 * kPanelBytes, stage + Groups * kPanelBytes);
-      load_next_stage();
-      wgmma_wait(sums);
-    } else {
-      load_next_stage();
+  load_rows(0);
+  // The first pass of this loop only loads the first tile's entries.
+  CVOPS_NO_UNROLL for (int wave = -1; wave < 0 || tiling.tile_in(wave).exists; ++wave) {
+    TileSummary& summary = header.summaries[wave & kMaxStages];
+    __syncwarp();
+#pragma unroll
+    for (int panel = 0; panel < kMaxPanels && wave >= 0; ++panel) {
+      unsigned lowest = ~0u, bad_rows = 0;
+      int most_negative = -1;
+      for (const int entry : entries[panel])
+        lowest = min(lowest, unsigned(entry)), most_negative = min(most_negative, entry);
+      if (ballot(most_negative < -1) && !p.is_mirrored) {
+        for (int i = 0; i < kWarpRows; ++i) bad_rows |= (entries[panel][i] < -1) << i;
+        bad_rows = __reduce_or_sync(kFullMask, bad_rows);
+      }
+      for (int i = 0; i < kWarpRows && lane < p.taps; i += 4) {
+        *reinterpret_cast<int4*>(warp_entries + lane * kEntriesPerTap + panel * kWarpRows + i) = {
+            entries[panel][i], entries[panel][i + 1], entries[panel][i + 2], entries[panel][i + 3]};
+      }
+      const unsigned taps = ballot(lowest < in.in_rows);
+      if (lane == 0) summary.taps[panel][warp] = taps, summary.bad_rows[panel][warp] = bad_rows;
+    }
+    load_entries();
+    load_rows(wave + 2);
+    if (wave < 0) continue;
+    asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+    unsigned panel_taps[kMaxPanels];
+    Cursor cursor{0};
+    for (int panel = 0; panel < kMaxPanels; ++panel)
+      cursor.taps |= panel_taps[panel] = summary.taps_of(panel);
+    const int slab_bytes = tiling.columns * kSlabRowBytes;
+    const char* tile_weights =
+        reinterpret_cast<const char*>(p.weights) +
+        int64_t(tiling.tile_in(wave).n_tile) * p.taps * tiling.slabs_per_tap * slab_bytes;
+
+    // Eight lanes copy a row of a stage, four for each slab, and do so for four rows of a panel.
+    const int first_row = lane / kPacks * 4, half = lane % kPacks / kSlabPacks;
+    do {
+      const Cursor second = cursor.next(tiling.slabs_per_tap), own = half ? second : cursor;
+      const unsigned stage = stages + ring.stage() * tiling.stage_bytes();
+      const int pack = own.slab * kSlabPacks + lane % kSlabPacks;
+      const unsigned in_rows = pack < p.packs ? in.in_rows : 0;
+      int4 in_row_quads[kMaxPanels];
+      for (int panel = 0; panel < kMaxPanels; ++panel) {
+        in_row_quads[panel] = *reinterpret_cast<int4*>(
+            warp_entries + max(own.tap(), 0) * kEntriesPerTap + panel * kWarpRows + first_row);
+      }
+      ring.wait_until_empty();
+      if (warp == 0 && lane < kPacks && lane % kSlabPacks == 0 && own.taps) {
+        ring.copy_bulk(
+            stage + tiling.panels * kPanelBytes + half * slab_bytes,
+            tile_weights + (int64_t(own.tap()) * tiling.slabs_per_tap + own.slab) * slab_bytes,
+            slab_bytes);
+      }
+      if (warp == 1 && lane == 0) ring.expect_bytes((!!cursor.taps + !!second.taps) * slab_bytes);
+#pragma unroll
+      for (int panel = 0; panel < kMaxPanels; ++panel) {
+        if (!(panel_taps[panel] & own.tap_bit())) continue;
+        const int4 quad = in_row_quads[panel];
+        const unsigned sources[] = {unsigned(quad.x), unsigned(quad.y), unsigned(quad.z),
+                                    unsigned(quad.w)};
+        for (int i = 0; i < 4; ++i) {
+          const bool exists = sources[i] < in_rows;
+          const int index = swizzled_index(warp * kWarpRows + first_row + i, lane % kPacks);
+          cp_async(stage + panel * kPanelBytes + index * kMaxLoadBytes,
+                   in.features + pack + uint64_t(exists ? sources[i] : 0) * unsigned(p.packs),
+                   exists);
+        }
+      }
+      ring.commit_copies();
+      cursor = second.next(tiling.slabs_per_tap);
+    } while (cursor.taps);
+  }
+  ring.finish_copies();
+}
+
+// The loop of a consumer warpgroup, which takes every second panel of each tile.
+template <int Columns, typename T>
+__device__ __forceinline__ void consume(const Convolution<T>& p, const Tiling& tiling,
+                                        const Header& header, unsigned stages, StageRing ring) {
+  constexpr int kOwnPanels = kMaxPanels / kConsumers, kStepBytes = 16 * sizeof(T);
+  // The shuffles show the compiler that a warp agrees on a value, which wgmma needs of its
+  // operands.
+  const int consumer = shuffle(threadIdx.x / kThreads, 0), warp = threadIdx.x / kWarpSize % kWarps;
+  const int lane = lane_id();
+  const bool is_stale = p.epilogue.is_stale();
+  CVOPS_NO_UNROLL for (int wave = 0; tiling.tile_in(wave).exists; ++wave) {
+    const Tiling::Tile tile = tiling.tile_in(wave);
+    int rows[kOwnPanels];
+    for (int i = 0; i < kOwnPanels; ++i)
+      rows[i] = row_in(p, tiling, tile, consumer + kConsumers * i);
+    float sums[kOwnPanels][Columns / 2] = {};
+
+    ring.wait_until_full();
+    const TileSummary& summary = header.summaries[wave & kMaxStages];
+    Cursor cursor{
+        __reduce_or_sync(kFullMask, summary.taps[lane / kWarps % kMaxPanels][lane % kWarps])};
+    unsigned panel_taps[kOwnPanels], bad_rows[kOwnPanels];
+    for (int i = 0; i < kOwnPanels; ++i) {
+      const int panel = consumer + kConsumers * i;
+      panel_taps[i] = __reduce_or_sync(kFullMask, summary.taps[panel][lane % kWarps]);
+      bad_rows[i] = is_stale ? ~0u : summary.bad_rows[panel][warp];
+    }
+    for (auto& panel_sums : sums) pin(panel_sums);
+    CVOPS_NO_UNROLL for (;; ring.wait_until_full()) {
+      const unsigned stage = stages + ring.stage() * tiling.stage_bytes();
+#pragma unroll
+      for (int half = 0; half < 2; ++half, cursor = cursor.next(tiling.slabs_per_tap)) {
+        const unsigned weights =
+            stage + tiling.panels * kPanelBytes + half * Columns * kSlabRowBytes;
+#pragma unroll
+        for (int i = 0; i < kOwnPanels; ++i) {
+          if (!(panel_taps[i] & cursor.tap_bit())) continue;
+          const unsigned inputs =
+              stage + (consumer + kConsumers * i) * kPanelBytes + half * kSlabRowBytes;
+          wgmma_begin();
+          for (int step = 0; step < kSlabRowBytes; step += kStepBytes) {
+            wgmma<T, false>(sums[i], depth_along_rows(inputs + step),
+                            depth_along_rows<kSlabRowBytes>(weights + step));
+          }
+          wgmma_end();
+        }
+      }
+      wgmma_wait();
+      for (auto& panel_sums : sums) pin(panel_sums);
+      ring.release();
+      if (!cursor.taps) break;
+    }
+
+    // A lane has eight adjacent channels of every 32, for two rows of each panel.
+#pragma unroll
+    for (int i = 0; i < 2 * kOwnPanels; ++i) {
+      const int position = lane / 4 + 8 * (i % 2), row = shuffle(rows[i / 2], position);
+      if (row < 0) continue;
+      float values[Columns / 32][8];
+      for (int c = 0; c < Columns / 4; ++c) {
+        values[c / 8][c % 8] =
+            bad_rows[i / 2] >> position & 1 ? NAN : sums[i / 2][c / 2 * 4 + 2 * (i % 2) + c % 2];
+      }
+      p.template finish_row<32>(row, tile.n_tile * Columns + lane % 4 * 8, values);
     }
   }
+}
+#endif
 
-// The epilogue adds the bias and stores eight adjacent channels from each lane.
-#pragma unroll
-  for (int tile = 0; tile < Columns / 8; tile += 4) {
-    const int first = n_tile * Columns + tile * 8 + lane % 4 * 8;
-    float biases[8] = {};
-    for (int c = 0; c < 8 && p.bias; ++c) biases[c] = float(p.bias[min(first + c, p.columns - 1)]);
-    for (int half = 0; half < 2; ++half) {
-      const int position = lane / 4 + 8 * half, row = shuffle(out_row, position);
-      float values[8];
-      for (int c = 0; c < 8; ++c)
-        values[c] = bad_rows >> position & 1
-                        ? NAN
-                        : sums[(tile + c / 2) * 4 + 2 * half + c % 2] + biases[c];
-      if (row >= 0) store_columns(p.output + int64_t(row) * p.columns, first, p.columns, values);
-    }
+template <typename T, int Columns>
+__global__ __launch_bounds__((kConsumers + 1) * kThreads,
+                             1) void implicit_gemm(const __grid_constant__ Convolution<T> p,
+                                                   const __grid_constant__ Tiling tiling) {
+#if CVOPS_HAS_WARPGROUPS
+  extern __shared__ uint4 memory[];
+  Header& header = *reinterpret_cast<Header*>(memory);
+  const unsigned stages =
+      aligned_start(reinterpret_cast<int*>(&header + 1) + kWarps * p.taps * kEntriesPerTap);
+  const StageRing ring(header.barriers, tiling.stages, kThreads + 1, kConsumers * kWarps);
+  if (shuffle(threadIdx.x / kThreads, 0) == kConsumers) {
+    produce(p, tiling, header, stages, ring);
+  } else {
+    consume<Columns>(p, tiling, header, stages, ring);
   }
 #endif
 }
 
-// Packs the weights as (N tile, tap, K tile), each a swizzled image of a stage's panels. The output
-// channels are permuted so that a lane's accumulators are eight adjacent channels, which it can
-// store as one vector.
+// The weights are packed as (N tile, tap, slab), each a swizzled image of a stage's slab. The
+// output channels are permuted so that a lane's accumulators are eight adjacent channels, which it
+// can store as one vector.
+struct WeightLayout {
+  int64_t packs;
+  int padded_columns, columns, taps, slabs_per_tap;
+
+  __device__ __forceinline__ WeightPosition position(int64_t index) const {
+    const unsigned slab = index / (columns * kSlabPacks), tap = slab / slabs_per_tap;
+    const int within = index - int64_t(slab) * columns * kSlabPacks, row = within / kSlabPacks;
+    const int pack = swizzled_half_index(row, within % kSlabPacks) % kSlabPacks, tile = row / 8;
+    return {int(tap % taps), int(slab % slabs_per_tap) * kSlabPacks + pack,
+            int(tap / taps) * columns + tile / 4 * 32 + row % 8 / 2 * 8 + tile % 4 * 2 + row % 2};
+  }
+};
+
+// Chooses the tile by the cycles that a stage of every tile should take. Large tiles read the
+// weights less often, and small ones fill the GPU more evenly and skip more taps.
 template <typename T>
-const uint4* pack_weights(const Context& context, Weights<T> weights, int k_tiles, int columns) {
-  const int64_t stages = ceil_div(weights.columns, columns) * weights.taps * k_tiles;
-  Tensor panels = Tensor::dense(Dtype::uint8, {stages * columns * kRowBytes});
-  context.allocate({&panels});
-  for_each(context, stages, columns * kPacks,
-           [=, target = panels.data<uint4>()] __device__(int64_t stage, int i) {
-    const int row = i / kPacks, tile = row / 8, n_tile = stage / k_tiles / weights.taps;
-    const int column = n_tile * columns + tile / 4 * 32 + row % 8 / 2 * 8 + tile % 4 * 2 + row % 2;
-    target[stage * columns * kPacks + swizzled_index(row, i % kPacks)] =
-        weights.pack(stage / k_tiles % weights.taps, stage % k_tiles * kPacks + i % kPacks, column);
-  });
-  return panels.data<uint4>();
+Tiling choose_tiling(const Context& context, const Convolution<T>& p, int64_t busy_rows) {
+  // These rates are measured, for one SM: while all SMs read from L2, and while few do.
+  constexpr double kSharedBytesPerCycle = 25, kOwnBytesPerCycle = 48, kShortestStage = 300;
+  constexpr double kShareOfRowsRead = 0.8, kMoreTapsPerPanel = 0.06;
+  const int sms = sm_count(context);
+  Tiling best{};
+  double least = INFINITY;
+  for (int columns = 128; columns > 0; columns -= 32) {
+    for (int panels = kMaxPanels; panels > 0; --panels) {
+      if (knob("PANELS", panels) != panels || knob("COLUMNS", columns) != columns) continue;
+      const int n_tiles = ceil_div(p.columns, columns);
+      const int64_t busy_tiles =
+          ceil_div(std::max<int64_t>(busy_rows, 1), panels * kPanelSize) * n_tiles;
+      const double bytes = panels * kPanelBytes * kShareOfRowsRead + 2 * columns * kSlabRowBytes;
+      const double stage =
+          std::max({2. * panels * columns, bytes / kOwnBytesPerCycle, kShortestStage});
+      const double cycles = std::max(ceil_div(busy_tiles, sms) * stage,
+                                     busy_tiles * bytes / kSharedBytesPerCycle / sms) *
+                            (1 + kMoreTapsPerPanel * panels);
+      if (cycles >= least) continue;
+      least = cycles;
+      best = {columns, panels,
+              n_tiles, ceil_div(p.packs, kSlabPacks),
+              0,       ceil_div(p.rows, panels * kPanelSize) * n_tiles};
+    }
+  }
+  return best;
 }
 
-// Packs the weights and launches the kernel with tiles of `Columns` output channels.
-template <int Columns, typename T>
-void launch_gemm(const Context& context, const Convolution<T>& p, Weights<T> weights) {
-  constexpr int kGroups = Columns / kPanelSize;
-  const size_t bytes = kStages * 2 * kGroups * kPanelBytes + kAlignment +
-                       kGroups * (4 + kPanelSize * p.taps) * sizeof(int);
-  launch(context, implicit_gemm<T, Columns>,
-         {ceil_div(p.rows, kGroups * kPanelSize) * ceil_div(p.columns, Columns), kGroups * kThreads,
-          bytes},
-         p, pack_weights(context, weights, ceil_div(p.packs, kPacks), Columns));
+template <typename T>
+void launch_gemm(const Context& context, Convolution<T> p, const Preparation<T>& preparation,
+                 int64_t busy_rows) {
+  Tiling tiling = choose_tiling(context, p, busy_rows);
+  if (tiling.tiles > INT_MAX) reject("the result has too many rows; split the batch");
+  const int fixed_bytes =
+      sizeof(Header) + kWarps * p.taps * kEntriesPerTap * sizeof(int) + kAlignment;
+  tiling.stages = std::min((max_shared_bytes(context) - fixed_bytes) / tiling.stage_bytes(),
+                           knob("STAGES", kMaxStages));
+  const int padded_columns = tiling.n_tiles * tiling.columns;
+  prepare_for(context, preparation,
+              WeightLayout{int64_t(padded_columns) * p.taps * tiling.slabs_per_tap * kSlabPacks,
+                           padded_columns, tiling.columns, p.taps, tiling.slabs_per_tap},
+              p);
+  constexpr decltype(&implicit_gemm<T, 32>) kKernels[] = {
+      implicit_gemm<T, 32>, implicit_gemm<T, 64>, implicit_gemm<T, 96>, implicit_gemm<T, 128>};
+  launch(context, kKernels[tiling.columns / 32 - 1],
+         {std::min<int64_t>(tiling.tiles, sm_count(context)), (kConsumers + 1) * kThreads,
+          size_t(fixed_bytes + tiling.stages * tiling.stage_bytes())},
+         p, tiling);
 }
 
 }  // namespace cvops::cuda::implicit_gemm_wgmma

@@ -11,6 +11,7 @@ struct PairLists {
   int2* pairs;  // (input row, output row), sorted by tap and then by output row
   int* ends;    // where the pairs of each (tap, segment of rows) end
   int taps, segments, splits;
+  bool is_swapped = false;  // whether `at` exchanges the two rows of a pair
 
   __device__ __forceinline__ int start_of(int tap, int segment = 0) const {
     return tap || segment ? ends[int64_t(tap) * segments + segment - 1] : 0;
@@ -43,7 +44,9 @@ struct PairLists {
 
   // Returns the pair at a position, or (-1, -1) beyond the split's end.
   __device__ __forceinline__ int2 at(int64_t position, const Split& split) const {
-    return position < split.end ? __ldg(pairs + position) : int2{-1, -1};
+    const int* rows = reinterpret_cast<const int*>(pairs + position);
+    return position < split.end ? int2{__ldg(rows + is_swapped), __ldg(rows + !is_swapped)}
+                                : int2{-1, -1};
   }
 };
 
@@ -79,23 +82,27 @@ __global__ __launch_bounds__(kListThreads) void compact_pairs(const int* ruleboo
   }
 }
 
-inline PairLists build_pair_lists(const Context& context, const Tensor& rulebook, int64_t in_rows,
-                                  int splits) {
-  if (rulebook.numel() > INT_MAX)
-    reject("a weight's gradient is over 2^31 pairs or more; split the batch");
-  const int taps = rulebook.sizes[1], segments = ceil_div(rulebook.sizes[0], kSegmentRows);
-  Tensor pairs = Tensor::dense(Dtype::int64, {rulebook.numel()}),
-         ends = Tensor::dense(Dtype::int32, {taps, segments});
-  context.allocate({&pairs, &ends});
-  const PairLists lists{pairs.data<int2>(), ends.data<int>(), taps, segments, splits};
+// Returns how many int32 the lists of a rulebook take: room for every entry to be a pair, and then
+// the `ends`. plans.py has the same formula.
+inline int64_t size_of_pair_lists(const Tensor& rulebook) {
+  return (2 * rulebook.sizes[0] + ceil_div(rulebook.sizes[0], kSegmentRows)) * rulebook.sizes[1];
+}
+
+inline PairLists pair_lists_in(const Tensor& memory, const Tensor& rulebook, int splits) {
+  return {memory.data<int2>(), memory.data<int>() + 2 * rulebook.numel(), int(rulebook.sizes[1]),
+          int(ceil_div(rulebook.sizes[0], kSegmentRows)), splits};
+}
+
+inline void fill_pair_lists(const Context& context, const Tensor& rulebook, int64_t in_rows,
+                            const PairLists& lists) {
+  const int taps = lists.taps, segments = lists.segments;
   const auto pass = [&](auto kernel) {
     launch(context, kernel, {segments, kListThreads, 0, ceil_div(taps, kWarpSize)},
            rulebook.data<const int>(), rulebook.sizes[0], unsigned(in_rows), lists);
   };
   pass(compact_pairs<true>);
-  inclusive_scan(context, lists.ends, ends.numel());
+  inclusive_scan(context, lists.ends, int64_t(taps) * segments);
   pass(compact_pairs<false>);
-  return lists;
 }
 
 }  // namespace cvops::cuda

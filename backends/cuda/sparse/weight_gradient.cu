@@ -5,13 +5,16 @@
 // divides them into splits. A task computes one square tile of (input, output) channels over one
 // split, and is a warp in wgrad_mma or a block in wgrad_wgmma. reduce_splits then adds the partial
 // sums in a fixed order, so the result is deterministic.
+#include "cuda/sparse/weight_gradient.cuh"
+
 #include <algorithm>
 
-#include "cuda/core/copy.h"
-#include "cuda/core/each.cuh"
+#include "cuda/core/knob.h"
+#include "cuda/core/portable.cuh"
+#include "cuda/core/stage_ring.cuh"
 #include "cuda/core/tensor_cores.cuh"
-#include "cuda/core/warpgroup.cuh"
 #include "cuda/sparse/pair_lists.cuh"
+#include "cuda/sparse/weights.cuh"
 
 namespace cvops::cuda {
 namespace {
@@ -71,7 +74,7 @@ __device__ __forceinline__ void recompute_if_nan(const WgradParams<float>& p, in
                        step_start += split.stride) {
     CVOPS_NO_UNROLL for (int64_t k = step_start; k < min(step_start + kPairsPerStep, split.end);
                          ++k) {
-      const int2 pair = p.lists.pairs[k];
+      const int2 pair = p.lists.at(k, split);
       sum = fmaf(p.features[int64_t(pair.x) * p.in_channels + in_channel],
                  p.grad[int64_t(pair.y) * p.out_channels + out_channel], sum);
     }
@@ -169,59 +172,74 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kResidentBlocks<T, Width>) void 
   }
 }
 
-constexpr int kStages = 3;
+constexpr int kStages = 3, kProducerWarps = 2;
 
 // The Hopper kernel for 16-bit dtypes. A block computes a tile of 64 * Panels channels a side, with
-// a warpgroup for each 64 input channels. It gathers 64 pairs' rows at a time into shared memory
-// with cp.async, in a pipeline of three stages, and multiplies them with wgmma.
+// a warpgroup for each 64 input channels. Two more warps gather 64 pairs' rows at a time into a
+// ring of stages, each of which has the features' panels and then the gradients'.
 template <typename T, int Panels>
-__global__ __launch_bounds__(Panels* warpgroup::kThreads) void wgrad_wgmma(
-    const __grid_constant__ WgradParams<T> p) {
+__global__ __launch_bounds__(
+    Panels* warpgroup::kThreads + kProducerWarps * kWarpSize,
+    4 / Panels) void wgrad_wgmma(const __grid_constant__ WgradParams<T> p) {
 #if CVOPS_HAS_WARPGROUPS
   using namespace warpgroup;
-  constexpr int kStageBytes = 2 * Panels * kPanelBytes;
+  constexpr int kStageBytes = 2 * Panels * kPanelBytes, kConsumerWarps = 4 * Panels;
   extern __shared__ uint4 memory[];
-  const unsigned stages = aligned_start(memory);
+  const unsigned stages = aligned_start(memory + kStages);
+  StageRing ring(memory, kStages, kProducerWarps * kWarpSize, kConsumerWarps);
   const int64_t split_index = blockIdx.x / p.tiles;
-  const int tile = blockIdx.x % p.tiles, lane = lane_id(), warp = threadIdx.x / kWarpSize;
+  const int tile = blockIdx.x % p.tiles, lane = lane_id(),
+            warp = shuffle(threadIdx.x / kWarpSize, 0);
   const int in_channel = tile / p.tiles_per_row * Panels * kPanelSize,
             out_channel = tile % p.tiles_per_row * Panels * kPanelSize;
   const PairLists::Split split = p.lists.split(split_index, kPanelSize);
 
-  // Each warp copies 16 pairs' rows into its warpgroup's panels of features and of gradients.
-  int64_t next = split.first + warp % 4 * 16 + lane % 16;
-  int2 next_pair = p.lists.at(next, split);
-  const auto load_next_stage = [&](int stage) {
-    const int channel = warp / 4 * kPanelSize + lane % kPacks * 8;
-    const auto copy = [&](unsigned target, const T* rows, int row, int length, int first) {
-      const bool exists = row >= 0 && first + channel < length;
-      cp_async(target,
-               reinterpret_cast<const uint4*>(
-                   rows + (exists ? int64_t(row) * length + first + channel : 0)),
-               exists);
-    };
-    for (int i = lane / kPacks; i < 16; i += 4) {
-      const unsigned target =
-          stages + stage * kStageBytes + swizzled_index(warp * 16 + i, lane % kPacks) * 16;
-      copy(target, p.features, shuffle(next_pair.x, i), p.in_channels, in_channel);
-      copy(target + Panels * kPanelBytes, p.grad, shuffle(next_pair.y, i), p.out_channels,
-           out_channel);
+  if (warp >= kConsumerWarps) {
+    // A lane holds one pair of each of the next two stages, and eight lanes copy a panel's row.
+    const int first_pair = (warp - kConsumerWarps) * kWarpSize, channel = lane % kPacks * 8;
+    const int64_t offset = first_pair + lane;
+    int2 next = p.lists.at(split.first + offset, split),
+         after_next = p.lists.at(split.first + split.stride + offset, split);
+    CVOPS_NO_UNROLL for (int64_t first = split.first; first < split.end; first += split.stride) {
+      const int2 pair = next;
+      next = after_next, after_next = p.lists.at(first + 2 * split.stride + offset, split);
+      ring.wait_until_empty();
+      const auto copy = [&](unsigned target, const T* rows, int row, int length, int start) {
+        const T* source = rows + int64_t(max(row, 0)) * length + start;
+        for (int panel = 0; panel < Panels; ++panel) {
+          cp_async(target + panel * kPanelBytes, source + panel * kPanelSize,
+                   row >= 0 && start + panel * kPanelSize < length);
+        }
+      };
+#pragma unroll
+      for (int i = 0; i < kWarpSize; i += 4) {
+        const int own = i + lane / kPacks;
+        const unsigned target = stages + ring.stage() * kStageBytes +
+                                swizzled_index(first_pair + own, lane % kPacks) * 16;
+        copy(target, p.features, shuffle(pair.x, own), p.in_channels, in_channel + channel);
+        copy(target + Panels * kPanelBytes, p.grad, shuffle(pair.y, own), p.out_channels,
+             out_channel + channel);
+      }
+      ring.commit_copies();
     }
-    cp_async_commit();
-    next_pair = p.lists.at(next += split.stride, split);
-  };
-  float sums[Panels * kPanelSize / 2] = {};
-  CVOPS_NO_UNROLL for (int stage = 0; stage < kStages - 1; ++stage) load_next_stage(stage);
-  int stage = 0, free_stage = kStages - 1;
-  CVOPS_NO_UNROLL for (int64_t first = split.first; first < split.end; first += split.stride) {
-    cp_async_wait<kStages - 2>();
-    const unsigned start = stages + stage * kStageBytes;
-    wgmma_async<T, true>(sums, start + warp / 4 * kPanelBytes, start + Panels * kPanelBytes);
-    load_next_stage(free_stage);
-    wgmma_wait(sums);
-    free_stage = stage, stage = stage + 1 == kStages ? 0 : stage + 1;
+    return ring.finish_copies();
   }
-  cp_async_wait<0>();
+
+  float sums[Panels * kPanelSize / 2] = {};
+  CVOPS_NO_UNROLL for (int64_t first = split.first; first < split.end; first += split.stride) {
+    ring.wait_until_full();
+    const unsigned stage = stages + ring.stage() * kStageBytes;
+    wgmma_begin();
+#pragma unroll
+    for (int step = 0; step < kPanelBytes; step += 16 * kRowBytes) {
+      wgmma<T, true>(sums, depth_across_rows(stage + warp / 4 * kPanelBytes + step),
+                     depth_across_rows(stage + Panels * kPanelBytes + step));
+    }
+    wgmma_end();
+    wgmma_wait();
+    pin(sums);
+    ring.release();
+  }
 #pragma unroll
   for (int i = 0; i < Panels * kPanelSize / 2; i += 2) {
     const int row = in_channel + warp * 16 + lane / 4 + i % 4 * 4,
@@ -233,29 +251,44 @@ __global__ __launch_bounds__(Panels* warpgroup::kThreads) void wgrad_wgmma(
 #endif
 }
 
-// Adds each tap's partial sums into `result`, in a fixed order. A tap may have hundreds of splits,
-// so where there are many, eight lanes share each weight and combine by shuffles.
-template <typename T>
-void reduce_splits(const Context& context, WgradParams<T> p, const Tensor& result) {
-  const int64_t out_channels = result.sizes[2], count = result.sizes[1] * out_channels;
-  const int64_t split_stride = int64_t(p.in_channels) * p.out_channels;
-  const int lanes = p.lists.splits > 32 * p.lists.taps ? 8 : 1,
-            weights_per_warp = kWarpSize / lanes;
-  for_each(context, p.lists.taps, ceil_div(count, weights_per_warp) * kWarpSize,
-           [=, target = result.data<T>()] __device__(int tap, int64_t thread) {
+template <typename A>
+struct alignas(16) Vector {
+  A at[16 / sizeof(A)];
+};
+
+// Adds each tap's partial sums into `result`, in a fixed order. A lane takes 16 bytes of them. A
+// tap may have hundreds of splits, so where there are many, eight lanes share those and combine by
+// shuffles.
+template <typename A>
+void reduce_splits(const Context& context, const A* partials, int in_channels, int out_channels,
+                   PairLists lists, Weights result) {
+  constexpr int kWidth = 16 / sizeof(A);
+  const int vectors_per_row = out_channels / kWidth;
+  const int64_t count = int64_t(in_channels) * vectors_per_row;
+  const int lanes = lists.splits > 16 * lists.taps ? 8 : 1, vectors_per_warp = kWarpSize / lanes;
+  for_each(context, lists.taps, ceil_div(count, vectors_per_warp) * kWarpSize,
+           [=, vectors = reinterpret_cast<const Vector<A>*>(partials)] __device__(int tap,
+                                                                                  int64_t thread) {
     const int64_t i = min(
-        thread / kWarpSize * weights_per_warp + (lane_id() & (weights_per_warp - 1)), count - 1);
-    const Working<T>* partials =
-        p.sums +
-        (out_channels == p.out_channels ? i : i / out_channels * p.out_channels + i % out_channels);
-    const int bound = p.lists.first_split(tap + lane_id() % 2), end = shuffle(bound, 1);
-    Working<T> sum = 0;
-#pragma unroll 8
-    for (int split = shuffle(bound, 0) + lane_id() / weights_per_warp; split < end; split += lanes)
-      sum += __ldg(partials + split * split_stride);
-    for (int step = weights_per_warp; step < kWarpSize; step *= 2)
-      sum += __shfl_xor_sync(kFullMask, sum, step);
-    target[tap * count + i] = T(sum);
+        thread / kWarpSize * vectors_per_warp + (lane_id() & (vectors_per_warp - 1)), count - 1);
+    const int bound = lists.first_split(tap + lane_id() % 2), end = shuffle(bound, 1);
+    Vector<A> sum{};
+#pragma unroll 4
+    for (int split = shuffle(bound, 0) + lane_id() / vectors_per_warp; split < end;
+         split += lanes) {
+      const Vector<A> part = vectors[split * count + i];
+      for (int c = 0; c < kWidth; ++c) sum.at[c] += part.at[c];
+    }
+    for (int step = vectors_per_warp; step < kWarpSize; step *= 2) {
+      for (A& value : sum.at) value += __shfl_xor_sync(kFullMask, value, step);
+    }
+    const int row = i / vectors_per_row, first = (i - int64_t(row) * vectors_per_row) * kWidth;
+    if (row >= result.depth || lane_id() >= vectors_per_warp) return;
+    for (int c = 0; c < kWidth; ++c) {
+      if (first + c < result.columns)
+        DynamicFloatView<A>(result.address, result.dtype)
+            .set(result.index(tap, row, first + c), sum.at[c]);
+    }
   });
 }
 
@@ -279,59 +312,83 @@ Variant<T> wgmma_variant() {
           Panels * kPanelSize,
           1,
           4 / Panels,
-          Panels * kThreads,
-          kStages * 2 * Panels * kPanelBytes + kAlignment};
+          Panels * kThreads + kProducerWarps * kWarpSize,
+          kStages * (2 * Panels * kPanelBytes + kBarrierBytesPerStage) + kAlignment};
 }
 
 // Chooses the kernel and its tile, mainly by the smaller of the two channel counts.
 template <typename T>
-Variant<T> variant_for(int in_channels, int out_channels) {
+Variant<T> variant_for(const Context& context, int in_channels, int out_channels) {
   const int narrower = std::min(in_channels, out_channels);
   if constexpr (sizeof(T) == 2) {
-    if (narrower > 16 && in_channels + out_channels > 64 && warpgroup::are_available())
+    if (narrower > 16 && in_channels + out_channels > knob("WSUM", 64) &&
+        warpgroup::are_available(context))
       return narrower > 64 ? wgmma_variant<T, 2>() : wgmma_variant<T, 1>();
     if (narrower > 32) return mma_variant<T, 8>();
   }
   if constexpr (sizeof(T) < 8) {
-    if (narrower > 16) return mma_variant<T, 4>();
+    if (narrower > 16 || in_channels + out_channels > knob("WIDE", 1000))
+      return mma_variant<T, 4>();
   }
   return mma_variant<T, 2>();
 }
 
-// Computes `result` (K, I, O) from `features` (N, I), `grad` (M, O) and `rulebook` (M, K). All are
-// contiguous. The rows of `features` and `grad` are padded to whole, aligned packs of 16 bytes, so
-// they may be longer than I and O.
+// The tasks should fill whole waves of the GPU. Five splits for each tap balance the load, but
+// every split also writes a tile of partial sums, which a short one would not repay.
+int count_splits(const Tensor& rulebook, int tiles, int64_t tasks_per_wave) {
+  const int kSplitsPerTap = knob("PER_TAP", 5), kEntriesPerSplit = knob("ENTRIES", 4096),
+            kFewestEntriesPerSplit = 512;
+  const int64_t taps = rulebook.sizes[1];
+  const int64_t wanted =
+      std::clamp(rulebook.numel() / kEntriesPerSplit, 2 * taps, kSplitsPerTap * taps);
+  return std::min(ceil_div(wanted * tiles, tasks_per_wave) * tasks_per_wave / tiles,
+                  taps + rulebook.numel() / kFewestEntriesPerSplit);
+}
+
+// This is weight_gradient by itself, for a `result` (K, I, O).
 CVOPS_KERNEL(sparse_weight_gradient, const Context& context, Arg<kFloat, 2> features,
              Arg<kSame, 2> grad, Arg<kInt32, 2> rulebook, Arg<kSame, 3> result) {
-  if (result.numel() == 0 || rulebook.numel() == 0) return fill_with_zeros(context, result);
-  const int taps = rulebook.sizes[1], in_channels = features.sizes[1], out_channels = grad.sizes[1];
+  weight_gradient(context, features, grad, rulebook, {}, false, result, false);
+}
+
+CVOPS_CONSTANT(rows_per_pair_segment, kSegmentRows);
+
+}  // namespace
+
+void weight_gradient(const Context& context, const Tensor& features, const Tensor& grad,
+                     const Tensor& rulebook, Tensor pair_lists, bool has_pair_lists,
+                     const Tensor& result, bool outputs_first) {
+  if (rulebook.numel() == 0) return fill_with_zeros(context, result);
+  if (rulebook.numel() > INT_MAX)
+    reject("a weight's gradient is over 2^31 pairs or more; split the batch");
+  if (!pair_lists) pair_lists = Tensor::dense(Dtype::int32, {size_of_pair_lists(rulebook)});
+  if (pair_lists.numel() != size_of_pair_lists(rulebook))
+    reject("pair_lists has the wrong size for the rulebook");
+  // The kernels write along `out_channels`. If the result's input channels are the adjacent ones,
+  // they compute its transpose, for which the two operands change places.
+  Weights matrices(result, outputs_first);
+  if (outputs_first) matrices.transpose();
+  const Tensor &left = outputs_first ? grad : features, &right = outputs_first ? features : grad;
+  const int in_channels = left.sizes[1], out_channels = right.sizes[1];
   dispatch_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
-    const Variant<T> v = variant_for<T>(in_channels, out_channels);
+    const Variant<T> v = variant_for<T>(context, in_channels, out_channels);
     const int tiles_per_row = ceil_div(out_channels, v.tile_size),
               tiles = ceil_div(in_channels, v.tile_size) * tiles_per_row;
-    // The tasks should fill whole waves of the GPU, with at least five splits for each tap so that
-    // the load balances. A small rulebook gets fewer, so that each split still has enough pairs.
-    constexpr int kSplitsPerTap = 5;
-    const int64_t wave = sm_count(context) * v.resident_blocks * v.tasks_per_block;
-    const int64_t balanced_splits =
-        ceil_div(kSplitsPerTap * int64_t(taps) * tiles, wave) * wave / tiles;
-    const int splits = std::min(balanced_splits, taps + rulebook.numel() / 512);
+    const int splits = count_splits(rulebook, std::max(tiles, 1),
+                                    sm_count(context) * v.resident_blocks * v.tasks_per_block);
     Tensor sums = Tensor::dense(working_dtype(grad.dtype), {splits, in_channels, out_channels});
-    context.allocate({&sums});
-    const WgradParams<T> p{features.data<T>(),
-                           grad.data<T>(),
-                           in_channels,
-                           out_channels,
-                           build_pair_lists(context, rulebook, features.sizes[0], splits),
-                           sums.data<Working<T>>(),
-                           tiles_per_row,
-                           tiles};
+    context.allocate({&sums, &pair_lists});
+    PairLists lists = pair_lists_in(pair_lists, rulebook, splits);
+    if (!has_pair_lists) fill_pair_lists(context, rulebook, features.sizes[0], lists);
+    lists.is_swapped = outputs_first;
     launch(context, v.kernel,
-           {ceil_div(int64_t(splits) * tiles, v.tasks_per_block), v.threads, v.shared_bytes}, p);
-    reduce_splits(context, p, result);
+           {ceil_div(int64_t(splits) * tiles, v.tasks_per_block), v.threads, v.shared_bytes},
+           WgradParams<T>{left.data<T>(), right.data<T>(), in_channels, out_channels, lists,
+                          sums.data<Working<T>>(), tiles_per_row, tiles});
+    reduce_splits(context, sums.data<const Working<T>>(), in_channels, out_channels, lists,
+                  matrices);
   });
 }
 
-}  // namespace
 }  // namespace cvops::cuda

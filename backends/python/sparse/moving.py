@@ -26,36 +26,92 @@ def _nan_if(is_bad: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(is_bad, torch.nan, 0.0).to(dtype)
 
 
-def _convolve(
-    features: Tensor,
-    weight: Tensor,
+def as_matrices(weight: Tensor, outputs_first: bool) -> Tensor:
+    """Returns a layer's weight as one matrix for each tap, (K, I, O)."""
+    return weight.flatten(1, -2).permute(1, 2, 0) if outputs_first else weight.flatten(0, -3)
+
+
+def rounded(weight: Tensor, features: Tensor) -> Tensor:
+    """Returns a parameter in the working dtype, with values that the features' dtype can hold."""
+    if weight.dtype is features.dtype:
+        return widened(weight)
+    # The gradient passes around the rounding, as the native kernels do not round it either.
+    exact = widened(weight)
+    return widened(weight.detach().to(features.dtype)) + torch.where(
+        exact.isfinite(), exact - exact.detach(), exact
+    )
+
+
+def scales_and_shifts(
     bias: Tensor | None,
-    table: Tensor,
-    order: Tensor | None,
-    symmetric: bool,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
+    eps: float,
+) -> tuple[Tensor | None, Tensor | None]:
+    """Returns what a bias and then a batch norm multiply each channel by, and then add to it."""
+    if mean is None or variance is None:
+        return None, bias if bias is None else widened(bias)
+    scales = (1 if norm_weight is None else widened(norm_weight)) / (widened(variance) + eps).sqrt()
+    shifts = ((0 if bias is None else widened(bias)) - widened(mean)) * scales
+    return scales, shifts if norm_bias is None else shifts + widened(norm_bias)
+
+
+def _sums(
+    features: Tensor, matrices: Tensor, table: Tensor, indices: Any, expected_indices: Any
 ) -> Tensor:
-    weight = widened(weight)
-    sums = _nan_if((table < NO_PAIR).any(1, keepdim=True), weight.dtype)
+    matrices = rounded(matrices, features)
+    sums = _nan_if((table < NO_PAIR).any(1, keepdim=True), matrices.dtype)
+    if indices is not None:
+        sums = sums + _nan_if((indices != expected_indices).any(), sums.dtype)
     for tap, rows in enumerate(_by_tap(features, table)):
-        sums = sums + rows @ weight[tap]
-    return (sums if bias is None else sums + widened(bias)).to(features.dtype).contiguous()
+        sums = sums + rows @ matrices[tap]
+    return sums
 
 
-def _convolve_on_sites(
+def _convolve(
+    *,
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    table: Tensor,
+    indices: Tensor | None = None,
+    expected_indices: Tensor | None = None,
+    outputs_first: bool = False,
+) -> Tensor:
+    sums = _sums(features, as_matrices(weight, outputs_first), table, indices, expected_indices)
+    return (
+        (sums if bias is None else sums + rounded(bias, features)).to(features.dtype).contiguous()
+    )
+
+
+def _convolve_fused(
     features: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     table: Tensor,
     order: Tensor | None,
-    symmetric: bool,
-    owners: Tensor | None,
     indices: Tensor | None,
     expected_indices: Tensor | None,
+    outputs_first: bool,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
+    eps: float,
+    residual: Tensor | None,
+    negative_slope: float,
 ) -> Tensor:
-    result = _convolve(features, weight, bias, table, order, symmetric)
-    if indices is None or expected_indices is None:
-        return result
-    return result + _nan_if((indices != expected_indices).any(), result.dtype)
+    sums = _sums(features, as_matrices(weight, outputs_first), table, indices, expected_indices)
+    bias = bias if bias is None else rounded(bias, features)
+    scales, shifts = scales_and_shifts(bias, mean, variance, norm_weight, norm_bias, eps)
+    sums = sums if scales is None else sums * scales
+    for term in shifts, residual:
+        sums = sums if term is None else sums + term
+    # A ReLU is not a slope of 0 where the sum is minus infinity.
+    sums = torch.where(sums < 0, sums * negative_slope if negative_slope else 0, sums)
+    return sums.to(features.dtype).contiguous()
 
 
 def _pool(floor: float, features: Tensor, table: Tensor) -> Tensor:
@@ -89,7 +145,8 @@ def _to_dense(
 
 
 backend.register("sparse_conv", _convolve)
-backend.register("sparse_conv_on_sites", _convolve_on_sites)
+backend.register("sparse_conv_on_sites", _convolve)
+backend.register("sparse_conv_fused", _convolve_fused)
 backend.register("sparse_maximum", partial(_pool, -torch.inf))
 backend.register("sparse_max_pool", partial(_pool, 0.0))
 backend.register("sparse_to_dense", _to_dense)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 import cvops
-from cvops.ops.sparse import _moving, _sum_pool, _tables
+from cvops.ops.sparse import _epilogue, _moving, _sum_pool, _tables
 from cvops.ops.sparse._pairs import Sites
 from cvops.tools.workloads import Workload, edited_neighbours, neighbours, repeat_one
 from cvops.tools.workloads.points._scenes import room, street
@@ -106,7 +106,15 @@ def _products_on_sites() -> tuple[Any, ...]:
         owners,
         sites.indices,
         sites.indices.clone(),
+        False,
     )
+
+
+def _fused_products() -> tuple[Any, ...]:
+    features, weight, _, table, order, _, _, *on_sites = _products_on_sites()
+    norm = (torch.rand(32) + 0.5 for _ in range(4))
+    product = features.detach(), weight.detach(), None, table, order, *on_sites
+    return *product, *norm, 1e-5, torch.randn_like(features), 0.0
 
 
 def _products() -> tuple[Any, ...]:
@@ -134,6 +142,7 @@ WORKLOADS = {
     "sparse_products_on_sites": Workload(
         _moving.sparse_conv_on_sites, _products_on_sites, {}, True
     ),
+    "sparse_products_fused": Workload(_epilogue.sparse_conv_fused, _fused_products, {}, True),
     "sparse_neighbours": Workload(
         _tables.sparse_neighbour_map, lambda: (*_streets(0.1), _CUBE, _ONES), {}, True
     ),

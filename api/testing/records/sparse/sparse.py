@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cvops.backends.python.sparse.tables import find_neighbours
-from cvops.ops.sparse import _moving, _sum_pool, _tables
+from cvops.ops.sparse import _epilogue, _moving, _sum_pool, _tables
 from cvops.testing.record import OpRecord
 from cvops.testing.records.core._cases import Cases, record_of
 from cvops.testing.records.core._inputs import (
@@ -78,7 +78,22 @@ def _for_convolution_on_sites(grid: Grid) -> Args:
     order = uniform(5, 0, 1, grid.rows).argsort().int() if grid.transposed else None
     features, compared = uniform(0, -1, 1, grid.rows, inputs), (indices, indices.long())
     on_sites = owners, *(compared if grid.padding else (None, None))
-    return features, weight, bias, table, order, taps % 2 == 1, *on_sites
+    weight, outputs_first = weight.unflatten(0, kernel), grid.channels % 3 != 0
+    weight = weight.movedim(-1, 0).contiguous() if outputs_first else weight
+    return features, weight, bias, table, order, taps % 2 == 1, *on_sites, outputs_first
+
+
+def _for_fused_convolution(grid: Grid) -> Args:
+    features, weight, bias, table, order, _, _, *on_sites = _for_convolution_on_sites(grid)
+    norm = [uniform(6 + i, 0.5, 2, grid.outputs) if i < 2 * grid.stride else None for i in range(4)]
+    residual = uniform(10, -1, 1, grid.rows, grid.outputs) if grid.dilation == 1 else None
+    steps = (
+        *(norm if grid.rows % 7 else [None] * 4),
+        1e-3,
+        residual,
+        (0.0, 0.25, 1.0)[grid.rows % 3],
+    )
+    return features, weight, bias, table, order, *on_sites, *steps
 
 
 def _draw_grid(random: Random) -> Grid:
@@ -111,6 +126,7 @@ _CONVOLVED_GRIDS = _GRIDS | {
     "no shared site": Grid(30, (900, 900), channels=40, outputs=70),
     "wide": Grid(700, (6, 7, 8), transposed=True, channels=72, outputs=128),
     "one site": Grid(500, spread=1, channels=16, outputs=16),
+    "one and a half stages a tap": Grid(1000, (9, 10, 11), channels=96, outputs=96),
 }
 _EXTREME_GRIDS = {
     "rows": Grid(LONG, (40, 50, 60)),
@@ -274,6 +290,16 @@ records = [
         },
         (_CONVOLVED_GRIDS, _SMOOTH_GRIDS, {"no sites": Grid(0)}, _EXTREME_GRIDS, _draw_grid),
         uses_tensor_cores=True,  # on the sum of a shared site's gradients
+    ),
+    record_of(
+        _epilogue.sparse_conv_fused.name,
+        _for_fused_convolution,
+        Cases(_CONVOLVED_GRIDS, _SMOOTH_GRIDS, {"no sites": Grid(0)}, _EXTREME_GRIDS, _draw_grid),
+        {
+            "mean is given; expected both mean and variance": {9: None},
+            r"residual has shape \(6, 1\); expected \(M=6, O=7\)": {13: torch.ones(6, 1).double()},
+        },
+        features=("features", "weight", "bias", "residual"),
     ),
     _record(
         _moving.sparse_conv,

@@ -149,7 +149,7 @@ BORROWED: dict[str, dict[str, dict[str, Any]]] = {
         "SparseConvolution": _from(
             _sparse_quirks.Convolution,
             *("forward", "reset_parameters", "_convolve", "_convolve_back", "_stored_pairs"),
-            *("_matrices", "_is_pointwise", "_geometry"),
+            *("_forward_with", "_convolve_rows", "_matrices", "_is_pointwise", "_geometry"),
         )
     },
     "sparse_modules": {

@@ -22,6 +22,7 @@ from cvops.ops.points._rows import gather_rows
 from cvops.ops.segments.reduce import scatter_reduce
 from cvops.ops.sparse._fields import add_weighted, interpolate, standardize
 from cvops.ops.sparse._moving import sparse_maximum
+from cvops.ops.sparse._pairs import Filters
 from cvops.ops.sparse._sum_pool import sparse_sum_pool
 
 Manager = CoordinateManager
@@ -47,7 +48,7 @@ def convolve(
     target = target or manager.outputs_of(source, kernel, is_transposed)
     pairs = manager.pairs(source, target, kernel.region(), is_transposed)
     bias = bias if bias is None else bias.reshape(-1)
-    return pairs.convolve(features, weight, bias, None, groups), target
+    return pairs.convolve(features, Filters(weight, bias, groups)), target
 
 
 def pool(

@@ -1,0 +1,118 @@
+"""What only a large or a repeated layer reaches: kept plans, bricks, and blocks of many tiles."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from scenes import either_form, scattered
+from support import every_real_backend
+
+import cvops
+from cvops.backends.common.sparse import rulebook
+from cvops.compat import spconv
+from cvops.registry.constants import memo_of
+from cvops.testing import requires_device
+
+
+def u_net(form):
+    return form.SparseSequential(
+        *(form.SubMConv3d(3, 3, 3, indice_key="fine") for _ in range(2)),
+        form.SparseConv3d(3, 4, 3, 2, 1, indice_key="down"),
+        form.SparseInverseConv3d(4, 3, 3, "down"),
+        form.SubMConv3d(3, 2, 3, indice_key="fine"),
+    )
+
+
+@every_real_backend
+@either_form
+def test_a_rulebook_is_reversed_once_and_freed_with_its_plans(tensor, device, form, monkeypatch):
+    launched, launch = [], rulebook.launch
+    monkeypatch.setattr(rulebook, "launch", lambda *x: (launched.append(x[0]), launch(*x))[1])
+    net, x = u_net(form).to(device), scattered(tensor, form)
+    y, inputs = net(x), [x.features, *net.parameters()]
+    first, second = (
+        torch.autograd.grad(y.features.sin().sum(), inputs, retain_graph=True) for _ in range(2)
+    )
+    assert launched.count("reverse_sparse_table") <= 1
+    with monkeypatch.context() as without_plans:
+        without_plans.setattr("cvops.ops.sparse._pairs.declare_constant", lambda table: None)
+        expected = torch.autograd.grad(net(x).features.sin().sum(), inputs)
+    for gradients in first, second:
+        assert all(map(torch.equal, gradients, expected))
+
+    tables = [pairs.table for pairs in y.indice_dict.values()]
+    assert all(memo_of(table) is not None for table in tables)
+    references = [weakref.ref(table) for table in (*tables, y.indice_dict["down"].reversed().table)]
+    gc.disable()  # A cycle would hold a GPU's memory until the collector happened to run.
+    try:
+        del tables, y
+        assert not any(reference() is not None for reference in references)
+    finally:
+        gc.enable()
+
+
+@every_real_backend
+@either_form
+def test_autocast_rounds_the_weight_but_not_its_gradient(tensor, device, form):
+    layer, x = form.SubMConv3d(3, 5, 3, bias=False).to(device), scattered(tensor, form)
+    with torch.autocast(device, torch.bfloat16):
+        result = layer(x).features
+    (gradient,) = torch.autograd.grad(result.float().sum(), layer.weight)
+    assert gradient.is_contiguous() and not torch.equal(gradient, gradient.bfloat16().float())
+    x = x.to(torch.bfloat16)
+    with pytest.raises(ValueError, match="weight has dtype torch.float32; expected torch.bfloat16"):
+        layer(x)
+    assert torch.equal(result, layer.bfloat16()(x).features)
+
+
+def crowded_sites(rows, shape):
+    limits = torch.tensor([2, *shape], device="cuda")
+    return (torch.rand(rows, len(limits), device="cuda") * limits).int()
+
+
+@requires_device("cuda")
+@pytest.mark.parametrize(
+    ("shape", "kernel"),
+    [
+        ((41, 50, 63), (3, 3, 3)),
+        ((9, 10, 11), (5, 5, 5)),
+        ((30, 31, 2**29), (7, 7, 7)),
+        ((301, 302), (4, 7)),
+        ((70001,), (33,)),
+        ((9, 20, 21, 22), (3, 2, 3, 3)),
+        ((300, 300), (1, 255)),  # too many bricks in a window, so searched cell by cell
+    ],
+)
+def test_a_large_search(shape, kernel):
+    indices = crowded_sites(80_001, [min(side, 70001 if len(shape) < 3 else 63) for side in shape])
+    indices[:, -1] += max(shape[-1] - 70001, 0)
+    indices[100:300], indices[7, 0], indices[9, -1] = indices[99].clone(), 2, -1
+    arguments = indices, 2, shape, kernel, [1] * len(shape)
+    got, expected = (
+        torch.ops.cvops.sparse_neighbour_map(*arguments, x) for x in ("cuda", "python")
+    )
+    assert all(map(torch.equal, got, expected))
+
+
+@requires_device("cuda")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"),
+    [(90_000, 96, 96), (70_000, 24, 32), (50_000, 128, 70), (20_000, 160, 192), (6000, 64, 256)],
+)
+def test_a_layer_of_many_tiles(dtype, rows, inputs, outputs):
+    """Small whole numbers make every sum exact, so the backends must agree to the last bit."""
+    features = torch.randint(-1, 2, (rows, inputs), device="cuda").to(dtype).requires_grad_()
+    x = spconv.SparseConvTensor(features, crowded_sites(rows, (60, 70, 80)), (60, 70, 80), 2)
+    layer = spconv.SubMConv3d(inputs, outputs, 3, bias=False, indice_key="a").cuda()
+    layer.weight.data = torch.randint_like(layer.weight, -1, 2)
+    grad, results = torch.randint(-1, 2, (rows, outputs), device="cuda").to(dtype), []
+    for backend in "cuda", "python":
+        with cvops.use_backend(backend), torch.autocast("cuda", dtype):
+            y = layer(x).features
+            with torch.no_grad():
+                fused = cvops.fused_sparse_conv(layer, x, None, grad, torch.relu).features
+        results.append([y, fused, *torch.autograd.grad(y, [features, layer.weight], grad)])
+    for got, expected in zip(*results):
+        assert torch.equal(got, expected)
