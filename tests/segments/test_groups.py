@@ -109,6 +109,15 @@ def test_nan_wins_and_an_infinity_is_a_value(tensor, repeats, reduce, sign):
 
 
 @every_real_backend
+@pytest.mark.parametrize("size", [7, 300])
+def test_a_mean_of_integers_is_exact_where_their_sum_would_overflow(tensor, size):
+    times = torch.randint(2**62, 2**63 - 1, (size, 1)) * torch.tensor([1, -1])
+    input = tensor(torch.cat([times, torch.full((size, 1), -(2**63))], 1), torch.int64)
+    actual = segment_reduce(input, tensor([0, size], torch.int64), "mean")
+    assert actual.tolist() == [[sum(column) // size for column in input.T.tolist()]]
+
+
+@every_real_backend
 def test_the_limits_of_int64_are_values(tensor):
     limits, index = torch.iinfo(torch.int64), tensor([0, 1], torch.int64)
     input = tensor(torch.tensor([limits.min, limits.max]), torch.int64)

@@ -36,13 +36,34 @@ CVOPS_DEVICE_INLINE void write_rows(typename Lanes::Stored* output, const Span& 
   });
 }
 
+// The exact sum of up to 2^30 values of int64, so that their mean is right where their sum would
+// wrap around, as with times in nanoseconds. It stands for high * 2^32 + low.
+struct IntegerSum {
+  int64_t high = 0, low = 0;
+
+  IntegerSum() = default;
+  CVOPS_DEVICE_INLINE IntegerSum(int64_t high, int64_t low) : high(high), low(low) {}
+  CVOPS_DEVICE_INLINE explicit IntegerSum(int64_t value)
+      : IntegerSum(value >> 32, uint32_t(value)) {}
+  CVOPS_DEVICE_INLINE explicit operator int64_t() const { return (uint64_t(high) << 32) + low; }
+
+  CVOPS_DEVICE_INLINE IntegerSum operator+(IntegerSum other) const {
+    return {high + other.high, low + other.low};
+  }
+  // This is long division, and it rounds down.
+  CVOPS_DEVICE_INLINE IntegerSum operator/(int64_t size) const {
+    const int64_t quotient = high / size - (high % size < 0);
+    return {quotient, (((high - quotient * size) << 32) + low) / size};
+  }
+};
+
 template <typename L>
 struct Sum {
   using Lanes = L;
   using T = typename L::Stored;
   using Scalar = typename L::Scalar;
-  using State = typename L::Values;
-  static constexpr bool kReduces = true, kIsInteger = std::is_integral_v<Scalar>;
+  using State = std::conditional_t<std::is_integral_v<Scalar>, IntegerSum, typename L::Values>;
+  static constexpr bool kReduces = true;
   static constexpr T* by_row = nullptr;
   static constexpr int64_t* winners = nullptr;
 
@@ -52,25 +73,14 @@ struct Sum {
 
   CVOPS_DEVICE_INLINE State reduce(const Span& span) const {
     State sum{};
-    for_each_row<L>(input, span, [&](int, int64_t, State values) { merge(sum, values); });
+    for_each_row<L>(input, span,
+                    [&](int, int64_t, typename L::Values values) { merge(sum, State(values)); });
     return sum;
   }
-  CVOPS_DEVICE_INLINE static void merge(State& sum, const State& later) {
-    if constexpr (kIsInteger) {
-      sum = uint64_t(sum) + uint64_t(later);  // Only unsigned integers may wrap around.
-    } else {
-      sum = sum + later;
-    }
-  }
+  CVOPS_DEVICE_INLINE static void merge(State& sum, const State& later) { sum = sum + later; }
   CVOPS_DEVICE_INLINE void finish(State& sum, const Slot& slot) const {
-    if (is_mean && slot.size > 1) {
-      if constexpr (kIsInteger) {
-        sum = sum / slot.size - (sum % slot.size < 0);
-      } else {
-        sum = sum / Scalar(slot.size);
-      }
-    }
-    L::store(output + slot.offset, sum, slot.count);
+    if (is_mean && slot.size > 1) sum = sum / Scalar(slot.size);
+    L::store(output + slot.offset, typename L::Values(sum), slot.count);
   }
   CVOPS_DEVICE_INLINE void spread(const State&, const Span&) const {}
 };

@@ -104,11 +104,15 @@ def _reduce(
         if skips_nan and offsets is not None:
             is_unbeaten = (winners == rows.shape[0]) & (groups.sizes() > 0)
             results = torch.where(is_unbeaten, _starting_value(input.dtype, reduce), results)
-    else:
+    elif reduce == "sum":
         results = groups.sums(rows)[:-1]
-        if reduce == "mean":
-            sizes = groups.sizes().clamp(min=1).to(results.dtype)
-            results = results / sizes if input.is_floating_point() else results // sizes
+    elif input.is_floating_point():
+        sums = groups.sums(rows)[:-1]
+        results = sums / groups.sizes().clamp(min=1).to(sums.dtype)
+    else:  # The halves are summed apart, since the whole values' sum may not fit in int64.
+        sizes, half = groups.sizes().clamp(min=1), 2**32
+        high, low = (groups.sums(part)[:-1] for part in (rows // half, rows % half))
+        results = high // sizes * half + (high % sizes * half + low) // sizes
     return groups.result(results, input.dtype)
 
 
