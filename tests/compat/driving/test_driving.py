@@ -119,6 +119,16 @@ def flash_attn(project):
 
 
 @every_real_device
+def test_flash_attention_shares_heads_and_gives_zero_without_keys(flash_attn, device):
+    q, kv = torch.randn(5, 4, 8, device=device), torch.randn(1, 2, 2, 8, device=device)
+    boundaries = [torch.tensor(each, device=device).int() for each in ([0, 3, 5], [0, 1, 1])]
+    output = flash_attn.flash_attn_varlen_kvpacked_func(q, kv, *boundaries, 3, 1, causal=True)
+    expected = torch.zeros_like(q)
+    expected[2] = kv[0, 1, [0, 0, 1, 1]]
+    torch.testing.assert_close(output, expected)
+
+
+@every_real_device
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("name", ["unpadded", "varlen"])
 @pytest.mark.parametrize(

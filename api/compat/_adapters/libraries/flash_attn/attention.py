@@ -28,18 +28,21 @@ def _attend_in_batch(
 ) -> Tensor:
     """Takes q (B, Tq, H, D) and kv (B, Tk, 2, H, D), and returns (B * Tq, H, D)."""
     queries, keys, mask = q.shape[1], kv.shape[1], None
+    # A query that sees no key gives 0. Some of torch's kernels would give NaN, or fail.
+    blind = queries if keys == 0 else queries - keys if causal and aligns_ends else 0
+    if blind > 0:
+        output = q[:, :blind] * 0
+        if blind < queries:
+            rest = _attend_in_batch(q[:, blind:], kv, dropout, scale, causal, aligns_ends)
+            output = torch.cat([output, rest.unflatten(0, (len(q), keys))], 1)
+        return output.flatten(0, 1)
     if causal and aligns_ends and queries != keys:
         mask = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+    if q.shape[2] != kv.shape[3]:  # Consecutive heads of the queries share a head of the keys.
+        kv = kv.repeat_interleave(q.shape[2] // kv.shape[3], 3)
     q, k, v = (each.transpose(1, 2) for each in (q, *kv.unbind(2)))
     output = nn.functional.scaled_dot_product_attention(
-        q,
-        k,
-        v,
-        attn_mask=mask,
-        dropout_p=dropout,
-        is_causal=causal and mask is None,
-        scale=scale,
-        enable_gqa=q.shape[1] != k.shape[1],
+        q, k, v, attn_mask=mask, dropout_p=dropout, is_causal=causal and mask is None, scale=scale
     )
     return output.transpose(1, 2).flatten(0, 1)
 
