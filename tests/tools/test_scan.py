@@ -86,6 +86,14 @@ def test_a_served_extension(scanned, root, command, monkeypatch):
     assert command()[1].endswith("Run:\n    cvops run --device cpu main.py\n")
 
 
+def test_an_extension_that_can_only_be_imported_is_not_called_served(scanned, root, command):
+    found = scanned({"main.py": "import chamfer, gridding\nchamfer.forward, gridding.backward"})
+    statuses = {name: each["status"] for name, each in found["extensions"].items()}
+    assert statuses == {"chamfer": "served", "gridding": "importable"}
+    assert found["verdict"] == "runs"
+    assert "unless your model calls gridding. Run:" in command(root)[1]
+
+
 def test_a_missing_extension_names_the_scripts_that_it_stops(write, root, command):
     write(
         {

@@ -87,6 +87,7 @@ def _lines(findings: Findings) -> Iterator[str]:
 def _status(finding: Finding) -> str:
     return {
         "served": f"served by cvops' adapter {finding.adapter!r}",
+        "importable": f"not served; cvops' adapter {finding.adapter!r} only lets it be imported",
         "installed": "not served, but installed",
         "installable": f"not served; `pip install {finding.pip}` needs no compiler",
         "missing": "not served",
@@ -108,6 +109,8 @@ def _verdict(findings: Findings) -> Iterator[str]:
         if findings.absent:
             yield f"It depends on code that is not here: {_with_reasons(findings.absent)}."
         yield "To try it, run:"
+    elif hollow := [x.name for x in findings.extensions if x.status == "importable"]:
+        yield f"Nothing needs to be compiled, unless your model calls {_some(hollow)}. Run:"
     else:
         yield "Nothing needs to be compiled. Run:"
     if not os.path.samefile(findings.folder, os.curdir):

@@ -14,7 +14,7 @@ from cvops.tools.scan import packages
 from cvops.tools.scan.repository import Location, Repository, Target, shared_depth
 from cvops.tools.scan.source import Import, Need, Source
 
-Status = Literal["served", "installed", "installable", "missing"]
+Status = Literal["served", "importable", "installed", "installable", "missing"]
 
 
 @dataclass(frozen=True)
@@ -210,7 +210,9 @@ class _Finder:
 
     def _status(self, module: _Module, adapter: Adapter | None) -> Status:
         if adapter:
-            return "served"
+            rules = adapter.rules_for(module.name, "extension", "package")
+            is_hollow = all(rule.import_only and not rule.contents for rule in rules)
+            return "importable" if is_hollow else "served"
         locations = {module.location, module.target and module.target.location}
         if locations & self._repository.binaries or _installed_file(module.name):
             return "installed"
@@ -240,7 +242,7 @@ def _drop_needless_fallbacks(extensions: list[Extension]) -> None:
         for extension in extensions:
             for use in extension.uses:
                 if use.path == fallback.path and use.line in fallback.fallback_for:
-                    yield extension.status in ("served", "installed")
+                    yield extension.status in ("served", "importable", "installed")
 
     needless = {
         use
