@@ -20,6 +20,7 @@ else:
 
 HOOKS = [name for name, adapter in adapters().items() if not adapter.optional]
 OPTIONAL = [name for name, adapter in adapters().items() if adapter.optional]
+ADDABLE = [name for name, adapter in adapters().items() if adapter.can_be_added]
 REPLACEABLE = [name for name, adapter in adapters().items() if adapter.replaceable]
 
 
@@ -53,8 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--add",
         action="append",
         default=[],
-        choices=OPTIONAL,
-        help="turn on an optional hook. "
+        choices=ADDABLE,
+        help="turn on an optional hook, or supply a package even to code that has a fallback. "
         + " ".join(f"{x}: {adapters()[x].summary}" for x in OPTIONAL).replace("%", "%%"),
     )
     parser.add_argument(
@@ -71,8 +72,9 @@ def run(options: argparse.Namespace) -> int:
     _prepend(environment, "PYTHONPATH", os.path.dirname(_startup.__file__))
     # A run within a run keeps the outer one's options.
     chosen = {x: [*settings.read_list(x), *getattr(options, x)] for x in settings.LISTS}
-    if both := sorted({*chosen["without"]} & {*chosen["replace"]}):
-        raise UsageError(f"run: --replace {both[0]} needs the hook that --without turns off")
+    for option in "replace", "add":
+        if both := sorted({*chosen["without"]} & {*chosen[option]}):
+            raise UsageError(f"run: --{option} {both[0]} needs the hook that --without turns off")
     environment |= {settings.LISTS[option]: ",".join(names) for option, names in chosen.items()}
     if options.device is not None:
         environment[settings.DEVICE] = _checked_device(options.device)

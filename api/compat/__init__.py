@@ -52,24 +52,26 @@ def install(
 
     Args:
         without: the names of adapters to leave out.
-        replace: adapters that are to stand in for their package even if it is installed. Of cvops'
-            own, only "spconv" can.
+        replace: adapters that are to stand in for their package even if it is installed. `cvops run
+            --help` lists those that can, such as "spconv".
         add: optional adapters to install too, such as "mmcv-onnx", which exports mmcv's ops as
-            mmcv's own ONNX nodes.
+            mmcv's own ONNX nodes. Naming one such as "torch_scatter" supplies its package even to
+            programs that have a fallback for it.
 
     Raises:
-        ValueError: if a name is not one of those offered, or is both left out and replaced.
+        ValueError: if a name is not one of those offered, or is both left out and asked for.
         RuntimeError: if a package to replace has been imported already.
     """
     known = adapters().values()
     _check_choice("without", without, [each.name for each in known if not each.optional])
     _check_choice("replace", replace, [each.name for each in known if each.replaceable])
-    _check_choice("add", add, [each.name for each in known if each.optional])
-    if both := sorted({*without} & {*replace}):
-        raise ValueError(f"install: {both} are in both without and replace; expected only one")
+    _check_choice("add", add, [each.name for each in known if each.can_be_added])
+    for name, chosen in ("replace", replace), ("add", add):
+        if both := sorted({*without} & {*chosen}):
+            raise ValueError(f"install: {both} are in both without and {name}; expected only one")
     for adapter in known:
         if adapter.name in add if adapter.optional else adapter.name not in without:
-            adapter.install(replace=adapter.name in replace)
+            adapter.install(replace=adapter.name in replace, add=adapter.name in add)
 
 
 def uninstall() -> None:

@@ -50,13 +50,18 @@ class Adapter:
         self.name, self.summary = name, summary
         self.optional, self.replaceable = optional, replaceable
         self.rules: list[Rule] = []
-        self.is_installed = self.is_replacing = False
+        self.is_installed = self.is_replacing = self.is_added = False
         # The original of everything that is replaced in a module or a class, by its full name.
         self.originals: dict[str, Any] = {}
         self._undo: list[Callable[[], object]] = []
 
     def __repr__(self) -> str:
         return f"Adapter({self.name!r})"
+
+    @property
+    def can_be_added(self) -> bool:
+        """Whether `--add` would make it supply more than it does by default."""
+        return self.optional or any(rule.keeps_fallbacks for rule in self.rules)
 
     def extension(
         self,
@@ -94,6 +99,8 @@ class Adapter:
         part_of: str | None = None,
         in_place_of: Collection[str] = (),
         if_importer_uses: Collection[str] = (),
+        keeps_fallbacks: bool = False,
+        needed_by: Collection[str] = (),
     ) -> None:
         """Declares a Python package or module that the adapter supplies where it is absent.
 
@@ -105,10 +112,19 @@ class Adapter:
             in_place_of: fingerprints of whole files. The module is then supplied only instead of
                 such a file, which is for one that cannot even be imported.
             if_importer_uses: as for `extension`.
+            keeps_fallbacks: whether the package stays absent for a program that has code of its
+                own to fall back on, unless `--add` asks for the adapter.
+            needed_by: top-level packages that get it even though they seem to have such code.
         """
-        check_not_strings("package", in_place_of=in_place_of, if_importer_uses=if_importer_uses)
+        check_not_strings(
+            "package",
+            in_place_of=in_place_of,
+            if_importer_uses=if_importer_uses,
+            needed_by=needed_by,
+        )
         for name in names:
             rule = Rule("package", name, contents, part_of=part_of, in_place_of=in_place_of)
+            rule = rule._replace(keeps_fallbacks=keeps_fallbacks, needed_by=needed_by)
             self.rules.append(rule._replace(if_importer_uses=if_importer_uses))
 
     def build(self, *names: str, contents: Contents, importable: bool = False) -> None:
@@ -159,13 +175,14 @@ class Adapter:
         """Returns the declarations for a module's full name, of the given kinds or of all."""
         return [x for x in self.rules if (not kinds or x.kind in kinds) and x.matches(name)]
 
-    def install(self, replace: bool = False) -> None:
+    def install(self, replace: bool = False, add: bool = False) -> None:
         """Applies the adapter to modules that are imported already, and to those imported later.
 
         A second call is harmless.
 
         Args:
             replace: whether its packages stand in even for installed ones.
+            add: whether they are supplied even to programs that could do without them.
 
         Raises:
             RuntimeError: if a package to replace has been imported already.
@@ -177,6 +194,7 @@ class Adapter:
                         f"install: {name} is imported already; replace it before that"
                     )
             self.is_replacing = True
+        self.is_added |= add
         if not self.is_installed:
             self.is_installed = True
             _import_hook.add(self)
@@ -184,7 +202,7 @@ class Adapter:
     def uninstall(self) -> None:
         """Undoes all that the adapter has done, the latest first."""
         if self.is_installed:
-            self.is_installed = self.is_replacing = False
+            self.is_installed = self.is_replacing = self.is_added = False
             _import_hook.remove(self)
         while self._undo:
             self._undo.pop()()

@@ -12,6 +12,7 @@ from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
+from cvops.compat._events import notify
 from cvops.compat._fingerprint import fingerprint
 from cvops.compat._rule import Rule
 from cvops.compat._stand_in import StandInLoader, answer_builds, is_stand_in, overlay
@@ -105,7 +106,24 @@ def _is_due(adapter: Adapter, rule: Rule, found: ModuleSpec | None) -> bool:
         return is_source and fingerprint(origin) in rule.in_place_of
     if adapter.is_replacing if rule.kind == "package" else _is_compiled(origin):
         return True
-    return found is None or _is_bare_folder(found)
+    is_absent = found is None or _is_bare_folder(found)
+    return is_absent and not _leaves_to_fallback(adapter, rule)
+
+
+def _leaves_to_fallback(adapter: Adapter, rule: Rule) -> bool:
+    if not rule.keeps_fallbacks or adapter.is_added:
+        return False
+    from cvops.compat._fallbacks import falls_back
+
+    frame, is_probe = _importer()
+    importer = frame.f_globals.get("__name__", "") if frame else ""
+    if not is_probe and importer.partition(".")[0] in rule.needed_by:
+        return False
+    if not falls_back(frame, is_probe):
+        return False
+    reason = f"{importer} can do without it. Pass --add {adapter.name} to supply it anyway"
+    notify("declined", adapter.name, rule.pattern, reason)
+    return True
 
 
 def _is_compiled(path: str | None) -> bool:
@@ -130,15 +148,22 @@ def _is_supplied(package: str) -> bool:
     return spec is not None and isinstance(spec.loader, StandInLoader)
 
 
+def _importer() -> tuple[FrameType | None, bool]:
+    """Returns the frame that asked for the module, and whether it only called `find_spec`."""
+    frame: FrameType | None = sys._getframe()
+    entry = None
+    for is_importlib in False, True:  # The finders' frames come first, and then importlib's.
+        while frame and _is_importlib(frame) == is_importlib:
+            entry, frame = frame, frame.f_back
+    return frame, entry is not None and entry.f_code.co_name == "find_spec"
+
+
 def _importer_uses(*words: str) -> bool:
     """Whether the code that asked for the import in progress contains one of the words."""
     import linecache
     import marshal
 
-    frame: FrameType | None = sys._getframe()
-    for is_importlib in False, True:  # The finders' frames come first, and then importlib's.
-        while frame and _is_importlib(frame) == is_importlib:
-            frame = frame.f_back
+    frame, _ = _importer()
     if frame is None:
         return False
     source = "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))

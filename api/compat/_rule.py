@@ -26,6 +26,8 @@ class Rule(NamedTuple):
     part_of: str | None = None
     in_place_of: Collection[str] = ()
     importable: bool = False
+    keeps_fallbacks: bool = False
+    needed_by: Collection[str] = ()
 
     def matches(self, name: str) -> bool:
         return matches(self.pattern, name)

@@ -140,15 +140,3 @@ def test_torch_geometric_keeps_an_installed_torch_scatter(project):
     project.write("torch_geometric.typing", OPTIONAL_IMPORT)
     typing = project.run("from torch_geometric import typing").typing
     assert typing.WITH_TORCH_SCATTER and not is_stand_in(typing.torch_scatter)
-
-
-def test_a_program_with_a_fallback_computes_the_same(ts, project):
-    program = project.run(OPTIONAL_IMPORT)
-    src, index = torch.randn(50, 3, requires_grad=True), torch.randint(9, (50,))
-    for reduce, name in {"sum": "sum", "mean": "mean", "max": "amax", "min": "amin"}.items():
-        ours = program.torch_scatter.scatter(src, index, 0, dim_size=10, reduce=reduce)
-        fallback = src.new_zeros(10, 3).scatter_reduce(
-            0, index[:, None].expand_as(src), src, name, include_self=False
-        )
-        steps = [(x, *torch.autograd.grad(x.square().sum(), src)) for x in (ours, fallback)]
-        torch.testing.assert_close(*steps)

@@ -6,7 +6,7 @@ adapter = Adapter(
     "pointnet2", "`pointnet2_ops`, `pointnet2._ext`, and the batch and stack forms of OpenPCDet."
 )
 adapter.extension("pointnet2_ops._ext", contents=f"{__name__}.extension")
-adapter.package("pointnet2_ops", contents={"__version__": "3.0.0"})
+adapter.package("pointnet2_ops", contents={"__version__": "3.0.0"}, keeps_fallbacks=True)
 adapter.package(
     "pointnet2_ops.pointnet2_utils", contents=f"{__name__}.utils", part_of="pointnet2_ops"
 )
