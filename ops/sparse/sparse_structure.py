@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 import cvops.ops.sparse._exported  # noqa: F401 (declares operators)
+from cvops.ops.core._arguments import joined
 from cvops.ops.points._rows import reduce_rows
 from cvops.ops.sparse._moving import sparse_to_dense
 from cvops.ops.sparse._pairs import Pairs, Sites, is_capturing
@@ -43,27 +47,96 @@ def scatter_nd(indices: Tensor, updates: Tensor, shape: Sequence[int]) -> Tensor
     return updates.new_zeros(sizes).index_put_(row_in_union.unbind(1), values, accumulate=True)
 
 
+# The constructors that only store their arguments, and which `successor` may therefore skip.
+PLAIN_CONSTRUCTORS: set[Callable[..., None]] = set()
+_new = object.__new__
+
+
 def successor(x: Sparse, features: Tensor, sites: Sites | None = None) -> Sparse:
-    """Returns a tensor of x's class with x's stored rulebooks, at x's sites or else at `sites`."""
+    """Returns a tensor of x's class with x's stored rulebooks, at x's sites or else at `sites`.
+
+    A network calls this several times a layer, and its host is often its bottleneck.
+    """
+    kind = type(x)
+    if is_dynamo_compiling() or kind.__init__ not in PLAIN_CONSTRUCTORS:
+        return _constructed(x, features, sites)
+    result = _new(kind)
+    result.features = features
     if sites is None:
-        result = type(x)(features, x.indices, x.spatial_shape, x.batch_size, x.grid)
-        result._unkeyed_pairs = getattr(x, "_unkeyed_pairs", {})
+        shape = x.spatial_shape
+        result.indices = x.indices
+        result.spatial_shape = shape.copy() if type(shape) is list else [*map(int, shape)]
+        result.batch_size = x.batch_size
+        result._unkeyed_pairs = x._unkeyed_pairs
     else:
-        result = type(x)(features, sites.indices, list(sites.shape), sites.batch_size, x.grid)
+        result.indices = sites.indices
+        result.spatial_shape = list(sites.shape)
+        result.batch_size = sites.batch_size
+    result.grid = x.grid
     result.indice_dict = x.indice_dict
+    for name in x._inherited:
+        setattr(result, name, getattr(x, name))
+    return result
+
+
+def _constructed(x: Sparse, features: Tensor, sites: Sites | None) -> Sparse:
+    """`successor` for a compiled graph, and for a class with its own constructor, as mmcv's is."""
+    unkeyed = getattr(x, "_unkeyed_pairs", {}) if sites is None else {}
+    indices, batch_size, shape = sites or (x.indices, x.batch_size, x.spatial_shape)
+    shape = shape if sites is None else list(shape)
+    if getattr(x, "_takes_usual_arguments", True):
+        result = type(x)(features, indices, shape, batch_size, x.grid)
+    else:
+        result = copy.copy(x)
+        result.features, result.indices = features, indices
+        result.spatial_shape, result.batch_size = [int(side) for side in shape], batch_size
+    result.indice_dict, result._unkeyed_pairs = x.indice_dict, unkeyed
     for name in getattr(x, "_inherited", ()):
         setattr(result, name, getattr(x, name))
     return result
 
 
-def _add_by_site(x: Sparse, y: SparseConvTensor) -> Sparse:
-    sites, others = (Sites.of(each.indices, each.batch_size, each.spatial_shape) for each in (x, y))
-    grid, other_grid = (sites.batch_size, sites.shape), (others.batch_size, others.shape)
-    if grid != other_grid:
-        raise ValueError(
-            f"cannot add sparse tensors with batch_size and spatial_shape {grid} and "
-            f"{other_grid}; expected the same grid"
-        )
+def _common_grid(tensors: Sequence[SparseConvTensor]) -> Sites:
+    """Returns the first tensor's sites, after checking that all the tensors have its grid."""
+    first, *others = (Sites.of(x.indices, x.batch_size, x.spatial_shape) for x in tensors)
+    for other in others:
+        grid, other_grid = (first.batch_size, first.shape), (other.batch_size, other.shape)
+        if grid != other_grid:
+            raise ValueError(
+                f"cannot add sparse tensors with batch_size and spatial_shape {grid} and "
+                f"{other_grid}; expected the same grid"
+            )
+    return first
+
+
+def sum_by_site(tensors: Sequence[Sparse]) -> Sparse:
+    """Adds tensors on one grid. The sum has one row for each site of any of them, sorted."""
+    sites, widths = _common_grid(tensors), [x.features.shape[1] for x in tensors]
+    if any(width != widths[0] for width in widths):
+        raise ValueError(f"cannot add sparse tensors with {widths} channels; expected as many each")
+    indices = torch.cat([x.indices for x in tensors])
+    if can_read(indices):
+        check_coordinates(indices, sites.batch_size, sites.shape)
+    union, row_in_union, counts = distinct_cells(indices)
+    sums = reduce_rows(joined([x.features for x in tensors], 0), row_in_union, counts, "sum")
+    return successor(tensors[0], sums, sites._replace(indices=union))
+
+
+def _plainly_share_a_grid(x: SparseConvTensor, y: SparseConvTensor) -> bool:
+    """Compares the grids if that needs no conversion from NumPy arrays or tensors."""
+    return (
+        type(x.spatial_shape) is type(y.spatial_shape) is list
+        and type(x.batch_size) is type(y.batch_size) is int
+        and x.spatial_shape == y.spatial_shape
+        and x.batch_size == y.batch_size
+    )
+
+
+def _add_by_site(x: Sparse, y: Any) -> Sparse:
+    # This is a residual connection, which should not pay for the checks.
+    if x.indices is y.indices and _plainly_share_a_grid(x, y):
+        return successor(x, x.features + y.features)
+    _common_grid((x, y))
     if x.indices is y.indices:
         return successor(x, x.features + y.features)
     if is_capturing(x.indices) or not can_read(x.indices):
@@ -73,11 +146,7 @@ def _add_by_site(x: Sparse, y: SparseConvTensor) -> Sparse:
         return successor(x, torch.where(is_same, x.features + y.features, torch.nan))
     if x.indices.shape == y.indices.shape and (x.indices == y.indices).all():
         return successor(x, x.features + y.features)
-    indices = torch.cat([x.indices, y.indices])
-    check_coordinates(indices, sites.batch_size, sites.shape)
-    union, row_in_union, counts = distinct_cells(indices)
-    sums = reduce_rows(torch.cat([x.features, y.features]), row_in_union, counts, "sum")
-    return successor(x, sums, sites._replace(indices=union))
+    return sum_by_site([x, y])
 
 
 def _mover(device: torch.device, non_blocking: bool, copy: bool) -> Callable[[Any], Any]:
@@ -106,6 +175,9 @@ class SparseConvTensor:
     Sparse layers take and return this type. Each argument becomes an attribute of the same name,
     which you may change. `x + y` adds two sparse tensors site by site.
 
+    A layer's result has its input's class. If a subclass has its own constructor, that is called
+    with the five arguments below. If it cannot take them, the result starts as a shallow copy.
+
     Args:
         features: (N, C), one row for each active site.
         indices: (N, 1 + n) int32 or int64: each row's batch index, and then its n coordinates. The
@@ -132,7 +204,20 @@ class SparseConvTensor:
                   [0., 0., 7.]]]])
     """
 
-    _unkeyed_pairs: dict[Any, Pairs]  # of earlier submanifold layers, by kernel and dilation
+    # The rulebooks of earlier submanifold layers, by kernel and dilation. It is replaced and never
+    # edited, so tensors can share it.
+    _unkeyed_pairs: dict[Any, Pairs] = {}  # noqa: RUF012
+    _inherited: tuple[str, ...] = ()  # further attributes that pass to a layer's result
+    _takes_usual_arguments = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        usual = "self", "features", "indices", "spatial_shape", "batch_size", "grid"
+        try:
+            inspect.signature(cls.__init__).bind(*usual)
+            cls._takes_usual_arguments = True
+        except TypeError:
+            cls._takes_usual_arguments = False
 
     def __init__(
         self,
@@ -189,7 +274,7 @@ class SparseConvTensor:
         if self.indices.device == features.device and not copy:
             return self if features is self.features else successor(self, features)
         result, move = successor(self, features), _mover(features.device, non_blocking, copy)
-        for name in "indices", "grid", "indice_dict", *getattr(self, "_inherited", ()):
+        for name in "indices", "grid", "indice_dict", *self._inherited:
             setattr(result, name, move(getattr(self, name)))
         result._unkeyed_pairs = {}  # a cache that is cheaper to refill than to move
         return result
@@ -242,3 +327,6 @@ class SparseConvTensor:
         """Makes a sparse tensor of the cells of `(B, *spatial_shape, C)` that are not all zeros."""
         indices = (x != 0).any(-1).nonzero()
         return cls(x[indices.unbind(1)], indices.to(torch.int32), list(x.shape[1:-1]), x.shape[0])
+
+
+PLAIN_CONSTRUCTORS.add(SparseConvTensor.__init__)
