@@ -153,7 +153,14 @@ if not _needs_no_ops():
     from cvops.ops.sparse.sparse_conv_onto import SparseConvOnto
     from cvops.ops.sparse.sparse_fusion import fused_sparse_conv
     from cvops.ops.sparse.sparse_modules import SparseModule, SparseSequential
-    from cvops.ops.sparse.sparse_pool import SparseMaxPool2d, SparseMaxPool3d
+    from cvops.ops.sparse.sparse_pool import (
+        SparseAvgPool2d,
+        SparseAvgPool3d,
+        SparseGlobalAvgPool,
+        SparseGlobalMaxPool,
+        SparseMaxPool2d,
+        SparseMaxPool3d,
+    )
     from cvops.ops.sparse.sparse_structure import SparseConvTensor, scatter_nd
     from cvops.ops.text.contour_expand import contour_expand
     from cvops.ops.text.pixel_group import pixel_group
@@ -229,12 +236,16 @@ __all__ = [
     "SimpleRoIAlign",
     "SoftmaxFocalLoss",
     "SoftmaxFocalLossFunction",
+    "SparseAvgPool2d",
+    "SparseAvgPool3d",
     "SparseConv2d",
     "SparseConv3d",
     "SparseConvOnto",
     "SparseConvTensor",
     "SparseConvTranspose2d",
     "SparseConvTranspose3d",
+    "SparseGlobalAvgPool",
+    "SparseGlobalMaxPool",
     "SparseInverseConv2d",
     "SparseInverseConv3d",
     "SparseMaxPool2d",
