@@ -7,7 +7,9 @@ from torch import Tensor
 
 from cvops.ops.core._arguments import function_form
 from cvops.ops.points._rows import gather_rows, reduce_rows
+from cvops.ops.segments.reduce import scatter_reduce
 from cvops.ops.sparse._moving import sparse_conv, sparse_maximum
+from cvops.ops.sparse._sum_pool import sparse_sum_pool
 from cvops.registry import Operator
 from cvops.registry.checks import INTEGER_DTYPES, check_tensor
 from cvops.registry.tensors import can_read, widened
@@ -110,6 +112,13 @@ def pool_lists(
     table = _scattered(targets, outputs, rows).int()
     pair_features = gather_rows(features, inputs.flatten())
     return maximum(reduce_rows(pair_features, targets.flatten(), table.flatten(), "max"), table)
+
+
+def average_lists(features: Tensor, pairs: Tensor, counts: Tensor, rows: int) -> Tensor:
+    inputs, outputs = _pair_rows(pairs, counts, features.shape[0], rows)
+    if (table := _as_rulebook(inputs, outputs, features.shape[0], rows)) is not None:
+        return sparse_sum_pool(features, table, True)
+    return scatter_reduce(gather_rows(features, inputs.flatten()), outputs.flatten(), "mean", rows)
 
 
 def indice_maxpool(

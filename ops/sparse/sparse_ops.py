@@ -75,6 +75,12 @@ def get_indice_pairs(
         more = per_axis("out_padding", out_padding, len(spatial_shape))
         check_unused("get_indice_pairs", "a layer that is not transposed", 0, out_padding=more)
     found = Pairs.find(Sites.of(indices, batch_size, spatial_shape), geometry, subm)
+    return found.outputs.indices.int(), *pair_lists(found)
+
+
+def pair_lists(found: Pairs) -> tuple[Tensor, Tensor]:
+    """Returns each tap's input and output rows (K, 2, N), and its number of pairs (K,)."""
+    subm = found.is_submanifold
     # Even where rows share a site, a tap has at most one input for each output of a submanifold
     # layer, and at most one output for each input of another layer. The lists are built from that
     # side.
@@ -85,4 +91,4 @@ def get_indice_pairs(
     partners = partners.T.gather(1, rows)
     rows = torch.where(partners < 0, -1, rows.int())
     pairs = torch.stack([partners, rows] if subm else [rows, partners], 1).clamp(min=-1)
-    return found.outputs.indices.int(), pairs.contiguous(), (rows >= 0).sum(1, dtype=torch.int32)
+    return pairs.contiguous(), (rows >= 0).sum(1, dtype=torch.int32)

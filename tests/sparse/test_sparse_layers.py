@@ -323,12 +323,13 @@ def test_spconvs_layers_keep_what_its_checkpoints_depend_on():
 
 
 @pytest.mark.parametrize("kind", [partial(spconv.SparseConv3d, 3, 4), spconv.SparseMaxPool3d])
-def test_the_voxel_count_is_recorded_in_training(kind):
+def test_the_voxel_count_is_recorded(kind):
     layer, name = kind(2, record_voxel_count=True), "max_num_voxels_during_training"
     layer.load_state_dict(kind(2).state_dict())
     most = len(layer(scattered(on_the_cpu, spconv, share=0.1)).features)
     layer(scattered(on_the_cpu, spconv, share=0.01))
-    layer.eval()(scattered(on_the_cpu, spconv, share=1))
+    assert layer.get_max_num_voxels().tolist() == [most]
+    most = len(layer.eval()(scattered(on_the_cpu, spconv, share=1)).features)
     twin = kind(2, record_voxel_count=True)
     twin.load_state_dict(layer.state_dict())
     assert getattr(twin, name).tolist() == [most]

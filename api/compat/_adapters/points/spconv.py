@@ -1,21 +1,43 @@
-"""The packages `spconv` and `cumm`, as far as mmdetection3d, OpenPCDet and Pointcept use them."""
+"""The package `spconv`, and the little of `cumm` that programs written for it use."""
 
 from functools import partial
 
 from cvops.compat import Adapter
 
 _NAMES = "cvops.compat._extensions.spconv"
+# A program may assign to these, which changes nothing.
+_CONSTANTS = {
+    "ALL_WEIGHT_IS_KRSC": True,
+    "FILTER_HWIO": False,
+    "SPCONV_ALLOW_TF32": False,
+    "SPCONV_DO_SORT": True,
+    "SPCONV_FX_TRACE_MODE": False,
+    "SPCONV_USE_DIRECT_TABLE": True,
+}
 
 adapter = Adapter("spconv", "`spconv.pytorch`, if spconv is not installed.", replaceable=True)
 adapter.package("spconv", contents=f"{_NAMES}:TOP_LEVEL")
 
 _part = partial(adapter.package, part_of="spconv")
-_part("spconv.constants", contents={"SPCONV_USE_DIRECT_TABLE": True})
-_part("spconv.core", contents=f"{_NAMES}:TOP_LEVEL")
-_part("spconv.pytorch", contents=f"{_NAMES}:LAYERS")
-_part(*(f"spconv.pytorch.{x}" for x in ("conv", "core", "pool")), contents=f"{_NAMES}:LAYERS")
-_part("spconv.pytorch.modules", contents=f"{_NAMES}:MODULES")
-_part("spconv.pytorch.ops", contents={})  # CenterPoint imports it, and uses nothing of it.
+_part("spconv.constants", contents=_CONSTANTS)
+_part("spconv.core", contents=f"{_NAMES}:CORE")
+_part("spconv.tools", contents=f"{_NAMES}:TOOLS")
 _part("spconv.utils", contents=f"{_NAMES}:UTILS")
+
+_part("spconv.pytorch", contents=f"{_NAMES}:PYTORCH")
+for _name in "conv", "core", "identity", "modules", "pool", "spatial", "tables":
+    _part(f"spconv.pytorch.{_name}", contents=f"{_NAMES}:LAYERS")
+for _name in "functional", "hash", "ops", "utils":
+    _part(f"spconv.pytorch.{_name}", contents=f"cvops.compat.spconv.{_name}")
+
+# spconv 1 had no `pytorch` in its modules' names.
+for _name in "conv", "identity", "modules", "pool", "tables":
+    _part(f"spconv.{_name}", contents=f"{_NAMES}:VERSION_1")
+_part("spconv.ops", contents=f"{_NAMES}:VERSION_1_OPS")
+
 _part("cumm", contents={})
-adapter.package("cumm.tensorview", contents=f"{_NAMES}:TENSORVIEW", part_of="cumm")
+_cumm = partial(adapter.package, part_of="cumm")
+_cumm("cumm.tensorview", contents=f"{_NAMES}:TENSORVIEW")
+# A layer that spconv has pickled names a class of this module.
+_cumm("cumm.core_cc", contents={})
+_cumm("cumm.core_cc.tensorview_bind", contents=f"{_NAMES}:TENSORVIEW_BINDINGS")

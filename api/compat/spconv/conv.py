@@ -1,39 +1,33 @@
-"""The sparse layers of `spconv.pytorch` 2.3. `cvops run` offers them under that name.
-
-The options that choose among spconv's own algorithms (`algo`, `fp32_accum` and
-`large_kernel_fast_algo`) are accepted and change nothing. Sums are always at least float32.
-
-Models trained with spconv depend on four of its quirks, so these layers have them too. A pointwise
-weight is not transposed, a submanifold layer ignores its stride, a dilated transposed layer crops
-its result, and a pooled maximum is at least 0.
-"""
+"""spconv's convolutions."""
 
 from __future__ import annotations
 
-import enum
-from collections import OrderedDict
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Proxy
 
 from cvops.compat import _sparse_quirks
+from cvops.compat.spconv import _fx
+from cvops.compat.spconv._checkpoints import from_layout, saved_layout
+from cvops.compat.spconv._voxel_count import CountsVoxels
+from cvops.compat.spconv.core import NO_INT8, Activation, ConvAlgo
+from cvops.compat.spconv.modules import SparseModule
 from cvops.ops.core._arguments import Size
-from cvops.ops.sparse import _layers, _sequential, sparse_structure
+from cvops.ops.sparse import _layers
+from cvops.ops.sparse._epilogue import Epilogue
 from cvops.ops.sparse._pairs import Geometry
-from cvops.ops.sparse.sparse_structure import Sparse
-from cvops.registry.torch_internals import before_loading, copy_stored_versions
+from cvops.ops.sparse._weight_layout import NotesWeightLayout
+from cvops.ops.sparse.sparse_structure import Sparse, successor
+from cvops.registry.torch_internals import before_loading
 
 __all__ = [
-    "ConvAlgo",
-    "Identity",
-    "RemoveGrid",
     "SparseConv1d",
     "SparseConv2d",
     "SparseConv3d",
     "SparseConv4d",
-    "SparseConvTensor",
     "SparseConvTranspose1d",
     "SparseConvTranspose2d",
     "SparseConvTranspose3d",
@@ -43,249 +37,26 @@ __all__ = [
     "SparseInverseConv2d",
     "SparseInverseConv3d",
     "SparseInverseConv4d",
-    "SparseMaxPool",
-    "SparseMaxPool1d",
-    "SparseMaxPool2d",
-    "SparseMaxPool3d",
-    "SparseMaxPool4d",
-    "SparseModule",
-    "SparseSequential",
     "SubMConv1d",
     "SubMConv2d",
     "SubMConv3d",
     "SubMConv4d",
-    "ToDense",
-    "convert_state_dict",
 ]
 
 
-class ConvAlgo(enum.Enum):
-    """spconv's names for its algorithms. A layer accepts any of them, and computes the same.
-
-    Attributes:
-        Native: spconv's gather, GEMM and scatter.
-        MaskImplicitGemm: spconv's implicit GEMM.
-        MaskSplitImplicitGemm: a variant of that.
-
-    Example:
-        >>> from cvops.compat import spconv
-        >>> spconv.SubMConv3d(4, 8, 3, algo=spconv.ConvAlgo.Native).algo
-        <ConvAlgo.Native: 0>
-    """
-
-    Native = 0
-    MaskImplicitGemm = 1
-    MaskSplitImplicitGemm = 2
+def activated(features: Tensor, activation: Activation, slope: float) -> Tensor:
+    if activation.name == "ReLU":
+        return features.relu()
+    if activation.name == "Sigmoid":
+        return features.sigmoid()
+    return F.leaky_relu(features, slope) if activation.name == "LeakyReLU" else features
 
 
-class SparseConvTensor(sparse_structure.SparseConvTensor):
-    """`cvops.SparseConvTensor` with spconv's further arguments, and with the same methods.
-
-    Args:
-        features: (N, C), one row for each active site.
-        indices: (N, 1 + n) int32 or int64: each row's batch index, and then its n coordinates.
-        spatial_shape: the n sides of the grid.
-        batch_size: the number of scenes in the batch.
-        grid: scratch memory, which is passed on and never used.
-        voxel_num: passed on to the layers' results, and otherwise unused.
-        indice_dict: the rulebooks of earlier layers, by `indice_key`. Pass another tensor's to keep
-            them when you build a tensor by hand.
-
-    State dict:
-        It is not a module, and has none.
-
-    Example:
-        >>> from cvops.compat import spconv
-        >>> x = spconv.SparseConvTensor(torch.ones(1, 4), torch.tensor([[0, 2, 3]]), (8, 8), 1)
-        >>> y = spconv.SubMConv2d(4, 6, 3, indice_key="fine")(x)
-        >>> stored = y.indice_dict
-        >>> z = spconv.SparseConvTensor(-y.features, y.indices, (8, 8), 1, indice_dict=stored)
-        >>> list(z.indice_dict), z.dense().shape
-        (['fine'], torch.Size([1, 6, 8, 8]))
-    """
-
-    _inherited = ("voxel_num",)
-
-    def __init__(
-        self,
-        features: Tensor,
-        indices: Tensor,
-        spatial_shape: Any,
-        batch_size: int,
-        grid: Any = None,
-        voxel_num: Tensor | None = None,
-        indice_dict: dict[Any, Any] | None = None,
-    ) -> None:
-        super().__init__(features, indices, spatial_shape, batch_size, grid)
-        self.voxel_num, self.indice_dict = voxel_num, {} if indice_dict is None else indice_dict
+def _activate(layer: SparseConvolution, _: Any, result: Sparse) -> Sparse:
+    return result.replace_feature(activated(result.features, layer.act_type, layer.act_alpha))
 
 
-class SparseModule(nn.Module):
-    """The base class for a module that takes a whole `SparseConvTensor`.
-
-    `SparseSequential` passes the sparse tensor to such a module, and only its features to any
-    other. Derive your own sparse blocks, such as residual ones, from this class.
-
-    Args:
-        name: a label, kept as the attribute `name`.
-
-    Shape:
-        A subclass takes a `SparseConvTensor`, and usually returns one.
-
-    State dict:
-        It has no keys of its own.
-
-    Example:
-        >>> from cvops.compat import spconv
-        >>> class Double(spconv.SparseModule):
-        ...     def forward(self, x):
-        ...         return x + x
-        >>> features, sites = torch.tensor([[-1.0, 2]]), torch.tensor([[0, 1, 2]])
-        >>> x = spconv.SparseConvTensor(features, sites, (2, 3), batch_size=1)
-        >>> spconv.SparseSequential(Double())(x).features.tolist()
-        [[-2.0, 4.0]]
-    """
-
-    _takes_sparse_tensors = True
-
-    def __init__(self, name: str | None = None) -> None:
-        super().__init__()
-        self.name = name
-
-
-class SparseSequential(SparseModule, _sequential.Sequential):
-    """Runs sparse layers and ordinary torch modules one after another.
-
-    A `SparseModule` gets the whole sparse tensor. Any other module, such as `BatchNorm1d` or
-    `ReLU`, gets only the features (N, C), and its result becomes the features at the same sites.
-    Once a module has returned a plain tensor, as `ToDense` does, later modules get that.
-
-    Args:
-        *args: the modules in order, or one `OrderedDict` of named modules.
-        **kwargs: further modules by name, which run after those.
-
-    Shape:
-        It takes what its first module takes, and returns what its last one returns.
-
-    State dict:
-        Each module's keys, after its position or name: `0.weight`, `1.running_mean` and so on.
-
-    Example:
-        >>> from cvops.compat import spconv
-        >>> features, sites = torch.tensor([[-1.0, 2]]), torch.tensor([[0, 1, 2]])
-        >>> x = spconv.SparseConvTensor(features, sites, (2, 3), batch_size=1)
-        >>> spconv.SparseSequential(torch.nn.ReLU())(x).features.tolist()
-        [[0.0, 2.0]]
-        >>> block = spconv.SparseSequential(spconv.SubMConv2d(2, 8, 3), act=torch.nn.PReLU())
-        >>> block(x).features.shape, list(block.state_dict())
-        (torch.Size([1, 8]), ['0.weight', '0.bias', 'act.weight'])
-    """
-
-    def __init__(self, *args: Any, **kwargs: nn.Module) -> None:
-        super().__init__()
-        self._set_up(args, kwargs)
-
-
-class Identity(nn.Module):
-    """Returns its input, whether that is a sparse tensor or a plain one.
-
-    Shape:
-        It takes anything, and changes no shape.
-
-    State dict:
-        It has no keys.
-
-    Example:
-        >>> from cvops.compat import spconv
-        >>> x = spconv.SparseConvTensor(torch.ones(1, 4), torch.tensor([[0, 2, 3]]), (8, 8), 1)
-        >>> spconv.Identity()(x) is x
-        True
-    """
-
-    def forward(self, input: Any) -> Any:
-        return input
-
-
-class ToDense(SparseModule):
-    """`SparseConvTensor.dense` as a layer, to end the sparse part of a `SparseSequential`.
-
-    Args:
-        name: a label, kept as the attribute `name`.
-
-    Shape:
-        - Input: a sparse tensor with features (N, C).
-        - Output: a plain tensor `(batch_size, C, *spatial_shape)`, with zeros in the empty cells.
-
-    State dict:
-        It has no keys.
-
-    Example:
-        >>> from cvops.compat import spconv
-        >>> features, sites = torch.tensor([[-1.0, 2]]), torch.tensor([[0, 1, 2]])
-        >>> x = spconv.SparseConvTensor(features, sites, (2, 3), batch_size=1)
-        >>> spconv.ToDense()(x)[0, 1].tolist()
-        [[0.0, 0.0, 0.0], [0.0, 0.0, 2.0]]
-    """
-
-    def forward(self, x: SparseConvTensor) -> Tensor:
-        return x.dense()
-
-    if TYPE_CHECKING:  # nn.Module.__call__ is declared to return Any
-        __call__ = forward
-
-
-class RemoveGrid(SparseModule):
-    """Sets its input's `grid` to None, and returns that same sparse tensor.
-
-    The grid is scratch memory that cvops never uses. The layer exists for models that name it.
-
-    Args:
-        name: a label, kept as the attribute `name`.
-
-    Shape:
-        It takes any sparse tensor, and changes no shape.
-
-    State dict:
-        It has no keys.
-
-    Example:
-        >>> from cvops.compat import spconv
-        >>> features, sites = torch.tensor([[-1.0, 2]]), torch.tensor([[0, 1, 2]])
-        >>> x = spconv.SparseConvTensor(features, sites, (2, 3), batch_size=1)
-        >>> x.grid = torch.empty(6)
-        >>> spconv.RemoveGrid()(x).grid is None
-        True
-    """
-
-    def forward(self, x: Sparse) -> Sparse:
-        x.grid = None
-        return x
-
-    if TYPE_CHECKING:
-        __call__ = forward
-
-
-_VOXEL_COUNT = "max_num_voxels_during_training"
-
-
-def _record_voxel_count(layer: nn.Module) -> None:
-    """Tracks the layer's largest number of output sites, by which spconv sizes its exports."""
-    layer.register_buffer(_VOXEL_COUNT, torch.zeros(1, dtype=torch.int32))
-    layer.register_forward_hook(_raise_voxel_count)
-    before_loading(layer, _supply_voxel_count)
-
-
-def _raise_voxel_count(layer: nn.Module, _: Any, result: SparseConvTensor) -> None:
-    if layer.training:
-        getattr(layer, _VOXEL_COUNT).clamp_(min=result.features.shape[0])
-
-
-def _supply_voxel_count(layer: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Lets a checkpoint load that was made without `record_voxel_count`, as spconv does."""
-    state_dict.setdefault(prefix + _VOXEL_COUNT, torch.zeros(1, dtype=torch.int32))
-
-
-class SparseConvolution(SparseModule, _layers.Convolution):
+class SparseConvolution(SparseModule, CountsVoxels, NotesWeightLayout, _layers.Convolution):
     """The base of spconv's convolutions, which map one `SparseConvTensor` to another.
 
     A layer first builds a rulebook, which lists the input row that each tap
@@ -315,10 +86,16 @@ class SparseConvolution(SparseModule, _layers.Convolution):
         indice_key: a name for the rulebook, by which later submanifold or inverse layers reuse it.
         algo: accepted and ignored.
         fp32_accum: accepted and ignored.
-        record_voxel_count: whether to keep the largest number of output sites seen in training.
+        record_voxel_count: whether to keep the largest number of output sites that it has made.
             Submanifold and inverse layers ignore it.
+        act_type: an activation to apply last, as a `cumm.tensorview.gemm.Activation`. It may also
+            be assigned later.
+        act_alpha: the slope of a leaky ReLU below 0.
+        act_beta: unused, as in spconv.
         large_kernel_fast_algo: accepted and ignored.
         name: a label, kept as the attribute `name`.
+        device: the parameters' device.
+        dtype: the parameters' dtype.
 
     Shape:
         - Input: features (N, in_channels) and indices (N, 1 + ndim).
@@ -337,6 +114,10 @@ class SparseConvolution(SparseModule, _layers.Convolution):
         >>> spconv.SparseConvolution(1, 1, 4, kernel_size=3, padding=1)(x).indices[:, 1].tolist()
         [1, 2, 3, 4]
     """
+
+    _weight_layout = "spconv"
+    _outputs_first = True
+    act_alpha, act_beta = 0.0, 0.0
 
     def __init__(
         self,
@@ -357,19 +138,76 @@ class SparseConvolution(SparseModule, _layers.Convolution):
         algo: ConvAlgo | None = None,
         fp32_accum: bool | None = None,
         record_voxel_count: bool = False,
+        act_type: Activation = Activation.None_,
+        act_alpha: float = 0,
+        act_beta: float = 0,
         large_kernel_fast_algo: bool = False,
         name: str | None = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(name)
-        self.algo = algo
+        self.algo, self.fp32_accum = algo, fp32_accum
         sizes = in_channels, out_channels, kernel_size, stride, padding, dilation
         self._set_up(
             ndim, *sizes, groups, bias, subm, output_padding, transposed, inverse, indice_key
         )
-        if record_voxel_count and not (subm or inverse):
-            _record_voxel_count(self)
+        self.weight_shape = list(self._weight_shape())
+        self.act_type, self.act_alpha, self.act_beta = act_type, act_alpha, act_beta
+        self._count_voxels(record_voxel_count, has_new_sites=not (subm or inverse))
+        if saved_layout():
+            before_loading(self, SparseConvolution._load_weight_different_layout)
+        else:
+            self._watch_layout()
+        self.to(device=device, dtype=dtype)
 
-    _outputs_first = True
+    def forward(self, input: Sparse, add_input: Sparse | None = None) -> Sparse:
+        """Convolves `input`, and adds the features of `add_input` to the result row by row."""
+        if isinstance(input, Proxy):
+            added = () if add_input is None else (add_input,)
+            return _fx.record_layer(self, SparseConvolution.forward, input, *added)
+        result = self._forward_with(input, None)
+        if add_input is None:
+            return result
+        return successor(result, result.features + add_input.features)
+
+    if TYPE_CHECKING:  # nn.Module.__call__ is declared to return Any
+        __call__ = forward
+
+    def _forward_with(self, input: Sparse, epilogue: Epilogue | None) -> Sparse:
+        if input.features.is_quantized:
+            raise NotImplementedError(NO_INT8)
+        result = _layers.Convolution._forward_with(self, input, epilogue)
+        if self.inverse:  # An entry that was made from spconv's fields has to guess this.
+            result.batch_size = input.batch_size
+        return result
+
+    @property
+    def act_type(self) -> Activation:
+        return vars(self).get("act_type", Activation.None_)
+
+    @act_type.setter
+    def act_type(self, activation: Activation) -> None:
+        # A hook applies it, so that the many layers without one pay nothing.
+        vars(self)["act_type"] = activation
+        if activation.name != "None_" and "_activates" not in vars(self):
+            self._activates = True
+            self.register_forward_hook(_activate, prepend=True)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.act_type = self.act_type  # A pickle of spconv's own has the attribute and no hook.
+
+    def is_inverseable(self) -> bool:
+        return self.indice_key is not None and not self.subm
+
+    def _load_weight_different_layout(
+        self, state_dict: dict[str, Any], prefix: str, *_: Any
+    ) -> None:
+        """Obeys SPCONV_SAVED_WEIGHT_LAYOUT. A pickle of spconv's own names this method."""
+        key = f"{prefix}weight"
+        if (layout := saved_layout()) and key in state_dict:
+            state_dict[key] = from_layout(layout, self, key, state_dict[key])
 
     def _weight_shape(self) -> tuple[int, ...]:
         return self.out_channels, *self.kernel_size, self.in_channels // self.groups
@@ -415,7 +253,8 @@ class _Regular(SparseConvolution):
             False,
             indice_key,
             algo,
-            record_voxel_count=record_voxel_count,
+            fp32_accum,
+            record_voxel_count,
             name=name,
         )
 
@@ -443,7 +282,18 @@ class _Submanifold(SparseConvolution):
     ) -> None:
         sizes = in_channels, out_channels, kernel_size, stride, padding, dilation
         super().__init__(
-            self.ndim, *sizes, groups, bias, True, indice_key=indice_key, algo=algo, name=name
+            self.ndim,
+            *sizes,
+            groups,
+            bias,
+            True,
+            0,
+            False,
+            False,
+            indice_key,
+            algo,
+            fp32_accum,
+            name=name,
         )
 
 
@@ -462,80 +312,15 @@ class _Inverse(SparseConvolution):
         groups: int = 1,
     ) -> None:
         sizes = self.ndim, in_channels, out_channels, kernel_size, 1, 0, 1, groups
-        super().__init__(*sizes, bias, inverse=True, indice_key=indice_key, algo=algo, name=name)
-
-
-class SparseMaxPool(SparseModule, _sparse_quirks.MaxPool):
-    """The base of spconv's max pooling layers.
-
-    An output is each channel's maximum over the input sites under the kernel. As in spconv, it is
-    at least 0. With an `indice_key`, the layer can be the partner of an inverse convolution.
-
-    Args:
-        ndim: the number of spatial axes, from 1 to 4.
-        kernel_size: the kernel's sides. Like the other sizes, it is one number or one per axis.
-        stride: the step of the kernel. None means `kernel_size`.
-        padding: the empty cells added at both ends of each axis.
-        dilation: the spacing of the kernel's taps.
-        indice_key: a name under which to store the rulebook, for an inverse layer to use.
-        subm: whether to keep the input's sites and centre the kernel.
-        algo: accepted and ignored.
-        record_voxel_count: whether to keep the largest number of output sites seen in training.
-        name: a label, kept as the attribute `name`.
-
-    Shape:
-        - Input: features (N, C) and indices (N, 1 + ndim).
-        - Output: features (M, C) and sorted indices (M, 1 + ndim), or with `subm` the input's
-          indices.
-
-    State dict:
-        - `max_num_voxels_during_training`: (1,) int32, only with `record_voxel_count` and without
-          `subm`.
-
-    Example:
-        >>> from cvops.compat import spconv
-        >>> features, sites = torch.tensor([[-1.0], [-3]]), torch.tensor([[0, 2], [0, 3]])
-        >>> x = spconv.SparseConvTensor(features, sites, [8], batch_size=1)
-        >>> spconv.SparseMaxPool(1, kernel_size=2, stride=2)(x).features.tolist()
-        [[0.0]]
-    """
-
-    def __init__(
-        self,
-        ndim: int,
-        kernel_size: Size = 3,
-        stride: Size | None = 1,
-        padding: Size = 0,
-        dilation: Size = 1,
-        indice_key: str | None = None,
-        subm: bool = False,
-        algo: ConvAlgo | None = None,
-        record_voxel_count: bool = False,
-        name: str | None = None,
-    ) -> None:
-        super().__init__(name)
-        self.indice_key, self.algo = indice_key, algo
-        self._set_up(
-            ndim, kernel_size, kernel_size if stride is None else stride, padding, dilation, subm
+        super().__init__(
+            *sizes,
+            bias,
+            inverse=True,
+            indice_key=indice_key,
+            algo=algo,
+            fp32_accum=fp32_accum,
+            name=name,
         )
-        if record_voxel_count and not subm:
-            _record_voxel_count(self)
-
-
-class _MaxPool(SparseMaxPool):
-    def __init__(
-        self,
-        kernel_size: Size,
-        stride: Size | None = None,
-        padding: Size = 0,
-        dilation: Size = 1,
-        indice_key: str | None = None,
-        algo: ConvAlgo | None = None,
-        record_voxel_count: bool = False,
-        name: str | None = None,
-    ) -> None:
-        sizes = self.ndim, kernel_size, stride, padding, dilation
-        super().__init__(*sizes, indice_key, False, algo, record_voxel_count, name)
 
 
 class SparseConv1d(_Regular):
@@ -556,7 +341,7 @@ class SparseConv1d(_Regular):
         indice_key: a name under which to store the rulebook, for an inverse layer to use.
         algo: accepted and ignored.
         fp32_accum: accepted and ignored.
-        record_voxel_count: whether to keep the largest number of output sites seen in training.
+        record_voxel_count: whether to keep the largest number of output sites that it has made.
         large_kernel_fast_algo: accepted and ignored.
         name: a label, kept as the attribute `name`.
 
@@ -602,7 +387,7 @@ class SparseConv2d(_Regular):
         indice_key: a name under which to store the rulebook, for an inverse layer to use.
         algo: accepted and ignored.
         fp32_accum: accepted and ignored.
-        record_voxel_count: whether to keep the largest number of output sites seen in training.
+        record_voxel_count: whether to keep the largest number of output sites that it has made.
         large_kernel_fast_algo: accepted and ignored.
         name: a label, kept as the attribute `name`.
 
@@ -648,7 +433,7 @@ class SparseConv3d(_Regular):
         indice_key: a name under which to store the rulebook, for an inverse layer to use.
         algo: accepted and ignored.
         fp32_accum: accepted and ignored.
-        record_voxel_count: whether to keep the largest number of output sites seen in training.
+        record_voxel_count: whether to keep the largest number of output sites that it has made.
         large_kernel_fast_algo: accepted and ignored.
         name: a label, kept as the attribute `name`.
 
@@ -694,7 +479,7 @@ class SparseConv4d(_Regular):
         indice_key: a name under which to store the rulebook, for an inverse layer to use.
         algo: accepted and ignored.
         fp32_accum: accepted and ignored.
-        record_voxel_count: whether to keep the largest number of output sites seen in training.
+        record_voxel_count: whether to keep the largest number of output sites that it has made.
         large_kernel_fast_algo: accepted and ignored.
         name: a label, kept as the attribute `name`.
 
@@ -917,7 +702,7 @@ class SparseConvTranspose1d(_Transposed):
         indice_key: a name under which to store the rulebook, for an inverse layer to use.
         algo: accepted and ignored.
         fp32_accum: accepted and ignored.
-        record_voxel_count: whether to keep the largest number of output sites seen in training.
+        record_voxel_count: whether to keep the largest number of output sites that it has made.
         large_kernel_fast_algo: accepted and ignored.
         name: a label, kept as the attribute `name`.
 
@@ -963,7 +748,7 @@ class SparseConvTranspose2d(_Transposed):
         indice_key: a name under which to store the rulebook, for an inverse layer to use.
         algo: accepted and ignored.
         fp32_accum: accepted and ignored.
-        record_voxel_count: whether to keep the largest number of output sites seen in training.
+        record_voxel_count: whether to keep the largest number of output sites that it has made.
         large_kernel_fast_algo: accepted and ignored.
         name: a label, kept as the attribute `name`.
 
@@ -1009,7 +794,7 @@ class SparseConvTranspose3d(_Transposed):
         indice_key: a name under which to store the rulebook, for an inverse layer to use.
         algo: accepted and ignored.
         fp32_accum: accepted and ignored.
-        record_voxel_count: whether to keep the largest number of output sites seen in training.
+        record_voxel_count: whether to keep the largest number of output sites that it has made.
         large_kernel_fast_algo: accepted and ignored.
         name: a label, kept as the attribute `name`.
 
@@ -1055,7 +840,7 @@ class SparseConvTranspose4d(_Transposed):
         indice_key: a name under which to store the rulebook, for an inverse layer to use.
         algo: accepted and ignored.
         fp32_accum: accepted and ignored.
-        record_voxel_count: whether to keep the largest number of output sites seen in training.
+        record_voxel_count: whether to keep the largest number of output sites that it has made.
         large_kernel_fast_algo: accepted and ignored.
         name: a label, kept as the attribute `name`.
 
@@ -1244,195 +1029,3 @@ class SparseInverseConv4d(_Inverse):
     """
 
     ndim = 4
-
-
-class SparseMaxPool1d(_MaxPool):
-    """spconv's sparse max pooling in 1-D.
-
-    It has an output site wherever its kernel covers at least one input site, and takes each
-    channel's maximum over those sites. As in spconv, the result is at least 0. Every input that
-    equals the maximum gets the whole gradient.
-
-    Args:
-        kernel_size: the kernel's sides. Like the other sizes, it is one number or one per axis.
-        stride: the step of the kernel. None means `kernel_size`.
-        padding: the empty cells added at both ends of each axis.
-        dilation: the spacing of the kernel's taps.
-        indice_key: a name under which to store the rulebook, for an inverse layer to use.
-        algo: accepted and ignored.
-        record_voxel_count: whether to keep the largest number of output sites seen in training.
-        name: a label, kept as the attribute `name`.
-
-    Shape:
-        - Input: features (N, C) and indices (N, 2), on a grid (L,).
-        - Output: features (M, C) and sorted indices (M, 2). Each side of the grid becomes
-          `(side + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1`.
-
-    State dict:
-        - `max_num_voxels_during_training`: (1,) int32, only with `record_voxel_count`.
-
-    Example:
-        >>> from cvops.compat import spconv
-        >>> sites = torch.tensor([[0, 0], [0, 1], [0, 3]])
-        >>> features = torch.tensor([[1.0], [5], [-2]])
-        >>> x = spconv.SparseConvTensor(features, sites, [4], batch_size=1)
-        >>> spconv.SparseMaxPool1d(kernel_size=2, stride=2)(x).features.tolist()
-        [[5.0], [0.0]]
-    """
-
-    ndim = 1
-
-
-class SparseMaxPool2d(_MaxPool):
-    """spconv's sparse max pooling in 2-D.
-
-    It has an output site wherever its kernel covers at least one input site, and takes each
-    channel's maximum over those sites. As in spconv, the result is at least 0. Every input that
-    equals the maximum gets the whole gradient.
-
-    Args:
-        kernel_size: the kernel's sides. Like the other sizes, it is one number or one per axis.
-        stride: the step of the kernel. None means `kernel_size`.
-        padding: the empty cells added at both ends of each axis.
-        dilation: the spacing of the kernel's taps.
-        indice_key: a name under which to store the rulebook, for an inverse layer to use.
-        algo: accepted and ignored.
-        record_voxel_count: whether to keep the largest number of output sites seen in training.
-        name: a label, kept as the attribute `name`.
-
-    Shape:
-        - Input: features (N, C) and indices (N, 3), on a grid (H, W).
-        - Output: features (M, C) and sorted indices (M, 3). Each side of the grid becomes
-          `(side + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1`.
-
-    State dict:
-        - `max_num_voxels_during_training`: (1,) int32, only with `record_voxel_count`.
-
-    Example:
-        >>> from cvops.compat import spconv
-        >>> sites = torch.tensor([[0, 0, 0], [0, 0, 1], [0, 0, 3]])
-        >>> features = torch.tensor([[1.0], [5], [-2]])
-        >>> x = spconv.SparseConvTensor(features, sites, [4, 4], batch_size=1)
-        >>> spconv.SparseMaxPool2d(kernel_size=2, stride=2)(x).features.tolist()
-        [[5.0], [0.0]]
-    """
-
-    ndim = 2
-
-
-class SparseMaxPool3d(_MaxPool):
-    """spconv's sparse max pooling in 3-D.
-
-    It has an output site wherever its kernel covers at least one input site, and takes each
-    channel's maximum over those sites. As in spconv, the result is at least 0. Every input that
-    equals the maximum gets the whole gradient.
-
-    Args:
-        kernel_size: the kernel's sides. Like the other sizes, it is one number or one per axis.
-        stride: the step of the kernel. None means `kernel_size`.
-        padding: the empty cells added at both ends of each axis.
-        dilation: the spacing of the kernel's taps.
-        indice_key: a name under which to store the rulebook, for an inverse layer to use.
-        algo: accepted and ignored.
-        record_voxel_count: whether to keep the largest number of output sites seen in training.
-        name: a label, kept as the attribute `name`.
-
-    Shape:
-        - Input: features (N, C) and indices (N, 4), on a grid (D, H, W).
-        - Output: features (M, C) and sorted indices (M, 4). Each side of the grid becomes
-          `(side + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1`.
-
-    State dict:
-        - `max_num_voxels_during_training`: (1,) int32, only with `record_voxel_count`.
-
-    Example:
-        >>> from cvops.compat import spconv
-        >>> sites = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, 0, 0, 3]])
-        >>> features = torch.tensor([[1.0], [5], [-2]])
-        >>> x = spconv.SparseConvTensor(features, sites, [4, 4, 4], batch_size=1)
-        >>> spconv.SparseMaxPool3d(kernel_size=2, stride=2)(x).features.tolist()
-        [[5.0], [0.0]]
-    """
-
-    ndim = 3
-
-
-class SparseMaxPool4d(_MaxPool):
-    """spconv's sparse max pooling in 4-D.
-
-    It has an output site wherever its kernel covers at least one input site, and takes each
-    channel's maximum over those sites. As in spconv, the result is at least 0. Every input that
-    equals the maximum gets the whole gradient.
-
-    Args:
-        kernel_size: the kernel's sides. Like the other sizes, it is one number or one per axis.
-        stride: the step of the kernel. None means `kernel_size`.
-        padding: the empty cells added at both ends of each axis.
-        dilation: the spacing of the kernel's taps.
-        indice_key: a name under which to store the rulebook, for an inverse layer to use.
-        algo: accepted and ignored.
-        record_voxel_count: whether to keep the largest number of output sites seen in training.
-        name: a label, kept as the attribute `name`.
-
-    Shape:
-        - Input: features (N, C) and indices (N, 5), on a grid (T, D, H, W).
-        - Output: features (M, C) and sorted indices (M, 5). Each side of the grid becomes
-          `(side + 2 * padding - dilation * (kernel_size - 1) - 1) // stride + 1`.
-
-    State dict:
-        - `max_num_voxels_during_training`: (1,) int32, only with `record_voxel_count`.
-
-    Example:
-        >>> from cvops.compat import spconv
-        >>> sites = torch.tensor([[0, 0, 0, 0, 0], [0, 0, 0, 0, 1], [0, 0, 0, 0, 3]])
-        >>> features = torch.tensor([[1.0], [5], [-2]])
-        >>> x = spconv.SparseConvTensor(features, sites, [4, 4, 4, 4], batch_size=1)
-        >>> spconv.SparseMaxPool4d(kernel_size=2, stride=2)(x).features.tolist()
-        [[5.0], [0.0]]
-    """
-
-    ndim = 4
-
-
-def convert_state_dict(model: nn.Module, state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """Converts sparse convolutions' weights between mmcv's layout and spconv's.
-
-    Args:
-        model: the model that is to load the result. Each of its sparse convolutions decides the
-            direction: spconv's layers take weights in mmcv's layout, and cvops' or mmcv's take
-            spconv's.
-        state_dict: a checkpoint in the other layout. It is not changed.
-
-    Returns:
-        A new state dict for `model`. All other entries are passed through.
-
-    Raises:
-        ValueError: if a weight does not have the other layout's shape.
-
-    Example:
-        >>> from cvops import SubMConv2d as Other
-        >>> layer = SubMConv2d(4, 8, 3)
-        >>> layer.load_state_dict(convert_state_dict(layer, Other(4, 8, 3).state_dict()))
-        <All keys matched successfully>
-    """
-    converted: Any = OrderedDict(state_dict)
-    copy_stored_versions(model.state_dict(), converted)
-    layer: Any
-    for name, layer in model.named_modules(remove_duplicate=False):
-        key = f"{name}.weight".lstrip(".")
-        if key not in converted or not _sequential.is_convolution(layer):
-            continue
-        is_ours, weight = isinstance(layer, SparseConvolution), converted[key]
-        taps = *layer.kernel_size, layer.in_channels // layer.groups
-        ours, mmcvs = (layer.out_channels, *taps), (*taps, layer.out_channels)
-        if weight.shape != (mmcvs if is_ours else ours):
-            raise ValueError(
-                f"convert_state_dict: {key} has shape {tuple(weight.shape)}; "
-                f"expected the other form's, {mmcvs if is_ours else ours}"
-            )
-        if not layer._is_pointwise() or layer.groups > 1:
-            weight = weight.movedim(-1, 0) if is_ours else weight.movedim(0, -1)
-        converted[key] = weight.reshape(ours if is_ours else mmcvs).clone(
-            memory_format=torch.contiguous_format
-        )
-    return converted
