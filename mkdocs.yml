@@ -13,6 +13,7 @@ nav:
       - Will it run?: scan.md
       - Move from mmcv: mmcv.md
       - Move from spconv: guides/spconv.md
+      - Move from MinkowskiEngine: guides/minkowski.md
       - Move from torchvision: torchvision.md
       - Use the ops in your own model: guides/own-model.md
       - Deploy a model: exporting.md

@@ -142,3 +142,10 @@ def test_collating_and_hashing(me):
     # This is the published FNV-1 hash of "ab".
     assert me.utils.fnv_hash_vec(np.array([[97, 98]])).tolist() == [0x08326707B4EB37B8]
     assert me.utils.ravel_hash_vec(np.array([[-1, 2], [1, 0]])).tolist() == [2, 6]
+
+
+def test_nothing_is_grafted_onto_an_installed_version(project):
+    project.write("MinkowskiEngine", "__version__ = 'own'")
+    assert project.run("import MinkowskiEngine").MinkowskiEngine.__version__ == "own"
+    with pytest.raises(ModuleNotFoundError):
+        project.run("import MinkowskiEngineBackend._C")
