@@ -265,6 +265,7 @@ def test_a_fallback_is_not_needed_where_the_import_is_served(scanned):
         ("import spconv.pytorch.quantization", {"spconv.pytorch.quantization": "missing"}),
         ("import spconv.test_utils", {"spconv.test_utils": "missing"}),
         ("from torch_scatter import scatter", {"torch_scatter": "served"}),
+        ("from MinkowskiEngine.MinkowskiOps import cat", {"MinkowskiEngine": "served"}),
         ("from torch_sparse import spmm", {"torch_sparse": "missing"}),
         ("import nerfacc", {"nerfacc": "installable"}),
         ("import other_cuda", {"other_cuda": "missing"}),
