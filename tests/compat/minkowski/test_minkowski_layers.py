@@ -225,6 +225,18 @@ def test_a_network_builds_each_rulebook_once_and_may_count_levels_ahead(me, monk
     assert torch.equal(*results)
 
 
+@every_real_backend
+def test_a_network_runs_under_autocast(me, tensor):
+    x, model = scenes(me, tensor, channels=8, rows=400).float(), unet(me)[:2]
+    model = model.append(me.MinkowskiInstanceNorm(8)).to(x.F)
+    with torch.autocast(x.device.type, torch.float16):
+        assert model[0](x).dtype == torch.float16
+        result = model(x).F
+    assert_close(result, model(x).F, rtol=0.02, atol=0.02)
+    result.sin().sum().backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
 @requires_device("cuda")
 def test_on_cuda_a_step_of_a_network_synchronises_twice(me):
     model, sites = unet(me).cuda(), F.pad(torch.randint(-20, 20, (500, 3)), (1, 0)).int().cuda()

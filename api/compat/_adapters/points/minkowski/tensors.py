@@ -35,7 +35,8 @@ __all__ = [
     "sparse_tensor_operation_mode",
 ]
 
-Mode, Values = SparseTensorQuantizationMode, torch.Tensor
+Mode = SparseTensorQuantizationMode
+Values = torch.Tensor  # In this module, `Tensor` is the original's base class.
 Self = TypeVar("Self", bound="Tensor")
 Binary = Callable[[Any, Any], Any]
 
@@ -258,6 +259,8 @@ class Tensor:
 
 
 class SparseTensor(Tensor):
+    _found: Distinct  # Only a tensor that was made from coordinates has it.
+
     def __init__(
         self,
         features: Values,
@@ -337,7 +340,7 @@ class SparseTensor(Tensor):
                 fits, f"shape is {tuple(shape)}; expected a batch and sides of at least {needed}"
             )
         grid = self._F.new_zeros(sides[0], channels, *sides[1:])
-        grid[(cells[:, 0], slice(None), *cells[:, 1:].unbind(1))] = self._F
+        grid.movedim(1, -1).index_put_(cells.unbind(1), self._F)
         least = self.C[:, 1:].amin(0, keepdim=True) if min_coordinate is None else corner
         return grid, least, stride
 

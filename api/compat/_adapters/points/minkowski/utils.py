@@ -165,7 +165,9 @@ def sparse_collate(
 def batch_sparse_collate(
     data: Any, dtype: torch.dtype = torch.int32, device: Any = None
 ) -> tuple[Any, ...]:
-    return sparse_collate(*zip(*data), dtype=dtype, device=device)  # type: ignore[misc]
+    coords, feats, *labels = zip(*data)
+    require(len(labels) < 2, "expected coordinates, features and perhaps labels for each scene")
+    return sparse_collate(coords, feats, labels[0] if labels else None, dtype, device)
 
 
 class SparseCollation:
