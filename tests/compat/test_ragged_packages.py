@@ -5,8 +5,10 @@ import torch
 from support import every_real_device
 from torch.testing import assert_close
 
+import cvops
 from cvops.compat import MissingKernel
 from cvops.compat._adapters.points.pointops import functions as pointops
+from cvops.compat._adapters.points.pointops import searches
 from cvops.compat._adapters.points.torch_cluster import functions as cluster
 
 
@@ -67,6 +69,39 @@ def test_pointops_balls(device):
     torch.manual_seed(0)
     hits = [row for row in order if row in (0, 3, 4, 5, 6, 7)]
     assert pointops.random_ball_query(3, 8, 3, *clouds)[0].tolist() == [hits[:3], [10, -1, -1]]
+
+
+@every_real_device
+def test_a_crowded_ball_does_not_widen_the_others(device, monkeypatch):
+    xyz = line(device, *range(0, 3000, 10), *(5000 + x / 128 for x in range(100)))
+    search, sizes = cvops.ragged_ball_query, []
+    monkeypatch.setattr(searches, "_MOST_SLOTS", 2000)
+    monkeypatch.setattr(
+        cvops,
+        "ragged_ball_query",
+        lambda *args: sizes.append(args[3] * len(args[4])) or search(*args),
+    )
+    idx, _ = pointops.ball_query(4, 1, 0, xyz, integers(device, 7, 7, 400))
+    assert idx[:300].tolist() == [[row, -1, -1, -1] for row in range(300)]
+    by_distance = (xyz[300:, 0, None] - xyz[300:, 0]).abs().argsort(dim=1, stable=True)
+    assert idx[300:].tolist() == (300 + by_distance[:, ::25]).tolist()
+    assert max(sizes) <= 2000
+
+
+@every_real_device
+def test_pointops_samples_only_rows_that_exist(device):
+    xyz, ends = line(device, 0, 3), integers(device, 2, 2)
+    assert pointops.farthest_point_sampling(xyz, ends, integers(device, 1, 2)).tolist() == [0, 1]
+    if device != "cpu":  # Bad offsets raise on the CPU, and must not end a GPU's context.
+        picks = pointops.farthest_point_sampling(xyz, ends, integers(device, 9, 3))
+        assert picks.tolist() == [0, 1, 0]
+
+
+@pytest.mark.parametrize("index", [-2, 2])
+def test_pointops_refuses_an_index_out_of_range(index):
+    xyz = line("cpu", 0, 3)
+    with pytest.raises(IndexError, match=f"an index is {index}; expected -1 to 1"):
+        pointops.grouping(torch.tensor([[0, index]]), xyz, xyz)
 
 
 @every_real_device

@@ -55,7 +55,7 @@ boxes_iou_bev_cpu = boxes_iou_bev_gpu
 paired_boxes_overlap_bev_gpu = boxes_aligned_overlap_bev_gpu
 
 
-def write_kept(keep: Tensor, kept: Tensor) -> int:
+def _write_kept(keep: Tensor, kept: Tensor) -> int:
     """Fills the start of `keep`, which is on the CPU, and returns the number of kept boxes."""
     keep[: len(kept)].copy_(kept)
     return len(kept)
@@ -63,9 +63,9 @@ def write_kept(keep: Tensor, kept: Tensor) -> int:
 
 def nms_gpu(boxes: Tensor, keep: Tensor, threshold: float) -> int:
     """The caller has sorted the boxes best first, so giving all one score keeps that order."""
-    return write_kept(keep, cvops.nms3d(_checked(boxes), boxes.new_zeros(len(boxes)), threshold))
+    return _write_kept(keep, cvops.nms3d(_checked(boxes), boxes.new_zeros(len(boxes)), threshold))
 
 
 def nms_normal_gpu(boxes: Tensor, keep: Tensor, threshold: float) -> int:
     scores = boxes.new_zeros(len(boxes))
-    return write_kept(keep, cvops.nms3d_normal(_checked(boxes), scores, threshold))
+    return _write_kept(keep, cvops.nms3d_normal(_checked(boxes), scores, threshold))

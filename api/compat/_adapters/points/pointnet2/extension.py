@@ -77,4 +77,5 @@ def group_points_grad(grad: Tensor, indices: Tensor, points: int) -> Tensor:
 
 
 def three_interpolate_grad(grad: Tensor, indices: Tensor, weight: Tensor, points: int) -> Tensor:
-    return gradients("three_interpolate", grad, _like_features(grad, points), indices, weight)[0]
+    inputs = _like_features(grad, points), indices, weight
+    return gradients("three_interpolate", grad, *inputs, needs=(True, False))[0]

@@ -6,12 +6,12 @@ first only repeat the tensors' shapes.
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 import cvops
 from cvops.compat._adapters._shared.gradients import gradients
+from cvops.compat._adapters._shared.ragged import padded_with_first_row
 from cvops.compat._adapters.points.pointnet2 import extension
 from cvops.compat._adapters.points.pointnet2.batch import farthest_point_sampling_wrapper
 from cvops.ops.points._rows import gather_rows
@@ -34,21 +34,12 @@ def _offsets(counts: Tensor) -> Tensor:
     return pad(counts.cumsum(0), (1, 0))
 
 
-def _first_rows(points: Tensor, counts: Tensor, result_counts: Tensor, results: int) -> Tensor:
-    """Returns the first row of each result's cloud, which the originals put in an empty slot.
-
-    An empty cloud at the end of the batch has no such row, so it gets the last one that exists.
-    """
-    starts = _offsets(counts)[:-1].clamp(max=max(len(points) - 1, 0))
-    return starts.repeat_interleave(result_counts, output_size=results)
-
-
 def stack_farthest_point_sampling_wrapper(
     points: Tensor, scratch: Tensor, counts: Tensor, out: Tensor, pick_counts: Tensor
 ) -> None:
     offsets = _offsets(counts), _offsets(pick_counts)
     picks = cvops.ragged_furthest_point_sample(points, *offsets, len(out))
-    out.copy_(torch.where(picks < 0, _first_rows(points, counts, pick_counts, len(out)), picks))
+    out.copy_(padded_with_first_row(picks, points, *offsets))
 
 
 def three_nn_wrapper(
@@ -59,12 +50,10 @@ def three_nn_wrapper(
     squares: Tensor,
     indices: Tensor,
 ) -> None:
-    found, distances = cvops.ragged_knn(
-        points.detach(), _offsets(counts), 3, queries.detach(), _offsets(query_counts)
-    )
-    spare = _first_rows(points, counts, query_counts, len(queries))[:, None]
+    offsets, query_offsets = _offsets(counts), _offsets(query_counts)
+    found, distances = cvops.ragged_knn(points, offsets, 3, queries, query_offsets)
     squares.copy_(distances)
-    indices.copy_(torch.where(found < 0, spare, found))
+    indices.copy_(padded_with_first_row(found, points, offsets, query_offsets))
 
 
 def ball_query_wrapper(

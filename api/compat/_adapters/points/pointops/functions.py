@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+import cvops
 from cvops.compat._adapters.points.pointops.searches import (
     ball_query,
     farthest_point_sampling,
@@ -86,7 +87,7 @@ def attention_fusion_step(
     weight: Tensor, value: Tensor, index_target: Tensor, index_refer: Tensor
 ) -> Tensor:
     terms = weight[..., None] * rows_at(value, index_refer)
-    return terms.new_zeros(value.shape).index_add_(0, index_target, terms)
+    return cvops.scatter_reduce(terms, index_target, "sum", len(value))
 
 
 def knn_query_and_group(
