@@ -30,17 +30,29 @@ def _check(
     check_range("num_cells", num_cells, 0, _MOST_CELLS)
 
 
+def _are_below(indices: Tensor, count: int) -> bool:
+    return indices.numel() == 0 or all(0 <= int(index) < count for index in indices.aminmax())
+
+
 def _check_indices(
-    *, features: Tensor, depth: Tensor, feature_indices: Tensor, depth_indices: Tensor
+    features: Tensor,
+    depth: Tensor,
+    feature_indices: Tensor,
+    depth_indices: Tensor,
+    cell_indices: Tensor,
+    num_cells: int,
 ) -> None:
-    if feature_indices.numel() == 0:
-        return
     for name, indices, count in (
         ("feature_indices", feature_indices, math.prod(features.shape[:-1])),
         ("depth_indices", depth_indices, depth.numel()),
     ):
-        lowest, highest = map(int, indices.aminmax())
-        if lowest < 0 or highest >= count:
+        if _are_below(indices, count):
+            continue
+        # A dropped point is never read, so padding may have any indices.
+        cells = cell_indices.long()
+        kept = indices[(cells >= 0) & (cells < num_cells)]
+        if not _are_below(kept, count):
+            lowest, highest = map(int, kept.aminmax())
             raise ValueError(
                 f"{name} has values from {lowest} to {highest}; expected 0 to {count - 1}"
             )
@@ -86,7 +98,8 @@ def bev_pool(
             features.
         feature_indices: (P,) integers, each a row of `features`.
         depth_indices: (P,) integers, each an element of `depth`.
-        cell_indices: (P,) integers. A point whose cell is outside [0, num_cells) is dropped.
+        cell_indices: (P,) integers. A point whose cell is outside [0, num_cells) is dropped,
+            whatever its other indices.
         num_cells: the number of cells in the grids of the whole batch, at most 2^28.
 
     Returns:

@@ -42,10 +42,10 @@ def test_it_equals_lifting_and_splatting(
 
 
 @every_real_backend
-def test_a_dropped_point_passes_on_no_nan(device, backend):
+def test_a_dropped_point_may_have_nan_or_any_indices(device, backend):
     features = torch.tensor([[2.0], [torch.nan]], device=device, requires_grad=True)
     depth = torch.tensor([3.0, torch.inf], device=device, requires_grad=True)
-    indices = torch.tensor([[0, 1, 0], [0, 0, 1], [1, -1, 2]], device=device)
+    indices = torch.tensor([[0, 1, 0, -1], [0, 0, 1, 2**40], [1, -1, 2, -1]], device=device)
     with running_on(backend):
         pooled = bev_pool(features, depth, *indices, 2)
         pooled.sum().backward()

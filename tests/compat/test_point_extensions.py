@@ -1,4 +1,4 @@
-"""pointnet2's extension, and the calls of `mmcv._ext` that mmdetection3d makes itself."""
+"""pointnet2's and chamfer's extensions, and mmdetection3d's own calls of `mmcv._ext`."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ from support import every_real_device
 
 import cvops
 from cvops.compat._adapters.libraries.mmcv import extension_points as mmcv
+from cvops.compat._adapters.points.chamfer import extension as chamfer
 from cvops.compat._adapters.points.pointnet2 import extension as pointnet2
 
 pytestmark = every_real_device
@@ -87,3 +88,14 @@ def test_both_answer_to_their_names(device, run_python, tmp_path):
         assert sums.equal(points)
     """
     run_python(program, path=[tmp_path])
+
+
+def test_chamfer_reads_wider_points_as_triples_in_both_passes(device):
+    clouds = [torch.randn(2, count, 4, device=device, requires_grad=True) for count in (3, 5)]
+    *_, there, back = chamfer.forward(*clouds)
+    ones = (torch.ones(2, count, device=device) for count in (3, 5))
+    found = chamfer.backward(*clouds, there, back, *ones)
+    triples = [x.flatten()[: x.numel() // 4 * 3].view(2, -1, 3) for x in clouds]
+    squares = torch.cdist(*triples).square()
+    expected = torch.autograd.grad(squares.amin(1).sum() + squares.amin(2).sum(), clouds)
+    torch.testing.assert_close(found, list(expected))

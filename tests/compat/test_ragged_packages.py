@@ -110,6 +110,8 @@ def test_pointops_dilates_as_far_as_a_cloud_allows(device):
     queries, query_ends = line(device, 0, 0), integers(device, 1, 2)
     idx = pointops.query_and_group(3, xyz, queries, xyz, None, ends, query_ends, 2, False)
     assert idx.tolist() == [[0, 3, 6], [9, 11, 13]]
+    own = pointops.query_and_group(3, xyz, None, xyz, None, ends, None, 2, False)
+    assert own[[0, 9]].tolist() == idx.tolist()
     assert pointops.batch2offset(pointops.offset2batch(ends)).tolist() == [9, 14]
 
 

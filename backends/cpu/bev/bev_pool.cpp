@@ -1,5 +1,5 @@
 // Bird's-eye pooling on the CPU. SIMD lanes run along the channels. The op has checked the feature
-// and depth indices, so only a cell can be out of range.
+// and depth indices of every point whose cell exists.
 #include "common/bev/points.h"
 #include "cpu/core/each.h"
 #include "cpu/core/memory.h"
@@ -99,7 +99,8 @@ CVOPS_KERNEL(bev_pool_dots, const Context& context, Arg<kFloat32Or64, 2> feature
         for (int i = 0; i < points; ++i) {
           const int64_t point = first + i, ahead = std::min(point + kPrefetchDistance, count - 1);
           if (!bev::is_below(cells[point], grad.sizes[0])) continue;
-          prefetch(features.data<A>() + pixels[ahead] * channels, channels);
+          if (bev::is_below(cells[ahead], grad.sizes[0]))
+            prefetch(features.data<A>() + pixels[ahead] * channels, channels);
           const A* pixel = features.data<A>() + pixels[point] * channels;
           const A* cell = grad.data<A>() + cells[point] * channels;
           Vector<A> sum{};

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from torch import Tensor
+from torch.nn.functional import pad
 
 import cvops
 from cvops.compat import Declined
@@ -20,6 +21,11 @@ def forward(first: Tensor, second: Tensor, *outputs: Tensor) -> list[Tensor]:
     return list(cvops.chamfer_distance(as_triples(first.detach()), as_triples(second.detach())))
 
 
+def _from_triples(grad: Tensor, cloud: Tensor) -> Tensor:
+    """Undoes `as_triples` for a gradient. What the forward pass did not read gets zeros."""
+    return pad(grad.flatten(), (0, cloud.numel() - grad.numel())).view(cloud.shape)
+
+
 def backward(
     first: Tensor,
     second: Tensor,
@@ -31,7 +37,7 @@ def backward(
 ) -> list[Tensor]:
     if more:
         raise Declined(_OTHER_FORM)
-    first, second = as_triples(first), as_triples(second)
-    there = gradients("paired_distances", first_grad, first, second, nearest_to_first)
-    back = gradients("paired_distances", second_grad, second, first, nearest_to_second)
-    return [there[0] + back[1], there[1] + back[0]]
+    a, b = as_triples(first), as_triples(second)
+    there = gradients("paired_distances", first_grad, a, b, nearest_to_first)
+    back = gradients("paired_distances", second_grad, b, a, nearest_to_second)
+    return [_from_triples(there[0] + back[1], first), _from_triples(there[1] + back[0], second)]

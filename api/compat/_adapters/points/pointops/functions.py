@@ -133,13 +133,14 @@ def query_and_group(
     feat: Tensor,
     idx: Tensor | None,
     offset: Tensor,
-    new_offset: Tensor,
+    new_offset: Tensor | None,
     dilation: int = 0,
     with_feat: bool = True,
     with_xyz: bool = True,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Takes every (dilation + 1)-th neighbour, or spreads its picks over a smaller cloud."""
     new_xyz = xyz if new_xyz is None else new_xyz
+    new_offset = offset if new_offset is None else new_offset
     if idx is None:
         span = 1 + (nsample - 1) * (dilation + 1)
         nearest, _ = knn_query(span, xyz, offset, new_xyz, new_offset)
