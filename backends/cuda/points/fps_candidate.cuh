@@ -30,4 +30,21 @@ struct Candidate {
   }
 };
 
+// A float32 candidate as one integer, for the kernels that take several samples in a round. It has
+// the squared distance above bits that fall as the rank rises, so the greatest key is the next
+// sample. Keys of points are distinct, and 0 stands for no point.
+using SampleKey = unsigned long long;
+
+__device__ __forceinline__ SampleKey key_of(float distance, unsigned low_bits) {
+  return SampleKey(bits_of(distance)) << 32 | low_bits;
+}
+__device__ __forceinline__ float distance_of(SampleKey key) {
+  return float_of(unsigned(key >> 32));
+}
+
+__device__ __forceinline__ SampleKey warp_max(SampleKey key) {
+  const unsigned high = warp_reduce_max(unsigned(key >> 32));
+  return SampleKey(high) << 32 | warp_reduce_max(unsigned(key >> 32) == high ? unsigned(key) : 0u);
+}
+
 }  // namespace cvops::cuda

@@ -2,38 +2,68 @@
 // a thread block, or from sm_90 on, of a thread block cluster. The main loop then reads no global
 // memory.
 //
-// Each thread holds a consecutive range of the points, in the order of TieBreak. So among equal
-// distances the first slot, lane and warp always wins, and no ranks need to be compared.
-//
 // An exchange between the warps costs several times what a sample does, so one exchange serves a
 // round of samples. Each of up to 64 groups of lanes nominates its farthest point, and the warps
 // agree on a bound for all other points. Every warp then samples among the nominees alone, for as
 // long as the winner exceeds that bound. Distances only shrink, so no other point could have won.
+//
+// The points are dealt to the groups in rotation, in the order of TieBreak. So even where distances
+// tie, as on a lattice, the next few samples are likely to be in different groups.
 #pragma once
 
 #include "cuda/points/fps_batches.cuh"
 
 namespace cvops::cuda::fps_registers {
 
-// A slot is the registers for one point of a thread. Slots are updated in groups of kSlotGroup.
+// A slot is the registers for one point of a thread. Slots are updated kSlotsAtOnce at a time.
 constexpr int kWarps = 8, kThreads = kWarps * kWarpSize, kMaxSlots = 32, kLargestCluster = 8;
-constexpr int kSlotGroup = 4;
-constexpr int kMaxNominees = kLargestCluster * kWarps;
+constexpr int kSlotsAtOnce = 4, kMaxGroups = 2 * kWarpSize;
 
-struct alignas(16) Nominee {
-  Point<float> point;
-  float distance;  // squared, to the nearest sample
+// A point's ticket is kMaxGroups times its turn within its group, plus that group. Tickets rise
+// with TieBreak's rank, and the low bits of a key are their complement.
+struct Groups {
+  int bits, count;  // A group has 2^bits lanes, which is more than there are blocks.
 
-  __device__ __forceinline__ void apply(const Point<float>& sample) {
-    distance = fminf(distance, squared_distance(point, sample));
+  __device__ explicit Groups(int blocks) {
+    bits = 32 - __clz(blocks * (kThreads / kMaxGroups) - 1), count = blocks * kThreads >> bits;
+  }
+
+  __device__ int lane_in_group() const { return threadIdx.x & ((1 << bits) - 1); }
+  __device__ unsigned ticket_of(int thread, int slot) const {
+    return ((slot << bits) + lane_in_group()) * kMaxGroups + (thread >> bits);
+  }
+  // Returns the lane that holds one of this group's points.
+  __device__ int lane_of(unsigned ticket) const {
+    return lane_id() - lane_in_group() + (ticket / kMaxGroups & ((1 << bits) - 1));
+  }
+  __device__ unsigned position_of(unsigned ticket) const {
+    return ticket / kMaxGroups * count + ticket % kMaxGroups;
+  }
+
+  // Returns the greatest key in this lane's group.
+  __device__ __forceinline__ SampleKey group_max(SampleKey key) const {
+    if (1 << bits == kWarpSize) return warp_max(key);
+    for (int step = 1; step < 1 << bits; step *= 2)
+      key = max(key, __shfl_xor_sync(kFullMask, key, step));
+    return key;
   }
 };
 
-// Each warp sends its nominees and its bound to the shared memory of every block in its cluster.
-// Even and odd rounds use separate buffers, so a round waits only once.
+// What a group tells all warps. A message is sent as two vectors of 16 bytes.
+struct alignas(16) Nominee {
+  SampleKey key;
+  SampleKey bound;  // No point of the group's warp has a greater key, except for its nominees.
+  Point<float> point;
+
+  __device__ __forceinline__ void apply(const Point<float>& sample) {
+    key = key_of(fminf(distance_of(key), squared_distance(point, sample)), unsigned(key));
+  }
+};
+
+// Each group sends its nominee to the shared memory of every block in its cluster. Even and odd
+// rounds use separate buffers, so a round waits only once.
 struct Mailboxes {
-  Nominee nominees[2][kMaxNominees];
-  unsigned bounds[2][kLargestCluster * kWarps];
+  Nominee nominees[2][kMaxGroups];
   uint64_t barriers[2];
 
   __device__ static unsigned address_of(const void* data) { return __cvta_generic_to_shared(data); }
@@ -46,8 +76,7 @@ struct Mailboxes {
   }
 
   __device__ void init(int blocks) {
-    if (threadIdx.x < 2 * kMaxNominees)
-      (&nominees[0][0])[threadIdx.x] = {}, (&bounds[0][0])[threadIdx.x] = 0;
+    if (threadIdx.x < 2 * kMaxGroups) (&nominees[0][0])[threadIdx.x] = {};
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x < 2)
       asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(address_of(barriers + threadIdx.x)));
@@ -55,46 +84,33 @@ struct Mailboxes {
     cluster_sync(blocks);
   }
 
-  // Sends each group's nominee and the warp's bound, and returns once all warps' have arrived. A
-  // group has 2^group_bits lanes, which is more than there are blocks. A single block needs only
-  // __syncthreads. A cluster uses st.async to distributed shared memory, and an mbarrier that
+  // Sends this group's nominee, and returns once all groups' have arrived. A single block needs
+  // only __syncthreads. A cluster uses st.async to distributed shared memory, and an mbarrier that
   // counts the bytes received.
-  __device__ __forceinline__ void exchange(int blocks, int round, int thread, int group_bits,
-                                           const Nominee& nominee, unsigned bound) {
-    Nominee& nominee_box = nominees[round % 2][thread >> group_bits];
-    unsigned& bound_box = bounds[round % 2][thread / kWarpSize];
-    const int lane_in_group = thread & ((1 << group_bits) - 1);
+  __device__ __forceinline__ void exchange(int blocks, int round, Groups groups, int thread,
+                                           const Nominee& nominee) {
+    Nominee& destination = nominees[round % 2][thread >> groups.bits];
     if (blocks == 1) {
-      if (lane_in_group == 0) nominee_box = nominee;
-      if (lane_id() == 0) bound_box = bound;
+      if (groups.lane_in_group() == 0) destination = nominee;
       return __syncthreads();
     }
 #if __CUDA_ARCH__ >= 900
     const unsigned barrier = address_of(barriers + round % 2);
-    const auto in_block = [&](unsigned address) {
-      asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(lane_in_group));
-      return address;
-    };
-    if (lane_in_group < blocks) {
+    if (groups.lane_in_group() < blocks) {
       const float* xyz = nominee.point.coords;
       asm volatile(
-          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-          "    [%0], {%2, %3, %4, %5}, [%1];" ::"r"(in_block(address_of(&nominee_box))),
-          "r"(in_block(barrier)), "f"(xyz[0]), "f"(xyz[1]), "f"(xyz[2]), "f"(nominee.distance)
-          : "memory");
-    }
-    if (lane_id() < blocks) {
-      asm volatile(
-          "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %2, [%1];" ::"r"(
-              in_block(address_of(&bound_box))),
-          "r"(in_block(barrier)), "r"(bound)
+          "{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2;"
+          "  mapa.shared::cluster.u32 done, %1, %2;"
+          "  st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b64 [to], {%3, %4}, [done];"
+          "  st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+          "      [to + 16], {%5, %6, %7, %7}, [done]; }" ::"r"(address_of(&destination)),
+          "r"(barrier), "r"(groups.lane_in_group()), "l"(nominee.key), "l"(nominee.bound),
+          "f"(xyz[0]), "f"(xyz[1]), "f"(xyz[2])
           : "memory");
     }
     if (threadIdx.x == 0) {
-      const int bytes_per_block =
-          (kThreads >> group_bits) * sizeof(nominee) + kWarps * sizeof(bound);
       asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier),
-                   "r"(blocks * bytes_per_block)
+                   "r"(groups.count * int(sizeof(nominee)))
                    : "memory");
     }
     asm volatile(
@@ -106,48 +122,29 @@ struct Mailboxes {
   }
 };
 
-// Returns the first lane that has the largest distance in this lane's group of 2^group_bits lanes.
-// Distances are not negative, so their bits have the same order as their values.
-__device__ __forceinline__ int farthest_lane(float distance, int group_bits) {
-  const int group_size = 1 << group_bits, first_lane = lane_id() & -group_size;
-  unsigned largest = bits_of(distance);
-  if (group_size == kWarpSize) {
-    largest = warp_reduce_max(largest);
-  } else {
-    for (int step = 1; step < group_size; step *= 2)
-      largest = max(largest, __shfl_xor_sync(kFullMask, largest, step));
-  }
-  return first_lane + __ffs(ballot(bits_of(distance) == largest) >> first_lane) - 1;
-}
-
-// All the nominees of a round, two in each lane. The first are in the last lane, because finding a
-// ballot's highest bit takes one instruction less than finding its lowest.
+// All the nominees of a round. Lane i has those of the groups i and i + 32.
 struct Election {
   struct Winner {
+    SampleKey key;
     Point<float> point;
-    unsigned distance_bits;
-    int group;
   };
 
-  Nominee even, odd;
-
-  __device__ static int first_group() { return 2 * (kWarpSize - 1 - lane_id()); }
+  Nominee low, high;
 
   __device__ __forceinline__ Winner winner() const {
-    const bool is_odd = odd.distance > even.distance;
-    const unsigned own = max(bits_of(even.distance), bits_of(odd.distance));
-    const unsigned largest = warp_reduce_max(own);
-    const int lane = kWarpSize - 1 - __clz(ballot(own == largest));
+    const bool is_high = high.key > low.key;
+    const SampleKey key = warp_max(is_high ? high.key : low.key);
     Point<float> point;
     for (int c = 0; c < 3; ++c)
-      point.coords[c] = is_odd ? odd.point.coords[c] : even.point.coords[c];
-    return {point.from_lane(lane), largest, shuffle(first_group() + is_odd, lane)};
+      point.coords[c] = is_high ? high.point.coords[c] : low.point.coords[c];
+    return {key, point.from_lane(~unsigned(key) % kWarpSize)};
   }
 };
 
 // A cluster of `blocks` blocks samples one cloud, and each thread holds `slots` points and their
 // distances. Registers cannot be indexed by a variable, so shared memory has a copy of the points,
-// from which a thread reads its farthest one.
+// from which a thread reads its farthest one. The copy leaves out slot 0, so that kMaxSlots fit on
+// a GPU with 99 KB.
 template <int MaxSlots, typename Batch>
 __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int num_dims, Batch batch,
                                                        int slots, int blocks, int* samples) {
@@ -162,22 +159,24 @@ __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int nu
   }
   const int thread = blockIdx.x % blocks * kThreads + threadIdx.x, lane = lane_id();
   rows += first_row * num_dims, samples += first_sample;
+  const Groups groups(blocks);
   Point<float> points[MaxSlots];
   float min_distance[MaxSlots];
 #pragma unroll
   for (int slot = 0; slot < MaxSlots; ++slot) {
-    const unsigned index = slot < slots ? tie_break.index_at(thread * slots + slot) : ~0u;
+    const unsigned position = groups.position_of(groups.ticket_of(thread, slot));
+    const unsigned index = slot < slots ? tie_break.index_at(position) : ~0u;
     points[slot] = Point<float>::read(rows, index < count ? index : 0, num_dims);
     // Unused slots and non-finite points get the distance 0, so they never beat the first point.
     min_distance[slot] = index < count && points[slot].is_finite() ? INFINITY : 0;
-    if (slot < slots) copies[slot * kThreads + threadIdx.x] = points[slot];
+    if (slot > 0 && slot < slots) copies[(slot - 1) * kThreads + threadIdx.x] = points[slot];
   }
   mailboxes.init(blocks);
 
   const auto for_each_slot = [&](auto body) {
 #pragma unroll
     for (int slot = 0; slot < MaxSlots; ++slot) {
-      if (slot && slot % kSlotGroup == 0 && slot >= slots) break;
+      if (slot && slot % kSlotsAtOnce == 0 && slot >= slots) break;
       body(slot);
     }
   };
@@ -186,8 +185,6 @@ __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int nu
       min_distance[slot] = fminf(min_distance[slot], squared_distance(points[slot], sample));
     });
   };
-  // The groups are the smallest of which there are at most kMaxNominees.
-  const int group_bits = 32 - __clz(blocks * (kThreads / kMaxNominees) - 1);
   apply(Point<float>::read(rows, 0, num_dims));
   int taken = 1;
   for (int round = 0; taken < num_samples; ++round) {
@@ -198,41 +195,46 @@ __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int nu
       runner_up = fmaxf(runner_up, fminf(farthest, min_distance[slot]));
       farthest = fmaxf(farthest, min_distance[slot]);
     });
-    const Point<float> own_best = copies[best_slot * kThreads + threadIdx.x];
-    const int best_lane = farthest_lane(farthest, group_bits);
-    const int nominated_group = lane == best_lane ? thread >> group_bits : -1;
-    mailboxes.exchange(blocks, round, thread, group_bits,
-                       {own_best.from_lane(best_lane), shuffle(farthest, best_lane)},
-                       warp_reduce_max(bits_of(lane == best_lane ? runner_up : farthest)));
+    Point<float> own_best = points[0];
+    if (best_slot > 0) own_best = copies[(best_slot - 1) * kThreads + threadIdx.x];
+    const SampleKey own_key = key_of(farthest, ~groups.ticket_of(thread, best_slot));
+    const SampleKey best_key = groups.group_max(own_key);
+    // The runner-up's slot is not known. If it ties, it comes after the best one's.
+    const SampleKey next_key =
+        key_of(runner_up, runner_up == farthest ? ~groups.ticket_of(thread, best_slot + 1) : ~0u);
+    mailboxes.exchange(blocks, round, groups, thread,
+                       {best_key, warp_max(own_key == best_key ? next_key : own_key),
+                        own_best.from_lane(groups.lane_of(~unsigned(best_key)))});
 
-    const Nominee* pair = mailboxes.nominees[round % 2] + Election::first_group();
-    Election election{pair[0], pair[1]};
+    const Nominee* nominees = mailboxes.nominees[round % 2];
+    Election election{nominees[lane], nominees[lane + kWarpSize]};
     Election::Winner winner = election.winner();
-    const unsigned* bounds = mailboxes.bounds[round % 2];
-    const unsigned bound = warp_reduce_max(max(bounds[lane], bounds[lane + kWarpSize]));
-    if (winner.distance_bits == 0) break;
+    // The bound also keeps a point at distance 0 from winning.
+    const SampleKey bound =
+        max(warp_max(max(election.low.bound, election.high.bound)), key_of(0, ~0u));
+    if (distance_of(winner.key) == 0) break;
     do {
-      // Only the thread that holds the winner knows its slot, so that thread records the sample.
-      if (winner.group == nominated_group) samples[taken] = thread * slots + best_slot;
+      if (thread == 0) samples[taken] = ~unsigned(winner.key);
       const Point<float> sample = winner.point;
-      election.even.apply(sample), election.odd.apply(sample);
+      election.low.apply(sample), election.high.apply(sample);
       winner = election.winner();
       apply(sample);
-    } while (++taken < num_samples && winner.distance_bits > bound);
+    } while (++taken < num_samples && winner.key > bound);
   }
-  // The loop stored positions in TieBreak's order, which now become indices. If it stopped because
-  // all distances were 0, point 0 fills the rest.
+  // The loop stored tickets, which now become indices. If it stopped because all distances were 0,
+  // point 0 fills the rest.
   mailboxes.cluster_sync(blocks);
   for (int i = thread; i < num_samples; i += blocks * kThreads)
-    samples[i] = i > 0 && i < taken ? tie_break.index_at(__ldcg(samples + i)) : 0;
+    samples[i] =
+        i > 0 && i < taken ? tie_break.index_at(groups.position_of(__ldcg(samples + i))) : 0;
 }
 
 // How the clouds are spread over this GPU's blocks.
 class Layout {
  public:
   explicit Layout(const Context& context)
-      : max_slots(std::min<int>(kMaxSlots,
-                                (max_shared_bytes(context) - sizeof(Mailboxes)) / kBytesPerSlot)),
+      : max_slots(std::min<int>(
+            kMaxSlots, (max_shared_bytes(context) - sizeof(Mailboxes)) / kBytesPerSlot + 1)),
         // Clusters cannot use every SM, so only seven eighths of them are counted.
         sms_(sm_count(context) * 7 / 8) {
     cudaFuncAttributes compiled;
@@ -243,17 +245,14 @@ class Layout {
   // Returns how many blocks should share each of `clouds` clouds of `total_slots` times kThreads
   // positions, or 0 if they are too large.
   int blocks_for(int64_t clouds, int64_t total_slots) const {
-    // An exchange between blocks takes about as long as updating this many slots.
-    constexpr int kSlotsPerSync = 4;
     if (total_slots > max_slots * max_cluster_) return 0;
-    const int useful_blocks =
-        total_slots > kSlotsPerSync + kSlotGroup ? ceil_div(total_slots, kSlotGroup) : 1;
+    const int useful_blocks = ceil_div(total_slots, kSlotsAtOnce);
     return std::max(ceil_div(total_slots, max_slots),
                     std::min<int64_t>({sms_ / clouds, max_cluster_, useful_blocks}));
   }
 
   static Grid grid(int64_t clouds, int blocks, int slots) {
-    Grid grid{clouds * blocks, kThreads, sizeof(Mailboxes) + slots * kBytesPerSlot};
+    Grid grid{clouds * blocks, kThreads, sizeof(Mailboxes) + (slots - 1) * kBytesPerSlot};
     grid.cluster = blocks;
     return grid;
   }

@@ -20,20 +20,6 @@ namespace cvops::cuda::fps_rounds {
 constexpr int kThreads = 1024, kWarps = kThreads / kWarpSize, kNominees = 3;
 constexpr int kMaxPicks = 32;  // in one round, so that a set of them is a mask of bits
 
-// A key has a point's squared distance to the nearest sample above the complement of its rank, so
-// the greatest key is the next sample. Keys of points are distinct, and 0 stands for no point.
-using Key = unsigned long long;
-
-__device__ __forceinline__ Key key_of(float distance, unsigned low_bits) {
-  return Key(bits_of(distance)) << 32 | low_bits;
-}
-__device__ __forceinline__ float distance_of(Key key) { return float_of(unsigned(key >> 32)); }
-
-__device__ __forceinline__ Key warp_max(Key key) {
-  const unsigned high = warp_reduce_max(unsigned(key >> 32));
-  return Key(high) << 32 | warp_reduce_max(unsigned(key >> 32) == high ? unsigned(key) : 0u);
-}
-
 __device__ __forceinline__ int first_bit(unsigned bits) { return __ffs(bits) - 1; }
 __device__ __forceinline__ Point<float> point_of(float4 stored) {
   return {{stored.x, stored.y, stored.z}};
@@ -41,16 +27,16 @@ __device__ __forceinline__ Point<float> point_of(float4 stored) {
 
 // The two greatest keys of a set of points, and the point that has the greatest.
 struct Farthest {
-  Key best = 0, second = 0;
+  SampleKey best = 0, second = 0;
   Point<float> point = {};
 
-  __device__ __forceinline__ void add(Key key, const Point<float>& its_point) {
+  __device__ __forceinline__ void add(SampleKey key, const Point<float>& its_point) {
     second = max(second, min(best, key));
     if (key > best) best = key, point = its_point;
   }
   // Returns the same for the union of all the lanes' sets.
   __device__ __forceinline__ Farthest of_warp() const {
-    const Key greatest = warp_max(best);
+    const SampleKey greatest = warp_max(best);
     const int winner = first_bit(ballot(best == greatest));
     return {greatest, warp_max(lane_id() == winner ? second : best), point.from_lane(winner)};
   }
@@ -154,7 +140,7 @@ struct SortedCloud {
 
 // What the warps tell the first one, in shared memory.
 struct Nominations {
-  Key keys[kNominees][kWarps], bounds[kWarps];
+  SampleKey keys[kNominees][kWarps], bounds[kWarps];
   Point<float> points[kNominees][kWarps];
 
   // Each lane brings one bucket. A nominated bucket's second key bounds its other points.
@@ -163,11 +149,11 @@ struct Nominations {
     bool is_nominated = false;
 #pragma unroll
     for (int i = 0; i < kNominees; ++i) {
-      const Key key = warp_max(is_nominated ? 0 : bucket.best);
+      const SampleKey key = warp_max(is_nominated ? 0 : bucket.best);
       if (lane_id() == first_bit(ballot(!is_nominated && bucket.best == key)))
         keys[i][warp] = key, points[i][warp] = bucket.point, is_nominated = true;
     }
-    const Key bound = warp_max(is_nominated ? bucket.second : bucket.best);
+    const SampleKey bound = warp_max(is_nominated ? bucket.second : bucket.best);
     if (lane_id() == 0) bounds[warp] = bound;
   }
 
@@ -175,8 +161,8 @@ struct Nominations {
   // how many it has taken, which is 0 only if all distances are 0.
   __device__ __forceinline__ int choose(int wanted, TieBreak tie_break, float4* picks,
                                         int* samples) const {
-    const Key bound = warp_max(bounds[lane_id()]);
-    Key own_keys[kNominees];
+    const SampleKey bound = warp_max(bounds[lane_id()]);
+    SampleKey own_keys[kNominees];
     Point<float> own_points[kNominees];
 #pragma unroll
     for (int i = 0; i < kNominees; ++i)
@@ -185,7 +171,7 @@ struct Nominations {
       Farthest own;
 #pragma unroll
       for (int i = 0; i < kNominees; ++i) own.add(own_keys[i], own_points[i]);
-      const Key best = warp_max(own.best);
+      const SampleKey best = warp_max(own.best);
       if (best < bound || distance_of(best) == 0) return taken;
       const Point<float> pick = own.point.from_lane(first_bit(ballot(own.best == best)));
       if (lane_id() == 0) {
