@@ -245,6 +245,7 @@ class Network(nn.Module):
     def forward(self, features, indices, shape, batch_size):
         x = self.fine(spconv.SparseConvTensor(features, indices, shape, batch_size))
         x = x + x.replace_feature(x.features.relu())
+        x = spconv.SparseConvTensor.from_dense(x.dense(channels_first=False))
         y = spconv.sparse_add(self.down(x), self.average(x))
         return self.head(y), self.pool(y), y.dense()
 

@@ -125,8 +125,8 @@ class _Entry(Pairs, metaclass=_AnyRulebook):
         batch_size = int(indices[:, 0].max()) + 1 if len(indices) else 0
         inputs = Sites.of(indices, batch_size, fields["spatial_shape"])
         outputs = Sites.of(out_indices, batch_size, fields["out_spatial_shape"])
-        steps = ([], []) if fields["is_subm"] else (fields["stride"], fields["padding"])
-        geometry = Geometry(fields["ksize"], *steps, fields["dilation"])
+        stride, padding = ([], []) if fields["is_subm"] else (fields["stride"], fields["padding"])
+        geometry = Geometry(fields["ksize"], stride, padding, fields["dilation"])
         if "pair_fwd" in fields:
             table = fields["pair_fwd"].T.int().contiguous()
         else:

@@ -217,6 +217,13 @@ class SparseConvTensor(sparse_structure.SparseConvTensor, metaclass=_fx.Recorded
         """Whether the features are quantized, in which case the layers refuse them."""
         return self.features.is_quantized
 
+    @classmethod
+    def from_dense(cls: type[Sparse], x: Tensor) -> Sparse:
+        """Makes a sparse tensor of the cells of `(B, *spatial_shape, C)` that are not all zeros."""
+        if _fx.is_traced(x):
+            return _fx.record_call(cls.from_dense, x)
+        return super().from_dense(x)
+
     def q_scale(self) -> float:
         return self.features.q_scale()
 

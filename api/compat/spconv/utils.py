@@ -70,7 +70,7 @@ class PointToVoxel:
     ) -> None:
         # spconv rounds the grid to float32, also for float64 points.
         size, bounds = (
-            np.float32([float(x) for x in each]) for each in (vsize_xyz, coors_range_xyz)
+            np.array([float(x) for x in each], np.float32) for each in (vsize_xyz, coors_range_xyz)
         )
         self.ndim = axes = len(size)
         if not 1 <= axes <= 4 or len(bounds) != 2 * axes or num_point_features < axes:

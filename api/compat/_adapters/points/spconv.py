@@ -1,5 +1,6 @@
 """The package `spconv`, and the little of `cumm` that programs written for it use."""
 
+import os
 from functools import partial
 
 from cvops.compat import Adapter
@@ -9,7 +10,9 @@ _NAMES = "cvops.compat._extensions.spconv"
 _CONSTANTS = {
     "ALL_WEIGHT_IS_KRSC": True,
     "FILTER_HWIO": False,
+    "SAVED_WEIGHT_LAYOUT": os.environ.get("SPCONV_SAVED_WEIGHT_LAYOUT", ""),
     "SPCONV_ALLOW_TF32": False,
+    "SPCONV_DEBUG_WEIGHT": False,
     "SPCONV_DO_SORT": True,
     "SPCONV_FX_TRACE_MODE": False,
     "SPCONV_USE_DIRECT_TABLE": True,
@@ -20,6 +23,8 @@ adapter.package("spconv", contents=f"{_NAMES}:TOP_LEVEL")
 
 _part = partial(adapter.package, part_of="spconv")
 _part("spconv.constants", contents=_CONSTANTS)
+# Every algorithm is accepted on every device, which in spconv only a CUDA build does.
+_part("spconv.cppconstants", contents={"CPU_ONLY_BUILD": False})
 _part("spconv.core", contents=f"{_NAMES}:CORE")
 _part("spconv.tools", contents=f"{_NAMES}:TOOLS")
 _part("spconv.utils", contents=f"{_NAMES}:UTILS")
