@@ -23,15 +23,14 @@ template <typename Lanes, typename Use>
 CVOPS_DEVICE_INLINE void for_each_row(const typename Lanes::Stored* input, const Span& span,
                                       const Use& use) {
   const auto read = [&](int64_t offset) { return Lanes::load(input + offset, span.count); };
-  span.read_rows(input, sizeof(*input), read, use);
+  span.read_rows<Lanes>(input, read, use);
 }
 
 // Writes values_of(row) to each row of the span.
 template <typename Lanes, typename ValuesOf>
 CVOPS_DEVICE_INLINE void write_rows(typename Lanes::Stored* output, const Span& span,
                                     const ValuesOf& values_of) {
-  span.read_rows(output, sizeof(*output), [](int64_t) { return 0; },
-                 [&](int row, int64_t offset, int) {
+  span.read_rows<Lanes>(output, [](int64_t) { return 0; }, [&](int row, int64_t offset, int) {
     Lanes::store(output + offset, values_of(row), span.count);
   });
 }
@@ -203,8 +202,8 @@ struct Softmax {
       return Operands{L::load(input + offset, span.count),
                       IsBackward ? L::load(grad + offset, span.count) : Values{}};
     };
-    span.read_rows(IsBackward ? grad : by_row, sizeof(T), read,
-                   [&](int, int64_t offset, const Operands& row) {
+    span.read_rows<L>(IsBackward ? grad : by_row, read,
+                      [&](int, int64_t offset, const Operands& row) {
       use(offset, L::exp(row.x - maximum), row.g);
     });
   }

@@ -70,12 +70,11 @@ struct Span {
   CVOPS_DEVICE_INLINE int64_t offset_of(int row) const { return start + row * stride; }
 
   // Calls use(row, offset, read(offset)) for each row in turn. `input` is what `read` loads from.
-  template <typename Read, typename Use>
-  CVOPS_DEVICE_INLINE void read_rows(const void* input, int element_size, const Read& read,
+  template <typename Lanes, typename Read, typename Use>
+  CVOPS_DEVICE_INLINE void read_rows(const typename Lanes::Stored* input, const Read& read,
                                      const Use& use) const {
     CVOPS_NO_UNROLL for (int position = begin; position < end; position += kRowsInFlight) {
-      prefetch_row(static_cast<const char*>(input) + start * element_size, stride * element_size,
-                   order, position);
+      prefetch_row<Lanes::kChannels>(input + start, stride, order, position);
       int rows[kRowsInFlight];
       decltype(read(0)) values[kRowsInFlight];
       for (int i = 0; i < kRowsInFlight; ++i) rows[i] = row_at(min_of(position + i, end - 1));

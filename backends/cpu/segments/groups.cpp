@@ -112,10 +112,10 @@ void run_pass(const Context& context, const Segments& segments, const Pass& pass
   run_rounds(Team{context}, plan, longest);
 }
 
-// A sum waits only for memory, which is faster when whole rows are read in their order.
+// A sum waits only for memory, which is faster when more of a row is read at a time.
 void run_pass(const Context& context, const Segments& segments,
               const Sum<VectorLanes<float>>& sum) {
-  if (segments.order || segments.channels % WideLanes::kChannels)
+  if (segments.channels % WideLanes::kChannels)
     return run_pass<Sum<VectorLanes<float>>>(context, segments, sum);
   run_pass(context, segments, Sum<WideLanes>{sum.input, sum.output, sum.is_mean});
 }

@@ -6,6 +6,7 @@
 // Some of these headers need the names that the header above defines.
 #include "common/segments/lanes.h"
 #include "cpu/core/math.h"
+#include "cpu/core/memory.h"
 
 namespace cvops::cpu {
 namespace {
@@ -81,9 +82,11 @@ void dispatch_lanes(Dtype dtype, int64_t, const Body& body) {
 // follows the passes over a chunk's packs less well than one pass through memory.
 constexpr int kRowsInFlight = 1, kPrefetchDistance = 16, kRowsAhead = 64;
 
-CVOPS_INLINE void prefetch_row(const char* first, int64_t stride, const int* order, int position) {
+template <int Channels, typename T>
+CVOPS_INLINE void prefetch_row(const T* first, int64_t stride, const int* order, int position) {
   const int row = order ? order[position + kPrefetchDistance] : position + kRowsAhead;
-  __builtin_prefetch(first + row * stride);
+  for (int c = 0; c < Channels; c += kCacheLine / sizeof(T))
+    __builtin_prefetch(first + row * stride + c);
 }
 
 }  // namespace

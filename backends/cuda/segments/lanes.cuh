@@ -86,7 +86,8 @@ void dispatch_lanes(Dtype dtype, int64_t channels, const Body& body) {
 // A thread issues the loads of this many rows before it uses the first.
 constexpr int kRowsInFlight = 4;
 
-__device__ __forceinline__ void prefetch_row(const char*, int64_t, const int*, int) {}
+template <int>
+__device__ __forceinline__ void prefetch_row(const void*, int64_t, const int*, int) {}
 
 }  // namespace
 }  // namespace cvops::cuda
