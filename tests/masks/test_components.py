@@ -67,6 +67,15 @@ def test_any_value_but_zero_is_foreground(tensor):
         assert areas.tolist() == [[3, 3, 3, 0] * 3]
 
 
+@every_real_backend
+def test_each_mask_of_a_large_batch_is_labelled_alone(tensor):
+    masks = torch.zeros(5, 1000, 1000, dtype=torch.bool)
+    for i, mask in enumerate(masks):
+        mask[0, 0] = mask[-1, -2 - i :] = True
+    labels, areas = connected_components(tensor(masks, torch.bool))
+    assert labels[:, -1, -1].eq(2).all() and areas[:, -1, -1].tolist() == [2, 3, 4, 5, 6]
+
+
 def test_threads_that_share_a_mask_agree_with_one():
     masks = torch.rand(1, 600, 600) < 0.42
     results = []

@@ -130,19 +130,29 @@ struct Forest {
   }
 };
 
-// `masks` is (B, H, W) and contiguous.
-Forest find_components(const Context& context, const Tensor& masks, bool joins_corners) {
+// Returns the number of ints of scratch that find_components needs for `masks` (B, H, W).
+int64_t scratch_size(const Tensor& masks) {
   const int64_t height = masks.sizes[1], width = masks.sizes[2], rows = masks.sizes[0] * height;
   const int64_t words = ceil_div(width, kWordBits), pairs = ceil_div(width, 2);
   if (height * width > INT_MAX || rows * pairs > INT_MAX)
     reject("a mask has 2^31 pixels or more, or the batch has as many pairs of them");
-  Tensor bits = Tensor::dense(Dtype::int32, {rows, words}), root_counts = bits;
-  Tensor parents = Tensor::dense(Dtype::int32, {rows, pairs}), areas = parents;
-  context.allocate({&bits, &root_counts, &parents, &areas});
-  const Forest forest{int(height),           int(width),          int(words),       int(pairs),
-                      bits.data<unsigned>(), parents.data<int>(), areas.data<int>()};
+  return 2 * rows * (words + pairs);
+}
+
+// `masks` is (B, H, W) and contiguous. The result points into `scratch`.
+Forest find_components(const Context& context, const Tensor& masks, bool joins_corners,
+                       int* scratch) {
+  const int64_t height = masks.sizes[1], width = masks.sizes[2], rows = masks.sizes[0] * height;
+  const int64_t words = ceil_div(width, kWordBits), pairs = ceil_div(width, 2);
+  int *counts = scratch, *bits = counts + rows * words, *parents = bits + rows * words;
+  const Forest forest{int(height),
+                      int(width),
+                      int(words),
+                      int(pairs),
+                      reinterpret_cast<unsigned*>(bits),
+                      parents,
+                      parents + rows * pairs};
   const uint8_t* pixels = masks.data<uint8_t>();
-  int* counts = root_counts.data<int>();
 
   for_each(context, rows, words, [=] CVOPS_DEVICE(int64_t row, int64_t word) {
     forest.bits[row * words + word] =

@@ -10,7 +10,9 @@ namespace {
 // All three tensors are (B, H, W) and contiguous. A thread writes a pixel, so the stores coalesce.
 CVOPS_KERNEL(connected_components, const Context& context, Arg<kByte, 3> masks,
              Arg<kInt32, 3> labels, Arg<kInt32, 3> areas, bool joins_corners) {
-  const Forest forest = find_components(context, masks, joins_corners);
+  Tensor scratch = Tensor::dense(Dtype::int32, {scratch_size(masks)});
+  context.allocate({&scratch});
+  const Forest forest = find_components(context, masks, joins_corners, scratch.data<int>());
   int *all_labels = labels.data<int>(), *all_areas = areas.data<int>();
   for_each<4>(context, masks.sizes[0] * forest.height, forest.width,
               [=] __device__(int64_t row, int64_t column) {
