@@ -149,13 +149,27 @@ def test_softmax_of_non_finite_values_is_torchs(tensor, repeats):
 
 
 @every_real_backend
-def test_a_segment_that_needs_three_rounds_of_merging(tensor):
+def test_a_segment_that_needs_four_rounds_of_merging(tensor):
     rows = 64**3 + 100
     input, offsets = tensor(torch.ones(rows)), tensor([5, rows - 7, rows], torch.int64)
     assert segment_reduce(input, offsets).tolist() == [rows - 12, 7]
     input[rows - 9 :] = 2
     winners = segment_reduce(input, offsets, "max", return_indices=True)[1]
     assert winners.tolist() == [rows - 9, rows - 7]
+
+
+@every_real_backend
+@pytest.mark.parametrize("channels", [3, 200, 2052])
+def test_a_few_large_groups_among_many_small_ones(tensor, channels):
+    """On a GPU, the large ones compete for slots in shared memory, of which wide rows have none."""
+    rows = 600_000 // channels
+    index = torch.where(torch.rand(rows) < 0.8, torch.randint(3, (rows,)) * 32, torch.arange(rows))
+    input = torch.randint(9, (rows, channels)).float()
+    sums = torch.zeros_like(input).index_add_(0, index, input)
+    means = sums / index.bincount(minlength=rows).clamp(min=1)[:, None]
+    for reduce, expected in ("sum", sums), ("mean", means):
+        actual = scatter_reduce(tensor(input), tensor(index, torch.int64), reduce, rows)
+        assert_matches(actual, expected)
 
 
 @every_real_backend

@@ -21,7 +21,7 @@ namespace CVOPS_BACKEND {
 namespace {
 
 constexpr int kChunk = 64;
-constexpr int kFanIn = 64;  // the partial results that one thread merges in a round
+constexpr int kFanIn = 16;  // the partial results that one thread merges in a round
 constexpr unsigned kBadLength = ~0u;
 
 // A contiguous tensor seen as (batch, rows, channels), whose rows form `count` groups.

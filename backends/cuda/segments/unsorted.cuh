@@ -19,6 +19,51 @@ __device__ __forceinline__ void add_to(A* sum, float value) {
   atomicAdd(sum, A(value));
 }
 
+// Shared memory has no vector atomics.
+template <typename A, typename Values>
+__device__ __forceinline__ void add_to_shared(A* sums, const Values& values) {
+  for (int i = 0; i < sizeof(Values) / sizeof(float); ++i)
+    atomicAdd(sums + i, A(reinterpret_cast<const float*>(&values)[i]));
+}
+
+// Atomics on one address run in turn, so a group with many rows would hold up the whole grid. Each
+// block therefore keeps a few such groups' sums in shared memory, and adds them to the result once.
+// A group has one possible slot, and the first to claim a slot keeps it.
+template <typename Total>
+struct HotGroups {
+  static constexpr int kMaxSlots = 32, kTotals = 2048;
+
+  int owners[kMaxSlots];  // -1 for a free slot
+  Total totals[kTotals];  // (slots, columns)
+
+  // Returns a power of two, or 0 if not even one row fits.
+  static int slots_for(int64_t columns) {
+    int slots = kMaxSlots;
+    while (slots * columns > kTotals) slots /= 2;
+    return slots;
+  }
+
+  __device__ __forceinline__ void clear() {
+    if (threadIdx.x < kMaxSlots) owners[threadIdx.x] = -1;
+    for (int i = threadIdx.x; i < kTotals; i += Team::kThreads) totals[i] = 0;
+  }
+
+  __device__ __forceinline__ bool holds(int slot, int group, bool claims) {
+    const int owner = static_cast<volatile int*>(owners)[slot];
+    if (owner >= 0 || !claims) return owner == group;
+    const int earlier = atomicCAS(owners + slot, -1, group);
+    return earlier < 0 || earlier == group;
+  }
+
+  __device__ __forceinline__ void flush(Total* sums, int slots, int columns) const {
+    __syncthreads();
+    CVOPS_NO_UNROLL for (int i = threadIdx.x; i < slots * columns; i += Team::kThreads) {
+      const int64_t group = owners[i / columns];
+      if (group >= 0) atomicAdd(sums + group * columns + i % columns, totals[i]);
+    }
+  }
+};
+
 // A sum is kept in float32. A mean is kept in float64, which large map coordinates need, and has an
 // extra column that counts the rows. For three channels, a row then adds to one 32-byte sector.
 template <typename L, bool IsMean>
@@ -34,6 +79,7 @@ struct AtomicSum {
   Indices index;
   Total* sums;  // (batch, count, columns())
   T* output;
+  int hot_slots;
 
   CVOPS_INLINE int64_t columns() const { return shape.channels + IsMean; }
   CVOPS_INLINE int64_t packs() const { return columns() / L::kChannels; }
@@ -41,12 +87,15 @@ struct AtomicSum {
 
   __device__ __forceinline__ void run() const {
     using Zeros = std::conditional_t<L::kChannels == 4, float4, Total>;
+    __shared__ HotGroups<Total> hot;
+    hot.clear();
     Team::for_each(shape.batch * shape.count * packs(),
                    [&](int64_t i) { reinterpret_cast<Zeros*>(sums)[i] = Zeros{}; });
     Team::sync();
     Team::for_each(shape.batch, runs(), packs(), [&](int64_t b, int run, int64_t pack) {
-      add_rows(b, run * kRowsPerThread, pack * L::kChannels);
+      add_rows(b, run * kRowsPerThread, pack * L::kChannels, hot);
     });
+    hot.flush(sums, hot_slots, columns());
     if constexpr (!kSumsAreOutput) {
       Team::sync();
       Team::for_each(shape.batch, shape.count, shape.channels / L::kChannels,
@@ -56,8 +105,9 @@ struct AtomicSum {
     }
   }
 
-  // Atomics on one address run in turn, so a thread first adds up its own rows of the same group.
-  __device__ __forceinline__ void add_rows(int64_t b, int first, int64_t column) const {
+  // A thread first adds up its own rows of the same group. Such a repeat marks the group as hot.
+  __device__ __forceinline__ void add_rows(int64_t b, int first, int64_t column,
+                                           HotGroups<Total>& hot) const {
     const T* source = input + b * shape.rows * shape.channels + column;
     int groups[kRowsPerThread];
     Values values[kRowsPerThread];
@@ -73,11 +123,19 @@ struct AtomicSum {
     Total* target = sums + b * shape.count * columns() + column;
 #pragma unroll
     for (int i = 0; i < kRowsPerThread; ++i) {
+      bool repeats = false;
 #pragma unroll
       for (int later = i + 1; later < kRowsPerThread; ++later) {
-        if (groups[later] == groups[i]) values[i] = values[i] + values[later], groups[later] = -1;
+        if (groups[later] == groups[i])
+          values[i] = values[i] + values[later], groups[later] = -1, repeats = true;
       }
-      if (groups[i] >= 0) add_to(target + groups[i] * columns(), values[i]);
+      if (groups[i] < 0) continue;
+      const int slot = groups[i] & (hot_slots - 1);
+      if (hot_slots && hot.holds(slot, groups[i], repeats)) {
+        add_to_shared(hot.totals + slot * int(columns()) + int(column), values[i]);
+      } else {
+        add_to(target + groups[i] * columns(), values[i]);
+      }
     }
   }
 
@@ -101,8 +159,11 @@ void sum_atomically(const Context& context, const GroupedShape& shape, const Ten
                          {shape.batch, shape.count, shape.channels + IsMean});
     context.allocate({&sums});
   }
-  const Phases phases{shape, input.data<T>(), Indices(index), sums.data<typename Phases::Total>(),
-                      output.data<T>()};
+  using Total = typename Phases::Total;
+  // In a batch the atomics already spread over its entries.
+  const int hot_slots = shape.batch > 1 ? 0 : HotGroups<Total>::slots_for(shape.channels + IsMean);
+  const Phases phases{
+      shape, input.data<T>(), Indices(index), sums.data<Total>(), output.data<T>(), hot_slots};
   const int64_t tasks = shape.batch * std::max(phases.runs(), shape.count) * phases.packs();
   launch_team(context, Team::blocks_for(context, tasks), phases);
 }

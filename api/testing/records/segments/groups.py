@@ -76,7 +76,7 @@ def _for_winners(case: Case) -> Args:
     return (_for_integers if case.groups % 5 == 1 else _for_floats)(case)
 
 
-# The kernels cut a group of over 64 rows into chunks, and merge over 64 chunks in two rounds.
+# The kernels cut a group of over 64 rows into chunks, and merge 16 chunks in each round.
 _SHAPES = {
     "one channel": Case((90,), 31, 0),
     "three channels": Case((150, 3), 40, 0, skips_nan=True),
@@ -84,7 +84,7 @@ _SHAPES = {
     "wide rows": Case((300, 64), 20, 0, skew=4),
     "a batch of narrow rows": Case((3, 300, 2), 50, 1, skew=2),
     "a middle axis": Case((3, 2, 200, 5, 7), 6, 2, skew=2),
-    "two rounds of merging": Case((17_000, 4), 3, 0, skew=3, skips_nan=True),
+    "three rounds of merging": Case((17_000, 4), 3, 0, skew=3, skips_nan=True),
 }
 _VARIANTS = [(False, "sum"), (True, "max"), (False, "min"), (True, "mean")]
 _CASES = {
