@@ -26,23 +26,19 @@ from cvops.backends.common.sparse.convolution import (
     multiply,
     weight_gradient,
 )
+from cvops.backends.common.sparse.plans import cached
 from cvops.backends.common.sparse.rulebook import sort_by_tap_mask
 from cvops.registry.tensors import widened
 
+# Ordering the rows pays once a row's taps could gather this many bytes. A kernel with fewer taps is
+# usually as wide as its stride, so that no two rows share an input.
+_FEWEST_BYTES_TO_ORDER, _FEWEST_TAPS_TO_ORDER = 8000, 9
 TUNE: dict[str, Any] = {
     "conv": {"max_lanes": 16, "warps": 8, "max_warp_rows": 32},
-    "wgrad": {"max_lanes": 8, "waves": 1},
+    "wgrad": {"max_lanes": 16, "waves": 1, "prefetches": True},
     "direct": None,
-    "order": True,
+    "order": None,
 }
-
-
-def cached(table: Tensor, name: Any, build: Any) -> Any:
-    if "cache" not in TUNE:
-        return build()
-    if (key := (id(table), name)) not in TUNE["cache"]:
-        TUNE["cache"][key] = build()
-    return TUNE["cache"][key]
 
 
 def _is_narrow(rows: Tensor, weight: Tensor) -> bool:
@@ -59,7 +55,7 @@ def _is_narrow(rows: Tensor, weight: Tensor) -> bool:
         return inputs * outputs <= 16 and groups >= 32
     if inputs > 32 or len(rows) * taps > 2**30:
         return False
-    return min(inputs, outputs) == 1 or inputs * outputs <= 4 * rows.itemsize**2
+    return min(inputs, outputs) == 1 or inputs * outputs <= 2 * rows.itemsize
 
 
 def _groups_last(rows: Tensor, groups: int) -> Tensor:
@@ -67,17 +63,34 @@ def _groups_last(rows: Tensor, groups: int) -> Tensor:
     return rows.view(len(rows), groups, rows.shape[1] // groups).mT.contiguous()
 
 
-def _row_lists(table: Tensor, in_rows: int) -> tuple[Tensor, Tensor | None]:
-    """Returns the rulebook without its empty entries, and an order of its rows by locality."""
+def _row_lists(table: Tensor, in_rows: int) -> Tensor:
+    """Returns the rulebook without its empty entries, as row_lists.cuh describes it."""
 
-    def build() -> tuple[Tensor, Tensor | None]:
-        rows, taps = table.shape
-        lists = table.new_empty(rows, taps // 4 * 4 + 4)
-        order = table.new_empty(rows) if taps > 1 and TUNE["order"] else None
-        launch("list_sparse_rows", table.contiguous(), lists, order, in_rows=in_rows)
-        return lists, order
+    def build() -> Tensor:
+        lists = table.new_empty(size=(table.shape[0], table.shape[1] // 4 * 4 + 4))
+        launch("list_sparse_rows", table.contiguous(), lists, in_rows=in_rows)
+        return lists
 
     return cached(table, ("row lists", in_rows), build)
+
+
+def _order_by_locality(table: Tensor, rows: Tensor) -> Tensor | None:
+    """Returns an order of the output rows in which neighbours are adjacent, if that pays."""
+    (in_rows, channels), taps = rows.shape, table.shape[1]
+    if TUNE["order"] is False or (
+        TUNE["order"] is None
+        and (
+            taps < _FEWEST_TAPS_TO_ORDER or taps * channels * rows.itemsize < _FEWEST_BYTES_TO_ORDER
+        )
+    ):
+        return None
+
+    def build() -> Tensor:
+        lists, order = _row_lists(table, in_rows), table.new_empty(table.shape[0])
+        launch("order_sparse_rows_by_locality", lists, order, taps=taps, in_rows=in_rows)
+        return order
+
+    return cached(table, ("order by locality", in_rows), build)
 
 
 def _bundles(weight: Tensor, channels: int) -> Iterator[tuple[slice, ...]]:
@@ -109,7 +122,7 @@ def _multiply(
     """Does for groups what `multiply` of convolution.py does."""
     _, _, groups, outputs = weight.shape
     if not _is_narrow(rows, weight):
-        order = None if rows.is_cpu else cached(table, "order", lambda: sort_by_tap_mask(table))
+        order = None if rows.is_cpu else sort_by_tap_mask(table)
 
         def in_bundles(channels: int) -> Tensor:
             parts = [
@@ -144,7 +157,7 @@ def _multiply(
         return output
     launch(
         "sparse_grouped_conv",
-        *(rows, weight, bias, *_row_lists(table, len(rows))),
+        *(rows, weight, bias, _row_lists(table, len(rows)), _order_by_locality(table, rows)),
         *(owners, indices, expected_indices, output),
         is_mirrored=mirrored,
         **TUNE["conv"],
@@ -178,7 +191,7 @@ def _parameter_gradients(
         by_group.copy_(sums.permute(0, 2, 3, 1))
         return gradient, None
     grad_bias = upstream.new_empty(groups * outputs) if has_bias else None
-    _, order = _row_lists(table, len(rows))
+    order = _order_by_locality(table, rows)
     launch(
         "sparse_grouped_weight_gradient",
         *(rows, upstream, table, order, by_group, grad_bias),

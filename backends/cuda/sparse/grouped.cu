@@ -16,85 +16,6 @@
 namespace cvops::cuda {
 namespace {
 
-// ---- Plans, which depend only on the rulebook
-
-constexpr int kListThreads = 256;
-
-// A warp lists Rows rows, with Words loads of 32 entries in flight for each. A row's key is the
-// lowest input row that it reads.
-template <int Rows, int Words>
-__global__ __launch_bounds__(kListThreads) void list_rows(const int* rulebook, int64_t rows,
-                                                          int taps, unsigned in_rows,
-                                                          RowLists lists, unsigned* keys,
-                                                          int* row_indices) {
-  const int64_t first = (int64_t(blockIdx.x) * kListThreads + threadIdx.x) / kWarpSize * Rows;
-  const int lane = lane_id();
-  int counts[Rows] = {}, lowest_entries[Rows] = {};
-  unsigned lowest_rows[Rows];
-  for (unsigned& row : lowest_rows) row = in_rows;
-  CVOPS_NO_UNROLL for (int first_tap = lane; first_tap - lane < taps;
-                       first_tap += Words * kWarpSize) {
-    int entries[Rows][Words];
-    for (int r = 0; r < Rows; ++r) {
-      const int* row = rulebook + uint64_t(unsigned(min(first + r, rows - 1))) * unsigned(taps);
-      for (int w = 0; w < Words; ++w)
-        entries[r][w] = __ldg(row + min(first_tap + w * kWarpSize, taps - 1));
-    }
-    for (int r = 0; r < Rows; ++r) {
-      for (int w = 0; w < Words; ++w) {
-        const int entry = entries[r][w], tap = first_tap + w * kWarpSize;
-        const bool is_pair = unsigned(entry) < in_rows && tap < taps && first + r < rows;
-        const unsigned paired = ballot(is_pair);
-        if (is_pair)
-          lists.of(first + r)[counts[r] + __popc(paired & lanemask_lt())] = lists.pair(entry, tap);
-        counts[r] += __popc(paired);
-        lowest_entries[r] = min(lowest_entries[r], entry);
-        lowest_rows[r] = min(lowest_rows[r], unsigned(entry));
-      }
-    }
-  }
-#pragma unroll
-  for (int r = 0; r < Rows; ++r) {
-    if (first + r >= rows) return;
-    const bool is_bad = ballot(lowest_entries[r] < sparse::kNoPair);
-    if (lane < RowLists::end_marks(counts[r]))
-      lists.of(first + r)[counts[r] + lane] = is_bad ? RowLists::kBadEnd : RowLists::kEnd;
-    if (!keys) continue;
-    const unsigned key = warp_reduce_min(lowest_rows[r]);
-    if (lane == 0) keys[first + r] = key, row_indices[first + r] = first + r;
-  }
-}
-
-// Writes `lists` (M, K / 4 * 4 + 4) for a contiguous `rulebook` (M, K) over `in_rows` input rows.
-// Pairs must fit in 32 bits with half as many rows again, which the sums of duplicate sites take.
-//
-// `order` (M) gets the rows sorted by the lowest input that each reads. Rows with the same key are
-// neighbours of one site, and so share many inputs, however the sites were shuffled. Computing them
-// together turns most gathers into hits in the L1 cache.
-CVOPS_KERNEL(list_sparse_rows, const Context& context, Arg<kInt32, 2> rulebook,
-             Arg<kInt32, 2> lists, OptionalArg<kInt32, 1> order, int64_t in_rows) {
-  const int64_t rows = rulebook.sizes[0];
-  const int taps = rulebook.sizes[1];
-  if (rows == 0) return;
-  if ((in_rows + in_rows / 2 + 2) << bits_for(taps - 1) > UINT_MAX)
-    reject("the rulebook has too many rows and taps for pairs of 32 bits");
-  const auto list = [&](unsigned* keys, int* row_indices) {
-    const int warp_rows = taps <= kWarpSize ? 8 : 2;
-    launch(context, taps <= kWarpSize ? list_rows<8, 1> : list_rows<2, 4>,
-           {ceil_div(rows, kListThreads / kWarpSize * warp_rows), kListThreads},
-           rulebook.data<const int>(), rows, taps, unsigned(in_rows), RowLists(lists, taps), keys,
-           row_indices);
-  };
-  if (!order) return list(nullptr, nullptr);
-  RadixSorter sorter(context, rows);
-  list(sorter.keys, sorter.values);
-  sorter.sort(context, std::max(bits_for(in_rows), 1));
-  check(cudaMemcpyAsync(order.address, sorter.values, order.bytes(), cudaMemcpyDeviceToDevice,
-                        stream_of(context)));
-}
-
-// ---- The convolution
-
 constexpr int kMaxThreads = 512;
 
 template <typename T>
@@ -116,7 +37,16 @@ struct Slabs {
     if (unit_packs < 1 || unit_packs > kWarpSize) reject("the groups do not fit a warp");
     max_lanes = std::max(max_lanes, unit_packs);
     outputs = evenly(all_outputs, max_lanes / unit_packs);
-    const int units = evenly(ceil_div(all_groups, unit_groups), max_lanes / (unit_packs * outputs));
+    // A slab narrower than the widest can leave fewer of a warp's lanes idle.
+    const int all_units = ceil_div(all_groups, unit_groups), unit_lanes = unit_packs * outputs;
+    const auto warps_per_row = [&](int units) {
+      return double(ceil_div(all_units, units)) / (kWarpSize / (units * unit_lanes));
+    };
+    const int most = max_lanes / unit_lanes;
+    int units = evenly(all_units, most);
+    for (int fewer = units - 1; 3 * fewer >= most; --fewer) {
+      if (warps_per_row(fewer) < warps_per_row(units)) units = fewer;
+    }
     groups = std::min(units * unit_groups, all_groups), packs = ceil_div(groups * inputs, width);
     lanes = packs * outputs, along_outputs = ceil_div(all_outputs, outputs);
     count = ceil_div(all_groups, groups) * along_outputs;
@@ -127,6 +57,13 @@ struct Slabs {
 struct Source {
   const uint4* features;
   RowLists lists;
+};
+
+// How a lane's sums reach the output.
+enum class Store {
+  directly,     // They are a pack of the output, as in a depthwise layer of whole packs.
+  interleaved,  // No group lies across packs, so a lane adds up its own, and the slab sorts them.
+  across_lanes  // The lanes share their sums, and each adds up some groups.
 };
 
 // A byte for each block of `prepare`, which says whether it found the rulebook stale.
@@ -141,10 +78,11 @@ struct Params {
   const int* order;
   T* output;
   int64_t rows;
-  int row_packs, taps, warp_rows;
+  int row_packs, taps, pass_rows, passes;
   Slabs slabs;
-  FastDivisor by_slabs, by_lanes, by_outputs, by_along_outputs;
-  bool is_mirrored, stores_packs;
+  FastDivisor by_slabs, by_lanes, by_pass_rows, by_outputs, by_along_outputs;
+  Store store;
+  bool is_mirrored;
 };
 
 // Packs the weights and the bias, and compares the indices with those of the rulebook.
@@ -185,48 +123,87 @@ __global__ __launch_bounds__(kPrepareThreads) void prepare(const __grid_constant
   if (threadIdx.x == 0) p.votes[blockIdx.x] = differs;
 }
 
-// Adds the sums of each group's input channels, and stores the slab's part of a row. `sums` are
-// those of the row's lanes, which take the outputs in turn.
-template <typename T>
-__device__ __forceinline__ void store_groups(const Params<T>& p, unsigned slab, int slot,
-                                             const Working<T>* sums, T* row) {
-  const Slabs& s = p.slabs;
-  const int first_group = slab / p.by_along_outputs * s.groups,
-            first_output = slab % p.by_along_outputs * s.outputs;
-  const int count = min(s.groups, s.all_groups - first_group) * s.outputs;
-  row += first_group * s.all_outputs + first_output;
-  CVOPS_NO_UNROLL for (unsigned i = slot; i < count; i += s.lanes) {
-    const unsigned group = i / p.by_outputs, output = i - group * s.outputs;
-    Working<T> sum = 0;
-    CVOPS_NO_UNROLL for (unsigned c = group * s.inputs; c < (group + 1) * s.inputs; ++c) {
-      sum += sums[(c / kWidth<T> * s.outputs + output) * kWidth<T> + c % kWidth<T>];
-    }
-    if (first_output + output < s.all_outputs) row[group * s.all_outputs + output] = T(sum);
-  }
-}
-
 template <typename T>
 struct alignas(kMaxLoadBytes) LaneSums {
   Working<T> values[kWidth<T>];
 };
 
-// A warp computes up to 32 rows of a slab, in passes of as many rows as its lanes can share.
+// The next two functions store a slab's part of `row`, unless that is null. The whole warp must
+// call them. `slot` is a lane's place among those of its row, and `shared` is its own scratch.
+
+template <typename T>
+__device__ __forceinline__ void store_interleaved(const Params<T>& p, unsigned slab, unsigned slot,
+                                                  LaneSums<T>& sums, LaneSums<T>* shared, T* row) {
+  const Slabs& s = p.slabs;
+  for (int step = 1; step < kWidth<T>; step *= 2) {
+    for (int c = 0; c < kWidth<T> && step < s.inputs; c += 2 * step)
+      sums.values[c] += sums.values[c + step];
+  }
+  const unsigned pack = slot / p.by_outputs, pack_groups = kWidth<T> >> (__ffs(s.inputs) - 1);
+  T *sorted = reinterpret_cast<T*>(shared - slot),
+    *next = sorted + pack * (pack_groups - 1) * s.outputs + slot;
+  __syncwarp();
+#pragma unroll
+  for (int c = 0; c < kWidth<T>; ++c) {
+    if (row && (c & (s.inputs - 1)) == 0) *next = T(sums.values[c]), next += s.outputs;
+  }
+  __syncwarp();
+  if (!row) return;
+  const int first = slab * s.groups * s.outputs, channels = s.all_groups * s.outputs,
+            count = min(s.groups * s.outputs, channels - first);
+  if ((first | count | channels) % kWidth<T> == 0) {
+    if (slot * kWidth<T> < count)
+      __stcs(reinterpret_cast<uint4*>(row + first) + slot, reinterpret_cast<uint4*>(sorted)[slot]);
+    return;
+  }
+#pragma unroll
+  for (int c = 0, i = slot; c < kWidth<T>; ++c, i += s.lanes) {
+    if (i < count) row[first + i] = sorted[i];
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ void store_across_lanes(const Params<T>& p, unsigned slab, unsigned slot,
+                                                   const LaneSums<T>& sums, LaneSums<T>* shared,
+                                                   T* row) {
+  const Slabs& s = p.slabs;
+  __syncwarp();
+  *shared = sums;
+  __syncwarp();
+  if (!row) return;
+  const int first_group = slab / p.by_along_outputs * s.groups,
+            first_output = slab % p.by_along_outputs * s.outputs;
+  const int count = min(s.groups, s.all_groups - first_group) * s.outputs;
+  row += first_group * s.all_outputs + first_output, shared -= slot;
+  CVOPS_NO_UNROLL for (unsigned i = slot; i < count; i += s.lanes) {
+    const unsigned group = i / p.by_outputs, output = i - group * s.outputs;
+    Working<T> sum = 0;
+    CVOPS_NO_UNROLL for (unsigned c = group * s.inputs; c < (group + 1) * s.inputs; ++c) {
+      sum += shared[c / kWidth<T> * s.outputs + output].values[c % kWidth<T>];
+    }
+    if (first_output + output < s.all_outputs) row[group * s.all_outputs + output] = T(sum);
+  }
+}
+
+// A warp computes up to 32 rows of a slab, in passes of as many rows as its lanes can share. In
+// each pass a block's warps have adjacent rows, so they find each other's inputs in the L1 cache.
 template <typename T>
 __global__ __launch_bounds__(kMaxThreads, 2) void convolve(const __grid_constant__ Params<T> p) {
   using P = Pack<T, kWidth<T>>;
   extern __shared__ uint4 memory[];
   const Slabs& s = p.slabs;
   const unsigned lane = lane_id(), slab = blockIdx.x % p.by_slabs;
+  const unsigned warps = blockDim.x / kWarpSize, lane_pass = lane / p.by_pass_rows;
+  const int64_t block_pass = int64_t(blockIdx.x / p.by_slabs) * p.passes + lane_pass;
   const int64_t position =
-      (int64_t(blockIdx.x / p.by_slabs) * blockDim.x + threadIdx.x) / kWarpSize * p.warp_rows +
-      lane;
-  const int warp_row = lane >= p.warp_rows || position >= p.rows ? -1
-                       : p.order                                 ? __ldg(p.order + position)
-                                                                 : position;
+      (block_pass * warps + threadIdx.x / kWarpSize - lane_pass) * p.pass_rows + lane;
+  const int warp_row = lane_pass >= p.passes || position >= p.rows ? -1
+                       : p.order                                   ? __ldg(p.order + position)
+                                                                   : position;
   const bool has_duplicates = p.duplicate_sites && __ldg(p.duplicate_sites);
   const bool is_stale = ballot(p.votes && __ldg(reinterpret_cast<const unsigned*>(p.votes) + lane));
 
-  const unsigned pass_rows = unsigned(kWarpSize) / p.by_lanes, row_in_pass = lane / p.by_lanes,
+  const unsigned pass_rows = p.pass_rows, row_in_pass = lane / p.by_lanes,
                  slot = lane - row_in_pass * s.lanes;
   const unsigned pack = slab / p.by_along_outputs * s.packs + slot / p.by_outputs;
   // A lane beyond the end of the row reads the last pack, and its sums are never stored.
@@ -246,7 +223,7 @@ __global__ __launch_bounds__(kMaxThreads, 2) void convolve(const __grid_constant
     if (next_row >= 0) next_quad = __ldg(reinterpret_cast<const uint4*>(lists.of(next_row)));
   };
   start_pass(0);
-  CVOPS_NO_UNROLL for (unsigned first = 0; first < p.warp_rows; first += pass_rows) {
+  CVOPS_NO_UNROLL for (unsigned first = 0; first < p.passes * pass_rows; first += pass_rows) {
     const int row = next_row;
     uint4 quad = next_quad;
     start_pass(first + pass_rows);
@@ -276,15 +253,14 @@ __global__ __launch_bounds__(kMaxThreads, 2) void convolve(const __grid_constant
       for (auto& sum : sums.values) sum = NAN;
     }
     T* target = p.output + uint64_t(unsigned(row)) * unsigned(s.all_groups * s.all_outputs);
-    if (p.stores_packs) {
-      if (row >= 0 && pack < p.row_packs) P::store(target + pack * kWidth<T>, sums.values);
-      continue;
-    }
     LaneSums<T>* shared = reinterpret_cast<LaneSums<T>*>(memory) + threadIdx.x;
-    __syncwarp();
-    *shared = sums;
-    __syncwarp();
-    if (row >= 0) store_groups(p, slab, slot, reinterpret_cast<Working<T>*>(shared - slot), target);
+    if (p.store == Store::directly) {
+      if (row >= 0 && pack < p.row_packs) P::store(target + pack * kWidth<T>, sums.values);
+    } else if (p.store == Store::interleaved) {
+      store_interleaved(p, slab, slot, sums, shared, row < 0 ? nullptr : target);
+    } else {
+      store_across_lanes(p, slab, slot, sums, shared, row < 0 ? nullptr : target);
+    }
   }
 }
 
@@ -327,7 +303,7 @@ struct BuildGradientSource {
 // rest are contiguous. The rows of `features` are padded to whole, aligned packs. I is from 1 to
 // 32.
 //
-// `lists` and `order` come from list_sparse_rows. The other arguments are those of sparse_conv in
+// `lists` and `order` come from row_lists.cu. The other arguments are those of sparse_conv in
 // convolution.cu.
 CVOPS_KERNEL(sparse_grouped_conv, const Context& context, Arg<kFloat, 2> features,
              Arg<kSame, 4> weight, OptionalArg<kSame, 1> bias, Arg<kInt32, 2> lists,
@@ -344,8 +320,7 @@ CVOPS_KERNEL(sparse_grouped_conv, const Context& context, Arg<kFloat, 2> feature
   constexpr int kWarpsWanted = 128;
   const int pass_rows = kWarpSize / slabs.lanes;
   const int64_t shared_rows = rows * slabs.count / (kWarpsWanted * sm_count(context));
-  const int warp_rows =
-      pass_rows * std::max<int>(std::min(shared_rows, max_warp_rows) / pass_rows, 1);
+  const int passes = std::max<int>(std::min(shared_rows, max_warp_rows) / pass_rows, 1);
 
   Tensor packed = Tensor::dense(weight.dtype, {slabs.count, taps + 1, slabs.lanes, width}), votes,
          new_rows, new_lists;
@@ -364,8 +339,10 @@ CVOPS_KERNEL(sparse_grouped_conv, const Context& context, Arg<kFloat, 2> feature
         BuildGradientSource{source, row_packs, new_rows.data<uint4>(),
                             DynamicFloatView<float>(new_rows), with_duplicates.lists});
   }
-  const bool stores_packs =
-      slabs.inputs == 1 && slabs.all_outputs == 1 && slabs.all_groups % width == 0;
+  const bool is_depthwise = slabs.inputs == 1 && slabs.all_outputs == 1;
+  const Store store = is_depthwise && slabs.all_groups % width == 0           ? Store::directly
+                      : width % slabs.inputs == 0 && slabs.along_outputs == 1 ? Store::interleaved
+                                                                              : Store::across_lanes;
   dispatch_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
     const Params<T> p{source,
@@ -378,22 +355,24 @@ CVOPS_KERNEL(sparse_grouped_conv, const Context& context, Arg<kFloat, 2> feature
                       rows,
                       row_packs,
                       taps,
-                      warp_rows,
+                      pass_rows,
+                      passes,
                       slabs,
                       FastDivisor(slabs.count),
                       FastDivisor(slabs.lanes),
+                      FastDivisor(pass_rows),
                       FastDivisor(slabs.outputs),
                       FastDivisor(slabs.along_outputs),
-                      is_mirrored,
-                      stores_packs};
+                      store,
+                      is_mirrored};
     const int64_t blocks = indices ? kVotes : ceil_div(packed.numel(), kPrepareThreads);
     launch(context, prepare<T>, {std::min<int64_t>(blocks, kVotes), kPrepareThreads}, p,
            Tensor(weight), bias.data<const T>(), Indices(indices), Indices(expected_indices),
            indices.numel());
     const int threads = warps * kWarpSize;
     launch(context, convolve<T>,
-           {ceil_div(rows, warps * warp_rows) * slabs.count, threads,
-            stores_packs ? 0 : threads * sizeof(LaneSums<T>)},
+           {ceil_div(rows, warps * passes * pass_rows) * slabs.count, threads,
+            store == Store::directly ? 0 : threads * sizeof(LaneSums<T>)},
            p);
   });
 }

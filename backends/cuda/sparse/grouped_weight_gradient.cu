@@ -32,17 +32,18 @@ struct Params {
   Working<T>* sums;  // (split, tap, column, channel of the pack), with the bias as one more tap
   int64_t rows, columns;
   unsigned in_rows;
-  int in_stride, out_stride;  // the lengths of the padded rows
+  unsigned in_bytes, out_stride;  // the lengths of the padded rows
   int taps, groups, inputs, outputs;
   FastDivisor by_inputs;
   int lanes;  // the columns of a block, which are a power of two
   int slabs, tap_chunks, splits;
+  bool has_bias, prefetches;
 };
 
 struct Tile {
   int in_rows[kWarpSize][kTileRows + 1];  // The padding avoids bank conflicts in the transpose.
-  uint8_t positions[kWarpSize][kTileRows];
-  // The gradients follow, as (row, column of the block), with a last row of zeros for idle lanes.
+  uint2 pairs[kWarps][kTileRows];  // those of a warp's current tap, as (input row, row of the tile)
+  // The gradients follow, as (row, column of the block), with a last row of zeros.
 };
 
 // Returns the gradient that each channel of a column meets in one row.
@@ -57,26 +58,56 @@ __device__ __forceinline__ uint4 gradient_of_column(const Params<T>& p, const T*
   return *reinterpret_cast<uint4*>(values);
 }
 
-// Lists the positions in the tile at which a tap has a pair, and returns their number.
+// Lists the pairs among a tap's entries in the tile, and returns their number. Up to a
+// multiple of `multiple`, a power of two, it pads the list with pairs of the row of zeros.
 __device__ __forceinline__ int list_pairs(const int* in_rows, unsigned limit, int tile_rows,
-                                          uint8_t* positions) {
+                                          int multiple, uint2* pairs) {
+  unsigned entries[kTileRows / kWarpSize];
+  for (int i = 0; i < kTileRows / kWarpSize; ++i) entries[i] = in_rows[i * kWarpSize + lane_id()];
+  __syncwarp();
   int count = 0;
   for (int i = 0; i < kTileRows / kWarpSize; ++i) {
-    const int position = i * kWarpSize + lane_id();
-    const bool is_pair = (unsigned(in_rows[position]) < limit) & (position < tile_rows);
-    const unsigned pairs = ballot(is_pair);
-    if (is_pair) positions[count + __popc(pairs & lanemask_lt())] = position;
-    count += __popc(pairs);
+    const unsigned row = i * kWarpSize + lane_id();
+    const bool is_pair = (entries[i] < limit) & (row < tile_rows);
+    const unsigned paired = ballot(is_pair);
+    if (is_pair) pairs[count + __popc(paired & lanemask_lt())] = {entries[i], row};
+    count += __popc(paired);
+  }
+  CVOPS_NO_UNROLL for (int i = lane_id(); i < (-count & (multiple - 1)); i += kWarpSize) {
+    pairs[count + i] = {0, kTileRows};
   }
   __syncwarp();
   return count;
+}
+
+// Adds the products of `Steps` pairs, which start at `first` and lie `stride` apart. All their
+// gathers are in flight together, which a branch between them would prevent.
+template <int Steps, typename T>
+__device__ __forceinline__ void add_products(const Params<T>& p, const char* features,
+                                             const uint4* gradients, const uint2* first, int stride,
+                                             Working<T> (&sums)[kWidth<T>]) {
+  using P = Pack<T, kWidth<T>>;
+  P x[Steps];
+  unsigned rows[Steps];
+  for (int i = 0; i < Steps; ++i) {
+    const uint2 pair = first[i * stride];
+    const char* source = features + uint64_t(pair.x) * p.in_bytes;
+    x[i] = P::load_if(pair.y < kTileRows, reinterpret_cast<const T*>(source)), rows[i] = pair.y;
+  }
+  for (int i = 0; i < Steps; ++i) {
+    const P upstream{gradients[rows[i] * p.lanes]};
+    for (int c = 0; c < kWidth<T>; ++c) sums[c] += x[i][c] * upstream[c];
+  }
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 template <typename T>
 __global__ __launch_bounds__(kThreads, kResidentBlocks<T>) void sum_products(
     const __grid_constant__ Params<T> p) {
   using A = Working<T>;
-  using P = Pack<T, kWidth<T>>;
   extern __shared__ uint4 memory[];
   Tile& tile = *reinterpret_cast<Tile*>(memory);
   uint4* gradients = memory + sizeof(Tile) / sizeof(uint4);
@@ -88,17 +119,23 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks<T>) void sum_products(
   const int64_t first_column = int64_t(blockIdx.x % p.slabs) * p.lanes,
                 column = first_column + slot;
   const bool has_column = column < p.columns;
-  const int pack = column / p.outputs, output = column % p.outputs;
+  // A lane with no column reads the last one, and its sums are never stored.
+  const int pack = min(column, p.columns - 1) / p.outputs, output = column % p.outputs;
   const char* features = reinterpret_cast<const char*>(p.features + pack * kWidth<T>);
 
+  // Beyond the last row and the last tap, a tile repeats them. Those entries are never listed.
+  const auto row_in_tile = [&](int64_t first) -> unsigned {
+    const int position = min(first + warp * kRowsPerWarp + lane % kRowsPerWarp, p.rows - 1);
+    return p.order ? __ldg(p.order + position) : position;
+  };
+  unsigned next_row = row_in_tile(int64_t(split) * kTileRows);
   if (threadIdx.x < p.lanes) gradients[kTileRows * p.lanes + threadIdx.x] = {};
   A sums[kTapsPerWarp][kWidth<T>] = {}, bias_sum = 0;
   CVOPS_NO_UNROLL for (int64_t first = int64_t(split) * kTileRows; first < p.rows;
                        first += int64_t(p.splits) * kTileRows) {
-    // Beyond the last row and the last tap, the tile repeats them. Those entries are never listed.
     const int tile_rows = min(p.rows - first, int64_t(kTileRows));
-    const int position = first + min(warp * kRowsPerWarp + lane % kRowsPerWarp, tile_rows - 1);
-    const unsigned out_row = p.order ? __ldg(p.order + position) : position;
+    const unsigned out_row = next_row;
+    next_row = row_in_tile(first + int64_t(p.splits) * kTileRows);
     const int* entries = p.rulebook + min(first_tap + lane, p.taps - 1);
     __syncthreads();
     for (int i = 0; i < kRowsPerWarp; ++i) {
@@ -110,7 +147,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks<T>) void sum_products(
       const unsigned row = shuffle(out_row, i);
       if (i >= kRowsPerWarp) continue;
       uint4* target = gradients + (warp * kRowsPerWarp + i) * p.lanes + slot;
-      const T* source = p.grad + uint64_t(row) * unsigned(p.out_stride);
+      const T* source = p.grad + uint64_t(row) * p.out_stride;
       if (warp * kRowsPerWarp + i >= tile_rows || !has_column) {
         *target = {};
       } else if (p.inputs == 1 && p.outputs == 1) {
@@ -120,6 +157,15 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks<T>) void sum_products(
       }
     }
     __pipeline_commit();
+    // Two lanes ask for each row of the next tile, one for each end of the entries and gradients.
+    if (p.prefetches) {
+      const int is_end = lane / kRowsPerWarp;
+      prefetch_to_l2(p.rulebook + uint64_t(next_row) * unsigned(p.taps) +
+                     min(first_tap + is_end * (kWarpSize - 1), p.taps - 1));
+      prefetch_to_l2(p.grad + uint64_t(next_row) * p.out_stride +
+                     min(unsigned(first_column + is_end * (p.lanes - 1)) * kWidth<T> / p.by_inputs,
+                         p.out_stride - 1));
+    }
     __pipeline_wait_prior(0);
     __syncthreads();
 
@@ -127,25 +173,16 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks<T>) void sum_products(
     for (int t = 0; t < kTapsPerWarp; ++t) {
       const int tap = t * kWarps + warp;
       if (first_tap + tap >= p.taps) break;
-      const int listed = list_pairs(tile.in_rows[tap], p.in_rows, tile_rows, tile.positions[tap]);
-      const int count = has_column ? listed : 0;
-      CVOPS_NO_UNROLL for (int k = team; k < count; k += kSteps * teams) {
-        P x[kSteps];
-        int positions[kSteps];
-        for (int i = 0; i < kSteps; ++i) {
-          positions[i] = k + i * teams < count ? tile.positions[tap][k + i * teams] : kTileRows;
-          const uint64_t offset = uint64_t(unsigned(tile.in_rows[tap][positions[i]])) *
-                                  unsigned(p.in_stride * sizeof(T));
-          x[i] = P::load_if(k + i * teams < count, reinterpret_cast<const T*>(features + offset));
-        }
-        for (int i = 0; i < kSteps; ++i) {
-          const P upstream{gradients[positions[i] * p.lanes + slot]};
-          for (int c = 0; c < kWidth<T>; ++c) sums[t][c] += x[i][c] * upstream[c];
-        }
+      const int half_round = kSteps / 2 * teams;
+      int left = list_pairs(tile.in_rows[tap], p.in_rows, tile_rows, half_round, tile.pairs[warp]);
+      const uint2* next = tile.pairs[warp] + team;
+      CVOPS_NO_UNROLL for (; left > half_round; left -= 2 * half_round, next += 2 * half_round) {
+        add_products<kSteps>(p, features, gradients + slot, next, teams, sums[t]);
       }
+      if (left > 0) add_products<kSteps / 2>(p, features, gradients + slot, next, teams, sums[t]);
     }
     // The block's channels divide its threads, so a thread meets the same channel in each step.
-    if (first_tap == 0) {
+    if (first_tap == 0 && p.has_bias) {
 #pragma unroll 4
       for (int i = threadIdx.x; i < kTileRows * p.lanes * kWidth<T>; i += kThreads)
         bias_sum += A(reinterpret_cast<const T*>(gradients)[i]);
@@ -168,7 +205,7 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks<T>) void sum_products(
     for (int c = 0; c < kWidth<T>; ++c) own.values[c] = sums[t][c];
     reinterpret_cast<LaneSums*>(target + tap * tap_size)[slot] = own;
   }
-  if (first_tap > 0) return;
+  if (first_tap > 0 || !p.has_bias) return;
   A* bias_sums = reinterpret_cast<A*>(memory);
   __syncthreads();
   bias_sums[threadIdx.x] = bias_sum;
@@ -213,7 +250,7 @@ __global__ __launch_bounds__(kWarpSize* kWarpSize) void add_splits(
 CVOPS_KERNEL(sparse_grouped_weight_gradient, const Context& context, Arg<kFloat, 2> features,
              Arg<kSame, 2> grad, Arg<kInt32, 2> rulebook, OptionalArg<kInt32, 1> order,
              Arg<kSame, 4> grad_weight, OptionalArg<kSame, 1> grad_bias, int64_t max_lanes,
-             int64_t waves) {
+             int64_t waves, bool prefetches) {
   if (grad_weight.numel() == 0) return;
   const int taps = rulebook.sizes[1], inputs = grad_weight.sizes[1], outputs = grad_weight.sizes[3];
   dispatch_float_type(features.dtype, [&](auto stored) {
@@ -234,8 +271,8 @@ CVOPS_KERNEL(sparse_grouped_weight_gradient, const Context& context, Arg<kFloat,
                       rows,
                       columns,
                       unsigned(features.sizes[0]),
-                      int(features.sizes[1]),
-                      int(grad.sizes[1]),
+                      unsigned(features.sizes[1] * sizeof(T)),
+                      unsigned(grad.sizes[1]),
                       taps,
                       int(grad_weight.sizes[2]),
                       inputs,
@@ -244,7 +281,9 @@ CVOPS_KERNEL(sparse_grouped_weight_gradient, const Context& context, Arg<kFloat,
                       lanes,
                       slabs,
                       tap_chunks,
-                      splits};
+                      splits,
+                      bool(grad_bias),
+                      prefetches};
     launch(context, sum_products<T>,
            {splits * blocks_per_split, kThreads,
             sizeof(Tile) + (kTileRows + 1) * lanes * sizeof(uint4)},
