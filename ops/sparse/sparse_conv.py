@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from cvops.ops.core._arguments import Size
 from cvops.ops.sparse._layers import Convolution, check_unused
+from cvops.ops.sparse._weight_layout import NotesWeightLayout
 from cvops.ops.sparse.sparse_modules import SparseModule
 
 __all__ = [
@@ -23,7 +24,7 @@ __all__ = [
 ]
 
 
-class SparseConvolution(SparseModule, Convolution):
+class SparseConvolution(SparseModule, NotesWeightLayout, Convolution):
     """The base of the sparse convolutions, which map one `SparseConvTensor` to another.
 
     A layer first builds a rulebook, which lists the input row that each tap
@@ -96,6 +97,7 @@ class SparseConvolution(SparseModule, Convolution):
         self._set_up(
             ndim, *sizes, groups, bias, subm, output_padding, transposed, inverse, indice_key
         )
+        self._watch_layout()
         name = type(self).__name__
         if subm + transposed + inverse > 1:
             raise ValueError(f"{name}: expected at most one of subm, transposed and inverse")

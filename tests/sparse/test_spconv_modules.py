@@ -189,7 +189,7 @@ def test_int8_is_refused_by_name():
 # ---- Checkpoints
 
 
-@pytest.mark.parametrize("other", [_version_1], ids=["spconv 1"])
+@pytest.mark.parametrize("other", [cvops, _version_1], ids=["mmcv", "spconv 1"])
 def test_the_other_layout_is_refused_even_if_its_shape_fits(other, tmp_path):
     x = scattered(on_the_cpu, spconv)
     nets = [spconv.SparseSequential(form.SubMConv3d(3, 3, 3)) for form in (spconv, other)]
