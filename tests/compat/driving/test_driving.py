@@ -119,6 +119,24 @@ def flash_attn(project):
 
 
 @every_real_device
+def test_flash_attention_on_batches_and_unpacked_tensors(flash_attn, device):
+    qkv = torch.randn(2, 5, 3, 4, 8, device=device)
+    q, k, v = qkv.unbind(2)
+    is_hidden = torch.ones(5, 5, device=device).triu(1).bool()
+    logits = torch.einsum("bqhd,bkhd->bhqk", q, k).masked_fill(is_hidden, -torch.inf) * 0.3
+    expected = torch.einsum("bhqk,bkhd->bqhd", logits.softmax(3), v)
+    tokens = (each.flatten(0, 1) for each in (q, k, v))
+    ends, options = torch.tensor([0, 5, 10], device=device).int(), (0.0, 0.3, True)
+    for actual in (
+        flash_attn.flash_attn_func(q, k, v, *options),
+        flash_attn.flash_attn_kvpacked_func(q, qkv[:, :, 1:], *options),
+        flash_attn.flash_attn_qkvpacked_func(qkv, *options),
+        flash_attn.flash_attn_varlen_func(*tokens, ends, ends, 5, 5, *options).view_as(q),
+    ):
+        torch.testing.assert_close(actual, expected)
+
+
+@every_real_device
 def test_flash_attention_shares_heads_and_gives_zero_without_keys(flash_attn, device):
     q, kv = torch.randn(5, 4, 8, device=device), torch.randn(1, 2, 2, 8, device=device)
     boundaries = [torch.tensor(each, device=device).int() for each in ([0, 3, 5], [0, 1, 1])]

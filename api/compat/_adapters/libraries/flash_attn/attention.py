@@ -16,8 +16,12 @@ from torch import Tensor, nn
 from cvops.compat._events import missing_kernel
 
 __all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
     "flash_attn_unpadded_kvpacked_func",
     "flash_attn_unpadded_qkvpacked_func",
+    "flash_attn_varlen_func",
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
 ]
@@ -113,6 +117,52 @@ def flash_attn_varlen_qkvpacked_func(
 
 
 flash_attn_unpadded_qkvpacked_func = flash_attn_varlen_qkvpacked_func
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+) -> Tensor:
+    sizes = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    return _attend(q, torch.stack([k, v], 1), *sizes, dropout_p, softmax_scale, causal, True)
+
+
+# These three take sequences of one length, as (batch, tokens, heads, channels).
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+) -> Tensor:
+    return _attend_in_batch(q, kv, dropout_p, softmax_scale, causal, True).unflatten(0, q.shape[:2])
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor, dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False
+) -> Tensor:
+    return flash_attn_kvpacked_func(qkv[:, :, 0], qkv[:, :, 1:], dropout_p, softmax_scale, causal)
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+) -> Tensor:
+    return flash_attn_kvpacked_func(q, torch.stack([k, v], 2), dropout_p, softmax_scale, causal)
 
 
 class FlashMHA(nn.Module):
