@@ -52,6 +52,7 @@ class Derivatives:
             return type(f"cvops_{op.name}_", (node,), {})
 
         self._record = apply_plainly(named(_Forward))
+        self.record_plain = apply_plainly(named(_PlainForward))
         self._record_for_transforms = named(_TransformedForward).apply
 
     def register_with_torch_library(self) -> None:
@@ -218,6 +219,19 @@ def _forms(tensors: Tensors) -> list[tuple[object, ...]]:
     pass then checks its arguments again.
     """
     return [(x.shape, x.dtype, x.device) for x in tensors]
+
+
+class _PlainForward(_Forward):
+    """`_Forward` for tensors that are known to be plain, and so go straight to the kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, derivatives: Derivatives, backend: str, *args: Any) -> Any:
+        op = derivatives.op
+        op.validate_values(args)
+        result = backend_named(backend).kernels[op.name].forward(*args)
+        tensors = _remember(ctx, derivatives, backend, args, result)
+        ctx.forms = _forms((*as_tuple(result), *tensors))
+        return result
 
 
 class _TransformedForward(_Forward):

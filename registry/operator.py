@@ -2,11 +2,11 @@
 
 An op becomes up to three torch operators:
 
-    cvops::NAME            public and composite. It is `Operator._run`, below
+    cvops::NAME            public and composite. It is `Operator.run`, below
     cvops::_NAME_forward   the backend's kernel, as tracers and modes see it (opaque.py)
     cvops::_NAME_backward  its gradient, if it has any (autograd.py)
 
-A call that torch's dispatcher would only hand on goes to `_run` without it. docs/backends.md has a
+A call that torch's dispatcher would only hand on goes to `run` without it. docs/backends.md has a
 table of the routes.
 """
 
@@ -28,6 +28,7 @@ from cvops.registry.declaration import Declaration, declarations
 from cvops.registry.gradients import BackwardCall, with_native_layouts
 from cvops.registry.opaque import Opaque, define, library
 from cvops.registry.selection import AUTO, choose, state
+from cvops.registry.tensors import autocast_dtype
 from cvops.registry.torch_internals import (
     ON_PUBLIC_ROUTE,
     are_plain,
@@ -152,7 +153,7 @@ class Operator:
     def __call__(self, *args: Any) -> Any:
         wanted = state.backend  # read here, in Python, so that torch.compile guards on it
         if not is_dynamo_compiling() and self._can_skip_dispatcher(args):
-            return self._run(wanted, args, ON_PUBLIC_ROUTE)
+            return self.run(wanted, args, ON_PUBLIC_ROUTE)
         if onnx.is_exporting():  # TorchScript's tracer would record the public operator whole
             return self._export(args)
         return self._public(*args) if wanted == AUTO else self._public(*args, wanted)
@@ -170,15 +171,25 @@ class Operator:
         return args[0].is_cpu or args[0].is_cuda
 
     @hidden_from_compiler
-    def _run(self, wanted: str, args: tuple[Any, ...], may_be_transformed: bool = True) -> Any:
-        """A direct call has already ruled out torch.func, and so spares torch the question."""
+    def run(
+        self,
+        wanted: str,
+        args: tuple[Any, ...],
+        may_be_transformed: bool = True,
+        checked: tuple[torch.device, bool] | None = None,
+    ) -> Any:
+        """The registry's own way in, for a call that needs nothing more of torch's dispatcher.
+
+        A direct call has already ruled out torch.func, and so spares torch the question. `checked`
+        is what the checks would return, from a `Shortcut` that knows the tensors to be plain.
+        """
         op = self._op
         if is_autocast_on():
-            lowered = self._lowered(args) if op.lowered else args
+            lowered = self.lowered(args) if op.lowered else args
             with autocast_off():
-                return self._run(wanted, lowered, may_be_transformed)
+                return self.run(wanted, lowered, may_be_transformed)
 
-        device, requires_grad = op.validate(args)
+        device, requires_grad = checked or op.validate(args)
         # This names a feature of torch, such as forward mode, that needs the Python backend.
         feature = inline_only_feature()
         if not op.differentiable and (feature or requires_grad):
@@ -195,9 +206,11 @@ class Operator:
             return self._run_inline(backend.kernels[op.name].forward, args)
         # Plain tensors with no gradient to record and no transform go straight to the kernel.
         is_transformed = may_be_transformed and is_transforming()
-        if not (records or is_transformed) and are_plain(args, op.tensors):
+        if not (records or is_transformed) and (checked or are_plain(args, op.tensors)):
             op.validate_values(args)
             return backend.kernels[op.name].forward(*args)
+        if checked:
+            return self._derivatives.record_plain(self._derivatives, name, *args)
         if dispatch_modes() and wanted == AUTO and is_making_graph() and not can_compile_again():
             name = AUTO  # the graph may be stored, and run on another machine
         if op.differentiable:
@@ -218,21 +231,22 @@ class Operator:
     def _can_read(self, args: tuple[Any, ...]) -> bool:
         return all(args[i] is None or can_read(args[i]) for i in self._op.tensors)
 
-    def _lowered(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        kind = args[0].device.type
-        if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
+    def lowered(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Returns the arguments as autocast would hand them on."""
+        if (dtype := autocast_dtype(args[0])) is None:
             return args
         lowered = list(args)
         for i in self._op.lowered:
-            if args[i] is not None and args[i].is_floating_point() and args[i].itemsize < 8:
-                lowered[i] = args[i].to(torch.get_autocast_dtype(kind))
+            x = args[i]
+            if x is not None and x.dtype is not dtype and x.is_floating_point() and x.itemsize < 8:
+                lowered[i] = x.to(dtype)
         return tuple(lowered)
 
     # ---- The ways in from torch's dispatcher
 
     @hidden_from_compiler
     def _without_autocast(self, proceed: Callable[..., Any], *args: Any) -> Any:
-        lowered = self._lowered(args) if self._op.lowered else args
+        lowered = self.lowered(args) if self._op.lowered else args
         with autocast_off():
             return proceed(*lowered)
 
@@ -241,11 +255,11 @@ class Operator:
         # The dispatcher leaves out the last argument, `backend`, if it has its default.
         count = len(self.argument_names)
         args, wanted = args[:count], args[count] if len(args) > count else state.backend
-        return self._export(args) if onnx.is_exporting() else self._run(wanted, args)
+        return self._export(args) if onnx.is_exporting() else self.run(wanted, args)
 
     @hidden_from_compiler
     def _from_forward_operator(self, *flat: Any) -> Any:
-        return self._run(state.backend if flat[-1] == AUTO else flat[-1], flat[:-1])
+        return self.run(state.backend if flat[-1] == AUTO else flat[-1], flat[:-1])
 
     @hidden_from_compiler
     def _from_backward_operator(self, *flat: Any) -> Any:

@@ -11,6 +11,7 @@ from cvops.registry.torch_internals import can_read, reshaped
 
 __all__ = [
     "Outline",
+    "autocast_dtype",
     "can_read",
     "common_dtype",
     "descending_argsort",
@@ -26,6 +27,15 @@ __all__ = [
 def widened(tensor: Tensor) -> Tensor:
     """Converts to the dtype of coordinates and sums, which is at least float32."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """Returns autocast's dtype if it is on for the tensor's device."""
+    kind = "cuda" if tensor.is_cuda else tensor.device.type  # Reading a device's type is slow.
+    is_on = (kind == "cuda" or torch.amp.is_autocast_available(kind)) and torch.is_autocast_enabled(
+        kind
+    )
+    return torch.get_autocast_dtype(kind) if is_on else None
 
 
 def common_dtype(first: Tensor, second: Tensor) -> torch.dtype:

@@ -67,6 +67,13 @@ def reasons_to_skip(item):
     return ["needs --slow"] * bool(is_left_out) + [mark.kwargs["reason"] for mark in marks]
 
 
+def pytest_itemcollected(item):
+    """Has `-k cuda` select the tests that are marked by `requires_device("cuda")`."""
+    item.extra_keyword_matches.update(
+        x.kwargs.get("device", "") for x in item.iter_markers("skipif")
+    )
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     """Drops the cases that do not exist, such as an op on a backend that has no kernel for it."""

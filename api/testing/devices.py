@@ -53,7 +53,7 @@ def requires_device(device_type: str) -> Any:
     import pytest
 
     reason = why_unavailable(device_type)
-    return pytest.mark.skipif(reason is not None, reason=reason or "")
+    return pytest.mark.skipif(reason is not None, reason=reason or "", device=device_type)
 
 
 def device_params(device_types: Sequence[str] = DEVICE_TYPES) -> list[Any]:

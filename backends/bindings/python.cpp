@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <memory>
 #include <stdexcept>
 #include <vector>
 
@@ -82,9 +83,12 @@ class TensorReader {
     const py::object capsule = py::getattr(tensor_type_, "__dlpack_c_exchange_api__", py::none());
     if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return;
     const auto* exchange = capsule.cast<py::capsule>().get_pointer<DLPackExchangeAPI>();
-    if (exchange->header.version.major == DLPACK_MAJOR_VERSION)
-      view_by_dlpack_ = exchange->dltensor_from_py_object_no_sync;
+    if (exchange->header.version.major != DLPACK_MAJOR_VERSION) return;
+    view_by_dlpack_ = exchange->dltensor_from_py_object_no_sync;
+    allocate_by_dlpack = exchange->managed_tensor_allocator;
   }
+
+  DLPackManagedTensorAllocator allocate_by_dlpack = nullptr;
 
   void read(py::handle tensor, View& view) const {
     auto* type = reinterpret_cast<PyTypeObject*>(tensor_type_.ptr());
@@ -173,11 +177,26 @@ struct Scratch {
   const TensorReader& reader;
   py::handle like;  // gives them their device and dtype
   size_t item_bytes;
+  DLDevice device;
   std::vector<py::object> blocks;
+  std::vector<std::unique_ptr<DLManagedTensorVersioned, void (*)(DLManagedTensorVersioned*)>>
+      gpu_blocks;
   std::exception_ptr failure;  // such as torch's OutOfMemoryError, which is raised as it is
 
   static void* allocate(void* user, size_t bytes) {
     Scratch& self = *static_cast<Scratch*>(user);
+    // A GPU's small kernels wait for the host, so their scratch avoids Python. If that fails,
+    // `new_empty` fails too, and raises torch's own error.
+    if (self.device.device_type == kDLCUDA && self.reader.allocate_by_dlpack) {
+      int64_t size = bytes;
+      DLTensor prototype{nullptr, self.device, 1, {kDLUInt, 8, 1}, &size};
+      DLManagedTensorVersioned* block;
+      const auto ignore_error = [](void*, const char*, const char*) {};
+      if (self.reader.allocate_by_dlpack(&prototype, &block, nullptr, ignore_error) == 0) {
+        self.gpu_blocks.emplace_back(block, block->deleter);
+        return static_cast<char*>(block->dl_tensor.data) + block->dl_tensor.byte_offset;
+      }
+    }
     const py::gil_scoped_acquire gil;
     try {
       const size_t items = (bytes + self.item_bytes - 1) / self.item_bytes;
@@ -224,7 +243,10 @@ class Library {
       read_option(kernel, key, value, options[option_count++]);
 
     Scratch scratch{reader_};
-    if (given[0]) scratch.like = *tensors.begin(), scratch.item_bytes = given[0]->dtype.bits / 8;
+    if (given[0]) {
+      scratch.like = *tensors.begin(), scratch.item_bytes = given[0]->dtype.bits / 8;
+      scratch.device = given[0]->device;
+    }
     const CvopsHost host{&scratch,
                          Scratch::allocate,
                          openmp ? run_on_threads : nullptr,

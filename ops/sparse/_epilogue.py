@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 from cvops.ops.sparse._moving import check_layer, convolved, multiply_adds
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, check_finite, check_tensor
+from cvops.registry.tensors import autocast_dtype
 from cvops.registry.torch_internals import (
     inline_only_feature,
     may_have_forward_hooks,
@@ -123,7 +124,7 @@ class Epilogue(NamedTuple):
         """Whether adding the residual would neither broadcast nor promote a layer's result."""
         if self.residual is None:
             return True
-        dtype = autocast_dtype(features) or features.dtype
+        dtype = (features.itemsize < 8 and autocast_dtype(features)) or features.dtype
         return self.residual.dtype is dtype and self.residual.shape == (rows, outputs)
 
     def arguments(self) -> tuple[Any, ...]:
@@ -133,10 +134,3 @@ class Epilogue(NamedTuple):
         if norm is None:
             return None, None, None, None, 0.0, *steps
         return norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.eps, *steps
-
-
-def autocast_dtype(features: Tensor) -> torch.dtype | None:
-    """Returns the dtype to which autocast lowers these features, if it does."""
-    kind = features.device.type
-    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if is_on and features.itemsize < 8 else None

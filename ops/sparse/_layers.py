@@ -48,6 +48,12 @@ def sites_of(layer: Any, x: Any) -> Sites:
     return sites
 
 
+def _convolve_again(input: Sparse, filters: Filters, stored: Pairs) -> Sparse:
+    """Runs a submanifold layer on a rulebook that an earlier one built."""
+    unchecked_indices = None if can_compare(input.indices) else input.indices
+    return successor(input, stored.convolve(input.features, filters, unchecked_indices))
+
+
 class Convolution(nn.Module):
     _outputs_first = False  # whether the weight's first axis is the output channels, or its last
 
@@ -106,6 +112,12 @@ class Convolution(nn.Module):
             filters = Filters(self._matrices(weight), self.bias, self.groups, False, epilogue)
         else:
             filters = Filters(weight, self.bias, 1, self._outputs_first, epilogue)
+        if (
+            self.subm
+            and stored is not None
+            and stored.is_for(input, self.kernel_size, self.dilation)
+        ):
+            return _convolve_again(input, filters, stored)
         sites = sites_of(self, input)
         if self.inverse:
             return self._convolve_back(input, sites, filters, stored)
@@ -130,8 +142,7 @@ class Convolution(nn.Module):
         if self.subm and stored is not None:
             _keys.check_count(self, stored.inputs, sites)
             if stored.may_serve(sites):
-                unchecked_indices = None if can_compare(sites.indices) else sites.indices
-                return successor(input, stored.convolve(input.features, filters, unchecked_indices))
+                return _convolve_again(input, filters, stored)
         if self.subm:
             pairs, unkeyed = _keys.unkeyed_pairs(input, sites, geometry)
             result = successor(input, pairs.convolve(input.features, filters))

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from cvops.ops.points._rows import gather_rows, reduce_rows
-from cvops.ops.sparse._epilogue import Epilogue, autocast_dtype, sparse_conv_fused
+from cvops.ops.sparse._epilogue import Epilogue, sparse_conv_fused
 from cvops.ops.sparse._grouped import sparse_grouped_conv
 from cvops.ops.sparse._moving import sparse_conv_on_sites
 from cvops.ops.sparse._tables import (
@@ -24,6 +24,8 @@ from cvops.ops.sparse._tables import (
 from cvops.registry import Operator
 from cvops.registry.constants import declare_constant
 from cvops.registry.declaration import CHECK_VALUES_EVERYWHERE
+from cvops.registry.shortcut import Shortcut
+from cvops.registry.tensors import autocast_dtype
 from cvops.registry.torch_internals import can_read, version_of
 
 # Sorting the rows by which taps they have lets the CUDA kernels skip taps. The sort pays off once a
@@ -33,6 +35,12 @@ _WORTH_ORDERING, _WORTH_ORDERING_SUBMANIFOLD = 4096, 1024
 # Nor does it pay for a small product, whose time is less than that of launching the sort. This is a
 # number of multiply-adds, times the square of their operands' bytes.
 _SMALLEST_ORDERED_PRODUCT = 2**34
+
+_OF_A_LAYER = "features", "weight", "bias", "indices"
+_OF_AN_EPILOGUE = "mean", "variance", "norm_weight", "norm_bias", "residual"
+_BY_ROWS = "features", "indices", "residual"
+_convolve = Shortcut(sparse_conv_on_sites, _OF_A_LAYER, _BY_ROWS)
+_convolve_fused = Shortcut(sparse_conv_fused, _OF_A_LAYER + _OF_AN_EPILOGUE, _BY_ROWS)
 
 
 class Sites(NamedTuple):
@@ -151,6 +159,25 @@ class Pairs:
         self.snapshot = self.outputs.indices.clone()
         self._indices_version = _version(self.outputs.indices)
 
+    def is_for(self, x: Any, kernel_size: Ints, dilation: Ints) -> bool:
+        """A quick test that a submanifold layer on `x` may reuse the rulebook.
+
+        It passes in the usual case. If it fails, the layer's full checks decide.
+        """
+        sites, geometry, shape = self.outputs, self.geometry, x.spatial_shape
+        return (
+            not is_compiling()
+            and x.indices is sites.indices
+            and x.batch_size is sites.batch_size
+            and type(shape) is list
+            and shape == sites.shape
+            and self.is_submanifold
+            and kernel_size == geometry.kernel_size
+            and dilation == geometry.dilation
+            and x.features.shape[:1] == self.table.shape[:1]
+            and self.may_serve(sites)
+        )
+
     def may_serve(self, sites: Sites) -> bool:
         """Whether a submanifold layer on these sites may reuse the rulebook.
 
@@ -158,16 +185,17 @@ class Pairs:
         confirm it.
         """
         indices, snapshot = sites.indices, self.snapshot
-        if snapshot is None or (sites.batch_size, sites.shape) != self.outputs[1:]:
+        if snapshot is None or (sites is not self.outputs and sites[1:] != self.outputs[1:]):
             return False
         if can_compare(indices):
             return self.has_snapshot_of(indices)
-        return (
-            indices is self.outputs.indices
-            and self._indices_version == _version(indices)
-            # A CUDA graph must build its own rulebook, so that a replay follows new indices.
-            and self._was_captured == is_capturing(indices)
-        )
+        if indices is not self.outputs.indices:
+            return False
+        if is_compiling():
+            return self._indices_version is None and not self._was_captured
+        # A CUDA graph must build its own rulebook, so that a replay follows new indices.
+        is_captured = indices.is_cuda and torch.cuda.is_current_stream_capturing()
+        return self._indices_version == version_of(indices) and self._was_captured == is_captured
 
     def has_snapshot_of(self, indices: Tensor) -> bool:
         snapshot = self.snapshot
@@ -232,6 +260,7 @@ class Pairs:
     def _multiply(
         self, features: Tensor, filters: Filters, indices: Tensor | None, expected: Tensor | None
     ) -> Tensor:
+        """The layers have seen to it that `features` and `indices` have a row for each input."""
         weight, bias, groups, outputs_first, epilogue = filters
         if weight.dtype is not features.dtype and autocast_dtype(features) is None:
             raise ValueError(
@@ -247,13 +276,17 @@ class Pairs:
             )
             return result if epilogue is None else epilogue(result)
         operands = features, weight, bias, table, self._order_for(features, weight)
-        if epilogue is not None:
-            outputs = weight.shape[0 if outputs_first else -1]
-            if epilogue.fits(features, table.shape[0], outputs):
-                steps = epilogue.arguments()
-                return sparse_conv_fused(*operands, indices, expected, outputs_first, *steps)
-        result = sparse_conv_on_sites(
-            *operands, is_symmetric, owners, indices, expected, outputs_first
+        rows, taps = table.shape
+        context = taps, outputs_first
+        if epilogue is not None and epilogue.fits(
+            features, rows, weight.shape[0 if outputs_first else -1]
+        ):
+            steps = epilogue.arguments()
+            return _convolve_fused(
+                (context, steps[-1]), *operands, indices, expected, outputs_first, *steps
+            )
+        result = _convolve(
+            context, *operands, is_symmetric, owners, indices, expected, outputs_first
         )
         return result if epilogue is None else epilogue(result)
 
@@ -278,9 +311,9 @@ class Pairs:
         if taps <= 3 or weight_bytes < taps * min_bytes:
             return None
         # A graph must not depend on the number of rows.
-        if type(rows) is int and not is_compiling():
-            if rows * weight_bytes * features.itemsize < _SMALLEST_ORDERED_PRODUCT:
-                return None
+        is_known = type(rows) is int and not is_compiling()
+        if is_known and rows * weight_bytes * features.itemsize < _SMALLEST_ORDERED_PRODUCT:
+            return None
         order = sparse_order(self.table)
         if self._was_captured == is_capturing(order):
             self._order = order

@@ -24,8 +24,8 @@ def fused_sparse_conv(
 
     Under `torch.no_grad()` or `torch.inference_mode()`, the convolution's kernel applies a batch
     norm in evaluation mode, the residual, and a ReLU or leaky ReLU as it stores its sums. Any other
-    step runs after it as usual, and so does every step in training. So a block can call this in both
-    modes. `SparseSequential` does the same by itself.
+    step runs after it as usual, and so does every step in training. So a block can call this in
+    both modes. `SparseSequential` does the same by itself.
 
     Args:
         conv: a sparse convolution layer, in cvops', mmcv's or spconv's form.

@@ -61,7 +61,9 @@ def test_autocast_rounds_the_weight_but_not_its_gradient(tensor, device, form):
     (gradient,) = torch.autograd.grad(result.float().sum(), layer.weight)
     assert gradient.is_contiguous() and not torch.equal(gradient, gradient.bfloat16().float())
     x = x.to(torch.bfloat16)
-    with pytest.raises(ValueError, match="weight has dtype torch.float32; expected torch.bfloat16"):
+    with pytest.raises(
+        ValueError, match=r"weight has dtype torch.float32; expected torch.bfloat16"
+    ):
         layer(x)
     assert torch.equal(result, layer.bfloat16()(x).features)
 
@@ -81,7 +83,8 @@ def crowded_sites(rows, shape):
         ((301, 302), (4, 7)),
         ((70001,), (33,)),
         ((9, 20, 21, 22), (3, 2, 3, 3)),
-        ((300, 300), (1, 255)),  # too many bricks in a window, so searched cell by cell
+        ((300, 300), (1, 255)),
+        ((300, 300), (19, 19)),  # too many taps for bricks
     ],
 )
 def test_a_large_search(shape, kernel):

@@ -62,6 +62,11 @@ struct SiteHash {
   CVOPS_INLINE int owner_of(int row) const { return keys[row] == kBadKey ? row : find(keys[row]); }
 };
 
+struct alignas(16) EmptySlots {
+  unsigned slots[4] = {SiteHash::kEmptySlot, SiteHash::kEmptySlot, SiteHash::kEmptySlot,
+                       SiteHash::kEmptySlot};
+};
+
 // Builds the table in scratch memory, with one loop for the keys and one for the insertions.
 //
 // Here a key is a row-major index in a grid that has a margin as wide as the padding on each axis.
@@ -76,11 +81,10 @@ inline SiteHash hash_sites(const Context& context, const Geometry& g, int taps) 
   uint64_t* keys = key_storage.data<uint64_t>();
   const SiteHash hash{slots.data<unsigned>(), keys, unsigned(slots.numel() - 1),
                       (1u << row_bits) - 1};
-  const int64_t key_count = key_storage.numel(), slot_count = slots.numel();
-  for_each(context, std::max(key_count, slot_count / 4), [=] CVOPS_DEVICE(int64_t i) {
+  const int64_t key_count = key_storage.numel(), slot_quads = slots.numel() / 4;
+  for_each(context, std::max(key_count, slot_quads), [=] CVOPS_DEVICE(int64_t i) {
     // Clearing the slots here saves CUDA a launch.
-    for (int64_t slot = 4 * i; slot < 4 * i + 4 && slot < slot_count; ++slot)
-      hash.slots[slot] = SiteHash::kEmptySlot;
+    if (i < slot_quads) reinterpret_cast<EmptySlots*>(hash.slots)[i] = {};
     if (i >= key_count) return;
     const Site site = i < g.rows ? g.site(i) : Site{};
     uint64_t key = site.batch_index;

@@ -8,7 +8,7 @@
 
 namespace cvops::cuda::cooperative_sort {
 
-constexpr int kThreads = 1024, kWarps = kThreads / kWarpSize, kMaxItems = 5;
+constexpr int kThreads = 1024, kWarps = kThreads / kWarpSize, kMaxItems = 4;
 constexpr int kWidestDigit = 9, kBins = 1 << kWidestDigit;
 
 struct Problem {
@@ -18,6 +18,7 @@ struct Problem {
   int count, items, passes, digit_bits, bits;
   // If this flag in device memory is given and is 0, nothing is sorted.
   const int* is_needed = nullptr;
+  int* sorted_values = nullptr;  // If this is given, the last pass writes the values here.
 };
 
 __device__ __forceinline__ int warp_inclusive_scan(int value) {
@@ -106,11 +107,13 @@ __global__ __launch_bounds__(kThreads) void sort(const __grid_constant__ Problem
     const int lower = warp_reduce_sum(lane < warp ? warp_totals[lane] : 0) + inclusive_sum - total;
     if (bin < kBins) starts[swizzled(bin)] += lower;
     __syncthreads();
+    int* target =
+        pass + 1 == p.passes && p.sorted_values ? p.sorted_values : p.values[1 - pass % 2];
     for (int i = 0; i < kMaxItems; ++i) {
       if (!exists(i)) continue;
       const unsigned digit = digit_of(keys[i]);
       const int destination = starts[swizzled(digit)] + warp_counts[warp][digit] + ranks[i];
-      p.keys[1 - pass % 2][destination] = keys[i], p.values[1 - pass % 2][destination] = values[i];
+      p.keys[1 - pass % 2][destination] = keys[i], target[destination] = values[i];
     }
   }
 }

@@ -17,16 +17,21 @@ void check(cudaError_t status) {
   fail(message);
 }
 
+// A launcher asks several times for each call, so each thread keeps the last answer.
+template <cudaDeviceAttr Attribute>
+static int attribute_of(int device) {
+  thread_local int known_device = -1, value;
+  if (device != known_device) check(cudaDeviceGetAttribute(&value, Attribute, device));
+  known_device = device;
+  return value;
+}
+
 int sm_count(const Context& context) {
-  int count;
-  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, context.device));
-  return count;
+  return attribute_of<cudaDevAttrMultiProcessorCount>(context.device);
 }
 
 int max_shared_bytes(const Context& context) {
-  int bytes;
-  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, context.device));
-  return bytes;
+  return attribute_of<cudaDevAttrMaxSharedMemoryPerBlockOptin>(context.device);
 }
 
 // The call to the runtime takes as long as a launch, so each thread makes it once.

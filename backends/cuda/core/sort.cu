@@ -4,7 +4,6 @@
 #include <cub/device/device_scan.cuh>
 
 #include "cuda/core/cooperative_sort.cuh"
-#include "cuda/core/knob.h"
 #include "cuda/core/sort.h"
 
 namespace cvops::cuda {
@@ -13,7 +12,7 @@ RadixSorter::RadixSorter(const Context& context, int64_t count) : count_(count) 
   if (count > INT_MAX) reject("it would sort 2^31 items or more; split the batch");
   using namespace cooperative_sort;
   const int items = ceil_div<int64_t>(count, sm_count(context) * kThreads);
-  items_per_thread_ = items <= knob("SORT_ITEMS", kMaxItems) ? items : 0;
+  items_per_thread_ = items <= kMaxItems ? items : 0;
   size_t bytes = sm_count(context) * kBins * sizeof(uint16_t);
   if (!items_per_thread_) {
     cub::DoubleBuffer<unsigned> no_keys;
@@ -27,9 +26,9 @@ RadixSorter::RadixSorter(const Context& context, int64_t count) : count_(count) 
   values = lists.data<int>() + 2 * lists.strides[0], spare_values_ = values + lists.strides[0];
 }
 
-void RadixSorter::sort(const Context& context, int bits) {
-  if (bits == 0 || count_ < 2) return;
-  if (items_per_thread_) {
+void RadixSorter::sort(const Context& context, int bits, int* sorted_values) {
+  const bool is_sorted = bits == 0 || count_ < 2;
+  if (items_per_thread_ && !is_sorted) {
     using namespace cooperative_sort;
     const int passes = ceil_div(bits, kWidestDigit);
     launch(context, cooperative_sort::sort,
@@ -41,17 +40,26 @@ void RadixSorter::sort(const Context& context, int bits) {
                    items_per_thread_,
                    passes,
                    ceil_div(bits, passes),
-                   bits});
+                   bits,
+                   nullptr,
+                   sorted_values});
     if (passes % 2) std::swap(keys, spare_keys_), std::swap(values, spare_values_);
+    if (sorted_values) values = sorted_values;
     return;
   }
-  cub::DoubleBuffer<unsigned> both_keys(keys, spare_keys_);
-  cub::DoubleBuffer<int> both_values(values, spare_values_);
-  size_t bytes = workspace_.bytes();
-  check(cub::DeviceRadixSort::SortPairs(workspace_.address, bytes, both_keys, both_values, count_,
-                                        0, bits, stream_of(context)));
-  keys = both_keys.Current(), spare_keys_ = both_keys.Alternate();
-  values = both_values.Current(), spare_values_ = both_values.Alternate();
+  if (!is_sorted) {
+    cub::DoubleBuffer<unsigned> both_keys(keys, spare_keys_);
+    cub::DoubleBuffer<int> both_values(values, spare_values_);
+    size_t bytes = workspace_.bytes();
+    check(cub::DeviceRadixSort::SortPairs(workspace_.address, bytes, both_keys, both_values, count_,
+                                          0, bits, stream_of(context)));
+    keys = both_keys.Current(), spare_keys_ = both_keys.Alternate();
+    values = both_values.Current(), spare_values_ = both_values.Alternate();
+  }
+  if (!sorted_values) return;
+  check(cudaMemcpyAsync(sorted_values, values, count_ * sizeof(int), cudaMemcpyDeviceToDevice,
+                        stream_of(context)));
+  values = sorted_values;
 }
 
 constexpr int kTileItems = 2;  // for each thread

@@ -12,8 +12,8 @@ class RadixSorter {
   RadixSorter(const Context& context, int64_t count);
 
   // Sorts stably by the lowest `bits` bits of the keys. The pointers `keys` and `values` may
-  // change.
-  void sort(const Context& context, int bits);
+  // change. If `sorted_values` is given, the values end up there.
+  void sort(const Context& context, int bits, int* sorted_values = nullptr);
 
   // Sorts each tile of tile_size() values separately, by the 32-bit `tile_keys`. It does nothing if
   // the flag `is_needed` in device memory is 0.

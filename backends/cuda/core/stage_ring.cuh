@@ -20,6 +20,16 @@ __device__ __forceinline__ void cp_async(unsigned target, const void* source, bo
                "r"(is_wanted ? 16 : 0));
 }
 
+// The same for the bytes at `source + row * row_bytes`, but it does nothing unless `is_needed`. As
+// C++, that condition would be a branch, and the address three instructions.
+__device__ __forceinline__ void cp_async_row(bool is_needed, unsigned target, const void* source,
+                                             unsigned row, unsigned row_bytes, bool is_wanted) {
+  asm volatile(
+      "{ .reg .pred p; .reg .b64 a; setp.ne.b32 p, %0, 0; mad.wide.u32 a, %3, %4, %2;"
+      "@p cp.async.cg.shared.global [%1], [a], 16, %5; }" ::"r"(int(is_needed)),
+      "r"(target), "l"(source), "r"(row), "r"(row_bytes), "r"(is_wanted ? 16 : 0));
+}
+
 // One thread's position in the ring.
 class StageRing {
  public:
@@ -40,7 +50,7 @@ class StageRing {
 
   // ---- For producers
 
-  __device__ __forceinline__ void wait_until_empty() const { wait(empty(), phase_ ^ 1); }
+  __device__ __forceinline__ void wait_until_empty() const { wait(empty(stage_), phase_ ^ 1); }
 
   // Copies contiguous bytes by the tensor memory accelerator. `expect_bytes` must count them.
   __device__ __forceinline__ void copy_bulk(unsigned target, const void* source, int bytes) const {
@@ -66,26 +76,30 @@ class StageRing {
 
   // ---- For consumers, whose warps call these as a whole
 
-  __device__ __forceinline__ void wait_until_full() const {
+  __device__ __forceinline__ void wait_until_full(bool fences = true) const {
     wait(full(), phase_);
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    if (fences) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncwarp();
   }
 
-  __device__ __forceinline__ void release() {
+  // Hands a stage back to the producers, once the warp's products have read it.
+  __device__ __forceinline__ void release(int stage) const {
     __syncwarp();
-    if (lane_id() == 0)
-      asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(empty()) : "memory");
-    advance();
+    if (lane_id() == 0) {
+      asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(empty(stage)) : "memory");
+    }
+  }
+
+  __device__ __forceinline__ void advance() {
+    if (++stage_ == stages_) stage_ = 0, phase_ ^= 1;
   }
 
  private:
   __device__ __forceinline__ unsigned full() const {
     return barriers_ + stage_ * kBarrierBytesPerStage;
   }
-  __device__ __forceinline__ unsigned empty() const { return full() + 8; }
-  __device__ __forceinline__ void advance() {
-    if (++stage_ == stages_) stage_ = 0, phase_ ^= 1;
+  __device__ __forceinline__ unsigned empty(int stage) const {
+    return barriers_ + stage * kBarrierBytesPerStage + 8;
   }
   __device__ __forceinline__ static void wait(unsigned barrier, unsigned phase) {
     asm volatile(

@@ -42,6 +42,11 @@ __device__ __forceinline__ uint64_t depth_along_rows(unsigned address) {
   return kSwizzle << 62 | kEightRows << 32 | 1 << 16 | address % (1 << 18) / 16;
 }
 
+// Moves an operand's description on by so many bytes.
+__device__ __forceinline__ uint64_t moved(uint64_t operand, unsigned bytes) {
+  return operand >> 32 << 32 | unsigned(operand) + bytes / 16;
+}
+
 // Describes adjacent panels whose depth runs from row to row (MN-major).
 __device__ __forceinline__ uint64_t depth_across_rows(unsigned address) {
   constexpr uint64_t kSwizzle = 1, kEightRows = 8 * kRowBytes / 16;
@@ -103,9 +108,10 @@ __device__ __forceinline__ void wgmma_end() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Waits for all the products that this warpgroup has started.
+// Waits until at most this many of the warpgroup's runs of products are unfinished.
+template <int Unfinished = 0>
 __device__ __forceinline__ void wgmma_wait() {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Unfinished) : "memory");
 }
 
 // Keeps the compiler from moving a use of the accumulators across this point.

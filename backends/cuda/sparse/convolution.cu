@@ -52,6 +52,8 @@ void multiply(const Context& context, Product product) {
   if (output.numel() == 0) return;
   if (size_of(features.dtype) > 2 && product.weights.dtype != features.dtype)
     reject("the weight may have a dtype of its own only beside 16-bit features");
+  if (product.indices.numel() != product.expected_indices.numel())
+    reject("indices and expected_indices differ in size");
   if (product.is_mirrored) product.weights.mirror_taps();
   const int packs = features.sizes[1] * size_of(features.dtype) / kMaxLoadBytes;
   const GatherSource in{features.data<uint4>(), product.rulebook.data<int>(),

@@ -65,8 +65,10 @@ struct Convolution {
 
   // Returns the output row at this position of `order`, or -1 if there is none.
   __device__ __forceinline__ int row_at(int64_t position) const {
-    const unsigned row = position >= rows ? ~0u : order ? __ldg(order + position) : position;
-    return row < rows ? int(row) : -1;
+    // The load has no branch around it, so that a thread can have several in flight.
+    unsigned row = min(position, rows - 1);
+    if (order) row = __ldg(order + row);
+    return position < rows && row < rows ? int(row) : -1;
   }
 
   // Applies the epilogue to a lane's sums for one row, and stores those that the row has channels

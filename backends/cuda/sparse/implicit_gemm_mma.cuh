@@ -175,11 +175,12 @@ __global__ __launch_bounds__((IsSplitK ? kSplitKWarps : kWarps) * kWarpSize,
             lane_in_group = lane % 4;
   const int blocks_along_n = ceil_div(p.n_tiles, p.n_tiles_per_block),
             m_tiles_per_block = IsSplitK ? 1 : kWarps / p.n_tiles_per_block;
+  // The last rows of the order have the most taps, so they start first.
+  const unsigned block = gridDim.x - 1 - blockIdx.x;
   const int n_tile =
-      blockIdx.x % blocks_along_n * p.n_tiles_per_block + (IsSplitK ? 0 : warp / m_tiles_per_block);
+      block % blocks_along_n * p.n_tiles_per_block + (IsSplitK ? 0 : warp / m_tiles_per_block);
   const int64_t position =
-      (int64_t(blockIdx.x / blocks_along_n) * m_tiles_per_block + warp % m_tiles_per_block) *
-          kWarpSize +
+      (int64_t(block / blocks_along_n) * m_tiles_per_block + warp % m_tiles_per_block) * kWarpSize +
       lane;
   const int first_step = IsSplitK ? warp : 0;
   if (position - lane >= p.rows) return;

@@ -1,8 +1,11 @@
 // Sparse convolution as an implicit GEMM on Hopper's wgmma, for 16-bit layers.
 //
 // A tile is one to four panels of 64 output rows, by 32 to 128 output channels. Each SM has one
-// block, which stays for many tiles. One of its warpgroups gathers input rows and weights into a
-// ring of stages, and runs ahead from one tile into the next. The two others multiply.
+// block, which stays for many tiles. Its four warpgroups have three roles:
+//
+// - The planner reads the next tile's part of the rulebook, and finds which taps it uses.
+// - The producer gathers input rows and weights into a ring of stages, from one tile into the next.
+// - Two consumers multiply, and store the results.
 //
 // The depth is cut into slabs of 32 input channels of one kernel offset (tap), and a stage is the
 // next two slabs. So a width such as 96 is not padded. A row has a tap if the rulebook names an
@@ -22,10 +25,11 @@ constexpr int kMaxTaps = kWarpSize, kMaxPanels = 4, kMaxStages = 7, kConsumers =
 constexpr int kSlabPacks = 4, kSlabRowBytes = kSlabPacks * kMaxLoadBytes;
 // In each warpgroup, a warp serves 16 rows of every panel.
 constexpr int kWarps = kThreads / kWarpSize, kWarpRows = kPanelSize / kWarps;
-// A producer warp keeps its rows' entries of the rulebook by tap, padded against bank conflicts.
+// A warp's rows have their entries of the rulebook in shared memory by tap, padded against bank
+// conflicts.
 constexpr int kEntriesPerTap = kMaxPanels * kWarpRows + 4;
 
-// What the producers tell the consumers of a tile. Both arrays are (panel, warp).
+// What the planner finds out about a tile. Both arrays are (panel, warp).
 struct alignas(16) TileSummary {
   unsigned taps[kMaxPanels][kWarps], bad_rows[kMaxPanels][kWarps];
 
@@ -35,10 +39,10 @@ struct alignas(16) TileSummary {
   }
 };
 
-// The start of shared memory. The producers' entries follow it, and then the stages. A stage has a
+// The start of shared memory. The tile's entries follow it, and then the stages. A stage has a
 // panel of input rows for each panel of the tile, and then two slabs of weights.
 struct Header {
-  // Every tile takes a stage, so the producers are never more than kMaxStages tiles ahead.
+  // Every tile takes a stage, so the planner is never more than kMaxStages tiles ahead.
   TileSummary summaries[kMaxStages + 1];
   char barriers[kMaxStages * kBarrierBytesPerStage];
 };
@@ -46,6 +50,7 @@ struct Header {
 struct Tiling {
   int columns, panels, n_tiles, slabs_per_tap, stages;
   int64_t tiles;
+  bool fences;
 
   CVOPS_INLINE int stage_bytes() const {
     return panels * kPanelBytes + 2 * columns * kSlabRowBytes;
@@ -86,106 +91,132 @@ template <typename T>
 __device__ __forceinline__ int row_in(const Convolution<T>& p, const Tiling& tiling,
                                       const Tiling::Tile& tile, int panel) {
   const int row = panel * kPanelSize + threadIdx.x / kWarpSize % kWarps * kWarpRows;
-  return tile.exists && panel < tiling.panels
-             ? p.row_at(tile.first_position + row + lane_id() % kWarpRows)
-             : -1;
+  return p.row_at(panel < tiling.panels ? tile.first_position + row + lane_id() % kWarpRows
+                                        : p.rows);
 }
 
-// The loop of the producer warpgroup. It holds the next tile's entries in registers, with a lane
-// for each tap, and the rows of the tile after that. So it never waits for those loads.
+// The planner and the producer pass the tile's entries back and forth by two named barriers.
+enum EntriesAre { kWritten = 1, kFree };
+template <EntriesAre State>
+__device__ __forceinline__ void say_entries_are() {
+  asm volatile("bar.arrive %0, %1;" ::"n"(int(State)), "n"(2 * kThreads) : "memory");
+}
+template <EntriesAre State>
+__device__ __forceinline__ void wait_until_entries_are() {
+  asm volatile("bar.sync %0, %1;" ::"n"(int(State)), "n"(2 * kThreads) : "memory");
+}
+
+__device__ __forceinline__ int* entries_of_warp(Header& header, int taps) {
+  return reinterpret_cast<int*>(&header + 1) +
+         threadIdx.x / kWarpSize % kWarps * taps * kEntriesPerTap;
+}
+
+// The planner's loop. It has a lane for each tap, and holds the next tile's entries in registers
+// until the producer is done with the last one's.
 template <typename T>
-__device__ __forceinline__ void produce(const Convolution<T>& p, const Tiling& tiling,
-                                        Header& header, unsigned stages, StageRing ring) {
+__device__ __forceinline__ void plan(const Convolution<T>& p, const Tiling& tiling,
+                                     Header& header) {
   const int warp = threadIdx.x / kWarpSize % kWarps, lane = lane_id();
   const GatherSource in = p.gather_source();
-  int* warp_entries = reinterpret_cast<int*>(&header + 1) + warp * p.taps * kEntriesPerTap;
-  int rows[kMaxPanels];
-  alignas(16) int entries[kMaxPanels][kWarpRows];
-  const auto load_rows = [&](int wave) {
+  const int* lane_rulebook = in.rulebook + lane;
+  int* lane_entries = entries_of_warp(header, p.taps) + lane * kEntriesPerTap;
+  CVOPS_NO_UNROLL for (int wave = 0; tiling.tile_in(wave).exists; ++wave) {
     const Tiling::Tile tile = tiling.tile_in(wave);
+    int rows[kMaxPanels], entries[kMaxPanels][kWarpRows];
     for (int panel = 0; panel < kMaxPanels; ++panel) rows[panel] = row_in(p, tiling, tile, panel);
-  };
-  const auto load_entries = [&] {
 #pragma unroll
-    for (int i = 0; i < kMaxPanels * kWarpRows; ++i) {
-      const int row = shuffle(rows[i / kWarpRows], i % kWarpRows);
-      entries[i / kWarpRows][i % kWarpRows] =
-          row >= 0 && lane < p.taps ? __ldcs(in.rulebook + lane + int64_t(row) * p.taps) : -1;
+    for (int panel = 0; panel < kMaxPanels; ++panel) {
+      for (int& entry : entries[panel]) entry = -1;
+      if (panel >= tiling.panels) continue;
+      for (int i = 0; i < kWarpRows; ++i) {
+        const int row = shuffle(rows[panel], i);
+        if (row >= 0 && lane < p.taps)
+          entries[panel][i] = __ldcs(lane_rulebook + uint64_t(unsigned(row)) * unsigned(p.taps));
+      }
     }
-  };
-
-  load_rows(0);
-  // The first pass of this loop only loads the first tile's entries.
-  CVOPS_NO_UNROLL for (int wave = -1; wave < 0 || tiling.tile_in(wave).exists; ++wave) {
-    TileSummary& summary = header.summaries[wave & kMaxStages];
-    __syncwarp();
+    unsigned taps = 0, bad_rows = 0;  // Lane i has those of panel i.
 #pragma unroll
-    for (int panel = 0; panel < kMaxPanels && wave >= 0; ++panel) {
-      unsigned lowest = ~0u, bad_rows = 0;
-      int most_negative = -1;
+    for (int panel = 0; panel < kMaxPanels; ++panel) {
+      unsigned lowest_row = ~0u;
+      int lowest = -1;
       for (const int entry : entries[panel])
-        lowest = min(lowest, unsigned(entry)), most_negative = min(most_negative, entry);
-      if (ballot(most_negative < -1) && !p.is_mirrored) {
-        for (int i = 0; i < kWarpRows; ++i) bad_rows |= (entries[panel][i] < -1) << i;
-        bad_rows = __reduce_or_sync(kFullMask, bad_rows);
-      }
-      for (int i = 0; i < kWarpRows && lane < p.taps; i += 4) {
-        *reinterpret_cast<int4*>(warp_entries + lane * kEntriesPerTap + panel * kWarpRows + i) = {
-            entries[panel][i], entries[panel][i + 1], entries[panel][i + 2], entries[panel][i + 3]};
-      }
-      const unsigned taps = ballot(lowest < in.in_rows);
-      if (lane == 0) summary.taps[panel][warp] = taps, summary.bad_rows[panel][warp] = bad_rows;
+        lowest_row = min(lowest_row, unsigned(entry)), lowest = min(lowest, entry);
+      const unsigned panel_taps = ballot(lowest_row < in.in_rows);
+      if (lane == panel) taps = panel_taps;
+      if (!ballot(lowest < -1) || p.is_mirrored) continue;
+      unsigned bad = 0;
+      for (int i = 0; i < kWarpRows; ++i) bad |= (entries[panel][i] < -1) << i;
+      bad = __reduce_or_sync(kFullMask, bad);
+      if (lane == panel) bad_rows = bad;
     }
-    load_entries();
-    load_rows(wave + 2);
-    if (wave < 0) continue;
-    asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
-    unsigned panel_taps[kMaxPanels];
-    Cursor cursor{0};
-    for (int panel = 0; panel < kMaxPanels; ++panel)
-      cursor.taps |= panel_taps[panel] = summary.taps_of(panel);
-    const int slab_bytes = tiling.columns * kSlabRowBytes;
+
+    if (wave > 0) wait_until_entries_are<kFree>();
+    TileSummary& summary = header.summaries[wave & kMaxStages];
+    if (lane < kMaxPanels) summary.taps[lane][warp] = taps, summary.bad_rows[lane][warp] = bad_rows;
+#pragma unroll
+    for (int i = 0; i < kMaxPanels * kWarpRows; i += 4) {
+      const int* quad = entries[i / kWarpRows] + i % kWarpRows;
+      if (lane < p.taps)
+        *reinterpret_cast<int4*>(lane_entries + i) = {quad[0], quad[1], quad[2], quad[3]};
+    }
+    say_entries_are<kWritten>();
+  }
+}
+
+// The producer's loop. Eight lanes copy a row of a stage, four for each slab, and do so for four
+// rows of each panel. Its first two warps also copy a slab of weights each.
+template <int Columns, typename T>
+__device__ __forceinline__ void produce(const Convolution<T>& p, const Tiling& tiling,
+                                        Header& header, unsigned stages, StageRing ring) {
+  const int warp = shuffle(threadIdx.x / kWarpSize % kWarps, 0), lane = lane_id();
+  const int first_row = lane / kPacks * 4, half = lane % kPacks / kSlabPacks;
+  const GatherSource in = p.gather_source();
+  const int* lane_entries = entries_of_warp(header, p.taps) + first_row;
+  const unsigned row_bytes = shuffle(p.packs * kMaxLoadBytes, lane);  // kept in a plain register
+  CVOPS_NO_UNROLL for (int wave = 0; tiling.tile_in(wave).exists; ++wave) {
+    constexpr int kSlabBytes = Columns * kSlabRowBytes;
     const char* tile_weights =
         reinterpret_cast<const char*>(p.weights) +
-        int64_t(tiling.tile_in(wave).n_tile) * p.taps * tiling.slabs_per_tap * slab_bytes;
-
-    // Eight lanes copy a row of a stage, four for each slab, and do so for four rows of a panel.
-    const int first_row = lane / kPacks * 4, half = lane % kPacks / kSlabPacks;
+        int64_t(tiling.tile_in(wave).n_tile) * p.taps * tiling.slabs_per_tap * kSlabBytes;
+    wait_until_entries_are<kWritten>();
+    unsigned panel_taps[kMaxPanels];
+    Cursor own{0};  // This is at the lane's slab of the stage.
+    for (int panel = 0; panel < kMaxPanels; ++panel)
+      own.taps |= panel_taps[panel] = header.summaries[wave & kMaxStages].taps_of(panel);
+    if (half) own = own.next(tiling.slabs_per_tap);
     do {
-      const Cursor second = cursor.next(tiling.slabs_per_tap), own = half ? second : cursor;
-      const unsigned stage = stages + ring.stage() * tiling.stage_bytes();
-      const int pack = own.slab * kSlabPacks + lane % kSlabPacks;
+      const int tap = max(own.tap(), 0), pack = own.slab * kSlabPacks + lane % kSlabPacks;
       const unsigned in_rows = pack < p.packs ? in.in_rows : 0;
-      int4 in_row_quads[kMaxPanels];
+      const char* source = reinterpret_cast<const char*>(in.features + pack);
+      uint4 quads[kMaxPanels];
       for (int panel = 0; panel < kMaxPanels; ++panel) {
-        in_row_quads[panel] = *reinterpret_cast<int4*>(
-            warp_entries + max(own.tap(), 0) * kEntriesPerTap + panel * kWarpRows + first_row);
+        quads[panel] = *reinterpret_cast<const uint4*>(lane_entries + tap * kEntriesPerTap +
+                                                       panel * kWarpRows);
       }
+      const unsigned stage = stages + ring.stage() * tiling.stage_bytes();
       ring.wait_until_empty();
-      if (warp == 0 && lane < kPacks && lane % kSlabPacks == 0 && own.taps) {
-        ring.copy_bulk(
-            stage + tiling.panels * kPanelBytes + half * slab_bytes,
-            tile_weights + (int64_t(own.tap()) * tiling.slabs_per_tap + own.slab) * slab_bytes,
-            slab_bytes);
-      }
-      if (warp == 1 && lane == 0) ring.expect_bytes((!!cursor.taps + !!second.taps) * slab_bytes);
 #pragma unroll
       for (int panel = 0; panel < kMaxPanels; ++panel) {
-        if (!(panel_taps[panel] & own.tap_bit())) continue;
-        const int4 quad = in_row_quads[panel];
-        const unsigned sources[] = {unsigned(quad.x), unsigned(quad.y), unsigned(quad.z),
-                                    unsigned(quad.w)};
+        const unsigned rows[] = {quads[panel].x, quads[panel].y, quads[panel].z, quads[panel].w};
         for (int i = 0; i < 4; ++i) {
-          const bool exists = sources[i] < in_rows;
           const int index = swizzled_index(warp * kWarpRows + first_row + i, lane % kPacks);
-          cp_async(stage + panel * kPanelBytes + index * kMaxLoadBytes,
-                   in.features + pack + uint64_t(exists ? sources[i] : 0) * unsigned(p.packs),
-                   exists);
+          cp_async_row(panel_taps[panel] & own.tap_bit(),
+                       stage + index * kMaxLoadBytes + panel * kPanelBytes, source, rows[i],
+                       row_bytes, rows[i] < in_rows);
+        }
+      }
+      if (warp < 2 && lane == warp * kSlabPacks) {
+        ring.expect_bytes(own.taps ? kSlabBytes : 0);
+        if (own.taps) {
+          ring.copy_bulk(stage + tiling.panels * kPanelBytes + warp * kSlabBytes,
+                         tile_weights + int64_t(tap * tiling.slabs_per_tap + own.slab) * kSlabBytes,
+                         kSlabBytes);
         }
       }
       ring.commit_copies();
-      cursor = second.next(tiling.slabs_per_tap);
-    } while (cursor.taps);
+      own = own.next(tiling.slabs_per_tap).next(tiling.slabs_per_tap);
+    } while (ballot(own.taps));
+    if (tiling.tile_in(wave + 1).exists) say_entries_are<kFree>();
   }
   ring.finish_copies();
 }
@@ -207,7 +238,7 @@ __device__ __forceinline__ void consume(const Convolution<T>& p, const Tiling& t
       rows[i] = row_in(p, tiling, tile, consumer + kConsumers * i);
     float sums[kOwnPanels][Columns / 2] = {};
 
-    ring.wait_until_full();
+    ring.wait_until_full(tiling.fences);
     const TileSummary& summary = header.summaries[wave & kMaxStages];
     Cursor cursor{
         __reduce_or_sync(kFullMask, summary.taps[lane / kWarps % kMaxPanels][lane % kWarps])};
@@ -218,30 +249,37 @@ __device__ __forceinline__ void consume(const Convolution<T>& p, const Tiling& t
       bad_rows[i] = is_stale ? ~0u : summary.bad_rows[panel][warp];
     }
     for (auto& panel_sums : sums) pin(panel_sums);
-    CVOPS_NO_UNROLL for (;; ring.wait_until_full()) {
+    // A stage is released one turn late, so that the tensor cores work while the warps wait.
+    int last_stage = -1;
+    CVOPS_NO_UNROLL for (;; ring.wait_until_full(tiling.fences)) {
       const unsigned stage = stages + ring.stage() * tiling.stage_bytes();
+      const uint64_t inputs = depth_along_rows(stage + consumer * kPanelBytes);
+      const uint64_t weights = depth_along_rows<kSlabRowBytes>(stage + tiling.panels * kPanelBytes);
+      int runs = 0;
 #pragma unroll
       for (int half = 0; half < 2; ++half, cursor = cursor.next(tiling.slabs_per_tap)) {
-        const unsigned weights =
-            stage + tiling.panels * kPanelBytes + half * Columns * kSlabRowBytes;
 #pragma unroll
         for (int i = 0; i < kOwnPanels; ++i) {
           if (!(panel_taps[i] & cursor.tap_bit())) continue;
-          const unsigned inputs =
-              stage + (consumer + kConsumers * i) * kPanelBytes + half * kSlabRowBytes;
           wgmma_begin();
           for (int step = 0; step < kSlabRowBytes; step += kStepBytes) {
-            wgmma<T, false>(sums[i], depth_along_rows(inputs + step),
-                            depth_along_rows<kSlabRowBytes>(weights + step));
+            wgmma<T, false>(
+                sums[i], moved(inputs, kConsumers * i * kPanelBytes + half * kSlabRowBytes + step),
+                moved(weights, half * Columns * kSlabRowBytes + step));
           }
           wgmma_end();
+          ++runs;
         }
       }
-      wgmma_wait();
-      for (auto& panel_sums : sums) pin(panel_sums);
-      ring.release();
+      runs >= 2 ? wgmma_wait<2>() : runs == 1 ? wgmma_wait<1>() : wgmma_wait<0>();
+      if (last_stage >= 0) ring.release(last_stage);
+      last_stage = ring.stage();
+      ring.advance();
       if (!cursor.taps) break;
     }
+    wgmma_wait();
+    for (auto& panel_sums : sums) pin(panel_sums);
+    ring.release(last_stage);
 
     // A lane has eight adjacent channels of every 32, for two rows of each panel.
 #pragma unroll
@@ -260,7 +298,7 @@ __device__ __forceinline__ void consume(const Convolution<T>& p, const Tiling& t
 #endif
 
 template <typename T, int Columns>
-__global__ __launch_bounds__((kConsumers + 1) * kThreads,
+__global__ __launch_bounds__((kConsumers + 2) * kThreads,
                              1) void implicit_gemm(const __grid_constant__ Convolution<T> p,
                                                    const __grid_constant__ Tiling tiling) {
 #if CVOPS_HAS_WARPGROUPS
@@ -268,11 +306,18 @@ __global__ __launch_bounds__((kConsumers + 1) * kThreads,
   Header& header = *reinterpret_cast<Header*>(memory);
   const unsigned stages =
       aligned_start(reinterpret_cast<int*>(&header + 1) + kWarps * p.taps * kEntriesPerTap);
-  const StageRing ring(header.barriers, tiling.stages, kThreads + 1, kConsumers * kWarps);
-  if (shuffle(threadIdx.x / kThreads, 0) == kConsumers) {
-    produce(p, tiling, header, stages, ring);
-  } else {
+  const StageRing ring(header.barriers, tiling.stages, kThreads + 2, kConsumers * kWarps);
+  // Every thread starts with 128 registers, and the consumers take those that the others give up.
+  const int role = shuffle(threadIdx.x / kThreads, 0);
+  if (role < kConsumers) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 176;");
     consume<Columns>(p, tiling, header, stages, ring);
+  } else if (role == kConsumers) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 64;");
+    produce<Columns>(p, tiling, header, stages, ring);
+  } else {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 96;");
+    plan(p, tiling, header);
   }
 #endif
 }
@@ -329,6 +374,7 @@ template <typename T>
 void launch_gemm(const Context& context, Convolution<T> p, const Preparation<T>& preparation,
                  int64_t busy_rows) {
   Tiling tiling = choose_tiling(context, p, busy_rows);
+  tiling.fences = knob("FENCE", 1);
   if (tiling.tiles > INT_MAX) reject("the result has too many rows; split the batch");
   const int fixed_bytes =
       sizeof(Header) + kWarps * p.taps * kEntriesPerTap * sizeof(int) + kAlignment;
@@ -342,7 +388,7 @@ void launch_gemm(const Context& context, Convolution<T> p, const Preparation<T>&
   constexpr decltype(&implicit_gemm<T, 32>) kKernels[] = {
       implicit_gemm<T, 32>, implicit_gemm<T, 64>, implicit_gemm<T, 96>, implicit_gemm<T, 128>};
   launch(context, kKernels[tiling.columns / 32 - 1],
-         {std::min<int64_t>(tiling.tiles, sm_count(context)), (kConsumers + 1) * kThreads,
+         {std::min<int64_t>(tiling.tiles, sm_count(context)), (kConsumers + 2) * kThreads,
           size_t(fixed_bytes + tiling.stages * tiling.stage_bytes())},
          p, tiling);
 }

@@ -15,7 +15,7 @@ namespace {
 
 using namespace sparse;
 
-constexpr int kThreads = 256, kMaxTaps = 343, kMaxBricksPerWindow = 48;
+constexpr int kThreads = 256, kMaxTaps = 343;
 constexpr uint64_t kNoBrick = ~uint64_t(0);
 
 // A brick's side along an axis is 2 to this power.
@@ -113,39 +113,37 @@ __global__ __launch_bounds__(kThreads) void allot_runs(int64_t rows, BrickTable 
   if (count) brick.first = block_start + offset;
 }
 
-// The bricks that a window can overlap, as steps from the one that has its first corner.
-struct Window {
-  int bricks = 0, centre_tap = 0;
-  uint8_t steps[kMaxBricksPerWindow][kAxes];
+// The bricks along one axis that a site's window overlaps, within the grid.
+template <int Axis>
+struct Span {
+  static constexpr int kBits = side_bits(Axis), kSide = 1 << kBits;
+  int corner, kernel, first, last;
 
-  explicit Window(const Geometry& g) {
-    int spans[kAxes], count = 1;
-    for (int a = 0; a < kAxes; ++a) {
-      count *= spans[a] = ceil_div(g.axes[a].kernel - 1, 1 << side_bits(a)) + 1;
-      centre_tap = centre_tap * g.axes[a].kernel + g.axes[a].kernel / 2;
-    }
-    for (; bricks < count && count <= kMaxBricksPerWindow; ++bricks) {
-      for (int a = kAxes - 1, rest = bricks; a >= 0; rest /= spans[a--])
-        steps[bricks][a] = rest % spans[a];
-    }
+  __device__ __forceinline__ Span(const Geometry& g, const Site& site)
+      : corner(site.coords[Axis] - g.axes[Axis].padding),
+        kernel(g.axes[Axis].kernel),
+        first(max(corner, 0) >> kBits),
+        last(min(corner + kernel, g.axes[Axis].size) - 1 >> kBits) {}
+
+  // Returns the tap along the axis of a brick's first cell, which may lie outside the window.
+  __device__ __forceinline__ int tap_at(int brick) const { return brick * kSide - corner; }
+
+  // Returns the mask of the brick's cells whose coordinate along the axis is in the window.
+  __device__ __forceinline__ unsigned cells_in(int brick) const {
+    constexpr int kStride = 1 << 2 * (kAxes - 1 - Axis);
+    constexpr unsigned kRepeats = Axis == 3 ? 0x11111111 : Axis == 2 ? 0x10001 : 1;
+    const int before = max(-tap_at(brick), 0), end = min(kernel - tap_at(brick), kSide);
+    return (~0u >> (32 - (end - before) * kStride) << before * kStride) * kRepeats;
   }
 };
 
-// Returns the mask of the cells from `first` to before `end` along an axis, at coordinate 0 of the
-// others. Neighbours along that axis are `stride` bits apart.
-__device__ __forceinline__ unsigned run_of_cells(int first, int end, int stride) {
-  const unsigned every = stride == 1 ? ~0u : stride == 4 ? 0x11111111 : 0x10001;
-  return every >> (32 - (end - first) * stride) << first * stride;
-}
-
 // The search. A block takes `block_rows` rows, and a row's threads take turns at its window's
-// bricks. They note where each neighbour's owner is in shared memory, from which the block then
-// writes its part of the rulebook in one coalesced run.
+// layers of bricks. They note where each neighbour's owner is in shared memory, from which the
+// block then writes its part of the rulebook in one coalesced run.
 __global__ __launch_bounds__(kThreads) void search_bricks(const __grid_constant__ Geometry g,
                                                           const __grid_constant__ BrickTable table,
-                                                          const __grid_constant__ Window window,
-                                                          int block_rows, int* rulebook,
-                                                          int* owner_of_row) {
+                                                          int centre_tap, int block_rows,
+                                                          int* rulebook, int* owner_of_row) {
   // A note is a position in `table.owners`, or kNoPair, or kBadSite, or kOwnRow less the row.
   constexpr int kOwnRow = -3;
   extern __shared__ int4 note_quads[];
@@ -160,34 +158,37 @@ __global__ __launch_bounds__(kThreads) void search_bricks(const __grid_constant_
 
   int* notes = reinterpret_cast<int*>(note_quads) + local_row * g.taps;
   if (row < g.rows && site.batch_index < 0 && threadIdx.x < block_rows)
-    notes[window.centre_tap] = kBadSite, owner_of_row[row] = row;
-  for (int i = threadIdx.x / block_rows; i < window.bricks && row < g.rows && site.batch_index >= 0;
-       i += kThreads / block_rows) {
-    int brick[kAxes], tap_of_first_cell = 0;
-    unsigned wanted = 1;
-    for (int a = 0; a < kAxes; ++a) {
-      const int corner = site.coords[a] - g.axes[a].padding, side = 1 << side_bits(a);
-      brick[a] = (corner >> side_bits(a)) + window.steps[i][a];
-      const int start = brick[a] * side - corner, first = max(-start, 0),
-                end = min(g.axes[a].kernel - start, side);
-      tap_of_first_cell = tap_of_first_cell * g.axes[a].kernel + start;
-      // The runs along the axes are disjoint in their bits, so their product is the box.
-      wanted *= end <= first || unsigned(brick[a]) >= table.bricks_along[a] ? 0
-                : a == 0 ? 1
-                         : run_of_cells(first, end, 1 << 2 * (kAxes - 1 - a));
-    }
-    if (!wanted) continue;
-    const Brick found = table.find(table.key_of(site.batch_index, brick));
-    for (unsigned cells = wanted & ~found.empty_cells; cells; cells &= cells - 1) {
-      const int cell = __ffs(cells) - 1;
-      notes[tap_of_first_cell + (cell / 16 * g.axes[2].kernel + cell / 4 % 4) * g.axes[3].kernel +
-            cell % 4] = found.position_of(cell);
+    notes[centre_tap] = kBadSite, owner_of_row[row] = row;
+  const Span<0> ts(g, site);
+  const Span<1> zs(g, site);
+  const Span<2> ys(g, site);
+  const Span<3> xs(g, site);
+  const int last_t = row < g.rows && site.batch_index >= 0 ? ts.last : -1;
+  CVOPS_NO_UNROLL for (int t = ts.first; t <= last_t; ++t) {
+    CVOPS_NO_UNROLL for (int z = zs.first + threadIdx.x / block_rows; z <= zs.last;
+                         z += kThreads / block_rows) {
+      CVOPS_NO_UNROLL for (int y = ys.first; y <= ys.last; ++y) {
+        const unsigned line_cells = zs.cells_in(z) & ys.cells_in(y);
+        const uint64_t line_key = table.key_of(site.batch_index, {t, z, y, 0});
+        int* line_notes =
+            notes +
+            ((ts.tap_at(t) * zs.kernel + zs.tap_at(z)) * ys.kernel + ys.tap_at(y)) * xs.kernel;
+        CVOPS_NO_UNROLL for (int x = xs.first; x <= xs.last; ++x) {
+          const Brick brick = table.find(line_key + x);
+          for (unsigned cells = line_cells & xs.cells_in(x) & ~brick.empty_cells; cells;
+               cells &= cells - 1) {
+            const unsigned cell = __ffs(cells) - 1;
+            line_notes[int(cell / 16 * ys.kernel + cell / 4 % 4) * xs.kernel + int(cell % 4) +
+                       xs.tap_at(x)] = brick.position_of(cell);
+          }
+        }
+      }
     }
   }
   __syncthreads();
   const bool has_owner = threadIdx.x < block_rows && row < g.rows && site.batch_index >= 0;
-  const int owner = has_owner ? __ldg(table.owners + notes[window.centre_tap]) : 0;
-  if (has_owner) notes[window.centre_tap] = kOwnRow - int(row);
+  const int owner = has_owner ? __ldg(table.owners + notes[centre_tap]) : 0;
+  if (has_owner) notes[centre_tap] = kOwnRow - int(row);
   __syncthreads();
 
   const auto entry_for = [&](int note) {
@@ -211,9 +212,11 @@ CVOPS_KERNEL(sparse_neighbours_by_bricks, const Context& context, Arg<kIndex, 2>
              Arg<kInt32, 2> result, Arg<kInt32, 1> owner_of_row, GridOptions grid_options,
              KernelOptions kernel_options, int64_t& has_searched) {
   const Geometry g(indices, grid_options, kernel_options);
+  int centre_tap = 0;
+  for (const Axis& axis : g.axes) centre_tap = centre_tap * axis.kernel + axis.kernel / 2;
   const auto is_dilated = [](const Axis& axis) { return axis.kernel > 1 && axis.dilation > 1; };
   has_searched = g.rows > 0 && g.rows < 1 << 30 && g.taps <= kMaxTaps &&
-                 std::none_of(g.axes, g.axes + kAxes, is_dilated) && Window(g).bricks > 0;
+                 std::none_of(g.axes, g.axes + kAxes, is_dilated);
   if (!has_searched) return;
 
   // The slots, the owners and the counter after them are one tensor, so that one memset clears
@@ -237,10 +240,10 @@ CVOPS_KERNEL(sparse_neighbours_by_bricks, const Context& context, Arg<kIndex, 2>
     if (const Place place = places[row]; place.cell >= 0)
       atomicMin(table.owners + table.slots[place.slot].position_of(place.cell), unsigned(row));
   });
-  const int block_rows = g.taps <= 32 ? knob("ROWS", 64) : knob("ROWS5", 32);
+  const int block_rows = g.taps <= 32 ? knob("ROWS", 128) : g.taps <= 128 ? knob("ROWS5", 64) : 32;
   launch(context, search_bricks,
          {ceil_div(g.rows, block_rows), kThreads, block_rows * g.taps * sizeof(int)}, g, table,
-         Window(g), block_rows, result.data<int>(), owner_of_row.data<int>());
+         centre_tap, block_rows, result.data<int>(), owner_of_row.data<int>());
 }
 
 }  // namespace

@@ -9,7 +9,6 @@
 
 #include <algorithm>
 
-#include "cuda/core/knob.h"
 #include "cuda/core/portable.cuh"
 #include "cuda/core/stage_ring.cuh"
 #include "cuda/core/tensor_cores.cuh"
@@ -238,7 +237,8 @@ __global__ __launch_bounds__(
     wgmma_end();
     wgmma_wait();
     pin(sums);
-    ring.release();
+    ring.release(ring.stage());
+    ring.advance();
   }
 #pragma unroll
   for (int i = 0; i < Panels * kPanelSize / 2; i += 2) {
@@ -321,14 +321,12 @@ template <typename T>
 Variant<T> variant_for(const Context& context, int in_channels, int out_channels) {
   const int narrower = std::min(in_channels, out_channels);
   if constexpr (sizeof(T) == 2) {
-    if (narrower > 16 && in_channels + out_channels > knob("WSUM", 64) &&
-        warpgroup::are_available(context))
+    if (narrower > 16 && warpgroup::are_available(context))
       return narrower > 64 ? wgmma_variant<T, 2>() : wgmma_variant<T, 1>();
     if (narrower > 32) return mma_variant<T, 8>();
   }
   if constexpr (sizeof(T) < 8) {
-    if (narrower > 16 || in_channels + out_channels > knob("WIDE", 1000))
-      return mma_variant<T, 4>();
+    if (in_channels + out_channels > 32) return mma_variant<T, 4>();
   }
   return mma_variant<T, 2>();
 }
@@ -336,8 +334,7 @@ Variant<T> variant_for(const Context& context, int in_channels, int out_channels
 // The tasks should fill whole waves of the GPU. Five splits for each tap balance the load, but
 // every split also writes a tile of partial sums, which a short one would not repay.
 int count_splits(const Tensor& rulebook, int tiles, int64_t tasks_per_wave) {
-  const int kSplitsPerTap = knob("PER_TAP", 5), kEntriesPerSplit = knob("ENTRIES", 4096),
-            kFewestEntriesPerSplit = 512;
+  constexpr int kSplitsPerTap = 5, kEntriesPerSplit = 16384, kFewestEntriesPerSplit = 512;
   const int64_t taps = rulebook.sizes[1];
   const int64_t wanted =
       std::clamp(rulebook.numel() / kEntriesPerSplit, 2 * taps, kSplitsPerTap * taps);

@@ -59,7 +59,11 @@ def scales_and_shifts(
 
 
 def _sums(
-    features: Tensor, matrices: Tensor, table: Tensor, indices: Any, expected_indices: Any
+    features: Tensor,
+    matrices: Tensor,
+    table: Tensor,
+    indices: Tensor | None,
+    expected_indices: Tensor | None,
 ) -> Tensor:
     matrices = rounded(matrices, features)
     sums = _nan_if((table < NO_PAIR).any(1, keepdim=True), matrices.dtype)
