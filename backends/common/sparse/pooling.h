@@ -74,28 +74,31 @@ template <typename T>
 void sum_pool(const Context& context, const Tensor& sources, const Tensor& rulebook_tensor,
               const Working<T>* shares, bool divides, const Tensor& result) {
   using A = Working<T>;
-  const int64_t channels = result.sizes[1], taps = rulebook_tensor.sizes[1];
+  const int64_t channels = result.sizes[1];
+  const int taps = rulebook_tensor.sizes[1];
   for_each(context, result.sizes[0], ceil_div(channels, kSpan),
-           [=, source_rows = sources.sizes[0], input = sources.data<const T>(),
+           [=, source_rows = unsigned(sources.sizes[0]), input = sources.data<const T>(),
             rulebook = rulebook_tensor.data<const int>(),
             output = result.data<T>()] CVOPS_DEVICE(int64_t row, int64_t span) {
     const int64_t first_channel = span * kSpan, remaining = channels - first_channel;
     A sums[kSpan];
     for_span(remaining, [&](int c) { sums[c] = 0; });
-    int terms = 0;
-    bool is_bad = false;
-    for (int64_t tap = 0; tap < taps; ++tap) {
-      const int64_t source = rulebook[row * taps + tap];
-      is_bad |= source < sparse::kNoPair;
-      if (source < 0 || source >= source_rows) continue;
+    const int* entries = rulebook + row * taps;
+    int terms = 0, lowest = 0;
+    // Most entries are empty, so this loop's 32-bit tests are most of the work.
+    for (int tap = 0; tap < taps; ++tap) {
+      const int source = entries[tap];
+      lowest = source < lowest ? source : lowest;
+      if (unsigned(source) >= source_rows) continue;
       ++terms;
       const A share = shares ? shares[source] : A(1);
       const T* values = input + source * channels + first_channel;
       for_span(remaining, [&](int c) { sums[c] += share * A(values[c]); });
     }
-    const A divisor = is_bad ? A(NAN) : A(divides && terms ? terms : 1);
-    for_span(remaining,
-             [&](int c) { output[row * channels + first_channel + c] = T(sums[c] / divisor); });
+    if (divides && terms > 1) for_span(remaining, [&](int c) { sums[c] /= A(terms); });
+    for_span(remaining, [&](int c) {
+      output[row * channels + first_channel + c] = T(lowest < sparse::kNoPair ? A(NAN) : sums[c]);
+    });
   });
 }
 
