@@ -122,15 +122,30 @@ _SETTINGS: dict[str, Any] = {
 }
 
 
-def _setting(name: str) -> Any:
-    def get(x: SparseConvTensor) -> Any:
-        return x._settings[name]
+# The next two classes are no properties, because the compiler of torch 2.11 skips a property's
+# setter in silence.
 
-    def set(x: SparseConvTensor, value: Any) -> None:
-        if value is not x._settings[name]:
-            x._settings = {**x._settings, name: value}
 
-    return property(get, set)
+class _Setting:
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, x: Any, owner: type | None = None) -> Any:
+        return self if x is None else x._settings[self.name]
+
+    def __set__(self, x: Any, value: Any) -> None:
+        if value is not x._settings[self.name]:
+            x._settings = {**x._settings, self.name: value}
+
+
+class _Features:
+    """spconv keeps the features as `_features`, and TRELLIS assigns to that."""
+
+    def __get__(self, x: Any, owner: type | None = None) -> Any:
+        return self if x is None else x.features
+
+    def __set__(self, x: Any, features: Tensor) -> None:
+        x.features = features
 
 
 class SparseConvTensor(sparse_structure.SparseConvTensor, metaclass=_fx.Recorded):
@@ -169,12 +184,13 @@ class SparseConvTensor(sparse_structure.SparseConvTensor, metaclass=_fx.Recorded
     voxel_num: Tensor | None = None
     _settings = _SETTINGS
 
-    benchmark = _setting("benchmark")
-    benchmark_record = _setting("benchmark_record")
-    thrust_allocator = _setting("thrust_allocator")
-    _timer = _setting("_timer")
-    force_algo = _setting("force_algo")
-    int8_scale = _setting("int8_scale")
+    _features = _Features()
+    benchmark = _Setting()
+    benchmark_record = _Setting()
+    thrust_allocator = _Setting()
+    _timer = _Setting()
+    force_algo = _Setting()
+    int8_scale = _Setting()
 
     def __init__(
         self,
@@ -199,18 +215,9 @@ class SparseConvTensor(sparse_structure.SparseConvTensor, metaclass=_fx.Recorded
         self._settings = {**_SETTINGS, "benchmark_record": {}, "force_algo": force_algo}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of spconv's own has attributes that are properties here."""
+        """A pickle of spconv's own has attributes that are descriptors here."""
         for name, value in state.items():
             setattr(self, name, value)
-
-    @property
-    def _features(self) -> Tensor:
-        """spconv keeps the features under this name, and TRELLIS assigns to it."""
-        return self.features
-
-    @_features.setter
-    def _features(self, features: Tensor) -> None:
-        self.features = features
 
     @property
     def is_quantized(self) -> bool:
