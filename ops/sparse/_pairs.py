@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from cvops.ops.points._rows import gather_rows, reduce_rows
 from cvops.ops.sparse._epilogue import Epilogue, sparse_conv_fused
@@ -275,9 +275,11 @@ class Pairs:
                 features, weight, bias, table, groups, is_symmetric, owners, indices, expected
             )
             return result if epilogue is None else epilogue(result)
-        operands = features, weight, bias, table, self._order_for(features, weight)
-        rows, taps = table.shape
-        context = taps, outputs_first
+        (rows, taps), order = table.shape, self._order
+        if order is None and table.is_cuda:
+            order = self._order_for(rows, taps, weight.numel(), features.itemsize)
+        operands = features, weight, bias, table, order
+        context = taps, table.device, outputs_first
         if epilogue is not None and epilogue.fits(
             features, rows, weight.shape[0 if outputs_first else -1]
         ):
@@ -303,16 +305,13 @@ class Pairs:
         # `owners` also stands in for the counts, of which a sum or maximum reads only the length.
         return reduce_rows(features, self.owners, self.owners, reduce_type)
 
-    def _order_for(self, features: Tensor, weight: Tensor) -> Tensor | None:
-        if self._order is not None or not weight.is_cuda:
-            return self._order
-        (rows, taps), weight_bytes = self.table.shape, weight.numel() * features.itemsize
-        min_bytes = _WORTH_ORDERING_SUBMANIFOLD if self.is_submanifold else _WORTH_ORDERING
-        if taps <= 3 or weight_bytes < taps * min_bytes:
-            return None
+    def _order_for(self, rows: int, taps: int, weights: int, itemsize: int) -> Tensor | None:
         # A graph must not depend on the number of rows.
-        is_known = type(rows) is int and not is_compiling()
-        if is_known and rows * weight_bytes * features.itemsize < _SMALLEST_ORDERED_PRODUCT:
+        is_known = not is_dynamo_compiling() and type(rows) is int
+        if is_known and rows * weights * itemsize**2 < _SMALLEST_ORDERED_PRODUCT:
+            return None
+        min_bytes = _WORTH_ORDERING_SUBMANIFOLD if self.is_submanifold else _WORTH_ORDERING
+        if taps <= 3 or weights * itemsize < taps * min_bytes:
             return None
         order = sparse_order(self.table)
         if self._was_captured == is_capturing(order):

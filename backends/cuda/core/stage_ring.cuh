@@ -76,9 +76,9 @@ class StageRing {
 
   // ---- For consumers, whose warps call these as a whole
 
-  __device__ __forceinline__ void wait_until_full(bool fences = true) const {
+  __device__ __forceinline__ void wait_until_full() const {
     wait(full(), phase_);
-    if (fences) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncwarp();
   }
 

@@ -20,11 +20,11 @@ void choose_and_launch(const Context& context, const Convolution<T>& p,
     // With few rows and many input channels, one warp for each tile would leave most of the GPU
     // idle, and the rest waiting for each step's loads. Split-K gives each tile eight warps.
     const int64_t tiles = ceil_div(busy_rows, kWarpSize) * ceil_div(p.columns, 32);
-    if (p.packs >= 16 && tiles <= knob("SPLIT", 4) * sm_count(context))
+    if (p.packs >= 16 && tiles <= 4 * sm_count(context))
       return implicit_gemm_mma::launch_gemm<4, true>(context, p, preparation);
   }
   if constexpr (sizeof(T) == 2) {
-    if (p.packs > knob("PACKS", 2) && p.columns > 16 && p.taps <= implicit_gemm_wgmma::kMaxTaps &&
+    if (p.packs > 2 && p.columns > 16 && p.taps <= implicit_gemm_wgmma::kMaxTaps &&
         warpgroup::are_available(context))
       return implicit_gemm_wgmma::launch_gemm(context, p, preparation, busy_rows);
   }
@@ -52,8 +52,6 @@ void multiply(const Context& context, Product product) {
   if (output.numel() == 0) return;
   if (size_of(features.dtype) > 2 && product.weights.dtype != features.dtype)
     reject("the weight may have a dtype of its own only beside 16-bit features");
-  if (product.indices.numel() != product.expected_indices.numel())
-    reject("indices and expected_indices differ in size");
   if (product.is_mirrored) product.weights.mirror_taps();
   const int packs = features.sizes[1] * size_of(features.dtype) / kMaxLoadBytes;
   const GatherSource in{features.data<uint4>(), product.rulebook.data<int>(),
@@ -80,9 +78,7 @@ void multiply(const Context& context, Product product) {
         product.weights,
         {View(product.bias), View(product.mean), View(product.variance), View(product.norm_weight),
          View(product.norm_bias), Working<T>(product.eps)},
-        Indices(product.indices),
-        Indices(product.expected_indices),
-        product.indices.numel()};
+        {product.indices, product.expected_indices}};
     choose_and_launch<T>(context, p, preparation, output.sizes[0] * product.busy_share);
   });
 }

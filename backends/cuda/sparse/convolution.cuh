@@ -114,7 +114,10 @@ struct Convolution {
       Stored vector;
       for (int i = 0; i < Width; ++i) vector.at[i] = T(sums[v][i]);
       if (columns % Width == 0) {
-        if (left > 0) *reinterpret_cast<Stored*>(target + v * Spacing) = vector;
+        // A streaming store keeps the results from evicting the features, which are read again.
+        using Words = std::conditional_t<sizeof(Stored) == 8, uint2, uint4>;
+        if (left > 0)
+          __stcs(reinterpret_cast<Words*>(target + v * Spacing), reinterpret_cast<Words&>(vector));
         continue;
       }
       for (int i = 0; i < Width; ++i) {

@@ -111,6 +111,10 @@ __device__ __forceinline__ void mma_step(Working<T> (&sums)[2][Tiles][4], const 
 // The rulebook's rows are padded in shared memory to avoid bank conflicts.
 constexpr int kWarps = 4, kSplitKWarps = 8, kRulebookStride = kWarpSize + 1;
 
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // The split-K reduction. It adds all warps' sums into warp 0's, in a fixed order. They pass through
 // `scratch` half at a time, since that is all that fits.
 template <typename A, int Count>
@@ -164,8 +168,9 @@ __device__ __forceinline__ void recompute_if_nan(const GemmParams<float>& p, int
 // the high and low halves of its 3xTF32 operands need the registers.
 template <typename T, int Tiles, bool IsSplitK>
 __global__ __launch_bounds__((IsSplitK ? kSplitKWarps : kWarps) * kWarpSize,
-                             IsSplitK     ? 2
-                             : Tiles == 2 ? 6
+                             IsSplitK                 ? 2
+                             : Tiles == 2             ? 6
+                             : Tiles * sizeof(T) == 8 ? 5
                              : Tiles * sizeof(T) < 32
                                  ? 4
                                  : 3) void implicit_gemm(const __grid_constant__ GemmParams<T> p) {
@@ -199,7 +204,7 @@ __global__ __launch_bounds__((IsSplitK ? kSplitKWarps : kWarps) * kWarpSize,
   for (int first_tap = 0; first_tap < p.taps; first_tap += kWarpSize) {
     bool is_used = false;
     __syncwarp();
-#pragma unroll 16
+#pragma unroll(Tiles < 8 ? kWarpSize : 16)
     for (int i = 0; i < kWarpSize; ++i) {
       const int row = shuffle(out_row, i), tap = first_tap + lane;
       const int in_row =
@@ -208,6 +213,10 @@ __global__ __launch_bounds__((IsSplitK ? kSplitKWarps : kWarps) * kWarpSize,
       is_used |= unsigned(in_row) < in.in_rows, bad_rows |= unsigned(in_row < -1) << i;
     }
     __syncwarp();
+    if (out_row >= 0 && first_tap + kWarpSize < p.taps) {
+      const int last_tap = min(first_tap + 2 * kWarpSize, p.taps) - 1;
+      prefetch_to_l2(in.rulebook + int64_t(out_row) * p.taps + last_tap);
+    }
     unsigned taps = ballot(is_used);
     // If a step covers several taps, the first one's bit stands for them all.
     if (p.steps.taps_per_step > 1) taps = (taps | taps >> 1) & 0x55555555;

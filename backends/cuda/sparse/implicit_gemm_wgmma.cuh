@@ -13,6 +13,8 @@
 // its own has. That pays because order.cu puts rows with the same taps together.
 #pragma once
 
+#include <cmath>
+
 #include "cuda/core/knob.h"
 #include "cuda/core/stage_ring.cuh"
 #include "cuda/sparse/prepare.cuh"
@@ -50,7 +52,6 @@ struct Header {
 struct Tiling {
   int columns, panels, n_tiles, slabs_per_tap, stages;
   int64_t tiles;
-  bool fences;
 
   CVOPS_INLINE int stage_bytes() const {
     return panels * kPanelBytes + 2 * columns * kSlabRowBytes;
@@ -120,10 +121,14 @@ __device__ __forceinline__ void plan(const Convolution<T>& p, const Tiling& tili
   const GatherSource in = p.gather_source();
   const int* lane_rulebook = in.rulebook + lane;
   int* lane_entries = entries_of_warp(header, p.taps) + lane * kEntriesPerTap;
-  CVOPS_NO_UNROLL for (int wave = 0; tiling.tile_in(wave).exists; ++wave) {
+  int rows[kMaxPanels];
+  const auto load_rows = [&](int wave) {
     const Tiling::Tile tile = tiling.tile_in(wave);
-    int rows[kMaxPanels], entries[kMaxPanels][kWarpRows];
     for (int panel = 0; panel < kMaxPanels; ++panel) rows[panel] = row_in(p, tiling, tile, panel);
+  };
+  load_rows(0);
+  CVOPS_NO_UNROLL for (int wave = 0; tiling.tile_in(wave).exists; ++wave) {
+    int entries[kMaxPanels][kWarpRows];
 #pragma unroll
     for (int panel = 0; panel < kMaxPanels; ++panel) {
       for (int& entry : entries[panel]) entry = -1;
@@ -134,6 +139,7 @@ __device__ __forceinline__ void plan(const Convolution<T>& p, const Tiling& tili
           entries[panel][i] = __ldcs(lane_rulebook + uint64_t(unsigned(row)) * unsigned(p.taps));
       }
     }
+    load_rows(wave + 1);
     unsigned taps = 0, bad_rows = 0;  // Lane i has those of panel i.
 #pragma unroll
     for (int panel = 0; panel < kMaxPanels; ++panel) {
@@ -238,7 +244,7 @@ __device__ __forceinline__ void consume(const Convolution<T>& p, const Tiling& t
       rows[i] = row_in(p, tiling, tile, consumer + kConsumers * i);
     float sums[kOwnPanels][Columns / 2] = {};
 
-    ring.wait_until_full(tiling.fences);
+    ring.wait_until_full();
     const TileSummary& summary = header.summaries[wave & kMaxStages];
     Cursor cursor{
         __reduce_or_sync(kFullMask, summary.taps[lane / kWarps % kMaxPanels][lane % kWarps])};
@@ -251,7 +257,7 @@ __device__ __forceinline__ void consume(const Convolution<T>& p, const Tiling& t
     for (auto& panel_sums : sums) pin(panel_sums);
     // A stage is released one turn late, so that the tensor cores work while the warps wait.
     int last_stage = -1;
-    CVOPS_NO_UNROLL for (;; ring.wait_until_full(tiling.fences)) {
+    CVOPS_NO_UNROLL for (;; ring.wait_until_full()) {
       const unsigned stage = stages + ring.stage() * tiling.stage_bytes();
       const uint64_t inputs = depth_along_rows(stage + consumer * kPanelBytes);
       const uint64_t weights = depth_along_rows<kSlabRowBytes>(stage + tiling.panels * kPanelBytes);
@@ -338,28 +344,23 @@ struct WeightLayout {
   }
 };
 
-// Chooses the tile by the cycles that a stage of every tile should take. Large tiles read the
-// weights less often, and small ones fill the GPU more evenly and skip more taps.
+// Chooses the tile by the time that the busiest block should take. Large tiles read the weights
+// less often, and small ones fill the GPU more evenly.
 template <typename T>
 Tiling choose_tiling(const Context& context, const Convolution<T>& p, int64_t busy_rows) {
-  // These rates are measured, for one SM: while all SMs read from L2, and while few do.
-  constexpr double kSharedBytesPerCycle = 25, kOwnBytesPerCycle = 48, kShortestStage = 300;
-  constexpr double kShareOfRowsRead = 0.8, kMoreTapsPerPanel = 0.06;
-  const int sms = sm_count(context);
+  // The cycles of a stage, as measured on an H100.
+  constexpr double kPerStage = 500, kPerPanel = 40, kPerPanelAndColumn = 1.9;
   Tiling best{};
   double least = INFINITY;
   for (int columns = 128; columns > 0; columns -= 32) {
     for (int panels = kMaxPanels; panels > 0; --panels) {
       if (knob("PANELS", panels) != panels || knob("COLUMNS", columns) != columns) continue;
       const int n_tiles = ceil_div(p.columns, columns);
-      const int64_t busy_tiles =
-          ceil_div(std::max<int64_t>(busy_rows, 1), panels * kPanelSize) * n_tiles;
-      const double bytes = panels * kPanelBytes * kShareOfRowsRead + 2 * columns * kSlabRowBytes;
-      const double stage =
-          std::max({2. * panels * columns, bytes / kOwnBytesPerCycle, kShortestStage});
-      const double cycles = std::max(ceil_div(busy_tiles, sms) * stage,
-                                     busy_tiles * bytes / kSharedBytesPerCycle / sms) *
-                            (1 + kMoreTapsPerPanel * panels);
+      const double waves =
+          ceil_div(busy_rows + 1, panels * kPanelSize) * double(n_tiles) / sm_count(context);
+      // After a few waves, the light tiles of the last one even out the blocks' shares.
+      const double cycles = (waves < 2 ? std::ceil(waves) : waves) *
+                            (kPerStage + panels * (kPerPanel + kPerPanelAndColumn * columns));
       if (cycles >= least) continue;
       least = cycles;
       best = {columns, panels,
@@ -374,12 +375,11 @@ template <typename T>
 void launch_gemm(const Context& context, Convolution<T> p, const Preparation<T>& preparation,
                  int64_t busy_rows) {
   Tiling tiling = choose_tiling(context, p, busy_rows);
-  tiling.fences = knob("FENCE", 1);
   if (tiling.tiles > INT_MAX) reject("the result has too many rows; split the batch");
   const int fixed_bytes =
       sizeof(Header) + kWarps * p.taps * kEntriesPerTap * sizeof(int) + kAlignment;
-  tiling.stages = std::min((max_shared_bytes(context) - fixed_bytes) / tiling.stage_bytes(),
-                           knob("STAGES", kMaxStages));
+  tiling.stages =
+      std::min((max_shared_bytes(context) - fixed_bytes) / tiling.stage_bytes(), kMaxStages);
   const int padded_columns = tiling.n_tiles * tiling.columns;
   prepare_for(context, preparation,
               WeightLayout{int64_t(padded_columns) * p.taps * tiling.slabs_per_tap * kSlabPacks,

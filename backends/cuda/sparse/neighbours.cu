@@ -6,7 +6,6 @@
 #include <algorithm>
 
 #include "common/sparse/geometry.h"
-#include "cuda/core/knob.h"
 #include "cuda/core/portable.cuh"
 #include "cuda/core/warp.cuh"
 
@@ -240,7 +239,7 @@ CVOPS_KERNEL(sparse_neighbours_by_bricks, const Context& context, Arg<kIndex, 2>
     if (const Place place = places[row]; place.cell >= 0)
       atomicMin(table.owners + table.slots[place.slot].position_of(place.cell), unsigned(row));
   });
-  const int block_rows = g.taps <= 32 ? knob("ROWS", 128) : g.taps <= 128 ? knob("ROWS5", 64) : 32;
+  const int block_rows = g.taps <= 32 ? 128 : g.taps <= 128 ? 64 : 32;
   launch(context, search_bricks,
          {ceil_div(g.rows, block_rows), kThreads, block_rows * g.taps * sizeof(int)}, g, table,
          centre_tap, block_rows, result.data<int>(), owner_of_row.data<int>());

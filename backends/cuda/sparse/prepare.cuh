@@ -23,13 +23,34 @@ struct ChannelTerms {
   A eps;
 };
 
-// What the launch reads. If `indices` differ from `expected_indices`, the rulebook is stale.
+// A layer's indices, and those that its rulebook was built for. Both may be absent. If they have
+// one dtype and are aligned, the first `packed_count` are compared as packs.
+struct IndexComparison {
+  Indices found, expected;
+  const uint4 *found_packs, *expected_packs;
+  int64_t count, packs, packed_count;
+
+  IndexComparison(const Tensor& indices, const Tensor& expected_indices)
+      : found(indices),
+        expected(expected_indices),
+        found_packs(indices.data<uint4>()),
+        expected_packs(expected_indices.data<uint4>()),
+        count(indices.numel()) {
+    if (count != expected_indices.numel()) reject("indices and expected_indices differ in size");
+    const bool is_aligned =
+        (uintptr_t(found_packs) | uintptr_t(expected_packs)) % kMaxLoadBytes == 0;
+    packs =
+        is_aligned && indices.dtype == expected_indices.dtype ? indices.bytes() / kMaxLoadBytes : 0;
+    packed_count = packs * kMaxLoadBytes / size_of(indices.dtype);
+  }
+};
+
+// What the launch reads.
 template <typename T>
 struct Preparation {
   Weights weights;
   ChannelTerms<Working<T>> terms;
-  Indices indices, expected_indices;
-  int64_t index_count;
+  IndexComparison comparison;
 };
 
 // Says which weights one pack of a layout holds: those of a tap and an output channel, for the
@@ -75,10 +96,15 @@ __global__ __launch_bounds__(kThreads) void prepare_gemm(const __grid_constant__
                                                          Layout layout, Targets<T> targets) {
   if (blockIdx.x < targets.vote_blocks) {
     bool differs = false;
-#pragma unroll 8
-    for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < p.index_count;
-         i += targets.vote_blocks * kThreads)
-      differs |= p.indices[i] != p.expected_indices[i];
+    const int first = blockIdx.x * kThreads + threadIdx.x, stride = targets.vote_blocks * kThreads;
+    const IndexComparison& c = p.comparison;
+#pragma unroll 4
+    for (int64_t i = first; i < c.packs; i += stride) {
+      const uint4 a = __ldg(c.found_packs + i), b = __ldcs(c.expected_packs + i);
+      differs |= ((a.x ^ b.x) | (a.y ^ b.y) | (a.z ^ b.z) | (a.w ^ b.w)) != 0;
+    }
+    for (int64_t i = c.packed_count + first; i < c.count; i += stride)
+      differs |= c.found[i] != c.expected[i];
     differs = __syncthreads_or(differs);
     if (threadIdx.x == 0) targets.votes[blockIdx.x] = differs;
     return;
@@ -107,7 +133,7 @@ void prepare_for(const Context& context, const Preparation<T>& p, const Layout& 
   using namespace prepare;
   constexpr int kIndicesPerThread = 8;
   const int vote_packs = std::min<int64_t>(
-      ceil_div(p.index_count, kVotesPerPack * kThreads * kIndicesPerThread), kWarpSize);
+      ceil_div(p.comparison.count, kVotesPerPack * kThreads * kIndicesPerThread), kWarpSize);
   const int padded_columns = p.terms.bias || p.terms.mean ? layout.padded_columns : 0;
   Tensor weights = Tensor::dense(Dtype::uint8, {layout.packs * kMaxLoadBytes}),
          factors = Tensor::dense(Dtype::uint8, {2 * padded_columns * int64_t(sizeof(Working<T>))}),
