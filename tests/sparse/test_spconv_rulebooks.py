@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from scenes import on_the_cpu, scattered, with_gradients
-from support import every_real_backend
+from support import every_real_backend, every_real_device
 
 from cvops.compat import spconv
 from cvops.compat.spconv import functional, ops
@@ -156,20 +156,21 @@ def test_the_rows_of_each_scene():
     assert [each[:n].tolist() for each, n in zip(rows, counts)] == [[1], [], [0, 2]]
 
 
+@every_real_device
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_the_hash_table_is_a_dictionary(dtype):
-    table, expected = spconv.hash.HashTable(torch.device("cpu"), dtype, torch.float32), {}
-    queries = torch.arange(-30, 30, dtype=dtype)
+def test_the_hash_table_is_a_dictionary(device, dtype):
+    table, expected = spconv.hash.HashTable(torch.device(device), dtype, torch.float32), {}
+    queries = torch.arange(-30, 30, dtype=dtype, device=device)
     assert table.query(queries)[1].all()
     for _ in range(3):
         keys, values = torch.randint(-20, 20, (15,), dtype=dtype), torch.rand(15)
-        table.insert(keys, values)
+        table.insert(keys.to(device), values.to(device))
         for key, value in zip(keys.tolist(), values.tolist()):
             expected.setdefault(key, value)
-    is_absent = table.insert_exist_keys(queries[::2], torch.full((30,), 7.0))
+    is_absent = table.insert_exist_keys(queries[::2], torch.full((30,), 7.0, device=device))
     assert is_absent.tolist() == [key not in expected for key in range(-30, 30, 2)]
     expected = {key: value if key % 2 else 7 for key, value in expected.items()}
-    values, is_absent = table.query(queries, torch.full((60,), -1.0))
+    values, is_absent = table.query(queries, torch.full((60,), -1.0, device=device))
     assert values.tolist() == [expected.get(key, -1) for key in range(-30, 30)]
     assert torch.equal(is_absent, values == -1)
     assert table.assign_arange_().item() == len(expected)
