@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import cvops
+from cvops.compat._adapters._shared.ragged import padded_with_first_row
 from cvops.compat._events import missing_kernel, notify
 
 __all__ = [
@@ -184,12 +185,7 @@ def nearest(
     if not torch.equal(query_offsets.diff() > 0, offsets.diff() > 0):
         raise ValueError("batch_x and batch_y have different clouds; expected the same ones")
     found, _ = cvops.ragged_knn(y, offsets, 1, x, query_offsets)
-    return _or_first_rows(found[:, 0].long(), offsets, query_offsets)
-
-
-def _or_first_rows(rows: Tensor, offsets: Tensor, slot_offsets: Tensor) -> Tensor:
-    firsts = offsets[:-1].repeat_interleave(slot_offsets.diff(), output_size=len(rows))
-    return torch.where(rows < 0, firsts, rows)
+    return padded_with_first_row(found[:, 0].long(), y, offsets, query_offsets)
 
 
 def fps(
@@ -222,7 +218,7 @@ def fps(
         order[firsts], order[starts] = starts, firsts
         points = points[order]
     picks = cvops.ragged_furthest_point_sample(points, offsets, sample_offsets, None, True)
-    return order[_or_first_rows(picks.long(), offsets, sample_offsets)] + skipped
+    return order[padded_with_first_row(picks.long(), points, offsets, sample_offsets)] + skipped
 
 
 def grid_cluster(
