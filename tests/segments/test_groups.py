@@ -163,7 +163,7 @@ def test_a_segment_that_needs_four_rounds_of_merging(tensor):
 def test_a_few_large_groups_among_many_small_ones(tensor, channels):
     """On a GPU, the large ones compete for slots in shared memory, of which wide rows have none."""
     rows = 600_000 // channels
-    index = torch.where(torch.rand(rows) < 0.8, torch.randint(3, (rows,)) * 32, torch.arange(rows))
+    index = torch.where(torch.rand(rows) < 0.8, torch.randint(12, (rows,)), torch.arange(rows))
     input = torch.randint(9, (rows, channels)).float()
     sums = torch.zeros_like(input).index_add_(0, index, input)
     means = sums / index.bincount(minlength=rows).clamp(min=1)[:, None]

@@ -22,7 +22,6 @@ namespace {
 
 constexpr int kChunk = 64;
 constexpr int kFanIn = 16;  // the partial results that one thread merges in a round
-constexpr unsigned kBadLength = ~0u;
 
 // A contiguous tensor seen as (batch, rows, channels), whose rows form `count` groups.
 struct GroupedShape {
@@ -36,12 +35,14 @@ struct Segments : GroupedShape {
   Indices offsets;
   const int* order;
 
-  // Returns the length of the segment that ends at an entry of the offsets, which is 0 for the
-  // first entry. It is kBadLength if the offsets fall there, or leave the rows. The backend checks
-  // all entries before it calls any other method.
-  CVOPS_DEVICE_INLINE unsigned length_before(int entry) const {
-    const uint64_t begin = offsets[max_of(entry - 1, 0)], end = offsets[entry];
-    return begin > end || end > uint64_t(rows) ? kBadLength : unsigned(end - begin);
+  // The backend checks the offsets with these two methods before it calls any other. Where they
+  // fall, the unsigned length wraps around to more than the rows.
+  CVOPS_DEVICE_INLINE uint64_t length(int64_t segment) const {
+    return uint64_t(offsets[segment + 1]) - uint64_t(offsets[segment]);
+  }
+  CVOPS_DEVICE_INLINE bool are_valid(uint64_t longest) const {
+    const uint64_t most = rows;
+    return longest <= most && uint64_t(offsets[0]) <= most && uint64_t(offsets[count]) <= most;
   }
 
   CVOPS_DEVICE_INLINE int bound(int segment) const { return offsets[segment]; }

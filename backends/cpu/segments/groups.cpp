@@ -102,10 +102,9 @@ struct Team {
 
 template <typename Pass>
 void run_pass(const Context& context, const Segments& segments, const Pass& pass) {
-  unsigned longest = 0;
-  for (int entry = 0; entry <= segments.count; ++entry)
-    longest = std::max(longest, segments.length_before(entry));
-  if (longest == kBadLength) reject("the offsets fall, or leave the rows");
+  uint64_t longest = 0;
+  for (int64_t i = 0; i < segments.count; ++i) longest = max_of(longest, segments.length(i));
+  if (!segments.are_valid(longest)) reject("the offsets fall, or leave the rows");
   Plan<Pass> plan(segments, pass);
   Tensor no_scratch;
   if (longest > kChunk) plan.allocate(context, &no_scratch);

@@ -43,10 +43,11 @@ struct AllRounds {
   __device__ __forceinline__ void run() const {
     const Segments& all = plan.segments;
     unsigned longest = 0;
-    Team::for_each(all.count + 1,
-                   [&](int entry) { longest = max(longest, all.length_before(entry)); });
+    Team::for_each(all.count, [&](int64_t segment) {
+      longest = max(longest, unsigned(min_of<uint64_t>(all.length(segment), UINT_MAX)));
+    });
     longest = Team::maximum(longest, longest_of_blocks);
-    longest == kBadLength ? mark_as_bad() : run_rounds(Team{}, plan, longest);
+    all.are_valid(longest) ? run_rounds(Team{}, plan, longest) : mark_as_bad();
   }
 
   // Floats become NaN, integers 0, and the winners' rows -1.

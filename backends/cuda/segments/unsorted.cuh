@@ -36,11 +36,12 @@ struct HotGroups {
   int owners[kMaxSlots];  // -1 for a free slot
   Total totals[kTotals];  // (slots, columns)
 
-  // Returns a power of two, or 0 if not even one row fits.
-  static int slots_for(int64_t columns) {
-    int slots = kMaxSlots;
-    while (slots * columns > kTotals) slots /= 2;
-    return slots;
+  // There is no slot if not even one row fits.
+  static int slots_for(int64_t columns) { return std::min<int64_t>(kTotals / columns, kMaxSlots); }
+
+  // The hash separates groups at regular distances, such as the padding of each scene of a batch.
+  __device__ __forceinline__ static int slot_of(int group, int slots) {
+    return __umulhi(group * 0x9e3779b9u, slots);
   }
 
   __device__ __forceinline__ void clear() {
@@ -130,7 +131,7 @@ struct AtomicSum {
           values[i] = values[i] + values[later], groups[later] = -1, repeats = true;
       }
       if (groups[i] < 0) continue;
-      const int slot = groups[i] & (hot_slots - 1);
+      const int slot = hot.slot_of(groups[i], hot_slots);
       if (hot_slots && hot.holds(slot, groups[i], repeats)) {
         add_to_shared(hot.totals + slot * int(columns()) + int(column), values[i]);
       } else {
