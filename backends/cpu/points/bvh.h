@@ -7,29 +7,10 @@
 #include <cmath>
 #include <vector>
 
-#include "cpu/core/memory.h"
 #include "cpu/core/simd.h"
 #include "cpu/points/kd_partition.h"
 
 namespace cvops::cpu {
-
-// Large arrays get huge pages. A search jumps all over them, and would otherwise spend much of its
-// time on page faults and TLB misses.
-template <typename T>
-struct HugePageAllocator {
-  using value_type = T;
-  T* allocate(size_t count) {
-    return static_cast<T*>(cpu::allocate(count * sizeof(T), Use::dense));
-  }
-  void deallocate(T* data, size_t) { release(data); }
-  bool operator==(HugePageAllocator) const { return true; }
-  bool operator!=(HugePageAllocator) const { return false; }
-  HugePageAllocator() = default;
-  template <typename Other>
-  HugePageAllocator(HugePageAllocator<Other>) {}
-};
-template <typename T>
-using LargeVector = std::vector<T, HugePageAllocator<T>>;
 
 template <typename A>
 class PointBvh {
@@ -142,8 +123,8 @@ class PointBvh {
 
   const A* points_ = nullptr;
   int64_t num_dims_ = 0;
-  LargeVector<V> packets_;  // by packet and dimension
-  LargeVector<int> indices_;
+  std::vector<V> packets_;  // by packet and dimension
+  std::vector<int> indices_;
   std::vector<int64_t> first_packet_;  // by leaf, and then the end of the last
   std::vector<Level> levels_;
 };

@@ -87,18 +87,10 @@ class KdPartition {
     const A* values = points_ + dim;
     const int64_t stride = num_dims_;
     int below = 0;
-    // A tile's coordinates are all read first. In one loop, each store's address would depend on
-    // the last read, and the cache misses would not overlap.
-    constexpr int kTile = 256;
-    A tile[kTile];
-    for (int first = 0, size; first < count; first += size) {
-      size = std::min(kTile, count - first);
-      for (int i = 0; i < size; ++i) tile[i] = values[order[first + i] * stride];
-      for (int i = 0; i < size; ++i) {
-        const int index = order[first + i];
-        order[below] = scratch[first + i - below] = index;
-        below += tile[i] < pivot;
-      }
+    for (int i = 0; i < count; ++i) {
+      const int index = order[i];
+      order[below] = scratch[i - below] = index;
+      below += values[index * stride] < pivot;
     }
     std::copy_n(scratch, count - below, order + below);
     return below;

@@ -136,8 +136,8 @@ class Sampler {
   }
 
   PointBvh<A> tree_;
-  LargeVector<V> min_distance_;  // by packet: each point's distance to its nearest sample
-  LargeVector<Ranks<V>> ranks_;  // by packet: each point's rank among ties
+  std::vector<V> min_distance_;  // by packet: each point's distance to its nearest sample
+  std::vector<Ranks<V>> ranks_;  // by packet: each point's rank among ties
   std::vector<std::vector<Farthest>> farthest_;  // by level and group
 };
 
