@@ -1,7 +1,8 @@
 // Deformable aggregation on CUDA. common/attention/aggregation.h explains the terms.
 //
-// A block serves one query. Most places lie outside their camera's view, so the block first lists
-// those that are seen, and its lane groups then share that list. Lanes run along the channels.
+// A block serves one query, or a part of its places if there are few queries. Most places lie
+// outside their camera's view, so the block first lists those that are seen, and its lane groups
+// then share that list. Lanes run along the channels.
 #include "common/attention/aggregation.h"
 #include "cuda/attention/lane_group.cuh"
 #include "cuda/core/copy.h"
@@ -24,31 +25,49 @@ inline Inputs as_attention(const Tensor& value, const Tensor& shapes, const Tens
                         {batch, weights.sizes[1], 1, starts.sizes[0], weights.sizes[2], 2})};
 }
 
+// Returns how many blocks share a query, so that a few long queries still fill the GPU.
+inline int parts_of_query(const Context& context, int64_t queries, int64_t places) {
+  constexpr int kBlocksPerSm = 4;
+  const int64_t wanted = kBlocksPerSm * sm_count(context) / std::max<int64_t>(queries, 1);
+  return std::max<int64_t>(std::min(wanted, places / kThreads), 1);
+}
+
 template <typename A>
 struct Aggregation : Problem {
   const A *locations, *weights;
   int camera_levels, places;  // These are L, and the P * K places of a query.
-  FastDivisor by_cameras, by_camera_levels, by_channels;
+  int parts, places_per_part;
+  FastDivisor by_cameras, by_camera_levels, by_channels, by_parts;
 
-  Aggregation(const Tensor& value, const Tensor& shapes, const Tensor& starts,
-              const Tensor& locations, const Tensor& weights)
+  Aggregation(const Context& context, const Tensor& value, const Tensor& shapes,
+              const Tensor& starts, const Tensor& locations, const Tensor& weights)
       : Problem(as_attention(value, shapes, starts, weights)),
         locations(locations.data<A>()),
         weights(weights.data<A>()),
         camera_levels(weights.sizes[4]),
         places(weights.sizes[2] * weights.sizes[3]),
+        parts(parts_of_query(context, batch * queries, places)),
+        places_per_part(ceil_div(int64_t(places), parts)),
         by_cameras(weights.sizes[3]),
         by_camera_levels(camera_levels),
-        by_channels(channels) {}
+        by_channels(channels),
+        by_parts(parts) {}
 
-  Grid grid() const { return {batch * queries, kThreads, shared_bytes()}; }
+  Grid grid() const { return {batch * queries * parts, kThreads, shared_bytes()}; }
+
+  // These return the block's query, which counts through the batch, and its range of places.
+  __device__ unsigned query() const { return blockIdx.x / by_parts; }
+  __device__ int first_place() const {
+    return min((blockIdx.x - query() * parts) * places_per_part, unsigned(places));
+  }
+  __device__ int last_place() const { return min(first_place() + places_per_part, places); }
 
   // These return offsets, for the block's query, into tensors like `value` and `weights`.
   __device__ int64_t image_offset() const {
-    return int64_t(blockIdx.x / queries) * pixels * row_stride;
+    return int64_t(query() / queries) * pixels * row_stride;
   }
   __device__ int64_t weights_offset(int place, int level) const {
-    return ((int64_t(blockIdx.x) * places + place) * camera_levels + level) * heads;
+    return ((int64_t(query()) * places + place) * camera_levels + level) * heads;
   }
 };
 
@@ -69,18 +88,18 @@ struct Place {
   }
 };
 
-// Calls body(list, count) with the places of the block's query that are seen, in their order and
+// Calls body(list, count) with those of the block's places that are seen, in their order and
 // at most kThreads at a time. All threads of the block must call it.
 template <typename A, typename Body>
 __device__ __forceinline__ void for_each_list(const Aggregation<A>& p, Body body) {
   __shared__ Place<A> list[kThreads];
   __shared__ int counts[kWarps];
-  const A* locations = p.locations + 2 * int64_t(blockIdx.x) * p.places;
+  const A* locations = p.locations + 2 * int64_t(p.query()) * p.places;
   const int warp = threadIdx.x / kWarpSize;
 #pragma unroll 1
-  for (int first = 0; first < p.places; first += kThreads) {
+  for (int first = p.first_place(), last = p.last_place(); first < last; first += kThreads) {
     Place<A> place{0, 0, first + int(threadIdx.x)};
-    if (place.index < p.places) {
+    if (place.index < last) {
       place.x = __ldg(locations + 2 * place.index);
       place.y = __ldg(locations + 2 * place.index + 1);
     }
@@ -100,7 +119,7 @@ __device__ __forceinline__ void for_each_list(const Aggregation<A>& p, Body body
   }
 }
 
-// Deals the query's samples out to groups of `lanes` lanes, and calls body(sample, its weights).
+// Deals the block's samples out to groups of `lanes` lanes, and calls body(sample, its weights).
 template <typename A, typename Body>
 __device__ __forceinline__ void for_each_sample(const Aggregation<A>& p, int lanes, Body body) {
   const int lane_group = threadIdx.x / lanes, lane_groups = kThreads / lanes;
@@ -117,9 +136,11 @@ __device__ __forceinline__ void for_each_sample(const Aggregation<A>& p, int lan
 
 // Each lane group sums some samples in registers, and the groups' sums are then added in a fixed
 // order. If a row has more channels than a group covers, blockIdx.y selects the block of channels.
+// If queries have several parts, the block writes its row of `part_sums` in place of the output.
 template <typename T, int Width>
 __global__ void __launch_bounds__(kThreads)
-    write_output(Aggregation<Working<T>> p, int lanes, const T* value, T* output) {
+    write_output(Aggregation<Working<T>> p, int lanes, const T* value, T* output,
+                 Working<T>* part_sums) {
   using A = Working<T>;
   using Row = Pack<T, Width>;
   const bool is_valid = load_levels(p);
@@ -149,15 +170,31 @@ __global__ void __launch_bounds__(kThreads)
     for (int i = 0; i < Width; ++i) sums[i] += partial_sums[i][other];
   }
   for (A& sum : sums) sum = is_valid ? sum : NAN;
-  Row::store(output + int64_t(blockIdx.x) * p.row_stride + channel, sums);
+  const int64_t offset = int64_t(blockIdx.x) * p.row_stride + channel;
+  p.parts > 1 ? Pack<A, Width>::store(part_sums + offset, sums) : Row::store(output + offset, sums);
 }
 
-// Fills the block's `count` elements of a gradient, unless that is null.
+template <typename T>
+void add_parts(const Context& context, const Working<T>* part_sums, int parts,
+               const Tensor& output) {
+  const int64_t channels = output.sizes[2];
+  for_each(context, output.sizes[0] * output.sizes[1], channels,
+           [=, target = output.data<T>()] __device__(int64_t query, int64_t channel) {
+    Working<T> sum = 0;
+    for (int part = 0; part < parts; ++part)
+      sum += part_sums[(query * parts + part) * channels + channel];
+    target[query * channels + channel] = T(sum);
+  });
+}
+
+// Fills the block's places in a gradient of `width` elements a place, unless that is null.
 template <typename A>
-__device__ void fill_own_part(A* gradient, int64_t count, A value) {
+__device__ void fill_own_part(const Aggregation<A>& p, A* gradient, int64_t width, A value) {
+  if (!gradient) return;
+  gradient += p.query() * int64_t(p.places) * width;
 #pragma unroll 1
-  for (int64_t i = threadIdx.x; gradient && i < count; i += kThreads)
-    gradient[blockIdx.x * count + i] = value;
+  for (int64_t i = p.first_place() * width + threadIdx.x; i < p.last_place() * width; i += kThreads)
+    gradient[i] = value;
 }
 
 // A warp takes one place, and `lanes` of its lanes take each group of channels. A point's gradient
@@ -171,11 +208,11 @@ __global__ void __launch_bounds__(kThreads)
   using A = Working<T>;
   const bool is_valid = load_levels(p);
   // The barriers of for_each_list order these stores before those of the places that are seen.
-  fill_own_part<A>(grad_locations, 2 * int64_t(p.places), is_valid ? 0 : NAN);
-  fill_own_part<A>(grad_weights, int64_t(p.places) * p.camera_levels * p.heads, is_valid ? 0 : NAN);
+  fill_own_part<A>(p, grad_locations, 2, is_valid ? 0 : NAN);
+  fill_own_part<A>(p, grad_weights, int64_t(p.camera_levels) * p.heads, is_valid ? 0 : NAN);
   if (!is_valid) return;
   value += p.image_offset();
-  grad += int64_t(blockIdx.x) * p.row_stride;
+  grad += int64_t(p.query()) * p.row_stride;
   const int lane = lane_id() % lanes, lane_group = lane_id() / lanes,
             lane_groups = kWarpSize / lanes;
   for_each_list(p, [&](const Place<A>* list, int count) {
@@ -215,7 +252,7 @@ __global__ void __launch_bounds__(kThreads)
       }
       x = warp_reduce_sum(x), y = warp_reduce_sum(y);
       if (grad_locations && lane_id() == 0) {
-        A* target = grad_locations + 2 * (int64_t(blockIdx.x) * p.places + place.index);
+        A* target = grad_locations + 2 * (int64_t(p.query()) * p.places + place.index);
         target[0] = x, target[1] = y;
       }
     }
@@ -250,7 +287,7 @@ __device__ __forceinline__ void scatter_sample(const Aggregation<float>& p, int 
 __global__ void __launch_bounds__(kThreads)
     add_value_gradient(Aggregation<float> p, int lanes, const float* grad, float* grad_value) {
   if (!load_levels(p)) return fill_with_nan(p, grad_value);
-  grad += int64_t(blockIdx.x) * p.row_stride;
+  grad += int64_t(p.query()) * p.row_stride;
   grad_value += p.image_offset();
   for_each_sample(p, lanes, [&](const LanePoint<float>& sample, const float* weights) {
 #if __CUDA_ARCH__ >= 900
@@ -316,12 +353,16 @@ CVOPS_KERNEL(aggregation_forward, const Context& context, Arg<kFloat, 3> value,
   dispatch_pack_width(value.dtype, value.sizes[2] / weights.sizes[5],
                       {value.address, output.address}, [&](auto stored, auto width) {
     using T = decltype(stored);
-    const Aggregation<Working<T>> p(value, shapes, starts, locations, weights);
+    const Aggregation<Working<T>> p(context, value, shapes, starts, locations, weights);
     const int packs = value.sizes[2] / width, lanes = lanes_for(packs);
     Grid grid = p.grid();
     grid.slices = ceil_div(packs, lanes);
+    Tensor part_sums = Tensor::dense(locations.dtype, {grid.blocks, value.sizes[2]});
+    if (p.parts > 1) context.allocate({&part_sums});
     launch(context, aggregation::write_output<T, decltype(width)::value>, grid, p, lanes,
-           value.data<T>(), output.data<T>());
+           value.data<T>(), output.data<T>(), part_sums.data<Working<T>>());
+    if (p.parts > 1)
+      aggregation::add_parts<T>(context, part_sums.data<Working<T>>(), p.parts, output);
   });
 }
 
@@ -334,7 +375,7 @@ CVOPS_KERNEL(aggregation_point_gradients, const Context& context, Arg<kFloat, 3>
                       [&](auto stored, auto width) {
     using T = decltype(stored);
     using A = Working<T>;
-    const Aggregation<A> p(value, shapes, starts, locations, weights);
+    const Aggregation<A> p(context, value, shapes, starts, locations, weights);
     launch(context, aggregation::write_point_gradients<T, decltype(width)::value>, p.grid(), p,
            lanes_for(p.channels / width), value.data<T>(), grad.data<A>(), grad_locations.data<A>(),
            grad_weights.data<A>());
@@ -351,14 +392,14 @@ CVOPS_KERNEL(aggregation_value_gradient, const Context& context, Arg<kFloat32Or6
   const int64_t corners = kCorners * (weights.numel() / weights.sizes[5]);
   if (corners == 0) return;
   if (!needs_fixed_order(deterministic, grad.dtype, corners)) {
-    const Aggregation<float> p(grad_value, shapes, starts, locations, weights);
+    const Aggregation<float> p(context, grad_value, shapes, starts, locations, weights);
     return launch(context, aggregation::add_value_gradient, p.grid(), p,
                   lanes_for(ceil_div(grad.sizes[2], 2)), grad.data<float>(),
                   grad_value.data<float>());
   }
   dispatch_working_type(grad.dtype, [&](auto number) {
     using A = decltype(number);
-    const Aggregation<A> p(grad_value, shapes, starts, locations, weights);
+    const Aggregation<A> p(context, grad_value, shapes, starts, locations, weights);
     deterministic_sum(context, aggregation::CornerTerms<A>{p, grad.data<A>()}, corners,
                       grad_value.data<A>(), p.batch * p.pixels, p.row_stride);
     launch(context, aggregation::report_invalid_levels<A>,

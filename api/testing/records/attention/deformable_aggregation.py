@@ -68,6 +68,7 @@ _CASES = Cases(
         "thin and empty levels": Case(levels=((1, 9), (0, 3), (7, 1), (2, 0), (1, 1))),
         "many points": Case(queries=2, points=150, cameras=4),
         "many odd points": Case(queries=2, points=101, cameras=3, group_channels=3),
+        "unequal parts": Case(queries=1, points=193, cameras=4, group_channels=3),
         "six cameras": Case(1, 8, 13, 6, ((8, 22), (4, 11), (2, 6), (1, 3)), 8, 32),
         "wild locations": Case(queries=30, is_wild=True),
         "many wild locations": Case(queries=100, is_wild=True),
