@@ -49,6 +49,21 @@ def test_neighbours_stay_in_their_cloud(tensor, columns):
     assert cvops.ragged_ball_query(points, offsets, 7, 40, *queries).tolist() == inside
 
 
+@only_if(lambda backend: backend != "python")
+def test_many_queries_find_what_few_do(tensor):
+    """CUDA scans small clouds for a few queries, and builds a tree only for many."""
+    points = lattice(2000, 3)
+    points[3::7, 0], points[1::9, 1], points[2::99] = NAN, INF, 1e30
+    points, offsets = tensor(points), tensor(offsets_of(90, 0, 1910), torch.int64)
+    few = points[:60], tensor(offsets_of(20, 10, 30), torch.int64)
+    many = few[0].repeat_interleave(200, 0), few[1] * 200
+    for search in (
+        lambda queries: cvops.ragged_knn(points, offsets, 40, *queries)[0],
+        lambda queries: cvops.ragged_ball_query(points, offsets, 3, 40, *queries),
+    ):
+        assert torch.equal(search(many), search(few).repeat_interleave(200, 0))
+
+
 def test_what_is_not_finite_has_and_is_no_neighbour(tensor):
     points, offsets = tensor([[NAN], [1], [INF], [2]]), tensor([0, 4], torch.int32)
     assert cvops.ragged_knn(points, offsets, 3)[0].tolist() == [
@@ -130,3 +145,18 @@ def test_a_cylinder_lies_along_the_first_column_and_excludes_its_surface(tensor)
     points, centre = tensor([offsets]) + 10, tensor([[[10, 10, 10]]])
     assert cvops.cylinder_query(points, centre, rotation, 2, -1, 3, 4).tolist() == [[[1, 3, 6, -1]]]
     assert cvops.cylinder_query(points, centre, rotation, 2, -1, 3, 2).tolist() == [[[1, 3]]]
+
+
+@pytest.mark.parametrize("slots", [1, 40, 400])
+def test_a_few_cylinders_in_a_large_cloud_keep_their_first_points(tensor, slots):
+    """CUDA cuts the cloud into parts, and then joins their hits."""
+    points, centres = (
+        lattice(2, 30_001, 3),
+        torch.tensor([[[0.0, 0, 0], [50, 0, 0], [6, 6, 6]]] * 2),
+    )
+    u, v, w = (points[:, None] - centres[:, :, None]).unbind(3)
+    is_inside = (v * v + w * w < 4) & (u.abs() < 2)
+    expected = [padded(row.nonzero()[:, 0].tolist(), slots) for row in is_inside.flatten(0, 1)]
+    rotations = tensor(torch.eye(3).repeat(2, 3, 1, 1))
+    found = cvops.cylinder_query(tensor(points), tensor(centres), rotations, 2, -2, 2, slots)
+    assert found.flatten(0, 1).tolist() == expected

@@ -1,5 +1,7 @@
 // The voxel and cylinder queries on CUDA. A warp takes a query, and scans its candidates in order,
-// with several loads in flight for each lane. It stops when the query's slots are full.
+// with several loads in flight for each lane. It stops when the query's slots are full. If there
+// are few cylinders, several warps share one.
+#include <cmath>
 #include <limits>
 
 #include "common/core/indices.h"
@@ -101,20 +103,37 @@ CVOPS_KERNEL(voxel_query, const Context& context, Arg<kFloat32Or64, 2> points, A
   });
 }
 
+// Returns into how many parts to cut a cloud, so that few queries still fill the GPU. A warp then
+// joins the parts' k hits each, which must not take longer than scanning one part.
+int parts_of_cloud(const Context& context, int64_t queries, int64_t count, int k) {
+  constexpr int kWarpsPerSm = 8, kMinPointsPerPart = 2048;
+  const int64_t most = std::min<int64_t>(count / kMinPointsPerPart, std::sqrt(count / k));
+  return std::max<int64_t>(std::min(kWarpsPerSm * sm_count(context) / queries, most), 1);
+}
+
 template <typename A>
 void query_cylinders(const Context& context, const Tensor& columns, const A* centres,
                      const A* rotations, const Tensor& hits, A limit, A low, A high) {
+  if (hits.numel() == 0) return;
   const int64_t count = columns.sizes[2], per_cloud = hits.sizes[1];
-  const int k = hits.sizes[2];
+  const int64_t queries = hits.sizes[0] * per_cloud;
+  const int k = hits.sizes[2], parts = parts_of_cloud(context, queries, count, k);
+  Tensor hits_by_part = hits;
+  if (parts > 1) {
+    hits_by_part = Tensor::dense(Dtype::int32, {queries, parts, k});
+    context.allocate({&hits_by_part});
+  }
   const A* coordinates = columns.data<A>();
-  int* slots = hits.data<int>();
-  for_each(context, hits.sizes[0] * per_cloud * kWarpSize, [=] __device__(int64_t thread) {
-    const int64_t query = thread / kWarpSize;
+  int* slots = hits_by_part.data<int>();
+  for_each(context, queries, parts * kWarpSize, [=] __device__(int64_t query, int64_t thread) {
+    const int part = thread / kWarpSize;
+    const unsigned first = count * part / parts, last = count * (part + 1) / parts;
     const A* cloud = coordinates + query / per_cloud * 3 * count;
     const auto centre = Point<A>::read(centres, query, 3);
     A rotation[9];
     for (int i = 0; i < 9; ++i) rotation[i] = rotations[9 * query + i];
-    keep_first_hits(count, k, slots + query * k, [&](unsigned index) {
+    keep_first_hits(last - first, k, slots + (query * parts + part) * k, [&](unsigned position) {
+      const unsigned index = first + position;
       A offset[3], local[3];
       for (int c = 0; c < 3; ++c) offset[c] = __ldg(cloud + c * count + index) - centre.coords[c];
       for (int c = 0; c < 3; ++c)
@@ -125,6 +144,12 @@ void query_cylinders(const Context& context, const Tensor& columns, const A* cen
           (squared(local[1]) + squared(local[2]) < limit) & (local[0] > low) & (local[0] < high);
       return is_hit ? int(index) : -1;
     });
+  });
+  if (parts == 1) return;
+  for_each(context, queries * kWarpSize, [=, joined = hits.data<int>()] __device__(int64_t thread) {
+    const int64_t query = thread / kWarpSize;
+    keep_first_hits(parts * k, k, joined + query * k,
+                    [&](unsigned slot) { return slots[query * parts * k + slot]; });
   });
 }
 
