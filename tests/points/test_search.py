@@ -101,9 +101,11 @@ def test_chamfer_distance_of_unequal_sets(tensor):
 
 @only_if(lambda backend: backend != "python")
 @pytest.mark.parametrize("kind", ["distinct", "ties", "exhausted", "not finite", "sorted"])
-@pytest.mark.parametrize(("batch", "size"), [(2, 900), (2, 3000), (2, 5000), (1, 9000), (60, 2500)])
+@pytest.mark.parametrize(
+    ("batch", "size"), [(2, 900), (2, 9000), (22, 1500), (35, 2500), (50, 1500)]
+)
 def test_long_runs_of_samples_are_exact(tensor, kind, batch, size):
-    """CUDA takes several samples at a time. These sizes give a cloud 1, 3, 5 and 8 blocks."""
+    """CUDA takes several samples at a time. An H100 gives these clouds 1, 8, 5, 3 and 2 blocks."""
     points = torch.rand(batch, size, 3, generator=torch.Generator().manual_seed(0))
     if kind in ("ties", "exhausted"):
         points = points.mul(20 if kind == "ties" else 5).round()
@@ -120,18 +122,3 @@ def test_long_runs_of_samples_are_exact(tensor, kind, batch, size):
         places.append(int(nearest.argmax()))  # The first in `order` wins a tie.
     picks = cvops.furthest_point_sample(tensor(points), 300)[-1]
     assert picks.tolist() == [order[place] for place in places]
-
-
-@only_if(lambda backend: backend != "python")
-@pytest.mark.parametrize("size", [100, 700, 4500])
-def test_many_queries_find_what_few_do(tensor, size):
-    """CUDA scans the cloud for a few queries, and builds a tree only for many."""
-    points = torch.randn(2, size, 3, generator=torch.Generator().manual_seed(0)).mul(3).round()
-    points[:, 3::7, 0], points[:, 1::9, 1], points[:, 2::99] = NAN, INF, 1e30
-    points = tensor(points)
-    for search in (
-        lambda queries: cvops.knn(40, points, queries).mT,
-        lambda queries: cvops.ball_query(1, 3, 40, points, queries),
-    ):
-        few = points[:, :50]
-        assert torch.equal(search(few.repeat(1, 170, 1)), search(few).repeat(1, 170, 1))

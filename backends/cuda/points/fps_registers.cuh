@@ -246,9 +246,10 @@ class Layout {
   // positions, or 0 if they are too large.
   int blocks_for(int64_t clouds, int64_t total_slots) const {
     if (total_slots > max_slots * max_cluster_) return 0;
-    const int useful_blocks = ceil_div(total_slots, kSlotsAtOnce);
+    // If a thread's slots fit in one update, further blocks only add to the cost of an exchange.
+    const int useful_blocks = total_slots > kSlotsAtOnce ? max_cluster_ : 1;
     return std::max(ceil_div(total_slots, max_slots),
-                    std::min<int64_t>({sms_ / clouds, max_cluster_, useful_blocks}));
+                    std::min<int64_t>(sms_ / clouds, useful_blocks));
   }
 
   static Grid grid(int64_t clouds, int blocks, int slots) {

@@ -17,8 +17,7 @@ void search_in(const Context& context, const Tensor& points, const Search<A>& se
   if (search.query_clouds.rows == 0) return;
   if constexpr (std::is_same_v<A, float>) {
     if (search_1nn::search_in(context, points.data<const A>(), search)) return;
-    if (search.num_dims <= 3 && search_scan::search_in(context, points.data<const A>(), search))
-      return;
+    if (search_scan::search_in(context, points.data<const A>(), search)) return;
   }
   const bool is_large = search.clouds.max_points > kMinPointsForBvh;
   (is_large && search.num_dims <= 3
