@@ -2,8 +2,7 @@
 // as one block per SM can hold in registers. At such sizes CUB's ten launches take twice as long.
 #pragma once
 
-#include <cooperative_groups.h>
-
+#include "cuda/core/cooperative.cuh"
 #include "cuda/core/warp.cuh"
 
 namespace cvops::cuda::cooperative_sort {
@@ -40,14 +39,13 @@ __global__ __launch_bounds__(kThreads) void sort(const __grid_constant__ Problem
   __shared__ uint16_t warp_counts[kWarps][kBins];
   __shared__ int totals[kBins], starts[kBins], warp_totals[kWarps];
   if (p.is_needed && !*p.is_needed) return;
-  const auto grid = cooperative_groups::this_grid();
   const int warp = threadIdx.x / kWarpSize, lane = lane_id(), bin = threadIdx.x;
   const int first = (blockIdx.x * kWarps + warp) * p.items * kWarpSize + lane;
   for (int pass = 0; pass < p.passes; ++pass) {
     const int shift = pass * p.digit_bits, width = min(p.digit_bits, p.bits - shift);
     const auto digit_of = [&](unsigned key) { return key >> shift & ((1 << width) - 1); };
     const auto exists = [&](int i) { return i < p.items && first + i * kWarpSize < p.count; };
-    if (pass) grid.sync();
+    if (pass) grid_sync();
     unsigned keys[kMaxItems];
     int values[kMaxItems], ranks[kMaxItems];
     for (int i = 0; i < kMaxItems; ++i) {
@@ -78,7 +76,7 @@ __global__ __launch_bounds__(kThreads) void sort(const __grid_constant__ Problem
       }
       p.histograms[blockIdx.x * kBins + bin] = before;
     }
-    grid.sync();
+    grid_sync();
 
     int all[kBinsPerLoad] = {}, earlier[kBinsPerLoad] = {};
 #pragma unroll 4

@@ -1,9 +1,11 @@
-// The CUDA library's constants, error handling and device queries. Loading the library does not
-// initialise CUDA.
+// The CUDA library's constants, error handling, device queries and launches. Loading the library
+// does not initialise CUDA.
 #include <cstdio>
 #include <map>
 #include <set>
 
+#include "cuda/core/device_guard.h"
+#include "cuda/core/imitation.h"
 #include "cuda/core/warpgroup.cuh"
 
 namespace cvops {
@@ -27,61 +29,25 @@ static int attribute_of(int device) {
 }
 
 int sm_count(const Context& context) {
+  if (imitation::gpu) return imitation::gpu->sms;
   return attribute_of<cudaDevAttrMultiProcessorCount>(context.device);
 }
 
 int max_shared_bytes(const Context& context) {
+  if (imitation::gpu) return imitation::gpu->max_shared_bytes;
   return attribute_of<cudaDevAttrMaxSharedMemoryPerBlockOptin>(context.device);
 }
 
-// The call to the runtime takes as long as a launch, so each thread makes it once.
-void allow_max_shared_bytes(const Context& context, const void* kernel) {
-  thread_local std::set<std::pair<int, const void*>> allowed;
-  if (allowed.count({context.device, kernel})) return;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             max_shared_bytes(context)));
-  allowed.insert({context.device, kernel});
+int shared_bytes_per_sm(const Context& context) {
+  if (imitation::gpu) return imitation::gpu->shared_bytes_per_sm;
+  return attribute_of<cudaDevAttrMaxSharedMemoryPerMultiprocessor>(context.device);
 }
 
-void copy_to_host(const Context& context, void* target, const void* source, size_t bytes) {
-  check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToHost, stream_of(context)));
-  check(cudaStreamSynchronize(stream_of(context)));
+static int compute_capability(const Context& context) {
+  if (imitation::gpu) return imitation::gpu->capability;
+  return 10 * attribute_of<cudaDevAttrComputeCapabilityMajor>(context.device) +
+         attribute_of<cudaDevAttrComputeCapabilityMinor>(context.device);
 }
-
-namespace {
-
-// Sets the current device and restores it. The current device belongs to the thread, so torch would
-// see a change that was not undone.
-class DeviceGuard {
- public:
-  explicit DeviceGuard(int device) : device_(device) {
-    check(cudaGetDevice(&previous_));
-    if (device_ != previous_) check(cudaSetDevice(device_));
-  }
-  ~DeviceGuard() {
-    if (device_ != previous_) cudaSetDevice(previous_);
-  }
-
- private:
-  int device_, previous_;
-};
-
-// This kernel is never launched. `probe` only reads its attributes.
-__global__ void empty_kernel() {}
-
-// Fails if the device cannot run this library. The result `architecture` is the compute capability
-// that the loaded code was compiled for, such as 90. The kernel takes no tensors.
-CVOPS_KERNEL(probe, const Context& context, int64_t& architecture) {
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, empty_kernel));
-  architecture = attributes.ptxVersion;
-}
-
-CVOPS_CONSTANT(toolkit_major, __CUDACC_VER_MAJOR__);
-CVOPS_CONSTANT(toolkit_minor, int64_t(__CUDACC_VER_MINOR__));
-CVOPS_CONSTANT(architectures, CVOPS_ARCHITECTURES);
-
-}  // namespace
 
 // This kernel is never launched. It has static shared memory only when compiled with wgmma, so its
 // attributes tell the host which binary the device has loaded.
@@ -92,15 +58,103 @@ __global__ void mark_warpgroups(int* sink) {
 #endif
 }
 
-bool warpgroup::are_available(const Context& context) {
-  thread_local std::map<int, bool> by_device;
+static const cudaFuncAttributes& loaded_code(const Context& context) {
+  thread_local std::map<int, cudaFuncAttributes> by_device;
   if (const auto known = by_device.find(context.device); known != by_device.end())
     return known->second;
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, mark_warpgroups));
-  return by_device[context.device] = attributes.sharedSizeBytes > 0;
+  return by_device[context.device] = attributes;
 }
 
+bool warpgroup::are_available(const Context& context) {
+  return loaded_code(context).sharedSizeBytes > 0;
+}
+
+int compiled_architecture(const Context& context) { return loaded_code(context).ptxVersion; }
+
+// The A100 and its successors multiply TF32 at about 8 times the rate of float32. GeForce cards,
+// and the workstation and server cards with the same chips, do so at once or twice that rate.
+bool has_fast_tf32(const Context& context) {
+  const int capability = compute_capability(context);
+  return compiled_architecture(context) >= 80 &&
+         (capability == 80 || capability / 10 == 9 || capability / 10 == 10);
+}
+
+// The calls to the runtime take as long as a launch, so each thread makes them once. The runtime
+// then refuses a launch that asks for more, which holds an imitated GPU to its limit too.
+void allow_max_shared_bytes(const Context& context, const void* kernel) {
+  thread_local std::set<std::pair<int, const void*>> allowed;
+  if (allowed.count({context.device, kernel})) return;
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel));
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             max_shared_bytes(context) - int(attributes.sharedSizeBytes)));
+  allowed.insert({context.device, kernel});
+}
+
+static bool is_refusal(cudaError_t status) {
+  return status == cudaErrorCooperativeLaunchTooLarge || status == cudaErrorInvalidClusterSize ||
+         status == cudaErrorLaunchOutOfResources || status == cudaErrorNotSupported;
+}
+
+bool launch_untyped(const Context& context, const void* kernel, const Grid& grid,
+                    void** arguments) {
+  if (grid.blocks == 0 || grid.slices == 0) return true;
+  if (grid.blocks > INT_MAX) fail("the input needs more than 2^31 blocks");
+  if (grid.shared_bytes > kDefaultSharedBytes) allow_max_shared_bytes(context, kernel);
+  const int layers = ceil_div(grid.slices, kMaxGridY);
+  const dim3 blocks(grid.blocks, ceil_div(grid.slices, layers), layers);
+  cudaLaunchConfig_t config{blocks, dim3(grid.threads), grid.shared_bytes, stream_of(context)};
+  const int64_t blocks_together = grid.is_cooperative ? grid.blocks * grid.slices : grid.cluster;
+  if (blocks_together <= 1) {
+    check(cudaLaunchKernelExC(&config, kernel, arguments));
+    return true;
+  }
+  if (imitation::partition_blocks && blocks_together > imitation::partition_blocks) return false;
+  cudaLaunchAttribute attribute{cudaLaunchAttributeCooperative};
+  attribute.val.cooperative = 1;
+  if (grid.cluster > 1) {
+    attribute.id = cudaLaunchAttributeClusterDimension;
+    attribute.val.clusterDim = {unsigned(grid.cluster), 1, 1};
+  }
+  config.attrs = &attribute, config.numAttrs = 1;
+  const cudaError_t status = cudaLaunchKernelExC(&config, kernel, arguments);
+  if (is_refusal(status)) {
+    cudaGetLastError();  // This clears the error.
+    return false;
+  }
+  check(status);
+  return true;
+}
+
+void copy_to_host(const Context& context, void* target, const void* source, size_t bytes) {
+  check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToHost, stream_of(context)));
+  check(cudaStreamSynchronize(stream_of(context)));
+}
+
+namespace {
+
+// Fails if the device cannot run this library. The result `architecture` is the compute capability
+// that the loaded code was compiled for, such as 90. The kernel takes no tensors.
+CVOPS_KERNEL(probe, const Context& context, int64_t& architecture) {
+  if (const char* mistake = imitation::mistake()) fail(mistake);
+  architecture = compiled_architecture(context);
+  if (max_shared_bytes(context) >
+      attribute_of<cudaDevAttrMaxSharedMemoryPerBlockOptin>(context.device))
+    fail("cvops: CVOPS_IMITATE_GPU names a GPU with more shared memory than this one has");
+}
+
+CVOPS_CONSTANT(toolkit_major, __CUDACC_VER_MAJOR__);
+CVOPS_CONSTANT(toolkit_minor, int64_t(__CUDACC_VER_MINOR__));
+CVOPS_CONSTANT(architectures, CVOPS_ARCHITECTURES);
+CVOPS_CONSTANT(imitated_gpu, imitation::gpu ? imitation::gpu->name : "");
+CVOPS_CONSTANT(imitated_sms, int64_t(imitation::gpu ? imitation::gpu->sms : 0));
+CVOPS_CONSTANT(imitated_shared_bytes,
+               int64_t(imitation::gpu ? imitation::gpu->max_shared_bytes : 0));
+CVOPS_CONSTANT(imitated_partition, int64_t(imitation::partition_blocks));
+
+}  // namespace
 }  // namespace cuda
 
 DLDeviceType device_type() { return kDLCUDA; }

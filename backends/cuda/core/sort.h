@@ -15,8 +15,8 @@ class RadixSorter {
   // change. If `sorted_values` is given, the values end up there.
   void sort(const Context& context, int bits, int* sorted_values = nullptr);
 
-  // Sorts each tile of tile_size() values separately, by the 32-bit `tile_keys`. It does nothing if
-  // the flag `is_needed` in device memory is 0.
+  // Sorts each tile of tile_size() values separately, by the 32-bit `tile_keys`. It may do nothing
+  // if the flag `is_needed` in device memory is 0.
   void sort_tiles_if(const Context& context, const int* is_needed, unsigned* tile_keys);
   static int tile_size(const Context& context);
 
@@ -28,7 +28,7 @@ class RadixSorter {
   int count_, items_per_thread_;
   unsigned* spare_keys_;
   int* spare_values_;
-  Tensor workspace_;
+  Tensor histograms_;
 };
 
 // An in-place prefix sum: each value becomes the sum of itself and all values before it.

@@ -182,8 +182,9 @@ __global__ __launch_bounds__(1024) void fps_kernel(Source source, bool is_cached
   }
 }
 
-// Several blocks for a cloud need a cooperative launch, since they wait for each other. The blocks
-// are sized for clouds of `count` points, and `source.count` must be at least the largest size.
+// Several blocks for a cloud need a cooperative launch, since they wait for each other. If that is
+// refused, a cloud gets fewer. The blocks are sized for clouds of `count` points, and
+// `source.count` must be at least the largest size.
 template <typename Source, typename Batch>
 void run(const Context& context, Source source, Clouds clouds, Batch batch, int64_t count,
          int* samples, int blocks_per_cloud = 1) {
@@ -193,13 +194,16 @@ void run(const Context& context, Source source, Clouds clouds, Batch batch, int6
       Tensor::dense(Dtype::int64, {blocks_per_cloud > 1 ? clouds.count : 0, 2, blocks_per_cloud});
   context.allocate({&spilled, &mailboxes});
   fill_with_zeros(context, mailboxes);
-  const int threads =
-      std::min<int64_t>(ceil_div(count, blocks_per_cloud * kWarpSize) * kWarpSize, 1024);
-  const size_t cached_bytes = source.bytes_to_cache(threads, blocks_per_cloud);
-  launch(context, fps_kernel<Source, Batch>,
-         {clouds.count * blocks_per_cloud, threads, cached_bytes, 1, blocks_per_cloud > 1}, source,
-         cached_bytes > 0, batch, spilled.data<A>(), samples, blocks_per_cloud,
-         mailboxes.data<uint64_t>());
+  for (;; blocks_per_cloud /= 2) {
+    const int threads =
+        std::min<int64_t>(ceil_div(count, blocks_per_cloud * kWarpSize) * kWarpSize, 1024);
+    const size_t cached_bytes = source.bytes_to_cache(threads, blocks_per_cloud);
+    const Grid grid{clouds.count * blocks_per_cloud, threads, cached_bytes, 1,
+                    blocks_per_cloud > 1};
+    if (try_launch(context, fps_kernel<Source, Batch>, grid, source, cached_bytes > 0, batch,
+                   spilled.data<A>(), samples, blocks_per_cloud, mailboxes.data<uint64_t>()))
+      return;
+  }
 }
 
 // Chooses how many blocks share a cloud. An exchange between blocks takes about as long as one

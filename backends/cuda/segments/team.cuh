@@ -2,10 +2,9 @@
 // busy for about as long as the host takes to launch one kernel, so more launches would dominate.
 #pragma once
 
-#include <cooperative_groups.h>
-
 #include <algorithm>
 
+#include "cuda/core/cooperative.cuh"
 #include "cuda/core/warp.cuh"
 
 namespace cvops::cuda {
@@ -23,7 +22,7 @@ struct Team {
 
   __device__ __forceinline__ static unsigned rank() { return blockIdx.x * kThreads + threadIdx.x; }
   __device__ __forceinline__ static unsigned size() { return gridDim.x * kThreads; }
-  __device__ __forceinline__ static void sync() { cooperative_groups::this_grid().sync(); }
+  __device__ __forceinline__ static void sync() { grid_sync(); }
 
   template <typename Body>
   __device__ __forceinline__ static void for_each(int64_t count, const Body& body) {
@@ -81,12 +80,10 @@ __global__ __launch_bounds__(Team::kThreads, Team::kBlocksPerSm) void team_kerne
   phases.run();
 }
 
-// Calls phases.run() on every thread of a Team.
+// Calls phases.run() on every thread of a Team of at most `blocks` blocks.
 template <typename Phases>
 void launch_team(const Context& context, int blocks, const Phases& phases) {
-  Grid grid{blocks, Team::kThreads};
-  grid.is_cooperative = true;
-  launch(context, team_kernel<Phases>, grid, phases);
+  launch_cooperative(context, team_kernel<Phases>, {blocks, Team::kThreads}, phases);
 }
 
 }  // namespace

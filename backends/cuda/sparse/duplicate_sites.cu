@@ -35,7 +35,7 @@ struct BuildGradientOperands {
       }
       new_rulebook[i] = in_row;
     });
-    cooperative_groups::this_grid().sync();  // The copy below overwrites the sums' scratch.
+    grid_sync();  // The copy below overwrites the sums' scratch.
     grid_stride_loop(s.count * packs, [&](int64_t i) { new_rows[i] = rows[i]; });
   }
 };

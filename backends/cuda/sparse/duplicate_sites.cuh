@@ -6,8 +6,7 @@
 // grid-wide barriers between them.
 #pragma once
 
-#include <cooperative_groups.h>
-
+#include "cuda/core/cooperative.cuh"
 #include "cuda/core/portable.cuh"
 #include "cuda/core/warp.cuh"
 
@@ -53,7 +52,7 @@ __device__ bool has_duplicates(const SiteSums<Sum>& s) {
   is_duplicate = __syncthreads_or(is_duplicate);
   if (threadIdx.x == 0) s.votes[blockIdx.x] = is_duplicate;
   if (threadIdx.x == 0 && blockIdx.x == 0) *s.slot_count = 0;
-  cooperative_groups::this_grid().sync();
+  grid_sync();
   for (int block = threadIdx.x; block < gridDim.x; block += kThreads)
     is_duplicate |= s.votes[block];
   return __syncthreads_or(is_duplicate);
@@ -63,17 +62,16 @@ __device__ bool has_duplicates(const SiteSums<Sum>& s) {
 template <typename Sum>
 __device__ void accumulate(const SiteSums<Sum>& s) {
   constexpr int kClaimed = -2, kRowsPerThread = 32;
-  const auto grid = cooperative_groups::this_grid();
   grid_stride_loop(s.count, [&](int64_t row) { s.slots[row] = -1; });
   grid_stride_loop(s.max_slots() * s.channels, [&](int64_t i) { s.sums[i] = 0; });
-  grid.sync();
+  grid_sync();
   grid_stride_loop(s.count, [&](int64_t row) {
     int* slot = s.slots + s.owner_of(row);
     if (s.owner_of(row) == row || __ldcg(slot) != -1 || atomicCAS(slot, -1, kClaimed) != -1) return;
     const int new_slot = atomicAdd(s.slot_count, 1);
     atomicExch(slot, new_slot < s.max_slots() ? new_slot : kClaimed);  // Bad owners can overflow.
   });
-  grid.sync();
+  grid_sync();
   // A thread sums consecutive rows of one site before it issues an atomic, since padding rows on a
   // single site can be most of a tensor.
   grid_stride_loop(ceil_div(s.count, kRowsPerThread) * s.channels, [&](int64_t i) {
@@ -89,7 +87,7 @@ __device__ void accumulate(const SiteSums<Sum>& s) {
     }
     if (current_slot >= 0) atomicAdd(s.sums + current_slot * s.channels + channel, sum);
   });
-  grid.sync();
+  grid_sync();
 }
 
 template <typename Sum, typename Finish>
@@ -111,10 +109,10 @@ const int* sum_duplicates(const Context& context, const Tensor& rows, const Tens
   int *slots = counters.data<int>(), *slot_count = slots + count;
   const auto run = [&](auto* sums) {
     using Sum = std::remove_pointer_t<decltype(sums)>;
-    launch(context, sum_duplicates_kernel<Sum, Finish>, {blocks, kThreads, 0, 1, true},
-           SiteSums<Sum>{DynamicFloatView<float>(rows), owners.data<int>(), count, rows.sizes[1],
-                         sums, slots, slot_count, slot_count + 1},
-           finish);
+    launch_cooperative(context, sum_duplicates_kernel<Sum, Finish>, {blocks, kThreads},
+                       SiteSums<Sum>{DynamicFloatView<float>(rows), owners.data<int>(), count,
+                                     rows.sizes[1], sums, slots, slot_count, slot_count + 1},
+                       finish);
   };
   rows.dtype == Dtype::float32 ? run(static_cast<double*>(scratch))
                                : run(static_cast<float*>(scratch));

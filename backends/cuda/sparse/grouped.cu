@@ -293,7 +293,7 @@ struct BuildGradientSource {
       }
       for (int i = 0; i < RowLists::end_marks(count); ++i) list[count + i] = RowLists::kEnd;
     });
-    cooperative_groups::this_grid().sync();  // The copy below overwrites the sums' scratch.
+    grid_sync();  // The copy below overwrites the sums' scratch.
     grid_stride_loop(s.count * packs, [&](int64_t i) { new_rows[i] = old.features[i]; });
   }
 };
