@@ -21,6 +21,7 @@ nav:
       - Add a backend: adding-a-backend.md
       - Add an adapter: adding-an-adapter.md
       - Work on the manual: guides/manual.md
+      - Test as another GPU: guides/other-gpus.md
       - Build and test the wheels: guides/releasing.md
   - Operators:
       - reference/ops.md

@@ -98,10 +98,19 @@ def cuda_library(toolkit: Toolkit) -> Binary:
     wanted = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
     targets = gpu_targets(wanted, toolkit.known_gpus(), with_jetsons=not toolkit.host.is_for_x86)
     codes = ("sm_90a" if x == "sm_90" else x for x in targets)  # the same GPUs, and all they can do
-    driver = [
-        *toolkit.command,
-        *(f"-gencode=arch=compute_{x.partition('_')[2]},code={x}" for x in codes),
-    ]
+    flags = [f"-gencode=arch=compute_{x.partition('_')[2]},code={x}" for x in codes]
+    return _cuda_library(toolkit, "cuda", flags, targets)
+
+
+def imitating_cuda_library(toolkit: Toolkit, instructions: int, gpu: int) -> Binary:
+    """For .ci/as-gpu: the code of one compute capability, as a binary for a later GPU."""
+    flags = [f"-gencode=arch=compute_{instructions},code=sm_{gpu}"]
+    name = f"imitating_{instructions}"
+    return _cuda_library(toolkit, name, flags, [f"sm_{gpu}", name])
+
+
+def _cuda_library(toolkit: Toolkit, folder: str, flags: list[str], targets: list[str]) -> Binary:
+    driver = [*toolkit.command, *flags]
     # The level is the host code's, which only plans and launches.
     compiler = [*driver, *SHARED_FLAGS, "-O1", "--threads=0", "-Xfatbin=-compress-all"]
     compiler += ["--extended-lambda", *_for_the_host_compiler(UNIX_FLAGS)]
@@ -109,9 +118,9 @@ def cuda_library(toolkit: Toolkit) -> Binary:
     linker = [*driver, "-cudart=static"]
     linker.append(f"-L{Path(toolkit.nvcc).parents[1] / 'lib'}")  # where PyPI's toolkit keeps it
     linker += _for_the_host_compiler([*EXPORTS["linux"], *words_in("LDFLAGS")])
-    kernels = _units("cuda", "cuda", compiler, f'-DCVOPS_ARCHITECTURES="{" ".join(targets)}"')
+    kernels = _units("cuda", folder, compiler, f'-DCVOPS_ARCHITECTURES="{" ".join(targets)}"')
     units = kernels + _c_interface("cuda_common", toolkit.host)
-    return Binary("cuda/libcvops_cuda.so", units, linker)
+    return Binary(f"{folder}/libcvops_cuda.so", units, linker)
 
 
 def python_headers() -> Path:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from cvops import explain, use_backend
+from cvops.backends import cuda
 from cvops.testing import record_kernels
 from cvops.tools.bench_tables import REFERENCE_ROWS, Row, print_rows, print_summary
 from cvops.tools.floor import floor_calls, tensor_bytes
@@ -116,6 +117,8 @@ def run(options: argparse.Namespace) -> int:
     show_progress("")
     _add_relative_costs(rows, workloads)
     machine = {"device": device_name(device), "threads": torch.get_num_threads(), **versions()}
+    if any(row.get("backend") == "cuda" for row in rows) and (imitated := cuda.imitation()):
+        machine["device"] = f"{machine['device']}, IMITATING {imitated}"
     if options.json:
         print(json.dumps({"machine": machine, "results": rows}, indent=2))
     else:

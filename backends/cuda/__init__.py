@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import os
+import re
 import sys
 from contextlib import suppress
 from functools import cache
@@ -23,10 +25,27 @@ def library() -> Library:
     if sys.platform != "linux":
         cure = " For the CUDA kernels, run under WSL 2." if sys.platform == "win32" else ""
         raise ImportError(f"it exists only for Linux. Here the Python backend serves GPUs.{cure}")
+    if chosen := os.environ.get("CVOPS_CUDA_LIBRARY"):
+        return load_library(Path(chosen).absolute())
     path = Path(__file__).with_name("libcvops_cuda.so")
     if not path.exists():
         raise ImportError(f"cvops was installed without it. {_how_to_build()}")
     return load_library(path)
+
+
+def imitation() -> str:
+    """Says how the library pretends to be on another GPU. For a user it is empty."""
+    built, parts = library().constants, []
+    if match := re.search(r"imitating_(\d+)", built["architectures"]):
+        parts.append(f"only the instructions of compute_{match[1]}")
+    if built["imitated_gpu"]:
+        parts.append(
+            f"the limits of the {built['imitated_gpu'].upper()}, which has {built['imitated_sms']} "
+            f"multiprocessors and {built['imitated_shared_bytes'] // 1024} KiB of shared memory"
+        )
+    if built["imitated_partition"]:
+        parts.append(f"a partition with room for {built['imitated_partition']} of a grid's blocks")
+    return "; ".join(parts)
 
 
 def _driver_version() -> tuple[int, int] | None:
@@ -65,9 +84,12 @@ def _load(device: torch.device) -> None:
     try:
         loaded.launch("probe", 1, index, 0, (), {})
     except RuntimeError as error:
+        cause = str(error).removeprefix("cvops: ").rstrip(".")
+        if cause.startswith("CVOPS_IMITATE_"):
+            raise RuntimeError(f"{cause}.") from None
         facts = _describe_build()
         raise RuntimeError(
-            f"{str(error).removeprefix('cvops: ').rstrip('.')}. It was built with CUDA "
+            f"{cause}. It was built with CUDA "
             f"{facts['toolkit']} for {facts['architectures']}. {_how_to_mend(capability)}"
         ) from None
 
@@ -83,7 +105,8 @@ def _how_to_mend(capability: tuple[int, int]) -> str:
 
 def _describe_build() -> dict[str, str]:
     built = library().constants
-    names = (x.replace("compute_", "PTX for sm_") for x in built["architectures"].split())
+    targets = (x for x in built["architectures"].split() if not x.startswith("imitating_"))
+    names = (x.replace("compute_", "PTX for sm_") for x in targets)
     toolkit = f"{built['toolkit_major']}.{built['toolkit_minor']}"
     return {"toolkit": toolkit, "architectures": ", ".join(names)}
 
@@ -97,6 +120,8 @@ def _has_binary_for(major: int, minor: int) -> bool:
 
 def _describe() -> dict[str, str]:
     facts = _describe_build()
+    if imitated := imitation():
+        facts = {"IMITATING": f"{imitated}. Times are not those of any real GPU", **facts}
     gpus = {torch.cuda.get_device_capability(i) for i in range(torch.cuda.device_count())}
     supported = sorted(gpu for gpu in gpus if gpu >= _OLDEST_GPU)
     if not all(_has_binary_for(*gpu) for gpu in supported):

@@ -200,6 +200,19 @@ def test_ldflags_reach_every_link(machine, monkeypatch):
     assert linker[-2:] == [r"-Xcompiler=-Wl\,-z\,now", "-Xcompiler='-L/a folder'"]
 
 
+def test_an_imitating_build_leaves_the_ordinary_one_alone(machine):
+    machine.add_compiler()
+    machine.add_nvcc("13.0")
+    toolkit = cuda.find_toolkit()
+    ordinary = binaries.cuda_library(toolkit)
+    imitating = binaries.imitating_cuda_library(toolkit, instructions=86, gpu=90)
+    assert ordinary.path == "cuda/libcvops_cuda.so" != imitating.path
+    kernels = [unit for unit in imitating.units if unit.source.suffix == ".cu"]
+    assert not {unit.name for unit in kernels} & {unit.name for unit in ordinary.units}
+    flags = {flag for unit in kernels for flag in unit.compiler if flag.startswith("-gencode")}
+    assert flags == {"-gencode=arch=compute_86,code=sm_90"}
+
+
 def test_another_python_changes_only_the_host(machine, monkeypatch):
     machine.add_compiler(__clang__=1, _WIN32=1, __x86_64__=1)
     compiler = cxx.installed_compiler()

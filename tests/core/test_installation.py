@@ -106,8 +106,9 @@ def test_info_survives_a_binary_that_crashes_on_loading(run_python, copy_of_cvop
 def pretend(monkeypatch):
     """A CUDA library built for some architectures, beside one GPU."""
 
-    def set_up(architectures, capability, launch=None, driver=(13, 0)):
+    def set_up(architectures, capability, launch=None, driver=(13, 0), **constants):
         facts = {"toolkit_major": 13, "toolkit_minor": 0, "architectures": architectures}
+        facts |= {"imitated_gpu": "", "imitated_partition": 0} | constants
         monkeypatch.setattr(cuda, "library", lambda: Library(Path(), facts, launch))
         monkeypatch.setattr(cuda, "_driver_version", lambda: driver)
         monkeypatch.setattr(torch.version, "cuda", "13.0")
@@ -147,6 +148,7 @@ def test_a_gpu_that_the_binary_does_not_cover_gets_the_cure(pretend, capability,
 def test_the_cure_for_a_missing_cuda_library_suits_the_system(
     monkeypatch, tmp_path, system, driver, message
 ):
+    monkeypatch.delenv("CVOPS_CUDA_LIBRARY", raising=False)
     monkeypatch.setattr(cuda, "__file__", str(tmp_path / "__init__.py"))
     monkeypatch.setattr(cuda, "sys", SimpleNamespace(platform=system))
     monkeypatch.setattr(cuda, "_driver_version", lambda: driver)
@@ -167,6 +169,16 @@ def test_info_says_when_the_driver_must_compile(pretend, architectures, capabili
     pretend(architectures, capability)
     advice = cuda.backend.describe().get("for a tuned one", "")
     assert ('TORCH_CUDA_ARCH_LIST="{}.{}"'.format(*capability) in advice) == is_portable
+
+
+def test_info_says_when_the_gpu_is_imitated(pretend):
+    pretend("sm_90 compute_90", (9, 0))
+    assert "IMITATING" not in cuda.backend.describe()
+    limits = {"imitated_gpu": "t4", "imitated_sms": 40, "imitated_shared_bytes": 65536}
+    pretend("sm_90 imitating_75", (9, 0), **limits)
+    facts = cuda.backend.describe()
+    assert facts["architectures"] == "sm_90"
+    assert all(x in facts["IMITATING"] for x in ("compute_75", "T4", "40 multi", "64 KiB"))
 
 
 def test_rocm_is_not_told_to_install_nvcc(monkeypatch):
