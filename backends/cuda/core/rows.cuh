@@ -100,11 +100,35 @@ __device__ __forceinline__ void atomic_add(float* target, const float (&values)[
   for (int i = 0; i < Width; ++i) atomicAdd(target + i, values[i]);
 }
 
-#if __CUDA_ARCH__ >= 900
+// Adds to 16 aligned bytes. An atomic instruction costs L2 the same for each sector that it
+// touches, however few of its words it changes, so lanes 2i and 2i + 1 should share a sector.
 __device__ __forceinline__ void atomic_add(float* target, const float (&values)[4]) {
+#if __CUDA_ARCH__ >= 900
   atomicAdd(reinterpret_cast<float4*>(target), {values[0], values[1], values[2], values[3]});
-}
+#else
+  // Four scalar atomics would touch the sector four times. So eight lanes that arrive together
+  // transpose their values, and then each instruction serves one pair of them, a word to a lane.
+  const unsigned lane = threadIdx.x % kWarpSize, active = __activemask();
+  const int pair = lane / 2 % 4;
+  float words[4] = {values[0], values[1], values[2], values[3]};
+  for (int bit = 1; bit < 4; bit *= 2) {
+    for (int i = 0; i < 4; ++i) {
+      if (i & bit) continue;
+      const float other = __shfl_xor_sync(active, pair & bit ? words[i] : words[i + bit], 2 * bit);
+      words[i] = pair & bit ? other : words[i],
+      words[i + bit] = pair & bit ? words[i + bit] : other;
+    }
+  }
+  const bool is_complete = (active >> (lane & ~7) & 0xff) == 0xff;
+  for (int i = 0; i < 4; ++i) {
+    const auto served = reinterpret_cast<float*>(
+        __shfl_sync(active, reinterpret_cast<uintptr_t>(target), 2 * i + lane % 2, 8));
+    float* const address = is_complete ? served + pair : target + i;
+    __builtin_assume(__isGlobal(address));
+    atomicAdd(address, is_complete ? words[i] : values[i]);
+  }
 #endif
+}
 
 // How lanes share a row: `Lanes` lanes load `Width` channels each, and so cover kChannels at a
 // time.
