@@ -1,37 +1,18 @@
 // The gradient of deformable attention's `value` as a scatter. It runs when there are at least two
 // points per pixel, as in an encoder.
 //
-// Each point adds weight * bilinear weight * grad_output[query] to its four corners, and the
-// atomics are the bottleneck. So a block first sorts a chunk of one level's points by cell, in
-// shared memory. Going through them in that order, it sums in registers and issues atomics only for
-// the pixels that it leaves behind.
+// Each point adds weight * bilinear weight * grad_output[query] to its four corners, by the method
+// of bilinear_scatter.cuh.
 #pragma once
 
-#include <cub/block/block_scan.cuh>
-
+#include "cuda/attention/bilinear_scatter.cuh"
 #include "cuda/attention/problem.cuh"
 #include "cuda/core/copy.h"
 
 namespace cvops::cuda::scattering {
 
-// The larger the chunk, the more of its points share a cell. This one fills 40 of the 48 KiB of
-// shared memory.
-constexpr int kThreads = 512, kPointsPerThread = 5, kChunk = kThreads * kPointsPerThread;
-// A cell is the square between four pixel centres. Its bin in the counting sort is given by its
-// coordinates modulo these sizes. Cells that share a bin may interleave, which only costs atomics.
-constexpr int kBinRows = 64, kBinColumns = 64, kBins = kBinRows * kBinColumns;
 // This height makes a chunk of an encoder's queries a roughly square patch. See query_at.
 constexpr int kPatchRows = 24;
-
-// A chunk in shared memory. It holds the bins during the sort, and afterwards a record for each
-// point, in sorted order. `size` counts those records.
-struct Chunk {
-  union {
-    alignas(16) int bins[kBins];
-    PointRecord<float> records[kChunk];
-  };
-  int size;
-};
 
 struct Chunking : Problem {
   using Problem::Problem;
@@ -57,137 +38,28 @@ __device__ inline int query_at(const Problem& p, int position) {
   return position;
 }
 
-// Replaces the bins' counts by their exclusive scan, and sets the chunk's size.
-__device__ inline void scan_bins(Chunk& chunk) {
-  using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ Scan::TempStorage temp_storage;
-  constexpr int kBinsPerThread = kBins / kThreads;
-  int* bins = chunk.bins + threadIdx.x * kBinsPerThread;
-  int counts[kBinsPerThread], total;
-  for (int i = 0; i < kBinsPerThread; ++i) counts[i] = bins[i];
-  Scan(temp_storage).ExclusiveSum(counts, counts, total);
-  for (int i = 0; i < kBinsPerThread; ++i) bins[i] = counts[i];
-  if (threadIdx.x == 0) chunk.size = total;
-}
-
 struct QueryPoint {
   int query;
   Cell<float> cell;
   float weight;
 };
 
-// Sorts one chunk's points by cell with a counting sort, and drops those outside the map.
-// locate(position, point) returns a QueryPoint for the query at that position in the order of
-// processing. All threads of the block must call this.
-template <typename Locate>
-__device__ __forceinline__ void sort_chunk(Chunk& chunk, const Sizes& p, int chunk_index,
-                                           Locate locate) {
-  for (int i = threadIdx.x; i < kBins; i += kThreads) chunk.bins[i] = 0;
-  PointRecord<float> records[kPointsPerThread];
-  int bins[kPointsPerThread], slots[kPointsPerThread];
-#pragma unroll
-  for (int k = 0; k < kPointsPerThread; ++k) {
-    const int i = chunk_index * kChunk + k * kThreads + threadIdx.x,
-              last = p.queries * p.points - 1;
+// Adds one chunk of a level's points to `target`. locate(position, point) returns a QueryPoint for
+// the query at that position in the order of processing. `grads` and `target` point at the head's
+// first channel. All threads of the block must call this.
+template <typename Layout, typename T, typename Locate>
+__device__ __forceinline__ void add_points(const Sizes& p, Level level, int chunk_index,
+                                           const T* grads, float* target, Locate locate) {
+  __shared__ Chunk chunk;
+  const Map map{target, level.height, level.width, p.row_stride};
+  sort_chunk(chunk, map, [&](int index) {
+    const int i = chunk_index * kChunk + index, last = p.queries * p.points - 1;
     const auto [query, cell, weight] = locate(min(i, last) / p.by_points, i % p.by_points);
-    const int bin = (cell.row + 1u) % kBinRows * kBinColumns + (cell.column + 1u) % kBinColumns;
-    records[k] = PointRecord<float>::of(cell, weight, query);
-    bins[k] = cell.inside && i <= last ? bin : -1;
-  }
-  __syncthreads();
-  for (int k = 0; k < kPointsPerThread; ++k) {
-    if (bins[k] >= 0) slots[k] = atomicAdd(&chunk.bins[bins[k]], 1);
-  }
-  __syncthreads();
-  scan_bins(chunk);
-  __syncthreads();
-  for (int k = 0; k < kPointsPerThread; ++k) {
-    if (bins[k] >= 0) slots[k] += chunk.bins[bins[k]];
-  }
-  __syncthreads();  // The records are about to overwrite the bins.
-  for (int k = 0; k < kPointsPerThread; ++k) {
-    if (bins[k] >= 0) chunk.records[slots[k]] = records[k];
-  }
-  __syncthreads();
-}
-
-// Accumulates one lane's channels for the four corners of the current cell, and flushes them with
-// atomics when the cell changes.
-template <int Width>
-class CellSums {
- public:
-  // `target` points at the lane's first channel of the level's first pixel.
-  __device__ CellSums(float* target, unsigned row_stride, Level level)
-      : target_(target), step_(row_stride / Width), level_(level) {}
-
-  template <typename T>
-  __device__ __forceinline__ void add(PointRecord<float> point, Pack<T, Width> grad) {
-    const float top = floorf(point.y), left = floorf(point.x);
-    if (top != top_ || left != left_) move_to(top, left);
-    for (int c = 0; c < kCorners; ++c) {
-      const float factor =
-          point.weight * attention::bilinear_weight(c, point.y - top, point.x - left);
-      for (int i = 0; i < Width; ++i) sums_[c][i] += factor * grad[i];
-    }
-  }
-
-  __device__ __forceinline__ void finish() { move_to(kNoCell, kNoCell); }
-
- private:
-  // A cell at this row and column has no corner on the map, so leaving it flushes nothing.
-  static constexpr float kNoCell = -3;
-
-  // After one step to the right, the right corners become the left ones, and are not flushed yet.
-  __device__ __forceinline__ void move_to(float top, float left) {
-    const bool moves_right = top == top_ && left == left_ + 1;
-    for (int c = 0; c < kCorners; ++c) {
-      const unsigned row = int(top_) + c / 2, column = int(left_) + c % 2;
-      if (row < level_.height && column < level_.width && !(moves_right && c % 2)) {
-        atomic_add(Pack<float, Width>::at(target_, (row * level_.width + column) * step_),
-                   sums_[c]);
-      }
-      for (int i = 0; i < Width; ++i) sums_[c][i] = moves_right && c % 2 == 0 ? sums_[c + 1][i] : 0;
-    }
-    top_ = top;
-    left_ = left;
-  }
-
-  float* target_;
-  unsigned step_;
-  Level level_;
-  float top_ = kNoCell, left_ = kNoCell;
-  float sums_[kCorners][Width] = {};
-};
-
-// Adds a sorted chunk's terms to `target`. Each lane group takes an equal range of the records,
-// with its lanes along the channels.
-template <typename T, typename Layout>
-__device__ __forceinline__ void add_chunk(const Chunk& chunk, const Sizes& p, Level level,
-                                          const T* grads, float* target) {
-  using Row = Pack<T, Layout::kWidth>;
-  constexpr int kInFlight = 2;  // This many rows are loaded before any is used.
-  // The count is odd, so that the groups of a warp read different shared memory banks.
-  const int records_per_group = ceil_div(chunk.size, kThreads / Layout::kLanes) | 1;
-  const int first = threadIdx.x / Layout::kLanes * records_per_group,
-            end = min(first + records_per_group, chunk.size);
-  for (int channel = Layout::lane() * Layout::kWidth; channel < p.channels;
-       channel += Layout::kChannels) {
-    CellSums<Layout::kWidth> sums(target + channel, p.row_stride, level);
-    for (int i = first; i < end; i += kInFlight) {
-      PointRecord<float> points[kInFlight];
-      Row rows[kInFlight];
-      for (int k = 0; k < kInFlight; ++k) {
-        points[k] = chunk.records[min(i + k, end - 1)];
-        rows[k] =
-            Row::load(Row::at(grads + channel, points[k].query * (p.row_stride / Layout::kWidth)));
-      }
-#pragma unroll
-      for (int k = 0; k < kInFlight; ++k) {
-        if (i + k < end) sums.add(points[k], rows[k]);
-      }
-    }
-    sums.finish();
-  }
+    return Splat{
+        cell.inside && i <= last, cell.row, cell.column, cell.frac_y, cell.frac_x, weight, query};
+  });
+  add_chunk<Layout>(chunk, map, 0, p.channels, p.row_stride,
+                    [&](int channel) { return grads + channel; });
 }
 
 // Adds the gradient of `value` to `sums`. A block takes one chunk of the points of one image, head
@@ -195,7 +67,6 @@ __device__ __forceinline__ void add_chunk(const Chunk& chunk, const Sizes& p, Le
 template <typename T, typename Layout>
 __global__ void __launch_bounds__(kThreads, 2)
     scatter_points(Chunking p, Points<T> points, const T* grad_output, float* sums) {
-  __shared__ Chunk chunk;
   if (!load_levels(p)) return fill_with_nan(p, sums);
   const unsigned level_number = blockIdx.x % p.by_levels,
                  head = blockIdx.x / p.by_levels % p.by_heads;
@@ -203,14 +74,15 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int64_t image = rest / p.by_chunks, first_row = image * p.queries * p.heads + head;
   const Level level = shared_levels[level_number];
   points = points.from((first_row * p.levels + level_number) * p.points);
-  sort_chunk(chunk, p, rest % p.by_chunks, [&](int position, unsigned point_index) {
+  grad_output += first_row * p.channels;
+  sums += ((image * p.pixels + level.start) * p.heads + head) * p.channels;
+  add_points<Layout>(p, level, rest % p.by_chunks, grad_output, sums,
+                     [&](int position, unsigned point_index) {
     const int query = query_at(p, position);
     const auto point = p.resolve(points[query * p.heads * p.points_per_query + point_index],
                                  image * p.queries + query, head, level_number, level);
     return QueryPoint{query, {point.x, point.y, level.height, level.width}, point.weight};
   });
-  add_chunk<T, Layout>(chunk, p, level, grad_output + first_row * p.channels,
-                       sums + ((image * p.pixels + level.start) * p.heads + head) * p.channels);
 }
 
 // Calls add(sums) with a zeroed float32 accumulator for the contiguous tensor `target`. A float32
