@@ -18,7 +18,14 @@ from support import (
 import cvops
 from cvops import deform_conv2d, deform_conv3d, modulated_deform_conv2d
 from cvops.compat.dcnv2 import _DeformConv2d, _DeformConv3d, _ModulatedDeformConv2d
-from cvops.testing import Sample, assert_matches, op_records, requires_device, results_of
+from cvops.testing import (
+    Sample,
+    assert_matches,
+    check_parity,
+    op_records,
+    requires_device,
+    results_of,
+)
 from cvops.testing.records.convolution.deform_conv import VOLUME, Case, arguments
 
 RECORD = op_records()["deform_conv"]
@@ -231,6 +238,28 @@ def test_chunks_do_not_show(tensor, monkeypatch, limits, case, images_a_chunk, s
     for limit in "_backward._ALWAYS_SORTED", "deform_conv._MIN_POSITIONS_PER_GEMM":
         monkeypatch.setattr(f"cvops.backends.cuda.convolution.{limit}", small_up_to)
     assert_all_match(results_of(RECORD, args), expected)
+
+
+@requires_device("cuda")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((2, 72, 37, 35)),
+        Case((1, 64, 20, 50), deform_groups=8, wild=True),
+        Case((2, 48, 33, 18), 12, groups=12, deform_groups=2, channels_last=True),
+        Case((2, 24, 41, 40), 6, (2, 3), (2, 1), (0, 3), (1, 2), groups=3, deform_groups=2),
+        Case((1, 4, 9, 8), 2, (7, 7), padding=(3, 3), mask=False),
+        Case((1, 8, 3, 4), 2, (46, 46), padding=(23, 23)),
+        Case((3, 16, 1, 300)),
+        Case((3, 16, 300, 1)),
+        Case((1, 32, 70, 150), 4, (1, 1), padding=(0, 0)),
+        replace(VOLUME, map=(1, 80, 5, 9, 7)),
+    ],
+)
+def test_cuda_scatters_the_inputs_gradient(monkeypatch, case, dtype):
+    monkeypatch.setattr("cvops.backends.cuda.convolution._backward._ALWAYS_SORTED", 0)
+    check_parity(RECORD, RECORD.arguments(Sample("", arguments(case)), "cuda", dtype), "cuda")
 
 
 def test_the_python_backend_saves_no_columns(monkeypatch):

@@ -17,6 +17,7 @@
 #include "cuda/convolution/gather.cuh"
 #include "cuda/convolution/im2col.cuh"
 #include "cuda/convolution/implicit_gemm.cuh"
+#include "cuda/convolution/scatter.cuh"
 #include "cuda/convolution/weights.cuh"
 #include "cuda/core/copy.h"
 
@@ -119,10 +120,12 @@ CVOPS_KERNEL(deform_conv_col2im, const Context& context, Arg<kFloat, 4, 5> input
              ShapeOptions options, PartOptions part_options) {
   const ChunkRange part(part_options);
   const Tensor rows = part.rows_of(input, pixels), totals = part.rows_of(grad_input, sums);
-  const Tensor scattered = samples ? Tensor{} : totals;
   bool is_last_band;
   with_chunk(input, offset, mask, weight, options, part, [&](const auto& chunk) {
     if (samples) gathering::launch_gathering(context, chunk, columns, samples, starts, totals);
+    const bool is_added =
+        samples || (totals && patches::try_scatter(context, chunk, columns, totals));
+    const Tensor scattered = is_added ? Tensor{} : totals;
     if (scattered || grad_offset || grad_mask) {
       launch_col2im(context, chunk, rows, columns, scattered, part.band_of(grad_offset),
                     part.band_of(grad_mask), leave_columns);

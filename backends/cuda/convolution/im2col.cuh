@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/convolution/chunk.cuh"
+#include "cuda/core/knob.h"
 
 namespace cvops::cuda::conv {
 
@@ -167,7 +168,7 @@ __global__ __launch_bounds__(Tiling::kThreads) void col2im(const Chunk<T, Rank> 
         }
         derivatives[Rank] = iterator.sample.interpolate(dots);
       }
-      if constexpr (std::is_same_v<A, float>) {
+      if constexpr (std::is_same_v<A, float> && Width <= 4) {
         if (wanted.grad_input)
           scatter(chunk.shape, iterator, grad_column, wanted.grad_input + first_pixel);
       }
@@ -227,8 +228,7 @@ template <typename T, int Rank>
 void launch_col2im(const Context& context, const Chunk<T, Rank>& chunk, const Tensor& input,
                    const Tensor& columns, const Tensor& grad_input, const Tensor& grad_offset,
                    const Tensor& grad_mask, bool leave_columns) {
-  // Packs have four channels even in 16 bits, so that neighbouring lanes' atomics are contiguous.
-  with_pack<4>(chunk, input, [&](auto width) {
+  const auto run = [&](auto width) {
     const Tiling tiling(chunk, width);
     const auto terms_of = [&](const Tensor& target) {
       if (!target || tiling.splits == 1) return target;
@@ -248,7 +248,11 @@ void launch_col2im(const Context& context, const Chunk<T, Rank>& chunk, const Te
              chunk.positions, Planes<T>(target));
     };
     if (tiling.splits > 1) sum_into(offset_terms, grad_offset), sum_into(mask_terms, grad_mask);
-  });
+  };
+  // Atomics need packs of four channels even in 16 bits, so that neighbouring lanes share a sector.
+  if (Rank == 2 && !grad_input && knob("WIDE", 1))
+    return with_pack<Rank == 2 ? 8 : 4>(chunk, input, run);
+  with_pack<4>(chunk, input, run);
 }
 
 }  // namespace cvops::cuda::conv
