@@ -67,7 +67,7 @@ def _row_lists(table: Tensor, in_rows: int) -> Tensor:
     """Returns the rulebook without its empty entries, as row_lists.cuh describes it."""
 
     def build() -> Tensor:
-        lists = table.new_empty(size=(table.shape[0], table.shape[1] // 4 * 4 + 4))
+        lists = table.new_empty(size=(table.shape[0], table.shape[1] // 4 + 1, 4))
         launch("list_sparse_rows", table.contiguous(), lists, in_rows=in_rows)
         return lists
 
@@ -160,7 +160,6 @@ def _multiply(
         *(rows, weight, bias, _row_lists(table, len(rows)), _order_by_locality(table, rows)),
         *(owners, indices, expected_indices, output),
         is_mirrored=mirrored,
-        **TUNE["conv"],
     )
     return output
 
@@ -195,7 +194,6 @@ def _parameter_gradients(
     launch(
         "sparse_grouped_weight_gradient",
         *(rows, upstream, table, order, by_group, grad_bias),
-        **TUNE["wgrad"],
     )
     return gradient, grad_bias
 

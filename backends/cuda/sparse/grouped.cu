@@ -16,7 +16,9 @@
 namespace cvops::cuda {
 namespace {
 
-constexpr int kMaxThreads = 512;
+constexpr int kWarps = 8, kThreads = kWarps * kWarpSize, kMaxWarpRows = 16;
+// With more lanes to a row, a slab's weights and inputs would crowd each other out of the L1 cache.
+constexpr int kMaxLanes = 16;
 
 template <typename T>
 constexpr int kWidth = kMaxLoadBytes / sizeof(T);
@@ -28,14 +30,14 @@ struct Slabs {
   int groups, packs, outputs, lanes;    // those of a slab
   int count, along_outputs;
 
-  Slabs(const Tensor& weight, int width, int max_lanes)
+  Slabs(const Tensor& weight, int width)
       : all_groups(weight.sizes[2]), inputs(weight.sizes[1]), all_outputs(weight.sizes[3]) {
     const auto evenly = [](int total, int most) { return ceil_div(total, ceil_div(total, most)); };
     // A unit is the fewest groups that end where a pack does.
     const int unit_groups = width / std::gcd(inputs, width),
               unit_packs = unit_groups * inputs / width;
     if (unit_packs < 1 || unit_packs > kWarpSize) reject("the groups do not fit a warp");
-    max_lanes = std::max(max_lanes, unit_packs);
+    const int max_lanes = std::max(kMaxLanes, unit_packs);
     outputs = evenly(all_outputs, max_lanes / unit_packs);
     // A slab narrower than the widest can leave fewer of a warp's lanes idle.
     const int all_units = ceil_div(all_groups, unit_groups), unit_lanes = unit_packs * outputs;
@@ -188,15 +190,15 @@ __device__ __forceinline__ void store_across_lanes(const Params<T>& p, unsigned 
 // A warp computes up to 32 rows of a slab, in passes of as many rows as its lanes can share. In
 // each pass a block's warps have adjacent rows, so they find each other's inputs in the L1 cache.
 template <typename T>
-__global__ __launch_bounds__(kMaxThreads, 2) void convolve(const __grid_constant__ Params<T> p) {
+__global__ __launch_bounds__(kThreads, 4) void convolve(const __grid_constant__ Params<T> p) {
   using P = Pack<T, kWidth<T>>;
   extern __shared__ uint4 memory[];
   const Slabs& s = p.slabs;
   const unsigned lane = lane_id(), slab = blockIdx.x % p.by_slabs;
-  const unsigned warps = blockDim.x / kWarpSize, lane_pass = lane / p.by_pass_rows;
+  const unsigned lane_pass = lane / p.by_pass_rows;
   const int64_t block_pass = int64_t(blockIdx.x / p.by_slabs) * p.passes + lane_pass;
   const int64_t position =
-      (block_pass * warps + threadIdx.x / kWarpSize - lane_pass) * p.pass_rows + lane;
+      (block_pass * kWarps + threadIdx.x / kWarpSize - lane_pass) * p.pass_rows + lane;
   const int warp_row = lane_pass >= p.passes || position >= p.rows ? -1
                        : p.order                                   ? __ldg(p.order + position)
                                                                    : position;
@@ -210,7 +212,7 @@ __global__ __launch_bounds__(kMaxThreads, 2) void convolve(const __grid_constant
   const char* features = reinterpret_cast<const char*>(
       (has_duplicates ? p.source_with_duplicates : p.source).features + min(pack, p.row_packs - 1));
   RowLists lists = p.source.lists;
-  if (has_duplicates) lists.pairs = p.source_with_duplicates.lists.pairs;
+  if (has_duplicates) lists.quads = p.source_with_duplicates.lists.quads;
   const T* weights = p.weights + (int64_t(slab) * (p.taps + 1) * s.lanes + slot) * kWidth<T>;
 
   // A pass loads the first quad of the next one, and each step loads the next quad of its own.
@@ -220,7 +222,7 @@ __global__ __launch_bounds__(kMaxThreads, 2) void convolve(const __grid_constant
     next_row = shuffle(warp_row, first + row_in_pass);
     if (row_in_pass >= pass_rows || first + row_in_pass >= kWarpSize) next_row = -1;
     next_quad = {RowLists::kEnd, RowLists::kEnd, RowLists::kEnd, RowLists::kEnd};
-    if (next_row >= 0) next_quad = __ldg(reinterpret_cast<const uint4*>(lists.of(next_row)));
+    if (next_row >= 0) next_quad = __ldg(lists.first_quad(next_row));
   };
   start_pass(0);
   CVOPS_NO_UNROLL for (unsigned first = 0; first < p.passes * pass_rows; first += pass_rows) {
@@ -230,7 +232,7 @@ __global__ __launch_bounds__(kMaxThreads, 2) void convolve(const __grid_constant
     const P bias = P::load(P::at(weights, p.taps * s.lanes));
     LaneSums<T> sums;
     for (int c = 0; c < kWidth<T>; ++c) sums.values[c] = bias[c];
-    const uint4* quads = reinterpret_cast<const uint4*>(lists.of(row));
+    const uint4* quads = lists.first_quad(row);
     CVOPS_NO_UNROLL for (bool has_more = RowLists::is_pair(quad.x); has_more;) {
       const unsigned pairs[] = {quad.x, quad.y, quad.z, quad.w};
       P x[RowLists::kQuad], w[RowLists::kQuad];
@@ -240,7 +242,7 @@ __global__ __launch_bounds__(kMaxThreads, 2) void convolve(const __grid_constant
         x[i] =
             P::load_if(RowLists::is_pair(pairs[i]), reinterpret_cast<const T*>(features + offset));
       }
-      if ((has_more = RowLists::is_pair(quad.w))) quad = __ldg(++quads);
+      if ((has_more = RowLists::is_pair(quad.w))) quad = __ldg(quads += lists.quad_stride);
       for (int i = 0; i < RowLists::kQuad; ++i)
         w[i] =
             P::load_if(RowLists::is_pair(pairs[i]), P::at(weights, lists.tap(pairs[i]) * s.lanes));
@@ -282,16 +284,17 @@ struct BuildGradientSource {
     });
     grid_stride_loop(s.count, [&](int64_t row) {
       const bool is_owner = s.owner_of(row) == row;
-      unsigned* list = new_lists.of(row);
       int count = 0;
-      CVOPS_NO_UNROLL for (const unsigned* pair = old.lists.of(row); RowLists::is_pair(*pair);
-                           ++pair) {
-        const unsigned in_row = old.lists.in_row(*pair);
+      CVOPS_NO_UNROLL for (int i = 0; RowLists::is_pair(old.lists.at(row, i)); ++i) {
+        const unsigned pair = old.lists.at(row, i), in_row = old.lists.in_row(pair);
         if (in_row != row && !is_owner) continue;
         const int slot = in_row == row ? -1 : __ldcg(s.slots + in_row);
-        list[count++] = slot < 0 ? *pair : new_lists.pair(s.count + slot, old.lists.tap(*pair));
+        new_lists.at(row, count++) =
+            slot < 0 ? pair : new_lists.pair(s.count + slot, old.lists.tap(pair));
       }
-      for (int i = 0; i < RowLists::end_marks(count); ++i) list[count + i] = RowLists::kEnd;
+      CVOPS_NO_UNROLL for (int i = 0; i < RowLists::end_marks(count); ++i) {
+        new_lists.at(row, count + i) = RowLists::kEnd;
+      }
     });
     grid_sync();  // The copy below overwrites the sums' scratch.
     grid_stride_loop(s.count * packs, [&](int64_t i) { new_rows[i] = old.features[i]; });
@@ -306,28 +309,27 @@ struct BuildGradientSource {
 // `lists` and `order` come from row_lists.cu. The other arguments are those of sparse_conv in
 // convolution.cu.
 CVOPS_KERNEL(sparse_grouped_conv, const Context& context, Arg<kFloat, 2> features,
-             Arg<kSame, 4> weight, OptionalArg<kSame, 1> bias, Arg<kInt32, 2> lists,
+             Arg<kSame, 4> weight, OptionalArg<kSame, 1> bias, Arg<kInt32, 3> lists,
              OptionalArg<kInt32, 1> order, OptionalArg<kInt32, 1> owners,
              OptionalArg<kIndex, 2> indices, OptionalArg<kIndex, 2> expected_indices,
-             Arg<kSame, 2> output, bool is_mirrored, int64_t max_lanes, int64_t warps,
-             int64_t max_warp_rows) {
+             Arg<kSame, 2> output, bool is_mirrored) {
   if (output.numel() == 0) return;
   const int64_t rows = output.sizes[0];
   const int taps = weight.sizes[0], width = kMaxLoadBytes / size_of(features.dtype),
             row_packs = features.sizes[1] / width;
-  const Slabs slabs(weight, width, max_lanes);
+  const Slabs slabs(weight, width);
   // With few rows, a warp takes fewer of them, so that there are warps enough to fill the GPU.
   constexpr int kWarpsWanted = 128;
   const int pass_rows = kWarpSize / slabs.lanes;
   const int64_t shared_rows = rows * slabs.count / (kWarpsWanted * sm_count(context));
-  const int passes = std::max<int>(std::min(shared_rows, max_warp_rows) / pass_rows, 1);
+  const int passes = std::max<int>(std::min<int64_t>(shared_rows, kMaxWarpRows) / pass_rows, 1);
 
   Tensor packed = Tensor::dense(weight.dtype, {slabs.count, taps + 1, slabs.lanes, width}), votes,
          new_rows, new_lists;
   if (indices) votes = Tensor::dense(Dtype::uint8, {kVotes});
   if (owners) {
     new_rows = Tensor::dense(features.dtype, {rows + rows / 2, features.sizes[1]});
-    new_lists = Tensor::dense(Dtype::int32, {rows, lists.sizes[1]});
+    new_lists = Tensor::dense(Dtype::int32, {rows, lists.sizes[1], RowLists::kQuad});
   }
   context.allocate({&packed, &votes, &new_rows, &new_lists});
   const Source source{features.data<uint4>(), RowLists(lists, taps)},
@@ -369,10 +371,9 @@ CVOPS_KERNEL(sparse_grouped_conv, const Context& context, Arg<kFloat, 2> feature
     launch(context, prepare<T>, {std::min<int64_t>(blocks, kVotes), kPrepareThreads}, p,
            Tensor(weight), bias.data<const T>(), Indices(indices), Indices(expected_indices),
            indices.numel());
-    const int threads = warps * kWarpSize;
     launch(context, convolve<T>,
-           {ceil_div(rows, warps * passes * pass_rows) * slabs.count, threads,
-            store == Store::directly ? 0 : threads * sizeof(LaneSums<T>)},
+           {ceil_div(rows, kWarps * passes * pass_rows) * slabs.count, kThreads,
+            store == Store::directly ? 0 : kThreads * sizeof(LaneSums<T>)},
            p);
   });
 }

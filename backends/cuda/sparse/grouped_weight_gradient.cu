@@ -18,12 +18,11 @@ namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarpSize, kTapsPerWarp = kWarpSize / kWarps;
 constexpr int kTileRows = 128, kRowsPerWarp = kTileRows / kWarps;
+constexpr int kMaxLanes = 16, kResidentBlocks = 3;
 constexpr int kSteps = 4;  // the gathers that a lane has in flight
 
 template <typename T>
 constexpr int kWidth = kMaxLoadBytes / sizeof(T);
-template <typename T>
-constexpr int kResidentBlocks = sizeof(T) == 2 ? 3 : 4;
 
 template <typename T>
 struct Params {
@@ -37,7 +36,7 @@ struct Params {
   FastDivisor by_inputs;
   int lanes;  // the columns of a block, which are a power of two
   int slabs, tap_chunks, splits;
-  bool has_bias, prefetches;
+  bool has_bias;
 };
 
 struct Tile {
@@ -100,12 +99,8 @@ __device__ __forceinline__ void add_products(const Params<T>& p, const char* fea
   }
 }
 
-__device__ __forceinline__ void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 template <typename T>
-__global__ __launch_bounds__(kThreads, kResidentBlocks<T>) void sum_products(
+__global__ __launch_bounds__(kThreads, kResidentBlocks) void sum_products(
     const __grid_constant__ Params<T> p) {
   using A = Working<T>;
   extern __shared__ uint4 memory[];
@@ -157,15 +152,6 @@ __global__ __launch_bounds__(kThreads, kResidentBlocks<T>) void sum_products(
       }
     }
     __pipeline_commit();
-    // Two lanes ask for each row of the next tile, one for each end of the entries and gradients.
-    if (p.prefetches) {
-      const int is_end = lane / kRowsPerWarp;
-      prefetch_to_l2(p.rulebook + uint64_t(next_row) * unsigned(p.taps) +
-                     min(first_tap + is_end * (kWarpSize - 1), p.taps - 1));
-      prefetch_to_l2(p.grad + uint64_t(next_row) * p.out_stride +
-                     min(unsigned(first_column + is_end * (p.lanes - 1)) * kWidth<T> / p.by_inputs,
-                         p.out_stride - 1));
-    }
     __pipeline_wait_prior(0);
     __syncthreads();
 
@@ -249,18 +235,23 @@ __global__ __launch_bounds__(kWarpSize* kWarpSize) void add_splits(
 // `order` is a permutation of the M rows, in which to visit them.
 CVOPS_KERNEL(sparse_grouped_weight_gradient, const Context& context, Arg<kFloat, 2> features,
              Arg<kSame, 2> grad, Arg<kInt32, 2> rulebook, OptionalArg<kInt32, 1> order,
-             Arg<kSame, 4> grad_weight, OptionalArg<kSame, 1> grad_bias, int64_t max_lanes,
-             int64_t waves, bool prefetches) {
+             Arg<kSame, 4> grad_weight, OptionalArg<kSame, 1> grad_bias) {
   if (grad_weight.numel() == 0) return;
   const int taps = rulebook.sizes[1], inputs = grad_weight.sizes[1], outputs = grad_weight.sizes[3];
   dispatch_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
     const int64_t rows = rulebook.sizes[0], columns = features.sizes[1] / kWidth<T> * outputs;
-    const int lanes = std::min<int64_t>(int64_t(1) << bits_for(columns - 1), max_lanes);
+    const int lanes = std::min<int64_t>(int64_t(1) << bits_for(columns - 1), kMaxLanes);
     const int slabs = ceil_div(columns, lanes), tap_chunks = ceil_div(taps, kWarpSize);
-    const int64_t blocks_per_split = int64_t(slabs) * tap_chunks;
-    const int64_t wanted = sm_count(context) * kResidentBlocks<T> * waves / blocks_per_split;
-    const int splits = std::min(std::max<int64_t>(wanted, 1), ceil_div(rows, kTileRows));
+    // One wave of blocks writes the fewest partial sums. But the chunks of a large kernel's taps
+    // have very unequal shares of the pairs, so there several waves balance the load.
+    constexpr int kMostWaves = 8, kFewestTilesPerBlock = 6;
+    const int64_t blocks_per_split = int64_t(slabs) * tap_chunks, tiles = ceil_div(rows, kTileRows),
+                  wave = sm_count(context) * kResidentBlocks;
+    const int64_t waves =
+        std::clamp<int64_t>(tiles * blocks_per_split / (wave * kFewestTilesPerBlock), 1,
+                            tap_chunks > 1 ? kMostWaves : 1);
+    const int splits = std::min(std::max<int64_t>(wave * waves / blocks_per_split, 1), tiles);
     Tensor sums = Tensor::dense(working_dtype(grad.dtype), {splits, taps + 1, columns, kWidth<T>});
     context.allocate({&sums});
     const Params<T> p{features.data<T>(),
@@ -282,8 +273,7 @@ CVOPS_KERNEL(sparse_grouped_weight_gradient, const Context& context, Arg<kFloat,
                       slabs,
                       tap_chunks,
                       splits,
-                      bool(grad_bias),
-                      prefetches};
+                      bool(grad_bias)};
     launch(context, sum_products<T>,
            {splits * blocks_per_split, kThreads,
             sizeof(Tile) + (kTileRows + 1) * lanes * sizeof(uint4)},

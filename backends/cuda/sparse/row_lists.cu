@@ -27,18 +27,20 @@ __global__ __launch_bounds__(kThreads) void list_short_rows(const int* rulebook,
   __pipeline_commit();
   __pipeline_wait_prior(0);
   __syncthreads();
-  if (threadIdx.x >= block_rows) return;
+  const bool has_row = threadIdx.x < block_rows;
   unsigned *list = entries + threadIdx.x * taps, end = RowLists::kEnd;
   int count = 0;
-  for (int tap = 0; tap < taps; ++tap) {
+  for (int tap = 0; tap < (has_row ? taps : 0); ++tap) {
     const unsigned entry = list[tap];
     if (int(entry) < sparse::kNoPair) end = RowLists::kBadEnd;
     if (entry < in_rows) list[count++] = lists.pair(entry, tap);
   }
   const auto at = [&](int i) { return i < count ? list[i] : end; };
-  unsigned* target = lists.of(first + threadIdx.x);
-  CVOPS_NO_UNROLL for (int i = 0; i <= count; i += RowLists::kQuad) {
-    *reinterpret_cast<uint4*>(target + i) = {at(i), at(i + 1), at(i + 2), at(i + 3)};
+  // A warp's rows all write as many quads, since memory must read a sector that is half written.
+  const int most = warp_reduce_max(unsigned(count));
+  uint4* target = lists.first_quad(first + threadIdx.x);
+  CVOPS_NO_UNROLL for (int i = 0; i <= most && has_row; i += RowLists::kQuad) {
+    *target = {at(i), at(i + 1), at(i + 2), at(i + 3)}, target += lists.quad_stride;
   }
 }
 
@@ -51,7 +53,7 @@ __global__ __launch_bounds__(kThreads) void list_long_rows(const int* rulebook, 
       int64_t(blockIdx.x) * (kThreads / kWarpSize) + shuffle(threadIdx.x / kWarpSize, 0);
   if (row >= rows) return;
   rulebook += row * taps;
-  unsigned* list = lists.of(row);
+  unsigned* list = reinterpret_cast<unsigned*>(lists.first_quad(row));
   int count = 0, lowest = 0;
   CVOPS_NO_UNROLL for (int first = 0; first < taps; first += kLoads * kWarpSize) {
     int entries[kLoads];
@@ -69,15 +71,15 @@ __global__ __launch_bounds__(kThreads) void list_long_rows(const int* rulebook, 
   if (lane_id() < RowLists::end_marks(count)) list[count + lane_id()] = end;
 }
 
-// Writes `lists` (M, K / 4 * 4 + 4) for a contiguous `rulebook` (M, K) over `in_rows` input rows.
+// Writes `lists` (M, K / 4 + 1, 4) for a contiguous `rulebook` (M, K) over `in_rows` input rows.
 // Pairs must fit in 32 bits with half as many rows again, which the sums of duplicate sites take.
 CVOPS_KERNEL(list_sparse_rows, const Context& context, Arg<kInt32, 2> rulebook,
-             Arg<kInt32, 2> lists, int64_t in_rows) {
+             Arg<kInt32, 3> lists, int64_t in_rows) {
   const int64_t rows = rulebook.sizes[0];
   const int taps = rulebook.sizes[1];
   if ((in_rows + in_rows / 2 + 2) << bits_for(taps - 1) > UINT_MAX)
     reject("the rulebook has too many rows and taps for pairs of 32 bits");
-  const bool are_short = taps <= kWarpSize;
+  const bool are_short = RowLists::are_short(taps);
   launch(context, are_short ? list_short_rows : list_long_rows,
          {ceil_div(rows, are_short ? kThreads : kThreads / kWarpSize), kThreads},
          rulebook.data<const int>(), rows, taps, unsigned(in_rows), RowLists(lists, taps));
@@ -86,11 +88,11 @@ CVOPS_KERNEL(list_sparse_rows, const Context& context, Arg<kInt32, 2> rulebook,
 void write_lowest_inputs(const Context& context, RowLists lists, int64_t rows, unsigned in_rows,
                          unsigned* keys, int* row_indices) {
   for_each(context, rows, [=] __device__(int64_t row) {
-    const uint4* quads = reinterpret_cast<const uint4*>(lists.of(row));
+    const uint4* quads = lists.first_quad(row);
     unsigned lowest = RowLists::kEnd;
     uint4 quad;
     do {
-      quad = __ldg(quads++);
+      quad = __ldg(quads), quads += lists.quad_stride;
       lowest = min(min(lowest, quad.x), min(min(quad.y, quad.z), quad.w));
     } while (RowLists::is_pair(quad.w));
     keys[row] = min(lists.in_row(lowest), in_rows), row_indices[row] = row;
@@ -100,7 +102,7 @@ void write_lowest_inputs(const Context& context, RowLists lists, int64_t rows, u
 // Writes to `order` (M) the rows sorted by the lowest input that each reads. Rows with the same key
 // are neighbours of one site, and so share many inputs, however the sites were shuffled. Computing
 // them together turns most gathers into hits in the L1 cache.
-CVOPS_KERNEL(order_sparse_rows_by_locality, const Context& context, Arg<kInt32, 2> lists,
+CVOPS_KERNEL(order_sparse_rows_by_locality, const Context& context, Arg<kInt32, 3> lists,
              Arg<kInt32, 1> order, int64_t taps, int64_t in_rows) {
   const int64_t rows = lists.sizes[0];
   if (rows == 0) return;
