@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from scenes import at, either_form, on_the_cpu, ops_run, scattered, with_gradients
-from support import every_real_backend, only_if
+from support import every_real_backend, only_if, running_on
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -25,6 +25,7 @@ WIDTHS = [
     (3, 6, 1),
     (2, 16, 24),
     (5, 40, 9),
+    (2, 130, 70),
 ]
 KINDS = {"regular": {}, "submanifold": {"subm": True}, "transposed": {"transposed": True}}
 
@@ -180,18 +181,35 @@ def test_bad_sites_and_stale_rulebooks_give_nan(tensor, widths):
 
 @every_real_backend
 @only_if(lambda backend: backend != "python")
-@pytest.mark.parametrize("kernel", [3, 5])
-def test_many_rows_give_the_same_gradients_each_time(tensor, kernel):
-    x = scattered(tensor, shape=(20, 30, 30), channels=24, share=0.2)
-    layer = cvops.SubMConv3d(24, 24, kernel, groups=24).to(x.features)
-    leaves = x.features, layer.weight, layer.bias
-    first, second = (with_gradients(layer(x).features, *leaves) for _ in range(2))
-    assert all(map(torch.equal, first, second))
-    grid = x.dense().double()
-    weight, bias = dense_weight(layer).double(), layer.bias.double()
-    expected = at(F.conv3d(grid, weight, bias, 1, kernel // 2, 1, 24), x).float()
-    for pair in zip(first, with_gradients(expected, *leaves)):
-        assert_matches(*pair)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("kernel", "widths"),
+    [(3, (24, 1, 1)), (3, (72, 2, 1)), (5, (40, 1, 2)), (3, (12, 12, 20))],
+    ids=str,
+)
+def test_many_rows_give_the_same_right_gradients_each_time(device, backend, dtype, kernel, widths):
+    """On a GPU there are rows enough that the kernels sort them."""
+    (groups, inputs, outputs), side = widths, 8 if device == "cpu" else 50
+    x = scattered(on_the_cpu, shape=[side] * 3, channels=groups * inputs, share=0.2).to(
+        device, dtype
+    )
+    layer = cvops.SubMConv3d(groups * inputs, groups * outputs, kernel, groups=groups).to(
+        x.features
+    )
+    upstream = torch.randn(len(x.indices), groups * outputs).to(x.features)
+
+    def step():
+        result = layer(x).features
+        return result, *torch.autograd.grad(result, (x.features, *layer.parameters()), upstream)
+
+    with running_on(backend):
+        first = step()
+        assert all(map(torch.equal, first, step()))
+    x = x.replace_feature(x.features.double())
+    layer, upstream = layer.double(), upstream.double()
+    with cvops.use_backend("python"):
+        for actual, expected in zip(first, step()):
+            assert_matches(actual, expected.to(dtype))
 
 
 @either_form

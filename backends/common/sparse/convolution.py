@@ -123,7 +123,12 @@ def multiply(
     if rows.is_cpu:
         compared = {"indices": indices, "expected_indices": expected_indices}
         return multiply_on_cpu(rows, weight, table, shifts=bias, mirrored=mirrored, **compared)
-    options = {"outputs_first": False, "is_mirrored": mirrored, "busy_share": busy_share}
+    options = {
+        "outputs_first": False,
+        "is_mirrored": mirrored,
+        "busy_share": busy_share,
+        "groups": 1,
+    }
     return multiply_on_cuda(
         rows, weight, bias, table, order, owners, indices, expected_indices, options
     )
@@ -171,11 +176,12 @@ def double_backward_of(
         features: Tensor,
         weight: Tensor,
         table: Tensor,
-        order: Tensor | None,
         symmetric: bool,
         needs: Sequence[bool],
         owners: Tensor | None = None,
+        order: Tensor | None = None,
         outputs_first: bool = False,
+        groups: int | None = None,
     ) -> list[Tensor | None] | None:
         features_cotangent, weight_cotangent, bias_cotangent = cotangents
         if grad.itemsize == 2:  # Decline, as 16-bit terms would be rounded before they are added.
@@ -187,25 +193,19 @@ def double_backward_of(
         )
         rows = features if features_cotangent is None else features_cotangent
         matrices = weight if weight_cotangent is None else weight_cotangent
+        options: dict[str, Any] = {"table": table, "symmetric": symmetric}
+        options |= (
+            {"groups": groups} if groups else {"order": order, "outputs_first": outputs_first}
+        )
         gradients = backward(
-            grad=grad,
-            features=rows,
-            weight=matrices,
-            table=table,
-            order=order,
-            symmetric=symmetric,
-            needs=wanted,
-            owners=owners,
-            outputs_first=outputs_first,
+            grad=grad, features=rows, weight=matrices, needs=wanted, owners=owners, **options
         )
         if not needs[0]:
             return [None, *gradients]
         total = grad.new_zeros(grad.shape)
         for rows, matrices in (features_cotangent, weight), (features, weight_cotangent):
             if rows is not None and matrices is not None:
-                total += convolve(
-                    rows, matrices, None, table, order, symmetric, outputs_first=outputs_first
-                )
+                total += convolve(rows, matrices, None, **options)
         return [total if bias_cotangent is None else total + bias_cotangent, *gradients]
 
     return double_backward

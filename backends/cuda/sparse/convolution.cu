@@ -20,7 +20,7 @@ void choose_and_launch(const Context& context, const Convolution<T>& p,
     // With few rows and many input channels, one warp for each tile would leave most of the GPU
     // idle, and the rest waiting for each step's loads. Split-K gives each tile eight warps.
     const int64_t tiles = ceil_div(busy_rows, kWarpSize) * ceil_div(p.columns, 32);
-    if (p.packs >= 16 && tiles <= 4 * sm_count(context))
+    if (p.groups.inputs * sizeof(T) > 15 * kMaxLoadBytes && tiles <= 4 * sm_count(context))
       return implicit_gemm_mma::launch_gemm<4, true>(context, p, preparation);
   }
   if constexpr (sizeof(T) == 2) {
@@ -29,9 +29,10 @@ void choose_and_launch(const Context& context, const Convolution<T>& p,
       return implicit_gemm_wgmma::launch_gemm(context, p, preparation, busy_rows);
   }
   if constexpr (sizeof(T) < 8) {
-    if ((p.columns - 1) % 64 >= 32)
-      return implicit_gemm_mma::launch_gemm<8>(context, p, preparation);
-    if (p.columns > 16) return implicit_gemm_mma::launch_gemm<4>(context, p, preparation);
+    // With groups, a tile is no wider than one of them, or than fills a step along K.
+    const int columns = std::min(p.columns, std::max<int>(p.groups.outputs, 64 / sizeof(T)));
+    if ((columns - 1) % 64 >= 32) return implicit_gemm_mma::launch_gemm<8>(context, p, preparation);
+    if (columns > 16) return implicit_gemm_mma::launch_gemm<4>(context, p, preparation);
   }
   implicit_gemm_mma::launch_gemm<2>(context, p, preparation);
 }
@@ -50,8 +51,9 @@ struct Product {
 void multiply(const Context& context, Product product) {
   const Tensor &features = product.features, &output = product.output;
   if (output.numel() == 0) return;
-  if (size_of(features.dtype) > 2 && product.weights.dtype != features.dtype)
-    reject("the weight may have a dtype of its own only beside 16-bit features");
+  const bool may_round = size_of(features.dtype) == 2 && product.weights.groups.count == 1;
+  if (!may_round && product.weights.dtype != features.dtype)
+    reject("only an ungrouped weight beside 16-bit features may have a dtype of its own");
   if (product.is_mirrored) product.weights.mirror_taps();
   const int packs = features.sizes[1] * size_of(features.dtype) / kMaxLoadBytes;
   const GatherSource in{features.data<uint4>(), product.rulebook.data<int>(),
@@ -67,6 +69,7 @@ void multiply(const Context& context, Product product) {
                      std::max(packs, 1),
                      int(product.rulebook.sizes[1]),
                      int(output.sizes[1]),
+                     product.weights.groups,
                      product.is_mirrored,
                      {product.residual.data<T>(), int(product.residual.sizes[1]),
                       Working<T>(product.negative_slope)}};
@@ -97,10 +100,12 @@ CVOPS_KERNEL(sparse_conv, const Context& context, Arg<kFloat, 2> features, Weigh
              OptionalArg<kFloat, 1> bias, Arg<kInt32, 2> rulebook, OptionalArg<kInt32, 1> order,
              OptionalArg<kInt32, 1> owners, OptionalArg<kIndex, 2> indices,
              OptionalArg<kIndex, 2> expected_indices, Arg<kSame, 2> output, bool outputs_first,
-             bool is_mirrored, double busy_share) {
-  Product product{
-      features, {weight, outputs_first}, rulebook, order, output, is_mirrored, owners, bias,
-      indices,  expected_indices};
+             bool is_mirrored, double busy_share, int64_t groups) {
+  Product product{features, {weight, outputs_first, groups},
+                  rulebook, order,
+                  output,   is_mirrored,
+                  owners,   bias,
+                  indices,  expected_indices};
   product.busy_share = busy_share;
   multiply(context, product);
 }
@@ -144,16 +149,16 @@ CVOPS_KERNEL(sparse_conv_backward, const Context& context, Arg<kFloat, 2> grad,
              OptionalArg<kInt32, 1> pair_lists, OptionalArg<kInt32, 2> reverse,
              OptionalArg<kInt32, 1> order, OptionalArg<kInt32, 1> owners,
              OptionalArg<kSame, 2> grad_features, OptionalArg<kFloat, 3, 4, 5, 6> grad_weight,
-             bool outputs_first, bool is_mirrored, bool has_pair_lists) {
+             bool outputs_first, bool is_mirrored, bool has_pair_lists, int64_t groups) {
   if (grad_features) {
-    Product product{grad,  {weight, outputs_first}, reverse, order, grad_features, is_mirrored,
-                    owners};
+    Product product{
+        grad, {weight, outputs_first, groups}, reverse, order, grad_features, is_mirrored, owners};
     product.weights.transpose();
     multiply(context, product);
   }
   if (grad_weight) {
     weight_gradient(context, features, grad, rulebook, pair_lists, has_pair_lists, grad_weight,
-                    outputs_first);
+                    outputs_first, groups);
   }
 }
 

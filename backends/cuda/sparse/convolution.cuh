@@ -6,6 +6,7 @@
 #include "cuda/core/each.cuh"
 #include "cuda/core/rows.cuh"
 #include "cuda/core/warp.cuh"
+#include "cuda/sparse/weights.cuh"
 
 namespace cvops::cuda {
 
@@ -55,12 +56,21 @@ struct Convolution {
   T* output;
   int64_t rows;
   int packs, taps, columns;
+  Groups groups;
   bool is_mirrored;
   Epilogue<T> epilogue;
   const uint4* weights;  // in the layout of the kernel, from prepare.cuh
 
   __device__ __forceinline__ const GatherSource& gather_source() const {
     return gather_sources[duplicate_sites && __ldg(duplicate_sites)];
+  }
+
+  // The packs of a row that a tile of output channels reads, which are all unless there are groups.
+  __device__ __forceinline__ int first_pack_of(int column) const {
+    return groups.first_pack(column, kMaxLoadBytes / sizeof(T));
+  }
+  int band_packs(int tile_columns) const {
+    return groups.band_packs(tile_columns, kMaxLoadBytes / sizeof(T));
   }
 
   // Returns the output row at this position of `order`, or -1 if there is none.

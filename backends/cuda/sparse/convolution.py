@@ -18,7 +18,7 @@ from cvops.backends.common.sparse.rulebook import sort_by_tap_mask
 from cvops.backends.cuda import backend, library
 
 
-def _convolve(
+def convolve(
     features: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -29,8 +29,14 @@ def _convolve(
     indices: Tensor | None = None,
     expected_indices: Tensor | None = None,
     outputs_first: bool = False,
+    groups: int = 1,
 ) -> Tensor:
-    options = {"outputs_first": outputs_first, "is_mirrored": False, "busy_share": 1.0}
+    options = {
+        "outputs_first": outputs_first,
+        "is_mirrored": False,
+        "busy_share": 1.0,
+        "groups": groups,
+    }
     return multiply_on_cuda(
         as_rows(features), weight, bias, table, order, None, indices, expected_indices, options
     )
@@ -74,7 +80,7 @@ def _new_pair_lists(table: Tensor) -> Tensor:
     return table.new_empty(size=((2 * rows + segments) * taps,))
 
 
-def _backward(
+def backward(
     *,
     grad: Tensor,
     features: Tensor,
@@ -85,6 +91,7 @@ def _backward(
     needs: Sequence[bool],
     owners: Tensor | None = None,
     outputs_first: bool = False,
+    groups: int = 1,
 ) -> list[Tensor | None]:
     upstream, table = as_rows(grad), table.contiguous()
     rows = reverse = pair_lists = kept_lists = grad_features = grad_weight = None
@@ -104,6 +111,7 @@ def _backward(
         "outputs_first": outputs_first,
         "is_mirrored": symmetric,
         "has_pair_lists": kept_lists is not None,
+        "groups": groups,
     }
     launch_packed("sparse_conv_backward", (*operands, grad_features, grad_weight), options)
     if pair_lists is not kept_lists:
@@ -114,6 +122,6 @@ def _backward(
 
 for _op in "sparse_conv", "sparse_conv_on_sites":
     backend.register(
-        _op, _convolve, _backward, double_backward=double_backward_of(_convolve, _backward)
+        _op, convolve, backward, double_backward=double_backward_of(convolve, backward)
     )
 backend.register("sparse_conv_fused", _convolve_fused)

@@ -309,7 +309,7 @@ struct BuildGradientSource {
 // `lists` and `order` come from row_lists.cu. The other arguments are those of sparse_conv in
 // convolution.cu.
 CVOPS_KERNEL(sparse_grouped_conv, const Context& context, Arg<kFloat, 2> features,
-             Arg<kSame, 4> weight, OptionalArg<kSame, 1> bias, Arg<kInt32, 3> lists,
+             Arg<kSame, 4> weight, Arg<kInt32, 3> lists, OptionalArg<kSame, 1> bias,
              OptionalArg<kInt32, 1> order, OptionalArg<kInt32, 1> owners,
              OptionalArg<kIndex, 2> indices, OptionalArg<kIndex, 2> expected_indices,
              Arg<kSame, 2> output, bool is_mirrored) {

@@ -10,6 +10,7 @@
 
 #include "cuda/core/tensor_cores.cuh"
 #include "cuda/sparse/prepare.cuh"
+#include "cuda/sparse/recompute.cuh"
 
 namespace cvops::cuda::implicit_gemm_mma {
 
@@ -17,11 +18,10 @@ namespace cvops::cuda::implicit_gemm_mma {
 // one step each of them loads a pack of 16 bytes. If a row has only one or two packs, a step covers
 // four or two taps instead, so that no lane idles.
 struct KSteps {
-  int packs, taps_per_step, steps_per_tap;
+  int taps_per_step, steps_per_tap;
 
   explicit KSteps(int packs)
-      : packs(packs),
-        taps_per_step(packs == 1   ? 4
+      : taps_per_step(packs == 1   ? 4
                       : packs == 2 ? 2
                                    : 1),
         steps_per_tap(ceil_div(packs, 4)) {}
@@ -61,7 +61,7 @@ struct WeightLayout {
     return {
         tap_step * steps.taps_per_step + steps.tap_within_step(lane_in_group),
         int(step - int64_t(tap_step) * steps.steps_per_tap) * 4 + steps.first_pack(lane_in_group),
-        (n_tile * 4 + group / 2) * 2 * tiles + 2 * tile + group % 2};
+        (n_tile * 4 + group / 2) * 2 * tiles + 2 * tile + group % 2, n_tile * 8 * tiles};
   }
 };
 
@@ -137,29 +137,6 @@ __device__ __forceinline__ void reduce_across_warps(A (&sums)[2][Count][4], void
   }
 }
 
-// 3xTF32 gives NaN where an operand is infinite, or so large that it rounds to infinity. So a
-// float32 result that came out as NaN is computed again, by plain multiply-adds.
-__device__ __forceinline__ void recompute_if_nan(const GemmParams<float>& p, int64_t row,
-                                                 int column) {
-  float* result = p.output + row * p.columns + column;
-  if (column >= p.columns || !isnan(*result)) return;
-  const GatherSource& in = p.gather_source();
-  const Epilogue<float>& epilogue = p.epilogue;
-  const float* weights = static_cast<const float*>(p.unpacked.address);
-  float sum = 0;
-  CVOPS_NO_UNROLL for (int tap = 0; tap < p.taps && !isnan(sum); ++tap) {
-    const int in_row = in.rulebook[row * p.taps + tap];
-    if (in_row < -1 && !p.is_mirrored) return;
-    if (unsigned(in_row) >= in.in_rows) continue;
-    const auto* inputs = reinterpret_cast<const float*>(in.features + int64_t(in_row) * p.packs);
-    CVOPS_NO_UNROLL for (int k = 0; k < p.unpacked.depth; ++k) sum =
-        fmaf(inputs[k], weights[p.unpacked.index(tap, k, column)], sum);
-  }
-  if (epilogue.scales) sum = fmaf(sum, epilogue.scales[column], epilogue.shifts[column]);
-  if (epilogue.residual) sum += epilogue.residual[row * epilogue.residual_stride + column];
-  *result = epilogue.activated(sum);
-}
-
 // A block has four warps, which cover one or two N tiles and so four or two tiles of rows. With
 // IsSplitK it has eight warps that share one tile and take each tap's steps in rotation, which
 // keeps the GPU busy when there are few rows with many input channels.
@@ -195,7 +172,7 @@ __global__ __launch_bounds__((IsSplitK ? kSplitKWarps : kWarps) * kWarpSize,
   int* warp_rulebook = shared_rulebooks + warp * kWarpSize * kRulebookStride;
   const int* lane_entries =
       warp_rulebook + group * kRulebookStride + p.steps.tap_within_step(lane_in_group);
-  const int first_pack = p.steps.first_pack(lane_in_group);
+  const int first_pack = p.first_pack_of(n_tile * 8 * Tiles) + p.steps.first_pack(lane_in_group);
 
   Working<T> sums[2][Tiles][4] = {};
   unsigned bad_rows = 0;
@@ -231,10 +208,9 @@ __global__ __launch_bounds__((IsSplitK ? kSplitKWarps : kWarps) * kWarpSize,
       const int tap = __ffs(taps) - 1, pack = 4 * step + first_pack;
       for (int i = 0; i < 4; ++i) {
         const unsigned in_row = lane_entries[8 * i * kRulebookStride + tap];
-        const auto* address = reinterpret_cast<const float*>(
-            in.features + pack + uint64_t(in_row) * unsigned(p.steps.packs));
-        next_rows[i] =
-            Pack<float, 4>::load_if(in_row < in.in_rows && pack < p.steps.packs, address).word;
+        const auto* address = reinterpret_cast<const float*>(in.features + pack +
+                                                             uint64_t(in_row) * unsigned(p.packs));
+        next_rows[i] = Pack<float, 4>::load_if(in_row < in.in_rows && pack < p.packs, address).word;
       }
       next_weights =
           p.weights + (n_tile * p.steps_per_n_tile + p.steps.steps_before(first_tap + tap) + step) *
@@ -282,11 +258,12 @@ __global__ __launch_bounds__((IsSplitK ? kSplitKWarps : kWarps) * kWarpSize,
     }
     if (row >= 0) p.template finish_row<kWidth>(row, first, values);
   }
+  // 3xTF32 gives NaN where an operand is infinite, or so large that it rounds to infinity.
   if constexpr (kUses3xTf32<T>) {
     if (is_stale || !ballot(isnan(total))) return;
     CVOPS_NO_UNROLL for (int i = 0; i < 4 * 2 * Tiles; ++i) {
       const int row = shuffle(out_row, group + 8 * (i % 4));
-      if (row >= 0) recompute_if_nan(p, row, first + i / 4);
+      if (row >= 0) recompute_if_nan<T>(p, p.unpacked, row, first + i / 4);
     }
   }
 }
@@ -295,7 +272,7 @@ __global__ __launch_bounds__((IsSplitK ? kSplitKWarps : kWarps) * kWarpSize,
 template <int Tiles, bool IsSplitK = false, typename T>
 void launch_gemm(const Context& context, const Convolution<T>& convolution,
                  const Preparation<T>& preparation) {
-  const KSteps steps(convolution.packs);
+  const KSteps steps(convolution.band_packs(8 * Tiles));
   GemmParams<T> p{convolution, preparation.weights, steps,
                   steps.steps_before(convolution.taps + steps.taps_per_step - 1),
                   ceil_div(convolution.columns, 8 * Tiles)};
@@ -309,6 +286,7 @@ void launch_gemm(const Context& context, const Convolution<T>& convolution,
       (p.n_tiles / p.n_tiles_per_block);
   launch(context, implicit_gemm<T, Tiles, IsSplitK>,
          {blocks, (IsSplitK ? kSplitKWarps : kWarps) * kWarpSize}, p);
+  separate_groups<T>(context, p, preparation.weights, 8 * Tiles);
 }
 
 }  // namespace cvops::cuda::implicit_gemm_mma

@@ -18,6 +18,7 @@
 #include "cuda/core/knob.h"
 #include "cuda/core/stage_ring.cuh"
 #include "cuda/sparse/prepare.cuh"
+#include "cuda/sparse/recompute.cuh"
 
 namespace cvops::cuda::implicit_gemm_wgmma {
 
@@ -184,6 +185,8 @@ __device__ __forceinline__ void produce(const Convolution<T>& p, const Tiling& t
     const char* tile_weights =
         reinterpret_cast<const char*>(p.weights) +
         int64_t(tiling.tile_in(wave).n_tile) * p.taps * tiling.slabs_per_tap * kSlabBytes;
+    const int first_pack =
+        p.first_pack_of(tiling.tile_in(wave).n_tile * Columns) + lane % kSlabPacks;
     wait_until_entries_are<kWritten>();
     unsigned panel_taps[kMaxPanels];
     Cursor own{0};  // This is at the lane's slab of the stage.
@@ -191,7 +194,7 @@ __device__ __forceinline__ void produce(const Convolution<T>& p, const Tiling& t
       own.taps |= panel_taps[panel] = header.summaries[wave & kMaxStages].taps_of(panel);
     if (half) own = own.next(tiling.slabs_per_tap);
     do {
-      const int tap = max(own.tap(), 0), pack = own.slab * kSlabPacks + lane % kSlabPacks;
+      const int tap = max(own.tap(), 0), pack = first_pack + own.slab * kSlabPacks;
       const unsigned in_rows = pack < p.packs ? in.in_rows : 0;
       const char* source = reinterpret_cast<const char*>(in.features + pack);
       uint4 quads[kMaxPanels];
@@ -340,7 +343,8 @@ struct WeightLayout {
     const int within = index - int64_t(slab) * columns * kSlabPacks, row = within / kSlabPacks;
     const int pack = swizzled_half_index(row, within % kSlabPacks) % kSlabPacks, tile = row / 8;
     return {int(tap % taps), int(slab % slabs_per_tap) * kSlabPacks + pack,
-            int(tap / taps) * columns + tile / 4 * 32 + row % 8 / 2 * 8 + tile % 4 * 2 + row % 2};
+            int(tap / taps) * columns + tile / 4 * 32 + row % 8 / 2 * 8 + tile % 4 * 2 + row % 2,
+            int(tap / taps) * columns};
   }
 };
 
@@ -353,6 +357,8 @@ Tiling choose_tiling(const Context& context, const Convolution<T>& p, int64_t bu
   Tiling best{};
   double least = INFINITY;
   for (int columns = 128; columns > 0; columns -= 32) {
+    // With groups a narrower tile has fewer slabs, but each tile costs about one slab more.
+    const int slabs_per_tap = ceil_div(p.band_packs(columns), kSlabPacks);
     for (int panels = kMaxPanels; panels > 0; --panels) {
       if (knob("PANELS", panels) != panels || knob("COLUMNS", columns) != columns) continue;
       const int n_tiles = ceil_div(p.columns, columns);
@@ -360,12 +366,12 @@ Tiling choose_tiling(const Context& context, const Convolution<T>& p, int64_t bu
           ceil_div(busy_rows + 1, panels * kPanelSize) * double(n_tiles) / sm_count(context);
       // After a few waves, the light tiles of the last one even out the blocks' shares.
       const double cycles = (waves < 2 ? std::ceil(waves) : waves) *
-                            (kPerStage + panels * (kPerPanel + kPerPanelAndColumn * columns));
+                            (kPerStage + panels * (kPerPanel + kPerPanelAndColumn * columns)) *
+                            (slabs_per_tap + 1);
       if (cycles >= least) continue;
       least = cycles;
-      best = {columns, panels,
-              n_tiles, ceil_div(p.packs, kSlabPacks),
-              0,       ceil_div(p.rows, panels * kPanelSize) * n_tiles};
+      best = {columns,       panels, n_tiles,
+              slabs_per_tap, 0,      ceil_div(p.rows, panels * kPanelSize) * n_tiles};
     }
   }
   return best;
@@ -391,6 +397,7 @@ void launch_gemm(const Context& context, Convolution<T> p, const Preparation<T>&
          {std::min<int64_t>(tiling.tiles, sm_count(context)), (kConsumers + 2) * kThreads,
           size_t(fixed_bytes + tiling.stages * tiling.stage_bytes())},
          p, tiling);
+  separate_groups(context, p, preparation.weights, tiling.columns);
 }
 
 }  // namespace cvops::cuda::implicit_gemm_wgmma

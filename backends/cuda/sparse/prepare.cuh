@@ -54,9 +54,10 @@ struct Preparation {
 };
 
 // Says which weights one pack of a layout holds: those of a tap and an output channel, for the
-// input channels of a pack of features.
+// input channels of a pack of features. The pack counts from the first that the column's tile
+// reads.
 struct WeightPosition {
-  int tap, pack, column;
+  int tap, pack, column, first_column_of_tile;
 };
 
 namespace prepare {
@@ -72,19 +73,21 @@ struct Targets {
   int padded_columns, vote_blocks;
 };
 
-// Returns one pack of weights. Whatever lies beyond them is zero.
+// Returns one pack of weights. Whatever lies beyond them or their group is zero.
 template <typename T>
 __device__ __forceinline__ uint4 read_pack(const Weights& weights, WeightPosition at) {
   constexpr int kWidth = kMaxLoadBytes / sizeof(T);
   alignas(kMaxLoadBytes) T elements[kWidth];
-  const int first = at.pack * kWidth;
-  const int count =
-      at.tap < weights.taps && at.column < weights.columns ? weights.depth - first : 0;
+  const Groups& groups = weights.groups;
+  const int first = (groups.first_pack(at.first_column_of_tile, kWidth) + at.pack) * kWidth -
+                    groups.first_input(at.column);
+  const unsigned depth = at.tap < weights.taps && at.column < weights.columns ? groups.inputs : 0;
   DynamicFloatView<Working<T>>(weights.address, weights.dtype).visit([&](const auto* values) {
     using Stored = std::decay_t<decltype(*values)>;
     for (int i = 0; i < kWidth; ++i)
-      elements[i] =
-          T(i < count ? Working<Stored>(values[weights.index(at.tap, first + i, at.column)]) : 0);
+      elements[i] = T(unsigned(first + i) < depth
+                          ? Working<Stored>(values[weights.index(at.tap, first + i, at.column)])
+                          : 0);
   });
   return *reinterpret_cast<uint4*>(elements);
 }

@@ -23,8 +23,16 @@ struct WgradParams {
   const T *features, *grad;
   int in_channels, out_channels;  // the rows' lengths, padded to whole 16-byte packs
   PairLists lists;
-  Working<T>* sums;  // (split, input channel, output channel)
+  Working<T>* sums;  // (split, input channel of the band, output channel)
   int tiles_per_row, tiles;
+  // A tile of output channels meets a band of the input channels, which without groups is all.
+  Groups groups;
+  int band;
+
+  __device__ __forceinline__ int start_of_band(int first_out_channel) const {
+    constexpr int kWidth = 16 / sizeof(T);
+    return groups.first_pack(first_out_channel, kWidth) * kWidth;
+  }
 };
 
 constexpr int kPairsPerStep = 16;  // in wgrad_mma
@@ -63,18 +71,19 @@ __device__ __forceinline__ void transpose_to_fragment(const ChannelVector<T, Wid
 // 3xTF32 gives NaN for an infinite operand. If this partial sum is NaN, it is computed again by
 // plain multiply-adds.
 __device__ __forceinline__ void recompute_if_nan(const WgradParams<float>& p, int64_t split_index,
-                                                 const PairLists::Split& split, int in_channel,
-                                                 int out_channel) {
-  float* result =
-      p.sums + (split_index * p.in_channels + in_channel) * p.out_channels + out_channel;
-  if (in_channel >= p.in_channels || out_channel >= p.out_channels || !isnan(*result)) return;
+                                                 const PairLists::Split& split, int band_start,
+                                                 int in_channel, int out_channel) {
+  float* result = p.sums + (split_index * p.band + in_channel) * p.out_channels + out_channel;
+  if (in_channel >= min(p.band, p.in_channels - band_start) || out_channel >= p.out_channels ||
+      !isnan(*result))
+    return;
   float sum = 0;
   CVOPS_NO_UNROLL for (int64_t step_start = split.first; step_start < split.end && !isnan(sum);
                        step_start += split.stride) {
     CVOPS_NO_UNROLL for (int64_t k = step_start; k < min(step_start + kPairsPerStep, split.end);
                          ++k) {
       const int2 pair = p.lists.at(k, split);
-      sum = fmaf(p.features[int64_t(pair.x) * p.in_channels + in_channel],
+      sum = fmaf(p.features[int64_t(pair.x) * p.in_channels + band_start + in_channel],
                  p.grad[int64_t(pair.y) * p.out_channels + out_channel], sum);
     }
   }
@@ -104,6 +113,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kResidentBlocks<T, Width>) void 
   const int in_channel = (tile / p.tiles_per_row * 8 + lane / 4) * Width;
   const int tile_out_channel = tile % p.tiles_per_row * 8 * Width,
             out_channel = tile_out_channel + lane % 4 * 2 * Width;
+  const int band_start = p.start_of_band(tile_out_channel);
   const PairLists::Split split = p.lists.split(split_index, kPairsPerStep);
   Working<T> sums[Width / 2][Width][4] = {};
   if constexpr (kHasTensorCores<T>) {
@@ -114,8 +124,8 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kResidentBlocks<T, Width>) void 
     };
     const auto prefetch_rows = [&](int2 pair) {
       for (int i = 0; i < 4; ++i) {
-        features[i] =
-            C::read(p.features, shuffle(pair.x, 4 * i + lane % 4), p.in_channels, in_channel);
+        features[i] = C::read(p.features, shuffle(pair.x, 4 * i + lane % 4), p.in_channels,
+                              band_start + in_channel);
         grads[i] = C::read(p.grad, shuffle(pair.y, 4 * i + lane % 4), p.out_channels,
                            tile_out_channel + lane / 4 * Width);
       }
@@ -139,7 +149,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kResidentBlocks<T, Width>) void 
 #pragma unroll 4
       for (int k = 0; k < kPairsPerStep; ++k) {
         const int2 pair = p.lists.at(first + k, split);
-        const C a = C::read(p.features, pair.x, p.in_channels, in_channel);
+        const C a = C::read(p.features, pair.x, p.in_channels, band_start + in_channel);
         for (int h = 0; h < 2; ++h) {
           const C b = C::read(p.grad, pair.y, p.out_channels, out_channel + h * Width);
           for (int i = 0; i < Width; ++i) {
@@ -159,15 +169,15 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kResidentBlocks<T, Width>) void 
       Row row;
       for (int j = 0; j < Width; ++j) row.elements[j] = sums[i / 2][j][i % 2 * 2 + h];
       const int64_t position =
-          (split_index * p.in_channels + in_channel + i) * p.out_channels + out_channel + h * Width;
-      if (in_channel < p.in_channels && out_channel + h * Width < p.out_channels)
+          (split_index * p.band + in_channel + i) * p.out_channels + out_channel + h * Width;
+      if (in_channel < p.band && out_channel + h * Width < p.out_channels)
         *reinterpret_cast<Row*>(p.sums + position) = row;
       for (const Working<T> value : row.elements) total += value;
     }
   }
   if constexpr (kUses3xTf32<T>) {
-    CVOPS_NO_UNROLL for (int i = 0; i < 2 * Width * Width && isnan(total); ++i)
-        recompute_if_nan(p, split_index, split, in_channel + i % Width, out_channel + i / Width);
+    CVOPS_NO_UNROLL for (int i = 0; i < 2 * Width * Width && isnan(total); ++i) recompute_if_nan(
+        p, split_index, split, band_start, in_channel + i % Width, out_channel + i / Width);
   }
 }
 
@@ -196,6 +206,7 @@ __global__ __launch_bounds__(
   if (warp >= kConsumerWarps) {
     // A lane holds one pair of each of the next two stages, and eight lanes copy a panel's row.
     const int first_pair = (warp - kConsumerWarps) * kWarpSize, channel = lane % kPacks * 8;
+    const int first_input = p.start_of_band(out_channel) + in_channel + channel;
     const int64_t offset = first_pair + lane;
     int2 next = p.lists.at(split.first + offset, split),
          after_next = p.lists.at(split.first + split.stride + offset, split);
@@ -215,7 +226,7 @@ __global__ __launch_bounds__(
         const int own = i + lane / kPacks;
         const unsigned target = stages + ring.stage() * kStageBytes +
                                 swizzled_index(first_pair + own, lane % kPacks) * 16;
-        copy(target, p.features, shuffle(pair.x, own), p.in_channels, in_channel + channel);
+        copy(target, p.features, shuffle(pair.x, own), p.in_channels, first_input);
         copy(target + Panels * kPanelBytes, p.grad, shuffle(pair.y, own), p.out_channels,
              out_channel + channel);
       }
@@ -244,8 +255,8 @@ __global__ __launch_bounds__(
   for (int i = 0; i < Panels * kPanelSize / 2; i += 2) {
     const int row = in_channel + warp * 16 + lane / 4 + i % 4 * 4,
               column = out_channel + i / 4 * 8 + lane % 4 * 2;
-    if (row < p.in_channels && column < p.out_channels)
-      *reinterpret_cast<float2*>(p.sums + (split_index * p.in_channels + row) * p.out_channels +
+    if (row < p.band && column < p.out_channels)
+      *reinterpret_cast<float2*>(p.sums + (split_index * p.band + row) * p.out_channels +
                                  column) = {sums[i], sums[i + 1]};
   }
 #endif
@@ -260,11 +271,11 @@ struct alignas(16) Vector {
 // tap may have hundreds of splits, so where there are many, eight lanes share those and combine by
 // shuffles.
 template <typename A>
-void reduce_splits(const Context& context, const A* partials, int in_channels, int out_channels,
-                   PairLists lists, Weights result) {
+void reduce_splits(const Context& context, const A* partials, int band, int out_channels,
+                   int tile_size, int pack_width, PairLists lists, Weights result) {
   constexpr int kWidth = 16 / sizeof(A);
   const int vectors_per_row = out_channels / kWidth;
-  const int64_t count = int64_t(in_channels) * vectors_per_row;
+  const int64_t count = int64_t(band) * vectors_per_row;
   const int lanes = lists.splits > 16 * lists.taps ? 8 : 1, vectors_per_warp = kWarpSize / lanes;
   for_each(context, lists.taps, ceil_div(count, vectors_per_warp) * kWarpSize,
            [=, vectors = reinterpret_cast<const Vector<A>*>(partials)] __device__(int tap,
@@ -283,11 +294,14 @@ void reduce_splits(const Context& context, const A* partials, int in_channels, i
       for (A& value : sum.at) value += __shfl_xor_sync(kFullMask, value, step);
     }
     const int row = i / vectors_per_row, first = (i - int64_t(row) * vectors_per_row) * kWidth;
-    if (row >= result.depth || lane_id() >= vectors_per_warp) return;
+    if (lane_id() >= vectors_per_warp) return;
+    const Groups& groups = result.groups;
+    const int in_channel = groups.first_pack(first & -tile_size, pack_width) * pack_width + row;
     for (int c = 0; c < kWidth; ++c) {
-      if (first + c < result.columns)
+      const unsigned input = in_channel - groups.first_input(first + c);
+      if (first + c < result.columns && input < groups.inputs)
         DynamicFloatView<A>(result.address, result.dtype)
-            .set(result.index(tap, row, first + c), sum.at[c]);
+            .set(result.index(tap, input, first + c), sum.at[c]);
     }
   });
 }
@@ -345,7 +359,7 @@ int count_splits(const Tensor& rulebook, int tiles, int64_t tasks_per_wave) {
 // This is weight_gradient by itself, for a `result` (K, I, O).
 CVOPS_KERNEL(sparse_weight_gradient, const Context& context, Arg<kFloat, 2> features,
              Arg<kSame, 2> grad, Arg<kInt32, 2> rulebook, Arg<kSame, 3> result) {
-  weight_gradient(context, features, grad, rulebook, {}, false, result, false);
+  weight_gradient(context, features, grad, rulebook, {}, false, result, false, 1);
 }
 
 CVOPS_CONSTANT(rows_per_pair_segment, kSegmentRows);
@@ -354,7 +368,7 @@ CVOPS_CONSTANT(rows_per_pair_segment, kSegmentRows);
 
 void weight_gradient(const Context& context, const Tensor& features, const Tensor& grad,
                      const Tensor& rulebook, Tensor pair_lists, bool has_pair_lists,
-                     const Tensor& result, bool outputs_first) {
+                     const Tensor& result, bool outputs_first, int64_t group_count) {
   if (rulebook.numel() == 0) return fill_with_zeros(context, result);
   if (rulebook.numel() > INT_MAX)
     reject("a weight's gradient is over 2^31 pairs or more; split the batch");
@@ -363,18 +377,24 @@ void weight_gradient(const Context& context, const Tensor& features, const Tenso
     reject("pair_lists has the wrong size for the rulebook");
   // The kernels write along `out_channels`. If the result's input channels are the adjacent ones,
   // they compute its transpose, for which the two operands change places.
-  Weights matrices(result, outputs_first);
+  Weights matrices(result, outputs_first, group_count);
   if (outputs_first) matrices.transpose();
   const Tensor &left = outputs_first ? grad : features, &right = outputs_first ? features : grad;
   const int in_channels = left.sizes[1], out_channels = right.sizes[1];
   dispatch_float_type(features.dtype, [&](auto stored) {
     using T = decltype(stored);
-    const Variant<T> v = variant_for<T>(context, in_channels, out_channels);
+    // With groups, a tile is no wider than one of them, or than a cache line.
+    constexpr int kPackWidth = 16 / sizeof(T), kLineWidth = 128 / sizeof(T);
+    const Groups& groups = matrices.groups;
+    const Variant<T> v =
+        variant_for<T>(context, std::min(in_channels, std::max(groups.inputs, kLineWidth)),
+                       std::min(out_channels, std::max(groups.outputs, kLineWidth)));
+    const int band = std::min(in_channels, groups.band_packs(v.tile_size, kPackWidth) * kPackWidth);
     const int tiles_per_row = ceil_div(out_channels, v.tile_size),
-              tiles = ceil_div(in_channels, v.tile_size) * tiles_per_row;
+              tiles = ceil_div(band, v.tile_size) * tiles_per_row;
     const int splits = count_splits(rulebook, std::max(tiles, 1),
                                     sm_count(context) * v.resident_blocks * v.tasks_per_block);
-    Tensor sums = Tensor::dense(working_dtype(grad.dtype), {splits, in_channels, out_channels});
+    Tensor sums = Tensor::dense(working_dtype(grad.dtype), {splits, band, out_channels});
     context.allocate({&sums, &pair_lists});
     PairLists lists = pair_lists_in(pair_lists, rulebook, splits);
     if (!has_pair_lists) fill_pair_lists(context, rulebook, features.sizes[0], lists);
@@ -382,9 +402,9 @@ void weight_gradient(const Context& context, const Tensor& features, const Tenso
     launch(context, v.kernel,
            {ceil_div(int64_t(splits) * tiles, v.tasks_per_block), v.threads, v.shared_bytes},
            WgradParams<T>{left.data<T>(), right.data<T>(), in_channels, out_channels, lists,
-                          sums.data<Working<T>>(), tiles_per_row, tiles});
-    reduce_splits(context, sums.data<const Working<T>>(), in_channels, out_channels, lists,
-                  matrices);
+                          sums.data<Working<T>>(), tiles_per_row, tiles, groups, band});
+    reduce_splits(context, sums.data<const Working<T>>(), band, out_channels, v.tile_size,
+                  kPackWidth, lists, matrices);
   });
 }
 
