@@ -74,10 +74,11 @@ class UNet(nn.Module):
 
 
 def scanned_rooms(count: int, voxel: float) -> SparseConvTensor:
-    voxelize = cvops.Voxelization([voxel] * 3, (-0.2, -0.2, -0.2, 8.2, 7.2, 2.8), 0, 10**6)
+    voxelize = cvops.Voxelization([voxel] * 3, (-4.2, -3.7, -1.5, 4.2, 3.7, 1.5), 0, 10**6)
     cells = (nn.functional.pad(voxelize(room(150_000))[1], (1, 0), value=i) for i in range(count))
     indices = torch.cat(list(cells))
-    shape = voxelize.grid_size.tolist()[::-1]
+    # Each level halves the grid, so its sides are rounded up for no site to be lost.
+    shape = [side + -side % 2**LEVELS for side in voxelize.grid_size.tolist()[::-1]]
     return SparseConvTensor(torch.randn(len(indices), 6), indices, shape, count)
 
 
