@@ -34,13 +34,14 @@ __device__ __forceinline__ void cp_async_row(bool is_needed, unsigned target, co
 class StageRing {
  public:
   // Every thread of the block constructs one, which synchronises them. A stage is full after
-  // `arrivals` calls of `commit_copies` and `expect_bytes`, once their copies have landed.
-  __device__ __forceinline__ StageRing(void* barriers, int stages, int arrivals, int consumer_warps)
+  // `arrivals` calls of `commit_copies`, `expect_bytes` and `commit_stores`, once their copies have
+  // landed. It is empty after `releases` calls of `release`.
+  __device__ __forceinline__ StageRing(void* barriers, int stages, int arrivals, int releases)
       : barriers_(__cvta_generic_to_shared(barriers)), stages_(stages) {
     if (threadIdx.x < 2 * stages) {
       asm volatile("mbarrier.init.shared.b64 [%0], %1; fence.proxy.async.shared::cta;" ::"r"(
                        barriers_ + 8 * threadIdx.x),
-                   "r"(threadIdx.x % 2 ? consumer_warps : arrivals)
+                   "r"(threadIdx.x % 2 ? releases : arrivals)
                    : "memory");
     }
     __syncthreads();
@@ -70,24 +71,32 @@ class StageRing {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(full()) : "memory");
     advance();
   }
+  // Arrives after this thread's ordinary stores to the stage, and moves on.
+  __device__ __forceinline__ void commit_stores() {
+    arrive(full());
+    advance();
+  }
   __device__ __forceinline__ static void finish_copies() {
     asm volatile("cp.async.wait_all;" ::: "memory");
   }
 
-  // ---- For consumers, whose warps call these as a whole
+  // ---- For consumers
 
-  __device__ __forceinline__ void wait_until_full() const {
-    wait(full(), phase_);
+  __device__ __forceinline__ void wait_until_full() const { wait(full(), phase_); }
+
+  // The whole warp calls this, before wgmma reads the stage.
+  __device__ __forceinline__ void wait_until_full_for_wgmma() const {
+    wait_until_full();
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncwarp();
   }
 
-  // Hands a stage back to the producers, once the warp's products have read it.
-  __device__ __forceinline__ void release(int stage) const {
+  __device__ __forceinline__ void release(int stage) const { arrive(empty(stage)); }
+
+  // Releases a stage once for the whole warp.
+  __device__ __forceinline__ void release_for_warp(int stage) const {
     __syncwarp();
-    if (lane_id() == 0) {
-      asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(empty(stage)) : "memory");
-    }
+    if (lane_id() == 0) release(stage);
   }
 
   __device__ __forceinline__ void advance() {
@@ -100,6 +109,9 @@ class StageRing {
   }
   __device__ __forceinline__ unsigned empty(int stage) const {
     return barriers_ + stage * kBarrierBytesPerStage + 8;
+  }
+  __device__ __forceinline__ static void arrive(unsigned barrier) {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
   }
   __device__ __forceinline__ static void wait(unsigned barrier, unsigned phase) {
     asm volatile(

@@ -81,7 +81,8 @@ void multiply(const Context& context, Product product) {
         product.weights,
         {View(product.bias), View(product.mean), View(product.variance), View(product.norm_weight),
          View(product.norm_bias), Working<T>(product.eps)},
-        {product.indices, product.expected_indices}};
+        {product.indices, product.expected_indices},
+        features.dtype};
     choose_and_launch<T>(context, p, preparation, output.sizes[0] * product.busy_share);
   });
 }

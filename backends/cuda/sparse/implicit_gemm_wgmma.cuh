@@ -24,7 +24,7 @@ namespace cvops::cuda::implicit_gemm_wgmma {
 
 using namespace warpgroup;
 // A set of taps is a 32-bit mask, which limits their number.
-constexpr int kMaxTaps = kWarpSize, kMaxPanels = 4, kMaxStages = 7, kConsumers = 2;
+constexpr int kMaxTaps = kWarpSize, kMaxPanels = 4, kMaxStages = 8, kSummaries = 4, kConsumers = 2;
 constexpr int kSlabPacks = 4, kSlabRowBytes = kSlabPacks * kMaxLoadBytes;
 // In each warpgroup, a warp serves 16 rows of every panel.
 constexpr int kWarps = kThreads / kWarpSize, kWarpRows = kPanelSize / kWarps;
@@ -45,9 +45,9 @@ struct alignas(16) TileSummary {
 // The start of shared memory. The tile's entries follow it, and then the stages. A stage has a
 // panel of input rows for each panel of the tile, and then two slabs of weights.
 struct Header {
-  // Every tile takes a stage, so the planner is never more than kMaxStages tiles ahead.
-  TileSummary summaries[kMaxStages + 1];
-  char barriers[kMaxStages * kBarrierBytesPerStage];
+  TileSummary summaries[kSummaries];  // a ring of their own
+  char summary_barriers[kSummaries * kBarrierBytesPerStage];
+  char stage_barriers[kMaxStages * kBarrierBytesPerStage];
 };
 
 struct Tiling {
@@ -116,8 +116,8 @@ __device__ __forceinline__ int* entries_of_warp(Header& header, int taps) {
 // The planner's loop. It has a lane for each tap, and holds the next tile's entries in registers
 // until the producer is done with the last one's.
 template <typename T>
-__device__ __forceinline__ void plan(const Convolution<T>& p, const Tiling& tiling,
-                                     Header& header) {
+__device__ __forceinline__ void plan(const Convolution<T>& p, const Tiling& tiling, Header& header,
+                                     StageRing summaries) {
   const int warp = threadIdx.x / kWarpSize % kWarps, lane = lane_id();
   const GatherSource in = p.gather_source();
   const int* lane_rulebook = in.rulebook + lane;
@@ -142,30 +142,33 @@ __device__ __forceinline__ void plan(const Convolution<T>& p, const Tiling& tili
     }
     load_rows(wave + 1);
     unsigned taps = 0, bad_rows = 0;  // Lane i has those of panel i.
+    int lowest = -1;
 #pragma unroll
     for (int panel = 0; panel < kMaxPanels; ++panel) {
       unsigned lowest_row = ~0u;
-      int lowest = -1;
       for (const int entry : entries[panel])
         lowest_row = min(lowest_row, unsigned(entry)), lowest = min(lowest, entry);
       const unsigned panel_taps = ballot(lowest_row < in.in_rows);
       if (lane == panel) taps = panel_taps;
-      if (!ballot(lowest < -1) || p.is_mirrored) continue;
-      unsigned bad = 0;
-      for (int i = 0; i < kWarpRows; ++i) bad |= (entries[panel][i] < -1) << i;
-      bad = __reduce_or_sync(kFullMask, bad);
-      if (lane == panel) bad_rows = bad;
     }
 
     if (wave > 0) wait_until_entries_are<kFree>();
-    TileSummary& summary = header.summaries[wave & kMaxStages];
-    if (lane < kMaxPanels) summary.taps[lane][warp] = taps, summary.bad_rows[lane][warp] = bad_rows;
 #pragma unroll
     for (int i = 0; i < kMaxPanels * kWarpRows; i += 4) {
       const int* quad = entries[i / kWarpRows] + i % kWarpRows;
       if (lane < p.taps)
         *reinterpret_cast<int4*>(lane_entries + i) = {quad[0], quad[1], quad[2], quad[3]};
     }
+    if (ballot(lowest < -1) && !p.is_mirrored) {
+      CVOPS_NO_UNROLL for (int i = 0; i < kMaxPanels * kWarpRows; ++i) {
+        const bool is_bad = ballot(lane < p.taps && lane_entries[i] < -1);
+        if (lane == i / kWarpRows) bad_rows |= is_bad << i % kWarpRows;
+      }
+    }
+    summaries.wait_until_empty();
+    TileSummary& summary = header.summaries[summaries.stage()];
+    if (lane < kMaxPanels) summary.taps[lane][warp] = taps, summary.bad_rows[lane][warp] = bad_rows;
+    summaries.commit_stores();
     say_entries_are<kWritten>();
   }
 }
@@ -191,7 +194,7 @@ __device__ __forceinline__ void produce(const Convolution<T>& p, const Tiling& t
     unsigned panel_taps[kMaxPanels];
     Cursor own{0};  // This is at the lane's slab of the stage.
     for (int panel = 0; panel < kMaxPanels; ++panel)
-      own.taps |= panel_taps[panel] = header.summaries[wave & kMaxStages].taps_of(panel);
+      own.taps |= panel_taps[panel] = header.summaries[wave % kSummaries].taps_of(panel);
     if (half) own = own.next(tiling.slabs_per_tap);
     do {
       const int tap = max(own.tap(), 0), pack = first_pack + own.slab * kSlabPacks;
@@ -233,7 +236,8 @@ __device__ __forceinline__ void produce(const Convolution<T>& p, const Tiling& t
 // The loop of a consumer warpgroup, which takes every second panel of each tile.
 template <int Columns, typename T>
 __device__ __forceinline__ void consume(const Convolution<T>& p, const Tiling& tiling,
-                                        const Header& header, unsigned stages, StageRing ring) {
+                                        const Header& header, unsigned stages, StageRing ring,
+                                        StageRing summaries) {
   constexpr int kOwnPanels = kMaxPanels / kConsumers, kStepBytes = 16 * sizeof(T);
   // The shuffles show the compiler that a warp agrees on a value, which wgmma needs of its
   // operands.
@@ -247,8 +251,8 @@ __device__ __forceinline__ void consume(const Convolution<T>& p, const Tiling& t
       rows[i] = row_in(p, tiling, tile, consumer + kConsumers * i);
     float sums[kOwnPanels][Columns / 2] = {};
 
-    ring.wait_until_full();
-    const TileSummary& summary = header.summaries[wave & kMaxStages];
+    summaries.wait_until_full();
+    const TileSummary& summary = header.summaries[summaries.stage()];
     Cursor cursor{
         __reduce_or_sync(kFullMask, summary.taps[lane / kWarps % kMaxPanels][lane % kWarps])};
     unsigned panel_taps[kOwnPanels], bad_rows[kOwnPanels];
@@ -257,10 +261,13 @@ __device__ __forceinline__ void consume(const Convolution<T>& p, const Tiling& t
       panel_taps[i] = __reduce_or_sync(kFullMask, summary.taps[panel][lane % kWarps]);
       bad_rows[i] = is_stale ? ~0u : summary.bad_rows[panel][warp];
     }
+    summaries.release(summaries.stage());
+    summaries.advance();
     for (auto& panel_sums : sums) pin(panel_sums);
     // A stage is released one turn late, so that the tensor cores work while the warps wait.
     int last_stage = -1;
-    CVOPS_NO_UNROLL for (;; ring.wait_until_full()) {
+    CVOPS_NO_UNROLL do {
+      ring.wait_until_full_for_wgmma();
       const unsigned stage = stages + ring.stage() * tiling.stage_bytes();
       const uint64_t inputs = depth_along_rows(stage + consumer * kPanelBytes);
       const uint64_t weights = depth_along_rows<kSlabRowBytes>(stage + tiling.panels * kPanelBytes);
@@ -281,14 +288,14 @@ __device__ __forceinline__ void consume(const Convolution<T>& p, const Tiling& t
         }
       }
       runs >= 2 ? wgmma_wait<2>() : runs == 1 ? wgmma_wait<1>() : wgmma_wait<0>();
-      if (last_stage >= 0) ring.release(last_stage);
+      if (last_stage >= 0) ring.release_for_warp(last_stage);
       last_stage = ring.stage();
       ring.advance();
-      if (!cursor.taps) break;
     }
+    while (cursor.taps);
     wgmma_wait();
     for (auto& panel_sums : sums) pin(panel_sums);
-    ring.release(last_stage);
+    ring.release_for_warp(last_stage);
 
     // A lane has eight adjacent channels of every 32, for two rows of each panel.
 #pragma unroll
@@ -315,18 +322,19 @@ __global__ __launch_bounds__((kConsumers + 2) * kThreads,
   Header& header = *reinterpret_cast<Header*>(memory);
   const unsigned stages =
       aligned_start(reinterpret_cast<int*>(&header + 1) + kWarps * p.taps * kEntriesPerTap);
-  const StageRing ring(header.barriers, tiling.stages, kThreads + 2, kConsumers * kWarps);
+  const StageRing ring(header.stage_barriers, tiling.stages, kThreads + 2, kConsumers * kWarps);
+  const StageRing summaries(header.summary_barriers, kSummaries, kThreads, kConsumers * kThreads);
   // Every thread starts with 128 registers, and the consumers take those that the others give up.
   const int role = shuffle(threadIdx.x / kThreads, 0);
   if (role < kConsumers) {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 176;");
-    consume<Columns>(p, tiling, header, stages, ring);
+    consume<Columns>(p, tiling, header, stages, ring, summaries);
   } else if (role == kConsumers) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 64;");
     produce<Columns>(p, tiling, header, stages, ring);
   } else {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 96;");
-    plan(p, tiling, header);
+    plan(p, tiling, header, summaries);
   }
 #endif
 }

@@ -39,7 +39,7 @@ __global__ void make_tap_mask_keys(const int* rulebook, int64_t rows, int taps,
   rulebook += (row - lane) * taps;
   unsigned mask = 0;
   for (int first = 0, lane_tap = order.tap_of_bit[lane]; first < taps; first += kWarpSize) {
-#pragma unroll
+#pragma unroll 16
     for (int i = 0; i < kWarpSize; ++i) {
       const int in_row = __ldg(rulebook + min(i, last) * taps + min(first + lane_tap, taps - 1));
       const unsigned lanes = ballot((first + lane_tap < taps) & (in_row >= 0));

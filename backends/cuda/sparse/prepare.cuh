@@ -51,6 +51,7 @@ struct Preparation {
   Weights weights;
   ChannelTerms<Working<T>> terms;
   IndexComparison comparison;
+  Dtype features_dtype;
 };
 
 // Says which weights one pack of a layout holds: those of a tap and an output channel, for the
@@ -75,13 +76,18 @@ struct Targets {
 
 // Returns one pack of weights. Whatever lies beyond them or their group is zero.
 template <typename T>
-__device__ __forceinline__ uint4 read_pack(const Weights& weights, WeightPosition at) {
+__device__ __forceinline__ uint4 read_pack(const Weights& weights, WeightPosition at,
+                                           bool needs_no_rounding) {
   constexpr int kWidth = kMaxLoadBytes / sizeof(T);
   alignas(kMaxLoadBytes) T elements[kWidth];
   const Groups& groups = weights.groups;
   const int first = (groups.first_pack(at.first_column_of_tile, kWidth) + at.pack) * kWidth -
                     groups.first_input(at.column);
   const unsigned depth = at.tap < weights.taps && at.column < weights.columns ? groups.inputs : 0;
+  if (first >= 0 && first + kWidth <= depth && weights.depth_stride == 1 && needs_no_rounding) {
+    const T* run = static_cast<const T*>(weights.address) + weights.index(at.tap, first, at.column);
+    if (uintptr_t(run) % kMaxLoadBytes == 0) return __ldg(reinterpret_cast<const uint4*>(run));
+  }
   DynamicFloatView<Working<T>>(weights.address, weights.dtype).visit([&](const auto* values) {
     using Stored = std::decay_t<decltype(*values)>;
     for (int i = 0; i < kWidth; ++i)
@@ -113,7 +119,9 @@ __global__ __launch_bounds__(kThreads) void prepare_gemm(const __grid_constant__
     return;
   }
   const int64_t i = int64_t(blockIdx.x - targets.vote_blocks) * kThreads + threadIdx.x;
-  if (i < targets.weight_packs) targets.weights[i] = read_pack<T>(p.weights, layout.position(i));
+  if (i < targets.weight_packs)
+    targets.weights[i] =
+        read_pack<T>(p.weights, layout.position(i), p.weights.dtype == p.features_dtype);
   if (i >= targets.padded_columns) return;
   const ChannelTerms<Working<T>>& terms = p.terms;
   const int64_t column = min(i, p.weights.columns - 1);

@@ -237,7 +237,7 @@ __global__ __launch_bounds__(
 
   float sums[Panels * kPanelSize / 2] = {};
   CVOPS_NO_UNROLL for (int64_t first = split.first; first < split.end; first += split.stride) {
-    ring.wait_until_full();
+    ring.wait_until_full_for_wgmma();
     const unsigned stage = stages + ring.stage() * kStageBytes;
     wgmma_begin();
 #pragma unroll
@@ -248,7 +248,7 @@ __global__ __launch_bounds__(
     wgmma_end();
     wgmma_wait();
     pin(sums);
-    ring.release(ring.stage());
+    ring.release_for_warp(ring.stage());
     ring.advance();
   }
 #pragma unroll
