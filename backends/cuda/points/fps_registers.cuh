@@ -11,6 +11,9 @@
 // tie, as on a lattice, the next few samples are likely to be in different groups.
 #pragma once
 
+#include <cstdlib>
+
+#include "cuda/core/copy.h"
 #include "cuda/points/fps_batches.cuh"
 
 namespace cvops::cuda::fps_registers {
@@ -60,6 +63,11 @@ struct alignas(16) Nominee {
   }
 };
 
+// Without clusters, a nominee crosses global memory as four words. The top bit of each is a stamp,
+// which flips whenever its buffer is used again, so a word needs no fence.
+constexpr int kWordsPerNominee = 4;
+static_assert(kMaxGroups * kWordsPerNominee == kThreads);
+
 // Each group sends its nominee to the shared memory of every block in its cluster. Even and odd
 // rounds use separate buffers, so a round waits only once.
 struct Mailboxes {
@@ -88,10 +96,34 @@ struct Mailboxes {
   // only __syncthreads. A cluster uses st.async to distributed shared memory, and an mbarrier that
   // counts the bytes received.
   __device__ __forceinline__ void exchange(int blocks, int round, Groups groups, int thread,
-                                           const Nominee& nominee) {
+                                           const Nominee& nominee, volatile uint64_t* words) {
     Nominee& destination = nominees[round % 2][thread >> groups.bits];
     if (blocks == 1) {
       if (groups.lane_in_group() == 0) destination = nominee;
+      return __syncthreads();
+    }
+    if (words) {
+      words += round % 2 * kThreads;
+      const uint64_t stamp = uint64_t(~round >> 1 & 1) << 63;
+      const int part = groups.lane_in_group();
+      const float* xyz = nominee.point.coords;
+      const uint64_t z = bits_of(xyz[2]);
+      const uint64_t sent = part == 0   ? nominee.key
+                            : part == 1 ? nominee.bound
+                            : part == 2 ? bits_of(xyz[0]) | (z & 0xffff) << 32
+                                        : bits_of(xyz[1]) | z >> 16 << 32;
+      if (part < kWordsPerNominee)
+        words[(thread >> groups.bits) * kWordsPerNominee + part] = sent | stamp;
+      uint64_t word = 0;
+      if (threadIdx.x < groups.count * kWordsPerNominee) {
+        do word = words[threadIdx.x] ^ stamp;
+        while (word >> 63);
+      }
+      const uint64_t next = __shfl_down_sync(kFullMask, word, 1);
+      auto* halves = reinterpret_cast<ulonglong2*>(nominees[round % 2]);
+      if (threadIdx.x % 4 == 0) halves[threadIdx.x / 2] = {word, next};
+      if (threadIdx.x % 4 == 2)
+        halves[threadIdx.x / 2] = {unsigned(word) | next << 32, word >> 32 | next >> 32 << 16};
       return __syncthreads();
     }
 #if __CUDA_ARCH__ >= 900
@@ -147,12 +179,14 @@ struct Election {
 // a GPU with 99 KB.
 template <int MaxSlots, typename Batch>
 __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int num_dims, Batch batch,
-                                                       int slots, int blocks, int* samples) {
+                                                       int slots, int blocks, int* samples,
+                                                       int64_t first_cloud, uint64_t* words) {
   extern __shared__ float4 memory[];
   Mailboxes& mailboxes = *reinterpret_cast<Mailboxes*>(memory);
   auto* copies = reinterpret_cast<Point<float>*>(&mailboxes + 1);
   const auto [first_row, first_sample, count, num_samples, tie_break] =
-      batch.job(blockIdx.x / blocks);
+      batch.job(first_cloud + blockIdx.x / blocks);
+  if (words) words += (first_cloud + blockIdx.x / blocks) * 2 * kThreads;
   if constexpr (Batch::kIsRagged) {
     if (num_samples == 0) return;
     slots = ceil_div<int>(tie_break.positions(), blocks * kThreads);
@@ -171,7 +205,7 @@ __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int nu
     min_distance[slot] = index < count && points[slot].is_finite() ? INFINITY : 0;
     if (slot > 0 && slot < slots) copies[(slot - 1) * kThreads + threadIdx.x] = points[slot];
   }
-  mailboxes.init(blocks);
+  mailboxes.init(words ? 1 : blocks);
 
   const auto for_each_slot = [&](auto body) {
 #pragma unroll
@@ -204,7 +238,8 @@ __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int nu
         key_of(runner_up, runner_up == farthest ? ~groups.ticket_of(thread, best_slot + 1) : ~0u);
     mailboxes.exchange(blocks, round, groups, thread,
                        {best_key, warp_max(own_key == best_key ? next_key : own_key),
-                        own_best.from_lane(groups.lane_of(~unsigned(best_key)))});
+                        own_best.from_lane(groups.lane_of(~unsigned(best_key)))},
+                       words);
 
     const Nominee* nominees = mailboxes.nominees[round % 2];
     Election election{nominees[lane], nominees[lane + kWarpSize]};
@@ -223,8 +258,9 @@ __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int nu
   }
   // The loop stored tickets, which now become indices. If it stopped because all distances were 0,
   // point 0 fills the rest.
-  mailboxes.cluster_sync(blocks);
-  for (int i = thread; i < num_samples; i += blocks * kThreads)
+  mailboxes.cluster_sync(words ? 1 : blocks);
+  if (thread >= kThreads) return;
+  for (int i = thread; i < num_samples; i += kThreads)
     samples[i] =
         i > 0 && i < taken ? tie_break.index_at(groups.position_of(__ldcg(samples + i))) : 0;
 }
@@ -235,47 +271,60 @@ class Layout {
   explicit Layout(const Context& context)
       : max_slots(std::min<int>(
             kMaxSlots, (max_shared_bytes(context) - sizeof(Mailboxes)) / kBytesPerSlot + 1)),
+        has_clusters_(compiled_architecture(context) >= 90 && !getenv("K_MAIL")),
         // Clusters cannot use every SM, so only seven eighths of them are counted.
-        sms_(sm_count(context) * 7 / 8) {
-    cudaFuncAttributes compiled;
-    check(cudaFuncGetAttributes(&compiled, fps_kernel<kMaxSlots, EqualBatch>));
-    max_cluster_ = compiled.ptxVersion >= 90 ? kLargestCluster : 1;
-  }
+        sms_(has_clusters_ ? sm_count(context) * 7 / 8 : sm_count(context)) {}
 
   // Returns how many blocks should share each of `clouds` clouds of `total_slots` times kThreads
   // positions, or 0 if they are too large.
   int blocks_for(int64_t clouds, int64_t total_slots) const {
-    if (total_slots > max_slots * max_cluster_) return 0;
+    if (total_slots > max_slots * kLargestCluster) return 0;
     // If a thread's slots fit in one update, further blocks only add to the cost of an exchange.
-    const int useful_blocks = total_slots > kSlotsAtOnce ? max_cluster_ : 1;
+    const int useful_blocks =
+        total_slots > (has_clusters_ ? kSlotsAtOnce : 4 * kSlotsAtOnce) ? kLargestCluster : 1;
     return std::max(ceil_div(total_slots, max_slots),
                     std::min<int64_t>(sms_ / clouds, useful_blocks));
   }
 
-  static Grid grid(int64_t clouds, int blocks, int slots) {
-    Grid grid{clouds * blocks, kThreads, sizeof(Mailboxes) + (slots - 1) * kBytesPerSlot};
-    grid.cluster = blocks;
-    return grid;
+  // Returns false if the GPU refuses to run a cloud's blocks at the same time.
+  template <typename Kernel, typename Batch>
+  bool try_run(const Context& context, Kernel kernel, const Tensor& points, Batch batch,
+               int64_t clouds, int blocks, int slots, int* samples) const {
+    Grid grid{0, kThreads, sizeof(Mailboxes) + (slots - 1) * kBytesPerSlot};
+    grid.cluster = has_clusters_ ? blocks : 1, grid.is_cooperative = grid.cluster < blocks;
+    Tensor words = Tensor::dense(Dtype::int64, {clouds, 2, kThreads});
+    if (grid.is_cooperative) context.allocate({&words}), fill_with_zeros(context, words);
+    const int64_t at_once = grid.is_cooperative ? std::max(sms_ / blocks, 1) : clouds;
+    for (int64_t first = 0; first < clouds; first += at_once) {
+      grid.blocks = std::min(at_once, clouds - first) * blocks;
+      if (!try_launch(context, kernel, grid, points.data<const float>(),
+                      int(points.sizes[points.dims - 1]), batch, slots, blocks, samples, first,
+                      grid.is_cooperative ? words.data<uint64_t>() : nullptr))
+        return false;
+    }
+    return true;
   }
 
   const int max_slots;
 
  private:
   static constexpr int kBytesPerSlot = kThreads * sizeof(Point<float>);
-  int sms_, max_cluster_;
+  bool has_clusters_;
+  int sms_;
 };
 
-// Runs the kernel and returns true, or returns false if the clouds are too large for it.
+// Runs the kernel and returns true, or returns false if the clouds are too large for it or
+// the launch is refused.
 inline bool run(const Context& context, const Tensor& cloud, const Tensor& samples) {
   const EqualBatch batch(cloud.sizes[1], samples.sizes[1]);
   const int64_t total_slots = ceil_div(batch.tie_break.positions(), kThreads);
-  const int blocks = Layout(context).blocks_for(cloud.sizes[0], total_slots);
+  const Layout layout(context);
+  const int blocks = layout.blocks_for(cloud.sizes[0], total_slots);
   if (blocks == 0) return false;
   const int slots = ceil_div(total_slots, blocks);
-  launch(context, slots <= 8 ? fps_kernel<8, EqualBatch> : fps_kernel<kMaxSlots, EqualBatch>,
-         Layout::grid(cloud.sizes[0], blocks, slots), cloud.data<const float>(),
-         int(cloud.sizes[2]), batch, slots, blocks, samples.data<int>());
-  return true;
+  return layout.try_run(context,
+                        slots <= 8 ? fps_kernel<8, EqualBatch> : fps_kernel<kMaxSlots, EqualBatch>,
+                        cloud, batch, cloud.sizes[0], blocks, slots, samples.data<int>());
 }
 
 // Samples the clouds of up to some size, and returns that size. If the largest clouds are likely
@@ -292,10 +341,9 @@ inline int64_t run(const Context& context, const Tensor& points, RaggedBatch bat
   const int slots =
       std::min<int64_t>(layout.max_slots, ceil_div(slots_for(batch.clouds.rows), blocks));
   batch.max_count = slots * blocks * kThreads / kRounding * kRounding;
-  launch(context, fps_kernel<kMaxSlots, RaggedBatch>,
-         Layout::grid(batch.clouds.count, blocks, slots), points.data<const float>(),
-         int(points.sizes[1]), batch, slots, blocks, samples);
-  return batch.max_count;
+  const bool has_run = layout.try_run(context, fps_kernel<kMaxSlots, RaggedBatch>, points, batch,
+                                      batch.clouds.count, blocks, slots, samples);
+  return has_run ? batch.max_count : 0;
 }
 
 }  // namespace cvops::cuda::fps_registers
