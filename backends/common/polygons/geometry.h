@@ -96,6 +96,11 @@ CVOPS_INLINE double intersection_area(const Polygon<MaxCorners>& a, const Quadri
   return sum > terms * kRoundingError ? sum : 0;
 }
 
+CVOPS_INLINE double iou_of(double inter_area, double first, double second) {
+  if (first < kMinArea || second < kMinArea || !(inter_area > 0)) return 0;
+  return min_of(inter_area / max_of(first + second - inter_area, 0.0), 1.0);
+}
+
 // Calls add(corner, gradient) with contributions to the derivative of the intersection's area by
 // the corners of `a`. A moving edge changes the area only along its parts that are inside `b`.
 // Parts that lie on the boundary of `b` count as inside if `is_closed`.

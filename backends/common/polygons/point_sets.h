@@ -45,11 +45,6 @@ struct alignas(16) BoundingBox {
   }
 };
 
-CVOPS_INLINE double iou_of(double inter_area, double first, double second) {
-  const bool is_flat = first < kMinArea || second < kMinArea;
-  return is_flat ? 0 : min_of(boxes::ratio(inter_area, first, second, true, 0.0), 1.0);
-}
-
 // Computes the IoU of each point set's convex hull with each quadrilateral. `pointsets` is (N, 18),
 // `polygons` is (K, 8) and `result` is (N, K), all contiguous.
 //
@@ -58,6 +53,10 @@ CVOPS_INLINE double iou_of(double inter_area, double first, double second) {
 // sets, which mostly touch the same quadrilaterals, so a warp diverges little.
 CVOPS_KERNEL(convex_iou, const Context& context, Arg<kPortable, 2> pointsets,
              Arg<kPortable, 2> polygons, Arg<kSame, 2> result) {
+#ifdef __CUDACC__
+  if (float32::are_narrow(pointsets, polygons))
+    return float32::convex_iou(context, pointsets, polygons, result);
+#endif
   const Coordinates sets(pointsets), corners(polygons), ious(result);
   const int64_t rows = result.sizes[0], columns = result.sizes[1];
   Tensor all_hulls = Tensor::dense(Dtype::uint8, {rows, sizeof(Hull<9>)});
@@ -90,7 +89,13 @@ CVOPS_KERNEL(convex_iou, const Context& context, Arg<kPortable, 2> pointsets,
 CVOPS_KERNEL(convex_giou, const Context& context, Arg<kPortable, 2> pointsets,
              Arg<kPortable, 2> polygons, Arg<kSame, 1> result, Arg<kSame, 2> gradient) {
   const Coordinates sets(pointsets), corners(polygons), gious(result), gradients(gradient);
+#ifdef __CUDACC__
+  const float32::ConvexGiou in_float32{pointsets, polygons, result, gradient};
+#endif
   for_each_heavy(context, result.numel(), [=] CVOPS_DEVICE(int64_t row) {
+#ifdef __CUDACC__
+    if (in_float32(row)) return;
+#endif
     const Point origin = first_point(sets, row);
     Point set_points[9], all[13], sums[13] = {};
     double giou = 0;
@@ -138,7 +143,13 @@ CVOPS_KERNEL(convex_giou, const Context& context, Arg<kPortable, 2> pointsets,
 CVOPS_KERNEL(min_area_polygons, const Context& context, Arg<kPortable, 2> pointsets,
              Arg<kSame, 2> result) {
   const Coordinates sets(pointsets), corners(result);
+#ifdef __CUDACC__
+  const float32::MinAreaPolygon in_float32{pointsets, result};
+#endif
   for_each_heavy(context, result.sizes[0], [=] CVOPS_DEVICE(int64_t row) {
+#ifdef __CUDACC__
+    if (in_float32(row)) return;
+#endif
     Point points[9], origin = first_point(sets, row), low{0, 0}, high = low, direction = low;
     if (!read_points<9>(sets, row, origin, points)) {
       origin = {0, 0};
@@ -172,7 +183,13 @@ CVOPS_KERNEL(min_area_polygons, const Context& context, Arg<kPortable, 2> points
 
 // The even-odd (ray casting) test. A point on the boundary is outside.
 template <typename A>
-CVOPS_INLINE bool is_within(const A (&corners)[8], Point p) {
+CVOPS_INLINE bool is_within(const A (&corners)[8], A x, A y) {
+#ifdef __CUDACC__
+  if constexpr (std::is_same_v<A, float>) {
+    if (bool is_inside; float32::locate(corners, {x, y}, is_inside)) return is_inside;
+  }
+#endif
+  const Point p{x, y};
   bool is_inside = false;
   for (int i = 0; i < 8; i += 2) {
     const Point a = Point{corners[i], corners[i + 1]} - p,
@@ -217,7 +234,7 @@ void test_points(const Context& context, const A* points, const A* polygons, con
     }
     CVOPS_NO_UNROLL for (; near && boxes::is_valid<8>(corners); near &= near - 1) {
       const int64_t row = row_of(popcount(~near & (near - 1)));
-      answers[row * columns + column] = is_within(corners, {points[2 * row], points[2 * row + 1]});
+      answers[row * columns + column] = is_within(corners, points[2 * row], points[2 * row + 1]);
     }
   });
 }

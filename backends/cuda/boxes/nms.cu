@@ -8,7 +8,7 @@
 // against its own bucket.
 #include <algorithm>
 
-#include "common/boxes/geometry.h"
+#include "cuda/boxes/float32.h"
 #include "cuda/core/launch.cuh"
 
 namespace cvops::cuda {
@@ -109,7 +109,7 @@ __device__ __forceinline__ unsigned suppressors_among(const Candidate<Box>* __re
   // diverging in the loop above.
   for (; possible; possible &= possible - 1) {
     const int i = __ffs(possible) - 1;
-    suppressors |= unsigned(criterion.suppresses(others[i].box, candidate.box)) << i;
+    suppressors |= unsigned(float32::suppresses(criterion, others[i].box, candidate.box)) << i;
   }
   return suppressors;
 }
@@ -125,7 +125,8 @@ __device__ __forceinline__ void test_against_bucket(const State<Box>& s,
   const Candidate<Box>* others = s.kept + s.work->buckets.start[bucket];
   for (Count i = threadIdx.x, end = s.work->buckets.filled[bucket]; i < end; i += kThreads) {
     if (criterion.may_suppress(others[i].box.bounds, candidate.box.bounds) &&
-        others[i].label == candidate.label && criterion.suppresses(others[i].box, candidate.box)) {
+        others[i].label == candidate.label &&
+        float32::suppresses(criterion, others[i].box, candidate.box)) {
       s.work->suppressed[position] = 1;
       return;
     }
@@ -250,7 +251,8 @@ CVOPS_KERNEL(nms, const Context& context, Arg<kFloat32Or64, 2> boxes, Arg<kInt64
              OptionalArg<kInt64, 1> classes, Arg<kInt64, 1> kept, CriterionOptions options,
              int64_t& count) {
   with_box_type(boxes, [&](auto box) {
-    count = suppress(context, boxes, order, classes, Criterion<decltype(box)>(options), kept);
+    const Criterion<float32::DeviceBox<decltype(box)>> criterion(options);
+    count = suppress(context, boxes, order, classes, criterion, kept);
   });
 }
 

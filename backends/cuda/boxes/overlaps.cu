@@ -1,5 +1,5 @@
 // The IoU or IoF of boxes on CUDA, for all pairs of two sets or for aligned pairs.
-#include "common/boxes/geometry.h"
+#include "cuda/boxes/float32.h"
 #include "cuda/core/launch.cuh"
 
 namespace cvops::cuda {
@@ -92,10 +92,10 @@ CVOPS_KERNEL(box_overlaps, const Context& context, Arg<kFloat32Or64, 2> first, A
              Arg<kFloat, 1, 2> output, int64_t box_option, bool of_union) {
   const int option = box_option;
   with_box_type(first, [&](auto box) {
-    using A = typename decltype(box)::A;
-    const Problem<decltype(box)> problem{first.data<A>(), second.data<A>(), first.sizes[0],
-                                         second.sizes[0], option,           of_union,
-                                         output.address,  output.dtype};
+    using Box = float32::DeviceBox<decltype(box)>;
+    using A = typename Box::A;
+    const Problem<Box> problem{first.data<A>(), second.data<A>(), first.sizes[0], second.sizes[0],
+                               option,          of_union,         output.address, output.dtype};
     launch_overlaps(context, problem, output.dims == 1);
   });
 }
