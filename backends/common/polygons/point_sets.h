@@ -183,12 +183,7 @@ CVOPS_KERNEL(min_area_polygons, const Context& context, Arg<kPortable, 2> points
 
 // The even-odd (ray casting) test. A point on the boundary is outside.
 template <typename A>
-CVOPS_INLINE bool is_within(const A (&corners)[8], A x, A y) {
-#ifdef __CUDACC__
-  if constexpr (std::is_same_v<A, float>) {
-    if (bool is_inside; float32::locate(corners, {x, y}, is_inside)) return is_inside;
-  }
-#endif
+CVOPS_INLINE bool is_within(const A* corners, A x, A y) {
   const Point p{x, y};
   bool is_inside = false;
   for (int i = 0; i < 8; i += 2) {
@@ -200,6 +195,13 @@ CVOPS_INLINE bool is_within(const A (&corners)[8], A x, A y) {
   }
   return is_inside;
 }
+
+#ifdef __CUDACC__
+// This is not inlined, or the compiler would convert the corners to float64 before the loop below.
+__device__ __noinline__ bool is_within_in_float64(const float* corners, float x, float y) {
+  return is_within(corners, x, y);
+}
+#endif
 
 // Each iteration tests one quadrilateral against eight points: first by its bounding box, and then
 // exactly. The eight are far apart in the list, because neighbouring points would all need the
@@ -234,7 +236,17 @@ void test_points(const Context& context, const A* points, const A* polygons, con
     }
     CVOPS_NO_UNROLL for (; near && boxes::is_valid<8>(corners); near &= near - 1) {
       const int64_t row = row_of(popcount(~near & (near - 1)));
-      answers[row * columns + column] = is_within(corners, points[2 * row], points[2 * row + 1]);
+      const A x = points[2 * row], y = points[2 * row + 1];
+#ifdef __CUDACC__
+      if constexpr (std::is_same_v<A, float>) {
+        bool is_inside;
+        if (!float32::locate(corners, {x, y}, is_inside))
+          is_inside = is_within_in_float64(polygons + 8 * column, x, y);
+        answers[row * columns + column] = is_inside;
+        continue;
+      }
+#endif
+      answers[row * columns + column] = is_within(corners, x, y);
     }
   });
 }
