@@ -10,6 +10,7 @@ from support import every_real_backend
 
 import cvops
 from cvops.backends.common.sparse import rulebook
+from cvops.backends.cuda import library
 from cvops.compat import spconv
 from cvops.registry.constants import memo_of
 from cvops.testing import requires_device
@@ -99,23 +100,80 @@ def test_a_large_search(shape, kernel):
 
 
 @requires_device("cuda")
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("precision", ["float16", "bfloat16", "float32", "tf32"])
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs"),
-    [(90_000, 96, 96), (70_000, 24, 32), (50_000, 128, 70), (20_000, 160, 192), (6000, 64, 256)],
+    ("rows", "inputs", "outputs", "kernel"),
+    [
+        (90_000, 96, 96, 3),
+        (70_000, 24, 32, 3),
+        (50_000, 128, 70, 3),
+        (20_000, 160, 192, 3),
+        (6000, 64, 256, 3),
+        (40_000, 40, 136, 1),
+        (20_000, 56, 64, 5),
+    ],
 )
-def test_a_layer_of_many_tiles(dtype, rows, inputs, outputs):
+def test_a_layer_of_many_tiles(precision, rows, inputs, outputs, kernel, monkeypatch):
     """Small whole numbers make every sum exact, so the backends must agree to the last bit."""
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", precision == "tf32")
+    dtype = getattr(torch, precision, torch.float32)
     features = torch.randint(-1, 2, (rows, inputs), device="cuda").to(dtype).requires_grad_()
     x = spconv.SparseConvTensor(features, crowded_sites(rows, (60, 70, 80)), (60, 70, 80), 2)
-    layer = spconv.SubMConv3d(inputs, outputs, 3, bias=False, indice_key="a").cuda()
+    layer = spconv.SubMConv3d(inputs, outputs, kernel, bias=False, indice_key="a").cuda()
     layer.weight.data = torch.randint_like(layer.weight, -1, 2)
     grad, results = torch.randint(-1, 2, (rows, outputs), device="cuda").to(dtype), []
     for backend in "cuda", "python":
-        with cvops.use_backend(backend), torch.autocast("cuda", dtype):
+        with cvops.use_backend(backend), torch.autocast("cuda", dtype, dtype.itemsize == 2):
             y = layer(x).features
             with torch.no_grad():
                 fused = cvops.fused_sparse_conv(layer, x, None, grad, torch.relu).features
         results.append([y, fused, *torch.autograd.grad(y, [features, layer.weight], grad)])
     for got, expected in zip(*results):
         assert torch.equal(got, expected)
+
+
+def wide_step(channels, dtype, backend, spoil=lambda features, grad, indices: None):
+    """Returns a layer's result and gradients, from values that are exact in float32."""
+    torch.manual_seed(0)
+    indices = crowded_sites(30_000, (30, 40, 50)).unique(dim=0)
+    features, grad = torch.randn(2, len(indices), channels, device="cuda").to(dtype).unbind()
+    spoil(features, grad, indices)
+    layer = spconv.SubMConv3d(channels, channels, 3, bias=False).cuda().to(dtype)
+    x = spconv.SparseConvTensor(features.requires_grad_(), indices, (30, 40, 50), 2)
+    with cvops.use_backend(backend):
+        y = layer(x).features
+    return y, *torch.autograd.grad(y, [features, layer.weight], grad)
+
+
+@requires_device("cuda")
+@pytest.mark.parametrize("channels", [48, 128])
+def test_tf32_only_if_allowed(channels, monkeypatch):
+    def errors():
+        pairs = zip(wide_step(channels, torch.float32, "cuda"), exact)
+        return [((got - wanted).norm() / wanted.norm()).item() for got, wanted in pairs]
+
+    exact = wide_step(channels, torch.float64, "python")
+    assert max(errors()) < 2e-6
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    rounded = errors()
+    # Operands that were truncated, and not rounded, would give twice this.
+    assert max(rounded) < 4e-4
+    (architecture,) = library().launch("probe", 1, torch.cuda.current_device(), 0, (), {})
+    if architecture >= 80:
+        assert min(rounded) > 1e-4
+
+
+@requires_device("cuda")
+@pytest.mark.parametrize("precision", ["float16", "float32", "tf32"])
+@pytest.mark.parametrize("channels", [48, 128])
+def test_a_wide_layer_keeps_what_is_not_finite_in_its_place(channels, precision, monkeypatch):
+    def spoil(features, grad, indices):
+        features[100, 3], features[9000, 40], grad[20_000, 17] = torch.inf, torch.nan, -torch.inf
+        features[15_000, 5:6] = features.new_zeros(1) / 0  # the GPU's own bits for NaN
+        indices[7, 1] = -1
+
+    dtype = getattr(torch, precision, torch.float32)
+    expected = wide_step(channels, torch.float64, "cuda", spoil)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", precision == "tf32")
+    for got, wanted in zip(wide_step(channels, dtype, "cuda", spoil), expected):
+        assert torch.equal(got.isnan(), wanted.isnan()) and torch.equal(got.isinf(), wanted.isinf())

@@ -53,6 +53,16 @@ def working_dtype(features: Tensor) -> torch.dtype:
     return float64 if features.dtype is float64 else float32
 
 
+def allows_tf32(features: Tensor) -> bool:
+    """Whether torch's setting for matrix products lets a CUDA kernel round these to TF32."""
+    if features.dtype is not float32:
+        return False
+    # From torch 2.9, reading `allow_tf32` raises once `fp32_precision` has been set.
+    settings = torch.backends.cuda.matmul
+    precision = getattr(settings, "fp32_precision", None)
+    return settings.allow_tf32 if precision is None else precision == "tf32"
+
+
 def as_dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """Returns the tensor contiguous and in `dtype`, with a copy only if one is needed."""
     # The dtype is tested first because even a `to` that does nothing costs a microsecond.

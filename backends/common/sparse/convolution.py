@@ -15,6 +15,7 @@ from torch import Tensor
 
 from cvops.backends.common.core.memory import new_output
 from cvops.backends.common.core.native import (
+    allows_tf32,
     as_aligned,
     as_portable,
     launch,
@@ -94,6 +95,7 @@ def multiply_on_cuda(
         indices if indices is None else expected_indices.contiguous(),
         output,
     )
+    options["allows_tf32"] = allows_tf32(rows)
     launch_packed("sparse_conv", operands, options)
     return output
 
@@ -137,7 +139,8 @@ def multiply(
 def weight_gradient(rows: Tensor, upstream: Tensor, table: Tensor, weight: Tensor) -> Tensor:
     """Returns the gradient (K, I, O) for the rulebook's K taps. `weight` gives only I and O."""
     gradient = new_output(upstream, (table.shape[1], *weight.shape[1:]))
-    launch("sparse_weight_gradient", rows, upstream, table, gradient)
+    options = {} if rows.is_cpu else {"allows_tf32": allows_tf32(rows)}
+    launch("sparse_weight_gradient", rows, upstream, table, gradient, **options)
     return gradient
 
 

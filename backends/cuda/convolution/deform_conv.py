@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cvops.backends.common.convolution._launcher import Problem, register
-from cvops.backends.common.core.native import as_dense, launch
+from cvops.backends.common.core.native import allows_tf32, as_dense, launch
 from cvops.backends.cuda import backend, library
 from cvops.backends.cuda.convolution._backward import gradients
 from cvops.backends.cuda.convolution._chunks import Chunk, Chunks
@@ -95,15 +95,8 @@ def _prefers_implicit_gemm(problem: Problem) -> bool:
         and input.shape[1] // problem.deform_groups % limits["fused_conv_channels"] == 0
         and (positions >= _POSITIONS_TO_FILL_GPU or depth <= _SMALL_DEPTH)
         and depth < 2**26
-        and not _allows_tf32()
+        and not allows_tf32(input)
     )
-
-
-def _allows_tf32() -> bool:
-    """From torch 2.9, reading `allow_tf32` raises once `fp32_precision` has been set."""
-    settings = torch.backends.cuda.matmul
-    precision = getattr(settings, "fp32_precision", None)
-    return settings.allow_tf32 if precision is None else precision == "tf32"
 
 
 def _implicit_gemm(problem: Problem, output: Tensor) -> None:

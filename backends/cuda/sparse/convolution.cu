@@ -5,8 +5,9 @@
 // In all of them a rulebook is (M, K), and a weight is as `Weights` takes it. Beside 16-bit
 // features it may have another dtype, and is then rounded. The other tensors are contiguous. The
 // rows of features, of gradients that are read, and of a residual are padded with zeros to whole,
-// aligned packs of 16 bytes.
+// aligned packs of 16 bytes. `allows_tf32` lets float32 operands be rounded to TF32.
 #include "cuda/sparse/implicit_gemm_mma.cuh"
+#include "cuda/sparse/implicit_gemm_pipelined.cuh"
 #include "cuda/sparse/implicit_gemm_wgmma.cuh"
 #include "cuda/sparse/weight_gradient.cuh"
 
@@ -15,17 +16,25 @@ namespace {
 
 template <typename T>
 void choose_and_launch(const Context& context, const Convolution<T>& p,
-                       const Preparation<T>& preparation, int64_t busy_rows) {
+                       const Preparation<T>& preparation, int64_t busy_rows, bool allows_tf32) {
+  const bool is_wide = p.packs > 2 && p.columns > 16;
   if constexpr (sizeof(T) < 8) {
+    const Float32Product product = choose_float32_product(context, allows_tf32);
     // With few rows and many input channels, one warp for each tile would leave most of the GPU
     // idle, and the rest waiting for each step's loads. Split-K gives each tile eight warps.
+    // It has no tiles for FMA, so a GPU that prefers those leaves it sooner.
     const int64_t tiles = ceil_div(busy_rows, kWarpSize) * ceil_div(p.columns, 32);
-    if (p.groups.inputs * sizeof(T) > 15 * kMaxLoadBytes && tiles <= 4 * sm_count(context))
+    const int tiles_per_sm = knob("SPLIT", sizeof(T) == 4 && !has_fast_tf32(context) ? 2 : 4);
+    if (p.groups.inputs * sizeof(T) > 15 * kMaxLoadBytes &&
+        tiles <= tiles_per_sm * sm_count(context))
       return implicit_gemm_mma::launch_gemm<4, true>(context, p, preparation);
+    if (is_wide && has_warp_tiles<T>(context) && !knob("OLD", 0)) {
+      const int columns = implicit_gemm_pipelined::choose_columns(context, p, busy_rows);
+      return implicit_gemm_pipelined::launch_gemm(context, p, preparation, product, columns);
+    }
   }
   if constexpr (sizeof(T) == 2) {
-    if (p.packs > 2 && p.columns > 16 && p.taps <= implicit_gemm_wgmma::kMaxTaps &&
-        warpgroup::are_available(context))
+    if (is_wide && p.taps <= implicit_gemm_wgmma::kMaxTaps && warpgroup::are_available(context))
       return implicit_gemm_wgmma::launch_gemm(context, p, preparation, busy_rows);
   }
   if constexpr (sizeof(T) < 8) {
@@ -48,7 +57,7 @@ struct Product {
   double eps = 0, negative_slope = 1, busy_share = 1;
 };
 
-void multiply(const Context& context, Product product) {
+void multiply(const Context& context, Product product, bool allows_tf32) {
   const Tensor &features = product.features, &output = product.output;
   if (output.numel() == 0) return;
   const bool may_round = size_of(features.dtype) == 2 && product.weights.groups.count == 1;
@@ -83,7 +92,8 @@ void multiply(const Context& context, Product product) {
          View(product.norm_bias), Working<T>(product.eps)},
         {product.indices, product.expected_indices},
         features.dtype};
-    choose_and_launch<T>(context, p, preparation, output.sizes[0] * product.busy_share);
+    choose_and_launch<T>(context, p, preparation, output.sizes[0] * product.busy_share,
+                         allows_tf32);
   });
 }
 
@@ -101,14 +111,14 @@ CVOPS_KERNEL(sparse_conv, const Context& context, Arg<kFloat, 2> features, Weigh
              OptionalArg<kFloat, 1> bias, Arg<kInt32, 2> rulebook, OptionalArg<kInt32, 1> order,
              OptionalArg<kInt32, 1> owners, OptionalArg<kIndex, 2> indices,
              OptionalArg<kIndex, 2> expected_indices, Arg<kSame, 2> output, bool outputs_first,
-             bool is_mirrored, double busy_share, int64_t groups) {
+             bool is_mirrored, double busy_share, int64_t groups, bool allows_tf32) {
   Product product{features, {weight, outputs_first, groups},
                   rulebook, order,
                   output,   is_mirrored,
                   owners,   bias,
                   indices,  expected_indices};
   product.busy_share = busy_share;
-  multiply(context, product);
+  multiply(context, product, allows_tf32);
 }
 
 // This is sparse_conv followed by a batch norm with those statistics (O), the addition of
@@ -119,24 +129,26 @@ CVOPS_KERNEL(sparse_conv_fused, const Context& context, Arg<kFloat, 2> features,
              OptionalArg<kIndex, 2> expected_indices, OptionalArg<kFloat, 1> mean,
              OptionalArg<kFloat, 1> variance, OptionalArg<kFloat, 1> norm_weight,
              OptionalArg<kFloat, 1> norm_bias, OptionalArg<kSame, 2> residual, Arg<kSame, 2> output,
-             bool outputs_first, double eps, double negative_slope) {
-  multiply(context, {features,
-                     {weight, outputs_first},
-                     rulebook,
-                     order,
-                     output,
-                     false,
-                     {},
-                     bias,
-                     indices,
-                     expected_indices,
-                     mean,
-                     variance,
-                     norm_weight,
-                     norm_bias,
-                     residual,
-                     eps,
-                     negative_slope});
+             bool outputs_first, double eps, double negative_slope, bool allows_tf32) {
+  multiply(context,
+           {features,
+            {weight, outputs_first},
+            rulebook,
+            order,
+            output,
+            false,
+            {},
+            bias,
+            indices,
+            expected_indices,
+            mean,
+            variance,
+            norm_weight,
+            norm_bias,
+            residual,
+            eps,
+            negative_slope},
+           allows_tf32);
 }
 
 // Computes either gradient of sparse_conv, or both, from `grad` (M, O).
@@ -150,16 +162,17 @@ CVOPS_KERNEL(sparse_conv_backward, const Context& context, Arg<kFloat, 2> grad,
              OptionalArg<kInt32, 1> pair_lists, OptionalArg<kInt32, 2> reverse,
              OptionalArg<kInt32, 1> order, OptionalArg<kInt32, 1> owners,
              OptionalArg<kSame, 2> grad_features, OptionalArg<kFloat, 3, 4, 5, 6> grad_weight,
-             bool outputs_first, bool is_mirrored, bool has_pair_lists, int64_t groups) {
+             bool outputs_first, bool is_mirrored, bool has_pair_lists, int64_t groups,
+             bool allows_tf32) {
   if (grad_features) {
     Product product{
         grad, {weight, outputs_first, groups}, reverse, order, grad_features, is_mirrored, owners};
     product.weights.transpose();
-    multiply(context, product);
+    multiply(context, product, allows_tf32);
   }
   if (grad_weight) {
     weight_gradient(context, features, grad, rulebook, pair_lists, has_pair_lists, grad_weight,
-                    outputs_first, groups);
+                    outputs_first, groups, allows_tf32);
   }
 }
 

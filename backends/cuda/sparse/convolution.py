@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from cvops.backends.common.core.native import launch_packed, working_dtype
+from cvops.backends.common.core.native import allows_tf32, launch_packed, working_dtype
 from cvops.backends.common.sparse.convolution import (
     as_rows,
     double_backward_of,
@@ -68,7 +68,12 @@ def _convolve_fused(
         residual if residual is None else as_rows(residual),
         output,
     )
-    options = {"outputs_first": outputs_first, "eps": eps, "negative_slope": negative_slope}
+    options = {
+        "outputs_first": outputs_first,
+        "eps": eps,
+        "negative_slope": negative_slope,
+        "allows_tf32": allows_tf32(features),
+    }
     launch_packed("sparse_conv_fused", operands, options)
     return output
 
@@ -111,6 +116,7 @@ def backward(
         "outputs_first": outputs_first,
         "is_mirrored": symmetric,
         "has_pair_lists": kept_lists is not None,
+        "allows_tf32": allows_tf32(grad),
         "groups": groups,
     }
     launch_packed("sparse_conv_backward", (*operands, grad_features, grad_weight), options)

@@ -17,15 +17,15 @@
 
 #include "cuda/core/knob.h"
 #include "cuda/core/stage_ring.cuh"
-#include "cuda/sparse/prepare.cuh"
 #include "cuda/sparse/recompute.cuh"
+#include "cuda/sparse/slabs.cuh"
 
 namespace cvops::cuda::implicit_gemm_wgmma {
 
+using namespace slabs;
 using namespace warpgroup;
 // A set of taps is a 32-bit mask, which limits their number.
 constexpr int kMaxTaps = kWarpSize, kMaxPanels = 4, kMaxStages = 8, kSummaries = 4, kConsumers = 2;
-constexpr int kSlabPacks = 4, kSlabRowBytes = kSlabPacks * kMaxLoadBytes;
 // In each warpgroup, a warp serves 16 rows of every panel.
 constexpr int kWarps = kThreads / kWarpSize, kWarpRows = kPanelSize / kWarps;
 // A warp's rows have their entries of the rulebook in shared memory by tap, padded against bank
@@ -71,19 +71,6 @@ struct Tiling {
     const unsigned row_tile = unsigned(index) / n_tiles;
     return {index >= 0, int(unsigned(index) - row_tile * n_tiles),
             int64_t(row_tile) * panels * kPanelSize};
-  }
-};
-
-// A position in a tile's sequence of slabs. `taps` has a bit for each tap that is left, and its
-// lowest is the current one.
-struct Cursor {
-  unsigned taps;
-  int slab = 0;
-
-  __device__ __forceinline__ unsigned tap_bit() const { return taps & -taps; }
-  __device__ __forceinline__ int tap() const { return __ffs(taps) - 1; }
-  __device__ __forceinline__ Cursor next(int slabs_per_tap) const {
-    return slab + 1 == slabs_per_tap ? Cursor{taps & (taps - 1)} : Cursor{taps, slab + 1};
   }
 };
 
@@ -339,23 +326,6 @@ __global__ __launch_bounds__((kConsumers + 2) * kThreads,
 #endif
 }
 
-// The weights are packed as (N tile, tap, slab), each a swizzled image of a stage's slab. The
-// output channels are permuted so that a lane's accumulators are eight adjacent channels, which it
-// can store as one vector.
-struct WeightLayout {
-  int64_t packs;
-  int padded_columns, columns, taps, slabs_per_tap;
-
-  __device__ __forceinline__ WeightPosition position(int64_t index) const {
-    const unsigned slab = index / (columns * kSlabPacks), tap = slab / slabs_per_tap;
-    const int within = index - int64_t(slab) * columns * kSlabPacks, row = within / kSlabPacks;
-    const int pack = swizzled_half_index(row, within % kSlabPacks) % kSlabPacks, tile = row / 8;
-    return {int(tap % taps), int(slab % slabs_per_tap) * kSlabPacks + pack,
-            int(tap / taps) * columns + tile / 4 * 32 + row % 8 / 2 * 8 + tile % 4 * 2 + row % 2,
-            int(tap / taps) * columns};
-  }
-};
-
 // Chooses the tile by the time that the busiest block should take. Large tiles read the weights
 // less often, and small ones fill the GPU more evenly.
 template <typename T>
@@ -394,11 +364,8 @@ void launch_gemm(const Context& context, Convolution<T> p, const Preparation<T>&
       sizeof(Header) + kWarps * p.taps * kEntriesPerTap * sizeof(int) + kAlignment;
   tiling.stages =
       std::min((max_shared_bytes(context) - fixed_bytes) / tiling.stage_bytes(), kMaxStages);
-  const int padded_columns = tiling.n_tiles * tiling.columns;
   prepare_for(context, preparation,
-              WeightLayout{int64_t(padded_columns) * p.taps * tiling.slabs_per_tap * kSlabPacks,
-                           padded_columns, tiling.columns, p.taps, tiling.slabs_per_tap},
-              p);
+              WeightLayout(tiling.n_tiles, tiling.columns, p.taps, tiling.slabs_per_tap, 8), p);
   constexpr decltype(&implicit_gemm<T, 32>) kKernels[] = {
       implicit_gemm<T, 32>, implicit_gemm<T, 64>, implicit_gemm<T, 96>, implicit_gemm<T, 128>};
   launch(context, kKernels[tiling.columns / 32 - 1],

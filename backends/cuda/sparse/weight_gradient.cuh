@@ -13,6 +13,6 @@ namespace cvops::cuda {
 // `has_pair_lists` says that an earlier call did so. If it is absent, the lists are scratch.
 void weight_gradient(const Context& context, const Tensor& features, const Tensor& grad,
                      const Tensor& rulebook, Tensor pair_lists, bool has_pair_lists,
-                     const Tensor& result, bool outputs_first, int64_t groups);
+                     const Tensor& result, bool outputs_first, int64_t groups, bool allows_tf32);
 
 }  // namespace cvops::cuda
