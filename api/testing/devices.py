@@ -53,7 +53,8 @@ def requires_device(device_type: str) -> Any:
     import pytest
 
     reason = why_unavailable(device_type)
-    return pytest.mark.skipif(reason is not None, reason=reason or "", device=device_type)
+    skip_if: Any = pytest.mark.skipif  # Its annotations allow no keyword of our own.
+    return skip_if(reason is not None, reason=reason or "", device=device_type)
 
 
 def device_params(device_types: Sequence[str] = DEVICE_TYPES) -> list[Any]:

@@ -62,7 +62,7 @@ def multiply_on_cpu(
 ) -> Tensor:
     """Runs `sparse_conv` of cpu/sparse/convolution.cpp, which describes the arguments."""
     output = new_output(rows, (table.shape[0], matrices.shape[2]))
-    if indices is not None and (indices != expected_indices).any():
+    if indices is not None and expected_indices is not None and (indices != expected_indices).any():
         return output.fill_(torch.nan)
     terms = (x if x is None else as_portable(x) for x in (scales, shifts, residual))
     operands = rows, widened(matrices), table.contiguous(), *terms, output

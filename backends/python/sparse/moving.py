@@ -67,7 +67,7 @@ def _sums(
 ) -> Tensor:
     matrices = rounded(matrices, features)
     sums = _nan_if((table < NO_PAIR).any(1, keepdim=True), matrices.dtype)
-    if indices is not None:
+    if indices is not None and expected_indices is not None:
         sums = sums + _nan_if((indices != expected_indices).any(), sums.dtype)
     for tap, rows in enumerate(_by_tap(features, table)):
         sums = sums + rows @ matrices[tap]
