@@ -44,6 +44,9 @@ class TieBreak {
     if (low_bits >> bits_) return ~0u;
     return reverse_bits(low_bits) >> 1 >> (31 - bits_) | position % high_values_ << bits_;
   }
+  CVOPS_INLINE unsigned position_of(unsigned index) const {
+    return (reverse_bits(index) >> 1 >> (31 - bits_)) * high_values_ + (index >> bits_);
+  }
 
  private:
   static constexpr int kMaxBits = 10;

@@ -34,6 +34,7 @@ struct Candidate {
 // the squared distance above bits that fall as the rank rises, so the greatest key is the next
 // sample. Keys of points are distinct, and 0 stands for no point.
 using SampleKey = unsigned long long;
+constexpr SampleKey kNoKeyAbove = ~SampleKey(0);
 
 __device__ __forceinline__ SampleKey key_of(float distance, unsigned low_bits) {
   return SampleKey(bits_of(distance)) << 32 | low_bits;

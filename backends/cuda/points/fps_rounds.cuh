@@ -1,269 +1,139 @@
-// Farthest point sampling for the large float32 clouds of a ragged batch, in up to three
-// dimensions. Networks keep a fixed share of such a cloud, so a sample must not cost more as the
-// cloud grows.
+// Farthest point sampling for large float32 clouds of up to three dimensions. A block samples one
+// cloud, in rounds of up to 256 samples, so it needs neither clusters nor a cooperative launch.
 //
-// A block samples one cloud. Its Hilbert order is cut into leaves, and up to 32 leaves make a
-// bucket, which a thread describes in its registers. A sample visits only the buckets and leaves
-// near it, so the time goes into waiting for memory. The block therefore takes many samples in each
-// round, and its warps apply them side by side.
-//
-// That is exact. Each warp nominates its few farthest points, and gives a bound on all its others.
-// One warp then samples among the nominees alone, for as long as the winner exceeds every bound.
-// Distances only shrink, so no other point could have won.
+// A round applies the last round's samples to the points near them (fps_tree.cuh), and collects the
+// points whose keys still exceed a threshold. Those compete to be the next samples
+// (fps_contest.cuh). The threshold is a guess, which affects only the speed.
 #pragma once
 
-#include "cuda/points/fps_batches.cuh"
-#include "cuda/points/hilbert_sort.cuh"
+#include <cstdio>
+#include <cstdlib>
+
+#include "cuda/points/fps_contest.cuh"
 
 namespace cvops::cuda::fps_rounds {
 
-constexpr int kThreads = 1024, kWarps = kThreads / kWarpSize, kNominees = 3;
-constexpr int kMaxPicks = 32;  // in one round, so that a set of them is a mask of bits
+// Keeps the threshold so far below the greatest key that about kWanted points exceed it. A key's
+// high bits are nearly the logarithm of a distance, so a fixed width is a fixed ratio of distances.
+// Where many distances tie, the width shrinks to a range of low bits.
+struct Window {
+  // These are factors of about 1.005, 1.09 and 2 in squared distance.
+  static constexpr float kNarrow = 0x1p48f, kInitial = 0x1p52f, kWidest = 0x1p55f;
+  int kWanted;
+  SampleKey threshold = kNoKeyAbove;
+  float width = kInitial;
 
-__device__ __forceinline__ int first_bit(unsigned bits) { return __ffs(bits) - 1; }
-__device__ __forceinline__ Point<float> point_of(float4 stored) {
-  return {{stored.x, stored.y, stored.z}};
-}
-
-// The two greatest keys of a set of points, and the point that has the greatest.
-struct Farthest {
-  SampleKey best = 0, second = 0;
-  Point<float> point = {};
-
-  __device__ __forceinline__ void add(SampleKey key, const Point<float>& its_point) {
-    second = max(second, min(best, key));
-    if (key > best) best = key, point = its_point;
+  // No point at distance 0 may exceed the threshold.
+  __device__ void place_below(SampleKey bound) {
+    const SampleKey lowest = key_of(0, ~0u);
+    threshold = bound - min(SampleKey(width), bound - lowest);
   }
-  // Returns the same for the union of all the lanes' sets.
-  __device__ __forceinline__ Farthest of_warp() const {
-    const SampleKey greatest = warp_max(best);
-    const int winner = first_bit(ballot(best == greatest));
-    return {greatest, warp_max(lane_id() == winner ? second : best), point.from_lane(winner)};
+  // Follows a round that had `count` entrants, with these sorted keys.
+  __device__ void adapt(int count, const SampleKey* keys) {
+    if (count > kWanted)
+      width = keys[0] - keys[kWanted];
+    else if (count > 0)
+      width = fminf(width * fminf(rsqrtf(float(count) * __frcp_rn(kWanted)), 3), kWidest);
+    // A run of ties has probably ended, and the next distance may be far below.
+    if (count < kWanted / 8) width = fmaxf(width, kNarrow);
   }
-};
-
-// A leaf or a bucket.
-struct alignas(16) Node {
-  Farthest farthest;
-  Bounds<float> bounds;
-
-  // Returns those of the `candidates` among the picks that may change a distance in this node.
-  __device__ __forceinline__ unsigned near_picks(const float4* picks, unsigned candidates) const {
-    unsigned found = 0;
-    for (; candidates; candidates &= candidates - 1) {
-      const int pick = first_bit(candidates);
-      const bool is_near = bounds.min_distance(point_of(picks[pick])) < distance_of(farthest.best);
-      found |= unsigned(is_near) << pick;
-    }
-    return found;
+  // Follows a round whose `count` entrants did not fit. The sorted keys of a few of them suggest a
+  // better threshold. They are no fair sample, so the window is also at least halved.
+  __device__ void narrow(int count, const SampleKey* keys, SampleKey greatest) {
+    threshold = max(keys[max(kWanted * kMaxEntrants / count, 1)],
+                    greatest - (greatest - threshold) / 2);
+    width = greatest - threshold;
   }
 };
 
-// One cloud in scratch memory. A point's `w` is its squared distance to the nearest sample. Each
-// point and each leaf is only ever touched by one thread, so none of this needs a fence.
-struct SortedCloud {
-  float4* points;
-  unsigned* ranks;
-  Node* leaves;
-  unsigned count, leaf_size, num_leaves, leaves_per_bucket;
-
-  // Consecutive buckets belong to different warps, which spreads a sample's work.
-  __device__ __forceinline__ unsigned first_leaf_of(int owner_lane) const {
-    return (owner_lane * kWarps + threadIdx.x / kWarpSize) * leaves_per_bucket;
-  }
-  __device__ __forceinline__ unsigned end_of(unsigned leaf) const {
-    return min((leaf + 1) * leaf_size, count);
-  }
-
-  // The warp copies a leaf's points in sorted order, and returns its node.
-  __device__ __forceinline__ Node fill_leaf(unsigned leaf, const float* rows, int num_dims,
-                                            const int* order, const SamplingJob& job) const {
-    Node node;
-    CVOPS_NO_UNROLL for (unsigned i = leaf * leaf_size + lane_id(); i < end_of(leaf);
-                         i += kWarpSize) {
-      const auto [point, row] = hilbert::SortedPoint<float>::read(rows, order[i], num_dims);
-      const float distance = point.is_finite() ? INFINITY : 0;
-      const unsigned rank = job.tie_break.rank_of(row - job.first_row);
-      points[i] = {point.coords[0], point.coords[1], point.coords[2], distance}, ranks[i] = rank;
-      node.farthest.add(key_of(distance, ~rank), point), node.bounds.extend(point, point);
-    }
-    node.farthest = node.farthest.of_warp(), node.bounds.warp_union();
-    return node;
-  }
-
-  // The warp applies a set of picks to a leaf's points.
-  __device__ __forceinline__ Farthest update_leaf(unsigned leaf, const float4* picks,
-                                                  unsigned applied) const {
-    Farthest found;
-    CVOPS_NO_UNROLL for (unsigned i = leaf * leaf_size + lane_id(); i < end_of(leaf);
-                         i += kWarpSize) {
-      const float4 stored = points[i];
-      const unsigned rank = ranks[i];
-      float distance = stored.w;
-      for (unsigned left = applied; left; left &= left - 1)
-        distance =
-            fminf(distance, squared_distance(point_of(stored), point_of(picks[first_bit(left)])));
-      if (distance < stored.w) points[i].w = distance;
-      found.add(key_of(distance, ~rank), point_of(stored));
-    }
-    return found.of_warp();
-  }
-
-  // The warp applies a set of picks to a bucket, with one of its leaves in each lane.
-  __device__ __forceinline__ Farthest update_bucket(int owner_lane, const float4* picks,
-                                                    unsigned applied) const {
-    const unsigned first_leaf = first_leaf_of(owner_lane), leaf = first_leaf + lane_id();
-    Node node;
-    if (lane_id() < leaves_per_bucket && leaf < num_leaves) node = leaves[leaf];
-    const unsigned near_picks = node.near_picks(picks, applied);
-    if (near_picks) prefetch(leaf);
-    for (unsigned pending = ballot(near_picks); pending; pending &= pending - 1) {
-      const int lane = first_bit(pending);
-      const Farthest found = update_leaf(first_leaf + lane, picks, shuffle(near_picks, lane));
-      if (lane_id() == lane) node.farthest = found;
-    }
-    if (near_picks) leaves[leaf].farthest = node.farthest;
-    return node.farthest.of_warp();
-  }
-
-  // The warp visits leaves one by one, but can wait for all of them at once.
-  __device__ __forceinline__ void prefetch(unsigned leaf) const {
-    constexpr int kPointsPerLine = 128 / sizeof(float4);
-    const auto fetch = [](const void* address) {
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(address)));
-    };
-    for (int i = 0; i < kWarpSize; i += kPointsPerLine)
-      fetch(points + min(leaf * leaf_size + i, count - 1));
-    fetch(ranks + leaf * leaf_size);
-  }
-};
-
-// What the warps tell the first one, in shared memory.
-struct Nominations {
-  SampleKey keys[kNominees][kWarps], bounds[kWarps];
-  Point<float> points[kNominees][kWarps];
-
-  // Each lane brings one bucket. A nominated bucket's second key bounds its other points.
-  __device__ __forceinline__ void nominate(const Farthest& bucket) {
-    const int warp = threadIdx.x / kWarpSize;
-    bool is_nominated = false;
-#pragma unroll
-    for (int i = 0; i < kNominees; ++i) {
-      const SampleKey key = warp_max(is_nominated ? 0 : bucket.best);
-      if (lane_id() == first_bit(ballot(!is_nominated && bucket.best == key)))
-        keys[i][warp] = key, points[i][warp] = bucket.point, is_nominated = true;
-    }
-    const SampleKey bound = warp_max(is_nominated ? bucket.second : bucket.best);
-    if (lane_id() == 0) bounds[warp] = bound;
-  }
-
-  // One warp takes up to `wanted` samples, with another warp's nominees in each lane. It returns
-  // how many it has taken, which is 0 only if all distances are 0.
-  __device__ __forceinline__ int choose(int wanted, TieBreak tie_break, float4* picks,
-                                        int* samples) const {
-    const SampleKey bound = warp_max(bounds[lane_id()]);
-    SampleKey own_keys[kNominees];
-    Point<float> own_points[kNominees];
-#pragma unroll
-    for (int i = 0; i < kNominees; ++i)
-      own_keys[i] = keys[i][lane_id()], own_points[i] = points[i][lane_id()];
-    for (int taken = 0; taken < wanted; ++taken) {
-      Farthest own;
-#pragma unroll
-      for (int i = 0; i < kNominees; ++i) own.add(own_keys[i], own_points[i]);
-      const SampleKey best = warp_max(own.best);
-      if (best < bound || distance_of(best) == 0) return taken;
-      const Point<float> pick = own.point.from_lane(first_bit(ballot(own.best == best)));
-      if (lane_id() == 0) {
-        picks[taken] = {pick.coords[0], pick.coords[1], pick.coords[2]};
-        samples[taken] = tie_break.index_of(~unsigned(best));
-      }
-#pragma unroll
-      for (int i = 0; i < kNominees; ++i) {
-        const float distance =
-            fminf(distance_of(own_keys[i]), squared_distance(own_points[i], pick));
-        own_keys[i] = key_of(distance, unsigned(own_keys[i]));
-      }
-    }
-    return wanted;
-  }
-};
-
-// `leaves` has an entry for every 32 rows, and one more for each cloud.
-__global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int num_dims,
-                                                       RaggedBatch batch, const int* order,
-                                                       float4* points, unsigned* ranks,
-                                                       Node* leaves, int* samples) {
-  __shared__ Nominations nominations;
-  __shared__ float4 picks[kMaxPicks];
-  __shared__ int num_picks;
+__global__ __launch_bounds__(kThreads) void fps_kernel(RaggedBatch batch, Forest forest,
+                                                       int* samples, int wanted, int verbose) {
+  __shared__ Contest contest;
+  __shared__ uint4 bucket_memory[kMaxBuckets * sizeof(Node) / sizeof(uint4)];
+  __shared__ uint8_t near[kWarps][kMaxEntrants];
+  __shared__ int next_bucket;
   const SamplingJob job = batch.job(blockIdx.x);
   if (job.num_samples == 0) return;
   samples += job.first_sample;
-  const unsigned count = job.count,
-                 leaf_size = ceil_div(count, kThreads * kWarpSize * kWarpSize) * kWarpSize,
-                 num_leaves = ceil_div(count, leaf_size);
-  const SortedCloud cloud{points + job.first_row,
-                          ranks + job.first_row,
-                          leaves + job.first_row / kWarpSize + blockIdx.x,
-                          count,
-                          leaf_size,
-                          num_leaves,
-                          ceil_div(num_leaves, kThreads)};
+  const Tree tree(forest, blockIdx.x, job);
+  const int warp = threadIdx.x / kWarpSize;
+  Node* buckets = reinterpret_cast<Node*>(bucket_memory);
+  for (int bucket = warp; bucket < tree.num_buckets; bucket += kWarps) {
+    const Node node = tree.leaves_of(bucket).warp_union();
+    if (lane_id() == 0) buckets[bucket] = node;
+  }
+  if (threadIdx.x == 0) samples[0] = 0, contest.count = 0, next_bucket = kWarps;
+  __syncthreads();
 
-  Node bucket;
-  CVOPS_NO_UNROLL for (int owner_lane = 0; owner_lane < kWarpSize; ++owner_lane) {
-    const unsigned first_leaf = cloud.first_leaf_of(owner_lane);
-    Node own;
-    CVOPS_NO_UNROLL for (unsigned i = 0; i < cloud.leaves_per_bucket && first_leaf + i < num_leaves;
-                         ++i) {
-      const Node leaf = cloud.fill_leaf(first_leaf + i, rows, num_dims, order + job.first_row, job);
-      if (lane_id() == i) cloud.leaves[first_leaf + i] = own = leaf;
+  Window window{wanted};
+  int taken = 1;
+  __shared__ unsigned prof[8];
+  if (threadIdx.x == 0) { for (int i = 0; i < 7; ++i) prof[i] = 0; prof[7] = clock(); }
+  const auto tick = [&](int i) {
+    if (verbose && threadIdx.x == 0) { const unsigned now = clock(); prof[i] += now - prof[7], prof[7] = now, prof[3 + i]++; }
+  };
+  for (int num_new = 0; taken < job.num_samples; taken += num_new) {
+    // Buckets differ in their work, so a warp takes another whenever it is free.
+    for (int bucket = warp; bucket < tree.num_buckets;) {
+      const int next = lane_id() == 0 ? atomicAdd(&next_bucket, 1) : 0;
+      update_bucket(tree, bucket, buckets[bucket], contest.winners, num_new, near[warp],
+                    window.threshold, forest.kp,
+                    [&](SampleKey key, const Point<float>& point) { contest.enter(key, point); });
+      bucket = shuffle(next, 0);
+      __syncwarp();
     }
-    own.farthest = own.farthest.of_warp(), own.bounds.warp_union();
-    if (lane_id() == owner_lane) bucket = own;
-  }
-  if (threadIdx.x == 0) {
-    const auto first = Point<float>::read(rows, job.first_row, num_dims);
-    picks[0] = {first.coords[0], first.coords[1], first.coords[2]}, num_picks = 1, samples[0] = 0;
-  }
+    __syncthreads();
+    tick(0);
+    const int count = contest.count;
+    const bool fits = count <= Contest::kCapacity;
+    contest.sort(fits ? count : kMaxEntrants);
+    tick(1);
+    if (threadIdx.x == 0) contest.count = 0, next_bucket = kWarps;
 
-  int written = 0;
-  while (true) {
-    __syncthreads();
-    const int taken = num_picks;
-    written += taken;
-    if (taken == 0 || written == job.num_samples) break;
-    const unsigned near_picks = bucket.near_picks(picks, ~0u >> (kMaxPicks - taken));
-    const unsigned near_buckets = ballot(near_picks);
-    for (unsigned pending = near_buckets; pending; pending &= pending - 1) {
-      const int lane = first_bit(pending);
-      const Farthest found = cloud.update_bucket(lane, picks, shuffle(near_picks, lane));
-      if (lane_id() == lane) bucket.farthest = found;
+    if (count > 0 && fits) {
+      const auto outcome = contest.decide(count, window.threshold, [&](int place, SampleKey key) {
+        if (place < job.num_samples - taken)
+          samples[taken + place] = job.tie_break.index_at(~unsigned(key));
+      });
+      num_new = min(outcome.num_winners, job.num_samples - taken);
+      window.adapt(count, contest.keys), window.place_below(outcome.bound);
+      tick(2);
+      continue;
     }
-    if (near_buckets || written == 1) nominations.nominate(bucket.farthest);
+    SampleKey greatest = 0;
+    for (int bucket = lane_id(); bucket < tree.num_buckets; bucket += kWarpSize)
+      greatest = max(greatest, buckets[bucket].key);
+    greatest = warp_max(greatest);
+    if (distance_of(greatest) == 0) break;
+    if (fits)
+      window.adapt(0, nullptr), window.place_below(greatest);
+    else
+      window.narrow(count, contest.keys, greatest);
+    num_new = 0;
     __syncthreads();
-    if (threadIdx.x < kWarpSize) {
-      const int chosen = nominations.choose(min(kMaxPicks, job.num_samples - written),
-                                            job.tie_break, picks, samples + written);
-      if (threadIdx.x == 0) num_picks = chosen;
-    }
   }
+  if (verbose && threadIdx.x == 0 && blockIdx.x == 0)
+    printf("   kcycles update %u sort %u decide %u; passes %u contests %u\n", prof[0] / 1000, prof[1] / 1000, prof[2] / 1000, prof[3], prof[5]);
   // As in the other kernels, point 0 fills the slots that remain when all distances are 0.
-  for (int i = written + threadIdx.x; i < job.num_samples; i += kThreads) samples[i] = 0;
+  for (unsigned i = taken + threadIdx.x; i < job.num_samples; i += kThreads) samples[i] = 0;
 }
+
+inline int knob(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
 
 inline void run(const Context& context, const float* rows, int num_dims, RaggedBatch batch,
                 int* samples) {
   const Clouds& clouds = batch.clouds;
   const int* order = hilbert::sorted_order(context, rows, num_dims, clouds);
-  Tensor points = Tensor::dense(Dtype::float32, {clouds.rows, 4});
-  Tensor ranks = Tensor::dense(Dtype::int32, {clouds.rows});
-  Tensor leaves =
-      Tensor::dense(Dtype::uint8, {clouds.rows / kWarpSize + clouds.count, sizeof(Node)});
-  context.allocate({&points, &ranks, &leaves});
-  launch(context, fps_kernel, {clouds.count, kThreads}, rows, num_dims, batch, order,
-         points.data<float4>(), ranks.data<unsigned>(), leaves.data<Node>(), samples);
+  const int64_t entries = clouds.rows / kWarpSize + clouds.count;
+  Tensor chunks = Tensor::dense(Dtype::uint8, {entries, sizeof(Chunk)});
+  Tensor leaves = Tensor::dense(Dtype::uint8, {entries, sizeof(Node)});
+  context.allocate({&chunks, &leaves});
+  const Forest forest{chunks.data<Chunk>(), leaves.data<Node>(), knob("K_B", 64), knob("K_L", 1), knob("K_P", 0)};
+  Grid fill_grid{clouds.count, 256};
+  fill_grid.slices = std::min(ceil_div<int64_t>(8 * sm_count(context), clouds.count),
+                              ceil_div(clouds.max_points, fill_grid.threads));
+  launch(context, fill_leaves, fill_grid, rows, num_dims, batch, order, forest);
+  launch(context, fps_kernel, {clouds.count, kThreads}, batch, forest, samples, knob("K_W", 192), knob("K_V", 0));
 }
 
 }  // namespace cvops::cuda::fps_rounds

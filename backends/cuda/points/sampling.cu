@@ -3,6 +3,7 @@
 // maximum is one instruction, and a block's takes one barrier more.
 #include "cuda/points/fps_buckets.cuh"
 #include "cuda/points/fps_generic.cuh"
+#include "cuda/points/fps_old.cuh"
 #include "cuda/points/fps_registers.cuh"
 #include "cuda/points/fps_rounds.cuh"
 #include "cuda/points/offsets.cuh"
@@ -20,9 +21,12 @@ CVOPS_KERNEL(furthest_point_sample, const Context& context, Arg<kFloat32Or64, 3>
   if (cloud.dtype != Dtype::float32 || num_dims > 3)
     return fps_generic::run_on_coordinates(context, cloud, Clouds::of(cloud), batch, count,
                                            samples.data<int>());
-  if (fps_registers::run(context, cloud, samples)) return;
+  if (!getenv("K_R") && fps_registers::run(context, cloud, samples)) return;
   hilbert::for_each_int32_batch(cloud, [&](int64_t first, int64_t clouds) {
-    fps_buckets::run(context, cloud.narrow(0, first, clouds), samples.narrow(0, first, clouds));
+    const Tensor part = cloud.narrow(0, first, clouds), its_samples = samples.narrow(0, first, clouds);
+    if (!getenv("K_R")) return fps_buckets::run(context, part, its_samples);
+    fps_rounds::run(context, part.data<const float>(), num_dims,
+                    {Clouds::of(part), Clouds::of(its_samples), false}, its_samples.data<int>());
   });
 }
 
@@ -46,9 +50,10 @@ void sample_ragged(const Context& context, const Tensor& points, RaggedBatch bat
     const int64_t count = std::max(batch.likely_max_count(), kMinThreads);
     return fps_generic::run_on_coordinates(context, points, batch.clouds, batch, count, samples);
   }
+  if (getenv("K_R")) return fps_rounds::run(context, points.data<const float>(), num_dims, batch, samples);
   batch.min_count = fps_registers::run(context, points, batch, samples) + 1;
   if (batch.min_count <= batch.clouds.rows)
-    fps_rounds::run(context, points.data<const float>(), num_dims, batch, samples);
+    fps_old::run(context, points.data<const float>(), num_dims, batch, samples);
 }
 
 // Writes to `samples` (M) the rows sampled from the clouds of `points` (N, C), and -1 where a cloud
