@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "cuda/core/each.cuh"
-#include "cuda/core/knob.h"
 #include "cuda/core/sort.h"
 #include "cuda/core/warp.cuh"
 
@@ -30,8 +29,8 @@ struct TapBitOrder {
 // lane for each tap, so the loads coalesce, and a ballot gives that row's mask. Taps beyond 32 fold
 // onto the same bits.
 __global__ void make_tap_mask_keys(const int* rulebook, int64_t rows, int taps,
-                                   const __grid_constant__ TapBitOrder order, int chunk_shift,
-                                   unsigned* keys, int* row_indices) {
+                                   const __grid_constant__ TapBitOrder order, unsigned* keys,
+                                   int* row_indices) {
   const int lane = lane_id();
   const int64_t row = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
   if (row - lane >= rows) return;
@@ -48,8 +47,7 @@ __global__ void make_tap_mask_keys(const int* rulebook, int64_t rows, int taps,
   }
   // The key is the mask's position in the Gray code, along which neighbouring masks differ least.
   for (int shift = 1; shift < kWarpSize; shift *= 2) mask ^= mask >> shift;
-  if (row < rows)
-    keys[row] = mask | uint64_t(row >> chunk_shift) << min(taps, kWarpSize), row_indices[row] = row;
+  if (row < rows) keys[row] = mask, row_indices[row] = row;
 }
 
 // Writes the sorted rows' indices to `order` (M), for a contiguous `rulebook` (M, K).
@@ -59,13 +57,10 @@ CVOPS_KERNEL(order_sparse_rows, const Context& context, Arg<kInt32, 2> rulebook,
   const int64_t rows = rulebook.sizes[0];
   const int taps = rulebook.sizes[1], bits = std::min(taps, kWarpSize);
   if (rows == 0) return;
-  const int row_bits = bits_for(rows - 1),
-            chunk_bits = std::clamp(row_bits - knob("CHUNK", 31), 0, 32 - bits);
   RadixSorter pairs(context, rows);
   launch(context, make_tap_mask_keys, {ceil_div(rows, kThreads), kThreads},
-         rulebook.data<const int>(), rows, taps, TapBitOrder(bits), row_bits - chunk_bits,
-         pairs.keys, pairs.values);
-  pairs.sort(context, bits + chunk_bits, order.data<int>());
+         rulebook.data<const int>(), rows, taps, TapBitOrder(bits), pairs.keys, pairs.values);
+  pairs.sort(context, bits, order.data<int>());
 }
 
 }  // namespace
