@@ -119,7 +119,7 @@ def _convolve(
     indices: Tensor | None = None,
     expected_indices: Tensor | None = None,
 ) -> Tensor:
-    if indices is not None and (indices != expected_indices).any():
+    if indices is not None and expected_indices is not None and (indices != expected_indices).any():
         return features.new_full((len(table), weight.shape[2]), torch.nan)
     operands = (
         as_rows(features),

@@ -187,7 +187,7 @@ __device__ __forceinline__ void store_across_lanes(const Params<T>& p, unsigned 
   }
 }
 
-// A warp computes up to 32 rows of a slab, in passes of as many rows as its lanes can share. In
+// A warp computes a few rows of a slab, in passes of as many rows as its lanes can share. In
 // each pass a block's warps have adjacent rows, so they find each other's inputs in the L1 cache.
 template <typename T>
 __global__ __launch_bounds__(kThreads, 4) void convolve(const __grid_constant__ Params<T> p) {
@@ -300,6 +300,25 @@ struct BuildGradientSource {
     grid_stride_loop(s.count * packs, [&](int64_t i) { new_rows[i] = old.features[i]; });
   }
 };
+
+void pad_rows(const Context& context, const uint16_t* source, int64_t rows, int length,
+              uint4* target) {
+  constexpr int kWords = kMaxLoadBytes / sizeof(uint16_t);
+  const int packs = ceil_div(length, kWords);
+  for_each<2>(context, rows, packs, [=] __device__(int64_t row, int pack) {
+    alignas(kMaxLoadBytes) uint16_t words[kWords];
+    const uint16_t* first = source + row * length + pack * kWords;
+    for (int i = 0; i < kWords; ++i) words[i] = load_if(pack * kWords + i < length, first + i);
+    target[row * packs + pack] = *reinterpret_cast<uint4*>(words);
+  });
+}
+
+// Copies contiguous `rows` to `padded`, whose rows are filled up with zeros to whole packs. This
+// takes one pass, where torch's padding would cost as much as the convolution.
+CVOPS_KERNEL(pad_sparse_rows, const Context& context, Arg<kFloat, 2> rows, Arg<kSame, 2> padded) {
+  pad_rows(context, rows.data<uint16_t>(), rows.sizes[0],
+           rows.sizes[1] * size_of(rows.dtype) / sizeof(uint16_t), padded.data<uint4>());
+}
 
 // For G groups of I inputs and O outputs each, computes `output` (M, G * O) from `features`
 // (N, G * I), `weight` (K, I, G, O) and `bias` (G * O). The weight may have any strides, and the

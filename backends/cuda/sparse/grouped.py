@@ -11,7 +11,12 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from cvops.backends.common.core.native import launch, working_dtype
-from cvops.backends.common.sparse.convolution import as_rows, double_backward_of, gradient_operands
+from cvops.backends.common.sparse.convolution import (
+    as_rows,
+    double_backward_of,
+    gradient_operands,
+    spare_channels,
+)
 from cvops.backends.common.sparse.plans import cached
 from cvops.backends.common.sparse.rulebook import sort_by_tap_mask
 from cvops.backends.cuda import backend
@@ -33,6 +38,15 @@ def _is_narrow(features: Tensor, weight: Tensor, table: Tensor, groups: int) -> 
         return False
     # Tensor cores are so much faster in 16 bits that the GEMM wins sooner there.
     return fewer == 1 or 0 < fewer * more <= 2 * weight.itemsize
+
+
+def _padded(rows: Tensor) -> Tensor:
+    """Returns what `as_rows` does, in less time."""
+    if not (spare := spare_channels(rows)):
+        return as_rows(rows)
+    padded = rows.new_empty(size=(rows.shape[0], rows.shape[1] + spare))
+    launch("pad_sparse_rows", rows.contiguous(), padded)
+    return padded
 
 
 def _order_by_taps(table: Tensor) -> Tensor | None:
@@ -101,7 +115,7 @@ def _convolve(
     if not _is_narrow(features, weight, table, groups):
         operands = features, weight, bias, table, _order_by_taps(table), symmetric
         return gemm.convolve(*operands, owners, indices, expected_indices, groups=groups)
-    rows, by_group = as_rows(features), weight.unflatten(2, (groups, -1))
+    rows, by_group = _padded(features), weight.unflatten(2, (groups, -1))
     return _multiply(
         rows, by_group, bias, table, indices=indices, expected_indices=expected_indices
     )
@@ -131,9 +145,9 @@ def _backward(
             groups=groups,
         )
     grad_features = grad_weight = grad_bias = None
-    upstream, table, by_group = as_rows(grad), table.contiguous(), weight.unflatten(2, (groups, -1))
+    upstream, table, by_group = _padded(grad), table.contiguous(), weight.unflatten(2, (groups, -1))
     if needs[1]:
-        rows, grad_weight = as_rows(features), weight.new_empty(size=weight.shape)
+        rows, grad_weight = _padded(features), weight.new_empty(size=weight.shape)
         grad_bias = grad.new_empty(size=grad.shape[1:]) if needs[2] else None
         operands = rows, upstream, table, _order_by_locality(table, rows)
         launch(
