@@ -112,28 +112,19 @@ int parts_of_cloud(const Context& context, int64_t queries, int64_t count, int k
 }
 
 template <typename A>
-void query_cylinders(const Context& context, const Tensor& columns, const A* centres,
-                     const A* rotations, const Tensor& hits, A limit, A low, A high) {
-  if (hits.numel() == 0) return;
-  const int64_t count = columns.sizes[2], per_cloud = hits.sizes[1];
-  const int64_t queries = hits.sizes[0] * per_cloud;
-  const int k = hits.sizes[2], parts = parts_of_cloud(context, queries, count, k);
-  Tensor hits_by_part = hits;
-  if (parts > 1) {
-    hits_by_part = Tensor::dense(Dtype::int32, {queries, parts, k});
-    context.allocate({&hits_by_part});
-  }
-  const A* coordinates = columns.data<A>();
-  int* slots = hits_by_part.data<int>();
-  for_each(context, queries, parts * kWarpSize, [=] __device__(int64_t query, int64_t thread) {
-    const int part = thread / kWarpSize;
-    const unsigned first = count * part / parts, last = count * (part + 1) / parts;
-    const A* cloud = coordinates + query / per_cloud * 3 * count;
+struct Cylinders {
+  const A *coordinates, *centres, *rotations;
+  int64_t count, per_cloud;  // of points, and of cylinders
+  A limit, low, high;
+
+  // The warp writes to `slots` the first k hits among `length` points of the query's cloud.
+  __device__ __forceinline__ void scan(int64_t query, unsigned first, unsigned length, int k,
+                                       int* slots) const {
+    const A* cloud = coordinates + query / per_cloud * 3 * count + first;
     const auto centre = Point<A>::read(centres, query, 3);
     A rotation[9];
     for (int i = 0; i < 9; ++i) rotation[i] = rotations[9 * query + i];
-    keep_first_hits(last - first, k, slots + (query * parts + part) * k, [&](unsigned position) {
-      const unsigned index = first + position;
+    keep_first_hits(length, k, slots, [&](unsigned index) {
       A offset[3], local[3];
       for (int c = 0; c < 3; ++c) offset[c] = __ldg(cloud + c * count + index) - centre.coords[c];
       for (int c = 0; c < 3; ++c)
@@ -142,14 +133,36 @@ void query_cylinders(const Context& context, const Tensor& columns, const A* cen
                    rounded_product(offset[2], rotation[6 + c]);
       const bool is_hit =
           (squared(local[1]) + squared(local[2]) < limit) & (local[0] > low) & (local[0] < high);
-      return is_hit ? int(index) : -1;
+      return is_hit ? int(first + index) : -1;
     });
+  }
+};
+
+template <typename A>
+void query_cylinders(const Context& context, Cylinders<A> cylinders, const Tensor& hits) {
+  const int64_t queries = hits.sizes[0] * hits.sizes[1];
+  const int k = hits.sizes[2], parts = parts_of_cloud(context, queries, cylinders.count, k);
+  int* slots = hits.data<int>();
+  // The usual case has its own kernel, because a scan is faster if all warps' bounds are the same.
+  if (parts == 1) {
+    return for_each(context, queries * kWarpSize, [=] __device__(int64_t thread) {
+      const int64_t query = thread / kWarpSize;
+      cylinders.scan(query, 0, cylinders.count, k, slots + query * k);
+    });
+  }
+  Tensor scratch = Tensor::dense(Dtype::int32, {queries, parts, k});
+  context.allocate({&scratch});
+  int* hits_by_part = scratch.data<int>();
+  for_each(context, queries, parts * kWarpSize, [=] __device__(int64_t query, int64_t thread) {
+    const int part = thread / kWarpSize;
+    const unsigned first = cylinders.count * part / parts,
+                   last = cylinders.count * (part + 1) / parts;
+    cylinders.scan(query, first, last - first, k, hits_by_part + (query * parts + part) * k);
   });
-  if (parts == 1) return;
-  for_each(context, queries * kWarpSize, [=, joined = hits.data<int>()] __device__(int64_t thread) {
+  for_each(context, queries * kWarpSize, [=] __device__(int64_t thread) {
     const int64_t query = thread / kWarpSize;
-    keep_first_hits(parts * k, k, joined + query * k,
-                    [&](unsigned slot) { return slots[query * parts * k + slot]; });
+    keep_first_hits(parts * k, k, slots + query * k,
+                    [&](unsigned slot) { return hits_by_part[query * parts * k + slot]; });
   });
 }
 
@@ -159,10 +172,13 @@ void query_cylinders(const Context& context, const Tensor& columns, const A* cen
 CVOPS_KERNEL(cylinder_query, const Context& context, Arg<kFloat32Or64, 3> columns,
              Arg<kSame, 3> centres, Arg<kSame, 4> rotations, Arg<kInt32, 3> hits, double radius,
              double min_height, double max_height) {
+  if (hits.numel() == 0) return;
   dispatch_working_type(columns.dtype, [&](auto number) {
     using A = decltype(number);
-    query_cylinders<A>(context, columns, centres.data<A>(), rotations.data<A>(), hits,
-                       A(radius) * A(radius), min_height, max_height);
+    const Cylinders<A> cylinders{columns.data<A>(), centres.data<A>(), rotations.data<A>(),
+                                 columns.sizes[2],  hits.sizes[1],     A(radius) * A(radius),
+                                 A(min_height),     A(max_height)};
+    query_cylinders(context, cylinders, hits);
   });
 }
 

@@ -35,13 +35,13 @@ __global__ __launch_bounds__(kWarps* kWarpSize) void scan(const Search<float> se
 
 // Runs the search and returns true, or returns false if this kernel does not suit it.
 inline bool search_in(const Context& context, const float* rows, const Search<float>& search) {
-  // Keeping a query's best points costs about as much as scanning kPointsPerQuery more.
-  constexpr int64_t kMaxPoints = 1 << 13, kPointsPerQuery = 1 << 11, kMaxPairs = 1 << 25;
+  // Each of a query's k results costs about as much as scanning kPointsPerResult points.
+  constexpr int64_t kMaxPoints = 1 << 13, kPointsPerResult = 128, kMaxPairs = 3 << 23;
   if (!search.clouds.ends || search.num_dims > 3) return false;
   // The host does not know the clouds' sizes, so it supposes that one has all the rows.
   const int64_t passes = ceil_div(search.k, kWarpSize), points = passes * search.clouds.rows;
   const int64_t queries = search.query_clouds.rows;
-  if (points > kMaxPoints || queries > kMaxPairs / (points + passes * kPointsPerQuery))
+  if (points > kMaxPoints || queries > kMaxPairs / (points + search.k * kPointsPerResult))
     return false;
   launch(context, scan, {ceil_div(queries, kWarps), kWarps * kWarpSize}, search, rows);
   return true;
