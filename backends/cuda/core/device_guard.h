@@ -8,6 +8,13 @@ namespace cvops::cuda {
 
 void check(cudaError_t status);
 
+// Returns null if the driver is too old for the function. The library is not linked with the
+// driver, so that it loads on a machine that has none.
+template <typename Function>
+Function* from_driver(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(dlopen("libcuda.so.1", RTLD_LAZY), name));
+}
+
 // Sets the current device, and restores the thread's context, since torch would see a change that
 // was not undone. A thread may have had none, and cudaGetDevice() then says 0. Restoring that with
 // cudaSetDevice() would start a context, which takes hundreds of MB, on a GPU that the program may
@@ -29,12 +36,6 @@ class DeviceGuard {
   }
 
  private:
-  // The library is not linked with the driver, so that it loads on a machine that has none.
-  template <typename Function>
-  static Function* from_driver(const char* name) {
-    return reinterpret_cast<Function*>(dlsym(dlopen("libcuda.so.1", RTLD_LAZY), name));
-  }
-
   void* previous_ = nullptr;
   bool has_switched_;
 };

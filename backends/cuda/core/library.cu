@@ -1,5 +1,7 @@
 // The CUDA library's constants, error handling, device queries and launches. Loading the library
 // does not initialise CUDA.
+#include <cuda.h>
+
 #include <cstdio>
 #include <map>
 #include <set>
@@ -98,6 +100,38 @@ static bool is_refusal(cudaError_t status) {
          status == cudaErrorLaunchOutOfResources || status == cudaErrorNotSupported;
 }
 
+// The real SMs that the stream may use. The device's count includes those outside a green context.
+static int sms_of_stream(const Context& context) {
+#if CUDA_VERSION >= 12040
+  static const auto get_context = from_driver<decltype(cuStreamGetGreenCtx)>("cuStreamGetGreenCtx");
+  static const auto get_resource =
+      from_driver<decltype(cuGreenCtxGetDevResource)>("cuGreenCtxGetDevResource");
+  CUgreenCtx green = nullptr;
+  CUdevResource resource{};
+  if (get_context && get_context(stream_of(context), &green) == CUDA_SUCCESS && green &&
+      get_resource(green, &resource, CU_DEV_RESOURCE_TYPE_SM) == CUDA_SUCCESS)
+    return resource.sm.smCount;
+#endif
+  return attribute_of<cudaDevAttrMultiProcessorCount>(context.device);
+}
+
+// A refused launch would invalidate a graph that is being captured, so then it must be foreseen. At
+// other times it is quicker to try.
+static bool would_spoil_a_graph(const Context& context, const void* kernel, const Grid& grid,
+                                const cudaLaunchConfig_t& config) {
+  cudaStreamCaptureStatus capture;
+  check(cudaStreamIsCapturing(config.stream, &capture));
+  if (capture != cudaStreamCaptureStatusActive) return false;
+  int resident = 0;
+  if (grid.cluster > 1) {
+    check(cudaOccupancyMaxActiveClusters(&resident, kernel, &config));
+    return resident == 0;
+  }
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, grid.threads,
+                                                      grid.shared_bytes));
+  return grid.blocks * grid.slices > resident * sms_of_stream(context);
+}
+
 bool launch_untyped(const Context& context, const void* kernel, const Grid& grid,
                     void** arguments) {
   if (grid.blocks == 0 || grid.slices == 0) return true;
@@ -119,6 +153,7 @@ bool launch_untyped(const Context& context, const void* kernel, const Grid& grid
     attribute.val.clusterDim = {unsigned(grid.cluster), 1, 1};
   }
   config.attrs = &attribute, config.numAttrs = 1;
+  if (would_spoil_a_graph(context, kernel, grid, config)) return false;
   const cudaError_t status = cudaLaunchKernelExC(&config, kernel, arguments);
   if (is_refusal(status)) {
     cudaGetLastError();  // This clears the error.

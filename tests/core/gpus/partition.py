@@ -1,6 +1,6 @@
 """The calls whose kernels use cooperative launches or clusters, for test_other_gpus.py.
 
-    partition.py RESULTS [SMS]
+    partition.py eager|graph RESULTS [SMS]
 
 saves their results. With SMS, they run on a green context that has so many multiprocessors.
 """
@@ -73,18 +73,38 @@ def green_stream(sms):
     return torch.cuda.ExternalStream(stream.value)
 
 
-def run():
-    """Returns the results, and whether CUB sorted, which at these sizes shows a refusal."""
+def eager():
+    """Returns the results, and how many of the sort's cooperative launches were accepted."""
     profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+    profile.acc_events = True
     with profile, record_kernels() as kernels:
         results = list(calls("cuda"))
         torch.cuda.synchronize()
     assert {kernel.backend for kernel in kernels} == {"cuda"}
-    names = {event.name for event in profile.events()}
-    return results, any("RadixSort" in name and "at_cuda" not in name for name in names)
+    return results, sum("cooperative_sort" in event.name for event in profile.events())
+
+
+def graph(stream):
+    """Returns the results of calls that are captured in a graph and replayed."""
+
+    def run():
+        sums = [cvops.scatter_reduce(values, index, how, 5000) for how in ("sum", "max")]
+        return [*sums, cvops.furthest_point_sample(cloud, 100)]
+
+    torch.manual_seed(0)
+    with torch.cuda.stream(stream), cvops.use_backend("cuda"):
+        values, index = torch.randint(8, (60_000, 4)).float(), torch.randint(5000, (60_000,))
+        values, index, cloud = values.cuda(), index.cuda(), torch.rand(2, 16_384, 3).cuda()
+        run()
+        with torch.cuda.graph(captured := torch.cuda.CUDAGraph(), stream=stream):
+            results = run()
+        captured.replay()
+        stream.synchronize()
+    return results
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 2:
-        torch.cuda.set_stream(green_stream(int(sys.argv[2])))
-    torch.save(run(), sys.argv[1])
+    mode, path, *sms = sys.argv[1:]
+    stream = green_stream(int(sms[0])) if sms else torch.cuda.Stream()
+    torch.cuda.set_stream(stream)
+    torch.save(eager() if mode == "eager" else graph(stream), path)

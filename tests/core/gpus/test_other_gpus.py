@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import partition
 import pytest
 import torch
 from support import ROOT, slow
@@ -61,32 +62,40 @@ def test_a_call_leaves_a_thread_without_a_context_so():
     assert before == after is not None
 
 
-@pytest.fixture(scope="module")
-def on_the_whole_gpu(tmp_path_factory):
-    path = tmp_path_factory.mktemp("whole") / "results.pt"
-    unlimited = {"CVOPS_IMITATE_GPU": "", "CVOPS_IMITATE_PARTITION": ""}
-    output_of(sys.executable, HERE / "partition.py", path, **unlimited)
-    results, has_fallen_back = torch.load(path)
-    assert not has_fallen_back
-    return results
+@pytest.fixture
+def on_a_partition(tmp_path):
+    """Runs partition.py with imitated refusals of more than `blocks`, or on a green context."""
+
+    def run(mode, blocks="", green_sms=None):
+        if os.environ.get("CVOPS_IMITATE_PARTITION"):
+            pytest.skip("needs a whole GPU to compare with")
+        if green_sms and not hasattr(ctypes.CDLL("libcuda.so.1"), "cuGreenCtxStreamCreate"):
+            pytest.skip("the driver has no green contexts")
+        path = tmp_path / "results.pt"
+        arguments = [mode, path, green_sms] if green_sms else [mode, path]
+        output_of(sys.executable, partition.__file__, *arguments, CVOPS_IMITATE_PARTITION=blocks)
+        return torch.load(path)
+
+    return run
 
 
 @requires_device("cuda")
 @pytest.mark.parametrize(
-    ("blocks", "green_sms"),
-    [("1", []), ("3", []), ("", [4])],
+    "limit",
+    [{"blocks": "1"}, {"blocks": "3"}, {"green_sms": 4}],
     ids=["all refused", "large ones refused", "green context"],
 )
-def test_a_partition_gives_the_same_results(on_the_whole_gpu, tmp_path, blocks, green_sms):
-    if green_sms and not hasattr(ctypes.CDLL("libcuda.so.1"), "cuGreenCtxStreamCreate"):
-        pytest.skip("the driver has no green contexts")
-    path = tmp_path / "results.pt"
-    output_of(
-        sys.executable, HERE / "partition.py", path, *green_sms, CVOPS_IMITATE_PARTITION=blocks
-    )
-    results, has_fallen_back = torch.load(path)
-    assert has_fallen_back
-    torch.testing.assert_close(results, on_the_whole_gpu, rtol=0, atol=0)
+def test_a_partition_gives_the_same_results(on_a_partition, limit):
+    results, accepted = on_a_partition("eager", **limit)
+    expected, accepted_by_the_whole = partition.eager()
+    assert accepted < accepted_by_the_whole
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
+@requires_device("cuda")
+def test_a_graph_can_be_captured_on_a_partition(on_a_partition):
+    expected = partition.graph(torch.cuda.Stream())
+    torch.testing.assert_close(on_a_partition("graph", green_sms=4), expected, rtol=0, atol=0)
 
 
 @requires_device("cuda")
