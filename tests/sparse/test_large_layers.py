@@ -109,6 +109,7 @@ def test_a_large_search(shape, kernel):
         (50_000, 128, 70, 3),
         (20_000, 160, 192, 3),
         (6000, 64, 256, 3),
+        (40_000, 40, 250, 3),
         (40_000, 40, 136, 1),
         (20_000, 56, 64, 5),
     ],
@@ -146,7 +147,7 @@ def wide_step(channels, dtype, backend, spoil=lambda features, grad, indices: No
 
 
 @requires_device("cuda")
-@pytest.mark.parametrize("channels", [48, 128])
+@pytest.mark.parametrize("channels", [32, 48, 128])
 def test_tf32_only_if_allowed(channels, monkeypatch):
     def errors():
         pairs = zip(wide_step(channels, torch.float32, "cuda"), exact)
@@ -165,10 +166,10 @@ def test_tf32_only_if_allowed(channels, monkeypatch):
 
 @requires_device("cuda")
 @pytest.mark.parametrize("precision", ["float16", "float32", "tf32"])
-@pytest.mark.parametrize("channels", [48, 128])
+@pytest.mark.parametrize("channels", [32, 48, 128])
 def test_a_wide_layer_keeps_what_is_not_finite_in_its_place(channels, precision, monkeypatch):
     def spoil(features, grad, indices):
-        features[100, 3], features[9000, 40], grad[20_000, 17] = torch.inf, torch.nan, -torch.inf
+        features[100, 3], features[9000, 30], grad[20_000, 17] = torch.inf, torch.nan, -torch.inf
         features[15_000, 5:6] = features.new_zeros(1) / 0  # the GPU's own bits for NaN
         indices[7, 1] = -1
 

@@ -17,8 +17,8 @@
 
 #include "cuda/core/knob.h"
 #include "cuda/core/stage_ring.cuh"
+#include "cuda/sparse/gemm/slabs.cuh"
 #include "cuda/sparse/recompute.cuh"
-#include "cuda/sparse/slabs.cuh"
 
 namespace cvops::cuda::implicit_gemm_wgmma {
 

@@ -19,7 +19,7 @@ inline int count_pipeline_stages(const Context& context, int blocks, int stage_b
                                  int other_bytes) {
   if (compiled_architecture(context) < 80) return 1;
   const int room = shared_bytes_per_sm(context) / blocks - kReservedSharedBytes - other_bytes;
-  return knob("STAGES", std::clamp(room / stage_bytes, 2, 3));
+  return std::clamp(room / stage_bytes, 2, knob("STAGES", 4));
 }
 
 // Returns its argument, in a way that the compiler cannot see through. It would otherwise save a
@@ -33,11 +33,10 @@ __device__ __forceinline__ Value in_register(Value value) {
   }
 }
 
-// Returns `first` moved on by `count` times `bytes`, in one instruction where C++ would take three.
 __device__ __forceinline__ const uint4* moved_by(const uint4* first, unsigned count,
                                                  unsigned bytes) {
-  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(count), "r"(bytes));
-  return first;
+  return reinterpret_cast<const uint4*>(reinterpret_cast<const char*>(first) +
+                                        uint64_t(count) * bytes);
 }
 
 // Shared memory is addressed in bytes, so that constant offsets become part of the instructions.
@@ -66,8 +65,8 @@ class CopyPipeline {
 
   template <typename Fetch>
   __device__ __forceinline__ void fill_ahead(Fetch fetch) {
-    fill(fetch);
-    if (kIsAsynchronous && stages_ > 2) fill(fetch);
+    CVOPS_NO_UNROLL for (int stage = kIsAsynchronous ? stages_ - 1 : 1; stage > 0; --stage)
+        fill(fetch);
   }
 
 #if __CUDA_ARCH__ >= 800
@@ -90,8 +89,11 @@ class CopyPipeline {
   // Returns the address of this step's stage. The barrier also frees the last step's, which `fill`
   // writes next.
   __device__ __forceinline__ unsigned wait() {
-    asm volatile("cp.async.wait_group 1;" ::: "memory");
-    if (stages_ == 2) asm volatile("cp.async.wait_group 0;" ::: "memory");
+    asm volatile("cp.async.wait_group 2;" ::: "memory");
+    if (stages_ < 4) {
+      asm volatile("cp.async.wait_group 1;" ::: "memory");
+      if (stages_ < 3) asm volatile("cp.async.wait_group 0;" ::: "memory");
+    }
     __syncthreads();
     return __cvta_generic_to_shared(memory_) + next_stage();
   }
