@@ -104,21 +104,42 @@ def test_equal_clouds_are_sampled_as_in_a_batch(tensor, size):
     assert ragged.view(2, 6).tolist() == expected.tolist()
 
 
+LARGE_BATCHES = {
+    "medium": [30_000, 45, 20_001],
+    "lopsided": [*[70] * 20, 9000, 40_000],
+    "large": [70_001, 45, 90_000],
+    "huge": [2**20 + 77, 33],
+}
+
+
 @only_if(lambda backend: backend != "python")  # It is such a loop, and would take minutes.
-@pytest.mark.parametrize("kind", ["distinct", "ties", "exhausted", "not finite", "huge"])
-def test_large_clouds_are_sampled_as_one_by_one(tensor, kind):
-    """On a GPU this compares two kernels, of which the ragged one takes many samples at a time."""
-    sizes, count = [2**20 + 77, 33] if kind == "huge" else [70_001, 45, 90_000], 3000
+@pytest.mark.parametrize(
+    ("batch", "kind"),
+    [
+        *product(["medium", "large"], ["distinct", "ties", "exhausted", "not finite", "line"]),
+        ("lopsided", "distinct"),
+        ("huge", "distinct"),
+    ],
+)
+def test_large_clouds_are_sampled_as_one_by_one(tensor, batch, kind):
+    """CUDA takes many samples at a time, and may change kernels in the middle of a cloud."""
+    sizes, count = LARGE_BATCHES[batch], 3000
     points = torch.rand(sum(sizes), 3, generator=torch.Generator().manual_seed(0))
     if kind in ("ties", "exhausted"):
         points = points.mul(40 if kind == "ties" else 9).round()
     if kind == "not finite":
         points[::7, 0], points[1::9, 1], points[2::999] = NAN, INF, 1e30
+    if kind == "line":
+        points = torch.arange(len(points))[:, None] * torch.tensor([1.0, 0, 0])
     points, offsets = tensor(points), offsets_of(*sizes)
     both = tensor(offsets, torch.int64), tensor(offsets_of(*[count] * len(sizes)), torch.int64)
     found = cvops.ragged_furthest_point_sample(points, *both).view(-1, count)
+    # A fourth coordinate of 0 changes no distance, and makes CUDA take one sample at a time.
+    plain = torch.nn.functional.pad(points, (0, 1)) if points.is_cuda else points
     for picks, (first, last) in zip(found.tolist(), pairwise(offsets.tolist())):
-        _, *rest = cvops.furthest_point_sample(points[None, first:last], count)[0].tolist()
+        expected = cvops.furthest_point_sample(plain[None, first:last], count)
+        assert torch.equal(cvops.furthest_point_sample(points[None, first:last], count), expected)
+        _, *rest = expected[0].tolist()
         assert picks == [first, *(first + pick if pick else -1 for pick in rest)]
 
 

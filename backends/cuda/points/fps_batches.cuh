@@ -28,26 +28,41 @@ struct EqualBatch {
   }
 };
 
-// Concatenated clouds and samples. The host does not know their sizes, so it may launch two
-// kernels, each of which takes only the clouds of `min_count` to `max_count` points.
+// Concatenated clouds and samples, whose sizes the host does not know.
 struct RaggedBatch {
   static constexpr bool kIsRagged = true;
   Clouds clouds, samples;
   bool lowest_index_wins;
-  int64_t min_count = 1, max_count = INT_MAX;
 
   __device__ __forceinline__ SamplingJob job(int64_t cloud) const {
     const Range rows = clouds.range(cloud), slots = samples.range(cloud);
     const int count = rows.last - rows.first;
-    const bool is_taken = count >= min_count && count <= max_count;
-    return {rows.first, slots.first, count, is_taken ? int(slots.last - slots.first) : 0,
+    return {rows.first, slots.first, count, count > 0 ? int(slots.last - slots.first) : 0,
             TieBreak(count, lowest_index_wins)};
   }
+};
 
-  // Returns a size that most clouds should not exceed, which is half as much again as the mean.
-  int64_t likely_max_count() const {
-    return std::min(clouds.rows, ceil_div(3 * clouds.rows, 2 * clouds.count));
+// Returns a size that most clouds should not exceed, which is half as much again as the mean.
+inline int64_t likely_max_count(const Clouds& clouds) {
+  return std::min(clouds.rows, ceil_div(3 * clouds.rows, 2 * clouds.count));
+}
+
+// The register kernel's share of a batch: the first `max_samples` samples of each cloud of up to
+// `max_count` points. The kernel of rounds takes the rest.
+struct Head {
+  // If it is to leave any samples of a cloud, it takes at most this many.
+  static constexpr int kMaxPartial = 1024;
+  int max_count = 0, max_samples = 0;
+
+  __device__ __forceinline__ int size(const SamplingJob& job) const {
+    return job.count <= max_count ? min(job.num_samples, max_samples) : 0;
+  }
+  // Returns whether nothing is left of any cloud within these limits.
+  bool covers(int64_t count, int64_t num_samples) const {
+    return count <= max_count && num_samples <= max_samples;
   }
 };
+
+inline int knob(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
 
 }  // namespace cvops::cuda

@@ -16,43 +16,40 @@ constexpr int kParts = 4, kEntrantsPerWarp = kWarpSize / kParts, kMaxEntrants = 
 // This lives in shared memory, and the whole block calls sort() and decide().
 class Contest {
  public:
-  // There is room to spare, because a threshold is only a guess at how many points exceed it.
-  static constexpr int kCapacity = 2 * kMaxEntrants;
-
   struct Outcome {
     int num_winners;
     SampleKey bound;  // Once the winners are applied, no point has a greater key.
   };
 
-  int count;                     // of the points entered, which may be more than fit
-  SampleKey keys[kCapacity];     // in falling order, after sort()
-  float4 winners[kMaxEntrants];  // after decide()
+  SampleKey keys[KeyList::kCapacity];  // in falling order, after sort()
+  float4 winners[kMaxEntrants];        // after decide()
 
-  __device__ __forceinline__ void enter(SampleKey key, const Point<float>& point) {
-    const int slot = atomicAdd(&count, 1);
-    if (slot < kCapacity) unsorted_keys_[slot] = key, unsorted_points_[slot] = point;
-  }
-
-  // Sorts the first `size` entrants, by counting the greater keys of each.
-  __device__ __forceinline__ void sort(int size) {
+  // Sorts the first `size` keys of the list, by counting the greater keys of each. Meanwhile three
+  // of an entrant's lanes fetch its coordinates. The fourth puts its index after them.
+  __device__ __forceinline__ void sort(const KeyList& list, int size, const float* rows,
+                                       int num_dims, TieBreak tie_break) {
     for (int i = entrant(); i - i % kEntrantsPerWarp < size; i += kMaxEntrants) {
-      const SampleKey key = unsorted_keys_[min(i, size - 1)];
+      const SampleKey key = list.keys[min(i, size - 1)];
+      const unsigned index = tie_break.index_at(~unsigned(key));
+      const float coordinate =
+          part() < num_dims ? __ldg(rows + int64_t(index) * num_dims + part()) : 0;
       int place = 0;
 #pragma unroll 8
-      for (int j = part(); j < size; j += kParts) place += unsorted_keys_[j] > key;
+      for (int j = part(); j < size; j += kParts) place += list.keys[j] > key;
       place = sum_of_parts(place);
-      if (part() > 0 || i >= size) continue;
-      keys[place] = key;
-      const float* xyz = unsorted_points_[i].coords;
-      if (place < kMaxEntrants)
-        points_[place / kEntrantsPerWarp][place % kEntrantsPerWarp] = {xyz[0], xyz[1], xyz[2]};
+      if (i < size && part() == 0) keys[place] = key;
+      if (i < size && place < kMaxEntrants) {
+        float4& stored = points_[place / kEntrantsPerWarp][place % kEntrantsPerWarp];
+        (&stored.x)[part()] = part() < 3 ? coordinate : float_of(index);
+      }
     }
     __syncthreads();
   }
 
-  // Finds the winners among the `size` sorted entrants, and calls record(place, key) for each.
-  template <typename Record>
-  __device__ __forceinline__ Outcome decide(int size, SampleKey threshold, Record record) {
+  // Finds the winners among the `size` sorted entrants, and writes the indices of the first
+  // `wanted` of them to `samples`.
+  __device__ __forceinline__ Outcome decide(int size, SampleKey threshold, int wanted,
+                                            int* samples) {
     if (size > kMaxEntrants) size = kMaxEntrants, threshold = keys[kMaxEntrants];
     const int warp = threadIdx.x / kWarpSize;
     const bool is_entrant = entrant() < size;
@@ -63,9 +60,8 @@ class Contest {
     };
 
     // A lane's sets of entrants have a byte for every fourth warp, starting with warp part().
-    const int earlier_bits =
-        (warp + kParts - 1 - part()) / kParts * kEntrantsPerWarp +
-        (warp % kParts == part() ? lane_id() % kEntrantsPerWarp : 0);
+    const int earlier_bits = (warp + kParts - 1 - part()) / kParts * kEntrantsPerWarp +
+                             (warp % kParts == part() ? lane_id() % kEntrantsPerWarp : 0);
     const uint64_t earlier = earlier_bits < 64 ? (uint64_t(1) << earlier_bits) - 1 : ~uint64_t(0);
     uint64_t blockers = 0;
     CVOPS_NO_UNROLL for (int byte = is_entrant ? warp / kParts : -1; byte >= 0; --byte) {
@@ -106,8 +102,8 @@ class Contest {
     __syncthreads();
 
     const SampleKey bound = max(threshold, warp_max(bounds_[lane_id()]));
-    const bool is_taken = is_winner && key > bound && part() == 0;
-    if (is_taken) winners[place] = stored, record(place, key);
+    const bool is_taken = is_winner && key > bound && place < wanted && part() == 0;
+    if (is_taken) winners[place] = stored, samples[place] = bits_of(stored.w);
     return {__syncthreads_count(is_taken), bound};
   }
 
@@ -122,8 +118,7 @@ class Contest {
     return value;
   }
 
-  SampleKey unsorted_keys_[kCapacity], bounds_[kWarps];
-  Point<float> unsorted_points_[kCapacity];
+  SampleKey bounds_[kWarps];
   float4 points_[kWarps][kEntrantsPerWarp + 1];  // The padding avoids bank conflicts.
   uint64_t winning_[2][kParts];
 };

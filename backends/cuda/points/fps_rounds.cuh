@@ -7,7 +7,6 @@
 #pragma once
 
 #include <cstdio>
-#include <cstdlib>
 
 #include "cuda/points/fps_contest.cuh"
 
@@ -40,21 +39,23 @@ struct Window {
   // Follows a round whose `count` entrants did not fit. The sorted keys of a few of them suggest a
   // better threshold. They are no fair sample, so the window is also at least halved.
   __device__ void narrow(int count, const SampleKey* keys, SampleKey greatest) {
-    threshold = max(keys[max(kWanted * kMaxEntrants / count, 1)],
-                    greatest - (greatest - threshold) / 2);
+    threshold =
+        max(keys[max(kWanted * kMaxEntrants / count, 1)], greatest - (greatest - threshold) / 2);
     width = greatest - threshold;
   }
 };
 
-__global__ __launch_bounds__(kThreads) void fps_kernel(RaggedBatch batch, Forest forest,
+__global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int num_dims,
+                                                       RaggedBatch batch, Head head, Forest forest,
                                                        int* samples, int wanted, int verbose) {
+  __shared__ KeyList list;
   __shared__ Contest contest;
   __shared__ uint4 bucket_memory[kMaxBuckets * sizeof(Node) / sizeof(uint4)];
   __shared__ uint8_t near[kWarps][kMaxEntrants];
   __shared__ int next_bucket;
   const SamplingJob job = batch.job(blockIdx.x);
-  if (job.num_samples == 0) return;
-  samples += job.first_sample;
+  if (head.size(job) == job.num_samples) return;
+  rows += job.first_row * num_dims, samples += job.first_sample;
   const Tree tree(forest, blockIdx.x, job);
   const int warp = threadIdx.x / kWarpSize;
   Node* buckets = reinterpret_cast<Node*>(bucket_memory);
@@ -62,40 +63,43 @@ __global__ __launch_bounds__(kThreads) void fps_kernel(RaggedBatch batch, Forest
     const Node node = tree.leaves_of(bucket).warp_union();
     if (lane_id() == 0) buckets[bucket] = node;
   }
-  if (threadIdx.x == 0) samples[0] = 0, contest.count = 0, next_bucket = kWarps;
+  if (threadIdx.x == 0) samples[0] = 0, list.count = 0, next_bucket = kWarps;
   __syncthreads();
 
   Window window{wanted};
-  int taken = 1;
+  int taken = max(head.size(job), 1);
   __shared__ unsigned prof[8];
-  if (threadIdx.x == 0) { for (int i = 0; i < 7; ++i) prof[i] = 0; prof[7] = clock(); }
+  if (threadIdx.x == 0) {
+    for (int i = 0; i < 7; ++i) prof[i] = 0;
+    prof[7] = clock();
+  }
   const auto tick = [&](int i) {
-    if (verbose && threadIdx.x == 0) { const unsigned now = clock(); prof[i] += now - prof[7], prof[7] = now, prof[3 + i]++; }
+    if (verbose && threadIdx.x == 0) {
+      const unsigned now = clock();
+      prof[i] += now - prof[7], prof[7] = now, prof[3 + i]++;
+    }
   };
   for (int num_new = 0; taken < job.num_samples; taken += num_new) {
     // Buckets differ in their work, so a warp takes another whenever it is free.
     for (int bucket = warp; bucket < tree.num_buckets;) {
       const int next = lane_id() == 0 ? atomicAdd(&next_bucket, 1) : 0;
       update_bucket(tree, bucket, buckets[bucket], contest.winners, num_new, near[warp],
-                    window.threshold, forest.kp,
-                    [&](SampleKey key, const Point<float>& point) { contest.enter(key, point); });
+                    window.threshold, forest.kp, list);
       bucket = shuffle(next, 0);
       __syncwarp();
     }
     __syncthreads();
     tick(0);
-    const int count = contest.count;
-    const bool fits = count <= Contest::kCapacity;
-    contest.sort(fits ? count : kMaxEntrants);
+    const int count = list.count;
+    const bool fits = count <= KeyList::kCapacity;
+    contest.sort(list, fits ? count : kMaxEntrants, rows, num_dims, job.tie_break);
     tick(1);
-    if (threadIdx.x == 0) contest.count = 0, next_bucket = kWarps;
+    if (threadIdx.x == 0) list.count = 0, next_bucket = kWarps;
 
     if (count > 0 && fits) {
-      const auto outcome = contest.decide(count, window.threshold, [&](int place, SampleKey key) {
-        if (place < job.num_samples - taken)
-          samples[taken + place] = job.tie_break.index_at(~unsigned(key));
-      });
-      num_new = min(outcome.num_winners, job.num_samples - taken);
+      const auto outcome =
+          contest.decide(count, window.threshold, job.num_samples - taken, samples + taken);
+      num_new = outcome.num_winners;
       window.adapt(count, contest.keys), window.place_below(outcome.bound);
       tick(2);
       continue;
@@ -113,27 +117,29 @@ __global__ __launch_bounds__(kThreads) void fps_kernel(RaggedBatch batch, Forest
     __syncthreads();
   }
   if (verbose && threadIdx.x == 0 && blockIdx.x == 0)
-    printf("   kcycles update %u sort %u decide %u; passes %u contests %u\n", prof[0] / 1000, prof[1] / 1000, prof[2] / 1000, prof[3], prof[5]);
+    printf("   kcycles update %u sort %u decide %u; passes %u contests %u\n", prof[0] / 1000,
+           prof[1] / 1000, prof[2] / 1000, prof[3], prof[5]);
   // As in the other kernels, point 0 fills the slots that remain when all distances are 0.
   for (unsigned i = taken + threadIdx.x; i < job.num_samples; i += kThreads) samples[i] = 0;
 }
 
-inline int knob(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
-
+// Takes the samples that `head` has left.
 inline void run(const Context& context, const float* rows, int num_dims, RaggedBatch batch,
-                int* samples) {
+                Head head, int* samples) {
   const Clouds& clouds = batch.clouds;
   const int* order = hilbert::sorted_order(context, rows, num_dims, clouds);
   const int64_t entries = clouds.rows / kWarpSize + clouds.count;
   Tensor chunks = Tensor::dense(Dtype::uint8, {entries, sizeof(Chunk)});
   Tensor leaves = Tensor::dense(Dtype::uint8, {entries, sizeof(Node)});
   context.allocate({&chunks, &leaves});
-  const Forest forest{chunks.data<Chunk>(), leaves.data<Node>(), knob("K_B", 64), knob("K_L", 1), knob("K_P", 0)};
+  const Forest forest{chunks.data<Chunk>(), leaves.data<Node>(), knob("K_B", 64), knob("K_L", 1),
+                      knob("K_P", 0)};
   Grid fill_grid{clouds.count, 256};
   fill_grid.slices = std::min(ceil_div<int64_t>(8 * sm_count(context), clouds.count),
                               ceil_div(clouds.max_points, fill_grid.threads));
-  launch(context, fill_leaves, fill_grid, rows, num_dims, batch, order, forest);
-  launch(context, fps_kernel, {clouds.count, kThreads}, batch, forest, samples, knob("K_W", 192), knob("K_V", 0));
+  launch(context, fill_leaves, fill_grid, rows, num_dims, batch, head, order, samples, forest);
+  launch(context, fps_kernel, {clouds.count, kThreads}, rows, num_dims, batch, head, forest,
+         samples, knob("K_W", 192), knob("K_V", 0));
 }
 
 }  // namespace cvops::cuda::fps_rounds

@@ -83,43 +83,76 @@ struct Tree {
   }
 };
 
-// A warp fills a leaf, with the distances to the first sample, which is point 0. Padding and
-// points that are not finite get the distance 0, so they are never taken.
-__global__ void fill_leaves(const float* rows, int num_dims, RaggedBatch batch, const int* order,
-                            Forest forest) {
+// A warp fills a leaf, with the distances to the samples of `head`, or else to the first sample,
+// which is point 0. Padding and points that are not finite get the distance 0, so they are never
+// taken.
+__global__ void fill_leaves(const float* rows, int num_dims, RaggedBatch batch, Head head,
+                            const int* order, const int* samples, Forest forest) {
+  __shared__ float4 taken[Head::kMaxPartial];
   const SamplingJob job = batch.job(blockIdx.x);
-  if (job.num_samples == 0) return;
+  if (head.size(job) == job.num_samples) return;
   const Tree tree(forest, blockIdx.x, job);
-  const auto first_sample = Point<float>::read(rows, job.first_row, num_dims);
-  const int team_lane = lane_id() / kPointsPerLane, slot = lane_id() % kPointsPerLane;
+  const int num_taken = max(head.size(job), 1), lane = lane_id();
+  for (int i = threadIdx.x; i < num_taken; i += blockDim.x) {
+    const int index = i > 0 ? samples[job.first_sample + i] : 0;
+    const auto sample = Point<float>::read(rows, job.first_row + index, num_dims);
+    taken[i] = {sample.coords[0], sample.coords[1], sample.coords[2]};
+  }
+  __syncthreads();
+
   for (int leaf = (blockIdx.y * blockDim.x + threadIdx.x) / kWarpSize; leaf < tree.num_leaves;
        leaf += gridDim.y * blockDim.x / kWarpSize) {
     Node node{};
-    tree.for_each_chunk(leaf, [&](int chunk) {
-      const int i = chunk * kWarpSize + lane_id();
+    tree.for_each_chunk(leaf, [&](int index) {
+      const int i = index * kWarpSize + lane;
       const auto [point, row] = hilbert::SortedPoint<float>::read(
           rows, order[job.first_row + min(i, job.count - 1)], num_dims);
-      const float distance = i < job.count && point.is_finite()
-                                 ? fminf(INFINITY, squared_distance(point, first_sample))
-                                 : 0;
       const unsigned low_bits = ~job.tie_break.position_of(row - job.first_row);
-      Chunk& stored = tree.chunks[chunk];
-      for (int c = 0; c < 3; ++c) stored.coords[c][team_lane].values[slot] = point.coords[c];
-      stored.distances[team_lane].values[slot] = distance;
-      stored.low_bits[team_lane].values[slot] = low_bits;
-      node.key = max(node.key, key_of(distance, low_bits)), node.bounds.extend(point, point);
+      float distance = i < job.count && point.is_finite() ? INFINITY : 0;
+      Node own{key_of(distance, low_bits)};
+      own.bounds.extend(point, point), own = own.warp_union();
+      CVOPS_NO_UNROLL for (int first = 0; first < num_taken; first += kWarpSize) {
+        unsigned near = ballot(first + lane < num_taken && own.is_near(taken[first + lane]));
+        for (; near; near &= near - 1) {
+          const Point<float> sample = point_of(taken[first + __ffs(near) - 1]);
+          distance = fminf(distance, squared_distance(point, sample));
+        }
+        own.key = warp_max(key_of(distance, low_bits));
+      }
+      node.key = max(node.key, own.key), node.bounds.extend(own.bounds.low, own.bounds.high);
+
+      Chunk& chunk = tree.chunks[index];
+      const int quad = lane / kPointsPerLane, slot = lane % kPointsPerLane;
+      for (int c = 0; c < 3; ++c) chunk.coords[c][quad].values[slot] = point.coords[c];
+      chunk.distances[quad].values[slot] = distance, chunk.low_bits[quad].values[slot] = low_bits;
     });
-    node = node.warp_union();
-    if (lane_id() == 0) tree.leaves[leaf] = node;
+    if (lane == 0) tree.leaves[leaf] = node;
   }
 }
 
+// The keys that exceed a threshold, in shared memory and in no order.
+struct KeyList {
+  static constexpr int kCapacity = 512;
+  SampleKey keys[kCapacity];
+  int count;  // This goes on rising when the list is full.
+
+  __device__ __forceinline__ void add_above(SampleKey threshold,
+                                            const SampleKey (&offered)[kPointsPerLane]) {
+    int added = 0;
+    for (const SampleKey key : offered) added += key > threshold;
+    unsigned slot = atomicAdd(&count, added);
+    for (const SampleKey key : offered) {
+      if (key > threshold && slot < kCapacity) keys[slot] = key;
+      slot += key > threshold;
+    }
+  }
+};
+
 // A team lowers the distances in a leaf by the samples `samples[near[i]]`, for each bit i of
-// `applied`. It calls visit(key, point) for each point, and each lane returns its greatest key.
-template <typename Visit>
+// `applied`. It lists the keys that still exceed `threshold`, and each lane returns its greatest.
 __device__ __forceinline__ SampleKey update_leaf(const Tree& tree, int leaf, const float4* samples,
                                                  const uint8_t* near, unsigned applied,
-                                                 SampleKey threshold, Visit visit) {
+                                                 SampleKey threshold, KeyList& list) {
   const int team_lane = lane_id() % kTeamSize;
   SampleKey greatest = 0;
   tree.for_each_chunk(leaf, [&](int index) {
@@ -129,29 +162,25 @@ __device__ __forceinline__ SampleKey update_leaf(const Tree& tree, int leaf, con
     const Quad<unsigned> low_bits = chunk.low_bits[team_lane];
     Quad<float> distances = chunk.distances[team_lane];
     const auto point = [&](int i) { return Point<float>{{x.values[i], y.values[i], z.values[i]}}; };
-    const auto key = [&](int i) { return key_of(distances.values[i], low_bits.values[i]); };
     for (unsigned left = applied; left; left &= left - 1) {
       const Point<float> sample = point_of(samples[near[__ffs(left) - 1]]);
       for (int i = 0; i < kPointsPerLane; ++i)
         distances.values[i] = fminf(distances.values[i], squared_distance(point(i), sample));
     }
     if (applied) chunk.distances[team_lane] = distances;
-    for (int i = 0; i < kPointsPerLane; ++i) greatest = max(greatest, key(i));
-    if (greatest <= threshold) return;
-#pragma unroll
-    for (int i = 0; i < kPointsPerLane; ++i) {
-      if (key(i) > threshold) visit(key(i), point(i));
-    }
+    SampleKey keys[kPointsPerLane];
+    for (int i = 0; i < kPointsPerLane; ++i)
+      keys[i] = key_of(distances.values[i], low_bits.values[i]), greatest = max(greatest, keys[i]);
+    if (greatest > threshold) list.add_above(threshold, keys);
   });
   return greatest;
 }
 
-// A warp applies new samples to a bucket, whose node it updates. It then calls visit(key, point)
-// for each point whose key exceeds `threshold`. `near` is the warp's room for the samples' indices.
-template <typename Visit>
+// A warp applies new samples to a bucket, whose node it updates. It lists the keys that still
+// exceed `threshold`. `near` is the warp's room for the indices of the samples near the bucket.
 __device__ __forceinline__ void update_bucket(const Tree& tree, int bucket, Node& bucket_node,
                                               const float4* samples, int num_samples, uint8_t* near,
-                                              SampleKey threshold, int kp, Visit visit) {
+                                              SampleKey threshold, int kp, KeyList& list) {
   const int lane = lane_id(), first_leaf = bucket * tree.leaves_per_bucket;
   Node node = bucket_node;
   int num_near = 0;
@@ -165,7 +194,7 @@ __device__ __forceinline__ void update_bucket(const Tree& tree, int bucket, Node
 
   // The samples are applied 32 at a time, so that a set of them is a mask of bits.
   node = tree.leaves_of(bucket);
-  const SampleKey old_key = node.key;
+  bool is_visited = false;
   do {
     __syncwarp();
     unsigned applied = 0;
@@ -176,26 +205,28 @@ __device__ __forceinline__ void update_bucket(const Tree& tree, int bucket, Node
     const bool is_pending = applied || node.key > limit;
     if (kp && is_pending) {
       for (int i = 0; i < 5; ++i)
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global((char*)(tree.chunks + (first_leaf + lane) * tree.chunks_per_leaf) + 128 * i)));
+        asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(
+            (char*)(tree.chunks + (first_leaf + lane) * tree.chunks_per_leaf) + 128 * i)));
     }
     unsigned pending = ballot(is_pending);
     // Each step gives the next four leaves to the four teams.
     for (int turn = is_pending ? __popc(pending & lanemask_lt()) : -1; pending; turn -= kTeams) {
-      int owner = -1;
+      unsigned from_own = 0;
       for (int team = 0; team < kTeams; ++team, pending &= pending - 1)
-        owner = team == lane / kTeamSize ? __ffs(pending) - 1 : owner;
+        from_own = team == lane / kTeamSize ? pending : from_own;
+      const int owner = __ffs(from_own) - 1;
       const unsigned its_applied = shuffle(applied, owner);
       SampleKey key = 0;
       if (owner >= 0)
-        key = update_leaf(tree, first_leaf + owner, samples, near, its_applied, limit, visit);
+        key = update_leaf(tree, first_leaf + owner, samples, near, its_applied, limit, list);
       for (int step = 1; step < kTeamSize; step *= 2)
         key = max(key, __shfl_xor_sync(kFullMask, key, step));
       key = shuffle(key, turn * kTeamSize);
-      if (turn >= 0 && turn < kTeams) node.key = key;
+      if (turn >= 0 && turn < kTeams) node.key = key, is_visited = true;
     }
     near += kWarpSize, num_near -= kWarpSize;
   } while (num_near > 0);
-  if (node.key != old_key) tree.leaves[first_leaf + lane].key = node.key;
+  if (is_visited) tree.leaves[first_leaf + lane].key = node.key;
   const SampleKey greatest = warp_max(node.key);
   if (lane == 0) bucket_node.key = greatest;
 }

@@ -1,9 +1,7 @@
 // The entry points of farthest point sampling (FPS) on CUDA. Each sample depends on the one before,
-// so latency decides the time, and the kernels keep an iteration short. From sm_80 on, a warp's
-// maximum is one instruction, and a block's takes one barrier more.
-#include "cuda/points/fps_buckets.cuh"
+// so latency decides the time, and the faster kernels take several samples for each time that
+// their threads wait for each other.
 #include "cuda/points/fps_generic.cuh"
-#include "cuda/points/fps_old.cuh"
 #include "cuda/points/fps_registers.cuh"
 #include "cuda/points/fps_rounds.cuh"
 #include "cuda/points/offsets.cuh"
@@ -21,12 +19,12 @@ CVOPS_KERNEL(furthest_point_sample, const Context& context, Arg<kFloat32Or64, 3>
   if (cloud.dtype != Dtype::float32 || num_dims > 3)
     return fps_generic::run_on_coordinates(context, cloud, Clouds::of(cloud), batch, count,
                                            samples.data<int>());
-  if (!getenv("K_R") && fps_registers::run(context, cloud, samples)) return;
+  const Head head = fps_registers::run(context, cloud, samples);
+  if (head.covers(count, samples.sizes[1])) return;
   hilbert::for_each_int32_batch(cloud, [&](int64_t first, int64_t clouds) {
-    const Tensor part = cloud.narrow(0, first, clouds), its_samples = samples.narrow(0, first, clouds);
-    if (!getenv("K_R")) return fps_buckets::run(context, part, its_samples);
+    const Tensor part = cloud.narrow(0, first, clouds), results = samples.narrow(0, first, clouds);
     fps_rounds::run(context, part.data<const float>(), num_dims,
-                    {Clouds::of(part), Clouds::of(its_samples), false}, its_samples.data<int>());
+                    {Clouds::of(part), Clouds::of(results), false}, head, results.data<int>());
   });
 }
 
@@ -47,13 +45,12 @@ void sample_ragged(const Context& context, const Tensor& points, RaggedBatch bat
   if (points.dtype != Dtype::float32 || num_dims > 3) {
     // One large cloud among many small ones must not be left to a single warp.
     constexpr int64_t kMinThreads = 256;
-    const int64_t count = std::max(batch.likely_max_count(), kMinThreads);
+    const int64_t count = std::max(likely_max_count(batch.clouds), kMinThreads);
     return fps_generic::run_on_coordinates(context, points, batch.clouds, batch, count, samples);
   }
-  if (getenv("K_R")) return fps_rounds::run(context, points.data<const float>(), num_dims, batch, samples);
-  batch.min_count = fps_registers::run(context, points, batch, samples) + 1;
-  if (batch.min_count <= batch.clouds.rows)
-    fps_old::run(context, points.data<const float>(), num_dims, batch, samples);
+  const Head head = fps_registers::run(context, points, batch, samples);
+  if (!head.covers(batch.clouds.rows, batch.samples.rows))
+    fps_rounds::run(context, points.data<const float>(), num_dims, batch, head, samples);
 }
 
 // Writes to `samples` (M) the rows sampled from the clouds of `points` (N, C), and -1 where a cloud
