@@ -34,7 +34,7 @@ def box_iou_rotated(
     aligned: bool = False,
     clockwise: bool = True,
 ) -> Tensor:
-    """Computes the IoU, or the IoF, of pairs of rotated boxes, in float64 and with no gradient.
+    """Computes the IoU, or the IoF, of pairs of rotated boxes, with no gradient.
 
     Args:
         bboxes1: (m, 5) as (cx, cy, w, h, angle in radians).
