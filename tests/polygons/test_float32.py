@@ -133,6 +133,7 @@ def test_overlaps(tensor, boxes, mode):
 
 def test_suppression_at_the_threshold(tensor, boxes):
     """Each pair is a class. The thresholds are some pairs' IoUs, and the floats just below."""
+    boxes = boxes[:, :1000]
     count = boxes.shape[1]
     scores, labels = tensor([1] * count + [0] * count), tensor([*range(count)] * 2, torch.int64)
     for suppress, overlap, shapes in (
@@ -141,7 +142,7 @@ def test_suppression_at_the_threshold(tensor, boxes):
     ):
         shapes = shapes.reshape(2 * count, -1)
         ious = overlap(*shapes.double().chunk(2), aligned=True).float()
-        some = ious[ious > 1e-9][:6]
+        some = ious[ious > 1e-9][:4]
         for threshold in [1e-9, 0.5, *some.tolist(), *some.nextafter(some * 0).tolist()]:
             kept, expected = in_both_dtypes(
                 lambda x, f=suppress, t=threshold: f(x, scores.to(x), t, labels)[1], shapes

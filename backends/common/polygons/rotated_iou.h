@@ -53,14 +53,7 @@ CVOPS_KERNEL(diff_iou_rotated, const Context& context, Arg<kPortable, 3> boxes1,
   const DynamicFloatView<double> firsts(boxes1), seconds(boxes2), upstream(grad), output(result),
       second_output(second_result);
   const bool is_2d = boxes1.sizes[2] == 5;
-#ifdef __CUDACC__
-  const float32::DiffIouRotated in_float32{boxes1, boxes2, grad, result, second_result};
-#endif
-  for_each(context, 1 + bool(second_result), boxes1.sizes[0] * boxes1.sizes[1],
-           [=] CVOPS_DEVICE(int which, int64_t row) {
-#ifdef __CUDACC__
-    if (in_float32(which, row)) return;
-#endif
+  const auto compute = [=] CVOPS_DEVICE(int which, int64_t row) {
     const Box3d a(firsts, row, is_2d), b(seconds, row, is_2d);
     const double depth = min_of(a.top(), b.top()) - max_of(a.bottom(), b.bottom());
     const double cos = std::cos(a.values[a.kAngle]), sin = std::sin(a.values[a.kAngle]),
@@ -115,7 +108,12 @@ CVOPS_KERNEL(diff_iou_rotated, const Context& context, Arg<kPortable, 3> boxes1,
       const int column = Box3d::column_of(i, is_2d);
       if (column >= 0) target.set(row * (is_2d ? 5 : 7) + column, gradients[i] + zero_or_nan);
     }
-  });
+  };
+#ifdef __CUDACC__
+  float32::diff_iou_rotated(context, {boxes1, boxes2, grad, result, second_result}, compute);
+#else
+  for_each(context, 1 + bool(second_result), boxes1.sizes[0] * boxes1.sizes[1], compute);
+#endif
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // The IoU or IoF of boxes on CUDA, for all pairs of two sets or for aligned pairs.
 #include "cuda/boxes/float32.h"
 #include "cuda/core/launch.cuh"
+#include "cuda/core/warp.cuh"
 
 namespace cvops::cuda {
 namespace {
@@ -78,10 +79,46 @@ __global__ __launch_bounds__(kThreads) void pairwise_kernel(const Problem<Box> p
   }
 }
 
+// This takes the same tiles, for rotated boxes and quadrilaterals, whose exact overlap costs about a
+// thousand instructions. A warp lists its pairs that touch, and then deals them out to its lanes.
+template <typename Box>
+__global__ __launch_bounds__(kThreads) void listed_pairs_kernel(const Problem<Box> p,
+                                                                unsigned tiles_across) {
+  __shared__ Box row_boxes[kRows], column_boxes[kThreads];
+  __shared__ uint16_t lists[kThreads / kWarpSize][kRows * kWarpSize];
+  const int64_t top = int64_t(blockIdx.x / tiles_across) * kRows,
+                left = int64_t(blockIdx.x % tiles_across) * kThreads;
+  const int rows = min(p.rows - top, int64_t(kRows));
+  const bool exists = left + threadIdx.x < p.columns;
+  if (threadIdx.x < rows) row_boxes[threadIdx.x] = p.box(p.first, top + threadIdx.x);
+  const auto bounds =
+      (column_boxes[threadIdx.x] = p.box(p.second, exists ? left + threadIdx.x : left)).bounds;
+  __syncthreads();
+  const int64_t corner = top * p.columns + left;
+  uint16_t* list = lists[threadIdx.x / kWarpSize];
+  int count = 0;
+  for (int row = 0; row < rows; ++row) {
+    const bool touches = exists & (row_boxes[row].bounds.intersection(bounds, 0) > 0);
+    const unsigned lanes = ballot(touches);
+    if (touches) list[count + __popc(lanes & lanemask_lt())] = row * kThreads + threadIdx.x;
+    count += __popc(lanes);
+    if (exists) p.store(corner + row * p.columns + threadIdx.x, 0);
+  }
+  __syncwarp();
+  for (int i = lane_id(); i < count; i += kWarpSize) {
+    const int row = list[i] / kThreads, column = list[i] % kThreads;
+    p.write(corner + row * p.columns + column, row_boxes[row], column_boxes[column]);
+  }
+}
+
 template <typename Box>
 void launch_overlaps(const Context& context, const Problem<Box>& p, bool aligned) {
   const int64_t across = ceil_div(p.columns, kThreads);
   if (aligned) return launch(context, aligned_kernel<Box>, {across, kThreads}, p);
+  if constexpr (Box::kColumns > 4) {
+    if (!getenv("K_OLD"))
+      return launch(context, listed_pairs_kernel<Box>, {ceil_div(p.rows, kRows) * across, kThreads}, p, unsigned(across));
+  }
   launch(context, pairwise_kernel<Box>, {ceil_div(p.rows, kRows) * across, kThreads}, p,
          unsigned(across));
 }
@@ -94,6 +131,8 @@ CVOPS_KERNEL(box_overlaps, const Context& context, Arg<kFloat32Or64, 2> first, A
   with_box_type(first, [&](auto box) {
     using Box = float32::DeviceBox<decltype(box)>;
     using A = typename Box::A;
+    if (getenv("K_F64"))
+      return launch_overlaps(context, Problem<decltype(box)>{first.data<A>(), second.data<A>(), first.sizes[0], second.sizes[0], option, of_union, output.address, output.dtype}, output.dims == 1);
     const Problem<Box> problem{first.data<A>(), second.data<A>(), first.sizes[0], second.sizes[0],
                                option,          of_union,         output.address, output.dtype};
     launch_overlaps(context, problem, output.dims == 1);

@@ -79,7 +79,9 @@ struct MinAreaPolygon {
 
 struct DiffIouRotated {
   Floats firsts, seconds, upstream, output, second_output;
+  int64_t rows;
   bool is_2d, applies;
+  int knob = getenv("K_LOSS") ? atoi(getenv("K_LOSS")) : 0;
 
   DiffIouRotated(const Tensor& boxes1, const Tensor& boxes2, const Tensor& grad,
                  const Tensor& result, const Tensor& second_result)
@@ -88,43 +90,68 @@ struct DiffIouRotated {
         upstream(grad),
         output(result),
         second_output(second_result),
+        rows(boxes1.sizes[0] * boxes1.sizes[1]),
         is_2d(boxes1.sizes[2] == 5),
         applies(are_narrow(boxes1, boxes2, grad, result, second_result)) {}
 
-  __device__ __forceinline__ bool operator()(int which, int64_t row) const {
+  template <int Unroll>
+  __device__ __forceinline__ bool run(int which, int64_t row) const {
     const Floats target = which ? second_output : output;
     if (!target) return true;
+    if (!applies) return false;
+    const float factor = upstream ? upstream[row] : 1;
     float box[7], other[7], iou, gradients[7];
-    if (!applies ||
-        !(read(which ? seconds : firsts, row, box) & read(which ? firsts : seconds, row, other)) ||
-        !iou_of(Cuboid(box), Cuboid(other), bool(upstream), upstream ? upstream[row] : 1, iou,
-                gradients))
-      return false;
-    target.visit([&](auto* data) {
-      if (!upstream) return void(data[row] = iou);
-      for_each_column(row, [&](int field, int64_t i) { data[i] = gradients[field]; });
-    });
+    read(which ? seconds : firsts, row, box), read(which ? firsts : seconds, row, other);
+    if (!(boxes::is_valid<7>(box) & boxes::is_valid<7>(other)) ||
+        !iou_of<Unroll>(Cuboid(box), Cuboid(other), bool(upstream), factor, iou, gradients))
+      return knob & 2;
+    if (upstream) {
+      for_each_field(target, row, [&](int field, auto& stored) { stored = gradients[field]; });
+    } else {
+      target.set(row, iou);
+    }
     return true;
   }
 
  private:
-  // Calls body(field, index in the tensor). A 2-D box lacks z and the length, fields 2 and 5.
+  // Calls body(field, its element). A 2-D box lacks z and the length, which are fields 2 and 5.
   template <typename Body>
-  __device__ __forceinline__ void for_each_column(int64_t row, const Body& body) const {
-    for (int field = 0; field < 7; ++field) {
-      if (!is_2d || field % 3 != 2)
-        body(field, is_2d ? 5 * row + field - field / 3 : 7 * row + field);
-    }
+  __device__ __forceinline__ void for_each_field(const Floats& tensor, int64_t row,
+                                                 const Body& body) const {
+    tensor.visit([&](auto* data) {
+      if (is_2d) {
+        for (int i = 0; i < 5; ++i) body(i + i / 2, data[5 * row + i]);
+      } else {
+        for (int i = 0; i < 7; ++i) body(i, data[7 * row + i]);
+      }
+    });
   }
 
-  __device__ __forceinline__ bool read(const Floats& from, int64_t row, float (&box)[7]) const {
+  __device__ __forceinline__ void read(const Floats& tensor, int64_t row, float (&box)[7]) const {
     box[2] = 0, box[5] = 1;
-    from.visit([&](const auto* data) {
-      for_each_column(row, [&](int field, int64_t i) { box[field] = float(data[i]); });
-    });
-    return boxes::is_valid<7>(box);
+    for_each_field(tensor, row, [&](int field, auto stored) { box[field] = float(stored); });
   }
 };
+
+// A loss has a few thousand pairs, so small blocks spread them over the SMs.
+constexpr int kLossThreads = 256;
+
+// Each thread takes one pair, and in the backward pass the one of its boxes that blockIdx.y names.
+template <int Unroll, typename InFloat64>
+__global__ __launch_bounds__(kLossThreads) void diff_iou_kernel(const __grid_constant__ DiffIouRotated in_float32,
+                                                                const __grid_constant__ InFloat64 in_float64) {
+  const int64_t row = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (row < in_float32.rows && !in_float32.run<Unroll>(blockIdx.y, row)) in_float64(blockIdx.y, row);
+}
+
+template <typename InFloat64>
+void diff_iou_rotated(const Context& context, const DiffIouRotated& in_float32,
+                      const InFloat64& in_float64) {
+  const int threads = getenv("K_THREADS") ? atoi(getenv("K_THREADS")) : 64;
+  cuda::launch(context, in_float32.knob & 1 ? diff_iou_kernel<1, InFloat64> : diff_iou_kernel<4, InFloat64>,
+               {ceil_div(in_float32.rows, threads), threads, 0, 1 + bool(in_float32.second_output)},
+               in_float32, in_float64);
+}
 
 // Converts corners to float64, relative to `origin`.
 template <int Count>
