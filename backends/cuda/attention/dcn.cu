@@ -55,7 +55,7 @@ struct TapChunking : TapProblem {
   using TapProblem::TapProblem;
   int chunks = ceil_div(queries * points, scattering::kChunk);
   FastDivisor by_chunks{chunks};
-  // With 3 x 3 taps, this order makes a chunk a patch of about 16 x 14 pixels.
+  // With 3 x 3 taps, this order makes a chunk a patch of about 16 x 18 pixels.
   PatchOrder<16> patch_order{taps.output_height, taps.output_width};
 };
 
@@ -64,14 +64,11 @@ struct TapChunking : TapProblem {
 template <typename T, typename Layout>
 __global__ void __launch_bounds__(scattering::kThreads, 2)
     dcn_input_gradient(TapChunking p, TapValues<T> taps, const T* grad_output, float* sums) {
+  __shared__ scattering::Chunk chunk;
   const unsigned head = blockIdx.x % p.by_heads, rest = blockIdx.x / p.by_heads;
   const unsigned image = rest / p.by_chunks;
   const Level level = p.taps.level;
-  const auto first_row = [&](int64_t pixels) {
-    return (image * pixels * p.heads + head) * p.channels;
-  };
-  scattering::add_points<Layout>(p, level, rest % p.by_chunks, grad_output + first_row(p.queries),
-                                 sums + first_row(p.pixels), [&](int position, unsigned tap) {
+  scattering::sort_chunk(chunk, p, rest % p.by_chunks, [&](int position, unsigned tap) {
     const Pixel pixel = p.patch_order[position];
     const int query = p.query_at(pixel);
     const TapValues<T> query_taps = taps.from(p, image * p.queries + query, head);
@@ -79,6 +76,11 @@ __global__ void __launch_bounds__(scattering::kThreads, 2)
     const Cell<float> cell(attention::InPixels{}, point.x, point.y, level.height, level.width);
     return scattering::QueryPoint{query, cell, point.weight};
   });
+  const auto first_row = [&](int64_t pixels) {
+    return (image * pixels * p.heads + head) * p.channels;
+  };
+  scattering::add_chunk<T, Layout>(chunk, p, level, grad_output + first_row(p.queries),
+                                   sums + first_row(p.pixels));
 }
 
 // Writes the taps out as deformable attention's inputs: a level table, locations in pixels, and

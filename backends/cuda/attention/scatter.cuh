@@ -1,18 +1,31 @@
 // The gradient of deformable attention's `value` as a scatter. It runs when there are at least two
 // points per pixel, as in an encoder.
 //
-// Each point adds weight * bilinear weight * grad_output[query] to its four corners, by the method
-// of bilinear_scatter.cuh.
+// Each point adds weight * bilinear weight * grad_output[query] to its four corners. A block takes
+// a chunk of one level's points, and merges their atomics as cell_sort.cuh describes.
 #pragma once
 
-#include "cuda/attention/bilinear_scatter.cuh"
+#include "cuda/attention/cell_sort.cuh"
 #include "cuda/attention/problem.cuh"
 #include "cuda/core/copy.h"
 
 namespace cvops::cuda::scattering {
 
+// The larger the chunk, the more of its points share a cell. This one fills 40 of the 48 KiB of
+// shared memory.
+constexpr int kPointsPerThread = 5, kChunk = kThreads * kPointsPerThread;
 // This height makes a chunk of an encoder's queries a roughly square patch. See query_at.
 constexpr int kPatchRows = 24;
+
+// A chunk in shared memory. It holds the bins during the sort, and afterwards a record for each
+// point, in sorted order. `size` counts those records.
+struct Chunk {
+  union {
+    alignas(16) int bins[kBins];
+    PointRecord<float> records[kChunk];
+  };
+  int size;
+};
 
 struct Chunking : Problem {
   using Problem::Problem;
@@ -44,22 +57,120 @@ struct QueryPoint {
   float weight;
 };
 
-// Adds one chunk of a level's points to `target`. locate(position, point) returns a QueryPoint for
-// the query at that position in the order of processing. `grads` and `target` point at the head's
-// first channel. All threads of the block must call this.
-template <typename Layout, typename T, typename Locate>
-__device__ __forceinline__ void add_points(const Sizes& p, Level level, int chunk_index,
-                                           const T* grads, float* target, Locate locate) {
-  __shared__ Chunk chunk;
-  const Map map{target, level.height, level.width, p.row_stride};
-  sort_chunk(chunk, map, [&](int index) {
-    const int i = chunk_index * kChunk + index, last = p.queries * p.points - 1;
+// Sorts one chunk's points by cell with a counting sort, and drops those outside the map.
+// locate(position, point) returns a QueryPoint for the query at that position in the order of
+// processing. All threads of the block must call this.
+template <typename Locate>
+__device__ __forceinline__ void sort_chunk(Chunk& chunk, const Sizes& p, int chunk_index,
+                                           Locate locate) {
+  PointRecord<float> records[kPointsPerThread];
+  int bins[kPointsPerThread], slots[kPointsPerThread];
+#pragma unroll
+  for (int k = 0; k < kPointsPerThread; ++k) {
+    const int i = chunk_index * kChunk + k * kThreads + threadIdx.x,
+              last = p.queries * p.points - 1;
     const auto [query, cell, weight] = locate(min(i, last) / p.by_points, i % p.by_points);
-    return Splat{
-        cell.inside && i <= last, cell.row, cell.column, cell.frac_y, cell.frac_x, weight, query};
-  });
-  add_chunk<Layout>(chunk, map, 0, p.channels, p.row_stride,
-                    [&](int channel) { return grads + channel; });
+    records[k] = PointRecord<float>::of(cell, weight, query);
+    bins[k] = cell.inside && i <= last ? bin_of(cell.row, cell.column) : -1;
+  }
+  const int size = sort_by_bin(chunk.bins, bins, slots);
+  if (threadIdx.x == 0) chunk.size = size;
+  for (int k = 0; k < kPointsPerThread; ++k) {
+    if (bins[k] >= 0) chunk.records[slots[k]] = records[k];
+  }
+  __syncthreads();
+}
+
+// Accumulates one lane's channels for the four corners of the current cell, and flushes them with
+// atomics when the cell changes.
+template <typename Lanes>
+class CellSums {
+ public:
+  static constexpr int kPacks = Lanes::kPacks, kWidth = Lanes::kWidth;
+
+  // `target` points at the lane's first channel of the level's first pixel, and `channels` exist
+  // from there on.
+  __device__ CellSums(float* target, int channels, unsigned row_stride, Level level)
+      : target_(target), channels_(channels), step_(row_stride / kWidth), level_(level) {}
+
+  template <typename T>
+  __device__ __forceinline__ void add(PointRecord<float> point,
+                                      const Pack<T, kWidth> (&grad)[kPacks]) {
+    const float top = floorf(point.y), left = floorf(point.x);
+    if (top != top_ || left != left_) move_to(top, left);
+    for (int c = 0; c < kCorners; ++c) {
+      const float factor =
+          point.weight * attention::bilinear_weight(c, point.y - top, point.x - left);
+      for (int pack = 0; pack < kPacks; ++pack) {
+        for (int i = 0; i < kWidth; ++i) sums_[c][pack][i] += factor * grad[pack][i];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void finish() { move_to(kNoCell, kNoCell); }
+
+ private:
+  // A cell at this row and column has no corner on the map, so leaving it flushes nothing.
+  static constexpr float kNoCell = -3;
+
+  // After one step to the right, the right corners become the left ones, and are not flushed yet.
+  __device__ __forceinline__ void move_to(float top, float left) {
+    const bool moves_right = top == top_ && left == left_ + 1;
+    for (int c = 0; c < kCorners; ++c) {
+      const unsigned row = int(top_) + c / 2, column = int(left_) + c % 2;
+      if (row < level_.height && column < level_.width && !(moves_right && c % 2)) {
+        Lanes::add(Pack<float, kWidth>::at(target_, (row * level_.width + column) * step_),
+                   sums_[c], channels_);
+      }
+      for (int pack = 0; pack < kPacks; ++pack) {
+        for (int i = 0; i < kWidth; ++i)
+          sums_[c][pack][i] = moves_right && c % 2 == 0 ? sums_[c | 1][pack][i] : 0;
+      }
+    }
+    top_ = top;
+    left_ = left;
+  }
+
+  float* target_;
+  int channels_;
+  unsigned step_;
+  Level level_;
+  float top_ = kNoCell, left_ = kNoCell;
+  typename Lanes::Sums sums_[kCorners] = {};
+};
+
+// Adds a sorted chunk's terms to `target`. Each lane group takes an equal range of the records,
+// with its lanes along the channels.
+template <typename T, typename Layout>
+__device__ __forceinline__ void add_chunk(const Chunk& chunk, const Sizes& p, Level level,
+                                          const T* grads, float* target) {
+  using Lanes = AtomicLayout<Layout>;
+  using Row = Pack<T, Lanes::kWidth>;
+  constexpr int kInFlight = 2;  // This many rows are loaded before any is used.
+  // The count is odd, so that the groups of a warp read different shared memory banks.
+  const int records_per_group = ceil_div(chunk.size, kThreads / Lanes::kLanes) | 1;
+  const int first = threadIdx.x / Lanes::kLanes * records_per_group,
+            end = min(first + records_per_group, chunk.size);
+  for (int channel = Lanes::first_channel(); channel < p.channels; channel += Layout::kChannels) {
+    CellSums<Lanes> sums(target + channel, p.channels - channel, p.row_stride, level);
+    for (int i = first; i < end; i += kInFlight) {
+      PointRecord<float> points[kInFlight];
+      Row rows[kInFlight][Lanes::kPacks];
+      for (int k = 0; k < kInFlight; ++k) {
+        points[k] = chunk.records[min(i + k, end - 1)];
+        const T* row = Row::at(grads + channel, points[k].query * (p.row_stride / Lanes::kWidth));
+        for (int pack = 0; pack < Lanes::kPacks; ++pack) {
+          const int offset = pack * Lanes::kStep;
+          rows[k][pack] = Row::load_if(pack == 0 || offset < p.channels - channel, row + offset);
+        }
+      }
+#pragma unroll
+      for (int k = 0; k < kInFlight; ++k) {
+        if (i + k < end) sums.add(points[k], rows[k]);
+      }
+    }
+    sums.finish();
+  }
 }
 
 // Adds the gradient of `value` to `sums`. A block takes one chunk of the points of one image, head
@@ -67,6 +178,7 @@ __device__ __forceinline__ void add_points(const Sizes& p, Level level, int chun
 template <typename T, typename Layout>
 __global__ void __launch_bounds__(kThreads, 2)
     scatter_points(Chunking p, Points<T> points, const T* grad_output, float* sums) {
+  __shared__ Chunk chunk;
   if (!load_levels(p)) return fill_with_nan(p, sums);
   const unsigned level_number = blockIdx.x % p.by_levels,
                  head = blockIdx.x / p.by_levels % p.by_heads;
@@ -74,15 +186,14 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int64_t image = rest / p.by_chunks, first_row = image * p.queries * p.heads + head;
   const Level level = shared_levels[level_number];
   points = points.from((first_row * p.levels + level_number) * p.points);
-  grad_output += first_row * p.channels;
-  sums += ((image * p.pixels + level.start) * p.heads + head) * p.channels;
-  add_points<Layout>(p, level, rest % p.by_chunks, grad_output, sums,
-                     [&](int position, unsigned point_index) {
+  sort_chunk(chunk, p, rest % p.by_chunks, [&](int position, unsigned point_index) {
     const int query = query_at(p, position);
     const auto point = p.resolve(points[query * p.heads * p.points_per_query + point_index],
                                  image * p.queries + query, head, level_number, level);
     return QueryPoint{query, {point.x, point.y, level.height, level.width}, point.weight};
   });
+  add_chunk<T, Layout>(chunk, p, level, grad_output + first_row * p.channels,
+                       sums + ((image * p.pixels + level.start) * p.heads + head) * p.channels);
 }
 
 // Calls add(sums) with a zeroed float32 accumulator for the contiguous tensor `target`. A float32
