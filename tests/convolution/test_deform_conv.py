@@ -246,6 +246,8 @@ def test_chunks_do_not_show(tensor, monkeypatch, limits, case, images_a_chunk, s
     "case",
     [
         Case((2, 72, 37, 35)),
+        Case((1, 272, 19, 21), groups=2, deform_groups=2, wild=True),
+        Case((2, 128, 9, 30), 32, groups=32, mask=False),
         Case((1, 64, 20, 50), deform_groups=8, wild=True),
         Case((2, 48, 33, 18), 12, groups=12, deform_groups=2, channels_last=True),
         Case((2, 24, 41, 40), 6, (2, 3), (2, 1), (0, 3), (1, 2), groups=3, deform_groups=2),

@@ -123,13 +123,12 @@ CVOPS_KERNEL(deform_conv_col2im, const Context& context, Arg<kFloat, 4, 5> input
   bool is_last_band;
   with_chunk(input, offset, mask, weight, options, part, [&](const auto& chunk) {
     if (samples) gathering::launch_gathering(context, chunk, columns, samples, starts, totals);
-    const bool is_added =
-        samples || (totals && patches::try_scatter(context, chunk, columns, totals));
-    const Tensor scattered = is_added ? Tensor{} : totals;
-    if (scattered || grad_offset || grad_mask) {
-      launch_col2im(context, chunk, rows, columns, scattered, part.band_of(grad_offset),
-                    part.band_of(grad_mask), leave_columns);
-    } else if (leave_columns) {
+    Gradients grads{samples ? Tensor{} : totals, part.band_of(grad_offset), part.band_of(grad_mask),
+                    leave_columns};
+    patches::take_gradients(context, chunk, rows, columns, grads);
+    if (grads.input || grads.offset || grads.mask) {
+      launch_col2im(context, chunk, rows, columns, grads);
+    } else if (grads.leaves_columns) {
       launch_im2col(context, chunk, rows, columns, 0);
     }
     is_last_band = part.first_position + part.positions == chunk.shape.positions;

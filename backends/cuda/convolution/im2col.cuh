@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cuda/convolution/chunk.cuh"
-#include "cuda/core/knob.h"
 
 namespace cvops::cuda::conv {
 
@@ -223,36 +222,47 @@ __global__ void sum_splits(const Working<T>* terms, int splits, int64_t count, i
   target.set(target.at(row / planes, row % planes, i - row * positions), sum);
 }
 
-// Any of the three gradients may be absent. grad_input is added to, and the others are overwritten.
+// A chunk's gradients, of which any may be absent. The input's is (images, pixels, channels) and is
+// added to. The others are overwritten, as is the columns' gradient if `leaves_columns`.
+struct Gradients {
+  Tensor input, offset, mask;
+  bool leaves_columns;
+};
+
+// Calls run(Col2imOutputs) for a kernel that divides each deformable group's channels into
+// `splits`, and then sums the splits' terms.
+template <typename T, typename Run>
+void with_outputs(const Context& context, const Gradients& grads, int splits, const Run& run) {
+  const auto terms_of = [&](const Tensor& target) {
+    if (!target || splits == 1) return target;
+    return Tensor::dense(working_dtype(target.dtype),
+                         {splits, target.sizes[0], target.sizes[1], target.sizes[2]});
+  };
+  Tensor offset_terms = terms_of(grads.offset), mask_terms = terms_of(grads.mask);
+  context.allocate({&offset_terms, &mask_terms});
+  run(Col2imOutputs<T>{grads.input.data<Working<T>>(), Planes<T>(offset_terms),
+                       Planes<T>(mask_terms), offset_terms.strides[0], mask_terms.strides[0],
+                       grads.leaves_columns});
+  const auto sum_into = [&](const Tensor& terms, const Tensor& target) {
+    launch(context, sum_splits<T>, {ceil_div(target.numel(), Tiling::kThreads), Tiling::kThreads},
+           terms.data<const Working<T>>(), splits, target.numel(), int(target.sizes[1]),
+           int(target.sizes[2]), Planes<T>(target));
+  };
+  if (splits > 1) sum_into(offset_terms, grads.offset), sum_into(mask_terms, grads.mask);
+}
+
 template <typename T, int Rank>
 void launch_col2im(const Context& context, const Chunk<T, Rank>& chunk, const Tensor& input,
-                   const Tensor& columns, const Tensor& grad_input, const Tensor& grad_offset,
-                   const Tensor& grad_mask, bool leave_columns) {
+                   const Tensor& columns, const Gradients& grads) {
   const auto run = [&](auto width) {
     const Tiling tiling(chunk, width);
-    const auto terms_of = [&](const Tensor& target) {
-      if (!target || tiling.splits == 1) return target;
-      return Tensor::dense(working_dtype(input.dtype),
-                           {tiling.splits, target.sizes[0], target.sizes[1], target.sizes[2]});
-    };
-    Tensor offset_terms = terms_of(grad_offset), mask_terms = terms_of(grad_mask);
-    context.allocate({&offset_terms, &mask_terms});
-    const Col2imOutputs<T> wanted{grad_input.data<Working<T>>(), Planes<T>(offset_terms),
-                                  Planes<T>(mask_terms),         offset_terms.strides[0],
-                                  mask_terms.strides[0],         leave_columns};
-    launch(context, col2im<width, T, Rank>, tiling.grid, chunk, tiling, input.data<const T>(),
-           columns.data<T>(), wanted);
-    const auto sum_into = [&](const Tensor& terms, const Tensor& target) {
-      launch(context, sum_splits<T>, {ceil_div(target.numel(), Tiling::kThreads), Tiling::kThreads},
-             terms.data<const Working<T>>(), tiling.splits, target.numel(), int(target.sizes[1]),
-             chunk.positions, Planes<T>(target));
-    };
-    if (tiling.splits > 1) sum_into(offset_terms, grad_offset), sum_into(mask_terms, grad_mask);
+    with_outputs<T>(context, grads, tiling.splits, [&](const Col2imOutputs<T>& wanted) {
+      launch(context, col2im<decltype(width)::value, T, Rank>, tiling.grid, chunk, tiling,
+             input.data<const T>(), columns.data<T>(), wanted);
+    });
   };
   // Atomics need packs of four channels even in 16 bits, so that neighbouring lanes share a sector.
-  if (Rank == 2 && !grad_input && knob("WIDE", 1))
-    return with_pack<Rank == 2 ? 8 : 4>(chunk, input, run);
-  with_pack<4>(chunk, input, run);
+  grads.input ? with_pack<4>(chunk, input, run) : with_pack<Rank == 2 ? 8 : 4>(chunk, input, run);
 }
 
 }  // namespace cvops::cuda::conv
