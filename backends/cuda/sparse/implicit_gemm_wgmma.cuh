@@ -53,6 +53,7 @@ struct Header {
 struct Tiling {
   int columns, panels, n_tiles, slabs_per_tap, stages;
   int64_t tiles;
+  bool eager, prefetches;
 
   CVOPS_INLINE int stage_bytes() const {
     return panels * kPanelBytes + 2 * columns * kSlabRowBytes;
@@ -157,6 +158,15 @@ __device__ __forceinline__ void plan(const Convolution<T>& p, const Tiling& tili
     if (lane < kMaxPanels) summary.taps[lane][warp] = taps, summary.bad_rows[lane][warp] = bad_rows;
     summaries.commit_stores();
     say_entries_are<kWritten>();
+    if (tiling.prefetches && lane < p.taps) {
+#pragma unroll 4
+      for (int i = 0; i < tiling.panels * kWarpRows; ++i) {
+        const unsigned row = lane_entries[i];
+        const char* start = reinterpret_cast<const char*>(in.features + uint64_t(row) * p.packs);
+        for (int b = 0; b < p.packs * 16 && row < in.in_rows; b += 64)
+          asm volatile("prefetch.global.L2 [%0];" ::"l"(start + b));
+      }
+    }
   }
 }
 
@@ -251,9 +261,10 @@ __device__ __forceinline__ void consume(const Convolution<T>& p, const Tiling& t
     summaries.release(summaries.stage());
     summaries.advance();
     for (auto& panel_sums : sums) pin(panel_sums);
-    // A stage is released one turn late, so that the tensor cores work while the warps wait.
+    // If the next stage is ready, its products start before this one's have finished, which keeps
+    // the tensor cores busy. Otherwise the loads are behind, and need this stage back at once.
     int last_stage = -1;
-    CVOPS_NO_UNROLL do {
+    do {
       ring.wait_until_full_for_wgmma();
       const unsigned stage = stages + ring.stage() * tiling.stage_bytes();
       const uint64_t inputs = depth_along_rows(stage + consumer * kPanelBytes);
@@ -278,11 +289,14 @@ __device__ __forceinline__ void consume(const Convolution<T>& p, const Tiling& t
       if (last_stage >= 0) ring.release_for_warp(last_stage);
       last_stage = ring.stage();
       ring.advance();
-    }
-    while (cursor.taps);
-    wgmma_wait();
+      if (!cursor.taps || (tiling.eager && !ring.is_full())) {
+        wgmma_wait();
+        ring.release_for_warp(last_stage);
+        last_stage = -1;
+      }
+    } while (cursor.taps);
+    wgmma_wait();  // All have finished, which the compiler cannot see.
     for (auto& panel_sums : sums) pin(panel_sums);
-    ring.release_for_warp(last_stage);
 
     // A lane has eight adjacent channels of every 32, for two rows of each panel.
 #pragma unroll
@@ -359,6 +373,7 @@ template <typename T>
 void launch_gemm(const Context& context, Convolution<T> p, const Preparation<T>& preparation,
                  int64_t busy_rows) {
   Tiling tiling = choose_tiling(context, p, busy_rows);
+  tiling.eager = knob("EAGER", 1), tiling.prefetches = knob("PREFETCH", 0);
   if (tiling.tiles > INT_MAX) reject("the result has too many rows; split the batch");
   const int fixed_bytes =
       sizeof(Header) + kWarps * p.taps * kEntriesPerTap * sizeof(int) + kAlignment;
