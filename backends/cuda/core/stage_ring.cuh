@@ -84,18 +84,6 @@ class StageRing {
 
   __device__ __forceinline__ void wait_until_full() const { wait(full(), phase_); }
 
-  // The whole warp calls this, and gets one answer.
-  __device__ __forceinline__ bool is_full() const {
-    unsigned is_done;
-    asm volatile(
-        "{ .reg .pred done; mbarrier.test_wait.parity.shared.b64 done, [%1], %2;"
-        "selp.b32 %0, 1, 0, done; }"
-        : "=r"(is_done)
-        : "r"(full()), "r"(phase_)
-        : "memory");
-    return ballot(is_done);
-  }
-
   // The whole warp calls this, before wgmma reads the stage.
   __device__ __forceinline__ void wait_until_full_for_wgmma() const {
     wait_until_full();

@@ -15,7 +15,6 @@
 
 #include <cmath>
 
-#include "cuda/core/knob.h"
 #include "cuda/core/stage_ring.cuh"
 #include "cuda/sparse/gemm/slabs.cuh"
 #include "cuda/sparse/recompute.cuh"
@@ -53,7 +52,6 @@ struct Header {
 struct Tiling {
   int columns, panels, n_tiles, slabs_per_tap, stages;
   int64_t tiles;
-  bool eager, prefetches;
 
   CVOPS_INLINE int stage_bytes() const {
     return panels * kPanelBytes + 2 * columns * kSlabRowBytes;
@@ -158,20 +156,11 @@ __device__ __forceinline__ void plan(const Convolution<T>& p, const Tiling& tili
     if (lane < kMaxPanels) summary.taps[lane][warp] = taps, summary.bad_rows[lane][warp] = bad_rows;
     summaries.commit_stores();
     say_entries_are<kWritten>();
-    if (tiling.prefetches && lane < p.taps) {
-#pragma unroll 4
-      for (int i = 0; i < tiling.panels * kWarpRows; ++i) {
-        const unsigned row = lane_entries[i];
-        const char* start = reinterpret_cast<const char*>(in.features + uint64_t(row) * p.packs);
-        for (int b = 0; b < p.packs * 16 && row < in.in_rows; b += 64)
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(start + b));
-      }
-    }
   }
 }
 
 // The producer's loop. Eight lanes copy a row of a stage, four for each slab, and do so for four
-// rows of each panel. Its first two warps also copy a slab of weights each.
+// rows of each panel. Its warps take turns to copy a stage's weights too.
 template <int Columns, typename T>
 __device__ __forceinline__ void produce(const Convolution<T>& p, const Tiling& tiling,
                                         Header& header, unsigned stages, StageRing ring) {
@@ -180,6 +169,7 @@ __device__ __forceinline__ void produce(const Convolution<T>& p, const Tiling& t
   const GatherSource in = p.gather_source();
   const int* lane_entries = entries_of_warp(header, p.taps) + first_row;
   const unsigned row_bytes = shuffle(p.packs * kMaxLoadBytes, lane);  // kept in a plain register
+  unsigned turn = 0;
   CVOPS_NO_UNROLL for (int wave = 0; tiling.tile_in(wave).exists; ++wave) {
     constexpr int kSlabBytes = Columns * kSlabRowBytes;
     const char* tile_weights =
@@ -206,6 +196,7 @@ __device__ __forceinline__ void produce(const Convolution<T>& p, const Tiling& t
       ring.wait_until_empty();
 #pragma unroll
       for (int panel = 0; panel < kMaxPanels; ++panel) {
+        if (panel == kMaxPanels / 2 && tiling.panels <= panel) break;
         const unsigned rows[] = {quads[panel].x, quads[panel].y, quads[panel].z, quads[panel].w};
         for (int i = 0; i < 4; ++i) {
           const int index = swizzled_index(warp * kWarpRows + first_row + i, lane % kPacks);
@@ -214,10 +205,10 @@ __device__ __forceinline__ void produce(const Convolution<T>& p, const Tiling& t
                        row_bytes, rows[i] < in_rows);
         }
       }
-      if (warp < 2 && lane == warp * kSlabPacks) {
+      if (lane < kPacks && lane % kSlabPacks == 0 && turn++ % kWarps == warp) {
         ring.expect_bytes(own.taps ? kSlabBytes : 0);
         if (own.taps) {
-          ring.copy_bulk(stage + tiling.panels * kPanelBytes + warp * kSlabBytes,
+          ring.copy_bulk(stage + tiling.panels * kPanelBytes + half * kSlabBytes,
                          tile_weights + int64_t(tap * tiling.slabs_per_tap + own.slab) * kSlabBytes,
                          kSlabBytes);
         }
@@ -261,8 +252,7 @@ __device__ __forceinline__ void consume(const Convolution<T>& p, const Tiling& t
     summaries.release(summaries.stage());
     summaries.advance();
     for (auto& panel_sums : sums) pin(panel_sums);
-    // If the next stage is ready, its products start before this one's have finished, which keeps
-    // the tensor cores busy. Otherwise the loads are behind, and need this stage back at once.
+    // A stage is released one turn late, so that the tensor cores work while the warps wait.
     int last_stage = -1;
     do {
       ring.wait_until_full_for_wgmma();
@@ -289,14 +279,10 @@ __device__ __forceinline__ void consume(const Convolution<T>& p, const Tiling& t
       if (last_stage >= 0) ring.release_for_warp(last_stage);
       last_stage = ring.stage();
       ring.advance();
-      if (!cursor.taps || (tiling.eager && !ring.is_full())) {
-        wgmma_wait();
-        ring.release_for_warp(last_stage);
-        last_stage = -1;
-      }
     } while (cursor.taps);
-    wgmma_wait();  // All have finished, which the compiler cannot see.
+    wgmma_wait();
     for (auto& panel_sums : sums) pin(panel_sums);
+    ring.release_for_warp(last_stage);
 
     // A lane has eight adjacent channels of every 32, for two rows of each panel.
 #pragma unroll
@@ -352,7 +338,6 @@ Tiling choose_tiling(const Context& context, const Convolution<T>& p, int64_t bu
     // With groups a narrower tile has fewer slabs, but each tile costs about one slab more.
     const int slabs_per_tap = ceil_div(p.band_packs(columns), kSlabPacks);
     for (int panels = kMaxPanels; panels > 0; --panels) {
-      if (knob("PANELS", panels) != panels || knob("COLUMNS", columns) != columns) continue;
       const int n_tiles = ceil_div(p.columns, columns);
       const double waves =
           ceil_div(busy_rows + 1, panels * kPanelSize) * double(n_tiles) / sm_count(context);
@@ -373,7 +358,6 @@ template <typename T>
 void launch_gemm(const Context& context, Convolution<T> p, const Preparation<T>& preparation,
                  int64_t busy_rows) {
   Tiling tiling = choose_tiling(context, p, busy_rows);
-  tiling.eager = knob("EAGER", 1), tiling.prefetches = knob("PREFETCH", 0);
   if (tiling.tiles > INT_MAX) reject("the result has too many rows; split the batch");
   const int fixed_bytes =
       sizeof(Header) + kWarps * p.taps * kEntriesPerTap * sizeof(int) + kAlignment;

@@ -84,16 +84,17 @@ __device__ __forceinline__ uint4 read_pack(const Weights& weights, WeightPositio
   const int first = (groups.first_pack(at.first_column_of_tile, kWidth) + at.pack) * kWidth -
                     groups.first_input(at.column);
   const unsigned depth = at.tap < weights.taps && at.column < weights.columns ? groups.inputs : 0;
+  const int64_t start = weights.index(at.tap, first, at.column);
   if (first >= 0 && first + kWidth <= depth && weights.depth_stride == 1 && needs_no_rounding) {
-    const T* run = static_cast<const T*>(weights.address) + weights.index(at.tap, first, at.column);
+    const T* run = static_cast<const T*>(weights.address) + start;
     if (uintptr_t(run) % kMaxLoadBytes == 0) return __ldg(reinterpret_cast<const uint4*>(run));
   }
   DynamicFloatView<Working<T>>(weights.address, weights.dtype).visit([&](const auto* values) {
     using Stored = std::decay_t<decltype(*values)>;
     for (int i = 0; i < kWidth; ++i)
-      elements[i] = T(unsigned(first + i) < depth
-                          ? Working<Stored>(values[weights.index(at.tap, first + i, at.column)])
-                          : 0);
+      elements[i] =
+          T(unsigned(first + i) < depth ? Working<Stored>(values[start + i * weights.depth_stride])
+                                        : 0);
   });
   return *reinterpret_cast<uint4*>(elements);
 }

@@ -28,6 +28,7 @@ struct Cursor {
 struct WeightLayout {
   int64_t packs;
   int padded_columns, columns, taps, slabs_per_tap, width;
+  FastDivisor by_columns, by_slabs, by_taps;
 
   WeightLayout(int n_tiles, int columns, int taps, int slabs_per_tap, int width)
       : packs(int64_t(n_tiles) * columns * taps * slabs_per_tap * kSlabPacks),
@@ -35,14 +36,20 @@ struct WeightLayout {
         columns(columns),
         taps(taps),
         slabs_per_tap(slabs_per_tap),
-        width(width) {}
+        width(width),
+        by_columns(columns),
+        by_slabs(slabs_per_tap),
+        by_taps(taps) {
+    if (packs / kSlabPacks > INT_MAX) reject("the weight takes 128 GiB or more");
+  }
 
   __device__ __forceinline__ WeightPosition position(int64_t index) const {
-    const unsigned slab = index / (columns * kSlabPacks), tap = slab / slabs_per_tap;
-    const int within = index - int64_t(slab) * columns * kSlabPacks, row = within / kSlabPacks;
-    const int pack = warpgroup::swizzled_half_index(row, within % kSlabPacks) % kSlabPacks;
-    const int first = tap / taps * columns, within_run = row & (4 * width - 1);
-    return {int(tap % taps), int(slab % slabs_per_tap) * kSlabPacks + pack,
+    const unsigned rows_before = index / kSlabPacks, slab = rows_before / by_columns;
+    const unsigned tap = slab / by_slabs, n_tile = tap / by_taps;
+    const int row = rows_before - slab * columns, first = n_tile * columns;
+    const int pack = warpgroup::swizzled_half_index(row, index % kSlabPacks) % kSlabPacks;
+    const int within_run = row & (4 * width - 1);
+    return {int(tap - n_tile * taps), int(slab - tap * slabs_per_tap) * kSlabPacks + pack,
             first + row - within_run + row % 8 / 2 * width + within_run / 8 * 2 + row % 2, first};
   }
 };
