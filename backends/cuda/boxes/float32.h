@@ -54,11 +54,11 @@ struct QuadriBox {
 
   QuadriBox() = default;
 
-  CVOPS_INLINE QuadriBox(const float* row, int) : bounds{row[0], row[1], row[0], row[1]} {
+  CVOPS_INLINE QuadriBox(const float* row, int) : bounds{row[0], row[1], row[0], row[1], 0} {
     for (int i = 0; i < 4; ++i) {
       const Corner p = corners[i] = {row[2 * i], row[2 * i + 1]};
       bounds = {min_of(bounds.x1, p.x), min_of(bounds.y1, p.y), max_of(bounds.x2, p.x),
-                max_of(bounds.y2, p.y)};
+                max_of(bounds.y2, p.y), 0};
     }
     const AreaSum area = area_of(corners);
     bounds.area = area.magnitude().high;

@@ -137,8 +137,8 @@ __device__ __forceinline__ void test_against_bucket(const State<Box>& s,
 // groups of 32 boxes. For blockIdx.y below kWords, the group is part of the chunk itself, and the
 // result is one word of `suppressors`. The other blocks divide the kept boxes among them and set
 // `suppressed`. With classes, each of those blocks takes one candidate instead.
-template <typename Box, int Blocks = 0>
-__global__ __launch_bounds__(kThreads, Blocks) void test_chunk(const State<Box> s,
+template <typename Box>
+__global__ __launch_bounds__(kThreads) void test_chunk(const State<Box> s,
                                                        const Criterion<Box> criterion,
                                                        int64_t first) {
   const int position = blockIdx.x * kThreads + threadIdx.x, group = blockIdx.y;
@@ -234,11 +234,7 @@ int64_t suppress(const Context& context, const Tensor& boxes, const Tensor& orde
   for (int64_t first = 0; first < size; first += kChunk) {
     int groups = std::min<int64_t>(ceil_div(std::min(first, max_kept), kWarpSize), kMaxGroups);
     if (classes && groups) groups = kThreads;  // This gives one block to each candidate.
-    auto kernel = test_chunk<Box>;
-    if constexpr (std::is_same_v<Box, float32::RotatedBox>) {
-      if (getenv("K_NMS")) kernel = test_chunk<Box, 8>;
-    }
-    launch(context, kernel, {kChunk / kThreads, kThreads, 0, kWords + groups}, state,
+    launch(context, test_chunk<Box>, {kChunk / kThreads, kThreads, 0, kWords + groups}, state,
            criterion, first);
     launch(context, resolve_chunk<Box>, {1, kChunk}, state, first);
   }
@@ -255,8 +251,6 @@ CVOPS_KERNEL(nms, const Context& context, Arg<kFloat32Or64, 2> boxes, Arg<kInt64
              OptionalArg<kInt64, 1> classes, Arg<kInt64, 1> kept, CriterionOptions options,
              int64_t& count) {
   with_box_type(boxes, [&](auto box) {
-    if (getenv("K_F64"))
-      return void(count = suppress(context, boxes, order, classes, Criterion<decltype(box)>(options), kept));
     const Criterion<float32::DeviceBox<decltype(box)>> criterion(options);
     count = suppress(context, boxes, order, classes, criterion, kept);
   });

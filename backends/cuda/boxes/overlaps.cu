@@ -79,8 +79,9 @@ __global__ __launch_bounds__(kThreads) void pairwise_kernel(const Problem<Box> p
   }
 }
 
-// This takes the same tiles, for rotated boxes and quadrilaterals, whose exact overlap costs about a
-// thousand instructions. A warp lists its pairs that touch, and then deals them out to its lanes.
+// This takes the same tiles, for rotated boxes and quadrilaterals of float32, whose exact overlap
+// costs about a thousand instructions. A warp lists its pairs that touch, and then deals them out
+// to its lanes.
 template <typename Box>
 __global__ __launch_bounds__(kThreads) void listed_pairs_kernel(const Problem<Box> p,
                                                                 unsigned tiles_across) {
@@ -115,12 +116,12 @@ template <typename Box>
 void launch_overlaps(const Context& context, const Problem<Box>& p, bool aligned) {
   const int64_t across = ceil_div(p.columns, kThreads);
   if (aligned) return launch(context, aligned_kernel<Box>, {across, kThreads}, p);
-  if constexpr (Box::kColumns > 4) {
-    if (!getenv("K_OLD"))
-      return launch(context, listed_pairs_kernel<Box>, {ceil_div(p.rows, kRows) * across, kThreads}, p, unsigned(across));
+  const Grid grid{ceil_div(p.rows, kRows) * across, kThreads};
+  if constexpr (Box::kColumns > 4 && std::is_same_v<typename Box::A, float>) {
+    launch(context, listed_pairs_kernel<Box>, grid, p, unsigned(across));
+  } else {
+    launch(context, pairwise_kernel<Box>, grid, p, unsigned(across));
   }
-  launch(context, pairwise_kernel<Box>, {ceil_div(p.rows, kRows) * across, kThreads}, p,
-         unsigned(across));
 }
 
 // `first` is (N, K) and `second` is (M, K), where K is 4, 5 or 8. `output` is (N, M), or (N) to
@@ -131,8 +132,6 @@ CVOPS_KERNEL(box_overlaps, const Context& context, Arg<kFloat32Or64, 2> first, A
   with_box_type(first, [&](auto box) {
     using Box = float32::DeviceBox<decltype(box)>;
     using A = typename Box::A;
-    if (getenv("K_F64"))
-      return launch_overlaps(context, Problem<decltype(box)>{first.data<A>(), second.data<A>(), first.sizes[0], second.sizes[0], option, of_union, output.address, output.dtype}, output.dims == 1);
     const Problem<Box> problem{first.data<A>(), second.data<A>(), first.sizes[0], second.sizes[0],
                                option,          of_union,         output.address, output.dtype};
     launch_overlaps(context, problem, output.dims == 1);

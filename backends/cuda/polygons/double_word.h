@@ -15,6 +15,11 @@ namespace cvops::float32 {
 // The number high + low.
 struct DoubleWord {
   float high, low;
+
+  // This is no aggregate, because nvcc 13.0 can leave `low` undefined in DoubleWord{x} if it is.
+  DoubleWord() = default;
+  CVOPS_INLINE explicit DoubleWord(float value) : high(value), low(0) {}
+  CVOPS_INLINE DoubleWord(float high, float low) : high(high), low(low) {}
 };
 
 // The error of one operation on a number type, relative to the size of its operands.

@@ -81,7 +81,6 @@ struct DiffIouRotated {
   Floats firsts, seconds, upstream, output, second_output;
   int64_t rows;
   bool is_2d, applies;
-  int knob = getenv("K_LOSS") ? atoi(getenv("K_LOSS")) : 0;
 
   DiffIouRotated(const Tensor& boxes1, const Tensor& boxes2, const Tensor& grad,
                  const Tensor& result, const Tensor& second_result)
@@ -94,8 +93,7 @@ struct DiffIouRotated {
         is_2d(boxes1.sizes[2] == 5),
         applies(are_narrow(boxes1, boxes2, grad, result, second_result)) {}
 
-  template <int Unroll>
-  __device__ __forceinline__ bool run(int which, int64_t row) const {
+  __device__ __forceinline__ bool operator()(int which, int64_t row) const {
     const Floats target = which ? second_output : output;
     if (!target) return true;
     if (!applies) return false;
@@ -103,8 +101,8 @@ struct DiffIouRotated {
     float box[7], other[7], iou, gradients[7];
     read(which ? seconds : firsts, row, box), read(which ? firsts : seconds, row, other);
     if (!(boxes::is_valid<7>(box) & boxes::is_valid<7>(other)) ||
-        !iou_of<Unroll>(Cuboid(box), Cuboid(other), bool(upstream), factor, iou, gradients))
-      return knob & 2;
+        !iou_of(Cuboid(box), Cuboid(other), bool(upstream), factor, iou, gradients))
+      return false;
     if (upstream) {
       for_each_field(target, row, [&](int field, auto& stored) { stored = gradients[field]; });
     } else {
@@ -134,22 +132,23 @@ struct DiffIouRotated {
 };
 
 // A loss has a few thousand pairs, so small blocks spread them over the SMs.
-constexpr int kLossThreads = 256;
+constexpr int kLossThreads = 64;
 
 // Each thread takes one pair, and in the backward pass the one of its boxes that blockIdx.y names.
-template <int Unroll, typename InFloat64>
-__global__ __launch_bounds__(kLossThreads) void diff_iou_kernel(const __grid_constant__ DiffIouRotated in_float32,
-                                                                const __grid_constant__ InFloat64 in_float64) {
-  const int64_t row = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (row < in_float32.rows && !in_float32.run<Unroll>(blockIdx.y, row)) in_float64(blockIdx.y, row);
+template <typename InFloat64>
+__global__ __launch_bounds__(kLossThreads) void diff_iou_kernel(
+    const __grid_constant__ DiffIouRotated in_float32,
+    const __grid_constant__ InFloat64 in_float64) {
+  const int64_t row = int64_t(blockIdx.x) * kLossThreads + threadIdx.x;
+  if (row < in_float32.rows && !in_float32(blockIdx.y, row)) in_float64(blockIdx.y, row);
 }
 
 template <typename InFloat64>
 void diff_iou_rotated(const Context& context, const DiffIouRotated& in_float32,
                       const InFloat64& in_float64) {
-  const int threads = getenv("K_THREADS") ? atoi(getenv("K_THREADS")) : 64;
-  cuda::launch(context, in_float32.knob & 1 ? diff_iou_kernel<1, InFloat64> : diff_iou_kernel<4, InFloat64>,
-               {ceil_div(in_float32.rows, threads), threads, 0, 1 + bool(in_float32.second_output)},
+  const int boxes_per_pair = 1 + bool(in_float32.second_output);
+  cuda::launch(context, diff_iou_kernel<InFloat64>,
+               {ceil_div(in_float32.rows, kLossThreads), kLossThreads, 0, boxes_per_pair},
                in_float32, in_float64);
 }
 

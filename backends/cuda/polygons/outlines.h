@@ -223,7 +223,7 @@ CVOPS_INLINE bool giou_of(const Corner (&points)[13], float& giou, Corner (&grad
   bool is_sharp = true;
   const Areas areas = measure(hull.at, hull.count, {points[9], points[10], points[11], points[12]},
                               [&](int i, int winding) {
-    at_start[i] = at_end[i] = {float(winding)};
+    at_start[i] = at_end[i] = DoubleWord(winding);
   }, [&](int i, const Crossing& crossing) {
     const DoubleWord square = scaled(crossing.rest * crossing.rest, crossing.sign);
     at_start[i] = at_start[i] + square;

@@ -82,8 +82,8 @@ struct ClippedEdge {
   Interval<Number> inside;
 };
 
-// Returns the area of the intersection, and calls visit(edge) for the edges of `box` whose
-// normals are 0 to 3 quarter turns from its axis. As in boxes::Rotated, the area is the integral of
+// Returns the area of the intersection, and calls visit(k, edge) for the edge of `box` whose
+// normal is k quarter turns from its axis. As in boxes::Rotated, the area is the integral of
 // -clamp(y) dx around `box`, over the part that is between the frame's left and right sides. It is
 // continuous in every number, so parallel and coinciding edges are not special cases.
 //
@@ -96,7 +96,7 @@ struct ClippedEdge {
 //   10eL * h        from the error of its direction, in dx,
 //   16eL * h        from rounding the sums and products.
 // That is less than 64eL(w + h), and there are four edges.
-template <typename Number, int Unroll = 4, typename Visit>
+template <typename Number, typename Visit>
 CVOPS_INLINE Number intersection_area(const Rectangle& frame, const Rectangle& box,
                                       const Visit& visit) {
   const auto nonzero = [](Number value) {
@@ -109,8 +109,10 @@ CVOPS_INLINE Number intersection_area(const Rectangle& frame, const Rectangle& b
                        turn = axis.to_frame(as<Number>(box.axis));
   Vector<Number> direction{nonzero(turn.x), nonzero(turn.y)},
       per_step{reciprocal(direction.x), reciprocal(direction.y)};
-  Number area{};
-#pragma unroll Unroll
+  Number area{0};
+#ifdef __CUDA_ARCH__
+#pragma unroll
+#endif
   for (int k = 0; k < 4; ++k) {
     const float distance = (k & 1 ? box.height : box.width) / 2,
                 half_length = (k & 1 ? box.width : box.height) / 2;
@@ -125,14 +127,14 @@ CVOPS_INLINE Number intersection_area(const Rectangle& frame, const Rectangle& b
                            std::copysign(frame.height / 2, as<float>(direction.y));
     const Number mean_height = middle.y + direction.y * scaled(ends, 0.5f);
     area = area - (outside + normalised(inside.end - inside.start) * mean_height) * direction.x;
-    visit(ClippedEdge<Number>{half_length, x_slab, y_slab, inside});
+    visit(k, ClippedEdge<Number>{half_length, x_slab, y_slab, inside});
   }
   return normalised(area);
 }
 
 template <typename Number>
 CVOPS_INLINE Number intersection_area(const Rectangle& frame, const Rectangle& box) {
-  return intersection_area<Number>(frame, box, [](const ClippedEdge<Number>&) {});
+  return intersection_area<Number>(frame, box, [](int, const ClippedEdge<Number>&) {});
 }
 
 template <typename Number>
@@ -191,7 +193,6 @@ struct Cuboid {
 // such a part errs by 16eL times its slab's magnification, which is large where edges nearly
 // coincide. They are certain if every end that may lie on its edge is within kTolerance of the
 // smaller box's half sides, and if it is certain which top and which bottom is the inner one.
-template <int Unroll = 4>
 CVOPS_INLINE bool iou_of(const Cuboid& box, const Cuboid& other, bool differentiate, float upstream,
                          float& iou, float (&gradients)[7]) {
   iou = 0;
@@ -208,18 +209,17 @@ CVOPS_INLINE bool iou_of(const Cuboid& box, const Cuboid& other, bool differenti
   bool is_certain = depth.high > depth_error;
   const float displacement = 16 * kEpsilon<DoubleWord> * span_of(other.base, box.base),
               allowed = kTolerance * min_of(box.base.half_sides(), other.base.half_sides());
-  DoubleWord lengths[4] = {}, moment{};
-  const DoubleWord area = intersection_area<DoubleWord, Unroll>(
-      other.base, box.base, [&](const ClippedEdge<DoubleWord>& edge) {
+  DoubleWord lengths[4], moment{0};
+  const DoubleWord area = intersection_area<DoubleWord>(
+      other.base, box.base, [&](int k, const ClippedEdge<DoubleWord>& edge) {
     const auto is_sharp = [&](const Slab<DoubleWord>& slab) {
       const float error = displacement * slab.magnification,
                   nearest = min_of(std::fabs(slab.start.high), std::fabs(slab.end.high));
       return (error <= allowed) | (nearest > 2 * (edge.half_length + error));
     };
     is_certain &= !differentiate | (is_sharp(edge.x_slab) & is_sharp(edge.y_slab));
-    for (int k = 0; k < 3; ++k) lengths[k] = lengths[k + 1];
- lengths[3] = normalised(edge.inside.end - edge.inside.start);
-    moment = moment + lengths[3] * (edge.inside.start + edge.inside.end);
+    lengths[k] = normalised(edge.inside.end - edge.inside.start);
+    moment = moment + lengths[k] * (edge.inside.start + edge.inside.end);
   });
   const float error = intersection_error<DoubleWord>(other.base, box.base);
   const DoubleWord shared = area * depth,
