@@ -246,6 +246,7 @@ def test_chunks_do_not_show(tensor, monkeypatch, limits, case, images_a_chunk, s
     "case",
     [
         Case((2, 72, 37, 35)),
+        Case((2, 80, 17, 19), deform_groups=2),
         Case((1, 272, 19, 21), groups=2, deform_groups=2, wild=True),
         Case((2, 128, 9, 30), 32, groups=32, mask=False),
         Case((1, 64, 20, 50), deform_groups=8, wild=True),
@@ -262,6 +263,21 @@ def test_chunks_do_not_show(tensor, monkeypatch, limits, case, images_a_chunk, s
 def test_cuda_scatters_the_inputs_gradient(monkeypatch, case, dtype):
     monkeypatch.setattr("cvops.backends.cuda.convolution._backward._ALWAYS_SORTED", 0)
     check_parity(RECORD, RECORD.arguments(Sample("", arguments(case)), "cuda", dtype), "cuda")
+
+
+@requires_device("cuda")
+@pytest.mark.parametrize("channels", [8, 136])
+@pytest.mark.parametrize("wanted", [(0,), (0, 2), (0, 3), (1, 3)])
+def test_cuda_scatters_when_only_some_gradients_are_wanted(channels, wanted):
+    args = RECORD.arguments(Sample("", arguments(Case((1, channels, 33, 35)))), "cuda")
+
+    def gradients(indices):
+        leaves = [x.detach().requires_grad_(i in indices) for i, x in enumerate(args[:5])]
+        with running_on("cuda"):
+            modulated_deform_conv2d(*leaves, *args[5:]).square().sum().backward()
+        return [leaves[i].grad for i in wanted]
+
+    assert_all_match(gradients(wanted), gradients(range(5)))
 
 
 def test_the_python_backend_saves_no_columns(monkeypatch):

@@ -54,7 +54,7 @@ __device__ __forceinline__ int sort_by_bin(int (&counts)[kBins], const int (&bin
 template <typename Layout>
 struct AtomicLayout {
 #if __CUDA_ARCH__ >= 900
-  static constexpr int kWidth = Layout::kWidth == 4 ? 4 : 1;
+  static constexpr int kWidth = Layout::kWidth;
 #else
   static constexpr int kWidth = 1;
 #endif

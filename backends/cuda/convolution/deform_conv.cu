@@ -17,7 +17,7 @@
 #include "cuda/convolution/gather.cuh"
 #include "cuda/convolution/im2col.cuh"
 #include "cuda/convolution/implicit_gemm.cuh"
-#include "cuda/convolution/scatter.cuh"
+#include "cuda/convolution/sorted_col2im.cuh"
 #include "cuda/convolution/weights.cuh"
 #include "cuda/core/copy.h"
 
