@@ -51,7 +51,7 @@ inline int64_t likely_max_count(const Clouds& clouds) {
 // `max_count` points. The kernel of rounds takes the rest.
 struct Head {
   // If it is to leave any samples of a cloud, it takes at most this many.
-  static constexpr int kMaxPartial = 1024;
+  static constexpr int kMaxPartial = 512;
   int max_count = 0, max_samples = 0;
 
   __device__ __forceinline__ int size(const SamplingJob& job) const {
@@ -62,7 +62,5 @@ struct Head {
     return count <= max_count && num_samples <= max_samples;
   }
 };
-
-inline int knob(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
 
 }  // namespace cvops::cuda

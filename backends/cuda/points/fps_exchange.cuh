@@ -93,12 +93,16 @@ struct Mailboxes {
 
   __device__ static unsigned address_of(const void* data) { return __cvta_generic_to_shared(data); }
 
-  // Waits for the cluster if there is one, and otherwise for the block.
-  __device__ static void sync(int blocks) {
+  // Waits for the cluster if there is one, and otherwise for the block. It returns how many threads
+  // that is.
+  __device__ static int sync(int blocks) {
 #if __CUDA_ARCH__ >= 900
     if (blocks > 1) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#else
+    blocks = 1;
 #endif
     __syncthreads();
+    return blocks * kThreads;
   }
 
   __device__ void init(int blocks) {

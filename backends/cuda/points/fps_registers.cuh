@@ -41,12 +41,12 @@ struct Election {
 // distances. Registers cannot be indexed by a variable, so shared memory has a copy of the points,
 // from which a thread reads its farthest one. The copy leaves out slot 0, so that kMaxSlots fit on
 // a GPU with 99 KB.
+//
+// Without the second launch bound, the compiler saves registers at the cost of a longer iteration.
 template <int MaxSlots, typename Batch>
-__global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int num_dims, Batch batch,
-                                                       Head head, int64_t first_cloud, int slots,
-                                                       int blocks,
-                                                       GlobalMailboxes* global_mailboxes,
-                                                       int* samples) {
+__global__ void __launch_bounds__(kThreads, MaxSlots < kMaxSlots ? 3 : 1)
+    fps_kernel(const float* rows, int num_dims, Batch batch, Head head, int64_t first_cloud,
+               int slots, int blocks, GlobalMailboxes* global_mailboxes, int* samples) {
   extern __shared__ float4 memory[];
   Mailboxes& mailboxes = *reinterpret_cast<Mailboxes*>(memory);
   auto* copies = reinterpret_cast<Point<float>*>(&mailboxes + 1);
@@ -125,9 +125,8 @@ __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int nu
   }
   // The loop stored tickets, which now become indices. If it stopped because all distances were 0,
   // point 0 fills the rest.
-  mailboxes.sync(blocks);
-  if (thread >= kThreads) return;
-  for (int i = thread; i < num_samples; i += kThreads)
+  const int synced = mailboxes.sync(blocks);
+  for (unsigned i = thread; thread < synced && i < num_samples; i += synced)
     samples[i] =
         i > 0 && i < taken ? tie_break.index_at(groups.position_of(__ldcg(samples + i))) : 0;
 }
@@ -144,17 +143,30 @@ class Layout {
                               (max_shared_bytes(context) - sizeof(Mailboxes)) / kBytesPerSlot + 1);
     const int64_t total_slots = ceil_div(positions, kThreads);
     if (total_slots > max_slots * kMaxBlocks) return;
-    // Below these sizes, further blocks save less than they add to the cost of an exchange.
-    const bool is_small = total_slots <= (has_clusters_ ? kSlotsAtOnce : 4 * kSlotsAtOnce);
+    // For a small cloud, the exchange between further blocks would cost more than they save.
+    const int64_t useful_blocks =
+        has_clusters_ ? (total_slots > kSlotsAtOnce ? kMaxBlocks : 1)
+                      : (total_slots > 2 * kSlotsAtOnce ? total_slots / kSlotsAtOnce : 1);
     blocks = std::max(ceil_div(total_slots, max_slots),
-                      std::min<int64_t>(sms_ / clouds, knob("K_N", is_small ? 1 : kMaxBlocks)));
+                      std::min<int64_t>({sms_ / clouds, useful_blocks, kMaxBlocks}));
     slots = ceil_div(total_slots, blocks);
   }
 
-  // Returns how many of a cloud's samples this kernel should take, which may be none.
+  // Returns how many of a cloud's samples this kernel should take, which may be none or all. Here
+  // every sample costs the same, whereas the kernel of rounds starts slowly and then overtakes.
   int max_samples(int64_t num_samples) const {
     if (blocks == 0) return 0;
-    return knob("K_H", INT_MAX);
+    // These are measured. Costs are in units of the time that a slot adds to a sample.
+    constexpr int kCostOfSample = 16, kCostOfGlobalMailboxes = 6, kCostOfHead = 8192;
+    constexpr int kMinHead = 64, kHeadsToBreakEven = 6;
+    static_assert(kCostOfHead / kCostOfSample <= Head::kMaxPartial);
+    const int cost = kCostOfSample + slots + (is_cooperative() ? kCostOfGlobalMailboxes : 0);
+    // With several blocks for each cloud, a batch may need more waves than in the other kernel.
+    const int head =
+        kCostOfHead / cost * ceil_div(clouds_, sms_) / ceil_div(clouds_ * blocks, sms_);
+    if (std::min<int64_t>(num_samples, blocks * slots * kThreads) <= kHeadsToBreakEven * head)
+      return INT_MAX;
+    return head < kMinHead ? 0 : head;
   }
 
   // Returns `head`, or an empty one if the GPU refuses to run a cloud's blocks at the same time.
@@ -163,7 +175,7 @@ class Layout {
                int* samples) const {
     if (head.max_samples == 0) return {};
     Grid grid{0, kThreads, sizeof(Mailboxes) + (slots - 1) * kBytesPerSlot};
-    grid.cluster = has_clusters_ ? blocks : 1, grid.is_cooperative = grid.cluster < blocks;
+    grid.cluster = has_clusters_ ? blocks : 1, grid.is_cooperative = is_cooperative();
     Tensor mailboxes = Tensor::dense(Dtype::uint8, {clouds_, sizeof(GlobalMailboxes)});
     if (grid.is_cooperative) context.allocate({&mailboxes}), fill_with_zeros(context, mailboxes);
     // All blocks of a cooperative launch must be resident, so a large batch takes several.
@@ -181,6 +193,8 @@ class Layout {
   int max_slots, slots = 0, blocks = 0;  // There are no blocks if the clouds are too large.
 
  private:
+  bool is_cooperative() const { return blocks > 1 && !has_clusters_; }
+
   static constexpr int kBytesPerSlot = kThreads * sizeof(Point<float>);
   int64_t clouds_;
   bool has_clusters_;

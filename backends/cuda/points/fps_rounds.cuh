@@ -6,8 +6,6 @@
 // (fps_contest.cuh). The threshold is a guess, which affects only the speed.
 #pragma once
 
-#include <cstdio>
-
 #include "cuda/points/fps_contest.cuh"
 
 namespace cvops::cuda::fps_rounds {
@@ -18,7 +16,7 @@ namespace cvops::cuda::fps_rounds {
 struct Window {
   // These are factors of about 1.005, 1.09 and 2 in squared distance.
   static constexpr float kNarrow = 0x1p48f, kInitial = 0x1p52f, kWidest = 0x1p55f;
-  int kWanted;
+  static constexpr int kWanted = kMaxEntrants * 3 / 4;
   SampleKey threshold = kNoKeyAbove;
   float width = kInitial;
 
@@ -32,7 +30,7 @@ struct Window {
     if (count > kWanted)
       width = keys[0] - keys[kWanted];
     else if (count > 0)
-      width = fminf(width * fminf(rsqrtf(float(count) * __frcp_rn(kWanted)), 3), kWidest);
+      width = fminf(width * fminf(rsqrtf(count * (1.f / kWanted)), 3), kWidest);
     // A run of ties has probably ended, and the next distance may be far below.
     if (count < kWanted / 8) width = fmaxf(width, kNarrow);
   }
@@ -47,9 +45,10 @@ struct Window {
 
 __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int num_dims,
                                                        RaggedBatch batch, Head head, Forest forest,
-                                                       int* samples, int wanted, int verbose) {
+                                                       int* samples) {
   __shared__ KeyList list;
   __shared__ Contest contest;
+  // Node has an initialiser, which a shared variable may not.
   __shared__ uint4 bucket_memory[kMaxBuckets * sizeof(Node) / sizeof(uint4)];
   __shared__ uint8_t near[kWarps][kMaxEntrants];
   __shared__ int next_bucket;
@@ -66,34 +65,21 @@ __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int nu
   if (threadIdx.x == 0) samples[0] = 0, list.count = 0, next_bucket = kWarps;
   __syncthreads();
 
-  Window window{wanted};
+  Window window;
   int taken = max(head.size(job), 1);
-  __shared__ unsigned prof[8];
-  if (threadIdx.x == 0) {
-    for (int i = 0; i < 7; ++i) prof[i] = 0;
-    prof[7] = clock();
-  }
-  const auto tick = [&](int i) {
-    if (verbose && threadIdx.x == 0) {
-      const unsigned now = clock();
-      prof[i] += now - prof[7], prof[7] = now, prof[3 + i]++;
-    }
-  };
   for (int num_new = 0; taken < job.num_samples; taken += num_new) {
     // Buckets differ in their work, so a warp takes another whenever it is free.
     for (int bucket = warp; bucket < tree.num_buckets;) {
       const int next = lane_id() == 0 ? atomicAdd(&next_bucket, 1) : 0;
       update_bucket(tree, bucket, buckets[bucket], contest.winners, num_new, near[warp],
-                    window.threshold, forest.kp, list);
+                    window.threshold, list);
       bucket = shuffle(next, 0);
       __syncwarp();
     }
     __syncthreads();
-    tick(0);
     const int count = list.count;
     const bool fits = count <= KeyList::kCapacity;
     contest.sort(list, fits ? count : kMaxEntrants, rows, num_dims, job.tie_break);
-    tick(1);
     if (threadIdx.x == 0) list.count = 0, next_bucket = kWarps;
 
     if (count > 0 && fits) {
@@ -101,24 +87,21 @@ __global__ __launch_bounds__(kThreads) void fps_kernel(const float* rows, int nu
           contest.decide(count, window.threshold, job.num_samples - taken, samples + taken);
       num_new = outcome.num_winners;
       window.adapt(count, contest.keys), window.place_below(outcome.bound);
-      tick(2);
       continue;
     }
+    // The threshold was too high or too low, so this round takes no sample.
     SampleKey greatest = 0;
     for (int bucket = lane_id(); bucket < tree.num_buckets; bucket += kWarpSize)
       greatest = max(greatest, buckets[bucket].key);
     greatest = warp_max(greatest);
     if (distance_of(greatest) == 0) break;
     if (fits)
-      window.adapt(0, nullptr), window.place_below(greatest);
+      window.adapt(0, contest.keys), window.place_below(greatest);
     else
       window.narrow(count, contest.keys, greatest);
     num_new = 0;
     __syncthreads();
   }
-  if (verbose && threadIdx.x == 0 && blockIdx.x == 0)
-    printf("   kcycles update %u sort %u decide %u; passes %u contests %u\n", prof[0] / 1000,
-           prof[1] / 1000, prof[2] / 1000, prof[3], prof[5]);
   // As in the other kernels, point 0 fills the slots that remain when all distances are 0.
   for (unsigned i = taken + threadIdx.x; i < job.num_samples; i += kThreads) samples[i] = 0;
 }
@@ -132,14 +115,14 @@ inline void run(const Context& context, const float* rows, int num_dims, RaggedB
   Tensor chunks = Tensor::dense(Dtype::uint8, {entries, sizeof(Chunk)});
   Tensor leaves = Tensor::dense(Dtype::uint8, {entries, sizeof(Node)});
   context.allocate({&chunks, &leaves});
-  const Forest forest{chunks.data<Chunk>(), leaves.data<Node>(), knob("K_B", 64), knob("K_L", 1),
-                      knob("K_P", 0)};
+  const Forest forest{chunks.data<Chunk>(), leaves.data<Node>()};
+  // The leaves are filled by the whole GPU, with several blocks for each cloud.
   Grid fill_grid{clouds.count, 256};
   fill_grid.slices = std::min(ceil_div<int64_t>(8 * sm_count(context), clouds.count),
                               ceil_div(clouds.max_points, fill_grid.threads));
   launch(context, fill_leaves, fill_grid, rows, num_dims, batch, head, order, samples, forest);
   launch(context, fps_kernel, {clouds.count, kThreads}, rows, num_dims, batch, head, forest,
-         samples, knob("K_W", 192), knob("K_V", 0));
+         samples);
 }
 
 }  // namespace cvops::cuda::fps_rounds

@@ -51,9 +51,9 @@ struct alignas(16) Node {
 struct Forest {
   Chunk* chunks;
   Node* leaves;
-  int kb, kl, kp;
 };
 
+// One cloud's part of the forest. A leaf is one chunk, unless that would make too many buckets.
 struct Tree {
   Chunk* chunks;
   Node* leaves;
@@ -63,10 +63,10 @@ struct Tree {
     const int64_t first = job.first_row / kWarpSize + cloud;
     chunks = forest.chunks + first, leaves = forest.leaves + first;
     num_chunks = ceil_div<unsigned>(job.count, kWarpSize);
-    chunks_per_leaf = max(forest.kl, ceil_div(num_chunks, kMaxBuckets * kWarpSize));
+    chunks_per_leaf = ceil_div(num_chunks, kMaxBuckets * kWarpSize);
     num_leaves = ceil_div(num_chunks, chunks_per_leaf);
     // Smaller buckets give every warp some work.
-    leaves_per_bucket = min(ceil_div(num_leaves, forest.kb), kWarpSize);
+    leaves_per_bucket = min(ceil_div(num_leaves, kWarps), kWarpSize);
     num_buckets = ceil_div(num_leaves, leaves_per_bucket);
   }
 
@@ -180,7 +180,7 @@ __device__ __forceinline__ SampleKey update_leaf(const Tree& tree, int leaf, con
 // exceed `threshold`. `near` is the warp's room for the indices of the samples near the bucket.
 __device__ __forceinline__ void update_bucket(const Tree& tree, int bucket, Node& bucket_node,
                                               const float4* samples, int num_samples, uint8_t* near,
-                                              SampleKey threshold, int kp, KeyList& list) {
+                                              SampleKey threshold, KeyList& list) {
   const int lane = lane_id(), first_leaf = bucket * tree.leaves_per_bucket;
   Node node = bucket_node;
   int num_near = 0;
@@ -203,11 +203,6 @@ __device__ __forceinline__ void update_bucket(const Tree& tree, int bucket, Node
       applied |= unsigned(node.is_near(samples[near[i]])) << i;
     const SampleKey limit = num_near <= kWarpSize ? threshold : kNoKeyAbove;
     const bool is_pending = applied || node.key > limit;
-    if (kp && is_pending) {
-      for (int i = 0; i < 5; ++i)
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(
-            (char*)(tree.chunks + (first_leaf + lane) * tree.chunks_per_leaf) + 128 * i)));
-    }
     unsigned pending = ballot(is_pending);
     // Each step gives the next four leaves to the four teams.
     for (int turn = is_pending ? __popc(pending & lanemask_lt()) : -1; pending; turn -= kTeams) {

@@ -1,5 +1,5 @@
 // Sorts each cloud along a Hilbert curve, so that consecutive points lie close together. The BVH
-// search and the bucketed sampler cut that order into leaves. The order affects only their speed,
+// search and the sampler of rounds cut that order into leaves. The order affects only their speed,
 // never a result.
 #pragma once
 
