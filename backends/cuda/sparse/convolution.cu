@@ -8,7 +8,7 @@
 // aligned packs of 16 bytes. `allows_tf32` lets float32 operands be rounded to TF32.
 #include "cuda/sparse/gemm/implicit_gemm_mma.cuh"
 #include "cuda/sparse/gemm/implicit_gemm_pipelined.cuh"
-#include "cuda/sparse/implicit_gemm_wgmma.cuh"
+#include "cuda/sparse/gemm/implicit_gemm_wgmma.cuh"
 #include "cuda/sparse/weight_gradient.cuh"
 
 namespace cvops::cuda {
@@ -18,33 +18,28 @@ template <typename T>
 void choose_and_launch(const Context& context, const Convolution<T>& p,
                        const Preparation<T>& preparation, int64_t busy_rows, bool allows_tf32) {
   const bool is_wide = p.packs > 2 && p.columns > 16;
+  // With groups, a tile is no wider than one of them, or than fills a step along K.
+  const int columns = std::min(p.columns, std::max<int>(p.groups.outputs, 64 / sizeof(T)));
   if constexpr (sizeof(T) < 8) {
-    const Float32Product product = choose_float32_product(context, allows_tf32);
     // With few rows and many input channels, one warp for each tile would leave most of the GPU
     // idle, and the rest waiting for each step's loads. Split-K gives each tile eight warps.
-    // It has no tiles for FMA, so a GPU that prefers those leaves it sooner.
     const int64_t tiles = ceil_div(busy_rows, kWarpSize) * ceil_div(p.columns, 32);
-    const int tiles_per_sm = knob("SPLIT", sizeof(T) == 4 && !has_fast_tf32(context) ? 2 : 4);
-    // A tile of 32 columns would span many groups that have few outputs, and be mostly zeros.
+    // Its tile would span many groups that have few outputs, and be mostly zeros.
     const bool suits_groups = p.groups.count == 1 || p.groups.outputs > 16;
     if (suits_groups && p.groups.inputs * sizeof(T) > 15 * kMaxLoadBytes &&
-        tiles <= tiles_per_sm * sm_count(context))
+        tiles <= 4 * sm_count(context))
       return implicit_gemm_mma::launch_gemm<4, true>(context, p, preparation);
-    if ((is_wide || (p.columns > 32 && knob("THIN", 0))) && has_warp_tiles<T>(context) &&
-        (suits_groups || sizeof(T) == 2)) {
-      const int columns = implicit_gemm_pipelined::choose_columns(context, p, busy_rows);
-      return implicit_gemm_pipelined::launch_gemm(context, p, preparation, product, columns);
+    if (is_wide && columns > 16 && has_warp_tiles<T>(context)) {
+      return implicit_gemm_pipelined::launch_gemm(
+          context, p, preparation, choose_float32_product(context, allows_tf32),
+          implicit_gemm_pipelined::choose_columns(context, p, busy_rows));
     }
-  }
-  if constexpr (sizeof(T) == 2) {
-    if (is_wide && p.taps <= implicit_gemm_wgmma::kMaxTaps && warpgroup::are_available(context))
-      return implicit_gemm_wgmma::launch_gemm(context, p, preparation, busy_rows);
-  }
-  if constexpr (sizeof(T) < 8) {
-    // With groups, a tile is no wider than one of them, or than fills a step along K.
-    const int columns = std::min(p.columns, std::max<int>(p.groups.outputs, 64 / sizeof(T)));
-    if ((columns - 1) % 64 >= 32 && knob("EIGHT", 1))
-      return implicit_gemm_mma::launch_gemm<8>(context, p, preparation);
+    if constexpr (sizeof(T) == 2) {
+      if (is_wide && p.taps <= implicit_gemm_wgmma::kMaxTaps && warpgroup::are_available(context))
+        return implicit_gemm_wgmma::launch_gemm(context, p, preparation, busy_rows);
+      if ((columns - 1) % 64 >= 32 && !has_warp_tiles<T>(context))
+        return implicit_gemm_mma::launch_gemm<8>(context, p, preparation);
+    }
     if (columns > 16) return implicit_gemm_mma::launch_gemm<4>(context, p, preparation);
   }
   implicit_gemm_mma::launch_gemm<2>(context, p, preparation);

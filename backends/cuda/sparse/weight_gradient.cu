@@ -307,8 +307,7 @@ template <typename T>
 Variant<T> variant_for(const Context& context, int in_channels, int out_channels) {
   const int narrower = std::min(in_channels, out_channels);
   if constexpr (sizeof(T) == 4) {
-    if (narrower <= knob("SMALL", 32) && in_channels + out_channels > knob("SUM", 32))
-      return pipelined_variant<T, 32>(context);
+    if (narrower <= 32 && in_channels + out_channels > 32) return pipelined_variant<T, 32>(context);
   }
   if constexpr (sizeof(T) < 8) {
     if (narrower > 16 && has_warp_tiles<T>(context))
@@ -317,8 +316,6 @@ Variant<T> variant_for(const Context& context, int in_channels, int out_channels
   if constexpr (sizeof(T) == 2) {
     if (narrower > 16 && warpgroup::are_available(context))
       return narrower > 64 ? wgmma_variant<T, 2>() : wgmma_variant<T, 1>();
-  }
-  if constexpr (sizeof(T) < 8) {
     if (in_channels + out_channels > 32) return mma_variant<T, 4>();
   }
   return mma_variant<T, 2>();

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 
-#include "cuda/core/knob.h"
 #include "cuda/core/rows.cuh"
 
 namespace cvops::cuda {
@@ -19,7 +18,7 @@ inline int count_pipeline_stages(const Context& context, int blocks, int stage_b
                                  int other_bytes) {
   if (compiled_architecture(context) < 80) return 1;
   const int room = shared_bytes_per_sm(context) / blocks - kReservedSharedBytes - other_bytes;
-  return std::clamp(room / stage_bytes, 2, knob("STAGES", 4));
+  return std::clamp(room / stage_bytes, 2, 3);
 }
 
 // Returns its argument, in a way that the compiler cannot see through. It would otherwise save a
@@ -33,10 +32,11 @@ __device__ __forceinline__ Value in_register(Value value) {
   }
 }
 
+// Returns `first` moved on by `count` times `bytes`.
 __device__ __forceinline__ const uint4* moved_by(const uint4* first, unsigned count,
                                                  unsigned bytes) {
-  return reinterpret_cast<const uint4*>(reinterpret_cast<const char*>(first) +
-                                        uint64_t(count) * bytes);
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(count), "r"(bytes));
+  return first;
 }
 
 // Shared memory is addressed in bytes, so that constant offsets become part of the instructions.
@@ -65,8 +65,8 @@ class CopyPipeline {
 
   template <typename Fetch>
   __device__ __forceinline__ void fill_ahead(Fetch fetch) {
-    CVOPS_NO_UNROLL for (int stage = kIsAsynchronous ? stages_ - 1 : 1; stage > 0; --stage)
-        fill(fetch);
+    fill(fetch);
+    if (kIsAsynchronous && stages_ > 2) fill(fetch);
   }
 
 #if __CUDA_ARCH__ >= 800
@@ -89,11 +89,8 @@ class CopyPipeline {
   // Returns the address of this step's stage. The barrier also frees the last step's, which `fill`
   // writes next.
   __device__ __forceinline__ unsigned wait() {
-    asm volatile("cp.async.wait_group 2;" ::: "memory");
-    if (stages_ < 4) {
-      asm volatile("cp.async.wait_group 1;" ::: "memory");
-      if (stages_ < 3) asm volatile("cp.async.wait_group 0;" ::: "memory");
-    }
+    asm volatile("cp.async.wait_group 1;" ::: "memory");
+    if (stages_ == 2) asm volatile("cp.async.wait_group 0;" ::: "memory");
     __syncthreads();
     return __cvta_generic_to_shared(memory_) + next_stage();
   }

@@ -8,7 +8,7 @@
 // order.cu puts rows with the same taps together.
 #pragma once
 
-#include "cuda/core/tensor_cores.cuh"
+#include "cuda/sparse/gemm/warp_tile.cuh"
 #include "cuda/sparse/prepare.cuh"
 #include "cuda/sparse/recompute.cuh"
 
@@ -140,17 +140,15 @@ __device__ __forceinline__ void reduce_across_warps(A (&sums)[2][Count][4], void
 // A block has four warps, which cover one or two N tiles and so four or two tiles of rows. With
 // IsSplitK it has eight warps that share one tile and take each tap's steps in rotation, which
 // keeps the GPU busy when there are few rows with many input channels.
-//
-// The launch bounds allow the widest float32 tile three blocks on an SM instead of four, because
-// the high and low halves of its 3xTF32 operands need the registers.
 template <typename T, int Tiles, bool IsSplitK>
 __global__ __launch_bounds__((IsSplitK ? kSplitKWarps : kWarps) * kWarpSize,
-                             IsSplitK                 ? 2
-                             : Tiles == 2             ? 6
-                             : Tiles * sizeof(T) == 8 ? 5
-                             : Tiles * sizeof(T) < 32
-                                 ? 4
-                                 : 3) void implicit_gemm(const __grid_constant__ GemmParams<T> p) {
+                             IsSplitK     ? 2
+                             : Tiles == 2 ? 6
+                             : Tiles * sizeof(T) == 8
+                                 ? 5
+                                 : 4) void implicit_gemm(const __grid_constant__ GemmParams<T> p) {
+  // The widest tile is not launched where there are warp tiles, so it need not be compiled there.
+  if (Tiles == 8 && kHasWarpTiles<T>) return;
   __shared__ alignas(
       8) int shared_rulebooks[(IsSplitK ? kSplitKWarps : kWarps) * kWarpSize * kRulebookStride];
   const int warp = threadIdx.x / kWarpSize, lane = lane_id(), group = lane / 4,

@@ -28,14 +28,9 @@ constexpr int kRowsPerCopy = kThreads / kSlabPacks, kRowCopies = kRows / kRowsPe
 constexpr int kEntriesPerTap = kRows + 4;
 
 template <int Columns>
-constexpr int kTeams = Columns > 128 ? 2 : 1;
-template <int Columns>
-using Pipeline =
-    CopyPipeline<kTeams<Columns> * kThreads, (kRows + Columns) / kRowsPerCopy / kTeams<Columns>>;
-template <int Columns>
-constexpr int kWarpColumns = Columns / 2 / kTeams<Columns>;
+using Pipeline = CopyPipeline<kThreads, kRowCopies + Columns / kRowsPerCopy>;
 template <typename T, int Columns>
-using Tile = WarpTile<T, kRowTiles, kWarpColumns<Columns> / 8>;
+using Tile = WarpTile<T, kRowTiles, Columns / 16>;
 
 // How many adjacent channels a lane stores at once.
 template <typename T>
@@ -43,7 +38,7 @@ CVOPS_INLINE constexpr int store_width(int columns) {
   return sizeof(T) == 2 && columns % 64 == 0 ? 8 : 4;
 }
 CVOPS_INLINE constexpr int resident_blocks(int columns) {
-  return columns > 128 ? 1 : columns > 64 ? 2 : columns > 32 ? 3 : 4;
+  return columns > 64 ? 2 : columns > 32 ? 3 : 4;
 }
 
 template <typename T>
@@ -116,7 +111,7 @@ __device__ __forceinline__ bool read_rulebook(const Convolution<T>& p, int out_r
 // first of those for this warp.
 template <int Columns>
 __device__ __forceinline__ int first_weight_row() {
-  return kRows + threadIdx.x / (2 * kWarpSize) * kWarpColumns<Columns>;
+  return kRows + threadIdx.x / (2 * kWarpSize) * (Columns / 2);
 }
 
 // Where a lane reads within a stage, in bytes. These are of the warp's first rows and first
@@ -143,7 +138,7 @@ template <typename T, int Columns>
 __device__ __forceinline__ auto load_fragments(unsigned stage, Offsets offsets) {
   typename Tile<T, Columns>::Fragments f;
 #pragma unroll
-  for (int j = 0; j < kWarpColumns<Columns> / 8; ++j) {
+  for (int j = 0; j < Columns / 16; ++j) {
     unsigned (&words)[4] = f.columns[j];
     load_matrices(stage + offsets.weights + j * 8 * kSlabRowBytes, words[0], words[1], words[2],
                   words[3]);
@@ -217,7 +212,7 @@ __device__ __forceinline__ void add_taps(const GemmParams<T>& p, int n_tile, int
       in_register(p.weights + threadIdx.x +
                   (int64_t(n_tile) * p.taps + first_tap) * p.slabs_per_tap * kWeightPacks);
   const unsigned own_entries = in_register<unsigned>(
-      __cvta_generic_to_shared(entries + threadIdx.x % kThreads / kRowCopies * kRowCopies));
+      __cvta_generic_to_shared(entries + threadIdx.x / kRowCopies * kRowCopies));
 
   Pipeline<Columns> pipeline(stages, p.stages);
   Cursor ahead{taps};
@@ -227,17 +222,12 @@ __device__ __forceinline__ void add_taps(const GemmParams<T>& p, int n_tile, int
     const unsigned in_rows = ahead.taps && ahead.slab < slabs_with_pack ? in.in_rows : 0,
                    rows[] = {quad.x, quad.y, quad.z, quad.w};
     const uint4* slab_features = moved_by(features, ahead.slab, kSlabRowBytes);
-    constexpr int kCopies = kRowCopies / kTeams<Columns>;
-    for (int i = 0; i < kCopies; ++i) {
-      const unsigned row = kTeams<Columns> == 1     ? rows[i]
-                           : threadIdx.x < kThreads ? rows[2 * i]
-                                                    : rows[2 * i + 1];
-      pipeline.copy(i, moved_by(slab_features, row, row_bytes), row < in_rows);
-    }
+    for (int i = 0; i < kRowCopies; ++i)
+      pipeline.copy(i, moved_by(slab_features, rows[i], row_bytes), rows[i] < in_rows);
     const uint4* slab_weights =
         moved_by(weights, tap * p.slabs_per_tap + ahead.slab, kWeightPacks * kPackBytes);
-    for (int i = 0; i < kWeightPacks / kThreads / kTeams<Columns>; ++i)
-      pipeline.copy(kCopies + i, slab_weights + i * kThreads * kTeams<Columns>, ahead.taps);
+    for (int i = 0; i < kWeightPacks / kThreads; ++i)
+      pipeline.copy(kRowCopies + i, slab_weights + i * kThreads, ahead.taps);
     ahead = ahead.next(p.slabs_per_tap), tap = max(ahead.tap(), 0);
     quad = load_shared(own_entries + tap * kEntriesPerTap * sizeof(int));
   };
@@ -249,11 +239,6 @@ __device__ __forceinline__ void add_taps(const GemmParams<T>& p, int n_tile, int
     if constexpr (sizeof(T) == 2) {
       // Most steps skip nothing. Without branches, their copies can go between their products.
       if (common_taps & cursor.tap_bit()) {
-        if constexpr (std::is_same_v<T, Half>) {
-          pipeline.fill(fetch);
-          tile.add(load_fragments<T, Columns>(stage, offsets), [](int) { return true; });
-          continue;
-        }
         const auto fragments = load_fragments<T, Columns>(stage, offsets);
         pipeline.fill(fetch);
         tile.add(fragments, [](int) { return true; });
@@ -277,7 +262,7 @@ __device__ __forceinline__ void add_taps(const GemmParams<T>& p, int n_tile, int
 template <typename T, int Columns>
 __device__ __forceinline__ void store(const GemmParams<T>& p, int n_tile, const Summary& summary,
                                       Tile<T, Columns>& tile) {
-  constexpr int kWidth = store_width<T>(Columns), kLaneColumns = kWarpColumns<Columns> / 4;
+  constexpr int kWidth = store_width<T>(Columns), kLaneColumns = Columns / 8;
   const LanePlace place = tile.place();
   const int first = n_tile * Columns + first_weight_row<Columns>() - kRows + place.t * kWidth;
   const bool is_stale = p.epilogue.is_stale();
@@ -308,9 +293,8 @@ __device__ __forceinline__ void store(const GemmParams<T>& p, int n_tile, const 
 }
 
 template <typename T, int Columns>
-__global__ __launch_bounds__(
-    kTeams<Columns>* kThreads,
-    resident_blocks(Columns)) void implicit_gemm(const __grid_constant__ GemmParams<T> p) {
+__global__ __launch_bounds__(kThreads, resident_blocks(Columns)) void implicit_gemm(
+    const __grid_constant__ GemmParams<T> p) {
   if constexpr (kHasWarpTiles<T>) {
     __shared__ Summary summary;
     extern __shared__ __align__(128) uint4 stages[];
@@ -319,16 +303,13 @@ __global__ __launch_bounds__(
     // The last rows of the order have the most taps, so they start first.
     const unsigned block = gridDim.x - 1 - blockIdx.x, row_tile = block / p.n_tiles;
     const int n_tile = block - row_tile * p.n_tiles;
-    const bool has_row = kTeams<Columns> == 1 || threadIdx.x < kThreads;
-    if (has_row) {
-      summary.out_rows[own_row()] = p.row_at(int64_t(row_tile) * kRows + own_row());
-      summary.is_bad[own_row()] = false;
-    }
+    summary.out_rows[own_row()] = p.row_at(int64_t(row_tile) * kRows + own_row());
+    summary.is_bad[own_row()] = false;
     Tile<T, Columns> tile{p.product};
     // A set of taps is a 32-bit mask, so a larger kernel takes several turns.
     CVOPS_NO_UNROLL for (int first_tap = 0; first_tap < max(p.taps, 1); first_tap += kWarpSize) {
       if (first_tap) __syncthreads();
-      if (has_row && read_rulebook(p, summary.out_rows[own_row()], first_tap, entries, summary))
+      if (read_rulebook(p, summary.out_rows[own_row()], first_tap, entries, summary))
         summary.is_bad[own_row()] = true;
       __syncthreads();
       add_taps<T, Columns>(p, n_tile, first_tap, summary, entries, stages, tile);
@@ -337,8 +318,6 @@ __global__ __launch_bounds__(
   }
 }
 
-constexpr int narrower(int columns) { return std::min(columns - 32, 128); }
-
 // Chooses a block's columns by the time that the busiest SM should take. A wide block gathers the
 // rows less often, and a narrow one has less padding and fills the GPU more evenly.
 template <typename T>
@@ -346,8 +325,7 @@ int choose_columns(const Context& context, const Convolution<T>& p, int64_t busy
   constexpr int kCostOfRows = 48;  // A step costs as much for its rows as for this many columns.
   int best = 0;
   double least = INFINITY;
-  for (int columns = sizeof(T) == 2 ? 256 : 64; columns > 0; columns = narrower(columns)) {
-    if (knob("WIDE", columns) != columns) continue;
+  for (int columns = sizeof(T) == 2 ? 128 : 64; columns > 0; columns -= 32) {
     const double waves =
         ceil_div(busy_rows + 1, kRows) * double(ceil_div(p.columns, columns)) / sm_count(context);
     // With groups a narrower tile has fewer slabs, but each tile costs about one slab more.
@@ -358,12 +336,12 @@ int choose_columns(const Context& context, const Convolution<T>& p, int64_t busy
   return best;
 }
 
-template <typename T, int Columns = sizeof(T) == 2 ? 256 : 64>
+template <typename T, int Columns = sizeof(T) == 2 ? 128 : 64>
 void launch_gemm(const Context& context, const Convolution<T>& convolution,
                  const Preparation<T>& preparation, Float32Product product, int columns) {
   if constexpr (Columns > 32) {
     if (columns < Columns)
-      return launch_gemm<T, narrower(Columns)>(context, convolution, preparation, product, columns);
+      return launch_gemm<T, Columns - 32>(context, convolution, preparation, product, columns);
   }
   constexpr int kStageBytes = Pipeline<Columns>::kStageBytes;
   const int entry_bytes = std::min(convolution.taps, kWarpSize) * kEntriesPerTap * sizeof(int);
@@ -377,10 +355,10 @@ void launch_gemm(const Context& context, const Convolution<T>& convolution,
   prepare_for<T>(context, preparation,
                  WeightLayout(p.n_tiles, Columns, p.taps, p.slabs_per_tap, store_width<T>(Columns)),
                  p);
-  launch(context, implicit_gemm<T, Columns>,
-         {ceil_div(p.rows, kRows) * p.n_tiles, kTeams<Columns> * kThreads,
-          size_t(p.stages * kStageBytes + entry_bytes)},
-         p);
+  launch(
+      context, implicit_gemm<T, Columns>,
+      {ceil_div(p.rows, kRows) * p.n_tiles, kThreads, size_t(p.stages * kStageBytes + entry_bytes)},
+      p);
   separate_groups<T>(context, p, preparation.weights, Columns);
 }
 

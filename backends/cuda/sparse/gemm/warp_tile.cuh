@@ -3,7 +3,6 @@
 // is 32 16-bit values or 16 of float32.
 #pragma once
 
-#include "cuda/core/knob.h"
 #include "cuda/core/tensor_cores.cuh"
 #include "cuda/core/warp.cuh"
 #include "cuda/core/warpgroup.cuh"
@@ -15,8 +14,7 @@ enum class Float32Product { kFma, kThreeTf32, kOneTf32 };
 
 inline Float32Product choose_float32_product(const Context& context, bool allows_tf32) {
   if (allows_tf32 && compiled_architecture(context) >= 80) return Float32Product::kOneTf32;
-  return has_fast_tf32(context) && !knob("FMA", 0) ? Float32Product::kThreeTf32
-                                                   : Float32Product::kFma;
+  return has_fast_tf32(context) ? Float32Product::kThreeTf32 : Float32Product::kFma;
 }
 
 // Whether kernels on warp tiles are compiled for a dtype. Hopper has wgmma for the 16-bit ones.
