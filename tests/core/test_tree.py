@@ -19,7 +19,8 @@ def test_no_folder_is_crowded():
 
 def test_every_layer_has_the_same_families():
     def families(folder):
-        return {x.parent.name for x in sources(folder) if x.parent != ROOT / folder} - {"core"}
+        paths = (x.relative_to(ROOT / folder).parts for x in sources(folder))
+        return {parts[0] for parts in paths if len(parts) > 1} - {"core"}
 
     for folder in "backends/python", "api/testing/records", "tools/workloads":
         assert families(folder) == families("ops") - {"plain"}, folder  # which declares no op
