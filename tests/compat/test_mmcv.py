@@ -107,7 +107,8 @@ def test_every_name_of_mmcv_is_here_and_layers_take_the_same_arguments(ops):
         theirs, ours = (
             list(inspect.signature(getattr(x, name).__init__).parameters) for x in (ops, cvops)
         )
-        assert theirs == ours, name
+        added = ["groups"] if name.startswith("SparseInverseConv") else []
+        assert theirs + added == ours, name
 
 
 @pytest.mark.parametrize("name", REBINDINGS)

@@ -55,7 +55,7 @@ class HashTable:
         """Adds the keys that it lacks, with their values or else with 0."""
         self._check(keys, values)
         values = self._values.new_zeros(len(keys)) if values is None else values.detach()
-        keys, order = torch.cat([self._keys, keys]).sort(stable=True)
+        keys, order = torch.sort(torch.cat([self._keys, keys]), stable=True)
         is_first = torch.ones_like(keys, dtype=torch.bool)
         is_first[1:] = keys[1:] != keys[:-1]
         self._keys = keys[is_first]
@@ -83,7 +83,8 @@ class HashTable:
 
     def assign_arange_(self) -> Tensor:
         """Numbers the keys from 0 as their values, and returns how many there are, (1,)."""
-        self._values = torch.arange(len(self._keys), device=self._keys.device).to(self.value_dtype)
+        positions = torch.arange(len(self._keys), device=self._keys.device)
+        self._values = positions.to(self.value_dtype)
         return self._count()
 
     def items(self, max_size: int = -1) -> tuple[Tensor, Tensor, Tensor]:

@@ -25,6 +25,8 @@ def _convolve(
     (taps, width, outputs), count = weight.shape, features.shape[0]
     rows = with_spare_row(widened(features), 0).reshape(count + 1, groups, width)
     matrices = widened(weight).reshape(taps, width, groups, outputs // groups).transpose(1, 2)
+    # ONNX Runtime may divide by zero in a batched product of no rows, so there is one spare result.
+    table = with_spare_row(table, NO_PAIR)
     sources = torch.where((table >= 0) & (table < count), table, count).long()
     is_bad = (table < NO_PAIR).any(1)
     if indices is not None and expected_indices is not None:
@@ -37,6 +39,7 @@ def _convolve(
         else:
             sums = sums + (gathered.transpose(0, 1) @ matrices[tap]).transpose(0, 1)
     sums = sums.flatten(1) if bias is None else sums.flatten(1) + widened(bias)
+    sums = sums[:-1]
     return sums.to(features.dtype, copy=True, memory_format=torch.contiguous_format)
 
 

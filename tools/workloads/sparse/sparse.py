@@ -118,8 +118,8 @@ def _fused_products() -> tuple[Any, ...]:
 
 
 def _products() -> tuple[Any, ...]:
-    *convolution, _owners, _indices, _expected_indices = _products_on_sites()
-    return tuple(convolution)
+    features, weight, bias, table, order, symmetric, *_ = _products_on_sites()
+    return features, weight, bias, table, order, symmetric
 
 
 def _dense() -> tuple[Any, ...]:

@@ -78,22 +78,22 @@ class CoordinateMapKey:
     """Names a set of sites in a manager. Given only a number of columns, it is not set yet."""
 
     def __init__(self, tensor_stride: Any, string_id: str = "") -> None:
-        self._name: Name | None = None
+        self._identity: Name | None = None
         self._columns = tensor_stride if isinstance(tensor_stride, int) else 1 + len(tensor_stride)
         if not isinstance(tensor_stride, int):
             self.set_key(tensor_stride, string_id)
 
     @property
     def name(self) -> Name:
-        require(self._name, "the coordinate map key is not set")
-        return self._name  # type: ignore[return-value]
+        require(self._identity, "the coordinate map key is not set")
+        return self._identity  # type: ignore[return-value]
 
     def set_key(self, tensor_stride: Any, string_id: str | None = None) -> None:
         stride, label = tensor_stride if string_id is None else (tensor_stride, string_id)
-        self._name = tuple(convert_to_int_list(stride, self._columns - 1)), label
+        self._identity = tuple(convert_to_int_list(stride, self._columns - 1)), label
 
     def is_key_set(self) -> bool:
-        return self._name is not None
+        return self._identity is not None
 
     def get_key(self) -> tuple[list[int], str]:
         return list(self.name[0]), self.name[1]
@@ -105,13 +105,13 @@ class CoordinateMapKey:
         return self._columns
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Key) and self.is_key_set() and self._name == other._name
+        return isinstance(other, Key) and self.is_key_set() and self._identity == other._identity
 
     def __hash__(self) -> int:
-        return hash(self._name)
+        return hash(self._identity)
 
     def __repr__(self) -> str:
-        stride, label = self._name or ((), "")
+        stride, label = self._identity or ((), "")
         return f"coordinate map key:{list(stride)}{label and ':'}{label}"
 
 
@@ -152,7 +152,7 @@ class CoordinateManager:
     # ---- Sets of sites
 
     def sites(self, key: Key) -> Tensor:
-        sites = self._sites.get(key._name)  # type: ignore[arg-type]
+        sites = self._sites.get(key._identity)  # type: ignore[arg-type]
         if sites is None:
             require(False, f"{key} is not in this coordinate manager")
         return sites  # type: ignore[return-value]
@@ -272,7 +272,7 @@ class CoordinateManager:
         """Returns a rulebook. A transposed layer's is that of the opposite layer, reversed."""
         if is_transposed:
             return self.pairs(target, source, region, False).reversed()
-        names: Any = source._name, target._name, region
+        names: Any = source._identity, target._identity, region
         pairs = self._pairs.get(names)
         if pairs is None:
             inputs, outputs = self.sites(source), self.sites(target)
@@ -370,12 +370,12 @@ class CoordinateManager:
     def origin(self) -> Key:
         """Returns the sites of a global pooling: one for each batch index, in rising order."""
         if self._unread:
-            column = torch.cat([self._batch_indices(key) for key in self._unread]).unique()
+            column = torch.unique(torch.cat([self._batch_indices(key) for key in self._unread]))
             scenes = sorted({*self._scenes, *column.tolist()})
             require(min(scenes, default=0) >= 0, "a batch index is negative; expected at least 0")
             if self._origin is None or scenes != self._scenes:
                 if self._origin is not None:
-                    column = torch.cat([column, self._batch_indices(self._origin)]).unique()
+                    column = torch.unique(torch.cat([column, self._batch_indices(self._origin)]))
                 sites = torch.nn.functional.pad(column[:, None], (0, self.D))
                 self._origin, self._rows_by_scene = self.add(sites, (0,) * self.D, ""), {}
             self._scenes, self._unread = scenes, []
@@ -392,7 +392,9 @@ class CoordinateManager:
         names = key.name, self.origin().name
         if names not in self._parents:
             scenes = self._batch_indices(self.origin())
-            self._parents[names] = torch.searchsorted(scenes, self._batch_indices(key)).int()
+            self._parents[names] = torch.searchsorted(
+                scenes, self._batch_indices(key), out_int32=True
+            )
         return self._parents[names]
 
     def rows_by_scene(self, key: Key) -> list[Tensor]:
