@@ -67,15 +67,10 @@ def test_scratch_follows_the_tensors_and_not_the_threads(record, device, backend
         args = record.arguments(sample, device)
         with running_on(backend), on_threads(8):
             tensors = [*args, *results_of(record, args).values()]
-            size = sum(x.nbytes for x in tensors if isinstance(x, torch.Tensor)) / 2**20
-            # The resident size varies with the history of the heap and with huge pages. Scratch
-            # shows in every call, so only an excess that repeats is counted.
-            for _ in range(3):
-                peak = peak_mib(lambda args=args: results_of(record, args), torch.device(device))
-                if peak is None:
-                    pytest.skip("memory is measured on CUDA, and with glibc on Linux")
-                if peak <= TIMES_THE_TENSORS * size + SPARE_MIB:
-                    break
-            else:
-                excess[sample.name] = f"{peak:.0f} MiB for {size:.1f}"
+            peak = peak_mib(lambda args=args: results_of(record, args), torch.device(device))
+        if peak is None:
+            pytest.skip("memory is measured on CUDA, and with glibc on Linux")
+        size = sum(x.nbytes for x in tensors if isinstance(x, torch.Tensor)) / 2**20
+        if peak > TIMES_THE_TENSORS * size + SPARE_MIB:
+            excess[sample.name] = f"{peak:.0f} MiB for {size:.1f}"
     assert not excess

@@ -123,9 +123,14 @@ CVOPS_KERNEL(upfirdn2d, const Context& context, Arg<kFloat, 4> input, Arg<kWorki
     using T = decltype(value);
     const Problem<T> problem(input, filter, output, options);
     const int64_t height = problem.y.outputs, work = output.numel() * filter.numel();
+    // A thread's scratch holds one window of rows. Each thread takes at least that many rows, so
+    // that the scratch of all threads stays in proportion to the tensors.
+    const int64_t band = std::max(problem.y.longest_window(), 1);
     const auto run = [&](int64_t groups, const auto& new_resampler) {
-      parallel_region(context, 1, groups * height, work, [&](WorkQueue& queue) {
-        queue.for_each_range([&](int64_t, int64_t first, int64_t last) {
+      const int64_t rows = groups * height;
+      parallel_region(context, 1, ceil_div(rows, band), work, [&](WorkQueue& queue) {
+        queue.for_each_range([&](int64_t, int64_t first_band, int64_t last_band) {
+          const int64_t first = first_band * band, last = std::min(last_band * band, rows);
           auto resampler = new_resampler();  // Only a thread that has rows pays for its scratch.
           for (int64_t group = first / height; group * height < last; ++group) {
             resampler.run(group, std::max<int64_t>(first - group * height, 0),
