@@ -13,14 +13,15 @@ def with_spare_row(rows: Tensor, value: float) -> Tensor:
     return torch.cat([rows, rows.new_full((1, rows.shape[1]), value)])
 
 
-def _or_spare(indices: Tensor, count: int) -> Tensor:
+def or_spare(indices: Tensor, count: int) -> Tensor:
+    """Sends every index outside [0, count) to the row that `with_spare_row` appends."""
     indices = indices.long()
     return torch.where((indices >= 0) & (indices < count), indices, count)
 
 
 def _gather(features: Tensor, indices: Tensor) -> Tensor:
     table = with_spare_row(widened(features), 0)
-    return table.index_select(0, _or_spare(indices, features.shape[0])).to(features.dtype)
+    return table.index_select(0, or_spare(indices, features.shape[0])).to(features.dtype)
 
 
 def _maxima(rows: Tensor, groups_by_channel: Tensor, shape: tuple[int, int]) -> Tensor:
@@ -42,7 +43,7 @@ def _maxima(rows: Tensor, groups_by_channel: Tensor, shape: tuple[int, int]) -> 
 
 def _reduce(features: Tensor, groups: Tensor, counts: Tensor, reduce_type: str) -> Tensor:
     rows, shape = widened(features), (counts.shape[0] + 1, features.shape[1])
-    groups_by_channel = _or_spare(groups, counts.shape[0])[:, None].expand(-1, shape[1])
+    groups_by_channel = or_spare(groups, counts.shape[0])[:, None].expand(-1, shape[1])
     if reduce_type == "max":
         reduced = _maxima(rows, groups_by_channel, shape)
     elif reduce_type == "max_or_zero":

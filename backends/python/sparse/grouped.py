@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cvops.backends.python import backend
-from cvops.backends.python.points.rows import with_spare_row
+from cvops.backends.python.points.rows import or_spare, with_spare_row
 from cvops.backends.python.sparse.tables import NO_PAIR
 from cvops.registry.tensors import widened
 
@@ -27,7 +27,7 @@ def _convolve(
     matrices = widened(weight).reshape(taps, width, groups, outputs // groups).transpose(1, 2)
     # ONNX Runtime may divide by zero in a batched product of no rows, so there is one spare result.
     table = with_spare_row(table, NO_PAIR)
-    sources = torch.where((table >= 0) & (table < count), table, count).long()
+    sources = or_spare(table, count)
     is_bad = (table < NO_PAIR).any(1)
     if indices is not None and expected_indices is not None:
         is_bad = is_bad | (indices != expected_indices).any()

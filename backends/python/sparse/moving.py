@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cvops.backends.python import backend
-from cvops.backends.python.points.rows import with_spare_row
+from cvops.backends.python.points.rows import or_spare, with_spare_row
 from cvops.backends.python.sparse.tables import NO_PAIR, keys_of
 from cvops.registry.tensors import widened
 
@@ -18,7 +18,7 @@ from cvops.registry.tensors import widened
 def _by_tap(features: Tensor, table: Tensor, otherwise: float = 0) -> Iterator[Tensor]:
     """Yields for each tap the input row of every output, or `otherwise` where there is none."""
     rows, count = with_spare_row(widened(features), otherwise), features.shape[0]
-    sources = torch.where((table >= 0) & (table < count), table, count).long()
+    sources = or_spare(table, count)
     return (rows.index_select(0, sources[:, tap]) for tap in range(table.shape[1]))
 
 
