@@ -229,7 +229,7 @@ def mmdetection3d(clone: Path, folder: Path) -> Run:
             [clone / "tools/create_data.py", "kitti", *folders, "--extra-tag=kitti"],
             [clone / "tools/train.py", config, "--cfg-options", *options.split()],
         ],
-        ops=["box_iou_rotated", "fill_voxels", "nms_rotated", "sparse_conv"],
+        ops=["box_iou_rotated", "fill_voxels", "nms_rotated", "sparse_conv_on_sites"],
         last_words=r"Car_3D_AP40_moderate_strict: \d",
         python_path=[clone],
     )
@@ -251,7 +251,7 @@ def openpcdet(clone: Path, folder: Path) -> list[Run]:
     """
     # The preparation runs on the CPU whatever the device, so no op is required of it.
     runs = [Run([preparation.split()], ops=[], last_words="Data preparation Done")]
-    sparse_ops = ["sparse_conv", "gather_rows"]
+    sparse_ops = ["sparse_conv_on_sites", "gather_rows"]
     models = {
         "pointpillar": ("", []),
         "second": ("", sparse_ops),
@@ -289,7 +289,7 @@ def pointcept(clone: Path, folder: Path) -> list[Run]:
             ["sparse_conv_on_sites", "reduce_groups"],
         ),
         "pt-v2m2": ("enc_depths=(1,1,1,1)", ["ragged_knn", "reduce_groups"]),
-        "spunet-v1m1": ("layers=(1,1,1,1,1,1,1,1)", ["sparse_conv"]),
+        "spunet-v1m1": ("layers=(1,1,1,1,1,1,1,1)", ["sparse_conv_on_sites"]),
     }
     runs = []
     for model, (backbone, ops) in models.items():
