@@ -24,6 +24,6 @@ def test_every_layer_has_the_same_families():
 
     for folder in "backends/python", "api/testing/records", "tools/workloads":
         assert families(folder) == families("ops") - {"plain"}, folder  # which declares no op
-    for folder in "backends/common", "backends/cpu", "backends/cuda", "backends/onnx":
-        assert families(folder) <= families("ops"), folder
+    for folder in "common", "cpu", "cuda", "triton", "onnx":
+        assert families(f"backends/{folder}") <= families("ops"), folder
     assert families("ops") <= families("tests")
