@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cvops.backends.triton import IS_INTERPRETED
 from cvops.registry import operators
 from cvops.registry.families import import_families
 
@@ -65,7 +66,7 @@ class OpRecord:
         features: the arguments that take the dtype under test. Other floats are geometry.
         draw: makes a sample's arguments of any valid sizes and options, wild coordinates included.
         batched: the arguments whose first axis counts independent items, as the result's does.
-        uses_tensor_cores: whether on CUDA it rounds 16-bit operands before multiplying matrices.
+        uses_tensor_cores: whether on a GPU it rounds 16-bit operands before multiplying matrices.
         sized_by_values: whether the result's size depends on the data; by default as declared.
         extreme: each axis in turn long, lopsided shapes, and each limit. They may be made lazily.
         has_onnx_form: false if exporting it to ONNX is refused.
@@ -101,7 +102,8 @@ class OpRecord:
 
     def slack(self, args: Sequence[Any]) -> float:
         """Error beyond `tolerance`, relative to the largest element: one rounding of operands."""
-        if self.uses_tensor_cores and args[0].is_cuda and args[0].element_size() == 2:
+        is_on_a_gpu = args[0].is_cuda or args[0].is_xpu or IS_INTERPRETED
+        if self.uses_tensor_cores and is_on_a_gpu and args[0].element_size() == 2:
             return torch.finfo(args[0].dtype).eps / 2
         return 0
 

@@ -7,11 +7,12 @@ Triton chooses between compiling and interpreting when it is imported, so this i
 
 import argparse
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
 from cvops.registry import backends
 from cvops.testing import check_parity, op_records
@@ -52,6 +53,19 @@ def record_launches():
     return launches
 
 
+def quicken_the_interpreter():
+    """Leaves out two steps that take most of its time, and that change no result."""
+    # It would compute each integer twice, for an assertion that is off.
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+    call = InterpretedFunction.__call__
+
+    def without_patching_again(self, *args, **named):
+        is_ours = self.fn.__module__.startswith("cvops")
+        return self.rewrite()(*args, **named) if is_ours else call(self, *args, **named)
+
+    InterpretedFunction.__call__ = without_patching_again
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("ops", nargs="*")
@@ -59,6 +73,7 @@ def main():
     parser.add_argument("--launches", type=Path, help="where to store the launches")
     options = parser.parse_args()
     np.seterr(all="ignore")  # Samples have non-finite coordinates on purpose.
+    quicken_the_interpreter()
     launches, records, kernels = record_launches(), op_records(), backends()["triton"].kernels
     for op in options.ops or kernels:
         record, refuse = records[op], kernels[op].refuse

@@ -48,8 +48,14 @@ def kernels_of(family):
     }
 
 
-def interpret(ops, path, everything):
-    """Returns the launches that the ops made, once their results have matched."""
+@pytest.fixture(scope="module")
+def launches(request, tmp_path_factory):
+    """Returns the launches of the selected families' ops, once their results have matched."""
+    cases = (
+        x for x in request.session.items if x.originalname == "test_kernels_are_right_and_compile"
+    )
+    ops = [op for case in cases for op in some(ops_of(case.callspec.params["family"]))]
+    path, everything = tmp_path_factory.mktemp("triton") / "launches", request.config.option.slow
     command = [sys.executable, Path(__file__).with_name("interpret.py"), "--launches", path, *ops]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     result = subprocess.run(
@@ -82,9 +88,8 @@ def compile_for(target, launch, half, monkeypatch):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_kernels_are_right_and_compile(family, tmp_path, monkeypatch, request):
+def test_kernels_are_right_and_compile(family, launches, monkeypatch, request):
     everything = request.config.option.slow
-    launches = interpret(some(ops_of(family)), tmp_path / "launches", everything)
     for kernel in some(sorted(kernels_of(family))):
         own = [each for each in launches if each[:2] == kernel]
         assert own, f"no sample launches {kernel}; name one in interpret.py"

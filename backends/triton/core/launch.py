@@ -47,6 +47,16 @@ def block_size(count: int, most: int, least: int = 1) -> int:
     return max(min(1 << max(count - 1, 0).bit_length(), most), least)
 
 
+def tile_shape(channels: int, channels_per_thread: int) -> tuple[int, int]:
+    """Returns the rows and the channels of a tile in which a program moves rows of a tensor.
+
+    With fewer rows than threads, Triton lets each thread load what belongs to its row, instead of
+    passing it through shared memory.
+    """
+    block = block_size(channels, 128)
+    return min(128 * channels_per_thread // block, 64), block
+
+
 def dot_precision(operand: Tensor) -> str:
     """Returns `tl.dot`'s `input_precision`, which is TF32 only if torch's own products use it."""
     if operand.dtype is not torch.float32 or not operand.is_cuda or torch.version.hip:
