@@ -44,15 +44,15 @@ def resample(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Each of `count` lanes computes `ROWS` results of one column, which use the same taps.
+    """A lane computes `ROWS` results of one column and channel, which use the same taps.
 
     Those results read many of the same pixels. The loops over rows are unrolled, so the compiler
-    loads such a pixel only once. Each column of a plane has `lines` lanes.
+    loads such a pixel only once. A channel has `count` lanes, and each column `lines` of them.
     """
     UNROLLED: tl.constexpr = FILTER.unrolled
     lane = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    is_lane, channel, pixel = lane < count, lane % CHANNELS, lane // CHANNELS
-    x, line = pixel % output_width, pixel // output_width
+    channel, pixel = lane % CHANNELS, lane // CHANNELS
+    is_lane, x, line = pixel < count, pixel % output_width, pixel // output_width
     plane, line = line // lines, (line % lines).to(tl.int32)
     y = line // FILTER.period * (FILTER.period * ROWS) + line % FILTER.period
     first_tap_x, first_x = _first_tap(x, left, 0, FILTER)

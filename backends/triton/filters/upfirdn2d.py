@@ -61,12 +61,13 @@ def _resample(
     images, channels, height, width = output.shape
     filter = _filter_of((taps.shape[1], taps.shape[0]), up, down)
     lines = min(ceil_div(height, filter.period * _ROWS) * filter.period, height)
-    count, inner = images * channels * lines * width, 1
-    if layout is torch.channels_last:
-        inner = channels
+    count, inner = (
+        images * channels * lines * width,
+        channels if layout is torch.channels_last else 1,
+    )
     block = 512 if inner % 4 == 0 else 128  # A thread can then load four channels at once.
     tensors = in_format(input, layout), taps.contiguous(), output
-    sizes = count, lines, *input.shape[2:], height, width, *before
+    sizes = count // inner, lines, *input.shape[2:], height, width, *before
     options = int(not flip), float(gain), filter, inner, _ROWS, block
     launch(kernels.resample, (ceil_div(count, block),), *tensors, *sizes, *options)
     return output
