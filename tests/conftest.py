@@ -7,11 +7,16 @@ import textwrap
 
 import pytest
 import torch
-from support import RECORDS, elements_in, kind_of, running_on, runs_on, skip_without, some
+from support import RECORDS, ROOT, elements_in, kind_of, runs_on, samples_for, skip_without
 
-from cvops.testing import why_unavailable
+from cvops import BackendError, use_backend
+from cvops.testing import record_kernels, why_unavailable
 
 LACKING_A_GPU = pytest.StashKey[int]()
+IS_REFUSED = pytest.StashKey[bool]()
+TRITON_FOLDERS = {"generic", *(x.parent.name for x in ROOT.glob("backends/triton/*/*.py"))} - {
+    "core"
+}
 
 
 def pytest_addoption(parser):
@@ -57,6 +62,10 @@ def applies(item):
     record, backend = given.get("record"), given.get("backend")
     if record and backend and not runs_on(record, backend):
         return False
+    if backend == "triton":
+        is_float64 = torch.float64 in (given.get("dtype"), given.get("geometry"))
+        if is_float64 or item.path.parent.name not in TRITON_FOLDERS:
+            return False
     conditions = (mark.args[0] for mark in item.iter_markers("only_if"))
     return all(each(*map(given.get, inspect.signature(each).parameters)) for each in conditions)
 
@@ -123,10 +132,22 @@ def pytest_terminal_summary(terminalreporter, config):
     return result
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """The Triton backend serves only some calls. A test that makes another skips, with the reason."""
+    try:
+        return (yield)
+    except BackendError as error:
+        if "the triton backend was asked for" not in str(error) or "failed to load" in str(error):
+            raise
+        item.stash[IS_REFUSED] = True
+        pytest.skip(str(error))
+
+
 @pytest.fixture
 def samples(record, backend, request):
     """Samples exist to cover a native kernel's paths. The Python backend has few, and is slow."""
-    every = some(record.samples())
+    every = samples_for(record, backend)
     if backend != "python" or request.config.option.slow:
         return every
     return sorted(every, key=lambda sample: elements_in(sample.args))[: len(every) // 2 + 1 : 4]
@@ -162,15 +183,16 @@ def fresh_compiler(compile_cache):
 
 
 @pytest.fixture
-def tensor(device, backend):
+def tensor(device, backend, request):
     """Makes tensors on the device under test, whose backend is forced and must run."""
 
     def make(values, dtype=torch.float32):
         skip_without(dtype, device)
         return torch.as_tensor(values, dtype=dtype).to(device, copy=True)
 
-    with running_on(backend):
+    with use_backend(backend), record_kernels() as calls:
         yield make
+    assert request.node.stash.get(IS_REFUSED, False) or {x.backend for x in calls} == {backend}
 
 
 @pytest.fixture

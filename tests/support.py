@@ -11,6 +11,7 @@ import torch
 
 from cvops import use_backend
 from cvops.backends import cpu
+from cvops.backends.triton.core.launch import dtype_refusal
 from cvops.registry import backends
 from cvops.testing import (
     DEVICE_TYPES,
@@ -19,6 +20,7 @@ from cvops.testing import (
     device_params,
     op_records,
     record_kernels,
+    requires_device,
     why_unavailable,
 )
 from cvops.testing.devices import float_dtypes
@@ -56,7 +58,25 @@ def is_not_the_reference(device, backend):
 
 needs_gradients = only_if(lambda record: record.differentiable)
 needs_native = only_if(lambda record: runs_on(record, "cpu"))
-needs_cuda_kernel = only_if(lambda record: runs_on(record, "cuda"))
+every_gpu_kernel = pytest.mark.parametrize(
+    "backend", [pytest.param(x, marks=requires_device("cuda")) for x in ("cuda", "triton")]
+)
+
+
+def dtypes_of(device, backend):
+    """The float dtypes that the device has and the backend takes."""
+    dtypes = float_dtypes(device)
+    return [x for x in dtypes if backend != "triton" or not dtype_refusal(torch.empty(0, dtype=x))]
+
+
+def triton_refuses(record, sample, backend):
+    """Whether that is the backend, and the sample is beyond its limits, as a volume is."""
+    refuse = backend == "triton" and backends()[backend].kernels[record.op].refuse
+    return bool(refuse and refuse(*record.arguments(sample)))
+
+
+def samples_for(record, backend):
+    return some(x for x in record.samples() if not triton_refuses(record, x, backend))
 
 
 def kind_of(record):

@@ -7,6 +7,7 @@ import torch
 from support import (
     assert_all_match,
     every_dtype,
+    every_gpu_kernel,
     every_real_backend,
     running_on,
     skip_without,
@@ -238,20 +239,20 @@ def test_cuda_orders_queries_by_wild_locations():
     check_parity(record, args, "cuda")
 
 
-@requires_device("cuda")
+@every_gpu_kernel
 @pytest.mark.parametrize("queries", [5, None])
-def test_cuda_with_a_bad_level_table_gives_nan_everywhere(queries):
+def test_cuda_with_a_bad_level_table_gives_nan_everywhere(queries, backend):
     args = record.arguments(Sample("", make_arguments(2, PYRAMID, queries)), "cuda")
     args[2][1] += 1
-    with running_on("cuda"):
+    with running_on(backend):
         assert all(tensor.isnan().all() for tensor in results_of(record, args).values())
 
 
 @requires_device("cuda")
-def test_cuda_leaves_what_it_refuses_to_the_python_backend():
+def test_cuda_leaves_what_it_refuses_to_the_next_backend():
     args = record.arguments(Sample("", make_arguments(levels=[(1, 2)] * 513)), "cuda")
     explanation = explain(ms_deform_attn, *args)
-    assert explanation.backend == "python"
+    assert explanation.backend == "triton"
     with use_backend("cuda"), pytest.raises(BackendError, match="up to 512 levels"):
         ms_deform_attn(*args)
     check_parity(

@@ -7,9 +7,9 @@ import pytest
 import torch
 from support import (
     assert_all_match,
+    every_gpu_kernel,
     every_real_backend,
     map_tensors,
-    needs_cuda_kernel,
     needs_gradients,
     needs_native,
     needs_torch,
@@ -17,6 +17,7 @@ from support import (
     only_if,
     running_on,
     runs_on,
+    samples_for,
     slow,
     smooth_problem,
     some,
@@ -25,7 +26,7 @@ from torch.autograd import forward_ad
 
 from cvops import use_backend
 from cvops.registry.declaration import as_tuple
-from cvops.testing import assert_matches, record_kernels, requires_device, results_of
+from cvops.testing import assert_matches, record_kernels, results_of
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -145,12 +146,11 @@ def test_functionalize(record):
     assert_all_match(results_of(functional, args, False), results_of(record, args, False))
 
 
-@requires_device("cuda")
-@needs_cuda_kernel
+@every_gpu_kernel
 @only_if(lambda record: not record.sized_by_values)
-def test_cuda_graph_replay(record):
+def test_cuda_graph_replay(record, backend):
     """Capture fails on any synchronisation, and misses work that goes to another stream."""
-    for sample in some(record.samples()):
+    for sample in samples_for(record, backend):
         args = record.arguments(sample, "cuda")
         inputs = [args[i].requires_grad_() for i in record.differentiable_in(args)]
 
@@ -160,7 +160,7 @@ def test_cuda_graph_replay(record):
             return [*(each.detach() for each in as_tuple(result)), *gradients]
 
         graph = torch.cuda.CUDAGraph()
-        with running_on("cuda"):
+        with running_on(backend):
             expected = step()
             with torch.cuda.graph(graph):
                 replayed = step()

@@ -11,10 +11,10 @@ import torch
 from support import (
     TESTS,
     assert_all_match,
+    every_gpu_kernel,
     every_real_backend,
     largest_sample,
     map_tensors,
-    needs_cuda_kernel,
     one_of_each_kind,
     running_on,
     slow,
@@ -22,7 +22,7 @@ from support import (
 from torch.utils.data import DataLoader
 
 from cvops import use_backend
-from cvops.testing import op_records, record_kernels, requires_device, results_of
+from cvops.testing import op_records, record_kernels, results_of
 
 THREADS = 4
 
@@ -97,9 +97,8 @@ def test_data_loader_workers(method, run_python):
     run_python(program, path=[TESTS, Path(__file__).parent], CUDA_VISIBLE_DEVICES="")
 
 
-@requires_device("cuda")
-@needs_cuda_kernel
-def test_input_produced_late_on_a_side_stream_of_cuda(record):
+@every_gpu_kernel
+def test_input_produced_late_on_a_side_stream_of_cuda(record, backend):
     args = record.arguments(record.smooth()[0], "cuda")
     graded = record.differentiable_in(args)
 
@@ -111,7 +110,7 @@ def test_input_produced_late_on_a_side_stream_of_cuda(record):
         return [result, *torch.autograd.grad(result, inputs, result.detach())]
 
     late = map_tensors(torch.zeros_like, args)
-    with running_on("cuda"):
+    with running_on(backend):
         expected = step(args)
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):

@@ -11,6 +11,7 @@ from support import (
     runs_on,
     skip_without,
     slow,
+    triton_refuses,
 )
 
 from cvops import BackendError, explain, use_backend
@@ -43,11 +44,13 @@ def test_it_has_extreme_samples(record):
 def test_results(record, device, backend, dtype):
     skip_without(dtype, device)
     for sample in record.extreme():
+        if triton_refuses(record, sample, backend):
+            continue
         args = record.arguments(sample, device, dtype)
         if isinstance(sample, Beyond) and is_declined(record, args, backend):
             with use_backend(backend), pytest.raises(BackendError, match="it takes"):
                 record.function(*args)
-            assert explain(record.function, *args).backend == "python"
+            assert explain(record.function, *args).backend in ("triton", "python")
             continue
         with running_on(backend):
             results = results_of(record, args)
@@ -58,11 +61,11 @@ def test_results(record, device, backend, dtype):
 
 
 @every_real_backend
-@only_if(lambda device, backend: backend == device)
+@only_if(lambda device, backend: backend in (device, "triton"))
 def test_scratch_follows_the_tensors_and_not_the_threads(record, device, backend):
     excess = {}
     for sample in record.extreme():
-        if isinstance(sample, Beyond):
+        if isinstance(sample, Beyond) or triton_refuses(record, sample, backend):
             continue
         args = record.arguments(sample, device)
         with running_on(backend), on_threads(8):

@@ -3,21 +3,23 @@
 from contextlib import closing
 
 import torch
-from hypothesis import HealthCheck, given, note, seed, settings
+from hypothesis import HealthCheck, assume, given, note, seed, settings
 from hypothesis import strategies as st
 from support import (
     LAYOUTS,
+    dtypes_of,
     every_real_backend,
     map_tensors,
     only_if,
     running_on,
     runs_on,
     split_inputs,
+    triton_refuses,
     variants_of,
 )
 
 from cvops.testing import Sample, assert_matches
-from cvops.testing.devices import backends_for, float_dtypes
+from cvops.testing.devices import backends_for
 from cvops.testing.records.core._inputs import channels_last
 
 
@@ -52,7 +54,7 @@ def is_best(record, device, backend):
 
 
 @every_real_backend
-@only_if(is_best)
+@only_if(lambda record, device, backend: backend == "triton" or is_best(record, device, backend))
 def test_agrees_with_the_python_backend(record, device, backend, request):
     options, checked = request.config.option, []
     examples = options.examples or (25 if options.slow else 8)
@@ -61,9 +63,10 @@ def test_agrees_with_the_python_backend(record, device, backend, request):
     @settings(
         max_examples=examples, deadline=None, database=None, suppress_health_check=HealthCheck
     )
-    @given(st.data(), st.sampled_from(float_dtypes(device)), st.booleans())
+    @given(st.data(), st.sampled_from(dtypes_of(device, backend)), st.booleans())
     def check(data, dtype, wide_geometry):
         sample = Sample("drawn", record.draw(data.draw(st.randoms(use_true_random=False))))
+        assume(not triton_refuses(record, sample, backend))
         geometry = torch.promote_types(dtype, torch.float32) if wide_geometry else dtype
         note(map_tensors(lambda x: x.shape, sample.args))
         wanted = [not data.draw(st.booleans()) for _ in record.differentiable_in(sample.args)]

@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import (
     assert_all_match,
+    dtypes_of,
     every_real_backend,
     needs_gradients,
     only_if,
@@ -19,7 +20,6 @@ from cvops import use_backend
 from cvops.registry import operators
 from cvops.registry.torch_internals import autocast_keys
 from cvops.testing import results_of
-from cvops.testing.devices import float_dtypes
 
 TF32_ROUNDING = 2**-9
 matmul = torch.backends.cuda.matmul
@@ -85,7 +85,7 @@ def step(record, args):
 
 @every_real_backend
 def test_global_switches(record, device, backend):
-    for dtype in float_dtypes(device):
+    for dtype in dtypes_of(device, backend):
         args = record.arguments(record.smooth()[1], device, dtype)
         with running_on(backend):
             expected = step(record, args)
@@ -105,7 +105,7 @@ def test_global_switches(record, device, backend):
 @keeps_its_dtypes
 def test_autocast_rounds_nothing(record, device, backend, lowest):
     autocast = torch.autocast(device, lowest)
-    for dtype in float_dtypes(device):
+    for dtype in dtypes_of(device, backend):
         for geometry in {dtype, torch.promote_types(dtype, torch.float32)}:
             args = record.arguments(record.smooth()[0], device, dtype, geometry)
             with running_on(backend):

@@ -12,12 +12,13 @@ from support import (
     only_if,
     running_on,
     runs_on,
+    samples_for,
 )
 
 import cvops
 from cvops.registry import operators
 from cvops.registry.declaration import as_tuple
-from cvops.testing import device_params
+from cvops.testing import backend_params, device_params
 
 LIMIT = 2**31
 
@@ -77,18 +78,20 @@ def last_results(record, args, count):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", device_params(["cpu", "cuda"]))
+@pytest.mark.parametrize(("device", "backend"), backend_params(["cpu", "cuda"]))
 @only_if(lambda record: record.batched)
+@only_if(lambda record, device, backend: backend != "python" or not runs_on(record, device))
 # Its rows refer to each other, so none can stand alone. sparse_conv runs the same GEMM kernels.
 @only_if(lambda record: record.op not in ("sparse_conv_on_sites", "sparse_conv_fused"))
 # The Python backend's float32 intermediates take 40 GiB.
 @only_if(lambda record, device: device != "cpu" or runs_on(record, "cpu"))
-def test_the_last_item_equals_that_item_alone(record, device, all_the_memory):
-    calls = [record.arguments(x, device, torch.half, torch.float32) for x in record.samples()]
+def test_the_last_item_equals_that_item_alone(record, device, backend, all_the_memory):
+    samples = samples_for(record, backend)
+    calls = [record.arguments(x, device, torch.half, torch.float32) for x in samples]
     args = max(calls, key=lambda args: elements_an_item(record, args))
     count = LIMIT // elements_an_item(record, args) + 2
     args = up_to_a_nonzero_item(record, args)
-    with running_on(device if runs_on(record, device) else "python"):
+    with running_on(backend):
         every, alone = last_results(record, args, count), last_results(record, args, 1)
     assert any(each.any() for each in alone)
     assert_all_match(every, alone, record.slack(args))

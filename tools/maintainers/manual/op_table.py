@@ -16,7 +16,7 @@ from cvops.registry.families import import_families
 from cvops.testing import OpRecord
 from cvops.testing.devices import float_dtypes
 
-BUILT_IN_BACKENDS = "cuda", "cpu", "python"
+BUILT_IN_BACKENDS = "cuda", "cpu", "triton", "python"
 DTYPE_NAMES = {
     torch.float64: "f64",
     torch.float32: "f32",
