@@ -57,6 +57,24 @@ def test_the_psa_layer(tensor, name, number):
     assert input.grad.sum() == result.count_nonzero()
 
 
+@requires_device("cuda")
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16])
+@pytest.mark.parametrize("mode", ["collect", "distribute"])
+@pytest.mark.parametrize(
+    ("sides", "window"),
+    [((1, 1), (3, 3)), ((23, 17), (45, 33)), ((2, 301), (3, 8)), ((3, 141), (2, 281))],
+)
+def test_psa_mask_with_rows_that_span_several_blocks(dtype, mode, sides, window):
+    input = torch.randn(2, window[0] * window[1], *sides, device="cuda", dtype=dtype)
+    upstream = torch.randn(2, sides[0] * sides[1], *sides, device="cuda", dtype=dtype)
+    results = []
+    for backend in "cuda", "python":
+        with running_on(backend):
+            result = psa_mask(input.requires_grad_(), mode, window)
+            results.append((result, *torch.autograd.grad(result, input, upstream)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 def test_psa_mistakes():
     with pytest.raises(ValueError, match="mask_size is None; expected an int"):
         PSAMask("collect")(torch.ones(1, 1, 1, 1))

@@ -1,146 +1,191 @@
-// psa_mask on CUDA. A block takes one pair of rows y and y', and moves a 64 x 64 tile of (x, x')
-// through shared memory. The input is contiguous along the tile's diagonals, and the result along
-// its rows or columns, so the accesses to both coalesce. That is because x' - x, which is constant
-// on a diagonal, selects the input's channel. The code calls x' and y' `other_x` and `other_y`.
+// psa_mask on CUDA. Each position (y, x) has two matrices: its window, and its pairs with all
+// positions. One is the other shifted and padded with zeros, so both passes are one kernel, which
+// copies a source matrix to a target. It writes every element of the target once.
+//
+// A block takes consecutive positions, and some columns of one row of their targets. The shift
+// differs from one position to the next, so the values pass through shared memory.
 #include "common/rearrange/psa_mask.h"
-#include "cuda/core/copy.h"
-#include "cuda/core/launch.cuh"
+
+#include <algorithm>
+
+#include "cuda/core/divisor.cuh"
+#include "cuda/core/rows.cuh"
 
 namespace cvops::cuda {
 namespace {
 
-using psa::Layout;
+// A block reads at most this many bytes of each position, and writes at most this many columns.
+constexpr int kMaxSpanBytes = 256, kMaxChunk = 256;
 
-constexpr int kTileSize = 64, kThreads = 128, kLinesPerStep = kThreads / kTileSize;
-// The number of loads that a thread has in flight.
-constexpr int kBatch = 16;
+// A view of a tensor as one matrix for each image and position.
+struct Matrices {
+  int rows, columns;
+  unsigned column_stride, position_stride;
+  int64_t row_stride = int64_t(columns) * column_stride, image_stride = rows * row_stride;
 
-// This block's tile. It is accessed in lines, which are diagonals for the input and rows for the
-// result. The tile is stored as (x, x') to distribute and as (x', x) to collect, so that this holds
-// for both. A thread has the same `position` on every line, whereas `positions` is the map's H * W.
-struct Tile {
-  int x_count, other_x_count, position = threadIdx.x % kTileSize;
-  int64_t positions, window_offset, result_offset;
-  // `column` is the window column on the tile's main diagonal. `columns` is the window's width, or
-  // 0 if the window does not reach from y to y'.
-  int column, columns;
-  bool distributes;
-
-  __device__ Tile(const Layout& layout, unsigned tiles_per_row) : positions(layout.positions()) {
-    unsigned rest = blockIdx.x;
-    const auto next = [&](unsigned count) {
-      const unsigned digit = rest % count;
-      rest /= count;
-      return int(digit);
-    };
-    // Consecutive blocks have the same y' - y, so they access adjacent rows of the same input
-    // channels.
-    const int x = next(tiles_per_row) * kTileSize, other_x = next(tiles_per_row) * kTileSize,
-              height = layout.height;
-    const int y = next(height), ahead = y + next(height),
-              other_y = ahead < height ? ahead : ahead - height;
-    const int row = other_y - y + layout.middle_row();
-    distributes = layout.distributes;
-    x_count = min(int(layout.width) - x, kTileSize),
-    other_x_count = min(int(layout.width) - other_x, kTileSize);
-    column = other_x - x + layout.middle_column();
-    columns = row >= 0 && row < layout.window_rows ? layout.window_columns : 0;
-    window_offset = layout.window_offset(rest, row, y) + x + position;
-    result_offset = layout.result_offset(rest, y, other_y) + position +
-                    (distributes ? x * positions + other_x : other_x * positions + x);
+  static Matrices windows(const psa::Layout& layout) {
+    return {int(layout.window_rows), int(layout.window_columns), unsigned(layout.positions()), 1};
+  }
+  static Matrices pairs(const psa::Layout& layout) {
+    const int height = layout.height, width = layout.width;
+    const unsigned positions = layout.positions();
+    if (!layout.distributes) return {height, width, positions, 1};
+    return {height, width, 1, positions, width, int64_t(positions) * positions};
   }
 
-  // Calls body(i, whether it is inside the window, index in the input, index in the tile) for a
-  // batch of diagonals. A diagonal wraps around the tile's edge, so that every line is full.
-  template <typename Body>
-  __device__ __forceinline__ void along_diagonals(int first_line, int start,
-                                                  const Body& body) const {
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int line = first_line + i * kLinesPerStep, ahead = start + line;
-      const int other = ahead < other_x_count ? ahead : ahead - other_x_count,
-                at = column + other - position;
-      if (line >= other_x_count) break;
-      const int cell = distributes ? position * kPitch + other : other * kPitch + position;
-      body(i, unsigned(at) < unsigned(columns), window_offset + at * positions, cell);
-    }
+  __device__ int64_t offset(unsigned image, unsigned position, unsigned row,
+                            unsigned column) const {
+    return image * image_stride + row * row_stride + uint64_t(column) * column_stride +
+           uint64_t(position) * position_stride;
   }
-
-  // Calls body(i, index in the result, index in the tile) for a batch of rows.
-  template <typename Body>
-  __device__ __forceinline__ void along_rows(int first_line, const Body& body) const {
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int line = first_line + i * kLinesPerStep;
-      if (line >= rows()) break;
-      body(i, result_offset + line * positions, line * kPitch + position);
-    }
-  }
-
-  __device__ int rows() const { return distributes ? x_count : other_x_count; }
-  __device__ int row_length() const { return distributes ? other_x_count : x_count; }
-
-  // The tile needs no padding: with this pitch a diagonal steps by an odd number of elements, which
-  // avoids bank conflicts.
-  static constexpr int kPitch = kTileSize;
 };
 
-// The forward pass reads diagonals and writes rows, and the backward pass does the reverse. Values
-// are only moved, so Word is an integer of the dtype's size.
-template <bool Backward, typename Word>
-__global__ __launch_bounds__(kThreads) void move_tiles(const Layout layout, unsigned tiles_per_row,
-                                                       Word* __restrict__ windows,
-                                                       Word* __restrict__ result) {
-  __shared__ Word tile[kTileSize * Tile::kPitch];
-  const Tile geometry(layout, tiles_per_row);
-  if (Backward && geometry.columns == 0) return;
-  const int first = threadIdx.x / kTileSize, step = kBatch * kLinesPerStep,
-            start = geometry.position % geometry.other_x_count;
-  const int diagonals = geometry.position < geometry.x_count ? geometry.other_x_count : 0;
-  const int rows = geometry.position < geometry.row_length() ? geometry.rows() : 0;
-  Word words[kBatch];
-  if constexpr (Backward) {
-    for (int line = first; line < rows; line += step) {
-      geometry.along_rows(line,
-                          [&](int i, int64_t index, int) { words[i] = __ldg(result + index); });
-      geometry.along_rows(line, [&](int i, int64_t, int cell) { tile[cell] = words[i]; });
-    }
-    __syncthreads();
-    for (int line = first; line < diagonals; line += step) {
-      geometry.along_diagonals(line, start, [&](int, bool exists, int64_t index, int cell) {
-        if (exists) windows[index] = tile[cell];
-      });
-    }
+struct Plan {
+  Matrices source, target;
+  // The source of a target's element is further on by sign * (position - middle), along each axis.
+  int sign, middle_row, middle_column, positions;
+  // A block writes `chunk` columns, which come from at most `span` columns of the source.
+  int chunks, chunk, span;
+  FastDivisor by_width, by_blocks_per_plane, by_rows, by_chunks, by_chunk, by_span;
+
+  Plan(const psa::Layout& layout, bool is_backward, int word_bytes, int kPositions)
+      : source(Matrices::windows(layout)),
+        target(Matrices::pairs(layout)),
+        sign(is_backward ? 1 : -1),
+        middle_row(layout.middle_row()),
+        middle_column(layout.middle_column()),
+        positions(layout.positions()),
+        by_width(layout.width),
+        by_blocks_per_plane(ceil_div(positions, kPositions)) {
+    if (is_backward) std::swap(source, target);
+    const int max_span = kMaxSpanBytes / word_bytes;
+    chunks = ceil_div(target.columns, source.columns > max_span ? max_span : kMaxChunk);
+    chunk = ceil_div(target.columns, chunks), span = std::min(chunk, source.columns);
+    by_rows = FastDivisor(target.rows), by_chunks = FastDivisor(chunks);
+    by_chunk = FastDivisor(chunk), by_span = FastDivisor(span);
+  }
+};
+
+// One position's share of a block's work.
+struct alignas(16) Run {
+  int64_t offset;  // This locates its first element in the tensor whose columns are adjacent.
+  int shift;       // Target i is source i + shift.
+  unsigned count;  // This many sources exist. It is 0 if their row does not.
+};
+
+// Calls place(i, cell) for i = first, first + Step, ... below `end`. It returns the address of a
+// word, and sets the cell of the tile that gets that word.
+template <int Step, int kBatch, typename Word, typename Place>
+__device__ __forceinline__ void load_tile(Word* tile, int first, int end, Place place) {
+  CVOPS_NO_UNROLL
+  for (; first < end; first += kBatch * Step) {
+    Word words[kBatch];
+    int cells[kBatch];
+    for (int k = 0; k < kBatch; ++k)
+      words[k] = __ldg(place(min(first + k * Step, end - 1), cells[k]));
+    for (int k = 0; k < kBatch; ++k) tile[cells[k]] = words[k];
+  }
+}
+
+// A block's tile is (span, positions). The padding avoids bank conflicts along its first axis.
+template <typename Word, int kPositions>
+constexpr int kPitch = kPositions + (sizeof(Word) == 2 ? 2 : 1);
+
+// Consecutive threads take consecutive positions, which are adjacent in memory. The exception is
+// the result of "distribute", whose columns are adjacent. Values are only moved, so Word is an
+// integer of the dtype's size.
+template <typename Word, int kPositions, int kThreads, int kBatch>
+__global__ __launch_bounds__(kThreads) void shift_matrices(const __grid_constant__ Plan p,
+                                                           const Word* source, Word* target) {
+  constexpr int kLines = kThreads / kPositions, pitch = kPitch<Word, kPositions>;
+  __shared__ Run runs[kPositions];
+  extern __shared__ uint4 memory[];
+  Word* tile = reinterpret_cast<Word*>(memory);
+  const unsigned plane = blockIdx.x / p.by_blocks_per_plane, row = plane / p.by_chunks % p.by_rows,
+                 image = plane / p.by_chunks / p.by_rows;
+  const int first_position = blockIdx.x % p.by_blocks_per_plane * kPositions,
+            positions = min(p.positions - first_position, kPositions);
+  const int first_column = plane % p.by_chunks * p.chunk,
+            columns = min(p.target.columns - first_column, p.chunk);
+
+  const int own = threadIdx.x % kPositions, line = threadIdx.x / kPositions;
+  const unsigned position = first_position + own;
+  const unsigned source_row = row + p.sign * (position / p.by_width - p.middle_row);
+  const int wanted = first_column + p.sign * (position % p.by_width - p.middle_column),
+            first_read = max(min(wanted, p.source.columns - p.span), 0);
+  const bool has_source = own < positions && source_row < p.source.rows;
+  const int64_t from = p.source.offset(image, position, has_source ? source_row : 0, first_read),
+                to = p.target.offset(image, position, row, first_column);
+  const bool reads_columns = p.source.position_stride > 1;
+  const Run run{reads_columns ? from : to, wanted - first_read, has_source ? unsigned(p.span) : 0};
+  if (line == 0) runs[own] = run;
+
+  if (reads_columns) {
+    const int end = __syncthreads_or(has_source) ? positions * p.span : 0;
+    load_tile<kThreads, kBatch>(tile, threadIdx.x, end, [&](unsigned i, int& cell) {
+      cell = i % p.by_span * pitch + i / p.by_span;
+      return source + runs[i / p.by_span].offset + i % p.by_span;
+    });
   } else {
-    for (int line = first; line < diagonals; line += step) {
-      geometry.along_diagonals(line, start, [&](int i, bool exists, int64_t index, int) {
-        words[i] = exists ? __ldg(windows + index) : 0;
-      });
-      geometry.along_diagonals(line, start,
-                               [&](int i, bool, int64_t, int cell) { tile[cell] = words[i]; });
+    // Threads go through their runs in rotated orders, so that neighbours read the same column.
+    const unsigned rotation = first_read % p.by_span;
+    load_tile<kLines, kBatch>(tile, line, run.count, [&](unsigned i, int& cell) {
+      i = min(i - rotation, i - rotation + p.span);
+      cell = i * pitch + own;
+      return Pack<Word, 1>::at(source + from, 0) + uint64_t(i) * p.source.column_stride;
+    });
+  }
+  __syncthreads();
+
+  const auto value = [&](const Run& run, int position, int column) {
+    const unsigned i = column + run.shift;
+    return i < run.count ? tile[i * pitch + position] : Word(0);
+  };
+  if (p.target.position_stride > 1) {
+#pragma unroll 4
+    for (unsigned i = threadIdx.x; i < positions * p.chunk; i += kThreads) {
+      const Run other = runs[i / p.by_chunk];
+      const unsigned column = i % p.by_chunk;
+      const Word word = value(other, i / p.by_chunk, column);
+      if (column < columns) target[other.offset + column] = word;
     }
-    __syncthreads();
-    for (int line = first; line < rows; line += step) {
-      geometry.along_rows(line, [&](int, int64_t index, int cell) { result[index] = tile[cell]; });
+  } else if (own < positions) {
+    target += to + line * int64_t(p.target.column_stride);
+#pragma unroll 4
+    for (int column = line; column < columns; column += kLines) {
+      *target = value(run, own, column);
+      target += kLines * int64_t(p.target.column_stride);
     }
   }
 }
 
-template <bool Backward>
-void move(const Context& context, const Tensor& windows, const Tensor& result,
+template <typename Word, int kPositions, int kThreads, int kBatch>
+void K_move(const Context& context, const Tensor& windows, const Tensor& result, bool is_backward,
+            const psa::LayoutOptions& options) {
+  const Plan p({windows, options}, is_backward, sizeof(Word), kPositions);
+  const Grid grid{windows.sizes[0] * p.target.rows * p.chunks * ceil_div(p.positions, kPositions),
+                  kThreads, p.span * kPitch<Word, kPositions> * sizeof(Word)};
+  launch(context, shift_matrices<Word, kPositions, kThreads, kBatch>, grid, p,
+         (is_backward ? result : windows).data<const Word>(),
+         (is_backward ? windows : result).data<Word>());
+}
+
+void move(const Context& context, const Tensor& windows, const Tensor& result, bool is_backward,
           const psa::LayoutOptions& options) {
-  const Layout layout(windows, options);
-  // The kernel never writes the gradient of the parts of a window that lie outside the map.
-  if (Backward) fill_with_zeros(context, windows);
-  const int64_t tiles_per_row = ceil_div(layout.width, kTileSize);
-  const Grid grid{layout.images * layout.height * layout.height * tiles_per_row * tiles_per_row,
-                  kThreads};
+  if (result.numel() == 0) return;
   dispatch_float_type(windows.dtype, [&](auto value) {
     using Word =
         std::conditional_t<sizeof(value) == 2, unsigned short,
                            std::conditional_t<sizeof(value) == 4, unsigned, unsigned long long>>;
-    launch(context, move_tiles<Backward, Word>, grid, layout, unsigned(tiles_per_row),
-           windows.data<Word>(), result.data<Word>());
+    auto run = K_move<Word, 128, 256, 8>;
+    if constexpr (sizeof(Word) < 8) {
+      const int v = getenv("K_PSA") ? atoi(getenv("K_PSA")) : 0;
+      if (v == 1) run = K_move<Word, 64, 128, 8>;
+      if (v == 2) run = K_move<Word, 128, 256, 16>;
+      if (v == 3) run = K_move<Word, 256, 256, 16>;
+      if (v == 4) run = K_move<Word, 64, 256, 16>;
+    }
+    run(context, windows, result, is_backward, options);
   });
 }
 
@@ -148,14 +193,14 @@ void move(const Context& context, const Tensor& windows, const Tensor& result,
 // contiguous.
 CVOPS_KERNEL(psa_mask_forward, const Context& context, Arg<kFloat, 4> input, Arg<kSame, 4> output,
              psa::LayoutOptions options) {
-  move<false>(context, input, output, options);
+  move(context, input, output, false, options);
 }
 
 // `grad_input` is (N, window rows * window columns, H, W) and `grad` is (N, H * W, H, W), both
 // contiguous.
 CVOPS_KERNEL(psa_mask_backward, const Context& context, Arg<kFloat, 4> grad_input,
              Arg<kSame, 4> grad, psa::LayoutOptions options) {
-  move<true>(context, grad_input, grad, options);
+  move(context, grad_input, grad, true, options);
 }
 
 }  // namespace
