@@ -48,13 +48,13 @@ CVOPS_KERNEL(blend_orientations, const Context& context, Arg<kFloat, 4> input,
 // copies. Real filters are small, so the time is set by the chain of dependent loads. A thread
 // therefore loads eight indices together, and then their eight values.
 template <typename T>
-void rotate_backward(const Context& context, const Tensor& filters, Indices indices,
+void rotate_backward(const Context& context, const Tensor& filters, const Tensor& places,
                      const Tensor& turned) {
   constexpr int kRotationsPerStep = 8;
   const int rotations = turned.sizes[1], size = turned.sizes[2] * turned.sizes[3],
             taps = turned.sizes[3];
   for_each(context, filters.sizes[0], size,
-           [=, by_taps = FastDivisor(taps), original = filters.data<T>(),
+           [=, indices = Indices(places), by_taps = FastDivisor(taps), original = filters.data<T>(),
             copies = turned.data<const T>()] __device__(int64_t filter, unsigned i) {
     const int tap = i % by_taps;
     const T* source = copies + filter * rotations * size + (i - tap);
@@ -74,35 +74,43 @@ void rotate_backward(const Context& context, const Tensor& filters, Indices indi
 
 // A thread takes one tap of one rotated copy, for eight filters. It searches `indices` for the
 // source tap that is sent there, and writes NaN unless there is exactly one.
-template <typename T>
-void rotate(const Context& context, const Tensor& filters, Indices indices, const Tensor& turned) {
-  constexpr int kFiltersPerThread = 8, kTapsPerStep = 9;
+template <typename T, int kFiltersPerThread = 8>
+void rotate(const Context& context, const Tensor& filters, const Tensor& indices,
+            const Tensor& turned) {
+  constexpr int kTapsPerStep = 9;
   const int rotations = turned.sizes[1], size = turned.sizes[2] * turned.sizes[3],
             taps = turned.sizes[3];
   const int stride = ceil_div(turned.sizes[2], kFiltersPerThread) * taps;
   for_each(context, filters.sizes[0] * rotations, stride,
            [=, by_taps = FastDivisor(taps), by_rotations = FastDivisor(rotations),
-            original = filters.data<const T>(),
+            by_stride = FastDivisor(stride), original = filters.data<const T>(),
+            places = indices.data<const void>(), is_wide = indices.dtype == Dtype::int64,
             copies = turned.data<T>()] __device__(unsigned copy, unsigned i) {
     const int target_tap = i % by_taps, rotation = copy % by_rotations;
     const T* source = original + int64_t(copy / by_rotations) * size;
-    for (unsigned k = 0; k < kFiltersPerThread; ++k)
-      prefetch(source + min(i + k * stride, size - 1));
+    // Neighbouring threads read the same cache lines, so each prefetches one of them.
+    prefetch(source + min(i + i % kFiltersPerThread * stride, size - 1));
     int tap = 0, found = 0;
-    CVOPS_NO_UNROLL for (int first = 0; first < taps; first += kTapsPerStep) {
-      for (int k = 0; k < kTapsPerStep; ++k) {
-        const int l = min(first + k, taps - 1);
-        const bool arrives =
-            (indices[l * rotations + rotation] == target_tap + 1) & (first + k < taps);
-        tap = arrives ? l : tap, found += arrives;
+    const auto search = [&](const auto* index) {
+      CVOPS_NO_UNROLL for (int first = 0; first < taps; first += kTapsPerStep) {
+        for (int k = 0; k < kTapsPerStep; ++k) {
+          const int l = min(first + k, taps - 1);
+          const bool arrives =
+              (__ldg(index + unsigned(l * rotations + rotation)) == target_tap + 1) &
+              (first + k < taps);
+          tap = arrives ? l : tap, found += arrives;
+        }
       }
-    }
+    };
+    // Real filters are so small that the instructions count, and so the dtype is tested only once.
+    is_wide ? search(static_cast<const int64_t*>(places)) : search(static_cast<const int*>(places));
     T values[kFiltersPerThread], *target = copies + int64_t(copy) * size;
+    // Past the end, a thread repeats its last filter, which needs no branch.
+    const unsigned last = i + (size - 1 - i) / by_stride * stride;
     for (unsigned k = 0; k < kFiltersPerThread; ++k)
-      values[k] = __ldg(source + min(i - target_tap + tap + k * stride, size - 1));
-    for (unsigned k = 0; k < kFiltersPerThread; ++k) {
-      if (i + k * stride < size) target[i + k * stride] = found == 1 ? values[k] : T(NAN);
-    }
+      values[k] = __ldg(Pack<T, 1>::at(source + tap - target_tap, min(i + k * stride, last)));
+    for (unsigned k = 0; k < kFiltersPerThread; ++k)
+      *Pack<T, 1>::at(target, min(i + k * stride, last)) = found == 1 ? values[k] : T(NAN);
   });
 }
 
@@ -115,7 +123,11 @@ CVOPS_KERNEL(active_rotated_filter, const Context& context, Arg<kFloat, 5> filte
              Arg<kIndex, 4> indices, Arg<kSame, 4> turned, bool is_backward) {
   dispatch_float_type(filters.dtype, [&](auto stored) {
     const auto run = is_backward ? rotate_backward<decltype(stored)> : rotate<decltype(stored)>;
-    run(context, filters, Indices(indices), turned);
+    if constexpr (std::is_same_v<decltype(stored), Half>) {
+      if (getenv("K_ROT16") && !is_backward)
+        return rotate<Half, 16>(context, filters, indices, turned);
+    }
+    run(context, filters, indices, turned);
   });
 }
 
