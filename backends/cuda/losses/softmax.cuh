@@ -2,6 +2,8 @@
 // which it stages in shared memory, and another serves longer rows.
 #pragma once
 
+#include <cuda_pipeline_primitives.h>
+
 #include "cuda/losses/launchers.cuh"
 
 namespace cvops::cuda::focal {
@@ -44,9 +46,9 @@ struct Row {
   Row() = default;
 
   __device__ Row(const Problem<T>& problem, const PassBuffers<T>& buffers, int64_t row_index) {
-    const auto row = problem.row(row_index, false);
-    label = row.label, has_label = problem.labels[row_index] >= 0,
-    factor = row.weight * problem.alpha;
+    const int64_t given = __ldg(problem.labels + row_index);
+    const auto row = problem.row_with(given, false);
+    label = row.label, has_label = given >= 0, factor = row.weight * problem.alpha;
     if (Backward)
       factor *= A(buffers.grad_output[buffers.is_scalar_grad ? 0 : row_index]) * A(problem.scale);
   }
@@ -63,24 +65,15 @@ struct Row {
   }
 };
 
-// Copies `count` elements with the whole block, in wide loads that are all issued before the
-// stores.
-template <typename T>
-__device__ __forceinline__ void copy_tile(const T* source, T* target, int count) {
+// Copies `count` elements with the whole block, by calling copy(target, source) for each wide word.
+template <typename T, typename Copy>
+__device__ __forceinline__ void copy_tile(const T* source, T* target, int count, Copy copy) {
   using Word = typename WidePack<T>::Word;
   const int packs = count / kPackWidth<T>, last = packs * kPackWidth<T> + threadIdx.x;
-  Word words[kBytesPerLane / sizeof(Word)];
-#pragma unroll
-  for (int i = 0; i < kBytesPerLane / sizeof(Word); ++i) {
-    if (i * kThreads + threadIdx.x < packs)
-      words[i] = reinterpret_cast<const Word*>(source)[i * kThreads + threadIdx.x];
-  }
+  CVOPS_NO_UNROLL
+  for (int i = threadIdx.x; i < packs; i += kThreads)
+    copy(reinterpret_cast<Word*>(target) + i, reinterpret_cast<const Word*>(source) + i);
   if (last < count) target[last] = source[last];
-#pragma unroll
-  for (int i = 0; i < kBytesPerLane / sizeof(Word); ++i) {
-    if (i * kThreads + threadIdx.x < packs)
-      reinterpret_cast<Word*>(target)[i * kThreads + threadIdx.x] = words[i];
-  }
 }
 
 // Calls body(c) for each class that falls to this lane. With an even C, all rows would start in the
@@ -104,7 +97,8 @@ __device__ __forceinline__ void for_each_class_of_lane(int classes, LaneGroup gr
 template <bool Backward, typename T>
 __global__ __launch_bounds__(kThreads) void softmax_short_rows(const Problem<T> problem,
                                                                const PassBuffers<T> buffers,
-                                                               const LaneGroup group) {
+                                                               const LaneGroup group,
+                                                               bool K_prefetch) {
   using A = Working<T>;
   extern __shared__ uint4 shared[];
   T* const tile = reinterpret_cast<T*>(shared);
@@ -118,9 +112,17 @@ __global__ __launch_bounds__(kThreads) void softmax_short_rows(const Problem<T> 
   for (int64_t first = int64_t(blockIdx.x) * rows; first < problem.rows;
        first += int64_t(gridDim.x) * rows) {
     const int valid_rows = min(problem.rows - first, int64_t(rows));
+    copy_tile(problem.logits + first * classes, tile, valid_rows * classes,
+              [](auto* to, auto* from) { __pipeline_memcpy_async(to, from, sizeof(*to)); });
+    __pipeline_commit();
+    if (const int64_t next = first + int64_t(gridDim.x) * rows; next < problem.rows && K_prefetch) {
+      const int next_rows = min(problem.rows - next, int64_t(rows));
+      prefetch_tile(problem.logits + next * classes, next_rows * classes);
+      prefetch_tile(problem.labels + next, next_rows);
+    }
     auto row = tile_row < valid_rows ? Row<Backward, T>(problem, buffers, first + tile_row)
                                      : Row<Backward, T>();
-    copy_tile(problem.logits + first * classes, tile, valid_rows * classes);
+    __pipeline_wait_prior(0);
     __syncthreads();
     A label_logit = 0, max_logit = kLowestLogit, sum = 0;
     // The label's logit is set aside and replaced by -inf, so that the maximum and the sum cover
@@ -142,7 +144,8 @@ __global__ __launch_bounds__(kThreads) void softmax_short_rows(const Problem<T> 
       __syncwarp();
       if (holds_label) logits[row.label] = T(-row.result);
       __syncthreads();
-      copy_tile(tile, buffers.output + first * classes, valid_rows * classes);
+      copy_tile(tile, buffers.output + first * classes, valid_rows * classes,
+                [](auto* to, auto* from) { __stcs(to, *from); });
     } else if (group.rank() == 0 && tile_row < valid_rows) {
       total += row.result;
       if (buffers.output) buffers.output[first + tile_row] = T(row.result);
@@ -202,11 +205,13 @@ struct Softmax {
     }
     const int rows = kThreads / group.size;
     const size_t bytes = sizeof(T) * rows * problem.classes;
-    max_blocks =
-        std::min(max_blocks, resident_blocks(context, softmax_short_rows<Backward, T>, bytes));
+    max_blocks = getenv("K_GRID")
+                     ? max_blocks
+                     : std::min(max_blocks,
+                                resident_blocks(context, softmax_short_rows<Backward, T>, bytes));
     const int64_t blocks = std::min(ceil_div(problem.rows, rows), max_blocks);
     launch(context, softmax_short_rows<Backward, T>, {blocks, kThreads, bytes}, problem, buffers,
-           group);
+           group, !getenv("K_NO_PREFETCH"));
     return blocks;
   }
 };
