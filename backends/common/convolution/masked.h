@@ -40,7 +40,8 @@ struct Window {
 // three parts, whose entries are otherwise -1:
 // - for each input pixel, its own index if a selected output pixel reads it;
 // - for each output pixel, its own index if it is selected;
-// - on CUDA, a list of the selected pixels in any order, and a counter in the last element.
+// - on CUDA, a list of the selected pixels in any order, and a counter in the last element. The
+//   list is filled from its end, because that is where the sparse products start.
 //
 // If `table` (N * Ho * Wo, taps) is given, it gets the source pixel of each output pixel and tap,
 // which saves a launch. There is then a work item for each pixel and tap, and otherwise one per
@@ -68,7 +69,7 @@ CVOPS_KERNEL(mark_masked_pixels, const Context& context, Arg<kBool, 3> mask, Arg
     outputs[pixel] = pixel;
 #ifdef __CUDACC__
     int* list = outputs + pixels;
-    list[atomic_increment(list + pixels) + 1] = pixel;
+    list[pixels - 2 - atomic_increment(list + pixels)] = pixel;
 #endif
   });
 }
