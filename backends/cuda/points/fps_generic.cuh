@@ -17,19 +17,35 @@ struct CoordinateDistances {
   const A *rows, *transposed;
   int64_t num_dims, dim_stride, count;
 
+  // Shared memory is read 16 bytes at a time. Zeros fill up a point's last vector.
+  static constexpr int kWidth = 16 / sizeof(A), kMaxStagedDims = 512;
+  struct alignas(16) Vector {
+    A coords[kWidth];
+  };
+  CVOPS_INLINE int vectors() const { return ceil_div<int>(num_dims, kWidth); }
+  __device__ static Vector* staged_row() {
+    __shared__ Vector staged[kMaxStagedDims / kWidth];
+    return staged;
+  }
+  // The cache is (vectors, threads).
+  __device__ static Vector* cached_point() {
+    extern __shared__ uint4 memory[];
+    return reinterpret_cast<Vector*>(memory) + threadIdx.x;
+  }
+
   // Returns the shared memory in which a block can cache its points, or 0. It caches them if each
   // thread has at most one, and they fit.
   size_t bytes_to_cache(int threads, int blocks_per_cloud) const {
-    const size_t bytes = threads * num_dims * sizeof(A);
-    return count <= threads * blocks_per_cloud && bytes <= 40 * 1024 ? bytes : 0;
+    const size_t bytes = size_t(threads) * vectors() * sizeof(Vector);
+    const bool fits = num_dims <= kMaxStagedDims && bytes <= 40 * 1024;
+    return count <= threads * blocks_per_cloud && fits ? bytes : 0;
   }
-  // Copies this thread's point to shared memory, and redirects `transposed` to the copy.
-  __device__ void cache_point(int64_t first_row, int64_t point) {
-    extern __shared__ uint4 memory[];
-    A* coordinate = reinterpret_cast<A*>(memory) + threadIdx.x;
-    for (int64_t c = 0; c < num_dims && point < count; ++c)
-      coordinate[c * blockDim.x] = transposed[c * dim_stride + first_row + point];
-    transposed = coordinate - (first_row + point), dim_stride = blockDim.x;
+  // Copies this thread's point to shared memory.
+  __device__ void cache_point(int64_t first_row, int64_t point) const {
+    for (int c = 0; c < vectors() * kWidth && point < count; ++c) {
+      cached_point()[c / kWidth * blockDim.x].coords[c % kWidth] =
+          c < num_dims ? transposed[c * dim_stride + first_row + point] : 0;
+    }
   }
 
   // A point that is not finite starts at distance 0, so that it never beats another.
@@ -43,13 +59,30 @@ struct CoordinateDistances {
   // The block stages the newest sample's row in shared memory with one parallel load. Otherwise
   // each thread would wait for it piece by piece.
   __device__ __forceinline__ const A* row_of(int64_t first_row, int sample) const {
-    constexpr int kMaxStagedDims = 512;
-    __shared__ A staged[kMaxStagedDims];
+    A* staged = reinterpret_cast<A*>(staged_row());
     const A* row = rows + (first_row + sample) * num_dims;
     if (num_dims > kMaxStagedDims) return row;
-    for (int c = threadIdx.x; c < num_dims; c += blockDim.x) staged[c] = row[c];
+    CVOPS_NO_UNROLL for (int c = threadIdx.x; c < vectors() * kWidth; c += blockDim.x) staged[c] =
+        c < num_dims ? __ldg(row + c) : 0;
     __syncthreads();
     return staged;
+  }
+  // Returns the distance from the staged row to this thread's cached point.
+  __device__ __forceinline__ A cached_distance() const {
+    constexpr int kUnroll = 4;
+    const Vector *row = staged_row(), *point = cached_point();
+    A sum = 0;
+    const auto add = [&] {
+      const Vector a = *point, b = *row++;
+      for (int c = 0; c < kWidth; ++c) sum += squared(a.coords[c] - b.coords[c]);
+      point += blockDim.x;
+    };
+    int remaining = vectors();
+    CVOPS_NO_UNROLL for (; remaining >= kUnroll; remaining -= kUnroll) {
+      for (int i = 0; i < kUnroll; ++i) add();
+    }
+    CVOPS_NO_UNROLL for (; remaining > 0; --remaining) add();
+    return sum;
   }
   __device__ __forceinline__ A distance(const A* row, int64_t first_row, int64_t point) const {
     constexpr int kUnroll = 16;
@@ -78,7 +111,8 @@ struct MatrixDistances {
   int64_t count;
 
   size_t bytes_to_cache(int, int) const { return 0; }
-  __device__ void cache_point(int64_t, int64_t) {}
+  __device__ void cache_point(int64_t, int64_t) const {}
+  __device__ Scalar cached_distance() const { return 0; }
   __device__ Scalar initial_distance(int64_t, int64_t) const { return INFINITY; }
   __device__ const T* row_of(int64_t first_row, int sample) const {
     return distances + (first_row + sample) * count;
@@ -158,13 +192,19 @@ __global__ __launch_bounds__(1024) void fps_kernel(Source source, bool is_cached
     if (++iteration == job.num_samples) return;
     const auto* row = source.row_of(job.first_row, newest);
     Candidate<A> best;
-    for_each_point([&](unsigned i, A& min_distance) {
+    const auto update = [&](unsigned i, A& min_distance, A distance) {
       A least = min_distance;
-      if (const A distance = source.distance(row, job.first_row, i); distance < least)
-        min_distance = least = distance;
+      if (distance < least) min_distance = least = distance;
       const Candidate<A> candidate{Source::sortable_bits(least), job.tie_break.rank_of(i)};
       if (candidate.beats(best)) best = candidate;
-    });
+    };
+    if (!is_cached) {
+      for_each_point([&](unsigned i, A& min_distance) {
+        update(i, min_distance, source.distance(row, job.first_row, i));
+      });
+    } else if (first < source.count) {
+      update(first, in_registers[0], source.cached_distance());
+    }
     if (lane_id() == best.best_lane()) {
       distances[iteration % 2][threadIdx.x / kWarpSize] = best.distance;
       ranks[iteration % 2][threadIdx.x / kWarpSize] = best.rank;
