@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import runpy
 import shlex
@@ -69,7 +70,9 @@ def _version_flag() -> str:
     return f'-DCVOPS_INTERFACE_VERSION="{interface_version(BACKENDS)}"'
 
 
-def _c_interface(variant: str, cxx: Compiler) -> list[Unit]:
+def _c_interface(cxx: Compiler) -> list[Unit]:
+    """The boundary and the plans. Libraries that have the same compiler share these objects."""
+    variant = "common_" + hashlib.sha256(repr(cxx.command).encode()).hexdigest()[:8]
     return _units("common", variant, _compiling(cxx, "-O2"), _version_flag())
 
 
@@ -85,7 +88,7 @@ def cpu_libraries(cxx: Compiler) -> list[Binary]:
         own_name = [f"-Wl,-install_name,@rpath/{name}"] if cxx.system == "darwin" else []
         kernels = _units("cpu", isa, _compiling(cxx, *CPU_FLAGS, *flags))
         linker = _linking(cxx, *EXPORTS[cxx.system], *own_name)
-        libraries.append(Binary(f"cpu/{name}", kernels + _c_interface("common", cxx), linker))
+        libraries.append(Binary(f"cpu/{name}", kernels + _c_interface(cxx), linker))
     return libraries
 
 
@@ -119,7 +122,7 @@ def _cuda_library(toolkit: Toolkit, folder: str, flags: list[str], targets: list
     linker.append(f"-L{Path(toolkit.nvcc).parents[1] / 'lib'}")  # where PyPI's toolkit keeps it
     linker += _for_the_host_compiler([*EXPORTS["linux"], *words_in("LDFLAGS")])
     kernels = _units("cuda", folder, compiler, f'-DCVOPS_ARCHITECTURES="{" ".join(targets)}"')
-    units = kernels + _c_interface("cuda_common", toolkit.host)
+    units = kernels + _c_interface(toolkit.host)
     return Binary(f"{folder}/libcvops_cuda.so", units, linker)
 
 
@@ -141,11 +144,12 @@ def python_host(cxx: Compiler) -> Binary:
         # The loader merges exception types of the same name, but torch has another C++ library.
         flags += ["-Dpybind11=cvops_pybind11"]
         link_flags = ["-undefined", "dynamic_lookup"]
-        units = [unit for unit in _c_interface("common", cxx) if unit.source.stem == "private_new"]
+        units = [unit for unit in _c_interface(cxx) if unit.source.stem == "private_new"]
     elif cxx.system == "win32":
         abi = suffix.removeprefix(".cp").partition("-")[0]  # such as 312, or 314t without the GIL
         # Python's headers for Windows leave these to the compiler's command line.
         flags += ["-DMS_WIN64=", *(["-DPy_GIL_DISABLED=1"] if abi.endswith("t") else [])]
         libraries = [str(headers.parent / f"libs/python{abi}.lib")]
-    units += _units("bindings", f"host{suffix}", _compiling(cxx, *flags))
+    source = BACKENDS / "bindings/python.cpp"
+    units.append(Unit(f"objects/host{suffix}/python.o", source, _compiling(cxx, *flags)))
     return Binary(f"bindings/_host{suffix}", units, _linking(cxx, *link_flags), tuple(libraries))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from cvops.backends.bindings.interface import interface_version
 
@@ -21,6 +21,22 @@ REINSTALL = (
 )
 
 
+class PlannedOp(NamedTuple):
+    """An op that a library has a plan for.
+
+    Attributes:
+        place: its index among the library's ops.
+        parameters: the name of each argument and its type, such as "Tensor?" or "int[]".
+        outputs: their names.
+        is_private: whether it is for cvops' launchers alone.
+    """
+
+    place: int
+    parameters: list[tuple[str, str]]
+    outputs: list[str]
+    is_private: bool
+
+
 @dataclass(frozen=True)
 class Library:
     """A loaded kernel library.
@@ -28,12 +44,18 @@ class Library:
     Attributes:
         path: its file.
         constants: the values of its `CVOPS_CONSTANT` lines, by name.
+        ops: its ops, by name.
+        run: `run(op.place, threads, device, stream, arguments)` runs an op's plan, and returns its
+            output or a tuple of them. It returns `NotImplemented` if this library lacks float64
+            and the call needs it.
         launch: `launch(kernel, threads, device, stream, tensors, options)` runs a kernel, and
             returns its results. A call that does not fit the declaration raises `ValueError`.
     """
 
     path: Path
     constants: dict[str, Any]
+    ops: dict[str, PlannedOp]
+    run: Callable[[int, int, int, int, tuple[Any, ...]], Any]
     launch: Callable[[str, int, int, int, tuple[Any, ...], dict[str, Any]], tuple[int, ...]]
 
 
@@ -55,7 +77,8 @@ def load_library(path: Path) -> Library:
         raise ImportError(f"{cause}. To build it for this system, {REINSTALL}.") from error
     if library.interface_version() != _expected_version():
         raise ImportError(f"{path} is from another version of cvops. To rebuild it, {REINSTALL}.")
-    return Library(path, library.constants(), library.launch)
+    ops = {name: PlannedOp(place, *facts) for place, (name, *facts) in enumerate(library.ops())}
+    return Library(path, library.constants(), ops, library.run, library.launch)
 
 
 @cache

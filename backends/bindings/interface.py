@@ -6,12 +6,14 @@ import hashlib
 import re
 from pathlib import Path
 
-_DECLARATION = re.compile(r"^CVOPS_(?:KERNEL|OPTIONS|CHOICES)\(.*?\)(?: \{|;)", re.M | re.S)
+_DECLARATION = re.compile(
+    r"^CVOPS_(?:KERNEL|OP|PRIVATE_OP|OPTIONS|CHOICES)\(.*?\)(?: \{|;)", re.M | re.S
+)
 _HEADER = "include/cvops_kernels.h"
 
 
 def interface_version(backends: Path) -> str:
-    """A digest of the C header and of the kernels' declarations in that folder of sources.
+    """A digest of the C header and of the ops' and kernels' declarations in that folder of sources.
 
     It changes with any name or type that crosses the boundary, but not with a kernel's body.
     """

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
-#include <memory>
 #include <stdexcept>
 #include <vector>
 
@@ -98,6 +97,12 @@ class TensorReader {
       throw py::error_already_set();
   }
 
+  py::handle torch_dtype(DLDataType type) const {
+    return std::find_if(dtypes_.begin(), dtypes_.end(), [&](const auto& each) {
+      return each.second.code == type.code && each.second.bits == type.bits;
+    })->first;
+  }
+
   void* address_of(py::handle tensor) const {
     return PyLong_AsVoidPtr(call_method(tensor, data_ptr_).ptr());
   }
@@ -145,8 +150,8 @@ bool read_integer(PyObject* item, int64_t& integer) {
   return PyLong_Check(item) && !overflows;
 }
 
-void read_option(const char* kernel, py::handle name, py::handle value, CvopsOption& option) {
-  option.name = text_of(name), option.length = 1;
+void read_option(const char* kernel, const char* name, py::handle value, CvopsOption& option) {
+  option.name = name, option.length = 1;
   if (PyUnicode_Check(value.ptr())) {
     option.type = CVOPS_TEXT, option.value.text = text_of(value);
     return;
@@ -170,42 +175,161 @@ void read_option(const char* kernel, py::handle name, py::handle value, CvopsOpt
   }
 }
 
-// ---- Calling a kernel
+// ---- Calling a library
 
-// Tensors from torch's allocator, which live until the kernel returns.
-struct Scratch {
-  const TensorReader& reader;
-  py::handle like;  // gives them their device and dtype
-  size_t item_bytes;
-  DLDevice device;
-  std::vector<py::object> blocks;
-  std::vector<std::unique_ptr<DLManagedTensorVersioned, void (*)(DLManagedTensorVersioned*)>>
-      gpu_blocks;
-  std::exception_ptr failure;  // such as torch's OutOfMemoryError, which is raised as it is
+py::tuple tuple_of(const int64_t* items, int count) {
+  py::tuple tuple(count);
+  for (int i = 0; i < count; ++i) PyTuple_SET_ITEM(tuple.ptr(), i, PyLong_FromLongLong(items[i]));
+  return tuple;
+}
+
+// For torch.from_dlpack, which copies the shape and strides, and borrows the memory.
+py::capsule capsule_of(const DLTensor& view) {
+  const auto destroy = [](DLManagedTensor* managed) { delete managed; };
+  return py::capsule(new DLManagedTensor{view, nullptr, destroy}, "dltensor");
+}
+
+// The functions of callbacks.py, and what reads tensors.
+struct Torch {
+  explicit Torch(const py::module_& callbacks)
+      : reader(py::module_::import("torch")),
+        new_output(callbacks.attr("new_output")),
+        multiply(callbacks.attr("multiply")),
+        settings{callbacks.attr("allows_tf32"), callbacks.attr("is_deterministic")} {}
+
+  TensorReader reader;
+  py::object new_output, multiply, settings[2];  // the last in the order of CvopsSetting
+};
+
+// One call's arguments, and the callbacks that serve it with torch's tensors.
+class Call {
+ public:
+  explicit Call(const Torch& torch) : torch_(torch) {}
+
+  void add_tensor(py::handle tensor) {
+    const int i = tensor_count_++;
+    tensors_[i] = tensor.is_none() ? nullptr : &views_[i];
+    if (tensors_[i]) torch_.reader.read(tensor, views_[i]);
+    if (i == 0) first_ = tensor;
+  }
+
+  CvopsOption& add_option() { return options_[option_count_++]; }
+
+  // Returns false if the call must be repeated in the library that has float64.
+  bool make(CvopsCall* function, const char* name, int threads, int device, uintptr_t stream) {
+    const CvopsHost host{this,
+                         allocate,
+                         release,
+                         allocate_output,
+                         multiply,
+                         setting,
+                         openmp ? run_on_threads : nullptr,
+                         threads,
+                         device,
+                         reinterpret_cast<void*>(stream)};
+    CvopsStatus status;
+    {
+      const py::gil_scoped_release released;
+      status = function(name, &host, tensors_, tensor_count_, options_, option_count_, &outcome);
+    }
+    if (failure_) std::rethrow_exception(failure_);
+    if (status == CVOPS_INVALID_ARGUMENT) throw py::value_error(outcome.message);
+    if (status == CVOPS_OUT_OF_MEMORY) throw std::bad_alloc();
+    if (status == CVOPS_FAILED) throw std::runtime_error(outcome.message);
+    return status == CVOPS_OK;
+  }
+
+  CvopsOutcome outcome;
+  py::object outputs[CVOPS_MAX_OUTPUTS];
+
+ private:
+  // Scratch memory, which is held by one of the two.
+  struct Block {
+    DLManagedTensorVersioned* managed;
+    PyObject* tensor;
+  };
+
+  // Runs a callback's Python. Its exception, such as torch's OutOfMemoryError, is raised as it is
+  // once the library has returned.
+  template <typename Body>
+  static int with_python(void* user, const Body& body) {
+    Call& self = *static_cast<Call*>(user);
+    const py::gil_scoped_acquire gil;
+    try {
+      body(self);
+      return 0;
+    } catch (const std::exception&) {
+      self.failure_ = std::current_exception();
+      return -1;
+    }
+  }
 
   static void* allocate(void* user, size_t bytes) {
-    Scratch& self = *static_cast<Scratch*>(user);
+    Call& self = *static_cast<Call*>(user);
+    const DLTensor& first = *self.tensors_[0];
     // A GPU's small kernels wait for the host, so their scratch avoids Python. If that fails,
     // `new_empty` fails too, and raises torch's own error.
-    if (self.device.device_type == kDLCUDA && self.reader.allocate_by_dlpack) {
+    if (first.device.device_type == kDLCUDA && self.torch_.reader.allocate_by_dlpack) {
       int64_t size = bytes;
-      DLTensor prototype{nullptr, self.device, 1, {kDLUInt, 8, 1}, &size};
+      DLTensor prototype{nullptr, first.device, 1, {kDLUInt, 8, 1}, &size};
       DLManagedTensorVersioned* block;
       const auto ignore_error = [](void*, const char*, const char*) {};
-      if (self.reader.allocate_by_dlpack(&prototype, &block, nullptr, ignore_error) == 0) {
-        self.gpu_blocks.emplace_back(block, block->deleter);
+      if (self.torch_.reader.allocate_by_dlpack(&prototype, &block, nullptr, ignore_error) == 0) {
+        self.blocks_.push_back({block, nullptr});
         return static_cast<char*>(block->dl_tensor.data) + block->dl_tensor.byte_offset;
       }
     }
-    const py::gil_scoped_acquire gil;
-    try {
-      const size_t items = (bytes + self.item_bytes - 1) / self.item_bytes;
-      return self.reader.address_of(self.blocks.emplace_back(self.like.attr("new_empty")(items)));
-    } catch (const std::exception&) {
-      self.failure = std::current_exception();
-      return nullptr;
-    }
+    void* address = nullptr;
+    with_python(user, [&](Call& self) {
+      const size_t item_bytes = first.dtype.bits / 8;
+      py::object block = self.first_.attr("new_empty")((bytes + item_bytes - 1) / item_bytes);
+      address = self.torch_.reader.address_of(block);
+      self.blocks_.push_back({nullptr, block.release().ptr()});
+    });
+    return address;
   }
+
+  static void release(void* user, void*) {
+    Call& self = *static_cast<Call*>(user);
+    const Block block = self.blocks_.back();
+    self.blocks_.pop_back();
+    if (block.managed) return block.managed->deleter(block.managed);
+    with_python(user, [&](Call&) { Py_DECREF(block.tensor); });
+  }
+
+  // DLPack's allocator would be quicker, but a tensor from it cannot be resized, and ignores
+  // `record_stream`.
+  static int allocate_output(void* user, int32_t index, DLTensor* output) {
+    return with_python(user, [&](Call& self) {
+      const TensorReader& reader = self.torch_.reader;
+      self.outputs[index] =
+          self.torch_.new_output(self.first_, tuple_of(output->shape, output->ndim),
+                                 reader.torch_dtype(output->dtype), output->strides != nullptr);
+      output->data = reader.address_of(self.outputs[index]);
+    });
+  }
+
+  static int multiply(void* user, const DLTensor* left, const DLTensor* right,
+                      const DLTensor* product) {
+    return with_python(user, [&](Call& self) {
+      self.torch_.multiply(capsule_of(*left), capsule_of(*right), capsule_of(*product));
+    });
+  }
+
+  static int setting(void* user, CvopsSetting setting) {
+    bool is_on = false;
+    with_python(user, [&](Call& self) { is_on = self.torch_.settings[setting]().cast<bool>(); });
+    return is_on;
+  }
+
+  const Torch& torch_;
+  py::handle first_;  // gives new tensors their device
+  View views_[CVOPS_MAX_TENSORS];
+  const DLTensor* tensors_[CVOPS_MAX_TENSORS];
+  CvopsOption options_[CVOPS_MAX_OPTIONS];
+  int tensor_count_ = 0, option_count_ = 0;
+  std::vector<Block> blocks_;
+  std::exception_ptr failure_;
 };
 
 class Library {
@@ -213,7 +337,7 @@ class Library {
   // `entry` is the address of a loaded library's cvops_library().
   explicit Library(uintptr_t entry)
       : library_(reinterpret_cast<decltype(&cvops_library)>(entry)()),
-        reader_(py::module_::import("torch")) {}
+        torch_(py::module_::import("cvops.backends.bindings.callbacks")) {}
 
   const char* interface_version() const { return library_->interface_version; }
 
@@ -226,53 +350,73 @@ class Library {
     return all;
   }
 
+  // Returns (name, [(name, type), ...], output names, is_private) for each op, with torch's types.
+  py::list ops() const {
+    constexpr const char* kTypes[] = {"bool", "int", "float", "str"};
+    py::list all;
+    for (const CvopsOp* op = library_->ops; op < library_->ops + library_->op_count; ++op) {
+      py::list parameters, outputs;
+      for (int i = 0; i < op->parameter_count; ++i) {
+        const CvopsParameter& each = op->parameters[i];
+        const std::string type = each.is_tensor ? "Tensor" : kTypes[each.type];
+        parameters.append(py::make_tuple(each.name, type + (each.is_list       ? "[]"
+                                                            : each.is_optional ? "?"
+                                                                               : "")));
+      }
+      for (int i = 0; i < op->output_count; ++i) outputs.append(op->output_names[i]);
+      all.append(py::make_tuple(op->name, parameters, outputs, bool(op->is_private)));
+    }
+    return all;
+  }
+
+  py::object run(int index, int threads, int device, uintptr_t stream,
+                 const py::tuple& arguments) const {
+    if (index < 0 || index >= library_->op_count) throw py::index_error();
+    const CvopsOp& op = library_->ops[index];
+    if (int(arguments.size()) != op.parameter_count) {
+      throw py::value_error(py::str("{}: got {} arguments; expected {}")
+                                .format(op.name, arguments.size(), op.parameter_count));
+    }
+    Call call(torch_);
+    const CvopsParameter* parameter = op.parameters;
+    for (const py::handle argument : arguments) {
+      if (parameter->is_tensor) {
+        call.add_tensor(argument);
+      } else if (parameter->is_optional && argument.is_none()) {
+        call.add_option() = {parameter->name, parameter->type, 0};
+      } else {
+        read_option(op.name, parameter->name, argument, call.add_option());
+      }
+      ++parameter;
+    }
+    if (!call.make(library_->run, op.name, threads, device, stream))
+      return py::reinterpret_borrow<py::object>(Py_NotImplemented);
+    const auto output = [&](int i) {
+      return call.outputs[i] ? std::move(call.outputs[i]) : py::object(py::none());
+    };
+    if (op.output_count == 1) return output(0);
+    py::tuple outputs(op.output_count);
+    for (int i = 0; i < op.output_count; ++i) outputs[i] = output(i);
+    return outputs;
+  }
+
   py::tuple launch(const py::str& name, int threads, int device, uintptr_t stream,
                    const py::tuple& tensors, const py::dict& keywords) const {
     const char* kernel = text_of(name);
     if (tensors.size() > CVOPS_MAX_TENSORS || keywords.size() > CVOPS_MAX_OPTIONS)
       throw py::value_error(py::str("{}: got too many tensors or options").format(name));
-    View views[CVOPS_MAX_TENSORS];
-    const DLTensor* given[CVOPS_MAX_TENSORS] = {};
-    int tensor_count = 0, option_count = 0;
-    for (const py::handle tensor : tensors) {
-      const int i = tensor_count++;
-      if (!tensor.is_none()) reader_.read(tensor, views[i]), given[i] = &views[i];
-    }
-    CvopsOption options[CVOPS_MAX_OPTIONS];
+    Call call(torch_);
+    for (const py::handle tensor : tensors) call.add_tensor(tensor);
     for (const auto [key, value] : keywords)
-      read_option(kernel, key, value, options[option_count++]);
-
-    Scratch scratch{reader_};
-    if (given[0]) {
-      scratch.like = *tensors.begin(), scratch.item_bytes = given[0]->dtype.bits / 8;
-      scratch.device = given[0]->device;
-    }
-    const CvopsHost host{&scratch,
-                         Scratch::allocate,
-                         openmp ? run_on_threads : nullptr,
-                         threads,
-                         device,
-                         reinterpret_cast<void*>(stream)};
-    CvopsOutcome outcome;
-    CvopsStatus status;
-    {
-      const py::gil_scoped_release released;
-      status =
-          library_->launch(kernel, &host, given, tensor_count, options, option_count, &outcome);
-    }
-
-    if (scratch.failure) std::rethrow_exception(scratch.failure);
-    if (status == CVOPS_INVALID_ARGUMENT) throw py::value_error(outcome.message);
-    if (status == CVOPS_OUT_OF_MEMORY) throw std::bad_alloc();
-    if (status != CVOPS_OK) throw std::runtime_error(outcome.message);
-    py::tuple results(outcome.result_count);
-    for (int i = 0; i < outcome.result_count; ++i) results[i] = outcome.results[i];
-    return results;
+      read_option(kernel, text_of(key), value, call.add_option());
+    if (!call.make(library_->launch, kernel, threads, device, stream))
+      throw py::value_error(call.outcome.message);
+    return tuple_of(call.outcome.results, call.outcome.result_count);
   }
 
  private:
   const CvopsLibrary* library_;
-  TensorReader reader_;
+  Torch torch_;
 };
 
 }  // namespace
@@ -287,5 +431,7 @@ PYBIND11_MODULE(_host, module, py::mod_gil_not_used()) {
       .def(py::init<uintptr_t>())
       .def("interface_version", &Library::interface_version)
       .def("constants", &Library::constants)
+      .def("ops", &Library::ops)
+      .def("run", &Library::run)
       .def("launch", &Library::launch);
 }

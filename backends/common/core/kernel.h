@@ -5,8 +5,9 @@
 //     ...
 //   }
 //
-// That defines the function `scale`, which Python calls as
-// launch("scale", input, gain, output, power=2). Hosts pass tensors by position and options by
+// That defines the function `scale`. A plan (plan.h) calls it as
+// plan.launch("scale", {input, gain, output}, {{"power", 2}}), and Python as
+// launch("scale", input, gain, output, power=2). Callers pass tensors by position and options by
 // name, and every call is checked against the declaration before the function runs. The macro keeps
 // the parameters as text, which is how their names are known.
 //
@@ -42,25 +43,27 @@ bool export_kernel(const Kernel& kernel);
 bool export_constant(const char* name, int64_t value);
 bool export_constant(const char* name, const char* text);
 
-// Each backend defines these two: where its tensors live, and its way to call a kernel.
+// Each backend defines these: where its tensors live, whether it computes in float64, and its way
+// to call a kernel.
 DLDeviceType device_type();
+bool has_float64();
 void run(const Kernel& kernel, const Context& context, const Value* values);
 
-template <auto Function, typename... Parameters, size_t... I>
-void call_with_values(const Context& context, const Value* values, std::index_sequence<I...>) {
+template <auto Function, typename First, typename... Parameters, size_t... I>
+void call_with_values(const First& context, const Value* values, std::index_sequence<I...>) {
   int starts[sizeof...(I) + 1] = {};
   ((starts[I + 1] = starts[I] + ParameterTraits<Parameters>::kValues), ...);
   Function(context, ParameterTraits<Parameters>::read(values + starts[I])...);
 }
 
-template <auto Function, typename... Parameters>
-Kernel describe(const char* name, const char* declaration,
-                void (*)(const Context&, Parameters...)) {
+// `First` is Context for a kernel, and Plan for an op.
+template <auto Function, typename First, typename... Parameters>
+Kernel describe(const char* name, const char* declaration, void (*)(const First&, Parameters...)) {
   return {name, declaration, [](Signature& signature) {
     (ParameterTraits<Parameters>::declare(signature), ...);
   }, [](const Context& context, const Value* values) {
-    call_with_values<Function, Parameters...>(context, values,
-                                              std::index_sequence_for<Parameters...>{});
+    call_with_values<Function, First, Parameters...>(static_cast<const First&>(context), values,
+                                                     std::index_sequence_for<Parameters...>{});
   }};
 }
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, float32, float64, get_num_threads
 
 from cvops.backends import cpu, cuda
+from cvops.backends.bindings import callbacks
 from cvops.registry.tensors import in_format
 from cvops.registry.torch_internals import current_raw_stream
 
@@ -17,6 +18,26 @@ def register(op: str, *kernels: Any, **named_kernels: Any) -> None:
     """Registers the same launchers with the CPU and the CUDA backend. See `Backend.register`."""
     for package in cpu, cuda:
         package.backend.register(op, *kernels, **named_kernels)
+
+
+def planned(op: str, is_brief: Callable[..., bool] | None = None) -> Callable[..., Any]:
+    """Returns a function that runs the op's plan (plan.h) on its first tensor's device.
+
+    `is_brief(*args)` is asked on the CPU, and means what it does for `launch_packed`.
+    """
+
+    def run(*args: Any) -> Any:
+        first = args[0]
+        if first.is_cuda:
+            library, device = cuda.library(), first.get_device()
+            return library.run(library.ops[op].place, 1, device, current_raw_stream(device), args)
+        library = cpu.library_for_brief_calls() if is_brief and is_brief(*args) else cpu.library()
+        # The CPU's libraries list the same ops in the same order.
+        call = library.ops[op].place, get_num_threads(), 0, 0, args
+        outputs = library.run(*call)
+        return cpu.library_for("baseline").run(*call) if outputs is NotImplemented else outputs
+
+    return run
 
 
 def launch(kernel: str, *tensors: Any, **options: Any) -> tuple[int, ...]:
@@ -55,12 +76,7 @@ def working_dtype(features: Tensor) -> torch.dtype:
 
 def allows_tf32(features: Tensor) -> bool:
     """Whether torch's setting for matrix products lets a CUDA kernel round these to TF32."""
-    if features.dtype is not float32:
-        return False
-    # From torch 2.9, reading `allow_tf32` raises once `fp32_precision` has been set.
-    settings = torch.backends.cuda.matmul
-    precision = getattr(settings, "fp32_precision", None)
-    return settings.allow_tf32 if precision is None else precision == "tf32"
+    return features.dtype is float32 and callbacks.allows_tf32()
 
 
 def as_dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -37,7 +37,7 @@ struct Arg : Tensor {};
 template <Dtypes Accepted, int... Ranks>
 struct OptionalArg : Tensor {};
 
-// ---- Options, besides bool, int64_t, double and the enums of CVOPS_CHOICES
+// ---- Options, besides bool, int64_t, double, const char* and the enums of CVOPS_CHOICES
 
 template <typename Item, int Shortest, int Longest>
 struct List {
@@ -52,17 +52,25 @@ struct List {
 
 template <int Shortest, int Longest = Shortest>
 using IntList = List<int64_t, Shortest, Longest>;
-template <int Length>
-using FloatList = List<double, Length, Length>;
+template <int Shortest, int Longest = Shortest>
+using FloatList = List<double, Shortest, Longest>;
+
+struct OptionalFloat {
+  bool is_given;
+  double value;
+
+  double value_or(double otherwise) const { return is_given ? value : otherwise; }
+};
 
 // ---- What the boundary knows of a parameter
 
 struct Parameter {
-  enum class Kind { tensor, flag, integers, numbers, choice, result };
+  enum class Kind { tensor, flag, integers, numbers, text, result };
   Kind kind;
   unsigned lengths = 1 << 1;  // a bit for each accepted rank of a tensor, or length of an option
   Dtypes dtypes = 0;
   bool is_optional = false;
+  bool is_list = false;
   const char* choices = nullptr;  // separated by commas
 };
 
@@ -107,11 +115,11 @@ template <typename T, typename = void>
 struct ParameterTraits;
 
 template <Parameter::Kind Kind, unsigned Lengths = 1 << 1, Dtypes Accepted = 0,
-          bool IsOptional = false>
+          bool IsOptional = false, bool IsList = false>
 struct SingleParameter {
   static constexpr int kValues = 1;
   static void declare(Signature& signature) {
-    add_parameter(signature, {Kind, Lengths, Accepted, IsOptional});
+    add_parameter(signature, {Kind, Lengths, Accepted, IsOptional, IsList});
   }
 };
 
@@ -153,7 +161,7 @@ struct ParameterTraits<T, std::enable_if_t<std::is_same_v<T, int64_t> || std::is
 
 template <typename Item, int Shortest, int Longest>
 struct ParameterTraits<List<Item, Shortest, Longest>>
-    : SingleParameter<kListKind<Item>, (2u << Longest) - (1u << Shortest)> {
+    : SingleParameter<kListKind<Item>, (2u << Longest) - (1u << Shortest), 0, false, true> {
   static_assert(Longest <= CVOPS_MAX_LIST_LENGTH);
   static List<Item, Shortest, Longest> read(const Value* value) {
     List<Item, Shortest, Longest> list{{}, value->option->length};
@@ -162,11 +170,24 @@ struct ParameterTraits<List<Item, Shortest, Longest>>
   }
 };
 
+template <>
+struct ParameterTraits<OptionalFloat> : SingleParameter<Parameter::Kind::numbers, 0b11, 0, true> {
+  static OptionalFloat read(const Value* value) {
+    const bool is_given = value->option->length;
+    return {is_given, is_given ? item_of<double>(*value->option, 0) : 0};
+  }
+};
+
+template <>
+struct ParameterTraits<const char*> : SingleParameter<Parameter::Kind::text> {
+  static const char* read(const Value* value) { return value->option->value.text; }
+};
+
 template <typename Enum>
 struct ParameterTraits<Enum, std::enable_if_t<std::is_enum_v<Enum>>> {
   static constexpr int kValues = 1;
   static void declare(Signature& signature) {
-    add_parameter(signature, {Parameter::Kind::choice, 1 << 1, 0, false, choices_of(Enum{})});
+    add_parameter(signature, {Parameter::Kind::text, 1 << 1, 0, false, false, choices_of(Enum{})});
   }
   static Enum read(const Value* value) { return Enum(value->choice); }
 };

@@ -57,7 +57,28 @@ bool is_on(DLDevice given, int device) {
          (given.device_type == kDLCUDA && given.device_id == device);
 }
 
+CvopsOptionType option_type(Kind kind) {
+  return kind == Kind::flag       ? CVOPS_FLAG
+         : kind == Kind::integers ? CVOPS_INTEGERS
+         : kind == Kind::numbers  ? CVOPS_NUMBERS
+                                  : CVOPS_TEXT;
+}
+
 }  // namespace
+
+const char* name_of(Dtype dtype) { return kDtypes[int(dtype)].name; }
+
+DLTensor as_dlpack(const Tensor& tensor, int device) {
+  const DLDataType dtype{uint8_t(kDtypes[int(tensor.dtype)].code),
+                         uint8_t(8 * size_of(tensor.dtype)), 1};
+  return {tensor.address,
+          {device_type(), device},
+          tensor.dims,
+          dtype,
+          const_cast<int64_t*>(tensor.sizes),
+          const_cast<int64_t*>(tensor.strides),
+          0};
+}
 
 // ---- Declaring
 
@@ -86,6 +107,17 @@ void add_parameter(Signature& signature, const Parameter& parameter) {
 void expand_group(Signature& signature, const char* members) {
   take_name(signature.unread_names_);  // the group's own name means nothing to a host
   signature.unread_members_ = members;
+}
+
+std::vector<CvopsParameter> Signature::parameters() const {
+  std::vector<CvopsParameter> all(tensors_.size() + options_.size());
+  for (const auto* list : {&tensors_, &options_}) {
+    for (const Named& each : *list) {
+      all.at(each.place) = {each.name.c_str(), each.kind == Kind::tensor, each.is_optional,
+                            option_type(each.kind), each.is_list};
+    }
+  }
+  return all;
 }
 
 // ---- Checking a call
@@ -142,10 +174,15 @@ Tensor Signature::read_tensor(const Named& parameter, const DLTensor& given, Dty
     tensor.sizes[axis] = given.shape[axis];
     // Before DLPack 1.2, a contiguous tensor need have no strides.
     tensor.strides[axis] = given.strides ? given.strides[axis] : elements;
-    elements *= given.shape[axis];
+    if (tensor.sizes[axis] < 0 || (tensor.strides[axis] < 0 && tensor.sizes[axis] > 1))
+      refuse(parameter.name + " has a negative size or stride; expected none");
+    if (__builtin_mul_overflow(elements, given.shape[axis], &elements))
+      refuse(parameter.name + " has more than 2^63 elements");
   }
   // Kernels take a null address to mean that there is nothing to read.
   if (elements > 0) tensor.address = static_cast<char*>(given.data) + given.byte_offset;
+  if (reinterpret_cast<uintptr_t>(tensor.address) & (size_of(tensor.dtype) - 1))
+    refuse(parameter.name + " is not aligned to the size of its elements");
   return tensor;
 }
 
@@ -169,10 +206,7 @@ void Signature::bind_options(const CvopsOption* options, int count, Arguments& a
 
 Value Signature::read_option(const Named& parameter, const CvopsOption& option) const {
   constexpr const char* kTypes[] = {"a flag", "an integer", "a number", "text"};
-  const CvopsOptionType expected = parameter.kind == Kind::flag       ? CVOPS_FLAG
-                                   : parameter.kind == Kind::integers ? CVOPS_INTEGERS
-                                   : parameter.kind == Kind::numbers  ? CVOPS_NUMBERS
-                                                                      : CVOPS_TEXT;
+  const CvopsOptionType expected = option_type(parameter.kind);
   if (option.type != expected && !(option.type == CVOPS_INTEGERS && expected == CVOPS_NUMBERS)) {
     const char* given = size_t(option.type) < std::size(kTypes) ? kTypes[option.type] : "unknown";
     refuse(parameter.name + " is " + given + "; expected " + kTypes[expected]);

@@ -14,11 +14,18 @@ struct Arguments {
   Value values[CVOPS_MAX_TENSORS + CVOPS_MAX_OPTIONS + CVOPS_MAX_RESULTS];  // in declared order
 };
 
+const char* name_of(Dtype dtype);
+// The result points into the tensor's sizes and strides.
+DLTensor as_dlpack(const Tensor& tensor, int device);
+
 class Signature {
  public:
   explicit Signature(const Kernel& kernel);
 
   const Kernel& kernel() const { return kernel_; }
+
+  // Returns the tensors and options in their declared order. Their names point into this object.
+  std::vector<CvopsParameter> parameters() const;
 
   // Each of these fills its part of `arguments`, or rejects the call with the parameter's name.
   void bind_tensors(const DLTensor* const* tensors, int count, int device,

@@ -33,6 +33,8 @@ namespace cvops {
 // raises as ValueError. `fail` reports CVOPS_FAILED, which Python raises as RuntimeError.
 [[noreturn]] void reject(const char* message);
 [[noreturn]] void fail(const char* message);
+// Reports CVOPS_NEEDS_FLOAT64, for a library that was built without it.
+[[noreturn]] void ask_for_float64();
 
 #ifdef __CUDACC__
 using Half = __half;
@@ -117,7 +119,7 @@ template <typename Body>
 void dispatch_working_type(Dtype dtype, Body&& body) {
   if (dtype != Dtype::float64) return body(float{});
   if constexpr (kHasFloat64) return body(double{});
-  reject("this library has no float64 kernels");
+  ask_for_float64();
 }
 
 // Selects the dtype's own C++ type, when its working type A is already known.

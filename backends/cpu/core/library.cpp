@@ -48,6 +48,7 @@ CVOPS_CONSTANT(compiler, "GCC " __VERSION__);
 }  // namespace
 
 DLDeviceType device_type() { return kDLCPU; }
+bool has_float64() { return kHasFloat64; }
 
 void run(const Kernel& kernel, const Context& context, const Value* values) {
   kernel.call(context, values);

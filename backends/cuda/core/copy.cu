@@ -1,6 +1,11 @@
-// The kernels behind copy.h: a tiled transpose, and a conversion from float32 to 16 bits.
+// The kernels behind copy.h: a tiled transpose, and a conversion from float32 to 16 bits. The
+// plans' copy between any strides and dtypes is here too.
 
 #include "cuda/core/copy.h"
+
+#include <algorithm>
+
+#include "cuda/core/divisor.cuh"
 #include "cuda/core/streaming.cuh"
 
 namespace cvops::cuda {
@@ -83,6 +88,92 @@ __global__ __launch_bounds__(kThreads) void narrow_packs(const float* source, T*
   }
 }
 
+// A copy of fewer than 2^31 elements, with the innermost axis first.
+struct StridedCopy {
+  const void* source;
+  void* target;
+  Dtype from, to;
+  int dims;
+  unsigned count;
+  FastDivisor sizes[Tensor::kMaxDims];
+  int64_t source_strides[Tensor::kMaxDims], target_strides[Tensor::kMaxDims];
+};
+
+// Each thread of a strided copy has this many loads in flight.
+constexpr int kCopies = 4;
+
+__device__ inline uint64_t load_bits(const void* data, int size, int64_t i) {
+  if (size == 4) return static_cast<const uint32_t*>(data)[i];
+  if (size == 2) return static_cast<const uint16_t*>(data)[i];
+  return size == 8 ? static_cast<const uint64_t*>(data)[i] : static_cast<const uint8_t*>(data)[i];
+}
+
+__device__ inline void store_bits(void* data, int size, int64_t i, uint64_t bits) {
+  if (size == 8) static_cast<uint64_t*>(data)[i] = bits;
+  if (size == 4) static_cast<uint32_t*>(data)[i] = bits;
+  if (size == 2) static_cast<uint16_t*>(data)[i] = bits;
+  if (size == 1) static_cast<uint8_t*>(data)[i] = bits;
+}
+
+template <typename Value>
+__device__ inline uint64_t bits_as(Value value, Dtype dtype) {
+  if (dtype == Dtype::float32) return __float_as_uint(float(value));
+  if (dtype == Dtype::float16) return __half_as_ushort(Half(float(value)));
+  if (dtype == Dtype::bfloat16) return __bfloat16_as_ushort(BFloat16(float(value)));
+  if (dtype == Dtype::float64) return __double_as_longlong(double(value));
+  return dtype == Dtype::boolean ? value != 0 : int64_t(value);
+}
+
+// The dtypes are tested at run time, since a copy waits for memory anyway.
+__device__ inline uint64_t converted(uint64_t bits, Dtype from, Dtype to) {
+  if (from == Dtype::float64) return bits_as(__longlong_as_double(bits), to);
+  if (from == Dtype::float32 || from == Dtype::float16 || from == Dtype::bfloat16) {
+    const float half = __half2float(__ushort_as_half(bits));
+    const float other = __uint_as_float(from == Dtype::float32 ? bits : bits << 16);
+    return bits_as(from == Dtype::float16 ? half : other, to);
+  }
+  const int unused = from == Dtype::uint8 ? 0 : 64 - 8 * size_of(from);
+  return bits_as(int64_t(bits << unused) >> unused, to);
+}
+
+__global__ __launch_bounds__(kThreads) void copy_elements(const __grid_constant__ StridedCopy c) {
+  const unsigned first = blockIdx.x * kThreads * kCopies + threadIdx.x;
+  uint64_t bits[kCopies];
+  int64_t targets[kCopies];
+#pragma unroll
+  for (int i = 0; i < kCopies; ++i) {
+    unsigned rest = min(first + i * kThreads, c.count - 1);
+    int64_t source = 0, target = 0;
+    CVOPS_NO_UNROLL for (int axis = 0; axis < c.dims; rest = rest / c.sizes[axis++]) {
+      const unsigned index = rest % c.sizes[axis];
+      source += index * c.source_strides[axis], target += index * c.target_strides[axis];
+    }
+    bits[i] = load_bits(c.source, size_of(c.from), source), targets[i] = target;
+  }
+#pragma unroll
+  for (int i = 0; i < kCopies; ++i) {
+    if (first + i * kThreads >= c.count) return;
+    store_bits(c.target, size_of(c.to), targets[i],
+               c.from == c.to ? bits[i] : converted(bits[i], c.from, c.to));
+  }
+}
+
+void copy_any(const Context& context, const Tensor& source, const Tensor& target) {
+  if (target.numel() > INT_MAX) {
+    const int axis = std::max_element(target.sizes, target.sizes + target.dims) - target.sizes;
+    const int64_t half = target.sizes[axis] / 2, rest = target.sizes[axis] - half;
+    copy_any(context, source.narrow(axis, 0, half), target.narrow(axis, 0, half));
+    return copy_any(context, source.narrow(axis, half, rest), target.narrow(axis, half, rest));
+  }
+  StridedCopy c{source.address, target.address, source.dtype,
+                target.dtype,   target.dims,    unsigned(target.numel())};
+  for (int place = 0, axis = c.dims - 1; axis >= 0; ++place, --axis) {
+    c.sizes[place] = FastDivisor(target.sizes[axis]);
+    c.source_strides[place] = source.strides[axis], c.target_strides[place] = target.strides[axis];
+  }
+  launch(context, copy_elements, {ceil_div<int64_t>(c.count, kThreads * kCopies), kThreads}, c);
+}
+
 }  // namespace
 
 void transpose(const Context& context, const Tensor& source, const Tensor& target,
@@ -130,6 +221,25 @@ namespace {
 // columns, rows). The last axis of each is contiguous.
 CVOPS_KERNEL(transposed, const Context& context, Arg<kFloat, 3> source, Arg<kSame, 3> target) {
   transpose(context, source, target);
+}
+
+// Copies between tensors of one shape, with at least one axis and one element. Plan::copy has
+// ordered and merged the axes.
+CVOPS_KERNEL(copy_strided, const Context& context, Arg<kAnyDtype> source, Arg<kAnyDtype> target) {
+  const bool is_flat = target.dims == 1 && source.strides[0] == 1 && target.strides[0] == 1;
+  if (is_flat && source.dtype == target.dtype) {
+    return check(cudaMemcpyAsync(target.address, source.address, target.bytes(),
+                                 cudaMemcpyDeviceToDevice, stream_of(context)));
+  }
+  const bool narrows = source.dtype == Dtype::float32 &&
+                       (target.dtype == Dtype::float16 || target.dtype == Dtype::bfloat16);
+  if (is_flat && narrows && reinterpret_cast<uintptr_t>(source.address) % kMaxLoadBytes == 0)
+    return convert_to_16_bits(context, source, target);
+  copy_any(context, source, target);
+}
+
+CVOPS_KERNEL(set_bytes, const Context& context, Arg<kUint8, 1> bytes, int64_t byte) {
+  fill_bytes(context, bytes, byte);
 }
 }  // namespace
 

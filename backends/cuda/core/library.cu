@@ -193,6 +193,7 @@ CVOPS_CONSTANT(imitated_partition, int64_t(imitation::partition_blocks));
 }  // namespace cuda
 
 DLDeviceType device_type() { return kDLCUDA; }
+bool has_float64() { return kHasFloat64; }
 
 void run(const Kernel& kernel, const Context& context, const Value* values) {
   const cuda::DeviceGuard guard(context.device);
