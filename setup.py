@@ -1,4 +1,4 @@
-"""Builds the kernel libraries from every source under backends/, and Python's host of them.
+"""Builds the kernel libraries from every source under backends/, and their hosts.
 
 They include no torch header, so building needs no torch. See docs/install.md for the options.
 """
@@ -33,6 +33,7 @@ def build_binaries() -> dict[str, Path]:
         print("cvops: found no C++ compiler or no Python.h; installing the Python backend alone")
         return {}
     wanted = [*binaries.cpu_libraries(compiler), binaries.python_host(compiler)]
+    wanted += binaries.runtime_hosts(compiler)
     compilers = [compiler.command]
     if toolkit:
         wanted.insert(0, binaries.cuda_library(toolkit))

@@ -8,6 +8,7 @@ from cvops._paths import lazy_submodules as _lazy_submodules
 
 if not _needs_no_ops():
     import cvops.backends  # noqa: F401 (adds the built-in backends)
+    from cvops._libraries import library_path
     from cvops.ops.attention.dcnv3 import DCNv3, dcnv3
     from cvops.ops.attention.dcnv4 import DCNv4, dcnv4
     from cvops.ops.attention.deformable_aggregation import deformable_aggregation
@@ -306,6 +307,7 @@ __all__ = [
     "get_compiling_cuda_version",
     "grouping_operation",
     "knn",
+    "library_path",
     "masked_conv2d",
     "min_area_polygons",
     "modulated_deform_conv2d",

@@ -29,6 +29,10 @@ from cvops.registry.torch_internals import (
 
 library = torch.library.Library("cvops", "FRAGMENT")
 
+_ALL_DEVICES = ("CompositeExplicitAutograd",)
+# bindings/torch.cpp takes the key above. These come before it, and cover the same devices.
+_AHEAD_OF_LIBTORCH_HOST = "CompositeExplicitAutogradNonFunctional", "XLA", "Lazy"
+
 
 def define(schema: str) -> Any:
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -38,14 +42,20 @@ def define(schema: str) -> Any:
 class Opaque:
     def __init__(self, op: Declaration, public_operator: Any) -> None:
         self._op = op
-        self.forward_operator = define(
-            f"_{op.name}_forward({op.arguments}, str backend) -> {op.returns}"
-        )
-        self._implement(self.forward_operator, self._run_forward, self._fake_forward)
+        self.forward_operator = self._define_forward()
         self.backward_operator: Any = self._define_backward() if op.differentiable else None
         self.flop_formulas = FlopFormulas(
             op, public_operator, self.forward_operator, self.backward_operator
         )
+
+    def _define_forward(self) -> Any:
+        op, name, keys = self._op, f"_{self._op.name}_forward", _ALL_DEVICES
+        if hasattr(torch.ops.cvops, name):  # The library for libtorch was loaded first.
+            operator, keys = getattr(torch.ops.cvops, name).default, _AHEAD_OF_LIBTORCH_HOST
+        else:
+            operator = define(f"{name}({op.arguments}, str backend) -> {op.returns}")
+        self._implement(operator, self._run_forward, self._fake_forward, keys)
+        return operator
 
     def _define_backward(self) -> Any:
         op = self._op
@@ -56,13 +66,16 @@ class Opaque:
             f"_{op.name}_backward({', '.join([*grads, op.arguments, *saved])}, bool[] needs, "
             f"str backend) -> ({', '.join(['Tensor'] * len(op.differentiable))})"
         )
-        self._implement(operator, self._run_backward, self._fake_backward)
+        self._implement(operator, self._run_backward, self._fake_backward, _ALL_DEVICES)
         return operator
 
-    def _implement(self, operator: Any, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    def _implement(
+        self, operator: Any, real: Callable[..., Any], fake: Callable[..., Any], keys: Sequence[str]
+    ) -> None:
         if ON_PUBLIC_ROUTE and self._op.differentiable:
             real, fake = self._refusing_forward_mode(real), self._refusing_forward_mode(fake)
-        library.impl(operator, real, "CompositeExplicitAutograd")
+        for key in keys:
+            library.impl(operator, real, key)
         torch.library.register_fake(operator, fake, lib=library)
 
     def _refusing_forward_mode(self, kernel: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""What is built, and with which flags: the kernel libraries, and Python's host of them."""
+"""What is built, and with which flags: the kernel libraries, and their hosts."""
 
 from __future__ import annotations
 
@@ -76,6 +76,13 @@ def _c_interface(cxx: Compiler) -> list[Unit]:
     return _units("common", variant, _compiling(cxx, "-O2"), _version_flag())
 
 
+def _library_name(stem: str, cxx: Compiler) -> tuple[str, list[str]]:
+    """Returns the name of a library's file, and the linker's flags for it."""
+    name = f"libcvops_{stem}{'.dll' if cxx.system == 'win32' else '.so'}"
+    # On macOS, a program that links the library would otherwise seek it in the build folder.
+    return name, [f"-Wl,-install_name,@rpath/{name}"] if cxx.system == "darwin" else []
+
+
 def cpu_libraries(cxx: Compiler) -> list[Binary]:
     """One library an instruction set: the linker can then never mix their inline functions."""
     # On Arm, GCC's first scheduling pass hoists loads until the accumulators spill.
@@ -83,9 +90,7 @@ def cpu_libraries(cxx: Compiler) -> list[Binary]:
     variants = X86_VARIANTS if cxx.is_for_x86 else {"baseline": arm_flags}
     libraries = []
     for isa, flags in variants.items():
-        name = f"libcvops_{isa}{'.dll' if cxx.system == 'win32' else '.so'}"
-        # On macOS, a program that links the library would otherwise seek it in the build folder.
-        own_name = [f"-Wl,-install_name,@rpath/{name}"] if cxx.system == "darwin" else []
+        name, own_name = _library_name(isa, cxx)
         kernels = _units("cpu", isa, _compiling(cxx, *CPU_FLAGS, *flags))
         linker = _linking(cxx, *EXPORTS[cxx.system], *own_name)
         libraries.append(Binary(f"cpu/{name}", kernels + _c_interface(cxx), linker))
@@ -126,6 +131,27 @@ def _cuda_library(toolkit: Toolkit, folder: str, flags: list[str], targets: list
     return Binary(f"{folder}/libcvops_cuda.so", units, linker)
 
 
+def _host_units(cxx: Compiler, folder: str, stems: list[str], *flags: str) -> list[Unit]:
+    compiler = _compiling(cxx, *flags, _version_flag())
+    units = [
+        Unit(f"objects/{folder}/{x}.o", BACKENDS / f"bindings/{x}.cpp", compiler) for x in stems
+    ]
+    if cxx.system == "darwin":
+        units += [unit for unit in _c_interface(cxx) if unit.source.stem == "private_new"]
+    return units
+
+
+def runtime_hosts(cxx: Compiler) -> list[Binary]:
+    """The hosts for runtimes that have no Python. They link nothing of those runtimes."""
+    hosts = []
+    for runtime in ("torch",):
+        name, own_name = _library_name(runtime, cxx)
+        units = _host_units(cxx, "hosts", [runtime, "libraries"], "-O1")
+        libraries = ("-ldl",) if cxx.system == "linux" else ()
+        hosts.append(Binary(f"bindings/{name}", units, _linking(cxx, *own_name), libraries))
+    return hosts
+
+
 def python_headers() -> Path:
     return Path(os.environ.get("CVOPS_PYTHON_HEADERS") or sysconfig.get_path("include"))
 
@@ -138,18 +164,16 @@ def python_host(cxx: Compiler) -> Binary:
     """
     headers = python_headers()
     suffix = os.environ.get("SETUPTOOLS_EXT_SUFFIX") or sysconfig.get_config_var("EXT_SUFFIX")
-    flags = ["-O2", "-DNDEBUG", f"-I{headers}", f"-I{pybind11.get_include()}", _version_flag()]
-    link_flags, libraries, units = [], [], []
+    flags = ["-O2", "-DNDEBUG", f"-I{headers}", f"-I{pybind11.get_include()}"]
+    link_flags, libraries = [], []
     if cxx.system == "darwin":
         # The loader merges exception types of the same name, but torch has another C++ library.
         flags += ["-Dpybind11=cvops_pybind11"]
         link_flags = ["-undefined", "dynamic_lookup"]
-        units = [unit for unit in _c_interface(cxx) if unit.source.stem == "private_new"]
     elif cxx.system == "win32":
         abi = suffix.removeprefix(".cp").partition("-")[0]  # such as 312, or 314t without the GIL
         # Python's headers for Windows leave these to the compiler's command line.
         flags += ["-DMS_WIN64=", *(["-DPy_GIL_DISABLED=1"] if abi.endswith("t") else [])]
         libraries = [str(headers.parent / f"libs/python{abi}.lib")]
-    source = BACKENDS / "bindings/python.cpp"
-    units.append(Unit(f"objects/host{suffix}/python.o", source, _compiling(cxx, *flags)))
+    units = _host_units(cxx, f"host{suffix}", ["python"], *flags)
     return Binary(f"bindings/_host{suffix}", units, _linking(cxx, *link_flags), tuple(libraries))

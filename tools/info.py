@@ -14,6 +14,7 @@ import numpy
 import torch
 
 import cvops
+from cvops._libraries import RUNTIMES
 from cvops.registry import Backend, backends
 from cvops.registry.backend import plugin_errors
 from cvops.registry.torch_internals import ON_PUBLIC_ROUTE, missing
@@ -69,6 +70,7 @@ def run(options: argparse.Namespace) -> int:
         count = torch.cuda.device_count() if device_type == "cuda" else 1
         names = [device_name(torch.device(device_type, index)) for index in range(count)]
         facts[f"device {device_type}"] = ", ".join(names)
+    facts |= {f"library for {runtime}": _library_for(runtime) for runtime in RUNTIMES}
     facts |= {name: value for name, value in os.environ.items() if name.startswith("CVOPS_")}
     print_table(list(facts.items()))
     for name, backend in backends().items():
@@ -84,6 +86,13 @@ def _route() -> str:
         return "direct: calls may skip torch's dispatcher"
     cause = f"torch lacks {', '.join(missing)}" if missing else "CVOPS_PUBLIC_ROUTE is set"
     return f"public: calls go through torch's dispatcher, because {cause}"
+
+
+def _library_for(runtime: str) -> str:
+    try:
+        return cvops.library_path(runtime)
+    except FileNotFoundError:
+        return "not built"
 
 
 def _describe(backend: Backend) -> dict[str, str]:
