@@ -4,10 +4,10 @@
 #pragma once
 
 #include <cub/block/block_scan.cuh>
-#include <cub/device/device_scan.cuh>
 
 #include "cuda/attention/problem.cuh"
 #include "cuda/core/copy.h"
+#include "cuda/core/sort.h"
 
 namespace cvops::cuda::binning {
 
@@ -208,23 +208,12 @@ inline void count(const Context& context, const Inputs& in, const Tensor& bins,
   });
 }
 
-// Scans the counts in place, and returns the bytes of temporary storage that CUB needs. If
-// `temp_storage` is absent, it only returns that size.
-inline size_t inclusive_scan_bins(const Context& context, const Tensor& bins,
-                                  const Tensor& temp_storage) {
-  size_t bytes = temp_storage.bytes();
-  check(cub::DeviceScan::InclusiveSum(temp_storage.address, bytes, bins.data<int>(),
-                                      bins.data<int>(), int(bins.numel()), stream_of(context)));
-  return bytes;
-}
-
 inline void sort_in_global_memory(const Context& context, const Inputs& in, const Tensor& order,
-                                  const Tensor& temp_storage, const Tensor& bins,
-                                  const Tensor& records) {
+                                  const Tensor& bins, const Tensor& records) {
   const Binning p(in);
   fill_with_zeros(context, bins);
   count(context, in, bins, {});
-  inclusive_scan_bins(context, bins, temp_storage);
+  inclusive_scan(context, bins.data<int>(), bins.numel());
   dispatch_float_type(in.value.dtype, [&](auto feature) {
     using T = decltype(feature);
     launch(context, place_points<T>, grid_over_points(p), p,

@@ -2,7 +2,7 @@
 // which kernel runs when, and common/attention/geometry.h explains the letters in the shapes.
 #include "cuda/attention/gather.cuh"
 #include "cuda/attention/per_query.cuh"
-#include "cuda/attention/scatter.cuh"
+#include "cuda/attention/scatter_points.cuh"
 
 namespace cvops::cuda {
 namespace {
@@ -43,16 +43,13 @@ void gather_value_gradient(const Context& context, const Inputs& in, const Tenso
   const bool fits_shared_sort = !order && p.queries * p.points <= kMaxPointsForSharedSort;
   Tensor bins = Tensor::dense(Dtype::int32, {p.batch, p.heads * p.bins_per_head});
   Tensor records = Tensor::dense(working_dtype(grad.dtype), {p.point_count, 4});
-  Tensor temp_storage = Tensor::dense(
-      Dtype::uint8,
-      {fits_shared_sort ? 0 : int64_t(binning::inclusive_scan_bins(context, bins, {}))});
-  context.allocate({&bins, &records, &temp_storage});
+  context.allocate({&bins, &records});
   for (int64_t first = 0; first < grad.sizes[0]; first += p.batch) {
     const int64_t count = std::min(p.batch, grad.sizes[0] - first);
     const Inputs part = in.images(first, count);
-    fits_shared_sort ? binning::sort_in_shared_memory(context, part, bins, records)
-                     : binning::sort_in_global_memory(context, part, order, temp_storage,
-                                                      bins.narrow(0, 0, count), records);
+    fits_shared_sort
+        ? binning::sort_in_shared_memory(context, part, bins, records)
+        : binning::sort_in_global_memory(context, part, order, bins.narrow(0, 0, count), records);
     gathering::write_value_gradient(context, part, grad.narrow(0, first, count), bins, records);
   }
 }

@@ -104,8 +104,8 @@ __global__ void __launch_bounds__(kQueryThreads, 1)
 }
 
 // Calls body(T, Layout, MayBeFused, schedule, grid) with the template arguments that suit these
-// tensors. Testing for references at run time costs a tenth of the kernel's time, so the usual
-// layouts also have an instance without that test.
+// tensors. Testing for references at run time costs a tenth of the kernel's time, so the layout for
+// the usual 32 channels also has an instance without that test.
 template <typename Body>
 void with_variant(const Context& context, const Problem& p, const Tensor& value, const Tensor& rows,
                   Body body) {
@@ -116,7 +116,7 @@ void with_variant(const Context& context, const Problem& p, const Tensor& value,
       using Layout = decltype(layout);
       const Schedule s = make_schedule<T, Layout>(context, p);
       const Grid grid{s.blocks(p), kQueryThreads, p.shared_bytes()};
-      if constexpr (Layout::kWidth > 1 && Layout::kLanes > 2) {
+      if constexpr (Layout::kChannels == 32) {
         if (p.references.columns == 0) return body(feature, layout, std::false_type{}, s, grid);
       }
       body(feature, layout, std::true_type{}, s, grid);

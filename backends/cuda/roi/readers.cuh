@@ -151,8 +151,11 @@ void with_channel_reader(const Tensor& map, const roi::Shape& shape, const Body&
       return body(Type<ChannelReader<T, 8, width, 2>>{});
     }
     // With regions, a box's bins read many planes, and L2 holds only one channel of them all.
-    if (shape.regions == 1 && int64_t(shape.bins()) * shape.channels > kThreadsInFlight) {
-      return body(Type<ChannelReader<T, 1, 1, 4>>{});
+    // deform_psroi_pool usually has regions, and roi_align's max mode is rare.
+    if constexpr (!std::is_same_v<Boxes, roi::PositionSensitiveBoxes<float>> &&
+                  !std::is_same_v<Boxes, roi::UprightBoxes<float, false>>) {
+      if (int64_t(shape.bins()) * shape.channels > kThreadsInFlight)
+        return body(Type<ChannelReader<T, 1, 1, 4>>{});
     }
   }
   body(Type<ChannelReader<T, 1, 1, 1>>{});
