@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from mistakes import absurd, malformed, reshaped, resized, variations
 from support import (
     TESTS,
     every_real_backend,
@@ -18,42 +19,6 @@ from support import (
 
 from cvops.registry import backends, operators
 from cvops.testing import check_parity, op_records, record_kernels, results_of
-
-ABSURD = 10**9, -(10**9), 2**63 - 1, -(2**63)
-
-
-def malformed(tensor):
-    """Never valid."""
-    yield tensor.to(torch.complex64)
-    yield torch.empty_like(tensor, dtype=torch.float8_e4m3fn)
-    yield tensor.to("meta")
-    if tensor.device.type in ("cpu", "cuda"):
-        yield tensor.to_sparse()
-    if not tensor.is_cpu:
-        yield tensor.cpu()
-
-
-def reshaped(tensor):
-    """Valid at times: a map may have any height."""
-    yield tensor[None]
-    yield tensor[..., None]
-    yield tensor[0]
-    for axis in range(tensor.dim()):
-        yield tensor.narrow(axis, 0, 0)
-        yield tensor.narrow(axis, 0, tensor.shape[axis] - 1)
-        yield torch.cat([tensor, tensor.narrow(axis, 0, 1)], axis)
-    for dtype in torch.bool, torch.uint8, torch.int32, torch.int64, torch.float16:
-        yield tensor.to(dtype)
-
-
-def resized(values):
-    return [], values[1:], [*values, 1]
-
-
-def variations(args, change, kind=torch.Tensor):
-    for i, arg in enumerate(args):
-        for changed in change(arg) if isinstance(arg, kind) else ():
-            yield [*args[:i], changed, *args[i + 1 :]]
 
 
 def entrances(record, backend, upstream):
@@ -112,14 +77,6 @@ def test_a_changed_shape_is_refused_or_computed_rightly(record, device, backend)
 
 def public_on_the_cpu(record):
     return lambda *args: record.function(*map_tensors(torch.Tensor.cpu, args))
-
-
-def absurd(option):
-    if isinstance(option, float):
-        return 1e9, -1e9, 1e300, 1e-300, torch.inf, -torch.inf, torch.nan
-    if isinstance(option, tuple):
-        return [(*option[:i], x, *option[i + 1 :]) for i in range(len(option)) for x in ABSURD]
-    return () if isinstance(option, bool) else ABSURD
 
 
 def try_absurd_options():
