@@ -65,7 +65,8 @@ class Backend:
         device_types: such as `("npu",)`; None for all.
         priority: the highest one that accepts a call runs it. Python has 0, cpu and cuda have 10.
         load: prepares the backend on its first use with a device. It raises, with the cause and
-            the cure, if the backend cannot work there.
+            the cure, if the backend cannot work there. `NotImplementedError` says that it was never
+            made for such a system, so that there is nothing to repair and no warning.
         describe: facts for `cvops info`.
     """
 
@@ -79,6 +80,7 @@ class Backend:
         default_factory=dict, init=False, repr=False
     )
     working_on: set[torch.device] = field(default_factory=set, init=False, repr=False)
+    not_made_for: set[torch.device] = field(default_factory=set, init=False, repr=False)
     _served: dict[torch.device, bool] = field(default_factory=dict, init=False, repr=False)
 
     def register(
@@ -137,6 +139,8 @@ class Backend:
                 self._load_errors[device] = None
                 self.working_on.add(device)
             except Exception as error:
+                if isinstance(error, NotImplementedError):
+                    self.not_made_for.add(device)
                 self._load_errors[device] = str(error) or repr(error)
         return self._load_errors[device]
 

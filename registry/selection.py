@@ -140,7 +140,8 @@ def choose(call: Call, wanted: str) -> Backend:
                 if _usage.FOLDERS:
                     _record_choice(op, device, backend.name, passed_over)
                 return backend
-            passed_over = backend.name, objection
+            if op in backend.kernels or not passed_over:
+                passed_over = backend.name, objection
             if op in backend.kernels:
                 _warn_if_broken(backend, device)
     raise BackendError(str(_explanation(call, wanted)))
@@ -171,7 +172,7 @@ def _objection(backend: Backend, call: Call) -> str | None:
         if kernel is None:
             return f"it has no kernel for {op}"
         if error := backend.load_error(device):
-            return f"it failed to load: {error}"
+            return error if device in backend.not_made_for else f"it failed to load: {error}"
     if inline_only_feature and backend.name != PYTHON:
         return f"only the python backend supports {inline_only_feature}"
     if records_gradient and kernel.backward is None and backend.name != PYTHON:
@@ -218,7 +219,7 @@ def _explanation(call: Call, wanted: str) -> Explanation:
 
 def _warn_if_broken(backend: Backend, device: torch.device) -> None:
     error = backend.load_error(device)
-    if error and backend.name not in _warned:
+    if error and backend.name not in _warned and device not in backend.not_made_for:
         _warned.add(backend.name)
         warnings.warn(
             f"cvops: the {backend.name} backend failed to load, so a slower one runs: {error}",

@@ -7,16 +7,21 @@ import textwrap
 
 import pytest
 import torch
-from support import RECORDS, ROOT, elements_in, kind_of, runs_on, samples_for, skip_without
+from support import (
+    RECORDS,
+    TRITON_FAMILIES,
+    elements_in,
+    kind_of,
+    runs_on,
+    samples_for,
+    skip_without,
+)
 
 from cvops import BackendError, use_backend
 from cvops.testing import record_kernels, why_unavailable
 
 LACKING_A_GPU = pytest.StashKey[int]()
 IS_REFUSED = pytest.StashKey[bool]()
-TRITON_FOLDERS = {"generic", *(x.parent.name for x in ROOT.glob("backends/triton/*/*.py"))} - {
-    "core"
-}
 
 
 def pytest_addoption(parser):
@@ -64,7 +69,7 @@ def applies(item):
         return False
     if backend == "triton":
         is_float64 = torch.float64 in (given.get("dtype"), given.get("geometry"))
-        if is_float64 or item.path.parent.name not in TRITON_FOLDERS:
+        if is_float64 or item.path.parent.name not in ("generic", *TRITON_FAMILIES):
             return False
     conditions = (mark.args[0] for mark in item.iter_markers("only_if"))
     return all(each(*map(given.get, inspect.signature(each).parameters)) for each in conditions)
@@ -134,7 +139,7 @@ def pytest_terminal_summary(terminalreporter, config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """The Triton backend serves only some calls. A test that makes another skips, with the reason."""
+    """Triton serves only some calls. A test that forces it on another skips, with the reason."""
     try:
         return (yield)
     except BackendError as error:
@@ -146,8 +151,13 @@ def pytest_runtest_call(item):
 
 @pytest.fixture
 def samples(record, backend, request):
-    """Samples exist to cover a native kernel's paths. The Python backend has few, and is slow."""
+    """Samples exist to cover a native kernel's paths. The Python backend has few, and is slow.
+
+    Triton compiles for nearly every sample, so only its float32 parity test gets them all.
+    """
     every = samples_for(record, backend)
+    if backend == "triton" and not request.config.option.slow:
+        return every if request.node.callspec.params.get("dtype") is torch.float32 else every[::5]
     if backend != "python" or request.config.option.slow:
         return every
     return sorted(every, key=lambda sample: elements_in(sample.args))[: len(every) // 2 + 1 : 4]

@@ -33,6 +33,7 @@ ROOT = TESTS.parent
 DEVICES = [each for each in DEVICE_TYPES if each == "cuda" or why_unavailable(each) is None]
 REAL_DEVICES = [each for each in DEVICES if each != "lazy"]
 RECORDS = {op: replace(x, samples=cache(x.samples)) for op, x in op_records().items()}
+TRITON_FAMILIES = sorted({x.parent.name for x in ROOT.glob("backends/triton/*/*.py")} - {"core"})
 
 slow = pytest.mark.slow
 every_backend = pytest.mark.parametrize(("device", "backend"), backend_params(DEVICES))

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cvops import explain, use_backend
+from cvops import BackendError, explain, use_backend
 from cvops.backends import cuda
 from cvops.testing import record_kernels
 from cvops.tools.bench_tables import REFERENCE_ROWS, Row, print_rows, print_summary
@@ -110,10 +110,15 @@ def run(options: argparse.Namespace) -> int:
             measurements = _measurements(
                 workloads[name], partial(make_arguments, name), device, dtype, options
             )
-            for implementation, measure in measurements:
-                show_progress(f"[{number}/{len(cases)}] {name} {dtype} {implementation}")
-                row = {"workload": name, "dtype": dtype, "implementation": implementation}
-                rows.append(row | measure())
+            try:
+                for implementation, measure in measurements:
+                    show_progress(f"[{number}/{len(cases)}] {name} {dtype} {implementation}")
+                    row = {"workload": name, "dtype": dtype, "implementation": implementation}
+                    rows.append(row | measure())
+            except BackendError as error:  # A backend that is forced may serve only some ops.
+                if number == len(cases) and not rows:
+                    raise
+                print(f"left out {name} in {dtype}: {error}")
     show_progress("")
     _add_relative_costs(rows, workloads)
     machine = {"device": device_name(device), "threads": torch.get_num_threads(), **versions()}
@@ -155,8 +160,7 @@ def _add_relative_costs(rows: list[Row], workloads: dict[str, Workload]) -> None
     """
     ours = {(row["workload"], row["dtype"]): row for row in rows if "bytes" in row}
     for (name, dtype), row in ours.items():
-        if near := workloads[name].near:
-            original = ours[near, dtype]
+        if original := ours.get((workloads[name].near, dtype)):
             size = max(row[key] / original[key] for key in ("bytes", "multiply_adds") if key in row)
             for phase in "forward", "step":
                 key = f"{phase}_busy_ms" if "forward_busy_ms" in row else f"{phase}_ms"

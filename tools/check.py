@@ -41,6 +41,8 @@ def run(options: argparse.Namespace) -> int:
     for device in devices:
         for backend in (backends()[name] for name in backends_for(device.type)):
             if error := backend.load_error(device):
+                if device in backend.not_made_for:
+                    continue
                 rows.append(["all", str(device), backend.name, "all", "FAILED to load"])
                 failures.append(f"the {backend.name} backend failed to load: {error}")
             if error or (backend.name, device.type) == ("python", "cpu"):

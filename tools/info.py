@@ -30,6 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def device_name(device: torch.device) -> str:
+    if device.type == "xpu" or (device.type == "cuda" and torch.version.hip):
+        return getattr(torch, device.type).get_device_name(device)
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
         return f"{torch.cuda.get_device_name(device)} (sm_{major}{minor})"
@@ -103,10 +105,12 @@ def _describe(backend: Backend) -> dict[str, str]:
         details, problems = backend.describe(), []
     except Exception as error:
         details, problems = {}, [str(error)]
-    if not problems:
-        for device_type in backend.device_types or ():
-            problem = why_unavailable(device_type) or backend.load_error(torch.device(device_type))
-            problems += [problem] if problem else []
+    kinds = backend.device_types or ()
+    present = [each for each in kinds if not why_unavailable(each)]
+    if kinds and not present:
+        problems = [*problems, "; ".join(str(why_unavailable(each)) for each in kinds)][:1]
+    elif errors := [x for each in present if (x := backend.load_error(torch.device(each)))]:
+        problems = errors
     status = f"unavailable: {' '.join(problems)}" if problems else "available"
     return {"status": status, **details, **ops}
 

@@ -260,7 +260,7 @@ class Adapter:
             self.originals.setdefault(_full_name(owner, name), original)
 
     def divert(
-        self, owner: Any, name: str, ours: Callable[..., Any], *, needs_native: bool = False
+        self, owner: Any, name: str, ours: Callable[..., Any], *, needs_native: bool | str = False
     ) -> None:
         """Sends the calls of a function or a method to `ours`, and keeps the original in reserve.
 
@@ -273,7 +273,8 @@ class Adapter:
             name: the function's or the method's name.
             ours: a function with the same arguments and defaults.
             needs_native: whether the original also runs on devices for which cvops has only its
-                Python backend.
+                Python backend. The Triton backend counts only if this is the name of an op that it
+                serves.
         """
         from cvops.compat._diverting import diverted
 

@@ -35,7 +35,7 @@ def diverted(
     owner: Any,
     name: str,
     ours: Callable[..., Any],
-    needs_native: bool,
+    needs_native: bool | str,
 ) -> Any:
     original = getattr(owner, name)
 
@@ -85,7 +85,7 @@ def _first_tensors(kwargs: dict[str, Any]) -> Any:
     return None
 
 
-def _objection(input: Any, needs_native: bool) -> str | None:
+def _objection(input: Any, needs_native: bool | str) -> str | None:
     """Returns why the original must take a call with this first input, if it must."""
     if type(input) not in (Tensor, nn.Parameter) or input.is_quantized:
         return "its input is not an ordinary tensor"
@@ -94,15 +94,16 @@ def _objection(input: Any, needs_native: bool) -> str | None:
             return _IS_RECORDED
     elif is_jit_tracing() or dispatch_modes() or not is_plain(input):
         return _IS_RECORDED
-    if needs_native and state.backend != PYTHON and not _has_native_backend(input.device):
+    if needs_native and state.backend != PYTHON and not _has_kernels(input.device, needs_native):
         return f"cvops has no native kernel for {input.device.type}"
     return None
 
 
 @constant_when_compiled
-def _has_native_backend(device: torch.device) -> bool:
+def _has_kernels(device: torch.device, op: bool | str) -> bool:
+    """The Triton backend has few ops, so it counts only for an op that is named."""
     return any(
         device in each.working_on or (each.serves_device(device) and not each.load_error(device))
         for each in backends().values()
-        if each.name != PYTHON
+        if each.name != PYTHON and (each.name != "triton" or op in each.kernels)
     )

@@ -21,10 +21,10 @@ _OLDEST_GPU = (7, 5)
 @cache
 def library() -> Library:
     if torch.version.hip:
-        raise ImportError("this torch is for ROCm, whose GPUs the Python backend serves.")
+        raise NotImplementedError("it exists only for NVIDIA GPUs, and this torch is for ROCm.")
     if sys.platform != "linux":
         cure = " For the CUDA kernels, run under WSL 2." if sys.platform == "win32" else ""
-        raise ImportError(f"it exists only for Linux. Here the Python backend serves GPUs.{cure}")
+        raise NotImplementedError(f"it exists only for Linux.{cure}")
     if chosen := os.environ.get("CVOPS_CUDA_LIBRARY"):
         return load_library(Path(chosen).absolute())
     path = Path(__file__).with_name("libcvops_cuda.so")
@@ -69,7 +69,7 @@ def _how_to_build() -> str:
 
 
 def _load(device: torch.device) -> None:
-    if torch.version.cuda is None or not torch.cuda.is_available():
+    if torch.version.cuda is None or sys.platform != "linux" or not torch.cuda.is_available():
         library()  # Its error, if it has one, says more.
         raise RuntimeError("torch sees no NVIDIA GPU.")
     index = torch.cuda.current_device() if device.index is None else device.index
@@ -77,7 +77,7 @@ def _load(device: torch.device) -> None:
     if capability < _OLDEST_GPU:
         raise RuntimeError(
             "it needs compute capability {}.{} (Turing) or later, and this GPU has {}.{}. No build "
-            "of cvops changes that, and the Python backend serves this GPU. To hide the warning, "
+            "of cvops changes that, and other backends serve this GPU. To hide the warning, "
             "filter cvops.BackendWarning.".format(*_OLDEST_GPU, *capability)
         )
     loaded = library()

@@ -24,11 +24,15 @@ def _how_to_install() -> str:
     return "It comes with torch 2.10 or later, if pip installs torch with its dependencies."
 
 
-def _load(device: torch.device) -> None:
+def _triton_version() -> str:
     try:
-        version = import_module("triton").__version__
+        return import_module("triton").__version__
     except ImportError as error:
         raise ImportError(f"Triton cannot be imported ({error}). {_how_to_install()}") from None
+
+
+def _load(device: torch.device) -> None:
+    version = _triton_version()
     if tuple(map(int, version.split(".")[:2])) < _OLDEST_TRITON:
         needed = "{}.{}".format(*_OLDEST_TRITON)
         raise ImportError(f"it needs Triton {needed} or later, not {version}. {_how_to_install()}")
@@ -42,17 +46,14 @@ def _load(device: torch.device) -> None:
             import_module("cvops.backends.triton.core.language").probe[(1,)]()
     except Exception as error:
         raise RuntimeError(
-            f"Triton {version} cannot run an empty kernel on {device} ({error}). It needs a GPU "
+            f"Triton {version} cannot run a trial kernel on {device} ({error}). It needs a GPU "
             "that it supports, a C compiler and Python's headers."
         ) from None
 
 
 def _describe() -> dict[str, str]:
-    triton = import_module("triton")
-    if IS_INTERPRETED:
-        return {"Triton": triton.__version__, "target": "its interpreter (TRITON_INTERPRET=1)"}
-    target = triton.runtime.driver.active.get_current_target()
-    return {"Triton": triton.__version__, "target": f"{target.backend} {target.arch}"}
+    mode = ", interpreting (TRITON_INTERPRET=1)" if IS_INTERPRETED else ""
+    return {"Triton": _triton_version() + mode}
 
 
 # torch calls AMD's GPUs "cuda" too.

@@ -34,7 +34,8 @@ def test_importing_starts_nothing(run_python):
         assert not torch.cuda.is_initialized()
         assert sys.meta_path == finders
         assert {name.split(".")[0] for name in added} <= {"cvops", *sys.stdlib_module_names}, added
-        kernels = tuple(f"cvops.backends.{name}." for name in ("python", "cpu", "cuda", "onnx"))
+        folders = "python", "cpu", "cuda", "triton", "onnx"
+        kernels = tuple(f"cvops.backends.{name}." for name in folders)
         assert not any(name.startswith(kernels) for name in added)
     """)
 
@@ -152,7 +153,7 @@ def test_the_cure_for_a_missing_cuda_library_suits_the_system(
     monkeypatch.setattr(cuda, "__file__", str(tmp_path / "__init__.py"))
     monkeypatch.setattr(cuda, "sys", SimpleNamespace(platform=system))
     monkeypatch.setattr(cuda, "_driver_version", lambda: driver)
-    with pytest.raises(ImportError, match=message):
+    with pytest.raises((ImportError, NotImplementedError), match=message):
         cuda.library.__wrapped__()
 
 
@@ -183,9 +184,7 @@ def test_info_says_when_the_gpu_is_imitated(pretend):
 
 def test_rocm_is_not_told_to_install_nvcc(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "6.4")
-    with pytest.raises(
-        ImportError, match=r"^this torch is for ROCm, whose GPUs the Python backend serves\.$"
-    ):
+    with pytest.raises(NotImplementedError, match=r"and this torch is for ROCm\.$"):
         cuda.library.__wrapped__()
 
 

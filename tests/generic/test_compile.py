@@ -17,7 +17,6 @@ from support import (
     only_if,
     running_on,
     runs_on,
-    samples_for,
     slow,
     smooth_problem,
     some,
@@ -148,9 +147,9 @@ def test_functionalize(record):
 
 @every_gpu_kernel
 @only_if(lambda record: not record.sized_by_values)
-def test_cuda_graph_replay(record, backend):
+def test_cuda_graph_replay(record, samples, backend):
     """Capture fails on any synchronisation, and misses work that goes to another stream."""
-    for sample in samples_for(record, backend):
+    for sample in samples:
         args = record.arguments(sample, "cuda")
         inputs = [args[i].requires_grad_() for i in record.differentiable_in(args)]
 

@@ -230,3 +230,20 @@ def test_check_reports_a_kernel_of_no_op(capsys, monkeypatch):
     monkeypatch.setitem(kernels, "tinshift", kernels["tin_shift"])
     assert main(["check", "--device", "cpu", "--only", "tin_shift"]) == 1
     assert "a kernel for 'tinshift', but no op has that name" in capsys.readouterr().out
+
+
+def test_bench_leaves_out_what_a_forced_backend_does_not_serve(capsys, monkeypatch):
+    quick = ["bench", "--json", "--device", "cpu", "--without", "python", "--only"]
+    served = replace(all_workloads()["upfirdn_small"], function=lambda x, *_: cvops.bias_act(x))
+    workloads = {"served": served, "unserved": all_workloads()["upfirdn_small"]}
+    monkeypatch.setattr(
+        bench, "all_workloads", lambda: {x: replace(y, peers={}) for x, y in workloads.items()}
+    )
+    monkeypatch.setattr(timing, "_MAX_CALLS", 3)
+    monkeypatch.delitem(backends()["cpu"].kernels, "upfirdn2d")
+    with cvops.use_backend("cpu"):
+        assert main([*quick, "served", "unserved"]) == 0
+        output = capsys.readouterr()
+        assert main([*quick, "unserved"]) == 2
+    assert [row["workload"] for row in json.loads(output.out)["results"]] == ["served"]
+    assert "left out unserved in float32: upfirdn2d: the cpu backend" in output.err

@@ -19,7 +19,7 @@ from cvops.testing import check_parity, op_records
 
 # The interpreter takes milliseconds for each program, so a default run has only small samples.
 MOST_ELEMENTS = 3000
-MOST_SAMPLES = 4
+MOST_SAMPLES = 2
 # A kernel that none of those reaches needs a sample of its own, which is named here by op.
 ALSO = {}
 

@@ -14,14 +14,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import ROOT, some
+from support import ROOT, TRITON_FAMILIES, some
 
 from cvops.registry import backends
 
 triton = pytest.importorskip("triton", minversion="3.6")
 
 FOLDER = ROOT / "backends" / "triton"
-FAMILIES = sorted({path.parent.name for path in FOLDER.glob("*/*.py")} - {"core"})
 # Each GPU has its lanes, and the dtype that a default run compiles for it.
 TARGETS = {
     "gfx942": (("hip", "gfx942", 64), torch.float32),
@@ -87,7 +86,7 @@ def compile_for(target, launch, half, monkeypatch):
     return getattr(import_module(module), name).warmup(*map(convert, args), grid=(1,), **named)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", TRITON_FAMILIES)
 def test_kernels_are_right_and_compile(family, launches, monkeypatch, request):
     everything = request.config.option.slow
     for kernel in some(sorted(kernels_of(family))):
@@ -103,4 +102,6 @@ def test_kernels_are_right_and_compile(family, launches, monkeypatch, request):
 
 
 def test_no_op_is_left_out():
-    assert {op for family in FAMILIES for op in ops_of(family)} == set(backends()["triton"].kernels)
+    assert {op for family in TRITON_FAMILIES for op in ops_of(family)} == set(
+        backends()["triton"].kernels
+    )

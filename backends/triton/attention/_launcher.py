@@ -44,42 +44,48 @@ class Layer(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """The tensors of a call. All are contiguous, except that DCNv4's points are interleaved."""
+    """The contiguous tensors of a call, and its sizes."""
 
     value: Tensor  # (N, S, M, D)
     shapes: Tensor | None
     starts: Tensor | None
-    locations: Tensor  # (N, Q, M, L, P, 2)
-    weights: Tensor  # (N, Q, M, L, P)
-    references: Tensor | None = None
-    # DCN has its input's height and width, its result's width and its `offset_scale`, and then the
-    # last fields of a `Layer`.
+    locations: Tensor
+    weights: Tensor
+    references: Tensor | None
+    queries: int
+    levels: int
+    points: int
+    # DCNv4 has a row of this length for each query, with each head's locations and then weights.
+    packed_length: int = 0
+    # DCN has its input's height and width, its result's width and its `offset_scale`.
     sides: tuple[int, int, int, float] = (0, 0, 0, 0.0)
-    window: Sequence[Any] = ()
+    window: Sequence[Any] = ()  # These are the last fields of a DCN's `Layer`.
 
 
-def _launch(
-    kernel: Any, problem: Problem, results: Sequence[Any], channels_per_thread: int
-) -> None:
-    value, shapes, starts, locations, weights, references, sides, window = problem
-    (batch, pixels, heads, channels), (_, queries, _, levels, points) = value.shape, weights.shape
-    rows, block = tile_shape(channels, channels_per_thread)
+def _launch(kernel: Any, problem: Problem, results: Sequence[Any], is_forward: bool) -> None:
+    (batch, pixels, heads, channels), references = problem.value.shape, problem.references
+    queries, levels, points = problem.queries, problem.levels, problem.points
+    per_head = levels * points
+    strides = (2 * heads * per_head, 2 * per_head), (heads * per_head, per_head)
+    if problem.packed_length:
+        strides = (problem.packed_length, 3 * points), (problem.packed_length, 3 * points)
+    rows, block = tile_shape(channels, problem.value, has_atomics=not is_forward)
     layer = Layer(
-        *(heads, channels, levels, block_size(levels, _MOST_LEVELS), points),
-        *(locations.stride()[1:3], weights.stride()[1:3]),
-        *(0 if references is None else references.shape[3], rows, block, bool(window), *window),
+        *(heads, channels, levels, block_size(levels, _MOST_LEVELS), points, *strides),
+        *(0 if references is None else references.shape[3], rows, block),
+        *(bool(problem.window), *problem.window),
     )
     # The backward kernel sums over channels, so one program has them all.
-    blocks = ceil_div(channels, block) if len(results) == 1 else 1
-    grid = batch * ceil_div(queries, rows) * heads, blocks
-    tensors = value, shapes, starts, locations, weights, references, *results
+    grid = batch * ceil_div(queries, rows) * heads, ceil_div(channels, block) if is_forward else 1
+    tensors = problem.value, problem.shapes, problem.starts, problem.locations, problem.weights
+    args = *tensors, references, *results, queries, pixels, *problem.sides, layer
     # A fused multiply-add would round a position otherwise than the other backends do.
-    launch(kernel, grid, *tensors, queries, pixels, *sides, layer, enable_fp_fusion=False)
+    launch(kernel, grid, *args, enable_fp_fusion=False)
 
 
 def forward(problem: Problem, shape: Sequence[int]) -> Tensor:
-    value, output = problem.value, problem.value.new_empty(shape)
-    _launch(kernels.forward, problem, [output], 16 // value.itemsize)
+    output = problem.value.new_empty(shape)
+    _launch(kernels.forward, problem, [output], is_forward=True)
     return output
 
 
@@ -91,12 +97,12 @@ def backward(
     grad_weights: Tensor | None,
     grad_centres: Tensor | None = None,
 ) -> Tensor | None:
-    """Returns the value's gradient, and fills the others, which have their inputs' strides."""
+    """Returns the value's gradient, and fills the others, which are laid out as their inputs."""
     grad_value = (
         problem.value.new_zeros(problem.value.shape, dtype=torch.float32) if needs_value else None
     )
     results = grad.contiguous(), grad_value, grad_locations, grad_weights, grad_centres
-    _launch(kernels.backward, problem, results, 4)
+    _launch(kernels.backward, problem, results, is_forward=False)
     return grad_value
 
 

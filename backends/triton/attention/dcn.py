@@ -12,16 +12,10 @@ from cvops.backends.triton import backend
 from cvops.backends.triton.attention import _launcher
 
 
-def _points(tensors: Sequence[Tensor], groups: int, taps: int) -> tuple[Tensor, Tensor]:
-    """Views DCNv3's offsets and masks, or DCNv4's one tensor of both, as locations and weights."""
-    offset, mask = tensors[0], tensors[-1]
-    batch, rows, columns, length = offset.shape
-    shape = batch, rows * columns, groups, 1, taps
-    if len(tensors) == 2:
-        return offset.view(*shape, 2), mask.view(shape)
-    strides = rows * columns * length, length, 3 * taps, 0
-    masks = offset.as_strided(shape, (*strides, 1), offset.storage_offset() + 2 * taps)
-    return offset.as_strided((*shape, 2), (*strides, 2, 1)), masks
+def _points(geometry: Sequence[Tensor], taps: int) -> tuple[Tensor, Tensor]:
+    """Returns where the offsets and the masks start. DCNv4 has them in one tensor."""
+    offset = geometry[0].contiguous()
+    return offset, geometry[1].contiguous() if geometry[1:] else offset.view(-1)[2 * taps :]
 
 
 def _problem(
@@ -36,11 +30,13 @@ def _problem(
     remove_center: bool,
 ) -> _launcher.Problem:
     batch, height, width, channels = input.shape
+    _, rows, columns, length = geometry[0].shape
     taps = kernel_size[0] * kernel_size[1] - remove_center
+    value = input.reshape(batch, height * width, groups, channels // groups)
     return _launcher.Problem(
-        input.view(batch, height * width, groups, channels // groups),
-        *(None, None, *_points([each.contiguous() for each in geometry], groups, taps)),
-        sides=(height, width, geometry[0].shape[2], float(offset_scale)),
+        *(value, None, None, *_points(geometry, taps), None, rows * columns, 1, taps),
+        packed_length=length if len(geometry) == 1 else 0,
+        sides=(height, width, columns, float(offset_scale)),
         window=(*map(tuple, (kernel_size, stride, padding, dilation)), remove_center),
     )
 
@@ -52,16 +48,14 @@ def _forward(input: Tensor, geometry: Sequence[Tensor], *window: Any) -> Tensor:
 
 def _backward(grad: Tensor, input: Tensor, geometry: Sequence[Tensor], *rest: Any) -> list[Any]:
     *window, (needs_input, *needs) = rest
-    if not any(needs):  # The input's values were not saved, and are not read.
-        problem = _problem(input.new_empty(()).expand(input.shape), geometry, *window)
-        return [_launcher.backward(problem, grad, True, None, None).view(input.shape), None, None]
-    problem = _problem(input.contiguous(), geometry, *window)
-    _, _, groups, _, taps = problem.weights.shape
-    gradients = [each.new_empty(each.shape) for each in geometry]
-    if len(geometry) == 1:  # DCNv4's last axis may end in padding.
-        gradients[0][..., 3 * groups * taps :].zero_()
-    grad_input = _launcher.backward(problem, grad, needs_input, *_points(gradients, groups, taps))
-    return [grad_input.view(input.shape) if needs_input else None, *gradients]
+    # If only the input needs a gradient, its values were not saved, and are not read.
+    problem = _problem(input.contiguous() if any(needs) else input, geometry, *window)
+    gradients: list[Any] = [x.new_empty(x.shape) if any(needs) else None for x in geometry]
+    if any(needs) and problem.packed_length:  # DCNv4's rows may end in padding.
+        gradients[0][..., 3 * problem.value.shape[2] * problem.points :].zero_()
+    grad_points = _points(gradients, problem.points) if any(needs) else (None, None)
+    grad_input = _launcher.backward(problem, grad, needs_input, *grad_points)
+    return [None if grad_input is None else grad_input.view(input.shape), *gradients]
 
 
 def _refuse(input: Tensor, *geometry: Tensor) -> str | None:

@@ -23,15 +23,15 @@ def _problem(
         weights = weights.flatten(3).softmax(3, dtype=torch.float32).view(weights.shape)
         references = references.contiguous()
     tables = shapes.contiguous(), starts.contiguous()
-    return _launcher.Problem(
-        value, *tables, locations.contiguous(), weights.contiguous(), references
-    )
+    geometry = locations.contiguous(), weights.contiguous(), references
+    _, queries, _, levels, points = weights.shape
+    return _launcher.Problem(value, *tables, *geometry, queries, levels, points)
 
 
 def _forward(value: Tensor, *others: Tensor) -> Tensor:
     problem = _problem(value.contiguous(), *others)
     batch, _, heads, channels = value.shape
-    return _launcher.forward(problem, (batch, problem.weights.shape[1], heads * channels))
+    return _launcher.forward(problem, (batch, problem.queries, heads * channels))
 
 
 def _backward(grad: Tensor, value: Tensor, *rest: Any) -> list[Tensor | None]:

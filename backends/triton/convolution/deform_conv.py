@@ -86,9 +86,7 @@ class _Convolution:
                 yield image * self.positions + position, part, room[:, :count]
 
     def run(self, kernel: Any, first: int, input: Tensor, columns: Tensor, *gradients: Any) -> None:
-        # Atomics move at most four floats at a time, and loads 16 bytes.
-        channels_per_thread = 4 if gradients else 16 // input.itemsize
-        rows, block = tile_shape(self.layer.shared_channels, channels_per_thread)
+        rows, block = tile_shape(self.layer.shared_channels, input, has_atomics=bool(gradients))
         layer, count = self.layer._replace(tile_rows=rows, tile_channels=block), columns.shape[1]
         grid = (ceil_div(count * layer.deform_groups, rows),)
         tensors = input, *self.geometry, columns, *gradients

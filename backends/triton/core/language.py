@@ -30,5 +30,6 @@ def kernel(function: Callable[..., None]) -> Any:
 
 @kernel
 def probe() -> None:
-    """Does nothing. Starting it shows that Triton can compile for the GPU and reach its driver."""
-    tl.program_id(0)
+    """Does nothing in one program, but compiles only for a GPU that has the atomics in use here."""
+    nowhere = tl.full((), 0, tl.int64).to(tl.pointer_type(tl.float32))
+    tl.atomic_add(nowhere, 1.0, tl.program_id(0) > 0, sem="relaxed")

@@ -47,13 +47,17 @@ def block_size(count: int, most: int, least: int = 1) -> int:
     return max(min(1 << max(count - 1, 0).bit_length(), most), least)
 
 
-def tile_shape(channels: int, channels_per_thread: int) -> tuple[int, int]:
+def tile_shape(channels: int, features: Tensor, has_atomics: bool) -> tuple[int, int]:
     """Returns the rows and the channels of a tile in which a program moves rows of a tensor.
 
     With fewer rows than threads, Triton lets each thread load what belongs to its row, instead of
     passing it through shared memory.
     """
-    block = block_size(channels, 128)
+    # A thread loads up to 16 bytes at a time, and adds up to four floats atomically.
+    block, channels_per_thread = (
+        block_size(channels, 128),
+        4 if has_atomics else 16 // features.itemsize,
+    )
     return min(128 * channels_per_thread // block, 64), block
 
 

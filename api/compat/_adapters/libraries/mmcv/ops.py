@@ -200,7 +200,7 @@ def replace_ops(module: ModuleType) -> None:
 def _replace(module: ModuleType, stem: str, name: str) -> None:
     theirs = vars(module)[name]
     if name == _ATTENTION:
-        adapter.divert(theirs, "forward", layers.attention, needs_native=True)
+        adapter.divert(theirs, "forward", layers.attention, needs_native="ms_deform_attn")
     elif name in BORROWED.get(stem, {}):
         for attribute, ours in BORROWED[stem][name].items():
             adapter.replace(theirs, attribute, ours)
