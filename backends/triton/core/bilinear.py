@@ -16,9 +16,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _corner(
-    maps: tl.tensor, cell: tl.tuple, CORNER: tl.constexpr, STRIDE: tl.constexpr
-) -> tl.tuple:
+def corner(maps: tl.tensor, cell: tl.tuple, CORNER: tl.constexpr, STRIDE: tl.constexpr) -> tl.tuple:
     """Returns a corner's address, whether it is on the map, and its weight."""
     top, left, frac_y, frac_x, inside, height, width = cell
     row, column = top + CORNER // 2, left + CORNER % 2
@@ -38,8 +36,8 @@ def add_samples(
     STRIDE: tl.constexpr,
 ) -> tl.tensor:
     """Returns `total` plus `factor` times the samples."""
-    for corner in tl.static_range(4):
-        address, exists, weight = _corner(maps, cell, corner, STRIDE)
+    for index in tl.static_range(4):
+        address, exists, weight = corner(maps, cell, index, STRIDE)
         pixel = tl.load(address, exists & is_channel, 0).to(tl.float32)
         total = tl.fma(pixel, tl.broadcast_to(weight * factor, total.shape), total)
     return total
@@ -54,8 +52,8 @@ def scatter(
     STRIDE: tl.constexpr,
 ) -> None:
     """Adds the samples' gradient to that of their corners."""
-    for corner in tl.static_range(4):
-        address, exists, weight = _corner(grad_maps, cell, corner, STRIDE)
+    for index in tl.static_range(4):
+        address, exists, weight = corner(grad_maps, cell, index, STRIDE)
         tl.atomic_add(address, grad * weight, exists & is_channel, sem="relaxed")
 
 
@@ -68,7 +66,7 @@ def _dot(
     CORNER: tl.constexpr,
     STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    address, exists, _ = _corner(maps, cell, CORNER, STRIDE)
+    address, exists, _ = corner(maps, cell, CORNER, STRIDE)
     return tl.sum(grad * tl.load(address, exists & is_channel, 0).to(tl.float32), 1, keep_dims=True)
 
 
