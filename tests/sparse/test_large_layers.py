@@ -1,4 +1,4 @@
-"""What only a large or a repeated layer reaches: kept plans, bricks, and blocks of many tiles."""
+"""What only a large or a repeated layer reaches: cached lists, bricks, and blocks of many tiles."""
 
 import gc
 import weakref
@@ -27,17 +27,17 @@ def u_net(form):
 
 @every_real_backend
 @either_form
-def test_a_rulebook_is_reversed_once_and_freed_with_its_plans(tensor, device, form, monkeypatch):
-    launched, launch = [], rulebook.launch
-    monkeypatch.setattr(rulebook, "launch", lambda *x: (launched.append(x[0]), launch(*x))[1])
+def test_a_rulebook_is_reversed_once_and_freed_with_its_cache(tensor, device, form, monkeypatch):
+    reversals, reverse = [], rulebook._reverse
+    monkeypatch.setattr(rulebook, "_reverse", lambda *x: (reversals.append(1), reverse(*x))[1])
     net, x = u_net(form).to(device), scattered(tensor, form)
     y, inputs = net(x), [x.features, *net.parameters()]
     first, second = (
         torch.autograd.grad(y.features.sin().sum(), inputs, retain_graph=True) for _ in range(2)
     )
-    assert launched.count("reverse_sparse_table") <= 1
-    with monkeypatch.context() as without_plans:
-        without_plans.setattr("cvops.ops.sparse._pairs.declare_constant", lambda table: None)
+    assert len(reversals) <= 1
+    with monkeypatch.context() as without_cache:
+        without_cache.setattr("cvops.ops.sparse._pairs.declare_constant", lambda table: None)
         expected = torch.autograd.grad(net(x).features.sin().sum(), inputs)
     for gradients in first, second:
         assert all(map(torch.equal, gradients, expected))

@@ -1,4 +1,4 @@
-"""What the launchers of sparse convolution share. It is an implicit GEMM over a rulebook.
+"""Launchers of ungrouped sparse convolution, which is an implicit GEMM over a rulebook.
 
 The operators' schemas call the rulebook `table`. It is (M, K) int32, and holds the input row that
 each output row reads at each kernel offset (tap), or -1.
@@ -6,11 +6,10 @@ each output row reads at each kernel offset (tap), or -1.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from cvops.backends.common.core.memory import new_output
@@ -20,14 +19,16 @@ from cvops.backends.common.core.native import (
     as_portable,
     launch,
     launch_packed,
+    planned,
+    register,
+    working_dtype,
 )
-from cvops.backends.common.sparse._duplicate_sites import (
-    kernel_sums_duplicates,
-    may_have_duplicates,
-    sums_by_site,
-)
-from cvops.backends.common.sparse.rulebook import is_owner, reverse_rulebook
+from cvops.backends.common.sparse._gradients import double_backward_of, gradient_operands
+from cvops.backends.common.sparse.cache import run_with_cache
+from cvops.backends.common.sparse.rulebook import sort_by_tap_mask
 from cvops.registry.tensors import widened
+
+_convolve_on_sites, _gradients = planned("sparse_conv_on_sites"), planned("sparse_conv_backward")
 
 
 def spare_channels(tensor: Tensor) -> int:
@@ -43,8 +44,11 @@ def as_rows(rows: Tensor) -> Tensor:
     """
     if rows.is_cpu:
         return as_portable(rows)
-    spare = -rows.shape[1] % (16 // rows.itemsize)
-    return as_aligned(F.pad(rows, (0, spare)) if spare else rows)
+    if not (spare := spare_channels(rows)):
+        return as_aligned(rows)
+    padded = rows.new_empty(size=(rows.shape[0], rows.shape[1] + spare))
+    launch("pad_sparse_rows", rows.contiguous(), padded)
+    return padded
 
 
 def multiply_on_cpu(
@@ -144,71 +148,51 @@ def weight_gradient(rows: Tensor, upstream: Tensor, table: Tensor, weight: Tenso
     return gradient
 
 
-def gradient_operands(
-    upstream: Tensor, features: Tensor, table: Tensor, symmetric: bool, owners: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Returns the rows, rulebook and owners with which a convolution gives the features' gradient.
-
-    That convolution has the transposed weights. A symmetric rulebook is its own reverse once the
-    taps are mirrored, so it is used as it is. The rows start with those of `upstream`.
-    """
-    if symmetric and (owners is None or kernel_sums_duplicates(upstream)):
-        return upstream, table, owners if owners is None else owners.contiguous()
-    if owners is not None and may_have_duplicates(owners):
-        # Every row at a neighbouring site read the owner, so the owner must gather that site's
-        # summed gradient. Those sums are appended to `upstream`. At the centre tap each row read
-        # itself, so that entry still names a plain row.
-        rows = torch.arange(len(table), dtype=torch.int32, device=table.device)[:, None]
-        is_centre = table == rows
-        by_site = table.where(is_owner(owners)[:, None] & ~is_centre, -1)
-        by_site = by_site if symmetric else reverse_rulebook(by_site, features)
-        table = torch.where(is_centre, rows, by_site + len(table) * (by_site >= 0).int())
-        return torch.cat([upstream, sums_by_site(upstream, owners)]), table, None
-    return upstream, table if symmetric else reverse_rulebook(table, features), None
+def pair_lists_name(features: Tensor) -> Hashable:
+    """Names, in a rulebook's cache, the lists from which CUDA computes a weight's gradient."""
+    return "pair lists", features.shape[0]
 
 
-def double_backward_of(
-    convolve: Callable[..., Tensor], backward: Callable[..., list[Tensor | None]]
-) -> Callable[..., list[Tensor | None] | None]:
-    """The op is linear in the features and in the weight, so a cotangent stands in for each."""
+def _convolve(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    table: Tensor,
+    order: Tensor | None,
+    symmetric: bool,
+    outputs_first: bool,
+) -> Tensor:
+    """The forward pass of either op, without the arguments that change no gradient."""
+    layer = features, weight, bias, table, order, symmetric
+    return _convolve_on_sites(*layer, None, None, None, outputs_first)
 
-    def double_backward(
-        *,
-        cotangents: Sequence[Any],
-        grad: Tensor,
-        features: Tensor,
-        weight: Tensor,
-        table: Tensor,
-        symmetric: bool,
-        needs: Sequence[bool],
-        owners: Tensor | None = None,
-        order: Tensor | None = None,
-        outputs_first: bool = False,
-        groups: int | None = None,
-    ) -> list[Tensor | None] | None:
-        features_cotangent, weight_cotangent, bias_cotangent = cotangents
-        if grad.itemsize == 2:  # Decline, as 16-bit terms would be rounded before they are added.
-            return None
-        wanted = (
-            needs[1] and weight_cotangent is not None,
-            needs[2] and features_cotangent is not None,
-            False,
-        )
-        rows = features if features_cotangent is None else features_cotangent
-        matrices = weight if weight_cotangent is None else weight_cotangent
-        options: dict[str, Any] = {"table": table, "symmetric": symmetric}
-        options |= (
-            {"groups": groups} if groups else {"order": order, "outputs_first": outputs_first}
-        )
-        gradients = backward(
-            grad=grad, features=rows, weight=matrices, needs=wanted, owners=owners, **options
-        )
-        if not needs[0]:
-            return [None, *gradients]
-        total = grad.new_zeros(grad.shape)
-        for rows, matrices in (features_cotangent, weight), (features, weight_cotangent):
-            if rows is not None and matrices is not None:
-                total += convolve(rows, matrices, None, **options)
-        return [total if bias_cotangent is None else total + bias_cotangent, *gradients]
 
-    return double_backward
+def _backward(
+    *,
+    grad: Tensor,
+    features: Tensor,
+    weight: Tensor,
+    table: Tensor,
+    order: Tensor | None,
+    symmetric: bool,
+    needs: Sequence[bool],
+    owners: Tensor | None = None,
+    outputs_first: bool = False,
+) -> list[Tensor | None]:
+    rows, reverse = grad, None
+    if needs[0]:
+        rows, reverse, owners = gradient_operands(grad, features, table, symmetric, owners)
+        if grad.is_cpu:
+            weight = weight.to(grad.dtype)
+        elif order is not None and not symmetric:
+            order = sort_by_tap_mask(reverse)
+    operands = rows, features if needs[1] else None, weight, table, reverse, order, owners
+    gradients = run_with_cache(
+        _gradients, (*operands, outputs_first, symmetric), table, [pair_lists_name(features)]
+    )
+    return [*gradients, grad.sum(0, dtype=working_dtype(grad)) if needs[2] else None]
+
+
+for _op in "sparse_conv", "sparse_conv_on_sites":
+    register(_op, planned(_op), _backward, double_backward=double_backward_of(_convolve, _backward))
+register("sparse_conv_fused", planned("sparse_conv_fused"))

@@ -65,8 +65,59 @@ CVOPS_KERNEL(sparse_neighbours, const Context& context, Arg<kIndex, 2> indices,
 #endif
 }
 
+// Finds the lowest `row` whose site is out of range, or -1, and its index in `column`. It
+// synchronises to return them.
+CVOPS_KERNEL(find_bad_sparse_site, const Context& context, Arg<kIndex, 2> indices,
+             sparse::GridOptions options, int64_t column, int64_t& row, int64_t& index) {
+  constexpr unsigned kNone = ~0u;
+  const Geometry g(indices, options);
+  Tensor lowest = Tensor::dense(Dtype::int32, {1});
+  context.allocate({&lowest});
+  fill_bytes(context, lowest, 0xff);
+  for_each(context, g.rows, [=, target = lowest.data<unsigned>()] CVOPS_DEVICE(int64_t i) {
+    if (g.site(i).batch_index < 0) atomic_min(target, i, kNone);
+  });
+  int found, narrow;
+  copy_to_host(context, &found, lowest.address, sizeof(found));
+  if ((row = found) < 0) return;
+  const int64_t place = row * g.columns + column;
+  if (indices.dtype == Dtype::int64)
+    return copy_to_host(context, &index, indices.data<int64_t>() + place, sizeof(index));
+  copy_to_host(context, &narrow, indices.data<int>() + place, sizeof(narrow));
+  index = narrow;
+}
+
+// Writes to `result` the rows that are not their own owners, in order. It has room for just those.
+CVOPS_KERNEL(list_repeated_sites, const Context& context, Arg<kInt32, 1> owner_of_row,
+             Arg<kInt32, 1> result) {
+  const int64_t rows = owner_of_row.sizes[0];
+  Tensor prefix_counts = Tensor::dense(Dtype::int32, {rows});
+  context.allocate({&prefix_counts});
+  int *prefix = prefix_counts.data<int>(), *owners = owner_of_row.data<int>();
+  for_each(context, rows, [=] CVOPS_DEVICE(int64_t row) { prefix[row] = owners[row] != row; });
+  inclusive_scan(context, prefix, rows);
+  for_each(context, rows, [=, repeats = result.data<int>()] CVOPS_DEVICE(int64_t row) {
+    if (owners[row] != row) repeats[prefix[row] - 1] = row;
+  });
+}
+
+// Turns the key of each output site into a row of `out_indices` (M, 1 + axes).
+void unravel_keys(const Context& context, const Geometry& g, const uint64_t* keys,
+                  const Tensor& out_indices) {
+  for_each(context, out_indices.sizes[0],
+           [=, sites = out_indices.data<int>()] CVOPS_DEVICE(int64_t row) {
+    uint64_t key = keys[row];
+    for (int i = kAxes - 1; i >= 0; --i) {
+      const int column = i + g.columns - kAxes;
+      if (column > 0)
+        sites[row * g.columns + column] = key % g.axes[i].out_size, key /= g.axes[i].out_size;
+    }
+    sites[row * g.columns] = key;
+  });
+}
+
 struct Counts {
-  int sites, duplicates, bad_sites;
+  int outputs, duplicates, bad_sites;
 };
 
 // The first half of building a regular or transposed layer's rulebook. It finds the output sites,
@@ -104,7 +155,7 @@ CVOPS_KERNEL(mark_sparse_sites, const Context& context, Arg<kIndex, 2> indices,
   });
   inclusive_scan(context, prefix, length);
   copy_to_host(context, &counts, device_counts, sizeof(counts));
-  sites = unsigned(counts.sites), duplicates = counts.duplicates, bad_sites = counts.bad_sites;
+  sites = unsigned(counts.outputs), duplicates = counts.duplicates, bad_sites = counts.bad_sites;
 }
 
 // The second half, which reads what mark_sparse_sites wrote. It fills `out_indices` (M, 1 + axes)
@@ -136,17 +187,7 @@ CVOPS_KERNEL(pair_sparse_sites, const Context& context, Arg<kIndex, 2> indices,
     for (uint64_t bits = words[i]; bits; bits &= bits - 1)
       keys[prefix[i] - popcount(bits)] = i * 64 + popcount(~bits & (bits - 1));
   });
-  // Each key is unravelled into a batch index and coordinates.
-  for_each(context, out_keys.numel(),
-           [=, sites = out_indices.data<int>()] CVOPS_DEVICE(int64_t row) {
-    uint64_t key = keys[row];
-    for (int i = kAxes - 1; i >= 0; --i) {
-      const int column = i + g.columns - kAxes;
-      if (column > 0)
-        sites[row * g.columns + column] = key % g.axes[i].out_size, key /= g.axes[i].out_size;
-    }
-    sites[row * g.columns] = key;
-  });
+  unravel_keys(context, g, keys, out_indices);
 }
 
 // Inverts the rulebook `forward` (M, K) into `result` (N, K), which has the output row that each

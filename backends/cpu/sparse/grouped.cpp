@@ -1,7 +1,7 @@
 // Direct sparse convolution for narrow groups on the CPU, and the gradient of its weights.
 //
 // A narrow group's matrix is too small for a GEMM, so SIMD lanes run along the groups instead. The
-// launcher transposes the operands to make that their last axis, which a depthwise layer's already
+// plan transposes the operands to make that their last axis, which a depthwise layer's already
 // is. As in convolution.cpp, a thread takes a tile of output rows and lists each tap's pairs in it.
 #include <cmath>
 
@@ -185,6 +185,22 @@ CVOPS_KERNEL(sparse_grouped_weight_gradient, const Context& context, Arg<kFloat3
   dispatch_working_type(features.dtype, [&](auto number) {
     compute_weight_gradient<decltype(number)>(context, features, grad, rulebook, result);
   });
+}
+
+// Says whether a contiguous tensor has a NaN.
+CVOPS_KERNEL(find_nan, const Context& context, Arg<kFloat32Or64, 2> values, int64_t& is_found) {
+  std::atomic<bool> has_nan{false};
+  dispatch_working_type(values.dtype, [&](auto number) {
+    const auto* data = values.data<const decltype(number)>();
+    parallel_region(context, 1, values.numel(), values.numel(), [&](WorkQueue& queue) {
+      queue.for_each_range([&](int64_t, int64_t first, int64_t last) {
+        int any = 0;
+        for (int64_t i = first; i < last; ++i) any |= data[i] != data[i];
+        if (any) has_nan = true;
+      });
+    });
+  });
+  is_found = has_nan;
 }
 
 }  // namespace

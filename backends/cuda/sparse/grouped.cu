@@ -313,8 +313,7 @@ void pad_rows(const Context& context, const uint16_t* source, int64_t rows, int 
   });
 }
 
-// Copies contiguous `rows` to `padded`, whose rows are filled up with zeros to whole packs. This
-// takes one pass, where torch's padding would cost as much as the convolution.
+// Copies contiguous `rows` to `padded`, whose rows are filled up with zeros to whole packs.
 CVOPS_KERNEL(pad_sparse_rows, const Context& context, Arg<kFloat, 2> rows, Arg<kSame, 2> padded) {
   pad_rows(context, rows.data<uint16_t>(), rows.sizes[0],
            rows.sizes[1] * size_of(rows.dtype) / sizeof(uint16_t), padded.data<uint4>());

@@ -3,6 +3,7 @@
 // changes a result.
 #include <algorithm>
 
+#include "common/sparse/tap_order.h"
 #include "cuda/core/each.cuh"
 #include "cuda/core/sort.h"
 #include "cuda/core/warp.cuh"
@@ -10,24 +11,11 @@
 namespace cvops::cuda {
 namespace {
 
-// Assigns taps to the bits of the sort key. The corners of a 3x3x3 kernel are the rarest taps, so
-// they get the most significant bits, and the centre gets the least.
-struct TapBitOrder {
-  unsigned char tap_of_bit[kWarpSize];
-
-  explicit TapBitOrder(int bits) {
-    const auto off_centre = [](int tap) {
-      return (tap % 3 != 1) + (tap / 3 % 3 != 1) + (tap / 9 % 3 != 1);
-    };
-    for (int bit = 0; bit < kWarpSize; ++bit) tap_of_bit[bit] = bit;
-    std::stable_sort(tap_of_bit, tap_of_bit + bits,
-                     [&](int a, int b) { return off_centre(a) < off_centre(b); });
-  }
-};
+using sparse::TapBitOrder;
+static_assert(sparse::kMaskBits == kWarpSize);
 
 // Writes each row's sort key and index. A warp takes 32 rows. It reads one row at a time with a
-// lane for each tap, so the loads coalesce, and a ballot gives that row's mask. Taps beyond 32 fold
-// onto the same bits.
+// lane for each tap, so the loads coalesce, and a ballot gives that row's mask.
 __global__ void make_tap_mask_keys(const int* rulebook, int64_t rows, int taps,
                                    const __grid_constant__ TapBitOrder order, unsigned* keys,
                                    int* row_indices) {
@@ -45,9 +33,7 @@ __global__ void make_tap_mask_keys(const int* rulebook, int64_t rows, int taps,
       mask |= i == lane ? lanes : 0;
     }
   }
-  // The key is the mask's position in the Gray code, along which neighbouring masks differ least.
-  for (int shift = 1; shift < kWarpSize; shift *= 2) mask ^= mask >> shift;
-  if (row < rows) keys[row] = mask, row_indices[row] = row;
+  if (row < rows) keys[row] = sparse::key_of_mask(mask), row_indices[row] = row;
 }
 
 // Writes the sorted rows' indices to `order` (M), for a contiguous `rulebook` (M, K).

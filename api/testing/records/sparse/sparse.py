@@ -136,6 +136,7 @@ _EXTREME_GRIDS = {
 }
 _HUGE = {
     "2^61 cells": Grid(500, (2**20,) * 3, spread=7),
+    "2^31 cells": Grid(3000, (500, 700, 400), transposed=True, spread=12),
     "taps": Grid(9, (200,), 2**16, padding=2**14),
 }
 
