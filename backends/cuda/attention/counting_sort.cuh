@@ -183,7 +183,7 @@ __global__ void count_points(Binning p, Points<T> points, int* bins, int* keys) 
 // is that in which the atomics land, unless `order` lists all points sorted by bin. In that case
 // the order is fixed, and so is the order of the gather's sums.
 template <typename T>
-__global__ void place_points(Binning p, Points<T> points, const int64_t* order, int* bins,
+__global__ void place_points(Binning p, Points<T> points, const int* order, int* bins,
                              PointRecord<Working<T>>* records) {
   if (!load_levels(p)) return;
   for_each_point(p, [&](unsigned i) {
@@ -217,7 +217,7 @@ inline void sort_in_global_memory(const Context& context, const Inputs& in, cons
   dispatch_float_type(in.value.dtype, [&](auto feature) {
     using T = decltype(feature);
     launch(context, place_points<T>, grid_over_points(p), p,
-           Points<T>::of(in.locations, in.weights), order.data<int64_t>(), bins.data<int>(),
+           Points<T>::of(in.locations, in.weights), order.data<int>(), bins.data<int>(),
            records.data<PointRecord<Working<T>>>());
   });
 }

@@ -144,7 +144,7 @@ CVOPS_KERNEL(dcn_forward, const Context& context, Arg<kFloat, 4> input,
 
 // The inputs are as in dcn_forward, and grad is like its output. Each gradient is contiguous,
 // shaped like its tensor, and may be absent. For float64, grad_input must be absent, because the
-// atomics add in float32. The launcher then uses dcn_points.
+// atomics add in float32. The plan then uses dcn_points.
 CVOPS_KERNEL(dcn_backward, const Context& context, Arg<kFloat, 4> input,
              Arg<kSameOrWorking, 4> offset, OptionalArg<kSameOrWorking, 4> mask, Arg<kSame, 4> grad,
              OptionalArg<kSame, 4> grad_input, OptionalArg<kSameOrWorking, 4> grad_offset,

@@ -1,8 +1,11 @@
 // The entry points of multi-scale deformable attention on CUDA. common/attention/README.md shows
 // which kernel runs when, and common/attention/geometry.h explains the letters in the shapes.
+#include "common/core/plan.h"
 #include "cuda/attention/gather.cuh"
 #include "cuda/attention/per_query.cuh"
 #include "cuda/attention/scatter_points.cuh"
+#include "cuda/core/each.cuh"
+#include "cuda/core/sort.h"
 
 namespace cvops::cuda {
 namespace {
@@ -29,24 +32,31 @@ int64_t images_at_once(const Tensor& value, const Tensor& weights) {
   return std::clamp<int64_t>(kMaxBinnedAtOnce / per_image, 1, value.sizes[0]);
 }
 
-// Gives the launcher that number. Only the shapes of value (N, S, M, D) and weights (N, Q, M, L, P)
-// are read.
-CVOPS_KERNEL(ms_deform_attn_images_at_once, const Context& context, Arg<kFloat, 4> value,
-             Arg<kSameOrWorking, 5> weights, int64_t& images) {
-  images = images_at_once(value, weights);
+// Returns the numbers of the points, sorted stably by bin.
+Tensor points_by_bin(const Context& context, const Inputs& in) {
+  const binning::Binning p(in);
+  RadixSorter sorter(context, p.point_count);
+  binning::count(context, in, {}, Tensor::dense(Dtype::int32, {p.point_count}, sorter.keys));
+  for_each(context, p.point_count,
+           [numbers = sorter.values] __device__(int64_t i) { numbers[i] = i; });
+  // These bits of kNoBin are all ones, so the points that have no bin come last.
+  sorter.sort(context, bits_for(p.batch * p.heads * p.bins_per_head));
+  return Tensor::dense(Dtype::int32, {p.point_count}, sorter.values);
 }
 
-// Sorts and gathers a few images at a time. If there is an `order`, all images must fit at once.
+// Sorts and gathers a few images at a time.
 void gather_value_gradient(const Context& context, const Inputs& in, const Tensor& grad,
-                           const Tensor& order) {
+                           bool in_order) {
   const binning::Binning p(in.images(0, images_at_once(in.value, in.weights)));
-  const bool fits_shared_sort = !order && p.queries * p.points <= kMaxPointsForSharedSort;
+  const bool fits_shared_sort = !in_order && p.queries * p.points <= kMaxPointsForSharedSort;
   Tensor bins = Tensor::dense(Dtype::int32, {p.batch, p.heads * p.bins_per_head});
   Tensor records = Tensor::dense(working_dtype(grad.dtype), {p.point_count, 4});
   context.allocate({&bins, &records});
   for (int64_t first = 0; first < grad.sizes[0]; first += p.batch) {
     const int64_t count = std::min(p.batch, grad.sizes[0] - first);
     const Inputs part = in.images(first, count);
+    const ScratchScope scope(context);
+    const Tensor order = in_order ? points_by_bin(context, part) : Tensor{};
     fits_shared_sort
         ? binning::sort_in_shared_memory(context, part, bins, records)
         : binning::sort_in_global_memory(context, part, order, bins.narrow(0, 0, count), records);
@@ -68,7 +78,7 @@ CVOPS_KERNEL(ms_deform_attn_forward, const Context& context, Arg<kFloat, 4> valu
 
 // The inputs are as in the forward kernel, and grad is like its output. Each gradient is
 // contiguous, shaped like its tensor, and may be absent. For float64, grad_value must be absent,
-// because the scatter adds in float32. The launcher then uses the two kernels below.
+// because the scatter adds in float32. The plan then uses the kernel below.
 CVOPS_KERNEL(ms_deform_attn_backward, const Context& context, Arg<kFloat, 4> value,
              Arg<kInt64, 2> shapes, Arg<kInt64, 1> starts, Arg<kSameOrWorking, 6> locations,
              Arg<kSameOrWorking, 5> weights, OptionalArg<kWorking, 4> references,
@@ -84,31 +94,21 @@ CVOPS_KERNEL(ms_deform_attn_backward, const Context& context, Arg<kFloat, 4> val
     const bool is_dense =
         weights.numel() >= kScatterPointsPerPixel * (value.numel() / value.sizes[3]);
     is_dense ? scatter_value_gradient(context, with_grad_value, grad)
-             : gather_value_gradient(context, with_grad_value, grad, {});
+             : gather_value_gradient(context, with_grad_value, grad, false);
   }
   if (grad_locations || grad_weights)
     per_query::write_point_gradients(context, in, grad, grad_locations, grad_weights);
 }
 
-// The first step of grad_value in a fixed order: writes each point's bin to keys (N * Q * M * L *
-// P), for the launcher to sort. The inputs are as in the forward kernel. grad_value (N, S, M, D)
-// only supplies its shape and dtype.
-CVOPS_KERNEL(ms_deform_attn_keys, const Context& context, Arg<kFloat, 4> grad_value,
+// Writes grad_value (N, S, M, D) in a fixed order. The inputs are as in the forward kernel. grad is
+// contiguous, and is (N, Q, M * D) or DCNv3's (N, Ho, Wo, M * D). `in_pixels` says that the
+// locations are in pixels, as DCNv3's are, and not normalised.
+CVOPS_KERNEL(ms_deform_attn_sorted_gradient, const Context& context, Arg<kFloat, 4> grad_value,
              Arg<kInt64, 2> shapes, Arg<kInt64, 1> starts, Arg<kSameOrWorking, 6> locations,
              Arg<kSameOrWorking, 5> weights, OptionalArg<kWorking, 4> references,
-             Arg<kInt32, 1> keys, bool in_pixels) {
+             Arg<kSame, 3, 4> grad, bool in_pixels) {
   const Inputs in{grad_value, shapes, starts, locations, weights, references, {}, in_pixels};
-  binning::count(context, softmax::with_normalizers(context, in), {}, keys);
-}
-
-// The second step: writes grad_value, given `order`, the stable argsort of the keys. grad is
-// contiguous, and is (N, Q, M * D) or DCNv3's (N, Ho, Wo, M * D).
-CVOPS_KERNEL(ms_deform_attn_gather, const Context& context, Arg<kFloat, 4> grad_value,
-             Arg<kInt64, 2> shapes, Arg<kInt64, 1> starts, Arg<kSameOrWorking, 6> locations,
-             Arg<kSameOrWorking, 5> weights, OptionalArg<kWorking, 4> references,
-             Arg<kSame, 3, 4> grad, Arg<kInt64, 1> order, bool in_pixels) {
-  const Inputs in{grad_value, shapes, starts, locations, weights, references, {}, in_pixels};
-  gather_value_gradient(context, softmax::with_normalizers(context, in), grad, order);
+  gather_value_gradient(context, softmax::with_normalizers(context, in), grad, true);
 }
 
 }  // namespace

@@ -45,7 +45,7 @@ struct alignas(2 * sizeof(A)) Normalizer {
   }
 };
 
-// The launcher's limits keep each count within one image below 2^31.
+// The plan's limits keep each count within one image below 2^31.
 struct Sizes {
   int64_t batch;
   int pixels, heads, channels, queries, levels, points;
@@ -114,7 +114,7 @@ struct Problem : Sizes {
   }
 };
 
-// The launcher refuses more levels, so that the table fits in shared memory beside other data.
+// The plan refuses more levels, so that the table fits in shared memory beside other data.
 constexpr int kMaxLevels = 512;
 extern __shared__ Level shared_levels[];
 
