@@ -8,7 +8,6 @@ from support import every_real_backend, only_if, running_on
 
 from cvops.backends import cpu, cuda
 from cvops.backends.common.core.native import launch
-from cvops.backends.common.roi.roi import NO_EXTRAS
 from cvops.testing import requires_device, results_of
 
 native = only_if(lambda backend: backend != "python")
@@ -29,7 +28,9 @@ def roi_call(device, **changes):
         "offset": None,
         "output": torch.zeros(1, 2, 2, 2, device=device),
     }
-    options = dict(NO_EXTRAS, kind="avg", size=(2, 2), scale=1.0, aligned=True)
+    options = {"kind": "avg", "size": (2, 2), "scale": 1.0, "aligned": True, "sampling_ratio": 0}
+    options |= {"clockwise": False, "rounded": False, "is_level": False}
+    options |= {"offset_gain": 0, "regions": 1}
     for name, change in changes.items():
         given = tensors if name in tensors else options
         given[name] = change(given[name]) if callable(change) else change

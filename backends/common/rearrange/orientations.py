@@ -1,4 +1,4 @@
-"""The launchers of `blend_orientations` (ReDet) and `active_rotated_filter` (S2ANet)."""
+"""The launchers of `active_rotated_filter` (S2ANet)."""
 
 from __future__ import annotations
 
@@ -9,30 +9,12 @@ from torch import Tensor
 
 from cvops.backends.common.core.memory import new_output
 from cvops.backends.common.core.native import (
-    as_dense,
     as_indices,
     as_portable,
     double_backward_of_linear,
     launch,
     register,
-    working_dtype,
 )
-
-
-def _blend(input: Tensor, angles: Tensor, count: int, backward: bool = False) -> Tensor:
-    source, (boxes, channels, *sides) = as_portable(input), input.shape
-    output, shape = (
-        new_output(source, input.shape),
-        (boxes, channels // count, count, math.prod(sides)),
-    )
-    launch(
-        "blend_orientations",
-        source.view(shape),
-        as_dense(angles, working_dtype(input)),
-        output,
-        is_backward=backward,
-    )
-    return output.to(input.dtype)
 
 
 def _launch_rotation(filters: Tensor, indices: Tensor, rotated: Tensor, backward: bool) -> None:
@@ -65,12 +47,6 @@ def _refuse_filter(input: Tensor, indices: Tensor) -> str | None:
     return None
 
 
-register(
-    "blend_orientations",
-    _blend,
-    lambda grad, _, angles, count, __: [_blend(grad, angles, count, True)],
-    double_backward=double_backward_of_linear(_blend),
-)
 register(
     "active_rotated_filter",
     _filter,

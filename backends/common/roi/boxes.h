@@ -13,7 +13,7 @@ namespace cvops::roi {
 CVOPS_CHOICES(Kind, avg, max, rotated, pool, position_sensitive, ps_align, ps_pool,
               ps_pool_skip_last);
 
-// The keywords that roi.py passes to roi_forward and roi_backward.
+// The options that plans.cpp passes to roi_forward and roi_backward.
 CVOPS_OPTIONS(Options, {
   Kind kind;
   IntList<2> size;

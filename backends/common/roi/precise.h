@@ -104,7 +104,7 @@ void prroi_forward(const Context& context, PreciseBoxes<A> boxes, const A* maps,
 }
 
 // Writes the gradient with respect to (x1, y1, x2, y2) as one term for each bin and span. `result`
-// is (K, bins, spans, 4), and the launcher sums it.
+// is (K, bins, spans, 4), and launchers.py sums it.
 template <typename A>
 void prroi_box_gradient(const Context& context, PreciseBoxes<A> boxes, const A* maps, const A* grad,
                         A* result) {
