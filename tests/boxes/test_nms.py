@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from support import every_dtype, every_real_backend, every_real_device, running_on
+from support import every_dtype, every_real_backend, every_real_device, only_if, running_on
 
 from cvops import (
     batched_nms,
@@ -101,6 +101,22 @@ def test_the_score_threshold_and_max_num(tensor):
         nms(boxes, scores, 0.5, 0, *x)[1].tolist() for x in ((0, 0), (0.25, -1), (0, 1), (2, 9))
     ]
     assert kept == [[3, 2, 1, 0], [3, 2], [3], []]
+
+
+@every_real_backend
+@every_dtype
+@only_if(lambda backend: backend != "python")  # It would compare all pairs.
+@pytest.mark.parametrize("count", [1, 35, 1001, 30_001])  # which the GPU sorts in two ways
+def test_disjoint_boxes_come_back_in_the_stable_order_of_their_scores(tensor, dtype, count):
+    special = torch.tensor([0.0, -0.0, math.nan, -math.inf, math.inf, 1e-40, 0.25, -0.25])
+    scores = torch.randn(count, dtype=torch.float64) * 1e-9 + torch.randn(count).round(decimals=1)
+    scores = torch.where(torch.rand(count) < 0.3, special[torch.randint(8, (count,))], scores)
+    scores, left = scores.to(dtype), torch.arange(count)[:, None] * 2.0
+    boxes = torch.cat([left, left * 0, left + 1, left * 0 + 1], 1)
+    order = scores.nan_to_num(-math.inf, math.inf, -math.inf).argsort(descending=True, stable=True)
+    for threshold, expected in (0, order), (0.25, order[scores[order] > 0.25]):
+        kept = nms(tensor(boxes), tensor(scores, dtype), 0.5, score_threshold=threshold)[1]
+        assert torch.equal(kept.cpu(), expected)
 
 
 @every_real_backend

@@ -138,7 +138,11 @@ def test_every_launch_of_an_op_is_checked(record, device, backend, monkeypatch):
             checked.append(kernel)
             return library.launch(kernel, threads, device, stream, tensors, options)
 
-        return replace(library, launch=launch)
+        def run(place, *call):  # tests/generic/test_plans.py tries a plan's misfits.
+            checked.append(place)
+            return library.run(place, *call)
+
+        return replace(library, launch=launch, run=run)
 
     package = {"cpu": cpu, "cuda": cuda}[backend]
     assert package.backend.load_error(torch.empty(0, device=device).device) is None

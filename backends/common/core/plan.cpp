@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdio>
 #include <cstring>
+#include <limits>
 #include <new>
 
 #ifdef __linux__
@@ -28,11 +29,25 @@ void ask_for_huge_pages([[maybe_unused]] const Tensor& tensor) {
 #endif
 }
 
+// Returns the first value that is out of range, or null.
 template <typename Integer>
 const Integer* find_outside(const Tensor& tensor, int64_t lowest, int64_t highest) {
+  using Unsigned = std::make_unsigned_t<Integer>;
   const Integer *first = tensor.data<Integer>(), *last = first + tensor.numel();
-  const Integer* found =
-      std::find_if(first, last, [=](int64_t x) { return x < lowest || x > highest; });
+  lowest = std::max<int64_t>(lowest, std::numeric_limits<Integer>::min());
+  highest = std::min<int64_t>(highest, std::numeric_limits<Integer>::max());
+  if (lowest > highest) return first == last ? nullptr : first;
+  const auto is_outside = [low = Unsigned(lowest), high = Unsigned(highest)](Integer x) {
+    return Unsigned(x) - low > high - low;
+  };
+  // A block of a fixed length has no branch, so the compiler vectorises it.
+  constexpr int kBlock = 64;
+  for (; last - first >= kBlock; first += kBlock) {
+    Unsigned count = 0;
+    for (int i = 0; i < kBlock; ++i) count += is_outside(first[i]);
+    if (count) break;
+  }
+  const Integer* found = std::find_if(first, last, is_outside);
   return found == last ? nullptr : found;
 }
 
@@ -129,6 +144,7 @@ void Plan::require_range(const char* name, int64_t value, int64_t lowest, int64_
   if (value >= lowest && value <= highest) return;
   if (highest == INT64_MAX)
     refuse({name, " has the value ", value, "; expected at least ", lowest});
+  if (lowest == INT64_MIN) refuse({name, " has the value ", value, "; expected at most ", highest});
   refuse({name, " has the value ", value, "; expected ", lowest, " to ", highest});
 }
 

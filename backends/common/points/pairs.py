@@ -1,19 +1,19 @@
-"""Launchers of the paired distances, through which the chamfer distance is differentiated."""
+"""Registers the paired distances, through which the chamfer distance is differentiated."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from cvops.backends.common.core.native import as_dense, as_indices, launch, register, working_dtype
-from cvops.backends.common.points.rows import scatter_reduce
-
-
-def _forward(queries: Tensor, points: Tensor, indices: Tensor) -> Tensor:
-    clouds = [as_dense(x, working_dtype(queries)) for x in (queries, points)]
-    distances = clouds[0].new_empty(indices.shape)
-    launch("paired_distances", *clouds, as_indices(indices), None, distances, None)
-    return distances.to(queries.dtype)
+from cvops.backends.common.core.native import (
+    as_dense,
+    as_indices,
+    launch,
+    planned,
+    register,
+    working_dtype,
+)
+from cvops.backends.common.points.rows import sum_rows
 
 
 def _backward(
@@ -24,8 +24,8 @@ def _backward(
     launch("paired_distances", *clouds, as_indices(indices), grad, gradient, rows)
     if not needs[1]:
         return [gradient, None]
-    sums = scatter_reduce(gradient.flatten(0, 1), rows, len(points) * points.shape[1], None, "sum")
+    sums = sum_rows(gradient.flatten(0, 1), rows, len(points) * points.shape[1])
     return [gradient, sums.neg_().view(points.shape)]
 
 
-register("paired_distances", _forward, _backward)
+register("paired_distances", planned("paired_distances"), _backward)

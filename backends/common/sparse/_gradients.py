@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cvops.backends.common.core.native import as_portable
-from cvops.backends.common.points.rows import scatter_reduce
+from cvops.backends.common.points.rows import sum_rows
 from cvops.backends.common.sparse.rulebook import reverse_rulebook
 
 
@@ -44,7 +44,7 @@ def gradient_operands(
             by_site = by_site if symmetric else reverse_rulebook(by_site, features)
             by_site = by_site + len(table) * (by_site >= 0).int()
             grad = as_portable(grad)
-            sums = scatter_reduce(grad, owners, len(grad), None, "sum", is_wide=True)
+            sums = sum_rows(grad, owners, len(grad), is_wide=True)
             return (
                 torch.cat([grad, sums.to(grad.dtype)]),
                 rows[:, None].where(is_centre, by_site),

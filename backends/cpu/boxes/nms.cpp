@@ -4,8 +4,11 @@
 #include <unordered_map>
 #include <vector>
 
+#include "common/boxes/candidates.h"
+#include "common/boxes/scores.h"
 #include "cpu/boxes/kd_tree.h"
 #include "cpu/core/parallel.h"
+#include "cpu/core/radix_sort.h"
 
 namespace cvops::cpu {
 namespace {
@@ -17,6 +20,28 @@ using Ranks = std::vector<int64_t>;  // positions in `order`
 constexpr int64_t kWorkPerBox = 512;
 // How many boxes ahead of the current one to prefetch.
 constexpr int kPrefetchDistance = 8;
+
+template <typename A>
+int64_t sort_candidates(const A* scores, int64_t count, double threshold, int64_t* order) {
+  std::vector<KeyedRow> items;
+  items.reserve(count);
+  for (int64_t i = 0; i < count; ++i) {
+    if (threshold <= 0 || scores[i] > A(threshold)) items.push_back({descending_key(scores[i]), i});
+  }
+  radix_sort(items, 8 * sizeof(A));
+  for (const KeyedRow item : items) *order++ = item.row;
+  return items.size();
+}
+
+// Lists the indices of `scores` (N) in `order` (N), as common/boxes/scores.h defines it. Both are
+// contiguous. If `threshold` is positive, only the scores above it are candidates.
+CVOPS_KERNEL(sort_scores, const Context& context, Arg<kFloat32Or64, 1> scores, Arg<kInt64, 1> order,
+             double threshold, int64_t& candidates) {
+  const auto sort = [&](const auto* values) {
+    candidates = sort_candidates(values, scores.numel(), threshold, order.data<int64_t>());
+  };
+  scores.dtype == Dtype::float64 ? sort(scores.data<double>()) : sort(scores.data<float>());
+}
 
 std::vector<Ranks> ranks_by_class(const Tensor& order, const Tensor& classes) {
   std::vector<Ranks> groups;
@@ -96,6 +121,23 @@ CVOPS_KERNEL(nms, const Context& context, Arg<kFloat32Or64, 2> boxes, Arg<kInt64
   const Buffer<int64_t> scratch(order.numel());
   const Tensor keepers = Tensor::dense(Dtype::int64, {order.numel()}, scratch.data());
   nms_with_keepers(context, boxes, order, classes, kept, {keepers}, options, count);
+}
+
+CVOPS_OP(nms_match, (order, keepers), const Plan& plan, Arg<kFloat, 2> dets, double iou_threshold) {
+  const int64_t count = dets.sizes[0];
+  plan.require_shape("dets", dets, {count, 5});
+  require_number(plan, "iou_threshold", iou_threshold);
+  const Dtype dtype = working_dtype(dets.dtype);
+  const Tensor order = plan.output(0, Dtype::int64, {count});
+  plan.launch("sort_scores", {plan.dense(selected(dets, 1, 4), dtype), order},
+              {{"threshold", 0.0}});
+  plan.launch("nms_with_keepers",
+              {plan.dense(dets.narrow(1, 0, 4), dtype),
+               order,
+               {},
+               plan.scratch(Dtype::int64, {count}),
+               plan.output(1, Dtype::int64, {count})},
+              {{"threshold", iou_threshold}, {"box_option", 0}, {"inclusive", true}});
 }
 
 }  // namespace

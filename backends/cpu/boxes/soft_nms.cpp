@@ -6,6 +6,8 @@
 // reorders its own, so ties are broken the same way.
 #include <algorithm>
 
+#include "common/boxes/candidates.h"
+#include "common/boxes/scores.h"
 #include "cpu/boxes/kd_tree.h"
 
 namespace cvops::cpu {
@@ -15,11 +17,11 @@ using namespace boxes;
 
 CVOPS_CHOICES(Method, naive, linear, gaussian);
 
-CVOPS_OPTIONS(DecayOptions, {
+struct DecayOptions {
   double threshold, sigma, min_score;
   Method method;
   int64_t offset;
-});
+};
 
 // Holds a score for each position in the list, and finds the earliest position with the highest
 // one. An update takes logarithmic time.
@@ -30,7 +32,7 @@ class TournamentTree {
     while (leaves_ < count) leaves_ *= 2;
     nodes_.resize(2 * leaves_, kEmpty);
     for (int64_t position = 0; position < count; ++position)
-      nodes_[leaves_ + position] = {scores[position], position};
+      nodes_[leaves_ + position] = {comparable(scores[position]), position};
     for (int64_t node = leaves_ - 1; node > 0; --node) nodes_[node] = winner_below(node);
   }
 
@@ -163,16 +165,26 @@ class SoftSuppression {
   std::vector<int64_t> box_at_, position_of_, to_drop_;  // These identify a box by its slot.
 };
 
-// `boxes` is (N, 4), and `scores` and `classes` are (N). All are contiguous. The indices of the
-// kept boxes go to `kept`, whose length limits them, and their final scores go to `decayed`.
-// `count` is their number.
-CVOPS_KERNEL(soft_nms, const Context& context, Arg<kFloat32Or64, 2> boxes, Arg<kSame, 1> scores,
-             OptionalArg<kInt64, 1> classes, Arg<kInt64, 1> kept, Arg<kSame, 1> decayed,
-             DecayOptions options, int64_t& count) {
-  dispatch_working_type(boxes.dtype, [&](auto number) {
+CVOPS_OP(soft_nms, (kept, decayed_scores), const Plan& plan, Arg<kFloat, 2> boxes,
+         Arg<kFloat, 1> scores, OptionalArg<kInteger, 1> classes, double iou_threshold,
+         int64_t max_num, int64_t offset, double sigma, double min_score, Method method) {
+  const int64_t most_kept =
+      check_candidates(plan, boxes, 4, scores, classes, iou_threshold, max_num);
+  require_number(plan, "min_score", min_score);
+  plan.require_range("offset", offset, 0, 1);
+  plan.require(method != Method::gaussian || sigma > 0,
+               {"sigma is ", sigma, "; expected a positive number"});
+  const Dtype dtype = common_dtype({boxes, scores});
+  dispatch_working_type(dtype, [&](auto number) {
     using A = decltype(number);
-    SoftSuppression<A> suppression(boxes, scores, classes, options);
-    count = suppression.run(kept.numel(), kept.data<int64_t>(), decayed.data<A>());
+    SoftSuppression<A> suppression(plan.dense(boxes, dtype), plan.dense(scores, dtype),
+                                   plan.dense(classes, Dtype::int64),
+                                   {iou_threshold, sigma, min_score, method, offset});
+    const Tensor kept = plan.scratch(Dtype::int64, {most_kept});
+    const Tensor decayed = plan.scratch(dtype, {most_kept});
+    const int64_t count = suppression.run(most_kept, kept.data<int64_t>(), decayed.data<A>());
+    output_first(plan, 0, Dtype::int64, kept, count);
+    output_first(plan, 1, scores.dtype, decayed, count);
   });
 }
 

@@ -98,12 +98,12 @@ CVOPS_KERNEL(points_of_boxes, const Context& context, Arg<kFloat32Or64, 3> xyz, 
 // cell keeps its first `max_points` points, and `counts` (K, x, y, z) gets their number. All are
 // contiguous. The threads divide the boxes.
 //
-// The launcher calls this twice. Without `points` and `cells`, it writes each box's number of pairs
-// to `ends` (K). With them, `ends` must hold the inclusive scan of those numbers, and it writes the
-// pairs.
+// The plan calls this twice. Without `points` and `cells`, it writes to `ends` (K) where each box's
+// pairs end, and returns the number of all `pairs`. With them, it writes the pairs.
 CVOPS_KERNEL(points_of_box_cells, const Context& context, Arg<kFloat32Or64, 2> xyz,
              Arg<kSame, 2> boxes, Arg<kInt32, 4> counts, Arg<kInt64, 1> ends,
-             OptionalArg<kInt64, 1> points, OptionalArg<kInt64, 1> cells, int64_t max_points) {
+             OptionalArg<kInt64, 1> points, OptionalArg<kInt64, 1> cells, int64_t max_points,
+             int64_t& pairs) {
   const int64_t length = xyz.sizes[1], *size = counts.sizes + 1;
   const int64_t volume = size[0] * size[1] * size[2];
   dispatch_working_type(xyz.dtype, [&](auto number) {
@@ -125,6 +125,8 @@ CVOPS_KERNEL(points_of_box_cells, const Context& context, Arg<kFloat32Or64, 2> x
       if (!points) ends.data<int64_t>()[k] = pair;
     });
   });
+  for (int64_t k = 0; k < boxes.sizes[0] && !points; ++k)
+    ends.data<int64_t>()[k] = pairs += ends.data<int64_t>()[k];
 }
 
 }  // namespace

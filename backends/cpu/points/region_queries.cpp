@@ -122,5 +122,17 @@ CVOPS_KERNEL(cylinder_query, const Context& context, Arg<kFloat32Or64, 3> column
   });
 }
 
+// Converts contiguous indices of any shape. They are clamped to [-1, 2^31 - 1], so that one beyond
+// int32 does not wrap around to a real row.
+CVOPS_KERNEL(clamp_to_int32, const Context& context, Arg<kInt64> indices, Arg<kInt32> narrow) {
+  parallel_region(context, 1, indices.numel(), indices.numel(), [&](WorkQueue& queue) {
+    queue.for_each_range([&](int64_t, int64_t first, int64_t last) {
+      const int64_t* source = indices.data<int64_t>();
+      std::transform(source + first, source + last, narrow.data<int>() + first,
+                     [](int64_t index) { return std::clamp<int64_t>(index, -1, INT32_MAX); });
+    });
+  });
+}
+
 }  // namespace
 }  // namespace cvops::cpu

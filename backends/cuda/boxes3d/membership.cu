@@ -256,16 +256,36 @@ __global__ __launch_bounds__(kThreads) void list_pairs(const __grid_constant__ B
   if (has_overflow) for_each_count([&](int* count) { *count = min(__ldcg(count), p.max_points); });
 }
 
+// One warp replaces the boxes' numbers of pairs by their inclusive scan. It returns their sum.
+int64_t scan_boxes(const Context& context, int64_t* ends, int64_t count) {
+  for_each(context, kWarpSize, [=] __device__(int lane) {
+    int64_t before = 0;
+    for (int64_t i = lane; i - lane < count; i += kWarpSize) {
+      int64_t end = i < count ? ends[i] : 0;
+      for (int step = 1; step < kWarpSize; step *= 2) {
+        const int64_t earlier = __shfl_up_sync(kFullMask, end, step);
+        if (lane >= step) end += earlier;
+      }
+      if (i < count) ends[i] = before + end;
+      before += shuffle(end, kWarpSize - 1);
+    }
+  });
+  int64_t total;
+  copy_to_host(context, &total, ends + count - 1, sizeof(total));
+  return total;
+}
+
 // Lists the (point, cell) pairs of RoI-aware pooling, for `xyz` (3, N) and `boxes` (K, 7). Each
 // cell keeps its first `max_points` points, and `counts` (K, x, y, z) gets their number. `xyz` may
 // have any strides, and the others are contiguous.
 //
-// The launcher calls this twice. Without `points` and `cells`, it writes each box's number of pairs
-// to `ends` (K). With them, `ends` must hold the inclusive scan of those numbers, `counts` must be
-// as the first call left it, and it writes the pairs.
+// The plan calls this twice. Without `points` and `cells`, it writes to `ends` (K) where each box's
+// pairs end, and synchronises to return the number of all `pairs`. With them, `counts` and `ends`
+// must be as the first call left them, and it writes the pairs.
 CVOPS_KERNEL(points_of_box_cells, const Context& context, Arg<kFloat32Or64, 2> xyz,
              Arg<kSame, 2> boxes, Arg<kInt32, 4> counts, Arg<kInt64, 1> ends,
-             OptionalArg<kInt64, 1> points, OptionalArg<kInt64, 1> cells, int64_t max_points) {
+             OptionalArg<kInt64, 1> points, OptionalArg<kInt64, 1> cells, int64_t max_points,
+             int64_t& pairs) {
   if (!points) fill_with_zeros(context, counts);
   dispatch_working_type(xyz.dtype, [&](auto number) {
     using A = decltype(number);
@@ -279,6 +299,7 @@ CVOPS_KERNEL(points_of_box_cells, const Context& context, Arg<kFloat32Or64, 2> x
                             points.data<int64_t>(),
                             cells.data<int64_t>()});
   });
+  if (!points && ends.numel()) pairs = scan_boxes(context, ends.data<int64_t>(), ends.numel());
 }
 
 }  // namespace

@@ -182,5 +182,15 @@ CVOPS_KERNEL(cylinder_query, const Context& context, Arg<kFloat32Or64, 3> column
   });
 }
 
+// Converts contiguous indices of any shape. They are clamped to [-1, 2^31 - 1], so that one beyond
+// int32 does not wrap around to a real row.
+CVOPS_KERNEL(clamp_to_int32, const Context& context, Arg<kInt64> indices, Arg<kInt32> narrow) {
+  for_each<4>(context, 1, indices.numel(),
+              [source = indices.data<const int64_t>(), target = narrow.data<int>()] __device__(
+                  int64_t, int64_t i) {
+    target[i] = min(max(__ldg(source + i), int64_t(-1)), int64_t(INT32_MAX));
+  });
+}
+
 }  // namespace
 }  // namespace cvops::cuda

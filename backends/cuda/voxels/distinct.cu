@@ -1,6 +1,7 @@
 // Finds the distinct rows of an integer matrix on CUDA, like torch.unique(dim=0). It radix-sorts
 // the rows by only the bits that their values need. A thread for each sorted row then flags whether
 // it starts a group, and a scan of the flags numbers the groups.
+#include "common/voxels/marks.h"
 #include "cuda/core/copy.h"
 #include "cuda/core/sorted_rows.cuh"
 #include "cuda/core/warp.cuh"
@@ -33,17 +34,34 @@ std::vector<ValueRange> column_spans(const Context& context, IntegerRows rows) {
   return spans;
 }
 
+void check_marks(const Context& context, const Tensor& coors) {
+  const IntegerRows rows(coors);
+  Tensor scratch = Tensor::dense(Dtype::int32, {1});
+  context.allocate({&scratch});
+  fill_bytes(context, scratch, 0xff);
+  for_each(context, rows.count, [=, first = scratch.data<unsigned>()] __device__(int64_t row) {
+    if (is_ambiguous(rows.entries, row, rows.columns)) atomicMin(first, unsigned(row));
+  });
+  int row;
+  copy_to_host(context, &row, scratch.address, sizeof(row));
+  if (row < 0) return;
+  std::vector<int64_t> memory(rows.columns);
+  const Tensor cell = Tensor::dense(coors.dtype, {rows.columns}, memory.data());
+  copy_to_host(context, cell.address, coors.narrow(0, row, 1).address, cell.bytes());
+  reject_ambiguous(cell, row);
+}
+
 // `coors` is (N, D) and contiguous, and the other tensors are (N). `group_of_row` gets each row's
 // rank among the distinct rows, or -1 if the row contains -1. The first `distinct` entries of
-// `first_rows` and `counts` get each group's first row and size. `has_negative` reports a value
-// below -1.
+// `first_rows` and `counts` get each group's first row and size. It rejects ambiguous marks.
 CVOPS_KERNEL(distinct_rows, const Context& context, Arg<kIndex, 2> coors,
              Arg<kInt32, 1> group_of_row, Arg<kInt32, 1> first_rows, Arg<kInt32, 1> counts,
-             int64_t& distinct, int64_t& has_negative) {
+             int64_t& distinct) {
   const IntegerRows rows(coors);
   if (rows.count == 0) return;
   const std::vector<ValueRange> spans = column_spans(context, rows);
-  has_negative = std::any_of(spans.begin(), spans.end(), [](ValueRange s) { return s.least; });
+  if (std::any_of(spans.begin(), spans.end(), [](ValueRange s) { return s.least; }))
+    check_marks(context, coors);
   const int* order = lexicographic_order(context, rows, spans);
   Tensor scratch = Tensor::dense(Dtype::int32, {2, rows.count + 1});
   context.allocate({&scratch});
