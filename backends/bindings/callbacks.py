@@ -5,9 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor, contiguous_format
+from torch import Tensor, contiguous_format, from_dlpack
 
 from cvops.backends.common.core import memory
+
+# torch.bmm has `out_dtype` from torch 2.8.
+_BMM_HAS_OUT_DTYPE = "dtype_out" in torch.ops.aten.bmm.overloads()
 
 is_deterministic = torch.are_deterministic_algorithms_enabled
 
@@ -22,8 +25,23 @@ def new_output(
 
 
 def multiply(left: Any, right: Any, product: Any) -> None:
-    """Takes DLPack's capsules."""
-    torch.bmm(torch.from_dlpack(left), torch.from_dlpack(right), out=torch.from_dlpack(product))
+    """Takes DLPack's capsules. A private op may ask for a float32 product of 16-bit factors."""
+    left, right, product = from_dlpack(left), from_dlpack(right), from_dlpack(product)
+    if product.dtype is left.dtype:
+        torch.bmm(left, right, out=product)
+    elif _can_widen(left):
+        torch.bmm(left, right, out_dtype=product.dtype, out=product)
+    else:
+        product.copy_(torch.bmm(left, right))
+
+
+def _can_widen(factor: Tensor) -> bool:
+    """Whether torch returns the product of 16-bit factors without first rounding it to 16 bits."""
+    if not _BMM_HAS_OUT_DTYPE:
+        return False
+    if factor.dtype is torch.float16:
+        return not getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
+    return torch.cuda.get_device_capability(factor.device)[0] >= 8
 
 
 def allows_tf32() -> bool:

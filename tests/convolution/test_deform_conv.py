@@ -17,6 +17,7 @@ from support import (
 
 import cvops
 from cvops import deform_conv2d, deform_conv3d, modulated_deform_conv2d
+from cvops.backends.common.core.native import planned
 from cvops.compat.dcnv2 import _DeformConv2d, _DeformConv3d, _ModulatedDeformConv2d
 from cvops.testing import (
     Sample,
@@ -28,6 +29,7 @@ from cvops.testing import (
 )
 from cvops.testing.records.convolution.deform_conv import VOLUME, Case, arguments
 
+NATIVE = "cvops.backends.common.convolution.deform_conv"
 RECORD = op_records()["deform_conv"]
 UNEVEN = Case((2, 12, 7, 9), 6, (2, 3), (2, 1), (1, 3), (1, 2), groups=3, deform_groups=2)
 
@@ -212,32 +214,41 @@ def test_gradcheck_of_the_modulated_form_in_float32(tensor):
     assert torch.autograd.gradcheck(_ModulatedDeformConv2d, (*leaves, *args[4:], 64), **limits)
 
 
-@pytest.mark.parametrize(
-    ("device", "backend", "limits"),
-    [
-        ("cpu", "python", ["python.convolution.deform_conv._CHUNK"]),
-        pytest.param(
-            "cuda",
-            "cuda",
-            ["cuda.convolution.deform_conv._CHUNK", "cuda.convolution._backward._CHUNK"],
-            marks=requires_device("cuda"),
-        ),
-    ],
-)
-@pytest.mark.parametrize(
+chunked_cases = pytest.mark.parametrize(
     "case", [Case((5, 40, 6, 7), channels_last=True), UNEVEN, replace(VOLUME, map=(5, 8, 5, 5, 4))]
 )
+
+
+def columns_of_an_image(case, args):
+    return case.map[1] * math.prod(case.kernel) * args[1].shape[2:].numel()
+
+
+@chunked_cases
+@pytest.mark.parametrize("images_a_chunk", [0.01, 0.4, 2.5])
+def test_the_python_backends_chunks_do_not_show(monkeypatch, case, images_a_chunk):
+    args = RECORD.arguments(Sample("", arguments(case)), "cpu", torch.float32)
+    limit = int(columns_of_an_image(case, args) * images_a_chunk)
+    with running_on("python"):
+        expected = results_of(RECORD, args)
+        monkeypatch.setattr("cvops.backends.python.convolution.deform_conv._CHUNK", limit)
+        assert_all_match(results_of(RECORD, args), expected)
+
+
+@requires_device("cuda")
+@chunked_cases
 @pytest.mark.parametrize("images_a_chunk", [0.01, 0.4, 2.5])
 @pytest.mark.parametrize("small_up_to", [0, 10**6])
-def test_chunks_do_not_show(tensor, monkeypatch, limits, case, images_a_chunk, small_up_to):
-    args = on_device(tensor, case, torch.float32)
-    expected = results_of(RECORD, args)
-    an_image = case.map[1] * math.prod(case.kernel) * args[1].shape[2:].numel()
-    for limit in limits:
-        monkeypatch.setattr(f"cvops.backends.{limit}", int(an_image * images_a_chunk))
-    for limit in "_backward._ALWAYS_SORTED", "deform_conv._MIN_POSITIONS_PER_GEMM":
-        monkeypatch.setattr(f"cvops.backends.cuda.convolution.{limit}", small_up_to)
-    assert_all_match(results_of(RECORD, args), expected)
+def test_cudas_chunks_do_not_show(monkeypatch, case, images_a_chunk, small_up_to):
+    args = RECORD.arguments(Sample("", arguments(case)), "cuda", torch.float32)
+    limit = int(columns_of_an_image(case, args) * images_a_chunk)
+    with running_on("cuda"):
+        expected = results_of(RECORD, args)
+        monkeypatch.setattr(f"{NATIVE}._CHUNK", limit)
+        monkeypatch.setattr(f"{NATIVE}._ALWAYS_SORTED", small_up_to)
+        assert_all_match(results_of(RECORD, args), expected)
+    assert_matches(
+        planned("deform_conv_with_limits")(*args, limit, small_up_to), expected["result"]
+    )
 
 
 @requires_device("cuda")
@@ -261,7 +272,7 @@ def test_chunks_do_not_show(tensor, monkeypatch, limits, case, images_a_chunk, s
     ],
 )
 def test_cuda_scatters_the_inputs_gradient(monkeypatch, case, dtype):
-    monkeypatch.setattr("cvops.backends.cuda.convolution._backward._ALWAYS_SORTED", 0)
+    monkeypatch.setattr(f"{NATIVE}._ALWAYS_SORTED", 0)
     check_parity(RECORD, RECORD.arguments(Sample("", arguments(case)), "cuda", dtype), "cuda")
 
 

@@ -39,7 +39,7 @@ struct ChunkRange : PartOptions {
     return planes_of(maps).narrow(2, first_position, positions);
   }
 
-  // Views the chunk's images as (images, pixels, channels). The view is of the launcher's `copy` if
+  // Views the chunk's images as (images, pixels, channels). The view is of the plan's `copy` if
   // there is one, and otherwise of the maps, which must then be channels-last.
   Tensor rows_of(const Tensor& maps, const Tensor& copy) const {
     if (!maps) return {};

@@ -1,5 +1,5 @@
 // The entry points of deformable convolution on CUDA. Except for deform_conv_fused, each does one
-// step for one chunk, and the Python launcher calls cuBLAS between them.
+// step for one chunk, and the plan has the host multiply between them.
 // common/convolution/README.md shows the sequence.
 //
 // With K taps, R spatial axes and G deformable groups, the tensors are:
@@ -20,6 +20,7 @@
 #include "cuda/convolution/sorted_col2im.cuh"
 #include "cuda/convolution/weights.cuh"
 #include "cuda/core/copy.h"
+#include "cuda/core/each.cuh"
 
 namespace cvops::cuda::conv {
 namespace {
@@ -93,38 +94,26 @@ CVOPS_KERNEL(deform_conv_prepare, const Context& context, Arg<kFloat, 4, 5> inpu
   if (grad_rows) transpose(context, part.band_of(grad), as_rows(grad_rows, part.band_of(grad)));
 }
 
-// Writes each sample's bilinear cell to `cells` (the chunk's images * G * K * positions), for the
-// launcher to sort. See gather.cuh.
-CVOPS_KERNEL(deform_conv_find_cells, const Context& context, Arg<kFloat, 4, 5> input,
-             Arg<kSameOrWorking, 4, 5> offset, OptionalArg<kSameOrWorking, 4, 5> mask,
-             Arg<kSame, 4, 5> weight, Arg<kInt32, 1> cells, ShapeOptions options,
-             PartOptions part_options) {
-  with_chunk(input, offset, mask, weight, options, ChunkRange(part_options),
-             [&](const auto& chunk) { gathering::launch_find_cells(context, chunk, cells); });
-}
-
 // Runs col2im. `columns` holds the gradient of the im2col matrix, and with leave_columns it is
 // overwritten by that matrix itself. Each gradient is shaped like its tensor and may be absent.
 // grad_input has the input's layout, which `channels_last` gives, and the other two are contiguous.
 //
-// If `samples` (sorted by cell) and `starts` (each cell's first sample) are given, grad_input is
-// gathered in a fixed order. Otherwise it is scattered with atomics, which float64 does not
-// support.
+// With `in_order`, grad_input is gathered in a fixed order. Otherwise it is scattered with atomics,
+// which float64 does not support.
 CVOPS_KERNEL(deform_conv_col2im, const Context& context, Arg<kFloat, 4, 5> input,
              Arg<kSameOrWorking, 4, 5> offset, OptionalArg<kSameOrWorking, 4, 5> mask,
              Arg<kSame, 4, 5> weight, OptionalArg<kSame, 1> pixels, Arg<kSame, 3> columns,
-             OptionalArg<kInt64, 1> samples, OptionalArg<kInt32, 1> starts,
              OptionalArg<kWorking, 1> sums, OptionalArg<kSame, 4, 5> grad_input,
              OptionalArg<kSameOrWorking, 4, 5> grad_offset,
              OptionalArg<kSameOrWorking, 4, 5> grad_mask, bool leave_columns, bool channels_last,
-             ShapeOptions options, PartOptions part_options) {
+             bool in_order, ShapeOptions options, PartOptions part_options) {
   const ChunkRange part(part_options);
   const Tensor rows = part.rows_of(input, pixels), totals = part.rows_of(grad_input, sums);
   bool is_last_band;
   with_chunk(input, offset, mask, weight, options, part, [&](const auto& chunk) {
-    if (samples) gathering::launch_gathering(context, chunk, columns, samples, starts, totals);
-    Gradients grads{samples ? Tensor{} : totals, part.band_of(grad_offset), part.band_of(grad_mask),
-                    leave_columns};
+    if (in_order) gathering::launch_gathering(context, chunk, columns, totals);
+    Gradients grads{in_order ? Tensor{} : totals, part.band_of(grad_offset),
+                    part.band_of(grad_mask), leave_columns};
     patches::take_gradients(context, chunk, rows, columns, grads);
     if (grads.input || grads.offset || grads.mask) {
       launch_col2im(context, chunk, rows, columns, grads);
@@ -136,6 +125,20 @@ CVOPS_KERNEL(deform_conv_col2im, const Context& context, Arg<kFloat, 4, 5> input
   if (!sums || !is_last_band) return;
   channels_last ? convert_to_16_bits(context, totals, part.rows_of(grad_input, {}))
                 : transpose(context, totals, part.planes_of(grad_input));
+}
+
+template <typename A>
+void add(const Context& context, const A* term, A* total, int64_t count) {
+  for_each(context, count, [=] __device__(int64_t i) { total[i] += term[i]; });
+}
+
+// Adds one chunk's term to the weight's gradient. Both are contiguous.
+CVOPS_KERNEL(deform_conv_add, const Context& context, Arg<kFloat32Or64, 3> term,
+             Arg<kSame, 3> total) {
+  dispatch_working_type(term.dtype, [&](auto number) {
+    using A = decltype(number);
+    add(context, term.data<const A>(), total.data<A>(), total.numel());
+  });
 }
 
 }  // namespace
