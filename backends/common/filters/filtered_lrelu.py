@@ -1,4 +1,4 @@
-"""The launcher of `filtered_lrelu`."""
+"""Registers the plans of `filtered_lrelu`, with the backward pass of float64 on CUDA."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cvops.backends.common.core.memory import new_output
-from cvops.backends.common.core.native import as_dense, as_portable, launch, register, working_dtype
+from cvops.backends.common.core.native import planned, register
 from cvops.backends.python.filters import filtered_lrelu as plain
 from cvops.backends.python.filters.upfirdn2d import forward as upfirdn2d
+
+_gradients = planned("filtered_lrelu_gradients")
 
 
 class _Call(NamedTuple):
@@ -29,47 +30,9 @@ class _Call(NamedTuple):
     flip: bool
 
 
-def _uses_python_backend(input: Tensor) -> bool:
+def _is_unfused(input: Tensor) -> bool:
     """CUDA has no float64 kernel, because the accumulators would not fit in registers."""
     return input.is_cuda and input.dtype is torch.float64
-
-
-def _run(
-    call: _Call, shape: Sequence[int], grad: Tensor | None, bias_grad: Tensor | None
-) -> Tensor:
-    """Runs the forward pass, or the backward pass if `grad` is given."""
-    maps, dtype = as_portable(call.input), working_dtype(call.input)
-    parameters = (
-        x if x is None else as_dense(x, dtype)
-        for x in (call.filter_up, call.filter_down, call.bias)
-    )
-    result = new_output(maps, shape)
-    operands = maps, *parameters, grad if grad is None else as_portable(grad), result
-    launch(
-        "filtered_lrelu",
-        *operands,
-        *([bias_grad] if maps.is_cuda else []),
-        padding=call.padding,
-        gain=call.gain,
-        slope=call.slope,
-        clamp=call.clamp,
-        flip=call.flip,
-    )
-    if maps.is_cpu and bias_grad is not None:
-        bias_grad.copy_(result.sum((0, 2, 3)))
-    return result
-
-
-def _forward(*args: Any) -> Tensor:
-    call = _Call(*args)
-    if _uses_python_backend(input := call.input):
-        return plain.forward(*call)
-    up, (left, right, top, bottom) = len(call.filter_up) // 6, call.padding
-    sides = (
-        (n * up + margins - 6 * up - 9) // 2
-        for n, margins in zip(input.shape[2:], (top + bottom, left + right))
-    )
-    return _run(call, (*input.shape[:2], *sides), None, None).to(input.dtype)
 
 
 def _python_backward(grad: Tensor, call: _Call, needs: list[bool]) -> list[Tensor | None]:
@@ -97,14 +60,15 @@ def _python_backward(grad: Tensor, call: _Call, needs: list[bool]) -> list[Tenso
 
 def _backward(grad: Tensor, *rest: Any) -> list[Tensor | None]:
     *args, needs = rest
-    call = _Call(*args)
-    if _uses_python_backend(input := call.input):
-        return _python_backward(grad, call, needs)
-    bias_grad = input.new_empty(input.shape[1], dtype=working_dtype(input)) if needs[1] else None
-    return [_run(call, input.shape, grad, bias_grad), bias_grad]
+    if _is_unfused(grad):
+        return _python_backward(grad, _Call(*args), needs)
+    grad_input, grad_bias = _gradients(grad, *rest)
+    return [grad_input, grad_input.sum((0, 2, 3)) if needs[1] and grad.is_cpu else grad_bias]
 
 
 def _refuse(*, input: Tensor, padding: Sequence[int]) -> str | None:
+    if _is_unfused(input) and (input.shape[3] >= 2**21 or input.shape[2] > 2**26):
+        return "it takes float64 maps of up to 2^26 rows, and fewer than 2^21 columns"
     sides = (
         4 * n + max(a + b, 0) for n, a, b in zip(input.shape[2:], padding[2::-2], padding[3::-2])
     )
@@ -115,4 +79,4 @@ def _refuse(*, input: Tensor, padding: Sequence[int]) -> str | None:
     )
 
 
-register("filtered_lrelu", _forward, _backward, _refuse)
+register("filtered_lrelu", planned("filtered_lrelu"), _backward, _refuse)

@@ -1,4 +1,4 @@
-"""The launcher of `upfirdn2d`. The input's gradient is the same op, with up and down swapped."""
+"""Registers the plans of `upfirdn2d`, with the filter's gradient and the second derivative."""
 
 from __future__ import annotations
 
@@ -9,69 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cvops.backends.common.core.memory import new_output
-from cvops.backends.common.core.native import as_dense, launch, register, working_dtype
+from cvops.backends.common.core.native import planned, register
 from cvops.backends.python.filters.upfirdn2d import summing_dtype
-from cvops.registry.tensors import in_format, memory_format_of
+from cvops.registry.tensors import memory_format_of
+
+_forward, _input_gradient = planned("upfirdn2d"), planned("upfirdn2d_gradients")
 
 
-def _resample(source: Tensor, filter: Tensor, like: Tensor, *sides: int, **options: Any) -> Tensor:
-    """Runs the kernel, for a result of height and width `sides` in the memory format of `like`.
-
-    The `padding` option gives only the left and top padding. The right and bottom padding follow
-    from the size of the result.
-    """
-    layout = memory_format_of(like)
-    result = new_output(source, (*source.shape[:2], *sides), layout)
-    taps, is_channels_last = as_dense(filter, working_dtype(source)), layout == torch.channels_last
-    source = in_format(source, layout)
-    launch("upfirdn2d", source, taps, result, channels_last=is_channels_last, **options)
-    return result
-
-
-def _forward(
-    input: Tensor,
-    filter: Tensor,
-    up: Sequence[int],
-    down: Sequence[int],
-    padding: Sequence[int],
-    flip: bool,
-    gain: float,
-) -> Tensor:
-    left, right, top, bottom = padding
-    height = (input.shape[2] * up[1] + top + bottom - filter.shape[0]) // down[1] + 1
-    width = (input.shape[3] * up[0] + left + right - filter.shape[-1]) // down[0] + 1
-    return _resample(
-        input,
-        filter,
-        input,
-        height,
-        width,
-        up=up,
-        down=down,
-        padding=(left, top),
-        flip=flip,
-        gain=gain,
-    )
-
-
-def _backward(
-    grad: Tensor,
-    input: Tensor,
-    filter: Tensor,
-    up: Sequence[int],
-    down: Sequence[int],
-    padding: Sequence[int],
-    flip: bool,
-    gain: float,
-    needs: Sequence[bool],
-) -> list[Tensor | None]:
-    left, _, top, _ = padding
-    before = filter.shape[-1] - 1 - left, filter.shape[0] - 1 - top
-    adjoint = {"up": down, "down": up, "padding": before, "flip": not flip, "gain": gain}
+def _backward(*args: Any) -> list[Tensor | None]:
+    *operands, (needs_input, needs_filter) = args
     return [
-        _resample(grad, filter, input, *input.shape[2:], **adjoint) if needs[0] else None,
-        _filter_gradient(grad, input, filter, up, down, padding, flip, gain) if needs[1] else None,
+        _input_gradient(*operands) if needs_input else None,
+        _filter_gradient(*operands) if needs_filter else None,
     ]
 
 

@@ -1,5 +1,5 @@
 // The mix, match and spread passes (see common/filters/windows.h) on the CPU. Threads take rows of
-// the result, and SIMD lanes run along a row. The launcher repeats each coarse pixel `scale` times
+// the result, and SIMD lanes run along a row. The plan repeats each coarse pixel `scale` times
 // along x, so that both maps have the same width and every load is contiguous. Each pass gathers,
 // so no two threads write to the same element.
 #include "common/filters/windows.h"
