@@ -167,7 +167,7 @@ if not _needs_no_ops():
     from cvops.ops.text.pixel_group import pixel_group
     from cvops.ops.voxels.scatter_points import DynamicScatter, dynamic_scatter
     from cvops.ops.voxels.voxelize import Voxelization, voxelization
-    from cvops.registry import BackendError, BackendWarning, explain, use_backend
+    from cvops.registry import BackendError, BackendWarning, explain, use_backend, use_onnx_nodes
 
     _declare_ops()
 
@@ -355,6 +355,7 @@ __all__ = [
     "upfirdn2d",
     "upsample2d",
     "use_backend",
+    "use_onnx_nodes",
     "voxel_query",
     "voxelization",
 ]

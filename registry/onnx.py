@@ -1,12 +1,15 @@
-"""Exporting ops as standard ONNX operators, with either of torch's exporters.
+"""Exporting ops to ONNX, with either of torch's exporters.
 
-An op is traced through its lowering if it has one, and otherwise through the Python backend.
+An op's standard form is traced through its lowering if it has one, and otherwise through the Python
+backend. Its other form is one node in the domain `cvops`.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,11 +18,39 @@ from torch import Tensor
 from cvops.registry.backend import PYTHON, BackendError, backend_named
 from cvops.registry.torch_internals import dispatch_modes, is_jit_tracing, untraced
 
+# backends/onnx fills these. A lowering takes the op's arguments, and a node `(args, result)`.
 lowerings: dict[str, Callable[..., Any]] = {}
+nodes: dict[str, Callable[[Sequence[Any], Any], Any]] = {}
+
+_prefers_nodes = ContextVar("prefers_nodes", default=False)
 
 
 class NoOnnxForm(Exception):
-    """Raised by a lowering, with the reason."""
+    """Raised by a lowering or a node, with the reason."""
+
+
+@contextmanager
+def use_onnx_nodes() -> Iterator[None]:
+    """Has this thread export ops to ONNX as cvops' own nodes, even if they have a standard form.
+
+    A node runs cvops' CPU kernel, and checks its arguments. ONNX Runtime then needs the library at
+    `library_path("onnxruntime")`. An op that has no node keeps its standard form. Outside an
+    export, this has no effect, so it may also surround just a part of a model's `forward`.
+
+    Example:
+        >>> import cvops, io, onnx
+        >>> layer, file = cvops.RoIAlign(2), io.BytesIO()
+        >>> inputs = torch.rand(1, 3, 8, 8), torch.tensor([[0.0, 1, 1, 5, 5]])
+        >>> with cvops.use_onnx_nodes():
+        ...     torch.onnx.export(layer, inputs, file, dynamo=False)
+        >>> [(x.domain, x.op_type) for x in onnx.load_from_string(file.getvalue()).graph.node]
+        [('cvops', 'roi_align')]
+    """
+    token = _prefers_nodes.set(True)
+    try:
+        yield
+    finally:
+        _prefers_nodes.reset(token)
 
 
 def is_exporting() -> bool:
@@ -30,21 +61,39 @@ def is_exporting() -> bool:
 
 
 def export(op: str, is_traceable: bool, args: Sequence[Any], result: Any) -> Any:
-    """Traces the op's ONNX form.
+    """Traces the preferred one of the op's two forms, or else the other.
 
     TorchScript's tracer runs the rest of the model on real values, which `result` supplies.
     """
-    python = backend_named(PYTHON)  # which also loads the lowerings
+    python = backend_named(PYTHON)  # which also loads the lowerings and the nodes
     # The dynamo exporter cannot promote a CUDA leaf that has a gradient.
     prepare = _on_the_cpu if is_jit_tracing() else Tensor.detach
     args = [prepare(x) if isinstance(x, Tensor) else x for x in args]
-    try:
+
+    def as_standard() -> Any:
         if op not in lowerings and not is_traceable:
             raise NoOnnxForm("no standard operator computes it")
         lowered = lowerings.get(op, python.kernels[op].forward)(*args)
-    except NoOnnxForm as reason:
-        raise BackendError(f"{op} cannot be exported to ONNX: {reason}") from None
-    return lowered if result is None else _with_values(lowered, result)
+        return lowered if result is None else _with_values(lowered, result)
+
+    def as_node() -> Any:
+        if op not in nodes:
+            raise NoOnnxForm("cvops has no node for it")
+        return nodes[op](args, result)
+
+    reasons = []
+    for form in (as_node, as_standard) if _prefers_nodes.get() else (as_standard, as_node):
+        try:
+            return form()
+        except NoOnnxForm as reason:
+            reasons.append(str(reason))
+    raise BackendError(f"{op} cannot be exported to ONNX: {', and '.join(reasons)}")
+
+
+def require_symbolic_ops() -> None:
+    """The dynamo exporter can write a node of our choice only through `torch.onnx.ops`."""
+    if not hasattr(torch.onnx, "ops"):
+        raise NoOnnxForm("before torch 2.8 it needs dynamo=False")
 
 
 def _on_the_cpu(tensor: Tensor) -> Tensor:
@@ -74,8 +123,7 @@ def node(
         with untraced():
             zeros = inputs[0].new_zeros([1 if n is None else int(n) for n in shape], dtype=dtype)
         return _Node.apply(lambda: (kind, opset, attributes, zeros), *inputs)
-    if not hasattr(torch.onnx, "ops"):
-        raise NoOnnxForm("before torch 2.8 it needs dynamo=False")
+    require_symbolic_ops()
     # nonzero makes a new unknown size. The exporter drops it, as no operator reads it.
     sizes = [inputs[0].flatten().nonzero().shape[0] if n is None else n for n in shape]
     on_cpu = torch.onnx.ops.symbolic(kind, inputs, attributes, dtype=dtype, shape=sizes)  # type: ignore[arg-type]

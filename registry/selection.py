@@ -181,10 +181,10 @@ def _objection(backend: Backend, call: Call) -> str | None:
         return None
     if type(args[0]) is Tensor and not dispatch_modes():
         return kernel.refuse(*args)
-    return _refusal_while_tracing(kernel.refuse, args)
+    return refusal_while_tracing(kernel.refuse, args)
 
 
-def _refusal_while_tracing(refuse: Callable[..., str | None], args: Sequence[Any]) -> str | None:
+def refusal_while_tracing(refuse: Callable[..., str | None], args: Sequence[Any]) -> str | None:
     """A kernel's limits must not restrict the sizes of a graph. It is asked again at run time."""
     lists = (
         x.shape if isinstance(x, torch.Tensor) else x if isinstance(x, (list, tuple)) else [x]

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +24,7 @@ __all__ = [
     "memory_format_of",
     "reshaped",
     "unknown_size",
+    "unknown_sizes_from",
     "widened",
 ]
 
@@ -75,9 +80,22 @@ def descending_argsort(scores: Tensor) -> Tensor:
     return keys.sort(stable=True, dim=0, descending=True)[1]
 
 
+_size_source: ContextVar[Callable[[], Any] | None] = ContextVar("size_source", default=None)
+
+
 def unknown_size() -> torch.SymInt:
     """Returns a size that depends on the data, for the `output` of a `sized_by_values` op."""
-    return torch.library.get_ctx().new_dynamic_size()
+    return (_size_source.get() or torch.library.get_ctx().new_dynamic_size)()
+
+
+@contextmanager
+def unknown_sizes_from(source: Callable[[], Any]) -> Iterator[None]:
+    """Lets an op's `output` run outside a fake kernel, where torch offers no unknown size."""
+    token = _size_source.set(source)
+    try:
+        yield
+    finally:
+        _size_source.reset(token)
 
 
 class Outline:

@@ -144,7 +144,7 @@ def _host_units(cxx: Compiler, folder: str, stems: list[str], *flags: str) -> li
 def runtime_hosts(cxx: Compiler) -> list[Binary]:
     """The hosts for runtimes that have no Python. They link nothing of those runtimes."""
     hosts = []
-    for runtime in ("torch",):
+    for runtime in "torch", "onnxruntime":
         name, own_name = _library_name(runtime, cxx)
         units = _host_units(cxx, "hosts", [runtime, "libraries"], "-O1")
         libraries = ("-ldl",) if cxx.system == "linux" else ()

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor, float64
 
 from cvops.backends import python
+from cvops.backends.onnx.nodes import as_node
+from cvops.registry import onnx, operators
+
+onnx.nodes.update({op: partial(as_node, op) for op in operators()})
 
 
 def in_float32(lowering: Callable[..., Tensor]) -> Callable[..., Tensor]:

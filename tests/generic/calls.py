@@ -188,7 +188,7 @@ ADAPTED = {
 WITHOUT_A_CALL = {
     "fused_sparse_conv",
     *("contour_expand", "nms_match", "pixel_group", "convert_old_dcn_keys", "explain"),
-    *("get_compiler_version", "get_compiling_cuda_version", "use_backend"),
+    *("get_compiler_version", "get_compiling_cuda_version", "use_backend", "use_onnx_nodes"),
     *("boxes_iou_bev", "nms_bev", "nms_normal_bev", "multi_scale_deformable_attn_pytorch"),
 }
 PLAIN_LAYERS = {

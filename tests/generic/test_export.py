@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from models import PLANNED, Model, model_of
+from onnx_models import as_onnx, by_either_exporter
 from support import (
     RECORDS,
     every_real_device,
@@ -16,67 +18,8 @@ from support import (
 )
 
 from cvops import BackendError, batched_nms, roi_pool
-from cvops.registry import operators
 from cvops.registry.declaration import as_tuple
 from cvops.testing import Sample, assert_matches, op_records
-
-onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
-
-by_either_exporter = pytest.mark.parametrize(
-    "dynamo",
-    [False, pytest.param(True, marks=needs_torch("2.9", "the dynamo exporter is a preview"))],
-    ids=["torchscript", "dynamo"],
-)
-
-
-class Model(torch.nn.Module):
-    """A function of the tensors among its arguments, some of whose first axes may vary."""
-
-    def __init__(self, function, args, axes):
-        super().__init__()
-        self.call = lambda tensors: function(*(tensors.get(i, x) for i, x in enumerate(args)))
-        self.places = [i for i, x in enumerate(args) if isinstance(x, torch.Tensor)]
-        self.inputs, self.axes = tuple(args[i] for i in self.places), [axes[i] for i in self.places]
-
-    def forward(self, tensors):  # not *tensors, whose guards torch 2.9 cannot evaluate
-        return self.call(dict(zip(self.places, tensors)))
-
-    def longer(self):
-        pairs = zip(self.inputs, self.axes)
-        return tuple(torch.cat([x, x, x[:1]]) if axis else x for x, axis in pairs)
-
-    def with_items(self, count):
-        pairs = zip(self.longer(), self.axes)
-        return tuple(x[:count] if axis == "items" else x for x, axis in pairs)
-
-    def dynamic_shapes(self):
-        sizes = {axis: torch.export.Dim(axis) for axis in self.axes if axis}
-        return (tuple({0: sizes[axis]} if axis else None for axis in self.axes),)
-
-
-def with_offsets_that_fit(function):
-    """Lets a ragged batch have any number of points."""
-
-    def fitted(points, offsets, *rest):
-        end = offsets.new_full((1,), points.shape[0])
-        return function(points, torch.cat([offsets[:-1].minimum(end), end]), *rest)
-
-    return fitted
-
-
-def model_of(record, sample, device="cpu", dtype=torch.float32):
-    names = operators()[record.op].argument_names
-    axes = ["items" if name in record.batched or not record.batched else None for name in names]
-    if "sources" in names:
-        axes[1] = "sources"
-    if "rois" in names:
-        axes = ["images" if i == 0 or x.startswith("map") else axes[i] for i, x in enumerate(names)]
-    if "cell_indices" in names:
-        axes[:2] = "pixels", "scores"
-    function = record.function
-    if record.op.startswith("ragged_"):
-        function, axes = with_offsets_that_fit(function), ["items", *[None] * len(names)]
-    return Model(function, record.arguments(sample, device, dtype), axes)
 
 
 @every_real_device
@@ -137,31 +80,6 @@ def test_a_decomposed_program_still_chooses_when_it_runs(record):
             )
 
 
-def as_onnx(model, dynamo, path, dynamic=True, opset=19):
-    """Exports the model, and returns it as a function that onnxruntime runs."""
-    names = [f"input{i}" for i in model.places]
-    if dynamo:
-        shapes = model.dynamic_shapes() if dynamic else None
-        options = {"dynamo": True, "dynamic_shapes": shapes, "verbose": False}
-    else:
-        axes = {name: {0: axis} for name, axis in zip(names, model.axes) if axis and dynamic}
-        options = {"dynamic_axes": axes, "opset_version": opset}
-        options |= {"dynamo": False} if torch.__version__ >= "2.5" else {}
-    torch.onnx.export(model.eval(), (model.inputs,), str(path), input_names=names, **options)
-    onnx.checker.check_model(path)
-    assert {node.domain for node in onnx.load(path).graph.node} == {""}
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-
-    def run(*tensors):
-        feeds = {
-            x.name: tensors[names.index(x.name)].numpy(force=True) for x in session.get_inputs()
-        }
-        results = tuple(map(torch.from_numpy, session.run(None, feeds)))
-        return results if len(results) > 1 else results[0]
-
-    return run
-
-
 def assert_refused(message, *export_arguments, **options):
     """The dynamo exporter wraps the error in its own."""
     with pytest.raises((BackendError, torch.onnx.errors.OnnxExporterError), match=message):
@@ -176,6 +94,7 @@ def is_worth_its_time(record, dynamo, slow):
 @every_real_device
 @by_either_exporter
 @only_if(is_worth_its_time)
+@only_if(lambda record: record.has_onnx_form or record.op not in PLANNED)  # see test_onnx_nodes.py
 def test_onnxruntime_agrees_at_any_size_or_the_op_is_refused_by_name(
     record, device, dynamo, tmp_path
 ):
@@ -244,15 +163,12 @@ def test_every_option_reaches_onnx(op, tmp_path):
     record = op_records()[op]
     for sample in some(record.samples()):
         model, path = model_of(record, sample), tmp_path / "model.onnx"
-        if op == "roi_align" and sample.args[5] == "max" and sample.args[4] <= 0:
-            assert_refused("roi_align .* needs a positive sampling_ratio", model, False, path)
-        elif op == "nms" and sample.args[3] < 0:
-            assert_refused("nms .* needs an iou_threshold of at least 0", model, False, path)
-        else:
-            result = as_onnx(model, False, path, dynamic=False)(*model.inputs)
-            # onnxruntime adds up a bin's samples one by one, and its error grows as their root.
-            slack = 2**8 * torch.finfo().eps if "huge bins" in sample.name else 0
-            assert_matches(result, model(model.inputs), sample.name, slack)
+        is_adaptive_max = op == "roi_align" and sample.args[5] == "max" and sample.args[4] <= 0
+        needs_a_node = is_adaptive_max or (op == "nms" and sample.args[3] < 0)
+        run = as_onnx(model, False, path, dynamic=False, has_nodes=needs_a_node)
+        # onnxruntime adds up a bin's samples one by one, and its error grows as their root.
+        slack = 2**8 * torch.finfo().eps if "huge bins" in sample.name else 0
+        assert_matches(run(*model.inputs), model(model.inputs), sample.name, slack)
 
 
 def test_an_exported_roi_pool_keeps_nan_at_an_old_opset(tmp_path):
