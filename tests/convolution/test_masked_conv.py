@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from support import every_real_backend, only_if
 
 from cvops import MaskedConv2d, masked_conv2d
+from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES
 from cvops.testing import assert_matches
 from cvops.tools.timing import peak_mib
 
@@ -43,6 +44,20 @@ def test_a_few_pixels_of_large_maps(tensor, deterministic, dtype, layout, traine
         assert_matches(gradient, exact[i].grad.to(dtype))
 
 
+@every_real_backend
+@pytest.mark.parametrize("dtype", [*FLOAT_DTYPES, *INTEGER_DTYPES], ids=str)
+def test_only_values_above_zero_select(tensor, dtype):
+    if dtype.is_floating_point:
+        tiny = torch.finfo(dtype).tiny
+        values = [-torch.inf, -tiny, -0.0, 0, torch.nan, -torch.nan, tiny, 1, torch.inf]
+    else:
+        values = [torch.iinfo(dtype).min, 0, 1, torch.iinfo(dtype).max]
+    features, weight = tensor(torch.ones(1, 1, 1, len(values))), tensor(torch.ones(1, 1, 1, 1))
+    mask = torch.tensor([[values]], dtype=dtype, device=features.device)
+    found = masked_conv2d(features, mask, weight, None)
+    assert found.flatten().tolist() == [x > 0 for x in values]
+
+
 @pytest.mark.parametrize("option", ["stride", "dilation", "groups"])
 def test_options_that_a_mask_rules_out(option):
     with pytest.raises(ValueError, match="expected"):
@@ -51,13 +66,13 @@ def test_options_that_a_mask_rules_out(option):
 
 @every_real_backend
 @only_if(lambda device, backend: backend == device)
-def test_a_large_table_is_made_in_pieces(tensor, monkeypatch):
-    sizes = (2, 1, 19, 23), (2, 1, 7, 5), (2,)
+def test_a_large_table_is_made_in_pieces(tensor):
+    """Even the half of the pixels that the mask keeps need more than 2^22 entries."""
+    sizes = (2, 1, 359, 363), (2, 1, 7, 5), (2,)
     inputs, mask = (
         [tensor(torch.randn(x)).requires_grad_() for x in sizes],
-        tensor(torch.randn(2, 17, 21)),
+        tensor(torch.randn(2, 357, 361)),
     )
-    monkeypatch.setattr("cvops.backends.common.convolution.masked_conv._MIN_TABLE_LIMIT", 1)
     found = masked_conv2d(inputs[0], mask, *inputs[1:], (2, 1))
     expected = F.conv2d(*(x.double() for x in inputs), padding=(2, 1)).float() * (mask[:, None] > 0)
     for pair in zip(*([y, *torch.autograd.grad(y.sin().sum(), inputs)] for y in (found, expected))):

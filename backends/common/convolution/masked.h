@@ -36,6 +36,39 @@ struct Window {
   }
 };
 
+// Says which elements of a contiguous mask of any dtype are above zero. It reads them as integers,
+// since the bits of a positive float are a positive integer up to those of infinity.
+class Selection {
+ public:
+  explicit Selection(const Tensor& mask)
+      : data_(mask.address),
+        dtype_(mask.dtype),
+        greatest_(dtype_ == Dtype::float64    ? 0x7ff0000000000000
+                  : dtype_ == Dtype::float32  ? 0x7f800000
+                  : dtype_ == Dtype::bfloat16 ? 0x7f80
+                  : dtype_ == Dtype::float16  ? 0x7c00
+                                              : INT64_MAX) {}
+
+  CVOPS_INLINE bool operator[](int i) const {
+    const int64_t bits = dtype_ >= Dtype::uint8 ? read<uint8_t>(i)
+                         : size_of(dtype_) == 8 ? read<int64_t>(i)
+                         : size_of(dtype_) == 4 ? read<int32_t>(i)
+                         : size_of(dtype_) == 2 ? read<int16_t>(i)
+                                                : read<int8_t>(i);
+    return bits > 0 && bits <= greatest_;
+  }
+
+ private:
+  template <typename Integer>
+  CVOPS_INLINE int64_t read(int i) const {
+    return static_cast<const Integer*>(data_)[i];
+  }
+
+  const void* data_;
+  Dtype dtype_;
+  int64_t greatest_;
+};
+
 // Marks the pixels that take part, given a contiguous mask (N, Ho, Wo). The flat `numbers` has
 // three parts, whose entries are otherwise -1:
 // - for each input pixel, its own index if a selected output pixel reads it;
@@ -46,15 +79,16 @@ struct Window {
 // If `table` (N * Ho * Wo, taps) is given, it gets the source pixel of each output pixel and tap,
 // which saves a launch. There is then a work item for each pixel and tap, and otherwise one per
 // pixel.
-CVOPS_KERNEL(mark_masked_pixels, const Context& context, Arg<kBool, 3> mask, Arg<kInt32, 1> numbers,
-             OptionalArg<kInt32, 2> table, int64_t tap_count, WindowOptions options) {
+CVOPS_KERNEL(mark_masked_pixels, const Context& context, Arg<kAnyDtype, 3> mask,
+             Arg<kInt32, 1> numbers, OptionalArg<kInt32, 2> table, int64_t tap_count,
+             WindowOptions options) {
   const Window window(options);
   const int taps = tap_count, lanes = table ? taps : 1;
   int *inputs = numbers.data<int>(),
       *outputs = inputs + mask.sizes[0] * window.source_height * window.source_width;
   fill_bytes(context, numbers, 0xff);
   for_each(context, mask.numel(), lanes,
-           [=, pixels = mask.numel(), wanted = mask.data<bool>(),
+           [=, pixels = mask.numel(), wanted = Selection(mask),
             sources = table ? table.data<int>() : nullptr] CVOPS_DEVICE(int pixel, int lane) {
     if (!wanted[pixel]) {
       if (sources) sources[int64_t(pixel) * taps + lane] = -1;
@@ -87,6 +121,29 @@ CVOPS_KERNEL(masked_table, const Context& context, Arg<kInt32, 1> pixels, Arg<kI
     const int source = targets[row] < 0 ? -1 : window.source(targets[row], first_tap + tap);
     table[row * taps + tap] = source < 0 ? -1 : rows[source];
   });
+}
+
+template <typename Bits>
+void gather_rows(const Context& context, const Tensor& by_pixel, const int* pixels,
+                 const Tensor& rows) {
+  const int64_t channels = by_pixel.sizes[1], width = rows.sizes[1];
+  for_each<4>(context, rows.sizes[0], width,
+              [=, source = by_pixel.data<const Bits>(), target = rows.data<Bits>()] CVOPS_DEVICE(
+                  int64_t row, int64_t c) {
+    const int64_t pixel = pixels[row];
+    target[row * width + c] = pixel >= 0 && c < channels ? source[pixel * channels + c] : 0;
+  });
+}
+
+// Computes rows[i] = by_pixel[pixels[i]], for maps that are channels-last. A row whose pixel is -1
+// gets zeros, as do any spare columns. All tensors are contiguous.
+CVOPS_KERNEL(masked_rows, const Context& context, Arg<kFloat, 2> by_pixel, Arg<kInt32, 1> pixels,
+             Arg<kSame, 2> rows) {
+  const int size = size_of(rows.dtype);
+  const auto gather = size == 8   ? gather_rows<int64_t>
+                      : size == 4 ? gather_rows<int32_t>
+                                  : gather_rows<int16_t>;
+  gather(context, by_pixel, pixels.data<int>(), rows);
 }
 
 }  // namespace
