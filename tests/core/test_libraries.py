@@ -16,7 +16,8 @@ from cvops.backends import bindings, cpu
 from cvops.backends.bindings.interface import interface_version
 
 INSTALLED = Path(cvops.backends.__path__[0])
-LIBRARIES = sorted(INSTALLED.glob("*/libcvops_*"))
+LIBRARIES = sorted(INSTALLED.glob("c*/libcvops_*"))
+RUNTIME_HOSTS = sorted(INSTALLED.glob("bindings/libcvops_*"))
 
 
 def needs(*programs):
@@ -30,11 +31,14 @@ def output_of(*command):
 
 @needs("nm", "readelf")
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads ELF files")
-@pytest.mark.parametrize("path", LIBRARIES, ids=lambda path: path.name)
+@pytest.mark.parametrize("path", LIBRARIES + RUNTIME_HOSTS, ids=lambda path: path.name)
 def test_a_library_knows_neither_python_nor_torch_nor_openmp(path):
     needed = some(re.findall(r"NEEDED.*\[(.*?)\.so", output_of("readelf", "--dynamic", path)))
     runtimes = r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|c\+\+(abi)?)|ld-linux.*"
     assert [each for each in needed if not re.fullmatch(runtimes, each)] == []
+    if path in RUNTIME_HOSTS:  # They look their runtime's functions up when they are loaded.
+        assert not re.search(r"torch|Ort| _?Py", output_of("nm", "--dynamic", "-u", path))
+        return
     symbols = output_of("nm", "--demangle", path)
     assert "cvops::" in symbols
     assert (
@@ -42,6 +46,16 @@ def test_a_library_knows_neither_python_nor_torch_nor_openmp(path):
     )
     exported = output_of("nm", "--dynamic", "--defined-only", path)
     assert [line.split()[-1] for line in exported.splitlines()] == ["cvops_library"]
+
+
+@pytest.mark.parametrize("runtime", ["torch", "onnxruntime"])
+def test_library_path_names_an_installed_file(runtime):
+    assert Path(cvops.library_path(runtime)) in [path.resolve() for path in RUNTIME_HOSTS]
+
+
+def test_library_path_refuses_another_runtime():
+    with pytest.raises(ValueError, match="runtime is 'tensorrt'; expected one of"):
+        cvops.library_path("tensorrt")
 
 
 def test_only_the_host_is_tied_to_a_python():
@@ -63,7 +77,7 @@ def test_the_best_instruction_set_of_this_processor_is_chosen(monkeypatch):
 
 @needs("cc")
 @pytest.mark.skipif(sys.platform == "win32", reason="the example uses POSIX threads")
-def test_a_c_program_calls_kernels(tmp_path, monkeypatch):
+def test_a_c_program_runs_ops(tmp_path, monkeypatch):
     # macOS records the library's own name for itself in the program, and not the path given here.
     monkeypatch.setenv("DYLD_LIBRARY_PATH", str(INSTALLED / "cpu"))
     program, source = tmp_path / "host", Path(__file__).with_name("c_host.c")
@@ -71,12 +85,13 @@ def test_a_c_program_calls_kernels(tmp_path, monkeypatch):
     for isa in cpu.instruction_sets():
         output_of("cc", *flags, source, cpu.library_for(isa).path, "-o", program)
         assert output_of(program).splitlines() == [
-            bindings.host().interface_version,
             "kept 1 2",
-            "status 1: nms: there is no option treshold; expected threshold, box_option, inclusive",
+            "status 1: nms: there is no option iou_treshold; "
+            "expected iou_threshold, max_num, offset, score_threshold",
+            "status 1: nms: scores has shape (2); expected (3)",
             "mean IoU 0.25",
-            "allocations 1, threads used",
-            "status 2: a kernel found no memory for its scratch",
+            "blocks not released 0, threads used",
+            "status 2: there is no memory for an output or for scratch",
         ]
 
 

@@ -24,7 +24,7 @@ struct IntegerRows {
   }
   __device__ bool is_dropped(int64_t row) const {
     bool has_minus_one = false;
-    for (int64_t c = 0; c < columns; ++c) has_minus_one |= at(row, c) == -1;
+    CVOPS_NO_UNROLL for (int64_t c = 0; c < columns; ++c) has_minus_one |= at(row, c) == -1;
     return has_minus_one;
   }
   __device__ bool are_equal(int64_t a, int64_t b) const {
