@@ -1,7 +1,8 @@
 // Runs an AOTInductor package with no Python in the process: run_package LIBRARY PACKAGE CALL...
 //
 // Each CALL is a file of torch.save with a list of inputs. The outputs go to CALL.out in the same
-// form, or the error's message to CALL.error. At the end it prints the files that the process loaded.
+// form, or the error's message to CALL.error. At the end it prints the files that the process
+// loaded.
 #include <dlfcn.h>
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 #include <torch/csrc/jit/serialization/pickle.h>
