@@ -43,7 +43,8 @@ def check_axes(name: str, values: Sequence[int], count: int, lowest: int, highes
 
 
 def check_range(name: str, value: int, lowest: int, highest: int) -> None:
-    if not lowest <= value <= highest:
+    # Comparing a symbolic size would restrict an exported program. It is checked when that runs.
+    if not isinstance(value, torch.SymInt) and not lowest <= value <= highest:
         raise ValueError(f"{name} is {value}; expected {lowest} to {highest}")
 
 

@@ -19,6 +19,11 @@ def check_numbering(name: str, count: Any) -> None:
         raise ValueError(f"{name} has {count} points; expected fewer than 2^31, for int32 indices")
 
 
+def has_entries(offsets: Tensor) -> bool:
+    """Whether it is a list that is not empty. A symbolic length is checked when the graph runs."""
+    return offsets.dim() == 1 and not (isinstance(offsets.shape[0], int) and offsets.shape[0] == 0)
+
+
 def check_cloud(name: str, points: Tensor, batch: Any = None, columns: Any = None) -> torch.Size:
     shape = check_tensor(name, points, FLOAT_DTYPES, "B, N, C", batch, None, columns)
     check_numbering(name, shape[1])

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from cvops.ops.points._clouds import MAX_COUNT, check_numbering, check_radius
+from cvops.ops.points._clouds import MAX_COUNT, check_numbering, check_radius, has_entries
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, check_range, check_tensor
 from cvops.registry.tensors import common_dtype
@@ -22,8 +22,8 @@ _QUERIES = "Tensor? queries, Tensor? query_offsets"
 def _check_clouds(points: Tensor, offsets: Tensor) -> None:
     count, _ = check_tensor("points", points, FLOAT_DTYPES, "N, C", None, None)
     check_numbering("points", count)
-    (length,) = check_tensor("offsets", offsets, INTEGER_DTYPES, "B + 1", None)
-    if isinstance(length, int) and length == 0:  # A symbolic length is checked when the graph runs.
+    check_tensor("offsets", offsets, INTEGER_DTYPES, "B + 1", None)
+    if not has_entries(offsets):
         raise ValueError("offsets is empty; expected B + 1 entries, of which the first is 0")
 
 
@@ -223,7 +223,7 @@ def ragged_furthest_point_sample(
     """
     if num_samples is None:
         # The operator refuses offsets of another shape or dtype, with a better message.
-        is_readable = sample_offsets.dim() == 1 and len(sample_offsets) > 0
-        is_readable = is_readable and sample_offsets.dtype in INTEGER_DTYPES
-        num_samples = int(sample_offsets[-1]) if is_readable else 0
+        is_readable = has_entries(sample_offsets) and sample_offsets.dtype in INTEGER_DTYPES
+        # Unlike `int`, `item` can be exported.
+        num_samples = cast(int, sample_offsets[-1].item()) if is_readable else 0
     return _sample(points, offsets, sample_offsets, num_samples, lowest_index_wins)

@@ -18,9 +18,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cvops.ops.points._clouds import has_entries
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, check_range, check_tensor
-from cvops.registry.tensors import Outline
+from cvops.registry.tensors import Outline, can_read
 
 MAX_GROUPS = 2**29
 EXTREMES = "min", "max"
@@ -157,9 +158,14 @@ def reduction_for(input: Tensor) -> Operator:
 
 def count_groups(index: Tensor) -> int:
     """Returns the greatest index plus one, which synchronises an accelerator."""
-    return max(int(index.max()) + 1, 0) if index.numel() else 0
+    if can_read(index):
+        return max(int(index.max()) + 1, 0) if index.numel() else 0
+    # A graph cannot branch on whether the index is empty. TorchScript's tracer takes sizes as
+    # tensors, and would record a number as a constant.
+    count: Any = torch.nn.functional.pad(index.flatten().long() + 1, (0, 1)).max()
+    return count if torch.jit.is_tracing() else count.item()
 
 
 def count_segments(offsets: Tensor) -> int:
     """Malformed offsets give 0, so that the operator's check goes on to name them."""
-    return offsets.shape[0] - 1 if offsets.dim() == 1 and offsets.shape[0] > 0 else 0
+    return offsets.shape[0] - 1 if has_entries(offsets) else 0

@@ -29,7 +29,7 @@ def scatter_reduce(
         index: (N,) each row's group, in any order, or -1 for a row that is in no group.
         reduce: "sum", "mean", "min" or "max".
         num_groups: the number of groups V, at most 2²⁹. By default it is the greatest index plus
-            one. Give it to avoid a synchronisation, and to compile the call in one graph.
+            one. Give it to avoid a synchronisation, and for torch.compile to make one graph.
         dim: the axis to reduce.
         return_indices: whether a minimum or a maximum also returns its position along `dim`.
 

@@ -19,7 +19,7 @@ def scatter_softmax(
         input: floats of any shape, with N rows along `dim`.
         index: (N,) each row's group, in any order, or -1 for a row that is in no group.
         num_groups: the number of groups, at most 2²⁹. By default it is the greatest index plus one.
-            Give it to avoid a synchronisation, and to compile the call in one graph.
+            Give it to avoid a synchronisation, and for torch.compile to make one graph.
         dim: the axis along which the groups lie.
 
     Returns:
