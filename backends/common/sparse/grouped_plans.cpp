@@ -32,8 +32,11 @@ bool is_narrow_for_cpu(const Tensor& weight) {
 
 // Returns rows (N, G * C) as (N, C, G), which the direct kernels read.
 Tensor groups_last(const Plan& plan, const Tensor& rows, int64_t groups) {
-  return plan.dense(
-      permuted(reshaped(rows, {rows.sizes[0], groups, rows.sizes[1] / groups}), {0, 2, 1}));
+  const int64_t count = rows.sizes[0], channels = rows.sizes[1] / groups;
+  if (channels == 1 || groups == 1) return reshaped(rows, {count, channels, groups});
+  const Tensor result = plan.scratch(rows.dtype, {count, channels, groups});
+  plan.launch("put_groups_last", {reshaped(rows, {count, groups, channels}), result});
+  return result;
 }
 
 int64_t groups_per_bundle(const Tensor& weight) {

@@ -187,6 +187,28 @@ CVOPS_KERNEL(sparse_grouped_weight_gradient, const Context& context, Arg<kFloat3
   });
 }
 
+// Transposes contiguous `rows` (N, G, C) into `result` (N, C, G). These matrices are too small for
+// the tiles of `transposed`, and a general strided copy would spend most of its time on addresses.
+CVOPS_KERNEL(put_groups_last, const Context& context, Arg<kFloat32Or64, 3> rows,
+             Arg<kSame, 3> result) {
+  const int64_t groups = rows.sizes[1], channels = rows.sizes[2];
+  dispatch_working_type(rows.dtype, [&](auto number) {
+    using A = decltype(number);
+    parallel_region(context, 1, rows.sizes[0], 4 * rows.numel(), [&](WorkQueue& queue) {
+      queue.for_each_range([&](int64_t, int64_t first, int64_t last) {
+        A* target = result.data<A>() + first * groups * channels;
+        for (int64_t row = first; row < last; ++row) {
+          const A* source = rows.data<A>() + row * groups * channels;
+          for (int64_t c = 0; c < channels; ++c) {
+            for (int64_t group = 0; group < groups; ++group)
+              *target++ = source[group * channels + c];
+          }
+        }
+      });
+    });
+  });
+}
+
 // Says whether a contiguous tensor has a NaN.
 CVOPS_KERNEL(find_nan, const Context& context, Arg<kFloat32Or64, 2> values, int64_t& is_found) {
   std::atomic<bool> has_nan{false};
