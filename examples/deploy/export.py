@@ -9,6 +9,8 @@ import torch
 from detector import build_detector
 from torch._inductor import aoti_compile_and_package
 
+import cvops
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -24,7 +26,9 @@ def main() -> None:
     if options.output.suffix == ".pt2":
         program = torch.export.export(detector, inputs, dynamic_shapes=shapes)
         aoti_compile_and_package(program, package_path=str(options.output))
-    else:
+        return
+    # Without this, the convolutions would become standard operators, which are much slower.
+    with cvops.use_onnx_nodes():
         torch.onnx.export(
             detector,
             inputs,
