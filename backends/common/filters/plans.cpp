@@ -3,30 +3,13 @@
 #include <numeric>
 #include <string>
 
-#include "common/core/plan.h"
+#include "common/core/plan_parts.h"
 #include "common/filters/activation.h"
 
 namespace cvops::filters {
 namespace {
 
 using Maps = Arg<kFloat, 4>;
-
-// Creates output 0, and fills it by write(result), where `result` has the dtype `written`.
-template <typename Write>
-void write_output(const Plan& plan, Dtype dtype, Dtype written, const Sizes& sizes,
-                  const Write& write) {
-  if (dtype == written || sizes.product() == 0) {
-    const Tensor output = plan.output(0, dtype, sizes);
-    if (output.numel()) write(output);
-    return;
-  }
-  const Tensor result = plan.scratch(written, sizes);
-  {
-    const ScratchScope scope(plan);
-    write(result);
-  }
-  plan.copy(result, plan.output(0, dtype, sizes));
-}
 
 // ---- bias_act
 
@@ -281,7 +264,7 @@ CVOPS_OP(filtered_lrelu, (output), const Plan& plan, Maps input, Arg<kFloat, 1> 
 
   const LreluInputs in{input, filter_up, filter_down, bias};
   const Dtype written = plan.is_cuda() ? input.dtype : working_dtype(input.dtype);
-  write_output(plan, input.dtype, written, sizes, [&](const Tensor& result) {
+  write_output(plan, 0, input.dtype, sizes, written, [&](const Tensor& result) {
     if (plan.is_cuda() && written == Dtype::float64)
       return lrelu_in_steps(plan, in, result, options);
     launch_lrelu(plan, in, {}, result, {}, options);
@@ -368,7 +351,7 @@ CVOPS_OP(carafe, (output), const Plan& plan, Maps features, Maps masks, int64_t 
   plan.require_shape("masks", masks, Sizes{features.sizes[0], taps} + sides);
   require_few_pixels(plan, "masks", masks);
   const Dtype dtype = window_dtype(plan, features, masks);
-  write_output(plan, features.dtype, dtype, Sizes::of(features, 0, 2) + sides,
+  write_output(plan, 0, features.dtype, Sizes::of(features, 0, 2) + sides, dtype,
                [&](const Tensor& mixed) {
     differentiate(plan, dtype, {{}, masks, features}, {mixed}, {kernel_size, scale_factor});
   });
@@ -395,7 +378,7 @@ CVOPS_OP(correlation, (output), const Plan& plan, Maps input1, Arg<kSame, 4> inp
   const Window window{2 * max_displacement + 1, 1, dilation_patch};
   const Dtype dtype = window_dtype(plan, input2, {});
   const Sizes sizes = Sizes{input1.sizes[0], window.size * window.size} + Sizes::of(input1, 2);
-  write_output(plan, input1.dtype, dtype, sizes, [&](const Tensor& matched) {
+  write_output(plan, 0, input1.dtype, sizes, dtype, [&](const Tensor& matched) {
     differentiate(plan, dtype, {input1, {}, input2}, {{}, matched}, window);
   });
 }

@@ -1,5 +1,5 @@
 // The plans of the RoI ops. README.md shows which kernel runs when.
-#include "common/core/plan.h"
+#include "common/core/plan_parts.h"
 
 namespace cvops::roi {
 namespace {
@@ -309,7 +309,7 @@ CVOPS_PRIVATE_OP(ps_roi_pool_gradients, (grad_input), const Plan& plan, Maps gra
 
 // ---- RoI align over a pyramid. The kernels run once per level, on only that level's boxes.
 
-using Levels = OptionalArg<kIndex | kUint8 | only(Dtype::int16) | only(Dtype::int8), 1>;
+using Levels = OptionalArg<kInteger, 1>;
 
 CVOPS_OPTIONS(PyramidOptions, {
   Size output_size;
