@@ -4,6 +4,9 @@ import doctest
 import importlib
 import inspect
 import re
+import shutil
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -11,6 +14,7 @@ import torch
 from support import RECORDS, ROOT, needs_torch, some
 
 import cvops
+from cvops.backends.bindings.interface import interface_version
 from cvops.tools.maintainers.manual import reference
 from cvops.tools.maintainers.manual.op_table import op_table
 from cvops.tools.maintainers.manual.sources import Sources
@@ -79,6 +83,38 @@ def test_no_example_escapes_by_its_fence():
 
 def test_adding_an_op(run_python):
     run_python("\n".join(some(code_blocks("docs/adding-an-op.md"))))
+
+
+NATIVE_SCALE_CHECKS = """
+from pathlib import Path
+
+import pytest
+from cvops.backends.bindings import load_library
+
+built = load_library(Path("scale.so").absolute())
+cpu.library = lambda: built
+for sample in *record.samples(), *record.empty():
+    for dtype in torch.float64, torch.float16:
+        check_parity(record, record.arguments(sample, "cpu", dtype), "cpu")
+with pytest.raises(ValueError, match="^scale: gain has shape"):
+    _forward(*record.invalid()[0].args)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("c++"), reason="needs Linux's c++")
+def test_adding_an_ops_kernel_and_plan(run_python, tmp_path):
+    """Builds a library of the page's C++ and the two core folders, and runs the op on that."""
+    page, backends = "docs/adding-an-op.md", ROOT / "backends"
+    (tmp_path / "scale.cpp").write_text("\n".join(some(code_blocks(page, "cpp"))))
+    sources = *backends.glob("common/core/*.cpp"), *backends.glob("cpu/core/*.cpp"), "scale.cpp"
+    flags = [
+        *("-std=c++17", "-shared", "-fPIC", f"-I{backends}"),
+        f'-DCVOPS_INTERFACE_VERSION="{interface_version(backends)}"',
+        f"-Wl,--version-script={backends}/common/core/exports.map",
+    ]
+    subprocess.run(["c++", *flags, *sources, "-o", "scale.so"], cwd=tmp_path, check=True)
+    run_python("\n".join([*code_blocks(page), NATIVE_SCALE_CHECKS]))
 
 
 def test_adding_a_backend(run_python, install_plugin):
