@@ -21,6 +21,7 @@ Tensor as_scores(const Plan& plan, const Tensor& depth, const Tensor& features) 
 // A dropped point is never read, so padding may have any indices.
 void check_kept_points(const Plan& plan, const char* name, const Tensor& indices, int64_t count,
                        const Tensor& cell_indices, int64_t num_cells) {
+  if (are_within(indices, 0, count - 1)) return;
   const Indices entries(indices), cells(cell_indices);
   for (int64_t point = 0, end = indices.sizes[0]; point < end; ++point) {
     if (!is_below(entries[point], count) && is_below(cells[point], num_cells))

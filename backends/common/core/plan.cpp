@@ -12,6 +12,7 @@
 #endif
 
 #include "common/core/library.h"
+#include "common/core/plan_parts.h"
 #include "common/core/signature.h"
 
 namespace cvops {
@@ -150,6 +151,11 @@ void Plan::require_range(const char* name, int64_t value, int64_t lowest, int64_
 
 void Plan::require_finite(const char* name, double value) const {
   require(std::isfinite(value), {name, " is ", value, "; expected a finite number"});
+}
+
+bool are_within(const Tensor& indices, int64_t lowest, int64_t highest) {
+  return indices.dtype == Dtype::int64 ? !find_outside<int64_t>(indices, lowest, highest)
+                                       : !find_outside<int32_t>(indices, lowest, highest);
 }
 
 void Plan::require_values(const char* name, const Tensor& indices, int64_t lowest,

@@ -17,6 +17,9 @@ inline bool is_one_of(const char* text, std::initializer_list<const char*> choic
   return false;
 }
 
+// Whether all values of a contiguous int32 or int64 tensor on the CPU are in that closed range.
+bool are_within(const Tensor& indices, int64_t lowest, int64_t highest);
+
 // Creates a contiguous output of `dtype` from what write(tensor) leaves in a tensor of
 // `written_dtype`. That is the output itself if the two agree, and otherwise scratch.
 template <typename Write>

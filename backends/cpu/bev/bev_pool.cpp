@@ -1,5 +1,5 @@
-// Bird's-eye pooling on the CPU. SIMD lanes run along the channels. The op has checked the feature
-// and depth indices of every point whose cell exists.
+// Bird's-eye pooling on the CPU. SIMD lanes run along the channels. The plan has checked the
+// feature and depth indices of every point whose cell exists.
 #include "common/bev/points.h"
 #include "cpu/core/each.h"
 #include "cpu/core/memory.h"

@@ -288,20 +288,13 @@ CVOPS_KERNEL(ball_query, const Context& context, Arg<kFloat32Or64, 2, 3> points,
   });
 }
 
-Clouds ragged_clouds(const Tensor& points, const Tensor& offsets, const Tensor& queries,
-                     const Tensor& query_offsets) {
-  if (offsets.sizes[0] != query_offsets.sizes[0]) reject("offsets must have B + 1 entries");
-  return {points, queries, read_offsets(offsets, points.sizes[0]),
-          read_offsets(query_offsets, queries.sizes[0])};
-}
-
 // For each of `queries` (M, C), finds the k nearest of `points` (N, C) in its own cloud, and writes
 // their rows to `indices` and their squared `distances` (M, k), in ascending order. An empty slot
 // has -1 and an infinite distance. The offsets are (B + 1). All are contiguous.
 CVOPS_KERNEL(ragged_knn, const Context& context, Arg<kFloat32Or64, 2> points,
              Arg<kIndex, 1> offsets, Arg<kSame, 2> queries, Arg<kIndex, 1> query_offsets,
              Arg<kInt32, 2> indices, Arg<kSame, 2> distances) {
-  const Clouds clouds = ragged_clouds(points, offsets, queries, query_offsets);
+  const Clouds clouds{points, queries, read_offsets(offsets), read_offsets(query_offsets)};
   const int64_t k = indices.sizes[1];
   dispatch_working_type(points.dtype, [&](auto number) {
     using A = decltype(number);
@@ -321,7 +314,7 @@ CVOPS_KERNEL(ragged_knn, const Context& context, Arg<kFloat32Or64, 2> points,
 CVOPS_KERNEL(ragged_ball_query, const Context& context, Arg<kFloat32Or64, 2> points,
              Arg<kIndex, 1> offsets, Arg<kSame, 2> queries, Arg<kIndex, 1> query_offsets,
              Arg<kInt32, 2> hits, double radius) {
-  const Clouds clouds = ragged_clouds(points, offsets, queries, query_offsets);
+  const Clouds clouds{points, queries, read_offsets(offsets), read_offsets(query_offsets)};
   const int64_t k = hits.sizes[1];
   dispatch_working_type(points.dtype, [&](auto number) {
     using A = decltype(number);

@@ -204,9 +204,7 @@ CVOPS_KERNEL(furthest_point_sample, const Context& context, Arg<kFloat32Or64, 3>
 CVOPS_KERNEL(ragged_sample, const Context& context, Arg<kFloat32Or64, 2> points,
              Arg<kIndex, 1> offsets, Arg<kIndex, 1> sample_offsets, Arg<kInt32, 1> samples,
              bool lowest_index_wins) {
-  if (offsets.sizes[0] != sample_offsets.sizes[0]) reject("offsets must have B + 1 entries");
-  const auto rows = read_offsets(offsets, points.sizes[0]),
-             slots = read_offsets(sample_offsets, samples.sizes[0]);
+  const auto rows = read_offsets(offsets), slots = read_offsets(sample_offsets);
   const int64_t num_dims = points.sizes[1], work = 64 * (points.numel() + samples.numel());
   dispatch_working_type(points.dtype, [&](auto number) {
     using A = decltype(number);
