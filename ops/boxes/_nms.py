@@ -9,12 +9,20 @@ import torch
 from torch import Tensor
 
 from cvops.ops.boxes._boxes import check_boxes, check_offset
-from cvops.registry import Operator
+from cvops.registry import Operator, onnx
 from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, asserted, check_tensor
-from cvops.registry.tensors import unknown_size
+from cvops.registry.tensors import descending_argsort, unknown_size
 
 SOFT_METHODS: Final = ("naive", "linear", "gaussian")
 _CANDIDATES = "Tensor boxes, Tensor scores, Tensor? classes, float iou_threshold, SymInt max_num"
+
+
+def by_score(scores: Tensor) -> Tensor:
+    """Returns the indices in the order in which suppression visits them."""
+    if not onnx.is_exporting():
+        return descending_argsort(scores)
+    # The exporters have no stable sort, but ONNX defines TopK to be one.
+    return torch.where(scores.isnan(), -math.inf, scores).topk(scores.shape[0])[1]
 
 
 def _check_number(name: str, value: float) -> None:

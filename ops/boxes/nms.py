@@ -13,7 +13,6 @@ from cvops.ops.boxes import _nms
 from cvops.ops.boxes._boxes import with_columns
 from cvops.ops.core._arguments import joined, old_keywords, renamed
 from cvops.ops.core._torchvision_form import points_to_torchvision
-from cvops.registry.tensors import descending_argsort
 
 __all__ = [
     "NMSop",
@@ -359,7 +358,7 @@ def batched_nms(
     """
     if nms_cfg is None:
         _check_batch(boxes, scores, None)
-        return _detections(boxes, scores, descending_argsort(scores))
+        return _detections(boxes, scores, _nms.by_score(scores))
     options = dict(nms_cfg)
     options.pop("split_thr", None)
     classes = (
@@ -407,5 +406,5 @@ def _class_by_class(
     ):
         detections, kept = suppress(boxes[members], scores[members])
         final[members[kept]], survives[members[kept]] = detections[:, -1].to(final.dtype), True
-    order = descending_argsort(final)
+    order = _nms.by_score(final)
     return _detections(boxes, final, order[survives[order]][: max_num if max_num > 0 else None])

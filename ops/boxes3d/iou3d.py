@@ -10,7 +10,7 @@ from torch import Tensor
 from cvops.ops.boxes import _nms
 from cvops.ops.boxes.box_iou_rotated import box_iou_rotated
 from cvops.registry.checks import FLOAT_DTYPES, asserted, check_tensor
-from cvops.registry.tensors import descending_argsort, widened
+from cvops.registry.tensors import widened
 
 __all__ = [
     "boxes_iou3d",
@@ -188,7 +188,7 @@ def nms_bev(
     _deprecated("nms_bev", "nms_rotated")
     boxes = _centred("boxes", boxes)
     _nms.check_candidates(boxes, scores, None, 5)
-    best = descending_argsort(scores)[:pre_max_size]
+    best = _nms.by_score(scores)[:pre_max_size]
     return best[_nms.rotated(boxes[best], scores[best], None, thresh, -1, True)][:post_max_size]
 
 

@@ -24,6 +24,12 @@ def has_entries(offsets: Tensor) -> bool:
     return offsets.dim() == 1 and not (isinstance(offsets.shape[0], int) and offsets.shape[0] == 0)
 
 
+def as_size(count: Tensor) -> Any:
+    """Reads an integer tensor of one element, in a way that an exported graph repeats."""
+    # TorchScript's tracer takes sizes as tensors, and would record a number as a constant.
+    return count if torch.jit.is_tracing() else count.item()
+
+
 def check_cloud(name: str, points: Tensor, batch: Any = None, columns: Any = None) -> torch.Size:
     shape = check_tensor(name, points, FLOAT_DTYPES, "B, N, C", batch, None, columns)
     check_numbering(name, shape[1])

@@ -13,6 +13,7 @@ from cvops.ops.points._rows import gather_rows
 from cvops.ops.points.ball_query import ball_query
 from cvops.ops.points.gather_points import gather_points
 from cvops.ops.points.knn import nearest
+from cvops.registry import onnx
 from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, AssertedValueError, check_tensor
 from cvops.registry.tensors import can_read, reshaped
 
@@ -54,7 +55,11 @@ def grouping_operation(
 def stacked_rows(indices: Tensor, point_counts: Tensor, centre_counts: Tensor) -> Tensor:
     """Turns indices (M, K) within their clouds into rows of the batch, or -1 outside the cloud."""
     centres = torch.arange(indices.shape[0], device=indices.device)
-    cloud = torch.searchsorted(centre_counts.cumsum(0), centres, right=True)
+    ends = centre_counts.long().cumsum(0)
+    if onnx.is_exporting():  # ONNX has no binary search.
+        cloud = (centres[:, None] >= ends).long().sum(1)
+    else:
+        cloud = torch.searchsorted(ends, centres, right=True)
     # A centre beyond the counts has no cloud.
     sizes = torch.cat([point_counts, point_counts.new_zeros(1)]).long()
     starts = sizes.cumsum(0) - sizes
@@ -173,8 +178,8 @@ class QueryAndGroup(nn.Module):
             indices = ball_query(self.min_radius, radius, count, points_xyz, center_xyz)
         if self.uniform_sample:
             indices, distinct = _resample_uniformly(indices)
-        grouped_xyz = grouping_operation(points_xyz.mT, indices)
-        offsets = grouped_xyz - center_xyz.mT[..., None]
+        grouped_xyz = grouping_operation(points_xyz.transpose(1, 2), indices)
+        offsets = grouped_xyz - center_xyz.transpose(1, 2)[..., None]
         if self.normalize_xyz and radius:
             offsets = offsets / radius
         results = [_joined(offsets, features, indices, self.use_xyz)]

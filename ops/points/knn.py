@@ -58,8 +58,8 @@ def knn(k: int, xyz: Tensor, center_xyz: Tensor | None = None, transposed: bool 
     """
     centres = xyz if center_xyz is None else center_xyz
     if transposed:
-        xyz, centres = xyz.mT, centres.mT
-    return nearest(xyz, centres, k)[0].mT.clone(memory_format=torch.contiguous_format)
+        xyz, centres = xyz.transpose(-1, -2), centres.transpose(-1, -2)
+    return nearest(xyz, centres, k)[0].transpose(1, 2).clone(memory_format=torch.contiguous_format)
 
 
 KNN = function_form(knn)

@@ -33,7 +33,7 @@ def _sample(xyz: Tensor, features: Tensor | None, stages: Sequence[tuple[int, st
                 if features is None:
                     raise AssertedValueError(f"features is None; expected a tensor for {mode!r}")
                 check_tensor("features", features, FLOAT_DTYPES, "B, C, N", batch, None, count)
-                points = joined([points, features[:, :, part].mT], 2)
+                points = joined([points, features[:, :, part].transpose(1, 2)], 2)
             picks.append(furthest_point_sample(points, number) + start)
         start = end
     return torch.cat(picks, 1)

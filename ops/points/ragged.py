@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from itertools import pairwise
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from cvops.ops.points._clouds import MAX_COUNT, check_numbering, check_radius, has_entries
+from cvops.ops.points._clouds import MAX_COUNT, as_size, check_numbering, check_radius, has_entries
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, check_range, check_tensor
 from cvops.registry.tensors import common_dtype
@@ -224,6 +224,5 @@ def ragged_furthest_point_sample(
     if num_samples is None:
         # The operator refuses offsets of another shape or dtype, with a better message.
         is_readable = has_entries(sample_offsets) and sample_offsets.dtype in INTEGER_DTYPES
-        # Unlike `int`, `item` can be exported.
-        num_samples = cast(int, sample_offsets[-1].item()) if is_readable else 0
+        num_samples = as_size(sample_offsets[-1]) if is_readable else 0
     return _sample(points, offsets, sample_offsets, num_samples, lowest_index_wins)

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cvops.ops.points._clouds import has_entries
+from cvops.ops.points._clouds import as_size, has_entries
 from cvops.registry import Operator
 from cvops.registry.checks import FLOAT_DTYPES, INTEGER_DTYPES, check_range, check_tensor
 from cvops.registry.tensors import Outline, can_read
@@ -160,10 +160,8 @@ def count_groups(index: Tensor) -> int:
     """Returns the greatest index plus one, which synchronises an accelerator."""
     if can_read(index):
         return max(int(index.max()) + 1, 0) if index.numel() else 0
-    # A graph cannot branch on whether the index is empty. TorchScript's tracer takes sizes as
-    # tensors, and would record a number as a constant.
-    count: Any = torch.nn.functional.pad(index.flatten().long() + 1, (0, 1)).max()
-    return count if torch.jit.is_tracing() else count.item()
+    # A graph cannot branch on whether the index is empty.
+    return as_size(torch.nn.functional.pad(index.flatten().long() + 1, (0, 1)).max())
 
 
 def count_segments(offsets: Tensor) -> int:

@@ -47,7 +47,7 @@ def interpolated(target, source):
 
 
 def stacked(xyz, centres):
-    counts = halves(xyz).diff(), halves(centres).diff()
+    counts = [halves(x)[1:] - halves(x)[:-1] for x in (xyz, centres)]
     return cvops.grouping_operation(
         xyz, cvops.ball_query(0, 0.6, 3, xyz, centres, *counts), *counts
     )
