@@ -178,3 +178,12 @@ def test_a_wide_layer_keeps_what_is_not_finite_in_its_place(channels, precision,
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", precision == "tf32")
     for got, wanted in zip(wide_step(channels, dtype, "cuda", spoil), expected):
         assert torch.equal(got.isnan(), wanted.isnan()) and torch.equal(got.isinf(), wanted.isinf())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=requires_device("cuda"))])
+@pytest.mark.parametrize("batch_size", [8, 2**30], ids=["in a bitmap", "by sorting"])
+def test_more_outputs_than_int32_can_count_are_refused(device, batch_size):
+    indices = torch.zeros(2**16, 2, dtype=torch.int32, device=device)
+    window = [2**16], [1], [0], [1], True
+    with pytest.raises(ValueError, match=r"can spread to 2\^31 outputs or more; split the batch"):
+        torch.ops.cvops.sparse_site_map(indices, batch_size, [9], [2**30], *window, device)
