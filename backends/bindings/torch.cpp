@@ -55,22 +55,28 @@ int32_t torch_dtype(DLDataType type) {
 }
 
 // Returns null if torch has no memory for it.
-OwnedTensor new_tensor(const DLTensor& wanted) {
+OwnedTensor new_tensor(const DLTensor& wanted, int32_t dtype) {
   std::vector<int64_t> strides(wanted.ndim + 1, 1);
   for (int axis = wanted.ndim - 1; axis > 0; --axis)
     strides[axis - 1] = strides[axis] * std::max<int64_t>(wanted.shape[axis], 1);
   const bool is_cuda = wanted.device.device_type == kDLCUDA;
   Tensor tensor = nullptr;
   core().empty_strided(wanted.ndim, wanted.shape, wanted.strides ? wanted.strides : strides.data(),
-                       torch_dtype(wanted.dtype), is_cuda ? core().cuda : core().cpu,
+                       dtype, is_cuda ? core().cuda : core().cpu,
                        is_cuda ? wanted.device.device_id : -1, &tensor);
   return OwnedTensor(tensor);
+}
+
+OwnedTensor new_tensor(const DLTensor& wanted) {
+  return new_tensor(wanted, torch_dtype(wanted.dtype));
 }
 
 OwnedTensor copied_to(DLDevice device, const OwnedTensor& source) {
   DLTensor wanted = view_of(source);
   wanted.device = device, wanted.strides = nullptr;
-  OwnedTensor target = new_tensor(wanted);
+  int32_t dtype;  // It may be one that the view cannot name.
+  core().get_dtype(source.get(), &dtype);
+  OwnedTensor target = new_tensor(wanted, dtype);
   check(!target || core().copy_(target.get(), source.get(), false),
         "copy a tensor between devices");
   return target;
@@ -251,6 +257,17 @@ std::string signature_of(const CvopsOp& op) {
   return text + ")";
 }
 
+// Returns false if the operator exists already. The stable interface has no other way to ask.
+bool try_to_define(Library schemas, const std::string& schema) {
+  constexpr int kOnlyFatalErrors = 3;
+  int unused = 0;
+  int& log_level = core().log_level ? *core().log_level : unused;
+  const int previous = std::exchange(log_level, kOnlyFatalErrors);
+  const Error error = core().library_def(schemas, schema.c_str());
+  log_level = previous;
+  return !error;
+}
+
 void define_operators() {
   constexpr auto kKernels = boxed_kernels(std::make_integer_sequence<int, kMostOps>{});
   const CvopsLibrary& library = cpu_library();
@@ -267,7 +284,7 @@ void define_operators() {
     const std::string name = std::string("_") + op.name + "_forward";
     // torch refuses a second definition. Then Python's cvops, or another copy of this library, was
     // loaded earlier and serves all of the ops. registry/opaque.py handles the other order.
-    if (core().library_def(schemas, (name + signature_of(op)).c_str())) return;
+    if (!try_to_define(schemas, name + signature_of(op))) return;
     check(core().library_impl(kernels, name.c_str(), kKernels[i], kAbiVersion),
           "register a kernel");
   }

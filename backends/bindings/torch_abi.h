@@ -38,9 +38,9 @@ class Functions {
  protected:
   explicit Functions(const char* file) : file_(open_library(file)) {}
 
-  template <typename Function>
-  Function* optional(const char* name) const {
-    return reinterpret_cast<Function*>(find_symbol(file_, name));
+  template <typename Symbol>
+  Symbol* optional(const char* name) const {
+    return reinterpret_cast<Symbol*>(find_symbol(file_, name));
   }
 
   template <typename Function>
@@ -99,6 +99,9 @@ struct Core : Functions {
   CVOPS_TORCH_FUNCTION(torch, delete_string, Error(String));
   // Before torch 2.13 there is no such function, and an optional's value is freed by `delete`.
   Error (*delete_stable_ivalue)(Value*) = optional<Error(Value*)>("torch_delete_stable_ivalue");
+  // This variable is no part of the stable interface, and may be absent. It only keeps older
+  // releases from logging a backtrace for an error that is expected.
+  int* log_level = optional<int>("FLAGS_caffe2_log_level");
 
   CVOPS_TORCH_FUNCTION(torch, get_num_threads, Error(uint32_t*));
   CVOPS_TORCH_FUNCTION(torch, parallel_for,

@@ -102,7 +102,7 @@ def test_python_serves_calls_whichever_is_loaded_first(library_is_first, run_pyt
     with FakeTensorMode(allow_non_fake_inputs=True):
         assert torch.ops.cvops._roi_align_forward(*arguments, "auto").shape == (1, 1, 1, 1)
     """)
-    assert "Warning" not in result.stderr
+    assert "Warning" not in result.stderr and "Exception" not in result.stderr
 
 
 class Together(torch.nn.Module):
