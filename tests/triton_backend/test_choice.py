@@ -101,6 +101,16 @@ def test_deterministic_mode_leaves_atomics_to_the_python_backend(system, determi
 
 
 @requires_device("cuda")
+def test_deterministic_mode_that_starts_after_the_forward_pass_is_not_ignored(request):
+    value, *others = (each.cuda() for each in attention(3))
+    with running_on("triton"):
+        loss = cvops.ms_deform_attn(value.requires_grad_(), *others).sum()
+    request.getfixturevalue("deterministic")
+    with pytest.raises(cvops.BackendError, match="deterministic mode is on"):
+        loss.backward()
+
+
+@requires_device("cuda")
 @served
 def test_it_ranks_between_cuda_and_python(record, monkeypatch):
     args = record.arguments(record.smooth()[0], "cuda")

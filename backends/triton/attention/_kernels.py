@@ -144,12 +144,8 @@ def _locate(
     x, y = tl.where(inside, x, 0), tl.where(inside, y, 0)
     top, left = tl.floor(y), tl.floor(x)
     cell = top.to(tl.int32), left.to(tl.int32), y - top, x - left, inside, height, width
-    return (
-        cell,
-        tl.where(inside, weight, 0),
-        tl.where(inside, slope_y, 0),
-        tl.where(inside, slope_x, 0),
-    )
+    slope_y, slope_x = tl.where(inside, slope_y, 0), tl.where(inside, slope_x, 0)
+    return cell, tl.where(inside, weight, 0), slope_y, slope_x
 
 
 @kernel
@@ -260,10 +256,8 @@ def backward(
             per_pixel = weight * tl.where(is_x, sums[2], sums[1])
             if grad_weights is not None:
                 tl.store(grad_weights + first_weight + point, sums[0], is_query)
-                tl.store(
-                    grad_locations + place, per_pixel * tl.where(is_x, slope_x, slope_y), is_query
-                )
+                slope = tl.where(is_x, slope_x, slope_y)
+                tl.store(grad_locations + place, per_pixel * slope, is_query)
             if grad_centres is not None:
-                tl.store(
-                    grad_centres + place, per_pixel * tl.where(is_x, row_length, rows), is_query
-                )
+                side = tl.where(is_x, row_length, rows)
+                tl.store(grad_centres + place, per_pixel * side, is_query)

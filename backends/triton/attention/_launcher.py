@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from cvops.backends.triton.core.launch import (
@@ -16,6 +15,7 @@ from cvops.backends.triton.core.launch import (
     dtype_refusal,
     launch,
     tile_shape,
+    zeros_for_atomics,
 )
 
 kernels = LazyKernels("attention._kernels")
@@ -98,9 +98,7 @@ def backward(
     grad_centres: Tensor | None = None,
 ) -> Tensor | None:
     """Returns the value's gradient, and fills the others, which are laid out as their inputs."""
-    grad_value = (
-        problem.value.new_zeros(problem.value.shape, dtype=torch.float32) if needs_value else None
-    )
+    grad_value = zeros_for_atomics(problem.value) if needs_value else None
     results = grad.contiguous(), grad_value, grad_locations, grad_weights, grad_centres
     _launch(kernels.backward, problem, results, is_forward=False)
     return grad_value

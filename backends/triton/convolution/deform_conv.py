@@ -16,6 +16,7 @@ from cvops.backends.triton.core.launch import (
     dtype_refusal,
     launch,
     tile_shape,
+    zeros_for_atomics,
 )
 from cvops.registry.tensors import memory_format_of
 
@@ -117,7 +118,7 @@ def _backward(
     filters, maps = convolution.filters, input.movedim(1, 3)
     if needs_offset or needs_mask or needs_weight:  # Otherwise the values were not saved.
         maps = maps.contiguous()
-    grad_maps = maps.new_zeros(maps.shape, dtype=torch.float32) if needs_input else None
+    grad_maps = zeros_for_atomics(maps) if needs_input else None
     grad_offset = offset.new_empty(offset.shape) if needs_offset else None
     grad_mask = mask.new_empty(mask.shape) if needs_mask else None
     grad_filters = filters.new_zeros(filters.shape, dtype=torch.float32) if needs_weight else None

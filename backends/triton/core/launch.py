@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from cvops.backends.triton import IS_INTERPRETED
+from cvops.registry import BackendError
 
 
 class LazyKernels:
@@ -54,10 +55,8 @@ def tile_shape(channels: int, features: Tensor, has_atomics: bool) -> tuple[int,
     passing it through shared memory.
     """
     # A thread loads up to 16 bytes at a time, and adds up to four floats atomically.
-    block, channels_per_thread = (
-        block_size(channels, 128),
-        4 if has_atomics else 16 // features.itemsize,
-    )
+    channels_per_thread = 4 if has_atomics else 16 // features.itemsize
+    block = block_size(channels, 128)
     return min(128 * channels_per_thread // block, 64), block
 
 
@@ -85,3 +84,10 @@ def atomics_refusal() -> str | None:
     if torch.are_deterministic_algorithms_enabled():
         return "it adds gradients atomically, in no fixed order, and deterministic mode is on"
     return None
+
+
+def zeros_for_atomics(like: Tensor) -> Tensor:
+    """Returns a contiguous float32 tensor of that shape, for a backward kernel to add to."""
+    if reason := atomics_refusal():  # The mode was turned on after the forward pass.
+        raise BackendError(f"the triton backend cannot run this backward pass: {reason}")
+    return like.new_zeros(like.shape, dtype=torch.float32)
