@@ -126,10 +126,10 @@ class Together(torch.nn.Module):
         return ([axis and {0: sizes.setdefault(axis, torch.export.Dim(axis))} for axis in axes],)
 
 
-def build_runner(path, device):
+def build_runner(path):
     """The program links libtorch, and nothing of Python or cvops."""
     torch_folder = Path(torch.__file__).parent
-    libraries = ["-ltorch_cpu", "-lc10", *(["-ltorch_cuda"] if device == "cuda" else []), "-ldl"]
+    libraries = "-ltorch", "-ltorch_cpu", "-lc10", "-ldl"
     command = ["c++", "-std=c++20", Path(__file__).with_name("run_package.cpp"), "-o", path]
     command += [f"-I{torch_folder}/include", f"-L{torch_folder}/lib"]
     command += [f"-Wl,-rpath,{torch_folder}/lib,--no-as-needed", *libraries]
@@ -140,7 +140,7 @@ def build_runner(path, device):
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("c++"), reason="needs Linux's c++")
 @every_real_device
 def test_a_cxx_program_runs_a_package_at_any_size(device, tmp_path, compile_cache):
-    compiling = build_runner(tmp_path / "run_package", device)
+    compiling = build_runner(tmp_path / "run_package")
     whole = Together({op: model_of(RECORDS[op], RECORDS[op].smooth()[0], device) for op in PLANNED})
     shapes = whole.dynamic_shapes()
     program = torch.export.export(whole, (whole.inputs(lambda x: x.inputs),), dynamic_shapes=shapes)
