@@ -30,7 +30,9 @@ def _has_values(derived: Tensor) -> bool:
 
 def cached(table: Tensor, name: Hashable, build: Callable[[], Tensor]) -> Tensor:
     cache = _cache_of(table)
-    if (derived := cache.get(name)) is None and _has_values(derived := build()):
+    if name in cache:
+        return cache[name]
+    if _has_values(derived := build()):
         cache[name] = derived
     return derived
 
