@@ -23,7 +23,8 @@ def register(op: str, *kernels: Any, **named_kernels: Any) -> None:
 def planned(op: str, is_brief: Callable[..., bool] | None = None) -> Callable[..., Any]:
     """Returns a function that runs the op's plan (plan.h) on its first tensor's device.
 
-    `is_brief(*args)` is asked on the CPU, and means what it does for `launch_packed`.
+    On the CPU, `is_brief(*args)` says whether the call will end within microseconds. Such a call
+    avoids AVX-512, which lowers some processors' clock for much longer than that.
     """
 
     def run(*args: Any) -> Any:
@@ -46,26 +47,12 @@ def launch(kernel: str, *tensors: Any, **options: Any) -> tuple[int, ...]:
     On CUDA the kernel is queued on the current stream. On the CPU it uses torch's number of
     threads.
     """
-    return launch_packed(kernel, tensors, options)
-
-
-def launch_packed(
-    kernel: str, tensors: tuple[Any, ...], options: dict[str, Any], is_brief: bool = False
-) -> tuple[int, ...]:
-    """Does what `launch` does, given the tensors as a tuple and the options as a dict.
-
-    `is_brief` says that the kernel will end within microseconds. Such a call avoids AVX-512, which
-    lowers some processors' clock for much longer than that.
-    """
     first = tensors[0]
     if first.is_cuda:
         device = first.get_device()
         stream = current_raw_stream(device)
         return cuda.library().launch(kernel, 1, device, stream, tensors, options)
-    if first.dtype is float64:
-        library = cpu.library_for("baseline")
-    else:
-        library = cpu.library_for_brief_calls() if is_brief else cpu.library()
+    library = cpu.library_for("baseline") if first.dtype is float64 else cpu.library()
     return library.launch(kernel, get_num_threads(), 0, 0, tensors, options)
 
 
@@ -102,20 +89,6 @@ def as_aligned(tensor: Tensor, layout: torch.memory_format = torch.contiguous_fo
     """Returns the tensor dense in `layout`, and aligned for 16-byte loads."""
     tensor = in_format(tensor, layout)
     return tensor.clone(memory_format=layout) if tensor.data_ptr() % 16 else tensor
-
-
-def as_geometry(features: Tensor, *tensors: Tensor) -> list[Tensor]:
-    """Returns `tensors` contiguous, and all in one dtype that a kernel takes beside `features`.
-
-    That is the features' dtype if they all have it already, and otherwise the working dtype, so
-    that float32 coordinates are not rounded to 16 bits.
-    """
-    dtype = features.dtype
-    for tensor in tensors:
-        if tensor.dtype != dtype:
-            dtype = torch.promote_types(dtype, torch.float32)
-            return [each.to(dtype).contiguous() for each in tensors]
-    return [each.contiguous() for each in tensors]
 
 
 def double_backward_of_linear(forward: Callable[..., Tensor]) -> Callable[..., list[Tensor | None]]:

@@ -71,7 +71,7 @@ struct QuadLanes {
   }
 };
 
-// The launcher aligns every tensor to 16 bytes.
+// The plan aligns every tensor to 16 bytes.
 template <typename Body>
 void dispatch_lanes(Dtype dtype, int64_t channels, const Body& body) {
   if (dtype == Dtype::float64) return body(ScalarLanes<double>{});
