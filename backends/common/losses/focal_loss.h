@@ -90,13 +90,10 @@ struct Problem {
 
   // Looks up a row's label and class weight. With `has_background`, the label C is valid too.
   CVOPS_INLINE Row row(int64_t row_index, bool has_background) const {
-    return row_with(labels[row_index], has_background);
-  }
-
-  CVOPS_INLINE Row row_with(int64_t label, bool has_background) const {
-    const bool is_class = uint64_t(label) < uint64_t(classes);
-    const A otherwise = label < classes + has_background ? 1 : A(NAN);
-    return {is_class ? int(label) : -1, is_class && weights ? weights[label] : otherwise};
+    const int64_t label = labels[row_index];
+    if (label < 0) return {-1, 1};
+    if (label >= classes) return {-1, has_background && label == classes ? 1 : A(NAN)};
+    return {int(label), weights ? weights[label] : 1};
   }
 };
 

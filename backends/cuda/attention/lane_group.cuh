@@ -56,6 +56,50 @@ struct CornerOffsets {
   }
 };
 
+// What is loaded in place of a row that does not exist.
+__device__ const uint4 kZeroPack = {};
+
+// Does the job of CornerOffsets in fewer instructions, since its loads need no predicates and no
+// zeroed registers. A corner outside the map is replaced by its neighbour inside, and a point
+// outside the map by pixel 0. The caller must allow for that.
+struct ClampedCorners {
+  static constexpr unsigned kHasTwoColumns = 1, kIsInside = 2, kFlagBits = 2;
+  unsigned top_left;  // This counts pixels from the head's first.
+  unsigned word;      // Above the flags is the number of pixels to the bottom left corner.
+
+  // Returns whether a cell's two rows, or its two columns, are both on the map.
+  __device__ static bool has_both(int first, int side) { return unsigned(first) < side - 1u; }
+
+  template <typename A>
+  __device__ static ClampedCorners of(const LanePoint<A>& located) {
+    const auto [height, width, start] = located.level;
+    const Cell<A>& cell = located.cell;
+    const unsigned top_left = start + max(cell.row, 0) * width + max(cell.column, 0);
+    const unsigned word = (has_both(cell.row, height) ? width << kFlagBits : 0) + kIsInside +
+                          has_both(cell.column, width);
+    return {cell.inside ? top_left : 0, cell.inside ? word : 0};
+  }
+
+  template <typename Layout>
+  __device__ __forceinline__ ClampedCorners shuffle(int lane) const {
+    return {Layout::shuffle(top_left, lane), Layout::shuffle(word, lane)};
+  }
+
+  template <typename T, int Width>
+  __device__ __forceinline__ void load(const T* first, unsigned bytes_per_pixel,
+                                       Pack<T, Width> (&rows)[kCorners]) const {
+    for (int c = 0; c < kCorners; ++c) {
+      const unsigned pixel =
+          top_left + c / 2 * (word >> kFlagBits) + c % 2 * (word & kHasTwoColumns);
+      const T* address;
+      asm("mad.wide.u32 %0, %1, %2, %3;"
+          : "=l"(address)
+          : "r"(pixel), "r"(bytes_per_pixel), "l"(first));
+      rows[c] = Pack<T, Width>::load(address);
+    }
+  }
+};
+
 // Adds weight * bilinear sample to `sums`. `top` is weight * (1 - frac_y), and `bottom` is weight *
 // frac_y.
 template <typename Row, int Width>
@@ -140,18 +184,21 @@ template <typename Layout, bool ExitsEarly = false, typename T, typename A>
 __device__ __forceinline__ CornerDots<A> corner_dots(const Sizes& p, const LanePoint<A>& located,
                                                      const T* value, const T* grad_output) {
   using Row = Pack<T, Layout::kWidth>;
-  const CornerOffsets corners = CornerOffsets::of<Layout>(p, located);
+  const ClampedCorners corners = ClampedCorners::of(located);
   CornerDots<A> dots;
 #pragma unroll 1
   for (int base = 0; base < p.channels; base += Layout::kChannels) {
     const int channel = base + Layout::lane() * Layout::kWidth;
     const bool has_channels = channel < p.channels;
     const Row grad = Row::load_if(has_channels, grad_output + (located.row * p.channels + channel));
+    const bool reads = has_channels && p.pixels > 0;
+    const T* first = reads ? value + channel : reinterpret_cast<const T*>(&kZeroPack);
+    const unsigned bytes_per_pixel = reads ? p.row_stride * sizeof(T) : 0;
     const CornerDots<A> more = reduce_scatter<Layout::kLanes>(0, [&](int lane) {
       CornerDots<A> part;
       if (ExitsEarly && located.first_point + lane >= p.points_per_query) return part;
       Row rows[kCorners];
-      corners.shuffle<Layout>(lane).load(p, value + channel, has_channels, rows);
+      corners.shuffle<Layout>(lane).load(first, bytes_per_pixel, rows);
       for (int c = 0; c < kCorners; ++c) {
         for (int i = 0; i < Layout::kWidth; ++i) part.of[c] += grad[i] * rows[c][i];
       }
@@ -159,6 +206,9 @@ __device__ __forceinline__ CornerDots<A> corner_dots(const Sizes& p, const LaneP
     });
     for (int c = 0; c < kCorners; ++c) dots.of[c] += more.of[c];
   }
+  for (int c = 0; c < kCorners; ++c)
+    dots.of[c] = zero_unless(located.cell.has_corner(c, located.level.height, located.level.width),
+                             dots.of[c]);
   return dots;
 }
 

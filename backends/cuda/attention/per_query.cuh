@@ -9,33 +9,73 @@
 #include "cuda/attention/query_iterator.cuh"
 #include "cuda/attention/softmax.cuh"
 
+#ifndef K_SWIZZLE
+#define K_SWIZZLE 1
+#endif
+
 namespace cvops::cuda::per_query {
 
-// Does the same as add_by_shuffles, but passes most of each point through shared memory. Long
-// float32 rows are bound by L1, where shuffles compete with loads, and one 16-byte read of shared
-// memory replaces four shuffles.
-template <typename Layout>
+// The bilinear weights along one axis, for ClampedCorners. They are `scale` times 1 - frac and
+// frac. A pixel that is loaded twice gets half of its weight each time, since a weight of zero
+// would turn an infinity into NaN.
+struct ClampedAxis {
+  float scale, frac;
+
+  __device__ ClampedAxis(int first, float cell_frac, int side) {
+    const bool has_both = ClampedCorners::has_both(first, side);
+    scale = has_both ? 1 : first < 0 ? cell_frac : 1 - cell_frac;
+    frac = has_both ? cell_frac : 0.5f;
+  }
+};
+
+// Long float32 rows are bound by L1, which also serves shuffles and shared memory. All other rows
+// are bound by their instructions.
+template <typename T, typename Layout>
+constexpr bool kBoundByL1 = std::is_same_v<T, float> && Layout::kLanes == 8;
+
+// Does the same as add_by_shuffles, but passes four words of each point through shared memory,
+// where one read replaces four shuffles. If L1 is the bound, a point has the fewest words, which
+// are five. Otherwise it has six, which saves the other lanes from working out the corners'
+// factors.
+template <typename Layout, typename T>
 __device__ __forceinline__ void add_by_shared_memory(const Problem& p,
                                                      const LanePoint<float>& located,
-                                                     const float* value, bool has_channels,
+                                                     const T* value,
                                                      float (&sums)[Layout::kWidth]) {
-  struct alignas(16) StagedPoint {
-    CornerOffsets corners;
-    float top, bottom;
-  };
-  __shared__ StagedPoint staged[kQueryThreads];
-  const StagedPoint lane_point{CornerOffsets::of<Layout>(p, located),
-                               located.weight * (1 - located.cell.frac_y),
-                               located.weight * located.cell.frac_y};
+  const ClampedCorners corners = ClampedCorners::of(located);
+  const ClampedAxis y(located.cell.row, located.cell.frac_y, located.level.height),
+      x(located.cell.column, located.cell.frac_x, located.level.width);
+  const float weight = located.weight * y.scale * x.scale, top = weight * (1 - y.frac),
+              bottom = weight * y.frac;
+  __shared__ float4 staged[kQueryThreads];
+  // The groups of a warp permute their points differently, and so read different banks.
+  const unsigned slot = threadIdx.x ^ (K_SWIZZLE ? threadIdx.x / 8 % Layout::kLanes : 0);
   __syncwarp();
-  staged[threadIdx.x] = lane_point;
+  staged[slot] =
+      kBoundByL1<T, Layout>
+          ? float4{__uint_as_float(corners.top_left), __uint_as_float(corners.word), top, bottom}
+          : float4{top * (1 - x.frac), top * x.frac, bottom * (1 - x.frac), bottom * x.frac};
   __syncwarp();
   for_each_lane<Layout>(p.points_per_query - located.first_point, [&](int lane) {
-    const StagedPoint point = staged[threadIdx.x - Layout::lane() + lane];
-    Pack<float, Layout::kWidth> rows[kCorners];
-    const float frac_x = Layout::shuffle(located.cell.frac_x, lane);
-    point.corners.load(p, value, has_channels, rows);
-    add_sample(rows, frac_x, point.top, point.bottom, sums);
+    const float4 point =
+        K_SWIZZLE ? *reinterpret_cast<float4*>(reinterpret_cast<char*>(staged) +
+                                               ((slot ^ Layout::lane()) * 16 ^ lane * 16))
+                  : staged[threadIdx.x - Layout::lane() + lane];
+    Pack<T, Layout::kWidth> rows[kCorners];
+    const auto load = [&](ClampedCorners from) {
+      from.load(from.word ? value : reinterpret_cast<const T*>(&kZeroPack),
+                p.row_stride * sizeof(T), rows);
+    };
+    if constexpr (kBoundByL1<T, Layout>) {
+      load({__float_as_uint(point.x), __float_as_uint(point.y)});
+      add_sample(rows, Layout::shuffle(x.frac, lane), point.z, point.w, sums);
+    } else {
+      load(corners.shuffle<Layout>(lane));
+      const float factors[] = {point.x, point.y, point.z, point.w};
+      for (int c = 0; c < kCorners; ++c) {
+        for (int i = 0; i < Layout::kWidth; ++i) sums[i] += factors[c] * rows[c][i];
+      }
+    }
   });
 }
 
@@ -50,13 +90,12 @@ __global__ void __launch_bounds__(kQueryThreads, 1)
   const QueryIterator<Layout, T, MayBeFused> iterator(p, schedule, points);
   const int channel = blockIdx.y * Layout::kChannels + Layout::lane() * Layout::kWidth;
   const bool has_channels = channel < p.channels;
-  value += iterator.value_offset() + channel;
+  value += iterator.value_offset() + (has_channels ? channel : 0);
   output += iterator.image_offset(p.channels);
   A sums[Layout::kWidth] = {};
-  constexpr bool kBoundByL1 = std::is_same_v<T, float> && Layout::kLanes == 8;
-  iterator.template for_each_point_batch<kBoundByL1>([&](const LanePoint<A>& located) {
-    if constexpr (kBoundByL1) {
-      add_by_shared_memory<Layout>(p, located, value, has_channels, sums);
+  iterator.template for_each_point_batch<kBoundByL1<T, Layout>>([&](const LanePoint<A>& located) {
+    if constexpr (std::is_same_v<A, float>) {
+      add_by_shared_memory<Layout>(p, located, value, sums);
     } else {
       add_by_shuffles<Layout>(p, located, value, has_channels, sums);
     }

@@ -34,8 +34,9 @@ struct QueryList {
           });
         }
       });
-    } else if (end - first > s.queries_per_iteration && p.points_per_query > 0) {
+    } else if (end - first > 2 * s.queries_per_iteration && p.points_per_query > 0) {
       // Otherwise a query's points are usually near its first, so sort from top to bottom by that.
+      // For two iterations, the sort would cost more than it saves.
       sort([&](auto visit) { for_each(first, end, [&](int i) { visit(i, first_y(i)); }); });
     } else {
       for_each(first, end, [&](int i) { queries[i - first] = i; });

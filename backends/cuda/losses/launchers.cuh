@@ -32,14 +32,6 @@ struct PassBuffers {
   }
 };
 
-// Asks L2 for `count` elements, with a thread of the block for each cache line.
-template <typename T>
-__device__ __forceinline__ void prefetch_tile(const T* source, int64_t count) {
-  constexpr int kLineBytes = 128;
-  const int first = threadIdx.x * (kLineBytes / sizeof(T));
-  if (first < count) asm volatile("prefetch.global.L2 [%0];" ::"l"(source + first));
-}
-
 // Adds the blocks' partial sums in float64 and scales the total. It runs as a single block.
 template <typename T>
 __global__ void sum_partials(const double* sums, int count, double scale, T* total) {

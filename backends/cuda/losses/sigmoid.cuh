@@ -17,10 +17,10 @@ struct GridStride {
 // iteration of a grid-stride loop. CrossesRows is set if C is no multiple of the pack's width, so
 // that a pack may span several rows.
 template <bool Backward, bool CrossesRows, typename T, typename Gamma>
-__global__ __launch_bounds__(kThreads, 4) void sigmoid_losses(const Problem<T> problem,
-                                                              const PassBuffers<T> buffers,
-                                                              const GridStride stride,
-                                                              const Gamma gamma) {
+__global__ __launch_bounds__(kThreads) void sigmoid_losses(const Problem<T> problem,
+                                                           const PassBuffers<T> buffers,
+                                                           const GridStride stride,
+                                                           const Gamma gamma) {
   using A = Working<T>;
   constexpr int width = kPackWidth<T>;
   const int64_t elements = problem.rows * problem.classes;
@@ -36,20 +36,19 @@ __global__ __launch_bounds__(kThreads, 4) void sigmoid_losses(const Problem<T> p
 
   double total = 0;
   WidePack<T> next = part_at(first).load(problem.logits + first);
-  int64_t next_label = __ldg(problem.labels + min(row_index, problem.rows - 1));
+  auto next_row = problem.row(min(row_index, problem.rows - 1), true);
   while (first < elements) {
     const WidePack<T> logits = next;
     const PackPart<T> part = part_at(first);
     const int64_t current = first;
-    auto row = problem.row_with(next_label, true);
+    auto row = next_row;
     int64_t current_row = row_index;
     int row_start = -column;
     // The next pack's loads are issued before this pack's arithmetic, which hides their latency.
     first += stride.elements, row_index += stride.rows, column += stride.columns;
     if (column >= problem.classes) column -= problem.classes, ++row_index;
     if (first < elements)
-      next = part_at(first).load(problem.logits + first),
-      next_label = __ldg(problem.labels + row_index);
+      next = part_at(first).load(problem.logits + first), next_row = problem.row(row_index, true);
 
     A results[width], sum = 0;
 #pragma unroll

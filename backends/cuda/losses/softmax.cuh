@@ -46,9 +46,9 @@ struct Row {
   Row() = default;
 
   __device__ Row(const Problem<T>& problem, const PassBuffers<T>& buffers, int64_t row_index) {
-    const int64_t given = __ldg(problem.labels + row_index);
-    const auto row = problem.row_with(given, false);
-    label = row.label, has_label = given >= 0, factor = row.weight * problem.alpha;
+    const auto row = problem.row(row_index, false);
+    label = row.label, has_label = problem.labels[row_index] >= 0,
+    factor = row.weight * problem.alpha;
     if (Backward)
       factor *= A(buffers.grad_output[buffers.is_scalar_grad ? 0 : row_index]) * A(problem.scale);
   }
@@ -92,13 +92,12 @@ __device__ __forceinline__ void for_each_class_of_lane(int classes, LaneGroup gr
 }
 
 // Computes the losses, or with Backward the logits' gradient. In a grid-stride loop, a block copies
-// a tile of rows to shared memory with coalesced loads, and a lane group reduces each row with
+// a tile of rows to shared memory with asynchronous loads, and a lane group reduces each row with
 // shuffles. The gradient overwrites the tile, and is copied out in the same way.
 template <bool Backward, typename T>
 __global__ __launch_bounds__(kThreads) void softmax_short_rows(const Problem<T> problem,
                                                                const PassBuffers<T> buffers,
-                                                               const LaneGroup group,
-                                                               bool K_prefetch) {
+                                                               const LaneGroup group) {
   using A = Working<T>;
   extern __shared__ uint4 shared[];
   T* const tile = reinterpret_cast<T*>(shared);
@@ -115,11 +114,6 @@ __global__ __launch_bounds__(kThreads) void softmax_short_rows(const Problem<T> 
     copy_tile(problem.logits + first * classes, tile, valid_rows * classes,
               [](auto* to, auto* from) { __pipeline_memcpy_async(to, from, sizeof(*to)); });
     __pipeline_commit();
-    if (const int64_t next = first + int64_t(gridDim.x) * rows; next < problem.rows && K_prefetch) {
-      const int next_rows = min(problem.rows - next, int64_t(rows));
-      prefetch_tile(problem.logits + next * classes, next_rows * classes);
-      prefetch_tile(problem.labels + next, next_rows);
-    }
     auto row = tile_row < valid_rows ? Row<Backward, T>(problem, buffers, first + tile_row)
                                      : Row<Backward, T>();
     __pipeline_wait_prior(0);
@@ -205,13 +199,13 @@ struct Softmax {
     }
     const int rows = kThreads / group.size;
     const size_t bytes = sizeof(T) * rows * problem.classes;
-    max_blocks = getenv("K_GRID")
-                     ? max_blocks
-                     : std::min(max_blocks,
-                                resident_blocks(context, softmax_short_rows<Backward, T>, bytes));
+    // Only the forward pass gains from a single wave, as each of its blocks ends with a reduction.
+    if (!Backward)
+      max_blocks =
+          std::min(max_blocks, resident_blocks(context, softmax_short_rows<false, T>, bytes));
     const int64_t blocks = std::min(ceil_div(problem.rows, rows), max_blocks);
     launch(context, softmax_short_rows<Backward, T>, {blocks, kThreads, bytes}, problem, buffers,
-           group, !getenv("K_NO_PREFETCH"));
+           group);
     return blocks;
   }
 };

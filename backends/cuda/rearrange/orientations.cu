@@ -74,10 +74,10 @@ void rotate_backward(const Context& context, const Tensor& filters, const Tensor
 
 // A thread takes one tap of one rotated copy, for eight filters. It searches `indices` for the
 // source tap that is sent there, and writes NaN unless there is exactly one.
-template <typename T, int kFiltersPerThread = 8>
+template <typename T>
 void rotate(const Context& context, const Tensor& filters, const Tensor& indices,
             const Tensor& turned) {
-  constexpr int kTapsPerStep = 9;
+  constexpr int kFiltersPerThread = 8, kTapsPerStep = 9;
   const int rotations = turned.sizes[1], size = turned.sizes[2] * turned.sizes[3],
             taps = turned.sizes[3];
   const int stride = ceil_div(turned.sizes[2], kFiltersPerThread) * taps;
@@ -123,10 +123,6 @@ CVOPS_KERNEL(active_rotated_filter, const Context& context, Arg<kFloat, 5> filte
              Arg<kIndex, 4> indices, Arg<kSame, 4> turned, bool is_backward) {
   dispatch_float_type(filters.dtype, [&](auto stored) {
     const auto run = is_backward ? rotate_backward<decltype(stored)> : rotate<decltype(stored)>;
-    if constexpr (std::is_same_v<decltype(stored), Half>) {
-      if (getenv("K_ROT16") && !is_backward)
-        return rotate<Half, 16>(context, filters, indices, turned);
-    }
     run(context, filters, indices, turned);
   });
 }

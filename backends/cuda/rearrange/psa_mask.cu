@@ -46,6 +46,10 @@ struct Plan {
   int sign, middle_row, middle_column, positions;
   // A block writes `chunk` columns, which come from at most `span` columns of the source.
   int chunks, chunk, span;
+  // A store that covers only part of a sector makes L2 fetch the rest. So unless the target's
+  // planes start on sectors, a block moves back its share of each to where one starts. It then
+  // reads `halo` positions before its own.
+  int halo, blocks_per_plane;
   FastDivisor by_width, by_blocks_per_plane, by_rows, by_chunks, by_chunk, by_span;
 
   Plan(const psa::Layout& layout, bool is_backward, int word_bytes, int kPositions)
@@ -55,12 +59,15 @@ struct Plan {
         middle_row(layout.middle_row()),
         middle_column(layout.middle_column()),
         positions(layout.positions()),
-        by_width(layout.width),
-        by_blocks_per_plane(ceil_div(positions, kPositions)) {
+        by_width(layout.width) {
     if (is_backward) std::swap(source, target);
     const int max_span = kMaxSpanBytes / word_bytes;
     chunks = ceil_div(target.columns, source.columns > max_span ? max_span : kMaxChunk);
     chunk = ceil_div(target.columns, chunks), span = std::min(chunk, source.columns);
+    const int sector = kSectorBytes / word_bytes;
+    halo = target.position_stride == 1 && positions % sector && !getenv("K_NO_HALO") ? sector : 0;
+    blocks_per_plane = ceil_div(positions + halo, kPositions - halo);
+    by_blocks_per_plane = FastDivisor(blocks_per_plane);
     by_rows = FastDivisor(target.rows), by_chunks = FastDivisor(chunks);
     by_chunk = FastDivisor(chunk), by_span = FastDivisor(span);
   }
@@ -103,17 +110,17 @@ __global__ __launch_bounds__(kThreads) void shift_matrices(const __grid_constant
   Word* tile = reinterpret_cast<Word*>(memory);
   const unsigned plane = blockIdx.x / p.by_blocks_per_plane, row = plane / p.by_chunks % p.by_rows,
                  image = plane / p.by_chunks / p.by_rows;
-  const int first_position = blockIdx.x % p.by_blocks_per_plane * kPositions,
-            positions = min(p.positions - first_position, kPositions);
+  const int first_position = blockIdx.x % p.by_blocks_per_plane * (kPositions - p.halo) - p.halo;
   const int first_column = plane % p.by_chunks * p.chunk,
             columns = min(p.target.columns - first_column, p.chunk);
 
   const int own = threadIdx.x % kPositions, line = threadIdx.x / kPositions;
-  const unsigned position = first_position + own;
+  // Beyond either end of the plane, the nearest position is read again.
+  const unsigned position = min(max(first_position + own, 0), p.positions - 1);
   const unsigned source_row = row + p.sign * (position / p.by_width - p.middle_row);
   const int wanted = first_column + p.sign * (position % p.by_width - p.middle_column),
             first_read = max(min(wanted, p.source.columns - p.span), 0);
-  const bool has_source = own < positions && source_row < p.source.rows;
+  const bool has_source = source_row < p.source.rows;
   const int64_t from = p.source.offset(image, position, has_source ? source_row : 0, first_read),
                 to = p.target.offset(image, position, row, first_column);
   const bool reads_columns = p.source.position_stride > 1;
@@ -121,7 +128,7 @@ __global__ __launch_bounds__(kThreads) void shift_matrices(const __grid_constant
   if (line == 0) runs[own] = run;
 
   if (reads_columns) {
-    const int end = __syncthreads_or(has_source) ? positions * p.span : 0;
+    const int end = __syncthreads_or(has_source) ? kPositions * p.span : 0;
     load_tile<kThreads, kBatch>(tile, threadIdx.x, end, [&](unsigned i, int& cell) {
       cell = i % p.by_span * pitch + i / p.by_span;
       return source + runs[i / p.by_span].offset + i % p.by_span;
@@ -142,20 +149,32 @@ __global__ __launch_bounds__(kThreads) void shift_matrices(const __grid_constant
     return i < run.count ? tile[i * pitch + position] : Word(0);
   };
   if (p.target.position_stride > 1) {
+    const int end = min(p.positions - first_position, kPositions) * p.chunk;
 #pragma unroll 4
-    for (unsigned i = threadIdx.x; i < positions * p.chunk; i += kThreads) {
+    for (unsigned i = threadIdx.x; i < end; i += kThreads) {
       const Run other = runs[i / p.by_chunk];
       const unsigned column = i % p.by_chunk;
       const Word word = value(other, i / p.by_chunk, column);
       if (column < columns) target[other.offset + column] = word;
     }
-  } else if (own < positions) {
-    target += to + line * int64_t(p.target.column_stride);
+    return;
+  }
+  if (own >= kPositions - p.halo) return;
+  // Planes that are kSector columns apart are equally misaligned.
+  constexpr int kSector = kSectorBytes / sizeof(Word);
+  static_assert(kSector % kLines == 0);
+  const int64_t stride = p.target.column_stride;
+  target += p.target.offset(image, 0, row, first_column + line) + first_position;
+  CVOPS_NO_UNROLL
+  for (int first = line; first < kSector; first += kLines, target += kLines * stride) {
+    const int misalignment = reinterpret_cast<uintptr_t>(target) / sizeof(Word) % kSector,
+              slot = own + (p.halo ? kSector - misalignment : 0);
+    if (unsigned(first_position + slot) >= p.positions) continue;
+    const Run other = runs[slot];
+    Word* element = target + slot;
 #pragma unroll 4
-    for (int column = line; column < columns; column += kLines) {
-      *target = value(run, own, column);
-      target += kLines * int64_t(p.target.column_stride);
-    }
+    for (int column = first; column < columns; column += kSector, element += kSector * stride)
+      *element = value(other, slot, column);
   }
 }
 
@@ -163,8 +182,8 @@ template <typename Word, int kPositions, int kThreads, int kBatch>
 void K_move(const Context& context, const Tensor& windows, const Tensor& result, bool is_backward,
             const psa::LayoutOptions& options) {
   const Plan p({windows, options}, is_backward, sizeof(Word), kPositions);
-  const Grid grid{windows.sizes[0] * p.target.rows * p.chunks * ceil_div(p.positions, kPositions),
-                  kThreads, p.span * kPitch<Word, kPositions> * sizeof(Word)};
+  const Grid grid{windows.sizes[0] * p.target.rows * p.chunks * p.blocks_per_plane, kThreads,
+                  p.span * kPitch<Word, kPositions> * sizeof(Word)};
   launch(context, shift_matrices<Word, kPositions, kThreads, kBatch>, grid, p,
          (is_backward ? result : windows).data<const Word>(),
          (is_backward ? windows : result).data<Word>());
@@ -177,13 +196,14 @@ void move(const Context& context, const Tensor& windows, const Tensor& result, b
     using Word =
         std::conditional_t<sizeof(value) == 2, unsigned short,
                            std::conditional_t<sizeof(value) == 4, unsigned, unsigned long long>>;
-    auto run = K_move<Word, 128, 256, 8>;
+    constexpr int kP = 256 / sizeof(Word);
+    auto run = K_move < Word, kP, sizeof(Word) == 8 ? 128 : 256, 16 > ;
     if constexpr (sizeof(Word) < 8) {
       const int v = getenv("K_PSA") ? atoi(getenv("K_PSA")) : 0;
-      if (v == 1) run = K_move<Word, 64, 128, 8>;
-      if (v == 2) run = K_move<Word, 128, 256, 16>;
-      if (v == 3) run = K_move<Word, 256, 256, 16>;
-      if (v == 4) run = K_move<Word, 64, 256, 16>;
+      if (v == 1) run = K_move<Word, 128, 512, 16>;
+      if (v == 2) run = K_move<Word, kP, 256, 13>;
+      if (v == 3) run = K_move < Word, sizeof(Word) == 4 ? 128 : 64, 256, 16 > ;
+      if (v == 4) run = K_move<Word, kP, 512, 8>;
     }
     run(context, windows, result, is_backward, options);
   });
