@@ -12,6 +12,7 @@ from support import (
     TRITON_FAMILIES,
     elements_in,
     kind_of,
+    only_if,
     runs_on,
     samples_for,
     skip_without,
@@ -52,13 +53,18 @@ def pytest_collection():
 def pytest_generate_tests(metafunc):
     """A test that takes `record` runs for every op, or for one of each kind."""
     if "record" in metafunc.fixturenames:
-        records = list(RECORDS.values())
+        records, for_triton = list(RECORDS.values()), []
         if (
             metafunc.definition.get_closest_marker("one_of_each_kind")
             and not metafunc.config.option.slow
         ):
             records = list({kind_of(record): record for record in reversed(records)}.values())
-        metafunc.parametrize("record", records, ids=[record.op for record in records])
+            # Triton may serve none of those, so it gets two of its own.
+            for_triton = [RECORDS[x] for x in ("fused_ms_deform_attn", "upfirdn2d")]
+        cases = [pytest.param(x, id=x.op) for x in records]
+        is_triton = only_if(lambda backend: backend == "triton")
+        cases += [pytest.param(x, id=x.op, marks=is_triton) for x in for_triton if x not in records]
+        metafunc.parametrize("record", cases)
 
 
 def applies(item):

@@ -235,6 +235,15 @@ def test_the_python_backends_chunks_do_not_show(monkeypatch, case, images_a_chun
 
 
 @requires_device("cuda")
+@pytest.mark.parametrize("images_a_chunk", [0.01, 0.4, 2.5])
+def test_tritons_chunks_do_not_show(monkeypatch, images_a_chunk):
+    args = RECORD.arguments(Sample("", arguments(UNEVEN)), "cuda", torch.float32)
+    limit = int(columns_of_an_image(UNEVEN, args) * images_a_chunk)
+    monkeypatch.setattr("cvops.backends.triton.convolution.deform_conv._CHUNK", limit)
+    check_parity(RECORD, args, "triton")
+
+
+@requires_device("cuda")
 @chunked_cases
 @pytest.mark.parametrize("images_a_chunk", [0.01, 0.4, 2.5])
 @pytest.mark.parametrize("small_up_to", [0, 10**6])
