@@ -60,6 +60,11 @@ def is_exporting() -> bool:
     return is_traced and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
+def is_exporting_nodes() -> bool:
+    """Whether an export is under way for which the user has asked for cvops' nodes."""
+    return is_exporting() and _prefers_nodes.get()
+
+
 def export(op: str, is_traceable: bool, args: Sequence[Any], result: Any) -> Any:
     """Traces the preferred one of the op's two forms, or else the other.
 
@@ -94,6 +99,20 @@ def require_symbolic_ops() -> None:
     """The dynamo exporter can write a node of our choice only through `torch.onnx.ops`."""
     if not hasattr(torch.onnx, "ops"):
         raise NoOnnxForm("before torch 2.8 it needs dynamo=False")
+
+
+def as_vector(numbers: Sequence[Any], dtype: torch.dtype) -> Tensor:
+    """Joins numbers that the graph may compute into a tensor on the CPU.
+
+    TorchScript's tracer has such a number as a tensor, and the dynamo exporter as a SymInt.
+    """
+    items = (
+        x.reshape(1).to("cpu", dtype)
+        if isinstance(x, Tensor)
+        else torch.full((1,), x, dtype=dtype, device="cpu")
+        for x in numbers
+    )
+    return torch.cat(list(items))
 
 
 def _on_the_cpu(tensor: Tensor) -> Tensor:

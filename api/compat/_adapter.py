@@ -260,7 +260,13 @@ class Adapter:
             self.originals.setdefault(_full_name(owner, name), original)
 
     def divert(
-        self, owner: Any, name: str, ours: Callable[..., Any], *, needs_native: bool | str = False
+        self,
+        owner: Any,
+        name: str,
+        ours: Callable[..., Any],
+        *,
+        needs_native: bool | str = False,
+        exports_nodes: bool = False,
     ) -> None:
         """Sends the calls of a function or a method to `ours`, and keeps the original in reserve.
 
@@ -275,11 +281,14 @@ class Adapter:
             needs_native: whether the original also runs on devices for which cvops has only its
                 Python backend. The Triton backend counts only if this is the name of an op that it
                 serves.
+            exports_nodes: whether `ours` also runs in an ONNX export under `cvops.use_onnx_nodes`.
+                It must then keep sizes dynamic under both of torch's exporters.
         """
         from cvops.compat._diverting import diverted
 
         subject = _full_name(owner, name)
-        self.replace(owner, name, diverted(self, subject, owner, name, ours, needs_native))
+        function = diverted(self, subject, owner, name, ours, needs_native, exports_nodes)
+        self.replace(owner, name, function)
 
     @contextmanager
     def attempt(self, subject: str) -> Iterator[None]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from cvops.compat._events import Declined, notify
 from cvops.registry import backends
 from cvops.registry.backend import PYTHON
+from cvops.registry.onnx import is_exporting_nodes
 from cvops.registry.selection import state
 from cvops.registry.torch_internals import (
     constant_when_compiled,
@@ -36,6 +37,7 @@ def diverted(
     name: str,
     ours: Callable[..., Any],
     needs_native: bool | str,
+    exports_nodes: bool,
 ) -> Any:
     original = getattr(owner, name)
 
@@ -44,7 +46,8 @@ def diverted(
         # A model may hold on to this function after the adapter has been uninstalled.
         if not adapter.is_installed:
             return original(*args, **kwargs)
-        reason = _objection(_first_input(args, kwargs), needs_native)
+        is_wanted = exports_nodes and is_exporting_nodes()
+        reason = None if is_wanted else _objection(_first_input(args, kwargs), needs_native)
         if reason is None:
             try:
                 return ours(*args, **kwargs)

@@ -14,7 +14,7 @@ from torch import Tensor
 from cvops.backends import cpu
 from cvops.backends.bindings import PlannedOp
 from cvops.registry.declaration import Declaration, as_tuple, declarations
-from cvops.registry.onnx import NoOnnxForm, require_symbolic_ops
+from cvops.registry.onnx import NoOnnxForm, as_vector, require_symbolic_ops
 from cvops.registry.selection import refusal_while_tracing
 from cvops.registry.tensors import unknown_sizes_from
 from cvops.registry.torch_internals import assume, is_jit_tracing, untraced
@@ -63,7 +63,7 @@ def inputs_and_attributes(
         elif item_kind not in _DTYPES:
             attributes[name] = arg if item_kind == "str" else int(arg)
         elif any(isinstance(x, (Tensor, torch.SymInt, torch.SymFloat)) for x in items):
-            options.append(torch.cat([_as_vector(x, _DTYPES[item_kind]) for x in items]))
+            options.append(as_vector(items, _DTYPES[item_kind]))
         else:
             options.append(None)
             if item_kind == "float":  # A float attribute has only 32 bits.
@@ -74,13 +74,6 @@ def inputs_and_attributes(
     while inputs[-1] is None:
         inputs.pop()
     return inputs, attributes
-
-
-def _as_vector(number: Any, dtype: torch.dtype) -> Tensor:
-    """TorchScript's tracer has a size as a tensor, and the dynamo exporter as a SymInt."""
-    if isinstance(number, Tensor):
-        return number.reshape(1).to("cpu", dtype)
-    return torch.full((1,), number, dtype=dtype, device="cpu")
 
 
 class _Node(torch.autograd.Function):

@@ -19,6 +19,7 @@ from cvops.ops.sparse._moving import sparse_to_dense
 from cvops.ops.sparse._pairs import Pairs, Sites, is_capturing
 from cvops.ops.sparse._tables import check_coordinates
 from cvops.ops.voxels.scatter_points import distinct_cells
+from cvops.registry.onnx import is_exporting
 from cvops.registry.tensors import can_read
 
 __all__ = ["SparseConvTensor", "scatter_nd"]
@@ -42,9 +43,15 @@ def scatter_nd(indices: Tensor, updates: Tensor, shape: Sequence[int]) -> Tensor
         tensor([[0., 5.],
                 [0., 0.]])
     """
-    row_in_union, sizes = indices.reshape(-1, indices.shape[-1]).long(), [int(x) for x in shape]
-    values = updates.reshape(row_in_union.shape[0], *sizes[row_in_union.shape[1] :])
-    return updates.new_zeros(sizes).index_put_(row_in_union.unbind(1), values, accumulate=True)
+    cells, sizes = indices.reshape(-1, indices.shape[-1]).long(), [int(x) for x in shape]
+    grid, item = sizes[: cells.shape[1]], sizes[cells.shape[1] :]
+    values, axes = updates.reshape(cells.shape[0], *item), cells.unbind(1)
+    if not is_exporting():
+        return updates.new_zeros(sizes).index_put_(axes, values, accumulate=True)
+    # TorchScript's exporter would keep only one of the updates of a repeated index.
+    rows = torch.arange(math.prod(grid), device=cells.device).view(grid)[axes]
+    rows = rows.view(-1, *[1] * len(item)).expand_as(values)
+    return updates.new_zeros(math.prod(grid), *item).scatter_add(0, rows, values).view(sizes)
 
 
 # The constructors that only store their arguments, and which `successor` may therefore skip.

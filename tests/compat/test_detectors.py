@@ -252,6 +252,34 @@ def test_export_to_onnx(load, tmp_path, dynamo):
     torch.testing.assert_close(torch.from_numpy(output), model(*given))
 
 
+@needs_torch("2.9", "the exporter to ONNX is another")
+@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_export_with_cvops_nodes_keeps_the_levels_dynamic(load, tmp_path, dynamo):
+    onnxruntime, function = pytest.importorskip("onnxruntime"), getattr(load(D_FINE), V2)
+
+    class OnMaps(torch.nn.Module):
+        def forward(self, maps, locations, weights):
+            pyramid = maps, maps[..., :3, :], maps[..., :2]
+            sizes = [x.shape[3:] for x in pyramid]
+            return function([x.flatten(3) for x in pyramid], sizes, locations, weights, UNEVEN)
+
+    path, names = tmp_path / "a.onnx", ["maps", "locations", "weights"]
+    points = [x.detach() for x in inputs()[1:]]
+    given, others = ((torch.randn(2, 4, 8, *size), *points) for size in [(6, 5), (9, 7)])
+    if dynamo:
+        axes = {"dynamic_shapes": (dict.fromkeys([3, 4], torch.export.Dim.DYNAMIC), None, None)}
+    else:
+        axes = {"dynamic_axes": {"maps": {3: "height", 4: "width"}}}
+    with cvops.use_onnx_nodes():
+        torch.onnx.export(OnMaps().eval(), given, path, input_names=names, dynamo=dynamo, **axes)
+    assert b"ms_deform_attn" in path.read_bytes() and b"GridSample" not in path.read_bytes()
+    settings = onnxruntime.SessionOptions()
+    settings.register_custom_ops_library(cvops.library_path("onnxruntime"))
+    feeds = {name: x.numpy() for name, x in zip(names, others)}
+    [output] = onnxruntime.InferenceSession(path, settings).run(None, feeds)
+    torch.testing.assert_close(torch.from_numpy(output), OnMaps()(*others))
+
+
 @pytest.mark.slow
 def test_a_compiled_model_runs_on_cvops_in_one_graph(load):
     model, given = Model(getattr(load(D_FINE), V2)), inputs()

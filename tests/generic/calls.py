@@ -85,7 +85,7 @@ def in_boxes(n):
 
 
 # By name: the arguments that are tensors, and then the others by keyword.
-EXPORTED = {
+FUNCTIONS = {
     "active_rotated_filter": (
         lambda n: (randn(n, 2, 1, 1, 2), torch.tensor([[[[1, 2], [2, 1]]]], dtype=torch.int32)),
         {},
@@ -138,8 +138,6 @@ EXPORTED = {
     "segment_reduce": (by_offsets, {"reduce": "mean"}),
     "segment_softmax": (by_offsets, {}),
     "upsample2d": (with_filter, {"gain": 0.5}),
-}
-NOT_EXPORTED = {
     "ball_query": (clouds, {}),
     "batched_nms": (
         lambda n: (rotated(n), rand(n), torch.randint(2, (n,))),
@@ -228,10 +226,9 @@ def of_record(record):
 
 
 def every_call():
-    for table in EXPORTED, NOT_EXPORTED:
-        for name, (inputs, options) in table.items():
-            function = partial(ADAPTED.get(name, getattr(cvops, name)), **options)
-            yield name, Call(partial(Function, function), inputs, table is EXPORTED)
+    for name, (inputs, options) in FUNCTIONS.items():
+        function = partial(ADAPTED.get(name, getattr(cvops, name)), **options)
+        yield name, Call(partial(Function, function), inputs)
     for record in RECORDS.values():
         if getattr(cvops, getattr(record.function, "__name__", ""), None) is record.function:
             yield record.function.__name__, of_record(record)

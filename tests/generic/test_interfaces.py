@@ -2,14 +2,14 @@
 
 import inspect
 import io
+from contextlib import nullcontext
 
 import pytest
 import torch
 from calls import CALLS, WITHOUT_A_CALL
-from support import every_real_device, map_tensors, needs_torch, only_if, some
+from support import every_real_device, map_tensors, needs_torch, only_if, slow, some
 
 import cvops
-from cvops import BackendError
 
 every_call = pytest.mark.parametrize("name", CALLS)
 
@@ -104,7 +104,8 @@ def test_it_exports(name):
 @only_if(lambda name: CALLS[name].has_onnx_form)
 @needs_torch("2.5", "the exporter has no `dynamo` argument")
 @pytest.mark.filterwarnings("ignore")
-def test_onnx_at_another_size_or_a_refusal_by_name(name, device, monkeypatch):
+@pytest.mark.parametrize("prefers_nodes", [False, pytest.param(True, marks=slow)])
+def test_onnx_at_another_size(name, device, prefers_nodes, monkeypatch):
     pytest.importorskip("onnx")
     onnxruntime = pytest.importorskip("onnxruntime")
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
@@ -116,11 +117,10 @@ def test_onnx_at_another_size_or_a_refusal_by_name(name, device, monkeypatch):
         for key, (a, b) in pairs.items()
     }
     options = {"input_names": list(pairs), "dynamic_axes": axes, "opset_version": 20}
-    try:
+    with cvops.use_onnx_nodes() if prefers_nodes else nullcontext():
         torch.onnx.export(module, inputs, file, dynamo=False, **options)
-    except BackendError as error:
-        assert "cannot be exported to ONNX" in str(error)
-        return
-    session = onnxruntime.InferenceSession(file.getvalue(), providers=["CPUExecutionProvider"])
+    settings = onnxruntime.SessionOptions()
+    settings.register_custom_ops_library(cvops.library_path("onnxruntime"))
+    session = onnxruntime.InferenceSession(file.getvalue(), settings, ["CPUExecutionProvider"])
     feeds = {x.name: pairs[x.name][1].numpy(force=True) for x in session.get_inputs()}
     assert_same([torch.from_numpy(x) for x in session.run(None, feeds)], module(*others))

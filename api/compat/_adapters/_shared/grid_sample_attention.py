@@ -15,6 +15,7 @@ from torch.autograd.forward_ad import unpack_dual
 from cvops import ms_deform_attn
 from cvops.compat import Declined
 from cvops.ops.attention._multi_scale import starts_in_order
+from cvops.registry.onnx import as_vector, is_exporting
 
 # Each level's (H, W), as a tensor or as a list of pairs.
 Sizes = Tensor | Sequence[Sequence[Any]]
@@ -82,7 +83,8 @@ def level_table(sizes: Sizes, pixels: int, device: torch.device) -> tuple[Tensor
         shapes = sizes.to(device, torch.int64)
         return shapes, starts_in_order(shapes)
     *starts, end = accumulate([0, *(height * width for height, width in sizes)])
-    if end != pixels:  # The original has its own message for this.
+    # The original has its own message for this. An exporter may not know the sizes.
+    if not is_exporting() and end != pixels:
         raise Declined("its levels do not add up to its value")
     sides = [side for size in sizes for side in size]
     return _constant(sides, device).view(-1, 2), _constant(starts, device)
@@ -95,7 +97,8 @@ def _joined(levels: Sequence[Tensor]) -> Tensor:
     # A copy costs more than the attention of a decoder, so levels that were split from one tensor
     # are viewed as that again. Such a view would pass gradients only to the first level.
     needs_gradient = torch.is_grad_enabled() and any(part.requires_grad for part in parts)
-    if needs_gradient or torch.compiler.is_compiling() or not _are_adjacent(parts):
+    is_recorded = torch.compiler.is_compiling() or is_exporting()
+    if needs_gradient or is_recorded or not _are_adjacent(parts):
         return torch.cat(parts, 1)
     return first.as_strided((len(first), sum(pixels), *first.shape[2:]), first.stride())
 
@@ -115,6 +118,8 @@ def _are_adjacent(parts: Sequence[Tensor]) -> bool:
 
 def _constant(values: Sequence[Any], device: torch.device) -> Tensor:
     """Returns integers on the device. They are kept, since a copy to a GPU waits for its queue."""
+    if is_exporting():
+        return as_vector(values, torch.int64).to(device)
     if torch.compiler.is_compiling():
         return torch.tensor(values, device=device)
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():

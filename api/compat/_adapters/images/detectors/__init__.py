@@ -41,7 +41,7 @@ def _rt_detr(module: ModuleType) -> None:
             from cvops.compat._adapters._shared import grid_sample_attention
 
             ours = getattr(grid_sample_attention, _TRANSLATIONS[name])
-            adapter.divert(module, name, ours, needs_native="ms_deform_attn")
+            adapter.divert(module, name, ours, needs_native="ms_deform_attn", exports_nodes=True)
 
 
 @adapter.patch("*.rfdetr.models.ops.functions.ms_deform_attn_func")
@@ -62,7 +62,11 @@ def _rfdetr(module: ModuleType) -> None:
     from cvops.compat._adapters.images.detectors.rfdetr import attend_channels_first
 
     adapter.divert(
-        module, name, partial(attend_channels_first, samplers), needs_native="ms_deform_attn"
+        module,
+        name,
+        partial(attend_channels_first, samplers),
+        needs_native="ms_deform_attn",
+        exports_nodes=True,
     )
 
 

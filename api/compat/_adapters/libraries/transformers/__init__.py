@@ -51,14 +51,18 @@ def _attention(module: ModuleType) -> None:
     for name in functions:
         _divert_in_place(module, name, attend if name == _FUNCTION else attend_v2)
     if has_core:
-        adapter.divert(core, "forward", layers.core, needs_native="ms_deform_attn")
+        adapter.divert(
+            core, "forward", layers.core, needs_native="ms_deform_attn", exports_nodes=True
+        )
     for name, layer in list(vars(module).items()):
         if name.endswith("MultiscaleDeformableAttention") and isinstance(layer, type):
             digest = fingerprint_if_defined(str(module.__file__), [f"{name}.forward"])
             if kind := _FUSED_LAYERS.get(digest or ""):
                 inner = vars(module)[_CORE].forward if has_core else vars(module)[_FUNCTION]
                 ours = partial(getattr(layers, kind), module, inner)
-                adapter.divert(layer, "forward", ours, needs_native="ms_deform_attn")
+                adapter.divert(
+                    layer, "forward", ours, needs_native="ms_deform_attn", exports_nodes=True
+                )
 
 
 def _divert_in_place(module: ModuleType, name: str, ours: Callable[..., Any]) -> None:
@@ -68,7 +72,7 @@ def _divert_in_place(module: ModuleType, name: str, ours: Callable[..., Any]) ->
     """
     theirs, holder = vars(module)[name], ModuleType(module.__name__)
     vars(holder)[name] = FunctionType(theirs.__code__, vars(module), name, theirs.__defaults__)
-    adapter.divert(holder, name, ours, needs_native="ms_deform_attn")
+    adapter.divert(holder, name, ours, needs_native="ms_deform_attn", exports_nodes=True)
     adapter.replace(module, "_cvops_attend", vars(holder)[name], in_importers=False)
     adapter.replace(
         theirs, "__code__", (_hand_over if name == _FUNCTION else _hand_over_v2).__code__
