@@ -40,6 +40,7 @@ nav:
       - promises.md
       - backends.md
       - c-interface.md
+      - reference/nodes.md
   - Benchmarks:
       - benchmarks.md
       - benchmarks/tables.md

@@ -6,8 +6,11 @@ import argparse
 import copy
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import skimage.data
@@ -34,6 +37,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--threshold", type=float, default=0.5, help="the lowest score to draw")
     parser.add_argument("--repeats", type=int, default=3, help="timed passes each way")
     parser.add_argument("--train", action="store_true", help="also time a training step each way")
+    parser.add_argument("--onnx", action="store_true", help="also time onnxruntime each way")
     parser.add_argument("--output", default="detections.png")
     options = parser.parse_args()
     if options.size < 1 or options.repeats < 1:
@@ -93,6 +97,36 @@ def time_training(model: Any, inputs: Any, repeats: int) -> float:
     return timed(step, repeats)[1]
 
 
+class Detections(torch.nn.Module):
+    """The model with plain tensors as its outputs, for the exporter."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixel_values: torch.Tensor, pixel_mask: torch.Tensor) -> Any:
+        outputs = self.model(pixel_values=pixel_values, pixel_mask=pixel_mask)
+        return outputs.logits, outputs.pred_boxes
+
+
+def time_onnx(model: Any, inputs: Any, repeats: int, with_nodes: bool) -> tuple[Any, float]:
+    """Exports the model, and runs it on the CPU with torch's number of threads."""
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = torch.get_num_threads()
+    settings.register_custom_ops_library(cvops.library_path("onnxruntime"))
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/model.onnx"
+        with torch.no_grad(), cvops.use_onnx_nodes() if with_nodes else nullcontext():
+            torch.onnx.export(Detections(model).eval(), (), path, kwargs={**inputs}, verbose=False)
+        session = onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
+        feeds = {name: x.numpy(force=True) for name, x in inputs.items()}
+        return timed(
+            lambda: SimpleNamespace(logits=torch.from_numpy(session.run(None, feeds)[0])), repeats
+        )
+
+
 def draw(photograph: Image.Image, found: dict[str, torch.Tensor], names: dict[int, str]) -> None:
     canvas = ImageDraw.Draw(photograph)
     for score, label, box in zip(*(found[key].tolist() for key in ("scores", "labels", "boxes"))):
@@ -128,6 +162,11 @@ def main() -> None:
         print(f"training step: {plain_step * 1e3:.1f} ms, and with cvops {step * 1e3:.1f} ms")
     for key in "logits", "pred_boxes", "last_hidden_state":
         print(f"largest difference in {key}: {(outputs[key] - expected[key]).abs().max():.1e}")
+    if options.onnx:
+        for label, with_nodes in ("standard operators", False), ("cvops' nodes", True):
+            exported, seconds = time_onnx(model, inputs, options.repeats, with_nodes)
+            difference = (exported.logits - expected.logits.cpu()).abs().max()
+            print(f"onnxruntime, {label}: {seconds * 1e3:.1f} ms, logits within {difference:.1e}")
 
     # Random weights give no meaningful scores, so just show the first few boxes.
     limits = (

@@ -69,7 +69,7 @@ class OpRecord:
         uses_tensor_cores: whether on a GPU it rounds 16-bit operands before multiplying matrices.
         sized_by_values: whether the result's size depends on the data; by default as declared.
         extreme: each axis in turn long, lopsided shapes, and each limit. They may be made lazily.
-        has_onnx_form: false if exporting it to ONNX is refused.
+        has_onnx_form: false if standard ONNX operators cannot express it.
     """
 
     op: str

@@ -19,6 +19,7 @@ from torch.overrides import has_torch_function
 from cvops.registry.torch_internals import public_api
 from cvops.registry.torch_internals.lookup import find, require
 from cvops.registry.torch_internals.public_api import has_dispatch_override, is_dual_level_taken
+from cvops.registry.torch_internals.traced_view import traced_view
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Guard = Callable[[], AbstractContextManager[object]]
@@ -211,7 +212,11 @@ def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 
     A project's own autograd Function may return it, and have it edited in place.
     """
-    if torch.compiler.is_compiling() or type(tensor) is not Tensor or is_jit_tracing():
+    if torch.compiler.is_compiling():
+        return tensor.view(shape)
+    if is_jit_tracing():
+        return traced_view(tensor, shape)
+    if type(tensor) is not Tensor:
         return tensor.view(shape)
     return _untracked_view(tensor, shape)
 

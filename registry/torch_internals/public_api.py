@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from cvops.registry.torch_internals.traced_view import traced_view
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # ---- The dispatcher
@@ -221,7 +223,11 @@ def can_read(tensor: Tensor) -> bool:
 
 
 def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    if torch.compiler.is_compiling() or type(tensor) is not Tensor or is_jit_tracing():
+    if torch.compiler.is_compiling():
+        return tensor.view(shape)
+    if is_jit_tracing():
+        return traced_view(tensor, shape)
+    if type(tensor) is not Tensor:
         return tensor.view(shape)
     return tensor.view(shape).clone()
 

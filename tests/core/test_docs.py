@@ -10,12 +10,17 @@ import sys
 from functools import partial
 
 import pytest
+import sympy
 import torch
 from support import RECORDS, ROOT, needs_torch, some
 
 import cvops
 from cvops.backends.bindings.interface import interface_version
+from cvops.backends.onnx.nodes import plans
+from cvops.registry import operators
+from cvops.registry.declaration import as_tuple
 from cvops.tools.maintainers.manual import reference
+from cvops.tools.maintainers.manual.node_table import formal_outputs
 from cvops.tools.maintainers.manual.op_table import op_table
 from cvops.tools.maintainers.manual.sources import Sources
 
@@ -142,11 +147,32 @@ def test_the_table_of_ops_has_a_row_for_each_record():
     """test_export.py holds each op to its record's `has_onnx_form`."""
     rows = [line.strip("| ").split(" | ") for line in op_table().splitlines() if line[:3] == "| `"]
     assert sorted(row[0].strip("`") for row in rows) == sorted(RECORDS)
-    for op, _, dtypes, gradients, _, onnx in rows:
+    for op, _, dtypes, gradients, _, onnx, plan in rows:
         record = RECORDS[op.strip("`")]
         assert dtypes in ("f64, f32, f16, bf16", "integers")
         assert (gradients != "none") == bool(record.differentiable)
-        assert (onnx == "yes") == record.has_onnx_form
+        assert (onnx == "standard") == record.has_onnx_form
+        assert (plan == "yes") == (record.op in plans())
+
+
+def test_the_manuals_formulas_give_the_shapes_of_the_nodes_outputs():
+    for op in some(plans()):
+        check_formulas(RECORDS[op])
+
+
+def check_formulas(record):
+    op, args = record.op, record.arguments(record.smooth()[1])
+    values = {}
+    for name, arg in zip(operators()[op].argument_names, args):
+        items = getattr(arg, "shape", arg)
+        is_list = isinstance(items, (tuple, list))
+        values |= {f"{name}[{i}]": x for i, x in enumerate(items)} if is_list else {name: arg}
+    outputs = as_tuple(getattr(torch.ops.cvops, op)(*args))
+    for output, formal in zip(outputs, formal_outputs(op, args), strict=True):
+        assert (output.dtype, output.dim()) == (formal.dtype, formal.dim())
+        for size, formula in zip(output.shape, map(sympy.sympify, formal.shape)):
+            if str(formula) not in ("N", "M"):
+                assert formula.subs({x: values[x.name] for x in formula.free_symbols}) == size
 
 
 def test_links_that_leave_docs_reach_a_copy_in_the_site(tmp_path):

@@ -3,10 +3,14 @@
 import torch
 from support import RECORDS, only_if
 
-from cvops.backends.onnx.nodes import plans
 from cvops.registry import operators
 
-PLANNED = [op for op in RECORDS if op in plans()]
+# These serve training, or a host's own post-processing. Every other op has a plan.
+WITHOUT_A_PLAN = {
+    *("sigmoid_focal_loss", "softmax_focal_loss", "connected_components", "flood_labels"),
+    *("psa_mask", "tin_shift", "active_rotated_filter"),
+}
+PLANNED = [op for op in RECORDS if op not in WITHOUT_A_PLAN]
 has_a_plan = only_if(lambda record: record.op in PLANNED)
 
 

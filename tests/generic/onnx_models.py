@@ -31,11 +31,15 @@ def export(model, dynamo, path, dynamic=True, opset=19):
 
 
 def as_onnx(model, dynamo, path, dynamic=True, opset=19, has_nodes=False):
-    """Exports the model, and returns it as a function that onnxruntime runs."""
+    """Exports the model, and returns it as a function that onnxruntime runs.
+
+    `has_nodes` says whether the model must have some of cvops' nodes, or is None if it may.
+    """
     names = export(model, dynamo, path, dynamic, opset)
-    assert any(node.domain for node in onnx.load(path).graph.node) == has_nodes
+    assert has_nodes in (None, any(node.domain for node in onnx.load(path).graph.node))
     settings = onnxruntime.SessionOptions()
-    if has_nodes:
+    settings.intra_op_num_threads = torch.get_num_threads()
+    if has_nodes is not False:
         settings.register_custom_ops_library(library_path("onnxruntime"))
     session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
 

@@ -201,12 +201,12 @@ def test_a_malformed_node_is_refused(changes, options, dtypes, message):
         session_of(model).run(None, feeds)
 
 
-def test_a_number_keeps_all_of_its_bits():
+def test_a_number_keeps_all_of_its_bits(tmp_path):
     inputs = [x.double() for x in roi_inputs()]
-    model = Model(cvops.roi_align, (*inputs, (2, 3), 0.1, 2), [None] * 5)
-    assert inputs_and_attributes([("input", "Tensor"), ("x", "float")], (1, 0.1))[1] == {"x": "0.1"}
-    graph, feeds = one_node("roi_align", inputs, ROI_ALIGN, [torch.float64])
-    assert torch.equal(torch.from_numpy(session_of(graph).run(None, feeds)[0]), model(inputs))
+    model = Model(cvops.roi_align, (*inputs, (2, 3), 1 / 7, 2), [None] * 5)
+    with cvops.use_onnx_nodes():
+        run = as_onnx(model, False, tmp_path / "model.onnx", has_nodes=True)
+    assert_all_match([run(*inputs)], [model(inputs)])
 
 
 def test_an_output_may_be_bound_to_any_address():

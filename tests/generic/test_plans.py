@@ -15,14 +15,15 @@ from mistakes import (
     variations,
     with_wild_indices,
 )
-from support import only_if, running_on, some
+from models import PLANNED, has_a_plan
+from support import running_on, some
 
 from cvops.backends import cpu, cuda
 from cvops.backends.common.core.native import planned
 from cvops.registry import backends
 from cvops.registry.declaration import as_tuple, declarations
 from cvops.registry.schema import parse_arguments
-from cvops.testing import requires_device, why_unavailable
+from cvops.testing import requires_device
 
 every_native_backend = pytest.mark.parametrize(
     ("device", "backend"),
@@ -30,20 +31,15 @@ every_native_backend = pytest.mark.parametrize(
 )
 
 
-def plans_of(backend):
-    """Without a GPU the CPU's list stands in, so that the tests that did not run are counted."""
-    library = (cpu if why_unavailable(backend) else {"cpu": cpu, "cuda": cuda}[backend]).library()
-    return {op: plan for op, plan in library.ops.items() if not plan.is_private}
-
-
-has_a_plan = only_if(lambda record, backend: record.op in plans_of(backend))
-
-
 @every_native_backend
-def test_a_public_plan_has_the_schema_of_its_op(device, backend):
+def test_the_public_plans_are_those_of_the_ops_and_have_their_schemas(device, backend):
+    package = {"cpu": cpu, "cuda": cuda}[backend]
+    plans = {op: plan for op, plan in package.library().ops.items() if not plan.is_private}
+    assert plans.keys() == set(PLANNED) & backends()[backend].kernels.keys()
+    assert backend != "cpu" or plans.keys() == set(PLANNED)
     spellings = {"Optional[Tensor]": "Tensor?", "Optional[float]": "float?"}
     spellings |= {"List[int]": "int[]", "List[float]": "float[]"}
-    for op, plan in plans_of(backend).items():
+    for op, plan in plans.items():
         declared = declarations[op]
         arguments = parse_arguments(declared.arguments)
         assert plan.parameters == [(x.name, spellings.get(x.kind, x.kind)) for x in arguments], op

@@ -13,12 +13,14 @@ from mkdocs.structure.pages import Page
 
 import cvops
 from cvops.tools.maintainers.manual import reference
+from cvops.tools.maintainers.manual.node_table import node_table
 from cvops.tools.maintainers.manual.op_table import op_table
 from cvops.tools.maintainers.manual.sources import Sources
 
 API_PAGES = [*reference.family_pages(), *reference.module_pages()]
 # In docs/reference/, the generated text replaces this comment and all that follows it.
 MARKER = "<!-- generated -->"
+TABLES = {"reference/ops.md": op_table, "reference/nodes.md": node_table}
 
 _copies = tempfile.TemporaryDirectory(prefix="cvops-manual-")
 
@@ -48,8 +50,8 @@ def on_page_markdown(markdown: str, page: Page, config: MkDocsConfig, files: Fil
     markdown = sources.with_site_links(markdown, sources.docs / uri)
     if uri == "reference/index.md":
         return markdown[: markdown.index(MARKER)] + reference.index_of(API_PAGES)
-    if uri == "reference/ops.md":
-        return markdown[: markdown.index(MARKER)] + op_table(reference.title_of, _link_to_function)
+    if table := TABLES.get(uri):
+        return markdown[: markdown.index(MARKER)] + table(reference.title_of, _link_to_function)
     return markdown
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import torch
 
 import cvops
+from cvops.backends.onnx.nodes import plans
 from cvops.registry import backends, operators
 from cvops.registry.families import import_families
 from cvops.testing import OpRecord
@@ -23,7 +24,7 @@ DTYPE_NAMES = {
     torch.float16: "f16",
     torch.bfloat16: "bf16",
 }
-COLUMNS = "Op", "Backends", "Dtypes", "Gradients for", "torch.export", "ONNX"
+COLUMNS = "Op", "Backends", "Dtypes", "Gradients for", "torch.export", "ONNX", "Plan"
 
 
 def accepts(record: OpRecord, dtype: torch.dtype) -> bool:
@@ -42,14 +43,15 @@ def dtypes_of(record: OpRecord) -> str:
 
 
 def cells_of(record: OpRecord) -> list[str]:
-    """The op's row, without its name. tests/generic/test_export.py checks the last two cells."""
+    """The op's row, without its name. The tests in tests/generic check the last three cells."""
     arguments = operators()[record.op].argument_names
     return [
         ", ".join(name for name in BUILT_IN_BACKENDS if record.op in backends()[name].kernels),
         dtypes_of(record),
         ", ".join(f"`{arguments[i]}`" for i in record.differentiable) or "none",
         "yes, data-dependent size" if record.sized_by_values else "yes",
-        "yes" if record.has_onnx_form else "no",
+        "standard" if record.has_onnx_form else "node" if record.op in plans() else "no",
+        "yes" if record.op in plans() else "no",
     ]
 
 

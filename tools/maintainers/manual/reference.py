@@ -22,7 +22,7 @@ TITLES = {
     "rearrange": "Rearranging",
     "roi": "RoI operators",
     "segments": "Reductions of groups",
-    "selection": "Choosing a backend",
+    "selection": "Backends and deployment",
     "sparse": "Sparse convolution",
     "text": "Text detection",
 }
@@ -45,8 +45,8 @@ def family_pages() -> list[Page]:
     """`cvops.__all__`, grouped by the folder of ops/ that defines each name."""
     families = defaultdict(list)
     for name in cvops.__all__:
-        _, package, folder, *_ = getattr(cvops, name).__module__.split(".")
-        families[folder if package == "ops" else "selection"].append(name)
+        _, package, *folders = getattr(cvops, name).__module__.split(".")
+        families[folders[0] if package == "ops" else "selection"].append(name)
     in_order = sorted(families, key=lambda family: (family == "selection", family))
     return [Page(f"{x}.md", title_of(x), cvops, families[x]) for x in in_order]
 
