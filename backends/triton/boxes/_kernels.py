@@ -8,35 +8,11 @@ Bit j of `masks[w, i]` says that its box 64 w + j would suppress its box i.
 
 from __future__ import annotations
 
-import triton
 import triton.language as tl
 
 from cvops.backends.triton.boxes._overlaps import may_overlap, rotated_iou, upright_iou
-from cvops.backends.triton.core.bits import lowest_bit, pack_bits
+from cvops.backends.triton.core.bits import keep_bits_below, lowest_bit, pack_bits
 from cvops.backends.triton.core.language import kernel
-
-
-@triton.jit
-def _confirm(
-    suspects: tl.tensor,
-    earlier: tl.tensor,
-    later: tl.tensor,
-    boxes: tl.tensor,
-    turns: tl.tensor,
-    threshold: tl.tensor,
-) -> tl.tensor:
-    """Keeps the bits of `suspects` whose rotated boxes suppress. `earlier` has their indices."""
-    word = tl.zeros_like(suspects)
-    while tl.max((suspects != 0).to(tl.int32)) > 0:
-        bit, other = suspects & -suspects, tl.load(earlier + lowest_bit(suspects))
-        iou, error = rotated_iou(boxes, turns, other, later, tl.float32)
-        # Most GPUs are slow in float64, so it decides only what float32 leaves in doubt.
-        is_settled = (bit == 0) | (tl.abs(iou - threshold) > error)
-        if tl.min(is_settled.to(tl.int32)) == 0:
-            iou = rotated_iou(boxes, turns, other, later, tl.float64)[0]
-        word |= tl.where(iou > threshold, bit, 0)
-        suspects ^= bit
-    return word
 
 
 @kernel
@@ -63,22 +39,26 @@ def compare(
     later = tl.load(order + position)
     # A negative `start` stands for the earlier boxes of the chunk itself.
     for start in range(64 * column - tl.where(column <= tile, step, 0), kept, step):
-        base, end = (
-            tl.where(start < 0, first + 64 * column, start),
-            tl.where(start < 0, position, kept),
-        )
+        base = tl.where(start < 0, first + 64 * column, start)
+        end = tl.where(start < 0, position, kept)
         earlier = tl.load(order + tl.minimum(base + lane, count - 1))
-        hits = base + lane[:, None] < end[None, :]
+        hits = may_overlap(boxes, turns, earlier[:, None], later[None, :], offset) | (threshold < 0)
         if classes is not None:
             hits &= tl.load(classes + earlier)[:, None] == tl.load(classes + later)[None, :]
-        if turns is None:
-            hits &= upright_iou(boxes, earlier[:, None], later[None, :], offset) > threshold
-        else:
-            hits &= may_overlap(boxes, turns, earlier[:, None], later[None, :]) | (threshold < 0)
-        word = pack_bits(hits, lane[:, None].to(tl.int64))
-        if turns is not None:  # noqa: SIM102, as Triton decides only the first while it compiles
-            if threshold >= 0:
-                word = _confirm(word, order + base, later, boxes, turns, threshold)
+        word = keep_bits_below(pack_bits(hits, lane[:, None].to(tl.int64)), end - base)
+        # Few pairs pass the quick test, so each box goes through just those for their IoU.
+        suspects = word
+        while tl.max((suspects != 0).to(tl.int32)) > 0:
+            bit, other = suspects & -suspects, tl.load(order + base + lowest_bit(suspects))
+            if turns is None:
+                iou = upright_iou(boxes, other, later, offset)
+            else:
+                iou, error = rotated_iou(boxes, turns, other, later, tl.float32)
+                # Most GPUs are slow in float64, so it decides only what float32 leaves in doubt.
+                is_settled = (bit == 0) | (tl.abs(iou - threshold) > error)
+                if tl.min(is_settled.to(tl.int32)) == 0:
+                    iou = rotated_iou(boxes, turns, other, later, tl.float64)[0]
+            word, suspects = tl.where(iou > threshold, word, word ^ bit), suspects ^ bit
         if start < 0:
             tl.store(masks + (column * WORDS + tile) * 64 + lane, word)
         else:

@@ -35,9 +35,7 @@ def upright_iou(
     shared = tl.maximum(width, 0) * tl.maximum(height, 0)
     area = (right - left + offset) * (bottom - top + offset)
     union = area + (x2 - x1 + offset) * (y2 - y1 + offset) - shared
-    overlaps = is_usable & is_other_usable & (shared > 0)
-    # Most pairs do not overlap, and a correctly rounded division of zero takes a slow path.
-    return tl.where(overlaps, tl.div_rn(tl.where(overlaps, shared, union), union), 0)
+    return tl.where(is_usable & is_other_usable & (shared > 0), tl.div_rn(shared, union), 0)
 
 
 @triton.jit
@@ -66,12 +64,22 @@ def _bounds(boxes: tl.tensor, turns: tl.tensor, index: tl.tensor) -> Any:
 
 
 @triton.jit
-def may_overlap(boxes: tl.tensor, turns: tl.tensor, first: tl.tensor, second: tl.tensor) -> Any:
-    """Tests rotated boxes' bounds by their centres' distance, which suits far-away boxes too."""
-    x, y, width, height = _bounds(boxes, turns, first)
-    other_x, other_y, other_width, other_height = _bounds(boxes, turns, second)
-    is_near_in_x = tl.abs(x - other_x) <= width + other_width
-    return is_near_in_x & (tl.abs(y - other_y) <= height + other_height)
+def may_overlap(
+    boxes: tl.tensor, turns: tl.tensor, first: tl.tensor, second: tl.tensor, offset: tl.tensor
+) -> tl.tensor:
+    """A quick test that passes for every pair that overlaps. Upright boxes have no `turns`."""
+    if turns is None:
+        left, top, right, bottom, _ = _load_four(boxes + 4 * first)
+        x1, y1, x2, y2, _ = _load_four(boxes + 4 * second)
+        return (
+            tl.maximum(tl.maximum(left - x2, x1 - right), tl.maximum(top - y2, y1 - bottom))
+            < offset
+        )
+    else:  # The distance between centres stays accurate far from the origin.
+        x, y, width, height = _bounds(boxes, turns, first)
+        other_x, other_y, other_width, other_height = _bounds(boxes, turns, second)
+        is_near_in_x = tl.abs(x - other_x) <= width + other_width
+        return is_near_in_x & (tl.abs(y - other_y) <= height + other_height)
 
 
 @triton.jit

@@ -13,6 +13,13 @@ def pack_bits(flags: tl.tensor, bit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def keep_bits_below(word: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Clears the bits from position `end` on, which may lie outside the word."""
+    mask = (1 << tl.maximum(end, 0).to(word.dtype)) - 1
+    return tl.where(end < word.dtype.primitive_bitwidth, word & mask, word)
+
+
+@triton.jit
 def lowest_bit(word: tl.tensor) -> tl.tensor:
     """Returns the position of the lowest set bit, or 0 if there is none."""
     # That bit alone is a power of two, so its position is the exponent of its float.

@@ -1,7 +1,7 @@
 """k nearest neighbours and ball query, by brute force. A program takes QUERIES of one cloud.
 
-Few points are of interest to a query. So a query first marks those among 32 points in a word, and
-the costly work is done only for the set bits.
+Few points are of interest to a query. So a query first marks those among 32 or 64 points in a word,
+and the costly work is done only for the set bits. The last words of a cloud read beyond its end.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from cvops.backends.triton.core.bits import count_bits, lowest_bit, pack_bits
+from cvops.backends.triton.core.bits import count_bits, keep_bits_below, lowest_bit, pack_bits
 from cvops.backends.triton.core.language import kernel
 from cvops.backends.triton.points._distances import (
     INFINITY_BITS,
@@ -67,47 +67,46 @@ def nearest(
         offsets, query_offsets, clouds, count, query_count, QUERIES
     )
     points, queries = points + start * COLUMNS, queries + query * COLUMNS
-    bit, slot = tl.arange(0, 32)[:, None], tl.arange(0, SLOTS)[:, None]
-    words, last_written = tl.cdiv(count.to(tl.int64), 32), tl.full((QUERIES,), -1, tl.int64)
+    bit, words = tl.arange(0, 32)[:, None], tl.cdiv(count.to(tl.int64), 64)
+    last_written = tl.full((QUERIES,), -1, tl.int64)
     for done in range(0, tl.minimum(k, count), SLOTS):
-        wanted = tl.minimum(k - done, SLOTS)
-        # The best keys so far are in no order, and all differ. A slot that is not wanted has -1.
-        keys = key_of(tl.full((SLOTS, QUERIES), INFINITY_BITS, tl.int32), slot)
-        keys = tl.where(slot < wanted, keys, -1)
-        worst = tl.max(keys, 0)
+        # The best keys so far rise along this tuple.
+        keys = ()
+        for _ in tl.static_range(SLOTS):
+            keys += (tl.full((QUERIES,), INFINITY_BITS << 32, tl.int64),)
         # A prime step visits every word in a scattered order. In their own order, the points of
-        # a scan could come ever nearer, and each would replace a key.
-        step, place = 2654435761 % words, tl.zeros_like(words)
+        # a scan could come ever nearer, and each would be inserted.
+        step = 2654435761 % words
+        place = step
         for _ in range(words):
-            first = (32 * place).to(tl.int32)
+            first, worst = 64 * place, keys[SLOTS - 1]
             place = tl.where(place + step < words, place + step, place + step - words)
-            point = tl.minimum(first + bit, count - 1).to(tl.int64)
-            distances = squared_distances(points + point * COLUMNS, queries[None, :], COLUMNS)
-            limit = tl.minimum(
-                (worst >> 32).to(tl.int32) + (first < worst.to(tl.int32)), INFINITY_BITS
-            )
-            word = pack_bits(distances < limit.to(tl.float32, bitcast=True)[None, :], bit)
-            word &= tl.where(count - first < 32, (1 << count - first) - 1, -1)
+            # An equal distance is better only if its index may be lower.
+            limit = (worst >> 32).to(tl.int32) + (first < worst.to(tl.int32))
+            limit, word = limit.to(tl.float32, bitcast=True)[None, :], tl.zeros_like(worst)
+            # With fewer points than threads, Triton leaves each query in a thread of its own.
+            for half in tl.static_range(0, 64, 32):
+                rows = points + first * COLUMNS + (half + bit) * COLUMNS
+                is_better = squared_distances(rows, queries[None, :], COLUMNS) < limit
+                word |= pack_bits(is_better, bit).to(tl.uint32).to(tl.int64) << half
+            word = keep_bits_below(word, count - first)
             while tl.max((word != 0).to(tl.int32)) > 0:
                 index = first + lowest_bit(word)
-                distance = squared_distances(
-                    points + index.to(tl.int64) * COLUMNS, queries, COLUMNS
-                )
+                distance = squared_distances(points + index * COLUMNS, queries, COLUMNS)
                 key = key_of(bits_of(distance), index)
-                key = tl.where((word != 0) & (key > last_written), tl.minimum(key, worst), worst)
-                keys = tl.where(keys == worst[None, :], key[None, :], keys)
-                worst = tl.max(keys, 0)
-                word &= word - 1
-        last_written = worst
-        for taken in range(wanted):
-            bits, entry = (worst >> 32).to(tl.int32), query * k + (done + wanted - 1 - taken)
-            is_found = exists & (bits < INFINITY_BITS)
-            tl.store(
-                indices + entry, worst.to(tl.int32) + (0 if offsets is None else start), is_found
-            )
+                key = tl.where((word != 0) & (key > last_written), key, worst)
+                inserted = (tl.minimum(key, keys[0]),)
+                for slot in tl.static_range(1, SLOTS):
+                    own = tl.where(key < keys[slot], key, keys[slot])
+                    inserted += (tl.where(key < keys[slot - 1], keys[slot - 1], own),)
+                keys, word = inserted, word & word - 1
+        last_written = keys[SLOTS - 1]
+        for slot in tl.static_range(SLOTS):
+            bits, entry = (keys[slot] >> 32).to(tl.int32), query * k + done + slot
+            is_found = exists & (bits < INFINITY_BITS) & (done + slot < k)
+            row = keys[slot].to(tl.int32) + (0 if offsets is None else start)
+            tl.store(indices + entry, row, is_found)
             tl.store(squares + entry, bits.to(tl.float32, bitcast=True), is_found)
-            keys = tl.where(keys == worst[None, :], -1, keys)
-            worst = tl.max(keys, 0)
 
 
 @kernel
@@ -140,13 +139,12 @@ def in_ball(
     found, scanned = tl.where(exists, 0, wanted), tl.zeros((), tl.int64)
     while (scanned < count) & (tl.min(found) < wanted):
         first = scanned + 32 * tl.arange(0, WORDS)[:, None]
-        point = tl.minimum(first[None, :, :] + bit, count - 1)
-        distances = squared_distances(points + point * COLUMNS, queries, COLUMNS)
+        rows = points + first[None, :, :] * COLUMNS + bit * COLUMNS
+        distances = squared_distances(rows, queries, COLUMNS)
         is_hit = distances < outer
         if HAS_HOLE:
             is_hit = (is_hit & (distances >= inner)) | (distances == 0)
-        left = tl.minimum(tl.maximum(count - first, 0), 32)
-        word = pack_bits(is_hit, bit) & ((1 << left) - 1).to(tl.int32)
+        word = keep_bits_below(pack_bits(is_hit, bit), count - first)
         counts = count_bits(word)
         slot = found[None, :] + tl.cumsum(counts, 0) - counts
         for _ in range(tl.max(tl.where(slot < wanted, counts, 0))):

@@ -10,7 +10,6 @@ from torch import Tensor
 from cvops.backends.triton import backend
 from cvops.backends.triton.core.launch import (
     LazyKernels,
-    block_size,
     ceil_div,
     dtype_refusal,
     launch,
@@ -22,6 +21,10 @@ kernels = LazyKernels("points._neighbour_kernels")
 # These are where the clouds end among the points and among the queries, or None for a dense batch.
 Ends = tuple[Tensor, Tensor] | None
 
+# The kernels may read this many rows beyond the last point.
+_SPARE_ROWS = 256
+# A query keeps this many neighbours in registers, and scans its cloud again if it needs more.
+_MOST_SLOTS = 32
 # The square of a smaller radius may be 0 in float32.
 _TINY_RADIUS = 1e-18
 TILE = dict(knn=(64, 2), ball=(64, 4, 8))
@@ -31,6 +34,8 @@ def _search(
     kernel: Any, points: Tensor, queries: Tensor, ends: Ends, *args: Any, **constants: Any
 ) -> None:
     points, queries, block = as_coordinates(points), as_coordinates(queries), constants["QUERIES"]
+    rows = points.flatten(0, -2)
+    rows = torch.cat([rows, rows.new_empty(_SPARE_ROWS, rows.shape[1])])
     batch: tuple[Any, ...]
     if ends is None:
         programs = len(queries) * ceil_div(queries.shape[1], block)
@@ -46,14 +51,18 @@ def _search(
         clouds = torch.searchsorted(first_programs, numbers, right=True) - 1
         batch = offsets, query_offsets, clouds, 0, 0
     constants |= {"COLUMNS": points.shape[-1], "enable_fp_fusion": False}
-    launch(kernel, (programs,), points, queries, *batch, *args, **constants)
+    launch(kernel, (programs,), rows, queries, *batch, *args, **constants)
 
 
 def _nearest(points: Tensor, queries: Tensor, k: int, ends: Ends = None) -> tuple[Tensor, Tensor]:
     shape = *queries.shape[:-1], k
     indices = points.new_full(shape, 0 if ends is None else -1, dtype=torch.int32)
     squares = points.new_full(shape, torch.inf, dtype=torch.float32)
-    constants = {"QUERIES": TILE["knn"][0], "SLOTS": block_size(k, 32), "num_warps": TILE["knn"][1]}
+    constants = {
+        "QUERIES": TILE["knn"][0],
+        "SLOTS": ceil_div(k, ceil_div(k, _MOST_SLOTS)),
+        "num_warps": TILE["knn"][1],
+    }
     _search(kernels.nearest, points, queries, ends, indices, squares, k, **constants)
     return indices, squares
 

@@ -45,8 +45,8 @@ def _sample(
 ) -> Tensor:
     """Fills `picks` while distinct points last. In a ragged batch, the two counts are estimates."""
     points = as_coordinates(points)
-    keys, chosen = points.new_empty(2, math.prod(points.shape[:-1]), dtype=torch.int64)
-    state, columns = keys.new_zeros(clouds, 3), torch.empty_like(points)
+    keys = points.new_empty(points.shape[:-1], dtype=torch.int64)
+    state, chosen, columns = keys.new_zeros(clouds, 3), *map(torch.empty_like, (keys, points))
     # The candidates' coordinates should stay in the first-level cache.
     candidates = block_size(2**13 // points.shape[-1], TILE["candidates"], 256)
     shared = points, keys, picks, state, *offsets, count, wanted

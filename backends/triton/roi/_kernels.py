@@ -122,7 +122,8 @@ def align(
     is_valid &= (tl.abs(y) <= _MAX_COORDINATE) & (tl.abs(fourth) <= _MAX_COORDINATE)
     least = tl.where(aligned != 0, float("-inf"), 1.0)
     if ROTATED:
-        cos, sin = tl.load(turns + 2 * box), tl.load(turns + 2 * box + 1)
+        cos = tl.load(turns + 2 * box).to(tl.float32)
+        sin = tl.load(turns + 2 * box + 1).to(tl.float32)
         is_valid &= cos == cos
         extent_x, extent_y = tl.maximum(third, least), tl.maximum(fourth, least)
         frame, start_x, start_y = (x, y, cos, sin), -0.5 * extent_x, -0.5 * extent_y

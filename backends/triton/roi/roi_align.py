@@ -20,13 +20,14 @@ from cvops.backends.triton.core.launch import (
     ceil_div,
     dtype_refusal,
     launch,
+    zeros_for_atomics,
 )
 from cvops.registry.tensors import in_nearest_format, memory_format_of
 
 kernels = LazyKernels("roi._kernels")
 
-# A copy to channels-last pays if there are this many channels, and at most this many pixels a bin.
-_FEWEST_COPIED_CHANNELS, _MOST_COPIED_PIXELS = 8, 64
+# A copy to channels-last pays from this many channels on.
+_FEWEST_COPIED_CHANNELS = 8
 TILE = dict(channels=64, elements=1024, warps=4)
 
 
@@ -46,14 +47,8 @@ class _Pooling(NamedTuple):
 
     def layout(self) -> torch.memory_format:
         """Returns the layout in which the kernel takes the maps."""
-        images, channels, height, width = self.maps.shape
-        bins = len(self.rois) * math.prod(self.size)
-        if (
-            channels >= _FEWEST_COPIED_CHANNELS
-            and images * height * width <= bins * _MOST_COPIED_PIXELS
-        ):
-            return torch.channels_last
-        return memory_format_of(self.maps)
+        is_wide = self.maps.shape[1] >= _FEWEST_COPIED_CHANNELS
+        return torch.channels_last if is_wide else memory_format_of(self.maps)
 
     def run(self, pooled: Tensor, grad_maps: Tensor | None = None) -> None:
         images, channels, height, width = self.maps.shape
@@ -108,7 +103,7 @@ def _rotated(
     input: Tensor, rois: Tensor, size: Any, scale: float, ratio: int, aligned: bool, clockwise: bool
 ) -> Iterator[_Pooling]:
     rois = rois.float().contiguous()
-    turns = cos_and_sin(-rois[:, 5] if clockwise else rois[:, 5]).float()
+    turns = cos_and_sin(-rois[:, 5] if clockwise else rois[:, 5])
     yield _Pooling(input, rois, size, scale, ratio, aligned, turns=turns)
 
 
@@ -143,7 +138,8 @@ def _backward(
     for pooling in describe(*args):
         if needs[pooling.level]:
             maps, layout = pooling.maps, pooling.layout()
-            sums = torch.zeros_like(maps, dtype=torch.float32, memory_format=layout)
+            axis = 3 if layout is torch.channels_last else 1
+            sums = zeros_for_atomics(maps.movedim(1, axis)).movedim(axis, 1)
             grad = _in_layout(grad, layout, grad.dtype)
             pooling.run(grad, sums)
             gradients[pooling.level] = _in_layout(sums, memory_format_of(maps), maps.dtype)

@@ -24,12 +24,11 @@ def convolve(
     taps: tl.int32,
     inputs: tl.int32,
     outputs: tl.int32,
-    tap_stride: tl.int64,
-    channel_stride: tl.int64,
+    is_ordered: tl.int32,
     is_mirrored: tl.int32,
     owners: tl.tensor,
     site_sums: tl.tensor,
-    has_duplicates: tl.tensor,
+    duplicates_mark: tl.tensor,
     is_stale: tl.tensor,
     bias: tl.tensor,
     mean: tl.tensor,
@@ -40,7 +39,6 @@ def convolve(
     residual: tl.tensor,
     negative_slope: tl.float32,
     ALIGN: tl.constexpr,
-    INPUTS_ARE_ADJACENT: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
@@ -48,27 +46,22 @@ def convolve(
 ) -> None:
     """Computes a tile of the output, and skips the taps that none of its rows has.
 
-    In `weight`, either the inputs or the outputs are adjacent, and the others are `channel_stride`
-    apart. The arguments from `is_stale` on are those of sparse_conv_fused.
+    `weight` is (taps, inputs, outputs). The arguments from `bias` on are sparse_conv_fused's.
 
     `owners` make it the gradient of a submanifold layer. Every row at a neighbouring site read the
     owner, so only an owner gathers from its neighbours, and it gathers their `site_sums`.
     """
     inputs, outputs = inputs // ALIGN * ALIGN, outputs // ALIGN * ALIGN
-    tap_stride, channel_stride = tap_stride // ALIGN * ALIGN, channel_stride // ALIGN * ALIGN
     tiles = tl.cdiv(outputs, BLOCK_OUTPUTS)
     row = (tl.program_id(0) // tiles).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     column = tl.program_id(0) % tiles * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[None, :]
     is_row, is_column = row < rows, column < outputs
-    if order is not None:
-        row = tl.load(order + row, is_row, 0).to(tl.int64)
-        is_row &= (row >= 0) & (row < rows)
-    neighbours = features
+    row = tl.load(order + row, is_row & (is_ordered != 0), row.to(tl.int32)).to(tl.int64)
+    is_row &= (row >= 0) & (row < rows)
     if owners is not None:
-        is_owner = tl.load(owners + row, is_row, 0) == row
-        neighbours = tl.where(tl.load(has_duplicates) != 0, site_sums, features)
+        is_owner, centre = tl.load(owners + row, is_row, 0) == row, tl.load(duplicates_mark) - 1
     entries = table + row * taps
-    weight += column * (channel_stride if INPUTS_ARE_ADJACENT else 1)
+    in_matrix = tl.arange(0, BLOCK_INPUTS)[:, None] * outputs + column
 
     total = tl.zeros((BLOCK_ROWS, BLOCK_OUTPUTS), tl.float32)
     is_bad = tl.zeros((BLOCK_ROWS,), tl.int1)
@@ -82,19 +75,18 @@ def convolve(
             remaining |= pack_bits(tl.max(group, 0) >= 0, bit)
         # One loop covers the taps and the inputs, so that Triton can load ahead across both.
         for _ in range(count_bits(remaining) * tl.cdiv(inputs, BLOCK_INPUTS)):
-            tap, channel = (
-                first_tap + lowest_bit(remaining),
-                first * BLOCK_INPUTS + tl.arange(0, BLOCK_INPUTS),
-            )
+            tap = first_tap + lowest_bit(remaining)
+            channel = first * BLOCK_INPUTS + tl.arange(0, BLOCK_INPUTS)
             source = tl.load(entries + tap, is_row, -1).to(tl.int64)
-            is_pair, start = (source >= 0) & (source < sources), features + source * inputs
+            is_pair, start = (source >= 0) & (source < sources), features
             if owners is not None:
-                is_pair &= is_owner | (source == row)
-                start = tl.where(source == row, features, neighbours) + source * inputs
+                reads_sums = (centre >= 0) & (tap != centre)
+                is_pair &= is_owner | ~reads_sums
+                start = tl.where(reads_sums, site_sums, features)
             is_read = is_pair[:, None] & (channel[None, :] < inputs)
-            gathered = tl.load(start[:, None] + channel[None, :], is_read, 0)
-            matrix = weight + tl.where(is_mirrored != 0, taps - 1 - tap, tap) * tap_stride
-            matrix += channel[:, None] * (1 if INPUTS_ARE_ADJACENT else channel_stride)
+            gathered = tl.load(start + source[:, None] * inputs + channel[None, :], is_read, 0)
+            tap = tl.where(is_mirrored != 0, taps - 1 - tap, tap).to(tl.int64)
+            matrix = weight + (tap * inputs + first * BLOCK_INPUTS) * outputs + in_matrix
             matrix = tl.load(matrix, (channel[:, None] < inputs) & is_column, 0)
             total = tl.dot(gathered, matrix, total, input_precision=PRECISION)
             is_last = (first + 1) * BLOCK_INPUTS >= inputs
@@ -136,7 +128,8 @@ def list_pairs(
 ) -> None:
     """Lists each tap's input and output rows in `pairs` (taps, 2, rows), and `counts` them.
 
-    The element after those counts becomes 1 if a row is not its site's owner.
+    The element after those counts is the `duplicates_mark`. It stays 0 unless some row is not its
+    site's owner, and then becomes 1 plus the centre tap, at which a row reads itself.
     """
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     tap = tl.program_id(1) * BLOCK_TAPS + tl.arange(0, BLOCK_TAPS)
@@ -148,14 +141,15 @@ def list_pairs(
     tl.store(pairs + place + rows, row, is_pair != 0)
     if owners is not None:
         is_duplicate = (row < rows) & (tl.load(owners + row, row < rows) != row)
-        tl.store(counts + taps, 1, tl.max(is_duplicate.to(tl.int32)) > 0)
+        mark = tl.max(tl.where(is_duplicate & (source == row), 1 + tap[None, :], 0))
+        tl.store(counts + taps, mark, mark > 0)
 
 
 @kernel
 def sum_by_site(
     grad: tl.tensor,
     owners: tl.tensor,
-    has_duplicates: tl.tensor,
+    duplicates_mark: tl.tensor,
     sums: tl.tensor,
     rounded_sums: tl.tensor,
     rows: tl.int32,
@@ -167,7 +161,7 @@ def sum_by_site(
 
     It does nothing unless there are duplicates, which the host could not know without waiting.
     """
-    elements = tl.where(tl.load(has_duplicates) != 0, rows.to(tl.int64) * channels, 0)
+    elements = tl.where(tl.load(duplicates_mark) != 0, rows.to(tl.int64) * channels, 0)
     for first in range(tl.program_id(0).to(tl.int64) * BLOCK, elements, tl.num_programs(0) * BLOCK):
         place = first + tl.arange(0, BLOCK)
         exists = place < elements
@@ -188,50 +182,42 @@ def sum_by_site(
 
 @kernel
 def weight_gradient(
-    left: tl.tensor,
-    right: tl.tensor,
+    features: tl.tensor,
+    grad: tl.tensor,
     pairs: tl.tensor,
     counts: tl.tensor,
     result: tl.tensor,
     rows: tl.int32,
     taps: tl.int32,
-    height: tl.int32,
-    width: tl.int32,
-    tap_stride: tl.int64,
-    row_stride: tl.int64,
-    left_list: tl.int32,
+    inputs: tl.int32,
+    outputs: tl.int32,
     share: tl.int32,
     ALIGN: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
-    BLOCK_HEIGHT: tl.constexpr,
-    BLOCK_WIDTH: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
 ) -> None:
-    """Adds to a tile of one tap's matrix the outer products over `share` of its pairs.
-
-    `left` and `right` are the features and the output's gradient in either order, and have `height`
-    and `width` channels. `left_list` says which of a tap's two lists names the rows of `left`.
-    """
-    height, width = height // ALIGN * ALIGN, width // ALIGN * ALIGN
-    tap_stride, row_stride = tap_stride // ALIGN * ALIGN, row_stride // ALIGN * ALIGN
-    across = tl.cdiv(width, BLOCK_WIDTH)
-    tiles = tl.cdiv(height, BLOCK_HEIGHT) * across
+    """Adds to a tile of one tap's matrix the outer products over `share` of its pairs."""
+    inputs, outputs = inputs // ALIGN * ALIGN, outputs // ALIGN * ALIGN
+    across = tl.cdiv(outputs, BLOCK_OUTPUTS)
+    tiles = tl.cdiv(inputs, BLOCK_INPUTS) * across
     tile, rest = tl.program_id(0) % tiles, (tl.program_id(0) // tiles).to(tl.int64)
     tap, start = rest % taps, rest // taps * share
     count = tl.minimum(tl.load(counts + tap) - start, share).to(tl.int32)
     if count <= 0:
         return
-    i = tile // across * BLOCK_HEIGHT + tl.arange(0, BLOCK_HEIGHT)
-    j = tile % across * BLOCK_WIDTH + tl.arange(0, BLOCK_WIDTH)
-    left_rows = pairs + (2 * tap + left_list) * rows + start
-    right_rows = pairs + (2 * tap + 1 - left_list) * rows + start
-    total = tl.zeros((BLOCK_HEIGHT, BLOCK_WIDTH), tl.float32)
+    i = tile // across * BLOCK_INPUTS + tl.arange(0, BLOCK_INPUTS)[:, None]
+    j = tile % across * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[None, :]
+    pairs += 2 * tap * rows + start
+    total = tl.zeros((BLOCK_INPUTS, BLOCK_OUTPUTS), tl.float32)
     for first in range(0, count, BLOCK_PAIRS):
         pair = first + tl.arange(0, BLOCK_PAIRS)
-        a = left + tl.load(left_rows + pair, pair < count, 0).to(tl.int64) * height
-        b = right + tl.load(right_rows + pair, pair < count, 0).to(tl.int64) * width
-        a = tl.load(a[None, :] + i[:, None], (pair[None, :] < count) & (i[:, None] < height), 0)
-        b = tl.load(b[:, None] + j[None, :], (pair[:, None] < count) & (j[None, :] < width), 0)
-        total = tl.dot(a, b, total, input_precision=PRECISION)
-    result += tap * tap_stride + i[:, None] * row_stride + j[None, :]
-    tl.atomic_add(result, total, (i[:, None] < height) & (j[None, :] < width), sem="relaxed")
+        exists = pair < count
+        source = features + tl.load(pairs + pair, exists, 0).to(tl.int64) * inputs
+        target = grad + tl.load(pairs + rows + pair, exists, 0).to(tl.int64) * outputs
+        left = tl.load(source[None, :] + i, exists[None, :] & (i < inputs), 0)
+        right = tl.load(target[:, None] + j, exists[:, None] & (j < outputs), 0)
+        total = tl.dot(left, right, total, input_precision=PRECISION)
+    result += (tap * inputs + i) * outputs + j
+    tl.atomic_add(result, total, (i < inputs) & (j < outputs), sem="relaxed")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cvops.backends.python.sparse.moving import as_matrices
 from cvops.backends.triton import backend
 from cvops.backends.triton.core.launch import (
     LazyKernels,
@@ -18,6 +19,7 @@ from cvops.backends.triton.core.launch import (
     dot_precision,
     dtype_refusal,
     launch,
+    zeros_for_atomics,
 )
 from cvops.backends.triton.sparse.rulebook import reverse_rulebook, sort_by_tap_mask
 
@@ -50,39 +52,29 @@ def _contiguous(argument: Any) -> Any:
     return argument.contiguous() if isinstance(argument, Tensor) else argument
 
 
-def _strides(weight: Tensor, outputs_first: bool) -> tuple[int, int]:
-    """Returns a contiguous weight's strides for taps, and for the channels that are not last."""
-    if outputs_first:
-        return weight.shape[-1], math.prod(weight.shape[1:])
-    return weight.shape[-2] * weight.shape[-1], weight.shape[-1]
-
-
 def _multiply(
     features: Tensor,
-    weight: Tensor,
-    outputs_first: bool,
+    matrices: Tensor,
     table: Tensor,
     order: Tensor | None,
-    outputs: int,
     epilogue: _Epilogue,
-    *,
-    is_transposed: bool = False,
     is_mirrored: bool = False,
     duplicates: Sequence[Tensor | None] = (None, None, None),
 ) -> Tensor:
-    (rows, taps), (sources, inputs) = table.shape, features.shape
+    (taps, inputs, outputs), rows = matrices.shape, len(table)
+    matrices = matrices.to(features.dtype, memory_format=torch.contiguous_format)
     output = features.new_empty(rows, outputs)
     block_rows, most_inputs, most_outputs, warps, stages = TILE[features.itemsize][0]
     block_outputs = block_size(outputs, most_outputs, 16)
     launch(
         kernels.convolve,
         (ceil_div(rows, block_rows) * ceil_div(outputs, block_outputs),),
-        *map(_contiguous, (features, weight.to(features.dtype), table, order, output)),
-        *(rows, sources, taps, inputs, outputs, *_strides(weight, outputs_first), int(is_mirrored)),
+        # Whether there is an order depends on the number of rows, so it must not cause a compile.
+        *map(_contiguous, (features, matrices, table, table if order is None else order, output)),
+        *(rows, len(features), taps, inputs, outputs, int(order is not None), int(is_mirrored)),
         *duplicates,
         *map(_contiguous, epilogue),
         ALIGN=math.gcd(inputs, outputs, 16),
-        INPUTS_ARE_ADJACENT=outputs_first != is_transposed,
         PRECISION=dot_precision(features),
         BLOCK_ROWS=block_rows,
         BLOCK_INPUTS=block_size(inputs, most_inputs, 16),
@@ -111,53 +103,59 @@ def _convolve(
     residual: Tensor | None = None,
     negative_slope: float = 1.0,
 ) -> Tensor:
-    is_stale = None if indices is None else (indices != expected_indices).any()
+    is_stale = None
+    if indices is not None and expected_indices is not None:
+        is_stale = (indices != expected_indices).any()
     norm = mean, variance, norm_weight, norm_bias, eps
     epilogue = _Epilogue(is_stale, bias, *norm, residual, negative_slope)
-    outputs = weight.shape[0 if outputs_first else -1]
-    return _multiply(features, weight, outputs_first, table, order, outputs, epilogue)
+    return _multiply(features, as_matrices(weight, outputs_first), table, order, epilogue)
 
 
-def _site_sums(grad: Tensor, owners: Tensor, has_duplicates: Tensor) -> Tensor:
+def _site_sums(grad: Tensor, owners: Tensor, mark: Tensor) -> Tensor:
     """Returns rows in which each owner has the sum over its site, if any site has several rows."""
     sums = torch.empty_like(grad, dtype=torch.float32)
     rounded = sums if grad.dtype is torch.float32 else torch.empty_like(grad)
     for phase in range(2 if rounded is sums else 3):
-        arguments = grad, owners, has_duplicates, sums, rounded, *grad.shape, phase
+        arguments = grad, owners, mark, sums, rounded, *grad.shape, phase
         launch(
             kernels.sum_by_site, (min(ceil_div(grad.numel(), 512), 1024),), *arguments, BLOCK=512
         )
     return rounded
 
 
-def _weight_gradient(
-    grad: Tensor,
-    features: Tensor,
-    weight: Tensor,
-    outputs_first: bool,
-    pairs: Tensor,
-    counts: Tensor,
-) -> Tensor:
-    result = weight.new_zeros(weight.shape, dtype=torch.float32)
-    left, right = (grad, features) if outputs_first else (features, grad)
-    (taps, _, rows), height, width = pairs.shape, left.shape[1], right.shape[1]
-    block_pairs, most_height, most_width, warps, stages = TILE[grad.itemsize][1]
-    block_height, block_width = (
-        block_size(height, most_height, 16),
-        block_size(width, most_width, 16),
+def _list_pairs(table: Tensor, sources: int, owners: Tensor | None) -> tuple[Tensor, Tensor]:
+    (rows, taps), block_taps = table.shape, block_size(table.shape[1], 32)
+    pairs, counts = table.new_empty(taps, 2, rows), table.new_zeros(taps + 1)
+    launch(
+        kernels.list_pairs,
+        (ceil_div(rows, 2048 // block_taps), ceil_div(taps, block_taps)),
+        *(table, owners, pairs, counts, rows, sources, taps),
+        BLOCK_ROWS=2048 // block_taps,
+        BLOCK_TAPS=block_taps,
     )
-    tiles = taps * ceil_div(height, block_height) * ceil_div(width, block_width)
+    return pairs, counts
+
+
+def _weight_gradient(
+    grad: Tensor, features: Tensor, matrices: Tensor, pairs: Tensor, counts: Tensor
+) -> Tensor:
+    (taps, inputs, outputs), rows, result = matrices.shape, len(grad), zeros_for_atomics(matrices)
+    block_pairs, most_inputs, most_outputs, warps, stages = TILE[grad.itemsize][1]
+    block_inputs, block_outputs = (
+        block_size(inputs, most_inputs, 16),
+        block_size(outputs, most_outputs, 16),
+    )
+    tiles = taps * ceil_div(inputs, block_inputs) * ceil_div(outputs, block_outputs)
     share = 512 * (min(rows * tiles // _PROGRAMS, 2**14) // 512 + 1)
     launch(
         kernels.weight_gradient,
         (tiles * ceil_div(rows, share),),
-        *(left, right, pairs, counts, result, rows, taps, height, width),
-        *(*_strides(weight, outputs_first), int(outputs_first), share),
-        ALIGN=math.gcd(height, width, 16),
+        *(features.contiguous(), grad, pairs, counts, result, rows, taps, inputs, outputs, share),
+        ALIGN=math.gcd(inputs, outputs, 16),
         PRECISION=dot_precision(grad),
-        BLOCK_PAIRS=min(block_pairs * most_width // max(block_height, block_width), 128),
-        BLOCK_HEIGHT=block_height,
-        BLOCK_WIDTH=block_width,
+        BLOCK_PAIRS=min(block_pairs * most_outputs // max(block_inputs, block_outputs), 128),
+        BLOCK_INPUTS=block_inputs,
+        BLOCK_OUTPUTS=block_outputs,
         num_warps=warps,
         num_stages=stages,
     )
@@ -177,23 +175,11 @@ def _backward(
     outputs_first: bool = False,
 ) -> list[Tensor | None]:
     grad, table, owners = grad.contiguous(), table.contiguous(), _contiguous(owners)
-    (rows, taps), (sources, inputs) = table.shape, features.shape
-    grad_features = grad_weight = None
-    pairs, counts, block_taps = (
-        table.new_empty(taps, 2, rows),
-        table.new_zeros(taps + 1),
-        block_size(taps, 32),
-    )
-    launch(
-        kernels.list_pairs,
-        (ceil_div(rows, 2048 // block_taps), ceil_div(taps, block_taps)),
-        *(table, owners, pairs, counts, rows, sources, taps),
-        BLOCK_ROWS=2048 // block_taps,
-        BLOCK_TAPS=block_taps,
-    )
+    matrices, grad_features, grad_weight = as_matrices(weight, outputs_first), None, None
+    pairs, counts = _list_pairs(table, len(features), owners)
     if needs[1]:
-        features = features.contiguous()
-        grad_weight = _weight_gradient(grad, features, weight, outputs_first, pairs, counts)
+        sums = _weight_gradient(grad, features, matrices, pairs, counts)
+        grad_weight = (sums.permute(2, 0, 1) if outputs_first else sums).reshape(weight.shape)
     del pairs
     if needs[0]:
         # The gradient is a convolution by the reversed rulebook, which a symmetric one already is
@@ -203,12 +189,9 @@ def _backward(
             order = None if order is None else sort_by_tap_mask(table)
         duplicates: Sequence[Tensor | None] = None, None, None
         if owners is not None:
-            duplicates = owners, _site_sums(grad, owners, flag := counts[taps:]), flag
+            duplicates = owners, _site_sums(grad, owners, mark := counts[-1:]), mark
         grad_features = _multiply(
-            *(grad, weight, outputs_first, table, order, inputs, _Epilogue()),
-            is_transposed=True,
-            is_mirrored=symmetric,
-            duplicates=duplicates,
+            grad, matrices.mT, table, order, _Epilogue(), symmetric, duplicates
         )
     return [grad_features, grad_weight, grad.sum(0, dtype=torch.float32) if needs[2] else None]
 
