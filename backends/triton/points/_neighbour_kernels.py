@@ -94,11 +94,12 @@ def nearest(
                 index = first + lowest_bit(word)
                 distance = squared_distances(points + index * COLUMNS, queries, COLUMNS)
                 key = key_of(bits_of(distance), index)
-                key = tl.where((word != 0) & (key > last_written), key, worst)
-                inserted = (tl.minimum(key, keys[0]),)
-                for slot in tl.static_range(1, SLOTS):
-                    own = tl.where(key < keys[slot], key, keys[slot])
-                    inserted += (tl.where(key < keys[slot - 1], keys[slot - 1], own),)
+                key, inserted = tl.where((word != 0) & (key > last_written), key, worst), ()
+                for slot in tl.static_range(SLOTS):
+                    smaller = tl.minimum(key, keys[slot])
+                    # The larger of the two moves on. A maximum would compare them again.
+                    key ^= keys[slot] ^ smaller
+                    inserted += (smaller,)
                 keys, word = inserted, word & word - 1
         last_written = keys[SLOTS - 1]
         for slot in tl.static_range(SLOTS):
