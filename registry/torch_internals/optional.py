@@ -104,6 +104,21 @@ def version_of(tensor: Tensor) -> int | None:
     return tensor._version if _has_versions else next(_unique_numbers)
 
 
+_bag_weights_backward = find("torch.ops.aten._embedding_bag_per_sample_weights_backward")
+
+
+def embedding_bag_dots(table: Tensor, index: Tensor, vectors: Tensor) -> Tensor:
+    """The dot products (B * K) of each vector (B, C) with the rows that its indices (B, K) name.
+
+    This is the gradient of `embedding_bag`'s weights, for which autograd would run the sums first.
+    """
+    if _bag_weights_backward is None:
+        raise NotImplementedError(f"torch {torch.__version__} has no such operator")
+    bags = torch.arange(len(index), dtype=index.dtype, device=index.device)
+    offsets, bag_of_entry = bags * index.shape[1], bags[:, None].expand_as(index).contiguous()
+    return _bag_weights_backward(vectors, table, index.flatten(), offsets, bag_of_entry.flatten(), 0)
+
+
 # ---- Modules
 
 _lists_children = require("torch.nn.Module()._modules") is not None

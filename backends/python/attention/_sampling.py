@@ -5,42 +5,58 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from cvops.backends.python.core._rows import index_dtype, weighted_rows
+from cvops.registry.torch_internals import untraced
+
 
 def weighted_samples(
-    value: Tensor, x: Tensor, y: Tensor, weights: Tensor, levels: Tensor, valid: Tensor | None
+    value: Tensor, points: Tensor, weights: Tensor, sides: Tensor, starts: Tensor, outside: Tensor
 ) -> Tensor:
-    """Samples `value` bilinearly at (x, y), and sums the weighted samples over levels and points.
+    """Samples `value` bilinearly, and sums the weighted samples over levels and points.
 
-    `value` is (N, S, M, D), and `x`, `y` and `weights` are (N, Q, M, L, P). Each row of `levels`
-    (L, 3) holds a level's height, width and first pixel. If `valid` is false, no pixel is read. The
-    result is (N, Q, M, D) in the dtype of `x`.
+    Args:
+        value: (N, S, M, D).
+        points: (N, Q, M, L, P, 2), as (x, y).
+        weights: (N, Q, M, L, P).
+        sides: each level's width and height, (L, 1, 2). With -1 the level has no point inside.
+        starts: each level's first pixel, (L,).
+        outside: a 0-D tensor that stands in for the weight of a point outside its level.
+
+    Returns:
+        (N, Q, M, D), in the dtype of the points.
     """
     batch, pixels, heads, channels = value.shape
-    height, width, start, dtype = levels[:, :1], levels[:, 1:2], levels[:, 2:], x.dtype
-    inside = (height * width > 0) & (x > -1) & (x < width) & (y > -1) & (y < height)
-    if valid is not None:
-        inside = inside & valid
-    # `where` keeps NaN out of results and gradients, which multiplying by a mask would not.
-    x, y, weights = (torch.where(inside, each, 0) for each in (x, y, weights.to(dtype)))
-    left, top = x.detach().floor(), y.detach().floor()
-    columns = (left.long(), 1 - (x - left)), (left.long() + 1, x - left)
-    rows = (top.long(), 1 - (y - top)), (top.long() + 1, y - top)
+    # The table has a row for each (image, pixel, head).
+    table = value.reshape(batch * pixels * heads, channels).to(points.dtype)
+    integers = index_dtype(table.shape[0])
+    sides = sides.to(integers)
 
-    # The table has a row for each (image, pixel, head), and a last row of zeros that is read by
-    # every corner outside the map.
-    zero_row = batch * pixels * heads
-    table = value.reshape(zero_row, channels).to(dtype)
-    table = torch.cat([table, table.new_zeros(1, channels)])
-    image = torch.arange(batch, device=value.device).view(batch, 1, 1, 1, 1)
-    head = torch.arange(heads, device=value.device).view(heads, 1, 1)
+    def arange(count: int) -> Tensor:
+        return torch.arange(count, dtype=integers, device=value.device)
 
-    samples = table.new_zeros(())
-    for row, row_weight in rows:
-        for column, column_weight in columns:
-            on_map = inside & (row >= 0) & (row < height) & (column >= 0) & (column < width)
-            pixel = image * pixels + start + row * width + column
-            index = torch.where(on_map, pixel * heads + head, zero_row)
-            corner = table.index_select(0, index.flatten()).view(*index.shape, channels)
-            samples = samples + corner * (row_weight * column_weight)[..., None]
+    inside = ((points > -1) & (points < sides)).all(5, keepdim=True)
+    # `where` keeps NaN out of results and gradients, which multiplying by a mask would not. Both
+    # pixels around -2 are off the map.
+    points = torch.where(inside, points, -2)
+    weights = torch.where(inside, weights.to(points.dtype)[..., None], outside)
 
-    return (samples * weights[..., None]).sum((3, 4))
+    # These have two last axes: x or y, and the lower or the upper pixel.
+    low = points.detach().floor()
+    fraction = points - low
+    shares = torch.stack([1 - fraction, fraction], 6)
+    around = low.to(integers)[..., None] + arange(2)
+    on_map = (around >= 0) & (around < sides[..., None])
+
+    # These have two last axes: the corner's row, and its column.
+    image, head = arange(batch).view(batch, 1, 1, 1), arange(heads)[:, None]
+    first = ((image * pixels + starts.to(integers)) * heads + head)[..., None, None]
+    rows = first + around[..., 1, :] * (sides[..., :1] * heads)
+    index = rows[..., None] + around[..., :1, :] * heads
+    keep = (on_map[..., 1, :, None] & on_map[..., :1, :]).expand_as(index)
+    weights = (weights * shares[..., 1, :])[..., None] * shares[..., :1, :]
+
+    # onnxruntime would replace a traced product by -1, which is ambiguous for an empty batch.
+    with untraced():
+        samples = index.shape[3] * index.shape[4]
+    shape = *index.shape[:3], samples, 4
+    return weighted_rows(table, index.reshape(shape), weights.reshape(shape), keep.reshape(shape))

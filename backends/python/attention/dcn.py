@@ -49,9 +49,10 @@ def _dcnv3(
         1, tap_index // kernel_size[0], torch.arange(columns, device=device)[:, None, None]
     )
     value = input.reshape(batch, height * width, groups, channels // groups)
-    zero = tap_index.new_zeros(1, 1)
-    level = torch.cat([zero + height, zero + width, zero], 1)
-    sums = weighted_samples(value, x, y, mask.reshape(x.shape), level, None)
+    zero = tap_index.new_zeros(1)
+    sides, points = torch.cat([zero + width, zero + height]), torch.stack([x, y], 5)
+    sides = torch.where(sides > 0, sides, -1)[None, None]
+    sums = weighted_samples(value, points, mask.reshape(x.shape), sides, zero, x.new_zeros(()))
     return sums.reshape(batch, rows, columns, channels).to(input.dtype).contiguous()
 
 

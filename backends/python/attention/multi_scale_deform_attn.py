@@ -5,6 +5,7 @@ from torch import Tensor
 
 from cvops.backends.python import backend
 from cvops.backends.python.attention._sampling import weighted_samples
+from cvops.registry.tensors import reshaped
 
 
 def forward(
@@ -13,12 +14,14 @@ def forward(
     batch, pixels, heads, channels = value.shape
     dtype = torch.promote_types(value.dtype, torch.float32)
     valid = _levels_are_valid(shapes, starts, pixels)
-    x = locations[..., 0].to(dtype) * shapes[:, 1:] - 0.5
-    y = locations[..., 1].to(dtype) * shapes[:, :1] - 0.5
-    sums = weighted_samples(value, x, y, weights, torch.cat([shapes, starts[:, None]], 1), valid)
-    # An invalid level table makes the result NaN, since raising would have to synchronise.
-    output = sums * torch.where(valid, 1.0, torch.nan).to(dtype)
-    return output.view(batch, locations.shape[1], heads * channels).to(value.dtype)
+    sides = shapes.flip(1)[:, None]
+    points = locations.to(dtype) * sides - 0.5
+    # An invalid level table puts every point outside, with a weight that makes the result NaN.
+    # Raising would have to synchronise.
+    sides = torch.where(valid & (sides > 0), sides, -1)
+    outside = points.new_full((), torch.nan).masked_fill(valid, 0)
+    sums = weighted_samples(value, points, weights, sides, starts, outside)
+    return reshaped(sums, (batch, locations.shape[1], heads * channels)).to(value.dtype)
 
 
 def _levels_are_valid(shapes: Tensor, starts: Tensor, pixels: int) -> Tensor:

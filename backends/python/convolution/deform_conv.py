@@ -8,21 +8,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import product
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from cvops.backends.python import backend
+from cvops.backends.python.core._chunks import chunk_size
+from cvops.backends.python.core._rows import index_dtype, weighted_rows
 from cvops.registry.tensors import can_read
 from cvops.registry.torch_internals import is_transforming
 
-# A large call is split into chunks, each with about this many elements of the im2col matrix.
+# A CPU splits a large call into chunks that each hold about this many numbers.
 _CHUNK = 2**22
+# Beside its channels, a sample takes about this many numbers for each corner's index and weight.
+_NUMBERS_PER_CORNER = 4
 # An offset this large is off any map. backends/common/convolution/geometry.h has the same limit.
 _MAX_OFFSET = 2**29
 
@@ -38,8 +40,8 @@ class _Geometry(NamedTuple):
     deform_groups: int
 
 
-class _Neighbour(NamedTuple):
-    """One of the two pixels around each sample along an axis."""
+class _Neighbours(NamedTuple):
+    """The lower and the upper pixel around each sample along an axis, in a last axis of two."""
 
     pixel: Tensor
     weight: Tensor
@@ -65,18 +67,19 @@ def forward(
     addend = None if bias is None else bias.to(dtype)
     convolve: Callable[..., Tensor] = partial(_convolve, geometry, input.dtype)
     images, positions = input.shape[0], math.prod(geometry.output_sides)
-    column_length = input.shape[1] * filters.shape[2]
+    per_tap = input.shape[1] + deform_groups * 2 ** len(stride) * _NUMBERS_PER_CORNER
+    per_position, chunk = per_tap * filters.shape[2], chunk_size(_CHUNK, input)
     offset, mask = offset.flatten(2), None if mask is None else mask.flatten(2)
 
     # Symbolic sizes take one chunk, since a loop over chunks would specialise the graph to them.
-    if not isinstance(size := images * positions * column_length, int) or size <= _CHUNK:
+    if not isinstance(size := images * positions * per_position, int) or size <= chunk:
         result = convolve(_pixel_table(input, geometry, dtype), offset, mask, filters, addend, 0)
         return result.unflatten(2, geometry.output_sides)
 
     if can_read(input) and not is_transforming():
         # Without checkpointing, autograd would keep the samples of every chunk.
         convolve = partial(checkpoint, convolve, use_reentrant=False, preserve_rng_state=False)
-    chunk_positions = max(1, _CHUNK // column_length)
+    chunk_positions = max(1, chunk // per_position)
     blocks = []
     for maps, *block in _split_together(
         max(1, chunk_positions // positions), 0, input, offset, mask
@@ -100,10 +103,9 @@ def _split_together(length: int, axis: int, first: Tensor, *rest: Tensor | None)
 
 
 def _pixel_table(maps: Tensor, geometry: _Geometry, dtype: torch.dtype) -> Tensor:
-    """Returns a row of channels for each (image, pixel, deformable group), then a row of zeros."""
+    """Returns a row of channels for each (image, pixel, deformable group)."""
     count = maps.shape[0] * math.prod(geometry.sides) * geometry.deform_groups
-    rows = maps.movedim(1, -1).reshape(count, maps.shape[1] // geometry.deform_groups).to(dtype)
-    return torch.cat([rows, rows.new_zeros(1, rows.shape[1])])
+    return maps.movedim(1, -1).reshape(count, maps.shape[1] // geometry.deform_groups).to(dtype)
 
 
 def _convolve(
@@ -135,38 +137,39 @@ def _sample(
     """Returns the interpolated channels of each sample, multiplied by its mask."""
     images, _, positions = offset.shape
     rank, groups, taps = len(geometry.sides), geometry.deform_groups, math.prod(geometry.kernel)
-    arange = partial(torch.arange, device=offset.device)
+    # The integers also number the positions, and hold the coordinates of their windows.
+    window = zip(geometry.output_sides, geometry.stride, geometry.kernel, geometry.dilation)
+    reach = sum(side * stride + kernel * dilation for side, stride, kernel, dilation in window)
+    integers = index_dtype(table.shape[0] + math.prod(geometry.output_sides) + reach)
+    arange = partial(torch.arange, dtype=integers, device=offset.device)
     position = first_position + arange(positions)[:, None, None]
     shifts = offset.to(table.dtype).reshape(images, groups, taps, rank, positions)
-    shifts = shifts.permute(3, 0, 4, 2, 1)
-    axes = [
-        _neighbours(geometry, axis, position, arange(taps)[:, None], shifts[axis])
-        for axis in range(rank)
-    ]
-    in_bounds = torch.stack([low.exists | high.exists for low, high in axes]).all(0)
-    factor = in_bounds.to(table.dtype)
+    shifts = shifts.permute(3, 0, 4, 2, 1).contiguous()
+    axes, in_bounds = zip(
+        *(_neighbours(geometry, i, position, arange(taps)[:, None], shifts[i]) for i in range(rank))
+    )
+    keep = reduce(torch.logical_and, in_bounds)
+    weights = keep.to(table.dtype)
     if mask is not None:
-        factor = mask.to(table.dtype).reshape(images, groups, taps, positions).permute(0, 3, 2, 1)
-        factor = torch.where(in_bounds, factor, 0)
+        weights = mask.to(table.dtype).reshape(images, groups, taps, positions).permute(0, 3, 2, 1)
+        weights = torch.where(keep, weights, 0)
 
-    zero_row, samples = table.shape[0] - 1, table.new_zeros(1)
-    for corner in product(*axes):
-        pixel, weight, exists = arange(images)[:, None, None, None], factor, in_bounds
-        for side, neighbour in zip(geometry.sides, corner):
-            pixel = pixel * side + neighbour.pixel
-            weight, exists = weight * neighbour.weight, exists & neighbour.exists
-        row = torch.where(exists, pixel * groups + arange(groups), zero_row)
-        # The gradient of `embedding` sums in a fixed order, unlike that of indexing. On CUDA it
-        # writes out of bounds if there are no channels, so that case uses indexing.
-        pixels = F.embedding(row, table) if table.shape[1] else table[row]
-        samples = torch.addcmul(samples, pixels, weight[..., None])
-    return samples
+    # Each axis of the map in turn adds a last axis of two, until each corner has an entry.
+    step = math.prod(geometry.sides) * groups
+    index = arange(images)[:, None, None, None] * step + arange(groups)
+    for axis, neighbours in enumerate(axes):
+        step = math.prod(geometry.sides[axis + 1 :]) * groups
+        pixel, weight, exists = (x[(..., *[None] * axis, slice(None))] for x in neighbours)
+        index = index[..., None] + pixel * step
+        weights, keep = weights[..., None] * weight, keep[..., None] & exists
+    shape = images, positions, taps, groups, 1, 2**rank
+    return weighted_rows(table, index.reshape(shape), weights.reshape(shape), keep.reshape(shape))
 
 
 def _neighbours(
     geometry: _Geometry, axis: int, position: Tensor, tap: Tensor, shift: Tensor
-) -> tuple[_Neighbour, _Neighbour]:
-    """Returns the lower and the upper pixel around each sample along one axis.
+) -> tuple[_Neighbours, Tensor]:
+    """Returns the pixels around each sample along one axis, and whether it touches the map there.
 
     The offset's fraction is taken before the tap's integer position is added, so that it loses no
     precision on a large map.
@@ -181,16 +184,14 @@ def _neighbours(
     fraction = shift - whole
     low = (
         coordinate(position, geometry.output_sides) * geometry.stride[axis]
-        + coordinate(tap, geometry.kernel) * geometry.dilation[axis]
-        - geometry.padding[axis]
-        + whole.long()
+        + (coordinate(tap, geometry.kernel) * geometry.dilation[axis] - geometry.padding[axis])
+        + whole.to(tap.dtype)
     )
     side = geometry.sides[axis]
     inside = is_moderate & (low < side) & ((low >= 0) | ((low == -1) & (fraction > 0)))
-    return (
-        _Neighbour(low, 1 - fraction, inside & (low >= 0)),
-        _Neighbour(low + 1, fraction, inside & (low + 1 < side)),
-    )
+    pixels = low[..., None] + torch.arange(2, dtype=low.dtype, device=low.device)
+    weights = torch.stack([1 - fraction, fraction], low.dim())
+    return _Neighbours(pixels, weights, (pixels >= 0) & (pixels < side)), inside
 
 
 backend.register("deform_conv", forward)
