@@ -152,3 +152,33 @@ def test_other_counts_compile_nothing(name, monkeypatch):
             getattr(cvops, name)(*tensors, *options).sum().backward()
         monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **x: compiled.append(x["repr"]))
     assert not compiled
+
+
+def search_among(count):
+    """Runs the ops of boxes, points and sites on that many of each."""
+    points, scores = torch.rand(2, count, 3, device="cuda"), torch.rand(count, device="cuda")
+    boxes, offsets = points.movedim(0, 1).flatten(1), torch.tensor([0, count], device="cuda")
+    cvops.nms(boxes[:, :4], scores, 0.5)
+    cvops.nms_rotated(boxes[:, :5], scores, 0.5)
+    cvops.furthest_point_sample(points, count)
+    cvops.knn(3, points)
+    cvops.ball_query(0, 0.1, 3, points, points)
+    cvops.ragged_knn(points[0], offsets, 3)
+    features = torch.rand(1, 8, 99, 99, device="cuda", requires_grad=True)
+    cvops.roi_align(features, boxes[:, :5], 2).sum().backward()
+    sites = torch.arange(count, device="cuda")[:, None] * torch.tensor([0, 0, 1], device="cuda")
+    layers = cvops.SubMConv2d(3, 3, 3).cuda(), cvops.SparseConv2d(3, 3, 3).cuda()
+    x = cvops.SparseConvTensor(points[0].requires_grad_(), sites, [3, count + 2], 1)
+    cvops.SparseSequential(*layers)(x).features.sum().backward()
+
+
+@requires_device("cuda")
+def test_other_counts_of_boxes_points_and_sites_compile_nothing(monkeypatch):
+    from triton import knobs
+
+    compiled = []
+    for count in 3, 1, 16, 5001:
+        with running_on("triton"):
+            search_among(count)
+        monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **x: compiled.append(x["repr"]))
+    assert not compiled
