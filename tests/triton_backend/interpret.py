@@ -20,6 +20,8 @@ from cvops.testing import check_parity, op_records
 # The interpreter takes milliseconds for each program, so a default run has only small samples.
 MOST_ELEMENTS = 3000
 MOST_SAMPLES = 2
+# These have few elements, but start hundreds of programs.
+TOO_SLOW = "single bins", "many small clouds"
 # A kernel that none of those reaches needs a sample of its own, which is named here by op.
 ALSO = {}
 
@@ -33,7 +35,8 @@ def samples_of(record, everything):
     if not everything:
         small = [each for each in every if size_of(each) <= MOST_ELEMENTS]
         named = [each for each in every if each.name in ALSO.get(record.op, ())]
-        every = small[:: len(small) // MOST_SAMPLES + 1] + named
+        chosen = small[:: len(small) // MOST_SAMPLES + 1]
+        every = [each for each in chosen if each.name not in TOO_SLOW] + named
     return [record.smooth()[0], *every, *record.empty()]
 
 
