@@ -3,6 +3,7 @@
 // backends/onnx/nodes.py writes them.
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <clocale>
 #include <cstdlib>
 #include <cstring>
@@ -12,7 +13,16 @@
 #include <stdexcept>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
+
+// ONNX Runtime's header uses this annotation of Microsoft's, which older MinGW headers lack.
+#if defined(__MINGW32__)
+#include <specstrings.h>
+#ifndef _Frees_ptr_opt_
+#define _Frees_ptr_opt_
+#endif
+#endif
 
 #include "bindings/libraries.h"
 #include "bindings/third_party/onnxruntime/onnxruntime_c_api.h"
@@ -113,6 +123,65 @@ struct View : DLTensor {
   }
 };
 
+// ---- Threads
+
+// The size of a session's thread pool, which the runtime does not tell. The number of cores would
+// not do, since some kernels repeat work for each thread that they are told of.
+class PoolSize {
+ public:
+  // A session's nodes share one. Its logger is the only handle on the session that a node has.
+  static std::shared_ptr<PoolSize> of_session(const OrtApi& ort, const OrtKernelInfo* info) {
+    static std::mutex mutex;
+    static std::map<const OrtLogger*, std::weak_ptr<PoolSize>> sessions;
+    const OrtLogger* logger = nullptr;
+    if (!succeeds(ort, ort.KernelInfo_GetLogger(info, &logger)))
+      return std::make_shared<PoolSize>();
+    const std::lock_guard lock(mutex);
+    for (auto each = sessions.begin(); each != sessions.end();)
+      each = each->second.expired() ? sessions.erase(each) : std::next(each);
+    std::shared_ptr<PoolSize> size = sessions[logger].lock();
+    if (!size) sessions[logger] = size = std::make_shared<PoolSize>();
+    return size;
+  }
+
+  // A count misses the threads that are busy, so calls 1, 2, 4, 8 and so on count again.
+  int32_t get(const OrtApi& ort, const OrtKernelContext* context) {
+    static const int32_t cores = std::max(std::thread::hardware_concurrency(), 1u);
+    const uint64_t call = ++calls_;
+    if (threads_ < cores && (call & (call - 1)) == 0) {
+      const int32_t counted = count(ort, context, cores);
+      if (counted > threads_) threads_ = counted;
+    }
+    return threads_;
+  }
+
+ private:
+  // Holds each thread that arrives, until a millisecond passes in which no other one does.
+  static int32_t count(const OrtApi& ort, const OrtKernelContext* context, int32_t cores) {
+    struct Roll {
+      int32_t cores;
+      std::atomic<int32_t> present{0};
+      std::atomic<bool> is_closed{false};
+    } roll{cores};
+    const auto attend = [](void* erased, size_t) {
+      using Clock = std::chrono::steady_clock;
+      Roll& roll = *static_cast<Roll*>(erased);
+      if (roll.is_closed) return;
+      const int32_t place = ++roll.present;
+      const auto deadline = Clock::now() + std::chrono::milliseconds(1);
+      for (; !roll.is_closed; std::this_thread::yield()) {
+        const bool is_last = place == roll.present && Clock::now() > deadline;
+        if (is_last || place == roll.cores) roll.is_closed = true;
+      }
+    };
+    check(ort, ort.KernelContext_ParallelFor(context, attend, cores, 0, &roll));
+    return roll.present;
+  }
+
+  std::atomic<uint64_t> calls_{0};
+  std::atomic<int32_t> threads_{1};
+};
+
 // ---- Options
 
 // A node's inputs are the op's tensors, and then the options that a graph may compute.
@@ -152,7 +221,7 @@ bool parse_numbers(std::string text, CvopsOption& option) {
 // One node of a graph. Any number of threads may run it at once.
 struct Node {
   Node(const OrtApi& ort, const CvopsOp& op, const OrtKernelInfo* info)
-      : ort(ort), op(op), inputs(inputs_of(op)) {
+      : ort(ort), op(op), inputs(inputs_of(op)), pool_size(PoolSize::of_session(ort, info)) {
     size_t output_count;
     check(ort, ort.KernelInfo_GetOutputCount(info, &output_count));
     if (output_count != size_t(op.output_count)) {
@@ -174,6 +243,7 @@ struct Node {
   const OrtApi& ort;
   const CvopsOp& op;
   const std::vector<const CvopsParameter*> inputs;
+  const std::shared_ptr<PoolSize> pool_size;
   Arguments attributes;  // the options that are the same in every call
 
  private:
@@ -234,8 +304,7 @@ class Call {
   void run() {
     read_inputs();
     find_allocator();
-    // The runtime does not tell the size of its pool, so the work is cut for all of the cores.
-    static const int32_t threads = std::max(std::thread::hardware_concurrency(), 1u);
+    const int32_t threads = node_.pool_size->get(ort_, context_);
     const CvopsHost host{this,    allocate, release,        allocate_output,
                          nullptr, nullptr,  run_on_threads, threads};
     try {
@@ -354,16 +423,10 @@ class Call {
 
   static void run_on_threads(void* user, int32_t threads, void (*task)(void*), void* argument) {
     const Call& self = *static_cast<Call*>(user);
-    struct Job {
-      void (*task)(void*);
-      void* argument;
-      std::atomic<bool> is_shared_out;
-    } job{task, argument, {false}};
-    // A task returns when no work is left to take, so a small pool can skip the later ones.
+    std::pair job(task, argument);
     const auto work = [](void* erased, size_t) {
-      Job& job = *static_cast<Job*>(erased);
-      if (!job.is_shared_out) job.task(job.argument);
-      job.is_shared_out = true;
+      const auto [task, argument] = *static_cast<decltype(job)*>(erased);
+      task(argument);
     };
     if (!succeeds(self.ort_,
                   self.ort_.KernelContext_ParallelFor(self.context_, work, threads, 0, &job)))
