@@ -8,6 +8,8 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from cvops import use_backend
 from cvops.backends import cpu
@@ -133,6 +135,16 @@ def on_threads(count):
         yield
     finally:
         torch.set_num_threads(previous)
+
+
+class NoFloat64(TorchDispatchMode):
+    """Plays a device without float64, by refusing every such tensor as MPS does."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        results = operator(*args, **kwargs or {})
+        if any(getattr(x, "dtype", None) == torch.float64 for x in tree_leaves((args, results))):
+            raise TypeError(f"{operator} needs float64")
+        return results
 
 
 def map_tensors(function, args):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -10,10 +9,12 @@ from torch import Tensor
 
 from cvops.backends.python import backend
 from cvops.backends.python.boxes import _boxes
+from cvops.backends.python.core._chunks import chunk_size
+from cvops.backends.python.points._search import chunks
 from cvops.registry.tensors import descending_argsort
 
-# This many candidates are decided at once.
-_CHUNK = math.isqrt(_boxes.PAIRS)
+# A CPU decides this many candidates at once.
+_CHUNK = 512
 
 # Such a function takes the indices of earlier and of later boxes, and returns a boolean matrix of
 # which earlier box would suppress which later one.
@@ -28,25 +29,34 @@ def visiting_order(scores: Tensor, score_threshold: float = 0) -> Tensor:
     return order[: int(passes.sum())]
 
 
+def _survivors(hits: Tensor) -> Tensor:
+    """Returns which boxes no earlier kept box suppresses, given which would suppress which.
+
+    It iterates to that fixed point, and each step decides at least one more box. An accelerator
+    takes several steps before the host waits to see whether they changed anything.
+    """
+    counts, steps = hits.triu(1).float(), chunk_size(1, hits, 8)
+    is_kept = hits.new_ones(len(hits))
+    while True:
+        for _ in range(steps):
+            previous, is_kept = is_kept, is_kept.float() @ counts == 0
+        if torch.equal(previous, is_kept):
+            return is_kept
+
+
 def greedy(suppresses: Suppresses, order: Tensor, classes: Tensor | None, max_num: int) -> Tensor:
     def within_class(earlier: Tensor, later: Tensor) -> Tensor:
         hits = suppresses(earlier, later)
         return hits if classes is None else hits & (classes[earlier, None] == classes[later])
 
-    kept = order[:0]
-    for first in range(0, len(order), _CHUNK):
+    kept, size = order[:0], chunk_size(_CHUNK, order, 8)
+    for first in range(0, len(order), size):
         if 0 < max_num <= len(kept):
             break
-        chunk = order[first : first + _CHUNK]
-        for i in range(0, len(kept), _CHUNK):
-            chunk = chunk[~within_class(kept[i : i + _CHUNK], chunk).any(0)]
-        # A box is kept if no earlier kept box suppresses it. This iterates to that fixed point, and
-        # each iteration decides at least one more box.
-        hits = within_class(chunk, chunk).triu(1)
-        is_kept = torch.ones_like(chunk, dtype=torch.bool)
-        while not torch.equal(is_kept, updated := ~(hits & is_kept[:, None]).any(0)):
-            is_kept = updated
-        kept = torch.cat([kept, chunk[is_kept]])
+        chunk = order[first : first + size]
+        for i in range(0, len(kept), size):
+            chunk = chunk[~within_class(kept[i : i + size], chunk).any(0)]
+        kept = torch.cat([kept, chunk[_survivors(within_class(chunk, chunk))]])
     return kept[: max_num if max_num > 0 else None].clone()
 
 
@@ -82,23 +92,18 @@ def rotated(
 
     def suppresses(i: Tensor, j: Tensor) -> Tensor:
         # float32 hides the last bits of float64, in which sines differ between devices.
-        return (
-            _boxes.ratio(*_boxes.intersect_rotated(prepared[i, None], prepared[j])).float()
-            > threshold
-        )
+        ious = _boxes.rotated_ratios(prepared[i], prepared[j], True, False, torch.float32)
+        return ious > threshold
 
-    order = visiting_order(scores).to(prepared.device)
-    classes = None if classes is None else classes.to(prepared.device)
-    return greedy(suppresses, order, classes, max_num).to(boxes.device)
+    return greedy(suppresses, visiting_order(scores), classes, max_num)
 
 
 def match(dets: Tensor, threshold: float) -> tuple[Tensor, Tensor]:
     order = visiting_order(dets[:, 4])
     iou, positions = _upright_iou(dets[order, :4], 0), torch.arange(len(order), device=dets.device)
     kept, keepers = greedy(lambda i, j: iou(i, j) >= threshold, positions, None, -1), positions
-    step = max(1, _boxes.PAIRS // max(1, len(positions)))
-    for i in range(0, len(kept), step):
-        kept_chunk = kept[i : i + step]
+    for part in chunks(len(kept), _boxes.UPRIGHT_COST * len(positions), dets):
+        kept_chunk = kept[part]
         first = torch.where(
             iou(kept_chunk, positions) >= threshold, kept_chunk[:, None], len(positions)
         ).amin(0)

@@ -38,8 +38,10 @@ def forward(
         waiting = waiting[1:]
         iou = _boxes.ratio(*_boxes.intersect_upright(prepared[best], prepared[waiting], offset))
         if method == "gaussian":
-            # This is computed in float64, since float32's last bit differs between libraries.
-            factors = (-iou.double().square() / sigma).exp().to(iou.dtype)
+            # Python's floats are used, since float32's last bit differs between libraries.
+            factors, touching = torch.ones_like(iou), iou.nonzero()[:, 0]
+            decays = [math.exp(-x * x / sigma) for x in iou[touching].tolist()]
+            factors[touching] = iou.new_tensor(decays)
         else:
             factors = torch.where(iou >= threshold, 1 - iou if method == "linear" else 0, 1)
         if classes is not None:

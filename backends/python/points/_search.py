@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import reduce
 from itertools import accumulate
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-_PAIRS_AT_A_TIME = 2**22
+from cvops.backends.python.core._chunks import chunk_size
+
+# A CPU compares about this many pairs at once.
+_PAIRS = 2**22
 
 
-def chunks(count: int, pairs_each: int) -> Iterator[slice]:
-    """Yields slices of `count` items, each few enough that its pairs fit the bound."""
-    step = max(_PAIRS_AT_A_TIME // max(pairs_each, 1), 1)
+def chunks(count: int, pairs_each: int, tensor: Tensor) -> Iterator[slice]:
+    """Yields slices of `count` items, each few enough that its pairs suit the tensor's device."""
+    step = max(chunk_size(_PAIRS, tensor, 8) // max(pairs_each, 1), 1)
     return (slice(first, first + step) for first in range(0, count, step))
 
 
@@ -24,20 +27,26 @@ def cloud_slices(offsets: Tensor) -> list[slice]:
     return list(map(slice, ends, ends[1:]))
 
 
+def as_columns(points: Tensor) -> Tensor:
+    """Turns (B, N, D) into (D, B, N), so that each coordinate is contiguous."""
+    return points.permute(2, 0, 1).contiguous()
+
+
 def squared_distances(points: Tensor, queries: Tensor) -> Tensor:
-    """Returns (B, M, N), summed column by column so that every backend rounds alike."""
-    sums = points.new_zeros(*queries.shape[:2], points.shape[1])
-    for column in range(points.shape[2]):
-        differences = points[:, None, :, column] - queries[:, :, None, column].to(points.dtype)
-        sums = sums + differences * differences
-    return sums
+    """Compares columns (D, B, N) with columns (D, B, M), and returns (B, M, N).
+
+    It sums column by column, so that every backend rounds alike.
+    """
+    if not len(points):
+        return points.new_zeros(*queries.shape[1:], points.shape[2])
+    squares = ((points[i, :, None] - queries[i, :, :, None]).square_() for i in range(len(points)))
+    return reduce(Tensor.add_, squares)
 
 
 def first_true_indices(mask: Tensor, count: int) -> Tensor:
     """Returns the first `count` indices at which the last axis is true, padded with -1."""
     length = mask.shape[-1]
-    indices = torch.where(mask, torch.arange(length, device=mask.device), length)
-    indices = F.pad(indices, (0, max(count - length, 0)), value=length).topk(count, largest=False)[
-        0
-    ]
+    ranks = torch.arange(1, count + 1, dtype=torch.int32, device=mask.device)
+    totals = mask.cumsum(-1, dtype=torch.int32).contiguous()
+    indices = torch.searchsorted(totals, ranks.expand(*mask.shape[:-1], count).contiguous())
     return torch.where(indices < length, indices, -1)

@@ -6,31 +6,33 @@ import torch
 from torch import Tensor
 
 from cvops.backends.python import backend
-from cvops.backends.python.points.rows import with_spare_row
+from cvops.backends.python.core._rows import weighted_rows
+from cvops.backends.python.points.rows import or_spare
 from cvops.registry.tensors import widened
 
 
-def read_points(features: Tensor, indices: Tensor) -> Tensor:
-    """Gathers (B, M, K, C) by indices (B, M, K), in at least float32. A bad index gives NaN."""
+def gather_points(features: Tensor, indices: Tensor) -> Tensor:
+    """Gathers (B, C, M) from (B, C, N) by indices (B, M). A bad index gives NaN."""
     batch, channels, count = features.shape
-    table = widened(features).transpose(1, 2).reshape(batch * count, channels)
-    table, indices = with_spare_row(table, torch.nan), indices.long()
-    starts = torch.arange(batch, device=table.device)[:, None, None] * count
-    rows = torch.where((indices >= 0) & (indices < count), indices + starts, batch * count)
-    return table.index_select(0, rows.flatten()).view(*rows.shape, channels)
-
-
-def _as_result(values: Tensor, features: Tensor) -> Tensor:
-    return values.transpose(1, 2).to(features.dtype).clone(memory_format=torch.contiguous_format)
+    table = widened(features)
+    table = torch.cat([table, table.new_full((batch, channels, 1), torch.nan)], 2)
+    return table.gather(2, or_spare(indices, count)[:, None].expand(-1, channels, -1))
 
 
 def _gather(features: Tensor, indices: Tensor) -> Tensor:
-    return _as_result(read_points(features, indices[..., None])[:, :, 0], features)
+    return gather_points(features, indices).to(features.dtype).contiguous()
 
 
 def _interpolate(features: Tensor, indices: Tensor, weight: Tensor) -> Tensor:
-    values = read_points(features, indices)
-    return _as_result((values * weight.to(values.dtype)[..., None]).sum(2), features)
+    batch, channels, count = features.shape
+    table = widened(features).transpose(1, 2).reshape(batch * count, channels)
+    indices = indices.long()
+    is_valid = (indices >= 0) & (indices < count)
+    rows = indices + torch.arange(batch, device=table.device)[:, None, None] * count
+    # A bad index gives NaN.
+    weight = weight.to(table.dtype) * torch.where(is_valid, 1.0, torch.nan).to(table.dtype)
+    sums = weighted_rows(table, rows[..., None], weight[..., None], is_valid[..., None])
+    return sums.transpose(1, 2).to(features.dtype).clone(memory_format=torch.contiguous_format)
 
 
 backend.register("gather_points", _gather)

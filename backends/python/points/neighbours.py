@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from cvops.backends.python import backend
 from cvops.backends.python.points._search import (
+    as_columns,
     chunks,
     cloud_slices,
     first_true_indices,
@@ -17,36 +22,62 @@ from cvops.backends.python.points._search import (
 from cvops.registry.tensors import common_dtype
 
 
+def _least(distances: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Returns the `count` least of the last axis and their indices, the lower index first in a tie.
+
+    `topk` would break ties arbitrarily, and sorting all the distances would be slow.
+    """
+    if count == 1:
+        return distances.min(-1, keepdim=True)
+    least, indices = distances.sort(stable=True, dim=-1)
+    return least[..., :count], indices[..., :count]
+
+
+def _least_by_runs(distances: Tensor, count: int, run: int) -> tuple[Tensor, Tensor]:
+    """Does the same among runs of consecutive points first.
+
+    The nearest points all lie in the `count` runs whose own nearest points are nearest.
+    """
+    runs = distances.unflatten(2, (-1, run))
+    chosen = _least(runs.amin(3), count)[1].sort(2)[0]
+    candidates = runs.gather(2, chosen[..., None].expand(-1, -1, -1, run))
+    least, places = _least(candidates.flatten(2), count)
+    return least, chosen.gather(2, places // run) * run + places % run
+
+
 def _nearest(points: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    points, (batch, count, _) = points.to(common_dtype(points, queries)), points.shape
+    dtype, (batch, count, columns) = common_dtype(points, queries), points.shape
     indices = points.new_zeros(*queries.shape[:2], k, dtype=torch.int32)
-    squares, found = points.new_full(indices.shape, torch.inf), min(k, count)
-    point_ids = torch.arange(count, device=points.device)
-    for part in chunks(queries.shape[1] if found else 0, batch * count):
-        distances = squared_distances(points, queries[:, part]).nan_to_num(torch.inf, torch.inf)
-        # topk breaks ties arbitrarily, so it only supplies the k-th distance. A second topk then
-        # takes all nearer points, and the lowest indices at that distance.
-        last = distances.topk(found, largest=False)[0][..., -1:]
-        ranks = torch.where(
-            distances < last, point_ids - count, point_ids + count * (distances > last)
-        )
-        chosen = ranks.topk(found, largest=False)[1]
-        least, order = distances.gather(2, chosen).sort(stable=True, dim=2)
-        indices[:, part, :found] = torch.where(least < torch.inf, chosen.gather(2, order), 0).int()
+    squares, found = points.new_full(indices.shape, torch.inf, dtype=dtype), min(k, count)
+    # This length about balances the number of runs with the number of candidates.
+    run = 2 ** (math.isqrt(count // found).bit_length()) if found > 1 and columns else 1
+    # With these stand-ins, a distance that is not finite is infinite and never NaN.
+    points = as_columns(points.to(dtype).nan_to_num(torch.inf, torch.inf, torch.inf))
+    queries = as_columns(queries.to(dtype).nan_to_num(-torch.inf, -torch.inf, -torch.inf))
+    select: Callable[..., tuple[Tensor, Tensor]] = _least
+    if run > 4:
+        points = F.pad(points, (0, -count % run), value=torch.inf)
+        select = partial(_least_by_runs, run=run)
+    for part in chunks(queries.shape[2] if found and batch else 0, batch * count, points):
+        least, chosen = select(squared_distances(points, queries[..., part]), found)
+        indices[:, part, :found] = torch.where(least < torch.inf, chosen, 0)
         squares[:, part, :found] = least
     return indices, squares
 
 
 def _hits(points: Tensor, centres: Tensor, inner: float, outer: float, count: int) -> Tensor:
     """Returns the first `count` points in each centre's shell, padded with -1."""
-    points = points.to(common_dtype(points, centres))
-    radii = torch.tensor([max(inner, 0), outer], dtype=points.dtype, device="cpu")
+    dtype, (batch, length, _) = common_dtype(points, centres), points.shape
+    radii = torch.tensor([max(inner, 0), outer], dtype=dtype, device="cpu")
     inner, outer = radii.square().tolist()
     hits = points.new_empty(*centres.shape[:2], count, dtype=torch.int32)
-    for part in chunks(centres.shape[1], len(points) * (points.shape[1] + count)):
-        distances = squared_distances(points, centres[:, part])
-        is_hit = (distances == 0) | ((distances >= inner) & (distances < outer))
-        hits[:, part] = first_true_indices(is_hit, count).int()
+    points, centres = as_columns(points.to(dtype)), as_columns(centres.to(dtype))
+    for part in chunks(centres.shape[2], batch * (length + count), points):
+        distances = squared_distances(points, centres[..., part])
+        is_hit = distances < outer
+        if inner > 0 or not outer > 0:
+            is_hit = (is_hit & (distances >= inner)) | (distances == 0)
+        hits[:, part] = first_true_indices(is_hit, count)
     return hits
 
 

@@ -7,15 +7,14 @@ from torch import Tensor
 
 from cvops.backends.python import backend
 from cvops.backends.python.core._nan import nan_where
-from cvops.backends.python.points.gathering import read_points
+from cvops.backends.python.points.gathering import gather_points
 from cvops.registry.tensors import widened
 
 
 def _distances(queries: Tensor, points: Tensor, indices: Tensor) -> Tensor:
     wide_queries = widened(queries)
-    differences = wide_queries - read_points(points.transpose(1, 2), indices[..., None])[
-        :, :, 0
-    ].to(wide_queries.dtype)
+    nearest = gather_points(points.transpose(1, 2), indices).transpose(1, 2)
+    differences = wide_queries - nearest.to(wide_queries.dtype)
     is_found = differences.detach().square().sum(2) < torch.inf
     is_found = is_found & (indices >= 0) & (indices.long() < points.shape[1])
     squares = torch.where(is_found[..., None], differences, 0).square().sum(2)

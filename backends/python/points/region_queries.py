@@ -15,7 +15,7 @@ from cvops.registry.tensors import common_dtype
 
 
 def _rounded(dtype: torch.dtype, *values: float) -> Tensor:
-    return torch.tensor(values, dtype=torch.float64, device="cpu").to(dtype)
+    return torch.tensor(values, dtype=dtype, device="cpu")
 
 
 def _rows_in_windows(table: Tensor, cells: Tensor, max_range: Sequence[int]) -> Tensor:
@@ -51,7 +51,7 @@ def _voxel_query(
     points, queries = points.to(dtype), queries.to(dtype)
     limit = min(_rounded(dtype, radius).square().item(), torch.finfo(dtype).max)
     window = math.prod(min(2 * reach + 1, size) for reach, size in zip(max_range, table.shape[1:]))
-    for part in chunks(len(queries), 4 * window + count):
+    for part in chunks(len(queries), 4 * window + count, points):
         rows = _rows_in_windows(table, cells[part].long(), max_range)
         differences = points[rows.clamp(0, len(points) - 1)] - queries[part, None]
         x, y, z = (differences[..., c] for c in range(3))
@@ -75,7 +75,7 @@ def _cylinder_query(
     limit = _rounded(dtype, radius).square().item()
     low, high = _rounded(dtype, min_height, max_height).tolist()
     hits = points.new_empty(*centres.shape[:2], count, dtype=torch.int32)
-    for part in chunks(centres.shape[1], len(points) * (4 * points.shape[1] + count)):
+    for part in chunks(centres.shape[1], len(points) * (4 * points.shape[1] + count), points):
         # The product is written out, so that every backend rounds alike.
         x, y, z = (points[:, None, :, c] - centres[:, part, c, None] for c in range(3))
         r = rotations[:, part, :, :, None]

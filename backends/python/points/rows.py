@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cvops.backends.python import backend
+from cvops.backends.python.core._wide import sum_groups
 from cvops.registry.tensors import widened
 
 
@@ -50,10 +51,8 @@ def _reduce(features: Tensor, groups: Tensor, counts: Tensor, reduce_type: str) 
         reduced = _maxima(rows, groups_by_channel, shape)
         reduced = torch.where(reduced == -torch.inf, 0, reduced)
     else:
-        rows = rows.double() if rows.is_cpu or rows.is_cuda else rows
-        reduced = rows.new_zeros(shape).scatter_add(0, groups_by_channel, rows)[:-1]
-        if reduce_type == "mean":
-            reduced = reduced / torch.where(counts > 0, counts, 1).to(rows.dtype)[:, None]
+        divisors = torch.where(counts > 0, counts, 1)[:, None] if reduce_type == "mean" else None
+        reduced = sum_groups(rows, groups_by_channel, counts.shape[0], divisors)
     return reduced.to(features.dtype, copy=True, memory_format=torch.contiguous_format)
 
 

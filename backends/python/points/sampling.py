@@ -3,59 +3,67 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from cvops.backends.python import backend
-from cvops.backends.python.points._search import cloud_slices, squared_distances
+from cvops.backends.python.points._search import as_columns, cloud_slices
 from cvops.registry.tensors import widened
 
 
 def _tie_order(count: int, device: torch.device) -> Tensor:
     """Returns mmcv's order among ties: by the index's reversed low bits, and then by the index."""
-    indices = torch.arange(count, device=device)
-    ranks = torch.zeros_like(indices)
-    for bit in range(min(count, 1024).bit_length() - 1):
-        ranks = 2 * ranks + indices // 2**bit % 2
-    return ranks.sort(stable=True, dim=0)[1]
+    ranks = [0]
+    for _ in range(min(count, 1024).bit_length() - 1):
+        ranks = [2 * rank + bit for bit in (0, 1) for rank in ranks]
+    table = torch.tensor(ranks, device=device)
+    return table[torch.arange(count, device=device) % len(ranks)].sort(stable=True, dim=0)[1]
 
 
 def _sample(
-    nearest: Tensor,
-    count: int,
-    distances_from: Callable[[Tensor], Tensor],
-    lowest_index_wins: bool = False,
+    nearest: Tensor, order: Tensor, count: int, distances_from: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """`nearest` (B, N) is each point's distance before the first pick."""
-    picks = [nearest.new_zeros(len(nearest), dtype=torch.int64)]
+    """Works on the points in their `order` among ties, in which `argmax` takes the first.
+
+    `nearest` (B, N) is each point's distance before the first pick, which is point 0 in any order.
+    A pick is (B, 1). The loop never waits for the device, so its time is that of its launches.
+    """
     if nearest.numel() == 0 or count == 0:
         return nearest.new_zeros(len(nearest), count, dtype=torch.int32)
-    order = _tie_order(nearest.shape[1], nearest.device)
-    if lowest_index_wins:
-        order = order.sort()[0]
+    picks = [nearest.new_zeros(len(nearest), 1, dtype=torch.int64)]
     for _ in range(count - 1):
-        distances = distances_from(picks[-1])
-        nearest = torch.where(distances < nearest, distances, nearest)
-        picks.append(order[nearest[:, order].argmax(1)])
-    return torch.stack(picks, 1).int()
+        nearest = torch.fmin(nearest, distances_from(picks[-1]))
+        picks.append(nearest.argmax(1, keepdim=True))
+    return order[torch.cat(picks, 1)].int()
 
 
 def _by_coordinates(points: Tensor, count: int, lowest_index_wins: bool = False) -> Tensor:
-    points, clouds = widened(points), torch.arange(len(points), device=points.device)
-    nearest = points.new_zeros(points.shape[:2]).masked_fill(points.isfinite().all(2), torch.inf)
-    return _sample(
-        nearest,
-        count,
-        lambda pick: squared_distances(points, points[clouds, pick, None])[:, 0],
-        lowest_index_wins,
-    )
+    batch, length, width = points.shape
+    order = (torch.arange if lowest_index_wins else _tie_order)(length, device=points.device)
+    columns = as_columns(widened(points).index_select(1, order))
+    nearest = columns.new_zeros(batch, length).masked_fill(columns.isfinite().all(0), torch.inf)
+    squares = torch.empty_like(columns)
+    by_column = [squares[i] for i in range(width)]
+
+    def distances_from(pick: Tensor) -> Tensor:
+        torch.sub(columns, columns.gather(2, pick.expand(width, batch, 1)), out=squares).square_()
+        # The columns are added in order, so that every backend rounds alike. On an accelerator a
+        # running sum does that in one launch, but the CPU's would keep more digits.
+        if width > 3 and not squares.is_cpu:
+            return squares.cumsum(0)[-1]
+        return reduce(Tensor.add_, by_column) if width else squares.sum(0)
+
+    return _sample(nearest, order, count, distances_from)
 
 
 def _by_distances(distances: Tensor, count: int) -> Tensor:
-    clouds = torch.arange(len(distances), device=distances.device)
-    nearest = distances.new_full(distances.shape[:2], torch.inf)
-    return _sample(nearest, count, lambda pick: distances[clouds, pick])
+    batch, length, _ = distances.shape
+    clouds = torch.arange(batch, device=distances.device)[:, None]
+    order = _tie_order(length, distances.device)
+    nearest = distances.new_full((batch, length), torch.inf)
+    return _sample(nearest, order, count, lambda pick: distances[clouds, order[pick], order])
 
 
 def _ragged(

@@ -6,29 +6,39 @@ import torch
 from torch import Tensor
 
 from cvops.backends.python import backend
+from cvops.backends.python.boxes._boxes import aligned_pairs, touching_pairs
 from cvops.backends.python.boxes.nms import greedy, visiting_order
+from cvops.backends.python.core._wide import Wide, wide
 from cvops.backends.python.points._search import chunks
 from cvops.backends.python.polygons import _geometry as g
+from cvops.registry.tensors import common_dtype
+
+# A pair of edges takes about as much memory as this many pairs of points.
+_EDGES_COST = 8
 
 
-def _points(rows: Tensor) -> Tensor:
-    return g.as_points(g.usable(rows)[0])
+def _points(rows: Tensor) -> Wide:
+    return g.as_points(wide(g.usable(rows)[0]))
 
 
-def _every_iou(a: Tensor, b: Tensor, of_union: bool = True) -> Tensor:
-    parts = chunks(max(len(a), 1), 16 * a.shape[1] * len(b))
-    return torch.cat([g.iou(a[part, None], b, of_union) for part in parts])
+def _bounds(polygons: Wide) -> Tensor:
+    """Rounding keeps the order of numbers, so bounds that touch still do in float32."""
+    corners = polygons.float()
+    return torch.cat([corners.amin(1), corners.amax(1)], 1)
 
 
-def _like(result: Tensor, input: Tensor) -> Tensor:
-    return result.to(input.dtype).to(input.device).contiguous()
+def _ious(a: Wide, b: Wide, dtype: torch.dtype, of_union: bool, aligned: bool = False) -> Tensor:
+    def of_pairs(a: Wide, b: Wide) -> Tensor:
+        return g.iou(a, b, of_union).to(dtype)
+
+    cost = _EDGES_COST * a.shape[1] * b.shape[1]
+    if aligned:
+        return aligned_pairs(of_pairs, cost, a, b)
+    return touching_pairs(of_pairs, cost, a, b, _bounds(a), _bounds(b))
 
 
 def _overlaps(bboxes1: Tensor, bboxes2: Tensor, mode: str, aligned: bool) -> Tensor:
-    return _like(
-        (g.iou if aligned else _every_iou)(_points(bboxes1), _points(bboxes2), mode == "iou"),
-        bboxes1,
-    )
+    return _ious(_points(bboxes1), _points(bboxes2), bboxes1.dtype, mode == "iou", aligned)
 
 
 def _nms(
@@ -37,106 +47,99 @@ def _nms(
     corners = _points(boxes)
 
     def suppresses(i: Tensor, j: Tensor) -> Tensor:
-        return _every_iou(corners[i], corners[j]).float() > threshold
+        return _ious(corners[i], corners[j], torch.float32, of_union=True) > threshold
 
-    classes = None if classes is None else classes.to(corners.device)
-    return greedy(suppresses, visiting_order(scores).to(corners.device), classes, max_num).to(
-        boxes.device
-    )
+    return greedy(suppresses, visiting_order(scores), classes, max_num)
 
 
 def _convex_iou(pointsets: Tensor, polygons: Tensor) -> Tensor:
     sets = _points(pointsets)
-    return _like(
-        _every_iou(g.gather_corners(sets, g.hull(sets - sets[:, :1])), _points(polygons)), pointsets
-    )
+    hulls = g.gather_corners(sets, g.hull(sets - sets[:, :1]))
+    return _ious(hulls, _points(polygons), pointsets.dtype, of_union=True)
 
 
 def _convex_giou(pointsets: Tensor, polygons: Tensor) -> tuple[Tensor, Tensor]:
-    coordinates = torch.cat([pointsets.double(), polygons.double()], 1)
-    points, nan_unless_finite = _points(coordinates), (coordinates * 0).sum(1)
+    dtype, count = common_dtype(pointsets, polygons), len(pointsets)
+    coordinates = torch.cat([pointsets.to(dtype), polygons.to(dtype)], 1)
+    points, nan_unless_finite = _points(coordinates), (coordinates * 0).sum(1, keepdim=True)
     points = points - points[:, :1]
-    hull_indices, joint_indices, other = (
-        g.hull(points[:, :9]),
-        g.hull(points),
-        g.oriented(points[:, 9:]),
-    )
-    hull, joint_hull = (
-        g.gather_corners(points, hull_indices),
-        g.gather_corners(points, joint_indices),
-    )
-    area, other_area, enclosing = (
-        g.signed_area(x)[:, None, None] for x in (hull, other, joint_hull)
-    )
-    shared = g.shared_area(hull, other)[:, None, None]
+    # One call finds both hulls. The set is padded with its last point, which changes no hull.
+    padded = torch.cat([points[:, :9], points[:, 8:9].expand(-1, 4, -1)], 1)
+    indices = g.hull(torch.cat([padded, points]))
+    hull_indices, joint_indices = indices[:count, :9], indices[count:]
+    hull, joint_hull = (g.gather_corners(points, x) for x in (hull_indices, joint_indices))
+    other, other_area = g.oriented(points[:, 9:])
+    area, enclosing = g.signed_area(hull), g.signed_area(joint_hull)
+    shared = g.shared_area(hull, other)
     union = area + other_area - shared
     is_flat = (area < g.SMALLEST_AREA) | (other_area < g.SMALLEST_AREA) | (union <= 0)
     per_union = torch.where(is_flat, 0, 1 / union)
     per_enclosing = torch.where(enclosing < g.SMALLEST_AREA, 0, 1 / enclosing)
     giou = shared * per_union - (enclosing - union) * per_enclosing
+
     by_union = per_enclosing - shared * per_union * per_union
-    gradient = (
-        g.shared_area_gradient(hull, other, True) * (per_union - by_union)
-        + g.area_gradient(hull) * by_union
+    by_shared, by_enclosing = per_union - by_union, -union * per_enclosing * per_enclosing
+    of_hull = (
+        g.shared_area_gradient(hull, other, True) * by_shared[:, None, None]
+        + g.area_gradient(hull) * by_union[:, None, None]
     )
-    gradient = torch.cat([gradient, g.area_gradient(joint_hull) * -union * per_enclosing**2], 1)
-    is_corner = (
-        torch.cat([hull_indices, joint_indices], 1)[:, None]
-        == torch.arange(9, device=hull_indices.device)[:, None]
-    )
-    gradient = (is_corner.double() @ gradient).flatten(1) + nan_unless_finite[:, None]
-    return _like(giou.flatten() + nan_unless_finite, pointsets), _like(gradient, pointsets)
+    by_corner = torch.cat([of_hull, g.area_gradient(joint_hull) * by_enclosing[:, None, None]], 1)
+    corners = torch.cat([hull_indices, joint_indices], 1)[:, None, :, None]
+    is_point = corners == torch.arange(9, device=corners.device)[:, None, None]
+    gradient = torch.where(is_point, by_corner[:, None], 0).sum(2).flatten(1)
+    results = giou.to(dtype) + nan_unless_finite[:, 0], gradient.to(dtype) + nan_unless_finite
+    return results[0].to(pointsets.dtype), results[1].to(pointsets.dtype).contiguous()
+
+
+def _least_rectangles(sets: Wide) -> Wide:
+    """Lays a rectangle along each edge of the hull, and takes the first that is about the least."""
+    origin = sets[:, :1]
+    points = sets - origin
+    hull = g.gather_corners(points, g.hull(points))
+    edges = g.next_corners(hull) - hull
+    x, y = edges[..., :1], edges[..., 1:]
+    exists = ((x != 0) | (y != 0))[..., 0] | (torch.arange(9, device=x.device) == 0)
+    # Each direction is turned by right angles into the first quadrant.
+    is_down = (y < 0) | ((y == 0) & (x < 0))
+    x, y = torch.where(is_down, -x, x), torch.where(is_down, -y, y)
+    x, y = torch.where(x > 0, x, torch.where(y > 0, y, 1)), torch.where(x > 0, y, -x)
+    rotated, scale = g.rotate(points[:, None], x, -y), 1 / (x * x + y * y)
+    low, high = rotated.amin(2), rotated.amax(2)
+    sides = high - low
+    areas = sides[..., 0] * scale[..., 0] * sides[..., 1]
+    to_beat, areas = areas * (1 - 1e-6), torch.where(exists, areas, torch.inf)
+
+    bar, best = torch.inf, torch.full((len(sets), 1), -1, device=x.device)
+    for i in range(9):
+        wins = areas[:, i : i + 1] < bar
+        bar, best = torch.where(wins, to_beat[:, i : i + 1], bar), best.masked_fill(wins, i)
+    frames = torch.cat([low, high, x * scale, y * scale], 2)
+    frame = frames.gather(1, best.clamp(min=0)[..., None].expand(-1, -1, 6))[:, 0]
+    x1, y1, x2, y2, cos, sin = (frame[:, i : i + 1] for i in range(6))
+    corners = g.as_points(torch.cat([x2, y1, x1, y1, x1, y2, x2, y2], 1))
+    return torch.where(best[..., None] < 0, sets[:, :4], g.rotate(corners, cos, sin) + origin)
 
 
 def _min_area_polygons(pointsets: Tensor) -> Tensor:
-    rows = g.usable(pointsets)[0]
-    origin = rows[:, None, :2]
-    points = g.as_points(rows) - origin
-    hull = g.gather_corners(points, g.hull(points))
-    edges, least, best = (
-        g.next_corners(hull) - hull,
-        torch.full_like(rows[:, :1], torch.inf),
-        rows[:, :8],
-    )
-    for i in range(9):
-        x, y = edges[:, i, :1], edges[:, i, 1:]
-        sign, exists = (
-            torch.where((y < 0) | ((y == 0) & (x < 0)), -1, 1),
-            (x != 0) | (y != 0) | (i == 0),
-        )
-        x, y = x * sign, y * sign
-        x, y = torch.where(x > 0, x, torch.where(y > 0, y, 1)), torch.where(x > 0, y, -x)
-        rotated, scale = g.rotate(points, x, -y), 1 / (x * x + y * y)
-        low, high = rotated.amin(1), rotated.amax(1)
-        area = (high - low)[:, :1] * (high - low)[:, 1:] * scale
-        corners = [
-            high[:, 0],
-            low[:, 1],
-            low[:, 0],
-            low[:, 1],
-            low[:, 0],
-            high[:, 1],
-            high[:, 0],
-            high[:, 1],
-        ]
-        rectangle = (
-            g.rotate(g.as_points(torch.stack(corners, 1)), x * scale, y * scale) + origin
-        ).flatten(1)
-        wins = exists & (area < least * (1 - 1e-6))
-        least, best = torch.where(wins, area, least), torch.where(wins, rectangle, best)
-    return _like(best, pointsets)
+    sets = _points(pointsets)
+    parts = chunks(max(len(sets), 1), _EDGES_COST * 9 * 9, sets)
+    return torch.cat([_least_rectangles(sets[x]).flatten(1).to(pointsets.dtype) for x in parts])
+
+
+def _contains(points: Wide, polygons: Wide) -> Tensor:
+    a = polygons - points
+    b = g.next_corners(a)
+    orientation, is_above = g.cross(a, b), a[..., 1] < 0
+    crossings = ((is_above != (b[..., 1] < 0)) & ((orientation > 0) == is_above)).sum(1)
+    is_on_edge = ((orientation == 0) & (g.dot(a, b) <= 0)).any(1)
+    return ((crossings % 2 == 1) & ~is_on_edge).float()
 
 
 def _points_in_polygons(points: Tensor, polygons: Tensor) -> Tensor:
-    (xy, is_usable), corners, results = g.usable(points), _points(polygons), []
-    for part in chunks(max(len(points), 1), 16 * len(polygons)):
-        a = corners - xy[part, None, None]
-        b = g.next_corners(a)
-        orientation, is_above = g.cross(a, b), a[..., 1] < 0
-        crossings = ((is_above != (b[..., 1] < 0)) & ((orientation > 0) == is_above)).sum(2)
-        is_on_edge = ((orientation == 0) & (g.dot(a, b) <= 0)).any(2)
-        results.append(((crossings == 1) | (crossings == 3)) & ~is_on_edge & is_usable[part, None])
-    return torch.cat(results).float().to(points.device).contiguous()
+    (rows, is_usable), corners = g.usable(points), _points(polygons)
+    xy = wide(rows)[:, None]
+    bounds = torch.where(is_usable[:, None], _bounds(xy), torch.nan)
+    return touching_pairs(_contains, _EDGES_COST * 4, xy, corners, bounds, _bounds(corners))
 
 
 backend.register("box_iou_quadri", _overlaps)

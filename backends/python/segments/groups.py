@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cvops.backends.python import backend
+from cvops.backends.python.core._wide import has_float64, sum_groups
 from cvops.registry.tensors import widened
 
 
@@ -46,10 +47,11 @@ class _Groups:
             return results.scatter_add(0, self.of_element, values)
         return results.scatter_reduce(0, self.of_element, values, kind)
 
-    def sums(self, values: Tensor) -> Tensor:
-        """torch adds the terms one by one, so float32 would lose digits in a large group."""
-        can_widen = values.is_floating_point() and (values.is_cpu or values.is_cuda)
-        return self.reduced(values.double() if can_widen else values, "sum", 0)
+    def sums(self, values: Tensor, divisors: Tensor | None = None) -> Tensor:
+        """The result has no row for the spare group. Only sums of floats take divisors."""
+        if values.is_floating_point():
+            return sum_groups(values, self.of_element, self.count, divisors)
+        return self.reduced(values, "sum", 0)[:-1]
 
     def sizes(self) -> Tensor:
         ones = torch.ones_like(self.of_row)
@@ -105,13 +107,12 @@ def _reduce(
             is_unbeaten = (winners == rows.shape[0]) & (groups.sizes() > 0)
             results = torch.where(is_unbeaten, _starting_value(input.dtype, reduce), results)
     elif reduce == "sum":
-        results = groups.sums(rows)[:-1]
+        results = groups.sums(rows)
     elif input.is_floating_point():
-        sums = groups.sums(rows)[:-1]
-        results = sums / groups.sizes().clamp(min=1).to(sums.dtype)
+        results = groups.sums(rows, groups.sizes().clamp(min=1))
     else:  # The halves are summed apart, since the whole values' sum may not fit in int64.
         sizes, half = groups.sizes().clamp(min=1), 2**32
-        high, low = (groups.sums(part)[:-1] for part in (rows // half, rows % half))
+        high, low = (groups.sums(part) for part in (rows // half, rows % half))
         results = high // sizes * half + (high % sizes * half + low) // sizes
     return groups.result(results, input.dtype)
 
@@ -138,7 +139,10 @@ def _softmax(
     rows = torch.where(is_member, groups.rows, 0)
     maxima = groups.reduced(rows.detach(), "amax", -torch.inf)
     powers = (rows - maxima.gather(0, groups.of_element)).exp()
-    totals = groups.sums(powers).gather(0, groups.of_element)
+    # The gradient of the division is also a sum over each group.
+    powers = powers.double() if has_float64(powers.device) else powers
+    totals = groups.sums(powers)
+    totals = torch.cat([totals, totals.new_ones(1, *totals.shape[1:])]).gather(0, groups.of_element)
     return groups.result(torch.where(is_member, powers / totals, 0), input.dtype)
 
 

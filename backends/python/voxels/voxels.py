@@ -16,7 +16,8 @@ def _cells(points: Tensor, voxel_size: Sequence[float], coors_range: Sequence[fl
     xyz = widened(points[:, :3])
     numbers = torch.tensor([*voxel_size, *coors_range], dtype=xyz.dtype, device="cpu")
     size, low, high = numbers.view(3, 3)
-    grid = (((high - low) / size).double() + 0.5).floor()
+    extent = (high - low) / size
+    grid = extent.floor() + (extent % 1 >= 0.5)  # Adding a half to the extent could round it up.
     # The divisor is a tensor because on CUDA torch divides by a number by multiplying with its
     # reciprocal, which can move a point on a cell's face into another cell.
     cells = ((xyz - low.to(xyz)) / size.to(xyz)).floor()
