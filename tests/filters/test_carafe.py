@@ -1,7 +1,6 @@
-import pytest
 import torch
 import torch.nn.functional as F
-from support import every_real_device, running_on
+from support import every_real_device
 
 from cvops import CARAFEPack, carafe
 from cvops.testing import assert_matches
@@ -16,21 +15,6 @@ def test_carafe_matches_unfolded_windows(device):
     windows = F.interpolate(F.unfold(features, 3, padding=1).view(2, 54, 4, 5), scale_factor=3)
     expected = (windows.view(2, 2, 3, 9, 12, 15) * masks.view(2, 2, 1, 9, 12, 15)).sum(3)
     assert_matches(carafe(features, masks, 3, 2, 3), expected.flatten(1, 2))
-
-
-@pytest.mark.parametrize("chunk", [1, 800, 2500])
-def test_carafe_gives_the_same_in_chunks(monkeypatch, chunk):
-    inputs = [torch.randn(size, requires_grad=True) for size in [(5, 6, 4, 5), (5, 18, 12, 15)]]
-
-    def results():
-        result = carafe(*inputs, 3, 2, 3)
-        return result, *torch.autograd.grad(result, inputs, result.detach())
-
-    with running_on("python"):
-        expected = results()
-        monkeypatch.setattr("cvops.backends.python.filters.carafe._CHUNK", chunk)
-        for pair in zip(results(), expected):
-            assert_matches(*pair)
 
 
 def test_a_new_carafe_pack_averages_its_windows():

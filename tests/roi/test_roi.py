@@ -457,10 +457,10 @@ def test_a_call_beyond_the_native_limits_runs_on_python():
 def test_in_python_one_large_box_costs_the_small_ones_nothing(pool, monkeypatch):
     input, corners = torch.randn(1, 2, 140, 140), torch.rand(100, 2) * 120
     small = torch.cat([torch.zeros(100, 1), corners, corners + 9], 1)
-    large, read, counts = torch.tensor([[0.0, 0, 0, 139, 139]]), Planes.read, []
+    large, index, counts = torch.tensor([[0.0, 0, 0, 139, 139]]), Planes.index, []
 
     def counted(*args):
-        pixels = read(*args)
+        pixels = index(*args)
         counts[-1] += pixels.numel()
         return pixels
 
@@ -468,7 +468,7 @@ def test_in_python_one_large_box_costs_the_small_ones_nothing(pool, monkeypatch)
         counts.append(0)
         return pool(input, rois)
 
-    monkeypatch.setattr(Planes, "read", counted)
+    monkeypatch.setattr(Planes, "index", counted)
     with running_on("python"):
         together, *apart = map(pooled, (torch.cat([small[:40], large, small[40:]]), small, large))
     assert counts[0] <= 2 * (counts[1] + counts[2])

@@ -17,11 +17,11 @@ def _elu(u: Tensor, alpha: float = 1) -> Tensor:
     return torch.where(u < 0, alpha * torch.where(u < 0, u, 0).expm1(), u)
 
 
-# These use `where`, which pins down the derivative at zero and passes NaN through.
+# Each passes NaN through. At zero, the two rectifiers have the slope of their negative side.
 ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
     "linear": lambda u, _: u,
-    "relu": lambda u, _: torch.where(u <= 0, 0, u),
-    "lrelu": lambda u, alpha: torch.where(u <= 0, u * alpha, u),
+    "relu": lambda u, _: u.relu(),
+    "lrelu": F.leaky_relu,
     "tanh": lambda u, _: u.tanh(),
     "sigmoid": lambda u, _: u.sigmoid(),
     "elu": lambda u, _: _elu(u),
@@ -50,7 +50,9 @@ def forward(
 ) -> Tensor:
     result = ACTIVATIONS[act](biased(input, bias, dim), alpha) * gain
     if clamp is not None:
-        result = torch.where(result.abs() >= clamp, result.detach().clamp(-clamp, clamp), result)
+        result = torch.where(
+            result.detach().abs() >= clamp, result.detach().clamp(-clamp, clamp), result
+        )
     return like(input, result)
 
 

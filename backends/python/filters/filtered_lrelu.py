@@ -18,7 +18,7 @@ def upsampled(
     gain: float,
     flip: bool,
 ) -> Tensor:
-    maps, up = widened(input), int(filter.shape[0]) // 6
+    maps, up = widened(input).contiguous(), int(filter.shape[0]) // 6
     maps = maps if bias is None else maps + bias.to(maps.dtype)[:, None, None]
     return upfirdn2d(maps, filter.detach(), (up, up), (1, 1), padding, flip, gain * up * up)
 
@@ -35,10 +35,13 @@ def forward(
     flip: bool,
 ) -> Tensor:
     u = upsampled(input, filter_up, bias, padding, gain, flip)
-    v = torch.where(u < 0, u * slope, u)
-    v = torch.where(v.abs() > clamp, v.detach().sign() * clamp, v) if clamp < 1e38 else v
+    # `leaky_relu` has the other slope at zero, and `clamp` would drop the gradient of a NaN.
+    v = u * torch.where(u < 0, u.new_full((), slope), u.new_ones(()))
+    del u
+    if clamp < 1e38:
+        v = torch.where(v.detach().abs() > clamp, v.detach().clamp(-clamp, clamp), v)
     result = upfirdn2d(v, filter_down.detach(), (1, 1), (2, 2), (0, 0, 0, 0), flip, 1.0)
-    return result.to(input.dtype).clone(memory_format=torch.contiguous_format)
+    return result.to(input.dtype).contiguous()
 
 
 backend.register("filtered_lrelu", forward)

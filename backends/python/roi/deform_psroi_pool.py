@@ -42,22 +42,20 @@ def forward(
         offset = offset.to(planes.dtype).index_select(2, part).index_select(3, part)
         offset = offset.reshape(boxes * classes, 2, side, side, 1, 1)
 
-    def sample_axis(axis: int, start: Tensor, end: Tensor) -> Tensor:
+    def taps(axis: int, start: Tensor, end: Tensor, size: int) -> _roi.Taps:
         extent = torch.where(is_valid, end - start, 0).clamp(min=0.1)
         bin_size = _roi.divide(extent, side)
         origin = start + _roi.count_along(axis, side, start) * bin_size
         if offset is not None:
             origin = origin + trans_std * extent * offset[:, 2 - axis]
-        return origin + _roi.count_along(axis + 2, samples, start) * _roi.divide(bin_size, samples)
+        step = _roi.divide(bin_size, samples)
+        positions = origin + _roi.count_along(axis + 2, samples, start) * step
+        keep = is_valid & _roi.is_near(positions, size, border=0.5)
+        found = _roi.bilinear_taps(axis, positions, keep, size)
+        # A bin is the mean of those of its samples that are on the map.
+        return found._replace(weights=found.weights / keep.sum(axis + 2, keepdim=True).clamp(min=1))
 
-    def pool(plane: Tensor, is_valid: Tensor, y: Tensor, x: Tensor) -> Tensor:
-        keep = is_valid & planes.covers(y, x, border=0.5)
-        kept = keep.sum((3, 4)).clamp(min=1)[..., None]
-        return planes.interpolate(plane, y, x, keep).sum((3, 4)) / kept
-
-    pooled = _roi.in_chunks(
-        pool, planes, plane, is_valid, sample_axis(1, top, bottom), sample_axis(2, left, right)
-    )
+    pooled = planes.sum_taps(plane, taps(1, top, bottom, height), taps(2, left, right, width))
     return _roi.as_result(pooled, image, input.dtype).view(boxes, output_dim, side, side)
 
 

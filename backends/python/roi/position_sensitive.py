@@ -39,13 +39,9 @@ def align(
         grid = output_size[axis - 1], sampling_ratio
         return _roi.lay_samples(axis, start, end - start, *grid, is_valid, -1, size + 2)
 
-    def add_up(in_y: Tensor, in_x: Tensor, plane: Tensor, y: Tensor, x: Tensor) -> Tensor:
-        return planes.interpolate(plane, y, x, in_y & in_x & planes.covers(y, x)).sum((3, 4))
-
     y, x = sample_axis(1, top, bottom, planes.height), sample_axis(2, left, right, planes.width)
-    plane = plane_of(image, output_size)
-    sums = _roi.by_size(add_up, planes, y.exists, x.exists, plane, y.positions, x.positions)
-    return _roi.as_result(sums / (y.samples * x.samples).clamp(min=1)[..., 0], image, input.dtype)
+    pooled = _roi.average(planes, plane_of(image, output_size), y, x, sampling_ratio <= 0)
+    return _roi.as_result(pooled, image, input.dtype)
 
 
 def pixel_ranges(
@@ -73,19 +69,9 @@ def pool(
 ) -> Tensor:
     planes = _roi.Planes(split_by_bin(input, output_size))
     image, (top, bottom), (left, right) = pixel_ranges(input, rois, output_size, scale, skip_last)
-
-    def pixels_along(axis: int, first: Tensor, end: Tensor, size: int) -> tuple[Tensor, Tensor]:
-        """Returns each bin's pixels along an axis, padded to one length, and which are real."""
-        first, end = first.long(), end.long()
-        pixels = first + _roi.count_along(axis, _roi.longest(end - first, size + 1), first)
-        return pixels, pixels < end
-
-    def add_up(in_y: Tensor, in_x: Tensor, plane: Tensor, row: Tensor, column: Tensor) -> Tensor:
-        return planes.read(plane, row, column, in_y & in_x).sum((3, 4))
-
-    rows, in_y = pixels_along(3, top, bottom, planes.height)
-    columns, in_x = pixels_along(4, left, right, planes.width)
-    sums = _roi.by_size(add_up, planes, in_y, in_x, plane_of(image, output_size), rows, columns)
+    down = _roi.range_taps(1, top, bottom, planes.height)
+    across = _roi.range_taps(2, left, right, planes.width)
+    sums = planes.sum_taps(plane_of(image, output_size), down, across)
     area = ((bottom - top) * (right - left)).clamp(min=1)
     return _roi.as_result(sums / area[..., 0], image, input.dtype)
 

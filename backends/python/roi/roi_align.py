@@ -39,15 +39,16 @@ def forward(
             axis, start, extent, bins, sampling_ratio, is_valid, -1, size + 2, shift
         )
 
-    def pool(in_y: Tensor, in_x: Tensor, image: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    def largest(in_y: Tensor, in_x: Tensor, image: Tensor, y: Tensor, x: Tensor) -> Tensor:
         exists = in_y & in_x
-        samples = planes.interpolate(image, y, x, exists & planes.covers(y, x))
-        return _roi.largest(samples, exists) if pool_mode == "max" else samples.sum((3, 4))
+        return _roi.largest(planes.interpolate(image, y, x, exists & planes.covers(y, x)), exists)
 
     y, x = sample_axis(1, top, bottom, planes.height), sample_axis(2, left, right, planes.width)
-    pooled = _roi.by_size(pool, planes, y.exists, x.exists, image, y.positions, x.positions)
     if pool_mode == "avg":
-        pooled = pooled / (y.samples * x.samples).clamp(min=1)[..., 0]
+        pooled = _roi.average(planes, image, y, x, sampling_ratio <= 0)
+    else:
+        grid = y.exists, x.exists, image, y.positions, x.positions
+        pooled = _roi.by_size(largest, planes.numbers_per_sample(is_summed=False), *grid)
     return _roi.as_result(pooled, image, input.dtype)
 
 

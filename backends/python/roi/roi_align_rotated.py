@@ -5,22 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from cvops.backends.python import backend
+from cvops.backends.python.core._wide import rounded_cos_and_sin
 from cvops.backends.python.roi import _roi
-from cvops.registry import onnx
-from cvops.registry.tensors import can_read
-
-
-def _cos_and_sin(angle: Tensor) -> list[Tensor]:
-    """Computes both in float64 and rounds, since float32's last bit differs between libraries."""
-    # ONNX runtimes have no float64 Cos and Sin.
-    if onnx.is_exporting():
-        wide = angle.float()
-    elif angle.device.type in ("cpu", "cuda", "lazy"):
-        wide = angle.double()
-    # Other devices may have no float64.
-    else:
-        wide = angle.cpu().double() if can_read(angle) else angle
-    return [each.to(angle.dtype).to(angle.device) for each in (wide.cos(), wide.sin())]
 
 
 def forward(
@@ -38,7 +24,7 @@ def forward(
     width, height = width * scale, height * scale
     image = _roi.image_of(index, planes.count)
     is_valid = _roi.usable(image, centre_x, centre_y, width, height) & angle.isfinite()
-    cos, sin = _cos_and_sin(-angle if clockwise else angle)
+    cos, sin = rounded_cos_and_sin(-angle if clockwise else angle)
 
     # In the box's own frame (u, v), the whole map lies within `map_span / 2` of the map's centre.
     map_span = planes.height + planes.width + 2
@@ -56,14 +42,15 @@ def forward(
     ) -> Tensor:
         centre_x, centre_y, cos, sin = frame
         x, y = centre_x + (u * cos + v * sin), centre_y + (v * cos - u * sin)
-        return planes.interpolate(image, y, x, in_v & in_u & planes.covers(y, x)).sum((3, 4))
+        return planes.sum_samples(image, y, x, in_v & in_u & planes.covers(y, x))
 
     v, u = (
         sample_axis(1, height, to_x * sin + to_y * cos),
         sample_axis(2, width, to_x * cos - to_y * sin),
     )
     grid = v.exists, u.exists, image, v.positions, u.positions
-    sums = _roi.by_size(pool, planes, *grid, centre_x, centre_y, cos, sin)
+    numbers = planes.numbers_per_sample(is_summed=True)
+    sums = _roi.by_size(pool, numbers, *grid, centre_x, centre_y, cos, sin)
     return _roi.as_result(sums / (v.samples * u.samples).clamp(min=1)[..., 0], image, input.dtype)
 
 

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from cvops.backends.common.core.native import working_dtype
 from cvops.backends.python import backend
+from cvops.backends.python.core._rows import gathered
+from cvops.backends.python.points.rows import with_spare_row
 from cvops.backends.python.roi import _roi
 
 
@@ -51,21 +53,23 @@ def forward(
 ) -> Tensor:
     planes = _roi.Planes(input)
     image, down, across = bins(input, rois, output_size, scale, rounded)
-
-    def pixels_along(axis: int, edges: list[Tensor], size: int) -> tuple[Tensor, Tensor]:
-        """Returns each bin's pixels along an axis, padded to one length, and which are real."""
-        first, last = (edge.long() for edge in edges)
-        pixels = first + _roi.count_along(axis, _roi.longest(last - first, size + 1), first)
-        return pixels, pixels < last
-
-    def pool(in_y: Tensor, in_x: Tensor, image: Tensor, row: Tensor, column: Tensor) -> Tensor:
-        return _roi.largest(planes.read(image, row, column, in_y & in_x), in_y & in_x)
-
-    (rows, in_y), (columns, in_x) = (
-        pixels_along(3, down, planes.height),
-        pixels_along(4, across, planes.width),
+    rows, columns = (
+        _roi.range_taps(1, *down, planes.height),
+        _roi.range_taps(2, *across, planes.width),
     )
-    pooled = _roi.by_size(pool, planes, in_y, in_x, image, rows, columns)
+    # An empty bin reads the row of zeros after the table.
+    table, spare = with_spare_row(planes.table, 0), planes.table.shape[0]
+
+    def winners(in_y: Tensor, in_x: Tensor, image: Tensor, row: Tensor, column: Tensor) -> Tensor:
+        """Returns the pixel of each channel's first maximum, where NaN beats every number."""
+        index, exists = planes.index(image, row, column).flatten(3), (in_y & in_x).flatten(3)
+        # The padding repeats the bin's first pixel, so it never comes first among equals.
+        index = torch.where(exists, index, torch.where(exists[..., :1], index[..., :1], spare))
+        return index.gather(3, gathered(table.detach(), index).argmax(3))
+
+    grid = rows.exists, columns.exists, image, rows.pixels, columns.pixels
+    pixels = _roi.by_size(winners, planes.channels, *grid)
+    pooled = table.gather(0, pixels.flatten(0, 2).long()).view(pixels.shape)
     return _roi.as_result(pooled, image, input.dtype)
 
 

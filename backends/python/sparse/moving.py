@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
 from cvops.backends.python import backend
+from cvops.backends.python.core._fused import Fused
 from cvops.backends.python.points.rows import or_spare, with_spare_row
 from cvops.backends.python.sparse.tables import NO_PAIR, keys_of
 from cvops.registry.tensors import widened
@@ -58,6 +60,50 @@ def scales_and_shifts(
     return scales, shifts if norm_bias is None else shifts + widened(norm_bias)
 
 
+def _sum_taps(features: Tensor, matrices: Tensor, table: Tensor) -> Tensor:
+    sums = features.new_zeros(())
+    for tap, rows in enumerate(_by_tap(features, table)):
+        sums = sums + rows @ matrices[tap]
+    return sums
+
+
+def _pairs_by_tap(table: Tensor, count: int) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Yields each tap that has pairs, with their input rows and their output rows."""
+    by_tap = table.T.contiguous()
+    is_pair = (by_tap >= 0) & (by_tap < count)
+    places, lengths = is_pair.flatten().nonzero()[:, 0], is_pair.sum(1).tolist()
+    sources, targets = by_tap.flatten()[places], places % len(table)
+    for tap, (start, end) in enumerate(pairwise([0, *accumulate(lengths)])):
+        if start < end:
+            yield tap, sources[start:end], targets[start:end]
+
+
+def _sum_pairs(features: Tensor, matrices: Tensor, table: Tensor) -> Tensor:
+    """Multiplies only the rows that exist. A tap adds to an output once, so the order is fixed."""
+    sums = features.new_zeros(len(table), matrices.shape[2])
+    for tap, sources, targets in _pairs_by_tap(table, len(features)):
+        sums.index_add_(0, targets, features.index_select(0, sources).mm(matrices[tap]))
+    return sums
+
+
+def _sum_pairs_backward(
+    grad: Tensor, needs: Sequence[bool], features: Tensor, matrices: Tensor, table: Tensor
+) -> list[Tensor | None]:
+    of_features = grad.new_zeros(features.shape) if needs[0] else None
+    of_matrices = grad.new_zeros(matrices.shape) if needs[1] else None
+    grad, transposes = grad.contiguous(), matrices.mT
+    for tap, sources, targets in _pairs_by_tap(table, len(features)):
+        rows = grad.index_select(0, targets)
+        if of_features is not None:
+            of_features.index_add_(0, sources, rows.mm(transposes[tap]))
+        if of_matrices is not None:
+            torch.mm(features.index_select(0, sources).T, rows, out=of_matrices[tap])
+    return [of_features, of_matrices]
+
+
+_products = Fused(_sum_taps, _sum_pairs, _sum_pairs_backward, is_linear=True)
+
+
 def _sums(
     features: Tensor,
     matrices: Tensor,
@@ -65,13 +111,10 @@ def _sums(
     indices: Tensor | None,
     expected_indices: Tensor | None,
 ) -> Tensor:
-    matrices = rounded(matrices, features)
-    sums = _nan_if((table < NO_PAIR).any(1, keepdim=True), matrices.dtype)
+    matrices, is_bad = rounded(matrices, features), (table < NO_PAIR).any(1, keepdim=True)
     if indices is not None and expected_indices is not None:
-        sums = sums + _nan_if((indices != expected_indices).any(), sums.dtype)
-    for tap, rows in enumerate(_by_tap(features, table)):
-        sums = sums + rows @ matrices[tap]
-    return sums
+        is_bad = is_bad | (indices != expected_indices).any()
+    return _products(widened(features), matrices, table) + _nan_if(is_bad, matrices.dtype)
 
 
 def _convolve(
