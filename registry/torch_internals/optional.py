@@ -116,7 +116,9 @@ def embedding_bag_dots(table: Tensor, index: Tensor, vectors: Tensor) -> Tensor:
         raise NotImplementedError(f"torch {torch.__version__} has no such operator")
     bags = torch.arange(len(index), dtype=index.dtype, device=index.device)
     offsets, bag_of_entry = bags * index.shape[1], bags[:, None].expand_as(index).contiguous()
-    return _bag_weights_backward(vectors, table, index.flatten(), offsets, bag_of_entry.flatten(), 0)
+    return _bag_weights_backward(
+        vectors, table, index.flatten(), offsets, bag_of_entry.flatten(), 0
+    )
 
 
 # ---- Modules
