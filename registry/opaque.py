@@ -29,7 +29,7 @@ from cvops.registry.torch_internals import (
 
 library = torch.library.Library("cvops", "FRAGMENT")
 
-_ALL_DEVICES = ("CompositeExplicitAutograd",)
+_ALL_DEVICES: Sequence[str] = ("CompositeExplicitAutograd",)
 # bindings/torch.cpp takes the key above. These come before it, and cover the same devices.
 _AHEAD_OF_LIBTORCH_HOST = "CompositeExplicitAutogradNonFunctional", "XLA", "Lazy"
 

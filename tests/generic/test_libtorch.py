@@ -48,8 +48,7 @@ def good_calls(record, device):
     samples = small, *record.empty(), largest_sample(record)
     yield from (record.arguments(sample, device) for sample in samples)
     yield from (record.arguments(small, device, x) for x in (torch.float64, torch.bfloat16))
-    for args in variations(record.arguments(small, device), channels_last):
-        yield args
+    yield from variations(record.arguments(small, device), channels_last)
 
 
 def channels_last(tensor):
