@@ -110,7 +110,7 @@ def pretend(monkeypatch):
     def set_up(architectures, capability, launch=None, driver=(13, 0), **constants):
         facts = {"toolkit_major": 13, "toolkit_minor": 0, "architectures": architectures}
         facts |= {"imitated_gpu": "", "imitated_partition": 0} | constants
-        monkeypatch.setattr(cuda, "library", lambda: Library(Path(), facts, launch))
+        monkeypatch.setattr(cuda, "library", lambda: Library(Path(), facts, {}, None, launch))
         monkeypatch.setattr(cuda, "_driver_version", lambda: driver)
         monkeypatch.setattr(torch.version, "cuda", "13.0")
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
