@@ -1,4 +1,4 @@
-// Builds the two plans that the grouped kernels derive from a rulebook: its rows as lists, and an
+// Builds the two tables that the grouped kernels derive from a rulebook: its rows as lists, and an
 // order of its rows in which neighbours are adjacent.
 #include "cuda/sparse/row_lists.cuh"
 
