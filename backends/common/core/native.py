@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, float32, float64, get_num_threads
 
 from cvops.backends import cpu, cuda
-from cvops.backends.bindings import callbacks
 from cvops.registry.tensors import in_format
 from cvops.registry.torch_internals import current_raw_stream
 
@@ -59,11 +58,6 @@ def launch(kernel: str, *tensors: Any, **options: Any) -> tuple[int, ...]:
 def working_dtype(features: Tensor) -> torch.dtype:
     """Returns the dtype in which kernels keep coordinates and sums (`Working` in tensor.h)."""
     return float64 if features.dtype is float64 else float32
-
-
-def allows_tf32(features: Tensor) -> bool:
-    """Whether torch's setting for matrix products lets a CUDA kernel round these to TF32."""
-    return features.dtype is float32 and callbacks.allows_tf32()
 
 
 def as_dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
