@@ -184,7 +184,7 @@ ADAPTED = {
 }
 # These take modules, return lists or text, are deprecated, or are a slow reference.
 WITHOUT_A_CALL = {
-    "fused_sparse_conv",
+    *("fused_sparse_conv", "library_path"),
     *("contour_expand", "nms_match", "pixel_group", "convert_old_dcn_keys", "explain"),
     *("get_compiler_version", "get_compiling_cuda_version", "use_backend", "use_onnx_nodes"),
     *("boxes_iou_bev", "nms_bev", "nms_normal_bev", "multi_scale_deformable_attn_pytorch"),

@@ -9,6 +9,8 @@ from functools import partial
 import pytest
 import torch
 from calls import Function, corners, quadrilaterals, rotated, solids
+from models import Model
+from onnx_models import as_onnx, by_either_exporter
 from support import needs_torch, only_if
 from torch import rand, randint
 
@@ -156,3 +158,20 @@ def test_any_number_of_rows(name, are_chosen):
     for sizes in (23, 6), (1, 1), (0, 5), (5, 0), (0, 0):
         given = inputs(*sizes)
         torch.testing.assert_close(exported(given), call(given), rtol=0, atol=0, equal_nan=True)
+
+
+@by_either_exporter
+@only_if(lambda dynamo, slow: slow or not dynamo)
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", CASES)
+def test_any_number_of_rows_in_onnxruntime(name, dynamo, tmp_path):
+    function, first, second = CASES[name]
+
+    def inputs(n, m):
+        return *(make(n) for make in first), *(make(m) for make in second)
+
+    model = Model(function, inputs(7, 9), ["n"] * len(first) + ["m"] * len(second))
+    run = as_onnx(model, dynamo, tmp_path / "model.onnx", has_nodes=None)
+    for sizes in (23, 6), (1, 1), (0, 5), (5, 0), (0, 0):
+        given = inputs(*sizes)
+        torch.testing.assert_close(run(*given), function(*given), equal_nan=True)
