@@ -71,6 +71,7 @@ def test_the_best_backend_that_accepts_the_call_runs(add):
         "  first: it takes even sizes",
         "  cpu: it has no kernel for test_square",
         "  cuda: it serves cuda tensors, not cpu",
+        "  triton: it serves cuda and xpu tensors, not cpu",
         "  python: the second backend ranks higher",
     ]
 
