@@ -113,6 +113,9 @@ def oriented_box_intersection_2d(corners1: Tensor, corners2: Tensor) -> tuple[Te
         The intersection's area (B, N), and its outline (B, N, 9, 2). The outline lists the vertices
         by ascending angle about their mean, then the first vertex again, and then zeros.
     """
+    if corners1.device.type == "mps":  # It has no float64.
+        area, outline = oriented_box_intersection_2d(corners1.cpu(), corners2.cpu())
+        return area.to(corners1.device), outline.to(corners1.device)
     origin = corners1[:, :, :1].detach().double()
     a, b = corners1 - origin, corners2 - origin
     tolerance = 1e-12 * torch.cat([a, b], 2).detach().square().amax((2, 3), keepdim=True)
