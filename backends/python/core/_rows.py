@@ -39,6 +39,8 @@ _MOST_SAMPLES = 128
 _PIECE = 256
 # A GPU gives each row a warp or a block, so below these widths it moves elements faster than rows.
 _NARROW_FOR_SUMS, _NARROW_FOR_DOTS = 16, 128
+# A bag with this many elements is worth a matrix product of its own.
+_LARGE_BAG = 1024
 
 
 def index_dtype(rows: Any) -> torch.dtype:
@@ -182,6 +184,9 @@ def _dots(table: Tensor, index: Tensor, vectors: Tensor) -> Tensor:
 
 
 def _multiplied(rows: Tensor, vectors: Tensor) -> Tensor:
+    """A batched product reads the rows only once, but wastes most of its tiles on a small bag."""
+    if rows.shape[1] * rows.shape[2] >= _LARGE_BAG:
+        return torch.bmm(rows, vectors[..., None]).squeeze_(2)
     return rows.mul_(vectors[:, None]).sum(2)
 
 
