@@ -9,10 +9,6 @@
 #include "cuda/attention/query_iterator.cuh"
 #include "cuda/attention/softmax.cuh"
 
-#ifndef K_SWIZZLE
-#define K_SWIZZLE 1
-#endif
-
 namespace cvops::cuda::per_query {
 
 // The bilinear weights along one axis, for ClampedCorners. They are `scale` times 1 - frac and
@@ -49,7 +45,7 @@ __device__ __forceinline__ void add_by_shared_memory(const Problem& p,
               bottom = weight * y.frac;
   __shared__ float4 staged[kQueryThreads];
   // The groups of a warp permute their points differently, and so read different banks.
-  const unsigned slot = threadIdx.x ^ (K_SWIZZLE ? threadIdx.x / 8 % Layout::kLanes : 0);
+  const unsigned slot = threadIdx.x ^ threadIdx.x / 8 % Layout::kLanes;
   __syncwarp();
   staged[slot] =
       kBoundByL1<T, Layout>
@@ -57,10 +53,9 @@ __device__ __forceinline__ void add_by_shared_memory(const Problem& p,
           : float4{top * (1 - x.frac), top * x.frac, bottom * (1 - x.frac), bottom * x.frac};
   __syncwarp();
   for_each_lane<Layout>(p.points_per_query - located.first_point, [&](int lane) {
-    const float4 point =
-        K_SWIZZLE ? *reinterpret_cast<float4*>(reinterpret_cast<char*>(staged) +
-                                               ((slot ^ Layout::lane()) * 16 ^ lane * 16))
-                  : staged[threadIdx.x - Layout::lane() + lane];
+    // The offset is in bytes, so that it takes one instruction.
+    const unsigned offset = (slot ^ Layout::lane()) * sizeof(float4) ^ lane * sizeof(float4);
+    const float4 point = *reinterpret_cast<float4*>(reinterpret_cast<char*>(staged) + offset);
     Pack<T, Layout::kWidth> rows[kCorners];
     const auto load = [&](ClampedCorners from) {
       from.load(from.word ? value : reinterpret_cast<const T*>(&kZeroPack),

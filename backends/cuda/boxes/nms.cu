@@ -63,7 +63,6 @@ struct State {
   int64_t *kept_indices, *count;
   int64_t size, max_kept;
   bool has_classes;
-  bool K_prefetch = !getenv("K_NO_PREFETCH");
 };
 
 // Counts the candidates in each bucket, which is the capacity that the bucket needs. Each thread
@@ -153,7 +152,7 @@ __global__ __launch_bounds__(kThreads) void test_chunk(const State<Box> s,
   // lane asks for its candidate, and for one box of the first group that its warp tests.
   const int64_t other =
       (group < kWords ? first : -kChunk) + group * kWarpSize + threadIdx.x % kWarpSize;
-  if (s.K_prefetch && (group < kWords ? group <= position / kWarpSize : !s.has_classes)) {
+  if (group < kWords ? group <= position / kWarpSize : !s.has_classes) {
     prefetch_candidate(s.candidates + min(first + position, s.size - 1));
     prefetch_candidate(group < kWords ? s.candidates + min(other, s.size - 1)
                                       : s.kept + min(other, s.max_kept - 1));
@@ -188,7 +187,7 @@ __global__ __launch_bounds__(kChunk) void resolve_chunk(const State<Box> s, int6
   __shared__ unsigned keep_mask[kWords];
   const int position = threadIdx.x, warp = position / kWarpSize, lane = position % kWarpSize;
   const bool exists = first + position < s.size;
-  if (exists && s.K_prefetch)
+  if (exists)
     prefetch_candidate(s.candidates + first + position), prefetch(s.order + first + position);
   // The count is tested only after the other loads are issued, so that they overlap.
   const int64_t count = *s.count;

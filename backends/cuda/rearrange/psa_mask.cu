@@ -14,6 +14,12 @@
 namespace cvops::cuda {
 namespace {
 
+constexpr int kThreads = 256;
+// The number of loads that a thread has in flight.
+constexpr int kBatch = 16;
+// A block's tile has this many positions.
+template <typename Word>
+constexpr int kTilePositions = sizeof(Word) == 2 ? 128 : 64;
 // A block reads at most this many bytes of each position, and writes at most this many columns.
 constexpr int kMaxSpanBytes = 256, kMaxChunk = 256;
 
@@ -52,7 +58,7 @@ struct Plan {
   int halo, blocks_per_plane;
   FastDivisor by_width, by_blocks_per_plane, by_rows, by_chunks, by_chunk, by_span;
 
-  Plan(const psa::Layout& layout, bool is_backward, int word_bytes, int kPositions)
+  Plan(const psa::Layout& layout, bool is_backward, int word_bytes, int tile_positions)
       : source(Matrices::windows(layout)),
         target(Matrices::pairs(layout)),
         sign(is_backward ? 1 : -1),
@@ -65,8 +71,8 @@ struct Plan {
     chunks = ceil_div(target.columns, source.columns > max_span ? max_span : kMaxChunk);
     chunk = ceil_div(target.columns, chunks), span = std::min(chunk, source.columns);
     const int sector = kSectorBytes / word_bytes;
-    halo = target.position_stride == 1 && positions % sector && !getenv("K_NO_HALO") ? sector : 0;
-    blocks_per_plane = ceil_div(positions + halo, kPositions - halo);
+    halo = target.position_stride == 1 && positions % sector ? sector : 0;
+    blocks_per_plane = ceil_div(positions + halo, tile_positions - halo);
     by_blocks_per_plane = FastDivisor(blocks_per_plane);
     by_rows = FastDivisor(target.rows), by_chunks = FastDivisor(chunks);
     by_chunk = FastDivisor(chunk), by_span = FastDivisor(span);
@@ -82,7 +88,7 @@ struct alignas(16) Run {
 
 // Calls place(i, cell) for i = first, first + Step, ... below `end`. It returns the address of a
 // word, and sets the cell of the tile that gets that word.
-template <int Step, int kBatch, typename Word, typename Place>
+template <int Step, typename Word, typename Place>
 __device__ __forceinline__ void load_tile(Word* tile, int first, int end, Place place) {
   CVOPS_NO_UNROLL
   for (; first < end; first += kBatch * Step) {
@@ -95,16 +101,17 @@ __device__ __forceinline__ void load_tile(Word* tile, int first, int end, Place 
 }
 
 // A block's tile is (span, positions). The padding avoids bank conflicts along its first axis.
-template <typename Word, int kPositions>
-constexpr int kPitch = kPositions + (sizeof(Word) == 2 ? 2 : 1);
+template <typename Word>
+constexpr int kPitch = kTilePositions<Word> + (sizeof(Word) == 2 ? 2 : 1);
 
 // Consecutive threads take consecutive positions, which are adjacent in memory. The exception is
 // the result of "distribute", whose columns are adjacent. Values are only moved, so Word is an
 // integer of the dtype's size.
-template <typename Word, int kPositions, int kThreads, int kBatch>
+template <typename Word>
 __global__ __launch_bounds__(kThreads) void shift_matrices(const __grid_constant__ Plan p,
                                                            const Word* source, Word* target) {
-  constexpr int kLines = kThreads / kPositions, pitch = kPitch<Word, kPositions>;
+  constexpr int kPositions = kTilePositions<Word>, kLines = kThreads / kPositions,
+                pitch = kPitch<Word>;
   __shared__ Run runs[kPositions];
   extern __shared__ uint4 memory[];
   Word* tile = reinterpret_cast<Word*>(memory);
@@ -129,14 +136,14 @@ __global__ __launch_bounds__(kThreads) void shift_matrices(const __grid_constant
 
   if (reads_columns) {
     const int end = __syncthreads_or(has_source) ? kPositions * p.span : 0;
-    load_tile<kThreads, kBatch>(tile, threadIdx.x, end, [&](unsigned i, int& cell) {
+    load_tile<kThreads>(tile, threadIdx.x, end, [&](unsigned i, int& cell) {
       cell = i % p.by_span * pitch + i / p.by_span;
       return source + runs[i / p.by_span].offset + i % p.by_span;
     });
   } else {
     // Threads go through their runs in rotated orders, so that neighbours read the same column.
     const unsigned rotation = first_read % p.by_span;
-    load_tile<kLines, kBatch>(tile, line, run.count, [&](unsigned i, int& cell) {
+    load_tile<kLines>(tile, line, run.count, [&](unsigned i, int& cell) {
       i = min(i - rotation, i - rotation + p.span);
       cell = i * pitch + own;
       return Pack<Word, 1>::at(source + from, 0) + uint64_t(i) * p.source.column_stride;
@@ -178,17 +185,6 @@ __global__ __launch_bounds__(kThreads) void shift_matrices(const __grid_constant
   }
 }
 
-template <typename Word, int kPositions, int kThreads, int kBatch>
-void K_move(const Context& context, const Tensor& windows, const Tensor& result, bool is_backward,
-            const psa::LayoutOptions& options) {
-  const Plan p({windows, options}, is_backward, sizeof(Word), kPositions);
-  const Grid grid{windows.sizes[0] * p.target.rows * p.chunks * p.blocks_per_plane, kThreads,
-                  p.span * kPitch<Word, kPositions> * sizeof(Word)};
-  launch(context, shift_matrices<Word, kPositions, kThreads, kBatch>, grid, p,
-         (is_backward ? result : windows).data<const Word>(),
-         (is_backward ? windows : result).data<Word>());
-}
-
 void move(const Context& context, const Tensor& windows, const Tensor& result, bool is_backward,
           const psa::LayoutOptions& options) {
   if (result.numel() == 0) return;
@@ -196,16 +192,12 @@ void move(const Context& context, const Tensor& windows, const Tensor& result, b
     using Word =
         std::conditional_t<sizeof(value) == 2, unsigned short,
                            std::conditional_t<sizeof(value) == 4, unsigned, unsigned long long>>;
-    constexpr int kP = 256 / sizeof(Word);
-    auto run = K_move < Word, kP, sizeof(Word) == 8 ? 128 : 256, 16 > ;
-    if constexpr (sizeof(Word) < 8) {
-      const int v = getenv("K_PSA") ? atoi(getenv("K_PSA")) : 0;
-      if (v == 1) run = K_move<Word, 128, 512, 16>;
-      if (v == 2) run = K_move<Word, kP, 256, 13>;
-      if (v == 3) run = K_move < Word, sizeof(Word) == 4 ? 128 : 64, 256, 16 > ;
-      if (v == 4) run = K_move<Word, kP, 512, 8>;
-    }
-    run(context, windows, result, is_backward, options);
+    const Plan p({windows, options}, is_backward, sizeof(Word), kTilePositions<Word>);
+    const Grid grid{windows.sizes[0] * p.target.rows * p.chunks * p.blocks_per_plane, kThreads,
+                    p.span * kPitch<Word> * sizeof(Word)};
+    launch(context, shift_matrices<Word>, grid, p,
+           (is_backward ? result : windows).data<const Word>(),
+           (is_backward ? windows : result).data<Word>());
   });
 }
 

@@ -54,9 +54,9 @@ __device__ __forceinline__ void for_bins_of_block(const NumberedBins<Boxes>& bin
     return Lanes > 1 ? reinterpret_cast<const Bin*>(storage)[i] : bins[min(first + i, last)];
   };
   if constexpr (Lanes > 1) {
-    const unsigned i = bins.K_share ? threadIdx.x : group;
-    if (i < kBins) reinterpret_cast<Bin*>(storage)[i] = bins[min(first + i, last)];
-    bins.K_share ? __syncthreads() : __syncwarp();
+    if (threadIdx.x < kBins)
+      reinterpret_cast<Bin*>(storage)[threadIdx.x] = bins[min(first + threadIdx.x, last)];
+    __syncthreads();
   }
   const Bin own_bin = bin_at(group);
   const bool exists = first + group <= last;

@@ -17,7 +17,6 @@ struct NumberedBins {
 
   Boxes boxes;
   FastDivisor bins_per_box, columns;
-  bool K_share = !getenv("K_NO_SHARE");
 
   __device__ __forceinline__ typename Boxes::Bin operator[](unsigned number) const {
     const unsigned in_box = number % bins_per_box;
