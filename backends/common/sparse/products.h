@@ -2,7 +2,7 @@
 // these functions.
 #pragma once
 
-#include "common/core/plan.h"
+#include "common/core/plan_parts.h"
 
 namespace cvops::sparse {
 
@@ -29,13 +29,7 @@ Tensor as_rows(const Plan& plan, const Tensor& features);
 // floats, so there the target may be float32 scratch, which is rounded afterwards.
 template <typename Fill>
 void fill_output(const Plan& plan, Dtype dtype, const Sizes& sizes, const Fill& fill) {
-  if (plan.is_cuda() || dtype == working_dtype(dtype)) return fill(plan.output(0, dtype, sizes));
-  const Tensor widened = plan.scratch(Dtype::float32, sizes);
-  {
-    const ScratchScope scope(plan);
-    fill(widened);
-  }
-  plan.copy(widened, plan.output(0, dtype, sizes));
+  write_output(plan, 0, dtype, sizes, plan.is_cuda() ? dtype : working_dtype(dtype), fill);
 }
 
 // A tensor that is derived from a rulebook, and which Python keeps between calls (cache.py). A
