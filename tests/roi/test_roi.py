@@ -340,7 +340,9 @@ def test_16_bit_maps_keep_float32_coordinates(tensor, op, dtype):
 
 @every_real_backend
 @pytest.mark.parametrize("offset", [None, []])
-def test_no_offset_is_roi_align(tensor, offset):
+def test_no_offset_is_roi_align(tensor, backend, offset, request):
+    if backend == "python":  # The order of PyTorch's own scatter is not fixed on a GPU.
+        request.getfixturevalue("deterministic")
     input, rois = tensor(torch.randn(1, 3, 8, 8)), tensor(random_boxes(5, 1, 8))
     offset = offset if offset is None else tensor(offset)
     actual = with_gradient(deform_roi_pool, input, rois, offset, 2)

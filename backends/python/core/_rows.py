@@ -195,7 +195,13 @@ def _scatter(rows: int, index: Tensor, weights: Tensor, vectors: Tensor) -> Tens
     if is_crowded and _is_large(index, vectors) and _has_embedding_bag(index.device):
         chunks = _chunks(2 * _MOST_ENTRIES, index, weights, vectors)
         return reduce(Tensor.add_, (_scatter_by_sorting(rows, *chunk) for chunk in chunks))
-    table = vectors.new_zeros(rows + _spare_rows(vectors), vectors.shape[1])
+    padded_rows = rows + _spare_rows(vectors)
+    if index.numel() <= _entries_held(vectors):
+        # This sums in a fixed order on a GPU too, as `gradcheck` expects of a small call.
+        products = weights[..., None] * vectors[:, None]
+        backward = torch.ops.aten.embedding_dense_backward
+        return backward(products, index, padded_rows, -1, False)[:rows]
+    table = vectors.new_zeros(padded_rows, vectors.shape[1])
     for i, w, v in _chunks(_entries_held(table), index, weights[..., None], vectors[:, None]):
         table.index_add_(0, i.flatten(), (w * v).flatten(0, 1))
     return table[:rows]

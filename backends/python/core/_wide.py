@@ -39,7 +39,7 @@ def difference(first: Wide, second: Wide) -> Wide:
     float64 rounds equal products alike, but the last bits of double words depend on the factors.
     """
     result = first - second
-    if not isinstance(result, DoubleWord):
+    if isinstance(result, Tensor):
         return result
     is_noise = result.high.abs() <= first.high.abs() * 2**-46
     return torch.where(is_noise, result - result.detach(), result)

@@ -109,7 +109,8 @@ def _least_rectangles(sets: Wide) -> Wide:
     areas = sides[..., 0] * scale[..., 0] * sides[..., 1]
     to_beat, areas = areas * (1 - 1e-6), torch.where(exists, areas, torch.inf)
 
-    bar, best = torch.inf, torch.full((len(sets), 1), -1, device=x.device)
+    bar: Wide = torch.inf
+    best = torch.full((len(sets), 1), -1, device=x.device)
     for i in range(9):
         wins = areas[:, i : i + 1] < bar
         bar, best = torch.where(wins, to_beat[:, i : i + 1], bar), best.masked_fill(wins, i)

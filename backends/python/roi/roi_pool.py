@@ -52,11 +52,9 @@ def forward(
     input: Tensor, rois: Tensor, output_size: Sequence[int], scale: float, rounded: bool = False
 ) -> Tensor:
     planes = _roi.Planes(input)
-    image, down, across = bins(input, rois, output_size, scale, rounded)
-    rows, columns = (
-        _roi.range_taps(1, *down, planes.height),
-        _roi.range_taps(2, *across, planes.width),
-    )
+    image, (top, bottom), (left, right) = bins(input, rois, output_size, scale, rounded)
+    rows = _roi.range_taps(1, top, bottom, planes.height)
+    columns = _roi.range_taps(2, left, right, planes.width)
     # An empty bin reads the row of zeros after the table.
     table, spare = with_spare_row(planes.table, 0), planes.table.shape[0]
 
