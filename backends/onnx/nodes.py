@@ -91,13 +91,13 @@ class _Node(torch.autograd.Function):
         outputs = graph.op(kind, *given, outputs=len(results), **typed)
         # The runtime needs each output's dtype. The traced sizes may not hold for other inputs.
         for output, result in zip(as_tuple(outputs), results):
-            tensor_type: Any = torch.TensorType.create_from_tensor(result)  # type: ignore[attr-defined]
+            tensor_type = torch.TensorType.create_from_tensor(result)
             output.setType(tensor_type.with_sizes([None] * result.dim()))  # type: ignore[attr-defined]
         return outputs
 
 
 def _absent_input(graph: Any) -> Any:
-    return graph.op("prim::Constant").setType(torch.OptionalType.ofTensor())  # type: ignore[attr-defined]
+    return graph.op("prim::Constant").setType(torch.OptionalType.ofTensor())
 
 
 def _symbolic_node(
@@ -137,7 +137,7 @@ def _with_measured_sizes(outputs: Sequence[Tensor], others: Sequence[Tensor]) ->
     """
     symbolic, measured, results = torch.onnx.ops.symbolic, {}, []
     for output, other in zip(outputs, others):
-        shape = list(output.shape)
+        shape: list[Any] = list(output.shape)
         for axis, name in enumerate(map(str, output.shape)):
             if name != str(other.shape[axis]) and name not in measured:
                 sizes = symbolic("Shape", [output], dtype=torch.int64, shape=[output.dim()])

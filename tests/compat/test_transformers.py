@@ -11,6 +11,7 @@ import torch
 from support import (
     ROOT,
     every_real_device,
+    needs_torch,
 )
 
 from cvops.compat import transformers as hook
@@ -324,3 +325,14 @@ def test_the_example(run_python, tmp_path, from_checkpoint):
     differences = [float(line.split()[-1]) for line in lines if "largest difference" in line]
     assert max(differences) < 1e-4
     assert (tmp_path / "detections.png").stat().st_size > 0
+
+
+@pytest.mark.slow
+@needs_torch("2.9", "ONNX has no dynamo exporter")
+def test_the_example_in_onnxruntime(run_python, tmp_path):
+    pytest.importorskip("onnxruntime")
+    deformable_detr()[0].save_pretrained(tmp_path / "checkpoint")
+    arguments = [EXAMPLE, tmp_path / "checkpoint", "--size", 96, "--repeats", 1, "--device", "cpu"]
+    lines = run_python([*arguments, "--onnx"]).stdout.splitlines()
+    differences = [float(line.split()[-1]) for line in lines if line.startswith("onnxruntime")]
+    assert len(differences) == 2 and max(differences) < 1e-4
