@@ -51,7 +51,9 @@ def with_offsets_that_fit(function):
 
 def model_of(record, sample, device="cpu", dtype=torch.float32):
     names = operators()[record.op].argument_names
-    lengths = {x: len(arg) for x, arg in zip(names, sample.args) if isinstance(arg, torch.Tensor)}
+    lengths = {
+        x: arg.shape[:1] for x, arg in zip(names, sample.args) if isinstance(arg, torch.Tensor)
+    }
     batched = record.batched or [x for x in lengths if lengths[x] == lengths[names[0]]]
     axes = ["items" if name in batched else None for name in names]
     if "sources" in names:

@@ -137,18 +137,21 @@ def job_for(op, name, args, expected, dtypes=None):
 
 
 def test_the_cases_on_record(check_without_torch, request):
-    jobs = []
+    """Each case needs a session, so the default run takes a few. test_plans.py takes them all."""
+    jobs, is_slow = [], request.config.option.slow
+    few = slice(None if is_slow else 1)
     for op in PLANNED:
         record, operator = RECORDS[op], getattr(torch.ops.cvops, op)
-        samples = [*record.empty(), *(record.samples() if request.config.option.slow else ())]
+        samples = [*record.empty()[few], *(record.samples() if is_slow else ())]
         cases = [(x.name, record.arguments(x)) for x in samples]
-        for dtype in torch.float64, torch.float16, torch.float32:
-            cases.append((dtype, good := record.arguments(record.smooth()[1], dtype=dtype)))
+        for dtype in torch.float64, torch.float16:
+            cases.append((dtype, record.arguments(record.smooth()[1], dtype=dtype)))
         jobs += [job_for(op, name, args, as_tuple(operator(*args))) for name, args in cases]
 
+        good = record.arguments(record.smooth()[1])
         expected = as_tuple(operator(*good))
         jobs.append(job_for(op, "computed options", with_options_as_inputs(op, good), expected))
-        for case in *record.invalid(), *record.bad_values():
+        for case in *record.invalid()[few], *record.bad_values()[few]:
             args = record.arguments(case)
             # NumPy has no bfloat16, and ONNX no empty attribute.
             if not any(x == () or getattr(x, "dtype", None) == torch.bfloat16 for x in args):
