@@ -74,7 +74,7 @@ def _refuse_attention_on_cuda(
     """The kernels index within an image in 32 bits, and keep the level table in shared memory."""
     _batch, pixels, heads, channels = value.shape
     _batch, queries, _heads, levels, points, _xy = locations.shape
-    if pixels >= 2**28 or max(pixels, queries, 8) * heads * channels >= 2**32:
+    if pixels >= 2**28 or max(pixels, queries, 2) * heads * channels >= 2**32:
         return "it takes fewer than 2^28 pixels an image, and 2^32 elements of its value or result"
     if (pixels + levels) * heads >= 2**30 or queries * heads * levels * points >= 2**30:
         return "it takes fewer than 2^30 points an image, and as many pixels times heads"
@@ -94,7 +94,7 @@ def _refuse_dcn_on_cuda(input: Tensor, offset: Tensor, *rest: Any) -> str | None
     *_, groups, _offset_scale, _remove_center = rest
     (batch, height, width, channels), (_batch, rows, columns, offsets) = input.shape, offset.shape
     pixels, queries = height * width, rows * columns
-    if pixels >= 2**28 or max(pixels, queries, 8) * channels >= 2**32:
+    if pixels >= 2**28 or pixels * channels >= 2**32 or queries * channels >= 2**32:
         return "it takes fewer than 2^28 pixels an image, and 2^32 elements of its input or result"
     if (pixels + 1) * groups >= 2**30 or queries * offsets >= 2**30 or batch * queries >= 2**30:
         return "it takes fewer than 2^30 offsets or pixels times groups an image, and result pixels"

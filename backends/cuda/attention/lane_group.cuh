@@ -64,20 +64,20 @@ __device__ const uint4 kZeroPack = {};
 // outside the map by pixel 0. The caller must allow for that.
 struct ClampedCorners {
   static constexpr unsigned kHasTwoColumns = 1, kIsInside = 2, kFlagBits = 2;
-  unsigned top_left;  // This counts pixels from the head's first.
+  unsigned top_left;  // This counts packs from the head's first row.
   unsigned word;      // Above the flags is the number of pixels to the bottom left corner.
 
   // Returns whether a cell's two rows, or its two columns, are both on the map.
   __device__ static bool has_both(int first, int side) { return unsigned(first) < side - 1u; }
 
-  template <typename A>
-  __device__ static ClampedCorners of(const LanePoint<A>& located) {
+  template <typename Layout, typename A>
+  __device__ static ClampedCorners of(const Sizes& p, const LanePoint<A>& located) {
     const auto [height, width, start] = located.level;
     const Cell<A>& cell = located.cell;
-    const unsigned top_left = start + max(cell.row, 0) * width + max(cell.column, 0);
+    const unsigned pixel = start + max(cell.row, 0) * width + max(cell.column, 0);
     const unsigned word = (has_both(cell.row, height) ? width << kFlagBits : 0) + kIsInside +
                           has_both(cell.column, width);
-    return {cell.inside ? top_left : 0, cell.inside ? word : 0};
+    return {cell.inside ? pixel * (p.row_stride / Layout::kWidth) : 0, cell.inside ? word : 0};
   }
 
   template <typename Layout>
@@ -86,17 +86,13 @@ struct ClampedCorners {
   }
 
   template <typename T, int Width>
-  __device__ __forceinline__ void load(const T* first, unsigned bytes_per_pixel,
+  __device__ __forceinline__ void load(const Sizes& p, const T* first,
                                        Pack<T, Width> (&rows)[kCorners]) const {
-    for (int c = 0; c < kCorners; ++c) {
-      const unsigned pixel =
-          top_left + c / 2 * (word >> kFlagBits) + c % 2 * (word & kHasTwoColumns);
-      const T* address;
-      asm("mad.wide.u32 %0, %1, %2, %3;"
-          : "=l"(address)
-          : "r"(pixel), "r"(bytes_per_pixel), "l"(first));
-      rows[c] = Pack<T, Width>::load(address);
-    }
+    using Row = Pack<T, Width>;
+    const unsigned step = p.row_stride / Width, right = (word & kHasTwoColumns) * step;
+    const unsigned bottom_left = top_left + (word >> kFlagBits) * step;
+    for (int c = 0; c < kCorners; ++c)
+      rows[c] = Row::load(Row::at(first, (c / 2 ? bottom_left : top_left) + c % 2 * right));
   }
 };
 
@@ -179,26 +175,30 @@ __device__ __forceinline__ auto reduce_scatter(int first, PartOf part_of) {
   }
 }
 
-// Returns the corner dot products of this lane's point, over all channels.
-template <typename Layout, bool ExitsEarly = false, typename T, typename A>
+// Returns the corner dot products of this lane's point, over all channels. With Clamps, `value`
+// must have pixels, and its rows must fill the lanes.
+template <typename Layout, bool ExitsEarly = false, bool Clamps = false, typename T, typename A>
 __device__ __forceinline__ CornerDots<A> corner_dots(const Sizes& p, const LanePoint<A>& located,
                                                      const T* value, const T* grad_output) {
   using Row = Pack<T, Layout::kWidth>;
-  const ClampedCorners corners = ClampedCorners::of(located);
+  using Corners = std::conditional_t<Clamps, ClampedCorners, CornerOffsets>;
+  const Corners corners = Corners::template of<Layout>(p, located);
   CornerDots<A> dots;
 #pragma unroll 1
   for (int base = 0; base < p.channels; base += Layout::kChannels) {
     const int channel = base + Layout::lane() * Layout::kWidth;
     const bool has_channels = channel < p.channels;
     const Row grad = Row::load_if(has_channels, grad_output + (located.row * p.channels + channel));
-    const bool reads = has_channels && p.pixels > 0;
-    const T* first = reads ? value + channel : reinterpret_cast<const T*>(&kZeroPack);
-    const unsigned bytes_per_pixel = reads ? p.row_stride * sizeof(T) : 0;
     const CornerDots<A> more = reduce_scatter<Layout::kLanes>(0, [&](int lane) {
       CornerDots<A> part;
       if (ExitsEarly && located.first_point + lane >= p.points_per_query) return part;
       Row rows[kCorners];
-      corners.shuffle<Layout>(lane).load(first, bytes_per_pixel, rows);
+      const Corners point = corners.template shuffle<Layout>(lane);
+      if constexpr (Clamps) {
+        point.load(p, value + channel, rows);
+      } else {
+        point.load(p, value + channel, has_channels, rows);
+      }
       for (int c = 0; c < kCorners; ++c) {
         for (int i = 0; i < Layout::kWidth; ++i) part.of[c] += grad[i] * rows[c][i];
       }
@@ -206,7 +206,7 @@ __device__ __forceinline__ CornerDots<A> corner_dots(const Sizes& p, const LaneP
     });
     for (int c = 0; c < kCorners; ++c) dots.of[c] += more.of[c];
   }
-  for (int c = 0; c < kCorners; ++c)
+  for (int c = 0; c < kCorners && Clamps; ++c)
     dots.of[c] = zero_unless(located.cell.has_corner(c, located.level.height, located.level.width),
                              dots.of[c]);
   return dots;

@@ -38,7 +38,7 @@ __device__ __forceinline__ void add_by_shared_memory(const Problem& p,
                                                      const LanePoint<float>& located,
                                                      const T* value,
                                                      float (&sums)[Layout::kWidth]) {
-  const ClampedCorners corners = ClampedCorners::of(located);
+  const ClampedCorners corners = ClampedCorners::of<Layout>(p, located);
   const ClampedAxis y(located.cell.row, located.cell.frac_y, located.level.height),
       x(located.cell.column, located.cell.frac_x, located.level.width);
   const float weight = located.weight * y.scale * x.scale, top = weight * (1 - y.frac),
@@ -58,8 +58,7 @@ __device__ __forceinline__ void add_by_shared_memory(const Problem& p,
     const float4 point = *reinterpret_cast<float4*>(reinterpret_cast<char*>(staged) + offset);
     Pack<T, Layout::kWidth> rows[kCorners];
     const auto load = [&](ClampedCorners from) {
-      from.load(from.word ? value : reinterpret_cast<const T*>(&kZeroPack),
-                p.row_stride * sizeof(T), rows);
+      from.load(p, from.word ? value : reinterpret_cast<const T*>(&kZeroPack), rows);
     };
     if constexpr (kBoundByL1<T, Layout>) {
       load({__float_as_uint(point.x), __float_as_uint(point.y)});
@@ -116,7 +115,8 @@ __global__ void __launch_bounds__(kQueryThreads, 1)
   value += iterator.value_offset();
   grad_output += iterator.image_offset(p.channels);
   iterator.for_each_point_batch([&](const LanePoint<A>& located) {
-    const CornerDots<A> dots = corner_dots<Layout>(p, located, value, grad_output);
+    const CornerDots<A> dots =
+        corner_dots<Layout, false, !MayBeFused>(p, located, value, grad_output);
     const int point = located.first_point + Layout::lane();
     if (!located.active || point >= p.points_per_query) return;
     const int64_t i =
@@ -138,8 +138,8 @@ __global__ void __launch_bounds__(kQueryThreads, 1)
 }
 
 // Calls body(T, Layout, MayBeFused, schedule, grid) with the template arguments that suit these
-// tensors. Testing for references at run time costs a tenth of the kernel's time, so the layout for
-// the usual 32 channels also has an instance without that test.
+// tensors. Testing for references at run time costs a tenth of the kernel's time, so the usual 32
+// channels also have an instance without that test. It may also rely on rows that fill its lanes.
 template <typename Body>
 void with_variant(const Context& context, const Problem& p, const Tensor& value, const Tensor& rows,
                   Body body) {
@@ -151,7 +151,8 @@ void with_variant(const Context& context, const Problem& p, const Tensor& value,
       const Schedule s = make_schedule<T, Layout>(context, p);
       const Grid grid{s.blocks(p), kQueryThreads, p.shared_bytes()};
       if constexpr (Layout::kChannels == 32) {
-        if (p.references.columns == 0) return body(feature, layout, std::false_type{}, s, grid);
+        if (p.references.columns == 0 && p.channels == Layout::kChannels && p.pixels > 0)
+          return body(feature, layout, std::false_type{}, s, grid);
       }
       body(feature, layout, std::true_type{}, s, grid);
     });

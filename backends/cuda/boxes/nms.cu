@@ -9,7 +9,7 @@
 #include <algorithm>
 
 #include "cuda/boxes/float32.h"
-#include "cuda/core/rows.cuh"
+#include "cuda/core/launch.cuh"
 
 namespace cvops::cuda {
 namespace {
@@ -29,12 +29,6 @@ struct alignas(16) Candidate {
   Box box;
   int64_t label;
 };
-
-template <typename Box>
-__device__ __forceinline__ void prefetch_candidate(const Candidate<Box>* candidate) {
-  for (int offset = 0; offset < sizeof(*candidate); offset += kSectorBytes)
-    prefetch(reinterpret_cast<const char*>(candidate) + offset);
-}
 
 using Count = unsigned long long;
 
@@ -148,15 +142,6 @@ __global__ __launch_bounds__(kThreads) void test_chunk(const State<Box> s,
                                                        const Criterion<Box> criterion,
                                                        int64_t first) {
   const int position = blockIdx.x * kThreads + threadIdx.x, group = blockIdx.y;
-  // The time is that of a chain of loads, so the boxes are asked for before anything else. Each
-  // lane asks for its candidate, and for one box of the first group that its warp tests.
-  const int64_t other =
-      (group < kWords ? first : -kChunk) + group * kWarpSize + threadIdx.x % kWarpSize;
-  if (group < kWords ? group <= position / kWarpSize : !s.has_classes) {
-    prefetch_candidate(s.candidates + min(first + position, s.size - 1));
-    prefetch_candidate(group < kWords ? s.candidates + min(other, s.size - 1)
-                                      : s.kept + min(other, s.max_kept - 1));
-  }
   const int64_t count = *s.count;
   if (count >= s.max_kept) return;
   if (s.has_classes && group >= kWords)
@@ -186,18 +171,15 @@ template <typename Box>
 __global__ __launch_bounds__(kChunk) void resolve_chunk(const State<Box> s, int64_t first) {
   __shared__ unsigned keep_mask[kWords];
   const int position = threadIdx.x, warp = position / kWarpSize, lane = position % kWarpSize;
-  const bool exists = first + position < s.size;
-  if (exists)
-    prefetch_candidate(s.candidates + first + position), prefetch(s.order + first + position);
-  // The count is tested only after the other loads are issued, so that they overlap.
   const int64_t count = *s.count;
+  if (count >= s.max_kept) return;
+  const bool exists = first + position < s.size;
   unsigned suppressors[kWords];
 #pragma unroll
   for (int i = 0; i < kWords; ++i)
     suppressors[i] = exists && i <= warp ? s.work->suppressors[i][position] : 0;
   const bool eligible = exists && !s.work->suppressed[position];
   s.work->suppressed[position] = 0;
-  if (count >= s.max_kept) return;
 
   bool is_kept = eligible, changed;
   do {

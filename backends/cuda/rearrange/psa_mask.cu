@@ -52,9 +52,9 @@ struct Plan {
   int sign, middle_row, middle_column, positions;
   // A block writes `chunk` columns, which come from at most `span` columns of the source.
   int chunks, chunk, span;
-  // A store that covers only part of a sector makes L2 fetch the rest. So unless the target's
-  // planes start on sectors, a block moves back its share of each to where one starts. It then
-  // reads `halo` positions before its own.
+  // A store that covers only part of a sector makes L2 fetch the rest. The backward pass mostly
+  // stores. So unless its planes start on sectors, a block moves back its share of each to where
+  // one starts. It then reads `halo` positions before its own.
   int halo, blocks_per_plane;
   FastDivisor by_width, by_blocks_per_plane, by_rows, by_chunks, by_chunk, by_span;
 
@@ -71,7 +71,7 @@ struct Plan {
     chunks = ceil_div(target.columns, source.columns > max_span ? max_span : kMaxChunk);
     chunk = ceil_div(target.columns, chunks), span = std::min(chunk, source.columns);
     const int sector = kSectorBytes / word_bytes;
-    halo = target.position_stride == 1 && positions % sector ? sector : 0;
+    halo = is_backward && positions % sector ? sector : 0;
     blocks_per_plane = ceil_div(positions + halo, tile_positions - halo);
     by_blocks_per_plane = FastDivisor(blocks_per_plane);
     by_rows = FastDivisor(target.rows), by_chunks = FastDivisor(chunks);

@@ -46,19 +46,7 @@ __device__ __forceinline__ void for_bins_of_block(const NumberedBins<Boxes>& bin
   constexpr int kBins = Threads / Lanes;
   const unsigned group = threadIdx.x / Lanes, first = blockIdx.x * kBins,
                  last = bins.boxes.shape.bins() - 1;
-  // A bin's geometry can take as many instructions as its loads and sums. So where lanes share a
-  // bin, only the block's first threads work it out.
-  using Bin = typename Boxes::Bin;
-  __shared__ alignas(Bin) char storage[Lanes > 1 ? kBins * sizeof(Bin) : 1];
-  const auto bin_at = [&](unsigned i) {
-    return Lanes > 1 ? reinterpret_cast<const Bin*>(storage)[i] : bins[min(first + i, last)];
-  };
-  if constexpr (Lanes > 1) {
-    if (threadIdx.x < kBins)
-      reinterpret_cast<Bin*>(storage)[threadIdx.x] = bins[min(first + threadIdx.x, last)];
-    __syncthreads();
-  }
-  const Bin own_bin = bin_at(group);
+  const auto own_bin = bins[min(first + group, last)];
   const bool exists = first + group <= last;
   bool is_split = kSplitsLargeBins<Boxes> && exists && own_bin.samples() > kLargeBin;
   if (kSplitsLargeBins<Boxes> && kWarpSize / Lanes > kMaxSplitBinsPerWarp) {
@@ -71,7 +59,7 @@ __device__ __forceinline__ void for_bins_of_block(const NumberedBins<Boxes>& bin
   CVOPS_NO_UNROLL
   for (int bin_in_block = 0; bin_in_block < kBins; ++bin_in_block) {
     if (!__syncthreads_or(is_split && group == bin_in_block)) continue;
-    const Bin bin = bin_at(bin_in_block);
+    const auto bin = bins[first + bin_in_block];
     auto result = work(first + bin_in_block, bin, roi::RowSplit{int(group), __ffs(kBins) - 1});
     merge_splits<Lanes, Threads>(result, merge);
     if (group == 0) finish(first + bin_in_block, bin, result);
