@@ -15,8 +15,14 @@ pytestmark = every_real_device
 # Each has what to replace in `_rows`, and the function that must then run.
 ROUTES = {
     "fused": ({}, "embedding_bag_dots"),
-    "in chunks": ({"_MOST_ENTRIES": 100, "_CHUNK": 100}, "embedding_bag_dots"),
-    "without embedding_bag": ({"_has_embedding_bag": lambda _: False, "_CHUNK": 100}, "_reader"),
+    "in chunks": (
+        {"_MOST_ENTRIES": 100, "_CHUNK": 100, "_is_large": lambda *_: False},
+        "embedding_bag_dots",
+    ),
+    "without embedding_bag": (
+        {"_has_embedding_bag": lambda _: False, "_CHUNK": 100},
+        "_dots_by_columns",
+    ),
     "large": (
         {"_is_large": lambda *_: True, "_PIECE": 3, "_MOST_ENTRIES": 999},
         "_scatter_by_sorting",
@@ -38,7 +44,7 @@ def test_eager_calls_give_the_definitions_results(record, device):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("channels", [32, 33, 128])
+@pytest.mark.parametrize("channels", [33, 96, 128])
 def test_every_route_of_a_weighted_sum(device, route, channels):
     record, (changes, proof) = RECORDS["ms_deform_attn"], ROUTES[route]
     sample = Sample("", make_arguments(2, [(4, 3), (2, 2)], 40, heads=2, channels=channels))

@@ -37,8 +37,9 @@ _SPARE_ROWS = 256
 _MOST_SAMPLES = 128
 # The entries of one row of the table are added up in pieces of this length.
 _PIECE = 256
-# A GPU gives each row a warp or a block, so below these widths it moves elements faster than rows.
-_NARROW_FOR_SUMS, _NARROW_FOR_DOTS = 16, 128
+# A GPU's kernels for bags give a row at least a warp. So rows of fewer channels than these are
+# better left unsorted, and multiplied column by column.
+_NARROW_FOR_SORTING, _NARROW_FOR_DOTS = 32, 128
 # A bag with this many elements is worth a matrix product of its own.
 _LARGE_BAG = 1024
 
@@ -147,35 +148,26 @@ def _by_chunks(function: Callable[..., Tensor], entries: int, *tensors: Tensor) 
     return torch.cat(results) if len(results) > 1 else results[0]
 
 
-def _reader(table: Tensor) -> Callable[[Tensor], Tensor]:
-    """Returns a function that gathers the rows (B, K, C) for an index."""
-    if table.shape[1] >= _NARROW_FOR_DOTS:
-        return lambda index: F.embedding(index, table)
-    # Moving two floats as one integer halves the arithmetic on addresses.
-    words = table if table.shape[1] % 2 else table.view(torch.int64)
-    columns = torch.arange(words.shape[1], device=table.device)
-    return lambda index: words[index.long()[..., None], columns].view(table.dtype)
-
-
 def _gather(table: Tensor, index: Tensor, weights: Tensor) -> Tensor:
     table = _padded(table)
-    is_narrow = table.shape[1] < _NARROW_FOR_SUMS and _is_large(index, table)
-    if is_narrow or not _has_embedding_bag(table.device):
-        read, held = _reader(table), _entries_held(table)
-        return _by_chunks(lambda i, w: read(i).mul_(w).sum(1), held, index, weights[..., None])
 
     def fused(index: Tensor, weights: Tensor) -> Tensor:
         return F.embedding_bag(index, table, mode="sum", per_sample_weights=weights)
 
-    return _by_chunks(fused, _MOST_ENTRIES, index, weights)
+    def plain(index: Tensor, weights: Tensor) -> Tensor:
+        return F.embedding(index, table).mul_(weights[..., None]).sum(1)
+
+    if _has_embedding_bag(table.device):
+        return _by_chunks(fused, _MOST_ENTRIES, index, weights)
+    return _by_chunks(plain, _entries_held(table), index, weights)
 
 
 def _dots(table: Tensor, index: Tensor, vectors: Tensor) -> Tensor:
-    table = _padded(table)
     is_narrow = table.shape[1] < _NARROW_FOR_DOTS and _is_large(index, table)
     if is_narrow or not _has_embedding_bag(table.device):
-        read, held = _reader(table), _entries_held(table)
-        return _by_chunks(lambda i, v: _multiplied(read(i), v), held, index, vectors)
+        by_columns = partial(_dots_by_columns, _padded(table).T.contiguous())
+        return _by_chunks(by_columns, _entries_held(table), index, vectors)
+    table = _padded(table)
 
     def fused(index: Tensor, vectors: Tensor) -> Tensor:
         return reshaped(embedding_bag_dots(table, index, vectors), index.shape)
@@ -183,15 +175,17 @@ def _dots(table: Tensor, index: Tensor, vectors: Tensor) -> Tensor:
     return _by_chunks(fused, _MOST_ENTRIES, index, vectors)
 
 
-def _multiplied(rows: Tensor, vectors: Tensor) -> Tensor:
-    """A batched product reads the rows only once, but wastes most of its tiles on a small bag."""
-    if rows.shape[1] * rows.shape[2] >= _LARGE_BAG:
-        return torch.bmm(rows, vectors[..., None]).squeeze_(2)
-    return rows.mul_(vectors[:, None]).sum(2)
+def _dots_by_columns(columns: Tensor, index: Tensor, vectors: Tensor) -> Tensor:
+    """Gathers (C, B, K) from the transposed table, so that no sum runs along a short last axis."""
+    picked = columns.index_select(1, index.flatten()).view(-1, *index.shape)
+    # A batched product reads them only once, but would waste most of its threads on a small bag.
+    if len(columns) * index.shape[1] >= _LARGE_BAG:
+        return reshaped(torch.bmm(picked.permute(1, 2, 0), vectors[..., None]), index.shape)
+    return picked.mul_(vectors.T[..., None]).sum(0)
 
 
 def _scatter(rows: int, index: Tensor, weights: Tensor, vectors: Tensor) -> Tensor:
-    is_crowded = index.numel() >= 4 * rows and vectors.shape[1] >= 2 * _NARROW_FOR_SUMS
+    is_crowded = index.numel() >= 4 * rows and vectors.shape[1] >= _NARROW_FOR_SORTING
     if is_crowded and _is_large(index, vectors) and _has_embedding_bag(index.device):
         chunks = _chunks(2 * _MOST_ENTRIES, index, weights, vectors)
         return reduce(Tensor.add_, (_scatter_by_sorting(rows, *chunk) for chunk in chunks))
@@ -238,10 +232,15 @@ def _sums_backward(
 ) -> list[Tensor | None]:
     grad = grad.contiguous().view(-1, table.shape[1])
     index = index.reshape(len(grad), -1)
-    # The dot products come first, so that their padded table is gone before its gradient is made.
-    dots = _dots(table, index, grad).view(weights.shape) if needs[1] else None
-    weights = weights.reshape(index.shape)
-    return [_scatter(len(table), index, weights, grad) if needs[0] else None, dots]
+    steps = {
+        0: lambda: _scatter(len(table), index, weights.reshape(index.shape), grad),
+        1: lambda: _dots(table, index, grad).view(weights.shape),
+    }
+    # With the dot products first, their padded table is gone before the table's gradient is made.
+    # In a large call they come last, so that the host can launch their chunks during the scatter.
+    order = (0, 1) if _is_large(index, grad) else (1, 0)
+    gradients = {i: steps[i]() for i in order if needs[i]}
+    return [gradients.get(0), gradients.get(1)]
 
 
 def _dots_backward(
