@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 from scenes import either_form, scattered
-from support import every_real_backend
+from support import every_real_backend, only_if
 
 import cvops
 from cvops.backends.common.sparse import rulebook
@@ -26,6 +26,7 @@ def u_net(form):
 
 
 @every_real_backend
+@only_if(lambda backend: backend != "triton")  # It has no such cache, and sums in no fixed order.
 @either_form
 def test_a_rulebook_is_reversed_once_and_freed_with_its_cache(tensor, device, form, monkeypatch):
     reversals, reverse = [], rulebook._reverse

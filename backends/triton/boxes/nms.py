@@ -16,7 +16,6 @@ kernels = LazyKernels("boxes._kernels")
 _WORDS = 64
 # The host waits after this many chunks, to see whether enough boxes are kept.
 _CHUNKS_BETWEEN_CHECKS = 8
-TILE = dict(compare=2, resolve=8)
 
 
 def _suppress(
@@ -40,10 +39,10 @@ def _suppress(
             (min(ceil_div(count - first, 64), _WORDS), len(masks)),
             *(boxes, turns, classes, *state, float(threshold), float(offset)),
             WORDS=_WORDS,
-            num_warps=TILE["compare"],
+            num_warps=2,
             enable_fp_fusion=False,
         )
-        launch(kernels.resolve, (1,), *state, WORDS=_WORDS, num_warps=TILE["resolve"])
+        launch(kernels.resolve, (1,), *state, WORDS=_WORDS, num_warps=8)
         if max_num > 0 and chunk % _CHUNKS_BETWEEN_CHECKS == 0 and int(marks[-1]) >= most_kept:
             break
     return order[: min(int(marks[-1]), most_kept)].clone()

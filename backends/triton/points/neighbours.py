@@ -8,12 +8,7 @@ import torch
 from torch import Tensor
 
 from cvops.backends.triton import backend
-from cvops.backends.triton.core.launch import (
-    LazyKernels,
-    ceil_div,
-    dtype_refusal,
-    launch,
-)
+from cvops.backends.triton.core.launch import LazyKernels, ceil_div, dtype_refusal, launch
 from cvops.backends.triton.points._clouds import as_coordinates, safe_offsets
 
 kernels = LazyKernels("points._neighbour_kernels")
@@ -21,36 +16,36 @@ kernels = LazyKernels("points._neighbour_kernels")
 # These are where the clouds end among the points and among the queries, or None for a dense batch.
 Ends = tuple[Tensor, Tensor] | None
 
-# The kernels may read this many rows beyond the last point.
-_SPARE_ROWS = 256
+# A program takes this many queries. Ball query also scans this many words of 32 points at once.
+_QUERIES, _WORDS = 64, 4
 # A query keeps this many neighbours in registers, and scans its cloud again if it needs more.
 _MOST_SLOTS = 32
 # The square of a smaller radius may be 0 in float32.
 _TINY_RADIUS = 1e-18
-TILE = dict(knn=(64, 2), ball=(64, 4, 8))
 
 
 def _search(
     kernel: Any, points: Tensor, queries: Tensor, ends: Ends, *args: Any, **constants: Any
 ) -> None:
-    points, queries, block = as_coordinates(points), as_coordinates(queries), constants["QUERIES"]
-    rows = points.flatten(0, -2)
-    rows = torch.cat([rows, rows.new_empty(_SPARE_ROWS, rows.shape[1])])
+    points, queries = as_coordinates(points), as_coordinates(queries)
+    # The kernels read whole words, which may end beyond the last point.
+    rows = points.new_empty(points.numel() + 32 * _WORDS * points.shape[-1])
+    rows[: points.numel()] = points.flatten()
     batch: tuple[Any, ...]
     if ends is None:
-        programs = len(queries) * ceil_div(queries.shape[1], block)
+        programs = len(queries) * ceil_div(queries.shape[1], _QUERIES)
         batch = None, None, None, points.shape[1], queries.shape[1]
     else:
         offsets, query_offsets = map(safe_offsets, ends, (len(points), len(queries)))
         # The host does not know the clouds' sizes. Each gets a program for every multiple of
-        # `block` among its queries' rows and one more, which is enough.
+        # _QUERIES among its queries' rows and one more, which is enough.
         count = len(offsets) - 1
-        programs = len(queries) // block + count if count else 0
+        programs = len(queries) // _QUERIES + count if count else 0
         numbers = torch.arange(programs, device=points.device)
-        first_programs = query_offsets[:-1] // block + numbers[:count]
+        first_programs = query_offsets[:-1] // _QUERIES + numbers[:count]
         clouds = torch.searchsorted(first_programs, numbers, right=True) - 1
         batch = offsets, query_offsets, clouds, 0, 0
-    constants |= {"COLUMNS": points.shape[-1], "enable_fp_fusion": False}
+    constants |= {"COLUMNS": points.shape[-1], "QUERIES": _QUERIES, "enable_fp_fusion": False}
     launch(kernel, (programs,), rows, queries, *batch, *args, **constants)
 
 
@@ -58,12 +53,8 @@ def _nearest(points: Tensor, queries: Tensor, k: int, ends: Ends = None) -> tupl
     shape = *queries.shape[:-1], k
     indices = points.new_full(shape, 0 if ends is None else -1, dtype=torch.int32)
     squares = points.new_full(shape, torch.inf, dtype=torch.float32)
-    constants = {
-        "QUERIES": TILE["knn"][0],
-        "SLOTS": ceil_div(k, ceil_div(k, _MOST_SLOTS)),
-        "num_warps": TILE["knn"][1],
-    }
-    _search(kernels.nearest, points, queries, ends, indices, squares, k, **constants)
+    slots = ceil_div(k, ceil_div(k, _MOST_SLOTS))
+    _search(kernels.nearest, points, queries, ends, indices, squares, k, SLOTS=slots, num_warps=2)
     return indices, squares
 
 
@@ -81,11 +72,10 @@ def _hits(
     _search(
         kernels.in_ball,
         *(points, centres, ends, hits, count, max(inner, 0.0), outer),
-        QUERIES=TILE["ball"][0],
-        WORDS=TILE["ball"][1],
+        WORDS=_WORDS,
         HAS_HOLE=inner > 0 or outer < _TINY_RADIUS,
         NUMBERS_ALL_ROWS=numbers_all_rows,
-        num_warps=TILE["ball"][2],
+        num_warps=2 * _WORDS,
     )
     return hits
 

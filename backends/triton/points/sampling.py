@@ -19,7 +19,6 @@ from cvops.backends.triton.core.launch import (
 from cvops.backends.triton.points._clouds import as_coordinates, safe_offsets
 
 kernels = LazyKernels("points._sampling_kernels")
-TILE = dict(candidates=2048, warps=8)
 
 
 def _rounds(count: int, wanted: int, candidates: int) -> int:
@@ -48,7 +47,7 @@ def _sample(
     keys = points.new_empty(points.shape[:-1], dtype=torch.int64)
     state, chosen, columns = keys.new_zeros(clouds, 3), *map(torch.empty_like, (keys, points))
     # The candidates' coordinates should stay in the first-level cache.
-    candidates = block_size(2**13 // points.shape[-1], TILE["candidates"], 256)
+    candidates = block_size(2**13 // points.shape[-1], 2048, 256)
     shared = points, keys, picks, state, *offsets, count, wanted
     constants: dict[str, Any] = {
         "COLUMNS": points.shape[-1],
@@ -65,7 +64,7 @@ def _sample(
             *own,
             **constants,
             CANDIDATES=candidates,
-            num_warps=TILE["warps"],
+            num_warps=8,
         )
     return picks
 

@@ -28,7 +28,6 @@ kernels = LazyKernels("roi._kernels")
 
 # A copy to channels-last pays from this many channels on.
 _FEWEST_COPIED_CHANNELS = 8
-TILE = dict(channels=64, elements=1024, warps=4)
 
 
 class _Pooling(NamedTuple):
@@ -54,8 +53,8 @@ class _Pooling(NamedTuple):
         images, channels, height, width = self.maps.shape
         layout, reads_maps = self.layout(), grad_maps is None or self.is_max
         maps = _in_layout(self.maps, layout, self.maps.dtype) if reads_maps else None
-        block_channels = block_size(channels, TILE["channels"])
-        block_bins = block_size(math.prod(self.size), min(TILE["elements"] // block_channels, 128))
+        block_channels = block_size(channels, 64)
+        block_bins = block_size(math.prod(self.size), min(1024 // block_channels, 128))
         tiles = ceil_div(math.prod(self.size), block_bins)
         launch(
             kernels.align,
@@ -67,7 +66,6 @@ class _Pooling(NamedTuple):
             IS_MAX=self.is_max,
             BLOCK_BINS=block_bins,
             BLOCK_CHANNELS=block_channels,
-            num_warps=TILE["warps"],
             enable_fp_fusion=False,
         )
 

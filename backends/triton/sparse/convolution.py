@@ -27,11 +27,9 @@ kernels = LazyKernels("sparse._convolution_kernels")
 
 # The gradient of the weights is split among about this many programs, or more if it has more tiles.
 _PROGRAMS = 4096
-# rows, inputs, outputs, warps, stages; and pairs, height, width, warps, stages
-TILE = {
-    2: ((128, 32, 128, 4, 5), (32, 128, 128, 4, 5)),
-    4: ((64, 16, 64, 4, 3), (16, 64, 64, 4, 3)),
-}
+# For each element size, these are a tile's rows, its greatest depth and width, and the stages of
+# Triton's pipeline. A row's index is loaded before the row, and each takes half of the stages.
+_TILES = {2: (128, 32, 128, 5), 4: (64, 16, 64, 3)}
 
 
 class _Epilogue(NamedTuple):
@@ -64,8 +62,8 @@ def _multiply(
     (taps, inputs, outputs), rows = matrices.shape, len(table)
     matrices = matrices.to(features.dtype, memory_format=torch.contiguous_format)
     output = features.new_empty(rows, outputs)
-    block_rows, most_inputs, most_outputs, warps, stages = TILE[features.itemsize][0]
-    block_outputs = block_size(outputs, most_outputs, 16)
+    block_rows, depth, width, stages = _TILES[features.itemsize]
+    block_outputs = block_size(outputs, width, 16)
     launch(
         kernels.convolve,
         (ceil_div(rows, block_rows) * ceil_div(outputs, block_outputs),),
@@ -77,9 +75,8 @@ def _multiply(
         ALIGN=math.gcd(inputs, outputs, 16),
         PRECISION=dot_precision(features),
         BLOCK_ROWS=block_rows,
-        BLOCK_INPUTS=block_size(inputs, most_inputs, 16),
+        BLOCK_INPUTS=block_size(inputs, depth, 16),
         BLOCK_OUTPUTS=block_outputs,
-        num_warps=warps,
         num_stages=stages,
     )
     return output
@@ -140,11 +137,8 @@ def _weight_gradient(
     grad: Tensor, features: Tensor, matrices: Tensor, pairs: Tensor, counts: Tensor
 ) -> Tensor:
     (taps, inputs, outputs), rows, result = matrices.shape, len(grad), zeros_for_atomics(matrices)
-    block_pairs, most_inputs, most_outputs, warps, stages = TILE[grad.itemsize][1]
-    block_inputs, block_outputs = (
-        block_size(inputs, most_inputs, 16),
-        block_size(outputs, most_outputs, 16),
-    )
+    _, depth, width, stages = _TILES[grad.itemsize]
+    block_inputs, block_outputs = block_size(inputs, width, 16), block_size(outputs, width, 16)
     tiles = taps * ceil_div(inputs, block_inputs) * ceil_div(outputs, block_outputs)
     share = 512 * (min(rows * tiles // _PROGRAMS, 2**14) // 512 + 1)
     launch(
@@ -153,10 +147,9 @@ def _weight_gradient(
         *(features.contiguous(), grad, pairs, counts, result, rows, taps, inputs, outputs, share),
         ALIGN=math.gcd(inputs, outputs, 16),
         PRECISION=dot_precision(grad),
-        BLOCK_PAIRS=min(block_pairs * most_outputs // max(block_inputs, block_outputs), 128),
+        BLOCK_PAIRS=min(depth * width // max(block_inputs, block_outputs), 128),
         BLOCK_INPUTS=block_inputs,
         BLOCK_OUTPUTS=block_outputs,
-        num_warps=warps,
         num_stages=stages,
     )
     return result

@@ -17,7 +17,6 @@ from cvops.registry import operators
 kernels = LazyKernels("sparse._rulebook_kernels")
 
 Ints = Sequence[int]
-TILE = dict(block=256, warps=2, room=2)
 
 
 def _four_sides(shape: Ints) -> Ints:
@@ -29,7 +28,8 @@ class _Sites:
 
     def __init__(self, like: Tensor, count: int, batch: int, shape: Ints, has_rows: bool) -> None:
         self.batch, self.shape = batch, shape
-        self.bits = max(TILE["room"] * count if has_rows else 3 * count // 2, 1).bit_length()
+        # The set is at most half full. Without rows, `count` is only a bound, and usually far off.
+        self.bits = max(2 * count if has_rows else 3 * count // 2, 1).bit_length()
         self.slots = like.new_full(((1 + has_rows) << self.bits,), -1, dtype=torch.int64)
 
     def keys(self) -> Tensor:
@@ -47,7 +47,7 @@ class _Sites:
         kernel, stride, padding, dilation = map(tuple, geometry)
         launch(
             kernels.search,
-            (ceil_div(len(indices) * math.prod(kernel), TILE["block"]),),
+            (ceil_div(len(indices) * math.prod(kernel), 256),),
             *(indices, self.slots, table, owners, len(indices), self.bits),
             *(self.batch, *_four_sides(self.shape)),
             STEP=step,
@@ -57,8 +57,8 @@ class _Sites:
             PADDING=padding,
             DILATION=dilation,
             IS_TRANSPOSED=is_transposed,
-            BLOCK=TILE["block"],
-            num_warps=TILE["warps"],
+            BLOCK=256,
+            num_warps=2,
         )
 
     def neighbours(self, indices: Tensor, kernel: Ints, dilation: Ints) -> tuple[Tensor, Tensor]:
