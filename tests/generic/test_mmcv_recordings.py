@@ -78,6 +78,8 @@ def test_matches_mmcv(case, arrays, device, backend, is_hooked):
     }:
         backend = "cpu"
     recorded = {name: torch.tensor(array) for name, array in arrays.items()}
+    if backend == "triton":  # It has no float64, in which most cases were recorded.
+        recorded = {k: x.float() if x.is_floating_point() else x for k, x in recorded.items()}
     skip_without(recorded["out0"].dtype, device)
     args = [recorded[a[1:]].to(device) if str(a).startswith("@") else a for a in case["args"]]
     ignored = IGNORED if is_hooked else IGNORED | IGNORED_UNDER_THE_HOOK

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
 from cvops.registry import backends
@@ -69,6 +70,17 @@ def quicken_the_interpreter():
     InterpretedFunction.__call__ = without_patching_again
 
 
+def mend_loop_bounds():
+    """Triton 3.6 calls `int` on an array of one element, which NumPy 2.4 no longer allows."""
+    patch = interpreter._patch_lang_tensor
+
+    def mended(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = mended
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("ops", nargs="*")
@@ -77,6 +89,7 @@ def main():
     options = parser.parse_args()
     np.seterr(all="ignore")  # Samples have non-finite coordinates on purpose.
     quicken_the_interpreter()
+    mend_loop_bounds()
     launches, records, kernels = record_launches(), op_records(), backends()["triton"].kernels
     for op in options.ops or kernels:
         record, refuse = records[op], kernels[op].refuse

@@ -81,7 +81,7 @@ def _pyramid(module: ModuleType) -> None:
     from cvops.compat._adapters._shared.pyramids import of_detectron2
 
     ours = partial(of_detectron2, module, layers.ROIAlign, module.assign_boxes_to_levels)
-    adapter.divert(module.ROIPooler, "forward", ours, needs_native=True)
+    adapter.divert(module.ROIPooler, "forward", ours, needs_native="pyramid_roi_align")
 
 
 @adapter.patch("detectron2.model_zoo.model_zoo")

@@ -52,4 +52,6 @@ def _pyramid(module: ModuleType) -> None:
     from cvops.compat._adapters._shared.pyramids import of_mmdet
 
     kind = module.SingleRoIExtractor
-    adapter.divert(kind, "forward", partial(of_mmdet, kind.map_roi_levels), needs_native=True)
+    adapter.divert(
+        kind, "forward", partial(of_mmdet, kind.map_roi_levels), needs_native="pyramid_roi_align"
+    )

@@ -39,4 +39,4 @@ def _pyramid(module: ModuleType) -> None:
     from cvops.compat._adapters._shared.pyramids import of_torchvision
 
     ours = partial(of_torchvision, module.LevelMapper)
-    adapter.divert(module, "_multiscale_roi_align", ours, needs_native=True)
+    adapter.divert(module, "_multiscale_roi_align", ours, needs_native="pyramid_roi_align")
