@@ -71,7 +71,7 @@ def nearest(
     last_written = tl.full((QUERIES,), -1, tl.int64)
     for done in range(0, tl.minimum(k, count), SLOTS):
         # The best keys so far rise along this tuple.
-        keys = ()
+        keys = ()  # type: Any
         for _ in tl.static_range(SLOTS):
             keys += (tl.full((QUERIES,), INFINITY_BITS << 32, tl.int64),)
         # A prime step visits every word in a scattered order. In their own order, the points of
@@ -94,7 +94,8 @@ def nearest(
                 index = first + lowest_bit(word)
                 distance = squared_distances(points + index * COLUMNS, queries, COLUMNS)
                 key = key_of(bits_of(distance), index)
-                key, inserted = tl.where((word != 0) & (key > last_written), key, worst), ()
+                key = tl.where((word != 0) & (key > last_written), key, worst)
+                inserted = ()  # type: Any
                 for slot in tl.static_range(SLOTS):
                     smaller = tl.minimum(key, keys[slot])
                     # The larger of the two moves on. A maximum would compare them again.

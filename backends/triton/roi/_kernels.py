@@ -134,7 +134,8 @@ def align(
         map_x, map_y = (middle_x - reach, middle_x + reach), (middle_y - reach, middle_y + reach)
     else:
         extent_x, extent_y = tl.maximum(third - x, least), tl.maximum(fourth - y, least)
-        frame, start_x, start_y, map_x, map_y = (x, y), x, y, (-1, width + 1), (-1, height + 1)
+        frame, start_x, start_y = (x, y, 1.0, 0.0), x, y
+        map_x, map_y = (-1, width + 1), (-1, height + 1)
     down, samples_y = _lay_samples(start_y, extent_y, bin // columns, rows, ratio, map_y)
     across, samples_x = _lay_samples(start_x, extent_x, bin % columns, columns, ratio, map_x)
     is_live = is_bin & (down[3] > 0) & (across[3] > 0)
