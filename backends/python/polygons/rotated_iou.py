@@ -56,11 +56,11 @@ class _Overlap:
         self.depth = torch.where(self.exists, depth, 1)
         self.heights = heights / self.depth
 
-    def _union(self, area: Wide) -> Wide:
+    def union(self, area: Wide) -> Wide:
         return torch.where(self.exists, (self.areas * self.heights).sum(0) - area, 1)
 
     def iou(self) -> Wide:
-        return torch.where(self.exists, self.area / self._union(self.area), 0).clamp(max=1)
+        return torch.where(self.exists, self.area / self.union(self.area), 0).clamp(max=1)
 
     def gradient(self) -> Wide:
         """An edge on the other box's boundary counts as inside it only for the first box."""
@@ -70,7 +70,7 @@ class _Overlap:
         # The area is homogeneous in the corners, so Euler's theorem gives it derivatives.
         twin = g.dot(corners, self.outlines).sum(-1).sum(0) / 2
         area = self.area + (twin - twin.detach())
-        per_union = 1 / self._union(area)
+        per_union = 1 / self.union(area)
         iou = area * per_union
         by_area, by_volume = (1 + iou) * per_union, -iou * per_union
 
