@@ -70,11 +70,9 @@ def _launch(kernel: Any, problem: Problem, results: Sequence[Any], is_forward: b
     if problem.packed_length:
         strides = (problem.packed_length, 3 * points), (problem.packed_length, 3 * points)
     rows, block = tile_shape(channels, problem.value, has_atomics=not is_forward)
-    layer = Layer(
-        *(heads, channels, levels, block_size(levels, _MOST_LEVELS), points, *strides),
-        *(0 if references is None else references.shape[3], rows, block),
-        *(bool(problem.window), *problem.window),
-    )
+    sizes = heads, channels, levels, block_size(levels, _MOST_LEVELS), points
+    reference_columns, window = 0 if references is None else references.shape[3], problem.window
+    layer = Layer(*(*sizes, *strides, reference_columns, rows, block, bool(window)), *window)
     # The backward kernel sums over channels, so one program has them all.
     grid = batch * ceil_div(queries, rows) * heads, ceil_div(channels, block) if is_forward else 1
     tensors = problem.value, problem.shapes, problem.starts, problem.locations, problem.weights
@@ -104,7 +102,7 @@ def backward(
     return grad_value
 
 
-def refusal(tensors: Sequence[Tensor], pixels: int, channels: int, levels: int = 1) -> str | None:
+def refusal(tensors: Sequence[Tensor], pixels: Any, channels: int, levels: int = 1) -> str | None:
     """`pixels` is the larger of an image's counts of pixels and of queries."""
     if pixels > 2**30 or channels > 2**22 or levels > _MOST_LEVELS:
         return "it takes up to 2^30 pixels and queries an image, 2^22 channels and 1,024 levels"

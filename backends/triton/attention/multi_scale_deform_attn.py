@@ -22,10 +22,9 @@ def _problem(
     if references is not None:
         weights = weights.flatten(3).softmax(3, dtype=torch.float32).view(weights.shape)
         references = references.contiguous()
-    tables = shapes.contiguous(), starts.contiguous()
-    geometry = locations.contiguous(), weights.contiguous(), references
+    tensors = shapes.contiguous(), starts.contiguous(), locations.contiguous(), weights.contiguous()
     _, queries, _, levels, points = weights.shape
-    return _launcher.Problem(value, *tables, *geometry, queries, levels, points)
+    return _launcher.Problem(value, *tensors, references, queries, levels, points)
 
 
 def _forward(value: Tensor, *others: Tensor) -> Tensor:

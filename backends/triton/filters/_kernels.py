@@ -79,7 +79,7 @@ def resample(
                     source_y = first_y + i + (row * FILTER.advance + k)
                     exists = is_tap & (source_y >= 0) & (source_y < height)
                     value = tl.load(pixels + (row * FILTER.advance + k) * row_stride, exists, 0)
-                    added += (sums[row] + weight * value.to(tl.float32),)
+                    added += (sums[row] + weight * value.to(tl.float32),)  # type: ignore[assignment]
                 sums = added
 
     for row in tl.static_range(ROWS):
