@@ -45,9 +45,9 @@ def compare(
         hits = may_overlap(boxes, turns, earlier[:, None], later[None, :], offset) | (threshold < 0)
         if classes is not None:
             hits &= tl.load(classes + earlier)[:, None] == tl.load(classes + later)[None, :]
-        word = keep_bits_below(pack_bits(hits, lane[:, None].to(tl.int64)), end - base)
+        suspects = keep_bits_below(pack_bits(hits, lane[:, None].to(tl.int64)), end - base)
         # Few pairs pass the quick test, so each box goes through just those for their IoU.
-        suspects = word
+        word = tl.zeros_like(suspects)
         while tl.max((suspects != 0).to(tl.int32)) > 0:
             bit, other = suspects & -suspects, tl.load(order + base + lowest_bit(suspects))
             if turns is None:
@@ -58,7 +58,7 @@ def compare(
                 is_settled = (bit == 0) | (tl.abs(iou - threshold) > error)
                 if tl.min(is_settled.to(tl.int32)) == 0:
                     iou = rotated_iou(boxes, turns, other, later, tl.float64)[0]
-            word, suspects = tl.where(iou > threshold, word, word ^ bit), suspects ^ bit
+            word, suspects = tl.where(iou > threshold, word | bit, word), suspects ^ bit
         if start < 0:
             tl.store(masks + (column * WORDS + tile) * 64 + lane, word)
         else:
