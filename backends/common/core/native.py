@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, float32, float64, get_num_threads
 
 from cvops.backends import cpu, cuda
-from cvops.registry.tensors import in_format
 from cvops.registry.torch_internals import current_raw_stream
 
 
@@ -79,10 +78,10 @@ def as_portable(tensor: Tensor) -> Tensor:
     return as_dense(tensor, working_dtype(tensor)) if tensor.is_cpu else tensor.contiguous()
 
 
-def as_aligned(tensor: Tensor, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
-    """Returns the tensor dense in `layout`, and aligned for 16-byte loads."""
-    tensor = in_format(tensor, layout)
-    return tensor.clone(memory_format=layout) if tensor.data_ptr() % 16 else tensor
+def as_aligned(tensor: Tensor) -> Tensor:
+    """Returns the tensor contiguous, and aligned for 16-byte loads."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
 def double_backward_of_linear(forward: Callable[..., Tensor]) -> Callable[..., list[Tensor | None]]:
