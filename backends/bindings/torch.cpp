@@ -30,8 +30,8 @@ DLTensor view_of(const OwnedTensor& owned) {
   const Core& torch = core();
   const Tensor tensor = owned.get();
   DLTensor view{nullptr, {}, 0, {kDLOpaqueHandle, 0, 1}};
-  int32_t dtype, device_type, device;
-  int64_t dims;
+  int32_t dtype = 0, device_type = 0, device = 0;
+  int64_t dims = 0;
   check(torch.get_dtype(tensor, &dtype) || torch.get_device_type(tensor, &device_type) ||
             torch.get_device_index(tensor, &device) || torch.get_dim(tensor, &dims) ||
             torch.get_sizes(tensor, &view.shape) || torch.get_strides(tensor, &view.strides) ||
